@@ -1,0 +1,210 @@
+//! The loops that touch every cell. Each is written once, portably, and compiled a second time
+//! for AVX2; [`vectorised`] picks at run time.
+
+/// Runs `work` with the widest vector instructions that this processor has.
+#[inline(always)]
+pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(test)]
+    if tests::PORTABLE.get() {
+        return work();
+    }
+    #[cfg(target_arch = "x86_64")]
+    if std::is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the processor has AVX2, which is all that `avx2` requires.
+        return unsafe { avx2(work) };
+    }
+    work()
+}
+
+/// An unsigned integer as wide as a cell, or as half of a complex cell. Arithmetic wraps.
+pub(crate) trait Word: Copy + PartialEq + Default {
+    const BYTES: usize;
+    fn load(bytes: &[u8]) -> Self;
+    fn store(self, bytes: &mut [u8]);
+    fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
+    /// Maps 0, -1, 1, -2 to 0, 1, 2, 3.
+    fn zigzag(self) -> Self;
+    fn unzigzag(self) -> Self;
+    /// For floats, flips the magnitude of negative values, so that near numbers get near
+    /// integers. It is its own inverse.
+    fn ordered(self, float: bool) -> Self;
+    fn widen(self) -> u64;
+
+    #[inline(always)]
+    fn difference(self, base: Self, float: bool) -> Self {
+        self.ordered(float).minus(base.ordered(float)).zigzag()
+    }
+
+    #[inline(always)]
+    fn with_difference(self, difference: Self, float: bool) -> Self {
+        self.ordered(float).plus(difference.unzigzag()).ordered(float)
+    }
+}
+
+macro_rules! word {
+    ($($unsigned:ty, $signed:ty;)*) => {$(
+        impl Word for $unsigned {
+            const BYTES: usize = size_of::<Self>();
+            #[inline(always)]
+            fn load(bytes: &[u8]) -> Self {
+                let mut array = [0; size_of::<Self>()];
+                array.copy_from_slice(bytes);
+                Self::from_le_bytes(array)
+            }
+            #[inline(always)]
+            fn store(self, bytes: &mut [u8]) {
+                bytes.copy_from_slice(&self.to_le_bytes());
+            }
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+            #[inline(always)]
+            fn minus(self, other: Self) -> Self {
+                self.wrapping_sub(other)
+            }
+            #[inline(always)]
+            fn zigzag(self) -> Self {
+                (self << 1) ^ ((self as $signed) >> (Self::BITS - 1)) as Self
+            }
+            #[inline(always)]
+            fn unzigzag(self) -> Self {
+                (self >> 1) ^ (self & 1).wrapping_neg()
+            }
+            #[inline(always)]
+            fn ordered(self, float: bool) -> Self {
+                let magnitude = if float { Self::MAX >> 1 } else { 0 };
+                self ^ (((self as $signed) >> (Self::BITS - 1)) as Self & magnitude)
+            }
+            #[inline(always)]
+            fn widen(self) -> u64 {
+                self.into()
+            }
+        }
+    )*};
+}
+word!(u8, i8; u16, i16; u32, i32; u64, i64;);
+
+/// Calls `function::<W>(...)` with the word type of the given width.
+macro_rules! by_width {
+    ($width:expr, $function:ident($($argument:expr),*)) => {
+        match $width {
+            1 => $function::<u8>($($argument),*),
+            2 => $function::<u16>($($argument),*),
+            4 => $function::<u32>($($argument),*),
+            _ => $function::<u64>($($argument),*),
+        }
+    };
+}
+pub(crate) use by_width;
+
+/// Writes byte `k` of every word to the `k`-th of `width` equal parts of `planes`.
+pub(crate) fn shuffle(words: &[u8], width: usize, planes: &mut [u8]) {
+    #[inline(always)]
+    fn run<const N: usize>(words: &[u8], planes: &mut [u8]) {
+        let words = words.as_chunks::<N>().0;
+        let mut parts = planes.chunks_exact_mut(words.len().max(1));
+        let mut planes: [&mut [u8]; N] = std::array::from_fn(|_| &mut parts.next().unwrap_or_default()[..words.len()]);
+        for (index, word) in words.iter().enumerate() {
+            for (plane, &byte) in planes.iter_mut().zip(word) {
+                plane[index] = byte;
+            }
+        }
+    }
+    match width {
+        1 => planes.copy_from_slice(words),
+        2 => vectorised(#[inline(always)] || run::<2>(words, planes)),
+        4 => vectorised(#[inline(always)] || run::<4>(words, planes)),
+        _ => vectorised(#[inline(always)] || run::<8>(words, planes)),
+    }
+}
+
+/// Fills `words` from the planes, beginning with word `first`.
+pub(crate) fn unshuffle(planes: &[&[u8]], first: usize, words: &mut [u8]) {
+    #[inline(always)]
+    fn run<const N: usize>(planes: &[&[u8]], first: usize, words: &mut [u8]) {
+        let words = words.as_chunks_mut::<N>().0;
+        let planes: [&[u8]; N] = std::array::from_fn(|k| &planes[k][first..][..words.len()]);
+        for (index, word) in words.iter_mut().enumerate() {
+            for (byte, plane) in word.iter_mut().zip(planes) {
+                *byte = plane[index];
+            }
+        }
+    }
+    match planes.len() {
+        1 => words.copy_from_slice(&planes[0][first..][..words.len()]),
+        2 => vectorised(#[inline(always)] || run::<2>(planes, first, words)),
+        4 => vectorised(#[inline(always)] || run::<4>(planes, first, words)),
+        _ => vectorised(#[inline(always)] || run::<8>(planes, first, words)),
+    }
+}
+
+/// Replaces each word of `target` by `combine(it, the word of other)`.
+#[inline(always)]
+pub(crate) fn combine<W: Word>(target: &mut [u8], other: &[u8], combine: impl Fn(W, W) -> W) {
+    vectorised(
+        #[inline(always)]
+        || {
+            for (word, other) in target.chunks_exact_mut(W::BYTES).zip(other.chunks_exact(W::BYTES)) {
+                combine(W::load(word), W::load(other)).store(word);
+            }
+        },
+    )
+}
+
+/// Replaces each word by `change(it)`.
+#[inline(always)]
+pub(crate) fn update<W: Word>(words: &mut [u8], change: impl Fn(W) -> W) {
+    vectorised(#[inline(always)] || words.chunks_exact_mut(W::BYTES).for_each(|word| change(W::load(word)).store(word)))
+}
+
+/// The number of words that differ.
+pub(crate) fn count_changed<W: Word>(old: &[u8], new: &[u8]) -> usize {
+    let pairs = old.chunks_exact(W::BYTES).zip(new.chunks_exact(W::BYTES));
+    vectorised(#[inline(always)] || pairs.map(|(old, new)| u32::from(W::load(old) != W::load(new))).sum::<u32>()) as usize
+}
+
+/// Whether every cell has the bits of `cell`.
+pub(crate) fn is_constant(cells: &[u8], cell: &[u8]) -> bool {
+    cells.is_empty() || cells.starts_with(cell) && cells[cell.len()..] == cells[..cells.len() - cell.len()]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::super::dense;
+    use crate::DType;
+    use crate::layout::Stats;
+
+    thread_local! {
+        pub(super) static PORTABLE: Cell<bool> = const { Cell::new(false) };
+    }
+
+    #[test]
+    fn vector_and_portable_kernels_agree() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for &dtype in DType::PLAIN {
+            for count in [1, 31, 32, 33, 1000, 9001] {
+                let old: Vec<u8> = (0..count * dtype.size()).map(|at| if count > 1000 { (at / 99) as u8 } else { random.u8(..) }).collect();
+                let new: Vec<u8> = old.iter().map(|&byte| byte.wrapping_add(u8::from(random.u8(..) < 90))).collect();
+                let run = |portable| {
+                    PORTABLE.set(portable);
+                    let whole = dense::encode(&old, dtype, &[count as u64]).unwrap();
+                    assert_eq!(dense::decode(whole.0, &whole.1, dtype, count).unwrap(), old);
+                    let delta = dense::encode_delta(&old, &new, dtype).unwrap();
+                    let mut cells = old.clone();
+                    dense::apply_delta(delta.0, &delta.1, dtype, &mut cells).unwrap();
+                    assert_eq!(cells, new);
+                    (whole, delta, Stats::of(dtype, &old).to_list())
+                };
+                assert_eq!(run(true), run(false), "{dtype} x {count}");
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! What catalogs and chunk maps list.
+
+use serde::{Deserialize, Serialize};
+
+use super::tree::Node;
+use crate::error::damaged;
+use crate::layout::{Coder, Content};
+use crate::{Attributes, Layout, Region, Result, Stats, TensorSpec, fail};
+
+/// The part of a row's key that makes it unique in the lake.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct RowId {
+    pub write_id: i64,
+    pub ordinal: i64,
+}
+
+/// One stored chunk, block or range of a tensor.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ChunkEntry {
+    /// The lowest coordinate that the row may hold; for CSF, in the layout's axis order.
+    pub origin: Vec<u64>,
+    /// Sparse only: where the box around the stored cells begins. A dense one begins at `origin`.
+    pub low: Vec<u64>,
+    pub extent: Vec<u64>,
+    /// CSF only: the last cell, in axis order. It must lie below the next entry's origin.
+    pub last: Vec<u64>,
+    pub row: RowId,
+    /// A hint: the write ids in the row's chain when it was written.
+    pub chain_writes: Vec<i64>,
+    pub hash: [u8; 32],
+    pub stats: Vec<i64>,
+}
+
+impl ChunkEntry {
+    /// The entry for `content`, which is not all fill, still without its row.
+    pub fn describe(coder: Coder<'_>, content: &Content, hash: [u8; 32]) -> Self {
+        let Region { origin: low, extent } = coder.bounds(content);
+        let (values, low, last) = match content {
+            Content::Dense { cells, .. } => (&cells[..], Vec::new(), &[][..]),
+            Content::Sparse(cells) if coder.spec.layout.chunks().is_some() => (cells.values(), low, &[][..]),
+            Content::Sparse(cells) => (cells.values(), low, cells.point(cells.len() - 1)),
+        };
+        let stats = Stats::of(coder.spec.dtype, values).to_list();
+        ChunkEntry { origin: coder.origin.to_vec(), low, extent, last: last.to_vec(), row: RowId::default(), chain_writes: Vec::new(), hash, stats }
+    }
+
+    /// The number of stored cells.
+    pub fn cell_count(&self) -> u64 {
+        self.stats.first().map_or(0, |&count| count as u64)
+    }
+
+    /// The box around the stored cells.
+    pub fn region(&self) -> Region {
+        Region { origin: if self.low.is_empty() { &self.origin } else { &self.low }.clone(), extent: self.extent.clone() }
+    }
+}
+
+const GROUP: &str = "group";
+
+/// One tensor of a catalog, or the attributes of a group under its name with a final `/`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TensorEntry {
+    pub name: String,
+    pub tensor_id: i64,
+    pub dtype: String,
+    pub shape: Vec<u64>,
+    pub fill: Vec<u8>,
+    pub dims: Vec<String>,
+    pub attributes: String,
+    pub layout: String,
+    /// The chunk or block shape, or CSF's axis order.
+    pub grid: Vec<u64>,
+    pub layout_reason: Option<String>,
+    pub codec: String,
+    pub map: Node<ChunkEntry>,
+}
+
+impl TensorEntry {
+    /// A tensor with no stored cell.
+    pub fn new(name: &str, spec: &TensorSpec) -> Result<Self> {
+        spec.check()?;
+        Ok(TensorEntry {
+            name: name.to_owned(),
+            tensor_id: spec.id(name),
+            dtype: spec.dtype.to_string(),
+            shape: spec.shape.clone(),
+            fill: spec.fill.clone(),
+            dims: spec.dims.clone(),
+            attributes: TensorSpec::attributes_text(&spec.attributes)?,
+            layout: spec.layout.name().to_owned(),
+            grid: spec.grid(),
+            layout_reason: spec.layout_reason.clone(),
+            codec: spec.codec.name().to_owned(),
+            map: Node::default(),
+        })
+    }
+
+    pub fn group(key: &str, attributes: &Attributes) -> Result<Self> {
+        let attributes = TensorSpec::attributes_text(attributes)?;
+        Ok(TensorEntry { name: key.to_owned(), layout: GROUP.to_owned(), attributes, ..Default::default() })
+    }
+
+    pub fn is_group(&self) -> bool {
+        self.layout == GROUP
+    }
+
+    /// Whether rows of the one mean the same in the other.
+    pub fn shares_grid_with(&self, other: &TensorEntry) -> bool {
+        (&self.dtype, &self.fill, &self.layout, &self.grid, &self.codec) == (&other.dtype, &other.fill, &other.layout, &other.grid, &other.codec)
+    }
+
+    pub fn parsed_attributes(&self) -> Result<Attributes> {
+        serde_json::from_str(&self.attributes).map_err(damaged)
+    }
+
+    pub fn spec(&self) -> Result<TensorSpec> {
+        let layout = match self.layout.as_str() {
+            "ftsf" => Some(Layout::Ftsf(self.grid.clone())),
+            "bsgs" => Some(Layout::Bsgs(self.grid.clone())),
+            "csf" => Some(Layout::Csf(self.grid.iter().map(|&axis| axis as usize).collect())),
+            _ => None,
+        };
+        let (Some(layout), Ok(dtype), Ok(codec)) = (layout, self.dtype.parse(), self.codec.parse()) else {
+            fail!(Unsupported, "tensor {:?} ({:?}, layout {:?}, codec {:?}) needs a newer ndlake", self.name, self.dtype, self.layout, self.codec);
+        };
+        let spec = TensorSpec {
+            dtype,
+            shape: self.shape.clone(),
+            fill: self.fill.clone(),
+            dims: self.dims.clone(),
+            attributes: self.parsed_attributes()?,
+            layout,
+            layout_reason: self.layout_reason.clone(),
+            codec,
+        };
+        spec.check().map(|()| spec).map_err(damaged)
+    }
+}

@@ -1,0 +1,110 @@
+//! Versions, and the ways to name one.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
+
+use super::PageRef;
+use crate::{Result, fail};
+
+/// The default branch.
+pub(crate) const MAIN: &str = "main";
+
+/// One atomic change to any number of tensors.
+#[derive(Debug, Clone, PartialEq, serde::Serialize)]
+pub struct Version {
+    /// 1, 2, 3, ... across the lake.
+    pub number: u64,
+    /// None for the first version, two for a merge. The first is on the same branch.
+    pub parents: Vec<u64>,
+    /// Later than that of every parent.
+    pub time: DateTime<Utc>,
+    /// Who made it.
+    pub author: String,
+    /// Why.
+    pub message: String,
+    /// How many tensors it added, changed or removed.
+    pub tensors_changed: u64,
+    /// The size of the data files that it added.
+    pub bytes_added: u64,
+    /// Whether only this stub is left.
+    pub expired: bool,
+    #[serde(skip)]
+    pub(crate) catalog: PageRef,
+}
+
+/// Which version to read.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum At {
+    /// The head of `main`.
+    #[default]
+    Head,
+    /// A version number.
+    Version(u64),
+    /// A tag, or the head of a branch.
+    Name(String),
+    /// The last version made at or before a time, on the line that leads to the inner version.
+    Time(DateTime<Utc>, Box<At>),
+}
+
+impl At {
+    /// A number, tag or branch.
+    pub fn parse(text: &str) -> At {
+        text.parse().map_or_else(|_| At::Name(text.to_owned()), At::Version)
+    }
+
+    /// This line of history at a time such as `2025-01-31`, `2025-01-31 12:00` (both UTC) or RFC 3339.
+    pub fn as_of(self, time: &str) -> Result<At> {
+        let text = time.trim().trim_end_matches(" UTC").replacen(' ', "T", 1);
+        let naive = |format| NaiveDateTime::parse_from_str(&text, format).ok();
+        let midnight = || text.parse::<NaiveDate>().ok().and_then(|date| date.and_hms_opt(0, 0, 0));
+        let local = || naive("%Y-%m-%dT%H:%M:%S%.f").or_else(|| naive("%Y-%m-%dT%H:%M")).or_else(midnight);
+        match text.parse::<DateTime<Utc>>().ok().or_else(|| local().map(|time| time.and_utc())) {
+            Some(time) => Ok(At::Time(time, Box::new(self))),
+            None => fail!(Invalid, "cannot read the time {time:?}; write it like 2025-01-31, 2025-01-31 12:00:00 (UTC) or 2025-01-31T12:00:00+01:00"),
+        }
+    }
+}
+
+impl From<u64> for At {
+    fn from(number: u64) -> At {
+        At::Version(number)
+    }
+}
+
+impl From<&str> for At {
+    fn from(text: &str) -> At {
+        At::parse(text)
+    }
+}
+
+impl fmt::Display for At {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            At::Head => f.write_str(MAIN),
+            At::Version(number) => write!(f, "{number}"),
+            At::Name(name) => f.write_str(name),
+            At::Time(time, line) => write!(f, "{line} as of {time}"),
+        }
+    }
+}
+
+impl Version {
+    /// This version's number and those of all its ancestors. `all[i]` must be version `i + 1`.
+    pub fn ancestry(&self, all: &[Version]) -> HashSet<u64> {
+        let mut seen = HashSet::from([self.number]);
+        for version in all.iter().take(self.number as usize).rev() {
+            if seen.contains(&version.number) {
+                seen.extend(&version.parents);
+            }
+        }
+        seen
+    }
+}
+
+/// The newest common ancestor of two versions, given their ancestries.
+pub(crate) fn merge_base(a: &HashSet<u64>, b: &HashSet<u64>) -> Option<u64> {
+    a.intersection(b).max().copied()
+}

@@ -1,0 +1,97 @@
+//! How much space a lake and its tensors take, and whether compaction would pay.
+
+use std::collections::HashSet;
+
+use super::plan::SMALL_FILE_BYTES;
+use crate::storage::file::FileKind;
+use crate::storage::locate::{Locator, Place};
+use crate::storage::packer::Staged;
+use crate::{Lake, Result, Selection, Tensor};
+
+/// The files of a lake, from its log alone.
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct LakeUsage {
+    /// Live files with chunks.
+    pub data_files: u64,
+    /// Their size, for all kept versions together.
+    pub data_bytes: u64,
+    /// Live files with versions, catalogs and chunk maps.
+    pub metadata_files: u64,
+    /// Their size.
+    pub metadata_bytes: u64,
+    /// Data files under 32 MiB.
+    pub fragments: u64,
+    /// Files that another engine wrote, from which single chunks cannot be fetched.
+    pub foreign_files: u64,
+}
+
+/// The rows of one tensor at one version.
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct TensorUsage {
+    /// Chunks, blocks or ranges with a row.
+    pub chunks: u64,
+    /// The cells in them.
+    pub stored_cells: u64,
+    /// Dense: the size of all cells. Sparse: of the stored ones, with 8 bytes per coordinate.
+    pub logical_bytes: u64,
+    /// What a full read fetches: the rows with their chains.
+    pub stored_bytes: u64,
+    /// The files that those are in.
+    pub files: u64,
+    /// The most deltas that one chunk needs.
+    pub max_chain: u64,
+    /// The mean number of deltas per chunk.
+    pub mean_chain: f64,
+}
+
+impl LakeUsage {
+    /// Why compaction would pay, if it would, given the tensors at the head of `main`.
+    pub fn advice(&self, head: &[TensorUsage]) -> Option<String> {
+        let longest = head.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
+        match () {
+            _ if self.foreign_files > 0 => Some(format!("another engine rewrote {} files, which slows reads", self.foreign_files)),
+            _ if self.fragments > 32 => Some(format!("{} small files can be merged", self.fragments)),
+            _ if longest > 2 => Some(format!("the newest chunks need up to {longest} deltas")),
+            _ => None,
+        }
+    }
+}
+
+impl Lake {
+    /// Counts the live files.
+    pub fn usage(&self) -> Result<LakeUsage> {
+        self.last_commit()?;
+        let mut usage = LakeUsage::default();
+        for file in self.table.state().files.iter().filter(|file| file.kind.is_some()) {
+            let is_data = file.kind != Some(FileKind::Meta);
+            let (files, bytes) = if is_data { (&mut usage.data_files, &mut usage.data_bytes) } else { (&mut usage.metadata_files, &mut usage.metadata_bytes) };
+            (*files, *bytes) = (*files + 1, *bytes + file.size());
+            usage.fragments += u64::from(is_data && file.size() < SMALL_FILE_BYTES);
+            usage.foreign_files += u64::from(file.tail().is_none());
+        }
+        Ok(usage)
+    }
+}
+
+impl Tensor {
+    /// Measures its rows. It reads the chunk map and the files' indexes, and no payload.
+    pub fn usage(&self) -> Result<TensorUsage> {
+        let (table, spec, all) = (&*self.lake.table, self.spec(), Selection::all(self.shape()));
+        let (mut usage, mut files, mut deltas) = (TensorUsage::default(), HashSet::new(), 0);
+        for batch in self.stored_chunks(&all)?.chunks(4096) {
+            let entries: Vec<_> = batch.iter().filter_map(|chunk| chunk.entry.as_ref()).collect();
+            let chains = table.retrying(|state| Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?.into_iter().collect::<Result<Vec<_>>>());
+            for (entry, chain) in entries.iter().zip(self.explained(chains)?) {
+                (usage.chunks, usage.stored_cells) = (usage.chunks + 1, usage.stored_cells + entry.cell_count());
+                usage.stored_bytes += chain.iter().map(|place| place.header().size).sum::<u64>();
+                (usage.max_chain, deltas) = (usage.max_chain.max(chain.len() as u64 - 1), deltas + chain.len() - 1);
+                files.extend(chain.iter().filter_map(|place| if let Place::File(file, _) = place { Some(file.live.path.clone()) } else { None }));
+            }
+        }
+        let size = spec.dtype.size() as u64;
+        let logical_bytes = if spec.layout.is_sparse() { usage.stored_cells * (size + 8 * spec.shape.len() as u64) } else { all.volume().saturating_mul(size) };
+        Ok(TensorUsage { logical_bytes, files: files.len() as u64, mean_chain: deltas as f64 / usage.chunks.max(1) as f64, ..usage })
+    }
+}

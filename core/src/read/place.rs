@@ -1,0 +1,127 @@
+//! The place stage: from decoded chunks into the caller's buffer.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use crate::codec::page::Payload;
+use crate::codec::wire::Reader;
+use crate::codec::{RowCodec, kernels, planes};
+use crate::layout::Coder;
+use crate::storage::row::Row;
+use crate::tensor::c_strides;
+use crate::tensor::lanes::{self, Lane, fill_cells};
+use crate::{Cells, Region, Result, Selection, TensorSpec};
+
+/// The result of a dense read, which the threads fill chunk by chunk.
+pub(super) struct Output<'a> {
+    start: *mut u8,
+    len: usize,
+    selection: &'a Selection,
+    spec: &'a TensorSpec,
+    strides: Vec<i64>,
+    buffer: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: the pointer is only written through `Output::runs`, whose callers keep to disjoint cells.
+unsafe impl Sync for Output<'_> {}
+
+impl<'a> Output<'a> {
+    pub fn new(buffer: &'a mut [u8], selection: &'a Selection, spec: &'a TensorSpec) -> Self {
+        let strides = c_strides(&selection.counts(), spec.dtype.size());
+        Output { start: buffer.as_mut_ptr(), len: buffer.len(), selection, spec, strides, buffer: PhantomData }
+    }
+
+    /// Lends each contiguous run of the output that lies in `chunk`, with the lane that leads to
+    /// it from the chunk's cells.
+    ///
+    /// # Safety
+    /// No other thread may be placing a region that overlaps `chunk`.
+    unsafe fn runs(&self, chunk: &Region, mut write: impl FnMut(Lane, &mut [u8])) {
+        let size = self.spec.dtype.size();
+        let mut lend = |lane: Lane| {
+            let (at, len) = (lane.to as usize, lane.count as usize * size);
+            assert!(at <= self.len && len <= self.len - at, "a run outside the output");
+            // SAFETY: the run is inside the buffer, and each output cell has one coordinate, which
+            // lies in `chunk` and so in no other thread's region.
+            write(Lane { to: 0, to_step: size as i64, ..lane }, unsafe { std::slice::from_raw_parts_mut(self.start.add(at), len) });
+        };
+        lanes::walk(lanes::between(self.selection, chunk, size, &self.strides), 0, 0, &mut |lane| {
+            if lane.to_step == size as i64 {
+                return lend(lane);
+            }
+            (0..lane.count).for_each(|index| lend(Lane { from: lane.from + index * lane.from_step, to: lane.to + index * lane.to_step, count: 1, ..lane }));
+        });
+    }
+
+    /// Places one chunk, given its chain; none if it is all fill.
+    ///
+    /// # Safety
+    /// No other thread may be placing a region that overlaps `chunk`.
+    pub unsafe fn place(&self, chunk: &Region, rows: &[Arc<Row>]) -> Result<()> {
+        let (size, width) = (self.spec.dtype.size(), self.spec.dtype.component().size());
+        // SAFETY: the caller's promise.
+        let runs = |write: &mut dyn FnMut(Lane, &mut [u8])| unsafe { self.runs(chunk, write) };
+        if rows.is_empty() {
+            runs(&mut |_, run| fill_cells(run, &self.spec.fill));
+        } else if let [row] = rows
+            && let (Payload::Dense(bytes), RowCodec::Shuffle) = (&row.payload, row.header.codec)
+            && row.header.extent == chunk.extent
+            && self.has_few_runs(chunk)
+        {
+            // Unshuffles only the wanted cells, straight into the output.
+            planes::decode(&mut Reader(bytes), width, chunk.volume() as usize * size / width, |planes| {
+                runs(&mut |lane, run| {
+                    let piece = if lane.from_step == size as i64 { run.len() } else { size };
+                    for (index, cells) in run.chunks_exact_mut(piece).enumerate() {
+                        kernels::unshuffle(planes, (lane.from + index as i64 * lane.from_step) as usize / width, cells);
+                    }
+                });
+            })?;
+        } else {
+            let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?.into_dense(&chunk.extent, &self.spec.fill)?;
+            runs(&mut |lane, run| lane.copy(&cells, run, size));
+        }
+        Ok(())
+    }
+
+    /// Whether the selected cells form few contiguous runs for a chunk of this size.
+    fn has_few_runs(&self, chunk: &Region) -> bool {
+        let last = chunk.origin.len().saturating_sub(1);
+        let runs = self.selection.axes().iter().enumerate().map(|(index, axis)| {
+            let parts = axis.within(chunk.origin[index]..chunk.end(index));
+            parts.map(|(_, run)| if index == last && run.step == 1 { 1 } else { run.count }).sum::<u64>()
+        });
+        runs.fold(32, u64::saturating_mul) <= chunk.volume()
+    }
+}
+
+/// Calls `visit` with each selected cell and its position along each of the tensor's axes in
+/// the result. A coordinate that is selected twice is visited twice.
+pub(super) fn for_selected(cells: &Cells, selection: &Selection, mut visit: impl FnMut(&[u64], &[u8])) {
+    fn descend(selection: &Selection, point: &[u64], position: &mut Vec<u64>, visit: &mut dyn FnMut(&[u64])) {
+        let Some(&at) = point.get(position.len()) else { return visit(position) };
+        for (index, _) in selection.axes()[position.len()].within(at..at.saturating_add(1)) {
+            position.push(index);
+            descend(selection, point, position, visit);
+            position.pop();
+        }
+    }
+    let axes = selection.axes();
+    let mut position = vec![0; axes.len()];
+    let plain: Option<Vec<_>> = axes.iter().map(|axis| axis.as_run().filter(|run| run.step == 1)).collect();
+    for (point, value) in cells.iter() {
+        let Some(runs) = &plain else {
+            position.clear();
+            descend(selection, point, &mut position, &mut |position| visit(position, value));
+            continue;
+        };
+        let mut inside = true;
+        for ((index, at), run) in position.iter_mut().zip(point).zip(runs) {
+            *index = at.wrapping_sub(run.start);
+            inside &= *index < run.count;
+        }
+        if inside {
+            visit(&position, value);
+        }
+    }
+}

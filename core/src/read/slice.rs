@@ -1,0 +1,114 @@
+//! A selection of a tensor as a source, for exports and for writing it anew.
+
+use super::place::for_selected;
+use crate::codec::kernels::is_constant;
+use crate::{Array, Cells, Chunk, DType, DenseSource, Region, Result, Selection, SparseSource, Tensor};
+
+/// A selection of a tensor, not yet read. It serves dense cells or sparse ones, whatever the layout.
+#[derive(Debug, Clone)]
+pub struct Slice {
+    tensor: Tensor,
+    selection: Selection,
+    shape: Vec<u64>,
+}
+
+/// The cells of a C-order box that differ from `fill`.
+pub(crate) fn non_fill_cells(dtype: DType, region: &Region, cells: &[u8], fill: &[u8]) -> Cells {
+    const BLOCK: usize = 64;
+    let (mut found, mut point) = (Cells::new(dtype, region.origin.len()), region.origin.clone());
+    for (block, cells) in cells.chunks(BLOCK * fill.len()).enumerate().filter(|(_, cells)| !is_constant(cells, fill)) {
+        for (index, cell) in cells.chunks_exact(fill.len()).enumerate().filter(|(_, cell)| *cell != fill) {
+            region.point_at((block * BLOCK + index) as u64, &mut point);
+            found.push(&point, cell);
+        }
+    }
+    found
+}
+
+impl Tensor {
+    /// A lazy view of `selection`.
+    pub fn slice(&self, selection: Selection) -> Result<Slice> {
+        self.explained(selection.check(self.shape()))?;
+        Ok(Slice { tensor: self.clone(), shape: selection.shape(), selection })
+    }
+
+    /// The selected cells that differ from the fill value, with their coordinates in the result,
+    /// in storage order.
+    pub fn read_cells(&self, selection: &Selection) -> Result<Cells> {
+        let mut all = Cells::new(self.dtype(), selection.result_axes().len());
+        self.slice(selection.clone())?.stream(&mut |cells| {
+            all.extend(cells, 0..cells.len());
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    pub(crate) fn cells_of(&self, region: &Region, chunk: Chunk) -> Cells {
+        match chunk {
+            Chunk::Sparse(cells) => cells,
+            Chunk::Dense(cells) => non_fill_cells(self.dtype(), region, &cells, &self.spec.fill),
+        }
+    }
+}
+
+impl Slice {
+    /// The tensor that it views.
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
+    }
+
+    /// What it selects.
+    pub fn selection(&self) -> &Selection {
+        &self.selection
+    }
+}
+
+impl DenseSource for Slice {
+    fn dtype(&self) -> DType {
+        self.tensor.dtype()
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    fn read(&self, region: &Region) -> Result<Array<'_>> {
+        Selection::of_region(region).check(&self.shape)?;
+        Array::new(self.tensor.dtype(), &region.extent, self.tensor.read(&self.selection.cut(region))?)
+    }
+}
+
+impl SparseSource for Slice {
+    fn dtype(&self) -> DType {
+        self.tensor.dtype()
+    }
+
+    fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        Some(self.shape.clone())
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        let (tensor, axes) = (&self.tensor, self.selection.result_axes());
+        let is_whole = self.selection == Selection::all(tensor.shape());
+        let select = |cells: Cells| {
+            let (mut selected, mut point) = (Cells::new(tensor.dtype(), axes.len()), vec![0; axes.len()]);
+            for_selected(&cells, &self.selection, |position, value| {
+                point.iter_mut().zip(axes).for_each(|(at, axis)| *at = axis.map_or(0, |axis| position[axis]));
+                selected.push(&point, value);
+            });
+            selected
+        };
+        // A dense chunk swells by its coordinates, so fewer of them go in a batch.
+        let swell = if tensor.spec.layout.is_sparse() { 1 } else { 1 + 8 * tensor.shape().len() as u64 / tensor.dtype().size() as u64 };
+        let chunks = tensor.stored_chunks(&self.selection)?;
+        for batch in crate::parallel::batches(&chunks, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * swell) {
+            let convert = |index: usize, chunk| Ok(tensor.cells_of(batch[index].region(), chunk)).map(|cells| if is_whole { cells } else { select(cells) });
+            tensor.map_chunks(batch, convert)?.0.iter().filter(|cells| !cells.is_empty()).try_for_each(&mut *sink)?;
+        }
+        Ok(())
+    }
+}

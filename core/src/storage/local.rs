@@ -1,0 +1,159 @@
+//! A lake in a folder. object_store's local backend never calls fsync, so this does its own I/O.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, IoSlice, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::row::random_bits;
+use super::store::{Object, Put};
+use crate::{Error, Result, fail};
+
+pub(crate) struct Folder {
+    pub root: PathBuf,
+}
+
+/// Makes the entry of `path` in its folder durable.
+fn sync_parent(path: &Path) -> io::Result<()> {
+    match path.parent() {
+        Some(parent) if cfg!(unix) => File::open(parent)?.sync_all(),
+        _ => Ok(()),
+    }
+}
+
+fn create_folders(folder: &Path) -> io::Result<()> {
+    match (fs::create_dir(folder), folder.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound && !parent.exists() => {
+            create_folders(parent).and_then(|()| create_folders(folder))
+        }
+        (Err(error), _) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => sync_parent(folder),
+    }
+}
+
+fn create_file(path: &Path) -> io::Result<File> {
+    match (File::create_new(path), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => create_folders(parent).and_then(|()| File::create_new(path)),
+        (result, _) => result,
+    }
+}
+
+impl Folder {
+    pub fn new(root: &Path) -> Result<Self> {
+        Ok(Folder { root: std::path::absolute(root).map_err(|error| Error::io(root, &error))? })
+    }
+
+    fn locate(&self, path: &str) -> PathBuf {
+        if path.is_empty() { self.root.clone() } else { self.root.join(path) }
+    }
+
+    pub fn exists(&self, path: &str) -> bool {
+        self.locate(path).exists()
+    }
+
+    pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+        let path = self.locate(path);
+        let failed = |error| Error::io(&path, &error);
+        let Some(range) = range else { return fs::read(&path).map(Bytes::from).map_err(failed) };
+        let mut file = File::open(&path).map_err(failed)?;
+        let (size, len) = (file.metadata().map_err(failed)?.len(), range.end - range.start);
+        if range.end > size {
+            fail!(Damaged, "{} is truncated: it has {size} bytes, and should have at least {}", path.display(), range.end);
+        }
+        let mut bytes = vec![0; len as usize];
+        file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
+        Ok(bytes.into())
+    }
+
+    /// Links are not followed, so vacuum never leaves the lake.
+    pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
+        let (mut objects, mut folders) = (Vec::new(), vec![folder.to_owned()]);
+        while let Some(folder) = folders.pop() {
+            let failed = |error| Error::io(self.locate(&folder), &error);
+            let entries = match fs::read_dir(self.locate(&folder)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                entries => entries.map_err(failed)?,
+            };
+            for entry in entries {
+                let entry = entry.map_err(failed)?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                let path = if folder.is_empty() { name } else { format!("{folder}/{name}") };
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(path);
+                } else if let Some(Ok(metadata)) = (path.as_str() > after).then(|| entry.metadata()) {
+                    let modified = chrono::DateTime::<chrono::Utc>::from(metadata.modified().map_err(failed)?).timestamp_micros();
+                    objects.push(Object { path, size: metadata.len(), modified });
+                }
+            }
+        }
+        Ok(objects)
+    }
+
+    /// The name of something in the folder that a lake would not have put there.
+    pub fn stranger(&self) -> Option<String> {
+        let mut names = fs::read_dir(&self.root).ok()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+        names.find(|name| !["kind=", "_delta_log", "_ndlake", ".", "lost+found"].iter().any(|prefix| name.starts_with(prefix)))
+    }
+
+    pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
+        let path = self.locate(path);
+        let staged = if mode == Put::Fresh { path.clone() } else { path.with_file_name(format!(".{:016x}.tmp", random_bits())) };
+        let result = create_file(&staged).and_then(|mut file| {
+            file.write_all(bytes)?;
+            file.sync_data()?;
+            match mode {
+                Put::Create => fs::hard_link(&staged, &path),
+                Put::Replace => fs::rename(&staged, &path),
+                Put::Fresh => Ok(()),
+            }
+        });
+        if mode == Put::Create || result.is_err() {
+            // A leftover is harmless, and vacuum removes it.
+            fs::remove_file(&staged).ok();
+        }
+        result.map_err(|error| Error::io(&path, &error))?;
+        match sync_parent(&path) {
+            Err(error) if mode == Put::Create => Err(Error::OutcomeUnknown(Error::io(&path, &error).to_string())),
+            result => result.map_err(|error| Error::io(&path, &error)),
+        }
+    }
+
+    pub fn upload(&self, path: &str) -> Result<FolderUpload> {
+        let path = self.locate(path);
+        Ok(FolderUpload { file: create_file(&path).map_err(|error| Error::io(&path, &error))?, path })
+    }
+
+    pub fn delete(&self, path: &str) -> Result<()> {
+        match fs::remove_file(self.locate(path)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::io(self.locate(path), &error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) struct FolderUpload {
+    file: File,
+    path: PathBuf,
+}
+
+impl FolderUpload {
+    pub fn write(&mut self, pieces: &[Bytes]) -> Result<()> {
+        let mut slices: Vec<IoSlice<'_>> = pieces.iter().filter(|piece| !piece.is_empty()).map(|piece| IoSlice::new(piece)).collect();
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            match self.file.write_vectored(rest) {
+                Ok(0) => return Err(Error::io(&self.path, &ErrorKind::WriteZero.into())),
+                Ok(len) => IoSlice::advance_slices(&mut rest, len),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(Error::io(&self.path, &error)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.file.sync_data().and_then(|()| sync_parent(&self.path)).map_err(|error| Error::io(&self.path, &error))
+    }
+}

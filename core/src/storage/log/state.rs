@@ -1,0 +1,139 @@
+//! The table as of one Delta version, and whether this release may read and write it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::actions::{Action, Format, Metadata, Protocol, Remove, Txn};
+use crate::storage::file::{FileKind, LiveFile, decode_path};
+use crate::storage::schema::{KEY_COLUMNS, PARTITION_COLUMN, delta_schema};
+use crate::storage::store::Store;
+use crate::{Result, fail};
+
+/// The version of the ndlake format that this release reads and writes.
+pub(crate) const FORMAT_VERSION: u32 = 1;
+const DEFAULT_CHAIN_FACTOR: f64 = 2.0;
+
+/// Delta table features that change nothing for us.
+const HARMLESS_FEATURES: [&str; 6] = ["appendOnly", "invariants", "deletionVectors", "vacuumProtocolCheck", "timestampNtz", "variantType"];
+
+#[derive(Debug, Clone)]
+pub(crate) struct LogState {
+    /// -1 before the table exists.
+    pub version: i64,
+    /// The newest checkpoint that we know of, or -1.
+    pub checkpoint: i64,
+    pub files: Vec<Arc<LiveFile>>,
+    pub tombstones: Arc<Vec<Arc<Remove>>>,
+    pub txns: BTreeMap<String, Txn>,
+    pub metadata: Option<Arc<Metadata>>,
+    pub protocol: Option<Protocol>,
+}
+
+impl LogState {
+    pub fn empty() -> Self {
+        LogState { version: -1, checkpoint: -1, files: Vec::new(), tombstones: Arc::default(), txns: BTreeMap::new(), metadata: None, protocol: None }
+    }
+
+    /// The actions that create a lake.
+    pub fn creation(chain_factor: Option<f64>) -> Result<[Action; 2]> {
+        let settings = [
+            ("ndlake.formatVersion", FORMAT_VERSION.to_string()),
+            ("ndlake.chainFactor", chain_factor.unwrap_or(DEFAULT_CHAIN_FACTOR).to_string()),
+            ("delta.dataSkippingNumIndexedCols", KEY_COLUMNS.len().to_string()),
+        ];
+        let metadata = Metadata {
+            id: uuid::Uuid::new_v4().to_string(),
+            name: None,
+            description: Some("Versioned tensors in the ndlake format".to_owned()),
+            format: Format { provider: "parquet".to_owned(), options: BTreeMap::new() },
+            schema_string: delta_schema()?,
+            partition_columns: vec![PARTITION_COLUMN.to_owned()],
+            configuration: settings.into_iter().map(|(key, value)| (key.to_owned(), Some(value))).collect(),
+            created_time: Some(chrono::Utc::now().timestamp_millis()),
+        };
+        let protocol = Protocol { min_reader_version: 1, min_writer_version: 2, reader_features: None, writer_features: None };
+        Ok([Action { protocol: Some(protocol), ..Action::default() }, Action { meta_data: Some(Arc::new(metadata)), ..Action::default() }])
+    }
+
+    /// Advances to `version`, whose log entry or checkpoint has these actions.
+    pub fn apply(&mut self, version: i64, actions: Vec<Action>) -> Result<()> {
+        // An add replaces a live file of the same path, and wins over a remove beside it.
+        let paths = actions.iter().flat_map(|action| action.add.iter().map(|add| &add.path).chain(action.remove.iter().map(|remove| &remove.path)));
+        if !self.files.is_empty() {
+            let gone: Vec<String> = paths.map(|path| decode_path(path)).collect::<Result<_>>()?;
+            let set: Option<HashSet<&str>> = (gone.len() > 4).then(|| gone.iter().map(String::as_str).collect());
+            self.files.retain(|file| !set.as_ref().map_or_else(|| gone.iter().any(|path| **path == *file.path), |set| set.contains(&*file.path)));
+        }
+        for Action { txn, add, remove, meta_data, protocol } in actions {
+            self.txns.extend(txn.map(|txn| (txn.app_id.clone(), txn)));
+            self.files.extend(add.map(LiveFile::from_add).transpose()?);
+            if let Some(remove) = remove {
+                Arc::make_mut(&mut self.tombstones).push(remove);
+            }
+            self.metadata = meta_data.or(self.metadata.take());
+            self.protocol = protocol.or(self.protocol.take());
+        }
+        self.version = version;
+        Ok(())
+    }
+
+    pub fn files_of(&self, kind: FileKind) -> impl Iterator<Item = &Arc<LiveFile>> {
+        self.files.iter().filter(move |file| file.kind == Some(kind))
+    }
+
+    /// Whether a file is live, or was lately.
+    pub fn knows(&self, path: &str) -> bool {
+        self.files.iter().any(|file| file.add.path == path) || self.tombstones.iter().any(|remove| remove.path == path)
+    }
+
+    pub fn live_paths(&self) -> HashSet<&str> {
+        self.files.iter().map(|file| &*file.path).collect()
+    }
+
+    fn setting(&self, key: &str) -> Option<&str> {
+        self.metadata.as_ref()?.configuration.get(key)?.as_deref()
+    }
+
+    /// A chunk's chain may take this many times the bytes of the chunk stored whole.
+    pub fn chain_factor(&self) -> Option<f64> {
+        self.setting("ndlake.chainFactor").and_then(|text| text.parse().ok())
+    }
+
+    pub fn chain_factor_or(&self, requested: Option<f64>) -> f64 {
+        self.chain_factor().or(requested).unwrap_or(DEFAULT_CHAIN_FACTOR)
+    }
+
+    fn check_features(&self, setting: &str, delta: Option<&Vec<String>>, verb: &str) -> Result<()> {
+        if let Some(features) = self.setting(setting).filter(|features| !features.is_empty()) {
+            fail!(Unsupported, "the lake uses the features {features:?}; upgrade ndlake to {verb} it");
+        }
+        if let Some(feature) = delta.into_iter().flatten().find(|feature| !HARMLESS_FEATURES.contains(&feature.as_str())) {
+            fail!(Unsupported, "ndlake cannot {verb} a table with the Delta feature {feature:?}; drop it with ALTER TABLE ... DROP FEATURE");
+        }
+        Ok(())
+    }
+
+    pub fn check_readable(&self, store: &Store) -> Result<()> {
+        if self.version < 0 {
+            return Ok(());
+        }
+        let (Some(protocol), Some(_)) = (&self.protocol, &self.metadata) else { fail!(Damaged, "the Delta log has no protocol or no metadata") };
+        match self.setting("ndlake.formatVersion") {
+            None => return Err(store.not_a_lake("it is a Delta table that ndlake did not create")),
+            Some(version) if version.parse() == Ok(FORMAT_VERSION) => {}
+            Some(version) => fail!(Unsupported, "the lake has format version {version:?} and this release reads version {FORMAT_VERSION}; upgrade ndlake"),
+        }
+        if protocol.min_reader_version > 3 || self.setting("delta.columnMapping.mode").is_some_and(|mode| mode != "none") {
+            fail!(Unsupported, "ndlake cannot read a table with column mapping or Delta reader version {}", protocol.min_reader_version);
+        }
+        self.check_features("ndlake.readerFeatures", protocol.reader_features.as_ref(), "read")
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        let Some(protocol) = &self.protocol else { return Ok(()) };
+        if ![1, 2, 7].contains(&protocol.min_writer_version) {
+            fail!(Unsupported, "ndlake cannot write a table with Delta writer version {}", protocol.min_writer_version);
+        }
+        self.check_features("ndlake.writerFeatures", protocol.writer_features.as_ref(), "write")
+    }
+}

@@ -1,0 +1,211 @@
+//! Sparse cells in memory, and where sparse cells come from.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use super::{DType, Region};
+use crate::{Result, fail};
+
+/// Cells that can be streamed once, in any order and with repeated coordinates.
+pub trait SparseSource {
+    /// The type of the cells.
+    fn dtype(&self) -> DType;
+    /// The number of axes.
+    fn rank(&self) -> usize;
+    /// The shape, if the source states one. Otherwise it ends at the highest coordinates.
+    fn shape(&self) -> Option<Vec<u64>>;
+    /// Gives every cell to `sink`, in batches of a few megabytes.
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()>;
+}
+
+/// A list of coordinates with their values.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cells {
+    dtype: DType,
+    rank: usize,
+    pub(crate) coords: Vec<u64>,
+    pub(crate) values: Vec<u8>,
+}
+
+impl Cells {
+    /// An empty list.
+    pub fn new(dtype: DType, rank: usize) -> Self {
+        Cells { dtype, rank, coords: Vec::new(), values: Vec::new() }
+    }
+
+    /// `coords` holds `rank` numbers for each little-endian cell of `values`.
+    pub fn from_parts(dtype: DType, rank: usize, coords: Vec<u64>, values: Vec<u8>) -> Result<Self> {
+        if !values.len().is_multiple_of(dtype.size()) || coords.len() != values.len() / dtype.size() * rank {
+            fail!(Invalid, "{} coordinates of rank {rank} do not match {} bytes of {dtype}", coords.len(), values.len());
+        }
+        Ok(Cells { dtype, rank, coords, values })
+    }
+
+    /// The coordinates and the values, as [`Cells::from_parts`] takes them.
+    pub fn into_parts(self) -> (Vec<u64>, Vec<u8>) {
+        (self.coords, self.values)
+    }
+
+    /// The number of cells.
+    pub fn len(&self) -> usize {
+        self.values.len() / self.dtype.size()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    /// All coordinates, one cell after another.
+    pub fn coords(&self) -> &[u64] {
+        &self.coords
+    }
+
+    /// All values.
+    pub fn values(&self) -> &[u8] {
+        &self.values
+    }
+
+    /// The coordinates of one cell.
+    #[inline]
+    pub fn point(&self, index: usize) -> &[u64] {
+        &self.coords[index * self.rank..][..self.rank]
+    }
+
+    /// The bytes of one cell.
+    #[inline]
+    pub fn value(&self, index: usize) -> &[u8] {
+        let size = self.dtype.size();
+        &self.values[index * size..][..size]
+    }
+
+    /// Each cell's coordinates and bytes.
+    pub fn iter(&self) -> impl Iterator<Item = (&[u64], &[u8])> {
+        self.values.chunks_exact(self.dtype.size()).enumerate().map(|(index, value)| (self.point(index), value))
+    }
+
+    /// Adds a cell.
+    ///
+    /// # Panics
+    /// If `point` or `value` has the wrong length.
+    #[inline]
+    pub fn push(&mut self, point: &[u64], value: &[u8]) {
+        assert!(point.len() == self.rank && value.len() == self.dtype.size(), "a cell of another rank or dtype");
+        self.coords.extend_from_slice(point);
+        self.values.extend_from_slice(value);
+    }
+
+    /// Removes all cells and keeps the memory.
+    pub fn clear(&mut self) {
+        self.coords.clear();
+        self.values.clear();
+    }
+
+    /// The cells for which `keep` is true.
+    pub fn filter(&self, mut keep: impl FnMut(&[u64], &[u8]) -> bool) -> Cells {
+        let mut kept = self.empty();
+        self.iter().filter(|(point, value)| keep(point, value)).for_each(|(point, value)| kept.push(point, value));
+        kept
+    }
+
+    pub(crate) fn empty(&self) -> Cells {
+        Cells::new(self.dtype, self.rank)
+    }
+
+    pub(crate) fn byte_size(&self) -> usize {
+        8 * self.coords.len() + self.values.len()
+    }
+
+    pub(crate) fn extend(&mut self, other: &Cells, range: Range<usize>) {
+        let size = self.dtype.size();
+        self.coords.extend_from_slice(&other.coords[range.start * self.rank..range.end * self.rank]);
+        self.values.extend_from_slice(&other.values[range.start * size..range.end * size]);
+    }
+
+    pub(crate) fn slice(&self, range: Range<usize>) -> Cells {
+        let mut part = self.empty();
+        part.extend(self, range);
+        part
+    }
+
+    /// The index of the first cell from `from` on that fails `before`; the cells must be so partitioned.
+    pub(crate) fn partition_point(&self, from: usize, before: impl Fn(&[u64]) -> bool) -> usize {
+        let (mut low, mut high) = (from, self.len());
+        while low < high {
+            let middle = low + (high - low) / 2;
+            if before(self.point(middle)) { low = middle + 1 } else { high = middle }
+        }
+        low
+    }
+
+    /// Makes axis `order[i]` the `i`-th.
+    pub(crate) fn permute(&mut self, order: &[usize]) {
+        if order.is_sorted() {
+            return;
+        }
+        let mut old = vec![0; self.rank];
+        for point in self.coords.chunks_exact_mut(self.rank) {
+            old.copy_from_slice(point);
+            point.iter_mut().zip(order).for_each(|(at, &axis)| *at = old[axis]);
+        }
+    }
+
+    /// The smallest box around the cells, if there are any.
+    pub(crate) fn bounds(&self) -> Option<Region> {
+        let mut points = self.coords.chunks_exact(self.rank.max(1));
+        let mut low = points.next()?.to_vec();
+        let mut high = low.clone();
+        for point in points {
+            for ((low, high), &at) in low.iter_mut().zip(&mut high).zip(point) {
+                (*low, *high) = (at.min(*low), at.max(*high));
+            }
+        }
+        Some(Region { extent: low.iter().zip(&high).map(|(low, high)| (high - low).saturating_add(1)).collect(), origin: low })
+    }
+
+    /// Visits each coordinate of two sorted lists, in order, with its value on either side.
+    pub(crate) fn zip_sorted(&self, other: &Cells, mut visit: impl FnMut(&[u64], Option<&[u8]>, Option<&[u8]>)) {
+        let (mut left, mut right) = (self.iter().peekable(), other.iter().peekable());
+        loop {
+            let order = match (left.peek(), right.peek()) {
+                (Some(a), Some(b)) => a.0.cmp(b.0),
+                (Some(_), None) => Ordering::Less,
+                _ => Ordering::Greater,
+            };
+            let (a, b) = (left.next_if(|_| order.is_le()), right.next_if(|_| order.is_ge()));
+            let Some((point, _)) = a.or(b) else { return };
+            visit(point, a.map(|cell| cell.1), b.map(|cell| cell.1));
+        }
+    }
+
+    /// These sorted cells with the sorted `changes` on top. A change to `fill` removes a cell.
+    pub(crate) fn overlaid(&self, changes: &Cells, fill: &[u8]) -> Cells {
+        let mut merged = self.empty();
+        merged.coords.reserve(self.coords.len() + changes.coords.len());
+        merged.values.reserve(self.values.len() + changes.values.len());
+        self.zip_sorted(changes, |point, old, new| {
+            if let Some(value) = new.or(old).filter(|&value| value != fill) {
+                merged.push(point, value);
+            }
+        });
+        merged
+    }
+}
+
+impl SparseSource for Cells {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        None
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        sink(self)
+    }
+}

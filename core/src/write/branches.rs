@@ -1,0 +1,154 @@
+//! Tags, branches, merges and restores. None of them reads or writes a cell.
+
+use std::collections::BTreeMap;
+
+use super::commit::NewVersion;
+use crate::history::draft::Draft;
+use crate::history::tree::{self, Difference};
+use crate::history::{Commit, MAIN, Name, TensorEntry, merge_base};
+use crate::storage::commit::{Attempt, Step};
+use crate::storage::table::Table;
+use crate::tensor::name::check_ref;
+use crate::{At, Lake, Result, Version, fail};
+
+/// Every commit lists the branches, which is what makes finding a head cheap.
+const MAX_BRANCHES: usize = 1000;
+
+/// A name for a version.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Ref {
+    pub name: String,
+    pub kind: RefKind,
+    pub version: u64,
+}
+
+/// A branch moves with each commit to it; a tag stays.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum RefKind {
+    Branch,
+    Tag,
+}
+
+/// What a merge did, with the branch's head afterwards.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Merged {
+    /// The branch had everything already.
+    UpToDate(Version),
+    /// The branch had no changes of its own, and moved.
+    FastForward(Version),
+    /// A new version joins the two.
+    Joined(Version),
+}
+
+impl Merged {
+    /// The branch's head after the merge.
+    pub fn version(&self) -> &Version {
+        let (Merged::UpToDate(version) | Merged::FastForward(version) | Merged::Joined(version)) = self;
+        version
+    }
+}
+
+impl Table {
+    pub(crate) fn refs(&self, head: &Commit) -> Result<Vec<Ref>> {
+        let branches = head.branches.iter().map(|branch| Ref { name: branch.name.clone(), kind: RefKind::Branch, version: branch.version });
+        let tag = |entry: Name| Some(Ref { name: entry.name.strip_prefix("tag/")?.to_owned(), kind: RefKind::Tag, version: entry.version });
+        Ok(branches.chain(tree::load_one::<Name>(self, head.names)?.all(self)?.into_iter().filter_map(tag)).collect())
+    }
+
+    fn kept_version(&self, head: &Commit, at: &At) -> Result<Version> {
+        let number = self.resolve(head, at)?;
+        head.check_kept(number).and_then(|()| self.version(head, number))
+    }
+
+    /// A draft for each catalog entry that differs between two versions.
+    fn drafts(&self, from: &Version, to: &Version, draft: impl Fn(Difference<TensorEntry>) -> Result<Draft>) -> Result<BTreeMap<String, Draft>> {
+        let roots = tree::load::<TensorEntry>(self, &[from.catalog, to.catalog])?;
+        let name = |(old, new): &Difference<TensorEntry>| old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default();
+        roots[0].diff(&roots[1], self)?.into_iter().map(|pair| Ok((name(&pair), draft(pair)?))).collect()
+    }
+}
+
+impl Lake {
+    /// Commits on an existing lake. `build` runs again after each lost race, so what it checks
+    /// holds at the moment of the commit.
+    pub(crate) fn change<T>(&self, operation: &str, build: impl FnMut(&mut Attempt) -> Result<Step<T>>) -> Result<T> {
+        self.current_commit()?;
+        self.table.commit(operation, build).inspect(|_| self.after_commit())
+    }
+
+    /// All branches, then all tags, each sorted by name.
+    pub fn refs(&self) -> Result<Vec<Ref>> {
+        self.table.refs(&*self.last_commit()?)
+    }
+
+    /// Names a version with a new tag or branch, and returns its number.
+    pub fn create_ref(&self, kind: RefKind, name: &str, at: impl Into<At>) -> Result<u64> {
+        let (table, at) = (&*self.table, at.into());
+        check_ref(name)?;
+        self.change("SET REF", |attempt| {
+            let number = table.kept_version(&attempt.head, &at)?.number;
+            if let Some(taken) = attempt.head.branch(name).or(table.named(&attempt.head, format!("tag/{name}"))?) {
+                fail!(Invalid, "{name:?} already names version {taken}; delete it first");
+            }
+            match kind {
+                RefKind::Tag => attempt.set_name(table, format!("tag/{name}"), Some(number))?,
+                RefKind::Branch if attempt.head.branches.len() >= MAX_BRANCHES => fail!(Limit, "a lake can have {MAX_BRANCHES} branches; delete one, or use a tag"),
+                RefKind::Branch => attempt.head.set_branch(name, Some(number)),
+            }
+            Ok(Step::Commit(number))
+        })
+    }
+
+    /// Deletes a tag or a branch other than `main`. Its versions stay until they are expired.
+    pub fn delete_ref(&self, kind: RefKind, name: &str) -> Result<()> {
+        let table = &*self.table;
+        self.change("DELETE REF", |attempt| {
+            match kind {
+                RefKind::Branch if name == MAIN => fail!(Invalid, "the branch {MAIN} cannot be deleted"),
+                RefKind::Branch => attempt.head.tip(name).map(|_| attempt.head.set_branch(name, None))?,
+                RefKind::Tag if table.named(&attempt.head, format!("tag/{name}"))?.is_none() => fail!(UnknownVersion, "there is no tag {name:?}"),
+                RefKind::Tag => attempt.set_name(table, format!("tag/{name}"), None)?,
+            }
+            Ok(Step::Commit(()))
+        })
+    }
+
+    /// Makes a new version on `branch` in which everything is as it was at `at`.
+    pub fn restore(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
+        let (table, at) = (&*self.table, at.into());
+        self.change("RESTORE", |attempt| {
+            let (old, tip) = (table.kept_version(&attempt.head, &at)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
+            let drafts = table.drafts(&tip, &old, |(before, after)| Ok(Draft { after, exclusive: true, ..Draft::new(before) }))?;
+            attempt.add_version(table, NewVersion { branch, parents: vec![tip], message, bytes_added: 0 }, &drafts).map(Step::Commit)
+        })
+    }
+
+    /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`](crate::Error)
+    /// if both changed a chunk differently since their common ancestor.
+    pub fn merge(&self, source: impl Into<At>, branch: &str, message: &str) -> Result<Merged> {
+        let (table, source) = (&*self.table, source.into());
+        self.change("MERGE", |attempt| {
+            let (theirs, ours) = (table.kept_version(&attempt.head, &source)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
+            let all = table.versions(&attempt.head)?;
+            let base = merge_base(&ours.ancestry(&all), &theirs.ancestry(&all)).unwrap_or(1);
+            if base == theirs.number {
+                return Ok(Step::Skip(Merged::UpToDate(ours)));
+            }
+            if base == ours.number {
+                attempt.head.set_branch(branch, Some(theirs.number));
+                return Ok(Step::Commit(Merged::FastForward(theirs)));
+            }
+            if attempt.head.is_expired(base) {
+                fail!(Invalid, "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired");
+            }
+            let drafts = table.drafts(&all[base as usize - 1], &theirs, |(before, after)| Draft::between(before, after, table))?;
+            let new = NewVersion { branch, parents: vec![ours, theirs], message, bytes_added: 0 };
+            attempt.add_version(table, new, &drafts).map(|version| Step::Commit(Merged::Joined(version)))
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! The commit stage: drafts become a version on top of whatever the branch's head is by now.
+
+use std::collections::BTreeMap;
+
+use chrono::{SubsecRound, TimeDelta, Utc};
+
+use super::Transaction;
+use super::encode::Encoder;
+use crate::history::draft::Draft;
+use crate::history::tree::{self, Node};
+use crate::history::{ChunkEntry, Name, Record, TensorEntry};
+use crate::layout::Content;
+use crate::parallel::{self, Pending};
+use crate::storage::commit::{Attempt, Step};
+use crate::storage::fetch::Fetch;
+use crate::storage::file::FileKind;
+use crate::storage::locate::Locator;
+use crate::storage::log::LogState;
+use crate::storage::packer::Staged;
+use crate::storage::row::Row;
+use crate::storage::table::Table;
+use crate::{Error, Result, Version, fail};
+
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
+
+/// A version in the making.
+pub(super) struct NewVersion<'a> {
+    pub branch: &'a str,
+    pub parents: Vec<Version>,
+    pub message: &'a str,
+    pub bytes_added: u64,
+}
+
+impl Attempt {
+    /// Sets or removes a `tag/NAME` or `key/KEY`.
+    pub(super) fn set_name(&mut self, table: &Table, name: String, version: Option<u64>) -> Result<()> {
+        let entry = version.map(|version| Name { name: name.clone(), version });
+        let root = tree::load_one::<Name>(table, self.head.names)?.updated(table, &[(&name, entry.as_ref())], &mut self.pages)?;
+        self.head.names = Some(self.pages.put(root));
+        Ok(())
+    }
+
+    /// Adds the version that `drafts` make of the first parent's catalog.
+    pub(super) fn add_version(&mut self, table: &Table, new: NewVersion<'_>, drafts: &BTreeMap<String, Draft>) -> Result<Version> {
+        if new.message.len() > MAX_MESSAGE_BYTES {
+            fail!(Limit, "the message has {} bytes; the limit is {MAX_MESSAGE_BYTES}", new.message.len());
+        }
+        self.head.latest += 1;
+        self.pages.slot = self.head.latest;
+        let catalog: std::sync::Arc<Node<TensorEntry>> = tree::load_one(table, new.parents.first().map(|parent| parent.catalog))?;
+        let (mut changed, mut conflicts) = (Vec::new(), Vec::new());
+        for ((name, draft), head) in drafts.iter().zip(catalog.get_many(table, &drafts.keys().collect::<Vec<_>>())?) {
+            match draft.apply(name, head.as_ref(), table, &mut self.pages) {
+                Ok(entry) => changed.extend((entry != head).then_some((name, entry))),
+                Err(Error::Conflict(found)) => conflicts.extend(found),
+                Err(error) => return Err(error),
+            }
+        }
+        if !conflicts.is_empty() {
+            return Err(Error::Conflict(conflicts));
+        }
+        let root = catalog.updated(table, &changed.iter().map(|(name, entry)| (*name, entry.as_ref())).collect::<Vec<_>>(), &mut self.pages)?;
+        let after_parents = new.parents.iter().map(|parent| parent.time + TimeDelta::microseconds(1));
+        let version = Version {
+            number: self.head.latest,
+            parents: new.parents.iter().map(|parent| parent.number).collect(),
+            time: after_parents.fold(Utc::now().trunc_subsecs(6), Ord::max),
+            author: table.options.author.clone(),
+            message: new.message.to_owned(),
+            tensors_changed: changed.iter().filter(|(name, _)| !name.ends_with('/')).count() as u64,
+            bytes_added: new.bytes_added,
+            expired: false,
+            catalog: self.pages.put_catalog_root(root),
+        };
+        self.pages.records.push(Record { version: Some(version.clone()), ..Record::new(self.pages.key(0)) });
+        self.head.set_branch(new.branch, Some(version.number));
+        Ok(version)
+    }
+}
+
+impl Transaction {
+    pub(super) fn check_intact(&self) -> Result<()> {
+        match &self.broken {
+            Some(error) => fail!(Invalid, "the transaction cannot go on, because one of its writes failed: {error}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes the changes one durable version.
+    ///
+    /// If others have committed meanwhile, it goes on top of their work without uploading any
+    /// cells again, or fails with [`Error::Conflict`] if they changed the same chunks.
+    pub fn commit(mut self, message: &str) -> Result<Version> {
+        self.check_intact()?;
+        let lake = self.lake.clone();
+        let table = &*lake.table;
+        let mut uploads = self.packer.seal()?;
+        let result = table.commit("WRITE", |attempt| {
+            if let Some(number) = self.key.clone().map_or(Ok(None), |key| table.named(&attempt.head, key))? {
+                return Ok(Step::Skip((table.version(&attempt.head, number)?, false)));
+            }
+            if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
+                fail!(Stale, "version {version}, from which a tensor was copied, has expired meanwhile");
+            }
+            if self.has_receipts && self.packer.files.iter().any(|file| attempt.state.knows(&file.add.path)) {
+                fail!(Invalid, "a receipt has been committed before");
+            }
+            if attempt.head.epoch != self.epoch {
+                std::mem::take(&mut uploads).into_iter().try_for_each(Pending::wait)?;
+                self.redo_stale_deltas(attempt)?;
+            }
+            attempt.files.add = self.packer.files.clone();
+            let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
+            let parents = tip.map(|tip| table.version(&attempt.head, tip)).into_iter().collect::<Result<_>>()?;
+            let new = NewVersion { branch: &self.branch, parents, message, bytes_added: attempt.files.add.iter().map(|file| file.size()).sum() };
+            let version = attempt.add_version(table, new, &self.drafts)?;
+            self.key.iter().try_for_each(|key| attempt.set_name(table, key.clone(), Some(version.number)))?;
+            attempt.uploads = std::mem::take(&mut uploads);
+            Ok(Step::Commit((version, true)))
+        });
+        uploads.into_iter().for_each(|upload| drop(upload.wait()));
+        if matches!(result, Ok((_, true)) | Err(Error::OutcomeUnknown(_))) {
+            self.packer.release();
+        }
+        lake.after_commit();
+        result.map(|(version, _)| version)
+    }
+
+    /// Maintenance has re-encoded or dropped rows since our deltas were made. Those whose chain
+    /// is no longer what it was are stored again, whole.
+    fn redo_stale_deltas(&mut self, attempt: &Attempt) -> Result<()> {
+        let table = &*self.lake.table;
+        let staged = Staged { files: self.packer.files.clone(), ..Staged::default() };
+        for draft in self.drafts.values_mut() {
+            let Some(tensor) = draft.after.as_ref().filter(|entry| !entry.is_group()) else { continue };
+            let (spec, tensor_id) = (tensor.spec()?, tensor.tensor_id);
+            let deltas: Vec<ChunkEntry> = draft.changes.values().filter_map(|change| change.staged()).filter(|entry| !entry.chain_writes.is_empty()).cloned().collect();
+            let encoder = Encoder { table, ids: &self.ids, spec: &spec, tensor_id };
+            for batch in parallel::batches(&deltas, table.batch_bytes(), |entry| entry.cell_count() * 16) {
+                let chains = |state: &LogState, entries: &[&ChunkEntry]| Locator::chains(table, state, &staged, tensor_id, &spec, entries);
+                let is_sound = |entry: &ChunkEntry, chain: &crate::storage::locate::Chain| {
+                    let Some((own, bases)) = chain.split_last() else { return false };
+                    let bytes: u64 = bases.iter().map(|base| base.header().size).sum();
+                    bases.iter().map(|base| base.header().id()).eq(own.header().chain.iter().copied()) && bytes <= draft.changes[&entry.origin].base_bytes
+                };
+                let current = batch.iter().zip(chains(&attempt.state, &batch.iter().collect::<Vec<_>>())?);
+                let (stale, now): (Vec<&ChunkEntry>, Vec<_>) = current.filter(|(entry, chain)| !chain.as_ref().is_ok_and(|chain| is_sound(entry, chain))).unzip();
+                // A base that has been dropped may still be in the files that we began with.
+                let readable = match now.iter().all(Result::is_ok) {
+                    true => now,
+                    false => now.into_iter().zip(chains(&self.state, &stale)?).map(|(now, then)| now.or(then)).collect(),
+                };
+                let fetch = Fetch::new(table, readable);
+                let redone = parallel::map(stale.len(), |index| {
+                    let (origin, lost) = (&stale[index].origin, |error| Error::Stale(format!("maintenance removed a row that this write builds on ({error})")));
+                    let content: Content = Row::decode_chain(encoder.coder(origin), None, &fetch.take(index).map_err(lost)?)?;
+                    encoder.whole(origin, &draft.changes[origin], &content)
+                })?;
+                for (entry, (change, row)) in stale.iter().zip(redone) {
+                    draft.changes.insert(entry.origin.clone(), change);
+                    row.into_iter().try_for_each(|row| self.packer.push(FileKind::of(&spec.layout), row))?;
+                }
+            }
+        }
+        (self.epoch, self.state) = (attempt.head.epoch, attempt.state.clone());
+        self.packer.seal_and_wait()
+    }
+}

@@ -1,0 +1,208 @@
+//! The encode stage: the new content of some chunks becomes rows, whole or as skip-link deltas.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::history::draft::{Change, Draft};
+use crate::history::{ChunkEntry, RowId};
+use crate::layout::{Coder, Content};
+use crate::read::rows::RowReader;
+use crate::storage::file::FileKind;
+use crate::storage::packer::Packer;
+use crate::storage::row::{Lineage, PackedRow, Row, RowIds, delta_pays};
+use crate::storage::table::Table;
+use crate::{Codec, Result, TensorSpec, parallel};
+
+/// One chunk to rewrite.
+pub(super) struct Job {
+    pub origin: Vec<u64>,
+    /// Whether the new content depends on the old.
+    pub needs_old: bool,
+}
+
+/// Changes the chunks of one tensor in a transaction.
+pub(super) struct Editor<'a> {
+    pub encoder: Encoder<'a>,
+    pub draft: &'a mut Draft,
+    pub packer: &'a mut Packer,
+    /// Whether a copy in this transaction may share staged rows, so that none can be dropped.
+    pub shares_rows: bool,
+    /// Encoded rows that the packer gets while the next batch is encoded.
+    pub unpacked: Vec<PackedRow>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Encoder<'a> {
+    pub table: &'a Table,
+    pub ids: &'a RowIds,
+    pub spec: &'a TensorSpec,
+    pub tensor_id: i64,
+}
+
+type Outcome = (Change, Option<PackedRow>);
+
+/// A row that a delta could stand on.
+struct Base<'a> {
+    chain: &'a [Arc<Row>],
+    content: Content,
+    step: u64,
+}
+
+/// The n-th change of a chunk takes as base the change numbered n with its lowest set bit cleared,
+/// which is in the chain of change n - 1. Returns how much of that chain to keep, and n.
+fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> (usize, u64) {
+    let step = chain.last().map_or(0, |row| row.header.step);
+    // A second write in one transaction is still the same change.
+    if is_staged { (chain.len() - 1, step) } else { (chain.len().saturating_sub((step + 1).trailing_zeros() as usize).max(1), step + 1) }
+}
+
+impl Encoder<'_> {
+    pub fn coder<'a>(&'a self, origin: &'a [u64]) -> Coder<'a> {
+        Coder { spec: self.spec, origin }
+    }
+
+    /// The outcome if no new row is needed; else the hash of `content`.
+    fn without_row(&self, origin: &[u64], state: &Change, content: &Content) -> Result<Outcome, [u8; 32]> {
+        self.table.meter().bytes_processed.add(content.byte_size() as u64);
+        let becomes = |after| Ok((Change { before: state.before.clone(), after, base_bytes: 0 }, None));
+        if content.is_fill(&self.spec.fill) {
+            return becomes(None);
+        }
+        let hash = self.coder(origin).hash(content);
+        match [&state.before, &state.after].map(|entry| entry.as_ref().is_some_and(|entry| entry.hash == hash)) {
+            [true, _] => becomes(state.before.clone()),
+            [_, true] => Ok((state.clone(), None)),
+            _ => Err(hash),
+        }
+    }
+
+    fn with_row(&self, origin: &[u64], state: &Change, content: &Content, hash: [u8; 32], base: Option<Base<'_>>) -> Result<Outcome> {
+        let (coder, mut entry) = (self.coder(origin), ChunkEntry::describe(self.coder(origin), content, hash));
+        let (mut encoded, mut lineage, mut base_bytes) = (coder.whole(content)?, Lineage::default(), 0);
+        if let Some(base) = base {
+            let bytes = base.chain.iter().map(|row| row.header.size).sum();
+            let pays = |size| delta_pays(size, bytes, base.chain.len(), encoded.size(), self.table.chain_factor());
+            if let Some(delta) = pays(0).then(|| coder.delta(&base.content, content)).transpose()?.flatten().filter(|delta| pays(delta.size())) {
+                lineage = Lineage { chain: base.chain.iter().map(|row| row.header.id()).collect(), step: base.step, settled: false };
+                (encoded, base_bytes) = (delta, bytes);
+            }
+        }
+        (entry.row, entry.chain_writes) = (self.ids.next(), lineage.chain.iter().map(|id| id.write_id).collect());
+        let row = PackedRow::new(self.tensor_id, entry.row, coder, encoded, lineage);
+        Ok((Change { before: state.before.clone(), after: Some(Box::new(entry)), base_bytes }, Some(row)))
+    }
+
+    /// Stores `content` whole.
+    pub fn whole(&self, origin: &[u64], state: &Change, content: &Content) -> Result<Outcome> {
+        self.with_row(origin, state, content, self.coder(origin).hash(content), None)
+    }
+}
+
+impl Editor<'_> {
+    /// Hands the encoded rows to the packer.
+    pub fn pack(&mut self) -> Result<()> {
+        let kind = FileKind::of(&self.encoder.spec.layout);
+        self.unpacked.drain(..).try_for_each(|row| self.packer.push(kind, row))
+    }
+
+    /// Lends a reader that sees this transaction's rows among `entries` too.
+    pub fn with_reader<T>(&mut self, entries: &[&ChunkEntry], read: impl FnOnce(&RowReader<'_>) -> Result<T>) -> Result<T> {
+        let is_staged = |entry: &&&ChunkEntry| self.draft.changes.get(&entry.origin).is_some_and(|change| change.staged().is_some());
+        let ids: HashSet<RowId> = entries.iter().filter(is_staged).map(|entry| entry.row).collect();
+        if !ids.is_empty() {
+            self.pack()?;
+        }
+        let Encoder { table, spec, tensor_id, .. } = self.encoder;
+        read(&RowReader { table, staged: &self.packer.expose(&ids)?, tensor_id, spec })
+    }
+
+    /// Gives each job's chunk the content that `make` returns, from the job's index and the old
+    /// content if it is needed and there is any. `meanwhile` runs beside the first jobs.
+    pub fn rewrite(&mut self, jobs: &[Job], make: impl Fn(usize, Option<Content>) -> Result<Content> + Sync, meanwhile: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        let encoder = self.encoder;
+        let states = self.draft.look_up(encoder.table, &jobs.iter().map(|job| &job.origin).collect::<Vec<_>>())?;
+        let outcomes: Vec<Mutex<Option<Outcome>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
+        let changed: Vec<Mutex<Option<(Content, _)>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
+
+        // First what needs no fetch: new chunks, and those whose hash shows them unchanged.
+        let chores = Mutex::new(Some((&mut *self, meanwhile)));
+        parallel::for_each(jobs.len() + 1, |number| {
+            let Some(index) = number.checked_sub(1) else {
+                return chores.lock().take().map_or(Ok(()), |(editor, meanwhile)| editor.pack().and_then(|()| meanwhile()));
+            };
+            let (origin, state) = (&jobs[index].origin, &states[index]);
+            if !jobs[index].needs_old || state.after.is_none() {
+                let content = make(index, None)?;
+                match encoder.without_row(origin, state, &content) {
+                    Ok(outcome) => *outcomes[index].lock() = Some(outcome),
+                    Err(hash) if state.after.is_some() && encoder.spec.codec == Codec::Auto => *changed[index].lock() = Some((content, hash)),
+                    Err(hash) => *outcomes[index].lock() = Some(encoder.with_row(origin, state, &content, hash, None)?),
+                }
+            }
+            Ok(())
+        })?;
+
+        let open = (0..jobs.len()).filter(|&index| outcomes[index].lock().is_none());
+        let (open, entries): (Vec<usize>, Vec<&ChunkEntry>) = open.filter_map(|index| Some((index, states[index].after.as_deref()?))).unzip();
+        let with_chain = |number: usize, chain: &[Arc<Row>]| {
+            let index = open[number];
+            let (origin, state, coder) = (&jobs[index].origin, &states[index], encoder.coder(&jobs[index].origin));
+            let (kept, step) = skip_link(chain, state.staged().is_some());
+            let base = (kept > 0 && encoder.spec.codec == Codec::Auto).then(|| Row::decode_chain(coder, None, &chain[..kept])).transpose()?;
+            let (content, known) = match changed[index].lock().take() {
+                Some((content, hash)) => (content, Err(hash)),
+                None => {
+                    let content = make(index, Some(Row::decode_chain(coder, base.clone(), &chain[if base.is_some() { kept } else { 0 }..])?))?;
+                    let known = encoder.without_row(origin, state, &content);
+                    (content, known)
+                }
+            };
+            let base = base.map(|content| Base { chain: &chain[..kept], content, step });
+            *outcomes[index].lock() = Some(known.or_else(|hash| encoder.with_row(origin, state, &content, hash, base))?);
+            Ok(())
+        };
+        self.with_reader(&entries, |reader| reader.visit(&entries, with_chain))?;
+
+        let mut superseded = HashSet::new();
+        for ((job, state), (change, row)) in jobs.iter().zip(&states).zip(outcomes.into_iter().filter_map(Mutex::into_inner)) {
+            superseded.extend(state.staged().filter(|_| !self.shares_rows && change.after != state.after).map(|entry| entry.row));
+            self.unpacked.extend(row);
+            self.draft.changes.insert(job.origin.clone(), change);
+        }
+        self.packer.forget(&superseded);
+        Ok(())
+    }
+
+    /// What a chunk with no row holds.
+    pub fn nothing(spec: &TensorSpec) -> Content {
+        match spec.layout.is_sparse() {
+            true => Content::Sparse(crate::Cells::new(spec.dtype, spec.shape.len())),
+            false => Content::Dense { extent: vec![0; spec.shape.len()], cells: if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() } },
+        }
+    }
+
+    /// Removes the cells that lie outside the shape, so that they do not return if it grows again.
+    /// With `chunks_only`, those of chunks that reach into the shape are left to the caller.
+    pub fn crop(&mut self, chunks_only: bool) -> Result<()> {
+        let Encoder { table, spec, .. } = self.encoder;
+        let inside = crate::Selection::all(&spec.shape);
+        let mut entries = self.draft.select(table, |region| !inside.covers(region))?;
+        entries.retain(|entry| !(chunks_only && inside.touches(&entry.region())));
+        let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
+        for batch in parallel::batches(&entries, table.batch_bytes(), |entry| entry.cell_count() * 16) {
+            let jobs: Vec<Job> = batch.iter().map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) }).collect();
+            let cropped = |index: usize, old| match old {
+                None => Ok(Editor::nothing(spec)),
+                Some(Content::Sparse(cells)) => Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end)))),
+                Some(dense) => {
+                    let extent = crate::Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
+                    Ok(Content::Dense { cells: dense.into_dense(&extent, &spec.fill)?, extent })
+                }
+            };
+            self.rewrite(&jobs, cropped, || Ok(()))?;
+        }
+        Ok(())
+    }
+}

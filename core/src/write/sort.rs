@@ -1,0 +1,164 @@
+//! Sorts spooled cells into a layout's order, merging runs from disk, and combines duplicates.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use super::spool::Spool;
+use crate::parallel::{self, check_interrupt};
+use crate::{Cells, Duplicates, Result, SparseSource, TensorSpec, fail};
+
+/// One digit of a sort key: `coordinate[axis] / divisor % modulus`.
+struct Digit {
+    axis: usize,
+    divisor: u64,
+    modulus: Option<u64>,
+    bits: u32,
+}
+
+impl Digit {
+    #[inline]
+    fn of(&self, point: &[u64]) -> u64 {
+        let at = point[self.axis];
+        match (self.divisor, self.modulus) {
+            (1, None) => at,
+            (divisor, None) => at / divisor,
+            (_, Some(modulus)) => at % modulus,
+        }
+    }
+}
+
+/// Chunk by chunk and in C order inside each; or for CSF, in its axis order.
+fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
+    let digit = |axis: usize, divisor: u64, modulus: Option<u64>| {
+        let values = modulus.map_or(ends[axis].div_ceil(divisor), |modulus| modulus.min(ends[axis]));
+        Digit { axis, divisor, modulus: modulus.filter(|&modulus| modulus < ends[axis]), bits: 64 - values.saturating_sub(1).leading_zeros() }
+    };
+    let digits: Vec<Digit> = match spec.layout.chunks() {
+        None => spec.storage_order().into_iter().map(|axis| digit(axis, 1, None)).collect(),
+        Some(chunks) => {
+            let outer = chunks.iter().enumerate().map(|(axis, &len)| digit(axis, len, None));
+            outer.chain(chunks.iter().enumerate().map(|(axis, &len)| digit(axis, 1, Some(len)))).collect()
+        }
+    };
+    digits.into_iter().filter(|digit| digit.bits > 0).collect()
+}
+
+/// Visits the indices of `cells` in sorted order; equal ones in the order given.
+fn in_order(cells: &Cells, digits: &[Digit], visit: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
+    let index_bits = 64 - (cells.len() as u64).leading_zeros();
+    macro_rules! packed {
+        ($word:ty) => {{
+            let key = |index| digits.iter().fold(0, |key: $word, digit| key << digit.bits | digit.of(cells.point(index)) as $word) << index_bits | index as $word;
+            let mut keys: Vec<$word> = (0..cells.len()).map(key).collect();
+            parallel::sort(&mut keys)?;
+            keys.into_iter().try_for_each(|key| visit((key & ((1 << index_bits) - 1)) as usize))
+        }};
+    }
+    match digits.iter().map(|digit| digit.bits).sum::<u32>() + index_bits {
+        ..64 => packed!(u64),
+        64..128 => packed!(u128),
+        _ => {
+            let key = |index: u32| digits.iter().map(move |digit| digit.of(cells.point(index as usize)));
+            let mut order: Vec<u32> = (0..cells.len() as u32).collect();
+            order.sort_by(|&a, &b| key(a).cmp(key(b)));
+            order.into_iter().try_for_each(|index| visit(index as usize))
+        }
+    }
+}
+
+/// Turns sorted cells into batches without duplicates.
+struct Combiner<'a> {
+    batch: Cells,
+    batch_bytes: usize,
+    rule: Duplicates,
+    duplicates: u64,
+    sink: &'a mut dyn FnMut(Cells) -> Result<()>,
+}
+
+impl Combiner<'_> {
+    #[inline]
+    fn push(&mut self, point: &[u64], value: &[u8]) -> Result<()> {
+        let coords = self.batch.coords();
+        if self.batch.is_empty() || coords[coords.len() - point.len()..].iter().zip(point).rev().any(|(a, b)| a != b) {
+            if self.batch.byte_size() >= self.batch_bytes {
+                let next = self.batch.empty();
+                (self.sink)(std::mem::replace(&mut self.batch, next))?;
+            }
+            self.batch.push(point, value);
+            return Ok(());
+        }
+        self.duplicates += 1;
+        let (dtype, start) = (self.batch.dtype(), self.batch.values.len() - value.len());
+        match self.rule {
+            Duplicates::Sum => dtype.add(&mut self.batch.values[start..], value).map_err(|error| error.about(format_args!("the sum of the cells at {point:?}")))?,
+            Duplicates::Last => self.batch.values[start..].copy_from_slice(value),
+            Duplicates::Error => fail!(Invalid, "the cell at {point:?} (counting from 0) is given more than once"),
+        }
+        Ok(())
+    }
+}
+
+/// Gives `sink` the cells in the order of `spec`'s layout, and returns how many were duplicates.
+pub(super) fn drain(mut spool: Spool, spec: &TensorSpec, rule: Duplicates, batch_bytes: usize, sink: &mut dyn FnMut(Cells) -> Result<()>) -> Result<u64> {
+    let digits = digits(spec, &spool.ends);
+    let mut out = Combiner { batch: spool.held.empty(), batch_bytes, rule, duplicates: 0, sink };
+    if spool.spilled.is_empty() {
+        in_order(&spool.held, &digits, &mut |index| out.push(spool.held.point(index), spool.held.value(index)))?;
+    } else {
+        spool.spill()?;
+        sort_runs(&mut spool, &digits)?;
+        merge_runs(spool, &digits, &mut out)?;
+    }
+    (out.sink)(out.batch)?;
+    Ok(out.duplicates)
+}
+
+fn sort_runs(spool: &mut Spool, digits: &[Digit]) -> Result<()> {
+    const STEP: usize = 1 << 16;
+    let (cells, mut part) = (&mut spool.held, spool.sample.empty());
+    for run in &mut spool.spilled {
+        check_interrupt()?;
+        run.read(0, run.len, cells)?;
+        let mut done = 0;
+        in_order(cells, digits, &mut |index| {
+            part.push(cells.point(index), cells.value(index));
+            if part.len() == STEP || done + part.len() == run.len {
+                run.write(done, &part)?;
+                done += part.len();
+                part.clear();
+            }
+            Ok(())
+        })?;
+    }
+    *cells = part;
+    Ok(())
+}
+
+fn merge_runs(mut spool: Spool, digits: &[Digit], out: &mut Combiner<'_>) -> Result<()> {
+    let step = (out.batch_bytes / spool.spilled.len() / (8 * spool.ends.len() + 8)).max(256);
+    // For each run: a window of its cells, and how many it has given.
+    let mut cursors: Vec<(Cells, usize)> = spool.spilled.iter().map(|_| (spool.held.empty(), 0)).collect();
+    let set_key = |key: &mut Vec<u64>, point: &[u64]| key.iter_mut().zip(digits).for_each(|(part, digit)| *part = digit.of(point));
+    let mut heap = BinaryHeap::new();
+    for (index, run) in spool.spilled.iter_mut().enumerate().filter(|(_, run)| run.len > 0) {
+        let mut key = vec![0; digits.len()];
+        run.read(0, step, &mut cursors[index].0)?;
+        set_key(&mut key, cursors[index].0.point(0));
+        heap.push(Reverse((key, index)));
+    }
+    while let Some(mut least) = heap.peek_mut() {
+        let (run, (window, given)) = (&mut spool.spilled[least.0.1], &mut cursors[least.0.1]);
+        out.push(window.point(*given % step), window.value(*given % step))?;
+        *given += 1;
+        if *given == run.len {
+            PeekMut::pop(least);
+            continue;
+        }
+        if given.is_multiple_of(step) {
+            run.read(*given, step, window)?;
+        }
+        set_key(&mut least.0.0, window.point(*given % step));
+    }
+    Ok(())
+}

@@ -1,0 +1,125 @@
+//! Holds a stream of cells, on disk if it outgrows the budget, until their layout is known.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+
+use crate::parallel::check_interrupt;
+use crate::{Cells, DType, Error, Result, SparseSource, fail};
+
+const SAMPLE_CELLS: usize = 1 << 14;
+
+fn temp_failure(error: std::io::Error) -> Error {
+    Error::io(std::env::temp_dir(), &error)
+}
+
+/// Cells in an unnamed temporary file: all coordinates, then all values.
+pub(super) struct Spilled {
+    file: File,
+    pub len: usize,
+}
+
+impl Spilled {
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Spilled { file: tempfile::tempfile().map_err(temp_failure)?, len })
+    }
+
+    /// Where the coordinates and the value of cell `index` are.
+    fn offsets(&self, like: &Cells, index: usize) -> [SeekFrom; 2] {
+        [8 * like.rank() * index, 8 * like.rank() * self.len + like.dtype().size() * index].map(|offset| SeekFrom::Start(offset as u64))
+    }
+
+    pub fn write(&mut self, first: usize, cells: &Cells) -> Result<()> {
+        let mut parts = self.offsets(cells, first).into_iter().zip([bytemuck::cast_slice(cells.coords()), cells.values()]);
+        parts.try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.write_all(bytes))).map_err(temp_failure)
+    }
+
+    /// Replaces `cells` by up to `count` of these, from `first` on.
+    pub fn read(&mut self, first: usize, count: usize, cells: &mut Cells) -> Result<()> {
+        let (count, offsets) = (count.min(self.len - first), self.offsets(cells, first));
+        cells.coords.resize(count * cells.rank(), 0);
+        cells.values.resize(count * cells.dtype().size(), 0);
+        let mut parts = offsets.into_iter().zip([bytemuck::cast_slice_mut(&mut cells.coords), &mut cells.values[..]]);
+        parts.try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.read_exact(bytes))).map_err(temp_failure)
+    }
+}
+
+pub(super) struct Spool {
+    /// Earlier cells, in runs that each fit the budget.
+    pub spilled: Vec<Spilled>,
+    pub held: Cells,
+    run_cells: usize,
+    pub count: u64,
+    /// One past the highest coordinate on each axis.
+    pub ends: Vec<u64>,
+    /// About every `stride`-th cell.
+    pub sample: Cells,
+    stride: u64,
+    next_sample: u64,
+    random: fastrand::Rng,
+}
+
+impl Spool {
+    pub fn new(dtype: DType, rank: usize, memory_budget: usize) -> Self {
+        // Sorting takes sixteen more bytes per cell.
+        let run_cells = (memory_budget / 8 * 3 / (8 * rank + dtype.size() + 16)).min(u32::MAX as usize);
+        let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
+        Spool { spilled: Vec::new(), sample: held.clone(), held, run_cells, count: 0, ends: vec![0; rank], stride: 1, next_sample: 0, random }
+    }
+
+    pub fn push(&mut self, cells: &Cells) -> Result<()> {
+        check_interrupt()?;
+        if (cells.dtype(), cells.rank()) != (self.held.dtype(), self.held.rank()) {
+            fail!(Invalid, "the source gave {} cells of rank {}, not what it announced", cells.dtype(), cells.rank());
+        }
+        if let Some(bounds) = cells.bounds() {
+            self.ends.iter_mut().enumerate().for_each(|(axis, end)| *end = bounds.end(axis).max(*end));
+        }
+        self.take_sample(cells);
+        self.count += cells.len() as u64;
+        let mut done = 0;
+        while done < cells.len() {
+            if self.held.len() == self.run_cells {
+                self.spill()?;
+            }
+            let end = cells.len().min(done + self.run_cells - self.held.len());
+            self.held.extend(cells, done..end);
+            done = end;
+        }
+        Ok(())
+    }
+
+    /// Steps are random, so that a periodic input does not fool the sample.
+    fn take_sample(&mut self, cells: &Cells) {
+        while self.next_sample < self.count + cells.len() as u64 {
+            let index = (self.next_sample - self.count) as usize;
+            self.sample.push(cells.point(index), cells.value(index));
+            self.next_sample += self.random.u64(1..2 * self.stride);
+            if self.sample.len() == 2 * SAMPLE_CELLS {
+                (self.sample, self.stride) = (self.sample.filter(|_, _| self.random.bool()), 2 * self.stride);
+            }
+        }
+    }
+
+    pub fn spill(&mut self) -> Result<()> {
+        let mut run = Spilled::new(self.held.len())?;
+        run.write(0, &self.held)?;
+        self.spilled.push(run);
+        self.held.clear();
+        Ok(())
+    }
+
+    /// Up to `limit` of the cells whose coordinates pass `wanted`.
+    pub fn find(&mut self, limit: usize, wanted: impl Fn(&[u64]) -> bool) -> Result<Cells> {
+        const STEP: usize = 1 << 16;
+        let (mut found, mut part) = (self.held.empty(), self.held.empty());
+        let mut search = |cells: &Cells| {
+            let room = limit - found.len();
+            cells.iter().filter(|(point, _)| wanted(point)).take(room).for_each(|(point, value)| found.push(point, value));
+        };
+        for run in &mut self.spilled {
+            (0..run.len).step_by(STEP).try_for_each(|first| run.read(first, STEP, &mut part).map(|()| search(&part)))?;
+        }
+        search(&self.held);
+        Ok(found)
+    }
+}

@@ -1,0 +1,209 @@
+//! A transaction's state, and its changes that touch no cells.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::encode::{Editor, Encoder};
+use crate::history::draft::Draft;
+use crate::history::{MAIN, TensorEntry};
+use crate::storage::log::LogState;
+use crate::storage::packer::{FileLimits, Packer};
+use crate::storage::row::RowIds;
+use crate::tensor::name::{check_tensor, group_key};
+use crate::{At, Attributes, Duplicates, Error, Lake, Result, Snapshot, Tensor, TensorSpec, fail};
+
+/// Changes to any number of tensors that become one version, or nothing if it is dropped.
+///
+/// Cells are encoded and uploaded as they are given, so a transaction holds little memory.
+pub struct Transaction {
+    pub(super) lake: Lake,
+    pub(super) branch: String,
+    /// `None` in a lake without versions.
+    pub(super) base: Option<Snapshot>,
+    /// The table and the maintenance epoch against which deltas were made.
+    pub(super) state: Arc<LogState>,
+    pub(super) epoch: u64,
+    pub(super) drafts: BTreeMap<String, Draft>,
+    pub(super) packer: Packer,
+    pub(super) ids: RowIds,
+    pub(super) has_receipts: bool,
+    /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
+    pub(super) reused: BTreeSet<u64>,
+    pub(super) key: Option<String>,
+    pub(super) duplicates: (Duplicates, u64),
+    shares_rows: bool,
+    /// The error that interrupted a change half-way.
+    pub(super) broken: Option<Error>,
+}
+
+impl Lake {
+    /// Begins a transaction on `main`.
+    pub fn begin(&self) -> Result<Transaction> {
+        self.begin_on(MAIN)
+    }
+
+    /// Begins a transaction on a branch.
+    pub fn begin_on(&self, branch: &str) -> Result<Transaction> {
+        self.table.start_probe();
+        self.table.refresh()?.check_writable()?;
+        let (state, head) = self.table.head()?;
+        let base = if head.latest == 0 && branch == MAIN { None } else { Some(self.at(At::Version(head.tip(branch)?))?) };
+        Ok(Transaction {
+            lake: self.clone(),
+            branch: branch.to_owned(),
+            base,
+            state,
+            epoch: head.epoch,
+            drafts: BTreeMap::new(),
+            packer: Packer::new(&self.table, FileLimits::WRITE, head.vacuum_cutoff),
+            ids: RowIds::new(),
+            has_receipts: false,
+            reused: BTreeSet::new(),
+            key: None,
+            duplicates: Default::default(),
+            shares_rows: false,
+            broken: None,
+        })
+    }
+}
+
+impl Transaction {
+    /// The version that it began from.
+    pub fn base(&self) -> Option<&Snapshot> {
+        self.base.as_ref()
+    }
+
+    /// Sets the rule for coordinates that a sparse source repeats.
+    pub fn on_duplicates(&mut self, rule: Duplicates) {
+        self.duplicates.0 = rule;
+    }
+
+    /// How many cells so far repeated a coordinate.
+    pub fn duplicates_found(&self) -> u64 {
+        self.duplicates.1
+    }
+
+    /// Makes the commit a no-op if one with this key has landed, and returns that one's version
+    /// if it has already.
+    pub fn set_idempotency_key(&mut self, key: &str) -> Result<Option<u64>> {
+        if key.is_empty() || key.len() > 1024 {
+            fail!(Invalid, "an idempotency key must have 1 to 1024 bytes");
+        }
+        let key = self.key.insert(format!("key/{key}"));
+        self.lake.table.named(&self.lake.table.head()?.1, key.clone())
+    }
+
+    fn committed(&self, name: &str) -> Result<Option<TensorEntry>> {
+        self.base.as_ref().map_or(Ok(None), |base| base.entry(name))
+    }
+
+    pub(super) fn entry(&self, name: &str) -> Result<Option<TensorEntry>> {
+        self.drafts.get(name).map_or_else(|| self.committed(name), |draft| Ok(draft.after.clone()))
+    }
+
+    pub(super) fn draft(&mut self, name: &str) -> Result<&mut Draft> {
+        let before = if self.drafts.contains_key(name) { None } else { self.committed(name)? };
+        Ok(self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(before)))
+    }
+
+    /// A tensor's description with the changes so far; `None` if there is no such tensor.
+    pub fn find(&self, name: &str) -> Result<Option<TensorSpec>> {
+        self.entry(name)?.filter(|entry| !entry.is_group()).map(|entry| entry.spec()).transpose()
+    }
+
+    /// [`Transaction::find`] for a tensor that must exist.
+    pub fn spec(&self, name: &str) -> Result<TensorSpec> {
+        let version = self.base.as_ref().map_or(0, |base| base.version().number);
+        self.find(name)?.ok_or_else(|| Error::UnknownTensor { name: name.to_owned(), version })
+    }
+
+    /// The names of all tensors with the changes so far, sorted.
+    pub fn names(&self) -> Result<Vec<String>> {
+        let committed = self.base.as_ref().map_or(Ok(Vec::new()), Snapshot::entries)?;
+        let kept = committed.iter().filter(|entry| !self.drafts.contains_key(&entry.name));
+        let all = kept.chain(self.drafts.values().filter_map(|draft| draft.after.as_ref()));
+        Ok(all.filter(|entry| !entry.is_group()).map(|entry| entry.name.clone()).collect::<BTreeSet<_>>().into_iter().collect())
+    }
+
+    /// Changes a tensor's description in ways that leave its rows valid.
+    pub(super) fn describe(&mut self, name: &str, change: impl FnOnce(&mut TensorSpec)) -> Result<()> {
+        let mut spec = self.spec(name)?;
+        change(&mut spec);
+        let described = TensorEntry::new(name, &spec).map_err(|error| error.about(format_args!("tensor {name:?}")))?;
+        if let Some(entry) = &mut self.draft(name)?.after {
+            *entry = TensorEntry { tensor_id: entry.tensor_id, map: std::mem::take(&mut entry.map), ..described };
+        }
+        Ok(())
+    }
+
+    /// Replaces a tensor's attributes.
+    pub fn set_attributes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
+        self.describe(name, |spec| spec.attributes = attributes)
+    }
+
+    /// Replaces a tensor's dimension names.
+    pub fn set_dims(&mut self, name: &str, dims: Vec<String>) -> Result<()> {
+        self.describe(name, |spec| spec.dims = dims)
+    }
+
+    /// Replaces the attributes of a group; the root group's name is empty.
+    pub fn set_group_attributes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
+        let key = group_key(group);
+        if key.len() > 1 {
+            check_tensor(&key[..key.len() - 1])?;
+        }
+        let entry = (!attributes.is_empty()).then(|| TensorEntry::group(&key, attributes)).transpose()?;
+        if entry != self.entry(&key)? {
+            self.draft(&key)?.reset(entry);
+        }
+        Ok(())
+    }
+
+    /// Removes a tensor. Earlier versions keep it.
+    pub fn remove(&mut self, name: &str) -> Result<()> {
+        self.spec(name)?;
+        self.draft(name).map(|draft| draft.reset(None))
+    }
+
+    /// Makes `to` a copy of `from` that shares its rows, replacing any tensor of that name.
+    pub fn copy(&mut self, from: &str, to: &str) -> Result<()> {
+        self.spec(from).and_then(|_| check_tensor(to))?;
+        let changes = self.drafts.get(from).map(|draft| draft.changes.clone()).unwrap_or_default();
+        let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry });
+        self.reused.extend(self.base.as_ref().map(|base| base.version().number));
+        self.shares_rows = true;
+        let draft = self.draft(to)?;
+        draft.reset(entry);
+        draft.changes = changes;
+        Ok(())
+    }
+
+    /// [`Transaction::copy`] from a tensor of any kept version of this lake.
+    pub fn copy_from(&mut self, from: &Tensor, to: &str) -> Result<()> {
+        check_tensor(to)?;
+        let id = |lake: &Lake| lake.table.state().metadata.as_ref().map(|metadata| metadata.id.clone());
+        if !Arc::ptr_eq(&from.lake.table, &self.lake.table) && (id(&from.lake), from.lake.location()) != (id(&self.lake), self.lake.location()) {
+            fail!(Invalid, "{:?} is in another lake, so its rows cannot be shared; write a slice of it instead", from.name());
+        }
+        self.reused.insert(from.version());
+        self.draft(to).map(|draft| draft.reset(Some(TensorEntry { name: to.to_owned(), ..(*from.entry).clone() })))
+    }
+
+    /// Renames a tensor, replacing any tensor of the new name.
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        self.copy(from, to)?;
+        if from == to { Ok(()) } else { self.remove(from) }
+    }
+
+    /// Lends an editor for the chunks of a tensor. If it fails, the transaction cannot commit.
+    pub(super) fn edit<T>(&mut self, name: &str, work: impl FnOnce(&mut Editor<'_>) -> Result<T>) -> Result<T> {
+        let spec = self.spec(name)?;
+        let tensor_id = self.draft(name)?.after.as_ref().map_or(0, |entry| entry.tensor_id);
+        let draft = self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(None));
+        let encoder = Encoder { table: &self.lake.table, ids: &self.ids, spec: &spec, tensor_id };
+        let mut editor = Editor { encoder, draft, packer: &mut self.packer, shares_rows: self.shares_rows, unpacked: Vec::new() };
+        let result = work(&mut editor).and_then(|value| editor.pack().map(|()| value));
+        let result = self.lake.explained(self.base.as_ref().map_or(0, |base| base.version().number), result);
+        result.map_err(|error| self.broken.insert(error.about(format_args!("tensor {name:?}"))).clone())
+    }
+}

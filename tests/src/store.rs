@@ -1,0 +1,134 @@
+//! An object store that counts, delays and fails the calls to another.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use object_store::memory::InMemory;
+use object_store::path::Path;
+use object_store::*;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Trouble {
+    /// The call that fails, counting from 1.
+    pub call: u64,
+    /// Whether it takes effect first.
+    pub after_effect: bool,
+    /// Whether every later call fails too, as when the process is killed.
+    pub for_good: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Record {
+    pub calls: u64,
+    /// The longest sequence of calls of which each began after the one before had ended.
+    pub round_trips: u64,
+    pub puts: Vec<String>,
+    pub latency: Duration,
+    pub trouble: Trouble,
+    pub ignores_conditions: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct TestStore {
+    pub inner: Arc<InMemory>,
+    pub record: Arc<Mutex<Record>>,
+}
+
+impl Default for TestStore {
+    fn default() -> Self {
+        TestStore { inner: Arc::new(InMemory::new()), record: Arc::default() }
+    }
+}
+
+impl TestStore {
+    /// A store with a copy of the objects.
+    pub fn fork(&self) -> Self {
+        TestStore { inner: Arc::new(self.inner.fork()), record: Arc::default() }
+    }
+
+    pub fn place(&self) -> crate::Place {
+        crate::Place::memory(Arc::new(self.clone()))
+    }
+
+    /// Runs `work` under these conditions, and returns what it called.
+    pub fn observe<T>(&self, conditions: Record, work: impl FnOnce() -> T) -> (T, Record) {
+        *self.record.lock().unwrap() = conditions;
+        let result = work();
+        (result, std::mem::take(&mut self.record.lock().unwrap()))
+    }
+
+    async fn call<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let (number, depth, latency, trouble) = {
+            let mut record = self.record.lock().unwrap();
+            record.calls += 1;
+            (record.calls, record.round_trips + 1, record.latency, record.trouble)
+        };
+        let broken = || Error::Generic { store: "test", source: "connection reset".into() };
+        if number == trouble.call && !trouble.after_effect || trouble.for_good && number > trouble.call {
+            return Err(broken());
+        }
+        if !latency.is_zero() {
+            tokio::time::sleep(latency).await;
+        }
+        let result = work.await;
+        let mut record = self.record.lock().unwrap();
+        record.round_trips = record.round_trips.max(depth);
+        if number == trouble.call { Err(broken()) } else { result }
+    }
+
+    fn call_stream<T: Send + 'static>(&self, items: impl FnOnce(&InMemory) -> BoxStream<'static, Result<T>> + Send + 'static) -> BoxStream<'static, Result<T>> {
+        let store = self.clone();
+        let all = async move { store.call(async { items(&store.inner).try_collect::<Vec<T>>().await }).await };
+        stream::once(all).map_ok(|all| stream::iter(all).map(Ok)).try_flatten().boxed()
+    }
+}
+
+impl fmt::Display for TestStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("TestStore")
+    }
+}
+
+#[async_trait::async_trait]
+impl ObjectStore for TestStore {
+    async fn put_opts(&self, path: &Path, payload: PutPayload, mut options: PutOptions) -> Result<PutResult> {
+        self.record.lock().unwrap().puts.push(path.to_string());
+        if self.record.lock().unwrap().ignores_conditions {
+            options.mode = PutMode::Overwrite;
+        }
+        self.call(self.inner.put_opts(path, payload, options)).await
+    }
+
+    async fn put_multipart_opts(&self, path: &Path, options: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+        self.call(self.inner.put_multipart_opts(path, options)).await
+    }
+
+    async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
+        self.call(self.inner.get_opts(path, options)).await
+    }
+
+    fn delete_stream(&self, paths: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        let store = self.clone();
+        let delete = move |path: Path| {
+            let store = store.clone();
+            async move { store.call(store.inner.delete(&path)).await.map(|()| path) }
+        };
+        paths.and_then(delete).boxed()
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        let prefix = prefix.cloned();
+        self.call_stream(move |inner| inner.list(prefix.as_ref()))
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.call(self.inner.list_with_delimiter(prefix)).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
+        self.call(self.inner.copy_opts(from, to, options)).await
+    }
+}

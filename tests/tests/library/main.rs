@@ -1,0 +1,11 @@
+//! The Rust API, end to end. One binary, because linking takes longer than the tests.
+
+mod commits;
+mod damage;
+mod faults;
+mod history;
+mod maintenance;
+mod round_trips;
+mod sparse;
+mod stateful;
+mod values;

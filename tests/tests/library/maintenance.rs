@@ -1,0 +1,135 @@
+//! Compaction, expiry and vacuum, also beside readers and writers.
+
+use ndlake_core::{CompactOptions, CompactReport, Error, RefKind, Selection};
+use ndlake_tests::*;
+
+use crate::history::evolving;
+
+#[test]
+fn a_thousand_small_writes_compact_to_few_files() {
+    let (place, mut cells) = (Place::disk(), noise(1, 8000));
+    let (lake, mut random, mut states) = (place.open(), fastrand::Rng::with_seed(2), vec![cells.clone()]);
+    commit(&lake, |tx| tx.write("x", &floats(&[8000], cells.clone()), &chunked(&[2000])));
+    for _ in 0..1000 {
+        let at = random.usize(..8000);
+        cells[at] = random.f32();
+        commit(&lake, |tx| tx.write_at("x", &[at as u64], &floats(&[1], [cells[at]])));
+        states.push(cells.clone());
+    }
+    lake.settle();
+    let (mut dry, before) = (CompactOptions::default(), place.files(""));
+    dry.dry_run = true;
+    assert!(lake.compact(&dry).unwrap().files_removed > 1000 && place.files("") == before);
+    assert!(lake.usage().unwrap().metadata_files < 40 && lake.usage().unwrap().advice(&[]).is_some());
+    compact(&lake).and_then(|_| vacuum(&lake)).unwrap();
+    assert!(place.files("kind=ftsf").len() + place.files("kind=meta").len() <= 10);
+    let lake = place.open();
+    assert!(read_floats(&lake, "main", "x", "") == cells && lake.stats().max_chain == 0);
+    assert!((1..).zip(&states).all(|(version, state)| read_floats(&lake, version, "x", "") == *state));
+    assert!((2..=16).contains(&lake.stats().max_chain));
+    assert_eq!((compact(&lake).unwrap(), lake.stats().bytes_written), (CompactReport::default(), 0));
+}
+
+#[test]
+fn expiring_a_base_keeps_the_others_and_erases_its_cells() {
+    let place = Place::disk();
+    // Noise in single bytes is stored as it is, so it can be searched for.
+    let (lake, mut random) = (place.open(), fastrand::Rng::with_seed(1));
+    let mut cells: Vec<u8> = (0..4000).map(|_| random.u8(..)).collect();
+    let secret = cells[100..132].to_vec();
+    let write = |cells: &[u8]| commit(&lake, |tx| tx.write("x", &ndlake_core::Array::new(ndlake_core::DType::UInt8, &[4000], cells)?, &chunked(&[4000])));
+    write(&cells);
+    cells[100..132].fill(0);
+    write(&cells);
+    let holds_secret = || place.files("").iter().any(|file| std::fs::read(file).unwrap().windows(32).any(|window| window == secret));
+    assert!(holds_secret() && lake.head().unwrap().tensor("x").unwrap().usage().unwrap().max_chain == 1);
+    assert_eq!(expire(&lake, 1).unwrap(), [1]);
+    assert_eq!(lake.vacuum(&Default::default()).unwrap().files_deleted, 0, "the grace period protects them");
+    vacuum(&lake).unwrap();
+    assert!(!holds_secret());
+    assert_eq!(place.open().head().unwrap().tensor("x").unwrap().read(&Selection::all(&[4000])).unwrap(), cells);
+}
+
+#[test]
+fn a_scan_survives_a_vacuum_or_says_that_its_version_expired() {
+    for place in Place::all() {
+        let lake = place.open();
+        let states = evolving(&lake, 5000, 6);
+        let readers = [2, 5].map(|version| place.open().at(version).unwrap().tensor("x").unwrap());
+        let all = Selection::all(&[5000]);
+        readers.iter().for_each(|tensor| drop(tensor.read(&all).unwrap()));
+        expire(&lake, 2).and_then(|_| compact(&lake)).and_then(|_| vacuum(&lake)).unwrap();
+        assert!(matches!(readers[0].read(&all), Err(Error::Expired(2))));
+        assert!(readers[1].read(&all).unwrap() == states[4].iter().flat_map(|cell| cell.to_le_bytes()).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_writer_whose_base_was_recoded_or_expired_commits_whole() {
+    for (place, keep) in [100, 1].into_iter().flat_map(|keep| Place::all().map(move |place| (place, keep))) {
+        let mut cells = evolving(&place.open(), 5000, 8).pop().unwrap();
+        // The eighth change of a chunk builds on its very first state.
+        let mut tx = place.open().begin().unwrap();
+        tx.write_at("x", &[0], &floats(&[1], [9.0])).unwrap();
+        let lake = place.open();
+        expire(&lake, keep).and_then(|_| compact(&lake)).unwrap();
+        assert_eq!(tx.commit("").unwrap().number, 9);
+        vacuum(&lake).unwrap();
+        cells[0] = 9.0;
+        assert!(read_floats(&place.open(), 9, "x", "") == cells);
+        assert_sound(&lake);
+    }
+}
+
+#[test]
+fn what_clean_up_took_away_fails_a_commit_cleanly() {
+    for place in Place::all() {
+        let lake = place.open();
+        evolving(&lake, 5000, 3);
+        let (mut restoring, mut slow) = (place.open().begin().unwrap(), place.open().begin().unwrap());
+        restoring.copy_from(&lake.at(1).unwrap().tensor("x").unwrap(), "x").unwrap();
+        slow.write("y", &floats(&[9], noise(1, 9)), &chunked(&[9])).unwrap();
+        let receipt = slow.stage().unwrap();
+        expire(&lake, 1).unwrap();
+        assert!(matches!(restoring.commit(""), Err(Error::Stale(_))));
+        assert!(matches!(lake.restore(1, "main", ""), Err(Error::Expired(1))) && matches!(lake.create_ref(RefKind::Tag, "t", 1), Err(Error::Expired(1))));
+        vacuum(&lake).unwrap();
+        let mut tx = lake.begin().unwrap();
+        assert!(matches!(tx.absorb(receipt).and_then(|()| tx.commit("")), Err(Error::Stale(_))));
+        assert_eq!(place.open().versions().unwrap().len(), 3);
+        assert_sound(&lake);
+    }
+}
+
+#[test]
+fn a_handle_from_before_a_log_clean_up_commits_for_real() {
+    for place in Place::all() {
+        let lake = place.open();
+        evolving(&lake, 100, 2);
+        let mut stale = place.open().begin().unwrap();
+        (0..25).for_each(|_| assert!(commit(&lake, |_| Ok(())) > 2));
+        lake.settle();
+        // S3 gives times in whole seconds, rounded either way.
+        let cleaned = (0..30).any(|_| vacuum(&lake).unwrap().log_files_deleted > 5 || (std::thread::sleep(std::time::Duration::from_millis(100)), false).1);
+        assert!(cleaned);
+        stale.write("late", &floats(&[1], [1.0]), &chunked(&[1])).unwrap();
+        assert_eq!(stale.commit("").unwrap().number, 28);
+        assert_eq!(read_floats(&place.open(), "main", "late", ""), [1.0]);
+        assert_sound(&lake);
+    }
+}
+
+#[test]
+fn two_compactions_and_a_writer_leave_a_sound_lake() {
+    let place = Place::disk();
+    evolving(&place.open(), 3000, 20);
+    let states = std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (0..6).map(|_| compact(&place.open()).unwrap()).collect::<Vec<_>>());
+        }
+        evolving(&place.open(), 3000, 60)
+    });
+    let lake = place.open();
+    assert!((21..).zip(states).all(|(version, state)| read_floats(&lake, version, "x", "") == state));
+    assert_sound(&lake);
+}
