@@ -51,7 +51,7 @@ pub use parallel::with_interrupt;
 pub use read::{Chunk, ChunkInfo, Difference, ReadStats, Slice, Snapshot, Tensor, TensorDiff};
 pub use storage::files::Files;
 pub use tensor::{
-    Array, Attributes, Axis, Cells, Codec, DType, DenseSource, Glob, Index, Kind, Layout, MAX_CHUNK_BYTES, MAX_RANK, Region, Run, Scalar, Selection,
+    Array, Attributes, Axis, Cells, CfTime, Codec, DType, DenseSource, Glob, Index, Kind, Layout, MAX_CHUNK_BYTES, MAX_RANK, Region, Run, Scalar, Selection,
     SparseSource, TensorSpec, TimeUnit, chunks_for_slices, slabs,
 };
 pub use write::{Duplicates, LayoutChoice, Merged, Receipt, Ref, RefKind, Source, Transaction, WriteOptions};

@@ -1,0 +1,43 @@
+//! SQL over ndlake tensors, with DataFusion.
+//!
+//! ```
+//! # use ndlake_core::{Array, DType, Lake, WriteOptions};
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = std::env::temp_dir().join(format!("ndlake-doc-{}", std::process::id()));
+//! # let lake = Lake::open(folder.to_str().unwrap())?;
+//! # let mut tx = lake.begin()?;
+//! # tx.write("counts", &Array::new(DType::UInt8, &[3], vec![1, 2, 3])?, &WriteOptions::default())?;
+//! # tx.commit("")?;
+//! let session = ndlake_datafusion::Session::new(&lake)?;
+//! let rows = session.sql("SELECT d0, value FROM counts VERSION AS OF 1 WHERE d0 > 0").await?;
+//! assert_eq!(rows.count().await?, 2);
+//! # Ok(std::fs::remove_dir_all(folder)?)
+//! # }
+//! ```
+//!
+//! To use a lake in a `SessionContext` of your own, see [`LakeCatalog`] and [`table`].
+
+#![warn(missing_docs)]
+#![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod boxes;
+mod catalog;
+mod cells;
+mod exec;
+mod functions;
+mod gather;
+mod insert;
+mod planner;
+mod prune;
+mod rules;
+mod session;
+mod system;
+mod zip;
+
+pub use catalog::LakeCatalog;
+pub use cells::table;
+pub use datafusion;
+pub use exec::lake_error;
+pub use insert::store;
+pub use session::{Session, parse};

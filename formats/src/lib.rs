@@ -1,0 +1,29 @@
+//! The files that people bring, as sources of cells, and the files that they leave with.
+//!
+//! [`open`] tells a file's format by its content. [`import`] writes files' tensors to a
+//! transaction, and [`export`] writes slices to a file.
+
+#![warn(missing_docs)]
+#![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod append;
+mod archive;
+mod blob;
+mod columnar;
+mod detect;
+mod hdf5;
+mod import;
+mod input;
+mod netcdf;
+mod npy;
+mod raw;
+mod safetensors;
+mod scipy;
+mod text;
+mod write;
+mod zarr;
+
+pub use detect::open;
+pub use import::{Combine, ImportOptions, ImportReport, import};
+pub use input::{Input, InputTensor, ReadOptions};
+pub use write::{Staging, export};

@@ -1,6 +1,7 @@
 //! What the library's end-to-end tests share: places for lakes, a model, and an unreliable store.
 
 pub mod model;
+pub mod sql;
 pub mod store;
 
 use std::path::PathBuf;

@@ -1,7 +1,9 @@
 //! A tensor as a plain map from coordinates to bytes, and random inputs for it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use arrow::array::{ArrayRef, Int64Array, RecordBatch};
 use fastrand::Rng;
 use ndlake_core::{Array, Cells, Codec, DType, Index, LayoutChoice, WriteOptions};
 
@@ -75,6 +77,15 @@ impl Model {
 
     pub fn array(&self) -> Array<'static> {
         Array::new(self.dtype, &self.shape, self.read(&ranges(&self.shape))).unwrap()
+    }
+
+    /// The rows of its SQL table whose coordinates pass `keep`.
+    pub fn batch(&self, is_sparse: bool, keep: impl Fn(&[u64]) -> bool) -> RecordBatch {
+        let mut all = if is_sparse { self.cells.keys().cloned().collect() } else { points(&ranges(&self.shape)) };
+        all.retain(|point| keep(point));
+        let axis = |axis: usize| (format!("d{axis}"), Arc::new(Int64Array::from_iter_values(all.iter().map(|point| point[axis] as i64))) as ArrayRef);
+        let values = self.dtype.to_arrow(all.iter().flat_map(|point| self.get(point)).copied().collect()).unwrap();
+        RecordBatch::try_from_iter((0..self.shape.len()).map(axis).chain([("value".to_owned(), values)])).unwrap()
     }
 
     pub fn shuffled_cells(&self, random: &mut Rng) -> Cells {

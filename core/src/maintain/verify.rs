@@ -168,14 +168,14 @@ fn check_footers(table: &Table) -> Result<Vec<Option<String>>> {
 /// Loads the log with delta-rs, and compares its files with ours.
 fn compare_with_deltalake(table: &Table) -> Result<()> {
     let state = table.state();
-    let store: Arc<dyn object_store::ObjectStore> = match &table.store.backend {
-        Backend::Remote(remote) => remote.store.clone(),
-        Backend::Local(folder) => Arc::new(object_store::local::LocalFileSystem::new_with_prefix(&folder.root).map_err(crate::error::damaged)?),
+    let (store, root): (Arc<dyn object_store::ObjectStore>, _) = match &table.store.backend {
+        // This store is rooted at the lake, so its URL is a mere label.
+        Backend::Remote(remote) => (remote.store.clone(), url::Url::parse("memory:///").ok()),
+        Backend::Local(folder) => (Arc::new(object_store::local::LocalFileSystem::new()), folder.root.canonicalize().ok().and_then(|root| url::Url::from_directory_path(root).ok())),
     };
+    let Some(root) = root else { return Err(table.store.not_a_lake("it has gone")) };
     let version = state.version;
     let load = async move {
-        // The store is rooted at the lake, so the URL is a mere label.
-        let root = url::Url::parse("memory:///").map_err(|error| deltalake::DeltaTableError::Generic(error.to_string()))?;
         let delta = deltalake::DeltaTableBuilder::from_url(root.clone())?.with_storage_backend(store, root).with_version(version as _).load().await?;
         Ok::<_, deltalake::DeltaTableError>(delta.snapshot()?.log_data().iter().map(|file| file.path().into_owned()).collect::<HashSet<String>>())
     };

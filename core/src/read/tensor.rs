@@ -79,6 +79,14 @@ impl Tensor {
         self.entry.tensor_id == other.entry.tensor_id && Arc::ptr_eq(&self.lake.table, &other.lake.table)
     }
 
+    /// The number of chunks of a dense tensor's grid, saturating, or of rows of a sparse one.
+    pub fn grid_size(&self) -> u64 {
+        match &self.spec.layout {
+            crate::Layout::Ftsf(chunks) => self.shape().iter().zip(chunks).fold(1, |count, (len, chunk)| count.saturating_mul(len.div_ceil(*chunk))),
+            _ => self.chunk_count(),
+        }
+    }
+
     pub(crate) fn begin_read(&self, selection: &Selection) -> Result<()> {
         self.counted.call_once(|| self.lake.table.meter().chunks_total.add(self.chunk_count()));
         self.explained(selection.check(self.shape()))

@@ -135,6 +135,11 @@ impl Axis {
         })
     }
 
+    /// The runs, sorted by their lowest coordinates.
+    pub fn runs(&self) -> impl Iterator<Item = Run> + '_ {
+        self.runs.iter().map(|item| item.run)
+    }
+
     /// Whether `coordinate` is selected.
     pub fn contains(&self, coordinate: u64) -> bool {
         self.within(coordinate..coordinate.saturating_add(1)).next().is_some()

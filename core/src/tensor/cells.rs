@@ -7,7 +7,7 @@ use super::{DType, Region};
 use crate::{Result, fail};
 
 /// Cells that can be streamed once, in any order and with repeated coordinates.
-pub trait SparseSource {
+pub trait SparseSource: Sync {
     /// The type of the cells.
     fn dtype(&self) -> DType;
     /// The number of axes.

@@ -3,7 +3,8 @@
 use super::{DType, MAX_CHUNK_BYTES, Region, Selection, volume};
 use crate::{Result, fail};
 
-pub(crate) const DEFAULT_CHUNK_BYTES: u64 = 1 << 20;
+const DEFAULT_CHUNK_BYTES: u64 = 1 << 20;
+const MAX_SLAB_CHUNKS: u64 = 2048;
 
 /// About 1 MiB of whole trailing axes. What a small tensor leaves over goes to the axis that is
 /// likeliest to grow, an empty one or else the first, so that appends share chunks.
@@ -38,6 +39,16 @@ pub(crate) fn slab(chunks: &[u64], spans: &[u64], count: u64) -> Vec<u64> {
 pub fn slabs(shape: &[u64], cells: u64) -> impl Iterator<Item = Region> + use<> {
     let (extent, shape) = (slab(&vec![1; shape.len()], shape, cells), shape.to_vec());
     Selection::all(&shape).grid(&extent).map(move |origin| Region::of_chunk(&origin, &extent, &shape))
+}
+
+impl Selection {
+    /// Boxes of about `cells` cells, made of whole chunks, that cover the selection in C order.
+    pub fn slabs(&self, chunks: &[u64], cells: u64) -> impl Iterator<Item = Region> + Send + use<> {
+        let spans: Vec<u64> = self.axes().iter().map(|axis| axis.span().end - axis.span().start).collect();
+        let largest: Vec<u64> = chunks.iter().zip(&spans).map(|(chunk, span)| *chunk.min(span)).collect();
+        let extent = slab(chunks, &spans, (cells / volume(&largest).max(1)).clamp(1, MAX_SLAB_CHUNKS));
+        self.grid(&extent).map(move |origin| Region { origin, extent: extent.clone() })
+    }
 }
 
 /// The chunk shape of at most `chunk_bytes` that makes the example slices cheapest.

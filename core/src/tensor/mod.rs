@@ -3,6 +3,7 @@
 mod array;
 mod axis;
 mod cells;
+mod cf;
 pub(crate) mod chunking;
 mod dtype;
 pub(crate) mod lanes;
@@ -11,11 +12,13 @@ mod number;
 mod region;
 mod selection;
 mod spec;
+mod to_arrow;
 
 pub use array::{Array, DenseSource};
 pub use axis::{Axis, Run};
 pub use cells::{Cells, SparseSource};
 pub use chunking::{chunks_for_slices, slabs};
+pub use cf::CfTime;
 pub use dtype::{DType, Kind, TimeUnit};
 pub use name::Glob;
 pub use number::Scalar;

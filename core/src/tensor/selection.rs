@@ -131,6 +131,12 @@ impl Selection {
         &self.result
     }
 
+    /// The selected cells inside `region`; no axis is dropped.
+    pub fn within(&self, region: &Region) -> Selection {
+        let part = |(index, axis): (usize, &Axis)| Axis::new(axis.within(region.origin[index]..region.end(index)).map(|(_, run)| run));
+        Selection::from_axes(self.axes.iter().enumerate().map(part).collect())
+    }
+
     /// The shape of the result.
     pub fn shape(&self) -> Vec<u64> {
         self.result.iter().map(|axis| axis.map_or(1, |axis| self.axes[axis].len())).collect()

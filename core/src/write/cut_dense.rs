@@ -3,12 +3,8 @@
 use super::encode::{Editor, Encoder, Job};
 use super::source::{read_checked, runs_of};
 use crate::layout::Content;
-use crate::tensor::chunking::slab;
 use crate::tensor::lanes::{self, Lane};
-use crate::tensor::volume;
 use crate::{Array, DenseSource, Region, Result, Selection};
-
-const MAX_SLAB_CHUNKS: u64 = 2048;
 
 /// The source's cells for one box of the tensor.
 struct Slab<'a> {
@@ -43,10 +39,7 @@ impl Editor<'_> {
     pub(super) fn write_dense(&mut self, selection: &Selection, chunks: &[u64], source: &dyn DenseSource) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
         runs_of(selection)?;
-        let spans: Vec<u64> = selection.axes().iter().map(|axis| axis.span().end - axis.span().start).collect();
-        let largest = volume(&Region::of_chunk(&vec![0; chunks.len()], chunks, &spec.shape).extent).max(1) * spec.dtype.size() as u64;
-        let extent = slab(chunks, &spans, (table.batch_bytes() / largest).clamp(2, MAX_SLAB_CHUNKS));
-        let mut boxes = selection.grid(&extent).map(|origin| Region { origin, extent: extent.clone() });
+        let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.dtype.size() as u64);
         let mut read_next = || boxes.next().map(|bounds| Slab::read(source, selection, bounds)).transpose();
         let mut next = read_next()?;
         while let Some(slab) = next.take() {

@@ -44,10 +44,20 @@ impl Lake {
 
     /// Begins a transaction on a branch.
     pub fn begin_on(&self, branch: &str) -> Result<Transaction> {
+        self.begin_with(branch, None)
+    }
+
+    /// Begins a transaction on a branch as it was at `version`, for changes that were computed
+    /// from that version. What others have changed since then conflicts as if they were concurrent.
+    pub fn begin_from(&self, branch: &str, version: u64) -> Result<Transaction> {
+        self.begin_with(branch, Some(version))
+    }
+
+    fn begin_with(&self, branch: &str, version: Option<u64>) -> Result<Transaction> {
         self.table.start_probe();
         self.table.refresh()?.check_writable()?;
         let (state, head) = self.table.head()?;
-        let base = if head.latest == 0 && branch == MAIN { None } else { Some(self.at(At::Version(head.tip(branch)?))?) };
+        let base = if head.latest == 0 && branch == MAIN { None } else { Some(self.at(At::Version(version.unwrap_or(head.tip(branch)?)))?) };
         Ok(Transaction {
             lake: self.clone(),
             branch: branch.to_owned(),

@@ -7,5 +7,6 @@ mod history;
 mod maintenance;
 mod round_trips;
 mod sparse;
+mod sql;
 mod stateful;
 mod values;

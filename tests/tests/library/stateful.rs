@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use ndlake_core::{Array, Cells, Error, Lake, Merged, RefKind, Selection, Tensor, Transaction, WriteOptions};
 use ndlake_tests::model::{Model, dtypes, points, random_shape, ranges};
+use ndlake_tests::sql::{Sql, sorted};
 use ndlake_tests::{Place, assert_sound, compact, expire, vacuum};
 
 type Tensors = BTreeMap<String, Model>;
@@ -183,7 +184,8 @@ impl World {
     }
 
     /// Returns the longest chain that it met.
-    fn check(&mut self, lake: &Lake) -> u64 {
+    fn check(&mut self, lake: &Lake, with_sql: bool) -> u64 {
+        let sql = with_sql.then(|| Sql::new(lake));
         for (&number, tensors) in &self.versions {
             let found = lake.at(number).unwrap().tensors().unwrap();
             assert!(found.iter().map(Tensor::name).eq(tensors.keys()), "version {number}");
@@ -196,7 +198,13 @@ impl World {
                     let (index, axes) = model.random_index(&mut self.random, true);
                     assert!(tensor.read(&Selection::new(&index, &model.shape).unwrap()).unwrap() == model.read(&axes), "{index:?} of {context}");
                 }
-                //SQL
+                if let Some(sql) = &sql {
+                    let (_, axes) = model.random_index(&mut self.random, true);
+                    let filter = |(axis, list): (usize, &Vec<u64>)| format!(" AND d{axis} IN (-1{})", list.iter().map(|at| format!(", {at}")).collect::<String>());
+                    let query = format!("SELECT * FROM \"{}\" VERSION AS OF {number} WHERE true{}", tensor.name(), axes.iter().enumerate().map(filter).collect::<String>());
+                    let expected = model.batch(tensor.spec().layout.is_sparse(), |point| point.iter().zip(&axes).all(|(at, list)| list.contains(at)));
+                    assert!(sorted(&sql.batches(&query).unwrap()) == sorted(&[expected]), "{query} on {context}");
+                }
             }
         }
         for (old, new) in self.versions.iter().zip(self.versions.iter().skip(1)) {
@@ -221,10 +229,10 @@ fn run(mut place: Place, seed: u64, steps: usize) -> (u64, usize) {
     let (versions, parents, branches, tags, expired) = Default::default();
     let mut world = World { random: Rng::with_seed(seed), lake: place.open(), versions, parents, branches, tags, expired, joins: 0 };
     (0..steps).for_each(|_| world.step(&place));
-    let chain = world.check(&place.open());
+    let chain = world.check(&place.open(), true);
     assert_sound(&world.lake);
     compact(&world.lake).and_then(|_| vacuum(&world.lake)).unwrap();
-    world.check(&place.open());
+    world.check(&place.open(), false);
     assert_sound(&world.lake);
     (chain, world.joins)
 }

@@ -1,0 +1,111 @@
+//! A lake as a DataFusion catalog.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::catalog::{CatalogProvider, SchemaProvider, TableProvider};
+use datafusion::error::Result;
+use datafusion::prelude::SessionContext;
+use ndlake_core::{At, Error, Lake, RefKind, Snapshot};
+use parking_lot::Mutex;
+
+use crate::boxes::Boxes;
+use crate::cells::CellTable;
+use crate::exec::{LakeResult, external};
+use crate::planner::Planner;
+use crate::{functions, rules, system};
+
+pub(crate) const TENSOR_SCHEMA: &str = "public";
+const SYSTEM_SCHEMA: &str = "ndlake";
+
+/// The tensors of one version in the schema `public`, and the system tables in `ndlake`.
+///
+/// It stays at that version until [`LakeCatalog::refresh`], so a query never sees two.
+#[derive(Debug, Clone)]
+pub struct LakeCatalog {
+    pub(crate) at: At,
+    snapshot: Arc<Mutex<Snapshot>>,
+}
+
+impl LakeCatalog {
+    /// A catalog of `lake` at a version, tag or branch.
+    pub fn new(lake: &Lake, at: impl Into<At>) -> LakeResult<Self> {
+        let at = at.into();
+        Ok(LakeCatalog { snapshot: Arc::new(Mutex::new(lake.at(at.clone())?)), at })
+    }
+
+    /// The version that queries see.
+    pub fn snapshot(&self) -> Snapshot {
+        self.snapshot.lock().clone()
+    }
+
+    /// Moves to the newest version of the branch that the lake's handle knows.
+    pub fn refresh(&self) -> LakeResult<()> {
+        let newest = self.snapshot().lake().at(self.at.clone())?;
+        *self.snapshot.lock() = newest;
+        Ok(())
+    }
+
+    /// Adds the catalog to `context` under `name`, with the table functions and optimizer rules.
+    /// For `VERSION AS OF`, read queries with [`parse`](crate::parse).
+    pub fn register(&self, context: &SessionContext, name: &str) -> Result<()> {
+        let state = context.state();
+        let is_default = state.config().options().catalog.default_catalog == name;
+        context.register_catalog(name, Arc::new(self.clone()));
+        if !state.optimizers().iter().any(|rule| rule.name() == rules::NAME) {
+            context.add_optimizer_rule(Arc::new(rules::Fuse));
+            context.register_udf(functions::attribute());
+        }
+        context.register_relation_planner(Arc::new(Planner { catalog: self.clone(), name: name.to_owned(), is_default }))
+    }
+
+    fn branch(&self) -> LakeResult<Option<String>> {
+        let is_branch = |name: &str| Ok(self.snapshot().lake().refs()?.iter().any(|found| found.kind == RefKind::Branch && found.name == name));
+        Ok(match &self.at {
+            At::Head => Some(self.at.to_string()),
+            At::Name(name) if is_branch(name)? => Some(name.clone()),
+            _ => None,
+        })
+    }
+}
+
+impl CatalogProvider for LakeCatalog {
+    fn schema_names(&self) -> Vec<String> {
+        vec![TENSOR_SCHEMA.to_owned(), SYSTEM_SCHEMA.to_owned()]
+    }
+
+    fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
+        [TENSOR_SCHEMA, SYSTEM_SCHEMA].contains(&name).then(|| Arc::new(LakeSchema { catalog: self.clone(), is_system: name == SYSTEM_SCHEMA }) as _)
+    }
+}
+
+#[derive(Debug)]
+struct LakeSchema {
+    catalog: LakeCatalog,
+    is_system: bool,
+}
+
+#[async_trait]
+impl SchemaProvider for LakeSchema {
+    fn table_names(&self) -> Vec<String> {
+        match self.is_system {
+            true => system::NAMES.map(str::to_owned).to_vec(),
+            false => self.catalog.snapshot().tensors().iter().flatten().map(|tensor| tensor.name().to_owned()).collect(),
+        }
+    }
+
+    async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        if self.is_system {
+            return system::table(&self.catalog.snapshot(), name).map_err(external);
+        }
+        match self.catalog.snapshot().tensor(name) {
+            Err(Error::UnknownTensor { .. }) => Ok(None),
+            Err(error) => Err(external(error)),
+            Ok(tensor) => Ok(Some(Arc::new(CellTable { branch: self.catalog.branch().map_err(external)?, ..CellTable::of(Boxes::all(tensor.shape()), tensor) }))),
+        }
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        if self.is_system { system::NAMES.contains(&name) } else { self.catalog.snapshot().tensor(name).is_ok() }
+    }
+}

@@ -1,0 +1,205 @@
+//! The one physical operator: it runs a blocking producer of batches for each partition.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
+use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
+use datafusion::physical_plan::stream::RecordBatchReceiverStream;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use ndlake_core::{Error, ReadStats};
+use tokio::sync::mpsc::Sender;
+
+pub(crate) type LakeResult<T> = ndlake_core::Result<T>;
+
+pub(crate) fn external(error: Error) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}
+
+/// The lake's own error if that is why a query failed; otherwise DataFusion's, as bad input.
+pub fn lake_error(error: DataFusionError) -> Error {
+    match error.find_root() {
+        DataFusionError::External(cause) => cause.downcast_ref::<Error>().cloned(),
+        DataFusionError::SQL(cause, _) => Some(invalid(cause)),
+        _ => None,
+    }
+    .unwrap_or_else(|| invalid(error.strip_backtrace()))
+}
+
+pub(crate) fn invalid(cause: impl fmt::Display) -> Error {
+    Error::Invalid(cause.to_string())
+}
+
+/// Where one partition's rows go.
+pub(crate) struct Sink {
+    pub partition: usize,
+    pub partitions: usize,
+    /// The table's columns that are wanted, in order.
+    pub columns: Arc<[usize]>,
+    schema: SchemaRef,
+    sender: Sender<Result<RecordBatch>>,
+    batch_rows: usize,
+    /// How many more rows a limit leaves room for.
+    room: usize,
+    counters: [Count; 5],
+}
+
+impl Sink {
+    /// Sends `rows` rows of the wanted columns. [`Error::Interrupted`] says that no more are wanted.
+    pub fn send(&mut self, rows: usize, mut column: impl FnMut(usize) -> LakeResult<ArrayRef>) -> LakeResult<()> {
+        let columns = self.columns.iter().map(|&index| column(index)).collect::<LakeResult<_>>()?;
+        let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &RecordBatchOptions::new().with_row_count(Some(rows))).map_err(invalid)?;
+        let rows = rows.min(self.room);
+        self.room -= rows;
+        self.counters[0].add(rows);
+        let mut starts = (0..rows).step_by(self.batch_rows);
+        let sent = starts.try_for_each(|start| self.sender.blocking_send(Ok(batch.slice(start, self.batch_rows.min(rows - start)))).map_err(drop));
+        if sent.is_err() || self.room == 0 { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    pub fn wants(&self, column: usize) -> bool {
+        self.columns.contains(&column)
+    }
+
+    /// Whether the `number`-th piece of work is this partition's.
+    pub fn owns(&self, number: usize) -> bool {
+        number % self.partitions == self.partition
+    }
+
+    pub fn count_read(&self, stats: ReadStats) {
+        self.counters[1].add(stats.chunks as usize);
+        self.counters[2].add(stats.payload_bytes as usize);
+    }
+
+    pub fn count_skipped(&self, chunks: u64) {
+        self.counters[3].add(chunks as usize);
+    }
+
+    pub fn count_summarised(&self, chunks: u64) {
+        self.counters[4].add(chunks as usize);
+    }
+
+    /// Counts what `work` reads from `lake`, for calls that do not say. Reads that run beside it
+    /// on the same handle are counted too.
+    pub fn counting<T>(&mut self, lake: &ndlake_core::Lake, work: impl FnOnce(&mut Sink) -> T) -> T {
+        let (before, result, after) = (lake.stats(), work(self), lake.stats());
+        self.counters[1].add((after.chunks_read - before.chunks_read) as usize);
+        self.counters[2].add((after.payload_bytes - before.payload_bytes) as usize);
+        result
+    }
+}
+
+type Produce = Arc<dyn Fn(&mut Sink) -> LakeResult<()> + Send + Sync>;
+
+/// Rows from a function, as a table that takes a projection and a limit.
+#[derive(Clone)]
+pub(crate) struct Produced {
+    description: String,
+    schema: SchemaRef,
+    /// Whether the function divides its work by [`Sink::owns`].
+    is_parallel: bool,
+    produce: Produce,
+}
+
+impl Produced {
+    pub fn new(description: String, schema: SchemaRef, is_parallel: bool, produce: impl Fn(&mut Sink) -> LakeResult<()> + Send + Sync + 'static) -> Self {
+        Produced { description, schema, is_parallel, produce: Arc::new(produce) }
+    }
+}
+
+impl fmt::Debug for Produced {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.description)
+    }
+}
+
+#[async_trait]
+impl TableProvider for Produced {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, _: &[Expr], limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns: Arc<[usize]> = projection.map_or_else(|| (0..self.schema.fields().len()).collect(), |columns| columns[..].into());
+        let partitions = if self.is_parallel && limit.is_none() { state.config().target_partitions() } else { 1 };
+        let equivalences = EquivalenceProperties::new(Arc::new(self.schema.project(&columns)?));
+        let properties = PlanProperties::new(equivalences, Partitioning::UnknownPartitioning(partitions), EmissionType::Incremental, Boundedness::Bounded);
+        Ok(Arc::new(TensorExec { source: self.clone(), columns, limit, properties: Arc::new(properties), metrics: ExecutionPlanMetricsSet::new() }))
+    }
+}
+
+#[derive(Debug)]
+struct TensorExec {
+    source: Produced,
+    columns: Arc<[usize]>,
+    limit: Option<usize>,
+    properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
+}
+
+impl DisplayAs for TensorExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorExec: {}", self.source.description)
+    }
+}
+
+impl ExecutionPlan for TensorExec {
+    fn name(&self) -> &str {
+        "TensorExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(&self, _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let mut stream = RecordBatchReceiverStream::builder(self.schema(), 2);
+        let metric = || MetricBuilder::new(&self.metrics);
+        let [read, bytes, skipped, summarised] = ["chunks_read", "bytes_fetched", "chunks_skipped", "chunks_from_statistics"].map(|name| metric().counter(name, partition));
+        let mut sink = Sink {
+            partition,
+            partitions: self.properties.partitioning.partition_count(),
+            columns: self.columns.clone(),
+            schema: self.schema(),
+            sender: stream.tx(),
+            batch_rows: context.session_config().batch_size(),
+            room: self.limit.unwrap_or(usize::MAX),
+            counters: [metric().output_rows(partition), read, bytes, skipped, summarised],
+        };
+        let (produce, sender) = (self.source.produce.clone(), stream.tx());
+        stream.spawn_blocking(move || match ndlake_core::with_interrupt(move || sender.is_closed(), || produce(&mut sink)) {
+            Ok(()) | Err(Error::Interrupted) => Ok(()),
+            Err(error) => Err(external(error)),
+        });
+        Ok(stream.build())
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
+    }
+}

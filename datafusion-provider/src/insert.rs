@@ -1,0 +1,117 @@
+//! Writing rows as cells: `INSERT INTO`, and a query's result as a tensor.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::datasource::sink::{DataSink, DataSinkExec};
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan};
+use datafusion::prelude::DataFrame;
+use futures::StreamExt;
+use ndlake_core::{Cells, DType, Duplicates, Source, SparseSource, Tensor, Transaction, WriteOptions, fail};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use crate::exec::{LakeResult, external, invalid, lake_error};
+
+/// Rows of coordinates and a value, pulled from a query on a blocking thread.
+struct QueryCells {
+    batches: Mutex<SendableRecordBatchStream>,
+    runtime: Handle,
+    dtype: DType,
+    rank: usize,
+    rows: AtomicU64,
+}
+
+impl QueryCells {
+    fn new(batches: SendableRecordBatchStream, dtype: DType) -> Self {
+        QueryCells { rank: batches.schema().fields().len() - 1, batches: Mutex::new(batches), runtime: Handle::current(), dtype, rows: AtomicU64::new(0) }
+    }
+
+    fn cells(&self, batch: &RecordBatch) -> LakeResult<Cells> {
+        let column = |index: usize, dtype: DType| dtype.cells_from_arrow(batch.column(index)).map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())));
+        let mut coords = vec![0; batch.num_rows() * self.rank];
+        for axis in 0..self.rank {
+            for (row, index) in DType::Int64.to_i64s(&column(axis, DType::Int64)?).into_iter().enumerate() {
+                coords[row * self.rank + axis] = u64::try_from(index).or_else(|_| fail!(OutOfRange, "the coordinate {index} is negative"))?;
+            }
+        }
+        self.rows.fetch_add(batch.num_rows() as u64, Relaxed);
+        Cells::from_parts(self.dtype, self.rank, coords, column(self.rank, self.dtype)?)
+    }
+}
+
+impl SparseSource for QueryCells {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        None
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
+        let mut batches = self.batches.lock();
+        std::iter::from_fn(|| self.runtime.block_on(batches.next())).try_for_each(|batch| sink(&self.cells(&batch.map_err(lake_error)?)?))
+    }
+}
+
+/// Creates or replaces a tensor with a query's result: integer columns for the coordinates, then
+/// one for the value. It gives the transaction back, for the caller to commit.
+pub async fn store(query: DataFrame, mut tx: Transaction, name: &str, options: &WriteOptions) -> LakeResult<Transaction> {
+    let (fields, mut options, name) = (query.schema().fields().clone(), options.clone(), name.to_owned());
+    let dtype = fields.split_last().filter(|(_, dims)| dims.iter().all(|dim| dim.data_type().is_integer())).and_then(|(value, _)| DType::from_arrow(value.data_type()));
+    let Some(dtype) = dtype else { fail!(Invalid, "the query must give integer coordinates and then one column of numbers, booleans or times") };
+    let is_name = |name: &String| name.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let dims = fields[..fields.len() - 1].iter().enumerate().map(|(axis, dim)| Some(dim.name().clone()).filter(is_name).unwrap_or_else(|| format!("d{axis}")));
+    options.dims.get_or_insert_with(|| dims.collect());
+    let cells = QueryCells::new(query.execute_stream().await.map_err(lake_error)?, dtype);
+    tokio::task::spawn_blocking(move || tx.write(&name, Source::Sparse(&cells), &options).map(|()| tx)).await.map_err(invalid)?
+}
+
+#[derive(Debug)]
+struct Insert {
+    tensor: Tensor,
+    branch: String,
+    schema: SchemaRef,
+}
+
+pub(crate) fn plan(tensor: &Tensor, branch: &str, input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+    let sink = Insert { tensor: tensor.clone(), branch: branch.to_owned(), schema: input.schema() };
+    Arc::new(DataSinkExec::new(input, Arc::new(sink), None))
+}
+
+impl DisplayAs for Insert {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tensor {:?}", self.tensor.name())
+    }
+}
+
+#[async_trait]
+impl DataSink for Insert {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    async fn write_all(&self, batches: SendableRecordBatchStream, _: &Arc<TaskContext>) -> Result<u64> {
+        let (cells, tensor, branch) = (QueryCells::new(batches, self.tensor.dtype()), self.tensor.clone(), self.branch.clone());
+        let write = move || {
+            // From the version that the query reads, so that a change since then is a conflict.
+            let mut tx = tensor.lake().begin_from(&branch, tensor.version())?;
+            // Rows come in no order, so there is no last one to prefer.
+            tx.on_duplicates(Duplicates::Error);
+            tx.set_cells(tensor.name(), &cells)?;
+            tx.commit(&format!("INSERT INTO {}", tensor.name())).map(|_| cells.rows.into_inner())
+        };
+        tokio::task::spawn_blocking(write).await.map_err(invalid).flatten().map_err(external)
+    }
+}

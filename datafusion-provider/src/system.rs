@@ -1,0 +1,65 @@
+//! `ndlake.tensors`, `ndlake.versions` and `ndlake.refs`.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, Int64Array, ListArray, ListBuilder, RecordBatch, StringArray, StringBuilder, TimestampMicrosecondArray};
+use arrow::datatypes::Int64Type;
+use datafusion::catalog::{MemTable, TableProvider};
+use ndlake_core::{RefKind, Snapshot};
+
+use crate::exec::{LakeResult, invalid};
+
+pub(crate) const NAMES: [&str; 3] = ["tensors", "versions", "refs"];
+
+fn texts<T>(rows: &[T], text: impl Fn(&T) -> String) -> ArrayRef {
+    Arc::new(StringArray::from_iter_values(rows.iter().map(text)))
+}
+
+fn numbers<T>(rows: &[T], number: impl Fn(&T) -> u64) -> ArrayRef {
+    Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| number(row) as i64)))
+}
+
+pub(crate) fn lists<'a, T>(rows: &'a [T], list: impl Fn(&'a T) -> Option<&'a [u64]>) -> ArrayRef {
+    Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(rows.iter().map(|row| list(row).map(|list| list.iter().map(|&number| Some(number as i64))))))
+}
+
+pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dyn TableProvider>>> {
+    let columns = match name {
+        "tensors" => {
+            let (rows, mut dims) = (snapshot.tensors()?, ListBuilder::new(StringBuilder::new()));
+            dims.extend(rows.iter().map(|tensor| Some(tensor.spec().dim_names().into_iter().map(Some))));
+            vec![
+                ("name", texts(&rows, |tensor| tensor.name().to_owned())),
+                ("dtype", texts(&rows, |tensor| tensor.dtype().to_string())),
+                ("shape", lists(&rows, |tensor| Some(tensor.shape()))),
+                ("dims", Arc::new(dims.finish())),
+                ("layout", texts(&rows, |tensor| tensor.spec().layout.name().to_owned())),
+                ("chunks", lists(&rows, |tensor| tensor.spec().layout.chunks())),
+                ("stored_chunks", numbers(&rows, |tensor| tensor.chunk_count())),
+                ("fill", texts(&rows, |tensor| tensor.dtype().format(&tensor.spec().fill))),
+                ("attributes", texts(&rows, crate::functions::attributes_of)),
+            ]
+        }
+        "versions" => {
+            let rows = snapshot.lake().versions()?;
+            vec![
+                ("version", numbers(&rows, |version| version.number)),
+                ("parents", lists(&rows, |version| Some(&version.parents[..]))),
+                ("time", Arc::new(TimestampMicrosecondArray::from_iter_values(rows.iter().map(|version| version.time.timestamp_micros())).with_timezone_utc())),
+                ("author", texts(&rows, |version| version.author.clone())),
+                ("message", texts(&rows, |version| version.message.clone())),
+                ("tensors_changed", numbers(&rows, |version| version.tensors_changed)),
+                ("bytes_added", numbers(&rows, |version| version.bytes_added)),
+                ("expired", Arc::new(rows.iter().map(|version| Some(version.expired)).collect::<BooleanArray>())),
+            ]
+        }
+        "refs" => {
+            let rows = snapshot.lake().refs()?;
+            let kind = |found: &ndlake_core::Ref| if found.kind == RefKind::Tag { "tag" } else { "branch" }.to_owned();
+            vec![("name", texts(&rows, |found| found.name.clone())), ("kind", texts(&rows, kind)), ("version", numbers(&rows, |found| found.version))]
+        }
+        _ => return Ok(None),
+    };
+    let batch = RecordBatch::try_from_iter(columns).map_err(invalid)?;
+    Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(invalid)?)))
+}

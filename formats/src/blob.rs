@@ -1,0 +1,137 @@
+//! Random access to the bytes of a file, wherever it is.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ndlake_core::{Error, Files, Result, fail};
+use parking_lot::Mutex;
+
+#[derive(Clone)]
+enum Origin {
+    Stored(Files, String),
+    Temporary(Arc<Mutex<File>>),
+}
+
+/// A file, or a part of one.
+#[derive(Clone)]
+pub(crate) struct Blob {
+    origin: Origin,
+    start: u64,
+    pub len: u64,
+}
+
+fn temp_failure(error: io::Error) -> Error {
+    Error::io(std::env::temp_dir(), &error)
+}
+
+/// Our own error if that is what a reader failed with, else bad input.
+pub(crate) fn read_failure(error: io::Error) -> Error {
+    error.downcast::<Error>().unwrap_or_else(crate::input::invalid)
+}
+
+impl Blob {
+    pub fn stored(files: &Files, path: &str, len: u64) -> Self {
+        Blob { origin: Origin::Stored(files.clone(), path.to_owned()), start: 0, len }
+    }
+
+    /// Refuses a part that the file does not hold, before anything is allocated for it.
+    pub fn part(&self, start: u64, len: u64) -> Result<Blob> {
+        if start.checked_add(len).is_none_or(|end| end > self.len) {
+            fail!(Invalid, "the file is truncated: it has {} bytes, but should have {len} from byte {start} on", self.len);
+        }
+        Ok(Blob { origin: self.origin.clone(), start: self.start + start, len })
+    }
+
+    pub fn read_many(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let placed = |range: &Range<u64>| self.part(range.start, range.end.saturating_sub(range.start)).map(|part| part.start..part.start + part.len);
+        let ranges: Vec<Range<u64>> = ranges.iter().map(placed).collect::<Result<_>>()?;
+        let read = |file: &mut File, range: Range<u64>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)).map(|()| bytes.into()).map_err(temp_failure)
+        };
+        match &self.origin {
+            Origin::Stored(files, path) => files.read(path, ranges),
+            Origin::Temporary(file) => ranges.into_iter().map(|range| read(&mut file.lock(), range)).collect(),
+        }
+    }
+
+    pub fn read(&self, start: u64, len: u64) -> Result<Bytes> {
+        Ok(self.read_many(std::slice::from_ref(&(start..start.saturating_add(len))))?.remove(0))
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub fn head(&self, len: u64) -> Result<Bytes> {
+        self.read(0, len.min(self.len))
+    }
+
+    pub fn reader(&self) -> BufReader<Cursor> {
+        BufReader::with_capacity(self.len.clamp(1, 1 << 20) as usize, Cursor { blob: self.clone(), position: 0 })
+    }
+}
+
+pub(crate) struct Cursor {
+    blob: Blob,
+    position: u64,
+}
+
+impl Read for Cursor {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = self.blob.len.saturating_sub(self.position).min(out.len() as u64);
+        if len > 0 {
+            out[..len as usize].copy_from_slice(&self.blob.read(self.position, len).map_err(io::Error::other)?);
+            self.position += len;
+        }
+        Ok(len as usize)
+    }
+}
+
+impl Seek for Cursor {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(at) => Some(at),
+            SeekFrom::End(offset) => self.blob.len.checked_add_signed(offset),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}
+
+/// An unnamed temporary file, for what can only be read front to back.
+pub(crate) struct Scratch {
+    file: Arc<Mutex<File>>,
+    /// The part written since the last [`Scratch::finish`].
+    part: Range<u64>,
+}
+
+impl Scratch {
+    pub fn new() -> Result<Self> {
+        Ok(Scratch { file: Arc::new(Mutex::new(tempfile::tempfile().map_err(temp_failure)?)), part: 0..0 })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(self.part.end)).and_then(|_| file.write_all(bytes)).map_err(temp_failure)?;
+        self.part.end += bytes.len() as u64;
+        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Blob {
+        let blob = Blob { origin: Origin::Temporary(self.file.clone()), start: self.part.start, len: self.part.end - self.part.start };
+        self.part.start = self.part.end;
+        blob
+    }
+
+    pub fn copy(&mut self, mut reader: impl Read) -> Result<Blob> {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            match reader.read(&mut buffer).map_err(read_failure)? {
+                0 => return Ok(self.finish()),
+                len => self.write(&buffer[..len])?,
+            }
+        }
+    }
+}

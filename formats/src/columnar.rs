@@ -1,0 +1,140 @@
+//! Parquet and Arrow: columns of numbers or of equally long lists, or a list of coordinates.
+
+use std::io::{BufReader, Seek, SeekFrom};
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchReader};
+use arrow::datatypes::{DataType, Field};
+use arrow::ipc::reader::{FileReader, StreamReader};
+use bytes::Bytes;
+use ndlake_core::{DType, Result, fail};
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::errors::ParquetError;
+use parquet::file::reader::{ChunkReader, Length};
+
+use crate::blob::{Blob, Cursor, Scratch};
+use crate::input::{Batcher, Input, InputTensor, ReadOptions, guarded, invalid};
+use crate::raw::RawArray;
+
+/// Schema metadata in which our exports keep what a list of cells does not show.
+pub(crate) const SHAPE_KEY: &str = "ndlake.shape";
+
+impl Length for Blob {
+    fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+impl ChunkReader for Blob {
+    type T = BufReader<Cursor>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        let mut cursor = self.reader().into_inner();
+        cursor.seek(SeekFrom::Start(start))?;
+        Ok(BufReader::new(cursor))
+    }
+
+    fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
+        self.read(start, len as u64).map_err(|error| ParquetError::General(error.to_string()))
+    }
+}
+
+fn batches(blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
+    Ok(match &blob.head(4)?[..] {
+        b"PAR1" => {
+            let builder = ParquetRecordBatchReaderBuilder::try_new(blob.clone()).map_err(invalid)?;
+            let schema = builder.schema().clone();
+            Box::new(arrow::array::RecordBatchIterator::new(builder.with_batch_size(4096).build().map_err(invalid)?, schema))
+        }
+        b"ARRO" => Box::new(FileReader::try_new(blob.reader(), None).map_err(invalid)?),
+        _ => Box::new(StreamReader::try_new(blob.reader(), None).map_err(invalid)?),
+    })
+}
+
+pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
+    let reader = batches(blob)?;
+    let schema = reader.schema();
+    let (value, axes) = schema.fields().split_last().map_or((None, &[][..]), |(value, axes)| (Some(value), axes));
+    let dtype = value.and_then(|value| DType::from_arrow(value.data_type())).filter(|_| !axes.is_empty() && axes.iter().all(|axis| axis.data_type().is_integer()));
+    let dtype = match (options.coordinates, dtype) {
+        (Some(true), None) => fail!(Invalid, "a list of coordinates needs integer columns and then one of values"),
+        (wanted, Some(dtype)) if wanted.unwrap_or(value.is_some_and(|value| value.name().eq_ignore_ascii_case("value"))) => dtype,
+        _ => return columns(reader),
+    };
+    let shape = schema.metadata().get(SHAPE_KEY).and_then(|shape| serde_json::from_str(shape).ok());
+    let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
+    let stream = move |out: &mut Batcher<'_>| guarded(|| batches(&blob)?.try_for_each(|batch| cells(&batch.map_err(invalid)?, dtype, base, out)));
+    let mut tensor = InputTensor::sparse(dtype, axes.len(), shape, stream)?;
+    tensor.options.dims = Some(axes.iter().map(|axis| axis.name().clone()).collect());
+    Ok(Input::of(tensor))
+}
+
+fn cells(batch: &RecordBatch, dtype: DType, base: u64, out: &mut Batcher<'_>) -> Result<()> {
+    let rank = batch.num_columns() - 1;
+    let read = |column: usize, dtype: DType| dtype.cells_from_arrow(batch.column(column)).map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(column).name())));
+    let axes: Vec<Vec<i64>> = (0..rank).map(|axis| read(axis, DType::Int64).map(|cells| DType::Int64.to_i64s(&cells))).collect::<Result<_>>()?;
+    let mut point = vec![0; rank];
+    for (row, value) in read(rank, dtype)?.chunks_exact(dtype.size()).enumerate() {
+        for (at, axis) in point.iter_mut().zip(&axes) {
+            let Some(index) = u64::try_from(axis[row]).ok().and_then(|index| index.checked_sub(base)) else { fail!(Invalid, "the coordinate {} is below {base}", axis[row]) };
+            *at = index;
+        }
+        out.push(&point, value)?;
+    }
+    Ok(())
+}
+
+fn leaf_type(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::FixedSizeList(field, _) | DataType::List(field) | DataType::LargeList(field) => leaf_type(field.data_type()),
+        leaf => leaf,
+    }
+}
+
+/// The innermost values of nested lists, and the lists' lengths; `None` unless they are regular.
+fn flatten(array: &ArrayRef) -> Option<(ArrayRef, Vec<u64>)> {
+    let (field, len) = match array.data_type() {
+        DataType::FixedSizeList(field, len) => (field, *len),
+        DataType::List(field) => (field, array.as_list::<i32>().iter().next()??.len() as i32),
+        DataType::LargeList(field) => (field, array.as_list::<i64>().iter().next()??.len() as i32),
+        _ => return Some((array.clone(), Vec::new())),
+    };
+    let regular = arrow::compute::cast(array, &DataType::FixedSizeList(field.clone(), len)).ok().filter(|regular| regular.null_count() == 0)?;
+    let (values, inner) = flatten(regular.as_fixed_size_list().values())?;
+    Some((values, [vec![len as u64], inner].concat()))
+}
+
+/// The shape of each row of a `fixed_shape_tensor` column.
+fn extension_shape(field: &Field) -> Option<Vec<u64>> {
+    let metadata: serde_json::Value = serde_json::from_str(field.extension_type_metadata()?).ok()?;
+    serde_json::from_value(metadata["shape"].clone()).ok()
+}
+
+/// Each column as a tensor whose first axis is the rows.
+fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
+    let (schema, mut input, mut rows) = (reader.schema(), Input::default(), 0);
+    let mut columns = Vec::new();
+    for (index, field) in schema.fields().iter().enumerate() {
+        match DType::from_arrow(leaf_type(field.data_type())) {
+            Some(dtype) => columns.push((index, dtype, Scratch::new()?, None)),
+            None => input.skip(field.name(), field.data_type()),
+        }
+    }
+    for batch in reader {
+        let batch = batch.map_err(invalid)?;
+        rows += batch.num_rows() as u64;
+        for (index, dtype, scratch, shape) in columns.iter_mut().filter(|_| batch.num_rows() > 0) {
+            let name = schema.field(*index).name();
+            match flatten(batch.column(*index)) {
+                Some((values, inner)) if *shape.get_or_insert_with(|| inner.clone()) == inner => {
+                    scratch.write(&dtype.cells_from_arrow(&values).map_err(|error| error.about(format_args!("column {name:?}")))?)?;
+                }
+                _ => fail!(Invalid, "column {name:?}: its lists are NULL or differ in length, so they form no tensor"),
+            }
+        }
+    }
+    for (index, dtype, mut scratch, shape) in columns {
+        let shape = [vec![rows], extension_shape(schema.field(index)).or(shape).unwrap_or_default()].concat();
+        input.tensors.push(InputTensor::dense(Some(schema.field(index).name().clone()), RawArray::new(&scratch.finish(), 0, dtype, shape)?)?);
+    }
+    Ok(input)
+}

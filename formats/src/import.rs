@@ -1,0 +1,104 @@
+//! Writing the tensors of several files to one transaction.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail};
+
+use crate::append::Appender;
+use crate::input::{ReadOptions, join};
+
+/// How the tensors of several files, and those already in the lake, go together.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Combine {
+    /// Each tensor is created or replaced; the files must not share a name.
+    #[default]
+    Separate,
+    /// Tensors are appended along the dimension with this name or number.
+    Append(String),
+    /// Each file is one step along a new first dimension with this name.
+    Stack(String),
+}
+
+/// How to import.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct ImportOptions {
+    /// How to read the files.
+    pub read: ReadOptions,
+    /// How to store new tensors. It overrides what the files say.
+    pub write: WriteOptions,
+    /// The group to put the tensors in. When nameless tensors are combined, it is their name.
+    pub prefix: String,
+    /// Whether to remove the group's other tensors.
+    pub replace: bool,
+    /// How the files go together.
+    pub combine: Combine,
+}
+
+/// What an import did.
+#[derive(Debug, Clone, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct ImportReport {
+    /// The tensors that the files hold.
+    pub written: BTreeSet<String>,
+    /// Those that `replace` removed.
+    pub removed: Vec<String>,
+    /// What was skipped or assumed.
+    pub warnings: Vec<String>,
+}
+
+/// A file's name without its extensions.
+fn stem(location: &str) -> &str {
+    let name = crate::detect::split(location).1;
+    let name = name.strip_suffix(".gz").or(name.strip_suffix(".GZ")).or(name.strip_suffix(".zip")).unwrap_or(name);
+    name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
+}
+
+/// Writes every tensor of `files` to `tx`, which the caller then commits.
+pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
+    let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
+    let prefix = options.prefix.trim_matches('/');
+    let is_inside = |name: &str| prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+    let mut appender = Appender::default();
+    for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {
+        let input = crate::open(file, &options.read)?;
+        let is_combined = options.combine != Combine::Separate;
+        let name = |own: Option<&str>| match own {
+            None if is_combined && !prefix.is_empty() => Ok(prefix.to_owned()),
+            None if is_combined => fail!(Invalid, "{file:?} holds a tensor without a name; give the combined tensor one with --prefix"),
+            own => Ok(join(prefix, own.unwrap_or(stem(file)))),
+        };
+        let named = input.tensors.iter().map(|tensor| Ok((name(tensor.name.as_deref())?, tensor))).collect::<Result<Vec<_>>>()?;
+        if let Some((name, _)) = named.iter().filter(|(name, _)| !report.written.insert(name.clone())).last().filter(|_| !is_combined) {
+            fail!(Invalid, "{file:?} has {name:?} too; import the files one at a time, or combine them with --append or --stack");
+        }
+        let mut warnings = input.warnings;
+        let written = match &options.combine {
+            Combine::Append(dim) | Combine::Stack(dim) if index > 0 || !options.replace => appender.append(tx, &named, dim, options, &mut warnings),
+            Combine::Append(dim) | Combine::Stack(dim) => {
+                tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
+                appender.append(tx, &named, dim, options, &mut warnings)
+            }
+            Combine::Separate => named.iter().try_for_each(|(name, tensor)| {
+                let is_new = tx.find(name)?.is_none();
+                tx.write(name, tensor.source(), &tensor.options_with(&options.write, is_new))
+            }),
+        };
+        written.map_err(|error| error.about(file.escape_debug()))?;
+        report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));
+        input.groups.into_iter().for_each(|(group, attributes)| groups.entry(join(prefix, &group)).or_default().extend(attributes));
+    }
+    let base = tx.base().cloned();
+    if let (true, Some(base)) = (options.replace, &base) {
+        report.removed = base.tensors()?.iter().map(|tensor| tensor.name().to_owned()).filter(|name| is_inside(name) && !report.written.contains(name)).collect();
+        tx.names()?.iter().filter(|name| is_inside(name) && !report.written.contains(*name)).try_for_each(|name| tx.remove(name))?;
+        base.groups()?.iter().filter(|(group, _)| is_inside(group)).try_for_each(|(group, _)| tx.set_group_attributes(group, &Attributes::new()))?;
+    }
+    for (group, attributes) in groups {
+        let mut merged = base.as_ref().filter(|_| !options.replace).map_or(Ok(Attributes::new()), |base| base.group_attributes(&group))?;
+        merged.extend(attributes);
+        tx.set_group_attributes(&group, &merged)?;
+    }
+    Ok(report)
+}

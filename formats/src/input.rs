@@ -1,0 +1,172 @@
+//! What a reader finds in a file.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ndlake_core::{Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Source, SparseSource, WriteOptions, fail};
+
+/// A header may claim any shape for cells that are implied. Beyond this, reading them is hopeless.
+const MAX_DENSE_BYTES: u64 = 1 << 44;
+
+/// How to read a file. Most settings settle what a text file leaves ambiguous.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct ReadOptions {
+    /// How to reach a file on an object store.
+    pub store: ndlake_core::Options,
+    /// The dtype of values in a text file. By default `int64` if a table has only integers, else `float64`.
+    pub dtype: Option<DType>,
+    /// Whether coordinates count from 0 or 1. By default `.tns` counts from 1 unless a 0 occurs,
+    /// and tables count from 0.
+    pub index_base: Option<u64>,
+    /// Whether a table lists coordinates and then a value. By default, if its last column is called `value`.
+    pub coordinates: Option<bool>,
+    /// Whether a text table's first row is a header, even if it looks like numbers.
+    pub header: bool,
+    /// Whether commas are decimal marks.
+    pub decimal_comma: bool,
+}
+
+enum Data {
+    Dense(Box<dyn DenseSource>),
+    Sparse(Box<dyn SparseSource>),
+}
+
+/// One tensor of a file. Its cells are read when it is written.
+pub struct InputTensor {
+    /// `None` in a format that holds a single, nameless tensor.
+    pub name: Option<String>,
+    /// What the file says about it: dimension names, attributes, fill value, chunks.
+    pub options: WriteOptions,
+    data: Data,
+}
+
+impl InputTensor {
+    pub(crate) fn dense(name: Option<String>, source: impl DenseSource + 'static) -> Result<Self> {
+        if source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len)) > MAX_DENSE_BYTES {
+            fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
+        }
+        Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(Box::new(source)) })
+    }
+
+    pub(crate) fn sparse(dtype: DType, rank: usize, shape: Option<Vec<u64>>, stream: impl Fn(&mut Batcher<'_>) -> Result<()> + Sync + 'static) -> Result<Self> {
+        if rank > ndlake_core::MAX_RANK {
+            fail!(Limit, "rank {rank} exceeds the limit of {}", ndlake_core::MAX_RANK);
+        }
+        Ok(InputTensor { name: None, options: WriteOptions::default(), data: Data::Sparse(Box::new(Streamed { dtype, rank, shape, stream })) })
+    }
+
+    /// Its cells.
+    pub fn source(&self) -> Source<'_> {
+        match &self.data {
+            Data::Dense(source) => Source::Dense(&**source),
+            Data::Sparse(source) => Source::Sparse(&**source),
+        }
+    }
+
+    /// The user's options on top of the file's. The file's layout applies only to a new tensor.
+    pub fn options_with(&self, user: &WriteOptions, is_new: bool) -> WriteOptions {
+        let (mut options, own) = (user.clone(), self.options.clone());
+        if is_new && user.layout == LayoutChoice::Auto && user.chunks.is_none() && user.axis_order.is_none() {
+            (options.layout, options.chunks) = (own.layout, own.chunks);
+        }
+        (options.dims, options.fill) = (options.dims.or(own.dims), options.fill.or(own.fill));
+        options.attributes = own.attributes.into_iter().chain(options.attributes).reduce(|own, user| own.into_iter().chain(user).collect());
+        options
+    }
+}
+
+/// The contents of a file.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Input {
+    /// Its tensors.
+    pub tensors: Vec<InputTensor>,
+    /// The attributes of its groups; the root's name is empty.
+    pub groups: Vec<(String, Attributes)>,
+    /// What was skipped or assumed.
+    pub warnings: Vec<String>,
+}
+
+impl Input {
+    pub(crate) fn of(tensor: InputTensor) -> Self {
+        Input { tensors: vec![tensor], ..Input::default() }
+    }
+
+    pub(crate) fn skip(&mut self, name: &str, kind: impl std::fmt::Display) {
+        self.warnings.push(format!("skipped {name:?}: unsupported dtype {kind}"));
+    }
+}
+
+/// Collects single cells into batches for a sink.
+pub(crate) struct Batcher<'a> {
+    cells: Cells,
+    sink: &'a mut dyn FnMut(&Cells) -> Result<()>,
+}
+
+impl Batcher<'_> {
+    #[inline]
+    pub fn push(&mut self, point: &[u64], value: &[u8]) -> Result<()> {
+        self.cells.push(point, value);
+        if self.cells.values().len() >= 1 << 17 {
+            (self.sink)(&self.cells)?;
+            self.cells.clear();
+        }
+        Ok(())
+    }
+}
+
+struct Streamed<F> {
+    dtype: DType,
+    rank: usize,
+    shape: Option<Vec<u64>>,
+    stream: F,
+}
+
+impl<F: Fn(&mut Batcher<'_>) -> Result<()> + Sync> SparseSource for Streamed<F> {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        self.shape.clone()
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        let mut batcher = Batcher { cells: Cells::new(self.dtype, self.rank), sink };
+        (self.stream)(&mut batcher)?;
+        (batcher.sink)(&batcher.cells)
+    }
+}
+
+pub(crate) fn invalid(cause: impl std::fmt::Display) -> Error {
+    Error::Invalid(cause.to_string())
+}
+
+/// Runs another library's parser, which may panic on a corrupt file.
+pub(crate) fn guarded<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(parse)).unwrap_or_else(|_| Err(invalid("the file is corrupt")))
+}
+
+/// JSON for a numeric attribute: a number or a list, with text for what JSON lacks.
+pub(crate) fn numbers_to_json(dtype: DType, cells: &[u8]) -> serde_json::Value {
+    use serde_json::Value;
+    let number = |cell| match dtype.decode(cell) {
+        ndlake_core::Scalar::Int(value) if dtype == DType::Bool => Value::Bool(value != 0),
+        ndlake_core::Scalar::Int(value) => i64::try_from(value).map_or(Value::from(value as u64), Value::from),
+        ndlake_core::Scalar::Float(value) if value.is_finite() => value.into(),
+        other => other.to_string().replace("inf", "Infinity").into(),
+    };
+    one_or_list(cells.chunks_exact(dtype.size()).map(number).collect())
+}
+
+pub(crate) fn one_or_list(mut values: Vec<serde_json::Value>) -> serde_json::Value {
+    if values.len() == 1 { values.remove(0) } else { values.into() }
+}
+
+pub(crate) fn join(group: &str, name: &str) -> String {
+    [group, name].iter().map(|part| part.trim_matches('/')).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+}

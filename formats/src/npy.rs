@@ -1,0 +1,111 @@
+//! NumPy's `.npy`. The header is parsed as text and never evaluated.
+
+use ndlake_core::{DType, Kind, MAX_RANK, Result, fail};
+
+use crate::blob::Blob;
+use crate::raw::RawArray;
+
+pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+
+/// NumPy's code for a dtype, without the byte order; `None` for those that it lacks.
+pub(crate) fn type_code(dtype: DType) -> Option<String> {
+    let letter = match (dtype, dtype.kind()) {
+        (DType::DateTime64(unit), _) => return Some(format!("M8[{unit}]")),
+        (DType::TimeDelta64(unit), _) => return Some(format!("m8[{unit}]")),
+        (DType::BFloat16 | DType::Float8E4M3Fn | DType::Float8E5M2, _) => return None,
+        (_, Kind::Bool) => 'b',
+        (_, Kind::Signed) => 'i',
+        (_, Kind::Unsigned) => 'u',
+        (_, Kind::Complex) => 'c',
+        _ => 'f',
+    };
+    Some(format!("{letter}{}", dtype.size()))
+}
+
+pub(crate) fn parse_descr(descr: &str) -> Option<DType> {
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    match code.split_at_checked(2) {
+        Some(("M8", unit)) => format!("datetime64{unit}").parse().ok(),
+        Some(("m8", unit)) => format!("timedelta64{unit}").parse().ok(),
+        _ => DType::PLAIN.iter().copied().find(|&dtype| type_code(dtype).as_deref() == Some(code)),
+    }
+}
+
+/// The Python literal under `key` in the header's dictionary.
+fn literal<'a>(header: &'a str, key: &str) -> Option<&'a str> {
+    let (mut depth, mut quote, mut start, mut current) = (0, None, 0, "");
+    for (at, c) in header.char_indices() {
+        match (quote, c) {
+            (Some(open), _) => quote = Some(open).filter(|&open| open != c),
+            (_, '\'' | '"') => quote = Some(c),
+            (_, ':') if depth == 1 => (current, start) = (header[start..at].trim().trim_matches(['\'', '"']), at + 1),
+            (_, ',' | '}') if depth == 1 && current == key => return Some(header[start..at].trim()),
+            (_, ',') if depth == 1 => (current, start) = ("", at + 1),
+            (_, '{') if depth == 0 => (depth, start) = (1, at + 1),
+            (_, '(' | '[' | '{') => depth += 1,
+            (_, ')' | ']' | '}') => depth -= 1,
+            _ => {}
+        }
+    }
+    None
+}
+
+pub(crate) struct Header {
+    pub descr: String,
+    shape: Vec<u64>,
+    fortran_order: bool,
+    /// Where the cells begin.
+    pub end: u64,
+}
+
+impl Header {
+    pub fn read(blob: &Blob) -> Result<Header> {
+        let start = blob.read(0, 12)?;
+        let (len, offset) = match start[6] {
+            _ if !start.starts_with(MAGIC) => fail!(Invalid, "this is not a .npy file"),
+            1 => (u64::from(u16::from_le_bytes([start[8], start[9]])), 10),
+            2 | 3 => (u64::from(u32::from_le_bytes([start[8], start[9], start[10], start[11]])), 12),
+            version => fail!(Invalid, "unknown .npy version {version}"),
+        };
+        if len > MAX_HEADER_BYTES {
+            fail!(Limit, "the .npy header claims {len} bytes; the limit is {MAX_HEADER_BYTES}");
+        }
+        let bytes = blob.read(offset, len)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let lengths = |tuple: &str| tuple.strip_prefix('(')?.strip_suffix(')')?.split(',').map(str::trim).filter(|part| !part.is_empty()).map(|part| part.trim_end_matches('L').parse().ok()).collect::<Option<Vec<u64>>>();
+        match (literal(&text, "descr"), literal(&text, "shape").and_then(lengths), literal(&text, "fortran_order")) {
+            (Some(descr), Some(shape), Some(order @ ("True" | "False"))) if shape.len() <= MAX_RANK => {
+                Ok(Header { descr: descr.trim_matches(['\'', '"']).to_owned(), shape, fortran_order: order == "True", end: offset + len })
+            }
+            _ => fail!(Invalid, "the .npy header is malformed, or has over {MAX_RANK} axes: {:?}", text.trim().chars().take(120).collect::<String>()),
+        }
+    }
+
+    /// `None` for text and records.
+    pub fn array(&self, blob: &Blob) -> Result<Option<RawArray>> {
+        if self.descr.trim_start_matches('|').starts_with('O') {
+            fail!(Invalid, "it holds pickled Python objects, which are never loaded; save a numeric array instead");
+        }
+        let Some(dtype) = parse_descr(&self.descr) else { return Ok(None) };
+        let mut array = RawArray::new(blob, self.end, dtype, self.shape.clone())?;
+        (array.fortran_order, array.big_endian) = (self.fortran_order, self.descr.starts_with('>'));
+        Ok(Some(array))
+    }
+}
+
+pub(crate) fn open(blob: &Blob) -> Result<RawArray> {
+    let header = Header::read(blob)?;
+    match header.array(blob)? {
+        Some(array) => Ok(array),
+        None => fail!(Invalid, "unsupported dtype {}: tensors hold booleans, numbers and times", header.descr.escape_debug()),
+    }
+}
+
+/// A version 1 header, padded so that the cells are aligned.
+pub(crate) fn header(descr: &str, shape: &[u64]) -> Vec<u8> {
+    let shape: String = shape.iter().map(|len| format!("{len}, ")).collect();
+    let text = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({shape}), }}");
+    let len = (10 + text.len() + 1).next_multiple_of(64) - 10;
+    [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), format!("{text:0$}\n", len - 1).as_bytes()].concat()
+}

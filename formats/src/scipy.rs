@@ -1,0 +1,132 @@
+//! SciPy's sparse `.npz`: COO, CSR, CSC, BSR and DIA.
+
+use ndlake_core::{DenseSource, Kind, Region, Result, fail, slabs};
+
+use crate::blob::Blob;
+use crate::input::{Batcher, InputTensor};
+use crate::npy;
+use crate::raw::RawArray;
+
+/// The cells of an array one by one, in C order.
+struct Items<'a> {
+    array: &'a RawArray,
+    slabs: Box<dyn Iterator<Item = Region>>,
+    held: Vec<u8>,
+    used: usize,
+}
+
+impl<'a> Items<'a> {
+    fn new(array: &'a RawArray) -> Self {
+        Items { array, slabs: Box::new(slabs(array.shape(), 1 << 18)), held: Vec::new(), used: 0 }
+    }
+
+    /// One row of a two-dimensional array.
+    fn row(array: &'a RawArray, row: u64) -> Self {
+        let part = move |slab: Region| Region { origin: vec![row, slab.origin[0]], extent: vec![1, slab.extent[0]] };
+        Items { slabs: Box::new(slabs(&array.shape()[1..], 1 << 18).map(part)), ..Items::new(array) }
+    }
+
+    fn cell(&mut self) -> Result<&[u8]> {
+        if self.used == self.held.len() {
+            let Some(slab) = self.slabs.next() else { fail!(Invalid, "the arrays of the sparse matrix differ in length") };
+            (self.held, self.used) = (self.array.read(&slab)?.into_bytes()?.into_owned(), 0);
+        }
+        self.used += self.array.dtype().size();
+        Ok(&self.held[self.used - self.array.dtype().size()..self.used])
+    }
+
+    fn integer(&mut self) -> Result<i64> {
+        let is_signed = self.array.dtype().kind() == Kind::Signed;
+        let cell = self.cell()?;
+        let mut wide = [if is_signed && cell[cell.len() - 1] >= 0x80 { 0xff } else { 0 }; 8];
+        wide[..cell.len()].copy_from_slice(cell);
+        Ok(i64::from_le_bytes(wide))
+    }
+
+    fn index(&mut self) -> Result<u64> {
+        let index = self.integer()?;
+        u64::try_from(index).or_else(|_| fail!(Invalid, "the sparse matrix has the negative index {index}"))
+    }
+}
+
+pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
+    let member = |key: &str| members.iter().find(|(name, _)| *name == key).map(|member| member.1);
+    let array = |key: &str, rank: usize| match member(key).map(npy::open).transpose()? {
+        Some(array) if array.shape().len() != rank => fail!(Invalid, "the sparse matrix's {key:?} must be {rank}-dimensional, but has shape {:?}", array.shape()),
+        Some(array) if key == "data" || matches!(array.dtype().kind(), Kind::Signed | Kind::Unsigned) => Ok(array),
+        _ => fail!(Invalid, "the sparse matrix has no integer array {key:?}"),
+    };
+    let text = member("format").map(|blob| npy::Header::read(blob).and_then(|header| blob.part(header.end, blob.len - header.end)?.head(16))).transpose()?;
+    let format: String = text.iter().flatten().filter(|&&byte| byte != 0).map(|&byte| char::from(byte)).collect();
+    let lengths = array("shape", 1)?;
+    let mut items = Items::new(&lengths);
+    let shape: Vec<u64> = (0..lengths.shape()[0].min(64)).map(|_| items.index()).collect::<Result<_>>()?;
+    let data = array("data", [("bsr", 3), ("dia", 2)].iter().find(|known| known.0 == format).map_or(1, |known| known.1))?;
+    let (dtype, rank, bounds) = (data.dtype(), shape.len(), shape.clone());
+    type Stream = Box<dyn Fn(&mut Batcher<'_>) -> Result<()> + Sync>;
+    let stream: Stream = match (format.as_str(), rank) {
+        ("coo", 2) if member("row").is_some() => {
+            let (rows, columns) = (array("row", 1)?, array("col", 1)?);
+            Box::new(move |out| coordinates(vec![Items::new(&rows), Items::new(&columns)], &data, out))
+        }
+        ("coo", 1..) => match array("coords", 2)? {
+            coords if coords.shape()[0] == rank as u64 => Box::new(move |out| coordinates((0..rank as u64).map(|axis| Items::row(&coords, axis)).collect(), &data, out)),
+            _ => fail!(Invalid, "the sparse array's coordinates do not match its rank"),
+        },
+        ("csr", 1) | ("csr" | "csc" | "bsr", 2) => {
+            let (pointers, indices, by_column) = (array("indptr", 1)?, array("indices", 1)?, format == "csc");
+            Box::new(move |out| compressed(&pointers, &indices, &data, &mut |[row, column], value| out.push(&if by_column { [column, row] } else { [row, column] }[2 - rank..], value)))
+        }
+        ("dia", 2) => {
+            let offsets = array("offsets", 1)?;
+            Box::new(move |out| diagonals(&offsets, &data, &bounds, out))
+        }
+        _ => fail!(Invalid, "unknown SciPy sparse format {format:?} of rank {rank}"),
+    };
+    InputTensor::sparse(dtype, rank, Some(shape), stream)
+}
+
+fn coordinates(mut axes: Vec<Items<'_>>, data: &RawArray, out: &mut Batcher<'_>) -> Result<()> {
+    let (mut values, mut point) = (Items::new(data), vec![0; axes.len()]);
+    if axes.iter().any(|axis| axis.array.shape().last() != data.shape().last()) {
+        fail!(Invalid, "the arrays of the sparse matrix differ in length");
+    }
+    for _ in 0..data.shape()[0] {
+        point.iter_mut().zip(&mut axes).try_for_each(|(at, axis)| axis.index().map(|index| *at = index))?;
+        out.push(&point, values.cell()?)?;
+    }
+    Ok(())
+}
+
+type Visit<'a> = &'a mut dyn FnMut([u64; 2], &[u8]) -> Result<()>;
+
+/// CSR is BSR with blocks of one cell.
+fn compressed(pointers: &RawArray, indices: &RawArray, data: &RawArray, visit: Visit<'_>) -> Result<()> {
+    let [height, width] = [1, 2].map(|axis| data.shape().get(axis).copied().unwrap_or(1));
+    let (mut ends, mut indices, mut values) = (Items::new(pointers), Items::new(indices), Items::new(data));
+    let mut start = 0;
+    for pointer in 0..pointers.shape()[0] {
+        let end = ends.index()?;
+        if end < start || pointer == 0 && end > 0 {
+            fail!(Invalid, "the sparse matrix's indptr does not ascend from 0");
+        }
+        for _ in start..end {
+            let (top, left) = ((pointer - 1).saturating_mul(height), indices.index()?.saturating_mul(width));
+            (0..height.saturating_mul(width)).try_for_each(|cell| visit([top.saturating_add(cell / width), left.saturating_add(cell % width)], values.cell()?))?;
+        }
+        start = end;
+    }
+    Ok(())
+}
+
+fn diagonals(offsets: &RawArray, data: &RawArray, shape: &[u64], out: &mut Batcher<'_>) -> Result<()> {
+    let (mut items, mut values) = (Items::new(offsets), Items::new(data));
+    for _ in 0..offsets.shape()[0] {
+        let offset = items.integer()?;
+        for column in 0..data.shape()[1] {
+            let (row, value) = (column.checked_add_signed(offset.saturating_neg()), values.cell()?);
+            row.filter(|&row| row < shape[0] && column < shape[1]).map_or(Ok(()), |row| out.push(&[row, column], value))?;
+        }
+    }
+    Ok(())
+}

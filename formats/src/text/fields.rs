@@ -1,0 +1,199 @@
+//! Lines as fields, and fields as numbers.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use ndlake_core::{DType, Result, Scalar, fail};
+
+use super::lines::Lines;
+use crate::blob::Blob;
+use crate::input::ReadOptions;
+
+/// How a file separates fields and writes decimals.
+#[derive(Clone)]
+pub(super) struct Dialect {
+    /// `None` for runs of white space.
+    delimiter: Option<u8>,
+    comma_is_decimal: bool,
+}
+
+/// Which decimal marks a file has used so far.
+#[derive(Clone)]
+struct Marks {
+    comma_is_decimal: Cell<bool>,
+    point_is_decimal: Cell<bool>,
+}
+
+pub(super) fn is_comment(line: &str) -> bool {
+    line.trim_start_matches([' ', '\t', '"']).starts_with(['#', '%'])
+}
+
+impl Dialect {
+    /// Goes by the last lines of `start`, which are the likeliest to be data. Only a table's
+    /// fields can be empty, so elsewhere a tab is like a space.
+    pub fn sniff(start: &[String], options: &ReadOptions, is_table: bool) -> Dialect {
+        let data = start.iter().filter(|line| !is_comment(line) && line.trim_start_matches([' ', '\t', '"', '-', '+', '.']).starts_with(|c: char| c.is_ascii_digit()));
+        let line = data.clone().next_back().or(start.last()).map_or("", |line| line.trim());
+        let unquoted: String = line.split('"').step_by(2).collect();
+        let has_spaced_numbers = unquoted.split(',').any(|field| field.trim().contains([' ', '\t']));
+        let delimiter = [b';', b'|', b'\t', b','].into_iter().find(|&byte| match byte {
+            b'\t' if !is_table => false,
+            b',' if options.decimal_comma && !line.contains('"') || has_spaced_numbers => false,
+            _ => unquoted.contains(char::from(byte)),
+        });
+        Dialect { delimiter, comma_is_decimal: options.decimal_comma || delimiter == Some(b';') && data.clone().any(|line| line.contains(',')) }
+    }
+
+    fn split(&self, line: &str, fields: &mut Vec<Range<usize>>) {
+        fields.clear();
+        let (mut start, mut is_quoted) = (0, false);
+        for (at, byte) in line.bytes().enumerate() {
+            is_quoted ^= byte == b'"';
+            if !is_quoted && self.delimiter.map_or(byte == b' ' || byte == b'\t', |delimiter| byte == delimiter) {
+                if at > start || self.delimiter.is_some() {
+                    fields.push(start..at);
+                }
+                start = at + 1;
+            }
+        }
+        fields.push(start..line.len());
+        // Spreadsheets pad rows with empty fields.
+        while fields.pop_if(|field| clean(&line[field.clone()]).is_empty()).is_some() {}
+    }
+}
+
+impl Marks {
+    fn number(&self, field: &str) -> Result<Scalar> {
+        if let Ok(whole) = field.parse::<i128>() {
+            return Ok(if whole == 0 && field.starts_with('-') { Scalar::Float(-0.0) } else { Scalar::Int(whole) });
+        }
+        let (has_comma, has_point) = (field.contains(','), field.contains('.'));
+        let plain = || field.replace(',', ".").replace(['D', 'd'], "e").replace('\u{2212}', "-");
+        let value = match field.parse::<f64>().or_else(|_| plain().parse()) {
+            Ok(value) => value,
+            Err(_) if field.eq_ignore_ascii_case("true") || field.eq_ignore_ascii_case("false") => return Ok(Scalar::Int((field.len() == 4).into())),
+            Err(_) if field.is_empty() => fail!(Invalid, "a field is empty; write nan or 0 there"),
+            Err(_) => fail!(Invalid, "{:?} is not a number", field.chars().take(40).collect::<String>()),
+        };
+        let may_be_thousands = |(whole, rest): (&str, &str)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
+        if has_comma && !self.comma_is_decimal.replace(true) && field.trim_start_matches(['-', '+']).split_once(',').is_some_and(may_be_thousands) {
+            self.comma_is_decimal.set(false);
+            fail!(Invalid, "{field:?} could have a decimal comma or a thousands separator; pass --decimal-comma, or remove the separators");
+        }
+        self.point_is_decimal.set(self.point_is_decimal.get() || has_point);
+        if self.comma_is_decimal.get() && self.point_is_decimal.get() {
+            fail!(Invalid, "{field:?}: the file has both commas and points in its numbers; remove the thousands separators");
+        }
+        Ok(Scalar::Float(value))
+    }
+}
+
+fn clean(field: &str) -> &str {
+    let is_bare = |byte: Option<&u8>| byte.is_some_and(u8::is_ascii_digit);
+    if is_bare(field.as_bytes().first()) && is_bare(field.as_bytes().last()) { field } else { field.trim().trim_matches('"').trim() }
+}
+
+/// The lines of a file that are not comments, as fields.
+pub(super) struct Rows {
+    pub lines: Lines,
+    dialect: Dialect,
+    marks: Marks,
+    fields: Vec<Range<usize>>,
+}
+
+impl Rows {
+    pub fn new(blob: &Blob, dialect: &Dialect) -> Self {
+        let marks = Marks { comma_is_decimal: dialect.comma_is_decimal.into(), point_is_decimal: false.into() };
+        Rows { lines: Lines::new(blob), dialect: dialect.clone(), marks, fields: Vec::new() }
+    }
+
+    pub fn advance(&mut self) -> Result<bool> {
+        while self.lines.advance()? {
+            if !is_comment(self.lines.line()) {
+                self.dialect.split(self.lines.line(), &mut self.fields);
+                if !self.fields.is_empty() {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Moves to the next row that is mostly numbers, and returns the fields of the row before it.
+    /// A row with a typo is thus an error later, and not a title.
+    pub fn skip_titles(&mut self) -> Result<Option<Vec<String>>> {
+        let mut before = Vec::new();
+        while self.advance()? {
+            let looks_numeric = |index: &usize| {
+                let field = self.field(*index);
+                self.marks.clone().number(field).is_ok() || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
+            };
+            let numeric = (0..self.len()).filter(looks_numeric).count();
+            if 2 * numeric > self.len() || 2 * numeric == self.len() && looks_numeric(&0) {
+                return Ok(Some(before));
+            }
+            before = (0..self.len()).map(|index| self.field(index).to_owned()).collect();
+        }
+        Ok(None)
+    }
+
+    /// Gives `visit` each row from line `first` on, adding the line's number to its errors.
+    pub fn each(mut self, first: u64, mut visit: impl FnMut(&Rows) -> Result<()>) -> Result<()> {
+        while self.advance()? {
+            if self.lines.number >= first {
+                visit(&self).map_err(|error| self.lines.locate(error))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.fields.len()
+    }
+
+    pub fn field(&self, index: usize) -> &str {
+        self.fields.get(index).map_or("", |field| clean(&self.lines.line()[field.clone()]))
+    }
+
+    pub fn expect(&self, count: usize) -> Result<()> {
+        if self.len() != count {
+            fail!(Invalid, "expected {count} fields, found {}", self.len());
+        }
+        Ok(())
+    }
+
+    pub fn number(&self, index: usize) -> Result<Scalar> {
+        self.marks.number(self.field(index))
+    }
+
+    /// A coordinate or a size.
+    pub fn whole(&self, index: usize) -> Result<u64> {
+        let exact = || Some(self.number(index).ok()?.to_f64()).filter(|value| value.fract() == 0.0 && (0.0..9e15).contains(value)).map(|value| value as u64);
+        match self.field(index).parse::<u64>().ok().or_else(exact).filter(|&value| value <= i64::MAX as u64) {
+            Some(value) => Ok(value),
+            None => fail!(Invalid, "{:?} is not a whole number from 0 to 2^63 - 1", self.field(index).chars().take(40).collect::<String>()),
+        }
+    }
+
+    pub fn wholes(&self) -> Result<Vec<u64>> {
+        (0..self.len()).map(|index| self.whole(index)).collect::<Result<_>>().map_err(|error| self.lines.locate(error))
+    }
+
+    /// Sets `point` from the first fields, which count from `base` and lie inside `shape`.
+    pub fn point(&self, base: u64, shape: Option<&[u64]>, point: &mut [u64]) -> Result<()> {
+        for (axis, at) in point.iter_mut().enumerate() {
+            match (self.whole(axis)?.checked_sub(base), shape) {
+                (None, _) => fail!(Invalid, "an index is 0, but indices count from 1; if they count from 0, pass --index-base 0"),
+                (Some(index), Some(shape)) if index >= shape[axis] => fail!(Invalid, "index {} is outside the shape {shape:?}", index + base),
+                (Some(index), _) => *at = index,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Replaces `cell` by the bytes of `value`.
+pub(super) fn encode(dtype: DType, value: Scalar, cell: &mut Vec<u8>) -> Result<&[u8]> {
+    cell.clear();
+    dtype.encode(value, cell).map(|()| &cell[..])
+}

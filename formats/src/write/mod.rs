@@ -1,0 +1,108 @@
+//! Exports. The output's name gives the format, and it appears whole or not at all.
+
+mod binary;
+mod cells;
+mod png;
+mod staging;
+mod zarr;
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use ndlake_core::{Attributes, DenseSource, Error, Result, Slice, fail, slabs};
+pub use staging::Staging;
+
+/// A writer whose errors name the output.
+struct Output<'a> {
+    writer: &'a mut dyn Write,
+    path: &'a Path,
+}
+
+impl Output<'_> {
+    fn put(&mut self, bytes: impl AsRef<[u8]>) -> Result<()> {
+        self.writer.write_all(bytes.as_ref()).map_err(|error| Error::io(self.path, &error))
+    }
+
+    /// All cells in C order.
+    fn put_dense(&mut self, slice: &Slice) -> Result<()> {
+        slabs(slice.shape(), slab_cells(slice)).try_for_each(|slab| self.put(slice.read(&slab)?.into_bytes()?))
+    }
+}
+
+/// How many cells to read at once: whole chunks where the budget allows, so that each is decoded once.
+fn slab_cells(slice: &Slice) -> u64 {
+    let (tensor, shape) = (slice.tensor(), slice.shape());
+    let most = (tensor.lake().options().memory_budget / 2 / tensor.dtype().size()) as u64;
+    let height = slice.selection().result_axes().first().and_then(|axis| Some(tensor.spec().layout.chunks()?[(*axis)?])).unwrap_or(1);
+    let band = shape.iter().skip(1).fold(height, |cells, &len| cells.saturating_mul(len)).max(1);
+    if band > most { most } else { band * (most / 8 / band).max(1) }
+}
+
+/// Refuses at once what cannot fit on the disk.
+fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
+    let bytes = slices.iter().fold(0u64, |sum, slice| sum.saturating_add(slice.selection().volume().saturating_mul(slice.dtype().size() as u64)));
+    match staging.free_bytes() {
+        free if bytes > free => fail!(Limit, "as dense cells the output takes {bytes} bytes, and the disk has {free} free; select less, or write sparse cells to .tns, .mtx, .npz or .parquet"),
+        _ => Ok(()),
+    }
+}
+
+/// A name as a relative path that stays below the output, with `%XX` for what could escape.
+fn safe_path(name: &str) -> String {
+    let escape = |part: &str| {
+        let is_reserved = part.starts_with('.') || part.starts_with("__") || part == "zarr.json";
+        part.char_indices().map(|(at, c)| if "%\\:".contains(c) || at == 0 && is_reserved { format!("%{:02X}", c as u32) } else { c.to_string() }).collect::<String>()
+    };
+    name.split('/').map(escape).collect::<Vec<_>>().join("/")
+}
+
+/// Writes named slices, and the attributes of their groups where the format has a place for them.
+///
+/// `.npz`, `.safetensors` and `.zarr` take any number of slices. `.npy`, `.parquet`, `.csv`, `.tsv`,
+/// `.tns`, `.mtx` and `.png` take one, and the text formats may end in `.gz`.
+pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path: &Path) -> Result<()> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let (format, is_zipped) = (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), name.ends_with(".gz"));
+    let is_text = ["csv", "tsv", "tns", "mtx"].contains(&format);
+    if !(is_text || !is_zipped && ["npy", "npz", "safetensors", "zarr", "parquet", "png"].contains(&format)) {
+        fail!(Invalid, "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .parquet, .csv, .tsv, .tns, .mtx or .png");
+    }
+    let all: Vec<&Slice> = slices.iter().map(|(_, slice)| slice).collect();
+    let only = match all[..] {
+        [only] => only,
+        [first, ..] if ["npz", "safetensors", "zarr"].contains(&format) => first,
+        _ => fail!(Invalid, "a .{format} file holds one tensor, and {} were selected; name one, or write .safetensors, .npz or .zarr", all.len()),
+    };
+    let staging = Staging::new(path)?;
+    let is_scipy = format == "npz" && all.len() == 1 && cells::has_implicit_zeros(only) && !only.shape().is_empty();
+    if !(is_scipy || (is_text || format == "parquet") && cells::has_implicit_zeros(only)) {
+        check_dense(&all, &staging)?;
+    }
+    if format == "zarr" {
+        return zarr::write(slices, groups, staging.path()).and_then(|()| staging.publish());
+    }
+    let failed = |error| Error::io(path, &error);
+    let mut file = BufWriter::new(std::fs::File::create(staging.path()).map_err(failed)?);
+    let write_stream = |writer: &mut dyn Write| {
+        let out = &mut Output { writer, path };
+        match format {
+            "npy" => binary::npy(only, out),
+            "safetensors" => binary::safetensors(slices, groups, out),
+            "png" => png::heat_map(only, out),
+            "tns" => cells::tns(only, out),
+            "mtx" => cells::mtx(only, out),
+            _ => cells::table(only, if format == "csv" { "," } else { "\t" }, out),
+        }
+    };
+    match format {
+        "npz" => binary::npz(slices, is_scipy, &mut file, path)?,
+        "parquet" => cells::parquet(only, &mut file, path)?,
+        _ if is_zipped => {
+            let mut zipped = BufWriter::new(flate2::write::GzEncoder::new(&mut file, flate2::Compression::fast()));
+            write_stream(&mut zipped)?;
+            zipped.into_inner().map_err(|error| error.into_error()).and_then(|encoder| encoder.finish()).map_err(failed)?;
+        }
+        _ => write_stream(&mut file)?,
+    }
+    file.flush().map_err(failed).and_then(|()| staging.publish())
+}
