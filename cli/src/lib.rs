@@ -1,0 +1,68 @@
+//! The `ndlake` command. It is a library only so that the Python package can carry it too.
+
+#![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod args;
+mod commands;
+mod context;
+mod print;
+mod results;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+use ndlake_core::Error;
+
+use crate::commands::Command;
+use crate::context::{Context, Globals};
+
+/// Versioned dense and sparse tensors in a Delta Lake table.
+///
+/// LAKE is a folder or an s3://, gs:// or az:// URL. The first write creates it.
+#[derive(Parser)]
+#[command(
+    name = "ndlake",
+    bin_name = "ndlake",
+    version,
+    after_help = "Examples:
+  ndlake demo
+  ndlake write ./lake temps temps.npy --dims t,y,x
+  ndlake slice ./lake temps '0,::2,-1' --version 1
+  ndlake sql ./lake 'SELECT t, avg(value) FROM temps GROUP BY t'"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+/// Runs the command line, and returns the exit status: 0, 1 for a failure, 2 for wrong usage.
+#[doc(hidden)]
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let Cli { command, globals } = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(usage) => return usage.print().map_or(1, |()| usage.exit_code() as u8),
+    };
+    // Libraries that panic on a corrupt file are caught and reported as errors; only the rest is a bug.
+    let reporter = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |info| {
+        if std::env::var_os("NDLAKE_DEBUG").is_some() {
+            reporter(info);
+        }
+    }));
+    let context = Context::new(globals);
+    let work = std::panic::AssertUnwindSafe(|| context.interruptible(|| command.run(&context)));
+    let result = std::panic::catch_unwind(work).unwrap_or_else(|_| {
+        Err(Error::Invalid("ndlake has a bug; run it again with NDLAKE_DEBUG=1 and report what that prints".into()))
+    });
+    let status = match result {
+        Err(error) if !print::is_closed_pipe(&error) => {
+            context.warn("error", &error.to_string());
+            1
+        }
+        _ => 0,
+    };
+    context.finish();
+    status
+}

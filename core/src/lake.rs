@@ -30,7 +30,10 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let author = ["NDLAKE_AUTHOR", "USER", "USERNAME"].into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+        let author = ["NDLAKE_AUTHOR", "USER", "USERNAME"]
+            .into_iter()
+            .find_map(|name| std::env::var(name).ok())
+            .unwrap_or_default();
         Options { storage: BTreeMap::new(), object_store: None, memory_budget: 512 << 20, chain_factor: None, author }
     }
 }

@@ -45,14 +45,17 @@ pub use error::{Conflict, Error, Fault, Result};
 pub use history::{At, Version};
 pub use lake::{Lake, Options};
 pub use layout::Stats;
-pub use maintain::{CompactOptions, CompactReport, Damage, ExpireOptions, ExpireReport, LakeUsage, TensorUsage, VacuumOptions, VacuumReport, VerifyReport};
+pub use maintain::{
+    CompactOptions, CompactReport, Damage, ExpireOptions, ExpireReport, LakeUsage, TensorUsage, VacuumOptions,
+    VacuumReport, VerifyReport,
+};
 pub use meter::IoStats;
-pub use parallel::with_interrupt;
+pub use parallel::{check_interrupt, with_interrupt};
 pub use read::{Chunk, ChunkInfo, Difference, ReadStats, Slice, Snapshot, Tensor, TensorDiff};
 pub use storage::files::Files;
 pub use tensor::{
-    Array, Attributes, Axis, Cells, CfTime, Codec, DType, DenseSource, Glob, Index, Kind, Layout, MAX_CHUNK_BYTES, MAX_RANK, Region, Run, Scalar, Selection,
-    SparseSource, TensorSpec, TimeUnit, chunks_for_slices, slabs,
+    Array, Attributes, Axis, Cells, CfTime, Codec, DType, DenseSource, Glob, Index, Kind, Layout, MAX_CHUNK_BYTES,
+    MAX_RANK, Region, Run, Scalar, Selection, SparseSource, TensorSpec, TimeUnit, chunks_for_slices, slabs,
 };
 pub use write::{Duplicates, LayoutChoice, Merged, Receipt, Ref, RefKind, Source, Transaction, WriteOptions};
 

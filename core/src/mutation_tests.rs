@@ -25,7 +25,16 @@ fn mutated(random: &mut fastrand::Rng, bytes: &[u8]) -> Vec<u8> {
 
 fn spec(layout: Layout) -> TensorSpec {
     let (dims, attributes) = Default::default();
-    TensorSpec { dtype: DType::Float32, shape: vec![64, 128], fill: vec![0; 4], dims, attributes, layout, layout_reason: None, codec: Codec::Auto }
+    TensorSpec {
+        dtype: DType::Float32,
+        shape: vec![64, 128],
+        fill: vec![0; 4],
+        dims,
+        attributes,
+        layout,
+        layout_reason: None,
+        codec: Codec::Auto,
+    }
 }
 
 /// A base, and rows of every codec that the layout has.
@@ -65,7 +74,8 @@ fn row_decoders_never_panic() {
                     let plain = mutated(&mut random, &zstd::decompress(&page.body, page.plain_len).unwrap());
                     (page.plain_len, page.body) = (plain.len(), zstd::compress(&plain).unwrap().into());
                 }
-                let decoded = Payload::unpack(row.codec, &pages).and_then(|payload| coder.decode(row.codec, &row.extent, &payload, base.cloned()));
+                let decoded = Payload::unpack(row.codec, &pages)
+                    .and_then(|payload| coder.decode(row.codec, &row.extent, &payload, base.cloned()));
                 refused += usize::from(decoded.is_err());
             }
         }
@@ -79,22 +89,36 @@ fn index_and_log_decoders_never_panic() {
     let (mut random, spec) = (fastrand::Rng::with_seed(8), spec(Layout::Csf(vec![0, 1])));
     let coder = Coder { spec: &spec, origin: &[0, 0] };
     let indexed = |encoded| {
-        let row = PackedRow::new(5, RowId::default(), coder, encoded, Lineage { chain: vec![RowId::default()], ..Lineage::default() });
-        let at = |page: &crate::codec::page::Page| PageAt { column: page.column, offset: 4, len: 9, values: page.values, plain_len: page.plain_len };
+        let row = PackedRow::new(
+            5,
+            RowId::default(),
+            coder,
+            encoded,
+            Lineage { chain: vec![RowId::default()], ..Lineage::default() },
+        );
+        let at = |page: &crate::codec::page::Page| PageAt {
+            column: page.column,
+            offset: 4,
+            len: 9,
+            values: page.values,
+            plain_len: page.plain_len,
+        };
         IndexedRow { pages: row.pages.iter().map(at).collect(), header: row.header }
     };
     let index = encode_index(&rows(coder, &mut random).1.into_iter().map(indexed).collect::<Vec<_>>()).unwrap();
     let mut input = crate::codec::wire::Reader(&index);
     let len = input.varint().unwrap() as usize;
     let plain = zstd::decompress(input.0, len).unwrap();
-    let entry = br#"{"add":{"path":"a","partitionValues":{"kind":"csf"},"size":1,"modificationTime":2,"dataChange":true}}"#;
+    let entry =
+        br#"{"add":{"path":"a","partitionValues":{"kind":"csf"},"size":1,"modificationTime":2,"dataChange":true}}"#;
     assert!(decode_index(&index, 100).is_ok() && from_entry(entry).is_ok());
     let mut refused = 0;
     for _ in 0..2000 {
         let (plain, mut index) = (mutated(&mut random, &plain), Vec::new());
         crate::codec::wire::put_varint(&mut index, plain.len() as u64);
         zstd::compress_into(&plain, &mut index).unwrap();
-        refused += usize::from(decode_index(&index, 100).is_err()) + usize::from(from_entry(&mutated(&mut random, entry)).is_err());
+        refused += usize::from(decode_index(&index, 100).is_err())
+            + usize::from(from_entry(&mutated(&mut random, entry)).is_err());
     }
     assert!(refused > 2000, "{refused}");
 }

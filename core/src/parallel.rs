@@ -40,7 +40,8 @@ fn thread_failure(cause: impl ToString) -> Error {
 
 fn pool() -> Result<&'static rayon::ThreadPool> {
     static POOL: PerProcess<Result<rayon::ThreadPool>> = PerProcess::new();
-    let build = || rayon::ThreadPoolBuilder::new().thread_name(|i| format!("ndlake-{i}")).build().map_err(thread_failure);
+    let build =
+        || rayon::ThreadPoolBuilder::new().thread_name(|i| format!("ndlake-{i}")).build().map_err(thread_failure);
     POOL.get(build).as_ref().map_err(Clone::clone)
 }
 
@@ -70,7 +71,8 @@ pub fn with_interrupt<T>(stop: impl Fn() -> bool + 'static, work: impl FnOnce() 
     work()
 }
 
-pub(crate) fn check_interrupt() -> Result<()> {
+/// Asks this thread's [`with_interrupt`] hook, if there is one. For long loops in sources and sinks.
+pub fn check_interrupt() -> Result<()> {
     match INTERRUPT.with_borrow(Clone::clone) {
         Some(stop) if stop() => Err(Error::Interrupted),
         _ => Ok(()),

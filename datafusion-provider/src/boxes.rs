@@ -41,18 +41,29 @@ impl Condition {
     }
 
     fn single(&self) -> Option<&(usize, Ranges)> {
-        if let [product] = &self.0[..] && let [only] = &product[..] { Some(only) } else { None }
+        if let [product] = &self.0[..]
+            && let [only] = &product[..]
+        {
+            Some(only)
+        } else {
+            None
+        }
     }
 
     fn and(self, other: Condition) -> Option<Self> {
-        if let (Some((axis, a)), Some((same, b))) = (self.single(), other.single()) && axis == same {
+        if let (Some((axis, a)), Some((same, b))) = (self.single(), other.single())
+            && axis == same
+        {
             return Some(Condition::on(*axis, complement(&tidy([complement(a), complement(b)].concat()))));
         }
-        (self.0.len() * other.0.len() <= MAX_PRODUCTS).then(|| Condition(self.0.iter().flat_map(|a| other.0.iter().map(move |b| [&a[..], b].concat())).collect()))
+        (self.0.len() * other.0.len() <= MAX_PRODUCTS)
+            .then(|| Condition(self.0.iter().flat_map(|a| other.0.iter().map(move |b| [&a[..], b].concat())).collect()))
     }
 
     fn or(self, other: Condition) -> Option<Self> {
-        if let (Some((axis, a)), Some((same, b))) = (self.single(), other.single()) && axis == same {
+        if let (Some((axis, a)), Some((same, b))) = (self.single(), other.single())
+            && axis == same
+        {
             return Some(Condition::on(*axis, tidy([&a[..], b].concat())));
         }
         Some(Condition([self.0, other.0].concat())).filter(|both| both.0.len() <= MAX_PRODUCTS)
@@ -65,7 +76,9 @@ impl Condition {
     /// The exact meaning of `filter`, if it only compares dimensions with integers.
     pub fn of(filter: &Expr, axis_of: &dyn Fn(&str) -> Option<usize>) -> Option<Self> {
         let compare = |column: &Expr, op: Operator, value: &Expr| {
-            let (Expr::Column(column), Expr::Literal(ScalarValue::Int64(Some(value)), _)) = (column, value) else { return None };
+            let (Expr::Column(column), Expr::Literal(ScalarValue::Int64(Some(value)), _)) = (column, value) else {
+                return None;
+            };
             let (at, after) = ((*value).max(0) as u64, (i128::from(*value) + 1).max(0) as u64);
             let range = match op {
                 Operator::Eq | Operator::NotEq => at..after,
@@ -78,13 +91,26 @@ impl Condition {
             Condition::on(axis_of(&column.name)?, tidy(vec![range])).negated_if(op == Operator::NotEq)
         };
         match filter {
-            Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => Condition::of(left, axis_of)?.and(Condition::of(right, axis_of)?),
-            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => Condition::of(left, axis_of)?.or(Condition::of(right, axis_of)?),
-            Expr::BinaryExpr(BinaryExpr { left, op, right }) => compare(left, *op, right).or_else(|| compare(right, op.swap()?, left)),
-            Expr::Between(between) => compare(&between.expr, Operator::GtEq, &between.low)?.and(compare(&between.expr, Operator::LtEq, &between.high)?)?.negated_if(between.negated),
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
+                Condition::of(left, axis_of)?.and(Condition::of(right, axis_of)?)
+            }
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
+                Condition::of(left, axis_of)?.or(Condition::of(right, axis_of)?)
+            }
+            Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+                compare(left, *op, right).or_else(|| compare(right, op.swap()?, left))
+            }
+            Expr::Between(between) => compare(&between.expr, Operator::GtEq, &between.low)?
+                .and(compare(&between.expr, Operator::LtEq, &between.high)?)?
+                .negated_if(between.negated),
             Expr::InList(list) => {
-                let each: Vec<(usize, Ranges)> = list.list.iter().map(|value| compare(&list.expr, Operator::Eq, value)?.single().cloned()).collect::<Option<_>>()?;
-                Condition::on(each.first()?.0, tidy(each.into_iter().flat_map(|one| one.1).collect())).negated_if(list.negated)
+                let each: Vec<(usize, Ranges)> = list
+                    .list
+                    .iter()
+                    .map(|value| compare(&list.expr, Operator::Eq, value)?.single().cloned())
+                    .collect::<Option<_>>()?;
+                Condition::on(each.first()?.0, tidy(each.into_iter().flat_map(|one| one.1).collect()))
+                    .negated_if(list.negated)
             }
             Expr::Not(inner) => Condition::of(inner, axis_of)?.negated_if(true),
             _ => None,
@@ -109,15 +135,26 @@ impl Boxes {
     /// `start:stride:count:block`.
     pub fn parse(text: &str, shape: &[u64]) -> LakeResult<Self> {
         let term = |term: &str| {
-            let parts: Vec<&str> = term.trim().trim_start_matches(['(', '[']).trim_end_matches([')', ']']).split_terminator(',').collect();
+            let parts: Vec<&str> =
+                term.trim().trim_start_matches(['(', '[']).trim_end_matches([')', ']']).split_terminator(',').collect();
             let is_hyperslab = |part: &str| part.matches(':').count() == 3;
             let plain: Vec<&str> = parts.iter().map(|&part| if is_hyperslab(part) { ":" } else { part }).collect();
             let indices = Index::parse_all(&plain.join(","))?;
-            let ascending = |run: Run| if run.step > 0 { run } else { Run { start: run.at(run.count - 1), count: run.count, step: -run.step } };
-            let mut axes: Vec<Axis> = Selection::new(&indices, shape)?.axes().iter().map(|axis| Axis::new(axis.runs().map(ascending))).collect();
+            let ascending = |run: Run| {
+                if run.step > 0 { run } else { Run { start: run.at(run.count - 1), count: run.count, step: -run.step } }
+            };
+            let mut axes: Vec<Axis> = Selection::new(&indices, shape)?
+                .axes()
+                .iter()
+                .map(|axis| Axis::new(axis.runs().map(ascending)))
+                .collect();
             for (position, part) in parts.iter().enumerate().filter(|(_, part)| is_hyperslab(part)) {
                 let count = |indices: &[Index]| indices.iter().filter(|index| **index != Index::NewAxis).count();
-                let axis = if indices[..position].contains(&Index::Ellipsis) { shape.len() - count(&indices[position..]) } else { count(&indices[..position]) };
+                let axis = if indices[..position].contains(&Index::Ellipsis) {
+                    shape.len() - count(&indices[position..])
+                } else {
+                    count(&indices[..position])
+                };
                 axes[axis] = hyperslab(part, shape[axis])?;
             }
             Ok(Selection::from_axes(axes))
@@ -135,7 +172,11 @@ impl Boxes {
             }
             Some(Selection::from_axes(axes))
         };
-        Boxes::of(self.0.iter().flat_map(|selection| condition.0.iter().filter_map(move |product| restrict(selection, product))))
+        Boxes::of(
+            self.0
+                .iter()
+                .flat_map(|selection| condition.0.iter().filter_map(move |product| restrict(selection, product))),
+        )
     }
 
     pub fn within(&self, region: &Region) -> Self {
@@ -145,21 +186,36 @@ impl Boxes {
     /// The cells in both; `None` unless one of them has no strides.
     pub fn intersection(&self, other: &Boxes) -> Option<Self> {
         let product = |selection: &Selection| {
-            let ranges = |axis: &Axis| axis.runs().map(|run| (run.step == 1).then(|| run.start..run.start + run.count)).collect::<Option<Ranges>>();
-            selection.axes().iter().enumerate().map(|(index, axis)| Some((index, ranges(axis)?))).collect::<Option<Vec<_>>>()
+            let ranges = |axis: &Axis| {
+                axis.runs()
+                    .map(|run| (run.step == 1).then(|| run.start..run.start + run.count))
+                    .collect::<Option<Ranges>>()
+            };
+            selection
+                .axes()
+                .iter()
+                .enumerate()
+                .map(|(index, axis)| Some((index, ranges(axis)?)))
+                .collect::<Option<Vec<_>>>()
         };
-        let restricted = |a: &Boxes, b: &Boxes| b.0.iter().map(product).collect::<Option<_>>().map(|products| a.restricted(&Condition(products)));
+        let restricted = |a: &Boxes, b: &Boxes| {
+            b.0.iter().map(product).collect::<Option<_>>().map(|products| a.restricted(&Condition(products)))
+        };
         restricted(self, other).or_else(|| restricted(other, self))
     }
 }
 
 fn hyperslab(text: &str, len: u64) -> LakeResult<Axis> {
-    let numbers: Option<Vec<u64>> = text.split(':').map(|part| part.trim().parse().ok().filter(|&number| number <= i64::MAX as u64)).collect();
+    let numbers: Option<Vec<u64>> =
+        text.split(':').map(|part| part.trim().parse().ok().filter(|&number| number <= i64::MAX as u64)).collect();
     let Some(&[start, stride @ (1..), count @ (1..), block @ (1..)]) = numbers.as_deref() else {
         fail!(Invalid, "cannot read the hyperslab {text:?}; write start:stride:count:block, all but the start positive")
     };
     if count > 1 && block > stride || count.min(block) > MAX_RUNS {
-        fail!(Invalid, "the blocks of the hyperslab {text:?} overlap, or both its count and its block exceed {MAX_RUNS}");
+        fail!(
+            Invalid,
+            "the blocks of the hyperslab {text:?} overlap, or both its count and its block exceed {MAX_RUNS}"
+        );
     }
     if (count - 1).saturating_mul(stride).saturating_add(start).saturating_add(block) > len {
         fail!(OutOfRange, "the hyperslab {text:?} is out of range for an axis of length {len}");

@@ -56,11 +56,17 @@ impl LakeCatalog {
             context.add_optimizer_rule(Arc::new(rules::Fuse));
             context.register_udf(functions::attribute());
         }
-        context.register_relation_planner(Arc::new(Planner { catalog: self.clone(), name: name.to_owned(), is_default }))
+        context.register_relation_planner(Arc::new(Planner {
+            catalog: self.clone(),
+            name: name.to_owned(),
+            is_default,
+        }))
     }
 
     fn branch(&self) -> LakeResult<Option<String>> {
-        let is_branch = |name: &str| Ok(self.snapshot().lake().refs()?.iter().any(|found| found.kind == RefKind::Branch && found.name == name));
+        let is_branch = |name: &str| {
+            Ok(self.snapshot().lake().refs()?.iter().any(|found| found.kind == RefKind::Branch && found.name == name))
+        };
         Ok(match &self.at {
             At::Head => Some(self.at.to_string()),
             At::Name(name) if is_branch(name)? => Some(name.clone()),
@@ -75,7 +81,9 @@ impl CatalogProvider for LakeCatalog {
     }
 
     fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
-        [TENSOR_SCHEMA, SYSTEM_SCHEMA].contains(&name).then(|| Arc::new(LakeSchema { catalog: self.clone(), is_system: name == SYSTEM_SCHEMA }) as _)
+        [TENSOR_SCHEMA, SYSTEM_SCHEMA]
+            .contains(&name)
+            .then(|| Arc::new(LakeSchema { catalog: self.clone(), is_system: name == SYSTEM_SCHEMA }) as _)
     }
 }
 
@@ -90,7 +98,9 @@ impl SchemaProvider for LakeSchema {
     fn table_names(&self) -> Vec<String> {
         match self.is_system {
             true => system::NAMES.map(str::to_owned).to_vec(),
-            false => self.catalog.snapshot().tensors().iter().flatten().map(|tensor| tensor.name().to_owned()).collect(),
+            false => {
+                self.catalog.snapshot().tensors().iter().flatten().map(|tensor| tensor.name().to_owned()).collect()
+            }
         }
     }
 
@@ -101,7 +111,10 @@ impl SchemaProvider for LakeSchema {
         match self.catalog.snapshot().tensor(name) {
             Err(Error::UnknownTensor { .. }) => Ok(None),
             Err(error) => Err(external(error)),
-            Ok(tensor) => Ok(Some(Arc::new(CellTable { branch: self.catalog.branch().map_err(external)?, ..CellTable::of(Boxes::all(tensor.shape()), tensor) }))),
+            Ok(tensor) => Ok(Some(Arc::new(CellTable {
+                branch: self.catalog.branch().map_err(external)?,
+                ..CellTable::of(Boxes::all(tensor.shape()), tensor)
+            }))),
         }
     }
 

@@ -49,23 +49,49 @@ pub(crate) struct CellTable {
 
 /// Which rows of `batch` pass `filter`.
 pub(crate) fn evaluate(filter: &Expr, batch: &RecordBatch) -> Result<BooleanArray> {
-    let predicate = datafusion::physical_expr::create_physical_expr(&unnormalize_col(filter.clone()), &DFSchema::try_from(batch.schema())?, &ExecutionProps::new(), &Default::default())?;
+    let predicate = datafusion::physical_expr::create_physical_expr(
+        &unnormalize_col(filter.clone()),
+        &DFSchema::try_from(batch.schema())?,
+        &ExecutionProps::new(),
+        &Default::default(),
+    )?;
     let passes = predicate.evaluate(batch)?.into_array(batch.num_rows())?;
-    Ok(passes.as_boolean_opt().map_or_else(|| vec![false; batch.num_rows()].into(), |passes| passes.iter().map(|passes| passes.or(Some(false))).collect()))
+    Ok(passes.as_boolean_opt().map_or_else(
+        || vec![false; batch.num_rows()].into(),
+        |passes| passes.iter().map(|passes| passes.or(Some(false))).collect(),
+    ))
 }
 
 /// Whether `filter` gives the same answer whenever these columns are the same.
 pub(crate) fn depends_only_on(filter: &Expr, is_known: impl Fn(&str) -> bool) -> bool {
     use datafusion::common::tree_node::TreeNode;
-    let has_subquery = filter.exists(|expr| Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::OuterReferenceColumn(..) | Expr::Placeholder(_))));
-    !filter.is_volatile() && !has_subquery.unwrap_or(true) && !filter.column_refs().is_empty() && filter.column_refs().iter().all(|column| is_known(&column.name))
+    let has_subquery = filter.exists(|expr| {
+        Ok(matches!(
+            expr,
+            Expr::ScalarSubquery(_)
+                | Expr::InSubquery(_)
+                | Expr::Exists(_)
+                | Expr::OuterReferenceColumn(..)
+                | Expr::Placeholder(_)
+        ))
+    });
+    !filter.is_volatile()
+        && !has_subquery.unwrap_or(true)
+        && !filter.column_refs().is_empty()
+        && filter.column_refs().iter().all(|column| is_known(&column.name))
 }
 
 impl CellTable {
     pub fn of(boxes: Boxes, tensor: Tensor) -> Self {
         let mut fields: Vec<Field> = dim_fields(&tensor.spec().dim_names(), &["value"]);
         fields.push(value_field("value", tensor.dtype()));
-        CellTable { rank: fields.len() - 1, schema: Arc::new(Schema::new(fields)), members: vec![Member { tensor, boxes, labels: Vec::new() }], first_dim: 0, branch: None }
+        CellTable {
+            rank: fields.len() - 1,
+            schema: Arc::new(Schema::new(fields)),
+            members: vec![Member { tensor, boxes, labels: Vec::new() }],
+            first_dim: 0,
+            branch: None,
+        }
     }
 
     pub fn value_column(&self) -> usize {
@@ -82,7 +108,9 @@ impl CellTable {
 
     /// Whether every member's cells are listed as they are stored.
     pub fn is_uncast(&self) -> bool {
-        self.members.iter().all(|member| member.tensor.dtype().arrow_type() == *self.schema.field(self.value_column()).data_type())
+        self.members
+            .iter()
+            .all(|member| member.tensor.dtype().arrow_type() == *self.schema.field(self.value_column()).data_type())
     }
 
     fn condition(&self, filter: &Expr) -> Option<Condition> {
@@ -102,10 +130,21 @@ impl CellTable {
             } else if !self.is_on_labels(filter) {
                 rest.push(filter.clone());
             } else if !table.members.is_empty() {
-                let columns: Vec<usize> = (0..self.schema.fields().len()).filter(|&column| self.is_label(column)).collect();
-                let labels = columns.iter().map(|&column| ScalarValue::iter_to_array(table.members.iter().map(|member| member.labels[column].clone())));
-                let passes = evaluate(filter, &RecordBatch::try_new(self.schema.project(&columns)?.into(), labels.collect::<Result<_>>()?)?)?;
-                table.members = table.members.into_iter().zip(passes.values()).filter_map(|(member, passes)| passes.then_some(member)).collect();
+                let columns: Vec<usize> =
+                    (0..self.schema.fields().len()).filter(|&column| self.is_label(column)).collect();
+                let labels = columns.iter().map(|&column| {
+                    ScalarValue::iter_to_array(table.members.iter().map(|member| member.labels[column].clone()))
+                });
+                let passes = evaluate(
+                    filter,
+                    &RecordBatch::try_new(self.schema.project(&columns)?.into(), labels.collect::<Result<_>>()?)?,
+                )?;
+                table.members = table
+                    .members
+                    .into_iter()
+                    .zip(passes.values())
+                    .filter_map(|(member, passes)| passes.then_some(member))
+                    .collect();
             }
         }
         Ok((table, rest))
@@ -123,7 +162,12 @@ impl CellTable {
         let filters = if self.is_uncast() { filters } else { &[] };
         for member in &self.members {
             let (tensor, mut kept) = (&member.tensor, 0);
-            let is_wanted = |chunk: &ChunkInfo| filters.is_empty() || chunk.stats().is_none_or(|stats| filters.iter().all(|filter| may_match(filter, tensor.dtype(), &stats)));
+            let is_wanted = |chunk: &ChunkInfo| {
+                filters.is_empty()
+                    || chunk
+                        .stats()
+                        .is_none_or(|stats| filters.iter().all(|filter| may_match(filter, tensor.dtype(), &stats)))
+            };
             gather::plan(tensor, &member.boxes, |chunks| {
                 let wanted = chunks.into_iter().filter(is_wanted).inspect(|_| kept += 1);
                 let mine: Vec<ChunkInfo> = wanted.filter(|_| sink.owns((number, number += 1).0)).collect();
@@ -131,7 +175,9 @@ impl CellTable {
                 while !rest.is_empty() {
                     // Batches start small, since a LIMIT may need no more than the first.
                     let mut cells = 0;
-                    let fits = |chunk: &&ChunkInfo| (cells < CELLS_AT_ONCE, cells += chunk.stats().map_or(0, |stats| stats.count)).0;
+                    let fits = |chunk: &&ChunkInfo| {
+                        (cells < CELLS_AT_ONCE, cells += chunk.stats().map_or(0, |stats| stats.count)).0
+                    };
                     let batch;
                     (batch, rest) = rest.split_at(rest.iter().take(at_once).take_while(fits).count());
                     at_once = (2 * at_once).min(1024);
@@ -149,13 +195,17 @@ impl CellTable {
     fn send(&self, member: &Member, chunks: &[ChunkInfo], sink: &mut Sink) -> LakeResult<()> {
         let (tensor, value_type): (_, &DataType) = (&member.tensor, self.schema.field(self.value_column()).data_type());
         let empty = Rows::new((0..tensor.shape().len()).map(|axis| sink.wants(self.first_dim + axis)));
-        let (all, stats) = tensor.map_chunks(chunks, |index, chunk| Ok(empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype().size(), &member.boxes)))?;
+        let (all, stats) = tensor.map_chunks(chunks, |index, chunk| {
+            Ok(empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype().size(), &member.boxes))
+        })?;
         sink.count_read(stats);
         for mut rows in all {
             sink.send(rows.len, |column| match self.axis_at(column) {
                 Some(axis) => Ok(rows.take_axis(axis)),
                 None if self.is_label(column) => member.labels[column].to_array_of_size(rows.len).map_err(invalid),
-                None => rows.take_values(tensor.dtype(), value_type).map_err(|error| error.about(format_args!("tensor {:?}", tensor.name()))),
+                None => rows
+                    .take_values(tensor.dtype(), value_type)
+                    .map_err(|error| error.about(format_args!("tensor {:?}", tensor.name()))),
             })?;
         }
         Ok(())
@@ -174,16 +224,34 @@ impl TableProvider for CellTable {
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
         let is_exact = |filter: &Expr| self.condition(filter).is_some() || self.is_on_labels(filter);
-        Ok(filters.iter().map(|filter| if is_exact(filter) { TableProviderFilterPushDown::Exact } else { TableProviderFilterPushDown::Inexact }).collect())
+        Ok(filters
+            .iter()
+            .map(|filter| {
+                if is_exact(filter) { TableProviderFilterPushDown::Exact } else { TableProviderFilterPushDown::Inexact }
+            })
+            .collect())
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, filters: &[Expr], limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         let (table, rest) = self.narrowed(filters)?;
         let limit = limit.filter(|_| rest.is_empty());
-        Produced::new(table.description(), self.schema(), true, move |sink| table.produce(&rest, sink)).scan(state, projection, &[], limit).await
+        Produced::new(table.description(), self.schema(), true, move |sink| table.produce(&rest, sink))
+            .scan(state, projection, &[], limit)
+            .await
     }
 
-    async fn insert_into(&self, _: &dyn Session, input: Arc<dyn ExecutionPlan>, operation: InsertOp) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn insert_into(
+        &self,
+        _: &dyn Session,
+        input: Arc<dyn ExecutionPlan>,
+        operation: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         match (&self.branch, &self.members[..], operation) {
             (Some(branch), [only], InsertOp::Append) => Ok(crate::insert::plan(&only.tensor, branch, input)),
             (.., InsertOp::Append) => plan_err!("this table is read-only; INSERT needs the head of a branch"),

@@ -57,12 +57,19 @@ impl Sink {
     /// Sends `rows` rows of the wanted columns. [`Error::Interrupted`] says that no more are wanted.
     pub fn send(&mut self, rows: usize, mut column: impl FnMut(usize) -> LakeResult<ArrayRef>) -> LakeResult<()> {
         let columns = self.columns.iter().map(|&index| column(index)).collect::<LakeResult<_>>()?;
-        let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &RecordBatchOptions::new().with_row_count(Some(rows))).map_err(invalid)?;
+        let batch = RecordBatch::try_new_with_options(
+            self.schema.clone(),
+            columns,
+            &RecordBatchOptions::new().with_row_count(Some(rows)),
+        )
+        .map_err(invalid)?;
         let rows = rows.min(self.room);
         self.room -= rows;
         self.counters[0].add(rows);
         let mut starts = (0..rows).step_by(self.batch_rows);
-        let sent = starts.try_for_each(|start| self.sender.blocking_send(Ok(batch.slice(start, self.batch_rows.min(rows - start)))).map_err(drop));
+        let sent = starts.try_for_each(|start| {
+            self.sender.blocking_send(Ok(batch.slice(start, self.batch_rows.min(rows - start)))).map_err(drop)
+        });
         if sent.is_err() || self.room == 0 { Err(Error::Interrupted) } else { Ok(()) }
     }
 
@@ -111,7 +118,12 @@ pub(crate) struct Produced {
 }
 
 impl Produced {
-    pub fn new(description: String, schema: SchemaRef, is_parallel: bool, produce: impl Fn(&mut Sink) -> LakeResult<()> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        description: String,
+        schema: SchemaRef,
+        is_parallel: bool,
+        produce: impl Fn(&mut Sink) -> LakeResult<()> + Send + Sync + 'static,
+    ) -> Self {
         Produced { description, schema, is_parallel, produce: Arc::new(produce) }
     }
 }
@@ -132,12 +144,30 @@ impl TableProvider for Produced {
         TableType::Base
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, _: &[Expr], limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
-        let columns: Arc<[usize]> = projection.map_or_else(|| (0..self.schema.fields().len()).collect(), |columns| columns[..].into());
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns: Arc<[usize]> =
+            projection.map_or_else(|| (0..self.schema.fields().len()).collect(), |columns| columns[..].into());
         let partitions = if self.is_parallel && limit.is_none() { state.config().target_partitions() } else { 1 };
         let equivalences = EquivalenceProperties::new(Arc::new(self.schema.project(&columns)?));
-        let properties = PlanProperties::new(equivalences, Partitioning::UnknownPartitioning(partitions), EmissionType::Incremental, Boundedness::Bounded);
-        Ok(Arc::new(TensorExec { source: self.clone(), columns, limit, properties: Arc::new(properties), metrics: ExecutionPlanMetricsSet::new() }))
+        let properties = PlanProperties::new(
+            equivalences,
+            Partitioning::UnknownPartitioning(partitions),
+            EmissionType::Incremental,
+            Boundedness::Bounded,
+        );
+        Ok(Arc::new(TensorExec {
+            source: self.clone(),
+            columns,
+            limit,
+            properties: Arc::new(properties),
+            metrics: ExecutionPlanMetricsSet::new(),
+        }))
     }
 }
 
@@ -169,7 +199,10 @@ impl ExecutionPlan for TensorExec {
         Vec::new()
     }
 
-    fn apply_expressions(&self, _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
         Ok(TreeNodeRecursion::Continue)
     }
 
@@ -180,7 +213,9 @@ impl ExecutionPlan for TensorExec {
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let mut stream = RecordBatchReceiverStream::builder(self.schema(), 2);
         let metric = || MetricBuilder::new(&self.metrics);
-        let [read, bytes, skipped, summarised] = ["chunks_read", "bytes_fetched", "chunks_skipped", "chunks_from_statistics"].map(|name| metric().counter(name, partition));
+        let [read, bytes, skipped, summarised] =
+            ["chunks_read", "bytes_fetched", "chunks_skipped", "chunks_from_statistics"]
+                .map(|name| metric().counter(name, partition));
         let mut sink = Sink {
             partition,
             partitions: self.properties.partitioning.partition_count(),
@@ -192,9 +227,11 @@ impl ExecutionPlan for TensorExec {
             counters: [metric().output_rows(partition), read, bytes, skipped, summarised],
         };
         let (produce, sender) = (self.source.produce.clone(), stream.tx());
-        stream.spawn_blocking(move || match ndlake_core::with_interrupt(move || sender.is_closed(), || produce(&mut sink)) {
-            Ok(()) | Err(Error::Interrupted) => Ok(()),
-            Err(error) => Err(external(error)),
+        stream.spawn_blocking(move || {
+            match ndlake_core::with_interrupt(move || sender.is_closed(), || produce(&mut sink)) {
+                Ok(()) | Err(Error::Interrupted) => Ok(()),
+                Err(error) => Err(external(error)),
+            }
         });
         Ok(stream.build())
     }

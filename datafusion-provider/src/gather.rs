@@ -25,10 +25,19 @@ pub(crate) fn value_field(name: &str, dtype: DType) -> Field {
 }
 
 /// Visits the plan of each box, without the chunks that an earlier box has had.
-pub(crate) fn plan(tensor: &Tensor, boxes: &Boxes, mut visit: impl FnMut(Vec<ChunkInfo>) -> LakeResult<()>) -> LakeResult<()> {
+pub(crate) fn plan(
+    tensor: &Tensor,
+    boxes: &Boxes,
+    mut visit: impl FnMut(Vec<ChunkInfo>) -> LakeResult<()>,
+) -> LakeResult<()> {
     for (index, selection) in boxes.0.iter().enumerate() {
         for batch in tensor.plan(selection)? {
-            visit(batch?.into_iter().filter(|chunk| !boxes.0[..index].iter().any(|earlier| earlier.touches(chunk.region()))).collect())?;
+            visit(
+                batch?
+                    .into_iter()
+                    .filter(|chunk| !boxes.0[..index].iter().any(|earlier| earlier.touches(chunk.region())))
+                    .collect(),
+            )?;
         }
     }
     Ok(())
@@ -37,13 +46,23 @@ pub(crate) fn plan(tensor: &Tensor, boxes: &Boxes, mut visit: impl FnMut(Vec<Chu
 /// Visits the runs of `selection` along the last axis, in C order. `visit` gets the first cell's
 /// coordinates, its index among the cells of `region`, and the run. The selection lies in `region`.
 pub(crate) fn each_run(selection: &Selection, region: &Region, visit: &mut impl FnMut(&[u64], usize, Run)) {
-    fn descend(axes: &[Axis], region: &Region, point: &mut Vec<u64>, offset: u64, visit: &mut impl FnMut(&[u64], usize, Run)) {
+    fn descend(
+        axes: &[Axis],
+        region: &Region,
+        point: &mut Vec<u64>,
+        offset: u64,
+        visit: &mut impl FnMut(&[u64], usize, Run),
+    ) {
         let axis = point.len();
         let place = |at: u64| offset * region.extent[axis] + at - region.origin[axis];
         for run in axes[axis].runs() {
             for at in (0..if axis + 1 < axes.len() { run.count } else { 1 }).map(|index| run.at(index)) {
                 point.push(at);
-                if point.len() < axes.len() { descend(axes, region, point, place(at), visit) } else { visit(point, place(at) as usize, run) }
+                if point.len() < axes.len() {
+                    descend(axes, region, point, place(at), visit)
+                } else {
+                    visit(point, place(at) as usize, run)
+                }
                 point.pop();
             }
         }
@@ -69,7 +88,10 @@ impl Rows {
     }
 
     pub fn push(&mut self, point: &[u64], value: &[u8]) {
-        self.coords.iter_mut().zip(point).for_each(|(column, &at)| column.iter_mut().for_each(|column| column.push(at as i64)));
+        self.coords
+            .iter_mut()
+            .zip(point)
+            .for_each(|(column, &at)| column.iter_mut().for_each(|column| column.push(at as i64)));
         self.values.extend_from_slice(value);
         self.len += 1;
     }
@@ -79,7 +101,9 @@ impl Rows {
         self.len += run.count as usize;
         for (axis, column) in self.coords.iter_mut().enumerate() {
             match column {
-                Some(column) if axis + 1 == point.len() => column.extend((0..run.count).map(|index| run.at(index) as i64)),
+                Some(column) if axis + 1 == point.len() => {
+                    column.extend((0..run.count).map(|index| run.at(index) as i64))
+                }
                 Some(column) => column.resize(self.len, point[axis] as i64),
                 None => {}
             }
@@ -93,7 +117,10 @@ impl Rows {
             Chunk::Dense(cells) => cells,
             Chunk::Sparse(cells) => {
                 let is_covered = near.0.iter().any(|selection| selection.covers(region));
-                cells.iter().filter(|(point, _)| is_covered || near.0.iter().any(|selection| selection.contains(point))).for_each(|(point, value)| self.push(point, value));
+                cells
+                    .iter()
+                    .filter(|(point, _)| is_covered || near.0.iter().any(|selection| selection.contains(point)))
+                    .for_each(|(point, value)| self.push(point, value));
                 return self;
             }
         };
@@ -131,6 +158,7 @@ impl Rows {
     /// The column of values, which can be taken once.
     pub fn take_values(&mut self, dtype: DType, as_type: &DataType) -> LakeResult<ArrayRef> {
         let strictly = arrow::compute::CastOptions { safe: false, ..Default::default() };
-        arrow::compute::cast_with_options(&dtype.to_arrow(std::mem::take(&mut self.values))?, as_type, &strictly).map_err(crate::exec::invalid)
+        arrow::compute::cast_with_options(&dtype.to_arrow(std::mem::take(&mut self.values))?, as_type, &strictly)
+            .map_err(crate::exec::invalid)
     }
 }

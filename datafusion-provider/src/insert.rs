@@ -30,15 +30,26 @@ struct QueryCells {
 
 impl QueryCells {
     fn new(batches: SendableRecordBatchStream, dtype: DType) -> Self {
-        QueryCells { rank: batches.schema().fields().len() - 1, batches: Mutex::new(batches), runtime: Handle::current(), dtype, rows: AtomicU64::new(0) }
+        QueryCells {
+            rank: batches.schema().fields().len() - 1,
+            batches: Mutex::new(batches),
+            runtime: Handle::current(),
+            dtype,
+            rows: AtomicU64::new(0),
+        }
     }
 
     fn cells(&self, batch: &RecordBatch) -> LakeResult<Cells> {
-        let column = |index: usize, dtype: DType| dtype.cells_from_arrow(batch.column(index)).map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())));
+        let column = |index: usize, dtype: DType| {
+            dtype
+                .cells_from_arrow(batch.column(index))
+                .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())))
+        };
         let mut coords = vec![0; batch.num_rows() * self.rank];
         for axis in 0..self.rank {
             for (row, index) in DType::Int64.to_i64s(&column(axis, DType::Int64)?).into_iter().enumerate() {
-                coords[row * self.rank + axis] = u64::try_from(index).or_else(|_| fail!(OutOfRange, "the coordinate {index} is negative"))?;
+                coords[row * self.rank + axis] =
+                    u64::try_from(index).or_else(|_| fail!(OutOfRange, "the coordinate {index} is negative"))?;
             }
         }
         self.rows.fetch_add(batch.num_rows() as u64, Relaxed);
@@ -61,21 +72,37 @@ impl SparseSource for QueryCells {
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
         let mut batches = self.batches.lock();
-        std::iter::from_fn(|| self.runtime.block_on(batches.next())).try_for_each(|batch| sink(&self.cells(&batch.map_err(lake_error)?)?))
+        std::iter::from_fn(|| self.runtime.block_on(batches.next()))
+            .try_for_each(|batch| sink(&self.cells(&batch.map_err(lake_error)?)?))
     }
 }
 
 /// Creates or replaces a tensor with a query's result: integer columns for the coordinates, then
 /// one for the value. It gives the transaction back, for the caller to commit.
-pub async fn store(query: DataFrame, mut tx: Transaction, name: &str, options: &WriteOptions) -> LakeResult<Transaction> {
+pub async fn store(
+    query: DataFrame,
+    mut tx: Transaction,
+    name: &str,
+    options: &WriteOptions,
+) -> LakeResult<Transaction> {
     let (fields, mut options, name) = (query.schema().fields().clone(), options.clone(), name.to_owned());
-    let dtype = fields.split_last().filter(|(_, dims)| dims.iter().all(|dim| dim.data_type().is_integer())).and_then(|(value, _)| DType::from_arrow(value.data_type()));
-    let Some(dtype) = dtype else { fail!(Invalid, "the query must give integer coordinates and then one column of numbers, booleans or times") };
+    let dtype = fields
+        .split_last()
+        .filter(|(_, dims)| dims.iter().all(|dim| dim.data_type().is_integer()))
+        .and_then(|(value, _)| DType::from_arrow(value.data_type()));
+    let Some(dtype) = dtype else {
+        fail!(Invalid, "the query must give integer coordinates and then one column of numbers, booleans or times")
+    };
     let is_name = |name: &String| name.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let dims = fields[..fields.len() - 1].iter().enumerate().map(|(axis, dim)| Some(dim.name().clone()).filter(is_name).unwrap_or_else(|| format!("d{axis}")));
+    let dims = fields[..fields.len() - 1]
+        .iter()
+        .enumerate()
+        .map(|(axis, dim)| Some(dim.name().clone()).filter(is_name).unwrap_or_else(|| format!("d{axis}")));
     options.dims.get_or_insert_with(|| dims.collect());
     let cells = QueryCells::new(query.execute_stream().await.map_err(lake_error)?, dtype);
-    tokio::task::spawn_blocking(move || tx.write(&name, Source::Sparse(&cells), &options).map(|()| tx)).await.map_err(invalid)?
+    tokio::task::spawn_blocking(move || tx.write(&name, Source::Sparse(&cells), &options).map(|()| tx))
+        .await
+        .map_err(invalid)?
 }
 
 #[derive(Debug)]
@@ -103,7 +130,8 @@ impl DataSink for Insert {
     }
 
     async fn write_all(&self, batches: SendableRecordBatchStream, _: &Arc<TaskContext>) -> Result<u64> {
-        let (cells, tensor, branch) = (QueryCells::new(batches, self.tensor.dtype()), self.tensor.clone(), self.branch.clone());
+        let (cells, tensor, branch) =
+            (QueryCells::new(batches, self.tensor.dtype()), self.tensor.clone(), self.branch.clone());
         let write = move || {
             // From the version that the query reads, so that a change since then is a conflict.
             let mut tx = tensor.lake().begin_from(&branch, tensor.version())?;

@@ -67,14 +67,26 @@ pub(crate) fn may_match(filter: &Expr, dtype: DType, stats: &Stats) -> bool {
     let compare = |expr: &Expr, op, literal: &Expr| may_compare(expr, op, literal, dtype, stats);
     match filter {
         _ if !matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned) => true,
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => may_match(left, dtype, stats) && may_match(right, dtype, stats),
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => may_match(left, dtype, stats) || may_match(right, dtype, stats),
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) => compare(left, *op, right).or_else(|| compare(right, op.swap()?, left)).unwrap_or(true),
-        Expr::Between(between) if !between.negated => {
-            [(Operator::GtEq, &between.low), (Operator::LtEq, &between.high)].iter().all(|(op, bound)| compare(&between.expr, *op, bound).unwrap_or(true))
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
+            may_match(left, dtype, stats) && may_match(right, dtype, stats)
         }
-        Expr::InList(list) if !list.negated => list.list.iter().any(|value| compare(&list.expr, Operator::Eq, value).unwrap_or(true)),
-        Expr::ScalarFunction(call) if call.name() == "isnan" && call.args.iter().all(|arg| seen_by(arg, dtype, Scalar::Int(0)).is_some()) => stats.nans + stats.negative_nans > 0,
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
+            may_match(left, dtype, stats) || may_match(right, dtype, stats)
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            compare(left, *op, right).or_else(|| compare(right, op.swap()?, left)).unwrap_or(true)
+        }
+        Expr::Between(between) if !between.negated => [(Operator::GtEq, &between.low), (Operator::LtEq, &between.high)]
+            .iter()
+            .all(|(op, bound)| compare(&between.expr, *op, bound).unwrap_or(true)),
+        Expr::InList(list) if !list.negated => {
+            list.list.iter().any(|value| compare(&list.expr, Operator::Eq, value).unwrap_or(true))
+        }
+        Expr::ScalarFunction(call)
+            if call.name() == "isnan" && call.args.iter().all(|arg| seen_by(arg, dtype, Scalar::Int(0)).is_some()) =>
+        {
+            stats.nans + stats.negative_nans > 0
+        }
         _ => true,
     }
 }

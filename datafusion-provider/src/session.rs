@@ -20,15 +20,24 @@ pub fn parse(sql: &str) -> Result<Statement> {
     // clause becomes the named argument that the table functions take too.
     let mut at = 0;
     while at < tokens.len() {
-        let next: Vec<usize> = (at..tokens.len()).filter(|&index| !matches!(tokens[index].token, Token::Whitespace(_))).take(5).collect();
+        let next: Vec<usize> =
+            (at..tokens.len()).filter(|&index| !matches!(tokens[index].token, Token::Whitespace(_))).take(5).collect();
         let is = |position: usize, keyword: &str| {
             next.get(position).is_some_and(|&index| matches!(&tokens[index].token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(keyword)))
         };
-        let argument = [("VERSION", "version"), ("TIMESTAMP", "as_of")].into_iter().find(|(keyword, _)| is(0, keyword) && is(1, "AS") && is(2, "OF"));
+        let argument = [("VERSION", "version"), ("TIMESTAMP", "as_of")]
+            .into_iter()
+            .find(|(keyword, _)| is(0, keyword) && is(1, "AS") && is(2, "OF"));
         if let (Some((_, name)), Some(&value)) = (argument, next.get(3 + usize::from(is(3, "TIMESTAMP"))))
             && matches!(tokens[value].token, Token::Number(..) | Token::SingleQuotedString(_))
         {
-            let clause = [Token::LParen, Token::make_word(name, None), Token::RArrow, tokens[value].token.clone(), Token::RParen];
+            let clause = [
+                Token::LParen,
+                Token::make_word(name, None),
+                Token::RArrow,
+                tokens[value].token.clone(),
+                Token::RParen,
+            ];
             tokens.splice(at..=value, clause.map(TokenWithSpan::wrap));
         }
         at += 1;
@@ -56,7 +65,9 @@ impl Session {
 
     /// A session on a version, tag or branch. `INSERT` needs a branch.
     pub fn at(lake: &Lake, at: impl Into<At>) -> LakeResult<Self> {
-        let config = SessionConfig::new().with_default_catalog_and_schema("lake", crate::catalog::TENSOR_SCHEMA).with_information_schema(true);
+        let config = SessionConfig::new()
+            .with_default_catalog_and_schema("lake", crate::catalog::TENSOR_SCHEMA)
+            .with_information_schema(true);
         let (context, catalog) = (SessionContext::new_with_config(config), LakeCatalog::new(lake, at)?);
         catalog.register(&context, "lake").map_err(lake_error)?;
         Ok(Session { context, catalog, planning: Default::default() })

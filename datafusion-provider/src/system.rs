@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Int64Array, ListArray, ListBuilder, RecordBatch, StringArray, StringBuilder, TimestampMicrosecondArray};
+use arrow::array::{
+    ArrayRef, BooleanArray, Int64Array, ListArray, ListBuilder, RecordBatch, StringArray, StringBuilder,
+    TimestampMicrosecondArray,
+};
 use arrow::datatypes::Int64Type;
 use datafusion::catalog::{MemTable, TableProvider};
 use ndlake_core::{RefKind, Snapshot};
@@ -20,7 +23,9 @@ fn numbers<T>(rows: &[T], number: impl Fn(&T) -> u64) -> ArrayRef {
 }
 
 pub(crate) fn lists<'a, T>(rows: &'a [T], list: impl Fn(&'a T) -> Option<&'a [u64]>) -> ArrayRef {
-    Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(rows.iter().map(|row| list(row).map(|list| list.iter().map(|&number| Some(number as i64))))))
+    Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(
+        rows.iter().map(|row| list(row).map(|list| list.iter().map(|&number| Some(number as i64)))),
+    ))
 }
 
 pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dyn TableProvider>>> {
@@ -45,7 +50,15 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
             vec![
                 ("version", numbers(&rows, |version| version.number)),
                 ("parents", lists(&rows, |version| Some(&version.parents[..]))),
-                ("time", Arc::new(TimestampMicrosecondArray::from_iter_values(rows.iter().map(|version| version.time.timestamp_micros())).with_timezone_utc())),
+                (
+                    "time",
+                    Arc::new(
+                        TimestampMicrosecondArray::from_iter_values(
+                            rows.iter().map(|version| version.time.timestamp_micros()),
+                        )
+                        .with_timezone_utc(),
+                    ),
+                ),
                 ("author", texts(&rows, |version| version.author.clone())),
                 ("message", texts(&rows, |version| version.message.clone())),
                 ("tensors_changed", numbers(&rows, |version| version.tensors_changed)),
@@ -56,7 +69,11 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
         "refs" => {
             let rows = snapshot.lake().refs()?;
             let kind = |found: &ndlake_core::Ref| if found.kind == RefKind::Tag { "tag" } else { "branch" }.to_owned();
-            vec![("name", texts(&rows, |found| found.name.clone())), ("kind", texts(&rows, kind)), ("version", numbers(&rows, |found| found.version))]
+            vec![
+                ("name", texts(&rows, |found| found.name.clone())),
+                ("kind", texts(&rows, kind)),
+                ("version", numbers(&rows, |found| found.version)),
+            ]
         }
         _ => return Ok(None),
     };

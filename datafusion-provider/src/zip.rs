@@ -54,7 +54,8 @@ impl ZipTable {
     /// The axis on whose labels alone `filter` depends.
     fn labelled_axis(&self, filter: &Expr) -> Option<(usize, &ArrayRef)> {
         let axis = self.axis_of(&filter.column_refs().iter().next()?.name)?;
-        Some((axis, self.labels[axis].as_ref()?)).filter(|_| depends_only_on(filter, |name| self.axis_of(name) == Some(axis)))
+        Some((axis, self.labels[axis].as_ref()?))
+            .filter(|_| depends_only_on(filter, |name| self.axis_of(name) == Some(axis)))
     }
 
     /// Filters on labels are evaluated on the labels, so their order and type do not matter.
@@ -63,7 +64,10 @@ impl ZipTable {
         for filter in filters {
             let condition = match self.labelled_axis(filter) {
                 Some((axis, labels)) => {
-                    let passes = evaluate(filter, &RecordBatch::try_new(self.schema.project(&[axis])?.into(), vec![labels.clone()])?)?;
+                    let passes = evaluate(
+                        filter,
+                        &RecordBatch::try_new(self.schema.project(&[axis])?.into(), vec![labels.clone()])?,
+                    )?;
                     Some(Condition::on(axis, ranges_of(passes.values().set_indices().map(|index| index as u64))))
                 }
                 None => self.on_indices(filter),
@@ -73,10 +77,17 @@ impl ZipTable {
         Ok(table)
     }
 
-    fn send(&self, mut rows: Rows, mut values: impl FnMut(&Variable, usize) -> LakeResult<ArrayRef>, sink: &mut Sink) -> LakeResult<()> {
+    fn send(
+        &self,
+        mut rows: Rows,
+        mut values: impl FnMut(&Variable, usize) -> LakeResult<ArrayRef>,
+        sink: &mut Sink,
+    ) -> LakeResult<()> {
         let rank = self.labels.len();
         let wanted = sink.columns.iter().filter_map(|column| column.checked_sub(rank));
-        let columns: HashMap<usize, ArrayRef> = wanted.map(|index| Ok((rank + index, values(&self.variables[index], index)?))).collect::<LakeResult<_>>()?;
+        let columns: HashMap<usize, ArrayRef> = wanted
+            .map(|index| Ok((rank + index, values(&self.variables[index], index)?)))
+            .collect::<LakeResult<_>>()?;
         sink.send(rows.len, |column| match self.labels.get(column) {
             Some(Some(labels)) => take(labels, &rows.take_axis(column), None).map_err(invalid),
             Some(None) => Ok(rows.take_axis(column)),
@@ -87,15 +98,21 @@ impl ZipTable {
     /// Slab by slab, each variable read for the same selection.
     fn produce_dense(&self, sink: &mut Sink) -> LakeResult<()> {
         let (leader, rank) = (&self.variables[0].tensor, self.labels.len());
-        let chunks = leader.spec().layout.chunks().filter(|_| !leader.spec().layout.is_sparse()).map_or_else(|| ndlake_core::slabs(leader.shape(), CELLS_AT_ONCE).next().map_or(vec![1; rank], |slab| slab.extent), <[u64]>::to_vec);
+        let chunks = leader.spec().layout.chunks().filter(|_| !leader.spec().layout.is_sparse()).map_or_else(
+            || ndlake_core::slabs(leader.shape(), CELLS_AT_ONCE).next().map_or(vec![1; rank], |slab| slab.extent),
+            <[u64]>::to_vec,
+        );
         for (index, selection) in self.boxes.0.iter().enumerate() {
             for slab in selection.slabs(&chunks, CELLS_AT_ONCE) {
                 let (part, earlier) = (selection.within(&slab), Boxes(self.boxes.0[..index].to_vec()).within(&slab));
                 let mut rows = Rows::new((0..rank).map(|axis| sink.wants(axis) || !earlier.0.is_empty()));
-                each_run(&part, &Region::of_chunk(&slab.origin, &slab.extent, leader.shape()), &mut |point, _, run| rows.push_run(point, run));
+                each_run(&part, &Region::of_chunk(&slab.origin, &slab.extent, leader.shape()), &mut |point, _, run| {
+                    rows.push_run(point, run)
+                });
                 let mut kept = None;
                 if !earlier.0.is_empty() {
-                    let (all, kept) = (std::mem::replace(&mut rows, Rows::new((0..rank).map(|_| true))), kept.insert(Vec::new()));
+                    let (all, kept) =
+                        (std::mem::replace(&mut rows, Rows::new((0..rank).map(|_| true))), kept.insert(Vec::new()));
                     for row in 0..all.len {
                         let point: Vec<u64> = (0..rank).map(|axis| all.coordinates(axis)[row] as u64).collect();
                         if !earlier.0.iter().any(|selection| selection.contains(&point)) {
@@ -105,7 +122,15 @@ impl ZipTable {
                     }
                 }
                 let kept = kept.map(UInt64Array::from);
-                self.send(rows, |variable, _| variable.read(&part).and_then(|values| kept.as_ref().map_or(Ok(values.clone()), |kept| take(&values, kept, None).map_err(invalid))), sink)?;
+                self.send(
+                    rows,
+                    |variable, _| {
+                        variable.read(&part).and_then(|values| {
+                            kept.as_ref().map_or(Ok(values.clone()), |kept| take(&values, kept, None).map_err(invalid))
+                        })
+                    },
+                    sink,
+                )?;
             }
         }
         Ok(())
@@ -121,18 +146,28 @@ impl ZipTable {
                     cells.push(variable.tensor.read_cells(&Selection::of_region(&inside))?);
                 }
                 let maps: Vec<HashMap<&[u64], &[u8]>> = cells.iter().map(|cells| cells.iter().collect()).collect();
-                let sparse: Vec<usize> = (0..maps.len()).filter(|&index| self.variables[index].tensor.spec().layout.is_sparse()).collect();
-                let (mut rows, mut values) = (Rows::new(self.labels.iter().map(|_| true)), vec![Vec::new(); maps.len()]);
-                for (position, _) in cells[sparse[0]].iter().filter(|(position, _)| sparse.iter().all(|&index| maps[index].contains_key(position))) {
+                let sparse: Vec<usize> =
+                    (0..maps.len()).filter(|&index| self.variables[index].tensor.spec().layout.is_sparse()).collect();
+                let (mut rows, mut values) =
+                    (Rows::new(self.labels.iter().map(|_| true)), vec![Vec::new(); maps.len()]);
+                for (position, _) in cells[sparse[0]]
+                    .iter()
+                    .filter(|(position, _)| sparse.iter().all(|&index| maps[index].contains_key(position)))
+                {
                     let point: Vec<u64> = position.iter().zip(&region.origin).map(|(at, low)| at + low).collect();
                     if self.boxes.0.iter().any(|selection| selection.contains(&point)) {
                         rows.push(&point, &[]);
                         for ((values, map), variable) in values.iter_mut().zip(&maps).zip(&self.variables) {
-                            values.extend_from_slice(map.get(position).copied().unwrap_or(&variable.tensor.spec().fill));
+                            values
+                                .extend_from_slice(map.get(position).copied().unwrap_or(&variable.tensor.spec().fill));
                         }
                     }
                 }
-                self.send(rows, |variable, index| variable.tensor.dtype().to_arrow(std::mem::take(&mut values[index])), sink)?;
+                self.send(
+                    rows,
+                    |variable, index| variable.tensor.dtype().to_arrow(std::mem::take(&mut values[index])),
+                    sink,
+                )?;
             }
             Ok(())
         })
@@ -142,7 +177,9 @@ impl ZipTable {
 impl Variable {
     /// A value for each cell of the table's `selection`, in C order.
     fn read(&self, selection: &Selection) -> LakeResult<ArrayRef> {
-        let own = Selection::from_axes(self.axes.iter().map(|&axis| ndlake_core::Axis::new(selection.axes()[axis].runs())).collect());
+        let own = Selection::from_axes(
+            self.axes.iter().map(|&axis| ndlake_core::Axis::new(selection.axes()[axis].runs())).collect(),
+        );
         let values = self.decoding.apply(self.tensor.dtype(), self.tensor.read(&own)?)?;
         if self.axes.iter().copied().eq(0..selection.axes().len()) {
             return Ok(values);
@@ -152,7 +189,9 @@ impl Variable {
             strides[axis] += stride;
             stride *= counts[axis];
         }
-        let indices = counts.iter().zip(strides).fold(vec![0], |indices: Vec<u64>, (&count, stride)| indices.iter().flat_map(|first| (0..count).map(move |at| first + at * stride)).collect());
+        let indices = counts.iter().zip(strides).fold(vec![0], |indices: Vec<u64>, (&count, stride)| {
+            indices.iter().flat_map(|first| (0..count).map(move |at| first + at * stride)).collect()
+        });
         take(&values, &UInt64Array::from(indices), None).map_err(invalid)
     }
 }
@@ -169,14 +208,36 @@ impl TableProvider for ZipTable {
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
         let is_exact = |filter: &Expr| self.labelled_axis(filter).is_some() || self.on_indices(filter).is_some();
-        Ok(filters.iter().map(|filter| if is_exact(filter) { TableProviderFilterPushDown::Exact } else { TableProviderFilterPushDown::Unsupported }).collect())
+        Ok(filters
+            .iter()
+            .map(|filter| {
+                if is_exact(filter) {
+                    TableProviderFilterPushDown::Exact
+                } else {
+                    TableProviderFilterPushDown::Unsupported
+                }
+            })
+            .collect())
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&Vec<usize>>, filters: &[Expr], limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         let table = self.narrowed(filters)?;
-        let description = format!("{:?} chunk by chunk", table.variables.iter().map(|variable| variable.tensor.name()).collect::<Vec<_>>());
+        let description = format!(
+            "{:?} chunk by chunk",
+            table.variables.iter().map(|variable| variable.tensor.name()).collect::<Vec<_>>()
+        );
         let produce = move |sink: &mut Sink| {
-            let sparse = table.variables.iter().map(|variable| &variable.tensor).find(|tensor| table.is_join && tensor.spec().layout.is_sparse());
+            let sparse = table
+                .variables
+                .iter()
+                .map(|variable| &variable.tensor)
+                .find(|tensor| table.is_join && tensor.spec().layout.is_sparse());
             sink.counting(table.variables[0].tensor.lake(), |sink| match sparse {
                 Some(leader) => table.produce_sparse(leader, sink),
                 None => table.produce_dense(sink),

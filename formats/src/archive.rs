@@ -11,14 +11,19 @@ use crate::{npy, scipy, zarr};
 fn members(blob: &Blob, wanted: impl Fn(&[String]) -> bool) -> Result<Vec<(String, Blob)>> {
     let mut archive = ZipArchive::new(blob.reader()).map_err(invalid)?;
     if !wanted(&archive.file_names().map(str::to_owned).collect::<Vec<_>>()) {
-        fail!(Invalid, "the zip file holds neither .npy arrays nor a Zarr store; a PyTorch checkpoint is a pickle, which is never loaded, so save it as safetensors");
+        fail!(
+            Invalid,
+            "the zip file holds neither .npy arrays nor a Zarr store; a PyTorch checkpoint is a pickle, which is never loaded, so save it as safetensors"
+        );
     }
     let (mut members, mut scratch) = (Vec::new(), Scratch::new()?);
     for index in 0..archive.len() {
         let mut member = archive.by_index(index).map_err(invalid)?;
         let (name, size) = (member.name().to_owned(), member.size());
         let content = match member.data_start().filter(|_| member.compression() == zip::CompressionMethod::Stored) {
-            Some(start) => std::io::copy(&mut member, &mut std::io::sink()).map_err(crate::blob::read_failure).and_then(|_| blob.part(start, size)),
+            Some(start) => std::io::copy(&mut member, &mut std::io::sink())
+                .map_err(crate::blob::read_failure)
+                .and_then(|_| blob.part(start, size)),
             None => scratch.copy(std::io::Read::take(&mut member, size.saturating_add(1))),
         };
         members.push((name.clone(), content.map_err(|error| error.about(format_args!("member {name:?}")))?));
@@ -27,11 +32,16 @@ fn members(blob: &Blob, wanted: impl Fn(&[String]) -> bool) -> Result<Vec<(Strin
 }
 
 pub(crate) fn open(blob: &Blob) -> Result<Input> {
-    let members = guarded(|| members(blob, |names| names.is_empty() || names.iter().any(|name| name.ends_with(".npy") || zarr::is_metadata(name))))?;
+    let members = guarded(|| {
+        members(blob, |names| {
+            names.is_empty() || names.iter().any(|name| name.ends_with(".npy") || zarr::is_metadata(name))
+        })
+    })?;
     if members.iter().any(|(name, _)| zarr::is_metadata(name)) {
         return zarr::open(members);
     }
-    let arrays: Vec<(&str, &Blob)> = members.iter().filter_map(|(name, blob)| Some((name.strip_suffix(".npy")?, blob))).collect();
+    let arrays: Vec<(&str, &Blob)> =
+        members.iter().filter_map(|(name, blob)| Some((name.strip_suffix(".npy")?, blob))).collect();
     if ["format", "shape", "data"].iter().all(|key| arrays.iter().any(|(name, _)| name == key)) {
         return scipy::open(&arrays).map(Input::of);
     }

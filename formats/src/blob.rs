@@ -40,17 +40,27 @@ impl Blob {
     /// Refuses a part that the file does not hold, before anything is allocated for it.
     pub fn part(&self, start: u64, len: u64) -> Result<Blob> {
         if start.checked_add(len).is_none_or(|end| end > self.len) {
-            fail!(Invalid, "the file is truncated: it has {} bytes, but should have {len} from byte {start} on", self.len);
+            fail!(
+                Invalid,
+                "the file is truncated: it has {} bytes, but should have {len} from byte {start} on",
+                self.len
+            );
         }
         Ok(Blob { origin: self.origin.clone(), start: self.start + start, len })
     }
 
     pub fn read_many(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        let placed = |range: &Range<u64>| self.part(range.start, range.end.saturating_sub(range.start)).map(|part| part.start..part.start + part.len);
+        ndlake_core::check_interrupt()?;
+        let placed = |range: &Range<u64>| {
+            self.part(range.start, range.end.saturating_sub(range.start)).map(|part| part.start..part.start + part.len)
+        };
         let ranges: Vec<Range<u64>> = ranges.iter().map(placed).collect::<Result<_>>()?;
         let read = |file: &mut File, range: Range<u64>| {
             let mut bytes = vec![0; (range.end - range.start) as usize];
-            file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)).map(|()| bytes.into()).map_err(temp_failure)
+            file.seek(SeekFrom::Start(range.start))
+                .and_then(|_| file.read_exact(&mut bytes))
+                .map(|()| bytes.into())
+                .map_err(temp_failure)
         };
         match &self.origin {
             Origin::Stored(files, path) => files.read(path, ranges),
@@ -120,7 +130,11 @@ impl Scratch {
     }
 
     pub fn finish(&mut self) -> Blob {
-        let blob = Blob { origin: Origin::Temporary(self.file.clone()), start: self.part.start, len: self.part.end - self.part.start };
+        let blob = Blob {
+            origin: Origin::Temporary(self.file.clone()),
+            start: self.part.start,
+            len: self.part.end - self.part.start,
+        };
         self.part.start = self.part.end;
         blob
     }

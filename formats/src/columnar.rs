@@ -43,7 +43,10 @@ fn batches(blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
         b"PAR1" => {
             let builder = ParquetRecordBatchReaderBuilder::try_new(blob.clone()).map_err(invalid)?;
             let schema = builder.schema().clone();
-            Box::new(arrow::array::RecordBatchIterator::new(builder.with_batch_size(4096).build().map_err(invalid)?, schema))
+            Box::new(arrow::array::RecordBatchIterator::new(
+                builder.with_batch_size(4096).build().map_err(invalid)?,
+                schema,
+            ))
         }
         b"ARRO" => Box::new(FileReader::try_new(blob.reader(), None).map_err(invalid)?),
         _ => Box::new(StreamReader::try_new(blob.reader(), None).map_err(invalid)?),
@@ -54,15 +57,23 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     let reader = batches(blob)?;
     let schema = reader.schema();
     let (value, axes) = schema.fields().split_last().map_or((None, &[][..]), |(value, axes)| (Some(value), axes));
-    let dtype = value.and_then(|value| DType::from_arrow(value.data_type())).filter(|_| !axes.is_empty() && axes.iter().all(|axis| axis.data_type().is_integer()));
+    let dtype = value
+        .and_then(|value| DType::from_arrow(value.data_type()))
+        .filter(|_| !axes.is_empty() && axes.iter().all(|axis| axis.data_type().is_integer()));
     let dtype = match (options.coordinates, dtype) {
         (Some(true), None) => fail!(Invalid, "a list of coordinates needs integer columns and then one of values"),
-        (wanted, Some(dtype)) if wanted.unwrap_or(value.is_some_and(|value| value.name().eq_ignore_ascii_case("value"))) => dtype,
+        (wanted, Some(dtype))
+            if wanted.unwrap_or(value.is_some_and(|value| value.name().eq_ignore_ascii_case("value"))) =>
+        {
+            dtype
+        }
         _ => return columns(reader),
     };
     let shape = schema.metadata().get(SHAPE_KEY).and_then(|shape| serde_json::from_str(shape).ok());
     let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
-    let stream = move |out: &mut Batcher<'_>| guarded(|| batches(&blob)?.try_for_each(|batch| cells(&batch.map_err(invalid)?, dtype, base, out)));
+    let stream = move |out: &mut Batcher<'_>| {
+        guarded(|| batches(&blob)?.try_for_each(|batch| cells(&batch.map_err(invalid)?, dtype, base, out)))
+    };
     let mut tensor = InputTensor::sparse(dtype, axes.len(), shape, stream)?;
     tensor.options.dims = Some(axes.iter().map(|axis| axis.name().clone()).collect());
     Ok(Input::of(tensor))
@@ -70,12 +81,20 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
 
 fn cells(batch: &RecordBatch, dtype: DType, base: u64, out: &mut Batcher<'_>) -> Result<()> {
     let rank = batch.num_columns() - 1;
-    let read = |column: usize, dtype: DType| dtype.cells_from_arrow(batch.column(column)).map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(column).name())));
-    let axes: Vec<Vec<i64>> = (0..rank).map(|axis| read(axis, DType::Int64).map(|cells| DType::Int64.to_i64s(&cells))).collect::<Result<_>>()?;
+    let read = |column: usize, dtype: DType| {
+        dtype
+            .cells_from_arrow(batch.column(column))
+            .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(column).name())))
+    };
+    let axes: Vec<Vec<i64>> = (0..rank)
+        .map(|axis| read(axis, DType::Int64).map(|cells| DType::Int64.to_i64s(&cells)))
+        .collect::<Result<_>>()?;
     let mut point = vec![0; rank];
     for (row, value) in read(rank, dtype)?.chunks_exact(dtype.size()).enumerate() {
         for (at, axis) in point.iter_mut().zip(&axes) {
-            let Some(index) = u64::try_from(axis[row]).ok().and_then(|index| index.checked_sub(base)) else { fail!(Invalid, "the coordinate {} is below {base}", axis[row]) };
+            let Some(index) = u64::try_from(axis[row]).ok().and_then(|index| index.checked_sub(base)) else {
+                fail!(Invalid, "the coordinate {} is below {base}", axis[row])
+            };
             *at = index;
         }
         out.push(&point, value)?;
@@ -85,7 +104,9 @@ fn cells(batch: &RecordBatch, dtype: DType, base: u64, out: &mut Batcher<'_>) ->
 
 fn leaf_type(data_type: &DataType) -> &DataType {
     match data_type {
-        DataType::FixedSizeList(field, _) | DataType::List(field) | DataType::LargeList(field) => leaf_type(field.data_type()),
+        DataType::FixedSizeList(field, _) | DataType::List(field) | DataType::LargeList(field) => {
+            leaf_type(field.data_type())
+        }
         leaf => leaf,
     }
 }
@@ -98,7 +119,9 @@ fn flatten(array: &ArrayRef) -> Option<(ArrayRef, Vec<u64>)> {
         DataType::LargeList(field) => (field, array.as_list::<i64>().iter().next()??.len() as i32),
         _ => return Some((array.clone(), Vec::new())),
     };
-    let regular = arrow::compute::cast(array, &DataType::FixedSizeList(field.clone(), len)).ok().filter(|regular| regular.null_count() == 0)?;
+    let regular = arrow::compute::cast(array, &DataType::FixedSizeList(field.clone(), len))
+        .ok()
+        .filter(|regular| regular.null_count() == 0)?;
     let (values, inner) = flatten(regular.as_fixed_size_list().values())?;
     Some((values, [vec![len as u64], inner].concat()))
 }
@@ -126,7 +149,11 @@ fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
             let name = schema.field(*index).name();
             match flatten(batch.column(*index)) {
                 Some((values, inner)) if *shape.get_or_insert_with(|| inner.clone()) == inner => {
-                    scratch.write(&dtype.cells_from_arrow(&values).map_err(|error| error.about(format_args!("column {name:?}")))?)?;
+                    scratch.write(
+                        &dtype
+                            .cells_from_arrow(&values)
+                            .map_err(|error| error.about(format_args!("column {name:?}")))?,
+                    )?;
                 }
                 _ => fail!(Invalid, "column {name:?}: its lists are NULL or differ in length, so they form no tensor"),
             }
@@ -134,7 +161,10 @@ fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
     }
     for (index, dtype, mut scratch, shape) in columns {
         let shape = [vec![rows], extension_shape(schema.field(index)).or(shape).unwrap_or_default()].concat();
-        input.tensors.push(InputTensor::dense(Some(schema.field(index).name().clone()), RawArray::new(&scratch.finish(), 0, dtype, shape)?)?);
+        input.tensors.push(InputTensor::dense(
+            Some(schema.field(index).name().clone()),
+            RawArray::new(&scratch.finish(), 0, dtype, shape)?,
+        )?);
     }
     Ok(input)
 }

@@ -21,7 +21,12 @@ pub(crate) fn split(location: &str) -> (&str, &str) {
 pub fn open(location: &str, options: &ReadOptions) -> Result<Input> {
     let input = find(location, options).map_err(|error| error.about(location.escape_debug()))?;
     if input.tensors.is_empty() {
-        fail!(Invalid, "{}: there is no tensor in it{}", location.escape_debug(), input.warnings.iter().map(|warning| format!("; {warning}")).collect::<String>());
+        fail!(
+            Invalid,
+            "{}: there is no tensor in it{}",
+            location.escape_debug(),
+            input.warnings.iter().map(|warning| format!("; {warning}")).collect::<String>()
+        );
     }
     Ok(input)
 }
@@ -38,15 +43,20 @@ fn find(location: &str, options: &ReadOptions) -> Result<Input> {
         return open_blob(&Scratch::new()?.copy(pipe)?, name, &files, options);
     }
     match files.size(name) {
-        Err(Error::Storage { fault: Fault::NotFound, .. }) if location.contains("://") => open_folder(location, options),
+        Err(Error::Storage { fault: Fault::NotFound, .. }) if location.contains("://") => {
+            open_folder(location, options)
+        }
         size => open_blob(&Blob::stored(&files, name, size?), name, &files, options),
     }
 }
 
 fn open_folder(location: &str, options: &ReadOptions) -> Result<Input> {
     let files = Files::open(location, &options.store)?;
-    let keys: Vec<(String, Blob)> = files.list("")?.into_iter().map(|(path, size)| (path.clone(), Blob::stored(&files, &path, size))).collect();
-    let named = |name: &str| keys.iter().find(|(key, _)| key == name).and_then(|_| Some(Blob::stored(&files, name, files.size(name).ok()?)));
+    let keys: Vec<(String, Blob)> =
+        files.list("")?.into_iter().map(|(path, size)| (path.clone(), Blob::stored(&files, &path, size))).collect();
+    let named = |name: &str| {
+        keys.iter().find(|(key, _)| key == name).and_then(|_| Some(Blob::stored(&files, name, files.size(name).ok()?)))
+    };
     match (named("model.safetensors.index.json"), named("model.safetensors")) {
         _ if keys.iter().any(|(key, _)| zarr::is_metadata(key)) => zarr::open(keys),
         (Some(index), _) => safetensors::open_index(&index, &files),
@@ -57,7 +67,11 @@ fn open_folder(location: &str, options: &ReadOptions) -> Result<Input> {
 }
 
 fn open_blob(blob: &Blob, name: &str, folder: &Files, options: &ReadOptions) -> Result<Input> {
-    let unpacked = blob.head(2)?.starts_with(b"\x1f\x8b").then(|| Scratch::new()?.copy(flate2::read::MultiGzDecoder::new(blob.reader()))).transpose()?;
+    let unpacked = blob
+        .head(2)?
+        .starts_with(b"\x1f\x8b")
+        .then(|| Scratch::new()?.copy(flate2::read::MultiGzDecoder::new(blob.reader())))
+        .transpose()?;
     let blob = unpacked.as_ref().unwrap_or(blob);
     let head = blob.head(4096)?;
     let has = |offset: usize, magic: &[u8]| head.get(offset..).is_some_and(|rest| rest.starts_with(magic));
@@ -67,9 +81,13 @@ fn open_blob(blob: &Blob, name: &str, folder: &Files, options: &ReadOptions) -> 
         _ if has(0, b"PK\x03\x04") || has(0, b"PK\x05\x06") => archive::open(blob),
         _ if has(0, b"CDF\x01") || has(0, b"CDF\x02") || has(0, b"CDF\x05") => guarded(|| netcdf::open(blob)),
         _ if [0, 512, 1024, 2048].iter().any(|&offset| has(offset, hdf5::MAGIC)) => guarded(|| hdf5::open(blob)),
-        _ if has(0, b"PAR1") || has(0, b"ARROW1") || has(0, b"\xff\xff\xff\xff") => guarded(|| columnar::open(blob, options)),
+        _ if has(0, b"PAR1") || has(0, b"ARROW1") || has(0, b"\xff\xff\xff\xff") => {
+            guarded(|| columnar::open(blob, options))
+        }
         _ if has(5, b"\0\0\0{") => safetensors::open(blob),
-        _ if head[0] == 0x80 && (2..=5).contains(head.get(1).unwrap_or(&0)) => fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors"),
+        _ if head[0] == 0x80 && (2..=5).contains(head.get(1).unwrap_or(&0)) => {
+            fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
+        }
         _ if head.trim_ascii_start().starts_with(b"{") => safetensors::open_index(blob, folder),
         _ => text::open(blob, name, options),
     }

@@ -14,7 +14,9 @@ pub(crate) const MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
 
 pub(crate) fn storage(blob: &Blob) -> DynStorage {
     let source = blob.clone();
-    let read = move |start, len| source.read(start, len as u64).map(Vec::from).map_err(|error| std::io::Error::other(error).into());
+    let read = move |start, len| {
+        source.read(start, len as u64).map(Vec::from).map_err(|error| std::io::Error::other(error).into())
+    };
     Arc::new(BlockCacheStorage::new(Arc::new(RangeRequestStorage::new(blob.len, read)), 256 << 10, 64))
 }
 
@@ -23,11 +25,19 @@ fn dtype_of(datatype: &Datatype) -> Option<(DType, bool)> {
     let (name, size, order) = match datatype {
         Datatype::FixedPoint { size, signed, byte_order } => (if *signed { "int" } else { "uint" }, size, byte_order),
         Datatype::FloatingPoint { size, byte_order } => ("float", size, byte_order),
-        Datatype::Enum { base, members } if members.iter().map(|member| &member.name).eq(["FALSE", "TRUE"]) => return dtype_of(base).filter(|base| base.0.size() == 1).map(|_| (DType::Bool, false)),
+        Datatype::Enum { base, members } if members.iter().map(|member| &member.name).eq(["FALSE", "TRUE"]) => {
+            return dtype_of(base).filter(|base| base.0.size() == 1).map(|_| (DType::Bool, false));
+        }
         Datatype::Enum { base, .. } => return dtype_of(base),
-        Datatype::Compound { size, fields } if fields.iter().map(|field| (&*field.name, field.byte_offset)).eq([("r", 0), ("i", size / 2)]) => {
-            let (part, big_endian) = dtype_of(&fields[0].datatype).filter(|&part| Some(part) == dtype_of(&fields[1].datatype))?;
-            return [DType::Complex64, DType::Complex128].into_iter().find(|dtype| dtype.component() == part && dtype.size() == *size as usize).map(|dtype| (dtype, big_endian));
+        Datatype::Compound { size, fields }
+            if fields.iter().map(|field| (&*field.name, field.byte_offset)).eq([("r", 0), ("i", size / 2)]) =>
+        {
+            let (part, big_endian) =
+                dtype_of(&fields[0].datatype).filter(|&part| Some(part) == dtype_of(&fields[1].datatype))?;
+            return [DType::Complex64, DType::Complex128]
+                .into_iter()
+                .find(|dtype| dtype.component() == part && dtype.size() == *size as usize)
+                .map(|dtype| (dtype, big_endian));
         }
         _ => return None,
     };
@@ -69,12 +79,18 @@ impl DenseSource for Hdf5Array {
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         fn read<const N: usize>(dataset: &Dataset, slice: &SliceInfo) -> Result<Vec<u8>> {
-            let cells = if slice.selections.is_empty() { dataset.read_array::<Stored<N>>() } else { dataset.read_slice(slice) };
+            let cells =
+                if slice.selections.is_empty() { dataset.read_array::<Stored<N>>() } else { dataset.read_slice(slice) };
             Ok(cells.map_err(invalid)?.iter().flat_map(|cell| cell.0).collect())
         }
-        let slice = SliceInfo { selections: (0..region.origin.len()).map(|axis| SliceInfoElem::Slice { start: region.origin[axis], end: region.end(axis), step: 1 }).collect() };
+        let slice = SliceInfo {
+            selections: (0..region.origin.len())
+                .map(|axis| SliceInfoElem::Slice { start: region.origin[axis], end: region.end(axis), step: 1 })
+                .collect(),
+        };
         let read = [read::<1>, read::<2>, read::<4>, read::<8>, read::<16>][self.dtype.size().ilog2() as usize];
-        Ok(Array::new(self.dtype, &region.extent, guarded(|| read(&self.dataset, &slice))?)?.with_big_endian(self.big_endian))
+        Ok(Array::new(self.dtype, &region.extent, guarded(|| read(&self.dataset, &slice))?)?
+            .with_big_endian(self.big_endian))
     }
 }
 
@@ -105,7 +121,8 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
             continue;
         }
         let (own, (children, datasets)) = (group.attributes().map_err(invalid)?, group.members().map_err(invalid)?);
-        let is_netcdf = |attribute: &Attribute| ["_NCProperties", "_Netcdf4Dimid", "_nc3_strict"].contains(&&*attribute.name);
+        let is_netcdf =
+            |attribute: &Attribute| ["_NCProperties", "_Netcdf4Dimid", "_nc3_strict"].contains(&&*attribute.name);
         if own.iter().any(is_netcdf) || datasets.iter().any(|dataset| dataset.attributes().iter().any(is_netcdf)) {
             return crate::netcdf::open(blob);
         }
@@ -114,11 +131,16 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
         for dataset in datasets {
             let (name, mut own) = (join(&path, dataset.name()), attributes(dataset.attributes()));
             let Some((dtype, big_endian)) = dtype_of(dataset.dtype()) else {
-                input.skip(&name, format!("{:?}", dataset.dtype()).split(' ').next().unwrap_or_default().to_lowercase());
+                input
+                    .skip(&name, format!("{:?}", dataset.dtype()).split(' ').next().unwrap_or_default().to_lowercase());
                 continue;
             };
-            let labels = own.remove("DIMENSION_LABELS").map(|labels| if labels.is_string() { vec![labels].into() } else { labels });
-            let dims = labels.and_then(|labels| serde_json::from_value::<Vec<String>>(labels).ok()).filter(|dims| !dims.contains(&String::new()));
+            let labels = own
+                .remove("DIMENSION_LABELS")
+                .map(|labels| if labels.is_string() { vec![labels].into() } else { labels });
+            let dims = labels
+                .and_then(|labels| serde_json::from_value::<Vec<String>>(labels).ok())
+                .filter(|dims| !dims.contains(&String::new()));
             let mut tensor = InputTensor::dense(Some(name), Hdf5Array { dataset, dtype, big_endian })?;
             (tensor.options.attributes, tensor.options.dims) = (Some(own), dims);
             input.tensors.push(tensor);

@@ -59,23 +59,38 @@ fn stem(location: &str) -> &str {
 pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
     let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
     let prefix = options.prefix.trim_matches('/');
-    let is_inside = |name: &str| prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+    let is_inside = |name: &str| {
+        prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    };
     let mut appender = Appender::default();
     for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {
         let input = crate::open(file, &options.read)?;
         let is_combined = options.combine != Combine::Separate;
         let name = |own: Option<&str>| match own {
             None if is_combined && !prefix.is_empty() => Ok(prefix.to_owned()),
-            None if is_combined => fail!(Invalid, "{file:?} holds a tensor without a name; give the combined tensor one with --prefix"),
+            None if is_combined => {
+                fail!(Invalid, "{file:?} holds a tensor without a name; give the combined tensor one with --prefix")
+            }
             own => Ok(join(prefix, own.unwrap_or(stem(file)))),
         };
-        let named = input.tensors.iter().map(|tensor| Ok((name(tensor.name.as_deref())?, tensor))).collect::<Result<Vec<_>>>()?;
-        if let Some((name, _)) = named.iter().filter(|(name, _)| !report.written.insert(name.clone())).last().filter(|_| !is_combined) {
-            fail!(Invalid, "{file:?} has {name:?} too; import the files one at a time, or combine them with --append or --stack");
+        let named = input
+            .tensors
+            .iter()
+            .map(|tensor| Ok((name(tensor.name.as_deref())?, tensor)))
+            .collect::<Result<Vec<_>>>()?;
+        if let Some((name, _)) =
+            named.iter().filter(|(name, _)| !report.written.insert(name.clone())).last().filter(|_| !is_combined)
+        {
+            fail!(
+                Invalid,
+                "{file:?} has {name:?} too; import the files one at a time, or combine them with --append or --stack"
+            );
         }
         let mut warnings = input.warnings;
         let written = match &options.combine {
-            Combine::Append(dim) | Combine::Stack(dim) if index > 0 || !options.replace => appender.append(tx, &named, dim, options, &mut warnings),
+            Combine::Append(dim) | Combine::Stack(dim) if index > 0 || !options.replace => {
+                appender.append(tx, &named, dim, options, &mut warnings)
+            }
             Combine::Append(dim) | Combine::Stack(dim) => {
                 tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
                 appender.append(tx, &named, dim, options, &mut warnings)
@@ -87,16 +102,33 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));
-        input.groups.into_iter().for_each(|(group, attributes)| groups.entry(join(prefix, &group)).or_default().extend(attributes));
+        input
+            .groups
+            .into_iter()
+            .for_each(|(group, attributes)| groups.entry(join(prefix, &group)).or_default().extend(attributes));
     }
     let base = tx.base().cloned();
     if let (true, Some(base)) = (options.replace, &base) {
-        report.removed = base.tensors()?.iter().map(|tensor| tensor.name().to_owned()).filter(|name| is_inside(name) && !report.written.contains(name)).collect();
-        tx.names()?.iter().filter(|name| is_inside(name) && !report.written.contains(*name)).try_for_each(|name| tx.remove(name))?;
-        base.groups()?.iter().filter(|(group, _)| is_inside(group)).try_for_each(|(group, _)| tx.set_group_attributes(group, &Attributes::new()))?;
+        report.removed = base
+            .tensors()?
+            .iter()
+            .map(|tensor| tensor.name().to_owned())
+            .filter(|name| is_inside(name) && !report.written.contains(name))
+            .collect();
+        tx.names()?
+            .iter()
+            .filter(|name| is_inside(name) && !report.written.contains(*name))
+            .try_for_each(|name| tx.remove(name))?;
+        base.groups()?
+            .iter()
+            .filter(|(group, _)| is_inside(group))
+            .try_for_each(|(group, _)| tx.set_group_attributes(group, &Attributes::new()))?;
     }
     for (group, attributes) in groups {
-        let mut merged = base.as_ref().filter(|_| !options.replace).map_or(Ok(Attributes::new()), |base| base.group_attributes(&group))?;
+        let mut merged = base
+            .as_ref()
+            .filter(|_| !options.replace)
+            .map_or(Ok(Attributes::new()), |base| base.group_attributes(&group))?;
         merged.extend(attributes);
         tx.set_group_attributes(&group, &merged)?;
     }

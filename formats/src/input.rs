@@ -2,7 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ndlake_core::{Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Source, SparseSource, WriteOptions, fail};
+use ndlake_core::{
+    Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Source, SparseSource, WriteOptions, fail,
+};
 
 /// A header may claim any shape for cells that are implied. Beyond this, reading them is hopeless.
 const MAX_DENSE_BYTES: u64 = 1 << 44;
@@ -42,17 +44,28 @@ pub struct InputTensor {
 
 impl InputTensor {
     pub(crate) fn dense(name: Option<String>, source: impl DenseSource + 'static) -> Result<Self> {
-        if source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len)) > MAX_DENSE_BYTES {
+        if source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len))
+            > MAX_DENSE_BYTES
+        {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
         Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(Box::new(source)) })
     }
 
-    pub(crate) fn sparse(dtype: DType, rank: usize, shape: Option<Vec<u64>>, stream: impl Fn(&mut Batcher<'_>) -> Result<()> + Sync + 'static) -> Result<Self> {
+    pub(crate) fn sparse(
+        dtype: DType,
+        rank: usize,
+        shape: Option<Vec<u64>>,
+        stream: impl Fn(&mut Batcher<'_>) -> Result<()> + Sync + 'static,
+    ) -> Result<Self> {
         if rank > ndlake_core::MAX_RANK {
             fail!(Limit, "rank {rank} exceeds the limit of {}", ndlake_core::MAX_RANK);
         }
-        Ok(InputTensor { name: None, options: WriteOptions::default(), data: Data::Sparse(Box::new(Streamed { dtype, rank, shape, stream })) })
+        Ok(InputTensor {
+            name: None,
+            options: WriteOptions::default(),
+            data: Data::Sparse(Box::new(Streamed { dtype, rank, shape, stream })),
+        })
     }
 
     /// Its cells.
@@ -70,7 +83,11 @@ impl InputTensor {
             (options.layout, options.chunks) = (own.layout, own.chunks);
         }
         (options.dims, options.fill) = (options.dims.or(own.dims), options.fill.or(own.fill));
-        options.attributes = own.attributes.into_iter().chain(options.attributes).reduce(|own, user| own.into_iter().chain(user).collect());
+        options.attributes = own
+            .attributes
+            .into_iter()
+            .chain(options.attributes)
+            .reduce(|own, user| own.into_iter().chain(user).collect());
         options
     }
 }
@@ -168,5 +185,10 @@ pub(crate) fn one_or_list(mut values: Vec<serde_json::Value>) -> serde_json::Val
 }
 
 pub(crate) fn join(group: &str, name: &str) -> String {
-    [group, name].iter().map(|part| part.trim_matches('/')).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+    [group, name]
+        .iter()
+        .map(|part| part.trim_matches('/'))
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("/")
 }

@@ -23,6 +23,7 @@ mod text;
 mod write;
 mod zarr;
 
+pub use append::check_same_meaning;
 pub use detect::open;
 pub use import::{Combine, ImportOptions, ImportReport, import};
 pub use input::{Input, InputTensor, ReadOptions};

@@ -11,7 +11,9 @@ use crate::input::{Input, InputTensor, guarded, invalid, join, numbers_to_json, 
 type Reader = fn(&NcFile, &str, &NcSliceInfo) -> Result<Vec<u8>>;
 
 fn read<T: NcReadable + bytemuck::Pod>(file: &NcFile, name: &str, slice: &NcSliceInfo) -> Result<Vec<u8>> {
-    let cells = if slice.selections.is_empty() { file.read_variable::<T>(name) } else { file.read_variable_slice(name, slice) }.map_err(invalid)?;
+    let cells =
+        if slice.selections.is_empty() { file.read_variable::<T>(name) } else { file.read_variable_slice(name, slice) }
+            .map_err(invalid)?;
     Ok(bytemuck::cast_slice(cells.as_standard_layout().as_slice().unwrap_or_default()).to_vec())
 }
 
@@ -75,15 +77,22 @@ impl DenseSource for Variable {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let selections = (0..self.shape.len()).map(|axis| NcSliceInfoElem::Slice { start: region.origin[axis], end: region.end(axis), step: 1 }).collect();
-        Array::new(self.dtype, &region.extent, guarded(|| (self.reader)(&self.file, &self.name, &NcSliceInfo { selections }))?)
+        let selections = (0..self.shape.len())
+            .map(|axis| NcSliceInfoElem::Slice { start: region.origin[axis], end: region.end(axis), step: 1 })
+            .collect();
+        Array::new(
+            self.dtype,
+            &region.extent,
+            guarded(|| (self.reader)(&self.file, &self.name, &NcSliceInfo { selections }))?,
+        )
     }
 }
 
 fn collect(blob: &Blob, file: &Arc<NcFile>, path: &str, group: &NcGroup, input: &mut Input) -> Result<()> {
     input.groups.push((path.to_owned(), attributes(&group.attributes)));
     for variable in &group.variables {
-        let (name, shape): (String, Vec<u64>) = (join(path, &variable.name), variable.dimensions.iter().map(|dim| dim.size).collect());
+        let (name, shape): (String, Vec<u64>) =
+            (join(path, &variable.name), variable.dimensions.iter().map(|dim| dim.size).collect());
         let Some((dtype, reader)) = reader_for(&variable.dtype) else {
             input.skip(&name, format!("{:?}", variable.dtype).split(' ').next().unwrap_or_default().to_lowercase());
             continue;
@@ -91,9 +100,15 @@ fn collect(blob: &Blob, file: &Arc<NcFile>, path: &str, group: &NcGroup, input: 
         if file.as_classic().is_some() {
             blob.part(0, Region::whole(&shape).volume().saturating_mul(dtype.size() as u64))?;
         }
-        let mut tensor = InputTensor::dense(Some(name.clone()), Variable { file: file.clone(), name, shape, dtype, reader })?;
-        let fill = variable.attributes.iter().find(|attribute| attribute.name == "_FillValue").and_then(|attribute| numbers(&attribute.value));
-        tensor.options.fill = fill.filter(|fill| fill.0 == dtype && fill.1.len() == dtype.size()).map(|fill| fill.1.to_vec());
+        let mut tensor =
+            InputTensor::dense(Some(name.clone()), Variable { file: file.clone(), name, shape, dtype, reader })?;
+        let fill = variable
+            .attributes
+            .iter()
+            .find(|attribute| attribute.name == "_FillValue")
+            .and_then(|attribute| numbers(&attribute.value));
+        tensor.options.fill =
+            fill.filter(|fill| fill.0 == dtype && fill.1.len() == dtype.size()).map(|fill| fill.1.to_vec());
         tensor.options.dims = Some(variable.dimensions.iter().map(|dim| dim.name.clone()).collect());
         tensor.options.attributes = Some(attributes(&variable.attributes));
         input.tensors.push(tensor);
@@ -102,6 +117,7 @@ fn collect(blob: &Blob, file: &Arc<NcFile>, path: &str, group: &NcGroup, input: 
 }
 
 pub(crate) fn open(blob: &Blob) -> Result<Input> {
-    let (file, mut input) = (Arc::new(NcFile::from_storage(crate::hdf5::storage(blob)).map_err(invalid)?), Input::default());
+    let (file, mut input) =
+        (Arc::new(NcFile::from_storage(crate::hdf5::storage(blob)).map_err(invalid)?), Input::default());
     collect(blob, &file, "", file.root_group().map_err(invalid)?, &mut input).map(|()| input)
 }

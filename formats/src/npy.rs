@@ -73,12 +73,28 @@ impl Header {
         }
         let bytes = blob.read(offset, len)?;
         let text = String::from_utf8_lossy(&bytes);
-        let lengths = |tuple: &str| tuple.strip_prefix('(')?.strip_suffix(')')?.split(',').map(str::trim).filter(|part| !part.is_empty()).map(|part| part.trim_end_matches('L').parse().ok()).collect::<Option<Vec<u64>>>();
+        let lengths = |tuple: &str| {
+            tuple
+                .strip_prefix('(')?
+                .strip_suffix(')')?
+                .split(',')
+                .map(str::trim)
+                .filter(|part| !part.is_empty())
+                .map(|part| part.trim_end_matches('L').parse().ok())
+                .collect::<Option<Vec<u64>>>()
+        };
         match (literal(&text, "descr"), literal(&text, "shape").and_then(lengths), literal(&text, "fortran_order")) {
-            (Some(descr), Some(shape), Some(order @ ("True" | "False"))) if shape.len() <= MAX_RANK => {
-                Ok(Header { descr: descr.trim_matches(['\'', '"']).to_owned(), shape, fortran_order: order == "True", end: offset + len })
-            }
-            _ => fail!(Invalid, "the .npy header is malformed, or has over {MAX_RANK} axes: {:?}", text.trim().chars().take(120).collect::<String>()),
+            (Some(descr), Some(shape), Some(order @ ("True" | "False"))) if shape.len() <= MAX_RANK => Ok(Header {
+                descr: descr.trim_matches(['\'', '"']).to_owned(),
+                shape,
+                fortran_order: order == "True",
+                end: offset + len,
+            }),
+            _ => fail!(
+                Invalid,
+                "the .npy header is malformed, or has over {MAX_RANK} axes: {:?}",
+                text.trim().chars().take(120).collect::<String>()
+            ),
         }
     }
 
@@ -98,7 +114,11 @@ pub(crate) fn open(blob: &Blob) -> Result<RawArray> {
     let header = Header::read(blob)?;
     match header.array(blob)? {
         Some(array) => Ok(array),
-        None => fail!(Invalid, "unsupported dtype {}: tensors hold booleans, numbers and times", header.descr.escape_debug()),
+        None => fail!(
+            Invalid,
+            "unsupported dtype {}: tensors hold booleans, numbers and times",
+            header.descr.escape_debug()
+        ),
     }
 }
 

@@ -49,7 +49,9 @@ impl RawArray {
             while next < outer.volume() && bytes < BYTES_AT_ONCE {
                 let start = start_of(next);
                 match (windows.last_mut(), runs.last_mut()) {
-                    (Some(window), Some(runs)) if start <= window.end + MAX_GAP && start + run - window.start <= MAX_WINDOW => {
+                    (Some(window), Some(runs))
+                        if start <= window.end + MAX_GAP && start + run - window.start <= MAX_WINDOW =>
+                    {
                         (bytes, window.end, runs.end) = (bytes + start + run - window.end, start + run, next + 1);
                     }
                     _ => {
@@ -61,7 +63,9 @@ impl RawArray {
                 next += 1;
             }
             for ((bytes, window), runs) in self.blob.read_many(&windows)?.iter().zip(&windows).zip(runs) {
-                runs.for_each(|index| cells.extend_from_slice(&bytes[(start_of(index) - window.start) as usize..][..run as usize]));
+                runs.for_each(|index| {
+                    cells.extend_from_slice(&bytes[(start_of(index) - window.start) as usize..][..run as usize])
+                });
             }
         }
         Ok(cells)
@@ -78,9 +82,11 @@ impl DenseSource for RawArray {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let stored = |axes: &[u64]| if self.fortran_order { axes.iter().rev().copied().collect() } else { axes.to_vec() };
+        let stored =
+            |axes: &[u64]| if self.fortran_order { axes.iter().rev().copied().collect() } else { axes.to_vec() };
         let region = Region { origin: stored(&region.origin), extent: stored(&region.extent) };
-        let array = Array::new(self.dtype, &region.extent, self.gather(&stored(&self.shape), &region)?)?.with_big_endian(self.big_endian);
+        let array = Array::new(self.dtype, &region.extent, self.gather(&stored(&self.shape), &region)?)?
+            .with_big_endian(self.big_endian);
         Ok(if self.fortran_order { array.transposed() } else { array })
     }
 }

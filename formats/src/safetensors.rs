@@ -37,19 +37,28 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
     if len > MAX_HEADER_BYTES {
         fail!(Limit, "the safetensors header claims {len} bytes; the limit is {MAX_HEADER_BYTES}");
     }
-    let metadata: Metadata = serde_json::from_slice(&blob.read(8, len)?).map_err(|error| invalid(format_args!("the safetensors header is malformed: {error}")))?;
+    let metadata: Metadata = serde_json::from_slice(&blob.read(8, len)?)
+        .map_err(|error| invalid(format_args!("the safetensors header is malformed: {error}")))?;
     let (data, mut input) = (blob.part(8 + len, metadata.data_len() as u64)?, Input::default());
     for name in metadata.offset_keys() {
         let Some(info) = metadata.info(&name) else { continue };
         match DTYPES.iter().find(|pair| pair.0 == info.dtype) {
             Some(&(_, dtype)) => {
-                let array = RawArray::new(&data, info.data_offsets.0 as u64, dtype, info.shape.iter().map(|&len| len as u64).collect())?;
+                let array = RawArray::new(
+                    &data,
+                    info.data_offsets.0 as u64,
+                    dtype,
+                    info.shape.iter().map(|&len| len as u64).collect(),
+                )?;
                 input.tensors.push(InputTensor::dense(Some(name), array)?);
             }
             None => input.skip(&name, info.dtype),
         }
     }
-    input.groups.push((String::new(), metadata.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone().into())).collect()));
+    input.groups.push((
+        String::new(),
+        metadata.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone().into())).collect(),
+    ));
     Ok(input)
 }
 
@@ -60,15 +69,19 @@ struct Index {
 
 /// Reads the shards that `model.safetensors.index.json` names, which lie beside it.
 pub(crate) fn open_index(blob: &Blob, folder: &Files) -> Result<Input> {
-    let index: Index = serde_json::from_slice(&blob.head(MAX_HEADER_BYTES)?).map_err(|error| invalid(format_args!("this JSON is not a safetensors index: {error}")))?;
+    let index: Index = serde_json::from_slice(&blob.head(MAX_HEADER_BYTES)?)
+        .map_err(|error| invalid(format_args!("this JSON is not a safetensors index: {error}")))?;
     let mut all = Input::default();
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
         if shard.contains(['/', '\\']) || shard.starts_with('.') {
             fail!(Invalid, "the index names the shard {shard:?}, which is not a file beside it");
         }
-        let input = open(&Blob::stored(folder, shard, folder.size(shard)?)).map_err(|error| error.about(shard.escape_debug()))?;
+        let input = open(&Blob::stored(folder, shard, folder.size(shard)?))
+            .map_err(|error| error.about(shard.escape_debug()))?;
         let mut listed = index.weight_map.iter().filter(|(_, file)| *file == shard).map(|(name, _)| name);
-        if let Some(name) = listed.find(|&name| input.warnings.is_empty() && !input.tensors.iter().any(|tensor| tensor.name.as_ref() == Some(name))) {
+        if let Some(name) = listed.find(|&name| {
+            input.warnings.is_empty() && !input.tensors.iter().any(|tensor| tensor.name.as_ref() == Some(name))
+        }) {
             fail!(Invalid, "the index puts {name:?} in {shard:?}, which does not have it");
         }
         all.tensors.extend(input.tensors);

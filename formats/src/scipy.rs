@@ -28,7 +28,9 @@ impl<'a> Items<'a> {
 
     fn cell(&mut self) -> Result<&[u8]> {
         if self.used == self.held.len() {
-            let Some(slab) = self.slabs.next() else { fail!(Invalid, "the arrays of the sparse matrix differ in length") };
+            let Some(slab) = self.slabs.next() else {
+                fail!(Invalid, "the arrays of the sparse matrix differ in length")
+            };
             (self.held, self.used) = (self.array.read(&slab)?.into_bytes()?.into_owned(), 0);
         }
         self.used += self.array.dtype().size();
@@ -52,16 +54,21 @@ impl<'a> Items<'a> {
 pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
     let member = |key: &str| members.iter().find(|(name, _)| *name == key).map(|member| member.1);
     let array = |key: &str, rank: usize| match member(key).map(npy::open).transpose()? {
-        Some(array) if array.shape().len() != rank => fail!(Invalid, "the sparse matrix's {key:?} must be {rank}-dimensional, but has shape {:?}", array.shape()),
+        Some(array) if array.shape().len() != rank => {
+            fail!(Invalid, "the sparse matrix's {key:?} must be {rank}-dimensional, but has shape {:?}", array.shape())
+        }
         Some(array) if key == "data" || matches!(array.dtype().kind(), Kind::Signed | Kind::Unsigned) => Ok(array),
         _ => fail!(Invalid, "the sparse matrix has no integer array {key:?}"),
     };
-    let text = member("format").map(|blob| npy::Header::read(blob).and_then(|header| blob.part(header.end, blob.len - header.end)?.head(16))).transpose()?;
+    let text = member("format")
+        .map(|blob| npy::Header::read(blob).and_then(|header| blob.part(header.end, blob.len - header.end)?.head(16)))
+        .transpose()?;
     let format: String = text.iter().flatten().filter(|&&byte| byte != 0).map(|&byte| char::from(byte)).collect();
     let lengths = array("shape", 1)?;
     let mut items = Items::new(&lengths);
     let shape: Vec<u64> = (0..lengths.shape()[0].min(64)).map(|_| items.index()).collect::<Result<_>>()?;
-    let data = array("data", [("bsr", 3), ("dia", 2)].iter().find(|known| known.0 == format).map_or(1, |known| known.1))?;
+    let data =
+        array("data", [("bsr", 3), ("dia", 2)].iter().find(|known| known.0 == format).map_or(1, |known| known.1))?;
     let (dtype, rank, bounds) = (data.dtype(), shape.len(), shape.clone());
     type Stream = Box<dyn Fn(&mut Batcher<'_>) -> Result<()> + Sync>;
     let stream: Stream = match (format.as_str(), rank) {
@@ -70,12 +77,18 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
             Box::new(move |out| coordinates(vec![Items::new(&rows), Items::new(&columns)], &data, out))
         }
         ("coo", 1..) => match array("coords", 2)? {
-            coords if coords.shape()[0] == rank as u64 => Box::new(move |out| coordinates((0..rank as u64).map(|axis| Items::row(&coords, axis)).collect(), &data, out)),
+            coords if coords.shape()[0] == rank as u64 => Box::new(move |out| {
+                coordinates((0..rank as u64).map(|axis| Items::row(&coords, axis)).collect(), &data, out)
+            }),
             _ => fail!(Invalid, "the sparse array's coordinates do not match its rank"),
         },
         ("csr", 1) | ("csr" | "csc" | "bsr", 2) => {
             let (pointers, indices, by_column) = (array("indptr", 1)?, array("indices", 1)?, format == "csc");
-            Box::new(move |out| compressed(&pointers, &indices, &data, &mut |[row, column], value| out.push(&if by_column { [column, row] } else { [row, column] }[2 - rank..], value)))
+            Box::new(move |out| {
+                compressed(&pointers, &indices, &data, &mut |[row, column], value| {
+                    out.push(&if by_column { [column, row] } else { [row, column] }[2 - rank..], value)
+                })
+            })
         }
         ("dia", 2) => {
             let offsets = array("offsets", 1)?;
@@ -112,7 +125,9 @@ fn compressed(pointers: &RawArray, indices: &RawArray, data: &RawArray, visit: V
         }
         for _ in start..end {
             let (top, left) = ((pointer - 1).saturating_mul(height), indices.index()?.saturating_mul(width));
-            (0..height.saturating_mul(width)).try_for_each(|cell| visit([top.saturating_add(cell / width), left.saturating_add(cell % width)], values.cell()?))?;
+            (0..height.saturating_mul(width)).try_for_each(|cell| {
+                visit([top.saturating_add(cell / width), left.saturating_add(cell % width)], values.cell()?)
+            })?;
         }
         start = end;
     }
@@ -125,7 +140,8 @@ fn diagonals(offsets: &RawArray, data: &RawArray, shape: &[u64], out: &mut Batch
         let offset = items.integer()?;
         for column in 0..data.shape()[1] {
             let (row, value) = (column.checked_add_signed(offset.saturating_neg()), values.cell()?);
-            row.filter(|&row| row < shape[0] && column < shape[1]).map_or(Ok(()), |row| out.push(&[row, column], value))?;
+            row.filter(|&row| row < shape[0] && column < shape[1])
+                .map_or(Ok(()), |row| out.push(&[row, column], value))?;
         }
     }
     Ok(())

@@ -6,7 +6,9 @@ pub mod store;
 
 use std::path::PathBuf;
 
-use ndlake_core::{Array, At, CompactOptions, DType, ExpireOptions, Lake, Options, Selection, Transaction, VacuumOptions, WriteOptions};
+use ndlake_core::{
+    Array, At, CompactOptions, DType, ExpireOptions, Lake, Options, Selection, Transaction, VacuumOptions, WriteOptions,
+};
 
 /// Where a test keeps its lake.
 pub struct Place {
@@ -24,7 +26,11 @@ pub fn skip(missing: &str) {
 impl Place {
     pub fn disk() -> Place {
         let folder = tempfile::tempdir().unwrap();
-        Place { location: folder.path().join("lake").display().to_string(), options: Options::default(), _folder: Some(folder) }
+        Place {
+            location: folder.path().join("lake").display().to_string(),
+            options: Options::default(),
+            _folder: Some(folder),
+        }
     }
 
     pub fn memory(store: std::sync::Arc<dyn object_store::ObjectStore>) -> Place {
@@ -40,7 +46,12 @@ impl Place {
             return None;
         };
         let mut options = Options::default();
-        let settings = [("endpoint", &*endpoint), ("region", "us-east-1"), ("access_key_id", "ndlake-test"), ("secret_access_key", "ndlake-test-secret")];
+        let settings = [
+            ("endpoint", &*endpoint),
+            ("region", "us-east-1"),
+            ("access_key_id", "ndlake-test"),
+            ("secret_access_key", "ndlake-test-secret"),
+        ];
         options.storage.extend(settings.map(|(key, value)| (key.to_owned(), value.to_owned())));
         Some(Place { location: format!("s3://ndlake-test/{:016x}", fastrand::u64(..)), options, _folder: None })
     }

@@ -18,7 +18,9 @@ pub struct Model {
 
 /// The outer product of the axes, in C order.
 pub fn points(axes: &[Vec<u64>]) -> Vec<Vec<u64>> {
-    axes.iter().fold(vec![Vec::new()], |points, axis| points.iter().flat_map(|point| axis.iter().map(move |&at| [point, &[at][..]].concat())).collect())
+    axes.iter().fold(vec![Vec::new()], |points, axis| {
+        points.iter().flat_map(|point| axis.iter().map(move |&at| [point, &[at][..]].concat())).collect()
+    })
 }
 
 pub fn ranges(shape: &[u64]) -> Vec<Vec<u64>> {
@@ -26,7 +28,8 @@ pub fn ranges(shape: &[u64]) -> Vec<Vec<u64>> {
 }
 
 pub fn dtypes() -> Vec<DType> {
-    let times = ["datetime64[ns]", "datetime64[s]", "datetime64[D]", "timedelta64[6h]"].map(|name| name.parse().unwrap());
+    let times =
+        ["datetime64[ns]", "datetime64[s]", "datetime64[D]", "timedelta64[6h]"].map(|name| name.parse().unwrap());
     [DType::PLAIN, &times].concat()
 }
 
@@ -63,7 +66,11 @@ impl Model {
     }
 
     pub fn set(&mut self, point: Vec<u64>, value: Vec<u8>) {
-        if value == self.fill { self.cells.remove(&point) } else { self.cells.insert(point, value) };
+        if value == self.fill {
+            self.cells.remove(&point)
+        } else {
+            self.cells.insert(point, value)
+        };
     }
 
     pub fn resize(&mut self, shape: &[u64]) {
@@ -83,7 +90,12 @@ impl Model {
     pub fn batch(&self, is_sparse: bool, keep: impl Fn(&[u64]) -> bool) -> RecordBatch {
         let mut all = if is_sparse { self.cells.keys().cloned().collect() } else { points(&ranges(&self.shape)) };
         all.retain(|point| keep(point));
-        let axis = |axis: usize| (format!("d{axis}"), Arc::new(Int64Array::from_iter_values(all.iter().map(|point| point[axis] as i64))) as ArrayRef);
+        let axis = |axis: usize| {
+            (
+                format!("d{axis}"),
+                Arc::new(Int64Array::from_iter_values(all.iter().map(|point| point[axis] as i64))) as ArrayRef,
+            )
+        };
         let values = self.dtype.to_arrow(all.iter().flat_map(|point| self.get(point)).copied().collect()).unwrap();
         RecordBatch::try_from_iter((0..self.shape.len()).map(axis).chain([("value".to_owned(), values)])).unwrap()
     }
@@ -98,13 +110,15 @@ impl Model {
     /// Any layout and codec that can hold it.
     pub fn random_options(&self, random: &mut Rng) -> WriteOptions {
         let (mut options, rank) = (WriteOptions::default(), self.shape.len());
-        options.layout = [LayoutChoice::Ftsf, LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf][if rank == 0 { 0 } else { random.usize(..4) }];
+        options.layout = [LayoutChoice::Ftsf, LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf]
+            [if rank == 0 { 0 } else { random.usize(..4) }];
         if options.layout == LayoutChoice::Csf {
             random.shuffle(options.axis_order.insert((0..rank).collect()));
         } else {
             options.chunks = Some(self.shape.iter().map(|&len| random.u64(1..=len + 2)).collect());
         }
-        (options.fill, options.codec) = (Some(self.fill.clone()), Some(if random.u8(..8) == 0 { Codec::Raw } else { Codec::Auto }));
+        (options.fill, options.codec) =
+            (Some(self.fill.clone()), Some(if random.u8(..8) == 0 { Codec::Raw } else { Codec::Auto }));
         options
     }
 
@@ -116,8 +130,14 @@ impl Model {
             match random.u8(..if len == 0 { 1 } else { 5 + u8::from(with_lists) }) {
                 0 | 1 => (Index::Slice(None, None, None), (0..len).collect()),
                 2 => (Index::At(a as i64 - if random.bool() { len as i64 } else { 0 }), vec![a]),
-                3 => (Index::Slice(Some(low as i64), Some(high as i64 + 1), Some(step as i64)), (low..=high).step_by(step).collect()),
-                4 => (Index::Slice(Some(high as i64), None, Some(-(step as i64))), (0..=high).rev().step_by(step).collect()),
+                3 => (
+                    Index::Slice(Some(low as i64), Some(high as i64 + 1), Some(step as i64)),
+                    (low..=high).step_by(step).collect(),
+                ),
+                4 => (
+                    Index::Slice(Some(high as i64), None, Some(-(step as i64))),
+                    (0..=high).rev().step_by(step).collect(),
+                ),
                 _ => (Index::List(vec![b as i64, a as i64, b as i64]), vec![b, a, b]),
             }
         };

@@ -22,16 +22,26 @@ impl Sql {
 
     /// Each row as its values with spaces between them.
     pub fn rows(&self, query: &str) -> Vec<String> {
-        texts(&self.batches(query).unwrap_or_else(|error| panic!("{query}: {error}"))).iter().map(|row| row.join(" ")).collect()
+        texts(&self.batches(query).unwrap_or_else(|error| panic!("{query}: {error}")))
+            .iter()
+            .map(|row| row.join(" "))
+            .collect()
     }
 }
 
 /// Times as their ticks, since random ones lie beyond what can be printed.
 pub fn texts(batches: &[RecordBatch]) -> Vec<Vec<String>> {
     let rows = |batch: &RecordBatch| {
-        let plain = |column: &arrow::array::ArrayRef| if column.data_type().is_temporal() { arrow::compute::cast(column, &arrow::datatypes::DataType::Int64).unwrap() } else { column.clone() };
+        let plain = |column: &arrow::array::ArrayRef| {
+            if column.data_type().is_temporal() {
+                arrow::compute::cast(column, &arrow::datatypes::DataType::Int64).unwrap()
+            } else {
+                column.clone()
+            }
+        };
         let columns: Vec<_> = batch.columns().iter().map(plain).collect();
-        (0..batch.num_rows()).map(move |row| columns.iter().map(|column| array_value_to_string(column, row).unwrap()).collect())
+        (0..batch.num_rows())
+            .map(move |row| columns.iter().map(|column| array_value_to_string(column, row).unwrap()).collect())
     };
     batches.iter().flat_map(rows).collect()
 }

@@ -79,7 +79,10 @@ impl TestStore {
         if number == trouble.call { Err(broken()) } else { result }
     }
 
-    fn call_stream<T: Send + 'static>(&self, items: impl FnOnce(&InMemory) -> BoxStream<'static, Result<T>> + Send + 'static) -> BoxStream<'static, Result<T>> {
+    fn call_stream<T: Send + 'static>(
+        &self,
+        items: impl FnOnce(&InMemory) -> BoxStream<'static, Result<T>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T>> {
         let store = self.clone();
         let all = async move { store.call(async { items(&store.inner).try_collect::<Vec<T>>().await }).await };
         stream::once(all).map_ok(|all| stream::iter(all).map(Ok)).try_flatten().boxed()

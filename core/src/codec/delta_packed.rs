@@ -55,7 +55,9 @@ pub(crate) fn encode(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
 pub(crate) fn decode(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
     // Each block takes at least five bytes, which bounds the allocation by the input.
     let plausible = count / BLOCK <= input.0.len() / 5;
-    if [input.varint()?, input.varint()?, input.varint()?] != [BLOCK, BLOCK / MINIBLOCK, count].map(|n| n as u64) || !plausible {
+    if [input.varint()?, input.varint()?, input.varint()?] != [BLOCK, BLOCK / MINIBLOCK, count].map(|n| n as u64)
+        || !plausible
+    {
         fail!(Damaged, "a list of integers has a wrong header");
     }
     let mut last = input.signed()?;

@@ -118,9 +118,18 @@ pub(crate) fn shuffle(words: &[u8], width: usize, planes: &mut [u8]) {
     }
     match width {
         1 => planes.copy_from_slice(words),
-        2 => vectorised(#[inline(always)] || run::<2>(words, planes)),
-        4 => vectorised(#[inline(always)] || run::<4>(words, planes)),
-        _ => vectorised(#[inline(always)] || run::<8>(words, planes)),
+        2 => vectorised(
+            #[inline(always)]
+            || run::<2>(words, planes),
+        ),
+        4 => vectorised(
+            #[inline(always)]
+            || run::<4>(words, planes),
+        ),
+        _ => vectorised(
+            #[inline(always)]
+            || run::<8>(words, planes),
+        ),
     }
 }
 
@@ -138,9 +147,18 @@ pub(crate) fn unshuffle(planes: &[&[u8]], first: usize, words: &mut [u8]) {
     }
     match planes.len() {
         1 => words.copy_from_slice(&planes[0][first..][..words.len()]),
-        2 => vectorised(#[inline(always)] || run::<2>(planes, first, words)),
-        4 => vectorised(#[inline(always)] || run::<4>(planes, first, words)),
-        _ => vectorised(#[inline(always)] || run::<8>(planes, first, words)),
+        2 => vectorised(
+            #[inline(always)]
+            || run::<2>(planes, first, words),
+        ),
+        4 => vectorised(
+            #[inline(always)]
+            || run::<4>(planes, first, words),
+        ),
+        _ => vectorised(
+            #[inline(always)]
+            || run::<8>(planes, first, words),
+        ),
     }
 }
 
@@ -160,13 +178,19 @@ pub(crate) fn combine<W: Word>(target: &mut [u8], other: &[u8], combine: impl Fn
 /// Replaces each word by `change(it)`.
 #[inline(always)]
 pub(crate) fn update<W: Word>(words: &mut [u8], change: impl Fn(W) -> W) {
-    vectorised(#[inline(always)] || words.chunks_exact_mut(W::BYTES).for_each(|word| change(W::load(word)).store(word)))
+    vectorised(
+        #[inline(always)]
+        || words.chunks_exact_mut(W::BYTES).for_each(|word| change(W::load(word)).store(word)),
+    )
 }
 
 /// The number of words that differ.
 pub(crate) fn count_changed<W: Word>(old: &[u8], new: &[u8]) -> usize {
     let pairs = old.chunks_exact(W::BYTES).zip(new.chunks_exact(W::BYTES));
-    vectorised(#[inline(always)] || pairs.map(|(old, new)| u32::from(W::load(old) != W::load(new))).sum::<u32>()) as usize
+    vectorised(
+        #[inline(always)]
+        || pairs.map(|(old, new)| u32::from(W::load(old) != W::load(new))).sum::<u32>(),
+    ) as usize
 }
 
 /// Whether every cell has the bits of `cell`.
@@ -191,7 +215,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for &dtype in DType::PLAIN {
             for count in [1, 31, 32, 33, 1000, 9001] {
-                let old: Vec<u8> = (0..count * dtype.size()).map(|at| if count > 1000 { (at / 99) as u8 } else { random.u8(..) }).collect();
+                let old: Vec<u8> = (0..count * dtype.size())
+                    .map(|at| if count > 1000 { (at / 99) as u8 } else { random.u8(..) })
+                    .collect();
                 let new: Vec<u8> = old.iter().map(|&byte| byte.wrapping_add(u8::from(random.u8(..) < 90))).collect();
                 let run = |portable| {
                     PORTABLE.set(portable);

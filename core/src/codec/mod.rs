@@ -28,7 +28,8 @@ pub(crate) enum RowCodec {
 
 impl RowCodec {
     /// In the order of their numbers in a row index.
-    pub const ALL: [RowCodec; 7] = [Self::Raw, Self::Shuffle, Self::Predict, Self::Subtract, Self::Patch, Self::Cells, Self::Changes];
+    pub const ALL: [RowCodec; 7] =
+        [Self::Raw, Self::Shuffle, Self::Predict, Self::Subtract, Self::Patch, Self::Cells, Self::Changes];
 
     pub fn name(self) -> &'static str {
         ["raw", "shuffle", "predict", "subtract", "patch", "cells", "changes"][self as usize]

@@ -20,13 +20,24 @@ pub(crate) enum PageColumn {
     Floats,
     Doubles,
     NanBits,
+    Deleted,
 }
 
 impl PageColumn {
-    pub const ALL: [PageColumn; 8] = [Self::Chunk, Self::Offsets, Self::Fptr, Self::Fids, Self::Ints, Self::Floats, Self::Doubles, Self::NanBits];
+    pub const ALL: [PageColumn; 9] = [
+        Self::Chunk,
+        Self::Offsets,
+        Self::Fptr,
+        Self::Fids,
+        Self::Ints,
+        Self::Floats,
+        Self::Doubles,
+        Self::NanBits,
+        Self::Deleted,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["chunk", "offsets", "fptr", "fids", "ints", "floats", "doubles", "nan_bits"][self as usize]
+        ["chunk", "offsets", "fptr", "fids", "ints", "floats", "doubles", "nan_bits", "deleted"][self as usize]
     }
 
     /// How many lists surround a value.
@@ -53,6 +64,8 @@ pub(crate) struct Lists {
     pub floats: Vec<f32>,
     pub doubles: Vec<f64>,
     pub nan_bits: Vec<i64>,
+    /// In a delta, which cells hold the fill value. Plain SQL cannot compare bits to tell.
+    pub deleted: Vec<i64>,
 }
 
 /// What a row holds, however Parquet encodes it.
@@ -88,7 +101,10 @@ fn put_levels(out: &mut Vec<u8>, runs: impl IntoIterator<Item = (usize, u8)>) {
 fn levels(column: PageColumn, lengths: &[usize]) -> Vec<u8> {
     let (mut out, depth) = (Vec::new(), column.depth());
     if depth > 0 {
-        put_levels(&mut out, lengths.iter().enumerate().flat_map(|(index, len)| [(1, u8::from(index > 0)), (len - 1, depth)]));
+        put_levels(
+            &mut out,
+            lengths.iter().enumerate().flat_map(|(index, len)| [(1, u8::from(index > 0)), (len - 1, depth)]),
+        );
     }
     put_levels(&mut out, [(lengths.iter().sum(), 2 * depth + 1)]);
     out
@@ -135,7 +151,9 @@ impl Page {
         let (mut repetitions, _definitions) = (Reader(input.sized()?), input.sized()?);
         if !self.column.is_delta_packed() {
             match self.column {
-                PageColumn::Floats => lists.floats = input.0.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect(),
+                PageColumn::Floats => {
+                    lists.floats = input.0.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+                }
                 _ => lists.doubles = input.0.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect(),
             }
             return Ok(());
@@ -158,7 +176,8 @@ impl Page {
             PageColumn::Fids => lists.fids = nested()?,
             PageColumn::Offsets => lists.offsets = values,
             PageColumn::Ints => lists.ints = values,
-            _ => lists.nan_bits = values,
+            PageColumn::NanBits => lists.nan_bits = values,
+            _ => lists.deleted = values,
         }
         Ok(())
     }
@@ -172,7 +191,7 @@ impl Page {
 }
 
 impl Lists {
-    fn integer_columns(&self) -> [(PageColumn, Vec<&[i64]>); 5] {
+    fn integer_columns(&self) -> [(PageColumn, Vec<&[i64]>); 6] {
         fn flat(list: &[i64]) -> Vec<&[i64]> {
             if list.is_empty() { Vec::new() } else { vec![list] }
         }
@@ -182,6 +201,7 @@ impl Lists {
             (PageColumn::Fids, self.fids.iter().map(Vec::as_slice).collect()),
             (PageColumn::Ints, flat(&self.ints)),
             (PageColumn::NanBits, flat(&self.nan_bits)),
+            (PageColumn::Deleted, flat(&self.deleted)),
         ]
     }
 }
@@ -190,9 +210,15 @@ impl Payload {
     pub fn pack(&self, codec: RowCodec) -> Result<Vec<Page>> {
         let lists = match self {
             Payload::Dense(cells) if codec == RowCodec::Raw => {
-                return Ok(vec![Page::compressed(PageColumn::Chunk, 1, &[&chunk_prefix(cells.len()), &cells[..]].concat())?]);
+                return Ok(vec![Page::compressed(
+                    PageColumn::Chunk,
+                    1,
+                    &[&chunk_prefix(cells.len()), &cells[..]].concat(),
+                )?]);
             }
-            Payload::Dense(bytes) => return Ok(vec![Page { column: PageColumn::Chunk, values: 1, plain_len: 0, body: bytes.clone() }]),
+            Payload::Dense(bytes) => {
+                return Ok(vec![Page { column: PageColumn::Chunk, values: 1, plain_len: 0, body: bytes.clone() }]);
+            }
             Payload::Sparse(lists) => lists,
         };
         let mut pages = Vec::new();
@@ -237,7 +263,11 @@ impl Payload {
         let floats: Vec<i64> = lists.floats.iter().map(|&value| bits(value.into())).collect();
         let doubles: Vec<i64> = lists.doubles.iter().map(|&value| bits(value)).collect();
         let mut digests = Vec::new();
-        for (column, lists) in lists.integer_columns().into_iter().chain([(PageColumn::Floats, vec![&floats[..]]), (PageColumn::Doubles, vec![&doubles[..]])]) {
+        for (column, lists) in lists
+            .integer_columns()
+            .into_iter()
+            .chain([(PageColumn::Floats, vec![&floats[..]]), (PageColumn::Doubles, vec![&doubles[..]])])
+        {
             for list in lists.into_iter().filter(|list| !list.is_empty()) {
                 digests.push(column as u8);
                 digests.extend(checksum(bytemuck::cast_slice(list)).to_le_bytes());

@@ -16,7 +16,8 @@ pub(crate) fn encode<W: Word>(old: &[u8], new: &[u8], float: bool) -> Result<Vec
     let mut next = 0;
     for (block, (old, new)) in old.chunks(BLOCK * W::BYTES).zip(new.chunks(BLOCK * W::BYTES)).enumerate() {
         let pairs = old.chunks_exact(W::BYTES).zip(new.chunks_exact(W::BYTES)).enumerate();
-        let mut changed = pairs.fold(0u64, |mask, (bit, (old, new))| mask | u64::from(W::load(old) != W::load(new)) << bit);
+        let mut changed =
+            pairs.fold(0u64, |mask, (bit, (old, new))| mask | u64::from(W::load(old) != W::load(new)) << bit);
         while changed != 0 {
             let bit = changed.trailing_zeros() as usize;
             changed &= changed - 1;
@@ -26,7 +27,8 @@ pub(crate) fn encode<W: Word>(old: &[u8], new: &[u8], float: bool) -> Result<Vec
             gaps.push((gap % usize::from(LONG_GAP)) as u8);
             let (old, new) = (&old[bit * W::BYTES..][..W::BYTES], &new[bit * W::BYTES..][..W::BYTES]);
             values.extend_from_slice(new);
-            differences.extend_from_slice(&W::load(new).difference(W::load(old), float).widen().to_le_bytes()[..W::BYTES]);
+            differences
+                .extend_from_slice(&W::load(new).difference(W::load(old), float).widen().to_le_bytes()[..W::BYTES]);
         }
     }
     let (mut as_values, mut as_differences) = (vec![VALUES], vec![DIFFERENCES]);
@@ -43,7 +45,9 @@ pub(crate) fn apply<W: Word>(input: &mut Reader<'_>, float: bool, words: &mut [u
     let mut gaps = vec![0; input.count(words.len() / W::BYTES)?];
     planes::decode_into(input, 1, &mut gaps)?;
     let mode = input.byte()?;
-    let (span, count) = gaps.iter().fold((0usize, 0), |(span, count), &gap| (span + usize::from(gap), count + usize::from(gap != LONG_GAP)));
+    let (span, count) = gaps
+        .iter()
+        .fold((0usize, 0), |(span, count), &gap| (span + usize::from(gap), count + usize::from(gap != LONG_GAP)));
     if mode > DIFFERENCES || span + count > words.len() / W::BYTES {
         fail!(Damaged, "a patch does not fit its chunk");
     }

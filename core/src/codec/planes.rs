@@ -64,7 +64,12 @@ fn encode_plane(plane: &[u8], out: &mut Vec<u8>) -> Result<()> {
 }
 
 /// Reads the planes of `count` words and lends them to `work`. Stored planes are not copied.
-pub(crate) fn decode<R>(input: &mut Reader<'_>, width: usize, count: usize, work: impl FnOnce(&[&[u8]]) -> R) -> Result<R> {
+pub(crate) fn decode<R>(
+    input: &mut Reader<'_>,
+    width: usize,
+    count: usize,
+    work: impl FnOnce(&[&[u8]]) -> R,
+) -> Result<R> {
     with_scratch(width * count, |scratch| {
         let mut planes: [&[u8]; 8] = [&[]; 8];
         for (plane, buffer) in planes.iter_mut().zip(scratch.chunks_exact_mut(count.max(1))) {

@@ -37,7 +37,8 @@ fn estimate<W: Word>(words: &[u8], float: bool, strides: &[usize]) -> f64 {
         let mut residuals = [W::default(); SAMPLE_RUN_WORDS];
         for subset in 0..1usize << strides.len() {
             let back: usize = strides.iter().enumerate().map(|(bit, stride)| (subset >> bit & 1) * stride).sum();
-            for (residual, word) in residuals.iter_mut().zip(words[(first - back) * W::BYTES..].chunks_exact(W::BYTES)) {
+            for (residual, word) in residuals.iter_mut().zip(words[(first - back) * W::BYTES..].chunks_exact(W::BYTES))
+            {
                 let word = W::load(word).ordered(float);
                 *residual = if subset.count_ones() % 2 == 0 { residual.plus(word) } else { residual.minus(word) };
             }
@@ -50,7 +51,11 @@ fn estimate<W: Word>(words: &[u8], float: bool, strides: &[usize]) -> f64 {
     }
     let total = (SAMPLE_RUNS * SAMPLE_RUN_WORDS) as f32;
     let bits = |plane: &[u16; 256]| {
-        let entropy: f32 = plane.iter().filter(|&&count| count > 0).map(|&count| f32::from(count) * (total / f32::from(count)).log2()).sum();
+        let entropy: f32 = plane
+            .iter()
+            .filter(|&&count| count > 0)
+            .map(|&count| f32::from(count) * (total / f32::from(count)).log2())
+            .sum();
         entropy / total
     };
     f64::from(counts[..W::BYTES].iter().map(bits).sum::<f32>()) / (8 * W::BYTES) as f64

@@ -82,7 +82,10 @@ impl Draft {
         {
             for (old, new) in before.map.diff(&after.map, pages)? {
                 if let Some(entry) = old.as_ref().or(new.as_ref()).filter(|_| !same_cells(old.as_ref(), new.as_ref())) {
-                    draft.changes.insert(entry.origin.clone(), Change { before: old.map(Box::new), after: new.map(Box::new), base_bytes: 0 });
+                    draft.changes.insert(
+                        entry.origin.clone(),
+                        Change { before: old.map(Box::new), after: new.map(Box::new), base_bytes: 0 },
+                    );
                 }
             }
             (after.map, draft.exclusive) = (before.map.clone(), false);
@@ -101,7 +104,11 @@ impl Draft {
         let Some(entry) = &self.after else { return Ok(Vec::new()) };
         let state = |(committed, origin): (Option<ChunkEntry>, &&Vec<u64>)| {
             let committed = committed.map(Box::new);
-            self.changes.get(*origin).cloned().unwrap_or_else(|| Change { before: committed.clone(), after: committed, base_bytes: 0 })
+            self.changes.get(*origin).cloned().unwrap_or_else(|| Change {
+                before: committed.clone(),
+                after: committed,
+                base_bytes: 0,
+            })
         };
         Ok(entry.map.get_many(pages, origins)?.into_iter().zip(origins).map(state).collect())
     }
@@ -110,13 +117,25 @@ impl Draft {
     pub fn select(&self, pages: &dyn Pages, wanted: impl Fn(&Region) -> bool) -> Result<Vec<ChunkEntry>> {
         let mut entries = self.after.as_ref().map_or(Ok(Vec::new()), |entry| entry.map.select(pages, &wanted))?;
         entries.retain(|entry| !self.changes.contains_key(&entry.origin));
-        entries.extend(self.changes.values().filter_map(|change| change.after.as_deref()).filter(|entry| wanted(&entry.region())).cloned());
+        entries.extend(
+            self.changes
+                .values()
+                .filter_map(|change| change.after.as_deref())
+                .filter(|entry| wanted(&entry.region()))
+                .cloned(),
+        );
         entries.sort_by(|a, b| a.origin.cmp(&b.origin));
         Ok(entries)
     }
 
     /// The catalog entry after this draft is applied on top of `head`.
-    pub fn apply(&self, name: &str, head: Option<&TensorEntry>, pages: &dyn Pages, writer: &mut PageWriter) -> Result<Option<TensorEntry>> {
+    pub fn apply(
+        &self,
+        name: &str,
+        head: Option<&TensorEntry>,
+        pages: &dyn Pages,
+        writer: &mut PageWriter,
+    ) -> Result<Option<TensorEntry>> {
         let target = if head == self.before.as_ref() { self.after.clone() } else { self.rebase(name, head, pages)? };
         let Some(mut entry) = target else { return Ok(None) };
         let real = self.changes.iter().filter(|(_, change)| change.before != change.after);
@@ -135,12 +154,19 @@ impl Draft {
             (_, None, _) | (.., None) => return whole("one side removed it and the other changed it"),
             (Some(base), Some(mine), Some(theirs)) => (base, mine, theirs),
         };
-        if self.exclusive || theirs.tensor_id != base.tensor_id || theirs.shape.iter().zip(&base.shape).any(|(new, old)| new < old) {
+        if self.exclusive
+            || theirs.tensor_id != base.tensor_id
+            || theirs.shape.iter().zip(&base.shape).any(|(new, old)| new < old)
+        {
             return whole("one side replaced or shrank it and the other changed it");
         }
-        let shape = three_way(&base.shape, &mine.shape, &theirs.shape).filter(|_| self.tolerant || mine.shape == base.shape || theirs.shape == base.shape);
+        let shape = three_way(&base.shape, &mine.shape, &theirs.shape)
+            .filter(|_| self.tolerant || mine.shape == base.shape || theirs.shape == base.shape);
         let Some(shape) = shape else { return whole("both sides appended to it or resized it") };
-        let (Some(attributes), Some(dims)) = (three_way(&base.attributes, &mine.attributes, &theirs.attributes), three_way(&base.dims, &mine.dims, &theirs.dims)) else {
+        let (Some(attributes), Some(dims)) = (
+            three_way(&base.attributes, &mine.attributes, &theirs.attributes),
+            three_way(&base.dims, &mine.dims, &theirs.dims),
+        ) else {
             return whole("both sides changed its attributes");
         };
         let entry = TensorEntry { shape, attributes, dims, ..theirs.clone() };
@@ -149,7 +175,11 @@ impl Draft {
         for (change, current) in self.changes.values().zip(&current) {
             let (before, after, current) = (change.before.as_deref(), change.after.as_deref(), current.as_ref());
             if !(same_cells(before, current) || self.tolerant && same_cells(after, current)) {
-                conflicts.push(conflict(name, after.or(current).or(before).map(ChunkEntry::region), "both sides changed this chunk"));
+                conflicts.push(conflict(
+                    name,
+                    after.or(current).or(before).map(ChunkEntry::region),
+                    "both sides changed this chunk",
+                ));
             }
         }
         if conflicts.is_empty() {

@@ -41,7 +41,16 @@ impl ChunkEntry {
             Content::Sparse(cells) => (cells.values(), low, cells.point(cells.len() - 1)),
         };
         let stats = Stats::of(coder.spec.dtype, values).to_list();
-        ChunkEntry { origin: coder.origin.to_vec(), low, extent, last: last.to_vec(), row: RowId::default(), chain_writes: Vec::new(), hash, stats }
+        ChunkEntry {
+            origin: coder.origin.to_vec(),
+            low,
+            extent,
+            last: last.to_vec(),
+            row: RowId::default(),
+            chain_writes: Vec::new(),
+            hash,
+            stats,
+        }
     }
 
     /// The number of stored cells.
@@ -51,7 +60,10 @@ impl ChunkEntry {
 
     /// The box around the stored cells.
     pub fn region(&self) -> Region {
-        Region { origin: if self.low.is_empty() { &self.origin } else { &self.low }.clone(), extent: self.extent.clone() }
+        Region {
+            origin: if self.low.is_empty() { &self.origin } else { &self.low }.clone(),
+            extent: self.extent.clone(),
+        }
     }
 }
 
@@ -106,7 +118,8 @@ impl TensorEntry {
 
     /// Whether rows of the one mean the same in the other.
     pub fn shares_grid_with(&self, other: &TensorEntry) -> bool {
-        (&self.dtype, &self.fill, &self.layout, &self.grid, &self.codec) == (&other.dtype, &other.fill, &other.layout, &other.grid, &other.codec)
+        (&self.dtype, &self.fill, &self.layout, &self.grid, &self.codec)
+            == (&other.dtype, &other.fill, &other.layout, &other.grid, &other.codec)
     }
 
     pub fn parsed_attributes(&self) -> Result<Attributes> {
@@ -121,7 +134,14 @@ impl TensorEntry {
             _ => None,
         };
         let (Some(layout), Ok(dtype), Ok(codec)) = (layout, self.dtype.parse(), self.codec.parse()) else {
-            fail!(Unsupported, "tensor {:?} ({:?}, layout {:?}, codec {:?}) needs a newer ndlake", self.name, self.dtype, self.layout, self.codec);
+            fail!(
+                Unsupported,
+                "tensor {:?} ({:?}, layout {:?}, codec {:?}) needs a newer ndlake",
+                self.name,
+                self.dtype,
+                self.layout,
+                self.codec
+            );
         };
         let spec = TensorSpec {
             dtype,

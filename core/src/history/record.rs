@@ -65,7 +65,9 @@ impl Commit {
     }
 
     pub fn is_expired(&self, version: u64) -> bool {
-        self.expired.get(self.expired.partition_point(|span| span.last < version)).is_some_and(|span| span.first <= version)
+        self.expired
+            .get(self.expired.partition_point(|span| span.last < version))
+            .is_some_and(|span| span.first <= version)
     }
 
     pub fn check_kept(&self, version: u64) -> Result<()> {
@@ -115,8 +117,14 @@ impl Record {
     pub fn weight(&self) -> usize {
         let tensors = self.catalog.iter().flat_map(|page| &page.entries);
         let inline: usize = tensors.map(|tensor| 1 + tensor.map.width() + tensor.attributes.len() / 128).sum();
-        let widths = [self.catalog.as_ref().map(|page| page.width()), self.chunk_map.as_ref().map(|page| page.width()), self.names.as_ref().map(|page| page.width())];
-        1 + inline + widths.into_iter().flatten().sum::<usize>() + self.commit.as_ref().map_or(0, |commit| commit.branches.len() + commit.expired.len())
+        let widths = [
+            self.catalog.as_ref().map(|page| page.width()),
+            self.chunk_map.as_ref().map(|page| page.width()),
+            self.names.as_ref().map(|page| page.width()),
+        ];
+        1 + inline
+            + widths.into_iter().flatten().sum::<usize>()
+            + self.commit.as_ref().map_or(0, |commit| commit.branches.len() + commit.expired.len())
     }
 }
 

@@ -125,7 +125,8 @@ impl<T: Item> Node<T> {
                     }
                     waiting.push((*index, wanted.len() - 1));
                 } else {
-                    found[*index] = node.entries[..node.entries.partition_point(|entry| entry.key() <= key)].last().cloned();
+                    found[*index] =
+                        node.entries[..node.entries.partition_point(|entry| entry.key() <= key)].last().cloned();
                 }
             }
             if waiting.is_empty() {
@@ -138,7 +139,12 @@ impl<T: Item> Node<T> {
     }
 
     pub fn get_many(&self, pages: &dyn Pages, keys: &[&T::Key]) -> Result<Vec<Option<T>>> {
-        Ok(self.floors(pages, keys)?.into_iter().zip(keys).map(|(entry, key)| entry.filter(|entry| entry.key() == *key)).collect())
+        Ok(self
+            .floors(pages, keys)?
+            .into_iter()
+            .zip(keys)
+            .map(|(entry, key)| entry.filter(|entry| entry.key() == *key))
+            .collect())
     }
 
     pub fn get(&self, pages: &dyn Pages, key: &T::Key) -> Result<Option<T>> {
@@ -146,7 +152,12 @@ impl<T: Item> Node<T> {
     }
 
     /// Visits, in no fixed order, the entries of the pages for which `enter` is true.
-    pub fn walk(roots: &[&Self], pages: &dyn Pages, mut enter: impl FnMut(&Child<T::Key>) -> bool, mut visit: impl FnMut(&T) -> Result<()>) -> Result<()> {
+    pub fn walk(
+        roots: &[&Self],
+        pages: &dyn Pages,
+        mut enter: impl FnMut(&Child<T::Key>) -> bool,
+        mut visit: impl FnMut(&T) -> Result<()>,
+    ) -> Result<()> {
         const PAGES_AT_ONCE: usize = 512;
         let mut step = |node: &Self, next: &mut Vec<PageRef>| {
             next.extend(node.pages.iter().filter(|child| enter(child)).map(|child| child.page));
@@ -188,9 +199,16 @@ impl<T: Item> Node<T> {
         let mut level = [vec![Arc::new(self.clone())], vec![Arc::new(other.clone())]];
         for depth in 0.. {
             check_depth(depth)?;
-            level[0].iter().flat_map(|node| &node.entries).for_each(|entry| sides.entry(entry.key().clone()).or_default().0 = Some(entry.clone()));
-            level[1].iter().flat_map(|node| &node.entries).for_each(|entry| sides.entry(entry.key().clone()).or_default().1 = Some(entry.clone()));
-            let [old, new] = level.map(|nodes| nodes.iter().flat_map(|node| &node.pages).map(|child| child.page).collect::<HashSet<_>>());
+            level[0]
+                .iter()
+                .flat_map(|node| &node.entries)
+                .for_each(|entry| sides.entry(entry.key().clone()).or_default().0 = Some(entry.clone()));
+            level[1]
+                .iter()
+                .flat_map(|node| &node.entries)
+                .for_each(|entry| sides.entry(entry.key().clone()).or_default().1 = Some(entry.clone()));
+            let [old, new] = level
+                .map(|nodes| nodes.iter().flat_map(|node| &node.pages).map(|child| child.page).collect::<HashSet<_>>());
             let wanted: Vec<PageRef> = old.difference(&new).chain(new.difference(&old)).copied().collect();
             if wanted.is_empty() {
                 break;
@@ -203,7 +221,12 @@ impl<T: Item> Node<T> {
     }
 
     /// The root after setting or removing the entries of `changes`, which are sorted by key.
-    pub fn updated(&self, pages: &dyn Pages, changes: &[(&T::Key, Option<&T>)], writer: &mut PageWriter) -> Result<Self> {
+    pub fn updated(
+        &self,
+        pages: &dyn Pages,
+        changes: &[(&T::Key, Option<&T>)],
+        writer: &mut PageWriter,
+    ) -> Result<Self> {
         // Loads every page on the way in few round trips; the rewrite below finds them cached.
         for batch in changes.chunks(1 << 14).filter(|_| !self.pages.is_empty()) {
             self.floors(pages, &batch.iter().map(|change| change.0).collect::<Vec<_>>())?;
@@ -216,7 +239,12 @@ impl<T: Item> Node<T> {
     }
 
     /// This node with the changes made, perhaps too wide for a page.
-    fn changed(&self, pages: &dyn Pages, mut changes: &[(&T::Key, Option<&T>)], writer: &mut PageWriter) -> Result<Self> {
+    fn changed(
+        &self,
+        pages: &dyn Pages,
+        mut changes: &[(&T::Key, Option<&T>)],
+        writer: &mut PageWriter,
+    ) -> Result<Self> {
         let mut node = Node::default();
         if self.pages.is_empty() {
             let mut old = self.entries.iter().peekable();
@@ -232,7 +260,9 @@ impl<T: Item> Node<T> {
             (mine, changes) = changes.split_at(changes.partition_point(|change| self.child_for(change.0) == index));
             match mine {
                 [] => node.pages.push(child.clone()),
-                _ => node.pages.extend(load_one::<T>(pages, Some(child.page))?.changed(pages, mine, writer)?.write(writer)),
+                _ => node
+                    .pages
+                    .extend(load_one::<T>(pages, Some(child.page))?.changed(pages, mine, writer)?.write(writer)),
             }
         }
         Ok(node)
@@ -244,8 +274,18 @@ impl<T: Item> Node<T> {
         let inner = pieces(self.pages, T::PAGE_WIDTH).into_iter().map(|pages| Node { entries: Vec::new(), pages });
         let child = |node: Node<T>| {
             let first = node.entries.first().map(T::key).or(node.pages.first().map(|child| &child.first))?.clone();
-            let hull = node.entries.iter().map(T::bounds).chain(node.pages.iter().map(Child::region)).reduce(|a, b| a.hull(&b))?;
-            Some(Child { first, count: node.count(), bounds: [hull.origin, hull.extent].concat(), page: writer.put(node) })
+            let hull = node
+                .entries
+                .iter()
+                .map(T::bounds)
+                .chain(node.pages.iter().map(Child::region))
+                .reduce(|a, b| a.hull(&b))?;
+            Some(Child {
+                first,
+                count: node.count(),
+                bounds: [hull.origin, hull.extent].concat(),
+                page: writer.put(node),
+            })
         };
         leaves.chain(inner).filter_map(child).collect()
     }

@@ -63,7 +63,10 @@ impl At {
         let local = || naive("%Y-%m-%dT%H:%M:%S%.f").or_else(|| naive("%Y-%m-%dT%H:%M")).or_else(midnight);
         match text.parse::<DateTime<Utc>>().ok().or_else(|| local().map(|time| time.and_utc())) {
             Some(time) => Ok(At::Time(time, Box::new(self))),
-            None => fail!(Invalid, "cannot read the time {time:?}; write it like 2025-01-31, 2025-01-31 12:00:00 (UTC) or 2025-01-31T12:00:00+01:00"),
+            None => fail!(
+                Invalid,
+                "cannot read the time {time:?}; write it like 2025-01-31, 2025-01-31 12:00:00 (UTC) or 2025-01-31T12:00:00+01:00"
+            ),
         }
     }
 }

@@ -5,13 +5,19 @@ use crate::{Cells, Result, fail};
 
 pub(super) fn offsets(cells: &Cells, origin: &[u64], block: &[u64]) -> Vec<i64> {
     let strides = c_strides(block, 1);
-    let offset = |point: &[u64]| point.iter().zip(origin).zip(&strides).map(|((at, low), stride)| (at - low) as i64 * stride).sum();
+    let offset = |point: &[u64]| {
+        point.iter().zip(origin).zip(&strides).map(|((at, low), stride)| (at - low) as i64 * stride).sum()
+    };
     cells.coords().chunks_exact(origin.len()).map(offset).collect()
 }
 
 pub(super) fn coordinates(offsets: &[i64], count: usize, origin: &[u64], block: &[u64]) -> Result<Vec<u64>> {
     let inside = |offset: Option<&i64>| offset.is_none_or(|&offset| (offset as u64) < volume(block));
-    if offsets.len() != count || !inside(offsets.first()) || !inside(offsets.last()) || !offsets.is_sorted_by(|a, b| a < b) {
+    if offsets.len() != count
+        || !inside(offsets.first())
+        || !inside(offsets.last())
+        || !offsets.is_sorted_by(|a, b| a < b)
+    {
         fail!(Damaged, "the offsets of a block are not ascending positions inside it");
     }
     let mut coords = vec![0; count * origin.len()];

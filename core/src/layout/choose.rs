@@ -38,9 +38,12 @@ pub(crate) fn block_shape(shape: &[u64], sample: &Cells, total: u64) -> Vec<u64>
     let scale = total as f64 / sample.len().max(1) as f64;
     let fits = |block: &[u64]| {
         let counts = populations(sample, block);
-        let typical = counts.values().map(|&count| (count * (count - 1)) as f64).sum::<f64>() / sample.len().max(1) as f64;
+        let typical =
+            counts.values().map(|&count| (count * (count - 1)) as f64).sum::<f64>() / sample.len().max(1) as f64;
         let fullest = counts.values().max().map_or(0.0, |&count| (count - 1) as f64);
-        volume(block) <= MAX_BLOCK_VOLUME && typical * scale <= 1.5 * SPARSE_ROW_CELLS as f64 && fullest * scale <= 8.0 * SPARSE_ROW_CELLS as f64
+        volume(block) <= MAX_BLOCK_VOLUME
+            && typical * scale <= 1.5 * SPARSE_ROW_CELLS as f64
+            && fullest * scale <= 8.0 * SPARSE_ROW_CELLS as f64
     };
     let mut candidates = vec![shape.iter().map(|&len| len.max(1)).collect::<Vec<u64>>()];
     while let Some(mut block) = candidates.last().cloned()
@@ -63,7 +66,9 @@ pub(crate) fn estimate(spec: &TensorSpec, block: &[u64], trial: Cells, sample: &
     let trial = Content::Sparse(trial);
     let size = |layout, rows: f64| {
         let spec = TensorSpec { layout, ..spec.clone() };
-        Coder { spec: &spec, origin: &origin }.whole(&trial).map(|row| row.size() as f64 * share + rows * ROW_OVERHEAD_BYTES)
+        Coder { spec: &spec, origin: &origin }
+            .whole(&trial)
+            .map(|row| row.size() as f64 * share + rows * ROW_OVERHEAD_BYTES)
     };
     let ranges = total.div_ceil(SPARSE_ROW_CELLS as u64) as f64;
     Ok([size(Layout::Bsgs(block.to_vec()), blocks)?, size(Layout::Csf((0..block.len()).collect()), ranges)?])

@@ -28,7 +28,11 @@ pub(super) fn coordinates(fptr: &[Vec<i64>], fids: &[Vec<i64>], count: usize, ra
         let ends = (pointers.first(), pointers.last()) == (Some(&0), Some(&(fids[level + 1].len() as i64)));
         ends && pointers.len() == fids[level].len() + 1 && pointers.is_sorted_by(|a, b| a < b)
     };
-    if fids.len() != rank || fptr.len() + 1 != rank || fids[rank - 1].len() != count || !fptr.iter().enumerate().all(spans_children) {
+    if fids.len() != rank
+        || fptr.len() + 1 != rank
+        || fids[rank - 1].len() != count
+        || !fptr.iter().enumerate().all(spans_children)
+    {
         fail!(Damaged, "the levels of a fibre tree do not fit together");
     }
     let mut coords = vec![0; count * rank];

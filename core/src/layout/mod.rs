@@ -43,7 +43,9 @@ impl Content {
     /// The cells of a dense chunk, cropped or padded to `to`.
     pub fn into_dense(self, to: &[u64], fill: &[u8]) -> Result<Vec<u8>> {
         match self {
-            Content::Dense { extent, cells } if extent.len() == to.len() => Ok(lanes::conform(cells, &extent, to, fill)),
+            Content::Dense { extent, cells } if extent.len() == to.len() => {
+                Ok(lanes::conform(cells, &extent, to, fill))
+            }
             _ => fail!(Damaged, "a row does not fit its dense tensor"),
         }
     }
@@ -90,7 +92,9 @@ pub(crate) struct Coder<'a> {
 impl Coder<'_> {
     pub fn whole(&self, content: &Content) -> Result<Encoded> {
         match content {
-            Content::Dense { extent, cells } if self.spec.codec == Codec::Raw => Encoded::dense((RowCodec::Raw, cells.clone()), extent),
+            Content::Dense { extent, cells } if self.spec.codec == Codec::Raw => {
+                Encoded::dense((RowCodec::Raw, cells.clone()), extent)
+            }
             Content::Dense { extent, cells } => Encoded::dense(dense::encode(cells, self.spec.dtype, extent)?, extent),
             Content::Sparse(cells) => self.sparse(RowCodec::Cells, cells),
         }
@@ -104,7 +108,8 @@ impl Coder<'_> {
                 Encoded::dense(dense::encode_delta(old, cells, dtype)?, extent).map(Some)
             }
             (_, Content::Dense { extent, cells }) => {
-                Encoded::dense(dense::encode_delta(&base.clone().into_dense(extent, fill)?, cells, dtype)?, extent).map(Some)
+                Encoded::dense(dense::encode_delta(&base.clone().into_dense(extent, fill)?, cells, dtype)?, extent)
+                    .map(Some)
             }
             (_, Content::Sparse(cells)) => {
                 let mut changes = cells.empty();
@@ -120,9 +125,22 @@ impl Coder<'_> {
 
     fn sparse(&self, codec: RowCodec, cells: &Cells) -> Result<Encoded> {
         if cells.byte_size() > MAX_CHUNK_BYTES {
-            fail!(Limit, "the block at {:?} would hold {} cells, over the limit of {} MiB; choose smaller blocks or the layout csf", self.origin, cells.len(), MAX_CHUNK_BYTES >> 20);
+            fail!(
+                Limit,
+                "the block at {:?} would hold {} cells, over the limit of {} MiB; choose smaller blocks or the layout csf",
+                self.origin,
+                cells.len(),
+                MAX_CHUNK_BYTES >> 20
+            );
         }
         let mut lists = values::to_lists(self.spec.dtype, cells.values());
+        if codec == RowCodec::Changes {
+            lists.deleted = (0..)
+                .zip(cells.iter())
+                .filter(|(_, (_, value))| *value == self.spec.fill)
+                .map(|(index, _)| index)
+                .collect();
+        }
         let block = self.spec.layout.chunks();
         match block {
             Some(block) => lists.offsets = bsgs::offsets(cells, self.origin, block),
@@ -135,7 +153,9 @@ impl Coder<'_> {
     pub fn decode(&self, codec: RowCodec, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
         let (dtype, fill, rank) = (self.spec.dtype, &self.spec.fill[..], self.spec.shape.len());
         match (payload, &self.spec.layout) {
-            (Payload::Dense(bytes), Layout::Ftsf(chunks)) if extent.len() == rank && extent.iter().zip(chunks).all(|(len, most)| len <= most) => {
+            (Payload::Dense(bytes), Layout::Ftsf(chunks))
+                if extent.len() == rank && extent.iter().zip(chunks).all(|(len, most)| len <= most) =>
+            {
                 let cells = match base {
                     None => dense::decode(codec, bytes, dtype, byte_size(extent, 1)?)?,
                     Some(base) => {
@@ -145,7 +165,9 @@ impl Coder<'_> {
                 };
                 Ok(Content::Dense { extent: extent.to_vec(), cells })
             }
-            (Payload::Sparse(lists), layout) if layout.is_sparse() && (codec == RowCodec::Changes) == base.is_some() => {
+            (Payload::Sparse(lists), layout)
+                if layout.is_sparse() && (codec == RowCodec::Changes) == base.is_some() =>
+            {
                 let values = values::from_lists(dtype, lists)?;
                 let count = values.len() / dtype.size();
                 if count * 8 * rank > MAX_CHUNK_BYTES {
@@ -199,7 +221,9 @@ impl TensorSpec {
 
     /// The `grid` column: the chunk or block shape, or CSF's axis order.
     pub(crate) fn grid(&self) -> Vec<u64> {
-        self.layout.chunks().map_or_else(|| self.storage_order().iter().map(|&axis| axis as u64).collect(), <[u64]>::to_vec)
+        self.layout
+            .chunks()
+            .map_or_else(|| self.storage_order().iter().map(|&axis| axis as u64).collect(), <[u64]>::to_vec)
     }
 
     /// The inverse of [`TensorSpec::storage_order`].

@@ -23,11 +23,22 @@ const LANES: usize = 16;
 
 /// Least and greatest key, and the sum. Lanes fix the order of additions on every processor.
 #[inline(always)]
-fn fold<const N: usize, K: Ord + Copy, S: Copy + Default + std::ops::AddAssign>(cells: &[u8], read: impl Fn([u8; N]) -> (K, S)) -> Option<(K, K, S)> {
+fn fold<const N: usize, K: Ord + Copy, S: Copy + Default + std::ops::AddAssign>(
+    cells: &[u8],
+    read: impl Fn([u8; N]) -> (K, S),
+) -> Option<(K, K, S)> {
     let cells = cells.as_chunks::<N>().0;
     let first = read(*cells.first()?).0;
     let (groups, rest) = cells.as_chunks::<LANES>();
-    let (low, high) = vectorised(#[inline(always)] || cells.iter().map(|&cell| read(cell).0).fold((first, first), |(low, high), key| (low.min(key), high.max(key))));
+    let (low, high) = vectorised(
+        #[inline(always)]
+        || {
+            cells
+                .iter()
+                .map(|&cell| read(cell).0)
+                .fold((first, first), |(low, high), key| (low.min(key), high.max(key)))
+        },
+    );
     let sums = vectorised(
         #[inline(always)]
         || {
@@ -55,8 +66,10 @@ macro_rules! integers {
 macro_rules! floats {
     ($cells:expr, $float:ty, $bits:ty, $key:ty) => {{
         let value = |key: $key| f64::from(<$float>::from_bits((key as $bits).ordered(true)));
-        fold($cells, |cell| (<$bits>::from_le_bytes(cell).ordered(true) as $key, f64::from(<$float>::from_le_bytes(cell))))
-            .map(|(low, high, sum)| [value(low), value(high), sum].map(Scalar::Float))
+        fold($cells, |cell| {
+            (<$bits>::from_le_bytes(cell).ordered(true) as $key, f64::from(<$float>::from_le_bytes(cell)))
+        })
+        .map(|(low, high, sum)| [value(low), value(high), sum].map(Scalar::Float))
     }};
 }
 
@@ -69,7 +82,8 @@ impl Stats {
     pub fn of(dtype: DType, cells: &[u8]) -> Stats {
         let mut summary = match dtype {
             DType::Complex64 | DType::Complex128 => None,
-            DType::Bool => fold(cells, |[cell]| (cell.min(1), u64::from(cell.min(1)))).map(|(low, high, sum)| [low.into(), high.into(), sum.into()].map(Scalar::Int)),
+            DType::Bool => fold(cells, |[cell]| (cell.min(1), u64::from(cell.min(1))))
+                .map(|(low, high, sum)| [low.into(), high.into(), sum.into()].map(Scalar::Int)),
             DType::Int8 => integers!(cells, i8, i64),
             DType::Int16 => integers!(cells, i16, i64),
             DType::Int32 => integers!(cells, i32, i64),
@@ -82,8 +96,12 @@ impl Stats {
             DType::Float64 => floats!(cells, f64, u64, i64),
             DType::BFloat16 => {
                 let value = |bits: u16| f64::from(f32::from_bits(u32::from(bits) << 16));
-                let keyed = fold(cells, |cell| (u16::from_le_bytes(cell).ordered(true) as i16, value(u16::from_le_bytes(cell))));
-                keyed.map(|(low, high, sum)| [value((low as u16).ordered(true)), value((high as u16).ordered(true)), sum].map(Scalar::Float))
+                let keyed = fold(cells, |cell| {
+                    (u16::from_le_bytes(cell).ordered(true) as i16, value(u16::from_le_bytes(cell)))
+                });
+                keyed.map(|(low, high, sum)| {
+                    [value((low as u16).ordered(true)), value((high as u16).ordered(true)), sum].map(Scalar::Float)
+                })
             }
             DType::Float16 | DType::Float8E4M3Fn | DType::Float8E5M2 => of_doubles(&dtype.to_f64s(cells)),
         };
@@ -100,7 +118,13 @@ impl Stats {
         }
         let zero = if dtype.kind() == Kind::Float { Scalar::Float(0.0) } else { Scalar::Int(0) };
         let count = (cells.len() / dtype.size()) as u64;
-        Stats { count, range: summary.map(|[low, high, _]| (low, high)), sum: summary.map_or(zero, |[.., sum]| sum), nans, negative_nans }
+        Stats {
+            count,
+            range: summary.map(|[low, high, _]| (low, high)),
+            sum: summary.map_or(zero, |[.., sum]| sum),
+            nans,
+            negative_nans,
+        }
     }
 
     /// The summary of `count` copies of one cell.
@@ -119,12 +143,22 @@ impl Stats {
             (Scalar::Int(a), Scalar::Int(b)) => a.cmp(b),
             _ => a.to_f64().total_cmp(&b.to_f64()),
         };
-        let range = self.range.into_iter().chain(other.range).reduce(|a, b| (std::cmp::min_by(a.0, b.0, order), std::cmp::max_by(a.1, b.1, order)));
+        let range = self
+            .range
+            .into_iter()
+            .chain(other.range)
+            .reduce(|a, b| (std::cmp::min_by(a.0, b.0, order), std::cmp::max_by(a.1, b.1, order)));
         let sum = match (self.sum, other.sum) {
             (Scalar::Int(a), Scalar::Int(b)) => Scalar::Int(a.wrapping_add(b)),
             (a, b) => Scalar::Float(a.to_f64() + b.to_f64()),
         };
-        Stats { count: self.count + other.count, range, sum, nans: self.nans + other.nans, negative_nans: self.negative_nans + other.negative_nans }
+        Stats {
+            count: self.count + other.count,
+            range,
+            sum,
+            nans: self.nans + other.nans,
+            negative_nans: self.negative_nans + other.negative_nans,
+        }
     }
 
     /// The `stats` column: count, NaNs, negative NaNs, then min, max and the sum's two halves.

@@ -10,7 +10,8 @@ pub(super) fn to_lists(dtype: DType, values: &[u8]) -> Lists {
         return lists;
     }
     let numbers = dtype.to_f64s(values);
-    let is_whole = |number: &f64| number.abs() <= 2f64.powi(53) && (*number as i64 as f64).to_bits() == number.to_bits();
+    let is_whole =
+        |number: &f64| number.abs() <= 2f64.powi(53) && (*number as i64 as f64).to_bits() == number.to_bits();
     if numbers.iter().all(is_whole) {
         lists.ints = numbers.iter().map(|&number| number as i64).collect();
         return lists;
@@ -34,9 +35,12 @@ pub(super) fn from_lists(dtype: DType, lists: &Lists) -> Result<Vec<u8>> {
         return Ok(dtype.narrow_i64s(&lists.ints));
     }
     let ints = lists.ints.iter().map(|&number| number as f64);
-    let numbers: Vec<f64> = ints.chain(lists.floats.iter().map(|&number| number.into())).chain(lists.doubles.iter().copied()).collect();
+    let numbers: Vec<f64> =
+        ints.chain(lists.floats.iter().map(|&number| number.into())).chain(lists.doubles.iter().copied()).collect();
     let mut values = dtype.narrow_f64s(&numbers);
-    if !values.len().is_multiple_of(dtype.size()) || numbers.iter().filter(|number| number.is_nan()).count() != lists.nan_bits.len() {
+    if !values.len().is_multiple_of(dtype.size())
+        || numbers.iter().filter(|number| number.is_nan()).count() != lists.nan_bits.len()
+    {
         fail!(Damaged, "the value lists of a sparse row do not fit together");
     }
     let nans = numbers.iter().zip(values.chunks_exact_mut(part.size())).filter(|(number, _)| number.is_nan());

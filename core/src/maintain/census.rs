@@ -12,17 +12,28 @@ pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, &ChunkEntr
 
 /// Visits the chunk entries of `version` outside the pages in `seen`, and adds its pages to those.
 /// After a failure they are not added, so that every version that shares a damaged page fails.
-pub(super) fn walk_version(table: &Table, version: &Version, seen: &mut HashSet<PageRef>, visit: Visit<'_>) -> Result<()> {
+pub(super) fn walk_version(
+    table: &Table,
+    version: &Version,
+    seen: &mut HashSet<PageRef>,
+    visit: Visit<'_>,
+) -> Result<()> {
     check_interrupt()?;
     let (mut new, mut tensors) = (HashSet::from([version.catalog]), Vec::new());
     let mut is_new = |page: PageRef| !seen.contains(&page) && new.insert(page);
     let root = tree::load_one::<TensorEntry>(table, Some(version.catalog))?;
-    Node::walk(&[&*root], table, |child| is_new(child.page), |tensor| {
-        tensors.push(tensor.clone());
-        Ok(())
-    })?;
+    Node::walk(
+        &[&*root],
+        table,
+        |child| is_new(child.page),
+        |tensor| {
+            tensors.push(tensor.clone());
+            Ok(())
+        },
+    )?;
     for tensor in &tensors {
-        let walked = Node::walk(&[&tensor.map], table, |child| is_new(child.page), |entry| visit(version, tensor, entry));
+        let walked =
+            Node::walk(&[&tensor.map], table, |child| is_new(child.page), |entry| visit(version, tensor, entry));
         walked.map_err(|error| error.about(format_args!("tensor {:?}", tensor.name)))?;
     }
     seen.extend(new);
@@ -69,7 +80,8 @@ impl Census {
             Ok(())
         })?;
         let mut mark = |numbers: &[u64], set: fn(&mut Use)| {
-            let versions: Vec<&Version> = kept.iter().copied().filter(|version| numbers.contains(&version.number)).collect();
+            let versions: Vec<&Version> =
+                kept.iter().copied().filter(|version| numbers.contains(&version.number)).collect();
             walk(table, &versions, &mut |_, _, entry| {
                 rows.entry(entry.row).and_modify(set);
                 Ok(())
@@ -78,7 +90,12 @@ impl Census {
         mark(&[head.tip(MAIN)?], |usage| usage.at_head = true)?;
         mark(linked, |usage| usage.linked = true)?;
         pages.extend(head.names);
-        Node::walk(&[&*tree::load_one::<Name>(table, head.names)?], table, |child| pages.insert(child.page), |_| Ok(()))?;
+        Node::walk(
+            &[&*tree::load_one::<Name>(table, head.names)?],
+            table,
+            |child| pages.insert(child.page),
+            |_| Ok(()),
+        )?;
         Ok(Census { rows, specs, pages })
     }
 }

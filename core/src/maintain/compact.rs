@@ -88,7 +88,12 @@ impl Lake {
         };
         rounds(&mut |report| {
             let (state, head, census) = self.survey(options)?;
-            let plans = Plan::all(&self.table, &state, &census, &Scope { tidy, busy: Some(&busy).filter(|_| collisions < RECODE_ATTEMPTS) })?;
+            let plans = Plan::all(
+                &self.table,
+                &state,
+                &census,
+                &Scope { tidy, busy: Some(&busy).filter(|_| collisions < RECODE_ATTEMPTS) },
+            )?;
             for (plan, files) in plans.iter().flat_map(|plan| plan.steps.iter().map(move |files| (plan, files))) {
                 let disturbed = Job { lake: self, census: &census, plan, files }.run(&head, options.dry_run, report)?;
                 if !disturbed.is_empty() {
@@ -122,10 +127,14 @@ impl Lake {
         let (table, (state, head)) = (&*self.table, self.table.head()?);
         let linked: Vec<u64> = match &options.link {
             Some(versions) => versions.iter().map(|at| table.resolve(&head, at)).collect::<Result<_>>()?,
-            None => table.refs(&head)?.into_iter().filter(|name| name.kind == RefKind::Tag).map(|tag| tag.version).collect(),
+            None => {
+                table.refs(&head)?.into_iter().filter(|name| name.kind == RefKind::Tag).map(|tag| tag.version).collect()
+            }
         };
         match Census::take(table, &head, &linked) {
-            Err(Error::Damaged(_)) if self.current_commit()?.expired != head.expired => Err(Error::Stale("versions expired during compaction".into())),
+            Err(Error::Damaged(_)) if self.current_commit()?.expired != head.expired => {
+                Err(Error::Stale("versions expired during compaction".into()))
+            }
             census => Ok((state, head, census?)),
         }
     }
@@ -165,7 +174,9 @@ impl Job<'_> {
         let mut packer = Packer::new(table, FileLimits::COMPACT, head.vacuum_cutoff);
         if !dry_run {
             let size = |work: &Work<'_>| work.rows.iter().map(|id| plan.places[id].header().size + 256).sum();
-            parallel::batches(&works, table.batch_bytes(), size).into_iter().try_for_each(|batch| self.rewrite(batch, &mut packer))?;
+            parallel::batches(&works, table.batch_bytes(), size)
+                .into_iter()
+                .try_for_each(|batch| self.rewrite(batch, &mut packer))?;
             packer.seal_and_wait()?;
             let recoded: HashSet<&FamilyKey> = works.iter().filter(|work| work.recode).map(|work| work.key).collect();
             let outcome = self.lake.change("OPTIMIZE", |attempt| {
@@ -185,7 +196,8 @@ impl Job<'_> {
         }
         report.count(&removed, &packer.files);
         report.chunks_recoded += works.iter().filter(|work| work.recode && !work.rows.is_empty()).count() as u64;
-        report.rows_dropped += (self.files.iter().map(|&file| plan.files[file].rows.len()).sum::<usize>() - works.iter().map(|work| work.rows.len()).sum::<usize>()) as u64;
+        report.rows_dropped += (self.files.iter().map(|&file| plan.files[file].rows.len()).sum::<usize>()
+            - works.iter().map(|work| work.rows.len()).sum::<usize>()) as u64;
         Ok(HashSet::new())
     }
 
@@ -193,12 +205,21 @@ impl Job<'_> {
     /// longer be what it says.
     fn disturbed(&self, state: &LogState, recoded: &HashSet<&FamilyKey>) -> Result<HashSet<FamilyKey>> {
         let known: HashSet<&str> = self.plan.files.iter().map(|file| &*file.live.path).collect();
-        let new: Vec<_> = state.files_of(self.plan.kind).filter(|file| !recoded.is_empty() && !known.contains(&*file.path)).collect();
+        let new: Vec<_> =
+            state.files_of(self.plan.kind).filter(|file| !recoded.is_empty() && !known.contains(&*file.path)).collect();
         let mut disturbed = HashSet::new();
         for file in DataFile::open_all(&self.lake.table, &new)? {
             let file = file?;
-            let deltas = file.rows.iter().map(|row| &row.header).filter(|header| header.chain.iter().any(|id| self.plan.places.contains_key(id)));
-            disturbed.extend(deltas.map(|header| (header.tensor_id, header.slot, header.origin.clone())).filter(|key| recoded.contains(key)));
+            let deltas = file
+                .rows
+                .iter()
+                .map(|row| &row.header)
+                .filter(|header| header.chain.iter().any(|id| self.plan.places.contains_key(id)));
+            disturbed.extend(
+                deltas
+                    .map(|header| (header.tensor_id, header.slot, header.origin.clone()))
+                    .filter(|key| recoded.contains(key)),
+            );
         }
         Ok(disturbed)
     }
@@ -207,14 +228,22 @@ impl Job<'_> {
     fn rewrite(&self, works: &[Work<'_>], packer: &mut Packer) -> Result<()> {
         let (table, places) = (&*self.lake.table, &self.plan.places);
         let chain = |work: &Work<'_>, id: RowId| -> Result<Chain> {
-            if work.recode { follow(id, |id| Ok(places.get(&id).cloned()))?.or_else(|_| missing_row()) } else { Ok(vec![places[&id].clone()]) }
+            if work.recode {
+                follow(id, |id| Ok(places.get(&id).cloned()))?.or_else(|_| missing_row())
+            } else {
+                Ok(vec![places[&id].clone()])
+            }
         };
-        let fetch = Fetch::new(table, works.iter().flat_map(|work| work.rows.iter().map(move |&id| chain(work, id))).collect());
-        let firsts: Vec<usize> = works.iter().scan(0, |next, work| Some(std::mem::replace(next, *next + work.rows.len()))).collect();
+        let fetch =
+            Fetch::new(table, works.iter().flat_map(|work| work.rows.iter().map(move |&id| chain(work, id))).collect());
+        let firsts: Vec<usize> =
+            works.iter().scan(0, |next, work| Some(std::mem::replace(next, *next + work.rows.len()))).collect();
         let run = |index: usize, emit: &mut dyn FnMut(PackedRow) -> Result<()>| {
             let Work { key: (tensor_id, _, origin), recode, rows } = &works[index];
             let spec = self.census.specs.get(tensor_id).filter(|_| *recode);
-            let mut recoder = spec.map(|spec| Recoder::new(Coder { spec, origin }, rows.len(), table.chain_factor(), 2 * table.batch_bytes()));
+            let mut recoder = spec.map(|spec| {
+                Recoder::new(Coder { spec, origin }, rows.len(), table.chain_factor(), 2 * table.batch_bytes())
+            });
             for (offset, id) in rows.iter().enumerate() {
                 parallel::check_interrupt()?;
                 let chain = fetch.take(firsts[index] + offset)?;
@@ -231,7 +260,8 @@ impl Job<'_> {
         // it goes straight to the file, once the others have.
         let last = works.len() - 1;
         let is_huge = works[last].rows.iter().map(|id| places[id].header().size).sum::<u64>() > table.batch_bytes();
-        let buffered: Vec<Mutex<Vec<PackedRow>>> = works[..works.len() - usize::from(is_huge)].iter().map(|_| Mutex::default()).collect();
+        let buffered: Vec<Mutex<Vec<PackedRow>>> =
+            works[..works.len() - usize::from(is_huge)].iter().map(|_| Mutex::default()).collect();
         parallel::for_each(buffered.len(), |index| {
             run(index, &mut |row| {
                 buffered[index].lock().push(row);

@@ -37,13 +37,25 @@ pub struct ExpireReport {
 fn doomed(table: &Table, head: &Commit, options: &ExpireOptions) -> Result<Vec<u64>> {
     let all = table.versions(head)?;
     let mut kept: HashSet<u64> = table.refs(head)?.iter().map(|name| name.version).collect();
-    let ancestries: Vec<HashSet<u64>> = head.branches.iter().map(|branch| all[branch.version as usize - 1].ancestry(&all)).collect();
+    let ancestries: Vec<HashSet<u64>> =
+        head.branches.iter().map(|branch| all[branch.version as usize - 1].ancestry(&all)).collect();
     for (index, ancestry) in ancestries.iter().enumerate() {
         kept.extend(ancestries[..index].iter().filter_map(|other| merge_base(ancestry, other)));
-        kept.extend((1..=head.latest).rev().filter(|number| ancestry.contains(number)).take(options.keep_last.unwrap_or(0) as usize));
+        kept.extend(
+            (1..=head.latest)
+                .rev()
+                .filter(|number| ancestry.contains(number))
+                .take(options.keep_last.unwrap_or(0) as usize),
+        );
     }
-    let is_young = |time| options.older_than.is_some_and(|age| TimeDelta::from_std(age).map_or(true, |age| Utc::now() - time < age));
-    Ok(all.iter().filter(|version| !version.expired && !kept.contains(&version.number) && !is_young(version.time)).map(|version| version.number).collect())
+    let is_young = |time| {
+        options.older_than.is_some_and(|age| TimeDelta::from_std(age).map_or(true, |age| Utc::now() - time < age))
+    };
+    Ok(all
+        .iter()
+        .filter(|version| !version.expired && !kept.contains(&version.number) && !is_young(version.time))
+        .map(|version| version.number)
+        .collect())
 }
 
 impl Lake {
@@ -59,7 +71,8 @@ impl Lake {
             Ok(if options.dry_run || versions.is_empty() { Step::Skip(versions) } else { Step::Commit(versions) })
         })?;
         // Even with nothing new, this finishes what an interrupted run began.
-        let rewritten = if options.dry_run { CompactReport::default() } else { self.rewrite(&CompactOptions::default(), false)? };
+        let rewritten =
+            if options.dry_run { CompactReport::default() } else { self.rewrite(&CompactOptions::default(), false)? };
         Ok(ExpireReport { expired, rewritten })
     }
 }

@@ -48,7 +48,11 @@ impl Lake {
                     tracing::debug!(%error, "housekeeping failed");
                 }
             };
-            *running = std::thread::Builder::new().name("ndlake-housekeeping".into()).spawn(chores).ok().map(|thread| (std::process::id(), thread));
+            *running = std::thread::Builder::new()
+                .name("ndlake-housekeeping".into())
+                .spawn(chores)
+                .ok()
+                .map(|thread| (std::process::id(), thread));
         }
     }
 }
@@ -66,11 +70,15 @@ pub(super) fn write_checkpoint(table: &Table) -> Result<()> {
 fn merge_tiers(table: &Table) -> Result<()> {
     let (state, head) = table.head()?;
     // The newest commit stays in a small file of its own, which a cold open reads in one request.
-    let is_newest = |file: &crate::storage::file::LiveFile| file.bounds.admits([None, None, None, Some(-(head.sequence as i64))]);
+    let is_newest =
+        |file: &crate::storage::file::LiveFile| file.bounds.admits([None, None, None, Some(-(head.sequence as i64))]);
     let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
     for file in state.files_of(FileKind::Meta).filter(|file| file.size() < MAX_FILE_BYTES && !is_newest(file)) {
         tiers.entry((file.rows / 2).max(1).ilog(TIER_FILES)).or_default().push(file);
     }
     let mut full = tiers.into_values().filter(|files| files.len() as u64 >= TIER_FILES);
-    full.try_for_each(|files| super::metadata::rewrite(table, &files[..files.len().min(MAX_MERGED_FILES)], head.vacuum_cutoff, |_| true, 3).map(drop))
+    full.try_for_each(|files| {
+        super::metadata::rewrite(table, &files[..files.len().min(MAX_MERGED_FILES)], head.vacuum_cutoff, |_| true, 3)
+            .map(drop)
+    })
 }

@@ -24,22 +24,40 @@ fn is_needed(record: &Record, head: &Commit, pages: &HashSet<PageRef>) -> bool {
 }
 
 /// Visits the records of each file, a few megabytes of files at a time.
-fn scan<'a>(table: &Table, files: &[&'a Arc<LiveFile>], mut visit: impl FnMut(&'a Arc<LiveFile>, Vec<Arc<Record>>) -> Result<()>) -> Result<()> {
+fn scan<'a>(
+    table: &Table,
+    files: &[&'a Arc<LiveFile>],
+    mut visit: impl FnMut(&'a Arc<LiveFile>, Vec<Arc<Record>>) -> Result<()>,
+) -> Result<()> {
     for batch in parallel::batches(files, table.batch_bytes() / 16, |file| file.size()) {
         // Reading them together first makes it one round trip; then each comes from the cache.
         meta_file::read(table, batch, false, |_| true)?;
         for &file in batch {
-            visit(file, meta_file::read(table, &[file], false, |_| true)?.iter().flat_map(|group| group.iter().cloned()).collect())?;
+            visit(
+                file,
+                meta_file::read(table, &[file], false, |_| true)?
+                    .iter()
+                    .flat_map(|group| group.iter().cloned())
+                    .collect(),
+            )?;
         }
     }
     Ok(())
 }
 
 /// The files that hold pages of expired versions and, with `merge`, the small and foreign ones.
-pub(super) fn degraded<'a>(table: &Table, state: &'a LogState, head: &Commit, pages: &HashSet<PageRef>, merge: bool) -> Result<Vec<&'a Arc<LiveFile>>> {
+pub(super) fn degraded<'a>(
+    table: &Table,
+    state: &'a LogState,
+    head: &Commit,
+    pages: &HashSet<PageRef>,
+    merge: bool,
+) -> Result<Vec<&'a Arc<LiveFile>>> {
     let (mut chosen, mut small) = (Vec::new(), Vec::new());
     scan(table, &state.files_of(FileKind::Meta).collect::<Vec<_>>(), |file, records| {
-        let has_garbage = records.iter().any(|record| (record.catalog.is_some() || record.chunk_map.is_some()) && !is_needed(record, head, pages));
+        let has_garbage = records
+            .iter()
+            .any(|record| (record.catalog.is_some() || record.chunk_map.is_some()) && !is_needed(record, head, pages));
         if has_garbage || merge && file.tail().is_none() {
             chosen.push(file);
         } else if merge && records.iter().map(|record| record.weight()).sum::<usize>() < FILE_WEIGHT / 2 {
@@ -53,12 +71,23 @@ pub(super) fn degraded<'a>(table: &Table, state: &'a LogState, head: &Commit, pa
     Ok(chosen)
 }
 
-pub(super) fn compact(table: &Table, files: &[&Arc<LiveFile>], head: &Commit, pages: &HashSet<PageRef>) -> Result<FileChanges> {
+pub(super) fn compact(
+    table: &Table,
+    files: &[&Arc<LiveFile>],
+    head: &Commit,
+    pages: &HashSet<PageRef>,
+) -> Result<FileChanges> {
     rewrite(table, files, head.vacuum_cutoff, |record| is_needed(record, head, pages), 200)
 }
 
 /// Replaces `files` by large sorted ones with the records that pass `keep`.
-pub(super) fn rewrite(table: &Table, files: &[&Arc<LiveFile>], vacuum_cutoff: i64, keep: impl Fn(&Record) -> bool, attempts: u32) -> Result<FileChanges> {
+pub(super) fn rewrite(
+    table: &Table,
+    files: &[&Arc<LiveFile>],
+    vacuum_cutoff: i64,
+    keep: impl Fn(&Record) -> bool,
+    attempts: u32,
+) -> Result<FileChanges> {
     let mut files = files.to_vec();
     files.sort_by_key(|file| file.bounds.0[1]);
     let mut changes = FileChanges { add: Vec::new(), remove: files.iter().copied().cloned().collect() };

@@ -48,7 +48,10 @@ pub(super) struct Plan {
 impl Plan {
     /// One plan for each kind of data file.
     pub fn all(table: &Table, state: &LogState, census: &Census, scope: &Scope<'_>) -> Result<Vec<Plan>> {
-        let plans: Vec<Plan> = [FileKind::Ftsf, FileKind::Bsgs, FileKind::Csf].into_iter().map(|kind| Plan::new(table, state, census, scope, kind)).collect::<Result<_>>()?;
+        let plans: Vec<Plan> = [FileKind::Ftsf, FileKind::Bsgs, FileKind::Csf]
+            .into_iter()
+            .map(|kind| Plan::new(table, state, census, scope, kind))
+            .collect::<Result<_>>()?;
         // What looks like garbage beside a missing row may be what it takes to repair the lake.
         if census.rows.keys().any(|id| !plans.iter().any(|plan| plan.places.contains_key(id))) {
             fail!(Damaged, "rows of kept versions are missing, so nothing was rewritten; run verify");
@@ -57,18 +60,25 @@ impl Plan {
     }
 
     fn new(table: &Table, state: &LogState, census: &Census, scope: &Scope<'_>, kind: FileKind) -> Result<Plan> {
-        let files: Vec<Arc<DataFile>> = DataFile::open_all(table, &state.files_of(kind).collect::<Vec<_>>())?.into_iter().collect::<Result<_>>()?;
+        let files: Vec<Arc<DataFile>> =
+            DataFile::open_all(table, &state.files_of(kind).collect::<Vec<_>>())?.into_iter().collect::<Result<_>>()?;
         let (mut places, mut families) = (HashMap::new(), BTreeMap::<FamilyKey, Family>::new());
         for (index, file) in files.iter().enumerate() {
             for (row, header) in file.rows.iter().map(|row| &row.header).enumerate() {
                 places.insert(header.id(), Place::File(file.clone(), row));
-                families.entry((header.tensor_id, header.slot, header.origin.clone())).or_default().rows.push((index, Place::File(file.clone(), row)));
+                families
+                    .entry((header.tensor_id, header.slot, header.origin.clone()))
+                    .or_default()
+                    .rows
+                    .push((index, Place::File(file.clone(), row)));
             }
         }
         for (key, family) in &mut families {
             let is_raw = census.specs.get(&key.0).is_some_and(|spec| spec.codec == Codec::Raw);
             let is_degraded = |(_, place): &(usize, Place)| {
-                let (header, Some(usage)) = (place.header(), census.rows.get(&place.header().id())) else { return true };
+                let (header, Some(usage)) = (place.header(), census.rows.get(&place.header().id())) else {
+                    return true;
+                };
                 let is_far = usage.at_head && !header.chain.is_empty() || usage.linked && header.chain.len() > 1;
                 scope.tidy && !is_raw && (is_far || !header.settled && family.rows.len() > 1)
             };
@@ -97,7 +107,8 @@ impl Plan {
                 parents[top] = Some(first);
             }
         }
-        let is_small = |file: &DataFile| file.live.size() < SMALL_FILE_BYTES && file.rows.len() < FileLimits::COMPACT.rows / 2;
+        let is_small =
+            |file: &DataFile| file.live.size() < SMALL_FILE_BYTES && file.rows.len() < FileLimits::COMPACT.rows / 2;
         let is_worth_merging = self.files.iter().filter(|file| is_small(file)).count() > 1;
         let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for (index, file) in self.files.iter().enumerate() {
@@ -107,7 +118,9 @@ impl Plan {
         }
         let mut groups: Vec<Vec<usize>> = groups.into_values().collect();
         groups.sort_by_key(|group| self.files[group[0]].live.bounds.0);
-        let steps = crate::parallel::batches(&groups, STEP_BYTES, |group| group.iter().map(|&file| self.files[file].live.size()).sum());
+        let steps = crate::parallel::batches(&groups, STEP_BYTES, |group| {
+            group.iter().map(|&file| self.files[file].live.size()).sum()
+        });
         steps.into_iter().map(|groups| groups.iter().flatten().copied().collect()).collect()
     }
 }

@@ -16,8 +16,15 @@ use crate::{Codec, Result};
 const MIN_RADIX: usize = 4;
 
 fn radix_for(states: usize) -> usize {
-    let digit_sum = |position: usize, radix: usize| std::iter::successors(Some(position), |rest| Some(rest / radix).filter(|&rest| rest > 0)).map(|rest| rest % radix).sum::<usize>();
-    (MIN_RADIX..=MAX_CHAIN + 1).rev().find(|&radix| (0..states).all(|position| digit_sum(position, radix) <= MAX_CHAIN)).unwrap_or(MIN_RADIX)
+    let digit_sum = |position: usize, radix: usize| {
+        std::iter::successors(Some(position), |rest| Some(rest / radix).filter(|&rest| rest > 0))
+            .map(|rest| rest % radix)
+            .sum::<usize>()
+    };
+    (MIN_RADIX..=MAX_CHAIN + 1)
+        .rev()
+        .find(|&radix| (0..states).all(|position| digit_sum(position, radix) <= MAX_CHAIN))
+        .unwrap_or(MIN_RADIX)
 }
 
 /// A state that later ones may use as their base.
@@ -46,7 +53,15 @@ pub(super) struct Recoder<'a> {
 
 impl<'a> Recoder<'a> {
     pub fn new(coder: Coder<'a>, states: usize, chain_factor: f64, memory: u64) -> Self {
-        Recoder { coder, chain_factor, memory, radix: radix_for(states), newest: None, chain: Vec::new(), decoded_root: None }
+        Recoder {
+            coder,
+            chain_factor,
+            memory,
+            radix: radix_for(states),
+            newest: None,
+            chain: Vec::new(),
+            decoded_root: None,
+        }
     }
 
     fn decode(&mut self, rows: &[Arc<Row>]) -> Result<Content> {
@@ -67,7 +82,9 @@ impl<'a> Recoder<'a> {
             _ if usage.at_head || self.coder.spec.codec == Codec::Raw => &[],
             Use { linked: true, .. } => self.newest.as_slice(),
             _ => {
-                let stride = std::iter::successors(Some(1), |stride| Some(stride * self.radix)).find(|stride| position == 0 || !position.is_multiple_of(stride * self.radix)).unwrap_or(1);
+                let stride = std::iter::successors(Some(1), |stride| Some(stride * self.radix))
+                    .find(|stride| position == 0 || !position.is_multiple_of(stride * self.radix))
+                    .unwrap_or(1);
                 let affordable = (self.memory / content.byte_size().max(1) as u64).max(2) as usize;
                 &self.chain[..self.chain.partition_point(|link| link.position + stride <= position).min(affordable)]
             }
@@ -87,7 +104,8 @@ impl<'a> Recoder<'a> {
     /// The smallest delta within the bounds on the last, the last but one or the first of `bases`,
     /// with the number of rows that it stands on.
     fn smallest(&self, bases: &[Link], content: &Content, whole: &Encoded) -> Result<Option<(usize, Encoded)>> {
-        let pays = |depth: usize, size| delta_pays(size, bases[depth - 1].bytes, depth, whole.size(), self.chain_factor);
+        let pays =
+            |depth: usize, size| delta_pays(size, bases[depth - 1].bytes, depth, whole.size(), self.chain_factor);
         let mut depths = vec![bases.len(), bases.len().saturating_sub(1), bases.len().min(1)];
         depths.dedup();
         let mut best: Option<(usize, Encoded)> = None;
@@ -95,11 +113,16 @@ impl<'a> Recoder<'a> {
             if best.as_ref().is_some_and(|(_, delta)| delta.size() * 16 < whole.size()) {
                 break;
             }
-            let delta = pays(depth, 0).then(|| self.coder.delta(&bases[depth - 1].content, content)).transpose()?.flatten();
-            match delta.filter(|delta| pays(depth, delta.size()) && best.as_ref().is_none_or(|(_, best)| delta.size() <= best.size())) {
+            let delta =
+                pays(depth, 0).then(|| self.coder.delta(&bases[depth - 1].content, content)).transpose()?.flatten();
+            match delta.filter(|delta| {
+                pays(depth, delta.size()) && best.as_ref().is_none_or(|(_, best)| delta.size() <= best.size())
+            }) {
                 // Once the planned link is out of bounds, a distant base must save a lot to be
                 // better than a whole row, on which the older states could build cheaply.
-                Some(delta) if index == 0 || best.is_some() || delta.size() * 3 < whole.size() * 2 => best = Some((depth, delta)),
+                Some(delta) if index == 0 || best.is_some() || delta.size() * 3 < whole.size() * 2 => {
+                    best = Some((depth, delta))
+                }
                 _ => {}
             }
         }

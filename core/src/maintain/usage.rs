@@ -51,7 +51,9 @@ impl LakeUsage {
     pub fn advice(&self, head: &[TensorUsage]) -> Option<String> {
         let longest = head.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
         match () {
-            _ if self.foreign_files > 0 => Some(format!("another engine rewrote {} files, which slows reads", self.foreign_files)),
+            _ if self.foreign_files > 0 => {
+                Some(format!("another engine rewrote {} files, which slows reads", self.foreign_files))
+            }
             _ if self.fragments > 32 => Some(format!("{} small files can be merged", self.fragments)),
             _ if longest > 2 => Some(format!("the newest chunks need up to {longest} deltas")),
             _ => None,
@@ -66,7 +68,11 @@ impl Lake {
         let mut usage = LakeUsage::default();
         for file in self.table.state().files.iter().filter(|file| file.kind.is_some()) {
             let is_data = file.kind != Some(FileKind::Meta);
-            let (files, bytes) = if is_data { (&mut usage.data_files, &mut usage.data_bytes) } else { (&mut usage.metadata_files, &mut usage.metadata_bytes) };
+            let (files, bytes) = if is_data {
+                (&mut usage.data_files, &mut usage.data_bytes)
+            } else {
+                (&mut usage.metadata_files, &mut usage.metadata_bytes)
+            };
             (*files, *bytes) = (*files + 1, *bytes + file.size());
             usage.fragments += u64::from(is_data && file.size() < SMALL_FILE_BYTES);
             usage.foreign_files += u64::from(file.tail().is_none());
@@ -82,16 +88,31 @@ impl Tensor {
         let (mut usage, mut files, mut deltas) = (TensorUsage::default(), HashSet::new(), 0);
         for batch in self.stored_chunks(&all)?.chunks(4096) {
             let entries: Vec<_> = batch.iter().filter_map(|chunk| chunk.entry.as_ref()).collect();
-            let chains = table.retrying(|state| Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?.into_iter().collect::<Result<Vec<_>>>());
+            let chains = table.retrying(|state| {
+                Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?
+                    .into_iter()
+                    .collect::<Result<Vec<_>>>()
+            });
             for (entry, chain) in entries.iter().zip(self.explained(chains)?) {
                 (usage.chunks, usage.stored_cells) = (usage.chunks + 1, usage.stored_cells + entry.cell_count());
                 usage.stored_bytes += chain.iter().map(|place| place.header().size).sum::<u64>();
                 (usage.max_chain, deltas) = (usage.max_chain.max(chain.len() as u64 - 1), deltas + chain.len() - 1);
-                files.extend(chain.iter().filter_map(|place| if let Place::File(file, _) = place { Some(file.live.path.clone()) } else { None }));
+                files.extend(chain.iter().filter_map(|place| {
+                    if let Place::File(file, _) = place { Some(file.live.path.clone()) } else { None }
+                }));
             }
         }
         let size = spec.dtype.size() as u64;
-        let logical_bytes = if spec.layout.is_sparse() { usage.stored_cells * (size + 8 * spec.shape.len() as u64) } else { all.volume().saturating_mul(size) };
-        Ok(TensorUsage { logical_bytes, files: files.len() as u64, mean_chain: deltas as f64 / usage.chunks.max(1) as f64, ..usage })
+        let logical_bytes = if spec.layout.is_sparse() {
+            usage.stored_cells * (size + 8 * spec.shape.len() as u64)
+        } else {
+            all.volume().saturating_mul(size)
+        };
+        Ok(TensorUsage {
+            logical_bytes,
+            files: files.len() as u64,
+            mean_chain: deltas as f64 / usage.chunks.max(1) as f64,
+            ..usage
+        })
     }
 }

@@ -43,12 +43,20 @@ pub struct VacuumReport {
 /// The files in the partitions that are not live, and were neither begun nor replaced since `cutoff`.
 fn unreferenced<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Result<Vec<&'a Object>> {
     let live = state.live_paths();
-    let removed: HashMap<String, i64> = state.tombstones.iter().map(|remove| Ok((decode_path(&remove.path)?, remove.deletion_timestamp.unwrap_or(0)))).collect::<Result<_>>()?;
+    let removed: HashMap<String, i64> = state
+        .tombstones
+        .iter()
+        .map(|remove| Ok((decode_path(&remove.path)?, remove.deletion_timestamp.unwrap_or(0))))
+        .collect::<Result<_>>()?;
     let is_garbage = |object: &&Object| {
         // Hadoop keeps a checksum of FILE in .FILE.crc.
         let (folder, name) = object.path.rsplit_once('/').unwrap_or_default();
-        let owner = name.strip_prefix('.').and_then(|name| name.strip_suffix(".crc")).map_or_else(|| object.path.clone(), |name| format!("{folder}/{name}"));
-        let is_old = begun_at(&owner).unwrap_or(object.modified) < cutoff && removed.get(&owner).is_none_or(|&millis| millis <= cutoff / 1000);
+        let owner = name
+            .strip_prefix('.')
+            .and_then(|name| name.strip_suffix(".crc"))
+            .map_or_else(|| object.path.clone(), |name| format!("{folder}/{name}"));
+        let is_old = begun_at(&owner).unwrap_or(object.modified) < cutoff
+            && removed.get(&owner).is_none_or(|&millis| millis <= cutoff / 1000);
         folder.starts_with("kind=") && is_old && !live.contains(&*owner)
     };
     Ok(objects.iter().filter(is_garbage).collect())
@@ -57,11 +65,21 @@ fn unreferenced<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Res
 /// The log files before the newest checkpoint that is older than `cutoff`, oldest first.
 fn superseded<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Vec<&'a Object> {
     let old = || objects.iter().filter(|object| object.modified < cutoff);
-    let checkpoints = old().filter_map(|object| log::parse_path(&object.path)).filter(|&(version, rest)| rest == "checkpoint.parquet" && version <= state.checkpoint);
+    let checkpoints = old()
+        .filter_map(|object| log::parse_path(&object.path))
+        .filter(|&(version, rest)| rest == "checkpoint.parquet" && version <= state.checkpoint);
     let first_kept = checkpoints.map(|(version, _)| version).max().unwrap_or(0);
     // A temporary file that a writer is about to link is never more than moments old.
-    let is_leftover = |object: &Object| object.path.starts_with("_delta_log/.") && object.path.ends_with(".tmp") && object.modified < cutoff - 60_000_000;
-    let mut files: Vec<&Object> = old().filter(|object| is_leftover(object) || log::parse_path(&object.path).is_some_and(|(version, _)| version < first_kept)).collect();
+    let is_leftover = |object: &Object| {
+        object.path.starts_with("_delta_log/.")
+            && object.path.ends_with(".tmp")
+            && object.modified < cutoff - 60_000_000
+    };
+    let mut files: Vec<&Object> = old()
+        .filter(|object| {
+            is_leftover(object) || log::parse_path(&object.path).is_some_and(|(version, _)| version < first_kept)
+        })
+        .collect();
     files.sort_by_key(|object| &object.path);
     files
 }
@@ -75,7 +93,13 @@ impl Lake {
         let cutoff = chrono::Utc::now().timestamp_micros() - options.grace.as_micros().min(1 << 62) as i64;
         let objects = table.store.list("", "")?;
         let abort_uploads = |dry_run| match &table.store.backend {
-            Backend::Remote(remote) => remote.s3.clone().map_or(Ok(0), |s3| s3.abort_uploads(move |path| path.starts_with("kind=") && begun_at(path).is_some_and(|begun| begun < cutoff), dry_run).wait()),
+            Backend::Remote(remote) => remote.s3.clone().map_or(Ok(0), |s3| {
+                s3.abort_uploads(
+                    move |path| path.starts_with("kind=") && begun_at(path).is_some_and(|begun| begun < cutoff),
+                    dry_run,
+                )
+                .wait()
+            }),
             Backend::Local(_) => Ok(0),
         };
         let mut uploads_aborted = abort_uploads(true)?;
@@ -95,6 +119,11 @@ impl Lake {
             table.store.delete(files.iter().chain(&log_files).map(|object| object.path.clone()).collect()).wait()?;
         }
         let bytes_deleted = files.iter().chain(&log_files).map(|object| object.size).sum();
-        Ok(VacuumReport { files_deleted: files.len() as u64, log_files_deleted: log_files.len() as u64, bytes_deleted, uploads_aborted })
+        Ok(VacuumReport {
+            files_deleted: files.len() as u64,
+            log_files_deleted: log_files.len() as u64,
+            bytes_deleted,
+            uploads_aborted,
+        })
     }
 }

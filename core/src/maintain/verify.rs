@@ -58,7 +58,7 @@ impl Lake {
     /// other Delta and Parquet readers see the same files and rows. It trusts no cache.
     pub fn verify(&self) -> Result<VerifyReport> {
         self.settle();
-        let lake = Lake::open_with(self.location(), self.options().clone())?;
+        let lake = Lake { table: Arc::new(self.table.reopened()?), housekeeper: Arc::default() };
         let (table, head) = (&*lake.table, lake.last_commit()?);
         let kept: Vec<Version> = table.versions(&head)?.into_iter().filter(|version| !version.expired).collect();
         let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
@@ -79,7 +79,11 @@ impl Lake {
             });
             cause_of(walked)?.into_iter().for_each(|cause| broken_pages.entry(cause).or_default().push(version.number));
         }
-        report.damage.extend(broken_pages.into_iter().map(|(cause, versions)| Damage { versions, cause, ..Damage::default() }));
+        report.damage.extend(broken_pages.into_iter().map(|(cause, versions)| Damage {
+            versions,
+            cause,
+            ..Damage::default()
+        }));
 
         let mut broken_rows = HashMap::new();
         for (&tensor_id, (spec, entries)) in &tensors {
@@ -87,28 +91,47 @@ impl Lake {
             entries.sort_by_key(|entry| (&entry.origin, entry.row));
             report.chunks += entries.len() as u64;
             for batch in entries.chunks(1024) {
-                let broken = batch.iter().zip(check_rows(table, tensor_id, spec, batch)?).filter_map(|(&entry, cause)| Some((entry, cause?)));
+                let broken = batch
+                    .iter()
+                    .zip(check_rows(table, tensor_id, spec, batch)?)
+                    .filter_map(|(&entry, cause)| Some((entry, cause?)));
                 broken.for_each(|row| broken_rows.entry(tensor_id).or_insert_with(Vec::new).push(row));
             }
         }
         report.damage.extend(attribute(table, &kept, &broken_rows));
         // Versions that expired while this ran have lost their rows rightly.
         let head = lake.current_commit()?;
-        report.damage.retain(|damage| damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(version)));
+        report.damage.retain(|damage| {
+            damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(version))
+        });
         Ok(report)
     }
 }
 
 /// For each entry, what is wrong with its chunk.
-fn check_rows(table: &Table, tensor_id: i64, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Vec<Option<String>>> {
+fn check_rows(
+    table: &Table,
+    tensor_id: i64,
+    spec: &TensorSpec,
+    entries: &[&ChunkEntry],
+) -> Result<Vec<Option<String>>> {
     let check = |entry: &ChunkEntry, rows: Vec<Arc<Row>>| {
         let (coder, own) = (Coder { spec, origin: &entry.origin }, &rows[rows.len() - 1].header);
-        if rows.len() > MAX_CHAIN + 1 || !own.chain.iter().copied().eq(rows[..rows.len() - 1].iter().map(|row| row.header.id())) {
+        if rows.len() > MAX_CHAIN + 1
+            || !own.chain.iter().copied().eq(rows[..rows.len() - 1].iter().map(|row| row.header.id()))
+        {
             fail!(Damaged, "the chain of its row is too long, or not what the row says");
         }
         let content = Row::decode_chain(coder, None, &rows)?;
         table.meter().bytes_processed.add(content.byte_size() as u64);
-        if content.is_fill(&spec.fill) || *entry != (ChunkEntry { row: entry.row, chain_writes: entry.chain_writes.clone(), ..ChunkEntry::describe(coder, &content, coder.hash(&content)) }) {
+        if content.is_fill(&spec.fill)
+            || *entry
+                != (ChunkEntry {
+                    row: entry.row,
+                    chain_writes: entry.chain_writes.clone(),
+                    ..ChunkEntry::describe(coder, &content, coder.hash(&content))
+                })
+        {
             fail!(Damaged, "its cells do not match their hash or statistics");
         }
         Ok(())
@@ -116,12 +139,17 @@ fn check_rows(table: &Table, tensor_id: i64, spec: &TensorSpec, entries: &[&Chun
     let attempt = |entries: &[&ChunkEntry]| {
         table.retrying(|state| {
             let fetch = Fetch::new(table, Locator::chains(table, state, &Staged::default(), tensor_id, spec, entries)?);
-            parallel::map(entries.len(), |index| cause_of(fetch.take(index).and_then(|rows| check(entries[index], rows))))
+            parallel::map(entries.len(), |index| {
+                cause_of(fetch.take(index).and_then(|rows| check(entries[index], rows)))
+            })
         })
     };
     match attempt(entries) {
         // A file is missing. One at a time tells which chunks need it.
-        Err(Error::Damaged(_)) => entries.iter().map(|&entry| attempt(&[entry]).map(|mut causes| causes.remove(0)).or_else(|error| cause_of(Err(error)))).collect(),
+        Err(Error::Damaged(_)) => entries
+            .iter()
+            .map(|&entry| attempt(&[entry]).map(|mut causes| causes.remove(0)).or_else(|error| cause_of(Err(error))))
+            .collect(),
         result => result,
     }
 }
@@ -131,12 +159,31 @@ fn attribute(table: &Table, versions: &[Version], broken: &HashMap<i64, Vec<(&Ch
     let mut found: BTreeMap<(String, &[u64], RowId), Damage> = BTreeMap::new();
     for version in versions.iter().filter(|_| !broken.is_empty()) {
         // Unreadable pages have been reported already.
-        for tensor in tree::load_one::<TensorEntry>(table, Some(version.catalog)).and_then(|root| root.all(table)).unwrap_or_default() {
+        for tensor in tree::load_one::<TensorEntry>(table, Some(version.catalog))
+            .and_then(|root| root.all(table))
+            .unwrap_or_default()
+        {
             let Some(rows) = broken.get(&tensor.tensor_id) else { continue };
-            let entries = tensor.map.get_many(table, &rows.iter().map(|(entry, _)| &entry.origin).collect::<Vec<_>>()).unwrap_or_default();
-            for ((entry, cause), _) in rows.iter().zip(entries).filter(|((entry, _), used)| used.as_ref().is_some_and(|used| used.row == entry.row)) {
-                let damage = || Damage { tensor: Some(tensor.name.clone()), region: Some(entry.region()), versions: Vec::new(), cause: cause.clone() };
-                found.entry((tensor.name.clone(), &entry.origin, entry.row)).or_insert_with(damage).versions.push(version.number);
+            let entries = tensor
+                .map
+                .get_many(table, &rows.iter().map(|(entry, _)| &entry.origin).collect::<Vec<_>>())
+                .unwrap_or_default();
+            for ((entry, cause), _) in rows
+                .iter()
+                .zip(entries)
+                .filter(|((entry, _), used)| used.as_ref().is_some_and(|used| used.row == entry.row))
+            {
+                let damage = || Damage {
+                    tensor: Some(tensor.name.clone()),
+                    region: Some(entry.region()),
+                    versions: Vec::new(),
+                    cause: cause.clone(),
+                };
+                found
+                    .entry((tensor.name.clone(), &entry.origin, entry.row))
+                    .or_insert_with(damage)
+                    .versions
+                    .push(version.number);
             }
         }
     }
@@ -146,20 +193,26 @@ fn attribute(table: &Table, versions: &[Version], broken: &HashMap<i64, Vec<(&Ch
 /// Our reads go through the row index. This checks that the Parquet columns say the same.
 fn check_footers(table: &Table) -> Result<Vec<Option<String>>> {
     let state = table.state();
-    let files: Vec<_> = state.files.iter().filter(|file| file.kind.is_some_and(|kind| kind != FileKind::Meta)).collect();
+    let files: Vec<_> =
+        state.files.iter().filter(|file| file.kind.is_some_and(|kind| kind != FileKind::Meta)).collect();
     let indexed = DataFile::open_all(table, &files)?;
     parallel::map(files.len(), |index| {
         let (file, check) = (files[index], || {
             let indexed = indexed[index].clone()?;
             let end = table.store.read(&indexed.live.path, Some(ParquetFile::likely_footer(&indexed.live))).wait()?;
-            let (_, general) = DataFile::through_footer(table, &indexed.live, end).map_err(|error| error.about(&indexed.live.path))?;
+            let (_, general) =
+                DataFile::through_footer(table, &indexed.live, end).map_err(|error| error.about(&indexed.live.path))?;
             if !general.rows.iter().map(|row| &row.header).eq(indexed.rows.iter().map(|row| &row.header)) {
                 fail!(Damaged, "{}: its Parquet columns differ from its row index", indexed.live.path);
             }
             Ok(())
         });
         match check() {
-            Err(error) if error.is(Fault::NotFound) => Ok(table.refresh()?.live_paths().contains(&*file.path).then(|| format!("the file {} is missing", file.path))),
+            Err(error) if error.is(Fault::NotFound) => Ok(table
+                .refresh()?
+                .live_paths()
+                .contains(&*file.path)
+                .then(|| format!("the file {} is missing", file.path))),
             result => cause_of(result),
         }
     })
@@ -171,19 +224,35 @@ fn compare_with_deltalake(table: &Table) -> Result<()> {
     let (store, root): (Arc<dyn object_store::ObjectStore>, _) = match &table.store.backend {
         // This store is rooted at the lake, so its URL is a mere label.
         Backend::Remote(remote) => (remote.store.clone(), url::Url::parse("memory:///").ok()),
-        Backend::Local(folder) => (Arc::new(object_store::local::LocalFileSystem::new()), folder.root.canonicalize().ok().and_then(|root| url::Url::from_directory_path(root).ok())),
+        Backend::Local(folder) => (
+            Arc::new(object_store::local::LocalFileSystem::new()),
+            folder.root.canonicalize().ok().and_then(|root| url::Url::from_directory_path(root).ok()),
+        ),
     };
     let Some(root) = root else { return Err(table.store.not_a_lake("it has gone")) };
     let version = state.version;
     let load = async move {
-        let delta = deltalake::DeltaTableBuilder::from_url(root.clone())?.with_storage_backend(store, root).with_version(version as _).load().await?;
-        Ok::<_, deltalake::DeltaTableError>(delta.snapshot()?.log_data().iter().map(|file| file.path().into_owned()).collect::<HashSet<String>>())
+        let delta = deltalake::DeltaTableBuilder::from_url(root.clone())?
+            .with_storage_backend(store, root)
+            .with_version(version as _)
+            .load()
+            .await?;
+        Ok::<_, deltalake::DeltaTableError>(
+            delta.snapshot()?.log_data().iter().map(|file| file.path().into_owned()).collect::<HashSet<String>>(),
+        )
     };
     match Pending::spawn(async { Ok(load.await.map_err(|error| error.to_string())) }).wait()? {
         Ok(files) if files.iter().map(String::as_str).collect::<HashSet<_>>() == state.live_paths() => Ok(()),
         Ok(_) => fail!(Damaged, "delta-rs finds other files in the log than ndlake does"),
         // The log may have been cleaned meanwhile, and delta-rs does not know every table feature.
-        Err(_) if table.refresh()?.version != version || state.protocol.as_ref().is_some_and(|protocol| protocol.min_reader_version > 1) => Ok(()),
-        Err(error) => fail!(Damaged, "delta-rs cannot read the log: {}", error.split(['<', '?']).next().unwrap_or_default()),
+        Err(_)
+            if table.refresh()?.version != version
+                || state.protocol.as_ref().is_some_and(|protocol| protocol.min_reader_version > 1) =>
+        {
+            Ok(())
+        }
+        Err(error) => {
+            fail!(Damaged, "delta-rs cannot read the log: {}", error.split(['<', '?']).next().unwrap_or_default())
+        }
     }
 }

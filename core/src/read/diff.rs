@@ -6,7 +6,9 @@ use parking_lot::Mutex;
 
 use crate::history::ChunkEntry;
 use crate::tensor::lanes::conform;
-use crate::{Cells, Chunk, ChunkInfo, Layout, Region, Result, Scalar, Selection, Snapshot, Tensor, fail, parallel, slabs};
+use crate::{
+    Cells, Chunk, ChunkInfo, Layout, Region, Result, Scalar, Selection, Snapshot, Tensor, fail, parallel, slabs,
+};
 
 /// Some cells whose bits differ between two tensors.
 #[derive(Debug, Clone)]
@@ -19,7 +21,7 @@ pub struct Difference {
 }
 
 /// How one tensor differs between two versions.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize)]
 #[non_exhaustive]
 pub struct TensorDiff {
     /// Its name.
@@ -48,9 +50,16 @@ impl Snapshot {
         };
         let mut diffs = Vec::new();
         for (before, after) in pairs {
-            let Some(name) = before.as_ref().or(after.as_ref()).filter(|entry| !entry.is_group()).map(|entry| entry.name.clone()) else { continue };
+            let Some(name) =
+                before.as_ref().or(after.as_ref()).filter(|entry| !entry.is_group()).map(|entry| entry.name.clone())
+            else {
+                continue;
+            };
             let tensor = |side: &Snapshot, entry| Tensor::new(side.lake(), side.version().number, entry);
-            let (old, new) = (before.map(|entry| tensor(self, entry)).transpose()?, after.map(|entry| tensor(new, entry)).transpose()?);
+            let (old, new) = (
+                before.map(|entry| tensor(self, entry)).transpose()?,
+                after.map(|entry| tensor(new, entry)).transpose()?,
+            );
             let (mut count, mut largest) = (None, None::<f64>);
             if let (Some(old), Some(new)) = (&old, &new)
                 && old.check_comparable(new).is_ok()
@@ -58,7 +67,10 @@ impl Snapshot {
                 let (dtype, count) = (old.dtype(), count.insert(0));
                 old.diff(new, &mut |difference| {
                     *count += difference.old.len() as u64;
-                    largest = distances(dtype, difference.old.values(), &difference.new).filter(|distance| !distance.is_nan()).chain(largest).reduce(f64::max);
+                    largest = distances(dtype, difference.old.values(), &difference.new)
+                        .filter(|distance| !distance.is_nan())
+                        .chain(largest)
+                        .reduce(f64::max);
                     Ok(())
                 })?;
                 if *count == 0 && old.spec() == new.spec() {
@@ -75,18 +87,29 @@ fn distances<'a>(dtype: crate::DType, old: &'a [u8], new: &'a [u8]) -> Box<dyn I
     if dtype.kind() == crate::Kind::Float {
         return Box::new(dtype.to_f64s(old).into_iter().zip(dtype.to_f64s(new)).map(|(old, new)| (new - old).abs()));
     }
-    Box::new(old.chunks_exact(dtype.size()).zip(new.chunks_exact(dtype.size())).map(move |(old, new)| match (dtype.decode(old), dtype.decode(new)) {
-        (Scalar::Int(old), Scalar::Int(new)) => old.abs_diff(new) as f64,
-        (Scalar::Complex(a, b), Scalar::Complex(c, d)) => (c - a).hypot(d - b),
-        (old, new) => (new.to_f64() - old.to_f64()).abs(),
+    Box::new(old.chunks_exact(dtype.size()).zip(new.chunks_exact(dtype.size())).map(move |(old, new)| {
+        match (dtype.decode(old), dtype.decode(new)) {
+            (Scalar::Int(old), Scalar::Int(new)) => old.abs_diff(new) as f64,
+            (Scalar::Complex(a, b), Scalar::Complex(c, d)) => (c - a).hypot(d - b),
+            (old, new) => (new.to_f64() - old.to_f64()).abs(),
+        }
     }))
 }
 
 impl Tensor {
     fn check_comparable(&self, new: &Tensor) -> Result<()> {
         let is_sparse = self.spec.layout.is_sparse() || new.spec.layout.is_sparse();
-        if self.dtype() != new.dtype() || self.shape().len() != new.shape().len() || is_sparse && self.spec.fill != new.spec.fill {
-            fail!(Invalid, "{:?} has another dtype, rank or fill value at version {} than at {}, so its cells cannot be compared", self.name(), new.version(), self.version());
+        if self.dtype() != new.dtype()
+            || self.shape().len() != new.shape().len()
+            || is_sparse && self.spec.fill != new.spec.fill
+        {
+            fail!(
+                Invalid,
+                "{:?} has another dtype, rank or fill value at version {} than at {}, so its cells cannot be compared",
+                self.name(),
+                new.version(),
+                self.version()
+            );
         }
         Ok(())
     }
@@ -105,17 +128,28 @@ impl Tensor {
         self.begin_read(&Selection::all(self.shape()))?;
         let mut pairs = self.explained(self.entry.map.diff(&new.entry.map, &*self.lake.table))?;
         pairs.retain(|(old, new)| old.as_ref().map(|entry| entry.hash) != new.as_ref().map(|entry| entry.hash));
-        let info = |tensor: &Tensor, entry: Option<ChunkEntry>| entry.map(|entry| tensor.info(&entry.origin.clone(), Some(entry)));
-        let pairs: Vec<[Option<ChunkInfo>; 2]> = pairs.into_iter().map(|(before, after)| [info(self, before), info(new, after)]).collect();
+        let info = |tensor: &Tensor, entry: Option<ChunkEntry>| {
+            entry.map(|entry| tensor.info(&entry.origin.clone(), Some(entry)))
+        };
+        let pairs: Vec<[Option<ChunkInfo>; 2]> =
+            pairs.into_iter().map(|(before, after)| [info(self, before), info(new, after)]).collect();
         // Cells move between CSF ranges when one is split or removed.
         if matches!(self.spec.layout, Layout::Csf(_)) && pairs.iter().flatten().any(Option::is_none) {
-            return self.diff_unaligned(new, [0, 1].map(|side| pairs.iter().filter_map(|pair| pair[side].clone()).collect()), sink);
+            return self.diff_unaligned(
+                new,
+                [0, 1].map(|side| pairs.iter().filter_map(|pair| pair[side].clone()).collect()),
+                sink,
+            );
         }
         let size = |pair: &[Option<ChunkInfo>; 2]| pair.iter().flatten().map(ChunkInfo::byte_size).sum();
         for batch in parallel::batches(&pairs, self.lake.table.batch_bytes(), size) {
-            let mut chunks = self.map_chunks(&batch.iter().flatten().flatten().cloned().collect::<Vec<_>>(), |_, chunk| Ok(chunk))?.0.into_iter();
+            let mut chunks = self
+                .map_chunks(&batch.iter().flatten().flatten().cloned().collect::<Vec<_>>(), |_, chunk| Ok(chunk))?
+                .0
+                .into_iter();
             for pair in batch {
-                let sides = pair.each_ref().map(|info| info.as_ref().and_then(|info| Some((info.region(), chunks.next()?))));
+                let sides =
+                    pair.each_ref().map(|info| info.as_ref().and_then(|info| Some((info.region(), chunks.next()?))));
                 sink(self.compare(sides))?;
             }
         }
@@ -131,9 +165,14 @@ impl Tensor {
         let (mut difference, fill) = (self.no_difference(), &self.spec.fill[..]);
         if let [Some((before, Chunk::Dense(old))), Some((after, Chunk::Dense(new)))] = sides {
             let hull = before.hull(after);
-            return self.compare_dense(&hull, &conform(old, &before.extent, &hull.extent, fill), &conform(new, &after.extent, &hull.extent, fill));
+            return self.compare_dense(
+                &hull,
+                &conform(old, &before.extent, &hull.extent, fill),
+                &conform(new, &after.extent, &hull.extent, fill),
+            );
         }
-        let [old, new] = sides.map(|side| side.map_or_else(|| difference.old.clone(), |(region, chunk)| self.cells_of(region, chunk)));
+        let [old, new] = sides
+            .map(|side| side.map_or_else(|| difference.old.clone(), |(region, chunk)| self.cells_of(region, chunk)));
         // Rows of CSF are sorted in its own axis order.
         let [old, new] = [old, new].map(|mut cells| {
             cells.permute(&self.spec.storage_order());
@@ -151,7 +190,9 @@ impl Tensor {
 
     fn compare_dense(&self, region: &Region, old: &[u8], new: &[u8]) -> Difference {
         let (mut difference, mut point, size) = (self.no_difference(), region.origin.clone(), self.dtype().size());
-        for (index, (old, new)) in old.chunks_exact(size).zip(new.chunks_exact(size)).enumerate().filter(|(_, (old, new))| old != new) {
+        for (index, (old, new)) in
+            old.chunks_exact(size).zip(new.chunks_exact(size)).enumerate().filter(|(_, (old, new))| old != new)
+        {
             region.point_at(index as u64, &mut point);
             difference.old.push(&point, old);
             difference.new.extend_from_slice(new);
@@ -165,7 +206,9 @@ impl Tensor {
         slabs(&hull.extent, self.lake.table.batch_bytes() / 8).try_for_each(|slab| {
             let read = |tensor: &Tensor| {
                 let inside = Region::of_chunk(&slab.origin, &slab.extent, tensor.shape());
-                tensor.read(&Selection::of_region(&inside)).map(|cells| conform(cells, &inside.extent, &slab.extent, &tensor.spec.fill))
+                tensor
+                    .read(&Selection::of_region(&inside))
+                    .map(|cells| conform(cells, &inside.extent, &slab.extent, &tensor.spec.fill))
             };
             sink(self.compare_dense(&slab, &read(self)?, &read(new)?))
         })
@@ -177,12 +220,16 @@ impl Tensor {
         let (tensors, fill) = ([self, new], &self.spec.fill[..]);
         for (side, other) in [(0, 1), (1, 0)] {
             for row in &rows[side] {
-                let mine = tensors[side].map_chunks(std::slice::from_ref(row), |_, chunk| Ok(self.cells_of(row.region(), chunk)))?.0;
+                let mine = tensors[side]
+                    .map_chunks(std::slice::from_ref(row), |_, chunk| Ok(self.cells_of(row.region(), chunk)))?
+                    .0;
                 let unmatched = Mutex::new(mine.iter().flat_map(Cells::iter).collect::<HashMap<_, _>>());
                 let (difference, bounds) = (Mutex::new(self.no_difference()), Selection::of_region(row.region()));
-                let near: Vec<ChunkInfo> = rows[other].iter().filter(|near| bounds.touches(near.region())).cloned().collect();
+                let near: Vec<ChunkInfo> =
+                    rows[other].iter().filter(|near| bounds.touches(near.region())).cloned().collect();
                 tensors[other].read_chunks(&near, |index, chunk| {
-                    let (theirs, mut unmatched, mut difference) = (self.cells_of(near[index].region(), chunk), unmatched.lock(), difference.lock());
+                    let (theirs, mut unmatched, mut difference) =
+                        (self.cells_of(near[index].region(), chunk), unmatched.lock(), difference.lock());
                     for (point, value) in theirs.iter() {
                         if let Some(old) = unmatched.remove(point).filter(|&old| side == 0 && old != value) {
                             difference.old.push(point, old);
@@ -192,7 +239,9 @@ impl Tensor {
                     Ok(())
                 })?;
                 let (mut difference, unmatched) = (difference.into_inner(), unmatched.into_inner());
-                for (point, value) in mine.iter().flat_map(Cells::iter).filter(|(point, _)| unmatched.contains_key(point)) {
+                for (point, value) in
+                    mine.iter().flat_map(Cells::iter).filter(|(point, _)| unmatched.contains_key(point))
+                {
                     difference.old.push(point, if side == 0 { value } else { fill });
                     difference.new.extend_from_slice(if side == 0 { fill } else { value });
                 }

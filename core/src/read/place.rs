@@ -43,13 +43,22 @@ impl<'a> Output<'a> {
             assert!(at <= self.len && len <= self.len - at, "a run outside the output");
             // SAFETY: the run is inside the buffer, and each output cell has one coordinate, which
             // lies in `chunk` and so in no other thread's region.
-            write(Lane { to: 0, to_step: size as i64, ..lane }, unsafe { std::slice::from_raw_parts_mut(self.start.add(at), len) });
+            write(Lane { to: 0, to_step: size as i64, ..lane }, unsafe {
+                std::slice::from_raw_parts_mut(self.start.add(at), len)
+            });
         };
         lanes::walk(lanes::between(self.selection, chunk, size, &self.strides), 0, 0, &mut |lane| {
             if lane.to_step == size as i64 {
                 return lend(lane);
             }
-            (0..lane.count).for_each(|index| lend(Lane { from: lane.from + index * lane.from_step, to: lane.to + index * lane.to_step, count: 1, ..lane }));
+            (0..lane.count).for_each(|index| {
+                lend(Lane {
+                    from: lane.from + index * lane.from_step,
+                    to: lane.to + index * lane.to_step,
+                    count: 1,
+                    ..lane
+                })
+            });
         });
     }
 
@@ -78,7 +87,8 @@ impl<'a> Output<'a> {
                 });
             })?;
         } else {
-            let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?.into_dense(&chunk.extent, &self.spec.fill)?;
+            let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?
+                .into_dense(&chunk.extent, &self.spec.fill)?;
             runs(&mut |lane, run| lane.copy(&cells, run, size));
         }
         Ok(())

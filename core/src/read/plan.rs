@@ -31,7 +31,8 @@ impl ChunkInfo {
     /// A summary of the cells that reading it would give.
     pub fn stats(&self) -> Option<Stats> {
         let TensorSpec { dtype, fill, layout, .. } = &*self.spec;
-        let stored = self.entry.as_ref().map_or(Some(Stats::of(*dtype, &[])), |entry| Stats::from_list(*dtype, &entry.stats))?;
+        let stored =
+            self.entry.as_ref().map_or(Some(Stats::of(*dtype, &[])), |entry| Stats::from_list(*dtype, &entry.stats))?;
         let filled = if layout.is_sparse() { 0 } else { self.region.volume().checked_sub(stored.count)? };
         Some(if filled == 0 { stored } else { stored.merged(Stats::repeated(*dtype, fill, filled)) })
     }
@@ -40,7 +41,9 @@ impl ChunkInfo {
     pub fn byte_size(&self) -> u64 {
         let size = self.spec.dtype.size() as u64;
         match &self.entry {
-            Some(entry) if self.spec.layout.is_sparse() => entry.cell_count() * (size + 8 * self.region.origin.len() as u64),
+            Some(entry) if self.spec.layout.is_sparse() => {
+                entry.cell_count() * (size + 8 * self.region.origin.len() as u64)
+            }
             _ => self.region.volume() * size,
         }
     }
@@ -67,7 +70,9 @@ impl Tensor {
     pub fn plan(&self, selection: &Selection) -> Result<Box<dyn Iterator<Item = Result<Vec<ChunkInfo>>> + Send>> {
         let Layout::Ftsf(chunks) = &self.spec.layout else {
             let mut rows = self.stored_chunks(selection)?.into_iter().peekable();
-            return Ok(Box::new(std::iter::from_fn(move || rows.peek().is_some().then(|| Ok(rows.by_ref().take(BATCH).collect())))));
+            return Ok(Box::new(std::iter::from_fn(move || {
+                rows.peek().is_some().then(|| Ok(rows.by_ref().take(BATCH).collect()))
+            })));
         };
         self.begin_read(selection)?;
         let (tensor, mut grid) = (self.clone(), selection.grid(chunks).peekable());
@@ -84,7 +89,13 @@ impl Tensor {
         if let (true, Some(origin)) = (table.store.is_remote(), origins.first())
             && let Some(first) = map.pages.iter().rfind(|child| child.first <= *origin)
         {
-            table.records(&map.pages.iter().map(|child| child.page).filter(|page| page.write_id == first.page.write_id).collect::<Vec<_>>())?;
+            table.records(
+                &map.pages
+                    .iter()
+                    .map(|child| child.page)
+                    .filter(|page| page.write_id == first.page.write_id)
+                    .collect::<Vec<_>>(),
+            )?;
         }
         let entries = map.get_many(table, &origins.iter().collect::<Vec<_>>())?;
         Ok(origins.iter().zip(entries).map(|(origin, entry)| self.info(origin, entry)).collect())

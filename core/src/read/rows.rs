@@ -35,18 +35,27 @@ pub(crate) struct RowReader<'a> {
 
 impl RowReader<'_> {
     /// Calls `visit` once for each entry, with its index and its chain.
-    pub fn visit(&self, entries: &[&ChunkEntry], visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync) -> Result<ReadStats> {
+    pub fn visit(
+        &self,
+        entries: &[&ChunkEntry],
+        visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
         if entries.is_empty() {
             return Ok(ReadStats::default());
         }
         let done: Vec<AtomicBool> = entries.iter().map(|_| AtomicBool::new(false)).collect();
         let (meter, bytes, longest) = (self.table.meter(), Counter::default(), Counter::default());
         self.table.retrying(|state| {
-            let (left, wanted): (Vec<usize>, Vec<&ChunkEntry>) = entries.iter().enumerate().filter(|(index, _)| !done[*index].load(Relaxed)).unzip();
-            let fetch = Fetch::new(self.table, Locator::chains(self.table, state, self.staged, self.tensor_id, self.spec, &wanted)?);
+            let (left, wanted): (Vec<usize>, Vec<&ChunkEntry>) =
+                entries.iter().enumerate().filter(|(index, _)| !done[*index].load(Relaxed)).unzip();
+            let fetch = Fetch::new(
+                self.table,
+                Locator::chains(self.table, state, self.staged, self.tensor_id, self.spec, &wanted)?,
+            );
             bytes.add(fetch.bytes());
             parallel::for_each(left.len(), |job| {
-                let rows = fetch.take(job).map_err(|error| error.about(format_args!("chunk {}", wanted[job].region())))?;
+                let rows =
+                    fetch.take(job).map_err(|error| error.about(format_args!("chunk {}", wanted[job].region())))?;
                 visit(left[job], &rows)?;
                 done[left[job]].store(true, Relaxed);
                 meter.chunks_read.add(1);
@@ -65,7 +74,9 @@ impl RowReader<'_> {
     /// The content of each entry.
     pub fn contents(&self, entries: &[&ChunkEntry]) -> Result<Vec<Content>> {
         let contents: Vec<_> = entries.iter().map(|_| parking_lot::Mutex::new(None)).collect();
-        self.visit(entries, |index, rows| self.decode(entries[index], rows).map(|content| *contents[index].lock() = Some(content)))?;
+        self.visit(entries, |index, rows| {
+            self.decode(entries[index], rows).map(|content| *contents[index].lock() = Some(content))
+        })?;
         Ok(contents.into_iter().filter_map(parking_lot::Mutex::into_inner).collect())
     }
 }

@@ -103,10 +103,19 @@ impl SparseSource for Slice {
             selected
         };
         // A dense chunk swells by its coordinates, so fewer of them go in a batch.
-        let swell = if tensor.spec.layout.is_sparse() { 1 } else { 1 + 8 * tensor.shape().len() as u64 / tensor.dtype().size() as u64 };
+        let swell = if tensor.spec.layout.is_sparse() {
+            1
+        } else {
+            1 + 8 * tensor.shape().len() as u64 / tensor.dtype().size() as u64
+        };
         let chunks = tensor.stored_chunks(&self.selection)?;
-        for batch in crate::parallel::batches(&chunks, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * swell) {
-            let convert = |index: usize, chunk| Ok(tensor.cells_of(batch[index].region(), chunk)).map(|cells| if is_whole { cells } else { select(cells) });
+        for batch in
+            crate::parallel::batches(&chunks, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * swell)
+        {
+            let convert = |index: usize, chunk| {
+                Ok(tensor.cells_of(batch[index].region(), chunk))
+                    .map(|cells| if is_whole { cells } else { select(cells) })
+            };
             tensor.map_chunks(batch, convert)?.0.iter().filter(|cells| !cells.is_empty()).try_for_each(&mut *sink)?;
         }
         Ok(())

@@ -27,8 +27,13 @@ impl Table {
         match at {
             At::Head => self.resolve(head, &At::Name(MAIN.to_owned())),
             At::Version(number) if (1..=head.latest).contains(number) => Ok(*number),
-            At::Version(number) => fail!(UnknownVersion, "there is no version {number}; the lake has versions 1 to {}", head.latest),
-            At::Name(name) => match head.branch(name).map_or_else(|| self.named(head, format!("tag/{name}")), |number| Ok(Some(number)))? {
+            At::Version(number) => {
+                fail!(UnknownVersion, "there is no version {number}; the lake has versions 1 to {}", head.latest)
+            }
+            At::Name(name) => match head
+                .branch(name)
+                .map_or_else(|| self.named(head, format!("tag/{name}")), |number| Ok(Some(number)))?
+            {
                 Some(number) => Ok(number),
                 None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}"),
             },
@@ -37,7 +42,11 @@ impl Table {
                 let mut line = first_parents(&all, tip);
                 match (line.clone().last(), line.find(|version| version.time <= *time)) {
                     (_, Some(version)) => Ok(version.number),
-                    (first, None) => fail!(UnknownVersion, "{time} is before the first version, made at {}", first.map_or(*time, |first| first.time)),
+                    (first, None) => fail!(
+                        UnknownVersion,
+                        "{time} is before the first version, made at {}",
+                        first.map_or(*time, |first| first.time)
+                    ),
                 }
             }
         }
@@ -47,7 +56,9 @@ impl Table {
 /// Version `tip`, its first parent, and so on.
 fn first_parents(all: &[Version], tip: u64) -> impl Iterator<Item = &Version> + Clone {
     let get = |number: u64| all.get((number as usize).wrapping_sub(1));
-    std::iter::successors(get(tip), move |version| get(*version.parents.first().filter(|&&parent| parent < version.number)?))
+    std::iter::successors(get(tip), move |version| {
+        get(*version.parents.first().filter(|&&parent| parent < version.number)?)
+    })
 }
 
 impl Lake {
@@ -104,11 +115,17 @@ impl Lake {
         line.reverse();
         let (mut history, mut previous, key) = (Vec::new(), None, name.to_owned());
         for batch in line.chunks(256) {
-            let roots = tree::load::<TensorEntry>(&*self.table, &batch.iter().map(|version| version.catalog).collect::<Vec<_>>())?;
+            let roots = tree::load::<TensorEntry>(
+                &*self.table,
+                &batch.iter().map(|version| version.catalog).collect::<Vec<_>>(),
+            )?;
             for (&version, root) in batch.iter().zip(roots) {
                 let entry = root.get(&*self.table, &key)?.filter(|entry| !entry.is_group());
                 if entry != previous {
-                    history.push((version.clone(), entry.clone().map(|entry| Tensor::new(self, version.number, entry)).transpose()?));
+                    history.push((
+                        version.clone(),
+                        entry.clone().map(|entry| Tensor::new(self, version.number, entry)).transpose()?,
+                    ));
                     previous = entry;
                 }
             }
@@ -146,7 +163,11 @@ impl Snapshot {
 
     /// All tensors, sorted by name.
     pub fn tensors(&self) -> Result<Vec<Tensor>> {
-        self.entries()?.into_iter().filter(|entry| !entry.is_group()).map(|entry| Tensor::new(&self.lake, self.version.number, entry)).collect()
+        self.entries()?
+            .into_iter()
+            .filter(|entry| !entry.is_group())
+            .map(|entry| Tensor::new(&self.lake, self.version.number, entry))
+            .collect()
     }
 
     /// The attributes of a group; the root group's name is empty.

@@ -33,9 +33,29 @@ pub struct Tensor {
     counted: Arc<Once>,
 }
 
+/// Its description, without its cells.
+impl serde::Serialize for Tensor {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let spec = self.spec();
+        let description = serde_json::json!({
+            "name": self.name(), "version": self.version, "dtype": spec.dtype.to_string(), "shape": spec.shape, "dims": spec.dims,
+            "fill": spec.dtype.format(&spec.fill), "attributes": spec.attributes, "layout": spec.layout.name(), "chunks": spec.layout.chunks(),
+            "axis_order": spec.layout.chunks().is_none().then(|| spec.storage_order()), "layout_reason": spec.layout_reason,
+            "codec": spec.codec.name(), "stored_chunks": self.chunk_count(),
+        });
+        description.serialize(serializer)
+    }
+}
+
 impl Tensor {
     pub(crate) fn new(lake: &Lake, version: u64, entry: TensorEntry) -> Result<Self> {
-        Ok(Tensor { lake: lake.clone(), version, spec: Arc::new(entry.spec()?), entry: Arc::new(entry), counted: Arc::new(Once::new()) })
+        Ok(Tensor {
+            lake: lake.clone(),
+            version,
+            spec: Arc::new(entry.spec()?),
+            entry: Arc::new(entry),
+            counted: Arc::new(Once::new()),
+        })
     }
 
     /// The lake that holds it.
@@ -82,7 +102,11 @@ impl Tensor {
     /// The number of chunks of a dense tensor's grid, saturating, or of rows of a sparse one.
     pub fn grid_size(&self) -> u64 {
         match &self.spec.layout {
-            crate::Layout::Ftsf(chunks) => self.shape().iter().zip(chunks).fold(1, |count, (len, chunk)| count.saturating_mul(len.div_ceil(*chunk))),
+            crate::Layout::Ftsf(chunks) => self
+                .shape()
+                .iter()
+                .zip(chunks)
+                .fold(1, |count, (len, chunk)| count.saturating_mul(len.div_ceil(*chunk))),
             _ => self.chunk_count(),
         }
     }
@@ -94,22 +118,40 @@ impl Tensor {
 
     /// Adds the tensor to an error.
     pub(crate) fn explained<T>(&self, result: Result<T>) -> Result<T> {
-        self.lake.explained(self.version, result).map_err(|error| error.about(format_args!("tensor {:?} at version {}", self.name(), self.version)))
+        self.lake
+            .explained(self.version, result)
+            .map_err(|error| error.about(format_args!("tensor {:?} at version {}", self.name(), self.version)))
     }
 
     /// Calls `visit` on all cores with each chunk's index and chain, empty if it has no row.
-    fn visit(&self, chunks: &[ChunkInfo], visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync) -> Result<ReadStats> {
-        let visit = |index: usize, rows: &[Arc<Row>]| visit(index, rows).map(|()| self.lake.table.meter().bytes_processed.add(chunks[index].byte_size()));
-        let (stored, entries): (Vec<usize>, Vec<&ChunkEntry>) = chunks.iter().enumerate().filter_map(|(index, chunk)| Some((index, chunk.entry.as_ref()?))).unzip();
+    fn visit(
+        &self,
+        chunks: &[ChunkInfo],
+        visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
+        let visit = |index: usize, rows: &[Arc<Row>]| {
+            visit(index, rows).map(|()| self.lake.table.meter().bytes_processed.add(chunks[index].byte_size()))
+        };
+        let (stored, entries): (Vec<usize>, Vec<&ChunkEntry>) =
+            chunks.iter().enumerate().filter_map(|(index, chunk)| Some((index, chunk.entry.as_ref()?))).unzip();
         let absent: Vec<usize> = (0..chunks.len()).filter(|&index| chunks[index].entry.is_none()).collect();
         parallel::for_each(absent.len(), |job| visit(absent[job], &[]))?;
-        let reader = RowReader { table: &self.lake.table, staged: &Staged::default(), tensor_id: self.entry.tensor_id, spec: &self.spec };
+        let reader = RowReader {
+            table: &self.lake.table,
+            staged: &Staged::default(),
+            tensor_id: self.entry.tensor_id,
+            spec: &self.spec,
+        };
         self.explained(reader.visit(&entries, |job, rows| visit(stored[job], rows)))
     }
 
     /// Decodes chunks of a [plan](Tensor::plan) on all cores, and gives each to `sink` with its
     /// index. A row that several of them need is fetched once.
-    pub fn read_chunks(&self, chunks: &[ChunkInfo], sink: impl Fn(usize, Chunk) -> Result<()> + Sync) -> Result<ReadStats> {
+    pub fn read_chunks(
+        &self,
+        chunks: &[ChunkInfo],
+        sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
         let (spec, order) = (&*self.spec, self.spec.natural_order());
         self.visit(chunks, |index, rows| {
             let (region, Some(entry)) = (chunks[index].region(), &chunks[index].entry) else {
@@ -126,9 +168,15 @@ impl Tensor {
     }
 
     /// [`Tensor::read_chunks`] that keeps what `convert` makes of each chunk, in order.
-    pub fn map_chunks<T: Send>(&self, chunks: &[ChunkInfo], convert: impl Fn(usize, Chunk) -> Result<T> + Sync) -> Result<(Vec<T>, ReadStats)> {
+    pub fn map_chunks<T: Send>(
+        &self,
+        chunks: &[ChunkInfo],
+        convert: impl Fn(usize, Chunk) -> Result<T> + Sync,
+    ) -> Result<(Vec<T>, ReadStats)> {
         let results: Vec<Mutex<Option<T>>> = chunks.iter().map(|_| Mutex::new(None)).collect();
-        let stats = self.read_chunks(chunks, |index, chunk| convert(index, chunk).map(|result| *results[index].lock() = Some(result)))?;
+        let stats = self.read_chunks(chunks, |index, chunk| {
+            convert(index, chunk).map(|result| *results[index].lock() = Some(result))
+        })?;
         Ok((results.into_iter().filter_map(Mutex::into_inner).collect(), stats))
     }
 
@@ -141,7 +189,13 @@ impl Tensor {
     pub fn read_into(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
         let size = self.dtype().size();
         if byte_size(&selection.counts(), size)? != out.len() {
-            fail!(Invalid, "a buffer of {} bytes does not fit {} cells of shape {:?}", out.len(), self.dtype(), selection.shape());
+            fail!(
+                Invalid,
+                "a buffer of {} bytes does not fit {} cells of shape {:?}",
+                out.len(),
+                self.dtype(),
+                selection.shape()
+            );
         }
         if self.spec.layout.is_sparse() {
             let (chunks, strides) = (self.stored_chunks(selection)?, c_strides(&selection.counts(), size));
@@ -179,9 +233,14 @@ impl Tensor {
 
     /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].
     pub fn dense_size(&self, selection: &Selection) -> Result<usize> {
-        let (size, budget) = (self.explained(byte_size(&selection.counts(), self.dtype().size()))?, self.lake.options().memory_budget);
+        let (size, budget) =
+            (self.explained(byte_size(&selection.counts(), self.dtype().size()))?, self.lake.options().memory_budget);
         if self.spec.layout.is_sparse() && size > budget {
-            fail!(Limit, "{:?} is sparse, and as a dense array the selection takes {size} bytes, over the memory budget of {budget}; select less, or read it as sparse cells", self.name());
+            fail!(
+                Limit,
+                "{:?} is sparse, and as a dense array the selection takes {size} bytes, over the memory budget of {budget}; select less, or read it as sparse cells",
+                self.name()
+            );
         }
         Ok(size)
     }

@@ -55,13 +55,45 @@ macro_rules! scalar {
     };
 }
 
-scalar!(i64, DataType::Int64, Int64Array, |item| *item, |array| array.as_primitive::<Int64Type>().iter(), |out| out.extend(item.to_le_bytes()));
-scalar!(i32, DataType::Int32, Int32Array, |item| *item, |array| array.as_primitive::<Int32Type>().iter(), |out| i64::from(*item).digest(out));
-scalar!(u64, DataType::Int64, Int64Array, |item| *item as i64, |array| array.as_primitive::<Int64Type>().iter().map(|item| Some(item? as u64)), |out| out.extend(item.to_le_bytes()));
-scalar!(bool, DataType::Boolean, BooleanArray, |item| *item, |array| array.as_boolean().iter(), |out| out.push(u8::from(*item)));
-scalar!(String, DataType::Utf8, StringArray, |item| item.as_str(), |array| array.as_string::<i32>().iter().map(|item| item.map(str::to_owned)), |out| put_sized(out, item.as_bytes()));
-scalar!(Vec<u8>, DataType::Binary, BinaryArray, |item| &item[..], |array| array.as_binary::<i32>().iter().map(|item| item.map(<[u8]>::to_vec)), |out| put_sized(out, item));
-scalar!([u8; 32], DataType::Binary, BinaryArray, |item| &item[..], |array| array.as_binary::<i32>().iter().map(|item| item?.try_into().ok()), |out| put_sized(out, item));
+scalar!(i64, DataType::Int64, Int64Array, |item| *item, |array| array.as_primitive::<Int64Type>().iter(), |out| out
+    .extend(item.to_le_bytes()));
+scalar!(i32, DataType::Int32, Int32Array, |item| *item, |array| array.as_primitive::<Int32Type>().iter(), |out| {
+    i64::from(*item).digest(out)
+});
+scalar!(
+    u64,
+    DataType::Int64,
+    Int64Array,
+    |item| *item as i64,
+    |array| array.as_primitive::<Int64Type>().iter().map(|item| Some(item? as u64)),
+    |out| out.extend(item.to_le_bytes())
+);
+scalar!(bool, DataType::Boolean, BooleanArray, |item| *item, |array| array.as_boolean().iter(), |out| out
+    .push(u8::from(*item)));
+scalar!(
+    String,
+    DataType::Utf8,
+    StringArray,
+    |item| item.as_str(),
+    |array| array.as_string::<i32>().iter().map(|item| item.map(str::to_owned)),
+    |out| put_sized(out, item.as_bytes())
+);
+scalar!(
+    Vec<u8>,
+    DataType::Binary,
+    BinaryArray,
+    |item| &item[..],
+    |array| array.as_binary::<i32>().iter().map(|item| item.map(<[u8]>::to_vec)),
+    |out| put_sized(out, item)
+);
+scalar!(
+    [u8; 32],
+    DataType::Binary,
+    BinaryArray,
+    |item| &item[..],
+    |array| array.as_binary::<i32>().iter().map(|item| item?.try_into().ok()),
+    |out| put_sized(out, item)
+);
 
 impl Column for DateTime<Utc> {
     fn data_type() -> DataType {
@@ -128,7 +160,11 @@ pub(crate) fn required<T: Column>(value: Option<T>, name: &str) -> Result<T> {
 }
 
 /// Splits the values of a list or map array by row.
-fn by_row<T, C: FromIterator<T>>(array: &dyn Array, offsets: &[i32], values: impl Iterator<Item = Result<T>>) -> Result<Vec<Option<C>>> {
+fn by_row<T, C: FromIterator<T>>(
+    array: &dyn Array,
+    offsets: &[i32],
+    values: impl Iterator<Item = Result<T>>,
+) -> Result<Vec<Option<C>>> {
     let mut values = values.skip(offsets.first().map_or(0, |&first| first as usize));
     let row = |(row, span): (usize, &[i32])| {
         let items: Result<C> = values.by_ref().take((span[1] - span[0]) as usize).collect();
@@ -148,8 +184,14 @@ impl<T: Column> Column for Vec<T> {
         Ok(Arc::new(ListArray::try_new(field, offsets, values, nulls(items)).map_err(damaged)?))
     }
     fn from_array(array: &dyn Array) -> Result<Vec<Option<Self>>> {
-        let Some(list) = array.as_list_opt::<i32>() else { fail!(Damaged, "a column of type {} should be a list", array.data_type()) };
-        by_row(array, list.value_offsets(), T::from_array(list.values())?.into_iter().map(|item| required(item, "list element")))
+        let Some(list) = array.as_list_opt::<i32>() else {
+            fail!(Damaged, "a column of type {} should be a list", array.data_type())
+        };
+        by_row(
+            array,
+            list.value_offsets(),
+            T::from_array(list.values())?.into_iter().map(|item| required(item, "list element")),
+        )
     }
     fn digest(&self, out: &mut Vec<u8>) {
         (self.len() as i64).digest(out);
@@ -180,12 +222,17 @@ impl Column for TextMap {
     }
     fn to_array(items: &[Option<&Self>]) -> Result<ArrayRef> {
         let offsets = OffsetBuffer::from_lengths(items.iter().map(|map| map.map_or(0, BTreeMap::len)));
-        let (keys, values): (Vec<_>, Vec<_>) = items.iter().flatten().copied().flatten().map(|(key, value)| (Some(key), value.as_ref())).unzip();
-        let entries = StructArray::try_new(map_entries(), vec![String::to_array(&keys)?, String::to_array(&values)?], None).map_err(damaged)?;
+        let (keys, values): (Vec<_>, Vec<_>) =
+            items.iter().flatten().copied().flatten().map(|(key, value)| (Some(key), value.as_ref())).unzip();
+        let entries =
+            StructArray::try_new(map_entries(), vec![String::to_array(&keys)?, String::to_array(&values)?], None)
+                .map_err(damaged)?;
         Ok(Arc::new(MapArray::try_new(map_field(), offsets, entries, nulls(items), false).map_err(damaged)?))
     }
     fn from_array(array: &dyn Array) -> Result<Vec<Option<Self>>> {
-        let Some(map) = array.as_map_opt() else { fail!(Damaged, "a column of type {} should be a map", array.data_type()) };
+        let Some(map) = array.as_map_opt() else {
+            fail!(Damaged, "a column of type {} should be a map", array.data_type())
+        };
         let pairs = String::from_array(map.keys())?.into_iter().zip(String::from_array(map.values())?);
         by_row(array, map.value_offsets(), pairs.map(|(key, value)| Ok((key.unwrap_or_default(), value))))
     }
@@ -205,13 +252,16 @@ pub(crate) fn field_of<S, T: Column>(name: &str, _: impl Fn(&S) -> &T) -> Field 
 }
 
 pub(crate) fn struct_of(columns: Vec<(&str, ArrayRef)>, nulls: Option<NullBuffer>) -> Result<ArrayRef> {
-    let (fields, arrays): (Vec<_>, Vec<_>) = columns.into_iter().map(|(name, array)| (Field::new(name, array.data_type().clone(), true), array)).unzip();
+    let (fields, arrays): (Vec<_>, Vec<_>) =
+        columns.into_iter().map(|(name, array)| (Field::new(name, array.data_type().clone(), true), array)).unzip();
     Ok(Arc::new(StructArray::try_new(fields.into(), arrays, nulls).map_err(damaged)?))
 }
 
 /// The values of one field of a struct array; none if it is missing.
 pub(crate) fn field_values<T: Column>(array: &dyn Array, name: &str) -> Result<std::vec::IntoIter<Option<T>>> {
-    let Some(array) = array.as_struct_opt() else { fail!(Damaged, "a column of type {} should be a struct", array.data_type()) };
+    let Some(array) = array.as_struct_opt() else {
+        fail!(Damaged, "a column of type {} should be a struct", array.data_type())
+    };
     let present = array.column_by_name(name).filter(|column| column.logical_null_count() < column.len());
     Ok(present.map_or(Ok(Vec::new()), |column| T::from_array(column))?.into_iter())
 }
@@ -268,7 +318,9 @@ pub(crate) use columns;
 pub(crate) fn to_batch<T: Column>(items: &[&T], keep: impl Fn(&str, &dyn Array) -> bool) -> Result<RecordBatch> {
     let array = T::to_array(&items.iter().copied().map(Some).collect::<Vec<_>>())?;
     let batch = RecordBatch::from(array.as_struct());
-    let kept: Vec<usize> = (0..batch.num_columns()).filter(|&index| keep(batch.schema_ref().field(index).name(), batch.column(index))).collect();
+    let kept: Vec<usize> = (0..batch.num_columns())
+        .filter(|&index| keep(batch.schema_ref().field(index).name(), batch.column(index)))
+        .collect();
     batch.project(&kept).map_err(damaged)
 }
 

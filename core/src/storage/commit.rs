@@ -43,7 +43,16 @@ impl FileChanges {
         if self.add.iter().any(|file| begun_at(&file.path).is_none_or(|begun| begun < head.vacuum_cutoff)) {
             fail!(Stale, "a vacuum ran with a grace period shorter than this write, and may have deleted its files");
         }
-        let live = if self.remove.is_empty() { Default::default() } else { state.files.iter().filter(|file| file.check_intact().is_ok()).map(|file| &file.path).collect::<std::collections::HashSet<_>>() };
+        let live = if self.remove.is_empty() {
+            Default::default()
+        } else {
+            state
+                .files
+                .iter()
+                .filter(|file| file.check_intact().is_ok())
+                .map(|file| &file.path)
+                .collect::<std::collections::HashSet<_>>()
+        };
         if !self.remove.iter().all(|file| live.contains(&file.path)) {
             fail!(Stale, "another maintenance job rewrote the same files");
         }
@@ -53,8 +62,15 @@ impl FileChanges {
     /// Files that replace others hold the same cells, so they are no data change for Delta.
     fn actions(&self) -> Vec<Action> {
         let (data_change, now) = (self.remove.is_empty(), chrono::Utc::now().timestamp_millis());
-        let add = self.add.iter().map(|file| Action { add: Some(Arc::new(Add { data_change, ..(*file.add).clone() })), ..Action::default() });
-        let remove = self.remove.iter().map(|file| Remove { path: file.add.path.clone(), deletion_timestamp: Some(now), data_change });
+        let add = self.add.iter().map(|file| Action {
+            add: Some(Arc::new(Add { data_change, ..(*file.add).clone() })),
+            ..Action::default()
+        });
+        let remove = self.remove.iter().map(|file| Remove {
+            path: file.add.path.clone(),
+            deletion_timestamp: Some(now),
+            data_change,
+        });
         add.chain(remove.map(|remove| Action { remove: Some(Arc::new(remove)), ..Action::default() })).collect()
     }
 }
@@ -89,7 +105,8 @@ impl Table {
             let (state, head) = self.head()?;
             state.check_writable()?;
             let pages = PageWriter { slot: head.latest, write_id: new_write_id(), records: Vec::new() };
-            let mut attempt = Attempt { state, head: (*head).clone(), pages, files: FileChanges::default(), uploads: Vec::new() };
+            let mut attempt =
+                Attempt { state, head: (*head).clone(), pages, files: FileChanges::default(), uploads: Vec::new() };
             let value = match build(&mut attempt)? {
                 Step::Commit(value) => value,
                 Step::Skip(value) => return Ok(value),
@@ -126,10 +143,14 @@ impl Table {
                 files.add.push(file);
             }
             uploads.into_iter().try_for_each(Pending::wait)?;
-            let mut actions = if state.version < 0 { LogState::creation(self.options.chain_factor)?.to_vec() } else { Vec::new() };
+            let mut actions =
+                if state.version < 0 { LogState::creation(self.options.chain_factor)?.to_vec() } else { Vec::new() };
             actions.extend(files.actions());
             for (id, number) in [(SEQUENCE_TXN, sequence), (LATEST_TXN, latest)] {
-                actions.push(Action { txn: Some(Txn { app_id: id.to_owned(), version: number as i64, last_updated: None }), ..Action::default() });
+                actions.push(Action {
+                    txn: Some(Txn { app_id: id.to_owned(), version: number as i64, last_updated: None }),
+                    ..Action::default()
+                });
             }
             self.append(operation, &state, actions, || match self.find_commit(sequence, latest)? {
                 Some(record) => Ok(record.write_id == write_id),
@@ -151,30 +172,41 @@ impl Table {
         let _guard = self.commit_lock.lock();
         let (state, head) = self.head()?;
         state.check_writable().and_then(|()| files.check(&state, &head))?;
-        self.append("OPTIMIZE", &state, files.actions(), || Ok(files.add.iter().any(|file| self.state().knows(&file.add.path))))
+        self.append("OPTIMIZE", &state, files.actions(), || {
+            Ok(files.add.iter().any(|file| self.state().knows(&file.add.path)))
+        })
     }
 
     /// Writes the entry after `state`; false if someone else did first. `is_visible` says whether
     /// the current state shows this commit.
-    fn append(&self, operation: &str, state: &LogState, actions: Vec<Action>, is_visible: impl Fn() -> Result<bool>) -> Result<bool> {
+    fn append(
+        &self,
+        operation: &str,
+        state: &LogState,
+        actions: Vec<Action>,
+        is_visible: impl Fn() -> Result<bool>,
+    ) -> Result<bool> {
         self.check_conditional_put()?;
         let (version, entry) = (state.version + 1, Bytes::from(actions::to_entry(operation, &actions)?));
         let mut next = state.clone();
         next.apply(version, actions)?;
         // From here on the caller must learn what happened, so nothing interrupts.
-        with_interrupt(|| false, || {
-            let (is_ours, is_certain) = self.put_entry(&log::entry_path(version), &entry)?;
-            if is_certain && !is_ours {
-                return Ok(false);
-            }
-            if insisting(|| replay::is_overtaken(&self.store, version)).map_err(unknown)? {
-                return insisting(|| self.refresh().and_then(|_| is_visible())).map_err(unknown);
-            }
-            if is_ours {
-                self.install(next);
-            }
-            Ok(is_ours)
-        })
+        with_interrupt(
+            || false,
+            || {
+                let (is_ours, is_certain) = self.put_entry(&log::entry_path(version), &entry)?;
+                if is_certain && !is_ours {
+                    return Ok(false);
+                }
+                if insisting(|| replay::is_overtaken(&self.store, version)).map_err(unknown)? {
+                    return insisting(|| self.refresh().and_then(|_| is_visible())).map_err(unknown);
+                }
+                if is_ours {
+                    self.install(next);
+                }
+                Ok(is_ours)
+            },
+        )
     }
 
     /// Whether the entry at `path` is now ours, and whether no earlier PUT of ours can have landed
@@ -185,7 +217,9 @@ impl Table {
             match self.store.put(path, entry.clone(), Put::Create).wait() {
                 Ok(()) => return Ok((true, doubt.is_none())),
                 Err(error) if error.is(Fault::AlreadyExists) => {}
-                Err(error) if doubt.is_none() && !(self.store.is_remote() && error.is(Fault::Other)) => return Err(error),
+                Err(error) if doubt.is_none() && !(self.store.is_remote() && error.is(Fault::Other)) => {
+                    return Err(error);
+                }
                 Err(error) => doubt = Some(error),
             }
             match self.store.read_if_present(path) {
@@ -194,7 +228,9 @@ impl Table {
                 Err(error) => doubt = Some(error),
             }
         }
-        Err(Error::OutcomeUnknown(doubt.map_or_else(|| format!("{path} is taken but cannot be read"), |error| error.to_string())))
+        Err(Error::OutcomeUnknown(
+            doubt.map_or_else(|| format!("{path} is taken but cannot be read"), |error| error.to_string()),
+        ))
     }
 }
 

@@ -6,7 +6,9 @@ use arrow::datatypes::Schema;
 use bytes::Bytes;
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{ColumnOrder, Compression, Encoding, ZstdLevel};
-use parquet::file::metadata::{ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataWriter, RowGroupMetaData};
+use parquet::file::metadata::{
+    ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataWriter, RowGroupMetaData,
+};
 use parquet::schema::types::SchemaDescPtr;
 
 use super::cache::Key;
@@ -32,8 +34,8 @@ const MAGIC: &[u8] = b"PAR1";
 fn payload_columns(kind: FileKind) -> &'static [PageColumn] {
     use PageColumn::*;
     match kind {
-        FileKind::Bsgs => &[Offsets, Ints, Floats, Doubles, NanBits],
-        FileKind::Csf => &[Fptr, Fids, Ints, Floats, Doubles, NanBits],
+        FileKind::Bsgs => &[Offsets, Ints, Floats, Doubles, NanBits, Deleted],
+        FileKind::Csf => &[Fptr, Fids, Ints, Floats, Doubles, NanBits, Deleted],
         _ => &[Chunk],
     }
 }
@@ -73,7 +75,16 @@ impl DataWriter {
         let payload = payload_columns(kind).iter().map(|&column| Arc::new(payload_field(column)));
         let schema = Schema::new(fields_of::<RowHeader>().iter().cloned().chain(payload).collect::<Vec<_>>());
         let schema = Arc::new(ArrowSchemaConverter::new().convert(&schema).map_err(damaged)?);
-        Ok(DataWriter { path: kind.new_path(vacuum_cutoff), kind, schema, upload: None, buffered: Vec::new(), buffered_bytes: 0, written: Vec::new(), groups: Vec::new() })
+        Ok(DataWriter {
+            path: kind.new_path(vacuum_cutoff),
+            kind,
+            schema,
+            upload: None,
+            buffered: Vec::new(),
+            buffered_bytes: 0,
+            written: Vec::new(),
+            groups: Vec::new(),
+        })
     }
 
     pub fn rows(&self) -> usize {
@@ -87,7 +98,9 @@ impl DataWriter {
     pub fn push(&mut self, table: &Table, row: PackedRow) -> Result<()> {
         // A row group has one compression per column, and only raw chunks leave it to Parquet.
         let is_raw = |row: &PackedRow| row.header.codec == RowCodec::Raw;
-        if self.buffered_bytes >= GROUP_BYTES || self.buffered.first().is_some_and(|first| is_raw(first) != is_raw(&row)) {
+        if self.buffered_bytes >= GROUP_BYTES
+            || self.buffered.first().is_some_and(|first| is_raw(first) != is_raw(&row))
+        {
             self.flush(table)?;
         }
         self.buffered_bytes += row.plain_size();
@@ -135,25 +148,46 @@ impl DataWriter {
     fn header_columns(&self, rows: &[PackedRow], out: &mut Pieces) -> Result<Vec<ColumnChunkMetaData>> {
         let batch = to_batch(&rows.iter().map(|row| &row.header).collect::<Vec<_>>(), |_, _| true)?;
         let mut bytes = Vec::new();
-        let mut writer = ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), writer_options(batch.schema_ref(), rows.len() > 8)?).map_err(damaged)?;
+        let mut writer = ArrowWriter::try_new_with_options(
+            &mut bytes,
+            batch.schema(),
+            writer_options(batch.schema_ref(), rows.len() > 8)?,
+        )
+        .map_err(damaged)?;
         writer.write(&batch).and_then(|()| writer.flush()).map_err(damaged)?;
         let (end, shift) = (writer.bytes_written(), out.offset as i64 - MAGIC.len() as i64);
         let metadata = writer.close().map_err(damaged)?;
         out.push(Bytes::from(bytes).slice(MAGIC.len()..end));
-        let moved = |column: &ColumnChunkMetaData| column.clone().into_builder().set_data_page_offset(column.data_page_offset() + shift).build();
+        let moved = |column: &ColumnChunkMetaData| {
+            column.clone().into_builder().set_data_page_offset(column.data_page_offset() + shift).build()
+        };
         metadata.row_group(0).columns().iter().map(moved).collect::<Result<_, _>>().map_err(damaged)
     }
 
-    fn payload_column(&self, leaf: usize, column: PageColumn, rows: &[PackedRow], placed: &mut [Vec<PageAt>], out: &mut Pieces) -> Result<ColumnChunkMetaData> {
+    fn payload_column(
+        &self,
+        leaf: usize,
+        column: PageColumn,
+        rows: &[PackedRow],
+        placed: &mut [Vec<PageAt>],
+        out: &mut Pieces,
+    ) -> Result<ColumnChunkMetaData> {
         let (start, mut values, mut plain, mut is_compressed) = (out.offset, 0, 0, false);
         let mut write = |page: &Page, delta_packed| {
             let prefix = if page.plain_len == 0 { chunk_prefix(page.body.len()) } else { Vec::new() };
             let stored_len = prefix.len() + page.body.len();
             let plain_len = if page.plain_len == 0 { stored_len } else { page.plain_len };
             let header = page_header(page.values, plain_len, stored_len, delta_packed);
-            (values, plain, is_compressed) = (values + page.values, plain + header.len() + plain_len, page.plain_len > 0);
+            (values, plain, is_compressed) =
+                (values + page.values, plain + header.len() + plain_len, page.plain_len > 0);
             out.push([header, prefix].concat().into());
-            let at = PageAt { column, offset: out.offset, len: page.body.len() as u64, values: page.values, plain_len: page.plain_len };
+            let at = PageAt {
+                column,
+                offset: out.offset,
+                len: page.body.len() as u64,
+                values: page.values,
+                plain_len: page.plain_len,
+            };
             out.push(page.body.clone());
             at
         };
@@ -172,10 +206,16 @@ impl DataWriter {
         if nulls > 0 {
             write(&Page::nulls(column, nulls)?, false);
         }
-        let encodings = [Encoding::PLAIN, Encoding::RLE].into_iter().chain(column.is_delta_packed().then_some(Encoding::DELTA_BINARY_PACKED));
+        let encodings = [Encoding::PLAIN, Encoding::RLE]
+            .into_iter()
+            .chain(column.is_delta_packed().then_some(Encoding::DELTA_BINARY_PACKED));
         ColumnChunkMetaData::builder(self.schema.column(leaf))
             .set_encodings(encodings.collect())
-            .set_compression(if is_compressed { Compression::ZSTD(ZstdLevel::default()) } else { Compression::UNCOMPRESSED })
+            .set_compression(if is_compressed {
+                Compression::ZSTD(ZstdLevel::default())
+            } else {
+                Compression::UNCOMPRESSED
+            })
             .set_num_values(values as i64)
             .set_total_uncompressed_size(plain as i64)
             .set_total_compressed_size((out.offset - start) as i64)
@@ -191,13 +231,20 @@ impl DataWriter {
         let index = encode_index(&self.written)?;
         let tail = Tail::new(upload.written, &index);
         let order = |leaf: &parquet::schema::types::ColumnDescPtr| ColumnOrder::TYPE_DEFINED_ORDER(leaf.sort_order());
-        let (created_by, orders) = (concat!("ndlake version ", env!("CARGO_PKG_VERSION")).to_owned(), self.schema.columns().iter().map(order).collect());
+        let (created_by, orders) = (
+            concat!("ndlake version ", env!("CARGO_PKG_VERSION")).to_owned(),
+            self.schema.columns().iter().map(order).collect(),
+        );
         let file = FileMetaData::new(1, self.written.len() as i64, Some(created_by), None, self.schema, Some(orders));
         let mut footer = Vec::new();
         ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(file, self.groups)).finish().map_err(damaged)?;
         upload.write(vec![index.into(), footer.into()])?;
-        let keys = self.written.iter().map(|row| [row.header.tensor_id, row.header.slot, row.header.write_id, row.header.ordinal]);
-        let live = LiveFile::new(&self.path, self.kind, upload.written, self.written.len(), KeyBounds::around(keys), &tail)?;
+        let keys = self
+            .written
+            .iter()
+            .map(|row| [row.header.tensor_id, row.header.slot, row.header.write_id, row.header.ordinal]);
+        let live =
+            LiveFile::new(&self.path, self.kind, upload.written, self.written.len(), KeyBounds::around(keys), &tail)?;
         let (size, opened) = DataFile::new(&live, self.written, None);
         table.cache.put(Key::File(live.path.clone()), Arc::new(opened), size);
         Ok(Some((live, upload.finish())))

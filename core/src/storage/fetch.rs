@@ -61,7 +61,8 @@ pub(crate) struct Fetch<'a> {
 impl<'a> Fetch<'a> {
     /// Nothing is fetched until [`Fetch::take`].
     pub fn new(table: &'a Table, wanted: Vec<Result<Chain>>) -> Self {
-        let mut fetch = Fetch { table, chains: Vec::with_capacity(wanted.len()), slots: Vec::new(), windows: Vec::new() };
+        let mut fetch =
+            Fetch { table, chains: Vec::with_capacity(wanted.len()), slots: Vec::new(), windows: Vec::new() };
         let (mut known, mut room) = (HashMap::<RowId, usize>::new(), 0u64);
         for chain in wanted {
             if room == 0 {
@@ -72,7 +73,13 @@ impl<'a> Fetch<'a> {
             let slot_of = |place: Place| {
                 let slot = *known.entry(place.header().id()).or_insert_with(|| {
                     // Rows of a file without an index arrive decompressed.
-                    let inflation = if matches!(&place, Place::File(file, _) if file.foreign.is_some()) && place.header().codec.is_sparse() { 8 } else { 1 };
+                    let inflation = if matches!(&place, Place::File(file, _) if file.foreign.is_some())
+                        && place.header().codec.is_sparse()
+                    {
+                        8
+                    } else {
+                        1
+                    };
                     room = room.saturating_sub(place.header().size.saturating_mul(inflation).max(1024));
                     fetch.slots.push(Slot { place, window, progress: Mutex::default() });
                     fetch.slots.len() - 1
@@ -101,7 +108,8 @@ impl<'a> Fetch<'a> {
                 self.launch(slot.window + 1);
             }
             let mut progress = slot.progress.lock();
-            let row = progress.row.take().unwrap_or_else(|| self.load(&slot.place, std::mem::take(&mut progress.requests)));
+            let row =
+                progress.row.take().unwrap_or_else(|| self.load(&slot.place, std::mem::take(&mut progress.requests)));
             progress.uses = progress.uses.saturating_sub(1);
             progress.row = (progress.uses > 0).then(|| row.clone());
             row
@@ -125,10 +133,12 @@ impl<'a> Fetch<'a> {
                 match &file.foreign {
                     None => self.request(file, &rows),
                     Some(parquet) => {
-                        let mut payloads = read_payloads(parquet, &rows.iter().map(|row| row.0).collect::<Vec<_>>()).map(Vec::into_iter);
+                        let mut payloads = read_payloads(parquet, &rows.iter().map(|row| row.0).collect::<Vec<_>>())
+                            .map(Vec::into_iter);
                         for (_, slot) in rows {
                             self.table.meter().payload_bytes.add(slot.place.header().size);
-                            let payload = payloads.as_mut().map(Iterator::next).map_err(|error| error.clone()).transpose();
+                            let payload =
+                                payloads.as_mut().map(Iterator::next).map_err(|error| error.clone()).transpose();
                             let row = payload.map(|payload| Row::verified(slot.place.header(), payload?));
                             slot.progress.lock().row = row.map(|row| row.map_err(|error| error.about(&file.live.path)));
                         }
@@ -144,16 +154,25 @@ impl<'a> Fetch<'a> {
         let mut ranges: Vec<Range<u64>> = pages().map(|(page, _)| page.offset..page.offset + page.len).collect();
         ranges.sort_by_key(|range| range.start);
         ranges.dedup_by(|next, merged| {
-            let joins = next.start < merged.end || next.start <= merged.end + MERGE_GAP && next.end - merged.start <= MERGE_LIMIT;
+            let joins = next.start < merged.end
+                || next.start <= merged.end + MERGE_GAP && next.end - merged.start <= MERGE_LIMIT;
             if joins {
                 merged.end = merged.end.max(next.end);
             }
             joins
         });
-        let start = |range: &Range<u64>| Arc::new(Request { start: range.start, read: Mutex::new(self.table.store.read(&file.live.path, Some(range.clone()))) });
+        let start = |range: &Range<u64>| {
+            Arc::new(Request {
+                start: range.start,
+                read: Mutex::new(self.table.store.read(&file.live.path, Some(range.clone()))),
+            })
+        };
         let requests: Vec<Arc<Request>> = ranges.iter().map(start).collect();
         for (page, slot) in pages() {
-            slot.progress.lock().requests.push(requests[ranges.partition_point(|range| range.end <= page.offset)].clone());
+            slot.progress
+                .lock()
+                .requests
+                .push(requests[ranges.partition_point(|range| range.end <= page.offset)].clone());
         }
     }
 
@@ -174,6 +193,8 @@ impl<'a> Fetch<'a> {
             self.table.meter().payload_bytes.add(page.len);
             pages.push(Page { column: page.column, values: page.values, plain_len: page.plain_len, body });
         }
-        Payload::unpack(header.codec, &pages).and_then(|payload| Row::verified(header, payload)).map_err(|error| error.about(&file.live.path))
+        Payload::unpack(header.codec, &pages)
+            .and_then(|payload| Row::verified(header, payload))
+            .map_err(|error| error.about(&file.live.path))
     }
 }

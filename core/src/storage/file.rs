@@ -59,7 +59,9 @@ impl KeyBounds {
     pub const ANY: KeyBounds = KeyBounds([(i64::MIN, i64::MAX); 4]);
 
     pub fn around(keys: impl Iterator<Item = [i64; 4]>) -> Self {
-        KeyBounds(keys.fold([(i64::MAX, i64::MIN); 4], |bounds, key| std::array::from_fn(|at| (bounds[at].0.min(key[at]), bounds[at].1.max(key[at])))))
+        KeyBounds(keys.fold([(i64::MAX, i64::MIN); 4], |bounds, key| {
+            std::array::from_fn(|at| (bounds[at].0.min(key[at]), bounds[at].1.max(key[at])))
+        }))
     }
 
     /// Whether a key with these parts could be inside.
@@ -120,16 +122,24 @@ pub(crate) struct LiveFile {
 /// The path in a log action, as the store knows it.
 pub(crate) fn decode_path(path: &str) -> Result<String> {
     let is_plain = !path.contains('%') && !path.contains("..");
-    match is_plain.then(|| path.to_owned()).or_else(|| object_store::path::Path::from_url_path(path).ok().map(String::from)) {
+    match is_plain
+        .then(|| path.to_owned())
+        .or_else(|| object_store::path::Path::from_url_path(path).ok().map(String::from))
+    {
         Some(decoded) if !path.starts_with('/') && !path.contains(':') && !decoded.contains('\\') => Ok(decoded),
-        _ => fail!(Unsupported, "the Delta log refers to {path:?}, which is outside the table; shallow clones cannot be opened"),
+        _ => fail!(
+            Unsupported,
+            "the Delta log refers to {path:?}, which is outside the table; shallow clones cannot be opened"
+        ),
     }
 }
 
 impl LiveFile {
     pub fn from_add(add: Arc<Add>) -> Result<Arc<Self>> {
-        let stats: Statistics = add.stats.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-        let [lows, highs] = [stats.min_values, stats.max_values].map(|keys| [keys.tensor_id, keys.slot, keys.write_id, keys.ordinal]);
+        let stats: Statistics =
+            add.stats.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        let [lows, highs] =
+            [stats.min_values, stats.max_values].map(|keys| [keys.tensor_id, keys.slot, keys.write_id, keys.ordinal]);
         let bounds = KeyBounds(std::array::from_fn(|at| (lows[at].unwrap_or(i64::MIN), highs[at].unwrap_or(i64::MAX))));
         let partition = add.partition_values.get(PARTITION_COLUMN).and_then(Option::as_deref);
         let kind = FileKind::ALL.into_iter().find(|kind| Some(kind.name()) == partition);
@@ -137,7 +147,14 @@ impl LiveFile {
     }
 
     /// Describes a file that we have just written.
-    pub fn new(path: &str, kind: FileKind, size: u64, rows: usize, bounds: KeyBounds, tail: &Tail) -> Result<Arc<Self>> {
+    pub fn new(
+        path: &str,
+        kind: FileKind,
+        size: u64,
+        rows: usize,
+        bounds: KeyBounds,
+        tail: &Tail,
+    ) -> Result<Arc<Self>> {
         let keys = |parts: [i64; KEY_COLUMNS.len()]| {
             let [tensor_id, slot, write_id, ordinal] = parts.map(Some);
             KeyValues { tensor_id, slot, write_id, ordinal }
@@ -163,9 +180,12 @@ impl LiveFile {
 
     /// `None` if another engine wrote the file, or dropped the hint.
     pub fn tail(&self) -> Option<Tail> {
-        let numbers: Option<Vec<u64>> = self.add.tags.as_ref()?.get(TAIL_TAG)?.as_ref()?.split(':').map(|part| part.parse().ok()).collect();
+        let numbers: Option<Vec<u64>> =
+            self.add.tags.as_ref()?.get(TAIL_TAG)?.as_ref()?.split(':').map(|part| part.parse().ok()).collect();
         match numbers?[..] {
-            [size, start, end, checksum] if size == self.size() && start < end && end <= size => Some(Tail { range: start..end, checksum }),
+            [size, start, end, checksum] if size == self.size() && start < end && end <= size => {
+                Some(Tail { range: start..end, checksum })
+            }
             _ => None,
         }
     }

@@ -29,14 +29,21 @@ impl Files {
     /// The size of a file.
     pub fn size(&self, path: &str) -> Result<u64> {
         match &self.store.backend {
-            Backend::Local(folder) => folder.root.join(path).metadata().map(|metadata| metadata.len()).map_err(|error| Error::io(folder.root.join(path), &error)),
+            Backend::Local(folder) => folder
+                .root
+                .join(path)
+                .metadata()
+                .map(|metadata| metadata.len())
+                .map_err(|error| Error::io(folder.root.join(path), &error)),
             Backend::Remote(remote) => remote.size(path).wait(),
         }
     }
 
     /// Some ranges of a file, fetched at once.
     pub fn read(&self, path: &str, ranges: impl IntoIterator<Item = Range<u64>>) -> Result<Vec<Bytes>> {
-        let start = |range: Range<u64>| if range.is_empty() { Pending::Ready(Ok(Bytes::new())) } else { self.store.read(path, Some(range)) };
+        let start = |range: Range<u64>| {
+            if range.is_empty() { Pending::Ready(Ok(Bytes::new())) } else { self.store.read(path, Some(range)) }
+        };
         ranges.into_iter().map(start).collect::<Vec<_>>().into_iter().map(Pending::wait).collect()
     }
 }

@@ -35,7 +35,9 @@ fn create_folders(folder: &Path) -> io::Result<()> {
 
 fn create_file(path: &Path) -> io::Result<File> {
     match (File::create_new(path), path.parent()) {
-        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => create_folders(parent).and_then(|()| File::create_new(path)),
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
+            create_folders(parent).and_then(|()| File::create_new(path))
+        }
         (result, _) => result,
     }
 }
@@ -60,7 +62,12 @@ impl Folder {
         let mut file = File::open(&path).map_err(failed)?;
         let (size, len) = (file.metadata().map_err(failed)?.len(), range.end - range.start);
         if range.end > size {
-            fail!(Damaged, "{} is truncated: it has {size} bytes, and should have at least {}", path.display(), range.end);
+            fail!(
+                Damaged,
+                "{} is truncated: it has {size} bytes, and should have at least {}",
+                path.display(),
+                range.end
+            );
         }
         let mut bytes = vec![0; len as usize];
         file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
@@ -83,7 +90,8 @@ impl Folder {
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     folders.push(path);
                 } else if let Some(Ok(metadata)) = (path.as_str() > after).then(|| entry.metadata()) {
-                    let modified = chrono::DateTime::<chrono::Utc>::from(metadata.modified().map_err(failed)?).timestamp_micros();
+                    let modified =
+                        chrono::DateTime::<chrono::Utc>::from(metadata.modified().map_err(failed)?).timestamp_micros();
                     objects.push(Object { path, size: metadata.len(), modified });
                 }
             }
@@ -93,13 +101,17 @@ impl Folder {
 
     /// The name of something in the folder that a lake would not have put there.
     pub fn stranger(&self) -> Option<String> {
-        let mut names = fs::read_dir(&self.root).ok()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-        names.find(|name| !["kind=", "_delta_log", "_ndlake", ".", "lost+found"].iter().any(|prefix| name.starts_with(prefix)))
+        let mut names =
+            fs::read_dir(&self.root).ok()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+        names.find(|name| {
+            !["kind=", "_delta_log", "_ndlake", ".", "lost+found"].iter().any(|prefix| name.starts_with(prefix))
+        })
     }
 
     pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
         let path = self.locate(path);
-        let staged = if mode == Put::Fresh { path.clone() } else { path.with_file_name(format!(".{:016x}.tmp", random_bits())) };
+        let staged =
+            if mode == Put::Fresh { path.clone() } else { path.with_file_name(format!(".{:016x}.tmp", random_bits())) };
         let result = create_file(&staged).and_then(|mut file| {
             file.write_all(bytes)?;
             file.sync_data()?;
@@ -140,7 +152,8 @@ pub(crate) struct FolderUpload {
 
 impl FolderUpload {
     pub fn write(&mut self, pieces: &[Bytes]) -> Result<()> {
-        let mut slices: Vec<IoSlice<'_>> = pieces.iter().filter(|piece| !piece.is_empty()).map(|piece| IoSlice::new(piece)).collect();
+        let mut slices: Vec<IoSlice<'_>> =
+            pieces.iter().filter(|piece| !piece.is_empty()).map(|piece| IoSlice::new(piece)).collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
             match self.file.write_vectored(rest) {

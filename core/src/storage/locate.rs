@@ -40,7 +40,9 @@ pub(crate) fn follow(id: RowId, find: impl Fn(RowId) -> Result<Option<Place>>) -
         if chain.len() > 2 * MAX_CHAIN {
             fail!(Damaged, "the deltas of a chunk refer to each other in a circle");
         }
-        let Some(place) = find(id)? else { return Ok(Err(chain.last().map_or_else(|| vec![id], |place| place.header().chain.clone()))) };
+        let Some(place) = find(id)? else {
+            return Ok(Err(chain.last().map_or_else(|| vec![id], |place| place.header().chain.clone())));
+        };
         next = place.header().chain.last().copied();
         chain.push(place);
     }
@@ -62,16 +64,37 @@ pub(crate) struct Locator<'a> {
 
 impl<'a> Locator<'a> {
     /// The chain of each entry, in one round trip if the entries' hints hold.
-    pub fn chains(table: &'a Table, state: &'a LogState, staged: &'a Staged, tensor_id: i64, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Vec<Result<Chain>>> {
+    pub fn chains(
+        table: &'a Table,
+        state: &'a LogState,
+        staged: &'a Staged,
+        tensor_id: i64,
+        spec: &TensorSpec,
+        entries: &[&ChunkEntry],
+    ) -> Result<Vec<Result<Chain>>> {
         let kind = Some(FileKind::of(&spec.layout));
-        let unopened = state.files.iter().chain(&staged.files).filter(|file| file.kind == kind && file.bounds.admits([Some(tensor_id), None, None, None])).collect();
+        let unopened = state
+            .files
+            .iter()
+            .chain(&staged.files)
+            .filter(|file| file.kind == kind && file.bounds.admits([Some(tensor_id), None, None, None]))
+            .collect();
         let mut locator = Locator { table, staged, unopened, opened: Vec::new() };
         let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(&entry.origin)).collect();
-        let hinted = entries.iter().zip(&slots).flat_map(|(entry, &slot)| entry.chain_writes.iter().chain([&entry.row.write_id]).map(move |&write| (write, slot)));
+        let hinted = entries.iter().zip(&slots).flat_map(|(entry, &slot)| {
+            entry.chain_writes.iter().chain([&entry.row.write_id]).map(move |&write| (write, slot))
+        });
         locator.open(hinted)?;
         loop {
-            let chains: Vec<_> = entries.iter().zip(&slots).map(|(entry, &slot)| follow(entry.row, |id| locator.find(id, slot))).collect();
-            let unknown = chains.iter().zip(&slots).filter_map(|(chain, &slot)| Some((chain.as_ref().ok()?.as_ref().err()?, slot)));
+            let chains: Vec<_> = entries
+                .iter()
+                .zip(&slots)
+                .map(|(entry, &slot)| follow(entry.row, |id| locator.find(id, slot)))
+                .collect();
+            let unknown = chains
+                .iter()
+                .zip(&slots)
+                .filter_map(|(chain, &slot)| Some((chain.as_ref().ok()?.as_ref().err()?, slot)));
             if !locator.open(unknown.flat_map(|(ids, slot)| ids.iter().map(move |id| (id.write_id, slot))))? {
                 return Ok(chains.into_iter().map(|chain| chain?.or_else(|_| missing_row())).collect());
             }
@@ -90,10 +113,11 @@ impl<'a> Locator<'a> {
             let [_, (low, high), (first, last), _] = file.bounds.0;
             let mut writes = slots.range(first..=last.max(first)).peekable();
             let is_sibling = writes.peek().is_some() && first == last && siblings > 0 && file.rows <= 1024;
-            writes.any(|(_, slots)| slots.iter().any(|slot| (low..=high).contains(slot))) || is_sibling && {
-                siblings -= 1;
-                true
-            }
+            writes.any(|(_, slots)| slots.iter().any(|slot| (low..=high).contains(slot)))
+                || is_sibling && {
+                    siblings -= 1;
+                    true
+                }
         };
         let files: Vec<&Arc<LiveFile>> = self.unopened.extract_if(.., is_wanted).collect();
         self.opened.extend(files.iter().copied().zip(DataFile::open_all(self.table, &files)?));
@@ -105,7 +129,11 @@ impl<'a> Locator<'a> {
             return Ok(Some(Place::Memory(row.clone())));
         }
         let mut failure = None;
-        for (_, file) in self.opened.iter().filter(|(live, _)| live.bounds.admits([None, Some(slot), Some(id.write_id), Some(id.ordinal)])) {
+        for (_, file) in self
+            .opened
+            .iter()
+            .filter(|(live, _)| live.bounds.admits([None, Some(slot), Some(id.write_id), Some(id.ordinal)]))
+        {
             match file.as_ref().map(|file| (file, file.find(id))) {
                 Ok((file, Some(row))) => return Ok(Some(Place::File(file.clone(), row))),
                 Ok(_) => {}

@@ -63,19 +63,28 @@ pub(crate) fn writer_options(schema: &arrow::datatypes::Schema, compress: bool) 
         if KEY_COLUMNS.contains(&leaf.path().parts()[0].as_str()) {
             properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::Chunk);
         }
-        if compress && leaf.physical_type() == Type::INT64 && !["stats", "checksum"].iter().any(|noise| leaf.path().parts().iter().any(|part| part == noise)) {
+        if compress
+            && leaf.physical_type() == Type::INT64
+            && !["stats", "checksum"].iter().any(|noise| leaf.path().parts().iter().any(|part| part == noise))
+        {
             properties = properties.set_column_encoding(leaf.path().clone(), Encoding::DELTA_BINARY_PACKED);
         }
     }
-    Ok(ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true).with_parquet_schema(leaves))
+    Ok(ArrowWriterOptions::new()
+        .with_properties(properties.build())
+        .with_skip_arrow_metadata(true)
+        .with_parquet_schema(leaves))
 }
 
 /// One file of records, which are sorted by key.
 pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64) -> Result<(Arc<LiveFile>, Bytes)> {
-    let batch = to_batch(&records.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_, column| column.null_count() < column.len())?;
+    let batch =
+        to_batch(&records.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_, column| column.null_count() < column.len())?;
     // Setting up zstd for each of seventy columns would take longer than the rest of a small commit.
     let compress = records.iter().map(|record| record.weight()).sum::<usize>() > 32;
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(batch.schema_ref(), compress)?).map_err(damaged)?;
+    let mut writer =
+        ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(batch.schema_ref(), compress)?)
+            .map_err(damaged)?;
     let mut row = 0;
     for group in runs(records, GROUP_WEIGHT) {
         writer.write(&batch.slice(row, group.len())).and_then(|()| writer.flush()).map_err(damaged)?;
@@ -84,8 +93,19 @@ pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64) -> Result<(Arc
     let groups_end = writer.bytes_written();
     let bytes = Bytes::from(writer.into_inner().map_err(damaged)?);
     let start = if bytes.len() as u64 <= SMALL_FILE_BYTES { 0 } else { groups_end };
-    let (path, bounds) = (FileKind::Meta.new_path(vacuum_cutoff), KeyBounds::around(records.iter().map(|record| key_of(record))));
-    Ok((LiveFile::new(&path, FileKind::Meta, bytes.len() as u64, records.len(), bounds, &Tail::new(start as u64, &bytes[start..]))?, bytes))
+    let (path, bounds) =
+        (FileKind::Meta.new_path(vacuum_cutoff), KeyBounds::around(records.iter().map(|record| key_of(record))));
+    Ok((
+        LiveFile::new(
+            &path,
+            FileKind::Meta,
+            bytes.len() as u64,
+            records.len(),
+            bounds,
+            &Tail::new(start as u64, &bytes[start..]),
+        )?,
+        bytes,
+    ))
 }
 
 /// An opened metadata file.
@@ -97,9 +117,18 @@ struct MetaFile {
 impl MetaFile {
     fn new(parquet: ParquetFile) -> Self {
         let bounds = |group: &parquet::file::metadata::RowGroupMetaData| {
-            KeyBounds(KEY_COLUMNS.map(|name| match group.columns().iter().find(|column| column.column_path().parts() == [name]).and_then(|column| column.statistics()) {
-                Some(Statistics::Int64(stats)) => (stats.min_opt().copied().unwrap_or(i64::MIN), stats.max_opt().copied().unwrap_or(i64::MAX)),
-                _ => KeyBounds::ANY.0[0],
+            KeyBounds(KEY_COLUMNS.map(|name| {
+                match group
+                    .columns()
+                    .iter()
+                    .find(|column| column.column_path().parts() == [name])
+                    .and_then(|column| column.statistics())
+                {
+                    Some(Statistics::Int64(stats)) => {
+                        (stats.min_opt().copied().unwrap_or(i64::MIN), stats.max_opt().copied().unwrap_or(i64::MAX))
+                    }
+                    _ => KeyBounds::ANY.0[0],
+                }
             }))
         };
         MetaFile { groups: parquet.metadata().row_groups().iter().map(bounds).collect(), parquet }
@@ -110,19 +139,28 @@ type Group = Arc<Vec<Arc<Record>>>;
 
 /// The records of the row groups that pass `wanted`, in two round trips at most.
 /// With `versions_only`, it fetches just the columns of version rows, and returns just those.
-pub(crate) fn read(table: &Table, files: &[&Arc<LiveFile>], versions_only: bool, wanted: impl Fn(&KeyBounds) -> bool) -> Result<Vec<Group>> {
+pub(crate) fn read(
+    table: &Table,
+    files: &[&Arc<LiveFile>],
+    versions_only: bool,
+    wanted: impl Fn(&KeyBounds) -> bool,
+) -> Result<Vec<Group>> {
     let open = |file: &Arc<LiveFile>, end| {
         let opened = MetaFile::new(ParquetFile::open(&table.store, file, end)?);
         Ok((opened.parquet.memory_size(), opened))
     };
     let opened: Vec<Arc<MetaFile>> = table.open_files(files, open)?.into_iter().collect::<Result<_>>()?;
-    let column = |path: &[String]| !versions_only || KEY_COLUMNS.contains(&&*path[0]) || ["checksum", "version"].contains(&&*path[0]);
+    let column = |path: &[String]| {
+        !versions_only || KEY_COLUMNS.contains(&&*path[0]) || ["checksum", "version"].contains(&&*path[0])
+    };
     let (mut groups, mut missing) = (Vec::new(), Vec::new());
     for (file, opened) in files.iter().zip(&opened) {
         for group in (0..opened.groups.len()).filter(|&group| wanted(&opened.groups[group])) {
             match table.cache.get(&Key::Group(file.path.clone(), group, versions_only)) {
                 Some(records) => groups.push(records),
-                None => missing.push((file, group, parking_lot::Mutex::new(Some(opened.parquet.prefetch(group, column)?)))),
+                None => {
+                    missing.push((file, group, parking_lot::Mutex::new(Some(opened.parquet.prefetch(group, column)?))))
+                }
             }
         }
     }
@@ -130,7 +168,9 @@ pub(crate) fn read(table: &Table, files: &[&Arc<LiveFile>], versions_only: bool,
         let (file, group, prefetch) = &missing[index];
         let mut records = Vec::new();
         let visit = |batch| {
-            for record in from_batch::<Record>(batch)?.into_iter().filter(|record| !versions_only || record.ordinal == 0) {
+            for record in
+                from_batch::<Record>(batch)?.into_iter().filter(|record| !versions_only || record.ordinal == 0)
+            {
                 if checksum_of(&record) != record.checksum {
                     fail!(Damaged, "checksum mismatch in a metadata row of version {}", record.slot);
                 }

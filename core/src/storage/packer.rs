@@ -45,7 +45,15 @@ pub(crate) struct Packer {
 
 impl Packer {
     pub fn new(table: &Arc<Table>, limits: FileLimits, vacuum_cutoff: i64) -> Self {
-        Packer { table: table.clone(), limits, vacuum_cutoff, open: BTreeMap::new(), uploads: Vec::new(), files: Vec::new(), owned: Vec::new() }
+        Packer {
+            table: table.clone(),
+            limits,
+            vacuum_cutoff,
+            open: BTreeMap::new(),
+            uploads: Vec::new(),
+            files: Vec::new(),
+            owned: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, kind: FileKind, row: PackedRow) -> Result<()> {
@@ -86,11 +94,19 @@ impl Packer {
         if self.open.values().flat_map(|writer| &writer.written).any(|row| ids.contains(&row.header.id())) {
             self.seal_and_wait()?;
         }
-        if self.files.iter().any(|file| ids.iter().any(|id| file.bounds.admits([None, None, Some(id.write_id), Some(id.ordinal)]))) {
+        if self
+            .files
+            .iter()
+            .any(|file| ids.iter().any(|id| file.bounds.admits([None, None, Some(id.write_id), Some(id.ordinal)])))
+        {
             self.uploads.drain(..).try_for_each(Pending::wait)?;
         }
-        let buffered = self.open.values().flat_map(|writer| &writer.buffered).filter(|row| ids.contains(&row.header.id()));
-        Ok(Staged { files: self.files.clone(), rows: buffered.map(|row| (row.header.id(), Arc::new(row.clone()))).collect() })
+        let buffered =
+            self.open.values().flat_map(|writer| &writer.buffered).filter(|row| ids.contains(&row.header.id()));
+        Ok(Staged {
+            files: self.files.clone(),
+            rows: buffered.map(|row| (row.header.id(), Arc::new(row.clone()))).collect(),
+        })
     }
 
     /// Drops rows that nothing refers to any more, if they have not been written yet.

@@ -9,7 +9,9 @@ use arrow::array::RecordBatch;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::{ChunkReader, Length};
@@ -36,12 +38,14 @@ struct Source {
 impl Source {
     fn held(&self, range: &Range<u64>) -> Option<Bytes> {
         let (start, bytes) = &self.fetched;
-        (range.start >= *start && range.end <= start + bytes.len() as u64).then(|| bytes.slice((range.start - start) as usize..(range.end - start) as usize))
+        (range.start >= *start && range.end <= start + bytes.len() as u64)
+            .then(|| bytes.slice((range.start - start) as usize..(range.end - start) as usize))
     }
 
     /// Runs Parquet code, which may panic on a corrupt file.
     fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("the Parquet file is corrupt")));
+        let result =
+            catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("the Parquet file is corrupt")));
         result.map_err(|error| self.failure.lock().take().unwrap_or(error))
     }
 }
@@ -62,9 +66,12 @@ impl Read for Cursor {
     fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
         if self.buffer.is_empty() && self.position < self.source.size {
             let (start, bytes) = &self.source.fetched;
-            let held = Some(self.position..start + bytes.len() as u64).filter(|rest| !rest.is_empty()).and_then(|rest| self.source.held(&rest));
+            let held = Some(self.position..start + bytes.len() as u64)
+                .filter(|rest| !rest.is_empty())
+                .and_then(|rest| self.source.held(&rest));
             let len = (self.source.size - self.position).min(4096) as usize;
-            self.buffer = held.map_or_else(|| self.source.get_bytes(self.position, len), Ok).map_err(std::io::Error::other)?;
+            self.buffer =
+                held.map_or_else(|| self.source.get_bytes(self.position, len), Ok).map_err(std::io::Error::other)?;
             self.position += self.buffer.len() as u64;
         }
         let taken = self.buffer.split_to(out.len().min(self.buffer.len()));
@@ -85,9 +92,10 @@ impl ChunkReader for Source {
         match (self.held(&range), &self.rest) {
             (Some(bytes), _) => Ok(bytes),
             _ if len == 0 => Ok(Bytes::new()),
-            (None, Some((store, path))) if range.end <= self.size => store.read(path, Some(range)).wait().map_err(|error| {
-                ParquetError::General(self.failure.lock().insert(error).to_string())
-            }),
+            (None, Some((store, path))) if range.end <= self.size => store
+                .read(path, Some(range))
+                .wait()
+                .map_err(|error| ParquetError::General(self.failure.lock().insert(error).to_string())),
             _ => Err(ParquetError::EOF("a page lies beyond the end of the file".to_owned())),
         }
     }
@@ -112,7 +120,12 @@ impl ParquetFile {
     /// `end` is the last part of the file.
     pub fn open(store: &Arc<Store>, file: &LiveFile, end: Bytes) -> Result<Self> {
         let fetched = (file.size().saturating_sub(end.len() as u64), end);
-        ParquetFile::load(Source { rest: Some((store.clone(), file.path.clone())), size: file.size(), fetched, failure: Arc::default() })
+        ParquetFile::load(Source {
+            rest: Some((store.clone(), file.path.clone())),
+            size: file.size(),
+            fetched,
+            failure: Arc::default(),
+        })
     }
 
     fn load(source: Source) -> Result<Self> {
@@ -132,33 +145,54 @@ impl ParquetFile {
     /// Starts to fetch the wanted columns of a row group in one request.
     pub fn prefetch(&self, group: usize, wanted: impl Fn(&[String]) -> bool) -> Result<Prefetch> {
         let (mut start, mut end) = (u64::MAX, 0);
-        for column in self.metadata().row_group(group).columns().iter().filter(|column| wanted(column.column_path().parts())) {
-            let offset = column.dictionary_page_offset().filter(|&offset| offset > 0).unwrap_or(column.data_page_offset()) as u64;
+        for column in
+            self.metadata().row_group(group).columns().iter().filter(|column| wanted(column.column_path().parts()))
+        {
+            let offset =
+                column.dictionary_page_offset().filter(|&offset| offset > 0).unwrap_or(column.data_page_offset())
+                    as u64;
             (start, end) = (start.min(offset), end.max(offset.saturating_add(column.compressed_size() as u64)));
         }
         if end > self.source.size {
             fail!(Damaged, "a row group lies beyond the end of the file");
         }
         let store = self.source.rest.as_ref().filter(|_| start < end && self.source.held(&(start..end)).is_none());
-        Ok(Prefetch { file: self.clone(), read: store.map(|(store, path)| (start, store.read(path, Some(start..end)))) })
+        Ok(Prefetch {
+            file: self.clone(),
+            read: store.map(|(store, path)| (start, store.read(path, Some(start..end)))),
+        })
     }
 
     /// Reads the leaf columns whose path is `wanted`, from one row group or all. `rows` picks
     /// ascending rows among those.
-    pub fn read(&self, group: Option<usize>, rows: Option<&[usize]>, wanted: impl Fn(&[String]) -> bool, batch_size: usize, mut visit: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+    pub fn read(
+        &self,
+        group: Option<usize>,
+        rows: Option<&[usize]>,
+        wanted: impl Fn(&[String]) -> bool,
+        batch_size: usize,
+        mut visit: impl FnMut(RecordBatch) -> Result<()>,
+    ) -> Result<()> {
         let source = Source { failure: Arc::default(), ..self.source.clone() };
         source.guard(|| {
             let schema = self.metadata.parquet_schema();
             let leaves = (0..schema.num_columns()).filter(|&leaf| wanted(schema.column(leaf).path().parts()));
             let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(source.clone(), self.metadata.clone())
                 .with_projection(ProjectionMask::leaves(schema, leaves))
-                .with_batch_size(batch_size.min(group.map_or(usize::MAX, |group| self.metadata().row_group(group).num_rows().max(1) as usize)));
+                .with_batch_size(batch_size.min(
+                    group.map_or(usize::MAX, |group| self.metadata().row_group(group).num_rows().max(1) as usize),
+                ));
             if let Some(group) = group {
                 builder = builder.with_row_groups(vec![group]);
             }
             if let Some(rows) = rows {
-                let selection = RowSelection::from_consecutive_ranges(rows.iter().map(|&row| row..row + 1), rows.last().map_or(0, |row| row + 1));
-                builder = builder.with_row_selection(selection).with_row_selection_policy(parquet::arrow::arrow_reader::RowSelectionPolicy::Selectors);
+                let selection = RowSelection::from_consecutive_ranges(
+                    rows.iter().map(|&row| row..row + 1),
+                    rows.last().map_or(0, |row| row + 1),
+                );
+                builder = builder
+                    .with_row_selection(selection)
+                    .with_row_selection_policy(parquet::arrow::arrow_reader::RowSelectionPolicy::Selectors);
             }
             builder.build().map_err(damaged)?.try_for_each(|batch| visit(batch.map_err(damaged)?))
         })

@@ -35,7 +35,8 @@ impl Table {
 
     fn find_in(&self, state: &LogState, keys: &[PageRef]) -> Result<Vec<Option<Arc<Record>>>> {
         let mut found: Vec<Option<Arc<Record>>> = keys.iter().map(|key| self.cache.get(&Key::Record(*key))).collect();
-        let mut missing: HashMap<PageRef, Option<Arc<Record>>> = keys.iter().zip(&found).filter(|(_, found)| found.is_none()).map(|(key, _)| (*key, None)).collect();
+        let mut missing: HashMap<PageRef, Option<Arc<Record>>> =
+            keys.iter().zip(&found).filter(|(_, found)| found.is_none()).map(|(key, _)| (*key, None)).collect();
         if missing.is_empty() {
             return Ok(found);
         }
@@ -46,7 +47,11 @@ impl Table {
                 self.remember(slot.insert(record.clone()));
             }
         }
-        found.iter_mut().zip(keys).filter(|(found, _)| found.is_none()).for_each(|(found, key)| *found = missing[key].clone());
+        found
+            .iter_mut()
+            .zip(keys)
+            .filter(|(found, _)| found.is_none())
+            .for_each(|(found, key)| *found = missing[key].clone());
         Ok(found)
     }
 
@@ -60,20 +65,29 @@ impl Table {
     pub fn head(&self) -> Result<(Arc<LogState>, Arc<Commit>)> {
         self.retrying(|state| {
             let key = match [SEQUENCE_TXN, LATEST_TXN].map(|id| state.txns.get(id).map(|txn| txn.version)) {
-                [Some(sequence), Some(latest)] => PageRef { slot: latest as u64, write_id: ANY_WRITE, ordinal: sequence.wrapping_neg() },
+                [Some(sequence), Some(latest)] => {
+                    PageRef { slot: latest as u64, write_id: ANY_WRITE, ordinal: sequence.wrapping_neg() }
+                }
                 _ if state.version < 0 => return Ok((state.clone(), Arc::default())),
                 _ => fail!(Damaged, "the Delta log has lost the transaction ids that name the newest commit"),
             };
             match self.find_in(state, &[key])?.pop().flatten().and_then(|record| record.commit.clone()) {
                 Some(commit) => Ok((state.clone(), commit)),
-                None => fail!(Damaged, "the row of the newest commit (sequence {}) is missing", key.ordinal.unsigned_abs()),
+                None => {
+                    fail!(Damaged, "the row of the newest commit (sequence {}) is missing", key.ordinal.unsigned_abs())
+                }
             }
         })
     }
 
     pub fn version(&self, head: &Commit, number: u64) -> Result<Version> {
         let key = PageRef { slot: number, write_id: ANY_WRITE, ordinal: 0 };
-        match self.retrying(|state| self.find_in(state, &[key]))?.pop().flatten().and_then(|record| record.version.clone()) {
+        match self
+            .retrying(|state| self.find_in(state, &[key]))?
+            .pop()
+            .flatten()
+            .and_then(|record| record.version.clone())
+        {
             Some(version) => Ok(Version { expired: head.is_expired(number), ..version }),
             None => fail!(Damaged, "the row of version {number} is missing"),
         }
@@ -84,15 +98,23 @@ impl Table {
         let mut all: Vec<Version> = self.cache.get(&Key::Versions).map(Arc::unwrap_or_clone).unwrap_or_default();
         let known = all.len() as u64;
         if known < head.latest {
-            let wanted = |bounds: &KeyBounds| bounds.0[1].1 > known as i64 && bounds.admits([None, None, None, Some(0)]);
+            let wanted =
+                |bounds: &KeyBounds| bounds.0[1].1 > known as i64 && bounds.admits([None, None, None, Some(0)]);
             let groups = self.retrying(|state| {
-                meta_file::read(self, &state.files_of(FileKind::Meta).filter(|file| wanted(&file.bounds)).collect::<Vec<_>>(), true, wanted)
+                meta_file::read(
+                    self,
+                    &state.files_of(FileKind::Meta).filter(|file| wanted(&file.bounds)).collect::<Vec<_>>(),
+                    true,
+                    wanted,
+                )
             })?;
             let records = groups.iter().flat_map(|group| group.iter());
             all.extend(records.filter_map(|record| record.version.clone()).filter(|version| version.number > known));
             all.sort_by_key(|version| version.number);
             all.dedup_by_key(|version| version.number);
-            if let Some(number) = (1..=head.latest).find(|&number| all.get(number as usize - 1).is_none_or(|version| version.number != number)) {
+            if let Some(number) = (1..=head.latest)
+                .find(|&number| all.get(number as usize - 1).is_none_or(|version| version.number != number))
+            {
                 fail!(Damaged, "the row of version {number} is missing");
             }
             all.truncate(head.latest as usize);

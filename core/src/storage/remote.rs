@@ -53,29 +53,50 @@ impl Remote {
 
     pub fn connect(scheme: &str, rest: &str, options: &BTreeMap<String, String>) -> Result<Self> {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        if bucket.is_empty() || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) || prefix.contains('?') {
-            fail!(Invalid, "write the URL as {scheme}://BUCKET/PATH; keys go in the environment or in storage options, never in the URL");
+        if bucket.is_empty()
+            || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+            || prefix.contains('?')
+        {
+            fail!(
+                Invalid,
+                "write the URL as {scheme}://BUCKET/PATH; keys go in the environment or in storage options, never in the URL"
+            );
         }
         let prefix = object_path(prefix)?;
         let mut s3 = None;
         let store: Box<dyn ObjectStore> = match scheme {
             "s3" | "s3a" => Box::new(s3.insert(Arc::new(S3::connect(bucket, &prefix, options)?)).store.clone()),
             "gs" => {
-                let builder = object_store::gcp::GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket).with_retry(retries());
-                let builder = options.iter().try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
+                let builder = object_store::gcp::GoogleCloudStorageBuilder::from_env()
+                    .with_bucket_name(bucket)
+                    .with_retry(retries());
+                let builder = options
+                    .iter()
+                    .try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
                 Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
             }
             "az" => {
-                let builder = object_store::azure::MicrosoftAzureBuilder::from_env().with_container_name(bucket).with_retry(retries());
-                let builder = options.iter().try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
+                let builder = object_store::azure::MicrosoftAzureBuilder::from_env()
+                    .with_container_name(bucket)
+                    .with_retry(retries());
+                let builder = options
+                    .iter()
+                    .try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
                 Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
             }
             _ => fail!(Invalid, "unknown URL scheme {scheme:?}; use a path, s3://, gs:// or az://"),
         };
-        let is_secret = |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
-        let environment = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-        let cloud = environment.filter(|(name, _)| ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix)));
-        let secrets = cloud.chain(options.clone()).filter(|(name, value)| is_secret(name) && value.len() >= 8).map(|pair| pair.1).collect();
+        let is_secret =
+            |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
+        let environment =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        let cloud =
+            environment.filter(|(name, _)| ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix)));
+        let secrets = cloud
+            .chain(options.clone())
+            .filter(|(name, value)| is_secret(name) && value.len() >= 8)
+            .map(|pair| pair.1)
+            .collect();
         Ok(Remote { s3, secrets, ..Remote::over(Arc::new(PrefixStore::new(store, prefix))) })
     }
 
@@ -90,18 +111,25 @@ impl Remote {
             Cause::AlreadyExists { .. } | Cause::Precondition { .. } => Fault::AlreadyExists,
             Cause::PermissionDenied { .. } | Cause::Unauthenticated { .. } => Fault::Denied,
             _ if has(&["403 Forbidden", "401 Unauthorized", "ExpiredToken", "InvalidToken"]) => Fault::Denied,
-            Cause::NotImplemented { .. } | Cause::NotSupported { .. } => return Error::Unsupported(format!("the store cannot hold a lake: {text}")),
+            Cause::NotImplemented { .. } | Cause::NotSupported { .. } => {
+                return Error::Unsupported(format!("the store cannot hold a lake: {text}"));
+            }
             _ => Fault::Other,
         };
         // The body of a refusal can echo the signed request, token and all. Only its code is kept.
         let (head, body) = text.split_once('<').unwrap_or((&text, ""));
         let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
-        let without_query = head.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect::<Vec<_>>().join(" ");
+        let without_query =
+            head.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect::<Vec<_>>().join(" ");
         let detail = self.secrets.iter().fold(without_query + code, |detail, secret| detail.replace(secret, "***"));
         Error::Storage { fault, path: path.to_owned(), detail }
     }
 
-    fn request<T: Send + 'static, F>(&self, path: &str, call: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F + Send + 'static) -> Pending<T>
+    fn request<T: Send + 'static, F>(
+        &self,
+        path: &str,
+        call: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F + Send + 'static,
+    ) -> Pending<T>
     where
         F: Future<Output = object_store::Result<T>> + Send,
     {
@@ -117,7 +145,9 @@ impl Remote {
             let bytes = store.get_opts(&path, GetOptions::new().with_range(range.clone())).await?.bytes().await?;
             meter.bytes_fetched.add(bytes.len() as u64);
             match range {
-                Some(range) if range.end - range.start != bytes.len() as u64 => Err(object_store::Error::Generic { store: "range", source: "the file is truncated".into() }),
+                Some(range) if range.end - range.start != bytes.len() as u64 => {
+                    Err(object_store::Error::Generic { store: "range", source: "the file is truncated".into() })
+                }
                 _ => Ok(bytes),
             }
         })
@@ -130,8 +160,16 @@ impl Remote {
     pub fn list(&self, folder: &str, after: &str) -> Pending<Vec<Object>> {
         let after = Some(Path::from(after)).filter(|_| !after.is_empty());
         self.request(folder, async move |store, folder| {
-            let objects = after.map_or_else(|| store.list(Some(&folder)), |after| store.list_with_offset(Some(&folder), &after));
-            objects.map_ok(|meta| Object { path: meta.location.to_string(), size: meta.size, modified: meta.last_modified.timestamp_micros() }).try_collect().await
+            let objects =
+                after.map_or_else(|| store.list(Some(&folder)), |after| store.list_with_offset(Some(&folder), &after));
+            objects
+                .map_ok(|meta| Object {
+                    path: meta.location.to_string(),
+                    size: meta.size,
+                    modified: meta.last_modified.timestamp_micros(),
+                })
+                .try_collect()
+                .await
         })
     }
 
@@ -145,7 +183,9 @@ impl Remote {
         self.request(PROBE, async |store, path| {
             for _ in 0..2 {
                 match store.put_opts(&path, PutPayload::from_static(b"ndlake"), PutMode::Create.into()).await {
-                    Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => return Ok(true),
+                    Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => {
+                        return Ok(true);
+                    }
                     result => result?,
                 };
             }
@@ -155,7 +195,8 @@ impl Remote {
 
     pub fn delete(&self, paths: Vec<String>) -> Pending<()> {
         self.request("", async move |store, _| {
-            let mut results = store.delete_stream(futures::stream::iter(paths).map(|path| Ok(Path::parse(path)?)).boxed());
+            let mut results =
+                store.delete_stream(futures::stream::iter(paths).map(|path| Ok(Path::parse(path)?)).boxed());
             while let Some(result) = results.next().await {
                 if !matches!(result, Err(object_store::Error::NotFound { .. })) {
                     result?;
@@ -166,7 +207,14 @@ impl Remote {
     }
 
     pub fn upload(&self, path: &str, meter: Arc<Meter>) -> Result<RemoteUpload> {
-        Ok(RemoteUpload { remote: self.clone(), path: path.to_owned(), buffered: Vec::new(), multipart: None, parts: VecDeque::new(), meter })
+        Ok(RemoteUpload {
+            remote: self.clone(),
+            path: path.to_owned(),
+            buffered: Vec::new(),
+            multipart: None,
+            parts: VecDeque::new(),
+            meter,
+        })
     }
 }
 
@@ -187,7 +235,9 @@ impl RemoteUpload {
         while self.buffered.iter().map(Bytes::len).sum::<usize>() > PART_BYTES {
             let (mut room, mut part) = (PART_BYTES, Vec::new());
             self.buffered.retain_mut(|piece| {
-                part.extend((room > 0).then(|| piece.split_to(room.min(piece.len()))).inspect(|taken| room -= taken.len()));
+                part.extend(
+                    (room > 0).then(|| piece.split_to(room.min(piece.len()))).inspect(|taken| room -= taken.len()),
+                );
                 !piece.is_empty()
             });
             self.send(part)?;
@@ -198,7 +248,9 @@ impl RemoteUpload {
     fn send(&mut self, part: Vec<Bytes>) -> Result<()> {
         let multipart = match &mut self.multipart {
             Some(multipart) => multipart,
-            None => self.multipart.insert(self.remote.request(&self.path, async |store, path| store.put_multipart(&path).await).wait()?),
+            None => self
+                .multipart
+                .insert(self.remote.request(&self.path, async |store, path| store.put_multipart(&path).await).wait()?),
         };
         let sending = multipart.put_part(part.into_iter().collect());
         self.meter.requests.add(1);

@@ -44,7 +44,8 @@ impl CredentialProvider for Renewing {
         let mut current = self.current.lock().await;
         if current.expiry().is_some_and(|expiry| expiry < SystemTime::now() + Duration::from_secs(120)) {
             let renewed = self.chain.provide_credentials().await;
-            *current = renewed.map_err(|error| object_store::Error::Unauthenticated { path: String::new(), source: error.into() })?;
+            *current = renewed
+                .map_err(|error| object_store::Error::Unauthenticated { path: String::new(), source: error.into() })?;
         }
         let (key_id, secret_key) = (current.access_key_id().to_owned(), current.secret_access_key().to_owned());
         Ok(Arc::new(AwsCredential { key_id, secret_key, token: current.session_token().map(str::to_owned) }))
@@ -53,15 +54,22 @@ impl CredentialProvider for Renewing {
 
 /// Adds what a profile says, and credentials from the standard chain. The instance metadata
 /// service is asked only when talking to AWS itself, and only if that is not switched off.
-async fn complete_from_chain(mut builder: AmazonS3Builder, profile: Option<String>, bucket: String) -> Result<AmazonS3Builder> {
+async fn complete_from_chain(
+    mut builder: AmazonS3Builder,
+    profile: Option<String>,
+    bucket: String,
+) -> Result<AmazonS3Builder> {
     let (mut regions, mut profiles) = (ProfileFileRegionProvider::builder(), ProfileFileCredentialsProvider::builder());
     let mut loader = aws_config::defaults(BehaviorVersion::latest()).no_credentials();
     if let Some(name) = &profile {
-        (regions, profiles, loader) = (regions.profile_name(name), profiles.profile_name(name), loader.profile_name(name));
+        (regions, profiles, loader) =
+            (regions.profile_name(name), profiles.profile_name(name), loader.profile_name(name));
     }
     let region = match builder.get_config_value(&Key::Region) {
         Some(region) => Region::new(region),
-        None => aws_config::meta::region::ProvideRegion::region(&regions.build()).await.unwrap_or(Region::new(DEFAULT_REGION)),
+        None => aws_config::meta::region::ProvideRegion::region(&regions.build())
+            .await
+            .unwrap_or(Region::new(DEFAULT_REGION)),
     };
     builder = builder.with_region(region.as_ref());
     if let (None, Some(endpoint)) = (endpoint_of(&builder), loader.region(region.clone()).load().await.endpoint_url()) {
@@ -73,7 +81,8 @@ async fn complete_from_chain(mut builder: AmazonS3Builder, profile: Option<Strin
     let chain = if profile.is_some() {
         SharedCredentialsProvider::new(profiles)
     } else if no_metadata || endpoint_of(&builder).is_some() {
-        let web = aws_config::web_identity_token::WebIdentityTokenCredentialsProvider::builder().configure(&config).build();
+        let web =
+            aws_config::web_identity_token::WebIdentityTokenCredentialsProvider::builder().configure(&config).build();
         let container = aws_config::ecs::EcsCredentialsProvider::builder().configure(&config).build();
         SharedCredentialsProvider::new(profiles.or_else("WebIdentity", web).or_else("Container", container))
     } else {
@@ -105,25 +114,43 @@ impl S3 {
                 }
             }
         }
-        let has_keys = [Key::AccessKeyId, Key::SecretAccessKey].iter().all(|key| builder.get_config_value(key).is_some_and(|value| !value.is_empty()));
-        let is_anonymous = builder.get_config_value(&Key::SkipSignature).is_some_and(|value| ["true", "1", "yes", "on"].contains(&&*value.to_lowercase()));
+        let has_keys = [Key::AccessKeyId, Key::SecretAccessKey]
+            .iter()
+            .all(|key| builder.get_config_value(key).is_some_and(|value| !value.is_empty()));
+        let is_anonymous = builder
+            .get_config_value(&Key::SkipSignature)
+            .is_some_and(|value| ["true", "1", "yes", "on"].contains(&&*value.to_lowercase()));
         if profile.is_some() || !(has_keys || is_anonymous) {
             builder = Pending::spawn(complete_from_chain(builder, profile, bucket.to_owned())).wait()?;
         }
         let endpoint = endpoint_of(&builder);
         match endpoint.as_deref().map(url::Url::parse) {
-            Some(Ok(url)) if url.password().is_some() => return Err(bad_option("the endpoint must not hold a password")),
-            Some(Ok(url)) if url.scheme() == "http" => builder = builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true"),
+            Some(Ok(url)) if url.password().is_some() => {
+                return Err(bad_option("the endpoint must not hold a password"));
+            }
+            Some(Ok(url)) if url.scheme() == "http" => {
+                builder = builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true")
+            }
             Some(Ok(url)) if url.scheme() == "https" => {}
             Some(_) => return Err(bad_option("the endpoint must be a URL that begins with http:// or https://")),
             None => {}
         }
         let region = builder.get_config_value(&Key::Region).unwrap_or(DEFAULT_REGION.to_owned());
-        Ok(S3 { store: builder.build().map_err(bad_option)?, bucket: bucket.to_owned(), prefix: prefix.clone(), region, endpoint })
+        Ok(S3 {
+            store: builder.build().map_err(bad_option)?,
+            bucket: bucket.to_owned(),
+            prefix: prefix.clone(),
+            region,
+            endpoint,
+        })
     }
 
     /// Counts, and unless `dry_run` aborts, the lake's multipart uploads whose path `is_stale`.
-    pub fn abort_uploads(self: Arc<Self>, is_stale: impl Fn(&str) -> bool + Send + 'static, dry_run: bool) -> Pending<u64> {
+    pub fn abort_uploads(
+        self: Arc<Self>,
+        is_stale: impl Fn(&str) -> bool + Send + 'static,
+        dry_run: bool,
+    ) -> Pending<u64> {
         Pending::spawn(async move {
             let failed = |detail: Option<&str>| Error::Storage {
                 fault: Fault::Other,
@@ -131,7 +158,9 @@ impl S3 {
                 detail: format!("cannot list or abort multipart uploads: {}", detail.unwrap_or("no answer")),
             };
             let keys = self.store.credentials().get_credential().await.map_err(|_| failed(Some("no credentials")))?;
-            let mut config = aws_sdk_s3::Config::builder().behavior_version(BehaviorVersion::latest()).region(Region::new(self.region.clone()));
+            let mut config = aws_sdk_s3::Config::builder()
+                .behavior_version(BehaviorVersion::latest())
+                .region(Region::new(self.region.clone()));
             config.set_endpoint_url(self.endpoint.clone()).set_force_path_style(Some(self.endpoint.is_some()));
             let keys = Credentials::new(&keys.key_id, &keys.secret_key, keys.token.clone(), None, "ndlake");
             let client = aws_sdk_s3::Client::from_conf(config.credentials_provider(keys).build());
@@ -142,13 +171,25 @@ impl S3 {
             loop {
                 use aws_sdk_s3::error::ProvideErrorMetadata;
                 let listing = client.list_multipart_uploads().bucket(&self.bucket).set_prefix(filter.clone());
-                let page = listing.set_key_marker(markers.0).set_upload_id_marker(markers.1).send().await.map_err(|error| failed(error.code()))?;
+                let page = listing
+                    .set_key_marker(markers.0)
+                    .set_upload_id_marker(markers.1)
+                    .send()
+                    .await
+                    .map_err(|error| failed(error.code()))?;
                 for upload in page.uploads() {
                     let (Some(key), Some(id)) = (upload.key(), upload.upload_id()) else { continue };
                     if key.strip_prefix(&prefix).is_some_and(&is_stale) {
                         count += 1;
                         if !dry_run {
-                            client.abort_multipart_upload().bucket(&self.bucket).key(key).upload_id(id).send().await.map_err(|error| failed(error.code()))?;
+                            client
+                                .abort_multipart_upload()
+                                .bucket(&self.bucket)
+                                .key(key)
+                                .upload_id(id)
+                                .send()
+                                .await
+                                .map_err(|error| failed(error.code()))?;
                         }
                     }
                 }

@@ -35,7 +35,9 @@ impl Column for RowCodec {
         DataType::Utf8
     }
     fn to_array(items: &[Option<&Self>]) -> Result<arrow::array::ArrayRef> {
-        Ok(std::sync::Arc::new(items.iter().map(|codec| codec.map(|codec| codec.name())).collect::<arrow::array::StringArray>()))
+        Ok(std::sync::Arc::new(
+            items.iter().map(|codec| codec.map(|codec| codec.name())).collect::<arrow::array::StringArray>(),
+        ))
     }
     fn from_array(array: &dyn arrow::array::Array) -> Result<Vec<Option<Self>>> {
         String::from_array(array)?.iter().map(|name| name.as_deref().map(RowCodec::named).transpose()).collect()
@@ -59,7 +61,7 @@ pub(crate) fn payload_field(column: PageColumn) -> Field {
         PageColumn::Fptr | PageColumn::Fids => list(list(DataType::Int64)),
         PageColumn::Floats => list(DataType::Float32),
         PageColumn::Doubles => list(DataType::Float64),
-        PageColumn::Offsets | PageColumn::Ints | PageColumn::NanBits => list(DataType::Int64),
+        PageColumn::Offsets | PageColumn::Ints | PageColumn::NanBits | PageColumn::Deleted => list(DataType::Int64),
     };
     Field::new(column.name(), data_type, true)
 }

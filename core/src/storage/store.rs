@@ -65,7 +65,9 @@ impl Store {
     pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Pending<Bytes> {
         self.meter.requests.add(1);
         match &self.backend {
-            Backend::Local(folder) => Pending::Ready(folder.read(path, range).inspect(|bytes| self.meter.bytes_fetched.add(bytes.len() as u64))),
+            Backend::Local(folder) => Pending::Ready(
+                folder.read(path, range).inspect(|bytes| self.meter.bytes_fetched.add(bytes.len() as u64)),
+            ),
             Backend::Remote(remote) => remote.read(path, range, self.meter.clone()),
         }
     }

@@ -34,7 +34,15 @@ pub(crate) struct Table {
 
 impl Table {
     pub fn open(location: &str, options: Options) -> Result<Self> {
-        let store = Arc::new(Store::connect(location, &options)?);
+        Table::on(Arc::new(Store::connect(location, &options)?), options)
+    }
+
+    /// The same store, with nothing known or cached.
+    pub fn reopened(&self) -> Result<Self> {
+        Table::on(self.store.clone(), self.options.clone())
+    }
+
+    fn on(store: Arc<Store>, options: Options) -> Result<Self> {
         if let Backend::Local(folder) = &store.backend
             && folder.root.is_file()
         {
@@ -42,12 +50,21 @@ impl Table {
         }
         let probe = Mutex::new(if store.is_remote() { Probe::Untested } else { Probe::Passed });
         let cache = Cache::new(options.memory_budget / 8);
-        let table = Table { store, options, cache, state: Mutex::new(Arc::new(LogState::empty())), probe, commit_lock: Mutex::new(()) };
+        let table = Table {
+            store,
+            options,
+            cache,
+            state: Mutex::new(Arc::new(LogState::empty())),
+            probe,
+            commit_lock: Mutex::new(()),
+        };
         if table.refresh()?.version < 0
             && let Backend::Local(folder) = &table.store.backend
             && let Some(name) = folder.stranger()
         {
-            return Err(table.store.not_a_lake(&format!("the folder has no Delta log and holds other files, such as {name:?}")));
+            return Err(table
+                .store
+                .not_a_lake(&format!("the folder has no Delta log and holds other files, such as {name:?}")));
         }
         Ok(table)
     }
@@ -72,7 +89,10 @@ impl Table {
     /// Adopts `state` unless a newer one is known.
     pub fn install(&self, mut state: LogState) {
         let mut current = self.state.lock();
-        if state.metadata.as_ref().map(|metadata| &metadata.id) != current.metadata.as_ref().map(|metadata| &metadata.id) && current.version >= 0 {
+        if state.metadata.as_ref().map(|metadata| &metadata.id)
+            != current.metadata.as_ref().map(|metadata| &metadata.id)
+            && current.version >= 0
+        {
             self.cache.clear();
         }
         state.checkpoint = state.checkpoint.max(current.checkpoint);
@@ -99,7 +119,8 @@ impl Table {
             match work(&state) {
                 Err(Error::Storage { fault: Fault::NotFound, path, .. }) => {
                     let current = self.refresh()?;
-                    if current.version == state.version || current.files.iter().any(|file| path.ends_with(&*file.path)) {
+                    if current.version == state.version || current.files.iter().any(|file| path.ends_with(&*file.path))
+                    {
                         fail!(Damaged, "the file {path} is missing");
                     }
                 }
@@ -111,12 +132,22 @@ impl Table {
 
     /// Fetches the tails of the files that are not cached, all at once, and gives each to `open`,
     /// which returns its size in memory and the opened file.
-    pub(super) fn open_files<T: Any + Send + Sync>(&self, files: &[&Arc<LiveFile>], open: impl Fn(&Arc<LiveFile>, Bytes) -> Result<(usize, T)> + Sync) -> Result<Vec<Result<Arc<T>>>> {
-        let cached = |file: &LiveFile| self.cache.get::<T>(&Key::File(file.path.clone())).filter(|_| file.check_intact().is_ok());
-        let start = |file: &LiveFile| self.store.read(&file.path, Some(file.tail().map_or_else(|| ParquetFile::likely_footer(file), |tail| tail.range)));
+    pub(super) fn open_files<T: Any + Send + Sync>(
+        &self,
+        files: &[&Arc<LiveFile>],
+        open: impl Fn(&Arc<LiveFile>, Bytes) -> Result<(usize, T)> + Sync,
+    ) -> Result<Vec<Result<Arc<T>>>> {
+        let cached = |file: &LiveFile| {
+            self.cache.get::<T>(&Key::File(file.path.clone())).filter(|_| file.check_intact().is_ok())
+        };
+        let start = |file: &LiveFile| {
+            self.store
+                .read(&file.path, Some(file.tail().map_or_else(|| ParquetFile::likely_footer(file), |tail| tail.range)))
+        };
         let known: Vec<Option<Arc<T>>> = files.iter().map(|file| cached(file)).collect();
         let missing = files.iter().zip(&known).filter(|(_, known)| known.is_none());
-        let reads: Vec<_> = missing.map(|(file, _)| (*file, Mutex::new(self.store.is_remote().then(|| start(file))))).collect();
+        let reads: Vec<_> =
+            missing.map(|(file, _)| (*file, Mutex::new(self.store.is_remote().then(|| start(file))))).collect();
         let finish = |file: &Arc<LiveFile>, read: Option<Pending<Bytes>>| {
             file.check_intact()?;
             let bytes = read.unwrap_or_else(|| start(file)).wait()?;
@@ -148,7 +179,11 @@ impl Table {
         if let Probe::Running(answer) = std::mem::replace(&mut *probe, Probe::Untested)
             && !answer.wait()?
         {
-            fail!(Unsupported, "the store at {} ignores conditional PUT (If-None-Match), so concurrent commits could overwrite each other; ndlake will only read from it", self.store.location);
+            fail!(
+                Unsupported,
+                "the store at {} ignores conditional PUT (If-None-Match), so concurrent commits could overwrite each other; ndlake will only read from it",
+                self.store.location
+            );
         }
         *probe = Probe::Passed;
         Ok(())

@@ -38,7 +38,13 @@ impl<'a> Array<'a> {
     }
 
     /// Cells at `offset + index · strides` bytes. Strides may be negative, or zero to broadcast.
-    pub fn strided(dtype: DType, shape: &[u64], strides: &[i64], offset: usize, bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
+    pub fn strided(
+        dtype: DType,
+        shape: &[u64],
+        strides: &[i64],
+        offset: usize,
+        bytes: impl Into<Cow<'a, [u8]>>,
+    ) -> Result<Self> {
         let bytes = bytes.into();
         let (mut low, mut end) = (offset as i128, offset as i128 + dtype.size() as i128);
         for (&len, &stride) in shape.iter().zip(strides) {
@@ -79,7 +85,8 @@ impl<'a> Array<'a> {
             return Ok(self.bytes);
         }
         let mut cells = vec![0; size];
-        let axes = (0..strides.len()).map(|axis| vec![Lane::along(self.strides[axis], strides[axis], self.shape[axis])]);
+        let axes =
+            (0..strides.len()).map(|axis| vec![Lane::along(self.strides[axis], strides[axis], self.shape[axis])]);
         self.copy(axes.collect(), 0, &mut cells);
         Ok(cells.into())
     }
@@ -110,7 +117,13 @@ impl DenseSource for Array<'_> {
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         super::Selection::of_region(region).check(&self.shape)?;
         let shift: i64 = region.origin.iter().zip(&self.strides).map(|(&at, stride)| at as i64 * stride).sum();
-        let part = Array::strided(self.dtype, &region.extent, &self.strides, (self.offset as i64 + shift).max(0) as usize, &*self.bytes)?;
+        let part = Array::strided(
+            self.dtype,
+            &region.extent,
+            &self.strides,
+            (self.offset as i64 + shift).max(0) as usize,
+            &*self.bytes,
+        )?;
         Ok(part.with_big_endian(self.big_endian))
     }
 }

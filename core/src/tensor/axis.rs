@@ -33,7 +33,11 @@ impl Run {
         } else {
             ((self.start + 1).saturating_sub(end), (self.start + 1).saturating_sub(low))
         };
-        if stride == 1 { near..far.min(self.count) } else { near.div_ceil(stride)..far.div_ceil(stride).min(self.count) }
+        if stride == 1 {
+            near..far.min(self.count)
+        } else {
+            near.div_ceil(stride)..far.div_ceil(stride).min(self.count)
+        }
     }
 }
 
@@ -130,7 +134,8 @@ impl Axis {
         let Range { start: low, end } = range;
         self.near(low).iter().take_while(move |item| item.run.low() < end).filter_map(move |item| {
             let inside = item.run.positions(low, end);
-            let part = || Run { start: item.run.at(inside.start), count: inside.end - inside.start, step: item.run.step };
+            let part =
+                || Run { start: item.run.at(inside.start), count: inside.end - inside.start, step: item.run.step };
             (inside.start < inside.end).then(|| (item.position + inside.start, part()))
         })
     }

@@ -36,7 +36,12 @@ impl Cells {
     /// `coords` holds `rank` numbers for each little-endian cell of `values`.
     pub fn from_parts(dtype: DType, rank: usize, coords: Vec<u64>, values: Vec<u8>) -> Result<Self> {
         if !values.len().is_multiple_of(dtype.size()) || coords.len() != values.len() / dtype.size() * rank {
-            fail!(Invalid, "{} coordinates of rank {rank} do not match {} bytes of {dtype}", coords.len(), values.len());
+            fail!(
+                Invalid,
+                "{} coordinates of rank {rank} do not match {} bytes of {dtype}",
+                coords.len(),
+                values.len()
+            );
         }
         Ok(Cells { dtype, rank, coords, values })
     }
@@ -160,7 +165,10 @@ impl Cells {
                 (*low, *high) = (at.min(*low), at.max(*high));
             }
         }
-        Some(Region { extent: low.iter().zip(&high).map(|(low, high)| (high - low).saturating_add(1)).collect(), origin: low })
+        Some(Region {
+            extent: low.iter().zip(&high).map(|(low, high)| (high - low).saturating_add(1)).collect(),
+            origin: low,
+        })
     }
 
     /// Visits each coordinate of two sorted lists, in order, with its value on either side.

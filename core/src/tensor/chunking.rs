@@ -57,20 +57,31 @@ impl Selection {
 /// touches `∏((s - 1) / c + 1)` chunks of shape `c` on average (Otoo, Rotem and Seshadri,
 /// "Optimal chunking of large multidimensional arrays for data warehousing", 2007). This
 /// minimises the weighted sum over powers of two.
-pub fn chunks_for_slices(shape: &[u64], dtype: DType, chunk_bytes: u64, examples: &[(f64, Vec<u64>)]) -> Result<Vec<u64>> {
+pub fn chunks_for_slices(
+    shape: &[u64],
+    dtype: DType,
+    chunk_bytes: u64,
+    examples: &[(f64, Vec<u64>)],
+) -> Result<Vec<u64>> {
     if chunk_bytes > MAX_CHUNK_BYTES as u64 {
         fail!(Limit, "a chunk size of {chunk_bytes} bytes exceeds the limit of {} MiB", MAX_CHUNK_BYTES >> 20);
     }
-    if examples.is_empty() || examples.iter().any(|(weight, extent)| !weight.is_finite() || *weight <= 0.0 || extent.len() != shape.len()) {
+    if examples.is_empty()
+        || examples.iter().any(|(weight, extent)| !weight.is_finite() || *weight <= 0.0 || extent.len() != shape.len())
+    {
         fail!(Invalid, "give at least one example slice, each with a positive weight and {} axes", shape.len());
     }
-    let clipped = |powers: &[u32]| -> Vec<u64> { powers.iter().zip(shape).map(|(power, &len)| len.clamp(1, 1 << power)).collect() };
+    let clipped = |powers: &[u32]| -> Vec<u64> {
+        powers.iter().zip(shape).map(|(power, &len)| len.clamp(1, 1 << power)).collect()
+    };
     let cost = |powers: &[u32]| {
         let chunks = clipped(powers);
         if volume(&chunks).saturating_mul(dtype.size() as u64) > chunk_bytes.max(dtype.size() as u64) {
             return f64::INFINITY;
         }
-        let touched = |extent: &[u64]| -> f64 { extent.iter().zip(&chunks).map(|(&s, &c)| s.saturating_sub(1) as f64 / c as f64 + 1.0).product() };
+        let touched = |extent: &[u64]| -> f64 {
+            extent.iter().zip(&chunks).map(|(&s, &c)| s.saturating_sub(1) as f64 / c as f64 + 1.0).product()
+        };
         examples.iter().map(|(weight, extent)| weight * touched(extent)).sum()
     };
     // Doubles one axis, perhaps at the expense of another, for as long as that helps.
@@ -110,7 +121,10 @@ mod tests {
     fn example_slices_get_the_best_power_of_two_shape() {
         let examples = [(0.7, vec![1000, 1, 1]), (0.3, vec![1, 300, 500])];
         let cost = |c: &[u64]| -> f64 {
-            examples.iter().map(|(w, s)| w * s.iter().zip(c).map(|(&s, &c)| (s - 1) as f64 / c as f64 + 1.0).product::<f64>()).sum()
+            examples
+                .iter()
+                .map(|(w, s)| w * s.iter().zip(c).map(|(&s, &c)| (s - 1) as f64 / c as f64 + 1.0).product::<f64>())
+                .sum()
         };
         let all = (0..=12).flat_map(|a| (0..=12 - a).map(move |b| cost(&[1 << a, 1 << b, 1 << (12 - a - b)])));
         let chosen = chunks_for_slices(&[4096; 3], DType::Float32, 4 << 12, &examples).unwrap();

@@ -91,7 +91,25 @@ impl DType {
     /// Every dtype that takes no unit.
     pub const PLAIN: &'static [DType] = {
         use DType::*;
-        &[Bool, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64, Float16, BFloat16, Float32, Float64, Float8E4M3Fn, Float8E5M2, Complex64, Complex128]
+        &[
+            Bool,
+            Int8,
+            Int16,
+            Int32,
+            Int64,
+            UInt8,
+            UInt16,
+            UInt32,
+            UInt64,
+            Float16,
+            BFloat16,
+            Float32,
+            Float64,
+            Float8E4M3Fn,
+            Float8E5M2,
+            Complex64,
+            Complex128,
+        ]
     };
 
     fn facts(self) -> (&'static str, Kind, usize) {
@@ -164,7 +182,10 @@ impl FromStr for DType {
         }
         match DType::PLAIN.iter().find(|dtype| dtype.facts().0 == text) {
             Some(&dtype) => Ok(dtype),
-            None => fail!(Invalid, "unsupported dtype {text:?}; tensors hold booleans, numbers and times, such as int16, float32 or datetime64[s]"),
+            None => fail!(
+                Invalid,
+                "unsupported dtype {text:?}; tensors hold booleans, numbers and times, such as int16, float32 or datetime64[s]"
+            ),
         }
     }
 }

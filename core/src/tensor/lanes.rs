@@ -39,7 +39,8 @@ impl Lane {
     pub fn copy(self, source: &[u8], target: &mut [u8], size: usize) {
         fn strided<const N: usize>(lane: Lane, source: &[u8], target: &mut [u8]) {
             for index in 0..lane.count {
-                let (from, to) = ((lane.from + index * lane.from_step) as usize, (lane.to + index * lane.to_step) as usize);
+                let (from, to) =
+                    ((lane.from + index * lane.from_step) as usize, (lane.to + index * lane.to_step) as usize);
                 target[to..to + N].copy_from_slice(&source[from..from + N]);
             }
         }
@@ -83,7 +84,12 @@ pub(crate) fn walk(mut axes: Vec<Vec<Lane>>, from: i64, to: i64, visit: &mut imp
             [first, rest @ ..] => {
                 for lane in first {
                     for index in 0..lane.count {
-                        descend(rest, from + lane.from + index * lane.from_step, to + lane.to + index * lane.to_step, visit);
+                        descend(
+                            rest,
+                            from + lane.from + index * lane.from_step,
+                            to + lane.to + index * lane.to_step,
+                            visit,
+                        );
                     }
                 }
             }
@@ -108,7 +114,8 @@ pub(crate) fn conform(cells: Vec<u8>, from: &[u64], to: &[u64], fill: &[u8]) -> 
     }
     let mut target = fill.repeat(super::volume(to) as usize);
     let (from_strides, to_strides) = (c_strides(from, fill.len()), c_strides(to, fill.len()));
-    let axes = (0..to.len()).map(|axis| vec![Lane::along(from_strides[axis], to_strides[axis], from[axis].min(to[axis]))]);
+    let axes =
+        (0..to.len()).map(|axis| vec![Lane::along(from_strides[axis], to_strides[axis], from[axis].min(to[axis]))]);
     walk(axes.collect(), 0, 0, &mut |lane| lane.copy(&cells, &mut target, fill.len()));
     target
 }

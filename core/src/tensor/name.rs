@@ -10,7 +10,10 @@ pub(crate) fn check_tensor(name: &str) -> Result<()> {
         fail!(Limit, "a name has {} bytes; the limit is {MAX_NAME_BYTES}", name.len());
     }
     if name.split('/').any(str::is_empty) || name.chars().any(char::is_control) {
-        fail!(Invalid, "{name:?} is not a valid name: use non-empty parts separated by '/', without control characters");
+        fail!(
+            Invalid,
+            "{name:?} is not a valid name: use non-empty parts separated by '/', without control characters"
+        );
     }
     Ok(())
 }
@@ -48,6 +51,7 @@ impl Glob {
 
     /// Whether `name` matches.
     pub fn matches(&self, name: &str) -> bool {
-        name.strip_prefix(&self.text).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) || self.matcher.is_match(name)
+        name.strip_prefix(&self.text).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            || self.matcher.is_match(name)
     }
 }

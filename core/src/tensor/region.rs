@@ -31,7 +31,8 @@ impl Region {
 
     /// The chunk of a regular grid that starts at `origin`, cut off at the tensor's `shape`.
     pub fn of_chunk(origin: &[u64], chunks: &[u64], shape: &[u64]) -> Self {
-        let extent = origin.iter().zip(chunks).zip(shape).map(|((&at, &chunk), &len)| chunk.min(len.saturating_sub(at)));
+        let extent =
+            origin.iter().zip(chunks).zip(shape).map(|((&at, &chunk), &len)| chunk.min(len.saturating_sub(at)));
         Region { origin: origin.to_vec(), extent: extent.collect() }
     }
 
@@ -52,7 +53,8 @@ impl Region {
 
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let axes: Vec<String> = (0..self.origin.len()).map(|axis| format!("{}:{}", self.origin[axis], self.end(axis))).collect();
+        let axes: Vec<String> =
+            (0..self.origin.len()).map(|axis| format!("{}:{}", self.origin[axis], self.end(axis))).collect();
         write!(f, "[{}]", axes.join(", "))
     }
 }
@@ -66,7 +68,10 @@ pub(crate) fn volume(shape: &[u64]) -> u64 {
 pub(crate) fn byte_size(shape: &[u64], cell_size: usize) -> Result<usize> {
     match isize::try_from(volume(shape).saturating_mul(cell_size as u64)) {
         Ok(size) => Ok(size as usize),
-        Err(_) => fail!(Limit, "a dense array of shape {shape:?} does not fit in memory; select less, or read it as sparse cells"),
+        Err(_) => fail!(
+            Limit,
+            "a dense array of shape {shape:?} does not fit in memory; select less, or read it as sparse cells"
+        ),
     }
 }
 

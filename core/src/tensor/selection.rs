@@ -84,7 +84,14 @@ impl Selection {
 
     /// The cells of a box.
     pub fn of_region(region: &Region) -> Self {
-        Selection::from_axes(region.origin.iter().zip(&region.extent).map(|(&start, &count)| Axis::new([Run { start, count, step: 1 }])).collect())
+        Selection::from_axes(
+            region
+                .origin
+                .iter()
+                .zip(&region.extent)
+                .map(|(&start, &count)| Axis::new([Run { start, count, step: 1 }]))
+                .collect(),
+        )
     }
 
     /// Parses NumPy basic indexing for a tensor of this shape.
@@ -110,9 +117,13 @@ impl Selection {
             match index {
                 Index::NewAxis => result.push(None),
                 Index::At(at) => axes.push(Axis::new([single(at)?])),
-                Index::Slice(start, stop, step) => axes.push(Axis::new([slice(*start, *stop, step.unwrap_or(1), shape[axis])?])),
+                Index::Slice(start, stop, step) => {
+                    axes.push(Axis::new([slice(*start, *stop, step.unwrap_or(1), shape[axis])?]))
+                }
                 Index::List(list) => axes.push(Axis::new(list.iter().map(single).collect::<Result<Vec<_>>>()?)),
-                Index::Ellipsis => axes.extend(shape[axis..axis + shape.len() - given].iter().map(|&len| Axis::range(0..len))),
+                Index::Ellipsis => {
+                    axes.extend(shape[axis..axis + shape.len() - given].iter().map(|&len| Axis::range(0..len)))
+                }
             }
             if !matches!(index, Index::At(_)) {
                 result.extend((axis..axes.len()).map(Some));
@@ -133,7 +144,9 @@ impl Selection {
 
     /// The selected cells inside `region`; no axis is dropped.
     pub fn within(&self, region: &Region) -> Selection {
-        let part = |(index, axis): (usize, &Axis)| Axis::new(axis.within(region.origin[index]..region.end(index)).map(|(_, run)| run));
+        let part = |(index, axis): (usize, &Axis)| {
+            Axis::new(axis.within(region.origin[index]..region.end(index)).map(|(_, run)| run))
+        };
         Selection::from_axes(self.axes.iter().enumerate().map(part).collect())
     }
 
@@ -164,7 +177,8 @@ impl Selection {
 
     /// Whether any selected cell lies in `region`.
     pub fn touches(&self, region: &Region) -> bool {
-        let inside = |(index, axis): (usize, &Axis)| axis.within(region.origin[index]..region.end(index)).next().is_some();
+        let inside =
+            |(index, axis): (usize, &Axis)| axis.within(region.origin[index]..region.end(index)).next().is_some();
         self.axes.iter().enumerate().all(inside)
     }
 

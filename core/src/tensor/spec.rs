@@ -121,7 +121,9 @@ impl TensorSpec {
         if !self.dims.is_empty() && self.dims.len() != rank {
             fail!(Invalid, "{} dimension names for a tensor of rank {rank}", self.dims.len());
         }
-        if let Some(dim) = self.dims.iter().find(|dim| dim.is_empty() || dim.len() > 256 || dim.chars().any(char::is_control)) {
+        if let Some(dim) =
+            self.dims.iter().find(|dim| dim.is_empty() || dim.len() > 256 || dim.chars().any(char::is_control))
+        {
             fail!(Invalid, "{dim:?} cannot name a dimension: use 1 to 256 bytes without control characters");
         }
         if self.layout.is_sparse() && rank == 0 {
@@ -131,8 +133,14 @@ impl TensorSpec {
             check_chunks(chunks, rank)?;
         }
         match &self.layout {
-            Layout::Ftsf(chunks) if volume(chunks).saturating_mul(self.dtype.size() as u64) > MAX_CHUNK_BYTES as u64 => {
-                fail!(Limit, "chunks of shape {chunks:?} exceed the limit of {} MiB; choose smaller ones", MAX_CHUNK_BYTES >> 20)
+            Layout::Ftsf(chunks)
+                if volume(chunks).saturating_mul(self.dtype.size() as u64) > MAX_CHUNK_BYTES as u64 =>
+            {
+                fail!(
+                    Limit,
+                    "chunks of shape {chunks:?} exceed the limit of {} MiB; choose smaller ones",
+                    MAX_CHUNK_BYTES >> 20
+                )
             }
             Layout::Bsgs(block) if volume(block) > MAX_BLOCK_VOLUME => {
                 fail!(Limit, "blocks of shape {block:?} exceed the limit of 2^62 cells; choose smaller ones")

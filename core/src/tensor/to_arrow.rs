@@ -2,20 +2,26 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayData, ArrayRef, AsArray, BooleanArray, Float32Array, Int64Array, StructArray, make_array};
+use arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, Float32Array, Int64Array, StructArray, make_array,
+};
 use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, Field, Fields, TimeUnit as Unit};
 
 use super::{DType, Kind, TimeUnit};
 use crate::{Error, Result, fail};
 
-const UNITS: [(&str, Unit); 4] = [("s", Unit::Second), ("ms", Unit::Millisecond), ("us", Unit::Microsecond), ("ns", Unit::Nanosecond)];
+const UNITS: [(&str, Unit); 4] =
+    [("s", Unit::Second), ("ms", Unit::Millisecond), ("us", Unit::Microsecond), ("ns", Unit::Nanosecond)];
 
 /// The Arrow unit for ticks of `unit`, and how many of it make a tick. Months, years and parts
 /// of a nanosecond have none.
 fn arrow_unit(unit: TimeUnit) -> Option<(Unit, i64)> {
-    let seconds = [("W", 604_800), ("D", 86_400), ("h", 3600), ("m", 60)].into_iter().find(|(base, _)| *base == unit.base());
-    let (arrow, factor) = seconds.map(|(_, factor)| (Unit::Second, factor)).or(UNITS.into_iter().find(|(base, _)| *base == unit.base()).map(|(_, arrow)| (arrow, 1)))?;
+    let seconds =
+        [("W", 604_800), ("D", 86_400), ("h", 3600), ("m", 60)].into_iter().find(|(base, _)| *base == unit.base());
+    let (arrow, factor) = seconds
+        .map(|(_, factor)| (Unit::Second, factor))
+        .or(UNITS.into_iter().find(|(base, _)| *base == unit.base()).map(|(_, arrow)| (arrow, 1)))?;
     Some((arrow, factor * i64::from(unit.multiple())))
 }
 
@@ -42,9 +48,13 @@ impl DType {
             DType::UInt32 => DataType::UInt32,
             DType::UInt64 => DataType::UInt64,
             DType::Float64 => DataType::Float64,
-            DType::Float32 | DType::Float16 | DType::BFloat16 | DType::Float8E4M3Fn | DType::Float8E5M2 => DataType::Float32,
+            DType::Float32 | DType::Float16 | DType::BFloat16 | DType::Float8E4M3Fn | DType::Float8E5M2 => {
+                DataType::Float32
+            }
             DType::Complex64 | DType::Complex128 => DataType::Struct(parts(self.component().arrow_type())),
-            DType::DateTime64(unit) => arrow_unit(unit).map_or(DataType::Int64, |(unit, _)| DataType::Timestamp(unit, None)),
+            DType::DateTime64(unit) => {
+                arrow_unit(unit).map_or(DataType::Int64, |(unit, _)| DataType::Timestamp(unit, None))
+            }
             DType::TimeDelta64(unit) => arrow_unit(unit).map_or(DataType::Int64, |(unit, _)| DataType::Duration(unit)),
         }
     }
@@ -55,17 +65,29 @@ impl DType {
             DType::Bool => Ok(Arc::new(BooleanArray::new(cells.iter().map(|&cell| cell != 0).collect(), None))),
             DType::Complex64 | DType::Complex128 => {
                 let part = self.component();
-                let half = |index| part.to_arrow(cells.chunks_exact(part.size()).skip(index).step_by(2).flatten().copied().collect());
-                Ok(Arc::new(StructArray::try_new(parts(part.arrow_type()), vec![half(0)?, half(1)?], None).map_err(invalid)?))
+                let half = |index| {
+                    part.to_arrow(cells.chunks_exact(part.size()).skip(index).step_by(2).flatten().copied().collect())
+                };
+                Ok(Arc::new(
+                    StructArray::try_new(parts(part.arrow_type()), vec![half(0)?, half(1)?], None).map_err(invalid)?,
+                ))
             }
             DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
                 let factor = arrow_unit(unit).map_or(1, |(_, factor)| factor);
-                let ticks: Int64Array = self.to_i64s(&cells).into_iter().map(|tick| tick.checked_mul(factor).filter(|_| tick != i64::MIN)).collect();
+                let ticks: Int64Array = self
+                    .to_i64s(&cells)
+                    .into_iter()
+                    .map(|tick| tick.checked_mul(factor).filter(|_| tick != i64::MIN))
+                    .collect();
                 ticks.into_data().into_builder().data_type(self.arrow_type()).build().map(make_array).map_err(invalid)
             }
-            _ if self.kind() == Kind::Float && self.size() < 4 => Ok(Arc::new(Float32Array::from_iter_values(self.to_f64s(&cells).into_iter().map(|value| value as f32)))),
+            _ if self.kind() == Kind::Float && self.size() < 4 => {
+                Ok(Arc::new(Float32Array::from_iter_values(self.to_f64s(&cells).into_iter().map(|value| value as f32))))
+            }
             _ => {
-                let data = ArrayData::builder(self.arrow_type()).len(cells.len() / self.size()).add_buffer(Buffer::from_vec(cells));
+                let data = ArrayData::builder(self.arrow_type())
+                    .len(cells.len() / self.size())
+                    .add_buffer(Buffer::from_vec(cells));
                 data.align_buffers(true).build().map(make_array).map_err(invalid)
             }
         }
@@ -81,7 +103,9 @@ impl DType {
             DataType::Duration(arrow) => unit(arrow).map(DType::TimeDelta64),
             DataType::Date32 => "datetime64[D]".parse().ok(),
             DataType::Struct(fields) if fields.iter().map(|field| field.name()).eq(["re", "im"]) => {
-                [DType::Complex64, DType::Complex128].into_iter().find(|dtype| fields.iter().all(|field| *field.data_type() == dtype.component().arrow_type()))
+                [DType::Complex64, DType::Complex128]
+                    .into_iter()
+                    .find(|dtype| fields.iter().all(|field| *field.data_type() == dtype.component().arrow_type()))
             }
             _ => DType::PLAIN.iter().copied().find(|dtype| dtype.arrow_type() == *data_type),
         }
@@ -93,16 +117,24 @@ impl DType {
             fail!(Invalid, "a value is NULL, which a tensor cannot hold; replace it, for example with NaN or 0");
         }
         let strictly = arrow::compute::CastOptions { safe: false, ..Default::default() };
-        let cast = |array: &dyn Array, to: &DataType| arrow::compute::cast_with_options(array, to, &strictly).map_err(invalid);
+        let cast =
+            |array: &dyn Array, to: &DataType| arrow::compute::cast_with_options(array, to, &strictly).map_err(invalid);
         let is_native = self == DType::Float16 && *array.data_type() == DataType::Float16;
         let array = cast(array, &if is_native { DataType::Float16 } else { self.arrow_type() })?;
-        let raw = |size: usize| array.to_data().buffers()[0].as_slice()[array.offset() * size..][..array.len() * size].to_vec();
+        let raw = |size: usize| {
+            array.to_data().buffers()[0].as_slice()[array.offset() * size..][..array.len() * size].to_vec()
+        };
         match self {
             DType::Bool => Ok(array.as_boolean().values().iter().map(u8::from).collect()),
             DType::Complex64 | DType::Complex128 => {
                 let (part, halves) = (self.component(), array.as_struct());
                 let (re, im) = (part.cells_from_arrow(halves.column(0))?, part.cells_from_arrow(halves.column(1))?);
-                Ok(re.chunks_exact(part.size()).zip(im.chunks_exact(part.size())).flat_map(|(re, im)| re.iter().chain(im)).copied().collect())
+                Ok(re
+                    .chunks_exact(part.size())
+                    .zip(im.chunks_exact(part.size()))
+                    .flat_map(|(re, im)| re.iter().chain(im))
+                    .copied()
+                    .collect())
             }
             DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
                 let (factor, ticks) = (arrow_unit(unit).map_or(1, |(_, factor)| factor), self.to_i64s(&raw(8)));
@@ -113,7 +145,9 @@ impl DType {
                 };
                 Ok(self.narrow_i64s(&ticks.into_iter().enumerate().map(tick).collect::<Result<Vec<_>>>()?))
             }
-            _ if self.kind() == Kind::Float && self.size() < 4 && !is_native => Ok(self.narrow_f64s(&DType::Float32.to_f64s(&raw(4)))),
+            _ if self.kind() == Kind::Float && self.size() < 4 && !is_native => {
+                Ok(self.narrow_f64s(&DType::Float32.to_f64s(&raw(4))))
+            }
             _ => Ok(raw(self.size())),
         }
     }

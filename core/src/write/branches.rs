@@ -55,8 +55,14 @@ impl Merged {
 
 impl Table {
     pub(crate) fn refs(&self, head: &Commit) -> Result<Vec<Ref>> {
-        let branches = head.branches.iter().map(|branch| Ref { name: branch.name.clone(), kind: RefKind::Branch, version: branch.version });
-        let tag = |entry: Name| Some(Ref { name: entry.name.strip_prefix("tag/")?.to_owned(), kind: RefKind::Tag, version: entry.version });
+        let branches = head.branches.iter().map(|branch| Ref {
+            name: branch.name.clone(),
+            kind: RefKind::Branch,
+            version: branch.version,
+        });
+        let tag = |entry: Name| {
+            Some(Ref { name: entry.name.strip_prefix("tag/")?.to_owned(), kind: RefKind::Tag, version: entry.version })
+        };
         Ok(branches.chain(tree::load_one::<Name>(self, head.names)?.all(self)?.into_iter().filter_map(tag)).collect())
     }
 
@@ -66,9 +72,16 @@ impl Table {
     }
 
     /// A draft for each catalog entry that differs between two versions.
-    fn drafts(&self, from: &Version, to: &Version, draft: impl Fn(Difference<TensorEntry>) -> Result<Draft>) -> Result<BTreeMap<String, Draft>> {
+    fn drafts(
+        &self,
+        from: &Version,
+        to: &Version,
+        draft: impl Fn(Difference<TensorEntry>) -> Result<Draft>,
+    ) -> Result<BTreeMap<String, Draft>> {
         let roots = tree::load::<TensorEntry>(self, &[from.catalog, to.catalog])?;
-        let name = |(old, new): &Difference<TensorEntry>| old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default();
+        let name = |(old, new): &Difference<TensorEntry>| {
+            old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default()
+        };
         roots[0].diff(&roots[1], self)?.into_iter().map(|pair| Ok((name(&pair), draft(pair)?))).collect()
     }
 }
@@ -97,7 +110,9 @@ impl Lake {
             }
             match kind {
                 RefKind::Tag => attempt.set_name(table, format!("tag/{name}"), Some(number))?,
-                RefKind::Branch if attempt.head.branches.len() >= MAX_BRANCHES => fail!(Limit, "a lake can have {MAX_BRANCHES} branches; delete one, or use a tag"),
+                RefKind::Branch if attempt.head.branches.len() >= MAX_BRANCHES => {
+                    fail!(Limit, "a lake can have {MAX_BRANCHES} branches; delete one, or use a tag")
+                }
                 RefKind::Branch => attempt.head.set_branch(name, Some(number)),
             }
             Ok(Step::Commit(number))
@@ -111,7 +126,9 @@ impl Lake {
             match kind {
                 RefKind::Branch if name == MAIN => fail!(Invalid, "the branch {MAIN} cannot be deleted"),
                 RefKind::Branch => attempt.head.tip(name).map(|_| attempt.head.set_branch(name, None))?,
-                RefKind::Tag if table.named(&attempt.head, format!("tag/{name}"))?.is_none() => fail!(UnknownVersion, "there is no tag {name:?}"),
+                RefKind::Tag if table.named(&attempt.head, format!("tag/{name}"))?.is_none() => {
+                    fail!(UnknownVersion, "there is no tag {name:?}")
+                }
                 RefKind::Tag => attempt.set_name(table, format!("tag/{name}"), None)?,
             }
             Ok(Step::Commit(()))
@@ -122,9 +139,13 @@ impl Lake {
     pub fn restore(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
         let (table, at) = (&*self.table, at.into());
         self.change("RESTORE", |attempt| {
-            let (old, tip) = (table.kept_version(&attempt.head, &at)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
-            let drafts = table.drafts(&tip, &old, |(before, after)| Ok(Draft { after, exclusive: true, ..Draft::new(before) }))?;
-            attempt.add_version(table, NewVersion { branch, parents: vec![tip], message, bytes_added: 0 }, &drafts).map(Step::Commit)
+            let (old, tip) =
+                (table.kept_version(&attempt.head, &at)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
+            let drafts = table
+                .drafts(&tip, &old, |(before, after)| Ok(Draft { after, exclusive: true, ..Draft::new(before) }))?;
+            attempt
+                .add_version(table, NewVersion { branch, parents: vec![tip], message, bytes_added: 0 }, &drafts)
+                .map(Step::Commit)
         })
     }
 
@@ -133,7 +154,8 @@ impl Lake {
     pub fn merge(&self, source: impl Into<At>, branch: &str, message: &str) -> Result<Merged> {
         let (table, source) = (&*self.table, source.into());
         self.change("MERGE", |attempt| {
-            let (theirs, ours) = (table.kept_version(&attempt.head, &source)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
+            let (theirs, ours) =
+                (table.kept_version(&attempt.head, &source)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
             let all = table.versions(&attempt.head)?;
             let base = merge_base(&ours.ancestry(&all), &theirs.ancestry(&all)).unwrap_or(1);
             if base == theirs.number {
@@ -144,9 +166,13 @@ impl Lake {
                 return Ok(Step::Commit(Merged::FastForward(theirs)));
             }
             if attempt.head.is_expired(base) {
-                fail!(Invalid, "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired");
+                fail!(
+                    Invalid,
+                    "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired"
+                );
             }
-            let drafts = table.drafts(&all[base as usize - 1], &theirs, |(before, after)| Draft::between(before, after, table))?;
+            let drafts = table
+                .drafts(&all[base as usize - 1], &theirs, |(before, after)| Draft::between(before, after, table))?;
             let new = NewVersion { branch, parents: vec![ours, theirs], message, bytes_added: 0 };
             attempt.add_version(table, new, &drafts).map(|version| Step::Commit(Merged::Joined(version)))
         })

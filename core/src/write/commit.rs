@@ -35,19 +35,29 @@ impl Attempt {
     /// Sets or removes a `tag/NAME` or `key/KEY`.
     pub(super) fn set_name(&mut self, table: &Table, name: String, version: Option<u64>) -> Result<()> {
         let entry = version.map(|version| Name { name: name.clone(), version });
-        let root = tree::load_one::<Name>(table, self.head.names)?.updated(table, &[(&name, entry.as_ref())], &mut self.pages)?;
+        let root = tree::load_one::<Name>(table, self.head.names)?.updated(
+            table,
+            &[(&name, entry.as_ref())],
+            &mut self.pages,
+        )?;
         self.head.names = Some(self.pages.put(root));
         Ok(())
     }
 
     /// Adds the version that `drafts` make of the first parent's catalog.
-    pub(super) fn add_version(&mut self, table: &Table, new: NewVersion<'_>, drafts: &BTreeMap<String, Draft>) -> Result<Version> {
+    pub(super) fn add_version(
+        &mut self,
+        table: &Table,
+        new: NewVersion<'_>,
+        drafts: &BTreeMap<String, Draft>,
+    ) -> Result<Version> {
         if new.message.len() > MAX_MESSAGE_BYTES {
             fail!(Limit, "the message has {} bytes; the limit is {MAX_MESSAGE_BYTES}", new.message.len());
         }
         self.head.latest += 1;
         self.pages.slot = self.head.latest;
-        let catalog: std::sync::Arc<Node<TensorEntry>> = tree::load_one(table, new.parents.first().map(|parent| parent.catalog))?;
+        let catalog: std::sync::Arc<Node<TensorEntry>> =
+            tree::load_one(table, new.parents.first().map(|parent| parent.catalog))?;
         let (mut changed, mut conflicts) = (Vec::new(), Vec::new());
         for ((name, draft), head) in drafts.iter().zip(catalog.get_many(table, &drafts.keys().collect::<Vec<_>>())?) {
             match draft.apply(name, head.as_ref(), table, &mut self.pages) {
@@ -59,7 +69,11 @@ impl Attempt {
         if !conflicts.is_empty() {
             return Err(Error::Conflict(conflicts));
         }
-        let root = catalog.updated(table, &changed.iter().map(|(name, entry)| (*name, entry.as_ref())).collect::<Vec<_>>(), &mut self.pages)?;
+        let root = catalog.updated(
+            table,
+            &changed.iter().map(|(name, entry)| (*name, entry.as_ref())).collect::<Vec<_>>(),
+            &mut self.pages,
+        )?;
         let after_parents = new.parents.iter().map(|parent| parent.time + TimeDelta::microseconds(1));
         let version = Version {
             number: self.head.latest,
@@ -112,7 +126,12 @@ impl Transaction {
             attempt.files.add = self.packer.files.clone();
             let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
             let parents = tip.map(|tip| table.version(&attempt.head, tip)).into_iter().collect::<Result<_>>()?;
-            let new = NewVersion { branch: &self.branch, parents, message, bytes_added: attempt.files.add.iter().map(|file| file.size()).sum() };
+            let new = NewVersion {
+                branch: &self.branch,
+                parents,
+                message,
+                bytes_added: attempt.files.add.iter().map(|file| file.size()).sum(),
+            };
             let version = attempt.add_version(table, new, &self.drafts)?;
             self.key.iter().try_for_each(|key| attempt.set_name(table, key.clone(), Some(version.number)))?;
             attempt.uploads = std::mem::take(&mut uploads);
@@ -134,26 +153,41 @@ impl Transaction {
         for draft in self.drafts.values_mut() {
             let Some(tensor) = draft.after.as_ref().filter(|entry| !entry.is_group()) else { continue };
             let (spec, tensor_id) = (tensor.spec()?, tensor.tensor_id);
-            let deltas: Vec<ChunkEntry> = draft.changes.values().filter_map(|change| change.staged()).filter(|entry| !entry.chain_writes.is_empty()).cloned().collect();
+            let deltas: Vec<ChunkEntry> = draft
+                .changes
+                .values()
+                .filter_map(|change| change.staged())
+                .filter(|entry| !entry.chain_writes.is_empty())
+                .cloned()
+                .collect();
             let encoder = Encoder { table, ids: &self.ids, spec: &spec, tensor_id };
             for batch in parallel::batches(&deltas, table.batch_bytes(), |entry| entry.cell_count() * 16) {
-                let chains = |state: &LogState, entries: &[&ChunkEntry]| Locator::chains(table, state, &staged, tensor_id, &spec, entries);
+                let chains = |state: &LogState, entries: &[&ChunkEntry]| {
+                    Locator::chains(table, state, &staged, tensor_id, &spec, entries)
+                };
                 let is_sound = |entry: &ChunkEntry, chain: &crate::storage::locate::Chain| {
                     let Some((own, bases)) = chain.split_last() else { return false };
                     let bytes: u64 = bases.iter().map(|base| base.header().size).sum();
-                    bases.iter().map(|base| base.header().id()).eq(own.header().chain.iter().copied()) && bytes <= draft.changes[&entry.origin].base_bytes
+                    bases.iter().map(|base| base.header().id()).eq(own.header().chain.iter().copied())
+                        && bytes <= draft.changes[&entry.origin].base_bytes
                 };
                 let current = batch.iter().zip(chains(&attempt.state, &batch.iter().collect::<Vec<_>>())?);
-                let (stale, now): (Vec<&ChunkEntry>, Vec<_>) = current.filter(|(entry, chain)| !chain.as_ref().is_ok_and(|chain| is_sound(entry, chain))).unzip();
+                let (stale, now): (Vec<&ChunkEntry>, Vec<_>) =
+                    current.filter(|(entry, chain)| !chain.as_ref().is_ok_and(|chain| is_sound(entry, chain))).unzip();
                 // A base that has been dropped may still be in the files that we began with.
                 let readable = match now.iter().all(Result::is_ok) {
                     true => now,
-                    false => now.into_iter().zip(chains(&self.state, &stale)?).map(|(now, then)| now.or(then)).collect(),
+                    false => {
+                        now.into_iter().zip(chains(&self.state, &stale)?).map(|(now, then)| now.or(then)).collect()
+                    }
                 };
                 let fetch = Fetch::new(table, readable);
                 let redone = parallel::map(stale.len(), |index| {
-                    let (origin, lost) = (&stale[index].origin, |error| Error::Stale(format!("maintenance removed a row that this write builds on ({error})")));
-                    let content: Content = Row::decode_chain(encoder.coder(origin), None, &fetch.take(index).map_err(lost)?)?;
+                    let (origin, lost) = (&stale[index].origin, |error| {
+                        Error::Stale(format!("maintenance removed a row that this write builds on ({error})"))
+                    });
+                    let content: Content =
+                        Row::decode_chain(encoder.coder(origin), None, &fetch.take(index).map_err(lost)?)?;
                     encoder.whole(origin, &draft.changes[origin], &content)
                 })?;
                 for (entry, (change, row)) in stale.iter().zip(redone) {

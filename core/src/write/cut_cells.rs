@@ -10,8 +10,8 @@ use super::sort;
 use super::spool::Spool;
 use crate::layout::choose::block_origin;
 use crate::layout::{Content, SPARSE_ROW_CELLS};
-use crate::tensor::lanes::{self, fill_cells};
 use crate::tensor::c_strides;
+use crate::tensor::lanes::{self, fill_cells};
 use crate::{Cells, Duplicates, Layout, Region, Result, Selection, TensorSpec, parallel};
 
 /// What happens to one chunk.
@@ -32,7 +32,10 @@ impl Editor<'_> {
     pub(super) fn write_cells(&mut self, spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
         let Encoder { table, spec, .. } = self.encoder;
         let doomed = clear.map_or(Ok(Vec::new()), |clear| self.draft.select(table, |region| clear.touches(region)))?;
-        let mut doomed: VecDeque<(Vec<u64>, bool)> = doomed.iter().map(|entry| (entry.origin.clone(), clear.is_some_and(|clear| clear.covers(&entry.region())))).collect();
+        let mut doomed: VecDeque<(Vec<u64>, bool)> = doomed
+            .iter()
+            .map(|entry| (entry.origin.clone(), clear.is_some_and(|clear| clear.covers(&entry.region()))))
+            .collect();
         let (mut carried, order) = (spool.held.empty(), spec.storage_order());
         let duplicates = sort::drain(spool, spec, rule, table.batch_bytes() as usize / 2, &mut |mut batch| {
             batch.permute(&order);
@@ -42,7 +45,8 @@ impl Editor<'_> {
             }
             let mut groups = self.groups(&batch)?;
             // The last chunk may go on in the next batch, and is better written once.
-            if let Some((_, cells)) = groups.pop_if(|(_, cells)| cells.start > 0 || cells.len() <= 2 * SPARSE_ROW_CELLS) {
+            if let Some((_, cells)) = groups.pop_if(|(_, cells)| cells.start > 0 || cells.len() <= 2 * SPARSE_ROW_CELLS)
+            {
                 carried = batch.slice(cells);
             }
             let passed = groups.last().map_or(0, |(last, _)| doomed.partition_point(|(origin, _)| origin <= last));
@@ -68,12 +72,18 @@ impl Editor<'_> {
         while start < batch.len() {
             let (origin, end) = if let Some(block) = spec.layout.chunks() {
                 let origin = block_origin(batch.point(start), block);
-                let end = batch.partition_point(start, |point| point.iter().zip(&origin).zip(block).all(|((at, low), len)| at.wrapping_sub(*low) < *len));
+                let end = batch.partition_point(start, |point| {
+                    point.iter().zip(&origin).zip(block).all(|((at, low), len)| at.wrapping_sub(*low) < *len)
+                });
                 (origin, end)
             } else {
                 let next = ranges.partition_point(|range| range.origin[..] <= *batch.point(start));
-                let origin = ranges[..next].last().map_or_else(|| vec![0; spec.shape.len()], |range| range.origin.clone());
-                (origin, batch.partition_point(start, |point| ranges.get(next).is_none_or(|next| *point < next.origin[..])))
+                let origin =
+                    ranges[..next].last().map_or_else(|| vec![0; spec.shape.len()], |range| range.origin.clone());
+                (
+                    origin,
+                    batch.partition_point(start, |point| ranges.get(next).is_none_or(|next| *point < next.origin[..])),
+                )
             };
             groups.push((origin, start..end));
             start = end;
@@ -81,18 +91,33 @@ impl Editor<'_> {
         Ok(groups)
     }
 
-    fn edit(&mut self, batch: &Cells, groups: Vec<(Vec<u64>, Range<usize>)>, doomed: impl Iterator<Item = (Vec<u64>, bool)>, clear: Option<&Selection>) -> Result<()> {
+    fn edit(
+        &mut self,
+        batch: &Cells,
+        groups: Vec<(Vec<u64>, Range<usize>)>,
+        doomed: impl Iterator<Item = (Vec<u64>, bool)>,
+        clear: Option<&Selection>,
+    ) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
-        let mut touched: BTreeMap<Vec<u64>, (Range<usize>, Option<bool>)> = groups.into_iter().map(|(origin, cells)| (origin, (cells, None))).collect();
+        let mut touched: BTreeMap<Vec<u64>, (Range<usize>, Option<bool>)> =
+            groups.into_iter().map(|(origin, cells)| (origin, (cells, None))).collect();
         doomed.for_each(|(origin, all)| touched.entry(origin).or_default().1 = Some(all));
         let states = self.draft.look_up(table, &touched.keys().collect::<Vec<_>>())?;
         let stored = states.iter().map(|state| state.after.as_ref().map_or(0, |entry| entry.cell_count()));
-        let edits: Vec<Edit> = touched.into_iter().zip(stored).map(|((origin, (cells, cleared)), stored)| Edit { origin, cells, cleared, stored }).collect();
+        let edits: Vec<Edit> = touched
+            .into_iter()
+            .zip(stored)
+            .map(|((origin, (cells, cleared)), stored)| Edit { origin, cells, cleared, stored })
+            .collect();
         let bytes = |edit: &Edit| match &spec.layout {
-            Layout::Ftsf(chunks) => Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.dtype.size() as u64,
+            Layout::Ftsf(chunks) => {
+                Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.dtype.size() as u64
+            }
             _ => edit.stored * (8 * spec.shape.len() + spec.dtype.size()) as u64,
         };
-        let apply = |edit: &Edit, old: Option<Content>| edited(spec, &edit.origin, old, &batch.slice(edit.cells.clone()), clear.filter(|_| edit.cleared.is_some()));
+        let apply = |edit: &Edit, old: Option<Content>| {
+            edited(spec, &edit.origin, old, &batch.slice(edit.cells.clone()), clear.filter(|_| edit.cleared.is_some()))
+        };
         for edits in parallel::batches(&edits, table.batch_bytes(), bytes) {
             // A CSF range that may outgrow its row is edited first, and then cut into jobs.
             let may_split = |edit: &&Edit| {
@@ -100,18 +125,29 @@ impl Editor<'_> {
                 matches!(spec.layout, Layout::Csf(_)) && kept + edit.cells.len() > 2 * SPARSE_ROW_CELLS
             };
             let (large, small): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(may_split);
-            let mut work: BTreeMap<Vec<u64>, Result<Mutex<Option<Cells>>, &Edit>> = small.into_iter().map(|edit| (edit.origin.clone(), Err(edit))).collect();
+            let mut work: BTreeMap<Vec<u64>, Result<Mutex<Option<Cells>>, &Edit>> =
+                small.into_iter().map(|edit| (edit.origin.clone(), Err(edit))).collect();
             let states = self.draft.look_up(table, &large.iter().map(|edit| &edit.origin).collect::<Vec<_>>())?;
-            let olds: Vec<_> = states.iter().zip(&large).map(|(state, edit)| state.after.as_deref().filter(|_| edit.cleared != Some(true))).collect();
+            let olds: Vec<_> = states
+                .iter()
+                .zip(&large)
+                .map(|(state, edit)| state.after.as_deref().filter(|_| edit.cleared != Some(true)))
+                .collect();
             let entries: Vec<_> = olds.iter().flatten().copied().collect();
             let mut contents = self.with_reader(&entries, |reader| reader.contents(&entries))?.into_iter();
             for (edit, old) in large.iter().zip(olds) {
-                for (index, piece) in split(apply(edit, old.and_then(|_| contents.next()))?.as_sparse()?).into_iter().enumerate() {
-                    work.insert(if index == 0 { edit.origin.clone() } else { piece.point(0).to_vec() }, Ok(Mutex::new(Some(piece))));
+                for (index, piece) in
+                    split(apply(edit, old.and_then(|_| contents.next()))?.as_sparse()?).into_iter().enumerate()
+                {
+                    work.insert(
+                        if index == 0 { edit.origin.clone() } else { piece.point(0).to_vec() },
+                        Ok(Mutex::new(Some(piece))),
+                    );
                 }
             }
             let needs_old = |work: &Result<_, &Edit>| work.as_ref().is_err_and(|edit| edit.cleared != Some(true));
-            let (jobs, work): (Vec<Job>, Vec<_>) = work.into_iter().map(|(origin, work)| (Job { origin, needs_old: needs_old(&work) }, work)).unzip();
+            let (jobs, work): (Vec<Job>, Vec<_>) =
+                work.into_iter().map(|(origin, work)| (Job { origin, needs_old: needs_old(&work) }, work)).unzip();
             let make = |index: usize, old| match &work[index] {
                 Ok(piece) => Ok(piece.lock().take().map_or_else(|| Editor::nothing(spec), Content::Sparse)),
                 Err(edit) => apply(edit, old),
@@ -123,11 +159,19 @@ impl Editor<'_> {
 }
 
 /// A chunk's content after clearing a selection and setting `cells`, which are in storage order.
-fn edited(spec: &TensorSpec, origin: &[u64], old: Option<Content>, cells: &Cells, clear: Option<&Selection>) -> Result<Content> {
+fn edited(
+    spec: &TensorSpec,
+    origin: &[u64],
+    old: Option<Content>,
+    cells: &Cells,
+    clear: Option<&Selection>,
+) -> Result<Content> {
     let (size, fill) = (spec.dtype.size(), &spec.fill[..]);
     let Layout::Ftsf(chunks) = &spec.layout else {
         let order = spec.storage_order();
-        let is_cleared = |point: &[u64]| clear.is_some_and(|clear| order.iter().zip(point).all(|(&axis, &at)| clear.axes()[axis].contains(at)));
+        let is_cleared = |point: &[u64]| {
+            clear.is_some_and(|clear| order.iter().zip(point).all(|(&axis, &at)| clear.axes()[axis].contains(at)))
+        };
         return Ok(Content::Sparse(match old {
             None if cells.values().chunks_exact(size).all(|value| value != fill) => cells.clone(),
             None => cells.filter(|_, value| value != fill),
@@ -136,15 +180,19 @@ fn edited(spec: &TensorSpec, origin: &[u64], old: Option<Content>, cells: &Cells
         }));
     };
     let chunk = Region::of_chunk(origin, chunks, &spec.shape);
-    let mut dense = old.map_or_else(|| Ok(fill.repeat(chunk.volume() as usize)), |old| old.into_dense(&chunk.extent, fill))?;
+    let mut dense =
+        old.map_or_else(|| Ok(fill.repeat(chunk.volume() as usize)), |old| old.into_dense(&chunk.extent, fill))?;
     if let Some(clear) = clear {
         lanes::walk(lanes::between(clear, &chunk, size, &vec![0; origin.len()]), 0, 0, &mut |lane| {
-            (0..lane.count).for_each(|index| fill_cells(&mut dense[(lane.from + index * lane.from_step) as usize..][..size], fill));
+            (0..lane.count).for_each(|index| {
+                fill_cells(&mut dense[(lane.from + index * lane.from_step) as usize..][..size], fill)
+            });
         });
     }
     let strides = c_strides(&chunk.extent, size);
     for (point, value) in cells.iter() {
-        let at: i64 = point.iter().zip(origin).zip(&strides).map(|((at, low), stride)| (at - low) as i64 * stride).sum();
+        let at: i64 =
+            point.iter().zip(origin).zip(&strides).map(|((at, low), stride)| (at - low) as i64 * stride).sum();
         dense[at as usize..][..size].copy_from_slice(value);
     }
     Ok(Content::Dense { extent: chunk.extent, cells: dense })

@@ -20,7 +20,8 @@ impl<'a> Slab<'a> {
     fn read(source: &'a dyn DenseSource, selection: &Selection, bounds: Region) -> Result<Self> {
         let mut part = Region::default();
         for axis in selection.result_axes() {
-            let positions = axis.and_then(|axis| selection.axes()[axis].within(bounds.origin[axis]..bounds.end(axis)).next());
+            let positions =
+                axis.and_then(|axis| selection.axes()[axis].within(bounds.origin[axis]..bounds.end(axis)).next());
             let (first, count) = positions.map_or((0, 1), |(first, run)| (first, run.count));
             part.origin.push(first);
             part.extent.push(count);
@@ -36,7 +37,12 @@ impl<'a> Slab<'a> {
 
 impl Editor<'_> {
     /// Sets the selected cells from `source`, which has the shape of the selection.
-    pub(super) fn write_dense(&mut self, selection: &Selection, chunks: &[u64], source: &dyn DenseSource) -> Result<()> {
+    pub(super) fn write_dense(
+        &mut self,
+        selection: &Selection,
+        chunks: &[u64],
+        source: &dyn DenseSource,
+    ) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
         runs_of(selection)?;
         let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.dtype.size() as u64);
@@ -54,7 +60,11 @@ impl Editor<'_> {
                     None => vec![0; chunk.volume() as usize * spec.dtype.size()],
                 };
                 let axes = lanes::between(selection, &chunk, spec.dtype.size(), &slab.strides);
-                slab.array.copy(axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect(), slab.shift, &mut cells);
+                slab.array.copy(
+                    axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect(),
+                    slab.shift,
+                    &mut cells,
+                );
                 Ok(Content::Dense { extent: chunk.extent, cells })
             };
             self.rewrite(&jobs, cut, || read_next().map(|slab| next = slab))?;

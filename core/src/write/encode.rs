@@ -55,7 +55,11 @@ struct Base<'a> {
 fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> (usize, u64) {
     let step = chain.last().map_or(0, |row| row.header.step);
     // A second write in one transaction is still the same change.
-    if is_staged { (chain.len() - 1, step) } else { (chain.len().saturating_sub((step + 1).trailing_zeros() as usize).max(1), step + 1) }
+    if is_staged {
+        (chain.len() - 1, step)
+    } else {
+        (chain.len().saturating_sub((step + 1).trailing_zeros() as usize).max(1), step + 1)
+    }
 }
 
 impl Encoder<'_> {
@@ -78,14 +82,30 @@ impl Encoder<'_> {
         }
     }
 
-    fn with_row(&self, origin: &[u64], state: &Change, content: &Content, hash: [u8; 32], base: Option<Base<'_>>) -> Result<Outcome> {
+    fn with_row(
+        &self,
+        origin: &[u64],
+        state: &Change,
+        content: &Content,
+        hash: [u8; 32],
+        base: Option<Base<'_>>,
+    ) -> Result<Outcome> {
         let (coder, mut entry) = (self.coder(origin), ChunkEntry::describe(self.coder(origin), content, hash));
         let (mut encoded, mut lineage, mut base_bytes) = (coder.whole(content)?, Lineage::default(), 0);
         if let Some(base) = base {
             let bytes = base.chain.iter().map(|row| row.header.size).sum();
             let pays = |size| delta_pays(size, bytes, base.chain.len(), encoded.size(), self.table.chain_factor());
-            if let Some(delta) = pays(0).then(|| coder.delta(&base.content, content)).transpose()?.flatten().filter(|delta| pays(delta.size())) {
-                lineage = Lineage { chain: base.chain.iter().map(|row| row.header.id()).collect(), step: base.step, settled: false };
+            if let Some(delta) = pays(0)
+                .then(|| coder.delta(&base.content, content))
+                .transpose()?
+                .flatten()
+                .filter(|delta| pays(delta.size()))
+            {
+                lineage = Lineage {
+                    chain: base.chain.iter().map(|row| row.header.id()).collect(),
+                    step: base.step,
+                    settled: false,
+                };
                 (encoded, base_bytes) = (delta, bytes);
             }
         }
@@ -108,8 +128,14 @@ impl Editor<'_> {
     }
 
     /// Lends a reader that sees this transaction's rows among `entries` too.
-    pub fn with_reader<T>(&mut self, entries: &[&ChunkEntry], read: impl FnOnce(&RowReader<'_>) -> Result<T>) -> Result<T> {
-        let is_staged = |entry: &&&ChunkEntry| self.draft.changes.get(&entry.origin).is_some_and(|change| change.staged().is_some());
+    pub fn with_reader<T>(
+        &mut self,
+        entries: &[&ChunkEntry],
+        read: impl FnOnce(&RowReader<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let is_staged = |entry: &&&ChunkEntry| {
+            self.draft.changes.get(&entry.origin).is_some_and(|change| change.staged().is_some())
+        };
         let ids: HashSet<RowId> = entries.iter().filter(is_staged).map(|entry| entry.row).collect();
         if !ids.is_empty() {
             self.pack()?;
@@ -120,7 +146,12 @@ impl Editor<'_> {
 
     /// Gives each job's chunk the content that `make` returns, from the job's index and the old
     /// content if it is needed and there is any. `meanwhile` runs beside the first jobs.
-    pub fn rewrite(&mut self, jobs: &[Job], make: impl Fn(usize, Option<Content>) -> Result<Content> + Sync, meanwhile: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    pub fn rewrite(
+        &mut self,
+        jobs: &[Job],
+        make: impl Fn(usize, Option<Content>) -> Result<Content> + Sync,
+        meanwhile: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
         let encoder = self.encoder;
         let states = self.draft.look_up(encoder.table, &jobs.iter().map(|job| &job.origin).collect::<Vec<_>>())?;
         let outcomes: Vec<Mutex<Option<Outcome>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
@@ -130,14 +161,19 @@ impl Editor<'_> {
         let chores = Mutex::new(Some((&mut *self, meanwhile)));
         parallel::for_each(jobs.len() + 1, |number| {
             let Some(index) = number.checked_sub(1) else {
-                return chores.lock().take().map_or(Ok(()), |(editor, meanwhile)| editor.pack().and_then(|()| meanwhile()));
+                return chores
+                    .lock()
+                    .take()
+                    .map_or(Ok(()), |(editor, meanwhile)| editor.pack().and_then(|()| meanwhile()));
             };
             let (origin, state) = (&jobs[index].origin, &states[index]);
             if !jobs[index].needs_old || state.after.is_none() {
                 let content = make(index, None)?;
                 match encoder.without_row(origin, state, &content) {
                     Ok(outcome) => *outcomes[index].lock() = Some(outcome),
-                    Err(hash) if state.after.is_some() && encoder.spec.codec == Codec::Auto => *changed[index].lock() = Some((content, hash)),
+                    Err(hash) if state.after.is_some() && encoder.spec.codec == Codec::Auto => {
+                        *changed[index].lock() = Some((content, hash))
+                    }
                     Err(hash) => *outcomes[index].lock() = Some(encoder.with_row(origin, state, &content, hash, None)?),
                 }
             }
@@ -145,29 +181,40 @@ impl Editor<'_> {
         })?;
 
         let open = (0..jobs.len()).filter(|&index| outcomes[index].lock().is_none());
-        let (open, entries): (Vec<usize>, Vec<&ChunkEntry>) = open.filter_map(|index| Some((index, states[index].after.as_deref()?))).unzip();
+        let (open, entries): (Vec<usize>, Vec<&ChunkEntry>) =
+            open.filter_map(|index| Some((index, states[index].after.as_deref()?))).unzip();
         let with_chain = |number: usize, chain: &[Arc<Row>]| {
             let index = open[number];
             let (origin, state, coder) = (&jobs[index].origin, &states[index], encoder.coder(&jobs[index].origin));
             let (kept, step) = skip_link(chain, state.staged().is_some());
-            let base = (kept > 0 && encoder.spec.codec == Codec::Auto).then(|| Row::decode_chain(coder, None, &chain[..kept])).transpose()?;
+            let base = (kept > 0 && encoder.spec.codec == Codec::Auto)
+                .then(|| Row::decode_chain(coder, None, &chain[..kept]))
+                .transpose()?;
             let (content, known) = match changed[index].lock().take() {
                 Some((content, hash)) => (content, Err(hash)),
                 None => {
-                    let content = make(index, Some(Row::decode_chain(coder, base.clone(), &chain[if base.is_some() { kept } else { 0 }..])?))?;
+                    let content = make(
+                        index,
+                        Some(Row::decode_chain(coder, base.clone(), &chain[if base.is_some() { kept } else { 0 }..])?),
+                    )?;
                     let known = encoder.without_row(origin, state, &content);
                     (content, known)
                 }
             };
             let base = base.map(|content| Base { chain: &chain[..kept], content, step });
-            *outcomes[index].lock() = Some(known.or_else(|hash| encoder.with_row(origin, state, &content, hash, base))?);
+            *outcomes[index].lock() =
+                Some(known.or_else(|hash| encoder.with_row(origin, state, &content, hash, base))?);
             Ok(())
         };
         self.with_reader(&entries, |reader| reader.visit(&entries, with_chain))?;
 
         let mut superseded = HashSet::new();
-        for ((job, state), (change, row)) in jobs.iter().zip(&states).zip(outcomes.into_iter().filter_map(Mutex::into_inner)) {
-            superseded.extend(state.staged().filter(|_| !self.shares_rows && change.after != state.after).map(|entry| entry.row));
+        for ((job, state), (change, row)) in
+            jobs.iter().zip(&states).zip(outcomes.into_iter().filter_map(Mutex::into_inner))
+        {
+            superseded.extend(
+                state.staged().filter(|_| !self.shares_rows && change.after != state.after).map(|entry| entry.row),
+            );
             self.unpacked.extend(row);
             self.draft.changes.insert(job.origin.clone(), change);
         }
@@ -179,7 +226,10 @@ impl Editor<'_> {
     pub fn nothing(spec: &TensorSpec) -> Content {
         match spec.layout.is_sparse() {
             true => Content::Sparse(crate::Cells::new(spec.dtype, spec.shape.len())),
-            false => Content::Dense { extent: vec![0; spec.shape.len()], cells: if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() } },
+            false => Content::Dense {
+                extent: vec![0; spec.shape.len()],
+                cells: if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() },
+            },
         }
     }
 
@@ -192,12 +242,18 @@ impl Editor<'_> {
         entries.retain(|entry| !(chunks_only && inside.touches(&entry.region())));
         let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
         for batch in parallel::batches(&entries, table.batch_bytes(), |entry| entry.cell_count() * 16) {
-            let jobs: Vec<Job> = batch.iter().map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) }).collect();
+            let jobs: Vec<Job> = batch
+                .iter()
+                .map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) })
+                .collect();
             let cropped = |index: usize, old| match old {
                 None => Ok(Editor::nothing(spec)),
-                Some(Content::Sparse(cells)) => Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end)))),
+                Some(Content::Sparse(cells)) => {
+                    Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end))))
+                }
                 Some(dense) => {
-                    let extent = crate::Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
+                    let extent =
+                        crate::Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
                     Ok(Content::Dense { cells: dense.into_dense(&extent, &spec.fill)?, extent })
                 }
             };

@@ -3,8 +3,8 @@
 use super::source::read_checked;
 use super::spool::Spool;
 use super::{LayoutChoice, WriteOptions};
-use crate::layout::choose::{self, block_origin};
 use crate::layout::SPARSE_ROW_CELLS;
+use crate::layout::choose::{self, block_origin};
 use crate::tensor::chunking::{default_chunks, slab};
 use crate::tensor::volume;
 use crate::{Codec, DenseSource, Duplicates, Layout, Region, Result, TensorSpec, fail};
@@ -37,10 +37,12 @@ impl<'a> Wishes<'a> {
         let chosen_before = old.filter(|old| old.layout_reason.is_none()).map(|old| kind_of(&old.layout));
         let kind = match (options.layout, &options.chunks, &options.axis_order) {
             (LayoutChoice::Auto | LayoutChoice::Csf, None, Some(_)) => LayoutChoice::Csf,
-            (LayoutChoice::Csf, Some(_), _) | (_, _, Some(_)) => fail!(Invalid, "ftsf and bsgs take a chunk shape, and csf an axis order"),
-            (LayoutChoice::Auto, Some(_), _) => {
-                chosen_before.filter(|&kind| kind != LayoutChoice::Csf).unwrap_or(if is_dense { LayoutChoice::Ftsf } else { LayoutChoice::Bsgs })
+            (LayoutChoice::Csf, Some(_), _) | (_, _, Some(_)) => {
+                fail!(Invalid, "ftsf and bsgs take a chunk shape, and csf an axis order")
             }
+            (LayoutChoice::Auto, Some(_), _) => chosen_before
+                .filter(|&kind| kind != LayoutChoice::Csf)
+                .unwrap_or(if is_dense { LayoutChoice::Ftsf } else { LayoutChoice::Bsgs }),
             (LayoutChoice::Auto, ..) => chosen_before.unwrap_or_default(),
             (kind, ..) => kind,
         };
@@ -49,8 +51,11 @@ impl<'a> Wishes<'a> {
 
     /// The old layout, if it is of this kind and was made for a tensor like this one.
     fn kept(&self, kind: LayoutChoice, spec: &TensorSpec) -> Option<Layout> {
-        let is_alike = |old: &TensorSpec| old.dtype.size() == spec.dtype.size() && old.shape.get(1..) == spec.shape.get(1..);
-        let old = self.old.filter(|old| kind_of(&old.layout) == kind && (old.layout_reason.is_none() || kind == LayoutChoice::Csf || is_alike(old)))?;
+        let is_alike =
+            |old: &TensorSpec| old.dtype.size() == spec.dtype.size() && old.shape.get(1..) == spec.shape.get(1..);
+        let old = self.old.filter(|old| {
+            kind_of(&old.layout) == kind && (old.layout_reason.is_none() || kind == LayoutChoice::Csf || is_alike(old))
+        })?;
         Some(old.layout.clone())
     }
 
@@ -60,15 +65,23 @@ impl<'a> Wishes<'a> {
 
     fn settle_dense(&self, spec: &mut TensorSpec, reason: &str) {
         let layout = self.options.chunks.clone().map(Layout::Ftsf).or_else(|| self.kept(LayoutChoice::Ftsf, spec));
-        self.settle(spec, layout.unwrap_or_else(|| Layout::Ftsf(default_chunks(&spec.shape, spec.dtype))), reason.to_owned());
+        self.settle(
+            spec,
+            layout.unwrap_or_else(|| Layout::Ftsf(default_chunks(&spec.shape, spec.dtype))),
+            reason.to_owned(),
+        );
     }
 
     /// Settles on FTSF and says true, or leaves the choice until the cells have been spooled.
     pub fn settle_for_dense(&self, spec: &mut TensorSpec, source: Option<&dyn DenseSource>) -> Result<bool> {
-        let may_be_sparse = self.kind == LayoutChoice::Auto && spec.codec == Codec::Auto && self.old.is_none_or(|old| old.layout.is_sparse());
+        let may_be_sparse = self.kind == LayoutChoice::Auto
+            && spec.codec == Codec::Auto
+            && self.old.is_none_or(|old| old.layout.is_sparse());
         let is_dense = match (self.kind, source) {
             (LayoutChoice::Bsgs | LayoutChoice::Csf, _) => false,
-            (_, Some(source)) if may_be_sparse && volume(&spec.shape) >= WORTH_CONVERTING_CELLS => !looks_sparse(source, &spec.fill)?,
+            (_, Some(source)) if may_be_sparse && volume(&spec.shape) >= WORTH_CONVERTING_CELLS => {
+                !looks_sparse(source, &spec.fill)?
+            }
             _ => true,
         };
         if is_dense {
@@ -82,21 +95,33 @@ impl<'a> Wishes<'a> {
         let share = format!("{:.3}% of the cells are set", 100.0 * density);
         let natural = Layout::Csf((0..spec.shape.len()).collect());
         let is_full = density > DENSE_ABOVE && spool.count >= WORTH_CONVERTING_CELLS || spec.shape.is_empty();
-        let kept_block = self.options.chunks.clone().map(Layout::Bsgs).or_else(|| self.kept(LayoutChoice::Bsgs, spec).filter(|kept| choose::is_roomy(kept, &spool.sample, spool.count)));
-        let kept_order = self.options.axis_order.clone().map(Layout::Csf).or_else(|| self.kept(LayoutChoice::Csf, spec));
+        let kept_block = self.options.chunks.clone().map(Layout::Bsgs).or_else(|| {
+            self.kept(LayoutChoice::Bsgs, spec).filter(|kept| choose::is_roomy(kept, &spool.sample, spool.count))
+        });
+        let kept_order =
+            self.options.axis_order.clone().map(Layout::Csf).or_else(|| self.kept(LayoutChoice::Csf, spec));
         if self.kind == LayoutChoice::Ftsf || self.kind == LayoutChoice::Auto && is_full {
             self.settle_dense(spec, &share);
             return Ok(());
         }
         let (layout, reason) = match (self.kind, kept_block, kept_order) {
             (LayoutChoice::Csf, _, order) => (order.unwrap_or(natural), share),
-            (LayoutChoice::Bsgs, block, _) => (block.unwrap_or_else(|| Layout::Bsgs(choose::block_shape(&spec.shape, &spool.sample, spool.count))), share),
-            (_, Some(kept), _) | (_, _, Some(kept)) => (kept, self.old.and_then(|old| old.layout_reason.clone()).unwrap_or(share)),
-            _ if spool.count <= 2 * SPARSE_ROW_CELLS as u64 => (natural, format!("only {} cells are set, and ranges adapt as more arrive", spool.count)),
+            (LayoutChoice::Bsgs, block, _) => (
+                block.unwrap_or_else(|| Layout::Bsgs(choose::block_shape(&spec.shape, &spool.sample, spool.count))),
+                share,
+            ),
+            (_, Some(kept), _) | (_, _, Some(kept)) => {
+                (kept, self.old.and_then(|old| old.layout_reason.clone()).unwrap_or(share))
+            }
+            _ if spool.count <= 2 * SPARSE_ROW_CELLS as u64 => {
+                (natural, format!("only {} cells are set, and ranges adapt as more arrive", spool.count))
+            }
             _ => {
                 let block = choose::block_shape(&spec.shape, &spool.sample, spool.count);
-                let [bsgs, csf] = choose::estimate(spec, &block, trial_block(spec, &block, spool)?, &spool.sample, spool.count)?;
-                let reason = format!("{share}; estimated {:.0} KiB as bsgs and {:.0} KiB as csf", bsgs / 1024.0, csf / 1024.0);
+                let [bsgs, csf] =
+                    choose::estimate(spec, &block, trial_block(spec, &block, spool)?, &spool.sample, spool.count)?;
+                let reason =
+                    format!("{share}; estimated {:.0} KiB as bsgs and {:.0} KiB as csf", bsgs / 1024.0, csf / 1024.0);
                 (if bsgs < csf { Layout::Bsgs(block) } else { natural }, reason)
             }
         };
@@ -108,7 +133,8 @@ impl<'a> Wishes<'a> {
 /// The sorted cells of the block around a typical cell.
 fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<crate::Cells> {
     let origin = block_origin(spool.sample.point(spool.sample.len() / 2), block);
-    let is_inside = |point: &[u64]| point.iter().zip(&origin).zip(block).all(|((at, low), len)| at.wrapping_sub(*low) < *len);
+    let is_inside =
+        |point: &[u64]| point.iter().zip(&origin).zip(block).all(|((at, low), len)| at.wrapping_sub(*low) < *len);
     let mut trial = Spool::new(spec.dtype, block.len(), usize::MAX);
     trial.push(&spool.find(16 * SPARSE_ROW_CELLS, is_inside)?)?;
     let (mut sorted, spec) = (trial.held.empty(), TensorSpec { layout: Layout::Bsgs(block.to_vec()), ..spec.clone() });
@@ -128,8 +154,15 @@ fn looks_sparse(source: &dyn DenseSource, fill: &[u8]) -> Result<bool> {
     let grid = Region::whole(&shape.iter().zip(&extent).map(|(len, step)| len.div_ceil(*step)).collect::<Vec<_>>());
     let (boxes, mut index) = (BOXES.min(grid.volume()), vec![0; shape.len()]);
     for number in 0..boxes {
-        grid.point_at((u128::from(grid.volume() - 1) * u128::from(number) / u128::from((boxes - 1).max(1))) as u64, &mut index);
-        let region = Region::of_chunk(&index.iter().zip(&extent).map(|(index, step)| index * step).collect::<Vec<_>>(), &extent, shape);
+        grid.point_at(
+            (u128::from(grid.volume() - 1) * u128::from(number) / u128::from((boxes - 1).max(1))) as u64,
+            &mut index,
+        );
+        let region = Region::of_chunk(
+            &index.iter().zip(&extent).map(|(index, step)| index * step).collect::<Vec<_>>(),
+            &extent,
+            shape,
+        );
         let cells = read_checked(source, &region)?.into_bytes()?;
         let limit = (SPARSE_BELOW * volume(&extent) as f64) as usize;
         let set = cells.chunks_exact(fill.len()).filter(|cell| *cell != fill).take(limit + 1).count();

@@ -14,12 +14,22 @@ fn about(name: &str) -> impl Fn(Error) -> Error {
 }
 
 /// The description of a tensor that is written whole, still without its layout.
-fn describe(dtype: DType, shape: Vec<u64>, options: &WriteOptions, old: Option<&TensorSpec>, is_dense: bool) -> Result<TensorSpec> {
+fn describe(
+    dtype: DType,
+    shape: Vec<u64>,
+    options: &WriteOptions,
+    old: Option<&TensorSpec>,
+    is_dense: bool,
+) -> Result<TensorSpec> {
     let kept_fill = old.filter(|old| is_dense && old.dtype == dtype).map(|old| old.fill.clone());
     let spec = TensorSpec {
         dtype,
         fill: options.fill.clone().or(kept_fill).unwrap_or_else(|| vec![0; dtype.size()]),
-        dims: options.dims.clone().or_else(|| old.filter(|old| old.shape.len() == shape.len()).map(|old| old.dims.clone())).unwrap_or_default(),
+        dims: options
+            .dims
+            .clone()
+            .or_else(|| old.filter(|old| old.shape.len() == shape.len()).map(|old| old.dims.clone()))
+            .unwrap_or_default(),
         attributes: options.attributes.clone().or_else(|| old.map(|old| old.attributes.clone())).unwrap_or_default(),
         layout: Layout::Ftsf(vec![1; shape.len()]),
         layout_reason: None,
@@ -31,14 +41,23 @@ fn describe(dtype: DType, shape: Vec<u64>, options: &WriteOptions, old: Option<&
 
 fn check_inside(spool: &Spool, shape: &[u64]) -> Result<()> {
     match spool.ends.iter().zip(shape).position(|(end, len)| end > len) {
-        Some(axis) => fail!(OutOfRange, "index {} (counting from 0) is out of range for axis {axis} of shape {shape:?}", spool.ends[axis] - 1),
+        Some(axis) => fail!(
+            OutOfRange,
+            "index {} (counting from 0) is out of range for axis {axis} of shape {shape:?}",
+            spool.ends[axis] - 1
+        ),
         None => Ok(()),
     }
 }
 
 fn check_fits(spec: &TensorSpec, source: Source<'_>, rank: usize) -> Result<()> {
     if source.dtype() != spec.dtype {
-        fail!(Invalid, "it holds {}, but the new cells are {}; convert them, or replace the whole tensor", spec.dtype, source.dtype());
+        fail!(
+            Invalid,
+            "it holds {}, but the new cells are {}; convert them, or replace the whole tensor",
+            spec.dtype,
+            source.dtype()
+        );
     }
     if source.rank() != rank {
         fail!(Invalid, "the new cells have rank {}, but the region has rank {rank}", source.rank());
@@ -69,7 +88,9 @@ impl Transaction {
         let entry = TensorEntry::new(name, spec).map_err(about(name))?;
         let draft = self.draft(name)?;
         match &mut draft.after {
-            Some(old) if old.shares_grid_with(&entry) => *old = TensorEntry { tensor_id: old.tensor_id, map: std::mem::take(&mut old.map), ..entry },
+            Some(old) if old.shares_grid_with(&entry) => {
+                *old = TensorEntry { tensor_id: old.tensor_id, map: std::mem::take(&mut old.map), ..entry }
+            }
             _ => draft.reset(Some(entry)),
         }
         draft.exclusive = true;
@@ -82,23 +103,41 @@ impl Transaction {
         self.write_over(name, source.into(), options, self.find(name)?.as_ref())
     }
 
-    fn write_over(&mut self, name: &str, source: Source<'_>, options: &WriteOptions, old: Option<&TensorSpec>) -> Result<()> {
+    fn write_over(
+        &mut self,
+        name: &str,
+        source: Source<'_>,
+        options: &WriteOptions,
+        old: Option<&TensorSpec>,
+    ) -> Result<()> {
         let (is_dense, rank) = (matches!(source, Source::Dense(_)), source.rank());
         let stated = options.shape.clone().or(source.shape());
-        if let Some(shape) = stated.as_ref().filter(|shape| shape.len() != rank || is_dense && stated != source.shape()) {
-            fail!(Invalid, "tensor {name:?}: the shape {shape:?} does not fit an input of {}", source.shape().map_or(format!("rank {rank}"), |shape| format!("shape {shape:?}")));
+        if let Some(shape) = stated.as_ref().filter(|shape| shape.len() != rank || is_dense && stated != source.shape())
+        {
+            fail!(
+                Invalid,
+                "tensor {name:?}: the shape {shape:?} does not fit an input of {}",
+                source.shape().map_or(format!("rank {rank}"), |shape| format!("shape {shape:?}"))
+            );
         }
-        let mut spec = describe(source.dtype(), stated.clone().unwrap_or_else(|| vec![0; rank]), options, old, is_dense).map_err(about(name))?;
+        let mut spec =
+            describe(source.dtype(), stated.clone().unwrap_or_else(|| vec![0; rank]), options, old, is_dense)
+                .map_err(about(name))?;
         let wishes = Wishes::new(options, old, rank, is_dense)?;
         if let Source::Dense(source) = source
             && wishes.settle_for_dense(&mut spec, Some(source))?
         {
             self.redefine(name, &spec)?;
-            return self.edit(name, |editor| editor.crop(true).and_then(|()| editor.write_dense(&Selection::all(&spec.shape), &spec.grid(), source)));
+            return self.edit(name, |editor| {
+                editor.crop(true).and_then(|()| editor.write_dense(&Selection::all(&spec.shape), &spec.grid(), source))
+            });
         }
         let mut spool = self.spool(source, &spec.fill, None)?;
         spec.shape = stated.unwrap_or_else(|| spool.ends.clone());
-        check_shape(&spec.shape).and_then(|()| check_inside(&spool, &spec.shape)).and_then(|()| wishes.settle_for_cells(&mut spec, &mut spool)).map_err(about(name))?;
+        check_shape(&spec.shape)
+            .and_then(|()| check_inside(&spool, &spec.shape))
+            .and_then(|()| wishes.settle_for_cells(&mut spec, &mut spool))
+            .map_err(about(name))?;
         self.redefine(name, &spec)?;
         self.put_cells(name, spool, Some(&Selection::all(&vec![i64::MAX as u64; rank])))
     }
@@ -109,7 +148,8 @@ impl Transaction {
         let mut spec = describe(dtype, shape.to_vec(), options, None, true).map_err(about(name))?;
         let wishes = Wishes::new(options, None, shape.len(), true)?;
         if !wishes.settle_for_dense(&mut spec, None)? {
-            wishes.settle_for_cells(&mut spec, &mut Spool::new(dtype, shape.len(), self.lake.options().memory_budget))?;
+            wishes
+                .settle_for_cells(&mut spec, &mut Spool::new(dtype, shape.len(), self.lake.options().memory_budget))?;
         }
         let entry = TensorEntry::new(name, &spec).map_err(about(name))?;
         self.draft(name).map(|draft| draft.reset(Some(entry)))
@@ -119,14 +159,26 @@ impl Transaction {
     /// cell, the result is fill.
     pub fn assign<'a>(&mut self, name: &str, selection: &Selection, source: impl Into<Source<'a>>) -> Result<()> {
         let (spec, source) = (self.spec(name)?, source.into());
-        check_fits(&spec, source, selection.result_axes().len()).and_then(|()| selection.check(&spec.shape)).map_err(about(name))?;
+        check_fits(&spec, source, selection.result_axes().len())
+            .and_then(|()| selection.check(&spec.shape))
+            .map_err(about(name))?;
         super::source::runs_of(selection)?;
         if let Some(shape) = source.shape().filter(|shape| *shape != selection.shape()) {
-            fail!(Invalid, "tensor {name:?}: cells of shape {shape:?} do not fit a region of shape {:?}", selection.shape());
+            fail!(
+                Invalid,
+                "tensor {name:?}: cells of shape {shape:?} do not fit a region of shape {:?}",
+                selection.shape()
+            );
         }
         match (source, &spec.layout) {
-            (Source::Dense(source), Layout::Ftsf(chunks)) => self.edit(name, |editor| editor.write_dense(selection, chunks, source)),
-            _ => self.put_cells(name, self.spool(source, &spec.fill, Some(selection)).map_err(about(name))?, Some(selection)),
+            (Source::Dense(source), Layout::Ftsf(chunks)) => {
+                self.edit(name, |editor| editor.write_dense(selection, chunks, source))
+            }
+            _ => self.put_cells(
+                name,
+                self.spool(source, &spec.fill, Some(selection)).map_err(about(name))?,
+                Some(selection),
+            ),
         }
     }
 
@@ -135,12 +187,21 @@ impl Transaction {
         let (spec, source) = (self.spec(name)?, source.into());
         check_fits(&spec, source, spec.shape.len()).map_err(about(name))?;
         if origin.len() != spec.shape.len() {
-            fail!(Invalid, "tensor {name:?} has rank {}, but the position {origin:?} has rank {}", spec.shape.len(), origin.len());
+            fail!(
+                Invalid,
+                "tensor {name:?} has rank {}, but the position {origin:?} has rank {}",
+                spec.shape.len(),
+                origin.len()
+            );
         }
         let region = |extent| Region { origin: origin.to_vec(), extent };
         if let Some(region) = source.shape().map(region) {
             if (0..origin.len()).any(|axis| region.end(axis) > spec.shape[axis]) {
-                fail!(OutOfRange, "tensor {name:?}: the region {region} is out of range for shape {:?}; resize it first, or append", spec.shape);
+                fail!(
+                    OutOfRange,
+                    "tensor {name:?}: the region {region} is out of range for shape {:?}; resize it first, or append",
+                    spec.shape
+                );
             }
             return self.assign(name, &Selection::of_region(&region), source);
         }
@@ -154,18 +215,27 @@ impl Transaction {
     pub fn append<'a>(&mut self, name: &str, axis: usize, source: impl Into<Source<'a>>) -> Result<()> {
         let (spec, source) = (self.spec(name)?, source.into());
         check_fits(&spec, source, spec.shape.len()).map_err(about(name))?;
-        let Some(&end) = spec.shape.get(axis) else { fail!(OutOfRange, "tensor {name:?} of rank {} has no axis {axis} to append along", spec.shape.len()) };
+        let Some(&end) = spec.shape.get(axis) else {
+            fail!(OutOfRange, "tensor {name:?} of rank {} has no axis {axis} to append along", spec.shape.len())
+        };
         let mut added = Region::whole(&spec.shape);
-        (added.origin[axis], added.extent[axis]) = (end, source.shape().map_or(i64::MAX as u64 - end, |shape| shape[axis]));
+        (added.origin[axis], added.extent[axis]) =
+            (end, source.shape().map_or(i64::MAX as u64 - end, |shape| shape[axis]));
         match source.shape() {
-            Some(shape) if shape != added.extent => fail!(Invalid, "tensor {name:?}: cells of shape {shape:?} cannot be appended along axis {axis} of shape {:?}", spec.shape),
+            Some(shape) if shape != added.extent => fail!(
+                Invalid,
+                "tensor {name:?}: cells of shape {shape:?} cannot be appended along axis {axis} of shape {:?}",
+                spec.shape
+            ),
             Some(_) if matches!(source, Source::Dense(_)) && !spec.layout.is_sparse() => {
                 self.describe(name, |spec| spec.shape[axis] = added.end(axis))?;
                 self.assign(name, &Selection::of_region(&added), source)
             }
             stated => {
                 let spool = self.spool(source, &spec.fill, Some(&Selection::of_region(&added))).map_err(about(name))?;
-                self.describe(name, |spec| spec.shape[axis] = if stated.is_some() { added.end(axis) } else { spool.ends[axis].max(end) })?;
+                self.describe(name, |spec| {
+                    spec.shape[axis] = if stated.is_some() { added.end(axis) } else { spool.ends[axis].max(end) }
+                })?;
                 self.put_cells(name, spool, None)
             }
         }
@@ -184,7 +254,11 @@ impl Transaction {
     pub fn clear(&mut self, name: &str, selection: &Selection) -> Result<()> {
         let spec = self.spec(name)?;
         selection.check(&spec.shape).map_err(about(name))?;
-        self.put_cells(name, Spool::new(spec.dtype, spec.shape.len(), self.lake.options().memory_budget), Some(selection))
+        self.put_cells(
+            name,
+            Spool::new(spec.dtype, spec.shape.len(), self.lake.options().memory_budget),
+            Some(selection),
+        )
     }
 
     /// Changes the length of any axes. New cells are fill, and cells that are cut off do not return.
@@ -210,7 +284,8 @@ impl Transaction {
         let slice = base.tensor(name)?.slice(Selection::all(&spec.shape))?;
         let is_sparse = spec.layout.is_sparse() || matches!(options.layout, LayoutChoice::Bsgs | LayoutChoice::Csf);
         // With nothing asked for, the layout is chosen afresh.
-        let old = Some(&spec).filter(|_| options.layout != LayoutChoice::Auto || options.chunks.is_some() || options.codec.is_some());
+        let old = Some(&spec)
+            .filter(|_| options.layout != LayoutChoice::Auto || options.chunks.is_some() || options.codec.is_some());
         let options = WriteOptions {
             fill: Some(spec.fill.clone()),
             shape: None,

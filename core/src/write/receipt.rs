@@ -55,7 +55,14 @@ impl Transaction {
         self.packer.seal_and_wait()?;
         self.packer.release();
         let files = self.packer.files.iter().map(|file| file.add.clone()).collect();
-        Ok(Receipt { format: FORMAT_VERSION, table: self.table_id(), epoch: self.epoch, files, drafts: self.drafts, reused: self.reused })
+        Ok(Receipt {
+            format: FORMAT_VERSION,
+            table: self.table_id(),
+            epoch: self.epoch,
+            files,
+            drafts: self.drafts,
+            reused: self.reused,
+        })
     }
 
     /// Adds a worker's changes to this transaction.
@@ -80,16 +87,25 @@ impl Transaction {
                 Entry::Occupied(mine) => mine.into_mut(),
             };
             if (&mine.before, &mine.after) != (&theirs.before, &theirs.after) {
-                conflicts.push(conflict(&name, None, "workers began from different states of it, or describe it differently"));
+                conflicts.push(conflict(
+                    &name,
+                    None,
+                    "workers began from different states of it, or describe it differently",
+                ));
                 continue;
             }
             mine.exclusive |= theirs.exclusive;
             for (origin, change) in theirs.changes {
                 if let Some(other) = mine.changes.insert(origin, change.clone()) {
-                    conflicts.push(conflict(&name, change.after.or(other.after).or(other.before).as_deref().map(ChunkEntry::region), "two workers wrote this chunk"));
+                    conflicts.push(conflict(
+                        &name,
+                        change.after.or(other.after).or(other.before).as_deref().map(ChunkEntry::region),
+                        "two workers wrote this chunk",
+                    ));
                 }
             }
-            conflicts.extend(mine.overlaps(&name, &*self.lake.table).map_err(|error| self.broken.insert(error).clone())?);
+            conflicts
+                .extend(mine.overlaps(&name, &*self.lake.table).map_err(|error| self.broken.insert(error).clone())?);
         }
         self.has_receipts = true;
         self.packer.files.extend(files);

@@ -32,7 +32,12 @@ impl Digit {
 fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
     let digit = |axis: usize, divisor: u64, modulus: Option<u64>| {
         let values = modulus.map_or(ends[axis].div_ceil(divisor), |modulus| modulus.min(ends[axis]));
-        Digit { axis, divisor, modulus: modulus.filter(|&modulus| modulus < ends[axis]), bits: 64 - values.saturating_sub(1).leading_zeros() }
+        Digit {
+            axis,
+            divisor,
+            modulus: modulus.filter(|&modulus| modulus < ends[axis]),
+            bits: 64 - values.saturating_sub(1).leading_zeros(),
+        }
     };
     let digits: Vec<Digit> = match spec.layout.chunks() {
         None => spec.storage_order().into_iter().map(|axis| digit(axis, 1, None)).collect(),
@@ -49,7 +54,11 @@ fn in_order(cells: &Cells, digits: &[Digit], visit: &mut dyn FnMut(usize) -> Res
     let index_bits = 64 - (cells.len() as u64).leading_zeros();
     macro_rules! packed {
         ($word:ty) => {{
-            let key = |index| digits.iter().fold(0, |key: $word, digit| key << digit.bits | digit.of(cells.point(index)) as $word) << index_bits | index as $word;
+            let key = |index| {
+                digits.iter().fold(0, |key: $word, digit| key << digit.bits | digit.of(cells.point(index)) as $word)
+                    << index_bits
+                    | index as $word
+            };
             let mut keys: Vec<$word> = (0..cells.len()).map(key).collect();
             parallel::sort(&mut keys)?;
             keys.into_iter().try_for_each(|key| visit((key & ((1 << index_bits) - 1)) as usize))
@@ -91,7 +100,9 @@ impl Combiner<'_> {
         self.duplicates += 1;
         let (dtype, start) = (self.batch.dtype(), self.batch.values.len() - value.len());
         match self.rule {
-            Duplicates::Sum => dtype.add(&mut self.batch.values[start..], value).map_err(|error| error.about(format_args!("the sum of the cells at {point:?}")))?,
+            Duplicates::Sum => dtype
+                .add(&mut self.batch.values[start..], value)
+                .map_err(|error| error.about(format_args!("the sum of the cells at {point:?}")))?,
             Duplicates::Last => self.batch.values[start..].copy_from_slice(value),
             Duplicates::Error => fail!(Invalid, "the cell at {point:?} (counting from 0) is given more than once"),
         }
@@ -100,7 +111,13 @@ impl Combiner<'_> {
 }
 
 /// Gives `sink` the cells in the order of `spec`'s layout, and returns how many were duplicates.
-pub(super) fn drain(mut spool: Spool, spec: &TensorSpec, rule: Duplicates, batch_bytes: usize, sink: &mut dyn FnMut(Cells) -> Result<()>) -> Result<u64> {
+pub(super) fn drain(
+    mut spool: Spool,
+    spec: &TensorSpec,
+    rule: Duplicates,
+    batch_bytes: usize,
+    sink: &mut dyn FnMut(Cells) -> Result<()>,
+) -> Result<u64> {
     let digits = digits(spec, &spool.ends);
     let mut out = Combiner { batch: spool.held.empty(), batch_bytes, rule, duplicates: 0, sink };
     if spool.spilled.is_empty() {
@@ -139,7 +156,9 @@ fn merge_runs(mut spool: Spool, digits: &[Digit], out: &mut Combiner<'_>) -> Res
     let step = (out.batch_bytes / spool.spilled.len() / (8 * spool.ends.len() + 8)).max(256);
     // For each run: a window of its cells, and how many it has given.
     let mut cursors: Vec<(Cells, usize)> = spool.spilled.iter().map(|_| (spool.held.empty(), 0)).collect();
-    let set_key = |key: &mut Vec<u64>, point: &[u64]| key.iter_mut().zip(digits).for_each(|(part, digit)| *part = digit.of(point));
+    let set_key = |key: &mut Vec<u64>, point: &[u64]| {
+        key.iter_mut().zip(digits).for_each(|(part, digit)| *part = digit.of(point))
+    };
     let mut heap = BinaryHeap::new();
     for (index, run) in spool.spilled.iter_mut().enumerate().filter(|(_, run)| run.len > 0) {
         let mut key = vec![0; digits.len()];

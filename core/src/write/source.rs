@@ -79,10 +79,14 @@ pub(super) fn runs_of(selection: &Selection) -> Result<Vec<Run>> {
 /// Moves cells from positions in the result of `selection` to the coordinates that those select.
 pub(super) fn placed(cells: &Cells, selection: &Selection) -> Result<Cells> {
     let (runs, shape) = (runs_of(selection)?, selection.shape());
-    let (mut moved, mut point) = (Cells::new(SparseSource::dtype(cells), runs.len()), runs.iter().map(|run| run.start).collect::<Vec<_>>());
+    let (mut moved, mut point) =
+        (Cells::new(SparseSource::dtype(cells), runs.len()), runs.iter().map(|run| run.start).collect::<Vec<_>>());
     for (position, value) in cells.iter() {
         if position.iter().zip(&shape).any(|(index, len)| index >= len) {
-            fail!(OutOfRange, "the cell at {position:?} is outside the region of shape {shape:?} that it is written to");
+            fail!(
+                OutOfRange,
+                "the cell at {position:?} is outside the region of shape {shape:?} that it is written to"
+            );
         }
         for (&index, axis) in position.iter().zip(selection.result_axes()) {
             axis.iter().for_each(|&axis| point[axis] = runs[axis].at(index));

@@ -25,12 +25,16 @@ impl Spilled {
 
     /// Where the coordinates and the value of cell `index` are.
     fn offsets(&self, like: &Cells, index: usize) -> [SeekFrom; 2] {
-        [8 * like.rank() * index, 8 * like.rank() * self.len + like.dtype().size() * index].map(|offset| SeekFrom::Start(offset as u64))
+        [8 * like.rank() * index, 8 * like.rank() * self.len + like.dtype().size() * index]
+            .map(|offset| SeekFrom::Start(offset as u64))
     }
 
     pub fn write(&mut self, first: usize, cells: &Cells) -> Result<()> {
-        let mut parts = self.offsets(cells, first).into_iter().zip([bytemuck::cast_slice(cells.coords()), cells.values()]);
-        parts.try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.write_all(bytes))).map_err(temp_failure)
+        let mut parts =
+            self.offsets(cells, first).into_iter().zip([bytemuck::cast_slice(cells.coords()), cells.values()]);
+        parts
+            .try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.write_all(bytes)))
+            .map_err(temp_failure)
     }
 
     /// Replaces `cells` by up to `count` of these, from `first` on.
@@ -39,7 +43,9 @@ impl Spilled {
         cells.coords.resize(count * cells.rank(), 0);
         cells.values.resize(count * cells.dtype().size(), 0);
         let mut parts = offsets.into_iter().zip([bytemuck::cast_slice_mut(&mut cells.coords), &mut cells.values[..]]);
-        parts.try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.read_exact(bytes))).map_err(temp_failure)
+        parts
+            .try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.read_exact(bytes)))
+            .map_err(temp_failure)
     }
 }
 
@@ -63,7 +69,17 @@ impl Spool {
         // Sorting takes sixteen more bytes per cell.
         let run_cells = (memory_budget / 8 * 3 / (8 * rank + dtype.size() + 16)).min(u32::MAX as usize);
         let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
-        Spool { spilled: Vec::new(), sample: held.clone(), held, run_cells, count: 0, ends: vec![0; rank], stride: 1, next_sample: 0, random }
+        Spool {
+            spilled: Vec::new(),
+            sample: held.clone(),
+            held,
+            run_cells,
+            count: 0,
+            ends: vec![0; rank],
+            stride: 1,
+            next_sample: 0,
+            random,
+        }
     }
 
     pub fn push(&mut self, cells: &Cells) -> Result<()> {
@@ -114,10 +130,16 @@ impl Spool {
         let (mut found, mut part) = (self.held.empty(), self.held.empty());
         let mut search = |cells: &Cells| {
             let room = limit - found.len();
-            cells.iter().filter(|(point, _)| wanted(point)).take(room).for_each(|(point, value)| found.push(point, value));
+            cells
+                .iter()
+                .filter(|(point, _)| wanted(point))
+                .take(room)
+                .for_each(|(point, value)| found.push(point, value));
         };
         for run in &mut self.spilled {
-            (0..run.len).step_by(STEP).try_for_each(|first| run.read(first, STEP, &mut part).map(|()| search(&part)))?;
+            (0..run.len)
+                .step_by(STEP)
+                .try_for_each(|first| run.read(first, STEP, &mut part).map(|()| search(&part)))?;
         }
         search(&self.held);
         Ok(found)

@@ -57,7 +57,11 @@ impl Lake {
         self.table.start_probe();
         self.table.refresh()?.check_writable()?;
         let (state, head) = self.table.head()?;
-        let base = if head.latest == 0 && branch == MAIN { None } else { Some(self.at(At::Version(version.unwrap_or(head.tip(branch)?)))?) };
+        let base = if head.latest == 0 && branch == MAIN {
+            None
+        } else {
+            Some(self.at(At::Version(version.unwrap_or(head.tip(branch)?)))?)
+        };
         Ok(Transaction {
             lake: self.clone(),
             branch: branch.to_owned(),
@@ -78,6 +82,11 @@ impl Lake {
 }
 
 impl Transaction {
+    /// The lake that it will commit to.
+    pub fn lake(&self) -> &Lake {
+        &self.lake
+    }
+
     /// The version that it began from.
     pub fn base(&self) -> Option<&Snapshot> {
         self.base.as_ref()
@@ -132,7 +141,12 @@ impl Transaction {
         let committed = self.base.as_ref().map_or(Ok(Vec::new()), Snapshot::entries)?;
         let kept = committed.iter().filter(|entry| !self.drafts.contains_key(&entry.name));
         let all = kept.chain(self.drafts.values().filter_map(|draft| draft.after.as_ref()));
-        Ok(all.filter(|entry| !entry.is_group()).map(|entry| entry.name.clone()).collect::<BTreeSet<_>>().into_iter().collect())
+        Ok(all
+            .filter(|entry| !entry.is_group())
+            .map(|entry| entry.name.clone())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect())
     }
 
     /// Changes a tensor's description in ways that leave its rows valid.
@@ -192,8 +206,14 @@ impl Transaction {
     pub fn copy_from(&mut self, from: &Tensor, to: &str) -> Result<()> {
         check_tensor(to)?;
         let id = |lake: &Lake| lake.table.state().metadata.as_ref().map(|metadata| metadata.id.clone());
-        if !Arc::ptr_eq(&from.lake.table, &self.lake.table) && (id(&from.lake), from.lake.location()) != (id(&self.lake), self.lake.location()) {
-            fail!(Invalid, "{:?} is in another lake, so its rows cannot be shared; write a slice of it instead", from.name());
+        if !Arc::ptr_eq(&from.lake.table, &self.lake.table)
+            && (id(&from.lake), from.lake.location()) != (id(&self.lake), self.lake.location())
+        {
+            fail!(
+                Invalid,
+                "{:?} is in another lake, so its rows cannot be shared; write a slice of it instead",
+                from.name()
+            );
         }
         self.reused.insert(from.version());
         self.draft(to).map(|draft| draft.reset(Some(TensorEntry { name: to.to_owned(), ..(*from.entry).clone() })))
@@ -211,7 +231,8 @@ impl Transaction {
         let tensor_id = self.draft(name)?.after.as_ref().map_or(0, |entry| entry.tensor_id);
         let draft = self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(None));
         let encoder = Encoder { table: &self.lake.table, ids: &self.ids, spec: &spec, tensor_id };
-        let mut editor = Editor { encoder, draft, packer: &mut self.packer, shares_rows: self.shares_rows, unpacked: Vec::new() };
+        let mut editor =
+            Editor { encoder, draft, packer: &mut self.packer, shares_rows: self.shares_rows, unpacked: Vec::new() };
         let result = work(&mut editor).and_then(|value| editor.pack().map(|()| value));
         let result = self.lake.explained(self.base.as_ref().map_or(0, |base| base.version().number), result);
         result.map_err(|error| self.broken.insert(error.about(format_args!("tensor {name:?}"))).clone())

@@ -30,21 +30,30 @@ pub(crate) fn attribute() -> ScalarUDF {
             let value = serde_json::from_str::<serde_json::Value>(json?).ok()?.get(key?)?.clone();
             Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
         };
-        let values: StringArray = arrays[0].as_string_view().iter().zip(arrays[1].as_string_view()).map(value).collect();
+        let values: StringArray =
+            arrays[0].as_string_view().iter().zip(arrays[1].as_string_view()).map(value).collect();
         Ok(ColumnarValue::Array(Arc::new(values) as Arc<dyn Array>))
     };
     create_udf("attribute", vec![DataType::Utf8View; 2], DataType::Utf8, Volatility::Immutable, Arc::new(find))
 }
 
 pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Table> {
-    let (pattern, selection, at) = (args.required("pattern")?, args.next("selection").unwrap_or_default(), args.at(catalog)?);
-    let (is_regex, skips, cast) = (args.option("regex")?.unwrap_or(false), args.option("skip_missing")?.unwrap_or(false), args.option::<DType>("cast_to")?);
+    let (pattern, selection, at) =
+        (args.required("pattern")?, args.next("selection").unwrap_or_default(), args.at(catalog)?);
+    let (is_regex, skips, cast) = (
+        args.option("regex")?.unwrap_or(false),
+        args.option("skip_missing")?.unwrap_or(false),
+        args.option::<DType>("cast_to")?,
+    );
     let matches: Box<dyn Fn(&str) -> bool> = match is_regex {
-        true => regex::Regex::new(&pattern).map(|regex| Box::new(move |name: &str| regex.is_match(name))).map_err(invalid)?,
+        true => regex::Regex::new(&pattern)
+            .map(|regex| Box::new(move |name: &str| regex.is_match(name)))
+            .map_err(invalid)?,
         false => Glob::new(&pattern).map(|glob| Box::new(move |name: &str| glob.matches(name)))?,
     };
     let own = catalog.snapshot();
-    let open = |location: &String| Lake::open_with(location, own.lake().options().clone())?.at(at.clone().unwrap_or_default());
+    let open =
+        |location: &String| Lake::open_with(location, own.lake().options().clone())?.at(at.clone().unwrap_or_default());
     let snapshots = match args.list("lakes") {
         Some(locations) => locations.iter().map(open).collect(),
         None => vec![at.clone().map_or_else(|| Ok(own.clone()), |at| own.lake().at(at))],
@@ -57,29 +66,55 @@ pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<T
         };
         let tensors: Vec<Tensor> = snapshot.tensors()?.into_iter().filter(|tensor| matches(tensor.name())).collect();
         if tensors.is_empty() && !skips {
-            fail!(Invalid, "no tensor in {} matches {pattern:?}; skip_missing => true allows that", snapshot.lake().location());
+            fail!(
+                Invalid,
+                "no tensor in {} matches {pattern:?}; skip_missing => true allows that",
+                snapshot.lake().location()
+            );
         }
         for tensor in tensors {
             match Boxes::parse(&selection, tensor.shape()) {
                 Err(Error::OutOfRange(_)) if skips => {}
-                boxes => members.push(Member { boxes: boxes.map_err(|error| error.about(format_args!("tensor {:?}", tensor.name())))?, tensor, labels: Vec::new() }),
+                boxes => members.push(Member {
+                    boxes: boxes.map_err(|error| error.about(format_args!("tensor {:?}", tensor.name())))?,
+                    tensor,
+                    labels: Vec::new(),
+                }),
             }
         }
     }
     let first = members.first().map(|member| member.tensor.clone());
     let dtype = cast.or(first.as_ref().map(Tensor::dtype)).unwrap_or(DType::Float64);
-    if let (Some(first), Some(other), None) = (&first, members.iter().find(|member| member.tensor.dtype() != dtype), cast) {
-        fail!(Invalid, "{:?} is {dtype} but {:?} is {}; give a common dtype, such as cast_to => 'float64'", first.name(), other.tensor.name(), other.tensor.dtype());
+    if let (Some(first), Some(other), None) =
+        (&first, members.iter().find(|member| member.tensor.dtype() != dtype), cast)
+    {
+        fail!(
+            Invalid,
+            "{:?} is {dtype} but {:?} is {}; give a common dtype, such as cast_to => 'float64'",
+            first.name(),
+            other.tensor.name(),
+            other.tensor.dtype()
+        );
     }
     let rank = members.iter().map(|member| member.tensor.shape().len()).max().unwrap_or(0);
-    let shared_names = first.map(|first| first.spec().dim_names()).filter(|names| members.iter().all(|member| member.tensor.spec().dim_names() == *names));
+    let shared_names = first
+        .map(|first| first.spec().dim_names())
+        .filter(|names| members.iter().all(|member| member.tensor.spec().dim_names() == *names));
     let names = shared_names.unwrap_or_else(|| (0..rank).map(|axis| format!("d{axis}")).collect());
     let label = |name: &&str| Field::new(*name, DataType::Utf8View, false);
     let mut fields = vec![label(&LABELS[0])];
-    fields.extend(dim_fields(&names, &[&LABELS[..], &["value"]].concat()).into_iter().map(|field| field.with_nullable(true)));
+    fields.extend(
+        dim_fields(&names, &[&LABELS[..], &["value"]].concat()).into_iter().map(|field| field.with_nullable(true)),
+    );
     fields.extend([value_field("value", dtype).with_nullable(true)].into_iter().chain(LABELS[1..].iter().map(label)));
     for Member { tensor, labels, .. } in &mut members {
-        let [name, rest @ ..] = [tensor.name().to_owned(), tensor.lake().location().to_owned(), tensor.dtype().to_string(), attributes_of(tensor)].map(|text| ScalarValue::Utf8View(Some(text)));
+        let [name, rest @ ..] = [
+            tensor.name().to_owned(),
+            tensor.lake().location().to_owned(),
+            tensor.dtype().to_string(),
+            attributes_of(tensor),
+        ]
+        .map(|text| ScalarValue::Utf8View(Some(text)));
         *labels = [name].into_iter().chain(vec![ScalarValue::Null; rank + 1]).chain(rest).collect();
     }
     Ok(Arc::new(CellTable { members, schema: Arc::new(Schema::new(fields)), first_dim: 1, rank, branch: None }))

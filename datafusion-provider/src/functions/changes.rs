@@ -20,7 +20,10 @@ const BYTES_AT_ONCE: u64 = 64 << 20;
 pub(super) fn diff(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Table> {
     let (name, snapshot) = (args.required("tensor")?, catalog.snapshot());
     let old = snapshot.lake().at(At::parse(&args.required("old")?))?.tensor(&name)?;
-    let new = args.next("new").map_or_else(|| Ok(snapshot.clone()), |at| snapshot.lake().at(At::parse(&at)))?.tensor(&name)?;
+    let new = args
+        .next("new")
+        .map_or_else(|| Ok(snapshot.clone()), |at| snapshot.lake().at(At::parse(&at)))?
+        .tensor(&name)?;
     let (mut fields, dtype) = (dim_fields(&new.spec().dim_names(), &["old", "new"]), new.dtype());
     let rank = fields.len();
     fields.extend(["old", "new"].map(|name| value_field(name, dtype)));
@@ -31,7 +34,11 @@ pub(super) fn diff(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Ta
                 let mut rows = Rows::new((0..rank).map(|axis| sink.wants(axis)));
                 difference.old.iter().for_each(|(point, _)| rows.push(point, &[]));
                 let values = [difference.old.values(), &difference.new];
-                sink.send(rows.len, |column| column.checked_sub(rank).map_or_else(|| Ok(rows.take_axis(column)), |side| dtype.to_arrow(values[side].to_vec())))
+                sink.send(rows.len, |column| {
+                    column
+                        .checked_sub(rank)
+                        .map_or_else(|| Ok(rows.take_axis(column)), |side| dtype.to_arrow(values[side].to_vec()))
+                })
             })
         })
     };
@@ -39,19 +46,45 @@ pub(super) fn diff(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Ta
 }
 
 pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<Table> {
-    let (name, selection, lake) = (args.required("tensor")?, args.next("selection").unwrap_or_default(), snapshot.lake());
-    let mut bound = |key| args.next(key).map(|at| At::parse(&at)).map(|at| if let At::Version(number) = at { Ok(number) } else { lake.at(at).map(|found| found.version().number) }).transpose();
+    let (name, selection, lake) =
+        (args.required("tensor")?, args.next("selection").unwrap_or_default(), snapshot.lake());
+    let mut bound = |key| {
+        args.next(key)
+            .map(|at| At::parse(&at))
+            .map(|at| {
+                if let At::Version(number) = at { Ok(number) } else { lake.at(at).map(|found| found.version().number) }
+            })
+            .transpose()
+    };
     let (first, last) = (bound("first")?.unwrap_or(1), bound("last")?.unwrap_or(u64::MAX));
-    let states: Vec<Tensor> = lake.history(&name, snapshot.version().number)?.into_iter().filter_map(|(_, tensor)| tensor).filter(|tensor| (first..=last).contains(&tensor.version())).collect();
+    let states: Vec<Tensor> = lake
+        .history(&name, snapshot.version().number)?
+        .into_iter()
+        .filter_map(|(_, tensor)| tensor)
+        .filter(|tensor| (first..=last).contains(&tensor.version()))
+        .collect();
     let Some(newest) = states.last().cloned() else { fail!(Invalid, "{name:?} did not change in these versions") };
-    if let Some(other) = states.iter().rfind(|state| state.shape().len() != newest.shape().len() || state.dtype() != newest.dtype()) {
-        fail!(Invalid, "{name:?} had another rank or dtype at version {}; begin later, with first => {}", other.version(), other.version() + 1);
+    if let Some(other) =
+        states.iter().rfind(|state| state.shape().len() != newest.shape().len() || state.dtype() != newest.dtype())
+    {
+        fail!(
+            Invalid,
+            "{name:?} had another rank or dtype at version {}; begin later, with first => {}",
+            other.version(),
+            other.version() + 1
+        );
     }
     let boxes = Boxes::parse(&selection, newest.shape())?;
     let mut fields = vec![Field::new("version", DataType::Int64, false)];
-    fields.extend(dim_fields(&newest.spec().dim_names(), &["version", "value"]).into_iter().chain([value_field("value", newest.dtype())]));
+    fields.extend(
+        dim_fields(&newest.spec().dim_names(), &["version", "value"])
+            .into_iter()
+            .chain([value_field("value", newest.dtype())]),
+    );
     let description = format!("history of {name:?} over {} versions", states.len());
-    let produce = move |sink: &mut Sink| states.chunk_by(Tensor::shares_rows_with).try_for_each(|states| send_history(states, &boxes, sink));
+    let produce = move |sink: &mut Sink| {
+        states.chunk_by(Tensor::shares_rows_with).try_for_each(|states| send_history(states, &boxes, sink))
+    };
     Ok(Arc::new(Produced::new(description, Arc::new(Schema::new(fields)), false, produce)))
 }
 
@@ -69,7 +102,15 @@ fn send_history(states: &[Tensor], boxes: &Boxes, sink: &mut Sink) -> LakeResult
         })?;
     }
     let (chunks, versions): (Vec<ChunkInfo>, Vec<Vec<u64>>) = distinct.into_values().unzip();
-    let selected = |chunk: &ChunkInfo| boxes.within(chunk.region()).0.iter().map(|part| part.volume()).fold(0, u64::saturating_add).min(chunk.stats().map_or(u64::MAX, |stats| stats.count));
+    let selected = |chunk: &ChunkInfo| {
+        boxes
+            .within(chunk.region())
+            .0
+            .iter()
+            .map(|part| part.volume())
+            .fold(0, u64::saturating_add)
+            .min(chunk.stats().map_or(u64::MAX, |stats| stats.count))
+    };
     let (mut start, mut bytes) = (0, 0);
     for end in 1..=chunks.len() {
         bytes += selected(&chunks[end - 1]) * (8 * rank + tensor.dtype().size()) as u64;
@@ -77,9 +118,15 @@ fn send_history(states: &[Tensor], boxes: &Boxes, sink: &mut Sink) -> LakeResult
             continue;
         }
         let (batch, empty) = (&chunks[start..end], Rows::new((0..rank).map(|axis| sink.wants(1 + axis))));
-        let (all, stats) = tensor.map_chunks(batch, |index, chunk| Ok(empty.clone().gather(&chunk, batch[index].region(), tensor.dtype().size(), boxes)))?;
+        let (all, stats) = tensor.map_chunks(batch, |index, chunk| {
+            Ok(empty.clone().gather(&chunk, batch[index].region(), tensor.dtype().size(), boxes))
+        })?;
         sink.count_read(stats);
-        for (rows, &version) in all.iter().zip(&versions[start..]).flat_map(|(rows, versions)| versions.iter().map(move |version| (rows, version))) {
+        for (rows, &version) in all
+            .iter()
+            .zip(&versions[start..])
+            .flat_map(|(rows, versions)| versions.iter().map(move |version| (rows, version)))
+        {
             let mut rows = rows.clone();
             sink.send(rows.len, |column| match column {
                 0 => Ok(Arc::new(Int64Array::from_value(version as i64, rows.len))),

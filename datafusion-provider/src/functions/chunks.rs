@@ -17,7 +17,15 @@ const CELLS: usize = 3;
 const COORDINATES: usize = 4;
 
 fn list(values: ArrayRef, lengths: impl IntoIterator<Item = usize>) -> LakeResult<ArrayRef> {
-    Ok(Arc::new(ListArray::try_new(Field::new_list_field(values.data_type().clone(), true).into(), OffsetBuffer::from_lengths(lengths), values, None).map_err(invalid)?))
+    Ok(Arc::new(
+        ListArray::try_new(
+            Field::new_list_field(values.data_type().clone(), true).into(),
+            OffsetBuffer::from_lengths(lengths),
+            values,
+            None,
+        )
+        .map_err(invalid)?,
+    ))
 }
 
 fn send(tensor: &Tensor, infos: &[ChunkInfo], chunk: Option<Chunk>, sink: &mut Sink) -> LakeResult<()> {
@@ -30,17 +38,28 @@ fn send(tensor: &Tensor, infos: &[ChunkInfo], chunk: Option<Chunk>, sink: &mut S
     sink.send(infos.len(), |column| match column {
         0 => Ok(lists(infos, |info| Some(&info.region().origin[..]))),
         1 => Ok(lists(infos, |info| Some(&info.region().extent[..]))),
-        2 => Ok(Arc::new(infos.iter().map(|info| info.stats().map(|stats| stats.count as i64)).collect::<Int64Array>())),
+        2 => {
+            Ok(Arc::new(infos.iter().map(|info| info.stats().map(|stats| stats.count as i64)).collect::<Int64Array>()))
+        }
         CELLS => list(tensor.dtype().to_arrow(values.take().unwrap_or_default())?, [count]),
-        _ => list(list(Arc::new(Int64Array::from(coords.take().unwrap_or_default())), vec![tensor.shape().len(); count])?, [count]),
+        _ => list(
+            list(Arc::new(Int64Array::from(coords.take().unwrap_or_default())), vec![tensor.shape().len(); count])?,
+            [count],
+        ),
     })
 }
 
 pub(super) fn chunks(tensor: Tensor, boxes: Boxes) -> Table {
     let indices = DataType::new_list(DataType::Int64, true);
-    let mut columns = vec![("origin", indices.clone()), ("extent", indices.clone()), ("count", DataType::Int64), ("cells", DataType::new_list(tensor.dtype().arrow_type(), true))];
+    let mut columns = vec![
+        ("origin", indices.clone()),
+        ("extent", indices.clone()),
+        ("count", DataType::Int64),
+        ("cells", DataType::new_list(tensor.dtype().arrow_type(), true)),
+    ];
     columns.extend(tensor.spec().layout.is_sparse().then(|| ("coordinates", DataType::new_list(indices, true))));
-    let schema = Schema::new(columns.into_iter().map(|(name, data_type)| Field::new(name, data_type, true)).collect::<Vec<_>>());
+    let schema =
+        Schema::new(columns.into_iter().map(|(name, data_type)| Field::new(name, data_type, true)).collect::<Vec<_>>());
     let description = format!("chunks of {:?} at version {}", tensor.name(), tensor.version());
     let produce = move |sink: &mut Sink| {
         gather::plan(&tensor, &boxes, |infos| {

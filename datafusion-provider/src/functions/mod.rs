@@ -35,7 +35,9 @@ impl Arguments {
     }
 
     fn option<T: FromStr>(&mut self, name: &str) -> LakeResult<Option<T>> {
-        self.list(name).map(|items| items.join("|").parse().or_else(|_| fail!(Invalid, "cannot read {items:?} as {name}"))).transpose()
+        self.list(name)
+            .map(|items| items.join("|").parse().or_else(|_| fail!(Invalid, "cannot read {items:?} as {name}")))
+            .transpose()
     }
 
     /// The argument of this name, or else the next one without a name. An array is a union.
@@ -50,7 +52,9 @@ impl Arguments {
     /// What `version` and `as_of` say, starting from the catalog's own.
     fn at(&mut self, catalog: &LakeCatalog) -> LakeResult<Option<At>> {
         match (self.option::<String>("version")?.map(|text| At::parse(&text)), self.option::<String>("as_of")?) {
-            (version, Some(time)) => version.unwrap_or(At::Version(catalog.snapshot().version().number)).as_of(&time).map(Some),
+            (version, Some(time)) => {
+                version.unwrap_or(At::Version(catalog.snapshot().version().number)).as_of(&time).map(Some)
+            }
             (version, None) => Ok(version),
         }
     }
@@ -77,7 +81,8 @@ pub(crate) fn tensor(catalog: &LakeCatalog, name: &str, mut arguments: Arguments
 /// `ndlake.tensors VERSION AS OF ...`
 pub(crate) fn system_table(catalog: &LakeCatalog, name: &str, mut arguments: Arguments) -> LakeResult<Table> {
     match name {
-        "tensors" => crate::system::table(&arguments.snapshot(catalog)?, name)?.map_or_else(|| fail!(Invalid, "there is no table {name}"), |table| arguments.finish(table)),
+        "tensors" => crate::system::table(&arguments.snapshot(catalog)?, name)?
+            .map_or_else(|| fail!(Invalid, "there is no table {name}"), |table| arguments.finish(table)),
         _ => fail!(Invalid, "of the system tables only ndlake.tensors has versions"),
     }
 }
@@ -95,7 +100,11 @@ pub(crate) fn call(catalog: &LakeCatalog, function: &str, mut arguments: Argumen
                 return scan::scan(tensor, args);
             }
             let boxes = Boxes::parse(&args.next("selection").unwrap_or_default(), tensor.shape())?;
-            Ok(if function == "chunks" { chunks::chunks(tensor, boxes) } else { Arc::new(CellTable::of(boxes, tensor)) })
+            Ok(if function == "chunks" {
+                chunks::chunks(tensor, boxes)
+            } else {
+                Arc::new(CellTable::of(boxes, tensor))
+            })
         }
     })();
     table.and_then(|table| arguments.finish(table)).map_err(|error| error.about(format_args!("{function}(...)")))

@@ -49,12 +49,22 @@ struct Scan {
 impl Scan {
     fn widen(&self, cells: &[u8]) -> Vec<u64> {
         let dtype = self.tensor.dtype();
-        if self.result == DType::Float64 { dtype.to_f64s(cells).into_iter().map(f64::to_bits).collect() } else { dtype.to_i64s(cells).into_iter().map(|value| value as u64).collect() }
+        if self.result == DType::Float64 {
+            dtype.to_f64s(cells).into_iter().map(f64::to_bits).collect()
+        } else {
+            dtype.to_i64s(cells).into_iter().map(|value| value as u64).collect()
+        }
     }
 
     fn send(&self, mut rows: Rows, sink: &mut Sink) -> LakeResult<()> {
         let rank = self.tensor.shape().len();
-        sink.send(rows.len, |column| if column < rank { Ok(rows.take_axis(column)) } else { self.result.to_arrow(std::mem::take(&mut rows.values)) })
+        sink.send(rows.len, |column| {
+            if column < rank {
+                Ok(rows.take_axis(column))
+            } else {
+                self.result.to_arrow(std::mem::take(&mut rows.values))
+            }
+        })
     }
 
     fn dense(&self, chunks: &[u64], sink: &mut Sink) -> LakeResult<()> {
@@ -74,17 +84,34 @@ impl Scan {
                     let span = |index: usize| batch[index].region().extent[axis] as usize * inner;
                     let (scanned, stats) = tensor.map_chunks(batch, |index, chunk| {
                         let mut values = if let Chunk::Dense(cells) = chunk { self.widen(&cells) } else { Vec::new() };
-                        values.chunks_exact_mut(span(index)).for_each(|block| (inner..block.len()).for_each(|at| block[at] = (self.op)(block[at - inner], block[at])));
+                        values.chunks_exact_mut(span(index)).for_each(|block| {
+                            (inner..block.len()).for_each(|at| block[at] = (self.op)(block[at - inner], block[at]))
+                        });
                         Ok(values)
                     })?;
                     sink.count_read(stats);
                     for (index, mut values) in scanned.into_iter().enumerate() {
                         for (block, carry) in values.chunks_exact_mut(span(index)).zip(carry.chunks_exact(inner)) {
-                            block.iter_mut().zip(carry.iter().cycle()).for_each(|(value, &carry)| *value = (self.op)(carry, *value));
+                            block
+                                .iter_mut()
+                                .zip(carry.iter().cycle())
+                                .for_each(|(value, &carry)| *value = (self.op)(carry, *value));
                         }
-                        carry = values.chunks_exact(span(index)).flat_map(|block| &block[block.len() - inner..]).copied().collect();
+                        carry = values
+                            .chunks_exact(span(index))
+                            .flat_map(|block| &block[block.len() - inner..])
+                            .copied()
+                            .collect();
                         let cells = Chunk::Dense(bytemuck::cast_slice(&values).to_vec());
-                        self.send(Rows::new((0..shape.len()).map(|axis| sink.wants(axis))).gather(&cells, batch[index].region(), 8, &all), sink)?;
+                        self.send(
+                            Rows::new((0..shape.len()).map(|axis| sink.wants(axis))).gather(
+                                &cells,
+                                batch[index].region(),
+                                8,
+                                &all,
+                            ),
+                            sink,
+                        )?;
                     }
                 }
             }
@@ -97,7 +124,11 @@ impl Scan {
         let (tensor, all) = (&self.tensor, Selection::all(self.tensor.shape()));
         let bytes: u64 = tensor.stored_chunks(&all)?.iter().map(ndlake_core::ChunkInfo::byte_size).sum();
         if 2 * bytes > tensor.lake().options().memory_budget as u64 {
-            fail!(Limit, "a scan of a sparse tensor sorts its cells in memory, and {:?} exceeds the memory budget; use a window function", tensor.name());
+            fail!(
+                Limit,
+                "a scan of a sparse tensor sorts its cells in memory, and {:?} exceeds the memory budget; use a window function",
+                tensor.name()
+            );
         }
         let cells = sink.counting(tensor.lake(), |_| tensor.read_cells(&all))?;
         let line = |index: usize| (&cells.point(index)[..self.axis], &cells.point(index)[self.axis + 1..]);
@@ -106,15 +137,24 @@ impl Scan {
         let mut rows = Rows::new((0..tensor.shape().len()).map(|axis| sink.wants(axis)));
         for line in order.chunk_by(|&a, &b| line(a) == line(b)) {
             let mut running = None;
-            line.iter().for_each(|&index| rows.push(cells.point(index), &running.insert(running.map_or(values[index], |before| (self.op)(before, values[index]))).to_le_bytes()));
+            line.iter().for_each(|&index| {
+                rows.push(
+                    cells.point(index),
+                    &running
+                        .insert(running.map_or(values[index], |before| (self.op)(before, values[index])))
+                        .to_le_bytes(),
+                )
+            });
         }
         self.send(rows, sink)
     }
 }
 
 pub(super) fn scan(tensor: Tensor, args: &mut Arguments) -> LakeResult<Table> {
-    let (given, name, dims) = (args.required("axis")?, args.next("op").unwrap_or("sum".to_owned()), tensor.spec().dim_names());
-    let Some(axis) = dims.iter().position(|dim| *dim == given).or(given.parse().ok().filter(|&axis| axis < dims.len())) else {
+    let (given, name, dims) =
+        (args.required("axis")?, args.next("op").unwrap_or("sum".to_owned()), tensor.spec().dim_names());
+    let Some(axis) = dims.iter().position(|dim| *dim == given).or(given.parse().ok().filter(|&axis| axis < dims.len()))
+    else {
         fail!(OutOfRange, "{:?} has no axis {given:?}; it has {dims:?}", tensor.name())
     };
     let result = match tensor.dtype().kind() {
@@ -123,9 +163,14 @@ pub(super) fn scan(tensor: Tensor, args: &mut Arguments) -> LakeResult<Table> {
         Kind::Unsigned | Kind::Bool => DType::UInt64,
         _ => fail!(Invalid, "it takes real numbers, and {:?} holds {}", tensor.name(), tensor.dtype()),
     };
-    let Some(op) = op(&name, result) else { fail!(Invalid, "unknown operation {name:?}; use sum, product, min or max") };
-    let schema = Arc::new(Schema::new(dim_fields(&dims, &["value"]).into_iter().chain([value_field("value", result)]).collect::<Vec<_>>()));
-    let (description, is_dense) = (format!("running {name} of {:?} along {}", tensor.name(), dims[axis]), !tensor.spec().layout.is_sparse());
+    let Some(op) = op(&name, result) else {
+        fail!(Invalid, "unknown operation {name:?}; use sum, product, min or max")
+    };
+    let schema = Arc::new(Schema::new(
+        dim_fields(&dims, &["value"]).into_iter().chain([value_field("value", result)]).collect::<Vec<_>>(),
+    ));
+    let (description, is_dense) =
+        (format!("running {name} of {:?} along {}", tensor.name(), dims[axis]), !tensor.spec().layout.is_sparse());
     let scan = Scan { tensor, axis, op, result };
     let produce = move |sink: &mut Sink| match scan.tensor.spec().layout.chunks().filter(|_| is_dense) {
         Some(chunks) => scan.dense(chunks, sink),

@@ -22,7 +22,8 @@ impl Grouping {
         let (mut keys, mut stride) = (Vec::new(), 1u64);
         for (axis, divisor) in selection.axes().iter().zip(divisors).rev() {
             let (span, divisor) = (axis.span(), divisor.unwrap_or(u64::MAX));
-            let (first, count) = (span.start / divisor, span.end.saturating_sub(1) / divisor - span.start / divisor + 1);
+            let (first, count) =
+                (span.start / divisor, span.end.saturating_sub(1) / divisor - span.start / divisor + 1);
             keys.insert(0, Key { divisor, first, count, stride });
             stride = stride.saturating_mul(count);
         }
@@ -34,11 +35,19 @@ impl Grouping {
     }
 
     fn group(&self, point: &[u64]) -> usize {
-        self.0.iter().zip(point).filter(|(key, _)| key.count > 1).map(|(key, at)| (at / key.divisor - key.first) * key.stride).sum::<u64>() as usize
+        self.0
+            .iter()
+            .zip(point)
+            .filter(|(key, _)| key.count > 1)
+            .map(|(key, at)| (at / key.divisor - key.first) * key.stride)
+            .sum::<u64>() as usize
     }
 
     pub fn only_group(&self, region: &Region) -> Option<usize> {
-        let is_one = |(axis, key): (usize, &Key)| region.origin[axis] / key.divisor == (region.end(axis) - 1) / key.divisor && region.origin[axis] / key.divisor >= key.first;
+        let is_one = |(axis, key): (usize, &Key)| {
+            region.origin[axis] / key.divisor == (region.end(axis) - 1) / key.divisor
+                && region.origin[axis] / key.divisor >= key.first
+        };
         self.0.iter().enumerate().all(is_one).then(|| self.group(&region.origin))
     }
 
@@ -50,7 +59,9 @@ impl Grouping {
     pub fn dense_counts(&self, selection: &Selection) -> Vec<u64> {
         self.0.iter().zip(selection.axes()).fold(vec![1], |counts: Vec<u64>, (key, axis)| {
             let span = |quotient: u64| quotient.saturating_mul(key.divisor)..(quotient + 1).saturating_mul(key.divisor);
-            let own: Vec<u64> = (key.first..key.first + key.count).map(|quotient| axis.within(span(quotient)).map(|(_, run)| run.count).sum()).collect();
+            let own: Vec<u64> = (key.first..key.first + key.count)
+                .map(|quotient| axis.within(span(quotient)).map(|(_, run)| run.count).sum())
+                .collect();
             counts.iter().flat_map(|count| own.iter().map(move |own| count.wrapping_mul(*own))).collect()
         })
     }
@@ -130,7 +141,8 @@ pub(super) struct Totals {
 impl Totals {
     pub fn new(groups: usize, kind: Kind, needs: Needs) -> Self {
         let len = |is_needed| if is_needed { groups } else { 0 };
-        let (reals, wholes) = (vec![0.0; len(needs.sum && kind == Kind::Float)], vec![0; len(needs.sum && kind != Kind::Float)]);
+        let (reals, wholes) =
+            (vec![0.0; len(needs.sum && kind == Kind::Float)], vec![0; len(needs.sum && kind != Kind::Float)]);
         Totals { kind, counts: vec![0; groups], reals, wholes, ranges: vec![[i64::MAX, i64::MIN]; len(needs.range)] }
     }
 
@@ -138,7 +150,10 @@ impl Totals {
         self.counts.iter_mut().zip(&other.counts).for_each(|(count, other)| *count = count.wrapping_add(*other));
         self.reals.iter_mut().zip(&other.reals).for_each(|(sum, other)| *sum += other);
         self.wholes.iter_mut().zip(&other.wholes).for_each(|(sum, other)| *sum += other);
-        self.ranges.iter_mut().zip(&other.ranges).for_each(|(range, other)| *range = [range[0].min(other[0]), range[1].max(other[1])]);
+        self.ranges
+            .iter_mut()
+            .zip(&other.ranges)
+            .for_each(|(range, other)| *range = [range[0].min(other[0]), range[1].max(other[1])]);
     }
 
     pub fn sum(&self, group: usize) -> Scalar {
@@ -162,10 +177,17 @@ impl Totals {
 
     pub fn add_stats(&mut self, group: usize, stats: &Stats) {
         self.counts[group] = self.counts[group].wrapping_add(stats.count);
-        let nans = [(stats.nans, f64::NAN), (stats.negative_nans, -f64::NAN)].into_iter().filter(|(count, _)| *count > 0).map(|(_, nan)| nan);
+        let nans = [(stats.nans, f64::NAN), (stats.negative_nans, -f64::NAN)]
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(_, nan)| nan);
         match stats.sum {
             Scalar::Int(sum) => self.wholes.get_mut(group).into_iter().for_each(|total| *total += sum),
-            sum => self.reals.get_mut(group).into_iter().for_each(|total| *total += nans.clone().fold(sum.to_f64(), |sum, nan| sum + nan)),
+            sum => self
+                .reals
+                .get_mut(group)
+                .into_iter()
+                .for_each(|total| *total += nans.clone().fold(sum.to_f64(), |sum, nan| sum + nan)),
         }
         let kind = self.kind;
         let rank = |bound| match bound {
@@ -173,7 +195,10 @@ impl Totals {
             Scalar::Int(whole) => whole as i64,
             real => real.to_f64().rank(),
         };
-        self.widen(group, stats.range.into_iter().flat_map(|(low, high)| [low, high]).map(rank).chain(nans.map(Value::rank)));
+        self.widen(
+            group,
+            stats.range.into_iter().flat_map(|(low, high)| [low, high]).map(rank).chain(nans.map(Value::rank)),
+        );
     }
 
     /// Adds values to one group.
@@ -182,7 +207,11 @@ impl Totals {
             // Separate partial sums let the additions run side by side.
             let ((blocks, rest), mut parts) = (values.as_chunks::<8>(), [V::Sum::default(); 8]);
             blocks.iter().for_each(|block| (0..8).for_each(|lane| parts[lane] += block[lane].term()));
-            parts[..if blocks.is_empty() { 0 } else { 8 }].iter().copied().chain(rest.iter().map(|value| value.term())).for_each(|part| *sum += part);
+            parts[..if blocks.is_empty() { 0 } else { 8 }]
+                .iter()
+                .copied()
+                .chain(rest.iter().map(|value| value.term()))
+                .for_each(|part| *sum += part);
         }
         self.widen(group, values.iter().map(|value| value.rank()));
     }
@@ -191,21 +220,44 @@ impl Totals {
     fn add_run<V: Value>(&mut self, group: usize, run: Run, divisor: u64, values: &[V]) {
         if run.step != 1 {
             let cells = (0..run.count).zip(values.chunks(run.step as usize));
-            return cells.for_each(|(index, cell)| self.add(group + (run.at(index) / divisor - run.start / divisor) as usize, &cell[..1]));
+            return cells.for_each(|(index, cell)| {
+                self.add(group + (run.at(index) / divisor - run.start / divisor) as usize, &cell[..1])
+            });
         }
         let values = &values[..run.count as usize];
         if divisor == 1 {
             V::sums(self).iter_mut().skip(group).zip(values).for_each(|(sum, value)| *sum += value.term());
-            return self.ranges.iter_mut().skip(group).zip(values).for_each(|(range, value)| *range = [range[0].min(value.rank()), range[1].max(value.rank())]);
+            return self
+                .ranges
+                .iter_mut()
+                .skip(group)
+                .zip(values)
+                .for_each(|(range, value)| *range = [range[0].min(value.rank()), range[1].max(value.rank())]);
         }
         let (head, rest) = values.split_at((divisor - run.start % divisor).min(run.count) as usize);
-        [head].into_iter().chain(rest.chunks(divisor as usize)).enumerate().for_each(|(offset, values)| self.add(group + offset, values));
+        [head]
+            .into_iter()
+            .chain(rest.chunks(divisor as usize))
+            .enumerate()
+            .for_each(|(offset, values)| self.add(group + offset, values));
     }
 
     /// Leaves the counts alone; see [`Grouping::dense_counts`].
-    pub fn add_dense(&mut self, dtype: DType, cells: &[u8], region: &Region, selection: &Selection, grouping: &Grouping) {
+    pub fn add_dense(
+        &mut self,
+        dtype: DType,
+        cells: &[u8],
+        region: &Region,
+        selection: &Selection,
+        grouping: &Grouping,
+    ) {
         let (part, divisor) = (selection.within(region), grouping.0.last().map_or(u64::MAX, |key| key.divisor));
-        with_values!(dtype, cells, |values| each_run(&part, region, &mut |point, first, run| self.add_run(grouping.group(point), run, divisor, &values[first..])));
+        with_values!(dtype, cells, |values| each_run(&part, region, &mut |point, first, run| self.add_run(
+            grouping.group(point),
+            run,
+            divisor,
+            &values[first..]
+        )));
     }
 
     pub fn add_sparse(&mut self, dtype: DType, cells: &Cells, selection: &Selection, grouping: &Grouping) {

@@ -65,10 +65,14 @@ fn leaf_index(expr: &Expr) -> Option<usize> {
 fn substitute(expr: &Expr, replacement: impl Fn(&Column) -> Option<Expr>) -> Option<Expr> {
     let mut is_sound = !expr.is_volatile();
     let replace = |expr| {
-        is_sound &= !matches!(expr, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::OuterReferenceColumn(..));
+        is_sound &= !matches!(
+            expr,
+            Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::OuterReferenceColumn(..)
+        );
         Ok(match expr {
             Expr::Alias(alias) => Transformed::yes(*alias.expr),
-            Expr::Column(column) => replacement(&column).map_or_else(|| (is_sound = false, Transformed::no(Expr::Column(column))).1, Transformed::yes),
+            Expr::Column(column) => replacement(&column)
+                .map_or_else(|| (is_sound = false, Transformed::no(Expr::Column(column))).1, Transformed::yes),
             other => Transformed::no(other),
         })
     };
@@ -85,7 +89,11 @@ fn flatten(plan: &LogicalPlan) -> Option<Flat> {
         LogicalPlan::SubqueryAlias(alias) => flatten(&alias.input),
         LogicalPlan::Projection(projection) => {
             let flat = flatten(&projection.input)?;
-            let columns = projection.expr.iter().map(|expr| resolve(expr, projection.input.schema(), &flat.columns)).collect::<Option<_>>()?;
+            let columns = projection
+                .expr
+                .iter()
+                .map(|expr| resolve(expr, projection.input.schema(), &flat.columns))
+                .collect::<Option<_>>()?;
             Some(Flat { columns, ..flat })
         }
         LogicalPlan::Filter(filter) => {
@@ -98,7 +106,9 @@ fn flatten(plan: &LogicalPlan) -> Option<Flat> {
             // What a table cannot apply exactly stays in a filter above its scan.
             let leaf = match provider.downcast_ref::<CellTable>() {
                 Some(table) => Leaf::Cells(table.narrowed(&scan.filters).ok()?.0),
-                None => Leaf::Zip(provider.downcast_ref::<ZipTable>().filter(|table| table.is_join)?.narrowed(&scan.filters).ok()?),
+                None => Leaf::Zip(
+                    provider.downcast_ref::<ZipTable>().filter(|table| table.is_join)?.narrowed(&scan.filters).ok()?,
+                ),
             };
             let columns = scan.projection.clone().unwrap_or_else(|| (0..provider.schema().fields().len()).collect());
             Some(Flat { leaf, columns: columns.into_iter().map(leaf_column).collect(), predicates: Vec::new() })
@@ -108,9 +118,17 @@ fn flatten(plan: &LogicalPlan) -> Option<Flat> {
 }
 
 /// A plan over `table` that gives `columns` under the names of `schema`.
-fn replacement(table: Arc<dyn TableProvider>, predicates: Vec<Expr>, columns: Vec<Expr>, schema: &DFSchema) -> Option<LogicalPlan> {
+fn replacement(
+    table: Arc<dyn TableProvider>,
+    predicates: Vec<Expr>,
+    columns: Vec<Expr>,
+    schema: &DFSchema,
+) -> Option<LogicalPlan> {
     let scan = LogicalPlanBuilder::scan("ndlake_fused", provider_as_source(table), None).ok()?;
     let filtered = predicates.into_iter().try_fold(scan, LogicalPlanBuilder::filter).ok()?;
-    let named = columns.into_iter().zip(schema.iter()).map(|(expr, (table, field))| expr.alias_qualified(table.cloned(), field.name()));
+    let named = columns
+        .into_iter()
+        .zip(schema.iter())
+        .map(|(expr, (table, field))| expr.alias_qualified(table.cloned(), field.name()));
     filtered.project(named).ok()?.build().ok()
 }

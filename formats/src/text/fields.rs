@@ -32,7 +32,10 @@ impl Dialect {
     /// Goes by the last lines of `start`, which are the likeliest to be data. Only a table's
     /// fields can be empty, so elsewhere a tab is like a space.
     pub fn sniff(start: &[String], options: &ReadOptions, is_table: bool) -> Dialect {
-        let data = start.iter().filter(|line| !is_comment(line) && line.trim_start_matches([' ', '\t', '"', '-', '+', '.']).starts_with(|c: char| c.is_ascii_digit()));
+        let data = start.iter().filter(|line| {
+            !is_comment(line)
+                && line.trim_start_matches([' ', '\t', '"', '-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
+        });
         let line = data.clone().next_back().or(start.last()).map_or("", |line| line.trim());
         let unquoted: String = line.split('"').step_by(2).collect();
         let has_spaced_numbers = unquoted.split(',').any(|field| field.trim().contains([' ', '\t']));
@@ -41,7 +44,11 @@ impl Dialect {
             b',' if options.decimal_comma && !line.contains('"') || has_spaced_numbers => false,
             _ => unquoted.contains(char::from(byte)),
         });
-        Dialect { delimiter, comma_is_decimal: options.decimal_comma || delimiter == Some(b';') && data.clone().any(|line| line.contains(',')) }
+        Dialect {
+            delimiter,
+            comma_is_decimal: options.decimal_comma
+                || delimiter == Some(b';') && data.clone().any(|line| line.contains(',')),
+        }
     }
 
     fn split(&self, line: &str, fields: &mut Vec<Range<usize>>) {
@@ -71,18 +78,30 @@ impl Marks {
         let plain = || field.replace(',', ".").replace(['D', 'd'], "e").replace('\u{2212}', "-");
         let value = match field.parse::<f64>().or_else(|_| plain().parse()) {
             Ok(value) => value,
-            Err(_) if field.eq_ignore_ascii_case("true") || field.eq_ignore_ascii_case("false") => return Ok(Scalar::Int((field.len() == 4).into())),
+            Err(_) if field.eq_ignore_ascii_case("true") || field.eq_ignore_ascii_case("false") => {
+                return Ok(Scalar::Int((field.len() == 4).into()));
+            }
             Err(_) if field.is_empty() => fail!(Invalid, "a field is empty; write nan or 0 there"),
             Err(_) => fail!(Invalid, "{:?} is not a number", field.chars().take(40).collect::<String>()),
         };
-        let may_be_thousands = |(whole, rest): (&str, &str)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
-        if has_comma && !self.comma_is_decimal.replace(true) && field.trim_start_matches(['-', '+']).split_once(',').is_some_and(may_be_thousands) {
+        let may_be_thousands =
+            |(whole, rest): (&str, &str)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
+        if has_comma
+            && !self.comma_is_decimal.replace(true)
+            && field.trim_start_matches(['-', '+']).split_once(',').is_some_and(may_be_thousands)
+        {
             self.comma_is_decimal.set(false);
-            fail!(Invalid, "{field:?} could have a decimal comma or a thousands separator; pass --decimal-comma, or remove the separators");
+            fail!(
+                Invalid,
+                "{field:?} could have a decimal comma or a thousands separator; pass --decimal-comma, or remove the separators"
+            );
         }
         self.point_is_decimal.set(self.point_is_decimal.get() || has_point);
         if self.comma_is_decimal.get() && self.point_is_decimal.get() {
-            fail!(Invalid, "{field:?}: the file has both commas and points in its numbers; remove the thousands separators");
+            fail!(
+                Invalid,
+                "{field:?}: the file has both commas and points in its numbers; remove the thousands separators"
+            );
         }
         Ok(Scalar::Float(value))
     }
@@ -90,7 +109,11 @@ impl Marks {
 
 fn clean(field: &str) -> &str {
     let is_bare = |byte: Option<&u8>| byte.is_some_and(u8::is_ascii_digit);
-    if is_bare(field.as_bytes().first()) && is_bare(field.as_bytes().last()) { field } else { field.trim().trim_matches('"').trim() }
+    if is_bare(field.as_bytes().first()) && is_bare(field.as_bytes().last()) {
+        field
+    } else {
+        field.trim().trim_matches('"').trim()
+    }
 }
 
 /// The lines of a file that are not comments, as fields.
@@ -126,7 +149,8 @@ impl Rows {
         while self.advance()? {
             let looks_numeric = |index: &usize| {
                 let field = self.field(*index);
-                self.marks.clone().number(field).is_ok() || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
+                self.marks.clone().number(field).is_ok()
+                    || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
             };
             let numeric = (0..self.len()).filter(looks_numeric).count();
             if 2 * numeric > self.len() || 2 * numeric == self.len() && looks_numeric(&0) {
@@ -168,10 +192,18 @@ impl Rows {
 
     /// A coordinate or a size.
     pub fn whole(&self, index: usize) -> Result<u64> {
-        let exact = || Some(self.number(index).ok()?.to_f64()).filter(|value| value.fract() == 0.0 && (0.0..9e15).contains(value)).map(|value| value as u64);
+        let exact = || {
+            Some(self.number(index).ok()?.to_f64())
+                .filter(|value| value.fract() == 0.0 && (0.0..9e15).contains(value))
+                .map(|value| value as u64)
+        };
         match self.field(index).parse::<u64>().ok().or_else(exact).filter(|&value| value <= i64::MAX as u64) {
             Some(value) => Ok(value),
-            None => fail!(Invalid, "{:?} is not a whole number from 0 to 2^63 - 1", self.field(index).chars().take(40).collect::<String>()),
+            None => fail!(
+                Invalid,
+                "{:?} is not a whole number from 0 to 2^63 - 1",
+                self.field(index).chars().take(40).collect::<String>()
+            ),
         }
     }
 
@@ -183,8 +215,12 @@ impl Rows {
     pub fn point(&self, base: u64, shape: Option<&[u64]>, point: &mut [u64]) -> Result<()> {
         for (axis, at) in point.iter_mut().enumerate() {
             match (self.whole(axis)?.checked_sub(base), shape) {
-                (None, _) => fail!(Invalid, "an index is 0, but indices count from 1; if they count from 0, pass --index-base 0"),
-                (Some(index), Some(shape)) if index >= shape[axis] => fail!(Invalid, "index {} is outside the shape {shape:?}", index + base),
+                (None, _) => {
+                    fail!(Invalid, "an index is 0, but indices count from 1; if they count from 0, pass --index-base 0")
+                }
+                (Some(index), Some(shape)) if index >= shape[axis] => {
+                    fail!(Invalid, "index {} is outside the shape {shape:?}", index + base)
+                }
                 (Some(index), _) => *at = index,
             }
         }

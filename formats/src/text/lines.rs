@@ -20,7 +20,12 @@ pub(super) struct Lines {
 impl Lines {
     pub fn new(blob: &Blob) -> Self {
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader());
-        Lines { reader: BufReader::with_capacity(1 << 16, Box::new(decoded)), line: String::new(), after_return: false, number: 0 }
+        Lines {
+            reader: BufReader::with_capacity(1 << 16, Box::new(decoded)),
+            line: String::new(),
+            after_return: false,
+            number: 0,
+        }
     }
 
     pub fn line(&self) -> &str {
@@ -58,7 +63,8 @@ impl Lines {
                 break end.is_some() || !bytes.is_empty();
             }
         };
-        self.line = String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+        self.line =
+            String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
         Ok(is_line)
     }
 

@@ -14,9 +14,13 @@ use crate::input::{Input, ReadOptions};
 pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
     let start = lines::first(blob, 64)?;
     if start.iter().any(|line| line.contains('\0')) {
-        fail!(Invalid, "the format is not recognised; ndlake reads .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, and as UTF-8 or UTF-16 with a byte-order mark, .tns, .mtx and CSV");
+        fail!(
+            Invalid,
+            "the format is not recognised; ndlake reads .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, and as UTF-8 or UTF-16 with a byte-order mark, .tns, .mtx and CSV"
+        );
     }
-    let begins = |word: &str| start.iter().any(|line| line.trim_start_matches(['%', '"', ' ']).to_lowercase().starts_with(word));
+    let begins =
+        |word: &str| start.iter().any(|line| line.trim_start_matches(['%', '"', ' ']).to_lowercase().starts_with(word));
     let name = name.to_lowercase();
     let extension = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
     // Without its header, a .tns file looks like any table of numbers.

@@ -37,10 +37,14 @@ impl Symmetry {
 }
 
 pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
-    let banner = start.iter().map(|line| line.to_lowercase()).find(|line| line.contains("matrixmarket")).unwrap_or_default();
+    let banner =
+        start.iter().map(|line| line.to_lowercase()).find(|line| line.contains("matrixmarket")).unwrap_or_default();
     let words: Vec<&str> = banner.split([' ', '\t', ',', ';', '"']).filter(|word| !word.is_empty()).collect();
     let [_, "matrix", form @ ("coordinate" | "array"), field, symmetry] = words[..] else {
-        fail!(Invalid, "cannot read the banner {banner:?}; expected %%MatrixMarket matrix coordinate|array FIELD SYMMETRY")
+        fail!(
+            Invalid,
+            "cannot read the banner {banner:?}; expected %%MatrixMarket matrix coordinate|array FIELD SYMMETRY"
+        )
     };
     let (dtype, width) = match field {
         "real" | "double" => (DType::Float64, 1),
@@ -57,19 +61,30 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         "hermitian" => Symmetry::Hermitian,
         _ => fail!(Invalid, "unknown Matrix Market symmetry {symmetry:?}"),
     };
-    let (dialect, is_array, dtype) = (Dialect::sniff(start, options, false), form == "array", options.dtype.unwrap_or(dtype));
+    let (dialect, is_array, dtype) =
+        (Dialect::sniff(start, options, false), form == "array", options.dtype.unwrap_or(dtype));
     let mut rows = Rows::new(blob, &dialect);
     let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
     let (shape, count) = match (&sizes[..], is_array, symmetry) {
-        (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => fail!(Invalid, "a matrix with a symmetry must be square, not {height} by {width}"),
+        (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => {
+            fail!(Invalid, "a matrix with a symmetry must be square, not {height} by {width}")
+        }
         (&[height, width, count], false, _) => ([height, width], u128::from(count)),
         (&[height, width], true, Symmetry::General) => ([height, width], u128::from(height) * u128::from(width)),
-        (&[side, _], true, _) => ([side; 2], u128::from(side) * u128::from(side + 1) / 2 - u128::from(side * symmetry.top(0))),
-        _ => fail!(Invalid, "line {}: expected the numbers of rows and columns{}", rows.lines.number, if is_array { "" } else { " and entries" }),
+        (&[side, _], true, _) => {
+            ([side; 2], u128::from(side) * u128::from(side + 1) / 2 - u128::from(side * symmetry.top(0)))
+        }
+        _ => fail!(
+            Invalid,
+            "line {}: expected the numbers of rows and columns{}",
+            rows.lines.number,
+            if is_array { "" } else { " and entries" }
+        ),
     };
     let (blob, first, base) = (blob.clone(), rows.lines.number + 1, options.index_base.unwrap_or(1));
     let stream = move |out: &mut Batcher<'_>| {
-        let (mut point, mut cell, mut found, skip) = ([symmetry.top(0), 0], Vec::new(), 0, if is_array { 0 } else { 2 });
+        let (mut point, mut cell, mut found, skip) =
+            ([symmetry.top(0), 0], Vec::new(), 0, if is_array { 0 } else { 2 });
         Rows::new(&blob, &dialect).each(first, |row| {
             found += 1;
             if found > count {
@@ -85,7 +100,11 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             if symmetry != Symmetry::General && point[0] != point[1] {
                 out.push(&[point[1], point[0]], encode(dtype, symmetry.mirror(value), &mut cell)?)?;
             }
-            point = if point[0] + 1 < shape[0] { [point[0] + 1, point[1]] } else { [symmetry.top(point[1] + 1), point[1] + 1] };
+            point = if point[0] + 1 < shape[0] {
+                [point[0] + 1, point[1]]
+            } else {
+                [symmetry.top(point[1] + 1), point[1] + 1]
+            };
             Ok(())
         })?;
         if found < count {

@@ -20,14 +20,22 @@ fn infer_dtype(rows: Rows, first: u64, column: usize) -> Result<DType> {
         }
         Ok(())
     })?;
-    let holds = |dtype: &DType| is_whole && [low, high].iter().all(|&value| dtype.encode(Scalar::Int(value), &mut Vec::new()).is_ok());
-    Ok([DType::Bool, DType::Int64, DType::UInt64][usize::from(!is_bool)..].iter().copied().find(holds).unwrap_or(DType::Float64))
+    let holds = |dtype: &DType| {
+        is_whole && [low, high].iter().all(|&value| dtype.encode(Scalar::Int(value), &mut Vec::new()).is_ok())
+    };
+    Ok([DType::Bool, DType::Int64, DType::UInt64][usize::from(!is_bool)..]
+        .iter()
+        .copied()
+        .find(holds)
+        .unwrap_or(DType::Float64))
 }
 
 pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
     let dialect = Dialect::sniff(start, options, true);
     let mut rows = Rows::new(blob, &dialect);
-    let Some(mut header) = rows.skip_titles()? else { fail!(Invalid, "the format is not recognised, and no line is a row of numbers") };
+    let Some(mut header) = rows.skip_titles()? else {
+        fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
+    };
     let (width, mut first) = (rows.len(), rows.lines.number);
     if options.header && header.len() != width {
         (header, first) = ((0..width).map(|index| rows.field(index).to_owned()).collect(), first + 1);
@@ -35,7 +43,8 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         fail!(Invalid, "line {first} begins with an empty field; if it is a header, pass --header");
     }
     let header = Some(header).filter(|header| header.len() == width);
-    let names_value = header.as_ref().is_some_and(|header| width > 1 && header[width - 1].eq_ignore_ascii_case("value"));
+    let names_value =
+        header.as_ref().is_some_and(|header| width > 1 && header[width - 1].eq_ignore_ascii_case("value"));
     let rank = if options.coordinates.unwrap_or(names_value) { width - 1 } else { 0 };
     let dtype = options.dtype.map_or_else(|| infer_dtype(Rows::new(blob, &dialect), first, rank), Ok)?;
     if rank > 0 {
@@ -48,12 +57,14 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             })
         };
         let mut tensor = InputTensor::sparse(dtype, rank, None, stream)?;
-        tensor.options.dims = header.map(|header| header[..rank].to_vec()).filter(|dims| !dims.contains(&String::new()));
+        tensor.options.dims =
+            header.map(|header| header[..rank].to_vec()).filter(|dims| !dims.contains(&String::new()));
         return Ok(tensor);
     }
     let (mut scratch, mut cells, mut height) = (Scratch::new()?, Vec::new(), 0);
     Rows::new(blob, &dialect).each(first, |row| {
-        row.expect(width).and_then(|()| (0..width).try_for_each(|index| dtype.encode(row.number(index)?, &mut cells)))?;
+        row.expect(width)
+            .and_then(|()| (0..width).try_for_each(|index| dtype.encode(row.number(index)?, &mut cells)))?;
         height += 1;
         if cells.len() >= 1 << 20 { scratch.write(&std::mem::take(&mut cells)) } else { Ok(()) }
     })?;

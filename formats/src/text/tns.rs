@@ -33,7 +33,9 @@ fn read_header(mut rows: Rows) -> Result<Header> {
         // Two numbers may as well be the first cell of a vector.
         _ if count.is_some() && !(shape.is_some() && has_more && rows.len() == rank + 1) => Ok(bare),
         None => fail!(Invalid, "line {}: the rank {rank} must be followed by a line with {rank} lengths", bare.first),
-        Some(shape) if has_more && rows.len() == 1 => Ok(Header { rank, shape: Some(shape?), count: Some(rows.wholes()?[0]), first: rows.lines.number + 1 }),
+        Some(shape) if has_more && rows.len() == 1 => {
+            Ok(Header { rank, shape: Some(shape?), count: Some(rows.wholes()?[0]), first: rows.lines.number + 1 })
+        }
         Some(shape) => Ok(Header { rank, shape: Some(shape?), count, first: after_shape }),
     }
 }
@@ -41,8 +43,10 @@ fn read_header(mut rows: Rows) -> Result<Header> {
 pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
     let dialect = Dialect::sniff(start, options, false);
     // Our exports say in comments what the format has no place for.
-    let noted = |key: &str| start.iter().find_map(|line| line.strip_prefix("# ")?.strip_prefix(key)?.strip_prefix(": "));
-    let noted_shape: Option<Vec<u64>> = noted("shape").and_then(|shape| shape.split_whitespace().map(|len| len.parse().ok()).collect());
+    let noted =
+        |key: &str| start.iter().find_map(|line| line.strip_prefix("# ")?.strip_prefix(key)?.strip_prefix(": "));
+    let noted_shape: Option<Vec<u64>> =
+        noted("shape").and_then(|shape| shape.split_whitespace().map(|len| len.parse().ok()).collect());
     let dtype = options.dtype.or(noted("dtype").and_then(|dtype| dtype.trim().parse().ok())).unwrap_or(DType::Float64);
     let Header { rank, shape, count, first } = read_header(Rows::new(blob, &dialect))?;
     let shape = shape.or(noted_shape.filter(|shape| rank == 0 || shape.len() == rank));
@@ -53,12 +57,17 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let (mut warnings, mut zero_at) = (Vec::new(), None);
     if options.index_base.is_none() {
         Rows::new(blob, &dialect).each(first, |row| {
-            if zero_at.is_none() && (0..rank).any(|axis| row.field(axis).starts_with('0') && row.whole(axis).is_ok_and(|index| index == 0)) {
+            if zero_at.is_none()
+                && (0..rank)
+                    .any(|axis| row.field(axis).starts_with('0') && row.whole(axis).is_ok_and(|index| index == 0))
+            {
                 zero_at = Some(row.lines.number);
             }
             Ok(())
         })?;
-        warnings.extend(zero_at.map(|line| format!("line {line} has the index 0, so indices were taken to count from 0; --index-base settles it")));
+        warnings.extend(zero_at.map(|line| {
+            format!("line {line} has the index 0, so indices were taken to count from 0; --index-base settles it")
+        }));
     }
     let (blob, base, bounds) = (blob.clone(), options.index_base.unwrap_or(zero_at.is_none().into()), shape.clone());
     let stream = move |out: &mut Batcher<'_>| {
@@ -69,7 +78,9 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             out.push(&point, encode(dtype, row.number(rank)?, &mut cell)?)
         })?;
         match count {
-            Some(count) if count != found => fail!(Invalid, "the header announces {count} cells, but the file has {found}"),
+            Some(count) if count != found => {
+                fail!(Invalid, "the header announces {count} cells, but the file has {found}")
+            }
             _ => Ok(()),
         }
     };

@@ -37,14 +37,28 @@ pub(super) fn npz(slices: &[(String, Slice)], is_scipy: bool, file: impl Write +
             Ok(())
         });
         slice.stream(&mut counting)?;
-        let axis = |axis: usize, out: &mut Output<'_>| slice.stream(&mut |cells| out.put(cells.iter().flat_map(|(point, _)| point[axis].to_le_bytes()).collect::<Vec<_>>()));
+        let axis = |axis: usize, out: &mut Output<'_>| {
+            slice.stream(&mut |cells| {
+                out.put(cells.iter().flat_map(|(point, _)| point[axis].to_le_bytes()).collect::<Vec<_>>())
+            })
+        };
         member("format", &mut |out| out.put([&npy::header("|S3", &[])[..], b"coo"].concat()))?;
-        member("shape", &mut |out| out.put([&npy::header("<i8", &[shape.len() as u64]), bytemuck::cast_slice(shape)].concat()))?;
+        member("shape", &mut |out| {
+            out.put([&npy::header("<i8", &[shape.len() as u64]), bytemuck::cast_slice(shape)].concat())
+        })?;
         member("_is_array", &mut |out| out.put([&npy::header("|b1", &[])[..], &[1]].concat()))?;
-        member("data", &mut |out| out.put(npy::header(&descr(slice.tensor().dtype())?, &[count])).and_then(|()| slice.stream(&mut |cells| out.put(cells.values()))))?;
+        member("data", &mut |out| {
+            out.put(npy::header(&descr(slice.tensor().dtype())?, &[count]))
+                .and_then(|()| slice.stream(&mut |cells| out.put(cells.values())))
+        })?;
         match shape.len() {
-            2 => ["row", "col"].iter().enumerate().try_for_each(|(index, name)| member(name, &mut |out| out.put(npy::header("<i8", &[count])).and_then(|()| axis(index, out))))?,
-            rank => member("coords", &mut |out| out.put(npy::header("<i8", &[rank as u64, count])).and_then(|()| (0..rank).try_for_each(|index| axis(index, out))))?,
+            2 => ["row", "col"].iter().enumerate().try_for_each(|(index, name)| {
+                member(name, &mut |out| out.put(npy::header("<i8", &[count])).and_then(|()| axis(index, out)))
+            })?,
+            rank => member("coords", &mut |out| {
+                out.put(npy::header("<i8", &[rank as u64, count]))
+                    .and_then(|()| (0..rank).try_for_each(|index| axis(index, out)))
+            })?,
         }
     } else {
         slices.iter().try_for_each(|(name, slice)| member(name, &mut |out| npy(slice, out)))?;
@@ -53,22 +67,40 @@ pub(super) fn npz(slices: &[(String, Slice)], is_scipy: bool, file: impl Write +
 }
 
 /// Laid out as the safetensors library does: widest dtype first, then by name.
-pub(super) fn safetensors(slices: &[(String, Slice)], groups: &[(String, Attributes)], out: &mut Output<'_>) -> Result<()> {
+pub(super) fn safetensors(
+    slices: &[(String, Slice)],
+    groups: &[(String, Attributes)],
+    out: &mut Output<'_>,
+) -> Result<()> {
     let mut typed = Vec::new();
     for (name, slice) in slices {
         match crate::safetensors::DTYPES.iter().find(|pair| pair.1 == slice.tensor().dtype()) {
             Some(_) if name == "__metadata__" => fail!(Invalid, "safetensors reserves the name {name:?}"),
             Some(pair) => typed.push((std::cmp::Reverse(pair.0), name, slice)),
-            None => fail!(Invalid, "safetensors has no {} for {name:?}; write .npz or .zarr instead", slice.tensor().dtype()),
+            None => fail!(
+                Invalid,
+                "safetensors has no {} for {name:?}; write .npz or .zarr instead",
+                slice.tensor().dtype()
+            ),
         }
     }
     typed.sort_by_key(|(dtype, name, _)| (*dtype, *name));
-    let text = |(key, value): (&String, &Value)| (key.clone(), Value::from(value.as_str().map_or_else(|| value.to_string(), str::to_owned)));
-    let metadata: Attributes = groups.iter().filter(|(group, _)| group.is_empty()).flat_map(|(_, attributes)| attributes).map(text).collect();
-    let (mut entries, mut end) = (Vec::from_iter((!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", Value::from(metadata)))), 0);
+    let text = |(key, value): (&String, &Value)| {
+        (key.clone(), Value::from(value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
+    };
+    let metadata: Attributes =
+        groups.iter().filter(|(group, _)| group.is_empty()).flat_map(|(_, attributes)| attributes).map(text).collect();
+    let (mut entries, mut end) =
+        (Vec::from_iter((!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", Value::from(metadata)))), 0);
     for (dtype, name, slice) in &typed {
         let offsets = [end, end + slice.selection().volume() * slice.tensor().dtype().size() as u64];
-        entries.push(format!("{}:{{\"dtype\":{},\"shape\":{},\"data_offsets\":{}}}", json!(name), json!(dtype.0), json!(DenseSource::shape(*slice)), json!(offsets)));
+        entries.push(format!(
+            "{}:{{\"dtype\":{},\"shape\":{},\"data_offsets\":{}}}",
+            json!(name),
+            json!(dtype.0),
+            json!(DenseSource::shape(*slice)),
+            json!(offsets)
+        ));
         end = offsets[1];
     }
     let mut header = format!("{{{}}}", entries.join(",")).into_bytes();

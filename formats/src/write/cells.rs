@@ -48,11 +48,23 @@ fn listed(slice: &Slice, sink: Sink<'_>) -> Result<()> {
 
 fn dim_names(slice: &Slice) -> Vec<String> {
     let dims = slice.tensor().spec().dim_names();
-    slice.selection().result_axes().iter().enumerate().map(|(index, axis)| axis.map_or_else(|| format!("new{index}"), |axis| dims[axis].clone())).collect()
+    slice
+        .selection()
+        .result_axes()
+        .iter()
+        .enumerate()
+        .map(|(index, axis)| axis.map_or_else(|| format!("new{index}"), |axis| dims[axis].clone()))
+        .collect()
 }
 
 /// One line for each cell: its coordinates from `base`, and its value.
-fn put_lines(cells: &Cells, base: u64, separator: &str, value: impl Fn(&[u8]) -> String, out: &mut Output<'_>) -> Result<()> {
+fn put_lines(
+    cells: &Cells,
+    base: u64,
+    separator: &str,
+    value: impl Fn(&[u8]) -> String,
+    out: &mut Output<'_>,
+) -> Result<()> {
     let mut text = String::new();
     for (point, cell) in cells.iter() {
         point.iter().try_for_each(|at| write!(text, "{}{separator}", at + base)).ok();
@@ -66,12 +78,16 @@ fn put_lines(cells: &Cells, base: u64, separator: &str, value: impl Fn(&[u8]) ->
 pub(super) fn table(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Result<()> {
     let (dtype, shape) = (slice.dtype(), slice.shape());
     if has_implicit_zeros(slice) || shape.len() > 2 {
-        let quoted = |name: String| if name.contains([',', '"', '\t', ';']) { format!("\"{}\"", name.replace('"', "\"\"")) } else { name };
+        let quoted = |name: String| {
+            if name.contains([',', '"', '\t', ';']) { format!("\"{}\"", name.replace('"', "\"\"")) } else { name }
+        };
         out.put(dim_names(slice).into_iter().map(|name| quoted(name) + separator).collect::<String>() + "value\n")?;
         return listed(slice, &mut |cells| put_lines(cells, 0, separator, |cell| dtype.format(cell), out));
     }
     let ending = |point: &[u64]| if point.len() < 2 || point[1] + 1 == shape[1] { "\n" } else { separator };
-    listed(slice, &mut |cells| out.put(cells.iter().map(|(point, cell)| dtype.format(cell) + ending(point)).collect::<String>()))
+    listed(slice, &mut |cells| {
+        out.put(cells.iter().map(|(point, cell)| dtype.format(cell) + ending(point)).collect::<String>())
+    })
 }
 
 /// Wide enough that a reader of doubles gets the exact value.
@@ -87,13 +103,22 @@ pub(super) fn tns(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     if dtype.kind() == Kind::Complex || shape.is_empty() {
         fail!(Invalid, "a .tns file holds real numbers with at least one axis; write .parquet instead");
     }
-    out.put(format!("# shape: {}\n# dtype: {dtype}\n", shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")))?;
+    out.put(format!(
+        "# shape: {}\n# dtype: {dtype}\n",
+        shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")
+    ))?;
     non_zero(slice, &mut |cells| put_lines(cells, 1, " ", |cell| number(dtype, cell), out))
 }
 
 pub(super) fn mtx(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     let (dtype, mut count) = (slice.dtype(), 0);
-    let &[height, width] = slice.shape() else { fail!(Invalid, "a .mtx file holds a matrix, and the selection has shape {:?}; write .tns instead", slice.shape()) };
+    let &[height, width] = slice.shape() else {
+        fail!(
+            Invalid,
+            "a .mtx file holds a matrix, and the selection has shape {:?}; write .tns instead",
+            slice.shape()
+        )
+    };
     let field = match dtype.kind() {
         Kind::Float => "real",
         Kind::Complex => "complex",
@@ -109,15 +134,32 @@ pub(super) fn mtx(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
 }
 
 pub(super) fn parquet(slice: &Slice, file: impl std::io::Write + Send, path: &Path) -> Result<()> {
-    let (dtype, dims, failed) = (slice.dtype(), dim_names(slice), |error| Error::io(path, &std::io::Error::other(error)));
-    let fields = dims.iter().map(|dim| Field::new(dim, DataType::Int64, false)).chain([Field::new("value", dtype.arrow_type(), dtype.kind() == Kind::Time)]);
-    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()).with_metadata([(crate::columnar::SHAPE_KEY.to_owned(), format!("{:?}", slice.shape()))].into()));
+    let (dtype, dims, failed) =
+        (slice.dtype(), dim_names(slice), |error| Error::io(path, &std::io::Error::other(error)));
+    let fields = dims.iter().map(|dim| Field::new(dim, DataType::Int64, false)).chain([Field::new(
+        "value",
+        dtype.arrow_type(),
+        dtype.kind() == Kind::Time,
+    )]);
+    let schema = Arc::new(
+        Schema::new(fields.collect::<Vec<_>>())
+            .with_metadata([(crate::columnar::SHAPE_KEY.to_owned(), format!("{:?}", slice.shape()))].into()),
+    );
     let properties = dims.iter().fold(WriterProperties::builder(), |properties, dim| {
-        properties.set_column_dictionary_enabled(dim.as_str().into(), false).set_column_encoding(dim.as_str().into(), Encoding::DELTA_BINARY_PACKED)
+        properties
+            .set_column_dictionary_enabled(dim.as_str().into(), false)
+            .set_column_encoding(dim.as_str().into(), Encoding::DELTA_BINARY_PACKED)
     });
-    let mut writer = ArrowWriter::try_new(file, schema.clone(), Some(properties.set_compression(Compression::ZSTD(ZstdLevel::default())).build())).map_err(failed)?;
+    let mut writer = ArrowWriter::try_new(
+        file,
+        schema.clone(),
+        Some(properties.set_compression(Compression::ZSTD(ZstdLevel::default())).build()),
+    )
+    .map_err(failed)?;
     listed(slice, &mut |cells| {
-        let axis = |axis: usize| Arc::new(Int64Array::from_iter_values(cells.iter().map(|(point, _)| point[axis] as i64))) as ArrayRef;
+        let axis = |axis: usize| {
+            Arc::new(Int64Array::from_iter_values(cells.iter().map(|(point, _)| point[axis] as i64))) as ArrayRef
+        };
         let columns = (0..dims.len()).map(axis).chain([dtype.to_arrow(cells.values().to_vec())?]).collect();
         writer.write(&RecordBatch::try_new(schema.clone(), columns).map_err(crate::input::invalid)?).map_err(failed)
     })?;

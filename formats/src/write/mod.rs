@@ -33,16 +33,26 @@ impl Output<'_> {
 fn slab_cells(slice: &Slice) -> u64 {
     let (tensor, shape) = (slice.tensor(), slice.shape());
     let most = (tensor.lake().options().memory_budget / 2 / tensor.dtype().size()) as u64;
-    let height = slice.selection().result_axes().first().and_then(|axis| Some(tensor.spec().layout.chunks()?[(*axis)?])).unwrap_or(1);
+    let height = slice
+        .selection()
+        .result_axes()
+        .first()
+        .and_then(|axis| Some(tensor.spec().layout.chunks()?[(*axis)?]))
+        .unwrap_or(1);
     let band = shape.iter().skip(1).fold(height, |cells, &len| cells.saturating_mul(len)).max(1);
     if band > most { most } else { band * (most / 8 / band).max(1) }
 }
 
 /// Refuses at once what cannot fit on the disk.
 fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
-    let bytes = slices.iter().fold(0u64, |sum, slice| sum.saturating_add(slice.selection().volume().saturating_mul(slice.dtype().size() as u64)));
+    let bytes = slices.iter().fold(0u64, |sum, slice| {
+        sum.saturating_add(slice.selection().volume().saturating_mul(slice.dtype().size() as u64))
+    });
     match staging.free_bytes() {
-        free if bytes > free => fail!(Limit, "as dense cells the output takes {bytes} bytes, and the disk has {free} free; select less, or write sparse cells to .tns, .mtx, .npz or .parquet"),
+        free if bytes > free => fail!(
+            Limit,
+            "as dense cells the output takes {bytes} bytes, and the disk has {free} free; select less, or write sparse cells to .tns, .mtx, .npz or .parquet"
+        ),
         _ => Ok(()),
     }
 }
@@ -51,7 +61,11 @@ fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
 fn safe_path(name: &str) -> String {
     let escape = |part: &str| {
         let is_reserved = part.starts_with('.') || part.starts_with("__") || part == "zarr.json";
-        part.char_indices().map(|(at, c)| if "%\\:".contains(c) || at == 0 && is_reserved { format!("%{:02X}", c as u32) } else { c.to_string() }).collect::<String>()
+        part.char_indices()
+            .map(|(at, c)| {
+                if "%\\:".contains(c) || at == 0 && is_reserved { format!("%{:02X}", c as u32) } else { c.to_string() }
+            })
+            .collect::<String>()
     };
     name.split('/').map(escape).collect::<Vec<_>>().join("/")
 }
@@ -62,16 +76,24 @@ fn safe_path(name: &str) -> String {
 /// `.tns`, `.mtx` and `.png` take one, and the text formats may end in `.gz`.
 pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path: &Path) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let (format, is_zipped) = (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), name.ends_with(".gz"));
+    let (format, is_zipped) =
+        (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), name.ends_with(".gz"));
     let is_text = ["csv", "tsv", "tns", "mtx"].contains(&format);
     if !(is_text || !is_zipped && ["npy", "npz", "safetensors", "zarr", "parquet", "png"].contains(&format)) {
-        fail!(Invalid, "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .parquet, .csv, .tsv, .tns, .mtx or .png");
+        fail!(
+            Invalid,
+            "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .parquet, .csv, .tsv, .tns, .mtx or .png"
+        );
     }
     let all: Vec<&Slice> = slices.iter().map(|(_, slice)| slice).collect();
     let only = match all[..] {
         [only] => only,
         [first, ..] if ["npz", "safetensors", "zarr"].contains(&format) => first,
-        _ => fail!(Invalid, "a .{format} file holds one tensor, and {} were selected; name one, or write .safetensors, .npz or .zarr", all.len()),
+        _ => fail!(
+            Invalid,
+            "a .{format} file holds one tensor, and {} were selected; name one, or write .safetensors, .npz or .zarr",
+            all.len()
+        ),
     };
     let staging = Staging::new(path)?;
     let is_scipy = format == "npz" && all.len() == 1 && cells::has_implicit_zeros(only) && !only.shape().is_empty();
@@ -100,7 +122,11 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
         _ if is_zipped => {
             let mut zipped = BufWriter::new(flate2::write::GzEncoder::new(&mut file, flate2::Compression::fast()));
             write_stream(&mut zipped)?;
-            zipped.into_inner().map_err(|error| error.into_error()).and_then(|encoder| encoder.finish()).map_err(failed)?;
+            zipped
+                .into_inner()
+                .map_err(|error| error.into_error())
+                .and_then(|encoder| encoder.finish())
+                .map_err(failed)?;
         }
         _ => write_stream(&mut file)?,
     }

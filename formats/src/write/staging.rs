@@ -18,11 +18,17 @@ impl Staging {
         if target.to_string_lossy().contains("://") {
             fail!(Invalid, "{target:?}: output goes to a local path");
         }
-        if target.is_dir() && !(target.join("zarr.json").exists() && target.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr"))) {
+        if target.is_dir()
+            && !(target.join("zarr.json").exists()
+                && target.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr")))
+        {
             fail!(Invalid, "{target:?} is a folder that exists; remove it, or choose another name");
         }
         let parent = target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let folder = tempfile::Builder::new().prefix(".ndlake-").tempdir_in(parent).map_err(|error| Error::io(parent, &error.kind().into()))?;
+        let folder = tempfile::Builder::new()
+            .prefix(".ndlake-")
+            .tempdir_in(parent)
+            .map_err(|error| Error::io(parent, &error.kind().into()))?;
         Ok(Staging { staged: folder.path().join("new"), folder, target: target.to_owned() })
     }
 
@@ -33,8 +39,11 @@ impl Staging {
 
     /// Moves it into place.
     pub fn publish(self) -> Result<()> {
-        let set_aside = if self.target.is_dir() { std::fs::rename(&self.target, self.folder.path().join("old")) } else { Ok(()) };
-        set_aside.and_then(|()| std::fs::rename(&self.staged, &self.target)).map_err(|error| Error::io(&self.target, &error))
+        let set_aside =
+            if self.target.is_dir() { std::fs::rename(&self.target, self.folder.path().join("old")) } else { Ok(()) };
+        set_aside
+            .and_then(|()| std::fs::rename(&self.staged, &self.target))
+            .map_err(|error| Error::io(&self.target, &error))
     }
 
     pub(super) fn free_bytes(&self) -> u64 {

@@ -14,13 +14,17 @@ use crate::input::invalid;
 
 fn put_metadata(root: &Path, node: &str, metadata: &Value) -> Result<()> {
     let folder = root.join(safe_path(node));
-    std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join("zarr.json"), format!("{metadata:#}"))).map_err(|error| Error::io(folder, &error))
+    std::fs::create_dir_all(&folder)
+        .and_then(|()| std::fs::write(folder.join("zarr.json"), format!("{metadata:#}")))
+        .map_err(|error| Error::io(folder, &error))
 }
 
 /// Floats that JSON has no number for are given by their bits.
 fn fill_value(dtype: DType, cell: &[u8]) -> Value {
     match crate::input::numbers_to_json(dtype, cell) {
-        _ if dtype != dtype.component() => cell.chunks(cell.len() / 2).map(|part| fill_value(dtype.component(), part)).collect(),
+        _ if dtype != dtype.component() => {
+            cell.chunks(cell.len() / 2).map(|part| fill_value(dtype.component(), part)).collect()
+        }
         Value::String(_) => cell.iter().rev().fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}")).into(),
         number => number,
     }
@@ -37,7 +41,9 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
     };
     let lengths: Vec<u64> = shape.iter().map(|&len| len.max(1)).collect();
     let chunks: Vec<u64> = match spec.layout.chunks().filter(|_| !spec.layout.is_sparse()) {
-        Some(chunks) => axes.iter().zip(&lengths).map(|(axis, &len)| axis.map_or(1, |axis| chunks[axis].min(len))).collect(),
+        Some(chunks) => {
+            axes.iter().zip(&lengths).map(|(axis, &len)| axis.map_or(1, |axis| chunks[axis].min(len))).collect()
+        }
         None => slabs(&lengths, 1 << 18).next().unwrap_or_default().extent,
     };
     let mut metadata = json!({
@@ -48,21 +54,30 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
         "attributes": spec.attributes,
     });
     if !spec.dims.is_empty() {
-        metadata["dimension_names"] = json!(axes.iter().map(|axis| axis.map(|axis| &spec.dims[axis])).collect::<Vec<_>>());
+        metadata["dimension_names"] =
+            json!(axes.iter().map(|axis| axis.map(|axis| &spec.dims[axis])).collect::<Vec<_>>());
     }
     put_metadata(root, name, &metadata)?;
     let store = Arc::new(FilesystemStore::new(root.join(safe_path(name))).map_err(invalid)?);
-    let array = Array::new_with_metadata(store, "/", serde_json::from_value(metadata).map_err(invalid)?).map_err(invalid)?;
-    for slab in Selection::all(shape).slabs(&chunks, (32 << 20) / spec.dtype.size() as u64).map(|slab| Region::of_chunk(&slab.origin, &slab.extent, shape)) {
+    let array =
+        Array::new_with_metadata(store, "/", serde_json::from_value(metadata).map_err(invalid)?).map_err(invalid)?;
+    for slab in Selection::all(shape)
+        .slabs(&chunks, (32 << 20) / spec.dtype.size() as u64)
+        .map(|slab| Region::of_chunk(&slab.origin, &slab.extent, shape))
+    {
         let cells = ArrayBytes::new_flen(slice.read(&slab)?.into_bytes()?);
         let subset = ArraySubset::new_with_start_shape(slab.origin, slab.extent).map_err(invalid)?;
-        array.store_array_subset(&subset, cells).map_err(|error| Error::io(root, &std::io::Error::other(error.to_string())))?;
+        array
+            .store_array_subset(&subset, cells)
+            .map_err(|error| Error::io(root, &std::io::Error::other(error.to_string())))?;
     }
     Ok(())
 }
 
 pub(super) fn write(slices: &[(String, Slice)], groups: &[(String, Attributes)], root: &Path) -> Result<()> {
-    let parents = slices.iter().flat_map(|(name, _)| name.match_indices('/').map(|(end, _)| &name[..end]).chain((!name.is_empty()).then_some("")));
+    let parents = slices.iter().flat_map(|(name, _)| {
+        name.match_indices('/').map(|(end, _)| &name[..end]).chain((!name.is_empty()).then_some(""))
+    });
     let mut nodes: BTreeMap<&str, Attributes> = parents.map(|group| (group, Attributes::new())).collect();
     if let Some((name, _)) = slices.iter().find(|(name, _)| nodes.contains_key(name.as_str())) {
         fail!(Invalid, "{name:?} is both a tensor and a group, which Zarr does not allow");
@@ -70,6 +85,8 @@ pub(super) fn write(slices: &[(String, Slice)], groups: &[(String, Attributes)],
     for (group, attributes) in groups {
         nodes.entry(group).and_modify(|node| node.clone_from(attributes));
     }
-    nodes.iter().try_for_each(|(group, attributes)| put_metadata(root, group, &json!({"zarr_format": 3, "node_type": "group", "attributes": attributes})))?;
+    nodes.iter().try_for_each(|(group, attributes)| {
+        put_metadata(root, group, &json!({"zarr_format": 3, "node_type": "group", "attributes": attributes}))
+    })?;
     slices.iter().try_for_each(|(name, slice)| write_array(name, slice, root))
 }

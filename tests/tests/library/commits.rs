@@ -33,7 +33,9 @@ fn a_lost_race_redoes_only_metadata() {
     let place = store.place();
     let mut loser = place.open().begin().unwrap();
     commit(&place.open(), |tx| tx.write("a", &floats(&[1], [1.0]), &WriteOptions::default()));
-    let (version, record) = store.observe(Record::default(), || loser.write("b", &floats(&[1], [2.0]), &WriteOptions::default()).and_then(|()| loser.commit("")));
+    let (version, record) = store.observe(Record::default(), || {
+        loser.write("b", &floats(&[1], [2.0]), &WriteOptions::default()).and_then(|()| loser.commit(""))
+    });
     let puts = |folder| record.puts.iter().filter(|path| path.starts_with(folder)).count();
     assert_eq!((version.unwrap().number, puts("kind=ftsf"), puts("kind=meta")), (2, 1, 2));
     assert_eq!(place.open().head().unwrap().tensors().unwrap().len(), 2, "both tried to create the lake");
@@ -44,13 +46,20 @@ fn the_same_chunk_or_two_appends_conflict() {
     for place in Place::all() {
         let (lake, one) = (place.open(), floats(&[1], [5.0]));
         commit(&lake, |tx| tx.write("x", &floats(&[8], [1.0; 8]), &chunked(&[4])));
-        let [mut first, mut same, mut append, mut late_append, mut shrink] = [(); 5].map(|()| place.open().begin().unwrap());
+        let [mut first, mut same, mut append, mut late_append, mut shrink] =
+            [(); 5].map(|()| place.open().begin().unwrap());
         first.write_at("x", &[4], &one).and(same.write_at("x", &[7], &one)).and(shrink.resize("x", &[4])).unwrap();
         append.append("x", 0, &one).and(late_append.append("x", 0, &one)).unwrap();
         first.commit("").and(append.commit("")).unwrap();
         let Err(Error::Conflict(conflicts)) = same.commit("") else { panic!("no conflict") };
-        assert_eq!((&*conflicts[0].tensor, conflicts[0].region.as_ref().unwrap().to_string()), ("x", "[4:8]".to_owned()));
-        assert!(matches!(late_append.commit(""), Err(Error::Conflict(_))) && matches!(shrink.commit(""), Err(Error::Conflict(_))));
+        assert_eq!(
+            (&*conflicts[0].tensor, conflicts[0].region.as_ref().unwrap().to_string()),
+            ("x", "[4:8]".to_owned())
+        );
+        assert!(
+            matches!(late_append.commit(""), Err(Error::Conflict(_)))
+                && matches!(shrink.commit(""), Err(Error::Conflict(_)))
+        );
         assert_eq!(read_floats(&place.open(), "main", "x", "3:"), [1.0, 5.0, 1.0, 1.0, 1.0, 5.0]);
         assert_eq!(vacuum(&lake).unwrap().files_deleted, 0, "the losers cleaned up");
     }
@@ -97,7 +106,9 @@ fn receipts_of_workers_become_one_version() {
         assert_eq!(absorb(&receipts.each_ref()).unwrap().number, 1);
         assert!(absorb(&[&receipts[0]]).is_err() && absorb(&[&b"{}".to_vec()]).is_err());
         assert_eq!(vacuum(&lake).unwrap().files_deleted, 1, "the repeated task's file");
-        assert!(read_floats(&place.open(), "main", "x", "") == (0..4).flat_map(|row| noise(row, 5000)).collect::<Vec<_>>());
+        assert!(
+            read_floats(&place.open(), "main", "x", "") == (0..4).flat_map(|row| noise(row, 5000)).collect::<Vec<_>>()
+        );
     }
 }
 
@@ -115,7 +126,8 @@ fn log_entries_stay_small_and_large_files_go_up_in_parts() {
 #[test]
 fn a_store_that_ignores_conditions_is_refused() {
     let store = TestStore::default();
-    let (result, record) = store.observe(Record { ignores_conditions: true, ..Record::default() }, || store.place().open().begin()?.commit(""));
+    let (result, record) = store
+        .observe(Record { ignores_conditions: true, ..Record::default() }, || store.place().open().begin()?.commit(""));
     assert!(matches!(result, Err(Error::Unsupported(text)) if text.contains("conditional PUT")));
     assert!(!record.puts.iter().any(|path| path.starts_with("_delta_log")));
 }

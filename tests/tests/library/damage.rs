@@ -23,7 +23,9 @@ fn two_versions(place: &Place) {
         options.layout = layout;
         tx.write(&format!("{layout:?}"), &floats(&[1000], noise(1, 1000)), &options)
     };
-    commit(&lake, |tx| [LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf].into_iter().try_for_each(|layout| write(tx, layout)));
+    commit(&lake, |tx| {
+        [LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf].into_iter().try_for_each(|layout| write(tx, layout))
+    });
     commit(&lake, |tx| tx.names()?.iter().try_for_each(|name| tx.write_at(name, &[600], &floats(&[1], [7.0]))));
 }
 
@@ -40,7 +42,13 @@ fn a_flipped_truncated_or_missing_file_never_changes_cells() {
             fs::write(&file, flipped).unwrap();
             match read_all(&place) {
                 Ok(cells) => assert!(cells == expected),
-                Err(error) => (noticed += 1, assert!(matches!(&error, Error::Damaged(text) if text.contains(".parquet")), "{error}")).1,
+                Err(error) => {
+                    (
+                        noticed += 1,
+                        assert!(matches!(&error, Error::Damaged(text) if text.contains(".parquet")), "{error}"),
+                    )
+                        .1
+                }
             }
         }
         assert!(noticed > 0, "{file:?}");
@@ -61,7 +69,13 @@ fn verify_names_tensors_versions_and_regions() {
     bytes[1000] ^= 1;
     fs::write(&files[0], bytes).and_then(|()| fs::remove_file(&files[1])).unwrap();
     let report = place.open().verify().unwrap();
-    let found: Vec<_> = report.damage.iter().filter_map(|damage| Some(format!("{} {} {:?}", damage.tensor.as_ref()?, damage.region.as_ref()?, damage.versions))).collect();
+    let found: Vec<_> = report
+        .damage
+        .iter()
+        .filter_map(|damage| {
+            Some(format!("{} {} {:?}", damage.tensor.as_ref()?, damage.region.as_ref()?, damage.versions))
+        })
+        .collect();
     assert_eq!(found, ["Ftsf [0:500] [1, 2]", "Ftsf [500:1000] [2]"]);
     assert!(matches!(compact(&place.open()), Err(Error::Damaged(_))));
 }
@@ -88,7 +102,10 @@ fn other_folders_and_newer_formats_are_refused() {
     };
     assert!(open_with(r#""ndlake.formatVersion":"2""#).unwrap_err().to_string().contains("upgrade ndlake"));
     assert!(matches!(open_with(r#""other":"1""#), Err(Error::NotALake { .. })));
-    assert!(matches!(open_with(r#""ndlake.formatVersion":"1","ndlake.readerFeatures":"x""#), Err(Error::Unsupported(_))));
+    assert!(matches!(
+        open_with(r#""ndlake.formatVersion":"1","ndlake.readerFeatures":"x""#),
+        Err(Error::Unsupported(_))
+    ));
     let read_only = open_with(r#""ndlake.formatVersion":"1","ndlake.writerFeatures":"x""#).unwrap();
     assert!(read_only.head().is_ok() && matches!(read_only.begin(), Err(Error::Unsupported(_))));
 }

@@ -8,12 +8,19 @@ use crate::history::evolving;
 
 /// Runs `job` on a copy of the lake for each call that it makes, and gives `check` the outcome
 /// with a new handle on what is left.
-fn fail_each_call<T>(store: &TestStore, for_good: bool, job: impl Fn(&Lake) -> Result<T>, mut check: impl FnMut(Result<T>, Lake)) {
+fn fail_each_call<T>(
+    store: &TestStore,
+    for_good: bool,
+    job: impl Fn(&Lake) -> Result<T>,
+    mut check: impl FnMut(Result<T>, Lake),
+) {
     for after_effect in [false, true] {
         for call in 1.. {
             let copy = store.fork();
             let (place, trouble) = (copy.place(), Trouble { call, after_effect, for_good });
-            let (result, record) = copy.observe(Record { trouble, ..Record::default() }, || job(&Lake::open_with("memory", place.options.clone())?));
+            let (result, record) = copy.observe(Record { trouble, ..Record::default() }, || {
+                job(&Lake::open_with("memory", place.options.clone())?)
+            });
             if record.calls < call {
                 assert!(result.is_ok() && call > 5);
                 break;
@@ -39,8 +46,12 @@ fn a_commit_tells_the_truth_whatever_fails() {
         fail_each_call(&store, for_good, job, |result, lake| {
             let found = if lake.exists() { lake.versions().unwrap().len() } else { 0 };
             match result {
-                Ok(version) => (outcomes[0] += 1, assert_eq!((version.number as usize, found), (versions + 1, versions + 1))),
-                Err(Error::OutcomeUnknown(_)) => (outcomes[1] += 1, assert!(for_good && (versions..=versions + 1).contains(&found))),
+                Ok(version) => {
+                    (outcomes[0] += 1, assert_eq!((version.number as usize, found), (versions + 1, versions + 1)))
+                }
+                Err(Error::OutcomeUnknown(_)) => {
+                    (outcomes[1] += 1, assert!(for_good && (versions..=versions + 1).contains(&found)))
+                }
                 Err(error) => (outcomes[2] += 1, assert_eq!(found, versions, "{error}")),
             };
             if found > versions {

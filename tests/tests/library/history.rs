@@ -37,7 +37,9 @@ fn chains_stay_bounded_over_200_versions() {
         assert!(costs.iter().zip(&wholes).all(|(cost, whole)| cost.0 <= most && cost.1 <= 2 * whole), "{costs:?}");
         costs
     };
-    assert!(check(8).iter().any(|cost| cost.0 >= 5) && lake.usage().unwrap().data_bytes < wholes.iter().sum::<u64>() / 5);
+    assert!(
+        check(8).iter().any(|cost| cost.0 >= 5) && lake.usage().unwrap().data_bytes < wholes.iter().sum::<u64>() / 5
+    );
     lake.create_ref(RefKind::Tag, "early", 180).unwrap();
     compact(&lake).unwrap();
     let costs = check(16);
@@ -56,8 +58,14 @@ fn time_travel_follows_the_branch() {
     lake.create_ref(RefKind::Branch, "side", 1).unwrap();
     lake.begin_on("side").unwrap().commit("three").unwrap();
     let versions = lake.versions().unwrap();
-    let at = |line: &str, version: usize, micros| lake.at(At::Time(versions[version - 1].time + chrono::TimeDelta::microseconds(micros), Box::new(line.into()))).map(|found| found.version().number);
-    assert_eq!([at("main", 2, 0), at("main", 2, -1), at("main", 3, 9), at("side", 2, 0), at("side", 3, 0)].map(Result::unwrap), [2, 1, 2, 1, 3]);
+    let at = |line: &str, version: usize, micros| {
+        lake.at(At::Time(versions[version - 1].time + chrono::TimeDelta::microseconds(micros), Box::new(line.into())))
+            .map(|found| found.version().number)
+    };
+    assert_eq!(
+        [at("main", 2, 0), at("main", 2, -1), at("main", 3, 9), at("side", 2, 0), at("side", 3, 0)].map(Result::unwrap),
+        [2, 1, 2, 1, 3]
+    );
     assert!(at("main", 1, -1).unwrap_err().to_string().contains("before the first version"));
     lake.delete_ref(RefKind::Branch, "side").unwrap();
     commit(&lake, |_| Ok(()));
@@ -88,7 +96,10 @@ fn merges_join_different_chunks_and_name_the_others() {
         assert_eq!(read_floats(&lake, "main", "x", ""), [2.0, 1.0, 3.0, 1.0, 4.0, 5.0]);
         set("side", 0, 6.0);
         set("main", 1, 7.0);
-        assert_eq!(lake.merge("side", "main", "").unwrap_err().to_string(), "conflict: tensor \"x\" [0:2]: both sides changed this chunk");
+        assert_eq!(
+            lake.merge("side", "main", "").unwrap_err().to_string(),
+            "conflict: tensor \"x\" [0:2]: both sides changed this chunk"
+        );
     }
 }
 
@@ -100,7 +111,10 @@ fn diff_reads_only_changed_chunks() {
     commit(&lake, |tx| tx.write_at("x", &[501], &floats(&[2], [4.0, -9.0])).and(tx.remove("gone")));
     let lake = place.open();
     let diffs = lake.at(1).unwrap().diff(&lake.at(2).unwrap(), None).unwrap();
-    let summary: Vec<_> = diffs.iter().map(|diff| (&*diff.name, diff.new.is_some(), diff.cells_changed, diff.largest_difference)).collect();
+    let summary: Vec<_> = diffs
+        .iter()
+        .map(|diff| (&*diff.name, diff.new.is_some(), diff.cells_changed, diff.largest_difference))
+        .collect();
     assert_eq!(summary, [("gone", false, None, None), ("x", true, Some(2), Some(10.0))]);
     assert_eq!(lake.stats().chunks_read, 2);
 }
@@ -110,7 +124,9 @@ fn a_commit_rewrites_few_pages_of_a_large_lake() {
     let place = Place::disk();
     let lake = place.open();
     commit(&lake, |tx| {
-        (0..2000).try_for_each(|index| tx.write(&format!("t/{index}"), &floats(&[1], [index as f32 + 1.0]), &WriteOptions::default()))?;
+        (0..2000).try_for_each(|index| {
+            tx.write(&format!("t/{index}"), &floats(&[1], [index as f32 + 1.0]), &WriteOptions::default())
+        })?;
         tx.write("x", &floats(&[20_000], noise(1, 20_000)), &chunked(&[1]))
     });
     let lake = place.open();

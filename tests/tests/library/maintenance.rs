@@ -37,11 +37,16 @@ fn expiring_a_base_keeps_the_others_and_erases_its_cells() {
     let (lake, mut random) = (place.open(), fastrand::Rng::with_seed(1));
     let mut cells: Vec<u8> = (0..4000).map(|_| random.u8(..)).collect();
     let secret = cells[100..132].to_vec();
-    let write = |cells: &[u8]| commit(&lake, |tx| tx.write("x", &ndlake_core::Array::new(ndlake_core::DType::UInt8, &[4000], cells)?, &chunked(&[4000])));
+    let write = |cells: &[u8]| {
+        commit(&lake, |tx| {
+            tx.write("x", &ndlake_core::Array::new(ndlake_core::DType::UInt8, &[4000], cells)?, &chunked(&[4000]))
+        })
+    };
     write(&cells);
     cells[100..132].fill(0);
     write(&cells);
-    let holds_secret = || place.files("").iter().any(|file| std::fs::read(file).unwrap().windows(32).any(|window| window == secret));
+    let holds_secret =
+        || place.files("").iter().any(|file| std::fs::read(file).unwrap().windows(32).any(|window| window == secret));
     assert!(holds_secret() && lake.head().unwrap().tensor("x").unwrap().usage().unwrap().max_chain == 1);
     assert_eq!(expire(&lake, 1).unwrap(), [1]);
     assert_eq!(lake.vacuum(&Default::default()).unwrap().files_deleted, 0, "the grace period protects them");
@@ -60,7 +65,9 @@ fn a_scan_survives_a_vacuum_or_says_that_its_version_expired() {
         readers.iter().for_each(|tensor| drop(tensor.read(&all).unwrap()));
         expire(&lake, 2).and_then(|_| compact(&lake)).and_then(|_| vacuum(&lake)).unwrap();
         assert!(matches!(readers[0].read(&all), Err(Error::Expired(2))));
-        assert!(readers[1].read(&all).unwrap() == states[4].iter().flat_map(|cell| cell.to_le_bytes()).collect::<Vec<_>>());
+        assert!(
+            readers[1].read(&all).unwrap() == states[4].iter().flat_map(|cell| cell.to_le_bytes()).collect::<Vec<_>>()
+        );
     }
 }
 
@@ -92,7 +99,10 @@ fn what_clean_up_took_away_fails_a_commit_cleanly() {
         let receipt = slow.stage().unwrap();
         expire(&lake, 1).unwrap();
         assert!(matches!(restoring.commit(""), Err(Error::Stale(_))));
-        assert!(matches!(lake.restore(1, "main", ""), Err(Error::Expired(1))) && matches!(lake.create_ref(RefKind::Tag, "t", 1), Err(Error::Expired(1))));
+        assert!(
+            matches!(lake.restore(1, "main", ""), Err(Error::Expired(1)))
+                && matches!(lake.create_ref(RefKind::Tag, "t", 1), Err(Error::Expired(1)))
+        );
         vacuum(&lake).unwrap();
         let mut tx = lake.begin().unwrap();
         assert!(matches!(tx.absorb(receipt).and_then(|()| tx.commit("")), Err(Error::Stale(_))));
@@ -110,7 +120,10 @@ fn a_handle_from_before_a_log_clean_up_commits_for_real() {
         (0..25).for_each(|_| assert!(commit(&lake, |_| Ok(())) > 2));
         lake.settle();
         // S3 gives times in whole seconds, rounded either way.
-        let cleaned = (0..30).any(|_| vacuum(&lake).unwrap().log_files_deleted > 5 || (std::thread::sleep(std::time::Duration::from_millis(100)), false).1);
+        let cleaned = (0..30).any(|_| {
+            vacuum(&lake).unwrap().log_files_deleted > 5
+                || (std::thread::sleep(std::time::Duration::from_millis(100)), false).1
+        });
         assert!(cleaned);
         stale.write("late", &floats(&[1], [1.0]), &chunked(&[1])).unwrap();
         assert_eq!(stale.commit("").unwrap().number, 28);

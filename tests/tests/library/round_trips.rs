@@ -19,7 +19,10 @@ fn round_trips_do_not_grow_with_history() {
     commit(&writer, |tx| tx.write("x", &floats(&[1024, 256], cells.clone()), &chunked(&[1, 256])));
     let mut warm = Vec::new();
     for target in [10, 2000, 2003] {
-        while commit(&writer, |tx| tx.write_at("x", &[random.u64(..4), random.u64(..256)], &floats(&[1, 1], [random.f32()]))) < target {}
+        while commit(&writer, |tx| {
+            tx.write_at("x", &[random.u64(..4), random.u64(..256)], &floats(&[1, 1], [random.f32()]))
+        }) < target
+        {}
         writer.settle();
         if target == 2003 {
             compact(&writer).unwrap();
@@ -27,7 +30,10 @@ fn round_trips_do_not_grow_with_history() {
         let cold = |version: u64, row: &str| cost(&store, || drop(read_floats(&place.open(), version, "x", row))).1;
         for row in ["1", "700"] {
             let trips = [target, target / 2, target / 3, 1].map(|version| cold(version, row));
-            assert!(trips[0] <= 9 && trips.iter().all(|&trips| trips <= 12), "{trips:?} for row {row} of {target} versions");
+            assert!(
+                trips[0] <= 9 && trips.iter().all(|&trips| trips <= 12),
+                "{trips:?} for row {row} of {target} versions"
+            );
         }
         let lake = place.open();
         read_floats(&lake, target, "x", "700");

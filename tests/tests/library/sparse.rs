@@ -22,7 +22,8 @@ fn cells<'a>(rank: usize, list: impl IntoIterator<Item = (&'a Vec<u64>, &'a i32)
 fn read(lake: &Lake, version: u64, selection: &str) -> Counts {
     let tensor = lake.at(version).unwrap().tensor("x").unwrap();
     let cells = tensor.read_cells(&Selection::parse(selection, tensor.shape()).unwrap()).unwrap();
-    let counts: Counts = cells.iter().map(|(point, value)| (point.to_vec(), i32::from_le_bytes(value.try_into().unwrap()))).collect();
+    let counts: Counts =
+        cells.iter().map(|(point, value)| (point.to_vec(), i32::from_le_bytes(value.try_into().unwrap()))).collect();
     assert_eq!(counts.len(), cells.len(), "a cell is listed twice");
     counts
 }
@@ -30,10 +31,16 @@ fn read(lake: &Lake, version: u64, selection: &str) -> Counts {
 #[test]
 fn unsorted_cells_beyond_the_budget_are_sorted_summed_and_versioned() {
     // The three shapes need sort keys of up to 64, up to 128 and more bits.
-    for (layout, shape) in [(LayoutChoice::Bsgs, [50, 90, 70]), (LayoutChoice::Csf, [50, 1 << 40, 70]), (LayoutChoice::Csf, [50, 1 << 62, 1 << 62])] {
+    for (layout, shape) in [
+        (LayoutChoice::Bsgs, [50, 90, 70]),
+        (LayoutChoice::Csf, [50, 1 << 40, 70]),
+        (LayoutChoice::Csf, [50, 1 << 62, 1 << 62]),
+    ] {
         let (mut place, mut random) = (Place::disk(), fastrand::Rng::with_seed(3));
         place.options.memory_budget = 4 << 20;
-        let mut draw = |count| (0..count).map(|_| (shape.map(|len| random.u64(..len)).to_vec(), random.i32(1..9))).collect::<Vec<_>>();
+        let mut draw = |count| {
+            (0..count).map(|_| (shape.map(|len| random.u64(..len)).to_vec(), random.i32(1..9))).collect::<Vec<_>>()
+        };
         let (lake, given, mut model) = (place.open(), draw(120_000), Counts::new());
         given.iter().for_each(|(point, value)| *model.entry(point.clone()).or_default() += value);
         let mut tx = lake.begin().unwrap();
@@ -58,11 +65,18 @@ fn unsorted_cells_beyond_the_budget_are_sorted_summed_and_versioned() {
             let lake = place.open();
             for (version, model) in (1..).zip(&versions) {
                 assert!(read(&lake, version, "") == *model, "{layout:?} at version {version}");
-                let row: Counts = model.iter().filter(|cell| cell.0[0] == 40).map(|(point, &value)| (point[1..].to_vec(), value)).collect();
+                let row: Counts = model
+                    .iter()
+                    .filter(|cell| cell.0[0] == 40)
+                    .map(|(point, &value)| (point[1..].to_vec(), value))
+                    .collect();
                 let before = lake.stats().chunks_read;
                 assert!(read(&lake, version, "40") == row && lake.stats().chunks_read - before <= 2);
             }
-            let changed = versions[1].iter().chain(&versions[2]).filter(|(point, _)| versions[1].get(*point) != versions[2].get(*point));
+            let changed = versions[1]
+                .iter()
+                .chain(&versions[2])
+                .filter(|(point, _)| versions[1].get(*point) != versions[2].get(*point));
             let diff = lake.at(2).unwrap().diff(&lake.at(3).unwrap(), None).unwrap();
             assert_eq!(diff[0].cells_changed, Some(changed.collect::<BTreeMap<_, _>>().len() as u64));
             assert!(lake.stats().max_chain > 0 && lake.at(1).unwrap().tensor("x").unwrap().chunk_count() > 4);
@@ -86,7 +100,9 @@ fn nothing_multiplies_the_extents() {
         assert_eq!(read(&lake, 2, "").len(), 1);
         let tensor = lake.at(1).unwrap().tensor("x").unwrap();
         for selection in ["", "0"] {
-            assert!(matches!(tensor.read(&Selection::parse(selection, &shape).unwrap()), Err(Error::Limit(hint)) if hint.contains("sparse")));
+            assert!(
+                matches!(tensor.read(&Selection::parse(selection, &shape).unwrap()), Err(Error::Limit(hint)) if hint.contains("sparse"))
+            );
         }
     }
 }

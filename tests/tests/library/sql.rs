@@ -29,7 +29,8 @@ fn numbers(random: &mut Rng, mut model: Model) -> Model {
 fn filter(random: &mut Rng, table: &str, has_numbers: bool, depth: u32) -> String {
     let (dim, a, b) = (format!("{table}d{}", random.u8(..3)), random.i64(-1..10), random.i64(0..12));
     let op = ["=", "<", "<=", ">", ">=", "<>"][random.usize(..6)];
-    let literal = ["0", "0.0", "-0.0", "17", "40.5", "100", "-1", "'NaN'::double", "9223372036854775807"][random.usize(..9)];
+    let literal =
+        ["0", "0.0", "-0.0", "17", "40.5", "100", "-1", "'NaN'::double", "9223372036854775807"][random.usize(..9)];
     match random.u8(..if depth == 0 { 7 } else { 13 }) {
         0 | 1 if has_numbers => format!("{table}value {op} {literal}"),
         2 => format!("{dim} {}BETWEEN {a} AND {b}", ["", "NOT "][random.usize(..2)]),
@@ -37,40 +38,65 @@ fn filter(random: &mut Rng, table: &str, has_numbers: bool, depth: u32) -> Strin
         4 if random.bool() => format!("{dim} % 3 = 1"),
         0..7 => format!("{dim} {op} {a}"),
         7 => format!("NOT ({})", filter(random, table, has_numbers, depth - 1)),
-        choice => format!("({} {} {})", filter(random, table, has_numbers, depth - 1), if choice < 10 { "OR" } else { "AND" }, filter(random, table, has_numbers, depth - 1)),
+        choice => format!(
+            "({} {} {})",
+            filter(random, table, has_numbers, depth - 1),
+            if choice < 10 { "OR" } else { "AND" },
+            filter(random, table, has_numbers, depth - 1)
+        ),
     }
 }
 
 /// A query with `$a` and `$b` for tables, and the same for the reference where that must differ.
 fn query(random: &mut Rng, has_numbers: bool) -> [String; 2] {
     let depth = random.u32(..3);
-    let (condition, keys) = (filter(random, "", has_numbers, depth), ["d0", "d2", "d1 / 4, d2 / 3", "d2, d0 / 2"][random.usize(..4)]);
-    let on = ["a.d0 = b.d0 AND a.d1 = b.d1 AND a.d2 = b.d2", "a.d0 = b.d0 AND a.d1 = b.d2 AND a.d2 = b.d1"][usize::from(random.u8(..6) == 0)];
+    let (condition, keys) =
+        (filter(random, "", has_numbers, depth), ["d0", "d2", "d1 / 4, d2 / 3", "d2, d0 / 2"][random.usize(..4)]);
+    let on = ["a.d0 = b.d0 AND a.d1 = b.d1 AND a.d2 = b.d2", "a.d0 = b.d0 AND a.d1 = b.d2 AND a.d2 = b.d1"]
+        [usize::from(random.u8(..6) == 0)];
     let sums = "count(*), count(value), sum(value), avg(value)";
     let same = match random.u8(..if has_numbers { 9 } else { 4 }) {
         0 => format!("SELECT * FROM $a WHERE {condition}"),
         1 => format!("SELECT count(*) FROM (SELECT d1 FROM $a WHERE {condition} LIMIT 17)"),
-        2 => format!("SELECT b.d0, a.d1, a.d2, a.value, b.value FROM $a a JOIN $b b ON {on} WHERE {} AND {}", filter(random, "a.", has_numbers, 1), filter(random, "b.", has_numbers, 0)),
-        3 => format!("SELECT * FROM $a a JOIN $b b USING (d0, d1, d2) JOIN $a c USING (d0, d1, d2) WHERE {}", filter(random, "a.", has_numbers, 1)),
+        2 => format!(
+            "SELECT b.d0, a.d1, a.d2, a.value, b.value FROM $a a JOIN $b b ON {on} WHERE {} AND {}",
+            filter(random, "a.", has_numbers, 1),
+            filter(random, "b.", has_numbers, 0)
+        ),
+        3 => format!(
+            "SELECT * FROM $a a JOIN $b b USING (d0, d1, d2) JOIN $a c USING (d0, d1, d2) WHERE {}",
+            filter(random, "a.", has_numbers, 1)
+        ),
         4 => format!("SELECT {sums}, min(value), max(value) FROM $a"),
         5 | 6 => format!("SELECT {sums}, min(value), max(value) FROM $a WHERE {condition}"),
-        // With NaN, DataFusion's grouped min and max depend on the order of rows. Its sort does not.
-        _ => return ["min(value), max(value)", "first_value(value ORDER BY value), last_value(value ORDER BY value)"].map(|ends| format!("SELECT {keys}, {sums}, {ends} FROM $a WHERE {condition} GROUP BY {keys}")),
+        // DataFusion's own grouped min and max lose infinities, and with NaN depend on the order of
+        // rows. So ours are compared with its sort.
+        _ => {
+            return ["min(value), max(value)", "first_value(value ORDER BY value), last_value(value ORDER BY value)"]
+                .map(|ends| format!("SELECT {keys}, {sums}, {ends} FROM $a WHERE {condition} GROUP BY {keys}"));
+        }
     };
     [same.clone(), same]
 }
 
 fn is_close(a: &str, b: &str) -> bool {
     let is_float = a.contains(['.', 'e']);
-    a == b || matches!((a.parse::<f64>(), b.parse::<f64>()), (Ok(a), Ok(b)) if is_float && (a - b).abs() <= 1e-9 * a.abs().max(1.0))
+    a == b
+        || matches!((a.parse::<f64>(), b.parse::<f64>()), (Ok(a), Ok(b)) if is_float && (a - b).abs() <= 1e-9 * a.abs().max(1.0))
 }
 
 #[test]
 fn random_queries_equal_an_in_memory_table() {
     let (mut fused, mut skipped) = ([0, 0], 0);
-    for (seed, dtype) in (0..).zip(dtypes().into_iter().cycle().take(std::env::var("NDLAKE_TEST_SEEDS").map_or(42, |count| count.parse().unwrap()))) {
+    for (seed, dtype) in (0..).zip(
+        dtypes()
+            .into_iter()
+            .cycle()
+            .take(std::env::var("NDLAKE_TEST_SEEDS").map_or(42, |count| count.parse().unwrap())),
+    ) {
         let (place, random) = (Place::disk(), &mut Rng::with_seed(seed));
-        let (lake, reference) = (place.open(), SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)));
+        let (lake, reference) =
+            (place.open(), SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)));
         let mut options = WriteOptions::default();
         for name in ["one", "two"] {
             let shape = vec![random.u64(8..11), 9, 9];
@@ -84,14 +110,27 @@ fn random_queries_equal_an_in_memory_table() {
         let sql = Sql::new(&lake);
         for _ in 0..16 {
             let [ours, theirs] = query(random, matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned));
-            let (ours, theirs) = (ours.replace("$a", "x VERSION AS OF 1").replace("$b", "x"), theirs.replace("$a", "one").replace("$b", "two"));
-            let expected = sorted(&sql.runtime.block_on(async { reference.sql(&theirs).await?.collect().await }).unwrap());
+            let on_lake = |query: &str| query.replace("$a", "x VERSION AS OF 1").replace("$b", "x");
+            let is_fused =
+                ours == theirs || sql.rows(&format!("EXPLAIN {}", on_lake(&ours))).concat().contains("aggregate of");
+            let (ours, theirs) =
+                (on_lake(if is_fused { &ours } else { &theirs }), theirs.replace("$a", "one").replace("$b", "two"));
+            let expected =
+                sorted(&sql.runtime.block_on(async { reference.sql(&theirs).await?.collect().await }).unwrap());
             let found = sorted(&sql.batches(&ours).unwrap_or_else(|error| panic!("{ours}: {error}")));
             let differing = found.iter().zip(&expected).find(|(a, b)| !a.iter().zip(*b).all(|(a, b)| is_close(a, b)));
-            assert!(found.len() == expected.len() && differing.is_none(), "seed {seed}, {dtype}, {options:?}: {ours}: {} and {} rows, {differing:?}", found.len(), expected.len());
+            assert!(
+                found.len() == expected.len() && differing.is_none(),
+                "seed {seed}, {dtype}, {options:?}: {ours}: {} and {} rows, {differing:?}",
+                found.len(),
+                expected.len()
+            );
             if seed < 21 {
                 let plan = sql.rows(&format!("EXPLAIN ANALYZE {ours}")).concat();
-                fused = [fused[0] + usize::from(plan.contains("aggregate of")), fused[1] + usize::from(plan.contains("chunk by chunk"))];
+                fused = [
+                    fused[0] + usize::from(plan.contains("aggregate of")),
+                    fused[1] + usize::from(plan.contains("chunk by chunk")),
+                ];
                 skipped += usize::from(!plan.contains("chunks_skipped=0"));
             }
         }
@@ -110,10 +149,17 @@ fn nan_is_a_value_with_and_without_pruning() {
     let sql = Sql::new(&lake);
     for (filter, row) in [("> 100", "0"), ("< 0", "1")] {
         let before = lake.stats().chunks_read;
-        assert_eq!((sql.rows(&format!("SELECT d0 FROM x WHERE value {filter}")), lake.stats().chunks_read - before), (vec![row.to_owned()], 1));
-        assert_eq!(sql.rows(&format!("SELECT d0 FROM x WHERE nullif(value, 7) {filter}")), [row], "this hides the filter from pruning");
+        assert_eq!(
+            (sql.rows(&format!("SELECT d0 FROM x WHERE value {filter}")), lake.stats().chunks_read - before),
+            (vec![row.to_owned()], 1)
+        );
+        assert_eq!(
+            sql.rows(&format!("SELECT d0 FROM x WHERE nullif(value, 7) {filter}")),
+            [row],
+            "this hides the filter from pruning"
+        );
     }
-    assert_eq!(sql.rows("SELECT avg(value), count(value), count(*) FILTER (value IS NULL) FROM y"), ["NaN 3 0"]);
+    assert_eq!(sql.rows("SELECT avg(value), count(value), count(*) FILTER (WHERE value IS NULL) FROM y"), ["NaN 3 0"]);
     assert_eq!(sql.rows("SELECT avg(value), count(value), min(value), max(value) FROM y"), ["NaN 3 1.0 NaN"]);
 }
 
@@ -140,7 +186,11 @@ fn queries_read_only_what_they_need() {
         ("SELECT sum(d0 + d1) FROM slice('g/x', '0:20:2:1, -1 | 0, 39 | (5, 5)', version => 1)", "108", 3),
         ("SELECT * FROM diff('g/x', 1, 2)", "15 15 615.0 -1.0", 2),
         ("SELECT name, min(value) FROM cells('g/*') WHERE name LIKE '%y' GROUP BY name", "g/y -1.0", 0),
-        ("SELECT name, value FROM cells('**', '...') WHERE dtype = 'float32' AND d0 IS NULL AND name < 't' AND name > 'h'", "", 0),
+        (
+            "SELECT name, value FROM cells('**', '...') WHERE dtype = 'float32' AND d0 IS NULL AND name < 't' AND name > 'h'",
+            "",
+            0,
+        ),
         ("SELECT sum(count) FROM chunks('g/x')", "1600", 0),
         ("SELECT value FROM scalar", "7.0", 1),
         ("SELECT count(*), max(value) FROM empty", "0 ", 0),
@@ -150,11 +200,18 @@ fn queries_read_only_what_they_need() {
         let before = lake.stats().chunks_read;
         match expected {
             "" => assert!(sql.batches(query).unwrap_err().to_string().contains("cast_to")),
-            _ => assert_eq!((sql.rows(query), lake.stats().chunks_read - before), (vec![expected.to_owned()], chunks), "{query}"),
+            _ => assert_eq!(
+                (sql.rows(query), lake.stats().chunks_read - before),
+                (vec![expected.to_owned()], chunks),
+                "{query}"
+            ),
         }
     }
     let plan = sql.rows(r#"EXPLAIN ANALYZE SELECT value FROM "g/x" WHERE d0 = 3"#).concat();
-    assert!(plan.contains("chunks_read=4") && plan.contains("chunks_skipped=12") && !plan.contains("bytes_fetched=0"), "{plan}");
+    assert!(
+        plan.contains("chunks_read=4") && plan.contains("chunks_skipped=12") && !plan.contains("bytes_fetched=0"),
+        "{plan}"
+    );
 }
 
 #[test]
@@ -179,8 +236,15 @@ fn scans_equal_window_functions() {
         commit(&lake, |tx| tx.write("x", &model.array(), &model.random_options(random)));
         let (sql, axis) = (Sql::new(&lake), seed % 3);
         for op in ["sum", "min", "max"] {
-            let window = format!("SELECT d0, d1, d2, {op}(value) OVER (PARTITION BY d{}, d{} ORDER BY d{axis}) FROM x", (axis + 1) % 3, (axis + 2) % 3);
-            assert_eq!(sorted(&sql.batches(&format!("SELECT * FROM scan('x', {axis}, '{op}')")).unwrap()), sorted(&sql.batches(&window).unwrap()));
+            let window = format!(
+                "SELECT d0, d1, d2, {op}(value) OVER (PARTITION BY d{}, d{} ORDER BY d{axis}) FROM x",
+                (axis + 1) % 3,
+                (axis + 2) % 3
+            );
+            assert_eq!(
+                sorted(&sql.batches(&format!("SELECT * FROM scan('x', {axis}, '{op}')")).unwrap()),
+                sorted(&sql.batches(&window).unwrap())
+            );
         }
     }
 }
@@ -207,8 +271,16 @@ fn insert_makes_one_version_or_none() {
     let sql = Sql::new(&lake);
     let planned = sql.runtime.block_on(sql.session.sql("INSERT INTO x SELECT d0, value + 1 FROM x")).unwrap();
     assert_eq!(sql.rows("INSERT INTO x SELECT d0, value * 10 FROM x WHERE d0 IN (0, 3)"), ["2"]);
-    assert!(sql.runtime.block_on(planned.collect()).unwrap_err().to_string().contains("conflict"), "it read what has changed since");
-    for (values, cause) in [("(4, 1)", "out of range"), ("(-1, 1)", "negative"), ("(1, 1), (1, 2)", "more than once"), ("(1, NULL)", "null")] {
+    assert!(
+        sql.runtime.block_on(planned.collect()).unwrap_err().to_string().contains("conflict"),
+        "it read what has changed since"
+    );
+    for (values, cause) in [
+        ("(4, 1)", "out of range"),
+        ("(-1, 1)", "negative"),
+        ("(1, 1), (1, 2)", "more than once"),
+        ("(1, NULL)", "null"),
+    ] {
         let error = sql.batches(&format!("INSERT INTO x VALUES {values}")).unwrap_err().to_string();
         assert!(error.to_lowercase().contains(cause), "{error}");
     }

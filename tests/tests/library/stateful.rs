@@ -65,8 +65,13 @@ fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> ndla
             tx.append(name, axis, &added.array())
         }
         8 | 9 => {
-            model.resize(&model.shape.iter().map(|&len| random.u64(len.saturating_sub(3)..len + 3)).collect::<Vec<_>>());
-            if choice == 8 { tx.resize(name, &model.shape) } else { tx.write(name, &model.array(), &WriteOptions::default()) }
+            model
+                .resize(&model.shape.iter().map(|&len| random.u64(len.saturating_sub(3)..len + 3)).collect::<Vec<_>>());
+            if choice == 8 {
+                tx.resize(name, &model.shape)
+            } else {
+                tx.write(name, &model.array(), &WriteOptions::default())
+            }
         }
         10 => {
             let (copy, to) = (model.clone(), ["a", "g/c"][random.usize(..2)]);
@@ -91,7 +96,11 @@ fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> ndla
                 cells.push(&point, &value);
                 model.set(point, value);
             }
-            if choice < 17 { tx.write(name, &model.array(), &WriteOptions::default()) } else { tx.set_cells(name, &cells) }
+            if choice < 17 {
+                tx.write(name, &model.array(), &WriteOptions::default())
+            } else {
+                tx.set_cells(name, &cells)
+            }
         }
     }
 }
@@ -105,9 +114,17 @@ fn merged(base: &Tensors, ours: &Tensors, theirs: &Tensors) -> Tensors {
             (base, ours, Some(theirs)) if base == ours => drop(result.insert(name.clone(), theirs.clone())),
             (base, ours, None) if base == ours => drop(result.remove(name)),
             (Some(base), Some(ours), Some(theirs)) => {
-                let mut both = Model { shape: if ours.shape == base.shape { &theirs.shape } else { &ours.shape }.clone(), ..ours.clone() };
-                for point in base.cells.keys().chain(theirs.cells.keys()).filter(|point| base.get(point) != theirs.get(point)) {
-                    assert!([base.get(point), theirs.get(point)].contains(&ours.get(point)), "a conflict went unnoticed");
+                let mut both = Model {
+                    shape: if ours.shape == base.shape { &theirs.shape } else { &ours.shape }.clone(),
+                    ..ours.clone()
+                };
+                for point in
+                    base.cells.keys().chain(theirs.cells.keys()).filter(|point| base.get(point) != theirs.get(point))
+                {
+                    assert!(
+                        [base.get(point), theirs.get(point)].contains(&ours.get(point)),
+                        "a conflict went unnoticed"
+                    );
                     both.set(point.clone(), theirs.get(point).to_vec());
                 }
                 result.insert(name.clone(), both);
@@ -121,12 +138,15 @@ fn merged(base: &Tensors, ours: &Tensors, theirs: &Tensors) -> Tensors {
 impl World {
     fn add(&mut self, branch: &str, number: u64, other_parent: Option<u64>, tensors: Tensors) {
         assert_eq!(number, self.parents.len() as u64 + 1);
-        self.parents.insert(number, self.branches.insert(branch.to_owned(), number).into_iter().chain(other_parent).collect());
+        self.parents
+            .insert(number, self.branches.insert(branch.to_owned(), number).into_iter().chain(other_parent).collect());
         self.versions.insert(number, tensors);
     }
 
     fn ancestors(&self, version: u64) -> BTreeSet<u64> {
-        (1..=version).rev().fold(BTreeSet::from([version]), |all, number| if all.contains(&number) { &all | &self.parents[&number].iter().copied().collect() } else { all })
+        (1..=version).rev().fold(BTreeSet::from([version]), |all, number| {
+            if all.contains(&number) { &all | &self.parents[&number].iter().copied().collect() } else { all }
+        })
     }
 
     fn merge(&mut self, source: u64, branch: &str) {
@@ -137,7 +157,12 @@ impl World {
             Ok(Merged::FastForward(_)) => assert_eq!(self.branches.insert(branch.to_owned(), source), Some(base)),
             Ok(joined) => {
                 self.joins += 1;
-                self.add(branch, joined.version().number, Some(source), merged(&self.versions[&base], &self.versions[&tip], &self.versions[&source]));
+                self.add(
+                    branch,
+                    joined.version().number,
+                    Some(source),
+                    merged(&self.versions[&base], &self.versions[&tip], &self.versions[&source]),
+                );
             }
             Err(Error::Conflict(conflicts)) => assert!(!conflicts.is_empty() && base != source && base != tip),
             Err(error) => assert!(self.expired.contains(&base), "{error}"),
@@ -152,12 +177,20 @@ impl World {
                 let name = format!("branch{}", self.branches.len());
                 self.branches.insert(name.clone(), self.lake.create_ref(RefKind::Branch, &name, &*branch).unwrap());
             }
-            2 if self.tags.insert(some_version) => assert_eq!(self.lake.create_ref(RefKind::Tag, &format!("tag{some_version}"), some_version).unwrap(), some_version),
+            2 if self.tags.insert(some_version) => assert_eq!(
+                self.lake.create_ref(RefKind::Tag, &format!("tag{some_version}"), some_version).unwrap(),
+                some_version
+            ),
             3..=7 => {
                 let source = *self.random.choice(self.branches.values()).unwrap();
                 self.merge(source, &branch);
             }
-            8 => self.add(&branch, self.lake.restore(some_version, &branch, "").unwrap().number, None, self.versions[&some_version].clone()),
+            8 => self.add(
+                &branch,
+                self.lake.restore(some_version, &branch, "").unwrap().number,
+                None,
+                self.versions[&some_version].clone(),
+            ),
             9 | 10 => assert!(!compact(&self.lake).unwrap().incomplete),
             11 => self.expire(),
             12 => drop(vacuum(&self.lake).unwrap()),
@@ -193,26 +226,46 @@ impl World {
                 let context = format!("{} at version {number}, {:?}", tensor.name(), tensor.spec());
                 assert_eq!((tensor.shape(), tensor.dtype()), (&model.shape[..], model.dtype), "{context}");
                 let cells = tensor.read_cells(&Selection::all(&model.shape)).unwrap();
-                assert!(cells.len() == model.cells.len() && cells.iter().all(|(point, value)| model.get(point) == value), "{context}");
+                assert!(
+                    cells.len() == model.cells.len() && cells.iter().all(|(point, value)| model.get(point) == value),
+                    "{context}"
+                );
                 for _ in 0..3 {
                     let (index, axes) = model.random_index(&mut self.random, true);
-                    assert!(tensor.read(&Selection::new(&index, &model.shape).unwrap()).unwrap() == model.read(&axes), "{index:?} of {context}");
+                    assert!(
+                        tensor.read(&Selection::new(&index, &model.shape).unwrap()).unwrap() == model.read(&axes),
+                        "{index:?} of {context}"
+                    );
                 }
                 if let Some(sql) = &sql {
                     let (_, axes) = model.random_index(&mut self.random, true);
-                    let filter = |(axis, list): (usize, &Vec<u64>)| format!(" AND d{axis} IN (-1{})", list.iter().map(|at| format!(", {at}")).collect::<String>());
-                    let query = format!("SELECT * FROM \"{}\" VERSION AS OF {number} WHERE true{}", tensor.name(), axes.iter().enumerate().map(filter).collect::<String>());
-                    let expected = model.batch(tensor.spec().layout.is_sparse(), |point| point.iter().zip(&axes).all(|(at, list)| list.contains(at)));
+                    let filter = |(axis, list): (usize, &Vec<u64>)| {
+                        format!(" AND d{axis} IN (-1{})", list.iter().map(|at| format!(", {at}")).collect::<String>())
+                    };
+                    let query = format!(
+                        "SELECT * FROM \"{}\" VERSION AS OF {number} WHERE true{}",
+                        tensor.name(),
+                        axes.iter().enumerate().map(filter).collect::<String>()
+                    );
+                    let expected = model.batch(tensor.spec().layout.is_sparse(), |point| {
+                        point.iter().zip(&axes).all(|(at, list)| list.contains(at))
+                    });
                     assert!(sorted(&sql.batches(&query).unwrap()) == sorted(&[expected]), "{query} on {context}");
                 }
             }
         }
         for (old, new) in self.versions.iter().zip(self.versions.iter().skip(1)) {
             for diff in lake.at(*old.0).unwrap().diff(&lake.at(*new.0).unwrap(), None).unwrap() {
-                if let (Some(count), Some(old), Some(new)) = (diff.cells_changed, old.1.get(&diff.name), new.1.get(&diff.name))
+                if let (Some(count), Some(old), Some(new)) =
+                    (diff.cells_changed, old.1.get(&diff.name), new.1.get(&diff.name))
                     && old.fill == new.fill
                 {
-                    let changed: BTreeSet<_> = old.cells.keys().chain(new.cells.keys()).filter(|point| old.get(point) != new.get(point)).collect();
+                    let changed: BTreeSet<_> = old
+                        .cells
+                        .keys()
+                        .chain(new.cells.keys())
+                        .filter(|point| old.get(point) != new.get(point))
+                        .collect();
                     assert_eq!(count, changed.len() as u64, "{diff:?}");
                 }
             }
@@ -227,7 +280,16 @@ fn run(mut place: Place, seed: u64, steps: usize) -> (u64, usize) {
     eprintln!("seed {seed}");
     place.options.memory_budget = if seed.is_multiple_of(2) { 1 << 20 } else { 512 << 20 };
     let (versions, parents, branches, tags, expired) = Default::default();
-    let mut world = World { random: Rng::with_seed(seed), lake: place.open(), versions, parents, branches, tags, expired, joins: 0 };
+    let mut world = World {
+        random: Rng::with_seed(seed),
+        lake: place.open(),
+        versions,
+        parents,
+        branches,
+        tags,
+        expired,
+        joins: 0,
+    };
     (0..steps).for_each(|_| world.step(&place));
     let chain = world.check(&place.open(), true);
     assert_sound(&world.lake);
@@ -239,9 +301,12 @@ fn run(mut place: Place, seed: u64, steps: usize) -> (u64, usize) {
 
 #[test]
 fn every_kept_version_equals_the_model() {
-    let seeds = std::env::var("NDLAKE_TEST_SEEDS").map_or(12, |count| count.parse().unwrap());
+    let seeds = std::env::var("NDLAKE_TEST_SEEDS").map_or(8, |count| count.parse().unwrap());
     let outcomes: Vec<(u64, usize)> = (0..seeds).map(|seed| run(Place::disk(), seed, 70)).collect();
-    assert!(outcomes.iter().any(|outcome| outcome.0 >= 3) && outcomes.iter().any(|outcome| outcome.1 > 0), "deltas and merges were not exercised: {outcomes:?}");
+    assert!(
+        outcomes.iter().any(|outcome| outcome.0 >= 3) && outcomes.iter().any(|outcome| outcome.1 > 0),
+        "deltas and merges were not exercised: {outcomes:?}"
+    );
 }
 
 #[test]

@@ -9,7 +9,10 @@ fn bits(values: &[f32]) -> Vec<u32> {
 
 #[test]
 fn negative_zero_and_nan_payloads_survive_every_row() {
-    for (place, layout) in [LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf].into_iter().flat_map(|layout| Place::all().map(move |place| (place, layout))) {
+    for (place, layout) in [LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf]
+        .into_iter()
+        .flat_map(|layout| Place::all().map(move |place| (place, layout)))
+    {
         let (lake, mut options, mut cells) = (place.open(), WriteOptions::default(), noise(1, 2000));
         options.layout = layout;
         cells[..3].copy_from_slice(&[-0.0, f32::from_bits(0x7f80_0001), 0.0]);
@@ -40,7 +43,10 @@ fn any_strides_and_byte_order_give_the_same_cells() {
     ];
     for (array, expected) in cases {
         commit(&lake, |tx| tx.write("x", &array, &chunked(&[2, 2])));
-        assert_eq!(lake.head().unwrap().tensor("x").unwrap().read(&Selection::all(&[2, 3])).unwrap(), expected.map(u16::to_le_bytes).concat());
+        assert_eq!(
+            lake.head().unwrap().tensor("x").unwrap().read(&Selection::all(&[2, 3])).unwrap(),
+            expected.map(u16::to_le_bytes).concat()
+        );
     }
     assert!(Array::strided(DType::UInt16, &[2, 3], &[8, 2], 0, &stored[..]).is_err());
 }
@@ -49,8 +55,16 @@ fn any_strides_and_byte_order_give_the_same_cells() {
 fn scalars_and_empty_tensors_work_and_grow() {
     let place = Place::disk();
     let lake = place.open();
-    commit(&lake, |tx| tx.write("scalar", &floats(&[], [7.0]), &WriteOptions::default()).and(tx.write("empty", &floats(&[10, 20, 0], []), &WriteOptions::default())));
-    commit(&lake, |tx| tx.append("empty", 2, &floats(&[10, 20, 2], noise(1, 400))).and(tx.write_at("scalar", &[], &floats(&[], [8.0]))));
+    commit(&lake, |tx| {
+        tx.write("scalar", &floats(&[], [7.0]), &WriteOptions::default()).and(tx.write(
+            "empty",
+            &floats(&[10, 20, 0], []),
+            &WriteOptions::default(),
+        ))
+    });
+    commit(&lake, |tx| {
+        tx.append("empty", 2, &floats(&[10, 20, 2], noise(1, 400))).and(tx.write_at("scalar", &[], &floats(&[], [8.0])))
+    });
     compact(&lake).unwrap();
     assert_eq!([1, 2].map(|version| read_floats(&lake, version, "scalar", "...")), [[7.0], [8.0]]);
     assert_eq!([1, 2].map(|version| read_floats(&lake, version, "empty", "")), [vec![], noise(1, 400)]);
@@ -71,7 +85,13 @@ fn a_plan_has_exactly_the_touched_chunks() {
     let place = Place::disk();
     let (lake, shape) = (place.open(), [7500, 7500, 20]);
     commit(&lake, |tx| tx.create("x", DType::Float32, &shape, &chunked(&[750, 750, 2])));
-    let plan = lake.head().unwrap().tensor("x").unwrap().plan(&Selection::parse("3000:4001, 1000:7001, 5:12", &shape).unwrap()).unwrap();
+    let plan = lake
+        .head()
+        .unwrap()
+        .tensor("x")
+        .unwrap()
+        .plan(&Selection::parse("3000:4001, 1000:7001, 5:12", &shape).unwrap())
+        .unwrap();
     assert_eq!(plan.map(|batch| batch.unwrap().len()).sum::<usize>(), 72);
 }
 
@@ -104,7 +124,10 @@ fn bad_writes_name_the_cause_and_leave_no_trace() {
         (tx.create("y", DType::Bool, &[1; 33], &WriteOptions::default()), "rank 33"),
     ];
     for (result, cause) in attempts {
-        assert!(result.as_ref().is_err_and(|error| error.to_string().contains(cause)), "{result:?} should mention {cause}");
+        assert!(
+            result.as_ref().is_err_and(|error| error.to_string().contains(cause)),
+            "{result:?} should mention {cause}"
+        );
     }
     tx.write("large", &floats(&[3 << 20], noise(2, 3 << 20)), &WriteOptions::default()).unwrap();
     assert_ne!(place.files(""), before);
@@ -119,7 +142,13 @@ fn an_interrupt_stops_a_write_and_a_read() {
     let (lake, cells) = (place.open(), floats(&[64, 64], noise(1, 4096)));
     commit(&lake, |tx| tx.write("x", &cells, &chunked(&[64, 64])));
     let (mut tx, tensor) = (lake.begin().unwrap(), lake.head().unwrap().tensor("x").unwrap());
-    ndlake_core::with_interrupt(|| true, || assert!(matches!(tensor.read(&Selection::all(&[64, 64])), Err(Error::Interrupted))));
-    let result = ndlake_core::with_interrupt(|| true, || tx.write("y", &floats(&[512, 512], noise(1, 1 << 18)), &chunked(&[8, 8])));
+    ndlake_core::with_interrupt(
+        || true,
+        || assert!(matches!(tensor.read(&Selection::all(&[64, 64])), Err(Error::Interrupted))),
+    );
+    let result = ndlake_core::with_interrupt(
+        || true,
+        || tx.write("y", &floats(&[512, 512], noise(1, 1 << 18)), &chunked(&[8, 8])),
+    );
     assert!(matches!(result, Err(Error::Interrupted)) && tx.commit("").is_err());
 }

@@ -27,9 +27,17 @@ pub(crate) fn is_due(state: &LogState) -> bool {
 
 pub(crate) fn read(bytes: Bytes) -> Result<Vec<Action>> {
     // Spark adds typed copies of the statistics, which we do not need.
-    let wanted = |path: &[String]| ["txn", "add", "remove", "metaData", "protocol"].contains(&&*path[0]) && !path[1].ends_with("_parsed");
+    let wanted = |path: &[String]| {
+        ["txn", "add", "remove", "metaData", "protocol"].contains(&&*path[0]) && !path[1].ends_with("_parsed")
+    };
     let mut actions = Vec::new();
-    ParquetFile::in_memory(bytes)?.read(None, None, |path| path.len() > 1 && wanted(path), 1 << 14, |batch| from_batch(batch).map(|rows| actions.extend(rows)))?;
+    ParquetFile::in_memory(bytes)?.read(
+        None,
+        None,
+        |path| path.len() > 1 && wanted(path),
+        1 << 14,
+        |batch| from_batch(batch).map(|rows| actions.extend(rows)),
+    )?;
     Ok(actions)
 }
 
@@ -39,17 +47,28 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         return Ok(());
     }
     let none = Action::default;
-    let mut actions = vec![Action { protocol: state.protocol.clone(), ..none() }, Action { meta_data: state.metadata.clone(), ..none() }];
+    let mut actions = vec![
+        Action { protocol: state.protocol.clone(), ..none() },
+        Action { meta_data: state.metadata.clone(), ..none() },
+    ];
     actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
     actions.extend(state.files.iter().map(|file| Action { add: Some(file.add.clone()), ..none() }));
     let mut listed: HashSet<&str> = state.files.iter().map(|file| file.add.path.as_str()).collect();
     let oldest = chrono::Utc::now().timestamp_millis() - TOMBSTONE_MILLIS;
-    let tombstones = state.tombstones.iter().rev().filter(|remove| remove.deletion_timestamp > Some(oldest) && listed.insert(&remove.path));
+    let tombstones = state
+        .tombstones
+        .iter()
+        .rev()
+        .filter(|remove| remove.deletion_timestamp > Some(oldest) && listed.insert(&remove.path));
     actions.extend(tombstones.map(|remove| Action { remove: Some(remove.clone()), ..none() }));
 
     let batch = without_deletion_vectors(to_batch(&actions.iter().collect::<Vec<_>>(), |_, _| true)?)?;
-    let compression = if actions.len() > 100 { Compression::ZSTD(ZstdLevel::default()) } else { Compression::UNCOMPRESSED };
-    let properties = WriterProperties::builder().set_compression(compression).set_dictionary_enabled(false).set_statistics_enabled(EnabledStatistics::None);
+    let compression =
+        if actions.len() > 100 { Compression::ZSTD(ZstdLevel::default()) } else { Compression::UNCOMPRESSED };
+    let properties = WriterProperties::builder()
+        .set_compression(compression)
+        .set_dictionary_enabled(false)
+        .set_statistics_enabled(EnabledStatistics::None);
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
     let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options).map_err(damaged)?;
     let bytes = writer.write(&batch).and_then(|()| writer.into_inner()).map_err(damaged)?;
@@ -66,8 +85,10 @@ fn without_deletion_vectors(batch: arrow::array::RecordBatch) -> Result<arrow::a
     use arrow::array::{ArrayRef, AsArray, RecordBatch, StructArray};
     let trimmed = |(field, column): (&arrow::datatypes::FieldRef, &ArrayRef)| {
         let (fields, columns, nulls) = column.as_struct().clone().into_parts();
-        let (fields, columns): (Vec<_>, Vec<_>) = fields.iter().cloned().zip(columns).filter(|(field, _)| field.name() != "deletionVector").unzip();
+        let (fields, columns): (Vec<_>, Vec<_>) =
+            fields.iter().cloned().zip(columns).filter(|(field, _)| field.name() != "deletionVector").unzip();
         (field.name().clone(), Arc::new(StructArray::new(fields.into(), columns, nulls)) as ArrayRef, true)
     };
-    RecordBatch::try_from_iter_with_nullable(batch.schema_ref().fields().iter().zip(batch.columns()).map(trimmed)).map_err(damaged)
+    RecordBatch::try_from_iter_with_nullable(batch.schema_ref().fields().iter().zip(batch.columns()).map(trimmed))
+        .map_err(damaged)
 }

@@ -27,12 +27,17 @@ impl Listing {
             match rest.split('.').collect::<Vec<_>>()[..] {
                 ["json"] => listing.entries.push(version),
                 ["checkpoint", "parquet"] => checkpoints.entry((version, 0)).or_default().push(object.path),
-                ["checkpoint", _, parts, "parquet"] => checkpoints.entry((version, parts.parse().unwrap_or(usize::MAX))).or_default().push(object.path),
+                ["checkpoint", _, parts, "parquet"] => {
+                    checkpoints.entry((version, parts.parse().unwrap_or(usize::MAX))).or_default().push(object.path)
+                }
                 _ => {}
             }
         }
         listing.entries.sort_unstable();
-        listing.checkpoint = checkpoints.into_iter().rfind(|((_, parts), found)| found.len() == (*parts).max(1)).map(|((version, _), found)| (version, found));
+        listing.checkpoint = checkpoints
+            .into_iter()
+            .rfind(|((_, parts), found)| found.len() == (*parts).max(1))
+            .map(|((version, _), found)| (version, found));
         Ok(listing)
     }
 
@@ -46,7 +51,8 @@ impl Listing {
         let entries: Vec<i64> = (first..).take_while(|&version| folder.exists(&entry_path(version))).collect();
         let end = entries.last()? + 1;
         let has_gap = (end + 1..end + LOOK_AHEAD).any(|version| folder.exists(&entry_path(version)));
-        (!has_gap && checkpoint.iter().all(|(_, parts)| folder.exists(&parts[0]))).then_some(Listing { checkpoint, entries })
+        (!has_gap && checkpoint.iter().all(|(_, parts)| folder.exists(&parts[0])))
+            .then_some(Listing { checkpoint, entries })
     }
 
     /// Covers at least the versions from `from` on; or from the last checkpoint, if that is later.
@@ -70,7 +76,8 @@ impl Listing {
 }
 
 fn read_pointer(store: &Store) -> Result<i64> {
-    let pointer = store.read_if_present(POINTER)?.and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
+    let pointer =
+        store.read_if_present(POINTER)?.and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
     Ok(pointer.and_then(|pointer| pointer["version"].as_i64()).unwrap_or(-1))
 }
 
@@ -89,7 +96,10 @@ pub(crate) fn refresh(store: &Store, known: &LogState) -> Result<Option<LogState
 fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     let listing = Listing::from(store, known.version)?;
     let newest_checkpoint = listing.checkpoint_version();
-    if known.version >= 0 && newest_checkpoint < known.version && listing.entries.first().is_none_or(|&first| first > known.version) {
+    if known.version >= 0
+        && newest_checkpoint < known.version
+        && listing.entries.first().is_none_or(|&first| first > known.version)
+    {
         fail!(Damaged, "{} has gone since the lake was opened", entry_path(known.version));
     }
     // Entries at or below a checkpoint are never trusted: after a clean-up, a writer with an old
@@ -105,8 +115,10 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     if last - base > entries.len() as i64 + 64 {
         fail!(Damaged, "entries of the Delta log between {} and {last} are missing", base + 1);
     }
-    let parts: Vec<Pending<Bytes>> = checkpoint.iter().flat_map(|checkpoint| &checkpoint.1).map(|path| store.read(path, None)).collect();
-    let reads: Vec<(i64, Pending<Bytes>)> = (base + 1..=last).map(|version| (version, store.read(&entry_path(version), None))).collect();
+    let parts: Vec<Pending<Bytes>> =
+        checkpoint.iter().flat_map(|checkpoint| &checkpoint.1).map(|path| store.read(path, None)).collect();
+    let reads: Vec<(i64, Pending<Bytes>)> =
+        (base + 1..=last).map(|version| (version, store.read(&entry_path(version), None))).collect();
     let mut state = if checkpoint.is_some() { LogState::empty() } else { known.clone() };
     if let Some((version, paths)) = checkpoint {
         let mut all = Vec::new();
@@ -117,7 +129,9 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     }
     for (version, read) in reads {
         let entry = match read.wait() {
-            Err(error) if error.is(Fault::NotFound) && Listing::from(store, version)?.checkpoint_version() < version => {
+            Err(error)
+                if error.is(Fault::NotFound) && Listing::from(store, version)?.checkpoint_version() < version =>
+            {
                 fail!(Damaged, "the log entry {} is missing", entry_path(version))
             }
             entry => entry?,

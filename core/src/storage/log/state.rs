@@ -14,7 +14,8 @@ pub(crate) const FORMAT_VERSION: u32 = 1;
 const DEFAULT_CHAIN_FACTOR: f64 = 2.0;
 
 /// Delta table features that change nothing for us.
-const HARMLESS_FEATURES: [&str; 6] = ["appendOnly", "invariants", "deletionVectors", "vacuumProtocolCheck", "timestampNtz", "variantType"];
+const HARMLESS_FEATURES: [&str; 6] =
+    ["appendOnly", "invariants", "deletionVectors", "vacuumProtocolCheck", "timestampNtz", "variantType"];
 
 #[derive(Debug, Clone)]
 pub(crate) struct LogState {
@@ -31,7 +32,15 @@ pub(crate) struct LogState {
 
 impl LogState {
     pub fn empty() -> Self {
-        LogState { version: -1, checkpoint: -1, files: Vec::new(), tombstones: Arc::default(), txns: BTreeMap::new(), metadata: None, protocol: None }
+        LogState {
+            version: -1,
+            checkpoint: -1,
+            files: Vec::new(),
+            tombstones: Arc::default(),
+            txns: BTreeMap::new(),
+            metadata: None,
+            protocol: None,
+        }
     }
 
     /// The actions that create a lake.
@@ -51,18 +60,27 @@ impl LogState {
             configuration: settings.into_iter().map(|(key, value)| (key.to_owned(), Some(value))).collect(),
             created_time: Some(chrono::Utc::now().timestamp_millis()),
         };
-        let protocol = Protocol { min_reader_version: 1, min_writer_version: 2, reader_features: None, writer_features: None };
-        Ok([Action { protocol: Some(protocol), ..Action::default() }, Action { meta_data: Some(Arc::new(metadata)), ..Action::default() }])
+        let protocol =
+            Protocol { min_reader_version: 1, min_writer_version: 2, reader_features: None, writer_features: None };
+        Ok([
+            Action { protocol: Some(protocol), ..Action::default() },
+            Action { meta_data: Some(Arc::new(metadata)), ..Action::default() },
+        ])
     }
 
     /// Advances to `version`, whose log entry or checkpoint has these actions.
     pub fn apply(&mut self, version: i64, actions: Vec<Action>) -> Result<()> {
         // An add replaces a live file of the same path, and wins over a remove beside it.
-        let paths = actions.iter().flat_map(|action| action.add.iter().map(|add| &add.path).chain(action.remove.iter().map(|remove| &remove.path)));
+        let paths = actions.iter().flat_map(|action| {
+            action.add.iter().map(|add| &add.path).chain(action.remove.iter().map(|remove| &remove.path))
+        });
         if !self.files.is_empty() {
             let gone: Vec<String> = paths.map(|path| decode_path(path)).collect::<Result<_>>()?;
             let set: Option<HashSet<&str>> = (gone.len() > 4).then(|| gone.iter().map(String::as_str).collect());
-            self.files.retain(|file| !set.as_ref().map_or_else(|| gone.iter().any(|path| **path == *file.path), |set| set.contains(&*file.path)));
+            self.files.retain(|file| {
+                !set.as_ref()
+                    .map_or_else(|| gone.iter().any(|path| **path == *file.path), |set| set.contains(&*file.path))
+            });
         }
         for Action { txn, add, remove, meta_data, protocol } in actions {
             self.txns.extend(txn.map(|txn| (txn.app_id.clone(), txn)));
@@ -107,8 +125,13 @@ impl LogState {
         if let Some(features) = self.setting(setting).filter(|features| !features.is_empty()) {
             fail!(Unsupported, "the lake uses the features {features:?}; upgrade ndlake to {verb} it");
         }
-        if let Some(feature) = delta.into_iter().flatten().find(|feature| !HARMLESS_FEATURES.contains(&feature.as_str())) {
-            fail!(Unsupported, "ndlake cannot {verb} a table with the Delta feature {feature:?}; drop it with ALTER TABLE ... DROP FEATURE");
+        if let Some(feature) =
+            delta.into_iter().flatten().find(|feature| !HARMLESS_FEATURES.contains(&feature.as_str()))
+        {
+            fail!(
+                Unsupported,
+                "ndlake cannot {verb} a table with the Delta feature {feature:?}; drop it with ALTER TABLE ... DROP FEATURE"
+            );
         }
         Ok(())
     }
@@ -117,14 +140,25 @@ impl LogState {
         if self.version < 0 {
             return Ok(());
         }
-        let (Some(protocol), Some(_)) = (&self.protocol, &self.metadata) else { fail!(Damaged, "the Delta log has no protocol or no metadata") };
+        let (Some(protocol), Some(_)) = (&self.protocol, &self.metadata) else {
+            fail!(Damaged, "the Delta log has no protocol or no metadata")
+        };
         match self.setting("ndlake.formatVersion") {
             None => return Err(store.not_a_lake("it is a Delta table that ndlake did not create")),
             Some(version) if version.parse() == Ok(FORMAT_VERSION) => {}
-            Some(version) => fail!(Unsupported, "the lake has format version {version:?} and this release reads version {FORMAT_VERSION}; upgrade ndlake"),
+            Some(version) => fail!(
+                Unsupported,
+                "the lake has format version {version:?} and this release reads version {FORMAT_VERSION}; upgrade ndlake"
+            ),
         }
-        if protocol.min_reader_version > 3 || self.setting("delta.columnMapping.mode").is_some_and(|mode| mode != "none") {
-            fail!(Unsupported, "ndlake cannot read a table with column mapping or Delta reader version {}", protocol.min_reader_version);
+        if protocol.min_reader_version > 3
+            || self.setting("delta.columnMapping.mode").is_some_and(|mode| mode != "none")
+        {
+            fail!(
+                Unsupported,
+                "ndlake cannot read a table with column mapping or Delta reader version {}",
+                protocol.min_reader_version
+            );
         }
         self.check_features("ndlake.readerFeatures", protocol.reader_features.as_ref(), "read")
     }

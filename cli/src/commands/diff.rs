@@ -1,0 +1,49 @@
+use ndlake_core::{At, Result, TensorDiff};
+
+use crate::context::Context;
+use crate::print::{columns, count};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  ndlake diff ./lake 3 5\n  ndlake diff ./lake main experiment bert/weight")]
+pub struct Args {
+    lake: String,
+    /// A version number, tag or branch
+    old: String,
+    new: String,
+    /// Only this tensor
+    name: Option<String>,
+}
+
+fn row(diff: &TensorDiff) -> [String; 3] {
+    let kind = |tensor: &ndlake_core::Tensor| format!("{} {:?}", tensor.dtype(), tensor.shape());
+    let (change, details) = match (&diff.old, &diff.new) {
+        (Some(old), Some(new)) => {
+            let (a, b) = (old.spec(), new.spec());
+            let notes = [
+                (kind(old) != kind(new)).then(|| format!("{} -> {}", kind(old), kind(new))),
+                diff.cells_changed.map(|cells| format!("{} changed", count(cells, "cell"))),
+                diff.largest_difference.map(|largest| format!("by at most {largest:?}")),
+                (a.layout != b.layout || a.codec != b.codec).then(|| "stored differently".to_owned()),
+                (a.attributes != b.attributes || a.dims != b.dims || a.fill != b.fill && a.dtype == b.dtype)
+                    .then(|| "described differently".to_owned()),
+            ];
+            (
+                if a.shape == b.shape { "changed" } else { "reshaped" },
+                notes.into_iter().flatten().collect::<Vec<_>>().join(", "),
+            )
+        }
+        (old, new) => (if old.is_some() { "removed" } else { "added" }, old.iter().chain(new).map(kind).collect()),
+    };
+    [change.to_owned(), diff.name.clone(), details]
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let lake = context.open(&self.lake)?;
+        let (old, new) = (lake.at(At::parse(&self.old))?, lake.at(At::parse(&self.new))?);
+        let diffs = context.progress("comparing", None, || old.diff(&new, self.name.as_deref()))?;
+        context.report(&diffs, || {
+            if diffs.is_empty() { "no differences".to_owned() } else { columns(diffs.iter().map(row)) }
+        })
+    }
+}

@@ -1,0 +1,56 @@
+use ndlake_core::Result;
+use ndlake_formats::{Combine, ImportOptions};
+
+use crate::args::{Commit, Reading, Storing};
+use crate::context::Context;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ndlake import ./lake model.safetensors --prefix bert
+  ndlake import ./lake finetuned.safetensors --prefix bert --replace
+  ndlake import ./lake day-*.nc --prefix era --append time
+  ndlake import ./lake frame-*.npy --prefix frames --stack t")]
+pub struct Args {
+    lake: String,
+    /// Paths or URLs of .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, CSV, .tns or .mtx
+    #[arg(required = true)]
+    files: Vec<String>,
+    /// The group to put the tensors in
+    #[arg(long, value_name = "GROUP")]
+    prefix: Option<String>,
+    /// Also remove the group's other tensors
+    #[arg(long)]
+    replace: bool,
+    /// Append the files, in the order given, along this dimension
+    #[arg(long, value_name = "DIM")]
+    append: Option<String>,
+    /// Make each file one step of a new first dimension
+    #[arg(long, value_name = "DIM", conflicts_with = "append")]
+    stack: Option<String>,
+    #[command(flatten)]
+    commit: Commit,
+    #[command(flatten)]
+    storing: Storing,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let mut options = ImportOptions::default();
+        (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
+        (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
+        options.combine = self.append.map(Combine::Append).or(self.stack.map(Combine::Stack)).unwrap_or_default();
+        let message = match &self.files[..] {
+            [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
+            files => format!("import {} files", files.len()),
+        };
+        self.commit.run(context, context.open(&self.lake)?, message, |mut tx| {
+            tx.on_duplicates(self.reading.duplicates);
+            let report =
+                context.progress("importing", None, || ndlake_formats::import(&mut tx, &self.files, &options))?;
+            report.warnings.iter().for_each(|warning| context.warn("warning", warning));
+            Ok(tx)
+        })
+    }
+}

@@ -1,0 +1,110 @@
+use ndlake_core::{Layout, Result, Snapshot, Tensor, TensorUsage};
+use serde_json::json;
+
+use crate::args::When;
+use crate::context::Context;
+use crate::print::{columns, count, list, size};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  ndlake info ./lake\n  ndlake info ./lake temps --version 3")]
+pub struct Args {
+    lake: String,
+    /// A tensor [default: the whole lake]
+    name: Option<String>,
+    #[command(flatten)]
+    when: When,
+}
+
+fn table(rows: Vec<(&str, String)>) -> String {
+    columns(rows.into_iter().filter(|row| !row.1.is_empty()).map(|(key, value)| [key.to_owned(), value]))
+}
+
+fn ratio(stored: u64, logical: u64) -> String {
+    format!("{} for {} of cells ({:.1}%)", size(stored), size(logical), 100.0 * stored as f64 / logical.max(1) as f64)
+}
+
+fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
+    let (spec, usage, mut report) = (tensor.spec(), tensor.usage()?, json!(tensor));
+    report["usage"] = json!(usage);
+    let grid = match &spec.layout {
+        Layout::Csf(order) => format!("axis order {order:?}"),
+        layout => format!(
+            "{} of {:?}",
+            if layout.is_sparse() { "blocks" } else { "chunks" },
+            layout.chunks().unwrap_or_default()
+        ),
+    };
+    context.report(&report, || {
+        table(vec![
+            ("tensor", format!("{} at version {}", tensor.name(), tensor.version())),
+            ("dtype", spec.dtype.to_string()),
+            ("shape", format!("{:?}", spec.shape)),
+            ("dims", list(&spec.dims)),
+            ("fill", spec.dtype.format(&spec.fill)),
+            ("layout", format!("{}, {grid}, codec {}", spec.layout.name(), spec.codec.name())),
+            ("chosen as", spec.layout_reason.clone().unwrap_or_default()),
+            (
+                "stored",
+                format!(
+                    "{} in {}, in {}",
+                    count(usage.stored_cells, "cell"),
+                    count(usage.chunks, "row"),
+                    count(usage.files, "file")
+                ),
+            ),
+            ("size", ratio(usage.stored_bytes, usage.logical_bytes)),
+            ("chains", format!("at most {}, {:.1} on average", count(usage.max_chain, "delta"), usage.mean_chain)),
+            ("attributes", if spec.attributes.is_empty() { String::new() } else { json!(spec.attributes).to_string() }),
+        ])
+    })
+}
+
+fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
+    let (lake, tensors) = (snapshot.lake(), snapshot.tensors()?.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?);
+    let (usage, versions, refs) = (lake.usage()?, lake.versions()?, lake.refs()?);
+    let sum = |part: fn(&TensorUsage) -> u64| tensors.iter().map(part).fold(0, u64::saturating_add);
+    let (stored, logical, expired) = (
+        sum(|tensor| tensor.stored_bytes),
+        sum(|tensor| tensor.logical_bytes),
+        versions.iter().filter(|version| version.expired).count(),
+    );
+    let (max_chain, advice) =
+        (tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0), usage.advice(&tensors));
+    let report = json!({
+        "location": lake.location(), "version": snapshot.version().number, "versions": versions.len(), "expired": expired, "refs": refs, "tensors": tensors.len(),
+        "stored_bytes": stored, "logical_bytes": logical, "max_chain": max_chain, "usage": usage, "advice": advice,
+    });
+    context.report(&report, || {
+        table(vec![
+            ("lake", lake.location().to_owned()),
+            (
+                "history",
+                format!("{}, {expired} expired; {}", count(versions.len(), "version"), count(refs.len(), "ref")),
+            ),
+            (
+                "data",
+                format!(
+                    "{} in {}, {} of them fragments",
+                    size(usage.data_bytes),
+                    count(usage.data_files, "file"),
+                    usage.fragments
+                ),
+            ),
+            ("metadata", format!("{} in {}", size(usage.metadata_bytes), count(usage.metadata_files, "file"))),
+            ("version", format!("{}, with {}", snapshot.version().number, count(tensors.len(), "tensor"))),
+            ("size", ratio(stored, logical)),
+            ("chains", format!("at most {}", count(max_chain, "delta"))),
+            ("compaction", advice.map_or("not needed".to_owned(), |reason| format!("would pay: {reason}"))),
+        ])
+    })
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let snapshot = self.when.open(context, &self.lake)?;
+        self.name.map_or_else(
+            || describe_lake(context, &snapshot),
+            |name| describe_tensor(context, &snapshot.tensor(&name)?),
+        )
+    }
+}

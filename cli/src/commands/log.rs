@@ -1,0 +1,50 @@
+use ndlake_core::{Result, Version};
+
+use crate::args::When;
+use crate::context::Context;
+use crate::print::{columns, size};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  ndlake log ./lake -n 10\n  ndlake log ./lake temps --version experiment")]
+pub struct Args {
+    lake: String,
+    /// Only the versions that changed this tensor
+    name: Option<String>,
+    /// Only this many of the newest
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
+    #[command(flatten)]
+    when: When,
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let lake = context.open(&self.lake)?;
+        let mut versions = match &self.name {
+            Some(name) => lake.history(name, self.when.at()?)?.into_iter().rev().map(|(version, _)| version).collect(),
+            None => lake.log(self.when.at()?)?,
+        };
+        versions.truncate(self.limit.unwrap_or(usize::MAX));
+        let refs = lake.refs()?;
+        let row = |version: &Version| {
+            let names = refs.iter().filter(|found| found.version == version.number).map(|found| &found.name[..]);
+            let notes: String =
+                names.chain(version.expired.then_some("expired")).map(|note| format!("({note}) ")).collect();
+            let time = version.time.to_rfc3339_opts(chrono::SecondsFormat::Micros, true);
+            [
+                version.number.to_string(),
+                time,
+                version.author.clone(),
+                size(version.bytes_added),
+                notes + &version.message,
+            ]
+        };
+        context.report(&versions, || {
+            columns(
+                [["VERSION", "TIME", "AUTHOR", "ADDED", "MESSAGE"].map(str::to_owned)]
+                    .into_iter()
+                    .chain(versions.iter().map(row)),
+            )
+        })
+    }
+}

@@ -1,0 +1,115 @@
+//! One file per command, or per pair of twins. Each parses, calls the library and prints.
+
+mod clean_up;
+mod compact;
+mod copy;
+mod demo;
+mod diff;
+mod export;
+mod import;
+mod info;
+mod log;
+mod ls;
+mod merge;
+mod prompt;
+mod rechunk;
+mod refs;
+mod resize;
+mod restore;
+mod rm;
+mod slice;
+mod sql;
+mod verify;
+mod write;
+
+use clap::CommandFactory;
+use ndlake_core::{RefKind, Result};
+
+use crate::context::Context;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make an evolving tensor in a local lake, then slice, time-travel and query it
+    Demo(demo::Args),
+    /// Write one tensor from a file or a query, whole or in part
+    Write(write::Args),
+    /// Import all tensors of some files as one version
+    Import(import::Args),
+    /// Print or save a part of a tensor
+    Slice(slice::Args),
+    /// Save whole tensors to a file
+    Export(export::Args),
+    /// Run a query, or open a prompt
+    Sql(sql::Args),
+    /// List the tensors
+    Ls(ls::Args),
+    /// Describe a lake or a tensor, and say whether compaction would pay
+    Info(info::Args),
+    /// List the versions
+    Log(log::Args),
+    /// Show what changed between two versions
+    Diff(diff::Args),
+    /// Change a tensor's shape
+    Resize(resize::Args),
+    /// Remove tensors; earlier versions keep them
+    Rm(rm::Args),
+    /// Rename a tensor or a group
+    Mv(copy::Args),
+    /// Copy a tensor or a group, which stores no cell twice
+    Cp(copy::FromVersion),
+    /// Store a tensor with other chunks, another layout or another codec
+    Rechunk(rechunk::Args),
+    /// Name a version, or list the tags
+    Tag(refs::Args),
+    /// Begin a branch, or list the branches
+    Branch(refs::Args),
+    /// Bring another branch's changes into a branch
+    Merge(merge::Args),
+    /// Make a new version that equals an old one
+    Restore(restore::Args),
+    /// Merge fragments, and make the newest version the quickest to read
+    Compact(compact::Args),
+    /// Drop old versions
+    Expire(clean_up::Expire),
+    /// Delete the files that nothing needs
+    Vacuum(clean_up::Vacuum),
+    /// Check every kept version
+    Verify(verify::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Command::Demo(args) => args.run(context),
+            Command::Write(args) => args.run(context),
+            Command::Import(args) => args.run(context),
+            Command::Slice(args) => args.run(context),
+            Command::Export(args) => args.run(context),
+            Command::Sql(args) => args.run(context),
+            Command::Ls(args) => args.run(context),
+            Command::Info(args) => args.run(context),
+            Command::Log(args) => args.run(context),
+            Command::Diff(args) => args.run(context),
+            Command::Resize(args) => args.run(context),
+            Command::Rm(args) => args.run(context),
+            Command::Mv(args) => args.rename(context),
+            Command::Cp(args) => args.run(context),
+            Command::Rechunk(args) => args.run(context),
+            Command::Tag(args) => args.run(context, RefKind::Tag),
+            Command::Branch(args) => args.run(context, RefKind::Branch),
+            Command::Merge(args) => args.run(context),
+            Command::Restore(args) => args.run(context),
+            Command::Compact(args) => args.run(context),
+            Command::Expire(args) => args.run(context),
+            Command::Vacuum(args) => args.run(context),
+            Command::Verify(args) => args.run(context),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut crate::Cli::command(), "ndlake", &mut script);
+                crate::print::line(&String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+use ndlake_core::{Axis, LayoutChoice, Result, Selection, chunks_for_slices, fail};
+
+use crate::args::{Commit, Storing, parse_size};
+use crate::context::Context;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ndlake rechunk ./lake temps --chunks 365,16,16
+  ndlake rechunk ./lake temps --for '3=:,10,10' --for '1=0,:,:'
+  ndlake rechunk ./lake trips --layout csf --axis-order 2,0,1")]
+pub struct Args {
+    lake: String,
+    name: String,
+    /// Choose the chunks that make such slices cheapest; repeat it, with weights
+    #[arg(long = "for", value_name = "[WEIGHT=]SLICE", allow_hyphen_values = true, conflicts_with_all = ["chunks", "axis_order", "layout"])]
+    examples: Vec<String>,
+    /// The size of the chunks that --for chooses
+    #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = parse_size)]
+    chunk_size: u64,
+    #[command(flatten)]
+    commit: Commit,
+    #[command(flatten)]
+    storing: Storing,
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        self.commit.run(context, context.open(&self.lake)?, format!("rechunk {}", self.name), |mut tx| {
+            let (spec, mut options) = (tx.spec(&self.name)?, self.storing.options());
+            let example = |text: &String| {
+                let (weight, slice) = text.split_once('=').unwrap_or(("1", text));
+                let Ok(weight) = weight.trim().parse() else {
+                    fail!(Invalid, "the weight in {text:?} is not a number")
+                };
+                Ok((
+                    weight,
+                    Selection::parse(slice, &spec.shape)?
+                        .axes()
+                        .iter()
+                        .map(Axis::span)
+                        .map(|span| span.end - span.start)
+                        .collect(),
+                ))
+            };
+            if !self.examples.is_empty() {
+                if spec.layout.is_sparse() {
+                    fail!(
+                        Invalid,
+                        "--for chooses dense chunks, and {:?} is sparse; give --chunks or --axis-order",
+                        self.name
+                    );
+                }
+                let chunks = chunks_for_slices(
+                    &spec.shape,
+                    spec.dtype,
+                    self.chunk_size,
+                    &self.examples.iter().map(example).collect::<Result<Vec<_>>>()?,
+                )?;
+                context.warn("note", &format!("chose chunks of {chunks:?}"));
+                (options.layout, options.chunks) = (LayoutChoice::Ftsf, Some(chunks));
+            }
+            context.progress("rechunking", None, || tx.rechunk(&self.name, &options)).map(|()| tx)
+        })
+    }
+}

@@ -1,0 +1,31 @@
+use ndlake_core::Result;
+
+use crate::args::{Target, When, report_version};
+use crate::context::Context;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  ndlake restore ./lake --version 3\n  ndlake restore ./lake --as-of '2025-01-31 12:00'"
+)]
+#[command(group = clap::ArgGroup::new("which").args(["version", "as_of"]).required(true).multiple(true))]
+pub struct Args {
+    lake: String,
+    #[command(flatten)]
+    when: When,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let at = self.when.at()?;
+        report_version(
+            context,
+            &context.open(&self.lake)?.restore(
+                at.clone(),
+                &self.target.branch,
+                &self.target.message(format!("restore {at}")),
+            )?,
+        )
+    }
+}

@@ -1,0 +1,72 @@
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use ndlake_core::{Result, Selection, fail};
+
+use crate::args::When;
+use crate::context::Context;
+use crate::print;
+
+/// More cells than this are abridged on a terminal, and more than the next anywhere.
+const SCREEN_CELLS: u64 = 1000;
+const MAX_PRINTED_CELLS: u64 = 1 << 22;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ndlake slice ./lake temps '0:10,::2,-1'
+  ndlake slice ./lake temps 5 --as-of 2025-01-31 -o day5.png
+  ndlake slice ./lake trips '3,:,:' -o day3.tns")]
+pub struct Args {
+    lake: String,
+    name: String,
+    /// NumPy basic indexing [default: everything]
+    #[arg(allow_hyphen_values = true)]
+    selection: Option<String>,
+    /// Save as .npy, .npz, .safetensors, .zarr, .parquet, .csv, .tsv, .tns, .mtx or .png
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Print every cell of a sparse tensor, and not just those that are set
+    #[arg(long)]
+    dense: bool,
+    #[command(flatten)]
+    when: When,
+}
+
+impl Args {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let tensor = self.when.open(context, &self.lake)?.tensor(&self.name)?;
+        let selection = Selection::parse(self.selection.as_deref().unwrap_or_default(), tensor.shape())
+            .map_err(|error| error.about(format_args!("tensor {:?}", self.name)))?;
+        let (cells, is_json, slice) = (selection.volume(), context.is_json(), tensor.slice(selection)?);
+        let is_screen = std::io::stdout().is_terminal() && !is_json;
+        if let Some(path) = &self.output {
+            return super::export::save(
+                context,
+                &[(self.name.rsplit('/').next().unwrap_or_default().to_owned(), slice)],
+                &[],
+                path,
+            );
+        }
+        if tensor.spec().layout.is_sparse() && !self.dense && !slice.selection().result_axes().is_empty() {
+            return print::sparse(&slice, is_screen.then_some(SCREEN_CELLS as usize), is_json);
+        }
+        if is_json && cells > MAX_PRINTED_CELLS {
+            fail!(Limit, "the selection has over {MAX_PRINTED_CELLS} cells, too many to print; save it with -o");
+        }
+        let is_abridged = cells > if is_screen { SCREEN_CELLS } else { MAX_PRINTED_CELLS };
+        if is_abridged {
+            context
+                .warn("note", &format!("showing the edges of shape {:?}; save all with -o", slice.selection().shape()));
+        }
+        let text = print::dense(
+            &slice,
+            is_abridged.then_some(if slice.selection().shape().len() > 6 { 1 } else { 3 }),
+            is_json,
+        )?;
+        print::line(&if is_json {
+            format!("{{\"shape\":{:?},\"dtype\":\"{}\",\"values\":{text}}}", slice.selection().shape(), tensor.dtype())
+        } else {
+            text
+        })
+    }
+}

@@ -1,0 +1,131 @@
+//! What every command shares: global flags, the open lake, progress, reports and Ctrl-C.
+
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use ndlake_core::{Lake, Options, Result};
+
+use crate::args::parse_size;
+use crate::print::{self, safe};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Globals {
+    /// Print the report as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// End standard error with a JSON line of requests, bytes and chunks
+    #[arg(long, global = true)]
+    stats: bool,
+    /// The memory budget for buffers and caches
+    #[arg(long, global = true, env = "NDLAKE_MEMORY", value_name = "SIZE", default_value = "512MiB", value_parser = parse_size)]
+    memory: u64,
+    /// For a new lake: how many times a whole chunk's bytes a read may fetch [default: 2]
+    #[arg(long, global = true, value_name = "FACTOR", hide_short_help = true)]
+    chain_factor: Option<f64>,
+}
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// The first Ctrl-C lets the command clean up; a second one ends it at once.
+pub fn catch_interrupt() {
+    extern "C" fn note(signal: libc::c_int) {
+        INTERRUPTED.store(true, Relaxed);
+        // SAFETY: `signal` may be called from a signal handler.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    INTERRUPTED.store(false, Relaxed);
+    // SAFETY: the handler only stores to an atomic and calls `signal`.
+    unsafe { libc::signal(libc::SIGINT, note as extern "C" fn(libc::c_int) as libc::sighandler_t) };
+}
+
+pub struct Context {
+    globals: Globals,
+    lake: OnceLock<Lake>,
+}
+
+impl Context {
+    pub fn new(globals: Globals) -> Self {
+        Context { globals, lake: OnceLock::new() }
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.globals.json
+    }
+
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        (options.memory_budget, options.chain_factor) = (self.globals.memory as usize, self.globals.chain_factor);
+        options
+    }
+
+    pub fn open(&self, location: &str) -> Result<&Lake> {
+        let lake = Lake::open_with(location, self.options())?;
+        Ok(self.lake.get_or_init(|| lake))
+    }
+
+    pub fn interruptible<T>(&self, work: impl FnOnce() -> T) -> T {
+        catch_interrupt();
+        ndlake_core::with_interrupt(|| INTERRUPTED.load(Relaxed), work)
+    }
+
+    /// Runs a future until it ends or Ctrl-C is pressed.
+    pub fn block_on<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let runtime = tokio::runtime::Runtime::new().map_err(|error| ndlake_core::Error::io("threads", &error))?;
+        let interrupt = async {
+            while ndlake_core::check_interrupt().is_ok() {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        runtime.block_on(async {
+            tokio::select! {
+                result = future => result,
+                () = interrupt => Err(ndlake_core::Error::Interrupted),
+            }
+        })
+    }
+
+    /// Shows on a terminal how many bytes `work` has been through, of `total` if that is known.
+    pub fn progress<T>(&self, label: &'static str, total: Option<u64>, work: impl FnOnce() -> T) -> T {
+        let Some(lake) = self.lake.get().filter(|_| std::io::stderr().is_terminal()) else { return work() };
+        let template = if total.is_some() {
+            "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}"
+        } else {
+            "{spinner} {msg} {bytes} {bytes_per_sec}"
+        };
+        let bar = ProgressBar::no_length()
+            .with_message(label)
+            .with_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
+        let (start, (running, ended)) = (lake.stats().bytes_processed, mpsc::channel::<()>());
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                while ended.recv_timeout(Duration::from_millis(100)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    total.into_iter().for_each(|total| bar.set_length(total));
+                    bar.set_position((lake.stats().bytes_processed - start).min(total.unwrap_or(u64::MAX)));
+                }
+                bar.finish_and_clear();
+            });
+            let _running = running;
+            work()
+        })
+    }
+
+    /// Prints `value` with `--json`, and else the text.
+    pub fn report(&self, value: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        print::line(&if self.globals.json { serde_json::json!(value).to_string() } else { text() })
+    }
+
+    pub fn warn(&self, level: &str, text: &str) {
+        eprintln!("{level}: {}", text.lines().map(safe).collect::<Vec<_>>().join("\n  "));
+    }
+
+    pub fn finish(self) {
+        self.lake.get().into_iter().for_each(Lake::settle);
+        if self.globals.stats {
+            eprintln!("{}", serde_json::json!(self.lake.get().map(Lake::stats).unwrap_or_default()));
+        }
+    }
+}

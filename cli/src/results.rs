@@ -1,0 +1,216 @@
+//! A query's rows as a table, CSV, JSON, Parquet or a Delta table.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use datafusion::execution::SendableRecordBatchStream;
+use deltalake::kernel::engine::arrow_conversion::TryIntoKernel;
+use futures::TryStreamExt;
+use ndlake_core::{Error, Result};
+use ndlake_datafusion::lake_error;
+use ndlake_formats::Staging;
+use parquet::arrow::ArrowWriter;
+use parquet::basic::{Compression, ZstdLevel};
+use parquet::file::properties::WriterProperties;
+
+use crate::print::{output_failure, safe};
+
+/// A table needs all its rows in memory to align them.
+const MAX_TABLE_ROWS: usize = 10_000;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Csv,
+    Json,
+    Parquet,
+    /// A plain Delta table in a new folder
+    Delta,
+}
+
+fn failed(error: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("cannot write the result: {error}"))
+}
+
+/// The columns that pass `wanted` as text.
+fn as_text(
+    batch: &RecordBatch,
+    wanted: impl Fn(&DataType) -> bool,
+    edit: impl Fn(&str) -> String,
+) -> Result<RecordBatch> {
+    let convert = |(field, column): (&Arc<Field>, &ArrayRef)| {
+        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(failed)?;
+        let texts = || {
+            Arc::new(StringArray::from_iter_values(
+                (0..column.len()).map(|row| edit(&formatter.value(row).to_string())),
+            )) as ArrayRef
+        };
+        Ok((edit(field.name()), if wanted(field.data_type()) { texts() } else { column.clone() }))
+    };
+    RecordBatch::try_from_iter(
+        batch.schema_ref().fields().iter().zip(batch.columns()).map(convert).collect::<Result<Vec<_>>>()?,
+    )
+    .map_err(failed)
+}
+
+/// JSON has no NaN or infinity, and null would be another value.
+#[derive(Debug)]
+struct NonFiniteAsText;
+
+impl arrow::json::EncoderFactory for NonFiniteAsText {
+    fn make_default_encoder<'a>(
+        &self,
+        _: &'a Arc<Field>,
+        array: &'a dyn arrow::array::Array,
+        _: &'a arrow::json::EncoderOptions,
+    ) -> Result<Option<arrow::json::writer::NullableEncoder<'a>>, arrow::error::ArrowError> {
+        struct Floats<'a>(ArrayFormatter<'a>);
+        impl arrow::json::Encoder for Floats<'_> {
+            fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+                let text = self.0.value(row).to_string();
+                out.extend(if text.ends_with(['N', 'f']) { format!("{text:?}") } else { text }.bytes());
+            }
+        }
+        let encoder = || {
+            Ok(arrow::json::writer::NullableEncoder::new(
+                Box::new(Floats(ArrayFormatter::try_new(array, &FormatOptions::new())?)),
+                array.nulls().cloned(),
+            ))
+        };
+        array.data_type().is_floating().then(encoder).transpose()
+    }
+}
+
+async fn write_text(mut rows: SendableRecordBatchStream, format: Format, out: &mut (dyn Write + Send)) -> Result<()> {
+    let (mut held, mut count, mut batch) = (Vec::new(), 0, Some(RecordBatch::new_empty(rows.schema())));
+    let is_plan = rows.schema().fields().first().is_some_and(|field| field.name() == "plan_type");
+    let mut json = arrow::json::WriterBuilder::new()
+        .with_explicit_nulls(true)
+        .with_encoder_factory(Arc::new(NonFiniteAsText))
+        .build::<_, arrow::json::writer::JsonArray>(Vec::new());
+    while let Some(current) = batch.filter(|batch| batch.num_columns() > 0) {
+        let mut text = Vec::new();
+        match format {
+            Format::Csv => arrow::csv::WriterBuilder::new()
+                .with_header(count == 0)
+                .build(&mut text)
+                .write(&as_text(&current, DataType::is_nested, str::to_owned)?)
+                .map_err(failed)?,
+            Format::Json => json.write(&current).map(|()| text = std::mem::take(json.get_mut())).map_err(failed)?,
+            _ => {
+                let room = MAX_TABLE_ROWS - held.iter().map(RecordBatch::num_rows).sum::<usize>();
+                let edit = |text: &str| {
+                    if is_plan { text.lines().map(safe).collect::<Vec<_>>().join("\n") } else { safe(text) }
+                };
+                held.push(as_text(&current.slice(0, room.min(current.num_rows())), |_| true, edit)?);
+                if current.num_rows() > room {
+                    eprintln!("warning: a table shows the first {MAX_TABLE_ROWS} rows; --format csv gives all");
+                    break;
+                }
+            }
+        }
+        out.write_all(&text).map_err(output_failure)?;
+        (count, batch) = (count + 1, rows.try_next().await.map_err(lake_error)?);
+    }
+    match format {
+        Format::Json => json
+            .finish()
+            .map_err(failed)
+            .and_then(|()| writeln!(out, "{}", String::from_utf8_lossy(json.get_ref())).map_err(output_failure)),
+        _ if held.is_empty() => Ok(()),
+        _ => writeln!(out, "{}", arrow::util::pretty::pretty_format_batches(&held).map_err(failed)?)
+            .map_err(output_failure),
+    }?;
+    out.flush().map_err(output_failure)
+}
+
+async fn write_parquet(schema: Arc<Schema>, mut rows: SendableRecordBatchStream, path: &Path) -> Result<()> {
+    let (file, properties) = (
+        std::fs::File::create(path).map_err(|error| Error::io(path, &error))?,
+        WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())),
+    );
+    let mut writer = ArrowWriter::try_new(file, schema.clone(), Some(properties.build())).map_err(failed)?;
+    while let Some(batch) = rows.try_next().await.map_err(lake_error)? {
+        let columns = batch
+            .columns()
+            .iter()
+            .zip(schema.fields())
+            .map(|(column, field)| arrow::compute::cast(column, field.data_type()));
+        writer
+            .write(
+                &columns
+                    .collect::<Result<_, _>>()
+                    .and_then(|columns| RecordBatch::try_new(schema.clone(), columns))
+                    .map_err(failed)?,
+            )
+            .map_err(failed)?;
+    }
+    writer.close().map(drop).map_err(failed)
+}
+
+/// The nearest type that a Delta table of reader version 1 has.
+fn delta_type(data_type: &DataType) -> DataType {
+    match data_type {
+        DataType::UInt8 => DataType::Int16,
+        DataType::UInt16 => DataType::Int32,
+        DataType::UInt32 | DataType::Duration(_) => DataType::Int64,
+        DataType::UInt64 => DataType::Decimal128(20, 0),
+        DataType::Utf8View | DataType::LargeUtf8 => DataType::Utf8,
+        DataType::Timestamp(..) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+        DataType::List(item) => DataType::new_list(delta_type(item.data_type()), true),
+        other => other.clone(),
+    }
+}
+
+async fn write_delta(rows: SendableRecordBatchStream, folder: &Path) -> Result<()> {
+    const FILE: &str = "part-0.parquet";
+    let column = |field: &Arc<Field>| {
+        Field::new(field.name().replace(|c: char| " ,;{}()\n\t=".contains(c), "_"), delta_type(field.data_type()), true)
+    };
+    let (schema, io) =
+        (Arc::new(Schema::new(rows.schema().fields().iter().map(column).collect::<Vec<_>>())), |error| {
+            Error::io(folder, &error)
+        });
+    let delta: deltalake::kernel::StructType = (&*schema).try_into_kernel().map_err(failed)?;
+    std::fs::create_dir_all(folder.join("_delta_log")).map_err(io)?;
+    write_parquet(schema, rows, &folder.join(FILE)).await?;
+    let (now, size) = (chrono::Utc::now().timestamp_millis(), folder.join(FILE).metadata().map_err(io)?.len());
+    let actions = [
+        serde_json::json!({"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}),
+        serde_json::json!({"metaData": deltalake::kernel::new_metadata(&delta, [""; 0], [("", ""); 0]).map_err(failed)?}),
+        serde_json::json!({"add": {"path": FILE, "partitionValues": {}, "size": size, "modificationTime": now, "dataChange": true}}),
+    ];
+    std::fs::write(
+        folder.join(format!("_delta_log/{:020}.json", 0)),
+        actions.map(|action| format!("{action}\n")).concat(),
+    )
+    .map_err(io)
+}
+
+/// Writes to standard output, or to a file that appears whole or not at all.
+pub async fn write(rows: SendableRecordBatchStream, format: Format, output: Option<&Path>) -> Result<()> {
+    let Some(path) = output else {
+        if matches!(format, Format::Parquet | Format::Delta) {
+            return Err(failed("this format needs -o"));
+        }
+        return write_text(rows, format, &mut std::io::stdout()).await;
+    };
+    let staging = Staging::new(path)?;
+    match format {
+        Format::Parquet => write_parquet(rows.schema(), rows, staging.path()).await?,
+        Format::Delta => write_delta(rows, staging.path()).await?,
+        _ => {
+            write_text(
+                rows,
+                format,
+                &mut std::fs::File::create(staging.path()).map_err(|error| Error::io(path, &error))?,
+            )
+            .await?
+        }
+    }
+    staging.publish()
+}

@@ -1,0 +1,201 @@
+//! Python's arguments as the library's types, and buffers in both directions without copies.
+
+use ndlake_core::{Array, At, Attributes, Cells, DType, Error, Index, Result, Selection, SparseSource, WriteOptions};
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+pub fn attributes(json: &str) -> Result<Attributes> {
+    serde_json::from_str(json).map_err(|error| Error::Invalid(format!("the attributes are not JSON: {error}")))
+}
+
+/// A version, tag or branch as text, and perhaps a time.
+#[derive(FromPyObject)]
+pub struct When(Option<String>, Option<String>);
+
+impl When {
+    pub fn at(&self) -> Result<At> {
+        let line = self.0.as_deref().map(At::parse).unwrap_or_default();
+        self.1.as_ref().map_or(Ok(line.clone()), |time| line.as_of(time))
+    }
+}
+
+#[derive(FromPyObject)]
+pub enum Term {
+    At(i64),
+    Slice(Option<i64>, Option<i64>, Option<i64>),
+    List {
+        coordinates: Vec<i64>,
+    },
+    /// `...` or `None`, as text.
+    Word(String),
+}
+
+pub fn selection(terms: Vec<Term>, shape: &[u64]) -> Result<Selection> {
+    let index = |term| match term {
+        Term::At(at) => Index::At(at),
+        Term::Slice(start, stop, step) => Index::Slice(start, stop, step),
+        Term::List { coordinates } => Index::List(coordinates),
+        Term::Word(word) if word == "None" => Index::NewAxis,
+        Term::Word(_) => Index::Ellipsis,
+    };
+    Selection::new(&terms.into_iter().map(index).collect::<Vec<_>>(), shape)
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Storing {
+    layout: String,
+    chunks: Option<Vec<u64>>,
+    axis_order: Option<Vec<usize>>,
+    dims: Option<Vec<String>>,
+    fill: Option<Vec<u8>>,
+    codec: Option<String>,
+    attributes: Option<String>,
+}
+
+impl Storing {
+    pub fn options(self) -> Result<WriteOptions> {
+        let mut options = WriteOptions::default();
+        (options.layout, options.codec) = (self.layout.parse()?, self.codec.map(|codec| codec.parse()).transpose()?);
+        (options.chunks, options.axis_order, options.dims, options.fill) =
+            (self.chunks, self.axis_order, self.dims, self.fill);
+        options.attributes = self.attributes.as_deref().map(attributes).transpose()?;
+        Ok(options)
+    }
+}
+
+/// A NumPy array with a leading axis of length 1, which lets it export a buffer at any rank.
+pub struct Borrowed(PyUntypedBuffer);
+
+impl FromPyObject<'_, '_> for Borrowed {
+    type Error = PyErr;
+
+    fn extract(object: pyo3::Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        PyUntypedBuffer::get(&object).map(Borrowed)
+    }
+}
+
+impl Borrowed {
+    pub fn array(&self, dtype: DType) -> Result<Array<'_>> {
+        let shape: Vec<u64> = self.0.shape().iter().skip(1).map(|&len| len as u64).collect();
+        let strides: Vec<i64> = self.0.strides().iter().skip(1).map(|&stride| stride as i64).collect();
+        if self.0.len_bytes() == 0 || self.0.item_size() != dtype.size() || self.0.suboffsets().is_some() {
+            return Array::new(dtype, &shape, Vec::new());
+        }
+        let reaches = || shape.iter().zip(&strides).map(|(&len, stride)| (len as i64 - 1) * stride);
+        let (below, above) = (
+            -reaches().filter(|&reach| reach < 0).sum::<i64>() as usize,
+            reaches().filter(|&reach| reach > 0).sum::<i64>() as usize,
+        );
+        // SAFETY: the exporter keeps the memory from its lowest cell to its highest alive while we
+        // hold the buffer. As with NumPy's own calls, other threads must not write to it meanwhile.
+        let bytes = unsafe {
+            std::slice::from_raw_parts(self.0.buf_ptr().cast::<u8>().sub(below), below + above + dtype.size())
+        };
+        Array::strided(dtype, &shape, &strides, below, bytes)
+    }
+
+    /// The bytes of a new, contiguous array that nothing else uses yet.
+    pub fn output(&mut self) -> Result<&mut [u8]> {
+        match self.0.len_bytes() {
+            _ if self.0.readonly() || !self.0.is_c_contiguous() => {
+                Err(Error::Invalid("the output must be a writable array in C order".into()))
+            }
+            0 => Ok(&mut []),
+            // SAFETY: the buffer is contiguous, writable and alive, and its array is not shared.
+            len => Ok(unsafe { std::slice::from_raw_parts_mut(self.0.buf_ptr().cast(), len) }),
+        }
+    }
+}
+
+/// Cells to write: a dense array, or values with an int64 array of coordinates for each axis.
+#[derive(FromPyObject)]
+pub struct Data {
+    dtype: String,
+    values: Borrowed,
+    big_endian: bool,
+    coords: Option<Vec<Borrowed>>,
+    shape: Option<Vec<u64>>,
+}
+
+struct Listed<'a> {
+    axes: Vec<Array<'a>>,
+    values: Array<'a>,
+    shape: Option<Vec<u64>>,
+}
+
+impl Data {
+    pub fn with_source<T>(&self, work: impl FnOnce(ndlake_core::Source<'_>) -> Result<T>) -> Result<T> {
+        let values = self.values.array(self.dtype.parse()?)?.with_big_endian(self.big_endian);
+        let Some(coords) = &self.coords else { return work((&values).into()) };
+        let axes = coords.iter().map(|axis| axis.array(DType::Int64)).collect::<Result<_>>()?;
+        work(ndlake_core::Source::Sparse(&Listed { axes, values, shape: self.shape.clone() }))
+    }
+}
+
+impl SparseSource for Listed<'_> {
+    fn dtype(&self) -> DType {
+        ndlake_core::DenseSource::dtype(&self.values)
+    }
+
+    fn rank(&self) -> usize {
+        self.axes.len()
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        self.shape.clone()
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        use ndlake_core::DenseSource;
+        for part in ndlake_core::slabs(self.values.shape(), 1 << 14) {
+            let mut coords = vec![0; part.volume() as usize * self.axes.len()];
+            for (axis, array) in self.axes.iter().enumerate() {
+                let bytes = array.read(&part)?.into_bytes()?;
+                coords
+                    .iter_mut()
+                    .skip(axis)
+                    .step_by(self.axes.len())
+                    .zip(bytes.as_chunks().0)
+                    .for_each(|(at, &index)| *at = u64::from_le_bytes(index));
+            }
+            if let Some(&negative) = coords.iter().find(|&&at| at > i64::MAX as u64) {
+                return Err(Error::OutOfRange(format!("the coordinate {} is negative", negative as i64)));
+            }
+            sink(&Cells::from_parts(
+                self.values.dtype(),
+                self.axes.len(),
+                coords,
+                self.values.read(&part)?.into_bytes()?.into_owned(),
+            )?)?;
+        }
+        Ok(())
+    }
+}
+
+/// Memory that Rust owns and NumPy views.
+#[pyclass(frozen)]
+pub struct Memory {
+    address: usize,
+    len: usize,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl<T: bytemuck::Pod + Send + Sync> From<Vec<T>> for Memory {
+    fn from(mut items: Vec<T>) -> Self {
+        Memory { address: items.as_mut_ptr() as usize, len: size_of_val(&items[..]), _owner: Box::new(items) }
+    }
+}
+
+#[pymethods]
+impl Memory {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("shape", (self.len,))?;
+        interface.set_item("data", (self.address, false)).map(|()| interface)
+    }
+}

@@ -1,0 +1,166 @@
+//! The lake and its snapshots.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ndlake_core::{At, CompactOptions, Error, ExpireOptions, Options, RefKind, Result, VacuumOptions};
+use pyo3::prelude::*;
+
+use crate::call::{json, released};
+use crate::convert::When;
+use crate::tensor::Tensor;
+use crate::transaction::Transaction;
+
+#[pyclass(frozen)]
+pub struct Lake(ndlake_core::Lake);
+
+fn kind(is_tag: bool) -> RefKind {
+    if is_tag { RefKind::Tag } else { RefKind::Branch }
+}
+
+fn duration(seconds: f64) -> Result<Duration> {
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|_| Error::Invalid(format!("{seconds} seconds is not a length of time")))
+}
+
+#[pymethods]
+impl Lake {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        location: &str,
+        storage: BTreeMap<String, String>,
+        memory_budget: Option<usize>,
+        chain_factor: Option<f64>,
+        author: Option<String>,
+    ) -> PyResult<Self> {
+        let mut options = Options::default();
+        (options.storage, options.chain_factor) = (storage, chain_factor);
+        (options.memory_budget, options.author) =
+            (memory_budget.unwrap_or(options.memory_budget), author.unwrap_or(options.author));
+        released(py, || ndlake_core::Lake::open_with(location, options).map(Lake))
+    }
+
+    fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    fn refresh(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.refresh())
+    }
+
+    fn stats(&self) -> String {
+        serde_json::json!(self.0.stats()).to_string()
+    }
+
+    fn at(&self, py: Python<'_>, when: When) -> PyResult<Snapshot> {
+        released(py, || self.0.at(when.at()?).map(Snapshot))
+    }
+
+    fn begin(&self, py: Python<'_>, branch: &str, version: Option<u64>) -> PyResult<Transaction> {
+        released(py, || {
+            version
+                .map_or_else(|| self.0.begin_on(branch), |version| self.0.begin_from(branch, version))
+                .map(Transaction::from)
+        })
+    }
+
+    fn sql(&self, py: Python<'_>, query: &str, when: When) -> PyResult<crate::sql::Rows> {
+        released(py, || crate::sql::run(&self.0, when.at()?, query))
+    }
+
+    fn log(&self, py: Python<'_>, when: When, name: Option<&str>) -> PyResult<String> {
+        json(py, || match name {
+            Some(name) => Ok(self.0.history(name, when.at()?)?.into_iter().rev().map(|(version, _)| version).collect()),
+            None => self.0.log(when.at()?),
+        })
+    }
+
+    fn refs(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.0.refs())
+    }
+
+    fn create_ref(&self, py: Python<'_>, is_tag: bool, name: &str, when: When) -> PyResult<u64> {
+        released(py, || self.0.create_ref(kind(is_tag), name, when.at()?))
+    }
+
+    fn delete_ref(&self, py: Python<'_>, is_tag: bool, name: &str) -> PyResult<()> {
+        released(py, || self.0.delete_ref(kind(is_tag), name))
+    }
+
+    fn merge(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
+        json(py, || self.0.merge(when.at()?, branch, message).map(|merged| merged.version().clone()))
+    }
+
+    fn restore(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
+        json(py, || self.0.restore(when.at()?, branch, message))
+    }
+
+    fn compact(&self, py: Python<'_>, link: Option<Vec<String>>, dry_run: bool) -> PyResult<String> {
+        let mut options = CompactOptions::default();
+        (options.link, options.dry_run) =
+            (link.map(|versions| versions.iter().map(|text| At::parse(text)).collect()), dry_run);
+        json(py, || self.0.compact(&options))
+    }
+
+    fn expire(
+        &self,
+        py: Python<'_>,
+        keep_last: Option<u64>,
+        older_than: Option<f64>,
+        dry_run: bool,
+    ) -> PyResult<String> {
+        json(py, || {
+            let mut options = ExpireOptions::default();
+            (options.keep_last, options.older_than, options.dry_run) =
+                (keep_last, older_than.map(duration).transpose()?, dry_run);
+            self.0.expire(&options)
+        })
+    }
+
+    fn vacuum(&self, py: Python<'_>, grace: f64, dry_run: bool) -> PyResult<String> {
+        json(py, || {
+            let mut options = VacuumOptions::default();
+            (options.grace, options.dry_run) = (duration(grace)?, dry_run);
+            self.0.vacuum(&options)
+        })
+    }
+
+    fn verify(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.0.verify())
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.0.usage())
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Snapshot(ndlake_core::Snapshot);
+
+#[pymethods]
+impl Snapshot {
+    fn number(&self) -> u64 {
+        self.0.version().number
+    }
+
+    fn version(&self) -> String {
+        serde_json::json!(self.0.version()).to_string()
+    }
+
+    fn tensor(&self, py: Python<'_>, name: &str) -> PyResult<Tensor> {
+        released(py, || self.0.tensor(name).map(Tensor))
+    }
+
+    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        released(py, || Ok(self.0.tensors()?.iter().map(|tensor| tensor.name().to_owned()).collect()))
+    }
+
+    fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {
+        json(py, || self.0.group_attributes(group))
+    }
+
+    fn diff(&self, py: Python<'_>, new: &Snapshot, name: Option<&str>) -> PyResult<String> {
+        json(py, || self.0.diff(&new.0, name))
+    }
+}

@@ -1,0 +1,51 @@
+//! Running a query, and handing its rows to any Arrow library.
+
+use std::time::Duration;
+
+use arrow::array::{RecordBatch, RecordBatchIterator};
+use arrow::datatypes::SchemaRef;
+use arrow::ffi_stream::FFI_ArrowArrayStream;
+use futures::TryStreamExt;
+use ndlake_core::{At, Error, Lake, Result};
+use ndlake_datafusion::{Session, lake_error};
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+#[pyclass(frozen)]
+pub struct Rows(SchemaRef, Vec<RecordBatch>);
+
+pub fn run(lake: &Lake, at: At, query: &str) -> Result<Rows> {
+    // A runtime of its own for each query costs little, and a forked child inherits none.
+    let (session, runtime) =
+        (Session::at(lake, at)?, tokio::runtime::Runtime::new().map_err(|error| Error::io("threads", &error))?);
+    let rows = async {
+        let stream = session.sql(query).await?.execute_stream().await?;
+        Ok(Rows(stream.schema(), stream.try_collect().await?))
+    };
+    let interrupt = async {
+        while ndlake_core::check_interrupt().is_ok() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    runtime.block_on(async {
+        tokio::select! {
+            rows = rows => rows.map_err(lake_error),
+            () = interrupt => Err(Error::Interrupted),
+        }
+    })
+}
+
+#[pymethods]
+impl Rows {
+    #[pyo3(signature = (requested_schema=None))]
+    fn __arrow_c_stream__<'py>(
+        &self,
+        py: Python<'py>,
+        requested_schema: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        // The protocol lets a producer ignore the wish.
+        drop(requested_schema);
+        let batches = RecordBatchIterator::new(self.1.clone().into_iter().map(Ok), self.0.clone());
+        PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(batches)), c"arrow_array_stream")
+    }
+}

@@ -1,0 +1,84 @@
+//! Reading a tensor.
+
+use ndlake_core::{Chunk, ChunkInfo, Result};
+use pyo3::prelude::*;
+
+use crate::call::{json, raise, released};
+use crate::convert::{Borrowed, Memory, Term, selection};
+
+#[pyclass(frozen)]
+pub struct Tensor(pub ndlake_core::Tensor);
+
+/// Origin, extent, the coordinates if it is sparse, and the values.
+type Piece = (Vec<u64>, Vec<u64>, Option<Memory>, Memory);
+
+impl Tensor {
+    fn planned(&self, terms: Vec<Term>) -> Result<impl Iterator<Item = Result<ChunkInfo>>> {
+        let each = |batch: Result<Vec<ChunkInfo>>| {
+            batch.map_or_else(|error| vec![Err(error)], |chunks| chunks.into_iter().map(Ok).collect())
+        };
+        Ok(self.0.plan(&selection(terms, self.0.shape())?)?.flat_map(each))
+    }
+}
+
+#[pymethods]
+impl Tensor {
+    /// Name, version, dtype and shape: what a read needs, without the cost of JSON.
+    fn basics(&self) -> (&str, u64, String, Vec<u64>) {
+        (self.0.name(), self.0.version(), self.0.dtype().to_string(), self.0.shape().to_vec())
+    }
+
+    fn describe(&self) -> String {
+        serde_json::json!(self.0).to_string()
+    }
+
+    fn fill(&self) -> &[u8] {
+        &self.0.spec().fill
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.0.usage())
+    }
+
+    /// Asks `allocate(shape)` for an array and a buffer over it, fills that, and returns the array.
+    fn read<'py>(&self, py: Python<'py>, terms: Vec<Term>, allocate: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let selection = selection(terms, self.0.shape())
+            .and_then(|selection| self.0.dense_size(&selection).map(|_| selection))
+            .map_err(|error| raise(py, error))?;
+        let (array, mut buffer): (Bound<'py, PyAny>, Borrowed) = allocate.call1((selection.shape(),))?.extract()?;
+        released(py, || self.0.read_into(&selection, buffer.output()?)).map(|()| array)
+    }
+
+    /// The result's shape, and the coordinates and values of the cells that are set.
+    fn cells(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory, Memory)> {
+        released(py, || {
+            let selection = selection(terms, self.0.shape())?;
+            let (coords, values) = self.0.read_cells(&selection)?.into_parts();
+            Ok((selection.shape(), coords.into(), values.into()))
+        })
+    }
+
+    /// The decoded size of each chunk of the plan.
+    fn chunk_sizes(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<Vec<u64>> {
+        released(py, || self.planned(terms)?.map(|chunk| chunk.map(|chunk| chunk.byte_size())).collect())
+    }
+
+    /// The chunks `start..stop` of the plan, whole.
+    fn chunks(&self, py: Python<'_>, terms: Vec<Term>, start: usize, stop: usize) -> PyResult<Vec<Piece>> {
+        released(py, || {
+            let infos: Vec<ChunkInfo> =
+                self.planned(terms)?.take(stop).collect::<Result<Vec<_>>>()?.into_iter().skip(start).collect();
+            let piece = |index: usize, chunk| {
+                let ndlake_core::Region { origin, extent } = infos[index].region().clone();
+                Ok(match chunk {
+                    Chunk::Dense(values) => (origin, extent, None, values.into()),
+                    Chunk::Sparse(cells) => {
+                        let (coords, values) = cells.into_parts();
+                        (origin, extent, Some(coords.into()), values.into())
+                    }
+                })
+            };
+            self.0.map_chunks(&infos, piece).map(|(pieces, _)| pieces)
+        })
+    }
+}
