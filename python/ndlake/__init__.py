@@ -1,0 +1,46 @@
+"""Versioned dense and sparse tensors in a Delta Lake table."""
+
+import importlib
+from types import ModuleType
+
+from ndlake._lake import Lake, open
+from ndlake._native import __version__
+from ndlake._snapshot import Snapshot, Version
+from ndlake._tensor import Tensor
+from ndlake._transaction import Transaction, WritableTensor
+from ndlake.errors import (
+    ConflictError,
+    DamagedError,
+    Error,
+    InvalidError,
+    NotFoundError,
+    OutcomeUnknownError,
+    OutOfRangeError,
+    StorageError,
+)
+
+__all__ = [
+    "ConflictError",
+    "DamagedError",
+    "Error",
+    "InvalidError",
+    "Lake",
+    "NotFoundError",
+    "OutOfRangeError",
+    "OutcomeUnknownError",
+    "Snapshot",
+    "StorageError",
+    "Tensor",
+    "Transaction",
+    "Version",
+    "WritableTensor",
+    "__version__",
+    "open",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the adapters on first use, since they need optional packages."""
+    if name in ("spark", "xarray"):
+        return importlib.import_module(f"ndlake.{name}")
+    raise AttributeError(f"module 'ndlake' has no attribute {name!r}")

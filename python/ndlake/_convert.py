@@ -1,0 +1,147 @@
+"""Arrays, dtypes, attributes and versions in the forms that the native module takes."""
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple, TypedDict
+
+import ml_dtypes
+import numpy as np
+
+from ndlake.errors import InvalidError
+
+#: A version number, a tag, a branch or a time.
+When = int | str | datetime
+
+
+class Storing(TypedDict, total=False):
+    """How to store a tensor that is written whole. What is left out stays as it was."""
+
+    layout: str
+    chunks: Sequence[int] | None
+    axis_order: Sequence[int] | None
+    dims: Sequence[str] | None
+    fill: Any
+    codec: str
+    attrs: Mapping[str, Any]
+
+
+class Data(NamedTuple):
+    dtype: str
+    values: np.ndarray
+    big_endian: bool
+    coords: list[np.ndarray] | None = None
+    shape: Sequence[int] | None = None
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def buffer(array: np.ndarray) -> np.ndarray:
+    """A view that the buffer protocol can export, whatever the dtype and rank."""
+    return array[None].view(f"V{array.itemsize}")
+
+
+def view(memory: Any, dtype: Any) -> np.ndarray:
+    return np.asarray(memory).view(dtype)
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """isinstance for a class of an optional package, without importing that."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_sparse(value: Any) -> bool:
+    return is_instance(value, "scipy.sparse", "sparray") or is_instance(value, "scipy.sparse", "spmatrix")
+
+
+def as_array(value: Any) -> np.ndarray:
+    if is_instance(value, "torch", "Tensor"):
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        name = str(value.dtype).removeprefix("torch.")
+        if hasattr(ml_dtypes, name):
+            bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
+            return value.view(bits).numpy().view(dtype_named(name))
+        return value.numpy()
+    if np.ma.is_masked(value):
+        raise InvalidError("a tensor has no mask; fill the masked cells first, with .filled(value)")
+    return np.asarray(value)
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if hasattr(ml_dtypes, array.dtype.name):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def dense(array: np.ndarray) -> Data:
+    if array.dtype.kind in "OSUT" or array.dtype.names:
+        raise InvalidError(f"unsupported dtype {array.dtype}: tensors hold booleans, numbers and times")
+    return Data(array.dtype.name, buffer(array), array.dtype.byteorder == ">")
+
+
+def listed(coords: Sequence[Any], values: np.ndarray, shape: Sequence[int] | None) -> Data:
+    """Cells with one array of coordinates for each axis."""
+    axes = [np.asarray(axis) for axis in coords]
+    if any(
+        axis.shape != values.shape or axis.ndim != 1 or (axis.size and axis.dtype.kind not in "iu") for axis in axes
+    ):
+        raise InvalidError("give one array of integer coordinates for each axis, each as long as the values")
+    return dense(values)._replace(coords=[buffer(axis.astype("<i8", copy=False)) for axis in axes], shape=shape)
+
+
+def data(value: Any, dtype: np.dtype | None = None) -> Data:
+    """An array or a SciPy sparse array, cast as NumPy's assignment would."""
+    if is_sparse(value):
+        cells = value.tocoo()
+        return listed(cells.coords, cells.data.astype(dtype or cells.dtype, copy=False), cells.shape)
+    return dense(cast(value, dtype) if dtype else as_array(value))
+
+
+def cast(value: Any, dtype: np.dtype) -> np.ndarray:
+    # Python's own numbers go straight to the dtype, so that none is rounded on the way.
+    return np.asarray(value if isinstance(value, int | float | list | tuple) else as_array(value), dtype)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InvalidError(f"an attribute of type {type(value).__name__} cannot be stored as JSON")
+
+
+def attributes(attrs: Mapping[str, Any]) -> str:
+    """JSON, with NaN and the infinities as text."""
+    return json.dumps(_plain(attrs))
+
+
+def storing(options: Storing, dtype: np.dtype) -> dict[str, Any]:
+    if unknown := set(options) - set(Storing.__annotations__):
+        raise TypeError(f"unknown arguments {sorted(unknown)}")
+    fill, attrs = options.get("fill"), options.get("attrs")
+    return {
+        **{key: options.get(key) for key in ("chunks", "axis_order", "dims", "codec")},
+        "layout": options.get("layout", "auto"),
+        "fill": None if fill is None else cast(fill, dtype_named(dtype.name)).tobytes(),
+        "attributes": None if attrs is None else attributes(attrs),
+    }
+
+
+def when(version: When | None, branch: str) -> tuple[str, str | None]:
+    if isinstance(version, datetime):
+        return branch, version.isoformat()
+    return (branch if version is None else str(version)), None

@@ -1,0 +1,187 @@
+"""Opening a lake, and its history and maintenance."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from ndlake import _convert
+from ndlake._convert import When
+from ndlake._handle import Handle
+from ndlake._snapshot import Snapshot, Version, run_sql
+from ndlake._tensor import Tensor
+from ndlake._transaction import Transaction
+
+
+class Lake:
+    """One branch of a lake. `lake[name]` reads the newest version that this handle knows.
+
+    That is the one found when it was opened, refreshed or last written to. A pickled handle
+    starts from the same version.
+    """
+
+    def __init__(self, handle: Handle, branch: str) -> None:
+        self._handle, self._branch = handle, branch
+        # Set in an unpickled handle, until it is refreshed or written to.
+        self._pinned: Snapshot | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_pinned": self.head() if self.exists() else None}
+
+    @property
+    def location(self) -> str:
+        return self._handle.location
+
+    @property
+    def _native(self) -> Any:
+        return self._handle._native
+
+    def _when(self, version: When | None) -> tuple[str, str | None]:
+        return _convert.when(
+            self._pinned._number if version is None and self._pinned is not None else version, self._branch
+        )
+
+    def _writer(self) -> Any:
+        self._pinned = None
+        return self._native
+
+    def exists(self) -> bool:
+        """Whether a first commit has created the lake."""
+        return self._native.exists()
+
+    def refresh(self) -> None:
+        """Catch up with other writers."""
+        self._writer().refresh()
+
+    def stats(self) -> dict[str, int]:
+        """The requests, bytes and chunks of this handle so far."""
+        return json.loads(self._native.stats())
+
+    def at(self, version: When) -> Snapshot:
+        """The lake at a version number, tag, branch or time. A time without a zone is UTC."""
+        return Snapshot(self._handle, self._native.at(self._when(version)))
+
+    def head(self) -> Snapshot:
+        return self.at(self._branch) if self._pinned is None else self._pinned
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.head()[name]
+
+    def __contains__(self, name: str) -> bool:
+        return self.exists() and name in self.head()
+
+    def keys(self) -> list[str]:
+        return self.head().keys() if self.exists() else []
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def load(self, group: str = "", *, torch: bool = False) -> dict[str, Any]:
+        """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it."""
+        return self.head().load(group, torch=torch)
+
+    def sql(self, query: str) -> Any:
+        """The query's result as a `pyarrow.Table`."""
+        return run_sql(self._handle, query, self._when(None))
+
+    def commit(self, message: str = "", *, idempotency_key: str | None = None, base: int | None = None) -> Transaction:
+        """Begin a transaction, for a `with` block.
+
+        `base` is the version that the changes were computed from, if that is not the newest.
+        """
+        return Transaction(self._writer().begin(self._branch, base), message, idempotency_key)
+
+    def save(self, values: Mapping[Any, Any], group: str = "", message: str = "", *, replace: bool = False) -> Version:
+        """Write a dict of arrays, such as a state dict, as one version."""
+        with self.commit(message) as tx:
+            tx.save(values, group, replace=replace)
+            return tx.commit()
+
+    def log(self, name: str | None = None) -> list[Version]:
+        """The branch's versions, newest first; only those that changed a tensor if one is named."""
+        return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]
+
+    def diff(self, old: When, new: When | None = None, name: str | None = None) -> list[dict[str, Any]]:
+        """For each tensor that differs: name, old, new, cells_changed and largest_difference."""
+        return json.loads(self.at(old)._native.diff((self.head() if new is None else self.at(new))._native, name))
+
+    def _refs(self, kind: str) -> dict[str, int]:
+        return {ref["name"]: ref["version"] for ref in json.loads(self._native.refs()) if ref["kind"] == kind}
+
+    def tags(self) -> dict[str, int]:
+        return self._refs("tag")
+
+    def branches(self) -> dict[str, int]:
+        return self._refs("branch")
+
+    def create_tag(self, name: str, version: When | None = None) -> int:
+        """Name a version, by default the newest that this handle knows."""
+        return self._native.create_ref(True, name, self._when(self.head()._number if version is None else version))
+
+    def create_branch(self, name: str, version: When | None = None) -> "Lake":
+        """Begin a branch, and return a handle on it."""
+        self._native.create_ref(False, name, self._when(version))
+        return self.on(name)
+
+    def on(self, branch: str) -> "Lake":
+        """A handle on another branch, which shares this one's cache."""
+        return Lake(self._handle, branch)
+
+    def delete_tag(self, name: str) -> None:
+        self._native.delete_ref(True, name)
+
+    def delete_branch(self, name: str) -> None:
+        self._native.delete_ref(False, name)
+
+    def merge(self, source: When, message: str = "") -> Version:
+        """Bring the changes of `source` into this branch, and return its head."""
+        return Version._of(
+            json.loads(self._writer().merge(self._when(source), self._branch, message or f"merge {source}"))
+        )
+
+    def restore(self, version: When, message: str = "") -> Version:
+        """Make a new version that equals an old one."""
+        return Version._of(
+            json.loads(self._writer().restore(self._when(version), self._branch, message or f"restore {version}"))
+        )
+
+    def compact(self, *, link: Sequence[int | str] | None = None, dry_run: bool = False) -> dict[str, Any]:
+        """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head."""
+        return json.loads(self._native.compact(None if link is None else [str(version) for version in link], dry_run))
+
+    def expire(
+        self, *, keep_last: int | None = None, older_than: timedelta | None = None, dry_run: bool = False
+    ) -> dict[str, Any]:
+        """Drop old versions. Tagged ones, branch heads and their merge bases stay."""
+        return json.loads(
+            self._native.expire(keep_last, None if older_than is None else older_than.total_seconds(), dry_run)
+        )
+
+    def vacuum(self, *, grace: timedelta = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
+        """Delete the files that nothing needs, unless they were begun or replaced within `grace`."""
+        return json.loads(self._native.vacuum(grace.total_seconds(), dry_run))
+
+    def verify(self) -> dict[str, Any]:
+        """Check every kept version. The report's `damage` is empty if all is well."""
+        return json.loads(self._native.verify())
+
+    def usage(self) -> dict[str, int]:
+        """The numbers and sizes of the live files."""
+        return json.loads(self._native.usage())
+
+    def __repr__(self) -> str:
+        return f"<ndlake.Lake {self.location!r} on {self._branch}>"
+
+
+def open(
+    location: str | os.PathLike[str],
+    *,
+    branch: str = "main",
+    storage_options: Mapping[str, str] | None = None,
+    memory_budget: int | None = None,
+    chain_factor: float | None = None,
+    author: str | None = None,
+) -> Lake:
+    """Open a folder or an s3://, gs:// or az:// URL. The first commit creates the lake."""
+    return Lake(Handle(os.fspath(location), dict(storage_options or {}), memory_budget, chain_factor, author), branch)

@@ -1,0 +1,11 @@
+from typing import Any
+
+__version__: str
+
+def main(arguments: list[str]) -> int: ...
+
+# Private: the public classes wrap these and carry the types.
+Lake: Any
+Snapshot: Any
+Tensor: Any
+Transaction: Any

@@ -1,0 +1,89 @@
+"""A lake at one version."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from ndlake import _convert
+from ndlake._handle import Handle, PerProcess
+from ndlake._tensor import Tensor
+from ndlake.errors import NotFoundError
+
+
+@dataclass(frozen=True)
+class Version:
+    """One atomic change to any number of tensors."""
+
+    number: int
+    parents: tuple[int, ...]
+    time: datetime
+    author: str
+    message: str
+    tensors_changed: int
+    bytes_added: int
+    expired: bool
+
+    @classmethod
+    def _of(cls, fields: dict[str, Any]) -> "Version":
+        return cls(**{**fields, "parents": tuple(fields["parents"]), "time": datetime.fromisoformat(fields["time"])})
+
+
+def run_sql(handle: Handle, query: str, when: tuple[str, str | None]) -> Any:
+    import pyarrow
+
+    return pyarrow.RecordBatchReader.from_stream(handle._native.sql(query, when)).read_all()
+
+
+class Snapshot(PerProcess):
+    """The tensors of one version, by name. It pickles with its version, and later commits do not change it."""
+
+    def __init__(self, handle: Handle, native: Any) -> None:
+        self._handle = handle
+        self._adopt(native)
+        self._number: int = native.number()
+
+    def _make(self) -> Any:
+        return self._handle._native.at((str(self._number), None))
+
+    @property
+    def version(self) -> Version:
+        return Version._of(json.loads(self._native.version()))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return Tensor(self._handle, self._native.tensor(name))
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            return self[name] is not None
+        except NotFoundError:
+            return False
+
+    def keys(self) -> list[str]:
+        return self._native.names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())
+
+    def group_attrs(self, group: str = "") -> dict[str, Any]:
+        return json.loads(self._native.group_attributes(group))
+
+    def load(self, group: str = "", *, torch: bool = False) -> dict[str, Any]:
+        """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it."""
+        prefix = group.strip("/") + "/" if group.strip("/") else ""
+        names = [name for name in self.keys() if name.startswith(prefix)]
+        if not names:
+            raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
+        arrays = {name.removeprefix(prefix): self[name][...] for name in names}
+        return {name: _convert.to_torch(array) for name, array in arrays.items()} if torch else arrays
+
+    def sql(self, query: str) -> Any:
+        """The query's result as a `pyarrow.Table`."""
+        return run_sql(self._handle, query, (str(self._number), None))
+
+    def __repr__(self) -> str:
+        return f"<ndlake.Snapshot of {self._handle.location!r} at version {self._number}>"

@@ -1,0 +1,131 @@
+"""Reading a tensor."""
+
+import json
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ndlake import _convert, _indexing
+from ndlake._handle import Handle, PerProcess
+from ndlake.errors import InvalidError, OutOfRangeError
+
+
+class Tensor(PerProcess):
+    """A tensor at one version. Index it like a NumPy array; only the chunks needed are fetched."""
+
+    def __init__(self, handle: Handle, native: Any) -> None:
+        name, version, dtype, shape = native.basics()
+        self._handle = handle
+        self._adopt(native)
+        self.name: str = name
+        self.version: int = version
+        self.dtype: np.dtype = _convert.dtype_named(dtype)
+        self.shape: tuple[int, ...] = tuple(shape)
+
+    def _make(self) -> Any:
+        return self._handle._native.at((str(self.version), None)).tensor(self.name)
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        return json.loads(self._native.describe())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The name of each axis: its own, else d0, d1 and so on."""
+        return tuple(self._description["dims"] or (f"d{axis}" for axis in range(self.ndim)))
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the attributes."""
+        return json.loads(self._native.describe())["attributes"]
+
+    @property
+    def layout(self) -> str:
+        """ftsf, bsgs or csf."""
+        return self._description["layout"]
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """The shape of a chunk or block; None for csf."""
+        return None if self.layout == "csf" else tuple(self._description["chunks"])
+
+    @property
+    def fill(self) -> Any:
+        """The value of cells that were never written."""
+        return np.frombuffer(self._native.fill(), self.dtype)[0]
+
+    def usage(self) -> dict[str, Any]:
+        """Stored and logical bytes, rows, files and chain lengths."""
+        return json.loads(self._native.usage())
+
+    def _allocate(self, shape: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        array = np.empty(shape, self.dtype)
+        return array, _convert.buffer(array)
+
+    def _read(self, terms: list[Any]) -> np.ndarray:
+        return self._native.read(terms, self._allocate)
+
+    def __getitem__(self, key: Any) -> Any:
+        if (terms := _indexing.basic(key)) is not None:
+            array = self._read(terms)
+            return array if array.ndim or "Ellipsis" in terms else array[()]
+        if isinstance(key, list | np.ndarray) and np.ndim(key) == 1 and np.asarray(key).dtype.kind == "i":
+            return self.take(key)
+        axes, inner = _indexing.advanced(key, self.shape)
+        return self._read(_indexing.outer(axes))[inner]
+
+    def take(self, indices: Any, axis: int = 0) -> np.ndarray:
+        """The slices at `indices` along `axis`, in that order. Each chunk is fetched once, and all at once."""
+        indices = _convert.as_array(indices)
+        if not -self.ndim <= axis < self.ndim or (indices.size and indices.dtype.kind not in "iu"):
+            raise OutOfRangeError(f"take needs integer indices and an axis of a tensor of rank {self.ndim}")
+        axis %= self.ndim
+        array = self._read([(None, None, None)] * axis + [_indexing.listing(indices.ravel())])
+        return array.reshape(self.shape[:axis] + indices.shape + self.shape[axis + 1 :])
+
+    def _cells(self, key: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
+        terms = _indexing.basic(key)
+        shape, coords, values = self._native.cells(
+            terms if terms is not None else _indexing.outer(key if isinstance(key, tuple) else [key])
+        )
+        values = _convert.view(values, self.dtype)
+        return shape, _convert.view(coords, np.int64).reshape(len(values), len(shape)), values
+
+    def cells(self, key: Any = ...) -> tuple[np.ndarray, np.ndarray]:
+        """The cells of `self[key]` that differ from the fill value: coordinates [n, rank] and values [n].
+
+        Several lists in `key` select their outer product.
+        """
+        return self._cells(key)[1:]
+
+    def sparse(self, key: Any = ...) -> Any:
+        """`self[key]` as a SciPy `coo_array`, without ever making it dense."""
+        import scipy.sparse
+
+        if any(self._native.fill()):
+            raise InvalidError(
+                f"SciPy's sparse arrays are filled with 0, and {self.name!r} with {self.fill}; use cells()"
+            )
+        shape, coords, values = self._cells(key)
+        return scipy.sparse.coo_array((values, tuple(coords.T)), shape=tuple(shape))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._read([]), dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<ndlake.Tensor {self.name!r} {self.dtype} {self.shape} {self.layout} at version {self.version}>"

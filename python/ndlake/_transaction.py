@@ -1,0 +1,189 @@
+"""Writing."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+
+from ndlake import _convert, _indexing
+from ndlake._convert import Storing
+from ndlake._snapshot import Version
+from ndlake._tensor import Tensor
+from ndlake.errors import InvalidError
+
+
+def _broadcast(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0, ...]
+    try:
+        return np.broadcast_to(value, shape)
+    except ValueError:
+        raise InvalidError(f"cannot broadcast shape {value.shape} to the selection's {tuple(shape)}") from None
+
+
+class WritableTensor:
+    """A tensor inside a transaction. Assign to it like to a NumPy array."""
+
+    def __init__(self, native: Any, name: str) -> None:
+        self._native, self.name = native, name
+        self.dtype: np.dtype = _convert.dtype_named(native.basics(name)[0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._native.basics(self.name)[1])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        terms = _indexing.basic(key)
+        if terms is None:
+            axes, inner = _indexing.advanced(key, self.shape)
+            grids = np.meshgrid(*[np.asarray(axis, np.int64) for axis in axes], indexing="ij", copy=False)
+            coords = [grid[inner] for grid in grids]
+            values = _broadcast(_convert.cast(value, self.dtype), coords[0].shape)
+            self.set_cells(np.stack([axis.ravel() for axis in coords], axis=1), values.ravel(), duplicates="last")
+        elif _convert.is_sparse(value):
+            self._native.assign(self.name, terms, _convert.data(value, self.dtype))
+        else:
+            array = _convert.cast(value, self.dtype)
+            # Clearing visits stored chunks only, however vast the selection.
+            if array.ndim == 0 and array.tobytes() == self._native.basics(self.name)[2]:
+                self._native.assign(self.name, terms, None)
+            else:
+                self._native.assign(
+                    self.name, terms, _convert.dense(_broadcast(array, self._native.selected_shape(self.name, terms)))
+                )
+
+    def set_cells(self, coords: Any, values: Any, *, duplicates: str = "sum") -> None:
+        """Set the cells at `coords` [n, rank] and keep all others. The fill value deletes a cell."""
+        coords = np.asarray(coords)
+        if coords.ndim != 2:
+            raise InvalidError(f"coordinates must have shape [n, rank], not {coords.shape}")
+        values = _broadcast(_convert.cast(values, self.dtype), coords.shape[:1])
+        self._native.set_cells(self.name, _convert.listed(list(coords.T), values, None), duplicates)
+
+    def append(self, value: Any, axis: int | str = 0) -> None:
+        """Add cells at the end of an axis, given by number or name."""
+        dims = self._native.basics(self.name)[3]
+        if axis not in (*dims, *range(-len(dims), len(dims))):
+            raise InvalidError(f"{self.name!r} has no axis {axis!r}; it has {dims}")
+        self._native.append(
+            self.name, dims.index(axis) if isinstance(axis, str) else axis % len(dims), _convert.data(value, self.dtype)
+        )
+
+    def resize(self, shape: Sequence[int]) -> None:
+        """New cells hold the fill value, and cells that are cut off do not return."""
+        self._native.resize(self.name, shape)
+
+    def rechunk(self, **options: Unpack[Storing]) -> None:
+        """Store the cells anew with other chunks, another layout or another codec."""
+        self._native.rechunk(self.name, _convert.storing(options, self.dtype))
+
+    def set_attrs(self, attrs: Mapping[str, Any]) -> None:
+        self._native.set_attributes(self.name, _convert.attributes(attrs), False)
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+class Transaction:
+    """Changes that become one version when the `with` block ends, or nothing if it raises."""
+
+    def __init__(self, native: Any, message: str, idempotency_key: str | None) -> None:
+        self._native, self._message, self._is_open = native, message, True
+        #: The version that an earlier commit with the same idempotency key made.
+        self.already_committed: int | None = None if idempotency_key is None else native.set_key(idempotency_key)
+        #: Set by the commit.
+        self.version: Version | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is not None:
+            self.abort()
+        elif self._is_open:
+            self.commit()
+
+    def commit(self) -> Version:
+        self._is_open = False
+        self.version = Version._of(json.loads(self._native.commit(self._message)))
+        return self.version
+
+    def abort(self) -> None:
+        self._is_open = False
+        self._native.abort()
+
+    def stage(self) -> bytes:
+        """Upload everything and commit nothing. Returns a receipt for another transaction to `absorb`."""
+        self._is_open = False
+        return self._native.stage()
+
+    def absorb(self, receipt: bytes) -> None:
+        self._native.absorb(receipt)
+
+    def keys(self) -> list[str]:
+        return self._native.names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, name: str) -> WritableTensor:
+        return WritableTensor(self._native, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.write(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._native.remove(name)
+
+    def write(self, name: str, value: Any, **options: Unpack[Storing]) -> None:
+        """Create or replace a tensor with a NumPy array, a PyTorch tensor or a SciPy sparse array."""
+        data = _convert.data(value)
+        self._native.write(name, data, _convert.storing(options, np.dtype(_convert.dtype_named(data.dtype))))
+
+    def create(self, name: str, shape: Sequence[int], dtype: Any, **options: Unpack[Storing]) -> WritableTensor:
+        """Create or replace a tensor whose cells all hold the fill value."""
+        self._native.create(name, np.dtype(dtype).name, shape, _convert.storing(options, np.dtype(dtype)))
+        return self[name]
+
+    def save(self, values: Mapping[Any, Any], group: str = "", *, replace: bool = False) -> None:
+        """Write a dict of arrays, such as a state dict. With `replace`, the group's other tensors are removed."""
+        prefix = group.strip("/") + "/" if group.strip("/") else ""
+        arrays = dict(_flatten(values, prefix))
+        for name in self.keys() if replace else []:
+            if name.startswith(prefix) and name not in arrays:
+                del self[name]
+        for name, value in arrays.items():
+            self.write(name, value)
+
+    def import_files(
+        self,
+        *files: str | os.PathLike[str],
+        prefix: str = "",
+        replace: bool = False,
+        append: str | None = None,
+        stack: str | None = None,
+    ) -> None:
+        """Write the tensors of some files, as `ndlake import` does."""
+        for warning in self._native.import_files([os.fspath(file) for file in files], prefix, replace, append, stack):
+            warnings.warn(warning, stacklevel=2)
+
+    def copy(self, source: str | Tensor, to: str) -> None:
+        """Copy a tensor, given by name or from any version, without storing a cell twice."""
+        if isinstance(source, Tensor):
+            self._native.copy_from(source._native, to)
+        else:
+            self._native.copy(source, to, False)
+
+    def rename(self, name: str, to: str) -> None:
+        self._native.copy(name, to, True)
+
+    def set_group_attrs(self, group: str, attrs: Mapping[str, Any]) -> None:
+        self._native.set_attributes(group, _convert.attributes(attrs), True)

@@ -1,0 +1,204 @@
+"""xarray: `open_dataset(url, engine="ndlake", group=...)`, and writing a Dataset."""
+
+import os
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, product
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray, BackendEntrypoint
+from xarray.core import indexing
+
+import ndlake
+from ndlake import InvalidError, Lake, NotFoundError, Snapshot, Tensor, Transaction, Version, _indexing
+from ndlake._convert import When
+
+__all__ = ["Backend", "write"]
+
+#: Attributes that say how to read the stored values.
+_MEANING = ("scale_factor", "add_offset", "units", "calendar", "_FillValue", "missing_value", "_Unsigned")
+
+
+class _LazyTensor(BackendArray):
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor, tensor.shape, tensor.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        return self.tensor._read(_indexing.outer(key))
+
+
+def _revived(attrs: dict[str, Any]) -> dict[str, Any]:
+    """JSON keeps NaN and the infinities as text."""
+    return {key: float(value) if value in ("NaN", "Infinity", "-Infinity") else value for key, value in attrs.items()}
+
+
+def _prefix(group: str) -> str:
+    return group.strip("/") + "/" if group.strip("/") else ""
+
+
+def _stored(snapshot: Snapshot, group: str) -> xr.Dataset:
+    """The tensors directly in `group`, lazy and not decoded."""
+    variables = {}
+    for name in snapshot:
+        if name.startswith(_prefix(group)) and "/" not in (short := name.removeprefix(_prefix(group))):
+            tensor = snapshot[name]
+            dims = tensor._description["dims"] or [f"{short}_{dim}" for dim in tensor.dims]
+            chunks = (
+                dict(zip(dims, map(min, tensor.chunk_shape, tensor.shape), strict=True))
+                if tensor.chunk_shape and tensor.size
+                else {}
+            )
+            data = indexing.LazilyIndexedArray(_LazyTensor(tensor))
+            variables[short] = xr.Variable(dims, data, _revived(tensor.attrs), {"preferred_chunks": chunks})
+    if not variables:
+        raise NotFoundError(f"there is no tensor in the group {group!r}")
+    return xr.Dataset(variables, attrs=_revived(snapshot.group_attrs(group)))
+
+
+class Backend(BackendEntrypoint):
+    """Reads a group lazily. `chunks={}` gives Dask one chunk for each of the tensor's."""
+
+    description = "Open a group of an ndlake lake"
+
+    def open_dataset(  # type: ignore[override]
+        self,
+        filename_or_obj: str | os.PathLike[str],
+        *,
+        group: str = "",
+        version: When | None = None,
+        storage_options: Mapping[str, str] | None = None,
+        drop_variables: str | Iterable[str] | None = None,
+        mask_and_scale: bool = True,
+        decode_times: Any = True,
+        decode_coords: Any = True,
+        decode_timedelta: Any = None,
+    ) -> xr.Dataset:
+        lake = ndlake.open(filename_or_obj, storage_options=storage_options)
+        return xr.decode_cf(
+            _stored(lake.head() if version is None else lake.at(version), group),
+            mask_and_scale=mask_and_scale,
+            decode_times=decode_times,
+            decode_coords=decode_coords,
+            decode_timedelta=decode_timedelta,
+            drop_variables=drop_variables,
+        )
+
+
+def _encoded(dataset: xr.Dataset) -> tuple[dict[Any, xr.Variable], dict[Any, Any]]:
+    """Packed as each variable's encoding says. Times and booleans have dtypes of their own here."""
+    variables, attrs = xr.conventions.encode_dataset_coordinates(dataset)
+    for name, variable in variables.items():
+        if variable.dtype.kind in "OSUT":
+            raise InvalidError(f"{name!r} has the unsupported dtype {variable.dtype}; drop it, or turn it into numbers")
+        if variable.dtype.kind not in "Mmb":
+            variable.encoding = {"_FillValue": None, **variable.encoding}
+            variables[name] = xr.conventions.encode_cf_variable(variable, name=name)
+    return variables, attrs
+
+
+def _put(tx: Transaction, name: str, variable: xr.Variable, origin: list[int]) -> None:
+    """One Dask block at a time, so that it need not fit in memory."""
+    lengths = variable.chunks or [(length,) for length in variable.shape]
+    blocks = [
+        [slice(end - length, end) for length, end in zip(axis, accumulate(axis), strict=True)] for axis in lengths
+    ]
+    for block in product(*blocks):
+        target = tuple(slice(low + part.start, low + part.stop) for low, part in zip(origin, block, strict=True))
+        tx[name][target] = variable[block].values
+
+
+def _in_stored_units(name: str, variable: xr.Variable, stored: xr.Variable) -> xr.Variable:
+    """Times as the stored axis has them, if it can hold them exactly."""
+    if stored.dtype.kind in "Mm":
+        converted, back = variable.astype(stored.dtype), variable.values.astype(stored.dtype)
+    else:
+        units = {key: stored.attrs[key] for key in ("units", "calendar") if key in stored.attrs}
+        numbers = xr.conventions.encode_cf_variable(
+            xr.Variable(variable.dims, variable.values, encoding={**units, "dtype": "float64"})
+        )
+        converted = xr.Variable(variable.dims, numbers.values.astype(stored.dtype), stored.attrs)
+        back = xr.conventions.decode_cf_variable(name, converted).values
+    if not np.array_equal(back, variable.values, equal_nan=True):
+        raise InvalidError(
+            f"{name!r}: the stored units ({stored.attrs.get('units', stored.dtype)}) cannot hold the new times"
+        )
+    return converted
+
+
+def _append(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
+    growing = {name for name, variable in variables.items() if dim in variable.dims}
+    if not growing or growing != {name for name, variable in stored.variables.items() if dim in variable.dims}:
+        raise InvalidError(f"the dataset and the stored group must have the same variables along {dim!r}")
+    for name, variable in variables.items():
+        if name not in stored.variables:
+            raise InvalidError(f"the stored group has no variable {name!r}")
+        old = stored.variables[name]
+        if set(variable.dims) != set(old.dims):
+            raise InvalidError(f"{name!r} has the dimensions {variable.dims}, and the stored one {old.dims}")
+        variable = variable.transpose(*old.dims)
+        if variable.dtype.kind in "Mm":
+            variable = _in_stored_units(name, variable, old)
+        for key in _MEANING:
+            ours, theirs = old.attrs.get(key), variable.attrs.get(key)
+            # A NaN fill value means nothing that NaN itself does not.
+            if not np.array_equal(
+                *[None if np.ndim(value) == 0 and value != value else value for value in (ours, theirs)]
+            ):
+                raise InvalidError(f"{name!r}: the attribute {key} is {theirs} in the dataset but {ours} in the lake")
+        if name not in growing:
+            if not xr.Variable(old.dims, variable.values).equals(xr.Variable(old.dims, old.values)):
+                raise InvalidError(f"{name!r} differs from the stored values, so the dataset would be misaligned")
+            continue
+        origin = [old.sizes[dim] if axis == dim else 0 for axis in old.dims]
+        shape = [low + length for low, length in zip(origin, variable.shape, strict=True)]
+        if variable.dtype != old.dtype or any(
+            length != old.sizes[axis] for axis, length in variable.sizes.items() if axis != dim
+        ):
+            raise InvalidError(
+                f"{name!r}: {variable.dtype} {variable.shape} cannot be appended to {old.dtype} {old.shape}"
+            )
+        tx[prefix + name].resize(shape)
+        _put(tx, prefix + name, variable, origin)
+
+
+def write(
+    dataset: xr.Dataset,
+    lake: Lake,
+    group: str = "",
+    *,
+    append_dim: str | None = None,
+    chunks: Mapping[str, int] | None = None,
+    message: str = "",
+) -> Version:
+    """Store a Dataset as a group, in place of what was there or appended to it, as one version."""
+    variables, attrs = _encoded(dataset)
+    prefix = _prefix(group)
+    with lake.commit(message) as tx:
+        present = {name for name in tx if name.startswith(prefix) and "/" not in name.removeprefix(prefix)}
+        if append_dim is not None and present:
+            _append(tx, _stored(lake.head(), group), variables, prefix, append_dim)
+            return tx.commit()
+        for name in present - {f"{prefix}{name}" for name in variables}:
+            del tx[name]
+        for name, variable in variables.items():
+            dims = [str(dim) for dim in variable.dims]
+            shape = (
+                [chunks.get(dim, max(length, 1)) for dim, length in zip(dims, variable.shape, strict=True)]
+                if chunks and variable.ndim > 1
+                else None
+            )
+            if variable.chunks is None:
+                tx.write(
+                    f"{prefix}{name}", variable.values, dims=dims, attrs=variable.attrs, chunks=shape, layout="ftsf"
+                )
+            else:
+                tx.create(
+                    f"{prefix}{name}", variable.shape, variable.dtype, dims=dims, attrs=variable.attrs, chunks=shape
+                )
+                _put(tx, f"{prefix}{name}", variable, [0] * variable.ndim)
+        tx.set_group_attrs(group, attrs)
+        return tx.commit()

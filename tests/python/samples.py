@@ -1,0 +1,61 @@
+"""A lake with every layout, codec and dtype, and what each of its versions must hold."""
+
+import ml_dtypes
+import numpy as np
+from conftest import same
+
+import ndlake
+
+DTYPES = [
+    *map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 M8[ns] m8[6h]".split()),
+    *map(np.dtype, [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]),
+]
+LAYOUTS = {"ftsf": {"chunks": (16, 40)}, "bsgs": {"chunks": (16, 40)}, "csf": {"axis_order": (1, 0)}}
+
+
+def noise(random, dtype, shape):
+    """Random bits, with NaN payloads, -0.0 and the extremes among them."""
+    dtype = np.dtype(dtype)
+    cells = random.integers(0, 2 if dtype.kind == "b" else 256, (*shape, dtype.itemsize), np.uint8)
+    if dtype.kind != "b":
+        flat = cells.reshape(-1, dtype.itemsize)
+        flat[:4] = np.array([0xFF, 0xFF, 0, 0], np.uint8)[: len(flat), None]
+        flat[1:3, -1] = np.array([0x7F, 0x80], np.uint8)[: len(flat[1:3])]
+    return cells.view(dtype).reshape(shape)
+
+
+def build(location, dtypes=DTYPES, versions=4):
+    """Returns, for each version, its arrays by name."""
+    random, lake, states = np.random.default_rng(0), ndlake.open(location), {}
+    arrays = {}
+    for layout in LAYOUTS:
+        for dtype in dtypes:
+            cells = arrays[f"{layout}/{dtype.name}"] = noise(random, dtype, (30, 40))
+            cells[1:][random.random((29, 40)) < 0.4] = np.zeros((), dtype)
+    y, x = np.indices((96, 96))
+    arrays |= {
+        "ftsf/smooth": (np.sin(x / 9) * 900 + y * 37).astype(np.int16),
+        "ftsf/drifting": random.normal(size=(30, 40)).astype(np.float32),
+        "bsgs/counts": random.poisson(0.5, (30, 40)).astype(np.float64),
+        "raw": noise(random, "f4", (30, 40)),
+    }
+    for version in range(1, versions + 1):
+        with lake.commit(f"step {version}") as tx:
+            for name, cells in arrays.items():
+                if version > 1:
+                    cells[random.integers(1, 30, 6), random.integers(0, 40, 6)] = noise(random, cells.dtype, (6,))
+                    cells[version, ::7] = np.zeros((), cells.dtype)
+                if name == "ftsf/drifting":
+                    cells *= np.float32(1.0001)
+                layout = name.split("/")[0]
+                options = {"codec": "raw"} if name == "raw" else {"layout": layout, **LAYOUTS[layout]}
+                tx.write(name, cells, **({} if name == "ftsf/smooth" else options))
+        states[version] = {name: cells.copy() for name, cells in arrays.items()}
+    return states
+
+
+def check(location, states):
+    lake = ndlake.open(location)
+    for version, arrays in states.items():
+        assert [name for name, cells in lake.at(version).load().items() if not same(cells, arrays[name])] == []
+    assert lake.verify()["damage"] == []

@@ -1,0 +1,175 @@
+"""Real Spark with default settings: as a Delta table, through the views, and through the data source."""
+
+import importlib.util
+import os
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import samples
+from conftest import ROOT, need, run, same
+
+import ndlake
+
+SOME_DTYPES = [np.dtype(name) for name in ("?", "i2", "u8", "f2", "f4", "f8", "c8")]
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    need(shutil.which("java") and importlib.util.find_spec("delta"), "Java, pyspark and delta-spark")
+    import delta
+    from pyspark.sql import SparkSession
+
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
+    settings = {
+        "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+        "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+        "spark.driver.host": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        # These two only spare two cores the scheduling of hundreds of empty tasks.
+        "spark.sql.shuffle.partitions": "4",
+        "spark.databricks.delta.snapshotPartitions": "2",
+    }
+    session = delta.configure_spark_with_delta_pip(
+        SparkSession.builder.master("local[2]").config(map=settings)
+    ).getOrCreate()
+    ndlake.spark.register(session)
+    yield session
+    session.stop()
+
+
+def create_views(spark, path):
+    spark.read.format("delta").load(path).createOrReplaceTempView("ndlake")
+    for statement in re.sub(r"--.*", "", (ROOT / "format-spec/views.sql").read_text()).split(";")[:-1]:
+        spark.sql(statement)
+
+
+def is_set(cells):
+    return cells.view(np.uint8).reshape(*cells.shape, -1).any(-1)
+
+
+def test_the_views_equal_numpy_before_and_after_compaction(spark, path):
+    states, lake = samples.build(path, SOME_DTYPES), ndlake.open(path)
+    with lake.commit() as tx:
+        tx.write("paged", np.arange(1, 5001), layout="bsgs", chunks=(1,))
+    lake.create_tag("second", 2)
+    for _ in range(2):
+        create_views(spark, path)
+        assert sorted(map(tuple, spark.table("ndlake_refs").collect())) == [("main", "branch", 5), ("second", "tag", 2)]
+        assert [
+            row.message for row in spark.sql("SELECT message FROM ndlake_versions ORDER BY version LIMIT 2").collect()
+        ] == ["step 1", "step 2"]
+        assert sorted(
+            row.name for row in spark.sql("SELECT name FROM ndlake_tensors WHERE version = 3").collect()
+        ) == sorted(states[3])
+        (raw,) = spark.sql(
+            "SELECT chunk FROM ndlake_rows r JOIN ndlake USING (tensor_id, write_id, ordinal) WHERE r.version = 2 AND name = 'raw'"
+        ).collect()
+        assert bytes(raw.chunk) == states[2]["raw"].tobytes()
+        table = spark.sql("SELECT * FROM ndlake_cells WHERE version IN (1, 4) OR name = 'paged'").toArrow().to_pandas()
+        assert sorted(table[table.name == "paged"].integer) == list(range(1, 5001))
+        groups = table[table.name != "paged"].groupby(["version", "name"])
+        assert len(groups) == 2 * (2 * len(SOME_DTYPES) + 1)
+        for (version, name), rows in groups:
+            cells, points = states[version][name], tuple(np.stack(rows.coordinates).T)
+            assert len(rows) == is_set(cells).sum() and is_set(cells)[points].all(), (version, name)
+            if cells.dtype.kind in "iub":
+                assert list(map(int, rows.integer)) == cells[points].tolist()
+            else:
+                assert np.array_equal(rows.value, cells[points].real, equal_nan=True)
+                assert cells.dtype.kind == "f" or np.array_equal(rows.imaginary, cells[points].imag, equal_nan=True)
+        lake.compact()
+
+
+def test_a_scan_of_three_gibibytes_fits_default_memory(spark, path):
+    with ndlake.open(path).commit() as tx:
+        tx.write(
+            "x", np.broadcast_to(np.random.default_rng(0).integers(0, 256, 2**20, "u1"), (3072, 2**20)), layout="ftsf"
+        )
+    (row,) = spark.sql(f"SELECT count(*), sum(length(chunk)) FROM delta.`{path}` WHERE kind = 'ftsf'").collect()
+    assert row[0] == 3072 and row[1] >= 3 * 2**30
+    shutil.rmtree(path)
+
+
+def as_array(frame, like):
+    table, cells = frame.toArrow(), np.zeros_like(like)
+    cells[table["d0"].to_numpy(), table["d1"].to_numpy()] = np.array(table["value"].to_pylist(), like.dtype)
+    return cells
+
+
+def test_the_data_source_equals_numpy(spark, path):
+    states = samples.build(path, [np.dtype("u8"), np.dtype("f8")])
+    assert ndlake.open(path).at(2)["csf/float64"].usage()["max_chain"] == 1
+
+    def load(name, **options):
+        return spark.read.format("ndlake").options(tensor=name, partitionBytes=1, **options).load(path)
+
+    for layout in samples.LAYOUTS:
+        assert same(as_array(load(f"{layout}/uint64"), states[4]["ftsf/uint64"]), states[4][f"{layout}/uint64"])
+        cells, frame = states[2][f"{layout}/float64"], load(f"{layout}/float64", version=2)
+        assert frame.where("d0 = 20").count() == (40 if layout == "ftsf" else is_set(cells[20]).sum())
+        assert np.array_equal(as_array(frame, cells), cells, equal_nan=True), "unfiltered after filtered"
+    cells = states[4]["ftsf/uint64"]
+    sliced = load("ftsf/uint64", slice="20:,::3")
+    assert sliced.rdd.getNumPartitions() == 1 and sliced.count() == cells[20:, ::3].size
+    assert [row.cells for row in load("ftsf/uint64", rows="chunks").orderBy("origin").collect()] == [
+        cells[:16].ravel().tolist(),
+        cells[16:].ravel().tolist(),
+    ]
+
+    spark.conf.set("spark.sql.python.filterPushdown.enabled", "true")
+    frame = load("ftsf/uint64", pushFilters="true")
+    filtered = frame.where("d0 >= 20 AND d0 < 22 AND d1 IN (1, 5)")
+    assert filtered.rdd.getNumPartitions() == 1 and filtered.count() == 4
+    assert frame.count() == cells.size, "unfiltered after pushed filters"
+
+
+def test_a_multi_task_write_is_one_version_or_none(spark, path):
+    rows = spark.range(0, 600, numPartitions=3).selectExpr("id DIV 20 AS y", "id % 20 AS x", "float(id) AS value")
+
+    def save(frame, mode):
+        frame.write.format("ndlake").options(tensor="t", shape="30,20", chunks="5,20").mode(mode).save(path)
+
+    save(rows, "overwrite")
+    save(ndlake.spark.by_chunk(rows.where("x = 3").withColumn("value", -rows.value).repartition(3), (5, 20)), "append")
+    with pytest.raises(Exception, match="out of range"):
+        save(rows.withColumn("y", rows.y + 5), "append")
+    with pytest.raises(Exception, match="by_chunk"):
+        save(rows.repartition(2), "append")
+    lake, expected = ndlake.open(path), np.arange(600, dtype="f4").reshape(30, 20)
+    assert (
+        same(lake.at(1)["t"][...], expected) and lake.at(1)["t"].usage()["files"] == 3 and lake["t"].dims == ("y", "x")
+    )
+    expected[:, 3] *= -1
+    assert same(lake["t"][...], expected) and len(lake.log()) == 2
+
+
+def test_spark_may_optimize_and_vacuum(spark, path):
+    states = samples.build(path, versions=11)
+    spark.sql(f"OPTIMIZE delta.`{path}`").collect()
+    spark.conf.set("spark.databricks.delta.retentionDurationCheck.enabled", "false")
+    spark.sql(f"VACUUM delta.`{path}` RETAIN 0 HOURS").collect()
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, path).checkpoint()
+    usage = ndlake.open(path).usage()
+    assert usage["foreign_files"] == usage["data_files"] + usage["metadata_files"] == 4
+    samples.check(path, states)
+    ndlake.open(path).save({"later": np.ones(3)})
+    run("compact", path)
+    samples.check(path, states)
+    assert spark.sql(f"SELECT count(version) FROM delta.`{path}`").first()[0] == 12
+
+
+@pytest.mark.parametrize("with_vectors", [False, True])
+def test_rows_that_spark_deleted_are_damage(with_vectors, spark, path):
+    with ndlake.open(path).commit() as tx:
+        tx.write("x", np.arange(1, 9), chunks=(4,))
+    if with_vectors:
+        spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES (delta.enableDeletionVectors = true)")
+        assert ndlake.open(path)["x"][7] == 8
+    spark.sql(f"DELETE FROM delta.`{path}` WHERE kind = 'ftsf' AND slot = 1").collect()
+    with pytest.raises(ndlake.DamagedError, match="deletion vector" if with_vectors else "missing"):
+        ndlake.open(path)["x"][7]
+    assert "x [4:8] at versions 1" in run("verify", path, status=1).stdout
