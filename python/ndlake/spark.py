@@ -150,12 +150,17 @@ class _Reader(datasource.DataSourceReader):
 
 
 class _FilteringReader(_Reader):
-    """Also narrows the chunks by the query's filters on dimensions."""
+    """Also narrows the chunks by the query's filters on dimensions.
+
+    It is opt-in: Spark reuses the narrowed reader for a later query without filters on the same
+    DataFrame, and gives a reader no way to notice.
+    """
 
     def pushFilters(self, filters: list[datasource.Filter]) -> Iterable[datasource.Filter]:
         dims = [] if self.as_chunks else self.names()[:-1]
         for condition in filters:
-            attribute, value = getattr(condition, "attribute", ()), getattr(condition, "value", None)
+            attribute: Sequence[str] = getattr(condition, "attribute", ())
+            value: Any = getattr(condition, "value", None)
             values = value if isinstance(value, tuple) else (value,)
             if (
                 len(attribute) != 1

@@ -129,6 +129,12 @@ def _in_stored_units(name: str, variable: xr.Variable, stored: xr.Variable) -> x
     return converted
 
 
+def _setting(variable: xr.Variable, key: str) -> Any:
+    """An attribute as a plain value. A NaN fill value means nothing that NaN itself does not."""
+    value = np.asarray(variable.attrs.get(key)).tolist()
+    return None if value != value else value
+
+
 def _append(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
     growing = {name for name, variable in variables.items() if dim in variable.dims}
     if not growing or growing != {name for name, variable in stored.variables.items() if dim in variable.dims}:
@@ -143,11 +149,8 @@ def _append(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variabl
         if variable.dtype.kind in "Mm":
             variable = _in_stored_units(name, variable, old)
         for key in _MEANING:
-            ours, theirs = old.attrs.get(key), variable.attrs.get(key)
-            # A NaN fill value means nothing that NaN itself does not.
-            if not np.array_equal(
-                *[None if np.ndim(value) == 0 and value != value else value for value in (ours, theirs)]
-            ):
+            ours, theirs = _setting(old, key), _setting(variable, key)
+            if ours != theirs:
                 raise InvalidError(f"{name!r}: the attribute {key} is {theirs} in the dataset but {ours} in the lake")
         if name not in growing:
             if not xr.Variable(old.dims, variable.values).equals(xr.Variable(old.dims, old.values)):

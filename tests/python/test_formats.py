@@ -277,7 +277,7 @@ def test_appending_files_keeps_their_meaning(location):
     xr.testing.assert_equal(xr.open_dataset(location, engine="ndlake"), xr.concat([first, second, third], "time"))
     lake = ndlake.open(location)
     assert len(lake.log()) == 2
-    assert lake.sql("SELECT count(*) FROM dataset('') WHERE time > '2020-01-02T12:00'")[0][0].as_py() == 4
+    assert lake.sql("SELECT count(*) FROM dataset('') WHERE time > '2020-01-02 12:00:00'")[0][0].as_py() == 4
 
 
 def test_stacking_files(path):

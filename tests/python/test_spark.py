@@ -66,7 +66,8 @@ def test_the_views_equal_numpy_before_and_after_compaction(spark, path):
             row.name for row in spark.sql("SELECT name FROM ndlake_tensors WHERE version = 3").collect()
         ) == sorted(states[3])
         (raw,) = spark.sql(
-            "SELECT chunk FROM ndlake_rows r JOIN ndlake USING (tensor_id, write_id, ordinal) WHERE r.version = 2 AND name = 'raw'"
+            "SELECT chunk FROM ndlake_rows r JOIN ndlake USING (tensor_id, write_id, ordinal)"
+            " WHERE r.version = 2 AND name = 'raw'"
         ).collect()
         assert bytes(raw.chunk) == states[2]["raw"].tobytes()
         table = spark.sql("SELECT * FROM ndlake_cells WHERE version IN (1, 4) OR name = 'paged'").toArrow().to_pandas()
@@ -121,10 +122,10 @@ def test_the_data_source_equals_numpy(spark, path):
     ]
 
     spark.conf.set("spark.sql.python.filterPushdown.enabled", "true")
-    frame = load("ftsf/uint64", pushFilters="true")
-    filtered = frame.where("d0 >= 20 AND d0 < 22 AND d1 IN (1, 5)")
-    assert filtered.rdd.getNumPartitions() == 1 and filtered.count() == 4
-    assert frame.count() == cells.size, "unfiltered after pushed filters"
+    condition, frame = "d0 >= 20 AND d0 < 22 AND d1 IN (1, 5)", load("ftsf/uint64")
+    assert (frame.where(condition).count(), frame.count()) == (4, cells.size)
+    pushed = load("ftsf/uint64", pushFilters="true").where(condition)
+    assert pushed.rdd.getNumPartitions() == 1 and pushed.count() == 4
 
 
 def test_a_multi_task_write_is_one_version_or_none(spark, path):

@@ -29,14 +29,15 @@ pub(super) fn is_comment(line: &str) -> bool {
 }
 
 impl Dialect {
-    /// Goes by the last lines of `start`, which are the likeliest to be data. Only a table's
+    /// Goes by the widest of the last lines of `start`, which are likely data. Only a table's
     /// fields can be empty, so elsewhere a tab is like a space.
     pub fn sniff(start: &[String], options: &ReadOptions, is_table: bool) -> Dialect {
         let data = start.iter().filter(|line| {
             !is_comment(line)
                 && line.trim_start_matches([' ', '\t', '"', '-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
         });
-        let line = data.clone().next_back().or(start.last()).map_or("", |line| line.trim());
+        let widest = data.clone().rev().take(8).max_by_key(|line| line.matches([';', '|', '\t', ',']).count());
+        let line = widest.or(start.last()).map_or("", |line| line.trim());
         let unquoted: String = line.split('"').step_by(2).collect();
         let has_spaced_numbers = unquoted.split(',').any(|field| field.trim().contains([' ', '\t']));
         let delimiter = [b';', b'|', b'\t', b','].into_iter().find(|&byte| match byte {

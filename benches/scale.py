@@ -1,0 +1,110 @@
+"""Time and peak memory at one size and at ten times that size. Run it with `benches/run scale`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import ndlake
+
+
+def command(*arguments: str) -> str:
+    """Runs ndlake, and gives its time and peak memory. A fresh interpreter starts it, whose own peak is small."""
+    watch = "import resource, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL)\n"
+    watch += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    start = time.perf_counter()
+    peak = int(subprocess.check_output([sys.executable, "-S", "-c", watch, "ndlake", *arguments]))
+    return f"{arguments[0]} {time.perf_counter() - start:.2f} s in {peak // 1024} MiB"
+
+
+def timed(label: str, work: Callable[[], Any]) -> str:
+    start = time.perf_counter()
+    work()
+    return f"{label} {time.perf_counter() - start:.3f} s"
+
+
+def gibibytes(count: int) -> list[str]:
+    part = datasets.field(16)
+    with open("in.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (256 * count, 1024, 1024)}
+        )
+        for _ in range(16 * count):
+            file.write(part.data)
+    os.sync()
+    figures = [command("write", "lake", "x", "in.npy"), command("slice", "lake", "x", "-o", "out.npy")]
+    found = np.load("out.npy", mmap_mode="r")
+    assert len(found) == 256 * count and all(
+        np.array_equal(found[start : start + 16], part) for start in range(0, len(found), 16)
+    )
+    return figures
+
+
+def chunks(count: int) -> list[str]:
+    np.save("in.npy", cells := np.random.default_rng(0).random((count, 16), np.float32))
+    figures = [command("write", "lake", "x", "in.npy", "--chunks", "1,16"), command("export", "lake", "-o", "out.npy")]
+    assert np.array_equal(np.load("out.npy"), cells)
+    np.save("row.npy", cells[:1])
+    return [
+        *figures,
+        "one chunk: " + command("slice", "lake", "x", "777"),
+        command("write", "lake", "x", "row.npy", "--at", "777,0"),
+    ]
+
+
+def tensors(count: int) -> list[str]:
+    arrays: dict[str, Any] = {f"t{index}": np.full(256, index + 1.0) for index in range(count)}
+    np.savez("in.npz", **arrays)
+    figures = [command("import", "lake", "in.npz"), command("export", "lake", "-o", "out.npz")]
+    assert np.load("out.npz")[f"t{count - 1}"][0] == count
+    return [*figures, "one tensor: " + command("slice", "lake", "t777")]
+
+
+def versions(count: int) -> list[str]:
+    lake, random = ndlake.open("lake"), np.random.default_rng(0)
+    with lake.commit() as tx:
+        tx.write("x", random.random((64, 1024)), chunks=(1, 1024))
+
+    def commit_all() -> None:
+        for step in range(count):
+            with lake.commit() as tx:
+                tx["x"][step % 64, random.integers(1024)] = step
+
+    return [timed("commits", commit_all), command("slice", "lake", "x", "7"), command("compact", "lake")]
+
+
+def unsorted_cells(count: int) -> list[str]:
+    random, names = np.random.default_rng(0), ["i", "j", "k", "value"]
+    with pq.ParquetWriter(
+        "in.parquet", pa.schema(dict.fromkeys(names, pa.int64())), compression="none", use_dictionary=False
+    ) as writer:
+        for _ in range(count // 10**6):
+            writer.write_table(
+                pa.table([*random.integers(0, 50_000, (3, 10**6)), np.ones(10**6, np.int64)], names=names)
+            )
+    figures = [command("write", "lake", "x", "in.parquet")]
+    assert ndlake.open("lake").sql("SELECT sum(value) FROM x")[0][0].as_py() == count
+    return figures
+
+
+def main() -> None:
+    sizes = {gibibytes: 1, chunks: 100_000, tensors: 1000, versions: 1000, unsorted_cells: 10**7}
+    print("| size | time and peak memory |\n|---|---|")
+    for work, size in sizes.items():
+        for count in (size, 10 * size) if work.__name__ in sys.argv[1:] or len(sys.argv) == 1 else ():
+            os.chdir(folder := tempfile.mkdtemp())
+            print(f"| {count:,} {work.__name__.replace('_', ' ')} | {'; '.join(work(count))} |", flush=True)
+            shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The examples in the docs and the specification run as printed."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reader
+from conftest import ROOT, need, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|sql|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_examples_run(page, path):
+    names = {}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, names)
+        elif language == "sql":
+            assert run("sql", path, input=code).stdout.count("+\n+") == len(re.findall(r";$", code, re.M)) - 1
+        else:
+            subprocess.run(["bash", "-euc", code], check=True)
+    assert os.path.isdir(path)
+
+
+def test_every_function_has_an_example():
+    examples = "".join(code for language, code in blocks(ROOT / "docs/sql.md") if language == "sql")
+    functions = re.findall(
+        r'"(\w+)"', re.search(r"NAMES.*", (ROOT / "datafusion-provider/src/functions/mod.rs").read_text())[0]
+    )
+    assert len(functions) > 5 and [name for name in [*functions, "attribute"] if f"{name}(" not in examples] == []
+
+
+def test_the_codec_examples_decode():
+    rows = re.findall(
+        r"^\| (?:([\d ]+) to )?([\d ]+) \| `(\w+)` \| `([\da-f ]+)` \|",
+        (ROOT / "format-spec/README.md").read_text(),
+        re.M,
+    )
+    assert len(rows) == 5
+    for base, cells, codec, payload in rows:
+        found = reader.decode_dense(
+            {"codec": codec, "chunk": bytes.fromhex(payload)}, np.array(base.split(), "u2"), 3, 2, False
+        )
+        assert found.tolist() == list(map(int, cells.split()))
+
+
+def test_the_wheel_runs_the_quick_start_in_a_new_environment(path):
+    need("NDLAKE_WHEEL" in os.environ, "a built wheel at NDLAKE_WHEEL")
+    subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
+    subprocess.run(["env/bin/pip", "install", "-q", os.environ["NDLAKE_WHEEL"]], check=True)
+    subprocess.run(["env/bin/python", "-c", blocks(ROOT / "README.md")[0][1]], check=True)
+    assert "temps" in subprocess.check_output(["env/bin/ndlake", "ls", "lake"], text=True)
