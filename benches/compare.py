@@ -91,19 +91,6 @@ def field() -> None:
             "(decode)": lambda _: sum(pool.map(lambda piece: len(codec.decode(piece)), packed)),
         }
         race("1 GiB field: shuffle and zstd-1 alone", alone)
-    lake = ndlake.open(stores["ndlake"].path)
-    assert (
-        lake.sql("SELECT min(value), max(value), avg(value) FROM x")[1][0].as_py() == cells.max()
-        and lake.stats()["payload_bytes"] == 0
-    )
-    runs = {
-        "(full read)": lambda _: lake["x"][...],
-        "(mean over axis 0)": lambda _: lake.sql("SELECT d1, d2, avg(value) FROM x GROUP BY d1, d2"),
-    }
-    race(
-        "1 GiB field: SQL beside a read",
-        runs | {"(min, max, avg)": lambda _: lake.sql("SELECT min(value), max(value), avg(value) FROM x")},
-    )
 
 
 def weights() -> None:
@@ -216,6 +203,10 @@ def sparse() -> None:
         with tiledb.open(f"TileDB-{turn}", "w") as target:
             target[tuple(axes)] = counts
 
+    def from_tiledb(day: int | None) -> np.ndarray:
+        with tiledb.open("TileDB-0") as source:
+            return source.multi_index[slice(None) if day is None else day]["v"]
+
     def to_parquet(turn: int) -> None:
         os.mkdir(f"Parquet-{turn}")
         options = {
@@ -239,7 +230,7 @@ def sparse() -> None:
     for work, days in (("read all", [None] * 5), ("read one day", list(range(3, 180, 16)))):
         reads = {
             "ndlake": lambda day: ndlake.open("ndlake-0")["x"].cells(... if day is None else day)[1],
-            "TileDB": lambda day: tiledb.open("TileDB-0").multi_index[slice(None) if day is None else day]["v"],
+            "TileDB": from_tiledb,
             "Parquet": lambda day: pq.read_table("Parquet-0/x", filters=None if day is None else [("d0", "=", day)])[
                 "v"
             ],
@@ -303,6 +294,25 @@ def sql() -> None:
     )
 
 
+def reductions() -> None:
+    cells = datasets.field(256)
+    peers.Ndlake("lake").write(cells, CHUNKS)
+    lake = ndlake.open("lake")
+    queries = {
+        "(mean over d0)": "SELECT d1, d2, avg(value) AS m FROM x GROUP BY d1, d2",
+        "(mean over d2)": "SELECT d0, d1, avg(value) AS m FROM x GROUP BY d0, d1",
+        "(mean at each d0)": "SELECT d0, avg(value) AS m FROM x GROUP BY d0",
+        "(min, max and mean)": "SELECT min(value), max(value), avg(value) AS m FROM x",
+    }
+    runs: dict[str, Callable[[int], Any]] = {"(full read)": lambda _: lake["x"][...]}
+    runs |= {name: partial(lambda query, _: lake.sql(query)["m"], query) for name, query in queries.items()}
+    expected = cells.mean(dtype=np.float64)
+    race("1 GiB field: SQL", runs, lambda found, _: abs(np.asarray(found).mean(dtype=float) - expected) < 1e-6, 5)
+    unread = ndlake.open("lake")
+    unread.sql(queries["(min, max and mean)"])
+    report("1 GiB field: min, max and mean", "bytes", {"(payload fetched)": unread.stats()["payload_bytes"]})
+
+
 def object_store() -> None:
     cells, photos = datasets.field(64), datasets.photographs(1000)
     with network.minio(Path("minio").absolute()) as port:
@@ -344,7 +354,7 @@ def object_store() -> None:
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (field, weights, photographs, versions, small_commits, sparse, sql, object_store)
+        for part in (field, weights, photographs, versions, small_commits, sparse, sql, reductions, object_store)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; by default all")

@@ -37,7 +37,10 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
         tx.write("field", &Array::new(DType::Float32, &SHAPE, &cells[..])?, &options)?;
         tx.commit("").map(drop)
     })?;
-    println!("write 1 GiB: {write:.3} s, stored in {:.1}%", 100.0 * open(0)?.usage()?.data_bytes as f64 / cells.len() as f64);
+    println!(
+        "write 1 GiB: {write:.3} s, stored in {:.1}%",
+        100.0 * open(0)?.usage()?.data_bytes as f64 / cells.len() as f64
+    );
     for (label, text) in [("one index", "100"), ("16x64x64 box", "96:112, 300:364, 300:364"), ("everything", "")] {
         let selection = Selection::parse(text, &SHAPE)?;
         let mut out = vec![0; 4 * selection.volume() as usize];
