@@ -28,6 +28,11 @@ pub(super) fn is_comment(line: &str) -> bool {
     line.trim_start_matches([' ', '\t', '"']).starts_with(['#', '%'])
 }
 
+/// Where a header of several columns has the one called `value`.
+pub(super) fn value_column(header: &[String]) -> Option<usize> {
+    header.iter().rposition(|name| header.len() > 1 && name.eq_ignore_ascii_case("value"))
+}
+
 impl Dialect {
     /// Goes by the widest of the last lines of `start`, which are likely data. Only a table's
     /// fields can be empty, so elsewhere a tab is like a space.
@@ -157,7 +162,11 @@ impl Rows {
             if 2 * numeric > self.len() || 2 * numeric == self.len() && looks_numeric(&0) {
                 return Ok(Some(before));
             }
-            before = (0..self.len()).map(|index| self.field(index).to_owned()).collect();
+            let row: Vec<String> = (0..self.len()).map(|index| self.field(index).to_owned()).collect();
+            // A row of units may follow the header of a list of cells.
+            if value_column(&row).is_some() || value_column(&before).is_none() {
+                before = row;
+            }
         }
         Ok(None)
     }

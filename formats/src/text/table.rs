@@ -2,7 +2,7 @@
 
 use ndlake_core::{DType, Result, Scalar, fail};
 
-use super::fields::{Dialect, Rows, encode};
+use super::fields::{Dialect, Rows, encode, value_column};
 use crate::blob::{Blob, Scratch};
 use crate::input::{Batcher, InputTensor, ReadOptions};
 use crate::raw::RawArray;
@@ -42,9 +42,13 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     } else if rows.field(0).is_empty() {
         fail!(Invalid, "line {first} begins with an empty field; if it is a header, pass --header");
     }
-    let header = Some(header).filter(|header| header.len() == width);
-    let names_value =
-        header.as_ref().is_some_and(|header| width > 1 && header[width - 1].eq_ignore_ascii_case("value"));
+    let value_at = value_column(&header).filter(|_| options.coordinates.is_none());
+    if value_at.is_some() && header.len() != width {
+        fail!(Invalid, "line {first} has {width} fields, but the header has {}", header.len());
+    } else if value_at.is_some_and(|column| column + 1 != width) {
+        fail!(Invalid, "a list of cells needs its value column last; to read a matrix, pass --coordinates=false");
+    }
+    let (header, names_value) = (Some(header).filter(|header| header.len() == width), value_at.is_some());
     let rank = if options.coordinates.unwrap_or(names_value) { width - 1 } else { 0 };
     let dtype = options.dtype.map_or_else(|| infer_dtype(Rows::new(blob, &dialect), first, rank), Ok)?;
     if rank > 0 {
