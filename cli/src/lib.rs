@@ -16,6 +16,11 @@ use ndlake_core::Error;
 use crate::commands::Command;
 use crate::context::{Context, Globals};
 
+/// Here, so that the Python module has it too. The system's allocator returns chunk-sized buffers
+/// to the kernel, and then pays a page fault for every 4 KiB of the next one.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Versioned dense and sparse tensors in a Delta Lake table.
 ///
 /// LAKE is a folder or an s3://, gs:// or az:// URL. The first write creates it.

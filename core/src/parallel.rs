@@ -110,6 +110,22 @@ pub(crate) fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -
     failure.into_inner().map_or(Ok(()), Err)
 }
 
+/// [`for_each`] in which a thread takes several neighbouring jobs at once. Threads that touch one
+/// fresh huge page together each have the kernel clear a page, and all but one in vain.
+pub(crate) fn for_each_apart(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+    let run = if count < 32 { 1 } else { (count / 16 / pool()?.current_num_threads()).clamp(1, 32) };
+    for_each(count.div_ceil(run), |index| (index * run..count).take(run).try_for_each(&job))
+}
+
+/// [`for_each`] over `items`, which each job may change.
+pub(crate) fn for_each_of<T: Send>(
+    items: impl IntoIterator<Item = T>,
+    job: impl Fn(usize, &mut T) -> Result<()> + Sync,
+) -> Result<()> {
+    let items: Vec<Mutex<T>> = items.into_iter().map(Mutex::new).collect();
+    for_each(items.len(), |index| job(index, &mut items[index].lock()))
+}
+
 /// [`for_each`] that keeps the results, in order.
 pub(crate) fn map<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
     let results: Vec<Mutex<Option<T>>> = (0..count).map(|_| Mutex::new(None)).collect();

@@ -45,15 +45,9 @@ impl QueryCells {
                 .cells_from_arrow(batch.column(index))
                 .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())))
         };
-        let mut coords = vec![0; batch.num_rows() * self.rank];
-        for axis in 0..self.rank {
-            for (row, index) in DType::Int64.to_i64s(&column(axis, DType::Int64)?).into_iter().enumerate() {
-                coords[row * self.rank + axis] =
-                    u64::try_from(index).or_else(|_| fail!(OutOfRange, "the coordinate {index} is negative"))?;
-            }
-        }
+        let axes = (0..self.rank).map(|axis| column(axis, DType::Int64)).collect::<LakeResult<Vec<_>>>()?;
         self.rows.fetch_add(batch.num_rows() as u64, Relaxed);
-        Cells::from_parts(self.dtype, self.rank, coords, column(self.rank, self.dtype)?)
+        Cells::from_axes(self.dtype, &axes, column(self.rank, self.dtype)?)
     }
 }
 

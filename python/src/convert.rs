@@ -149,26 +149,9 @@ impl SparseSource for Listed<'_> {
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
         use ndlake_core::DenseSource;
-        for part in ndlake_core::slabs(self.values.shape(), 1 << 14) {
-            let mut coords = vec![0; part.volume() as usize * self.axes.len()];
-            for (axis, array) in self.axes.iter().enumerate() {
-                let bytes = array.read(&part)?.into_bytes()?;
-                coords
-                    .iter_mut()
-                    .skip(axis)
-                    .step_by(self.axes.len())
-                    .zip(bytes.as_chunks().0)
-                    .for_each(|(at, &index)| *at = u64::from_le_bytes(index));
-            }
-            if let Some(&negative) = coords.iter().find(|&&at| at > i64::MAX as u64) {
-                return Err(Error::OutOfRange(format!("the coordinate {} is negative", negative as i64)));
-            }
-            sink(&Cells::from_parts(
-                self.values.dtype(),
-                self.axes.len(),
-                coords,
-                self.values.read(&part)?.into_bytes()?.into_owned(),
-            )?)?;
+        for part in ndlake_core::slabs(self.values.shape(), 1 << 13) {
+            let axes = self.axes.iter().map(|axis| axis.read(&part)?.into_bytes()).collect::<Result<Vec<_>>>()?;
+            sink(&Cells::from_axes(self.values.dtype(), &axes, self.values.read(&part)?.into_bytes()?.into_owned())?)?;
         }
         Ok(())
     }

@@ -37,6 +37,17 @@ pub(crate) fn encode(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
             let tight = 64 - offsets.iter().fold(0, |all, offset| all | offset).leading_zeros();
             let width = if whole_bytes { tight.next_multiple_of(8) } else { tight };
             out[widths + slot] = width as u8;
+            pack(offsets, width, out);
+        }
+    }
+}
+
+fn pack(offsets: [u64; MINIBLOCK], width: u32, out: &mut Vec<u8>) {
+    match width {
+        0 => {}
+        8 => out.extend(offsets.map(|offset| offset as u8)),
+        16 => out.extend(offsets.map(|offset| (offset as u16).to_le_bytes()).as_flattened()),
+        _ => {
             let (mut pending, mut bits) = (0u128, 0);
             for offset in offsets {
                 pending |= u128::from(offset) << bits;
@@ -70,11 +81,26 @@ pub(crate) fn decode(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
             if width > 64 {
                 fail!(Damaged, "a list of integers has a bit width of {width}");
             }
-            padded[..4 * width].copy_from_slice(input.take(4 * width)?);
-            let mask = ((1u128 << width) - 1) as u64;
-            for (index, value) in miniblock.iter_mut().enumerate() {
-                let window = padded[index * width / 8..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
-                last = last.wrapping_add(least).wrapping_add(((window >> (index * width % 8)) as u64 & mask) as i64);
+            let (bytes, mut offsets) = (input.take(4 * width)?, [0; MINIBLOCK]);
+            match width {
+                0 => {}
+                8 => offsets.iter_mut().zip(bytes).for_each(|(offset, &byte)| *offset = byte.into()),
+                16 => offsets
+                    .iter_mut()
+                    .zip(bytes.as_chunks().0)
+                    .for_each(|(offset, &pair)| *offset = u16::from_le_bytes(pair).into()),
+                _ => {
+                    padded[..bytes.len()].copy_from_slice(bytes);
+                    let mask = u64::MAX >> (64 - width);
+                    for (index, offset) in offsets.iter_mut().enumerate() {
+                        let window =
+                            padded[index * width / 8..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
+                        *offset = (window >> (index * width % 8)) as u64 & mask;
+                    }
+                }
+            }
+            for (value, offset) in miniblock.iter_mut().zip(offsets) {
+                last = last.wrapping_add(least.wrapping_add(offset as i64));
                 *value = last;
             }
         }

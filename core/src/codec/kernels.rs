@@ -198,6 +198,18 @@ pub(crate) fn is_constant(cells: &[u8], cell: &[u8]) -> bool {
     cells.is_empty() || cells.starts_with(cell) && cells[cell.len()..] == cells[..cells.len() - cell.len()]
 }
 
+/// Whether any cell has the bits of `cell`.
+pub(crate) fn contains(cells: &[u8], cell: &[u8]) -> bool {
+    fn run<W: Word>(cells: &[u8], cell: &[u8]) -> bool {
+        cells.chunks_exact(W::BYTES).any(|word| W::load(word) == W::load(cell))
+    }
+    if cell.len() > 8 {
+        cells.chunks_exact(cell.len()).any(|other| other == cell)
+    } else {
+        by_width!(cell.len(), run(cells, cell))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;

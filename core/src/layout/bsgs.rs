@@ -1,14 +1,23 @@
 //! BSGS coordinates: each cell's C-order offset inside its block. Sorted offsets have small gaps.
 
-use crate::tensor::{c_strides, volume};
+use strength_reduce::StrengthReducedU64;
+
+use crate::tensor::{c_strides, volume, with_rank};
 use crate::{Cells, Result, fail};
 
 pub(super) fn offsets(cells: &Cells, origin: &[u64], block: &[u64]) -> Vec<i64> {
-    let strides = c_strides(block, 1);
-    let offset = |point: &[u64]| {
-        point.iter().zip(origin).zip(&strides).map(|((at, low), stride)| (at - low) as i64 * stride).sum()
-    };
-    cells.coords().chunks_exact(origin.len()).map(offset).collect()
+    let (strides, mut offsets) = (c_strides(block, 1), vec![0; cells.len()]);
+    with_rank(
+        origin.len(),
+        #[inline(always)]
+        |rank| {
+            let (origin, strides) = (&origin[..rank], &strides[..rank]);
+            for (offset, point) in offsets.iter_mut().zip(cells.coords().chunks_exact(rank)) {
+                *offset = (0..rank).map(|axis| (point[axis] - origin[axis]) as i64 * strides[axis]).sum();
+            }
+        },
+    );
+    offsets
 }
 
 pub(super) fn coordinates(offsets: &[i64], count: usize, origin: &[u64], block: &[u64]) -> Result<Vec<u64>> {
@@ -21,19 +30,21 @@ pub(super) fn coordinates(offsets: &[i64], count: usize, origin: &[u64], block: 
         fail!(Damaged, "the offsets of a block are not ascending positions inside it");
     }
     let mut coords = vec![0; count * origin.len()];
-    // Advances an odometer by each gap, which seldom needs more than the last wheel.
-    let (mut relative, mut previous) = (vec![0u64; origin.len()], 0);
-    for (point, &offset) in coords.chunks_exact_mut(origin.len()).zip(offsets) {
-        let mut carry = (offset - previous) as u64;
-        previous = offset;
-        for (at, &len) in relative.iter_mut().zip(block).rev() {
-            *at += carry;
-            if *at < len {
-                break;
+    let lengths: Vec<StrengthReducedU64> = block.iter().map(|&len| StrengthReducedU64::new(len)).collect();
+    with_rank(
+        origin.len(),
+        #[inline(always)]
+        |rank| {
+            let (origin, lengths) = (&origin[..rank], &lengths[..rank]);
+            for (point, &offset) in coords.chunks_exact_mut(rank).zip(offsets) {
+                let mut rest = offset as u64;
+                for axis in (1..rank).rev() {
+                    let (above, at) = StrengthReducedU64::div_rem(rest, lengths[axis]);
+                    (rest, point[axis]) = (above, origin[axis] + at);
+                }
+                point[0] = origin[0] + rest;
             }
-            (carry, *at) = (*at / len, *at % len);
-        }
-        point.iter_mut().zip(&relative).zip(origin).for_each(|((at, relative), low)| *at = low + relative);
-    }
+        },
+    );
     Ok(coords)
 }

@@ -34,9 +34,9 @@ pub(super) fn from_lists(dtype: DType, lists: &Lists) -> Result<Vec<u8>> {
     if part.kind() != Kind::Float {
         return Ok(dtype.narrow_i64s(&lists.ints));
     }
-    let ints = lists.ints.iter().map(|&number| number as f64);
-    let numbers: Vec<f64> =
-        ints.chain(lists.floats.iter().map(|&number| number.into())).chain(lists.doubles.iter().copied()).collect();
+    let mut numbers: Vec<f64> = lists.ints.iter().map(|&number| number as f64).collect();
+    numbers.extend(lists.floats.iter().map(|&number| f64::from(number)));
+    numbers.extend_from_slice(&lists.doubles);
     let mut values = dtype.narrow_f64s(&numbers);
     if !values.len().is_multiple_of(dtype.size())
         || numbers.iter().filter(|number| number.is_nan()).count() != lists.nan_bits.len()

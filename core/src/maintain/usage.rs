@@ -66,7 +66,7 @@ impl Lake {
     pub fn usage(&self) -> Result<LakeUsage> {
         self.last_commit()?;
         let mut usage = LakeUsage::default();
-        for file in self.table.state().files.iter().filter(|file| file.kind.is_some()) {
+        for file in self.table.state().files().filter(|file| file.kind.is_some()) {
             let is_data = file.kind != Some(FileKind::Meta);
             let (files, bytes) = if is_data {
                 (&mut usage.data_files, &mut usage.data_bytes)

@@ -193,8 +193,7 @@ fn attribute(table: &Table, versions: &[Version], broken: &HashMap<i64, Vec<(&Ch
 /// Our reads go through the row index. This checks that the Parquet columns say the same.
 fn check_footers(table: &Table) -> Result<Vec<Option<String>>> {
     let state = table.state();
-    let files: Vec<_> =
-        state.files.iter().filter(|file| file.kind.is_some_and(|kind| kind != FileKind::Meta)).collect();
+    let files: Vec<_> = state.files().filter(|file| file.kind.is_some_and(|kind| kind != FileKind::Meta)).collect();
     let indexed = DataFile::open_all(table, &files)?;
     parallel::map(files.len(), |index| {
         let (file, check) = (files[index], || {

@@ -42,7 +42,7 @@ impl ChunkInfo {
         let size = self.spec.dtype.size() as u64;
         match &self.entry {
             Some(entry) if self.spec.layout.is_sparse() => {
-                entry.cell_count() * (size + 8 * self.region.origin.len() as u64)
+                entry.cell_count().saturating_mul(size + 8 * self.region.origin.len() as u64)
             }
             _ => self.region.volume() * size,
         }

@@ -53,7 +53,7 @@ impl RowReader<'_> {
                 Locator::chains(self.table, state, self.staged, self.tensor_id, self.spec, &wanted)?,
             );
             bytes.add(fetch.bytes());
-            parallel::for_each(left.len(), |job| {
+            let read = |job: usize| {
                 let rows =
                     fetch.take(job).map_err(|error| error.about(format_args!("chunk {}", wanted[job].region())))?;
                 visit(left[job], &rows)?;
@@ -61,7 +61,13 @@ impl RowReader<'_> {
                 meter.chunks_read.add(1);
                 longest.raise_to(rows.len() as u64 - 1);
                 Ok(())
-            })
+            };
+            // Rows from an object store are decoded as they arrive.
+            if self.table.store.is_remote() {
+                parallel::for_each(left.len(), read)
+            } else {
+                parallel::for_each_apart(left.len(), read)
+            }
         })?;
         meter.max_chain.raise_to(longest.get());
         Ok(ReadStats { chunks: entries.len() as u64, payload_bytes: bytes.get(), max_chain: longest.get() })

@@ -1,8 +1,11 @@
 //! A selection of a tensor as a source, for exports and for writing it anew.
 
+use bytemuck::allocation::try_zeroed_vec;
+use parking_lot::Mutex;
+
 use super::place::for_selected;
 use crate::codec::kernels::is_constant;
-use crate::{Array, Cells, Chunk, DType, DenseSource, Region, Result, Selection, SparseSource, Tensor};
+use crate::{Array, Cells, Chunk, DType, DenseSource, Region, Result, Selection, SparseSource, Tensor, fail};
 
 /// A selection of a tensor, not yet read. It serves dense cells or sparse ones, whatever the layout.
 #[derive(Debug, Clone)]
@@ -35,12 +38,41 @@ impl Tensor {
     /// The selected cells that differ from the fill value, with their coordinates in the result,
     /// in storage order.
     pub fn read_cells(&self, selection: &Selection) -> Result<Cells> {
+        if self.spec.layout.is_sparse() && *selection == Selection::all(self.shape()) {
+            return self.read_all_cells(selection);
+        }
         let mut all = Cells::new(self.dtype(), selection.result_axes().len());
         self.slice(selection.clone())?.stream(&mut |cells| {
             all.extend(cells, 0..cells.len());
             Ok(())
         })?;
         Ok(all)
+    }
+
+    /// The map says how many cells each row has, so each thread puts its rows in their place.
+    fn read_all_cells(&self, all: &Selection) -> Result<Cells> {
+        let (chunks, rank, size) = (self.stored_chunks(all)?, self.shape().len(), self.dtype().size());
+        let counts = || chunks.iter().map(|chunk| chunk.byte_size() as usize / (size + 8 * rank));
+        let total = counts().fold(0, usize::saturating_add);
+        let (Ok(mut coords), Ok(mut values)) =
+            (try_zeroed_vec::<u64>(total.saturating_mul(rank)), try_zeroed_vec(total.saturating_mul(size)))
+        else {
+            fail!(Limit, "the {total} cells of {:?} do not fit in memory; select less", self.name())
+        };
+        let mut rest = (&mut coords[..], &mut values[..]);
+        let places: Vec<_> = counts()
+            .map(|count| Mutex::new(rest.0.split_off_mut(..count * rank).zip(rest.1.split_off_mut(..count * size))))
+            .collect();
+        self.read_chunks(&chunks, |index, chunk| match (chunk, &mut *places[index].lock()) {
+            (Chunk::Sparse(cells), Some((coords, values))) if cells.values().len() == values.len() => {
+                coords.copy_from_slice(cells.coords());
+                values.copy_from_slice(cells.values());
+                Ok(())
+            }
+            _ => fail!(Damaged, "the row for {} has another number of cells than its entry", chunks[index].region()),
+        })?;
+        drop(places);
+        Cells::from_parts(self.dtype(), rank, coords, values)
     }
 
     pub(crate) fn cells_of(&self, region: &Region, chunk: Chunk) -> Cells {

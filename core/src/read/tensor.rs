@@ -224,10 +224,9 @@ impl Tensor {
     /// one of a sparse tensor beyond the memory budget.
     pub fn read(&self, selection: &Selection) -> Result<Vec<u8>> {
         let size = self.dense_size(selection)?;
-        if Vec::<u8>::new().try_reserve_exact(size).is_err() {
-            fail!(Limit, "a dense array of shape {:?} does not fit in memory; select less", selection.shape());
-        }
-        let mut cells = vec![0; size];
+        let Ok(mut cells) = bytemuck::allocation::try_zeroed_vec(size) else {
+            fail!(Limit, "a dense array of shape {:?} does not fit in memory; select less", selection.shape())
+        };
         self.read_into(selection, &mut cells).map(|()| cells)
     }
 

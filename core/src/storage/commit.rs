@@ -47,8 +47,7 @@ impl FileChanges {
             Default::default()
         } else {
             state
-                .files
-                .iter()
+                .files()
                 .filter(|file| file.check_intact().is_ok())
                 .map(|file| &file.path)
                 .collect::<std::collections::HashSet<_>>()

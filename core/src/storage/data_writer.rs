@@ -151,7 +151,7 @@ impl DataWriter {
         let mut writer = ArrowWriter::try_new_with_options(
             &mut bytes,
             batch.schema(),
-            writer_options(batch.schema_ref(), rows.len() > 8)?,
+            writer_options(batch.schema_ref(), rows.len())?,
         )
         .map_err(damaged)?;
         writer.write(&batch).and_then(|()| writer.flush()).map_err(damaged)?;

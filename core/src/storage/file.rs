@@ -113,6 +113,8 @@ pub(crate) struct LiveFile {
     pub add: Arc<Add>,
     /// Decoded, and relative to the lake.
     pub path: Arc<str>,
+    /// Tells most paths apart without reading them.
+    pub path_digest: u64,
     /// `None` for rows that we do not know, which we leave alone.
     pub kind: Option<FileKind>,
     pub bounds: KeyBounds,
@@ -143,7 +145,15 @@ impl LiveFile {
         let bounds = KeyBounds(std::array::from_fn(|at| (lows[at].unwrap_or(i64::MIN), highs[at].unwrap_or(i64::MAX))));
         let partition = add.partition_values.get(PARTITION_COLUMN).and_then(Option::as_deref);
         let kind = FileKind::ALL.into_iter().find(|kind| Some(kind.name()) == partition);
-        Ok(Arc::new(LiveFile { path: decode_path(&add.path)?.into(), add, kind, bounds, rows: stats.num_records }))
+        let path: Arc<str> = decode_path(&add.path)?.into();
+        Ok(Arc::new(LiveFile {
+            path_digest: checksum(path.as_bytes()),
+            path,
+            add,
+            kind,
+            bounds,
+            rows: stats.num_records,
+        }))
     }
 
     /// Describes a file that we have just written.

@@ -163,6 +163,12 @@ impl FolderUpload {
                 Err(error) => return Err(Error::io(&self.path, &error)),
             }
         }
+        // Lets the disk work while the next rows are encoded. Only `finish` makes them durable.
+        #[cfg(target_os = "linux")]
+        // SAFETY: the call takes an open descriptor and no pointer.
+        unsafe {
+            libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(&self.file), 0, 0, libc::SYNC_FILE_RANGE_WRITE)
+        };
         Ok(())
     }
 

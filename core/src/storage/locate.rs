@@ -74,8 +74,7 @@ impl<'a> Locator<'a> {
     ) -> Result<Vec<Result<Chain>>> {
         let kind = Some(FileKind::of(&spec.layout));
         let unopened = state
-            .files
-            .iter()
+            .files()
             .chain(&staged.files)
             .filter(|file| file.kind == kind && file.bounds.admits([Some(tensor_id), None, None, None]))
             .collect();

@@ -51,8 +51,10 @@ pub(crate) fn runs(records: &[Arc<Record>], weight: usize) -> Vec<&[Arc<Record>]
     records.chunk_by(same_run).collect()
 }
 
-/// Writer settings for files of keys and lists of small integers.
-pub(crate) fn writer_options(schema: &arrow::datatypes::Schema, compress: bool) -> Result<ArrowWriterOptions> {
+/// Writer settings for `entries` entries of keys and lists of small integers.
+pub(crate) fn writer_options(schema: &arrow::datatypes::Schema, entries: usize) -> Result<ArrowWriterOptions> {
+    // Setting up zstd for each of seventy columns takes longer than the rest of a small commit or read.
+    let compress = entries > 256;
     let leaves = ArrowSchemaConverter::new().convert(schema).map_err(damaged)?;
     let mut properties = WriterProperties::builder()
         .set_dictionary_enabled(false)
@@ -63,7 +65,7 @@ pub(crate) fn writer_options(schema: &arrow::datatypes::Schema, compress: bool) 
         if KEY_COLUMNS.contains(&leaf.path().parts()[0].as_str()) {
             properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::Chunk);
         }
-        if compress
+        if entries > 8
             && leaf.physical_type() == Type::INT64
             && !["stats", "checksum"].iter().any(|noise| leaf.path().parts().iter().any(|part| part == noise))
         {
@@ -80,10 +82,9 @@ pub(crate) fn writer_options(schema: &arrow::datatypes::Schema, compress: bool) 
 pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64) -> Result<(Arc<LiveFile>, Bytes)> {
     let batch =
         to_batch(&records.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_, column| column.null_count() < column.len())?;
-    // Setting up zstd for each of seventy columns would take longer than the rest of a small commit.
-    let compress = records.iter().map(|record| record.weight()).sum::<usize>() > 32;
+    let weight = records.iter().map(|record| record.weight()).sum();
     let mut writer =
-        ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(batch.schema_ref(), compress)?)
+        ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(batch.schema_ref(), weight)?)
             .map_err(damaged)?;
     let mut row = 0;
     for group in runs(records, GROUP_WEIGHT) {

@@ -119,8 +119,7 @@ impl Table {
             match work(&state) {
                 Err(Error::Storage { fault: Fault::NotFound, path, .. }) => {
                     let current = self.refresh()?;
-                    if current.version == state.version || current.files.iter().any(|file| path.ends_with(&*file.path))
-                    {
+                    if current.version == state.version || current.files().any(|file| path.ends_with(&*file.path)) {
                         fail!(Damaged, "the file {path} is missing");
                     }
                 }

@@ -81,8 +81,12 @@ impl<'a> Array<'a> {
     pub fn into_bytes(self) -> Result<Cow<'a, [u8]>> {
         let (size, cell) = (byte_size(&self.shape, self.dtype.size())?, self.dtype.size());
         let strides = c_strides(&self.shape, cell);
-        if !self.big_endian && self.offset == 0 && self.strides == strides && self.bytes.len() == size {
-            return Ok(self.bytes);
+        if !self.big_endian && self.strides == strides && size > 0 {
+            match self.bytes {
+                Cow::Borrowed(bytes) => return Ok(Cow::Borrowed(&bytes[self.offset..][..size])),
+                Cow::Owned(bytes) if bytes.len() == size => return Ok(Cow::Owned(bytes)),
+                Cow::Owned(_) => {}
+            }
         }
         let mut cells = vec![0; size];
         let axes =

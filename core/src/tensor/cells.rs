@@ -27,6 +27,18 @@ pub struct Cells {
     pub(crate) values: Vec<u8>,
 }
 
+/// Calls `work` with the rank, which for the usual ones is a constant that unrolls its loops.
+#[inline(always)]
+pub(crate) fn with_rank<R>(rank: usize, mut work: impl FnMut(usize) -> R) -> R {
+    match rank {
+        1 => work(1),
+        2 => work(2),
+        3 => work(3),
+        4 => work(4),
+        _ => work(rank),
+    }
+}
+
 impl Cells {
     /// An empty list.
     pub fn new(dtype: DType, rank: usize) -> Self {
@@ -44,6 +56,25 @@ impl Cells {
             );
         }
         Ok(Cells { dtype, rank, coords, values })
+    }
+
+    /// Cells from one array of little-endian `i64` coordinates for each axis.
+    pub fn from_axes(dtype: DType, axes: &[impl AsRef<[u8]>], values: Vec<u8>) -> Result<Self> {
+        let (count, mut all_bits) = (values.len() / dtype.size(), 0);
+        if axes.iter().any(|axis| axis.as_ref().len() != 8 * count) {
+            fail!(Invalid, "every axis must have a coordinate for each of the {count} values");
+        }
+        let mut coords = vec![0; count * axes.len()];
+        for (axis, column) in axes.iter().enumerate() {
+            for (point, &at) in coords.chunks_exact_mut(axes.len()).zip(column.as_ref().as_chunks().0) {
+                point[axis] = u64::from_le_bytes(at);
+                all_bits |= point[axis];
+            }
+        }
+        if (all_bits as i64) < 0 {
+            fail!(OutOfRange, "the coordinate {} is negative", coords.iter().fold(0, |low, &at| low.min(at as i64)));
+        }
+        Cells::from_parts(dtype, axes.len(), coords, values)
     }
 
     /// The coordinates and the values, as [`Cells::from_parts`] takes them.
@@ -121,6 +152,11 @@ impl Cells {
         8 * self.coords.len() + self.values.len()
     }
 
+    pub(crate) fn reserve(&mut self, count: usize) {
+        self.coords.reserve(count * self.rank);
+        self.values.reserve(count * self.dtype.size());
+    }
+
     pub(crate) fn extend(&mut self, other: &Cells, range: Range<usize>) {
         let size = self.dtype.size();
         self.coords.extend_from_slice(&other.coords[range.start * self.rank..range.end * self.rank]);
@@ -157,18 +193,14 @@ impl Cells {
 
     /// The smallest box around the cells, if there are any.
     pub(crate) fn bounds(&self) -> Option<Region> {
-        let mut points = self.coords.chunks_exact(self.rank.max(1));
-        let mut low = points.next()?.to_vec();
-        let mut high = low.clone();
-        for point in points {
-            for ((low, high), &at) in low.iter_mut().zip(&mut high).zip(point) {
-                (*low, *high) = (at.min(*low), at.max(*high));
-            }
-        }
-        Some(Region {
-            extent: low.iter().zip(&high).map(|(low, high)| (high - low).saturating_add(1)).collect(),
-            origin: low,
-        })
+        let span = |axis: usize| {
+            let column = self.coords.chunks_exact(self.rank).map(|point| point[axis]);
+            let (low, high) = column.fold((u64::MAX, 0), |(low, high), at| (at.min(low), at.max(high)));
+            (low, (high - low).saturating_add(1))
+        };
+        (!self.coords.is_empty())
+            .then(|| (0..self.rank).map(span).unzip())
+            .map(|(origin, extent)| Region { origin, extent })
     }
 
     /// Visits each coordinate of two sorted lists, in order, with its value on either side.
@@ -189,8 +221,7 @@ impl Cells {
     /// These sorted cells with the sorted `changes` on top. A change to `fill` removes a cell.
     pub(crate) fn overlaid(&self, changes: &Cells, fill: &[u8]) -> Cells {
         let mut merged = self.empty();
-        merged.coords.reserve(self.coords.len() + changes.coords.len());
-        merged.values.reserve(self.values.len() + changes.values.len());
+        merged.reserve(self.len() + changes.len());
         self.zip_sorted(changes, |point, old, new| {
             if let Some(value) = new.or(old).filter(|&value| value != fill) {
                 merged.push(point, value);

@@ -16,6 +16,7 @@ mod to_arrow;
 
 pub use array::{Array, DenseSource};
 pub use axis::{Axis, Run};
+pub(crate) use cells::with_rank;
 pub use cells::{Cells, SparseSource};
 pub use cf::CfTime;
 pub use chunking::{chunks_for_slices, slabs};

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::encode::{Editor, Encoder, Job};
 use super::sort;
 use super::spool::Spool;
+use crate::codec::kernels;
 use crate::layout::choose::block_origin;
 use crate::layout::{Content, SPARSE_ROW_CELLS};
 use crate::tensor::c_strides;
@@ -116,7 +117,7 @@ impl Editor<'_> {
             _ => edit.stored * (8 * spec.shape.len() + spec.dtype.size()) as u64,
         };
         let apply = |edit: &Edit, old: Option<Content>| {
-            edited(spec, &edit.origin, old, &batch.slice(edit.cells.clone()), clear.filter(|_| edit.cleared.is_some()))
+            edited(spec, &edit.origin, old, batch.slice(edit.cells.clone()), clear.filter(|_| edit.cleared.is_some()))
         };
         for edits in parallel::batches(&edits, table.batch_bytes(), bytes) {
             // A CSF range that may outgrow its row is edited first, and then cut into jobs.
@@ -163,7 +164,7 @@ fn edited(
     spec: &TensorSpec,
     origin: &[u64],
     old: Option<Content>,
-    cells: &Cells,
+    cells: Cells,
     clear: Option<&Selection>,
 ) -> Result<Content> {
     let (size, fill) = (spec.dtype.size(), &spec.fill[..]);
@@ -173,10 +174,10 @@ fn edited(
             clear.is_some_and(|clear| order.iter().zip(point).all(|(&axis, &at)| clear.axes()[axis].contains(at)))
         };
         return Ok(Content::Sparse(match old {
-            None if cells.values().chunks_exact(size).all(|value| value != fill) => cells.clone(),
+            None if !kernels::contains(cells.values(), fill) => cells,
             None => cells.filter(|_, value| value != fill),
-            Some(old) if clear.is_none() => old.as_sparse()?.overlaid(cells, fill),
-            Some(old) => old.as_sparse()?.filter(|point, _| !is_cleared(point)).overlaid(cells, fill),
+            Some(old) if clear.is_none() => old.as_sparse()?.overlaid(&cells, fill),
+            Some(old) => old.as_sparse()?.filter(|point, _| !is_cleared(point)).overlaid(&cells, fill),
         }));
     };
     let chunk = Region::of_chunk(origin, chunks, &spec.shape);

@@ -3,70 +3,110 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
+use std::ops::{BitOr, Shl};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use strength_reduce::StrengthReducedU64;
 
 use super::spool::Spool;
 use crate::parallel::{self, check_interrupt};
 use crate::{Cells, Duplicates, Result, SparseSource, TensorSpec, fail};
 
-/// One digit of a sort key: `coordinate[axis] / divisor % modulus`.
+/// One digit of a sort key.
 struct Digit {
     axis: usize,
-    divisor: u64,
-    modulus: Option<u64>,
+    part: Part,
     bits: u32,
+}
+
+enum Part {
+    Coordinate,
+    Chunk(StrengthReducedU64),
+    InChunk(StrengthReducedU64),
 }
 
 impl Digit {
     #[inline]
     fn of(&self, point: &[u64]) -> u64 {
-        let at = point[self.axis];
-        match (self.divisor, self.modulus) {
-            (1, None) => at,
-            (divisor, None) => at / divisor,
-            (_, Some(modulus)) => at % modulus,
+        match self.part {
+            Part::Coordinate => point[self.axis],
+            Part::Chunk(len) => point[self.axis] / len,
+            Part::InChunk(len) => point[self.axis] % len,
         }
     }
 }
 
 /// Chunk by chunk and in C order inside each; or for CSF, in its axis order.
 fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
-    let digit = |axis: usize, divisor: u64, modulus: Option<u64>| {
-        let values = modulus.map_or(ends[axis].div_ceil(divisor), |modulus| modulus.min(ends[axis]));
-        Digit {
-            axis,
-            divisor,
-            modulus: modulus.filter(|&modulus| modulus < ends[axis]),
-            bits: 64 - values.saturating_sub(1).leading_zeros(),
-        }
-    };
+    let digit = |axis, part, values: u64| Digit { axis, part, bits: 64 - values.saturating_sub(1).leading_zeros() };
     let digits: Vec<Digit> = match spec.layout.chunks() {
-        None => spec.storage_order().into_iter().map(|axis| digit(axis, 1, None)).collect(),
+        None => spec.storage_order().into_iter().map(|axis| digit(axis, Part::Coordinate, ends[axis])).collect(),
         Some(chunks) => {
-            let outer = chunks.iter().enumerate().map(|(axis, &len)| digit(axis, len, None));
-            outer.chain(chunks.iter().enumerate().map(|(axis, &len)| digit(axis, 1, Some(len)))).collect()
+            let axes = || chunks.iter().map(|&len| StrengthReducedU64::new(len)).enumerate();
+            let outer = axes().map(|(axis, len)| digit(axis, Part::Chunk(len), ends[axis].div_ceil(len.get())));
+            let inner = axes().map(|(axis, len)| match len.get() < ends[axis] {
+                true => digit(axis, Part::InChunk(len), len.get()),
+                false => digit(axis, Part::Coordinate, ends[axis]),
+            });
+            outer.chain(inner).collect()
         }
     };
     digits.into_iter().filter(|digit| digit.bits > 0).collect()
 }
 
+/// The cells that one job works on; they stay in the processor's cache.
+const STEP: usize = 1 << 12;
+
+/// Whether the cells are sorted already, and none is given twice.
+fn is_in_order(cells: &Cells, digits: &[Digit]) -> Result<bool> {
+    let is_sorted = AtomicBool::new(digits.iter().map(|digit| digit.bits).sum::<u32>() < 64);
+    parallel::for_each(cells.len().div_ceil(STEP), |job| {
+        if is_sorted.load(Relaxed) {
+            let mut keys = vec![0u64; (cells.len() - job * STEP).min(STEP + 1)];
+            pack_keys(cells, job * STEP, digits, &mut keys);
+            is_sorted.fetch_and(keys.is_sorted_by(|a, b| a < b), Relaxed);
+        }
+        Ok(())
+    })?;
+    Ok(is_sorted.into_inner())
+}
+
+/// Shifts the digits of the cells from `first` on into `keys`.
+fn pack_keys<K: Key>(cells: &Cells, first: usize, digits: &[Digit], keys: &mut [K]) {
+    for digit in digits {
+        for (key, point) in keys.iter_mut().zip(cells.coords()[first * cells.rank()..].chunks_exact(cells.rank())) {
+            *key = *key << digit.bits | digit.of(point).into();
+        }
+    }
+}
+
+trait Key: Copy + Ord + Send + From<u64> + Into<u128> + Shl<u32, Output = Self> + BitOr<Output = Self> {}
+impl Key for u64 {}
+impl Key for u128 {}
+
 /// Visits the indices of `cells` in sorted order; equal ones in the order given.
 fn in_order(cells: &Cells, digits: &[Digit], visit: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
-    let index_bits = 64 - (cells.len() as u64).leading_zeros();
-    macro_rules! packed {
-        ($word:ty) => {{
-            let key = |index| {
-                digits.iter().fold(0, |key: $word, digit| key << digit.bits | digit.of(cells.point(index)) as $word)
-                    << index_bits
-                    | index as $word
-            };
-            let mut keys: Vec<$word> = (0..cells.len()).map(key).collect();
-            parallel::sort(&mut keys)?;
-            keys.into_iter().try_for_each(|key| visit((key & ((1 << index_bits) - 1)) as usize))
-        }};
+    fn packed<K: Key>(
+        cells: &Cells,
+        digits: &[Digit],
+        index_bits: u32,
+        visit: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        let mut keys = vec![K::from(0); cells.len()];
+        parallel::for_each_of(keys.chunks_mut(STEP), |job, keys| {
+            pack_keys(cells, job * STEP, digits, keys);
+            keys.iter_mut()
+                .zip(job * STEP..)
+                .for_each(|(key, index)| *key = *key << index_bits | (index as u64).into());
+            Ok(())
+        })?;
+        parallel::sort(&mut keys)?;
+        keys.into_iter().try_for_each(|key| visit(key.into() as usize & ((1 << index_bits) - 1)))
     }
+    let index_bits = 64 - (cells.len() as u64).leading_zeros();
     match digits.iter().map(|digit| digit.bits).sum::<u32>() + index_bits {
-        ..64 => packed!(u64),
-        64..128 => packed!(u128),
+        ..64 => packed::<u64>(cells, digits, index_bits, visit),
+        64..128 => packed::<u128>(cells, digits, index_bits, visit),
         _ => {
             let key = |index: u32| digits.iter().map(move |digit| digit.of(cells.point(index as usize)));
             let mut order: Vec<u32> = (0..cells.len() as u32).collect();
@@ -119,6 +159,10 @@ pub(super) fn drain(
     sink: &mut dyn FnMut(Cells) -> Result<()>,
 ) -> Result<u64> {
     let digits = digits(spec, &spool.ends);
+    // A CSF range is copied when it is split, so it must come in small batches.
+    if spool.spilled.is_empty() && spec.layout.chunks().is_some() && is_in_order(&spool.held, &digits)? {
+        return sink(spool.held).map(|()| 0);
+    }
     let mut out = Combiner { batch: spool.held.empty(), batch_bytes, rule, duplicates: 0, sink };
     if spool.spilled.is_empty() {
         in_order(&spool.held, &digits, &mut |index| out.push(spool.held.point(index), spool.held.value(index)))?;
@@ -132,7 +176,6 @@ pub(super) fn drain(
 }
 
 fn sort_runs(spool: &mut Spool, digits: &[Digit]) -> Result<()> {
-    const STEP: usize = 1 << 16;
     let (cells, mut part) = (&mut spool.held, spool.sample.empty());
     for run in &mut spool.spilled {
         check_interrupt()?;

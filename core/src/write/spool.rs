@@ -7,6 +7,7 @@ use crate::parallel::check_interrupt;
 use crate::{Cells, DType, Error, Result, SparseSource, fail};
 
 const SAMPLE_CELLS: usize = 1 << 14;
+const MOST_RESERVED_CELLS: usize = 1 << 23;
 
 fn temp_failure(error: std::io::Error) -> Error {
     Error::io(std::env::temp_dir(), &error)
@@ -98,6 +99,10 @@ impl Spool {
                 self.spill()?;
             }
             let end = cells.len().min(done + self.run_cells - self.held.len());
+            if self.held.len() + end - done > SAMPLE_CELLS {
+                // Growing step by step would copy the run twice over. Pages cost nothing until they are used.
+                self.held.reserve(self.run_cells.min(MOST_RESERVED_CELLS).saturating_sub(self.held.len()));
+            }
             self.held.extend(cells, done..end);
             done = end;
         }
@@ -130,11 +135,11 @@ impl Spool {
         let (mut found, mut part) = (self.held.empty(), self.held.empty());
         let mut search = |cells: &Cells| {
             let room = limit - found.len();
-            cells
-                .iter()
-                .filter(|(point, _)| wanted(point))
+            let points = cells.coords().chunks_exact(cells.rank().max(1)).enumerate();
+            points
+                .filter(|(_, point)| wanted(point))
                 .take(room)
-                .for_each(|(point, value)| found.push(point, value));
+                .for_each(|(index, point)| found.push(point, cells.value(index)));
         };
         for run in &mut self.spilled {
             (0..run.len)

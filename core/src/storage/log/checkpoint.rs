@@ -22,7 +22,7 @@ const TOMBSTONE_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 /// Whether enough entries have gathered. A checkpoint's cost grows with the files, so a very
 /// fragmented lake takes them less often.
 pub(crate) fn is_due(state: &LogState) -> bool {
-    state.version - state.checkpoint >= (state.files.len() as i64 / 250).clamp(10, 100)
+    state.version - state.checkpoint >= (state.files().count() as i64 / 250).clamp(10, 100)
 }
 
 pub(crate) fn read(bytes: Bytes) -> Result<Vec<Action>> {
@@ -43,7 +43,7 @@ pub(crate) fn read(bytes: Bytes) -> Result<Vec<Action>> {
 
 pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
     // We do not carry deletion vectors along, and a checkpoint without them would undo a DELETE.
-    if state.files.iter().any(|file| file.add.deletion_vector.is_some()) {
+    if state.files().any(|file| file.add.deletion_vector.is_some()) {
         return Ok(());
     }
     let none = Action::default;
@@ -52,8 +52,8 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         Action { meta_data: state.metadata.clone(), ..none() },
     ];
     actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
-    actions.extend(state.files.iter().map(|file| Action { add: Some(file.add.clone()), ..none() }));
-    let mut listed: HashSet<&str> = state.files.iter().map(|file| file.add.path.as_str()).collect();
+    actions.extend(state.files().map(|file| Action { add: Some(file.add.clone()), ..none() }));
+    let mut listed: HashSet<&str> = state.files().map(|file| file.add.path.as_str()).collect();
     let oldest = chrono::Utc::now().timestamp_millis() - TOMBSTONE_MILLIS;
     let tombstones = state
         .tombstones

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::actions::{Action, Format, Metadata, Protocol, Remove, Txn};
+use crate::codec::checksum;
 use crate::storage::file::{FileKind, LiveFile, decode_path};
 use crate::storage::schema::{KEY_COLUMNS, PARTITION_COLUMN, delta_schema};
 use crate::storage::store::Store;
@@ -23,7 +24,9 @@ pub(crate) struct LogState {
     pub version: i64,
     /// The newest checkpoint that we know of, or -1.
     pub checkpoint: i64,
-    pub files: Vec<Arc<LiveFile>>,
+    /// Data files, and metadata files. The former pile up between compactions, and looking up a
+    /// page must not have to pass them.
+    files: [Arc<Vec<Arc<LiveFile>>>; 2],
     pub tombstones: Arc<Vec<Arc<Remove>>>,
     pub txns: BTreeMap<String, Txn>,
     pub metadata: Option<Arc<Metadata>>,
@@ -35,7 +38,7 @@ impl LogState {
         LogState {
             version: -1,
             checkpoint: -1,
-            files: Vec::new(),
+            files: Default::default(),
             tombstones: Arc::default(),
             txns: BTreeMap::new(),
             metadata: None,
@@ -74,17 +77,26 @@ impl LogState {
         let paths = actions.iter().flat_map(|action| {
             action.add.iter().map(|add| &add.path).chain(action.remove.iter().map(|remove| &remove.path))
         });
-        if !self.files.is_empty() {
-            let gone: Vec<String> = paths.map(|path| decode_path(path)).collect::<Result<_>>()?;
-            let set: Option<HashSet<&str>> = (gone.len() > 4).then(|| gone.iter().map(String::as_str).collect());
-            self.files.retain(|file| {
-                !set.as_ref()
-                    .map_or_else(|| gone.iter().any(|path| **path == *file.path), |set| set.contains(&*file.path))
-            });
+        if self.files().next().is_some() {
+            let mut gone: Vec<(u64, String)> = paths
+                .map(|path| decode_path(path).map(|path| (checksum(path.as_bytes()), path)))
+                .collect::<Result<_>>()?;
+            gone.sort();
+            let is_gone = |file: &Arc<LiveFile>| {
+                gone.binary_search_by(|(digest, path)| {
+                    digest.cmp(&file.path_digest).then_with(|| (**path).cmp(&file.path))
+                })
+                .is_ok()
+            };
+            for files in self.files.iter_mut().filter(|files| files.iter().any(is_gone)) {
+                Arc::make_mut(files).retain(|file| !is_gone(file));
+            }
         }
         for Action { txn, add, remove, meta_data, protocol } in actions {
             self.txns.extend(txn.map(|txn| (txn.app_id.clone(), txn)));
-            self.files.extend(add.map(LiveFile::from_add).transpose()?);
+            if let Some(file) = add.map(LiveFile::from_add).transpose()? {
+                Arc::make_mut(&mut self.files[usize::from(file.kind == Some(FileKind::Meta))]).push(file);
+            }
             if let Some(remove) = remove {
                 Arc::make_mut(&mut self.tombstones).push(remove);
             }
@@ -95,17 +107,21 @@ impl LogState {
         Ok(())
     }
 
+    pub fn files(&self) -> impl Iterator<Item = &Arc<LiveFile>> {
+        self.files[0].iter().chain(&*self.files[1])
+    }
+
     pub fn files_of(&self, kind: FileKind) -> impl Iterator<Item = &Arc<LiveFile>> {
-        self.files.iter().filter(move |file| file.kind == Some(kind))
+        self.files[usize::from(kind == FileKind::Meta)].iter().filter(move |file| file.kind == Some(kind))
     }
 
     /// Whether a file is live, or was lately.
     pub fn knows(&self, path: &str) -> bool {
-        self.files.iter().any(|file| file.add.path == path) || self.tombstones.iter().any(|remove| remove.path == path)
+        self.files().any(|file| file.add.path == path) || self.tombstones.iter().any(|remove| remove.path == path)
     }
 
     pub fn live_paths(&self) -> HashSet<&str> {
-        self.files.iter().map(|file| &*file.path).collect()
+        self.files().map(|file| &*file.path).collect()
     }
 
     fn setting(&self, key: &str) -> Option<&str> {
