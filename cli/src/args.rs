@@ -70,7 +70,12 @@ impl When {
     }
 
     pub fn at(&self) -> Result<At> {
-        let line = self.version.as_deref().map(At::parse).unwrap_or_default();
+        self.at_on("main")
+    }
+
+    /// Without --version, a time is one of `branch`.
+    pub fn at_on(&self, branch: &str) -> Result<At> {
+        let line = At::parse(self.version.as_deref().unwrap_or(branch));
         self.as_of.as_ref().map_or(Ok(line.clone()), |time| line.as_of(time))
     }
 

@@ -126,6 +126,7 @@ fn list_conflicts(conflicts: &[Conflict]) -> String {
 
 impl Error {
     /// Classifies an operating-system error about `path`.
+    #[doc(hidden)]
     pub fn io(path: impl AsRef<std::path::Path>, error: &std::io::Error) -> Self {
         use std::io::ErrorKind as Kind;
         let fault = match error.kind() {
@@ -139,6 +140,7 @@ impl Error {
     }
 
     /// Puts `subject`, such as a file or a tensor, in front of a message that lacks it.
+    #[doc(hidden)]
     pub fn about(self, subject: impl fmt::Display) -> Self {
         match self {
             Error::Invalid(text) => Error::Invalid(format!("{subject}: {text}")),

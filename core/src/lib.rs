@@ -21,6 +21,10 @@
 //! ```
 //!
 //! Every call blocks, uses all cores, and may be made from any thread.
+//!
+//! What these pages show is supported, and keeps working in later releases. Hidden items serve
+//! ndlake's other crates, and may change. Name Arrow, chrono and object_store types through the
+//! re-exports here, since they follow those crates' versions.
 
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
@@ -52,12 +56,15 @@ pub use maintain::{
 pub use meter::IoStats;
 pub use parallel::{check_interrupt, with_interrupt};
 pub use read::{Chunk, ChunkInfo, Difference, ReadStats, Slice, Snapshot, Tensor, TensorDiff};
-pub use storage::files::Files;
 pub use tensor::{
-    Array, Attributes, Axis, Cells, CfTime, Codec, DType, DenseSource, Glob, Index, Kind, Layout, MAX_CHUNK_BYTES,
-    MAX_RANK, Region, Run, Scalar, Selection, SparseSource, TensorSpec, TimeUnit, chunks_for_slices, slabs,
+    Array, Attributes, Axis, Cells, Codec, DType, DenseSource, Index, Kind, Layout, MAX_CHUNK_BYTES, MAX_RANK, Region,
+    Run, Scalar, Selection, SparseSource, TensorSpec, TimeUnit, chunks_for_slices,
 };
 pub use write::{Duplicates, LayoutChoice, Merged, Receipt, Ref, RefKind, Source, Transaction, WriteOptions};
+
+pub use {arrow, chrono, object_store};
+#[doc(hidden)]
+pub use {storage::files::Files, tensor::CfTime, tensor::Glob, tensor::slabs};
 
 #[cfg(test)]
 mod mutation_tests;

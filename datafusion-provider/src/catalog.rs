@@ -16,7 +16,7 @@ use crate::planner::Planner;
 use crate::{functions, rules, system};
 
 pub(crate) const TENSOR_SCHEMA: &str = "public";
-const SYSTEM_SCHEMA: &str = "ndlake";
+pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
 
 /// The tensors of one version in the schema `public`, and the system tables in `ndlake`.
 ///

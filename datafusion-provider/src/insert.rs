@@ -13,7 +13,9 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan};
 use datafusion::prelude::DataFrame;
 use futures::StreamExt;
-use ndlake_core::{Cells, DType, Duplicates, Source, SparseSource, Tensor, Transaction, WriteOptions, fail};
+use ndlake_core::{
+    Cells, DType, Duplicates, LayoutChoice, Source, SparseSource, Tensor, Transaction, WriteOptions, fail,
+};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -45,7 +47,8 @@ impl QueryCells {
                 .cells_from_arrow(batch.column(index))
                 .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())))
         };
-        let axes = (0..self.rank).map(|axis| column(axis, DType::Int64)).collect::<LakeResult<Vec<_>>>()?;
+        let axes =
+            (0..self.rank).map(|axis| column(axis, DType::Int64).map(Into::into)).collect::<LakeResult<Vec<_>>>()?;
         self.rows.fetch_add(batch.num_rows() as u64, Relaxed);
         Cells::from_axes(self.dtype, &axes, column(self.rank, self.dtype)?)
     }
@@ -72,7 +75,8 @@ impl SparseSource for QueryCells {
 }
 
 /// Creates or replaces a tensor with a query's result: integer columns for the coordinates, then
-/// one for the value. It gives the transaction back, for the caller to commit.
+/// one for the value. A replacement of the same rank keeps the shape and fill value, and stays
+/// dense or sparse, unless `options` says otherwise. It gives the transaction back, for the caller to commit.
 pub async fn store(
     query: DataFrame,
     mut tx: Transaction,
@@ -87,6 +91,13 @@ pub async fn store(
     let Some(dtype) = dtype else {
         fail!(Invalid, "the query must give integer coordinates and then one column of numbers, booleans or times")
     };
+    if let Some(old) = tx.find(&name)?.filter(|old| old.shape.len() + 1 == fields.len()) {
+        if options.layout == LayoutChoice::Auto && options.axis_order.is_none() && !old.layout.is_sparse() {
+            options.layout = LayoutChoice::Ftsf;
+        }
+        options.fill = options.fill.or((old.dtype == dtype).then_some(old.fill));
+        options.shape.get_or_insert(old.shape);
+    }
     let is_name = |name: &String| name.chars().all(|c| c.is_alphanumeric() || c == '_');
     let dims = fields[..fields.len() - 1]
         .iter()

@@ -9,7 +9,7 @@ use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, Relati
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor, TableVersion};
 
-use crate::catalog::{LakeCatalog, TENSOR_SCHEMA};
+use crate::catalog::{LakeCatalog, SYSTEM_SCHEMA, TENSOR_SCHEMA};
 use crate::exec::external;
 use crate::functions::{self, Arguments};
 
@@ -82,7 +82,8 @@ impl RelationPlanner for Planner {
             None => {}
         }
         let provider = match reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name) {
-            Some(_) => functions::system_table(&self.catalog, reference.table(), arguments),
+            Some(SYSTEM_SCHEMA) => functions::system_table(&self.catalog, reference.table(), arguments),
+            Some(other) => return plan_err!("there is no schema {other:?}"),
             None if is_travel => functions::tensor(&self.catalog, reference.table(), arguments),
             None => functions::call(&self.catalog, reference.table(), arguments),
         };

@@ -268,11 +268,7 @@ impl Appender {
 }
 
 /// Refuses cells whose dimensions, packing, units or missing values differ from the stored ones.
-pub fn check_same_meaning(stored: &TensorSpec, new: &WriteOptions) -> Result<()> {
-    check_meaning(stored, new, &[])
-}
-
-fn check_meaning(stored: &TensorSpec, own: &WriteOptions, except: &[&str]) -> Result<()> {
+pub(crate) fn check_meaning(stored: &TensorSpec, own: &WriteOptions, except: &[&str]) -> Result<()> {
     if let Some(dims) = own.dims.as_ref().filter(|dims| !stored.dims.is_empty() && **dims != stored.dims) {
         fail!(Invalid, "its dimensions are {dims:?} in the file but {:?} in the lake", stored.dims);
     }

@@ -121,15 +121,16 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
             continue;
         }
         let (own, (children, datasets)) = (group.attributes().map_err(invalid)?, group.members().map_err(invalid)?);
+        let datasets: Vec<_> = datasets.into_iter().map(|dataset| (dataset.attributes(), dataset)).collect();
         let is_netcdf =
             |attribute: &Attribute| ["_NCProperties", "_Netcdf4Dimid", "_nc3_strict"].contains(&&*attribute.name);
-        if own.iter().any(is_netcdf) || datasets.iter().any(|dataset| dataset.attributes().iter().any(is_netcdf)) {
+        if own.iter().chain(datasets.iter().flat_map(|(own, _)| own)).any(is_netcdf) {
             return crate::netcdf::open(blob);
         }
         input.groups.push((path.clone(), attributes(own)));
         groups.extend(children.into_iter().map(|child| (join(&path, child.name()), child)));
-        for dataset in datasets {
-            let (name, mut own) = (join(&path, dataset.name()), attributes(dataset.attributes()));
+        for (own, dataset) in datasets {
+            let (name, mut own) = (join(&path, dataset.name()), attributes(own));
             let Some((dtype, big_endian)) = dtype_of(dataset.dtype()) else {
                 input
                     .skip(&name, format!("{:?}", dataset.dtype()).split(' ').next().unwrap_or_default().to_lowercase());

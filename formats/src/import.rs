@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail};
 
+use crate::Place;
 use crate::append::Appender;
 use crate::input::{ReadOptions, join};
 
@@ -95,10 +96,9 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
                 tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
                 appender.append(tx, &named, dim, options, &mut warnings)
             }
-            Combine::Separate => named.iter().try_for_each(|(name, tensor)| {
-                let is_new = tx.find(name)?.is_none();
-                tx.write(name, tensor.source(), &tensor.options_with(&options.write, is_new))
-            }),
+            Combine::Separate => {
+                named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Place::Whole, &options.write))
+            }
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));

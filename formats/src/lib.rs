@@ -16,6 +16,7 @@ mod import;
 mod input;
 mod netcdf;
 mod npy;
+mod place;
 mod raw;
 mod safetensors;
 mod scipy;
@@ -23,8 +24,10 @@ mod text;
 mod write;
 mod zarr;
 
-pub use append::check_same_meaning;
 pub use detect::open;
 pub use import::{Combine, ImportOptions, ImportReport, import};
 pub use input::{Input, InputTensor, ReadOptions};
-pub use write::{Staging, export};
+pub use place::Place;
+#[doc(hidden)]
+pub use write::Staging;
+pub use write::export;

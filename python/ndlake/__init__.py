@@ -5,9 +5,10 @@ from types import ModuleType
 
 from ndlake._lake import Lake, open
 from ndlake._native import __version__
-from ndlake._snapshot import Snapshot, Version
+from ndlake._snapshot import Snapshot
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction, WritableTensor
+from ndlake._version import Version
 from ndlake.errors import (
     ConflictError,
     DamagedError,

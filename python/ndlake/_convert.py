@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypedDict
 import ml_dtypes
 import numpy as np
 
+from ndlake._version import Version
 from ndlake.errors import InvalidError
 
-#: A version number, a tag, a branch or a time.
-When = int | str | datetime
+#: A version or its number, a tag, a branch or a time.
+When = Version | int | str | datetime
 
 
 class Storing(TypedDict, total=False):
@@ -98,11 +99,22 @@ def listed(coords: Sequence[Any], values: np.ndarray, shape: Sequence[int] | Non
 
 
 def data(value: Any, dtype: np.dtype | None = None) -> Data:
-    """An array or a SciPy sparse array, cast as NumPy's assignment would."""
+    """An array or a SciPy sparse array, with `dtype` if that is given."""
     if is_sparse(value):
         cells = value.tocoo()
-        return listed(cells.coords, cells.data.astype(dtype or cells.dtype, copy=False), cells.shape)
-    return dense(cast(value, dtype) if dtype else as_array(value))
+        return listed(cells.coords, exact(cells.data, dtype or cells.dtype), cells.shape)
+    return dense(exact(value, dtype) if dtype else as_array(value))
+
+
+def exact(value: Any, dtype: np.dtype) -> np.ndarray:
+    """A cast in which floats may round, but no integer or time changes."""
+    array = cast(value, dtype)
+    if dtype.kind in "biuMm" and (given := as_array(value)).dtype != dtype:
+        if dtype.kind in "Mm":
+            given = given.astype(dtype.char + "8") if given.dtype.kind in "OSU" else given
+        if not np.array_equal(array, given, equal_nan=given.dtype.kind in "Mm"):
+            raise InvalidError(f"{dtype} cannot hold the new {given.dtype} values exactly; convert them first")
+    return array
 
 
 def cast(value: Any, dtype: np.dtype) -> np.ndarray:
@@ -114,7 +126,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
+        return _plain((value.astype(str) if value.dtype.kind in "Mm" else value).tolist())
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise InvalidError(f"the attribute {value} does not fit 64 bits; store it as text")
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -134,8 +148,7 @@ def storing(options: Storing, dtype: np.dtype) -> dict[str, Any]:
         raise TypeError(f"unknown arguments {sorted(unknown)}")
     fill, attrs = options.get("fill"), options.get("attrs")
     return {
-        **{key: options.get(key) for key in ("chunks", "axis_order", "dims", "codec")},
-        "layout": options.get("layout", "auto"),
+        **{key: options.get(key) for key in ("layout", "chunks", "axis_order", "dims", "codec")},
         "fill": None if fill is None else cast(fill, dtype_named(dtype.name)).tobytes(),
         "attributes": None if attrs is None else attributes(attrs),
     }
@@ -144,4 +157,11 @@ def storing(options: Storing, dtype: np.dtype) -> dict[str, Any]:
 def when(version: When | None, branch: str) -> tuple[str, str | None]:
     if isinstance(version, datetime):
         return branch, version.isoformat()
+    if isinstance(version, Version):
+        return str(version.number), None
     return (branch if version is None else str(version)), None
+
+
+def prefix(group: str) -> str:
+    """What the names of a group's tensors begin with."""
+    return group.strip("/") + "/" if group.strip("/") else ""

@@ -9,9 +9,10 @@ from typing import Any
 from ndlake import _convert
 from ndlake._convert import When
 from ndlake._handle import Handle
-from ndlake._snapshot import Snapshot, Version, run_sql
+from ndlake._snapshot import Snapshot, run_sql
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
+from ndlake._version import Version
 
 
 class Lake:
@@ -63,6 +64,7 @@ class Lake:
         return Snapshot(self._handle, self._native.at(self._when(version)))
 
     def head(self) -> Snapshot:
+        """The newest version of the branch that this handle knows."""
         return self.at(self._branch) if self._pinned is None else self._pinned
 
     def __getitem__(self, name: str) -> Tensor:
@@ -72,6 +74,7 @@ class Lake:
         return self.exists() and name in self.head()
 
     def keys(self) -> list[str]:
+        """The names of the tensors, sorted."""
         return self.head().keys() if self.exists() else []
 
     def __iter__(self) -> Iterator[str]:
@@ -92,9 +95,9 @@ class Lake:
         """
         return Transaction(self._writer().begin(self._branch, base), message, idempotency_key)
 
-    def save(self, values: Mapping[Any, Any], group: str = "", message: str = "", *, replace: bool = False) -> Version:
+    def save(self, values: Mapping[Any, Any], group: str = "", *, message: str = "", replace: bool = False, base: int | None = None) -> Version:
         """Write a dict of arrays, such as a state dict, as one version."""
-        with self.commit(message) as tx:
+        with self.commit(message, base=base) as tx:
             tx.save(values, group, replace=replace)
             return tx.commit()
 
@@ -110,9 +113,11 @@ class Lake:
         return {ref["name"]: ref["version"] for ref in json.loads(self._native.refs()) if ref["kind"] == kind}
 
     def tags(self) -> dict[str, int]:
+        """The version of each tag."""
         return self._refs("tag")
 
     def branches(self) -> dict[str, int]:
+        """The head of each branch."""
         return self._refs("branch")
 
     def create_tag(self, name: str, version: When | None = None) -> int:
@@ -129,26 +134,28 @@ class Lake:
         return Lake(self._handle, branch)
 
     def delete_tag(self, name: str) -> None:
+        """Its version stays until it is expired."""
         self._native.delete_ref(True, name)
 
     def delete_branch(self, name: str) -> None:
+        """Its versions stay until they are expired."""
         self._native.delete_ref(False, name)
 
     def merge(self, source: When, message: str = "") -> Version:
         """Bring the changes of `source` into this branch, and return its head."""
         return Version._of(
-            json.loads(self._writer().merge(self._when(source), self._branch, message or f"merge {source}"))
+            json.loads(self._writer().merge(self._when(source), self._branch, message or f"merge {getattr(source, 'number', source)}"))
         )
 
     def restore(self, version: When, message: str = "") -> Version:
         """Make a new version that equals an old one."""
         return Version._of(
-            json.loads(self._writer().restore(self._when(version), self._branch, message or f"restore {version}"))
+            json.loads(self._writer().restore(self._when(version), self._branch, message or f"restore {getattr(version, 'number', version)}"))
         )
 
-    def compact(self, *, link: Sequence[int | str] | None = None, dry_run: bool = False) -> dict[str, Any]:
+    def compact(self, *, link: Sequence[When] | None = None, dry_run: bool = False) -> dict[str, Any]:
         """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head."""
-        return json.loads(self._native.compact(None if link is None else [str(version) for version in link], dry_run))
+        return json.loads(self._native.compact(None if link is None else [str(self.at(version)._number) for version in link], dry_run))
 
     def expire(
         self, *, keep_last: int | None = None, older_than: timedelta | None = None, dry_run: bool = False

@@ -2,32 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from ndlake import _convert
 from ndlake._handle import Handle, PerProcess
 from ndlake._tensor import Tensor
+from ndlake._version import Version
 from ndlake.errors import NotFoundError
-
-
-@dataclass(frozen=True)
-class Version:
-    """One atomic change to any number of tensors."""
-
-    number: int
-    parents: tuple[int, ...]
-    time: datetime
-    author: str
-    message: str
-    tensors_changed: int
-    bytes_added: int
-    expired: bool
-
-    @classmethod
-    def _of(cls, fields: dict[str, Any]) -> "Version":
-        return cls(**{**fields, "parents": tuple(fields["parents"]), "time": datetime.fromisoformat(fields["time"])})
 
 
 def run_sql(handle: Handle, query: str, when: tuple[str, str | None]) -> Any:
@@ -74,7 +55,7 @@ class Snapshot(PerProcess):
 
     def load(self, group: str = "", *, torch: bool = False) -> dict[str, Any]:
         """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it."""
-        prefix = group.strip("/") + "/" if group.strip("/") else ""
+        prefix = _convert.prefix(group)
         names = [name for name in self.keys() if name.startswith(prefix)]
         if not names:
             raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")

@@ -55,7 +55,7 @@ class Tensor(PerProcess):
         return self._description["layout"]
 
     @property
-    def chunk_shape(self) -> tuple[int, ...] | None:
+    def chunks(self) -> tuple[int, ...] | None:
         """The shape of a chunk or block; None for csf."""
         return None if self.layout == "csf" else tuple(self._description["chunks"])
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ndlake import _convert, _indexing
 from ndlake._convert import Storing
-from ndlake._snapshot import Version
 from ndlake._tensor import Tensor
+from ndlake._version import Version
 from ndlake.errors import InvalidError
 
 
@@ -35,6 +35,11 @@ class WritableTensor:
     def shape(self) -> tuple[int, ...]:
         return tuple(self._native.basics(self.name)[1])
 
+    def _data(self, value: Any) -> _convert.Data:
+        if _convert.is_sparse(value) and any(self._native.basics(self.name)[2]):
+            raise InvalidError(f"SciPy's sparse arrays are filled with 0, and {self.name!r} is not; use set_cells()")
+        return _convert.data(value, self.dtype)
+
     def __setitem__(self, key: Any, value: Any) -> None:
         terms = _indexing.basic(key)
         if terms is None:
@@ -44,7 +49,7 @@ class WritableTensor:
             values = _broadcast(_convert.cast(value, self.dtype), coords[0].shape)
             self.set_cells(np.stack([axis.ravel() for axis in coords], axis=1), values.ravel(), duplicates="last")
         elif _convert.is_sparse(value):
-            self._native.assign(self.name, terms, _convert.data(value, self.dtype))
+            self._native.assign(self.name, terms, self._data(value))
         else:
             array = _convert.cast(value, self.dtype)
             # Clearing visits stored chunks only, however vast the selection.
@@ -55,12 +60,15 @@ class WritableTensor:
                     self.name, terms, _convert.dense(_broadcast(array, self._native.selected_shape(self.name, terms)))
                 )
 
-    def set_cells(self, coords: Any, values: Any, *, duplicates: str = "sum") -> None:
-        """Set the cells at `coords` [n, rank] and keep all others. The fill value deletes a cell."""
+    def set_cells(self, coords: Any, values: Any, *, duplicates: str = "error") -> None:
+        """Set the cells at `coords` [n, rank] and keep all others. The fill value deletes a cell.
+
+        `duplicates` is the rule for a coordinate that is given twice: "error", "sum" or "last".
+        """
         coords = np.asarray(coords)
         if coords.ndim != 2:
             raise InvalidError(f"coordinates must have shape [n, rank], not {coords.shape}")
-        values = _broadcast(_convert.cast(values, self.dtype), coords.shape[:1])
+        values = _broadcast(_convert.exact(values, self.dtype), coords.shape[:1])
         self._native.set_cells(self.name, _convert.listed(list(coords.T), values, None), duplicates)
 
     def append(self, value: Any, axis: int | str = 0) -> None:
@@ -69,7 +77,7 @@ class WritableTensor:
         if axis not in (*dims, *range(-len(dims), len(dims))):
             raise InvalidError(f"{self.name!r} has no axis {axis!r}; it has {dims}")
         self._native.append(
-            self.name, dims.index(axis) if isinstance(axis, str) else axis % len(dims), _convert.data(value, self.dtype)
+            self.name, dims.index(axis) if isinstance(axis, str) else axis % len(dims), self._data(value)
         )
 
     def resize(self, shape: Sequence[int]) -> None:
@@ -81,6 +89,7 @@ class WritableTensor:
         self._native.rechunk(self.name, _convert.storing(options, self.dtype))
 
     def set_attrs(self, attrs: Mapping[str, Any]) -> None:
+        """Replace all attributes."""
         self._native.set_attributes(self.name, _convert.attributes(attrs), False)
 
 
@@ -112,11 +121,13 @@ class Transaction:
             self.commit()
 
     def commit(self) -> Version:
+        """Make the changes one durable version, as the end of the `with` block does."""
         self._is_open = False
         self.version = Version._of(json.loads(self._native.commit(self._message)))
         return self.version
 
     def abort(self) -> None:
+        """Drop the changes."""
         self._is_open = False
         self._native.abort()
 
@@ -126,9 +137,11 @@ class Transaction:
         return self._native.stage()
 
     def absorb(self, receipt: bytes) -> None:
+        """Add a worker's staged changes."""
         self._native.absorb(receipt)
 
     def keys(self) -> list[str]:
+        """The names of the tensors with the changes so far, sorted."""
         return self._native.names()
 
     def __iter__(self) -> Iterator[str]:
@@ -155,7 +168,7 @@ class Transaction:
 
     def save(self, values: Mapping[Any, Any], group: str = "", *, replace: bool = False) -> None:
         """Write a dict of arrays, such as a state dict. With `replace`, the group's other tensors are removed."""
-        prefix = group.strip("/") + "/" if group.strip("/") else ""
+        prefix = _convert.prefix(group)
         arrays = dict(_flatten(values, prefix))
         for name in self.keys() if replace else []:
             if name.startswith(prefix) and name not in arrays:
@@ -183,7 +196,9 @@ class Transaction:
             self._native.copy(source, to, False)
 
     def rename(self, name: str, to: str) -> None:
+        """Rename a tensor, replacing any of the new name."""
         self._native.copy(name, to, True)
 
     def set_group_attrs(self, group: str, attrs: Mapping[str, Any]) -> None:
+        """Replace all attributes of a group. The root's name is empty."""
         self._native.set_attributes(group, _convert.attributes(attrs), True)

@@ -11,7 +11,7 @@ from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing
 
 import ndlake
-from ndlake import InvalidError, Lake, NotFoundError, Snapshot, Tensor, Transaction, Version, _indexing
+from ndlake import InvalidError, Lake, NotFoundError, Snapshot, Tensor, Transaction, Version, _convert, _indexing
 from ndlake._convert import When
 
 __all__ = ["Backend", "write"]
@@ -36,20 +36,16 @@ def _revived(attrs: dict[str, Any]) -> dict[str, Any]:
     return {key: float(value) if value in ("NaN", "Infinity", "-Infinity") else value for key, value in attrs.items()}
 
 
-def _prefix(group: str) -> str:
-    return group.strip("/") + "/" if group.strip("/") else ""
-
-
 def _stored(snapshot: Snapshot, group: str) -> xr.Dataset:
     """The tensors directly in `group`, lazy and not decoded."""
     variables = {}
     for name in snapshot:
-        if name.startswith(_prefix(group)) and "/" not in (short := name.removeprefix(_prefix(group))):
+        if name.startswith(_convert.prefix(group)) and "/" not in (short := name.removeprefix(_convert.prefix(group))):
             tensor = snapshot[name]
             dims = tensor._description["dims"] or [f"{short}_{dim}" for dim in tensor.dims]
             chunks = (
-                dict(zip(dims, map(min, tensor.chunk_shape, tensor.shape), strict=True))
-                if tensor.chunk_shape and tensor.size
+                dict(zip(dims, map(min, tensor.chunks, tensor.shape), strict=True))
+                if tensor.chunks and tensor.size
                 else {}
             )
             data = indexing.LazilyIndexedArray(_LazyTensor(tensor))
@@ -179,7 +175,7 @@ def write(
 ) -> Version:
     """Store a Dataset as a group, in place of what was there or appended to it, as one version."""
     variables, attrs = _encoded(dataset)
-    prefix = _prefix(group)
+    prefix = _convert.prefix(group)
     with lake.commit(message) as tx:
         present = {name for name in tx if name.startswith(prefix) and "/" not in name.removeprefix(prefix)}
         if append_dim is not None and present:

@@ -45,7 +45,7 @@ pub fn selection(terms: Vec<Term>, shape: &[u64]) -> Result<Selection> {
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Storing {
-    layout: String,
+    layout: Option<String>,
     chunks: Option<Vec<u64>>,
     axis_order: Option<Vec<usize>>,
     dims: Option<Vec<String>>,
@@ -57,7 +57,9 @@ pub struct Storing {
 impl Storing {
     pub fn options(self) -> Result<WriteOptions> {
         let mut options = WriteOptions::default();
-        (options.layout, options.codec) = (self.layout.parse()?, self.codec.map(|codec| codec.parse()).transpose()?);
+        options.keep_kind = self.layout.is_none();
+        (options.layout, options.codec) =
+            (self.layout.as_deref().unwrap_or("auto").parse()?, self.codec.map(|codec| codec.parse()).transpose()?);
         (options.chunks, options.axis_order, options.dims, options.fill) =
             (self.chunks, self.axis_order, self.dims, self.fill);
         options.attributes = self.attributes.as_deref().map(attributes).transpose()?;

@@ -62,7 +62,7 @@ impl Args {
         let lake = context.open(&self.lake)?;
         self.commit.run(context, lake, format!("{verb} {} to {}", self.from, self.to), |mut tx| {
             let source = match (when.filter(|when| when.is_given()), tx.base()) {
-                (Some(when), _) => lake.at(when.at()?)?,
+                (Some(when), _) => lake.at(when.at_on(&self.commit.target.branch)?)?,
                 (None, base) => base.cloned().map_or_else(|| lake.head(), Ok)?,
             };
             self.transfer(&mut tx, &source, when.is_none()).map(|()| tx)

@@ -18,7 +18,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let at = self.when.at()?;
+        let at = self.when.at_on(&self.target.branch)?;
         report_version(
             context,
             &context.open(&self.lake)?.restore(

@@ -1,6 +1,6 @@
-use ndlake_core::{Error, Result, Source, Transaction, WriteOptions, fail};
+use ndlake_core::{LayoutChoice, Result, Source, fail};
 use ndlake_datafusion::{Session, lake_error};
-use ndlake_formats::InputTensor;
+use ndlake_formats::{InputTensor, Place};
 
 use crate::args::{Commit, List, Reading, Storing, parse_fill};
 use crate::context::Context;
@@ -46,6 +46,7 @@ impl Args {
         let (lake, name) = (context.open(&self.lake)?, &self.name);
         self.commit.run(context, lake, format!("write {name}"), |mut tx| {
             tx.on_duplicates(self.reading.duplicates);
+
             let (old, mut options) = (tx.find(name)?, self.reading.write_options(&self.storing));
             let Some(file) = &self.file else {
                 let session = Session::at(lake, tx.base().map_or(0, |base| base.version().number))?;
@@ -60,21 +61,29 @@ impl Args {
                 });
             };
             let mut reading = self.reading.options(context);
-            if self.at.is_some() || self.append.is_some() || self.update {
+            if self.place() != Place::Whole {
                 reading.dtype = reading.dtype.or(old.as_ref().map(|old| old.dtype));
             }
             let input = ndlake_formats::open(file, &reading)?;
             input.warnings.iter().for_each(|warning| context.warn("warning", warning));
             let tensor = self.pick(&input.tensors)?;
             options.fill = self.fill.as_ref().map(|text| parse_fill(text, tensor.source().dtype())).transpose()?;
-            if let (Some(old), Some(given), None) = (&old, &mut options.attributes, &tensor.options.attributes) {
-                *given = old.attributes.clone().into_iter().chain(std::mem::take(given)).collect();
-            }
             let total = tensor.source().shape().filter(|_| matches!(tensor.source(), Source::Dense(_)));
             let total =
                 total.map(|shape| ndlake_core::Region::whole(&shape).volume() * tensor.source().dtype().size() as u64);
-            let written = context.progress("writing", total, || self.put(&mut tx, tensor, &options, old.is_none()));
-            written.map(|()| tx).map_err(|error: Error| error.about(file.escape_debug()))
+            let written = context.progress("writing", total, || tensor.write(&mut tx, name, &self.place(), &options));
+            written.map_err(|error| error.about(file.escape_debug()))?;
+            if total.is_some()
+                && old.is_none()
+                && options.layout == LayoutChoice::Auto
+                && tx.spec(name)?.layout.is_sparse()
+            {
+                context.warn(
+                    "note",
+                    "few cells are set, so it is stored sparse and SQL lists only those; --layout ftsf keeps it dense",
+                );
+            }
+            Ok(tx)
         })
     }
 
@@ -94,65 +103,12 @@ impl Args {
         }
     }
 
-    fn put(&self, tx: &mut Transaction, tensor: &InputTensor, options: &WriteOptions, is_new: bool) -> Result<()> {
-        let (name, source) = (&self.name, tensor.source());
-        if self.at.is_none() && !self.update && (self.append.is_none() || is_new) {
-            return tx.write(name, source, &tensor.options_with(options, is_new));
+    fn place(&self) -> Place {
+        match (&self.at, &self.append) {
+            (Some(origin), _) => Place::At(origin.0.clone()),
+            (_, Some(dim)) => Place::Append(dim.clone()),
+            _ if self.update => Place::Cells,
+            _ => Place::Whole,
         }
-        let spec = tx.spec(name)?;
-        let is_kept = options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
-            && options.codec.is_none_or(|codec| codec == spec.codec);
-        let is_kept = is_kept
-            && [ndlake_core::LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
-            && options.axis_order.clone().is_none_or(|order| spec.layout == ndlake_core::Layout::Csf(order));
-        if !is_kept || options.fill.as_ref().is_some_and(|fill| *fill != spec.fill) {
-            fail!(
-                Invalid,
-                "writing a part of {name:?} cannot change its layout, chunks, codec or fill value; use `ndlake rechunk`"
-            );
-        }
-        let shaped;
-        let source = match (source, &options.shape) {
-            (Source::Sparse(cells), Some(shape)) => {
-                shaped = Shaped(cells, shape.clone());
-                Source::Sparse(&shaped)
-            }
-            _ => source,
-        };
-        match (&self.at, &self.append, source) {
-            (Some(origin), ..) => tx.write_at(name, &origin.0, source)?,
-            (_, Some(dim), _) => match spec.dim_names().iter().position(|known| known == dim).or(dim.parse().ok()) {
-                Some(axis) => ndlake_formats::check_same_meaning(&spec, &tensor.options)
-                    .and_then(|()| tx.append(name, axis, source))?,
-                None => fail!(Invalid, "{name:?} has no dimension {dim:?}"),
-            },
-            (.., Source::Sparse(cells)) => tx.set_cells(name, cells)?,
-            _ => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
-        }
-        options.dims.iter().try_for_each(|dims| tx.set_dims(name, dims.clone()))?;
-        options.attributes.iter().try_for_each(|given| {
-            tx.set_attributes(name, spec.attributes.clone().into_iter().chain(given.clone()).collect())
-        })
-    }
-}
-
-/// A list of cells with the shape that `--shape` gives it.
-struct Shaped<'a>(&'a dyn ndlake_core::SparseSource, Vec<u64>);
-
-impl ndlake_core::SparseSource for Shaped<'_> {
-    fn dtype(&self) -> ndlake_core::DType {
-        self.0.dtype()
-    }
-
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-
-    fn shape(&self) -> Option<Vec<u64>> {
-        Some(self.1.clone())
-    }
-
-    fn stream(&self, sink: &mut dyn FnMut(&ndlake_core::Cells) -> Result<()>) -> Result<()> {
-        self.0.stream(sink)
     }
 }

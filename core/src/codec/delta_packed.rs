@@ -4,6 +4,9 @@
 //! minimum. With whole bytes and one minimum per list, equal gaps become equal bytes, which zstd
 //! then codes near their entropy. Library writers do not offer that choice.
 
+use std::borrow::Cow;
+
+use super::kernels::vectorised;
 use super::wire::{Reader, put_signed, put_varint};
 use crate::{Result, fail};
 
@@ -12,7 +15,15 @@ const MINIBLOCK: usize = 32;
 
 /// Appends the lists as one sequence, with the tightest widths or with `whole_bytes`.
 pub(crate) fn encode(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
-    let values = lists.concat();
+    vectorised(
+        #[inline(always)]
+        || encode_with(lists, whole_bytes, out),
+    )
+}
+
+#[inline(always)]
+fn encode_with(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
+    let values = if let [list] = lists { Cow::Borrowed(*list) } else { lists.concat().into() };
     for header in [BLOCK, BLOCK / MINIBLOCK, values.len()] {
         put_varint(out, header as u64);
     }
@@ -42,6 +53,7 @@ pub(crate) fn encode(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
     }
 }
 
+#[inline(always)]
 fn pack(offsets: [u64; MINIBLOCK], width: u32, out: &mut Vec<u8>) {
     match width {
         0 => {}

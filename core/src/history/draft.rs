@@ -35,6 +35,8 @@ pub(crate) struct Draft {
     pub changes: BTreeMap<Vec<u64>, Change>,
     /// The result depends on the whole tensor, so any other change to it conflicts.
     pub exclusive: bool,
+    /// Boxes in which every cell was set, also where there is no row and so no change.
+    pub cleared: Vec<Region>,
     /// Both sides may make the same change; true for merges, false for concurrent writers, who
     /// might each have added one to a counter.
     #[serde(skip)]
@@ -70,12 +72,19 @@ pub(crate) fn conflict(tensor: &str, region: Option<Region>, reason: &'static st
 impl Draft {
     /// No change yet.
     pub fn new(entry: Option<TensorEntry>) -> Self {
-        Draft { before: entry.clone(), after: entry, changes: BTreeMap::new(), exclusive: false, tolerant: false }
+        Draft {
+            before: entry.clone(),
+            after: entry,
+            changes: BTreeMap::new(),
+            exclusive: false,
+            cleared: Vec::new(),
+            tolerant: false,
+        }
     }
 
     /// The changes that lead from `before` to `after`.
     pub fn between(before: Option<TensorEntry>, after: Option<TensorEntry>, pages: &dyn Pages) -> Result<Self> {
-        let mut draft = Draft { before, after, changes: BTreeMap::new(), exclusive: true, tolerant: true };
+        let mut draft = Draft { after, exclusive: true, tolerant: true, ..Draft::new(before) };
         if let (Some(before), Some(after)) = (&draft.before, &mut draft.after)
             && before.tensor_id == after.tensor_id
             && before.shape.iter().zip(&after.shape).all(|(old, new)| old <= new)
@@ -160,8 +169,10 @@ impl Draft {
         {
             return whole("one side replaced or shrank it and the other changed it");
         }
-        let shape = three_way(&base.shape, &mine.shape, &theirs.shape)
-            .filter(|_| self.tolerant || mine.shape == base.shape || theirs.shape == base.shape);
+        let is_one_growth = mine.shape == base.shape
+            || theirs.shape == base.shape
+            || self.tolerant && self.grew_like(base, theirs, pages)?;
+        let shape = three_way(&base.shape, &mine.shape, &theirs.shape).filter(|_| is_one_growth);
         let Some(shape) = shape else { return whole("both sides appended to it or resized it") };
         let (Some(attributes), Some(dims)) = (
             three_way(&base.attributes, &mine.attributes, &theirs.attributes),
@@ -182,10 +193,34 @@ impl Draft {
                 ));
             }
         }
+        if !self.cleared.is_empty() {
+            for (old, new) in base.map.diff(&theirs.map, pages)? {
+                let is_new = |entry: &ChunkEntry| {
+                    !same_cells(old.as_ref(), Some(entry)) && !self.changes.contains_key(&entry.origin)
+                };
+                let region = new.filter(is_new).map(|entry| entry.region());
+                if region.as_ref().is_some_and(|region| self.cleared.iter().any(|cleared| cleared.overlaps(region))) {
+                    conflicts.push(conflict(name, region, "both sides changed this chunk"));
+                }
+            }
+        }
         if conflicts.is_empty() {
             conflicts = Draft { after: Some(entry.clone()), ..self.clone() }.overlaps(name, pages)?;
         }
         if conflicts.is_empty() { Ok(Some(entry)) } else { Err(Error::Conflict(conflicts)) }
+    }
+
+    /// Whether both sides hold the same cells beyond the shape of `base`. Two appends that differ
+    /// must not be blended into one.
+    fn grew_like(&self, base: &TensorEntry, theirs: &TensorEntry, pages: &dyn Pages) -> Result<bool> {
+        let is_beyond = |region: &Region| base.shape.iter().enumerate().any(|(axis, &len)| region.end(axis) > len);
+        let cells = |entries: Vec<ChunkEntry>| entries.into_iter().map(|entry| (entry.origin, entry.hash));
+        Ok(cells(self.select(pages, is_beyond)?).eq(cells(theirs.map.select(pages, is_beyond)?)))
+    }
+
+    /// Whether applying it would change anything.
+    pub fn is_real(&self) -> bool {
+        self.before != self.after || !self.changes.is_empty()
     }
 
     /// CSF ranges that reach into their successor, as they can when two writers split differently.

@@ -9,4 +9,4 @@ mod version;
 pub(crate) use entry::{ChunkEntry, RowId, TensorEntry};
 pub(crate) use record::{Commit, Name, PageRef, PageWriter, Record, Span};
 pub use version::{At, Version};
-pub(crate) use version::{MAIN, merge_base};
+pub(crate) use version::{MAIN, first_parents, merge_bases};

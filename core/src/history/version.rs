@@ -96,7 +96,7 @@ impl fmt::Display for At {
 
 impl Version {
     /// This version's number and those of all its ancestors. `all[i]` must be version `i + 1`.
-    pub fn ancestry(&self, all: &[Version]) -> HashSet<u64> {
+    pub(crate) fn ancestry(&self, all: &[Version]) -> HashSet<u64> {
         let mut seen = HashSet::from([self.number]);
         for version in all.iter().take(self.number as usize).rev() {
             if seen.contains(&version.number) {
@@ -107,7 +107,17 @@ impl Version {
     }
 }
 
-/// The newest common ancestor of two versions, given their ancestries.
-pub(crate) fn merge_base(a: &HashSet<u64>, b: &HashSet<u64>) -> Option<u64> {
-    a.intersection(b).max().copied()
+/// Version `tip`, its first parent, and so on.
+pub(crate) fn first_parents(all: &[Version], tip: u64) -> impl Iterator<Item = &Version> + Clone {
+    let get = |number: u64| all.get((number as usize).wrapping_sub(1));
+    std::iter::successors(get(tip), move |version| {
+        get(*version.parents.first().filter(|&&parent| parent < version.number)?)
+    })
+}
+
+/// The common ancestors of two versions from which no other one descends, newest first, given their ancestries.
+pub(crate) fn merge_bases(all: &[Version], a: &HashSet<u64>, b: &HashSet<u64>) -> Vec<u64> {
+    let common = || all.iter().rev().filter(|version| a.contains(&version.number) && b.contains(&version.number));
+    let parents: HashSet<&u64> = common().flat_map(|version| &version.parents).collect();
+    common().map(|version| version.number).filter(|number| !parents.contains(number)).collect()
 }

@@ -79,6 +79,7 @@ fn of_doubles(values: &[f64]) -> Option<[Scalar; 3]> {
 
 impl Stats {
     /// Summarises at most 2^31 little-endian cells.
+    #[doc(hidden)]
     pub fn of(dtype: DType, cells: &[u8]) -> Stats {
         let mut summary = match dtype {
             DType::Complex64 | DType::Complex128 => None,

@@ -13,7 +13,7 @@ pub(super) fn to_lists(dtype: DType, values: &[u8]) -> Lists {
     let is_whole =
         |number: &f64| number.abs() <= 2f64.powi(53) && (*number as i64 as f64).to_bits() == number.to_bits();
     if numbers.iter().all(is_whole) {
-        lists.ints = numbers.iter().map(|&number| number as i64).collect();
+        lists.ints = numbers.into_iter().map(|number| number as i64).collect();
         return lists;
     }
     for (_, bits) in numbers.iter().zip(values.chunks_exact(part.size())).filter(|(number, _)| number.is_nan()) {

@@ -74,6 +74,7 @@ impl Lake {
         const ROUNDS: usize = 8;
         self.settle();
         let (mut report, mut busy, mut collisions) = (CompactReport::default(), HashSet::new(), 0);
+        let mut known = None;
         let mut rounds = |round: &mut dyn FnMut(&mut CompactReport) -> Result<bool>| {
             for _ in 0..ROUNDS {
                 self.current_commit()?;
@@ -87,7 +88,7 @@ impl Lake {
             Ok(())
         };
         rounds(&mut |report| {
-            let (state, head, census) = self.survey(options)?;
+            let (state, head, census) = self.survey(options, &mut known)?;
             let plans = Plan::all(
                 &self.table,
                 &state,
@@ -107,7 +108,7 @@ impl Lake {
         })?;
         rounds(&mut |report| {
             self.settle();
-            let (state, head, census) = self.survey(options)?;
+            let (state, head, census) = self.survey(options, &mut known)?;
             let files = metadata::degraded(&self.table, &state, &head, &census.pages, tidy)?;
             if options.dry_run || files.is_empty() {
                 report.count(&files.into_iter().cloned().collect::<Vec<_>>(), &[]);
@@ -123,8 +124,17 @@ impl Lake {
         Ok(report)
     }
 
-    fn survey(&self, options: &CompactOptions) -> Result<(Arc<LogState>, Arc<Commit>, Census)> {
+    /// The current state with its census, which is the `known` one unless the history has changed.
+    fn survey(
+        &self,
+        options: &CompactOptions,
+        known: &mut Option<(Commit, Arc<Census>)>,
+    ) -> Result<(Arc<LogState>, Arc<Commit>, Arc<Census>)> {
         let (table, (state, head)) = (&*self.table, self.table.head()?);
+        let history = Commit { sequence: 0, epoch: 0, vacuum_cutoff: 0, ..(*head).clone() };
+        if let Some((_, census)) = known.take().filter(|known| known.0 == history) {
+            return Ok((state, head, known.insert((history, census)).1.clone()));
+        }
         let linked: Vec<u64> = match &options.link {
             Some(versions) => versions.iter().map(|at| table.resolve(&head, at)).collect::<Result<_>>()?,
             None => {
@@ -135,7 +145,7 @@ impl Lake {
             Err(Error::Damaged(_)) if self.current_commit()?.expired != head.expired => {
                 Err(Error::Stale("versions expired during compaction".into()))
             }
-            census => Ok((state, head, census?)),
+            census => Ok((state, head, known.insert((history, Arc::new(census?))).1.clone())),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use chrono::{TimeDelta, Utc};
 
 use super::{CompactOptions, CompactReport};
-use crate::history::{Commit, merge_base};
+use crate::history::{Commit, first_parents, merge_bases};
 use crate::storage::commit::Step;
 use crate::storage::table::Table;
 use crate::{Lake, Result, fail};
@@ -16,7 +16,7 @@ use crate::{Lake, Result, fail};
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct ExpireOptions {
-    /// Keep this many of the newest versions of each branch.
+    /// Keep this many of the newest versions of each branch, following first parents.
     pub keep_last: Option<u64>,
     /// Keep the versions that are younger than this.
     pub older_than: Option<Duration>,
@@ -40,13 +40,9 @@ fn doomed(table: &Table, head: &Commit, options: &ExpireOptions) -> Result<Vec<u
     let ancestries: Vec<HashSet<u64>> =
         head.branches.iter().map(|branch| all[branch.version as usize - 1].ancestry(&all)).collect();
     for (index, ancestry) in ancestries.iter().enumerate() {
-        kept.extend(ancestries[..index].iter().filter_map(|other| merge_base(ancestry, other)));
-        kept.extend(
-            (1..=head.latest)
-                .rev()
-                .filter(|number| ancestry.contains(number))
-                .take(options.keep_last.unwrap_or(0) as usize),
-        );
+        kept.extend(ancestries[..index].iter().flat_map(|other| merge_bases(&all, ancestry, other)));
+        let line = first_parents(&all, head.branches[index].version).map(|version| version.number);
+        kept.extend(line.take(options.keep_last.unwrap_or(0) as usize));
     }
     let is_young = |time| {
         options.older_than.is_some_and(|age| TimeDelta::from_std(age).map_or(true, |age| Utc::now() - time < age))

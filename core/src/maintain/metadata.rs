@@ -23,13 +23,13 @@ fn is_needed(record: &Record, head: &Commit, pages: &HashSet<PageRef>) -> bool {
     }
 }
 
-/// Visits the records of each file, a few megabytes of files at a time.
+/// Visits the records of each file. They take some fifty times its size, and a batch must fit the cache.
 fn scan<'a>(
     table: &Table,
     files: &[&'a Arc<LiveFile>],
     mut visit: impl FnMut(&'a Arc<LiveFile>, Vec<Arc<Record>>) -> Result<()>,
 ) -> Result<()> {
-    for batch in parallel::batches(files, table.batch_bytes() / 16, |file| file.size()) {
+    for batch in parallel::batches(files, table.batch_bytes() / 128, |file| file.size()) {
         // Reading them together first makes it one round trip; then each comes from the cache.
         meta_file::read(table, batch, false, |_| true)?;
         for &file in batch {

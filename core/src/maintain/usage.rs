@@ -48,6 +48,7 @@ pub struct TensorUsage {
 
 impl LakeUsage {
     /// Why compaction would pay, if it would, given the tensors at the head of `main`.
+    #[doc(hidden)]
     pub fn advice(&self, head: &[TensorUsage]) -> Option<String> {
         let longest = head.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
         match () {

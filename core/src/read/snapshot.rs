@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::history::tree::{self, Node};
-use crate::history::{Commit, MAIN, Name, TensorEntry};
+use crate::history::{Commit, MAIN, Name, TensorEntry, first_parents};
 use crate::storage::table::Table;
 use crate::tensor::name::group_key;
 use crate::{At, Attributes, Error, Lake, Result, Tensor, Version, fail};
@@ -51,14 +51,6 @@ impl Table {
             }
         }
     }
-}
-
-/// Version `tip`, its first parent, and so on.
-fn first_parents(all: &[Version], tip: u64) -> impl Iterator<Item = &Version> + Clone {
-    let get = |number: u64| all.get((number as usize).wrapping_sub(1));
-    std::iter::successors(get(tip), move |version| {
-        get(*version.parents.first().filter(|&&parent| parent < version.number)?)
-    })
 }
 
 impl Lake {

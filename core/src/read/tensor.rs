@@ -95,11 +95,13 @@ impl Tensor {
 
     /// Whether [`Tensor::read_chunks`] of either takes the other's chunks too, as it does for
     /// versions of one tensor between which the dtype and layout stayed the same.
+    #[doc(hidden)]
     pub fn shares_rows_with(&self, other: &Tensor) -> bool {
         self.entry.tensor_id == other.entry.tensor_id && Arc::ptr_eq(&self.lake.table, &other.lake.table)
     }
 
     /// The number of chunks of a dense tensor's grid, saturating, or of rows of a sparse one.
+    #[doc(hidden)]
     pub fn grid_size(&self) -> u64 {
         match &self.spec.layout {
             crate::Layout::Ftsf(chunks) => self
@@ -181,6 +183,7 @@ impl Tensor {
     }
 
     /// Cuts a plan into runs that fit the memory budget when decoded.
+    #[doc(hidden)]
     pub fn batches<'a>(&self, chunks: &'a [ChunkInfo]) -> Vec<&'a [ChunkInfo]> {
         parallel::batches(chunks, self.lake.table.batch_bytes(), ChunkInfo::byte_size)
     }
@@ -231,6 +234,7 @@ impl Tensor {
     }
 
     /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].
+    #[doc(hidden)]
     pub fn dense_size(&self, selection: &Selection) -> Result<usize> {
         let (size, budget) =
             (self.explained(byte_size(&selection.counts(), self.dtype().size()))?, self.lake.options().memory_budget);

@@ -13,12 +13,15 @@ use super::records::{LATEST_TXN, SEQUENCE_TXN};
 use super::row::{new_write_id, random_bits};
 use super::store::Put;
 use super::table::Table;
+use crate::codec::checksum;
 use crate::history::{Commit, PageWriter, Record};
 use crate::parallel::{Pending, check_interrupt, with_interrupt};
 use crate::{Error, Fault, Result, fail};
 
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 const PUT_ATTEMPTS: u32 = 4;
+/// With `delta.setTransactionRetentionDuration` set, engines drop the `txn` ids that are undated or old.
+const END_OF_9999: i64 = 253_402_300_799_000;
 
 /// One try at a commit, on top of `state`.
 pub(crate) struct Attempt {
@@ -147,7 +150,7 @@ impl Table {
             actions.extend(files.actions());
             for (id, number) in [(SEQUENCE_TXN, sequence), (LATEST_TXN, latest)] {
                 actions.push(Action {
-                    txn: Some(Txn { app_id: id.to_owned(), version: number as i64, last_updated: None }),
+                    txn: Some(Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) }),
                     ..Action::default()
                 });
             }
@@ -189,6 +192,7 @@ impl Table {
         let (version, entry) = (state.version + 1, Bytes::from(actions::to_entry(operation, &actions)?));
         let mut next = state.clone();
         next.apply(version, actions)?;
+        next.entry_digest = Some(checksum(&entry));
         // From here on the caller must learn what happened, so nothing interrupts.
         with_interrupt(
             || false,

@@ -107,6 +107,9 @@ impl<'a> Locator<'a> {
         const SIBLINGS: usize = 8;
         let mut slots: BTreeMap<i64, HashSet<i64>> = BTreeMap::new();
         wanted.for_each(|(write, slot)| slots.entry(write).or_default().extend([slot]));
+        if slots.is_empty() {
+            return Ok(false);
+        }
         let mut siblings = if self.table.store.is_remote() { SIBLINGS } else { 0 };
         let is_wanted = |file: &mut &Arc<LiveFile>| {
             let [_, (low, high), (first, last), _] = file.bounds.0;

@@ -64,6 +64,7 @@ impl<'a> Array<'a> {
     }
 
     /// The same cells with the order of the axes reversed.
+    #[doc(hidden)]
     pub fn transposed(mut self) -> Self {
         self.shape.reverse();
         self.strides.reverse();
@@ -71,6 +72,7 @@ impl<'a> Array<'a> {
     }
 
     /// The same cells with a new first axis of length 1.
+    #[doc(hidden)]
     pub fn with_leading_axis(mut self) -> Self {
         self.shape.insert(0, 1);
         self.strides.insert(0, 0);

@@ -109,6 +109,7 @@ impl Axis {
     }
 
     /// From the lowest coordinate to one past the highest.
+    #[doc(hidden)]
     pub fn span(&self) -> Range<u64> {
         match (self.runs.first(), self.runs.last()) {
             (Some(first), Some(last)) => first.run.low()..last.reach + 1,
@@ -117,6 +118,7 @@ impl Axis {
     }
 
     /// The coordinates as one run, if they are that.
+    #[doc(hidden)]
     pub fn as_run(&self) -> Option<Run> {
         match self.runs[..] {
             [] => Some((0..0).into()),
@@ -130,6 +132,7 @@ impl Axis {
     }
 
     /// The parts of the selection inside `range`, each with its position in the output.
+    #[doc(hidden)]
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (u64, Run)> + '_ {
         let Range { start: low, end } = range;
         self.near(low).iter().take_while(move |item| item.run.low() < end).filter_map(move |item| {
@@ -141,16 +144,19 @@ impl Axis {
     }
 
     /// The runs, sorted by their lowest coordinates.
+    #[doc(hidden)]
     pub fn runs(&self) -> impl Iterator<Item = Run> + '_ {
         self.runs.iter().map(|item| item.run)
     }
 
     /// Whether `coordinate` is selected.
+    #[doc(hidden)]
     pub fn contains(&self, coordinate: u64) -> bool {
         self.within(coordinate..coordinate.saturating_add(1)).next().is_some()
     }
 
     /// Whether one run takes every coordinate in `range`.
+    #[doc(hidden)]
     pub fn covers(&self, range: Range<u64>) -> bool {
         let len = range.end - range.start;
         self.within(range).any(|(_, run)| run.count == len)

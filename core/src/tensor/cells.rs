@@ -59,14 +59,15 @@ impl Cells {
     }
 
     /// Cells from one array of little-endian `i64` coordinates for each axis.
-    pub fn from_axes(dtype: DType, axes: &[impl AsRef<[u8]>], values: Vec<u8>) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn from_axes(dtype: DType, axes: &[std::borrow::Cow<'_, [u8]>], values: Vec<u8>) -> Result<Self> {
         let (count, mut all_bits) = (values.len() / dtype.size(), 0);
-        if axes.iter().any(|axis| axis.as_ref().len() != 8 * count) {
+        if axes.iter().any(|axis| axis.len() != 8 * count) {
             fail!(Invalid, "every axis must have a coordinate for each of the {count} values");
         }
         let mut coords = vec![0; count * axes.len()];
         for (axis, column) in axes.iter().enumerate() {
-            for (point, &at) in coords.chunks_exact_mut(axes.len()).zip(column.as_ref().as_chunks().0) {
+            for (point, &at) in coords.chunks_exact_mut(axes.len()).zip(column.as_chunks().0) {
                 point[axis] = u64::from_le_bytes(at);
                 all_bits |= point[axis];
             }
@@ -138,6 +139,7 @@ impl Cells {
     }
 
     /// The cells for which `keep` is true.
+    #[doc(hidden)]
     pub fn filter(&self, mut keep: impl FnMut(&[u64], &[u8]) -> bool) -> Cells {
         let mut kept = self.empty();
         self.iter().filter(|(point, value)| keep(point, value)).for_each(|(point, value)| kept.push(point, value));

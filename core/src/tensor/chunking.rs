@@ -43,8 +43,9 @@ pub fn slabs(shape: &[u64], cells: u64) -> impl Iterator<Item = Region> + use<> 
 
 impl Selection {
     /// Boxes of about `cells` cells, made of whole chunks, that cover the selection in C order.
+    #[doc(hidden)]
     pub fn slabs(&self, chunks: &[u64], cells: u64) -> impl Iterator<Item = Region> + Send + use<> {
-        let spans: Vec<u64> = self.axes().iter().map(|axis| axis.span().end - axis.span().start).collect();
+        let spans = self.bounds().extent;
         let largest: Vec<u64> = chunks.iter().zip(&spans).map(|(chunk, span)| *chunk.min(span)).collect();
         let extent = slab(chunks, &spans, (cells / volume(&largest).max(1)).clamp(1, MAX_SLAB_CHUNKS));
         self.grid(&extent).map(move |origin| Region { origin, extent: extent.clone() })

@@ -33,6 +33,7 @@ pub enum DType {
 
 /// Families of dtypes whose values behave alike.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Kind {
     Bool,
@@ -156,6 +157,7 @@ impl DType {
     }
 
     /// Turns big-endian cells into little-endian ones, or back.
+    #[doc(hidden)]
     pub fn swap_bytes(self, cells: &mut [u8]) {
         cells.chunks_exact_mut(self.component().size()).for_each(<[u8]>::reverse);
     }

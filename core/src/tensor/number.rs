@@ -76,6 +76,7 @@ fn to_float8(value: f64, largest: u8, decode: fn(u8) -> f32) -> u8 {
 
 impl DType {
     /// Integer, boolean and time cells as `i64`; `uint64` wraps.
+    #[doc(hidden)]
     pub fn to_i64s(self, cells: &[u8]) -> Vec<i64> {
         match (self.size(), self.kind() == Kind::Signed) {
             (1, true) => each(cells, |cell| i8::from_le_bytes(cell).into()),
@@ -99,6 +100,7 @@ impl DType {
     }
 
     /// Cells as `f64`, two for each complex cell. Exact for floats; large integers round.
+    #[doc(hidden)]
     pub fn to_f64s(self, cells: &[u8]) -> Vec<f64> {
         match self.component() {
             DType::Float64 => each(cells, f64::from_le_bytes),

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{Result, fail};
 
 /// A box of cells.
-#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Region {
     /// The lowest coordinate.
     pub origin: Vec<u64>,
@@ -30,6 +30,7 @@ impl Region {
     }
 
     /// The chunk of a regular grid that starts at `origin`, cut off at the tensor's `shape`.
+    #[doc(hidden)]
     pub fn of_chunk(origin: &[u64], chunks: &[u64], shape: &[u64]) -> Self {
         let extent =
             origin.iter().zip(chunks).zip(shape).map(|((&at, &chunk), &len)| chunk.min(len.saturating_sub(at)));
@@ -37,10 +38,16 @@ impl Region {
     }
 
     /// Sets `point` to the coordinates of the cell with this C-order index.
+    #[doc(hidden)]
     pub fn point_at(&self, mut index: u64, point: &mut [u64]) {
         for ((at, low), len) in point.iter_mut().zip(&self.origin).zip(&self.extent).rev() {
             (*at, index) = (low + index % len, index / len);
         }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Region) -> bool {
+        (0..self.origin.len())
+            .all(|axis| self.origin[axis].max(other.origin[axis]) < self.end(axis).min(other.end(axis)))
     }
 
     /// The smallest box that holds both.

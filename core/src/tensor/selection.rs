@@ -138,11 +138,13 @@ impl Selection {
     }
 
     /// For each axis of the result, the tensor's axis that it comes from; `None` for a new axis.
+    #[doc(hidden)]
     pub fn result_axes(&self) -> &[Option<usize>] {
         &self.result
     }
 
     /// The selected cells inside `region`; no axis is dropped.
+    #[doc(hidden)]
     pub fn within(&self, region: &Region) -> Selection {
         let part = |(index, axis): (usize, &Axis)| {
             Axis::new(axis.within(region.origin[index]..region.end(index)).map(|(_, run)| run))
@@ -153,6 +155,12 @@ impl Selection {
     /// The shape of the result.
     pub fn shape(&self) -> Vec<u64> {
         self.result.iter().map(|axis| axis.map_or(1, |axis| self.axes[axis].len())).collect()
+    }
+
+    /// The box around the selected cells.
+    pub(crate) fn bounds(&self) -> Region {
+        let (origin, extent) = self.axes.iter().map(Axis::span).map(|span| (span.start, span.end - span.start)).unzip();
+        Region { origin, extent }
     }
 
     /// The number of coordinates on each axis of the tensor.
@@ -176,6 +184,7 @@ impl Selection {
     }
 
     /// Whether any selected cell lies in `region`.
+    #[doc(hidden)]
     pub fn touches(&self, region: &Region) -> bool {
         let inside =
             |(index, axis): (usize, &Axis)| axis.within(region.origin[index]..region.end(index)).next().is_some();
@@ -183,16 +192,19 @@ impl Selection {
     }
 
     /// Whether every cell of `region` is known to be selected.
+    #[doc(hidden)]
     pub fn covers(&self, region: &Region) -> bool {
         self.axes.iter().enumerate().all(|(index, axis)| axis.covers(region.origin[index]..region.end(index)))
     }
 
     /// Whether the cell at `point` is selected.
+    #[doc(hidden)]
     pub fn contains(&self, point: &[u64]) -> bool {
         self.axes.iter().zip(point).all(|(axis, &at)| axis.contains(at))
     }
 
     /// The selection that yields the box `part` of this one's result.
+    #[doc(hidden)]
     pub fn cut(&self, part: &Region) -> Selection {
         let mut cut = self.clone();
         for (index, axis) in self.result.iter().enumerate() {
@@ -204,6 +216,7 @@ impl Selection {
     }
 
     /// The origins of the touched chunks of a regular grid, in C order.
+    #[doc(hidden)]
     pub fn grid(&self, chunks: &[u64]) -> impl Iterator<Item = Vec<u64>> + Send + use<> {
         self.grid_within(chunks, Region::whole(&vec![u64::MAX; chunks.len()]))
     }

@@ -112,6 +112,15 @@ impl TensorSpec {
         (0..self.shape.len()).map(|axis| self.dims.get(axis).cloned().unwrap_or_else(|| format!("d{axis}"))).collect()
     }
 
+    /// The attributes that a replacement of this dtype inherits. A packing holds for one dtype only.
+    #[doc(hidden)]
+    pub fn attributes_for(&self, dtype: DType) -> Attributes {
+        const PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"];
+        let mut attributes = self.attributes.clone();
+        attributes.retain(|key, _| dtype == self.dtype || !PACKING.contains(&key.as_str()));
+        attributes
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let rank = self.shape.len();
         check_shape(&self.shape)?;

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::commit::NewVersion;
-use crate::history::draft::Draft;
+use crate::history::draft::{Draft, conflict};
 use crate::history::tree::{self, Difference};
-use crate::history::{Commit, MAIN, Name, TensorEntry, merge_base};
+use crate::history::{Commit, MAIN, Name, TensorEntry, first_parents, merge_bases};
 use crate::storage::commit::{Attempt, Step};
 use crate::storage::table::Table;
 use crate::tensor::name::check_ref;
-use crate::{At, Lake, Result, Version, fail};
+use crate::{At, Error, Lake, Result, Version, fail};
 
 /// Every commit lists the branches, which is what makes finding a head cheap.
 const MAX_BRANCHES: usize = 1000;
@@ -69,6 +69,13 @@ impl Table {
     fn kept_version(&self, head: &Commit, at: &At) -> Result<Version> {
         let number = self.resolve(head, at)?;
         head.check_kept(number).and_then(|()| self.version(head, number))
+    }
+
+    /// The chunks and descriptions that differ between two versions.
+    fn changes(&self, from: &Version, to: &Version) -> Result<BTreeMap<String, Draft>> {
+        let mut drafts = self.drafts(from, to, |(before, after)| Draft::between(before, after, self))?;
+        drafts.retain(|_, draft| draft.is_real());
+        Ok(drafts)
     }
 
     /// A draft for each catalog entry that differs between two versions.
@@ -149,7 +156,7 @@ impl Lake {
         })
     }
 
-    /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`](crate::Error)
+    /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`]
     /// if both changed a chunk differently since their common ancestor.
     pub fn merge(&self, source: impl Into<At>, branch: &str, message: &str) -> Result<Merged> {
         let (table, source) = (&*self.table, source.into());
@@ -157,22 +164,27 @@ impl Lake {
             let (theirs, ours) =
                 (table.kept_version(&attempt.head, &source)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
             let all = table.versions(&attempt.head)?;
-            let base = merge_base(&ours.ancestry(&all), &theirs.ancestry(&all)).unwrap_or(1);
-            if base == theirs.number {
-                return Ok(Step::Skip(Merged::UpToDate(ours)));
-            }
-            if base == ours.number {
-                attempt.head.set_branch(branch, Some(theirs.number));
-                return Ok(Step::Commit(Merged::FastForward(theirs)));
-            }
-            if attempt.head.is_expired(base) {
-                fail!(
-                    Invalid,
-                    "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired"
-                );
-            }
-            let drafts = table
-                .drafts(&all[base as usize - 1], &theirs, |(before, after)| Draft::between(before, after, table))?;
+let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
+if bases == [theirs.number] { return Ok(Step::Skip(Merged::UpToDate(ours))); }
+// Moving to a version that has this branch as a second parent would change the branch's past.
+if first_parents(&all, theirs.number).any(|version| version.number == ours.number) {
+attempt.head.set_branch(branch, Some(theirs.number));
+return Ok(Step::Commit(Merged::FastForward(theirs)));
+}
+if let Some(base) = bases.iter().find(|&&base| attempt.head.is_expired(base)) {
+fail!(Invalid, "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired");
+}
+let bases: Vec<&Version> = bases.iter().map(|&base| &all[base as usize - 1]).collect();
+let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
+// Where common ancestors disagree, nothing tells which side made the change.
+for other in others {
+let (unsettled, differing) = (table.changes(base, other)?, table.changes(&ours, &theirs)?);
+let unclear = unsettled.keys().filter(|name| differing.contains_key(*name));
+let reason = "the branches differ in it, and so do their common ancestors; copy it from one branch to the other first";
+let conflicts: Vec<_> = unclear.map(|name| conflict(name, None, reason)).collect();
+if !conflicts.is_empty() { return Err(Error::Conflict(conflicts)); }
+}
+let drafts = table.changes(base, &theirs)?;
             let new = NewVersion { branch, parents: vec![ours, theirs], message, bytes_added: 0 };
             attempt.add_version(table, new, &drafts).map(|version| Step::Commit(Merged::Joined(version)))
         })

@@ -32,6 +32,7 @@ impl Editor<'_> {
     /// were duplicates.
     pub(super) fn write_cells(&mut self, spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
         let Encoder { table, spec, .. } = self.encoder;
+        self.draft.cleared.extend(clear.map(Selection::bounds));
         let doomed = clear.map_or(Ok(Vec::new()), |clear| self.draft.select(table, |region| clear.touches(region)))?;
         let mut doomed: VecDeque<(Vec<u64>, bool)> = doomed
             .iter()

@@ -76,7 +76,7 @@ impl<'a> Wishes<'a> {
     pub fn settle_for_dense(&self, spec: &mut TensorSpec, source: Option<&dyn DenseSource>) -> Result<bool> {
         let may_be_sparse = self.kind == LayoutChoice::Auto
             && spec.codec == Codec::Auto
-            && self.old.is_none_or(|old| old.layout.is_sparse());
+            && self.old.map_or(!self.options.keep_kind, |old| old.layout.is_sparse());
         let is_dense = match (self.kind, source) {
             (LayoutChoice::Bsgs | LayoutChoice::Csf, _) => false,
             (_, Some(source)) if may_be_sparse && volume(&spec.shape) >= WORTH_CONVERTING_CELLS => {
@@ -94,7 +94,9 @@ impl<'a> Wishes<'a> {
         let density = spool.count as f64 / spec.shape.iter().map(|&len| len as f64).product::<f64>();
         let share = format!("{:.3}% of the cells are set", 100.0 * density);
         let natural = Layout::Csf((0..spec.shape.len()).collect());
-        let is_full = density > DENSE_ABOVE && spool.count >= WORTH_CONVERTING_CELLS || spec.shape.is_empty();
+        let may_be_dense = self.old.map_or(!self.options.keep_kind, |old| !old.layout.is_sparse());
+        let is_full = density >= 1.0 || density > DENSE_ABOVE && spool.count >= WORTH_CONVERTING_CELLS;
+        let is_full = may_be_dense && is_full || spec.shape.is_empty();
         let kept_block = self.options.chunks.clone().map(Layout::Bsgs).or_else(|| {
             self.kept(LayoutChoice::Bsgs, spec).filter(|kept| choose::is_roomy(kept, &spool.sample, spool.count))
         });

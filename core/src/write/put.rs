@@ -30,7 +30,7 @@ fn describe(
             .clone()
             .or_else(|| old.filter(|old| old.shape.len() == shape.len()).map(|old| old.dims.clone()))
             .unwrap_or_default(),
-        attributes: options.attributes.clone().or_else(|| old.map(|old| old.attributes.clone())).unwrap_or_default(),
+        attributes: options.attributes.clone().or_else(|| old.map(|old| old.attributes_for(dtype))).unwrap_or_default(),
         layout: Layout::Ftsf(vec![1; shape.len()]),
         layout_reason: None,
         codec: options.codec.or(old.map(|old| old.codec)).unwrap_or_default(),
@@ -281,6 +281,9 @@ impl Transaction {
         let (Some(base), false) = (&self.base, self.drafts.contains_key(name)) else {
             fail!(Invalid, "tensor {name:?} has uncommitted changes; rechunk it in a transaction of its own")
         };
+        if options.fill.as_ref().is_some_and(|fill| *fill != spec.fill) {
+            fail!(Invalid, "rechunking {name:?} cannot change its fill value; write the tensor anew");
+        }
         let slice = base.tensor(name)?.slice(Selection::all(&spec.shape))?;
         let is_sparse = spec.layout.is_sparse() || matches!(options.layout, LayoutChoice::Bsgs | LayoutChoice::Csf);
         // With nothing asked for, the layout is chosen afresh.

@@ -95,6 +95,7 @@ impl Transaction {
                 continue;
             }
             mine.exclusive |= theirs.exclusive;
+            mine.cleared.extend(theirs.cleared);
             for (origin, change) in theirs.changes {
                 if let Some(other) = mine.changes.insert(origin, change.clone()) {
                     conflicts.push(conflict(

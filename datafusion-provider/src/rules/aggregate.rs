@@ -81,7 +81,11 @@ pub(super) fn fuse(node: &Aggregate) -> Option<LogicalPlan> {
     for expr in &node.group_expr {
         let expr = resolve(expr, node.input.schema(), &flat.columns)?;
         outputs.push(match quotient(&expr, &table) {
-            Some((axis, divisor)) if table.members.len() == 1 && divisors[axis].replace(divisor).is_none() => {
+            Some((axis, divisor))
+                if table.members.len() == 1
+                    && axis < first.shape().len()
+                    && divisors[axis].replace(divisor).is_none() =>
+            {
                 Output::Quotient(axis)
             }
             _ => Output::Label(leaf_index(&expr).filter(|&column| table.is_label(column))?),

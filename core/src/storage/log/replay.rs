@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::{FOLDER, LogState, POINTER, actions, checkpoint, checkpoint_path, entry_path, parse_path, stem};
+use crate::codec::checksum;
 use crate::parallel::Pending;
 use crate::storage::local::Folder;
 use crate::storage::store::{Backend, Store};
@@ -94,6 +95,7 @@ pub(crate) fn refresh(store: &Store, known: &LogState) -> Result<Option<LogState
 }
 
 fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
+    let known_entry = known.entry_digest.map(|digest| (digest, store.read(&entry_path(known.version), None)));
     let listing = Listing::from(store, known.version)?;
     let newest_checkpoint = listing.checkpoint_version();
     if known.version >= 0
@@ -101,6 +103,13 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
         && listing.entries.first().is_none_or(|&first| first > known.version)
     {
         fail!(Damaged, "{} has gone since the lake was opened", entry_path(known.version));
+    }
+    if let Some((digest, entry)) = known_entry.filter(|_| newest_checkpoint <= known.version)
+        && entry.wait().is_ok_and(|entry| checksum(&entry) != digest)
+    {
+        return Err(
+            store.not_a_lake("the one that was opened has been deleted, and another is in its place; open it again")
+        );
     }
     // Entries at or below a checkpoint are never trusted: after a clean-up, a writer with an old
     // view may have created one of them anew.
@@ -119,6 +128,7 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
         checkpoint.iter().flat_map(|checkpoint| &checkpoint.1).map(|path| store.read(path, None)).collect();
     let reads: Vec<(i64, Pending<Bytes>)> =
         (base + 1..=last).map(|version| (version, store.read(&entry_path(version), None))).collect();
+    let covered = (checkpoint.is_some() && reads.is_empty()).then(|| store.read(&entry_path(base), None));
     let mut state = if checkpoint.is_some() { LogState::empty() } else { known.clone() };
     if let Some((version, paths)) = checkpoint {
         let mut all = Vec::new();
@@ -126,6 +136,7 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
             all.extend(checkpoint::read(part.wait()?).map_err(|error| error.about(path))?);
         }
         state.apply(version, all)?;
+        state.entry_digest = covered.and_then(|entry| entry.wait().ok()).map(|entry| checksum(&entry));
     }
     for (version, read) in reads {
         let entry = match read.wait() {
@@ -137,6 +148,7 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
             entry => entry?,
         };
         state.apply(version, actions::from_entry(&entry).map_err(|error| error.about(entry_path(version)))?)?;
+        state.entry_digest = Some(checksum(&entry));
     }
     state.checkpoint = state.checkpoint.max(newest_checkpoint);
     state.check_readable(store).map(|()| Some(state))

@@ -24,6 +24,8 @@ pub(crate) struct LogState {
     pub version: i64,
     /// The newest checkpoint that we know of, or -1.
     pub checkpoint: i64,
+    /// Of the log entry of `version`, to notice a lake that was deleted and made anew.
+    pub entry_digest: Option<u64>,
     /// Data files, and metadata files. The former pile up between compactions, and looking up a
     /// page must not have to pass them.
     files: [Arc<Vec<Arc<LiveFile>>>; 2],
@@ -38,6 +40,7 @@ impl LogState {
         LogState {
             version: -1,
             checkpoint: -1,
+            entry_digest: None,
             files: Default::default(),
             tombstones: Arc::default(),
             txns: BTreeMap::new(),

@@ -1,0 +1,95 @@
+//! Writing one tensor of a file, as a whole tensor or as a part of one.
+
+use ndlake_core::{
+    Cells, DType, Layout, LayoutChoice, Result, Source, SparseSource, TensorSpec, Transaction, WriteOptions, fail,
+};
+
+use crate::InputTensor;
+use crate::append::check_meaning;
+
+/// Where a file's cells go.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// They create or replace the tensor.
+    Whole,
+    /// They replace the box that begins here.
+    At(Vec<u64>),
+    /// They go at the end of the dimension with this name or number, or create the tensor.
+    Append(String),
+    /// The listed cells are set, and all others stay.
+    Cells,
+}
+
+impl InputTensor {
+    /// Writes it to `tx` under `name`. The attributes of `options` are added to those that it has.
+    pub fn write(&self, tx: &mut Transaction, name: &str, place: &Place, options: &WriteOptions) -> Result<()> {
+        let (old, shaped) = (tx.find(name)?, options.shape.as_ref());
+        let shaped = match (self.source(), shaped) {
+            (Source::Sparse(cells), Some(shape)) => Some(Shaped(cells, shape)),
+            _ => None,
+        };
+        let part = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
+        let is_whole = *place == Place::Whole || matches!(place, Place::Append(_)) && old.is_none();
+        let mut options = options.clone();
+        if let (Some(old), Some(given)) = (&old, &mut options.attributes)
+            && !(is_whole && self.options.attributes.is_some())
+        {
+            *given = old.attributes_for(part.dtype()).into_iter().chain(std::mem::take(given)).collect();
+        }
+        if is_whole {
+            return tx.write(name, self.source(), &self.options_with(&options, old.is_none()));
+        }
+        let spec = tx.spec(name)?;
+        if !keeps_storage(&spec, &options)? {
+            fail!(
+                Invalid,
+                "writing a part of {name:?} cannot change its layout, chunks, codec or fill value; rechunk it"
+            );
+        }
+        match (place, part) {
+            (Place::At(origin), _) => tx.write_at(name, origin, part)?,
+            (Place::Append(dim), _) => {
+                match spec.dim_names().iter().position(|known| known == dim).or(dim.parse().ok()) {
+                    Some(axis) => {
+                        check_meaning(&spec, &self.options, &[]).and_then(|()| tx.append(name, axis, part))?
+                    }
+                    None => fail!(Invalid, "{name:?} has no dimension {dim:?}"),
+                }
+            }
+            (_, Source::Sparse(cells)) => tx.set_cells(name, cells)?,
+            _ => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
+        }
+        options.dims.into_iter().try_for_each(|dims| tx.set_dims(name, dims))?;
+        options.attributes.into_iter().try_for_each(|attributes| tx.set_attributes(name, attributes))
+    }
+}
+
+fn keeps_storage(spec: &TensorSpec, options: &WriteOptions) -> Result<bool> {
+    Ok([LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
+        && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
+        && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
+        && options.codec.is_none_or(|codec| codec == spec.codec)
+        && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill))
+}
+
+/// A list of cells with the shape that the caller gives it.
+struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
+
+impl SparseSource for Shaped<'_> {
+    fn dtype(&self) -> DType {
+        self.0.dtype()
+    }
+
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        Some(self.1.to_vec())
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        self.0.stream(sink)
+    }
+}
