@@ -93,27 +93,27 @@ pub(crate) fn decode(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
             if width > 64 {
                 fail!(Damaged, "a list of integers has a bit width of {width}");
             }
-            let (bytes, mut offsets) = (input.take(4 * width)?, [0; MINIBLOCK]);
-            match width {
-                0 => {}
-                8 => offsets.iter_mut().zip(bytes).for_each(|(offset, &byte)| *offset = byte.into()),
-                16 => offsets
-                    .iter_mut()
-                    .zip(bytes.as_chunks().0)
-                    .for_each(|(offset, &pair)| *offset = u16::from_le_bytes(pair).into()),
-                _ => {
-                    padded[..bytes.len()].copy_from_slice(bytes);
-                    let mask = u64::MAX >> (64 - width);
-                    for (index, offset) in offsets.iter_mut().enumerate() {
-                        let window =
-                            padded[index * width / 8..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
-                        *offset = (window >> (index * width % 8)) as u64 & mask;
-                    }
-                }
-            }
-            for (value, offset) in miniblock.iter_mut().zip(offsets) {
+            let bytes = input.take(4 * width)?;
+            let add = |(value, offset): (&mut i64, u64)| {
                 last = last.wrapping_add(least.wrapping_add(offset as i64));
                 *value = last;
+            };
+            let miniblock = miniblock.iter_mut();
+            match width {
+                0 => miniblock.map(|value| (value, 0)).for_each(add),
+                8 => miniblock.zip(bytes.iter().map(|&byte| byte.into())).for_each(add),
+                16 => {
+                    miniblock.zip(bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair).into())).for_each(add)
+                }
+                _ => {
+                    padded[..bytes.len()].copy_from_slice(bytes);
+                    let offset = |bit: usize| {
+                        let window = padded[bit / 8..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
+                        (if width <= 56 { window as u64 >> (bit % 8) } else { (window >> (bit % 8)) as u64 })
+                            & u64::MAX >> (64 - width)
+                    };
+                    miniblock.zip((0..MINIBLOCK).map(|index| offset(index * width))).for_each(add);
+                }
             }
         }
     }

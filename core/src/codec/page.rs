@@ -130,13 +130,24 @@ impl Page {
     }
 
     fn of_integers(column: PageColumn, lists: &[&[i64]]) -> Result<Page> {
-        let lengths: Vec<usize> = lists.iter().map(|list| list.len()).collect();
-        let encoded = |whole_bytes| {
+        const SAMPLE: usize = 2048;
+        let encoded = |lists: &[&[i64]], whole_bytes| {
+            let lengths: Vec<usize> = lists.iter().map(|list| list.len()).collect();
             let mut plain = levels(column, &lengths);
             delta_packed::encode(lists, whole_bytes, &mut plain);
             Page::compressed(column, lengths.iter().sum(), &plain)
         };
-        Ok(std::cmp::min_by_key(encoded(false)?, encoded(true)?, |page| page.body.len()))
+        let sample = match lists {
+            [list] if list.len() > 3 * SAMPLE => &[&list[list.len() / 2..][..SAMPLE]],
+            _ => lists,
+        };
+        let (tight, whole) = (encoded(sample, false)?, encoded(sample, true)?);
+        let is_whole = whole.body.len() < tight.body.len();
+        if sample[0].len() < lists[0].len() {
+            encoded(lists, is_whole)
+        } else {
+            Ok(if is_whole { whole } else { tight })
+        }
     }
 
     fn of_floats<const N: usize>(column: PageColumn, values: impl ExactSizeIterator<Item = [u8; N]>) -> Result<Page> {

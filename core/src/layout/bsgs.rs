@@ -2,6 +2,7 @@
 
 use strength_reduce::StrengthReducedU64;
 
+use crate::codec::kernels::vectorised;
 use crate::tensor::{c_strides, volume, with_rank};
 use crate::{Cells, Result, fail};
 
@@ -22,29 +23,68 @@ pub(super) fn offsets(cells: &Cells, origin: &[u64], block: &[u64]) -> Vec<i64> 
 
 pub(super) fn coordinates(offsets: &[i64], count: usize, origin: &[u64], block: &[u64]) -> Result<Vec<u64>> {
     let inside = |offset: Option<&i64>| offset.is_none_or(|&offset| (offset as u64) < volume(block));
-    if offsets.len() != count
-        || !inside(offsets.first())
-        || !inside(offsets.last())
-        || !offsets.is_sorted_by(|a, b| a < b)
-    {
+    let is_ascending = vectorised(
+        #[inline(always)]
+        || offsets.windows(2).fold(true, |all, pair| all & (pair[0] < pair[1])),
+    );
+    if offsets.len() != count || !inside(offsets.first()) || !inside(offsets.last()) || !is_ascending {
         fail!(Damaged, "the offsets of a block are not ascending positions inside it");
     }
     let mut coords = vec![0; count * origin.len()];
-    let lengths: Vec<StrengthReducedU64> = block.iter().map(|&len| StrengthReducedU64::new(len)).collect();
+    if volume(block) <= u32::MAX.into() {
+        // Exact while dividend and divisor fit 32 bits, and without a branch.
+        unravel(
+            offsets,
+            origin,
+            block,
+            &mut coords,
+            |len| u64::MAX / len,
+            |rest, inverse| ((u128::from(rest + 1) * u128::from(inverse)) >> 64) as u64,
+        );
+    } else {
+        unravel(offsets, origin, block, &mut coords, StrengthReducedU64::new, |rest, len| rest / len);
+    }
+    Ok(coords)
+}
+
+/// `divide` divides by what `prepare` has made of a length.
+fn unravel<D: Copy>(
+    offsets: &[i64],
+    origin: &[u64],
+    block: &[u64],
+    coords: &mut [u64],
+    prepare: impl Fn(u64) -> D,
+    divide: impl Fn(u64, D) -> u64,
+) {
+    let axes: Vec<(u64, u64, D)> = origin.iter().zip(block).map(|(&low, &len)| (low, len, prepare(len))).collect();
     with_rank(
-        origin.len(),
+        axes.len(),
         #[inline(always)]
         |rank| {
-            let (origin, lengths) = (&origin[..rank], &lengths[..rank]);
+            let axes = &axes[..rank];
             for (point, &offset) in coords.chunks_exact_mut(rank).zip(offsets) {
                 let mut rest = offset as u64;
                 for axis in (1..rank).rev() {
-                    let (above, at) = StrengthReducedU64::div_rem(rest, lengths[axis]);
-                    (rest, point[axis]) = (above, origin[axis] + at);
+                    let (low, len, divisor) = axes[axis];
+                    let above = divide(rest, divisor);
+                    (rest, point[axis]) = (above, low + (rest - above * len));
                 }
-                point[0] = origin[0] + rest;
+                point[0] = axes[0].0 + rest;
             }
         },
     );
-    Ok(coords)
+}
+
+#[test]
+fn offsets_become_their_coordinates_at_the_edges_of_large_blocks() {
+    for block in
+        [[1, 1, 1], [1, 65_535, 65_537], [3, 1, (1 << 30) + 7], [1 << 16, 1 << 16, 1], [5, 1 << 20, (1 << 38) - 1]]
+    {
+        let (region, last) = (crate::Region { origin: vec![7, 8, 9], extent: block.to_vec() }, volume(&block) - 1);
+        for offset in [0, block[2] - 1, block[2], last / 2, last + 1 - block[2], last].map(|at| at.min(last)) {
+            let mut point = [0; 3];
+            region.point_at(offset, &mut point);
+            assert_eq!(coordinates(&[offset as i64], 1, &region.origin, &block).unwrap(), point);
+        }
+    }
 }

@@ -44,7 +44,7 @@ pub struct VacuumReport {
 fn unreferenced<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Result<Vec<&'a Object>> {
     let live = state.live_paths();
     let removed: HashMap<String, i64> = state
-        .tombstones
+        .tombstones()?
         .iter()
         .map(|remove| Ok((decode_path(&remove.path)?, remove.deletion_timestamp.unwrap_or(0))))
         .collect::<Result<_>>()?;

@@ -1,6 +1,5 @@
 //! A selection of a tensor as a source, for exports and for writing it anew.
 
-use bytemuck::allocation::try_zeroed_vec;
 use parking_lot::Mutex;
 
 use super::place::for_selected;
@@ -54,25 +53,34 @@ impl Tensor {
         let (chunks, rank, size) = (self.stored_chunks(all)?, self.shape().len(), self.dtype().size());
         let counts = || chunks.iter().map(|chunk| chunk.byte_size() as usize / (size + 8 * rank));
         let total = counts().fold(0, usize::saturating_add);
-        let (Ok(mut coords), Ok(mut values)) =
-            (try_zeroed_vec::<u64>(total.saturating_mul(rank)), try_zeroed_vec(total.saturating_mul(size)))
-        else {
-            fail!(Limit, "the {total} cells of {:?} do not fit in memory; select less", self.name())
-        };
-        let mut rest = (&mut coords[..], &mut values[..]);
+        let mut cells = Cells::new(self.dtype(), rank);
+        if cells
+            .coords
+            .try_reserve_exact(total.saturating_mul(rank))
+            .and(cells.values.try_reserve_exact(total.saturating_mul(size)))
+            .is_err()
+        {
+            fail!(Limit, "the {total} cells of {:?} do not fit in memory; select less", self.name());
+        }
+        let mut rest = (cells.coords.spare_capacity_mut(), cells.values.spare_capacity_mut());
         let places: Vec<_> = counts()
             .map(|count| Mutex::new(rest.0.split_off_mut(..count * rank).zip(rest.1.split_off_mut(..count * size))))
             .collect();
         self.read_chunks(&chunks, |index, chunk| match (chunk, &mut *places[index].lock()) {
             (Chunk::Sparse(cells), Some((coords, values))) if cells.values().len() == values.len() => {
-                coords.copy_from_slice(cells.coords());
-                values.copy_from_slice(cells.values());
+                coords.write_copy_of_slice(cells.coords());
+                values.write_copy_of_slice(cells.values());
                 Ok(())
             }
             _ => fail!(Damaged, "the row for {} has another number of cells than its entry", chunks[index].region()),
         })?;
         drop(places);
-        Cells::from_parts(self.dtype(), rank, coords, values)
+        // SAFETY: the places adjoin and add up to these lengths, and each chunk has filled its own.
+        unsafe {
+            cells.coords.set_len(total * rank);
+            cells.values.set_len(total * size);
+        }
+        Ok(cells)
     }
 
     pub(crate) fn cells_of(&self, region: &Region, chunk: Chunk) -> Cells {

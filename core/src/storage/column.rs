@@ -1,13 +1,12 @@
 //! Rust values as Arrow columns and back. Reading goes by name and casts, so that it also takes
 //! files that other engines rewrote, and skips columns that a later release added.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::*;
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Fields, Int32Type, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Field, Int32Type, Int64Type, TimeUnit};
 use chrono::{DateTime, Utc};
 
 use crate::error::damaged;
@@ -160,7 +159,7 @@ pub(crate) fn required<T: Column>(value: Option<T>, name: &str) -> Result<T> {
 }
 
 /// Splits the values of a list or map array by row.
-fn by_row<T, C: FromIterator<T>>(
+pub(crate) fn by_row<T, C: FromIterator<T>>(
     array: &dyn Array,
     offsets: &[i32],
     values: impl Iterator<Item = Result<T>>,
@@ -202,48 +201,6 @@ impl<T: Column> Column for Vec<T> {
     }
     fn is_absent(&self) -> bool {
         self.is_empty()
-    }
-}
-
-/// The string maps of the Delta log.
-pub(crate) type TextMap = BTreeMap<String, Option<String>>;
-
-fn map_entries() -> Fields {
-    vec![Field::new("key", DataType::Utf8, false), Field::new("value", DataType::Utf8, true)].into()
-}
-
-fn map_field() -> Arc<Field> {
-    Arc::new(Field::new("key_value", DataType::Struct(map_entries()), false))
-}
-
-impl Column for TextMap {
-    fn data_type() -> DataType {
-        DataType::Map(map_field(), false)
-    }
-    fn to_array(items: &[Option<&Self>]) -> Result<ArrayRef> {
-        let offsets = OffsetBuffer::from_lengths(items.iter().map(|map| map.map_or(0, BTreeMap::len)));
-        let (keys, values): (Vec<_>, Vec<_>) =
-            items.iter().flatten().copied().flatten().map(|(key, value)| (Some(key), value.as_ref())).unzip();
-        let entries =
-            StructArray::try_new(map_entries(), vec![String::to_array(&keys)?, String::to_array(&values)?], None)
-                .map_err(damaged)?;
-        Ok(Arc::new(MapArray::try_new(map_field(), offsets, entries, nulls(items), false).map_err(damaged)?))
-    }
-    fn from_array(array: &dyn Array) -> Result<Vec<Option<Self>>> {
-        let Some(map) = array.as_map_opt() else {
-            fail!(Damaged, "a column of type {} should be a map", array.data_type())
-        };
-        let pairs = String::from_array(map.keys())?.into_iter().zip(String::from_array(map.values())?);
-        by_row(array, map.value_offsets(), pairs.map(|(key, value)| Ok((key.unwrap_or_default(), value))))
-    }
-    fn digest(&self, out: &mut Vec<u8>) {
-        for (key, value) in self {
-            key.digest(out);
-            value.digest(out);
-        }
-    }
-    fn absent() -> Option<Self> {
-        Some(TextMap::new())
     }
 }
 

@@ -174,9 +174,7 @@ impl Table {
         let _guard = self.commit_lock.lock();
         let (state, head) = self.head()?;
         state.check_writable().and_then(|()| files.check(&state, &head))?;
-        self.append("OPTIMIZE", &state, files.actions(), || {
-            Ok(files.add.iter().any(|file| self.state().knows(&file.add.path)))
-        })
+        self.append("OPTIMIZE", &state, files.actions(), || self.state().knows_any(&files.add))
     }
 
     /// Writes the entry after `state`; false if someone else did first. `is_visible` says whether

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::log::TextMap;
 use super::log::actions::Add;
 use super::row::random_bits;
 use super::schema::{KEY_COLUMNS, PARTITION_COLUMN};
@@ -143,7 +144,7 @@ impl LiveFile {
         let [lows, highs] =
             [stats.min_values, stats.max_values].map(|keys| [keys.tensor_id, keys.slot, keys.write_id, keys.ordinal]);
         let bounds = KeyBounds(std::array::from_fn(|at| (lows[at].unwrap_or(i64::MIN), highs[at].unwrap_or(i64::MAX))));
-        let partition = add.partition_values.get(PARTITION_COLUMN).and_then(Option::as_deref);
+        let partition = add.partition_values.get(PARTITION_COLUMN);
         let kind = FileKind::ALL.into_iter().find(|kind| Some(kind.name()) == partition);
         let path: Arc<str> = decode_path(&add.path)?.into();
         Ok(Arc::new(LiveFile {
@@ -174,12 +175,12 @@ impl LiveFile {
         let tag = format!("{size}:{}:{}:{}", tail.range.start, tail.range.end, tail.checksum);
         LiveFile::from_add(Arc::new(Add {
             path: path.to_owned(),
-            partition_values: [(PARTITION_COLUMN.to_owned(), Some(kind.name().to_owned()))].into(),
+            partition_values: TextMap::of([(PARTITION_COLUMN, kind.name().to_owned())]),
             size: size as i64,
             modification_time: chrono::Utc::now().timestamp_millis(),
             data_change: true,
             stats: serde_json::to_string(&stats).ok(),
-            tags: Some([(TAIL_TAG.to_owned(), Some(tag))].into()),
+            tags: Some(TextMap::of([(TAIL_TAG, tag)])),
             deletion_vector: None,
         }))
     }
@@ -191,7 +192,7 @@ impl LiveFile {
     /// `None` if another engine wrote the file, or dropped the hint.
     pub fn tail(&self) -> Option<Tail> {
         let numbers: Option<Vec<u64>> =
-            self.add.tags.as_ref()?.get(TAIL_TAG)?.as_ref()?.split(':').map(|part| part.parse().ok()).collect();
+            self.add.tags.as_ref()?.get(TAIL_TAG)?.split(':').map(|part| part.parse().ok()).collect();
         match numbers?[..] {
             [size, start, end, checksum] if size == self.size() && start < end && end <= size => {
                 Some(Tail { range: start..end, checksum })

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use super::{DType, Region};
+use super::{DType, MAX_RANK, Region};
 use crate::{Result, fail};
 
 /// Cells that can be streamed once, in any order and with repeated coordinates.
@@ -165,6 +165,29 @@ impl Cells {
         self.values.extend_from_slice(&other.values[range.start * size..range.end * size]);
     }
 
+    /// The cells with these indices. The loops are tight, so that many cache misses overlap.
+    pub(crate) fn gather(&self, indices: &[u32]) -> Cells {
+        #[inline(always)]
+        fn rows<T: Copy + Default>(items: &[T], width: usize, indices: &[u32]) -> Vec<T> {
+            let mut rows = vec![T::default(); indices.len() * width];
+            for (row, &index) in rows.chunks_exact_mut(width.max(1)).zip(indices) {
+                row.copy_from_slice(&items[index as usize * width..][..width]);
+            }
+            rows
+        }
+        let coords = with_rank(
+            self.rank,
+            #[inline(always)]
+            |rank| rows(&self.coords, rank, indices),
+        );
+        let values = match self.dtype.size() {
+            4 => rows(&self.values, 4, indices),
+            8 => rows(&self.values, 8, indices),
+            size => rows(&self.values, size, indices),
+        };
+        Cells { coords, values, ..self.empty() }
+    }
+
     pub(crate) fn slice(&self, range: Range<usize>) -> Cells {
         let mut part = self.empty();
         part.extend(self, range);
@@ -195,14 +218,21 @@ impl Cells {
 
     /// The smallest box around the cells, if there are any.
     pub(crate) fn bounds(&self) -> Option<Region> {
-        let span = |axis: usize| {
-            let column = self.coords.chunks_exact(self.rank).map(|point| point[axis]);
-            let (low, high) = column.fold((u64::MAX, 0), |(low, high), at| (at.min(low), at.max(high)));
-            (low, (high - low).saturating_add(1))
-        };
-        (!self.coords.is_empty())
-            .then(|| (0..self.rank).map(span).unzip())
-            .map(|(origin, extent)| Region { origin, extent })
+        let (low, high) = with_rank(
+            self.rank,
+            #[inline(always)]
+            |rank| {
+                let (mut low, mut high) = ([u64::MAX; MAX_RANK], [0; MAX_RANK]);
+                for point in self.coords.chunks_exact(rank.max(1)) {
+                    for axis in 0..rank.min(MAX_RANK) {
+                        (low[axis], high[axis]) = (low[axis].min(point[axis]), high[axis].max(point[axis]));
+                    }
+                }
+                (low, high)
+            },
+        );
+        let spans = low.into_iter().zip(high).take(self.rank).map(|(low, high)| (low, (high - low).saturating_add(1)));
+        (!self.coords.is_empty()).then(|| spans.unzip()).map(|(origin, extent)| Region { origin, extent })
     }
 
     /// Visits each coordinate of two sorted lists, in order, with its value on either side.

@@ -116,7 +116,7 @@ impl Transaction {
             if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
                 fail!(Stale, "version {version}, from which a tensor was copied, has expired meanwhile");
             }
-            if self.has_receipts && self.packer.files.iter().any(|file| attempt.state.knows(&file.add.path)) {
+            if self.has_receipts && attempt.state.knows_any(&self.packer.files)? {
                 fail!(Invalid, "a receipt has been committed before");
             }
             if attempt.head.epoch != self.epoch {

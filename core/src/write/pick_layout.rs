@@ -92,7 +92,11 @@ impl<'a> Wishes<'a> {
 
     pub fn settle_for_cells(&self, spec: &mut TensorSpec, spool: &mut Spool) -> Result<()> {
         let density = spool.count as f64 / spec.shape.iter().map(|&len| len as f64).product::<f64>();
-        let share = format!("{:.3}% of the cells are set", 100.0 * density);
+        let share = if density < 1e-5 {
+            "under 0.001% of the cells are set".to_owned()
+        } else {
+            format!("{:.3}% of the cells are set", 100.0 * density)
+        };
         let natural = Layout::Csf((0..spec.shape.len()).collect());
         let may_be_dense = self.old.map_or(!self.options.keep_kind, |old| !old.layout.is_sparse());
         let is_full = density >= 1.0 || density > DENSE_ABOVE && spool.count >= WORTH_CONVERTING_CELLS;

@@ -9,8 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use strength_reduce::StrengthReducedU64;
 
 use super::spool::Spool;
-use crate::parallel::{self, check_interrupt};
-use crate::{Cells, Duplicates, Result, SparseSource, TensorSpec, fail};
+use crate::{Cells, Duplicates, Result, SparseSource, TensorSpec, fail, parallel};
 
 /// One digit of a sort key.
 struct Digit {
@@ -43,7 +42,13 @@ fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
         None => spec.storage_order().into_iter().map(|axis| digit(axis, Part::Coordinate, ends[axis])).collect(),
         Some(chunks) => {
             let axes = || chunks.iter().map(|&len| StrengthReducedU64::new(len)).enumerate();
-            let outer = axes().map(|(axis, len)| digit(axis, Part::Chunk(len), ends[axis].div_ceil(len.get())));
+            let outer = axes().map(|(axis, len)| {
+                digit(
+                    axis,
+                    if len.get() == 1 { Part::Coordinate } else { Part::Chunk(len) },
+                    ends[axis].div_ceil(len.get()),
+                )
+            });
             let inner = axes().map(|(axis, len)| match len.get() < ends[axis] {
                 true => digit(axis, Part::InChunk(len), len.get()),
                 false => digit(axis, Part::Coordinate, ends[axis]),
@@ -74,8 +79,10 @@ fn is_in_order(cells: &Cells, digits: &[Digit]) -> Result<bool> {
 /// Shifts the digits of the cells from `first` on into `keys`.
 fn pack_keys<K: Key>(cells: &Cells, first: usize, digits: &[Digit], keys: &mut [K]) {
     for digit in digits {
-        for (key, point) in keys.iter_mut().zip(cells.coords()[first * cells.rank()..].chunks_exact(cells.rank())) {
-            *key = *key << digit.bits | digit.of(point).into();
+        let pairs = keys.iter_mut().zip(cells.coords()[first * cells.rank()..].chunks_exact(cells.rank()));
+        match digit.part {
+            Part::Coordinate => pairs.for_each(|(key, point)| *key = *key << digit.bits | point[digit.axis].into()),
+            _ => pairs.for_each(|(key, point)| *key = *key << digit.bits | digit.of(point).into()),
         }
     }
 }
@@ -84,14 +91,17 @@ trait Key: Copy + Ord + Send + From<u64> + Into<u128> + Shl<u32, Output = Self> 
 impl Key for u64 {}
 impl Key for u128 {}
 
-/// Visits the indices of `cells` in sorted order; equal ones in the order given.
-fn in_order(cells: &Cells, digits: &[Digit], visit: &mut dyn FnMut(usize) -> Result<()>) -> Result<()> {
-    fn packed<K: Key>(
-        cells: &Cells,
-        digits: &[Digit],
-        index_bits: u32,
-        visit: &mut dyn FnMut(usize) -> Result<()>,
-    ) -> Result<()> {
+/// Gives `sink` the cells in sorted order, a part at a time; equal ones in the order given.
+fn in_order(cells: &Cells, digits: &[Digit], mut sink: impl FnMut(Cells) -> Result<()>) -> Result<()> {
+    for indices in order(cells, digits)?.chunks(32 * STEP) {
+        let parts: Vec<&[u32]> = indices.chunks(2 * STEP).collect();
+        parallel::map(parts.len(), |part| Ok(cells.gather(parts[part])))?.into_iter().try_for_each(&mut sink)?;
+    }
+    Ok(())
+}
+
+fn order(cells: &Cells, digits: &[Digit]) -> Result<Vec<u32>> {
+    fn packed<K: Key>(cells: &Cells, digits: &[Digit], index_bits: u32) -> Result<Vec<u32>> {
         let mut keys = vec![K::from(0); cells.len()];
         parallel::for_each_of(keys.chunks_mut(STEP), |job, keys| {
             pack_keys(cells, job * STEP, digits, keys);
@@ -101,17 +111,17 @@ fn in_order(cells: &Cells, digits: &[Digit], visit: &mut dyn FnMut(usize) -> Res
             Ok(())
         })?;
         parallel::sort(&mut keys)?;
-        keys.into_iter().try_for_each(|key| visit(key.into() as usize & ((1 << index_bits) - 1)))
+        Ok(keys.iter().map(|&key| (key.into() & ((1 << index_bits) - 1)) as u32).collect())
     }
     let index_bits = 64 - (cells.len() as u64).leading_zeros();
     match digits.iter().map(|digit| digit.bits).sum::<u32>() + index_bits {
-        ..64 => packed::<u64>(cells, digits, index_bits, visit),
-        64..128 => packed::<u128>(cells, digits, index_bits, visit),
+        ..64 => packed::<u64>(cells, digits, index_bits),
+        64..128 => packed::<u128>(cells, digits, index_bits),
         _ => {
             let key = |index: u32| digits.iter().map(move |digit| digit.of(cells.point(index as usize)));
             let mut order: Vec<u32> = (0..cells.len() as u32).collect();
             order.sort_by(|&a, &b| key(a).cmp(key(b)));
-            order.into_iter().try_for_each(|index| visit(index as usize))
+            Ok(order)
         }
     }
 }
@@ -165,7 +175,7 @@ pub(super) fn drain(
     }
     let mut out = Combiner { batch: spool.held.empty(), batch_bytes, rule, duplicates: 0, sink };
     if spool.spilled.is_empty() {
-        in_order(&spool.held, &digits, &mut |index| out.push(spool.held.point(index), spool.held.value(index)))?;
+        in_order(&spool.held, &digits, |part| part.iter().try_for_each(|(point, value)| out.push(point, value)))?;
     } else {
         spool.spill()?;
         sort_runs(&mut spool, &digits)?;
@@ -176,22 +186,12 @@ pub(super) fn drain(
 }
 
 fn sort_runs(spool: &mut Spool, digits: &[Digit]) -> Result<()> {
-    let (cells, mut part) = (&mut spool.held, spool.sample.empty());
     for run in &mut spool.spilled {
-        check_interrupt()?;
-        run.read(0, run.len, cells)?;
+        run.read(0, run.len, &mut spool.held)?;
         let mut done = 0;
-        in_order(cells, digits, &mut |index| {
-            part.push(cells.point(index), cells.value(index));
-            if part.len() == STEP || done + part.len() == run.len {
-                run.write(done, &part)?;
-                done += part.len();
-                part.clear();
-            }
-            Ok(())
-        })?;
+        in_order(&spool.held, digits, |part| run.write(done, &part).map(|()| done += part.len()))?;
     }
-    *cells = part;
+    spool.held = spool.held.empty();
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 
-use crate::parallel::check_interrupt;
+use crate::parallel::{self, check_interrupt};
 use crate::{Cells, DType, Error, Result, SparseSource, fail};
 
 const SAMPLE_CELLS: usize = 1 << 14;
@@ -67,8 +67,8 @@ pub(super) struct Spool {
 
 impl Spool {
     pub fn new(dtype: DType, rank: usize, memory_budget: usize) -> Self {
-        // Sorting takes sixteen more bytes per cell.
-        let run_cells = (memory_budget / 8 * 3 / (8 * rank + dtype.size() + 16)).min(u32::MAX as usize);
+        // Sorting takes up to twenty more bytes per cell.
+        let run_cells = (memory_budget / 5 * 2 / (8 * rank + dtype.size() + 20)).min(u32::MAX as usize);
         let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
         Spool {
             spilled: Vec::new(),
@@ -130,23 +130,22 @@ impl Spool {
     }
 
     /// Up to `limit` of the cells whose coordinates pass `wanted`.
-    pub fn find(&mut self, limit: usize, wanted: impl Fn(&[u64]) -> bool) -> Result<Cells> {
+    pub fn find(&mut self, limit: usize, wanted: impl Fn(&[u64]) -> bool + Sync) -> Result<Cells> {
         const STEP: usize = 1 << 16;
         let (mut found, mut part) = (self.held.empty(), self.held.empty());
         let mut search = |cells: &Cells| {
-            let room = limit - found.len();
-            let points = cells.coords().chunks_exact(cells.rank().max(1)).enumerate();
-            points
-                .filter(|(_, point)| wanted(point))
-                .take(room)
-                .for_each(|(index, point)| found.push(point, cells.value(index)));
+            let hits = |job: usize| {
+                Ok((job * STEP..cells.len()).take(STEP).filter(|&index| wanted(cells.point(index))).collect::<Vec<_>>())
+            };
+            let hits = parallel::map(cells.len().div_ceil(STEP), hits)?.into_iter().flatten();
+            hits.take(limit - found.len()).for_each(|index| found.push(cells.point(index), cells.value(index)));
+            Ok(())
         };
         for run in &mut self.spilled {
             (0..run.len)
                 .step_by(STEP)
-                .try_for_each(|first| run.read(first, STEP, &mut part).map(|()| search(&part)))?;
+                .try_for_each(|first| run.read(first, STEP, &mut part).and_then(|()| search(&part)))?;
         }
-        search(&self.held);
-        Ok(found)
+        search(&self.held).map(|()| found)
     }
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::TextMap;
 use crate::Result;
 use crate::error::damaged;
-use crate::storage::column::{TextMap, columns};
+use crate::storage::column::columns;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
 use parquet::basic::{Compression, ZstdLevel};
+use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::statistics::Statistics;
+use parquet::schema::types::ColumnPath;
 
 use super::actions::Action;
 use super::{LogState, POINTER, checkpoint_path};
@@ -25,20 +28,65 @@ pub(crate) fn is_due(state: &LogState) -> bool {
     state.version - state.checkpoint >= (state.files().count() as i64 / 250).clamp(10, 100)
 }
 
-pub(crate) fn read(bytes: Bytes) -> Result<Vec<Action>> {
-    // Spark adds typed copies of the statistics, which we do not need.
-    let wanted = |path: &[String]| {
-        ["txn", "add", "remove", "metaData", "protocol"].contains(&&*path[0]) && !path[1].ends_with("_parsed")
-    };
-    let mut actions = Vec::new();
-    ParquetFile::in_memory(bytes)?.read(
-        None,
-        None,
-        |path| path.len() > 1 && wanted(path),
-        1 << 14,
-        |batch| from_batch(batch).map(|rows| actions.extend(rows)),
-    )?;
-    Ok(actions)
+/// Each action, with a field that it always has. A row group in which that is null lacks the action.
+const ACTIONS: [[&str; 2]; 5] =
+    [["txn", "appId"], ["add", "path"], ["remove", "path"], ["metaData", "id"], ["protocol", "minReaderVersion"]];
+
+/// A row group of a checkpoint. Ours keep tombstones apart, and share the files out among threads.
+#[derive(Clone)]
+pub(crate) struct Section {
+    path: String,
+    file: ParquetFile,
+    group: usize,
+    actions: Vec<&'static str>,
+}
+
+impl Section {
+    pub fn all(path: String, bytes: Bytes) -> Result<Vec<Section>> {
+        let file = ParquetFile::in_memory(bytes).map_err(|error| error.about(&path))?;
+        let section = |(group, metadata): (usize, &RowGroupMetaData)| {
+            let may_have = |field: &&[&str; 2]| {
+                let column = metadata.columns().iter().find(|column| column.column_path().parts() == **field);
+                column.is_some_and(|column| {
+                    column.statistics().and_then(Statistics::null_count_opt) != Some(metadata.num_rows() as u64)
+                })
+            };
+            Section {
+                path: path.clone(),
+                file: file.clone(),
+                group,
+                actions: ACTIONS.iter().filter(may_have).map(|field| field[0]).collect(),
+            }
+        };
+        Ok(file
+            .metadata()
+            .row_groups()
+            .iter()
+            .enumerate()
+            .map(section)
+            .filter(|section| !section.actions.is_empty())
+            .collect())
+    }
+
+    pub fn has_only_tombstones(&self) -> bool {
+        self.actions == ["remove"]
+    }
+
+    pub fn actions(&self) -> Result<Vec<Action>> {
+        // Spark adds typed copies of the statistics, which we do not need.
+        let wanted = |path: &[String]| matches!(path, [action, field, ..] if self.actions.contains(&action.as_str()) && !field.ends_with("_parsed"));
+        let mut actions = Vec::new();
+        let read = self
+            .file
+            .read(Some(self.group), None, wanted, 1 << 14, |batch| from_batch(batch).map(|rows| actions.extend(rows)));
+        read.map(|()| actions).map_err(|error| error.about(&self.path))
+    }
+}
+
+impl std::fmt::Debug for Section {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "row group {} of {}", self.group, self.path)
+    }
 }
 
 pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
@@ -52,11 +100,12 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         Action { meta_data: state.metadata.clone(), ..none() },
     ];
     actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
+    let settings = actions.len();
     actions.extend(state.files().map(|file| Action { add: Some(file.add.clone()), ..none() }));
     let mut listed: HashSet<&str> = state.files().map(|file| file.add.path.as_str()).collect();
     let oldest = chrono::Utc::now().timestamp_millis() - TOMBSTONE_MILLIS;
-    let tombstones = state
-        .tombstones
+    let (live, tombstones) = (actions.len(), state.tombstones()?);
+    let tombstones = tombstones
         .iter()
         .rev()
         .filter(|remove| remove.deletion_timestamp > Some(oldest) && listed.insert(&remove.path));
@@ -69,9 +118,20 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         .set_compression(compression)
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None);
+    let counted = ACTIONS.map(|field| ColumnPath::new(field.map(String::from).to_vec()));
+    let properties = counted.into_iter().fold(properties, |properties, field| {
+        properties.set_column_statistics_enabled(field, EnabledStatistics::Chunk)
+    });
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
     let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options).map_err(damaged)?;
-    let bytes = writer.write(&batch).and_then(|()| writer.into_inner()).map_err(damaged)?;
+    let mut cuts = vec![0, actions.len()];
+    if actions.len() > 100 {
+        cuts.splice(1..1, (settings..live).step_by((live / 8).max(256)).chain([live]));
+    }
+    for cut in cuts.windows(2) {
+        writer.write(&batch.slice(cut[0], cut[1] - cut[0])).and_then(|()| writer.flush()).map_err(damaged)?;
+    }
+    let bytes = writer.into_inner().map_err(damaged)?;
     match store.put(&checkpoint_path(state.version), bytes.into(), Put::Create).wait() {
         Err(error) if error.is(Fault::AlreadyExists) => return Ok(()),
         result => result?,

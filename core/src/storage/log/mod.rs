@@ -7,8 +7,10 @@ pub(crate) mod actions;
 pub(crate) mod checkpoint;
 pub(crate) mod replay;
 mod state;
+mod text_map;
 
 pub(crate) use state::{FORMAT_VERSION, LogState};
+pub(crate) use text_map::TextMap;
 
 pub(crate) const FOLDER: &str = "_delta_log";
 const POINTER: &str = "_delta_log/_last_checkpoint";

@@ -129,13 +129,13 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     let reads: Vec<(i64, Pending<Bytes>)> =
         (base + 1..=last).map(|version| (version, store.read(&entry_path(version), None))).collect();
     let covered = (checkpoint.is_some() && reads.is_empty()).then(|| store.read(&entry_path(base), None));
-    let mut state = if checkpoint.is_some() { LogState::empty() } else { known.clone() };
+    let mut state = known.clone();
     if let Some((version, paths)) = checkpoint {
         let mut all = Vec::new();
         for (part, path) in parts.into_iter().zip(paths) {
-            all.extend(checkpoint::read(part.wait()?).map_err(|error| error.about(path))?);
+            all.extend(checkpoint::Section::all(path, part.wait()?)?);
         }
-        state.apply(version, all)?;
+        state = LogState::of_checkpoint(version, all)?;
         state.entry_digest = covered.and_then(|entry| entry.wait().ok()).map(|entry| checksum(&entry));
     }
     for (version, read) in reads {

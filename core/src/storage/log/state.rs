@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use super::TextMap;
 use super::actions::{Action, Format, Metadata, Protocol, Remove, Txn};
+use super::checkpoint::Section;
 use crate::codec::checksum;
 use crate::storage::file::{FileKind, LiveFile, decode_path};
 use crate::storage::schema::{KEY_COLUMNS, PARTITION_COLUMN, delta_schema};
 use crate::storage::store::Store;
-use crate::{Result, fail};
+use crate::{Result, fail, parallel};
 
 /// The version of the ndlake format that this release reads and writes.
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -29,7 +31,9 @@ pub(crate) struct LogState {
     /// Data files, and metadata files. The former pile up between compactions, and looking up a
     /// page must not have to pass them.
     files: [Arc<Vec<Arc<LiveFile>>>; 2],
-    pub tombstones: Arc<Vec<Arc<Remove>>>,
+    tombstones: Arc<Vec<Arc<Remove>>>,
+    /// Older tombstones, which only maintenance needs.
+    unread: Vec<Section>,
     pub txns: BTreeMap<String, Txn>,
     pub metadata: Option<Arc<Metadata>>,
     pub protocol: Option<Protocol>,
@@ -43,10 +47,32 @@ impl LogState {
             entry_digest: None,
             files: Default::default(),
             tombstones: Arc::default(),
+            unread: Vec::new(),
             txns: BTreeMap::new(),
             metadata: None,
             protocol: None,
         }
+    }
+
+    /// The state that a checkpoint holds.
+    pub fn of_checkpoint(version: i64, sections: Vec<Section>) -> Result<Self> {
+        let (unread, wanted): (Vec<_>, Vec<_>) = sections.into_iter().partition(Section::has_only_tombstones);
+        let parts = parallel::map(wanted.len(), |index| {
+            let mut part = LogState::empty();
+            part.apply(version, wanted[index].actions()?).map(|()| part)
+        })?;
+        let mut state = LogState { version, unread, ..LogState::empty() };
+        for part in parts {
+            state
+                .files
+                .iter_mut()
+                .zip(part.files)
+                .for_each(|(all, files)| Arc::make_mut(all).extend(Arc::unwrap_or_clone(files)));
+            Arc::make_mut(&mut state.tombstones).extend(Arc::unwrap_or_clone(part.tombstones));
+            state.txns.extend(part.txns);
+            (state.metadata, state.protocol) = (part.metadata.or(state.metadata), part.protocol.or(state.protocol));
+        }
+        Ok(state)
     }
 
     /// The actions that create a lake.
@@ -60,10 +86,10 @@ impl LogState {
             id: uuid::Uuid::new_v4().to_string(),
             name: None,
             description: Some("Versioned tensors in the ndlake format".to_owned()),
-            format: Format { provider: "parquet".to_owned(), options: BTreeMap::new() },
+            format: Format { provider: "parquet".to_owned(), options: TextMap::default() },
             schema_string: delta_schema()?,
             partition_columns: vec![PARTITION_COLUMN.to_owned()],
-            configuration: settings.into_iter().map(|(key, value)| (key.to_owned(), Some(value))).collect(),
+            configuration: TextMap::of(settings),
             created_time: Some(chrono::Utc::now().timestamp_millis()),
         };
         let protocol =
@@ -118,9 +144,22 @@ impl LogState {
         self.files[usize::from(kind == FileKind::Meta)].iter().filter(move |file| file.kind == Some(kind))
     }
 
-    /// Whether a file is live, or was lately.
-    pub fn knows(&self, path: &str) -> bool {
-        self.files().any(|file| file.add.path == path) || self.tombstones.iter().any(|remove| remove.path == path)
+    /// The files that were removed lately, oldest first.
+    pub fn tombstones(&self) -> Result<Vec<Arc<Remove>>> {
+        let older = self.unread.iter().map(Section::actions).collect::<Result<Vec<_>>>()?;
+        Ok(older
+            .into_iter()
+            .flatten()
+            .filter_map(|action| action.remove)
+            .chain(self.tombstones.iter().cloned())
+            .collect())
+    }
+
+    /// Whether any of `files` is live, or was lately.
+    pub fn knows_any(&self, files: &[Arc<LiveFile>]) -> Result<bool> {
+        let paths: HashSet<&str> = files.iter().map(|file| file.add.path.as_str()).collect();
+        Ok(self.files().any(|file| paths.contains(&*file.add.path))
+            || self.tombstones()?.iter().any(|remove| paths.contains(&*remove.path)))
     }
 
     pub fn live_paths(&self) -> HashSet<&str> {
@@ -128,7 +167,7 @@ impl LogState {
     }
 
     fn setting(&self, key: &str) -> Option<&str> {
-        self.metadata.as_ref()?.configuration.get(key)?.as_deref()
+        self.metadata.as_ref()?.configuration.get(key)
     }
 
     /// A chunk's chain may take this many times the bytes of the chunk stored whole.
