@@ -7,6 +7,7 @@ import io
 import math
 import struct
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import blake3
@@ -20,6 +21,8 @@ Row = dict[str, Any]
 
 #: The fields of a data row that its checksum covers, in order.
 HEADER = "tensor_id slot write_id ordinal checksum origin extent codec chain step settled size".split()
+#: Likewise for a metadata row.
+RECORD = [*HEADER[:5], "version", "commit", "catalog", "chunk_map", "names"]
 LISTS = ["offsets", "fptr", "fids", "ints", "nan_bits", "deleted", "floats", "doubles"]
 LIST_NUMBERS = dict(zip(LISTS, [1, 2, 3, 4, 7, 8, 5, 6], strict=True))
 
@@ -37,8 +40,12 @@ def canonical(value: Any) -> bytes:
         return bytes([value])
     if isinstance(value, int):
         return (value % 2**64).to_bytes(8, "little")
+    if isinstance(value, datetime):
+        return canonical((value - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1))
     if isinstance(value, str):
-        return canonical(len(value.encode())) + value.encode()
+        return canonical(value.encode())
+    if isinstance(value, bytes):
+        return canonical(len(value)) + value
     if isinstance(value, list):
         return canonical(len(value)) + b"".join(map(canonical, value))
     return (
@@ -49,6 +56,12 @@ def canonical(value: Any) -> bytes:
         )
         + b"\0"
     )
+
+
+def check(row: Row, fields: list[str], digest: int) -> None:
+    covered = {name: digest if name == "checksum" else row.get(name) for name in fields}
+    if xxhash.xxh3_64_intdigest(canonical(covered)) != row["checksum"] % 2**64:
+        raise ValueError("checksum mismatch")
 
 
 def check_row(row: Row) -> None:
@@ -67,11 +80,7 @@ def check_row(row: Row) -> None:
                     xxhash.xxh3_64_intdigest(np.array(words, "<i8").tobytes())
                 )
         digest = xxhash.xxh3_64_intdigest(parts)
-    if (
-        xxhash.xxh3_64_intdigest(canonical({name: digest if name == "checksum" else row[name] for name in HEADER}))
-        != row["checksum"] % 2**64
-    ):
-        raise ValueError("checksum mismatch")
+    check(row, HEADER, digest)
 
 
 def varint(data: io.BytesIO) -> int:
@@ -176,6 +185,9 @@ class Lake:
         if settings.get("ndlake.formatVersion") != "1" or settings.get("ndlake.readerFeatures"):
             raise ValueError("not a lake of format version 1")
         rows = [row for file in table.file_uris() for row in pyarrow.parquet.ParquetFile(file).read().to_pylist()]
+        for row in rows:
+            if row["tensor_id"] == 0:
+                check(row, RECORD, 0)
         self.rows = {(row["write_id"], row["ordinal"]): row for row in rows}
         sequence = table.transaction_version("ndlake.sequence")
         (self.head,) = [row["commit"] for row in rows if row.get("commit") and row["commit"]["sequence"] == sequence]

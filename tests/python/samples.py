@@ -24,9 +24,9 @@ def noise(random, dtype, shape):
     return cells.view(dtype).reshape(shape)
 
 
-def build(location, dtypes=DTYPES, versions=4):
+def build(location, dtypes=DTYPES, versions=4, **options):
     """Returns, for each version, its arrays by name."""
-    random, lake, states = np.random.default_rng(0), ndlake.open(location), {}
+    random, lake, states = np.random.default_rng(0), ndlake.open(location, **options), {}
     arrays = {}
     for layout in LAYOUTS:
         for dtype in dtypes:
@@ -48,8 +48,8 @@ def build(location, dtypes=DTYPES, versions=4):
                 if name == "ftsf/drifting":
                     cells *= np.float32(1.0001)
                 layout = name.split("/")[0]
-                options = {"codec": "raw"} if name == "raw" else {"layout": layout, **LAYOUTS[layout]}
-                tx.write(name, cells, **({} if name == "ftsf/smooth" else options))
+                storing = {"codec": "raw"} if name == "raw" else {"layout": layout, **LAYOUTS[layout]}
+                tx.write(name, cells, **({} if name == "ftsf/smooth" else storing))
         states[version] = {name: cells.copy() for name, cells in arrays.items()}
     return states
 

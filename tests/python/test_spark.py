@@ -153,6 +153,8 @@ def test_spark_may_optimize_and_vacuum(spark, path):
     spark.sql(f"OPTIMIZE delta.`{path}`").collect()
     spark.conf.set("spark.databricks.delta.retentionDurationCheck.enabled", "false")
     spark.sql(f"VACUUM delta.`{path}` RETAIN 0 HOURS").collect()
+    retention = "delta.setTransactionRetentionDuration = 'interval 0 seconds'"
+    spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES ({retention})")
     spark._jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, path).checkpoint()
     usage = ndlake.open(path).usage()
     assert usage["foreign_files"] == usage["data_files"] + usage["metadata_files"] == 4
