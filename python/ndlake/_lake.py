@@ -95,7 +95,15 @@ class Lake:
         """
         return Transaction(self._writer().begin(self._branch, base), message, idempotency_key)
 
-    def save(self, values: Mapping[Any, Any], group: str = "", *, message: str = "", replace: bool = False, base: int | None = None) -> Version:
+    def save(
+        self,
+        values: Mapping[Any, Any],
+        group: str = "",
+        *,
+        message: str = "",
+        replace: bool = False,
+        base: int | None = None,
+    ) -> Version:
         """Write a dict of arrays, such as a state dict, as one version."""
         with self.commit(message, base=base) as tx:
             tx.save(values, group, replace=replace)
@@ -144,18 +152,28 @@ class Lake:
     def merge(self, source: When, message: str = "") -> Version:
         """Bring the changes of `source` into this branch, and return its head."""
         return Version._of(
-            json.loads(self._writer().merge(self._when(source), self._branch, message or f"merge {getattr(source, 'number', source)}"))
+            json.loads(
+                self._writer().merge(
+                    self._when(source), self._branch, message or f"merge {getattr(source, 'number', source)}"
+                )
+            )
         )
 
     def restore(self, version: When, message: str = "") -> Version:
         """Make a new version that equals an old one."""
         return Version._of(
-            json.loads(self._writer().restore(self._when(version), self._branch, message or f"restore {getattr(version, 'number', version)}"))
+            json.loads(
+                self._writer().restore(
+                    self._when(version), self._branch, message or f"restore {getattr(version, 'number', version)}"
+                )
+            )
         )
 
     def compact(self, *, link: Sequence[When] | None = None, dry_run: bool = False) -> dict[str, Any]:
         """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head."""
-        return json.loads(self._native.compact(None if link is None else [str(self.at(version)._number) for version in link], dry_run))
+        return json.loads(
+            self._native.compact(None if link is None else [str(self.at(version)._number) for version in link], dry_run)
+        )
 
     def expire(
         self, *, keep_last: int | None = None, older_than: timedelta | None = None, dry_run: bool = False

@@ -131,37 +131,52 @@ def _setting(variable: xr.Variable, key: str) -> Any:
     return None if value != value else value
 
 
+def _aligned(name: str, variable: xr.Variable, stored: xr.Dataset, dim: str) -> xr.Variable:
+    """`variable` in the stored one's axis order and units. It may differ from that only along `dim`."""
+    if name not in stored.variables:
+        raise InvalidError(f"the stored group has no variable {name!r}")
+    old = stored.variables[name]
+    if set(variable.dims) != set(old.dims):
+        raise InvalidError(f"{name!r} has the dimensions {variable.dims}, and the stored one {old.dims}")
+    variable = variable.transpose(*old.dims)
+    if variable.dtype.kind in "Mm":
+        variable = _in_stored_units(name, variable, old)
+    for key in _MEANING:
+        ours, theirs = _setting(old, key), _setting(variable, key)
+        if ours != theirs:
+            raise InvalidError(f"{name!r}: the attribute {key} is {theirs} in the dataset but {ours} in the lake")
+    if dim not in old.dims:
+        if not xr.Variable(old.dims, variable.values).equals(xr.Variable(old.dims, old.values)):
+            raise InvalidError(f"{name!r} differs from the stored values, so the dataset would be misaligned")
+    elif variable.dtype != old.dtype or {**variable.sizes, dim: 0} != {**old.sizes, dim: 0}:
+        raise InvalidError(f"{name!r}: {variable.dtype} {variable.shape} does not fit {old.dtype} {old.shape}")
+    return variable
+
+
+def _along(variables: Mapping[Any, xr.Variable], dim: str) -> set[Any]:
+    return {name for name, variable in variables.items() if dim in variable.dims}
+
+
 def _append(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
-    growing = {name for name, variable in variables.items() if dim in variable.dims}
-    if not growing or growing != {name for name, variable in stored.variables.items() if dim in variable.dims}:
+    if not _along(variables, dim) or _along(variables, dim) != _along(stored.variables, dim):
         raise InvalidError(f"the dataset and the stored group must have the same variables along {dim!r}")
     for name, variable in variables.items():
-        if name not in stored.variables:
-            raise InvalidError(f"the stored group has no variable {name!r}")
-        old = stored.variables[name]
-        if set(variable.dims) != set(old.dims):
-            raise InvalidError(f"{name!r} has the dimensions {variable.dims}, and the stored one {old.dims}")
-        variable = variable.transpose(*old.dims)
-        if variable.dtype.kind in "Mm":
-            variable = _in_stored_units(name, variable, old)
-        for key in _MEANING:
-            ours, theirs = _setting(old, key), _setting(variable, key)
-            if ours != theirs:
-                raise InvalidError(f"{name!r}: the attribute {key} is {theirs} in the dataset but {ours} in the lake")
-        if name not in growing:
-            if not xr.Variable(old.dims, variable.values).equals(xr.Variable(old.dims, old.values)):
-                raise InvalidError(f"{name!r} differs from the stored values, so the dataset would be misaligned")
-            continue
-        origin = [old.sizes[dim] if axis == dim else 0 for axis in old.dims]
-        shape = [low + length for low, length in zip(origin, variable.shape, strict=True)]
-        if variable.dtype != old.dtype or any(
-            length != old.sizes[axis] for axis, length in variable.sizes.items() if axis != dim
-        ):
-            raise InvalidError(
-                f"{name!r}: {variable.dtype} {variable.shape} cannot be appended to {old.dtype} {old.shape}"
-            )
-        tx[prefix + name].resize(shape)
-        _put(tx, prefix + name, variable, origin)
+        if dim in (variable := _aligned(name, variable, stored, dim)).dims:
+            origin = [stored.sizes[dim] if axis == dim else 0 for axis in variable.dims]
+            tx[prefix + name].resize([low + length for low, length in zip(origin, variable.shape, strict=True)])
+            _put(tx, prefix + name, variable, origin)
+
+
+def _overwrite(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
+    variables = {name: _aligned(name, variable, stored, dim) for name, variable in variables.items()}
+    if dim not in variables:
+        raise InvalidError(f"the dataset needs a coordinate {dim!r}, to say where it belongs")
+    labels, known = variables.pop(dim).values, stored.variables[dim].values
+    starts = [at for at in np.flatnonzero(known == labels[:1]) if np.array_equal(known[at : at + len(labels)], labels)]
+    if len(starts) != 1:
+        raise InvalidError(f"the dataset's {dim!r} must be one run of the stored labels; write one step at a time")
+    for name in _along(variables, dim):
+        _put(tx, prefix + name, variables[name], [int(starts[0]) * (axis == dim) for axis in variables[name].dims])
 
 
 def write(
@@ -170,14 +185,24 @@ def write(
     group: str = "",
     *,
     append_dim: str | None = None,
+    region_dim: str | None = None,
     chunks: Mapping[str, int] | None = None,
     message: str = "",
 ) -> Version:
-    """Store a Dataset as a group, in place of what was there or appended to it, as one version."""
+    """Store a Dataset as a group, in place of what was there, as one version.
+
+    With `append_dim` it is appended along that dimension. With `region_dim` it overwrites the steps of
+    that dimension that have its labels. `chunks` gives new tensors' chunk lengths; other axes stay whole.
+    """
+    if append_dim is not None and region_dim is not None:
+        raise InvalidError("give append_dim or region_dim, not both")
     variables, attrs = _encoded(dataset)
     prefix = _convert.prefix(group)
     with lake.commit(message) as tx:
         present = {name for name in tx if name.startswith(prefix) and "/" not in name.removeprefix(prefix)}
+        if region_dim is not None:
+            _overwrite(tx, _stored(lake.head(), group), variables, prefix, region_dim)
+            return tx.commit()
         if append_dim is not None and present:
             _append(tx, _stored(lake.head(), group), variables, prefix, append_dim)
             return tx.commit()

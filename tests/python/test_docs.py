@@ -1,14 +1,14 @@
-"""The examples in the docs and the specification run as printed."""
+"""The examples in the docs and in examples/ run as printed."""
 
 import os
 import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-import reader
-from conftest import ROOT, need, run
+from conftest import ROOT, need, report, run
+
+import ndlake
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -38,18 +38,17 @@ def test_every_function_has_an_example():
     assert len(functions) > 5 and [name for name in [*functions, "attribute"] if f"{name}(" not in examples] == []
 
 
-def test_the_codec_examples_decode():
-    rows = re.findall(
-        r"^\| (?:([\d ]+) to )?([\d ]+) \| `(\w+)` \| `([\da-f ]+)` \|",
-        (ROOT / "format-spec/README.md").read_text(),
-        re.M,
-    )
-    assert len(rows) == 5
-    for base, cells, codec, payload in rows:
-        found = reader.decode_dense(
-            {"codec": codec, "chunk": bytes.fromhex(payload)}, np.array(base.split(), "u2"), 3, 2, False
-        )
-        assert found.tolist() == list(map(int, cells.split()))
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
+def test_the_example_programs_run(example, path):
+    subprocess.run([sys.executable, example, path], check=True)
+    assert report("verify", path)["versions"] > 1
+
+
+def test_the_manual_names_every_python_member():
+    manual = (ROOT / "docs/python-api.md").read_text()
+    classes = [ndlake.Lake, ndlake.Snapshot, ndlake.Tensor, ndlake.Transaction, ndlake.WritableTensor]
+    names = [*ndlake.__all__, *(name for kind in classes for name in vars(kind) if not name.startswith("_"))]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
 def test_the_wheel_runs_the_quick_start_in_a_new_environment(path):

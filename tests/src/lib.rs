@@ -132,3 +132,7 @@ pub fn vacuum(lake: &Lake) -> ndlake_core::Result<ndlake_core::VacuumReport> {
 pub fn assert_sound(lake: &Lake) {
     assert_eq!(lake.verify().unwrap().damage, []);
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Manual;

@@ -1,6 +1,6 @@
 //! Writers beside each other.
 
-use ndlake_core::{DType, Error, Receipt, WriteOptions};
+use ndlake_core::{DType, Error, Lake, Receipt, WriteOptions};
 use ndlake_tests::store::{Record, TestStore};
 use ndlake_tests::*;
 
@@ -130,4 +130,29 @@ fn a_store_that_ignores_conditions_is_refused() {
         .observe(Record { ignores_conditions: true, ..Record::default() }, || store.place().open().begin()?.commit(""));
     assert!(matches!(result, Err(Error::Unsupported(text)) if text.contains("conditional PUT")));
     assert!(!record.puts.iter().any(|path| path.starts_with("_delta_log")));
+}
+
+#[test]
+fn clearing_conflicts_with_a_new_chunk_inside_the_region_only() {
+    for (index, lands) in [(":", false), (":2", true)] {
+        let place = Place::disk();
+        let lake = place.open();
+        commit(&lake, |tx| tx.write("x", &floats(&[4], [1.0, 1.0, 0.0, 0.0]), &chunked(&[2])));
+        let mut clearing = lake.begin().unwrap();
+        clearing.clear("x", &ndlake_core::Selection::parse(index, &[4]).unwrap()).unwrap();
+        commit(&lake, |tx| tx.write_at("x", &[3], &floats(&[1], [5.0])));
+        assert_eq!(clearing.commit("").is_ok(), lands);
+    }
+}
+
+#[test]
+fn a_handle_refuses_another_lake_in_the_place_of_its_own() {
+    let place = Place::disk();
+    let fill = |lake: &Lake, value| commit(lake, |tx| tx.write("x", &floats(&[1], [value]), &WriteOptions::default()));
+    let old = place.open();
+    fill(&old, 1.0);
+    std::fs::remove_dir_all(&place.location).unwrap();
+    fill(&place.open(), 2.0);
+    assert!(matches!(old.begin(), Err(Error::NotALake { .. })));
+    assert_sound(&place.open());
 }

@@ -1,6 +1,6 @@
 //! Chains, time travel, refs and merges.
 
-use ndlake_core::{At, CompactOptions, Error, Lake, Merged, RefKind, WriteOptions};
+use ndlake_core::{At, CompactOptions, Error, Lake, RefKind, WriteOptions};
 use ndlake_tests::*;
 
 /// A one-chunk tensor with versions that each change 1% of it.
@@ -72,35 +72,6 @@ fn time_travel_follows_the_branch() {
     lake.create_ref(RefKind::Tag, "first", 1).unwrap();
     assert_eq!(expire(&lake, 1).unwrap(), [2, 3]);
     assert!(matches!(at("main", 2, 0), Err(Error::Expired(2))), "never the older survivor");
-}
-
-#[test]
-fn merges_join_different_chunks_and_name_the_others() {
-    for place in Place::all() {
-        let lake = place.open();
-        let set = |branch, at, value| {
-            let mut tx = lake.begin_on(branch).unwrap();
-            tx.write_at("x", &[at], &floats(&[1], [value])).and_then(|()| tx.commit("")).unwrap();
-        };
-        commit(&lake, |tx| tx.write("x", &floats(&[6], [1.0; 6]), &chunked(&[2])));
-        lake.create_ref(RefKind::Branch, "side", "main").unwrap();
-        set("side", 0, 2.0);
-        assert!(matches!(lake.merge("side", "main", "").unwrap(), Merged::FastForward(_)));
-        set("side", 2, 3.0);
-        set("main", 4, 4.0);
-        set("main", 5, 5.0);
-        assert_eq!(expire(&lake, 1).unwrap(), [1, 4], "the merge base stays");
-        let fetched = lake.stats().payload_bytes;
-        assert_eq!(lake.merge("side", "main", "").unwrap().version().parents, [5, 3]);
-        assert_eq!(lake.stats().payload_bytes, fetched);
-        assert_eq!(read_floats(&lake, "main", "x", ""), [2.0, 1.0, 3.0, 1.0, 4.0, 5.0]);
-        set("side", 0, 6.0);
-        set("main", 1, 7.0);
-        assert_eq!(
-            lake.merge("side", "main", "").unwrap_err().to_string(),
-            "conflict: tensor \"x\" [0:2]: both sides changed this chunk"
-        );
-    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod damage;
 mod faults;
 mod history;
 mod maintenance;
+mod merges;
 mod round_trips;
 mod sparse;
 mod sql;

@@ -1,0 +1,90 @@
+//! Joining branches.
+
+use ndlake_core::{At, Error, Lake, Merged, RefKind, Result, Transaction};
+use ndlake_tests::*;
+
+fn on(lake: &Lake, branch: &str, change: impl FnOnce(&mut Transaction) -> Result<()>) -> u64 {
+    let mut tx = lake.begin_on(branch).unwrap();
+    change(&mut tx).and_then(|()| tx.commit("")).unwrap().number
+}
+
+/// Two one-cell tensors, `x` and `y`, and a branch `side`.
+fn forked(place: &Place) -> (Lake, impl Fn(&str, &str, f32) -> u64) {
+    let lake = place.open();
+    commit(&lake, |tx| tx.write("x", &floats(&[1], [9.0]), &chunked(&[1])).and(tx.copy("x", "y")));
+    lake.create_ref(RefKind::Branch, "side", "main").unwrap();
+    (lake.clone(), move |branch: &str, name: &str, value| {
+        on(&lake, branch, |tx| tx.write_at(name, &[0], &floats(&[1], [value])))
+    })
+}
+
+#[test]
+fn merges_join_different_chunks_and_name_the_others() {
+    for place in Place::all() {
+        let lake = place.open();
+        let set = |branch, at, value| {
+            let mut tx = lake.begin_on(branch).unwrap();
+            tx.write_at("x", &[at], &floats(&[1], [value])).and_then(|()| tx.commit("")).unwrap();
+        };
+        commit(&lake, |tx| tx.write("x", &floats(&[6], [1.0; 6]), &chunked(&[2])));
+        lake.create_ref(RefKind::Branch, "side", "main").unwrap();
+        set("side", 0, 2.0);
+        assert!(matches!(lake.merge("side", "main", "").unwrap(), Merged::FastForward(_)));
+        set("side", 2, 3.0);
+        set("main", 4, 4.0);
+        set("main", 5, 5.0);
+        assert_eq!(expire(&lake, 1).unwrap(), [1, 4], "the merge base stays");
+        let fetched = lake.stats().payload_bytes;
+        assert_eq!(lake.merge("side", "main", "").unwrap().version().parents, [5, 3]);
+        assert_eq!(lake.stats().payload_bytes, fetched);
+        assert_eq!(read_floats(&lake, "main", "x", ""), [2.0, 1.0, 3.0, 1.0, 4.0, 5.0]);
+        set("side", 0, 6.0);
+        set("main", 1, 7.0);
+        assert_eq!(
+            lake.merge("side", "main", "").unwrap_err().to_string(),
+            "conflict: tensor \"x\" [0:2]: both sides changed this chunk"
+        );
+    }
+}
+
+#[test]
+fn two_appends_merge_only_if_they_are_the_same() {
+    for (theirs, merges) in [([0.0, 3.0], false), ([1.0, 0.0], true)] {
+        let place = Place::disk();
+        let lake = place.open();
+        commit(&lake, |tx| tx.write("x", &floats(&[1, 2], [5.0; 2]), &chunked(&[1, 1])));
+        lake.create_ref(RefKind::Branch, "side", "main").unwrap();
+        on(&lake, "main", |tx| tx.append("x", 0, &floats(&[1, 2], [1.0, 0.0])));
+        on(&lake, "side", |tx| tx.append("x", 0, &floats(&[1, 2], theirs)));
+        assert_eq!(lake.merge("side", "main", "").is_ok(), merges);
+        assert_eq!(read_floats(&lake, "main", "x", ""), [5.0, 5.0, 1.0, 0.0]);
+    }
+}
+
+#[test]
+fn a_merge_leaves_the_past_of_the_branch_alone() {
+    let place = Place::disk();
+    let (lake, set) = forked(&place);
+    (0..3).for_each(|step| assert!(set("side", "y", step as f32) > 1));
+    let before = lake.at(set("main", "x", 1.0)).unwrap().version().clone();
+    lake.merge("main", "side", "").unwrap();
+    assert!(matches!(lake.merge("side", "main", "").unwrap(), Merged::Joined(_)));
+    assert_eq!(lake.at(At::Time(before.time, Box::default())).unwrap().version(), &before);
+    lake.delete_ref(RefKind::Branch, "side").unwrap();
+    assert_eq!(expire(&lake, 3).unwrap(), [2, 3, 4, 6], "the last three of main's own line stay");
+}
+
+#[test]
+fn common_ancestors_that_disagree_are_a_conflict() {
+    let place = Place::disk();
+    let (lake, set) = forked(&place);
+    let (ours, theirs) = (set("main", "x", 1.0), set("side", "y", 1.0));
+    lake.merge(theirs, "main", "").and(lake.merge(ours, "side", "")).unwrap();
+    set("main", "x", 9.0);
+    assert!(
+        matches!(lake.merge("side", "main", ""), Err(Error::Conflict(found)) if found.len() == 1 && found[0].tensor == "x")
+    );
+    on(&lake, "side", |tx| tx.copy_from(&lake.head()?.tensor("x")?, "x"));
+    lake.merge("side", "main", "").unwrap();
+    assert_eq!(["x", "y"].map(|name| read_floats(&lake, "main", name, "")), [[9.0], [1.0]]);
+}
