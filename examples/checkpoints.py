@@ -15,7 +15,7 @@ import ndlake
 random = np.random.default_rng(0)
 inputs = random.standard_normal((512, 256), np.float32)
 targets = np.sin(inputs[:, :8])
-model = {
+model: dict[str, np.ndarray] = {
     "hidden/weight": random.standard_normal((256, 512), np.float32) / 16,
     "output/weight": np.zeros((512, 8), np.float32),
 }

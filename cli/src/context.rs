@@ -72,22 +72,6 @@ impl Context {
         ndlake_core::with_interrupt(|| INTERRUPTED.load(Relaxed), work)
     }
 
-    /// Runs a future until it ends or Ctrl-C is pressed.
-    pub fn block_on<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
-        let runtime = tokio::runtime::Runtime::new().map_err(|error| ndlake_core::Error::io("threads", &error))?;
-        let interrupt = async {
-            while ndlake_core::check_interrupt().is_ok() {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-        };
-        runtime.block_on(async {
-            tokio::select! {
-                result = future => result,
-                () = interrupt => Err(ndlake_core::Error::Interrupted),
-            }
-        })
-    }
-
     /// Shows on a terminal how many bytes `work` has been through, of `total` if that is known.
     pub fn progress<T>(&self, label: &'static str, total: Option<u64>, work: impl FnOnce() -> T) -> T {
         let Some(lake) = self.lake.get().filter(|_| std::io::stderr().is_terminal()) else { return work() };

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
@@ -40,18 +39,6 @@ impl QueryCells {
             rows: AtomicU64::new(0),
         }
     }
-
-    fn cells(&self, batch: &RecordBatch) -> LakeResult<Cells> {
-        let column = |index: usize, dtype: DType| {
-            dtype
-                .cells_from_arrow(batch.column(index))
-                .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())))
-        };
-        let axes =
-            (0..self.rank).map(|axis| column(axis, DType::Int64).map(Into::into)).collect::<LakeResult<Vec<_>>>()?;
-        self.rows.fetch_add(batch.num_rows() as u64, Relaxed);
-        Cells::from_axes(self.dtype, &axes, column(self.rank, self.dtype)?)
-    }
 }
 
 impl SparseSource for QueryCells {
@@ -69,8 +56,11 @@ impl SparseSource for QueryCells {
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
         let mut batches = self.batches.lock();
-        std::iter::from_fn(|| self.runtime.block_on(batches.next()))
-            .try_for_each(|batch| sink(&self.cells(&batch.map_err(lake_error)?)?))
+        std::iter::from_fn(|| self.runtime.block_on(batches.next())).try_for_each(|batch| {
+            let cells = Cells::from_batch(self.dtype, &batch.map_err(lake_error)?, 0)?;
+            self.rows.fetch_add(cells.len() as u64, Relaxed);
+            sink(&cells)
+        })
     }
 }
 

@@ -40,4 +40,4 @@ pub use cells::table;
 pub use datafusion;
 pub use exec::lake_error;
 pub use insert::store;
-pub use session::{Session, parse};
+pub use session::{Session, block_on, parse};

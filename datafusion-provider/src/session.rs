@@ -7,7 +7,7 @@ use datafusion::sql::parser::{DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use ndlake_core::{At, Lake};
+use ndlake_core::{At, Error, Lake};
 
 use crate::LakeCatalog;
 use crate::exec::{LakeResult, external, lake_error};
@@ -84,4 +84,22 @@ impl Session {
         self.catalog.refresh().map_err(external)?;
         self.context.execute_logical_plan(self.context.state().statement_to_plan(statement).await?).await
     }
+}
+
+/// Runs a future until it ends, or this thread's [`with_interrupt`](ndlake_core::with_interrupt) hook
+/// says to stop. A runtime of its own costs little, and a forked child inherits none.
+#[doc(hidden)]
+pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
+    let runtime = tokio::runtime::Runtime::new().map_err(|error| Error::io("threads", &error))?;
+    let interrupt = async {
+        while ndlake_core::check_interrupt().is_ok() {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    };
+    runtime.block_on(async {
+        tokio::select! {
+            result = future => result,
+            () = interrupt => Err(Error::Interrupted),
+        }
+    })
 }

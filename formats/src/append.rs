@@ -4,16 +4,13 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 
 use ndlake_core::{
-    Array, Attributes, Cells, CfTime, DType, DenseSource, Region, Result, Scalar, Selection, Source, SparseSource,
+    Array, Cells, CfTime, DType, DenseSource, Error, Region, Result, Scalar, Selection, Source, SparseSource,
     TensorSpec, Transaction, WriteOptions, fail, slabs,
 };
 
 use crate::import::{Combine, ImportOptions};
 use crate::input::InputTensor;
-
-/// Attributes that say how to read the stored values.
-const MEANING: [&str; 7] =
-    ["scale_factor", "add_offset", "units", "calendar", "_FillValue", "missing_value", "_Unsigned"];
+use crate::meaning::{check_meaning, expressed, instants, time_units, values};
 
 /// A source with a new first axis of length 1.
 struct Stacked<'a> {
@@ -69,30 +66,27 @@ fn digest(source: Source<'_>) -> Result<u64> {
     Ok(hasher.finish())
 }
 
-fn instants(source: &dyn DenseSource, units: &CfTime) -> Result<Vec<i128>> {
-    let cells = source.read(&Region::whole(source.shape()))?.into_bytes()?;
-    let instant = |cell| units.instant(source.dtype().decode(cell));
-    cells
-        .chunks_exact(source.dtype().size())
-        .map(instant)
-        .collect::<Option<_>>()
-        .map_or_else(|| fail!(Invalid, "a time is not a finite number"), Ok)
-}
-
-/// The times as values of `dtype` in `units`, if those hold them exactly.
-fn expressed(times: &[i128], units: &CfTime, dtype: DType) -> Option<Array<'static>> {
-    let mut cells = Vec::new();
-    for &time in times {
-        let (span, unit) = (time - units.epoch_nanos, i128::from(units.unit_nanos));
-        dtype
-            .encode(
-                if span % unit == 0 { Scalar::Int(span / unit) } else { Scalar::Float(span as f64 / unit as f64) },
-                &mut cells,
-            )
-            .ok()?;
-        units.instant(dtype.decode(&cells[cells.len() - dtype.size()..])).filter(|&back| back == time)?;
+/// Appends, unless the source lists cells that seem to be numbered for the whole tensor.
+pub(crate) fn append(tx: &mut Transaction, name: &str, axis: usize, source: Source<'_>) -> Result<()> {
+    if let (Source::Sparse(cells), None) = (source, source.shape())
+        && axis < cells.rank()
+    {
+        let mut lowest = u64::MAX;
+        let searched = cells.stream(&mut |cells| {
+            lowest = cells.iter().fold(lowest, |lowest, (point, _)| lowest.min(point[axis]));
+            if lowest == 0 { Err(Error::Interrupted) } else { Ok(()) }
+        });
+        if lowest != 0 {
+            searched?;
+        }
+        if !matches!(lowest, 0 | u64::MAX) {
+            fail!(
+                Invalid,
+                "its cells begin at index {lowest}, which an append counts from the tensor's end; to keep their indices, resize the tensor and write with --update, or else give --shape"
+            );
+        }
     }
-    Array::new(dtype, &[times.len() as u64], cells).ok()
+    tx.append(name, axis, source)
 }
 
 #[derive(Default)]
@@ -174,8 +168,51 @@ impl Appender {
         Ok(())
     }
 
+    /// Overwrites the steps of `dim` whose labels the file has.
+    pub fn overwrite(&mut self, tx: &mut Transaction, tensors: &[(String, &InputTensor)], dim: &str) -> Result<()> {
+        let coordinate =
+            tensors.iter().find(|(name, tensor)| name.rsplit('/').next() == Some(dim) && tensor.source().rank() == 1);
+        let Some((coordinate, Source::Dense(given), own)) =
+            coordinate.map(|(name, tensor)| (name, tensor.source(), &tensor.options))
+        else {
+            fail!(Invalid, "the file has no coordinate {dim:?}, to say where it belongs")
+        };
+        let (spec, stored) = (tx.spec(coordinate)?, Appender::committed(tx, coordinate)?);
+        let (known, labels) = match (
+            time_units(spec.dtype, Some(&spec.attributes)),
+            time_units(given.dtype(), own.attributes.as_ref()),
+        ) {
+            (Some(ours), Some(theirs)) => (
+                instants(&stored, &ours)?.into_iter().map(Scalar::Int).collect(),
+                instants(given, &theirs)?.into_iter().map(Scalar::Int).collect(),
+            ),
+            _ => check_meaning(&spec, own, &[]).and_then(|()| Ok((values(&stored)?, values(given)?)))?,
+        };
+        let starts: Vec<usize> = (0..known.len()).filter(|&start| known[start..].starts_with(&labels)).collect();
+        let [start] = starts[..] else {
+            fail!(
+                Invalid,
+                "its labels of {dim:?} must be one run of the stored ones, and occur {} times; a new step is appended",
+                starts.len()
+            )
+        };
+        for (name, tensor) in tensors.iter().filter(|(name, _)| name != coordinate) {
+            let (spec, source) = (tx.spec(name)?, tensor.source());
+            let Some(axis) = spec.dims.iter().position(|name| name == dim) else {
+                self.compare(tx, name, &spec, source, &tensor.options)
+                    .map_err(|error| error.about(format_args!("tensor {name:?}")))?;
+                continue;
+            };
+            let mut region = Region::whole(&spec.shape);
+            (region.origin[axis], region.extent[axis]) = (start as u64, labels.len() as u64);
+            check_meaning(&spec, &tensor.options, &[]).map_err(|error| error.about(format_args!("tensor {name:?}")))?;
+            tx.assign(name, &Selection::of_region(&region), source)?;
+        }
+        Ok(())
+    }
+
     fn begin(&mut self, name: &str, source: Source<'_>, own: &WriteOptions, grows: bool) -> Result<()> {
-        match (source, own.attributes.as_ref().and_then(CfTime::of)) {
+        match (source, time_units(source.dtype(), own.attributes.as_ref())) {
             _ if !grows => drop(self.digests.insert(name.to_owned(), digest(source)?)),
             (Source::Dense(times), Some(units)) if source.rank() == 1 => {
                 self.times.extend(instants(times, &units).ok().map(|times| (name.to_owned(), times)))
@@ -225,16 +262,21 @@ impl Appender {
         (source, own): (Source<'_>, &WriteOptions),
         warnings: &mut Vec<String>,
     ) -> Result<()> {
-        let (Source::Dense(added), Some(theirs), Some(ours), 1) =
-            (source, own.attributes.as_ref().and_then(CfTime::of), CfTime::of(&stored.attributes), source.rank())
-        else {
-            return check_meaning(stored, own, &[]).and_then(|()| tx.append(name, axis, source));
+        let (Source::Dense(added), Some(theirs), Some(ours), 1) = (
+            source,
+            time_units(source.dtype(), own.attributes.as_ref()),
+            time_units(stored.dtype, Some(&stored.attributes)),
+            source.rank(),
+        ) else {
+            return check_meaning(stored, own, &[]).and_then(|()| append(tx, name, axis, source));
         };
         check_meaning(stored, own, &["units", "calendar", "_FillValue"])?;
         let mut all = self.times.remove(name).map_or_else(|| instants(&Appender::committed(tx, name)?, &ours), Ok)?;
         let new = instants(added, &theirs)?;
         if new.iter().any(|time| all.contains(time)) {
             warnings.push(format!("{name:?} repeats a time that it already has"));
+        } else if all.is_sorted() && all.last().zip(new.first()).is_some_and(|(last, next)| next < last) {
+            warnings.push(format!("{name:?} is out of order now, since the new times are earlier than its last"));
         }
         all.extend(&new);
         let all = self.times.entry(name.to_owned()).or_insert(all);
@@ -245,7 +287,7 @@ impl Appender {
             return tx.append(name, 0, &converted);
         }
         // The stored units are too coarse, so the whole axis is written in the coarsest that will do.
-        let old = stored.attributes["units"].as_str().unwrap_or_default();
+        let old = stored.attributes.get("units").and_then(|units| units.as_str()).unwrap_or_default();
         for (unit, _) in CfTime::UNITS {
             let (mut attributes, units) = (
                 stored.attributes.clone(),
@@ -264,30 +306,5 @@ impl Appender {
             }
         }
         fail!(Invalid, "no time unit holds both the stored and the new times")
-    }
-}
-
-/// Refuses cells whose dimensions, packing, units or missing values differ from the stored ones.
-pub(crate) fn check_meaning(stored: &TensorSpec, own: &WriteOptions, except: &[&str]) -> Result<()> {
-    if let Some(dims) = own.dims.as_ref().filter(|dims| !stored.dims.is_empty() && **dims != stored.dims) {
-        fail!(Invalid, "its dimensions are {dims:?} in the file but {:?} in the lake", stored.dims);
-    }
-    let Some(attributes) = &own.attributes else { return Ok(()) };
-    let show = |attributes: &Attributes, key| {
-        attributes.get(key).map_or("absent".to_owned(), |value| {
-            value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string())
-        })
-    };
-    match MEANING
-        .into_iter()
-        .find(|key| !except.contains(key) && show(attributes, *key) != show(&stored.attributes, *key))
-    {
-        Some(key) => fail!(
-            Invalid,
-            "the attribute {key} is {} in the file but {} in the lake, so the same values would mean something else",
-            show(attributes, key),
-            show(&stored.attributes, key)
-        ),
-        None => Ok(()),
     }
 }

@@ -2,11 +2,11 @@
 
 use std::io::{BufReader, Seek, SeekFrom};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchReader};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatchReader};
 use arrow::datatypes::{DataType, Field};
 use arrow::ipc::reader::{FileReader, StreamReader};
 use bytes::Bytes;
-use ndlake_core::{DType, Result, fail};
+use ndlake_core::{Cells, DType, Result, fail};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
@@ -72,34 +72,13 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     let shape = schema.metadata().get(SHAPE_KEY).and_then(|shape| serde_json::from_str(shape).ok());
     let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
     let stream = move |out: &mut Batcher<'_>| {
-        guarded(|| batches(&blob)?.try_for_each(|batch| cells(&batch.map_err(invalid)?, dtype, base, out)))
+        guarded(|| {
+            batches(&blob)?.try_for_each(|batch| (out.sink)(&Cells::from_batch(dtype, &batch.map_err(invalid)?, base)?))
+        })
     };
     let mut tensor = InputTensor::sparse(dtype, axes.len(), shape, stream)?;
     tensor.options.dims = Some(axes.iter().map(|axis| axis.name().clone()).collect());
     Ok(Input::of(tensor))
-}
-
-fn cells(batch: &RecordBatch, dtype: DType, base: u64, out: &mut Batcher<'_>) -> Result<()> {
-    let rank = batch.num_columns() - 1;
-    let read = |column: usize, dtype: DType| {
-        dtype
-            .cells_from_arrow(batch.column(column))
-            .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(column).name())))
-    };
-    let axes: Vec<Vec<i64>> = (0..rank)
-        .map(|axis| read(axis, DType::Int64).map(|cells| DType::Int64.to_i64s(&cells)))
-        .collect::<Result<_>>()?;
-    let mut point = vec![0; rank];
-    for (row, value) in read(rank, dtype)?.chunks_exact(dtype.size()).enumerate() {
-        for (at, axis) in point.iter_mut().zip(&axes) {
-            let Some(index) = u64::try_from(axis[row]).ok().and_then(|index| index.checked_sub(base)) else {
-                fail!(Invalid, "the coordinate {} is below {base}", axis[row])
-            };
-            *at = index;
-        }
-        out.push(&point, value)?;
-    }
-    Ok(())
 }
 
 fn leaf_type(data_type: &DataType) -> &DataType {

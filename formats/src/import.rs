@@ -19,6 +19,8 @@ pub enum Combine {
     Append(String),
     /// Each file is one step along a new first dimension with this name.
     Stack(String),
+    /// Tensors overwrite the steps of the dimension with this name whose labels their file has.
+    Region(String),
 }
 
 /// How to import.
@@ -96,6 +98,8 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
                 tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
                 appender.append(tx, &named, dim, options, &mut warnings)
             }
+            Combine::Region(_) if options.replace => fail!(Invalid, "a region cannot replace a group"),
+            Combine::Region(dim) => appender.overwrite(tx, &named, dim),
             Combine::Separate => {
                 named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Place::Whole, &options.write))
             }

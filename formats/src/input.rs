@@ -117,7 +117,8 @@ impl Input {
 /// Collects single cells into batches for a sink.
 pub(crate) struct Batcher<'a> {
     cells: Cells,
-    sink: &'a mut dyn FnMut(&Cells) -> Result<()>,
+    /// For a reader that has whole batches.
+    pub sink: &'a mut dyn FnMut(&Cells) -> Result<()>,
 }
 
 impl Batcher<'_> {

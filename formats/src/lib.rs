@@ -14,6 +14,7 @@ mod detect;
 mod hdf5;
 mod import;
 mod input;
+mod meaning;
 mod netcdf;
 mod npy;
 mod place;

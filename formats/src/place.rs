@@ -5,7 +5,8 @@ use ndlake_core::{
 };
 
 use crate::InputTensor;
-use crate::append::check_meaning;
+use crate::append::append;
+use crate::meaning::check_meaning;
 
 /// Where a file's cells go.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,13 +48,12 @@ impl InputTensor {
                 "writing a part of {name:?} cannot change its layout, chunks, codec or fill value; rechunk it"
             );
         }
+        check_meaning(&spec, &self.options, &[])?;
         match (place, part) {
             (Place::At(origin), _) => tx.write_at(name, origin, part)?,
             (Place::Append(dim), _) => {
                 match spec.dim_names().iter().position(|known| known == dim).or(dim.parse().ok()) {
-                    Some(axis) => {
-                        check_meaning(&spec, &self.options, &[]).and_then(|()| tx.append(name, axis, part))?
-                    }
+                    Some(axis) => append(tx, name, axis, part)?,
                     None => fail!(Invalid, "{name:?} has no dimension {dim:?}"),
                 }
             }

@@ -15,6 +15,10 @@ from ndlake._transaction import Transaction
 from ndlake._version import Version
 
 
+def _seconds(age: timedelta | float) -> float:
+    return age.total_seconds() if isinstance(age, timedelta) else age
+
+
 class Lake:
     """One branch of a lake. `lake[name]` reads the newest version that this handle knows.
 
@@ -80,9 +84,9 @@ class Lake:
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
-    def load(self, group: str = "", *, torch: bool = False) -> dict[str, Any]:
-        """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it."""
-        return self.head().load(group, torch=torch)
+    def load(self, group: str = "", *, torch: bool = False, nested: bool = False) -> dict[Any, Any]:
+        """`Snapshot.load` on the head."""
+        return self.head().load(group, torch=torch, nested=nested)
 
     def sql(self, query: str) -> Any:
         """The query's result as a `pyarrow.Table`."""
@@ -98,15 +102,15 @@ class Lake:
     def save(
         self,
         values: Mapping[Any, Any],
-        group: str = "",
         *,
+        group: str = "",
         message: str = "",
         replace: bool = False,
         base: int | None = None,
     ) -> Version:
         """Write a dict of arrays, such as a state dict, as one version."""
         with self.commit(message, base=base) as tx:
-            tx.save(values, group, replace=replace)
+            tx.save(values, group=group, replace=replace)
             return tx.commit()
 
     def log(self, name: str | None = None) -> list[Version]:
@@ -114,7 +118,7 @@ class Lake:
         return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]
 
     def diff(self, old: When, new: When | None = None, name: str | None = None) -> list[dict[str, Any]]:
-        """For each tensor that differs: name, old, new, cells_changed and largest_difference."""
+        """What differs, in all tensors or in one tensor or group."""
         return json.loads(self.at(old)._native.diff((self.head() if new is None else self.at(new))._native, name))
 
     def _refs(self, kind: str) -> dict[str, int]:
@@ -176,16 +180,14 @@ class Lake:
         )
 
     def expire(
-        self, *, keep_last: int | None = None, older_than: timedelta | None = None, dry_run: bool = False
+        self, *, keep_last: int | None = None, older_than: timedelta | float | None = None, dry_run: bool = False
     ) -> dict[str, Any]:
         """Drop old versions. Tagged ones, branch heads and their merge bases stay."""
-        return json.loads(
-            self._native.expire(keep_last, None if older_than is None else older_than.total_seconds(), dry_run)
-        )
+        return json.loads(self._native.expire(keep_last, None if older_than is None else _seconds(older_than), dry_run))
 
-    def vacuum(self, *, grace: timedelta = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
+    def vacuum(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
         """Delete the files that nothing needs, unless they were begun or replaced within `grace`."""
-        return json.loads(self._native.vacuum(grace.total_seconds(), dry_run))
+        return json.loads(self._native.vacuum(_seconds(grace), dry_run))
 
     def verify(self) -> dict[str, Any]:
         """Check every kept version. The report's `damage` is empty if all is well."""

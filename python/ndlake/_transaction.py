@@ -63,8 +63,10 @@ class WritableTensor:
     def set_cells(self, coords: Any, values: Any, *, duplicates: str = "error") -> None:
         """Set the cells at `coords` [n, rank] and keep all others. The fill value deletes a cell.
 
-        `duplicates` is the rule for a coordinate that is given twice: "error", "sum" or "last".
+        `duplicates` is the rule for a coordinate that is listed twice: "error", "sum" or "last".
         """
+        if isinstance(coords, tuple):
+            raise InvalidError("a tuple could list cells or axes; give a list of cells, or np.stack(axes, axis=1)")
         coords = np.asarray(coords)
         if coords.ndim != 2:
             raise InvalidError(f"coordinates must have shape [n, rank], not {coords.shape}")
@@ -93,12 +95,24 @@ class WritableTensor:
         self._native.set_attributes(self.name, _convert.attributes(attrs), False)
 
 
-def _flatten(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _is_setting(value: Any) -> bool:
+    """Whether an entry of a dict is no tensor: None, text, an empty dict, or a list that has such things."""
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, Mapping) or _is_setting(item) for item in value)
+    return value is None or isinstance(value, str) or (isinstance(value, Mapping) and not value)
+
+
+def _groups(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """The prefix, tensors and settings of a dict, and of each dict inside it."""
+    tensors, settings = {}, {}
     for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}/")
+        if _is_setting(value):
+            settings[str(key)] = value
+        elif isinstance(value, Mapping):
+            yield from _groups(value, f"{prefix}{key}/")
         else:
-            yield f"{prefix}{key}", value
+            tensors[f"{prefix}{key}"] = value
+    yield prefix, tensors, settings
 
 
 class Transaction:
@@ -119,6 +133,10 @@ class Transaction:
             self.abort()
         elif self._is_open:
             self.commit()
+
+    def __del__(self) -> None:
+        if self._is_open:
+            warnings.warn("a transaction was dropped without a commit; use it in a `with` block", stacklevel=2)
 
     def commit(self) -> Version:
         """Make the changes one durable version, as the end of the `with` block does."""
@@ -158,7 +176,10 @@ class Transaction:
 
     def write(self, name: str, value: Any, **options: Unpack[Storing]) -> None:
         """Create or replace a tensor with a NumPy array, a PyTorch tensor or a SciPy sparse array."""
-        data = _convert.data(value)
+        try:
+            data = _convert.data(value)
+        except ValueError as error:
+            raise InvalidError(f"tensor {name!r}: {error}") from None
         self._native.write(name, data, _convert.storing(options, np.dtype(_convert.dtype_named(data.dtype))))
 
     def create(self, name: str, shape: Sequence[int], dtype: Any, **options: Unpack[Storing]) -> WritableTensor:
@@ -166,15 +187,21 @@ class Transaction:
         self._native.create(name, np.dtype(dtype).name, shape, _convert.storing(options, np.dtype(dtype)))
         return self[name]
 
-    def save(self, values: Mapping[Any, Any], group: str = "", *, replace: bool = False) -> None:
-        """Write a dict of arrays, such as a state dict. With `replace`, the group's other tensors are removed."""
-        prefix = _convert.prefix(group)
-        arrays = dict(_flatten(values, prefix))
+    def save(self, values: Mapping[Any, Any], *, group: str = "", replace: bool = False) -> None:
+        """Write a dict of arrays, such as a state dict. With `replace`, the group's other tensors are removed.
+
+        Nested dicts become groups. Text, None and lists of dicts become their group's attributes.
+        """
+        groups = list(_groups(values, _convert.prefix(group)))
+        arrays = {name: value for _, tensors, _ in groups for name, value in tensors.items()}
         for name in self.keys() if replace else []:
-            if name.startswith(prefix) and name not in arrays:
+            if name.startswith(_convert.prefix(group)) and name not in arrays:
                 del self[name]
         for name, value in arrays.items():
             self.write(name, value)
+        for prefix, _, settings in groups:
+            kept = {} if replace else json.loads(self._native.group_attributes(prefix))
+            self.set_group_attrs(prefix, kept | settings)
 
     def import_files(
         self,
@@ -183,10 +210,16 @@ class Transaction:
         replace: bool = False,
         append: str | None = None,
         stack: str | None = None,
+        region: str | None = None,
+        coordinates: bool | None = None,
+        **options: Unpack[Storing],
     ) -> None:
-        """Write the tensors of some files, as `ndlake import` does."""
-        for warning in self._native.import_files([os.fspath(file) for file in files], prefix, replace, append, stack):
-            warnings.warn(warning, stacklevel=2)
+        """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
+        if [append, stack, region].count(None) < 2 or "fill" in options:
+            raise InvalidError("give at most one of append, stack and region, and no fill value")
+        paths, storing = [os.fspath(file) for file in files], _convert.storing(options, np.dtype(float))
+        for text in self._native.import_files(paths, (prefix, replace), (append, stack, region), coordinates, storing):
+            warnings.warn(text, stacklevel=2)
 
     def copy(self, source: str | Tensor, to: str) -> None:
         """Copy a tensor, given by name or from any version, without storing a cell twice."""

@@ -1,6 +1,7 @@
 """xarray: `open_dataset(url, engine="ndlake", group=...)`, and writing a Dataset."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, product
 from typing import Any
@@ -12,7 +13,7 @@ from xarray.core import indexing
 
 import ndlake
 from ndlake import InvalidError, Lake, NotFoundError, Snapshot, Tensor, Transaction, Version, _convert, _indexing
-from ndlake._convert import When
+from ndlake._convert import Storing, When
 
 __all__ = ["Backend", "write"]
 
@@ -62,7 +63,7 @@ class Backend(BackendEntrypoint):
 
     def open_dataset(  # type: ignore[override]
         self,
-        filename_or_obj: str | os.PathLike[str],
+        filename_or_obj: str | os.PathLike[str] | Lake | Snapshot,
         *,
         group: str = "",
         version: When | None = None,
@@ -73,9 +74,15 @@ class Backend(BackendEntrypoint):
         decode_coords: Any = True,
         decode_timedelta: Any = None,
     ) -> xr.Dataset:
-        lake = ndlake.open(filename_or_obj, storage_options=storage_options)
+        source = filename_or_obj
+        if not isinstance(source, Lake | Snapshot):
+            source = ndlake.open(source, storage_options=storage_options)
+        if isinstance(source, Lake):
+            source = source.head() if version is None else source.at(version)
+        elif version is not None:
+            raise InvalidError("a snapshot has its version already")
         return xr.decode_cf(
-            _stored(lake.head() if version is None else lake.at(version), group),
+            _stored(source, group),
             mask_and_scale=mask_and_scale,
             decode_times=decode_times,
             decode_coords=decode_coords,
@@ -91,7 +98,8 @@ def _encoded(dataset: xr.Dataset) -> tuple[dict[Any, xr.Variable], dict[Any, Any
         if variable.dtype.kind in "OSUT":
             raise InvalidError(f"{name!r} has the unsupported dtype {variable.dtype}; drop it, or turn it into numbers")
         if variable.dtype.kind not in "Mmb":
-            variable.encoding = {"_FillValue": None, **variable.encoding}
+            if name in dataset.coords:
+                variable.encoding = {"_FillValue": None, **variable.encoding}
             variables[name] = xr.conventions.encode_cf_variable(variable, name=name)
     return variables, attrs
 
@@ -157,12 +165,19 @@ def _along(variables: Mapping[Any, xr.Variable], dim: str) -> set[Any]:
     return {name for name, variable in variables.items() if dim in variable.dims}
 
 
+def _breaks_order(old: np.ndarray, new: np.ndarray) -> bool:
+    both = np.concatenate([old, new])
+    return len(old) > 1 and bool((old[1:] > old[:-1]).all()) and not (both[1:] > both[:-1]).all()
+
+
 def _append(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
     if not _along(variables, dim) or _along(variables, dim) != _along(stored.variables, dim):
         raise InvalidError(f"the dataset and the stored group must have the same variables along {dim!r}")
     for name, variable in variables.items():
         if dim in (variable := _aligned(name, variable, stored, dim)).dims:
             origin = [stored.sizes[dim] if axis == dim else 0 for axis in variable.dims]
+            if name == dim and _breaks_order(stored.variables[dim].values, variable.values):
+                warnings.warn(f"{dim!r} is out of order now, or repeats a label; region_dim back-fills", stacklevel=3)
             tx[prefix + name].resize([low + length for low, length in zip(origin, variable.shape, strict=True)])
             _put(tx, prefix + name, variable, origin)
 
@@ -174,28 +189,30 @@ def _overwrite(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Vari
     labels, known = variables.pop(dim).values, stored.variables[dim].values
     starts = [at for at in np.flatnonzero(known == labels[:1]) if np.array_equal(known[at : at + len(labels)], labels)]
     if len(starts) != 1:
-        raise InvalidError(f"the dataset's {dim!r} must be one run of the stored labels; write one step at a time")
+        raise InvalidError(f"the dataset's {dim!r} must be one run of the stored labels; a new step is appended")
     for name in _along(variables, dim):
         _put(tx, prefix + name, variables[name], [int(starts[0]) * (axis == dim) for axis in variables[name].dims])
 
 
 def write(
     dataset: xr.Dataset,
-    lake: Lake,
+    lake: Lake | str | os.PathLike[str],
     group: str = "",
     *,
     append_dim: str | None = None,
     region_dim: str | None = None,
+    replace: bool = False,
     chunks: Mapping[str, int] | None = None,
     message: str = "",
 ) -> Version:
-    """Store a Dataset as a group, in place of what was there, as one version.
+    """Store a Dataset as a group, as one version. Stored variables that it lacks go only with `replace`.
 
     With `append_dim` it is appended along that dimension. With `region_dim` it overwrites the steps of
     that dimension that have its labels. `chunks` gives new tensors' chunk lengths; other axes stay whole.
     """
     if append_dim is not None and region_dim is not None:
         raise InvalidError("give append_dim or region_dim, not both")
+    lake = lake if isinstance(lake, Lake) else ndlake.open(lake)
     variables, attrs = _encoded(dataset)
     prefix = _convert.prefix(group)
     with lake.commit(message) as tx:
@@ -206,23 +223,19 @@ def write(
         if append_dim is not None and present:
             _append(tx, _stored(lake.head(), group), variables, prefix, append_dim)
             return tx.commit()
-        for name in present - {f"{prefix}{name}" for name in variables}:
+        for name in sorted(present - {f"{prefix}{name}" for name in variables}):
+            if not replace:
+                raise InvalidError(f"the dataset lacks the stored {name!r}; replace=True removes that")
             del tx[name]
         for name, variable in variables.items():
             dims = [str(dim) for dim in variable.dims]
-            shape = (
-                [chunks.get(dim, max(length, 1)) for dim, length in zip(dims, variable.shape, strict=True)]
-                if chunks and variable.ndim > 1
-                else None
-            )
+            storing = Storing(dims=dims, attrs=variable.attrs, fill=variable.attrs.get("_FillValue"))
+            if chunks and variable.ndim > 1:
+                storing["chunks"] = [chunks.get(dim, max(variable.sizes[dim], 1)) for dim in dims]
             if variable.chunks is None:
-                tx.write(
-                    f"{prefix}{name}", variable.values, dims=dims, attrs=variable.attrs, chunks=shape, layout="ftsf"
-                )
+                tx.write(f"{prefix}{name}", variable.values, **(storing | Storing(layout="ftsf")))
             else:
-                tx.create(
-                    f"{prefix}{name}", variable.shape, variable.dtype, dims=dims, attrs=variable.attrs, chunks=shape
-                )
+                tx.create(f"{prefix}{name}", variable.shape, variable.dtype, **storing)
                 _put(tx, f"{prefix}{name}", variable, [0] * variable.ndim)
         tx.set_group_attrs(group, attrs)
         return tx.commit()

@@ -160,6 +160,10 @@ impl Snapshot {
         json(py, || self.0.group_attributes(group))
     }
 
+    fn groups(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.0.groups())
+    }
+
     fn diff(&self, py: Python<'_>, new: &Snapshot, name: Option<&str>) -> PyResult<String> {
         json(py, || self.0.diff(&new.0, name))
     }

@@ -1,13 +1,11 @@
 //! Running a query, and handing its rows to any Arrow library.
 
-use std::time::Duration;
-
 use arrow::array::{RecordBatch, RecordBatchIterator};
 use arrow::datatypes::SchemaRef;
 use arrow::ffi_stream::FFI_ArrowArrayStream;
 use futures::TryStreamExt;
-use ndlake_core::{At, Error, Lake, Result};
-use ndlake_datafusion::{Session, lake_error};
+use ndlake_core::{At, Lake, Result};
+use ndlake_datafusion::{Session, block_on, lake_error};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -15,24 +13,12 @@ use pyo3::types::PyCapsule;
 pub struct Rows(SchemaRef, Vec<RecordBatch>);
 
 pub fn run(lake: &Lake, at: At, query: &str) -> Result<Rows> {
-    // A runtime of its own for each query costs little, and a forked child inherits none.
-    let (session, runtime) =
-        (Session::at(lake, at)?, tokio::runtime::Runtime::new().map_err(|error| Error::io("threads", &error))?);
+    let session = Session::at(lake, at)?;
     let rows = async {
         let stream = session.sql(query).await?.execute_stream().await?;
         Ok(Rows(stream.schema(), stream.try_collect().await?))
     };
-    let interrupt = async {
-        while ndlake_core::check_interrupt().is_ok() {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    };
-    runtime.block_on(async {
-        tokio::select! {
-            rows = rows => rows.map_err(lake_error),
-            () = interrupt => Err(Error::Interrupted),
-        }
-    })
+    block_on(async { rows.await.map_err(lake_error) })
 }
 
 #[pymethods]

@@ -129,21 +129,30 @@ impl Transaction {
         })
     }
 
-    /// Returns the warnings.
+    fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {
+        self.with(py, |tx| tx.group_attributes(group).map(|attributes| serde_json::json!(attributes).to_string()))
+    }
+
+    /// Returns the warnings. `group` is the prefix and whether to replace it, and
+    /// `dims` are those to append along, to stack along and to find a region on.
     fn import_files(
         &self,
         py: Python<'_>,
         files: Vec<String>,
-        prefix: String,
-        replace: bool,
-        append: Option<String>,
-        stack: Option<String>,
+        group: (String, bool),
+        dims: [Option<String>; 3],
+        coordinates: Option<bool>,
+        storing: Storing,
     ) -> PyResult<Vec<String>> {
-        let mut options = ImportOptions::default();
-        (options.prefix, options.replace) = (prefix, replace);
-        options.combine = append.map(Combine::Append).or(stack.map(Combine::Stack)).unwrap_or_default();
+        let (mut options, [append, stack, region]) = (ImportOptions::default(), dims);
+        (options.prefix, options.replace, options.read.coordinates) = (group.0, group.1, coordinates);
+        options.combine = append
+            .map(Combine::Append)
+            .or(stack.map(Combine::Stack))
+            .or(region.map(Combine::Region))
+            .unwrap_or_default();
         self.with(py, |tx| {
-            options.read.store = tx.lake().options().clone();
+            (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);
             ndlake_formats::import(tx, &files, &options).map(|report| report.warnings)
         })
     }

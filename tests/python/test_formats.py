@@ -71,7 +71,7 @@ def test_exports_read_back_equal(suffix, path):
 
     arrays = {f"n{index}/x": noise(RANDOM, dtype, (9, 7)) for index, dtype in enumerate(DTYPES) if is_known(dtype)}
     arrays |= {"scalar": np.array(2.5), "empty": np.zeros((3, 0), "i4")}
-    ndlake.open(path).save(arrays, "g")
+    ndlake.open(path).save(arrays, group="g")
     run("export", path, "g", "-o", f"out.{suffix}")
     readers = {
         "npz": np.load,

@@ -1,5 +1,6 @@
 """The Python interface against NumPy, SciPy, PyTorch and xarray."""
 
+import importlib.util
 import multiprocessing
 import pickle
 import signal
@@ -97,20 +98,45 @@ def test_scipy_in_and_out(path):
         lake["m"][0]
 
 
-def test_a_state_dict_round_trips(path):
-    try:
-        import torch
-    except ImportError:
-        need(False, "PyTorch")
+@pytest.fixture
+def torch():
+    need(importlib.util.find_spec("torch"), "PyTorch")
+    return importlib.import_module("torch")
+
+
+def test_a_state_dict_round_trips(path, torch):
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3)).to(torch.bfloat16)
     lake = ndlake.open(path)
-    assert lake.save({"model": model.state_dict(), "step": 7}, "run").number == 1
+    assert lake.save({"model": model.state_dict(), "step": 7}, group="run").number == 1
     loaded = lake.load("run/model", torch=True)
     assert loaded.keys() == model.state_dict().keys() and lake["run/step"][()] == 7
     assert all(
         loaded[name].dtype == value.dtype and torch.equal(loaded[name], value)
         for name, value in model.state_dict().items()
     )
+
+
+def test_training_resumes_from_a_saved_optimizer(path, torch):
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(4)).square().sum().backward()
+        optimizer.step()
+
+    models = [torch.nn.Linear(4, 3) for _ in range(2)]
+    first, second = [
+        (model, torch.optim.Adam(model.parameters(), lr=rate)) for model, rate in zip(models, (0.1, 9), strict=True)
+    ]
+    step(*first)
+    lake = ndlake.open(path)
+    lake.save({"model": first[0].state_dict(), "optimizer": first[1].state_dict(), "note": "warm"})
+    state = lake.load(nested=True, torch=True)
+    second[0].load_state_dict(state["model"])
+    second[1].load_state_dict(state["optimizer"])
+    step(*first)
+    step(*second)
+    assert state["note"] == "warm" and torch.equal(first[0].weight, second[0].weight)
+    lake.save({"model": first[0].state_dict(), "optimizer": first[1].state_dict()})
+    assert [change["name"] for change in lake.diff(1, name="model")] == ["model/bias", "model/weight"]
 
 
 def test_history_and_errors(location):

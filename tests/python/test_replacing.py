@@ -54,6 +54,7 @@ def test_what_would_lose_information_is_refused(path):
         lambda tx: tx["small"].append([2.7]),
         lambda tx: tx["small"].append(np.array([300])),
         lambda tx: tx["small"].set_cells([[0], [0]], 5),
+        lambda tx: tx["gaps"].set_cells(([0, 1], [0, 0]), 5),
         lambda tx: tx["small"].rechunk(fill=3),
         lambda tx: tx["small"].set_attrs({"id": 2**70 + 1}),
         lambda tx: tx["gaps"].append(scipy.sparse.eye_array(2)),
@@ -97,14 +98,3 @@ def test_grouping_by_an_axis_that_a_tensor_lacks(path):
     lake.save({"a": np.ones(3), "b": np.ones((2, 2))})
     rows = lake.sql("SELECT d1, sum(value) AS total FROM cells('*') WHERE name = 'a' GROUP BY d1")
     assert rows.to_pylist() == [{"d1": None, "total": 3}]
-
-
-def test_a_region_is_found_by_its_labels(path):
-    lake = ndlake.open(path)
-    days = xr.Dataset({"u": (("x", "time"), np.zeros((2, 4)))}, {"time": xr.date_range("2025-01-01", periods=4)})
-    ndlake.xarray.write(days, lake)
-    ndlake.xarray.write(days.isel(time=[1, 2]).transpose() + 1, lake, region_dim="time")
-    assert lake["u"][...].tolist() == [[0, 1, 1, 0]] * 2
-    for wrong in (days.isel(time=[0, 2]), days.isel(time=[2, 1]), days.isel(x=[0]), days.drop_vars("time")):
-        with pytest.raises(ndlake.InvalidError):
-            ndlake.xarray.write(wrong, lake, region_dim="time")

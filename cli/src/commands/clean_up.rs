@@ -63,6 +63,15 @@ impl Vacuum {
         let mut options = VacuumOptions::default();
         (options.grace, options.dry_run) = (self.grace, self.dry_run);
         let report = context.open(&self.lake)?.vacuum(&options)?;
+        if report.files_spared > 0 {
+            context.warn(
+                "note",
+                &format!(
+                    "spared {} within the grace period; if nobody is writing, --grace 0 deletes them now",
+                    count(report.files_spared, "unneeded file")
+                ),
+            );
+        }
         let (files, logs, uploads) = (
             count(report.files_deleted, "file"),
             count(report.log_files_deleted, "log file"),

@@ -90,7 +90,7 @@ impl Args {
         ] {
             let before = lake.stats().payload_bytes;
             line(&format!("\n$ ndlake sql LAKE \"{query}\""))?;
-            super::sql::execute(context, &session, query, Format::Table, None)?;
+            super::sql::execute(&session, query, Format::Table, None)?;
             line(&format!("(fetched {} of chunks)", size(lake.stats().payload_bytes - before)))?;
         }
         lake.settle();

@@ -9,8 +9,9 @@ pub struct Args {
     lake: String,
     /// A version number, tag or branch
     old: String,
+    #[arg(default_value = "main")]
     new: String,
-    /// Only this tensor
+    /// Only this tensor or group
     name: Option<String>,
 }
 

@@ -9,13 +9,14 @@ use crate::context::Context;
   ndlake import ./lake model.safetensors --prefix bert
   ndlake import ./lake finetuned.safetensors --prefix bert --replace
   ndlake import ./lake day-*.nc --prefix era --append time
+  ndlake import ./lake late.nc --prefix era --region time
   ndlake import ./lake frame-*.npy --prefix frames --stack t")]
 pub struct Args {
     lake: String,
     /// Paths or URLs of .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, CSV, .tns or .mtx
     #[arg(required = true)]
     files: Vec<String>,
-    /// The group to put the tensors in
+    /// The group to put the tensors in; when files of one nameless tensor are joined, its name
     #[arg(long, value_name = "GROUP")]
     prefix: Option<String>,
     /// Also remove the group's other tensors
@@ -27,6 +28,9 @@ pub struct Args {
     /// Make each file one step of a new first dimension
     #[arg(long, value_name = "DIM", conflicts_with = "append")]
     stack: Option<String>,
+    /// Back-fill: overwrite the steps of this dimension whose labels the files have
+    #[arg(long, value_name = "DIM", conflicts_with_all = ["append", "stack", "replace"])]
+    region: Option<String>,
     #[command(flatten)]
     commit: Commit,
     #[command(flatten)]
@@ -40,7 +44,12 @@ impl Args {
         let mut options = ImportOptions::default();
         (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
         (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
-        options.combine = self.append.map(Combine::Append).or(self.stack.map(Combine::Stack)).unwrap_or_default();
+        options.combine = self
+            .append
+            .map(Combine::Append)
+            .or(self.stack.map(Combine::Stack))
+            .or(self.region.map(Combine::Region))
+            .unwrap_or_default();
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
             files => format!("import {} files", files.len()),

@@ -70,7 +70,7 @@ fn has_tokens(text: &str) -> bool {
 pub fn run(context: &Context, lake: &Lake, session: &Session, format: Format) -> Result<()> {
     let execute = |query: &str| {
         if has_tokens(query) {
-            lake.refresh().and_then(|()| super::sql::execute(context, session, query, format, None))
+            lake.refresh().and_then(|()| super::sql::execute(session, query, format, None))
         } else {
             Ok(())
         }

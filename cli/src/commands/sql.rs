@@ -27,8 +27,8 @@ pub struct Args {
     when: When,
 }
 
-pub fn execute(context: &Context, session: &Session, query: &str, format: Format, output: Option<&Path>) -> Result<()> {
-    context.block_on(async {
+pub fn execute(session: &Session, query: &str, format: Format, output: Option<&Path>) -> Result<()> {
+    ndlake_datafusion::block_on(async {
         results::write(
             session.sql(query).await.map_err(lake_error)?.execute_stream().await.map_err(lake_error)?,
             format,
@@ -56,7 +56,7 @@ impl Args {
         let lake = context.open(&self.lake)?;
         let session = Session::at(lake, self.when.at()?)?;
         match &self.query {
-            Some(query) => execute(context, &session, query, format, self.output.as_deref()),
+            Some(query) => execute(&session, query, format, self.output.as_deref()),
             None => super::prompt::run(context, lake, &session, format),
         }
     }

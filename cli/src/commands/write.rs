@@ -50,7 +50,7 @@ impl Args {
             let (old, mut options) = (tx.find(name)?, self.reading.write_options(&self.storing));
             let Some(file) = &self.file else {
                 let session = Session::at(lake, tx.base().map_or(0, |base| base.version().number))?;
-                return context.block_on(async {
+                return ndlake_datafusion::block_on(async {
                     ndlake_datafusion::store(
                         session.sql(self.sql.as_deref().unwrap_or_default()).await.map_err(lake_error)?,
                         tx,

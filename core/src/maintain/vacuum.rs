@@ -36,6 +36,8 @@ pub struct VacuumReport {
     pub log_files_deleted: u64,
     /// The size of both.
     pub bytes_deleted: u64,
+    /// Files that nothing needs, but that are within the grace period.
+    pub files_spared: u64,
     /// Unfinished multipart uploads on S3.
     pub uploads_aborted: u64,
 }
@@ -121,6 +123,7 @@ impl Lake {
         let bytes_deleted = files.iter().chain(&log_files).map(|object| object.size).sum();
         Ok(VacuumReport {
             files_deleted: files.len() as u64,
+            files_spared: unreferenced(&objects, &table.state(), i64::MAX)?.len().saturating_sub(files.len()) as u64,
             log_files_deleted: log_files.len() as u64,
             bytes_deleted,
             uploads_aborted,

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-use crate::history::ChunkEntry;
+use crate::history::{ChunkEntry, TensorEntry};
 use crate::tensor::lanes::conform;
+use crate::tensor::name::group_key;
 use crate::{
     Cells, Chunk, ChunkInfo, Layout, Region, Result, Scalar, Selection, Snapshot, Tensor, fail, parallel, slabs,
 };
@@ -39,12 +40,20 @@ pub struct TensorDiff {
 type Sink<'a> = &'a mut dyn FnMut(Difference) -> Result<()>;
 
 impl Snapshot {
-    /// The tensors that differ in `new`, by name; only the one called `name` if that is given.
+    /// The tensors that differ in `new`, by name; only the tensor or group `name` if that is given.
     pub fn diff(&self, new: &Snapshot, name: Option<&str>) -> Result<Vec<TensorDiff>> {
         let pairs = match name {
             None => self.catalog.diff(&new.catalog, &*self.lake().table)?,
             Some(name) => match (self.entry(name)?, new.entry(name)?) {
-                (None, None) => return new.tensor(name).map(|_| Vec::new()),
+                (None, None) => {
+                    let is_inside = |entry: &TensorEntry| entry.name.starts_with(&group_key(name));
+                    if !self.entries()?.iter().chain(&new.entries()?).any(is_inside) {
+                        new.tensor(name)?;
+                    }
+                    let mut pairs = self.catalog.diff(&new.catalog, &*self.lake().table)?;
+                    pairs.retain(|(before, after)| before.iter().chain(after).any(is_inside));
+                    pairs
+                }
                 pair => vec![pair],
             },
         };

@@ -13,10 +13,11 @@ use parquet::schema::types::SchemaDescPtr;
 
 use super::cache::Key;
 use super::column::to_batch;
-use super::data_file::{DataFile, IndexedRow, PageAt, encode_index};
+use super::data_file::DataFile;
 use super::file::{FileKind, KeyBounds, LiveFile, Tail};
 use super::meta_file::writer_options;
 use super::row::{PackedRow, RowHeader};
+use super::row_index::{IndexedRow, PageAt, encode_index};
 use super::schema::{fields_of, payload_field};
 use super::store::Upload;
 use super::table::Table;

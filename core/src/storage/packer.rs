@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::data_file::MAX_FILE_ROWS;
 use super::data_writer::DataWriter;
 use super::file::{FileKind, LiveFile};
 use super::row::PackedRow;
+use super::row_index::MAX_FILE_ROWS;
 use super::table::Table;
 use crate::Result;
 use crate::history::RowId;

@@ -206,15 +206,15 @@ impl Remote {
         })
     }
 
-    pub fn upload(&self, path: &str, meter: Arc<Meter>) -> Result<RemoteUpload> {
-        Ok(RemoteUpload {
+    pub fn upload(&self, path: &str, meter: Arc<Meter>) -> RemoteUpload {
+        RemoteUpload {
             remote: self.clone(),
             path: path.to_owned(),
             buffered: Vec::new(),
             multipart: None,
             parts: VecDeque::new(),
             meter,
-        })
+        }
     }
 }
 

@@ -102,7 +102,7 @@ impl Store {
         self.meter.requests.add(1);
         let target = match &self.backend {
             Backend::Local(folder) => Target::Local(folder.upload(path)?),
-            Backend::Remote(remote) => Target::Remote(remote.upload(path, self.meter.clone())?),
+            Backend::Remote(remote) => Target::Remote(remote.upload(path, self.meter.clone())),
         };
         Ok(Upload { target, written: 0, meter: self.meter.clone() })
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BooleanArray, Float32Array, Int64Array, StructArray, make_array,
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, Float32Array, Int64Array, RecordBatch, StructArray, make_array,
 };
 use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, Field, Fields, TimeUnit as Unit};
 
-use super::{DType, Kind, TimeUnit};
+use super::{Cells, DType, Kind, TimeUnit};
 use crate::{Error, Result, fail};
 
 const UNITS: [(&str, Unit); 4] =
@@ -150,5 +150,25 @@ impl DType {
             }
             _ => Ok(raw(self.size())),
         }
+    }
+}
+
+impl Cells {
+    /// The rows of a table of coordinates, which count from `base`, and then a value.
+    #[doc(hidden)]
+    pub fn from_batch(dtype: DType, batch: &RecordBatch, base: u64) -> Result<Cells> {
+        let column = |index: usize, dtype: DType| {
+            dtype
+                .cells_from_arrow(batch.column(index))
+                .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())))
+        };
+        let rank = batch.num_columns() - 1;
+        let axes = (0..rank).map(|axis| column(axis, DType::Int64).map(Into::into)).collect::<Result<Vec<_>>>()?;
+        let mut cells = Cells::from_axes(dtype, &axes, column(rank, dtype)?)?;
+        if let Some(at) = cells.coords.iter().find(|&&at| at < base) {
+            fail!(Invalid, "the coordinate {at} is below {base}");
+        }
+        cells.coords.iter_mut().for_each(|at| *at -= base);
+        Ok(cells)
     }
 }

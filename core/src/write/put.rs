@@ -246,7 +246,8 @@ impl Transaction {
         let spec = self.spec(name)?;
         check_fits(&spec, Source::Sparse(cells), spec.shape.len()).map_err(about(name))?;
         let spool = self.spool(Source::Sparse(cells), &spec.fill, None)?;
-        check_inside(&spool, &spec.shape).map_err(about(name))?;
+        check_inside(&spool, &spec.shape)
+            .map_err(|error| about(name)(Error::OutOfRange(format!("{error}; resize it first"))))?;
         self.put_cells(name, spool, None)
     }
 

@@ -170,6 +170,11 @@ impl Transaction {
         self.describe(name, |spec| spec.dims = dims)
     }
 
+    /// The attributes of a group with the changes so far.
+    pub fn group_attributes(&self, group: &str) -> Result<Attributes> {
+        self.entry(&group_key(group))?.map_or(Ok(Attributes::new()), |entry| entry.parsed_attributes())
+    }
+
     /// Replaces the attributes of a group; the root group's name is empty.
     pub fn set_group_attributes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
         let key = group_key(group);

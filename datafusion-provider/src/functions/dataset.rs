@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Float64Array, TimestampMicrosecondArray};
-use arrow::datatypes::{Field, Schema};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Float64Array, TimestampMicrosecondArray};
+use arrow::datatypes::{Field, Float32Type, Float64Type, Schema};
 use ndlake_core::{CfTime, DType, Kind, Scalar, Selection, Snapshot, Tensor, fail};
 use serde_json::Value;
 
@@ -137,6 +137,10 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<T
         }
         let values = Decoding::of(coordinate)
             .apply(coordinate.dtype(), coordinate.read(&Selection::all(coordinate.shape()))?)?;
+        // As the decimals that they were written as, so that a label of 50.1 equals the literal 50.1.
+        let values = values.as_primitive_opt::<Float32Type>().map_or(values.clone(), |labels| {
+            Arc::new(labels.unary::<_, Float64Type>(|label| label.to_string().parse().unwrap_or(f64::NAN)))
+        });
         fields[axis] = Field::new(fields[axis].name(), values.data_type().clone(), true);
         labels[axis] = Some(values);
     }

@@ -6,7 +6,7 @@ mod mtx;
 mod table;
 mod tns;
 
-use ndlake_core::{Result, fail};
+use ndlake_core::{DType, Result, fail};
 
 use crate::blob::Blob;
 use crate::input::{Input, ReadOptions};
@@ -28,6 +28,14 @@ pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Inp
         _ if begins("matrixmarket") => mtx::open(blob, &start, options).map(Input::of),
         "mtx" => fail!(Invalid, "the %%MatrixMarket line is missing"),
         _ if extension == "tns" || begins("sptensor") => tns::open(blob, &start, options),
-        _ => table::open(blob, &start, options).map(Input::of),
+        _ => {
+            let tensor = table::open(blob, &start, options)?;
+            let is_unclear = options.coordinates.is_none()
+                && tensor.options.attributes.is_some()
+                && tensor.source().dtype() == DType::Int64;
+            let hint = is_unclear
+                .then(|| "it was read as a matrix; if it lists coordinates and a value, pass --coordinates".to_owned());
+            Ok(Input { warnings: hint.into_iter().collect(), ..Input::of(tensor) })
+        }
     }
 }
