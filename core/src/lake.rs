@@ -24,7 +24,7 @@ pub struct Options {
     pub memory_budget: usize,
     /// For a new lake: how many times the bytes of a whole chunk a read may fetch. By default 2.
     pub chain_factor: Option<f64>,
-    /// The author of new versions. By default `NDLAKE_AUTHOR`, else the user's login name.
+    /// The author of new versions. By default `NDLAKE_AUTHOR`, else `USER` or `USERNAME`.
     pub author: String,
 }
 

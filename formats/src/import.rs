@@ -100,9 +100,17 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
             }
             Combine::Region(_) if options.replace => fail!(Invalid, "a region cannot replace a group"),
             Combine::Region(dim) => appender.overwrite(tx, &named, dim),
-            Combine::Separate => {
-                named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Place::Whole, &options.write))
-            }
+            Combine::Separate => named.iter().try_for_each(|(name, tensor)| {
+                let old = tx.find(name)?.map(|old| old.shape).unwrap_or_default();
+                tensor.write(tx, name, &Place::Whole, &options.write)?;
+                let new = tx.spec(name)?.shape;
+                if !options.replace && old.iter().zip(&new).any(|(old, new)| new < old) {
+                    warnings.push(format!(
+                        "{name:?} had the shape {old:?} and is replaced by {new:?}; --append adds to it instead"
+                    ));
+                }
+                Ok(())
+            }),
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));

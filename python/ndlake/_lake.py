@@ -132,9 +132,10 @@ class Lake:
         """The head of each branch."""
         return self._refs("branch")
 
-    def create_tag(self, name: str, version: When | None = None) -> int:
-        """Name a version, by default the newest that this handle knows."""
-        return self._native.create_ref(True, name, self._when(self.head()._number if version is None else version))
+    def create_tag(self, name: str, version: When | None = None, *, force: bool = False) -> int:
+        """Name a version, by default the newest that this handle knows. `force` moves a tag that exists."""
+        when = self._when(self.head()._number if version is None else version)
+        return self._native.move_tag(name, when) if force else self._native.create_ref(True, name, when)
 
     def create_branch(self, name: str, version: When | None = None) -> "Lake":
         """Begin a branch, and return a handle on it."""

@@ -52,7 +52,8 @@ def _stored(snapshot: Snapshot, group: str) -> xr.Dataset:
             data = indexing.LazilyIndexedArray(_LazyTensor(tensor))
             variables[short] = xr.Variable(dims, data, _revived(tensor.attrs), {"preferred_chunks": chunks})
     if not variables:
-        raise NotFoundError(f"there is no tensor in the group {group!r}")
+        groups = sorted({name.rpartition("/")[0] for name in snapshot})
+        raise NotFoundError(f"there is no tensor in the group {group!r}; the lake has the groups {groups[:10]}")
     return xr.Dataset(variables, attrs=_revived(snapshot.group_attrs(group)))
 
 

@@ -84,6 +84,10 @@ impl Lake {
         released(py, || self.0.create_ref(kind(is_tag), name, when.at()?))
     }
 
+    fn move_tag(&self, py: Python<'_>, name: &str, when: When) -> PyResult<u64> {
+        released(py, || self.0.move_tag(name, when.at()?))
+    }
+
     fn delete_ref(&self, py: Python<'_>, is_tag: bool, name: &str) -> PyResult<()> {
         released(py, || self.0.delete_ref(kind(is_tag), name))
     }

@@ -41,6 +41,7 @@ def test_files_append_and_back_fill_by_label(begun_by, path):
         xr.concat([day(1), day(2, 290), day(4)], "time")
     )
     assert "out of order" in run("import", path, saved(day(3), "3.nc"), "--prefix", "era", "--append", "time").stderr
+    assert "is replaced by [1, 3]" in run("import", path, "3.nc", "--prefix", "era").stderr
 
 
 def test_a_dataset_neither_loses_variables_nor_its_order_unnoticed(path):

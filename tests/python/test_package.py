@@ -153,6 +153,7 @@ def test_history_and_errors(location):
         two.commit()
     assert raised.value.conflicts == [("x", ([0], [4]))]
     assert (lake["x"][0], lake.merge("side").number, lake["x"][0], lake.at(first.time)["x"][0]) == (1, 2, 2, 1)
+    assert [lake.create_tag("best", version, force=True) for version in (1, 2)] == [1, 2] and lake.tags() == {"best": 2}
     assert lake.diff(1)[0]["cells_changed"] == 1 and [version.number for version in lake.log("x")] == [2, 1]
     assert (
         lake.restore(1).number == 3

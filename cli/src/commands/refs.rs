@@ -1,4 +1,4 @@
-use ndlake_core::{RefKind, Result};
+use ndlake_core::{RefKind, Result, fail};
 use serde_json::json;
 
 use crate::args::When;
@@ -16,6 +16,9 @@ pub struct Args {
     /// Delete the name; its versions stay until they are expired
     #[arg(short, long, requires = "name", conflicts_with_all = ["version", "as_of"])]
     delete: bool,
+    /// Move a tag that exists
+    #[arg(short, long, requires = "name", conflicts_with = "delete")]
+    force: bool,
     #[command(flatten)]
     when: When,
 }
@@ -38,7 +41,13 @@ impl Args {
                 .delete_ref(kind, name)
                 .and_then(|()| context.report(&json!({"deleted": name}), || format!("deleted {}", safe(name)))),
             Some(name) => {
-                let version = lake.create_ref(kind, name, self.when.at()?)?;
+                let version = match (self.force, kind) {
+                    (true, RefKind::Tag) => lake.move_tag(name, self.when.at()?)?,
+                    (true, RefKind::Branch) => {
+                        fail!(Invalid, "a branch cannot be moved; restore a version on it instead")
+                    }
+                    _ => lake.create_ref(kind, name, self.when.at()?)?,
+                };
                 context.report(&json!({"name": name, "kind": kind, "version": version}), || {
                     format!("{} is version {version}", safe(name))
                 })

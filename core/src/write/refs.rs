@@ -80,6 +80,19 @@ impl Lake {
         })
     }
 
+    /// Points a tag at a version in one commit, whether or not the tag exists, and returns its number.
+    pub fn move_tag(&self, name: &str, at: impl Into<At>) -> Result<u64> {
+        let (table, at) = (&*self.table, at.into());
+        check_ref(name)?;
+        self.change("SET REF", |attempt| {
+            if attempt.head.branch(name).is_some() {
+                fail!(Invalid, "{name:?} is a branch, and only a tag can be moved");
+            }
+            let number = table.kept_version(&attempt.head, &at)?.number;
+            attempt.set_name(table, format!("tag/{name}"), Some(number)).map(|()| Step::Commit(number))
+        })
+    }
+
     /// Deletes a tag or a branch other than `main`. Its versions stay until they are expired.
     pub fn delete_ref(&self, kind: RefKind, name: &str) -> Result<()> {
         let table = &*self.table;
