@@ -65,7 +65,10 @@ def write_and_read(work: str, cells: np.ndarray, chunks: Sequence[int]) -> dict[
     race(f"{work}: write", {name: durable(partial(write, name)) for name in STORES})
     stores = {name: store(f"{os.getcwd()}/{name}-0") for name, store in STORES.items()}
     report(f"{work}: size", "% of raw", {name: 100 * size(store.path) / cells.nbytes for name, store in stores.items()})
-    race_reads(f"{work}: open and read all", stores, cells, [...] * 3, False)
+    # The writes take minutes, in which the kernel may drop the first files from its cache.
+    for store in stores.values():
+        store.read(store.open(), ...)
+    race_reads(f"{work}: open and read all", stores, cells, [...] * 5, False)
     return stores
 
 
@@ -192,6 +195,7 @@ def sparse() -> None:
         pa.table([*axes, counts], names=[*names, "v"]),
     )
 
+    # TileDB takes a relative path from the folder in which it first ran.
     def to_tiledb(turn: int) -> None:
         filters = [tiledb.DoubleDeltaFilter(), tiledb.ZstdFilter(1)]
         dims = [
@@ -199,12 +203,14 @@ def sparse() -> None:
             for name, length in zip(names, array.shape, strict=True)
         ]
         value = tiledb.Attr("v", np.float64, filters=[tiledb.ByteShuffleFilter(), tiledb.ZstdFilter(1)])
-        tiledb.Array.create(f"TileDB-{turn}", tiledb.ArraySchema(tiledb.Domain(*dims), [value], sparse=True))
-        with tiledb.open(f"TileDB-{turn}", "w") as target:
+        tiledb.Array.create(
+            os.path.abspath(f"TileDB-{turn}"), tiledb.ArraySchema(tiledb.Domain(*dims), [value], sparse=True)
+        )
+        with tiledb.open(os.path.abspath(f"TileDB-{turn}"), "w") as target:
             target[tuple(axes)] = counts
 
     def from_tiledb(day: int | None) -> np.ndarray:
-        with tiledb.open("TileDB-0") as source:
+        with tiledb.open(os.path.abspath("TileDB-0")) as source:
             return source.multi_index[slice(None) if day is None else day]["v"]
 
     def to_parquet(turn: int) -> None:
@@ -221,13 +227,13 @@ def sparse() -> None:
         "TileDB": to_tiledb,
         "Parquet": to_parquet,
     }
-    race("sparse trips: write", {name: durable(write) for name, write in writes.items()})
+    race("sparse trips: write", {name: durable(write) for name, write in writes.items()}, rounds=7)
     report(
         f"sparse trips, {len(counts)} cells: size",
         "% of COO",
         {name: 100 * size(f"{name}-0") / (40 * len(counts)) for name in writes},
     )
-    for work, days in (("read all", [None] * 5), ("read one day", list(range(3, 180, 16)))):
+    for work, days in (("read all", [None] * 11), ("read one day", list(range(3, 180, 16)))):
         reads = {
             "ndlake": lambda day: ndlake.open("ndlake-0")["x"].cells(... if day is None else day)[1],
             "TileDB": from_tiledb,
@@ -320,7 +326,7 @@ def object_store() -> None:
             STORES[name](name, f"http://127.0.0.1:{port}").write(cells, CHUNKS)
         with network.proxy(port, latency=0.03) as endpoint:
             stores = {name: STORES[name](name, endpoint) for name in ("ndlake", "Icechunk", "TensorStore")}
-            for shape, keys in (slices(11, 64) | {"read all 256 MiB": [...] * 3}).items():
+            for shape, keys in (slices(31, 64) | {"read all 256 MiB": [...] * 3}).items():
                 race_reads(f"S3 with 30 ms: {shape}, already open", stores, cells, keys, True)
         with network.proxy(port, bits_per_second=1e9) as endpoint:
             client = boto3.client("s3", endpoint_url=endpoint)
@@ -348,6 +354,7 @@ def object_store() -> None:
                     f"S3 at 1 Gbit/s: open and {work}",
                     runs,
                     partial(lambda key, found, _: np.array_equal(found, photos[key]), key),
+                    rounds=7,
                 )
 
 

@@ -82,5 +82,7 @@ def chart(path: str) -> None:
         xlabel="the fastest peer's time over ndlake's",
         xlim=(0.7 * min(1, *rows.values()), 1.5 * max(rows.values())),
     )
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    axes.margins(y=0.01)
     axes.invert_yaxis()
     plt.savefig(path, dpi=90)

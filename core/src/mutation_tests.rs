@@ -5,9 +5,9 @@ use crate::codec::page::Payload;
 use crate::codec::zstd;
 use crate::history::RowId;
 use crate::layout::{Coder, Content, Encoded};
-use crate::storage::data_file::{IndexedRow, PageAt, decode_index, encode_index};
 use crate::storage::log::actions::from_entry;
 use crate::storage::row::{Lineage, PackedRow};
+use crate::storage::row_index::{IndexedRow, PageAt, decode_index, encode_index};
 use crate::{Cells, Codec, DType, Layout, TensorSpec};
 
 fn mutated(random: &mut fastrand::Rng, bytes: &[u8]) -> Vec<u8> {

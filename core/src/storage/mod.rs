@@ -17,7 +17,7 @@ pub(crate) mod parquet_file;
 mod records;
 mod remote;
 pub(crate) mod row;
-mod row_index;
+pub(crate) mod row_index;
 mod s3;
 mod schema;
 pub(crate) mod store;
