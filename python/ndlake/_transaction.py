@@ -119,11 +119,12 @@ class Transaction:
     """Changes that become one version when the `with` block ends, or nothing if it raises."""
 
     def __init__(self, native: Any, message: str, idempotency_key: str | None) -> None:
-        self._native, self._message, self._is_open = native, message, True
+        self._native, self._message, self._is_open = native, message, False
         #: The version that an earlier commit with the same idempotency key made.
         self.already_committed: int | None = None if idempotency_key is None else native.set_key(idempotency_key)
         #: Set by the commit.
         self.version: Version | None = None
+        self._is_open = True
 
     def __enter__(self) -> Self:
         return self
@@ -194,9 +195,12 @@ class Transaction:
         """
         groups = list(_groups(values, _convert.prefix(group)))
         arrays = {name: value for _, tensors, _ in groups for name, value in tensors.items()}
-        for name in self.keys() if replace else []:
-            if name.startswith(_convert.prefix(group)) and name not in arrays:
+        shadowed = {prefix + key for prefix, _, settings in groups for key in settings}
+        for name in self.keys() if replace or shadowed else []:
+            if name in shadowed or (replace and name.startswith(_convert.prefix(group)) and name not in arrays):
                 del self[name]
+                if replace:
+                    self.set_group_attrs(name.rpartition("/")[0], {})
         for name, value in arrays.items():
             self.write(name, value)
         for prefix, _, settings in groups:

@@ -67,6 +67,15 @@ def test_what_would_lose_information_is_refused(path):
     assert (tx.version.number, str(lake["days"][1]), lake["small"][1]) == (2, "2025-01-02", 2)
 
 
+def test_a_dict_loads_as_it_was_last_saved(path):
+    lake = ndlake.open(path)
+    lake.save({"best": 0.5, "schedule": {"mode": "min", "step": 1}})
+    lake.save({"best": None})
+    assert lake.load(nested=True) == {"best": None, "schedule": {"mode": "min", "step": 1}}
+    lake.save({"best": 0.25}, replace=True)
+    assert lake.load(nested=True) == {"best": 0.25}
+
+
 def test_a_change_computed_from_an_old_version_conflicts(path):
     lake = ndlake.open(path)
     first = lake.save({"count": 0})
