@@ -1,15 +1,17 @@
 //! A query's rows as a table, CSV, JSON, Parquet or a Delta table.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use deltalake::kernel::engine::arrow_conversion::TryIntoKernel;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use ndlake_core::{Error, Result};
 use ndlake_datafusion::lake_error;
 use ndlake_formats::Staging;
@@ -191,8 +193,34 @@ async fn write_delta(rows: SendableRecordBatchStream, folder: &Path) -> Result<(
     .map_err(io)
 }
 
+/// Gives a repeated column name, as `SELECT *` of a join has, its position as a suffix.
+fn with_distinct_names(rows: SendableRecordBatchStream) -> SendableRecordBatchStream {
+    let (mut taken, mut fields) = (HashSet::new(), Vec::new());
+    for (position, field) in rows.schema().fields().iter().enumerate() {
+        let mut name = field.name().clone();
+        while !taken.insert(name.clone()) {
+            name = format!("{name}_{position}");
+        }
+        fields.push(Field::clone(field).with_name(name));
+    }
+    if rows.schema().fields().iter().map(|field| field.name()).eq(fields.iter().map(Field::name)) {
+        return rows;
+    }
+    let schema = Arc::new(Schema::new(fields));
+    Box::pin(RecordBatchStreamAdapter::new(
+        schema.clone(),
+        rows.map(move |batch| {
+            let batch = batch?;
+            let options =
+                RecordBatchOptions::new().with_row_count(Some(batch.num_rows())).with_match_field_names(false);
+            Ok(RecordBatch::try_new_with_options(schema.clone(), batch.columns().to_vec(), &options)?)
+        }),
+    ))
+}
+
 /// Writes to standard output, or to a file that appears whole or not at all.
 pub async fn write(rows: SendableRecordBatchStream, format: Format, output: Option<&Path>) -> Result<()> {
+    let rows = with_distinct_names(rows);
     let Some(path) = output else {
         if matches!(format, Format::Parquet | Format::Delta) {
             return Err(failed("this format needs -o"));

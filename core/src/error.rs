@@ -7,7 +7,8 @@ use crate::tensor::Region;
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Unless it is [`Error::OutcomeUnknown`], the lake is as it was.
+/// Why a call failed. Unless it is [`Error::OutcomeUnknown`], a write has changed nothing.
+/// Maintenance keeps the steps that it has finished, and can be run again.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -22,6 +23,7 @@ pub enum Error {
     Limit(String),
     /// The location holds no lake.
     #[error("{location} is not a lake: {reason}")]
+    #[non_exhaustive]
     NotALake {
         /// The path or URL.
         location: String,
@@ -30,6 +32,7 @@ pub enum Error {
     },
     /// No tensor has this name.
     #[error("there is no tensor {name:?} at version {version}")]
+    #[non_exhaustive]
     UnknownTensor {
         /// The name asked for.
         name: String,
@@ -56,6 +59,7 @@ pub enum Error {
     Stale(String),
     /// The disk or object store failed.
     #[error("{fault} ({path}): {detail}")]
+    #[non_exhaustive]
     Storage {
         /// The kind of failure.
         fault: Fault,
@@ -102,7 +106,7 @@ pub struct Conflict {
     /// The chunk that both changed, or `None` if it concerns the tensor as a whole.
     pub region: Option<Region>,
     /// What happened.
-    pub reason: &'static str,
+    pub reason: String,
 }
 
 impl fmt::Display for Conflict {

@@ -64,7 +64,10 @@ pub use write::{Duplicates, LayoutChoice, Merged, Receipt, Ref, RefKind, Source,
 
 pub use {arrow, chrono, object_store};
 #[doc(hidden)]
-pub use {storage::files::Files, tensor::CfTime, tensor::Glob, tensor::slabs};
+pub use {
+    storage::files::Files,
+    tensor::{CF_PACKING, CF_UNITS, CfTime, Glob, slabs},
+};
 
 #[cfg(test)]
 mod mutation_tests;

@@ -98,9 +98,7 @@ impl SchemaProvider for LakeSchema {
     fn table_names(&self) -> Vec<String> {
         match self.is_system {
             true => system::NAMES.map(str::to_owned).to_vec(),
-            false => {
-                self.catalog.snapshot().tensors().iter().flatten().map(|tensor| tensor.name().to_owned()).collect()
-            }
+            false => self.catalog.snapshot().names().unwrap_or_default(),
         }
     }
 

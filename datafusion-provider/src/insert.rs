@@ -66,7 +66,8 @@ impl SparseSource for QueryCells {
 
 /// Creates or replaces a tensor with a query's result: integer columns for the coordinates, then
 /// one for the value. A replacement of the same rank keeps the shape and fill value, and stays
-/// dense or sparse, unless `options` says otherwise. It gives the transaction back, for the caller to commit.
+/// dense or sparse, unless `options` says otherwise. The attributes of `options` are added to those
+/// that it has. It gives the transaction back, for the caller to commit.
 pub async fn store(
     query: DataFrame,
     mut tx: Transaction,
@@ -81,7 +82,11 @@ pub async fn store(
     let Some(dtype) = dtype else {
         fail!(Invalid, "the query must give integer coordinates and then one column of numbers, booleans or times")
     };
-    if let Some(old) = tx.find(&name)?.filter(|old| old.shape.len() + 1 == fields.len()) {
+    let old = tx.find(&name)?;
+    if let (Some(old), Some(given)) = (&old, &mut options.attributes) {
+        *given = old.attributes_for(dtype).into_iter().chain(std::mem::take(given)).collect();
+    }
+    if let Some(old) = old.filter(|old| old.shape.len() + 1 == fields.len()) {
         if options.layout == LayoutChoice::Auto && options.axis_order.is_none() && !old.layout.is_sparse() {
             options.layout = LayoutChoice::Ftsf;
         }

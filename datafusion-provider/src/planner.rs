@@ -24,6 +24,11 @@ pub(crate) struct Planner {
 /// A constant as text; the items of an array each on their own.
 fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Result<Vec<String>> {
     match expr {
+        ast::Expr::Array(array)
+            if array.elem.is_empty() || array.elem.iter().any(|item| matches!(item, ast::Expr::Array(_))) =>
+        {
+            plan_err!("the array {expr} must have items, and none may be an array")
+        }
         ast::Expr::Array(array) => {
             Ok(array.elem.iter().map(|item| constant(item, context)).collect::<Result<Vec<_>>>()?.concat())
         }
@@ -53,9 +58,10 @@ impl RelationPlanner for Planner {
             .or(reference.schema().filter(|&schema| schema == self.name))
             .map_or(self.is_default, |catalog| catalog == self.name);
         let given = args.as_ref().map_or(&[][..], |args| &args.args);
+        let is_call = args.is_some() && functions::NAMES.contains(&reference.table());
         let is_travel = !given.is_empty() && given.iter().all(|arg| !matches!(arg, FunctionArg::Unnamed(_)))
             || version.is_some() && args.is_none();
-        if !is_ours || !(is_travel || args.is_some() && functions::NAMES.contains(&reference.table())) {
+        if !is_ours || !(is_call || is_travel) {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         }
         let mut arguments = Arguments::default();
@@ -84,8 +90,8 @@ impl RelationPlanner for Planner {
         let provider = match reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name) {
             Some(SYSTEM_SCHEMA) => functions::system_table(&self.catalog, reference.table(), arguments),
             Some(other) => return plan_err!("there is no schema {other:?}"),
-            None if is_travel => functions::tensor(&self.catalog, reference.table(), arguments),
-            None => functions::call(&self.catalog, reference.table(), arguments),
+            None if is_call => functions::call(&self.catalog, reference.table(), arguments),
+            None => functions::tensor(&self.catalog, reference.table(), arguments),
         };
         let scan = LogicalPlanBuilder::scan(
             TableReference::bare(reference.table()),

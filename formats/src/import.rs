@@ -5,23 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail};
 
 use crate::Place;
-use crate::append::Appender;
+use crate::combine::{Appender, Combine, overwrite};
 use crate::input::{ReadOptions, join};
-
-/// How the tensors of several files, and those already in the lake, go together.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Combine {
-    /// Each tensor is created or replaced; the files must not share a name.
-    #[default]
-    Separate,
-    /// Tensors are appended along the dimension with this name or number.
-    Append(String),
-    /// Each file is one step along a new first dimension with this name.
-    Stack(String),
-    /// Tensors overwrite the steps of the dimension with this name whose labels their file has.
-    Region(String),
-}
 
 /// How to import.
 #[derive(Clone, Default)]
@@ -65,7 +50,7 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
     let is_inside = |name: &str| {
         prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     };
-    let mut appender = Appender::default();
+    let (mut appender, before) = (Appender::default(), if options.replace { tx.names()? } else { Vec::new() });
     for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {
         let input = crate::open(file, &options.read)?;
         let is_combined = options.combine != Combine::Separate;
@@ -90,59 +75,51 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
             );
         }
         let mut warnings = input.warnings;
+        let olds = named.iter().map(|(name, _)| tx.find(name)).collect::<Result<Vec<_>>>()?;
         let written = match &options.combine {
-            Combine::Append(dim) | Combine::Stack(dim) if index > 0 || !options.replace => {
-                appender.append(tx, &named, dim, options, &mut warnings)
-            }
             Combine::Append(dim) | Combine::Stack(dim) => {
-                tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
+                if index == 0 && options.replace {
+                    tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
+                }
                 appender.append(tx, &named, dim, options, &mut warnings)
             }
             Combine::Region(_) if options.replace => fail!(Invalid, "a region cannot replace a group"),
-            Combine::Region(dim) => appender.overwrite(tx, &named, dim),
-            Combine::Separate => named.iter().try_for_each(|(name, tensor)| {
-                let old = tx.find(name)?.map(|old| old.shape).unwrap_or_default();
-                tensor.write(tx, name, &Place::Whole, &options.write)?;
-                let new = tx.spec(name)?.shape;
-                if !options.replace && old.iter().zip(&new).any(|(old, new)| new < old) {
-                    warnings.push(format!(
-                        "{name:?} had the shape {old:?} and is replaced by {new:?}; --append adds to it instead"
-                    ));
-                }
-                Ok(())
-            }),
+            Combine::Region(dim) => overwrite(tx, &named, dim),
+            Combine::Separate => {
+                named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Place::Whole, &options.write))
+            }
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
+        for ((name, tensor), old) in named.iter().zip(olds) {
+            let new = tx.spec(name)?;
+            warnings.extend(match old.map(|old| old.shape) {
+                None => tensor.layout_note(name, &new),
+                Some(old) if !options.replace && old.iter().zip(&new.shape).any(|(old, new)| new < old) => {
+                    Some(format!(
+                        "{name:?} had the shape {old:?} and is replaced by {:?}; --append adds to it instead",
+                        new.shape
+                    ))
+                }
+                Some(_) => None,
+            });
+        }
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));
         input
             .groups
             .into_iter()
             .for_each(|(group, attributes)| groups.entry(join(prefix, &group)).or_default().extend(attributes));
     }
-    let base = tx.base().cloned();
-    if let (true, Some(base)) = (options.replace, &base) {
-        report.removed = base
-            .tensors()?
+    if options.replace {
+        let is_other = |name: &String| is_inside(name) && !report.written.contains(name);
+        report.removed = before.into_iter().filter(is_other).collect();
+        tx.names()?.into_iter().filter(is_other).try_for_each(|name| tx.remove(&name))?;
+        tx.group_names()?
             .iter()
-            .map(|tensor| tensor.name().to_owned())
-            .filter(|name| is_inside(name) && !report.written.contains(name))
-            .collect();
-        tx.names()?
-            .iter()
-            .filter(|name| is_inside(name) && !report.written.contains(*name))
-            .try_for_each(|name| tx.remove(name))?;
-        base.groups()?
-            .iter()
-            .filter(|(group, _)| is_inside(group))
-            .try_for_each(|(group, _)| tx.set_group_attributes(group, &Attributes::new()))?;
+            .filter(|group| is_inside(group))
+            .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))?;
     }
     for (group, attributes) in groups {
-        let mut merged = base
-            .as_ref()
-            .filter(|_| !options.replace)
-            .map_or(Ok(Attributes::new()), |base| base.group_attributes(&group))?;
-        merged.extend(attributes);
-        tx.set_group_attributes(&group, &merged)?;
+        tx.set_group_attributes(&group, &tx.group_attributes(&group)?.into_iter().chain(attributes).collect())?;
     }
     Ok(report)
 }

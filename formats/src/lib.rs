@@ -6,15 +6,14 @@
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-mod append;
 mod archive;
 mod blob;
 mod columnar;
+mod combine;
 mod detect;
 mod hdf5;
 mod import;
 mod input;
-mod meaning;
 mod netcdf;
 mod npy;
 mod place;
@@ -25,8 +24,9 @@ mod text;
 mod write;
 mod zarr;
 
+pub use combine::Combine;
 pub use detect::open;
-pub use import::{Combine, ImportOptions, ImportReport, import};
+pub use import::{ImportOptions, ImportReport, import};
 pub use input::{Input, InputTensor, ReadOptions};
 pub use place::Place;
 #[doc(hidden)]

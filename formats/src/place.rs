@@ -5,8 +5,7 @@ use ndlake_core::{
 };
 
 use crate::InputTensor;
-use crate::append::append;
-use crate::meaning::check_meaning;
+use crate::combine::{append, check_meaning};
 
 /// Where a file's cells go.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -62,6 +61,14 @@ impl InputTensor {
         }
         options.dims.into_iter().try_for_each(|dims| tx.set_dims(name, dims))?;
         options.attributes.into_iter().try_for_each(|attributes| tx.set_attributes(name, attributes))
+    }
+
+    /// What to tell the user if a dense tensor has become a sparse one without being asked to.
+    #[doc(hidden)]
+    pub fn layout_note(&self, name: &str, stored: &TensorSpec) -> Option<String> {
+        (matches!(self.source(), Source::Dense(_)) && stored.layout.is_sparse() && stored.layout_reason.is_some()).then(|| {
+            format!("few cells of {name:?} are set, so it is stored sparse and SQL lists only those; --layout ftsf keeps it dense")
+        })
     }
 }
 

@@ -157,7 +157,7 @@ impl Snapshot {
     }
 
     fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        released(py, || Ok(self.0.tensors()?.iter().map(|tensor| tensor.name().to_owned()).collect()))
+        released(py, || self.0.names())
     }
 
     fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {

@@ -20,6 +20,7 @@ fn main(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("MEANING", [&ndlake_core::CF_PACKING[..], &ndlake_core::CF_UNITS].concat())?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_class::<lake::Lake>()?;
     module.add_class::<lake::Snapshot>()?;

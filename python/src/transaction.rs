@@ -51,6 +51,14 @@ impl Transaction {
         self.with(py, |tx| tx.names())
     }
 
+    fn groups(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.with(py, |tx| tx.group_names())
+    }
+
+    fn attributes(&self, py: Python<'_>, name: &str) -> PyResult<String> {
+        self.with(py, |tx| tx.spec(name).map(|spec| serde_json::json!(spec.attributes).to_string()))
+    }
+
     fn basics(&self, py: Python<'_>, name: &str) -> PyResult<Basics> {
         self.with(py, |tx| {
             tx.spec(name).map(|spec| (spec.dtype.to_string(), spec.shape.clone(), spec.fill.clone(), spec.dim_names()))
@@ -146,12 +154,8 @@ impl Transaction {
     ) -> PyResult<Vec<String>> {
         let (mut options, [append, stack, region]) = (ImportOptions::default(), dims);
         (options.prefix, options.replace, options.read.coordinates) = (group.0, group.1, coordinates);
-        options.combine = append
-            .map(Combine::Append)
-            .or(stack.map(Combine::Stack))
-            .or(region.map(Combine::Region))
-            .unwrap_or_default();
         self.with(py, |tx| {
+            options.combine = Combine::of(append, stack, region)?;
             (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);
             ndlake_formats::import(tx, &files, &options).map(|report| report.warnings)
         })

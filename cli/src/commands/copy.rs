@@ -35,8 +35,11 @@ impl Args {
                 .filter(|rest| rest.is_empty() || rest.starts_with('/'))
                 .map(|rest| format!("{to}{rest}"))
         };
-        let tensors: Vec<_> =
-            source.tensors()?.into_iter().filter_map(|tensor| Some((moved(tensor.name())?, tensor))).collect();
+        let tensors: Vec<_> = source
+            .tensors_named(|name| moved(name).is_some())?
+            .into_iter()
+            .filter_map(|tensor| Some((moved(tensor.name())?, tensor)))
+            .collect();
         let groups: Vec<_> = source
             .groups()?
             .into_iter()

@@ -40,8 +40,8 @@ pub fn save(context: &Context, slices: &[(String, Slice)], groups: &[(String, At
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let (snapshot, pattern) = (self.when.open(context, &self.lake)?, self.glob.as_deref().unwrap_or("**"));
-        let (glob, mut tensors) = (Glob::new(pattern)?, snapshot.tensors()?);
-        tensors.retain(|tensor| glob.matches(tensor.name()));
+        let glob = Glob::new(pattern)?;
+        let tensors = snapshot.tensors_named(|name| glob.matches(name))?;
         if tensors.is_empty() {
             fail!(Invalid, "no tensor matches {pattern:?} at version {}", snapshot.version().number);
         }

@@ -44,12 +44,7 @@ impl Args {
         let mut options = ImportOptions::default();
         (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
         (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
-        options.combine = self
-            .append
-            .map(Combine::Append)
-            .or(self.stack.map(Combine::Stack))
-            .or(self.region.map(Combine::Region))
-            .unwrap_or_default();
+        options.combine = Combine::of(self.append, self.stack, self.region)?;
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
             files => format!("import {} files", files.len()),

@@ -16,9 +16,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (glob, mut tensors) =
-            (Glob::new(self.glob.as_deref().unwrap_or("**"))?, self.when.open(context, &self.lake)?.tensors()?);
-        tensors.retain(|tensor| glob.matches(tensor.name()));
+        let glob = Glob::new(self.glob.as_deref().unwrap_or("**"))?;
+        let tensors = self.when.open(context, &self.lake)?.tensors_named(|name| glob.matches(name))?;
         let row = |tensor: &Tensor| {
             [
                 tensor.name().to_owned(),

@@ -89,8 +89,9 @@ pub fn run(context: &Context, lake: &Lake, session: &Session, format: Format) ->
     .map_err(failed)?;
     let names = lake
         .head()?
-        .tensors()?
+        .tensors()
         .iter()
+        .flatten()
         .flat_map(|tensor| tensor.spec().dim_names().into_iter().chain([tensor.name().to_owned()]))
         .collect::<std::collections::BTreeSet<_>>();
     editor.set_helper(Some(Names(names.into_iter().collect())));

@@ -1,4 +1,4 @@
-use ndlake_core::{Axis, LayoutChoice, Result, Selection, chunks_for_slices, fail};
+use ndlake_core::{LayoutChoice, Result, Selection, chunks_for_slices, fail};
 
 use crate::args::{Commit, Storing, parse_size};
 use crate::context::Context;
@@ -32,15 +32,7 @@ impl Args {
                 let Ok(weight) = weight.trim().parse() else {
                     fail!(Invalid, "the weight in {text:?} is not a number")
                 };
-                Ok((
-                    weight,
-                    Selection::parse(slice, &spec.shape)?
-                        .axes()
-                        .iter()
-                        .map(Axis::span)
-                        .map(|span| span.end - span.start)
-                        .collect(),
-                ))
+                Ok((weight, Selection::parse(slice, &spec.shape)?.bounds().extent))
             };
             if !self.examples.is_empty() {
                 if spec.layout.is_sparse() {

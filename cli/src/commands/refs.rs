@@ -43,7 +43,7 @@ impl Args {
             Some(name) => {
                 let version = match (self.force, kind) {
                     (true, RefKind::Tag) => lake.move_tag(name, self.when.at()?)?,
-                    (true, RefKind::Branch) => {
+                    (true, _) => {
                         fail!(Invalid, "a branch cannot be moved; restore a version on it instead")
                     }
                     _ => lake.create_ref(kind, name, self.when.at()?)?,

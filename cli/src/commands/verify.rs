@@ -32,7 +32,11 @@ impl Args {
             )
         })?;
         if !report.damage.is_empty() {
-            fail!(Damaged, "{} found", count(report.damage.len(), "problem"));
+            fail!(
+                Damaged,
+                "{} found; to repair a tensor, remove it before you write it again",
+                count(report.damage.len(), "problem")
+            );
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-use ndlake_core::{LayoutChoice, Result, Source, fail};
+use ndlake_core::{Result, Source, fail};
 use ndlake_datafusion::{Session, lake_error};
 use ndlake_formats::{InputTensor, Place};
 
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(required_unless_present = "sql")]
     file: Option<String>,
     /// Store a query's result: integer coordinates, then the value
-    #[arg(long, value_name = "QUERY", conflicts_with_all = ["file", "part"])]
+    #[arg(long, value_name = "QUERY", conflicts_with_all = ["file", "part", "dtype"])]
     sql: Option<String>,
     /// Replace the box that begins here
     #[arg(long, value_name = "8,0,0", group = "part")]
@@ -73,15 +73,8 @@ impl Args {
                 total.map(|shape| ndlake_core::Region::whole(&shape).volume() * tensor.source().dtype().size() as u64);
             let written = context.progress("writing", total, || tensor.write(&mut tx, name, &self.place(), &options));
             written.map_err(|error| error.about(file.escape_debug()))?;
-            if total.is_some()
-                && old.is_none()
-                && options.layout == LayoutChoice::Auto
-                && tx.spec(name)?.layout.is_sparse()
-            {
-                context.warn(
-                    "note",
-                    "few cells are set, so it is stored sparse and SQL lists only those; --layout ftsf keeps it dense",
-                );
+            if let (None, Some(note)) = (old, tensor.layout_note(name, &tx.spec(name)?)) {
+                context.warn("note", &note);
             }
             Ok(tx)
         })

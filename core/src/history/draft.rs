@@ -1,13 +1,13 @@
-//! Uncommitted changes to one tensor, and the rule for applying them to a head that has moved.
-//! Concurrent commits and merges of branches follow the same rule.
+//! Uncommitted changes to one tensor.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::conflicts::same_cells;
 use super::tree::Pages;
 use super::{ChunkEntry, PageWriter, TensorEntry};
-use crate::{Conflict, Error, Region, Result};
+use crate::{Region, Result};
 
 /// One touched chunk. `before` and `after` are equal if it was written with what it held.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -54,19 +54,6 @@ mod as_pairs {
     pub fn deserialize<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeMap<Vec<u64>, Change>, D::Error> {
         Ok(Vec::deserialize(from)?.into_iter().collect())
     }
-}
-
-fn same_cells(a: Option<&ChunkEntry>, b: Option<&ChunkEntry>) -> bool {
-    a.map(|entry| entry.hash) == b.map(|entry| entry.hash)
-}
-
-/// The side that changed, or `None` if both did, differently.
-fn three_way<T: PartialEq + Clone>(base: &T, mine: &T, theirs: &T) -> Option<T> {
-    if mine == base { Some(theirs.clone()) } else { (theirs == base || theirs == mine).then(|| mine.clone()) }
-}
-
-pub(crate) fn conflict(tensor: &str, region: Option<Region>, reason: &'static str) -> Conflict {
-    Conflict { tensor: tensor.to_owned(), region, reason }
 }
 
 impl Draft {
@@ -137,6 +124,28 @@ impl Draft {
         Ok(entries)
     }
 
+    /// In key order, the current entries from the last one at or before `low` up to `high`.
+    pub fn span(&self, pages: &dyn Pages, low: &Vec<u64>, high: &Vec<u64>) -> Result<Vec<ChunkEntry>> {
+        let mut entries = self.after.as_ref().map_or(Ok(Vec::new()), |entry| entry.map.span(pages, low, high))?;
+        let committed = entries.first().map(|entry| &entry.origin).filter(|&origin| origin <= low);
+        let changed = self
+            .changes
+            .range::<Vec<u64>, _>(..=low)
+            .rfind(|(_, change)| change.after.is_some())
+            .map(|(origin, _)| origin);
+        let first = committed.max(changed).cloned().unwrap_or_default();
+        if !low.is_empty() && self.changes.get(&first).is_some_and(|change| change.after.is_none()) {
+            // That entry has been removed, and the one before it may be anywhere.
+            return self.span(pages, &Vec::new(), high);
+        }
+        entries.retain(|entry| entry.origin >= first && !self.changes.contains_key(&entry.origin));
+        entries.extend(
+            self.changes.range::<Vec<u64>, _>(&first..=high).filter_map(|(_, change)| change.after.as_deref()).cloned(),
+        );
+        entries.sort_by(|a, b| a.origin.cmp(&b.origin));
+        Ok(entries)
+    }
+
     /// The catalog entry after this draft is applied on top of `head`.
     pub fn apply(
         &self,
@@ -153,83 +162,63 @@ impl Draft {
         Ok(Some(entry))
     }
 
-    fn rebase(&self, name: &str, head: Option<&TensorEntry>, pages: &dyn Pages) -> Result<Option<TensorEntry>> {
-        let whole = |reason| Err(Error::Conflict(vec![conflict(name, None, reason)]));
-        if self.changes.is_empty() && head == self.after.as_ref() && (self.tolerant || self.exclusive) {
-            return Ok(self.after.clone());
-        }
-        let (base, mine, theirs) = match (&self.before, &self.after, head) {
-            (None, ..) => return whole("both sides created it"),
-            (_, None, _) | (.., None) => return whole("one side removed it and the other changed it"),
-            (Some(base), Some(mine), Some(theirs)) => (base, mine, theirs),
-        };
-        if self.exclusive
-            || theirs.tensor_id != base.tensor_id
-            || theirs.shape.iter().zip(&base.shape).any(|(new, old)| new < old)
-        {
-            return whole("one side replaced or shrank it and the other changed it");
-        }
-        let is_one_growth = mine.shape == base.shape
-            || theirs.shape == base.shape
-            || self.tolerant && self.grew_like(base, theirs, pages)?;
-        let shape = three_way(&base.shape, &mine.shape, &theirs.shape).filter(|_| is_one_growth);
-        let Some(shape) = shape else { return whole("both sides appended to it or resized it") };
-        let (Some(attributes), Some(dims)) = (
-            three_way(&base.attributes, &mine.attributes, &theirs.attributes),
-            three_way(&base.dims, &mine.dims, &theirs.dims),
-        ) else {
-            return whole("both sides changed its attributes");
-        };
-        let entry = TensorEntry { shape, attributes, dims, ..theirs.clone() };
-        let current = theirs.map.get_many(pages, &self.changes.keys().collect::<Vec<_>>())?;
-        let mut conflicts = Vec::new();
-        for (change, current) in self.changes.values().zip(&current) {
-            let (before, after, current) = (change.before.as_deref(), change.after.as_deref(), current.as_ref());
-            if !(same_cells(before, current) || self.tolerant && same_cells(after, current)) {
-                conflicts.push(conflict(
-                    name,
-                    after.or(current).or(before).map(ChunkEntry::region),
-                    "both sides changed this chunk",
-                ));
-            }
-        }
-        if !self.cleared.is_empty() {
-            for (old, new) in base.map.diff(&theirs.map, pages)? {
-                let is_new = |entry: &ChunkEntry| {
-                    !same_cells(old.as_ref(), Some(entry)) && !self.changes.contains_key(&entry.origin)
-                };
-                let region = new.filter(is_new).map(|entry| entry.region());
-                if region.as_ref().is_some_and(|region| self.cleared.iter().any(|cleared| cleared.overlaps(region))) {
-                    conflicts.push(conflict(name, region, "both sides changed this chunk"));
-                }
-            }
-        }
-        if conflicts.is_empty() {
-            conflicts = Draft { after: Some(entry.clone()), ..self.clone() }.overlaps(name, pages)?;
-        }
-        if conflicts.is_empty() { Ok(Some(entry)) } else { Err(Error::Conflict(conflicts)) }
-    }
-
-    /// Whether both sides hold the same cells beyond the shape of `base`. Two appends that differ
-    /// must not be blended into one.
-    fn grew_like(&self, base: &TensorEntry, theirs: &TensorEntry, pages: &dyn Pages) -> Result<bool> {
-        let is_beyond = |region: &Region| base.shape.iter().enumerate().any(|(axis, &len)| region.end(axis) > len);
-        let cells = |entries: Vec<ChunkEntry>| entries.into_iter().map(|entry| (entry.origin, entry.hash));
-        Ok(cells(self.select(pages, is_beyond)?).eq(cells(theirs.map.select(pages, is_beyond)?)))
-    }
-
     /// Whether applying it would change anything.
     pub fn is_real(&self) -> bool {
         self.before != self.after || !self.changes.is_empty()
     }
+}
 
-    /// CSF ranges that reach into their successor, as they can when two writers split differently.
-    pub fn overlaps(&self, name: &str, pages: &dyn Pages) -> Result<Vec<Conflict>> {
-        if self.after.as_ref().is_none_or(|entry| entry.layout != "csf") {
-            return Ok(Vec::new());
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::history::{PageRef, Record};
+
+    /// Pages in memory, and how many have been asked for.
+    struct Counted(Vec<Record>, Cell<usize>);
+
+    impl Pages for Counted {
+        fn records(&self, pages: &[PageRef]) -> Result<Vec<Arc<Record>>> {
+            self.1.set(self.1.get() + pages.len());
+            Ok(pages.iter().map(|page| Arc::new(self.0[page.ordinal as usize - 2].clone())).collect())
         }
-        let entries = self.select(pages, |_| true)?;
-        let crossing = entries.windows(2).filter(|pair| pair[0].last >= pair[1].origin);
-        Ok(crossing.map(|pair| conflict(name, Some(pair[1].region()), "both sides changed this range")).collect())
+    }
+
+    fn entry(at: u64) -> ChunkEntry {
+        let (row, none) = Default::default();
+        ChunkEntry {
+            origin: vec![at],
+            low: vec![],
+            extent: vec![1],
+            last: vec![at],
+            row,
+            chain_writes: vec![],
+            hash: [0; 32],
+            stats: none,
+        }
+    }
+
+    #[test]
+    fn a_span_has_the_entries_around_a_range_and_reads_few_pages() {
+        let (mut writer, mut random) =
+            (PageWriter { slot: 1, write_id: 1, records: Vec::new() }, fastrand::Rng::with_seed(1));
+        let entries: Vec<ChunkEntry> = (1..5000).map(|at| entry(3 * at)).collect();
+        let all: Vec<_> = entries.iter().map(|entry| (&entry.origin, Some(entry))).collect();
+        let mut tensor = TensorEntry::default();
+        tensor.map = tensor.map.updated(&Counted(Vec::new(), 0.into()), &all, &mut writer).unwrap();
+        let (pages, mut draft) = (Counted(writer.records, 0.into()), Draft::new(Some(tensor)));
+        assert_eq!((draft.span(&pages, &vec![7001], &vec![7010]).unwrap().len(), pages.1.get()), (4, 2));
+        for _ in 0..200 {
+            let (at, low) = (random.u64(..400), vec![random.u64(..400)]);
+            let after = random.bool().then(|| Box::new(entry(at)));
+            draft.changes.insert(vec![at], Change { before: None, after, base_bytes: 0 });
+            let high = vec![low[0] + random.u64(..300)];
+            let mut expected = draft.select(&pages, |region| region.origin <= high).unwrap();
+            expected.drain(..expected.partition_point(|entry| entry.origin <= low).saturating_sub(1));
+            let found = draft.span(&pages, &low, &high).unwrap();
+            assert!(found.ends_with(&expected), "{low:?} to {high:?}");
+        }
     }
 }

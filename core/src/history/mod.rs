@@ -1,5 +1,6 @@
 //! The logical layer: versions, refs, catalogs and chunk maps. Immutable, and without I/O.
 
+pub(crate) mod conflicts;
 pub(crate) mod draft;
 mod entry;
 mod record;

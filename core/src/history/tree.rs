@@ -189,6 +189,31 @@ impl<T: Item> Node<T> {
         Ok(found)
     }
 
+    /// In key order, the entries from the last one at or before `low` up to `high`.
+    pub fn span(&self, pages: &dyn Pages, low: &T::Key, high: &T::Key) -> Result<Vec<T>> {
+        let (mut found, mut level) = (Vec::<T>::new(), vec![Arc::new(self.clone())]);
+        for depth in 0.. {
+            if level.is_empty() {
+                break;
+            }
+            check_depth(depth)?;
+            let mut next = Vec::new();
+            for node in &level {
+                let floor = node.entries.partition_point(|entry| entry.key() <= low).saturating_sub(1);
+                found.extend(node.entries[floor..].iter().take_while(|entry| entry.key() <= high).cloned());
+                next.extend(
+                    node.pages[node.child_for(low)..]
+                        .iter()
+                        .take_while(|child| child.first <= *high)
+                        .map(|child| child.page),
+                );
+            }
+            level = load(pages, &next)?;
+        }
+        found.sort_by(|a, b| a.key().cmp(b.key()));
+        Ok(found)
+    }
+
     pub fn all(&self, pages: &dyn Pages) -> Result<Vec<T>> {
         self.select(pages, |_| true)
     }

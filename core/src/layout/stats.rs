@@ -162,6 +162,16 @@ impl Stats {
         }
     }
 
+    /// Whether both describe the same cells. A sum of floats may have been rounded in any order.
+    pub(crate) fn agrees_with(self, other: Stats) -> bool {
+        let (Scalar::Float(ours), Scalar::Float(theirs), Some((low, high))) = (self.sum, other.sum, self.range) else {
+            return self.to_list() == other.to_list();
+        };
+        let total = self.count as f64 * low.to_f64().abs().max(high.to_f64().abs());
+        Stats { sum: other.sum, ..self }.to_list() == other.to_list()
+            && (!total.is_finite() || (ours - theirs).abs() <= self.count as f64 * f64::EPSILON * total)
+    }
+
     /// The `stats` column: count, NaNs, negative NaNs, then min, max and the sum's two halves.
     pub(crate) fn to_list(self) -> Vec<i64> {
         let wide = |value| match value {

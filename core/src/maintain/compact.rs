@@ -95,6 +95,13 @@ impl Lake {
                 &census,
                 &Scope { tidy, busy: Some(&busy).filter(|_| collisions < RECODE_ATTEMPTS) },
             )?;
+            let lost: Vec<_> = plans.iter().flat_map(|plan| &plan.lost).cloned().collect();
+            if !lost.is_empty() && !options.dry_run {
+                self.forget(&lost)?;
+                report.count(&lost, &[]);
+                return Ok(false);
+            }
+            report.count(&lost, &[]);
             for (plan, files) in plans.iter().flat_map(|plan| plan.steps.iter().map(move |files| (plan, files))) {
                 let disturbed = Job { lake: self, census: &census, plan, files }.run(&head, options.dry_run, report)?;
                 if !disturbed.is_empty() {
@@ -122,6 +129,15 @@ impl Lake {
             super::housekeeping::write_checkpoint(&self.table)?;
         }
         Ok(report)
+    }
+
+    /// Takes damaged files that no kept version needs out of the table.
+    fn forget(&self, files: &[Arc<LiveFile>]) -> Result<()> {
+        self.change("OPTIMIZE", |attempt| {
+            attempt.head.epoch += 1;
+            attempt.files.remove = files.to_vec();
+            Ok(Step::Commit(()))
+        })
     }
 
     /// The current state with its census, which is the `known` one unless the history has changed.

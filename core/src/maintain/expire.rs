@@ -1,15 +1,19 @@
 //! Expiry: one small commit turns versions into stubs, and then their rows are got rid of.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
 
+use super::census::Census;
+use super::plan::{Plan, Scope};
 use super::{CompactOptions, CompactReport};
 use crate::history::{Commit, first_parents, merge_bases};
 use crate::storage::commit::Step;
+use crate::storage::log::LogState;
 use crate::storage::table::Table;
-use crate::{Lake, Result, fail};
+use crate::{Error, Lake, Result, fail};
 
 /// Which versions to expire. With both rules, a version stays if either keeps it. Tagged versions,
 /// the heads of branches and their merge bases always stay.
@@ -61,6 +65,7 @@ impl Lake {
         if options.keep_last == Some(0) || options.keep_last.is_none() && options.older_than.is_none() {
             fail!(Invalid, "say which versions to keep: at least the last one, or those younger than some age");
         }
+        self.check_survivors(options)?;
         let expired = self.change("EXPIRE", |attempt| {
             let versions = doomed(&self.table, &attempt.head, options)?;
             attempt.head.expire(&versions);
@@ -70,5 +75,19 @@ impl Lake {
         let rewritten =
             if options.dry_run { CompactReport::default() } else { self.rewrite(&CompactOptions::default(), false)? };
         Ok(ExpireReport { expired, rewritten })
+    }
+
+    /// The versions that would go may be the only sound ones.
+    fn check_survivors(&self, options: &ExpireOptions) -> Result<()> {
+        let (table, head) = (&*self.table, self.current_commit()?);
+        let mut after = (*head).clone();
+        after.expire(&doomed(table, &head, options)?);
+        let scope = Scope { tidy: false, busy: None };
+        let check =
+            |state: &Arc<LogState>| Plan::all(table, state, &Census::take(table, &after, &[])?, &scope).map(drop);
+        match if after.expired == head.expired { Ok(()) } else { table.retrying(check) } {
+            Err(Error::Damaged(_)) if self.current_commit()?.expired != head.expired => self.check_survivors(options),
+            result => result,
+        }
     }
 }

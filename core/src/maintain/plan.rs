@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::census::Census;
 use crate::history::RowId;
 use crate::storage::data_file::DataFile;
-use crate::storage::file::FileKind;
+use crate::storage::file::{FileKind, LiveFile};
 use crate::storage::locate::Place;
 use crate::storage::log::LogState;
 use crate::storage::packer::FileLimits;
 use crate::storage::table::Table;
-use crate::{Codec, Result, fail};
+use crate::{Codec, Error, Fault, Result, fail};
 
 pub(super) const SMALL_FILE_BYTES: u64 = 32 << 20;
 /// A step commits after about this many bytes, unless its chunks tie more files together.
@@ -39,6 +39,8 @@ pub(super) struct Scope<'a> {
 pub(super) struct Plan {
     pub kind: FileKind,
     pub files: Vec<Arc<DataFile>>,
+    /// Files that are missing or unreadable.
+    pub lost: Vec<Arc<LiveFile>>,
     pub places: HashMap<RowId, Place>,
     pub families: BTreeMap<FamilyKey, Family>,
     /// Indices of `files`. All rows of a re-encoded chunk are in one step.
@@ -53,15 +55,28 @@ impl Plan {
             .map(|kind| Plan::new(table, state, census, scope, kind))
             .collect::<Result<_>>()?;
         // What looks like garbage beside a missing row may be what it takes to repair the lake.
-        if census.rows.keys().any(|id| !plans.iter().any(|plan| plan.places.contains_key(id))) {
-            fail!(Damaged, "rows of kept versions are missing, so nothing was rewritten; run verify");
+        let is_whole = |plan: &Plan, id| {
+            plan.places
+                .get(id)
+                .is_some_and(|place| place.header().chain.iter().all(|base| plan.places.contains_key(base)))
+        };
+        if census.rows.keys().any(|id| !plans.iter().any(|plan| is_whole(plan, id))) {
+            fail!(Damaged, "rows of kept versions are missing, so nothing was changed; run verify");
         }
         Ok(plans)
     }
 
     fn new(table: &Table, state: &LogState, census: &Census, scope: &Scope<'_>, kind: FileKind) -> Result<Plan> {
-        let files: Vec<Arc<DataFile>> =
-            DataFile::open_all(table, &state.files_of(kind).collect::<Vec<_>>())?.into_iter().collect::<Result<_>>()?;
+        let (live, mut files, mut lost) = (state.files_of(kind).collect::<Vec<_>>(), Vec::new(), Vec::new());
+        for (&live, opened) in live.iter().zip(DataFile::open_all(table, &live)?) {
+            live.check_intact().map_err(|error| error.about(&live.path))?;
+            let is_still_live = || table.refresh().map(|now| !now.live_among(std::slice::from_ref(live)).is_empty());
+            match opened {
+                Err(Error::Damaged(_)) => lost.push(live.clone()),
+                Err(error) if error.is(Fault::NotFound) && is_still_live()? => lost.push(live.clone()),
+                opened => files.push(opened?),
+            }
+        }
         let (mut places, mut families) = (HashMap::new(), BTreeMap::<FamilyKey, Family>::new());
         for (index, file) in files.iter().enumerate() {
             for (row, header) in file.rows.iter().map(|row| &row.header).enumerate() {
@@ -84,7 +99,7 @@ impl Plan {
             };
             family.recode = scope.busy.is_some_and(|busy| !busy.contains(key)) && family.rows.iter().any(is_degraded);
         }
-        let mut plan = Plan { kind, files, places, families, steps: Vec::new() };
+        let mut plan = Plan { kind, files, lost, places, families, steps: Vec::new() };
         plan.steps = plan.cut_steps(scope.tidy);
         Ok(plan)
     }

@@ -42,15 +42,17 @@ pub struct VacuumReport {
     pub uploads_aborted: u64,
 }
 
-/// The files in the partitions that are not live, and were neither begun nor replaced since `cutoff`.
-fn unreferenced<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Result<Vec<&'a Object>> {
+/// The files in the partitions that are not live, and were neither begun nor replaced since
+/// `cutoff`; and the number of those that were.
+fn unreferenced<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Result<(Vec<&'a Object>, u64)> {
     let live = state.live_paths();
     let removed: HashMap<String, i64> = state
         .tombstones()?
         .iter()
         .map(|remove| Ok((decode_path(&remove.path)?, remove.deletion_timestamp.unwrap_or(0))))
         .collect::<Result<_>>()?;
-    let is_garbage = |object: &&Object| {
+    let (mut old, mut spared) = (Vec::new(), 0);
+    for object in objects {
         // Hadoop keeps a checksum of FILE in .FILE.crc.
         let (folder, name) = object.path.rsplit_once('/').unwrap_or_default();
         let owner = name
@@ -59,9 +61,11 @@ fn unreferenced<'a>(objects: &'a [Object], state: &LogState, cutoff: i64) -> Res
             .map_or_else(|| object.path.clone(), |name| format!("{folder}/{name}"));
         let is_old = begun_at(&owner).unwrap_or(object.modified) < cutoff
             && removed.get(&owner).is_none_or(|&millis| millis <= cutoff / 1000);
-        folder.starts_with("kind=") && is_old && !live.contains(&*owner)
-    };
-    Ok(objects.iter().filter(is_garbage).collect())
+        if folder.starts_with("kind=") && !live.contains(&*owner) {
+            if is_old { old.push(object) } else { spared += 1 }
+        }
+    }
+    Ok((old, spared))
 }
 
 /// The log files before the newest checkpoint that is older than `cutoff`, oldest first.
@@ -105,7 +109,7 @@ impl Lake {
             Backend::Local(_) => Ok(0),
         };
         let mut uploads_aborted = abort_uploads(true)?;
-        let mut files = unreferenced(&objects, &*table.refresh()?, cutoff)?;
+        let (mut files, mut files_spared) = unreferenced(&objects, &*table.refresh()?, cutoff)?;
         if !options.dry_run && (uploads_aborted > 0 || !files.is_empty()) {
             // From this commit on, no writer can commit a file that was begun before the cut-off.
             self.change("VACUUM START", |attempt| {
@@ -113,7 +117,7 @@ impl Lake {
                 Ok(Step::Commit(()))
             })?;
             self.settle();
-            files = unreferenced(&objects, &table.state(), cutoff)?;
+            (files, files_spared) = unreferenced(&objects, &table.state(), cutoff)?;
             uploads_aborted = if uploads_aborted > 0 { abort_uploads(false)? } else { 0 };
         }
         let log_files = superseded(&objects, &table.state(), cutoff);
@@ -123,7 +127,7 @@ impl Lake {
         let bytes_deleted = files.iter().chain(&log_files).map(|object| object.size).sum();
         Ok(VacuumReport {
             files_deleted: files.len() as u64,
-            files_spared: unreferenced(&objects, &table.state(), i64::MAX)?.len().saturating_sub(files.len()) as u64,
+            files_spared,
             log_files_deleted: log_files.len() as u64,
             bytes_deleted,
             uploads_aborted,

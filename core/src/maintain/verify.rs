@@ -17,7 +17,7 @@ use crate::storage::parquet_file::ParquetFile;
 use crate::storage::row::{MAX_CHAIN, Row};
 use crate::storage::store::Backend;
 use crate::storage::table::Table;
-use crate::{Error, Fault, Lake, Region, Result, TensorSpec, Version, fail};
+use crate::{Error, Fault, Lake, Region, Result, Stats, TensorSpec, Version, fail};
 
 /// One thing that is wrong.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
@@ -124,14 +124,19 @@ fn check_rows(
         }
         let content = Row::decode_chain(coder, None, &rows)?;
         table.meter().bytes_processed.add(content.byte_size() as u64);
-        if content.is_fill(&spec.fill)
-            || *entry
-                != (ChunkEntry {
-                    row: entry.row,
-                    chain_writes: entry.chain_writes.clone(),
-                    ..ChunkEntry::describe(coder, &content, coder.hash(&content))
-                })
-        {
+        let is_described = || {
+            let found = ChunkEntry::describe(coder, &content, coder.hash(&content));
+            let stats = Stats::from_list(spec.dtype, &found.stats).zip(Stats::from_list(spec.dtype, &entry.stats));
+            stats.is_some_and(|(found, stated)| found.agrees_with(stated))
+                && *entry
+                    == ChunkEntry {
+                        row: entry.row,
+                        chain_writes: entry.chain_writes.clone(),
+                        stats: entry.stats.clone(),
+                        ..found
+                    }
+        };
+        if content.is_fill(&spec.fill) || !is_described() {
             fail!(Damaged, "its cells do not match their hash or statistics");
         }
         Ok(())

@@ -131,6 +131,10 @@ impl SparseSource for Slice {
         Some(self.shape.clone())
     }
 
+    fn fill(&self) -> Option<&[u8]> {
+        Some(&self.tensor.spec.fill)
+    }
+
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
         let (tensor, axes) = (&self.tensor, self.selection.result_axes());
         let is_whole = self.selection == Selection::all(tensor.shape());

@@ -68,11 +68,15 @@ impl Lake {
         Ok(Snapshot { lake: self.clone(), version, catalog })
     }
 
-    /// A name or number that this handle does not know yet is looked for again after a refresh.
     fn resolve(&self, at: &At) -> Result<(Arc<Commit>, u64)> {
-        let attempt = |head: Arc<Commit>| self.table.resolve(&head, at).map(|number| (head, number));
-        match attempt(self.last_commit()?) {
-            Err(Error::UnknownVersion(_)) => attempt(self.current_commit()?),
+        self.with_names(|head| self.table.resolve(&head, at).map(|number| (head, number)))
+    }
+
+    /// Looks again after a refresh if this handle does not know a name or number yet, or if
+    /// compaction has dropped the page of names that it knows.
+    pub(crate) fn with_names<T>(&self, look: impl Fn(Arc<Commit>) -> Result<T>) -> Result<T> {
+        match look(self.last_commit()?) {
+            Err(Error::UnknownVersion(_) | Error::Damaged(_)) => look(self.current_commit()?),
             result => result,
         }
     }
@@ -153,13 +157,20 @@ impl Snapshot {
         }
     }
 
+    /// The names of all tensors, sorted. They include those that need a newer release to be read.
+    pub fn names(&self) -> Result<Vec<String>> {
+        Ok(self.entries()?.into_iter().filter(|entry| !entry.is_group()).map(|entry| entry.name).collect())
+    }
+
     /// All tensors, sorted by name.
     pub fn tensors(&self) -> Result<Vec<Tensor>> {
-        self.entries()?
-            .into_iter()
-            .filter(|entry| !entry.is_group())
-            .map(|entry| Tensor::new(&self.lake, self.version.number, entry))
-            .collect()
+        self.tensors_named(|_| true)
+    }
+
+    /// The tensors whose name passes `wanted`, sorted by name.
+    pub fn tensors_named(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<Tensor>> {
+        let entries = self.entries()?.into_iter().filter(|entry| !entry.is_group() && wanted(&entry.name));
+        entries.map(|entry| Tensor::new(&self.lake, self.version.number, entry)).collect()
     }
 
     /// The attributes of a group; the root group's name is empty.

@@ -1,5 +1,6 @@
 //! Committing: compare-and-swap on the next Delta log entry, with a truthful answer.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -46,15 +47,11 @@ impl FileChanges {
         if self.add.iter().any(|file| begun_at(&file.path).is_none_or(|begun| begun < head.vacuum_cutoff)) {
             fail!(Stale, "a vacuum ran with a grace period shorter than this write, and may have deleted its files");
         }
-        let live = if self.remove.is_empty() {
-            Default::default()
-        } else {
-            state
-                .files()
-                .filter(|file| file.check_intact().is_ok())
-                .map(|file| &file.path)
-                .collect::<std::collections::HashSet<_>>()
-        };
+        if self.remove.is_empty() {
+            return Ok(());
+        }
+        let intact = state.live_among(&self.remove).into_iter().filter(|file| file.check_intact().is_ok());
+        let live: HashSet<_> = intact.map(|file| &file.path).collect();
         if !self.remove.iter().all(|file| live.contains(&file.path)) {
             fail!(Stale, "another maintenance job rewrote the same files");
         }

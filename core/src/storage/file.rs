@@ -60,9 +60,13 @@ impl KeyBounds {
     pub const ANY: KeyBounds = KeyBounds([(i64::MIN, i64::MAX); 4]);
 
     pub fn around(keys: impl Iterator<Item = [i64; 4]>) -> Self {
-        KeyBounds(keys.fold([(i64::MAX, i64::MIN); 4], |bounds, key| {
-            std::array::from_fn(|at| (bounds[at].0.min(key[at]), bounds[at].1.max(key[at])))
-        }))
+        keys.fold(KeyBounds([(i64::MAX, i64::MIN); 4]), |bounds, key| {
+            bounds.hull(&KeyBounds(key.map(|part| (part, part))))
+        })
+    }
+
+    pub fn hull(&self, other: &Self) -> Self {
+        KeyBounds(std::array::from_fn(|at| (self.0[at].0.min(other.0[at].0), self.0[at].1.max(other.0[at].1))))
     }
 
     /// Whether a key with these parts could be inside.
@@ -114,8 +118,7 @@ pub(crate) struct LiveFile {
     pub add: Arc<Add>,
     /// Decoded, and relative to the lake.
     pub path: Arc<str>,
-    /// Tells most paths apart without reading them.
-    pub path_digest: u64,
+
     /// `None` for rows that we do not know, which we leave alone.
     pub kind: Option<FileKind>,
     pub bounds: KeyBounds,
@@ -147,14 +150,7 @@ impl LiveFile {
         let partition = add.partition_values.get(PARTITION_COLUMN);
         let kind = FileKind::ALL.into_iter().find(|kind| Some(kind.name()) == partition);
         let path: Arc<str> = decode_path(&add.path)?.into();
-        Ok(Arc::new(LiveFile {
-            path_digest: checksum(path.as_bytes()),
-            path,
-            add,
-            kind,
-            bounds,
-            rows: stats.num_records,
-        }))
+        Ok(Arc::new(LiveFile { path, add, kind, bounds, rows: stats.num_records }))
     }
 
     /// Describes a file that we have just written.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use super::data_file::DataFile;
-use super::file::{FileKind, LiveFile};
+use super::file::{FileKind, KeyBounds, LiveFile};
 use super::log::LogState;
 use super::packer::Staged;
 use super::row::{MAX_CHAIN, PackedRow, RowHeader};
@@ -58,7 +58,9 @@ pub(crate) fn missing_row<T>() -> Result<T> {
 pub(crate) struct Locator<'a> {
     table: &'a Table,
     staged: &'a Staged,
-    unopened: Vec<&'a Arc<LiveFile>>,
+    state: &'a LogState,
+    kind: FileKind,
+    tensor_id: i64,
     opened: Vec<(&'a Arc<LiveFile>, Result<Arc<DataFile>>)>,
 }
 
@@ -72,13 +74,8 @@ impl<'a> Locator<'a> {
         spec: &TensorSpec,
         entries: &[&ChunkEntry],
     ) -> Result<Vec<Result<Chain>>> {
-        let kind = Some(FileKind::of(&spec.layout));
-        let unopened = state
-            .files()
-            .chain(&staged.files)
-            .filter(|file| file.kind == kind && file.bounds.admits([Some(tensor_id), None, None, None]))
-            .collect();
-        let mut locator = Locator { table, staged, unopened, opened: Vec::new() };
+        let mut locator =
+            Locator { table, staged, state, kind: FileKind::of(&spec.layout), tensor_id, opened: Vec::new() };
         let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(&entry.origin)).collect();
         let hinted = entries.iter().zip(&slots).flat_map(|(entry, &slot)| {
             entry.chain_writes.iter().chain([&entry.row.write_id]).map(move |&write| (write, slot))
@@ -111,17 +108,25 @@ impl<'a> Locator<'a> {
             return Ok(false);
         }
         let mut siblings = if self.table.store.is_remote() { SIBLINGS } else { 0 };
-        let is_wanted = |file: &mut &Arc<LiveFile>| {
+        let may_hold = |bounds: &KeyBounds| {
+            let (first, last) = bounds.0[2];
+            bounds.admits([Some(self.tensor_id), None, None, None])
+                && slots.range(first..=last.max(first)).next().is_some()
+        };
+        let is_wanted = |file: &&Arc<LiveFile>| {
             let [_, (low, high), (first, last), _] = file.bounds.0;
-            let mut writes = slots.range(first..=last.max(first)).peekable();
-            let is_sibling = writes.peek().is_some() && first == last && siblings > 0 && file.rows <= 1024;
-            writes.any(|(_, slots)| slots.iter().any(|slot| (low..=high).contains(slot)))
+            let is_sibling = first == last && siblings > 0 && file.rows <= 1024;
+            slots.range(first..=last.max(first)).any(|(_, slots)| slots.iter().any(|slot| (low..=high).contains(slot)))
                 || is_sibling && {
                     siblings -= 1;
                     true
                 }
         };
-        let files: Vec<&Arc<LiveFile>> = self.unopened.extract_if(.., is_wanted).collect();
+        let opened: HashSet<&str> = self.opened.iter().map(|(file, _)| &*file.path).collect();
+        let staged = self.staged.files.iter().filter(|file| file.kind == Some(self.kind) && may_hold(&file.bounds));
+        let candidates = self.state.files_within(self.kind, may_hold).chain(staged);
+        let files: Vec<&Arc<LiveFile>> =
+            candidates.filter(|file| !opened.contains(&*file.path)).filter(is_wanted).collect();
         self.opened.extend(files.iter().copied().zip(DataFile::open_all(self.table, &files)?));
         Ok(!files.is_empty())
     }

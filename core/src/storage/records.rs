@@ -41,7 +41,7 @@ impl Table {
             return Ok(found);
         }
         let wanted = |bounds: &KeyBounds| missing.keys().any(|key| admits(bounds, key));
-        let files: Vec<_> = state.files_of(FileKind::Meta).filter(|file| wanted(&file.bounds)).collect();
+        let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
         for record in meta_file::read(self, &files, false, wanted)?.iter().flat_map(|group| group.iter()) {
             if let Some(slot) = missing.get_mut(&lookup_key(record)) {
                 self.remember(slot.insert(record.clone()));
@@ -101,12 +101,7 @@ impl Table {
             let wanted =
                 |bounds: &KeyBounds| bounds.0[1].1 > known as i64 && bounds.admits([None, None, None, Some(0)]);
             let groups = self.retrying(|state| {
-                meta_file::read(
-                    self,
-                    &state.files_of(FileKind::Meta).filter(|file| wanted(&file.bounds)).collect::<Vec<_>>(),
-                    true,
-                    wanted,
-                )
+                meta_file::read(self, &state.files_within(FileKind::Meta, wanted).collect::<Vec<_>>(), true, wanted)
             })?;
             let records = groups.iter().flat_map(|group| group.iter());
             all.extend(records.filter_map(|record| record.version.clone()).filter(|version| version.number > known));

@@ -14,6 +14,10 @@ pub trait SparseSource: Sync {
     fn rank(&self) -> usize;
     /// The shape, if the source states one. Otherwise it ends at the highest coordinates.
     fn shape(&self) -> Option<Vec<u64>>;
+    /// The bytes of the cells that it does not list, if it says. Otherwise they are the tensor's fill value.
+    fn fill(&self) -> Option<&[u8]> {
+        None
+    }
     /// Gives every cell to `sink`, in batches of a few megabytes.
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()>;
 }

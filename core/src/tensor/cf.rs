@@ -1,8 +1,13 @@
-//! Time axes in the CF conventions, as NetCDF files and xarray write them.
+//! Packing and time axes in the CF conventions, as NetCDF files and xarray write them.
 
 use chrono::NaiveDate;
 
 use super::Attributes;
+
+/// The attributes that say how numbers are packed into a dtype.
+pub const CF_PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"];
+/// Those that say what the unpacked numbers measure.
+pub const CF_UNITS: [&str; 2] = ["units", "calendar"];
 
 /// A `units` attribute such as `hours since 1900-01-01`, on the standard calendar.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -18,7 +18,7 @@ pub use array::{Array, DenseSource};
 pub use axis::{Axis, Run};
 pub(crate) use cells::with_rank;
 pub use cells::{Cells, SparseSource};
-pub use cf::CfTime;
+pub use cf::{CF_PACKING, CF_UNITS, CfTime};
 pub use chunking::{chunks_for_slices, slabs};
 pub use dtype::{DType, Kind, TimeUnit};
 pub use name::Glob;

@@ -9,6 +9,7 @@ use crate::{Result, fail};
 
 /// The value of one cell, wide enough for every dtype. Booleans and times are integers.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Scalar {
     Int(i128),

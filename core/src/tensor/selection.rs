@@ -158,7 +158,7 @@ impl Selection {
     }
 
     /// The box around the selected cells.
-    pub(crate) fn bounds(&self) -> Region {
+    pub fn bounds(&self) -> Region {
         let (origin, extent) = self.axes.iter().map(Axis::span).map(|span| (span.start, span.end - span.start)).unzip();
         Region { origin, extent }
     }

@@ -115,9 +115,8 @@ impl TensorSpec {
     /// The attributes that a replacement of this dtype inherits. A packing holds for one dtype only.
     #[doc(hidden)]
     pub fn attributes_for(&self, dtype: DType) -> Attributes {
-        const PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"];
         let mut attributes = self.attributes.clone();
-        attributes.retain(|key, _| dtype == self.dtype || !PACKING.contains(&key.as_str()));
+        attributes.retain(|key, _| dtype == self.dtype || !super::CF_PACKING.contains(&key.as_str()));
         attributes
     }
 

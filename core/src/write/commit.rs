@@ -108,6 +108,10 @@ impl Transaction {
         self.check_intact()?;
         let lake = self.lake.clone();
         let table = &*lake.table;
+        if self.has_receipts {
+            // The workers may have begun from a later version than this transaction.
+            table.refresh()?;
+        }
         let mut uploads = self.packer.seal()?;
         let result = table.commit("WRITE", |attempt| {
             if let Some(number) = self.key.clone().map_or(Ok(None), |key| table.named(&attempt.head, key))? {
@@ -132,7 +136,13 @@ impl Transaction {
                 message,
                 bytes_added: attempt.files.add.iter().map(|file| file.size()).sum(),
             };
-            let version = attempt.add_version(table, new, &self.drafts)?;
+            let base = self.base.as_ref().map_or(0, |base| base.version().number);
+            let version = match attempt.add_version(table, new, &self.drafts) {
+                Err(Error::Damaged(_)) if attempt.head.is_expired(base) => {
+                    fail!(Stale, "version {base}, from which the write began, has expired meanwhile")
+                }
+                version => version?,
+            };
             self.key.iter().try_for_each(|key| attempt.set_name(table, key.clone(), Some(version.number)))?;
             attempt.uploads = std::mem::take(&mut uploads);
             Ok(Step::Commit((version, true)))

@@ -67,7 +67,9 @@ impl Editor<'_> {
                 let points: Vec<Vec<u64>> = batch.iter().map(|cell| cell.0.to_vec()).collect();
                 entry.map.floors(table, &points.iter().collect::<Vec<_>>())?.into_iter().flatten().collect()
             }
-            (Layout::Csf(_), _) if !batch.is_empty() => self.draft.select(table, |_| true)?,
+            (Layout::Csf(_), _) if !batch.is_empty() => {
+                self.draft.span(table, &batch.point(0).to_vec(), &batch.point(batch.len() - 1).to_vec())?
+            }
             _ => Vec::new(),
         };
         let (mut groups, mut start) = (Vec::new(), 0);

@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 
 use super::commit::NewVersion;
-use crate::history::draft::{Draft, conflict};
+use crate::history::conflicts::conflict;
+use crate::history::draft::Draft;
 use crate::history::tree::{self, Difference};
 use crate::history::{TensorEntry, first_parents, merge_bases};
 use crate::storage::commit::Step;
 use crate::storage::table::Table;
 use crate::{At, Error, Lake, Result, Version, fail};
+
+const UNCLEAR: &str =
+    "the branches differ in it, and so do their common ancestors; copy it from one branch to the other first";
 
 /// What a merge did, with the branch's head afterwards.
 #[derive(Debug, Clone, PartialEq)]
@@ -76,27 +80,36 @@ impl Lake {
             let (theirs, ours) =
                 (table.kept_version(&attempt.head, &source)?, table.version(&attempt.head, attempt.head.tip(branch)?)?);
             let all = table.versions(&attempt.head)?;
-let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
-if bases == [theirs.number] { return Ok(Step::Skip(Merged::UpToDate(ours))); }
-// Moving to a version that has this branch as a second parent would change the branch's past.
-if first_parents(&all, theirs.number).any(|version| version.number == ours.number) {
-attempt.head.set_branch(branch, Some(theirs.number));
-return Ok(Step::Commit(Merged::FastForward(theirs)));
-}
-if let Some(base) = bases.iter().find(|&&base| attempt.head.is_expired(base)) {
-fail!(Invalid, "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired");
-}
-let bases: Vec<&Version> = bases.iter().map(|&base| &all[base as usize - 1]).collect();
-let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
-// Where common ancestors disagree, nothing tells which side made the change.
-for other in others {
-let (unsettled, differing) = (table.changes(base, other)?, table.changes(&ours, &theirs)?);
-let unclear = unsettled.keys().filter(|name| differing.contains_key(*name));
-let reason = "the branches differ in it, and so do their common ancestors; copy it from one branch to the other first";
-let conflicts: Vec<_> = unclear.map(|name| conflict(name, None, reason)).collect();
-if !conflicts.is_empty() { return Err(Error::Conflict(conflicts)); }
-}
-let drafts = table.changes(base, &theirs)?;
+            let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
+            if bases == [theirs.number] {
+                return Ok(Step::Skip(Merged::UpToDate(ours)));
+            }
+            // Moving to a version that has this branch as a second parent would change the branch's past.
+            if first_parents(&all, theirs.number).any(|version| version.number == ours.number) {
+                attempt.head.set_branch(branch, Some(theirs.number));
+                return Ok(Step::Commit(Merged::FastForward(theirs)));
+            }
+            if let Some(base) = bases.iter().find(|&&base| attempt.head.is_expired(base)) {
+                fail!(
+                    Invalid,
+                    "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired"
+                );
+            }
+            let bases: Vec<&Version> = bases.iter().map(|&base| &all[base as usize - 1]).collect();
+            let Some((base, others)) = bases.split_first() else {
+                fail!(Damaged, "two versions have no common ancestor")
+            };
+            // Where common ancestors disagree, nothing tells which side made the change.
+            for other in others {
+                let (unsettled, differing) = (table.changes(base, other)?, table.changes(&ours, &theirs)?);
+                let unclear = unsettled.keys().filter(|name| differing.contains_key(*name));
+
+                let conflicts: Vec<_> = unclear.map(|name| conflict(name, None, UNCLEAR)).collect();
+                if !conflicts.is_empty() {
+                    return Err(Error::Conflict(conflicts));
+                }
+            }
+            let drafts = table.changes(base, &theirs)?;
             let new = NewVersion { branch, parents: vec![ours, theirs], message, bytes_added: 0 };
             attempt.add_version(table, new, &drafts).map(|version| Step::Commit(Merged::Joined(version)))
         })

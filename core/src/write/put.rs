@@ -65,6 +65,18 @@ fn check_fits(spec: &TensorSpec, source: Source<'_>, rank: usize) -> Result<()> 
     Ok(())
 }
 
+/// What a sparse source says of the cells that it does not list.
+fn unlisted(source: Source<'_>) -> Option<&[u8]> {
+    if let Source::Sparse(cells) = source { cells.fill() } else { None }
+}
+
+fn check_unlisted(spec: &TensorSpec, source: Source<'_>) -> Result<()> {
+    if unlisted(source).is_some_and(|fill| fill != spec.fill) {
+        fail!(Invalid, "the new cells have another fill value; give them as a dense source");
+    }
+    Ok(())
+}
+
 impl Transaction {
     /// Reads all of `source`, moved to the cells that `into` selects if that is given.
     fn spool(&self, source: Source<'_>, fill: &[u8], into: Option<&Selection>) -> Result<Spool> {
@@ -123,6 +135,10 @@ impl Transaction {
         let mut spec =
             describe(source.dtype(), stated.clone().unwrap_or_else(|| vec![0; rank]), options, old, is_dense)
                 .map_err(about(name))?;
+        if let (None, Some(fill)) = (&options.fill, unlisted(source)) {
+            spec.fill = fill.to_vec();
+        }
+        check_unlisted(&spec, source).map_err(about(name))?;
         let wishes = Wishes::new(options, old, rank, is_dense)?;
         if let Source::Dense(source) = source
             && wishes.settle_for_dense(&mut spec, Some(source))?
@@ -142,11 +158,12 @@ impl Transaction {
         self.put_cells(name, spool, Some(&Selection::all(&vec![i64::MAX as u64; rank])))
     }
 
-    /// Creates or replaces a tensor that is all fill. The layout is FTSF unless `options` says otherwise.
+    /// Creates or replaces a tensor that is all fill. A new one is FTSF unless `options` says otherwise.
     pub fn create(&mut self, name: &str, dtype: DType, shape: &[u64], options: &WriteOptions) -> Result<()> {
         check_tensor(name)?;
-        let mut spec = describe(dtype, shape.to_vec(), options, None, true).map_err(about(name))?;
-        let wishes = Wishes::new(options, None, shape.len(), true)?;
+        let old = self.find(name)?;
+        let mut spec = describe(dtype, shape.to_vec(), options, old.as_ref(), true).map_err(about(name))?;
+        let wishes = Wishes::new(options, old.as_ref(), shape.len(), true)?;
         if !wishes.settle_for_dense(&mut spec, None)? {
             wishes
                 .settle_for_cells(&mut spec, &mut Spool::new(dtype, shape.len(), self.lake.options().memory_budget))?;
@@ -160,6 +177,7 @@ impl Transaction {
     pub fn assign<'a>(&mut self, name: &str, selection: &Selection, source: impl Into<Source<'a>>) -> Result<()> {
         let (spec, source) = (self.spec(name)?, source.into());
         check_fits(&spec, source, selection.result_axes().len())
+            .and_then(|()| check_unlisted(&spec, source))
             .and_then(|()| selection.check(&spec.shape))
             .map_err(about(name))?;
         super::source::runs_of(selection)?;
@@ -185,7 +203,9 @@ impl Transaction {
     /// Replaces the box that begins at `origin` and has the shape of `source`.
     pub fn write_at<'a>(&mut self, name: &str, origin: &[u64], source: impl Into<Source<'a>>) -> Result<()> {
         let (spec, source) = (self.spec(name)?, source.into());
-        check_fits(&spec, source, spec.shape.len()).map_err(about(name))?;
+        check_fits(&spec, source, spec.shape.len())
+            .and_then(|()| check_unlisted(&spec, source))
+            .map_err(about(name))?;
         if origin.len() != spec.shape.len() {
             fail!(
                 Invalid,
@@ -214,7 +234,9 @@ impl Transaction {
     /// Grows `axis` by the length of `source` along it, and puts the cells there.
     pub fn append<'a>(&mut self, name: &str, axis: usize, source: impl Into<Source<'a>>) -> Result<()> {
         let (spec, source) = (self.spec(name)?, source.into());
-        check_fits(&spec, source, spec.shape.len()).map_err(about(name))?;
+        check_fits(&spec, source, spec.shape.len())
+            .and_then(|()| check_unlisted(&spec, source))
+            .map_err(about(name))?;
         let Some(&end) = spec.shape.get(axis) else {
             fail!(OutOfRange, "tensor {name:?} of rank {} has no axis {axis} to append along", spec.shape.len())
         };
@@ -233,10 +255,12 @@ impl Transaction {
             }
             stated => {
                 let spool = self.spool(source, &spec.fill, Some(&Selection::of_region(&added))).map_err(about(name))?;
-                self.describe(name, |spec| {
-                    spec.shape[axis] = if stated.is_some() { added.end(axis) } else { spool.ends[axis].max(end) }
-                })?;
-                self.put_cells(name, spool, None)
+                if stated.is_none() {
+                    added.extent[axis] = spool.ends[axis].saturating_sub(end);
+                }
+                self.describe(name, |spec| spec.shape[axis] = added.end(axis))?;
+                // Clearing changes no cell, but makes another worker's append a conflict.
+                self.put_cells(name, spool, Some(&Selection::of_region(&added)))
             }
         }
     }

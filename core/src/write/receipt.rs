@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Transaction;
 use crate::history::ChunkEntry;
-use crate::history::draft::{Draft, conflict};
+use crate::history::conflicts::conflict;
+use crate::history::draft::Draft;
+use crate::storage::data_file::DataFile;
 use crate::storage::file::LiveFile;
 use crate::storage::log::FORMAT_VERSION;
 use crate::storage::log::actions::Add;
-use crate::{Error, Result, fail};
+use crate::{Error, Fault, Result, fail};
 
 /// What a worker has uploaded: a few hundred bytes for each chunk. Only the same release of
 /// ndlake is sure to read it.
@@ -77,6 +79,17 @@ impl Transaction {
         if files.iter().any(|file| self.packer.files.iter().any(|known| known.path == file.path)) {
             fail!(Invalid, "the same receipt was given twice");
         }
+        // Before its first commit a lake has no id, and only the files tell whose the receipt is.
+        if receipt.table.is_none() {
+            for file in DataFile::open_all(&self.lake.table, &files.iter().collect::<Vec<_>>())? {
+                match file {
+                    Err(error) if error.is(Fault::NotFound) => {
+                        fail!(Invalid, "the receipt belongs to another lake, or has been vacuumed: {error}")
+                    }
+                    file => drop(file?),
+                }
+            }
+        }
         let mut conflicts = Vec::new();
         for (name, theirs) in receipt.drafts {
             let mine = match self.drafts.entry(name.clone()) {
@@ -95,6 +108,9 @@ impl Transaction {
                 continue;
             }
             mine.exclusive |= theirs.exclusive;
+            let shared = theirs.cleared.iter().find(|region| mine.cleared.iter().any(|own| own.overlaps(region)));
+            conflicts
+                .extend(shared.map(|region| conflict(&name, Some(region.clone()), "two workers wrote this region")));
             mine.cleared.extend(theirs.cleared);
             for (origin, change) in theirs.changes {
                 if let Some(other) = mine.changes.insert(origin, change.clone()) {

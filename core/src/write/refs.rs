@@ -22,6 +22,7 @@ pub struct Ref {
 /// A branch moves with each commit to it; a tag stays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum RefKind {
     Branch,
@@ -57,7 +58,7 @@ impl Lake {
 
     /// All branches, then all tags, each sorted by name.
     pub fn refs(&self) -> Result<Vec<Ref>> {
-        self.table.refs(&*self.last_commit()?)
+        self.with_names(|head| self.table.refs(&head))
     }
 
     /// Names a version with a new tag or branch, and returns its number.

@@ -138,15 +138,20 @@ impl Transaction {
 
     /// The names of all tensors with the changes so far, sorted.
     pub fn names(&self) -> Result<Vec<String>> {
+        self.names_of(|entry| !entry.is_group())
+    }
+
+    /// The same for the groups that have attributes.
+    pub fn group_names(&self) -> Result<Vec<String>> {
+        self.names_of(TensorEntry::is_group)
+    }
+
+    fn names_of(&self, wanted: impl Fn(&TensorEntry) -> bool) -> Result<Vec<String>> {
         let committed = self.base.as_ref().map_or(Ok(Vec::new()), Snapshot::entries)?;
         let kept = committed.iter().filter(|entry| !self.drafts.contains_key(&entry.name));
         let all = kept.chain(self.drafts.values().filter_map(|draft| draft.after.as_ref()));
-        Ok(all
-            .filter(|entry| !entry.is_group())
-            .map(|entry| entry.name.clone())
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect())
+        let names = all.filter(|entry| wanted(entry)).map(|entry| entry.name.trim_end_matches('/').to_owned());
+        Ok(names.collect::<BTreeSet<_>>().into_iter().collect())
     }
 
     /// Changes a tensor's description in ways that leave its rows valid.

@@ -6,7 +6,7 @@ use arrow::array::{Array, AsArray, StringArray};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
-use ndlake_core::{DType, Error, Glob, Lake, Tensor, fail};
+use ndlake_core::{At, DType, Error, Glob, Lake, Tensor, fail};
 
 use super::Arguments;
 use crate::LakeCatalog;
@@ -38,8 +38,7 @@ pub(crate) fn attribute() -> ScalarUDF {
 }
 
 pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Table> {
-    let (pattern, selection, at) =
-        (args.required("pattern")?, args.next("selection").unwrap_or_default(), args.at(catalog)?);
+    let (pattern, selection) = (args.required("pattern")?, args.next("selection").unwrap_or_default());
     let (is_regex, skips, cast) = (
         args.option("regex")?.unwrap_or(false),
         args.option("skip_missing")?.unwrap_or(false),
@@ -51,12 +50,12 @@ pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<T
             .map_err(invalid)?,
         false => Glob::new(&pattern).map(|glob| Box::new(move |name: &str| glob.matches(name)))?,
     };
-    let own = catalog.snapshot();
-    let open =
-        |location: &String| Lake::open_with(location, own.lake().options().clone())?.at(at.clone().unwrap_or_default());
     let snapshots = match args.list("lakes") {
-        Some(locations) => locations.iter().map(open).collect(),
-        None => vec![at.clone().map_or_else(|| Ok(own.clone()), |at| own.lake().at(at))],
+        Some(locations) => {
+            let (at, options) = (args.at(At::default())?, catalog.snapshot().lake().options().clone());
+            locations.iter().map(|location| Lake::open_with(location, options.clone())?.at(at.clone())).collect()
+        }
+        None => vec![args.snapshot(catalog)],
     };
     let mut members = Vec::new();
     for snapshot in snapshots {
@@ -64,7 +63,7 @@ pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<T
             Err(Error::NotALake { .. } | Error::UnknownVersion(_) | Error::Expired(_)) if skips => continue,
             snapshot => snapshot?,
         };
-        let tensors: Vec<Tensor> = snapshot.tensors()?.into_iter().filter(|tensor| matches(tensor.name())).collect();
+        let tensors = snapshot.tensors_named(&matches)?;
         if tensors.is_empty() && !skips {
             fail!(
                 Invalid,

@@ -74,7 +74,8 @@ pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<T
             other.version() + 1
         );
     }
-    let boxes = Boxes::parse(&selection, newest.shape())?;
+    let longest = |axis: usize| states.iter().map(|state| state.shape()[axis]).max().unwrap_or(0);
+    let boxes = Boxes::parse(&selection, &(0..newest.shape().len()).map(longest).collect::<Vec<_>>())?;
     let mut fields = vec![Field::new("version", DataType::Int64, false)];
     fields.extend(
         dim_fields(&newest.spec().dim_names(), &["version", "value"])

@@ -108,9 +108,11 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<T
     let (group, chosen) = (args.next("group").unwrap_or_default(), args.list("variables"));
     let prefix =
         if group.trim_matches('/').is_empty() { String::new() } else { format!("{}/", group.trim_matches('/')) };
-    let short =
-        |tensor: &Tensor| tensor.name().strip_prefix(&prefix).filter(|name| !name.contains('/')).map(str::to_owned);
-    let members = snapshot.tensors()?.into_iter().filter_map(|tensor| Some((short(&tensor)?, tensor)));
+    let short = |name: &str| name.strip_prefix(&prefix).filter(|name| !name.contains('/')).map(str::to_owned);
+    let members = snapshot
+        .tensors_named(|name| short(name).is_some())?
+        .into_iter()
+        .filter_map(|tensor| Some((short(tensor.name())?, tensor)));
     let (coordinates, mut variables): (Vec<_>, Vec<_>) =
         members.partition(|(name, tensor)| tensor.spec().dims == [name.as_str()]);
     if let Some(name) = chosen.iter().flatten().find(|&name| !variables.iter().any(|variable| variable.0 == *name)) {

@@ -49,18 +49,16 @@ impl Arguments {
         self.next(name).map_or_else(|| fail!(Invalid, "the argument {name} is missing"), Ok)
     }
 
-    /// What `version` and `as_of` say, starting from the catalog's own.
-    fn at(&mut self, catalog: &LakeCatalog) -> LakeResult<Option<At>> {
-        match (self.option::<String>("version")?.map(|text| At::parse(&text)), self.option::<String>("as_of")?) {
-            (version, Some(time)) => {
-                version.unwrap_or(At::Version(catalog.snapshot().version().number)).as_of(&time).map(Some)
-            }
-            (version, None) => Ok(version),
-        }
+    /// What `version` and `as_of` say. Without the first, the line of versions ends at `default`.
+    fn at(&mut self, default: At) -> LakeResult<At> {
+        let line = self.option::<String>("version")?.map_or(default, |text| At::parse(&text));
+        self.option::<String>("as_of")?.map_or(Ok(line.clone()), |time| line.as_of(&time))
     }
 
     fn snapshot(&mut self, catalog: &LakeCatalog) -> LakeResult<Snapshot> {
-        self.at(catalog)?.map_or_else(|| Ok(catalog.snapshot()), |at| catalog.snapshot().lake().at(at))
+        let own = catalog.snapshot();
+        let at = self.at(At::Version(own.version().number))?;
+        if at == At::Version(own.version().number) { Ok(own) } else { own.lake().at(at) }
     }
 
     fn finish<T>(self, result: T) -> LakeResult<T> {

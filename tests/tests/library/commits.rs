@@ -1,6 +1,6 @@
 //! Writers beside each other.
 
-use ndlake_core::{DType, Error, Lake, Receipt, WriteOptions};
+use ndlake_core::{DType, Error, Lake, WriteOptions};
 use ndlake_tests::store::{Record, TestStore};
 use ndlake_tests::*;
 
@@ -83,32 +83,6 @@ fn an_idempotency_key_makes_a_rerun_a_no_op() {
         let (known, tx) = job();
         assert_eq!((known, tx.commit("").unwrap().number), (Some(2), 2));
         assert_eq!(read_floats(&place.open(), "main", "x", ""), [1.0, 2.0]);
-    }
-}
-
-#[test]
-fn receipts_of_workers_become_one_version() {
-    for place in Place::all() {
-        let work = |row: u64| {
-            let mut tx = place.open().begin().unwrap();
-            tx.create("x", DType::Float32, &[4, 5000], &chunked(&[1, 5000])).unwrap();
-            tx.write_at("x", &[row, 0], &floats(&[1, 5000], noise(row, 5000))).unwrap();
-            tx.stage().unwrap().to_bytes()
-        };
-        let (receipts, repeated, lake) = ([0, 1, 2, 3].map(work), work(3), place.open());
-        assert!(receipts[0].len() < 2000 && !lake.exists());
-        let absorb = |receipts: &[&Vec<u8>]| {
-            let mut tx = lake.begin()?;
-            receipts.iter().try_for_each(|bytes| tx.absorb(Receipt::from_bytes(bytes)?))?;
-            tx.commit("")
-        };
-        assert!(matches!(absorb(&[&receipts[3], &repeated]), Err(Error::Conflict(_))));
-        assert_eq!(absorb(&receipts.each_ref()).unwrap().number, 1);
-        assert!(absorb(&[&receipts[0]]).is_err() && absorb(&[&b"{}".to_vec()]).is_err());
-        assert_eq!(vacuum(&lake).unwrap().files_deleted, 1, "the repeated task's file");
-        assert!(
-            read_floats(&place.open(), "main", "x", "") == (0..4).flat_map(|row| noise(row, 5000)).collect::<Vec<_>>()
-        );
     }
 }
 

@@ -43,11 +43,8 @@ fn a_flipped_truncated_or_missing_file_never_changes_cells() {
             match read_all(&place) {
                 Ok(cells) => assert!(cells == expected),
                 Err(error) => {
-                    (
-                        noticed += 1,
-                        assert!(matches!(&error, Error::Damaged(text) if text.contains(".parquet")), "{error}"),
-                    )
-                        .1
+                    assert!(matches!(&error, Error::Damaged(text) if text.contains(".parquet")), "{error}");
+                    noticed += 1;
                 }
             }
         }
@@ -108,4 +105,20 @@ fn other_folders_and_newer_formats_are_refused() {
     ));
     let read_only = open_with(r#""ndlake.formatVersion":"1","ndlake.writerFeatures":"x""#).unwrap();
     assert!(read_only.head().is_ok() && matches!(read_only.begin(), Err(Error::Unsupported(_))));
+}
+
+#[test]
+fn a_lake_that_lost_a_file_can_be_made_sound_again() {
+    let place = Place::disk();
+    let write =
+        |tx: &mut ndlake_core::Transaction, seed| tx.write("x", &floats(&[5000], noise(seed, 5000)), &chunked(&[5000]));
+    (1..=2).for_each(|seed| assert_eq!(commit(&place.open(), |tx| write(tx, seed)), seed));
+    fs::remove_file(&place.files("kind=ftsf")[1]).unwrap();
+    let lake = place.open();
+    assert!(matches!(expire(&lake, 1), Err(Error::Damaged(_))));
+    assert_eq!(read_floats(&place.open(), 1, "x", ""), noise(1, 5000), "the sound version has not expired");
+    commit(&lake, |tx| tx.remove("x").and_then(|()| write(tx, 2)));
+    assert_eq!(expire(&lake, 1).unwrap(), [1, 2]);
+    assert_sound(&lake);
+    assert_eq!(read_floats(&place.open(), "main", "x", ""), noise(2, 5000));
 }

@@ -6,6 +6,7 @@ mod faults;
 mod history;
 mod maintenance;
 mod merges;
+mod receipts;
 mod round_trips;
 mod sparse;
 mod sql;

@@ -146,3 +146,20 @@ fn two_compactions_and_a_writer_leave_a_sound_lake() {
     assert!((21..).zip(states).all(|(version, state)| read_floats(&lake, version, "x", "") == state));
     assert_sound(&lake);
 }
+
+#[test]
+fn maintenance_elsewhere_does_not_look_like_damage() {
+    let place = Place::disk();
+    let lake = place.open();
+    commit(&lake, |tx| tx.write("x", &floats(&[400], noise(1, 400)), &chunked(&[1])));
+    lake.create_ref(RefKind::Tag, "old", 1).unwrap();
+    commit(&lake, |_| Ok(()));
+    let (reader, mut writer) = (place.open(), place.open().begin().unwrap());
+    reader.head().unwrap();
+    writer.clear("x", &ndlake_core::Selection::parse("0", &[400]).unwrap()).unwrap();
+    let last = commit(&lake, |tx| tx.write_at("x", &[399], &floats(&[1], [2.0])));
+    lake.move_tag("old", last).unwrap();
+    expire(&lake, 1).and_then(|_| compact(&lake)).and_then(|_| vacuum(&lake)).unwrap();
+    assert!(matches!(writer.commit(""), Err(Error::Stale(_))));
+    assert_eq!(reader.at("old").unwrap().version().number, last);
+}

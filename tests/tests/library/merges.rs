@@ -88,3 +88,33 @@ fn common_ancestors_that_disagree_are_a_conflict() {
     lake.merge("side", "main", "").unwrap();
     assert_eq!(["x", "y"].map(|name| read_floats(&lake, "main", name, "")), [[9.0], [1.0]]);
 }
+
+#[test]
+fn a_tensor_that_both_sides_made_alike_is_no_conflict() {
+    for (theirs, merges) in [(2.0, true), (3.0, false)] {
+        let place = Place::disk();
+        let (lake, _) = forked(&place);
+        on(&lake, "main", |tx| tx.write("new", &floats(&[2], [1.0, 2.0]), &chunked(&[1])));
+        on(&lake, "side", |tx| tx.write("new", &floats(&[2], [1.0, theirs]), &chunked(&[1])));
+        assert_eq!(lake.merge("side", "main", "").is_ok(), merges);
+        assert_eq!(read_floats(&lake, "main", "new", ""), [1.0, 2.0]);
+    }
+}
+
+#[test]
+fn new_cells_conflict_with_a_new_meaning_but_not_with_a_description() {
+    for (key, merges) in [("scale_factor", false), ("units", false), ("calendar", true), ("title", true)] {
+        for (from, to) in [("side", "main"), ("main", "side")] {
+            let place = Place::disk();
+            let (lake, set) = forked(&place);
+            let mut attributes: ndlake_core::Attributes = [("units".to_owned(), "m".into())].into_iter().collect();
+            commit(&lake, |tx| tx.set_attributes("x", attributes.clone()));
+            lake.merge("main", "side", "").unwrap();
+            attributes.insert(key.to_owned(), 2.into());
+            commit(&lake, |tx| tx.set_attributes("x", attributes));
+            set("side", "x", 1.0);
+            let failure = lake.merge(from, to, "").err().map(|error| error.to_string());
+            assert_eq!(failure.map(|text| text.contains(key)), (!merges).then_some(true), "{key}");
+        }
+    }
+}

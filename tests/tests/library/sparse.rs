@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ndlake_core::{Cells, DType, Duplicates, Error, Lake, Layout, LayoutChoice, Selection, WriteOptions};
+use ndlake_core::{Cells, DType, Duplicates, Error, Lake, Layout, LayoutChoice, Selection, Source, WriteOptions};
 use ndlake_tests::*;
 
 type Counts = BTreeMap<Vec<u64>, i32>;
@@ -152,4 +152,19 @@ fn writers_that_split_a_range_differently_conflict() {
     other.set_cells("x", &cells(1, &run(70_000..70_001))).unwrap();
     splitter.commit("").unwrap();
     assert!(matches!(other.commit(""), Err(Error::Conflict(_))));
+}
+
+#[test]
+fn the_cells_of_a_slice_keep_their_fill_value() {
+    let (place, mut gaps) = (Place::disk(), WriteOptions::default());
+    gaps.fill = Some(9f32.to_le_bytes().to_vec());
+    let lake = place.open();
+    commit(&lake, |tx| tx.write("x", &floats(&[2], [9.0, 0.0]), &gaps));
+    let slice = lake.head().unwrap().tensor("x").unwrap().slice(Selection::all(&[2])).unwrap();
+    commit(&lake, |tx| {
+        tx.create("zeros", DType::Float32, &[2], &WriteOptions::default())?;
+        assert!(matches!(tx.append("zeros", 0, Source::Sparse(&slice)), Err(Error::Invalid(_))));
+        tx.write("y", Source::Sparse(&slice), &WriteOptions::default())
+    });
+    assert_eq!(read_floats(&lake, "main", "y", ""), [9.0, 0.0]);
 }

@@ -25,7 +25,7 @@ const TOMBSTONE_MILLIS: i64 = 7 * 24 * 3600 * 1000;
 /// Whether enough entries have gathered. A checkpoint's cost grows with the files, so a very
 /// fragmented lake takes them less often.
 pub(crate) fn is_due(state: &LogState) -> bool {
-    state.version - state.checkpoint >= (state.files().count() as i64 / 250).clamp(10, 100)
+    state.version - state.checkpoint >= (state.file_count() as i64 / 250).clamp(10, 100)
 }
 
 /// Each action, with a field that it always has. A row group in which that is null lacks the action.

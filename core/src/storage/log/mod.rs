@@ -5,6 +5,7 @@
 
 pub(crate) mod actions;
 pub(crate) mod checkpoint;
+mod file_list;
 pub(crate) mod replay;
 mod state;
 mod text_map;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::TextMap;
 use super::actions::{Action, Format, Metadata, Protocol, Remove, Txn};
 use super::checkpoint::Section;
-use crate::codec::checksum;
-use crate::storage::file::{FileKind, LiveFile, decode_path};
+use super::file_list::{FileList, Paths};
+use crate::storage::file::{FileKind, KeyBounds, LiveFile, decode_path};
 use crate::storage::schema::{KEY_COLUMNS, PARTITION_COLUMN, delta_schema};
 use crate::storage::store::Store;
 use crate::{Result, fail, parallel};
@@ -30,7 +30,7 @@ pub(crate) struct LogState {
     pub entry_digest: Option<u64>,
     /// Data files, and metadata files. The former pile up between compactions, and looking up a
     /// page must not have to pass them.
-    files: [Arc<Vec<Arc<LiveFile>>>; 2],
+    files: [FileList; 2],
     tombstones: Arc<Vec<Arc<Remove>>>,
     /// Older tombstones, which only maintenance needs.
     unread: Vec<Section>,
@@ -63,11 +63,7 @@ impl LogState {
         })?;
         let mut state = LogState { version, unread, ..LogState::empty() };
         for part in parts {
-            state
-                .files
-                .iter_mut()
-                .zip(part.files)
-                .for_each(|(all, files)| Arc::make_mut(all).extend(Arc::unwrap_or_clone(files)));
+            state.files.iter_mut().zip(part.files).for_each(|(all, files)| all.append(files));
             Arc::make_mut(&mut state.tombstones).extend(Arc::unwrap_or_clone(part.tombstones));
             state.txns.extend(part.txns);
             (state.metadata, state.protocol) = (part.metadata.or(state.metadata), part.protocol.or(state.protocol));
@@ -107,24 +103,14 @@ impl LogState {
             action.add.iter().map(|add| &add.path).chain(action.remove.iter().map(|remove| &remove.path))
         });
         if self.files().next().is_some() {
-            let mut gone: Vec<(u64, String)> = paths
-                .map(|path| decode_path(path).map(|path| (checksum(path.as_bytes()), path)))
-                .collect::<Result<_>>()?;
-            gone.sort();
-            let is_gone = |file: &Arc<LiveFile>| {
-                gone.binary_search_by(|(digest, path)| {
-                    digest.cmp(&file.path_digest).then_with(|| (**path).cmp(&file.path))
-                })
-                .is_ok()
-            };
-            for files in self.files.iter_mut().filter(|files| files.iter().any(is_gone)) {
-                Arc::make_mut(files).retain(|file| !is_gone(file));
-            }
+            let paths: Vec<String> = paths.map(|path| decode_path(path)).collect::<Result<_>>()?;
+            let gone: Paths<'_> = paths.iter().map(String::as_str).collect();
+            self.files.iter_mut().for_each(|files| files.remove(&gone));
         }
         for Action { txn, add, remove, meta_data, protocol } in actions {
             self.txns.extend(txn.map(|txn| (txn.app_id.clone(), txn)));
             if let Some(file) = add.map(LiveFile::from_add).transpose()? {
-                Arc::make_mut(&mut self.files[usize::from(file.kind == Some(FileKind::Meta))]).push(file);
+                self.files[usize::from(file.kind == Some(FileKind::Meta))].push(file);
             }
             if let Some(remove) = remove {
                 Arc::make_mut(&mut self.tombstones).push(remove);
@@ -137,11 +123,30 @@ impl LogState {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<LiveFile>> {
-        self.files[0].iter().chain(&*self.files[1])
+        self.files.iter().flat_map(|files| files.within(|_| true))
+    }
+
+    pub fn file_count(&self) -> usize {
+        self.files.iter().map(FileList::len).sum()
     }
 
     pub fn files_of(&self, kind: FileKind) -> impl Iterator<Item = &Arc<LiveFile>> {
-        self.files[usize::from(kind == FileKind::Meta)].iter().filter(move |file| file.kind == Some(kind))
+        self.files_within(kind, |_| true)
+    }
+
+    /// The files whose bounds pass `wanted`, which must also pass any wider ones.
+    pub fn files_within(
+        &self,
+        kind: FileKind,
+        wanted: impl Fn(&KeyBounds) -> bool + Copy,
+    ) -> impl Iterator<Item = &Arc<LiveFile>> {
+        self.files[usize::from(kind == FileKind::Meta)].within(wanted).filter(move |file| file.kind == Some(kind))
+    }
+
+    /// The live files that have the path of one of `files`.
+    pub fn live_among(&self, files: &[Arc<LiveFile>]) -> Vec<&Arc<LiveFile>> {
+        let paths: Paths<'_> = files.iter().map(|file| &*file.path).collect();
+        self.files.iter().flat_map(|files| files.named(&paths)).collect()
     }
 
     /// The files that were removed lately, oldest first.
@@ -158,8 +163,7 @@ impl LogState {
     /// Whether any of `files` is live, or was lately.
     pub fn knows_any(&self, files: &[Arc<LiveFile>]) -> Result<bool> {
         let paths: HashSet<&str> = files.iter().map(|file| file.add.path.as_str()).collect();
-        Ok(self.files().any(|file| paths.contains(&*file.add.path))
-            || self.tombstones()?.iter().any(|remove| paths.contains(&*remove.path)))
+        Ok(!self.live_among(files).is_empty() || self.tombstones()?.iter().any(|remove| paths.contains(&*remove.path)))
     }
 
     pub fn live_paths(&self) -> HashSet<&str> {
