@@ -1,7 +1,9 @@
 """NumPy index expressions as the terms that the native module takes."""
 
+import math
 import operator
 from collections.abc import Sequence
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +12,8 @@ import numpy as np
 from ndlake.errors import OutOfRangeError
 
 _LARGEST = 2**63 - 1
+#: Scattered points are read in batches whose outer product has about this many cells.
+OUTER_CELLS = 2**18
 
 
 def _bound(value: Any) -> int | None:
@@ -83,6 +87,34 @@ def _checked(index: np.ndarray, axis: int, length: int) -> np.ndarray:
     if index.size and not -length <= int(index.min()) <= int(index.max()) < length:
         raise OutOfRangeError(f"an index is out of range for axis {axis} of length {length}")
     return np.where(index < 0, index.astype(np.int64) + length, index.astype(np.int64))
+
+
+def without_masks(key: Any, shape: Sequence[int]) -> list[Any]:
+    """The indices of `key`, with each mask of one axis as its coordinates."""
+    indices = list(key) if isinstance(key, tuple) else [key]
+    widths = [int(index is not None and index is not Ellipsis) for index in indices]
+    lengths = iter(shape)
+    for place, index in enumerate(indices):
+        if index is Ellipsis:
+            lengths = iter(shape[len(shape) - sum(widths[place:]) :])
+        length = next(lengths, 0) if widths[place] else 0
+        if _term(index) is None:
+            if np.ndim(index) != 1:
+                raise OutOfRangeError("here a list or a mask must have one axis")
+            (indices[place],) = _integer_arrays(np.asarray(index), [length])
+    return indices
+
+
+def scattered(axes: Sequence[Any], inner: Sequence[Any]) -> list[np.ndarray]:
+    """The coordinates of the points that `advanced` found on the leading axes, if their outer product is far larger."""
+    leading = list(takewhile(lambda index: isinstance(index, np.ndarray) and index.dtype != bool, inner))
+    if len(leading) < 2 or not all(isinstance(index, slice) for index in inner[len(leading) :]):
+        return []
+    try:
+        points = [axis[index] for axis, index in zip(axes, np.broadcast_arrays(*leading), strict=False)]
+    except ValueError:
+        raise OutOfRangeError("the arrays of an index cannot be broadcast together") from None
+    return points if math.prod(map(len, axes[: len(points)])) > max(OUTER_CELLS, 16 * points[0].size) else []
 
 
 def outer(axes: Sequence[Any]) -> list[Any]:

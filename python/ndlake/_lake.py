@@ -92,12 +92,13 @@ class Lake:
         """The query's result as a `pyarrow.Table`."""
         return run_sql(self._handle, query, self._when(None))
 
-    def commit(self, message: str = "", *, idempotency_key: str | None = None, base: int | None = None) -> Transaction:
+    def commit(self, message: str = "", *, idempotency_key: str | None = None, base: When | None = None) -> Transaction:
         """Begin a transaction, for a `with` block.
 
         `base` is the version that the changes were computed from, if that is not the newest.
         """
-        return Transaction(self._writer().begin(self._branch, base), message, idempotency_key)
+        number = None if base is None else self.at(base)._number
+        return Transaction(self._writer().begin(self._branch, number), message, idempotency_key)
 
     def save(
         self,
@@ -106,7 +107,7 @@ class Lake:
         group: str = "",
         message: str = "",
         replace: bool = False,
-        base: int | None = None,
+        base: When | None = None,
     ) -> Version:
         """Write a dict of arrays, such as a state dict, as one version."""
         with self.commit(message, base=base) as tx:

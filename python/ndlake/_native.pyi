@@ -1,6 +1,8 @@
 from typing import Any
 
 __version__: str
+#: The attributes that say how to read stored values.
+MEANING: list[str]
 
 def main(arguments: list[str]) -> int: ...
 

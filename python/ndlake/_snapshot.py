@@ -1,33 +1,20 @@
 """A lake at one version."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
-from ndlake import _convert
+from ndlake import _convert, _dicts
 from ndlake._handle import Handle, PerProcess
 from ndlake._tensor import Tensor
 from ndlake._version import Version
-from ndlake.errors import InvalidError, NotFoundError
+from ndlake.errors import NotFoundError
 
 
 def run_sql(handle: Handle, query: str, when: tuple[str, str | None]) -> Any:
     import pyarrow
 
     return pyarrow.RecordBatchReader.from_stream(handle._native.sql(query, when)).read_all()
-
-
-def _nest(entries: list[tuple[list[str], Any]]) -> dict[Any, Any]:
-    """Dicts from paths. Of two values in one place the first stays, so a tensor hides an attribute."""
-    root: dict[Any, Any] = {}
-    for path, value in entries:
-        keys, node = [int(part) if re.fullmatch("0|[1-9][0-9]*", part) else part for part in path], root
-        for key in keys[:-1]:
-            if not isinstance(node := node.setdefault(key, {}), dict):
-                raise InvalidError(f"{key!r} is both a tensor and a group; load it without nested")
-        node.setdefault(keys[-1], value)
-    return root
 
 
 class Snapshot(PerProcess):
@@ -69,11 +56,17 @@ class Snapshot(PerProcess):
     def load(self, group: str = "", *, torch: bool = False, nested: bool = False) -> dict[Any, Any]:
         """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it.
 
-        `nested` undoes `save`: groups become dicts that have their attributes too, and digits become integer keys.
+        `nested` undoes `save`: groups become dicts that have their attributes too, digits become integer keys,
+        and Python's own numbers come back as such.
         """
+
+        def value(tensor: Tensor) -> Any:
+            if kind := nested and tensor.attrs.get(_dicts.PLAIN):
+                return _dicts.as_plain(tensor[...], kind)
+            return _convert.to_torch(tensor[...]) if torch else tensor[...]
+
         prefix = _convert.prefix(group)
-        flat = {name.removeprefix(prefix): self[name][...] for name in self.keys() if name.startswith(prefix)}
-        flat = {name: _convert.to_torch(array) for name, array in flat.items()} if torch else flat
+        flat = {name.removeprefix(prefix): value(self[name]) for name in self.keys() if name.startswith(prefix)}
         groups = [(_convert.prefix(name), attrs) for name, attrs in json.loads(self._native.groups())] if nested else []
         settings = [
             ([*inner.removeprefix(prefix).split("/")[:-1], key], value)
@@ -83,7 +76,7 @@ class Snapshot(PerProcess):
         ]
         if not flat and not settings:
             raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
-        return _nest([*((name.split("/"), array) for name, array in flat.items()), *settings]) if nested else flat
+        return _dicts.nest([*((name.split("/"), array) for name, array in flat.items()), *settings]) if nested else flat
 
     def sql(self, query: str) -> Any:
         """The query's result as a `pyarrow.Table`."""

@@ -82,7 +82,21 @@ class Tensor(PerProcess):
         if isinstance(key, list | np.ndarray) and np.ndim(key) == 1 and np.asarray(key).dtype.kind == "i":
             return self.take(key)
         axes, inner = _indexing.advanced(key, self.shape)
+        if points := _indexing.scattered(axes, inner):
+            return self._points(points, axes[len(points) :])
         return self._read(_indexing.outer(axes))[inner]
+
+    def _points(self, points: list[np.ndarray], rest: list[range]) -> np.ndarray:
+        """Reads the points chunk by chunk, each with the ranges `rest` of the other axes."""
+        flat, shape = [axis.ravel() for axis in points], tuple(map(len, rest))
+        places = [axis // length for axis, length in zip(flat, self.chunks or [1] * self.ndim, strict=False)]
+        step = max(1, int((_indexing.OUTER_CELLS / max(math.prod(shape), 1)) ** (1 / len(flat))))
+        order, cells = np.lexsort((places + flat)[::-1]), np.empty((points[0].size, *shape), self.dtype)
+        for start in range(0, len(order), step):
+            batch = order[start : start + step]
+            axes, inner = _indexing.advanced(tuple(axis[batch] for axis in flat), self.shape[: len(flat)])
+            cells[batch] = self._read(_indexing.outer(axes + rest))[inner]
+        return cells.reshape(points[0].shape + shape)
 
     def take(self, indices: Any, axis: int = 0) -> np.ndarray:
         """The slices at `indices` along `axis`, in that order. Each chunk is fetched once, and all at once."""
@@ -94,17 +108,14 @@ class Tensor(PerProcess):
         return array.reshape(self.shape[:axis] + indices.shape + self.shape[axis + 1 :])
 
     def _cells(self, key: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
-        terms = _indexing.basic(key)
-        shape, coords, values = self._native.cells(
-            terms if terms is not None else _indexing.outer(key if isinstance(key, tuple) else [key])
-        )
+        shape, coords, values = self._native.cells(_indexing.outer(_indexing.without_masks(key, self.shape)))
         values = _convert.view(values, self.dtype)
         return shape, _convert.view(coords, np.int64).reshape(len(values), len(shape)), values
 
     def cells(self, key: Any = ...) -> tuple[np.ndarray, np.ndarray]:
         """The cells of `self[key]` that differ from the fill value: coordinates [n, rank] and values [n].
 
-        Several lists in `key` select their outer product.
+        The coordinates are those in the result. Several lists or masks in `key` select their outer product.
         """
         return self._cells(key)[1:]
 

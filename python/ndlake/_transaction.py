@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ndlake import _convert, _indexing
+from ndlake import _convert, _dicts, _indexing
 from ndlake._convert import Storing
 from ndlake._tensor import Tensor
 from ndlake._version import Version
@@ -95,26 +95,6 @@ class WritableTensor:
         self._native.set_attributes(self.name, _convert.attributes(attrs), False)
 
 
-def _is_setting(value: Any) -> bool:
-    """Whether an entry of a dict is no tensor: None, text, an empty dict, or a list that has such things."""
-    if isinstance(value, list | tuple):
-        return any(isinstance(item, Mapping) or _is_setting(item) for item in value)
-    return value is None or isinstance(value, str) or (isinstance(value, Mapping) and not value)
-
-
-def _groups(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """The prefix, tensors and settings of a dict, and of each dict inside it."""
-    tensors, settings = {}, {}
-    for key, value in values.items():
-        if _is_setting(value):
-            settings[str(key)] = value
-        elif isinstance(value, Mapping):
-            yield from _groups(value, f"{prefix}{key}/")
-        else:
-            tensors[f"{prefix}{key}"] = value
-    yield prefix, tensors, settings
-
-
 class Transaction:
     """Changes that become one version when the `with` block ends, or nothing if it raises."""
 
@@ -193,19 +173,29 @@ class Transaction:
 
         Nested dicts become groups. Text, None and lists of dicts become their group's attributes.
         """
-        groups = list(_groups(values, _convert.prefix(group)))
-        arrays = {name: value for _, tensors, _ in groups for name, value in tensors.items()}
-        shadowed = {prefix + key for prefix, _, settings in groups for key in settings}
-        for name in self.keys() if replace or shadowed else []:
-            if name in shadowed or (replace and name.startswith(_convert.prefix(group)) and name not in arrays):
-                del self[name]
-                if replace:
-                    self.set_group_attrs(name.rpartition("/")[0], {})
+        root = _convert.prefix(group)
+        groups = list(_dicts.groups(values, root))
+        arrays = {name: value for own in groups for name, value in own.tensors.items()}
+        # What a key stood for before goes, if it now stands for another kind of thing.
+        settings = {own.prefix + key for own in groups for key in own.settings}
+        dicts = {own.prefix[:-1] for own in groups[:-1]}
+        if replace or settings or dicts:
+            for name in set(self.keys()) - set(arrays):
+                if (replace and name.startswith(root)) or name in dicts or _dicts.is_within(name, settings):
+                    del self[name]
+            for name in self._native.groups():
+                if (replace and f"{name}/".startswith(root)) or _dicts.is_within(name, settings):
+                    self.set_group_attrs(name, {})
         for name, value in arrays.items():
             self.write(name, value)
-        for prefix, _, settings in groups:
-            kept = {} if replace else json.loads(self._native.group_attributes(prefix))
-            self.set_group_attrs(prefix, kept | settings)
+            attrs = json.loads(self._native.attributes(name))
+            if attrs.pop(_dicts.PLAIN, None) != (kind := _dicts.plain_type(value)):
+                self[name].set_attrs(attrs | ({_dicts.PLAIN: kind} if kind else {}))
+        for own in groups:
+            kept = json.loads(self._native.group_attributes(own.prefix)).items()
+            self.set_group_attrs(
+                own.prefix, {key: old for key, old in kept if own.prefix + key not in dicts} | own.settings
+            )
 
     def import_files(
         self,
@@ -219,8 +209,8 @@ class Transaction:
         **options: Unpack[Storing],
     ) -> None:
         """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
-        if [append, stack, region].count(None) < 2 or "fill" in options:
-            raise InvalidError("give at most one of append, stack and region, and no fill value")
+        if "fill" in options:
+            raise InvalidError("an import takes its fill values from the files")
         paths, storing = [os.fspath(file) for file in files], _convert.storing(options, np.dtype(float))
         for text in self._native.import_files(paths, (prefix, replace), (append, stack, region), coordinates, storing):
             warnings.warn(text, stacklevel=2)

@@ -202,7 +202,9 @@ class _Writer(datasource.DataSourceArrowWriter):
         self.base = self.lake.head().version.number if self.lake.exists() else None
         self.creates, self.dims = overwrite or self.name not in self.lake, schema.names[:-1]
         if not self.creates:
-            self.dtype = self.lake[self.name].dtype
+            self.dtype, stored = self.lake[self.name].dtype, self.lake[self.name].dims
+            if any(name in stored and name != own for name, own in zip(self.dims, stored, strict=False)):
+                raise InvalidError(f"the columns {self.dims} are not in the order of the dimensions {list(stored)}")
         elif "shape" not in options or options.get("layout", "ftsf") not in ("ftsf", "bsgs"):
             raise InvalidError('a new tensor needs .option("shape", "5,4,3"), and the layout ftsf or bsgs')
         else:
@@ -247,6 +249,15 @@ class _Writer(datasource.DataSourceArrowWriter):
                 raise ConflictError(f"{error}; partition the rows with ndlake.spark.by_chunk(rows, chunks)") from None
 
 
+def _version(options: Mapping[str, str]) -> str | datetime | None:
+    given = [key for key in ("version", "versionasof", "timestampasof") if key in options]
+    if len(given) > 1:
+        raise InvalidError("give only one of the options version, versionAsOf and timestampAsOf")
+    if given == ["timestampasof"]:
+        return datetime.fromisoformat(options["timestampasof"])
+    return options[given[0]] if given else None
+
+
 class _Source(datasource.DataSource):
     @classmethod
     def name(cls) -> str:
@@ -255,8 +266,7 @@ class _Source(datasource.DataSource):
     def _reader(self) -> _Reader:
         # Spark keeps this object from `schema` on, so the version is settled once, at load().
         if not hasattr(self, "tensor"):
-            lake, time = _open(self.options), self.options.get("timestampasof")
-            version = datetime.fromisoformat(time) if time else self.options.get("version")
+            lake, version = _open(self.options), _version(self.options)
             self.tensor = (lake.head() if version is None else lake.at(version))[self.options["tensor"]]
         return (_FilteringReader if self.options.get("pushfilters", "").lower() == "true" else _Reader)(
             self.tensor, self.options

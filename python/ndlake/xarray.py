@@ -14,11 +14,9 @@ from xarray.core import indexing
 import ndlake
 from ndlake import InvalidError, Lake, NotFoundError, Snapshot, Tensor, Transaction, Version, _convert, _indexing
 from ndlake._convert import Storing, When
+from ndlake._native import MEANING
 
 __all__ = ["Backend", "write"]
-
-#: Attributes that say how to read the stored values.
-_MEANING = ("scale_factor", "add_offset", "units", "calendar", "_FillValue", "missing_value", "_Unsigned")
 
 
 class _LazyTensor(BackendArray):
@@ -116,6 +114,21 @@ def _put(tx: Transaction, name: str, variable: xr.Variable, origin: list[int]) -
         tx[name][target] = variable[block].values
 
 
+def _prepare(tx: Transaction, lake: Lake, name: str, variable: xr.Variable, storing: Storing) -> None:
+    """Makes room for `_put`. A tensor that is stored alike stays, so that its unchanged chunks cost nothing."""
+    old = lake[name] if name in lake else None
+    if (
+        old is not None
+        and (old.dtype, old.dims, old.layout) == (variable.dtype, tuple(storing["dims"] or ()), "ftsf")
+        and old.chunks == tuple(storing.get("chunks") or old.chunks or ())
+        and (storing["fill"] is None or old.fill.tobytes() == _convert.cast(storing["fill"], old.dtype).tobytes())
+    ):
+        tx[name].resize(variable.shape)
+        tx[name].set_attrs(variable.attrs)
+    else:
+        tx.create(name, variable.shape, variable.dtype, **(storing | Storing(layout="ftsf")))
+
+
 def _in_stored_units(name: str, variable: xr.Variable, stored: xr.Variable) -> xr.Variable:
     """Times as the stored axis has them, if it can hold them exactly."""
     if stored.dtype.kind in "Mm":
@@ -150,7 +163,7 @@ def _aligned(name: str, variable: xr.Variable, stored: xr.Dataset, dim: str) -> 
     variable = variable.transpose(*old.dims)
     if variable.dtype.kind in "Mm":
         variable = _in_stored_units(name, variable, old)
-    for key in _MEANING:
+    for key in MEANING:
         ours, theirs = _setting(old, key), _setting(variable, key)
         if ours != theirs:
             raise InvalidError(f"{name!r}: the attribute {key} is {theirs} in the dataset but {ours} in the lake")
@@ -236,7 +249,7 @@ def write(
             if variable.chunks is None:
                 tx.write(f"{prefix}{name}", variable.values, **(storing | Storing(layout="ftsf")))
             else:
-                tx.create(f"{prefix}{name}", variable.shape, variable.dtype, **storing)
+                _prepare(tx, lake, f"{prefix}{name}", variable, storing)
                 _put(tx, f"{prefix}{name}", variable, [0] * variable.ndim)
         tx.set_group_attrs(group, attrs)
         return tx.commit()

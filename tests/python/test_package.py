@@ -82,6 +82,25 @@ def test_any_memory_layout_and_take(location):
     assert same(lake["big"].take([[4, 0], [-1, 2]], axis=2), cells.take([[4, 0], [-1, 2]], axis=2))
 
 
+@pytest.mark.parametrize("layout", ["ftsf", "bsgs", "csf"])
+def test_scattered_points_do_not_need_their_outer_product(path, layout):
+    random, lake = np.random.default_rng(0), ndlake.open(path, memory_budget=16 << 20)
+    rows, columns = random.permutation(3000).reshape(2, 1500), random.permutation(3000).reshape(2, 1500)
+    model = np.zeros((3000, 3000, 2), "i1")
+    model[rows, columns] = random.integers(1, 100, (2, 1500, 2))
+    with lake.commit() as tx:
+        tx.write("x", model, layout=layout)
+    for key in [(rows, columns), (rows, columns - 3000, slice(None, None, -1)), (rows, columns, 1), model[..., 0] > 0]:
+        assert same(lake["x"][key], model[key])
+
+
+def test_cells_take_masks(path):
+    lake, model = ndlake.open(path), np.arange(6).reshape(3, 2)
+    lake.save({"m": model})
+    for key in [np.array([False, False, True]), (..., [False, True]), (slice(1, None), [1, 1, 0])]:
+        assert same(lake["m"].sparse(key).toarray(), model[key])
+
+
 def test_scipy_in_and_out(path):
     lake, matrix = ndlake.open(path), scipy.sparse.random_array((50, 2**40), density=1e-11, rng=1, format="csr")
     with lake.commit() as tx:
@@ -137,6 +156,18 @@ def test_training_resumes_from_a_saved_optimizer(path, torch):
     assert state["note"] == "warm" and torch.equal(first[0].weight, second[0].weight)
     lake.save({"model": first[0].state_dict(), "optimizer": first[1].state_dict()})
     assert [change["name"] for change in lake.diff(1, name="model")] == ["model/bias", "model/weight"]
+
+
+def test_a_schedule_resumes(path, torch):
+    def schedule():
+        return torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1), [1])
+
+    lake, resumed = ndlake.open(path), schedule()
+    lake.save(schedule().state_dict())
+    resumed.load_state_dict(lake.load(nested=True, torch=True))
+    resumed.optimizer.step()
+    resumed.step()
+    assert resumed.get_last_lr() == [0.1]
 
 
 def test_history_and_errors(location):

@@ -22,6 +22,8 @@ def test_only_auto_stores_a_dense_array_as_sparse(path):
     assert [lake[name].layout == "ftsf" for name in ("plain", "full", "auto")] == [True, False, False]
     np.save("eye.npy", np.eye(256))
     assert "stored sparse" in run("write", path, "file", "eye.npy").stderr
+    assert "stored sparse" in run("import", path, "eye.npy").stderr
+    assert "stored sparse" not in run("import", path, "eye.npy", "--prefix", "asked", "--layout", "csf").stderr
 
 
 def test_a_query_that_replaces_a_tensor_keeps_its_kind_and_shape(path):
@@ -67,19 +69,10 @@ def test_what_would_lose_information_is_refused(path):
     assert (tx.version.number, str(lake["days"][1]), lake["small"][1]) == (2, "2025-01-02", 2)
 
 
-def test_a_dict_loads_as_it_was_last_saved(path):
-    lake = ndlake.open(path)
-    lake.save({"best": 0.5, "schedule": {"mode": "min", "step": 1}})
-    lake.save({"best": None})
-    assert lake.load(nested=True) == {"best": None, "schedule": {"mode": "min", "step": 1}}
-    lake.save({"best": 0.25}, replace=True)
-    assert lake.load(nested=True) == {"best": 0.25}
-
-
 def test_a_change_computed_from_an_old_version_conflicts(path):
     lake = ndlake.open(path)
     first = lake.save({"count": 0})
-    lake.save({"count": 1}, base=first.number)
+    lake.save({"count": 1}, base=first)
     with pytest.raises(ndlake.ConflictError):
         lake.save({"count": lake.at(first)["count"][()] + 5}, base=first.number)
 
@@ -107,3 +100,27 @@ def test_grouping_by_an_axis_that_a_tensor_lacks(path):
     lake.save({"a": np.ones(3), "b": np.ones((2, 2))})
     rows = lake.sql("SELECT d1, sum(value) AS total FROM cells('*') WHERE name = 'a' GROUP BY d1")
     assert rows.to_pylist() == [{"d1": None, "total": 3}]
+
+
+def test_what_is_left_out_stays_on_every_route(path):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        tx.write("u", np.ones((4, 4)), dims=["y", "x"], chunks=(1, 2), attrs={"scale_factor": 0.5})
+    run("write", path, "u", "--sql", "SELECT * FROM u", "--attr", "note=x")
+    with lake.commit() as tx:
+        tx.create("u", (6, 4), "f8")
+    found = lake["u"]
+    assert (found.dims, found.chunks, found.attrs) == (("y", "x"), (1, 2), {"scale_factor": 0.5, "note": "x"})
+    assert not found[...].any()
+
+
+def test_a_group_that_dask_writes_again_costs_what_changed(path):
+    lake, cells = ndlake.open(path), np.random.default_rng(0).random((9, 5000))
+    ndlake.xarray.write(xr.Dataset({"u": (("t", "x"), cells[:8])}), lake, chunks={"t": 1})
+    stored = xr.open_dataset(lake, engine="ndlake", chunks={})
+    version = ndlake.xarray.write(xr.concat([stored, xr.Dataset({"u": (("t", "x"), cells[8:])})], "t"), lake)
+    assert np.array_equal(lake["u"][...], cells) and version.bytes_added < 1.5 * cells[8].nbytes
+
+
+def test_an_age_in_months_is_not_read_as_minutes(path):
+    assert "minutes" in run("expire", path, "--older-than", "6M", status=2).stderr

@@ -113,6 +113,7 @@ def test_the_data_source_equals_numpy(spark, path):
         cells, frame = states[2][f"{layout}/float64"], load(f"{layout}/float64", version=2)
         assert frame.where("d0 = 20").count() == (40 if layout == "ftsf" else is_set(cells[20]).sum())
         assert np.array_equal(as_array(frame, cells), cells, equal_nan=True), "unfiltered after filtered"
+    assert same(as_array(load("ftsf/uint64", versionAsOf=2), states[2]["ftsf/uint64"]), states[2]["ftsf/uint64"])
     cells = states[4]["ftsf/uint64"]
     sliced = load("ftsf/uint64", slice="20:,::3")
     assert sliced.rdd.getNumPartitions() == 1 and sliced.count() == cells[20:, ::3].size
@@ -136,6 +137,8 @@ def test_a_multi_task_write_is_one_version_or_none(spark, path):
 
     save(rows, "overwrite")
     save(ndlake.spark.by_chunk(rows.where("x = 3").withColumn("value", -rows.value).repartition(3), (5, 20)), "append")
+    with pytest.raises(Exception, match="not in the order"):
+        save(rows.where("y < 20").select("x", "y", "value"), "append")
     with pytest.raises(Exception, match="out of range"):
         save(rows.withColumn("y", rows.y + 5), "append")
     with pytest.raises(Exception, match="by_chunk"):

@@ -6,7 +6,9 @@ import re
 import deltalake
 import numpy as np
 import pyarrow as pa
+import pytest
 import reader
+import xxhash
 from conftest import ROOT
 
 import ndlake
@@ -65,3 +67,29 @@ def test_unknown_columns_fields_and_partitions_are_ignored(path):
     lake.compact()
     assert lake["x"][...].tolist() == [0, 1, 2, 3, 4] and lake.verify()["damage"] == []
     assert sum("kind=later" in file for file in deltalake.DeltaTable(path).file_uris()) == 1
+
+
+def test_another_writers_sums_and_a_later_dtype_leave_the_rest_readable(path):
+    def rewrite(change):
+        rows = [row | {"kind": "ftsf" if row["tensor_id"] else "meta"} for row in reader.Lake(path).rows.values()]
+        (row,) = [row for row in rows if row.get("catalog")]
+        change({entry["name"]: entry for entry in row["catalog"]["entries"]})
+        covered = {name: 0 if name == "checksum" else row.get(name) for name in reader.RECORD}
+        row["checksum"] = int(np.uint64(xxhash.xxh3_64_intdigest(reader.canonical(covered))).view(np.int64))
+        schema = pa.schema(deltalake.DeltaTable(path).schema().to_arrow())
+        deltalake.write_deltalake(path, pa.Table.from_pylist(rows, schema), mode="overwrite")
+        return ndlake.open(path)
+
+    def move_sum(steps):
+        def change(tensors):
+            tensors["old/x"]["map"]["entries"][0]["stats"][5] += steps
+
+        return rewrite(change).verify()["damage"]
+
+    ndlake.open(path).save({"old/x": np.linspace(0, 1, 7), "new": np.ones(2)})
+    assert move_sum(1) == [] and "statistics" in move_sum(10**6)[0]["cause"]
+    lake = rewrite(lambda tensors: tensors["new"].update(dtype="float128"))
+    assert lake.keys() == ["new", "old/x"] and lake.load("old")["x"][-1] == 1
+    assert lake.sql("SELECT count(*) FROM cells('old/*')")[0][0].as_py() == 7
+    with pytest.raises(ndlake.InvalidError, match="newer ndlake"):
+        lake["new"]
