@@ -66,7 +66,7 @@ pub use {arrow, chrono, object_store};
 #[doc(hidden)]
 pub use {
     storage::files::Files,
-    tensor::{CF_PACKING, CF_UNITS, CfTime, Glob, slabs},
+    tensor::{CF_PACKING, CF_UNITS, CellList, CfTime, Glob, slabs},
 };
 
 #[cfg(test)]

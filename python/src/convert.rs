@@ -1,6 +1,9 @@
 //! Python's arguments as the library's types, and buffers in both directions without copies.
 
-use ndlake_core::{Array, At, Attributes, Cells, DType, Error, Index, Result, Selection, SparseSource, WriteOptions};
+use ndlake_core::{
+    Array, At, Attributes, CellList, Cells, DType, DenseSource, Error, Index, Region, Result, Selection, SparseSource,
+    WriteOptions,
+};
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -138,7 +141,7 @@ impl Data {
 
 impl SparseSource for Listed<'_> {
     fn dtype(&self) -> DType {
-        ndlake_core::DenseSource::dtype(&self.values)
+        self.values.dtype()
     }
 
     fn rank(&self) -> usize {
@@ -150,12 +153,24 @@ impl SparseSource for Listed<'_> {
     }
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
-        use ndlake_core::DenseSource;
-        for part in ndlake_core::slabs(self.values.shape(), 1 << 13) {
-            let axes = self.axes.iter().map(|axis| axis.read(&part)?.into_bytes()).collect::<Result<Vec<_>>>()?;
-            sink(&Cells::from_axes(self.values.dtype(), &axes, self.values.read(&part)?.into_bytes()?.into_owned())?)?;
-        }
-        Ok(())
+        const BATCH: usize = 1 << 13;
+        (0..self.count()).step_by(BATCH).try_for_each(|first| sink(&self.part(first..self.count().min(first + BATCH))?))
+    }
+
+    fn as_list(&self) -> Option<&dyn CellList> {
+        Some(self)
+    }
+}
+
+impl CellList for Listed<'_> {
+    fn count(&self) -> usize {
+        self.values.shape()[0] as usize
+    }
+
+    fn part(&self, range: std::ops::Range<usize>) -> Result<Cells> {
+        let part = Region { origin: vec![range.start as u64], extent: vec![range.len() as u64] };
+        let axes = self.axes.iter().map(|axis| axis.read(&part)?.into_bytes()).collect::<Result<Vec<_>>>()?;
+        Cells::from_axes(self.values.dtype(), &axes, self.values.read(&part)?.into_bytes()?.into_owned())
     }
 }
 

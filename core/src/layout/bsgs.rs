@@ -57,6 +57,7 @@ fn unravel<D: Copy>(
     divide: impl Fn(u64, D) -> u64,
 ) {
     let axes: Vec<(u64, u64, D)> = origin.iter().zip(block).map(|(&low, &len)| (low, len, prepare(len))).collect();
+    let outermost = block.iter().position(|&len| len > 1).unwrap_or(0);
     with_rank(
         axes.len(),
         #[inline(always)]
@@ -66,7 +67,7 @@ fn unravel<D: Copy>(
                 let mut rest = offset as u64;
                 for axis in (1..rank).rev() {
                     let (low, len, divisor) = axes[axis];
-                    let above = divide(rest, divisor);
+                    let above = if axis > outermost { divide(rest, divisor) } else { 0 };
                     (rest, point[axis]) = (above, low + (rest - above * len));
                 }
                 point[0] = axes[0].0 + rest;

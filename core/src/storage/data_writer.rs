@@ -149,12 +149,9 @@ impl DataWriter {
     fn header_columns(&self, rows: &[PackedRow], out: &mut Pieces) -> Result<Vec<ColumnChunkMetaData>> {
         let batch = to_batch(&rows.iter().map(|row| &row.header).collect::<Vec<_>>(), |_, _| true)?;
         let mut bytes = Vec::new();
-        let mut writer = ArrowWriter::try_new_with_options(
-            &mut bytes,
-            batch.schema(),
-            writer_options(batch.schema_ref(), rows.len())?,
-        )
-        .map_err(damaged)?;
+        let mut writer =
+            ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), writer_options(&batch, rows.len())?)
+                .map_err(damaged)?;
         writer.write(&batch).and_then(|()| writer.flush()).map_err(damaged)?;
         let (end, shift) = (writer.bytes_written(), out.offset as i64 - MAGIC.len() as i64);
         let metadata = writer.close().map_err(damaged)?;

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use bytes::Bytes;
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
-use parquet::basic::{Compression, Encoding, Type, ZstdLevel};
+use parquet::basic::{Encoding, Type};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::statistics::Statistics;
 
 use super::cache::Key;
 use super::column::{Column, from_batch, to_batch};
+use super::compression::compress_large;
 use super::file::{FileKind, KeyBounds, LiveFile, Tail};
 use super::parquet_file::{ParquetFile, SMALL_FILE_BYTES};
 use super::schema::KEY_COLUMNS;
@@ -52,15 +54,12 @@ pub(crate) fn runs(records: &[Arc<Record>], weight: usize) -> Vec<&[Arc<Record>]
 }
 
 /// Writer settings for `entries` entries of keys and lists of small integers.
-pub(crate) fn writer_options(schema: &arrow::datatypes::Schema, entries: usize) -> Result<ArrowWriterOptions> {
-    // Setting up zstd for each of seventy columns takes longer than the rest of a small commit or read.
-    let compress = entries > 256;
-    let leaves = ArrowSchemaConverter::new().convert(schema).map_err(damaged)?;
-    let mut properties = WriterProperties::builder()
+pub(crate) fn writer_options(batch: &RecordBatch, entries: usize) -> Result<ArrowWriterOptions> {
+    let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
+    let mut properties = compress_large(WriterProperties::builder(), batch, &leaves)
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None)
-        .set_offset_index_disabled(true)
-        .set_compression(if compress { Compression::ZSTD(ZstdLevel::default()) } else { Compression::UNCOMPRESSED });
+        .set_offset_index_disabled(true);
     for leaf in leaves.columns() {
         if KEY_COLUMNS.contains(&leaf.path().parts()[0].as_str()) {
             properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::Chunk);
@@ -83,9 +82,8 @@ pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64) -> Result<(Arc
     let batch =
         to_batch(&records.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_, column| column.null_count() < column.len())?;
     let weight = records.iter().map(|record| record.weight()).sum();
-    let mut writer =
-        ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(batch.schema_ref(), weight)?)
-            .map_err(damaged)?;
+    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(&batch, weight)?)
+        .map_err(damaged)?;
     let mut row = 0;
     for group in runs(records, GROUP_WEIGHT) {
         writer.write(&batch.slice(row, group.len())).and_then(|()| writer.flush()).map_err(damaged)?;

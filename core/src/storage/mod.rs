@@ -3,6 +3,7 @@
 mod cache;
 mod column;
 pub(crate) mod commit;
+mod compression;
 pub(crate) mod data_file;
 mod data_writer;
 pub(crate) mod fetch;

@@ -20,6 +20,19 @@ pub trait SparseSource: Sync {
     }
     /// Gives every cell to `sink`, in batches of a few megabytes.
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()>;
+    /// The same cells, if they are in memory.
+    #[doc(hidden)]
+    fn as_list(&self) -> Option<&dyn CellList> {
+        None
+    }
+}
+
+/// Cells of which any part is quick to read, again and again.
+pub trait CellList: Sync {
+    /// The number of cells.
+    fn count(&self) -> usize;
+    /// Some of them.
+    fn part(&self, range: Range<usize>) -> Result<Cells>;
 }
 
 /// A list of coordinates with their values.
@@ -70,12 +83,19 @@ impl Cells {
             fail!(Invalid, "every axis must have a coordinate for each of the {count} values");
         }
         let mut coords = vec![0; count * axes.len()];
-        for (axis, column) in axes.iter().enumerate() {
-            for (point, &at) in coords.chunks_exact_mut(axes.len()).zip(column.as_chunks().0) {
-                point[axis] = u64::from_le_bytes(at);
-                all_bits |= point[axis];
-            }
-        }
+        let columns: Vec<&[[u8; 8]]> = axes.iter().map(|axis| &axis.as_chunks().0[..count]).collect();
+        with_rank(
+            axes.len(),
+            #[inline(always)]
+            |rank| {
+                for (index, point) in coords.chunks_exact_mut(rank.max(1)).enumerate() {
+                    for (at, column) in point.iter_mut().zip(&columns[..rank]) {
+                        *at = u64::from_le_bytes(column[index]);
+                        all_bits |= *at;
+                    }
+                }
+            },
+        );
         if (all_bits as i64) < 0 {
             fail!(OutOfRange, "the coordinate {} is negative", coords.iter().fold(0, |low, &at| low.min(at as i64)));
         }
@@ -161,6 +181,20 @@ impl Cells {
     pub(crate) fn reserve(&mut self, count: usize) {
         self.coords.reserve(count * self.rank);
         self.values.reserve(count * self.dtype.size());
+    }
+
+    /// Whether the cells, which have at least one axis, are in C order and none is given twice.
+    pub(crate) fn is_ascending(&self) -> bool {
+        with_rank(
+            self.rank,
+            #[inline(always)]
+            |rank| {
+                let points = self.coords.chunks_exact(rank);
+                points.clone().zip(points.skip(1)).fold(true, |all, (a, b)| {
+                    all & (0..rank).rev().fold(false, |less, axis| (a[axis] < b[axis]) | (a[axis] == b[axis]) & less)
+                })
+            },
+        )
     }
 
     pub(crate) fn extend(&mut self, other: &Cells, range: Range<usize>) {
@@ -282,5 +316,19 @@ impl SparseSource for Cells {
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
         sink(self)
+    }
+
+    fn as_list(&self) -> Option<&dyn CellList> {
+        Some(self)
+    }
+}
+
+impl CellList for Cells {
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    fn part(&self, range: Range<usize>) -> Result<Cells> {
+        Ok(self.slice(range))
     }
 }

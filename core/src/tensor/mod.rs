@@ -17,7 +17,7 @@ mod to_arrow;
 pub use array::{Array, DenseSource};
 pub use axis::{Axis, Run};
 pub(crate) use cells::with_rank;
-pub use cells::{Cells, SparseSource};
+pub use cells::{CellList, Cells, SparseSource};
 pub use cf::{CF_PACKING, CF_UNITS, CfTime};
 pub use chunking::{chunks_for_slices, slabs};
 pub use dtype::{DType, Kind, TimeUnit};

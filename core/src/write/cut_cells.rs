@@ -11,8 +11,8 @@ use super::spool::Spool;
 use crate::codec::kernels;
 use crate::layout::choose::block_origin;
 use crate::layout::{Content, SPARSE_ROW_CELLS};
-use crate::tensor::c_strides;
 use crate::tensor::lanes::{self, fill_cells};
+use crate::tensor::{CellList, c_strides};
 use crate::{Cells, Duplicates, Layout, Region, Result, Selection, TensorSpec, parallel};
 
 /// What happens to one chunk.
@@ -38,6 +38,11 @@ impl Editor<'_> {
             .iter()
             .map(|entry| (entry.origin.clone(), clear.is_some_and(|clear| clear.covers(&entry.region()))))
             .collect();
+        if let (Some(lent), Some(block)) = (&spool.lent, spec.layout.chunks())
+            && sort::is_c_order(spec, &spool.ends)
+        {
+            return self.edit(lent.list, lent.groups(block)?, doomed.into_iter(), clear).map(|()| 0);
+        }
         let (mut carried, order) = (spool.held.empty(), spec.storage_order());
         let duplicates = sort::drain(spool, spec, rule, table.batch_bytes() as usize / 2, &mut |mut batch| {
             batch.permute(&order);
@@ -97,7 +102,7 @@ impl Editor<'_> {
 
     fn edit(
         &mut self,
-        batch: &Cells,
+        batch: &dyn CellList,
         groups: Vec<(Vec<u64>, Range<usize>)>,
         doomed: impl Iterator<Item = (Vec<u64>, bool)>,
         clear: Option<&Selection>,
@@ -117,10 +122,10 @@ impl Editor<'_> {
             Layout::Ftsf(chunks) => {
                 Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.dtype.size() as u64
             }
-            _ => edit.stored * (8 * spec.shape.len() + spec.dtype.size()) as u64,
+            _ => (edit.stored + edit.cells.len() as u64) * (8 * spec.shape.len() + spec.dtype.size()) as u64,
         };
         let apply = |edit: &Edit, old: Option<Content>| {
-            edited(spec, &edit.origin, old, batch.slice(edit.cells.clone()), clear.filter(|_| edit.cleared.is_some()))
+            edited(spec, &edit.origin, old, batch.part(edit.cells.clone())?, clear.filter(|_| edit.cleared.is_some()))
         };
         for edits in parallel::batches(&edits, table.batch_bytes(), bytes) {
             // A CSF range that may outgrow its row is edited first, and then cut into jobs.

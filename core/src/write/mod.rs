@@ -4,6 +4,7 @@ mod commit;
 mod cut_cells;
 mod cut_dense;
 mod encode;
+mod lent;
 mod merge;
 mod options;
 mod pick_layout;

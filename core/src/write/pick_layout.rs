@@ -139,10 +139,8 @@ impl<'a> Wishes<'a> {
 /// The sorted cells of the block around a typical cell.
 fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<crate::Cells> {
     let origin = block_origin(spool.sample.point(spool.sample.len() / 2), block);
-    let is_inside =
-        |point: &[u64]| point.iter().zip(&origin).zip(block).all(|((at, low), len)| at.wrapping_sub(*low) < *len);
     let mut trial = Spool::new(spec.dtype, block.len(), usize::MAX);
-    trial.push(&spool.find(16 * SPARSE_ROW_CELLS, is_inside)?)?;
+    trial.push(&spool.find(16 * SPARSE_ROW_CELLS, &Region { origin, extent: block.to_vec() })?)?;
     let (mut sorted, spec) = (trial.held.empty(), TensorSpec { layout: Layout::Bsgs(block.to_vec()), ..spec.clone() });
     super::sort::drain(trial, &spec, Duplicates::Last, usize::MAX, &mut |cells| {
         sorted = cells;

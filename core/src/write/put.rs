@@ -79,9 +79,14 @@ fn check_unlisted(spec: &TensorSpec, source: Source<'_>) -> Result<()> {
 
 impl Transaction {
     /// Reads all of `source`, moved to the cells that `into` selects if that is given.
-    fn spool(&self, source: Source<'_>, fill: &[u8], into: Option<&Selection>) -> Result<Spool> {
+    fn spool<'a>(&self, source: Source<'a>, fill: &[u8], into: Option<&Selection>) -> Result<Spool<'a>> {
         let rank = into.map_or(source.rank(), |selection| selection.axes().len());
         let mut spool = Spool::new(source.dtype(), rank, self.lake.options().memory_budget);
+        if let (Source::Sparse(cells), None) = (source, into)
+            && spool.borrow(cells)?
+        {
+            return Ok(spool);
+        }
         source.stream(fill, &mut |cells| match into {
             Some(selection) => spool.push(&placed(cells, selection)?),
             None => spool.push(cells),

@@ -59,6 +59,11 @@ fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
     digits.into_iter().filter(|digit| digit.bits > 0).collect()
 }
 
+/// Whether the layout stores the cells below `ends` in C order.
+pub(super) fn is_c_order(spec: &TensorSpec, ends: &[u64]) -> bool {
+    digits(spec, ends).is_sorted_by_key(|digit| digit.axis)
+}
+
 /// The cells that one job works on; they stay in the processor's cache.
 const STEP: usize = 1 << 12;
 
@@ -169,6 +174,9 @@ pub(super) fn drain(
     sink: &mut dyn FnMut(Cells) -> Result<()>,
 ) -> Result<u64> {
     let digits = digits(spec, &spool.ends);
+    if let Some(lent) = spool.lent.take() {
+        lent.read(|_| true, |cells| spool.hold(cells))?;
+    }
     // A CSF range is copied when it is split, so it must come in small batches.
     if spool.spilled.is_empty() && spec.layout.chunks().is_some() && is_in_order(&spool.held, &digits)? {
         return sink(spool.held).map(|()| 0);

@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 
+use super::lent::Lent;
 use crate::parallel::{self, check_interrupt};
-use crate::{Cells, DType, Error, Result, SparseSource, fail};
+use crate::{Cells, DType, Error, Region, Result, SparseSource, fail};
 
 const SAMPLE_CELLS: usize = 1 << 14;
 const MOST_RESERVED_CELLS: usize = 1 << 23;
@@ -50,7 +51,9 @@ impl Spilled {
     }
 }
 
-pub(super) struct Spool {
+pub(super) struct Spool<'a> {
+    /// If set, these are all the cells.
+    pub lent: Option<Lent<'a>>,
     /// Earlier cells, in runs that each fit the budget.
     pub spilled: Vec<Spilled>,
     pub held: Cells,
@@ -65,12 +68,13 @@ pub(super) struct Spool {
     random: fastrand::Rng,
 }
 
-impl Spool {
+impl<'a> Spool<'a> {
     pub fn new(dtype: DType, rank: usize, memory_budget: usize) -> Self {
         // Sorting takes up to twenty more bytes per cell.
         let run_cells = (memory_budget / 5 * 2 / (8 * rank + dtype.size() + 20)).min(u32::MAX as usize);
         let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
         Spool {
+            lent: None,
             spilled: Vec::new(),
             sample: held.clone(),
             held,
@@ -83,6 +87,18 @@ impl Spool {
         }
     }
 
+    /// Takes the cells of `source` as they lie, if they are many, in memory and in C order.
+    pub fn borrow(&mut self, source: &'a dyn SparseSource) -> Result<bool> {
+        let Some(list) = source.as_list().filter(|list| source.rank() > 0 && list.count() >= 4 * SAMPLE_CELLS) else {
+            return Ok(false);
+        };
+        self.lent = Lent::survey(list, list.count() / SAMPLE_CELLS, &mut self.sample)?;
+        if let Some(hull) = self.lent.iter().flat_map(|lent| &lent.bounds).cloned().reduce(|a, b| a.hull(&b)) {
+            (self.count, self.ends) = (list.count() as u64, (0..source.rank()).map(|axis| hull.end(axis)).collect());
+        }
+        Ok(self.lent.is_some())
+    }
+
     pub fn push(&mut self, cells: &Cells) -> Result<()> {
         check_interrupt()?;
         if (cells.dtype(), cells.rank()) != (self.held.dtype(), self.held.rank()) {
@@ -93,6 +109,10 @@ impl Spool {
         }
         self.take_sample(cells);
         self.count += cells.len() as u64;
+        self.hold(cells)
+    }
+
+    pub fn hold(&mut self, cells: &Cells) -> Result<()> {
         let mut done = 0;
         while done < cells.len() {
             if self.held.len() == self.run_cells {
@@ -129,9 +149,12 @@ impl Spool {
         Ok(())
     }
 
-    /// Up to `limit` of the cells whose coordinates pass `wanted`.
-    pub fn find(&mut self, limit: usize, wanted: impl Fn(&[u64]) -> bool + Sync) -> Result<Cells> {
+    /// Up to `limit` of the cells in `region`.
+    pub fn find(&mut self, limit: usize, region: &Region) -> Result<Cells> {
         const STEP: usize = 1 << 16;
+        let wanted = |point: &[u64]| {
+            point.iter().zip(&region.origin).zip(&region.extent).all(|((at, low), len)| at.wrapping_sub(*low) < *len)
+        };
         let (mut found, mut part) = (self.held.empty(), self.held.empty());
         let mut search = |cells: &Cells| {
             let hits = |job: usize| {
@@ -141,6 +164,9 @@ impl Spool {
             hits.take(limit - found.len()).for_each(|index| found.push(cells.point(index), cells.value(index)));
             Ok(())
         };
+        if let Some(lent) = &self.lent {
+            lent.read(|bounds| bounds.overlaps(region), &mut search)?;
+        }
         for run in &mut self.spilled {
             (0..run.len)
                 .step_by(STEP)

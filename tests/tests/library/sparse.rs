@@ -168,3 +168,25 @@ fn the_cells_of_a_slice_keep_their_fill_value() {
     });
     assert_eq!(read_floats(&lake, "main", "y", ""), [9.0, 0.0]);
 }
+
+#[test]
+fn sorted_cells_reach_any_layout_and_one_out_of_order_is_noticed() {
+    let (shape, mut random) = ([40, 90, 70], fastrand::Rng::with_seed(5));
+    let model: Counts = (0..100_000).map(|_| (shape.map(|len| random.u64(..len)).to_vec(), random.i32(1..9))).collect();
+    for (layout, chunks, axis_order) in [
+        (LayoutChoice::Bsgs, None, None),
+        (LayoutChoice::Bsgs, Some(vec![8, 30, 70]), None),
+        (LayoutChoice::Ftsf, Some(vec![1, 32, 70]), None),
+        (LayoutChoice::Csf, None, None),
+        (LayoutChoice::Csf, None, Some(vec![2, 0, 1])),
+    ] {
+        let (mut place, mut options) = (Place::disk(), options(layout, &shape));
+        (place.options.memory_budget, options.chunks, options.axis_order) = (16 << 20, chunks, axis_order);
+        let (lake, mut list) = (place.open(), model.iter().collect::<Vec<_>>());
+        assert!(read(&lake, commit(&lake, |tx| tx.write("x", &cells(3, list.clone()), &options)), "") == model);
+        // Across the boundary of two parts that are checked apart.
+        list.swap(8191, 8192);
+        assert!(read(&lake, commit(&lake, |tx| tx.write("x", &cells(3, list), &options)), "") == model);
+        assert_sound(&lake);
+    }
+}

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
-use parquet::basic::{Compression, ZstdLevel};
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::statistics::Statistics;
@@ -15,6 +15,7 @@ use super::actions::Action;
 use super::{LogState, POINTER, checkpoint_path};
 use crate::error::damaged;
 use crate::storage::column::{from_batch, to_batch};
+use crate::storage::compression::compress_large;
 use crate::storage::parquet_file::ParquetFile;
 use crate::storage::store::{Put, Store};
 use crate::{Fault, Result};
@@ -112,10 +113,8 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
     actions.extend(tombstones.map(|remove| Action { remove: Some(remove.clone()), ..none() }));
 
     let batch = without_deletion_vectors(to_batch(&actions.iter().collect::<Vec<_>>(), |_, _| true)?)?;
-    let compression =
-        if actions.len() > 100 { Compression::ZSTD(ZstdLevel::default()) } else { Compression::UNCOMPRESSED };
-    let properties = WriterProperties::builder()
-        .set_compression(compression)
+    let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
+    let properties = compress_large(WriterProperties::builder(), &batch, &leaves)
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None);
     let counted = ACTIONS.map(|field| ColumnPath::new(field.map(String::from).to_vec()));
