@@ -43,7 +43,6 @@ struct Cli {
 }
 
 /// Runs the command line, and returns the exit status: 0, 1 for a failure, 2 for wrong usage.
-#[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let Cli { command, globals } = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,

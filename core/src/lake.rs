@@ -1,52 +1,28 @@
-//! The handle on a lake. Its reading, writing and maintenance calls live with their pipelines.
+//! Every call on a lake. Each hands over to its pipeline.
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 
-use object_store::ObjectStore;
+use ndlake_array::{Result, fail};
 
-use crate::history::Commit;
-use crate::maintain::Housekeeper;
-use crate::storage::table::Table;
-use crate::{IoStats, Result, fail};
-
-/// How to open a lake.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Options {
-    /// Settings for the object store by their object_store names, such as `endpoint`, `region`,
-    /// `access_key_id` and `secret_access_key`, and for S3 `profile`. They override the environment.
-    pub storage: BTreeMap<String, String>,
-    /// A store rooted at the lake, to use whatever the location says.
-    pub object_store: Option<Arc<dyn ObjectStore>>,
-    /// The bytes that buffers and caches aim to stay within. At least 1 MiB; by default 512 MiB.
-    pub memory_budget: usize,
-    /// For a new lake: how many times the bytes of a whole chunk a read may fetch. By default 2.
-    pub chain_factor: Option<f64>,
-    /// The author of new versions. By default `NDLAKE_AUTHOR`, else `USER` or `USERNAME`.
-    pub author: String,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        let author = ["NDLAKE_AUTHOR", "USER", "USERNAME"]
-            .into_iter()
-            .find_map(|name| std::env::var(name).ok())
-            .unwrap_or_default();
-        Options { storage: BTreeMap::new(), object_store: None, memory_budget: 512 << 20, chain_factor: None, author }
-    }
-}
-
-/// An open lake. Clones share one cache and one view of the history.
-///
-/// A handle sees the commits made before it was opened, its own, and whatever it found on its last
-/// [`refresh`](Lake::refresh). Every write refreshes it.
-#[derive(Clone)]
-pub struct Lake {
-    pub(crate) table: Arc<Table>,
-    pub(crate) housekeeper: Arc<Housekeeper>,
-}
+use crate::delta::features::Features;
+use crate::delta::table::DeltaTable;
+use crate::handle::{Lake, change};
+use crate::history::version::{At, MAIN, Version};
+use crate::maintain::compact::{self, CompactOptions, CompactReport};
+use crate::maintain::expire::{self, ExpireOptions, ExpireReport};
+use crate::maintain::usage::{self, LakeUsage};
+use crate::maintain::vacuum::{self, VacuumOptions, VacuumReport};
+use crate::maintain::verify::{self, VerifyReport};
+use crate::metadata::attempt::Step;
+use crate::metadata::names::{self, Ref, RefKind};
+use crate::metadata::records;
+use crate::meter::IoStats;
+use crate::options::Options;
+use crate::read::snapshot::{self, Snapshot};
+use crate::read::tensor::Tensor;
+use crate::write::merge::{self, Merged};
+use crate::write::refs;
+use crate::write::transaction::Transaction;
 
 impl Lake {
     /// Opens a folder or an `s3://`, `gs://` or `az://` URL. The first commit creates the lake.
@@ -62,7 +38,7 @@ impl Lake {
         if options.chain_factor.is_some_and(|factor| !(1.0..=17.0).contains(&factor)) {
             fail!(Invalid, "the chain factor must be between 1 and 17");
         }
-        Ok(Lake { table: Arc::new(Table::open(location, options)?), housekeeper: Arc::default() })
+        Ok(Lake { table: Arc::new(DeltaTable::open(location, options)?), housekeeper: Arc::default() })
     }
 
     /// The path or URL that was opened.
@@ -96,22 +72,133 @@ impl Lake {
         self.housekeeper.wait();
     }
 
-    /// The newest known commit of a lake that must exist.
-    pub(crate) fn last_commit(&self) -> Result<Arc<Commit>> {
-        if !self.exists() && self.table.refresh()?.version < 0 {
-            return Err(self.table.store.not_a_lake("there is no Delta log; the first write creates one"));
-        }
-        Ok(self.table.head()?.1)
+    /// Whether [`settle`](Lake::settle) would return at once.
+    pub fn is_settled(&self) -> bool {
+        self.housekeeper.is_idle()
     }
 
-    /// [`Lake::last_commit`] after a refresh.
-    pub(crate) fn current_commit(&self) -> Result<Arc<Commit>> {
-        self.refresh().and_then(|()| self.last_commit())
+    /// What has failed since the last call without failing the call that caused it, such as a
+    /// checkpoint, or the deletion of uncommitted files.
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.table.store.warnings.get().lock())
     }
-}
 
-impl fmt::Debug for Lake {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Lake").field(&self.location()).finish()
+    /// The newest known version of `main`.
+    pub fn head(&self) -> Result<Snapshot> {
+        self.at(At::Head)
+    }
+
+    /// The lake at a version number, a tag, a branch or a time.
+    pub fn at(&self, at: impl Into<At>) -> Result<Snapshot> {
+        Snapshot::at(self, &at.into())
+    }
+
+    /// Every version of every branch, oldest first, with the stubs of expired ones.
+    pub fn versions(&self) -> Result<Vec<Version>> {
+        records::versions(&self.table, &*records::last_commit(&self.table)?)
+    }
+
+    /// A version and its ancestors, newest first.
+    pub fn log(&self, at: impl Into<At>) -> Result<Vec<Version>> {
+        let (head, number) = names::find(&self.table, &at.into())?;
+        let all = records::versions(&self.table, &head)?;
+        let ancestry = all[number as usize - 1].ancestry(&all);
+        Ok(all.into_iter().rev().filter(|version| ancestry.contains(&version.number)).collect())
+    }
+
+    /// The kept versions on the line to `at` that created, changed or removed a tensor, oldest
+    /// first, each with the tensor as it then was.
+    pub fn history(&self, name: &str, at: impl Into<At>) -> Result<Vec<(Version, Option<Tensor>)>> {
+        snapshot::history(self, name, &at.into())
+    }
+
+    /// Begins a transaction on `main`.
+    pub fn begin(&self) -> Result<Transaction> {
+        self.begin_on(MAIN)
+    }
+
+    /// Begins a transaction on a branch.
+    pub fn begin_on(&self, branch: &str) -> Result<Transaction> {
+        Transaction::begin(self, branch, None)
+    }
+
+    /// Begins a transaction on a branch as it was at `version`, for changes that were computed
+    /// from that version. What others have changed since then conflicts as if they were concurrent.
+    pub fn begin_from(&self, branch: &str, version: u64) -> Result<Transaction> {
+        Transaction::begin(self, branch, Some(version))
+    }
+
+    /// All branches, then all tags, each sorted by name.
+    pub fn refs(&self) -> Result<Vec<Ref>> {
+        names::with_names(&self.table, |head| names::refs(&self.table, &head))
+    }
+
+    /// Names a version with a new tag or branch, and returns its number.
+    pub fn create_ref(&self, kind: RefKind, name: &str, at: impl Into<At>) -> Result<u64> {
+        refs::create_ref(self, kind, name, at.into())
+    }
+
+    /// Points a tag at a version in one commit, whether or not the tag exists, and returns its number.
+    pub fn move_tag(&self, name: &str, at: impl Into<At>) -> Result<u64> {
+        refs::move_tag(self, name, at.into())
+    }
+
+    /// Deletes a tag or a branch other than `main`. Its versions stay until they are expired.
+    pub fn delete_ref(&self, kind: RefKind, name: &str) -> Result<()> {
+        refs::delete_ref(self, kind, name)
+    }
+
+    /// Makes a new version on `branch` in which everything is as it was at `at`.
+    pub fn restore(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
+        merge::restore(self, at.into(), branch, message)
+    }
+
+    /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`](crate::Error::Conflict)
+    /// if both changed a chunk differently since their common ancestor.
+    pub fn merge(&self, source: impl Into<At>, branch: &str, message: &str) -> Result<Merged> {
+        merge::merge(self, source.into(), branch, message)
+    }
+
+    /// Counts the live files.
+    pub fn usage(&self) -> Result<LakeUsage> {
+        usage::of_lake(self)
+    }
+
+    /// The features that it uses, and those that it could.
+    pub fn features(&self) -> Result<Features> {
+        records::last_commit(&self.table).map(|_| Features::of(&self.table.state()))
+    }
+
+    /// Lets writers use every feature of this release, and returns those that are new to the lake.
+    /// Once one of them is used, the releases that lack it refuse the lake. It changes no version.
+    pub fn upgrade(&self) -> Result<Vec<String>> {
+        change(self, "UPGRADE", |attempt| {
+            let gained = Features::of(&attempt.state).available;
+            attempt.allows.extend(gained.clone());
+            Ok(if gained.is_empty() { Step::Skip(gained) } else { Step::Commit(gained) })
+        })
+    }
+
+    /// Merges small files, makes the head of `main` whole, and re-encodes older states as backward
+    /// deltas. It commits in steps, is safe to interrupt, and changes no version.
+    pub fn compact(&self, options: &CompactOptions) -> Result<CompactReport> {
+        compact::compact(self, options)
+    }
+
+    /// Drops old versions, and re-bases the rows that depended on theirs. Their cells are
+    /// physically gone after the next [`vacuum`](Lake::vacuum).
+    pub fn expire(&self, options: &ExpireOptions) -> Result<ExpireReport> {
+        expire::expire(self, options)
+    }
+
+    /// Deletes the files that compaction and expiry replaced, and those of writers that crashed.
+    pub fn vacuum(&self, options: &VacuumOptions) -> Result<VacuumReport> {
+        vacuum::vacuum(self, options)
+    }
+
+    /// Checks every kept version's references, chains, checksums, hashes and statistics, and that
+    /// other Delta and Parquet readers see the same files and rows. It trusts no cache.
+    pub fn verify(&self) -> Result<VerifyReport> {
+        verify::verify(self)
     }
 }

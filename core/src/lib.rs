@@ -22,52 +22,77 @@
 //!
 //! Every call blocks, uses all cores, and may be made from any thread.
 //!
-//! What these pages show is supported, and keeps working in later releases. Hidden items serve
-//! ndlake's other crates, and may change. Name Arrow, chrono and object_store types through the
-//! re-exports here, since they follow those crates' versions.
+//! What these pages show is supported, and keeps working in later releases. Name Arrow, chrono and
+//! object_store types through the re-exports here, since they follow those crates' versions.
 
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-#[cfg(any(target_endian = "big", not(target_pointer_width = "64")))]
-compile_error!("ndlake needs a 64-bit little-endian processor");
-
-mod codec;
-mod error;
+mod attributes;
+mod cf_time;
+mod chunk;
+mod columnar;
+mod delta;
+mod handle;
 mod history;
+mod interrupt;
 mod lake;
-mod layout;
 mod maintain;
+mod metadata;
 mod meter;
+mod options;
 mod parallel;
+mod process;
+mod random;
 mod read;
-mod storage;
-mod tensor;
+mod rows;
+mod spill;
+mod store;
+mod stream;
 mod write;
 
-pub use error::{Conflict, Error, Fault, Result};
-pub use history::{At, Version};
-pub use lake::{Lake, Options};
-pub use layout::Stats;
-pub use maintain::{
-    CompactOptions, CompactReport, Damage, ExpireOptions, ExpireReport, LakeUsage, TensorUsage, VacuumOptions,
-    VacuumReport, VerifyReport,
-};
+pub use attributes::{Attributes, CF_PACKING, CF_UNITS, MeaningChange, Setting};
+pub use cf_time::CfTime;
+pub use chunk::spec::{Codec, Layout, TensorSpec};
+pub use delta::features::Features;
+pub use handle::Lake;
+pub use history::name::Glob;
+pub use history::version::{At, Version};
+pub use interrupt::{check_interrupt, with_interrupt};
+pub use maintain::compact::{CompactOptions, CompactReport};
+pub use maintain::expire::{ExpireOptions, ExpireReport};
+pub use maintain::usage::{LakeUsage, TensorUsage};
+pub use maintain::vacuum::{VacuumOptions, VacuumReport};
+pub use maintain::verify::{Damage, VerifyReport};
+pub use metadata::names::{Ref, RefKind};
 pub use meter::IoStats;
-pub use parallel::{check_interrupt, with_interrupt};
-pub use read::{Chunk, ChunkInfo, Difference, ReadStats, Slice, Snapshot, Tensor, TensorDiff};
-pub use tensor::{
-    Array, Attributes, Axis, Cells, Codec, DType, DenseSource, Index, Kind, Layout, MAX_CHUNK_BYTES, MAX_RANK, Region,
-    Run, Scalar, Selection, SparseSource, TensorSpec, TimeUnit, chunks_for_slices,
+pub use ndlake_array::{
+    Array, Axis, CellList, Cells, Class, Conflict, DType, DenseSource, Error, Fault, Index, Kind, MAX_CHUNK_BYTES,
+    MAX_RANK, Occupied, Region, Result, Run, Scalar, Selection, SparseSource, Stats, TimeUnit, chunks_for_slices, fail,
+    slabs,
 };
-pub use write::{Duplicates, LayoutChoice, Merged, Receipt, Ref, RefKind, Source, Transaction, WriteOptions};
-
+pub use options::Options;
+pub use parallel::in_pool;
+pub use read::chunk_info::{Chunk, ChunkInfo};
+pub use read::diff::{Difference, TensorDiff};
+pub use read::row_reader::ReadStats;
+pub use read::slice::Slice;
+pub use read::snapshot::Snapshot;
+pub use read::tensor::Tensor;
+pub use store::inputs::Files;
+pub use store::location::local_path;
+pub use write::merge::Merged;
+pub use write::options::{Duplicates, LayoutChoice, WriteOptions};
+pub use write::receipt::Receipt;
+pub use write::source::Source;
+pub use write::transaction::Transaction;
 pub use {arrow, chrono, object_store};
-#[doc(hidden)]
-pub use {
-    storage::files::Files,
-    tensor::{CF_PACKING, CF_UNITS, CellList, CfTime, Glob, slabs},
-};
 
 #[cfg(test)]
 mod mutation_tests;
+/// Property tests draw the same cases in every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -22,6 +22,8 @@ pub struct IoStats {
     pub max_chain: u64,
     /// Bytes of cells encoded or decoded; poll it to show progress.
     pub bytes_processed: u64,
+    /// Commits that have landed: versions, changes of refs and steps of maintenance.
+    pub commits: u64,
 }
 
 #[derive(Debug, Default)]
@@ -51,6 +53,7 @@ pub(crate) struct Meter {
     pub chunks_total: Counter,
     pub max_chain: Counter,
     pub bytes_processed: Counter,
+    pub commits: Counter,
 }
 
 impl Meter {
@@ -64,6 +67,7 @@ impl Meter {
             chunks_total: self.chunks_total.get(),
             max_chain: self.max_chain.get(),
             bytes_processed: self.bytes_processed.get(),
+            commits: self.commits.get(),
         }
     }
 }

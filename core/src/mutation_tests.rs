@@ -1,14 +1,17 @@
 //! Checksums normally stop corrupt bytes before the decoders. These go around them.
 
-use crate::codec::RowCodec;
-use crate::codec::page::Payload;
-use crate::codec::zstd;
-use crate::history::RowId;
-use crate::layout::{Coder, Content, Encoded};
-use crate::storage::log::actions::from_entry;
-use crate::storage::row::{Lineage, PackedRow};
-use crate::storage::row_index::{IndexedRow, PageAt, decode_index, encode_index};
-use crate::{Cells, Codec, DType, Layout, TensorSpec};
+use ndlake_array::{Cells, DType};
+
+use crate::chunk::codec::table::RowCodec;
+use crate::chunk::coder::{Coder, Encoded};
+use crate::chunk::content::Content;
+use crate::chunk::page::Payload;
+use crate::chunk::spec::{Codec, Layout, TensorSpec};
+use crate::chunk::zstd;
+use crate::delta::actions::from_entry;
+use crate::history::entry::RowId;
+use crate::rows::row::{Lineage, PackedRow};
+use crate::rows::row_index::{IndexedRow, PageAt, decode_index, encode_index};
 
 fn mutated(random: &mut fastrand::Rng, bytes: &[u8]) -> Vec<u8> {
     let mut bytes = bytes.to_vec();

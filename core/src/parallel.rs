@@ -1,48 +1,25 @@
-//! Threads: a pool for cells, a runtime for the network, and a way to interrupt both.
+//! Threads: a pool for cells and a runtime for the network.
 
-use std::cell::RefCell;
 use std::future::Future;
-use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{OnceLock, mpsc};
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, mpsc};
 
+use ndlake_array::{Error, Fault, Result};
 use parking_lot::Mutex;
 
-use crate::{Error, Fault, Result};
-
-/// A value that a forked child builds anew, because threads do not survive a fork.
-struct PerProcess<T> {
-    slot: OnceLock<(u32, T, Box<PerProcess<T>>)>,
-}
-
-impl<T> PerProcess<T> {
-    const fn new() -> Self {
-        Self { slot: OnceLock::new() }
-    }
-
-    fn get(&self, build: impl Fn() -> T) -> &T {
-        let pid = std::process::id();
-        let mut link = self;
-        loop {
-            let (owner, value, next) = link.slot.get_or_init(|| (pid, build(), Box::new(Self::new())));
-            if *owner == pid {
-                return value;
-            }
-            link = next;
-        }
-    }
-}
+use crate::interrupt::{POLL, can_be_interrupted, check_interrupt, unhurried, with_interrupt};
+use crate::process::PerProcess;
 
 fn thread_failure(cause: impl ToString) -> Error {
-    Error::Storage { fault: Fault::Other, path: "worker thread".into(), detail: cause.to_string() }
+    Error::storage(Fault::Other, "worker thread", cause.to_string())
 }
 
 fn pool() -> Result<&'static rayon::ThreadPool> {
     static POOL: PerProcess<Result<rayon::ThreadPool>> = PerProcess::new();
     let build =
         || rayon::ThreadPoolBuilder::new().thread_name(|i| format!("ndlake-{i}")).build().map_err(thread_failure);
-    POOL.get(build).as_ref().map_err(Clone::clone)
+    POOL.slot().get_or_init(build).as_ref().map_err(Clone::clone)
 }
 
 fn runtime() -> Result<&'static tokio::runtime::Runtime> {
@@ -51,32 +28,39 @@ fn runtime() -> Result<&'static tokio::runtime::Runtime> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.thread_name("ndlake-io").enable_all().build().map_err(thread_failure)
     };
-    RUNTIME.get(build).as_ref().map_err(Clone::clone)
+    RUNTIME.slot().get_or_init(build).as_ref().map_err(Clone::clone)
 }
 
-thread_local! {
-    static INTERRUPT: RefCell<Option<Rc<dyn Fn() -> bool>>> = const { RefCell::new(None) };
-}
-
-/// Runs `work`, asking `stop` on this thread between chunks and while waiting for the store.
-/// Once it says true, the running call ends with [`Error::Interrupted`].
-pub fn with_interrupt<T>(stop: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Rc<dyn Fn() -> bool>>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            INTERRUPT.set(self.0.take());
+/// Runs `helper` on `count` threads of the pool, and `own` on this one, whose interrupt it passes on.
+fn beside(count: usize, helper: impl Fn() + Sync, own: impl FnOnce()) -> Result<()> {
+    let (pool, stop, (running, ended)) = (pool()?, Arc::new(AtomicBool::new(false)), mpsc::channel::<()>());
+    pool.in_place_scope(|scope| {
+        for running in std::iter::repeat_n(running, count) {
+            let (stop, helper) = (stop.clone(), &helper);
+            scope.spawn(move |_| {
+                let _running = running;
+                with_interrupt(move || stop.load(Relaxed), helper)
+            });
         }
-    }
-    let _restore = Restore(INTERRUPT.replace(Some(Rc::new(stop))));
-    work()
+        own();
+        // A thread of the pool must wait in the scope, where it takes up other jobs.
+        if can_be_interrupted() && pool.current_thread_index().is_none() {
+            while ended.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                stop.fetch_or(check_interrupt().is_err(), Relaxed);
+            }
+        }
+    });
+    Ok(())
 }
 
-/// Asks this thread's [`with_interrupt`] hook, if there is one. For long loops in sources and sinks.
-pub fn check_interrupt() -> Result<()> {
-    match INTERRUPT.with_borrow(Clone::clone) {
-        Some(stop) if stop() => Err(Error::Interrupted),
-        _ => Ok(()),
+/// Runs a library that uses rayon on ndlake's threads, which unlike rayon's own outlast a fork.
+pub fn in_pool<T: Send>(work: impl Fn() -> Result<T> + Sync) -> Result<T> {
+    if pool()?.current_thread_index().is_some() {
+        return work();
     }
+    let result = Mutex::new(Err(Error::Interrupted));
+    beside(1, || *result.lock() = work(), || ())?;
+    result.into_inner()
 }
 
 /// Runs `job(0)` to `job(count - 1)` on all cores. Jobs start in order, which lets a fetch run
@@ -86,26 +70,20 @@ pub(crate) fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -
     let failure = Mutex::new(None);
     let work = || {
         loop {
-            let index = next.fetch_add(1, Ordering::Relaxed);
+            let index = next.fetch_add(1, Relaxed);
             if index >= count {
                 return;
             }
             if let Err(error) = check_interrupt().and_then(|()| job(index)) {
-                next.fetch_max(count, Ordering::Relaxed);
+                next.fetch_max(count, Relaxed);
                 failure.lock().get_or_insert(error);
             }
         }
     };
     if count > 1 {
-        let pool = pool()?;
-        pool.in_place_scope(|scope| {
-            for _ in 1..pool.current_num_threads().min(count) {
-                scope.spawn(|_| work());
-            }
-            work();
-        });
+        beside(pool()?.current_num_threads().min(count) - 1, work, work)?
     } else {
-        work();
+        work()
     }
     failure.into_inner().map_or(Ok(()), Err)
 }
@@ -170,13 +148,18 @@ impl<T: Send + 'static> Pending<T> {
         }
     }
 
+    /// For an upload. One that an interrupt left running would land after its file has been discarded.
+    pub fn wait_unhurried(self) -> Result<T> {
+        unhurried(|| self.wait())
+    }
+
     pub fn wait(self) -> Result<T> {
         let receiver = match self {
             Pending::Ready(result) => return result,
             Pending::Running(receiver) => receiver,
         };
         loop {
-            match receiver.recv_timeout(Duration::from_millis(50)) {
+            match receiver.recv_timeout(POLL) {
                 Ok(result) => return result,
                 Err(mpsc::RecvTimeoutError::Timeout) => check_interrupt()?,
                 Err(error) => return Err(thread_failure(error)),
@@ -185,12 +168,7 @@ impl<T: Send + 'static> Pending<T> {
     }
 }
 
-/// Cuts `items` into runs whose sizes add up to about `limit`.
-pub(crate) fn batches<T>(items: &[T], limit: u64, size: impl Fn(&T) -> u64) -> Vec<&[T]> {
-    let mut sum = 0u64;
-    let same_batch = |last: &T, _: &T| {
-        sum = sum.saturating_add(size(last).max(1024));
-        sum < limit || std::mem::take(&mut sum) == 0
-    };
-    items.chunk_by(same_batch).collect()
+/// Waits for every upload, even after one has failed.
+pub(crate) fn wait_for_all(uploads: impl IntoIterator<Item = Pending<()>>) -> Result<()> {
+    unhurried(|| uploads.into_iter().map(Pending::wait).fold(Ok(()), Result::and))
 }

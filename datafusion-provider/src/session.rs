@@ -88,7 +88,6 @@ impl Session {
 
 /// Runs a future until it ends, or this thread's [`with_interrupt`](ndlake_core::with_interrupt) hook
 /// says to stop. A runtime of its own costs little, and a forked child inherits none.
-#[doc(hidden)]
 pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
     let runtime = tokio::runtime::Runtime::new().map_err(|error| Error::io("threads", &error))?;
     let interrupt = async {

@@ -29,6 +29,5 @@ pub use detect::open;
 pub use import::{ImportOptions, ImportReport, import};
 pub use input::{Input, InputTensor, ReadOptions};
 pub use place::Place;
-#[doc(hidden)]
 pub use write::Staging;
 pub use write::export;

@@ -1,48 +1,66 @@
 //! The rule for applying a draft to a head that has moved. Concurrent commits and merges of
 //! branches both follow it.
 
-use super::draft::Draft;
-use super::tree::Pages;
-use super::{ChunkEntry, TensorEntry};
-use crate::{CF_PACKING, CF_UNITS, Conflict, Error, Region, Result};
+use ndlake_array::{Conflict, Error, Region, Result};
 
-pub(super) fn same_cells(a: Option<&ChunkEntry>, b: Option<&ChunkEntry>) -> bool {
-    a.map(|entry| entry.hash) == b.map(|entry| entry.hash)
-}
+use super::draft::Draft;
+use super::entry::{ChunkEntry, TensorEntry, same_cells};
+use super::scan::{self, EntryPair};
+use super::tree::Pages;
+use super::update::{PageSink, updated};
+use crate::attributes::MeaningChange;
+use crate::stream::{counted, filtered, joined};
+
+/// No more are listed for one tensor.
+pub(crate) const MAX_CONFLICTS: usize = 10_000;
 
 /// The side that changed, or `None` if both did, differently.
 fn three_way<T: PartialEq + Clone>(base: &T, mine: &T, theirs: &T) -> Option<T> {
     if mine == base { Some(theirs.clone()) } else { (theirs == base || theirs == mine).then(|| mine.clone()) }
 }
 
-pub(crate) fn conflict(tensor: &str, region: Option<Region>, reason: &str) -> Conflict {
-    Conflict { tensor: tensor.to_owned(), region, reason: reason.to_owned() }
-}
-
 /// Whether two tensors have the same description and cells, in whichever rows.
-fn are_equal(a: &TensorEntry, b: &TensorEntry, pages: &dyn Pages) -> Result<bool> {
+fn are_equal(a: &TensorEntry, b: &TensorEntry, pages: &dyn Pages<ChunkEntry>) -> Result<bool> {
     Ok(a.shares_grid_with(b)
         && (&a.shape, &a.dims, &a.attributes) == (&b.shape, &b.dims, &b.attributes)
-        && a.map.diff(&b.map, pages)?.iter().all(|(a, b)| same_cells(a.as_ref(), b.as_ref())))
+        && filtered(scan::diff(&a.map, &b.map, pages), |(a, b)| !same_cells(a.as_ref(), b.as_ref()))
+            .next()
+            .transpose()?
+            .is_none())
 }
 
-/// An attribute by which the same cells mean something else in `new` than in `old`. Units that
-/// only one of them has merely describe the cells.
+/// An attribute by which the same cells mean something else in `new` than in `old`.
 fn changed_meaning(old: &TensorEntry, new: &TensorEntry) -> Result<Option<&'static str>> {
     let (old, new) = (old.parsed_attributes()?, new.parsed_attributes()?);
-    let units = CF_UNITS.into_iter().filter(|key| old.contains_key(*key) && new.contains_key(*key));
-    Ok(CF_PACKING.into_iter().chain(units).find(|key| old.get(*key) != new.get(*key)))
+    Ok(MeaningChange::between(&old, &new).find(|change| !change.only_describes()).map(|change| change.key))
 }
 
 impl Draft {
-    /// What the name stands for on `head`, with the description of both sides but none of this draft's chunks.
-    pub(super) fn rebase(
+    /// The catalog entry after this draft is applied on top of `head`.
+    pub fn apply(
         &self,
         name: &str,
         head: Option<&TensorEntry>,
-        pages: &dyn Pages,
+        pages: &dyn Pages<ChunkEntry>,
+        writer: &mut dyn PageSink<ChunkEntry>,
     ) -> Result<Option<TensorEntry>> {
-        let whole = |reason: &str| Err(Error::Conflict(vec![conflict(name, None, reason)]));
+        let target = if head == self.before.as_ref() { self.after.clone() } else { self.rebase(name, head, pages)? };
+        let Some(mut entry) = target else { return Ok(None) };
+        if !self.changes.is_empty() {
+            let real = filtered(self.changes.iter(), |(_, change)| change.before != change.after);
+            let updates = real.map(|real| real.map(|(origin, change)| (origin, change.after.map(|entry| *entry))));
+            entry.map = updated(&entry.map, pages, updates, writer)?;
+        }
+        Ok(Some(entry))
+    }
+    /// What the name stands for on `head`, with the description of both sides but none of this draft's chunks.
+    fn rebase(
+        &self,
+        name: &str,
+        head: Option<&TensorEntry>,
+        pages: &dyn Pages<ChunkEntry>,
+    ) -> Result<Option<TensorEntry>> {
+        let whole = |reason: &str| Err(Error::Conflict(vec![Conflict::new(name, None, reason)]));
         if self.changes.is_empty() && head == self.after.as_ref() && (self.tolerant || self.exclusive) {
             return Ok(self.after.clone());
         }
@@ -85,60 +103,89 @@ impl Draft {
             }
         }
         let entry = TensorEntry { shape, attributes, dims, ..theirs.clone() };
-        let current = theirs.map.get_many(pages, &self.changes.keys().collect::<Vec<_>>())?;
-        let mut conflicts = Vec::new();
-        for (change, current) in self.changes.values().zip(&current) {
-            let (before, after, current) = (change.before.as_deref(), change.after.as_deref(), current.as_ref());
-            if !(same_cells(before, current) || self.tolerant && same_cells(after, current)) {
-                conflicts.push(conflict(
-                    name,
-                    after.or(current).or(before).map(ChunkEntry::region),
-                    "both sides changed this chunk",
-                ));
-            }
-        }
-        if !self.cleared.is_empty() {
-            for (old, new) in base.map.diff(&theirs.map, pages)? {
-                let is_new = |entry: &ChunkEntry| {
-                    !same_cells(old.as_ref(), Some(entry)) && !self.changes.contains_key(&entry.origin)
-                };
-                let region = new.filter(is_new).map(|entry| entry.region());
-                if region.as_ref().is_some_and(|region| self.cleared.iter().any(|cleared| cleared.overlaps(region))) {
-                    conflicts.push(conflict(name, region, "both sides changed this chunk"));
-                }
-            }
-        }
+        let mut conflicts = self.clashes(name, base, theirs, pages)?;
         if conflicts.is_empty() {
             conflicts = Draft { after: Some(entry.clone()), ..self.clone() }.overlaps(name, pages)?;
         }
         if conflicts.is_empty() { Ok(Some(entry)) } else { Err(Error::Conflict(conflicts)) }
     }
 
+    /// The chunks that both this draft and the step from `base` to `theirs` change.
+    fn clashes(
+        &self,
+        name: &str,
+        base: &TensorEntry,
+        theirs: &TensorEntry,
+        pages: &dyn Pages<ChunkEntry>,
+    ) -> Result<Vec<Conflict>> {
+        let mut conflicts = Vec::new();
+        let mut add = |entry: Option<&ChunkEntry>| {
+            if conflicts.len() < MAX_CONFLICTS {
+                conflicts.push(Conflict::new(name, entry.map(ChunkEntry::region), "both sides changed this chunk"));
+            }
+        };
+        for batch in counted(self.changes.iter(), 8 * pages.at_once()) {
+            let batch = batch?;
+            let current = theirs.map.get_many(pages, &batch.iter().map(|change| &change.0).collect::<Vec<_>>())?;
+            for ((_, change), current) in batch.iter().zip(&current) {
+                let (before, after, current) = (change.before.as_deref(), change.after.as_deref(), current.as_ref());
+                if !(same_cells(before, current) || self.tolerant && same_cells(after, current)) {
+                    add(after.or(current).or(before));
+                }
+            }
+        }
+        if !self.cleared.is_empty() {
+            let is_cleared = |new: &ChunkEntry| self.cleared.iter().any(|cleared| cleared.overlaps(&new.region()));
+            let written = |(old, new): EntryPair<ChunkEntry>| {
+                new.filter(|new| !same_cells(old.as_ref(), Some(new)) && is_cleared(new))
+            };
+            let written = scan::diff(&base.map, &theirs.map, pages).filter_map(|pair| pair.map(written).transpose());
+            for batch in counted(written, 8 * pages.at_once()) {
+                let batch = batch?;
+                let own = self.changes.get_many(&batch.iter().map(|entry| &entry.origin).collect::<Vec<_>>())?;
+                batch.iter().zip(own).filter(|(_, own)| own.is_none()).for_each(|(entry, _)| add(Some(entry)));
+            }
+        }
+        Ok(conflicts)
+    }
+
     /// Whether both sides hold the same cells beyond the shape of `base`. Two appends that differ
     /// must not be blended into one.
-    fn grew_like(&self, base: &TensorEntry, theirs: &TensorEntry, pages: &dyn Pages) -> Result<bool> {
+    fn grew_like(&self, base: &TensorEntry, theirs: &TensorEntry, pages: &dyn Pages<ChunkEntry>) -> Result<bool> {
         let is_beyond = |region: &Region| base.shape.iter().enumerate().any(|(axis, &len)| region.end(axis) > len);
-        let cells = |entries: Vec<ChunkEntry>| entries.into_iter().map(|entry| (entry.origin, entry.hash));
-        Ok(cells(self.select(pages, is_beyond)?).eq(cells(theirs.map.select(pages, is_beyond)?)))
+        let pairs = joined(self.select(pages, is_beyond), scan::select(&theirs.map, pages, is_beyond), |a, b| {
+            a.origin.cmp(&b.origin)
+        });
+        Ok(filtered(pairs, |(a, b)| !same_cells(a.as_ref(), b.as_ref())).next().transpose()?.is_none())
     }
 
     /// CSF ranges that reach into their successor, as they can when two writers split differently.
-    pub fn overlaps(&self, name: &str, pages: &dyn Pages) -> Result<Vec<Conflict>> {
-        let written = || self.changes.values().filter_map(|change| change.after.as_deref());
-        let (Some(first), Some(last)) = (written().next(), written().map(|entry| &entry.last).max()) else {
-            return Ok(Vec::new());
-        };
+    pub fn overlaps(&self, name: &str, pages: &dyn Pages<ChunkEntry>) -> Result<Vec<Conflict>> {
         if self.after.as_ref().is_none_or(|entry| entry.layout != "csf") {
             return Ok(Vec::new());
         }
+        let (mut first, mut last) = (None, Vec::new());
+        for change in self.changes.iter() {
+            if let Some(entry) = change?.1.after {
+                last = last.max(entry.last.clone());
+                first.get_or_insert(entry);
+            }
+        }
+        let Some(first) = first else { return Ok(Vec::new()) };
         // A key just below the first range, so that the one before it is checked too.
         let below = first
             .origin
             .iter()
             .rposition(|&at| at > 0)
             .map_or(Vec::new(), |axis| [&first.origin[..axis], &[first.origin[axis] - 1, u64::MAX]].concat());
-        let entries = self.span(pages, &below, last)?;
-        let crossing = entries.windows(2).filter(|pair| pair[0].last >= pair[1].origin);
-        Ok(crossing.map(|pair| conflict(name, Some(pair[1].region()), "both sides changed this range")).collect())
+        let (mut conflicts, mut reach) = (Vec::new(), None);
+        for entry in self.span(pages, &below, &last)? {
+            let entry = entry?;
+            if reach.is_some_and(|reach| reach >= entry.origin) && conflicts.len() < MAX_CONFLICTS {
+                conflicts.push(Conflict::new(name, Some(entry.region()), "both sides changed this range"));
+            }
+            reach = Some(entry.last);
+        }
+        Ok(conflicts)
     }
 }

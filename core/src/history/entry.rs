@@ -1,11 +1,13 @@
 //! What catalogs and chunk maps list.
 
+use ndlake_array::{Region, Result, Stats, damaged, fail};
 use serde::{Deserialize, Serialize};
 
-use super::tree::Node;
-use crate::error::damaged;
-use crate::layout::{Coder, Content};
-use crate::{Attributes, Layout, Region, Result, Stats, TensorSpec, fail};
+use super::tree::{Item, Node};
+use crate::attributes::Attributes;
+use crate::chunk::coder::Coder;
+use crate::chunk::content::Content;
+use crate::chunk::spec::{Layout, TensorSpec};
 
 /// The part of a row's key that makes it unique in the lake.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -56,6 +58,12 @@ impl ChunkEntry {
     /// The number of stored cells.
     pub fn cell_count(&self) -> u64 {
         self.stats.first().map_or(0, |&count| count as u64)
+    }
+
+    pub fn has_rank(&self, rank: usize) -> bool {
+        self.origin.len() == rank
+            && self.extent.len() == rank
+            && [&self.low, &self.last].iter().all(|point| [0, rank].contains(&point.len()))
     }
 
     /// The box around the stored cells.
@@ -153,6 +161,40 @@ impl TensorEntry {
             layout_reason: self.layout_reason.clone(),
             codec,
         };
-        spec.check().map(|()| spec).map_err(damaged)
+        spec.check().map_err(damaged)?;
+        let rank = spec.shape.len();
+        if !self.map.entries.iter().all(|entry| entry.has_rank(rank))
+            || self.map.pages.iter().any(|child| child.bounds.len() != 2 * rank)
+        {
+            fail!(Damaged, "the chunk map of {:?} has another rank than the tensor", self.name);
+        }
+        Ok(spec)
     }
+}
+
+impl Item for ChunkEntry {
+    type Key = Vec<u64>;
+    const PAGE_WIDTH: usize = 64;
+    /// The root lives in the catalog, which every commit to a neighbouring tensor rewrites.
+    const ROOT_WIDTH: (usize, usize) = (4, 32);
+
+    fn key(&self) -> &Vec<u64> {
+        &self.origin
+    }
+    fn bounds(&self) -> Region {
+        self.region()
+    }
+}
+
+impl Item for TensorEntry {
+    type Key = String;
+    const PAGE_WIDTH: usize = 32;
+
+    fn key(&self) -> &String {
+        &self.name
+    }
+}
+
+pub(crate) fn same_cells(a: Option<&ChunkEntry>, b: Option<&ChunkEntry>) -> bool {
+    a.map(|entry| entry.hash) == b.map(|entry| entry.hash)
 }

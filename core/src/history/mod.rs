@@ -1,13 +1,14 @@
-//! The logical layer: versions, refs, catalogs and chunk maps. Immutable, and without I/O.
+//! The logical layer: versions, refs, catalogs and chunk maps. It never touches the store.
 
 pub(crate) mod conflicts;
 pub(crate) mod draft;
-mod entry;
-mod record;
+pub(crate) mod entry;
+pub(crate) mod head;
+pub(crate) mod name;
+pub(crate) mod record;
+pub(crate) mod scan;
+#[cfg(test)]
+mod tests;
 pub(crate) mod tree;
-mod version;
-
-pub(crate) use entry::{ChunkEntry, RowId, TensorEntry};
-pub(crate) use record::{Commit, Name, PageRef, PageWriter, Record, Span};
-pub use version::{At, Version};
-pub(crate) use version::{MAIN, first_parents, merge_bases};
+pub(crate) mod update;
+pub(crate) mod version;

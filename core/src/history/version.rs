@@ -1,12 +1,12 @@
 //! Versions, and the ways to name one.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
+use ndlake_array::{Result, fail};
 
-use super::PageRef;
-use crate::{Result, fail};
+use super::tree::PageRef;
 
 /// The default branch.
 pub(crate) const MAIN: &str = "main";
@@ -120,4 +120,52 @@ pub(crate) fn merge_bases(all: &[Version], a: &HashSet<u64>, b: &HashSet<u64>) -
     let common = || all.iter().rev().filter(|version| a.contains(&version.number) && b.contains(&version.number));
     let parents: HashSet<&u64> = common().flat_map(|version| &version.parents).collect();
     common().map(|version| version.number).filter(|number| !parents.contains(number)).collect()
+}
+
+/// The versions that are a merge base of some two of `tips`, in one pass over the history.
+pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
+    // A set has one bit for each tip.
+    let union = |sets: &mut dyn Iterator<Item = &Vec<u64>>| {
+        sets.fold(vec![0; tips.len().div_ceil(64)], |all, set| {
+            all.iter().zip(set).map(|(a, b)| a | b).collect::<Vec<u64>>()
+        })
+    };
+    let has = |set: &[u64], tip: usize| set[tip / 64] >> (tip % 64) & 1 == 1;
+    // For each version, the tips that reach it through each of its children, or that stand on it.
+    let mut ways: HashMap<u64, Vec<Vec<u64>>> = HashMap::new();
+    for (index, &tip) in tips.iter().enumerate() {
+        let mut own = vec![0; tips.len().div_ceil(64)];
+        own[index / 64] = 1 << (index % 64);
+        ways.entry(tip).or_default().push(own);
+    }
+    let mut bases = Vec::new();
+    for version in all.iter().rev() {
+        let Some(own) = ways.remove(&version.number) else { continue };
+        let reached = union(&mut own.iter());
+        // It is a base of two tips that share none of these ways.
+        let misses_one = |tip| has(&reached, tip) && union(&mut own.iter().filter(|way| has(way, tip))) != reached;
+        if !own.contains(&reached) && (0..tips.len()).any(misses_one) {
+            bases.push(version.number);
+        }
+        version.parents.iter().for_each(|&parent| ways.entry(parent).or_default().push(reached.clone()));
+    }
+    bases
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(crate::seeded(200))]
+    #[test]
+    fn the_bases_of_all_tips_are_those_of_each_pair(parents in proptest::collection::vec(proptest::collection::vec(0..99u64, 1..3), 1..25), tips in proptest::collection::vec(0..99u64, 0..7)) {
+        let version = |(number, parents): (u64, Vec<u64>)| Version {
+            number, parents: parents.iter().filter(|_| number > 1).map(|parent| 1 + parent % (number - 1)).collect(), time: DateTime::default(),
+            author: String::new(), message: String::new(), tensors_changed: 0, bytes_added: 0, expired: false, catalog: PageRef::default(),
+        };
+        let all: Vec<Version> = (1..).zip(parents).map(version).collect();
+        let tips: Vec<u64> = tips.iter().map(|tip| 1 + tip % all.len() as u64).collect();
+        let lines: Vec<_> = tips.iter().map(|&tip| all[tip as usize - 1].ancestry(&all)).collect();
+        let pairs = (0..tips.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+        let expected: HashSet<u64> = pairs.flat_map(|(a, b)| merge_bases(&all, &lines[a], &lines[b])).collect();
+        assert_eq!(HashSet::from_iter(all_merge_bases(&all, &tips)), expected);
+    }
 }

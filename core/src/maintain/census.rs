@@ -1,57 +1,76 @@
 //! Walks versions to find the pages and rows that they use, each page once.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
-use crate::history::tree::{self, Node};
-use crate::history::{ChunkEntry, Commit, MAIN, Name, PageRef, RowId, TensorEntry};
-use crate::parallel::check_interrupt;
-use crate::storage::table::Table;
-use crate::{Result, TensorSpec, Version};
+use ndlake_array::Result;
+use serde::{Deserialize, Serialize};
 
-pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, &ChunkEntry) -> Result<()>;
+use crate::attributes::Attributes;
+use crate::chunk::spec::TensorSpec;
+use crate::delta::table::DeltaTable;
+use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
+use crate::history::head::{Commit, Name};
+use crate::history::scan;
+use crate::history::tree::{self, PageRef, Pages};
+use crate::history::version::Version;
+use crate::interrupt::check_interrupt;
+use crate::metadata::records;
+use crate::spill::map::SpillMap;
+
+pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, ChunkEntry) -> Result<()>;
+
+/// Tensor id and origin. Keys in this order are in the order of their slots.
+pub(super) type ChunkKey = (i64, Vec<u64>);
 
 /// Visits the chunk entries of `version` outside the pages in `seen`, and adds its pages to those.
 /// After a failure they are not added, so that every version that shares a damaged page fails.
 pub(super) fn walk_version(
-    table: &Table,
+    table: &DeltaTable,
     version: &Version,
     seen: &mut HashSet<PageRef>,
     visit: Visit<'_>,
 ) -> Result<()> {
     check_interrupt()?;
-    let (mut new, mut tensors) = (HashSet::from([version.catalog]), Vec::new());
-    let mut is_new = |page: PageRef| !seen.contains(&page) && new.insert(page);
+    let new = RefCell::new(HashSet::from([version.catalog]));
+    let is_new = |page: PageRef| !seen.contains(&page) && new.borrow_mut().insert(page);
     let root = tree::load_one::<TensorEntry>(table, Some(version.catalog))?;
-    Node::walk(
-        &[&*root],
-        table,
-        |child| is_new(child.page),
-        |tensor| {
-            tensors.push(tensor.clone());
-            Ok(())
-        },
-    )?;
-    for tensor in &tensors {
-        let walked =
-            Node::walk(&[&tensor.map], table, |child| is_new(child.page), |entry| visit(version, tensor, entry));
-        walked.map_err(|error| error.about(format_args!("tensor {:?}", tensor.name)))?;
+    for tensor in scan::walk(&root, table, |child, _| is_new(child.page), |_| true) {
+        let tensor = tensor?;
+        let mut entries = scan::walk(&tensor.map, table, |child, _| is_new(child.page), |_| true);
+        entries
+            .try_for_each(|entry| visit(version, &tensor, entry?))
+            .map_err(|error| error.about(format_args!("tensor {:?}", tensor.name)))?;
     }
-    seen.extend(new);
+    seen.extend(new.into_inner());
     Ok(())
 }
 
 /// Returns the pages that the versions use.
-fn walk(table: &Table, versions: &[&Version], visit: Visit<'_>) -> Result<HashSet<PageRef>> {
+fn walk(table: &DeltaTable, versions: &[&Version], visit: Visit<'_>) -> Result<HashSet<PageRef>> {
     let mut seen = HashSet::new();
-    for batch in versions.chunks(256) {
+    for batch in versions.chunks(Pages::<ChunkEntry>::at_once(table)) {
         tree::load::<TensorEntry>(table, &batch.iter().map(|version| version.catalog).collect::<Vec<_>>())?;
         batch.iter().try_for_each(|version| walk_version(table, version, &mut seen, visit))?;
     }
     Ok(seen)
 }
 
+/// The description of each tensor id.
+#[derive(Default)]
+pub(super) struct Specs(pub HashMap<i64, TensorSpec>);
+
+impl Specs {
+    pub fn note(&mut self, tensor: &TensorEntry) -> Result<()> {
+        if let std::collections::hash_map::Entry::Vacant(unknown) = self.0.entry(tensor.tensor_id) {
+            unknown.insert(TensorSpec { attributes: Attributes::new(), ..tensor.spec()? });
+        }
+        Ok(())
+    }
+}
+
 /// What a row is kept for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Use {
     pub at_head: bool,
     /// The newest version that has it.
@@ -62,40 +81,38 @@ pub(super) struct Use {
 
 /// Everything that the kept versions need.
 pub(super) struct Census {
-    pub rows: HashMap<RowId, Use>,
-    pub specs: HashMap<i64, TensorSpec>,
+    pub rows: SpillMap<(ChunkKey, RowId), Use>,
+    pub specs: Specs,
     pub pages: HashSet<PageRef>,
 }
 
 impl Census {
-    pub fn take(table: &Table, head: &Commit, linked: &[u64]) -> Result<Census> {
-        let all = table.versions(head)?;
-        let kept: Vec<&Version> = all.iter().rev().filter(|version| !version.expired).collect();
-        let (mut rows, mut specs) = (HashMap::new(), HashMap::new());
-        let mut pages = walk(table, &kept, &mut |version, tensor, entry| {
-            rows.entry(entry.row).or_insert(Use { at_head: false, newest: version.number, linked: false });
-            if let std::collections::hash_map::Entry::Vacant(unknown) = specs.entry(tensor.tensor_id) {
-                unknown.insert(tensor.spec()?);
-            }
-            Ok(())
-        })?;
-        let mut mark = |numbers: &[u64], set: fn(&mut Use)| {
+    /// The rows of the version `tip` count as at the head, and those of the versions `linked` as linked.
+    pub fn take(table: &DeltaTable, head: &Commit, tip: Option<u64>, linked: &[u64]) -> Result<Census> {
+        let all = records::versions(table, head)?;
+        let both = |a: Use, b: Use| Use {
+            at_head: a.at_head || b.at_head,
+            newest: a.newest.max(b.newest),
+            linked: a.linked || b.linked,
+        };
+        let (mut rows, mut specs) = (SpillMap::merging(&table.spill_space(), both), Specs::default());
+        let mut count = |wanted: &dyn Fn(u64) -> bool, linked: bool| {
             let versions: Vec<&Version> =
-                kept.iter().copied().filter(|version| numbers.contains(&version.number)).collect();
-            walk(table, &versions, &mut |_, _, entry| {
-                rows.entry(entry.row).and_modify(set);
-                Ok(())
+                all.iter().rev().filter(|version| !version.expired && wanted(version.number)).collect();
+            walk(table, &versions, &mut |version, tensor, entry| {
+                let usage = Use { at_head: tip == Some(version.number), newest: version.number, linked };
+                specs.note(tensor).and_then(|()| rows.insert(((tensor.tensor_id, entry.origin), entry.row), usage))
             })
         };
-        mark(&[head.tip(MAIN)?], |usage| usage.at_head = true)?;
-        mark(linked, |usage| usage.linked = true)?;
+        let (mut pages, linked) = (count(&|_| true, false)?, HashSet::<&u64>::from_iter(linked));
+        // Unless it is the newest, the tip's pages may have been passed with another version.
+        if tip.is_some_and(|tip| tip != head.latest) {
+            count(&|number| tip == Some(number), false)?;
+        }
+        count(&|number| linked.contains(&number), true)?;
         pages.extend(head.names);
-        Node::walk(
-            &[&*tree::load_one::<Name>(table, head.names)?],
-            table,
-            |child| pages.insert(child.page),
-            |_| Ok(()),
-        )?;
+        scan::walk(&*tree::load_one::<Name>(table, head.names)?, table, |child, _| pages.insert(child.page), |_| false)
+            .try_for_each(|name| name.map(drop))?;
         Ok(Census { rows, specs, pages })
     }
 }

@@ -1,19 +1,22 @@
 //! Expiry: one small commit turns versions into stubs, and then their rows are got rid of.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
+use ndlake_array::{Error, Result, fail};
 
-use super::census::Census;
-use super::plan::{Plan, Scope};
-use super::{CompactOptions, CompactReport};
-use crate::history::{Commit, first_parents, merge_bases};
-use crate::storage::commit::Step;
-use crate::storage::log::LogState;
-use crate::storage::table::Table;
-use crate::{Error, Lake, Result, fail};
+use super::compact::{CompactOptions, CompactReport, rewrite_files};
+use super::inventory::check_whole;
+use crate::delta::properties::check_may_drop_rows;
+use crate::delta::state::LogState;
+use crate::delta::table::DeltaTable;
+use crate::handle::{Lake, change};
+use crate::history::head::Commit;
+use crate::history::version::all_merge_bases;
+use crate::metadata::attempt::Step;
+use crate::metadata::{names, records};
 
 /// Which versions to expire. With both rules, a version stays if either keeps it. Tagged versions,
 /// the heads of branches and their merge bases always stay.
@@ -38,15 +41,19 @@ pub struct ExpireReport {
     pub rewritten: CompactReport,
 }
 
-fn doomed(table: &Table, head: &Commit, options: &ExpireOptions) -> Result<Vec<u64>> {
-    let all = table.versions(head)?;
-    let mut kept: HashSet<u64> = table.refs(head)?.iter().map(|name| name.version).collect();
-    let ancestries: Vec<HashSet<u64>> =
-        head.branches.iter().map(|branch| all[branch.version as usize - 1].ancestry(&all)).collect();
-    for (index, ancestry) in ancestries.iter().enumerate() {
-        kept.extend(ancestries[..index].iter().flat_map(|other| merge_bases(&all, ancestry, other)));
-        let line = first_parents(&all, head.branches[index].version).map(|version| version.number);
-        kept.extend(line.take(options.keep_last.unwrap_or(0) as usize));
+fn doomed(table: &DeltaTable, head: &Commit, options: &ExpireOptions) -> Result<Vec<u64>> {
+    let all = records::versions(table, head)?;
+    let mut kept: HashSet<u64> = names::refs(table, head)?.iter().map(|name| name.version).collect();
+    let tips: Vec<u64> = head.branches.iter().map(|branch| branch.version).collect();
+    kept.extend(all_merge_bases(&all, &tips));
+    // For each version, how many are still to be kept on the lines that pass through it.
+    let mut left: HashMap<u64, u64> = tips.iter().map(|&tip| (tip, options.keep_last.unwrap_or(0))).collect();
+    for version in all.iter().rev() {
+        let Some(count @ 1..) = left.remove(&version.number) else { continue };
+        kept.insert(version.number);
+        if let Some(parent) = version.parents.first().map(|&parent| left.entry(parent).or_default()) {
+            *parent = (count - 1).max(*parent);
+        }
     }
     let is_young = |time| {
         options.older_than.is_some_and(|age| TimeDelta::from_std(age).map_or(true, |age| Utc::now() - time < age))
@@ -58,36 +65,39 @@ fn doomed(table: &Table, head: &Commit, options: &ExpireOptions) -> Result<Vec<u
         .collect())
 }
 
-impl Lake {
-    /// Drops old versions, and re-bases the rows that depended on theirs. Their cells are
-    /// physically gone after the next [`vacuum`](Lake::vacuum).
-    pub fn expire(&self, options: &ExpireOptions) -> Result<ExpireReport> {
-        if options.keep_last == Some(0) || options.keep_last.is_none() && options.older_than.is_none() {
-            fail!(Invalid, "say which versions to keep: at least the last one, or those younger than some age");
-        }
-        self.check_survivors(options)?;
-        let expired = self.change("EXPIRE", |attempt| {
-            let versions = doomed(&self.table, &attempt.head, options)?;
-            attempt.head.expire(&versions);
-            Ok(if options.dry_run || versions.is_empty() { Step::Skip(versions) } else { Step::Commit(versions) })
-        })?;
-        // Even with nothing new, this finishes what an interrupted run began.
-        let rewritten =
-            if options.dry_run { CompactReport::default() } else { self.rewrite(&CompactOptions::default(), false)? };
-        Ok(ExpireReport { expired, rewritten })
+pub(crate) fn expire(lake: &Lake, options: &ExpireOptions) -> Result<ExpireReport> {
+    if options.keep_last == Some(0) || options.keep_last.is_none() && options.older_than.is_none() {
+        fail!(Invalid, "say which versions to keep: at least the last one, or those younger than some age");
     }
-
-    /// The versions that would go may be the only sound ones.
-    fn check_survivors(&self, options: &ExpireOptions) -> Result<()> {
-        let (table, head) = (&*self.table, self.current_commit()?);
-        let mut after = (*head).clone();
-        after.expire(&doomed(table, &head, options)?);
-        let scope = Scope { tidy: false, busy: None };
-        let check =
-            |state: &Arc<LogState>| Plan::all(table, state, &Census::take(table, &after, &[])?, &scope).map(drop);
-        match if after.expired == head.expired { Ok(()) } else { table.retrying(check) } {
-            Err(Error::Damaged(_)) if self.current_commit()?.expired != head.expired => self.check_survivors(options),
-            result => result,
+    check_survivors(lake, options)?;
+    let expired = change(lake, "EXPIRE", |attempt| {
+        check_may_drop_rows(&attempt.state)?;
+        let versions = doomed(&lake.table, &attempt.head, options)?;
+        attempt.head.expire(&versions);
+        Ok(if options.dry_run || versions.is_empty() { Step::Skip(versions) } else { Step::Commit(versions) })
+    })?;
+    // Even with nothing new, this finishes what an interrupted run began.
+    let mut rewritten = CompactReport::default();
+    match if options.dry_run { Ok(()) } else { rewrite_files(lake, &CompactOptions::default(), false, &mut rewritten) }
+    {
+        Err(error) if !expired.is_empty() || rewritten.files_removed > 0 => {
+            Err(error
+                .after("the expiry is committed, but some expired rows are still stored; run expire again".to_owned()))
         }
+        result => result.map(|()| ExpireReport { expired, rewritten }),
+    }
+}
+
+/// The versions that would go may be the only sound ones.
+fn check_survivors(lake: &Lake, options: &ExpireOptions) -> Result<()> {
+    let (table, head) = (&*lake.table, records::current_commit(&lake.table)?);
+    let mut after = (*head).clone();
+    after.expire(&doomed(table, &head, options)?);
+    let check = |state: &Arc<LogState>| check_whole(table, state, &after);
+    match if after.expired == head.expired { Ok(()) } else { table.retrying(check) } {
+        Err(Error::Damaged(_)) if records::current_commit(&lake.table)?.expired != head.expired => {
+            check_survivors(lake, options)
+        }
+        result => result,
     }
 }

@@ -1,19 +1,13 @@
 //! Maintenance. It moves, re-encodes and deletes rows, and never changes a kept version.
 
 mod census;
-mod compact;
-mod expire;
-mod housekeeping;
-mod metadata;
+pub(crate) mod compact;
+pub(crate) mod expire;
+mod inventory;
 mod plan;
 mod recode;
-mod usage;
-mod vacuum;
-mod verify;
-
-pub use compact::{CompactOptions, CompactReport};
-pub use expire::{ExpireOptions, ExpireReport};
-pub(crate) use housekeeping::Housekeeper;
-pub use usage::{LakeUsage, TensorUsage};
-pub use vacuum::{VacuumOptions, VacuumReport};
-pub use verify::{Damage, VerifyReport};
+mod sweep;
+mod unneeded;
+pub(crate) mod usage;
+pub(crate) mod vacuum;
+pub(crate) mod verify;

@@ -7,11 +7,15 @@
 
 use std::sync::Arc;
 
+use ndlake_array::Result;
+
 use super::census::Use;
-use crate::history::RowId;
-use crate::layout::{Coder, Content, Encoded};
-use crate::storage::row::{Lineage, MAX_CHAIN, PackedRow, Row, delta_pays};
-use crate::{Codec, Result};
+use crate::chunk::codec::table::FeatureSet;
+use crate::chunk::coder::{Coder, Encoded};
+use crate::chunk::content::Content;
+use crate::chunk::spec::Codec;
+use crate::history::entry::RowId;
+use crate::rows::row::{Lineage, MAX_CHAIN, PackedRow, Row, delta_pays};
 
 const MIN_RADIX: usize = 4;
 
@@ -39,6 +43,7 @@ struct Link {
 
 pub(super) struct Recoder<'a> {
     coder: Coder<'a>,
+    features: &'a FeatureSet,
     chain_factor: f64,
     /// Bounds the decoded states held at once.
     memory: u64,
@@ -52,9 +57,10 @@ pub(super) struct Recoder<'a> {
 }
 
 impl<'a> Recoder<'a> {
-    pub fn new(coder: Coder<'a>, states: usize, chain_factor: f64, memory: u64) -> Self {
+    pub fn new(coder: Coder<'a>, states: usize, features: &'a FeatureSet, chain_factor: f64, memory: u64) -> Self {
         Recoder {
             coder,
+            features,
             chain_factor,
             memory,
             radix: radix_for(states),
@@ -76,7 +82,7 @@ impl<'a> Recoder<'a> {
     /// The new row for the next older state, given its old chain.
     pub fn next(&mut self, rows: &[Arc<Row>], usage: Use) -> Result<PackedRow> {
         let (content, old) = (Arc::new(self.decode(rows)?), &rows[rows.len() - 1].header);
-        let whole = self.coder.whole(&content)?;
+        let whole = self.coder.whole(&content, self.features)?;
         let position = self.chain.last().map_or(0, |link| link.position + 1);
         let bases: &[Link] = match usage {
             _ if usage.at_head || self.coder.spec.codec == Codec::Raw => &[],
@@ -113,8 +119,10 @@ impl<'a> Recoder<'a> {
             if best.as_ref().is_some_and(|(_, delta)| delta.size() * 16 < whole.size()) {
                 break;
             }
-            let delta =
-                pays(depth, 0).then(|| self.coder.delta(&bases[depth - 1].content, content)).transpose()?.flatten();
+            let delta = pays(depth, 0)
+                .then(|| self.coder.delta(&bases[depth - 1].content, content, self.features))
+                .transpose()?
+                .flatten();
             match delta.filter(|delta| {
                 pays(depth, delta.size()) && best.as_ref().is_none_or(|(_, best)| delta.size() <= best.size())
             }) {

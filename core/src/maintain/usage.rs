@@ -2,11 +2,16 @@
 
 use std::collections::HashSet;
 
+use ndlake_array::{Result, Selection};
+
 use super::plan::SMALL_FILE_BYTES;
-use crate::storage::file::FileKind;
-use crate::storage::locate::{Locator, Place};
-use crate::storage::packer::Staged;
-use crate::{Lake, Result, Selection, Tensor};
+use crate::delta::live_file::FileKind;
+use crate::handle::Lake;
+use crate::metadata::records;
+use crate::read::tensor::Tensor;
+use crate::rows::locate::{Locator, RowLocation};
+use crate::rows::packer::Staged;
+use crate::stream::counted;
 
 /// The files of a lake, from its log alone.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
@@ -48,7 +53,6 @@ pub struct TensorUsage {
 
 impl LakeUsage {
     /// Why compaction would pay, if it would, given the tensors at the head of `main`.
-    #[doc(hidden)]
     pub fn advice(&self, head: &[TensorUsage]) -> Option<String> {
         let longest = head.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
         match () {
@@ -62,24 +66,21 @@ impl LakeUsage {
     }
 }
 
-impl Lake {
-    /// Counts the live files.
-    pub fn usage(&self) -> Result<LakeUsage> {
-        self.last_commit()?;
-        let mut usage = LakeUsage::default();
-        for file in self.table.state().files().filter(|file| file.kind.is_some()) {
-            let is_data = file.kind != Some(FileKind::Meta);
-            let (files, bytes) = if is_data {
-                (&mut usage.data_files, &mut usage.data_bytes)
-            } else {
-                (&mut usage.metadata_files, &mut usage.metadata_bytes)
-            };
-            (*files, *bytes) = (*files + 1, *bytes + file.size());
-            usage.fragments += u64::from(is_data && file.size() < SMALL_FILE_BYTES);
-            usage.foreign_files += u64::from(file.tail().is_none());
-        }
-        Ok(usage)
+pub(crate) fn of_lake(lake: &Lake) -> Result<LakeUsage> {
+    records::last_commit(&lake.table)?;
+    let mut usage = LakeUsage::default();
+    for file in lake.table.state().files().filter(|file| file.kind.is_some()) {
+        let is_data = file.kind != Some(FileKind::Meta);
+        let (files, bytes) = if is_data {
+            (&mut usage.data_files, &mut usage.data_bytes)
+        } else {
+            (&mut usage.metadata_files, &mut usage.metadata_bytes)
+        };
+        (*files, *bytes) = (*files + 1, *bytes + file.size());
+        usage.fragments += u64::from(is_data && file.size() < SMALL_FILE_BYTES);
+        usage.foreign_files += u64::from(file.tail().is_none());
     }
+    Ok(usage)
 }
 
 impl Tensor {
@@ -87,19 +88,20 @@ impl Tensor {
     pub fn usage(&self) -> Result<TensorUsage> {
         let (table, spec, all) = (&*self.lake.table, self.spec(), Selection::all(self.shape()));
         let (mut usage, mut files, mut deltas) = (TensorUsage::default(), HashSet::new(), 0);
-        for batch in self.stored_chunks(&all)?.chunks(4096) {
+        for batch in counted(self.stored(&all)?, 4096) {
+            let batch = batch?;
             let entries: Vec<_> = batch.iter().filter_map(|chunk| chunk.entry.as_ref()).collect();
             let chains = table.retrying(|state| {
                 Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?
                     .into_iter()
                     .collect::<Result<Vec<_>>>()
             });
-            for (entry, chain) in entries.iter().zip(self.explained(chains)?) {
+            for (entry, chain) in entries.iter().zip(self.in_context(chains)?) {
                 (usage.chunks, usage.stored_cells) = (usage.chunks + 1, usage.stored_cells + entry.cell_count());
                 usage.stored_bytes += chain.iter().map(|place| place.header().size).sum::<u64>();
                 (usage.max_chain, deltas) = (usage.max_chain.max(chain.len() as u64 - 1), deltas + chain.len() - 1);
                 files.extend(chain.iter().filter_map(|place| {
-                    if let Place::File(file, _) = place { Some(file.live.path.clone()) } else { None }
+                    if let RowLocation::File(file, ..) = place { Some(file.live.path.clone()) } else { None }
                 }));
             }
         }

@@ -3,21 +3,29 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::census::walk_version;
-use crate::history::tree;
-use crate::history::{ChunkEntry, RowId, TensorEntry};
-use crate::layout::Coder;
+use ndlake_array::{Error, Fault, Region, Result, Stats, fail};
+
+use super::census::{Specs, walk_version};
+use super::inventory::data_files;
+use crate::chunk::coder::Coder;
+use crate::chunk::spec::TensorSpec;
+use crate::columnar::parquet_file::ParquetFile;
+use crate::delta::live_file::LiveFile;
+use crate::delta::table::DeltaTable;
+use crate::handle::Lake;
+use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
+use crate::history::version::Version;
+use crate::history::{scan, tree};
+use crate::metadata::{names, records};
 use crate::parallel::{self, Pending};
-use crate::storage::data_file::DataFile;
-use crate::storage::fetch::Fetch;
-use crate::storage::file::FileKind;
-use crate::storage::locate::Locator;
-use crate::storage::packer::Staged;
-use crate::storage::parquet_file::ParquetFile;
-use crate::storage::row::{MAX_CHAIN, Row};
-use crate::storage::store::Backend;
-use crate::storage::table::Table;
-use crate::{Error, Fault, Lake, Region, Result, Stats, TensorSpec, Version, fail};
+use crate::rows::data_file::DataFile;
+use crate::rows::fetch::Fetch;
+use crate::rows::locate::Locator;
+use crate::rows::packer::Staged;
+use crate::rows::row::{MAX_CHAIN, Row};
+use crate::spill::map::SpillMap;
+use crate::store::backend::Backend;
+use crate::stream::{batches, counted};
 
 /// One thing that is wrong.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
@@ -53,64 +61,53 @@ fn cause_of(result: Result<()>) -> Result<Option<String>> {
     }
 }
 
-impl Lake {
-    /// Checks every kept version's references, chains, checksums, hashes and statistics, and that
-    /// other Delta and Parquet readers see the same files and rows. It trusts no cache.
-    pub fn verify(&self) -> Result<VerifyReport> {
-        self.settle();
-        let lake = Lake { table: Arc::new(self.table.reopened()?), housekeeper: Arc::default() };
-        let (table, head) = (&*lake.table, lake.last_commit()?);
-        let kept: Vec<Version> = table.versions(&head)?.into_iter().filter(|version| !version.expired).collect();
-        let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
-        let mut causes = vec![cause_of(table.refs(&head).map(drop))?, cause_of(compare_with_deltalake(table))?];
-        causes.extend(check_footers(table)?);
-        report.damage.extend(causes.into_iter().flatten().map(|cause| Damage { cause, ..Damage::default() }));
+pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
+    lake.housekeeper.wait();
+    let lake = Lake { table: Arc::new(lake.table.reopened()?), housekeeper: Arc::default() };
+    let (table, head) = (&*lake.table, records::last_commit(&lake.table)?);
+    let kept: Vec<Version> = records::versions(table, &head)?.into_iter().filter(|version| !version.expired).collect();
+    let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
+    let mut causes = vec![cause_of(names::refs(table, &head).map(drop))?, cause_of(compare_with_deltalake(table))?];
+    causes.extend(check_footers(table)?);
+    report.damage.extend(causes.into_iter().flatten().map(|cause| Damage { cause, ..Damage::default() }));
 
-        let (mut seen, mut broken_pages) = (HashSet::new(), BTreeMap::<String, Vec<u64>>::new());
-        let mut tensors: HashMap<i64, (TensorSpec, HashMap<RowId, ChunkEntry>)> = HashMap::new();
-        for version in &kept {
-            let walked = walk_version(table, version, &mut seen, &mut |_, tensor, entry| {
-                let known = match tensors.entry(tensor.tensor_id) {
-                    std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-                    std::collections::hash_map::Entry::Vacant(new) => new.insert((tensor.spec()?, HashMap::new())),
-                };
-                known.1.entry(entry.row).or_insert_with(|| entry.clone());
-                Ok(())
-            });
-            cause_of(walked)?.into_iter().for_each(|cause| broken_pages.entry(cause).or_default().push(version.number));
-        }
-        report.damage.extend(broken_pages.into_iter().map(|(cause, versions)| Damage {
-            versions,
-            cause,
-            ..Damage::default()
-        }));
-
-        let mut broken_rows = HashMap::new();
-        for (&tensor_id, (spec, entries)) in &tensors {
-            let mut entries: Vec<&ChunkEntry> = entries.values().collect();
-            entries.sort_by_key(|entry| (&entry.origin, entry.row));
-            report.chunks += entries.len() as u64;
-            for batch in entries.chunks(1024) {
-                let broken = batch
-                    .iter()
-                    .zip(check_rows(table, tensor_id, spec, batch)?)
-                    .filter_map(|(&entry, cause)| Some((entry, cause?)));
-                broken.for_each(|row| broken_rows.entry(tensor_id).or_insert_with(Vec::new).push(row));
-            }
-        }
-        report.damage.extend(attribute(table, &kept, &broken_rows));
-        // Versions that expired while this ran have lost their rows rightly.
-        let head = lake.current_commit()?;
-        report.damage.retain(|damage| {
-            damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(version))
+    let (mut seen, mut broken_pages) = (HashSet::new(), BTreeMap::<String, Vec<u64>>::new());
+    let (mut specs, mut rows) = (Specs::default(), SpillMap::new(&table.spill_space()));
+    for version in &kept {
+        let walked = walk_version(table, version, &mut seen, &mut |_, tensor, entry| {
+            specs.note(tensor).and_then(|()| rows.insert((tensor.tensor_id, entry.origin.clone(), entry.row), entry))
         });
-        Ok(report)
+        cause_of(walked)?.into_iter().for_each(|cause| broken_pages.entry(cause).or_default().push(version.number));
     }
+    report.damage.extend(broken_pages.into_iter().map(|(cause, versions)| Damage {
+        versions,
+        cause,
+        ..Damage::default()
+    }));
+
+    let mut broken_rows = HashMap::new();
+    for batch in counted(rows.iter(), 4096) {
+        for rows in batch?.chunk_by(|a, b| a.0.0 == b.0.0) {
+            let (tensor_id, entries) = (rows[0].0.0, rows.iter().map(|row| &row.1).collect::<Vec<_>>());
+            report.chunks += entries.len() as u64;
+            let causes = check_rows(table, tensor_id, &specs.0[&tensor_id], &entries)?;
+            let broken =
+                entries.into_iter().zip(causes).filter_map(|(entry, cause)| cause.map(|cause| (entry.clone(), cause)));
+            broken.for_each(|row| broken_rows.entry(tensor_id).or_insert_with(Vec::new).push(row));
+        }
+    }
+    report.damage.extend(attribute(table, &kept, &broken_rows)?);
+    // Versions that expired while this ran have lost their rows rightly.
+    let head = records::current_commit(&lake.table)?;
+    report.damage.retain(|damage| {
+        damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(version))
+    });
+    Ok(report)
 }
 
 /// For each entry, what is wrong with its chunk.
 fn check_rows(
-    table: &Table,
+    table: &DeltaTable,
     tensor_id: i64,
     spec: &TensorSpec,
     entries: &[&ChunkEntry],
@@ -160,19 +157,23 @@ fn check_rows(
 }
 
 /// Finds the tensors and versions that use each broken row.
-fn attribute(table: &Table, versions: &[Version], broken: &HashMap<i64, Vec<(&ChunkEntry, String)>>) -> Vec<Damage> {
+fn attribute(
+    table: &DeltaTable,
+    versions: &[Version],
+    broken: &HashMap<i64, Vec<(ChunkEntry, String)>>,
+) -> Result<Vec<Damage>> {
+    // Unreadable pages have been reported already.
+    fn readable<T: Default>(result: Result<T>) -> Result<T> {
+        if matches!(result, Err(Error::Damaged(_))) { Ok(T::default()) } else { result }
+    }
     let mut found: BTreeMap<(String, &[u64], RowId), Damage> = BTreeMap::new();
     for version in versions.iter().filter(|_| !broken.is_empty()) {
-        // Unreadable pages have been reported already.
-        for tensor in tree::load_one::<TensorEntry>(table, Some(version.catalog))
-            .and_then(|root| root.all(table))
-            .unwrap_or_default()
-        {
+        for tensor in readable(
+            tree::load_one::<TensorEntry>(table, Some(version.catalog)).and_then(|root| scan::all(&root, table)),
+        )? {
             let Some(rows) = broken.get(&tensor.tensor_id) else { continue };
-            let entries = tensor
-                .map
-                .get_many(table, &rows.iter().map(|(entry, _)| &entry.origin).collect::<Vec<_>>())
-                .unwrap_or_default();
+            let entries =
+                readable(tensor.map.get_many(table, &rows.iter().map(|(entry, _)| &entry.origin).collect::<Vec<_>>()))?;
             for ((entry, cause), _) in rows
                 .iter()
                 .zip(entries)
@@ -192,42 +193,43 @@ fn attribute(table: &Table, versions: &[Version], broken: &HashMap<i64, Vec<(&Ch
             }
         }
     }
-    found.into_values().collect()
+    Ok(found.into_values().collect())
 }
 
 /// Our reads go through the row index. This checks that the Parquet columns say the same.
-fn check_footers(table: &Table) -> Result<Vec<Option<String>>> {
-    let state = table.state();
-    let files: Vec<_> = state.files().filter(|file| file.kind.is_some_and(|kind| kind != FileKind::Meta)).collect();
-    let indexed = DataFile::open_all(table, &files)?;
-    parallel::map(files.len(), |index| {
-        let (file, check) = (files[index], || {
-            let indexed = indexed[index].clone()?;
-            let end = table.store.read(&indexed.live.path, Some(ParquetFile::likely_footer(&indexed.live))).wait()?;
-            let (_, general) =
-                DataFile::through_footer(table, &indexed.live, end).map_err(|error| error.about(&indexed.live.path))?;
-            if !general.rows.iter().map(|row| &row.header).eq(indexed.rows.iter().map(|row| &row.header)) {
-                fail!(Damaged, "{}: its Parquet columns differ from its row index", indexed.live.path);
-            }
-            Ok(())
-        });
-        match check() {
-            Err(error) if error.is(Fault::NotFound) => Ok(table
-                .refresh()?
-                .live_paths()
-                .contains(&*file.path)
-                .then(|| format!("the file {} is missing", file.path))),
-            result => cause_of(result),
+fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
+    let check = |live: &Arc<LiveFile>| {
+        let indexed = DataFile::open_all(table, &[live])?.remove(0)?;
+        let end = table.store.read(&live.path, Some(ParquetFile::likely_footer(live.size()))).wait()?;
+        let (_, general) = DataFile::through_footer(table, live, end).map_err(|error| error.about(&live.path))?;
+        if !general.rows.iter().map(|row| &row.header).eq(indexed.rows.iter().map(|row| &row.header)) {
+            fail!(Damaged, "{}: its Parquet columns differ from its row index", live.path);
         }
-    })
+        Ok(())
+    };
+    let (state, mut causes) = (table.state(), Vec::new());
+    for files in
+        batches(&data_files(&state).collect::<Vec<_>>(), table.batch_bytes(), |file| DataFile::memory_for(file))
+    {
+        // Opening them together makes it one round trip; then each comes from the cache.
+        DataFile::open_all(table, files)?;
+        causes.extend(parallel::map(files.len(), |index| match check(files[index]) {
+            Err(error) if error.is(Fault::NotFound) => {
+                let path = &files[index].path;
+                Ok(table.refresh()?.live_paths().contains(&**path).then(|| format!("the file {path} is missing")))
+            }
+            result => cause_of(result),
+        })?);
+    }
+    Ok(causes)
 }
 
 /// Loads the log with delta-rs, and compares its files with ours.
-fn compare_with_deltalake(table: &Table) -> Result<()> {
+fn compare_with_deltalake(table: &DeltaTable) -> Result<()> {
     let state = table.state();
     let (store, root): (Arc<dyn object_store::ObjectStore>, _) = match &table.store.backend {
         // This store is rooted at the lake, so its URL is a mere label.
-        Backend::Remote(remote) => (remote.store.clone(), url::Url::parse("memory:///").ok()),
+        Backend::Remote(connection) => (connection.client()?.store.clone(), url::Url::parse("memory:///").ok()),
         Backend::Local(folder) => (
             Arc::new(object_store::local::LocalFileSystem::new()),
             folder.root.canonicalize().ok().and_then(|root| url::Url::from_directory_path(root).ok()),

@@ -2,14 +2,19 @@
 
 use std::collections::HashMap;
 
+use ndlake_array::lanes::conform;
+use ndlake_array::{Cells, DType, Kind, Region, Result, Scalar, Selection, fail, slabs};
 use parking_lot::Mutex;
 
-use crate::history::{ChunkEntry, TensorEntry};
-use crate::tensor::lanes::conform;
-use crate::tensor::name::group_key;
-use crate::{
-    Cells, Chunk, ChunkInfo, Layout, Region, Result, Scalar, Selection, Snapshot, Tensor, fail, parallel, slabs,
-};
+use super::chunk_info::{Chunk, ChunkInfo};
+use super::plan::BATCH;
+use super::snapshot::Snapshot;
+use super::tensor::Tensor;
+use crate::chunk::spec::Layout;
+use crate::history::entry::{TensorEntry, same_cells};
+use crate::history::name::group_key;
+use crate::history::scan;
+use crate::stream::{batched, counted, filtered};
 
 /// Some cells whose bits differ between two tensors.
 #[derive(Debug, Clone)]
@@ -42,15 +47,16 @@ type Sink<'a> = &'a mut dyn FnMut(Difference) -> Result<()>;
 impl Snapshot {
     /// The tensors that differ in `new`, by name; only the tensor or group `name` if that is given.
     pub fn diff(&self, new: &Snapshot, name: Option<&str>) -> Result<Vec<TensorDiff>> {
+        let changed = || scan::diff(&self.catalog, &new.catalog, &*self.lake().table).collect::<Result<Vec<_>>>();
         let pairs = match name {
-            None => self.catalog.diff(&new.catalog, &*self.lake().table)?,
+            None => changed()?,
             Some(name) => match (self.entry(name)?, new.entry(name)?) {
                 (None, None) => {
                     let is_inside = |entry: &TensorEntry| entry.name.starts_with(&group_key(name));
                     if !self.entries()?.iter().chain(&new.entries()?).any(is_inside) {
                         new.tensor(name)?;
                     }
-                    let mut pairs = self.catalog.diff(&new.catalog, &*self.lake().table)?;
+                    let mut pairs = changed()?;
                     pairs.retain(|(before, after)| before.iter().chain(after).any(is_inside));
                     pairs
                 }
@@ -92,8 +98,8 @@ impl Snapshot {
     }
 }
 
-fn distances<'a>(dtype: crate::DType, old: &'a [u8], new: &'a [u8]) -> Box<dyn Iterator<Item = f64> + 'a> {
-    if dtype.kind() == crate::Kind::Float {
+fn distances<'a>(dtype: DType, old: &'a [u8], new: &'a [u8]) -> Box<dyn Iterator<Item = f64> + 'a> {
+    if dtype.kind() == Kind::Float {
         return Box::new(dtype.to_f64s(old).into_iter().zip(dtype.to_f64s(new)).map(|(old, new)| (new - old).abs()));
     }
     Box::new(old.chunks_exact(dtype.size()).zip(new.chunks_exact(dtype.size())).map(move |(old, new)| {
@@ -131,27 +137,30 @@ impl Tensor {
             if !self.spec.layout.is_sparse() && !new.spec.layout.is_sparse() {
                 return self.diff_slabs(new, sink);
             }
-            let all = |tensor: &Tensor| tensor.stored_chunks(&Selection::all(tensor.shape()));
-            return self.diff_unaligned(new, [all(self)?, all(new)?], sink);
+            let all = |tensor: &Tensor| tensor.stored(&Selection::all(tensor.shape()));
+            return self.diff_unaligned(new, [&mut all(self)?, &mut all(new)?], sink);
         }
         self.begin_read(&Selection::all(self.shape()))?;
-        let mut pairs = self.explained(self.entry.map.diff(&new.entry.map, &*self.lake.table))?;
-        pairs.retain(|(old, new)| old.as_ref().map(|entry| entry.hash) != new.as_ref().map(|entry| entry.hash));
-        let info = |tensor: &Tensor, entry: Option<ChunkEntry>| {
-            entry.map(|entry| tensor.info(&entry.origin.clone(), Some(entry)))
+        let pairs = || {
+            let changed = filtered(scan::diff(&self.entry.map, &new.entry.map, &*self.lake.table), |(old, new)| {
+                !same_cells(old.as_ref(), new.as_ref())
+            });
+            changed.map(|pair| {
+                self.in_context(pair).map(|(before, after)| {
+                    [before.map(|entry| self.info_of(entry)), after.map(|entry| new.info_of(entry))]
+                })
+            })
         };
-        let pairs: Vec<[Option<ChunkInfo>; 2]> =
-            pairs.into_iter().map(|(before, after)| [info(self, before), info(new, after)]).collect();
         // Cells move between CSF ranges when one is split or removed.
-        if matches!(self.spec.layout, Layout::Csf(_)) && pairs.iter().flatten().any(Option::is_none) {
-            return self.diff_unaligned(
-                new,
-                [0, 1].map(|side| pairs.iter().filter_map(|pair| pair[side].clone()).collect()),
-                sink,
-            );
+        if matches!(self.spec.layout, Layout::Csf(_))
+            && filtered(pairs(), |pair| pair.iter().any(Option::is_none)).next().transpose()?.is_some()
+        {
+            let side = |side: usize| pairs().filter_map(move |pair| pair.map(|mut pair| pair[side].take()).transpose());
+            return self.diff_unaligned(new, [&mut side(0), &mut side(1)], sink);
         }
         let size = |pair: &[Option<ChunkInfo>; 2]| pair.iter().flatten().map(ChunkInfo::byte_size).sum();
-        for batch in parallel::batches(&pairs, self.lake.table.batch_bytes(), size) {
+        for batch in batched(pairs(), self.lake.table.batch_bytes(), size) {
+            let batch = &batch?;
             let mut chunks = self
                 .map_chunks(&batch.iter().flatten().flatten().cloned().collect::<Vec<_>>(), |_, chunk| Ok(chunk))?
                 .0
@@ -225,28 +234,38 @@ impl Tensor {
 
     /// For rows that do not pair up: checks the cells of each against the other side's rows
     /// whose boxes overlap it.
-    fn diff_unaligned(&self, new: &Tensor, rows: [Vec<ChunkInfo>; 2], sink: Sink<'_>) -> Result<()> {
+    fn diff_unaligned(
+        &self,
+        new: &Tensor,
+        rows: [&mut dyn Iterator<Item = Result<ChunkInfo>>; 2],
+        sink: Sink<'_>,
+    ) -> Result<()> {
         let (tensors, fill) = ([self, new], &self.spec.fill[..]);
-        for (side, other) in [(0, 1), (1, 0)] {
-            for row in &rows[side] {
+        for (side, rows) in rows.into_iter().enumerate() {
+            for row in rows {
+                let (row, other) = (&row?, tensors[1 - side]);
                 let mine = tensors[side]
                     .map_chunks(std::slice::from_ref(row), |_, chunk| Ok(self.cells_of(row.region(), chunk)))?
                     .0;
                 let unmatched = Mutex::new(mine.iter().flat_map(Cells::iter).collect::<HashMap<_, _>>());
-                let (difference, bounds) = (Mutex::new(self.no_difference()), Selection::of_region(row.region()));
-                let near: Vec<ChunkInfo> =
-                    rows[other].iter().filter(|near| bounds.touches(near.region())).cloned().collect();
-                tensors[other].read_chunks(&near, |index, chunk| {
-                    let (theirs, mut unmatched, mut difference) =
-                        (self.cells_of(near[index].region(), chunk), unmatched.lock(), difference.lock());
-                    for (point, value) in theirs.iter() {
-                        if let Some(old) = unmatched.remove(point).filter(|&old| side == 0 && old != value) {
-                            difference.old.push(point, old);
-                            difference.new.extend_from_slice(value);
+                let (difference, Region { origin, extent }) = (Mutex::new(self.no_difference()), row.region());
+                for near in counted(
+                    other.stored(&Selection::of_region(&Region::of_chunk(origin, extent, other.shape())))?,
+                    BATCH,
+                ) {
+                    let near = near?;
+                    other.read_chunks(&near, |index, chunk| {
+                        let (theirs, mut unmatched, mut difference) =
+                            (self.cells_of(near[index].region(), chunk), unmatched.lock(), difference.lock());
+                        for (point, value) in theirs.iter() {
+                            if let Some(old) = unmatched.remove(point).filter(|&old| side == 0 && old != value) {
+                                difference.old.push(point, old);
+                                difference.new.extend_from_slice(value);
+                            }
                         }
-                    }
-                    Ok(())
-                })?;
+                        Ok(())
+                    })?;
+                }
                 let (mut difference, unmatched) = (difference.into_inner(), unmatched.into_inner());
                 for (point, value) in
                     mine.iter().flat_map(Cells::iter).filter(|(point, _)| unmatched.contains_key(point))

@@ -3,14 +3,13 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::codec::page::Payload;
-use crate::codec::wire::Reader;
-use crate::codec::{RowCodec, kernels, planes};
-use crate::layout::Coder;
-use crate::storage::row::Row;
-use crate::tensor::c_strides;
-use crate::tensor::lanes::{self, Lane, fill_cells};
-use crate::{Cells, Region, Result, Selection, TensorSpec};
+use ndlake_array::lanes::{self, Lane, fill_cells};
+use ndlake_array::{Cells, Region, Result, Selection, c_strides};
+
+use crate::chunk::codec::contract::CopyCells;
+use crate::chunk::coder::Coder;
+use crate::chunk::spec::TensorSpec;
+use crate::rows::row::Row;
 
 /// The result of a dense read, which the threads fill chunk by chunk.
 pub(super) struct Output<'a> {
@@ -67,30 +66,37 @@ impl<'a> Output<'a> {
     /// # Safety
     /// No other thread may be placing a region that overlaps `chunk`.
     pub unsafe fn place(&self, chunk: &Region, rows: &[Arc<Row>]) -> Result<()> {
-        let (size, width) = (self.spec.dtype.size(), self.spec.dtype.component().size());
+        let size = self.spec.dtype.size();
         // SAFETY: the caller's promise.
         let runs = |write: &mut dyn FnMut(Lane, &mut [u8])| unsafe { self.runs(chunk, write) };
         if rows.is_empty() {
             runs(&mut |_, run| fill_cells(run, &self.spec.fill));
-        } else if let [row] = rows
-            && let (Payload::Dense(bytes), RowCodec::Shuffle) = (&row.payload, row.header.codec)
+            return Ok(());
+        }
+        // Decodes only the wanted cells, straight into the output.
+        let mut take = |copy: CopyCells<'_>| {
+            runs(&mut |lane, run| {
+                let piece = if lane.from_step == size as i64 { run.len() } else { size };
+                for (index, cells) in run.chunks_exact_mut(piece).enumerate() {
+                    copy((lane.from + index as i64 * lane.from_step) as usize / size, cells);
+                }
+            })
+        };
+        if let [row] = rows
             && row.header.extent == chunk.extent
             && self.has_few_runs(chunk)
+            && row.header.codec.implementation().decode_parts(
+                self.spec.dtype,
+                chunk.volume() as usize,
+                &row.payload,
+                &mut take,
+            )?
         {
-            // Unshuffles only the wanted cells, straight into the output.
-            planes::decode(&mut Reader(bytes), width, chunk.volume() as usize * size / width, |planes| {
-                runs(&mut |lane, run| {
-                    let piece = if lane.from_step == size as i64 { run.len() } else { size };
-                    for (index, cells) in run.chunks_exact_mut(piece).enumerate() {
-                        kernels::unshuffle(planes, (lane.from + index as i64 * lane.from_step) as usize / width, cells);
-                    }
-                });
-            })?;
-        } else {
-            let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?
-                .into_dense(&chunk.extent, &self.spec.fill)?;
-            runs(&mut |lane, run| lane.copy(&cells, run, size));
+            return Ok(());
         }
+        let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?
+            .into_dense(&chunk.extent, &self.spec.fill)?;
+        runs(&mut |lane, run| lane.copy(&cells, run, size));
         Ok(())
     }
 

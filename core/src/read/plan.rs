@@ -1,53 +1,17 @@
 //! The plan stage: which chunks a selection touches.
 
-use std::sync::Arc;
+use ndlake_array::{Region, Result, Selection};
 
-use crate::history::tree::Pages;
-use crate::history::{ChunkEntry, TensorEntry};
-use crate::{Layout, Region, Result, Selection, Stats, Tensor, TensorSpec};
+use super::chunk_info::ChunkInfo;
+use super::tensor::Tensor;
+use crate::chunk::spec::Layout;
+use crate::history::entry::{ChunkEntry, TensorEntry};
+use crate::history::scan::Frontier;
+use crate::history::tree;
+use crate::stream::counted;
 
 /// A plan comes in batches of this many chunks, so that it never has to fit in memory.
-const BATCH: usize = 4096;
-
-/// One chunk of a dense tensor, or one row of a sparse one, before it is read.
-#[derive(Debug, Clone)]
-pub struct ChunkInfo {
-    region: Region,
-    spec: Arc<TensorSpec>,
-    pub(crate) entry: Option<ChunkEntry>,
-}
-
-impl ChunkInfo {
-    /// Dense: the chunk, cut off at the tensor's shape. Sparse: the box around the row's cells.
-    pub fn region(&self) -> &Region {
-        &self.region
-    }
-
-    /// Identifies the stored cells; `None` for a dense chunk that is all fill and has no row.
-    pub fn hash(&self) -> Option<&[u8; 32]> {
-        self.entry.as_ref().map(|entry| &entry.hash)
-    }
-
-    /// A summary of the cells that reading it would give.
-    pub fn stats(&self) -> Option<Stats> {
-        let TensorSpec { dtype, fill, layout, .. } = &*self.spec;
-        let stored =
-            self.entry.as_ref().map_or(Some(Stats::of(*dtype, &[])), |entry| Stats::from_list(*dtype, &entry.stats))?;
-        let filled = if layout.is_sparse() { 0 } else { self.region.volume().checked_sub(stored.count)? };
-        Some(if filled == 0 { stored } else { stored.merged(Stats::repeated(*dtype, fill, filled)) })
-    }
-
-    /// Roughly the memory that it takes when decoded.
-    pub fn byte_size(&self) -> u64 {
-        let size = self.spec.dtype.size() as u64;
-        match &self.entry {
-            Some(entry) if self.spec.layout.is_sparse() => {
-                entry.cell_count().saturating_mul(size + 8 * self.region.origin.len() as u64)
-            }
-            _ => self.region.volume() * size,
-        }
-    }
-}
+pub(crate) const BATCH: usize = 4096;
 
 impl Tensor {
     pub(crate) fn info(&self, origin: &[u64], entry: Option<ChunkEntry>) -> ChunkInfo {
@@ -58,27 +22,43 @@ impl Tensor {
         ChunkInfo { region, spec: self.spec.clone(), entry }
     }
 
-    /// The stored chunks that `selection` touches, in storage order.
+    /// The stored chunks that `selection` touches, in storage order. [`Tensor::plan`] gives them a batch at a time.
     pub fn stored_chunks(&self, selection: &Selection) -> Result<Vec<ChunkInfo>> {
+        self.stored(selection)?.collect()
+    }
+
+    /// [`Tensor::stored_chunks`], found as they are needed.
+    pub(crate) fn stored(
+        &self,
+        selection: &Selection,
+    ) -> Result<impl Iterator<Item = Result<ChunkInfo>> + Send + use<>> {
         self.begin_read(selection)?;
-        let entries = self.explained(self.entry.map.select(&*self.lake.table, |region| selection.touches(region)))?;
-        Ok(entries.into_iter().map(|entry| self.info(&entry.origin.clone(), Some(entry))).collect())
+        let (tensor, selection) = (self.clone(), selection.clone());
+        let mut frontier = Frontier::new(&self.entry.map, &mut |child, _| selection.touches(&child.region()));
+        Ok(std::iter::from_fn(move || {
+            let entry =
+                frontier.next(&*tensor.lake.table, &mut |child, _| selection.touches(&child.region()), |entry| {
+                    selection.touches(&entry.region())
+                });
+            tensor.in_context(entry).map(|entry| entry.map(|entry| tensor.info_of(entry))).transpose()
+        }))
+    }
+
+    pub(crate) fn info_of(&self, entry: ChunkEntry) -> ChunkInfo {
+        self.info(&entry.origin.clone(), Some(entry))
     }
 
     /// The chunks that `selection` touches, in storage order and in batches. For a dense tensor
     /// that includes those without a row. It reads metadata only.
     pub fn plan(&self, selection: &Selection) -> Result<Box<dyn Iterator<Item = Result<Vec<ChunkInfo>>> + Send>> {
         let Layout::Ftsf(chunks) = &self.spec.layout else {
-            let mut rows = self.stored_chunks(selection)?.into_iter().peekable();
-            return Ok(Box::new(std::iter::from_fn(move || {
-                rows.peek().is_some().then(|| Ok(rows.by_ref().take(BATCH).collect()))
-            })));
+            return Ok(Box::new(counted(self.stored(selection)?, BATCH)));
         };
         self.begin_read(selection)?;
         let (tensor, mut grid) = (self.clone(), selection.grid(chunks).peekable());
         Ok(Box::new(std::iter::from_fn(move || {
             grid.peek()?;
-            Some(tensor.explained(tensor.look_up(&grid.by_ref().take(BATCH).collect::<Vec<_>>())))
+            Some(tensor.in_context(tensor.look_up(&grid.by_ref().take(BATCH).collect::<Vec<_>>())))
         })))
     }
 
@@ -89,7 +69,8 @@ impl Tensor {
         if let (true, Some(origin)) = (table.store.is_remote(), origins.first())
             && let Some(first) = map.pages.iter().rfind(|child| child.first <= *origin)
         {
-            table.records(
+            tree::load::<ChunkEntry>(
+                table,
                 &map.pages
                     .iter()
                     .map(|child| child.page)

@@ -1,10 +1,13 @@
 //! A selection of a tensor as a source, for exports and for writing it anew.
 
+use ndlake_array::kernels::is_constant;
+use ndlake_array::{Array, Cells, DType, DenseSource, Region, Result, Selection, SparseSource, fail};
 use parking_lot::Mutex;
 
+use super::chunk_info::{Chunk, ChunkInfo};
 use super::place::for_selected;
-use crate::codec::kernels::is_constant;
-use crate::{Array, Cells, Chunk, DType, DenseSource, Region, Result, Selection, SparseSource, Tensor, fail};
+use super::tensor::Tensor;
+use crate::stream::batched;
 
 /// A selection of a tensor, not yet read. It serves dense cells or sparse ones, whatever the layout.
 #[derive(Debug, Clone)]
@@ -30,7 +33,7 @@ pub(crate) fn non_fill_cells(dtype: DType, region: &Region, cells: &[u8], fill: 
 impl Tensor {
     /// A lazy view of `selection`.
     pub fn slice(&self, selection: Selection) -> Result<Slice> {
-        self.explained(selection.check(self.shape()))?;
+        self.in_context(selection.check(self.shape()))?;
         Ok(Slice { tensor: self.clone(), shape: selection.shape(), selection })
     }
 
@@ -50,37 +53,44 @@ impl Tensor {
 
     /// The map says how many cells each row has, so each thread puts its rows in their place.
     fn read_all_cells(&self, all: &Selection) -> Result<Cells> {
-        let (chunks, rank, size) = (self.stored_chunks(all)?, self.shape().len(), self.dtype().size());
-        let counts = || chunks.iter().map(|chunk| chunk.byte_size() as usize / (size + 8 * rank));
-        let total = counts().fold(0, usize::saturating_add);
-        let mut cells = Cells::new(self.dtype(), rank);
-        if cells
-            .coords
+        let (rank, size) = (self.shape().len(), self.dtype().size());
+        let count = |chunk: &ChunkInfo| chunk.byte_size() as usize / (size + 8 * rank);
+        let total = self
+            .stored(all)?
+            .try_fold(0usize, |total, chunk| chunk.map(|chunk| total.saturating_add(count(&chunk))))?;
+        let (mut coords, mut values) = (Vec::new(), Vec::new());
+        if coords
             .try_reserve_exact(total.saturating_mul(rank))
-            .and(cells.values.try_reserve_exact(total.saturating_mul(size)))
+            .and(values.try_reserve_exact(total.saturating_mul(size)))
             .is_err()
         {
             fail!(Limit, "the {total} cells of {:?} do not fit in memory; select less", self.name());
         }
-        let mut rest = (cells.coords.spare_capacity_mut(), cells.values.spare_capacity_mut());
-        let places: Vec<_> = counts()
-            .map(|count| Mutex::new(rest.0.split_off_mut(..count * rank).zip(rest.1.split_off_mut(..count * size))))
-            .collect();
-        self.read_chunks(&chunks, |index, chunk| match (chunk, &mut *places[index].lock()) {
-            (Chunk::Sparse(cells), Some((coords, values))) if cells.values().len() == values.len() => {
-                coords.write_copy_of_slice(cells.coords());
-                values.write_copy_of_slice(cells.values());
-                Ok(())
-            }
-            _ => fail!(Damaged, "the row for {} has another number of cells than its entry", chunks[index].region()),
-        })?;
-        drop(places);
-        // SAFETY: the places adjoin and add up to these lengths, and each chunk has filled its own.
-        unsafe {
-            cells.coords.set_len(total * rank);
-            cells.values.set_len(total * size);
+        let mut rest = (coords.spare_capacity_mut(), values.spare_capacity_mut());
+        for chunks in self.plan(all)? {
+            let chunks = chunks?;
+            let place = |count: usize| {
+                Mutex::new(rest.0.split_off_mut(..count * rank).zip(rest.1.split_off_mut(..count * size)))
+            };
+            let places: Vec<_> = chunks.iter().map(count).map(place).collect();
+            self.read_chunks(&chunks, |index, chunk| match (chunk, &mut *places[index].lock()) {
+                (Chunk::Sparse(cells), Some((coords, values))) if cells.values().len() == values.len() => {
+                    coords.write_copy_of_slice(cells.coords());
+                    values.write_copy_of_slice(cells.values());
+                    Ok(())
+                }
+                _ => {
+                    fail!(Damaged, "the row for {} has another number of cells than its entry", chunks[index].region())
+                }
+            })?;
         }
-        Ok(cells)
+        // SAFETY: both passes saw the same pages, so the places adjoin and add up to these lengths, and each
+        // chunk has filled its own.
+        unsafe {
+            coords.set_len(total * rank);
+            values.set_len(total * size);
+        }
+        Cells::from_parts(self.dtype(), rank, coords, values)
     }
 
     pub(crate) fn cells_of(&self, region: &Region, chunk: Chunk) -> Cells {
@@ -152,10 +162,10 @@ impl SparseSource for Slice {
         } else {
             1 + 8 * tensor.shape().len() as u64 / tensor.dtype().size() as u64
         };
-        let chunks = tensor.stored_chunks(&self.selection)?;
         for batch in
-            crate::parallel::batches(&chunks, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * swell)
+            batched(tensor.stored(&self.selection)?, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * swell)
         {
+            let batch = &batch?;
             let convert = |index: usize, chunk| {
                 Ok(tensor.cells_of(batch[index].region(), chunk))
                     .map(|cells| if is_whole { cells } else { select(cells) })

@@ -3,23 +3,29 @@
 use std::collections::BTreeMap;
 
 use chrono::{SubsecRound, TimeDelta, Utc};
+use ndlake_array::{Error, Fault, Result, fail};
 
-use super::Transaction;
 use super::encode::Encoder;
-use crate::history::draft::Draft;
+use super::transaction::Transaction;
+use crate::chunk::content::Content;
+use crate::delta::live_file::FileKind;
+use crate::delta::state::LogState;
+use crate::delta::table::DeltaTable;
+use crate::history::draft::{Change, Draft};
+use crate::history::entry::{ChunkEntry, TensorEntry};
+use crate::history::head::Name;
+use crate::history::record::Record;
 use crate::history::tree::{self, Node};
-use crate::history::{ChunkEntry, Name, Record, TensorEntry};
-use crate::layout::Content;
-use crate::parallel::{self, Pending};
-use crate::storage::commit::{Attempt, Step};
-use crate::storage::fetch::Fetch;
-use crate::storage::file::FileKind;
-use crate::storage::locate::Locator;
-use crate::storage::log::LogState;
-use crate::storage::packer::Staged;
-use crate::storage::row::Row;
-use crate::storage::table::Table;
-use crate::{Error, Result, Version, fail};
+use crate::history::update::{PageSink, updated};
+use crate::history::version::Version;
+use crate::metadata::attempt::{self, Attempt, Step};
+use crate::metadata::{names, records};
+use crate::parallel::{self, wait_for_all};
+use crate::rows::fetch::Fetch;
+use crate::rows::locate::{Chain, Locator};
+use crate::rows::packer::Staged;
+use crate::rows::row::Row;
+use crate::stream::{batched, filtered};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
@@ -33,21 +39,22 @@ pub(super) struct NewVersion<'a> {
 
 impl Attempt {
     /// Sets or removes a `tag/NAME` or `key/KEY`.
-    pub(super) fn set_name(&mut self, table: &Table, name: String, version: Option<u64>) -> Result<()> {
+    pub(super) fn set_name(&mut self, table: &DeltaTable, name: String, version: Option<u64>) -> Result<()> {
         let entry = version.map(|version| Name { name: name.clone(), version });
-        let root = tree::load_one::<Name>(table, self.head.names)?.updated(
+        let root = updated(
+            &*tree::load_one::<Name>(table, self.head.names)?,
             table,
-            &[(&name, entry.as_ref())],
+            [Ok((name, entry))].into_iter(),
             &mut self.pages,
         )?;
-        self.head.names = Some(self.pages.put(root));
+        self.head.names = Some(self.pages.put(root)?);
         Ok(())
     }
 
     /// Adds the version that `drafts` make of the first parent's catalog.
     pub(super) fn add_version(
         &mut self,
-        table: &Table,
+        table: &DeltaTable,
         new: NewVersion<'_>,
         drafts: &BTreeMap<String, Draft>,
     ) -> Result<Version> {
@@ -69,9 +76,11 @@ impl Attempt {
         if !conflicts.is_empty() {
             return Err(Error::Conflict(conflicts));
         }
-        let root = catalog.updated(
+        let tensors_changed = changed.iter().filter(|(name, _)| !name.ends_with('/')).count() as u64;
+        let root = updated(
+            &catalog,
             table,
-            &changed.iter().map(|(name, entry)| (*name, entry.as_ref())).collect::<Vec<_>>(),
+            changed.into_iter().map(|(name, entry)| Ok((name.clone(), entry))),
             &mut self.pages,
         )?;
         let after_parents = new.parents.iter().map(|parent| parent.time + TimeDelta::microseconds(1));
@@ -81,12 +90,12 @@ impl Attempt {
             time: after_parents.fold(Utc::now().trunc_subsecs(6), Ord::max),
             author: table.options.author.clone(),
             message: new.message.to_owned(),
-            tensors_changed: changed.iter().filter(|(name, _)| !name.ends_with('/')).count() as u64,
+            tensors_changed,
             bytes_added: new.bytes_added,
             expired: false,
             catalog: self.pages.put_catalog_root(root),
         };
-        self.pages.records.push(Record { version: Some(version.clone()), ..Record::new(self.pages.key(0)) });
+        self.pages.push(Record { version: Some(version.clone()), ..Record::new(self.pages.key(0)) });
         self.head.set_branch(new.branch, Some(version.number));
         Ok(version)
     }
@@ -94,6 +103,7 @@ impl Attempt {
 
 impl Transaction {
     pub(super) fn check_intact(&self) -> Result<()> {
+        self.check_owner()?;
         match &self.broken {
             Some(error) => fail!(Invalid, "the transaction cannot go on, because one of its writes failed: {error}"),
             None => Ok(()),
@@ -113,9 +123,9 @@ impl Transaction {
             table.refresh()?;
         }
         let mut uploads = self.packer.seal()?;
-        let result = table.commit("WRITE", |attempt| {
-            if let Some(number) = self.key.clone().map_or(Ok(None), |key| table.named(&attempt.head, key))? {
-                return Ok(Step::Skip((table.version(&attempt.head, number)?, false)));
+        let result = attempt::commit(table, "WRITE", |attempt| {
+            if let Some(number) = self.key.clone().map_or(Ok(None), |key| names::named(table, &attempt.head, key))? {
+                return Ok(Step::Skip((records::version(table, &attempt.head, number)?, false)));
             }
             if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
                 fail!(Stale, "version {version}, from which a tensor was copied, has expired meanwhile");
@@ -124,12 +134,13 @@ impl Transaction {
                 fail!(Invalid, "a receipt has been committed before");
             }
             if attempt.head.epoch != self.epoch {
-                std::mem::take(&mut uploads).into_iter().try_for_each(Pending::wait)?;
+                wait_for_all(std::mem::take(&mut uploads))?;
                 self.redo_stale_deltas(attempt)?;
             }
-            attempt.files.add = self.packer.files.clone();
+            (attempt.files.add, attempt.files.features) = (self.packer.files.clone(), self.packer.features.clone());
             let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
-            let parents = tip.map(|tip| table.version(&attempt.head, tip)).into_iter().collect::<Result<_>>()?;
+            let parents =
+                tip.map(|tip| records::version(table, &attempt.head, tip)).into_iter().collect::<Result<_>>()?;
             let new = NewVersion {
                 branch: &self.branch,
                 parents,
@@ -147,11 +158,12 @@ impl Transaction {
             attempt.uploads = std::mem::take(&mut uploads);
             Ok(Step::Commit((version, true)))
         });
-        uploads.into_iter().for_each(|upload| drop(upload.wait()));
+        // Any that are left are of files that no commit names.
+        drop(wait_for_all(uploads));
         if matches!(result, Ok((_, true)) | Err(Error::OutcomeUnknown(_))) {
             self.packer.release();
         }
-        lake.after_commit();
+        lake.housekeeper.after_commit(&lake.table);
         result.map(|(version, _)| version)
     }
 
@@ -163,25 +175,26 @@ impl Transaction {
         for draft in self.drafts.values_mut() {
             let Some(tensor) = draft.after.as_ref().filter(|entry| !entry.is_group()) else { continue };
             let (spec, tensor_id) = (tensor.spec()?, tensor.tensor_id);
-            let deltas: Vec<ChunkEntry> = draft
-                .changes
-                .values()
-                .filter_map(|change| change.staged())
-                .filter(|entry| !entry.chain_writes.is_empty())
-                .cloned()
-                .collect();
-            let encoder = Encoder { table, ids: &self.ids, spec: &spec, tensor_id };
-            for batch in parallel::batches(&deltas, table.batch_bytes(), |entry| entry.cell_count() * 16) {
+            let held = draft.changes.held();
+            let deltas = filtered(draft.changes.iter(), |(_, change)| {
+                change.staged().is_some_and(|entry| !entry.chain_writes.is_empty())
+            });
+            let encoder = Encoder { table, ids: &self.ids, features: &self.features, spec: &spec, tensor_id };
+            for batch in batched(deltas, table.batch_bytes(), |(_, change)| {
+                change.staged().map_or(0, ChunkEntry::cell_count) * 16
+            }) {
+                let changes = BTreeMap::from_iter(batch?);
+                let batch: Vec<&ChunkEntry> = changes.values().filter_map(Change::staged).collect();
                 let chains = |state: &LogState, entries: &[&ChunkEntry]| {
                     Locator::chains(table, state, &staged, tensor_id, &spec, entries)
                 };
-                let is_sound = |entry: &ChunkEntry, chain: &crate::storage::locate::Chain| {
+                let is_sound = |entry: &ChunkEntry, chain: &Chain| {
                     let Some((own, bases)) = chain.split_last() else { return false };
                     let bytes: u64 = bases.iter().map(|base| base.header().size).sum();
                     bases.iter().map(|base| base.header().id()).eq(own.header().chain.iter().copied())
-                        && bytes <= draft.changes[&entry.origin].base_bytes
+                        && bytes <= changes[&entry.origin].base_bytes
                 };
-                let current = batch.iter().zip(chains(&attempt.state, &batch.iter().collect::<Vec<_>>())?);
+                let current = batch.iter().copied().zip(chains(&attempt.state, &batch)?);
                 let (stale, now): (Vec<&ChunkEntry>, Vec<_>) =
                     current.filter(|(entry, chain)| !chain.as_ref().is_ok_and(|chain| is_sound(entry, chain))).unzip();
                 // A base that has been dropped may still be in the files that we began with.
@@ -193,19 +206,28 @@ impl Transaction {
                 };
                 let fetch = Fetch::new(table, readable);
                 let redone = parallel::map(stale.len(), |index| {
-                    let (origin, lost) = (&stale[index].origin, |error| {
-                        Error::Stale(format!("maintenance removed a row that this write builds on ({error})"))
+                    let (origin, lost) = (&stale[index].origin, |error: Error| {
+                        match matches!(error, Error::Damaged(_)) || error.is(Fault::NotFound) {
+                            true => {
+                                Error::Stale(format!("maintenance removed a row that this write builds on ({error})"))
+                            }
+                            false => error,
+                        }
                     });
                     let content: Content =
                         Row::decode_chain(encoder.coder(origin), None, &fetch.take(index).map_err(lost)?)?;
-                    encoder.whole(origin, &draft.changes[origin], &content)
+                    encoder.whole(origin, &changes[origin], &content)
                 })?;
                 for (entry, (change, row)) in stale.iter().zip(redone) {
-                    draft.changes.insert(entry.origin.clone(), change);
+                    draft.changes.insert(entry.origin.clone(), change)?;
                     row.into_iter().try_for_each(|row| self.packer.push(FileKind::of(&spec.layout), row))?;
                 }
             }
+            if draft.changes.held() > held {
+                draft.changes.spill()?;
+            }
         }
+
         (self.epoch, self.state) = (attempt.head.epoch, attempt.state.clone());
         self.packer.seal_and_wait()
     }

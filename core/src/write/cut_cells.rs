@@ -1,19 +1,21 @@
 //! The cut stage for lists of cells: sorted batches are divided among chunks, blocks or ranges.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
+use ndlake_array::lanes::{self, fill_cells};
+use ndlake_array::{CellList, Cells, Region, Result, Selection, c_strides, kernels};
 use parking_lot::Mutex;
 
 use super::encode::{Editor, Encoder, Job};
+use super::options::Duplicates;
 use super::sort;
 use super::spool::Spool;
-use crate::codec::kernels;
-use crate::layout::choose::block_origin;
-use crate::layout::{Content, SPARSE_ROW_CELLS};
-use crate::tensor::lanes::{self, fill_cells};
-use crate::tensor::{CellList, c_strides};
-use crate::{Cells, Duplicates, Layout, Region, Result, Selection, TensorSpec, parallel};
+use crate::chunk::choose::block_origin;
+use crate::chunk::content::{Content, SPARSE_ROW_CELLS};
+use crate::chunk::spec::{Layout, TensorSpec};
+use crate::history::draft::Entries;
+use crate::stream::{batched, batches, joined, next_if};
 
 /// What happens to one chunk.
 #[derive(Clone)]
@@ -27,21 +29,31 @@ struct Edit {
     stored: u64,
 }
 
+/// A stored chunk that the selection to clear touches.
+struct Doomed {
+    origin: Vec<u64>,
+    is_emptied: bool,
+}
+
+/// The origin of a chunk, and its part of a batch of cells.
+type Group = (Vec<u64>, Range<usize>);
+
 impl Editor<'_> {
     /// Resets the cells of `clear` to fill, then sets the spooled ones. Returns how many of those
     /// were duplicates.
     pub(super) fn write_cells(&mut self, spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
         let Encoder { table, spec, .. } = self.encoder;
         self.draft.cleared.extend(clear.map(Selection::bounds));
-        let doomed = clear.map_or(Ok(Vec::new()), |clear| self.draft.select(table, |region| clear.touches(region)))?;
-        let mut doomed: VecDeque<(Vec<u64>, bool)> = doomed
-            .iter()
-            .map(|entry| (entry.origin.clone(), clear.is_some_and(|clear| clear.covers(&entry.region()))))
-            .collect();
-        if let (Some(lent), Some(block)) = (&spool.lent, spec.layout.chunks())
+        let doomed = clear.map(|clear| {
+            self.draft.select(table, |region| clear.touches(region)).map(|entry| {
+                entry.map(|entry| Doomed { is_emptied: clear.covers(&entry.region()), origin: entry.origin })
+            })
+        });
+        let mut doomed = doomed.into_iter().flatten().peekable();
+        if let (Some(sorted_list), Some(block)) = (&spool.sorted_list, spec.layout.chunks())
             && sort::is_c_order(spec, &spool.ends)
         {
-            return self.edit(lent.list, lent.groups(block)?, doomed.into_iter(), clear).map(|()| 0);
+            return self.edit(sorted_list.list, sorted_list.groups(block), doomed, clear).map(|()| 0);
         }
         let (mut carried, order) = (spool.held.empty(), spec.storage_order());
         let duplicates = sort::drain(spool, spec, rule, table.batch_bytes() as usize / 2, &mut |mut batch| {
@@ -56,27 +68,32 @@ impl Editor<'_> {
             {
                 carried = batch.slice(cells);
             }
-            let passed = groups.last().map_or(0, |(last, _)| doomed.partition_point(|(origin, _)| origin <= last));
-            self.edit(&batch, groups, doomed.drain(..passed), clear)
+            let last = groups.last().map(|group| group.0.clone());
+            let passed = std::iter::from_fn(|| {
+                next_if(&mut doomed, |chunk| last.as_ref().is_some_and(|last| chunk.origin <= *last)).transpose()
+            });
+            self.edit(&batch, groups.into_iter().map(Ok), passed, clear)
         })?;
         let groups = self.groups(&carried)?;
-        self.edit(&carried, groups, doomed.into_iter(), clear).map(|()| duplicates)
+        self.edit(&carried, groups.into_iter().map(Ok), doomed, clear).map(|()| duplicates)
     }
 
     /// The origin of each chunk that the sorted `batch` touches, with its cells.
-    fn groups(&self, batch: &Cells) -> Result<Vec<(Vec<u64>, Range<usize>)>> {
+    fn groups(&self, batch: &Cells) -> Result<Vec<Group>> {
         const FEW: usize = 1024;
         let Encoder { table, spec, .. } = self.encoder;
-        let ranges = match (&spec.layout, &self.draft.after) {
+        let Some(last) = batch.len().checked_sub(1).map(|last| batch.point(last).to_vec()) else {
+            return Ok(Vec::new());
+        };
+        let ranges: Entries<'_> = match (&spec.layout, &self.draft.after) {
             (Layout::Csf(_), Some(entry)) if batch.len() <= FEW && self.draft.changes.is_empty() => {
                 let points: Vec<Vec<u64>> = batch.iter().map(|cell| cell.0.to_vec()).collect();
-                entry.map.floors(table, &points.iter().collect::<Vec<_>>())?.into_iter().flatten().collect()
+                Box::new(entry.map.floors(table, &points.iter().collect::<Vec<_>>())?.into_iter().flatten().map(Ok))
             }
-            (Layout::Csf(_), _) if !batch.is_empty() => {
-                self.draft.span(table, &batch.point(0).to_vec(), &batch.point(batch.len() - 1).to_vec())?
-            }
-            _ => Vec::new(),
+            (Layout::Csf(_), _) => self.draft.span(table, &batch.point(0).to_vec(), &last)?,
+            _ => Box::new(std::iter::empty()),
         };
+        let (mut ranges, mut range) = (ranges.peekable(), vec![0; spec.shape.len()]);
         let (mut groups, mut start) = (Vec::new(), 0);
         while start < batch.len() {
             let (origin, end) = if let Some(block) = spec.layout.chunks() {
@@ -86,13 +103,11 @@ impl Editor<'_> {
                 });
                 (origin, end)
             } else {
-                let next = ranges.partition_point(|range| range.origin[..] <= *batch.point(start));
-                let origin =
-                    ranges[..next].last().map_or_else(|| vec![0; spec.shape.len()], |range| range.origin.clone());
-                (
-                    origin,
-                    batch.partition_point(start, |point| ranges.get(next).is_none_or(|next| *point < next.origin[..])),
-                )
+                while let Some(passed) = next_if(&mut ranges, |range| range.origin[..] <= *batch.point(start))? {
+                    range = passed.origin;
+                }
+                let next = ranges.peek().and_then(|next| next.as_ref().ok());
+                (range.clone(), batch.partition_point(start, |point| next.is_none_or(|next| *point < next.origin[..])))
             };
             groups.push((origin, start..end));
             start = end;
@@ -103,21 +118,27 @@ impl Editor<'_> {
     fn edit(
         &mut self,
         batch: &dyn CellList,
-        groups: Vec<(Vec<u64>, Range<usize>)>,
-        doomed: impl Iterator<Item = (Vec<u64>, bool)>,
+        groups: impl Iterator<Item = Result<Group>>,
+        doomed: impl Iterator<Item = Result<Doomed>>,
         clear: Option<&Selection>,
     ) -> Result<()> {
+        let edit = |pair: (Option<Group>, Option<Doomed>)| {
+            let cleared = pair.1.as_ref().map(|chunk| chunk.is_emptied);
+            let (origin, cells) = pair.0.or(pair.1.map(|chunk| (chunk.origin, 0..0))).unwrap_or_default();
+            Edit { origin, cells, cleared, stored: 0 }
+        };
+        let edits = joined(groups, doomed, |group, chunk| group.0.cmp(&chunk.origin)).map(|pair| pair.map(edit));
+        batched(edits, self.encoder.table.batch_bytes(), |_| 0)
+            .try_for_each(|edits| self.apply_edits(batch, edits?, clear))
+    }
+
+    fn apply_edits(&mut self, batch: &dyn CellList, mut edits: Vec<Edit>, clear: Option<&Selection>) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
-        let mut touched: BTreeMap<Vec<u64>, (Range<usize>, Option<bool>)> =
-            groups.into_iter().map(|(origin, cells)| (origin, (cells, None))).collect();
-        doomed.for_each(|(origin, all)| touched.entry(origin).or_default().1 = Some(all));
-        let states = self.draft.look_up(table, &touched.keys().collect::<Vec<_>>())?;
-        let stored = states.iter().map(|state| state.after.as_ref().map_or(0, |entry| entry.cell_count()));
-        let edits: Vec<Edit> = touched
-            .into_iter()
-            .zip(stored)
-            .map(|((origin, (cells, cleared)), stored)| Edit { origin, cells, cleared, stored })
-            .collect();
+        let states = self.draft.look_up(table, &edits.iter().map(|edit| &edit.origin).collect::<Vec<_>>())?;
+        edits
+            .iter_mut()
+            .zip(states)
+            .for_each(|(edit, state)| edit.stored = state.after.map_or(0, |entry| entry.cell_count()));
         let bytes = |edit: &Edit| match &spec.layout {
             Layout::Ftsf(chunks) => {
                 Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.dtype.size() as u64
@@ -127,7 +148,7 @@ impl Editor<'_> {
         let apply = |edit: &Edit, old: Option<Content>| {
             edited(spec, &edit.origin, old, batch.part(edit.cells.clone())?, clear.filter(|_| edit.cleared.is_some()))
         };
-        for edits in parallel::batches(&edits, table.batch_bytes(), bytes) {
+        for edits in batches(&edits, table.batch_bytes(), bytes) {
             // A CSF range that may outgrow its row is edited first, and then cut into jobs.
             let may_split = |edit: &&Edit| {
                 let kept = if edit.cleared == Some(true) { 0 } else { edit.stored as usize };

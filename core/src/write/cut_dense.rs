@@ -1,10 +1,14 @@
 //! The cut stage for a dense source and a dense tensor: slabs of the source become chunks.
 
+use ndlake_array::lanes::{self, Lane};
+use ndlake_array::{Array, DenseSource, Region, Result, Selection, volume};
+
 use super::encode::{Editor, Encoder, Job};
-use super::source::{read_checked, runs_of};
-use crate::layout::Content;
-use crate::tensor::lanes::{self, Lane};
-use crate::{Array, DenseSource, Region, Result, Selection};
+use super::source::{occupied_regions, read_checked, runs_of};
+use crate::chunk::content::Content;
+use crate::chunk::spec::TensorSpec;
+use crate::spill::map::SpillMap;
+use crate::stream::batched;
 
 /// The source's cells for one box of the tensor.
 struct Slab<'a> {
@@ -14,6 +18,14 @@ struct Slab<'a> {
     /// array begins in the source.
     strides: Vec<i64>,
     shift: i64,
+}
+
+fn chunk_at(spec: &TensorSpec, origin: &[u64]) -> Region {
+    Region::of_chunk(origin, spec.layout.chunks().unwrap_or_default(), &spec.shape)
+}
+
+fn job(spec: &TensorSpec, selection: &Selection, origin: Vec<u64>) -> Job {
+    Job { needs_old: !selection.covers(&chunk_at(spec, &origin)), origin }
 }
 
 impl<'a> Slab<'a> {
@@ -27,11 +39,28 @@ impl<'a> Slab<'a> {
             part.extent.push(count);
         }
         let (array, mut strides) = (read_checked(source, &part)?, vec![0; bounds.origin.len()]);
-        for (axis, &stride) in selection.result_axes().iter().zip(&array.strides) {
+        for (axis, &stride) in selection.result_axes().iter().zip(array.strides()) {
             axis.iter().for_each(|&axis| strides[axis] = stride);
         }
-        let shift = -part.origin.iter().zip(&array.strides).map(|(&first, stride)| first as i64 * stride).sum::<i64>();
+        let shift = -part.origin.iter().zip(array.strides()).map(|(&first, stride)| first as i64 * stride).sum::<i64>();
         Ok(Slab { bounds, array, strides, shift })
+    }
+
+    /// The new content of a chunk inside the slab.
+    fn cut(&self, spec: &TensorSpec, selection: &Selection, job: &Job, old: Option<Content>) -> Result<Content> {
+        let chunk = chunk_at(spec, &job.origin);
+        let mut cells = match old {
+            Some(old) => old.into_dense(&chunk.extent, &spec.fill)?,
+            None if job.needs_old => spec.fill.repeat(chunk.volume() as usize),
+            None => vec![0; chunk.volume() as usize * spec.dtype.size()],
+        };
+        let axes = lanes::between(selection, &chunk, spec.dtype.size(), &self.strides);
+        self.array.copy(
+            axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect(),
+            self.shift,
+            &mut cells,
+        );
+        Ok(Content::Dense { extent: chunk.extent, cells })
     }
 }
 
@@ -44,30 +73,54 @@ impl Editor<'_> {
         source: &dyn DenseSource,
     ) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
-        runs_of(selection)?;
+        if runs_of(selection)?.iter().all(|run| run.step == 1)
+            && selection.result_axes().iter().copied().eq((0..chunks.len()).map(Some))
+            && let Some(regions) = occupied_regions(source, &spec.fill)?
+        {
+            return self.write_occupied(selection, chunks, source, regions);
+        }
         let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.dtype.size() as u64);
         let mut read_next = || boxes.next().map(|bounds| Slab::read(source, selection, bounds)).transpose();
         let mut next = read_next()?;
         while let Some(slab) = next.take() {
-            let region = |origin: &[u64]| Region::of_chunk(origin, chunks, &spec.shape);
-            let job = |origin: Vec<u64>| Job { needs_old: !selection.covers(&region(&origin)), origin };
-            let jobs: Vec<Job> = selection.grid_within(chunks, slab.bounds.clone()).map(job).collect();
-            let cut = |index: usize, old: Option<Content>| {
-                let chunk = region(&jobs[index].origin);
-                let mut cells = match old {
-                    Some(old) => old.into_dense(&chunk.extent, &spec.fill)?,
-                    None if jobs[index].needs_old => spec.fill.repeat(chunk.volume() as usize),
-                    None => vec![0; chunk.volume() as usize * spec.dtype.size()],
-                };
-                let axes = lanes::between(selection, &chunk, spec.dtype.size(), &slab.strides);
-                slab.array.copy(
-                    axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect(),
-                    slab.shift,
-                    &mut cells,
-                );
-                Ok(Content::Dense { extent: chunk.extent, cells })
-            };
+            let jobs: Vec<Job> =
+                selection.grid_within(chunks, slab.bounds.clone()).map(|origin| job(spec, selection, origin)).collect();
+            let cut = |index: usize, old| slab.cut(spec, selection, &jobs[index], old);
             self.rewrite(&jobs, cut, || read_next().map(|slab| next = slab))?;
+        }
+        Ok(())
+    }
+
+    /// The same for a box, visiting only the chunks that are stored or that the source's `regions` touch.
+    fn write_occupied(
+        &mut self,
+        selection: &Selection,
+        chunks: &[u64],
+        source: &dyn DenseSource,
+        regions: Vec<Region>,
+    ) -> Result<()> {
+        let (Encoder { table, spec, .. }, bounds) = (self.encoder, selection.bounds());
+        let mut origins = SpillMap::new(&table.spill_space());
+        for mut region in regions {
+            region.origin.iter_mut().zip(&bounds.origin).for_each(|(at, low)| *at += low);
+            Selection::of_region(&region).grid(chunks).try_for_each(|origin| origins.insert(origin, ()))?;
+        }
+        self.draft
+            .select(table, |region| selection.touches(region))
+            .try_for_each(|entry| origins.insert(entry?.origin, ()))?;
+        self.draft.cleared.push(bounds);
+        let jobs = origins.iter().map(|origin| origin.map(|(origin, ())| job(spec, selection, origin)));
+        for jobs in batched(jobs, table.batch_bytes(), |_| volume(chunks) * spec.dtype.size() as u64) {
+            let jobs = jobs?;
+            let cut = |index: usize, old| {
+                Slab::read(source, selection, chunk_at(spec, &jobs[index].origin))?.cut(
+                    spec,
+                    selection,
+                    &jobs[index],
+                    old,
+                )
+            };
+            self.rewrite(&jobs, cut, || Ok(()))?;
         }
         Ok(())
     }

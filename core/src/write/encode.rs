@@ -3,17 +3,22 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use ndlake_array::{Cells, Region, Result, Selection};
 use parking_lot::Mutex;
 
+use crate::chunk::codec::table::FeatureSet;
+use crate::chunk::coder::Coder;
+use crate::chunk::content::Content;
+use crate::chunk::spec::{Codec, TensorSpec};
+use crate::delta::live_file::FileKind;
+use crate::delta::table::DeltaTable;
 use crate::history::draft::{Change, Draft};
-use crate::history::{ChunkEntry, RowId};
-use crate::layout::{Coder, Content};
-use crate::read::rows::RowReader;
-use crate::storage::file::FileKind;
-use crate::storage::packer::Packer;
-use crate::storage::row::{Lineage, PackedRow, Row, RowIds, delta_pays};
-use crate::storage::table::Table;
-use crate::{Codec, Result, TensorSpec, parallel};
+use crate::history::entry::{ChunkEntry, RowId};
+use crate::parallel;
+use crate::read::row_reader::RowReader;
+use crate::rows::packer::Packer;
+use crate::rows::row::{Lineage, PackedRow, Row, RowIds, delta_pays};
+use crate::stream::{batched, filtered};
 
 /// One chunk to rewrite.
 pub(super) struct Job {
@@ -35,8 +40,10 @@ pub(super) struct Editor<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Encoder<'a> {
-    pub table: &'a Table,
+    pub table: &'a DeltaTable,
     pub ids: &'a RowIds,
+    /// Those that the codecs may use.
+    pub features: &'a FeatureSet,
     pub spec: &'a TensorSpec,
     pub tensor_id: i64,
 }
@@ -91,12 +98,12 @@ impl Encoder<'_> {
         base: Option<Base<'_>>,
     ) -> Result<Outcome> {
         let (coder, mut entry) = (self.coder(origin), ChunkEntry::describe(self.coder(origin), content, hash));
-        let (mut encoded, mut lineage, mut base_bytes) = (coder.whole(content)?, Lineage::default(), 0);
+        let (mut encoded, mut lineage, mut base_bytes) = (coder.whole(content, self.features)?, Lineage::default(), 0);
         if let Some(base) = base {
             let bytes = base.chain.iter().map(|row| row.header.size).sum();
             let pays = |size| delta_pays(size, bytes, base.chain.len(), encoded.size(), self.table.chain_factor());
             if let Some(delta) = pays(0)
-                .then(|| coder.delta(&base.content, content))
+                .then(|| coder.delta(&base.content, content, self.features))
                 .transpose()?
                 .flatten()
                 .filter(|delta| pays(delta.size()))
@@ -133,10 +140,8 @@ impl Editor<'_> {
         entries: &[&ChunkEntry],
         read: impl FnOnce(&RowReader<'_>) -> Result<T>,
     ) -> Result<T> {
-        let is_staged = |entry: &&&ChunkEntry| {
-            self.draft.changes.get(&entry.origin).is_some_and(|change| change.staged().is_some())
-        };
-        let ids: HashSet<RowId> = entries.iter().filter(is_staged).map(|entry| entry.row).collect();
+        let changes = self.draft.changes.get_many(&entries.iter().map(|entry| &entry.origin).collect::<Vec<_>>())?;
+        let ids: HashSet<RowId> = changes.iter().flatten().filter_map(Change::staged).map(|entry| entry.row).collect();
         if !ids.is_empty() {
             self.pack()?;
         }
@@ -216,7 +221,7 @@ impl Editor<'_> {
                 state.staged().filter(|_| !self.shares_rows && change.after != state.after).map(|entry| entry.row),
             );
             self.unpacked.extend(row);
-            self.draft.changes.insert(job.origin.clone(), change);
+            self.draft.changes.insert(job.origin.clone(), change)?;
         }
         self.packer.forget(&superseded);
         Ok(())
@@ -225,7 +230,7 @@ impl Editor<'_> {
     /// What a chunk with no row holds.
     pub fn nothing(spec: &TensorSpec) -> Content {
         match spec.layout.is_sparse() {
-            true => Content::Sparse(crate::Cells::new(spec.dtype, spec.shape.len())),
+            true => Content::Sparse(Cells::new(spec.dtype, spec.shape.len())),
             false => Content::Dense {
                 extent: vec![0; spec.shape.len()],
                 cells: if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() },
@@ -237,11 +242,13 @@ impl Editor<'_> {
     /// With `chunks_only`, those of chunks that reach into the shape are left to the caller.
     pub fn crop(&mut self, chunks_only: bool) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
-        let inside = crate::Selection::all(&spec.shape);
-        let mut entries = self.draft.select(table, |region| !inside.covers(region))?;
-        entries.retain(|entry| !(chunks_only && inside.touches(&entry.region())));
+        let inside = Selection::all(&spec.shape);
+        let entries = filtered(self.draft.select(table, |region| !inside.covers(region)), |entry| {
+            !(chunks_only && inside.touches(&entry.region()))
+        });
         let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
-        for batch in parallel::batches(&entries, table.batch_bytes(), |entry| entry.cell_count() * 16) {
+        for batch in batched(entries, table.batch_bytes(), |entry| entry.cell_count() * 16) {
+            let batch = batch?;
             let jobs: Vec<Job> = batch
                 .iter()
                 .map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) })
@@ -252,8 +259,7 @@ impl Editor<'_> {
                     Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end))))
                 }
                 Some(dense) => {
-                    let extent =
-                        crate::Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
+                    let extent = Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
                     Ok(Content::Dense { cells: dense.into_dense(&extent, &spec.fill)?, extent })
                 }
             };

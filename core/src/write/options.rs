@@ -2,7 +2,10 @@
 
 use std::str::FromStr;
 
-use crate::{Attributes, Codec, Error, Result, fail};
+use ndlake_array::{Error, Result, fail};
+
+use crate::attributes::Attributes;
+use crate::chunk::spec::Codec;
 
 /// Which layout to use.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -1,13 +1,14 @@
 //! Settles a new tensor's layout from the options, the tensor it replaces and the data.
 
+use ndlake_array::chunking::{default_chunks, slab};
+use ndlake_array::{Cells, DenseSource, Region, Result, fail, volume};
+
+use super::options::{Duplicates, LayoutChoice, WriteOptions};
 use super::source::read_checked;
 use super::spool::Spool;
-use super::{LayoutChoice, WriteOptions};
-use crate::layout::SPARSE_ROW_CELLS;
-use crate::layout::choose::{self, block_origin};
-use crate::tensor::chunking::{default_chunks, slab};
-use crate::tensor::volume;
-use crate::{Codec, DenseSource, Duplicates, Layout, Region, Result, TensorSpec, fail};
+use crate::chunk::choose::{self, block_origin};
+use crate::chunk::content::SPARSE_ROW_CELLS;
+use crate::chunk::spec::{Codec, Layout, TensorSpec};
 
 /// Smaller tensors stay in the form they came in: the choice would save next to nothing.
 const WORTH_CONVERTING_CELLS: u64 = 1 << 16;
@@ -16,7 +17,7 @@ const SPARSE_BELOW: f64 = 0.02;
 const DENSE_ABOVE: f64 = 0.3;
 
 /// What is known before the cells are seen.
-pub(super) struct Wishes<'a> {
+pub(super) struct LayoutRequest<'a> {
     kind: LayoutChoice,
     options: &'a WriteOptions,
     /// The tensor being replaced, if its layout could be kept.
@@ -31,7 +32,7 @@ fn kind_of(layout: &Layout) -> LayoutChoice {
     }
 }
 
-impl<'a> Wishes<'a> {
+impl<'a> LayoutRequest<'a> {
     pub fn new(options: &'a WriteOptions, old: Option<&'a TensorSpec>, rank: usize, is_dense: bool) -> Result<Self> {
         let old = old.filter(|old| old.shape.len() == rank);
         let chosen_before = old.filter(|old| old.layout_reason.is_none()).map(|old| kind_of(&old.layout));
@@ -46,7 +47,7 @@ impl<'a> Wishes<'a> {
             (LayoutChoice::Auto, ..) => chosen_before.unwrap_or_default(),
             (kind, ..) => kind,
         };
-        Ok(Wishes { kind, options, old })
+        Ok(LayoutRequest { kind, options, old })
     }
 
     /// The old layout, if it is of this kind and was made for a tensor like this one.
@@ -137,7 +138,7 @@ impl<'a> Wishes<'a> {
 }
 
 /// The sorted cells of the block around a typical cell.
-fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<crate::Cells> {
+fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<Cells> {
     let origin = block_origin(spool.sample.point(spool.sample.len() / 2), block);
     let mut trial = Spool::new(spec.dtype, block.len(), usize::MAX);
     trial.push(&spool.find(16 * SPARSE_ROW_CELLS, &Region { origin, extent: block.to_vec() })?)?;

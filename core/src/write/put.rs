@@ -1,13 +1,16 @@
 //! A transaction's changes to cells and shapes.
 
-use super::pick_layout::Wishes;
-use super::source::placed;
+use ndlake_array::limits::check_shape;
+use ndlake_array::{DType, Error, Region, Result, Selection, SparseSource, fail};
+
+use super::options::{LayoutChoice, WriteOptions};
+use super::pick_layout::LayoutRequest;
+use super::source::{Source, placed, runs_of};
 use super::spool::Spool;
-use super::{LayoutChoice, Source, Transaction, WriteOptions};
-use crate::history::TensorEntry;
-use crate::tensor::check_shape;
-use crate::tensor::name::check_tensor;
-use crate::{DType, Error, Layout, Region, Result, Selection, SparseSource, TensorSpec, fail};
+use super::transaction::Transaction;
+use crate::chunk::spec::{Layout, TensorSpec};
+use crate::history::entry::TensorEntry;
+use crate::history::name::check_tensor;
 
 fn about(name: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("tensor {name:?}"))
@@ -81,7 +84,7 @@ impl Transaction {
     /// Reads all of `source`, moved to the cells that `into` selects if that is given.
     fn spool<'a>(&self, source: Source<'a>, fill: &[u8], into: Option<&Selection>) -> Result<Spool<'a>> {
         let rank = into.map_or(source.rank(), |selection| selection.axes().len());
-        let mut spool = Spool::new(source.dtype(), rank, self.lake.options().memory_budget);
+        let mut spool = Spool::new(source.dtype(), rank, self.lake.table.options.memory_budget);
         if let (Source::Sparse(cells), None) = (source, into)
             && spool.borrow(cells)?
         {
@@ -117,7 +120,8 @@ impl Transaction {
     /// Creates or replaces a tensor. Chunks that are as before cost nothing.
     pub fn write<'a>(&mut self, name: &str, source: impl Into<Source<'a>>, options: &WriteOptions) -> Result<()> {
         check_tensor(name)?;
-        self.write_over(name, source.into(), options, self.find(name)?.as_ref())
+        let old = self.find(name)?;
+        self.as_one(|tx| tx.write_over(name, source.into(), options, old.as_ref()))
     }
 
     fn write_over(
@@ -144,9 +148,9 @@ impl Transaction {
             spec.fill = fill.to_vec();
         }
         check_unlisted(&spec, source).map_err(about(name))?;
-        let wishes = Wishes::new(options, old, rank, is_dense)?;
+        let request = LayoutRequest::new(options, old, rank, is_dense)?;
         if let Source::Dense(source) = source
-            && wishes.settle_for_dense(&mut spec, Some(source))?
+            && request.settle_for_dense(&mut spec, Some(source))?
         {
             self.redefine(name, &spec)?;
             return self.edit(name, |editor| {
@@ -157,7 +161,7 @@ impl Transaction {
         spec.shape = stated.unwrap_or_else(|| spool.ends.clone());
         check_shape(&spec.shape)
             .and_then(|()| check_inside(&spool, &spec.shape))
-            .and_then(|()| wishes.settle_for_cells(&mut spec, &mut spool))
+            .and_then(|()| request.settle_for_cells(&mut spec, &mut spool))
             .map_err(about(name))?;
         self.redefine(name, &spec)?;
         self.put_cells(name, spool, Some(&Selection::all(&vec![i64::MAX as u64; rank])))
@@ -168,10 +172,12 @@ impl Transaction {
         check_tensor(name)?;
         let old = self.find(name)?;
         let mut spec = describe(dtype, shape.to_vec(), options, old.as_ref(), true).map_err(about(name))?;
-        let wishes = Wishes::new(options, old.as_ref(), shape.len(), true)?;
-        if !wishes.settle_for_dense(&mut spec, None)? {
-            wishes
-                .settle_for_cells(&mut spec, &mut Spool::new(dtype, shape.len(), self.lake.options().memory_budget))?;
+        let request = LayoutRequest::new(options, old.as_ref(), shape.len(), true)?;
+        if !request.settle_for_dense(&mut spec, None)? {
+            request.settle_for_cells(
+                &mut spec,
+                &mut Spool::new(dtype, shape.len(), self.lake.table.options.memory_budget),
+            )?;
         }
         let entry = TensorEntry::new(name, &spec).map_err(about(name))?;
         self.draft(name).map(|draft| draft.reset(Some(entry)))
@@ -185,7 +191,7 @@ impl Transaction {
             .and_then(|()| check_unlisted(&spec, source))
             .and_then(|()| selection.check(&spec.shape))
             .map_err(about(name))?;
-        super::source::runs_of(selection)?;
+        runs_of(selection)?;
         if let Some(shape) = source.shape().filter(|shape| *shape != selection.shape()) {
             fail!(
                 Invalid,
@@ -286,7 +292,7 @@ impl Transaction {
         selection.check(&spec.shape).map_err(about(name))?;
         self.put_cells(
             name,
-            Spool::new(spec.dtype, spec.shape.len(), self.lake.options().memory_budget),
+            Spool::new(spec.dtype, spec.shape.len(), self.lake.table.options.memory_budget),
             Some(selection),
         )
     }

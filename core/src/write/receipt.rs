@@ -1,20 +1,20 @@
 //! Staged writes: workers upload chunks, and one coordinator commits them all as one version.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use ndlake_array::{Conflict, Error, Fault, Region, Result, fail};
 use serde::{Deserialize, Serialize};
 
-use super::Transaction;
-use crate::history::ChunkEntry;
-use crate::history::conflicts::conflict;
-use crate::history::draft::Draft;
-use crate::storage::data_file::DataFile;
-use crate::storage::file::LiveFile;
-use crate::storage::log::FORMAT_VERSION;
-use crate::storage::log::actions::Add;
-use crate::{Error, Fault, Result, fail};
+use super::transaction::Transaction;
+use crate::chunk::codec::table::FeatureSet;
+use crate::delta::actions::Add;
+use crate::delta::features::FORMAT_VERSION;
+use crate::delta::live_file::LiveFile;
+use crate::history::conflicts::MAX_CONFLICTS;
+use crate::history::draft::{Change, Draft};
+use crate::history::entry::TensorEntry;
+use crate::rows::data_file::DataFile;
 
 /// What a worker has uploaded: a few hundred bytes for each chunk. Only the same release of
 /// ndlake is sure to read it.
@@ -25,8 +25,46 @@ pub struct Receipt {
     table: Option<String>,
     epoch: u64,
     files: Vec<Arc<Add>>,
-    drafts: BTreeMap<String, Draft>,
+    drafts: BTreeMap<String, StagedDraft>,
     reused: BTreeSet<u64>,
+    #[serde(default)]
+    features: FeatureSet,
+}
+
+/// A [`Draft`] with all its changes in memory.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct StagedDraft {
+    before: Option<TensorEntry>,
+    after: Option<TensorEntry>,
+    changes: Vec<(Vec<u64>, Change)>,
+    exclusive: bool,
+    cleared: Vec<Region>,
+}
+
+impl StagedDraft {
+    fn of(Draft { before, after, changes, exclusive, cleared, .. }: Draft) -> Result<Self> {
+        Ok(StagedDraft { before, after, changes: changes.iter().collect::<Result<_>>()?, exclusive, cleared })
+    }
+
+    /// Whether a transaction can have made it.
+    fn is_sound(&self, name: &str) -> bool {
+        let is_tensor = |entry: &TensorEntry| {
+            entry.name == name
+                && if entry.is_group() { entry.parsed_attributes().is_ok() } else { entry.spec().is_ok() }
+        };
+        let rank = self.after.as_ref().map_or(0, |entry| entry.shape.len());
+        let is_change = |(origin, change): &(Vec<u64>, Change)| {
+            origin.len() == rank
+                && change
+                    .before
+                    .iter()
+                    .chain(&change.after)
+                    .all(|entry| entry.origin == *origin && entry.has_rank(rank))
+        };
+        self.before.iter().chain(&self.after).all(is_tensor)
+            && self.changes.iter().all(is_change)
+            && self.cleared.iter().all(|region| [region.origin.len(), region.extent.len()] == [rank; 2])
+    }
 }
 
 impl Receipt {
@@ -38,7 +76,12 @@ impl Receipt {
     /// Reads what [`Receipt::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Receipt> {
         match serde_json::from_slice::<Receipt>(bytes) {
-            Ok(receipt) if receipt.format == FORMAT_VERSION => Ok(receipt),
+            Ok(receipt) if receipt.format == FORMAT_VERSION => {
+                match receipt.drafts.iter().find(|(name, draft)| !draft.is_sound(name)) {
+                    Some((name, _)) => fail!(Invalid, "the receipt is corrupt in what it says of {name:?}"),
+                    None => Ok(receipt),
+                }
+            }
             Ok(receipt) => fail!(Unsupported, "the receipt is for format version {}", receipt.format),
             Err(error) => fail!(Invalid, "this is not a receipt: {error}"),
         }
@@ -55,6 +98,10 @@ impl Transaction {
     pub fn stage(mut self) -> Result<Receipt> {
         self.check_intact()?;
         self.packer.seal_and_wait()?;
+        let drafts = std::mem::take(&mut self.drafts)
+            .into_iter()
+            .map(|(name, draft)| Ok((name, StagedDraft::of(draft)?)))
+            .collect::<Result<_>>()?;
         self.packer.release();
         let files = self.packer.files.iter().map(|file| file.add.clone()).collect();
         Ok(Receipt {
@@ -62,8 +109,9 @@ impl Transaction {
             table: self.table_id(),
             epoch: self.epoch,
             files,
-            drafts: self.drafts,
+            drafts,
             reused: self.reused,
+            features: self.packer.features.clone(),
         })
     }
 
@@ -72,6 +120,7 @@ impl Transaction {
     /// Receipts may share a tensor if they change different chunks of it and agree on its
     /// description, as they do when each worker makes the same `create` or `resize` call first.
     pub fn absorb(&mut self, receipt: Receipt) -> Result<()> {
+        self.check_owner()?;
         if receipt.table.is_some() && receipt.table != self.table_id() {
             fail!(Invalid, "the receipt belongs to another lake");
         }
@@ -81,53 +130,56 @@ impl Transaction {
         }
         // Before its first commit a lake has no id, and only the files tell whose the receipt is.
         if receipt.table.is_none() {
-            for file in DataFile::open_all(&self.lake.table, &files.iter().collect::<Vec<_>>())? {
-                match file {
-                    Err(error) if error.is(Fault::NotFound) => {
-                        fail!(Invalid, "the receipt belongs to another lake, or has been vacuumed: {error}")
-                    }
-                    file => drop(file?),
+            DataFile::open_each(&self.lake.table, &files.iter().collect::<Vec<_>>(), |_, file| match file {
+                Err(error) if error.is(Fault::NotFound) => {
+                    fail!(Invalid, "the receipt belongs to another lake, or has been vacuumed: {error}")
                 }
-            }
+                file => file.map(drop),
+            })?;
         }
         let mut conflicts = Vec::new();
         for (name, theirs) in receipt.drafts {
-            let mine = match self.drafts.entry(name.clone()) {
-                Entry::Vacant(vacant) => {
-                    vacant.insert(theirs);
-                    continue;
-                }
-                Entry::Occupied(mine) => mine.into_mut(),
-            };
-            if (&mine.before, &mine.after) != (&theirs.before, &theirs.after) {
-                conflicts.push(conflict(
-                    &name,
-                    None,
-                    "workers began from different states of it, or describe it differently",
-                ));
-                continue;
-            }
-            mine.exclusive |= theirs.exclusive;
-            let shared = theirs.cleared.iter().find(|region| mine.cleared.iter().any(|own| own.overlaps(region)));
-            conflicts
-                .extend(shared.map(|region| conflict(&name, Some(region.clone()), "two workers wrote this region")));
-            mine.cleared.extend(theirs.cleared);
-            for (origin, change) in theirs.changes {
-                if let Some(other) = mine.changes.insert(origin, change.clone()) {
-                    conflicts.push(conflict(
-                        &name,
-                        change.after.or(other.after).or(other.before).as_deref().map(ChunkEntry::region),
-                        "two workers wrote this chunk",
-                    ));
-                }
-            }
-            conflicts
-                .extend(mine.overlaps(&name, &*self.lake.table).map_err(|error| self.broken.insert(error).clone())?);
+            self.absorb_draft(&name, theirs, &mut conflicts).map_err(|error| self.broken.insert(error).clone())?;
         }
         self.has_receipts = true;
         self.packer.files.extend(files);
+        self.packer.features.extend(receipt.features);
         self.reused.extend(receipt.reused);
         self.epoch = self.epoch.min(receipt.epoch);
         if conflicts.is_empty() { Ok(()) } else { Err(self.broken.insert(Error::Conflict(conflicts)).clone()) }
+    }
+
+    fn absorb_draft(&mut self, name: &str, theirs: StagedDraft, conflicts: &mut Vec<Conflict>) -> Result<()> {
+        let is_shared = self.drafts.contains_key(name);
+        let mine = self
+            .drafts
+            .entry(name.to_owned())
+            .or_insert_with(|| Draft { after: theirs.after.clone(), ..Draft::new(theirs.before.clone(), &self.space) });
+        if (&mine.before, &mine.after) != (&theirs.before, &theirs.after) {
+            conflicts.push(Conflict::new(
+                name,
+                None,
+                "workers began from different states of it, or describe it differently",
+            ));
+            return Ok(());
+        }
+        mine.exclusive |= theirs.exclusive;
+        let shared = theirs.cleared.iter().find(|region| mine.cleared.iter().any(|own| own.overlaps(region)));
+        conflicts
+            .extend(shared.map(|region| Conflict::new(name, Some(region.clone()), "two workers wrote this region")));
+        mine.cleared.extend(theirs.cleared);
+        self.held += theirs.changes.len();
+        let others = mine.changes.get_many(&theirs.changes.iter().map(|change| &change.0).collect::<Vec<_>>())?;
+        for ((origin, change), other) in theirs.changes.into_iter().zip(others) {
+            if let Some(other) = other.filter(|_| conflicts.len() < MAX_CONFLICTS) {
+                let entry = change.after.as_ref().or(other.after.as_ref()).or(other.before.as_ref());
+                conflicts.push(Conflict::new(name, entry.map(|entry| entry.region()), "two workers wrote this chunk"));
+            }
+            mine.changes.insert(origin, change)?;
+        }
+        if is_shared {
+            conflicts.extend(mine.overlaps(name, &*self.lake.table)?);
+        }
+        self.keep_to_budget()
     }
 }

@@ -4,12 +4,16 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::ops::{BitOr, Shl};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use ndlake_array::{Cells, Result, SparseSource, fail};
 use strength_reduce::StrengthReducedU64;
 
+use super::options::Duplicates;
 use super::spool::Spool;
-use crate::{Cells, Duplicates, Result, SparseSource, TensorSpec, fail, parallel};
+use crate::chunk::spec::TensorSpec;
+use crate::parallel;
 
 /// One digit of a sort key.
 struct Digit {
@@ -153,12 +157,12 @@ impl Combiner<'_> {
             return Ok(());
         }
         self.duplicates += 1;
-        let (dtype, start) = (self.batch.dtype(), self.batch.values.len() - value.len());
+        let (dtype, start) = (self.batch.dtype(), self.batch.values().len() - value.len());
         match self.rule {
             Duplicates::Sum => dtype
-                .add(&mut self.batch.values[start..], value)
+                .add(&mut self.batch.parts_mut().1[start..], value)
                 .map_err(|error| error.about(format_args!("the sum of the cells at {point:?}")))?,
-            Duplicates::Last => self.batch.values[start..].copy_from_slice(value),
+            Duplicates::Last => self.batch.parts_mut().1[start..].copy_from_slice(value),
             Duplicates::Error => fail!(Invalid, "the cell at {point:?} (counting from 0) is given more than once"),
         }
         Ok(())
@@ -174,8 +178,8 @@ pub(super) fn drain(
     sink: &mut dyn FnMut(Cells) -> Result<()>,
 ) -> Result<u64> {
     let digits = digits(spec, &spool.ends);
-    if let Some(lent) = spool.lent.take() {
-        lent.read(|_| true, |cells| spool.hold(cells))?;
+    if let Some(sorted_list) = spool.sorted_list.take() {
+        sorted_list.read(|_| true, |cells| spool.hold(cells))?;
     }
     // A CSF range is copied when it is split, so it must come in small batches.
     if spool.spilled.is_empty() && spec.layout.chunks().is_some() && is_in_order(&spool.held, &digits)? {

@@ -1,7 +1,11 @@
 //! Dense and sparse sources behind one argument, and as cells at their place in a tensor.
 
-use crate::read::non_fill_cells;
-use crate::{Array, Cells, DType, DenseSource, Result, Run, Selection, SparseSource, fail, slabs};
+use ndlake_array::{
+    Array, Axis, Cells, DType, DenseSource, Region, Result, Run, Selection, SparseSource, fail, slabs, volume,
+};
+
+use crate::interrupt::check_interrupt;
+use crate::read::slice::non_fill_cells;
 
 /// Cells to write. Either kind can go into a tensor of any layout.
 #[derive(Clone, Copy)]
@@ -53,14 +57,26 @@ impl Source<'_> {
         const SLAB_CELLS: u64 = 1 << 18;
         match self {
             Source::Sparse(source) => source.stream(sink),
-            Source::Dense(source) => slabs(source.shape(), SLAB_CELLS).try_for_each(|slab| {
-                sink(&non_fill_cells(source.dtype(), &slab, &read_checked(*source, &slab)?.into_bytes()?, fill))
-            }),
+            Source::Dense(source) => {
+                for region in occupied_regions(*source, fill)?.unwrap_or_else(|| vec![Region::whole(source.shape())]) {
+                    for mut slab in slabs(&region.extent, SLAB_CELLS) {
+                        check_interrupt()?;
+                        slab.origin.iter_mut().zip(&region.origin).for_each(|(at, low)| *at += low);
+                        sink(&non_fill_cells(
+                            source.dtype(),
+                            &slab,
+                            &read_checked(*source, &slab)?.into_bytes()?,
+                            fill,
+                        ))?;
+                    }
+                }
+                Ok(())
+            }
         }
     }
 }
 
-pub(super) fn read_checked<'a>(source: &'a dyn DenseSource, region: &crate::Region) -> Result<Array<'a>> {
+pub(super) fn read_checked<'a>(source: &'a dyn DenseSource, region: &Region) -> Result<Array<'a>> {
     let array = source.read(region)?;
     if array.shape() != region.extent || array.dtype() != source.dtype() {
         fail!(Invalid, "the source gave {} cells of shape {:?} for the region {region}", array.dtype(), array.shape());
@@ -68,9 +84,25 @@ pub(super) fn read_checked<'a>(source: &'a dyn DenseSource, region: &crate::Regi
     Ok(array)
 }
 
+/// The only parts of a vast source in which a cell can differ from `fill`, if it says.
+pub(super) fn occupied_regions(source: &dyn DenseSource, fill: &[u8]) -> Result<Option<Vec<Region>>> {
+    const HOPELESS_BYTES: u64 = 1 << 44;
+    match source.occupied() {
+        Some(occupied) if occupied.fill == fill => Ok(Some(occupied.regions)),
+        Some(_) if volume(source.shape()).saturating_mul(fill.len() as u64) > HOPELESS_BYTES => {
+            fail!(
+                Limit,
+                "with another fill value than its own, an array of shape {:?} exceeds the limit of 16 TiB",
+                source.shape()
+            )
+        }
+        _ => Ok(None),
+    }
+}
+
 /// The one run that `selection` takes on each axis.
 pub(super) fn runs_of(selection: &Selection) -> Result<Vec<Run>> {
-    match selection.axes().iter().map(crate::Axis::as_run).collect() {
+    match selection.axes().iter().map(Axis::as_run).collect() {
         Some(runs) => Ok(runs),
         None => fail!(Invalid, "only integers and slices can be assigned to, not lists of indices"),
     }

@@ -1,61 +1,53 @@
 //! Holds a stream of cells, on disk if it outgrows the budget, until their layout is known.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::sync::Arc;
 
-use super::lent::Lent;
-use crate::parallel::{self, check_interrupt};
-use crate::{Cells, DType, Error, Region, Result, SparseSource, fail};
+use ndlake_array::{Cells, DType, Region, Result, SparseSource, fail};
+
+use super::sorted_list::SortedList;
+use crate::interrupt::check_interrupt;
+use crate::parallel;
+use crate::spill::file::SpillFile;
 
 const SAMPLE_CELLS: usize = 1 << 14;
 const MOST_RESERVED_CELLS: usize = 1 << 23;
 
-fn temp_failure(error: std::io::Error) -> Error {
-    Error::io(std::env::temp_dir(), &error)
-}
-
-/// Cells in an unnamed temporary file: all coordinates, then all values.
+/// Cells in a part of a temporary file: all coordinates, then all values.
 pub(super) struct Spilled {
-    file: File,
+    file: Arc<SpillFile>,
+    start: u64,
     pub len: usize,
 }
 
 impl Spilled {
-    pub fn new(len: usize) -> Result<Self> {
-        Ok(Spilled { file: tempfile::tempfile().map_err(temp_failure)?, len })
-    }
-
     /// Where the coordinates and the value of cell `index` are.
-    fn offsets(&self, like: &Cells, index: usize) -> [SeekFrom; 2] {
+    fn offsets(&self, like: &Cells, index: usize) -> [u64; 2] {
         [8 * like.rank() * index, 8 * like.rank() * self.len + like.dtype().size() * index]
-            .map(|offset| SeekFrom::Start(offset as u64))
+            .map(|offset| self.start + offset as u64)
     }
 
     pub fn write(&mut self, first: usize, cells: &Cells) -> Result<()> {
         let mut parts =
             self.offsets(cells, first).into_iter().zip([bytemuck::cast_slice(cells.coords()), cells.values()]);
-        parts
-            .try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.write_all(bytes)))
-            .map_err(temp_failure)
+        parts.try_for_each(|(offset, bytes)| self.file.write(offset, bytes))
     }
 
     /// Replaces `cells` by up to `count` of these, from `first` on.
     pub fn read(&mut self, first: usize, count: usize, cells: &mut Cells) -> Result<()> {
         let (count, offsets) = (count.min(self.len - first), self.offsets(cells, first));
-        cells.coords.resize(count * cells.rank(), 0);
-        cells.values.resize(count * cells.dtype().size(), 0);
-        let mut parts = offsets.into_iter().zip([bytemuck::cast_slice_mut(&mut cells.coords), &mut cells.values[..]]);
-        parts
-            .try_for_each(|(offset, bytes)| self.file.seek(offset).and_then(|_| self.file.read_exact(bytes)))
-            .map_err(temp_failure)
+        cells.resize(count);
+        let (coords, values) = cells.parts_mut();
+        let mut parts = offsets.into_iter().zip([bytemuck::cast_slice_mut(coords), values]);
+        parts.try_for_each(|(offset, bytes)| self.file.read(offset, bytes))
     }
 }
 
 pub(super) struct Spool<'a> {
     /// If set, these are all the cells.
-    pub lent: Option<Lent<'a>>,
+    pub sorted_list: Option<SortedList<'a>>,
     /// Earlier cells, in runs that each fit the budget.
     pub spilled: Vec<Spilled>,
+    file: Arc<SpillFile>,
     pub held: Cells,
     run_cells: usize,
     pub count: u64,
@@ -74,8 +66,9 @@ impl<'a> Spool<'a> {
         let run_cells = (memory_budget / 5 * 2 / (8 * rank + dtype.size() + 20)).min(u32::MAX as usize);
         let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
         Spool {
-            lent: None,
+            sorted_list: None,
             spilled: Vec::new(),
+            file: Arc::default(),
             sample: held.clone(),
             held,
             run_cells,
@@ -92,11 +85,13 @@ impl<'a> Spool<'a> {
         let Some(list) = source.as_list().filter(|list| source.rank() > 0 && list.count() >= 4 * SAMPLE_CELLS) else {
             return Ok(false);
         };
-        self.lent = Lent::survey(list, list.count() / SAMPLE_CELLS, &mut self.sample)?;
-        if let Some(hull) = self.lent.iter().flat_map(|lent| &lent.bounds).cloned().reduce(|a, b| a.hull(&b)) {
+        self.sorted_list = SortedList::survey(list, list.count() / SAMPLE_CELLS, &mut self.sample)?;
+        if let Some(hull) =
+            self.sorted_list.iter().flat_map(|sorted_list| &sorted_list.bounds).cloned().reduce(|a, b| a.hull(&b))
+        {
             (self.count, self.ends) = (list.count() as u64, (0..source.rank()).map(|axis| hull.end(axis)).collect());
         }
-        Ok(self.lent.is_some())
+        Ok(self.sorted_list.is_some())
     }
 
     pub fn push(&mut self, cells: &Cells) -> Result<()> {
@@ -142,7 +137,8 @@ impl<'a> Spool<'a> {
     }
 
     pub fn spill(&mut self) -> Result<()> {
-        let mut run = Spilled::new(self.held.len())?;
+        let mut run =
+            Spilled { file: self.file.clone(), start: self.file.allot(self.held.byte_size()), len: self.held.len() };
         run.write(0, &self.held)?;
         self.spilled.push(run);
         self.held.clear();
@@ -164,8 +160,8 @@ impl<'a> Spool<'a> {
             hits.take(limit - found.len()).for_each(|index| found.push(cells.point(index), cells.value(index)));
             Ok(())
         };
-        if let Some(lent) = &self.lent {
-            lent.read(|bounds| bounds.overlaps(region), &mut search)?;
+        if let Some(sorted_list) = &self.sorted_list {
+            sorted_list.read(|bounds| bounds.overlaps(region), &mut search)?;
         }
         for run in &mut self.spilled {
             (0..run.len)

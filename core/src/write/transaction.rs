@@ -3,18 +3,32 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use ndlake_array::{Error, Result, fail};
+
 use super::encode::{Editor, Encoder};
+use super::options::Duplicates;
+use crate::attributes::Attributes;
+use crate::chunk::codec::table::FeatureSet;
+use crate::chunk::spec::TensorSpec;
+use crate::delta::features;
+use crate::delta::state::LogState;
+use crate::handle::Lake;
 use crate::history::draft::Draft;
-use crate::history::{MAIN, TensorEntry};
-use crate::storage::log::LogState;
-use crate::storage::packer::{FileLimits, Packer};
-use crate::storage::row::RowIds;
-use crate::tensor::name::{check_tensor, group_key};
-use crate::{At, Attributes, Duplicates, Error, Lake, Result, Snapshot, Tensor, TensorSpec, fail};
+use crate::history::entry::TensorEntry;
+use crate::history::name::{check_tensor, group_key};
+use crate::history::version::{At, MAIN};
+use crate::metadata::{names, records};
+use crate::process::Process;
+use crate::read::snapshot::Snapshot;
+use crate::read::tensor::Tensor;
+use crate::rows::packer::{FileLimits, Packer};
+use crate::rows::row::RowIds;
+use crate::spill::map::{SpillMap, SpillSpace};
 
 /// Changes to any number of tensors that become one version, or nothing if it is dropped.
 ///
 /// Cells are encoded and uploaded as they are given, so a transaction holds little memory.
+/// It belongs to the process that began it: a forked child can only drop it, which changes nothing.
 pub struct Transaction {
     pub(super) lake: Lake,
     pub(super) branch: String,
@@ -24,8 +38,16 @@ pub struct Transaction {
     pub(super) state: Arc<LogState>,
     pub(super) epoch: u64,
     pub(super) drafts: BTreeMap<String, Draft>,
+    pub(super) space: SpillSpace,
+    /// At least the number of the drafts' changes that are in memory.
+    pub(super) held: usize,
+    /// Counts the calls that have changed a draft.
+    edits: u64,
+    owner: Process,
     pub(super) packer: Packer,
     pub(super) ids: RowIds,
+    /// Those that the codecs may use.
+    pub(super) features: FeatureSet,
     pub(super) has_receipts: bool,
     /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
     pub(super) reused: BTreeSet<u64>,
@@ -36,40 +58,30 @@ pub struct Transaction {
     pub(super) broken: Option<Error>,
 }
 
-impl Lake {
-    /// Begins a transaction on `main`.
-    pub fn begin(&self) -> Result<Transaction> {
-        self.begin_on(MAIN)
-    }
-
-    /// Begins a transaction on a branch.
-    pub fn begin_on(&self, branch: &str) -> Result<Transaction> {
-        self.begin_with(branch, None)
-    }
-
-    /// Begins a transaction on a branch as it was at `version`, for changes that were computed
-    /// from that version. What others have changed since then conflicts as if they were concurrent.
-    pub fn begin_from(&self, branch: &str, version: u64) -> Result<Transaction> {
-        self.begin_with(branch, Some(version))
-    }
-
-    fn begin_with(&self, branch: &str, version: Option<u64>) -> Result<Transaction> {
-        self.table.start_probe();
-        self.table.refresh()?.check_writable()?;
-        let (state, head) = self.table.head()?;
+impl Transaction {
+    /// Begins on the head of `branch`, or on one of its earlier versions.
+    pub(crate) fn begin(lake: &Lake, branch: &str, version: Option<u64>) -> Result<Transaction> {
+        lake.table.start_probe();
+        features::check_writable(&*lake.table.refresh()?)?;
+        let (state, head) = records::head(&lake.table)?;
         let base = if head.latest == 0 && branch == MAIN {
             None
         } else {
-            Some(self.at(At::Version(version.unwrap_or(head.tip(branch)?)))?)
+            Some(Snapshot::at(lake, &At::Version(version.unwrap_or(head.tip(branch)?)))?)
         };
         Ok(Transaction {
-            lake: self.clone(),
+            lake: lake.clone(),
             branch: branch.to_owned(),
             base,
+            features: features::allowed(&state),
             state,
             epoch: head.epoch,
             drafts: BTreeMap::new(),
-            packer: Packer::new(&self.table, FileLimits::WRITE, head.vacuum_cutoff),
+            space: lake.table.spill_space(),
+            held: 0,
+            edits: 0,
+            owner: Process::current(),
+            packer: Packer::new(&lake.table, FileLimits::WRITE, head.vacuum_cutoff),
             ids: RowIds::new(),
             has_receipts: false,
             reused: BTreeSet::new(),
@@ -79,9 +91,6 @@ impl Lake {
             broken: None,
         })
     }
-}
-
-impl Transaction {
     /// The lake that it will commit to.
     pub fn lake(&self) -> &Lake {
         &self.lake
@@ -105,24 +114,54 @@ impl Transaction {
     /// Makes the commit a no-op if one with this key has landed, and returns that one's version
     /// if it has already.
     pub fn set_idempotency_key(&mut self, key: &str) -> Result<Option<u64>> {
+        self.check_owner()?;
         if key.is_empty() || key.len() > 1024 {
             fail!(Invalid, "an idempotency key must have 1 to 1024 bytes");
         }
         let key = self.key.insert(format!("key/{key}"));
-        self.lake.table.named(&self.lake.table.head()?.1, key.clone())
+        names::named(&self.lake.table, &records::head(&self.lake.table)?.1, key.clone())
     }
 
     fn committed(&self, name: &str) -> Result<Option<TensorEntry>> {
         self.base.as_ref().map_or(Ok(None), |base| base.entry(name))
     }
 
+    pub(super) fn check_owner(&self) -> Result<()> {
+        if !self.owner.is_current() {
+            fail!(Invalid, "the transaction belongs to the process that began it; begin another in this one");
+        }
+        Ok(())
+    }
+
+    /// Runs several calls as one: if `work` fails after it has changed something, the transaction cannot commit.
+    pub fn as_one<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let edits = self.edits;
+        work(self).inspect_err(|error| {
+            if self.edits != edits {
+                self.broken.get_or_insert_with(|| error.clone());
+            }
+        })
+    }
+
+    /// Spills the changes of all drafts if together they have outgrown their room.
+    pub(super) fn keep_to_budget(&mut self) -> Result<()> {
+        if self.held > self.space.room {
+            self.held = 0;
+            self.drafts.values_mut().try_for_each(|draft| draft.changes.spill())?;
+        }
+        Ok(())
+    }
+
     pub(super) fn entry(&self, name: &str) -> Result<Option<TensorEntry>> {
+        self.check_owner()?;
         self.drafts.get(name).map_or_else(|| self.committed(name), |draft| Ok(draft.after.clone()))
     }
 
     pub(super) fn draft(&mut self, name: &str) -> Result<&mut Draft> {
+        self.check_owner()?;
+        self.edits += 1;
         let before = if self.drafts.contains_key(name) { None } else { self.committed(name)? };
-        Ok(self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(before)))
+        Ok(self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(before, &self.space)))
     }
 
     /// A tensor's description with the changes so far; `None` if there is no such tensor.
@@ -133,7 +172,7 @@ impl Transaction {
     /// [`Transaction::find`] for a tensor that must exist.
     pub fn spec(&self, name: &str) -> Result<TensorSpec> {
         let version = self.base.as_ref().map_or(0, |base| base.version().number);
-        self.find(name)?.ok_or_else(|| Error::UnknownTensor { name: name.to_owned(), version })
+        self.find(name)?.ok_or_else(|| Error::unknown_tensor(name, version))
     }
 
     /// The names of all tensors with the changes so far, sorted.
@@ -202,7 +241,7 @@ impl Transaction {
     /// Makes `to` a copy of `from` that shares its rows, replacing any tensor of that name.
     pub fn copy(&mut self, from: &str, to: &str) -> Result<()> {
         self.spec(from).and_then(|_| check_tensor(to))?;
-        let changes = self.drafts.get(from).map(|draft| draft.changes.clone()).unwrap_or_default();
+        let changes = self.drafts.get(from).map_or_else(|| SpillMap::new(&self.space), |draft| draft.changes.clone());
         let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry });
         self.reused.extend(self.base.as_ref().map(|base| base.version().number));
         self.shares_rows = true;
@@ -215,10 +254,13 @@ impl Transaction {
     /// [`Transaction::copy`] from a tensor of any kept version of this lake.
     pub fn copy_from(&mut self, from: &Tensor, to: &str) -> Result<()> {
         check_tensor(to)?;
-        let id = |lake: &Lake| lake.table.state().metadata.as_ref().map(|metadata| metadata.id.clone());
-        if !Arc::ptr_eq(&from.lake.table, &self.lake.table)
-            && (id(&from.lake), from.lake.location()) != (id(&self.lake), self.lake.location())
-        {
+        let id = |lake: &Lake| {
+            (
+                lake.table.state().metadata.as_ref().map(|metadata| metadata.id.clone()),
+                lake.table.store.location.clone(),
+            )
+        };
+        if !Arc::ptr_eq(&from.lake.table, &self.lake.table) && id(&from.lake) != id(&self.lake) {
             fail!(
                 Invalid,
                 "{:?} is in another lake, so its rows cannot be shared; write a slice of it instead",
@@ -239,12 +281,20 @@ impl Transaction {
     pub(super) fn edit<T>(&mut self, name: &str, work: impl FnOnce(&mut Editor<'_>) -> Result<T>) -> Result<T> {
         let spec = self.spec(name)?;
         let tensor_id = self.draft(name)?.after.as_ref().map_or(0, |entry| entry.tensor_id);
-        let draft = self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(None));
-        let encoder = Encoder { table: &self.lake.table, ids: &self.ids, spec: &spec, tensor_id };
+        let draft = self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(None, &self.space));
+        let held = draft.changes.held();
+        let encoder =
+            Encoder { table: &self.lake.table, ids: &self.ids, features: &self.features, spec: &spec, tensor_id };
         let mut editor =
             Editor { encoder, draft, packer: &mut self.packer, shares_rows: self.shares_rows, unpacked: Vec::new() };
         let result = work(&mut editor).and_then(|value| editor.pack().map(|()| value));
-        let result = self.lake.explained(self.base.as_ref().map_or(0, |base| base.version().number), result);
+        self.held += editor.draft.changes.held().saturating_sub(held);
+        let result = result.and_then(|value| self.keep_to_budget().map(|()| value));
+        let result = records::unless_expired(
+            &self.lake.table,
+            self.base.as_ref().map_or(0, |base| base.version().number),
+            result,
+        );
         result.map_err(|error| self.broken.insert(error.about(format_args!("tensor {name:?}"))).clone())
     }
 }

@@ -30,7 +30,6 @@ pub enum Combine {
 
 impl Combine {
     /// From the dimensions that a user gave, of which there may be one.
-    #[doc(hidden)]
     pub fn of(append: Option<String>, stack: Option<String>, region: Option<String>) -> Result<Self> {
         Ok(match (append, stack, region) {
             (None, None, None) => Combine::Separate,

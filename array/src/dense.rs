@@ -1,0 +1,161 @@
+//! Dense cells in memory, and where dense cells come from.
+
+use std::borrow::Cow;
+
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::fail;
+use crate::lanes::{self, Lane};
+use crate::limits::byte_size;
+use crate::region::{Region, c_strides};
+use crate::selection::Selection;
+
+/// Dense cells that can be read one box at a time, from several threads.
+pub trait DenseSource: Sync {
+    /// The type of the cells.
+    fn dtype(&self) -> DType;
+    /// The length of each axis.
+    fn shape(&self) -> &[u64];
+    /// The cells of `region`, which lies inside the shape.
+    fn read(&self, region: &Region) -> Result<Array<'_>>;
+    /// Where it has cells, if it is vast and nearly all of it is one value. A write then reads only there.
+    fn occupied(&self) -> Option<Occupied> {
+        None
+    }
+}
+
+/// The parts of a [`DenseSource`] that are worth reading.
+#[derive(Debug, Clone)]
+pub struct Occupied {
+    /// Boxes that do not overlap.
+    pub regions: Vec<Region>,
+    /// The bytes of every cell outside them.
+    pub fill: Vec<u8>,
+}
+
+/// An owned or borrowed array with any strides and either byte order.
+#[derive(Debug, Clone)]
+pub struct Array<'a> {
+    dtype: DType,
+    shape: Vec<u64>,
+    strides: Vec<i64>,
+    offset: usize,
+    bytes: Cow<'a, [u8]>,
+    big_endian: bool,
+}
+
+impl<'a> Array<'a> {
+    /// Little-endian cells in C order.
+    pub fn new(dtype: DType, shape: &[u64], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
+        let (bytes, size) = (bytes.into(), byte_size(shape, dtype.size())?);
+        if bytes.len() != size {
+            fail!(Invalid, "{dtype} cells of shape {shape:?} take {size} bytes, not {}", bytes.len());
+        }
+        Array::strided(dtype, shape, &c_strides(shape, dtype.size()), 0, bytes)
+    }
+
+    /// Cells at `offset + index · strides` bytes. Strides may be negative, or zero to broadcast.
+    pub fn strided(
+        dtype: DType,
+        shape: &[u64],
+        strides: &[i64],
+        offset: usize,
+        bytes: impl Into<Cow<'a, [u8]>>,
+    ) -> Result<Self> {
+        let bytes = bytes.into();
+        let (mut low, mut end) = (offset as i128, offset as i128 + dtype.size() as i128);
+        for (&len, &stride) in shape.iter().zip(strides) {
+            let reach = i128::from(len.saturating_sub(1)) * i128::from(stride);
+            (low, end) = (low.saturating_add(reach.min(0)), end.saturating_add(reach.max(0)));
+        }
+        if strides.len() != shape.len() || !shape.contains(&0) && (low < 0 || end > bytes.len() as i128) {
+            fail!(Invalid, "strides {strides:?} for shape {shape:?} reach outside a buffer of {} bytes", bytes.len());
+        }
+        Ok(Array { dtype, shape: shape.to_vec(), strides: strides.to_vec(), offset, bytes, big_endian: false })
+    }
+
+    /// For each axis, the bytes from one cell to the next.
+    pub fn strides(&self) -> &[i64] {
+        &self.strides
+    }
+
+    /// The same cells with axis `order[i]` as the `i`-th. `order` lists each axis once.
+    pub fn permuted(self, order: &[usize]) -> Self {
+        let (shape, strides) = order.iter().map(|&axis| (self.shape[axis], self.strides[axis])).unzip();
+        Array { shape, strides, ..self }
+    }
+
+    /// Says whether the buffer's cells are big-endian.
+    pub fn with_big_endian(mut self, big_endian: bool) -> Self {
+        self.big_endian = big_endian;
+        self
+    }
+
+    /// The same cells with the order of the axes reversed.
+    pub fn transposed(mut self) -> Self {
+        self.shape.reverse();
+        self.strides.reverse();
+        self
+    }
+
+    /// The same cells with a new first axis of length 1.
+    pub fn with_leading_axis(mut self) -> Self {
+        self.shape.insert(0, 1);
+        self.strides.insert(0, 0);
+        self
+    }
+
+    /// The cells, little-endian and in C order. Copies only if they are not so already.
+    pub fn into_bytes(self) -> Result<Cow<'a, [u8]>> {
+        let (size, cell) = (byte_size(&self.shape, self.dtype.size())?, self.dtype.size());
+        let strides = c_strides(&self.shape, cell);
+        if !self.big_endian && self.strides == strides && size > 0 {
+            match self.bytes {
+                Cow::Borrowed(bytes) => return Ok(Cow::Borrowed(&bytes[self.offset..][..size])),
+                Cow::Owned(bytes) if bytes.len() == size => return Ok(Cow::Owned(bytes)),
+                Cow::Owned(_) => {}
+            }
+        }
+        let mut cells = vec![0; size];
+        let axes =
+            (0..strides.len()).map(|axis| vec![Lane::along(self.strides[axis], strides[axis], self.shape[axis])]);
+        self.copy(axes.collect(), 0, &mut cells);
+        Ok(cells.into())
+    }
+
+    /// Copies the cells that the lanes name to `target`, as little-endian.
+    pub fn copy(&self, axes: Vec<Vec<Lane>>, shift: i64, target: &mut [u8]) {
+        let size = self.dtype.size();
+        lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {
+            lane.copy(&self.bytes, target, size);
+            if self.big_endian {
+                for index in 0..lane.count {
+                    self.dtype.swap_bytes(&mut target[(lane.to + index * lane.to_step) as usize..][..size]);
+                }
+            }
+        });
+    }
+}
+
+impl DenseSource for Array<'_> {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    fn read(&self, region: &Region) -> Result<Array<'_>> {
+        Selection::of_region(region).check(&self.shape)?;
+        let shift: i64 = region.origin.iter().zip(&self.strides).map(|(&at, stride)| at as i64 * stride).sum();
+        let part = Array::strided(
+            self.dtype,
+            &region.extent,
+            &self.strides,
+            (self.offset as i64 + shift).max(0) as usize,
+            &*self.bytes,
+        )?;
+        Ok(part.with_big_endian(self.big_endian))
+    }
+}

@@ -1,0 +1,197 @@
+//! Cell types.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+use crate::fail;
+
+/// The type of a tensor's cells. Cells are little-endian everywhere in this library.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum DType {
+    Bool,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    UInt8,
+    UInt16,
+    UInt32,
+    UInt64,
+    Float16,
+    BFloat16,
+    Float32,
+    Float64,
+    Float8E4M3Fn,
+    Float8E5M2,
+    Complex64,
+    Complex128,
+    DateTime64(TimeUnit),
+    TimeDelta64(TimeUnit),
+}
+
+/// Families of dtypes whose values behave alike.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Kind {
+    Bool,
+    Signed,
+    Unsigned,
+    Float,
+    Complex,
+    /// Counts of a time unit; `i64::MIN` is "not a time".
+    Time,
+}
+
+/// A NumPy time unit with its multiplier, such as `ns` or `6h`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TimeUnit {
+    base: &'static str,
+    multiple: u32,
+}
+
+impl TimeUnit {
+    /// The NumPy code: one of `Y M W D h m s ms us ns ps fs as`.
+    pub fn base(self) -> &'static str {
+        self.base
+    }
+
+    /// How many base units make one tick.
+    pub fn multiple(self) -> u32 {
+        self.multiple
+    }
+}
+
+impl FromStr for TimeUnit {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        const BASES: [&str; 13] = ["Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"];
+        let code = text.trim_start_matches(|c: char| c.is_ascii_digit());
+        let digits = &text[..text.len() - code.len()];
+        let multiple = if digits.is_empty() { Some(1) } else { digits.parse().ok().filter(|&m| m > 0) };
+        match (BASES.into_iter().find(|&base| base == code), multiple) {
+            (Some(base), Some(multiple)) => Ok(TimeUnit { base, multiple }),
+            _ => fail!(Invalid, "unknown time unit {text:?}; use one of {}", BASES.join(", ")),
+        }
+    }
+}
+
+impl fmt::Display for TimeUnit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.multiple {
+            1 => f.write_str(self.base),
+            multiple => write!(f, "{multiple}{}", self.base),
+        }
+    }
+}
+
+impl DType {
+    /// Every dtype that takes no unit.
+    pub const PLAIN: &'static [DType] = {
+        use DType::*;
+        &[
+            Bool,
+            Int8,
+            Int16,
+            Int32,
+            Int64,
+            UInt8,
+            UInt16,
+            UInt32,
+            UInt64,
+            Float16,
+            BFloat16,
+            Float32,
+            Float64,
+            Float8E4M3Fn,
+            Float8E5M2,
+            Complex64,
+            Complex128,
+        ]
+    };
+
+    #[inline]
+    fn facts(self) -> (&'static str, Kind, usize) {
+        match self {
+            DType::Bool => ("bool", Kind::Bool, 1),
+            DType::Int8 => ("int8", Kind::Signed, 1),
+            DType::Int16 => ("int16", Kind::Signed, 2),
+            DType::Int32 => ("int32", Kind::Signed, 4),
+            DType::Int64 => ("int64", Kind::Signed, 8),
+            DType::UInt8 => ("uint8", Kind::Unsigned, 1),
+            DType::UInt16 => ("uint16", Kind::Unsigned, 2),
+            DType::UInt32 => ("uint32", Kind::Unsigned, 4),
+            DType::UInt64 => ("uint64", Kind::Unsigned, 8),
+            DType::Float16 => ("float16", Kind::Float, 2),
+            DType::BFloat16 => ("bfloat16", Kind::Float, 2),
+            DType::Float32 => ("float32", Kind::Float, 4),
+            DType::Float64 => ("float64", Kind::Float, 8),
+            DType::Float8E4M3Fn => ("float8_e4m3fn", Kind::Float, 1),
+            DType::Float8E5M2 => ("float8_e5m2", Kind::Float, 1),
+            DType::Complex64 => ("complex64", Kind::Complex, 8),
+            DType::Complex128 => ("complex128", Kind::Complex, 16),
+            DType::DateTime64(_) => ("datetime64", Kind::Time, 8),
+            DType::TimeDelta64(_) => ("timedelta64", Kind::Time, 8),
+        }
+    }
+
+    /// The family of this dtype.
+    #[inline]
+    pub fn kind(self) -> Kind {
+        self.facts().1
+    }
+
+    /// Bytes per cell.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.facts().2
+    }
+
+    /// The type of each half of a complex cell; any other dtype is its own component.
+    #[inline]
+    pub fn component(self) -> DType {
+        match self {
+            DType::Complex64 => DType::Float32,
+            DType::Complex128 => DType::Float64,
+            other => other,
+        }
+    }
+
+    /// Turns big-endian cells into little-endian ones, or back.
+    pub fn swap_bytes(self, cells: &mut [u8]) {
+        cells.chunks_exact_mut(self.component().size()).for_each(<[u8]>::reverse);
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            DType::DateTime64(unit) | DType::TimeDelta64(unit) => write!(f, "{}[{unit}]", self.facts().0),
+            _ => f.write_str(self.facts().0),
+        }
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    /// Parses the NumPy name, such as `float32` or `datetime64[ns]`.
+    fn from_str(text: &str) -> Result<Self> {
+        match text.strip_suffix(']').and_then(|rest| rest.split_once('[')) {
+            Some(("datetime64", unit)) => return Ok(DType::DateTime64(unit.parse()?)),
+            Some(("timedelta64", unit)) => return Ok(DType::TimeDelta64(unit.parse()?)),
+            _ => {}
+        }
+        match DType::PLAIN.iter().find(|dtype| dtype.facts().0 == text) {
+            Some(&dtype) => Ok(dtype),
+            None => fail!(
+                Invalid,
+                "unsupported dtype {text:?}; tensors hold booleans, numbers and times, such as int16, float32 or datetime64[s]"
+            ),
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Cells as numbers.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+use crate::dtype::{DType, Kind};
+use crate::error::Result;
+use crate::fail;
+
+/// The value of one cell, wide enough for every dtype. Booleans and times are integers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Scalar {
+    Int(i128),
+    Float(f64),
+    Complex(f64, f64),
+}
+
+impl Scalar {
+    /// The nearest real number: the real part of a complex value.
+    #[inline]
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Scalar::Int(value) => value as f64,
+            Scalar::Float(value) | Scalar::Complex(value, _) => value,
+        }
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Scalar::Int(value) => write!(f, "{value}"),
+            Scalar::Float(value) => write!(f, "{value:?}"),
+            Scalar::Complex(re, im) => write!(f, "{re:?}{im:+?}j"),
+        }
+    }
+}
+
+fn each<const N: usize, T>(cells: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
+    cells.as_chunks().0.iter().map(|&cell| convert(cell)).collect()
+}
+
+fn put<const N: usize, T: Copy>(values: &[T], convert: impl Fn(T) -> [u8; N]) -> Vec<u8> {
+    values.iter().map(|&value| convert(value)).collect::<Vec<_>>().into_flattened()
+}
+
+fn e4m3_to_f32(bits: u8) -> f32 {
+    let (exponent, mantissa) = (i32::from(bits >> 3 & 15), f32::from(bits & 7));
+    let magnitude = match exponent {
+        _ if bits & 0x7f == 0x7f => f32::NAN,
+        0 => mantissa / 512.0,
+        _ => (8.0 + mantissa) * (1 << exponent) as f32 / 1024.0,
+    };
+    magnitude.copysign(if bits < 0x80 { 1.0 } else { -1.0 })
+}
+
+fn e5m2_to_f32(bits: u8) -> f32 {
+    f16::from_bits(u16::from(bits) << 8).to_f32()
+}
+
+/// Rounds to nearest, ties to even. The code after `largest` is infinity, or NaN without one.
+fn to_float8(value: f64, largest: u8, decode: fn(u8) -> f32) -> u8 {
+    let sign = if value.is_sign_negative() { 0x80 } else { 0 };
+    if value.is_nan() {
+        return sign | 0x7f;
+    }
+    let at = |code: u8| f64::from(decode(code));
+    let below = (0..7).rev().fold(0u8, |code, bit| {
+        let higher = code | 1 << bit;
+        if higher <= largest && at(higher) <= value.abs() { higher } else { code }
+    });
+    let step = if below < largest { at(below + 1) - at(below) } else { at(below) - at(below - 1) };
+    let beyond_middle = value.abs() - (at(below) + step / 2.0);
+    sign | (below + u8::from(beyond_middle > 0.0 || beyond_middle == 0.0 && below % 2 == 1))
+}
+
+impl DType {
+    /// Integer, boolean and time cells as `i64`; `uint64` wraps.
+    pub fn to_i64s(self, cells: &[u8]) -> Vec<i64> {
+        match (self.size(), self.kind() == Kind::Signed) {
+            (1, true) => each(cells, |cell| i8::from_le_bytes(cell).into()),
+            (1, false) => each(cells, |cell| u8::from_le_bytes(cell).into()),
+            (2, true) => each(cells, |cell| i16::from_le_bytes(cell).into()),
+            (2, false) => each(cells, |cell| u16::from_le_bytes(cell).into()),
+            (4, true) => each(cells, |cell| i32::from_le_bytes(cell).into()),
+            (4, false) => each(cells, |cell| u32::from_le_bytes(cell).into()),
+            _ => each(cells, i64::from_le_bytes),
+        }
+    }
+
+    /// The inverse of [`DType::to_i64s`]: keeps the low bytes.
+    pub fn narrow_i64s(self, values: &[i64]) -> Vec<u8> {
+        match self.size() {
+            1 => put(values, |value| [value as u8]),
+            2 => put(values, |value| (value as u16).to_le_bytes()),
+            4 => put(values, |value| (value as u32).to_le_bytes()),
+            _ => put(values, i64::to_le_bytes),
+        }
+    }
+
+    /// Cells as `f64`, two for each complex cell. Exact for floats; large integers round.
+    pub fn to_f64s(self, cells: &[u8]) -> Vec<f64> {
+        match self.component() {
+            DType::Float64 => each(cells, f64::from_le_bytes),
+            DType::Float32 => each(cells, |cell| f32::from_le_bytes(cell).into()),
+            DType::Float16 => each(cells, |cell| f16::from_le_bytes(cell).to_f64()),
+            DType::BFloat16 => each(cells, |cell| f32::from_bits(u32::from(u16::from_le_bytes(cell)) << 16).into()),
+            DType::Float8E4M3Fn => each(cells, |[bits]| e4m3_to_f32(bits).into()),
+            DType::Float8E5M2 => each(cells, |[bits]| e5m2_to_f32(bits).into()),
+            DType::UInt64 => each(cells, |cell| u64::from_le_bytes(cell) as f64),
+            _ => self.to_i64s(cells).into_iter().map(|value| value as f64).collect(),
+        }
+    }
+
+    /// Rounds to this float type, or to the components of this complex type.
+    pub fn narrow_f64s(self, values: &[f64]) -> Vec<u8> {
+        match self.component() {
+            DType::Float32 => put(values, |value| (value as f32).to_le_bytes()),
+            DType::Float16 => put(values, |value| f16::from_f64(value).to_le_bytes()),
+            DType::BFloat16 => put(values, |value| bf16::from_f64(value).to_le_bytes()),
+            DType::Float8E4M3Fn => put(values, |value| [to_float8(value, 0x7e, e4m3_to_f32)]),
+            DType::Float8E5M2 => put(values, |value| [to_float8(value, 0x7b, e5m2_to_f32)]),
+            _ => put(values, f64::to_le_bytes),
+        }
+    }
+
+    /// The value of one cell.
+    pub fn decode(self, cell: &[u8]) -> Scalar {
+        let float = |index| self.to_f64s(cell).get(index).copied().unwrap_or_default();
+        let int = || self.to_i64s(cell).first().copied().unwrap_or_default();
+        match self.kind() {
+            Kind::Float => Scalar::Float(float(0)),
+            Kind::Complex => Scalar::Complex(float(0), float(1)),
+            Kind::Unsigned => Scalar::Int((int() as u64).into()),
+            Kind::Bool => Scalar::Int((int() != 0).into()),
+            Kind::Signed | Kind::Time => Scalar::Int(int().into()),
+        }
+    }
+
+    /// Appends the cell for `value`. Floats round; an integer type takes only what it holds exactly.
+    pub fn encode(self, value: Scalar, out: &mut Vec<u8>) -> Result<()> {
+        let bits = 8 * self.size() as u32;
+        let range = match (self.kind(), value) {
+            (Kind::Complex, Scalar::Complex(re, im)) => return self.encode_floats(&[re, im], out),
+            (Kind::Complex, _) => return self.encode_floats(&[value.to_f64(), 0.0], out),
+            (_, Scalar::Complex(_, im)) if im != 0.0 => fail!(Invalid, "{value} does not fit {self}"),
+            (Kind::Float, _) => return self.encode_floats(&[value.to_f64()], out),
+            (Kind::Bool, _) => 0..2,
+            (Kind::Unsigned, _) => 0..1i128 << bits,
+            (Kind::Signed | Kind::Time, _) => -(1i128 << (bits - 1))..1i128 << (bits - 1),
+        };
+        let whole = match value {
+            Scalar::Int(whole) => Some(whole),
+            _ => Some(value.to_f64()).filter(|real| real.fract() == 0.0).map(|real| real as i128),
+        };
+        match whole.filter(|whole| range.contains(whole)) {
+            Some(whole) => out.extend_from_slice(&whole.to_le_bytes()[..self.size()]),
+            None => fail!(Invalid, "{value} does not fit {self}"),
+        }
+        Ok(())
+    }
+
+    fn encode_floats(self, values: &[f64], out: &mut Vec<u8>) -> Result<()> {
+        match self.component() {
+            DType::Float64 => out.extend(values.iter().flat_map(|value| value.to_le_bytes())),
+            _ => out.extend(self.narrow_f64s(values)),
+        }
+        Ok(())
+    }
+
+    /// One cell as text that reads back to the same value.
+    pub fn format(self, cell: &[u8]) -> String {
+        match (self, self.decode(cell)) {
+            (DType::Bool, value) => (value != Scalar::Int(0)).to_string(),
+            (DType::Float64 | DType::Complex128, value) | (_, value @ Scalar::Int(_)) => value.to_string(),
+            (_, Scalar::Float(value)) => format!("{:?}", value as f32),
+            (_, Scalar::Complex(re, im)) => format!("{:?}{:+?}j", re as f32, im as f32),
+        }
+    }
+
+    /// Adds `cell` to `sum`. Integer overflow is an error; booleans are or-ed.
+    pub fn add(self, sum: &mut [u8], cell: &[u8]) -> Result<()> {
+        let total = match (self.decode(sum), self.decode(cell)) {
+            (Scalar::Int(a), Scalar::Int(b)) => Scalar::Int(if self == DType::Bool { a | b } else { a + b }),
+            (Scalar::Complex(a, b), Scalar::Complex(c, d)) => Scalar::Complex(a + c, b + d),
+            (a, b) => Scalar::Float(a.to_f64() + b.to_f64()),
+        };
+        let mut bytes = Vec::with_capacity(sum.len());
+        self.encode(total, &mut bytes)?;
+        sum.copy_from_slice(&bytes);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn narrow_floats_survive_widening() {
+        for dtype in [DType::Float8E4M3Fn, DType::Float8E5M2, DType::Float16, DType::BFloat16] {
+            for bits in 0..1u32 << (8 * dtype.size()) {
+                let cell = &bits.to_le_bytes()[..dtype.size()];
+                let wide = dtype.to_f64s(cell);
+                assert!(wide[0].is_nan() || dtype.narrow_f64s(&wide) == cell, "{dtype} {bits:#x}");
+            }
+        }
+    }
+
+    #[test]
+    fn float8_matches_its_definition() {
+        assert_eq!(DType::Float8E4M3Fn.to_f64s(&[0x7e, 0x01, 0x38, 0xb8]), [448.0, 1.0 / 512.0, 1.0, -1.0]);
+        assert_eq!(DType::Float8E4M3Fn.narrow_f64s(&[1.0625, 1.1875, 500.0]), [0x38, 0x3a, 0x7f]);
+        assert_eq!(DType::Float8E5M2.narrow_f64s(&[57344.0, 1e9]), [0x7b, 0x7c]);
+    }
+}

@@ -1,0 +1,99 @@
+//! The `patch` codec: the gaps between changed words, then those words.
+
+use ndlake_array::kernels::Word;
+use ndlake_array::{Result, by_width, fail};
+
+use super::contract::{Change, ChunkCodec, ChunkOf, decode_dense, words_of};
+use crate::chunk::content::Content;
+use crate::chunk::page::Payload;
+use crate::chunk::planes;
+use crate::chunk::wire::{Reader, put_varint};
+
+const VALUES: u8 = 0;
+const DIFFERENCES: u8 = 1;
+/// A gap byte with this value skips that many words, and the gap goes on in the next byte.
+const LONG_GAP: u8 = 255;
+
+pub(super) struct Patch;
+
+impl ChunkCodec for Patch {
+    fn name(&self) -> &'static str {
+        "patch"
+    }
+
+    fn is_delta(&self) -> bool {
+        true
+    }
+
+    fn encode_delta(&self, chunk: ChunkOf<'_>, change: &Change<'_>) -> Result<Option<Payload>> {
+        // With more changes a subtraction is smaller.
+        let (Some((old, new)), ..80) = (change.dense(), change.percent) else { return Ok(None) };
+        let (width, float) = words_of(chunk.spec.dtype);
+        Ok(Some(Payload::Dense(by_width!(width, encode(old, new, float))?.into())))
+    }
+
+    fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
+        let (width, float) = words_of(chunk.spec.dtype);
+        decode_dense(chunk, extent, payload, base, |input, cells| by_width!(width, apply(input, float, cells)))
+    }
+}
+
+fn encode<W: Word>(old: &[u8], new: &[u8], float: bool) -> Result<Vec<u8>> {
+    const BLOCK: usize = 64;
+    let (mut gaps, mut values, mut differences) = (Vec::new(), Vec::new(), Vec::new());
+    let mut next = 0;
+    for (block, (old, new)) in old.chunks(BLOCK * W::BYTES).zip(new.chunks(BLOCK * W::BYTES)).enumerate() {
+        let pairs = old.chunks_exact(W::BYTES).zip(new.chunks_exact(W::BYTES)).enumerate();
+        let mut changed =
+            pairs.fold(0u64, |mask, (bit, (old, new))| mask | u64::from(W::load(old) != W::load(new)) << bit);
+        while changed != 0 {
+            let bit = changed.trailing_zeros() as usize;
+            changed &= changed - 1;
+            let gap = block * BLOCK + bit - next;
+            next += gap + 1;
+            gaps.resize(gaps.len() + gap / usize::from(LONG_GAP), LONG_GAP);
+            gaps.push((gap % usize::from(LONG_GAP)) as u8);
+            let (old, new) = (&old[bit * W::BYTES..][..W::BYTES], &new[bit * W::BYTES..][..W::BYTES]);
+            values.extend_from_slice(new);
+            differences
+                .extend_from_slice(&W::load(new).difference(W::load(old), float).widen().to_le_bytes()[..W::BYTES]);
+        }
+    }
+    let (mut as_values, mut as_differences) = (vec![VALUES], vec![DIFFERENCES]);
+    planes::encode(&values, W::BYTES, &mut as_values)?;
+    planes::encode(&differences, W::BYTES, &mut as_differences)?;
+    let mut out = Vec::new();
+    put_varint(&mut out, gaps.len() as u64);
+    planes::encode(&gaps, 1, &mut out)?;
+    out.extend(std::cmp::min_by_key(as_values, as_differences, Vec::len));
+    Ok(out)
+}
+
+fn apply<W: Word>(input: &mut Reader<'_>, float: bool, words: &mut [u8]) -> Result<()> {
+    let mut gaps = vec![0; input.count(words.len() / W::BYTES)?];
+    planes::decode_into(input, 1, &mut gaps)?;
+    let mode = input.byte()?;
+    let (span, count) = gaps
+        .iter()
+        .fold((0usize, 0), |(span, count), &gap| (span + usize::from(gap), count + usize::from(gap != LONG_GAP)));
+    if mode > DIFFERENCES || span + count > words.len() / W::BYTES {
+        fail!(Damaged, "a patch does not fit its chunk");
+    }
+    let mut changes = vec![0; count * W::BYTES];
+    planes::decode_into(input, W::BYTES, &mut changes)?;
+    // Long gaps fall at random, so positions are found without a branch on them.
+    let mut positions = vec![0u32; count + 1];
+    let (mut at, mut found) = (0, 0);
+    for gap in gaps {
+        at += u32::from(gap);
+        positions[found] = at;
+        at += u32::from(gap != LONG_GAP);
+        found += usize::from(gap != LONG_GAP);
+    }
+    for (at, change) in positions.into_iter().zip(changes.chunks_exact(W::BYTES)) {
+        let word = &mut words[at as usize * W::BYTES..][..W::BYTES];
+        let change = W::load(change);
+        if mode == VALUES { change } else { W::load(word).with_difference(change, float) }.store(word);
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! Picks and runs the codec of a row.
+
+use ndlake_array::{Region, Result, fail};
+
+use super::codec::contract::{Change, ChunkOf};
+use super::codec::table::{FeatureSet, RowCodec};
+use super::content::Content;
+use super::page::{Form, Page, Payload};
+use super::spec::{Layout, TensorSpec};
+
+/// A payload, ready for a file.
+#[derive(Debug)]
+pub(crate) struct Encoded {
+    pub codec: RowCodec,
+    /// The `extent` column: a dense chunk's own extent, or the shape of a BSGS block.
+    pub extent: Vec<u64>,
+    pub digest: u64,
+    pub pages: Vec<Page>,
+}
+
+impl Encoded {
+    pub fn new(codec: RowCodec, extent: &[u64], payload: &Payload) -> Result<Self> {
+        Ok(Encoded { codec, extent: extent.to_vec(), digest: payload.digest(), pages: payload.pack(codec.form())? })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.pages.iter().map(|page| page.body.len() as u64).sum()
+    }
+}
+
+/// Encodes and decodes the rows of one chunk, block or range.
+#[derive(Clone, Copy)]
+pub(crate) struct Coder<'a> {
+    pub spec: &'a TensorSpec,
+    pub origin: &'a [u64],
+}
+
+impl Coder<'_> {
+    fn chunk(&self) -> ChunkOf<'_> {
+        ChunkOf { spec: self.spec, origin: self.origin }
+    }
+
+    /// The rows that the usable codecs offer, in the order of their table.
+    fn offers<'a>(
+        &'a self,
+        base: Option<&'a Content>,
+        content: &'a Content,
+        features: &'a FeatureSet,
+    ) -> impl Iterator<Item = Result<Encoded>> {
+        let extent = match content {
+            Content::Dense { extent, .. } => extent,
+            Content::Sparse(_) => self.spec.layout.chunks().unwrap_or_default(),
+        };
+        let change = base.map(|base| Change::between(base, content, self.spec.dtype));
+        let is_usable = move |codec: &RowCodec| {
+            codec.is_delta() == base.is_some() && codec.feature().is_none_or(|feature| features.contains(feature))
+        };
+        RowCodec::all().filter(is_usable).filter_map(move |codec| {
+            let payload = match &change {
+                Some(change) => codec.implementation().encode_delta(self.chunk(), change),
+                None => codec.implementation().encode(self.chunk(), content),
+            };
+            payload.transpose().map(|payload| Encoded::new(codec, extent, &payload?))
+        })
+    }
+
+    /// By the first codec that takes it, of those that need no feature beyond `features`.
+    pub fn whole(&self, content: &Content, features: &FeatureSet) -> Result<Encoded> {
+        self.offers(None, content, features).next().unwrap_or_else(|| fail!(Damaged, "a row does not fit its tensor"))
+    }
+
+    /// The smallest delta that a codec offers; `None` if there is nothing that one could say, or too much.
+    pub fn delta(&self, base: &Content, content: &Content, features: &FeatureSet) -> Result<Option<Encoded>> {
+        let conformed = match (base, content) {
+            (Content::Dense { extent: from, .. }, Content::Dense { extent, .. }) if from != extent => {
+                Some(Content::Dense {
+                    cells: base.clone().into_dense(extent, &self.spec.fill)?,
+                    extent: extent.clone(),
+                })
+            }
+            _ => None,
+        };
+        let offers = self.offers(Some(conformed.as_ref().unwrap_or(base)), content, features);
+        Ok(offers.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(Encoded::size))
+    }
+
+    /// The content of a row, given that of its base if it is a delta.
+    pub fn decode(&self, codec: RowCodec, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
+        let fits = match (&self.spec.layout, codec.form()) {
+            (Layout::Ftsf(chunks), form) => {
+                form != Form::Lists
+                    && extent.len() == chunks.len()
+                    && extent.iter().zip(chunks).all(|(len, most)| len <= most)
+            }
+            (_, form) => form == Form::Lists,
+        };
+        if !fits || codec.is_delta() != base.is_some() {
+            fail!(Damaged, "a row with codec {} does not fit its tensor or its chain", codec.name());
+        }
+        codec.implementation().decode(self.chunk(), extent, payload, base)
+    }
+
+    /// BLAKE3 of the cells and what they mean. Cells come first, which keeps them aligned for SIMD.
+    pub fn hash(&self, content: &Content) -> [u8; 32] {
+        let (first, second): (&[u8], &[u8]) = match content {
+            Content::Dense { extent, cells } => (cells, bytemuck::cast_slice(extent)),
+            Content::Sparse(cells) => (bytemuck::cast_slice(cells.coords()), cells.values()),
+        };
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(first).update(second);
+        hasher.update(&self.spec.fill).update(self.spec.dtype.to_string().as_bytes()).finalize().into()
+    }
+
+    /// The box that holds the stored cells, in the tensor's axes.
+    pub fn bounds(&self, content: &Content) -> Region {
+        let stored = match content {
+            Content::Dense { extent, .. } => return Region { origin: self.origin.to_vec(), extent: extent.clone() },
+            Content::Sparse(cells) => cells.bounds().unwrap_or_default(),
+        };
+        let order = self.spec.natural_order();
+        let natural = |stored: &[u64]| order.iter().filter_map(|&level| stored.get(level).copied()).collect();
+        Region { origin: natural(&stored.origin), extent: natural(&stored.extent) }
+    }
+}

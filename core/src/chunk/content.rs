@@ -1,0 +1,48 @@
+//! The decoded cells of a row.
+
+use ndlake_array::{Cells, Result, fail, kernels, lanes};
+
+/// The cells that a sparse row aims at: enough to compress well, few enough to slice finely.
+pub(crate) const SPARSE_ROW_CELLS: usize = 16_384;
+
+/// The decoded cells of one row.
+#[derive(Debug, Clone)]
+pub(crate) enum Content {
+    /// C order. Cells of the chunk beyond `extent` are fill.
+    Dense { extent: Vec<u64>, cells: Vec<u8> },
+    /// Sorted. For CSF the coordinates are in the layout's axis order.
+    Sparse(Cells),
+}
+
+impl Content {
+    pub fn byte_size(&self) -> usize {
+        match self {
+            Content::Dense { cells, .. } => cells.len(),
+            Content::Sparse(cells) => cells.byte_size(),
+        }
+    }
+
+    pub fn is_fill(&self, fill: &[u8]) -> bool {
+        match self {
+            Content::Dense { cells, .. } => kernels::is_constant(cells, fill),
+            Content::Sparse(cells) => cells.is_empty(),
+        }
+    }
+
+    /// The cells of a dense chunk, cropped or padded to `to`.
+    pub fn into_dense(self, to: &[u64], fill: &[u8]) -> Result<Vec<u8>> {
+        match self {
+            Content::Dense { extent, cells } if extent.len() == to.len() => {
+                Ok(lanes::conform(cells, &extent, to, fill))
+            }
+            _ => fail!(Damaged, "a row does not fit its dense tensor"),
+        }
+    }
+
+    pub fn as_sparse(&self) -> Result<&Cells> {
+        match self {
+            Content::Sparse(cells) => Ok(cells),
+            Content::Dense { .. } => fail!(Damaged, "a dense row in a sparse tensor"),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Parquet's DELTA_BINARY_PACKED encoding of 64-bit integers.
+//!
+//! The format leaves a writer free to pick any large enough bit width and any small enough
+//! minimum. With whole bytes and one minimum per list, equal gaps become equal bytes, which zstd
+//! then codes near their entropy. Library writers do not offer that choice.
+
+use std::borrow::Cow;
+
+use ndlake_array::kernels::vectorised;
+use ndlake_array::{Result, fail};
+
+use super::wire::{Reader, put_signed, put_varint};
+
+const BLOCK: usize = 128;
+const MINIBLOCK: usize = 32;
+
+/// Appends the lists as one sequence, with the tightest widths or with `whole_bytes`.
+pub(crate) fn encode(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
+    vectorised(
+        #[inline(always)]
+        || encode_with(lists, whole_bytes, out),
+    )
+}
+
+#[inline(always)]
+fn encode_with(lists: &[&[i64]], whole_bytes: bool, out: &mut Vec<u8>) {
+    let values = if let [list] = lists { Cow::Borrowed(*list) } else { lists.concat().into() };
+    for header in [BLOCK, BLOCK / MINIBLOCK, values.len()] {
+        put_varint(out, header as u64);
+    }
+    put_signed(out, values.first().copied().unwrap_or_default());
+    let deltas: Vec<i64> = values.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
+    // For each list, where it ends and its least delta.
+    let mut end = 0;
+    let floor = |list: &&[i64]| {
+        end += list.len();
+        (end, list.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).min().unwrap_or(i64::MAX))
+    };
+    let floors: Vec<(usize, i64)> = lists.iter().filter(|_| whole_bytes).map(floor).collect();
+    for (index, block) in deltas.chunks(BLOCK).enumerate() {
+        let floor = floors.iter().find(|(end, _)| index * BLOCK < *end).map_or(i64::MAX, |floor| floor.1);
+        let least = block.iter().copied().fold(floor, i64::min);
+        put_signed(out, least);
+        let widths = out.len();
+        out.extend([0; BLOCK / MINIBLOCK]);
+        for (slot, miniblock) in block.chunks(MINIBLOCK).enumerate() {
+            let mut offsets = [0u64; MINIBLOCK];
+            offsets.iter_mut().zip(miniblock).for_each(|(offset, delta)| *offset = delta.wrapping_sub(least) as u64);
+            let tight = 64 - offsets.iter().fold(0, |all, offset| all | offset).leading_zeros();
+            let width = if whole_bytes { tight.next_multiple_of(8) } else { tight };
+            out[widths + slot] = width as u8;
+            pack(offsets, width, out);
+        }
+    }
+}
+
+#[inline(always)]
+fn pack(offsets: [u64; MINIBLOCK], width: u32, out: &mut Vec<u8>) {
+    match width {
+        0 => {}
+        8 => out.extend(offsets.map(|offset| offset as u8)),
+        16 => out.extend(offsets.map(|offset| (offset as u16).to_le_bytes()).as_flattened()),
+        _ => {
+            let (mut pending, mut bits) = (0u128, 0);
+            for offset in offsets {
+                pending |= u128::from(offset) << bits;
+                bits += width;
+                if bits >= 64 {
+                    out.extend_from_slice(&(pending as u64).to_le_bytes());
+                    (pending, bits) = (pending >> 64, bits - 64);
+                }
+            }
+            out.extend_from_slice(&pending.to_le_bytes()[..bits as usize / 8]);
+        }
+    }
+}
+
+/// Reads what [`encode`] wrote, which must be `count` values.
+pub(crate) fn decode(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
+    // Each block takes at least five bytes, which bounds the allocation by the input.
+    let plausible = count / BLOCK <= input.0.len() / 5;
+    if [input.varint()?, input.varint()?, input.varint()?] != [BLOCK, BLOCK / MINIBLOCK, count].map(|n| n as u64)
+        || !plausible
+    {
+        fail!(Damaged, "a list of integers has a wrong header");
+    }
+    let mut last = input.signed()?;
+    let mut values = vec![last; count];
+    let mut padded = [0u8; 8 * MINIBLOCK + 16];
+    for block in values.get_mut(1..).unwrap_or_default().chunks_mut(BLOCK) {
+        let least = input.signed()?;
+        for (miniblock, width) in block.chunks_mut(MINIBLOCK).zip(input.array::<4>()?) {
+            let width = usize::from(width);
+            if width > 64 {
+                fail!(Damaged, "a list of integers has a bit width of {width}");
+            }
+            let bytes = input.take(4 * width)?;
+            let add = |(value, offset): (&mut i64, u64)| {
+                last = last.wrapping_add(least.wrapping_add(offset as i64));
+                *value = last;
+            };
+            let miniblock = miniblock.iter_mut();
+            match width {
+                0 => miniblock.map(|value| (value, 0)).for_each(add),
+                8 => miniblock.zip(bytes.iter().map(|&byte| byte.into())).for_each(add),
+                16 => {
+                    miniblock.zip(bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair).into())).for_each(add)
+                }
+                _ => {
+                    padded[..bytes.len()].copy_from_slice(bytes);
+                    let offset = |bit: usize| {
+                        let window = padded[bit / 8..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
+                        (if width <= 56 { window as u64 >> (bit % 8) } else { (window >> (bit % 8)) as u64 })
+                            & u64::MAX >> (64 - width)
+                    };
+                    miniblock.zip((0..MINIBLOCK).map(|index| offset(index * width))).for_each(add);
+                }
+            }
+        }
+    }
+    Ok(values)
+}

@@ -1,0 +1,224 @@
+//! Everything about a tensor but its cells.
+
+use ndlake_array::limits::check_shape;
+use ndlake_array::{DType, Error, MAX_CHUNK_BYTES, Result, fail, volume};
+
+use crate::attributes::{Attributes, CF_PACKING};
+
+/// Cells of a BSGS block are numbered with a BIGINT.
+pub(crate) const MAX_BLOCK_VOLUME: u64 = 1 << 62;
+const MAX_ATTRIBUTE_BYTES: usize = 4 << 20;
+
+/// How a tensor's cells are divided among rows.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// Dense: one row per chunk of this shape.
+    Ftsf(Vec<u64>),
+    /// Sparse: one row per non-empty block of this shape.
+    Bsgs(Vec<u64>),
+    /// Sparse: one row per range of coordinates, compared in this order of axes.
+    Csf(Vec<usize>),
+}
+
+impl Layout {
+    /// `ftsf`, `bsgs` or `csf`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Layout::Ftsf(_) => "ftsf",
+            Layout::Bsgs(_) => "bsgs",
+            Layout::Csf(_) => "csf",
+        }
+    }
+
+    /// Whether only cells that differ from the fill value are stored and listed.
+    pub fn is_sparse(&self) -> bool {
+        !matches!(self, Layout::Ftsf(_))
+    }
+
+    /// The shape of a chunk or block, for layouts with a regular grid.
+    pub fn chunks(&self) -> Option<&[u64]> {
+        match self {
+            Layout::Ftsf(chunks) | Layout::Bsgs(chunks) => Some(chunks),
+            Layout::Csf(_) => None,
+        }
+    }
+}
+
+/// How a tensor's rows are encoded.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Codec {
+    /// The smallest of the lossless codecs and deltas, chosen per chunk.
+    #[default]
+    Auto,
+    /// Bare little-endian cells, compressed only by Parquet, and never a delta.
+    Raw,
+}
+
+impl Codec {
+    /// `auto` or `raw`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Codec::Auto => "auto",
+            Codec::Raw => "raw",
+        }
+    }
+}
+
+impl std::str::FromStr for Codec {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "auto" => Ok(Codec::Auto),
+            "raw" => Ok(Codec::Raw),
+            _ => fail!(Invalid, "unknown codec {text:?}; use auto or raw"),
+        }
+    }
+}
+
+/// A tensor's description at one version.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct TensorSpec {
+    /// The type of the cells.
+    pub dtype: DType,
+    /// The length of each axis.
+    pub shape: Vec<u64>,
+    /// The bytes of a cell that was never written.
+    pub fill: Vec<u8>,
+    /// A name for each axis, or none at all.
+    pub dims: Vec<String>,
+    /// The user's attributes.
+    pub attributes: Attributes,
+    /// How cells are divided among rows.
+    pub layout: Layout,
+    /// Why ndlake chose this layout; `None` if the user gave all of it.
+    pub layout_reason: Option<String>,
+    /// How rows are encoded.
+    pub codec: Codec,
+}
+
+impl TensorSpec {
+    /// The name of each axis: its own, else `d0`, `d1` and so on.
+    pub fn dim_names(&self) -> Vec<String> {
+        (0..self.shape.len()).map(|axis| self.dims.get(axis).cloned().unwrap_or_else(|| format!("d{axis}"))).collect()
+    }
+
+    /// The attributes that a replacement of this dtype inherits. A packing holds for one dtype only.
+    pub fn attributes_for(&self, dtype: DType) -> Attributes {
+        let mut attributes = self.attributes.clone();
+        attributes.retain(|key, _| dtype == self.dtype || !CF_PACKING.contains(&key.as_str()));
+        attributes
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let rank = self.shape.len();
+        check_shape(&self.shape)?;
+        if self.fill.len() != self.dtype.size() {
+            fail!(Invalid, "a fill value of {} bytes does not fit {}", self.fill.len(), self.dtype);
+        }
+        if !self.dims.is_empty() && self.dims.len() != rank {
+            fail!(Invalid, "{} dimension names for a tensor of rank {rank}", self.dims.len());
+        }
+        if let Some(dim) =
+            self.dims.iter().find(|dim| dim.is_empty() || dim.len() > 256 || dim.chars().any(char::is_control))
+        {
+            fail!(Invalid, "{dim:?} cannot name a dimension: use 1 to 256 bytes without control characters");
+        }
+        if self.layout.is_sparse() && rank == 0 {
+            fail!(Invalid, "a tensor of rank 0 cannot be sparse; use the layout ftsf");
+        }
+        if let Some(chunks) = self.layout.chunks() {
+            check_chunks(chunks, rank)?;
+        }
+        match &self.layout {
+            Layout::Ftsf(chunks)
+                if volume(chunks).saturating_mul(self.dtype.size() as u64) > MAX_CHUNK_BYTES as u64 =>
+            {
+                fail!(
+                    Limit,
+                    "chunks of shape {chunks:?} exceed the limit of {} MiB; choose smaller ones",
+                    MAX_CHUNK_BYTES >> 20
+                )
+            }
+            Layout::Bsgs(block) if volume(block) > MAX_BLOCK_VOLUME => {
+                fail!(Limit, "blocks of shape {block:?} exceed the limit of 2^62 cells; choose smaller ones")
+            }
+            Layout::Csf(order) if order.len() != rank || !(0..rank).all(|axis| order.contains(&axis)) => {
+                fail!(Invalid, "the axis order {order:?} must list each of the {rank} axes once, counting from 0")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn attributes_text(attributes: &Attributes) -> Result<String> {
+        let text = serde_json::Value::Object(attributes.clone()).to_string();
+        if text.len() > MAX_ATTRIBUTE_BYTES {
+            fail!(Limit, "the attributes take {} bytes as JSON; the limit is {MAX_ATTRIBUTE_BYTES}", text.len());
+        }
+        // What the parser refuses, such as very deep nesting, could be written but never read.
+        if let Err(error) = serde_json::from_str::<Attributes>(&text) {
+            fail!(Limit, "the attributes cannot be stored: {error}");
+        }
+        Ok(text)
+    }
+}
+
+fn check_chunks(chunks: &[u64], rank: usize) -> Result<()> {
+    if chunks.len() != rank || chunks.contains(&0) {
+        fail!(Invalid, "the chunk shape {chunks:?} must have {rank} positive lengths, one for each axis");
+    }
+    Ok(())
+}
+
+impl TensorSpec {
+    /// The permutation from the tensor's axes to those of its stored cells.
+    pub(crate) fn storage_order(&self) -> Vec<usize> {
+        match &self.layout {
+            Layout::Csf(order) => order.clone(),
+            _ => (0..self.shape.len()).collect(),
+        }
+    }
+
+    /// The `grid` column: the chunk or block shape, or CSF's axis order.
+    pub(crate) fn grid(&self) -> Vec<u64> {
+        self.layout
+            .chunks()
+            .map_or_else(|| self.storage_order().iter().map(|&axis| axis as u64).collect(), <[u64]>::to_vec)
+    }
+
+    /// The inverse of [`TensorSpec::storage_order`].
+    pub(crate) fn natural_order(&self) -> Vec<usize> {
+        let mut inverse = vec![0; self.shape.len()];
+        self.storage_order().into_iter().enumerate().for_each(|(level, axis)| inverse[axis] = level);
+        inverse
+    }
+
+    /// A number that orders rows like their origins and does not change when the tensor grows.
+    /// Axes share 62 bits; an index too large for its share takes the highest slot left.
+    pub(crate) fn slot(&self, origin: &[u64]) -> i64 {
+        let share = 62 / (origin.len() + 1) as u32;
+        let (mut slot, mut below) = (0u64, share * origin.len().saturating_sub(1) as u32);
+        for (axis, &at) in origin.iter().enumerate() {
+            let index = at / self.layout.chunks().and_then(|chunks| chunks.get(axis)).unwrap_or(&1);
+            let bits = if axis == 0 { 62 - below } else { share };
+            if index >> bits != 0 {
+                return (slot | ((1 << (below + bits)) - 1)) as i64;
+            }
+            slot |= index << below;
+            below = below.saturating_sub(share);
+        }
+        slot as i64
+    }
+
+    /// Tensors with one id can share rows and serve as each other's bases. It depends only on
+    /// the description, so that independent workers agree on it.
+    pub(crate) fn id(&self, name: &str) -> i64 {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{name}\0{}\0{}\0{}\0", self.dtype, self.layout.name(), self.codec.name()).as_bytes());
+        let hash = hasher.update(&self.fill).update(bytemuck::cast_slice(&self.grid())).finalize();
+        (hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes)) >> 2) as i64 + 1
+    }
+}

@@ -1,0 +1,157 @@
+//! The Delta actions that we read and write, as JSON lines and as checkpoint rows.
+
+use std::sync::Arc;
+
+use ndlake_array::{Result, damaged, fail};
+use serde::{Deserialize, Serialize};
+
+use super::text_map::TextMap;
+use crate::columnar::column::columns;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Add {
+    pub path: String,
+    pub partition_values: TextMap,
+    pub size: i64,
+    pub modification_time: i64,
+    pub data_change: bool,
+    pub stats: Option<String>,
+    pub tags: Option<TextMap>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletion_vector: Option<DeletionVector>,
+}
+
+/// We only need to know that there is one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct DeletionVector {
+    pub cardinality: i64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Remove {
+    pub path: String,
+    pub deletion_timestamp: Option<i64>,
+    pub data_change: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Txn {
+    pub app_id: String,
+    pub version: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_updated: Option<i64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Protocol {
+    pub min_reader_version: i32,
+    pub min_writer_version: i32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reader_features: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub writer_features: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Format {
+    pub provider: String,
+    #[serde(default)]
+    pub options: TextMap,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Metadata {
+    pub id: String,
+    pub name: Option<String>,
+    pub description: Option<String>,
+    pub format: Format,
+    pub schema_string: String,
+    pub partition_columns: Vec<String>,
+    #[serde(default)]
+    pub configuration: TextMap,
+    pub created_time: Option<i64>,
+}
+
+/// One line of a log entry, or one row of a checkpoint.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Action {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub txn: Option<Txn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub add: Option<Arc<Add>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remove: Option<Arc<Remove>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub meta_data: Option<Arc<Metadata>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<Protocol>,
+}
+
+columns! { struct Add { path, partition_values: "partitionValues", size, modification_time: "modificationTime", data_change: "dataChange", stats, tags, deletion_vector: "deletionVector" } }
+columns! { struct DeletionVector { cardinality } }
+columns! { struct Remove { path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange" } }
+columns! { struct Txn { app_id: "appId", version, last_updated: "lastUpdated" } }
+columns! { struct Protocol { min_reader_version: "minReaderVersion", min_writer_version: "minWriterVersion", reader_features: "readerFeatures", writer_features: "writerFeatures" } }
+columns! { struct Format { provider, options } }
+columns! { struct Metadata { id, name, description, format, schema_string: "schemaString", partition_columns: "partitionColumns", configuration, created_time: "createdTime" } }
+columns! { struct Action { txn, add, remove, meta_data: "metaData", protocol } }
+
+/// A log entry. Its `commitInfo` carries a random id, so no two entries are ever equal.
+pub(crate) fn to_entry(operation: &str, actions: &[Action]) -> Result<Vec<u8>> {
+    let info = serde_json::json!({"commitInfo": {
+        "timestamp": chrono::Utc::now().timestamp_millis(),
+        "operation": operation,
+        "operationParameters": {},
+        "engineInfo": concat!("ndlake/", env!("CARGO_PKG_VERSION")),
+        "ndlakeActions": actions.len(),
+        "txnId": uuid::Uuid::new_v4().to_string(),
+    }});
+    let mut entry = format!("{info}\n").into_bytes();
+    for action in actions {
+        serde_json::to_writer(&mut entry, action).map_err(damaged)?;
+        entry.push(b'\n');
+    }
+    Ok(entry)
+}
+
+/// The first line of an entry of ours.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Opening {
+    commit_info: CommitInfo,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CommitInfo {
+    engine_info: String,
+    ndlake_actions: Option<usize>,
+}
+
+pub(crate) fn from_entry(entry: &[u8]) -> Result<Vec<Action>> {
+    let actions: Vec<Action> =
+        serde_json::Deserializer::from_slice(entry).into_iter().collect::<Result<_, _>>().map_err(damaged)?;
+    let Some(last) = actions.last() else { fail!(Damaged, "the log entry is empty") };
+    let is_whole = match serde_json::Deserializer::from_slice(entry).into_iter().next() {
+        Some(Ok(Opening { commit_info: CommitInfo { ndlake_actions: Some(count), .. } })) => actions.len() > count,
+        // An entry of ours without the count ends in one of these.
+        Some(Ok(Opening { commit_info })) if commit_info.engine_info.starts_with("ndlake/") => {
+            last.remove.is_some() || last.txn.as_ref().is_some_and(|txn| txn.app_id == LATEST_TXN)
+        }
+        _ => true,
+    };
+    if !is_whole {
+        fail!(Damaged, "the log entry has lost its last lines");
+    }
+    Ok(actions)
+}
+
+/// The Delta `txn` ids that say which commit row is the newest, so that losing it is noticed.
+pub(crate) const SEQUENCE_TXN: &str = "ndlake.sequence";
+pub(crate) const LATEST_TXN: &str = "ndlake.latest";

@@ -1,0 +1,87 @@
+//! Appending to the log: compare-and-swap on its next entry, with a truthful answer.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use ndlake_array::{Error, Fault, Result};
+
+use super::actions::{self, Action};
+use super::paths::entry_path;
+use super::replay;
+use super::state::LogState;
+use super::table::DeltaTable;
+use crate::chunk::wire::checksum;
+use crate::interrupt::with_interrupt;
+use crate::random::random_bits;
+use crate::store::object::Put;
+
+const PUT_ATTEMPTS: u32 = 4;
+
+fn unknown(error: Error) -> Error {
+    if matches!(error, Error::OutcomeUnknown(_)) { error } else { Error::OutcomeUnknown(error.to_string()) }
+}
+
+pub(crate) fn back_off(attempt: u32, unit: Duration) {
+    std::thread::sleep(unit.mul_f64(f64::from(1 << attempt.min(5)) * (random_bits() % 1000) as f64 / 1000.0));
+}
+
+fn insisting<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    (1..PUT_ATTEMPTS).fold(call(), |result, _| result.or_else(|_| call()))
+}
+
+/// Writes the entry after `state`; false if someone else did first. `is_visible` says whether
+/// the current state shows this commit.
+pub(crate) fn append(
+    table: &DeltaTable,
+    operation: &str,
+    state: &LogState,
+    actions: Vec<Action>,
+    is_visible: impl Fn() -> Result<bool>,
+) -> Result<bool> {
+    table.check_conditional_put()?;
+    let (version, entry) = (state.version + 1, Bytes::from(actions::to_entry(operation, &actions)?));
+    let mut next = state.clone();
+    next.apply(version, actions)?;
+    next.entry_digest = Some(checksum(&entry));
+    // From here on the caller must learn what happened, so nothing interrupts.
+    with_interrupt(
+        || false,
+        || {
+            let (is_ours, is_certain) = put_entry(table, &entry_path(version), &entry)?;
+            if is_certain && !is_ours {
+                return Ok(false);
+            }
+            if insisting(|| replay::is_overtaken(&table.store, version)).map_err(unknown)? {
+                return insisting(|| table.refresh().and_then(|_| is_visible())).map_err(unknown);
+            }
+            if is_ours {
+                table.install(next);
+            }
+            Ok(is_ours)
+        },
+    )
+}
+
+/// Whether the entry at `path` is now ours, and whether no earlier PUT of ours can have landed
+/// unseen. A PUT can take effect and still fail, so the entry itself has the last word.
+fn put_entry(table: &DeltaTable, path: &str, entry: &Bytes) -> Result<(bool, bool)> {
+    let mut doubt: Option<Error> = None;
+    for attempt in 0..PUT_ATTEMPTS {
+        match table.store.put(path, entry.clone(), Put::Create).wait() {
+            Ok(()) => return Ok((true, doubt.is_none())),
+            Err(error) if error.is(Fault::AlreadyExists) => {}
+            Err(error) if doubt.is_none() && !(table.store.is_remote() && error.is(Fault::Other)) => {
+                return Err(error);
+            }
+            Err(error) => doubt = Some(error),
+        }
+        match table.store.read_if_present(path) {
+            Ok(Some(found)) => return Ok((found == entry, doubt.is_none())),
+            Ok(None) => back_off(attempt, Duration::from_millis(50)),
+            Err(error) => doubt = Some(error),
+        }
+    }
+    Err(Error::OutcomeUnknown(
+        doubt.map_or_else(|| format!("{path} is taken but cannot be read"), |error| error.to_string()),
+    ))
+}

@@ -1,0 +1,89 @@
+//! Classic Delta checkpoints, written from the state in memory.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ndlake_array::{Fault, Result, damaged};
+use parquet::arrow::ArrowSchemaConverter;
+use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::schema::types::ColumnPath;
+
+use super::actions::Action;
+use super::paths::{POINTER, checkpoint_path};
+use super::properties::{TOMBSTONE_RETENTION, file_retention};
+use super::section::ACTIONS;
+use super::state::LogState;
+use crate::columnar::column::to_batch;
+use crate::columnar::compression::compress_large;
+use crate::store::backend::Store;
+use crate::store::object::Put;
+
+/// Whether enough entries have gathered. A checkpoint's cost grows with the files, so a very
+/// fragmented lake takes them less often.
+pub(crate) fn is_due(state: &LogState) -> bool {
+    state.version - state.checkpoint >= (state.file_count() as i64 / 250).clamp(10, 100)
+}
+
+pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
+    // We do not carry deletion vectors along, and a checkpoint without them would undo a DELETE.
+    if state.files().any(|file| file.add.deletion_vector.is_some()) {
+        return Ok(());
+    }
+    let none = Action::default;
+    let mut actions = vec![
+        Action { protocol: state.protocol.clone(), ..none() },
+        Action { meta_data: state.metadata.clone(), ..none() },
+    ];
+    actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
+    let settings = actions.len();
+    actions.extend(state.files().map(|file| Action { add: Some(file.add.clone()), ..none() }));
+    let mut listed: HashSet<&str> = state.files().map(|file| file.add.path.as_str()).collect();
+    // A removed file stays listed for a while, which keeps other engines' VACUUM off it.
+    let oldest = chrono::Utc::now().timestamp_millis() - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION) / 1000;
+    let (live, tombstones) = (actions.len(), state.tombstones()?);
+    let tombstones = tombstones
+        .iter()
+        .rev()
+        .filter(|remove| remove.deletion_timestamp > Some(oldest) && listed.insert(&remove.path));
+    actions.extend(tombstones.map(|remove| Action { remove: Some(remove.clone()), ..none() }));
+
+    let batch = without_deletion_vectors(to_batch(&actions.iter().collect::<Vec<_>>(), |_, _| true)?)?;
+    let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
+    let properties = compress_large(WriterProperties::builder(), &batch, &leaves)
+        .set_dictionary_enabled(false)
+        .set_statistics_enabled(EnabledStatistics::None);
+    let counted = ACTIONS.map(|field| ColumnPath::new(field.map(String::from).to_vec()));
+    let properties = counted.into_iter().fold(properties, |properties, field| {
+        properties.set_column_statistics_enabled(field, EnabledStatistics::Chunk)
+    });
+    let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options).map_err(damaged)?;
+    let mut cuts = vec![0, actions.len()];
+    if actions.len() > 100 {
+        cuts.splice(1..1, (settings..live).step_by((live / 8).max(256)).chain([live]));
+    }
+    for cut in cuts.windows(2) {
+        writer.write(&batch.slice(cut[0], cut[1] - cut[0])).and_then(|()| writer.flush()).map_err(damaged)?;
+    }
+    let bytes = writer.into_inner().map_err(damaged)?;
+    match store.put(&checkpoint_path(state.version), bytes.into(), Put::Create).wait() {
+        Err(error) if error.is(Fault::AlreadyExists) => return Ok(()),
+        result => result?,
+    }
+    let pointer = serde_json::json!({"version": state.version, "size": actions.len()});
+    store.put(POINTER, pointer.to_string().into(), Put::Replace).wait()
+}
+
+/// Our `add` has only a stub of that column, which other readers would reject.
+fn without_deletion_vectors(batch: arrow::array::RecordBatch) -> Result<arrow::array::RecordBatch> {
+    use arrow::array::{ArrayRef, AsArray, RecordBatch, StructArray};
+    let trimmed = |(field, column): (&arrow::datatypes::FieldRef, &ArrayRef)| {
+        let (fields, columns, nulls) = column.as_struct().clone().into_parts();
+        let (fields, columns): (Vec<_>, Vec<_>) =
+            fields.iter().cloned().zip(columns).filter(|(field, _)| field.name() != "deletionVector").unzip();
+        (field.name().clone(), Arc::new(StructArray::new(fields.into(), columns, nulls)) as ArrayRef, true)
+    };
+    RecordBatch::try_from_iter_with_nullable(batch.schema_ref().fields().iter().zip(batch.columns()).map(trimmed))
+        .map_err(damaged)
+}

@@ -1,0 +1,216 @@
+//! What the Delta log says about a live file.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ndlake_array::{Result, fail};
+use serde::{Deserialize, Serialize};
+
+use super::actions::Add;
+use super::text_map::TextMap;
+use crate::chunk::spec::Layout;
+use crate::chunk::wire::checksum;
+use crate::random::random_bits;
+
+const TAIL_TAG: &str = "ndlake.tail";
+
+/// The partition of a row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum FileKind {
+    Ftsf,
+    Bsgs,
+    Csf,
+    Meta,
+}
+
+impl FileKind {
+    pub const ALL: [FileKind; 4] = [Self::Ftsf, Self::Bsgs, Self::Csf, Self::Meta];
+
+    pub fn name(self) -> &'static str {
+        ["ftsf", "bsgs", "csf", "meta"][self as usize]
+    }
+
+    pub fn of(layout: &Layout) -> Self {
+        match layout {
+            Layout::Ftsf(_) => Self::Ftsf,
+            Layout::Bsgs(_) => Self::Bsgs,
+            Layout::Csf(_) => Self::Csf,
+        }
+    }
+
+    /// A path that says when the file was begun, which is never before `vacuum_cutoff`. Vacuum
+    /// and commits both go by that time, so they agree whatever the clocks say.
+    pub fn new_path(self, vacuum_cutoff: i64) -> String {
+        let begun = chrono::Utc::now().timestamp_micros().max(vacuum_cutoff);
+        format!("{PARTITION_COLUMN}={}/nd-{begun:014x}-{:016x}.parquet", self.name(), random_bits())
+    }
+}
+
+/// The time in a path from [`FileKind::new_path`]; `None` for any other path.
+pub(crate) fn begun_at(path: &str) -> Option<i64> {
+    let (kind, name) = path.strip_prefix(PARTITION_COLUMN)?.strip_prefix('=')?.split_once("/nd-")?;
+    let (begun, random) = name.strip_suffix(".parquet")?.split_once('-')?;
+    let is_ours = FileKind::ALL.iter().any(|known| known.name() == kind)
+        && (begun.len(), random.len()) == (14, 16)
+        && begun.bytes().chain(random.bytes()).all(|digit| digit.is_ascii_hexdigit());
+    i64::from_str_radix(begun, 16).ok().filter(|_| is_ours)
+}
+
+/// The least and greatest value of each key column.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct KeyBounds(pub [(i64, i64); 4]);
+
+impl KeyBounds {
+    pub const ANY: KeyBounds = KeyBounds([(i64::MIN, i64::MAX); 4]);
+
+    pub fn around(keys: impl Iterator<Item = [i64; 4]>) -> Self {
+        keys.fold(KeyBounds([(i64::MAX, i64::MIN); 4]), |bounds, key| {
+            bounds.hull(&KeyBounds(key.map(|part| (part, part))))
+        })
+    }
+
+    pub fn hull(&self, other: &Self) -> Self {
+        KeyBounds(std::array::from_fn(|at| (self.0[at].0.min(other.0[at].0), self.0[at].1.max(other.0[at].1))))
+    }
+
+    /// Whether a key with these parts could be inside.
+    pub fn admits(&self, key: [Option<i64>; 4]) -> bool {
+        self.0.iter().zip(key).all(|(&(low, high), part)| part.is_none_or(|part| low <= part && part <= high))
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct KeyValues {
+    tensor_id: Option<i64>,
+    slot: Option<i64>,
+    write_id: Option<i64>,
+    ordinal: Option<i64>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Statistics {
+    num_records: u64,
+    min_values: KeyValues,
+    max_values: KeyValues,
+    null_count: KeyValues,
+}
+
+/// The bytes to fetch first from a file that we wrote: a data file's row index, a small metadata
+/// file whole, or a large one's footer.
+#[derive(Debug, Clone)]
+pub(crate) struct Tail {
+    pub range: Range<u64>,
+    checksum: u64,
+}
+
+impl Tail {
+    pub fn new(offset: u64, bytes: &[u8]) -> Self {
+        Tail { range: offset..offset + bytes.len() as u64, checksum: checksum(bytes) }
+    }
+
+    pub fn verify(&self, bytes: Bytes) -> Result<Bytes> {
+        if checksum(&bytes) != self.checksum {
+            fail!(Damaged, "checksum mismatch");
+        }
+        Ok(bytes)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct LiveFile {
+    pub add: Arc<Add>,
+    /// Decoded, and relative to the lake.
+    pub path: Arc<str>,
+
+    /// `None` for rows that we do not know, which we leave alone.
+    pub kind: Option<FileKind>,
+    pub bounds: KeyBounds,
+    pub rows: u64,
+}
+
+/// The path in a log action, as the store knows it.
+pub(crate) fn decode_path(path: &str) -> Result<String> {
+    let is_plain = !path.contains('%') && !path.contains("..");
+    match is_plain
+        .then(|| path.to_owned())
+        .or_else(|| object_store::path::Path::from_url_path(path).ok().map(String::from))
+    {
+        Some(decoded) if !path.starts_with('/') && !path.contains(':') && !decoded.contains('\\') => Ok(decoded),
+        _ => fail!(
+            Unsupported,
+            "the Delta log refers to {path:?}, which is outside the table; shallow clones cannot be opened"
+        ),
+    }
+}
+
+impl LiveFile {
+    pub fn from_add(add: Arc<Add>) -> Result<Arc<Self>> {
+        let stats: Statistics =
+            add.stats.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        let [lows, highs] =
+            [stats.min_values, stats.max_values].map(|keys| [keys.tensor_id, keys.slot, keys.write_id, keys.ordinal]);
+        let bounds = KeyBounds(std::array::from_fn(|at| (lows[at].unwrap_or(i64::MIN), highs[at].unwrap_or(i64::MAX))));
+        let partition = add.partition_values.get(PARTITION_COLUMN);
+        let kind = FileKind::ALL.into_iter().find(|kind| Some(kind.name()) == partition);
+        let path: Arc<str> = decode_path(&add.path)?.into();
+        Ok(Arc::new(LiveFile { path, add, kind, bounds, rows: stats.num_records }))
+    }
+
+    /// Describes a file that we have just written.
+    pub fn new(
+        path: &str,
+        kind: FileKind,
+        size: u64,
+        rows: usize,
+        bounds: KeyBounds,
+        tail: &Tail,
+    ) -> Result<Arc<Self>> {
+        let keys = |parts: [i64; KEY_COLUMNS.len()]| {
+            let [tensor_id, slot, write_id, ordinal] = parts.map(Some);
+            KeyValues { tensor_id, slot, write_id, ordinal }
+        };
+        let (min_values, max_values) = (keys(bounds.0.map(|span| span.0)), keys(bounds.0.map(|span| span.1)));
+        let stats = Statistics { num_records: rows as u64, min_values, max_values, null_count: keys([0; 4]) };
+        let tag = format!("{size}:{}:{}:{}", tail.range.start, tail.range.end, tail.checksum);
+        LiveFile::from_add(Arc::new(Add {
+            path: path.to_owned(),
+            partition_values: TextMap::of([(PARTITION_COLUMN, kind.name().to_owned())]),
+            size: size as i64,
+            modification_time: chrono::Utc::now().timestamp_millis(),
+            data_change: true,
+            stats: serde_json::to_string(&stats).ok(),
+            tags: Some(TextMap::of([(TAIL_TAG, tag)])),
+            deletion_vector: None,
+        }))
+    }
+
+    pub fn size(&self) -> u64 {
+        self.add.size.max(0) as u64
+    }
+
+    /// `None` if another engine wrote the file, or dropped the hint.
+    pub fn tail(&self) -> Option<Tail> {
+        let numbers: Option<Vec<u64>> =
+            self.add.tags.as_ref()?.get(TAIL_TAG)?.split(':').map(|part| part.parse().ok()).collect();
+        match numbers?[..] {
+            [size, start, end, checksum] if size == self.size() && start < end && end <= size => {
+                Some(Tail { range: start..end, checksum })
+            }
+            _ => None,
+        }
+    }
+
+    /// A deletion vector hides rows that versions may need, so the file counts as damaged.
+    pub fn check_intact(&self) -> Result<()> {
+        if self.add.deletion_vector.is_some() {
+            fail!(Damaged, "another engine deleted rows from it (deletion vector); undo that with Delta's RESTORE");
+        }
+        Ok(())
+    }
+}
+
+pub(crate) const KEY_COLUMNS: [&str; 4] = ["tensor_id", "slot", "write_id", "ordinal"];
+
+pub(crate) const PARTITION_COLUMN: &str = "kind";

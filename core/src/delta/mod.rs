@@ -1,0 +1,19 @@
+//! The Delta log: its actions, its state, its checkpoints and the table of features.
+//!
+//! A general Delta client takes over a dozen round trips to open a table, and its commits slow
+//! down as the log grows. This reads the same log in three, and keeps the state in memory.
+
+pub(crate) mod actions;
+pub(crate) mod append;
+pub(crate) mod cache;
+pub(crate) mod checkpoint;
+pub(crate) mod features;
+mod file_list;
+pub(crate) mod live_file;
+pub(crate) mod paths;
+pub(crate) mod properties;
+pub(crate) mod replay;
+mod section;
+pub(crate) mod state;
+pub(crate) mod table;
+pub(crate) mod text_map;

@@ -1,0 +1,74 @@
+//! The Delta table properties that bind maintenance. Times are microseconds.
+
+use ndlake_array::{Result, fail};
+
+use super::state::LogState;
+
+const SECOND: i64 = 1_000_000;
+/// Delta's default for how long a checkpoint lists a removed file.
+pub(crate) const TOMBSTONE_RETENTION: i64 = 7 * 24 * 3600 * SECOND;
+
+/// Reads text such as `interval 1 week 12 hours`.
+fn parse_interval(text: &str) -> Option<i64> {
+    const UNITS: [(&str, i64); 7] = [
+        ("microsecond", 1),
+        ("millisecond", 1000),
+        ("second", SECOND),
+        ("minute", 60 * SECOND),
+        ("hour", 3600 * SECOND),
+        ("day", 86_400 * SECOND),
+        ("week", 604_800 * SECOND),
+    ];
+    let text = text.to_lowercase();
+    let words: Vec<&str> = text.trim().trim_start_matches("interval").split_whitespace().collect();
+    let ([_, ..], []) = words.as_chunks::<2>() else { return None };
+    let part = |pair: &[&str]| {
+        let unit = UNITS.iter().find(|unit| unit.0 == pair[1].trim_end_matches('s'))?.1;
+        Some(pair[0].parse::<f64>().ok().filter(|count| *count >= 0.0)? * unit as f64)
+    };
+    Some((words.chunks(2).map(part).sum::<Option<f64>>()? as i64).min(1 << 62))
+}
+
+fn interval(state: &LogState, key: &str) -> Result<Option<i64>> {
+    let parse = |text| {
+        parse_interval(text).map_or_else(
+            || fail!(Unsupported, "cannot read the table property {key} = {text:?}; write it like \"interval 7 days\""),
+            Ok,
+        )
+    };
+    state.setting(key).map(parse).transpose()
+}
+
+/// How long a removed file must stay, if the table says.
+pub(crate) fn file_retention(state: &LogState) -> Result<Option<i64>> {
+    interval(state, "delta.deletedFileRetentionDuration")
+}
+
+/// How long a log file must stay; `None` for ever.
+pub(crate) fn log_retention(state: &LogState) -> Result<Option<i64>> {
+    let is_cleaned =
+        state.setting("delta.enableExpiredLogCleanup").is_none_or(|flag| !flag.trim().eq_ignore_ascii_case("false"));
+    Ok(is_cleaned.then_some(interval(state, "delta.logRetentionDuration")?.unwrap_or(0)))
+}
+
+/// Whether rows may only be added and moved.
+pub(crate) fn is_append_only(state: &LogState) -> bool {
+    state.setting("delta.appendOnly").is_some_and(|flag| flag.trim().eq_ignore_ascii_case("true"))
+}
+
+pub(crate) fn check_may_drop_rows(state: &LogState) -> Result<()> {
+    if is_append_only(state) {
+        fail!(Unsupported, "the table has delta.appendOnly, so no row may be dropped; unset that property first");
+    }
+    Ok(())
+}
+
+#[test]
+fn intervals_as_delta_writes_them() {
+    let hours = |text| parse_interval(text).map(|micros| micros / 3600 / SECOND);
+    assert_eq!(
+        ["interval 1 week", " 2 Days", "INTERVAL 1 day 12 hours", "interval 0 seconds"].map(hours),
+        [168, 48, 36, 0].map(Some)
+    );
+    assert_eq!(["", "interval", "7", "1 month", "-1 days", "1 day 2"].map(hours), [None; 6]);
+}

@@ -1,0 +1,181 @@
+//! Finding and reading the log files that lead to the current state.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use ndlake_array::{Fault, Result, fail};
+
+use super::paths::{FOLDER, MAX_VERSION, POINTER, checkpoint_path, entry_path, parse_path, stem};
+use super::section::Section;
+use super::state::LogState;
+use super::{actions, features};
+use crate::chunk::wire::checksum;
+use crate::parallel::Pending;
+use crate::store::backend::{Backend, Store};
+use crate::store::local::Folder;
+
+/// The log from some Delta version on.
+#[derive(Default)]
+struct Listing {
+    /// The newest complete checkpoint, and its parts.
+    checkpoint: Option<(i64, Vec<String>)>,
+    /// Ascending.
+    entries: Vec<i64>,
+}
+
+impl Listing {
+    fn of(store: &Store, from: i64) -> Result<Self> {
+        let (mut listing, mut checkpoints) = (Listing::default(), BTreeMap::<(i64, usize), Vec<String>>::new());
+        for object in store.list(FOLDER, &if from > 0 { stem(from) } else { String::new() })? {
+            let Some((version, rest)) = parse_path(&object.path) else { continue };
+            match rest.split('.').collect::<Vec<_>>()[..] {
+                ["json"] => listing.entries.push(version),
+                ["checkpoint", "parquet"] => checkpoints.entry((version, 0)).or_default().push(object.path),
+                ["checkpoint", _, parts, "parquet"] => {
+                    checkpoints.entry((version, parts.parse().unwrap_or(usize::MAX))).or_default().push(object.path)
+                }
+                _ => {}
+            }
+        }
+        listing.entries.sort_unstable();
+        listing.checkpoint = checkpoints
+            .into_iter()
+            .rfind(|((_, parts), found)| found.len() == (*parts).max(1))
+            .map(|((version, _), found)| (version, found));
+        Ok(listing)
+    }
+
+    /// A folder is listed whole or not at all, so this asks for the likely names instead.
+    /// `None` if the pointer cannot be trusted.
+    fn probe(folder: &Folder, from: i64, pointer: i64) -> Result<Option<Self>> {
+        /// Looking past the last entry notices a gap, which would otherwise roll the lake back.
+        const LOOK_AHEAD: i64 = 12;
+        let checkpoint = (pointer >= 0).then(|| (pointer, vec![checkpoint_path(pointer)]));
+        let first = from.max(pointer).max(0);
+        let mut end = first;
+        while folder.exists(&entry_path(end))? {
+            end += 1;
+        }
+        for version in end + 1..end + LOOK_AHEAD {
+            if folder.exists(&entry_path(version))? {
+                return Ok(None);
+            }
+        }
+        let is_whole = end > first && (pointer < 0 || folder.exists(&checkpoint_path(pointer))?);
+        Ok(is_whole.then(|| Listing { checkpoint, entries: (first..end).collect() }))
+    }
+
+    /// Covers at least the versions from `from` on; or from the last checkpoint, if that is later.
+    fn from(store: &Store, from: i64) -> Result<Self> {
+        let pointer = match &store.backend {
+            Backend::Remote(_) if from >= 0 => return Listing::of(store, from),
+            _ => read_pointer(store)?,
+        };
+        if let Backend::Local(folder) = &store.backend
+            && let Some(listing) = Listing::probe(folder, from, pointer)?
+        {
+            return Ok(listing);
+        }
+        let listing = Listing::of(store, pointer.max(from))?;
+        if pointer > from && listing.checkpoint.is_none() && listing.entries.is_empty() {
+            fail!(Damaged, "{POINTER} names Delta version {pointer}, but the log ends before it");
+        }
+        if pointer > from && listing.checkpoint.is_none() { Listing::of(store, from) } else { Ok(listing) }
+    }
+
+    fn checkpoint_version(&self) -> i64 {
+        self.checkpoint.as_ref().map_or(-1, |checkpoint| checkpoint.0)
+    }
+}
+
+fn read_pointer(store: &Store) -> Result<i64> {
+    let pointer =
+        store.read_if_present(POINTER)?.and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
+    Ok(pointer.and_then(|pointer| pointer["version"].as_i64()).filter(|&version| version < MAX_VERSION).unwrap_or(-1))
+}
+
+/// `None` if clean-up has taken the entry.
+fn digest_of(entry: Pending<Bytes>) -> Result<Option<u64>> {
+    match entry.wait() {
+        Err(error) if error.is(Fault::NotFound) => Ok(None),
+        entry => Ok(Some(checksum(&entry?))),
+    }
+}
+
+/// The current state, or `None` if `known` is still current.
+pub(crate) fn refresh(store: &Store, known: &LogState) -> Result<Option<LogState>> {
+    // Log clean-up may delete a file between the listing and the read.
+    for _ in 0..3 {
+        match catch_up(store, known) {
+            Err(error) if error.is(Fault::NotFound) => continue,
+            result => return result,
+        }
+    }
+    catch_up(store, known)
+}
+
+fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
+    let known_entry = known.entry_digest.map(|digest| (digest, store.read(&entry_path(known.version), None)));
+    let listing = Listing::from(store, known.version)?;
+    let newest_checkpoint = listing.checkpoint_version();
+    if known.version >= 0
+        && newest_checkpoint < known.version
+        && listing.entries.first().is_none_or(|&first| first > known.version)
+    {
+        fail!(Damaged, "{} has gone since the lake was opened", entry_path(known.version));
+    }
+    if let Some((digest, entry)) = known_entry.filter(|_| newest_checkpoint <= known.version)
+        && digest_of(entry)?.is_some_and(|found| found != digest)
+    {
+        return Err(
+            store.not_a_lake("the one that was opened has been deleted, and another is in its place; open it again")
+        );
+    }
+    // Entries at or below a checkpoint are never trusted: after a clean-up, a writer with an old
+    // view may have created one of them anew.
+    let checkpoint = listing.checkpoint.filter(|checkpoint| checkpoint.0 > known.version);
+    let base = known.version.max(newest_checkpoint);
+    let entries: Vec<i64> = listing.entries.into_iter().filter(|&version| version > base).collect();
+    if checkpoint.is_none() && entries.is_empty() && newest_checkpoint <= known.checkpoint {
+        return Ok(None);
+    }
+    // A listing may miss an entry that is created while it runs, so all up to the last are read.
+    let last = entries.last().copied().unwrap_or(base);
+    if last - base > entries.len() as i64 + 64 {
+        fail!(Damaged, "entries of the Delta log between {} and {last} are missing", base + 1);
+    }
+    let parts: Vec<Pending<Bytes>> =
+        checkpoint.iter().flat_map(|checkpoint| &checkpoint.1).map(|path| store.read(path, None)).collect();
+    let reads: Vec<(i64, Pending<Bytes>)> =
+        (base + 1..=last).map(|version| (version, store.read(&entry_path(version), None))).collect();
+    let covered = (checkpoint.is_some() && reads.is_empty()).then(|| store.read(&entry_path(base), None));
+    let mut state = known.clone();
+    if let Some((version, paths)) = checkpoint {
+        let mut all = Vec::new();
+        for (part, path) in parts.into_iter().zip(paths) {
+            all.extend(Section::all(path, part.wait()?)?);
+        }
+        state = LogState::of_checkpoint(version, all)?;
+        state.entry_digest = covered.map_or(Ok(None), digest_of)?;
+    }
+    for (version, read) in reads {
+        let entry = match read.wait() {
+            Err(error)
+                if error.is(Fault::NotFound) && Listing::from(store, version)?.checkpoint_version() < version =>
+            {
+                fail!(Damaged, "the log entry {} is missing", entry_path(version))
+            }
+            entry => entry?,
+        };
+        state.apply(version, actions::from_entry(&entry).map_err(|error| error.about(entry_path(version)))?)?;
+        state.entry_digest = Some(checksum(&entry));
+    }
+    state.checkpoint = state.checkpoint.max(newest_checkpoint);
+    features::check_readable(&state, store).map(|()| Some(state))
+}
+
+/// Whether a checkpoint covers `version`. If so, an entry just written under that number may
+/// only have taken the place of one that clean-up deleted.
+pub(crate) fn is_overtaken(store: &Store, version: i64) -> Result<bool> {
+    Ok(Listing::from(store, (version - 1).max(0))?.checkpoint_version() >= version)
+}

@@ -1,0 +1,85 @@
+//! What the newest commit says: the branches, the tags and which versions have expired.
+
+use ndlake_array::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::tree::{Item, PageRef};
+
+/// A branch, a `tag/NAME` or an idempotency `key/KEY`, with its version.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Name {
+    pub name: String,
+    pub version: u64,
+}
+
+/// The versions `first..=last`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Span {
+    pub first: u64,
+    pub last: u64,
+}
+
+/// The state of the lake after a commit. Only the one with the highest sequence number counts.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Commit {
+    pub sequence: u64,
+    /// The highest version number.
+    pub latest: u64,
+    /// Raised whenever rows are re-encoded or dropped.
+    pub epoch: u64,
+    /// Microseconds. Vacuum may have deleted any uncommitted file that was begun earlier.
+    pub vacuum_cutoff: i64,
+    pub branches: Vec<Name>,
+    /// The tree of tags and idempotency keys.
+    pub names: Option<PageRef>,
+    /// Sorted and disjoint.
+    pub expired: Vec<Span>,
+}
+
+impl Commit {
+    pub fn branch(&self, name: &str) -> Option<u64> {
+        self.branches.iter().find(|branch| branch.name == name).map(|branch| branch.version)
+    }
+
+    /// The head of a branch that must exist.
+    pub fn tip(&self, branch: &str) -> Result<u64> {
+        self.branch(branch).ok_or_else(|| Error::UnknownVersion(format!("there is no branch {branch:?}")))
+    }
+
+    pub fn set_branch(&mut self, name: &str, version: Option<u64>) {
+        self.branches.retain(|branch| branch.name != name);
+        self.branches.extend(version.map(|version| Name { name: name.to_owned(), version }));
+        self.branches.sort_by(|a, b| a.name.cmp(&b.name));
+    }
+
+    pub fn is_expired(&self, version: u64) -> bool {
+        self.expired
+            .get(self.expired.partition_point(|span| span.last < version))
+            .is_some_and(|span| span.first <= version)
+    }
+
+    pub fn check_kept(&self, version: u64) -> Result<()> {
+        if self.is_expired(version) { Err(Error::Expired(version)) } else { Ok(()) }
+    }
+
+    pub fn expire(&mut self, versions: &[u64]) {
+        self.expired.extend(versions.iter().map(|&version| Span { first: version, last: version }));
+        self.expired.sort_by_key(|span| span.first);
+        self.expired.dedup_by(|next, span| {
+            let joins = next.first <= span.last + 1;
+            if joins {
+                span.last = span.last.max(next.last);
+            }
+            joins
+        });
+    }
+}
+
+impl Item for Name {
+    type Key = String;
+    const PAGE_WIDTH: usize = 128;
+
+    fn key(&self) -> &String {
+        &self.name
+    }
+}

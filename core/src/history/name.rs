@@ -1,0 +1,57 @@
+//! Names of tensors, groups, tags and branches.
+
+use ndlake_array::{Result, fail};
+
+const MAX_NAME_BYTES: usize = 1024;
+
+/// A tensor's name is a path of non-empty parts. It is only ever text: `..` means nothing.
+pub(crate) fn check_tensor(name: &str) -> Result<()> {
+    if name.len() > MAX_NAME_BYTES {
+        fail!(Limit, "a name has {} bytes; the limit is {MAX_NAME_BYTES}", name.len());
+    }
+    if name.split('/').any(str::is_empty) || name.chars().any(char::is_control) {
+        fail!(
+            Invalid,
+            "{name:?} is not a valid name: use non-empty parts separated by '/', without control characters"
+        );
+    }
+    Ok(())
+}
+
+/// A tag or branch must not be mistaken for a version number.
+pub(crate) fn check_ref(name: &str) -> Result<()> {
+    check_tensor(name)?;
+    if name.parse::<i128>().is_ok() {
+        fail!(Invalid, "{name:?} cannot name a tag or branch, since it reads as a version number");
+    }
+    Ok(())
+}
+
+/// The catalog key of a group's attributes. The root group's name is empty.
+pub(crate) fn group_key(group: &str) -> String {
+    format!("{}/", group.trim_matches('/'))
+}
+
+/// A pattern over tensor names. `*`, `?`, `[a-z]` and `{a,b}` stay inside one part of the path;
+/// `**` crosses parts. A tensor's own name, or that of a group around it, matches too.
+#[derive(Debug, Clone)]
+pub struct Glob {
+    text: String,
+    matcher: globset::GlobMatcher,
+}
+
+impl Glob {
+    /// Compiles a pattern.
+    pub fn new(pattern: &str) -> Result<Self> {
+        match globset::GlobBuilder::new(pattern).literal_separator(true).backslash_escape(true).build() {
+            Ok(glob) => Ok(Glob { text: pattern.trim_end_matches('/').to_owned(), matcher: glob.compile_matcher() }),
+            Err(error) => fail!(Invalid, "cannot read the pattern {pattern:?}: {}", error.kind()),
+        }
+    }
+
+    /// Whether `name` matches.
+    pub fn matches(&self, name: &str) -> bool {
+        name.strip_prefix(&self.text).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            || self.matcher.is_match(name)
+    }
+}

@@ -1,0 +1,206 @@
+//! Committing: metadata rows and changes of files become one log entry, on top of whatever is newest.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ndlake_array::{Error, Result, fail};
+
+use super::page_writer::PageWriter;
+use super::records;
+use crate::chunk::codec::table::FeatureSet;
+use crate::delta::actions::{Action, Add, Format, LATEST_TXN, Metadata, Protocol, Remove, SEQUENCE_TXN, Txn};
+use crate::delta::append::{append, back_off};
+use crate::delta::features::{self, FORMAT_VERSION};
+use crate::delta::live_file::{KEY_COLUMNS, LiveFile, PARTITION_COLUMN, begun_at};
+use crate::delta::properties::check_may_drop_rows;
+use crate::delta::state::LogState;
+use crate::delta::table::DeltaTable;
+use crate::delta::text_map::TextMap;
+use crate::history::head::Commit;
+use crate::history::record::Record;
+use crate::interrupt::check_interrupt;
+use crate::parallel::{Pending, wait_for_all};
+use crate::rows::schema::delta_schema;
+
+const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
+
+/// With `delta.setTransactionRetentionDuration` set, engines drop the `txn` ids that are undated or old.
+const END_OF_9999: i64 = 253_402_300_799_000;
+
+/// One try at a commit, on top of `state`.
+pub(crate) struct Attempt {
+    pub state: Arc<LogState>,
+    /// A copy of the newest commit row, to be changed.
+    pub head: Commit,
+    pub pages: PageWriter,
+    pub files: FileChanges,
+    /// The features that writers may use from this commit on.
+    pub allows: FeatureSet,
+    /// Data files that must be durable before the log names them.
+    pub uploads: Vec<Pending<()>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct FileChanges {
+    pub add: Vec<Arc<LiveFile>>,
+    pub remove: Vec<Arc<LiveFile>>,
+    /// Those that the added rows need.
+    pub features: FeatureSet,
+    /// Whether the removed files have rows that the added ones lack or encode differently.
+    pub drops_rows: bool,
+}
+
+impl FileChanges {
+    /// Refuses what a vacuum may have deleted, and what someone else has rewritten already.
+    fn check(&self, state: &LogState, head: &Commit) -> Result<()> {
+        if self.add.iter().any(|file| begun_at(&file.path).is_none_or(|begun| begun < head.vacuum_cutoff)) {
+            fail!(Stale, "a vacuum ran with a grace period shorter than this write, and may have deleted its files");
+        }
+        if self.remove.is_empty() {
+            return Ok(());
+        }
+        if self.drops_rows {
+            check_may_drop_rows(state)?;
+        }
+        let intact = state.live_among(&self.remove).into_iter().filter(|file| file.check_intact().is_ok());
+        let live: HashSet<_> = intact.map(|file| &file.path).collect();
+        if !self.remove.iter().all(|file| live.contains(&file.path)) {
+            fail!(Stale, "another maintenance job rewrote the same files");
+        }
+        Ok(())
+    }
+
+    /// Files that replace others with the same rows are no data change for Delta.
+    fn actions(&self) -> Vec<Action> {
+        let (data_change, now) = (self.remove.is_empty() || self.drops_rows, chrono::Utc::now().timestamp_millis());
+        let add = self.add.iter().map(|file| Action {
+            add: Some(Arc::new(Add { data_change, ..(*file.add).clone() })),
+            ..Action::default()
+        });
+        let remove = self.remove.iter().map(|file| Remove {
+            path: file.add.path.clone(),
+            deletion_timestamp: Some(now),
+            data_change,
+        });
+        add.chain(remove.map(|remove| Action { remove: Some(Arc::new(remove)), ..Action::default() })).collect()
+    }
+}
+
+/// The actions that create the table, or that record its new features.
+fn settings(table: &DeltaTable, state: &LogState, uses: &FeatureSet, allows: &FeatureSet) -> Result<Vec<Action>> {
+    let action = |metadata| Action { meta_data: Some(Arc::new(metadata)), ..Action::default() };
+    if let Some(metadata) = &state.metadata {
+        return Ok(Vec::from_iter(features::recorded(metadata, uses, allows).map(action)));
+    }
+    let metadata = Metadata {
+        id: uuid::Uuid::new_v4().to_string(),
+        name: None,
+        description: Some("Versioned tensors in the ndlake format".to_owned()),
+        format: Format { provider: "parquet".to_owned(), options: TextMap::default() },
+        schema_string: delta_schema()?,
+        partition_columns: vec![PARTITION_COLUMN.to_owned()],
+        configuration: TextMap::of([
+            ("ndlake.formatVersion", FORMAT_VERSION.to_string()),
+            ("ndlake.chainFactor", table.chain_factor().to_string()),
+            ("delta.dataSkippingNumIndexedCols", KEY_COLUMNS.len().to_string()),
+        ]),
+        created_time: Some(chrono::Utc::now().timestamp_millis()),
+    };
+    let protocol =
+        Protocol { min_reader_version: 1, min_writer_version: 2, reader_features: None, writer_features: None };
+    let metadata = features::recorded(&metadata, uses, &features::known()).unwrap_or(metadata);
+    Ok(vec![Action { protocol: Some(protocol), ..Action::default() }, action(metadata)])
+}
+
+/// What `build` decided.
+pub(crate) enum Step<T> {
+    Commit(T),
+    /// There is nothing to do.
+    Skip(T),
+}
+
+/// Commits what `build` makes of the newest state, and builds again after each lost race.
+/// After any error but [`Error::OutcomeUnknown`], the commit has not landed and never will.
+pub(crate) fn commit<T>(
+    table: &DeltaTable,
+    operation: &str,
+    mut build: impl FnMut(&mut Attempt) -> Result<Step<T>>,
+) -> Result<T> {
+    let started = Instant::now();
+    for round in 0.. {
+        check_interrupt()?;
+        let (guard, began) = (table.commit_lock.get().lock(), Instant::now());
+        let (state, head) = records::head(table)?;
+        features::check_writable(&state)?;
+        let pages = PageWriter::new(table, &head);
+        let mut attempt = Attempt {
+            state,
+            head: (*head).clone(),
+            pages,
+            files: FileChanges::default(),
+            allows: FeatureSet::new(),
+            uploads: Vec::new(),
+        };
+        let value = match build(&mut attempt)? {
+            Step::Commit(value) => value,
+            Step::Skip(value) => return Ok(value),
+        };
+        attempt.files.check(&attempt.state, &head)?;
+        if try_commit(table, operation, attempt)? {
+            table.meter().commits.add(1);
+            return Ok(value);
+        }
+        drop(guard);
+        if started.elapsed() > GIVE_UP_AFTER {
+            break;
+        }
+        if round > 0 {
+            back_off(round, began.elapsed().min(Duration::from_millis(300)));
+        }
+        table.refresh()?;
+    }
+    fail!(Stale, "other writers kept committing first for {} minutes", GIVE_UP_AFTER.as_secs() / 60)
+}
+
+fn try_commit(table: &DeltaTable, operation: &str, attempt: Attempt) -> Result<bool> {
+    let Attempt { state, mut head, mut pages, mut files, allows, uploads } = attempt;
+    head.sequence += 1;
+    let (sequence, latest, write_id) = (head.sequence, head.latest, pages.write_id);
+    pages.vacuum_cutoff = head.vacuum_cutoff;
+    pages.push(Record { commit: Some(Arc::new(head)), ..Record::new(pages.key(-(sequence as i64))) });
+    let (records, uploaded) = (pages.flush(), wait_for_all(uploads));
+    let records = uploaded.and_then(|()| check_interrupt()).and(records)?;
+    files.add.extend(pages.files.iter().cloned());
+
+    let mut actions = settings(table, &state, &files.features, &allows)?;
+    actions.extend(files.actions());
+    for (id, number) in [(SEQUENCE_TXN, sequence), (LATEST_TXN, latest)] {
+        let txn = Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) };
+        actions.push(Action { txn: Some(txn), ..Action::default() });
+    }
+    let outcome = append(table, operation, &state, actions, || match records::find_commit(table, sequence, latest)? {
+        Some(record) => Ok(record.write_id == write_id),
+        None if records::head(table)?.1.sequence < sequence + KEPT_COMMITS => Ok(false),
+        None => fail!(Stale, "its commit row may have been cleaned up"),
+    });
+    if matches!(outcome, Ok(true) | Err(Error::OutcomeUnknown(_))) {
+        pages.files.clear();
+    }
+    if matches!(outcome, Ok(true)) {
+        records.iter().for_each(|record| records::remember(table, record));
+    }
+    outcome
+}
+
+/// Swaps files for others with the same rows, as any engine's OPTIMIZE may. It makes no commit
+/// row, so it disturbs nobody's plans. False if it lost a race.
+pub(crate) fn swap_files(table: &DeltaTable, files: &FileChanges) -> Result<bool> {
+    let _guard = table.commit_lock.get().lock();
+    let (state, head) = records::head(table)?;
+    features::check_writable(&state).and_then(|()| files.check(&state, &head))?;
+    append(table, "OPTIMIZE", &state, files.actions(), || table.state().knows_any(&files.add))
+}
+
+/// Compaction keeps this many of the newest commit rows, for writers that need to find their own.
+pub(crate) const KEPT_COMMITS: u64 = 4096;

@@ -1,0 +1,9 @@
+//! The rows that hold the history: finding them, committing them and keeping their files few.
+
+pub(crate) mod attempt;
+pub(crate) mod housekeeping;
+pub(crate) mod meta_file;
+pub(crate) mod names;
+pub(crate) mod page_writer;
+pub(crate) mod records;
+pub(crate) mod rewrite;

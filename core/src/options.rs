@@ -1,0 +1,33 @@
+//! How to open a lake.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use object_store::ObjectStore;
+
+/// How to open a lake.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Settings for the object store by their object_store names, such as `endpoint`, `region`,
+    /// `access_key_id` and `secret_access_key`, and for S3 `profile`. They override the environment.
+    pub storage: BTreeMap<String, String>,
+    /// A store rooted at the lake, to use whatever the location says.
+    pub object_store: Option<Arc<dyn ObjectStore>>,
+    /// The bytes that buffers and caches aim to stay within. At least 1 MiB; by default 512 MiB.
+    pub memory_budget: usize,
+    /// For a new lake: how many times the bytes of a whole chunk a read may fetch. By default 2.
+    pub chain_factor: Option<f64>,
+    /// The author of new versions. By default `NDLAKE_AUTHOR`, else `USER` or `USERNAME`.
+    pub author: String,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let author = ["NDLAKE_AUTHOR", "USER", "USERNAME"]
+            .into_iter()
+            .find_map(|name| std::env::var(name).ok())
+            .unwrap_or_default();
+        Options { storage: BTreeMap::new(), object_store: None, memory_budget: 512 << 20, chain_factor: None, author }
+    }
+}

@@ -1,0 +1,57 @@
+//! A chunk before it is read, and after.
+
+use std::sync::Arc;
+
+use ndlake_array::{Cells, Region, Stats};
+
+use crate::chunk::spec::TensorSpec;
+use crate::history::entry::ChunkEntry;
+
+/// One chunk of a dense tensor, or one row of a sparse one, before it is read.
+#[derive(Debug, Clone)]
+pub struct ChunkInfo {
+    pub(super) region: Region,
+    pub(super) spec: Arc<TensorSpec>,
+    pub(crate) entry: Option<ChunkEntry>,
+}
+
+impl ChunkInfo {
+    /// Dense: the chunk, cut off at the tensor's shape. Sparse: the box around the row's cells.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// Identifies the stored cells; `None` for a dense chunk that is all fill and has no row.
+    pub fn hash(&self) -> Option<&[u8; 32]> {
+        self.entry.as_ref().map(|entry| &entry.hash)
+    }
+
+    /// A summary of the cells that reading it would give.
+    pub fn stats(&self) -> Option<Stats> {
+        let TensorSpec { dtype, fill, layout, .. } = &*self.spec;
+        let stored =
+            self.entry.as_ref().map_or(Some(Stats::of(*dtype, &[])), |entry| Stats::from_list(*dtype, &entry.stats))?;
+        let filled = if layout.is_sparse() { 0 } else { self.region.volume().checked_sub(stored.count)? };
+        Some(if filled == 0 { stored } else { stored.merged(Stats::repeated(*dtype, fill, filled)) })
+    }
+
+    /// Roughly the memory that it takes when decoded.
+    pub fn byte_size(&self) -> u64 {
+        let size = self.spec.dtype.size() as u64;
+        match &self.entry {
+            Some(entry) if self.spec.layout.is_sparse() => {
+                entry.cell_count().saturating_mul(size + 8 * self.region.origin.len() as u64)
+            }
+            _ => self.region.volume() * size,
+        }
+    }
+}
+
+/// The cells of one [`ChunkInfo`].
+#[derive(Debug, Clone)]
+pub enum Chunk {
+    /// All cells of its region, in C order.
+    Dense(Vec<u8>),
+    /// The cells that differ from the fill value, with the tensor's coordinates.
+    Sparse(Cells),
+}

@@ -1,0 +1,145 @@
+//! Reading a tensor's chunks, and its cells as a dense array.
+
+use std::sync::Arc;
+
+use ndlake_array::lanes::fill_cells;
+use ndlake_array::limits::byte_size;
+use ndlake_array::{Result, Selection, c_strides, fail};
+use parking_lot::Mutex;
+
+use super::chunk_info::{Chunk, ChunkInfo};
+use super::place::{Output, for_selected};
+use super::row_reader::{ReadStats, RowReader};
+use super::tensor::Tensor;
+use crate::chunk::coder::Coder;
+use crate::chunk::content::Content;
+use crate::history::entry::ChunkEntry;
+use crate::parallel;
+use crate::rows::packer::Staged;
+use crate::rows::row::Row;
+use crate::stream::batches;
+
+impl Tensor {
+    /// Calls `visit` on all cores with each chunk's index and chain, empty if it has no row.
+    fn visit(
+        &self,
+        chunks: &[ChunkInfo],
+        visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
+        let visit = |index: usize, rows: &[Arc<Row>]| {
+            visit(index, rows).map(|()| self.lake.table.meter().bytes_processed.add(chunks[index].byte_size()))
+        };
+        let (stored, entries): (Vec<usize>, Vec<&ChunkEntry>) =
+            chunks.iter().enumerate().filter_map(|(index, chunk)| Some((index, chunk.entry.as_ref()?))).unzip();
+        let absent: Vec<usize> = (0..chunks.len()).filter(|&index| chunks[index].entry.is_none()).collect();
+        parallel::for_each(absent.len(), |job| visit(absent[job], &[]))?;
+        let reader = RowReader {
+            table: &self.lake.table,
+            staged: &Staged::default(),
+            tensor_id: self.entry.tensor_id,
+            spec: &self.spec,
+        };
+        self.in_context(reader.visit(&entries, |job, rows| visit(stored[job], rows)))
+    }
+
+    /// Decodes chunks of a [plan](Tensor::plan) on all cores, and gives each to `sink` with its
+    /// index. A row that several of them need is fetched once.
+    pub fn read_chunks(
+        &self,
+        chunks: &[ChunkInfo],
+        sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
+        let (spec, order) = (&*self.spec, self.spec.natural_order());
+        self.visit(chunks, |index, rows| {
+            let (region, Some(entry)) = (chunks[index].region(), &chunks[index].entry) else {
+                return sink(index, Chunk::Dense(spec.fill.repeat(chunks[index].region().volume() as usize)));
+            };
+            match Row::decode_chain(Coder { spec, origin: &entry.origin }, None, rows)? {
+                Content::Sparse(mut cells) => {
+                    cells.permute(&order);
+                    sink(index, Chunk::Sparse(cells))
+                }
+                dense => sink(index, Chunk::Dense(dense.into_dense(&region.extent, &spec.fill)?)),
+            }
+        })
+    }
+
+    /// [`Tensor::read_chunks`] that keeps what `convert` makes of each chunk, in order.
+    pub fn map_chunks<T: Send>(
+        &self,
+        chunks: &[ChunkInfo],
+        convert: impl Fn(usize, Chunk) -> Result<T> + Sync,
+    ) -> Result<(Vec<T>, ReadStats)> {
+        let results: Vec<Mutex<Option<T>>> = chunks.iter().map(|_| Mutex::new(None)).collect();
+        let stats = self.read_chunks(chunks, |index, chunk| {
+            convert(index, chunk).map(|result| *results[index].lock() = Some(result))
+        })?;
+        Ok((results.into_iter().filter_map(Mutex::into_inner).collect(), stats))
+    }
+
+    /// Cuts a plan into runs that fit the memory budget when decoded.
+    pub fn batches<'a>(&self, chunks: &'a [ChunkInfo]) -> Vec<&'a [ChunkInfo]> {
+        batches(chunks, self.lake.table.batch_bytes(), ChunkInfo::byte_size)
+    }
+
+    /// Decodes the selected cells straight into `out`, in C order, whatever the layout.
+    pub fn read_into(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
+        let size = self.dtype().size();
+        if byte_size(&selection.counts(), size)? != out.len() {
+            fail!(
+                Invalid,
+                "a buffer of {} bytes does not fit {} cells of shape {:?}",
+                out.len(),
+                self.dtype(),
+                selection.shape()
+            );
+        }
+        if self.spec.layout.is_sparse() {
+            let (mut plan, strides) = (self.plan(selection)?, c_strides(&selection.counts(), size));
+            fill_cells(out, &self.spec.fill);
+            let out = Mutex::new(out);
+            let scatter = |_, chunk| {
+                if let (Chunk::Sparse(cells), mut out) = (chunk, out.lock()) {
+                    for_selected(&cells, selection, |position, value| {
+                        let at: i64 = position.iter().zip(&strides).map(|(&index, stride)| index as i64 * stride).sum();
+                        out[at as usize..][..size].copy_from_slice(value);
+                    });
+                }
+                Ok(())
+            };
+            return plan.try_for_each(|chunks| self.read_chunks(&chunks?, scatter).map(drop));
+        }
+        let output = Output::new(out, selection, &self.spec);
+        self.plan(selection)?.try_for_each(|chunks| {
+            let chunks = chunks?;
+            // SAFETY: a plan lists each chunk of the grid once, and chunks do not overlap.
+            self.visit(&chunks, |index, rows| unsafe { output.place(chunks[index].region(), rows) }).map(drop)
+        })
+    }
+
+    /// The selected cells in C order. A result that the machine cannot hold is refused, and so is
+    /// one of a sparse tensor beyond the memory budget.
+    pub fn read(&self, selection: &Selection) -> Result<Vec<u8>> {
+        let size = self.dense_size(selection)?;
+        let Ok(mut cells) = bytemuck::allocation::try_zeroed_vec(size) else {
+            fail!(Limit, "a dense array of shape {:?} does not fit in memory; select less", selection.shape())
+        };
+        self.read_into(selection, &mut cells).map(|()| cells)
+    }
+
+    /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].
+    pub fn dense_size(&self, selection: &Selection) -> Result<usize> {
+        let (size, budget) = (
+            self.in_context(byte_size(&selection.counts(), self.dtype().size()))?,
+            self.lake.table.options.memory_budget,
+        );
+        if self.spec.layout.is_sparse() && size > budget {
+            fail!(
+                Limit,
+                "{:?} is sparse, and as a dense array the selection takes {size} bytes, over the memory budget of {budget}; select less, or read it as sparse cells",
+                self.name()
+            );
+        }
+        Ok(size)
+    }
+}

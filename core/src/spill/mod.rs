@@ -1,0 +1,4 @@
+//! What outgrows the memory budget goes to a temporary file.
+
+pub(crate) mod file;
+pub(crate) mod map;

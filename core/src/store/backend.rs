@@ -1,0 +1,182 @@
+//! One interface over a local folder and an object store. Paths are relative to the lake.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ndlake_array::{Error, Fault, Result};
+use parking_lot::Mutex;
+
+use super::local::{Folder, FolderUpload};
+use super::location::local_path;
+use super::object::{Object, Put};
+use super::remote::{Remote, RemoteUpload};
+use crate::meter::Meter;
+use crate::options::Options;
+use crate::parallel::Pending;
+use crate::process::PerProcess;
+
+pub(crate) enum Backend {
+    Local(Folder),
+    Remote(Connection),
+}
+
+/// A client for each process, since a forked child must not share its parent's sockets.
+pub(crate) struct Connection {
+    connect: Box<dyn Fn() -> Result<Remote> + Send + Sync>,
+    clients: PerProcess<Remote>,
+}
+
+impl Connection {
+    fn open(connect: impl Fn() -> Result<Remote> + Send + Sync + 'static) -> Result<Backend> {
+        let connection = Connection { connect: Box::new(connect), clients: PerProcess::new() };
+        connection.client()?;
+        Ok(Backend::Remote(connection))
+    }
+
+    pub fn client(&self) -> Result<&Remote> {
+        let slot = self.clients.slot();
+        slot.get().map_or_else(|| (self.connect)().map(|remote| slot.get_or_init(|| remote)), Ok)
+    }
+
+    pub fn start<T>(&self, request: impl FnOnce(&Remote) -> Pending<T>) -> Pending<T> {
+        self.client().map_or_else(|error| Pending::Ready(Err(error)), request)
+    }
+}
+
+/// Every write is durable once it has returned.
+pub(crate) struct Store {
+    pub backend: Backend,
+    /// For messages; never holds a secret.
+    pub location: String,
+    pub meter: Arc<Meter>,
+    pub warnings: PerProcess<Mutex<Vec<String>>>,
+}
+
+impl Store {
+    pub fn connect(location: &str, options: &Options) -> Result<Self> {
+        let backend = match options.object_store.clone() {
+            Some(store) => Connection::open(move || Ok(Remote::over(store.clone())))?,
+            None => match local_path(location)? {
+                Some(path) => Backend::Local(Folder::new(&path)?),
+                None => {
+                    let (url, settings) = (location.to_owned(), options.storage.clone());
+                    Connection::open(move || Remote::connect(&url, &settings))?
+                }
+            },
+        };
+        Ok(Store { backend, location: location.to_owned(), meter: Arc::default(), warnings: PerProcess::new() })
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self.backend, Backend::Remote(_))
+    }
+
+    /// Reads a range, or the whole file. A local read is done before this returns.
+    pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Pending<Bytes> {
+        self.meter.requests.add(1);
+        match &self.backend {
+            Backend::Local(folder) => Pending::Ready(
+                folder.read(path, range).inspect(|bytes| self.meter.bytes_fetched.add(bytes.len() as u64)),
+            ),
+            Backend::Remote(connection) => connection.start(|remote| remote.read(path, range, self.meter.clone())),
+        }
+    }
+
+    pub fn read_if_present(&self, path: &str) -> Result<Option<Bytes>> {
+        match self.read(path, None).wait() {
+            Err(error) if error.is(Fault::NotFound) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// The files in and below `folder` whose paths sort after `after`.
+    pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
+        self.meter.requests.add(1);
+        match &self.backend {
+            Backend::Local(local) => local.list(folder, after),
+            Backend::Remote(connection) => connection.client()?.list(folder, after).wait(),
+        }
+    }
+
+    pub fn put(&self, path: &str, bytes: Bytes, mode: Put) -> Pending<()> {
+        self.meter.requests.add(1);
+        self.meter.bytes_written.add(bytes.len() as u64);
+        match &self.backend {
+            Backend::Local(folder) => Pending::Ready(folder.put(path, &bytes, mode)),
+            Backend::Remote(connection) => connection.start(|remote| remote.put(path, bytes, mode)),
+        }
+    }
+
+    /// Begins a large file under a fresh name.
+    pub fn upload(&self, path: &str) -> Result<Upload> {
+        self.meter.requests.add(1);
+        let target = match &self.backend {
+            Backend::Local(folder) => Target::Local(folder.upload(path)?),
+            Backend::Remote(connection) => Target::Remote(connection.client()?.upload(path, self.meter.clone())),
+        };
+        Ok(Upload { target, written: 0, meter: self.meter.clone() })
+    }
+
+    /// Deletes files, whether or not they exist.
+    pub fn delete(&self, paths: Vec<String>) -> Pending<()> {
+        self.meter.requests.add(u64::from(!paths.is_empty()));
+        match &self.backend {
+            _ if paths.is_empty() => Pending::Ready(Ok(())),
+            Backend::Local(folder) => Pending::Ready(paths.iter().try_for_each(|path| folder.delete(path))),
+            Backend::Remote(connection) => connection.start(|remote| remote.delete(paths)),
+        }
+    }
+
+    /// Deletes files that no commit refers to. If that fails, vacuum gets them later.
+    pub fn discard(&self, paths: Vec<String>) {
+        if let Err(error) = self.delete(paths).wait_unhurried() {
+            self.warn(format!("uncommitted files are left for vacuum: {error}"));
+        }
+    }
+
+    /// Notes a failure that is no reason for the call to fail.
+    pub fn warn(&self, text: String) {
+        const KEPT: usize = 100;
+        let mut warnings = self.warnings.get().lock();
+        if warnings.len() < KEPT {
+            warnings.push(text);
+        }
+    }
+
+    pub fn not_a_lake(&self, reason: &str) -> Error {
+        Error::not_a_lake(&self.location, reason)
+    }
+}
+
+enum Target {
+    Local(FolderUpload),
+    Remote(RemoteUpload),
+}
+
+/// A file being written front to back.
+pub(crate) struct Upload {
+    target: Target,
+    pub written: u64,
+    meter: Arc<Meter>,
+}
+
+impl Upload {
+    pub fn write(&mut self, pieces: Vec<Bytes>) -> Result<()> {
+        let len: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
+        self.written += len;
+        self.meter.bytes_written.add(len);
+        match &mut self.target {
+            Target::Local(upload) => upload.write(&pieces),
+            Target::Remote(upload) => upload.write(pieces),
+        }
+    }
+
+    /// Makes the file durable, in the background.
+    pub fn finish(self) -> Pending<()> {
+        match self.target {
+            Target::Local(upload) => Pending::blocking(move || upload.finish()),
+            Target::Remote(upload) => upload.finish(),
+        }
+    }
+}

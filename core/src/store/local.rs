@@ -1,0 +1,192 @@
+//! A lake in a folder. object_store's local backend never calls fsync, so this does its own I/O.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, IoSlice, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use ndlake_array::{Error, Result, fail};
+
+use super::object::{Object, Put};
+use crate::random::random_bits;
+
+pub(crate) struct Folder {
+    pub root: PathBuf,
+}
+
+/// Makes the entry of `path` in its folder durable.
+fn sync_parent(path: &Path) -> io::Result<()> {
+    match path.parent() {
+        Some(parent) if cfg!(unix) => File::open(parent)?.sync_all(),
+        _ => Ok(()),
+    }
+}
+
+fn create_folders(folder: &Path) -> io::Result<()> {
+    match (fs::create_dir(folder), folder.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound && !parent.exists() => {
+            create_folders(parent).and_then(|()| create_folders(folder))
+        }
+        (Err(error), _) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => sync_parent(folder),
+    }
+}
+
+fn create_file(path: &Path) -> io::Result<File> {
+    match (File::create_new(path), path.parent()) {
+        (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
+            create_folders(parent).and_then(|()| File::create_new(path))
+        }
+        (result, _) => result,
+    }
+}
+
+impl Folder {
+    pub fn new(root: &Path) -> Result<Self> {
+        Ok(Folder { root: std::path::absolute(root).map_err(|error| Error::io(root, &error))? })
+    }
+
+    fn locate(&self, path: &str) -> PathBuf {
+        if path.is_empty() { self.root.clone() } else { self.root.join(path) }
+    }
+
+    /// An error unless the disk could tell.
+    pub fn exists(&self, path: &str) -> Result<bool> {
+        self.locate(path).try_exists().map_err(|error| Error::io(self.locate(path), &error))
+    }
+
+    pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+        let path = self.locate(path);
+        let failed = |error| Error::io(&path, &error);
+        let Some(range) = range else { return fs::read(&path).map(Bytes::from).map_err(failed) };
+        let mut file = File::open(&path).map_err(failed)?;
+        let (size, len) = (file.metadata().map_err(failed)?.len(), range.end - range.start);
+        if range.end > size {
+            fail!(
+                Damaged,
+                "{} is truncated: it has {size} bytes, and should have at least {}",
+                path.display(),
+                range.end
+            );
+        }
+        let mut bytes = vec![0; len as usize];
+        file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
+        Ok(bytes.into())
+    }
+
+    /// Links to folders are not followed, so vacuum never leaves the lake.
+    pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
+        let (mut objects, mut folders) = (Vec::new(), vec![folder.to_owned()]);
+        while let Some(folder) = folders.pop() {
+            let failed = |error| Error::io(self.locate(&folder), &error);
+            let entries = match fs::read_dir(self.locate(&folder)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                entries => entries.map_err(failed)?,
+            };
+            for entry in entries {
+                let entry = entry.map_err(failed)?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                let path = if folder.is_empty() { name } else { format!("{folder}/{name}") };
+                let describe = || {
+                    if entry.file_type()?.is_dir() {
+                        folders.push(path);
+                    } else if path.as_str() > after {
+                        let own = entry.metadata()?;
+                        // A link that leads nowhere fails when it is read.
+                        let metadata = if own.is_symlink() { fs::metadata(entry.path()).unwrap_or(own) } else { own };
+                        let modified = chrono::DateTime::<chrono::Utc>::from(metadata.modified()?).timestamp_micros();
+                        objects.push(Object { path, size: metadata.len(), modified });
+                    }
+                    io::Result::Ok(())
+                };
+                match describe() {
+                    Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::io(entry.path(), &error)),
+                    _ => {}
+                }
+            }
+        }
+        Ok(objects)
+    }
+
+    /// The name of something in the folder that a lake would not have put there.
+    pub fn stranger(&self) -> Option<String> {
+        let mut names =
+            fs::read_dir(&self.root).ok()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+        names.find(|name| {
+            !["kind=", "_delta_log", "_ndlake", ".", "lost+found"].iter().any(|prefix| name.starts_with(prefix))
+        })
+    }
+
+    pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
+        let path = self.locate(path);
+        let staged =
+            if mode == Put::Fresh { path.clone() } else { path.with_file_name(format!(".{:016x}.tmp", random_bits())) };
+        let result = create_file(&staged).and_then(|mut file| {
+            file.write_all(bytes)?;
+            file.sync_data()?;
+            match mode {
+                Put::Create => fs::hard_link(&staged, &path),
+                Put::Replace => fs::rename(&staged, &path),
+                Put::Fresh => Ok(()),
+            }
+        });
+        if mode == Put::Create || result.is_err() {
+            // A leftover is harmless, and vacuum removes it.
+            fs::remove_file(&staged).ok();
+        }
+        result.map_err(|error| Error::io(&path, &error))?;
+        if mode == Put::Create {
+            // xarray tells a changed dataset by the time of its path, and Dask would else confuse two versions.
+            File::open(&self.root).and_then(|root| root.set_modified(std::time::SystemTime::now())).ok();
+        }
+        match sync_parent(&path) {
+            Err(error) if mode == Put::Create => Err(Error::OutcomeUnknown(Error::io(&path, &error).to_string())),
+            result => result.map_err(|error| Error::io(&path, &error)),
+        }
+    }
+
+    pub fn upload(&self, path: &str) -> Result<FolderUpload> {
+        let path = self.locate(path);
+        Ok(FolderUpload { file: create_file(&path).map_err(|error| Error::io(&path, &error))?, path })
+    }
+
+    pub fn delete(&self, path: &str) -> Result<()> {
+        match fs::remove_file(self.locate(path)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::io(self.locate(path), &error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) struct FolderUpload {
+    file: File,
+    path: PathBuf,
+}
+
+impl FolderUpload {
+    pub fn write(&mut self, pieces: &[Bytes]) -> Result<()> {
+        let mut slices: Vec<IoSlice<'_>> =
+            pieces.iter().filter(|piece| !piece.is_empty()).map(|piece| IoSlice::new(piece)).collect();
+        let mut rest = &mut slices[..];
+        while !rest.is_empty() {
+            match self.file.write_vectored(rest) {
+                Ok(0) => return Err(Error::io(&self.path, &ErrorKind::WriteZero.into())),
+                Ok(len) => IoSlice::advance_slices(&mut rest, len),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(Error::io(&self.path, &error)),
+            }
+        }
+        // Lets the disk work while the next rows are encoded. Only `finish` makes them durable.
+        #[cfg(target_os = "linux")]
+        // SAFETY: the call takes an open descriptor and no pointer.
+        unsafe {
+            libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(&self.file), 0, 0, libc::SYNC_FILE_RANGE_WRITE)
+        };
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.file.sync_data().and_then(|()| sync_parent(&self.path)).map_err(|error| Error::io(&self.path, &error))
+    }
+}

@@ -1,0 +1,46 @@
+//! What a location's text means.
+
+use std::path::{Path, PathBuf};
+
+use ndlake_array::{Result, fail};
+
+/// The scheme of `scheme:/...` in lower case, and the rest. One letter would be a drive.
+pub(super) fn split_scheme(location: &str) -> Option<(String, &str)> {
+    let (scheme, rest) = location.split_once(":/")?;
+    let is_scheme = scheme.len() > 1
+        && scheme.starts_with(|c: char| c.is_ascii_alphabetic())
+        && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
+    is_scheme.then(|| (scheme.to_ascii_lowercase(), rest))
+}
+
+/// The place on disk that a path, `~/path` or `file:` URL names; `None` for another URL.
+///
+/// Text such as `dbfs:/Volumes/a` is refused, since as a path it would name a folder called `dbfs:`.
+pub fn local_path(location: &str) -> Result<Option<PathBuf>> {
+    match split_scheme(location) {
+        Some((scheme, _)) if scheme == "file" => {
+            let url = url::Url::parse(location).ok().filter(|url| url.query().or(url.fragment()).is_none());
+            match url.and_then(|url| url.to_file_path().ok()) {
+                Some(path) => Ok(Some(path)),
+                None => fail!(Invalid, "{location:?} is not a valid file URL; give the plain path"),
+            }
+        }
+        Some((_, rest)) if rest.starts_with('/') => Ok(None),
+        Some((scheme, rest)) if scheme == "dbfs" => fail!(
+            Invalid,
+            "a dbfs: location can be reached only through its mount; give {:?} or the cloud URL",
+            format!("{}/{rest}", if rest.starts_with("Volumes/") { "" } else { "/dbfs" })
+        ),
+        Some((scheme, _)) => fail!(
+            Invalid,
+            "{location:?} begins with {scheme}:/ but is no URL; write s3://, gs:// or az://, or ./ before a folder of that name"
+        ),
+        None if location.contains("://") => fail!(Invalid, "{location:?} is neither a path nor a URL"),
+        None if location.is_empty() => fail!(Invalid, "the location is empty; give a folder or a URL"),
+        None => match (Path::new(location).strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => Ok(Some(home.join(rest))),
+            (Ok(_), None) => fail!(Invalid, "{location:?} begins with ~, but HOME is not set"),
+            _ => Ok(Some(location.into())),
+        },
+    }
+}

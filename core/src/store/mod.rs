@@ -1,0 +1,10 @@
+//! Disks and object stores: bytes in, bytes out.
+
+pub(crate) mod backend;
+pub(crate) mod inputs;
+pub(crate) mod local;
+pub(crate) mod location;
+pub(crate) mod object;
+mod remote;
+mod s3;
+mod settings;

@@ -1,0 +1,278 @@
+//! A lake on an object store.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::future::Future;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use ndlake_array::{Error, Fault, Result, fail};
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use tokio::sync::Semaphore;
+
+use super::location::split_scheme;
+use super::object::{Object, Put};
+use super::s3::S3;
+use super::settings::{bad_option, retries};
+use crate::meter::Meter;
+use crate::parallel::Pending;
+
+const REQUESTS_IN_FLIGHT: usize = 64;
+const PART_BYTES: usize = 8 << 20;
+const PARTS_IN_FLIGHT: usize = 6;
+const PROBE: &str = "_ndlake/conditional-put-probe";
+
+#[derive(Clone)]
+pub(crate) struct Remote {
+    pub store: Arc<dyn ObjectStore>,
+    pub s3: Option<Arc<S3>>,
+    permits: Arc<Semaphore>,
+    /// Option values that must not appear in a message.
+    secrets: Arc<[String]>,
+}
+
+fn object_path(path: &str) -> Result<Path> {
+    Path::parse(path).map_err(|error| Error::Invalid(error.to_string()))
+}
+
+impl Remote {
+    pub fn over(store: Arc<dyn ObjectStore>) -> Self {
+        Remote { store, s3: None, permits: Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT)), secrets: Arc::new([]) }
+    }
+
+    pub fn connect(url: &str, options: &BTreeMap<String, String>) -> Result<Self> {
+        let (scheme, rest) = split_scheme(url).unwrap_or_default();
+        let rest = rest.strip_prefix('/').unwrap_or(rest);
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        if bucket.is_empty()
+            || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+            || prefix.contains('?')
+        {
+            fail!(
+                Invalid,
+                "write the URL as {scheme}://BUCKET/PATH; keys go in the environment or in storage options, never in the URL"
+            );
+        }
+        let prefix = object_path(prefix)?;
+        let mut s3 = None;
+        let store: Box<dyn ObjectStore> = match scheme.as_str() {
+            "s3" | "s3a" => Box::new(s3.insert(Arc::new(S3::connect(bucket, &prefix, options)?)).store.clone()),
+            "gs" => {
+                let builder = object_store::gcp::GoogleCloudStorageBuilder::from_env()
+                    .with_bucket_name(bucket)
+                    .with_retry(retries());
+                let builder = options
+                    .iter()
+                    .try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
+                Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
+            }
+            "az" => {
+                let builder = object_store::azure::MicrosoftAzureBuilder::from_env()
+                    .with_container_name(bucket)
+                    .with_retry(retries());
+                let builder = options
+                    .iter()
+                    .try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
+                Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
+            }
+            _ => fail!(Invalid, "unknown URL scheme {scheme:?}; use a path, s3://, gs:// or az://"),
+        };
+        let is_secret =
+            |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
+        let environment =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        let cloud =
+            environment.filter(|(name, _)| ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix)));
+        let secrets = cloud
+            .chain(options.clone())
+            .filter(|(name, value)| is_secret(name) && value.len() >= 8)
+            .map(|pair| pair.1)
+            .collect();
+        Ok(Remote { s3, secrets, ..Remote::over(Arc::new(PrefixStore::new(store, prefix))) })
+    }
+
+    fn failure(&self, path: &str, error: &object_store::Error) -> Error {
+        use object_store::Error as Cause;
+        let text = error.to_string();
+        let has = |codes: &[&str]| codes.iter().any(|code| text.contains(code));
+        let fault = match error {
+            _ if has(&["NoSuchBucket", "ContainerNotFound"]) => Fault::NoBucket,
+            _ if has(&["StorageFull", "507 Insufficient", "QuotaExceeded"]) => Fault::Full,
+            Cause::NotFound { .. } => Fault::NotFound,
+            Cause::AlreadyExists { .. } | Cause::Precondition { .. } => Fault::AlreadyExists,
+            Cause::PermissionDenied { .. } | Cause::Unauthenticated { .. } => Fault::Denied,
+            _ if has(&["403 Forbidden", "401 Unauthorized", "ExpiredToken", "InvalidToken"]) => Fault::Denied,
+            Cause::NotImplemented { .. } | Cause::NotSupported { .. } => {
+                return Error::Unsupported(format!("the store cannot hold a lake: {text}"));
+            }
+            _ => Fault::Other,
+        };
+        // The body of a refusal can echo the signed request, token and all. Only its code is kept.
+        let (head, body) = text.split_once('<').unwrap_or((&text, ""));
+        let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
+        let without_query =
+            head.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect::<Vec<_>>().join(" ");
+        let detail = self.secrets.iter().fold(without_query + code, |detail, secret| detail.replace(secret, "***"));
+        Error::storage(fault, path, detail)
+    }
+
+    fn request<T: Send + 'static, F>(
+        &self,
+        path: &str,
+        call: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F + Send + 'static,
+    ) -> Pending<T>
+    where
+        F: Future<Output = object_store::Result<T>> + Send,
+    {
+        let (remote, path) = (self.clone(), path.to_owned());
+        Pending::spawn(async move {
+            let _permit = remote.permits.acquire().await;
+            call(remote.store.clone(), object_path(&path)?).await.map_err(|error| remote.failure(&path, &error))
+        })
+    }
+
+    pub fn read(&self, path: &str, range: Option<Range<u64>>, meter: Arc<Meter>) -> Pending<Bytes> {
+        self.request(path, async move |store, path| {
+            let bytes = store.get_opts(&path, GetOptions::new().with_range(range.clone())).await?.bytes().await?;
+            meter.bytes_fetched.add(bytes.len() as u64);
+            match range {
+                Some(range) if range.end - range.start != bytes.len() as u64 => {
+                    Err(object_store::Error::Generic { store: "range", source: "the file is truncated".into() })
+                }
+                _ => Ok(bytes),
+            }
+        })
+    }
+
+    pub fn size(&self, path: &str) -> Pending<u64> {
+        self.request(path, async |store, path| Ok(store.head(&path).await?.size))
+    }
+
+    pub fn list(&self, folder: &str, after: &str) -> Pending<Vec<Object>> {
+        let after = Some(Path::from(after)).filter(|_| !after.is_empty());
+        self.request(folder, async move |store, folder| {
+            let objects =
+                after.map_or_else(|| store.list(Some(&folder)), |after| store.list_with_offset(Some(&folder), &after));
+            objects
+                .map_ok(|meta| Object {
+                    path: meta.location.to_string(),
+                    size: meta.size,
+                    modified: meta.last_modified.timestamp_micros(),
+                })
+                .try_collect()
+                .await
+        })
+    }
+
+    pub fn put(&self, path: &str, bytes: impl Into<PutPayload>, mode: Put) -> Pending<()> {
+        let (payload, mode) = (bytes.into(), if mode == Put::Create { PutMode::Create } else { PutMode::Overwrite });
+        self.request(path, async move |store, path| store.put_opts(&path, payload, mode.into()).await.map(drop))
+    }
+
+    /// Whether the store refuses a conditional PUT on an object that exists.
+    pub fn honours_conditions(&self) -> Pending<bool> {
+        self.request(PROBE, async |store, path| {
+            for _ in 0..2 {
+                match store.put_opts(&path, PutPayload::from_static(b"ndlake"), PutMode::Create.into()).await {
+                    Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => {
+                        return Ok(true);
+                    }
+                    result => result?,
+                };
+            }
+            Ok(false)
+        })
+    }
+
+    pub fn delete(&self, paths: Vec<String>) -> Pending<()> {
+        self.request("", async move |store, _| {
+            let mut results =
+                store.delete_stream(futures::stream::iter(paths).map(|path| Ok(Path::parse(path)?)).boxed());
+            while let Some(result) = results.next().await {
+                if !matches!(result, Err(object_store::Error::NotFound { .. })) {
+                    result?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    pub fn upload(&self, path: &str, meter: Arc<Meter>) -> RemoteUpload {
+        RemoteUpload {
+            remote: self.clone(),
+            path: path.to_owned(),
+            buffered: Vec::new(),
+            multipart: None,
+            parts: VecDeque::new(),
+            meter,
+        }
+    }
+}
+
+/// One PUT for a small file, parallel parts for a large one.
+pub(crate) struct RemoteUpload {
+    remote: Remote,
+    path: String,
+    buffered: Vec<Bytes>,
+    multipart: Option<Box<dyn MultipartUpload>>,
+    parts: VecDeque<Pending<()>>,
+    meter: Arc<Meter>,
+}
+
+impl RemoteUpload {
+    pub fn write(&mut self, pieces: Vec<Bytes>) -> Result<()> {
+        self.buffered.extend(pieces);
+        // Parts are of one size, as some stores demand, and the last is never empty.
+        while self.buffered.iter().map(Bytes::len).sum::<usize>() > PART_BYTES {
+            let (mut room, mut part) = (PART_BYTES, Vec::new());
+            self.buffered.retain_mut(|piece| {
+                part.extend(
+                    (room > 0).then(|| piece.split_to(room.min(piece.len()))).inspect(|taken| room -= taken.len()),
+                );
+                !piece.is_empty()
+            });
+            self.send(part)?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, part: Vec<Bytes>) -> Result<()> {
+        let multipart = match &mut self.multipart {
+            Some(multipart) => multipart,
+            None => self
+                .multipart
+                .insert(self.remote.request(&self.path, async |store, path| store.put_multipart(&path).await).wait()?),
+        };
+        let sending = multipart.put_part(part.into_iter().collect());
+        self.meter.requests.add(1);
+        self.parts.push_back(self.remote.request(&self.path, move |_, _| sending));
+        let excess = self.parts.len().saturating_sub(PARTS_IN_FLIGHT);
+        self.parts.drain(..excess).try_for_each(Pending::wait)
+    }
+
+    pub fn finish(mut self) -> Pending<()> {
+        let last = std::mem::take(&mut self.buffered);
+        if self.multipart.is_none() {
+            return self.remote.put(&self.path, last.into_iter().collect::<PutPayload>(), Put::Fresh);
+        }
+        Pending::blocking(move || {
+            self.send(last)?;
+            self.parts.drain(..).try_for_each(Pending::wait)?;
+            self.meter.requests.add(1);
+            let Some(mut multipart) = self.multipart.take() else { return Ok(()) };
+            self.remote.request(&self.path, async move |_, _| multipart.complete().await.map(drop)).wait()
+        })
+    }
+}
+
+impl Drop for RemoteUpload {
+    /// An upload that this fails to abort is left to vacuum.
+    fn drop(&mut self) {
+        if let Some(mut multipart) = self.multipart.take() {
+            self.remote.request(&self.path, async move |_, _| multipart.abort().await);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Cells that the caller holds in memory in C order, and that therefore need no copy to be sorted.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ndlake_array::{CellList, Cells, Region, Result};
+
+use crate::chunk::choose::block_origin;
+use crate::parallel;
+
+/// The cells that one job reads; they stay in the processor's cache.
+const PART: usize = 1 << 13;
+
+pub(super) struct SortedList<'a> {
+    pub list: &'a dyn CellList,
+    /// The box around each part and the cell after it.
+    pub bounds: Vec<Region>,
+}
+
+impl<'a> SortedList<'a> {
+    /// Adds about every `stride`-th cell to `sample`. `None` if the cells are out of order.
+    pub fn survey(list: &'a dyn CellList, stride: usize, sample: &mut Cells) -> Result<Option<Self>> {
+        let is_sorted = AtomicBool::new(true);
+        let parts = parallel::map(list.count().div_ceil(PART), |index| {
+            if !is_sorted.load(Relaxed) {
+                return Ok(None);
+            }
+            let (start, end) = (index * PART, list.count().min((index + 1) * PART));
+            let cells = list.part(start..list.count().min(end + 1))?;
+            is_sorted.fetch_and(cells.is_ascending(), Relaxed);
+            // One at random from each stride, so that a periodic input does not fool the sample.
+            let pick = |at: usize| at * stride + fastrand::Rng::with_seed(at as u64).usize(..stride);
+            let picks = (start / stride..=end / stride).map(pick).filter(|at| (start..end).contains(at));
+            let picked = cells.gather(&picks.map(|at| (at - start) as u32).collect::<Vec<_>>());
+            Ok(cells.bounds().map(|bounds| (picked, bounds)))
+        })?;
+        if !is_sorted.into_inner() {
+            return Ok(None);
+        }
+        let (picked, bounds): (Vec<_>, _) = parts.into_iter().flatten().unzip();
+        picked.iter().for_each(|cells| sample.extend(cells, 0..cells.len()));
+        Ok(Some(SortedList { list, bounds }))
+    }
+
+    /// Gives `sink` the parts whose box passes `wanted`, in order.
+    pub fn read(&self, wanted: impl Fn(&Region) -> bool, mut sink: impl FnMut(&Cells) -> Result<()>) -> Result<()> {
+        let mut starts = (0..).step_by(PART).zip(&self.bounds).filter(|(_, bounds)| wanted(bounds));
+        starts.try_for_each(|(start, _)| sink(&self.list.part(start..self.list.count().min(start + PART))?))
+    }
+
+    /// The origin of each block that has cells, with those. Each block must be one run in C order.
+    pub fn groups(&self, block: &[u64]) -> impl Iterator<Item = Result<(Vec<u64>, Range<usize>)>> {
+        let origin_at = |index: usize| self.list.part(index..index + 1).map(|cell| block_origin(cell.point(0), block));
+        let group = move |start: usize| {
+            // The steps grow until one leaves the block, so that a small block takes few.
+            let (origin, mut inside, mut outside, mut step) = (origin_at(start)?, start, self.list.count(), 1);
+            while outside - inside > 1 {
+                let probe = inside + step.min((outside - inside) / 2);
+                if origin_at(probe)? == origin { (inside, step) = (probe, 2 * step) } else { outside = probe }
+            }
+            Ok((origin, start..outside))
+        };
+        std::iter::successors(Some(group(0)), move |last| {
+            Some(last.as_ref().ok()?.1.end).filter(|&end| end < self.list.count()).map(group)
+        })
+    }
+}
