@@ -1,7 +1,6 @@
 //! Groups of flags that several commands take.
 
 use std::str::FromStr;
-use std::time::Duration;
 
 use ndlake_core::{
     At, Codec, DType, Duplicates, Lake, LayoutChoice, Result, Scalar, Snapshot, Transaction, Version, WriteOptions,
@@ -27,30 +26,6 @@ impl<T: FromStr> FromStr for List<T> {
             .collect::<Result<_, _>>()
             .map(List)
     }
-}
-
-fn with_unit(text: &str, units: &[(&str, u64)]) -> Option<u64> {
-    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-    let number: f64 = text[..text.len() - unit.len()].parse().ok()?;
-    units
-        .iter()
-        .find(|known| known.0 == unit.trim() || number == 0.0 && unit.is_empty())
-        .map(|known| (number * known.1 as f64) as u64)
-}
-
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    with_unit(
-        text.to_uppercase().trim_end_matches(['I', 'B']),
-        &[("", 1), ("K", 1 << 10), ("M", 1 << 20), ("G", 1 << 30)],
-    )
-    .ok_or("write it like 512MiB or 2GiB".to_owned())
-}
-
-/// Capitals are refused, since `6M` could mean months.
-pub fn parse_age(text: &str) -> Result<Duration, String> {
-    with_unit(text, &[("s", 1), ("m", 60), ("h", 3600), ("d", 86_400), ("w", 604_800)])
-        .map(Duration::from_secs)
-        .ok_or("write it like 90s, 15m (minutes), 24h, 30d or 2w".to_owned())
 }
 
 fn parse_attribute(text: &str) -> Result<(String, Value), String> {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use ndlake_core::{Lake, Options, Result};
 
-use crate::args::parse_size;
-use crate::print::{self, safe};
+use crate::print::{self};
+use crate::units::parse_size;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
@@ -99,17 +99,25 @@ impl Context {
 
     /// Prints `value` with `--json`, and else the text.
     pub fn report(&self, value: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        print::line(&if self.globals.json { serde_json::json!(value).to_string() } else { text() })
+        print::line(&if self.globals.json { print::safe_json(&serde_json::json!(value).to_string()) } else { text() })
     }
 
     pub fn warn(&self, level: &str, text: &str) {
-        eprintln!("{level}: {}", text.lines().map(safe).collect::<Vec<_>>().join("\n  "));
+        print::warn(level, text)
+    }
+
+    /// Whether the command has changed the lake.
+    pub fn has_committed(&self) -> bool {
+        self.lake.get().is_some_and(|lake| lake.stats().commits > 0)
     }
 
     pub fn finish(self) {
-        self.lake.get().into_iter().for_each(Lake::settle);
+        if let Some(lake) = self.lake.get() {
+            lake.settle();
+            lake.take_warnings().iter().for_each(|warning| print::warn("warning", warning));
+        }
         if self.globals.stats {
-            eprintln!("{}", serde_json::json!(self.lake.get().map(Lake::stats).unwrap_or_default()));
+            print::note(&serde_json::json!(self.lake.get().map(Lake::stats).unwrap_or_default()).to_string());
         }
     }
 }

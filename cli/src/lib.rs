@@ -7,11 +7,12 @@ mod commands;
 mod context;
 mod print;
 mod results;
+mod units;
 
 use std::ffi::OsString;
 
-use clap::Parser;
-use ndlake_core::Error;
+use clap::{CommandFactory, Parser};
+use ndlake_core::{Error, Fault};
 
 use crate::commands::Command;
 use crate::context::{Context, Globals};
@@ -56,16 +57,26 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     }));
     let context = Context::new(globals);
-    let work = std::panic::AssertUnwindSafe(|| context.interruptible(|| command.run(&context)));
+    let work = std::panic::AssertUnwindSafe(|| context.interruptible(|| command.run(&context, Cli::command)));
     let result = std::panic::catch_unwind(work).unwrap_or_else(|_| {
         Err(Error::Invalid("ndlake has a bug; run it again with NDLAKE_DEBUG=1 and report what that prints".into()))
     });
     let status = match result {
-        Err(error) if !print::is_closed_pipe(&error) => {
-            context.warn("error", &error.to_string());
+        Ok(()) => 0,
+        // The reader, such as `head`, has had enough.
+        Err(error) if error.is(Fault::ClosedPipe) => 0,
+        Err(error) => {
+            let is_told =
+                !context.has_committed() || matches!(error, Error::Unfinished { .. } | Error::OutcomeUnknown(_));
+            context.warn(
+                "error",
+                &format!(
+                    "{error}{}",
+                    if is_told { "" } else { "; a change had been committed by then, which the log shows" }
+                ),
+            );
             1
         }
-        _ => 0,
     };
     context.finish();
     status

@@ -5,25 +5,39 @@ use std::io::Write;
 use ndlake_core::{DenseSource, Error, Region, Result, Slice, Source};
 
 const STDOUT: &str = "standard output";
-const CLOSED: &str = "closed pipe";
 
 pub fn output_failure(error: std::io::Error) -> Error {
-    Error::io(if error.kind() == std::io::ErrorKind::BrokenPipe { CLOSED } else { STDOUT }, &error)
-}
-
-/// Whether the reader, such as `head`, has had enough.
-pub fn is_closed_pipe(error: &Error) -> bool {
-    matches!(error, Error::Storage { path, .. } if path == CLOSED)
+    Error::io(STDOUT, &error)
 }
 
 pub fn line(text: &str) -> Result<()> {
     writeln!(std::io::stdout(), "{text}").map_err(output_failure)
 }
 
+fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Users' text with nothing in it that a terminal would act on.
 pub fn safe(text: &str) -> String {
-    let is_active = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// The same for JSON, which has escaped the ASCII controls of its strings already.
+pub fn safe_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    json.chars()
+        .for_each(|c| if c >= '\x7f' && is_active(c) { text += &format!("\\u{:04x}", c as u32) } else { text.push(c) });
+    text
+}
+
+/// A line on standard error. If that fails, there is nowhere left to say so.
+pub fn note(text: &str) {
+    writeln!(std::io::stderr(), "{text}").ok();
+}
+
+pub fn warn(level: &str, text: &str) {
+    note(&format!("{level}: {}", text.lines().map(safe).collect::<Vec<_>>().join("\n  ")));
 }
 
 pub fn size(bytes: u64) -> String {

@@ -1,7 +1,7 @@
 //! A query's rows as a table, CSV, JSON, Parquet or a Delta table.
 
 use std::collections::HashSet;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,12 +14,12 @@ use deltalake::kernel::engine::arrow_conversion::TryIntoKernel;
 use futures::{StreamExt, TryStreamExt};
 use ndlake_core::{Error, Result};
 use ndlake_datafusion::lake_error;
-use ndlake_formats::Staging;
+use ndlake_formats::inert;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::file::properties::WriterProperties;
 
-use crate::print::{output_failure, safe};
+use crate::print::{output_failure, safe, safe_json, warn};
 
 /// A table needs all its rows in memory to align them.
 const MAX_TABLE_ROWS: usize = 10_000;
@@ -34,22 +34,41 @@ pub enum Format {
     Delta,
 }
 
-fn failed(error: impl std::fmt::Display) -> Error {
-    Error::Invalid(format!("cannot write the result: {error}"))
+fn failed(error: impl std::error::Error + 'static) -> Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let disk = causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()).next();
+    disk.map_or_else(
+        || Error::Invalid(format!("cannot write the result: {error}")),
+        |cause| Error::io("the output", cause),
+    )
+}
+
+/// Whether a spreadsheet would see text in it. Nested values are written as text, too.
+fn is_text(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Dictionary(_, values) => is_text(values),
+        other => other.is_nested() || matches!(other, DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View),
+    }
 }
 
 /// The columns that pass `wanted` as text.
 fn as_text(
     batch: &RecordBatch,
     wanted: impl Fn(&DataType) -> bool,
+    null: &str,
     edit: impl Fn(&str) -> String,
 ) -> Result<RecordBatch> {
     let convert = |(field, column): (&Arc<Field>, &ArrayRef)| {
         let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(failed)?;
+        let nulls = column.logical_nulls();
         let texts = || {
-            Arc::new(StringArray::from_iter_values(
-                (0..column.len()).map(|row| edit(&formatter.value(row).to_string())),
-            )) as ArrayRef
+            Arc::new(StringArray::from_iter_values((0..column.len()).map(|row| {
+                if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+                    null.to_owned()
+                } else {
+                    edit(&formatter.value(row).to_string())
+                }
+            }))) as ArrayRef
         };
         Ok((edit(field.name()), if wanted(field.data_type()) { texts() } else { column.clone() }))
     };
@@ -87,7 +106,12 @@ impl arrow::json::EncoderFactory for NonFiniteAsText {
     }
 }
 
-async fn write_text(mut rows: SendableRecordBatchStream, format: Format, out: &mut (dyn Write + Send)) -> Result<()> {
+async fn write_text(
+    mut rows: SendableRecordBatchStream,
+    format: Format,
+    out: &mut (dyn Write + Send),
+    is_terminal: bool,
+) -> Result<()> {
     let (mut held, mut count, mut batch) = (Vec::new(), 0, Some(RecordBatch::new_empty(rows.schema())));
     let is_plan = rows.schema().fields().first().is_some_and(|field| field.name() == "plan_type");
     let mut json = arrow::json::WriterBuilder::new()
@@ -100,17 +124,25 @@ async fn write_text(mut rows: SendableRecordBatchStream, format: Format, out: &m
             Format::Csv => arrow::csv::WriterBuilder::new()
                 .with_header(count == 0)
                 .build(&mut text)
-                .write(&as_text(&current, DataType::is_nested, str::to_owned)?)
+                .write(&as_text(
+                    &current,
+                    is_text,
+                    "",
+                    |text| if is_terminal { safe(&inert(text)) } else { inert(text) },
+                )?)
                 .map_err(failed)?,
-            Format::Json => json.write(&current).map(|()| text = std::mem::take(json.get_mut())).map_err(failed)?,
+            Format::Json => json
+                .write(&current)
+                .map(|()| text = safe_json(&String::from_utf8_lossy(&std::mem::take(json.get_mut()))).into_bytes())
+                .map_err(failed)?,
             _ => {
                 let room = MAX_TABLE_ROWS - held.iter().map(RecordBatch::num_rows).sum::<usize>();
                 let edit = |text: &str| {
                     if is_plan { text.lines().map(safe).collect::<Vec<_>>().join("\n") } else { safe(text) }
                 };
-                held.push(as_text(&current.slice(0, room.min(current.num_rows())), |_| true, edit)?);
+                held.push(as_text(&current.slice(0, room.min(current.num_rows())), |_| true, "NULL", edit)?);
                 if current.num_rows() > room {
-                    eprintln!("warning: a table shows the first {MAX_TABLE_ROWS} rows; --format csv gives all");
+                    warn("warning", &format!("a table shows the first {MAX_TABLE_ROWS} rows; --format csv gives all"));
                     break;
                 }
             }
@@ -218,27 +250,16 @@ fn with_distinct_names(rows: SendableRecordBatchStream) -> SendableRecordBatchSt
     ))
 }
 
-/// Writes to standard output, or to a file that appears whole or not at all.
+/// Writes to a new file or folder, or else as text to standard output.
 pub async fn write(rows: SendableRecordBatchStream, format: Format, output: Option<&Path>) -> Result<()> {
     let rows = with_distinct_names(rows);
-    let Some(path) = output else {
-        if matches!(format, Format::Parquet | Format::Delta) {
-            return Err(failed("this format needs -o"));
-        }
-        return write_text(rows, format, &mut std::io::stdout()).await;
-    };
-    let staging = Staging::new(path)?;
-    match format {
-        Format::Parquet => write_parquet(rows.schema(), rows, staging.path()).await?,
-        Format::Delta => write_delta(rows, staging.path()).await?,
-        _ => {
-            write_text(
-                rows,
-                format,
-                &mut std::fs::File::create(staging.path()).map_err(|error| Error::io(path, &error))?,
-            )
-            .await?
+    match (format, output) {
+        (_, None) => write_text(rows, format, &mut std::io::stdout(), std::io::stdout().is_terminal()).await,
+        (Format::Parquet, Some(path)) => write_parquet(rows.schema(), rows, path).await,
+        (Format::Delta, Some(path)) => write_delta(rows, path).await,
+        (_, Some(path)) => {
+            write_text(rows, format, &mut std::fs::File::create(path).map_err(|error| Error::io(path, &error))?, false)
+                .await
         }
     }
-    staging.publish()
 }

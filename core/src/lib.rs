@@ -89,10 +89,7 @@ pub use write::transaction::Transaction;
 pub use {arrow, chrono, object_store};
 
 #[cfg(test)]
-mod mutation_tests;
-/// Property tests draw the same cases in every run.
+#[path = "../../tests/src/mutation.rs"]
+mod mutation;
 #[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
-}
+mod mutation_tests;

@@ -179,6 +179,17 @@ impl Boxes {
         )
     }
 
+    /// About the most cells of `tensor` that are listed in them.
+    pub fn rows_of(&self, tensor: &ndlake_core::Tensor) -> u64 {
+        const CELLS_OF_A_SPARSE_ROW: u64 = 1 << 16;
+        let cells = self.0.iter().map(Selection::volume).fold(0, u64::saturating_add);
+        if tensor.spec().layout.is_sparse() {
+            cells.min(tensor.chunk_count().saturating_mul(CELLS_OF_A_SPARSE_ROW))
+        } else {
+            cells
+        }
+    }
+
     pub fn within(&self, region: &Region) -> Self {
         Boxes::of(self.0.iter().map(|selection| selection.within(region)))
     }

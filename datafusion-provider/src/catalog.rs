@@ -12,11 +12,8 @@ use parking_lot::Mutex;
 use crate::boxes::Boxes;
 use crate::cells::CellTable;
 use crate::exec::{LakeResult, external};
-use crate::planner::Planner;
+use crate::planner::{Planner, SYSTEM_SCHEMA, TENSOR_SCHEMA};
 use crate::{functions, rules, system};
-
-pub(crate) const TENSOR_SCHEMA: &str = "public";
-pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
 
 /// The tensors of one version in the schema `public`, and the system tables in `ndlake`.
 ///
@@ -47,7 +44,7 @@ impl LakeCatalog {
     }
 
     /// Adds the catalog to `context` under `name`, with the table functions and optimizer rules.
-    /// For `VERSION AS OF`, read queries with [`parse`](crate::parse).
+    /// For `VERSION AS OF`, read queries with [`parse`](crate::parse()).
     pub fn register(&self, context: &SessionContext, name: &str) -> Result<()> {
         let state = context.state();
         let is_default = state.config().options().catalog.default_catalog == name;
@@ -57,7 +54,7 @@ impl LakeCatalog {
             context.register_udf(functions::attribute());
         }
         context.register_relation_planner(Arc::new(Planner {
-            catalog: self.clone(),
+            snapshot: self.snapshot.clone(),
             name: name.to_owned(),
             is_default,
         }))
@@ -81,16 +78,23 @@ impl CatalogProvider for LakeCatalog {
     }
 
     fn schema(&self, name: &str) -> Option<Arc<dyn SchemaProvider>> {
-        [TENSOR_SCHEMA, SYSTEM_SCHEMA]
-            .contains(&name)
-            .then(|| Arc::new(LakeSchema { catalog: self.clone(), is_system: name == SYSTEM_SCHEMA }) as _)
+        [TENSOR_SCHEMA, SYSTEM_SCHEMA].contains(&name).then(|| {
+            Arc::new(LakeSchema { catalog: self.clone(), is_system: name == SYSTEM_SCHEMA, failure: Mutex::default() })
+                as _
+        })
     }
 }
+
+/// DataFusion's listing of tables cannot fail, but its look at each can. So a listing that has failed
+/// gives this name, which no tensor can have.
+const UNLISTED: &str = "\0";
 
 #[derive(Debug)]
 struct LakeSchema {
     catalog: LakeCatalog,
     is_system: bool,
+    /// Why the names could not be listed.
+    failure: Mutex<Option<Error>>,
 }
 
 #[async_trait]
@@ -98,11 +102,17 @@ impl SchemaProvider for LakeSchema {
     fn table_names(&self) -> Vec<String> {
         match self.is_system {
             true => system::NAMES.map(str::to_owned).to_vec(),
-            false => self.catalog.snapshot().names().unwrap_or_default(),
+            false => self.catalog.snapshot().names().unwrap_or_else(|error| {
+                *self.failure.lock() = Some(error);
+                vec![UNLISTED.to_owned()]
+            }),
         }
     }
 
     async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        if let (UNLISTED, Some(error)) = (name, &*self.failure.lock()) {
+            return Err(external(error.clone()));
+        }
         if self.is_system {
             return system::table(&self.catalog.snapshot(), name).map_err(external);
         }
@@ -117,6 +127,11 @@ impl SchemaProvider for LakeSchema {
     }
 
     fn table_exist(&self, name: &str) -> bool {
-        if self.is_system { system::NAMES.contains(&name) } else { self.catalog.snapshot().tensor(name).is_ok() }
+        if self.is_system {
+            system::NAMES.contains(&name)
+        } else {
+            // Any other failure is reported when the table is used.
+            !matches!(self.catalog.snapshot().tensor(name), Err(Error::UnknownTensor { .. }))
+        }
     }
 }

@@ -16,12 +16,9 @@ use datafusion::physical_plan::ExecutionPlan;
 use ndlake_core::{ChunkInfo, Tensor};
 
 use crate::boxes::{Boxes, Condition};
-use crate::exec::{LakeResult, Produced, Sink, invalid};
-use crate::gather::{self, Rows, dim_fields, value_field};
+use crate::exec::{LakeResult, Produced, Sink, cells_at_once, invalid};
+use crate::gather::{self, CellColumns, dim_fields, value_field};
 use crate::prune::may_match;
-
-/// A partition turns this many cells into rows at a time.
-const CELLS_AT_ONCE: u64 = 1 << 21;
 
 /// A read-only table of one tensor: a `BIGINT` column for each dimension, and `value`.
 pub fn table(tensor: Tensor) -> Arc<dyn TableProvider> {
@@ -176,7 +173,7 @@ impl CellTable {
                     // Batches start small, since a LIMIT may need no more than the first.
                     let mut cells = 0;
                     let fits = |chunk: &&ChunkInfo| {
-                        (cells < CELLS_AT_ONCE, cells += chunk.stats().map_or(0, |stats| stats.count)).0
+                        (cells < cells_at_once(tensor.lake()), cells += chunk.stats().map_or(0, |stats| stats.count)).0
                     };
                     let batch;
                     (batch, rest) = rest.split_at(rest.iter().take(at_once).take_while(fits).count());
@@ -194,7 +191,7 @@ impl CellTable {
 
     fn send(&self, member: &Member, chunks: &[ChunkInfo], sink: &mut Sink) -> LakeResult<()> {
         let (tensor, value_type): (_, &DataType) = (&member.tensor, self.schema.field(self.value_column()).data_type());
-        let empty = Rows::new((0..tensor.shape().len()).map(|axis| sink.wants(self.first_dim + axis)));
+        let empty = CellColumns::new((0..tensor.shape().len()).map(|axis| sink.wants(self.first_dim + axis)));
         let (all, stats) = tensor.map_chunks(chunks, |index, chunk| {
             Ok(empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype().size(), &member.boxes))
         })?;
@@ -241,7 +238,9 @@ impl TableProvider for CellTable {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let (table, rest) = self.narrowed(filters)?;
         let limit = limit.filter(|_| rest.is_empty());
+        let rows = table.members.iter().map(|member| member.boxes.rows_of(&member.tensor)).fold(0, u64::saturating_add);
         Produced::new(table.description(), self.schema(), true, move |sink| table.produce(&rest, sink))
+            .with_rows(rows)
             .scan(state, projection, &[], limit)
             .await
     }

@@ -7,11 +7,13 @@ use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::stats::{Precision, Statistics};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::StatisticsArgs;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
 use datafusion::physical_plan::stream::RecordBatchReceiverStream;
@@ -25,14 +27,36 @@ pub(crate) fn external(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }
 
-/// The lake's own error if that is why a query failed; otherwise DataFusion's, as bad input.
+/// The lake's own error if that is why a query failed; otherwise DataFusion's, in the nearest class.
 pub fn lake_error(error: DataFusionError) -> Error {
-    match error.find_root() {
-        DataFusionError::External(cause) => cause.downcast_ref::<Error>().cloned(),
-        DataFusionError::SQL(cause, _) => Some(invalid(cause)),
-        _ => None,
+    Error::within(&error).unwrap_or_else(|| match error.find_root() {
+        DataFusionError::SQL(cause, _) => invalid(cause),
+        DataFusionError::ResourcesExhausted(cause) => Error::Limit(format!(
+            "the query needs more than the memory budget, in a step that cannot spill to disk; raise the budget or select less ({})", cause.lines().next().unwrap_or_default())),
+        DataFusionError::IoError(cause) => Error::io(std::env::temp_dir(), cause),
+        DataFusionError::ArrowError(cause, _) if let arrow::error::ArrowError::IoError(_, cause) = &**cause => Error::io(std::env::temp_dir(), cause),
+        _ => invalid(error.strip_backtrace()),
+    })
+}
+
+/// What a table function gives.
+pub(crate) type Provider = Arc<dyn TableProvider>;
+
+/// How many cells a partition turns into rows at a time.
+pub(crate) fn cells_at_once(lake: &ndlake_core::Lake) -> u64 {
+    (lake.options().memory_budget as u64 / 256).min(1 << 21)
+}
+
+/// Some rows in buffers of their own. An operator that holds a mere slice is charged for the whole batch.
+fn copy_rows(batch: &RecordBatch, start: usize, len: usize) -> Result<RecordBatch> {
+    if len == batch.num_rows() {
+        return Ok(batch.clone());
     }
-    .unwrap_or_else(|| invalid(error.strip_backtrace()))
+    let copy = |column: &ArrayRef| {
+        arrow::array::make_array(datafusion::common::scalar::copy_array_data(&column.slice(start, len).to_data()))
+    };
+    let options = RecordBatchOptions::new().with_row_count(Some(len));
+    Ok(RecordBatch::try_new_with_options(batch.schema(), batch.columns().iter().map(copy).collect(), &options)?)
 }
 
 pub(crate) fn invalid(cause: impl fmt::Display) -> Error {
@@ -68,7 +92,7 @@ impl Sink {
         self.counters[0].add(rows);
         let mut starts = (0..rows).step_by(self.batch_rows);
         let sent = starts.try_for_each(|start| {
-            self.sender.blocking_send(Ok(batch.slice(start, self.batch_rows.min(rows - start)))).map_err(drop)
+            self.sender.blocking_send(copy_rows(&batch, start, self.batch_rows.min(rows - start))).map_err(drop)
         });
         if sent.is_err() || self.room == 0 { Err(Error::Interrupted) } else { Ok(()) }
     }
@@ -114,6 +138,8 @@ pub(crate) struct Produced {
     schema: SchemaRef,
     /// Whether the function divides its work by [`Sink::owns`].
     is_parallel: bool,
+    /// About the most rows that it gives, for the choice of a join.
+    pub rows: Option<u64>,
     produce: Produce,
 }
 
@@ -124,7 +150,11 @@ impl Produced {
         is_parallel: bool,
         produce: impl Fn(&mut Sink) -> LakeResult<()> + Send + Sync + 'static,
     ) -> Self {
-        Produced { description, schema, is_parallel, produce: Arc::new(produce) }
+        Produced { description, schema, is_parallel, rows: None, produce: Arc::new(produce) }
+    }
+
+    pub fn with_rows(self, rows: u64) -> Self {
+        Produced { rows: Some(rows), ..self }
     }
 }
 
@@ -234,6 +264,12 @@ impl ExecutionPlan for TensorExec {
             }
         });
         Ok(stream.build())
+    }
+
+    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        let rows = self.source.rows.map(|rows| rows.min(1 << 40) as usize);
+        let rows = rows.map_or(Precision::Absent, |rows| Precision::Inexact(rows.min(self.limit.unwrap_or(rows))));
+        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(rows)))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -75,16 +75,16 @@ pub(crate) fn each_run(selection: &Selection, region: &Region, visit: &mut impl 
 
 /// Cells as columns.
 #[derive(Clone)]
-pub(crate) struct Rows {
+pub(crate) struct CellColumns {
     /// `None` for an axis that nobody asked for.
     coords: Vec<Option<Vec<i64>>>,
     pub values: Vec<u8>,
     pub len: usize,
 }
 
-impl Rows {
+impl CellColumns {
     pub fn new(wanted: impl Iterator<Item = bool>) -> Self {
-        Rows { coords: wanted.map(|wanted| wanted.then(Vec::new)).collect(), values: Vec::new(), len: 0 }
+        CellColumns { coords: wanted.map(|wanted| wanted.then(Vec::new)).collect(), values: Vec::new(), len: 0 }
     }
 
     pub fn push(&mut self, point: &[u64], value: &[u8]) {

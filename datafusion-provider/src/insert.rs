@@ -4,11 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::runtime::{note_commit, wait, write_apart};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan};
 use datafusion::prelude::DataFrame;
 use futures::StreamExt;
@@ -16,28 +18,30 @@ use ndlake_core::{
     Cells, DType, Duplicates, LayoutChoice, Source, SparseSource, Tensor, Transaction, WriteOptions, fail,
 };
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
-use crate::exec::{LakeResult, external, invalid, lake_error};
+use crate::exec::{LakeResult, external, lake_error};
 
 /// Rows of coordinates and a value, pulled from a query on a blocking thread.
 struct QueryCells {
     batches: Mutex<SendableRecordBatchStream>,
-    runtime: Handle,
     dtype: DType,
     rank: usize,
     rows: AtomicU64,
 }
 
 impl QueryCells {
-    fn new(batches: SendableRecordBatchStream, dtype: DType) -> Self {
-        QueryCells {
-            rank: batches.schema().fields().len() - 1,
-            batches: Mutex::new(batches),
-            runtime: Handle::current(),
-            dtype,
-            rows: AtomicU64::new(0),
-        }
+    fn new(mut batches: SendableRecordBatchStream, dtype: DType) -> Self {
+        // The query runs in a task, so that the thread that waits for it can be interrupted.
+        let (rank, mut apart) =
+            (batches.schema().fields().len() - 1, RecordBatchReceiverStream::builder(batches.schema(), 2));
+        let sender = apart.tx();
+        apart.spawn(async move {
+            while let Some(batch) = batches.next().await
+                && sender.send(batch).await.is_ok()
+            {}
+            Ok(())
+        });
+        QueryCells { rank, batches: Mutex::new(apart.build()), dtype, rows: AtomicU64::new(0) }
     }
 }
 
@@ -56,11 +60,12 @@ impl SparseSource for QueryCells {
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
         let mut batches = self.batches.lock();
-        std::iter::from_fn(|| self.runtime.block_on(batches.next())).try_for_each(|batch| {
+        while let Some(batch) = wait(batches.next(), ndlake_core::check_interrupt)? {
             let cells = Cells::from_batch(self.dtype, &batch.map_err(lake_error)?, 0)?;
             self.rows.fetch_add(cells.len() as u64, Relaxed);
-            sink(&cells)
-        })
+            sink(&cells)?;
+        }
+        Ok(())
     }
 }
 
@@ -100,9 +105,7 @@ pub async fn store(
         .map(|(axis, dim)| Some(dim.name().clone()).filter(is_name).unwrap_or_else(|| format!("d{axis}")));
     options.dims.get_or_insert_with(|| dims.collect());
     let cells = QueryCells::new(query.execute_stream().await.map_err(lake_error)?, dtype);
-    tokio::task::spawn_blocking(move || tx.write(&name, Source::Sparse(&cells), &options).map(|()| tx))
-        .await
-        .map_err(invalid)?
+    write_apart(move || tx.write(&name, Source::Sparse(&cells), &options).map(|()| tx)).await
 }
 
 #[derive(Debug)]
@@ -138,8 +141,10 @@ impl DataSink for Insert {
             // Rows come in no order, so there is no last one to prefer.
             tx.on_duplicates(Duplicates::Error);
             tx.set_cells(tensor.name(), &cells)?;
-            tx.commit(&format!("INSERT INTO {}", tensor.name())).map(|_| cells.rows.into_inner())
+            tx.commit(&format!("INSERT INTO {}", tensor.name()))?;
+            note_commit();
+            Ok(cells.rows.into_inner())
         };
-        tokio::task::spawn_blocking(write).await.map_err(invalid).flatten().map_err(external)
+        write_apart(write).await.map_err(external)
     }
 }

@@ -9,13 +9,16 @@ use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, Relati
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor, TableVersion};
 
-use crate::catalog::{LakeCatalog, SYSTEM_SCHEMA, TENSOR_SCHEMA};
 use crate::exec::external;
-use crate::functions::{self, Arguments};
+use crate::functions::{self, arguments::Arguments};
+
+pub(crate) const TENSOR_SCHEMA: &str = "public";
+pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
 
 #[derive(Debug)]
 pub(crate) struct Planner {
-    pub catalog: LakeCatalog,
+    /// The catalog's version.
+    pub snapshot: Arc<parking_lot::Mutex<ndlake_core::Snapshot>>,
     pub name: String,
     /// Whether names without a catalog are ours.
     pub is_default: bool,
@@ -87,11 +90,12 @@ impl RelationPlanner for Planner {
             Some(other) => return plan_err!("{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
             None => {}
         }
+        let own = self.snapshot.lock().clone();
         let provider = match reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name) {
-            Some(SYSTEM_SCHEMA) => functions::system_table(&self.catalog, reference.table(), arguments),
+            Some(SYSTEM_SCHEMA) => functions::system_table(&own, reference.table(), arguments),
             Some(other) => return plan_err!("there is no schema {other:?}"),
-            None if is_call => functions::call(&self.catalog, reference.table(), arguments),
-            None => functions::tensor(&self.catalog, reference.table(), arguments),
+            None if is_call => functions::call(&own, reference.table(), arguments),
+            None => functions::tensor(&own, reference.table(), arguments),
         };
         let scan = LogicalPlanBuilder::scan(
             TableReference::bare(reference.table()),
@@ -101,6 +105,3 @@ impl RelationPlanner for Planner {
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(scan.build()?, alias.clone()))))
     }
 }
-
-/// What a table function gives.
-pub(crate) type Table = Arc<dyn datafusion::catalog::TableProvider>;

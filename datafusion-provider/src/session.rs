@@ -1,53 +1,20 @@
-//! A ready session on one lake, and the parser for time travel.
+//! A ready session on one lake, within its memory budget.
 
-use datafusion::common::plan_err;
 use datafusion::error::Result;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
-use datafusion::sql::parser::{DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use ndlake_core::{At, Error, Lake};
+use ndlake_core::{At, Lake};
+use std::sync::Arc;
 
-use crate::LakeCatalog;
+use crate::catalog::LakeCatalog;
 use crate::exec::{LakeResult, external, lake_error};
+use crate::parse::parse;
+use crate::rules::large_joins;
 
-/// Parses one statement of DataFusion's SQL in which a table may be followed by
-/// `VERSION AS OF 3`, `VERSION AS OF 'tag'` or `TIMESTAMP AS OF '...'`.
-pub fn parse(sql: &str) -> Result<Statement> {
-    let mut tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location().map_err(ParserError::from)?;
-    // The dialects that know these clauses take no tags and have no "quoted" names. So each
-    // clause becomes the named argument that the table functions take too.
-    let mut at = 0;
-    while at < tokens.len() {
-        let next: Vec<usize> =
-            (at..tokens.len()).filter(|&index| !matches!(tokens[index].token, Token::Whitespace(_))).take(5).collect();
-        let is = |position: usize, keyword: &str| {
-            next.get(position).is_some_and(|&index| matches!(&tokens[index].token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(keyword)))
-        };
-        let argument = [("VERSION", "version"), ("TIMESTAMP", "as_of")]
-            .into_iter()
-            .find(|(keyword, _)| is(0, keyword) && is(1, "AS") && is(2, "OF"));
-        if let (Some((_, name)), Some(&value)) = (argument, next.get(3 + usize::from(is(3, "TIMESTAMP"))))
-            && matches!(tokens[value].token, Token::Number(..) | Token::SingleQuotedString(_))
-        {
-            let clause = [
-                Token::LParen,
-                Token::make_word(name, None),
-                Token::RArrow,
-                tokens[value].token.clone(),
-                Token::RParen,
-            ];
-            tokens.splice(at..=value, clause.map(TokenWithSpan::wrap));
-        }
-        at += 1;
-    }
-    let mut statements = DFParserBuilder::new(tokens).build()?.parse_statements()?;
-    match (statements.pop_front(), statements.is_empty()) {
-        (Some(statement), true) => Ok(statement),
-        _ => plan_err!("give exactly one SQL statement"),
-    }
-}
+/// With less memory than this, a partition cannot merge what it has spilled.
+const PARTITION_BYTES: usize = 16 << 20;
 
 /// A `SessionContext` whose default catalog, `lake`, is one lake.
 pub struct Session {
@@ -65,10 +32,27 @@ impl Session {
 
     /// A session on a version, tag or branch. `INSERT` needs a branch.
     pub fn at(lake: &Lake, at: impl Into<At>) -> LakeResult<Self> {
+        // The other half is for the lake's cache and for the chunks that are being read.
+        let pool = (lake.options().memory_budget / 2).max(PARTITION_BYTES / 4);
         let config = SessionConfig::new()
-            .with_default_catalog_and_schema("lake", crate::catalog::TENSOR_SCHEMA)
+            .with_default_catalog_and_schema("lake", crate::planner::TENSOR_SCHEMA)
             .with_information_schema(true);
-        let (context, catalog) = (SessionContext::new_with_config(config), LakeCatalog::new(lake, at)?);
+        let partitions = config.target_partitions().min(pool.div_ceil(PARTITION_BYTES));
+        let config = config
+            .with_target_partitions(partitions)
+            .with_sort_spill_reservation_bytes((pool / partitions / 16).min(10 << 20));
+        let runtime = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(pool)))
+            .with_max_temp_directory_size(u64::MAX)
+            .with_max_spill_merge_fan_in(32)
+            .build_arc()
+            .map_err(lake_error)?;
+        let state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(runtime)
+            .with_default_features()
+            .with_physical_optimizer_rules(large_joins::with_default_rules(pool));
+        let (context, catalog) = (SessionContext::new_with_state(state.build()), LakeCatalog::new(lake, at)?);
         catalog.register(&context, "lake").map_err(lake_error)?;
         Ok(Session { context, catalog, planning: Default::default() })
     }
@@ -84,21 +68,4 @@ impl Session {
         self.catalog.refresh().map_err(external)?;
         self.context.execute_logical_plan(self.context.state().statement_to_plan(statement).await?).await
     }
-}
-
-/// Runs a future until it ends, or this thread's [`with_interrupt`](ndlake_core::with_interrupt) hook
-/// says to stop. A runtime of its own costs little, and a forked child inherits none.
-pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
-    let runtime = tokio::runtime::Runtime::new().map_err(|error| Error::io("threads", &error))?;
-    let interrupt = async {
-        while ndlake_core::check_interrupt().is_ok() {
-            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
-        }
-    };
-    runtime.block_on(async {
-        tokio::select! {
-            result = future => result,
-            () = interrupt => Err(Error::Interrupted),
-        }
-    })
 }

@@ -8,7 +8,7 @@ use arrow::array::{
 };
 use arrow::datatypes::Int64Type;
 use datafusion::catalog::{MemTable, TableProvider};
-use ndlake_core::{RefKind, Snapshot};
+use ndlake_core::{RefKind, Snapshot, Tensor};
 
 use crate::exec::{LakeResult, invalid};
 
@@ -42,7 +42,7 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
                 ("chunks", lists(&rows, |tensor| tensor.spec().layout.chunks())),
                 ("stored_chunks", numbers(&rows, |tensor| tensor.chunk_count())),
                 ("fill", texts(&rows, |tensor| tensor.dtype().format(&tensor.spec().fill))),
-                ("attributes", texts(&rows, crate::functions::attributes_of)),
+                ("attributes", texts(&rows, attributes_of)),
             ]
         }
         "versions" => {
@@ -79,4 +79,8 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
     };
     let batch = RecordBatch::try_from_iter(columns).map_err(invalid)?;
     Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(invalid)?)))
+}
+
+pub(crate) fn attributes_of(tensor: &Tensor) -> String {
+    serde_json::Value::from(tensor.spec().attributes.clone()).to_string()
 }

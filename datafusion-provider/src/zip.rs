@@ -12,14 +12,13 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use ndlake_core::{Region, Selection, Tensor};
+use ndlake_dataset::Decoding;
 
 use crate::boxes::{Boxes, Condition, ranges_of};
 use crate::cells::{depends_only_on, evaluate};
-use crate::exec::{LakeResult, Produced, Sink, invalid};
-use crate::functions::Decoding;
-use crate::gather::{self, Rows, each_run};
+use crate::exec::{LakeResult, Produced, Sink, cells_at_once, invalid};
 
-const CELLS_AT_ONCE: u64 = 1 << 21;
+use crate::gather::{self, CellColumns, each_run};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Variable {
@@ -79,7 +78,7 @@ impl ZipTable {
 
     fn send(
         &self,
-        mut rows: Rows,
+        mut rows: CellColumns,
         mut values: impl FnMut(&Variable, usize) -> LakeResult<ArrayRef>,
         sink: &mut Sink,
     ) -> LakeResult<()> {
@@ -99,20 +98,26 @@ impl ZipTable {
     fn produce_dense(&self, sink: &mut Sink) -> LakeResult<()> {
         let (leader, rank) = (&self.variables[0].tensor, self.labels.len());
         let chunks = leader.spec().layout.chunks().filter(|_| !leader.spec().layout.is_sparse()).map_or_else(
-            || ndlake_core::slabs(leader.shape(), CELLS_AT_ONCE).next().map_or(vec![1; rank], |slab| slab.extent),
+            || {
+                ndlake_core::slabs(leader.shape(), cells_at_once(leader.lake()))
+                    .next()
+                    .map_or(vec![1; rank], |slab| slab.extent)
+            },
             <[u64]>::to_vec,
         );
         for (index, selection) in self.boxes.0.iter().enumerate() {
-            for slab in selection.slabs(&chunks, CELLS_AT_ONCE) {
+            for slab in selection.slabs(&chunks, cells_at_once(leader.lake())) {
                 let (part, earlier) = (selection.within(&slab), Boxes(self.boxes.0[..index].to_vec()).within(&slab));
-                let mut rows = Rows::new((0..rank).map(|axis| sink.wants(axis) || !earlier.0.is_empty()));
+                let mut rows = CellColumns::new((0..rank).map(|axis| sink.wants(axis) || !earlier.0.is_empty()));
                 each_run(&part, &Region::of_chunk(&slab.origin, &slab.extent, leader.shape()), &mut |point, _, run| {
                     rows.push_run(point, run)
                 });
                 let mut kept = None;
                 if !earlier.0.is_empty() {
-                    let (all, kept) =
-                        (std::mem::replace(&mut rows, Rows::new((0..rank).map(|_| true))), kept.insert(Vec::new()));
+                    let (all, kept) = (
+                        std::mem::replace(&mut rows, CellColumns::new((0..rank).map(|_| true))),
+                        kept.insert(Vec::new()),
+                    );
                     for row in 0..all.len {
                         let point: Vec<u64> = (0..rank).map(|axis| all.coordinates(axis)[row] as u64).collect();
                         if !earlier.0.iter().any(|selection| selection.contains(&point)) {
@@ -149,7 +154,7 @@ impl ZipTable {
                 let sparse: Vec<usize> =
                     (0..maps.len()).filter(|&index| self.variables[index].tensor.spec().layout.is_sparse()).collect();
                 let (mut rows, mut values) =
-                    (Rows::new(self.labels.iter().map(|_| true)), vec![Vec::new(); maps.len()]);
+                    (CellColumns::new(self.labels.iter().map(|_| true)), vec![Vec::new(); maps.len()]);
                 for (position, _) in cells[sparse[0]]
                     .iter()
                     .filter(|(position, _)| sparse.iter().all(|&index| maps[index].contains_key(position)))
@@ -228,6 +233,7 @@ impl TableProvider for ZipTable {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let table = self.narrowed(filters)?;
+        let rows = table.variables.iter().map(|variable| table.boxes.rows_of(&variable.tensor)).max().unwrap_or(0);
         let description = format!(
             "{:?} chunk by chunk",
             table.variables.iter().map(|variable| variable.tensor.name()).collect::<Vec<_>>()
@@ -243,6 +249,9 @@ impl TableProvider for ZipTable {
                 None => table.produce_dense(sink),
             })
         };
-        Produced::new(description, self.schema(), false, produce).scan(state, projection, &[], limit).await
+        Produced::new(description, self.schema(), false, produce)
+            .with_rows(rows)
+            .scan(state, projection, &[], limit)
+            .await
     }
 }

@@ -26,13 +26,18 @@ fn members(blob: &Blob, wanted: impl Fn(&[String]) -> bool) -> Result<Vec<(Strin
                 .and_then(|_| blob.part(start, size)),
             None => scratch.copy(std::io::Read::take(&mut member, size.saturating_add(1))),
         };
+        // A member that is longer than it says has not been read up to its CRC.
+        let content = content.and_then(|content| match content.len == size {
+            true => Ok(content),
+            false => fail!(Invalid, "it does not have the {size} bytes that it states"),
+        });
         members.push((name.clone(), content.map_err(|error| error.about(format_args!("member {name:?}")))?));
     }
     Ok(members)
 }
 
 pub(crate) fn open(blob: &Blob) -> Result<Input> {
-    let members = guarded(|| {
+    let members = guarded(blob, |blob| {
         members(blob, |names| {
             names.is_empty() || names.iter().any(|name| name.ends_with(".npy") || zarr::is_metadata(name))
         })

@@ -9,10 +9,16 @@ use bytes::Bytes;
 use ndlake_core::{Error, Files, Result, fail};
 use parking_lot::Mutex;
 
+/// Shared by the blobs of one input.
+#[derive(Clone, Default)]
+struct Failure(Arc<Mutex<Option<Error>>>);
+
 #[derive(Clone)]
 enum Origin {
     Stored(Files, String),
     Temporary(Arc<Mutex<File>>),
+    /// Parts of other blobs, each with its offset in this one.
+    Joined(Arc<[(u64, Blob)]>),
 }
 
 /// A file, or a part of one.
@@ -21,20 +27,45 @@ pub(crate) struct Blob {
     origin: Origin,
     start: u64,
     pub len: u64,
+    /// The first failure to read any part of this input. Other libraries' errors keep only its text.
+    failure: Failure,
 }
 
 fn temp_failure(error: io::Error) -> Error {
     Error::io(std::env::temp_dir(), &error)
 }
 
-/// Our own error if that is what a reader failed with, else bad input.
-pub(crate) fn read_failure(error: io::Error) -> Error {
-    error.downcast::<Error>().unwrap_or_else(crate::input::invalid)
+/// Our own error if that is what another library's reader failed with, else bad input.
+pub(crate) fn read_failure(error: impl std::error::Error + 'static) -> Error {
+    Error::within(&error).unwrap_or_else(|| Error::Invalid(error.to_string()))
 }
 
 impl Blob {
     pub fn stored(files: &Files, path: &str, len: u64) -> Self {
-        Blob { origin: Origin::Stored(files.clone(), path.to_owned()), start: 0, len }
+        Blob { origin: Origin::Stored(files.clone(), path.to_owned()), start: 0, len, failure: Failure::default() }
+    }
+
+    /// Has its failures noted with those of `other`.
+    pub fn beside(self, other: &Blob) -> Self {
+        Blob { failure: other.failure.clone(), ..self }
+    }
+
+    /// Why a read has failed, unless it was for the file's content.
+    pub fn failure(&self) -> Option<Error> {
+        self.failure.0.lock().clone()
+    }
+
+    /// One blob after another.
+    pub fn joined(parts: Vec<Blob>) -> Self {
+        let mut len = 0;
+        let placed = parts
+            .into_iter()
+            .map(|part| {
+                len += part.len;
+                (len - part.len, part)
+            })
+            .collect();
+        Blob { origin: Origin::Joined(placed), start: 0, len, failure: Failure::default() }
     }
 
     /// Refuses a part that the file does not hold, before anything is allocated for it.
@@ -46,10 +77,18 @@ impl Blob {
                 self.len
             );
         }
-        Ok(Blob { origin: self.origin.clone(), start: self.start + start, len })
+        Ok(Blob { start: self.start + start, len, ..self.clone() })
     }
 
     pub fn read_many(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.fetch(ranges).inspect_err(|error| {
+            if !matches!(error, Error::Invalid(_)) {
+                self.failure.0.lock().get_or_insert_with(|| error.clone());
+            }
+        })
+    }
+
+    fn fetch(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         ndlake_core::check_interrupt()?;
         let placed = |range: &Range<u64>| {
             self.part(range.start, range.end.saturating_sub(range.start)).map(|part| part.start..part.start + part.len)
@@ -64,6 +103,7 @@ impl Blob {
         };
         match &self.origin {
             Origin::Stored(files, path) => files.read(path, ranges),
+            Origin::Joined(parts) => ranges.into_iter().map(|range| read_across(parts, range)).collect(),
             Origin::Temporary(file) => ranges.into_iter().map(|range| read(&mut file.lock(), range)).collect(),
         }
     }
@@ -80,6 +120,16 @@ impl Blob {
     pub fn reader(&self) -> BufReader<Cursor> {
         BufReader::with_capacity(self.len.clamp(1, 1 << 20) as usize, Cursor { blob: self.clone(), position: 0 })
     }
+}
+
+fn read_across(parts: &[(u64, Blob)], range: Range<u64>) -> Result<Bytes> {
+    let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
+    let near = &parts[parts.partition_point(|(start, part)| start + part.len <= range.start)..];
+    for (start, part) in near.iter().take_while(|(start, _)| *start < range.end) {
+        let first = range.start.saturating_sub(*start);
+        bytes.extend_from_slice(&part.read(first, part.len.min(range.end - start) - first)?);
+    }
+    Ok(bytes.into())
 }
 
 pub(crate) struct Cursor {
@@ -134,6 +184,7 @@ impl Scratch {
             origin: Origin::Temporary(self.file.clone()),
             start: self.part.start,
             len: self.part.end - self.part.start,
+            failure: Failure::default(),
         };
         self.part.start = self.part.end;
         blob

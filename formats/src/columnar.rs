@@ -17,6 +17,7 @@ use crate::raw::RawArray;
 
 /// Schema metadata in which our exports keep what a list of cells does not show.
 pub(crate) const SHAPE_KEY: &str = "ndlake.shape";
+pub(crate) const DIMS_KEY: &str = "ndlake.dims";
 
 impl Length for Blob {
     fn len(&self) -> u64 {
@@ -34,7 +35,7 @@ impl ChunkReader for Blob {
     }
 
     fn get_bytes(&self, start: u64, len: usize) -> Result<Bytes, ParquetError> {
-        self.read(start, len as u64).map_err(|error| ParquetError::General(error.to_string()))
+        self.read(start, len as u64).map_err(|error| ParquetError::External(Box::new(error)))
     }
 }
 
@@ -54,6 +55,9 @@ fn batches(blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
 }
 
 pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
+    if !blob.head(4)?.starts_with(b"PAR1") {
+        crate::ipc::check_lengths(blob)?;
+    }
     let reader = batches(blob)?;
     let schema = reader.schema();
     let (value, axes) = schema.fields().split_last().map_or((None, &[][..]), |(value, axes)| (Some(value), axes));
@@ -72,13 +76,26 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     let shape = schema.metadata().get(SHAPE_KEY).and_then(|shape| serde_json::from_str(shape).ok());
     let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
     let stream = move |out: &mut Batcher<'_>| {
-        guarded(|| {
-            batches(&blob)?.try_for_each(|batch| (out.sink)(&Cells::from_batch(dtype, &batch.map_err(invalid)?, base)?))
+        guarded(&blob, |blob| {
+            batches(blob)?.try_for_each(|batch| (out.sink)(&Cells::from_batch(dtype, &batch.map_err(invalid)?, base)?))
         })
     };
     let mut tensor = InputTensor::sparse(dtype, axes.len(), shape, stream)?;
-    tensor.options.dims = Some(axes.iter().map(|axis| axis.name().clone()).collect());
+    let noted = schema.metadata().get(DIMS_KEY).and_then(|dims| serde_json::from_str::<Vec<String>>(dims).ok());
+    let names: Vec<String> = axes.iter().map(|axis| axis.name().clone()).collect();
+    // Tools that rename or drop a column keep the metadata.
+    tensor.options.dims = Some(noted.filter(|dims| column_names(dims) == names).unwrap_or(names));
     Ok(Input::of(tensor))
+}
+
+/// A column's name for each dimension, with its position added if `value` or an earlier one has the name.
+pub(crate) fn column_names(dims: &[String]) -> Vec<String> {
+    let mut taken = std::collections::HashSet::from(["value".to_owned()]);
+    let distinct = |(axis, dim): (usize, &String)| {
+        std::iter::successors(Some(dim.clone()), |name| Some(format!("{name}_{axis}")))
+            .find(|name| taken.insert(name.clone()))
+    };
+    dims.iter().enumerate().filter_map(distinct).collect()
 }
 
 fn leaf_type(data_type: &DataType) -> &DataType {
@@ -114,17 +131,18 @@ fn extension_shape(field: &Field) -> Option<Vec<u64>> {
 /// Each column as a tensor whose first axis is the rows.
 fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
     let (schema, mut input, mut rows) = (reader.schema(), Input::default(), 0);
-    let mut columns = Vec::new();
+    // All columns share one file, in which each has a piece for each batch.
+    let (mut columns, mut scratch) = (Vec::new(), Scratch::new()?);
     for (index, field) in schema.fields().iter().enumerate() {
         match DType::from_arrow(leaf_type(field.data_type())) {
-            Some(dtype) => columns.push((index, dtype, Scratch::new()?, None)),
+            Some(dtype) => columns.push((index, dtype, Vec::new(), None)),
             None => input.skip(field.name(), field.data_type()),
         }
     }
     for batch in reader {
         let batch = batch.map_err(invalid)?;
         rows += batch.num_rows() as u64;
-        for (index, dtype, scratch, shape) in columns.iter_mut().filter(|_| batch.num_rows() > 0) {
+        for (index, dtype, pieces, shape) in columns.iter_mut().filter(|_| batch.num_rows() > 0) {
             let name = schema.field(*index).name();
             match flatten(batch.column(*index)) {
                 Some((values, inner)) if *shape.get_or_insert_with(|| inner.clone()) == inner => {
@@ -133,16 +151,17 @@ fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
                             .cells_from_arrow(&values)
                             .map_err(|error| error.about(format_args!("column {name:?}")))?,
                     )?;
+                    pieces.push(scratch.finish());
                 }
                 _ => fail!(Invalid, "column {name:?}: its lists are NULL or differ in length, so they form no tensor"),
             }
         }
     }
-    for (index, dtype, mut scratch, shape) in columns {
+    for (index, dtype, pieces, shape) in columns {
         let shape = [vec![rows], extension_shape(schema.field(index)).or(shape).unwrap_or_default()].concat();
         input.tensors.push(InputTensor::dense(
             Some(schema.field(index).name().clone()),
-            RawArray::new(&scratch.finish(), 0, dtype, shape)?,
+            RawArray::new(&Blob::joined(pieces), 0, dtype, shape)?,
         )?);
     }
     Ok(input)

@@ -32,6 +32,8 @@ pub fn open(location: &str, options: &ReadOptions) -> Result<Input> {
 }
 
 fn find(location: &str, options: &ReadOptions) -> Result<Input> {
+    let path = ndlake_core::local_path(location)?.map(|path| Path::new(".").join(path));
+    let location = path.as_deref().and_then(Path::to_str).unwrap_or(location);
     let (folder, name) = split(location);
     if Path::new(location).is_dir() {
         return open_folder(location, options);
@@ -54,9 +56,7 @@ fn open_folder(location: &str, options: &ReadOptions) -> Result<Input> {
     let files = Files::open(location, &options.store)?;
     let keys: Vec<(String, Blob)> =
         files.list("")?.into_iter().map(|(path, size)| (path.clone(), Blob::stored(&files, &path, size))).collect();
-    let named = |name: &str| {
-        keys.iter().find(|(key, _)| key == name).and_then(|_| Some(Blob::stored(&files, name, files.size(name).ok()?)))
-    };
+    let named = |name: &str| keys.iter().find(|(key, _)| key == name).map(|(_, blob)| blob.clone());
     match (named("model.safetensors.index.json"), named("model.safetensors")) {
         _ if keys.iter().any(|(key, _)| zarr::is_metadata(key)) => zarr::open(keys),
         (Some(index), _) => safetensors::open_index(&index, &files),
@@ -79,10 +79,12 @@ fn open_blob(blob: &Blob, name: &str, folder: &Files, options: &ReadOptions) -> 
         _ if head.is_empty() => fail!(Invalid, "the file is empty"),
         _ if has(0, npy::MAGIC) => InputTensor::dense(None, npy::open(blob)?).map(Input::of),
         _ if has(0, b"PK\x03\x04") || has(0, b"PK\x05\x06") => archive::open(blob),
-        _ if has(0, b"CDF\x01") || has(0, b"CDF\x02") || has(0, b"CDF\x05") => guarded(|| netcdf::open(blob)),
-        _ if [0, 512, 1024, 2048].iter().any(|&offset| has(offset, hdf5::MAGIC)) => guarded(|| hdf5::open(blob)),
+        _ if has(0, b"CDF\x01") || has(0, b"CDF\x02") || has(0, b"CDF\x05") => guarded(blob, netcdf::open),
+        _ if [0, 512, 1024, 2048].iter().any(|&offset| has(offset, hdf5::MAGIC)) => {
+            guarded(blob, |blob| hdf5::open(blob)?.map_or_else(|| netcdf::open(blob), Ok))
+        }
         _ if has(0, b"PAR1") || has(0, b"ARROW1") || has(0, b"\xff\xff\xff\xff") => {
-            guarded(|| columnar::open(blob, options))
+            guarded(blob, |blob| columnar::open(blob, options))
         }
         _ if has(5, b"\0\0\0{") => safetensors::open(blob),
         _ if head[0] == 0x80 && (2..=5).contains(head.get(1).unwrap_or(&0)) => {

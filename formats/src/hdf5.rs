@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hdf5_reader::storage::{BlockCacheStorage, DynStorage, RangeRequestStorage};
 use hdf5_reader::{Attribute, ByteOrder, Dataset, Datatype, H5Type, Hdf5File, SliceInfo, SliceInfoElem};
-use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, in_pool};
 
 use crate::blob::Blob;
 use crate::input::{Input, InputTensor, guarded, invalid, join, numbers_to_json, one_or_list};
@@ -63,6 +63,7 @@ impl<const N: usize> H5Type for Stored<N> {
 }
 
 struct Hdf5Array {
+    blob: Blob,
     dataset: Dataset,
     dtype: DType,
     big_endian: bool,
@@ -89,7 +90,7 @@ impl DenseSource for Hdf5Array {
                 .collect(),
         };
         let read = [read::<1>, read::<2>, read::<4>, read::<8>, read::<16>][self.dtype.size().ilog2() as usize];
-        Ok(Array::new(self.dtype, &region.extent, guarded(|| read(&self.dataset, &slice))?)?
+        Ok(Array::new(self.dtype, &region.extent, in_pool(|| guarded(&self.blob, |_| read(&self.dataset, &slice)))?)?
             .with_big_endian(self.big_endian))
     }
 }
@@ -112,7 +113,8 @@ fn attributes(list: Vec<Attribute>) -> Attributes {
     list.into_iter().filter_map(convert).collect()
 }
 
-pub(crate) fn open(blob: &Blob) -> Result<Input> {
+/// `None` if it is a NetCDF-4 file.
+pub(crate) fn open(blob: &Blob) -> Result<Option<Input>> {
     let root = Hdf5File::from_storage(storage(blob)).and_then(|file| file.root_group()).map_err(invalid)?;
     let (mut input, mut seen, mut groups) = (Input::default(), HashSet::new(), vec![(String::new(), root)]);
     while let Some((path, group)) = groups.pop() {
@@ -125,7 +127,7 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
         let is_netcdf =
             |attribute: &Attribute| ["_NCProperties", "_Netcdf4Dimid", "_nc3_strict"].contains(&&*attribute.name);
         if own.iter().chain(datasets.iter().flat_map(|(own, _)| own)).any(is_netcdf) {
-            return crate::netcdf::open(blob);
+            return Ok(None);
         }
         input.groups.push((path.clone(), attributes(own)));
         groups.extend(children.into_iter().map(|child| (join(&path, child.name()), child)));
@@ -142,10 +144,11 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
             let dims = labels
                 .and_then(|labels| serde_json::from_value::<Vec<String>>(labels).ok())
                 .filter(|dims| !dims.contains(&String::new()));
-            let mut tensor = InputTensor::dense(Some(name), Hdf5Array { dataset, dtype, big_endian })?;
+            let mut tensor =
+                InputTensor::dense(Some(name), Hdf5Array { blob: blob.clone(), dataset, dtype, big_endian })?;
             (tensor.options.attributes, tensor.options.dims) = (Some(own), dims);
             input.tensors.push(tensor);
         }
     }
-    Ok(input)
+    Ok(Some(input))
 }

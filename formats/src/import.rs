@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail};
 
-use crate::Place;
-use crate::combine::{Appender, Combine, overwrite};
+use crate::combine::{Combine, join_file};
 use crate::input::{ReadOptions, join};
+use crate::place::Destination;
 
 /// How to import.
 #[derive(Clone, Default)]
@@ -43,16 +43,21 @@ fn stem(location: &str) -> &str {
     name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
 }
 
-/// Writes every tensor of `files` to `tx`, which the caller then commits.
+/// Writes every tensor of `files` to `tx`, which the caller then commits. If it fails half-way,
+/// the transaction cannot commit.
 pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
+    tx.as_one(|tx| import_each(tx, files, options))
+}
+
+fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
     let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
     let prefix = options.prefix.trim_matches('/');
     let is_inside = |name: &str| {
         prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     };
-    let (mut appender, before) = (Appender::default(), if options.replace { tx.names()? } else { Vec::new() });
+    let before = if options.replace { tx.names()? } else { Vec::new() };
     for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {
-        let input = crate::open(file, &options.read)?;
+        let input = crate::detect::open(file, &options.read)?;
         let is_combined = options.combine != Combine::Separate;
         let name = |own: Option<&str>| match own {
             None if is_combined && !prefix.is_empty() => Ok(prefix.to_owned()),
@@ -77,16 +82,15 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
         let mut warnings = input.warnings;
         let olds = named.iter().map(|(name, _)| tx.find(name)).collect::<Result<Vec<_>>>()?;
         let written = match &options.combine {
-            Combine::Append(dim) | Combine::Stack(dim) => {
+            Combine::Region(_) if options.replace => fail!(Invalid, "a region cannot replace a group"),
+            how if is_combined => {
                 if index == 0 && options.replace {
                     tx.names()?.iter().filter(|name| is_inside(name)).try_for_each(|name| tx.remove(name))?;
                 }
-                appender.append(tx, &named, dim, options, &mut warnings)
+                join_file(tx, &named, how, &options.write).map(|more| warnings.extend(more))
             }
-            Combine::Region(_) if options.replace => fail!(Invalid, "a region cannot replace a group"),
-            Combine::Region(dim) => overwrite(tx, &named, dim),
-            Combine::Separate => {
-                named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Place::Whole, &options.write))
+            _ => {
+                named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Destination::Whole, &options.write))
             }
         };
         written.map_err(|error| error.about(file.escape_debug()))?;

@@ -6,6 +6,8 @@ use ndlake_core::{
     Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Source, SparseSource, WriteOptions, fail,
 };
 
+use crate::blob::Blob;
+
 /// A header may claim any shape for cells that are implied. Beyond this, reading them is hopeless.
 const MAX_DENSE_BYTES: u64 = 1 << 44;
 
@@ -46,6 +48,7 @@ impl InputTensor {
     pub(crate) fn dense(name: Option<String>, source: impl DenseSource + 'static) -> Result<Self> {
         if source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len))
             > MAX_DENSE_BYTES
+            && source.occupied().is_none()
         {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
@@ -164,9 +167,11 @@ pub(crate) fn invalid(cause: impl std::fmt::Display) -> Error {
     Error::Invalid(cause.to_string())
 }
 
-/// Runs another library's parser, which may panic on a corrupt file.
-pub(crate) fn guarded<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(parse)).unwrap_or_else(|_| Err(invalid("the file is corrupt")))
+/// Runs another library's parser on `blob`. It may panic on a corrupt file, hide why a read failed, or
+/// go on without what it could not read.
+pub(crate) fn guarded<T>(blob: &Blob, parse: impl FnOnce(&Blob) -> Result<T>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(|| parse(blob))).unwrap_or_else(|_| Err(invalid("the file is corrupt")));
+    blob.failure().map_or(result, Err)
 }
 
 /// JSON for a numeric attribute: a number or a list, with text for what JSON lacks.

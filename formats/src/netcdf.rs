@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, in_pool};
 use netcdf_reader::{NcAttrValue, NcAttribute, NcFile, NcGroup, NcReadable, NcSliceInfo, NcSliceInfoElem, NcType};
 
 use crate::blob::Blob;
@@ -60,6 +60,7 @@ fn attributes(list: &[NcAttribute]) -> Attributes {
 }
 
 struct Variable {
+    blob: Blob,
     file: Arc<NcFile>,
     name: String,
     shape: Vec<u64>,
@@ -80,10 +81,11 @@ impl DenseSource for Variable {
         let selections = (0..self.shape.len())
             .map(|axis| NcSliceInfoElem::Slice { start: region.origin[axis], end: region.end(axis), step: 1 })
             .collect();
+        let slice = NcSliceInfo { selections };
         Array::new(
             self.dtype,
             &region.extent,
-            guarded(|| (self.reader)(&self.file, &self.name, &NcSliceInfo { selections }))?,
+            in_pool(|| guarded(&self.blob, |_| (self.reader)(&self.file, &self.name, &slice)))?,
         )
     }
 }
@@ -100,8 +102,10 @@ fn collect(blob: &Blob, file: &Arc<NcFile>, path: &str, group: &NcGroup, input: 
         if file.as_classic().is_some() {
             blob.part(0, Region::whole(&shape).volume().saturating_mul(dtype.size() as u64))?;
         }
-        let mut tensor =
-            InputTensor::dense(Some(name.clone()), Variable { file: file.clone(), name, shape, dtype, reader })?;
+        let mut tensor = InputTensor::dense(
+            Some(name.clone()),
+            Variable { blob: blob.clone(), file: file.clone(), name, shape, dtype, reader },
+        )?;
         let fill = variable
             .attributes
             .iter()

@@ -4,13 +4,14 @@ use ndlake_core::{
     Cells, DType, Layout, LayoutChoice, Result, Source, SparseSource, TensorSpec, Transaction, WriteOptions, fail,
 };
 
-use crate::InputTensor;
-use crate::combine::{append, check_meaning};
+use ndlake_dataset::{append_cells, check_meaning};
+
+use crate::input::InputTensor;
 
 /// Where a file's cells go.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Place {
+pub enum Destination {
     /// They create or replace the tensor.
     Whole,
     /// They replace the box that begins here.
@@ -23,14 +24,18 @@ pub enum Place {
 
 impl InputTensor {
     /// Writes it to `tx` under `name`. The attributes of `options` are added to those that it has.
-    pub fn write(&self, tx: &mut Transaction, name: &str, place: &Place, options: &WriteOptions) -> Result<()> {
+    pub fn write(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
+        tx.as_one(|tx| self.write_steps(tx, name, place, options))
+    }
+
+    fn write_steps(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
         let (old, shaped) = (tx.find(name)?, options.shape.as_ref());
         let shaped = match (self.source(), shaped) {
             (Source::Sparse(cells), Some(shape)) => Some(Shaped(cells, shape)),
             _ => None,
         };
         let part = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
-        let is_whole = *place == Place::Whole || matches!(place, Place::Append(_)) && old.is_none();
+        let is_whole = *place == Destination::Whole || matches!(place, Destination::Append(_)) && old.is_none();
         let mut options = options.clone();
         if let (Some(old), Some(given)) = (&old, &mut options.attributes)
             && !(is_whole && self.options.attributes.is_some())
@@ -47,12 +52,12 @@ impl InputTensor {
                 "writing a part of {name:?} cannot change its layout, chunks, codec or fill value; rechunk it"
             );
         }
-        check_meaning(&spec, &self.options, &[])?;
+        check_meaning(&spec, &self.options)?;
         match (place, part) {
-            (Place::At(origin), _) => tx.write_at(name, origin, part)?,
-            (Place::Append(dim), _) => {
+            (Destination::At(origin), _) => tx.write_at(name, origin, part)?,
+            (Destination::Append(dim), _) => {
                 match spec.dim_names().iter().position(|known| known == dim).or(dim.parse().ok()) {
-                    Some(axis) => append(tx, name, axis, part)?,
+                    Some(axis) => append_cells(tx, name, axis, part)?,
                     None => fail!(Invalid, "{name:?} has no dimension {dim:?}"),
                 }
             }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, fail};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Occupied, Region, Result, fail, in_pool};
 use serde_json::Value;
-use zarrs::array::{ArrayBytes, ArraySubset};
+use zarrs::array::{ArrayBytes, ArrayShardedExt, ArraySubset};
+use zarrs::plugin::ExtensionName;
 use zarrs::storage::byte_range::ByteRangeIterator;
 use zarrs::storage::{MaybeBytesIterator, ReadableStorageTraits, StorageError, StoreKey};
 
@@ -67,6 +68,32 @@ fn quote_non_finite(mut json: &[u8]) -> Vec<u8> {
 struct ZarrArray {
     array: zarrs::array::Array<Store>,
     dtype: DType,
+    /// Any file of the store.
+    blob: Blob,
+    /// The shape of what a checksum covers: a chunk, or a chunk of a shard.
+    unit: Vec<u64>,
+    occupied: Option<Occupied>,
+}
+
+/// The boxes of the stored chunks, if they are few of all.
+fn occupied(store: &Store, node: &str, array: &zarrs::array::Array<Store>, chunks: &[u64]) -> Option<Occupied> {
+    let prefix = if node.is_empty() { String::new() } else { format!("{node}/") };
+    let keys = store.0.range(prefix.clone()..).map(|(key, _)| key).take_while(|key| key.starts_with(&prefix));
+    let grid = array.chunk_grid_shape();
+    if array.chunk_grid().name_v3().as_deref() != Some("regular")
+        || Region::whole(grid).volume() / 4 <= keys.clone().count() as u64
+    {
+        return None;
+    }
+    let region = |key: &String| {
+        let indices: Vec<u64> = key[prefix.len()..].split(['/', '.']).filter_map(|part| part.parse().ok()).collect();
+        let is_chunk = indices.len() == grid.len()
+            && indices.iter().zip(grid).all(|(index, len)| index < len)
+            && array.chunk_key(&indices).as_str() == key;
+        let origin = || Vec::from_iter(indices.iter().zip(chunks).map(|(index, len)| index * len));
+        is_chunk.then(|| Region::of_chunk(&origin(), chunks, array.shape()))
+    };
+    Some(Occupied { regions: keys.filter_map(region).collect(), fill: array.fill_value().as_ne_bytes().to_vec() })
 }
 
 impl DenseSource for ZarrArray {
@@ -79,10 +106,24 @@ impl DenseSource for ZarrArray {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let subset =
-            ArraySubset::new_with_start_shape(region.origin.clone(), region.extent.clone()).map_err(invalid)?;
-        let bytes: ArrayBytes<'static> = guarded(|| self.array.retrieve_array_subset(&subset).map_err(invalid))?;
-        Array::new(self.dtype, &region.extent, bytes.into_fixed().map_err(invalid)?)
+        // zarrs skips the checksum of a chunk of which it reads a part.
+        let origin: Vec<u64> = region.origin.iter().zip(&self.unit).map(|(at, unit)| at - at % unit).collect();
+        let extent: Vec<u64> =
+            (0..origin.len()).map(|axis| region.end(axis).next_multiple_of(self.unit[axis]) - origin[axis]).collect();
+        let (mut strides, mut offset) = (vec![0; origin.len()], 0);
+        let mut stride = self.dtype.size() as u64;
+        for axis in (0..origin.len()).rev() {
+            (strides[axis], offset) = (stride as i64, offset + (region.origin[axis] - origin[axis]) * stride);
+            stride *= extent[axis];
+        }
+        let subset = ArraySubset::new_with_start_shape(origin, extent).map_err(invalid)?;
+        let bytes: ArrayBytes<'static> =
+            in_pool(|| guarded(&self.blob, |_| self.array.retrieve_array_subset(&subset).map_err(invalid)))?;
+        Array::strided(self.dtype, &region.extent, &strides, offset as usize, bytes.into_fixed().map_err(invalid)?)
+    }
+
+    fn occupied(&self) -> Option<Occupied> {
+        self.occupied.clone()
     }
 }
 
@@ -102,6 +143,7 @@ fn dtype_of(metadata: &Value) -> Option<DType> {
 
 fn tensor(
     store: &Arc<Store>,
+    blob: &Blob,
     node: &str,
     mut metadata: Value,
     mut attributes: Attributes,
@@ -112,6 +154,8 @@ fn tensor(
         serde_json::from_value::<Vec<String>>(names.clone().unwrap_or_else(|| metadata["dimension_names"].clone()))
             .ok();
     metadata.as_object_mut().map(|metadata| metadata.remove("attributes"));
+    // The other codecs that can decode a part of a chunk have no checksum.
+    let has_crc = metadata["codecs"].to_string().contains("crc32c");
     let array = zarrs::array::Array::new_with_metadata(
         store.clone(),
         &format!("/{node}"),
@@ -133,8 +177,14 @@ fn tensor(
     if names.is_some() && has_fill {
         attributes.entry("_FillValue").or_insert_with(|| numbers_to_json(dtype, &fill));
     }
-    let mut tensor =
-        InputTensor::dense(Some(node.to_owned()).filter(|node| !node.is_empty()), ZarrArray { array, dtype })?;
+    let inner = array.effective_subchunk_shape().filter(|_| array.is_exclusively_sharded());
+    let unit = match inner {
+        _ if !has_crc || chunks.len() != array.dimensionality() => vec![1; array.dimensionality()],
+        Some(inner) => inner.iter().map(|len| len.get()).collect(),
+        None => chunks.clone(),
+    };
+    let source = ZarrArray { occupied: occupied(store, node, &array, &chunks), array, dtype, blob: blob.clone(), unit };
+    let mut tensor = InputTensor::dense(Some(node.to_owned()).filter(|node| !node.is_empty()), source)?;
     // Chunks of a sensible size were chosen for the way that the data is read.
     tensor.options.chunks = Some(chunks).filter(|_| (128 << 10..=16 << 20).contains(&chunk_bytes));
     (tensor.options.dims, tensor.options.attributes, tensor.options.fill) = (dims, Some(attributes), Some(fill));
@@ -156,7 +206,9 @@ pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
     {
         keys = keys.into_iter().filter_map(|(key, blob)| Some((key.strip_prefix(top)?.to_owned(), blob))).collect();
     }
-    let (store, mut input) = (Arc::new(Store(keys.into_iter().collect())), Input::default());
+    let Some((_, first)) = keys.first().cloned() else { return Ok(Input::default()) };
+    let keys = keys.into_iter().map(|(key, blob)| (key, blob.beside(&first)));
+    let (store, mut input) = (Arc::new(Store(keys.collect())), Input::default());
     for key in store.0.keys().filter(|key| is_metadata(key)) {
         let (node, file) = key.rsplit_once('/').unwrap_or(("", key));
         if file != "zarr.json" && store.0.contains_key(&join(node, "zarr.json")) {
@@ -171,7 +223,7 @@ pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
                 input.groups.push((node.to_owned(), attributes))
             }
             Some(dtype) => input.tensors.push(
-                guarded(|| tensor(&store, node, metadata, attributes, dtype))
+                guarded(&first, |blob| tensor(&store, blob, node, metadata, attributes, dtype))
                     .map_err(|error| error.about(key.escape_debug()))?,
             ),
             None => input.skip(node, metadata.get("dtype").unwrap_or(&metadata["data_type"])),

@@ -6,13 +6,16 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import ml_dtypes
 import numpy as np
 
 from ndlake._version import Version
 from ndlake.errors import InvalidError
+
+if TYPE_CHECKING:
+    from ndlake._native import _Storing
 
 #: A version or its number, a tag, a branch or a time.
 When = Version | int | str | datetime
@@ -143,12 +146,16 @@ def attributes(attrs: Mapping[str, Any]) -> str:
     return json.dumps(_plain(attrs))
 
 
-def storing(options: Storing, dtype: np.dtype) -> dict[str, Any]:
+def storing(options: Storing, dtype: np.dtype) -> "_Storing":
     if unknown := set(options) - set(Storing.__annotations__):
         raise TypeError(f"unknown arguments {sorted(unknown)}")
     fill, attrs = options.get("fill"), options.get("attrs")
     return {
-        **{key: options.get(key) for key in ("layout", "chunks", "axis_order", "dims", "codec")},
+        "layout": options.get("layout"),
+        "chunks": options.get("chunks"),
+        "axis_order": options.get("axis_order"),
+        "dims": options.get("dims"),
+        "codec": options.get("codec"),
         "fill": None if fill is None else cast(fill, dtype_named(dtype.name)).tobytes(),
         "attributes": None if attrs is None else attributes(attrs),
     }

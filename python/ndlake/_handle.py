@@ -1,43 +1,41 @@
-"""A native lake that survives pickling and forking."""
+"""Native objects that survive pickling."""
 
 import os
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from ndlake import _native
+from ndlake import _native as native
 
-# A forked child must neither use nor free its parent's connections and locks.
-_inherited: list[Any] = []
+Native = TypeVar("Native")
 
 
-class PerProcess:
-    """Holds a native object, and makes it anew in another process."""
+class Reopened(Generic[Native]):
+    """Holds a native object, and makes it anew on its first use after unpickling."""
 
-    _made: tuple[int, Any] | None = None
+    _made: Native | None = None
 
-    def _make(self) -> Any:
+    def _make(self) -> Native:
         raise NotImplementedError
 
-    def _adopt(self, native: Any) -> None:
-        self._made = (os.getpid(), native)
-
     @property
-    def _native(self) -> Any:
-        if self._made is None or self._made[0] != os.getpid():
-            _inherited.append(self._made)
-            self._made = (os.getpid(), self._make())
-        return self._made[1]
+    def _native(self) -> Native:
+        if self._made is None:
+            self._made = self._make()
+        return self._made
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_made": None}
 
 
-class Handle(PerProcess):
+class Handle(Reopened[native.Lake]):
     """Where a lake is, and how to open it."""
 
-    def __init__(self, location: str, *options: Any) -> None:
-        self.location = location if "://" in location or not location else os.path.abspath(location)
-        self.options = options
-        self._adopt(self._make())
+    def __init__(
+        self, location: str, storage: dict[str, str], budget: int | None, chain_factor: float | None, author: str | None
+    ) -> None:
+        path = native.local_path(location)
+        self.location = location if path is None or "://" in location else os.path.abspath(path)
+        self.options = (storage, budget, chain_factor, author)
+        self._made = self._make()
 
-    def _make(self) -> Any:
-        return _native.Lake(self.location, *self.options)
+    def _make(self) -> native.Lake:
+        return native.Lake(self.location, *self.options)

@@ -9,6 +9,7 @@ from typing import Any
 from ndlake import _convert
 from ndlake._convert import When
 from ndlake._handle import Handle
+from ndlake._native import Lake as NativeLake
 from ndlake._snapshot import Snapshot, run_sql
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
@@ -39,7 +40,7 @@ class Lake:
         return self._handle.location
 
     @property
-    def _native(self) -> Any:
+    def _native(self) -> NativeLake:
         return self._handle._native
 
     def _when(self, version: When | None) -> tuple[str, str | None]:
@@ -47,7 +48,7 @@ class Lake:
             self._pinned._number if version is None and self._pinned is not None else version, self._branch
         )
 
-    def _writer(self) -> Any:
+    def _writer(self) -> NativeLake:
         self._pinned = None
         return self._native
 
@@ -190,6 +191,14 @@ class Lake:
     def vacuum(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
         """Delete the files that nothing needs, unless they were begun or replaced within `grace`."""
         return json.loads(self._native.vacuum(_seconds(grace), dry_run))
+
+    def features(self) -> dict[str, list[str]]:
+        """The format features that the lake has `used`, has `allowed`, and has `available` by an upgrade."""
+        return json.loads(self._native.features())
+
+    def upgrade(self) -> list[str]:
+        """Let writers use every feature of this release, and return those that are new to the lake."""
+        return self._native.upgrade()
 
     def verify(self) -> dict[str, Any]:
         """Check every kept version. The report's `damage` is empty if all is well."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ndlake import _convert, _dicts
-from ndlake._handle import Handle, PerProcess
+from ndlake._handle import Handle, Reopened
+from ndlake._native import Snapshot as NativeSnapshot
 from ndlake._tensor import Tensor
 from ndlake._version import Version
 from ndlake.errors import NotFoundError
@@ -17,15 +18,15 @@ def run_sql(handle: Handle, query: str, when: tuple[str, str | None]) -> Any:
     return pyarrow.RecordBatchReader.from_stream(handle._native.sql(query, when)).read_all()
 
 
-class Snapshot(PerProcess):
+class Snapshot(Reopened[NativeSnapshot]):
     """The tensors of one version, by name. It pickles with its version, and later commits do not change it."""
 
-    def __init__(self, handle: Handle, native: Any) -> None:
+    def __init__(self, handle: Handle, native: NativeSnapshot) -> None:
         self._handle = handle
-        self._adopt(native)
+        self._made = native
         self._number: int = native.number()
 
-    def _make(self) -> Any:
+    def _make(self) -> NativeSnapshot:
         return self._handle._native.at((str(self._number), None))
 
     @property

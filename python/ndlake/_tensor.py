@@ -8,23 +8,24 @@ from typing import Any
 import numpy as np
 
 from ndlake import _convert, _indexing
-from ndlake._handle import Handle, PerProcess
+from ndlake._handle import Handle, Reopened
+from ndlake._native import Tensor as NativeTensor
 from ndlake.errors import InvalidError, OutOfRangeError
 
 
-class Tensor(PerProcess):
+class Tensor(Reopened[NativeTensor]):
     """A tensor at one version. Index it like a NumPy array; only the chunks needed are fetched."""
 
-    def __init__(self, handle: Handle, native: Any) -> None:
+    def __init__(self, handle: Handle, native: NativeTensor) -> None:
         name, version, dtype, shape = native.basics()
         self._handle = handle
-        self._adopt(native)
+        self._made = native
         self.name: str = name
         self.version: int = version
         self.dtype: np.dtype = _convert.dtype_named(dtype)
         self.shape: tuple[int, ...] = tuple(shape)
 
-    def _make(self) -> Any:
+    def _make(self) -> NativeTensor:
         return self._handle._native.at((str(self.version), None)).tensor(self.name)
 
     @cached_property

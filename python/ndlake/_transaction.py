@@ -10,6 +10,7 @@ import numpy as np
 
 from ndlake import _convert, _dicts, _indexing
 from ndlake._convert import Storing
+from ndlake._native import Transaction as NativeTransaction
 from ndlake._tensor import Tensor
 from ndlake._version import Version
 from ndlake.errors import InvalidError
@@ -27,7 +28,7 @@ def _broadcast(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 class WritableTensor:
     """A tensor inside a transaction. Assign to it like to a NumPy array."""
 
-    def __init__(self, native: Any, name: str) -> None:
+    def __init__(self, native: NativeTransaction, name: str) -> None:
         self._native, self.name = native, name
         self.dtype: np.dtype = _convert.dtype_named(native.basics(name)[0])
 
@@ -98,13 +99,19 @@ class WritableTensor:
 class Transaction:
     """Changes that become one version when the `with` block ends, or nothing if it raises."""
 
-    def __init__(self, native: Any, message: str, idempotency_key: str | None) -> None:
+    def __init__(self, native: NativeTransaction, message: str, idempotency_key: str | None) -> None:
         self._native, self._message, self._is_open = native, message, False
         #: The version that an earlier commit with the same idempotency key made.
         self.already_committed: int | None = None if idempotency_key is None else native.set_key(idempotency_key)
         #: Set by the commit.
         self.version: Version | None = None
-        self._is_open = True
+        self._is_open, self._failed_half_way = True, False
+
+    def _end(self) -> None:
+        self._is_open = False
+        if self._failed_half_way:
+            self._native.abort()
+            raise InvalidError("the transaction cannot commit, since a save() in it has failed")
 
     def __enter__(self) -> Self:
         return self
@@ -116,12 +123,12 @@ class Transaction:
             self.commit()
 
     def __del__(self) -> None:
-        if self._is_open:
+        if self._is_open and not self._native.is_inherited():
             warnings.warn("a transaction was dropped without a commit; use it in a `with` block", stacklevel=2)
 
     def commit(self) -> Version:
         """Make the changes one durable version, as the end of the `with` block does."""
-        self._is_open = False
+        self._end()
         self.version = Version._of(json.loads(self._native.commit(self._message)))
         return self.version
 
@@ -132,7 +139,7 @@ class Transaction:
 
     def stage(self) -> bytes:
         """Upload everything and commit nothing. Returns a receipt for another transaction to `absorb`."""
-        self._is_open = False
+        self._end()
         return self._native.stage()
 
     def absorb(self, receipt: bytes) -> None:
@@ -173,7 +180,14 @@ class Transaction:
 
         Nested dicts become groups. Text, None and lists of dicts become their group's attributes.
         """
-        root = _convert.prefix(group)
+        try:
+            self._save(values, _convert.prefix(group), replace)
+        except BaseException:
+            # Half a checkpoint must not become a version.
+            self._failed_half_way = True
+            raise
+
+    def _save(self, values: Mapping[Any, Any], root: str, replace: bool) -> None:
         groups = list(_dicts.groups(values, root))
         arrays = {name: value for own in groups for name, value in own.tensors.items()}
         # What a key stood for before goes, if it now stands for another kind of thing.

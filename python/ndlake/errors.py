@@ -1,4 +1,4 @@
-"""What ndlake raises. After any of these but OutcomeUnknownError, the lake is as it was."""
+"""What ndlake raises. The lake is then as it was, unless the message says otherwise."""
 
 
 class Error(Exception):

@@ -11,8 +11,11 @@ from pyspark.sql import DataFrame, SparkSession, datasource
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_type
 from pyspark.sql.types import StructType
 
-import ndlake
-from ndlake import ConflictError, InvalidError, Lake, Tensor, _convert, _indexing
+from ndlake import _convert, _indexing, _lake
+from ndlake._lake import Lake
+from ndlake._tensor import Tensor
+from ndlake._transaction import Transaction
+from ndlake.errors import ConflictError, InvalidError
 
 __all__ = ["by_chunk", "register"]
 
@@ -37,7 +40,7 @@ def _open(options: Mapping[str, str]) -> Lake:
     if "path" not in options or "tensor" not in options:
         raise InvalidError('give the lake to load() or save(), and the tensor with .option("tensor", NAME)')
     storage = {key.removeprefix("storage."): value for key, value in options.items() if key.startswith("storage.")}
-    return ndlake.open(options["path"], branch=options.get("branch", "main"), storage_options=storage)
+    return _lake.open(options["path"], branch=options.get("branch", "main"), storage_options=storage)
 
 
 def _numbers(text: str | None) -> list[int] | None:
@@ -212,7 +215,7 @@ class _Writer(datasource.DataSourceArrowWriter):
                 options.get("dtype") or np.dtype(to_arrow_type(schema[-1].dataType).to_pandas_dtype()).name
             )
 
-    def _begin(self) -> ndlake.Transaction:
+    def _begin(self) -> Transaction:
         tx = self.lake.commit(self.options.get("message", f"write {self.name} from Spark"), base=self.base)
         if self.creates:
             shape, chunks = _numbers(self.options["shape"]) or [], _numbers(self.options.get("chunks"))
@@ -231,7 +234,7 @@ class _Writer(datasource.DataSourceArrowWriter):
             self._put(tx, held)
             return _Receipt(tx.stage())
 
-    def _put(self, tx: ndlake.Transaction, batches: list[pa.RecordBatch]) -> None:
+    def _put(self, tx: Transaction, batches: list[pa.RecordBatch]) -> None:
         if batches:
             *axes, values = pa.concat_batches(batches).columns
             batches.clear()

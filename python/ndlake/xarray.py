@@ -11,12 +11,19 @@ import xarray as xr
 from xarray.backends import BackendArray, BackendEntrypoint
 from xarray.core import indexing
 
-import ndlake
-from ndlake import InvalidError, Lake, NotFoundError, Snapshot, Tensor, Transaction, Version, _convert, _indexing
+from ndlake import _convert, _indexing, _lake
 from ndlake._convert import Storing, When
-from ndlake._native import MEANING
+from ndlake._lake import Lake
+from ndlake._snapshot import Snapshot
+from ndlake._tensor import Tensor
+from ndlake._transaction import Transaction
+from ndlake._version import Version
+from ndlake.errors import InvalidError, NotFoundError
 
 __all__ = ["Backend", "write"]
+
+#: A larger Dask variable is appended block by block.
+_LOADED_BYTES = 16 << 20
 
 
 class _LazyTensor(BackendArray):
@@ -75,7 +82,7 @@ class Backend(BackendEntrypoint):
     ) -> xr.Dataset:
         source = filename_or_obj
         if not isinstance(source, Lake | Snapshot):
-            source = ndlake.open(source, storage_options=storage_options)
+            source = _lake.open(source, storage_options=storage_options)
         if isinstance(source, Lake):
             source = source.head() if version is None else source.at(version)
         elif version is not None:
@@ -94,6 +101,8 @@ def _encoded(dataset: xr.Dataset) -> tuple[dict[Any, xr.Variable], dict[Any, Any
     """Packed as each variable's encoding says. Times and booleans have dtypes of their own here."""
     variables, attrs = xr.conventions.encode_dataset_coordinates(dataset)
     for name, variable in variables.items():
+        if variable.dtype.kind == "O":
+            variable = variables[name] = xr.coders.CFDatetimeCoder().encode(variable, name)
         if variable.dtype.kind in "OSUT":
             raise InvalidError(f"{name!r} has the unsupported dtype {variable.dtype}; drop it, or turn it into numbers")
         if variable.dtype.kind not in "Mmb":
@@ -126,86 +135,34 @@ def _prepare(tx: Transaction, lake: Lake, name: str, variable: xr.Variable, stor
         tx[name].resize(variable.shape)
         tx[name].set_attrs(variable.attrs)
     else:
-        tx.create(name, variable.shape, variable.dtype, **(storing | Storing(layout="ftsf")))
+        tx.create(name, variable.shape, variable.dtype, **storing)
 
 
-def _in_stored_units(name: str, variable: xr.Variable, stored: xr.Variable) -> xr.Variable:
-    """Times as the stored axis has them, if it can hold them exactly."""
-    if stored.dtype.kind in "Mm":
-        converted, back = variable.astype(stored.dtype), variable.values.astype(stored.dtype)
-    else:
-        units = {key: stored.attrs[key] for key in ("units", "calendar") if key in stored.attrs}
-        numbers = xr.conventions.encode_cf_variable(
-            xr.Variable(variable.dims, variable.values, encoding={**units, "dtype": "float64"})
-        )
-        converted = xr.Variable(variable.dims, numbers.values.astype(stored.dtype), stored.attrs)
-        back = xr.conventions.decode_cf_variable(name, converted).values
-    if not np.array_equal(back, variable.values, equal_nan=True):
-        raise InvalidError(
-            f"{name!r}: the stored units ({stored.attrs.get('units', stored.dtype)}) cannot hold the new times"
-        )
-    return converted
+def _storing(variable: xr.Variable, chunks: Mapping[str, int] | None) -> Storing:
+    dims = [str(dim) for dim in variable.dims]
+    storing = Storing(layout="ftsf", dims=dims, attrs=variable.attrs, fill=variable.attrs.get("_FillValue"))
+    if chunks and variable.ndim > 1:
+        storing["chunks"] = [chunks.get(dim, max(variable.sizes[dim], 1)) for dim in dims]
+    return storing
 
 
-def _setting(variable: xr.Variable, key: str) -> Any:
-    """An attribute as a plain value. A NaN fill value means nothing that NaN itself does not."""
-    value = np.asarray(variable.attrs.get(key)).tolist()
-    return None if value != value else value
-
-
-def _aligned(name: str, variable: xr.Variable, stored: xr.Dataset, dim: str) -> xr.Variable:
-    """`variable` in the stored one's axis order and units. It may differ from that only along `dim`."""
-    if name not in stored.variables:
-        raise InvalidError(f"the stored group has no variable {name!r}")
-    old = stored.variables[name]
-    if set(variable.dims) != set(old.dims):
-        raise InvalidError(f"{name!r} has the dimensions {variable.dims}, and the stored one {old.dims}")
-    variable = variable.transpose(*old.dims)
-    if variable.dtype.kind in "Mm":
-        variable = _in_stored_units(name, variable, old)
-    for key in MEANING:
-        ours, theirs = _setting(old, key), _setting(variable, key)
-        if ours != theirs:
-            raise InvalidError(f"{name!r}: the attribute {key} is {theirs} in the dataset but {ours} in the lake")
-    if dim not in old.dims:
-        if not xr.Variable(old.dims, variable.values).equals(xr.Variable(old.dims, old.values)):
-            raise InvalidError(f"{name!r} differs from the stored values, so the dataset would be misaligned")
-    elif variable.dtype != old.dtype or {**variable.sizes, dim: 0} != {**old.sizes, dim: 0}:
-        raise InvalidError(f"{name!r}: {variable.dtype} {variable.shape} does not fit {old.dtype} {old.shape}")
-    return variable
-
-
-def _along(variables: Mapping[Any, xr.Variable], dim: str) -> set[Any]:
-    return {name for name, variable in variables.items() if dim in variable.dims}
-
-
-def _breaks_order(old: np.ndarray, new: np.ndarray) -> bool:
-    both = np.concatenate([old, new])
-    return len(old) > 1 and bool((old[1:] > old[:-1]).all()) and not (both[1:] > both[:-1]).all()
-
-
-def _append(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
-    if not _along(variables, dim) or _along(variables, dim) != _along(stored.variables, dim):
-        raise InvalidError(f"the dataset and the stored group must have the same variables along {dim!r}")
+def _join(
+    tx: Transaction, variables: dict[str, xr.Variable], dim: str, appends: bool, chunks: Mapping[str, int] | None
+) -> None:
+    """Appends or back-fills by the rules that imports follow."""
+    described = []
     for name, variable in variables.items():
-        if dim in (variable := _aligned(name, variable, stored, dim)).dims:
-            origin = [stored.sizes[dim] if axis == dim else 0 for axis in variable.dims]
-            if name == dim and _breaks_order(stored.variables[dim].values, variable.values):
-                warnings.warn(f"{dim!r} is out of order now, or repeats a label; region_dim back-fills", stacklevel=3)
-            tx[prefix + name].resize([low + length for low, length in zip(origin, variable.shape, strict=True)])
-            _put(tx, prefix + name, variable, origin)
-
-
-def _overwrite(tx: Transaction, stored: xr.Dataset, variables: dict[Any, xr.Variable], prefix: str, dim: str) -> None:
-    variables = {name: _aligned(name, variable, stored, dim) for name, variable in variables.items()}
-    if dim not in variables:
-        raise InvalidError(f"the dataset needs a coordinate {dim!r}, to say where it belongs")
-    labels, known = variables.pop(dim).values, stored.variables[dim].values
-    starts = [at for at in np.flatnonzero(known == labels[:1]) if np.array_equal(known[at : at + len(labels)], labels)]
-    if len(starts) != 1:
-        raise InvalidError(f"the dataset's {dim!r} must be one run of the stored labels; a new step is appended")
-    for name in _along(variables, dim):
-        _put(tx, prefix + name, variables[name], [int(starts[0]) * (axis == dim) for axis in variables[name].dims])
+        is_plain = dim in variable.dims and variable.dtype.kind not in "Mm"
+        is_deferred = is_plain and variable.chunks is not None and variable.nbytes > _LOADED_BYTES
+        cells = np.broadcast_to(np.zeros((), variable.dtype), variable.shape) if is_deferred else variable.values
+        described.append(
+            (name, _convert.dense(cells), _convert.storing(_storing(variable, chunks), variable.dtype), is_deferred)
+        )
+    notes, placements = tx._native.join(described, dim, appends)
+    for name, order, origin in placements:
+        _put(tx, name, variables[name].transpose(*[variables[name].dims[axis] for axis in order]), origin)
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
 
 
 def write(
@@ -226,28 +183,28 @@ def write(
     """
     if append_dim is not None and region_dim is not None:
         raise InvalidError("give append_dim or region_dim, not both")
-    lake = lake if isinstance(lake, Lake) else ndlake.open(lake)
+    lake = lake if isinstance(lake, Lake) else _lake.open(lake)
     variables, attrs = _encoded(dataset)
     prefix = _convert.prefix(group)
     with lake.commit(message) as tx:
         present = {name for name in tx if name.startswith(prefix) and "/" not in name.removeprefix(prefix)}
-        if region_dim is not None:
-            _overwrite(tx, _stored(lake.head(), group), variables, prefix, region_dim)
-            return tx.commit()
-        if append_dim is not None and present:
-            _append(tx, _stored(lake.head(), group), variables, prefix, append_dim)
+        if (dim := append_dim if present and region_dim is None else region_dim) is not None:
+            _join(
+                tx,
+                {f"{prefix}{name}": variable for name, variable in variables.items()},
+                dim,
+                region_dim is None,
+                chunks,
+            )
             return tx.commit()
         for name in sorted(present - {f"{prefix}{name}" for name in variables}):
             if not replace:
                 raise InvalidError(f"the dataset lacks the stored {name!r}; replace=True removes that")
             del tx[name]
         for name, variable in variables.items():
-            dims = [str(dim) for dim in variable.dims]
-            storing = Storing(dims=dims, attrs=variable.attrs, fill=variable.attrs.get("_FillValue"))
-            if chunks and variable.ndim > 1:
-                storing["chunks"] = [chunks.get(dim, max(variable.sizes[dim], 1)) for dim in dims]
+            storing = _storing(variable, chunks)
             if variable.chunks is None:
-                tx.write(f"{prefix}{name}", variable.values, **(storing | Storing(layout="ftsf")))
+                tx.write(f"{prefix}{name}", variable.values, **storing)
             else:
                 _prepare(tx, lake, f"{prefix}{name}", variable, storing)
                 _put(tx, f"{prefix}{name}", variable, [0] * variable.ndim)

@@ -4,21 +4,20 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use ndlake_core::{Error, Result};
+use ndlake_core::{Class, Error, Lake, Result};
 use pyo3::prelude::*;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub fn raise(py: Python<'_>, error: Error) -> PyErr {
-    let name = match &error {
-        Error::OutOfRange(_) => "OutOfRangeError",
-        Error::UnknownTensor { .. } | Error::UnknownVersion(_) | Error::Expired(_) | Error::NotALake { .. } => {
-            "NotFoundError"
-        }
-        Error::Conflict(_) | Error::Stale(_) => "ConflictError",
-        Error::Damaged(_) => "DamagedError",
-        Error::Storage { .. } => "StorageError",
-        Error::OutcomeUnknown(_) => "OutcomeUnknownError",
+    let name = match error.class() {
+        Class::OutOfRange => "OutOfRangeError",
+        Class::NotFound => "NotFoundError",
+        Class::Conflict => "ConflictError",
+        Class::Damaged => "DamagedError",
+        Class::Storage => "StorageError",
+        Class::OutcomeUnknown => "OutcomeUnknownError",
+        Class::Interrupted => return pyo3::exceptions::PyKeyboardInterrupt::new_err(error.to_string()),
         _ => "InvalidError",
     };
     let exception = py.import("ndlake.errors").and_then(|module| module.getattr(name)?.call1((error.to_string(),)));
@@ -51,7 +50,48 @@ pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
     signal.map_or_else(|| result.map_err(|error| raise(py, error)), Err)
 }
 
+/// [`released`] for a call that may commit. It passes on the lake's warnings, and if Ctrl-C comes too
+/// late to stop a commit, the exception says so.
+pub fn committing<T: Send>(py: Python<'_>, lake: &Lake, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    let before = lake.stats().commits;
+    let result = released(py, work).and_then(|value| py.check_signals().map(|()| value));
+    if let Err(error) = &result
+        && !error.is_instance_of::<pyo3::exceptions::PyException>(py)
+        && lake.stats().commits > before
+    {
+        error.value(py).call_method1("add_note", ("a change had been committed by then, which the log shows",))?;
+    }
+    result.and_then(|value| pass_on_warnings(py, lake).map(|()| value))
+}
+
+/// They go to the log, since a filter can turn a warning into an exception, and the call has succeeded.
+pub fn pass_on_warnings(py: Python<'_>, lake: &Lake) -> PyResult<()> {
+    lake.take_warnings().into_iter().try_for_each(|warning| {
+        py.import("logging")?.call_method1("getLogger", ("ndlake",))?.call_method1("warning", ("%s", warning)).map(drop)
+    })
+}
+
+/// Waits without the GIL for a lake's background work, which dropping its last handle would wait for.
+pub fn settle(lake: &Lake) {
+    if !lake.is_settled() {
+        Python::try_attach(|py| py.detach(|| lake.settle()));
+    }
+}
+
+fn to_json<T: serde::Serialize>(report: T) -> String {
+    serde_json::json!(report).to_string()
+}
+
 /// [`released`] for a report, which Python parses.
 pub fn json<T: serde::Serialize>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<String> {
-    released(py, || work().map(|report| serde_json::json!(report).to_string()))
+    released(py, || work().map(to_json))
+}
+
+/// [`committing`] for a report.
+pub fn committing_json<T: serde::Serialize>(
+    py: Python<'_>,
+    lake: &Lake,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<String> {
+    committing(py, lake, || work().map(to_json))
 }

@@ -131,8 +131,11 @@ struct Listed<'a> {
 }
 
 impl Data {
+    pub fn array(&self) -> Result<Array<'_>> {
+        Ok(self.values.array(self.dtype.parse()?)?.with_big_endian(self.big_endian))
+    }
     pub fn with_source<T>(&self, work: impl FnOnce(ndlake_core::Source<'_>) -> Result<T>) -> Result<T> {
-        let values = self.values.array(self.dtype.parse()?)?.with_big_endian(self.big_endian);
+        let values = self.array()?;
         let Some(coords) = &self.coords else { return work((&values).into()) };
         let axes = coords.iter().map(|axis| axis.array(DType::Int64)).collect::<Result<_>>()?;
         work(ndlake_core::Source::Sparse(&Listed { axes, values, shape: self.shape.clone() }))

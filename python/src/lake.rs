@@ -6,13 +6,25 @@ use std::time::Duration;
 use ndlake_core::{At, CompactOptions, Error, ExpireOptions, Options, RefKind, Result, VacuumOptions};
 use pyo3::prelude::*;
 
-use crate::call::{json, released};
+use crate::call::{committing, committing_json, json, pass_on_warnings, released, settle};
 use crate::convert::When;
 use crate::tensor::Tensor;
 use crate::transaction::Transaction;
 
 #[pyclass(frozen)]
 pub struct Lake(ndlake_core::Lake);
+
+impl Drop for Lake {
+    fn drop(&mut self) {
+        settle(&self.0);
+        // A destructor has no caller to tell that logging has failed too.
+        Python::try_attach(|py| {
+            let raised = PyErr::take(py);
+            pass_on_warnings(py, &self.0).ok();
+            raised.into_iter().for_each(|error| error.restore(py))
+        });
+    }
+}
 
 fn kind(is_tag: bool) -> RefKind {
     if is_tag { RefKind::Tag } else { RefKind::Branch }
@@ -65,8 +77,8 @@ impl Lake {
         })
     }
 
-    fn sql(&self, py: Python<'_>, query: &str, when: When) -> PyResult<crate::sql::Rows> {
-        released(py, || crate::sql::run(&self.0, when.at()?, query))
+    fn sql(&self, py: Python<'_>, query: &str, when: When) -> PyResult<crate::sql::QueryResult> {
+        committing(py, &self.0, || crate::sql::run(&self.0, when.at()?, query))
     }
 
     fn log(&self, py: Python<'_>, when: When, name: Option<&str>) -> PyResult<String> {
@@ -81,30 +93,32 @@ impl Lake {
     }
 
     fn create_ref(&self, py: Python<'_>, is_tag: bool, name: &str, when: When) -> PyResult<u64> {
-        released(py, || self.0.create_ref(kind(is_tag), name, when.at()?))
+        committing(py, &self.0, || self.0.create_ref(kind(is_tag), name, when.at()?))
     }
 
     fn move_tag(&self, py: Python<'_>, name: &str, when: When) -> PyResult<u64> {
-        released(py, || self.0.move_tag(name, when.at()?))
+        committing(py, &self.0, || self.0.move_tag(name, when.at()?))
     }
 
     fn delete_ref(&self, py: Python<'_>, is_tag: bool, name: &str) -> PyResult<()> {
-        released(py, || self.0.delete_ref(kind(is_tag), name))
+        committing(py, &self.0, || self.0.delete_ref(kind(is_tag), name))
     }
 
     fn merge(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
-        json(py, || self.0.merge(when.at()?, branch, message).map(|merged| merged.version().clone()))
+        committing_json(py, &self.0, || {
+            self.0.merge(when.at()?, branch, message).map(|merged| merged.version().clone())
+        })
     }
 
     fn restore(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
-        json(py, || self.0.restore(when.at()?, branch, message))
+        committing_json(py, &self.0, || self.0.restore(when.at()?, branch, message))
     }
 
     fn compact(&self, py: Python<'_>, link: Option<Vec<String>>, dry_run: bool) -> PyResult<String> {
         let mut options = CompactOptions::default();
         (options.link, options.dry_run) =
             (link.map(|versions| versions.iter().map(|text| At::parse(text)).collect()), dry_run);
-        json(py, || self.0.compact(&options))
+        committing_json(py, &self.0, || self.0.compact(&options))
     }
 
     fn expire(
@@ -114,7 +128,7 @@ impl Lake {
         older_than: Option<f64>,
         dry_run: bool,
     ) -> PyResult<String> {
-        json(py, || {
+        committing_json(py, &self.0, || {
             let mut options = ExpireOptions::default();
             (options.keep_last, options.older_than, options.dry_run) =
                 (keep_last, older_than.map(duration).transpose()?, dry_run);
@@ -123,11 +137,19 @@ impl Lake {
     }
 
     fn vacuum(&self, py: Python<'_>, grace: f64, dry_run: bool) -> PyResult<String> {
-        json(py, || {
+        committing_json(py, &self.0, || {
             let mut options = VacuumOptions::default();
             (options.grace, options.dry_run) = (duration(grace)?, dry_run);
             self.0.vacuum(&options)
         })
+    }
+
+    fn upgrade(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        committing(py, &self.0, || self.0.upgrade())
+    }
+
+    fn features(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.0.features())
     }
 
     fn verify(&self, py: Python<'_>) -> PyResult<String> {
@@ -141,6 +163,12 @@ impl Lake {
 
 #[pyclass(frozen)]
 pub struct Snapshot(ndlake_core::Snapshot);
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        settle(self.0.lake())
+    }
+}
 
 #[pymethods]
 impl Snapshot {

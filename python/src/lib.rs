@@ -17,10 +17,16 @@ fn main(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
     py.detach(|| ndlake::run(arguments))
 }
 
+/// The place on disk that a location names; `None` for the URL of an object store.
+#[pyfunction]
+fn local_path(py: Python<'_>, location: &str) -> PyResult<Option<std::path::PathBuf>> {
+    ndlake_core::local_path(location).map_err(|error| call::raise(py, error))
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("MEANING", [&ndlake_core::CF_PACKING[..], &ndlake_core::CF_UNITS].concat())?;
+    module.add_function(wrap_pyfunction!(local_path, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_class::<lake::Lake>()?;
     module.add_class::<lake::Snapshot>()?;

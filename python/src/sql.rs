@@ -5,24 +5,24 @@ use arrow::datatypes::SchemaRef;
 use arrow::ffi_stream::FFI_ArrowArrayStream;
 use futures::TryStreamExt;
 use ndlake_core::{At, Lake, Result};
-use ndlake_datafusion::{Session, block_on, lake_error};
+use ndlake_datafusion::{Session, lake_error};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 #[pyclass(frozen)]
-pub struct Rows(SchemaRef, Vec<RecordBatch>);
+pub struct QueryResult(SchemaRef, Vec<RecordBatch>);
 
-pub fn run(lake: &Lake, at: At, query: &str) -> Result<Rows> {
-    let session = Session::at(lake, at)?;
-    let rows = async {
-        let stream = session.sql(query).await?.execute_stream().await?;
-        Ok(Rows(stream.schema(), stream.try_collect().await?))
+pub fn run(lake: &Lake, at: At, query: &str) -> Result<QueryResult> {
+    let (session, query) = (Session::at(lake, at)?, query.to_owned());
+    let rows = async move {
+        let stream = session.sql(&query).await?.execute_stream().await?;
+        Ok(QueryResult(stream.schema(), stream.try_collect().await?))
     };
-    block_on(async { rows.await.map_err(lake_error) })
+    ndlake_datafusion::run(async { rows.await.map_err(lake_error) })
 }
 
 #[pymethods]
-impl Rows {
+impl QueryResult {
     #[pyo3(signature = (requested_schema=None))]
     fn __arrow_c_stream__<'py>(
         &self,

@@ -9,6 +9,12 @@ use crate::convert::{Borrowed, Memory, Term, selection};
 #[pyclass(frozen)]
 pub struct Tensor(pub ndlake_core::Tensor);
 
+impl Drop for Tensor {
+    fn drop(&mut self) {
+        crate::call::settle(self.0.lake())
+    }
+}
+
 /// Origin, extent, the coordinates if it is sparse, and the values.
 type Piece = (Vec<u64>, Vec<u64>, Option<Memory>, Memory);
 

@@ -10,13 +10,34 @@ use crate::call::released;
 use crate::convert::{Data, Storing, Term, attributes, selection};
 use crate::tensor::Tensor;
 
-/// `None` once it has ended.
 #[pyclass(frozen)]
-pub struct Transaction(Mutex<Option<ndlake_core::Transaction>>);
+pub struct Transaction {
+    /// `None` once it has ended.
+    open: Mutex<Option<ndlake_core::Transaction>>,
+    lake: ndlake_core::Lake,
+    /// A forked child must not wait for the lock, which a thread of its parent may have held.
+    process: u32,
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        match self.take() {
+            Ok(tx) => drop(Python::try_attach(|py| py.detach(|| drop(tx)))),
+            Err(_) if self.is_inherited() => std::mem::forget(std::mem::take(&mut self.open)),
+            Err(_) => {}
+        }
+        crate::call::settle(&self.lake);
+    }
+}
+
+/// A variable's name, cells and description, and whether Python writes the cells itself.
+type Variable = (String, Data, Storing, bool);
+/// A deferred variable's name, its axis for each of the tensor's, and where its cells begin.
+type Placement = (String, Vec<usize>, Vec<u64>);
 
 impl From<ndlake_core::Transaction> for Transaction {
     fn from(tx: ndlake_core::Transaction) -> Self {
-        Transaction(Mutex::new(Some(tx)))
+        Transaction { lake: tx.lake().clone(), open: Mutex::new(Some(tx)), process: std::process::id() }
     }
 }
 
@@ -33,16 +54,61 @@ impl Transaction {
         py: Python<'_>,
         work: impl FnOnce(&mut ndlake_core::Transaction) -> Result<T> + Send,
     ) -> PyResult<T> {
-        released(py, || work(self.0.lock().map_err(|_| ended())?.as_mut().ok_or_else(ended)?))
+        released(py, || work(self.lock()?.as_mut().ok_or_else(ended)?))
+    }
+
+    fn lock(&self) -> Result<std::sync::MutexGuard<'_, Option<ndlake_core::Transaction>>> {
+        if self.is_inherited() {
+            ndlake_core::fail!(
+                Invalid,
+                "the transaction belongs to the process that began it; begin another in this one"
+            );
+        }
+        self.open.lock().map_err(|_| ended())
     }
 
     fn take(&self) -> Result<ndlake_core::Transaction> {
-        self.0.lock().ok().and_then(|mut tx| tx.take()).ok_or_else(ended)
+        self.lock()?.take().ok_or_else(ended)
     }
 }
 
 #[pymethods]
 impl Transaction {
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    /// Appends to a dataset or back-fills it. Returns the warnings, and where the deferred cells go.
+    fn join(
+        &self,
+        py: Python<'_>,
+        variables: Vec<Variable>,
+        dim: &str,
+        appends: bool,
+    ) -> PyResult<(Vec<String>, Vec<Placement>)> {
+        self.with(py, |tx| {
+            let (data, described): (Vec<_>, Vec<_>) = variables
+                .into_iter()
+                .map(|(name, data, storing, is_deferred)| (data, (name, storing, is_deferred)))
+                .unzip();
+            let (arrays, mut variables) = (data.iter().map(Data::array).collect::<Result<Vec<_>>>()?, Vec::new());
+            for (array, (name, storing, is_deferred)) in arrays.iter().zip(described) {
+                let mut variable = ndlake_dataset::Variable::new(name, array.into(), storing.options()?);
+                variable.is_deferred = is_deferred;
+                variables.push(variable);
+            }
+            let joined = if appends {
+                ndlake_dataset::append(tx, &variables, dim, true)
+            } else {
+                ndlake_dataset::back_fill(tx, &variables, dim)
+            }?;
+            Ok((
+                joined.warnings,
+                joined.placements.into_iter().map(|place| (place.name, place.order, place.origin)).collect(),
+            ))
+        })
+    }
+
     fn set_key(&self, py: Python<'_>, key: &str) -> PyResult<Option<u64>> {
         self.with(py, |tx| tx.set_idempotency_key(key))
     }
@@ -119,12 +185,12 @@ impl Transaction {
         self.with(py, |tx| tx.remove(name))
     }
 
-    fn copy(&self, py: Python<'_>, from: &str, to: &str, removes: bool) -> PyResult<()> {
-        self.with(py, |tx| if removes { tx.rename(from, to) } else { tx.copy(from, to) })
+    fn copy(&self, py: Python<'_>, source: &str, to: &str, removes: bool) -> PyResult<()> {
+        self.with(py, |tx| if removes { tx.rename(source, to) } else { tx.copy(source, to) })
     }
 
-    fn copy_from(&self, py: Python<'_>, from: &Tensor, to: &str) -> PyResult<()> {
-        self.with(py, |tx| tx.copy_from(&from.0, to))
+    fn copy_from(&self, py: Python<'_>, source: &Tensor, to: &str) -> PyResult<()> {
+        self.with(py, |tx| tx.copy_from(&source.0, to))
     }
 
     fn set_attributes(&self, py: Python<'_>, name: &str, json: &str, is_group: bool) -> PyResult<()> {
@@ -170,7 +236,7 @@ impl Transaction {
     }
 
     fn commit(&self, py: Python<'_>, message: &str) -> PyResult<String> {
-        crate::call::json(py, || self.take()?.commit(message))
+        crate::call::committing_json(py, &self.lake, || self.take()?.commit(message))
     }
 
     fn abort(&self, py: Python<'_>) {

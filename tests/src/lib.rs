@@ -1,6 +1,8 @@
 //! What the library's end-to-end tests share: places for lakes, a model, and an unreliable store.
 
+pub mod changes;
 pub mod model;
+pub mod mutation;
 pub mod sql;
 pub mod store;
 
@@ -11,7 +13,7 @@ use ndlake_core::{
 };
 
 /// Where a test keeps its lake.
-pub struct Place {
+pub struct TestLake {
     pub location: String,
     pub options: Options,
     _folder: Option<tempfile::TempDir>,
@@ -23,24 +25,24 @@ pub fn skip(missing: &str) {
     eprintln!("skipped: needs {missing}");
 }
 
-impl Place {
-    pub fn disk() -> Place {
+impl TestLake {
+    pub fn disk() -> TestLake {
         let folder = tempfile::tempdir().unwrap();
-        Place {
+        TestLake {
             location: folder.path().join("lake").display().to_string(),
             options: Options::default(),
             _folder: Some(folder),
         }
     }
 
-    pub fn memory(store: std::sync::Arc<dyn object_store::ObjectStore>) -> Place {
+    pub fn memory(store: std::sync::Arc<dyn object_store::ObjectStore>) -> TestLake {
         let mut options = Options::default();
         options.object_store = Some(store);
-        Place { location: "memory".into(), options, _folder: None }
+        TestLake { location: "memory".into(), options, _folder: None }
     }
 
     /// On the S3 server that `.ci/run` starts.
-    pub fn s3() -> Option<Place> {
+    pub fn s3() -> Option<TestLake> {
         let Ok(endpoint) = std::env::var("NDLAKE_TEST_S3") else {
             skip("an S3 server at NDLAKE_TEST_S3");
             return None;
@@ -53,12 +55,12 @@ impl Place {
             ("secret_access_key", "ndlake-test-secret"),
         ];
         options.storage.extend(settings.map(|(key, value)| (key.to_owned(), value.to_owned())));
-        Some(Place { location: format!("s3://ndlake-test/{:016x}", fastrand::u64(..)), options, _folder: None })
+        Some(TestLake { location: format!("s3://ndlake-test/{:016x}", fastrand::u64(..)), options, _folder: None })
     }
 
     /// On disk, and on S3 if there is a server.
-    pub fn all() -> impl Iterator<Item = Place> {
-        std::iter::once(Place::disk()).chain(Place::s3())
+    pub fn all() -> impl Iterator<Item = TestLake> {
+        std::iter::once(TestLake::disk()).chain(TestLake::s3())
     }
 
     /// A new handle, with cold caches.
@@ -81,6 +83,16 @@ impl Place {
     pub fn bytes(&self) -> u64 {
         self.files("").iter().map(|file| file.metadata().unwrap().len()).sum()
     }
+}
+
+/// Runs `check` on seeded cases, and shrinks the first that fails.
+pub fn for_all<S: proptest::strategy::Strategy>(cases: u32, strategy: S, check: impl FnMut(S::Value)) {
+    let check = std::cell::RefCell::new(check);
+    let run = |case| {
+        check.borrow_mut()(case);
+        Ok(())
+    };
+    proptest::test_runner::TestRunner::new(mutation::seeded(cases)).run(&strategy, run).unwrap();
 }
 
 pub fn floats(shape: &[u64], values: impl IntoIterator<Item = f32>) -> Array<'static> {

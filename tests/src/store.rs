@@ -49,8 +49,8 @@ impl TestStore {
         TestStore { inner: Arc::new(self.inner.fork()), record: Arc::default() }
     }
 
-    pub fn place(&self) -> crate::Place {
-        crate::Place::memory(Arc::new(self.clone()))
+    pub fn place(&self) -> crate::TestLake {
+        crate::TestLake::memory(Arc::new(self.clone()))
     }
 
     /// Runs `work` under these conditions, and returns what it called.

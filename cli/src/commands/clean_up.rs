@@ -2,9 +2,9 @@ use std::time::Duration;
 
 use ndlake_core::{ExpireOptions, Result, VacuumOptions};
 
-use crate::args::parse_age;
 use crate::context::Context;
 use crate::print::{count, size};
+use crate::units::parse_age;
 
 #[derive(clap::Args)]
 #[command(

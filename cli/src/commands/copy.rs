@@ -1,4 +1,4 @@
-use ndlake_core::{Attributes, Result, Snapshot, Transaction, fail};
+use ndlake_core::Result;
 
 use crate::args::{Commit, When};
 use crate::context::Context;
@@ -28,39 +28,6 @@ pub struct FromVersion {
 }
 
 impl Args {
-    fn transfer(&self, tx: &mut Transaction, source: &Snapshot, removes: bool) -> Result<()> {
-        let (from, to) = (self.from.trim_end_matches('/'), self.to.trim_end_matches('/'));
-        let moved = |name: &str| {
-            name.strip_prefix(from)
-                .filter(|rest| rest.is_empty() || rest.starts_with('/'))
-                .map(|rest| format!("{to}{rest}"))
-        };
-        let tensors: Vec<_> = source
-            .tensors_named(|name| moved(name).is_some())?
-            .into_iter()
-            .filter_map(|tensor| Some((moved(tensor.name())?, tensor)))
-            .collect();
-        let groups: Vec<_> = source
-            .groups()?
-            .into_iter()
-            .filter_map(|(group, attributes)| Some((moved(&group)?, group, attributes)))
-            .collect();
-        if tensors.is_empty() {
-            source.tensor(from)?;
-        }
-        if removes {
-            tensors.iter().try_for_each(|(_, tensor)| tx.remove(tensor.name()))?;
-            groups.iter().try_for_each(|(_, group, _)| tx.set_group_attributes(group, &Attributes::new()))?;
-        }
-        for (name, tensor) in &tensors {
-            if !self.force && tx.find(name)?.is_some() {
-                fail!(Invalid, "{name:?} exists; --force replaces it");
-            }
-            tx.copy_from(tensor, name)?;
-        }
-        groups.iter().try_for_each(|(group, _, attributes)| tx.set_group_attributes(group, attributes))
-    }
-
     fn run(&self, context: &Context, verb: &str, when: Option<&When>) -> Result<()> {
         let lake = context.open(&self.lake)?;
         self.commit.run(context, lake, format!("{verb} {} to {}", self.from, self.to), |mut tx| {
@@ -68,7 +35,13 @@ impl Args {
                 (Some(when), _) => lake.at(when.at_on(&self.commit.target.branch)?)?,
                 (None, base) => base.cloned().map_or_else(|| lake.head(), Ok)?,
             };
-            self.transfer(&mut tx, &source, when.is_none()).map(|()| tx)
+            let request = ndlake_dataset::Transfer {
+                from: &self.from,
+                to: &self.to,
+                removes: when.is_none(),
+                replaces: self.force,
+            };
+            ndlake_dataset::transfer(&mut tx, &source, request).map(|()| tx)
         })
     }
 

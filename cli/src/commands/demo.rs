@@ -83,14 +83,14 @@ impl Args {
             );
             line(&format!("\n$ ndlake slice LAKE temps '0,:2,:4' --version {version}\n{cells}\n({cost})"))?;
         }
-        let session = Session::new(lake)?;
+        let session = std::sync::Arc::new(Session::new(lake)?);
         for query in [
             "SELECT * FROM history('temps', '0,0,1') ORDER BY version LIMIT 3",
             "SELECT min(value), max(value), avg(value) FROM temps VERSION AS OF 5",
         ] {
             let before = lake.stats().payload_bytes;
             line(&format!("\n$ ndlake sql LAKE \"{query}\""))?;
-            super::sql::execute(&session, query, Format::Table, None)?;
+            super::query::execute(&session, query, Format::Table, None)?;
             line(&format!("(fetched {} of chunks)", size(lake.stats().payload_bytes - before)))?;
         }
         lake.settle();

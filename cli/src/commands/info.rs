@@ -70,7 +70,9 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
     );
     let (max_chain, advice) =
         (tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0), usage.advice(&tensors));
-    let report = json!({
+    let features = lake.features()?;
+    let listed = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+    let report = json!({ "features": features,
         "location": lake.location(), "version": snapshot.version().number, "versions": versions.len(), "expired": expired, "refs": refs, "tensors": tensors.len(),
         "stored_bytes": stored, "logical_bytes": logical, "max_chain": max_chain, "usage": usage, "advice": advice,
     });
@@ -94,6 +96,9 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
             ("version", format!("{}, with {}", snapshot.version().number, count(tensors.len(), "tensor"))),
             ("size", ratio(stored, logical)),
             ("chains", format!("at most {}", count(max_chain, "delta"))),
+            ("features", listed(&features.used)),
+            ("upgrade adds", features.available.join(", ")),
+            ("Delta features", features.delta.join(", ")),
             ("compaction", advice.map_or("not needed".to_owned(), |reason| format!("would pay: {reason}"))),
         ])
     })

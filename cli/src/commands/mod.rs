@@ -12,6 +12,7 @@ mod log;
 mod ls;
 mod merge;
 mod prompt;
+mod query;
 mod rechunk;
 mod refs;
 mod resize;
@@ -19,10 +20,10 @@ mod restore;
 mod rm;
 mod slice;
 mod sql;
+mod upgrade;
 mod verify;
 mod write;
 
-use clap::CommandFactory;
 use ndlake_core::{RefKind, Result};
 
 use crate::context::Context;
@@ -73,6 +74,8 @@ pub enum Command {
     Expire(clean_up::Expire),
     /// Delete the files that nothing needs
     Vacuum(clean_up::Vacuum),
+    /// Let a lake use the format features of this release
+    Upgrade(upgrade::Args),
     /// Check every kept version
     Verify(verify::Args),
     /// Print a completion script for a shell
@@ -80,7 +83,8 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, context: &Context) -> Result<()> {
+    /// `grammar` gives the whole command line, for completions.
+    pub fn run(self, context: &Context, grammar: fn() -> clap::Command) -> Result<()> {
         match self {
             Command::Demo(args) => args.run(context),
             Command::Write(args) => args.run(context),
@@ -104,10 +108,11 @@ impl Command {
             Command::Compact(args) => args.run(context),
             Command::Expire(args) => args.run(context),
             Command::Vacuum(args) => args.run(context),
+            Command::Upgrade(args) => args.run(context),
             Command::Verify(args) => args.run(context),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut crate::Cli::command(), "ndlake", &mut script);
+                clap_complete::generate(shell, &mut grammar(), "ndlake", &mut script);
                 crate::print::line(&String::from_utf8_lossy(&script))
             }
         }

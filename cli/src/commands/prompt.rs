@@ -67,10 +67,10 @@ fn has_tokens(text: &str) -> bool {
         .is_ok_and(|tokens| tokens.iter().all(|token| matches!(token, Token::Whitespace(_) | Token::SemiColon)))
 }
 
-pub fn run(context: &Context, lake: &Lake, session: &Session, format: Format) -> Result<()> {
+pub fn run(context: &Context, lake: &Lake, session: &std::sync::Arc<Session>, format: Format) -> Result<()> {
     let execute = |query: &str| {
         if has_tokens(query) {
-            lake.refresh().and_then(|()| super::sql::execute(session, query, format, None))
+            lake.refresh().and_then(|()| super::query::execute(session, query, format, None))
         } else {
             Ok(())
         }
@@ -90,15 +90,18 @@ pub fn run(context: &Context, lake: &Lake, session: &Session, format: Format) ->
     let names = lake
         .head()?
         .tensors()
+        .unwrap_or_else(|error| {
+            context.warn("warning", &format!("names cannot be completed: {error}"));
+            Vec::new()
+        })
         .iter()
-        .flatten()
         .flat_map(|tensor| tensor.spec().dim_names().into_iter().chain([tensor.name().to_owned()]))
         .collect::<std::collections::BTreeSet<_>>();
     editor.set_helper(Some(Names(names.into_iter().collect())));
     // The prompt works without its history file.
     let history = std::env::home_dir().unwrap_or_default().join(".ndlake_history");
     editor.load_history(&history).ok();
-    eprintln!("End a statement with a semicolon. Tab completes names, and Ctrl-D leaves.");
+    crate::print::note("End a statement with a semicolon. Tab completes names, and Ctrl-D leaves.");
     let mut text = String::new();
     loop {
         match editor.readline(if text.is_empty() { "ndlake> " } else { "     -> " }) {

@@ -1,7 +1,8 @@
 use ndlake_core::{LayoutChoice, Result, Selection, chunks_for_slices, fail};
 
-use crate::args::{Commit, Storing, parse_size};
+use crate::args::{Commit, Storing};
 use crate::context::Context;
+use crate::units::parse_size;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

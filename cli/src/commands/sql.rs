@@ -1,12 +1,12 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 use ndlake_core::{Result, fail};
-use ndlake_datafusion::{Session, lake_error};
+use ndlake_datafusion::Session;
 
 use crate::args::When;
 use crate::context::Context;
-use crate::results::{self, Format};
+use crate::results::Format;
 
 #[derive(clap::Args)]
 #[command(after_help = r#"Examples:
@@ -27,17 +27,6 @@ pub struct Args {
     when: When,
 }
 
-pub fn execute(session: &Session, query: &str, format: Format, output: Option<&Path>) -> Result<()> {
-    ndlake_datafusion::block_on(async {
-        results::write(
-            session.sql(query).await.map_err(lake_error)?.execute_stream().await.map_err(lake_error)?,
-            format,
-            output,
-        )
-        .await
-    })
-}
-
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let by_name = self
@@ -54,9 +43,9 @@ impl Args {
             _ => Format::Table,
         };
         let lake = context.open(&self.lake)?;
-        let session = Session::at(lake, self.when.at()?)?;
+        let session = std::sync::Arc::new(Session::at(lake, self.when.at()?)?);
         match &self.query {
-            Some(query) => execute(&session, query, format, self.output.as_deref()),
+            Some(query) => super::query::execute(&session, query, format, self.output.as_deref()),
             None => super::prompt::run(context, lake, &session, format),
         }
     }

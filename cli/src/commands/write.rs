@@ -1,6 +1,6 @@
 use ndlake_core::{Result, Source, fail};
 use ndlake_datafusion::{Session, lake_error};
-use ndlake_formats::{InputTensor, Place};
+use ndlake_formats::{Destination, InputTensor};
 
 use crate::args::{Commit, List, Reading, Storing, parse_fill};
 use crate::context::Context;
@@ -50,18 +50,13 @@ impl Args {
             let (old, mut options) = (tx.find(name)?, self.reading.write_options(&self.storing));
             let Some(file) = &self.file else {
                 let session = Session::at(lake, tx.base().map_or(0, |base| base.version().number))?;
-                return ndlake_datafusion::block_on(async {
-                    ndlake_datafusion::store(
-                        session.sql(self.sql.as_deref().unwrap_or_default()).await.map_err(lake_error)?,
-                        tx,
-                        name,
-                        &options,
-                    )
-                    .await
+                let (query, name) = (self.sql.clone().unwrap_or_default(), name.clone());
+                return ndlake_datafusion::run(async move {
+                    ndlake_datafusion::store(session.sql(&query).await.map_err(lake_error)?, tx, &name, &options).await
                 });
             };
             let mut reading = self.reading.options(context);
-            if self.place() != Place::Whole {
+            if self.destination() != Destination::Whole {
                 reading.dtype = reading.dtype.or(old.as_ref().map(|old| old.dtype));
             }
             let input = ndlake_formats::open(file, &reading)?;
@@ -69,9 +64,11 @@ impl Args {
             let tensor = self.pick(&input.tensors)?;
             options.fill = self.fill.as_ref().map(|text| parse_fill(text, tensor.source().dtype())).transpose()?;
             let total = tensor.source().shape().filter(|_| matches!(tensor.source(), Source::Dense(_)));
-            let total =
-                total.map(|shape| ndlake_core::Region::whole(&shape).volume() * tensor.source().dtype().size() as u64);
-            let written = context.progress("writing", total, || tensor.write(&mut tx, name, &self.place(), &options));
+            let total = total.map(|shape| {
+                ndlake_core::Region::whole(&shape).volume().saturating_mul(tensor.source().dtype().size() as u64)
+            });
+            let written =
+                context.progress("writing", total, || tensor.write(&mut tx, name, &self.destination(), &options));
             written.map_err(|error| error.about(file.escape_debug()))?;
             if let (None, Some(note)) = (old, tensor.layout_note(name, &tx.spec(name)?)) {
                 context.warn("note", &note);
@@ -96,12 +93,12 @@ impl Args {
         }
     }
 
-    fn place(&self) -> Place {
+    fn destination(&self) -> Destination {
         match (&self.at, &self.append) {
-            (Some(origin), _) => Place::At(origin.0.clone()),
-            (_, Some(dim)) => Place::Append(dim.clone()),
-            _ if self.update => Place::Cells,
-            _ => Place::Whole,
+            (Some(origin), _) => Destination::At(origin.0.clone()),
+            (_, Some(dim)) => Destination::Append(dim.clone()),
+            _ if self.update => Destination::Cells,
+            _ => Destination::Whole,
         }
     }
 }

@@ -78,7 +78,7 @@ impl FileList {
 
 #[cfg(test)]
 proptest::proptest! {
-    #![proptest_config(crate::seeded(8))]
+    #![proptest_config(crate::mutation::seeded(8))]
     #[test]
     fn it_follows_a_plain_list_and_leaves_its_copies_alone(removals in proptest::collection::vec(0..1000i64, 0..600)) {
         use super::live_file::{FileKind, Tail};

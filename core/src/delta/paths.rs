@@ -1,13 +1,13 @@
 //! The names of the Delta log's files.
 
 pub(crate) const FOLDER: &str = "_delta_log";
-pub(super) const POINTER: &str = "_delta_log/_last_checkpoint";
+pub(crate) const POINTER: &str = "_delta_log/_last_checkpoint";
 
 /// Leaves room to count on.
-pub(super) const MAX_VERSION: i64 = 1 << 62;
+pub(crate) const MAX_VERSION: i64 = 1 << 62;
 
 /// What every log file of this Delta version begins with.
-pub(super) fn stem(version: i64) -> String {
+pub(crate) fn stem(version: i64) -> String {
     format!("{FOLDER}/{version:020}")
 }
 
@@ -15,7 +15,7 @@ pub(crate) fn entry_path(version: i64) -> String {
     stem(version) + ".json"
 }
 
-pub(super) fn checkpoint_path(version: i64) -> String {
+pub(crate) fn checkpoint_path(version: i64) -> String {
     stem(version) + ".checkpoint.parquet"
 }
 

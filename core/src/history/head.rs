@@ -14,6 +14,7 @@ pub(crate) struct Name {
 
 /// The versions `first..=last`.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[cfg_attr(test, derive(Serialize, Deserialize))]
 pub(crate) struct Span {
     pub first: u64,
     pub last: u64,
@@ -21,6 +22,7 @@ pub(crate) struct Span {
 
 /// The state of the lake after a commit. Only the one with the highest sequence number counts.
 #[derive(Debug, Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(Serialize, Deserialize))]
 pub(crate) struct Commit {
     pub sequence: u64,
     /// The highest version number.

@@ -1,10 +1,25 @@
 //! Trees and drafts against plain maps.
 
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ndlake_array::Result;
 use proptest::prelude::*;
+
+use super::draft::{Change, Draft};
+use super::entry::{ChunkEntry, TensorEntry};
+use super::scan;
+use super::tree::{Item, Node, PageRef, Pages};
+use super::update::{PageSink, updated};
+use crate::spill::map::SpillSpace;
 
 /// Pages in memory, and how many have been asked for.
 #[derive(Clone, Default)]
-struct Shelf(Rc<RefCell<(Vec<Arc<Node<ChunkEntry>>>, usize)>>);
+struct Shelf(Rc<RefCell<(Vec<Page>, usize)>>);
+
+type Page = Arc<Node<ChunkEntry>>;
 
 impl Shelf {
     fn take_count(&self) -> usize {
@@ -63,7 +78,7 @@ fn a_span_or_a_small_difference_reads_few_pages() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(16))]
+    #![proptest_config(crate::mutation::seeded(16))]
     #[test]
     fn a_tree_follows_a_map(runs in prop::collection::vec((0..12_000u64, 0..12_000u64, 1..40usize, 0..3u8), 1..6)) {
         let (shelf, mut root, mut model) = (Shelf::default(), Node::default(), BTreeMap::new());

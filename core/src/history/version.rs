@@ -154,7 +154,7 @@ pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
 
 #[cfg(test)]
 proptest::proptest! {
-    #![proptest_config(crate::seeded(200))]
+    #![proptest_config(crate::mutation::seeded(200))]
     #[test]
     fn the_bases_of_all_tips_are_those_of_each_pair(parents in proptest::collection::vec(proptest::collection::vec(0..99u64, 1..3), 1..25), tips in proptest::collection::vec(0..99u64, 0..7)) {
         let version = |(number, parents): (u64, Vec<u64>)| Version {

@@ -233,7 +233,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(24))]
+        #![proptest_config(crate::mutation::seeded(24))]
         #[test]
         fn it_follows_a_map_in_memory(entries in prop::collection::vec((0..900u32, 0..9u64), 0..1500), room in 1..300usize, from in 0..900u32) {
             let merge = |older: u64, newer| older + newer;

@@ -8,6 +8,7 @@ pub(crate) mod merge;
 pub(crate) mod options;
 mod pick_layout;
 mod put;
+mod read_back;
 pub(crate) mod receipt;
 pub(crate) mod refs;
 mod sort;

@@ -6,21 +6,17 @@ use arrow::array::{Array, AsArray, StringArray};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
-use ndlake_core::{At, DType, Error, Glob, Lake, Tensor, fail};
+use ndlake_core::{At, DType, Error, Glob, Lake, Snapshot, Tensor, fail};
 
-use super::Arguments;
-use crate::LakeCatalog;
+use super::arguments::Arguments;
 use crate::boxes::Boxes;
 use crate::cells::{CellTable, Member};
+use crate::exec::Provider;
 use crate::exec::{LakeResult, invalid};
 use crate::gather::{dim_fields, value_field};
-use crate::planner::Table;
+use crate::system::attributes_of;
 
 const LABELS: [&str; 4] = ["name", "lake", "dtype", "attributes"];
-
-pub(crate) fn attributes_of(tensor: &Tensor) -> String {
-    serde_json::Value::from(tensor.spec().attributes.clone()).to_string()
-}
 
 /// `attribute(attributes, key)`: one attribute as text, or NULL.
 pub(crate) fn attribute() -> ScalarUDF {
@@ -37,7 +33,7 @@ pub(crate) fn attribute() -> ScalarUDF {
     create_udf("attribute", vec![DataType::Utf8View; 2], DataType::Utf8, Volatility::Immutable, Arc::new(find))
 }
 
-pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Table> {
+pub(super) fn cells(own: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {
     let (pattern, selection) = (args.required("pattern")?, args.next("selection").unwrap_or_default());
     let (is_regex, skips, cast) = (
         args.option("regex")?.unwrap_or(false),
@@ -52,10 +48,10 @@ pub(super) fn cells(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<T
     };
     let snapshots = match args.list("lakes") {
         Some(locations) => {
-            let (at, options) = (args.at(At::default())?, catalog.snapshot().lake().options().clone());
+            let (at, options) = (args.at(At::default())?, own.lake().options().clone());
             locations.iter().map(|location| Lake::open_with(location, options.clone())?.at(at.clone())).collect()
         }
-        None => vec![args.snapshot(catalog)],
+        None => vec![args.snapshot(own)],
     };
     let mut members = Vec::new();
     for snapshot in snapshots {

@@ -7,18 +7,14 @@ use arrow::array::Int64Array;
 use arrow::datatypes::{DataType, Field, Schema};
 use ndlake_core::{At, ChunkInfo, Region, Snapshot, Tensor, fail};
 
-use super::Arguments;
-use crate::LakeCatalog;
+use super::arguments::Arguments;
 use crate::boxes::Boxes;
+use crate::exec::Provider;
 use crate::exec::{LakeResult, Produced, Sink};
-use crate::gather::{self, Rows, dim_fields, value_field};
-use crate::planner::Table;
+use crate::gather::{self, CellColumns, dim_fields, value_field};
 
-/// The selected cells of this many bytes are held at once.
-const BYTES_AT_ONCE: u64 = 64 << 20;
-
-pub(super) fn diff(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Table> {
-    let (name, snapshot) = (args.required("tensor")?, catalog.snapshot());
+pub(super) fn diff(own: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {
+    let (name, snapshot) = (args.required("tensor")?, own);
     let old = snapshot.lake().at(At::parse(&args.required("old")?))?.tensor(&name)?;
     let new = args
         .next("new")
@@ -31,7 +27,7 @@ pub(super) fn diff(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Ta
     let produce = move |sink: &mut Sink| {
         sink.counting(old.lake(), |sink| {
             old.diff(&new, &mut |difference| {
-                let mut rows = Rows::new((0..rank).map(|axis| sink.wants(axis)));
+                let mut rows = CellColumns::new((0..rank).map(|axis| sink.wants(axis)));
                 difference.old.iter().for_each(|(point, _)| rows.push(point, &[]));
                 let values = [difference.old.values(), &difference.new];
                 sink.send(rows.len, |column| {
@@ -45,7 +41,7 @@ pub(super) fn diff(catalog: &LakeCatalog, args: &mut Arguments) -> LakeResult<Ta
     Ok(Arc::new(Produced::new(description, Arc::new(Schema::new(fields)), false, produce)))
 }
 
-pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<Table> {
+pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {
     let (name, selection, lake) =
         (args.required("tensor")?, args.next("selection").unwrap_or_default(), snapshot.lake());
     let mut bound = |key| {
@@ -115,10 +111,10 @@ fn send_history(states: &[Tensor], boxes: &Boxes, sink: &mut Sink) -> LakeResult
     let (mut start, mut bytes) = (0, 0);
     for end in 1..=chunks.len() {
         bytes += selected(&chunks[end - 1]) * (8 * rank + tensor.dtype().size()) as u64;
-        if bytes < BYTES_AT_ONCE && end < chunks.len() {
+        if bytes < tensor.lake().options().memory_budget as u64 / 8 && end < chunks.len() {
             continue;
         }
-        let (batch, empty) = (&chunks[start..end], Rows::new((0..rank).map(|axis| sink.wants(1 + axis))));
+        let (batch, empty) = (&chunks[start..end], CellColumns::new((0..rank).map(|axis| sink.wants(1 + axis))));
         let (all, stats) = tensor.map_chunks(batch, |index, chunk| {
             Ok(empty.clone().gather(&chunk, batch[index].region(), tensor.dtype().size(), boxes))
         })?;

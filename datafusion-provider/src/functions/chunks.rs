@@ -8,9 +8,9 @@ use arrow::datatypes::{DataType, Field, Schema};
 use ndlake_core::{Chunk, ChunkInfo, Tensor};
 
 use crate::boxes::Boxes;
+use crate::exec::Provider;
 use crate::exec::{LakeResult, Produced, Sink, invalid};
 use crate::gather;
-use crate::planner::Table;
 use crate::system::lists;
 
 const CELLS: usize = 3;
@@ -49,7 +49,7 @@ fn send(tensor: &Tensor, infos: &[ChunkInfo], chunk: Option<Chunk>, sink: &mut S
     })
 }
 
-pub(super) fn chunks(tensor: Tensor, boxes: Boxes) -> Table {
+pub(super) fn chunks(tensor: Tensor, boxes: Boxes) -> Provider {
     let indices = DataType::new_list(DataType::Int64, true);
     let mut columns = vec![
         ("origin", indices.clone()),

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use arrow::datatypes::Schema;
 use ndlake_core::{Chunk, DType, Kind, Region, Selection, Tensor, fail};
 
-use super::Arguments;
+use super::arguments::Arguments;
 use crate::boxes::Boxes;
+use crate::exec::Provider;
 use crate::exec::{LakeResult, Produced, Sink};
-use crate::gather::{Rows, dim_fields, value_field};
-use crate::planner::Table;
+use crate::gather::{CellColumns, dim_fields, value_field};
 
 /// Combines two values of the result's dtype, given by their bits.
 type Op = fn(u64, u64) -> u64;
@@ -56,7 +56,7 @@ impl Scan {
         }
     }
 
-    fn send(&self, mut rows: Rows, sink: &mut Sink) -> LakeResult<()> {
+    fn send(&self, mut rows: CellColumns, sink: &mut Sink) -> LakeResult<()> {
         let rank = self.tensor.shape().len();
         sink.send(rows.len, |column| {
             if column < rank {
@@ -104,7 +104,7 @@ impl Scan {
                             .collect();
                         let cells = Chunk::Dense(bytemuck::cast_slice(&values).to_vec());
                         self.send(
-                            Rows::new((0..shape.len()).map(|axis| sink.wants(axis))).gather(
+                            CellColumns::new((0..shape.len()).map(|axis| sink.wants(axis))).gather(
                                 &cells,
                                 batch[index].region(),
                                 8,
@@ -134,7 +134,7 @@ impl Scan {
         let line = |index: usize| (&cells.point(index)[..self.axis], &cells.point(index)[self.axis + 1..]);
         let (mut order, values): (Vec<usize>, _) = ((0..cells.len()).collect(), self.widen(cells.values()));
         order.sort_by_key(|&index| (line(index), cells.point(index)[self.axis]));
-        let mut rows = Rows::new((0..tensor.shape().len()).map(|axis| sink.wants(axis)));
+        let mut rows = CellColumns::new((0..tensor.shape().len()).map(|axis| sink.wants(axis)));
         for line in order.chunk_by(|&a, &b| line(a) == line(b)) {
             let mut running = None;
             line.iter().for_each(|&index| {
@@ -150,7 +150,7 @@ impl Scan {
     }
 }
 
-pub(super) fn scan(tensor: Tensor, args: &mut Arguments) -> LakeResult<Table> {
+pub(super) fn scan(tensor: Tensor, args: &mut Arguments) -> LakeResult<Provider> {
     let (given, name, dims) =
         (args.required("axis")?, args.next("op").unwrap_or("sum".to_owned()), tensor.spec().dim_names());
     let Some(axis) = dims.iter().position(|dim| *dim == given).or(given.parse().ok().filter(|&axis| axis < dims.len()))

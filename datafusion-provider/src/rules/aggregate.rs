@@ -11,7 +11,7 @@ use ndlake_core::{Chunk, ChunkInfo, Kind, Region, Selection};
 use parking_lot::Mutex;
 
 use super::accumulate::{Grouping, Needs, Totals};
-use super::{Leaf, flatten, leaf_column, leaf_index, replacement, resolve};
+use super::flat::{Leaf, flatten, leaf_column, leaf_index, replacement, resolve};
 use crate::cells::CellTable;
 use crate::exec::{LakeResult, Produced, Sink, invalid};
 
@@ -114,7 +114,7 @@ pub(super) fn fuse(node: &Aggregate) -> Option<LogicalPlan> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from) as u64;
     if !is_plain
         || !matches!(kind, Kind::Float | Kind::Signed | Kind::Unsigned)
-        || size.saturating_mul(needs.bytes_per_group(kind) * threads) > first.lake().options().memory_budget as u64
+        || size.saturating_mul(needs.bytes_per_group(kind) * threads) > first.lake().options().memory_budget as u64 / 2
     {
         return None;
     }

@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::logical_expr::{Expr, Join, JoinType, LogicalPlan};
 use ndlake_core::Region;
 
-use super::{Flat, Leaf, flatten, leaf_column, leaf_index, replacement, resolve, substitute};
+use super::flat::{Flat, Leaf, flatten, leaf_column, leaf_index, replacement, resolve, substitute};
 use crate::boxes::Boxes;
 use crate::gather::value_field;
 use crate::zip::{Variable, ZipTable};

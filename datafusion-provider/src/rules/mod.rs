@@ -1,21 +1,15 @@
-//! An optimizer rule that runs aggregates and joins on chunks, without a row for each cell.
+//! Optimizer rules. The main one runs aggregates and joins on chunks, without a row for each cell.
 
 mod accumulate;
 mod aggregate;
+mod flat;
 mod join;
+pub(crate) mod large_joins;
 
-use std::sync::Arc;
-
-use datafusion::catalog::TableProvider;
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema};
-use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
-
-use crate::cells::CellTable;
-use crate::zip::ZipTable;
 
 pub(crate) const NAME: &str = "ndlake_fuse";
 
@@ -39,96 +33,4 @@ impl OptimizerRule for Fuse {
         };
         Ok(fused.map_or(Transformed::no(plan), Transformed::yes))
     }
-}
-
-enum Leaf {
-    Cells(CellTable),
-    Zip(ZipTable),
-}
-
-/// A plan that only filters and projects one of our tables, whose columns it calls `c0`, `c1`, ...
-struct Flat {
-    leaf: Leaf,
-    columns: Vec<Expr>,
-    predicates: Vec<Expr>,
-}
-
-fn leaf_column(index: usize) -> Expr {
-    Expr::Column(Column::new_unqualified(format!("c{index}")))
-}
-
-fn leaf_index(expr: &Expr) -> Option<usize> {
-    expr.try_as_col()?.name.strip_prefix('c')?.parse().ok()
-}
-
-/// `expr` with each column replaced; `None` if one is unknown, or if moving it could change it.
-fn substitute(expr: &Expr, replacement: impl Fn(&Column) -> Option<Expr>) -> Option<Expr> {
-    let mut is_sound = !expr.is_volatile();
-    let replace = |expr| {
-        is_sound &= !matches!(
-            expr,
-            Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::OuterReferenceColumn(..)
-        );
-        Ok(match expr {
-            Expr::Alias(alias) => Transformed::yes(*alias.expr),
-            Expr::Column(column) => replacement(&column)
-                .map_or_else(|| (is_sound = false, Transformed::no(Expr::Column(column))).1, Transformed::yes),
-            other => Transformed::no(other),
-        })
-    };
-    expr.clone().transform_up(replace).ok().filter(|_| is_sound).map(|rewritten| rewritten.data)
-}
-
-/// An expression over `schema`, in terms of the leaf.
-fn resolve(expr: &Expr, schema: &DFSchema, columns: &[Expr]) -> Option<Expr> {
-    substitute(expr, |column| columns.get(schema.maybe_index_of_column(column)?).cloned())
-}
-
-fn flatten(plan: &LogicalPlan) -> Option<Flat> {
-    match plan {
-        LogicalPlan::SubqueryAlias(alias) => flatten(&alias.input),
-        LogicalPlan::Projection(projection) => {
-            let flat = flatten(&projection.input)?;
-            let columns = projection
-                .expr
-                .iter()
-                .map(|expr| resolve(expr, projection.input.schema(), &flat.columns))
-                .collect::<Option<_>>()?;
-            Some(Flat { columns, ..flat })
-        }
-        LogicalPlan::Filter(filter) => {
-            let mut flat = flatten(&filter.input)?;
-            flat.predicates.push(resolve(&filter.predicate, filter.input.schema(), &flat.columns)?);
-            Some(flat)
-        }
-        LogicalPlan::TableScan(scan) if scan.fetch.is_none() => {
-            let provider = source_as_provider(&scan.source).ok()?;
-            // What a table cannot apply exactly stays in a filter above its scan.
-            let leaf = match provider.downcast_ref::<CellTable>() {
-                Some(table) => Leaf::Cells(table.narrowed(&scan.filters).ok()?.0),
-                None => Leaf::Zip(
-                    provider.downcast_ref::<ZipTable>().filter(|table| table.is_join)?.narrowed(&scan.filters).ok()?,
-                ),
-            };
-            let columns = scan.projection.clone().unwrap_or_else(|| (0..provider.schema().fields().len()).collect());
-            Some(Flat { leaf, columns: columns.into_iter().map(leaf_column).collect(), predicates: Vec::new() })
-        }
-        _ => None,
-    }
-}
-
-/// A plan over `table` that gives `columns` under the names of `schema`.
-fn replacement(
-    table: Arc<dyn TableProvider>,
-    predicates: Vec<Expr>,
-    columns: Vec<Expr>,
-    schema: &DFSchema,
-) -> Option<LogicalPlan> {
-    let scan = LogicalPlanBuilder::scan("ndlake_fused", provider_as_source(table), None).ok()?;
-    let filtered = predicates.into_iter().try_fold(scan, LogicalPlanBuilder::filter).ok()?;
-    let named = columns
-        .into_iter()
-        .zip(schema.iter())
-        .map(|(expr, (table, field))| expr.alias_qualified(table.cloned(), field.name()));
-    filtered.project(named).ok()?.build().ok()
 }

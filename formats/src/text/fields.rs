@@ -56,22 +56,54 @@ impl Dialect {
                 || delimiter == Some(b';') && data.clone().any(|line| line.contains(',')),
         }
     }
+}
 
-    fn split(&self, line: &str, fields: &mut Vec<Range<usize>>) {
-        fields.clear();
-        let (mut start, mut is_quoted) = (0, false);
-        for (at, byte) in line.bytes().enumerate() {
-            is_quoted ^= byte == b'"';
-            if !is_quoted && self.delimiter.map_or(byte == b' ' || byte == b'\t', |delimiter| byte == delimiter) {
-                if at > start || self.delimiter.is_some() {
-                    fields.push(start..at);
-                }
-                start = at + 1;
-            }
+/// The fields of one line, without their quotes.
+struct Tokens {
+    /// `None` for runs of white space, which CSV does not know.
+    reader: Option<csv_core::Reader>,
+    text: String,
+    ends: Vec<usize>,
+    fields: Vec<Range<usize>>,
+}
+
+impl Tokens {
+    fn new(dialect: &Dialect) -> Self {
+        let reader = dialect.delimiter.map(|delimiter| csv_core::ReaderBuilder::new().delimiter(delimiter).build());
+        Tokens { reader, text: String::new(), ends: Vec::new(), fields: Vec::new() }
+    }
+
+    fn split(&mut self, line: &str) {
+        let mut bytes = std::mem::take(&mut self.text).into_bytes();
+        self.fields.clear();
+        if let Some(reader) = &mut self.reader {
+            // Nothing grows, and there is at most a field for each byte. No input then means the end of the record.
+            bytes.resize(line.len() + 1, 0);
+            self.ends.resize(line.len() + 2, 0);
+            reader.reset();
+            let (_, _, len, count) = reader.read_record(line.as_bytes(), &mut bytes, &mut self.ends);
+            let (_, _, _, last) = reader.read_record(&[], &mut bytes[len..], &mut self.ends[count..]);
+            bytes.truncate(len);
+            let ends = self.ends[..count + last].iter();
+            self.fields.extend(ends.scan(0, |start, &end| Some(std::mem::replace(start, end)..end)));
+        } else {
+            bytes.clear();
+            bytes.extend_from_slice(line.as_bytes());
+            let mut is_quoted = false;
+            let words = line.as_bytes().split(|&byte| {
+                is_quoted ^= byte == b'"';
+                !is_quoted && matches!(byte, b' ' | b'\t')
+            });
+            let ranges = words.scan(0, |start, word| {
+                *start += word.len() + 1;
+                Some(*start - word.len() - 1..*start - 1)
+            });
+            self.fields.extend(ranges.filter(|range| !range.is_empty()));
         }
-        fields.push(start..line.len());
+        // Only ASCII bytes were dropped.
+        self.text = String::from_utf8(bytes).unwrap_or_default();
         // Spreadsheets pad rows with empty fields.
-        while fields.pop_if(|field| clean(&line[field.clone()]).is_empty()).is_some() {}
+        while self.fields.pop_if(|field| clean(&self.text[field.clone()]).is_empty()).is_some() {}
     }
 }
 
@@ -123,24 +155,23 @@ fn clean(field: &str) -> &str {
 }
 
 /// The lines of a file that are not comments, as fields.
-pub(super) struct Rows {
+pub(super) struct Records {
     pub lines: Lines,
-    dialect: Dialect,
     marks: Marks,
-    fields: Vec<Range<usize>>,
+    tokens: Tokens,
 }
 
-impl Rows {
+impl Records {
     pub fn new(blob: &Blob, dialect: &Dialect) -> Self {
         let marks = Marks { comma_is_decimal: dialect.comma_is_decimal.into(), point_is_decimal: false.into() };
-        Rows { lines: Lines::new(blob), dialect: dialect.clone(), marks, fields: Vec::new() }
+        Records { lines: Lines::new(blob), marks, tokens: Tokens::new(dialect) }
     }
 
     pub fn advance(&mut self) -> Result<bool> {
         while self.lines.advance()? {
             if !is_comment(self.lines.line()) {
-                self.dialect.split(self.lines.line(), &mut self.fields);
-                if !self.fields.is_empty() {
+                self.tokens.split(self.lines.line());
+                if !self.tokens.fields.is_empty() {
                     return Ok(true);
                 }
             }
@@ -159,10 +190,11 @@ impl Rows {
                     || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
             };
             let numeric = (0..self.len()).filter(looks_numeric).count();
-            if 2 * numeric > self.len() || 2 * numeric == self.len() && looks_numeric(&0) {
+            let is_header = self.field(self.len() - 1).eq_ignore_ascii_case("value");
+            if !is_header && (2 * numeric > self.len() || 2 * numeric == self.len() && looks_numeric(&0)) {
                 return Ok(Some(before));
             }
-            let row: Vec<String> = (0..self.len()).map(|index| self.field(index).to_owned()).collect();
+            let row = self.names();
             // A row of units may follow the header of a list of cells.
             if value_column(&row).is_some() || value_column(&before).is_none() {
                 before = row;
@@ -172,7 +204,7 @@ impl Rows {
     }
 
     /// Gives `visit` each row from line `first` on, adding the line's number to its errors.
-    pub fn each(mut self, first: u64, mut visit: impl FnMut(&Rows) -> Result<()>) -> Result<()> {
+    pub fn each(mut self, first: u64, mut visit: impl FnMut(&Records) -> Result<()>) -> Result<()> {
         while self.advance()? {
             if self.lines.number >= first {
                 visit(&self).map_err(|error| self.lines.locate(error))?;
@@ -182,11 +214,26 @@ impl Rows {
     }
 
     pub fn len(&self) -> usize {
-        self.fields.len()
+        self.tokens.fields.len()
+    }
+
+    /// The row as the names of columns.
+    pub fn names(&self) -> Vec<String> {
+        let name = |field: &Range<usize>| {
+            let text = &self.tokens.text[field.clone()];
+            // The tokenizer has removed the quotes, unless they follow a space.
+            crate::spreadsheet::plain_name(if self.tokens.reader.is_some() && !text.starts_with(' ') {
+                text.trim_end()
+            } else {
+                clean(text)
+            })
+            .to_owned()
+        };
+        self.tokens.fields.iter().map(name).collect()
     }
 
     pub fn field(&self, index: usize) -> &str {
-        self.fields.get(index).map_or("", |field| clean(&self.lines.line()[field.clone()]))
+        self.tokens.fields.get(index).map_or("", |field| clean(&self.tokens.text[field.clone()]))
     }
 
     pub fn expect(&self, count: usize) -> Result<()> {

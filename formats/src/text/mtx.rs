@@ -2,7 +2,7 @@
 
 use ndlake_core::{DType, LayoutChoice, Result, Scalar, fail};
 
-use super::fields::{Dialect, Rows, encode};
+use super::fields::{Dialect, Records, encode};
 use crate::blob::Blob;
 use crate::input::{Batcher, InputTensor, ReadOptions};
 
@@ -63,7 +63,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     };
     let (dialect, is_array, dtype) =
         (Dialect::sniff(start, options, false), form == "array", options.dtype.unwrap_or(dtype));
-    let mut rows = Rows::new(blob, &dialect);
+    let mut rows = Records::new(blob, &dialect);
     let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
     let (shape, count) = match (&sizes[..], is_array, symmetry) {
         (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => {
@@ -85,7 +85,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let stream = move |out: &mut Batcher<'_>| {
         let (mut point, mut cell, mut found, skip) =
             ([symmetry.top(0), 0], Vec::new(), 0, if is_array { 0 } else { 2 });
-        Rows::new(&blob, &dialect).each(first, |row| {
+        Records::new(&blob, &dialect).each(first, |row| {
             found += 1;
             if found > count {
                 fail!(Invalid, "the header announces only {count} entries");

@@ -2,13 +2,13 @@
 
 use ndlake_core::{DType, Result, Scalar, fail};
 
-use super::fields::{Dialect, Rows, encode, value_column};
+use super::fields::{Dialect, Records, encode, value_column};
 use crate::blob::{Blob, Scratch};
 use crate::input::{Batcher, InputTensor, ReadOptions};
 use crate::raw::RawArray;
 
 /// The narrowest of bool, int64, uint64 and float64 for the fields from `column` on.
-fn infer_dtype(rows: Rows, first: u64, column: usize) -> Result<DType> {
+fn infer_dtype(rows: Records, first: u64, column: usize) -> Result<DType> {
     let (mut is_bool, mut is_whole, mut low, mut high) = (true, true, 0, 0);
     rows.each(first, |row| {
         for index in column..row.len() {
@@ -32,13 +32,13 @@ fn infer_dtype(rows: Rows, first: u64, column: usize) -> Result<DType> {
 
 pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
     let dialect = Dialect::sniff(start, options, true);
-    let mut rows = Rows::new(blob, &dialect);
+    let mut rows = Records::new(blob, &dialect);
     let Some(mut header) = rows.skip_titles()? else {
         fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
     };
     let (width, mut first) = (rows.len(), rows.lines.number);
     if options.header && header.len() != width {
-        (header, first) = ((0..width).map(|index| rows.field(index).to_owned()).collect(), first + 1);
+        (header, first) = (rows.names(), first + 1);
     } else if rows.field(0).is_empty() {
         fail!(Invalid, "line {first} begins with an empty field; if it is a header, pass --header");
     }
@@ -50,12 +50,12 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     }
     let (header, names_value) = (Some(header).filter(|header| header.len() == width), value_at.is_some());
     let rank = if options.coordinates.unwrap_or(names_value) { width - 1 } else { 0 };
-    let dtype = options.dtype.map_or_else(|| infer_dtype(Rows::new(blob, &dialect), first, rank), Ok)?;
+    let dtype = options.dtype.map_or_else(|| infer_dtype(Records::new(blob, &dialect), first, rank), Ok)?;
     if rank > 0 {
         let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
         let stream = move |out: &mut Batcher<'_>| {
             let (mut point, mut cell) = (vec![0; rank], Vec::new());
-            Rows::new(&blob, &dialect).each(first, |row| {
+            Records::new(&blob, &dialect).each(first, |row| {
                 row.expect(width).and_then(|()| row.point(base, None, &mut point))?;
                 out.push(&point, encode(dtype, row.number(rank)?, &mut cell)?)
             })
@@ -66,7 +66,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         return Ok(tensor);
     }
     let (mut scratch, mut cells, mut height) = (Scratch::new()?, Vec::new(), 0);
-    Rows::new(blob, &dialect).each(first, |row| {
+    Records::new(blob, &dialect).each(first, |row| {
         row.expect(width)
             .and_then(|()| (0..width).try_for_each(|index| dtype.encode(row.number(index)?, &mut cells)))?;
         height += 1;

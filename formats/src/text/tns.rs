@@ -2,7 +2,7 @@
 
 use ndlake_core::{DType, Result, fail};
 
-use super::fields::{Dialect, Rows, encode};
+use super::fields::{Dialect, Records, encode};
 use crate::blob::Blob;
 use crate::input::{Batcher, Input, InputTensor, ReadOptions};
 
@@ -16,7 +16,7 @@ struct Header {
 }
 
 /// Knows a rank line and a shape line, with the number of cells beside the rank or after the shape.
-fn read_header(mut rows: Rows) -> Result<Header> {
+fn read_header(mut rows: Records) -> Result<Header> {
     if rows.skip_titles()?.is_none() {
         return Ok(Header::default());
     }
@@ -48,7 +48,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let noted_shape: Option<Vec<u64>> =
         noted("shape").and_then(|shape| shape.split_whitespace().map(|len| len.parse().ok()).collect());
     let dtype = options.dtype.or(noted("dtype").and_then(|dtype| dtype.trim().parse().ok())).unwrap_or(DType::Float64);
-    let Header { rank, shape, count, first } = read_header(Rows::new(blob, &dialect))?;
+    let Header { rank, shape, count, first } = read_header(Records::new(blob, &dialect))?;
     let shape = shape.or(noted_shape.filter(|shape| rank == 0 || shape.len() == rank));
     let rank = shape.as_ref().map_or(rank, Vec::len);
     if rank == 0 {
@@ -56,7 +56,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     }
     let (mut warnings, mut zero_at) = (Vec::new(), None);
     if options.index_base.is_none() {
-        Rows::new(blob, &dialect).each(first, |row| {
+        Records::new(blob, &dialect).each(first, |row| {
             if zero_at.is_none()
                 && (0..rank)
                     .any(|axis| row.field(axis).starts_with('0') && row.whole(axis).is_ok_and(|index| index == 0))
@@ -72,7 +72,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let (blob, base, bounds) = (blob.clone(), options.index_base.unwrap_or(zero_at.is_none().into()), shape.clone());
     let stream = move |out: &mut Batcher<'_>| {
         let (mut point, mut cell, mut found) = (vec![0; rank], Vec::new(), 0);
-        Rows::new(&blob, &dialect).each(if first == 0 { u64::MAX } else { first }, |row| {
+        Records::new(&blob, &dialect).each(if first == 0 { u64::MAX } else { first }, |row| {
             found += 1;
             row.expect(rank + 1).and_then(|()| row.point(base, bounds.as_deref(), &mut point))?;
             out.push(&point, encode(dtype, row.number(rank)?, &mut cell)?)

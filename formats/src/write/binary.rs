@@ -7,7 +7,7 @@ use ndlake_core::{Attributes, Cells, DType, DenseSource, Error, Result, Slice, S
 use serde_json::{Value, json};
 use zip::write::{SimpleFileOptions, ZipWriter};
 
-use super::{Output, safe_path};
+use super::output::{Output, safe_path};
 use crate::npy;
 
 fn descr(dtype: DType) -> Result<String> {

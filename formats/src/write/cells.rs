@@ -11,7 +11,10 @@ use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::WriterProperties;
 
-use super::{Output, slab_cells};
+use super::output::{Output, slab_cells};
+use crate::columnar::{DIMS_KEY, SHAPE_KEY, column_names};
+use crate::input::invalid;
+use crate::spreadsheet::inert_name;
 
 type Sink<'a> = &'a mut dyn FnMut(&Cells) -> Result<()>;
 
@@ -78,10 +81,11 @@ fn put_lines(
 pub(super) fn table(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Result<()> {
     let (dtype, shape) = (slice.dtype(), slice.shape());
     if has_implicit_zeros(slice) || shape.len() > 2 {
-        let quoted = |name: String| {
-            if name.contains([',', '"', '\t', ';']) { format!("\"{}\"", name.replace('"', "\"\"")) } else { name }
-        };
-        out.put(dim_names(slice).into_iter().map(|name| quoted(name) + separator).collect::<String>() + "value\n")?;
+        let mut header = csv::WriterBuilder::new().delimiter(separator.as_bytes()[0]).from_writer(Vec::new());
+        header
+            .write_record(dim_names(slice).iter().map(|name| inert_name(name)).chain(["value".to_owned()]))
+            .map_err(invalid)?;
+        out.put(header.into_inner().map_err(invalid)?)?;
         return listed(slice, &mut |cells| put_lines(cells, 0, separator, |cell| dtype.format(cell), out));
     }
     let ending = |point: &[u64]| if point.len() < 2 || point[1] + 1 == shape[1] { "\n" } else { separator };
@@ -135,15 +139,20 @@ pub(super) fn mtx(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
 
 pub(super) fn parquet(slice: &Slice, file: impl std::io::Write + Send, path: &Path) -> Result<()> {
     let (dtype, dims, failed) =
-        (slice.dtype(), dim_names(slice), |error| Error::io(path, &std::io::Error::other(error)));
+        (slice.dtype(), column_names(&dim_names(slice)), |error| Error::io(path, &std::io::Error::other(error)));
     let fields = dims.iter().map(|dim| Field::new(dim, DataType::Int64, false)).chain([Field::new(
         "value",
         dtype.arrow_type(),
         dtype.kind() == Kind::Time,
     )]);
     let schema = Arc::new(
-        Schema::new(fields.collect::<Vec<_>>())
-            .with_metadata([(crate::columnar::SHAPE_KEY.to_owned(), format!("{:?}", slice.shape()))].into()),
+        Schema::new(fields.collect::<Vec<_>>()).with_metadata(
+            [
+                (SHAPE_KEY.to_owned(), format!("{:?}", slice.shape())),
+                (DIMS_KEY.to_owned(), serde_json::json!(dim_names(slice)).to_string()),
+            ]
+            .into(),
+        ),
     );
     let properties = dims.iter().fold(WriterProperties::builder(), |properties, dim| {
         properties
@@ -161,7 +170,7 @@ pub(super) fn parquet(slice: &Slice, file: impl std::io::Write + Send, path: &Pa
             Arc::new(Int64Array::from_iter_values(cells.iter().map(|(point, _)| point[axis] as i64))) as ArrayRef
         };
         let columns = (0..dims.len()).map(axis).chain([dtype.to_arrow(cells.values().to_vec())?]).collect();
-        writer.write(&RecordBatch::try_new(schema.clone(), columns).map_err(crate::input::invalid)?).map_err(failed)
+        writer.write(&RecordBatch::try_new(schema.clone(), columns).map_err(invalid)?).map_err(failed)
     })?;
     writer.close().map(drop).map_err(failed)
 }

@@ -2,6 +2,7 @@
 
 mod binary;
 mod cells;
+mod output;
 mod png;
 mod staging;
 mod zarr;
@@ -9,39 +10,9 @@ mod zarr;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use ndlake_core::{Attributes, DenseSource, Error, Result, Slice, fail, slabs};
+use ndlake_core::{Attributes, DenseSource, Error, Result, Slice, fail};
+use output::Output;
 pub use staging::Staging;
-
-/// A writer whose errors name the output.
-struct Output<'a> {
-    writer: &'a mut dyn Write,
-    path: &'a Path,
-}
-
-impl Output<'_> {
-    fn put(&mut self, bytes: impl AsRef<[u8]>) -> Result<()> {
-        self.writer.write_all(bytes.as_ref()).map_err(|error| Error::io(self.path, &error))
-    }
-
-    /// All cells in C order.
-    fn put_dense(&mut self, slice: &Slice) -> Result<()> {
-        slabs(slice.shape(), slab_cells(slice)).try_for_each(|slab| self.put(slice.read(&slab)?.into_bytes()?))
-    }
-}
-
-/// How many cells to read at once: whole chunks where the budget allows, so that each is decoded once.
-fn slab_cells(slice: &Slice) -> u64 {
-    let (tensor, shape) = (slice.tensor(), slice.shape());
-    let most = (tensor.lake().options().memory_budget / 2 / tensor.dtype().size()) as u64;
-    let height = slice
-        .selection()
-        .result_axes()
-        .first()
-        .and_then(|axis| Some(tensor.spec().layout.chunks()?[(*axis)?]))
-        .unwrap_or(1);
-    let band = shape.iter().skip(1).fold(height, |cells, &len| cells.saturating_mul(len)).max(1);
-    if band > most { most } else { band * (most / 8 / band).max(1) }
-}
 
 /// Refuses at once what cannot fit on the disk.
 fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
@@ -55,19 +26,6 @@ fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
         ),
         _ => Ok(()),
     }
-}
-
-/// A name as a relative path that stays below the output, with `%XX` for what could escape.
-fn safe_path(name: &str) -> String {
-    let escape = |part: &str| {
-        let is_reserved = part.starts_with('.') || part.starts_with("__") || part == "zarr.json";
-        part.char_indices()
-            .map(|(at, c)| {
-                if "%\\:".contains(c) || at == 0 && is_reserved { format!("%{:02X}", c as u32) } else { c.to_string() }
-            })
-            .collect::<String>()
-    };
-    name.split('/').map(escape).collect::<Vec<_>>().join("/")
 }
 
 /// Writes named slices, and the attributes of their groups where the format has a place for them.

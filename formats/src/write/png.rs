@@ -2,7 +2,7 @@
 
 use ndlake_core::{DenseSource, Kind, Region, Result, Slice, fail};
 
-use super::Output;
+use super::output::Output;
 use crate::input::invalid;
 
 const MAX_PIXELS: u64 = 1 << 24;

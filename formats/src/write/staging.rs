@@ -15,9 +15,9 @@ pub struct Staging {
 impl Staging {
     /// Prepares to write the file or folder `target`. Of folders it replaces only a Zarr store.
     pub fn new(target: &Path) -> Result<Self> {
-        if target.to_string_lossy().contains("://") {
-            fail!(Invalid, "{target:?}: output goes to a local path");
-        }
+        let Some(target) = &target.to_str().map_or(Ok(Some(target.to_owned())), ndlake_core::local_path)? else {
+            fail!(Invalid, "{target:?}: output goes to a local path")
+        };
         if target.is_dir()
             && !(target.join("zarr.json").exists()
                 && target.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr")))
@@ -39,11 +39,14 @@ impl Staging {
 
     /// Moves it into place.
     pub fn publish(self) -> Result<()> {
-        let set_aside =
-            if self.target.is_dir() { std::fs::rename(&self.target, self.folder.path().join("old")) } else { Ok(()) };
-        set_aside
-            .and_then(|()| std::fs::rename(&self.staged, &self.target))
-            .map_err(|error| Error::io(&self.target, &error))
+        let old = self.target.is_dir().then(|| self.folder.path().join("old"));
+        old.iter()
+            .try_for_each(|old| std::fs::rename(&self.target, old))
+            .map_err(|error| Error::io(&self.target, &error))?;
+        std::fs::rename(&self.staged, &self.target).map_err(|error| {
+            let restored = old.map_or(Ok(()), |old| std::fs::rename(old, &self.target));
+            Error::io(&self.target, &restored.err().unwrap_or(error))
+        })
     }
 
     pub(super) fn free_bytes(&self) -> u64 {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use zarrs::array::{Array, ArrayBytes, ArraySubset};
 use zarrs::filesystem::FilesystemStore;
 
-use super::safe_path;
+use super::output::safe_path;
 use crate::input::invalid;
 
 fn put_metadata(root: &Path, node: &str, metadata: &Value) -> Result<()> {
@@ -65,11 +65,13 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
         .slabs(&chunks, (32 << 20) / spec.dtype.size() as u64)
         .map(|slab| Region::of_chunk(&slab.origin, &slab.extent, shape))
     {
-        let cells = ArrayBytes::new_flen(slice.read(&slab)?.into_bytes()?);
+        let cells = slice.read(&slab)?.into_bytes()?;
         let subset = ArraySubset::new_with_start_shape(slab.origin, slab.extent).map_err(invalid)?;
-        array
-            .store_array_subset(&subset, cells)
-            .map_err(|error| Error::io(root, &std::io::Error::other(error.to_string())))?;
+        ndlake_core::in_pool(|| {
+            array
+                .store_array_subset(&subset, ArrayBytes::new_flen(&cells[..]))
+                .map_err(|error| Error::io(root, &std::io::Error::other(error.to_string())))
+        })?;
     }
     Ok(())
 }

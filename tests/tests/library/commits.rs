@@ -6,7 +6,7 @@ use ndlake_tests::*;
 
 #[test]
 fn thirty_two_writers_on_disjoint_chunks_upload_once() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         commit(&place.open(), |tx| tx.create("x", DType::Float32, &[32, 100], &chunked(&[1, 100])));
         let (start, place) = (&std::sync::Barrier::new(32), &place);
         std::thread::scope(|scope| {
@@ -43,7 +43,7 @@ fn a_lost_race_redoes_only_metadata() {
 
 #[test]
 fn the_same_chunk_or_two_appends_conflict() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let (lake, one) = (place.open(), floats(&[1], [5.0]));
         commit(&lake, |tx| tx.write("x", &floats(&[8], [1.0; 8]), &chunked(&[4])));
         let [mut first, mut same, mut append, mut late_append, mut shrink] =
@@ -67,7 +67,7 @@ fn the_same_chunk_or_two_appends_conflict() {
 
 #[test]
 fn an_idempotency_key_makes_a_rerun_a_no_op() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let lake = place.open();
         commit(&lake, |tx| tx.write("x", &floats(&[1], [1.0]), &WriteOptions::default()));
         let job = || {
@@ -88,7 +88,7 @@ fn an_idempotency_key_makes_a_rerun_a_no_op() {
 
 #[test]
 fn log_entries_stay_small_and_large_files_go_up_in_parts() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let cells = noise(1, 5 << 20);
         commit(&place.open(), |tx| tx.write("x", &floats(&[5 << 20], cells.clone()), &WriteOptions::default()));
         assert!(read_floats(&place.open(), 1, "x", "") == cells);
@@ -109,7 +109,7 @@ fn a_store_that_ignores_conditions_is_refused() {
 #[test]
 fn clearing_conflicts_with_a_new_chunk_inside_the_region_only() {
     for (index, lands) in [(":", false), (":2", true)] {
-        let place = Place::disk();
+        let place = TestLake::disk();
         let lake = place.open();
         commit(&lake, |tx| tx.write("x", &floats(&[4], [1.0, 1.0, 0.0, 0.0]), &chunked(&[2])));
         let mut clearing = lake.begin().unwrap();
@@ -121,7 +121,7 @@ fn clearing_conflicts_with_a_new_chunk_inside_the_region_only() {
 
 #[test]
 fn a_handle_refuses_another_lake_in_the_place_of_its_own() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let fill = |lake: &Lake, value| commit(lake, |tx| tx.write("x", &floats(&[1], [value]), &WriteOptions::default()));
     let old = place.open();
     fill(&old, 1.0);

@@ -5,7 +5,7 @@ use std::fs;
 use ndlake_core::{Error, Lake, LayoutChoice, Selection, WriteOptions};
 use ndlake_tests::*;
 
-fn read_all(place: &Place) -> ndlake_core::Result<Vec<Vec<u8>>> {
+fn read_all(place: &TestLake) -> ndlake_core::Result<Vec<Vec<u8>>> {
     let lake = Lake::open(&place.location)?;
     let mut all = Vec::new();
     for version in lake.versions()? {
@@ -16,7 +16,7 @@ fn read_all(place: &Place) -> ndlake_core::Result<Vec<Vec<u8>>> {
     Ok(all)
 }
 
-fn two_versions(place: &Place) {
+fn two_versions(place: &TestLake) {
     let lake = place.open();
     let write = |tx: &mut ndlake_core::Transaction, layout| {
         let mut options = if layout == LayoutChoice::Csf { WriteOptions::default() } else { chunked(&[500]) };
@@ -31,7 +31,7 @@ fn two_versions(place: &Place) {
 
 #[test]
 fn a_flipped_truncated_or_missing_file_never_changes_cells() {
-    let (place, mut random) = (Place::disk(), fastrand::Rng::with_seed(4));
+    let (place, mut random) = (TestLake::disk(), fastrand::Rng::with_seed(4));
     two_versions(&place);
     let expected = read_all(&place).unwrap();
     for file in ["ftsf", "bsgs", "csf", "meta"].iter().flat_map(|kind| place.files(&format!("kind={kind}"))) {
@@ -59,7 +59,7 @@ fn a_flipped_truncated_or_missing_file_never_changes_cells() {
 
 #[test]
 fn verify_names_tensors_versions_and_regions() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     two_versions(&place);
     let files = place.files("kind=ftsf");
     let mut bytes = fs::read(&files[0]).unwrap();
@@ -79,7 +79,7 @@ fn verify_names_tensors_versions_and_regions() {
 
 #[test]
 fn a_gap_in_the_log_is_no_silent_roll_back() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     crate::history::evolving(&place.open(), 100, 4);
     fs::remove_file(&place.files("_delta_log")[2]).unwrap();
     assert!(matches!(Lake::open(&place.location), Err(Error::Damaged(text)) if text.contains("00002.json")));
@@ -87,7 +87,7 @@ fn a_gap_in_the_log_is_no_silent_roll_back() {
 
 #[test]
 fn other_folders_and_newer_formats_are_refused() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     assert!(matches!(place.open().head(), Err(Error::NotALake { .. })));
     two_versions(&place);
     assert!(matches!(Lake::open(&format!("{}/kind=meta", place.location)), Err(Error::NotALake { .. })));
@@ -109,7 +109,7 @@ fn other_folders_and_newer_formats_are_refused() {
 
 #[test]
 fn a_lake_that_lost_a_file_can_be_made_sound_again() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let write =
         |tx: &mut ndlake_core::Transaction, seed| tx.write("x", &floats(&[5000], noise(seed, 5000)), &chunked(&[5000]));
     (1..=2).for_each(|seed| assert_eq!(commit(&place.open(), |tx| write(tx, seed)), seed));

@@ -15,7 +15,7 @@ pub fn evolving(lake: &Lake, count: usize, versions: usize) -> Vec<Vec<f32>> {
 }
 
 /// Checks one version, and returns its deltas and payload bytes.
-fn cost(place: &Place, version: usize, states: &[Vec<f32>]) -> (u64, u64) {
+fn cost(place: &TestLake, version: usize, states: &[Vec<f32>]) -> (u64, u64) {
     let lake = place.open();
     assert!(read_floats(&lake, version as u64, "x", "") == states[version - 1], "version {version}");
     (lake.stats().max_chain, lake.stats().payload_bytes)
@@ -23,7 +23,7 @@ fn cost(place: &Place, version: usize, states: &[Vec<f32>]) -> (u64, u64) {
 
 #[test]
 fn chains_stay_bounded_over_200_versions() {
-    let (place, apart) = (Place::disk(), Place::disk());
+    let (place, apart) = (TestLake::disk(), TestLake::disk());
     let (lake, other) = (place.open(), apart.open());
     let states = evolving(&lake, 20_000, 201);
     let whole = |state: &Vec<f32>| {
@@ -52,7 +52,7 @@ fn chains_stay_bounded_over_200_versions() {
 
 #[test]
 fn time_travel_follows_the_branch() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     evolving(&lake, 100, 2);
     lake.create_ref(RefKind::Branch, "side", 1).unwrap();
@@ -76,7 +76,7 @@ fn time_travel_follows_the_branch() {
 
 #[test]
 fn diff_reads_only_changed_chunks() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[1000], [1.0; 1000]), &chunked(&[5])).and(tx.copy("x", "gone")));
     commit(&lake, |tx| tx.write_at("x", &[501], &floats(&[2], [4.0, -9.0])).and(tx.remove("gone")));
@@ -92,7 +92,7 @@ fn diff_reads_only_changed_chunks() {
 
 #[test]
 fn a_commit_rewrites_few_pages_of_a_large_lake() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| {
         (0..2000).try_for_each(|index| {

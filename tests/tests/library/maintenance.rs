@@ -7,7 +7,7 @@ use crate::history::evolving;
 
 #[test]
 fn a_thousand_small_writes_compact_to_few_files() {
-    let (place, mut cells) = (Place::disk(), noise(1, 8000));
+    let (place, mut cells) = (TestLake::disk(), noise(1, 8000));
     let (lake, mut random, mut states) = (place.open(), fastrand::Rng::with_seed(2), vec![cells.clone()]);
     commit(&lake, |tx| tx.write("x", &floats(&[8000], cells.clone()), &chunked(&[2000])));
     for _ in 0..1000 {
@@ -32,7 +32,7 @@ fn a_thousand_small_writes_compact_to_few_files() {
 
 #[test]
 fn expiring_a_base_keeps_the_others_and_erases_its_cells() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     // Noise in single bytes is stored as it is, so it can be searched for.
     let (lake, mut random) = (place.open(), fastrand::Rng::with_seed(1));
     let mut cells: Vec<u8> = (0..4000).map(|_| random.u8(..)).collect();
@@ -57,7 +57,7 @@ fn expiring_a_base_keeps_the_others_and_erases_its_cells() {
 
 #[test]
 fn a_scan_survives_a_vacuum_or_says_that_its_version_expired() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let lake = place.open();
         let states = evolving(&lake, 5000, 6);
         let readers = [2, 5].map(|version| place.open().at(version).unwrap().tensor("x").unwrap());
@@ -73,7 +73,7 @@ fn a_scan_survives_a_vacuum_or_says_that_its_version_expired() {
 
 #[test]
 fn a_writer_whose_base_was_recoded_or_expired_commits_whole() {
-    for (place, keep) in [100, 1].into_iter().flat_map(|keep| Place::all().map(move |place| (place, keep))) {
+    for (place, keep) in [100, 1].into_iter().flat_map(|keep| TestLake::all().map(move |place| (place, keep))) {
         let mut cells = evolving(&place.open(), 5000, 8).pop().unwrap();
         // The eighth change of a chunk builds on its very first state.
         let mut tx = place.open().begin().unwrap();
@@ -90,7 +90,7 @@ fn a_writer_whose_base_was_recoded_or_expired_commits_whole() {
 
 #[test]
 fn what_clean_up_took_away_fails_a_commit_cleanly() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let lake = place.open();
         evolving(&lake, 5000, 3);
         let (mut restoring, mut slow) = (place.open().begin().unwrap(), place.open().begin().unwrap());
@@ -113,7 +113,7 @@ fn what_clean_up_took_away_fails_a_commit_cleanly() {
 
 #[test]
 fn a_handle_from_before_a_log_clean_up_commits_for_real() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let lake = place.open();
         evolving(&lake, 100, 2);
         let mut stale = place.open().begin().unwrap();
@@ -134,7 +134,7 @@ fn a_handle_from_before_a_log_clean_up_commits_for_real() {
 
 #[test]
 fn two_compactions_and_a_writer_leave_a_sound_lake() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     evolving(&place.open(), 3000, 20);
     let states = std::thread::scope(|scope| {
         for _ in 0..2 {
@@ -149,7 +149,7 @@ fn two_compactions_and_a_writer_leave_a_sound_lake() {
 
 #[test]
 fn maintenance_elsewhere_does_not_look_like_damage() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[400], noise(1, 400)), &chunked(&[1])));
     lake.create_ref(RefKind::Tag, "old", 1).unwrap();

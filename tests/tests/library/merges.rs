@@ -9,7 +9,7 @@ fn on(lake: &Lake, branch: &str, change: impl FnOnce(&mut Transaction) -> Result
 }
 
 /// Two one-cell tensors, `x` and `y`, and a branch `side`.
-fn forked(place: &Place) -> (Lake, impl Fn(&str, &str, f32) -> u64) {
+fn forked(place: &TestLake) -> (Lake, impl Fn(&str, &str, f32) -> u64) {
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[1], [9.0]), &chunked(&[1])).and(tx.copy("x", "y")));
     lake.create_ref(RefKind::Branch, "side", "main").unwrap();
@@ -20,7 +20,7 @@ fn forked(place: &Place) -> (Lake, impl Fn(&str, &str, f32) -> u64) {
 
 #[test]
 fn merges_join_different_chunks_and_name_the_others() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let lake = place.open();
         let set = |branch, at, value| {
             let mut tx = lake.begin_on(branch).unwrap();
@@ -50,7 +50,7 @@ fn merges_join_different_chunks_and_name_the_others() {
 #[test]
 fn two_appends_merge_only_if_they_are_the_same() {
     for (theirs, merges) in [([0.0, 3.0], false), ([1.0, 0.0], true)] {
-        let place = Place::disk();
+        let place = TestLake::disk();
         let lake = place.open();
         commit(&lake, |tx| tx.write("x", &floats(&[1, 2], [5.0; 2]), &chunked(&[1, 1])));
         lake.create_ref(RefKind::Branch, "side", "main").unwrap();
@@ -63,7 +63,7 @@ fn two_appends_merge_only_if_they_are_the_same() {
 
 #[test]
 fn a_merge_leaves_the_past_of_the_branch_alone() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let (lake, set) = forked(&place);
     (0..3).for_each(|step| assert!(set("side", "y", step as f32) > 1));
     let before = lake.at(set("main", "x", 1.0)).unwrap().version().clone();
@@ -76,7 +76,7 @@ fn a_merge_leaves_the_past_of_the_branch_alone() {
 
 #[test]
 fn common_ancestors_that_disagree_are_a_conflict() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let (lake, set) = forked(&place);
     let (ours, theirs) = (set("main", "x", 1.0), set("side", "y", 1.0));
     lake.merge(theirs, "main", "").and(lake.merge(ours, "side", "")).unwrap();
@@ -92,7 +92,7 @@ fn common_ancestors_that_disagree_are_a_conflict() {
 #[test]
 fn a_tensor_that_both_sides_made_alike_is_no_conflict() {
     for (theirs, merges) in [(2.0, true), (3.0, false)] {
-        let place = Place::disk();
+        let place = TestLake::disk();
         let (lake, _) = forked(&place);
         on(&lake, "main", |tx| tx.write("new", &floats(&[2], [1.0, 2.0]), &chunked(&[1])));
         on(&lake, "side", |tx| tx.write("new", &floats(&[2], [1.0, theirs]), &chunked(&[1])));
@@ -105,7 +105,7 @@ fn a_tensor_that_both_sides_made_alike_is_no_conflict() {
 fn new_cells_conflict_with_a_new_meaning_but_not_with_a_description() {
     for (key, merges) in [("scale_factor", false), ("units", false), ("calendar", true), ("title", true)] {
         for (from, to) in [("side", "main"), ("main", "side")] {
-            let place = Place::disk();
+            let place = TestLake::disk();
             let (lake, set) = forked(&place);
             let mut attributes: ndlake_core::Attributes = [("units".to_owned(), "m".into())].into_iter().collect();
             commit(&lake, |tx| tx.set_attributes("x", attributes.clone()));

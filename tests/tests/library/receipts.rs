@@ -3,7 +3,7 @@
 use ndlake_core::{DType, Error, LayoutChoice, Receipt, Result, Transaction, Version};
 use ndlake_tests::*;
 
-fn staged(place: &Place, change: impl FnOnce(&mut Transaction) -> Result<()>) -> Receipt {
+fn staged(place: &TestLake, change: impl FnOnce(&mut Transaction) -> Result<()>) -> Receipt {
     let mut tx = place.open().begin().unwrap();
     change(&mut tx).and_then(|()| tx.stage()).unwrap()
 }
@@ -14,7 +14,7 @@ fn absorbed(mut tx: Transaction, receipts: impl IntoIterator<Item = Receipt>) ->
 
 #[test]
 fn receipts_of_workers_become_one_version() {
-    for place in Place::all() {
+    for place in TestLake::all() {
         let work = |row: u64| {
             let mut tx = place.open().begin().unwrap();
             tx.create("x", DType::Float32, &[4, 5000], &chunked(&[1, 5000])).unwrap();
@@ -40,7 +40,7 @@ fn receipts_of_workers_become_one_version() {
 
 #[test]
 fn a_receipt_from_another_new_lake_is_refused() {
-    let (there, here) = (Place::disk(), Place::disk());
+    let (there, here) = (TestLake::disk(), TestLake::disk());
     let receipt = staged(&there, |tx| tx.write("x", &floats(&[1], [1.0]), &chunked(&[1])));
     let error = absorbed(here.open().begin().unwrap(), [receipt]).unwrap_err();
     assert!(error.to_string().contains("another lake") && !here.open().exists(), "{error}");
@@ -48,7 +48,7 @@ fn a_receipt_from_another_new_lake_is_refused() {
 
 #[test]
 fn two_workers_sparse_appends_are_not_blended() {
-    let (place, mut options) = (Place::disk(), chunked(&[1, 1]));
+    let (place, mut options) = (TestLake::disk(), chunked(&[1, 1]));
     options.layout = LayoutChoice::Bsgs;
     commit(&place.open(), |tx| tx.create("x", DType::Float32, &[1, 2], &options));
     let receipts = [[1.0, 0.0], [0.0, 2.0]].map(|row| staged(&place, |tx| tx.append("x", 0, &floats(&[1, 2], row))));
@@ -57,7 +57,7 @@ fn two_workers_sparse_appends_are_not_blended() {
 
 #[test]
 fn a_coordinator_may_begin_before_the_version_of_its_workers() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     commit(&place.open(), |tx| tx.write("x", &floats(&[1], [1.0]), &chunked(&[1])));
     let coordinator = place.open().begin().unwrap();
     commit(&place.open(), |tx| tx.append("x", 0, &floats(&[1], [2.0])));

@@ -36,7 +36,7 @@ fn unsorted_cells_beyond_the_budget_are_sorted_summed_and_versioned() {
         (LayoutChoice::Csf, [50, 1 << 40, 70]),
         (LayoutChoice::Csf, [50, 1 << 62, 1 << 62]),
     ] {
-        let (mut place, mut random) = (Place::disk(), fastrand::Rng::with_seed(3));
+        let (mut place, mut random) = (TestLake::disk(), fastrand::Rng::with_seed(3));
         place.options.memory_budget = 4 << 20;
         let mut draw = |count| {
             (0..count).map(|_| (shape.map(|len| random.u64(..len)).to_vec(), random.i32(1..9))).collect::<Vec<_>>()
@@ -90,7 +90,7 @@ fn unsorted_cells_beyond_the_budget_are_sorted_summed_and_versioned() {
 fn nothing_multiplies_the_extents() {
     let (shape, two) = ([1 << 35, 1 << 36], Counts::from([(vec![3, 4], 1), (vec![(1 << 35) - 1, (1 << 36) - 1], 2)]));
     for layout in [LayoutChoice::Auto, LayoutChoice::Bsgs, LayoutChoice::Csf] {
-        let place = Place::disk();
+        let place = TestLake::disk();
         let lake = place.open();
         commit(&lake, |tx| tx.write("x", &cells(2, &two), &options(layout, &shape)));
         commit(&lake, |tx| tx.resize("x", &[1 << 34, 1 << 62]));
@@ -109,7 +109,7 @@ fn nothing_multiplies_the_extents() {
 
 #[test]
 fn duplicates_follow_the_rule() {
-    let (place, point) = (Place::disk(), vec![1]);
+    let (place, point) = (TestLake::disk(), vec![1]);
     let lake = place.open();
     let write = |rule, values: &[i32]| {
         let mut tx = lake.begin()?;
@@ -126,7 +126,7 @@ fn duplicates_follow_the_rule() {
 
 #[test]
 fn auto_goes_by_the_cells_and_says_why() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     let layout_of = |name: &str, value: &dyn Fn(usize) -> f32| {
         commit(&lake, |tx| tx.write(name, &floats(&[1000, 1000], (0..1_000_000).map(value)), &WriteOptions::default()));
@@ -142,7 +142,7 @@ fn auto_goes_by_the_cells_and_says_why() {
 
 #[test]
 fn writers_that_split_a_range_differently_conflict() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     let run = |range: std::ops::Range<u64>| range.map(|at| (vec![at], 1)).collect::<Counts>();
     commit(&lake, |tx| tx.write("x", &cells(1, &run(0..16_384)), &options(LayoutChoice::Csf, &[1 << 20])));
@@ -156,7 +156,7 @@ fn writers_that_split_a_range_differently_conflict() {
 
 #[test]
 fn the_cells_of_a_slice_keep_their_fill_value() {
-    let (place, mut gaps) = (Place::disk(), WriteOptions::default());
+    let (place, mut gaps) = (TestLake::disk(), WriteOptions::default());
     gaps.fill = Some(9f32.to_le_bytes().to_vec());
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[2], [9.0, 0.0]), &gaps));
@@ -180,7 +180,7 @@ fn sorted_cells_reach_any_layout_and_one_out_of_order_is_noticed() {
         (LayoutChoice::Csf, None, None),
         (LayoutChoice::Csf, None, Some(vec![2, 0, 1])),
     ] {
-        let (mut place, mut options) = (Place::disk(), options(layout, &shape));
+        let (mut place, mut options) = (TestLake::disk(), options(layout, &shape));
         (place.options.memory_budget, options.chunks, options.axis_order) = (16 << 20, chunks, axis_order);
         let (lake, mut list) = (place.open(), model.iter().collect::<Vec<_>>());
         assert!(read(&lake, commit(&lake, |tx| tx.write("x", &cells(3, list.clone()), &options)), "") == model);

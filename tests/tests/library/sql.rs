@@ -6,6 +6,7 @@ use ndlake_core::{Kind, LayoutChoice, RefKind, Scalar, WriteOptions};
 use ndlake_tests::model::{Model, dtypes, points, ranges};
 use ndlake_tests::sql::{Sql, sorted};
 use ndlake_tests::*;
+use proptest::prelude::{Strategy, any, prop};
 
 /// Moderate numbers with a few extreme ones, so that statistics prune and sums mean something.
 fn numbers(random: &mut Rng, mut model: Model) -> Model {
@@ -88,13 +89,8 @@ fn is_close(a: &str, b: &str) -> bool {
 #[test]
 fn random_queries_equal_an_in_memory_table() {
     let (mut fused, mut skipped) = ([0, 0], 0);
-    for (seed, dtype) in (0..).zip(
-        dtypes()
-            .into_iter()
-            .cycle()
-            .take(std::env::var("NDLAKE_TEST_SEEDS").map_or(42, |count| count.parse().unwrap())),
-    ) {
-        let (place, random) = (Place::disk(), &mut Rng::with_seed(seed));
+    for_all(48, (any::<u64>().no_shrink(), prop::sample::select(dtypes())), |(seed, dtype)| {
+        let (place, random) = (TestLake::disk(), &mut Rng::with_seed(seed));
         let (lake, reference) =
             (place.open(), SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)));
         let mut options = WriteOptions::default();
@@ -125,7 +121,7 @@ fn random_queries_equal_an_in_memory_table() {
                 found.len(),
                 expected.len()
             );
-            if seed < 21 {
+            if seed % 2 == 0 {
                 let plan = sql.rows(&format!("EXPLAIN ANALYZE {ours}")).concat();
                 fused = [
                     fused[0] + usize::from(plan.contains("aggregate of")),
@@ -134,13 +130,13 @@ fn random_queries_equal_an_in_memory_table() {
                 skipped += usize::from(!plan.contains("chunks_skipped=0"));
             }
         }
-    }
+    });
     assert!(fused.iter().all(|&count| count > 20) && skipped > 20, "{fused:?} {skipped}");
 }
 
 #[test]
 fn nan_is_a_value_with_and_without_pruning() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| {
         tx.write("x", &floats(&[4], [f32::NAN, -f32::NAN, 1.0, 2.0]), &chunked(&[1]))?;
@@ -165,7 +161,7 @@ fn nan_is_a_value_with_and_without_pruning() {
 
 #[test]
 fn queries_read_only_what_they_need() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| {
         tx.write("g/x", &floats(&[40, 40], (0..1600).map(|at| at as f32)), &chunked(&[10, 10]))?;
@@ -216,7 +212,7 @@ fn queries_read_only_what_they_need() {
 
 #[test]
 fn history_of_one_cell_fetches_each_row_once() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let states = crate::history::evolving(&place.open(), 2000, 200);
     let lake = place.open();
     let rows = Sql::new(&lake).rows("SELECT version, value FROM history('x', '7') ORDER BY version");
@@ -230,11 +226,11 @@ fn history_of_one_cell_fetches_each_row_once() {
 
 #[test]
 fn scans_equal_window_functions() {
-    for seed in 0..9 {
-        let (place, random) = (Place::disk(), &mut Rng::with_seed(seed));
+    for_all(9, (any::<u64>().no_shrink(), 0..3u64), |(seed, axis)| {
+        let (place, random) = (TestLake::disk(), &mut Rng::with_seed(seed));
         let (lake, model) = (place.open(), Model::random(random, ndlake_core::DType::Int16, vec![7, 9, 5]));
         commit(&lake, |tx| tx.write("x", &model.array(), &model.random_options(random)));
-        let (sql, axis) = (Sql::new(&lake), seed % 3);
+        let sql = Sql::new(&lake);
         for op in ["sum", "min", "max"] {
             let window = format!(
                 "SELECT d0, d1, d2, {op}(value) OVER (PARTITION BY d{}, d{} ORDER BY d{axis}) FROM x",
@@ -246,12 +242,12 @@ fn scans_equal_window_functions() {
                 sorted(&sql.batches(&window).unwrap())
             );
         }
-    }
+    });
 }
 
 #[test]
 fn a_float_scan_does_not_depend_on_the_partitions() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[60, 8], noise(1, 480)), &chunked(&[7, 2])));
     let sql = Sql::new(&lake);
@@ -265,7 +261,7 @@ fn a_float_scan_does_not_depend_on_the_partitions() {
 
 #[test]
 fn insert_makes_one_version_or_none() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[4], [1.0, 2.0, 3.0, 4.0]), &chunked(&[2])));
     let sql = Sql::new(&lake);

@@ -1,141 +1,194 @@
-//! Random operations against an in-memory model, which every kept version must equal.
+//! Overlapping transactions, branches and maintenance on several handles of an unreliable store,
+//! against an in-memory model. Each acknowledged version must equal it, and a failure must leave no trace.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use ndlake_core::{Array, Cells, Error, Lake, Merged, RefKind, Selection, Tensor, Transaction, WriteOptions};
-use ndlake_tests::model::{Model, dtypes, points, random_shape, ranges};
+use ndlake_core::{Class, Error, Files, Lake, Merged, RefKind, Result, Selection, Tensor, Transaction};
+use ndlake_tests::changes::{Tensors, change, merged};
 use ndlake_tests::sql::{Sql, sorted};
-use ndlake_tests::{Place, assert_sound, compact, expire, vacuum};
+use ndlake_tests::store::{Record, TestStore, Trouble};
+use ndlake_tests::{TestLake, assert_sound, compact, expire, for_all, vacuum};
+use proptest::prelude::*;
 
-type Tensors = BTreeMap<String, Model>;
+const HANDLES: usize = 3;
+const BRANCHES: [&str; 3] = ["main", "left", "right"];
 
-struct World {
+#[derive(Debug, Clone, Copy)]
+enum Action {
+    Write,
+    Change,
+    Commit,
+    Abandon,
+    Branch,
+    DeleteBranch,
+    Tag,
+    Merge,
+    Restore,
+    Compact,
+    Expire,
+    Vacuum,
+    Reopen,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Operation {
+    action: Action,
+    handle: usize,
+    branch: usize,
+    /// Chooses cells, versions and amounts.
+    seed: u64,
+    trouble: Option<Trouble>,
+}
+
+fn operations(most: usize) -> impl Strategy<Value = Vec<Operation>> {
+    use Action::*;
+    let weights = [
+        (Write, 9),
+        (Change, 9),
+        (Commit, 6),
+        (Abandon, 1),
+        (Branch, 3),
+        (DeleteBranch, 1),
+        (Tag, 1),
+        (Merge, 4),
+        (Restore, 1),
+        (Compact, 2),
+        (Expire, 2),
+        (Vacuum, 1),
+        (Reopen, 1),
+    ];
+    let actions =
+        prop::sample::select(Vec::from_iter(weights.into_iter().flat_map(|(action, weight)| vec![action; weight])));
+    let trouble = (1..12u64, any::<bool>(), any::<bool>()).prop_map(|(call, after_effect, for_good)| Trouble {
+        call,
+        after_effect,
+        for_good,
+    });
+    let operation =
+        (actions, 0..HANDLES, 0..BRANCHES.len(), any::<u64>().no_shrink(), prop::option::weighted(0.2, trouble));
+    prop::collection::vec(
+        operation.prop_map(|(action, handle, branch, seed, trouble)| Operation {
+            action,
+            handle,
+            branch,
+            seed,
+            trouble,
+        }),
+        1..most,
+    )
+}
+
+struct Open {
+    tx: Transaction,
+    branch: &'static str,
+    base: Option<u64>,
+    before: Tensors,
+    after: Tensors,
+    /// How often maintenance had run when it began.
+    clean_ups: usize,
+}
+
+/// How often each thing worth testing has happened.
+type Tally = BTreeMap<&'static str, u64>;
+
+struct World<'a> {
+    place: &'a TestLake,
+    store: Option<&'a TestStore>,
     random: Rng,
-    lake: Lake,
+    trouble: Option<Trouble>,
+    handles: Vec<Lake>,
+    open: BTreeMap<usize, Open>,
     versions: BTreeMap<u64, Tensors>,
     parents: BTreeMap<u64, Vec<u64>>,
     branches: BTreeMap<String, u64>,
     tags: BTreeSet<u64>,
     expired: Vec<u64>,
-    joins: usize,
+    clean_ups: usize,
+    tally: &'a mut Tally,
 }
 
-/// Makes one random change to both the transaction and the model.
-fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> ndlake_core::Result<()> {
-    let name = ["a", "g/b", "g/c"][random.usize(..3)];
-    let choice = random.u8(..24);
-    let Some(model) = tensors.get_mut(name).filter(|_| choice > 0) else {
-        let (dtype, shape) = (random.choice(dtypes()).unwrap(), random_shape(random));
-        let model = Model::random(random, dtype, shape);
-        let mut options = model.random_options(random);
-        if random.bool() {
-            options.shape = Some(model.shape.clone());
-            tx.write(name, &model.shuffled_cells(random), &options)?;
-        } else {
-            tx.write(name, &model.array(), &options)?;
-        }
-        tensors.insert(name.to_owned(), model);
-        return Ok(());
-    };
-    let (rank, all) = (model.shape.len(), points(&ranges(&model.shape)));
-    match choice {
-        1..=4 => {
-            let (index, axes) = model.random_index(random, false);
-            let selection = Selection::new(&index, &model.shape)?;
-            points(&axes).into_iter().for_each(|point| model.set(point, model.random_cell(random)));
-            tx.assign(name, &selection, &Array::new(model.dtype, &selection.shape(), model.read(&axes))?)
-        }
-        5 => {
-            let (index, axes) = model.random_index(random, true);
-            points(&axes).into_iter().for_each(|point| model.set(point, model.fill.clone()));
-            tx.clear(name, &Selection::new(&index, &model.shape)?)
-        }
-        6 | 7 if rank > 0 && all.len() < 3000 => {
-            let (axis, mut shape) = (random.usize(..rank), model.shape.clone());
-            shape[axis] = random.u64(..3);
-            let mut added = Model { shape, cells: BTreeMap::new(), ..model.clone() };
-            for mut point in points(&ranges(&added.shape)) {
-                let value = model.random_cell(random);
-                added.set(point.clone(), value.clone());
-                point[axis] += model.shape[axis];
-                model.set(point, value);
+impl World<'_> {
+    fn count(&mut self, event: &'static str) {
+        *self.tally.entry(event).or_default() += 1;
+    }
+
+    /// Makes a call under the current operation's trouble.
+    fn call<T>(&mut self, handle: usize, work: impl FnOnce(&Lake) -> Result<T>) -> Result<T> {
+        let lake = &self.handles[handle];
+        let work = || (work(lake), lake.settle()).0;
+        let result = match self.store.zip(self.trouble) {
+            Some((store, trouble)) => store.observe(Record { trouble, ..Record::default() }, work).0,
+            None => work(),
+        };
+        match (result.as_ref().map_err(Error::class), self.trouble) {
+            (Err(Class::Storage), Some(_)) => self.count("storage failures"),
+            (Err(Class::OutcomeUnknown), Some(_)) => self.count("unknown outcomes"),
+            (Err(Class::Storage | Class::OutcomeUnknown | Class::Damaged | Class::Invalid), _) => {
+                panic!("{:?}", result.err())
             }
-            model.shape[axis] += added.shape[axis];
-            tx.append(name, axis, &added.array())
+            _ => {}
         }
-        8 | 9 => {
-            model
-                .resize(&model.shape.iter().map(|&len| random.u64(len.saturating_sub(3)..len + 3)).collect::<Vec<_>>());
-            if choice == 8 {
-                tx.resize(name, &model.shape)
-            } else {
-                tx.write(name, &model.array(), &WriteOptions::default())
-            }
-        }
-        10 => {
-            let (copy, to) = (model.clone(), ["a", "g/c"][random.usize(..2)]);
-            if random.bool() {
-                tensors.remove(name);
-                tx.rename(name, to)?;
-            } else {
-                tx.copy(name, to)?;
-            }
-            tensors.insert(to.to_owned(), copy);
-            Ok(())
-        }
-        11 if random.bool() => tx.remove(name).map(|()| drop(tensors.remove(name))),
-        12 => match tx.rechunk(name, &model.random_options(random)) {
-            Err(Error::Invalid(text)) if text.contains("uncommitted") => Ok(()),
-            result => result,
-        },
-        _ => {
-            let mut cells = Cells::new(model.dtype, rank);
-            for point in random.choose_multiple(all, 3) {
-                let value = model.random_cell(random);
-                cells.push(&point, &value);
-                model.set(point, value);
-            }
-            if choice < 17 {
-                tx.write(name, &model.array(), &WriteOptions::default())
-            } else {
-                tx.set_cells(name, &cells)
-            }
+        result
+    }
+
+    /// Whether a call has landed, by its own word or else by what a new handle `shows`.
+    fn has_landed<T>(&self, result: &Result<T>, shows: impl FnOnce(&Lake) -> bool) -> bool {
+        match result {
+            Err(error) if error.class() == Class::OutcomeUnknown => shows(&self.place.open()),
+            result => result.is_ok(),
         }
     }
-}
 
-/// What a merge that succeeds must give: each side's changes, cell by cell.
-fn merged(base: &Tensors, ours: &Tensors, theirs: &Tensors) -> Tensors {
-    let mut result = ours.clone();
-    for name in base.keys().chain(theirs.keys()) {
-        match (base.get(name), ours.get(name), theirs.get(name)) {
-            (base, ours, theirs) if base == theirs || ours == theirs => {}
-            (base, ours, Some(theirs)) if base == ours => drop(result.insert(name.clone(), theirs.clone())),
-            (base, ours, None) if base == ours => drop(result.remove(name)),
-            (Some(base), Some(ours), Some(theirs)) => {
-                let mut both = Model {
-                    shape: if ours.shape == base.shape { &theirs.shape } else { &ours.shape }.clone(),
-                    ..ours.clone()
-                };
-                for point in
-                    base.cells.keys().chain(theirs.cells.keys()).filter(|point| base.get(point) != theirs.get(point))
-                {
-                    assert!(
-                        [base.get(point), theirs.get(point)].contains(&ours.get(point)),
-                        "a conflict went unnoticed"
-                    );
-                    both.set(point.clone(), theirs.get(point).to_vec());
-                }
-                result.insert(name.clone(), both);
-            }
-            _ => panic!("a conflict on {name} went unnoticed"),
+    fn has_new_version(&self, lake: &Lake) -> bool {
+        lake.exists() && lake.versions().unwrap().len() > self.parents.len()
+    }
+
+    /// Refuses a failure that nothing explains.
+    fn excuse<T>(&mut self, result: &Result<T>, is_overtaken: bool, is_cleaned: bool) {
+        match result {
+            Err(Error::Conflict(_)) if is_overtaken => self.count("conflicts"),
+            Err(Error::Stale(_) | Error::Expired(_)) if is_cleaned => self.count("writes that maintenance undid"),
+            Err(error) => assert!(matches!(error.class(), Class::Storage | Class::OutcomeUnknown), "{error:?}"),
+            Ok(_) => {}
         }
     }
-    result
-}
 
-impl World {
+    fn change(&mut self, handle: usize, branch: &'static str) {
+        let base = self.branches.get(branch).copied();
+        let before = base.map(|tip| self.versions[&tip].clone()).unwrap_or_default();
+        let begin = || Open {
+            tx: self.handles[handle].begin_on(branch).unwrap(),
+            branch,
+            base,
+            after: before.clone(),
+            before,
+            clean_ups: self.clean_ups,
+        };
+        let (mut open, mut random) = (self.open.remove(&handle).unwrap_or_else(begin), self.random.fork());
+        let result = self.call(handle, |_| {
+            (0..random.usize(1..3)).try_for_each(|_| change(&mut random, &mut open.tx, &mut open.after))
+        });
+        self.excuse(&result, false, open.clean_ups < self.clean_ups);
+        self.open.extend(result.is_ok().then_some((handle, open)));
+    }
+
+    fn commit(&mut self, handle: usize) {
+        let Some(Open { tx, branch, base, before, after, clean_ups }) = self.open.remove(&handle) else { return };
+        let (tip, result) = (self.branches.get(branch).copied(), self.call(handle, |_| tx.commit("")));
+        if tip.is_none() && branch != "main" {
+            return assert!(
+                !self.has_landed(&result, |lake| self.has_new_version(lake)),
+                "a commit on a deleted branch"
+            );
+        }
+        self.excuse(&result, tip != base, clean_ups < self.clean_ups);
+        if self.has_landed(&result, |lake| self.has_new_version(lake)) {
+            self.count(if tip == base { "commits" } else { "commits over another" });
+            let tensors = if tip == base { after } else { merged(&before, &self.versions[&tip.unwrap()], &after) };
+            self.add(branch, result.map_or(self.parents.len() as u64 + 1, |version| version.number), None, tensors);
+        }
+    }
     fn add(&mut self, branch: &str, number: u64, other_parent: Option<u64>, tensors: Tensors) {
         assert_eq!(number, self.parents.len() as u64 + 1);
         self.parents
@@ -149,68 +202,125 @@ impl World {
         })
     }
 
-    fn merge(&mut self, source: u64, branch: &str) {
+    fn merge(&mut self, handle: usize, source: u64, branch: &str) {
         let tip = self.branches[branch];
         let base = *self.ancestors(tip).intersection(&self.ancestors(source)).max().unwrap();
-        match self.lake.merge(source, branch, "") {
+        let result = self.call(handle, |lake| lake.merge(source, branch, ""));
+        match &result {
             Ok(Merged::UpToDate(_)) => assert_eq!(base, source),
-            Ok(Merged::FastForward(_)) => assert_eq!(self.branches.insert(branch.to_owned(), source), Some(base)),
-            Ok(joined) => {
-                self.joins += 1;
-                self.add(
-                    branch,
-                    joined.version().number,
-                    Some(source),
-                    merged(&self.versions[&base], &self.versions[&tip], &self.versions[&source]),
-                );
-            }
-            Err(Error::Conflict(conflicts)) => assert!(!conflicts.is_empty() && base != source && base != tip),
-            Err(error) => assert!(self.expired.contains(&base), "{error}"),
+            Ok(merged) => assert_eq!(matches!(merged, Merged::FastForward(_)), base == tip),
+            Err(_) if self.expired.contains(&base) => {}
+            Err(_) => self.excuse(&result, base != source && base != tip, false),
+        }
+        if base == source || !self.has_landed(&result, |lake| lake.at(branch).unwrap().version().number != tip) {
+            return;
+        }
+        if base == tip {
+            self.branches.insert(branch.to_owned(), source);
+        } else {
+            self.count("merges");
+            let tensors = merged(&self.versions[&base], &self.versions[&tip], &self.versions[&source]);
+            self.add(branch, self.parents.len() as u64 + 1, Some(source), tensors);
         }
     }
 
-    fn step(&mut self, place: &Place) {
-        let branch = self.random.choice(self.branches.keys()).cloned().unwrap_or("main".into());
-        let some_version = self.random.choice(self.versions.keys()).copied().unwrap_or(0);
-        match if some_version == 0 { 99 } else { self.random.u8(..40) } {
-            0 | 1 if self.branches.len() < 3 => {
-                let name = format!("branch{}", self.branches.len());
-                self.branches.insert(name.clone(), self.lake.create_ref(RefKind::Branch, &name, &*branch).unwrap());
+    fn step(&mut self, Operation { action, handle, branch, seed, trouble }: Operation) {
+        (self.random, self.trouble) = (Rng::with_seed(seed), trouble.filter(|_| self.store.is_some()));
+        self.count("operations");
+        let (name, version) = (BRANCHES[branch], self.random.choice(self.versions.keys()).copied().unwrap_or(0));
+        let branch = if self.branches.contains_key(name) { name } else { "main" };
+        let has_ref = |name: String| move |lake: &Lake| lake.refs().unwrap().iter().any(|found| found.name == name);
+        match action {
+            Action::Change => return self.change(handle, branch),
+            Action::Write => {
+                let trouble = self.trouble.take();
+                self.change(handle, branch);
+                self.trouble = trouble;
+                self.commit(handle);
             }
-            2 if self.tags.insert(some_version) => assert_eq!(
-                self.lake.create_ref(RefKind::Tag, &format!("tag{some_version}"), some_version).unwrap(),
-                some_version
-            ),
-            3..=7 => {
-                let source = *self.random.choice(self.branches.values()).unwrap();
-                self.merge(source, &branch);
+            Action::Commit => self.commit(handle),
+            Action::Abandon => drop(self.open.remove(&handle)),
+            Action::Reopen => self.handles[handle] = self.place.open(),
+            _ if version == 0 => {}
+            Action::Branch if branch != name => {
+                let from = *self.random.choice(self.branches.values()).unwrap();
+                let result = self.call(handle, |lake| lake.create_ref(RefKind::Branch, name, from));
+                self.excuse(&result, false, false);
+                self.branches
+                    .extend(self.has_landed(&result, has_ref(name.to_owned())).then(|| (name.to_owned(), from)));
             }
-            8 => self.add(
-                &branch,
-                self.lake.restore(some_version, &branch, "").unwrap().number,
-                None,
-                self.versions[&some_version].clone(),
-            ),
-            9 | 10 => assert!(!compact(&self.lake).unwrap().incomplete),
-            11 => self.expire(),
-            12 => drop(vacuum(&self.lake).unwrap()),
-            13 => self.lake = place.open(),
-            _ => {
-                let mut tensors = self.branches.get(&branch).map(|tip| self.versions[tip].clone()).unwrap_or_default();
-                let mut tx = self.lake.begin_on(&branch).unwrap();
-                (0..self.random.usize(1..4)).for_each(|_| change(&mut self.random, &mut tx, &mut tensors).unwrap());
-                // Maintenance between a write and its commit.
-                if some_version > 0 && self.random.u8(..10) == 0 {
-                    self.expire();
-                    compact(&self.lake).unwrap();
+            Action::DeleteBranch if branch != "main" => {
+                let result = self.call(handle, |lake| lake.delete_ref(RefKind::Branch, name));
+                self.excuse(&result, false, false);
+                if self.has_landed(&result, |lake| !has_ref(name.to_owned())(lake)) {
+                    self.branches.remove(name);
                 }
-                self.add(&branch, tx.commit("").unwrap().number, None, tensors);
+            }
+            Action::Tag if !self.tags.contains(&version) => {
+                let result = self.call(handle, |lake| lake.create_ref(RefKind::Tag, &format!("tag{version}"), version));
+                self.excuse(&result, false, false);
+                self.tags.extend(self.has_landed(&result, has_ref(format!("tag{version}"))).then_some(version));
+            }
+            Action::Branch | Action::DeleteBranch | Action::Tag => {}
+            Action::Merge => {
+                let source = *self.random.choice(self.branches.values()).unwrap();
+                self.merge(handle, source, branch);
+            }
+            Action::Restore => {
+                let result = self.call(handle, |lake| lake.restore(version, branch, ""));
+                self.excuse(&result, false, false);
+                if self.has_landed(&result, |lake| self.has_new_version(lake)) {
+                    self.add(branch, self.parents.len() as u64 + 1, None, self.versions[&version].clone());
+                }
+            }
+            Action::Compact => {
+                let result = self.call(handle, compact).map(|report| assert!(!report.incomplete));
+                self.excuse(&result, false, false);
+            }
+            Action::Expire => self.expire(handle),
+            Action::Vacuum => {
+                let result = self.call(handle, vacuum);
+                self.excuse(&result, false, false);
+                self.clean_ups += 1;
             }
         }
+        self.check_history();
     }
 
-    fn expire(&mut self) {
-        for version in expire(&self.lake, self.random.u64(1..12)).unwrap() {
+    /// A new handle sees exactly the versions and refs that were acknowledged.
+    fn check_history(&self) {
+        let lake = self.place.open();
+        if !lake.exists() {
+            return assert!(self.parents.is_empty());
+        }
+        let found =
+            lake.versions().unwrap().into_iter().map(|version| (version.number, version.parents, version.expired));
+        let expected =
+            self.parents.iter().map(|(number, parents)| (*number, parents.clone(), self.expired.contains(number)));
+        assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
+        let tags = self.tags.iter().map(|&version| (format!("tag{version}"), version));
+        let refs = lake.refs().unwrap().into_iter().map(|found| (found.name, found.version));
+        assert_eq!(BTreeMap::from_iter(refs), self.branches.clone().into_iter().chain(tags).collect());
+    }
+
+    fn expire(&mut self, handle: usize) {
+        let keep = self.random.u64(1..8);
+        let result = self.call(handle, |lake| expire(lake, keep));
+        self.excuse(&result, false, false);
+        self.clean_ups += 1;
+        let expired = match result {
+            Err(Error::Unfinished { .. } | Error::OutcomeUnknown(_)) => self
+                .place
+                .open()
+                .versions()
+                .unwrap()
+                .iter()
+                .filter(|version| version.expired)
+                .map(|version| version.number)
+                .collect(),
+            result => result.unwrap_or_default(),
+        };
+        for version in expired {
             assert!(!self.tags.contains(&version) && !self.branches.values().any(|&tip| tip == version));
             self.expired.extend(self.versions.remove(&version).map(|_| version));
         }
@@ -275,43 +385,77 @@ impl World {
     }
 }
 
-/// Returns the longest chain and the number of true merges.
-fn run(mut place: Place, seed: u64, steps: usize) -> (u64, usize) {
-    eprintln!("seed {seed}");
-    place.options.memory_budget = if seed.is_multiple_of(2) { 1 << 20 } else { 512 << 20 };
-    let (versions, parents, branches, tags, expired) = Default::default();
+fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operations: &[Operation], tally: &mut Tally) {
+    place.options.memory_budget = if is_tight { 1 << 20 } else { 512 << 20 };
+    let (open, versions, parents, branches, tags, expired) = Default::default();
+    let handles = (0..HANDLES).map(|_| place.open()).collect();
     let mut world = World {
-        random: Rng::with_seed(seed),
-        lake: place.open(),
+        place: &place,
+        store,
+        random: Rng::with_seed(0),
+        trouble: None,
+        handles,
+        open,
         versions,
         parents,
         branches,
         tags,
         expired,
-        joins: 0,
+        clean_ups: 0,
+        tally,
     };
-    (0..steps).for_each(|_| world.step(&place));
-    let chain = world.check(&place.open(), true);
-    assert_sound(&world.lake);
-    compact(&world.lake).and_then(|_| vacuum(&world.lake)).unwrap();
+    operations.iter().for_each(|operation| world.step(*operation));
+    world.open.clear();
+    if world.parents.is_empty() {
+        return;
+    }
+    let lake = place.open();
+    if world.check(&lake, true) >= 2 {
+        world.count("histories with chains of deltas");
+    }
+    assert_sound(&lake);
+    compact(&lake)
+        .and_then(|_| {
+            lake.settle();
+            vacuum(&lake)
+        })
+        .unwrap();
     world.check(&place.open(), false);
-    assert_sound(&world.lake);
-    (chain, world.joins)
+    assert_sound(&lake);
+    lake.settle();
+    let (usage, files) =
+        (lake.usage().unwrap(), Files::open(&place.location, &place.options).unwrap().list("").unwrap());
+    let stored = files.iter().filter(|(path, _)| path.starts_with("kind=") && !path.starts_with("kind=meta")).count();
+    assert_eq!(stored as u64, usage.data_files, "failed writes have left files that vacuum keeps");
+}
+
+fn check_all(cases: u32, make: impl Fn() -> (TestLake, Option<TestStore>)) -> Tally {
+    let mut tally = Tally::new();
+    for_all(cases, (any::<bool>(), operations(160)), |(is_tight, operations)| {
+        let (place, store) = make();
+        run(place, store.as_ref(), is_tight, &operations, &mut tally);
+    });
+    tally
 }
 
 #[test]
-fn every_kept_version_equals_the_model() {
-    let seeds = std::env::var("NDLAKE_TEST_SEEDS").map_or(8, |count| count.parse().unwrap());
-    let outcomes: Vec<(u64, usize)> = (0..seeds).map(|seed| run(Place::disk(), seed, 70)).collect();
-    assert!(
-        outcomes.iter().any(|outcome| outcome.0 >= 3) && outcomes.iter().any(|outcome| outcome.1 > 0),
-        "deltas and merges were not exercised: {outcomes:?}"
-    );
+fn on_an_unreliable_store() {
+    let tally = check_all(24, || {
+        let store = TestStore::default();
+        (store.place(), Some(store))
+    });
+    eprintln!("{tally:?}");
+    assert_eq!(tally.len(), 9, "not everything was exercised: {tally:?}");
 }
 
 #[test]
-fn every_kept_version_equals_the_model_on_s3() {
-    for seed in 100..102 {
-        Place::s3().map(|place| run(place, seed, 50));
+fn on_disk() {
+    check_all(4, || (TestLake::disk(), None));
+}
+
+#[test]
+fn on_s3() {
+    if TestLake::s3().is_some() {
+        check_all(2, || (TestLake::s3().unwrap(), None));
     }
 }

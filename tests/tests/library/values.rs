@@ -11,7 +11,7 @@ fn bits(values: &[f32]) -> Vec<u32> {
 fn negative_zero_and_nan_payloads_survive_every_row() {
     for (place, layout) in [LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf]
         .into_iter()
-        .flat_map(|layout| Place::all().map(move |place| (place, layout)))
+        .flat_map(|layout| TestLake::all().map(move |place| (place, layout)))
     {
         let (lake, mut options, mut cells) = (place.open(), WriteOptions::default(), noise(1, 2000));
         options.layout = layout;
@@ -32,7 +32,7 @@ fn negative_zero_and_nan_payloads_survive_every_row() {
 
 #[test]
 fn any_strides_and_byte_order_give_the_same_cells() {
-    let lake = Place::disk();
+    let lake = TestLake::disk();
     let (lake, stored) = (lake.open(), (1..=6u16).flat_map(u16::to_le_bytes).collect::<Vec<u8>>());
     let view = |strides: &[i64], offset| Array::strided(DType::UInt16, &[2, 3], strides, offset, &stored[..]).unwrap();
     let cases = [
@@ -53,7 +53,7 @@ fn any_strides_and_byte_order_give_the_same_cells() {
 
 #[test]
 fn scalars_and_empty_tensors_work_and_grow() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| {
         tx.write("scalar", &floats(&[], [7.0]), &WriteOptions::default()).and(tx.write(
@@ -72,7 +72,7 @@ fn scalars_and_empty_tensors_work_and_grow() {
 
 #[test]
 fn cells_that_were_cut_off_do_not_return() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[4, 6], [1.0; 24]), &chunked(&[2, 3])));
     commit(&lake, |tx| tx.resize("x", &[1, 1]));
@@ -82,7 +82,7 @@ fn cells_that_were_cut_off_do_not_return() {
 
 #[test]
 fn a_plan_has_exactly_the_touched_chunks() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let (lake, shape) = (place.open(), [7500, 7500, 20]);
     commit(&lake, |tx| tx.create("x", DType::Float32, &shape, &chunked(&[750, 750, 2])));
     let plan = lake
@@ -97,7 +97,7 @@ fn a_plan_has_exactly_the_touched_chunks() {
 
 #[test]
 fn unchanged_chunks_cost_nothing() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let (lake, cells) = (place.open(), floats(&[100, 100], noise(1, 10_000)));
     commit(&lake, |tx| tx.write("x", &cells, &chunked(&[10, 10])));
     let files = place.files("kind=ftsf");
@@ -107,7 +107,7 @@ fn unchanged_chunks_cost_nothing() {
 
 #[test]
 fn bad_writes_name_the_cause_and_leave_no_trace() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let (lake, one) = (place.open(), floats(&[1, 1], [1.0]));
     commit(&lake, |tx| tx.write("x", &floats(&[4, 4], noise(1, 16)), &WriteOptions::default()));
     let (before, mut tx) = (place.files(""), lake.begin().unwrap());
@@ -138,7 +138,7 @@ fn bad_writes_name_the_cause_and_leave_no_trace() {
 
 #[test]
 fn an_interrupt_stops_a_write_and_a_read() {
-    let place = Place::disk();
+    let place = TestLake::disk();
     let (lake, cells) = (place.open(), floats(&[64, 64], noise(1, 4096)));
     commit(&lake, |tx| tx.write("x", &cells, &chunked(&[64, 64])));
     let (mut tx, tensor) = (lake.begin().unwrap(), lake.head().unwrap().tensor("x").unwrap());

@@ -45,6 +45,16 @@ impl DenseSource for Stacked<'_> {
             .read(&Region { origin: region.origin[1..].to_vec(), extent: region.extent[1..].to_vec() })
             .map(Array::with_leading_axis)
     }
+
+    fn occupied(&self) -> Option<ndlake_core::Occupied> {
+        let Source::Dense(source) = self.source else { return None };
+        let mut occupied = source.occupied()?;
+        for region in &mut occupied.regions {
+            region.origin.insert(0, 0);
+            region.extent.insert(0, 1);
+        }
+        Some(occupied)
+    }
 }
 
 impl SparseSource for Stacked<'_> {

@@ -1,0 +1,25 @@
+//! Running one statement, for `sql`, its prompt and the demo.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use ndlake_core::{Result, fail};
+use ndlake_datafusion::{Session, lake_error};
+use ndlake_formats::Staging;
+
+use crate::results::{self, Format};
+
+/// Writes the rows to standard output, or to a file that appears whole or not at all.
+pub fn execute(session: &Arc<Session>, query: &str, format: Format, output: Option<&Path>) -> Result<()> {
+    if output.is_none() && matches!(format, Format::Parquet | Format::Delta) {
+        fail!(Invalid, "this format needs -o");
+    }
+    let staging = output.map(Staging::new).transpose()?;
+    let (session, query, path) =
+        (session.clone(), query.to_owned(), staging.as_ref().map(|staging| staging.path().to_owned()));
+    ndlake_datafusion::run(async move {
+        let rows = session.sql(&query).await.map_err(lake_error)?.execute_stream().await.map_err(lake_error)?;
+        results::write(rows, format, path.as_deref()).await
+    })?;
+    staging.map_or(Ok(()), Staging::publish)
+}

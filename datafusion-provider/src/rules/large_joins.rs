@@ -1,0 +1,99 @@
+//! Keeps joins within the memory budget, and lets them be stopped.
+
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
+use datafusion::physical_plan::{ExecutionPlan, StatisticsArgs, StatisticsContext};
+
+/// A row of a hash table, apart from its columns.
+const ROW_OVERHEAD: usize = 40;
+
+/// DataFusion's physical rules with these two, for operators that have `pool` bytes.
+pub(crate) fn with_default_rules(pool: usize) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+    let mut rules = PhysicalOptimizer::new().rules;
+    // Once the smaller side is the one that is held, and before inputs are partitioned and sorted.
+    let place = rules.iter().position(|rule| rule.name() == "join_selection").map_or(0, |at| at + 1);
+    rules.insert(place, Arc::new(SortIfLarge { pool }));
+    rules.push(Arc::new(YieldAfterJoins));
+    rules
+}
+
+/// A hash join cannot spill, so one whose table might not fit becomes a sort-merge join.
+#[derive(Debug)]
+struct SortIfLarge {
+    pool: usize,
+}
+
+impl SortIfLarge {
+    fn fits(&self, held: &Arc<dyn ExecutionPlan>) -> Result<bool> {
+        let rows = StatisticsContext::new()
+            .compute(&**held, &StatisticsArgs::new())?
+            .num_rows
+            .get_value()
+            .copied()
+            .unwrap_or(0);
+        let width: usize =
+            held.schema().fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(16)).sum();
+        // The batches are copied into one.
+        Ok(rows.saturating_mul(2 * width + ROW_OVERHEAD) <= self.pool)
+    }
+}
+
+impl PhysicalOptimizerRule for SortIfLarge {
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        let replace = |plan: Arc<dyn ExecutionPlan>| match plan.downcast_ref::<HashJoinExec>() {
+            Some(join) if !join.null_aware && !join.contains_projection() && !self.fits(join.left())? => {
+                Ok(Transformed::yes(Arc::new(SortMergeJoinExec::try_new(
+                    join.left().clone(),
+                    join.right().clone(),
+                    join.on().to_vec(),
+                    join.filter().cloned(),
+                    *join.join_type(),
+                    vec![SortOptions::default(); join.on().len()],
+                    join.null_equality(),
+                )?) as _))
+            }
+            _ => Ok(Transformed::no(plan)),
+        };
+        plan.transform_up(replace).data()
+    }
+
+    fn name(&self) -> &str {
+        "ndlake_sort_large_joins"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// A join can give any number of batches for one of its input, and a task stops only where it yields.
+#[derive(Debug)]
+struct YieldAfterJoins;
+
+impl PhysicalOptimizerRule for YieldAfterJoins {
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        let wrap = |plan: Arc<dyn ExecutionPlan>| {
+            Ok(match plan.name().ends_with("JoinExec") {
+                true => Transformed::yes(Arc::new(CooperativeExec::new(plan)) as _),
+                false => Transformed::no(plan),
+            })
+        };
+        plan.transform_up(wrap).data()
+    }
+
+    fn name(&self) -> &str {
+        "ndlake_yield_after_joins"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,103 @@
+//! CF meaning: how stored values become the ones that they stand for.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, Float64Array, TimestampMicrosecondArray};
+use ndlake_core::{Attributes, CfTime, DType, Error, Kind, Result, Scalar, Tensor};
+use serde_json::Value;
+
+/// How stored values become meaningful ones. The default leaves them as they are.
+#[derive(Debug, Clone, Default)]
+pub struct Decoding {
+    /// Stored values that stand for NULL.
+    missing: Vec<Scalar>,
+    /// `scale_factor` and `add_offset`.
+    packing: Option<(f64, f64)>,
+    time: Option<CfTime>,
+    /// `_Unsigned`: how to read integers that classic NetCDF could only store as signed.
+    unsigned: Option<DType>,
+}
+
+fn numbers(value: Option<&Value>) -> Vec<Scalar> {
+    match value {
+        Some(Value::Array(items)) => items.iter().flat_map(|item| numbers(Some(item))).collect(),
+        Some(Value::Number(number)) => {
+            number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float)).into_iter().collect()
+        }
+        Some(Value::String(text)) => text.parse().map(Scalar::Float).into_iter().collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// The values of `dtype` that mark a missing cell.
+pub(crate) fn missing_values(dtype: DType, attributes: &Attributes) -> Vec<Scalar> {
+    let as_stored = |value| {
+        let mut cell = Vec::new();
+        dtype.encode(value, &mut cell).ok().map(|()| dtype.decode(&cell))
+    };
+    ["_FillValue", "missing_value"].iter().flat_map(|key| numbers(attributes.get(*key))).filter_map(as_stored).collect()
+}
+
+impl Decoding {
+    /// What a tensor's attributes say.
+    pub fn of(tensor: &Tensor) -> Self {
+        let (attributes, dtype) = (&tensor.spec().attributes, tensor.dtype());
+        if !matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned) {
+            return Decoding::default();
+        }
+        let [scale, offset] = ["scale_factor", "add_offset"]
+            .map(|key| numbers(attributes.get(key)).first().map(|number| number.to_f64()));
+
+        Decoding {
+            missing: missing_values(dtype, attributes),
+            packing: scale.or(offset).map(|_| (scale.unwrap_or(1.0), offset.unwrap_or(0.0))),
+            time: CfTime::of(attributes),
+            unsigned: format!("u{dtype}")
+                .parse()
+                .ok()
+                .filter(|_| attributes.get("_Unsigned").is_some_and(|flag| flag == "true")),
+        }
+    }
+
+    /// What `cells` stand for, with NULL for the missing ones.
+    pub fn apply(&self, stored: DType, cells: Vec<u8>) -> Result<ArrayRef> {
+        let missing = |value: f64| {
+            self.missing.iter().any(|missing| missing.to_f64() == value || missing.to_f64().is_nan() && value.is_nan())
+        };
+        let mask: Option<BooleanArray> = (!self.missing.is_empty()).then(|| match stored.kind() {
+            Kind::Float => stored.to_f64s(&cells).into_iter().map(missing).collect(),
+            _ => stored
+                .to_i64s(&cells)
+                .into_iter()
+                .map(|value| {
+                    self.missing
+                        .iter()
+                        .any(|missing| matches!(missing, Scalar::Int(missing) if *missing as i64 == value))
+                })
+                .collect(),
+        });
+        let dtype = self.unsigned.unwrap_or(stored);
+        let unpacked = self
+            .packing
+            .map(|(scale, offset)| dtype.to_f64s(&cells).into_iter().map(move |value| value * scale + offset));
+        let values: ArrayRef = match (&self.time, unpacked) {
+            (Some(time), unpacked) => {
+                let values: Vec<Scalar> = unpacked.map_or_else(
+                    || cells.chunks_exact(dtype.size()).map(|cell| dtype.decode(cell)).collect(),
+                    |values| values.map(Scalar::Float).collect(),
+                );
+                Arc::new(
+                    values
+                        .into_iter()
+                        .map(|value| i64::try_from(time.instant(value)?.div_euclid(1000)).ok())
+                        .collect::<TimestampMicrosecondArray>(),
+                )
+            }
+            (None, Some(values)) => Arc::new(Float64Array::from_iter_values(values)),
+            (None, None) => dtype.to_arrow(cells)?,
+        };
+        mask.map_or(Ok(values.clone()), |mask| {
+            arrow::compute::nullif(&values, &mask).map_err(|error| Error::Invalid(error.to_string()))
+        })
+    }
+}

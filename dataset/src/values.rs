@@ -1,0 +1,52 @@
+//! Cells as values that compare equal whatever their dtype.
+
+use ndlake_core::{DType, Kind, Scalar};
+
+/// A number, or a time in nanoseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Value {
+    Missing,
+    Whole(i128),
+    /// The bits of a float that is not whole.
+    Real(u64),
+}
+
+impl Value {
+    pub fn of(number: Scalar) -> Value {
+        match (number, number.to_f64()) {
+            (Scalar::Int(whole), _) => Value::Whole(whole),
+            (_, real) if real.is_nan() => Value::Missing,
+            (_, real) if real.fract() == 0.0 && real.abs() < 1e38 => Value::Whole(real as i128),
+            (_, real) => Value::Real(real.to_bits()),
+        }
+    }
+
+    /// A complex cell is two values.
+    pub fn all(dtype: DType, cells: &[u8]) -> Vec<Value> {
+        match dtype.kind() {
+            Kind::Float | Kind::Complex => {
+                dtype.to_f64s(cells).into_iter().map(|real| Value::of(Scalar::Float(real))).collect()
+            }
+            Kind::Unsigned => {
+                dtype.to_i64s(cells).into_iter().map(|whole| Value::Whole((whole as u64).into())).collect()
+            }
+            _ => dtype.to_i64s(cells).into_iter().map(|whole| Value::Whole(whole.into())).collect(),
+        }
+    }
+
+    pub fn number(self) -> Option<Scalar> {
+        match self {
+            Value::Missing => None,
+            Value::Whole(whole) => Some(Scalar::Int(whole)),
+            Value::Real(bits) => Some(Scalar::Float(f64::from_bits(bits))),
+        }
+    }
+
+    pub fn is_below(self, other: Value) -> bool {
+        match (self.number(), other.number()) {
+            (Some(Scalar::Int(a)), Some(Scalar::Int(b))) => a < b,
+            (Some(a), Some(b)) => a.to_f64() < b.to_f64(),
+            _ => false,
+        }
+    }
+}
