@@ -1,6 +1,6 @@
 //! What catalogs and chunk maps list.
 
-use ndlake_array::{Region, Result, Stats, damaged, fail};
+use ndlake_array::{MAX_CHUNK_BYTES, Region, Result, Stats, damaged, fail, volume};
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Item, Node};
@@ -60,10 +60,16 @@ impl ChunkEntry {
         self.stats.first().map_or(0, |&count| count as u64)
     }
 
-    pub fn has_rank(&self, rank: usize) -> bool {
+    /// Whether it has this rank, and sizes that a row can have.
+    pub fn is_sound(&self, rank: usize) -> bool {
+        let (corner, most) =
+            if self.low.is_empty() { (&self.origin, MAX_CHUNK_BYTES as u64) } else { (&self.low, u64::MAX) };
         self.origin.len() == rank
             && self.extent.len() == rank
             && [&self.low, &self.last].iter().all(|point| [0, rank].contains(&point.len()))
+            && corner.iter().zip(&self.extent).all(|(at, &len)| len > 0 && at.saturating_add(len) <= i64::MAX as u64)
+            && volume(&self.extent) <= most
+            && self.cell_count() <= MAX_CHUNK_BYTES as u64
     }
 
     /// The box around the stored cells.
@@ -162,14 +168,15 @@ impl TensorEntry {
             codec,
         };
         spec.check().map_err(damaged)?;
-        let rank = spec.shape.len();
-        if !self.map.entries.iter().all(|entry| entry.has_rank(rank))
-            || self.map.pages.iter().any(|child| child.bounds.len() != 2 * rank)
-        {
-            fail!(Damaged, "the chunk map of {:?} has another rank than the tensor", self.name);
+        if !self.map.is_sound() || rank_of(&self.map).is_some_and(|rank| rank != spec.shape.len()) {
+            fail!(Damaged, "the chunk map of {:?} is malformed", self.name);
         }
         Ok(spec)
     }
+}
+
+fn rank_of(map: &Node<ChunkEntry>) -> Option<usize> {
+    map.entries.first().map(|entry| entry.origin.len()).or(map.pages.first().map(|child| child.first.len()))
 }
 
 impl Item for ChunkEntry {
@@ -183,6 +190,12 @@ impl Item for ChunkEntry {
     }
     fn bounds(&self) -> Region {
         self.region()
+    }
+
+    fn are_sound(node: &Node<Self>) -> bool {
+        let rank = rank_of(node).unwrap_or(0);
+        node.entries.iter().all(|entry| entry.is_sound(rank))
+            && node.pages.iter().all(|child| (child.first.len(), child.bounds.len()) == (rank, 2 * rank))
     }
 }
 

@@ -33,6 +33,31 @@ impl Record {
         PageRef { slot: self.slot, write_id: self.write_id, ordinal: self.ordinal }
     }
 
+    /// Whether a writer can have made it.
+    pub fn is_sound(&self) -> bool {
+        let is_version = |version: &Version| {
+            version.number == self.slot && version.parents.iter().all(|parent| (1..self.slot).contains(parent))
+        };
+        let is_commit = |commit: &Arc<Commit>| {
+            let versions = 1..=commit.latest;
+            (commit.latest, commit.sequence) == (self.slot, self.ordinal.unsigned_abs())
+                && commit.epoch <= commit.sequence
+                && commit.branches.iter().all(|branch| versions.contains(&branch.version))
+                && commit
+                    .expired
+                    .iter()
+                    .all(|span| versions.contains(&span.last) && (1..=span.last).contains(&span.first))
+        };
+        self.version.iter().all(is_version)
+            && self.commit.iter().all(is_commit)
+            && self.catalog.iter().all(|page| page.is_sound())
+            && self.chunk_map.iter().all(|page| page.is_sound())
+            && self
+                .names
+                .iter()
+                .all(|page| page.is_sound() && page.entries.iter().all(|name| (1..=self.slot).contains(&name.version)))
+    }
+
     /// Roughly the number of entries, to size row groups and the cache.
     pub fn weight(&self) -> usize {
         let tensors = self.catalog.iter().flat_map(|page| &page.entries);

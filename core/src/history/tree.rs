@@ -24,6 +24,11 @@ pub(crate) trait Item: Clone + PartialEq + Sized {
     fn bounds(&self) -> Region {
         Region::default()
     }
+
+    /// Whether a writer can have made these neighbours in a page.
+    fn are_sound(_: &Node<Self>) -> bool {
+        true
+    }
 }
 
 /// Where pages come from.
@@ -81,6 +86,16 @@ pub(super) fn check_depth(depth: usize) -> Result<()> {
 }
 
 impl<T: Item> Node<T> {
+    /// A checksum shows that a page is as it was written, and this that it was written rightly.
+    pub fn is_sound(&self) -> bool {
+        const MAX_COUNT: u64 = 1 << 48;
+        (self.entries.is_empty() || self.pages.is_empty())
+            && self.entries.is_sorted_by(|a, b| a.key() < b.key())
+            && self.pages.is_sorted_by(|a, b| a.first < b.first)
+            && self.pages.iter().all(|child| child.count < MAX_COUNT)
+            && T::are_sound(self)
+    }
+
     pub fn width(&self) -> usize {
         self.entries.len() + self.pages.len()
     }

@@ -28,6 +28,14 @@ fn admits(bounds: &KeyBounds, key: &PageRef) -> bool {
     bounds.admits([None, Some(key.slot as i64), Some(key.write_id).filter(|&id| id != ANY_WRITE), Some(key.ordinal)])
 }
 
+/// Only the rows that are used, since others may be of a kind that a newer release writes.
+fn checked(record: &Arc<Record>) -> Result<&Arc<Record>> {
+    if !record.is_sound() {
+        fail!(Damaged, "a metadata row of version {} is malformed", record.slot);
+    }
+    Ok(record)
+}
+
 /// Caches a committed record.
 pub(crate) fn remember(table: &DeltaTable, record: &Arc<Record>) {
     table.cache.put(Key::Record(lookup_key(record)), record.clone(), record.weight() * BYTES_PER_WEIGHT);
@@ -46,7 +54,7 @@ fn find_in(table: &DeltaTable, state: &LogState, keys: &[PageRef]) -> Result<Vec
     meta_file::read(table, &files, false, wanted, |_, records| {
         for record in records {
             if let Some(slot) = missing.get_mut(&lookup_key(record)) {
-                remember(table, slot.insert(record.clone()));
+                remember(table, slot.insert(checked(record)?.clone()));
             }
         }
         Ok(())
@@ -106,9 +114,9 @@ pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>
         table.retrying(|state| {
             let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
             meta_file::read(table, &files, true, wanted, |_, records| {
-                all.extend(
-                    records.iter().filter_map(|record| record.version.clone()).filter(|version| version.number > known),
-                );
+                for record in records {
+                    all.extend(checked(record)?.version.clone().filter(|version| version.number > known));
+                }
                 Ok(())
             })
         })?;

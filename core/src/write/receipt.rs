@@ -59,7 +59,7 @@ impl StagedDraft {
                     .before
                     .iter()
                     .chain(&change.after)
-                    .all(|entry| entry.origin == *origin && entry.has_rank(rank))
+                    .all(|entry| entry.origin == *origin && entry.is_sound(rank))
         };
         self.before.iter().chain(&self.after).all(is_tensor)
             && self.changes.iter().all(is_change)

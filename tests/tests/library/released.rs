@@ -2,7 +2,6 @@
 
 #![allow(unused)]
 
-use ndlake::run;
 use ndlake_core::{
     Array, At, Attributes, Axis, CF_PACKING, CF_UNITS, CellList, Cells, CfTime, Chunk, ChunkInfo, Codec,
     CompactOptions, CompactReport, Conflict, DType, Damage, DenseSource, Difference, Duplicates, Error, ExpireOptions,
@@ -171,6 +170,5 @@ fn called(lake: &Lake, tx: &mut Transaction, tensor: &Tensor, files: &Files, sou
     LakeCatalog::new(lake, At::Head)?;
     Session::at(lake, At::Head)?;
     block_on(async { Ok(()) })?;
-    let _ = run(Vec::<std::ffi::OsString>::new());
     fail!(Invalid, "{}", MAX_RANK)
 }
