@@ -72,9 +72,9 @@ impl Lake {
         self.housekeeper.wait();
     }
 
-    /// Whether [`settle`](Lake::settle) would return at once.
-    pub fn is_settled(&self) -> bool {
-        self.housekeeper.is_idle()
+    /// Whether no clone, snapshot, tensor or transaction shares this handle, so that dropping it would settle.
+    pub fn is_last_handle(&self) -> bool {
+        Arc::strong_count(&self.housekeeper) == 1
     }
 
     /// What has failed since the last call without failing the call that caused it, such as a

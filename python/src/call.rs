@@ -65,16 +65,22 @@ pub fn committing<T: Send>(py: Python<'_>, lake: &Lake, work: impl FnOnce() -> R
 }
 
 /// They go to the log, since a filter can turn a warning into an exception, and the call has succeeded.
-pub fn pass_on_warnings(py: Python<'_>, lake: &Lake) -> PyResult<()> {
+fn pass_on_warnings(py: Python<'_>, lake: &Lake) -> PyResult<()> {
     lake.take_warnings().into_iter().try_for_each(|warning| {
         py.import("logging")?.call_method1("getLogger", ("ndlake",))?.call_method1("warning", ("%s", warning)).map(drop)
     })
 }
 
-/// Waits without the GIL for a lake's background work, which dropping its last handle would wait for.
+/// For destructors. Dropping a lake's last handle waits for its background work, and must not hold the GIL then.
 pub fn settle(lake: &Lake) {
-    if !lake.is_settled() {
-        Python::try_attach(|py| py.detach(|| lake.settle()));
+    if lake.is_last_handle() {
+        Python::try_attach(|py| {
+            py.detach(|| lake.settle());
+            // There is no caller to tell that logging has failed too.
+            let raised = PyErr::take(py);
+            pass_on_warnings(py, lake).ok();
+            raised.into_iter().for_each(|error| error.restore(py));
+        });
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ndlake_core::{At, CompactOptions, Error, ExpireOptions, Options, RefKind, Result, VacuumOptions};
 use pyo3::prelude::*;
 
-use crate::call::{committing, committing_json, json, pass_on_warnings, released, settle};
+use crate::call::{committing, committing_json, json, released, settle};
 use crate::convert::When;
 use crate::tensor::Tensor;
 use crate::transaction::Transaction;
@@ -16,13 +16,7 @@ pub struct Lake(ndlake_core::Lake);
 
 impl Drop for Lake {
     fn drop(&mut self) {
-        settle(&self.0);
-        // A destructor has no caller to tell that logging has failed too.
-        Python::try_attach(|py| {
-            let raised = PyErr::take(py);
-            pass_on_warnings(py, &self.0).ok();
-            raised.into_iter().for_each(|error| error.restore(py))
-        });
+        settle(&self.0)
     }
 }
 

@@ -52,7 +52,8 @@ def unchanged(data):
 
 
 def bounded(data):
-    data = data.assign(bounds=(("time", "side"), data.time.values[:, None] + DAY * np.arange(2)))
+    edges = data.time.values[:, None] + DAY * np.arange(2)
+    data = data.assign(bounds=(("time", "side"), edges.astype("M8[ms]")))
     return data.assign_coords(time=data.time.assign_attrs(bounds="bounds"))
 
 

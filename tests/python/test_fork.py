@@ -33,7 +33,7 @@ def fork(work, method="os"):
 
 
 def large_cells():
-    return np.arange(np.prod(LARGE)).reshape(LARGE)
+    return np.random.default_rng(0).random(LARGE)
 
 
 def write_around_a_child(location, ending):

@@ -122,7 +122,7 @@ def test_a_full_disk_is_named(path):
 def test_vacuum_aborts_stale_uploads_of_its_own_lake(s3):
     client, prefix = boto3.client("s3"), s3.rsplit("/", 1)[1]
     ndlake.open(s3).save({"x": np.ones(1)})
-    keys = [f"{lake}/kind=ftsf/nd-{1:014x}-0.parquet" for lake in (prefix, prefix + "-other")]
+    keys = [f"{lake}/kind=ftsf/nd-{1:014x}-{0:016x}.parquet" for lake in (prefix, prefix + "-other")]
     for key in keys:
         client.create_multipart_upload(Bucket="ndlake-test", Key=key)
     assert report("vacuum", s3)["uploads_aborted"] == 1

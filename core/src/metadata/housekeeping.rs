@@ -33,10 +33,6 @@ impl Housekeeper {
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.running.get().try_lock().is_some_and(|running| running.as_ref().is_none_or(JoinHandle::is_finished))
-    }
-
     pub fn after_commit(&self, table: &Arc<DeltaTable>) {
         let Some(mut running) = self.running.get().try_lock() else { return };
         if checkpoint::is_due(&table.state()) && running.as_ref().is_none_or(JoinHandle::is_finished) {

@@ -24,7 +24,7 @@ const TOLERATED_SMALL_FILES: usize = 3;
 /// Whether a row must stay, given the `pages` that kept versions and names use.
 pub(crate) fn is_needed(record: &Record, head: &Commit, pages: &HashSet<PageRef>) -> bool {
     match &record.commit {
-        Some(commit) => commit.sequence + KEPT_COMMITS > head.sequence,
+        Some(commit) => commit.sequence.saturating_add(KEPT_COMMITS) > head.sequence,
         None => record.ordinal <= 0 || pages.contains(&record.key()),
     }
 }
