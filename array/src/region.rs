@@ -44,6 +44,15 @@ impl Region {
         }
     }
 
+    /// The box that becomes this one when axis `order[i]` is made the `i`-th.
+    pub fn before_permuting(&self, order: &[usize]) -> Region {
+        let mut before = self.clone();
+        for (position, &axis) in order.iter().enumerate() {
+            (before.origin[axis], before.extent[axis]) = (self.origin[position], self.extent[position]);
+        }
+        before
+    }
+
     /// Whether they have a cell in common.
     pub fn overlaps(&self, other: &Region) -> bool {
         (0..self.origin.len())

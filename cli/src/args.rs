@@ -186,6 +186,9 @@ pub struct Reading {
     /// Commas are decimal marks
     #[arg(long)]
     decimal_comma: bool,
+    /// Fail if anything in a file is skipped or assumed
+    #[arg(long)]
+    strict: bool,
 }
 
 impl Reading {
@@ -194,6 +197,7 @@ impl Reading {
         (options.store, options.dtype, options.index_base) = (context.options(), self.dtype, self.index_base);
         (options.coordinates, options.header, options.decimal_comma) =
             (self.coordinates, self.header, self.decimal_comma);
+        options.strict = self.strict;
         options
     }
 

@@ -53,8 +53,23 @@ impl Pair<'_> {
             Source::Dense(_) if self.new.is_deferred => {
                 fail!(Invalid, "its cells must be compared or converted; load them first")
             }
-            Source::Dense(source) => Ok(Permuted::new(source, &self.order)),
+            Source::Dense(source) => Ok(Permuted::new(source, &self.order, self.dtype())),
             Source::Sparse(_) => fail!(Invalid, "a sparse tensor must have the dimension along which it is joined"),
+        }
+    }
+
+    /// That of the new cells. xarray saves booleans in NetCDF as `int8`, with an attribute that says so.
+    fn dtype(&self) -> DType {
+        let is_bool = |dtype, attributes: Option<&Attributes>| {
+            dtype == DType::Bool
+                || dtype == DType::Int8
+                    && attributes.and_then(|all| all.get("dtype")).is_some_and(|dtype| dtype == "bool")
+        };
+        let (ours, theirs) = (self.stored.dtype, self.new.source.dtype());
+        if is_bool(ours, Some(&self.stored.attributes)) && is_bool(theirs, self.new.options.attributes.as_ref()) {
+            ours
+        } else {
+            theirs
         }
     }
 
@@ -187,7 +202,7 @@ impl<'a> Join<'a> {
             );
         }
         let conversion = pair.times.as_ref().filter(|(ours, theirs)| ours != theirs);
-        if conversion.is_none() && pair.new.source.dtype() != stored.dtype {
+        if conversion.is_none() && pair.dtype() != stored.dtype {
             fail!(
                 Invalid,
                 "it holds {}, but the new cells are {}; convert them, or replace the whole tensor",

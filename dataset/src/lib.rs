@@ -7,6 +7,7 @@
 
 mod append;
 mod back_fill;
+mod calendar;
 mod decoding;
 mod groups;
 mod joining;

@@ -2,6 +2,7 @@
 
 use ndlake_core::{Attributes, CfTime, DType, Kind, Result, Scalar, fail};
 
+use crate::calendar::{self, Calendar};
 use crate::decoding::missing_values;
 use crate::values::Value;
 
@@ -14,43 +15,46 @@ const NOT_A_TIME: Value = Value::Whole(i64::MIN as i128);
 pub(crate) struct TimeCoding {
     pub dtype: DType,
     units: CfTime,
-    is_duration: bool,
+    /// `None` for durations.
+    calendar: Option<Calendar>,
     missing: Vec<Value>,
 }
 
 fn since_1970(unit: &str) -> Option<CfTime> {
-    CfTime::of(&[("units".to_owned(), format!("{unit} since 1970-01-01").into())].into_iter().collect())
+    calendar::units(&format!("{unit} since 1970-01-01"))
 }
 
 impl TimeCoding {
     /// `None` for other numbers, and for packed times.
     pub fn of(dtype: DType, attributes: &Attributes) -> Option<Self> {
-        let (units, is_duration) = match (dtype, dtype.kind()) {
+        let (units, calendar) = match (dtype, dtype.kind()) {
             (DType::DateTime64(unit) | DType::TimeDelta64(unit), _) => {
                 let mut units = since_1970(CfTime::UNITS[CODES.iter().position(|code| *code == unit.base())?].0)?;
                 units.unit_nanos = units.unit_nanos.checked_mul(unit.multiple().into())?;
-                (units, matches!(dtype, DType::TimeDelta64(_)))
+                (units, matches!(dtype, DType::DateTime64(_)).then_some(Calendar::Real))
             }
             _ if ["scale_factor", "add_offset", "_Unsigned"].iter().any(|key| attributes.contains_key(*key)) => {
                 return None;
             }
             (_, Kind::Signed | Kind::Unsigned | Kind::Float) => match attributes.get("units")?.as_str()? {
-                units if units.contains(" since ") => (CfTime::of(attributes)?, false),
-                unit => (since_1970(unit)?, true),
+                units if units.contains(" since ") => {
+                    Calendar::of(attributes).map(|(calendar, units)| (units, Some(calendar)))?
+                }
+                unit => (since_1970(unit)?, None),
             },
             _ => return None,
         };
         let mut missing: Vec<Value> = missing_values(dtype, attributes).into_iter().map(Value::of).collect();
         missing.extend((dtype.kind() == Kind::Time || dtype == DType::Int64).then_some(NOT_A_TIME));
-        Some(TimeCoding { dtype, units, is_duration, missing })
+        Some(TimeCoding { dtype, units, calendar, missing })
     }
 
     pub fn converts_to(&self, other: &TimeCoding) -> bool {
-        self.is_duration == other.is_duration
+        self.calendar == other.calendar
     }
 
     pub fn is_instant(&self) -> bool {
-        !self.is_duration
+        self.calendar.is_some()
     }
 
     fn number_for(&self, nanos: i128) -> Scalar {
@@ -81,7 +85,7 @@ impl TimeCoding {
                 .zip(&times)
                 .all(|((a, b), time)| a == b || *time == Value::Missing)
         };
-        if self.is_duration && !self.encode(&times).is_some_and(is_same) {
+        if !self.is_instant() && !self.encode(&times).is_some_and(is_same) {
             fail!(
                 Invalid,
                 "its units or dtype differ from the stored ones, and its durations cannot be converted exactly"
@@ -110,7 +114,7 @@ impl TimeCoding {
             if self.dtype.kind() == Kind::Time {
                 // xarray has no coarser unit than seconds.
                 let dtype =
-                    format!("{}64[{}]", if self.is_duration { "timedelta" } else { "datetime" }, CODES[index.max(3)]);
+                    format!("{}64[{}]", if self.is_instant() { "datetime" } else { "timedelta" }, CODES[index.max(3)]);
                 return Some((dtype.parse().ok()?, attributes));
             }
             let old = attributes.get("units")?.as_str()?;
@@ -121,7 +125,7 @@ impl TimeCoding {
                 !["_FillValue", "missing_value", "valid_min", "valid_max", "valid_range", "actual_range"]
                     .contains(&key.as_str())
             });
-            if let Some(resolution) = attributes.get_mut("dtype").filter(|_| self.is_duration && index > 3) {
+            if let Some(resolution) = attributes.get_mut("dtype").filter(|_| !self.is_instant() && index > 3) {
                 *resolution = "timedelta64[ns]".into();
             }
             Some((DType::Int64, attributes))

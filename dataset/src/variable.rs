@@ -44,6 +44,8 @@ pub(crate) struct Permuted<'a> {
     source: &'a dyn DenseSource,
     order: &'a [usize],
     shape: Vec<u64>,
+    /// What its bytes are taken for.
+    dtype: DType,
 }
 
 fn picked(items: &[u64], order: &[usize]) -> Vec<u64> {
@@ -51,14 +53,14 @@ fn picked(items: &[u64], order: &[usize]) -> Vec<u64> {
 }
 
 impl<'a> Permuted<'a> {
-    pub fn new(source: &'a dyn DenseSource, order: &'a [usize]) -> Self {
-        Permuted { source, order, shape: picked(source.shape(), order) }
+    pub fn new(source: &'a dyn DenseSource, order: &'a [usize], dtype: DType) -> Self {
+        Permuted { source, order, dtype, shape: picked(source.shape(), order) }
     }
 }
 
 impl DenseSource for Permuted<'_> {
     fn dtype(&self) -> DType {
-        self.source.dtype()
+        self.dtype
     }
 
     fn shape(&self) -> &[u64] {
@@ -66,11 +68,12 @@ impl DenseSource for Permuted<'_> {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let mut own = region.clone();
-        for (position, &axis) in self.order.iter().enumerate() {
-            (own.origin[axis], own.extent[axis]) = (region.origin[position], region.extent[position]);
+        let array = self.source.read(&region.before_permuting(self.order))?.permuted(self.order);
+        if self.dtype == array.dtype() {
+            Ok(array)
+        } else {
+            Array::new(self.dtype, &region.extent, array.into_bytes()?)
         }
-        Ok(self.source.read(&own)?.permuted(self.order))
     }
 
     fn occupied(&self) -> Option<Occupied> {

@@ -2,18 +2,18 @@
 
 use std::io::{BufReader, Seek, SeekFrom};
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatchReader};
+use arrow::array::{Array, ArrayRef, AsArray, Float32Array, RecordBatchReader, Scalar};
 use arrow::datatypes::{DataType, Field};
 use arrow::ipc::reader::{FileReader, StreamReader};
 use bytes::Bytes;
-use ndlake_core::{Cells, DType, Result, fail};
+use ndlake_core::{Cells, DType, Kind, Result, fail};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
 use crate::blob::{Blob, Cursor, Scratch};
 use crate::input::{Batcher, Input, InputTensor, ReadOptions, guarded, invalid};
-use crate::raw::RawArray;
+use crate::raw::{RawArray, Reordered};
 
 /// Schema metadata in which our exports keep what a list of cells does not show.
 pub(crate) const SHAPE_KEY: &str = "ndlake.shape";
@@ -60,7 +60,11 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     }
     let reader = batches(blob)?;
     let schema = reader.schema();
-    let (value, axes) = schema.fields().split_last().map_or((None, &[][..]), |(value, axes)| (Some(value), axes));
+    // pandas adds its index as a column, unless it merely counts the rows.
+    let kept: Vec<usize> =
+        (0..schema.fields().len()).filter(|&index| !schema.field(index).name().starts_with("__index_level_")).collect();
+    let fields: Vec<&Field> = kept.iter().map(|&index| schema.field(index)).collect();
+    let (value, axes) = fields.split_last().map_or((None, &[][..]), |(value, axes)| (Some(value), axes));
     let dtype = value
         .and_then(|value| DType::from_arrow(value.data_type()))
         .filter(|_| !axes.is_empty() && axes.iter().all(|axis| axis.data_type().is_integer()));
@@ -77,7 +81,13 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
     let stream = move |out: &mut Batcher<'_>| {
         guarded(&blob, |blob| {
-            batches(blob)?.try_for_each(|batch| (out.sink)(&Cells::from_batch(dtype, &batch.map_err(invalid)?, base)?))
+            batches(blob)?.try_for_each(|batch| {
+                (out.sink)(&Cells::from_batch(
+                    dtype,
+                    &batch.and_then(|batch| batch.project(&kept)).map_err(invalid)?,
+                    base,
+                )?)
+            })
         })
     };
     let mut tensor = InputTensor::sparse(dtype, axes.len(), shape, stream)?;
@@ -122,10 +132,24 @@ fn flatten(array: &ArrayRef) -> Option<(ArrayRef, Vec<u64>)> {
     Some((values, [vec![len as u64], inner].concat()))
 }
 
-/// The shape of each row of a `fixed_shape_tensor` column.
-fn extension_shape(field: &Field) -> Option<Vec<u64>> {
+/// The stored `shape` of each row of a `fixed_shape_tensor` column, or its `permutation`.
+fn extension<T: serde::de::DeserializeOwned>(field: &Field, key: &str) -> Option<Vec<T>> {
     let metadata: serde_json::Value = serde_json::from_str(field.extension_type_metadata()?).ok()?;
-    serde_json::from_value(metadata["shape"].clone()).ok()
+    serde_json::from_value(metadata[key].clone()).ok()
+}
+
+/// The cells of a column, with NaN for NULL; `None` if it has a NULL and its dtype nothing to stand for it.
+fn cells_of(dtype: DType, values: &ArrayRef) -> Result<Option<Vec<u8>>> {
+    match (values.null_count(), dtype.kind()) {
+        (0, _) | (_, Kind::Time) => dtype.cells_from_arrow(values).map(Some),
+        (_, Kind::Float) => {
+            let nan = arrow::compute::cast(&Float32Array::from(vec![f32::NAN]), values.data_type()).map_err(invalid)?;
+            let filled = arrow::compute::is_null(values)
+                .and_then(|nulls| arrow::compute::kernels::zip::zip(&nulls, &Scalar::new(nan), values));
+            dtype.cells_from_arrow(&filled.map_err(invalid)?).map(Some)
+        }
+        _ => Ok(None),
+    }
 }
 
 /// Each column as a tensor whose first axis is the rows.
@@ -135,7 +159,7 @@ fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
     let (mut columns, mut scratch) = (Vec::new(), Scratch::new()?);
     for (index, field) in schema.fields().iter().enumerate() {
         match DType::from_arrow(leaf_type(field.data_type())) {
-            Some(dtype) => columns.push((index, dtype, Vec::new(), None)),
+            Some(dtype) => columns.push((index, dtype, Some(Vec::new()), None)),
             None => input.skip(field.name(), field.data_type()),
         }
     }
@@ -146,23 +170,32 @@ fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
             let name = schema.field(*index).name();
             match flatten(batch.column(*index)) {
                 Some((values, inner)) if *shape.get_or_insert_with(|| inner.clone()) == inner => {
-                    scratch.write(
-                        &dtype
-                            .cells_from_arrow(&values)
-                            .map_err(|error| error.about(format_args!("column {name:?}")))?,
-                    )?;
-                    pieces.push(scratch.finish());
+                    match (
+                        cells_of(*dtype, &values).map_err(|error| error.about(format_args!("column {name:?}")))?,
+                        &mut *pieces,
+                    ) {
+                        (Some(cells), Some(pieces)) => scratch.write(&cells).map(|()| pieces.push(scratch.finish()))?,
+                        _ => *pieces = None,
+                    }
                 }
                 _ => fail!(Invalid, "column {name:?}: its lists are NULL or differ in length, so they form no tensor"),
             }
         }
     }
     for (index, dtype, pieces, shape) in columns {
-        let shape = [vec![rows], extension_shape(schema.field(index)).or(shape).unwrap_or_default()].concat();
-        input.tensors.push(InputTensor::dense(
-            Some(schema.field(index).name().clone()),
-            RawArray::new(&Blob::joined(pieces), 0, dtype, shape)?,
-        )?);
+        let field = schema.field(index);
+        let Some(pieces) = pieces else {
+            input.warnings.push(format!(
+                "skipped {:?}: it has NULLs, which {dtype} cannot hold; fill them in, or cast it to floats",
+                field.name()
+            ));
+            continue;
+        };
+        let shape = [vec![rows], extension(field, "shape").or(shape).unwrap_or_default()].concat();
+        let inner: Vec<usize> = extension(field, "permutation").unwrap_or_else(|| (0..shape.len() - 1).collect());
+        let order = [0].into_iter().chain(inner.into_iter().map(|axis| axis.saturating_add(1))).collect();
+        let array = Reordered::new(RawArray::new(&Blob::joined(pieces), 0, dtype, shape)?, order)?;
+        input.tensors.push(InputTensor::dense(Some(field.name().clone()), array)?);
     }
     Ok(input)
 }

@@ -28,6 +28,9 @@ pub fn open(location: &str, options: &ReadOptions) -> Result<Input> {
             input.warnings.iter().map(|warning| format!("; {warning}")).collect::<String>()
         );
     }
+    if options.strict && !input.warnings.is_empty() {
+        fail!(Invalid, "{}: {}; a strict import allows no warning", location.escape_debug(), input.warnings.join("; "));
+    }
     Ok(input)
 }
 

@@ -28,6 +28,8 @@ pub struct ReadOptions {
     pub header: bool,
     /// Whether commas are decimal marks.
     pub decimal_comma: bool,
+    /// Whether it is an error if anything in a file is skipped or assumed.
+    pub strict: bool,
 }
 
 enum Data {

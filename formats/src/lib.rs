@@ -26,6 +26,7 @@ mod stacked;
 mod text;
 mod write;
 mod zarr;
+mod zarr_metadata;
 
 pub use combine::Combine;
 pub use detect::open;

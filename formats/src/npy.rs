@@ -28,6 +28,8 @@ pub(crate) fn parse_descr(descr: &str) -> Option<DType> {
     match code.split_at_checked(2) {
         Some(("M8", unit)) => format!("datetime64{unit}").parse().ok(),
         Some(("m8", unit)) => format!("timedelta64{unit}").parse().ok(),
+        // As TensorStore writes it in Zarr v2.
+        _ if code == "bfloat16" => Some(DType::BFloat16),
         _ => DType::PLAIN.iter().copied().find(|&dtype| type_code(dtype).as_deref() == Some(code)),
     }
 }

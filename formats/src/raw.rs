@@ -90,3 +90,33 @@ impl DenseSource for RawArray {
         Ok(if self.fortran_order { array.transposed() } else { array })
     }
 }
+
+/// An array with axis `order[i]` as its `i`-th.
+pub(crate) struct Reordered {
+    array: RawArray,
+    order: Vec<usize>,
+    shape: Vec<u64>,
+}
+
+impl Reordered {
+    pub fn new(array: RawArray, order: Vec<usize>) -> Result<Self> {
+        if order.len() != array.shape.len() || !(0..order.len()).all(|axis| order.contains(&axis)) {
+            ndlake_core::fail!(Invalid, "{order:?} is no order of {} axes", array.shape.len());
+        }
+        Ok(Reordered { shape: order.iter().map(|&axis| array.shape[axis]).collect(), array, order })
+    }
+}
+
+impl DenseSource for Reordered {
+    fn dtype(&self) -> DType {
+        self.array.dtype
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    fn read(&self, region: &Region) -> Result<Array<'_>> {
+        Ok(self.array.read(&region.before_permuting(&self.order))?.permuted(&self.order))
+    }
+}

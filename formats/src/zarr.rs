@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ndlake_core::{Array, Attributes, DType, DenseSource, Occupied, Region, Result, fail, in_pool};
-use serde_json::Value;
+use serde_json::{Value, json};
 use zarrs::array::{ArrayBytes, ArrayShardedExt, ArraySubset};
 use zarrs::plugin::ExtensionName;
 use zarrs::storage::byte_range::ByteRangeIterator;
@@ -12,6 +12,7 @@ use zarrs::storage::{MaybeBytesIterator, ReadableStorageTraits, StorageError, St
 
 use crate::blob::Blob;
 use crate::input::{Input, InputTensor, guarded, invalid, join, numbers_to_json};
+use crate::zarr_metadata::{decode_fill_attribute, tidy_version_2};
 
 const MAX_METADATA_BYTES: u64 = 64 << 20;
 const MAX_CHUNK_BYTES: u64 = 4 << 30;
@@ -44,6 +45,11 @@ impl ReadableStorageTraits for Store {
 }
 
 impl Store {
+    /// Each key of a node, whole and without the node's path.
+    fn keys_below(&self, node: &str) -> impl Iterator<Item = (&str, &str)> + Clone {
+        let prefix = if node.is_empty() { String::new() } else { format!("{node}/") };
+        self.0.range(prefix.clone()..).map_while(move |(key, _)| Some((&key[..], key.strip_prefix(&prefix)?)))
+    }
     fn json(&self, node: &str, file: &str) -> Result<Value> {
         let Some(blob) = self.0.get(&join(node, file)) else { return Ok(Value::Null) };
         serde_json::from_slice(&quote_non_finite(&blob.head(MAX_METADATA_BYTES)?))
@@ -77,16 +83,15 @@ struct ZarrArray {
 
 /// The boxes of the stored chunks, if they are few of all.
 fn occupied(store: &Store, node: &str, array: &zarrs::array::Array<Store>, chunks: &[u64]) -> Option<Occupied> {
-    let prefix = if node.is_empty() { String::new() } else { format!("{node}/") };
-    let keys = store.0.range(prefix.clone()..).map(|(key, _)| key).take_while(|key| key.starts_with(&prefix));
+    let keys = store.keys_below(node);
     let grid = array.chunk_grid_shape();
     if array.chunk_grid().name_v3().as_deref() != Some("regular")
         || Region::whole(grid).volume() / 4 <= keys.clone().count() as u64
     {
         return None;
     }
-    let region = |key: &String| {
-        let indices: Vec<u64> = key[prefix.len()..].split(['/', '.']).filter_map(|part| part.parse().ok()).collect();
+    let region = |(key, own): (&str, &str)| {
+        let indices: Vec<u64> = own.split(['/', '.']).filter_map(|part| part.parse().ok()).collect();
         let is_chunk = indices.len() == grid.len()
             && indices.iter().zip(grid).all(|(index, len)| index < len)
             && array.chunk_key(&indices).as_str() == key;
@@ -153,9 +158,18 @@ fn tensor(
     let dims =
         serde_json::from_value::<Vec<String>>(names.clone().unwrap_or_else(|| metadata["dimension_names"].clone()))
             .ok();
+    // Those that our exports give to axes without a name.
+    let short = node.rsplit('/').next().unwrap_or(node);
+    let dims = dims.filter(|dims| {
+        dims.is_empty() || !dims.iter().enumerate().all(|(axis, dim)| *dim == format!("{short}_d{axis}"))
+    });
     metadata.as_object_mut().map(|metadata| metadata.remove("attributes"));
     // The other codecs that can decode a part of a chunk have no checksum.
-    let has_crc = metadata["codecs"].to_string().contains("crc32c");
+    let codecs = json!([metadata["codecs"], metadata["filters"], metadata["compressor"]]).to_string();
+    let has_crc = ["crc32c", "fletcher32", "adler32"].iter().any(|name| codecs.contains(name));
+    let is_nested = |key: &str| key.split_once('/').is_some_and(|(folder, _)| folder.parse::<u64>().is_ok());
+    tidy_version_2(&mut metadata, dtype, store.keys_below(node).any(|(_, key)| is_nested(key)));
+    decode_fill_attribute(&mut attributes, dtype);
     let array = zarrs::array::Array::new_with_metadata(
         store.clone(),
         &format!("/{node}"),

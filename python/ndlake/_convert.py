@@ -64,6 +64,13 @@ def is_sparse(value: Any) -> bool:
     return is_instance(value, "scipy.sparse", "sparray") or is_instance(value, "scipy.sparse", "spmatrix")
 
 
+def _has_mask(value: Any) -> bool:
+    """NumPy drops the masks of the arrays in a list."""
+    if isinstance(value, list | tuple):
+        return any(_has_mask(item) for item in value if isinstance(item, list | tuple | np.ndarray))
+    return np.ma.is_masked(value)
+
+
 def as_array(value: Any) -> np.ndarray:
     if is_instance(value, "torch", "Tensor"):
         value = value.detach().cpu().resolve_conj().resolve_neg()
@@ -72,7 +79,7 @@ def as_array(value: Any) -> np.ndarray:
             bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
             return value.view(bits).numpy().view(dtype_named(name))
         return value.numpy()
-    if np.ma.is_masked(value):
+    if _has_mask(value):
         raise InvalidError("a tensor has no mask; fill the masked cells first, with .filled(value)")
     return np.asarray(value)
 
@@ -122,7 +129,9 @@ def exact(value: Any, dtype: np.dtype) -> np.ndarray:
 
 def cast(value: Any, dtype: np.dtype) -> np.ndarray:
     # Python's own numbers go straight to the dtype, so that none is rounded on the way.
-    return np.asarray(value if isinstance(value, int | float | list | tuple) else as_array(value), dtype)
+    return np.asarray(
+        value if isinstance(value, int | float | list | tuple) and not _has_mask(value) else as_array(value), dtype
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -129,7 +129,7 @@ class Transaction:
         files: Sequence[str],
         group: tuple[str, bool],
         dims: Sequence[str | None],
-        coordinates: bool | None,
+        reading: tuple[bool | None, bool],
         storing: _Storing,
     ) -> list[str]: ...
     def absorb(self, receipt: bytes) -> None: ...

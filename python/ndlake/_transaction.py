@@ -220,13 +220,16 @@ class Transaction:
         stack: str | None = None,
         region: str | None = None,
         coordinates: bool | None = None,
+        strict: bool = False,
         **options: Unpack[Storing],
     ) -> None:
         """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
         if "fill" in options:
             raise InvalidError("an import takes its fill values from the files")
         paths, storing = [os.fspath(file) for file in files], _convert.storing(options, np.dtype(float))
-        for text in self._native.import_files(paths, (prefix, replace), (append, stack, region), coordinates, storing):
+        for text in self._native.import_files(
+            paths, (prefix, replace), (append, stack, region), (coordinates, strict), storing
+        ):
             warnings.warn(text, stacklevel=2)
 
     def copy(self, source: str | Tensor, to: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import accumulate, product
 from typing import Any
 
@@ -39,7 +40,14 @@ class _LazyTensor(BackendArray):
 
 def _revived(attrs: dict[str, Any]) -> dict[str, Any]:
     """JSON keeps NaN and the infinities as text."""
-    return {key: float(value) if value in ("NaN", "Infinity", "-Infinity") else value for key, value in attrs.items()}
+
+    def revive(value: Any) -> Any:
+        if isinstance(value, list):
+            items = [revive(item) for item in value]
+            return value if any(isinstance(item, str) for item in items) else items
+        return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
+
+    return {key: revive(value) for key, value in attrs.items()}
 
 
 def _stored(snapshot: Snapshot, group: str) -> xr.Dataset:
@@ -79,6 +87,8 @@ class Backend(BackendEntrypoint):
         decode_times: Any = True,
         decode_coords: Any = True,
         decode_timedelta: Any = None,
+        use_cftime: bool | None = None,
+        concat_characters: bool = True,
     ) -> xr.Dataset:
         source = filename_or_obj
         if not isinstance(source, Lake | Snapshot):
@@ -93,8 +103,39 @@ class Backend(BackendEntrypoint):
             decode_times=decode_times,
             decode_coords=decode_coords,
             decode_timedelta=decode_timedelta,
+            use_cftime=use_cftime,
+            concat_characters=concat_characters,
             drop_variables=drop_variables,
         )
+
+
+def _check_packing(cells: np.ndarray, name: str, encoding: Mapping[str, Any]) -> np.ndarray:
+    """Refuses what a cast to the encoding's integers would turn into another number."""
+    dtype = np.dtype(encoding["dtype"])
+    limits = np.iinfo({"true": "u", "false": "i"}.get(encoding.get("_Unsigned", ""), dtype.kind) + str(dtype.itemsize))
+    known = cells[~np.isnan(cells)]
+    if known.size < cells.size and encoding.get("_FillValue") is None and encoding.get("missing_value") is None:
+        raise InvalidError(
+            f"{name!r} has NaN, and its encoding as {dtype} no _FillValue; add one, or drop the encoding"
+        )
+    for end in (known.min().item(), known.max().item()) if known.size else ():
+        if "add_offset" in encoding or "scale_factor" in encoding:
+            end = (end - float(encoding.get("add_offset", 0))) / float(encoding.get("scale_factor", 1))
+        if not limits.min <= (np.round(end).item() if isinstance(end, float) else end) <= limits.max:
+            raise InvalidError(f"{name!r} has values beyond the range of its encoding as {dtype}; drop the encoding")
+    return cells
+
+
+def _checked(name: str, variable: xr.Variable) -> xr.Variable:
+    """Dask's blocks are checked as they are computed."""
+    dtype = np.dtype(variable.encoding.get("dtype", variable.dtype))
+    if dtype.kind not in "iu" or dtype == variable.dtype or variable.dtype.kind not in "iuf":
+        return variable
+    check = partial(_check_packing, name=name, encoding=dict(variable.encoding))
+    if variable.chunks is not None:
+        return variable.copy(deep=False, data=variable.data.map_blocks(check, dtype=variable.dtype))
+    check(variable.values)
+    return variable
 
 
 def _encoded(dataset: xr.Dataset) -> tuple[dict[Any, xr.Variable], dict[Any, Any]]:
@@ -108,7 +149,7 @@ def _encoded(dataset: xr.Dataset) -> tuple[dict[Any, xr.Variable], dict[Any, Any
         if variable.dtype.kind not in "Mmb":
             if name in dataset.coords:
                 variable.encoding = {"_FillValue": None, **variable.encoding}
-            variables[name] = xr.conventions.encode_cf_variable(variable, name=name)
+            variables[name] = xr.conventions.encode_cf_variable(_checked(name, variable), name=name)
     return variables, attrs
 
 

@@ -208,18 +208,19 @@ impl Transaction {
     }
 
     /// Returns the warnings. `group` is the prefix and whether to replace it, and
-    /// `dims` are those to append along, to stack along and to find a region on.
+    /// `dims` are those to append along, to stack along and to find a region on. `reading` is whether a
+    /// table lists coordinates, and whether to be strict.
     fn import_files(
         &self,
         py: Python<'_>,
         files: Vec<String>,
         group: (String, bool),
         dims: [Option<String>; 3],
-        coordinates: Option<bool>,
+        reading: (Option<bool>, bool),
         storing: Storing,
     ) -> PyResult<Vec<String>> {
         let (mut options, [append, stack, region]) = (ImportOptions::default(), dims);
-        (options.prefix, options.replace, options.read.coordinates) = (group.0, group.1, coordinates);
+        ((options.prefix, options.replace), (options.read.coordinates, options.read.strict)) = (group, reading);
         self.with(py, |tx| {
             options.combine = Combine::of(append, stack, region)?;
             (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);

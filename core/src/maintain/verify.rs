@@ -227,15 +227,15 @@ fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
 /// Loads the log with delta-rs, and compares its files with ours.
 fn compare_with_deltalake(table: &DeltaTable) -> Result<()> {
     let state = table.state();
-    let (store, root): (Arc<dyn object_store::ObjectStore>, _) = match &table.store.backend {
-        // This store is rooted at the lake, so its URL is a mere label.
-        Backend::Remote(connection) => (connection.client()?.store.clone(), url::Url::parse("memory:///").ok()),
-        Backend::Local(folder) => (
-            Arc::new(object_store::local::LocalFileSystem::new()),
-            folder.root.canonicalize().ok().and_then(|root| url::Url::from_directory_path(root).ok()),
+    let store: Arc<dyn object_store::ObjectStore> = match &table.store.backend {
+        Backend::Remote(connection) => connection.client()?.store.clone(),
+        Backend::Local(folder) => Arc::new(
+            object_store::local::LocalFileSystem::new_with_prefix(&folder.root)
+                .map_err(|_| table.store.not_a_lake("it has gone"))?,
         ),
     };
-    let Some(root) = root else { return Err(table.store.not_a_lake("it has gone")) };
+    // The store is rooted at the lake, so its URL is a mere label.
+    let root = url::Url::parse("memory:///").map_err(ndlake_array::damaged)?;
     let version = state.version;
     let load = async move {
         let delta = deltalake::DeltaTableBuilder::from_url(root.clone())?

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ndlake_array::{Error, Result};
+use ndlake_array::{Error, Result, fail};
 
 use super::backend::{Backend, Store};
 use crate::options::Options;
@@ -22,9 +22,24 @@ impl Files {
         Ok(Files { store: Arc::new(Store::connect(location, options)?) })
     }
 
-    /// The path and size of every file in and below `folder`.
+    /// The path and size of every file in and below `folder`, also behind symbolic links.
     pub fn list(&self, folder: &str) -> Result<Vec<(String, u64)>> {
-        Ok(self.store.list(folder, "")?.into_iter().map(|object| (object.path, object.size)).collect())
+        const MAX_LINKS: usize = 8;
+        let (mut files, mut folders) = (Vec::new(), vec![(folder.to_owned(), 0)]);
+        while let Some((folder, links)) = folders.pop() {
+            if links > MAX_LINKS {
+                fail!(Limit, "{folder:?} is behind more than {MAX_LINKS} symbolic links, which may form a circle");
+            }
+            for object in self.store.list(&folder, "")? {
+                match &self.store.backend {
+                    Backend::Local(local) if local.root.join(&object.path).is_dir() => {
+                        folders.push((object.path, links + 1))
+                    }
+                    _ => files.push((object.path, object.size)),
+                }
+            }
+        }
+        Ok(files)
     }
 
     /// The size of a file.

@@ -25,7 +25,14 @@ struct Marks {
 }
 
 pub(super) fn is_comment(line: &str) -> bool {
-    line.trim_start_matches([' ', '\t', '"']).starts_with(['#', '%'])
+    const SPREADSHEET_ERRORS: [&str; 8] = ["#N/A", "#NA,", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
+    let line = line.trim_start_matches([' ', '\t', '"']);
+    line.starts_with(['#', '%']) && !SPREADSHEET_ERRORS.iter().any(|error| line.starts_with(error))
+}
+
+/// As R, pandas, SQL and spreadsheets write it.
+pub(super) fn is_missing(field: &str) -> bool {
+    ["", "NA", "N/A", "#N/A", "#NA", "<NA>", "null", "None"].iter().any(|word| field.eq_ignore_ascii_case(word))
 }
 
 /// Where a header of several columns has the one called `value`.
@@ -65,12 +72,14 @@ struct Tokens {
     text: String,
     ends: Vec<usize>,
     fields: Vec<Range<usize>>,
+    /// The number of fields with the empty ones at the end.
+    padded_len: usize,
 }
 
 impl Tokens {
     fn new(dialect: &Dialect) -> Self {
         let reader = dialect.delimiter.map(|delimiter| csv_core::ReaderBuilder::new().delimiter(delimiter).build());
-        Tokens { reader, text: String::new(), ends: Vec::new(), fields: Vec::new() }
+        Tokens { reader, text: String::new(), ends: Vec::new(), fields: Vec::new(), padded_len: 0 }
     }
 
     fn split(&mut self, line: &str) {
@@ -102,6 +111,7 @@ impl Tokens {
         }
         // Only ASCII bytes were dropped.
         self.text = String::from_utf8(bytes).unwrap_or_default();
+        self.padded_len = self.fields.len();
         // Spreadsheets pad rows with empty fields.
         while self.fields.pop_if(|field| clean(&self.text[field.clone()]).is_empty()).is_some() {}
     }
@@ -159,12 +169,14 @@ pub(super) struct Records {
     pub lines: Lines,
     marks: Marks,
     tokens: Tokens,
+    /// Whether each row begins with a label, which is not counted among its fields.
+    pub has_labels: bool,
 }
 
 impl Records {
     pub fn new(blob: &Blob, dialect: &Dialect) -> Self {
         let marks = Marks { comma_is_decimal: dialect.comma_is_decimal.into(), point_is_decimal: false.into() };
-        Records { lines: Lines::new(blob), marks, tokens: Tokens::new(dialect) }
+        Records { lines: Lines::new(blob), marks, tokens: Tokens::new(dialect), has_labels: false }
     }
 
     pub fn advance(&mut self) -> Result<bool> {
@@ -187,11 +199,13 @@ impl Records {
             let looks_numeric = |index: &usize| {
                 let field = self.field(*index);
                 self.marks.clone().number(field).is_ok()
+                    || !field.is_empty() && is_missing(field)
                     || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
             };
             let numeric = (0..self.len()).filter(looks_numeric).count();
+            let filled = (0..self.len()).filter(|&index| !self.field(index).is_empty()).count();
             let is_header = self.field(self.len() - 1).eq_ignore_ascii_case("value");
-            if !is_header && (2 * numeric > self.len() || 2 * numeric == self.len() && looks_numeric(&0)) {
+            if !is_header && (2 * numeric > filled || 2 * numeric == filled && looks_numeric(&0)) {
                 return Ok(Some(before));
             }
             let row = self.names();
@@ -204,17 +218,31 @@ impl Records {
     }
 
     /// Gives `visit` each row from line `first` on, adding the line's number to its errors.
-    pub fn each(mut self, first: u64, mut visit: impl FnMut(&Records) -> Result<()>) -> Result<()> {
+    pub fn each(&mut self, first: u64, mut visit: impl FnMut(&Records) -> Result<()>) -> Result<()> {
         while self.advance()? {
             if self.lines.number >= first {
-                visit(&self).map_err(|error| self.lines.locate(error))?;
+                visit(self).map_err(|error| self.lines.locate(error))?;
             }
         }
         Ok(())
     }
 
     pub fn len(&self) -> usize {
-        self.tokens.fields.len()
+        self.tokens.fields.len().saturating_sub(self.has_labels.into())
+    }
+
+    pub fn padded_len(&self) -> usize {
+        self.tokens.padded_len.saturating_sub(self.has_labels.into())
+    }
+
+    pub fn label(&self) -> &str {
+        self.tokens.fields.first().map_or("", |field| clean(&self.tokens.text[field.clone()]))
+    }
+
+    /// A cell of a matrix, in which a missing value is NaN.
+    pub fn value(&self, index: usize) -> Result<Scalar> {
+        self.number(index)
+            .or_else(|error| if is_missing(self.field(index)) { Ok(Scalar::Float(f64::NAN)) } else { Err(error) })
     }
 
     /// The row as the names of columns.
@@ -233,7 +261,10 @@ impl Records {
     }
 
     pub fn field(&self, index: usize) -> &str {
-        self.tokens.fields.get(index).map_or("", |field| clean(&self.tokens.text[field.clone()]))
+        self.tokens
+            .fields
+            .get(index + usize::from(self.has_labels))
+            .map_or("", |field| clean(&self.tokens.text[field.clone()]))
     }
 
     pub fn expect(&self, count: usize) -> Result<()> {

@@ -15,6 +15,8 @@ pub(super) struct Lines {
     after_return: bool,
     /// Of the current line, from 1.
     pub number: u64,
+    /// The first line of bare separators that the last step has passed: padding, or a row of missing values.
+    pub gap: Option<u64>,
 }
 
 impl Lines {
@@ -25,6 +27,7 @@ impl Lines {
             line: String::new(),
             after_return: false,
             number: 0,
+            gap: None,
         }
     }
 
@@ -34,9 +37,13 @@ impl Lines {
 
     /// Moves to the next line that has anything but separators; false at the end.
     pub fn advance(&mut self) -> Result<bool> {
+        self.gap = None;
         while self.read_line()? {
             if self.line.bytes().any(|byte| !b" \t,;\"\x1a".contains(&byte)) {
                 return Ok(true);
+            }
+            if self.line.contains([',', ';', '"', '\t']) {
+                self.gap.get_or_insert(self.number);
             }
         }
         Ok(false)

@@ -29,13 +29,15 @@ pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Inp
         "mtx" => fail!(Invalid, "the %%MatrixMarket line is missing"),
         _ if extension == "tns" || begins("sptensor") => tns::open(blob, &start, options),
         _ => {
-            let tensor = table::open(blob, &start, options)?;
+            let mut input = table::open(blob, &start, options)?;
+            let tensor = &input.tensors[0];
             let is_unclear = options.coordinates.is_none()
                 && tensor.options.attributes.is_some()
                 && tensor.source().dtype() == DType::Int64;
             let hint = is_unclear
                 .then(|| "it was read as a matrix; if it lists coordinates and a value, pass --coordinates".to_owned());
-            Ok(Input { warnings: hint.into_iter().collect(), ..Input::of(tensor) })
+            input.warnings.extend(hint);
+            Ok(input)
         }
     }
 }

@@ -1,79 +1,167 @@
 //! CSV and its kin: a dense matrix, or a list of coordinates and values.
 
-use ndlake_core::{DType, Result, Scalar, fail};
+use ndlake_core::{Attributes, DType, Result, Scalar, fail};
 
-use super::fields::{Dialect, Records, encode, value_column};
+use super::fields::{Dialect, Records, encode, is_missing, value_column};
 use crate::blob::{Blob, Scratch};
-use crate::input::{Batcher, InputTensor, ReadOptions};
+use crate::input::{Batcher, Input, InputTensor, ReadOptions};
 use crate::raw::RawArray;
 
-/// The narrowest of bool, int64, uint64 and float64 for the fields from `column` on.
-fn infer_dtype(rows: Records, first: u64, column: usize) -> Result<DType> {
-    let (mut is_bool, mut is_whole, mut low, mut high) = (true, true, 0, 0);
-    rows.each(first, |row| {
-        for index in column..row.len() {
-            is_bool &= row.field(index).starts_with(['t', 'T', 'f', 'F']);
-            match row.number(index).map_err(|error| error.about(format_args!("column {}", index + 1)))? {
-                Scalar::Int(value) => (low, high) = (value.min(low), value.max(high)),
-                _ => is_whole = false,
-            }
-        }
-        Ok(())
-    })?;
-    let holds = |dtype: &DType| {
-        is_whole && [low, high].iter().all(|&value| dtype.encode(Scalar::Int(value), &mut Vec::new()).is_ok())
-    };
-    Ok([DType::Bool, DType::Int64, DType::UInt64][usize::from(!is_bool)..]
-        .iter()
-        .copied()
-        .find(holds)
-        .unwrap_or(DType::Float64))
+/// The labels of rows are kept as an attribute up to this many bytes.
+const MAX_LABEL_BYTES: usize = 1 << 20;
+
+/// Where a file's rows of numbers are.
+#[derive(Clone)]
+struct Table {
+    blob: Blob,
+    dialect: Dialect,
+    /// The line of the first row.
+    first: u64,
+    has_labels: bool,
 }
 
-pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
+impl Table {
+    fn records(&self) -> Records {
+        let mut records = Records::new(&self.blob, &self.dialect);
+        records.has_labels = self.has_labels;
+        records
+    }
+
+    /// The most fields in a row, and whether every row begins with text.
+    fn survey(&self) -> Result<(usize, bool)> {
+        let (mut width, mut begins_with_text) = (0, true);
+        self.records().each(self.first, |row| {
+            width = width.max(row.len());
+            begins_with_text =
+                begins_with_text && row.len() > 1 && row.value(0).is_err() && !is_malformed(row.field(0));
+            Ok(())
+        })?;
+        Ok((width, begins_with_text))
+    }
+
+    /// The narrowest of bool, int64, uint64 and float64 for the fields in `columns`.
+    fn infer_dtype(&self, columns: std::ops::Range<usize>) -> Result<DType> {
+        let (mut is_bool, mut is_whole, mut has_missing, mut low, mut high) = (true, true, false, 0, 0);
+        self.records().each(self.first, |row| {
+            for index in columns.clone().take_while(|&index| index < row.padded_len()) {
+                is_bool &= row.field(index).starts_with(['t', 'T', 'f', 'F']);
+                match row.value(index).map_err(|error| error.about(format_args!("column {}", index + 1)))? {
+                    Scalar::Int(value) => (low, high) = (value.min(low), value.max(high)),
+                    value => {
+                        (is_whole, has_missing) =
+                            (false, has_missing || value.to_f64().is_nan() && is_missing(row.field(index)))
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        if has_missing && high.max(low.saturating_neg()) > 1 << 53 {
+            fail!(
+                Invalid,
+                "missing values need floats, which cannot hold its large integers; fill them in, or pass --dtype float64"
+            );
+        }
+        let holds = |dtype: &DType| {
+            is_whole && [low, high].iter().all(|&value| dtype.encode(Scalar::Int(value), &mut Vec::new()).is_ok())
+        };
+        Ok([DType::Bool, DType::Int64, DType::UInt64][usize::from(!is_bool)..]
+            .iter()
+            .copied()
+            .find(holds)
+            .unwrap_or(DType::Float64))
+    }
+
+    fn list_of_cells(self, dtype: DType, rank: usize, base: u64) -> Result<InputTensor> {
+        InputTensor::sparse(dtype, rank, None, move |out: &mut Batcher<'_>| {
+            let (mut point, mut cell) = (vec![0; rank], Vec::new());
+            self.records().each(self.first, |row| {
+                row.expect(rank + 1).and_then(|()| row.point(base, None, &mut point))?;
+                out.push(&point, encode(dtype, row.value(rank)?, &mut cell)?)
+            })
+        })
+    }
+
+    fn matrix(&self, dtype: DType, width: usize, header: Option<Vec<String>>) -> Result<Input> {
+        let (mut scratch, mut cells, mut height) = (Scratch::new()?, Vec::new(), 0);
+        let (mut records, mut labels, mut label_bytes) = (self.records(), Vec::new(), 0);
+        records.each(self.first, |row| {
+            if let Some(line) = row.lines.gap.filter(|_| height > 0 || header.is_some()) {
+                fail!(Invalid, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");
+            }
+            if row.padded_len() < width { fail!(Invalid, "expected {width} fields, found {}", row.padded_len()); }
+            (0..width).try_for_each(|index| dtype.encode(row.value(index)?, &mut cells))?;
+            (height, label_bytes) = (height + 1, label_bytes + row.label().len() + 3);
+            labels.extend((self.has_labels && label_bytes <= MAX_LABEL_BYTES).then(|| row.label().to_owned()));
+            if cells.len() >= 1 << 20 { scratch.write(&std::mem::take(&mut cells)) } else { Ok(()) }
+        })?;
+        scratch.write(&cells)?;
+        let mut input = Input::of(InputTensor::dense(
+            None,
+            RawArray::new(&scratch.finish(), 0, dtype, vec![height, width as u64])?,
+        )?);
+        let mut attributes: Attributes =
+            header.into_iter().map(|header| ("columns".to_owned(), header.into())).collect();
+        if self.has_labels && label_bytes <= MAX_LABEL_BYTES {
+            attributes.insert("rows".to_owned(), labels.into());
+        } else if self.has_labels {
+            input.warnings.push("skipped the first column, whose labels are too many for an attribute".to_owned());
+        }
+        input
+            .warnings
+            .extend(records.lines.gap.map(|line| format!("the empty rows from line {line} on were taken for padding")));
+        input.tensors[0].options.attributes = Some(attributes).filter(|attributes| !attributes.is_empty());
+        Ok(input)
+    }
+}
+
+/// Whether it is a number with separators that cannot be read, and so no label.
+fn is_malformed(field: &str) -> bool {
+    field.trim_start_matches(['-', '+']).chars().all(|c| c.is_ascii_digit() || ",. '".contains(c))
+        && field.matches('.').count() < 2
+        || field.starts_with('#')
+}
+
+pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
     let dialect = Dialect::sniff(start, options, true);
     let mut rows = Records::new(blob, &dialect);
     let Some(mut header) = rows.skip_titles()? else {
         fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
     };
-    let (width, mut first) = (rows.len(), rows.lines.number);
-    if options.header && header.len() != width {
-        (header, first) = (rows.names(), first + 1);
-    } else if rows.field(0).is_empty() {
-        fail!(Invalid, "line {first} begins with an empty field; if it is a header, pass --header");
+    let mut table = Table { blob: blob.clone(), dialect, first: rows.lines.number, has_labels: false };
+    let is_header = |header: &[String]| (rows.len()..=rows.padded_len()).contains(&header.len());
+    if options.header && !is_header(&header) {
+        (header, table.first) = (rows.names(), table.first + 1);
+    } else if rows.field(0).is_empty() && !is_header(&header) {
+        fail!(
+            Invalid,
+            "line {} begins with an empty field; if it is a header, pass --header, and else write nan there",
+            table.first
+        );
     }
+    let (mut width, begins_with_text) = table.survey()?;
     let value_at = value_column(&header).filter(|_| options.coordinates.is_none());
     if value_at.is_some() && header.len() != width {
-        fail!(Invalid, "line {first} has {width} fields, but the header has {}", header.len());
+        fail!(Invalid, "line {} has {} fields, but the header has {}", table.first, rows.len(), header.len());
     } else if value_at.is_some_and(|column| column + 1 != width) {
         fail!(Invalid, "a list of cells needs its value column last; to read a matrix, pass --coordinates=false");
     }
-    let (header, names_value) = (Some(header).filter(|header| header.len() == width), value_at.is_some());
-    let rank = if options.coordinates.unwrap_or(names_value) { width - 1 } else { 0 };
-    let dtype = options.dtype.map_or_else(|| infer_dtype(Records::new(blob, &dialect), first, rank), Ok)?;
-    if rank > 0 {
-        let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
-        let stream = move |out: &mut Batcher<'_>| {
-            let (mut point, mut cell) = (vec![0; rank], Vec::new());
-            Records::new(&blob, &dialect).each(first, |row| {
-                row.expect(width).and_then(|()| row.point(base, None, &mut point))?;
-                out.push(&point, encode(dtype, row.number(rank)?, &mut cell)?)
-            })
-        };
-        let mut tensor = InputTensor::sparse(dtype, rank, None, stream)?;
-        tensor.options.dims =
-            header.map(|header| header[..rank].to_vec()).filter(|dims| !dims.contains(&String::new()));
-        return Ok(tensor);
+    let lists_cells = options.coordinates.unwrap_or(value_at.is_some());
+    // A last column may have a name and no value.
+    let mut header = Some(header).filter(|header| header.len() == width || header.len() > width && is_header(header));
+    width = header.as_ref().map_or(width, Vec::len);
+    // pandas writes its index as a first column without a name.
+    table.has_labels =
+        width > 1 && (begins_with_text && !lists_cells || header.as_ref().is_some_and(|header| header[0].is_empty()));
+    if table.has_labels {
+        width -= 1;
+        header.iter_mut().for_each(|header| drop(header.remove(0)));
     }
-    let (mut scratch, mut cells, mut height) = (Scratch::new()?, Vec::new(), 0);
-    Records::new(blob, &dialect).each(first, |row| {
-        row.expect(width)
-            .and_then(|()| (0..width).try_for_each(|index| dtype.encode(row.number(index)?, &mut cells)))?;
-        height += 1;
-        if cells.len() >= 1 << 20 { scratch.write(&std::mem::take(&mut cells)) } else { Ok(()) }
-    })?;
-    scratch.write(&cells)?;
-    let mut tensor = InputTensor::dense(None, RawArray::new(&scratch.finish(), 0, dtype, vec![height, width as u64])?)?;
-    tensor.options.attributes = header.map(|header| [("columns".to_owned(), header.into())].into_iter().collect());
-    Ok(tensor)
+    let rank = if lists_cells { width.saturating_sub(1) } else { 0 };
+    let dtype = options.dtype.map_or_else(|| table.infer_dtype(rank..width), Ok)?;
+    if rank == 0 {
+        return table.matrix(dtype, width, header);
+    }
+    let mut tensor = table.list_of_cells(dtype, rank, options.index_base.unwrap_or(0))?;
+    tensor.options.dims = header.map(|header| header[..rank].to_vec()).filter(|dims| !dims.contains(&String::new()));
+    Ok(Input::of(tensor))
 }

@@ -46,17 +46,21 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
         }
         None => slabs(&lengths, 1 << 18).next().unwrap_or_default().extent,
     };
+    let mut attributes = spec.attributes.clone();
+    crate::zarr_metadata::encode_fill_attribute(&mut attributes, spec.dtype);
     let mut metadata = json!({
         "zarr_format": 3, "node_type": "array", "shape": shape, "data_type": data_type, "fill_value": fill_value(spec.dtype, &spec.fill),
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd", "configuration": {"level": 1, "checksum": true}}],
-        "attributes": spec.attributes,
+        "attributes": attributes,
     });
-    if !spec.dims.is_empty() {
-        metadata["dimension_names"] =
-            json!(axes.iter().map(|axis| axis.map(|axis| &spec.dims[axis])).collect::<Vec<_>>());
-    }
+    // xarray needs a name for each axis, and takes equal names for one dimension.
+    let short = name.rsplit('/').next().unwrap_or(name);
+    let dim = |(position, axis): (usize, &Option<usize>)| {
+        axis.and_then(|axis| spec.dims.get(axis).cloned()).unwrap_or_else(|| format!("{short}_d{position}"))
+    };
+    metadata["dimension_names"] = axes.iter().enumerate().map(dim).collect();
     put_metadata(root, name, &metadata)?;
     let store = Arc::new(FilesystemStore::new(root.join(safe_path(name))).map_err(invalid)?);
     let array =
