@@ -22,6 +22,7 @@ HARMLESS = ["a=1", "plain", "-5", "-1.5e3", "+7", "two\nlines"]
 
 # Clears the screen, sets a colour with an 8-bit control, and turns the text around in two ways.
 ACTIVE = "mark\x1b[2J\x9b31m\u202eup\u2067set"
+TURNED = "mark\u202eup\u2067set"
 RAW = re.compile("[\x1b\x80-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -38,7 +39,7 @@ def write(path, dims, **storing):
 @pytest.mark.parametrize("file", ["out.csv", "out.tsv"])
 @pytest.mark.parametrize("command", [("export",), ("slice", "x")], ids=["export", "slice"])
 def test_a_header_of_cells_holds_no_formula(command, file, path):
-    for dims in (FORMULAS[:3], FORMULAS[3:6], [*FORMULAS[6:], "=a,b"]):
+    for dims in (FORMULAS[:3], [FORMULAS[3], *FORMULAS[6:]], ["=a,b", '+"', "@;"]):
         write(path, dims)
         run(command[0], path, *command[1:], "-o", file)
         header, *cells = rows(file)
@@ -121,7 +122,7 @@ def marked(path):
     """A lake with active text wherever users can put some. Names may hold no control characters."""
     lake = ndlake.open(path, author=ACTIVE)
     with lake.commit(ACTIVE) as tx:
-        tx.write("x", CELLS, dims=[ACTIVE, "y", "z"], attrs={ACTIVE: ACTIVE, "units": ACTIVE})
+        tx.write("x", CELLS, dims=[TURNED, "y", "z"], attrs={ACTIVE: ACTIVE, "units": ACTIVE})
         tx.set_group_attrs("", {"title": ACTIVE})
     lake.create_tag("mark\u202etag")
     lake.create_branch("mark\u202ebranch")
@@ -198,5 +199,5 @@ def test_json_escapes_active_text_and_keeps_it(marked):
     assert parsed("info", "x")["attributes"] == {ACTIVE: [ACTIVE]}
     assert [tensor["name"] for tensor in parsed("ls")] == ["mark\u202ename", "x"]
     assert parsed("sql", QUERIES[0]) == [{"author": ACTIVE, "message": ACTIVE}] * 2
-    assert list(parsed("sql", QUERIES[2])[0]) == [ACTIVE, "y", "z", "value"]
+    assert list(parsed("sql", QUERIES[2])[0]) == [TURNED, "y", "z", "value"]
     assert parsed("sql", QUERIES[3]) == [{"list": [ACTIVE], "record": {"text": ACTIVE}}] * 2

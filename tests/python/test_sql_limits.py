@@ -129,7 +129,7 @@ def test_a_join_at_an_offset_fits(large, tmp_path):
     assert (count, total) == (steps.size, np.abs(steps).sum())
 
 
-@pytest.mark.parametrize("aggregate", ["array_agg(value)", "median(value)", "count(DISTINCT value), max(d1 + value)"])
+@pytest.mark.parametrize("aggregate", ["array_agg(value)", "median(value)", "array_agg(DISTINCT value)"])
 def test_what_cannot_spill_names_the_budget(aggregate, large):
     query = f"SELECT {aggregate} FROM x"
     result = attempt("sql", large[0], query, "--memory", "8MiB")

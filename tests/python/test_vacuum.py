@@ -118,11 +118,12 @@ def test_the_files_of_strangers_stay(location):
 @pytest.mark.parametrize("moved", ["Ab/part-1.parquet", "part-1.parquet", "kind=ftsf/part-1.parquet"])
 def test_expired_cells_go_from_wherever_another_engine_put_them(moved, location):
     def holders():
-        return [name for name in names(location) if NOISE.tobytes() in get(location, name)]
+        return [name for name in names(location) if get(location, name) == content]
 
     with ndlake.open(location).commit() as tx:
         tx.write("x", NOISE, codec="raw")
     move_data(location, moved)
+    content = get(location, moved)
     put(location, "Ab/part-2.parquet", b"content")
     lake = ndlake.open(location)
     lake.save({"x": -NOISE})

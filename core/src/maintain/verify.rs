@@ -234,8 +234,9 @@ fn compare_with_deltalake(table: &DeltaTable) -> Result<()> {
                 .map_err(|_| table.store.not_a_lake("it has gone"))?,
         ),
     };
-    // The store is rooted at the lake, so its URL is a mere label.
-    let root = url::Url::parse("memory:///").map_err(ndlake_array::damaged)?;
+    // The store is rooted at the lake, so its URL is a mere label. The scheme says whether listings are sorted.
+    let root = url::Url::parse(if table.store.is_remote() { "memory:///" } else { "file:///" })
+        .map_err(ndlake_array::damaged)?;
     let version = state.version;
     let load = async move {
         let delta = deltalake::DeltaTableBuilder::from_url(root.clone())?

@@ -24,8 +24,9 @@ struct Marks {
     point_is_decimal: Cell<bool>,
 }
 
+const SPREADSHEET_ERRORS: [&str; 7] = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
+
 pub(super) fn is_comment(line: &str) -> bool {
-    const SPREADSHEET_ERRORS: [&str; 8] = ["#N/A", "#NA,", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
     let line = line.trim_start_matches([' ', '\t', '"']);
     line.starts_with(['#', '%']) && !SPREADSHEET_ERRORS.iter().any(|error| line.starts_with(error))
 }
@@ -200,6 +201,7 @@ impl Records {
                 let field = self.field(*index);
                 self.marks.clone().number(field).is_ok()
                     || !field.is_empty() && is_missing(field)
+                    || SPREADSHEET_ERRORS.contains(&field)
                     || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
             };
             let numeric = (0..self.len()).filter(looks_numeric).count();
