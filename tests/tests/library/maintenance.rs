@@ -163,3 +163,23 @@ fn maintenance_elsewhere_does_not_look_like_damage() {
     assert!(matches!(writer.commit(""), Err(Error::Stale(_))));
     assert_eq!(reader.at("old").unwrap().version().number, last);
 }
+
+#[test]
+fn an_interrupted_compaction_keeps_its_progress() {
+    let mut place = TestLake::disk();
+    place.options.memory_budget = 1 << 20;
+    let (lake, cells) = (place.open(), noise(0, 6000));
+    for tensor in 0..24 {
+        commit(&lake, |tx| tx.write(&format!("t{tensor}"), &floats(&[6000], cells.clone()), &chunked(&[4])));
+    }
+    lake.settle();
+    let (files, watched, commits) = (lake.usage().unwrap().data_files, lake.clone(), lake.stats().commits);
+    let stopped = ndlake_core::with_interrupt(move || watched.stats().commits > commits, || compact(&lake));
+    assert_eq!(stopped.unwrap_err().class(), ndlake_core::Class::Interrupted);
+    let left = place.open().usage().unwrap().data_files;
+    compact(&lake).unwrap();
+    let finished = lake.usage().unwrap().data_files;
+    assert!(files > left && left > finished, "{files} files, then {left}, then {finished}");
+    assert!((0..24).all(|tensor| read_floats(&place.open(), "main", &format!("t{tensor}"), "") == cells));
+    assert_sound(&lake);
+}

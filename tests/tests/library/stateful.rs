@@ -4,8 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use ndlake_core::{Class, Error, Files, Lake, Merged, RefKind, Result, Selection, Tensor, Transaction};
+use ndlake_core::{Class, Error, Files, Lake, Merged, RefKind, Region, Result, Selection, Tensor, Transaction};
 use ndlake_tests::changes::{Tensors, change, merged};
+use ndlake_tests::model::{Model, ranges};
 use ndlake_tests::sql::{Sql, sorted};
 use ndlake_tests::store::{Record, TestStore, Trouble};
 use ndlake_tests::{TestLake, assert_sound, compact, expire, for_all, vacuum};
@@ -169,6 +170,12 @@ impl World<'_> {
         let result = self.call(handle, |_| {
             (0..random.usize(1..3)).try_for_each(|_| change(&mut random, &mut open.tx, &mut open.after))
         });
+        let read_back = |(name, model): (&String, &Model)| {
+            open.tx
+                .read(name, &Region::whole(&model.shape))
+                .map(|cells| assert!(cells == model.read(&ranges(&model.shape)), "{name} reads back otherwise"))
+        };
+        let result = result.and_then(|()| open.after.iter().filter(|_| random.u8(..4) == 0).try_for_each(read_back));
         self.excuse(&result, false, open.clean_ups < self.clean_ups);
         self.open.extend(result.is_ok().then_some((handle, open)));
     }
