@@ -99,7 +99,11 @@ impl Context {
 
     /// Prints `value` with `--json`, and else the text.
     pub fn report(&self, value: &impl serde::Serialize, text: impl FnOnce() -> String) -> Result<()> {
-        print::line(&if self.globals.json { print::safe_json(&serde_json::json!(value).to_string()) } else { text() })
+        print::unless_closed(print::line(&if self.globals.json {
+            print::safe_json(&serde_json::json!(value).to_string())
+        } else {
+            text()
+        }))
     }
 
     pub fn warn(&self, level: &str, text: &str) {

@@ -10,6 +10,11 @@ pub fn output_failure(error: std::io::Error) -> Error {
     Error::io(STDOUT, &error)
 }
 
+/// For output after which there is more to do. A reader such as `head` may have had enough.
+pub fn unless_closed(printed: Result<()>) -> Result<()> {
+    printed.or_else(|error| if error.is(ndlake_core::Fault::ClosedPipe) { Ok(()) } else { Err(error) })
+}
+
 pub fn line(text: &str) -> Result<()> {
     writeln!(std::io::stdout(), "{text}").map_err(output_failure)
 }

@@ -112,7 +112,9 @@ async fn write_text(
     out: &mut (dyn Write + Send),
     is_terminal: bool,
 ) -> Result<()> {
-    let (mut held, mut count, mut batch) = (Vec::new(), 0, Some(RecordBatch::new_empty(rows.schema())));
+    // Nothing is printed before the first batch, so that an INSERT has run even if the output is closed.
+    let first = rows.try_next().await.map_err(lake_error)?.unwrap_or_else(|| RecordBatch::new_empty(rows.schema()));
+    let (mut held, mut count, mut batch) = (Vec::new(), 0, Some(first));
     let is_plan = rows.schema().fields().first().is_some_and(|field| field.name() == "plan_type");
     let mut json = arrow::json::WriterBuilder::new()
         .with_explicit_nulls(true)

@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,8 @@ struct Writes {
     must_stop: AtomicBool,
     running: AtomicUsize,
     has_committed: AtomicBool,
+    /// The error of a commit that may have landed.
+    doubt: OnceLock<Error>,
 }
 
 thread_local! {
@@ -82,10 +84,13 @@ pub(crate) async fn write_apart<T: Send + 'static>(
                 writes.running.fetch_sub(1, SeqCst);
             })
         };
-        with_interrupt(
-            move || writes.must_stop.load(SeqCst) || is_abandoned.load(SeqCst),
-            || check_interrupt().and_then(|()| write()),
-        )
+        let watched = writes.clone();
+        let stop = move || watched.must_stop.load(SeqCst) || is_abandoned.load(SeqCst);
+        with_interrupt(stop, || check_interrupt().and_then(|()| write())).inspect_err(|error| {
+            if matches!(error, Error::OutcomeUnknown(_)) {
+                writes.doubt.get_or_init(|| error.clone());
+            }
+        })
     };
     joined(tokio::task::spawn_blocking(watched).await)
 }
@@ -114,7 +119,7 @@ pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T>
         }
         writes.must_stop.store(true, SeqCst);
         match (writes.running.load(SeqCst), writes.has_committed.load(SeqCst)) {
-            (0, false) => Err(Error::Interrupted),
+            (0, false) => Err(writes.doubt.get().cloned().unwrap_or(Error::Interrupted)),
             (0, true) if ended.get_or_insert_with(Instant::now).elapsed() > GRACE => {
                 Err(Error::Interrupted.after("an INSERT had been committed by then".into()))
             }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::times::TimeCoding;
+use crate::values::{missing_values, numbers};
 use arrow::array::{ArrayRef, BooleanArray, Float64Array, TimestampMicrosecondArray};
-use ndlake_core::{Attributes, CfTime, DType, Error, Kind, Result, Scalar, Tensor};
-use serde_json::Value;
+use ndlake_core::{CfTime, DType, Error, Kind, Result, Scalar, Tensor};
 
 /// How stored values become meaningful ones. The default leaves them as they are.
 #[derive(Debug, Clone, Default)]
@@ -18,26 +19,6 @@ pub struct Decoding {
     unsigned: Option<DType>,
 }
 
-fn numbers(value: Option<&Value>) -> Vec<Scalar> {
-    match value {
-        Some(Value::Array(items)) => items.iter().flat_map(|item| numbers(Some(item))).collect(),
-        Some(Value::Number(number)) => {
-            number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float)).into_iter().collect()
-        }
-        Some(Value::String(text)) => text.parse().map(Scalar::Float).into_iter().collect(),
-        _ => Vec::new(),
-    }
-}
-
-/// The values of `dtype` that mark a missing cell.
-pub(crate) fn missing_values(dtype: DType, attributes: &Attributes) -> Vec<Scalar> {
-    let as_stored = |value| {
-        let mut cell = Vec::new();
-        dtype.encode(value, &mut cell).ok().map(|()| dtype.decode(&cell))
-    };
-    ["_FillValue", "missing_value"].iter().flat_map(|key| numbers(attributes.get(*key))).filter_map(as_stored).collect()
-}
-
 impl Decoding {
     /// What a tensor's attributes say.
     pub fn of(tensor: &Tensor) -> Self {
@@ -49,7 +30,10 @@ impl Decoding {
             .map(|key| numbers(attributes.get(key)).first().map(|number| number.to_f64()));
 
         Decoding {
-            missing: missing_values(dtype, attributes),
+            missing: missing_values(dtype, attributes)
+                .into_iter()
+                .chain(TimeCoding::of(dtype, attributes).iter().flat_map(TimeCoding::markers))
+                .collect(),
             packing: scale.or(offset).map(|_| (scale.unwrap_or(1.0), offset.unwrap_or(0.0))),
             time: CfTime::of(attributes),
             unsigned: format!("u{dtype}")

@@ -3,8 +3,7 @@
 use ndlake_core::{Attributes, CfTime, DType, Kind, Result, Scalar, fail};
 
 use crate::calendar::{self, Calendar};
-use crate::decoding::missing_values;
-use crate::values::Value;
+use crate::values::{Value, missing_values};
 
 /// NumPy's codes for [`CfTime::UNITS`].
 const CODES: [&str; 7] = ["D", "h", "m", "s", "ms", "us", "ns"];
@@ -45,8 +44,15 @@ impl TimeCoding {
             _ => return None,
         };
         let mut missing: Vec<Value> = missing_values(dtype, attributes).into_iter().map(Value::of).collect();
+        // NaN is missing whether or not an attribute says so.
+        missing.retain(|value| *value != Value::Missing);
         missing.extend((dtype.kind() == Kind::Time || dtype == DType::Int64).then_some(NOT_A_TIME));
         Some(TimeCoding { dtype, units, calendar, missing })
+    }
+
+    /// The stored values that mark a missing time, apart from NaN.
+    pub fn markers(&self) -> impl Iterator<Item = Scalar> {
+        self.missing.iter().filter_map(|value| value.number())
     }
 
     pub fn converts_to(&self, other: &TimeCoding) -> bool {

@@ -1,6 +1,7 @@
 //! Cells as values that compare equal whatever their dtype.
 
-use ndlake_core::{DType, Kind, Scalar};
+use ndlake_core::{Attributes, DType, Kind, Scalar};
+use serde_json::Value as Json;
 
 /// A number, or a time in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -49,4 +50,24 @@ impl Value {
             _ => false,
         }
     }
+}
+
+pub(crate) fn numbers(value: Option<&Json>) -> Vec<Scalar> {
+    match value {
+        Some(Json::Array(items)) => items.iter().flat_map(|item| numbers(Some(item))).collect(),
+        Some(Json::Number(number)) => {
+            number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float)).into_iter().collect()
+        }
+        Some(Json::String(text)) => text.parse().map(Scalar::Float).into_iter().collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// The values of `dtype` that mark a missing cell.
+pub(crate) fn missing_values(dtype: DType, attributes: &Attributes) -> Vec<Scalar> {
+    let as_stored = |value| {
+        let mut cell = Vec::new();
+        dtype.encode(value, &mut cell).ok().map(|()| dtype.decode(&cell))
+    };
+    ["_FillValue", "missing_value"].iter().flat_map(|key| numbers(attributes.get(*key))).filter_map(as_stored).collect()
 }

@@ -185,10 +185,10 @@ fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
     for (index, dtype, pieces, shape) in columns {
         let field = schema.field(index);
         let Some(pieces) = pieces else {
-            input.warnings.push(format!(
-                "skipped {:?}: it has NULLs, which {dtype} cannot hold; fill them in, or cast it to floats",
-                field.name()
-            ));
+            input.skip_because(
+                field.name(),
+                format_args!("it has NULLs, which {dtype} cannot hold; fill them in, or cast it to floats"),
+            );
             continue;
         };
         let shape = [vec![rows], extension(field, "shape").or(shape).unwrap_or_default()].concat();

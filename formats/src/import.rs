@@ -55,6 +55,7 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
     let is_inside = |name: &str| {
         prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     };
+    let mut skipped = BTreeMap::new();
     let before = if options.replace { tx.names()? } else { Vec::new() };
     for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {
         let input = crate::detect::open(file, &options.read)?;
@@ -78,6 +79,14 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
                 Invalid,
                 "{file:?} has {name:?} too; import the files one at a time, or combine them with --append or --stack"
             );
+        }
+        skipped.extend(
+            input.skipped.iter().map(|own| (join(prefix, own), format!("{file:?}: {}", input.warnings.join("; ")))),
+        );
+        for (name, reason) in &skipped {
+            if report.written.contains(name) || tx.find(name)?.is_some() || before.contains(name) {
+                fail!(Invalid, "the tensor {name:?} would be out of step with the others, since {reason}");
+            }
         }
         let mut warnings = input.warnings;
         let olds = named.iter().map(|(name, _)| tx.find(name)).collect::<Result<Vec<_>>>()?;

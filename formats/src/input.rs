@@ -107,6 +107,8 @@ pub struct Input {
     pub groups: Vec<(String, Attributes)>,
     /// What was skipped or assumed.
     pub warnings: Vec<String>,
+    /// The names of the variables that were skipped.
+    pub skipped: Vec<String>,
 }
 
 impl Input {
@@ -115,7 +117,12 @@ impl Input {
     }
 
     pub(crate) fn skip(&mut self, name: &str, kind: impl std::fmt::Display) {
-        self.warnings.push(format!("skipped {name:?}: unsupported dtype {kind}"));
+        self.skip_because(name, format_args!("unsupported dtype {kind}"));
+    }
+
+    pub(crate) fn skip_because(&mut self, name: &str, reason: impl std::fmt::Display) {
+        self.skipped.push(name.to_owned());
+        self.warnings.push(format!("skipped {name:?}: {reason}"));
     }
 }
 

@@ -47,21 +47,34 @@ pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
         };
         (ndlake_core::with_interrupt(stop, work), signal.take())
     });
-    signal.map_or_else(|| result.map_err(|error| raise(py, error)), Err)
+    // A handler that ran later would replace the error.
+    match (signal.or_else(|| py.check_signals().err()), result) {
+        (None, result) => result.map_err(|error| raise(py, error)),
+        (Some(signal), Ok(_) | Err(Error::Interrupted)) => Err(signal),
+        // It may say that something was committed.
+        (Some(signal), Err(error)) => Err(noted(py, signal, &error.to_string())),
+    }
 }
 
-/// [`released`] for a call that may commit. It passes on the lake's warnings, and if Ctrl-C comes too
+fn noted(py: Python<'_>, error: PyErr, note: &str) -> PyErr {
+    error.value(py).call_method1("add_note", (note,)).err().unwrap_or(error)
+}
+
+/// [`released`] for a call that may commit. It passes on the lake's warnings, and if a signal comes too
 /// late to stop a commit, the exception says so.
 pub fn committing<T: Send>(py: Python<'_>, lake: &Lake, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let before = lake.stats().commits;
-    let result = released(py, work).and_then(|value| py.check_signals().map(|()| value));
-    if let Err(error) = &result
-        && !error.is_instance_of::<pyo3::exceptions::PyException>(py)
-        && lake.stats().commits > before
-    {
-        error.value(py).call_method1("add_note", ("a change had been committed by then, which the log shows",))?;
+    let is_ours = |error: &PyErr| {
+        py.import("ndlake.errors")
+            .and_then(|module| module.getattr("Error"))
+            .is_ok_and(|class| error.is_instance(py, &class))
+    };
+    match released(py, work).and_then(|value| pass_on_warnings(py, lake).map(|()| value)) {
+        Err(error) if lake.stats().commits > before && !is_ours(&error) => {
+            Err(noted(py, error, "a change had been committed by then, which the log shows"))
+        }
+        result => result,
     }
-    result.and_then(|value| pass_on_warnings(py, lake).map(|()| value))
 }
 
 /// They go to the log, since a filter can turn a warning into an exception, and the call has succeeded.

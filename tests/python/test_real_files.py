@@ -47,6 +47,7 @@ def test_a_table_with_missing_values_and_row_labels(index, missing, separator, p
     [
         ("a,b\n1,2\n,\n3,4\n", "line 3"),
         ("a,b\n,\n3,4\n", "line 2"),
+        ("country,2019,2020\nChad,1,2\n", "--header"),
         ('a\n1\n""\n2\n', "line 3"),
         ("a,b\n#DIV/0!,2\n3,4\n", "line 2"),
         (f"a,b\n{2**60 + 1},NA\n", "large integers"),
@@ -62,6 +63,43 @@ def test_a_pandas_index_does_not_hide_a_list_of_cells(save, path):
     frame = pd.DataFrame({"i": [0, 0, 1, 1], "j": [0, 2, 0, 1], "value": [1.5, 2.5, -1.0, 3.5]})
     getattr(frame[frame.value > 0], save)("in.data")
     assert imported(path, "in.data")["in"][...].tolist() == [[1.5, 0, 2.5], [0, 3.5, 0]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,a,b\nalice,1.5,\nbob,2.5,3.5\n",
+        "name,x\nApple,1.5\n3M,2.5\nIBM,3.5\n",
+        "name,x\nApple,1.5\n",
+        "country,2019,2020\nChad,1,2\n",
+    ],
+)
+def test_a_labelled_row_is_no_title(text, path):
+    Path("in.csv").write_text(text)
+    assert_array_equal(
+        imported(path, "in.csv", *["--header"] * ("2019" in text))["in"][...], pd.read_csv("in.csv", index_col=0)
+    )
+
+
+def test_a_skipped_column_neither_shifts_nor_stands_for_another(path):
+    pq.write_table(pa.table({"id": [1, 2], "counts": [3, 4]}), "whole.parquet")
+    pq.write_table(pa.table({"id": [1, 2], "counts": [3, None]}), "gap.parquet")
+    for files in (["whole.parquet", "gap.parquet"], ["gap.parquet", "whole.parquet"]):
+        assert "NULL" in run("import", path, *files, "--append", "0", status=1).stderr
+    imported(path, "whole.parquet")
+    run("import", path, "gap.parquet", "--replace", status=1)
+    run("write", path, "counts", "gap.parquet", status=1)
+
+
+def test_durations_keep_their_fractions_and_their_gaps(path):
+    def add(group, values, **encoding):
+        xr.Dataset({"v": ("x", values, {"units": "days"})}).to_netcdf("in.nc", encoding={"v": encoding})
+        return imported(path, "in.nc", "--append", "x", "--prefix", group)
+
+    add("floats", [1 / 7], _FillValue=None)
+    assert add("floats", [1 / 7], _FillValue=np.nan)["floats/v"][...].tolist() == [1 / 7] * 2
+    add("whole", [1, np.nan], dtype="i2", _FillValue=-999)
+    assert add("whole", [0.5]).sql("SELECT v FROM dataset('whole') ORDER BY x")[0].to_pylist() == [24, None, 12]
 
 
 def test_nulls_are_nan_or_named(path):

@@ -222,6 +222,42 @@ def test_a_commit_that_cannot_be_printed_is_still_announced(command, path):
     assert len(entries(path)) > 2 and "committed" in result.stderr
 
 
+def test_a_closed_pipe_skips_no_work_and_hides_no_damage(path):
+    ndlake.open(path).save({"x": CELLS})
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        script = "SELECT * FROM x; INSERT INTO x VALUES (0, 9);"
+        assert attempt("sql", path, "--format", "csv", input=script, stdout=closed).returncode == 0
+        assert ndlake.open(path)["x"][0] == 9
+        next(Path(path).glob("kind=ftsf/*")).unlink()
+        assert attempt("verify", path, stdout=closed).returncode == 1
+
+
+@pytest.mark.parametrize("lands", [True, False])
+@pytest.mark.parametrize("how", ["save", "insert"])
+def test_a_signal_during_a_commit_does_not_hide_its_outcome(how, lands, s3):
+    def late(*_):
+        raise TimeoutError
+
+    def disturb(method, path):
+        if method == "PUT" and path.endswith("1.json") and not struck:
+            struck.append(os.kill(os.getpid(), signal.SIGUSR1))
+            time.sleep(0.3)
+            return None if lands else 500
+        return 403 if struck and not lands else None
+
+    ndlake.open(s3).save({"x": CELLS})
+    struck, previous = [], signal.signal(signal.SIGUSR1, late)
+    with proxy(disturb) as endpoint, pytest.raises(TimeoutError) as raised:
+        lake = ndlake.open(s3, storage_options={"endpoint": endpoint})
+        lake.save({"x": -CELLS}) if how == "save" else lake.sql("INSERT INTO x VALUES (0, 9)")
+    signal.signal(signal.SIGUSR1, previous)
+    notes = " ".join(getattr(raised.value, "__notes__", []))
+    assert ("had been committed" in notes) == lands and (lands or "unknown" in notes or "denied" in notes)
+    assert len(ndlake.open(s3).log()) == 1 + lands
+
+
 def test_a_failed_checkpoint_is_a_warning(path, s3):
     np.save("x.npy", CELLS)
     lake = ndlake.open(s3)

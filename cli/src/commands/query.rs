@@ -17,9 +17,10 @@ pub fn execute(session: &Arc<Session>, query: &str, format: Format, output: Opti
     let staging = output.map(Staging::new).transpose()?;
     let (session, query, path) =
         (session.clone(), query.to_owned(), staging.as_ref().map(|staging| staging.path().to_owned()));
-    ndlake_datafusion::run(async move {
+    let written = ndlake_datafusion::run(async move {
         let rows = session.sql(&query).await.map_err(lake_error)?.execute_stream().await.map_err(lake_error)?;
         results::write(rows, format, path.as_deref()).await
-    })?;
+    });
+    crate::print::unless_closed(written)?;
     staging.map_or(Ok(()), Staging::publish)
 }

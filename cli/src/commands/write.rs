@@ -61,7 +61,7 @@ impl Args {
             }
             let input = ndlake_formats::open(file, &reading)?;
             input.warnings.iter().for_each(|warning| context.warn("warning", warning));
-            let tensor = self.pick(&input.tensors)?;
+            let tensor = self.pick(&input)?;
             options.fill = self.fill.as_ref().map(|text| parse_fill(text, tensor.source().dtype())).transpose()?;
             let total = tensor.source().shape().filter(|_| matches!(tensor.source(), Source::Dense(_)));
             let total = total.map(|shape| {
@@ -78,11 +78,13 @@ impl Args {
     }
 
     /// The file's only tensor, or the one of our name.
-    fn pick<'a>(&self, tensors: &'a [InputTensor]) -> Result<&'a InputTensor> {
-        let is_named = |tensor: &&InputTensor| {
-            tensor.name.as_ref().is_some_and(|name| self.name == *name || self.name.ends_with(&format!("/{name}")))
-        };
-        match (tensors, tensors.iter().find(is_named)) {
+    fn pick<'a>(&self, input: &'a ndlake_formats::Input) -> Result<&'a InputTensor> {
+        let (tensors, is_ours) =
+            (&input.tensors[..], |name: &String| self.name == *name || self.name.ends_with(&format!("/{name}")));
+        if let Some(name) = input.skipped.iter().find(|name| is_ours(name)) {
+            fail!(Invalid, "the file's {name:?} cannot be stored");
+        }
+        match (tensors, tensors.iter().find(|tensor| tensor.name.as_ref().is_some_and(is_ours))) {
             ([only], _) | (_, Some(only)) => Ok(only),
             _ => fail!(
                 Invalid,

@@ -206,7 +206,7 @@ impl Records {
             };
             let numeric = (0..self.len()).filter(looks_numeric).count();
             let filled = (0..self.len()).filter(|&index| !self.field(index).is_empty()).count();
-            let is_header = self.field(self.len() - 1).eq_ignore_ascii_case("value");
+            let is_header = self.field(self.len().saturating_sub(1)).eq_ignore_ascii_case("value");
             if !is_header && (2 * numeric > filled || 2 * numeric == filled && looks_numeric(&0)) {
                 return Ok(Some(before));
             }

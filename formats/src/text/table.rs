@@ -124,7 +124,19 @@ fn is_malformed(field: &str) -> bool {
 pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
     let dialect = Dialect::sniff(start, options, true);
     let mut rows = Records::new(blob, &dialect);
-    let Some(mut header) = rows.skip_titles()? else {
+    let found = rows.skip_titles()?;
+    let numbers = Table { blob: blob.clone(), dialect: dialect.clone(), first: rows.lines.number, has_labels: false };
+    let (mut width, begins_with_text) = if found.is_some() { numbers.survey()? } else { (0, true) };
+    let found = if begins_with_text {
+        // A label and a single number look like a title.
+        rows = Table { has_labels: true, ..numbers }.records();
+        let header = rows.skip_titles()?;
+        rows.has_labels = false;
+        header
+    } else {
+        found
+    };
+    let Some(mut header) = found else {
         fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
     };
     let mut table = Table { blob: blob.clone(), dialect, first: rows.lines.number, has_labels: false };
@@ -138,7 +150,17 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             table.first
         );
     }
-    let (mut width, begins_with_text) = table.survey()?;
+    if begins_with_text && !options.header && !is_header(&header) {
+        fail!(
+            Invalid,
+            "line {} begins with text; if it is a header, pass --header, and else give the file one",
+            table.first
+        );
+    }
+    let has_text = begins_with_text || options.header && table.survey()?.1;
+    if has_text || options.header {
+        width = table.survey()?.0;
+    }
     let value_at = value_column(&header).filter(|_| options.coordinates.is_none());
     if value_at.is_some() && header.len() != width {
         fail!(Invalid, "line {} has {} fields, but the header has {}", table.first, rows.len(), header.len());
@@ -151,7 +173,7 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     width = header.as_ref().map_or(width, Vec::len);
     // pandas writes its index as a first column without a name.
     table.has_labels =
-        width > 1 && (begins_with_text && !lists_cells || header.as_ref().is_some_and(|header| header[0].is_empty()));
+        width > 1 && (has_text && !lists_cells || header.as_ref().is_some_and(|header| header[0].is_empty()));
     if table.has_labels {
         width -= 1;
         header.iter_mut().for_each(|header| drop(header.remove(0)));
