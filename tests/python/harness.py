@@ -59,8 +59,11 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def proxy(intercept):
-    """The URL of a proxy to the S3 server. `intercept(method, path)` may give a status to answer in its place."""
+def proxy(intercept, garble=lambda method, path: None):
+    """The URL of a proxy to the S3 server. `intercept(method, path)` may give a status to answer in its place.
+
+    `garble` may do the same after the server has done the work.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def relay(self):
@@ -72,6 +75,7 @@ def proxy(intercept):
                     upstream.request(self.command, self.path, body, dict(self.headers))
                     reply = upstream.getresponse()
                     status, headers, content = reply.status, dict(reply.getheaders()), reply.read()
+                status = garble(self.command, self.path) or status
             headers.pop("Transfer-Encoding", None)
             with contextlib.suppress(ConnectionError):
                 self.send_response_only(status)

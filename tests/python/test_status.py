@@ -254,8 +254,21 @@ def test_a_signal_during_a_commit_does_not_hide_its_outcome(how, lands, s3):
         lake.save({"x": -CELLS}) if how == "save" else lake.sql("INSERT INTO x VALUES (0, 9)")
     signal.signal(signal.SIGUSR1, previous)
     notes = " ".join(getattr(raised.value, "__notes__", []))
-    assert ("had been committed" in notes) == lands and (lands or "unknown" in notes or "denied" in notes)
+    assert ("had been committed" in notes) == lands and (lands or "unknown" in notes)
     assert len(ndlake.open(s3).log()) == 1 + lands
+
+
+def test_a_refusal_after_a_lost_reply_is_no_failure(s3):
+    def refuse(method, path):
+        if method == "PUT" and path.endswith("1.json"):
+            tries.append(path)
+            return 403 if len(tries) > 1 else None
+
+    ndlake.open(s3).save({"x": CELLS})
+    tries = []
+    with proxy(refuse, lambda method, path: 500 if method == "PUT" and path.endswith("1.json") else None) as endpoint:
+        ndlake.open(s3, storage_options={"endpoint": endpoint}).save({"x": -CELLS})
+    assert len(tries) == 2 and np.array_equal(ndlake.open(s3)["x"][...], -CELLS)
 
 
 def test_a_failed_checkpoint_is_a_warning(path, s3):

@@ -70,8 +70,14 @@ fn put_entry(table: &DeltaTable, path: &str, entry: &Bytes) -> Result<(bool, boo
         match table.store.put(path, entry.clone(), Put::Create).wait() {
             Ok(()) => return Ok((true, doubt.is_none())),
             Err(error) if error.is(Fault::AlreadyExists) => {}
-            Err(error) if doubt.is_none() && !(table.store.is_remote() && error.is(Fault::Other)) => {
-                return Err(error);
+            Err(error) if doubt.is_none() && !table.store.is_remote() => return Err(error),
+            // The client retries by itself, so even a refusal may follow a try that has landed.
+            Err(error) if doubt.is_none() && !error.is(Fault::Other) => {
+                return table
+                    .store
+                    .read_if_present(path)
+                    .map_err(unknown)?
+                    .map_or(Err(error), |found| Ok((found == entry, false)));
             }
             Err(error) => doubt = Some(error),
         }
