@@ -13,8 +13,8 @@ use crate::process::PerProcess;
 pub(crate) enum Key {
     /// An opened file.
     File(Arc<str>),
-    /// The decoded rows of one row group of a metadata file: all, or only the versions.
-    Group(Arc<str>, usize, bool),
+    /// The decoded rows of one row group of a metadata file, of the kinds that the number stands for.
+    Group(Arc<str>, usize, u8),
     Record(PageRef),
     Versions,
 }

@@ -115,6 +115,14 @@ impl MetaFile {
 
 type Group = Arc<Vec<Arc<Record>>>;
 
+/// Which rows to read. Only their columns are decoded; that of commits is large if there are many branches.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RowKinds {
+    All,
+    Versions,
+    Pages,
+}
+
 /// A row group: decoded, or on its way.
 enum Wanted {
     Cached(Group),
@@ -122,11 +130,10 @@ enum Wanted {
 }
 
 /// Visits the row groups that pass `wanted`, file by file, in two round trips unless they exceed the budget.
-/// With `versions_only`, it fetches just the columns of version rows, and gives just those.
 pub(crate) fn read<'a>(
     table: &DeltaTable,
     files: &[&'a Arc<LiveFile>],
-    versions_only: bool,
+    kinds: RowKinds,
     wanted: impl Fn(&KeyBounds) -> bool,
     mut visit: impl FnMut(&'a Arc<LiveFile>, &[Arc<Record>]) -> Result<()>,
 ) -> Result<()> {
@@ -136,8 +143,10 @@ pub(crate) fn read<'a>(
         let opened = MetaFile::new(ParquetFile::open(&table.store, &file.path, file.size(), end)?);
         Ok((opened.parquet.memory_size(), opened))
     };
-    let column = |path: &[String]| {
-        !versions_only || KEY_COLUMNS.contains(&&*path[0]) || ["checksum", "version"].contains(&&*path[0])
+    let column = |path: &[String]| match kinds {
+        RowKinds::All => true,
+        RowKinds::Versions => KEY_COLUMNS.contains(&&*path[0]) || ["checksum", "version"].contains(&&*path[0]),
+        RowKinds::Pages => !["commit", "version"].contains(&&*path[0]),
     };
     let room = table.batch_bytes().max(4 << 20);
     for files in batches(files, room, |file| file.size().min(SMALL_FILE_BYTES) + (32 << 10)) {
@@ -152,7 +161,7 @@ pub(crate) fn read<'a>(
             stored.saturating_mul(INFLATION).min((GROUP_WEIGHT * BYTES_PER_WEIGHT) as u64).max(stored)
         };
         for groups in batches(&groups, room, size) {
-            let key = |index: usize| Key::Group(groups[index].0.path.clone(), groups[index].2, versions_only);
+            let key = |index: usize| Key::Group(groups[index].0.path.clone(), groups[index].2, kinds as u8);
             let start = |index: usize| match table.cache.get(&key(index)) {
                 Some(records) => Ok(Wanted::Cached(records)),
                 None => Ok(Wanted::Fetching(Some(groups[index].1.parquet.prefetch(groups[index].2, column)?).into())),
@@ -165,7 +174,7 @@ pub(crate) fn read<'a>(
                     if let Some(prefetch) = prefetch.lock().take() {
                         let read = prefetch
                             .wait()?
-                            .read(Some(group), None, column, 1024, |batch| decode(batch, versions_only, &mut records));
+                            .read(Some(group), None, column, 1024, |batch| decode(batch, kinds, &mut records));
                         read.map_err(|error| error.about(&file.path))?;
                     }
                     let bytes = records.iter().map(|record| record.weight() * BYTES_PER_WEIGHT).sum();
@@ -180,8 +189,13 @@ pub(crate) fn read<'a>(
     Ok(())
 }
 
-fn decode(batch: RecordBatch, versions_only: bool, records: &mut Vec<Arc<Record>>) -> Result<()> {
-    for record in from_batch::<Record>(batch)?.into_iter().filter(|record| !versions_only || record.ordinal == 0) {
+fn decode(batch: RecordBatch, kinds: RowKinds, records: &mut Vec<Arc<Record>>) -> Result<()> {
+    let is_wanted = |record: &Record| match kinds {
+        RowKinds::All => true,
+        RowKinds::Versions => record.ordinal == 0,
+        RowKinds::Pages => record.ordinal > 0,
+    };
+    for record in from_batch::<Record>(batch)?.into_iter().filter(is_wanted) {
         if checksum_of(&record) != record.checksum {
             fail!(Damaged, "checksum mismatch in a metadata row of version {}", record.slot);
         }

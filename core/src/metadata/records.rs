@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ndlake_array::{Error, Result, fail};
 
-use super::meta_file::{self, BYTES_PER_WEIGHT};
+use super::meta_file::{self, BYTES_PER_WEIGHT, RowKinds};
 use crate::delta::actions::{LATEST_TXN, SEQUENCE_TXN};
 use crate::delta::cache::Key;
 use crate::delta::live_file::{FileKind, KeyBounds};
@@ -51,7 +51,10 @@ fn find_in(table: &DeltaTable, state: &LogState, keys: &[PageRef]) -> Result<Vec
     let sought: Vec<PageRef> = missing.keys().copied().collect();
     let wanted = |bounds: &KeyBounds| sought.iter().any(|key| admits(bounds, key));
     let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
-    meta_file::read(table, &files, false, wanted, |_, records| {
+    // A few pages likely share their row groups with a commit or a version that is cached.
+    let kinds =
+        if keys.len() >= 16 && keys.iter().all(|key| key.ordinal > 0) { RowKinds::Pages } else { RowKinds::All };
+    meta_file::read(table, &files, kinds, wanted, |_, records| {
         for record in records {
             if let Some(slot) = missing.get_mut(&lookup_key(record)) {
                 remember(table, slot.insert(checked(record)?.clone()));
@@ -113,7 +116,7 @@ pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>
         let wanted = |bounds: &KeyBounds| bounds.0[1].1 > known as i64 && bounds.admits([None, None, None, Some(0)]);
         table.retrying(|state| {
             let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
-            meta_file::read(table, &files, true, wanted, |_, records| {
+            meta_file::read(table, &files, RowKinds::Versions, wanted, |_, records| {
                 for record in records {
                     all.extend(checked(record)?.version.clone().filter(|version| version.number > known));
                 }

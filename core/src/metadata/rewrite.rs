@@ -7,7 +7,7 @@ use std::time::Duration;
 use ndlake_array::{Error, Result, fail};
 
 use super::attempt::{self, FileChanges, KEPT_COMMITS};
-use super::meta_file;
+use super::meta_file::{self, RowKinds};
 use crate::delta::append::back_off;
 use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::state::LogState;
@@ -41,7 +41,7 @@ pub(crate) fn degraded<'a>(
     meta_file::read(
         table,
         &files,
-        false,
+        if merge { RowKinds::All } else { RowKinds::Pages },
         |_| true,
         |file, records| {
             let (has_garbage, weight) = found.entry(&file.path).or_default();
@@ -98,7 +98,7 @@ pub(crate) fn rewrite(
         meta_file::read(
             table,
             &files,
-            false,
+            RowKinds::All,
             |_| true,
             |_, records| {
                 drops_rows |= !records.iter().all(|record| keep(record));

@@ -151,7 +151,7 @@ fn metadata_pages() {
     meta_file::read(
         &lake.table,
         &files,
-        false,
+        meta_file::RowKinds::All,
         |_| true,
         |_, found| {
             records.extend_from_slice(found);
