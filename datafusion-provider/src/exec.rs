@@ -72,6 +72,7 @@ pub(crate) struct Sink {
     schema: SchemaRef,
     sender: Sender<Result<RecordBatch>>,
     batch_rows: usize,
+    is_held: bool,
     /// How many more rows a limit leaves room for.
     room: usize,
     counters: [Count; 5],
@@ -92,7 +93,10 @@ impl Sink {
         self.counters[0].add(rows);
         let mut starts = (0..rows).step_by(self.batch_rows);
         let sent = starts.try_for_each(|start| {
-            self.sender.blocking_send(copy_rows(&batch, start, self.batch_rows.min(rows - start))).map_err(drop)
+            let len = self.batch_rows.min(rows - start);
+            self.sender
+                .blocking_send(if self.is_held { copy_rows(&batch, start, len) } else { Ok(batch.slice(start, len)) })
+                .map_err(drop)
         });
         if sent.is_err() || self.room == 0 { Err(Error::Interrupted) } else { Ok(()) }
     }
@@ -192,6 +196,7 @@ impl TableProvider for Produced {
             Boundedness::Bounded,
         );
         Ok(Arc::new(TensorExec {
+            is_held: false,
             source: self.clone(),
             columns,
             limit,
@@ -201,8 +206,10 @@ impl TableProvider for Produced {
     }
 }
 
-#[derive(Debug)]
-struct TensorExec {
+#[derive(Debug, Clone)]
+pub(crate) struct TensorExec {
+    /// Whether an operator above keeps its batches, and is charged for their memory.
+    pub is_held: bool,
     source: Produced,
     columns: Arc<[usize]>,
     limit: Option<usize>,
@@ -253,6 +260,7 @@ impl ExecutionPlan for TensorExec {
             schema: self.schema(),
             sender: stream.tx(),
             batch_rows: context.session_config().batch_size(),
+            is_held: self.is_held,
             room: self.limit.unwrap_or(usize::MAX),
             counters: [metric().output_rows(partition), read, bytes, skipped, summarised],
         };

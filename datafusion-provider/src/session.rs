@@ -11,7 +11,7 @@ use std::sync::Arc;
 use crate::catalog::LakeCatalog;
 use crate::exec::{LakeResult, external, lake_error};
 use crate::parse::parse;
-use crate::rules::large_joins;
+use crate::rules::budget;
 
 /// With less memory than this, a partition cannot merge what it has spilled.
 const PARTITION_BYTES: usize = 16 << 20;
@@ -51,7 +51,7 @@ impl Session {
             .with_config(config)
             .with_runtime_env(runtime)
             .with_default_features()
-            .with_physical_optimizer_rules(large_joins::with_default_rules(pool));
+            .with_physical_optimizer_rules(budget::with_default_rules(pool));
         let (context, catalog) = (SessionContext::new_with_state(state.build()), LakeCatalog::new(lake, at)?);
         catalog.register(&context, "lake").map_err(lake_error)?;
         Ok(Session { context, catalog, planning: Default::default() })

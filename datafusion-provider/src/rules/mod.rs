@@ -2,9 +2,9 @@
 
 mod accumulate;
 mod aggregate;
+pub(crate) mod budget;
 mod flat;
 mod join;
-pub(crate) mod large_joins;
 
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;

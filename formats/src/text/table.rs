@@ -88,7 +88,7 @@ impl Table {
             if let Some(line) = row.lines.gap.filter(|_| height > 0 || header.is_some()) {
                 fail!(Invalid, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");
             }
-            if row.padded_len() < width { fail!(Invalid, "expected {width} fields, found {}", row.padded_len()); }
+            if !(row.len()..=row.padded_len()).contains(&width) { row.expect(width)?; }
             (0..width).try_for_each(|index| dtype.encode(row.value(index)?, &mut cells))?;
             (height, label_bytes) = (height + 1, label_bytes + row.label().len() + 3);
             labels.extend((self.has_labels && label_bytes <= MAX_LABEL_BYTES).then(|| row.label().to_owned()));
@@ -126,7 +126,11 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let mut rows = Records::new(blob, &dialect);
     let found = rows.skip_titles()?;
     let numbers = Table { blob: blob.clone(), dialect: dialect.clone(), first: rows.lines.number, has_labels: false };
-    let (mut width, begins_with_text) = if found.is_some() { numbers.survey()? } else { (0, true) };
+    let (mut width, begins_with_text) = match found {
+        None => (0, true),
+        Some(_) if rows.len() == rows.padded_len() && rows.value(0).is_ok() => (rows.len(), false),
+        Some(_) => numbers.survey()?,
+    };
     let found = if begins_with_text {
         // A label and a single number look like a title.
         rows = Table { has_labels: true, ..numbers }.records();

@@ -1,4 +1,4 @@
-//! Keeps joins within the memory budget, and lets them be stopped.
+//! Keeps joins and sorts within the memory budget, and lets joins be stopped.
 
 use std::sync::Arc;
 
@@ -12,16 +12,19 @@ use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::joins::{HashJoinExec, SortMergeJoinExec};
 use datafusion::physical_plan::{ExecutionPlan, StatisticsArgs, StatisticsContext};
 
+use crate::exec::TensorExec;
+
 /// A row of a hash table, apart from its columns.
 const ROW_OVERHEAD: usize = 40;
 
-/// DataFusion's physical rules with these two, for operators that have `pool` bytes.
+/// DataFusion's physical rules with ours, for operators that have `pool` bytes.
 pub(crate) fn with_default_rules(pool: usize) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
     // Once the smaller side is the one that is held, and before inputs are partitioned and sorted.
     let place = rules.iter().position(|rule| rule.name() == "join_selection").map_or(0, |at| at + 1);
     rules.insert(place, Arc::new(SortIfLarge { pool }));
     rules.push(Arc::new(YieldAfterJoins));
+    rules.push(Arc::new(MarkHeldScans));
     rules
 }
 
@@ -91,6 +94,35 @@ impl PhysicalOptimizerRule for YieldAfterJoins {
 
     fn name(&self) -> &str {
         "ndlake_yield_after_joins"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// Tells the scans whose batches some operator keeps.
+#[derive(Debug)]
+struct MarkHeldScans;
+
+fn mark(plan: Arc<dyn ExecutionPlan>, is_held: bool) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
+    if let Some(scan) = plan.downcast_ref::<TensorExec>() {
+        let mut scan = scan.clone();
+        scan.is_held = is_held;
+        return Ok(Transformed::yes(Arc::new(scan)));
+    }
+    let holds = ["Join", "Sort", "Window", "Repartition"].iter().any(|kind| plan.name().contains(kind));
+    let is_held = holds || is_held && plan.name() != "AggregateExec";
+    plan.map_children(|child| mark(child, is_held))
+}
+
+impl PhysicalOptimizerRule for MarkHeldScans {
+    fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
+        mark(plan, false).data()
+    }
+
+    fn name(&self) -> &str {
+        "ndlake_mark_held_scans"
     }
 
     fn schema_check(&self) -> bool {
