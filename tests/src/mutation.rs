@@ -50,10 +50,12 @@ unsafe impl GlobalAlloc for Capped {
     }
 }
 
-/// The same cases in every run. `NDLAKE_TEST_EFFORT` multiplies their number.
+/// The same cases in every run. `NDLAKE_TEST_EFFORT` multiplies their number, and `PROPTEST_RNG_SEED` draws others.
 pub fn seeded(cases: u32) -> Config {
     let effort = std::env::var("NDLAKE_TEST_EFFORT").map_or(1, |effort| effort.parse().unwrap());
-    Config { cases: cases * effort, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    let rng_seed =
+        Some(Config::default().rng_seed).filter(|seed| *seed != RngSeed::Random).unwrap_or(RngSeed::Fixed(1));
+    Config { cases: cases * effort, rng_seed, failure_persistence: None, ..Config::default() }
 }
 
 /// One fault in an input.

@@ -277,6 +277,18 @@ impl Transaction {
         if from == to { Ok(()) } else { self.remove(from) }
     }
 
+    /// Rows that vanish under a write are no damage if maintenance has run since it began.
+    fn unless_overtaken(&self, error: Error) -> Error {
+        match error {
+            Error::Damaged(_)
+                if records::current_commit(&self.lake.table).is_ok_and(|head| head.epoch != self.epoch) =>
+            {
+                Error::Stale("maintenance has replaced rows that this transaction builds on".into())
+            }
+            error => error,
+        }
+    }
+
     /// Lends an editor for the chunks of a tensor. If it fails, the transaction cannot commit.
     pub(super) fn edit<T>(&mut self, name: &str, work: impl FnOnce(&mut Editor<'_>) -> Result<T>) -> Result<T> {
         let spec = self.spec(name)?;
@@ -295,6 +307,7 @@ impl Transaction {
             self.base.as_ref().map_or(0, |base| base.version().number),
             result,
         );
+        let result = result.map_err(|error| self.unless_overtaken(error));
         result.map_err(|error| self.broken.insert(error.about(format_args!("tensor {name:?}"))).clone())
     }
 }

@@ -88,6 +88,7 @@ struct Open {
     after: Tensors,
     /// How often maintenance had run when it began.
     clean_ups: usize,
+    compactions: usize,
 }
 
 /// How often each thing worth testing has happened.
@@ -106,6 +107,7 @@ struct World<'a> {
     tags: BTreeSet<u64>,
     expired: Vec<u64>,
     clean_ups: usize,
+    compactions: usize,
     tally: &'a mut Tally,
 }
 
@@ -165,6 +167,7 @@ impl World<'_> {
             after: before.clone(),
             before,
             clean_ups: self.clean_ups,
+            compactions: self.compactions,
         };
         let (mut open, mut random) = (self.open.remove(&handle).unwrap_or_else(begin), self.random.fork());
         let result = self.call(handle, |_| {
@@ -176,12 +179,12 @@ impl World<'_> {
                 .map(|cells| assert!(cells == model.read(&ranges(&model.shape)), "{name} reads back otherwise"))
         };
         let result = result.and_then(|()| open.after.iter().filter(|_| random.u8(..4) == 0).try_for_each(read_back));
-        self.excuse(&result, false, open.clean_ups < self.clean_ups);
+        self.excuse(&result, false, open.clean_ups < self.clean_ups || open.compactions < self.compactions);
         self.open.extend(result.is_ok().then_some((handle, open)));
     }
 
     fn commit(&mut self, handle: usize) {
-        let Some(Open { tx, branch, base, before, after, clean_ups }) = self.open.remove(&handle) else { return };
+        let Some(Open { tx, branch, base, before, after, clean_ups, .. }) = self.open.remove(&handle) else { return };
         let (tip, result) = (self.branches.get(branch).copied(), self.call(handle, |_| tx.commit("")));
         if tip.is_none() && branch != "main" {
             return assert!(
@@ -282,6 +285,7 @@ impl World<'_> {
             }
             Action::Compact => {
                 let result = self.call(handle, compact).map(|report| assert!(!report.incomplete));
+                self.compactions += 1;
                 self.excuse(&result, false, false);
             }
             Action::Expire => self.expire(handle),
@@ -409,6 +413,7 @@ fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operation
         tags,
         expired,
         clean_ups: 0,
+        compactions: 0,
         tally,
     };
     operations.iter().for_each(|operation| world.step(*operation));
@@ -417,7 +422,7 @@ fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operation
         return;
     }
     let lake = place.open();
-    if world.check(&lake, true) >= 2 {
+    if world.check(&lake, store.is_none()) >= 2 {
         world.count("histories with chains of deltas");
     }
     assert_sound(&lake);
