@@ -38,7 +38,7 @@ pub(crate) struct Staged {
 pub(crate) struct Packer {
     table: Arc<DeltaTable>,
     limits: FileLimits,
-    vacuum_cutoff: i64,
+    pub vacuum_cutoff: i64,
     open: BTreeMap<FileKind, DataWriter>,
     uploads: Vec<Pending<()>>,
     pub files: Vec<Arc<LiveFile>>,

@@ -281,9 +281,10 @@ impl Transaction {
     fn unless_overtaken(&self, error: Error) -> Error {
         match error {
             Error::Damaged(_)
-                if records::current_commit(&self.lake.table).is_ok_and(|head| head.epoch != self.epoch) =>
+                if records::current_commit(&self.lake.table)
+                    .is_ok_and(|head| head.epoch != self.epoch || head.vacuum_cutoff != self.packer.vacuum_cutoff) =>
             {
-                Error::Stale("maintenance has replaced rows that this transaction builds on".into())
+                Error::Stale("maintenance has removed rows that this transaction builds on".into())
             }
             error => error,
         }

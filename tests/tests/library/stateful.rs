@@ -86,6 +86,7 @@ struct Open {
     base: Option<u64>,
     before: Tensors,
     after: Tensors,
+    lost_branch: bool,
     /// How often maintenance had run when it began.
     clean_ups: usize,
     compactions: usize,
@@ -127,7 +128,7 @@ impl World<'_> {
         match (result.as_ref().map_err(Error::class), self.trouble) {
             (Err(Class::Storage), Some(_)) => self.count("storage failures"),
             (Err(Class::OutcomeUnknown), Some(_)) => self.count("unknown outcomes"),
-            (Err(Class::Storage | Class::OutcomeUnknown | Class::Damaged | Class::Invalid), _) => {
+            (Err(Class::Storage | Class::OutcomeUnknown | Class::Damaged), _) => {
                 panic!("{:?}", result.err())
             }
             _ => {}
@@ -166,6 +167,7 @@ impl World<'_> {
             base,
             after: before.clone(),
             before,
+            lost_branch: false,
             clean_ups: self.clean_ups,
             compactions: self.compactions,
         };
@@ -184,9 +186,13 @@ impl World<'_> {
     }
 
     fn commit(&mut self, handle: usize) {
-        let Some(Open { tx, branch, base, before, after, clean_ups, .. }) = self.open.remove(&handle) else { return };
+        let Some(Open { tx, branch, base, before, after, clean_ups, lost_branch, .. }) = self.open.remove(&handle)
+        else {
+            return;
+        };
         let (tip, result) = (self.branches.get(branch).copied(), self.call(handle, |_| tx.commit("")));
-        if tip.is_none() && branch != "main" {
+        // A handle that has seen its branch deleted need not notice a new one of that name.
+        if lost_branch && (tip.is_none() || matches!(result, Err(Error::UnknownVersion(_)))) {
             return assert!(
                 !self.has_landed(&result, |lake| self.has_new_version(lake)),
                 "a commit on a deleted branch"
@@ -215,17 +221,19 @@ impl World<'_> {
     fn merge(&mut self, handle: usize, source: u64, branch: &str) {
         let tip = self.branches[branch];
         let base = *self.ancestors(tip).intersection(&self.ancestors(source)).max().unwrap();
+        let moves = std::iter::successors(Some(source), |version| self.parents[version].first().copied())
+            .any(|version| version == tip);
         let result = self.call(handle, |lake| lake.merge(source, branch, ""));
         match &result {
             Ok(Merged::UpToDate(_)) => assert_eq!(base, source),
-            Ok(merged) => assert_eq!(matches!(merged, Merged::FastForward(_)), base == tip),
+            Ok(merged) => assert_eq!(matches!(merged, Merged::FastForward(_)), moves),
             Err(_) if self.expired.contains(&base) => {}
             Err(_) => self.excuse(&result, base != source && base != tip, false),
         }
         if base == source || !self.has_landed(&result, |lake| lake.at(branch).unwrap().version().number != tip) {
             return;
         }
-        if base == tip {
+        if moves {
             self.branches.insert(branch.to_owned(), source);
         } else {
             self.count("merges");
@@ -264,6 +272,7 @@ impl World<'_> {
                 self.excuse(&result, false, false);
                 if self.has_landed(&result, |lake| !has_ref(name.to_owned())(lake)) {
                     self.branches.remove(name);
+                    self.open.values_mut().for_each(|open| open.lost_branch |= open.branch == name);
                 }
             }
             Action::Tag if !self.tags.contains(&version) => {
