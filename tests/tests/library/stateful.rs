@@ -127,6 +127,8 @@ impl World<'_> {
         };
         match (result.as_ref().map_err(Error::class), self.trouble) {
             (Err(Class::Storage), Some(_)) => self.count("storage failures"),
+            // The probe for conditional writes runs beside whatever follows the first `begin`.
+            (Err(Class::Storage), None) if result.as_ref().is_err_and(|error| error.to_string().contains("probe")) => {}
             (Err(Class::OutcomeUnknown), Some(_)) => self.count("unknown outcomes"),
             (Err(Class::Storage | Class::OutcomeUnknown | Class::Damaged), _) => {
                 panic!("{:?}", result.err())
