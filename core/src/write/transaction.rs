@@ -279,14 +279,11 @@ impl Transaction {
 
     /// Rows that vanish under a write are no damage if maintenance has run since it began.
     fn unless_overtaken(&self, error: Error) -> Error {
-        match error {
-            Error::Damaged(_)
-                if records::current_commit(&self.lake.table)
-                    .is_ok_and(|head| head.epoch != self.epoch || head.vacuum_cutoff != self.packer.vacuum_cutoff) =>
-            {
-                Error::Stale("maintenance has removed rows that this transaction builds on".into())
-            }
-            error => error,
+        let Error::Damaged(_) = error else { return error };
+        match records::current_commit(&self.lake.table) {
+            Ok(head) if (head.epoch, head.vacuum_cutoff) == (self.epoch, self.packer.vacuum_cutoff) => error,
+            Ok(_) => Error::Stale("maintenance has removed rows that this transaction builds on".into()),
+            Err(unanswered) => unanswered,
         }
     }
 
