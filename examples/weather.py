@@ -1,4 +1,4 @@
-"""A weather cube: append each day, back-fill a gap, and compare with what was known before.
+"""A weather cube: a year of daily appends, with a late day and a correction.
 
     python examples/weather.py NEW_LAKE
 
@@ -6,6 +6,7 @@ It needs xarray.
 """
 
 import sys
+import tempfile
 
 import numpy as np
 import xarray as xr
@@ -14,11 +15,12 @@ import ndlake
 
 location, random = sys.argv[1], np.random.default_rng(0)
 latitude, longitude = np.arange(90.0, -91, -2), np.arange(0.0, 360, 2)
+days = xr.date_range("2025-01-01", "2025-12-31")
 
 
 def analysis(day: int) -> xr.Dataset:
     """Four made-up maps of the temperature."""
-    times = xr.date_range(f"2025-01-{day:02}", periods=4, freq="6h")
+    times = xr.date_range(days[day], periods=4, freq="6h")
     kelvin = 250 + 50 * np.cos(np.radians(latitude))[:, None] + random.normal(size=(4, len(latitude), len(longitude)))
     return xr.Dataset(
         {"t2m": (("time", "latitude", "longitude"), kelvin.astype(np.float32), {"units": "K"})},
@@ -27,31 +29,43 @@ def analysis(day: int) -> xr.Dataset:
 
 
 lake = ndlake.open(location)
-for day in range(1, 8):
-    dataset = analysis(day)
-    if day == 3:
-        dataset["t2m"][...] = np.nan  # The feed was down.
-    ndlake.xarray.write(dataset, lake, "era", append_dim="time", chunks={"time": 4}, message=f"day {day}")
+for day in range(len(days)):
+    if day != 40:  # The feed was down.
+        ndlake.xarray.write(analysis(day), lake, "era", append_dim="time", chunks={"time": 4}, message=f"day {day}")
 lake.create_tag("first-report")
 
-late = analysis(3)
-version = ndlake.xarray.write(late, lake, "era", region_dim="time", message="back-fill day 3")
-print(f"the back-fill added {version.bytes_added // 1024} KiB")
+late, corrected = analysis(40), analysis(2)
+version = ndlake.xarray.write(late, lake, "era", insert_dim="time", message="the late day")
+print(f"putting the late day in its place added {version.bytes_added // 1024} KiB")
+ndlake.xarray.write(corrected, lake, "era", region="auto", message="correct January 3")
 
 now = xr.open_dataset(location, engine="ndlake", group="era")
 then = xr.open_dataset(location, engine="ndlake", group="era", version="first-report")
-assert now.sel(time="2025-01-03").identical(late) and then["t2m"].sel(time="2025-01-03").isnull().all()
+assert now.sel(time="2025-02-10").identical(late) and now.sel(time="2025-01-03").identical(corrected)
+assert then.sizes["time"] == now.sizes["time"] - 4
 
 tropics = lake.sql("""
-    SELECT CAST(time AS DATE) AS day, avg(t2m) AS kelvin FROM dataset('era')
-    WHERE latitude BETWEEN -20 AND 20 GROUP BY day ORDER BY day
+    SELECT extract(quarter FROM time) AS quarter, avg(t2m) AS kelvin FROM dataset('era')
+    WHERE latitude BETWEEN -20 AND 20 GROUP BY quarter ORDER BY quarter
 """)
 for row in tropics.to_pylist():
-    print(f"{row['day']}: {row['kelvin']:.2f} K in the tropics")
+    print(f"quarter {row['quarter']}: {row['kelvin']:.2f} K in the tropics")
+
+
+def size(of: ndlake.Lake) -> int:
+    return of.usage()["data_bytes"] + of.usage()["metadata_bytes"]
+
+
+lake.compact()
+with tempfile.TemporaryDirectory() as folder:
+    ndlake.xarray.write(now, at_once := ndlake.open(folder), "era", chunks={"time": 4})
+    print(
+        f"{len(lake.log())} versions take {size(lake) / size(at_once):.3f} times the space of the year written at once"
+    )
 
 # Maps are chunked by day. For time series at single places, chunk the other way.
 with lake.commit("for time series") as tx:
-    tx["era/t2m"].rechunk(chunks=(365, 16, 16))
+    tx["era/t2m"].rechunk(chunks=(now.sizes["time"], 16, 16))
 before = lake.stats()["chunks_read"]
 series = lake["era/t2m"][:, 20, 5]
 print(f"{len(series)} steps at one place came from {lake.stats()['chunks_read'] - before} chunk")

@@ -12,6 +12,7 @@ from typing import Any
 
 import blake3
 import deltalake
+import ml_dtypes
 import numpy as np
 import pyarrow.parquet
 import xxhash
@@ -27,12 +28,15 @@ LISTS = ["offsets", "fptr", "fids", "ints", "nan_bits", "deleted", "floats", "do
 LIST_NUMBERS = dict(zip(LISTS, [1, 2, 3, 4, 7, 8, 5, 6], strict=True))
 
 
+READER_FEATURES = {"movedChunks"}
+
+
 def cell_layout(dtype: str) -> tuple[int, int, bool]:
     """The bytes of a word, the words of a cell, and whether they are floats."""
     if dtype.startswith("complex"):
         return int(dtype[7:]) // 16, 2, True
     bits = 8 if dtype == "bool" else 64 if "[" in dtype else int("".join(filter(str.isdigit, dtype.split("_")[0])))
-    return bits // 8, 1, "float" in dtype
+    return max(bits // 8, 1), 1, "float" in dtype
 
 
 def canonical(value: Any) -> bytes:
@@ -81,6 +85,11 @@ def check_row(row: Row) -> None:
                 )
         digest = xxhash.xxh3_64_intdigest(parts)
     check(row, HEADER, digest)
+
+
+def check_hash(tensor: Row, entry: Row, cells: bytes) -> None:
+    if blake3.blake3(cells + tensor["fill"] + tensor["dtype"].encode()).digest() != entry["hash"]:
+        raise ValueError(f"hash mismatch in {tensor['name']} at {entry['origin']}")
 
 
 def varint(data: io.BytesIO) -> int:
@@ -132,17 +141,24 @@ def decode_dense(row: Row, base: np.ndarray | None, count: int, width: int, is_f
     return base
 
 
+def decode_text(row: Row, base: np.ndarray) -> np.ndarray:
+    """`base` has the row's extent, and objects of bytes."""
+    data, is_patch = io.BytesIO(row["chunk"]), row["codec"] == "patch"
+    count = int.from_bytes(data.read(4), "little") if is_patch else base.size
+
+    def numbers() -> np.ndarray:
+        return np.frombuffer(data.read(4 * count), np.uint8).reshape(4, count).T.copy().view("<u4").ravel()
+
+    positions = numbers() if is_patch else range(count)
+    for position, length in zip(positions, np.diff(numbers(), prepend=0), strict=True):
+        base.flat[position] = data.read(length)
+    return base
+
+
 def float_bits(numbers: np.ndarray, dtype: str) -> np.ndarray:
     """The words of floats that the dtype holds exactly."""
-    if dtype == "bfloat16":
-        return (numbers.astype("<f4").view("<u4") >> 16).astype("<u2")
-    if dtype == "float8_e5m2":
-        return (numbers.astype("<f2").view("<u2") >> 8).astype("u1")
-    if dtype == "float8_e4m3fn":
-        half = (numbers / 256).astype("<f2").view("<u2")
-        return (half >> 8 & 0x80 | half >> 7 & 0x7F).astype("u1")
     width = cell_layout(dtype)[0]
-    return numbers.astype(f"<f{width}").view(f"<u{width}")
+    return numbers.astype(getattr(ml_dtypes, dtype, f"<f{width}")).view(f"<u{width}")
 
 
 def decode_sparse(row: Row, tensor: Row) -> Iterator[tuple[tuple[int, ...], bytes]]:
@@ -182,7 +198,8 @@ class Lake:
     def __init__(self, path: str) -> None:
         table = deltalake.DeltaTable(path)
         settings = table.metadata().configuration
-        if settings.get("ndlake.formatVersion") != "1" or settings.get("ndlake.readerFeatures"):
+        features = set(filter(None, settings.get("ndlake.readerFeatures", "").split(",")))
+        if settings.get("ndlake.formatVersion") != "1" or features - READER_FEATURES:
             raise ValueError("not a lake of format version 1")
         rows = [row for file in table.file_uris() for row in pyarrow.parquet.ParquetFile(file).read().to_pylist()]
         for row in rows:
@@ -219,9 +236,27 @@ class Lake:
             check_row(row)
         return chain
 
+    def _read_text(self, tensor: Row) -> np.ndarray:
+        def filled(shape: list[int]) -> np.ndarray:
+            return np.full(shape, np.array(tensor["fill"][4:], object), object)
+
+        cells = filled(tensor["shape"])
+        for entry in self._entries(tensor["map"], "chunk_map"):
+            chunk = filled([0] * len(entry["extent"]))
+            for row in self._chain(entry):
+                base = filled(row["extent"])
+                base[*box([0] * chunk.ndim, list(chunk.shape)), ...] = chunk
+                chunk = decode_text(row, base)
+            cells[*box(entry["origin"], entry["extent"]), ...] = chunk
+            hashed = b"".join(len(text).to_bytes(4, "little") + text for text in chunk.flat)
+            check_hash(tensor, entry, hashed + np.array(entry["extent"], "<i8").tobytes())
+        return cells
+
     def read(self, version: int, name: str) -> np.ndarray:
-        """All cells, as an array of bytes with one more axis than the tensor."""
+        """All cells, as an array of bytes with one more axis than the tensor. Text comes as objects of bytes."""
         tensor = self.tensors(version)[name]
+        if tensor["dtype"] in ("string", "bytes"):
+            return self._read_text(tensor)
         fill, (width, _, is_float) = np.frombuffer(tensor["fill"], np.uint8), cell_layout(tensor["dtype"])
         cells = np.tile(fill, (*tensor["shape"], 1))
         for entry in self._entries(tensor["map"], "chunk_map"):
@@ -246,6 +281,5 @@ class Lake:
                 hashed = np.array([point for point, _ in stored], "<i8").tobytes() + b"".join(
                     value for _, value in stored
                 )
-            if blake3.blake3(hashed + tensor["fill"] + tensor["dtype"].encode()).digest() != entry["hash"]:
-                raise ValueError(f"hash mismatch in {name} at {entry['origin']}")
+            check_hash(tensor, entry, hashed)
         return cells

@@ -58,7 +58,48 @@ SELECT version, name, dtype, layout, grid, tensor_id, entry.origin, entry.row.wr
   JOIN ndlake page ON page.kind = 'meta' AND page.write_id = tree.write_id AND page.ordinal = tree.ordinal
 );
 
--- The cells of a sparse tensor at a version. `value` is the value, or the real part, as a double.
+-- The cells of a tensor of strings or bytes at a version, other than those that hold the fill value.
+CREATE OR REPLACE TEMP VIEW ndlake_texts AS
+WITH links AS (
+  SELECT r.version, r.name, r.tensor_id, r.origin,
+         posexplode(concat(own.chain, array(named_struct('write_id', own.write_id, 'ordinal', own.ordinal)))) AS (depth, link)
+  FROM ndlake_rows r JOIN ndlake own
+    ON r.dtype IN ('string', 'bytes') AND own.kind = 'ftsf'
+    AND own.tensor_id = r.tensor_id AND own.write_id = r.write_id AND own.ordinal = r.ordinal
+),
+payloads AS (
+  SELECT l.version, l.name, l.origin, l.depth, d.extent, d.chunk, d.codec = 'patch' AS is_patch,
+    IF(d.codec = 'patch',
+       int(conv(hex(concat(substr(chunk, 4, 1), substr(chunk, 3, 1), substr(chunk, 2, 1), substr(chunk, 1, 1))), 16, 10)),
+       int(aggregate(d.extent, 1L, (volume, length) -> volume * length))) AS n
+  FROM links l JOIN ndlake d
+    ON d.kind = 'ftsf' AND d.tensor_id = l.tensor_id AND d.write_id = l.link.write_id AND d.ordinal = l.link.ordinal
+),
+numbers AS (
+  SELECT *, IF(is_patch, 5 + 8 * n, 1 + 4 * n) AS first_byte,
+    transform(IF(is_patch, array(5 + 4 * n, 5), array(1)), low -> transform(sequence(low, low + n - 1), at ->
+      int(conv(hex(concat(substr(chunk, at + 3 * n, 1), substr(chunk, at + 2 * n, 1), substr(chunk, at + n, 1), substr(chunk, at, 1))), 16, 10))
+    )) AS lists
+  FROM payloads WHERE n > 0
+),
+cells AS (
+  SELECT version, name, origin, depth, extent, inline(arrays_zip(
+    IF(is_patch, get(lists, 1), sequence(0, n - 1)),
+    zip_with(slice(concat(array(0), lists[0]), 1, n), lists[0], (low, high) -> substr(chunk, first_byte + low, high - low))
+  )) AS (at, bytes)
+  FROM numbers
+),
+states AS (
+  SELECT version, name, coordinates, max_by(bytes, depth) AS bytes FROM (
+    SELECT *, transform(origin, (low, axis) ->
+      low + (at DIV aggregate(slice(extent, axis + 2, size(extent)), 1L, (stride, length) -> stride * length)) % extent[axis]) AS coordinates
+    FROM cells
+  ) GROUP BY version, name, coordinates
+)
+SELECT version, name, coordinates, IF(dtype = 'string', string(bytes), NULL) AS text, bytes
+FROM states JOIN ndlake_tensors USING (version, name) WHERE bytes <> substr(fill, 5);
+
+-- The cells of a sparse tensor or one of text at a version. `value` is the value, or the real part, as a double.
 -- `integer` is exact for integers, booleans and the ticks of times.
 CREATE OR REPLACE TEMP VIEW ndlake_cells AS
 WITH links AS (
@@ -103,5 +144,8 @@ typed AS (
   END AS integer
   FROM states WHERE NOT last.is_deleted
 )
-SELECT version, name, coordinates, coalesce(double(integer), last.parts[0]) AS value, get(last.parts, 1) AS imaginary, integer
-FROM typed;
+SELECT version, name, coordinates, coalesce(double(integer), last.parts[0]) AS value, get(last.parts, 1) AS imaginary, integer,
+       string(NULL) AS text, binary(NULL) AS bytes
+FROM typed
+UNION ALL
+SELECT version, name, coordinates, NULL, NULL, NULL, text, bytes FROM ndlake_texts;

@@ -44,6 +44,8 @@ pub struct Cells {
     rank: usize,
     pub(crate) coords: Vec<u64>,
     pub(crate) values: Vec<u8>,
+    /// For text, where each value begins.
+    starts: Vec<usize>,
 }
 
 /// Calls `work` with the rank, which for the usual ones is a constant that unrolls its loops.
@@ -61,12 +63,14 @@ pub fn with_rank<R>(rank: usize, mut work: impl FnMut(usize) -> R) -> R {
 impl Cells {
     /// An empty list.
     pub fn new(dtype: DType, rank: usize) -> Self {
-        Cells { dtype, rank, coords: Vec::new(), values: Vec::new() }
+        Cells { dtype, rank, coords: Vec::new(), values: Vec::new(), starts: Vec::new() }
     }
 
     /// `coords` holds `rank` numbers for each little-endian cell of `values`.
     pub fn from_parts(dtype: DType, rank: usize, coords: Vec<u64>, values: Vec<u8>) -> Result<Self> {
-        if !values.len().is_multiple_of(dtype.size()) || coords.len() != values.len() / dtype.size() * rank {
+        let starts = if dtype.is_text() { dtype.starts(&values)? } else { Vec::new() };
+        if !dtype.is_text() && !values.len().is_multiple_of(dtype.size()) || coords.len() != dtype.count(&values) * rank
+        {
             fail!(
                 Invalid,
                 "{} coordinates of rank {rank} do not match {} bytes of {dtype}",
@@ -74,12 +78,12 @@ impl Cells {
                 values.len()
             );
         }
-        Ok(Cells { dtype, rank, coords, values })
+        Ok(Cells { dtype, rank, coords, values, starts })
     }
 
     /// Cells from one array of little-endian `i64` coordinates for each axis.
     pub fn from_axes(dtype: DType, axes: &[std::borrow::Cow<'_, [u8]>], values: Vec<u8>) -> Result<Self> {
-        let (count, mut all_bits) = (values.len() / dtype.size(), 0);
+        let (count, mut all_bits) = (dtype.count(&values), 0);
         if axes.iter().any(|axis| axis.len() != 8 * count) {
             fail!(Invalid, "every axis must have a coordinate for each of the {count} values");
         }
@@ -111,7 +115,7 @@ impl Cells {
     /// The number of cells.
     #[inline]
     pub fn len(&self) -> usize {
-        self.values.len() / self.dtype.size()
+        if self.dtype.is_text() { self.starts.len() } else { self.values.len() / self.dtype.size() }
     }
 
     /// Whether there are none.
@@ -141,14 +145,22 @@ impl Cells {
     /// The bytes of one cell.
     #[inline]
     pub fn value(&self, index: usize) -> &[u8] {
-        let size = self.dtype.size();
-        &self.values[index * size..][..size]
+        &self.values[self.start(index)..self.start(index + 1)]
+    }
+
+    #[inline]
+    fn start(&self, index: usize) -> usize {
+        if self.dtype.is_text() {
+            self.starts.get(index).copied().unwrap_or(self.values.len())
+        } else {
+            index * self.dtype.size()
+        }
     }
 
     /// Each cell's coordinates and bytes.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (&[u64], &[u8])> {
-        self.values.chunks_exact(self.dtype.size()).enumerate().map(|(index, value)| (self.point(index), value))
+        self.dtype.split(&self.values).enumerate().map(|(index, value)| (self.point(index), value))
     }
 
     /// Adds a cell.
@@ -157,7 +169,10 @@ impl Cells {
     /// If `point` or `value` has the wrong length.
     #[inline]
     pub fn push(&mut self, point: &[u64], value: &[u8]) {
-        assert!(point.len() == self.rank && value.len() == self.dtype.size(), "a cell of another rank or dtype");
+        assert!(point.len() == self.rank && self.dtype.is_cell(value), "a cell of another rank or dtype");
+        if self.dtype.is_text() {
+            self.starts.push(self.values.len());
+        }
         self.coords.extend_from_slice(point);
         self.values.extend_from_slice(value);
     }
@@ -166,6 +181,7 @@ impl Cells {
     pub fn clear(&mut self) {
         self.coords.clear();
         self.values.clear();
+        self.starts.clear();
     }
 
     /// The cells for which `keep` is true.
@@ -189,7 +205,14 @@ impl Cells {
     /// Adds cells of zeros, or drops the last ones.
     pub fn resize(&mut self, count: usize) {
         self.coords.resize(count * self.rank, 0);
-        self.values.resize(count * self.dtype.size(), 0);
+        let (kept, size) = (count.min(self.len()), self.dtype.size());
+        let end = self.start(kept);
+        self.values.truncate(end);
+        self.values.resize(end + (count - kept) * size, 0);
+        if self.dtype.is_text() {
+            self.starts.truncate(kept);
+            self.starts.extend((end..self.values.len()).step_by(size));
+        }
     }
 
     /// All coordinates and all values, to be changed.
@@ -221,9 +244,12 @@ impl Cells {
     /// Adds some cells of `other`, which has the same dtype and rank.
     #[inline]
     pub fn extend(&mut self, other: &Cells, range: Range<usize>) {
-        let size = self.dtype.size();
+        let bytes = other.start(range.start)..other.start(range.end);
         self.coords.extend_from_slice(&other.coords[range.start * self.rank..range.end * self.rank]);
-        self.values.extend_from_slice(&other.values[range.start * size..range.end * size]);
+        if self.dtype.is_text() {
+            self.starts.extend(other.starts[range].iter().map(|start| start - bytes.start + self.values.len()));
+        }
+        self.values.extend_from_slice(&other.values[bytes]);
     }
 
     /// The cells with these indices. The loops are tight, so that many cache misses overlap.
@@ -235,6 +261,11 @@ impl Cells {
                 row.copy_from_slice(&items[index as usize * width..][..width]);
             }
             rows
+        }
+        if self.dtype.is_text() {
+            let mut picked = self.empty();
+            indices.iter().for_each(|&index| picked.extend(self, index as usize..index as usize + 1));
+            return picked;
         }
         let coords = with_rank(
             self.rank,

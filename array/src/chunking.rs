@@ -6,14 +6,26 @@ use crate::fail;
 use crate::limits::MAX_CHUNK_BYTES;
 use crate::region::{Region, volume};
 use crate::selection::Selection;
+use crate::text::Lengths;
 
 const DEFAULT_CHUNK_BYTES: u64 = 1 << 20;
+/// Few enough that later cells may be far longer than the first.
+const MAX_TEXT_CELLS: u64 = 1 << 13;
 const MAX_SLAB_CHUNKS: u64 = 2048;
 
 /// About 1 MiB of whole trailing axes. What a small tensor leaves over goes to the axis that is
 /// likeliest to grow, an empty one or else the first, so that appends share chunks.
 pub fn default_chunks(shape: &[u64], dtype: DType) -> Vec<u64> {
-    let mut room = DEFAULT_CHUNK_BYTES / dtype.size() as u64;
+    chunks_of(shape, if dtype.is_text() { MAX_TEXT_CELLS } else { DEFAULT_CHUNK_BYTES / dtype.size() as u64 })
+}
+
+/// The same for text of these lengths. No chunk of it reaches half the limit, however the long cells lie.
+pub fn text_chunks(shape: &[u64], lengths: &Lengths) -> Vec<u64> {
+    let room = (DEFAULT_CHUNK_BYTES / lengths.mean()).min(lengths.fitting(MAX_CHUNK_BYTES as u64 / 2));
+    chunks_of(shape, room.clamp(1, MAX_TEXT_CELLS))
+}
+
+fn chunks_of(shape: &[u64], mut room: u64) -> Vec<u64> {
     let mut chunks = vec![1; shape.len()];
     let growing = shape.iter().position(|&len| len == 0).unwrap_or(0);
     for axis in (0..shape.len()).rev().filter(|&axis| axis != growing) {

@@ -9,6 +9,7 @@ use crate::lanes::{self, Lane};
 use crate::limits::byte_size;
 use crate::region::{Region, c_strides};
 use crate::selection::Selection;
+use crate::text;
 
 /// Dense cells that can be read one box at a time, from several threads.
 pub trait DenseSource: Sync {
@@ -42,19 +43,33 @@ pub struct Array<'a> {
     offset: usize,
     bytes: Cow<'a, [u8]>,
     big_endian: bool,
+    /// For text, the cells. `bytes` then says in eight bytes where each begins.
+    texts: Cow<'a, [u8]>,
+}
+
+/// The bytes of one step along contiguous cells.
+fn width(dtype: DType) -> usize {
+    if dtype.is_text() { size_of::<usize>() } else { dtype.size() }
 }
 
 impl<'a> Array<'a> {
     /// Little-endian cells in C order.
     pub fn new(dtype: DType, shape: &[u64], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
-        let (bytes, size) = (bytes.into(), byte_size(shape, dtype.size())?);
+        let (bytes, size) = (bytes.into(), byte_size(shape, width(dtype))?);
+        if dtype.is_text() {
+            let starts: Vec<u8> = dtype.starts(&bytes)?.into_iter().flat_map(usize::to_le_bytes).collect();
+            if starts.len() != size {
+                fail!(Invalid, "{} {dtype} cells do not have the shape {shape:?}", dtype.count(&bytes));
+            }
+            return Ok(Array { dtype, texts: bytes, ..Array::new(DType::UInt64, shape, starts)? });
+        }
         if bytes.len() != size {
             fail!(Invalid, "{dtype} cells of shape {shape:?} take {size} bytes, not {}", bytes.len());
         }
         Array::strided(dtype, shape, &c_strides(shape, dtype.size()), 0, bytes)
     }
 
-    /// Cells at `offset + index · strides` bytes. Strides may be negative, or zero to broadcast.
+    /// Numbers at `offset + index · strides` bytes. Strides may be negative, or zero to broadcast.
     pub fn strided(
         dtype: DType,
         shape: &[u64],
@@ -62,6 +77,9 @@ impl<'a> Array<'a> {
         offset: usize,
         bytes: impl Into<Cow<'a, [u8]>>,
     ) -> Result<Self> {
+        if dtype.is_text() {
+            fail!(Invalid, "{dtype} cells have no fixed size, and so no strides");
+        }
         let bytes = bytes.into();
         let (mut low, mut end) = (offset as i128, offset as i128 + dtype.size() as i128);
         for (&len, &stride) in shape.iter().zip(strides) {
@@ -71,7 +89,15 @@ impl<'a> Array<'a> {
         if strides.len() != shape.len() || !shape.contains(&0) && (low < 0 || end > bytes.len() as i128) {
             fail!(Invalid, "strides {strides:?} for shape {shape:?} reach outside a buffer of {} bytes", bytes.len());
         }
-        Ok(Array { dtype, shape: shape.to_vec(), strides: strides.to_vec(), offset, bytes, big_endian: false })
+        Ok(Array {
+            dtype,
+            shape: shape.to_vec(),
+            strides: strides.to_vec(),
+            offset,
+            bytes,
+            big_endian: false,
+            texts: Cow::default(),
+        })
     }
 
     /// For each axis, the bytes from one cell to the next.
@@ -87,7 +113,7 @@ impl<'a> Array<'a> {
 
     /// Says whether the buffer's cells are big-endian.
     pub fn with_big_endian(mut self, big_endian: bool) -> Self {
-        self.big_endian = big_endian;
+        self.big_endian = big_endian && !self.dtype.is_text();
         self
     }
 
@@ -105,8 +131,26 @@ impl<'a> Array<'a> {
         self
     }
 
+    /// The same cells, repeated along the axes of length 1 and along new first ones to have `shape`.
+    pub fn broadcast(mut self, shape: &[u64]) -> Result<Self> {
+        while self.shape.len() < shape.len() {
+            self = self.with_leading_axis();
+        }
+        if self.shape.len() > shape.len() || self.shape.iter().zip(shape).any(|(own, len)| own != len && *own != 1) {
+            fail!(Invalid, "cannot broadcast shape {:?} to {shape:?}", self.shape);
+        }
+        self.strides.iter_mut().zip(&self.shape).filter(|(_, len)| **len == 1).for_each(|(stride, _)| *stride = 0);
+        Ok(Array { shape: shape.to_vec(), ..self })
+    }
+
     /// The cells, little-endian and in C order. Copies only if they are not so already.
     pub fn into_bytes(self) -> Result<Cow<'a, [u8]>> {
+        if self.dtype.is_text() {
+            let mut texts = vec![&[][..]; byte_size(&self.shape, size_of::<&[u8]>())? / size_of::<&[u8]>()];
+            let axes = self.strides.iter().zip(c_strides(&self.shape, 1)).zip(&self.shape);
+            self.place_texts(axes.map(|((&from, to), &len)| vec![Lane::along(from, to, len)]).collect(), 0, &mut texts);
+            return Ok(texts.concat().into());
+        }
         let (size, cell) = (byte_size(&self.shape, self.dtype.size())?, self.dtype.size());
         let strides = c_strides(&self.shape, cell);
         if !self.big_endian && self.strides == strides && size > 0 {
@@ -123,7 +167,15 @@ impl<'a> Array<'a> {
         Ok(cells.into())
     }
 
-    /// Copies the cells that the lanes name to `target`, as little-endian.
+    /// [`Array::copy`] for text, with lanes that count the target's cells.
+    pub fn place_texts<'s>(&'s self, axes: Vec<Vec<Lane>>, shift: i64, target: &mut [&'s [u8]]) {
+        let start = |from: usize| self.bytes[from..].first_chunk().map_or(0, |start| usize::from_le_bytes(*start));
+        lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {
+            lane.steps().for_each(|(from, to)| target[to] = text::cell_at(&self.texts, start(from)))
+        });
+    }
+
+    /// Copies the numbers that the lanes name to `target`, as little-endian.
     pub fn copy(&self, axes: Vec<Vec<Lane>>, shift: i64, target: &mut [u8]) {
         let size = self.dtype.size();
         lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {
@@ -149,13 +201,13 @@ impl DenseSource for Array<'_> {
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         Selection::of_region(region).check(&self.shape)?;
         let shift: i64 = region.origin.iter().zip(&self.strides).map(|(&at, stride)| at as i64 * stride).sum();
-        let part = Array::strided(
-            self.dtype,
-            &region.extent,
-            &self.strides,
-            (self.offset as i64 + shift).max(0) as usize,
-            &*self.bytes,
-        )?;
-        Ok(part.with_big_endian(self.big_endian))
+        Ok(Array {
+            shape: region.extent.clone(),
+            strides: self.strides.clone(),
+            offset: (self.offset as i64 + shift).max(0) as usize,
+            bytes: Cow::Borrowed(&self.bytes),
+            texts: Cow::Borrowed(&self.texts),
+            ..*self
+        })
     }
 }

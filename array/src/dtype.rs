@@ -30,6 +30,14 @@ pub enum DType {
     Complex128,
     DateTime64(TimeUnit),
     TimeDelta64(TimeUnit),
+    Float8E4M3Fnuz,
+    Float8E5M2Fnuz,
+    Float8E8M0Fnu,
+    /// One number in the low half of each byte.
+    Float4E2M1Fn,
+    /// UTF-8 of any length; see [`DType::is_text`].
+    String,
+    Bytes,
 }
 
 /// Families of dtypes whose values behave alike.
@@ -44,6 +52,8 @@ pub enum Kind {
     Complex,
     /// Counts of a time unit; `i64::MIN` is "not a time".
     Time,
+    /// Strings and bytes.
+    Text,
 }
 
 /// A NumPy time unit with its multiplier, such as `ns` or `6h`.
@@ -90,7 +100,7 @@ impl fmt::Display for TimeUnit {
 }
 
 impl DType {
-    /// Every dtype that takes no unit.
+    /// Every dtype of booleans and numbers.
     pub const PLAIN: &'static [DType] = {
         use DType::*;
         &[
@@ -111,6 +121,10 @@ impl DType {
             Float8E5M2,
             Complex64,
             Complex128,
+            Float8E4M3Fnuz,
+            Float8E5M2Fnuz,
+            Float8E8M0Fnu,
+            Float4E2M1Fn,
         ]
     };
 
@@ -132,6 +146,12 @@ impl DType {
             DType::Float64 => ("float64", Kind::Float, 8),
             DType::Float8E4M3Fn => ("float8_e4m3fn", Kind::Float, 1),
             DType::Float8E5M2 => ("float8_e5m2", Kind::Float, 1),
+            DType::Float8E4M3Fnuz => ("float8_e4m3fnuz", Kind::Float, 1),
+            DType::Float8E5M2Fnuz => ("float8_e5m2fnuz", Kind::Float, 1),
+            DType::Float8E8M0Fnu => ("float8_e8m0fnu", Kind::Float, 1),
+            DType::Float4E2M1Fn => ("float4_e2m1fn", Kind::Float, 1),
+            DType::String => ("string", Kind::Text, 4),
+            DType::Bytes => ("bytes", Kind::Text, 4),
             DType::Complex64 => ("complex64", Kind::Complex, 8),
             DType::Complex128 => ("complex128", Kind::Complex, 16),
             DType::DateTime64(_) => ("datetime64", Kind::Time, 8),
@@ -145,7 +165,7 @@ impl DType {
         self.facts().1
     }
 
-    /// Bytes per cell.
+    /// Bytes per cell; for text, those of an empty one.
     #[inline]
     pub fn size(self) -> usize {
         self.facts().2
@@ -186,11 +206,11 @@ impl FromStr for DType {
             Some(("timedelta64", unit)) => return Ok(DType::TimeDelta64(unit.parse()?)),
             _ => {}
         }
-        match DType::PLAIN.iter().find(|dtype| dtype.facts().0 == text) {
+        match DType::PLAIN.iter().chain(&[DType::String, DType::Bytes]).find(|dtype| dtype.facts().0 == text) {
             Some(&dtype) => Ok(dtype),
             None => fail!(
                 Invalid,
-                "unsupported dtype {text:?}; tensors hold booleans, numbers and times, such as int16, float32 or datetime64[s]"
+                "unsupported dtype {text:?}; tensors hold booleans, numbers, times and text, such as int16, float32, datetime64[s] or string"
             ),
         }
     }

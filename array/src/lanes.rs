@@ -1,6 +1,7 @@
 //! Strided copies between two arrays: the inner loop of cutting and placing chunks.
 
 use crate::axis::{Axis, Run};
+use crate::dtype::DType;
 use crate::region::{Region, c_strides, volume};
 use crate::selection::Selection;
 
@@ -26,6 +27,13 @@ impl Lane {
     /// From the target to the source.
     pub fn reversed(self) -> Lane {
         Lane { from: self.to, from_step: self.to_step, to: self.from, to_step: self.from_step, count: self.count }
+    }
+
+    /// The source's and the target's offset at each step.
+    pub fn steps(self) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.count).map(move |index| {
+            ((self.from + index * self.from_step) as usize, (self.to + index * self.to_step) as usize)
+        })
     }
 
     /// This lane with `inner` run at each of its steps, if that is again a lane.
@@ -113,15 +121,21 @@ pub fn walk(mut axes: Vec<Vec<Lane>>, from: i64, to: i64, visit: &mut impl FnMut
 }
 
 /// Crops or pads C-order cells from one extent to another.
-pub fn conform(cells: Vec<u8>, from: &[u64], to: &[u64], fill: &[u8]) -> Vec<u8> {
+pub fn conform(dtype: DType, cells: Vec<u8>, from: &[u64], to: &[u64], fill: &[u8]) -> Vec<u8> {
     if from == to {
         return cells;
     }
-    let mut target = fill.repeat(volume(to) as usize);
-    let (from_strides, to_strides) = (c_strides(from, fill.len()), c_strides(to, fill.len()));
+    let size = if dtype.is_text() { 1 } else { dtype.size() };
+    let (from_strides, to_strides) = (c_strides(from, size), c_strides(to, size));
     let axes =
         (0..to.len()).map(|axis| vec![Lane::along(from_strides[axis], to_strides[axis], from[axis].min(to[axis]))]);
-    walk(axes.collect(), 0, 0, &mut |lane| lane.copy(&cells, &mut target, fill.len()));
+    if dtype.is_text() {
+        let (source, mut target) = (Vec::from_iter(dtype.split(&cells)), vec![fill; volume(to) as usize]);
+        walk(axes.collect(), 0, 0, &mut |lane| lane.steps().for_each(|(from, to)| target[to] = source[from]));
+        return target.concat();
+    }
+    let mut target = fill.repeat(volume(to) as usize);
+    walk(axes.collect(), 0, 0, &mut |lane| lane.copy(&cells, &mut target, size));
     target
 }
 

@@ -21,7 +21,9 @@ pub mod limits;
 mod number;
 mod region;
 mod selection;
+mod small_float;
 mod stats;
+pub mod text;
 mod to_arrow;
 
 pub use axis::{Axis, Run};

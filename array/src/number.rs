@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use crate::dtype::{DType, Kind};
 use crate::error::Result;
 use crate::fail;
+use crate::small_float::SmallFloat;
 
 /// The value of one cell, wide enough for every dtype. Booleans and times are integers.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -47,36 +48,6 @@ fn put<const N: usize, T: Copy>(values: &[T], convert: impl Fn(T) -> [u8; N]) ->
     values.iter().map(|&value| convert(value)).collect::<Vec<_>>().into_flattened()
 }
 
-fn e4m3_to_f32(bits: u8) -> f32 {
-    let (exponent, mantissa) = (i32::from(bits >> 3 & 15), f32::from(bits & 7));
-    let magnitude = match exponent {
-        _ if bits & 0x7f == 0x7f => f32::NAN,
-        0 => mantissa / 512.0,
-        _ => (8.0 + mantissa) * (1 << exponent) as f32 / 1024.0,
-    };
-    magnitude.copysign(if bits < 0x80 { 1.0 } else { -1.0 })
-}
-
-fn e5m2_to_f32(bits: u8) -> f32 {
-    f16::from_bits(u16::from(bits) << 8).to_f32()
-}
-
-/// Rounds to nearest, ties to even. The code after `largest` is infinity, or NaN without one.
-fn to_float8(value: f64, largest: u8, decode: fn(u8) -> f32) -> u8 {
-    let sign = if value.is_sign_negative() { 0x80 } else { 0 };
-    if value.is_nan() {
-        return sign | 0x7f;
-    }
-    let at = |code: u8| f64::from(decode(code));
-    let below = (0..7).rev().fold(0u8, |code, bit| {
-        let higher = code | 1 << bit;
-        if higher <= largest && at(higher) <= value.abs() { higher } else { code }
-    });
-    let step = if below < largest { at(below + 1) - at(below) } else { at(below) - at(below - 1) };
-    let beyond_middle = value.abs() - (at(below) + step / 2.0);
-    sign | (below + u8::from(beyond_middle > 0.0 || beyond_middle == 0.0 && below % 2 == 1))
-}
-
 impl DType {
     /// Integer, boolean and time cells as `i64`; `uint64` wraps.
     pub fn to_i64s(self, cells: &[u8]) -> Vec<i64> {
@@ -108,8 +79,7 @@ impl DType {
             DType::Float32 => each(cells, |cell| f32::from_le_bytes(cell).into()),
             DType::Float16 => each(cells, |cell| f16::from_le_bytes(cell).to_f64()),
             DType::BFloat16 => each(cells, |cell| f32::from_bits(u32::from(u16::from_le_bytes(cell)) << 16).into()),
-            DType::Float8E4M3Fn => each(cells, |[bits]| e4m3_to_f32(bits).into()),
-            DType::Float8E5M2 => each(cells, |[bits]| e5m2_to_f32(bits).into()),
+            small if let Some(small) = SmallFloat::of(small) => each(cells, |[bits]| small.decode(bits)),
             DType::UInt64 => each(cells, |cell| u64::from_le_bytes(cell) as f64),
             _ => self.to_i64s(cells).into_iter().map(|value| value as f64).collect(),
         }
@@ -121,13 +91,12 @@ impl DType {
             DType::Float32 => put(values, |value| (value as f32).to_le_bytes()),
             DType::Float16 => put(values, |value| f16::from_f64(value).to_le_bytes()),
             DType::BFloat16 => put(values, |value| bf16::from_f64(value).to_le_bytes()),
-            DType::Float8E4M3Fn => put(values, |value| [to_float8(value, 0x7e, e4m3_to_f32)]),
-            DType::Float8E5M2 => put(values, |value| [to_float8(value, 0x7b, e5m2_to_f32)]),
+            small if let Some(small) = SmallFloat::of(small) => put(values, |value| [small.encode(value)]),
             _ => put(values, f64::to_le_bytes),
         }
     }
 
-    /// The value of one cell.
+    /// The value of one cell; for text, its length.
     pub fn decode(self, cell: &[u8]) -> Scalar {
         let float = |index| self.to_f64s(cell).get(index).copied().unwrap_or_default();
         let int = || self.to_i64s(cell).first().copied().unwrap_or_default();
@@ -136,7 +105,7 @@ impl DType {
             Kind::Complex => Scalar::Complex(float(0), float(1)),
             Kind::Unsigned => Scalar::Int((int() as u64).into()),
             Kind::Bool => Scalar::Int((int() != 0).into()),
-            Kind::Signed | Kind::Time => Scalar::Int(int().into()),
+            Kind::Signed | Kind::Time | Kind::Text => Scalar::Int(int().into()),
         }
     }
 
@@ -144,6 +113,7 @@ impl DType {
     pub fn encode(self, value: Scalar, out: &mut Vec<u8>) -> Result<()> {
         let bits = 8 * self.size() as u32;
         let range = match (self.kind(), value) {
+            (Kind::Text, _) => fail!(Invalid, "the number {value} does not fit {self}"),
             (Kind::Complex, Scalar::Complex(re, im)) => return self.encode_floats(&[re, im], out),
             (Kind::Complex, _) => return self.encode_floats(&[value.to_f64(), 0.0], out),
             (_, Scalar::Complex(_, im)) if im != 0.0 => fail!(Invalid, "{value} does not fit {self}"),
@@ -171,9 +141,11 @@ impl DType {
         Ok(())
     }
 
-    /// One cell as text that reads back to the same value.
+    /// One cell as text. A number reads back to the same value, and bytes beyond ASCII are escaped.
     pub fn format(self, cell: &[u8]) -> String {
         match (self, self.decode(cell)) {
+            (DType::String, _) => String::from_utf8_lossy(self.texts(cell).next().unwrap_or_default()).into_owned(),
+            (DType::Bytes, _) => self.texts(cell).next().unwrap_or_default().escape_ascii().to_string(),
             (DType::Bool, value) => (value != Scalar::Int(0)).to_string(),
             (DType::Float64 | DType::Complex128, value) | (_, value @ Scalar::Int(_)) => value.to_string(),
             (_, Scalar::Float(value)) => format!("{:?}", value as f32),
@@ -201,7 +173,7 @@ mod tests {
 
     #[test]
     fn narrow_floats_survive_widening() {
-        for dtype in [DType::Float8E4M3Fn, DType::Float8E5M2, DType::Float16, DType::BFloat16] {
+        for &dtype in DType::PLAIN.iter().filter(|dtype| dtype.kind() == Kind::Float && dtype.size() < 4) {
             for bits in 0..1u32 << (8 * dtype.size()) {
                 let cell = &bits.to_le_bytes()[..dtype.size()];
                 let wide = dtype.to_f64s(cell);

@@ -4,7 +4,7 @@ use crate::dtype::{DType, Kind};
 use crate::kernels::{Word, vectorised};
 use crate::number::Scalar;
 
-/// A summary of some cells. Floats are ordered totally, so -0.0 is below 0.0.
+/// A summary of some cells. Floats are ordered totally, so -0.0 is below 0.0. Text counts as its length.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -104,7 +104,11 @@ impl Stats {
                     [value((low as u16).ordered(true)), value((high as u16).ordered(true)), sum].map(Scalar::Float)
                 })
             }
-            DType::Float16 | DType::Float8E4M3Fn | DType::Float8E5M2 => of_doubles(&dtype.to_f64s(cells)),
+            DType::String | DType::Bytes => {
+                let lengths: Vec<u32> = dtype.texts(cells).map(|text| text.len() as u32).collect();
+                return Stats::of(DType::UInt32, bytemuck::cast_slice(&lengths));
+            }
+            _ => of_doubles(&dtype.to_f64s(cells)),
         };
         let (mut nans, mut negative_nans) = (0, 0);
         // In the total order NaNs lie beyond both ends, so the ends tell whether there are any.

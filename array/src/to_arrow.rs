@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, BooleanArray, Float32Array, Int64Array, RecordBatch, StructArray, make_array,
+    Array, ArrayData, ArrayRef, AsArray, BinaryBuilder, BooleanArray, Float32Array, Int64Array, RecordBatch,
+    StringArray, StructArray, make_array,
 };
 use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, Field, Fields, TimeUnit as Unit};
@@ -50,20 +51,31 @@ impl DType {
             DType::UInt32 => DataType::UInt32,
             DType::UInt64 => DataType::UInt64,
             DType::Float64 => DataType::Float64,
-            DType::Float32 | DType::Float16 | DType::BFloat16 | DType::Float8E4M3Fn | DType::Float8E5M2 => {
-                DataType::Float32
-            }
+            DType::String => DataType::Utf8,
+            DType::Bytes => DataType::Binary,
             DType::Complex64 | DType::Complex128 => DataType::Struct(parts(self.component().arrow_type())),
             DType::DateTime64(unit) => {
                 arrow_unit(unit).map_or(DataType::Int64, |(unit, _)| DataType::Timestamp(unit, None))
             }
             DType::TimeDelta64(unit) => arrow_unit(unit).map_or(DataType::Int64, |(unit, _)| DataType::Duration(unit)),
+            _ => DataType::Float32,
         }
     }
 
     /// Cells as an array of [`DType::arrow_type`]. Only times have nulls: NaT, and what Arrow cannot hold.
     pub fn to_arrow(self, cells: Vec<u8>) -> Result<ArrayRef> {
         match self {
+            DType::String | DType::Bytes => {
+                if cells.len() > i32::MAX as usize {
+                    fail!(Limit, "a column of {} bytes of text exceeds Arrow's limit of 2 GiB", cells.len());
+                }
+                let mut texts = BinaryBuilder::with_capacity(self.count(&cells), cells.len());
+                self.texts(&cells).for_each(|text| texts.append_value(text));
+                match self {
+                    DType::Bytes => Ok(Arc::new(texts.finish())),
+                    _ => Ok(Arc::new(StringArray::try_from_binary(texts.finish()).map_err(invalid)?)),
+                }
+            }
             DType::Bool => Ok(Arc::new(BooleanArray::new(cells.iter().map(|&cell| cell != 0).collect(), None))),
             DType::Complex64 | DType::Complex128 => {
                 let part = self.component();
@@ -100,6 +112,11 @@ impl DType {
         let unit = |unit: &Unit| UNITS.iter().find(|(_, arrow)| arrow == unit)?.0.parse().ok();
         match data_type {
             DataType::Float16 => Some(DType::Float16),
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => Some(DType::String),
+            DataType::Binary | DataType::LargeBinary | DataType::BinaryView | DataType::FixedSizeBinary(_) => {
+                Some(DType::Bytes)
+            }
+            DataType::Dictionary(_, values) => DType::from_arrow(values),
             DataType::Float32 => Some(DType::Float32),
             DataType::Timestamp(arrow, _) => unit(arrow).map(DType::DateTime64),
             DataType::Duration(arrow) => unit(arrow).map(DType::TimeDelta64),
@@ -115,7 +132,7 @@ impl DType {
 
     /// The values of `array` as cells of this dtype, cast if need be. The inverse of [`DType::to_arrow`].
     pub fn cells_from_arrow(self, array: &dyn Array) -> Result<Vec<u8>> {
-        if array.null_count() > 0 && self.kind() != Kind::Time {
+        if array.logical_null_count() > 0 && self.kind() != Kind::Time {
             fail!(Invalid, "a value is NULL, which a tensor cannot hold; replace it, for example with NaN or 0");
         }
         let strictly = arrow::compute::CastOptions { safe: false, ..Default::default() };
@@ -127,6 +144,8 @@ impl DType {
             array.to_data().buffers()[0].as_slice()[array.offset() * size..][..array.len() * size].to_vec()
         };
         match self {
+            DType::String => self.join_texts(array.as_string::<i32>().iter().flatten()),
+            DType::Bytes => self.join_texts(array.as_binary::<i32>().iter().flatten()),
             DType::Bool => Ok(array.as_boolean().values().iter().map(u8::from).collect()),
             DType::Complex64 | DType::Complex128 => {
                 let (part, halves) = (self.component(), array.as_struct());

@@ -189,6 +189,9 @@ pub struct Reading {
     /// Fail if anything in a file is skipped or assumed
     #[arg(long)]
     strict: bool,
+    /// Follow an HDF5 file's links to other files
+    #[arg(long)]
+    follow_links: bool,
 }
 
 impl Reading {
@@ -197,7 +200,7 @@ impl Reading {
         (options.store, options.dtype, options.index_base) = (context.options(), self.dtype, self.index_base);
         (options.coordinates, options.header, options.decimal_comma) =
             (self.coordinates, self.header, self.decimal_comma);
-        options.strict = self.strict;
+        (options.strict, options.follow_links) = (self.strict, self.follow_links);
         options
     }
 
@@ -210,6 +213,9 @@ impl Reading {
 }
 
 pub fn parse_fill(text: &str, dtype: DType) -> Result<Vec<u8>> {
+    if dtype.is_text() {
+        return dtype.join_texts([text]);
+    }
     let Ok(value) = text.parse().map(Scalar::Int).or_else(|_| text.parse().map(Scalar::Float)) else {
         fail!(Invalid, "the fill value {text:?} is not a number")
     };

@@ -106,14 +106,24 @@ pub fn dense(slice: &Slice, edge: Option<u64>, is_json: bool) -> Result<String> 
         return Ok("[]".to_owned());
     }
     let cells = tensor.read(&ndlake_core::Selection::from_axes(axes))?;
-    let texts: Vec<String> =
-        cells.chunks_exact(tensor.dtype().size()).map(|cell| value(tensor.dtype(), cell, is_json)).collect();
-    let (width, mut texts) = (if is_json { 0 } else { texts.iter().map(String::len).max().unwrap_or(0) }, texts.iter());
+    let texts: Vec<String> = tensor.dtype().split(&cells).map(|cell| value(tensor.dtype(), cell, is_json)).collect();
+    let (width, mut texts) = (
+        if is_json || tensor.dtype().is_text() { 0 } else { texts.iter().map(String::len).max().unwrap_or(0) },
+        texts.iter(),
+    );
     Ok(nest(&shown, &gaps, 0, &mut || format!("{:>width$}", texts.next().map_or("", String::as_str)), is_json))
 }
 
-/// Times as dates, and for JSON what is no number as a string.
+/// Times as dates, text in quotes, and for JSON what is no number as a string.
 fn value(dtype: ndlake_core::DType, cell: &[u8], is_json: bool) -> String {
+    if dtype.is_text() {
+        let quoted = safe_json(&serde_json::Value::from(dtype.format(cell)).to_string());
+        return if is_json || dtype == ndlake_core::DType::String {
+            quoted
+        } else {
+            format!("b\"{}\"", dtype.format(cell))
+        };
+    }
     let date = || {
         arrow::util::display::array_value_to_string(&dtype.to_arrow(cell.to_vec()).ok()?, 0)
             .ok()

@@ -112,6 +112,11 @@ impl Lake {
         snapshot::history(self, name, &at.into())
     }
 
+    /// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
+    pub fn log_of(&self, name: &str, at: impl Into<At>) -> Result<Vec<Version>> {
+        snapshot::log_of(self, name, &at.into())
+    }
+
     /// Begins a transaction on `main`.
     pub fn begin(&self) -> Result<Transaction> {
         self.begin_on(MAIN)
@@ -150,7 +155,12 @@ impl Lake {
 
     /// Makes a new version on `branch` in which everything is as it was at `at`.
     pub fn restore(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
-        merge::restore(self, at.into(), branch, message)
+        self.restore_only("", at, branch, message)
+    }
+
+    /// [`Lake::restore`] for one tensor, or for one group with all that is below it.
+    pub fn restore_only(&self, name: &str, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
+        merge::restore(self, name, at.into(), branch, message)
     }
 
     /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`](crate::Error::Conflict)

@@ -49,6 +49,7 @@ mod rows;
 mod spill;
 mod store;
 mod stream;
+mod typed;
 mod write;
 
 pub use attributes::{Attributes, CF_PACKING, CF_UNITS, MeaningChange, Setting};
@@ -81,6 +82,7 @@ pub use read::snapshot::Snapshot;
 pub use read::tensor::Tensor;
 pub use store::inputs::Files;
 pub use store::location::local_path;
+pub use typed::{TypedAttribute, overlaid, without_notes};
 pub use write::merge::Merged;
 pub use write::options::{Duplicates, LayoutChoice, WriteOptions};
 pub use write::receipt::Receipt;

@@ -173,7 +173,7 @@ impl CellTable {
                     // Batches start small, since a LIMIT may need no more than the first.
                     let mut cells = 0;
                     let fits = |chunk: &&ChunkInfo| {
-                        (cells < cells_at_once(tensor.lake()), cells += chunk.stats().map_or(0, |stats| stats.count)).0
+                        (cells < cells_at_once(tensor), cells += chunk.stats().map_or(0, |stats| stats.count)).0
                     };
                     let batch;
                     (batch, rest) = rest.split_at(rest.iter().take(at_once).take_while(fits).count());
@@ -193,7 +193,7 @@ impl CellTable {
         let (tensor, value_type): (_, &DataType) = (&member.tensor, self.schema.field(self.value_column()).data_type());
         let empty = CellColumns::new((0..tensor.shape().len()).map(|axis| sink.wants(self.first_dim + axis)));
         let (all, stats) = tensor.map_chunks(chunks, |index, chunk| {
-            Ok(empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype().size(), &member.boxes))
+            Ok(empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype(), &member.boxes))
         })?;
         sink.count_read(stats);
         for mut rows in all {

@@ -43,8 +43,8 @@ pub fn lake_error(error: DataFusionError) -> Error {
 pub(crate) type Provider = Arc<dyn TableProvider>;
 
 /// How many cells a partition turns into rows at a time.
-pub(crate) fn cells_at_once(lake: &ndlake_core::Lake) -> u64 {
-    (lake.options().memory_budget as u64 / 256).min(1 << 21)
+pub(crate) fn cells_at_once(tensor: &ndlake_core::Tensor) -> u64 {
+    (tensor.lake().options().memory_budget as u64 / (16 * tensor.spec().cell_bytes().max(16))).clamp(1, 1 << 21)
 }
 
 /// Some rows in buffers of their own. An operator that holds a mere slice is charged for the whole batch.

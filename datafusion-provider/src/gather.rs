@@ -111,7 +111,7 @@ impl CellColumns {
     }
 
     /// Adds the cells of a chunk that are in any of the boxes, each once.
-    pub fn gather(mut self, chunk: &Chunk, region: &Region, size: usize, boxes: &Boxes) -> Self {
+    pub fn gather(mut self, chunk: &Chunk, region: &Region, dtype: DType, boxes: &Boxes) -> Self {
         let near = Boxes(boxes.0.iter().filter(|selection| selection.touches(region)).cloned().collect());
         let cells = match chunk {
             Chunk::Dense(cells) => cells,
@@ -124,10 +124,14 @@ impl CellColumns {
                 return self;
             }
         };
+        let (size, texts) = (dtype.size(), dtype.is_text().then(|| Vec::from_iter(dtype.split(cells))));
         for (index, selection) in near.within(region).0.iter().enumerate() {
             each_run(selection, region, &mut |point, first, run| {
-                let cell = |number: u64| &cells[(first + number as usize * run.step as usize) * size..][..size];
-                if index == 0 && run.step == 1 {
+                let cell = |number: u64| {
+                    let at = first + number as usize * run.step as usize;
+                    texts.as_ref().map_or_else(|| &cells[at * size..][..size], |texts| texts[at])
+                };
+                if texts.is_none() && index == 0 && run.step == 1 {
                     self.values.extend_from_slice(&cells[first * size..][..run.count as usize * size]);
                     return self.push_run(point, run);
                 }

@@ -85,11 +85,14 @@ pub async fn store(
         .filter(|(_, dims)| dims.iter().all(|dim| dim.data_type().is_integer()))
         .and_then(|(value, _)| DType::from_arrow(value.data_type()));
     let Some(dtype) = dtype else {
-        fail!(Invalid, "the query must give integer coordinates and then one column of numbers, booleans or times")
+        fail!(
+            Invalid,
+            "the query must give integer coordinates and then one column of numbers, booleans, times or text"
+        )
     };
     let old = tx.find(&name)?;
     if let (Some(old), Some(given)) = (&old, &mut options.attributes) {
-        *given = old.attributes_for(dtype).into_iter().chain(std::mem::take(given)).collect();
+        *given = ndlake_core::overlaid(old.attributes_for(dtype), std::mem::take(given));
     }
     if let Some(old) = old.filter(|old| old.shape.len() + 1 == fields.len()) {
         if options.layout == LayoutChoice::Auto && options.axis_order.is_none() && !old.layout.is_sparse() {

@@ -82,5 +82,5 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
 }
 
 pub(crate) fn attributes_of(tensor: &Tensor) -> String {
-    serde_json::Value::from(tensor.spec().attributes.clone()).to_string()
+    serde_json::Value::from(ndlake_core::without_notes(&tensor.spec().attributes)).to_string()
 }

@@ -99,14 +99,14 @@ impl ZipTable {
         let (leader, rank) = (&self.variables[0].tensor, self.labels.len());
         let chunks = leader.spec().layout.chunks().filter(|_| !leader.spec().layout.is_sparse()).map_or_else(
             || {
-                ndlake_core::slabs(leader.shape(), cells_at_once(leader.lake()))
+                ndlake_core::slabs(leader.shape(), cells_at_once(leader))
                     .next()
                     .map_or(vec![1; rank], |slab| slab.extent)
             },
             <[u64]>::to_vec,
         );
         for (index, selection) in self.boxes.0.iter().enumerate() {
-            for slab in selection.slabs(&chunks, cells_at_once(leader.lake())) {
+            for slab in selection.slabs(&chunks, cells_at_once(leader)) {
                 let (part, earlier) = (selection.within(&slab), Boxes(self.boxes.0[..index].to_vec()).within(&slab));
                 let mut rows = CellColumns::new((0..rank).map(|axis| sink.wants(axis) || !earlier.0.is_empty()));
                 each_run(&part, &Region::of_chunk(&slab.origin, &slab.extent, leader.shape()), &mut |point, _, run| {

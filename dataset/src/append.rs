@@ -32,8 +32,17 @@ pub fn append_cells(tx: &mut Transaction, name: &str, axis: usize, source: Sourc
     tx.append(name, axis, source)
 }
 
+/// The dimension along which the values of ragged rows follow each other. It grows with that of the rows.
+pub fn ragged_dimension(rows: &str) -> String {
+    format!("{rows}_values")
+}
+
 /// The axis that has this name, or else this number.
-fn axis_of(dims: &[String], rank: usize, dim: &str) -> Option<usize> {
+pub(crate) fn axis_of(dims: &[String], rank: usize, dim: &str) -> Option<usize> {
+    let rows = if dim == "0" { "d0" } else { dim };
+    if dims.first() == Some(&ragged_dimension(rows)) {
+        return Some(0);
+    }
     dims.iter().position(|name| name == dim).or(dim.trim_start_matches('d').parse().ok().filter(|&axis| axis < rank))
 }
 
@@ -58,7 +67,7 @@ fn warn_of_labels(join: &mut Join<'_>, pair: &Pair<'_>, added: &[u64]) -> Result
     Ok(())
 }
 
-fn append_one(join: &mut Join<'_>, new: &Variable<'_>, dim: &str) -> Result<()> {
+fn append_one(join: &mut Join<'_>, new: &Variable<'_>, dim: &str, warns: bool) -> Result<()> {
     let name = &new.name;
     if join.tx.find(name)?.is_none() {
         let (Some(shape), true) = (new.source.shape(), new.is_deferred) else {
@@ -77,7 +86,11 @@ fn append_one(join: &mut Join<'_>, new: &Variable<'_>, dim: &str) -> Result<()> 
     match (axis_of(dims, new.source.rank(), dim), new.source, pair.shape()) {
         (None, ..) => join.check_repeated(&pair),
         (Some(axis), Source::Dense(_), Some(shape)) if shape.len() == pair.stored.shape.len() => {
-            if shape.len() == 1 && !new.is_deferred && (dims == [split(name).1] || dims.is_empty() && pair.is_time()) {
+            if warns
+                && shape.len() == 1
+                && !new.is_deferred
+                && (dims == [split(name).1] || dims.is_empty() && pair.is_time())
+            {
                 warn_of_labels(join, &pair, &shape)?;
             }
             join.put(&pair, axis, pair.stored.shape[axis], shape[axis])
@@ -107,6 +120,17 @@ fn check_lengths(tx: &Transaction, dim: &str, lengths: &HashMap<&str, (&str, u64
 /// Axes are put in the stored order, and times in the stored units. The variables that lack `dim` must
 /// equal the stored ones. With `is_dataset`, all variables of a group must end up equally long.
 pub fn append(tx: &mut Transaction, variables: &[Variable<'_>], dim: &str, is_dataset: bool) -> Result<Joined> {
+    append_with(tx, variables, dim, is_dataset, true)
+}
+
+/// `warns` is about labels that are repeated or out of order.
+pub(crate) fn append_with(
+    tx: &mut Transaction,
+    variables: &[Variable<'_>],
+    dim: &str,
+    is_dataset: bool,
+    warns: bool,
+) -> Result<Joined> {
     let mut growing = Vec::new();
     for new in variables {
         let dims = new.options.dims.clone().or(tx.find(&new.name)?.map(|stored| stored.dims)).unwrap_or_default();
@@ -117,7 +141,7 @@ pub fn append(tx: &mut Transaction, variables: &[Variable<'_>], dim: &str, is_da
     }
     tx.as_one(|tx| {
         let mut join = Join::new(tx, variables)?;
-        variables.iter().try_for_each(|new| append_one(&mut join, new, dim).map_err(about(&new.name)))?;
+        variables.iter().try_for_each(|new| append_one(&mut join, new, dim, warns).map_err(about(&new.name)))?;
         let mut lengths = HashMap::new();
         for name in growing.into_iter().filter(|_| is_dataset) {
             let spec = join.tx.spec(name)?;

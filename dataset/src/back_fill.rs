@@ -1,6 +1,6 @@
-//! Back-filling: new steps replace the stored ones that have their labels.
+//! Changing cells that a dataset has: by their labels, by their place, or by adding to them.
 
-use ndlake_core::{Result, Transaction, fail};
+use ndlake_core::{Region, Result, Source, Transaction, fail};
 
 use crate::groups::split;
 use crate::joining::{Join, Joined, about};
@@ -22,6 +22,15 @@ fn find_steps(join: &mut Join<'_>, coordinate: &Variable<'_>) -> Result<(u64, u6
     }
 }
 
+fn check_stored(tx: &Transaction, variables: &[Variable<'_>]) -> Result<()> {
+    for Variable { name, .. } in variables {
+        if tx.find(name)?.is_none() {
+            fail!(Invalid, "the lake has no variable {name:?} to overwrite");
+        }
+    }
+    Ok(())
+}
+
 /// Overwrites the steps of `dim` that have the labels of the coordinate among `variables`.
 ///
 /// The rules of [`append`](crate::append()) apply, but no variable is created, and any may be left out.
@@ -30,11 +39,7 @@ pub fn back_fill(tx: &mut Transaction, variables: &[Variable<'_>], dim: &str) ->
     if !variables.iter().any(|new| is_coordinate(&new)) {
         fail!(Invalid, "the new data has no coordinate {dim:?}, to say where it belongs");
     }
-    for Variable { name, .. } in variables {
-        if tx.find(name)?.is_none() {
-            fail!(Invalid, "the lake has no variable {name:?} to overwrite");
-        }
-    }
+    check_stored(tx, variables)?;
     tx.as_one(|tx| {
         let (mut join, mut steps) = (Join::new(tx, variables)?, Vec::new());
         for coordinate in variables.iter().filter(is_coordinate) {
@@ -56,5 +61,56 @@ pub fn back_fill(tx: &mut Transaction, variables: &[Variable<'_>], dim: &str) ->
                 .map_err(about(&new.name))?;
         }
         Ok(join.outcome)
+    })
+}
+
+fn overwrite_one(join: &mut Join<'_>, new: &Variable<'_>, starts: &[(String, u64)]) -> Result<()> {
+    let pair = join.pair(new)?;
+    let (shape, dims) = (&pair.stored.shape, pair.stored.dim_names());
+    let starts_here =
+        Vec::from_iter(dims.iter().map(|dim| starts.iter().find(|start| start.0 == *dim).map(|start| start.1)));
+    if !starts.is_empty() && starts_here.iter().all(Option::is_none) {
+        return join.check_repeated(&pair);
+    }
+    let origin = starts_here.iter().map(|start| start.unwrap_or(0)).collect();
+    let region = Region { origin, extent: pair.shape().unwrap_or_else(|| shape.clone()) };
+    let fits =
+        |axis: usize| region.end(axis) == shape[axis] || starts_here[axis].is_some() && region.end(axis) < shape[axis];
+    if region.extent.len() != shape.len() || !(0..shape.len()).all(fits) {
+        fail!(Invalid, "cells of shape {:?} at {:?} do not fit its shape {shape:?}", region.extent, region.origin);
+    }
+    join.put_box(&pair, &region, false)
+}
+
+/// Overwrites the box that begins at `starts` in their dimensions, and is whole in all others.
+///
+/// The rules of [`back_fill`] apply.
+pub fn overwrite(tx: &mut Transaction, variables: &[Variable<'_>], starts: &[(String, u64)]) -> Result<Joined> {
+    check_stored(tx, variables)?;
+    tx.as_one(|tx| {
+        let mut join = Join::new(tx, variables)?;
+        variables.iter().try_for_each(|new| overwrite_one(&mut join, new, starts).map_err(about(&new.name)))?;
+        Ok(join.outcome)
+    })
+}
+
+/// Adds the sparse variables to the stored ones, and creates the new ones. The others, such as their labels,
+/// must equal the stored ones.
+pub fn add(tx: &mut Transaction, variables: &[Variable<'_>]) -> Result<()> {
+    tx.as_one(|tx| {
+        let mut join = Join::new(tx, variables)?;
+        for new in variables {
+            if join.tx.find(&new.name)?.is_none() {
+                join.tx.write(&new.name, new.source, &new.options)?;
+                continue;
+            }
+            let pair = join.pair(new).map_err(about(&new.name))?;
+            if matches!(new.source, Source::Sparse(_)) || pair.stored.layout.is_sparse() {
+                join.add(&pair)?;
+            } else {
+                join.check_repeated(&pair).map_err(about(&new.name))?;
+            }
+        }
+        Ok(())
     })
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::characters::Characters;
 use crate::times::TimeCoding;
 use crate::values::{missing_values, numbers};
-use arrow::array::{ArrayRef, BooleanArray, Float64Array, TimestampMicrosecondArray};
-use ndlake_core::{CfTime, DType, Error, Kind, Result, Scalar, Tensor};
+use arrow::array::{ArrayRef, BooleanArray, Float32Array, Float64Array, StringArray, TimestampMicrosecondArray};
+use ndlake_core::{CfTime, DType, Error, Kind, Result, Scalar, Tensor, TypedAttribute};
 
 /// How stored values become meaningful ones. The default leaves them as they are.
 #[derive(Debug, Clone, Default)]
@@ -17,6 +18,10 @@ pub struct Decoding {
     time: Option<CfTime>,
     /// `_Unsigned`: how to read integers that classic NetCDF could only store as signed.
     unsigned: Option<DType>,
+    /// Whether the packing is undone in float32, as the dtype of its attributes asks.
+    is_single: bool,
+    /// Whether bytes are the characters of a NetCDF file, and so text.
+    are_characters: bool,
 }
 
 impl Decoding {
@@ -24,12 +29,20 @@ impl Decoding {
     pub fn of(tensor: &Tensor) -> Self {
         let (attributes, dtype) = (&tensor.spec().attributes, tensor.dtype());
         if !matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned) {
-            return Decoding::default();
+            return Decoding { are_characters: Characters::of(tensor.spec()).is_some(), ..Decoding::default() };
         }
         let [scale, offset] = ["scale_factor", "add_offset"]
             .map(|key| numbers(attributes.get(key)).first().map(|number| number.to_f64()));
 
+        let is_single = |key: &str| {
+            !attributes.contains_key(key)
+                || TypedAttribute::noted(attributes, key).is_some_and(|typed| typed.dtype == DType::Float32)
+        };
         Decoding {
+            are_characters: false,
+            is_single: is_single("scale_factor")
+                && is_single("add_offset")
+                && (dtype.size() < 4 || dtype == DType::Float32),
             missing: missing_values(dtype, attributes)
                 .into_iter()
                 .chain(TimeCoding::of(dtype, attributes).iter().flat_map(TimeCoding::markers))
@@ -45,6 +58,9 @@ impl Decoding {
 
     /// What `cells` stand for, with NULL for the missing ones.
     pub fn apply(&self, stored: DType, cells: Vec<u8>) -> Result<ArrayRef> {
+        if self.are_characters {
+            return Ok(Arc::new(StringArray::from_iter_values(stored.texts(&cells).map(String::from_utf8_lossy))));
+        }
         let missing = |value: f64| {
             self.missing.iter().any(|missing| missing.to_f64() == value || missing.to_f64().is_nan() && value.is_nan())
         };
@@ -76,6 +92,11 @@ impl Decoding {
                         .map(|value| i64::try_from(time.instant(value)?.div_euclid(1000)).ok())
                         .collect::<TimestampMicrosecondArray>(),
                 )
+            }
+            (None, Some(_)) if let Some((scale, offset)) = self.packing.filter(|_| self.is_single) => {
+                Arc::new(Float32Array::from_iter_values(
+                    dtype.to_f64s(&cells).into_iter().map(|value| value as f32 * scale as f32 + offset as f32),
+                ))
             }
             (None, Some(values)) => Arc::new(Float64Array::from_iter_values(values)),
             (None, None) => dtype.to_arrow(cells)?,

@@ -58,7 +58,8 @@ impl Pair<'_> {
         }
     }
 
-    /// That of the new cells. xarray saves booleans in NetCDF as `int8`, with an attribute that says so.
+    /// That of the new cells. xarray saves booleans in NetCDF as `int8`, with an attribute that says so,
+    /// and strings as bytes.
     fn dtype(&self) -> DType {
         let is_bool = |dtype, attributes: Option<&Attributes>| {
             dtype == DType::Bool
@@ -66,7 +67,9 @@ impl Pair<'_> {
                     && attributes.and_then(|all| all.get("dtype")).is_some_and(|dtype| dtype == "bool")
         };
         let (ours, theirs) = (self.stored.dtype, self.new.source.dtype());
-        if is_bool(ours, Some(&self.stored.attributes)) && is_bool(theirs, self.new.options.attributes.as_ref()) {
+        if ours.is_text() && theirs.is_text()
+            || is_bool(ours, Some(&self.stored.attributes)) && is_bool(theirs, self.new.options.attributes.as_ref())
+        {
             ours
         } else {
             theirs
@@ -96,6 +99,18 @@ impl Pair<'_> {
 
 pub(crate) fn about(name: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("tensor {name:?}"))
+}
+
+/// How many values may be held at once.
+fn room(tx: &Transaction) -> u64 {
+    (tx.lake().options().memory_budget as u64 / VALUE_BYTES).max(1 << 20)
+}
+
+pub(crate) fn check_room(tx: &Transaction, count: u64) -> Result<()> {
+    if count > room(tx) {
+        fail!(Limit, "its {count} labels or times must be held at once, which exceeds the memory budget");
+    }
+    Ok(())
 }
 
 /// One append or back-fill.
@@ -150,34 +165,22 @@ impl<'a> Join<'a> {
         let times = TimeCoding::of(stored.dtype, &stored.attributes)
             .zip(theirs)
             .filter(|(ours, theirs)| is_dense && theirs.converts_to(ours));
-        if let (None, Some(attributes)) = (&times, &attributes) {
+        if let (None, Some(attributes)) = (&times, attributes.as_ref().filter(|_| !stored.dtype.is_text())) {
             check_attributes(&stored.attributes, attributes)?;
         }
         Ok(Pair { new, stored, order, times })
     }
 
-    /// How many values may be held at once.
-    fn room(&self) -> u64 {
-        (self.tx.lake().options().memory_budget as u64 / VALUE_BYTES).max(1 << 20)
-    }
-
     /// All of a variable that must be held whole, such as a coordinate.
     pub fn whole(&self, shape: &[u64]) -> Result<Region> {
         let whole = Region::whole(shape);
-        if whole.volume() > self.room() {
-            fail!(
-                Limit,
-                "its {} labels or times must be held at once, which exceeds the memory budget",
-                whole.volume()
-            );
-        }
-        Ok(whole)
+        check_room(self.tx, whole.volume()).map(|()| whole)
     }
 
     /// Refuses a variable without the joined dimension that differs from the stored one.
     pub fn check_repeated(&mut self, pair: &Pair<'_>) -> Result<()> {
         let mut is_same = pair.dense()?.shape() == pair.stored.shape;
-        for slab in slabs(&pair.stored.shape, self.room() / 4) {
+        for slab in slabs(&pair.stored.shape, room(self.tx) / 4) {
             is_same = is_same && pair.new_values(&slab)? == pair.stored_values(self.tx, &slab)?;
         }
         if !is_same {
@@ -189,9 +192,17 @@ impl<'a> Join<'a> {
         Ok(())
     }
 
+    /// Adds the new cells to the stored ones.
+    pub fn add(&mut self, pair: &Pair<'_>) -> Result<()> {
+        match pair.new.source {
+            Source::Dense(_) => self.tx.add_cells(&pair.new.name, Source::Dense(&pair.dense()?)),
+            cells => self.tx.add_cells(&pair.new.name, cells),
+        }
+    }
+
     /// Writes the new cells over the steps of `axis` from `start` on, growing the tensor if they begin at its end.
     pub fn put(&mut self, pair: &Pair<'_>, axis: usize, start: u64, count: u64) -> Result<()> {
-        let (name, stored) = (&pair.new.name, &pair.stored);
+        let stored = &pair.stored;
         let mut region = Region::whole(&stored.shape);
         (region.origin[axis], region.extent[axis]) = (start, count);
         if let Some(shape) = pair.shape().filter(|shape| *shape != region.extent) {
@@ -201,6 +212,12 @@ impl<'a> Join<'a> {
                 stored.shape
             );
         }
+        self.put_box(pair, &region, start == stored.shape[axis])
+    }
+
+    /// Writes the new cells over a box of their shape. With `grows`, the tensor then ends where the box does.
+    pub fn put_box(&mut self, pair: &Pair<'_>, region: &Region, grows: bool) -> Result<()> {
+        let (name, stored) = (&pair.new.name, &pair.stored);
         let conversion = pair.times.as_ref().filter(|(ours, theirs)| ours != theirs);
         if conversion.is_none() && pair.dtype() != stored.dtype {
             fail!(
@@ -210,11 +227,11 @@ impl<'a> Join<'a> {
                 pair.new.source.dtype()
             );
         }
-        let grow = |tx: &mut Transaction| match start == stored.shape[axis] {
+        let grow = |tx: &mut Transaction| match grows {
             true => tx.resize(name, &Vec::from_iter((0..stored.shape.len()).map(|axis| region.end(axis)))),
             false => Ok(()),
         };
-        let selection = Selection::of_region(&region);
+        let selection = Selection::of_region(region);
         match (conversion, pair.new.source) {
             (Some((ours, theirs)), _) => {
                 let times = theirs.decode_whole(&pair.dense()?.read(&self.whole(&region.extent)?)?.into_bytes()?)?;

@@ -8,18 +8,22 @@
 mod append;
 mod back_fill;
 mod calendar;
+mod characters;
 mod decoding;
 mod groups;
 mod joining;
 mod meaning;
+mod steps;
 mod times;
 mod values;
 mod variable;
 
-pub use append::{append, append_cells};
-pub use back_fill::back_fill;
+pub use append::{append, append_cells, ragged_dimension};
+pub use back_fill::{add, back_fill, overwrite};
+pub use characters::Characters;
 pub use decoding::Decoding;
 pub use groups::{Transfer, remove_matching, transfer};
 pub use joining::{Joined, Placement};
 pub use meaning::check_meaning;
+pub use steps::{Steps, drop_steps, insert};
 pub use variable::Variable;

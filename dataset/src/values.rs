@@ -10,6 +10,8 @@ pub(crate) enum Value {
     Whole(i128),
     /// The bits of a float that is not whole.
     Real(u64),
+    /// A digest of a string or of bytes.
+    Text([u8; 16]),
 }
 
 impl Value {
@@ -28,6 +30,15 @@ impl Value {
             Kind::Float | Kind::Complex => {
                 dtype.to_f64s(cells).into_iter().map(|real| Value::of(Scalar::Float(real))).collect()
             }
+            Kind::Text => dtype
+                .texts(cells)
+                .map(|text| {
+                    Value::Text(std::array::from_fn({
+                        let hash = blake3::hash(text);
+                        move |index| hash.as_bytes()[index]
+                    }))
+                })
+                .collect(),
             Kind::Unsigned => {
                 dtype.to_i64s(cells).into_iter().map(|whole| Value::Whole((whole as u64).into())).collect()
             }
@@ -37,7 +48,7 @@ impl Value {
 
     pub fn number(self) -> Option<Scalar> {
         match self {
-            Value::Missing => None,
+            Value::Missing | Value::Text(_) => None,
             Value::Whole(whole) => Some(Scalar::Int(whole)),
             Value::Real(bits) => Some(Scalar::Float(f64::from_bits(bits))),
         }

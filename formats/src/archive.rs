@@ -4,7 +4,7 @@ use ndlake_core::{Result, fail};
 use zip::ZipArchive;
 
 use crate::blob::{Blob, Scratch};
-use crate::input::{Input, InputTensor, guarded, invalid};
+use crate::input::{Input, guarded, invalid};
 use crate::{npy, scipy, zarr};
 
 /// The members by name, checked against their CRCs. Compressed ones are unpacked to disk.
@@ -53,11 +53,7 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
     let mut input = Input::default();
     for (name, blob) in arrays {
         let about = |error: ndlake_core::Error| error.about(format_args!("array {name:?}"));
-        let header = npy::Header::read(blob).map_err(about)?;
-        match header.array(blob).map_err(about)? {
-            Some(array) => input.tensors.push(InputTensor::dense(Some(name.to_owned()), array)?),
-            None => input.skip(name, header.descr.escape_debug()),
-        }
+        input.extend(npy::Header::read(blob).and_then(|header| header.tensors(blob, Some(name))).map_err(about)?);
     }
     Ok(input)
 }

@@ -2,18 +2,17 @@
 
 use std::io::{BufReader, Seek, SeekFrom};
 
-use arrow::array::{Array, ArrayRef, AsArray, Float32Array, RecordBatchReader, Scalar};
-use arrow::datatypes::{DataType, Field};
+use arrow::array::RecordBatchReader;
+use arrow::datatypes::Field;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use bytes::Bytes;
-use ndlake_core::{Cells, DType, Kind, Result, fail};
+use ndlake_core::{Cells, DType, Result, fail};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
-use crate::blob::{Blob, Cursor, Scratch};
+use crate::blob::{Blob, Cursor};
 use crate::input::{Batcher, Input, InputTensor, ReadOptions, guarded, invalid};
-use crate::raw::{RawArray, Reordered};
 
 /// Schema metadata in which our exports keep what a list of cells does not show.
 pub(crate) const SHAPE_KEY: &str = "ndlake.shape";
@@ -67,6 +66,7 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     let (value, axes) = fields.split_last().map_or((None, &[][..]), |(value, axes)| (Some(value), axes));
     let dtype = value
         .and_then(|value| DType::from_arrow(value.data_type()))
+        .filter(|dtype| !dtype.is_text() || options.coordinates.is_some() || schema.metadata().contains_key(SHAPE_KEY))
         .filter(|_| !axes.is_empty() && axes.iter().all(|axis| axis.data_type().is_integer()));
     let dtype = match (options.coordinates, dtype) {
         (Some(true), None) => fail!(Invalid, "a list of coordinates needs integer columns and then one of values"),
@@ -75,7 +75,7 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
         {
             dtype
         }
-        _ => return columns(reader),
+        _ => return crate::columns::tensors(reader),
     };
     let shape = schema.metadata().get(SHAPE_KEY).and_then(|shape| serde_json::from_str(shape).ok());
     let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
@@ -106,96 +106,4 @@ pub(crate) fn column_names(dims: &[String]) -> Vec<String> {
             .find(|name| taken.insert(name.clone()))
     };
     dims.iter().enumerate().filter_map(distinct).collect()
-}
-
-fn leaf_type(data_type: &DataType) -> &DataType {
-    match data_type {
-        DataType::FixedSizeList(field, _) | DataType::List(field) | DataType::LargeList(field) => {
-            leaf_type(field.data_type())
-        }
-        leaf => leaf,
-    }
-}
-
-/// The innermost values of nested lists, and the lists' lengths; `None` unless they are regular.
-fn flatten(array: &ArrayRef) -> Option<(ArrayRef, Vec<u64>)> {
-    let (field, len) = match array.data_type() {
-        DataType::FixedSizeList(field, len) => (field, *len),
-        DataType::List(field) => (field, array.as_list::<i32>().iter().next()??.len() as i32),
-        DataType::LargeList(field) => (field, array.as_list::<i64>().iter().next()??.len() as i32),
-        _ => return Some((array.clone(), Vec::new())),
-    };
-    let regular = arrow::compute::cast(array, &DataType::FixedSizeList(field.clone(), len))
-        .ok()
-        .filter(|regular| regular.null_count() == 0)?;
-    let (values, inner) = flatten(regular.as_fixed_size_list().values())?;
-    Some((values, [vec![len as u64], inner].concat()))
-}
-
-/// The stored `shape` of each row of a `fixed_shape_tensor` column, or its `permutation`.
-fn extension<T: serde::de::DeserializeOwned>(field: &Field, key: &str) -> Option<Vec<T>> {
-    let metadata: serde_json::Value = serde_json::from_str(field.extension_type_metadata()?).ok()?;
-    serde_json::from_value(metadata[key].clone()).ok()
-}
-
-/// The cells of a column, with NaN for NULL; `None` if it has a NULL and its dtype nothing to stand for it.
-fn cells_of(dtype: DType, values: &ArrayRef) -> Result<Option<Vec<u8>>> {
-    match (values.null_count(), dtype.kind()) {
-        (0, _) | (_, Kind::Time) => dtype.cells_from_arrow(values).map(Some),
-        (_, Kind::Float) => {
-            let nan = arrow::compute::cast(&Float32Array::from(vec![f32::NAN]), values.data_type()).map_err(invalid)?;
-            let filled = arrow::compute::is_null(values)
-                .and_then(|nulls| arrow::compute::kernels::zip::zip(&nulls, &Scalar::new(nan), values));
-            dtype.cells_from_arrow(&filled.map_err(invalid)?).map(Some)
-        }
-        _ => Ok(None),
-    }
-}
-
-/// Each column as a tensor whose first axis is the rows.
-fn columns(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
-    let (schema, mut input, mut rows) = (reader.schema(), Input::default(), 0);
-    // All columns share one file, in which each has a piece for each batch.
-    let (mut columns, mut scratch) = (Vec::new(), Scratch::new()?);
-    for (index, field) in schema.fields().iter().enumerate() {
-        match DType::from_arrow(leaf_type(field.data_type())) {
-            Some(dtype) => columns.push((index, dtype, Some(Vec::new()), None)),
-            None => input.skip(field.name(), field.data_type()),
-        }
-    }
-    for batch in reader {
-        let batch = batch.map_err(invalid)?;
-        rows += batch.num_rows() as u64;
-        for (index, dtype, pieces, shape) in columns.iter_mut().filter(|_| batch.num_rows() > 0) {
-            let name = schema.field(*index).name();
-            match flatten(batch.column(*index)) {
-                Some((values, inner)) if *shape.get_or_insert_with(|| inner.clone()) == inner => {
-                    match (
-                        cells_of(*dtype, &values).map_err(|error| error.about(format_args!("column {name:?}")))?,
-                        &mut *pieces,
-                    ) {
-                        (Some(cells), Some(pieces)) => scratch.write(&cells).map(|()| pieces.push(scratch.finish()))?,
-                        _ => *pieces = None,
-                    }
-                }
-                _ => fail!(Invalid, "column {name:?}: its lists are NULL or differ in length, so they form no tensor"),
-            }
-        }
-    }
-    for (index, dtype, pieces, shape) in columns {
-        let field = schema.field(index);
-        let Some(pieces) = pieces else {
-            input.skip_because(
-                field.name(),
-                format_args!("it has NULLs, which {dtype} cannot hold; fill them in, or cast it to floats"),
-            );
-            continue;
-        };
-        let shape = [vec![rows], extension(field, "shape").or(shape).unwrap_or_default()].concat();
-        let inner: Vec<usize> = extension(field, "permutation").unwrap_or_else(|| (0..shape.len() - 1).collect());
-        let order = [0].into_iter().chain(inner.into_iter().map(|axis| axis.saturating_add(1))).collect();
-        let array = Reordered::new(RawArray::new(&Blob::joined(pieces), 0, dtype, shape)?, order)?;
-        input.tensors.push(InputTensor::dense(Some(field.name().clone()), array)?);
-    }
-    Ok(input)
 }

@@ -19,9 +19,22 @@ pub enum Combine {
     Stack(String),
     /// Tensors overwrite the steps of the dimension with this name whose labels their file has.
     Region(String),
+    /// Tensors' steps go among those of the dimension with this name, in the order of their labels.
+    Insert(String),
+    /// Sparse tensors are added to the stored ones.
+    Add,
 }
 
 impl Combine {
+    /// This way, unless a user gave a dimension to insert along or asked to add. There may be one of the three.
+    pub fn or(self, insert: Option<String>, add: bool) -> Result<Self> {
+        Ok(match (self, insert, add) {
+            (how, None, false) => how,
+            (Combine::Separate, Some(dim), false) => Combine::Insert(dim),
+            (Combine::Separate, None, true) => Combine::Add,
+            _ => fail!(Invalid, "give at most one of append, stack, region, insert and add"),
+        })
+    }
     /// From the dimensions that a user gave, of which there may be one.
     pub fn of(append: Option<String>, stack: Option<String>, region: Option<String>) -> Result<Self> {
         Ok(match (append, stack, region) {
@@ -61,6 +74,8 @@ pub(crate) fn join_file(
     Ok(match how {
         Combine::Append(dim) | Combine::Stack(dim) => ndlake_dataset::append(tx, &variables, dim, is_dataset)?.warnings,
         Combine::Region(dim) => ndlake_dataset::back_fill(tx, &variables, dim)?.warnings,
+        Combine::Insert(dim) => ndlake_dataset::insert(tx, &variables, dim)?.warnings,
+        Combine::Add => ndlake_dataset::add(tx, &variables).map(|()| Vec::new())?,
         Combine::Separate => fail!(Invalid, "separate files are not joined"),
     })
 }

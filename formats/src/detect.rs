@@ -5,7 +5,7 @@ use std::path::Path;
 use ndlake_core::{Error, Fault, Files, Result, fail};
 
 use crate::blob::{Blob, Scratch};
-use crate::input::{Input, InputTensor, ReadOptions, guarded};
+use crate::input::{Input, ReadOptions, guarded};
 use crate::{archive, columnar, hdf5, netcdf, npy, safetensors, text, zarr};
 
 /// The folder and the name of a path or URL.
@@ -19,7 +19,9 @@ pub(crate) fn split(location: &str) -> (&str, &str) {
 /// Reads the description of the tensors in a file, a Zarr store or a model folder, on disk or on
 /// an object store.
 pub fn open(location: &str, options: &ReadOptions) -> Result<Input> {
-    let input = find(location, options).map_err(|error| error.about(location.escape_debug()))?;
+    let input = find(location, options)
+        .and_then(crate::single_cell::join_matrices)
+        .map_err(|error| error.about(location.escape_debug()))?;
     if input.tensors.is_empty() {
         fail!(
             Invalid,
@@ -45,13 +47,13 @@ fn find(location: &str, options: &ReadOptions) -> Result<Input> {
     // A pipe can be read only once, front to back.
     if Path::new(location).metadata().is_ok_and(|metadata| !metadata.is_file()) {
         let pipe = std::fs::File::open(location).map_err(|error| Error::io(location, &error))?;
-        return open_blob(&Scratch::new()?.copy(pipe)?, name, &files, options);
+        return open_blob(&Scratch::new()?.copy(pipe)?, location, &files, options);
     }
     match files.size(name) {
         Err(Error::Storage { fault: Fault::NotFound, .. }) if location.contains("://") => {
             open_folder(location, options)
         }
-        size => open_blob(&Blob::stored(&files, name, size?), name, &files, options),
+        size => open_blob(&Blob::stored(&files, name, size?), location, &files, options),
     }
 }
 
@@ -69,7 +71,8 @@ fn open_folder(location: &str, options: &ReadOptions) -> Result<Input> {
     }
 }
 
-fn open_blob(blob: &Blob, name: &str, folder: &Files, options: &ReadOptions) -> Result<Input> {
+fn open_blob(blob: &Blob, location: &str, folder: &Files, options: &ReadOptions) -> Result<Input> {
+    let (parent, name) = split(location);
     let unpacked = blob
         .head(2)?
         .starts_with(b"\x1f\x8b")
@@ -80,16 +83,19 @@ fn open_blob(blob: &Blob, name: &str, folder: &Files, options: &ReadOptions) -> 
     let has = |offset: usize, magic: &[u8]| head.get(offset..).is_some_and(|rest| rest.starts_with(magic));
     match () {
         _ if head.is_empty() => fail!(Invalid, "the file is empty"),
-        _ if has(0, npy::MAGIC) => InputTensor::dense(None, npy::open(blob)?).map(Input::of),
+        _ if has(0, npy::MAGIC) => npy::Header::read(blob)?.tensors(blob, None),
         _ if has(0, b"PK\x03\x04") || has(0, b"PK\x05\x06") => archive::open(blob),
-        _ if has(0, b"CDF\x01") || has(0, b"CDF\x02") || has(0, b"CDF\x05") => guarded(blob, netcdf::open),
-        _ if [0, 512, 1024, 2048].iter().any(|&offset| has(offset, hdf5::MAGIC)) => {
-            guarded(blob, |blob| hdf5::open(blob)?.map_or_else(|| netcdf::open(blob), Ok))
+        _ if has(0, b"CDF\x01") || has(0, b"CDF\x02") || has(0, b"CDF\x05") => guarded(blob, netcdf::open_classic),
+        _ if has(0, b"\x0e\x03\x13\x01") => {
+            fail!(Invalid, "it is HDF4, which ndlake does not read; convert it with h4toh5 or h4tonccf")
         }
         _ if has(0, b"PAR1") || has(0, b"ARROW1") || has(0, b"\xff\xff\xff\xff") => {
             guarded(blob, |blob| columnar::open(blob, options))
         }
         _ if has(5, b"\0\0\0{") => safetensors::open(blob),
+        _ if hdf5::is_hdf5(blob)? => {
+            hdf5::open(blob, folder, Some(parent).filter(|_| !location.contains("://")), options)
+        }
         _ if head[0] == 0x80 && (2..=5).contains(head.get(1).unwrap_or(&0)) => {
             fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
         }

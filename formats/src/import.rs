@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail};
+use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail, overlaid};
+
+use ndlake_dataset::{Steps, drop_steps};
 
 use crate::combine::{Combine, join_file};
 use crate::input::{ReadOptions, join};
@@ -22,6 +24,8 @@ pub struct ImportOptions {
     pub replace: bool,
     /// How the files go together.
     pub combine: Combine,
+    /// After appending, stacking or inserting, drop all but this many of the last steps.
+    pub keep_last: Option<u64>,
 }
 
 /// What an import did.
@@ -46,7 +50,17 @@ fn stem(location: &str) -> &str {
 /// Writes every tensor of `files` to `tx`, which the caller then commits. If it fails half-way,
 /// the transaction cannot commit.
 pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
-    tx.as_one(|tx| import_each(tx, files, options))
+    let window = match (&options.combine, options.keep_last) {
+        (_, None) => None,
+        (Combine::Append(dim) | Combine::Stack(dim) | Combine::Insert(dim), Some(count)) => {
+            Some((dim, Steps::AllButLast(count)))
+        }
+        _ => fail!(Invalid, "keeping the last steps goes with appending, stacking or inserting"),
+    };
+    tx.as_one(|tx| {
+        let report = import_each(tx, files, options)?;
+        window.map_or(Ok(()), |(dim, steps)| drop_steps(tx, &options.prefix, dim, &steps)).map(|()| report)
+    })
 }
 
 fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
@@ -117,10 +131,10 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
             });
         }
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));
-        input
-            .groups
-            .into_iter()
-            .for_each(|(group, attributes)| groups.entry(join(prefix, &group)).or_default().extend(attributes));
+        input.groups.into_iter().for_each(|(group, attributes)| {
+            let known = groups.entry(join(prefix, &group)).or_default();
+            *known = overlaid(std::mem::take(known), attributes);
+        });
     }
     if options.replace {
         let is_other = |name: &String| is_inside(name) && !report.written.contains(name);
@@ -132,7 +146,7 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
             .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))?;
     }
     for (group, attributes) in groups {
-        tx.set_group_attributes(&group, &tx.group_attributes(&group)?.into_iter().chain(attributes).collect())?;
+        tx.set_group_attributes(&group, &overlaid(tx.group_attributes(&group)?, attributes))?;
     }
     Ok(report)
 }

@@ -30,6 +30,8 @@ pub struct ReadOptions {
     pub decimal_comma: bool,
     /// Whether it is an error if anything in a file is skipped or assumed.
     pub strict: bool,
+    /// Whether to read the other files that an HDF5 file links to. Otherwise such links are warnings.
+    pub follow_links: bool,
 }
 
 enum Data {
@@ -48,13 +50,21 @@ pub struct InputTensor {
 
 impl InputTensor {
     pub(crate) fn dense(name: Option<String>, source: impl DenseSource + 'static) -> Result<Self> {
+        InputTensor::boxed(name, Box::new(source))
+    }
+
+    pub(crate) fn into_dense(self) -> Option<Box<dyn DenseSource>> {
+        if let Data::Dense(source) = self.data { Some(source) } else { None }
+    }
+
+    pub(crate) fn boxed(name: Option<String>, source: Box<dyn DenseSource>) -> Result<Self> {
         if source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len))
             > MAX_DENSE_BYTES
             && source.occupied().is_none()
         {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
-        Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(Box::new(source)) })
+        Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(source) })
     }
 
     pub(crate) fn sparse(
@@ -88,11 +98,7 @@ impl InputTensor {
             (options.layout, options.chunks) = (own.layout, own.chunks);
         }
         (options.dims, options.fill) = (options.dims.or(own.dims), options.fill.or(own.fill));
-        options.attributes = own
-            .attributes
-            .into_iter()
-            .chain(options.attributes)
-            .reduce(|own, user| own.into_iter().chain(user).collect());
+        options.attributes = own.attributes.into_iter().chain(options.attributes).reduce(ndlake_core::overlaid);
         options
     }
 }
@@ -114,6 +120,13 @@ pub struct Input {
 impl Input {
     pub(crate) fn of(tensor: InputTensor) -> Self {
         Input { tensors: vec![tensor], ..Input::default() }
+    }
+
+    pub(crate) fn extend(&mut self, other: Input) {
+        self.tensors.extend(other.tensors);
+        self.groups.extend(other.groups);
+        self.warnings.extend(other.warnings);
+        self.skipped.extend(other.skipped);
     }
 
     pub(crate) fn skip(&mut self, name: &str, kind: impl std::fmt::Display) {
@@ -183,20 +196,9 @@ pub(crate) fn guarded<T>(blob: &Blob, parse: impl FnOnce(&Blob) -> Result<T>) ->
     blob.failure().map_or(result, Err)
 }
 
-/// JSON for a numeric attribute: a number or a list, with text for what JSON lacks.
+/// JSON for numbers: one, or a list, with text for what JSON lacks.
 pub(crate) fn numbers_to_json(dtype: DType, cells: &[u8]) -> serde_json::Value {
-    use serde_json::Value;
-    let number = |cell| match dtype.decode(cell) {
-        ndlake_core::Scalar::Int(value) if dtype == DType::Bool => Value::Bool(value != 0),
-        ndlake_core::Scalar::Int(value) => i64::try_from(value).map_or(Value::from(value as u64), Value::from),
-        ndlake_core::Scalar::Float(value) if value.is_finite() => value.into(),
-        other => other.to_string().replace("inf", "Infinity").into(),
-    };
-    one_or_list(cells.chunks_exact(dtype.size()).map(number).collect())
-}
-
-pub(crate) fn one_or_list(mut values: Vec<serde_json::Value>) -> serde_json::Value {
-    if values.len() == 1 { values.remove(0) } else { values.into() }
+    ndlake_core::TypedAttribute::flat(dtype, cells.to_vec()).to_json()
 }
 
 pub(crate) fn join(group: &str, name: &str) -> String {

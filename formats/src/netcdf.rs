@@ -1,127 +1,185 @@
-//! NetCDF 3 and 4, decoded by netcdf-reader. Values stay as stored: not scaled, not masked.
+//! The variables of NetCDF, and its classic format, whose header netcdf-reader parses. Values stay as
+//! stored: not scaled, not masked.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, in_pool};
-use netcdf_reader::{NcAttrValue, NcAttribute, NcFile, NcGroup, NcReadable, NcSliceInfo, NcSliceInfoElem, NcType};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, TypedAttribute, fail};
+use ndlake_dataset::Characters;
+use netcdf_reader::classic::data::compute_record_stride;
+use netcdf_reader::classic::header::{ClassicHeader, parse_header};
+use netcdf_reader::{NcAttrValue, NcAttribute, NcFormat, NcType};
 
 use crate::blob::Blob;
-use crate::input::{Input, InputTensor, guarded, invalid, join, numbers_to_json, one_or_list};
+use crate::input::{Input, InputTensor, invalid};
+use crate::raw::RawArray;
+use crate::record::{Field, ItemBytes, Member, Stored};
 
-type Reader = fn(&NcFile, &str, &NcSliceInfo) -> Result<Vec<u8>>;
+const MAX_HEADER_BYTES: u64 = 256 << 20;
 
-fn read<T: NcReadable + bytemuck::Pod>(file: &NcFile, name: &str, slice: &NcSliceInfo) -> Result<Vec<u8>> {
-    let cells =
-        if slice.selections.is_empty() { file.read_variable::<T>(name) } else { file.read_variable_slice(name, slice) }
-            .map_err(invalid)?;
-    Ok(bytemuck::cast_slice(cells.as_standard_layout().as_slice().unwrap_or_default()).to_vec())
+pub(crate) struct Variable {
+    pub name: String,
+    pub dims: Vec<String>,
+    pub attributes: Attributes,
+    pub chunks: Option<Vec<u64>>,
+    /// Whether its `uint8` cells are characters.
+    pub is_characters: bool,
+    pub source: Box<dyn DenseSource + Send>,
 }
 
-fn reader_for(kind: &NcType) -> Option<(DType, Reader)> {
-    Some(match kind {
-        NcType::Byte => (DType::Int8, read::<i8>),
-        NcType::Short => (DType::Int16, read::<i16>),
-        NcType::Int => (DType::Int32, read::<i32>),
-        NcType::Int64 => (DType::Int64, read::<i64>),
-        NcType::UByte => (DType::UInt8, read::<u8>),
-        NcType::UShort => (DType::UInt16, read::<u16>),
-        NcType::UInt => (DType::UInt32, read::<u32>),
-        NcType::UInt64 => (DType::UInt64, read::<u64>),
-        NcType::Float => (DType::Float32, read::<f32>),
-        NcType::Double => (DType::Float64, read::<f64>),
-        _ => return None,
-    })
-}
+/// Bytes with a last axis of length 1.
+struct Single(Box<dyn DenseSource + Send>, Vec<u64>);
 
-fn numbers(value: &NcAttrValue) -> Option<(DType, &[u8])> {
-    use bytemuck::cast_slice;
-    Some(match value {
-        NcAttrValue::Bytes(values) => (DType::Int8, cast_slice(values)),
-        NcAttrValue::Shorts(values) => (DType::Int16, cast_slice(values)),
-        NcAttrValue::Ints(values) => (DType::Int32, cast_slice(values)),
-        NcAttrValue::Int64s(values) => (DType::Int64, cast_slice(values)),
-        NcAttrValue::UBytes(values) => (DType::UInt8, values),
-        NcAttrValue::UShorts(values) => (DType::UInt16, cast_slice(values)),
-        NcAttrValue::UInts(values) => (DType::UInt32, cast_slice(values)),
-        NcAttrValue::UInt64s(values) => (DType::UInt64, cast_slice(values)),
-        NcAttrValue::Floats(values) => (DType::Float32, cast_slice(values)),
-        NcAttrValue::Doubles(values) => (DType::Float64, cast_slice(values)),
-        _ => return None,
-    })
-}
-
-fn attributes(list: &[NcAttribute]) -> Attributes {
-    let value = |attribute: &NcAttribute| match &attribute.value {
-        NcAttrValue::Chars(text) => Some(text.trim_end_matches('\0').into()),
-        NcAttrValue::Strings(texts) => Some(one_or_list(texts.iter().cloned().map(Into::into).collect())),
-        other => numbers(other).map(|(dtype, cells)| numbers_to_json(dtype, cells)),
-    };
-    list.iter().filter_map(|attribute| Some((attribute.name.clone(), value(attribute)?))).collect()
-}
-
-struct Variable {
-    blob: Blob,
-    file: Arc<NcFile>,
-    name: String,
-    shape: Vec<u64>,
-    dtype: DType,
-    reader: Reader,
-}
-
-impl DenseSource for Variable {
+impl DenseSource for Single {
     fn dtype(&self) -> DType {
-        self.dtype
+        DType::UInt8
     }
 
     fn shape(&self) -> &[u64] {
-        &self.shape
+        &self.1
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let selections = (0..self.shape.len())
-            .map(|axis| NcSliceInfoElem::Slice { start: region.origin[axis], end: region.end(axis), step: 1 })
-            .collect();
-        let slice = NcSliceInfo { selections };
-        Array::new(
-            self.dtype,
-            &region.extent,
-            in_pool(|| guarded(&self.blob, |_| (self.reader)(&self.file, &self.name, &slice)))?,
-        )
+        let rank = self.1.len() - 1;
+        let cells =
+            self.0.read(&Region { origin: region.origin[..rank].to_vec(), extent: region.extent[..rank].to_vec() })?;
+        Array::new(DType::UInt8, &region.extent, cells.into_bytes()?)
     }
 }
 
-fn collect(blob: &Blob, file: &Arc<NcFile>, path: &str, group: &NcGroup, input: &mut Input) -> Result<()> {
-    input.groups.push((path.to_owned(), attributes(&group.attributes)));
-    for variable in &group.variables {
-        let (name, shape): (String, Vec<u64>) =
-            (join(path, &variable.name), variable.dimensions.iter().map(|dim| dim.size).collect());
-        let Some((dtype, reader)) = reader_for(&variable.dtype) else {
-            input.skip(&name, format!("{:?}", variable.dtype).split(' ').next().unwrap_or_default().to_lowercase());
-            continue;
+/// Characters become one cell for each run along their last dimension, unless that is also another's.
+pub(crate) fn add_variables(variables: Vec<Variable>, input: &mut Input) -> Result<()> {
+    let mut shared = HashSet::new();
+    for Variable { name, dims, is_characters, .. } in &variables {
+        let others = &dims[..dims.len().saturating_sub((*is_characters).into())];
+        shared.extend(others.iter().cloned().chain(name.rsplit('/').next().map(str::to_owned)));
+    }
+    for Variable { name, mut dims, mut attributes, chunks, is_characters, source } in variables {
+        let fill = TypedAttribute::of(&attributes, "_FillValue")
+            .filter(|fill| fill.shape.is_empty() && fill.dtype == source.dtype());
+        let mut tensor = if is_characters {
+            let dimension = dims.pop_if(|last| !shared.contains(last)).zip(source.shape().last().copied());
+            let (len, shape) = (dimension.as_ref().map_or(1, |dim| dim.1), [source.shape(), &[1]].concat());
+            let items: ItemBytes = if dimension.is_some() { source.into() } else { Arc::new(Single(source, shape)) };
+            Characters { dimension }.put(&mut attributes);
+            InputTensor::dense(
+                Some(name),
+                Field::new(&items, Member::whole(Stored::Padded(DType::Bytes, len as usize))),
+            )?
+        } else {
+            InputTensor::boxed(Some(name), source)?
         };
-        if file.as_classic().is_some() {
-            blob.part(0, Region::whole(&shape).volume().saturating_mul(dtype.size() as u64))?;
-        }
-        let mut tensor = InputTensor::dense(
-            Some(name.clone()),
-            Variable { blob: blob.clone(), file: file.clone(), name, shape, dtype, reader },
-        )?;
-        let fill = variable
-            .attributes
-            .iter()
-            .find(|attribute| attribute.name == "_FillValue")
-            .and_then(|attribute| numbers(&attribute.value));
-        tensor.options.fill =
-            fill.filter(|fill| fill.0 == dtype && fill.1.len() == dtype.size()).map(|fill| fill.1.to_vec());
-        tensor.options.dims = Some(variable.dimensions.iter().map(|dim| dim.name.clone()).collect());
-        tensor.options.attributes = Some(attributes(&variable.attributes));
+        tensor.options.fill = fill.filter(|fill| !fill.dtype.is_text() && !is_characters).map(|fill| fill.cells);
+        (tensor.options.dims, tensor.options.attributes, tensor.options.chunks) =
+            (Some(dims), Some(attributes), chunks);
         input.tensors.push(tensor);
     }
-    group.groups.iter().try_for_each(|child| collect(blob, file, &join(path, &child.name), child, input))
+    Ok(())
 }
 
-pub(crate) fn open(blob: &Blob) -> Result<Input> {
-    let (file, mut input) =
-        (Arc::new(NcFile::from_storage(crate::hdf5::storage(blob)).map_err(invalid)?), Input::default());
-    collect(blob, &file, "", file.root_group().map_err(invalid)?, &mut input).map(|()| input)
+/// As the netCDF4 library reads it: without zeros, and with a mark for each byte that is not UTF-8.
+pub(crate) fn attribute_text(text: &str, key: &str, owner: &str, input: &mut Input) -> String {
+    if text.contains(char::REPLACEMENT_CHARACTER) {
+        input.warnings.push(format!(
+            "the attribute {key:?} of {owner:?} is not UTF-8, and was read as {:?}",
+            String::from_iter(text.chars().take(80))
+        ));
+    }
+    text.replace('\0', "")
+}
+
+fn dtype_of(kind: &NcType) -> Result<DType> {
+    Ok(match kind {
+        NcType::Byte => DType::Int8,
+        NcType::Short => DType::Int16,
+        NcType::Int => DType::Int32,
+        NcType::Int64 => DType::Int64,
+        NcType::UByte | NcType::Char => DType::UInt8,
+        NcType::UShort => DType::UInt16,
+        NcType::UInt => DType::UInt32,
+        NcType::UInt64 => DType::UInt64,
+        NcType::Float => DType::Float32,
+        NcType::Double => DType::Float64,
+        other => fail!(Invalid, "a classic NetCDF file cannot have the type {other:?}"),
+    })
+}
+
+fn attributes(list: &[NcAttribute], owner: &str, input: &mut Input) -> Result<Attributes> {
+    use bytemuck::cast_slice;
+    let mut attributes = Attributes::new();
+    for NcAttribute { name, value } in list {
+        let (dtype, cells) = match value {
+            NcAttrValue::Chars(text) if name == "_FillValue" => (DType::Bytes, &DType::Bytes.join_texts([text])?[..]),
+            NcAttrValue::Chars(text) => {
+                (DType::String, &DType::String.join_texts([attribute_text(text, name, owner, input)])?[..])
+            }
+            NcAttrValue::Strings(texts) => (DType::String, &DType::String.join_texts(texts)?[..]),
+            NcAttrValue::Bytes(values) => (DType::Int8, cast_slice(values)),
+            NcAttrValue::Shorts(values) => (DType::Int16, cast_slice(values)),
+            NcAttrValue::Ints(values) => (DType::Int32, cast_slice(values)),
+            NcAttrValue::Int64s(values) => (DType::Int64, cast_slice(values)),
+            NcAttrValue::UBytes(values) => (DType::UInt8, &values[..]),
+            NcAttrValue::UShorts(values) => (DType::UInt16, cast_slice(values)),
+            NcAttrValue::UInts(values) => (DType::UInt32, cast_slice(values)),
+            NcAttrValue::UInt64s(values) => (DType::UInt64, cast_slice(values)),
+            NcAttrValue::Floats(values) => (DType::Float32, cast_slice(values)),
+            NcAttrValue::Doubles(values) => (DType::Float64, cast_slice(values)),
+            _ => fail!(Invalid, "the attribute {name:?} has a type that a classic NetCDF file cannot have"),
+        };
+        TypedAttribute::flat(dtype, cells.to_vec()).put(&mut attributes, name);
+    }
+    Ok(attributes)
+}
+
+/// The header does not state its length.
+fn header(blob: &Blob, format: NcFormat) -> Result<ClassicHeader> {
+    let mut len = 64 << 10;
+    loop {
+        match parse_header(&blob.head(len)?, format) {
+            Err(netcdf_reader::Error::UnexpectedEof { .. }) if len < blob.len.min(MAX_HEADER_BYTES) => len *= 4,
+            header => return header.map_err(invalid),
+        }
+    }
+}
+
+pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
+    let start = blob.read(0, 8)?;
+    let header = header(
+        blob,
+        match start[3] {
+            1 => NcFormat::Classic,
+            2 => NcFormat::Offset64,
+            _ => NcFormat::Cdf5,
+        },
+    )?;
+    let (stride, mut input, mut variables) =
+        (compute_record_stride(&header.variables).map_err(invalid)?, Input::default(), Vec::new());
+    // A file that was streamed has as many records as fit.
+    let first =
+        header.variables.iter().filter(|variable| variable.is_record_var).map(|variable| variable.data_offset).min();
+    let fitting = blob.len.saturating_sub(first.unwrap_or(0)) / stride.max(1);
+    let records = if start[3] != 5 && start[4..] == [0xff; 4] { fitting } else { header.numrecs };
+    let own = attributes(&header.global_attributes, "", &mut input)?;
+    input.groups.push((String::new(), own));
+    for variable in &header.variables {
+        let (dims, mut shape): (_, Vec<u64>) =
+            variable.dimensions.iter().map(|dim| (dim.name.clone(), dim.size)).unzip();
+        let (dtype, start) = (dtype_of(&variable.dtype)?, variable.data_offset);
+        let mut array = if variable.is_record_var {
+            shape[0] = records;
+            RawArray::in_records(blob, start, stride, dtype, shape)?
+        } else {
+            RawArray::new(blob, start, dtype, shape)?
+        };
+        array.big_endian = true;
+        variables.push(Variable {
+            name: variable.name.clone(),
+            dims,
+            attributes: attributes(&variable.attributes, &variable.name, &mut input)?,
+            chunks: None,
+            is_characters: variable.dtype == NcType::Char,
+            source: Box::new(array),
+        });
+    }
+    add_variables(variables, &mut input).map(|()| input)
 }

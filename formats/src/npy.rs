@@ -1,9 +1,12 @@
 //! NumPy's `.npy`. The header is parsed as text and never evaluated.
 
 use ndlake_core::{DType, Kind, MAX_RANK, Result, fail};
+use std::sync::Arc;
 
 use crate::blob::Blob;
-use crate::raw::RawArray;
+use crate::input::{Input, InputTensor, join};
+use crate::raw::{RawArray, Reordered};
+use crate::record::{Field, ItemBytes, Member, Stored};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -13,7 +16,8 @@ pub(crate) fn type_code(dtype: DType) -> Option<String> {
     let letter = match (dtype, dtype.kind()) {
         (DType::DateTime64(unit), _) => return Some(format!("M8[{unit}]")),
         (DType::TimeDelta64(unit), _) => return Some(format!("m8[{unit}]")),
-        (DType::BFloat16 | DType::Float8E4M3Fn | DType::Float8E5M2, _) => return None,
+        (DType::BFloat16, _) | (_, Kind::Text) => return None,
+        (_, Kind::Float) if dtype.size() == 1 => return None,
         (_, Kind::Bool) => 'b',
         (_, Kind::Signed) => 'i',
         (_, Kind::Unsigned) => 'u',
@@ -29,7 +33,7 @@ pub(crate) fn parse_descr(descr: &str) -> Option<DType> {
         Some(("M8", unit)) => format!("datetime64{unit}").parse().ok(),
         Some(("m8", unit)) => format!("timedelta64{unit}").parse().ok(),
         // As TensorStore writes it in Zarr v2.
-        _ if code == "bfloat16" => Some(DType::BFloat16),
+        _ if code.contains("float") => code.parse().ok(),
         _ => DType::PLAIN.iter().copied().find(|&dtype| type_code(dtype).as_deref() == Some(code)),
     }
 }
@@ -86,12 +90,9 @@ impl Header {
                 .collect::<Option<Vec<u64>>>()
         };
         match (literal(&text, "descr"), literal(&text, "shape").and_then(lengths), literal(&text, "fortran_order")) {
-            (Some(descr), Some(shape), Some(order @ ("True" | "False"))) if shape.len() <= MAX_RANK => Ok(Header {
-                descr: descr.trim_matches(['\'', '"']).to_owned(),
-                shape,
-                fortran_order: order == "True",
-                end: offset + len,
-            }),
+            (Some(descr), Some(shape), Some(order @ ("True" | "False"))) if shape.len() <= MAX_RANK => {
+                Ok(Header { descr: descr.to_owned(), shape, fortran_order: order == "True", end: offset + len })
+            }
             _ => fail!(
                 Invalid,
                 "the .npy header is malformed, or has over {MAX_RANK} axes: {:?}",
@@ -100,28 +101,71 @@ impl Header {
         }
     }
 
-    /// `None` for text and records.
-    pub fn array(&self, blob: &Blob) -> Result<Option<RawArray>> {
-        if self.descr.trim_start_matches('|').starts_with('O') {
-            fail!(Invalid, "it holds pickled Python objects, which are never loaded; save a numeric array instead");
+    /// One tensor, or a group of them if its items are records.
+    pub fn tensors(&self, blob: &Blob, name: Option<&str>) -> Result<Input> {
+        if ["'|O", "'O"].iter().any(|code| self.descr.contains(&format!("{code}'"))) {
+            fail!(
+                Invalid,
+                "it holds pickled Python objects, which are never loaded; save numbers or fixed-width strings instead"
+            );
         }
-        let Some(dtype) = parse_descr(&self.descr) else { return Ok(None) };
-        let mut array = RawArray::new(blob, self.end, dtype, self.shape.clone())?;
-        (array.fortran_order, array.big_endian) = (self.fortran_order, self.descr.starts_with('>'));
-        Ok(Some(array))
+        let mut input = Input::default();
+        let Some((size, members)) = as_json(&self.descr).as_ref().and_then(Member::parse) else {
+            input.skip(name.unwrap_or("the array"), self.descr.escape_debug());
+            return Ok(input);
+        };
+        if let [Member { path, stored: Stored::Number(..), .. }] = &members[..]
+            && path.is_empty()
+        {
+            return InputTensor::dense(name.map(str::to_owned), open(blob)?).map(Input::of);
+        }
+        let mut order = Vec::from_iter(0..self.shape.len());
+        if self.fortran_order {
+            order.reverse();
+        }
+        let shape = order.iter().map(|&axis| self.shape[axis]).chain([size]).collect();
+        let items: ItemBytes = Arc::new(RawArray::new(blob, self.end, DType::UInt8, shape)?);
+        for member in members {
+            let (name, inner) =
+                (join(name.unwrap_or_default(), &member.path), order.len()..order.len() + member.inner.len());
+            let field =
+                Reordered::new(Box::new(Field::new(&items, member)), order.iter().copied().chain(inner).collect())?;
+            input.tensors.push(InputTensor::dense(Some(name).filter(|name| !name.is_empty()), field)?);
+        }
+        Ok(input)
     }
 }
 
+/// A Python literal of lists, tuples, whole numbers and quoted text.
+fn as_json(literal: &str) -> Option<serde_json::Value> {
+    let (mut json, mut rest) = (String::new(), literal);
+    while let Some(c) = rest.chars().next() {
+        rest = &rest[c.len_utf8()..];
+        match c {
+            '\'' | '"' => {
+                let text;
+                (text, rest) = rest.split_once(c)?;
+                json += &serde_json::Value::from(text).to_string();
+            }
+            '(' => json.push('['),
+            ')' | ']' => json = format!("{}]", json.trim_end_matches(',')),
+            ' ' => {}
+            _ => json.push(c),
+        }
+    }
+    serde_json::from_str(&json).ok()
+}
+
+/// An array of numbers.
 pub(crate) fn open(blob: &Blob) -> Result<RawArray> {
     let header = Header::read(blob)?;
-    match header.array(blob)? {
-        Some(array) => Ok(array),
-        None => fail!(
-            Invalid,
-            "unsupported dtype {}: tensors hold booleans, numbers and times",
-            header.descr.escape_debug()
-        ),
-    }
+    let descr = header.descr.trim_matches(['\'', '"']);
+    let Some(dtype) = parse_descr(descr) else {
+        fail!(Invalid, "the dtype {} is not one of numbers", descr.escape_debug())
+    };
+    let mut array = RawArray::new(blob, header.end, dtype, header.shape.clone())?;
+    (array.fortran_order, array.big_endian) = (header.fortran_order, descr.starts_with('>'));
+    Ok(array)
 }
 
 /// A version 1 header, padded so that the cells are aligned.

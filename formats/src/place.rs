@@ -20,6 +20,8 @@ pub enum Destination {
     Append(String),
     /// The listed cells are set, and all others stay.
     Cells,
+    /// They are added to the stored ones, or create the tensor.
+    Add,
 }
 
 impl InputTensor {
@@ -35,12 +37,13 @@ impl InputTensor {
             _ => None,
         };
         let part = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
-        let is_whole = *place == Destination::Whole || matches!(place, Destination::Append(_)) && old.is_none();
+        let is_whole =
+            *place == Destination::Whole || matches!(place, Destination::Append(_) | Destination::Add) && old.is_none();
         let mut options = options.clone();
         if let (Some(old), Some(given)) = (&old, &mut options.attributes)
             && !(is_whole && self.options.attributes.is_some())
         {
-            *given = old.attributes_for(part.dtype()).into_iter().chain(std::mem::take(given)).collect();
+            *given = ndlake_core::overlaid(old.attributes_for(part.dtype()), std::mem::take(given));
         }
         if is_whole {
             return tx.write(name, self.source(), &self.options_with(&options, old.is_none()));
@@ -61,6 +64,7 @@ impl InputTensor {
                     None => fail!(Invalid, "{name:?} has no dimension {dim:?}"),
                 }
             }
+            (Destination::Add, _) => tx.add_cells(name, part)?,
             (_, Source::Sparse(cells)) => tx.set_cells(name, cells)?,
             _ => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
         }

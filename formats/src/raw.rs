@@ -18,26 +18,58 @@ pub(crate) struct RawArray {
     shape: Vec<u64>,
     pub fortran_order: bool,
     pub big_endian: bool,
+    /// The bytes from one step of the first axis to the next, if other things lie between them.
+    record_bytes: Option<u64>,
 }
 
 impl RawArray {
     /// Little-endian cells in C order, from byte `start` on.
     pub fn new(blob: &Blob, start: u64, dtype: DType, shape: Vec<u64>) -> Result<Self> {
         let bytes = Region::whole(&shape).volume().saturating_mul(dtype.size() as u64);
-        Ok(RawArray { blob: blob.part(start, bytes)?, dtype, shape, fortran_order: false, big_endian: false })
+        Ok(RawArray {
+            blob: blob.part(start, bytes)?,
+            dtype,
+            shape,
+            fortran_order: false,
+            big_endian: false,
+            record_bytes: None,
+        })
+    }
+
+    /// The same with a step of the first axis every `stride` bytes.
+    pub fn in_records(blob: &Blob, start: u64, stride: u64, dtype: DType, shape: Vec<u64>) -> Result<Self> {
+        let step = Region::whole(&shape[1..]).volume().saturating_mul(dtype.size() as u64);
+        let Some(last) = shape[0].checked_sub(1) else { return RawArray::new(blob, 0, dtype, shape) };
+        if stride < step {
+            ndlake_core::fail!(Invalid, "records of {stride} bytes cannot hold {step}");
+        }
+        let blob = blob.part(start, last.saturating_mul(stride).saturating_add(step))?;
+        Ok(RawArray {
+            blob,
+            dtype,
+            shape,
+            fortran_order: false,
+            big_endian: false,
+            record_bytes: Some(stride).filter(|&stride| stride != step),
+        })
     }
 
     /// The cells of a box, given with the file's own order of axes.
     fn gather(&self, shape: &[u64], region: &Region) -> Result<Vec<u8>> {
         let size = self.dtype.size() as u64;
         // The axes from `split` on are contiguous in the file.
-        let split = (0..shape.len()).rfind(|&axis| region.extent[axis] != shape[axis]).unwrap_or(0);
+        let split = (0..shape.len())
+            .rfind(|&axis| region.extent[axis] != shape[axis])
+            .unwrap_or(0)
+            .max(self.record_bytes.is_some().into());
         let run = Region::whole(&region.extent[split..]).volume() * size;
         let outer = Region { origin: region.origin[..split].to_vec(), extent: region.extent[..split].to_vec() };
         let mut point = region.origin.clone();
         let mut start_of = |index| {
             outer.point_at(index, &mut point[..split]);
-            point.iter().zip(shape).fold(0, |offset, (at, len)| offset * len + at) * size
+            let inner = point.iter().zip(shape).skip(self.record_bytes.is_some().into());
+            inner.fold(0, |offset, (at, len)| offset * len + at) * size
+                + self.record_bytes.map_or(0, |stride| point[0] * stride)
         };
         if region.volume() == 0 || outer.volume() == 1 {
             return Ok(if region.volume() == 0 { Vec::new() } else { self.blob.read(start_of(0), run)?.into() });
@@ -93,23 +125,23 @@ impl DenseSource for RawArray {
 
 /// An array with axis `order[i]` as its `i`-th.
 pub(crate) struct Reordered {
-    array: RawArray,
+    array: Box<dyn DenseSource>,
     order: Vec<usize>,
     shape: Vec<u64>,
 }
 
 impl Reordered {
-    pub fn new(array: RawArray, order: Vec<usize>) -> Result<Self> {
-        if order.len() != array.shape.len() || !(0..order.len()).all(|axis| order.contains(&axis)) {
-            ndlake_core::fail!(Invalid, "{order:?} is no order of {} axes", array.shape.len());
+    pub fn new(array: Box<dyn DenseSource>, order: Vec<usize>) -> Result<Self> {
+        if order.len() != array.shape().len() || !(0..order.len()).all(|axis| order.contains(&axis)) {
+            ndlake_core::fail!(Invalid, "{order:?} is no order of {} axes", array.shape().len());
         }
-        Ok(Reordered { shape: order.iter().map(|&axis| array.shape[axis]).collect(), array, order })
+        Ok(Reordered { shape: order.iter().map(|&axis| array.shape()[axis]).collect(), array, order })
     }
 }
 
 impl DenseSource for Reordered {
     fn dtype(&self) -> DType {
-        self.array.dtype
+        self.array.dtype()
     }
 
     fn shape(&self) -> &[u64] {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{DType, Files, Result, fail};
+use ndlake_core::{Array, DType, DenseSource, Files, Region, Result, fail};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
@@ -13,7 +13,11 @@ use crate::raw::RawArray;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-pub(crate) const DTYPES: [(Dtype, DType); 16] = [
+pub(crate) const DTYPES: [(Dtype, DType); 20] = [
+    (Dtype::F4, DType::Float4E2M1Fn),
+    (Dtype::F8_E8M0, DType::Float8E8M0Fnu),
+    (Dtype::F8_E4M3FNUZ, DType::Float8E4M3Fnuz),
+    (Dtype::F8_E5M2FNUZ, DType::Float8E5M2Fnuz),
     (Dtype::BOOL, DType::Bool),
     (Dtype::I8, DType::Int8),
     (Dtype::I16, DType::Int16),
@@ -32,6 +36,32 @@ pub(crate) const DTYPES: [(Dtype, DType); 16] = [
     (Dtype::C64, DType::Complex64),
 ];
 
+/// Floats of four bits, two to a byte with the first in the low half.
+struct Nibbles {
+    bytes: RawArray,
+    shape: Vec<u64>,
+}
+
+impl DenseSource for Nibbles {
+    fn dtype(&self) -> DType {
+        DType::Float4E2M1Fn
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    fn read(&self, region: &Region) -> Result<Array<'_>> {
+        let (last, mut pairs) = (self.shape.len() - 1, region.clone());
+        (pairs.origin[last], pairs.extent[last]) =
+            (region.origin[last] / 2, region.end(last).div_ceil(2) - region.origin[last] / 2);
+        let cells = self.bytes.read(&pairs)?.into_bytes()?.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect();
+        let mut part = region.clone();
+        part.origin[last] %= 2;
+        crate::record::cut_inner(self.dtype(), cells, &part, &[2 * pairs.extent[last]])
+    }
+}
+
 pub(crate) fn open(blob: &Blob) -> Result<Input> {
     let len = blob.read(0, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
     if len > MAX_HEADER_BYTES {
@@ -44,13 +74,22 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
         let Some(info) = metadata.info(&name) else { continue };
         match DTYPES.iter().find(|pair| pair.0 == info.dtype) {
             Some(&(_, dtype)) => {
-                let array = RawArray::new(
-                    &data,
-                    info.data_offsets.0 as u64,
-                    dtype,
-                    info.shape.iter().map(|&len| len as u64).collect(),
-                )?;
-                input.tensors.push(InputTensor::dense(Some(name), array)?);
+                let (start, shape) =
+                    (info.data_offsets.0 as u64, Vec::from_iter(info.shape.iter().map(|&len| len as u64)));
+                let mut halved = shape.clone();
+                input.tensors.push(match halved.last_mut() {
+                    Some(len) if dtype == DType::Float4E2M1Fn && len.is_multiple_of(2) => {
+                        *len /= 2;
+                        InputTensor::dense(
+                            Some(name),
+                            Nibbles { bytes: RawArray::new(&data, start, DType::UInt8, halved)?, shape },
+                        )?
+                    }
+                    _ if dtype == DType::Float4E2M1Fn => {
+                        fail!(Invalid, "{name:?} holds float4, which needs an even last axis")
+                    }
+                    _ => InputTensor::dense(Some(name), RawArray::new(&data, start, dtype, shape)?)?,
+                });
             }
             None => input.skip(&name, info.dtype),
         }
@@ -84,9 +123,7 @@ pub(crate) fn open_index(blob: &Blob, folder: &Files) -> Result<Input> {
         }) {
             fail!(Invalid, "the index puts {name:?} in {shard:?}, which does not have it");
         }
-        all.tensors.extend(input.tensors);
-        all.groups.extend(input.groups);
-        all.warnings.extend(input.warnings);
+        all.extend(input);
     }
     Ok(all)
 }

@@ -5,23 +5,22 @@ use ndlake_core::{DenseSource, Kind, Region, Result, fail, slabs};
 use crate::blob::Blob;
 use crate::input::{Batcher, InputTensor};
 use crate::npy;
-use crate::raw::RawArray;
 
 /// The cells of an array one by one, in C order.
 struct Items<'a> {
-    array: &'a RawArray,
+    array: &'a dyn DenseSource,
     slabs: Box<dyn Iterator<Item = Region>>,
     held: Vec<u8>,
     used: usize,
 }
 
 impl<'a> Items<'a> {
-    fn new(array: &'a RawArray) -> Self {
+    fn new(array: &'a dyn DenseSource) -> Self {
         Items { array, slabs: Box::new(slabs(array.shape(), 1 << 18)), held: Vec::new(), used: 0 }
     }
 
     /// One row of a two-dimensional array.
-    fn row(array: &'a RawArray, row: u64) -> Self {
+    fn row(array: &'a dyn DenseSource, row: u64) -> Self {
         let part = move |slab: Region| Region { origin: vec![row, slab.origin[0]], extent: vec![1, slab.extent[0]] };
         Items { slabs: Box::new(slabs(&array.shape()[1..], 1 << 18).map(part)), ..Items::new(array) }
     }
@@ -99,7 +98,7 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
     InputTensor::sparse(dtype, rank, Some(shape), stream)
 }
 
-fn coordinates(mut axes: Vec<Items<'_>>, data: &RawArray, out: &mut Batcher<'_>) -> Result<()> {
+fn coordinates(mut axes: Vec<Items<'_>>, data: &dyn DenseSource, out: &mut Batcher<'_>) -> Result<()> {
     let (mut values, mut point) = (Items::new(data), vec![0; axes.len()]);
     if axes.iter().any(|axis| axis.array.shape().last() != data.shape().last()) {
         fail!(Invalid, "the arrays of the sparse matrix differ in length");
@@ -114,7 +113,12 @@ fn coordinates(mut axes: Vec<Items<'_>>, data: &RawArray, out: &mut Batcher<'_>)
 type Visit<'a> = &'a mut dyn FnMut([u64; 2], &[u8]) -> Result<()>;
 
 /// CSR is BSR with blocks of one cell.
-fn compressed(pointers: &RawArray, indices: &RawArray, data: &RawArray, visit: Visit<'_>) -> Result<()> {
+pub(crate) fn compressed(
+    pointers: &dyn DenseSource,
+    indices: &dyn DenseSource,
+    data: &dyn DenseSource,
+    visit: Visit<'_>,
+) -> Result<()> {
     let [height, width] = [1, 2].map(|axis| data.shape().get(axis).copied().unwrap_or(1));
     let (mut ends, mut indices, mut values) = (Items::new(pointers), Items::new(indices), Items::new(data));
     let mut start = 0;
@@ -134,7 +138,7 @@ fn compressed(pointers: &RawArray, indices: &RawArray, data: &RawArray, visit: V
     Ok(())
 }
 
-fn diagonals(offsets: &RawArray, data: &RawArray, shape: &[u64], out: &mut Batcher<'_>) -> Result<()> {
+fn diagonals(offsets: &dyn DenseSource, data: &dyn DenseSource, shape: &[u64], out: &mut Batcher<'_>) -> Result<()> {
     let (mut items, mut values) = (Items::new(offsets), Items::new(data));
     for _ in 0..offsets.shape()[0] {
         let offset = items.integer()?;

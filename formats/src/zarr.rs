@@ -11,11 +11,16 @@ use zarrs::storage::byte_range::ByteRangeIterator;
 use zarrs::storage::{MaybeBytesIterator, ReadableStorageTraits, StorageError, StoreKey};
 
 use crate::blob::Blob;
-use crate::input::{Input, InputTensor, guarded, invalid, join, numbers_to_json};
-use crate::zarr_metadata::{decode_fill_attribute, tidy_version_2};
+use crate::filters::{Filter, MAX_CHUNK_BYTES};
+use crate::input::{Input, InputTensor, guarded, invalid, join};
+use crate::record::{Field, ItemBytes, Member};
+use crate::zarr_codecs::{Items, take_filters};
+use crate::zarr_metadata::{NOT_FINITE, decode_fill_attribute, note_non_finite, tidy_version_2};
+use bytes::Bytes;
+use ndlake_core::TypedAttribute;
+use zarrs::storage::byte_range::ByteRange;
 
 const MAX_METADATA_BYTES: u64 = 64 << 20;
-const MAX_CHUNK_BYTES: u64 = 4 << 30;
 
 pub(crate) fn is_metadata(key: &str) -> bool {
     matches!(key.rsplit('/').next(), Some("zarr.json" | ".zarray" | ".zgroup"))
@@ -24,23 +29,44 @@ pub(crate) fn is_metadata(key: &str) -> bool {
 /// The keys of a folder, a bucket prefix or a zip file.
 struct Store(BTreeMap<String, Blob>);
 
-impl ReadableStorageTraits for Store {
+/// The chunks of one array, after the filters that zarrs does not see.
+struct Chunks {
+    store: Arc<Store>,
+    filters: Vec<Filter>,
+    limit: usize,
+}
+
+impl Chunks {
+    fn read(&self, blob: &Blob, ranges: ByteRangeIterator<'_>) -> Result<Vec<Bytes>> {
+        if self.filters.is_empty() {
+            return blob.read_many(&ranges.map(|range| range.to_range(blob.len)).collect::<Vec<_>>());
+        }
+        let undo = |bytes: Bytes, filter: &Filter| filter.undo(&bytes, self.limit).map(Bytes::from);
+        let chunk = self.filters.iter().rev().try_fold(blob.read(0, blob.len)?, undo)?;
+        let part =
+            |range: ByteRange| chunk.get(range.to_range_usize(chunk.len() as u64)).map(|part| chunk.slice_ref(part));
+        ranges.map(part).collect::<Option<_>>().ok_or_else(|| invalid("a chunk is shorter than its shape says"))
+    }
+}
+
+impl ReadableStorageTraits for Chunks {
     fn get_partial_many<'a>(
         &'a self,
         key: &StoreKey,
         ranges: ByteRangeIterator<'a>,
     ) -> Result<MaybeBytesIterator<'a>, StorageError> {
-        let Some(blob) = self.0.get(key.as_str()) else { return Ok(None) };
-        let parts = blob.read_many(&ranges.map(|range| range.to_range(blob.len)).collect::<Vec<_>>());
-        Ok(Some(Box::new(parts.map_err(|error| StorageError::Other(error.to_string()))?.into_iter().map(Ok))))
+        let Some(blob) = self.store.0.get(key.as_str()) else { return Ok(None) };
+        Ok(Some(Box::new(
+            self.read(blob, ranges).map_err(|error| StorageError::Other(error.to_string()))?.into_iter().map(Ok),
+        )))
     }
 
     fn size_key(&self, key: &StoreKey) -> Result<Option<u64>, StorageError> {
-        Ok(self.0.get(key.as_str()).map(|blob| blob.len))
+        Ok(self.store.0.get(key.as_str()).map(|blob| blob.len))
     }
 
     fn supports_get_partial(&self) -> bool {
-        true
+        self.filters.is_empty()
     }
 }
 
@@ -50,19 +76,20 @@ impl Store {
         let prefix = if node.is_empty() { String::new() } else { format!("{node}/") };
         self.0.range(prefix.clone()..).map_while(move |(key, _)| Some((&key[..], key.strip_prefix(&prefix)?)))
     }
-    fn json(&self, node: &str, file: &str) -> Result<Value> {
-        let Some(blob) = self.0.get(&join(node, file)) else { return Ok(Value::Null) };
-        serde_json::from_slice(&quote_non_finite(&blob.head(MAX_METADATA_BYTES)?))
-            .map_err(|error| invalid(format_args!("{}: {error}", join(node, file).escape_debug())))
+    /// A document, and whether it has bare numbers that are not finite.
+    fn json(&self, node: &str, file: &str) -> Result<(Value, bool)> {
+        let Some(blob) = self.0.get(&join(node, file)) else { return Ok((Value::Null, false)) };
+        let text = quote_non_finite(&blob.head(MAX_METADATA_BYTES)?);
+        let document = serde_json::from_slice(&text)
+            .map_err(|error| invalid(format_args!("{}: {error}", join(node, file).escape_debug())))?;
+        Ok((document, text.len() as u64 > blob.len))
     }
 }
 
-/// Python writes NaN and the infinities into JSON bare.
 fn quote_non_finite(mut json: &[u8]) -> Vec<u8> {
     let (mut out, mut in_text) = (Vec::with_capacity(json.len()), false);
     while let Some(&byte) = json.first() {
-        let word =
-            ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_text && json.starts_with(word.as_bytes()));
+        let word = NOT_FINITE.into_iter().find(|word| !in_text && json.starts_with(word.as_bytes()));
         let len = word.map_or(if byte == b'\\' { json.len().min(2) } else { 1 }, str::len);
         let quote = if word.is_some() { &b"\""[..] } else { b"" };
         out.extend(quote.iter().chain(&json[..len]).chain(quote));
@@ -72,8 +99,10 @@ fn quote_non_finite(mut json: &[u8]) -> Vec<u8> {
 }
 
 struct ZarrArray {
-    array: zarrs::array::Array<Store>,
+    array: zarrs::array::Array<Chunks>,
+    /// `uint8` with one more axis than the array, if its items are padded text or records.
     dtype: DType,
+    shape: Vec<u64>,
     /// Any file of the store.
     blob: Blob,
     /// The shape of what a checksum covers: a chunk, or a chunk of a shard.
@@ -82,7 +111,7 @@ struct ZarrArray {
 }
 
 /// The boxes of the stored chunks, if they are few of all.
-fn occupied(store: &Store, node: &str, array: &zarrs::array::Array<Store>, chunks: &[u64]) -> Option<Occupied> {
+fn occupied(store: &Store, node: &str, array: &zarrs::array::Array<Chunks>, chunks: &[u64]) -> Option<Vec<Region>> {
     let keys = store.keys_below(node);
     let grid = array.chunk_grid_shape();
     if array.chunk_grid().name_v3().as_deref() != Some("regular")
@@ -98,7 +127,7 @@ fn occupied(store: &Store, node: &str, array: &zarrs::array::Array<Store>, chunk
         let origin = || Vec::from_iter(indices.iter().zip(chunks).map(|(index, len)| index * len));
         is_chunk.then(|| Region::of_chunk(&origin(), chunks, array.shape()))
     };
-    Some(Occupied { regions: keys.filter_map(region).collect(), fill: array.fill_value().as_ne_bytes().to_vec() })
+    Some(keys.filter_map(region).collect())
 }
 
 impl DenseSource for ZarrArray {
@@ -107,24 +136,39 @@ impl DenseSource for ZarrArray {
     }
 
     fn shape(&self) -> &[u64] {
-        self.array.shape()
+        &self.shape
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         // zarrs skips the checksum of a chunk of which it reads a part.
-        let origin: Vec<u64> = region.origin.iter().zip(&self.unit).map(|(at, unit)| at - at % unit).collect();
-        let extent: Vec<u64> =
-            (0..origin.len()).map(|axis| region.end(axis).next_multiple_of(self.unit[axis]) - origin[axis]).collect();
-        let (mut strides, mut offset) = (vec![0; origin.len()], 0);
-        let mut stride = self.dtype.size() as u64;
-        for axis in (0..origin.len()).rev() {
-            (strides[axis], offset) = (stride as i64, offset + (region.origin[axis] - origin[axis]) * stride);
-            stride *= extent[axis];
-        }
-        let subset = ArraySubset::new_with_start_shape(origin, extent).map_err(invalid)?;
+        let unit = |axis: usize| self.unit.get(axis).copied().unwrap_or(self.shape[axis]);
+        let (origin, extent) = (0..self.shape.len())
+            .map(|axis| {
+                let low = region.origin[axis] - region.origin[axis] % unit(axis);
+                (low, region.end(axis).next_multiple_of(unit(axis)) - low)
+            })
+            .unzip();
+        let (around, rank) = (Region { origin, extent }, self.unit.len());
+        let subset = ArraySubset::new_with_start_shape(around.origin[..rank].to_vec(), around.extent[..rank].to_vec())
+            .map_err(invalid)?;
         let bytes: ArrayBytes<'static> =
             in_pool(|| guarded(&self.blob, |_| self.array.retrieve_array_subset(&subset).map_err(invalid)))?;
-        Array::strided(self.dtype, &region.extent, &strides, offset as usize, bytes.into_fixed().map_err(invalid)?)
+        let cells = if self.dtype.is_text() {
+            let texts = bytes.into_variable().map_err(invalid)?;
+            self.dtype.join_texts(texts.offsets().windows(2).map(|ends| &texts.bytes()[ends[0]..ends[1]]))?.into()
+        } else {
+            bytes.into_fixed().map_err(invalid)?
+        };
+        let all = Array::new(self.dtype, &around.extent, cells)?;
+        if around == *region {
+            return Ok(all);
+        }
+        let origin = region.origin.iter().zip(&around.origin).map(|(at, low)| at - low).collect();
+        Array::new(
+            self.dtype,
+            &region.extent,
+            all.read(&Region { origin, extent: region.extent.clone() })?.into_bytes()?.into_owned(),
+        )
     }
 
     fn occupied(&self) -> Option<Occupied> {
@@ -132,28 +176,14 @@ impl DenseSource for ZarrArray {
     }
 }
 
-fn dtype_of(metadata: &Value) -> Option<DType> {
-    if let Some(descr) = metadata["dtype"].as_str() {
-        return crate::npy::parse_descr(descr);
-    }
-    let (kind, time) = (&metadata["data_type"], &metadata["data_type"]["configuration"]);
-    let name = kind.as_str().or(kind["name"].as_str())?;
-    match name.strip_prefix("numpy.") {
-        Some(name) => {
-            format!("{name}[{}{}]", time["scale_factor"], time["unit"].as_str()?.replace('μ', "u")).parse().ok()
-        }
-        None => name.parse().ok(),
-    }
-}
-
-fn tensor(
+fn tensors(
     store: &Arc<Store>,
     blob: &Blob,
     node: &str,
     mut metadata: Value,
     mut attributes: Attributes,
-    dtype: DType,
-) -> Result<InputTensor> {
+    items: Items,
+) -> Result<Input> {
     let (has_fill, names) = (!metadata["fill_value"].is_null(), attributes.remove("_ARRAY_DIMENSIONS"));
     let dims =
         serde_json::from_value::<Vec<String>>(names.clone().unwrap_or_else(|| metadata["dimension_names"].clone()))
@@ -168,41 +198,93 @@ fn tensor(
     let codecs = json!([metadata["codecs"], metadata["filters"], metadata["compressor"]]).to_string();
     let has_crc = ["crc32c", "fletcher32", "adler32"].iter().any(|name| codecs.contains(name));
     let is_nested = |key: &str| key.split_once('/').is_some_and(|(folder, _)| folder.parse::<u64>().is_ok());
-    tidy_version_2(&mut metadata, dtype, store.keys_below(node).any(|(_, key)| is_nested(key)));
+    if metadata["zarr_format"] == 2
+        && metadata["dimension_separator"].is_null()
+        && store.keys_below(node).any(|(_, key)| is_nested(key))
+    {
+        metadata["dimension_separator"] = "/".into();
+    }
+    let filters = take_filters(&mut metadata, &items);
+    items.restate(&mut metadata)?;
+    let (dtype, item_axis) = match items {
+        Items::Numbers(dtype) | Items::Texts(dtype) => (dtype, None),
+        Items::Fixed(size, _) => (DType::UInt8, Some(size)),
+    };
+    tidy_version_2(&mut metadata, dtype);
     decode_fill_attribute(&mut attributes, dtype);
+    let stated = metadata.get("chunks").unwrap_or(&metadata["chunk_grid"]["configuration"]["chunk_shape"]);
+    let count =
+        serde_json::from_value::<Vec<u64>>(stated.clone()).map_or(u64::MAX, |chunks| Region::whole(&chunks).volume());
+    // A filter may store cells in a wider dtype.
+    let widest = if dtype.is_text() { u64::MAX } else { item_axis.unwrap_or(0).max(16) };
+    let limit = count.saturating_mul(widest).saturating_add(1024).min(MAX_CHUNK_BYTES as u64) as usize;
+    let metadata = serde_json::from_value(metadata).map_err(invalid)?;
     let array = zarrs::array::Array::new_with_metadata(
-        store.clone(),
+        Arc::new(Chunks { store: store.clone(), filters, limit }),
         &format!("/{node}"),
-        serde_json::from_value(metadata).map_err(invalid)?,
+        metadata,
     )
     .map_err(invalid)?;
     let chunks: Vec<u64> = array
         .chunk_shape(&vec![0; array.dimensionality()])
         .map(|shape| shape.iter().map(|len| len.get()).collect())
         .unwrap_or_default();
-    let (chunk_bytes, fill) = (
-        Region::whole(&chunks).volume().saturating_mul(dtype.size() as u64),
-        array.fill_value().as_ne_bytes().to_vec(),
-    );
-    if chunk_bytes > MAX_CHUNK_BYTES {
+    let chunk_bytes = Region::whole(&chunks).volume().saturating_mul(item_axis.unwrap_or(dtype.size() as u64));
+    if chunk_bytes > MAX_CHUNK_BYTES as u64 {
         fail!(Limit, "chunks of shape {chunks:?} exceed the import limit of 4 GiB");
     }
-    // In version 2, xarray keeps this attribute as the fill value.
-    if names.is_some() && has_fill {
-        attributes.entry("_FillValue").or_insert_with(|| numbers_to_json(dtype, &fill));
-    }
+    let fill = array.fill_value().as_ne_bytes();
+    let fill = if dtype.is_text() { dtype.join_texts([fill])? } else { fill.to_vec() };
     let inner = array.effective_subchunk_shape().filter(|_| array.is_exclusively_sharded());
     let unit = match inner {
         _ if !has_crc || chunks.len() != array.dimensionality() => vec![1; array.dimensionality()],
         Some(inner) => inner.iter().map(|len| len.get()).collect(),
         None => chunks.clone(),
     };
-    let source = ZarrArray { occupied: occupied(store, node, &array, &chunks), array, dtype, blob: blob.clone(), unit };
+    let occupied = occupied(store, node, &array, &chunks)
+        .filter(|_| item_axis.is_none())
+        .map(|regions| Occupied { regions, fill: fill.clone() });
+    let source = ZarrArray {
+        shape: array.shape().iter().copied().chain(item_axis).collect(),
+        occupied,
+        array,
+        dtype,
+        blob: blob.clone(),
+        unit,
+    };
+    if let Items::Fixed(_, members) = items {
+        return fields(Arc::new(source), members, node, dims, attributes);
+    }
+    // In version 2, xarray keeps this attribute as the fill value.
+    if names.is_some() && has_fill && !attributes.contains_key("_FillValue") {
+        TypedAttribute::flat(dtype, fill.clone()).put(&mut attributes, "_FillValue");
+    }
     let mut tensor = InputTensor::dense(Some(node.to_owned()).filter(|node| !node.is_empty()), source)?;
     // Chunks of a sensible size were chosen for the way that the data is read.
-    tensor.options.chunks = Some(chunks).filter(|_| (128 << 10..=16 << 20).contains(&chunk_bytes));
+    tensor.options.chunks = Some(chunks).filter(|_| !dtype.is_text() && (128 << 10..=16 << 20).contains(&chunk_bytes));
     (tensor.options.dims, tensor.options.attributes, tensor.options.fill) = (dims, Some(attributes), Some(fill));
-    Ok(tensor)
+    Ok(Input::of(tensor))
+}
+
+/// Padded text as a tensor, or records as a group of them.
+fn fields(
+    items: ItemBytes,
+    members: Vec<Member>,
+    node: &str,
+    dims: Option<Vec<String>>,
+    mut attributes: Attributes,
+) -> Result<Input> {
+    let mut input = Input::default();
+    if members.iter().any(|member| !member.path.is_empty()) {
+        input.groups.push((node.to_owned(), std::mem::take(&mut attributes)));
+    }
+    for member in members {
+        let (name, dims) = (join(node, &member.path), dims.clone().filter(|_| member.inner.is_empty()));
+        let mut tensor = InputTensor::dense(Some(name).filter(|name| !name.is_empty()), Field::new(&items, member))?;
+        (tensor.options.dims, tensor.options.attributes) = (dims, Some(attributes.clone()));
+        input.tensors.push(tensor);
+    }
+    Ok(input)
 }
 
 pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
@@ -228,16 +310,22 @@ pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
         if file != "zarr.json" && store.0.contains_key(&join(node, "zarr.json")) {
             continue;
         }
-        let metadata = store.json(node, file)?;
-        let attributes =
-            if file == "zarr.json" { metadata["attributes"].clone() } else { store.json(node, ".zattrs")? };
-        let attributes = attributes.as_object().cloned().unwrap_or_default();
-        match dtype_of(&metadata) {
+        let (metadata, has_bare) = store.json(node, file)?;
+        let (attributes, has_bare) = if file == "zarr.json" {
+            (metadata["attributes"].clone(), has_bare)
+        } else {
+            store.json(node, ".zattrs")?
+        };
+        let mut attributes = attributes.as_object().cloned().unwrap_or_default();
+        if has_bare {
+            note_non_finite(&mut attributes);
+        }
+        match Items::of(&metadata) {
             _ if file == ".zgroup" || metadata["node_type"] == "group" => {
                 input.groups.push((node.to_owned(), attributes))
             }
-            Some(dtype) => input.tensors.push(
-                guarded(&first, |blob| tensor(&store, blob, node, metadata, attributes, dtype))
+            Some(items) => input.extend(
+                guarded(&first, |blob| tensors(&store, blob, node, metadata, attributes, items))
                     .map_err(|error| error.about(key.escape_debug()))?,
             ),
             None => input.skip(node, metadata.get("dtype").unwrap_or(&metadata["data_type"])),

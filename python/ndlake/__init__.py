@@ -7,12 +7,14 @@ from ndlake._lake import Lake, open
 from ndlake._native import __version__
 from ndlake._snapshot import Snapshot
 from ndlake._tensor import Tensor
-from ndlake._transaction import Transaction, WritableTensor
+from ndlake._transaction import Transaction
 from ndlake._version import Version
+from ndlake._writable import WritableTensor
 from ndlake.errors import (
     ConflictError,
     DamagedError,
     Error,
+    ExistsError,
     InvalidError,
     NotFoundError,
     OutcomeUnknownError,
@@ -24,6 +26,7 @@ __all__ = [
     "ConflictError",
     "DamagedError",
     "Error",
+    "ExistsError",
     "InvalidError",
     "Lake",
     "NotFoundError",
@@ -42,6 +45,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Import the adapters on first use, since they need optional packages."""
-    if name in ("spark", "xarray"):
+    if name in ("spark", "xarray", "zarr"):
         return importlib.import_module(f"ndlake.{name}")
     raise AttributeError(f"module 'ndlake' has no attribute {name!r}")

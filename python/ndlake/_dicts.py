@@ -8,7 +8,7 @@ import numpy as np
 
 from ndlake.errors import InvalidError
 
-#: The attribute of a tensor that was saved from Python's own numbers: "number", "list" or "tuple".
+#: The attribute of a tensor that was saved from Python's own numbers: "number", "bytes", "list" or "tuple".
 PLAIN = "python_type"
 
 
@@ -43,6 +43,8 @@ def groups(values: Mapping[Any, Any], prefix: str) -> Iterator[Group]:
 def plain_type(value: Any) -> str | None:
     if isinstance(value, list | tuple):
         return ("list" if isinstance(value, list) else "tuple") if all(map(plain_type, value)) else None
+    if isinstance(value, bytes):
+        return "bytes"
     return "number" if isinstance(value, int | float | complex) and not isinstance(value, np.generic) else None
 
 

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
-from ndlake import _convert
+from ndlake import _convert, _display
 from ndlake._convert import When
 from ndlake._handle import Handle
 from ndlake._native import Lake as NativeLake
@@ -14,6 +15,7 @@ from ndlake._snapshot import Snapshot, run_sql
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
 from ndlake._version import Version
+from ndlake.errors import Error
 
 
 def _seconds(age: timedelta | float) -> float:
@@ -64,6 +66,10 @@ class Lake:
         """The requests, bytes and chunks of this handle so far."""
         return json.loads(self._native.stats())
 
+    def progress(self, report: Callable[[dict[str, int]], object] | None = None) -> AbstractContextManager[None]:
+        """For a `with` block: show this handle's work on the terminal, or give `report` its `stats` since then."""
+        return _display.progress(self.stats, report)
+
     def at(self, version: When) -> Snapshot:
         """The lake at a version number, tag, branch or time. A time without a zone is UTC."""
         return Snapshot(self._handle, self._native.at(self._when(version)))
@@ -89,6 +95,10 @@ class Lake:
         """`Snapshot.load` on the head."""
         return self.head().load(group, torch=torch, nested=nested)
 
+    def export(self, path: str | os.PathLike[str], pattern: str = "**") -> None:
+        """`Snapshot.export` on the head."""
+        self.head().export(path, pattern)
+
     def sql(self, query: str) -> Any:
         """The query's result as a `pyarrow.Table`."""
         return run_sql(self._handle, query, self._when(None))
@@ -99,7 +109,8 @@ class Lake:
         `base` is the version that the changes were computed from, if that is not the newest.
         """
         number = None if base is None else self.at(base)._number
-        return Transaction(self._writer().begin(self._branch, number), message, idempotency_key)
+        self._pinned = None
+        return Transaction(self._handle, self._branch, number, message, idempotency_key)
 
     def save(
         self,
@@ -116,7 +127,7 @@ class Lake:
             return tx.commit()
 
     def log(self, name: str | None = None) -> list[Version]:
-        """The branch's versions, newest first; only those that changed a tensor if one is named."""
+        """The branch's versions, newest first; only those that changed a tensor or a group if one is named."""
         return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]
 
     def diff(self, old: When, new: When | None = None, name: str | None = None) -> list[dict[str, Any]]:
@@ -166,12 +177,12 @@ class Lake:
             )
         )
 
-    def restore(self, version: When, message: str = "") -> Version:
-        """Make a new version that equals an old one."""
+    def restore(self, version: When, message: str = "", *, name: str = "") -> Version:
+        """Make a new version that equals an old one, in everything or in one tensor or group."""
         return Version._of(
             json.loads(
                 self._writer().restore(
-                    self._when(version), self._branch, message or f"restore {getattr(version, 'number', version)}"
+                    name, self._when(version), self._branch, message or f"restore {getattr(version, 'number', version)}"
                 )
             )
         )
@@ -209,7 +220,17 @@ class Lake:
         return json.loads(self._native.usage())
 
     def __repr__(self) -> str:
-        return f"<ndlake.Lake {self.location!r} on {self._branch}>"
+        return _display.text(*self._summary())
+
+    def _repr_html_(self) -> str:
+        return _display.html(*self._summary())
+
+    def _summary(self) -> _display.Summary:
+        title = f"ndlake.Lake {self.location!r} on {self._branch}"
+        try:
+            return self.head()._summary(title) if self.exists() else (f"{title}, still without a version", [])
+        except Error as error:
+            return f"{title}: {error}", []
 
 
 def open(

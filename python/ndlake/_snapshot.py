@@ -1,10 +1,11 @@
 """A lake at one version."""
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
-from ndlake import _convert, _dicts
+from ndlake import _attributes, _cells, _convert, _dicts, _display
 from ndlake._handle import Handle, Reopened
 from ndlake._native import Snapshot as NativeSnapshot
 from ndlake._tensor import Tensor
@@ -52,7 +53,11 @@ class Snapshot(Reopened[NativeSnapshot]):
         return len(self.keys())
 
     def group_attrs(self, group: str = "") -> dict[str, Any]:
-        return json.loads(self._native.group_attributes(group))
+        return _attributes.from_json(self._native.group_attributes(group))
+
+    def _groups(self) -> list[str]:
+        """The root, and every group that has tensors or attributes or is around one that has."""
+        return _convert.groups_around([*self.keys(), *(f"{name}/" for name, _ in json.loads(self._native.groups()))])
 
     def load(self, group: str = "", *, torch: bool = False, nested: bool = False) -> dict[Any, Any]:
         """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it.
@@ -64,7 +69,7 @@ class Snapshot(Reopened[NativeSnapshot]):
         def value(tensor: Tensor) -> Any:
             if kind := nested and tensor.attrs.get(_dicts.PLAIN):
                 return _dicts.as_plain(tensor[...], kind)
-            return _convert.to_torch(tensor[...]) if torch else tensor[...]
+            return _cells.to_torch(tensor[...]) if torch else tensor[...]
 
         prefix = _convert.prefix(group)
         flat = {name.removeprefix(prefix): value(self[name]) for name in self.keys() if name.startswith(prefix)}
@@ -72,16 +77,29 @@ class Snapshot(Reopened[NativeSnapshot]):
         settings = [
             ([*inner.removeprefix(prefix).split("/")[:-1], key], value)
             for inner, attrs in groups
-            for key, value in attrs.items()
+            for key, value in _attributes.from_json(json.dumps(attrs)).items()
             if inner.startswith(prefix)
         ]
         if not flat and not settings:
             raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
         return _dicts.nest([*((name.split("/"), array) for name, array in flat.items()), *settings]) if nested else flat
 
+    def export(self, path: str | os.PathLike[str], pattern: str = "**") -> None:
+        """Save a tensor, a group or what matches a pattern to a file, as `ndlake export` does."""
+        self._native.export(pattern, os.fspath(path))
+
     def sql(self, query: str) -> Any:
         """The query's result as a `pyarrow.Table`."""
         return run_sql(self._handle, query, (str(self._number), None))
 
     def __repr__(self) -> str:
-        return f"<ndlake.Snapshot of {self._handle.location!r} at version {self._number}>"
+        return _display.text(*self._summary())
+
+    def _repr_html_(self) -> str:
+        return _display.html(*self._summary())
+
+    def _summary(self, title: str = "") -> _display.Summary:
+        names = self.keys()
+        rows = [self[name]._row() for name in names[: _display.ROWS]]
+        rows += [(f"and {len(names) - len(rows)} more",)] * (len(names) > len(rows))
+        return f"{title or f'ndlake.Snapshot of {self._handle.location!r}'} at version {self._number}", rows

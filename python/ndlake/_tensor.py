@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ndlake import _convert, _indexing
+from ndlake import _attributes, _cells, _display, _indexing
 from ndlake._handle import Handle, Reopened
 from ndlake._native import Tensor as NativeTensor
 from ndlake.errors import InvalidError, OutOfRangeError
@@ -22,7 +23,7 @@ class Tensor(Reopened[NativeTensor]):
         self._made = native
         self.name: str = name
         self.version: int = version
-        self.dtype: np.dtype = _convert.dtype_named(dtype)
+        self.dtype: np.dtype = _cells.dtype_named(dtype)
         self.shape: tuple[int, ...] = tuple(shape)
 
     def _make(self) -> NativeTensor:
@@ -48,7 +49,7 @@ class Tensor(Reopened[NativeTensor]):
     @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the attributes."""
-        return json.loads(self._native.describe())["attributes"]
+        return _attributes.from_json(self._native.attributes())
 
     @property
     def layout(self) -> str:
@@ -63,7 +64,7 @@ class Tensor(Reopened[NativeTensor]):
     @property
     def fill(self) -> Any:
         """The value of cells that were never written."""
-        return np.frombuffer(self._native.fill(), self.dtype)[0]
+        return _cells.view(np.frombuffer(self._native.fill(), np.uint8), self.dtype)[0]
 
     def usage(self) -> dict[str, Any]:
         """Stored and logical bytes, rows, files and chain lengths."""
@@ -71,9 +72,12 @@ class Tensor(Reopened[NativeTensor]):
 
     def _allocate(self, shape: list[int]) -> tuple[np.ndarray, np.ndarray]:
         array = np.empty(shape, self.dtype)
-        return array, _convert.buffer(array)
+        return array, _cells.buffer(array)
 
     def _read(self, terms: list[Any]) -> np.ndarray:
+        if _cells.is_text(self.dtype):
+            shape, cells = self._native.read_texts(terms)
+            return _cells.view(cells, self.dtype).reshape(shape)
         return self._native.read(terms, self._allocate)
 
     def __getitem__(self, key: Any) -> Any:
@@ -101,35 +105,39 @@ class Tensor(Reopened[NativeTensor]):
 
     def take(self, indices: Any, axis: int = 0) -> np.ndarray:
         """The slices at `indices` along `axis`, in that order. Each chunk is fetched once, and all at once."""
-        indices = _convert.as_array(indices)
+        indices = _cells.as_array(indices)
         if not -self.ndim <= axis < self.ndim or (indices.size and indices.dtype.kind not in "iu"):
             raise OutOfRangeError(f"take needs integer indices and an axis of a tensor of rank {self.ndim}")
         axis %= self.ndim
         array = self._read([(None, None, None)] * axis + [_indexing.listing(indices.ravel())])
         return array.reshape(self.shape[:axis] + indices.shape + self.shape[axis + 1 :])
 
-    def _cells(self, key: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
+    def _listed(self, key: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
         shape, coords, values = self._native.cells(_indexing.outer(_indexing.without_masks(key, self.shape)))
-        values = _convert.view(values, self.dtype)
-        return shape, _convert.view(coords, np.int64).reshape(len(values), len(shape)), values
+        values = _cells.view(values, self.dtype)
+        return shape, _cells.view(coords, np.int64).reshape(len(values), len(shape)), values
 
     def cells(self, key: Any = ...) -> tuple[np.ndarray, np.ndarray]:
         """The cells of `self[key]` that differ from the fill value: coordinates [n, rank] and values [n].
 
         The coordinates are those in the result. Several lists or masks in `key` select their outer product.
         """
-        return self._cells(key)[1:]
+        return self._listed(key)[1:]
 
     def sparse(self, key: Any = ...) -> Any:
         """`self[key]` as a SciPy `coo_array`, without ever making it dense."""
         import scipy.sparse
 
-        if any(self._native.fill()):
+        if any(self._native.fill()) or _cells.is_text(self.dtype):
             raise InvalidError(
-                f"SciPy's sparse arrays are filled with 0, and {self.name!r} with {self.fill}; use cells()"
+                f"SciPy's sparse arrays are filled with 0, and {self.name!r} with {self.fill!r}; use cells()"
             )
-        shape, coords, values = self._cells(key)
+        shape, coords, values = self._listed(key)
         return scipy.sparse.coo_array((values, tuple(coords.T)), shape=tuple(shape))
+
+    def export(self, path: str | os.PathLike[str], key: Any = ...) -> None:
+        """Save `self[key]` to a file, in the format that its name ends in, as `ndlake slice -o` does."""
+        self._native.export(_indexing.outer(_indexing.without_masks(key, self.shape)), os.fspath(path))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._read([]), dtype)
@@ -141,3 +149,11 @@ class Tensor(Reopened[NativeTensor]):
 
     def __repr__(self) -> str:
         return f"<ndlake.Tensor {self.name!r} {self.dtype} {self.shape} {self.layout} at version {self.version}>"
+
+    def _row(self) -> tuple[str, ...]:
+        axes = ", ".join(f"{dim}: {length}" for dim, length in zip(self.dims, self.shape, strict=True))
+        return self.name, _cells.name_of(self.dtype), f"({axes})", f"{self.layout} {self.chunks or ''}".strip()
+
+    def _repr_html_(self) -> str:
+        attrs = [(key, str(value)) for key, value in list(self.attrs.items())[: _display.ROWS]]
+        return _display.html(f"ndlake.Tensor at version {self.version}", [self._row(), *attrs])

@@ -4,103 +4,44 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ndlake import _convert, _dicts, _indexing
+from ndlake import _attributes, _cells, _convert, _dicts, _indexing
 from ndlake._convert import Storing
-from ndlake._native import Transaction as NativeTransaction
+from ndlake._handle import Handle
 from ndlake._tensor import Tensor
 from ndlake._version import Version
+from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError
 
 
-def _broadcast(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    while value.ndim > len(shape) and value.shape[0] == 1:
-        value = value[0, ...]
-    try:
-        return np.broadcast_to(value, shape)
-    except ValueError:
-        raise InvalidError(f"cannot broadcast shape {value.shape} to the selection's {tuple(shape)}") from None
-
-
-class WritableTensor:
-    """A tensor inside a transaction. Assign to it like to a NumPy array."""
-
-    def __init__(self, native: NativeTransaction, name: str) -> None:
-        self._native, self.name = native, name
-        self.dtype: np.dtype = _convert.dtype_named(native.basics(name)[0])
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self._native.basics(self.name)[1])
-
-    def _data(self, value: Any) -> _convert.Data:
-        if _convert.is_sparse(value) and any(self._native.basics(self.name)[2]):
-            raise InvalidError(f"SciPy's sparse arrays are filled with 0, and {self.name!r} is not; use set_cells()")
-        return _convert.data(value, self.dtype)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        terms = _indexing.basic(key)
-        if terms is None:
-            axes, inner = _indexing.advanced(key, self.shape)
-            grids = np.meshgrid(*[np.asarray(axis, np.int64) for axis in axes], indexing="ij", copy=False)
-            coords = [grid[inner] for grid in grids]
-            values = _broadcast(_convert.cast(value, self.dtype), coords[0].shape)
-            self.set_cells(np.stack([axis.ravel() for axis in coords], axis=1), values.ravel(), duplicates="last")
-        elif _convert.is_sparse(value):
-            self._native.assign(self.name, terms, self._data(value))
-        else:
-            array = _convert.cast(value, self.dtype)
-            # Clearing visits stored chunks only, however vast the selection.
-            if array.ndim == 0 and array.tobytes() == self._native.basics(self.name)[2]:
-                self._native.assign(self.name, terms, None)
-            else:
-                self._native.assign(
-                    self.name, terms, _convert.dense(_broadcast(array, self._native.selected_shape(self.name, terms)))
-                )
-
-    def set_cells(self, coords: Any, values: Any, *, duplicates: str = "error") -> None:
-        """Set the cells at `coords` [n, rank] and keep all others. The fill value deletes a cell.
-
-        `duplicates` is the rule for a coordinate that is listed twice: "error", "sum" or "last".
-        """
-        if isinstance(coords, tuple):
-            raise InvalidError("a tuple could list cells or axes; give a list of cells, or np.stack(axes, axis=1)")
-        coords = np.asarray(coords)
-        if coords.ndim != 2:
-            raise InvalidError(f"coordinates must have shape [n, rank], not {coords.shape}")
-        values = _broadcast(_convert.exact(values, self.dtype), coords.shape[:1])
-        self._native.set_cells(self.name, _convert.listed(list(coords.T), values, None), duplicates)
-
-    def append(self, value: Any, axis: int | str = 0) -> None:
-        """Add cells at the end of an axis, given by number or name."""
-        dims = self._native.basics(self.name)[3]
-        if axis not in (*dims, *range(-len(dims), len(dims))):
-            raise InvalidError(f"{self.name!r} has no axis {axis!r}; it has {dims}")
-        self._native.append(
-            self.name, dims.index(axis) if isinstance(axis, str) else axis % len(dims), self._data(value)
-        )
-
-    def resize(self, shape: Sequence[int]) -> None:
-        """New cells hold the fill value, and cells that are cut off do not return."""
-        self._native.resize(self.name, shape)
-
-    def rechunk(self, **options: Unpack[Storing]) -> None:
-        """Store the cells anew with other chunks, another layout or another codec."""
-        self._native.rechunk(self.name, _convert.storing(options, self.dtype))
-
-    def set_attrs(self, attrs: Mapping[str, Any]) -> None:
-        """Replace all attributes."""
-        self._native.set_attributes(self.name, _convert.attributes(attrs), False)
+def _label(value: Any) -> str:
+    """As the command line takes it."""
+    value = value[()] if isinstance(value, np.ndarray) else value
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 class Transaction:
     """Changes that become one version when the `with` block ends, or nothing if it raises."""
 
-    def __init__(self, native: NativeTransaction, message: str, idempotency_key: str | None) -> None:
-        self._native, self._message, self._is_open = native, message, False
+    _is_open = False
+
+    def __init__(
+        self, handle: Handle, branch: str, base: int | None, message: str = "", idempotency_key: str | None = None
+    ) -> None:
+        native = handle._native.begin(branch, base)
+        self._native, self._handle, self._branch, self._base, self._message = (
+            native,
+            handle,
+            branch,
+            native.base(),
+            message,
+        )
+        #: What adapters remember for as long as it lives.
+        self._adapters: dict[str, Any] = {}
         #: The version that an earlier commit with the same idempotency key made.
         self.already_committed: int | None = None if idempotency_key is None else native.set_key(idempotency_key)
         #: Set by the commit.
@@ -111,7 +52,18 @@ class Transaction:
         self._is_open = False
         if self._failed_half_way:
             self._native.abort()
-            raise InvalidError("the transaction cannot commit, since a save() in it has failed")
+            raise InvalidError(
+                "the transaction cannot commit, since a save() or another write of many tensors in it has failed"
+            )
+
+    @contextmanager
+    def _as_one(self) -> Iterator[None]:
+        """Half a checkpoint or dataset must not become a version."""
+        try:
+            yield
+        except BaseException:
+            self._failed_half_way = True
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -165,14 +117,14 @@ class Transaction:
     def write(self, name: str, value: Any, **options: Unpack[Storing]) -> None:
         """Create or replace a tensor with a NumPy array, a PyTorch tensor or a SciPy sparse array."""
         try:
-            data = _convert.data(value)
+            data = _cells.data(value)
         except ValueError as error:
             raise InvalidError(f"tensor {name!r}: {error}") from None
-        self._native.write(name, data, _convert.storing(options, np.dtype(_convert.dtype_named(data.dtype))))
+        self._native.write(name, data, _convert.storing(options, data.dtype))
 
     def create(self, name: str, shape: Sequence[int], dtype: Any, **options: Unpack[Storing]) -> WritableTensor:
         """Create or replace a tensor whose cells all hold the fill value."""
-        self._native.create(name, np.dtype(dtype).name, shape, _convert.storing(options, np.dtype(dtype)))
+        self._native.create(name, _cells.name_of(dtype), shape, _convert.storing(options, _cells.name_of(dtype)))
         return self[name]
 
     def save(self, values: Mapping[Any, Any], *, group: str = "", replace: bool = False) -> None:
@@ -180,12 +132,8 @@ class Transaction:
 
         Nested dicts become groups. Text, None and lists of dicts become their group's attributes.
         """
-        try:
+        with self._as_one():
             self._save(values, _convert.prefix(group), replace)
-        except BaseException:
-            # Half a checkpoint must not become a version.
-            self._failed_half_way = True
-            raise
 
     def _save(self, values: Mapping[Any, Any], root: str, replace: bool) -> None:
         groups = list(_dicts.groups(values, root))
@@ -202,11 +150,11 @@ class Transaction:
                     self.set_group_attrs(name, {})
         for name, value in arrays.items():
             self.write(name, value)
-            attrs = json.loads(self._native.attributes(name))
+            attrs = self[name].attrs
             if attrs.pop(_dicts.PLAIN, None) != (kind := _dicts.plain_type(value)):
                 self[name].set_attrs(attrs | ({_dicts.PLAIN: kind} if kind else {}))
         for own in groups:
-            kept = json.loads(self._native.group_attributes(own.prefix)).items()
+            kept = self.group_attrs(own.prefix).items()
             self.set_group_attrs(
                 own.prefix, {key: old for key, old in kept if own.prefix + key not in dicts} | own.settings
             )
@@ -219,16 +167,24 @@ class Transaction:
         append: str | None = None,
         stack: str | None = None,
         region: str | None = None,
+        insert: str | None = None,
+        add: bool = False,
+        keep_last: int | None = None,
         coordinates: bool | None = None,
         strict: bool = False,
+        follow_links: bool = False,
         **options: Unpack[Storing],
     ) -> None:
         """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
         if "fill" in options:
             raise InvalidError("an import takes its fill values from the files")
-        paths, storing = [os.fspath(file) for file in files], _convert.storing(options, np.dtype(float))
+        paths, storing = [os.fspath(file) for file in files], _convert.storing(options, "float64")
         for text in self._native.import_files(
-            paths, (prefix, replace), (append, stack, region), (coordinates, strict), storing
+            paths,
+            (prefix, replace),
+            ((append, stack, region, insert), add, keep_last),
+            (coordinates, strict, follow_links),
+            storing,
         ):
             warnings.warn(text, stacklevel=2)
 
@@ -243,6 +199,34 @@ class Transaction:
         """Rename a tensor, replacing any of the new name."""
         self._native.copy(name, to, True)
 
+    def drop(
+        self,
+        dim: str,
+        steps: int | slice | Sequence[int] | None = None,
+        *,
+        labels: Any = None,
+        before: Any = None,
+        keep_last: int | None = None,
+        group: str = "",
+    ) -> None:
+        """Drop steps of a dimension from a tensor, or from all tensors of a group that have it.
+
+        Give their indices, their `labels`, a label that they lie `before`, or how many of the last ones to keep.
+        """
+        if keep_last is not None and keep_last < 0:
+            raise InvalidError(f"keep_last is a number of steps, not {keep_last}")
+        terms = None if steps is None else _indexing.basic(steps) or [int(step) for step in np.ravel(steps)]  # type: ignore[arg-type]
+        texts = None if labels is None else [_label(label) for label in np.ravel(labels)]
+        self._native.drop_steps(group, dim, (terms, texts, None if before is None else _label(before), keep_last))
+
+    def group_attrs(self, group: str = "") -> dict[str, Any]:
+        """The attributes of a group with the changes so far."""
+        return _attributes.from_json(self._native.group_attributes(group))
+
     def set_group_attrs(self, group: str, attrs: Mapping[str, Any]) -> None:
         """Replace all attributes of a group. The root's name is empty."""
-        self._native.set_attributes(group, _convert.attributes(attrs), True)
+        self._native.set_attributes(group, _attributes.to_json(attrs), True)
+
+    def __repr__(self) -> str:
+        state = "open" if self._is_open else f"committed as version {self.version.number}" if self.version else "ended"
+        return f"<ndlake.Transaction on {self._branch} of {self._handle.location!r}, {state}>"

@@ -9,6 +9,10 @@ class InvalidError(Error, ValueError):
     """An argument, a query or a file makes no sense, or exceeds a limit."""
 
 
+class ExistsError(InvalidError, FileExistsError):
+    """A group exists where the caller has asked for a new one."""
+
+
 class OutOfRangeError(Error, IndexError):
     """An index lies outside a tensor."""
 

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame, SparkSession, datasource
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_type
 from pyspark.sql.types import StructType
 
-from ndlake import _convert, _indexing, _lake
+from ndlake import _cells, _indexing, _lake
 from ndlake._lake import Lake
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
@@ -50,6 +50,8 @@ def _numbers(text: str | None) -> list[int] | None:
 def _to_arrow(values: np.ndarray) -> pa.Array:
     """In the narrowest type of Spark's that holds them. Times are their ticks."""
     dtype = values.dtype
+    if _cells.is_text(dtype):
+        return pa.array(values.tolist(), pa.string() if _cells.name_of(dtype) == "string" else pa.binary())
     if dtype.kind == "c":
         return pa.StructArray.from_arrays([pa.array(values.real.copy()), pa.array(values.imag.copy())], ["re", "im"])
     if dtype.kind == "u":
@@ -128,8 +130,8 @@ class _Reader(datasource.DataSourceReader):
             for origin, extent, coords, memory in self.tensor._native.chunks(
                 _indexing.outer(self.axes), first + start, first + stop
             ):
-                values = _convert.view(memory, self.tensor.dtype)
-                points = None if coords is None else _convert.view(coords, np.int64).reshape(len(values), -1)
+                values = _cells.view(memory, self.tensor.dtype)
+                points = None if coords is None else _cells.view(coords, np.int64).reshape(len(values), -1)
                 if self.as_chunks:
                     columns = [[origin], [extent], pa.ListArray.from_arrays([0, len(values)], _to_arrow(values))]
                     yield pa.record_batch(
@@ -211,9 +213,9 @@ class _Writer(datasource.DataSourceArrowWriter):
         elif "shape" not in options or options.get("layout", "ftsf") not in ("ftsf", "bsgs"):
             raise InvalidError('a new tensor needs .option("shape", "5,4,3"), and the layout ftsf or bsgs')
         else:
-            self.dtype = _convert.dtype_named(
-                options.get("dtype") or np.dtype(to_arrow_type(schema[-1].dataType).to_pandas_dtype()).name
-            )
+            kind = to_arrow_type(schema[-1].dataType)
+            text = {pa.string(): "string", pa.binary(): "bytes"}.get(kind)
+            self.dtype = _cells.dtype_named(options.get("dtype") or text or np.dtype(kind.to_pandas_dtype()).name)
 
     def _begin(self) -> Transaction:
         tx = self.lake.commit(self.options.get("message", f"write {self.name} from Spark"), base=self.base)

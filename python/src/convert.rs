@@ -34,7 +34,7 @@ pub enum Term {
     Word(String),
 }
 
-pub fn selection(terms: Vec<Term>, shape: &[u64]) -> Result<Selection> {
+pub fn indices(terms: Vec<Term>) -> Vec<Index> {
     let index = |term| match term {
         Term::At(at) => Index::At(at),
         Term::Slice(start, stop, step) => Index::Slice(start, stop, step),
@@ -42,7 +42,11 @@ pub fn selection(terms: Vec<Term>, shape: &[u64]) -> Result<Selection> {
         Term::Word(word) if word == "None" => Index::NewAxis,
         Term::Word(_) => Index::Ellipsis,
     };
-    Selection::new(&terms.into_iter().map(index).collect::<Vec<_>>(), shape)
+    terms.into_iter().map(index).collect()
+}
+
+pub fn selection(terms: Vec<Term>, shape: &[u64]) -> Result<Selection> {
+    Selection::new(&indices(terms), shape)
 }
 
 #[derive(FromPyObject)]
@@ -122,6 +126,8 @@ pub struct Data {
     big_endian: bool,
     coords: Option<Vec<Borrowed>>,
     shape: Option<Vec<u64>>,
+    /// If `values` are the bytes of text cells: the shape of those, and the one to which they are broadcast.
+    text_shapes: Option<(Vec<u64>, Vec<u64>)>,
 }
 
 struct Listed<'a> {
@@ -132,7 +138,12 @@ struct Listed<'a> {
 
 impl Data {
     pub fn array(&self) -> Result<Array<'_>> {
-        Ok(self.values.array(self.dtype.parse()?)?.with_big_endian(self.big_endian))
+        match &self.text_shapes {
+            Some((own, whole)) => {
+                Array::new(self.dtype.parse()?, own, self.values.array(DType::UInt8)?.into_bytes()?)?.broadcast(whole)
+            }
+            None => Ok(self.values.array(self.dtype.parse()?)?.with_big_endian(self.big_endian)),
+        }
     }
     pub fn with_source<T>(&self, work: impl FnOnce(ndlake_core::Source<'_>) -> Result<T>) -> Result<T> {
         let values = self.array()?;

@@ -77,7 +77,7 @@ impl Lake {
 
     fn log(&self, py: Python<'_>, when: When, name: Option<&str>) -> PyResult<String> {
         json(py, || match name {
-            Some(name) => Ok(self.0.history(name, when.at()?)?.into_iter().rev().map(|(version, _)| version).collect()),
+            Some(name) => self.0.log_of(name, when.at()?),
             None => self.0.log(when.at()?),
         })
     }
@@ -104,8 +104,8 @@ impl Lake {
         })
     }
 
-    fn restore(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
-        committing_json(py, &self.0, || self.0.restore(when.at()?, branch, message))
+    fn restore(&self, py: Python<'_>, name: &str, when: When, branch: &str, message: &str) -> PyResult<String> {
+        committing_json(py, &self.0, || self.0.restore_only(name, when.at()?, branch, message))
     }
 
     fn compact(&self, py: Python<'_>, link: Option<Vec<String>>, dry_run: bool) -> PyResult<String> {
@@ -184,6 +184,13 @@ impl Snapshot {
 
     fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {
         json(py, || self.0.group_attributes(group))
+    }
+
+    fn export(&self, py: Python<'_>, pattern: &str, path: std::path::PathBuf) -> PyResult<()> {
+        released(py, || {
+            let selected = ndlake_formats::Selected::matching(&self.0, pattern)?;
+            ndlake_formats::export(&selected.slices, &selected.groups, &path)
+        })
     }
 
     fn groups(&self, py: Python<'_>) -> PyResult<String> {

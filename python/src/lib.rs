@@ -8,6 +8,7 @@ mod lake;
 mod sql;
 mod tensor;
 mod transaction;
+mod values;
 
 use pyo3::prelude::*;
 
@@ -28,6 +29,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(local_path, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(values::join_texts, module)?)?;
+    module.add_function(wrap_pyfunction!(values::split_texts, module)?)?;
+    module.add_function(wrap_pyfunction!(values::typed_attribute, module)?)?;
+    module.add_function(wrap_pyfunction!(values::shown_attributes, module)?)?;
     module.add_class::<lake::Lake>()?;
     module.add_class::<lake::Snapshot>()?;
     module.add_class::<tensor::Tensor>()?;

@@ -1,6 +1,9 @@
 //! Reading a tensor.
 
+use std::path::PathBuf;
+
 use ndlake_core::{Chunk, ChunkInfo, Result};
+use ndlake_formats::Selected;
 use pyo3::prelude::*;
 
 use crate::call::{json, raise, released};
@@ -38,6 +41,29 @@ impl Tensor {
         serde_json::json!(self.0).to_string()
     }
 
+    fn attributes(&self) -> String {
+        serde_json::json!(self.0.spec().attributes).to_string()
+    }
+
+    fn longest_text(&self, py: Python<'_>) -> PyResult<u64> {
+        released(py, || self.0.longest_text())
+    }
+
+    fn export(&self, py: Python<'_>, terms: Vec<Term>, path: PathBuf) -> PyResult<()> {
+        released(py, || {
+            let Selected { slices, groups, .. } = Selected::slice(self.0.slice(selection(terms, self.0.shape())?)?);
+            ndlake_formats::export(&slices, &groups, &path)
+        })
+    }
+
+    /// The result's shape and its cells, whose size is not known beforehand.
+    fn read_texts(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory)> {
+        released(py, || {
+            selection(terms, self.0.shape())
+                .and_then(|selection| Ok((selection.shape(), self.0.read(&selection)?.into())))
+        })
+    }
+
     fn fill(&self) -> &[u8] {
         &self.0.spec().fill
     }
@@ -62,6 +88,13 @@ impl Tensor {
             let (coords, values) = self.0.read_cells(&selection)?.into_parts();
             Ok((selection.shape(), coords.into(), values.into()))
         })
+    }
+
+    /// The origin and the extent of each stored chunk or row.
+    fn stored_regions(&self, py: Python<'_>) -> PyResult<Vec<(Vec<u64>, Vec<u64>)>> {
+        let stored =
+            |chunk: ChunkInfo| chunk.hash().map(|_| (chunk.region().origin.clone(), chunk.region().extent.clone()));
+        released(py, || self.planned(Vec::new())?.filter_map(|chunk| chunk.map(stored).transpose()).collect())
     }
 
     /// The decoded size of each chunk of the plan.

@@ -3,11 +3,12 @@
 use std::sync::Mutex;
 
 use ndlake_core::{Error, Receipt, Result, Source};
+use ndlake_dataset::Steps;
 use ndlake_formats::{Combine, ImportOptions};
 use pyo3::prelude::*;
 
 use crate::call::released;
-use crate::convert::{Data, Storing, Term, attributes, selection};
+use crate::convert::{Data, Memory, Storing, Term, attributes, indices, selection};
 use crate::tensor::Tensor;
 
 #[pyclass(frozen)]
@@ -41,8 +42,12 @@ impl From<ndlake_core::Transaction> for Transaction {
     }
 }
 
-/// The dtype, shape, fill value and dimension names.
-type Basics = (String, Vec<u64>, Vec<u8>, Vec<String>);
+/// The dtype, shape, fill value, dimension names, whether those are its own, the layout and its chunks.
+type Basics = (String, Vec<u64>, Vec<u8>, Vec<String>, bool, &'static str, Option<Vec<u64>>);
+
+/// Indices, labels, a label that the others are below, or how many to keep.
+#[derive(FromPyObject)]
+struct Dropped(Option<Vec<Term>>, Option<Vec<String>>, Option<String>, Option<u64>);
 
 fn ended() -> Error {
     Error::Invalid("the transaction has ended".into())
@@ -78,13 +83,54 @@ impl Transaction {
         self.process != std::process::id()
     }
 
-    /// Appends to a dataset or back-fills it. Returns the warnings, and where the deferred cells go.
+    fn base(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        self.with(py, |tx| Ok(tx.base().map(|base| base.version().number)))
+    }
+
+    /// Whether anything in a group differs between a version and the base.
+    fn has_changed(&self, py: Python<'_>, group: &str, version: u64) -> PyResult<bool> {
+        self.with(py, |tx| tx.base().map_or(Ok(false), |base| base.differs_in(&tx.lake().at(version)?, group)))
+    }
+
+    fn share(&self, py: Python<'_>, name: &str) -> PyResult<Option<Vec<u8>>> {
+        self.with(py, |tx| Ok(tx.share(name)?.map(|receipt| receipt.to_bytes())))
+    }
+
+    fn stored_regions(&self, py: Python<'_>, name: &str) -> PyResult<Vec<(Vec<u64>, Vec<u64>)>> {
+        self.with(py, |tx| {
+            Ok(tx.stored_regions(name)?.into_iter().map(|region| (region.origin, region.extent)).collect())
+        })
+    }
+
+    fn drop_steps(&self, py: Python<'_>, group: &str, dim: &str, which: Dropped) -> PyResult<()> {
+        self.with(py, |tx| {
+            let steps = match which {
+                Dropped(Some(terms), None, None, None) => Steps::At(indices(terms)),
+                Dropped(None, Some(labels), None, None) => Steps::Labelled(labels),
+                Dropped(None, None, Some(label), None) => Steps::Before(label),
+                Dropped(None, None, None, Some(count)) => Steps::AllButLast(count),
+                _ => ndlake_core::fail!(Invalid, "give one of steps, labels, before and keep_last"),
+            };
+            ndlake_dataset::drop_steps(tx, group, dim, &steps)
+        })
+    }
+
+    fn add(&self, py: Python<'_>, name: &str, data: Data) -> PyResult<()> {
+        self.with(py, |tx| data.with_source(|source| tx.add_cells(name, source)))
+    }
+
+    fn set_dims(&self, py: Python<'_>, name: &str, dims: Vec<String>) -> PyResult<()> {
+        self.with(py, |tx| tx.set_dims(name, dims))
+    }
+
+    /// Joins variables to a dataset. Only "overwrite" takes more than the name of the first of `starts`.
+    /// Returns the warnings, and where the deferred cells go.
     fn join(
         &self,
         py: Python<'_>,
         variables: Vec<Variable>,
-        dim: &str,
-        appends: bool,
+        how: &str,
+        starts: Vec<(String, u64)>,
     ) -> PyResult<(Vec<String>, Vec<Placement>)> {
         self.with(py, |tx| {
             let (data, described): (Vec<_>, Vec<_>) = variables
@@ -97,10 +143,11 @@ impl Transaction {
                 variable.is_deferred = is_deferred;
                 variables.push(variable);
             }
-            let joined = if appends {
-                ndlake_dataset::append(tx, &variables, dim, true)
-            } else {
-                ndlake_dataset::back_fill(tx, &variables, dim)
+            let joined = match (how, starts.first()) {
+                ("append", Some((dim, _))) => ndlake_dataset::append(tx, &variables, dim, true),
+                ("insert", Some((dim, _))) => ndlake_dataset::insert(tx, &variables, dim),
+                ("back-fill", Some((dim, _))) => ndlake_dataset::back_fill(tx, &variables, dim),
+                _ => ndlake_dataset::overwrite(tx, &variables, &starts),
             }?;
             Ok((
                 joined.warnings,
@@ -127,12 +174,22 @@ impl Transaction {
 
     fn basics(&self, py: Python<'_>, name: &str) -> PyResult<Basics> {
         self.with(py, |tx| {
-            tx.spec(name).map(|spec| (spec.dtype.to_string(), spec.shape.clone(), spec.fill.clone(), spec.dim_names()))
+            let spec = tx.spec(name)?;
+            let (dims, chunks) = (spec.dim_names(), spec.layout.chunks().map(<[u64]>::to_vec));
+            Ok((spec.dtype.to_string(), spec.shape, spec.fill, dims, !spec.dims.is_empty(), spec.layout.name(), chunks))
         })
     }
 
     fn selected_shape(&self, py: Python<'_>, name: &str, terms: Vec<Term>) -> PyResult<Vec<u64>> {
         self.with(py, |tx| Ok(selection(terms, &tx.spec(name)?.shape)?.shape()))
+    }
+
+    /// The result's shape and its cells, with the changes so far.
+    fn read(&self, py: Python<'_>, name: &str, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory)> {
+        self.with(py, |tx| {
+            let selection = selection(terms, &tx.spec(name)?.shape)?;
+            Ok((selection.shape(), tx.read_selection(name, &selection)?.into()))
+        })
     }
 
     fn write(&self, py: Python<'_>, name: &str, data: Data, storing: Storing) -> PyResult<()> {
@@ -208,21 +265,25 @@ impl Transaction {
     }
 
     /// Returns the warnings. `group` is the prefix and whether to replace it, and
-    /// `dims` are those to append along, to stack along and to find a region on. `reading` is whether a
-    /// table lists coordinates, and whether to be strict.
+    /// `joining` has the dimensions to append along, to stack along, to find a region on and to insert along,
+    /// whether to add, and how many steps to keep. `reading` is whether a
+    /// table lists coordinates, whether to be strict, and whether to follow links.
     fn import_files(
         &self,
         py: Python<'_>,
         files: Vec<String>,
         group: (String, bool),
-        dims: [Option<String>; 3],
-        reading: (Option<bool>, bool),
+        joining: ([Option<String>; 4], bool, Option<u64>),
+        reading: (Option<bool>, bool, bool),
         storing: Storing,
     ) -> PyResult<Vec<String>> {
-        let (mut options, [append, stack, region]) = (ImportOptions::default(), dims);
-        ((options.prefix, options.replace), (options.read.coordinates, options.read.strict)) = (group, reading);
+        let (mut options, ([append, stack, region, insert], add, keep_last)) = (ImportOptions::default(), joining);
+        (
+            (options.prefix, options.replace),
+            (options.read.coordinates, options.read.strict, options.read.follow_links),
+        ) = (group, reading);
         self.with(py, |tx| {
-            options.combine = Combine::of(append, stack, region)?;
+            (options.combine, options.keep_last) = (Combine::of(append, stack, region)?.or(insert, add)?, keep_last);
             (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);
             ndlake_formats::import(tx, &files, &options).map(|report| report.warnings)
         })

@@ -179,3 +179,24 @@ def test_rows_that_spark_deleted_are_damage(with_vectors, spark, path):
     with pytest.raises(ndlake.DamagedError, match="deletion vector" if with_vectors else "missing"):
         ndlake.open(path)["x"][7]
     assert "x [4:8] at versions 1" in run("verify", path, status=1).stdout
+
+
+def test_text_and_moved_chunks_through_the_views_and_the_source(spark, path):
+    lake, cells = (
+        ndlake.open(path),
+        np.array([f"é{n * 7919 % 1000}" * (n % 5) for n in range(600)], object).reshape(6, 100),
+    )
+    with lake.commit() as tx:
+        tx.write("t", cells, chunks=(2, 64))
+    with lake.commit() as tx:
+        tx.drop("d0", slice(2), group="t")
+        tx["t"][0, 1:3] = ["new", ""]
+    newer = cells[2:].copy()
+    newer[0, 1:3] = "new", ""
+    assert lake["t"].usage()["max_chain"] == 1
+    create_views(spark, path)
+    for version, state in enumerate([cells, newer], 1):
+        rows = spark.sql(f"SELECT coordinates, text FROM ndlake_cells WHERE version = {version}").collect()
+        assert {tuple(row[0]): row[1] for row in rows} == {at: text for at, text in np.ndenumerate(state) if text}
+    rows = spark.read.format("ndlake").option("tensor", "t").load(path).collect()
+    assert {tuple(row[:2]): row[2] for row in rows} == dict(np.ndenumerate(newer))

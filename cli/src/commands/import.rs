@@ -9,7 +9,9 @@ use crate::context::Context;
   ndlake import ./lake model.safetensors --prefix bert
   ndlake import ./lake finetuned.safetensors --prefix bert --replace
   ndlake import ./lake day-*.nc --prefix era --append time
-  ndlake import ./lake late.nc --prefix era --region time
+    ndlake import ./lake today.nc --prefix era --append time --keep-last 30
+  ndlake import ./lake late.nc --prefix era --insert time
+  ndlake import ./lake corrected.nc --prefix era --region time
   ndlake import ./lake frame-*.npy --prefix frames --stack t")]
 pub struct Args {
     lake: String,
@@ -31,6 +33,15 @@ pub struct Args {
     /// Back-fill: overwrite the steps of this dimension whose labels the files have
     #[arg(long, value_name = "DIM", conflicts_with_all = ["append", "stack", "replace"])]
     region: Option<String>,
+    /// Put the files' steps among those of this dimension, in the order of their labels
+    #[arg(long, value_name = "DIM", conflicts_with_all = ["append", "stack", "region"])]
+    insert: Option<String>,
+    /// Add the files' sparse tensors to the stored ones
+    #[arg(long, conflicts_with_all = ["append", "stack", "region", "insert"])]
+    add: bool,
+    /// A rolling window: afterwards, drop all but the last N steps
+    #[arg(long, value_name = "N")]
+    keep_last: Option<u64>,
     #[command(flatten)]
     commit: Commit,
     #[command(flatten)]
@@ -44,7 +55,8 @@ impl Args {
         let mut options = ImportOptions::default();
         (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
         (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
-        options.combine = Combine::of(self.append, self.stack, self.region)?;
+        options.combine = Combine::of(self.append, self.stack, self.region)?.or(self.insert, self.add)?;
+        options.keep_last = self.keep_last;
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
             files => format!("import {} files", files.len()),

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use ndlake_core::{Layout, Result, Snapshot, Tensor, TensorUsage};
 use serde_json::json;
 
@@ -9,7 +11,7 @@ use crate::print::{columns, count, list, size};
 #[command(after_help = "Examples:\n  ndlake info ./lake\n  ndlake info ./lake temps --version 3")]
 pub struct Args {
     lake: String,
-    /// A tensor [default: the whole lake]
+    /// A tensor or a group [default: the whole lake]
     name: Option<String>,
     #[command(flatten)]
     when: When,
@@ -54,8 +56,43 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
             ),
             ("size", ratio(usage.stored_bytes, usage.logical_bytes)),
             ("chains", format!("at most {}, {:.1} on average", count(usage.max_chain, "delta"), usage.mean_chain)),
-            ("attributes", if spec.attributes.is_empty() { String::new() } else { json!(spec.attributes).to_string() }),
+            (
+                "attributes",
+                if spec.attributes.is_empty() {
+                    String::new()
+                } else {
+                    json!(ndlake_core::without_notes(&spec.attributes)).to_string()
+                },
+            ),
         ])
+    })
+}
+
+fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: &[Tensor]) -> Result<()> {
+    let usages = tensors.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?;
+    let sum = |part: fn(&TensorUsage) -> u64| usages.iter().map(part).fold(0, u64::saturating_add);
+    let (stored, logical) = (sum(|tensor| tensor.stored_bytes), sum(|tensor| tensor.logical_bytes));
+    let dims = tensors.iter().flat_map(|tensor| tensor.spec().dims.iter().zip(tensor.shape()));
+    let dims = Vec::from_iter(BTreeSet::from_iter(dims));
+    let (version, attributes) =
+        (snapshot.version().number, json!(ndlake_core::without_notes(&snapshot.group_attributes(group)?)));
+    let report = json!({
+        "group": group, "version": version, "dims": dims, "tensors": tensors, "attributes": attributes,
+        "stored_bytes": stored, "logical_bytes": logical,
+    });
+    context.report(&report, || {
+        let mut rows = vec![
+            ("group", format!("{group} at version {version}")),
+            ("dims", Vec::from_iter(dims.iter().map(|(dim, len)| format!("{dim} {len}"))).join(", ")),
+            ("size", ratio(stored, logical)),
+            ("attributes", if attributes == json!({}) { String::new() } else { attributes.to_string() }),
+        ];
+        rows.extend(
+            tensors
+                .iter()
+                .map(|tensor| ("tensor", format!("{} {} {:?}", tensor.name(), tensor.dtype(), tensor.shape()))),
+        );
+        table(rows)
     })
 }
 
@@ -107,9 +144,16 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let snapshot = self.when.open(context, &self.lake)?;
-        self.name.map_or_else(
-            || describe_lake(context, &snapshot),
-            |name| describe_tensor(context, &snapshot.tensor(&name)?),
-        )
+        let Some(name) = &self.name else { return describe_lake(context, &snapshot) };
+        let unknown = match snapshot.tensor(name) {
+            Ok(tensor) => return describe_tensor(context, &tensor),
+            Err(error) => error,
+        };
+        let group = name.trim_matches('/');
+        let tensors = snapshot.tensors_named(|name| group.is_empty() || name.starts_with(&format!("{group}/")))?;
+        if tensors.is_empty() && snapshot.group_attributes(group)?.is_empty() {
+            return Err(unknown);
+        }
+        describe_group(context, &snapshot, group, &tensors)
     }
 }

@@ -8,7 +8,7 @@ use crate::print::{columns, size};
 #[command(after_help = "Examples:\n  ndlake log ./lake -n 10\n  ndlake log ./lake temps --version experiment")]
 pub struct Args {
     lake: String,
-    /// Only the versions that changed this tensor
+    /// Only the versions that changed this tensor or group
     name: Option<String>,
     /// Only this many of the newest
     #[arg(short = 'n', long, value_name = "N")]
@@ -21,7 +21,7 @@ impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let lake = context.open(&self.lake)?;
         let mut versions = match &self.name {
-            Some(name) => lake.history(name, self.when.at()?)?.into_iter().rev().map(|(version, _)| version).collect(),
+            Some(name) => lake.log_of(name, self.when.at()?)?,
             None => lake.log(self.when.at()?)?,
         };
         versions.truncate(self.limit.unwrap_or(usize::MAX));

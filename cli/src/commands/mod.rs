@@ -5,6 +5,7 @@ mod compact;
 mod copy;
 mod demo;
 mod diff;
+mod drop;
 mod export;
 mod import;
 mod info;
@@ -44,7 +45,7 @@ pub enum Command {
     Sql(sql::Args),
     /// List the tensors
     Ls(ls::Args),
-    /// Describe a lake or a tensor, and say whether compaction would pay
+    /// Describe a lake, a group or a tensor, and say whether compaction would pay
     Info(info::Args),
     /// List the versions
     Log(log::Args),
@@ -52,6 +53,8 @@ pub enum Command {
     Diff(diff::Args),
     /// Change a tensor's shape
     Resize(resize::Args),
+    /// Drop steps of a dimension from a group or a tensor
+    Drop(drop::Args),
     /// Remove tensors; earlier versions keep them
     Rm(rm::Args),
     /// Rename a tensor or a group
@@ -97,6 +100,7 @@ impl Command {
             Command::Log(args) => args.run(context),
             Command::Diff(args) => args.run(context),
             Command::Resize(args) => args.run(context),
+            Command::Drop(args) => args.run(context),
             Command::Rm(args) => args.run(context),
             Command::Mv(args) => args.rename(context),
             Command::Cp(args) => args.run(context),

@@ -36,6 +36,9 @@ impl Args {
                 Ok((weight, Selection::parse(slice, &spec.shape)?.bounds().extent))
             };
             if !self.examples.is_empty() {
+                if spec.dtype.is_text() {
+                    fail!(Invalid, "--for needs cells of one size, and {:?} holds text; give --chunks", self.name);
+                }
                 if spec.layout.is_sparse() {
                     fail!(
                         Invalid,

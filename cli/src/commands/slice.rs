@@ -22,7 +22,7 @@ pub struct Args {
     /// NumPy basic indexing [default: everything]
     #[arg(allow_hyphen_values = true)]
     selection: Option<String>,
-    /// Save as .npy, .npz, .safetensors, .zarr, .parquet, .csv, .tsv, .tns, .mtx or .png
+    /// Save as .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Print every cell of a sparse tensor, and not just those that are set
@@ -40,12 +40,7 @@ impl Args {
         let (cells, is_json, slice) = (selection.volume(), context.is_json(), tensor.slice(selection)?);
         let is_screen = std::io::stdout().is_terminal() && !is_json;
         if let Some(path) = &self.output {
-            return super::export::save(
-                context,
-                &[(self.name.rsplit('/').next().unwrap_or_default().to_owned(), slice)],
-                &[],
-                path,
-            );
+            return super::export::save(context, &ndlake_formats::Selected::slice(slice), path);
         }
         if tensor.spec().layout.is_sparse() && !self.dense && !slice.selection().result_axes().is_empty() {
             return print::sparse(&slice, is_screen.then_some(SCREEN_CELLS as usize), is_json);

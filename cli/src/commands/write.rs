@@ -30,6 +30,9 @@ pub struct Args {
     /// Set the listed cells and keep all others; a zero deletes a cell
     #[arg(long, group = "part")]
     update: bool,
+    /// Add the cells to the stored ones, as for counts
+    #[arg(long, group = "part")]
+    add: bool,
     /// The value of cells that were never written [default: 0]
     #[arg(long, value_name = "VALUE", allow_hyphen_values = true, conflicts_with = "sql")]
     fill: Option<String>,
@@ -99,6 +102,7 @@ impl Args {
         match (&self.at, &self.append) {
             (Some(origin), _) => Destination::At(origin.0.clone()),
             (_, Some(dim)) => Destination::Append(dim.clone()),
+            _ if self.add => Destination::Add,
             _ if self.update => Destination::Cells,
             _ => Destination::Whole,
         }

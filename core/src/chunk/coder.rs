@@ -19,8 +19,8 @@ pub(crate) struct Encoded {
 }
 
 impl Encoded {
-    pub fn new(codec: RowCodec, extent: &[u64], payload: &Payload) -> Result<Self> {
-        Ok(Encoded { codec, extent: extent.to_vec(), digest: payload.digest(), pages: payload.pack(codec.form())? })
+    pub fn new(codec: RowCodec, extent: &[u64], payload: &Payload, form: Form) -> Result<Self> {
+        Ok(Encoded { codec, extent: extent.to_vec(), digest: payload.digest(), pages: payload.pack(form)? })
     }
 
     pub fn size(&self) -> u64 {
@@ -40,6 +40,10 @@ impl Coder<'_> {
         ChunkOf { spec: self.spec, origin: self.origin }
     }
 
+    fn suits(&self, codec: RowCodec) -> bool {
+        !self.spec.dtype.is_text() || codec.implementation().takes_text()
+    }
+
     /// The rows that the usable codecs offer, in the order of their table.
     fn offers<'a>(
         &'a self,
@@ -53,14 +57,17 @@ impl Coder<'_> {
         };
         let change = base.map(|base| Change::between(base, content, self.spec.dtype));
         let is_usable = move |codec: &RowCodec| {
-            codec.is_delta() == base.is_some() && codec.feature().is_none_or(|feature| features.contains(feature))
+            self.suits(*codec)
+                && codec.is_delta() == base.is_some()
+                && codec.feature().is_none_or(|feature| features.contains(feature))
         };
         RowCodec::all().filter(is_usable).filter_map(move |codec| {
             let payload = match &change {
                 Some(change) => codec.implementation().encode_delta(self.chunk(), change),
                 None => codec.implementation().encode(self.chunk(), content),
             };
-            payload.transpose().map(|payload| Encoded::new(codec, extent, &payload?))
+            let form = if self.spec.dtype.is_text() { Form::CompressedByParquet } else { codec.form() };
+            payload.transpose().map(|payload| Encoded::new(codec, extent, &payload?, form))
         })
     }
 
@@ -73,10 +80,11 @@ impl Coder<'_> {
     pub fn delta(&self, base: &Content, content: &Content, features: &FeatureSet) -> Result<Option<Encoded>> {
         let conformed = match (base, content) {
             (Content::Dense { extent: from, .. }, Content::Dense { extent, .. }) if from != extent => {
-                Some(Content::Dense {
-                    cells: base.clone().into_dense(extent, &self.spec.fill)?,
-                    extent: extent.clone(),
-                })
+                // So that, for other engines, the last row of a chain that has a cell gives its value.
+                if self.spec.dtype.is_text() && from.iter().zip(extent).any(|(old, new)| old > new) {
+                    return Ok(None);
+                }
+                Some(Content::Dense { cells: base.clone().into_dense(extent, self.spec)?, extent: extent.clone() })
             }
             _ => None,
         };
@@ -94,7 +102,7 @@ impl Coder<'_> {
             }
             (_, form) => form == Form::Lists,
         };
-        if !fits || codec.is_delta() != base.is_some() {
+        if !fits || !self.suits(codec) || codec.is_delta() != base.is_some() {
             fail!(Damaged, "a row with codec {} does not fit its tensor or its chain", codec.name());
         }
         codec.implementation().decode(self.chunk(), extent, payload, base)

@@ -2,6 +2,8 @@
 
 use ndlake_array::{Cells, Result, fail, kernels, lanes};
 
+use super::spec::TensorSpec;
+
 /// The cells that a sparse row aims at: enough to compress well, few enough to slice finely.
 pub(crate) const SPARSE_ROW_CELLS: usize = 16_384;
 
@@ -30,10 +32,10 @@ impl Content {
     }
 
     /// The cells of a dense chunk, cropped or padded to `to`.
-    pub fn into_dense(self, to: &[u64], fill: &[u8]) -> Result<Vec<u8>> {
+    pub fn into_dense(self, to: &[u64], spec: &TensorSpec) -> Result<Vec<u8>> {
         match self {
             Content::Dense { extent, cells } if extent.len() == to.len() => {
-                Ok(lanes::conform(cells, &extent, to, fill))
+                Ok(lanes::conform(spec.dtype, cells, &extent, to, &spec.fill))
             }
             _ => fail!(Damaged, "a row does not fit its dense tensor"),
         }

@@ -7,6 +7,7 @@ use crate::attributes::{Attributes, CF_PACKING};
 
 /// Cells of a BSGS block are numbered with a BIGINT.
 pub(crate) const MAX_BLOCK_VOLUME: u64 = 1 << 62;
+const MAX_TEXT_FILL: usize = 1024 + ndlake_array::text::PREFIX;
 const MAX_ATTRIBUTE_BYTES: usize = 4 << 20;
 
 /// How a tensor's cells are divided among rows.
@@ -106,6 +107,15 @@ impl TensorSpec {
         (0..self.shape.len()).map(|axis| self.dims.get(axis).cloned().unwrap_or_else(|| format!("d{axis}"))).collect()
     }
 
+    /// The bytes of memory to plan for each cell. For text it is a guess from the size of the chunks.
+    pub fn cell_bytes(&self) -> u64 {
+        const TEXT_CHUNK_BYTES: u64 = 8 << 20;
+        match self.layout.chunks().filter(|_| self.dtype.is_text()) {
+            Some(chunks) => (TEXT_CHUNK_BYTES / volume(chunks)).max(32),
+            None => self.dtype.size() as u64,
+        }
+    }
+
     /// The attributes that a replacement of this dtype inherits. A packing holds for one dtype only.
     pub fn attributes_for(&self, dtype: DType) -> Attributes {
         let mut attributes = self.attributes.clone();
@@ -116,7 +126,14 @@ impl TensorSpec {
     pub(crate) fn check(&self) -> Result<()> {
         let rank = self.shape.len();
         check_shape(&self.shape)?;
-        if self.fill.len() != self.dtype.size() {
+        if self.dtype.is_text() && (self.layout.is_sparse() || self.fill.len() > MAX_TEXT_FILL) {
+            fail!(
+                Invalid,
+                "{} takes the layout ftsf, in which a chunk without cells costs nothing, and a fill value of at most 1 KiB",
+                self.dtype
+            );
+        }
+        if !self.dtype.is_cell(&self.fill) {
             fail!(Invalid, "a fill value of {} bytes does not fit {}", self.fill.len(), self.dtype);
         }
         if !self.dims.is_empty() && self.dims.len() != rank {
@@ -134,9 +151,7 @@ impl TensorSpec {
             check_chunks(chunks, rank)?;
         }
         match &self.layout {
-            Layout::Ftsf(chunks)
-                if volume(chunks).saturating_mul(self.dtype.size() as u64) > MAX_CHUNK_BYTES as u64 =>
-            {
+            Layout::Ftsf(chunks) if volume(chunks).saturating_mul(self.fill.len() as u64) > MAX_CHUNK_BYTES as u64 => {
                 fail!(
                     Limit,
                     "chunks of shape {chunks:?} exceed the limit of {} MiB; choose smaller ones",
@@ -154,7 +169,7 @@ impl TensorSpec {
     }
 
     pub(crate) fn attributes_text(attributes: &Attributes) -> Result<String> {
-        let text = serde_json::Value::Object(attributes.clone()).to_string();
+        let text = serde_json::Value::Object(crate::typed::without_stale_types(attributes)).to_string();
         if text.len() > MAX_ATTRIBUTE_BYTES {
             fail!(Limit, "the attributes take {} bytes as JSON; the limit is {MAX_ATTRIBUTE_BYTES}", text.len());
         }

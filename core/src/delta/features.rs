@@ -4,7 +4,7 @@
 //! refuse it. So a writer reaches for one unasked only if the lake *allows* it: one that was created
 //! with it, or upgraded.
 
-use ndlake_array::{Result, fail};
+use ndlake_array::{DType, Result, fail};
 
 use super::actions::Metadata;
 use super::state::LogState;
@@ -17,6 +17,9 @@ pub(crate) const FORMAT_VERSION: u32 = 1;
 const READER_FEATURES: &str = "ndlake.readerFeatures";
 const WRITER_FEATURES: &str = "ndlake.writerFeatures";
 const ALLOWED_FEATURES: &str = "ndlake.allowedFeatures";
+pub(crate) const MOVED_CHUNKS: &str = "movedChunks";
+const NARROW_FLOATS: &str = "narrowFloats";
+const TEXT_CELLS: &str = "textCells";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Owner {
@@ -49,7 +52,21 @@ const FEATURES: &[(&str, Owner, Support)] = &[
     ("v2Checkpoint", Owner::Delta, Support::None),
     ("vacuumProtocolCheck", Owner::Delta, Support::Write),
     ("variantType", Owner::Delta, Support::Write),
+    (MOVED_CHUNKS, Owner::Ndlake(READER_FEATURES), Support::Write),
+    (NARROW_FLOATS, Owner::Ndlake(WRITER_FEATURES), Support::Write),
+    (TEXT_CELLS, Owner::Ndlake(WRITER_FEATURES), Support::Write),
 ];
+
+/// The feature that a lake names once a tensor has this dtype.
+pub(crate) fn of_dtype(dtype: DType) -> Option<&'static str> {
+    match dtype {
+        DType::String | DType::Bytes => Some(TEXT_CELLS),
+        DType::Float8E4M3Fnuz | DType::Float8E5M2Fnuz | DType::Float8E8M0Fnu | DType::Float4E2M1Fn => {
+            Some(NARROW_FLOATS)
+        }
+        _ => None,
+    }
+}
 
 fn table() -> impl Iterator<Item = (&'static str, Owner, Support)> {
     let codecs = RowCodec::all().filter_map(RowCodec::feature);

@@ -19,6 +19,11 @@ pub(crate) struct Change {
 }
 
 impl Change {
+    /// What a new row could be a delta on: the entry, or the committed one if the chunk has been cleared since.
+    pub fn latest(&self) -> Option<&ChunkEntry> {
+        self.after.as_deref().or(self.before.as_deref())
+    }
+
     /// The entry, if its row is new.
     pub fn staged(&self) -> Option<&ChunkEntry> {
         self.after.as_deref().filter(|_| self.after != self.before)

@@ -24,7 +24,8 @@ pub(crate) struct ChunkEntry {
     /// Sparse only: where the box around the stored cells begins. A dense one begins at `origin`.
     pub low: Vec<u64>,
     pub extent: Vec<u64>,
-    /// CSF only: the last cell, in axis order. It must lie below the next entry's origin.
+    /// CSF: the last cell, in axis order. It must lie below the next entry's origin.
+    /// A dense chunk that has moved: the origin that its rows state.
     pub last: Vec<u64>,
     pub row: RowId,
     /// A hint: the write ids in the row's chain when it was written.
@@ -55,9 +56,25 @@ impl ChunkEntry {
         }
     }
 
+    /// The origin under which its rows are filed.
+    pub fn home(&self) -> &Vec<u64> {
+        if self.low.is_empty() && !self.last.is_empty() { &self.last } else { &self.origin }
+    }
+
+    /// The same dense chunk at another place.
+    pub fn moved_to(self, origin: Vec<u64>) -> Self {
+        ChunkEntry { last: if *self.home() == origin { Vec::new() } else { self.home().clone() }, origin, ..self }
+    }
+
     /// The number of stored cells.
     pub fn cell_count(&self) -> u64 {
         self.stats.first().map_or(0, |&count| count as u64)
+    }
+
+    /// For text, the bytes of the stored cells in memory.
+    pub fn text_bytes(&self) -> u64 {
+        let lengths = self.stats.get(5).map_or(0, |&sum| sum as u64);
+        lengths.saturating_add(self.cell_count() * ndlake_array::text::PREFIX as u64).min(MAX_CHUNK_BYTES as u64)
     }
 
     /// Whether it has this rank, and sizes that a row can have.

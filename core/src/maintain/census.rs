@@ -101,7 +101,9 @@ impl Census {
                 all.iter().rev().filter(|version| !version.expired && wanted(version.number)).collect();
             walk(table, &versions, &mut |version, tensor, entry| {
                 let usage = Use { at_head: tip == Some(version.number), newest: version.number, linked };
-                specs.note(tensor).and_then(|()| rows.insert(((tensor.tensor_id, entry.origin), entry.row), usage))
+                specs
+                    .note(tensor)
+                    .and_then(|()| rows.insert(((tensor.tensor_id, entry.home().clone()), entry.row), usage))
             })
         };
         let (mut pages, linked) = (count(&|_| true, false)?, HashSet::<&u64>::from_iter(linked));

@@ -87,6 +87,7 @@ impl Tensor {
     /// Measures its rows. It reads the chunk map and the files' indexes, and no payload.
     pub fn usage(&self) -> Result<TensorUsage> {
         let (table, spec, all) = (&*self.lake.table, self.spec(), Selection::all(self.shape()));
+        let mut text_bytes = 0;
         let (mut usage, mut files, mut deltas) = (TensorUsage::default(), HashSet::new(), 0);
         for batch in counted(self.stored(&all)?, 4096) {
             let batch = batch?;
@@ -98,6 +99,7 @@ impl Tensor {
             });
             for (entry, chain) in entries.iter().zip(self.in_context(chains)?) {
                 (usage.chunks, usage.stored_cells) = (usage.chunks + 1, usage.stored_cells + entry.cell_count());
+                text_bytes += if spec.dtype.is_text() { entry.text_bytes() } else { 0 };
                 usage.stored_bytes += chain.iter().map(|place| place.header().size).sum::<u64>();
                 (usage.max_chain, deltas) = (usage.max_chain.max(chain.len() as u64 - 1), deltas + chain.len() - 1);
                 files.extend(chain.iter().filter_map(|place| {
@@ -108,6 +110,8 @@ impl Tensor {
         let size = spec.dtype.size() as u64;
         let logical_bytes = if spec.layout.is_sparse() {
             usage.stored_cells * (size + 8 * spec.shape.len() as u64)
+        } else if spec.dtype.is_text() {
+            text_bytes
         } else {
             all.volume().saturating_mul(size)
         };

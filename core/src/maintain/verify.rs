@@ -130,6 +130,7 @@ fn check_rows(
                         row: entry.row,
                         chain_writes: entry.chain_writes.clone(),
                         stats: entry.stats.clone(),
+                        last: if own.origin == entry.origin { found.last.clone() } else { own.origin.clone() },
                         ..found
                     }
         };

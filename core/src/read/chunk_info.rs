@@ -42,6 +42,7 @@ impl ChunkInfo {
             Some(entry) if self.spec.layout.is_sparse() => {
                 entry.cell_count().saturating_mul(size + 8 * self.region.origin.len() as u64)
             }
+            Some(entry) if self.spec.dtype.is_text() => entry.text_bytes(),
             _ => self.region.volume() * size,
         }
     }

@@ -8,7 +8,9 @@ use ndlake_array::{Result, Selection, c_strides, fail};
 use parking_lot::Mutex;
 
 use super::chunk_info::{Chunk, ChunkInfo};
+use super::collected::Collected;
 use super::place::{Output, for_selected};
+use super::plan::BATCH;
 use super::row_reader::{ReadStats, RowReader};
 use super::tensor::Tensor;
 use crate::chunk::coder::Coder;
@@ -17,7 +19,7 @@ use crate::history::entry::ChunkEntry;
 use crate::parallel;
 use crate::rows::packer::Staged;
 use crate::rows::row::Row;
-use crate::stream::batches;
+use crate::stream::{batches, counted};
 
 impl Tensor {
     /// Calls `visit` on all cores with each chunk's index and chain, empty if it has no row.
@@ -59,7 +61,7 @@ impl Tensor {
                     cells.permute(&order);
                     sink(index, Chunk::Sparse(cells))
                 }
-                dense => sink(index, Chunk::Dense(dense.into_dense(&region.extent, &spec.fill)?)),
+                dense => sink(index, Chunk::Dense(dense.into_dense(&region.extent, spec)?)),
             }
         })
     }
@@ -82,8 +84,11 @@ impl Tensor {
         batches(chunks, self.lake.table.batch_bytes(), ChunkInfo::byte_size)
     }
 
-    /// Decodes the selected cells straight into `out`, in C order, whatever the layout.
+    /// Decodes the selected numbers straight into `out`, in C order, whatever the layout.
     pub fn read_into(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
+        if self.dtype().is_text() {
+            fail!(Invalid, "{:?} holds text, whose size is not known before it is read", self.name());
+        }
         let size = self.dtype().size();
         if byte_size(&selection.counts(), size)? != out.len() {
             fail!(
@@ -120,11 +125,27 @@ impl Tensor {
     /// The selected cells in C order. A result that the machine cannot hold is refused, and so is
     /// one of a sparse tensor beyond the memory budget.
     pub fn read(&self, selection: &Selection) -> Result<Vec<u8>> {
+        if self.dtype().is_text() {
+            let output = self.in_context(Collected::new(selection, &self.spec))?;
+            for chunks in counted(self.stored(selection)?, BATCH) {
+                let chunks = chunks?;
+                self.read_chunks(&chunks, |index, chunk| output.add(chunks[index].region(), &chunk))?;
+            }
+            return Ok(output.finish());
+        }
         let size = self.dense_size(selection)?;
         let Ok(mut cells) = bytemuck::allocation::try_zeroed_vec(size) else {
             fail!(Limit, "a dense array of shape {:?} does not fit in memory; select less", selection.shape())
         };
         self.read_into(selection, &mut cells).map(|()| cells)
+    }
+
+    /// For text, the length of the longest cell. It reads metadata only.
+    pub fn longest_text(&self) -> Result<u64> {
+        let longest =
+            |chunk: ChunkInfo| chunk.stats().and_then(|stats| stats.range).map_or(0, |(_, high)| high.to_f64() as u64);
+        let fill = self.dtype().decode(&self.spec.fill).to_f64() as u64;
+        self.stored(&Selection::all(self.shape()))?.try_fold(fill, |most, chunk| Ok(most.max(longest(chunk?))))
     }
 
     /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].

@@ -99,6 +99,9 @@ impl Snapshot {
 }
 
 fn distances<'a>(dtype: DType, old: &'a [u8], new: &'a [u8]) -> Box<dyn Iterator<Item = f64> + 'a> {
+    if dtype.is_text() {
+        return Box::new(std::iter::empty());
+    }
     if dtype.kind() == Kind::Float {
         return Box::new(dtype.to_f64s(old).into_iter().zip(dtype.to_f64s(new)).map(|(old, new)| (new - old).abs()));
     }
@@ -185,8 +188,8 @@ impl Tensor {
             let hull = before.hull(after);
             return self.compare_dense(
                 &hull,
-                &conform(old, &before.extent, &hull.extent, fill),
-                &conform(new, &after.extent, &hull.extent, fill),
+                &conform(self.dtype(), old, &before.extent, &hull.extent, fill),
+                &conform(self.dtype(), new, &after.extent, &hull.extent, fill),
             );
         }
         let [old, new] = sides
@@ -207,9 +210,9 @@ impl Tensor {
     }
 
     fn compare_dense(&self, region: &Region, old: &[u8], new: &[u8]) -> Difference {
-        let (mut difference, mut point, size) = (self.no_difference(), region.origin.clone(), self.dtype().size());
+        let (mut difference, mut point, dtype) = (self.no_difference(), region.origin.clone(), self.dtype());
         for (index, (old, new)) in
-            old.chunks_exact(size).zip(new.chunks_exact(size)).enumerate().filter(|(_, (old, new))| old != new)
+            dtype.split(old).zip(dtype.split(new)).enumerate().filter(|(_, (old, new))| old != new)
         {
             region.point_at(index as u64, &mut point);
             difference.old.push(&point, old);
@@ -221,12 +224,12 @@ impl Tensor {
     /// For dense tensors with different grids, whose hashes say nothing about each other.
     fn diff_slabs(&self, new: &Tensor, sink: Sink<'_>) -> Result<()> {
         let hull = Region::whole(self.shape()).hull(&Region::whole(new.shape()));
-        slabs(&hull.extent, self.lake.table.batch_bytes() / 8).try_for_each(|slab| {
+        slabs(&hull.extent, self.lake.table.batch_bytes() / self.spec.cell_bytes().max(8)).try_for_each(|slab| {
             let read = |tensor: &Tensor| {
                 let inside = Region::of_chunk(&slab.origin, &slab.extent, tensor.shape());
                 tensor
                     .read(&Selection::of_region(&inside))
-                    .map(|cells| conform(cells, &inside.extent, &slab.extent, &tensor.spec.fill))
+                    .map(|cells| conform(self.dtype(), cells, &inside.extent, &slab.extent, &tensor.spec.fill))
             };
             sink(self.compare_dense(&slab, &read(self)?, &read(new)?))
         })

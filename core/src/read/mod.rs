@@ -2,6 +2,7 @@
 
 pub(crate) mod chunk_info;
 mod chunks;
+pub(crate) mod collected;
 pub(crate) mod diff;
 mod place;
 mod plan;

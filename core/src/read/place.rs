@@ -95,7 +95,7 @@ impl<'a> Output<'a> {
             return Ok(());
         }
         let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?
-            .into_dense(&chunk.extent, &self.spec.fill)?;
+            .into_dense(&chunk.extent, self.spec)?;
         runs(&mut |lane, run| lane.copy(&cells, run, size));
         Ok(())
     }

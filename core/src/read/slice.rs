@@ -21,6 +21,13 @@ pub struct Slice {
 pub(crate) fn non_fill_cells(dtype: DType, region: &Region, cells: &[u8], fill: &[u8]) -> Cells {
     const BLOCK: usize = 64;
     let (mut found, mut point) = (Cells::new(dtype, region.origin.len()), region.origin.clone());
+    if dtype.is_text() {
+        for (index, cell) in (0..).zip(dtype.split(cells)).filter(|(_, cell)| *cell != fill) {
+            region.point_at(index, &mut point);
+            found.push(&point, cell);
+        }
+        return found;
+    }
     for (block, cells) in cells.chunks(BLOCK * fill.len()).enumerate().filter(|(_, cells)| !is_constant(cells, fill)) {
         for (index, cell) in cells.chunks_exact(fill.len()).enumerate().filter(|(_, cell)| *cell != fill) {
             region.point_at((block * BLOCK + index) as u64, &mut point);

@@ -6,13 +6,15 @@ use ndlake_array::{Error, Result};
 
 use super::tensor::Tensor;
 use crate::attributes::Attributes;
+use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
-use crate::history::name::group_key;
+use crate::history::name::{group_key, is_within};
 use crate::history::scan;
 use crate::history::tree::{self, Node};
 use crate::history::version::{At, Version, first_parents};
 use crate::metadata::{names, records};
+use crate::stream::filtered;
 
 /// A lake at one version. Later commits do not change what it reads.
 #[derive(Debug, Clone)]
@@ -46,7 +48,39 @@ pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, 
     if history.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(history) }
 }
 
+/// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
+pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
+    let table = &*lake.table;
+    let (head, tip) = names::find(table, at)?;
+    let all = records::versions(table, &head)?;
+    let mut line: Vec<&Version> = first_parents(&all, tip).filter(|version| !version.expired).collect();
+    line.reverse();
+    let (mut found, mut previous) = (Vec::new(), Arc::default());
+    for batch in line.chunks(256) {
+        let roots = tree::load::<TensorEntry>(table, &Vec::from_iter(batch.iter().map(|version| version.catalog)))?;
+        for (&version, root) in batch.iter().zip(roots) {
+            if differ_in(table, &previous, &root, name)? {
+                found.push(version.clone());
+            }
+            previous = root;
+        }
+    }
+    found.reverse();
+    if found.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(found) }
+}
+
+fn differ_in(table: &DeltaTable, old: &Node<TensorEntry>, new: &Node<TensorEntry>, name: &str) -> Result<bool> {
+    let inside = filtered(scan::diff(old, new, table), |(old, new)| {
+        old.iter().chain(new).any(|entry| is_within(&entry.name, name))
+    });
+    Ok({ inside }.next().transpose()?.is_some())
+}
+
 impl Snapshot {
+    /// Whether a tensor, or anything in a group, has been written between this version and another.
+    pub fn differs_in(&self, other: &Snapshot, name: &str) -> Result<bool> {
+        differ_in(&self.lake.table, &self.catalog, &other.catalog, name)
+    }
     pub(crate) fn at(lake: &Lake, at: &At) -> Result<Self> {
         let table = &*lake.table;
         let (head, number) = names::find(table, at)?;

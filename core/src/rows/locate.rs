@@ -105,7 +105,7 @@ impl<'a> Locator<'a> {
 
     /// `None` if the indexes of the entries' files do not fit the budget.
     fn follow_all(&mut self, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Option<Vec<Result<Chain>>>> {
-        let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(&entry.origin)).collect();
+        let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(entry.home())).collect();
         let hinted = entries.iter().zip(&slots).flat_map(|(entry, &slot)| {
             entry.chain_writes.iter().chain([&entry.row.write_id]).map(move |&write| (write, slot))
         });

@@ -8,6 +8,7 @@ use ndlake_array::{Error, Fault, Result, fail};
 use super::encode::Encoder;
 use super::transaction::Transaction;
 use crate::chunk::content::Content;
+use crate::delta::features;
 use crate::delta::live_file::FileKind;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
@@ -128,7 +129,7 @@ impl Transaction {
                 return Ok(Step::Skip((records::version(table, &attempt.head, number)?, false)));
             }
             if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
-                fail!(Stale, "version {version}, from which a tensor was copied, has expired meanwhile");
+                fail!(Stale, "version {version}, from which chunks were copied or moved, has expired meanwhile");
             }
             if self.has_receipts && attempt.state.knows_any(&self.packer.files)? {
                 fail!(Invalid, "a receipt has been committed before");
@@ -138,6 +139,11 @@ impl Transaction {
                 self.redo_stale_deltas(attempt)?;
             }
             (attempt.files.add, attempt.files.features) = (self.packer.files.clone(), self.packer.features.clone());
+            let tensors = self.drafts.values().filter_map(|draft| draft.after.as_ref());
+            attempt
+                .files
+                .features
+                .extend(tensors.filter_map(|entry| features::of_dtype(entry.dtype.parse().ok()?)).map(str::to_owned));
             let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
             let parents =
                 tip.map(|tip| records::version(table, &attempt.head, tip)).into_iter().collect::<Result<_>>()?;
@@ -181,7 +187,7 @@ impl Transaction {
             });
             let encoder = Encoder { table, ids: &self.ids, features: &self.features, spec: &spec, tensor_id };
             for batch in batched(deltas, table.batch_bytes(), |(_, change)| {
-                change.staged().map_or(0, ChunkEntry::cell_count) * 16
+                change.staged().map_or(0, ChunkEntry::cell_count) * spec.cell_bytes().max(16)
             }) {
                 let changes = BTreeMap::from_iter(batch?);
                 let batch: Vec<&ChunkEntry> = changes.values().filter_map(Change::staged).collect();

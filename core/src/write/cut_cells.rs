@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ndlake_array::lanes::{self, fill_cells};
+use ndlake_array::lanes;
 use ndlake_array::{CellList, Cells, Region, Result, Selection, c_strides, kernels};
 use parking_lot::Mutex;
 
 use super::encode::{Editor, Encoder, Job};
 use super::options::Duplicates;
 use super::sort;
-use super::spool::Spool;
+use super::spool::{Resolved, Spool};
 use crate::chunk::choose::block_origin;
 use crate::chunk::content::{Content, SPARSE_ROW_CELLS};
 use crate::chunk::spec::{Layout, TensorSpec};
@@ -41,7 +41,7 @@ type Group = (Vec<u64>, Range<usize>);
 impl Editor<'_> {
     /// Resets the cells of `clear` to fill, then sets the spooled ones. Returns how many of those
     /// were duplicates.
-    pub(super) fn write_cells(&mut self, spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
+    pub(super) fn write_cells(&mut self, mut spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
         let Encoder { table, spec, .. } = self.encoder;
         self.draft.cleared.extend(clear.map(Selection::bounds));
         let doomed = clear.map(|clear| {
@@ -56,6 +56,8 @@ impl Editor<'_> {
             return self.edit(sorted_list.list, sorted_list.groups(block), doomed, clear).map(|()| 0);
         }
         let (mut carried, order) = (spool.held.empty(), spec.storage_order());
+        let texts = std::mem::take(&mut spool.texts);
+        let rule = if spec.dtype.is_text() && rule == Duplicates::Sum { Duplicates::Error } else { rule };
         let duplicates = sort::drain(spool, spec, rule, table.batch_bytes() as usize / 2, &mut |mut batch| {
             batch.permute(&order);
             if !carried.is_empty() {
@@ -72,10 +74,21 @@ impl Editor<'_> {
             let passed = std::iter::from_fn(|| {
                 next_if(&mut doomed, |chunk| last.as_ref().is_some_and(|last| chunk.origin <= *last)).transpose()
             });
-            self.edit(&batch, groups.into_iter().map(Ok), passed, clear)
+            self.edit(
+                &Resolved { cells: &batch, texts: &texts, dtype: spec.dtype },
+                groups.into_iter().map(Ok),
+                passed,
+                clear,
+            )
         })?;
         let groups = self.groups(&carried)?;
-        self.edit(&carried, groups.into_iter().map(Ok), doomed, clear).map(|()| duplicates)
+        self.edit(
+            &Resolved { cells: &carried, texts: &texts, dtype: spec.dtype },
+            groups.into_iter().map(Ok),
+            doomed,
+            clear,
+        )
+        .map(|()| duplicates)
     }
 
     /// The origin of each chunk that the sorted `batch` touches, with its cells.
@@ -140,13 +153,16 @@ impl Editor<'_> {
             .zip(states)
             .for_each(|(edit, state)| edit.stored = state.after.map_or(0, |entry| entry.cell_count()));
         let bytes = |edit: &Edit| match &spec.layout {
-            Layout::Ftsf(chunks) => {
-                Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.dtype.size() as u64
-            }
+            Layout::Ftsf(chunks) => Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.cell_bytes(),
             _ => (edit.stored + edit.cells.len() as u64) * (8 * spec.shape.len() + spec.dtype.size()) as u64,
         };
+        let adds = self.adds;
         let apply = |edit: &Edit, old: Option<Content>| {
-            edited(spec, &edit.origin, old, batch.part(edit.cells.clone())?, clear.filter(|_| edit.cleared.is_some()))
+            let mut cells = batch.part(edit.cells.clone())?;
+            if adds {
+                add_stored(spec, &edit.origin, old.as_ref(), &mut cells)?;
+            }
+            edited(spec, &edit.origin, old, cells, clear.filter(|_| edit.cleared.is_some()))
         };
         for edits in batches(&edits, table.batch_bytes(), bytes) {
             // A CSF range that may outgrow its row is edited first, and then cut into jobs.
@@ -188,6 +204,29 @@ impl Editor<'_> {
     }
 }
 
+/// Adds to each of `cells`, which are in storage order, what the chunk holds there.
+fn add_stored(spec: &TensorSpec, origin: &[u64], old: Option<&Content>, cells: &mut Cells) -> Result<()> {
+    let (size, rank, mut next) = (spec.dtype.size(), origin.len(), 0);
+    let (coords, values) = cells.parts_mut();
+    for (index, value) in values.chunks_exact_mut(size).enumerate() {
+        let point = &coords[index * rank..][..rank];
+        let stored = match old {
+            None => None,
+            Some(Content::Sparse(old)) => {
+                next = old.partition_point(next, |other| other < point);
+                (next < old.len() && old.point(next) == point).then(|| old.value(next))
+            }
+            Some(Content::Dense { extent, cells }) => {
+                let inside = point.iter().zip(origin).map(|(at, low)| at - low).zip(extent);
+                let index = inside.into_iter().try_fold(0, |index, (at, &len)| (at < len).then_some(index * len + at));
+                index.map(|index| &cells[index as usize * size..][..size])
+            }
+        };
+        spec.dtype.add(value, stored.unwrap_or(&spec.fill))?;
+    }
+    Ok(())
+}
+
 /// A chunk's content after clearing a selection and setting `cells`, which are in storage order.
 fn edited(
     spec: &TensorSpec,
@@ -211,19 +250,25 @@ fn edited(
     };
     let chunk = Region::of_chunk(origin, chunks, &spec.shape);
     let mut dense =
-        old.map_or_else(|| Ok(fill.repeat(chunk.volume() as usize)), |old| old.into_dense(&chunk.extent, fill))?;
-    if let Some(clear) = clear {
-        lanes::walk(lanes::between(clear, &chunk, size, &vec![0; origin.len()]), 0, 0, &mut |lane| {
-            (0..lane.count).for_each(|index| {
-                fill_cells(&mut dense[(lane.from + index * lane.from_step) as usize..][..size], fill)
-            });
-        });
-    }
-    let strides = c_strides(&chunk.extent, size);
-    for (point, value) in cells.iter() {
-        let at: i64 =
-            point.iter().zip(origin).zip(&strides).map(|((at, low), stride)| (at - low) as i64 * stride).sum();
-        dense[at as usize..][..size].copy_from_slice(value);
+        old.map_or_else(|| Ok(fill.repeat(chunk.volume() as usize)), |old| old.into_dense(&chunk.extent, spec))?;
+    let strides = c_strides(&chunk.extent, 1);
+    let index_of = |point: &[u64]| {
+        point.iter().zip(origin).zip(&strides).map(|((at, low), &stride)| (at - low) as usize * stride as usize).sum()
+    };
+    let apply = |set: &mut dyn FnMut(usize, Option<usize>)| {
+        if let Some(clear) = clear {
+            let lanes = lanes::between(clear, &chunk, 1, &vec![0; origin.len()]);
+            lanes::walk(lanes, 0, 0, &mut |lane| lane.steps().for_each(|(index, _)| set(index, None)));
+        }
+        (0..cells.len()).for_each(|cell| set(index_of(cells.point(cell)), Some(cell)));
+    };
+    let value = |cell: Option<usize>| cell.map_or(fill, |cell| cells.value(cell));
+    if spec.dtype.is_text() {
+        let mut texts = Vec::from_iter(spec.dtype.split(&dense));
+        apply(&mut |index, cell| texts[index] = value(cell));
+        dense = texts.concat();
+    } else {
+        apply(&mut |index, cell| dense[index * size..][..size].copy_from_slice(value(cell)));
     }
     Ok(Content::Dense { extent: chunk.extent, cells: dense })
 }

@@ -50,16 +50,20 @@ impl<'a> Slab<'a> {
     fn cut(&self, spec: &TensorSpec, selection: &Selection, job: &Job, old: Option<Content>) -> Result<Content> {
         let chunk = chunk_at(spec, &job.origin);
         let mut cells = match old {
-            Some(old) => old.into_dense(&chunk.extent, &spec.fill)?,
+            Some(old) => old.into_dense(&chunk.extent, spec)?,
             None if job.needs_old => spec.fill.repeat(chunk.volume() as usize),
             None => vec![0; chunk.volume() as usize * spec.dtype.size()],
         };
-        let axes = lanes::between(selection, &chunk, spec.dtype.size(), &self.strides);
-        self.array.copy(
-            axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect(),
-            self.shift,
-            &mut cells,
-        );
+        let size = if spec.dtype.is_text() { 1 } else { spec.dtype.size() };
+        let axes = lanes::between(selection, &chunk, size, &self.strides);
+        let axes = axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect();
+        if spec.dtype.is_text() {
+            let mut texts = Vec::from_iter(spec.dtype.split(&cells));
+            self.array.place_texts(axes, self.shift, &mut texts);
+            cells = texts.concat();
+        } else {
+            self.array.copy(axes, self.shift, &mut cells);
+        }
         Ok(Content::Dense { extent: chunk.extent, cells })
     }
 }
@@ -79,7 +83,7 @@ impl Editor<'_> {
         {
             return self.write_occupied(selection, chunks, source, regions);
         }
-        let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.dtype.size() as u64);
+        let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.cell_bytes());
         let mut read_next = || boxes.next().map(|bounds| Slab::read(source, selection, bounds)).transpose();
         let mut next = read_next()?;
         while let Some(slab) = next.take() {
@@ -110,7 +114,7 @@ impl Editor<'_> {
             .try_for_each(|entry| origins.insert(entry?.origin, ()))?;
         self.draft.cleared.push(bounds);
         let jobs = origins.iter().map(|origin| origin.map(|(origin, ())| job(spec, selection, origin)));
-        for jobs in batched(jobs, table.batch_bytes(), |_| volume(chunks) * spec.dtype.size() as u64) {
+        for jobs in batched(jobs, table.batch_bytes(), |_| volume(chunks) * spec.cell_bytes()) {
             let jobs = jobs?;
             let cut = |index: usize, old| {
                 Slab::read(source, selection, chunk_at(spec, &jobs[index].origin))?.cut(

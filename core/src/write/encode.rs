@@ -34,6 +34,8 @@ pub(super) struct Editor<'a> {
     pub packer: &'a mut Packer,
     /// Whether a copy in this transaction may share staged rows, so that none can be dropped.
     pub shares_rows: bool,
+    /// Whether listed cells are added to the stored ones.
+    pub adds: bool,
     /// Encoded rows that the packer gets while the next batch is encoded.
     pub unpacked: Vec<PackedRow>,
 }
@@ -99,6 +101,7 @@ impl Encoder<'_> {
     ) -> Result<Outcome> {
         let (coder, mut entry) = (self.coder(origin), ChunkEntry::describe(self.coder(origin), content, hash));
         let (mut encoded, mut lineage, mut base_bytes) = (coder.whole(content, self.features)?, Lineage::default(), 0);
+        let mut home = origin;
         if let Some(base) = base {
             let bytes = base.chain.iter().map(|row| row.header.size).sum();
             let pays = |size| delta_pays(size, bytes, base.chain.len(), encoded.size(), self.table.chain_factor());
@@ -113,11 +116,15 @@ impl Encoder<'_> {
                     step: base.step,
                     settled: false,
                 };
-                (encoded, base_bytes) = (delta, bytes);
+                // All rows of a chain are filed under one origin, also after the chunk has moved.
+                (encoded, base_bytes, home) = (delta, bytes, &base.chain[0].header.origin);
             }
         }
         (entry.row, entry.chain_writes) = (self.ids.next(), lineage.chain.iter().map(|id| id.write_id).collect());
-        let row = PackedRow::new(self.tensor_id, entry.row, coder, encoded, lineage);
+        let row = PackedRow::new(self.tensor_id, entry.row, self.coder(home), encoded, lineage);
+        if home != origin {
+            entry.last = home.to_vec();
+        }
         Ok((Change { before: state.before.clone(), after: Some(Box::new(entry)), base_bytes }, Some(row)))
     }
 
@@ -176,7 +183,7 @@ impl Editor<'_> {
                 let content = make(index, None)?;
                 match encoder.without_row(origin, state, &content) {
                     Ok(outcome) => *outcomes[index].lock() = Some(outcome),
-                    Err(hash) if state.after.is_some() && encoder.spec.codec == Codec::Auto => {
+                    Err(hash) if state.latest().is_some() && encoder.spec.codec == Codec::Auto => {
                         *changed[index].lock() = Some((content, hash))
                     }
                     Err(hash) => *outcomes[index].lock() = Some(encoder.with_row(origin, state, &content, hash, None)?),
@@ -187,7 +194,7 @@ impl Editor<'_> {
 
         let open = (0..jobs.len()).filter(|&index| outcomes[index].lock().is_none());
         let (open, entries): (Vec<usize>, Vec<&ChunkEntry>) =
-            open.filter_map(|index| Some((index, states[index].after.as_deref()?))).unzip();
+            open.filter_map(|index| Some((index, states[index].latest()?))).unzip();
         let with_chain = |number: usize, chain: &[Arc<Row>]| {
             let index = open[number];
             let (origin, state, coder) = (&jobs[index].origin, &states[index], encoder.coder(&jobs[index].origin));
@@ -247,7 +254,7 @@ impl Editor<'_> {
             !(chunks_only && inside.touches(&entry.region()))
         });
         let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
-        for batch in batched(entries, table.batch_bytes(), |entry| entry.cell_count() * 16) {
+        for batch in batched(entries, table.batch_bytes(), |entry| entry.cell_count() * spec.cell_bytes().max(16)) {
             let batch = batch?;
             let jobs: Vec<Job> = batch
                 .iter()
@@ -260,7 +267,7 @@ impl Editor<'_> {
                 }
                 Some(dense) => {
                     let extent = Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
-                    Ok(Content::Dense { cells: dense.into_dense(&extent, &spec.fill)?, extent })
+                    Ok(Content::Dense { cells: dense.into_dense(&extent, spec)?, extent })
                 }
             };
             self.rewrite(&jobs, cropped, || Ok(()))?;

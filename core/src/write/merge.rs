@@ -9,6 +9,7 @@ use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
+use crate::history::name::is_within;
 use crate::history::scan::{self, EntryPair};
 use crate::history::tree;
 use crate::history::version::{At, Version, first_parents, merge_bases};
@@ -66,17 +67,24 @@ fn drafts(
     };
     scan::diff(&roots[0], &roots[1], table).map(|pair| pair.and_then(|pair| Ok((name(&pair), draft(pair)?)))).collect()
 }
-/// Makes a new version on `branch` in which everything is as it was at `at`.
-pub(crate) fn restore(lake: &Lake, at: At, branch: &str, message: &str) -> Result<Version> {
+/// Makes a new version on `branch` in which a tensor or a group, which may be the root, is as it was at `at`.
+pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &str) -> Result<Version> {
     let table = &*lake.table;
     change(lake, "RESTORE", |attempt| {
         let (old, tip) = (
             names::kept_version(table, &attempt.head, &at)?,
             records::version(table, &attempt.head, attempt.head.tip(branch)?)?,
         );
-        let drafts = drafts(table, &tip, &old, |(before, after)| {
+        let mut drafts = drafts(table, &tip, &old, |(before, after)| {
             Ok(Draft { after, exclusive: true, ..Draft::new(before, &table.spill_space()) })
         })?;
+        drafts.retain(|key, _| is_within(key, name));
+        if !name.is_empty() {
+            let then = scan::all(&*tree::load_one::<TensorEntry>(table, Some(old.catalog))?, table)?;
+            if !then.iter().any(|entry| is_within(&entry.name, name)) {
+                return Err(Error::unknown_tensor(name, old.number));
+            }
+        }
         attempt
             .add_version(table, NewVersion { branch, parents: vec![tip], message, bytes_added: 0 }, &drafts)
             .map(Step::Commit)

@@ -15,4 +15,6 @@ mod sort;
 mod sorted_list;
 pub(crate) mod source;
 mod spool;
+mod steps;
+mod text_room;
 pub(crate) mod transaction;

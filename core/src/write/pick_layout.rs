@@ -1,10 +1,12 @@
 //! Settles a new tensor's layout from the options, the tensor it replaces and the data.
 
-use ndlake_array::chunking::{default_chunks, slab};
+use ndlake_array::MAX_CHUNK_BYTES;
+use ndlake_array::chunking::{default_chunks, slab, text_chunks};
+use ndlake_array::text::Lengths;
 use ndlake_array::{Cells, DenseSource, Region, Result, fail, volume};
 
 use super::options::{Duplicates, LayoutChoice, WriteOptions};
-use super::source::read_checked;
+use super::source::{read_checked, text_lengths};
 use super::spool::Spool;
 use crate::chunk::choose::{self, block_origin};
 use crate::chunk::content::SPARSE_ROW_CELLS;
@@ -64,19 +66,27 @@ impl<'a> LayoutRequest<'a> {
         (spec.layout, spec.layout_reason) = (layout, Some(reason).filter(|_| self.kind == LayoutChoice::Auto));
     }
 
-    fn settle_dense(&self, spec: &mut TensorSpec, reason: &str) {
-        let layout = self.options.chunks.clone().map(Layout::Ftsf).or_else(|| self.kept(LayoutChoice::Ftsf, spec));
-        self.settle(
-            spec,
-            layout.unwrap_or_else(|| Layout::Ftsf(default_chunks(&spec.shape, spec.dtype))),
-            reason.to_owned(),
-        );
+    /// `lengths` are those of the cells, if they are text.
+    fn settle_dense(&self, spec: &mut TensorSpec, reason: &str, lengths: Option<Lengths>) {
+        let room = lengths.as_ref().map_or(u64::MAX, |lengths| lengths.fitting(MAX_CHUNK_BYTES as u64));
+        let kept = self
+            .kept(LayoutChoice::Ftsf, spec)
+            .filter(|kept| kept.chunks().is_some_and(|chunks| volume(chunks) <= room));
+        let layout =
+            self.options.chunks.clone().map(Layout::Ftsf).or(kept).unwrap_or_else(|| {
+                Layout::Ftsf(lengths.map_or_else(
+                    || default_chunks(&spec.shape, spec.dtype),
+                    |lengths| text_chunks(&spec.shape, &lengths),
+                ))
+            });
+        self.settle(spec, layout, reason.to_owned());
     }
 
     /// Settles on FTSF and says true, or leaves the choice until the cells have been spooled.
     pub fn settle_for_dense(&self, spec: &mut TensorSpec, source: Option<&dyn DenseSource>) -> Result<bool> {
         let may_be_sparse = self.kind == LayoutChoice::Auto
             && spec.codec == Codec::Auto
+            && !spec.dtype.is_text()
             && self.old.map_or(!self.options.keep_kind, |old| old.layout.is_sparse());
         let is_dense = match (self.kind, source) {
             (LayoutChoice::Bsgs | LayoutChoice::Csf, _) => false,
@@ -86,7 +96,8 @@ impl<'a> LayoutRequest<'a> {
             _ => true,
         };
         if is_dense {
-            self.settle_dense(spec, "the input is dense");
+            let unsettled = source.filter(|_| spec.dtype.is_text() && self.options.chunks.is_none());
+            self.settle_dense(spec, "the input is dense", unsettled.map(text_lengths).transpose()?);
         }
         Ok(is_dense)
     }
@@ -107,8 +118,8 @@ impl<'a> LayoutRequest<'a> {
         });
         let kept_order =
             self.options.axis_order.clone().map(Layout::Csf).or_else(|| self.kept(LayoutChoice::Csf, spec));
-        if self.kind == LayoutChoice::Ftsf || self.kind == LayoutChoice::Auto && is_full {
-            self.settle_dense(spec, &share);
+        if self.kind == LayoutChoice::Ftsf || self.kind == LayoutChoice::Auto && (is_full || spec.dtype.is_text()) {
+            self.settle_dense(spec, &share, spec.dtype.is_text().then(|| Lengths::of(&spool.texts)));
             return Ok(());
         }
         let (layout, reason) = match (self.kind, kept_block, kept_order) {

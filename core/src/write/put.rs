@@ -3,14 +3,15 @@
 use ndlake_array::limits::check_shape;
 use ndlake_array::{DType, Error, Region, Result, Selection, SparseSource, fail};
 
-use super::options::{LayoutChoice, WriteOptions};
+use super::options::{Duplicates, LayoutChoice, WriteOptions};
 use super::pick_layout::LayoutRequest;
-use super::source::{Source, placed, runs_of};
+use super::source::{Source, placed, runs_of, text_lengths};
 use super::spool::Spool;
 use super::transaction::Transaction;
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::history::entry::TensorEntry;
 use crate::history::name::check_tensor;
+use ndlake_array::text::Lengths;
 
 fn about(name: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("tensor {name:?}"))
@@ -97,8 +98,11 @@ impl Transaction {
         Ok(spool)
     }
 
-    fn put_cells(&mut self, name: &str, spool: Spool, clear: Option<&Selection>) -> Result<()> {
+    pub(super) fn put_cells(&mut self, name: &str, spool: Spool, clear: Option<&Selection>) -> Result<()> {
         let rule = self.duplicates.0;
+        if !spool.texts.is_empty() {
+            self.make_room(name, Lengths::of(&spool.texts))?;
+        }
         self.duplicates.1 += self.edit(name, |editor| editor.write_cells(spool, clear, rule))?;
         Ok(())
     }
@@ -148,7 +152,12 @@ impl Transaction {
             spec.fill = fill.to_vec();
         }
         check_unlisted(&spec, source).map_err(about(name))?;
-        let request = LayoutRequest::new(options, old, rank, is_dense)?;
+        let request = LayoutRequest::new(
+            options,
+            old.filter(|old| old.dtype.is_text() == spec.dtype.is_text()),
+            rank,
+            is_dense || spec.dtype.is_text(),
+        )?;
         if let Source::Dense(source) = source
             && request.settle_for_dense(&mut spec, Some(source))?
         {
@@ -172,7 +181,12 @@ impl Transaction {
         check_tensor(name)?;
         let old = self.find(name)?;
         let mut spec = describe(dtype, shape.to_vec(), options, old.as_ref(), true).map_err(about(name))?;
-        let request = LayoutRequest::new(options, old.as_ref(), shape.len(), true)?;
+        let request = LayoutRequest::new(
+            options,
+            old.as_ref().filter(|old| old.dtype.is_text() == dtype.is_text()),
+            shape.len(),
+            true,
+        )?;
         if !request.settle_for_dense(&mut spec, None)? {
             request.settle_for_cells(
                 &mut spec,
@@ -200,8 +214,11 @@ impl Transaction {
             );
         }
         match (source, &spec.layout) {
-            (Source::Dense(source), Layout::Ftsf(chunks)) => {
-                self.edit(name, |editor| editor.write_dense(selection, chunks, source))
+            (Source::Dense(source), Layout::Ftsf(_)) => {
+                if spec.dtype.is_text() {
+                    self.make_room(name, text_lengths(source).map_err(about(name))?)?;
+                }
+                self.edit(name, |editor| editor.write_dense(selection, &editor.encoder.spec.grid(), source))
             }
             _ => self.put_cells(
                 name,
@@ -284,6 +301,23 @@ impl Transaction {
         check_inside(&spool, &spec.shape)
             .map_err(|error| about(name)(Error::OutOfRange(format!("{error}; resize it first"))))?;
         self.put_cells(name, spool, None)
+    }
+
+    /// Adds the cells that `source` lists, or those of a dense one that are not zero, to the stored ones.
+    pub fn add_cells<'a>(&mut self, name: &str, source: impl Into<Source<'a>>) -> Result<()> {
+        let (spec, source) = (self.spec(name)?, source.into());
+        check_fits(&spec, source, spec.shape.len()).map_err(about(name))?;
+        let zero = vec![0; spec.dtype.size()];
+        if spec.dtype.is_text() || unlisted(source).is_some_and(|fill| fill != zero) {
+            fail!(Invalid, "tensor {name:?}: only numbers can be added, and those that are not listed must be 0");
+        }
+        let spool = self.spool(source, &zero, None)?;
+        check_inside(&spool, &spec.shape)
+            .map_err(|error| about(name)(Error::OutOfRange(format!("{error}; resize it first"))))?;
+        self.edit(name, |editor| {
+            editor.adds = true;
+            editor.write_cells(spool, None, Duplicates::Sum).map(drop)
+        })
     }
 
     /// Resets the selected cells to the fill value. It visits stored chunks only.

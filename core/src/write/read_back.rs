@@ -1,66 +1,80 @@
 //! Reading a tensor as a transaction has it so far.
 
-use ndlake_array::limits::byte_size;
-use ndlake_array::{Region, Result, Selection, c_strides, lanes};
-use parking_lot::Mutex;
+use ndlake_array::{Region, Result, Selection};
 
 use super::encode::Encoder;
 use super::transaction::Transaction;
 use crate::chunk::content::Content;
+use crate::history::draft::Draft;
 use crate::history::entry::ChunkEntry;
+use crate::read::chunk_info::Chunk;
+use crate::read::collected::Collected;
 use crate::rows::row::Row;
 use crate::stream::batched;
 
 impl Transaction {
     /// The cells of a box with the changes so far, little-endian and in C order.
     pub fn read(&mut self, name: &str, region: &Region) -> Result<Vec<u8>> {
-        let (spec, selection) = (self.spec(name)?, Selection::of_region(region));
+        self.read_selection(name, &Selection::of_region(region))
+    }
+
+    /// [`Transaction::read`] for any selection.
+    pub fn read_selection(&mut self, name: &str, selection: &Selection) -> Result<Vec<u8>> {
+        let spec = self.spec(name)?;
         selection.check(&spec.shape)?;
         if let (Some(base), false) = (&self.base, self.drafts.contains_key(name)) {
-            return base.tensor(name)?.read(&selection);
+            return base.tensor(name)?.read(selection);
         }
-        let (size, order) = (spec.dtype.size(), spec.storage_order());
-        let (output, strides) =
-            (Mutex::new(spec.fill.repeat(byte_size(&region.extent, size)? / size)), c_strides(&region.extent, size));
-        let place = |entry: &ChunkEntry, content: Content| {
-            let (mut output, mut point) = (output.lock(), region.origin.clone());
-            if let Content::Sparse(cells) = &content {
-                for (stored, value) in cells.iter() {
-                    order.iter().zip(stored).for_each(|(&axis, &at)| point[axis] = at);
-                    if selection.contains(&point) {
-                        let offset: u64 = (0..point.len())
-                            .map(|axis| (point[axis] - region.origin[axis]) * strides[axis] as u64)
-                            .sum();
-                        output[offset as usize..][..size].copy_from_slice(value);
-                    }
-                }
-            } else {
-                let chunk = Region::of_chunk(&entry.origin, &spec.grid(), &spec.shape);
-                let cells = content.into_dense(&chunk.extent, &spec.fill)?;
-                lanes::walk(lanes::between(&selection, &chunk, size, &strides), 0, 0, &mut |lane| {
-                    lane.copy(&cells, &mut output, size)
-                });
+        let output = Collected::new(selection, &spec)?;
+        self.visit(name, selection, |region, chunk| output.add(region, &chunk))?;
+        Ok(output.finish())
+    }
+
+    /// The box of each stored chunk or row, with the changes so far.
+    pub fn stored_regions(&self, name: &str) -> Result<Vec<Region>> {
+        self.spec(name)?;
+        let committed = Draft::new(self.entry(name)?, &self.space);
+        let entries = self.drafts.get(name).unwrap_or(&committed).select(&*self.lake.table, |_| true);
+        entries.map(|entry| Ok(entry?.region())).collect()
+    }
+
+    /// Gives `sink` each stored chunk that the selection touches, whole, with its box.
+    pub(super) fn visit(
+        &mut self,
+        name: &str,
+        selection: &Selection,
+        sink: impl Fn(&Region, Chunk) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let spec = self.spec(name)?;
+        let place = |entry: &ChunkEntry, content: Content| match content {
+            Content::Sparse(mut cells) => {
+                cells.permute(&spec.natural_order());
+                sink(&entry.region(), Chunk::Sparse(cells))
             }
-            Ok(())
+            dense => {
+                let chunk = Region::of_chunk(&entry.origin, &spec.grid(), &spec.shape);
+                sink(&chunk, Chunk::Dense(dense.into_dense(&chunk.extent, &spec)?))
+            }
         };
         self.edit(name, |editor| {
             let encoder @ Encoder { table, .. } = editor.encoder;
             let entries = editor.draft.select(table, |region| selection.touches(region));
-            batched(entries, table.batch_bytes(), |entry| entry.cell_count() * 16).try_for_each(|batch| {
-                let batch = batch?;
-                let entries: Vec<&ChunkEntry> = batch.iter().collect();
-                editor.with_reader(&entries, |reader| {
-                    reader
-                        .visit(&entries, |index, chain| {
-                            place(
-                                entries[index],
-                                Row::decode_chain(encoder.coder(&entries[index].origin), None, chain)?,
-                            )
-                        })
-                        .map(drop)
-                })
-            })
-        })?;
-        Ok(output.into_inner())
+            batched(entries, table.batch_bytes(), |entry| entry.cell_count() * spec.cell_bytes().max(16)).try_for_each(
+                |batch| {
+                    let batch = batch?;
+                    let entries: Vec<&ChunkEntry> = batch.iter().collect();
+                    editor.with_reader(&entries, |reader| {
+                        reader
+                            .visit(&entries, |index, chain| {
+                                place(
+                                    entries[index],
+                                    Row::decode_chain(encoder.coder(&entries[index].origin), None, chain)?,
+                                )
+                            })
+                            .map(drop)
+                    })
+                },
+            )
+        })
     }
 }

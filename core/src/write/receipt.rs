@@ -115,6 +115,31 @@ impl Transaction {
         })
     }
 
+    /// A receipt with nothing but a tensor's description so far. A worker that begins from the same version
+    /// and absorbs it can write chunks of that tensor.
+    ///
+    /// `None` if the tensor has staged chunks, or if its cells decide where its rows end, as text and CSF do.
+    pub fn share(&self, name: &str) -> Result<Option<Receipt>> {
+        let (spec, draft) = (self.spec(name)?, self.drafts.get(name));
+        if spec.dtype.is_text()
+            || spec.layout.chunks().is_none()
+            || draft.is_some_and(|draft| !draft.changes.is_empty())
+        {
+            return Ok(None);
+        }
+        let described =
+            draft.map(|draft| StagedDraft::of(Draft { cleared: Vec::new(), ..draft.clone() })).transpose()?;
+        Ok(Some(Receipt {
+            format: FORMAT_VERSION,
+            table: self.table_id(),
+            epoch: self.epoch,
+            files: Vec::new(),
+            drafts: described.map(|draft| (name.to_owned(), draft)).into_iter().collect(),
+            reused: BTreeSet::new(),
+            features: FeatureSet::new(),
+        }))
+    }
+
     /// Adds a worker's changes to this transaction.
     ///
     /// Receipts may share a tensor if they change different chunks of it and agree on its

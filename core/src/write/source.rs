@@ -6,6 +6,7 @@ use ndlake_array::{
 
 use crate::interrupt::check_interrupt;
 use crate::read::slice::non_fill_cells;
+use ndlake_array::text::Lengths;
 
 /// Cells to write. Either kind can go into a tensor of any layout.
 #[derive(Clone, Copy)]
@@ -82,6 +83,22 @@ pub(super) fn read_checked<'a>(source: &'a dyn DenseSource, region: &Region) -> 
         fail!(Invalid, "the source gave {} cells of shape {:?} for the region {region}", array.dtype(), array.shape());
     }
     Ok(array)
+}
+
+/// Reads a source of text once, to see how long its cells are.
+pub(super) fn text_lengths(source: &dyn DenseSource) -> Result<Lengths> {
+    const SLAB_BYTES: u64 = 8 << 20;
+    let cells = |slab: &Region| check_interrupt().and_then(|()| read_checked(source, slab)?.into_bytes());
+    let first = slabs(source.shape(), 16).next().map(|slab| cells(&slab)).transpose()?;
+    let (step, mut lengths) =
+        ((SLAB_BYTES / Lengths::of(&first.unwrap_or_default()).mean()).min(1 << 16), Lengths::default());
+    for region in source.occupied().map_or_else(|| vec![Region::whole(source.shape())], |occupied| occupied.regions) {
+        for mut slab in slabs(&region.extent, step) {
+            slab.origin.iter_mut().zip(&region.origin).for_each(|(at, low)| *at += low);
+            lengths.add(&cells(&slab)?);
+        }
+    }
+    Ok(lengths)
 }
 
 /// The only parts of a vast source in which a cell can differ from `fill`, if it says.

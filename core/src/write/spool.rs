@@ -1,8 +1,9 @@
 //! Holds a stream of cells, on disk if it outgrows the budget, until their layout is known.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use ndlake_array::{Cells, DType, Region, Result, SparseSource, fail};
+use ndlake_array::{CellList, Cells, DType, Region, Result, SparseSource, fail, text};
 
 use super::sorted_list::SortedList;
 use crate::interrupt::check_interrupt;
@@ -42,7 +43,34 @@ impl Spilled {
     }
 }
 
+/// Spooled cells with their own values again.
+pub(super) struct Resolved<'a> {
+    pub cells: &'a Cells,
+    pub texts: &'a [u8],
+    pub dtype: DType,
+}
+
+impl CellList for Resolved<'_> {
+    fn count(&self) -> usize {
+        self.cells.len()
+    }
+
+    fn part(&self, range: Range<usize>) -> Result<Cells> {
+        let cells = self.cells.slice(range);
+        if !self.dtype.is_text() {
+            return Ok(cells);
+        }
+        let (coords, starts) = cells.into_parts();
+        let texts = starts.as_chunks().0.iter().map(|&start| text::cell_at(self.texts, usize::from_le_bytes(start)));
+        Cells::from_parts(self.dtype, self.cells.rank(), coords, Vec::from_iter(texts).concat())
+    }
+}
+
 pub(super) struct Spool<'a> {
+    dtype: DType,
+    /// The values, if they are text. The cells then hold where each begins in here, which sorts as a number does.
+    pub texts: Vec<u8>,
+    memory_budget: usize,
     /// If set, these are all the cells.
     pub sorted_list: Option<SortedList<'a>>,
     /// Earlier cells, in runs that each fit the budget.
@@ -62,10 +90,14 @@ pub(super) struct Spool<'a> {
 
 impl<'a> Spool<'a> {
     pub fn new(dtype: DType, rank: usize, memory_budget: usize) -> Self {
+        let (announced, dtype) = (dtype, if dtype.is_text() { DType::UInt64 } else { dtype });
         // Sorting takes up to twenty more bytes per cell.
         let run_cells = (memory_budget / 5 * 2 / (8 * rank + dtype.size() + 20)).min(u32::MAX as usize);
         let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
         Spool {
+            dtype: announced,
+            texts: Vec::new(),
+            memory_budget,
             sorted_list: None,
             spilled: Vec::new(),
             file: Arc::default(),
@@ -82,7 +114,10 @@ impl<'a> Spool<'a> {
 
     /// Takes the cells of `source` as they lie, if they are many, in memory and in C order.
     pub fn borrow(&mut self, source: &'a dyn SparseSource) -> Result<bool> {
-        let Some(list) = source.as_list().filter(|list| source.rank() > 0 && list.count() >= 4 * SAMPLE_CELLS) else {
+        let Some(list) = source
+            .as_list()
+            .filter(|list| source.rank() > 0 && !self.dtype.is_text() && list.count() >= 4 * SAMPLE_CELLS)
+        else {
             return Ok(false);
         };
         self.sorted_list = SortedList::survey(list, list.count() / SAMPLE_CELLS, &mut self.sample)?;
@@ -96,15 +131,29 @@ impl<'a> Spool<'a> {
 
     pub fn push(&mut self, cells: &Cells) -> Result<()> {
         check_interrupt()?;
-        if (cells.dtype(), cells.rank()) != (self.held.dtype(), self.held.rank()) {
+        if (cells.dtype(), cells.rank()) != (self.dtype, self.held.rank()) {
             fail!(Invalid, "the source gave {} cells of rank {}, not what it announced", cells.dtype(), cells.rank());
         }
         if let Some(bounds) = cells.bounds() {
             self.ends.iter_mut().enumerate().for_each(|(axis, end)| *end = bounds.end(axis).max(*end));
         }
+        let numbered = self.dtype.is_text().then(|| self.keep_texts(cells)).transpose()?;
+        let cells = numbered.as_ref().unwrap_or(cells);
         self.take_sample(cells);
         self.count += cells.len() as u64;
         self.hold(cells)
+    }
+
+    fn keep_texts(&mut self, cells: &Cells) -> Result<Cells> {
+        if self.texts.len() + cells.values().len() > self.memory_budget {
+            fail!(Limit, "a list of text cells must fit the memory budget; write it in parts, or as a dense array");
+        }
+        let mut numbered = self.held.empty();
+        for (point, value) in cells.iter() {
+            numbered.push(point, &self.texts.len().to_le_bytes());
+            self.texts.extend_from_slice(value);
+        }
+        Ok(numbered)
     }
 
     pub fn hold(&mut self, cells: &Cells) -> Result<()> {

@@ -243,12 +243,17 @@ impl Transaction {
         self.spec(from).and_then(|_| check_tensor(to))?;
         let changes = self.drafts.get(from).map_or_else(|| SpillMap::new(&self.space), |draft| draft.changes.clone());
         let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry });
-        self.reused.extend(self.base.as_ref().map(|base| base.version().number));
-        self.shares_rows = true;
+        self.share_rows();
         let draft = self.draft(to)?;
         draft.reset(entry);
         draft.changes = changes;
         Ok(())
+    }
+
+    /// From now on, rows of the base and staged ones may be listed at a second place.
+    pub(super) fn share_rows(&mut self) {
+        self.reused.extend(self.base.as_ref().map(|base| base.version().number));
+        self.shares_rows = true;
     }
 
     /// [`Transaction::copy`] from a tensor of any kept version of this lake.
@@ -295,8 +300,14 @@ impl Transaction {
         let held = draft.changes.held();
         let encoder =
             Encoder { table: &self.lake.table, ids: &self.ids, features: &self.features, spec: &spec, tensor_id };
-        let mut editor =
-            Editor { encoder, draft, packer: &mut self.packer, shares_rows: self.shares_rows, unpacked: Vec::new() };
+        let mut editor = Editor {
+            encoder,
+            draft,
+            packer: &mut self.packer,
+            shares_rows: self.shares_rows,
+            adds: false,
+            unpacked: Vec::new(),
+        };
         let result = work(&mut editor).and_then(|value| editor.pack().map(|()| value));
         self.held += editor.draft.changes.held().saturating_sub(held);
         let result = result.and_then(|value| self.keep_to_budget().map(|()| value));

@@ -110,13 +110,13 @@ fn send_history(states: &[Tensor], boxes: &Boxes, sink: &mut Sink) -> LakeResult
     };
     let (mut start, mut bytes) = (0, 0);
     for end in 1..=chunks.len() {
-        bytes += selected(&chunks[end - 1]) * (8 * rank + tensor.dtype().size()) as u64;
+        bytes += selected(&chunks[end - 1]) * (8 * rank as u64 + tensor.spec().cell_bytes());
         if bytes < tensor.lake().options().memory_budget as u64 / 8 && end < chunks.len() {
             continue;
         }
         let (batch, empty) = (&chunks[start..end], CellColumns::new((0..rank).map(|axis| sink.wants(1 + axis))));
         let (all, stats) = tensor.map_chunks(batch, |index, chunk| {
-            Ok(empty.clone().gather(&chunk, batch[index].region(), tensor.dtype().size(), boxes))
+            Ok(empty.clone().gather(&chunk, batch[index].region(), tensor.dtype(), boxes))
         })?;
         sink.count_read(stats);
         for (rows, &version) in all

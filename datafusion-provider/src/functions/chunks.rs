@@ -34,7 +34,7 @@ fn send(tensor: &Tensor, infos: &[ChunkInfo], chunk: Option<Chunk>, sink: &mut S
         Some(Chunk::Dense(cells)) => (cells, Vec::new()),
         None => Default::default(),
     };
-    let (count, mut values, mut coords) = (values.len() / tensor.dtype().size(), Some(values), Some(coords));
+    let (count, mut values, mut coords) = (tensor.dtype().count(&values), Some(values), Some(coords));
     sink.send(infos.len(), |column| match column {
         0 => Ok(lists(infos, |info| Some(&info.region().origin[..]))),
         1 => Ok(lists(infos, |info| Some(&info.region().extent[..]))),

@@ -30,8 +30,9 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<P
     }
     variables.retain(|(name, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains(name)));
     // The first of the largest variables gives the rows.
-    variables
-        .sort_by_key(|(_, tensor)| std::cmp::Reverse((tensor.shape().len(), Selection::all(tensor.shape()).volume())));
+    variables.sort_by_key(|(_, tensor)| {
+        std::cmp::Reverse((tensor.shape().len(), Selection::all(tensor.shape()).volume(), !tensor.dtype().is_text()))
+    });
     let Some((_, leader)) = variables.first().cloned() else { fail!(Invalid, "the group {group:?} has no variables") };
     let (dims, shape) = (leader.spec().dim_names(), leader.shape());
     let mut fields = dim_fields(&dims, &variables.iter().map(|variable| variable.0.as_str()).collect::<Vec<_>>());

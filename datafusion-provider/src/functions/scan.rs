@@ -107,7 +107,7 @@ impl Scan {
                             CellColumns::new((0..shape.len()).map(|axis| sink.wants(axis))).gather(
                                 &cells,
                                 batch[index].region(),
-                                8,
+                                self.result,
                                 &all,
                             ),
                             sink,

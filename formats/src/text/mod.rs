@@ -12,6 +12,9 @@ use crate::blob::Blob;
 use crate::input::{Input, ReadOptions};
 
 pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
+    if let Some(dtype) = options.dtype.filter(|dtype| dtype.is_text()) {
+        fail!(Invalid, "a text file is read as numbers, not as {dtype}; bring text in Parquet, Zarr, HDF5 or .npy");
+    }
     let start = lines::first(blob, 64)?;
     if start.iter().any(|line| line.contains('\0')) {
         fail!(

@@ -7,8 +7,10 @@ use ndlake_core::{Attributes, Cells, DType, DenseSource, Error, Result, Slice, S
 use serde_json::{Value, json};
 use zip::write::{SimpleFileOptions, ZipWriter};
 
-use super::output::{Output, safe_path};
+use super::output::{Output, safe_path, slab_cells};
+use super::text::{Survey, padded};
 use crate::npy;
+use ndlake_core::slabs;
 
 fn descr(dtype: DType) -> Result<String> {
     match npy::type_code(dtype) {
@@ -18,8 +20,15 @@ fn descr(dtype: DType) -> Result<String> {
 }
 
 pub(super) fn npy(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
-    out.put(npy::header(&descr(slice.tensor().dtype())?, DenseSource::shape(slice)))?;
-    out.put_dense(slice)
+    let (dtype, shape) = (slice.tensor().dtype(), DenseSource::shape(slice));
+    if !dtype.is_text() {
+        return out.put(npy::header(&descr(dtype)?, shape)).and_then(|()| out.put_dense(slice));
+    }
+    let len = Survey::of(slice)?.longest.max(1);
+    let (code, width) = if dtype == DType::String { ("<U", 4 * len) } else { ("|S", len) };
+    out.put(npy::header(&format!("{code}{len}"), shape))?;
+    slabs(shape, slab_cells(slice).min((32 << 20) / width as u64))
+        .try_for_each(|slab| out.put(padded(dtype, &slice.read(&slab)?.into_bytes()?, width)?))
 }
 
 /// With `is_scipy`, the one sparse slice as SciPy's COO; else a dense array for each.
@@ -76,6 +85,9 @@ pub(super) fn safetensors(
     for (name, slice) in slices {
         match crate::safetensors::DTYPES.iter().find(|pair| pair.1 == slice.tensor().dtype()) {
             Some(_) if name == "__metadata__" => fail!(Invalid, "safetensors reserves the name {name:?}"),
+            Some((_, DType::Float4E2M1Fn)) if DenseSource::shape(slice).last().is_none_or(|len| len % 2 == 1) => {
+                fail!(Invalid, "safetensors packs float4 in pairs, so {name:?} needs an even last axis")
+            }
             Some(pair) => typed.push((std::cmp::Reverse(pair.0), name, slice)),
             None => fail!(
                 Invalid,
@@ -85,15 +97,19 @@ pub(super) fn safetensors(
         }
     }
     typed.sort_by_key(|(dtype, name, _)| (*dtype, *name));
-    let text = |(key, value): (&String, &Value)| {
-        (key.clone(), Value::from(value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
+    let text = |(key, value): (String, Value)| {
+        (key, Value::from(value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
     };
-    let metadata: Attributes =
-        groups.iter().filter(|(group, _)| group.is_empty()).flat_map(|(_, attributes)| attributes).map(text).collect();
+    let metadata: Attributes = groups
+        .iter()
+        .filter(|(group, _)| group.is_empty())
+        .flat_map(|(_, attributes)| ndlake_core::without_notes(attributes))
+        .map(text)
+        .collect();
     let (mut entries, mut end) =
         (Vec::from_iter((!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", Value::from(metadata)))), 0);
     for (dtype, name, slice) in &typed {
-        let offsets = [end, end + slice.selection().volume() * slice.tensor().dtype().size() as u64];
+        let offsets = [end, end + slice.selection().volume() * dtype.0.bitsize() as u64 / 8];
         entries.push(format!(
             "{}:{{\"dtype\":{},\"shape\":{},\"data_offsets\":{}}}",
             json!(name),
@@ -106,5 +122,16 @@ pub(super) fn safetensors(
     let mut header = format!("{{{}}}", entries.join(",")).into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     out.put((header.len() as u64).to_le_bytes()).and_then(|()| out.put(header))?;
-    typed.iter().try_for_each(|(_, _, slice)| out.put_dense(slice))
+    for (dtype, _, slice) in typed {
+        if dtype.0.bitsize() >= 8 {
+            out.put_dense(slice)?;
+            continue;
+        }
+        // The count is even, so that no pair is cut.
+        for slab in slabs(DenseSource::shape(slice), slab_cells(slice).next_multiple_of(2)) {
+            let cells = slice.read(&slab)?.into_bytes()?;
+            out.put(Vec::from_iter(cells.as_chunks().0.iter().map(|[low, high]| low & 15 | high << 4)))?;
+        }
+    }
+    Ok(())
 }

@@ -14,7 +14,7 @@ use parquet::file::properties::WriterProperties;
 use super::output::{Output, slab_cells};
 use crate::columnar::{DIMS_KEY, SHAPE_KEY, column_names};
 use crate::input::invalid;
-use crate::spreadsheet::inert_name;
+use crate::spreadsheet::{inert, inert_name};
 
 type Sink<'a> = &'a mut dyn FnMut(&Cells) -> Result<()>;
 
@@ -37,13 +37,14 @@ fn listed(slice: &Slice, sink: Sink<'_>) -> Result<()> {
     }
     let (dtype, mut point) = (slice.dtype(), vec![0; slice.shape().len()]);
     for slab in slabs(slice.shape(), slab_cells(slice)) {
-        for (batch, values) in slice.read(&slab)?.into_bytes()?.chunks(BATCH * dtype.size()).enumerate() {
-            let mut cells = Cells::new(dtype, point.len());
-            for (index, value) in values.chunks_exact(dtype.size()).enumerate() {
-                slab.point_at((batch * BATCH + index) as u64, &mut point);
-                cells.push(&point, value);
+        let mut cells = Cells::new(dtype, point.len());
+        for (index, value) in (0..).zip(dtype.split(&slice.read(&slab)?.into_bytes()?)) {
+            slab.point_at(index, &mut point);
+            cells.push(&point, value);
+            if cells.len() == BATCH || index + 1 == slab.volume() {
+                sink(&cells)?;
+                cells.clear();
             }
-            sink(&cells)?;
         }
     }
     Ok(())
@@ -77,6 +78,15 @@ fn put_lines(
     out.put(text)
 }
 
+/// Text is always in quotes, so that an empty cell keeps its line.
+fn field(dtype: DType, cell: &[u8]) -> String {
+    if dtype.is_text() {
+        format!("\"{}\"", inert(&dtype.format(cell)).replace('"', "\"\""))
+    } else {
+        dtype.format(cell)
+    }
+}
+
 /// A dense vector or matrix as it is, and anything else as coordinates and values.
 pub(super) fn table(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Result<()> {
     let (dtype, shape) = (slice.dtype(), slice.shape());
@@ -86,11 +96,11 @@ pub(super) fn table(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Res
             .write_record(dim_names(slice).iter().map(|name| inert_name(name)).chain(["value".to_owned()]))
             .map_err(invalid)?;
         out.put(header.into_inner().map_err(invalid)?)?;
-        return listed(slice, &mut |cells| put_lines(cells, 0, separator, |cell| dtype.format(cell), out));
+        return listed(slice, &mut |cells| put_lines(cells, 0, separator, |cell| field(dtype, cell), out));
     }
     let ending = |point: &[u64]| if point.len() < 2 || point[1] + 1 == shape[1] { "\n" } else { separator };
     listed(slice, &mut |cells| {
-        out.put(cells.iter().map(|(point, cell)| dtype.format(cell) + ending(point)).collect::<String>())
+        out.put(cells.iter().map(|(point, cell)| field(dtype, cell) + ending(point)).collect::<String>())
     })
 }
 

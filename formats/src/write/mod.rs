@@ -2,9 +2,13 @@
 
 mod binary;
 mod cells;
+mod hdf5;
+mod hdf5_cells;
 mod output;
 mod png;
+mod selected;
 mod staging;
+mod text;
 mod zarr;
 
 use std::io::{BufWriter, Write};
@@ -12,7 +16,11 @@ use std::path::Path;
 
 use ndlake_core::{Attributes, DenseSource, Error, Result, Slice, fail};
 use output::Output;
+pub use selected::Selected;
 pub use staging::Staging;
+
+/// The endings of the formats that hold many tensors.
+const CONTAINERS: [&str; 7] = ["npz", "safetensors", "zarr", "nc", "nc4", "h5", "hdf5"];
 
 /// Refuses at once what cannot fit on the disk.
 fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
@@ -30,29 +38,36 @@ fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
 
 /// Writes named slices, and the attributes of their groups where the format has a place for them.
 ///
-/// `.npz`, `.safetensors` and `.zarr` take any number of slices. `.npy`, `.parquet`, `.csv`, `.tsv`,
+/// `.npz`, `.safetensors`, `.zarr`, `.nc` and `.h5` take any number of slices. `.npy`, `.parquet`, `.csv`, `.tsv`,
 /// `.tns`, `.mtx` and `.png` take one, and the text formats may end in `.gz`.
 pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path: &Path) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let (format, is_zipped) =
         (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), name.ends_with(".gz"));
     let is_text = ["csv", "tsv", "tns", "mtx"].contains(&format);
-    if !(is_text || !is_zipped && ["npy", "npz", "safetensors", "zarr", "parquet", "png"].contains(&format)) {
+    if !(is_text || !is_zipped && (CONTAINERS.contains(&format) || ["npy", "parquet", "png"].contains(&format))) {
         fail!(
             Invalid,
-            "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .parquet, .csv, .tsv, .tns, .mtx or .png"
+            "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png"
         );
     }
     let all: Vec<&Slice> = slices.iter().map(|(_, slice)| slice).collect();
     let only = match all[..] {
         [only] => only,
-        [first, ..] if ["npz", "safetensors", "zarr"].contains(&format) => first,
+        [first, ..] if CONTAINERS.contains(&format) => first,
         _ => fail!(
             Invalid,
             "a .{format} file holds one tensor, and {} were selected; name one, or write .safetensors, .npz or .zarr",
             all.len()
         ),
     };
+    if only.dtype().is_text() && ["tns", "mtx", "png"].contains(&format) {
+        fail!(
+            Invalid,
+            "a .{format} file holds numbers, and {:?} is text; write .csv or .parquet instead",
+            only.tensor().name()
+        );
+    }
     let staging = Staging::new(path)?;
     let is_scipy = format == "npz" && all.len() == 1 && cells::has_implicit_zeros(only) && !only.shape().is_empty();
     if !(is_scipy || (is_text || format == "parquet") && cells::has_implicit_zeros(only)) {
@@ -60,6 +75,9 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
     }
     if format == "zarr" {
         return zarr::write(slices, groups, staging.path()).and_then(|()| staging.publish());
+    }
+    if format.starts_with('h') || format.starts_with("nc") {
+        return hdf5::write(slices, groups, staging.path(), format.starts_with("nc")).and_then(|()| staging.publish());
     }
     let failed = |error| Error::io(path, &error);
     let mut file = BufWriter::new(std::fs::File::create(staging.path()).map_err(failed)?);

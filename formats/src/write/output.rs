@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::path::Path;
 
-use ndlake_core::{DenseSource, Error, Result, Slice, slabs};
+use ndlake_core::{Attributes, DenseSource, Error, Region, Result, Selection, Slice, fail, slabs};
+use std::collections::{BTreeMap, HashSet};
 
 /// A writer whose errors name the output.
 pub(super) struct Output<'a> {
@@ -25,7 +26,7 @@ impl Output<'_> {
 /// How many cells to read at once: whole chunks where the budget allows, so that each is decoded once.
 pub(super) fn slab_cells(slice: &Slice) -> u64 {
     let (tensor, shape) = (slice.tensor(), slice.shape());
-    let most = (tensor.lake().options().memory_budget / 2 / tensor.dtype().size()) as u64;
+    let most = (tensor.lake().options().memory_budget / 2) as u64 / tensor.spec().cell_bytes();
     let height = slice
         .selection()
         .result_axes()
@@ -34,6 +35,66 @@ pub(super) fn slab_cells(slice: &Slice) -> u64 {
         .unwrap_or(1);
     let band = shape.iter().skip(1).fold(height, |cells, &len| cells.saturating_mul(len)).max(1);
     if band > most { most } else { band * (most / 8 / band).max(1) }
+}
+
+/// xarray and NetCDF need a name for each axis, and take equal names for one dimension.
+pub(super) fn dimension_names(name: &str, slice: &Slice) -> Vec<String> {
+    let (short, dims) = (name.rsplit('/').next().unwrap_or(name), &slice.tensor().spec().dims);
+    let dim = |(position, axis): (usize, &Option<usize>)| {
+        axis.and_then(|axis| dims.get(axis).cloned()).unwrap_or_else(|| format!("{short}_d{position}"))
+    };
+    slice.selection().result_axes().iter().enumerate().map(dim).collect()
+}
+
+/// The tensor's chunks as far as the slice has them, or for a sparse one some of a good size.
+pub(super) fn chunk_shape(slice: &Slice) -> Vec<u64> {
+    let (layout, axes) = (&slice.tensor().spec().layout, slice.selection().result_axes());
+    let lengths: Vec<u64> = slice.shape().iter().map(|&len| len.max(1)).collect();
+    match layout.chunks().filter(|_| !layout.is_sparse()) {
+        Some(chunks) => {
+            axes.iter().zip(&lengths).map(|(axis, &len)| axis.map_or(1, |axis| chunks[axis].min(len))).collect()
+        }
+        None => slabs(&lengths, 1 << 18).next().unwrap_or_default().extent,
+    }
+}
+
+/// Boxes of whole `chunks` that cover a slice whose cells take `cell_bytes` each.
+pub(super) fn chunk_slabs<'a>(
+    slice: &'a Slice,
+    chunks: &[u64],
+    cell_bytes: u64,
+) -> impl Iterator<Item = Region> + use<'a> {
+    let cells = (32 << 20) / cell_bytes.max(slice.tensor().spec().cell_bytes());
+    Selection::all(slice.shape())
+        .slabs(chunks, cells)
+        .map(|slab| Region::of_chunk(&slab.origin, &slab.extent, slice.shape()))
+}
+
+/// The attributes of each group around the slices. `format` allows no tensor to have a group's name.
+pub(super) fn nodes<'a>(
+    slices: &'a [(String, Slice)],
+    groups: &'a [(String, Attributes)],
+    format: &str,
+) -> Result<BTreeMap<&'a str, Attributes>> {
+    let parents = slices.iter().flat_map(|(name, _)| {
+        name.match_indices('/').map(|(end, _)| &name[..end]).chain((!name.is_empty()).then_some(""))
+    });
+    let mut nodes: BTreeMap<&str, Attributes> = parents.map(|group| (group, Attributes::new())).collect();
+    if let Some((name, _)) = slices.iter().find(|(name, _)| nodes.contains_key(name.as_str())) {
+        fail!(Invalid, "{name:?} is both a tensor and a group, which {format} does not allow; rename one of them");
+    }
+    let names = HashSet::<&str>::from_iter(slices.iter().map(|(name, _)| name.as_str()));
+    for (group, attributes) in groups {
+        let mut around = Vec::from_iter(group.match_indices('/').map(|(end, _)| &group[..end]));
+        around.push(group);
+        if !nodes.is_empty() && !around.iter().any(|group| names.contains(group)) {
+            around.into_iter().for_each(|group| {
+                nodes.entry(group).or_default();
+            });
+            nodes.insert(group, attributes.clone());
+        }
+    }
+    Ok(nodes)
 }
 
 /// A name as a relative path that stays below the output, with `%XX` for what could escape.

@@ -1,79 +1,94 @@
 //! A Zarr v3 store: a group with an array for each slice.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use ndlake_core::{Attributes, DType, DenseSource, Error, Region, Result, Selection, Slice, fail, slabs};
+use ndlake_core::{Attributes, DType, DenseSource, Error, Result, Slice, fail};
+use ndlake_dataset::Characters;
 use serde_json::{Value, json};
-use zarrs::array::{Array, ArrayBytes, ArraySubset};
+use zarrs::array::{Array, ArrayBytes, ArrayBytesOffsets, ArraySubset};
 use zarrs::filesystem::FilesystemStore;
 
-use super::output::safe_path;
-use crate::input::invalid;
+use super::output::{chunk_shape, chunk_slabs, dimension_names, nodes, safe_path};
+use super::text::padded;
+use crate::input::{invalid, numbers_to_json};
+use crate::zarr_codecs::Items;
+use crate::zarr_metadata::{encode_fill_attribute, with_attributes};
 
-fn put_metadata(root: &Path, node: &str, metadata: &Value) -> Result<()> {
+fn put_metadata(root: &Path, node: &str, metadata: &Value, attributes: &Attributes) -> Result<()> {
     let folder = root.join(safe_path(node));
     std::fs::create_dir_all(&folder)
-        .and_then(|()| std::fs::write(folder.join("zarr.json"), format!("{metadata:#}")))
+        .and_then(|()| std::fs::write(folder.join("zarr.json"), with_attributes(metadata, attributes)))
         .map_err(|error| Error::io(folder, &error))
 }
 
 /// Floats that JSON has no number for are given by their bits.
 fn fill_value(dtype: DType, cell: &[u8]) -> Value {
-    match crate::input::numbers_to_json(dtype, cell) {
+    match numbers_to_json(dtype, cell) {
         _ if dtype != dtype.component() => {
             cell.chunks(cell.len() / 2).map(|part| fill_value(dtype.component(), part)).collect()
         }
-        Value::String(_) => cell.iter().rev().fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}")).into(),
-        number => number,
+        Value::String(_) if !dtype.is_text() => {
+            cell.iter().rev().fold("0x".to_owned(), |text, byte| format!("{text}{byte:02x}")).into()
+        }
+        value => value,
     }
 }
 
+fn variable_bytes(dtype: DType, cells: &[u8]) -> Result<ArrayBytes<'static>> {
+    let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
+    for text in dtype.texts(cells) {
+        bytes.extend_from_slice(text);
+        offsets.push(bytes.len());
+    }
+    ArrayBytes::new_vlen(bytes, ArrayBytesOffsets::new(offsets).map_err(invalid)?).map_err(invalid)
+}
+
 fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
-    let (spec, shape, axes) = (slice.tensor().spec(), slice.shape(), slice.selection().result_axes());
-    let data_type = match spec.dtype {
-        DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
-            json!({"name": format!("numpy.{}", spec.dtype).split('[').next(), "configuration": {"unit": unit.base(), "scale_factor": unit.multiple()}})
+    let (spec, chunks, tensor) = (slice.tensor().spec(), chunk_shape(slice), slice.tensor());
+    // NetCDF's characters keep their width, as they do when xarray converts a file.
+    let stated = Characters::of(spec).map(|characters| characters.dimension.map_or(1, |dim| dim.1.max(1)));
+    let width = stated.map(|len| tensor.longest_text().map(|longest| longest.max(len))).transpose()?;
+    let plain = json!({"name": "bytes", "configuration": {"endian": "little"}});
+    let (data_type, serializer) = match (spec.dtype, width) {
+        (_, Some(width)) => (json!({"name": "null_terminated_bytes", "configuration": {"length_bytes": width}}), plain),
+        (DType::String, _) => ("string".into(), json!({"name": "vlen-utf8", "configuration": {}})),
+        (DType::Bytes, _) => ("variable_length_bytes".into(), json!({"name": "vlen-bytes", "configuration": {}})),
+        (DType::DateTime64(unit) | DType::TimeDelta64(unit), _) => (
+            json!({"name": format!("numpy.{}", spec.dtype).split('[').next(), "configuration": {"unit": unit.base(), "scale_factor": unit.multiple()}}),
+            plain,
+        ),
+        (DType::Float8E4M3Fn, _) => {
+            fail!(Invalid, "Zarr has no {} for {name:?}; write .safetensors instead", spec.dtype)
         }
-        DType::Float8E4M3Fn => fail!(Invalid, "Zarr has no {} for {name:?}; write .safetensors instead", spec.dtype),
-        dtype => dtype.to_string().into(),
-    };
-    let lengths: Vec<u64> = shape.iter().map(|&len| len.max(1)).collect();
-    let chunks: Vec<u64> = match spec.layout.chunks().filter(|_| !spec.layout.is_sparse()) {
-        Some(chunks) => {
-            axes.iter().zip(&lengths).map(|(axis, &len)| axis.map_or(1, |axis| chunks[axis].min(len))).collect()
-        }
-        None => slabs(&lengths, 1 << 18).next().unwrap_or_default().extent,
+        (dtype, _) => (dtype.to_string().into(), plain),
     };
     let mut attributes = spec.attributes.clone();
-    crate::zarr_metadata::encode_fill_attribute(&mut attributes, spec.dtype);
+    attributes.retain(|key, _| width.is_none() || !Characters::KEYS.contains(&key.as_str()));
+    encode_fill_attribute(&mut attributes, spec.dtype);
     let mut metadata = json!({
-        "zarr_format": 3, "node_type": "array", "shape": shape, "data_type": data_type, "fill_value": fill_value(spec.dtype, &spec.fill),
+        "zarr_format": 3, "node_type": "array", "shape": slice.shape(), "data_type": data_type, "fill_value": fill_value(spec.dtype, &spec.fill),
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd", "configuration": {"level": 1, "checksum": true}}],
-        "attributes": attributes,
+        "codecs": [serializer, {"name": "zstd", "configuration": {"level": 1, "checksum": true}}],
+        "dimension_names": dimension_names(name, slice),
     });
-    // xarray needs a name for each axis, and takes equal names for one dimension.
-    let short = name.rsplit('/').next().unwrap_or(name);
-    let dim = |(position, axis): (usize, &Option<usize>)| {
-        axis.and_then(|axis| spec.dims.get(axis).cloned()).unwrap_or_else(|| format!("{short}_d{position}"))
-    };
-    metadata["dimension_names"] = axes.iter().enumerate().map(dim).collect();
-    put_metadata(root, name, &metadata)?;
+    put_metadata(root, name, &metadata, &attributes)?;
+    Items::of(&metadata).map_or(Ok(()), |items| items.restate(&mut metadata))?;
     let store = Arc::new(FilesystemStore::new(root.join(safe_path(name))).map_err(invalid)?);
     let array =
         Array::new_with_metadata(store, "/", serde_json::from_value(metadata).map_err(invalid)?).map_err(invalid)?;
-    for slab in Selection::all(shape)
-        .slabs(&chunks, (32 << 20) / spec.dtype.size() as u64)
-        .map(|slab| Region::of_chunk(&slab.origin, &slab.extent, shape))
-    {
+    for slab in chunk_slabs(slice, &chunks, width.unwrap_or(1)) {
         let cells = slice.read(&slab)?.into_bytes()?;
         let subset = ArraySubset::new_with_start_shape(slab.origin, slab.extent).map_err(invalid)?;
         ndlake_core::in_pool(|| {
+            let bytes = match width {
+                Some(width) => ArrayBytes::new_flen(padded(spec.dtype, &cells, width as usize)?),
+                None if spec.dtype.is_text() => variable_bytes(spec.dtype, &cells)?,
+                None => ArrayBytes::new_flen(&cells[..]),
+            };
             array
-                .store_array_subset(&subset, ArrayBytes::new_flen(&cells[..]))
+                .store_array_subset(&subset, bytes)
                 .map_err(|error| Error::io(root, &std::io::Error::other(error.to_string())))
         })?;
     }
@@ -81,18 +96,8 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
 }
 
 pub(super) fn write(slices: &[(String, Slice)], groups: &[(String, Attributes)], root: &Path) -> Result<()> {
-    let parents = slices.iter().flat_map(|(name, _)| {
-        name.match_indices('/').map(|(end, _)| &name[..end]).chain((!name.is_empty()).then_some(""))
-    });
-    let mut nodes: BTreeMap<&str, Attributes> = parents.map(|group| (group, Attributes::new())).collect();
-    if let Some((name, _)) = slices.iter().find(|(name, _)| nodes.contains_key(name.as_str())) {
-        fail!(Invalid, "{name:?} is both a tensor and a group, which Zarr does not allow");
+    for (group, attributes) in nodes(slices, groups, "Zarr")? {
+        put_metadata(root, group, &json!({"zarr_format": 3, "node_type": "group"}), &attributes)?;
     }
-    for (group, attributes) in groups {
-        nodes.entry(group).and_modify(|node| node.clone_from(attributes));
-    }
-    nodes.iter().try_for_each(|(group, attributes)| {
-        put_metadata(root, group, &json!({"zarr_format": 3, "node_type": "group", "attributes": attributes}))
-    })?;
     slices.iter().try_for_each(|(name, slice)| write_array(name, slice, root))
 }

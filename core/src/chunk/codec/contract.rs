@@ -41,6 +41,11 @@ pub(crate) trait ChunkCodec: Sync {
         false
     }
 
+    /// Whether it has a payload for `string` and `bytes`.
+    fn takes_text(&self) -> bool {
+        false
+    }
+
     /// `None` if it does not suit these cells.
     fn encode(&self, _chunk: ChunkOf<'_>, _content: &Content) -> Result<Option<Payload>> {
         Ok(None)
@@ -75,7 +80,7 @@ pub(super) fn words_of(dtype: DType) -> (usize, bool) {
 impl<'a> Change<'a> {
     pub fn between(base: &'a Content, content: &'a Content, dtype: DType) -> Self {
         let (mut change, width) = (Change { base, content, percent: 0 }, words_of(dtype).0);
-        if let Some((old, new)) = change.dense() {
+        if let Some((old, new)) = change.dense().filter(|_| !dtype.is_text()) {
             change.percent = 100 * by_width!(width, count_changed(old, new)) / (new.len() / width).max(1);
         }
         change
@@ -105,7 +110,7 @@ pub(super) fn decode_dense(
     read: impl FnOnce(&mut Reader<'_>, &mut [u8]) -> Result<()>,
 ) -> Result<Content> {
     let mut cells = match base {
-        Some(base) => base.into_dense(extent, &chunk.spec.fill)?,
+        Some(base) => base.into_dense(extent, chunk.spec)?,
         None => vec![0; byte_size(extent, chunk.spec.dtype.size())?],
     };
     let mut input = Reader(payload.bytes()?);

@@ -10,3 +10,5 @@ mod raw;
 mod shuffle;
 mod subtract;
 pub(crate) mod table;
+
+mod text;

@@ -4,6 +4,7 @@ use ndlake_array::kernels::Word;
 use ndlake_array::{Result, by_width, fail};
 
 use super::contract::{Change, ChunkCodec, ChunkOf, decode_dense, words_of};
+use super::text;
 use crate::chunk::content::Content;
 use crate::chunk::page::Payload;
 use crate::chunk::planes;
@@ -25,7 +26,14 @@ impl ChunkCodec for Patch {
         true
     }
 
+    fn takes_text(&self) -> bool {
+        true
+    }
+
     fn encode_delta(&self, chunk: ChunkOf<'_>, change: &Change<'_>) -> Result<Option<Payload>> {
+        if chunk.spec.dtype.is_text() {
+            return Ok(change.dense().map(|(old, new)| text::encode_patch(chunk.spec.dtype, old, new)));
+        }
         // With more changes a subtraction is smaller.
         let (Some((old, new)), ..80) = (change.dense(), change.percent) else { return Ok(None) };
         let (width, float) = words_of(chunk.spec.dtype);
@@ -33,6 +41,11 @@ impl ChunkCodec for Patch {
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
+        if chunk.spec.dtype.is_text()
+            && let Some(base) = base
+        {
+            return text::apply_patch(chunk, extent, payload, base);
+        }
         let (width, float) = words_of(chunk.spec.dtype);
         decode_dense(chunk, extent, payload, base, |input, cells| by_width!(width, apply(input, float, cells)))
     }

@@ -1,0 +1,37 @@
+//! Keeping the chunks of a text tensor within their limit when longer cells arrive.
+
+use ndlake_array::chunking::text_chunks;
+use ndlake_array::text::Lengths;
+use ndlake_array::{Array, MAX_CHUNK_BYTES, Region, Result, volume};
+
+use super::options::{LayoutChoice, WriteOptions};
+use super::transaction::Transaction;
+
+impl Transaction {
+    /// Stores the tensor in smaller chunks if cells of these lengths might not fit its own. One that
+    /// exceeds the memory budget stays as it is, and a chunk that does overflow is an error.
+    pub(super) fn make_room(&mut self, name: &str, mut lengths: Lengths) -> Result<()> {
+        let (spec, lake) = (self.spec(name)?, self.lake.clone());
+        let (cells, limit) = (volume(&spec.grid()), MAX_CHUNK_BYTES as u64);
+        // Appends of short cells are the usual case, and must not read the whole map.
+        if lengths.mean().saturating_mul(cells) < limit / 2 && lengths.fitting(limit / 16) >= cells {
+            return Ok(());
+        }
+        let (mut fullest, mut total) = (0, volume(&spec.shape).saturating_mul(spec.fill.len() as u64 + 16));
+        for entry in self.draft(name)?.select(&*lake.table, |_| true) {
+            let bytes = entry?.text_bytes();
+            (fullest, total) = (fullest.max(bytes), total.saturating_add(bytes));
+        }
+        if lengths.fitting(limit.saturating_sub(fullest)) >= cells || total > lake.options().memory_budget as u64 {
+            return Ok(());
+        }
+        let stored = self.read(name, &Region::whole(&spec.shape))?;
+        lengths.add(&stored);
+        let chunks = text_chunks(&spec.shape, &lengths);
+        if volume(&chunks) >= cells {
+            return Ok(());
+        }
+        let options = WriteOptions { layout: LayoutChoice::Ftsf, chunks: Some(chunks), ..WriteOptions::default() };
+        self.write(name, &Array::new(spec.dtype, &spec.shape, stored)?, &options)
+    }
+}

@@ -1,0 +1,252 @@
+//! The cells of a dataset. The library decodes on one thread, so where we know every filter it only
+//! finds the chunks, and all cores undo them.
+
+use std::collections::VecDeque;
+use std::ffi::{CStr, CString};
+use std::sync::Arc;
+
+use hdf5_metno_sys::h5::herr_t;
+use hdf5_metno_sys::h5d::{
+    H5D_layout_t, H5Dget_create_plist, H5Dget_space, H5Dget_type, H5Dopen2, H5Dread, H5Dread_chunk2,
+};
+use hdf5_metno_sys::h5i::hid_t;
+use hdf5_metno_sys::h5p::*;
+use hdf5_metno_sys::h5t::{H5Tconvert, H5Tequal, H5Tget_size};
+use hdf5_metno_sys::h5z::H5Zfilter_avail;
+use ndlake_core::{Array, DType, DenseSource, MAX_RANK, Region, Result, Selection, fail, in_pool};
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::driver::Reach;
+use super::library::{DEFAULT, Id, c_string, h5, h5_id};
+use super::types::{Item, Part};
+use crate::filters::{Filter, MAX_CHUNK_BYTES};
+use crate::record::cut_inner;
+
+unsafe extern "C" {
+    fn H5Dget_chunk_storage_size(dataset: hid_t, origin: *const u64, size: *mut u64) -> herr_t;
+}
+
+/// A dataset's path, the names of its part, and a chunk's origin.
+type ChunkKey = (CString, String, Vec<u64>);
+
+/// What the datasets of a file share.
+pub(super) struct OpenFile {
+    /// Each open dataset has a cache, so only the last one stays open.
+    last: Mutex<Option<(CString, Arc<Id>)>>,
+    /// Decoded chunks of which a read has left a part, oldest first.
+    unfinished: Mutex<VecDeque<(ChunkKey, Arc<Vec<u8>>)>>,
+    cache_bytes: usize,
+    access: Id,
+    pub root: Id,
+    pub reach: Arc<Reach>,
+}
+
+impl OpenFile {
+    /// `folder` is where files of raw cells are, if it is on disk.
+    pub fn new(root: Id, reach: Arc<Reach>, folder: Option<&str>, memory_budget: usize) -> Result<Self> {
+        let (access, cache_bytes, folder) =
+            (h5_id!(H5Pcreate(*H5P_CLS_DATASET_ACCESS))?, memory_budget / 8, c_string(folder.unwrap_or_default())?);
+        h5!(H5Pset_chunk_cache(access.0, 10_007, cache_bytes, 1.0))?;
+        h5!(H5Pset_efile_prefix(access.0, folder.as_ptr()))?;
+        Ok(OpenFile { last: Mutex::default(), unfinished: Mutex::default(), cache_bytes, access, root, reach })
+    }
+
+    pub fn dataset(&self, path: &CStr) -> Result<Arc<Id>> {
+        let (_lock, mut last) = (super::library::lock(), self.last.lock());
+        if let Some((_, dataset)) = last.take().filter(|(open, _)| **open == *path) {
+            return Ok(last.insert((path.to_owned(), dataset)).1.clone());
+        }
+        let dataset = Arc::new(h5_id!(H5Dopen2(self.root.0, path.as_ptr(), self.access.0))?);
+        Ok(last.insert((path.to_owned(), dataset)).1.clone())
+    }
+}
+
+/// How a dataset is cut and filtered.
+#[derive(Clone, Default)]
+pub(super) struct Storage {
+    /// Empty unless it is chunked.
+    pub chunks: Vec<u64>,
+    /// In the order of writing. Empty if the library is to undo them.
+    filters: Vec<Filter>,
+    /// The number of a filter that nobody here can undo.
+    pub unknown_filter: Option<i32>,
+}
+
+impl Storage {
+    /// `is_flat` says that its items have no pointers into the file.
+    pub fn of(dataset: &Id, is_flat: bool) -> Result<Self> {
+        let creation = h5_id!(H5Dget_create_plist(dataset.0))?;
+        if h5!(H5Pget_layout(creation.0))? != H5D_layout_t::H5D_CHUNKED {
+            return Ok(Storage::default());
+        }
+        let (mut chunks, mut skips_edges, mut filters, mut unknown_filter) = ([0; MAX_RANK], 0, Vec::new(), None);
+        let rank = h5!(H5Pget_chunk(creation.0, MAX_RANK as i32, chunks.as_mut_ptr()))? as usize;
+        h5!(H5Pget_chunk_opts(creation.0, &mut skips_edges))?;
+        for index in 0..h5!(H5Pget_nfilters(creation.0))? as u32 {
+            let (mut parameters, mut count) = ([0; 64], 64);
+            let (flags, name) = (std::ptr::null_mut(), std::ptr::null_mut());
+            let id =
+                h5!(H5Pget_filter2(creation.0, index, flags, &mut count, parameters.as_mut_ptr(), 0, name, flags))?;
+            filters.push(Filter::of_hdf5(id, &parameters[..count.min(64)]));
+            unknown_filter = unknown_filter.or((!h5!(H5Zfilter_avail(id)).is_ok_and(|known| known > 0)).then_some(id));
+        }
+        let ours = filters.into_iter().collect::<Option<Vec<_>>>().filter(|_| is_flat && skips_edges == 0);
+        Ok(Storage {
+            chunks: chunks[..rank.min(MAX_RANK)].to_vec(),
+            unknown_filter: unknown_filter.filter(|_| ours.is_none()),
+            filters: ours.unwrap_or_default(),
+        })
+    }
+}
+
+/// One part of every item of a dataset.
+pub(super) struct Dataset {
+    pub file: Arc<OpenFile>,
+    pub path: CString,
+    pub field: String,
+    pub part: Part,
+    pub storage: Storage,
+    /// Its shape in the file.
+    pub stored: Vec<u64>,
+    /// That, longer where NetCDF's unlimited dimension is, and then the part's own axes.
+    pub shape: Vec<u64>,
+}
+
+/// Copies the items that two boxes in C order have in common.
+fn copy_overlap(source: &[u8], from: &Region, target: &mut [u8], to: &Region, size: usize) {
+    let Some(last) = from.origin.len().checked_sub(1) else { return target.copy_from_slice(source) };
+    let origin: Vec<u64> = from.origin.iter().zip(&to.origin).map(|(a, b)| *a.max(b)).collect();
+    let extent = (0..=last).map(|axis| from.end(axis).min(to.end(axis)).saturating_sub(origin[axis])).collect();
+    let (mut point, mut rows) = (origin.clone(), Region { origin, extent });
+    let run = std::mem::replace(&mut rows.extent[last], 1) as usize * size;
+    let offset = |point: &[u64], of: &Region| {
+        (0..=last).fold(0, |offset, axis| offset * of.extent[axis] + point[axis] - of.origin[axis]) as usize * size
+    };
+    for row in 0..if run == 0 { 0 } else { rows.volume() } {
+        rows.point_at(row, &mut point);
+        target[offset(&point, to)..][..run].copy_from_slice(&source[offset(&point, from)..][..run]);
+    }
+}
+
+impl Dataset {
+    /// Has the library put the items of `part`, which is inside `region`, at their place among those of `region`.
+    fn read_box(&self, dataset: &Id, part: &Region, region: &Region, items: &mut [u8]) -> Result<()> {
+        let place = Region {
+            origin: part.origin.iter().zip(&region.origin).map(|(at, low)| at - low).collect(),
+            extent: part.extent.clone(),
+        };
+        if part.volume() > 0 {
+            let (memory, stored) =
+                (Id::space(&region.extent)?.selecting(&place)?, h5_id!(H5Dget_space(dataset.0))?.selecting(part)?);
+            h5!(H5Dread(dataset.0, self.part.memory.0, memory.0, stored.0, DEFAULT, items.as_mut_ptr().cast()))?;
+        }
+        Ok(())
+    }
+
+    /// The items of a chunk, as they are in memory.
+    fn decode(&self, dataset: &Id, chunk: &Region) -> Result<Vec<u8>> {
+        let (kind, count, memory) = (h5_id!(H5Dget_type(dataset.0))?, chunk.volume() as usize, self.part.memory.0);
+        let [stored_bytes, bytes] =
+            [h5!(H5Tget_size(kind.0))?, self.part.size()?].map(|size| size.saturating_mul(count));
+        if stored_bytes.max(bytes) > MAX_CHUNK_BYTES {
+            fail!(Limit, "chunks of shape {:?} exceed the import limit of 4 GiB", chunk.extent);
+        }
+        let (mut size, mut skipped) = (0, 0u32);
+        // Whether the chunk was never written or cannot be found, the library knows what to do.
+        if h5!(H5Dget_chunk_storage_size(dataset.0, chunk.origin.as_ptr(), &mut size)).is_err() || size == 0 {
+            let mut items = vec![0; bytes];
+            let inside = Region::of_chunk(&chunk.origin, &chunk.extent, &self.stored);
+            return self.read_box(dataset, &inside, chunk, &mut items).map(|()| items);
+        }
+        if size > 2 * stored_bytes as u64 + (1 << 16) {
+            fail!(Invalid, "a chunk of {stored_bytes} bytes claims to take {size}");
+        }
+        let (mut items, mut room) = (vec![0u8; size as usize], size as usize);
+        h5!(H5Dread_chunk2(
+            dataset.0,
+            DEFAULT,
+            chunk.origin.as_ptr(),
+            &mut skipped,
+            items.as_mut_ptr().cast(),
+            &mut room
+        ))?;
+        for (_, filter) in self.storage.filters.iter().enumerate().rev().filter(|(index, _)| skipped >> index & 1 == 0)
+        {
+            items = filter.undo(&items, stored_bytes + stored_bytes / 8 + 1024)?;
+        }
+        if items.len() != stored_bytes {
+            fail!(Invalid, "the chunk {chunk} has {} bytes instead of {stored_bytes}", items.len());
+        }
+        if h5!(H5Tequal(kind.0, memory))? == 0 {
+            let mut background = vec![0u8; bytes];
+            items.resize(stored_bytes.max(bytes), 0);
+            h5!(H5Tconvert(kind.0, memory, count, items.as_mut_ptr().cast(), background.as_mut_ptr().cast(), DEFAULT))?;
+            items.truncate(bytes);
+        }
+        Ok(items)
+    }
+
+    fn cached(&self, dataset: &Id, chunk: &Region, is_finished: bool) -> Result<Arc<Vec<u8>>> {
+        let key = (self.path.clone(), self.field.clone(), chunk.origin.clone());
+        if let Some((_, items)) = self.file.unfinished.lock().iter().rfind(|(known, _)| *known == key) {
+            return Ok(items.clone());
+        }
+        let items = Arc::new(self.decode(dataset, chunk)?);
+        if !is_finished {
+            let mut cache = self.file.unfinished.lock();
+            cache.retain(|(known, _)| (&known.0, &known.1) == (&key.0, &key.1));
+            let excess = cache.len().saturating_sub((self.file.cache_bytes / items.len().max(1)).min(256));
+            cache.drain(..excess);
+            cache.push_back((key, items.clone()));
+        }
+        Ok(items)
+    }
+
+    fn read_items(&self, region: &Region, items: &mut [u8]) -> Result<()> {
+        let (dataset, size) = (self.file.dataset(&self.path)?, self.part.size()?);
+        let inside = Region::of_chunk(&region.origin, &region.extent, &self.stored);
+        if inside != *region && matches!(self.part.item, Item::Fixed(_)) {
+            let (creation, mut fill) = (h5_id!(H5Dget_create_plist(dataset.0))?, vec![0u8; size]);
+            // Without a fill value they stay zero.
+            h5!(H5Pget_fill_value(creation.0, self.part.memory.0, fill.as_mut_ptr().cast())).ok();
+            items.chunks_exact_mut(size).for_each(|item| item.copy_from_slice(&fill));
+        }
+        if self.storage.filters.is_empty() || self.storage.chunks.len() != self.stored.len() {
+            return self.read_box(&dataset, &inside, region, items);
+        }
+        let (wanted, items) = (Selection::of_region(&inside), Mutex::new(items));
+        let origins = Vec::from_iter(wanted.grid(&self.storage.chunks));
+        let place = |origin: &Vec<u64>| {
+            let (chunk, own) = (
+                Region { origin: origin.clone(), extent: self.storage.chunks.clone() },
+                Region::of_chunk(origin, &self.storage.chunks, &self.stored),
+            );
+            let decoded = self.file.reach.within(|| self.cached(&dataset, &chunk, wanted.covers(&own)))?;
+            copy_overlap(&decoded, &chunk, &mut items.lock(), region, size);
+            Ok(())
+        };
+        in_pool(|| origins.par_iter().try_for_each(place))
+    }
+
+    /// The cells of a box of its items, and the length of each row if they are ragged.
+    pub fn cells(&self, region: &Region) -> Result<(Vec<u8>, Vec<u64>)> {
+        self.file.reach.within(|| self.part.read(region.volume(), |items| self.read_items(region, items)))
+    }
+}
+
+impl DenseSource for Dataset {
+    fn dtype(&self) -> DType {
+        self.part.dtype()
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    fn read(&self, region: &Region) -> Result<Array<'_>> {
+        let rank = self.stored.len();
+        let items = Region { origin: region.origin[..rank].to_vec(), extent: region.extent[..rank].to_vec() };
+        cut_inner(self.dtype(), self.cells(&items)?.0, region, &self.part.inner)
+    }
+}

@@ -1,0 +1,11 @@
+//! HDF5, and NetCDF-4 as its convention, read by the HDF Group's library.
+
+mod attributes;
+mod dataset;
+mod driver;
+mod import;
+pub(crate) mod library;
+mod links;
+pub(crate) mod types;
+
+pub(crate) use import::{BARE_DIMENSION, NOT_A_COORDINATE, is_hdf5, open};

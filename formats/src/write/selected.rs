@@ -1,0 +1,48 @@
+//! Which tensors of a version an export takes, and under which names.
+
+use ndlake_core::{Attributes, Glob, Result, Selection, Slice, Snapshot, fail};
+
+/// The arguments of [`export`](super::export).
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Selected {
+    /// Each with its name in the file.
+    pub slices: Vec<(String, Slice)>,
+    /// Likewise.
+    pub groups: Vec<(String, Attributes)>,
+}
+
+impl Selected {
+    /// A tensor, those that match a pattern, or a group, whose name is then left out.
+    pub fn matching(snapshot: &Snapshot, pattern: &str) -> Result<Self> {
+        let glob = Glob::new(pattern)?;
+        let tensors = snapshot.tensors_named(|name| glob.matches(name))?;
+        if tensors.is_empty() {
+            fail!(Invalid, "no tensor matches {pattern:?} at version {}", snapshot.version().number);
+        }
+        // Exporting a group undoes `import --prefix`.
+        let group = format!("{}/", pattern.trim_end_matches('/'));
+        let prefix = if tensors.iter().all(|tensor| tensor.name().starts_with(&group)) { &group[..] } else { "" };
+        let is_wanted = |name: &str| {
+            name.is_empty()
+                || glob.matches(name)
+                || tensors
+                    .iter()
+                    .any(|tensor| tensor.name().strip_prefix(name).is_some_and(|rest| rest.starts_with('/')))
+        };
+        let inside = |(name, attributes): (String, Attributes)| {
+            Some((format!("{name}/").strip_prefix(prefix)?.trim_end_matches('/').to_owned(), attributes))
+        };
+        let slices = tensors.iter().map(|tensor| {
+            Ok((tensor.name()[prefix.len()..].to_owned(), tensor.slice(Selection::all(tensor.shape()))?))
+        });
+        let groups = snapshot.groups()?.into_iter().filter(|(name, _)| is_wanted(name)).filter_map(inside).collect();
+        Ok(Selected { slices: slices.collect::<Result<_>>()?, groups })
+    }
+
+    /// One slice, under the last part of its tensor's name.
+    pub fn slice(slice: Slice) -> Self {
+        let name = slice.tensor().name().rsplit('/').next().unwrap_or_default().to_owned();
+        Selected { slices: vec![(name, slice)], groups: Vec::new() }
+    }
+}

@@ -1,0 +1,181 @@
+"""Arrays of NumPy, SciPy and PyTorch as the cells that the native module takes, and back."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ndlake import _native
+from ndlake.errors import InvalidError
+
+#: Objects that say which kind they are, as xarray's do. NumPy 1 has no other dtype for strings of any length.
+_STRINGS = np.dtype(object, metadata={"element_type": str})
+_BYTES = np.dtype(object, metadata={"element_type": bytes})
+
+
+class Data(NamedTuple):
+    dtype: str
+    values: np.ndarray
+    big_endian: bool
+    coords: list[np.ndarray] | None = None
+    shape: Sequence[int] | None = None
+    text_shapes: tuple[Sequence[int], Sequence[int]] | None = None
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype:
+    if name == "string":
+        return np.dtypes.StringDType() if hasattr(np.dtypes, "StringDType") else _STRINGS
+    return _BYTES if name == "bytes" else np.dtype(getattr(ml_dtypes, name, name))
+
+
+def is_text(dtype: np.dtype) -> bool:
+    return dtype.kind in "OSUT"
+
+
+def name_of(dtype: Any) -> str:
+    """The lake's name for a dtype, given in any of NumPy's ways or by that name."""
+    dtype = dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    if not is_text(dtype):
+        return str(dtype.name)
+    return "bytes" if dtype.kind == "S" or (dtype.metadata or {}).get("element_type") is bytes else "string"
+
+
+def objects(dtype: np.dtype) -> np.dtype:
+    """The dtype of Python's objects for a dtype of text."""
+    return _BYTES if name_of(dtype) == "bytes" else _STRINGS
+
+
+def buffer(array: np.ndarray) -> np.ndarray:
+    """A view that the buffer protocol can export, whatever the dtype and rank."""
+    return array[None].view(f"V{array.itemsize}")
+
+
+def view(memory: Any, dtype: Any) -> np.ndarray:
+    """The cells in some bytes, as a vector."""
+    if is_text(np.dtype(dtype)):
+        return np.array(_native.split_texts(buffer(np.asarray(memory)), name_of(dtype) == "string"), dtype)
+    return np.asarray(memory).view(dtype)
+
+
+def cell(value: Any, dtype: np.dtype) -> bytes:
+    """The bytes of one cell."""
+    array = cast(value, dtype)
+    return dense(array).values.tobytes() if is_text(dtype) else array.tobytes()
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """isinstance for a class of an optional package, without importing that."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_sparse(value: Any) -> bool:
+    return is_instance(value, "scipy.sparse", "sparray") or is_instance(value, "scipy.sparse", "spmatrix")
+
+
+def _has_mask(value: Any) -> bool:
+    """NumPy drops the masks of the arrays in a list."""
+    if isinstance(value, list | tuple):
+        return any(_has_mask(item) for item in value if isinstance(item, list | tuple | np.ndarray))
+    return np.ma.is_masked(value)
+
+
+def _has_text(value: Any) -> bool:
+    return bool(value) and _has_text(value[0]) if isinstance(value, list | tuple) else isinstance(value, str | bytes)
+
+
+def as_array(value: Any) -> np.ndarray:
+    if is_instance(value, "torch", "Tensor"):
+        value = value.detach().cpu().resolve_conj().resolve_neg()
+        name = str(value.dtype).removeprefix("torch.")
+        if name == "float4_e2m1fn_x2":
+            pairs = np.atleast_1d(value.view(sys.modules["torch"].uint8).numpy())
+            halves = np.stack([pairs & 15, pairs >> 4], axis=-1)
+            return halves.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(ml_dtypes.float4_e2m1fn)
+        if hasattr(ml_dtypes, name):
+            bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
+            return value.view(bits).numpy().view(dtype_named(name))
+        return value.numpy()
+    if _has_mask(value):
+        raise InvalidError("a tensor has no mask; fill the masked cells first, with .filled(value)")
+    # A fixed width would drop zeros at the end of a text, and turn the numbers beside it into text.
+    array = np.asarray(value, object if _has_text(value) else None)
+    return np.asarray(value, object) if array.dtype.kind in "SU" and isinstance(value, list | tuple) else array
+
+
+def to_torch(array: np.ndarray) -> Any:
+    """PyTorch has no text, and float4 only in pairs."""
+    import torch
+
+    if is_text(array.dtype):
+        return array
+    if array.dtype == ml_dtypes.float4_e2m1fn:
+        if not array.ndim or array.shape[-1] % 2:
+            raise InvalidError("PyTorch packs float4 in pairs, so the last axis must be even")
+        halves = array.view(np.uint8)
+        return torch.from_numpy(halves[..., ::2] | halves[..., 1::2] << 4).view(torch.float4_e2m1fn_x2)
+    if hasattr(ml_dtypes, array.dtype.name):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def _texts(array: np.ndarray) -> Data:
+    # What is merely broadcast is converted once.
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    items, name = distinct.ravel().tolist(), name_of(array.dtype)
+    if array.dtype.kind == "O" and items and not array.dtype.metadata:
+        if not isinstance(items[0], str | bytes):
+            raise InvalidError(f"unsupported dtype object of {type(items[0]).__name__}: objects must be str or bytes")
+        name = "bytes" if isinstance(items[0], bytes) else "string"
+    cells = np.frombuffer(_native.join_texts(items, name == "string"), np.uint8)
+    return Data(name, buffer(cells), False, text_shapes=(distinct.shape, array.shape))
+
+
+def dense(array: np.ndarray) -> Data:
+    if array.dtype.names:
+        raise InvalidError(f"unsupported dtype {array.dtype}: write each field of a record as a tensor")
+    return (
+        _texts(array) if is_text(array.dtype) else Data(array.dtype.name, buffer(array), array.dtype.byteorder == ">")
+    )
+
+
+def listed(coords: Sequence[Any], values: np.ndarray, shape: Sequence[int] | None) -> Data:
+    """Cells with one array of coordinates for each axis."""
+    axes = [np.asarray(axis) for axis in coords]
+    if any(
+        axis.shape != values.shape or axis.ndim != 1 or (axis.size and axis.dtype.kind not in "iu") for axis in axes
+    ):
+        raise InvalidError("give one array of integer coordinates for each axis, each as long as the values")
+    return dense(values)._replace(coords=[buffer(axis.astype("<i8", copy=False)) for axis in axes], shape=shape)
+
+
+def data(value: Any, dtype: np.dtype | None = None) -> Data:
+    """An array or a SciPy sparse array, with `dtype` if that is given."""
+    if is_sparse(value):
+        cells = value.tocoo()
+        return listed(cells.coords, exact(cells.data, cells.dtype if dtype is None else dtype), cells.shape)
+    return dense(as_array(value) if dtype is None else exact(value, dtype))
+
+
+def exact(value: Any, dtype: np.dtype) -> np.ndarray:
+    """A cast in which floats may round, but no integer or time changes."""
+    array = cast(value, dtype)
+    if dtype.kind in "biuMm" and (given := as_array(value)).dtype != dtype:
+        if dtype.kind in "Mm":
+            given = given.astype(dtype.char + "8") if is_text(given.dtype) else given
+        if not np.array_equal(array, given, equal_nan=given.dtype.kind in "Mm"):
+            raise InvalidError(f"{dtype} cannot hold the new {given.dtype} values exactly; convert them first")
+    return array
+
+
+def cast(value: Any, dtype: np.dtype) -> np.ndarray:
+    if is_text(dtype):
+        # As objects, each of which is checked. NumPy would turn anything into its printed form.
+        return as_array(value).astype(object).view(objects(dtype))
+    # Python's own numbers go straight to the dtype, so that none is rounded on the way.
+    return np.asarray(
+        value if isinstance(value, int | float | list | tuple) and not _has_mask(value) else as_array(value), dtype
+    )

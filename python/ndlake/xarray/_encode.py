@@ -1,0 +1,164 @@
+"""Variables as the cells and attributes that are stored."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ndlake import _cells
+from ndlake._writable import WritableTensor
+from ndlake.errors import InvalidError
+
+_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_MEANING = (*_PACKING, "dtype", "units", "calendar", "least_significant_digit", "_Encoding", "char_dim_name")
+_CHUNKS = ("chunks", "chunksizes", "preferred_chunks")
+#: How other formats compress and lay out cells. ndlake chooses that itself.
+_FOREIGN = (
+    "blosc_shuffle chunk_key_encoding complevel compression compression_opts compressor compressors contiguous endian "
+    "fill_value filters fletcher32 order quantize_mode serializer shards shuffle significant_digits szip_coding "
+    "szip_pixels_per_block write_empty_chunks zlib"
+).split()
+#: Set where the caller of this write has asked for the encoding.
+ASKED = "ndlake_asked"
+
+
+def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any]]) -> xr.Dataset:
+    dataset = dataset.copy()
+    for name, encoding in encodings.items():
+        if name not in dataset.variables:
+            raise InvalidError(f"the encoding names {name!r}, which the dataset does not have")
+        if unknown := set(encoding) - {*_MEANING, *_CHUNKS, *_FOREIGN}:
+            raise InvalidError(f"unexpected encoding parameters for {name!r}: {sorted(unknown)}")
+        dataset.variables[name].encoding = {**encoding, ASKED: True}
+    return dataset
+
+
+def _check_packing(cells: np.ndarray, name: str, encoding: Mapping[str, Any], must_be_whole: bool) -> np.ndarray:
+    """Refuses what a cast to the encoding's integers would turn into another number."""
+    dtype = np.dtype(encoding["dtype"])
+    limits = np.iinfo({"true": "u", "false": "i"}.get(encoding.get("_Unsigned", ""), dtype.kind) + str(dtype.itemsize))
+    known, is_scaled = cells[~np.isnan(cells)], "add_offset" in encoding or "scale_factor" in encoding
+    if known.size < cells.size and encoding.get("_FillValue") is None and encoding.get("missing_value") is None:
+        raise InvalidError(
+            f"{name!r} has NaN, and its encoding as {dtype} no _FillValue; add one, or drop the encoding"
+        )
+    if must_be_whole and not is_scaled and (known != np.round(known)).any():
+        raise InvalidError(f"{name!r} holds {dtype}, and the new {cells.dtype} values have fractions; round them first")
+    for end in (known.min().item(), known.max().item()) if known.size else ():
+        if is_scaled:
+            end = (end - float(encoding.get("add_offset", 0))) / float(encoding.get("scale_factor", 1))
+        if not limits.min <= (np.round(end).item() if isinstance(end, float) else end) <= limits.max:
+            raise InvalidError(f"{name!r} has values beyond the range of its encoding as {dtype}; drop the encoding")
+    return cells
+
+
+def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:
+    if stored is not None and stored.dtype.kind in "iuf" and variable.dtype.kind in "iuf":
+        attrs = stored._attrs(revive=True)
+        # Unless the cells are still packed. Arithmetic drops attributes, so none does not mean other units.
+        if not any(key in variable.attrs for key in _PACKING):
+            variable.encoding = {"_FillValue": None, "dtype": stored.dtype} | {
+                key: attrs[key] for key in _PACKING if key in attrs
+            }
+            variable.attrs = {key: attrs[key] for key in ("units", "calendar") if key in attrs} | variable.attrs
+            if "since" in str(variable.attrs.get("units")):
+                # Times are converted to the stored units, and only then to the stored dtype.
+                variable.encoding = {"_FillValue": None}
+    dtype = np.dtype(variable.encoding.get("dtype", variable.dtype))
+    if (
+        dtype.kind in "iu"
+        and variable.dtype.kind in "iuf"
+        and (dtype != variable.dtype or "scale_factor" in variable.encoding)
+    ):
+        check = partial(
+            _check_packing, name=name, encoding={**variable.encoding, "dtype": dtype}, must_be_whole=stored is not None
+        )
+        if variable.chunks is None:
+            check(variable.values)
+        else:
+            variable = variable.copy(deep=False, data=variable.data.map_blocks(check, dtype=variable.dtype))
+    if labels := (dtype.metadata or {}).get("enum"):
+        variable.attrs["_enum"] = labels
+    return xr.conventions.encode_cf_variable(variable, name=name)
+
+
+def _objects(name: str, variable: xr.Variable) -> xr.Variable:
+    """Missing text becomes the `_FillValue`, or else empty, as in xarray's own formats."""
+    cells = np.array(variable.values, object)
+    missing = np.asarray(pd.isnull(cells))
+    first = next(iter(cells[~missing]), b"" if _cells.name_of(variable.dtype) == "bytes" else "")
+    if not isinstance(first, str | bytes):
+        numbers = np.array(np.where(missing, np.nan, cells).tolist() if missing.any() else cells.tolist())
+        if numbers.dtype.kind not in "biufc" or numbers.shape != cells.shape:
+            raise InvalidError(f"{name!r} has objects of {type(first).__name__}; turn them into numbers or text")
+        return xr.Variable(variable.dims, numbers, variable.attrs, {**variable.encoding, "dtype": numbers.dtype})
+    fill = variable.encoding.get("_FillValue")
+    cells[missing] = fill if isinstance(fill, type(first)) else first[:0]
+    dtype = _cells.objects(_cells.dtype_named("string" if isinstance(first, str) else "bytes"))
+    return xr.Variable(variable.dims, cells.view(dtype), variable.attrs, variable.encoding)
+
+
+def _text(variable: xr.Variable, written: np.dtype) -> xr.Variable:
+    encoding = variable.encoding
+    if isinstance(encoding.get("_FillValue"), str | bytes):
+        variable.attrs["_FillValue"] = encoding["_FillValue"]
+    if written.kind == "S" and "char_dim_name" in encoding:
+        variable.attrs |= {"_char_dim": encoding["char_dim_name"], "_char_length": written.itemsize}
+    elif written.kind != "O":
+        variable.attrs["_ndlake:xarray"] = {"text": "T" if written.kind == "T" else written.str}
+    return variable
+
+
+def _times(name: str, variable: xr.Variable, is_stored: bool) -> xr.Variable:
+    """They have dtypes of their own here, and their units in a file are only remembered, unless they are asked for."""
+    encoding = variable.encoding
+    if encoding.get(ASKED) and not is_stored and encoding.keys() & {"units", "dtype"}:
+        return xr.conventions.encode_cf_variable(variable, name=name)
+    known = {
+        key: str(np.dtype(encoding[key]) if key == "dtype" else encoding[key])
+        for key in ("units", "calendar", "dtype")
+        if key in encoding
+    }
+    if "units" in known:
+        variable.attrs["_ndlake:xarray"] = known
+    return variable
+
+
+def _encoded(name: str, variable: xr.Variable, is_coordinate: bool, stored: WritableTensor | None) -> xr.Variable:
+    if isinstance(getattr(variable._data, "array", None), pd.MultiIndex) and variable.dims == (name,):
+        raise NotImplementedError(f"{name!r} is a MultiIndex, which cannot be stored; use reset_index() first")
+    if not isinstance(variable.dtype, np.dtype):
+        variable = xr.Variable(variable.dims, np.asarray(variable.values), variable.attrs, variable.encoding)
+    variable, written = variable.to_base_variable().copy(deep=False), variable.dtype
+    if written.kind == "O":
+        variable = xr.coders.CFDatetimeCoder().encode(variable, name)
+        if variable.dtype.kind != "O":
+            return variable
+    if written.kind in "OT":
+        variable = _objects(name, variable)
+    if _cells.is_text(variable.dtype):
+        return _text(variable, written)
+    if variable.dtype.kind in "Mm":
+        return _times(name, variable, stored is not None)
+    if variable.dtype.kind == "b":
+        return variable
+    if is_coordinate:
+        variable.encoding = {"_FillValue": None, **variable.encoding}
+    return _numbers(name, variable, stored)
+
+
+def encode(dataset: xr.Dataset, stored: Mapping[str, WritableTensor]) -> tuple[dict[str, xr.Variable], dict[Any, Any]]:
+    """Each variable packed as its namesake in `stored` is, or else as its encoding says; and the group's attributes."""
+    variables, attrs = xr.conventions.encode_dataset_coordinates(dataset)
+    encoded = {}
+    for name, variable in variables.items():
+        if not isinstance(name, str):
+            raise TypeError(f"the name of a variable must be a string, not {name!r}")
+        if not name or "/" in name:
+            raise InvalidError(f"invalid name {name!r}: it must be a string of length 1 or greater, without a slash")
+        encoded[name] = _encoded(name, variable, name in dataset.coords, stored.get(name))
+        encoded[name].encoding = {key: variable.encoding[key] for key in (*_CHUNKS, ASKED) if key in variable.encoding}
+    return encoded, attrs

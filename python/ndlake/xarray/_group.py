@@ -1,0 +1,240 @@
+"""Writing one dataset to one group of a transaction."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from ndlake import _cells, _convert
+from ndlake._convert import Storing
+from ndlake._transaction import Transaction
+from ndlake._writable import WritableTensor
+from ndlake.errors import InvalidError
+from ndlake.xarray._blocks import Placed
+from ndlake.xarray._encode import ASKED, encode
+
+Mode = Literal["w", "w-", "a", "a-", "r+"]
+Region = Mapping[str, slice | Literal["auto"]] | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `write` that hold for every group."""
+
+    mode: Mode | None
+    append_dim: str | None
+    insert_dim: str | None
+    region_dim: str | None
+    region: Region | None
+    keep_last: int | None
+    replace: bool
+    chunks: Mapping[str, int] | None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.mode == "r+" or any(
+            how is not None for how in (self.append_dim, self.insert_dim, self.region_dim, self.region)
+        )
+
+    def within(self, dataset: xr.Dataset) -> "Request":
+        """For a group of a tree, which may have none of the dimensions concerned."""
+        if isinstance(self.region, Mapping):
+            region = {dim: place for dim, place in self.region.items() if dim in dataset.dims}
+            return replace(self, region=region) if region else replace(self, region=None, mode="a-")
+        if (dim := self.append_dim or self.insert_dim or self.region_dim) is None or dim in dataset.dims:
+            return self
+        mode: Mode = "a" if self.mode == "a" else "a-"
+        return replace(self, mode=mode, append_dim=None, insert_dim=None, region_dim=None, keep_last=None)
+
+
+def _chunks(name: str, variable: xr.Variable, request: Request, is_new: bool) -> list[int] | None:
+    encoding = variable.encoding
+    stated = encoding.get("chunks") or encoding.get("chunksizes")
+    stated = [stated] * variable.ndim if isinstance(stated, int) else stated
+    if encoding.get(ASKED) and stated:
+        if len(stated) != variable.ndim:
+            raise InvalidError(f"the chunks {stated} of {name!r} must have a length for each of its axes")
+    elif request.chunks and variable.ndim > 1:
+        return [
+            request.chunks.get(str(dim), max(length, 1))
+            for dim, length in zip(variable.dims, variable.shape, strict=True)
+        ]
+    elif not is_new or variable.dims == (name,) or _cells.is_text(variable.dtype):
+        return None
+    elif not stated or len(stated) != variable.ndim:
+        stated = [max(lengths) for lengths in variable.chunks or ()]
+    whole = [length if length > 0 else max(size, 1) for length, size in zip(stated, variable.shape, strict=False)]
+    return _convert.cut_up(whole, variable.dtype.itemsize) if whole else None
+
+
+def _is_lazy(variable: xr.Variable) -> bool:
+    return variable.chunks is not None and not _cells.is_text(variable.dtype)
+
+
+class GroupWriter:
+    """It leaves the cells of Dask's arrays to the caller, in `placed`."""
+
+    def __init__(self, tx: Transaction, group: str, request: Request) -> None:
+        self.tx, self.group, self.prefix, self.request = tx, group, _convert.prefix(group), request
+        inside = (name.removeprefix(self.prefix) for name in tx if name.startswith(self.prefix))
+        self.stored = {name: tx[self.prefix + name] for name in inside if "/" not in name}
+        self.placed: list[Placed] = []
+
+    def _storing(self, name: str, variable: xr.Variable) -> Storing:
+        old, dims = self.stored.get(name), [str(dim) for dim in variable.dims]
+        is_new = old is None or old.dims != tuple(dims) or old.dtype != variable.dtype
+        fill = None if _cells.is_text(variable.dtype) else variable.attrs.get("_FillValue")
+        return Storing(
+            layout="ftsf",
+            dims=dims,
+            attrs=variable.attrs,
+            fill=fill,
+            chunks=_chunks(name, variable, self.request, is_new),
+        )
+
+    def _put_whole(self, name: str, variable: xr.Variable) -> None:
+        storing, old, path = self._storing(name, variable), self.stored.get(name), self.prefix + name
+        if not _is_lazy(variable):
+            return self.tx.write(path, variable.values, **storing)
+        # A tensor that is stored alike stays, so that its unchanged chunks cost nothing.
+        if (
+            old is not None
+            and (old.dtype, old.dims, old.layout) == (variable.dtype, variable.dims, "ftsf")
+            and old.chunks == tuple(storing["chunks"] or old.chunks or ())
+            and (storing["fill"] is None or old._fill == _cells.cell(storing["fill"], old.dtype))
+        ):
+            old.resize(variable.shape)
+            old.set_attrs(variable.attrs)
+        else:
+            self.tx.create(path, variable.shape, variable.dtype, **storing)
+        self.placed.append(Placed(path, variable.data, [0] * variable.ndim))
+
+    def _join(self, variables: dict[str, xr.Variable], how: str, starts: Mapping[str, int]) -> None:
+        """By the rules that imports follow. Only what is compared or converted is computed here."""
+        deferred = {
+            name
+            for name, variable in variables.items()
+            if how != "insert"
+            and _is_lazy(variable)
+            and variable.dtype.kind not in "Mm"
+            and (not starts or starts.keys() & set(variable.dims))
+            and "since" not in str(variable.attrs.get("units"))
+        }
+        loaded = xr.Dataset(
+            {f"_{name}": variable for name, variable in variables.items() if name not in deferred}
+        ).compute()
+        described = []
+        for name, variable in variables.items():
+            lazy = name in deferred
+            cells = _cells.dense(
+                np.broadcast_to(np.zeros((), variable.dtype), variable.shape)
+                if lazy
+                else loaded.variables[f"_{name}"].values
+            )
+            described.append(
+                (self.prefix + name, cells, _convert.storing(self._storing(name, variable), cells.dtype), lazy)
+            )
+        notes, placements = self.tx._native.join(described, how, list(starts.items()))
+        for path, order, origin in placements:
+            self.placed.append(Placed(path, variables[path.removeprefix(self.prefix)].data.transpose(order), origin))
+        for note in notes:
+            warnings.warn(note, stacklevel=5)
+
+    def _start(self, dataset: xr.Dataset, dim: str, place: slice | str) -> int:
+        """Where the dataset begins along a dimension of a region."""
+        length = next((own.shape[own.dims.index(dim)] for own in self.stored.values() if dim in own.dims), None)
+        if length is None or dim not in dataset.dims:
+            raise InvalidError(f"the region's {dim!r} must be a dimension of both the dataset and the stored group")
+        if isinstance(place, slice) and place.step in (None, 1):
+            steps = range(length)[place]
+        elif place != "auto":
+            raise InvalidError(f"a region takes 'auto' or a slice without a step, not {place!r}")
+        elif dim not in dataset.indexes or dim not in self.stored:
+            steps = range(length)
+        else:
+            labels = xr.decode_cf(xr.Dataset({dim: (dim, self.stored[dim][...], self.stored[dim]._attrs(revive=True))}))
+            found = labels.indexes[dim].get_indexer(dataset.indexes[dim])
+            if (found < 0).any() or (np.diff(found) != 1).any():
+                raise InvalidError(
+                    f"the labels of {dim!r} must be one run of the stored ones; a new step is appended or inserted"
+                )
+            steps = range(int(found[0]), int(found[-1]) + 1) if len(found) else range(0)
+        if len(steps) != dataset.sizes[dim]:
+            raise InvalidError(f"the region has {len(steps)} steps of {dim!r}, and the dataset {dataset.sizes[dim]}")
+        return steps.start
+
+    def _check_sizes(self, variables: Mapping[str, xr.Variable], but: str | None = None) -> None:
+        for other, stored in self.stored.items():
+            lengths = dict(zip(stored.dims, stored.shape, strict=True)) if stored._names_axes else {}
+            for name, variable in variables.items():
+                if other == name and lengths and set(variable.dims) != set(lengths):
+                    raise InvalidError(f"{name!r} already exists with different dimension names, {stored.dims}")
+                for dim, length in variable.sizes.items():
+                    if dim != but and lengths.get(str(dim), length) != length:
+                        raise InvalidError(
+                            f"{name!r} has {length} steps of {dim!r}, and the stored {other!r} {lengths[str(dim)]}; mode='w' replaces the group"
+                        )
+
+    def _overwrite(self, name: str, variable: xr.Variable) -> None:
+        """As `mode="a"` does: the stored attributes stay, unless they say how other cells were encoded."""
+        if (old := self.stored.get(name)) is not None and old.dtype == variable.dtype:
+            variable = variable.transpose(*old.dims) if old._names_axes else variable
+            variable.attrs = old._attrs(revive=True) | variable.attrs
+        self._put_whole(name, variable)
+
+    def _grow(self, variables: dict[str, xr.Variable], dim: str) -> None:
+        request, others = self.request, {name: own for name, own in variables.items() if dim not in own.dims}
+        if request.mode in ("a", "a-"):
+            self._check_sizes(others, but=dim)
+            variables = {name: own for name, own in variables.items() if name not in others}
+        self._join(variables, "insert" if request.insert_dim else "append", {dim: 0})
+        for name, variable in others.items():
+            if request.mode == "a" or (request.mode == "a-" and name not in self.stored):
+                self._overwrite(name, variable)
+
+    def write(self, dataset: xr.Dataset) -> None:
+        request, dim = self.request, self.request.append_dim or self.request.insert_dim
+        keeps = request.is_partial or request.mode in ("a", "a-")
+        if request.keep_last is not None and request.append_dim in dataset.dims:
+            # Before the append, since the cells of Dask's arrays are written later.
+            dataset = dataset.isel({str(dim): slice(max(dataset.sizes[dim] - request.keep_last, 0), None)})
+            if any(dim in own.dims for own in self.stored.values()):
+                self.tx.drop(str(dim), keep_last=request.keep_last - dataset.sizes[dim], group=self.group)
+        stored: Mapping[str, WritableTensor] = self.stored if keeps else {}
+        variables, attrs = encode(dataset, stored)
+        if request.region_dim is not None:
+            return self._join(variables, "back-fill", {request.region_dim: 0})
+        if request.region is not None or request.mode == "r+":
+            region = dict.fromkeys(map(str, dataset.dims), "auto") if request.region == "auto" else request.region or {}
+            starts = {name: self._start(dataset, name, place) for name, place in region.items()}
+            # The labels of a region say where it is, and stay as they are.
+            cells = {name: own for name, own in variables.items() if name not in starts}
+            return self._join(cells, "overwrite", starts)
+        if dim is not None and self.stored:
+            self._grow(variables, dim)
+            if request.keep_last is not None and request.insert_dim:
+                self.tx.drop(dim, keep_last=request.keep_last, group=self.group)
+            if request.mode is None:
+                return
+        elif keeps:
+            self._check_sizes(variables)
+            for name, variable in variables.items():
+                if request.mode != "a-" or name not in self.stored:
+                    self._overwrite(name, variable)
+        else:
+            for name in sorted(self.stored.keys() - variables.keys()):
+                if not request.replace:
+                    raise InvalidError(
+                        f"the dataset lacks the stored {self.prefix + name!r}; replace=True removes that, and mode='a' keeps it"
+                    )
+                del self.tx[self.prefix + name]
+            for name, variable in variables.items():
+                self._put_whole(name, variable)
+        attrs = (self.tx.group_attrs(self.group) if keeps else {}) | attrs
+        # A group with neither tensors nor attributes would not be there.
+        self.tx.set_group_attrs(
+            self.group, attrs if attrs or variables or not self.prefix else {"_ndlake:exists": True}
+        )

@@ -1,0 +1,182 @@
+"""Groups as lazy datasets."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint, StoreBackendEntrypoint
+from xarray.core import indexing
+
+from ndlake import _attributes, _cells, _convert, _indexing, _lake
+from ndlake._convert import When
+from ndlake._lake import Lake
+from ndlake._snapshot import Snapshot
+from ndlake._tensor import Tensor
+from ndlake.errors import InvalidError, NotFoundError
+
+Source = str | os.PathLike[str] | Lake | Snapshot
+#: The key of an `Origin` in the encoding of a dataset and of its variables.
+ORIGIN = "ndlake_origin"
+
+
+@dataclass
+class Origin:
+    """Where a dataset was read. All that is derived from it shares this, so that a write can move it on."""
+
+    location: str
+    group: str
+    version: int
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
+class _LazyTensor(BackendArray):
+    def __init__(self, tensor: Tensor, dtype: np.dtype) -> None:
+        self.tensor, self.shape, self.dtype = tensor, tensor.shape, dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        cells = self.tensor._read(_indexing.outer(key))
+        return cells.astype(object).astype(self.dtype) if _cells.is_text(self.dtype) else cells
+
+
+class _LazyCharacters(_LazyTensor):
+    """Bytes spelled out along a last axis, as the NetCDF file had them."""
+
+    def __init__(self, tensor: Tensor, length: int) -> None:
+        self.tensor, self.shape, self.dtype = tensor, (*tensor.shape, length), np.dtype("S1")
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        cells = self.tensor._read(_indexing.outer(key[:-1]))[..., None]
+        return cells.astype(f"S{max(self.shape[-1], 1)}").view("S1")[..., : self.shape[-1]][..., key[-1]]
+
+
+def _text_dtype(tensor: Tensor, written: str | None) -> np.dtype:
+    """The kind of array that was written, wide enough for what has been appended since."""
+    dtype = np.dtype(written or object)
+    if dtype.kind in "SU":
+        return np.dtype(
+            (dtype.type, max(dtype.itemsize // (4 if dtype.kind == "U" else 1), tensor._native.longest_text()))
+        )
+    return tensor.dtype if dtype.kind == "T" else _cells.objects(tensor.dtype)
+
+
+def _variable(tensor: Tensor, origin: Origin) -> xr.Variable:
+    """As it is stored, not decoded."""
+    short, stored = tensor.name.rpartition("/")[2], tensor._native.attributes()
+    attrs, encoding = _attributes.from_json(stored, revive=True), _attributes.note(stored, "xarray") or {}
+    dims = list(tensor._description["dims"] or [f"{short}_{dim}" for dim in tensor.dims])
+    chunks = (
+        dict(zip(dims, map(min, tensor.chunks, tensor.shape), strict=True)) if tensor.chunks and tensor.size else {}
+    )
+    data = _LazyTensor(tensor, tensor.dtype)
+    if _cells.name_of(tensor.dtype) == "bytes" and (length := attrs.pop("_char_length", None)) is not None:
+        longest, data = tensor._native.longest_text(), _LazyTensor(tensor, np.dtype("S1"))
+        if (dim := attrs.pop("_char_dim", None)) is not None or longest > 1:
+            dims.append(dim if longest <= length else f"string{longest}")
+            data = _LazyCharacters(tensor, max(length, longest))
+    elif _cells.is_text(tensor.dtype):
+        data = _LazyTensor(tensor, _text_dtype(tensor, encoding.pop("text", None)))
+    elif tensor.dtype.kind in "iu" and isinstance(attrs.get("_enum"), dict):
+        encoding["dtype"] = np.dtype(tensor.dtype, metadata={"enum": attrs.pop("_enum"), "enum_name": f"{short}_type"})
+    elif "dtype" in encoding:
+        encoding["dtype"] = np.dtype(encoding["dtype"])
+    encoding |= {"preferred_chunks": chunks, ORIGIN: origin}
+    return xr.Variable(dims, indexing.LazilyIndexedArray(data), attrs, encoding)
+
+
+class _Group(AbstractDataStore):
+    def __init__(self, snapshot: Snapshot, group: str, names: Iterable[str]) -> None:
+        self.snapshot, self.group, self.names = snapshot, group, names
+        self.origin = Origin(snapshot._handle.location, group, snapshot._number)
+
+    def get_variables(self) -> dict[str, xr.Variable]:
+        return {name.rpartition("/")[2]: _variable(self.snapshot[name], self.origin) for name in self.names}
+
+    def get_attrs(self) -> dict[str, Any]:
+        return _attributes.from_json(self.snapshot._native.group_attributes(self.group), revive=True)
+
+    def get_encoding(self) -> dict[str, Any]:
+        return {ORIGIN: self.origin}
+
+
+def _snapshot(source: Source, version: When | None, storage_options: Mapping[str, str] | None) -> Snapshot:
+    if isinstance(source, Snapshot):
+        if version is not None:
+            raise InvalidError("a snapshot has its version already")
+        return source
+    lake = source if isinstance(source, Lake) else _lake.open(source, storage_options=storage_options)
+    return lake.head() if version is None else lake.at(version)
+
+
+def _members(snapshot: Snapshot, top: str) -> dict[str, list[str]]:
+    """The tensors directly in each group at or below `top`."""
+    members: dict[str, list[str]] = {group: [] for group in snapshot._groups()}
+    for name in snapshot:
+        members[name.rpartition("/")[0]].append(name)
+    if top not in members:
+        raise NotFoundError(f"there is no tensor in the group {top!r}; the lake has the groups {list(members)[:10]}")
+    return {group: names for group, names in members.items() if _convert.prefix(group).startswith(_convert.prefix(top))}
+
+
+class Backend(BackendEntrypoint):
+    """Reads a group lazily, at one version. `chunks={}` gives Dask one chunk for each of the tensor's."""
+
+    description = "Open a group of an ndlake lake"
+    supports_groups = True
+
+    def guess_can_open(self, filename_or_obj: Any) -> bool:
+        return isinstance(filename_or_obj, Lake | Snapshot)
+
+    def open_dataset(  # type: ignore[override]
+        self,
+        filename_or_obj: Source,
+        *,
+        group: str | None = "",
+        version: When | None = None,
+        storage_options: Mapping[str, str] | None = None,
+        drop_variables: str | Iterable[str] | None = None,
+        mask_and_scale: bool = True,
+        decode_times: Any = True,
+        decode_coords: Any = True,
+        decode_timedelta: Any = None,
+        use_cftime: bool | None = None,
+        concat_characters: bool = True,
+    ) -> xr.Dataset:
+        snapshot, group = _snapshot(filename_or_obj, version, storage_options), (group or "").strip("/")
+        return StoreBackendEntrypoint().open_dataset(
+            _Group(snapshot, group, _members(snapshot, group)[group]),
+            mask_and_scale=mask_and_scale,
+            decode_times=decode_times,
+            decode_coords=decode_coords,
+            decode_timedelta=decode_timedelta,
+            use_cftime=use_cftime,
+            concat_characters=concat_characters,
+            drop_variables=drop_variables,
+        )
+
+    def open_groups_as_dict(  # type: ignore[override]
+        self,
+        filename_or_obj: Source,
+        *,
+        group: str | None = "",
+        version: When | None = None,
+        storage_options: Mapping[str, str] | None = None,
+        **decoding: Any,
+    ) -> dict[str, xr.Dataset]:
+        snapshot, top = _snapshot(filename_or_obj, version, storage_options), (group or "").strip("/")
+        return {
+            "/" + name.removeprefix(top).strip("/"): StoreBackendEntrypoint().open_dataset(
+                _Group(snapshot, name, names), **decoding
+            )
+            for name, names in _members(snapshot, top).items()
+        }
+
+    def open_datatree(self, filename_or_obj: Source, **options: Any) -> xr.DataTree:  # type: ignore[override]
+        return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **options))

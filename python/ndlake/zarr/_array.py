@@ -1,0 +1,93 @@
+"""The chunk keys of one tensor."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+from zarr.core.buffer import Buffer, default_buffer_prototype
+
+from ndlake import _cells
+from ndlake.zarr import _documents
+from ndlake.zarr._documents import Document
+from ndlake.zarr._source import Box, Described, Source
+
+Place = tuple[int, ...]
+
+
+class Array:
+    """A tensor as it is described at one moment, on the grid and with the codecs of its document."""
+
+    def __init__(self, source: Source, name: str, described: Described, document: Document) -> None:
+        self.source, self.name, self.described, self.document = source, name, described, document
+        sample = _documents.one_chunk(document, {})
+        self.chunks, self.dtype, self._encode_key = sample.shape, sample.dtype, sample.metadata.encode_chunk_key
+        self._is_plain = [codec["name"] for codec in document.get("codecs", ())] == ["bytes"] and "big" not in str(
+            document["codecs"]
+        )
+        self._stored_dtype = _cells.dtype_named(described.dtype)
+        self.fill = _cells.view(np.frombuffer(described.fill, np.uint8), self._stored_dtype).reshape(())
+
+    def key(self, place: Place) -> str:
+        return self._encode_key(place)
+
+    def place(self, key: str) -> Place | None:
+        """None for a key that is no chunk's."""
+        parts = key.removeprefix("c").replace(".", "/").strip("/").split("/") if self.chunks else []
+        place = tuple(int(part) for part in parts if part.isdecimal())
+        return place if len(place) == len(self.chunks) and self.key(place) == key else None
+
+    def box(self, place: Place) -> Box:
+        """The part of the tensor that a chunk covers."""
+        ends = zip(place, self.chunks, self.described.shape, strict=True)
+        return tuple(slice(min(at * length, end), min((at + 1) * length, end)) for at, length, end in ends)
+
+    def inside(self, place: Place) -> Box:
+        """The same cells within the chunk."""
+        return tuple(slice(0, part.stop - part.start) for part in self.box(place))
+
+    def is_fill(self, cells: np.ndarray) -> bool:
+        if _cells.is_text(cells.dtype):
+            return all(text == self.fill.item() for text in cells.ravel().tolist())
+        bits = np.ascontiguousarray(cells, self._stored_dtype).reshape(-1).view(f"u{min(cells.itemsize, 8)}")
+        fill = np.frombuffer(self.described.fill, bits.dtype)
+        return all((rows == fill).all() for rows in (bits[: len(fill)], bits.reshape(-1, len(fill))) if bits.size)
+
+    def read(self, place: Place) -> np.ndarray | None:
+        """A whole chunk, also beyond the shape. None if it is all fill."""
+        cells = self.source.read(self.name, self.box(place))
+        if self.is_fill(cells):
+            return None
+        if cells.shape == self.chunks:
+            return cells
+        whole = np.broadcast_to(self.fill, self.chunks).copy()
+        whole[self.inside(place)] = cells
+        return whole
+
+    def places(self) -> Iterator[Place]:
+        """Of the chunks that hold more than fill."""
+        seen: set[Place] = set()
+        for origin, extent in self.source.stored_regions(self.name):
+            spans = list(zip(origin, extent, self.chunks, strict=True))
+            for place in product(*(range(low // length, -(-(low + size) // length)) for low, size, length in spans)):
+                is_all_in = self.described.chunks is not None and all(
+                    low // length == (low + size - 1) // length for low, size, length in spans
+                )
+                if place not in seen and (is_all_in or self.read(place) is not None):
+                    seen.add(place)
+                    yield place
+
+    def encode(self, cells: np.ndarray) -> bytes:
+        values = _documents.from_cells(cells, self.dtype)
+        if self._is_plain:
+            return values.tobytes()
+        keys: dict[str, Buffer] = {}
+        _documents.one_chunk(self.document, keys)[...] = values
+        return keys[self.key((0,) * len(self.chunks))].to_bytes()
+
+    def decode(self, data: bytes) -> np.ndarray:
+        if self._is_plain:
+            values = np.frombuffer(data, self.dtype).reshape(self.chunks)
+        else:
+            keys = {self.key((0,) * len(self.chunks)): default_buffer_prototype().buffer.from_bytes(data)}
+            values = np.asarray(_documents.one_chunk(self.document, keys)[...], self.dtype)
+        return _documents.as_cells(values, self.described.dtype)

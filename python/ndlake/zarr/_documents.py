@@ -1,0 +1,201 @@
+"""Zarr's metadata documents as the descriptions of tensors and groups, and back."""
+
+import base64
+import json
+import math
+import struct
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.core.buffer import Buffer
+from zarr.dtype import VariableLengthBytes, VariableLengthUTF8, parse_dtype
+from zarr.storage import MemoryStore, StorePath
+
+from ndlake import _attributes, _cells, _convert
+from ndlake.errors import InvalidError
+from ndlake.zarr._source import Described
+
+Document = dict[str, Any]
+#: The attribute for what a document says and a description cannot.
+NOTE = "_ndlake:zarr"
+#: xarray's name for the dimensions in format 2.
+DIMS = "_ARRAY_DIMENSIONS"
+#: The keys that say how a chunk becomes bytes, in either format.
+_CODING = (
+    "chunk_grid",
+    "chunk_key_encoding",
+    "codecs",
+    "chunks",
+    "compressor",
+    "filters",
+    "order",
+    "dimension_separator",
+    "dtype",
+)
+
+
+def note_of(attributes: str) -> dict[str, Any]:
+    return _attributes.note(attributes, "zarr") or {}
+
+
+def to_bytes(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document).encode()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def shown_attributes(attributes: str) -> Document:
+    shown: Document = json.loads(json.dumps(_attributes.from_json(attributes), default=_as_json))
+    return shown
+
+
+def stored_attributes(old: str, new: Mapping[str, Any], note: Mapping[str, Any]) -> Document:
+    """Those that are as they were shown keep their dtype, and other adapters keep their notes."""
+    typed, shown = _attributes.from_json(old), shown_attributes(old)
+    kept = {
+        key: typed[key] for key, value in new.items() if key in shown and json.dumps(shown[key]) == json.dumps(value)
+    }
+    notes = {key: value for key, value in json.loads(old).items() if key.startswith("_ndlake:") and key != NOTE}
+    return {**new, **kept, **notes, **({NOTE: note} if note else {})}
+
+
+def chunk_shape(document: Document) -> tuple[int, ...]:
+    """Of what one key holds, which is a shard if there are shards."""
+    if document["zarr_format"] == 2:
+        return tuple(document["chunks"])
+    if document["chunk_grid"]["name"] != "regular":
+        raise InvalidError(
+            f"a tensor's chunks are all alike, so it cannot have a {document['chunk_grid']['name']} grid"
+        )
+    return tuple(document["chunk_grid"]["configuration"]["chunk_shape"])
+
+
+def one_chunk(document: Document, keys: dict[str, Buffer]) -> "zarr.Array[Any]":
+    """An array of just one such chunk over `keys`, so that zarr-python itself runs the codecs."""
+    metadata = {**document, "shape": chunk_shape(document), "attributes": {}}
+    return zarr.Array(zarr.AsyncArray(metadata, StorePath(MemoryStore(keys)), {"write_empty_chunks": True}))
+
+
+def tensor_dtype(dtype: np.dtype, document: Document) -> str:
+    """A record is stored as its bytes."""
+    codecs = json.dumps([document.get(key) for key in ("codecs", "filters")])
+    return "bytes" if dtype.kind == "V" or "vlen-bytes" in codecs else _cells.name_of(dtype)
+
+
+def as_cells(values: np.ndarray, dtype: str) -> np.ndarray:
+    if values.dtype.kind == "V":
+        values = np.ascontiguousarray(values).view(f"V{values.itemsize}").reshape(values.shape).astype(object)
+    return _cells.cast(values, _cells.dtype_named(dtype))
+
+
+def from_cells(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "V":
+        return cells.astype(f"S{dtype.itemsize}").view(dtype)
+    if dtype.kind in "SU":
+        values = cells.astype(object).astype(dtype.kind)
+        if values.itemsize > dtype.itemsize:
+            raise InvalidError(f"a text has outgrown the array's {dtype}; read it as a tensor")
+        return values.astype(dtype)
+    return cells.astype(dtype, copy=False)
+
+
+def _plain(described: Described, version: int) -> Document:
+    """The dtype, the fill value and the codecs that leave cells as they are. A narrow float is shown as float32."""
+    dtype = _cells.dtype_named(described.dtype)
+    fill, codec = _cells.view(np.frombuffer(described.fill, np.uint8), dtype)[0], None
+    if _cells.is_text(dtype):
+        kind, codec = (
+            (VariableLengthUTF8(), "vlen-utf8")
+            if described.dtype == "string"
+            else (VariableLengthBytes(), "vlen-bytes")
+        )
+    else:
+        kind = parse_dtype(dtype if dtype.isbuiltin != 2 else "float32", zarr_format=3)  # type: ignore[assignment]
+    with warnings.catch_warnings(action="ignore"):
+        name: Any = kind.to_json(version)  # type: ignore[call-overload]
+    document: Document = {
+        "fill_value": kind.to_json_scalar(fill if dtype.isbuiltin != 2 else float(fill), zarr_format=version)
+    }  # type: ignore[arg-type]
+    if version == 2:
+        return document | {
+            "dtype": name["name"],
+            "compressor": None,
+            "filters": codec and [{"id": codec}],
+            "order": "C",
+        }
+    return document | {
+        "data_type": name,
+        "codecs": [{"name": codec or "bytes", "configuration": {} if codec else {"endian": "little"}}],
+    }
+
+
+def _shown_chunks(described: Described, note: Mapping[str, Any]) -> list[int]:
+    if len(note.get("chunks", ())) == len(described.shape) > 0:
+        return list(note["chunks"])
+    size = _cells.dtype_named(described.dtype).itemsize
+    return list(described.chunks) if described.chunks is not None else _convert.cut_up(described.shape, size)
+
+
+def array_document(described: Described, version: int, declared: Document | None) -> Document:
+    """With the codecs that a caller has `declared` in this transaction, or else with none. It has the attributes."""
+    note, attributes = note_of(described.attributes), shown_attributes(described.attributes)
+    document = {"zarr_format": version, "shape": list(described.shape)} | _plain(described, version)
+    chunks, dims = _shown_chunks(described, note), list(described.dims) or note.get("dims")
+    if (fixed := note.get("fixed")) and fixed["of"] == [described.dtype, version]:
+        document |= fixed["document"]
+    if version == 3:
+        document |= {"node_type": "array", "chunk_key_encoding": {"name": "default"}, "dimension_names": dims}
+        document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
+        # As xarray spells it in format 3.
+        if "float" in described.dtype and not note.get("plain_fill") and "_FillValue" in attributes:
+            attributes["_FillValue"] = base64.b64encode(struct.pack("<d", float(attributes["_FillValue"]))).decode()
+    else:
+        document["chunks"] = chunks
+        if note.get("no_fill") or (dims is not None and attributes.pop("_FillValue", None) is None):
+            document["fill_value"] = None
+        attributes |= {} if dims is None else {DIMS: dims}
+    return (
+        document
+        | {key: value for key, value in (declared or {}).items() if key in _CODING}
+        | {"attributes": attributes}
+    )
+
+
+def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[Any] | None, Document, Document]:
+    """The dimensions, the attributes, and the note for what else a document says."""
+    version, attributes, note = document["zarr_format"], dict(document.get("attributes") or {}), Document()
+    dims = document.get("dimension_names") if version == 3 else attributes.pop(DIMS, None)
+    if dtype.kind in "SUV":
+        plain = (
+            {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}]}
+            if version == 3
+            else {"filters": None}
+        )
+        own = {key: document[key] for key in ("data_type", "dtype", "fill_value") if key in document}
+        note["fixed"] = {"of": [tensor_dtype(dtype, document), version], "document": own | plain}
+    if version == 2 and document["fill_value"] is None:
+        note["no_fill"] = True
+    elif version == 2 and dims is not None:
+        attributes["_FillValue"] = fill
+    elif version == 3 and dtype.kind == "f" and "_FillValue" in attributes:
+        try:
+            attributes["_FillValue"] = dtype.type(
+                *struct.unpack("<d", base64.b64decode(attributes["_FillValue"], validate=True))
+            )
+        except (TypeError, ValueError, struct.error):
+            note["plain_fill"] = True
+    return dims, attributes, note
+
+
+def tensor_chunks(array: "zarr.Array[Any]", dtype: str) -> list[int] | None:
+    """Those inside the shards. The lake cuts long runs of text itself."""
+    if dtype in ("string", "bytes"):
+        return list(array.chunks) if math.prod(array.chunks) <= 8192 else None
+    return _convert.cut_up(array.chunks, array.dtype.itemsize)

@@ -1,0 +1,157 @@
+"""The store's interface, over the blocking calls of a `Hierarchy`."""
+
+import asyncio
+import functools
+import os
+import uuid
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from zarr.abc import store as abc
+from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+
+from ndlake import _convert
+from ndlake._lake import Lake
+from ndlake._snapshot import Snapshot
+from ndlake._transaction import Transaction
+from ndlake.errors import InvalidError
+from ndlake.zarr._hierarchy import Hierarchy
+from ndlake.zarr._source import Source
+from ndlake.zarr._writer import Writer
+
+Result = TypeVar("Result")
+
+#: A transaction cannot be pickled, so a store pickles as its writer's key in here.
+_writers: "weakref.WeakValueDictionary[str, Writer]" = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """Apart from the event loop's own, since the calls wait for codecs that run on those."""
+    return ThreadPoolExecutor(16, f"ndlake-zarr-{process}")
+
+
+async def _run(call: Callable[[], Result]) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+
+
+def _part(data: bytes, wanted: abc.ByteRequest | None) -> bytes:
+    match wanted:
+        case None:
+            return data
+        case abc.RangeByteRequest():
+            return data[wanted.start : wanted.end]
+        case abc.OffsetByteRequest():
+            return data[wanted.offset :]
+        case abc.SuffixByteRequest():
+            return data[max(len(data) - wanted.suffix, 0) :]
+    raise TypeError(f"Unexpected byte_range, got {wanted}.")
+
+
+class Store(abc.Store):
+    """A transaction, whose own writes it reads, or a snapshot, which is read-only. A lake stands for its head.
+
+    Arrays are tensors, whatever their codecs, and every tensor is an array.
+    """
+
+    supports_writes = supports_deletes = supports_listing = True
+
+    def __init__(self, source: Transaction | Snapshot | Lake, *, read_only: bool = False) -> None:
+        super().__init__(read_only=read_only or not isinstance(source, Transaction))
+        self._hierarchy: Hierarchy | None
+        if isinstance(source, Transaction):
+            if (key := source._adapters.get("zarr key")) is None:
+                key = source._adapters["zarr key"] = uuid.uuid4().hex
+                source._adapters["zarr"] = _writers[key] = Writer(source)
+            self._key, self._hierarchy = key, source._adapters["zarr"]
+        else:
+            snapshot = source.head() if isinstance(source, Lake) else source
+            self._key, self._hierarchy = snapshot, Hierarchy(Source(snapshot))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_hierarchy": None}
+
+    @property
+    def _keys(self) -> Hierarchy:
+        if self._hierarchy is None:
+            self._hierarchy = (
+                Hierarchy(Source(self._key)) if isinstance(self._key, Snapshot) else _writers.get(self._key)
+            )
+        if self._hierarchy is None:
+            raise InvalidError(
+                "a transaction's store works in its own process only; ndlake.xarray.write takes any scheduler of Dask's"
+            )
+        return self._hierarchy
+
+    @property
+    def _writer(self) -> Writer:
+        self._check_writable()
+        if not isinstance(keys := self._keys, Writer):
+            raise InvalidError("a snapshot cannot be changed; make the store of a transaction")
+        return keys
+
+    def with_read_only(self, read_only: bool = False) -> Self:
+        if not read_only and isinstance(self._key, Snapshot):
+            raise InvalidError("a snapshot is read-only; open it with mode='r', or make the store of a transaction")
+        other = object.__new__(type(self))
+        other.__dict__ = {**self.__dict__, "_read_only": read_only, "_is_open": False}
+        return other
+
+    def _identity(self) -> object:
+        return (self._key._handle.location, self._key._number) if isinstance(self._key, Snapshot) else self._key
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Store) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        owner = self._keys.source.owner
+        at = f"version {owner._number}" if isinstance(owner, Snapshot) else "a transaction"
+        return f"<ndlake.zarr.Store of {at} of {owner._handle.location!r}>"
+
+    async def get(
+        self, key: str, prototype: BufferPrototype | None = None, byte_range: abc.ByteRequest | None = None
+    ) -> Buffer | None:
+        data = await _run(lambda: self._keys.get(key, self.read_only))
+        return (
+            None
+            if data is None
+            else (prototype or default_buffer_prototype()).buffer.from_bytes(_part(data, byte_range))
+        )
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, abc.ByteRequest | None]]
+    ) -> "list[Buffer | None]":
+        return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
+
+    async def exists(self, key: str) -> bool:
+        return await _run(lambda: self._keys.get(key, False)) is not None
+
+    async def set(self, key: str, value: Buffer) -> None:
+        await _run(lambda: self._writer.set(key, value.to_bytes()))
+
+    async def set_if_not_exists(self, key: str, value: Buffer) -> None:
+        await _run(lambda: self._writer.set(key, value.to_bytes(), replaces=False))
+
+    async def delete(self, key: str) -> None:
+        await _run(lambda: self._writer.delete(key))
+
+    async def delete_dir(self, prefix: str) -> None:
+        await _run(lambda: self._writer.delete_dir(prefix))
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        folder = _convert.prefix(prefix)
+        keys = await _run(lambda: [*self._keys.keys(folder, is_shallow=True)])
+        for name in dict.fromkeys(key.removeprefix(folder).partition("/")[0] for key in keys):
+            yield name
+
+    async def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        for key in await _run(lambda: [*self._keys.keys(prefix)]):
+            yield key
+
+    def list(self) -> AsyncIterator[str]:
+        return self.list_prefix("")

@@ -1,0 +1,56 @@
+"""The NetCDF and HDF5 files of Debian's ferret-datasets and libncarg-data, in and out again."""
+
+import os
+from pathlib import Path
+
+import pytest
+import xarray as xr
+from conftest import need
+
+import ndlake
+
+FOLDER = Path(os.environ.get("NDLAKE_TEST_DEBIAN", os.devnull))
+pytestmark = pytest.mark.filterwarnings("ignore::xarray.SerializationWarning", "ignore::FutureWarning")
+
+
+def is_netcdf(file):
+    with file.open("rb") as stream:
+        return stream.read(4) in (b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF")
+
+
+FILES = sorted(file for file in FOLDER.rglob("*") if file.is_file() and not file.is_symlink() and is_netcdf(file))
+
+
+def test_the_files_are_there():
+    need(FILES, "the unpacked packages at NDLAKE_TEST_DEBIAN")
+    assert len(FILES) == 105
+
+
+def assert_same(found, expected):
+    xr.testing.assert_identical(found, expected)
+    for node in expected.subtree:
+        for name, variable in node.variables.items():
+            assert variable.dtype.kind in "OSUT" or found[node.path][name].dtype == variable.dtype, name
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_a_file_is_the_same_by_every_way(path, file):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        tx.import_files(file, strict=True)
+    # Where xarray cannot read a file's times, its other cells are still compared.
+    for options in ({}, {"decode_times": False}, {"decode_cf": False}):
+        try:
+            expected = xr.open_datatree(file, engine="netcdf4", **options).load()
+            break
+        except ValueError:
+            continue
+    else:
+        pytest.fail("xarray cannot open it")
+    assert_same(xr.open_datatree(path, engine="ndlake", **options), expected)
+    ndlake.xarray.write(expected, "written")
+    assert_same(xr.open_datatree("written", engine="ndlake", **options), expected)
+    lake.export("out.nc")
+    assert_same(xr.open_datatree("out.nc", engine="netcdf4", **options), expected)
+    lake.export("out.zarr")
+    xr.testing.assert_equal(xr.open_datatree("out.zarr", engine="zarr", consolidated=False, **options), expected)
