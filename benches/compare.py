@@ -20,6 +20,7 @@ import network
 import numcodecs
 import numpy as np
 import peers
+import pipelines
 import pyarrow as pa
 import pyarrow.parquet as pq
 import scipy.sparse
@@ -362,6 +363,7 @@ def main() -> None:
     parts = {
         part.__name__: part
         for part in (field, weights, photographs, versions, small_commits, sparse, sql, reductions, object_store)
+        + (pipelines.netcdf, pipelines.cluster)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; by default all")

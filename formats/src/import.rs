@@ -145,8 +145,15 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
             .filter(|group| is_inside(group))
             .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))?;
     }
+    let names = Vec::from_iter(report.written.iter().chain(groups.keys()).cloned());
+    let parents = BTreeSet::from_iter(names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end])));
     for (group, attributes) in groups {
-        tx.set_group_attributes(&group, &overlaid(tx.group_attributes(&group)?, attributes))?;
+        let mut attributes = overlaid(tx.group_attributes(&group)?, attributes);
+        // A group with neither tensors nor attributes would not be there.
+        if attributes.is_empty() && group != prefix && !parents.contains(&group[..]) {
+            attributes.insert("_ndlake:exists".to_owned(), true.into());
+        }
+        tx.set_group_attributes(&group, &attributes)?;
     }
     Ok(report)
 }

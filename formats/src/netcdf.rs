@@ -136,7 +136,8 @@ fn header(blob: &Blob, format: NcFormat) -> Result<ClassicHeader> {
     let mut len = 64 << 10;
     loop {
         match parse_header(&blob.head(len)?, format) {
-            Err(netcdf_reader::Error::UnexpectedEof { .. }) if len < blob.len.min(MAX_HEADER_BYTES) => len *= 4,
+            // A header that is cut off can fail in any way.
+            Err(_) if len < blob.len.min(MAX_HEADER_BYTES) => len *= 4,
             header => return header.map_err(invalid),
         }
     }

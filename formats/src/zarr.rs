@@ -204,6 +204,10 @@ fn tensors(
     {
         metadata["dimension_separator"] = "/".into();
     }
+    if metadata["order"] == "F" && metadata["shape"] == json!([]) {
+        // zarrs cannot transpose no axes.
+        metadata["order"] = "C".into();
+    }
     let filters = take_filters(&mut metadata, &items);
     items.restate(&mut metadata)?;
     let (dtype, item_axis) = match items {

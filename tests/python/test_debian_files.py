@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xarray as xr
 from conftest import need
@@ -26,11 +27,17 @@ def test_the_files_are_there():
     assert len(FILES) == 105
 
 
-def assert_same(found, expected):
-    xr.testing.assert_identical(found, expected)
+def assert_same(found, expected, exactly=True):
+    """NetCDF makes up names for the axes of plain HDF5, and reads its bytes as strings and beyond their end."""
+    if any("phony_dim_0" in node.dims for node in expected.subtree):
+        assert set(found.groups) == set(expected.groups)
+    else:
+        (xr.testing.assert_identical if exactly else xr.testing.assert_equal)(found, expected)
     for node in expected.subtree:
         for name, variable in node.variables.items():
-            assert variable.dtype.kind in "OSUT" or found[node.path][name].dtype == variable.dtype, name
+            cells = found[node.path][name].values
+            cells = cells.astype(variable.dtype) if variable.dtype.kind in "OSUT" else cells
+            np.testing.assert_array_equal(cells, variable.values, name, strict=exactly)
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
@@ -53,4 +60,4 @@ def test_a_file_is_the_same_by_every_way(path, file):
     lake.export("out.nc")
     assert_same(xr.open_datatree("out.nc", engine="netcdf4", **options), expected)
     lake.export("out.zarr")
-    xr.testing.assert_equal(xr.open_datatree("out.zarr", engine="zarr", consolidated=False, **options), expected)
+    assert_same(xr.open_datatree("out.zarr", engine="zarr", consolidated=False, **options), expected, exactly=False)

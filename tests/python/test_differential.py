@@ -77,7 +77,9 @@ def hdf5_filters(draw, dtype, chunks):
         options += [hdf5plugin.Blosc(draw.choice(["lz4", "blosclz", "zstd", "zlib"]), shuffle=draw.randrange(3))]
         options += [hdf5plugin.Bitshuffle(cname=draw.choice(["none", "lz4", "zstd"]))]
     if dtype.kind in "iuf":
-        options += [{"compression": "szip", "compression_opts": (draw.choice(["ec", "nn"]), 8)}] * (np.prod(chunks) > 7)
+        options += [{"compression": "szip", "compression_opts": (draw.choice(["ec", "nn"]), 8)}] * int(
+            np.prod(chunks) > 7
+        )
         if draw.random() < 0.15:
             return dict(hdf5plugin.Blosc2(draw.choice(["lz4", "blosclz", "zstd"]), filters=draw.randrange(3)))
     if dtype.kind in "iu" and draw.random() < 0.1:

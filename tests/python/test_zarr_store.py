@@ -4,6 +4,7 @@ import pickle
 
 import anndata
 import ml_dtypes
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,7 +26,7 @@ CODINGS = [
         "serializer": zarr.codecs.BytesCodec(endian="big"),
         "compressors": None,
     },
-    {"zarr_format": 2, "order": "F", "compressors": {"id": "zlib"}, "filters": [{"id": "delta", "dtype": "<i8"}]},
+    {"zarr_format": 2, "order": "F", "compressors": numcodecs.Zlib(), "filters": [numcodecs.Delta("<i8")]},
 ]
 
 

@@ -113,11 +113,11 @@ pub(super) struct Dataset {
     pub shape: Vec<u64>,
 }
 
-/// Copies the items that two boxes in C order have in common.
-fn copy_overlap(source: &[u8], from: &Region, target: &mut [u8], to: &Region, size: usize) {
+/// Copies the items that two boxes in C order have in common, up to where `valid` ends.
+fn copy_overlap(source: &[u8], from: &Region, valid: &Region, target: &mut [u8], to: &Region, size: usize) {
     let Some(last) = from.origin.len().checked_sub(1) else { return target.copy_from_slice(source) };
     let origin: Vec<u64> = from.origin.iter().zip(&to.origin).map(|(a, b)| *a.max(b)).collect();
-    let extent = (0..=last).map(|axis| from.end(axis).min(to.end(axis)).saturating_sub(origin[axis])).collect();
+    let extent = (0..=last).map(|axis| valid.end(axis).min(to.end(axis)).saturating_sub(origin[axis])).collect();
     let (mut point, mut rows) = (origin.clone(), Region { origin, extent });
     let run = std::mem::replace(&mut rows.extent[last], 1) as usize * size;
     let offset = |point: &[u64], of: &Region| {
@@ -223,7 +223,7 @@ impl Dataset {
                 Region::of_chunk(origin, &self.storage.chunks, &self.stored),
             );
             let decoded = self.file.reach.within(|| self.cached(&dataset, &chunk, wanted.covers(&own)))?;
-            copy_overlap(&decoded, &chunk, &mut items.lock(), region, size);
+            copy_overlap(&decoded, &chunk, &own, &mut items.lock(), region, size);
             Ok(())
         };
         in_pool(|| origins.par_iter().try_for_each(place))

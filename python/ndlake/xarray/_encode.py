@@ -1,5 +1,6 @@
 """Variables as the cells and attributes that are stored."""
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import xarray as xr
 
 from ndlake import _cells
 from ndlake._writable import WritableTensor
-from ndlake.errors import InvalidError
+from ndlake.errors import InvalidError, NotFoundError
 
 _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _MEANING = (*_PACKING, "dtype", "units", "calendar", "least_significant_digit", "_Encoding", "char_dim_name")
@@ -29,7 +30,9 @@ def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any
     dataset = dataset.copy()
     for name, encoding in encodings.items():
         if name not in dataset.variables:
-            raise InvalidError(f"the encoding names {name!r}, which the dataset does not have")
+            raise NotFoundError(f"the encoding names {name!r}, which the dataset does not have")
+        if not isinstance(encoding, Mapping):
+            raise InvalidError(f"the encoding of {name!r} must be castable to a dict")
         if unknown := set(encoding) - {*_MEANING, *_CHUNKS, *_FOREIGN}:
             raise InvalidError(f"unexpected encoding parameters for {name!r}: {sorted(unknown)}")
         dataset.variables[name].encoding = {**encoding, ASKED: True}
@@ -85,11 +88,17 @@ def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
     return xr.conventions.encode_cf_variable(variable, name=name)
 
 
-def _objects(name: str, variable: xr.Variable) -> xr.Variable:
+def _objects(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:
     """Missing text becomes the `_FillValue`, or else empty, as in xarray's own formats."""
+    if variable.chunks is not None and variable.dtype.kind == "O":
+        warnings.warn(
+            f"{name!r} is a dask array with dtype=object, and so is loaded whole", xr.SerializationWarning, stacklevel=2
+        )
     cells = np.array(variable.values, object)
     missing = np.asarray(pd.isnull(cells))
-    first = next(iter(cells[~missing]), b"" if _cells.name_of(variable.dtype) == "bytes" else "")
+    dtype = variable.dtype if stored is None else stored.dtype
+    is_text = _cells.is_text(dtype) and (dtype.kind != "O" or dtype.metadata or not cells.size)
+    first = next(iter(cells[~missing]), np.nan if not is_text else b"" if _cells.name_of(dtype) == "bytes" else "")
     if not isinstance(first, str | bytes):
         numbers = np.array(np.where(missing, np.nan, cells).tolist() if missing.any() else cells.tolist())
         if numbers.dtype.kind not in "biufc" or numbers.shape != cells.shape:
@@ -109,6 +118,12 @@ def _text(variable: xr.Variable, written: np.dtype) -> xr.Variable:
         variable.attrs |= {"_char_dim": encoding["char_dim_name"], "_char_length": written.itemsize}
     elif written.kind != "O":
         variable.attrs["_ndlake:xarray"] = {"text": "T" if written.kind == "T" else written.str}
+    if encoding.get("dtype") == "S1" and _cells.name_of(variable.dtype) == "string":
+        if encoding.get("_FillValue") is not None:
+            raise NotImplementedError(
+                "strings that are encoded as characters cannot have a _FillValue; drop one of the two"
+            )
+        variable.attrs.setdefault("_ndlake:xarray", {})["_Encoding"] = encoding.get("_Encoding", "utf-8")
     return variable
 
 
@@ -138,7 +153,7 @@ def _encoded(name: str, variable: xr.Variable, is_coordinate: bool, stored: Writ
         if variable.dtype.kind != "O":
             return variable
     if written.kind in "OT":
-        variable = _objects(name, variable)
+        variable = _objects(name, variable, stored)
     if _cells.is_text(variable.dtype):
         return _text(variable, written)
     if variable.dtype.kind in "Mm":
@@ -155,10 +170,12 @@ def encode(dataset: xr.Dataset, stored: Mapping[str, WritableTensor]) -> tuple[d
     variables, attrs = xr.conventions.encode_dataset_coordinates(dataset)
     encoded = {}
     for name, variable in variables.items():
+        # xarray reads this name as None.
+        name = "__values__" if name is None else name
         if not isinstance(name, str):
-            raise TypeError(f"the name of a variable must be a string, not {name!r}")
+            raise TypeError(f"the name of a variable must be a string or None, not {name!r}")
         if not name or "/" in name:
-            raise InvalidError(f"invalid name {name!r}: it must be a string of length 1 or greater, without a slash")
+            raise InvalidError(f"invalid name {name!r}: the string must be length 1 or greater, without a slash")
         encoded[name] = _encoded(name, variable, name in dataset.coords, stored.get(name))
         encoded[name].encoding = {key: variable.encoding[key] for key in (*_CHUNKS, ASKED) if key in variable.encoding}
     return encoded, attrs

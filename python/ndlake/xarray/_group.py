@@ -175,7 +175,8 @@ class GroupWriter:
                 for dim, length in variable.sizes.items():
                     if dim != but and lengths.get(str(dim), length) != length:
                         raise InvalidError(
-                            f"{name!r} has {length} steps of {dim!r}, and the stored {other!r} {lengths[str(dim)]}; mode='w' replaces the group"
+                            f"{name!r} has {length} steps of {dim!r}, and the stored {other!r} {lengths[str(dim)]}; "
+                            "mode='w' replaces the group"
                         )
 
     def _overwrite(self, name: str, variable: xr.Variable) -> None:
@@ -228,7 +229,8 @@ class GroupWriter:
             for name in sorted(self.stored.keys() - variables.keys()):
                 if not request.replace:
                     raise InvalidError(
-                        f"the dataset lacks the stored {self.prefix + name!r}; replace=True removes that, and mode='a' keeps it"
+                        f"the dataset lacks the stored {self.prefix + name!r}; "
+                        "replace=True removes that, and mode='a' keeps it"
                     )
                 del self.tx[self.prefix + name]
             for name, variable in variables.items():

@@ -1,5 +1,6 @@
 """Groups as lazy datasets."""
 
+import asyncio
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -41,6 +42,9 @@ class _LazyTensor(BackendArray):
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
+    async def async_getitem(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return await asyncio.to_thread(self.__getitem__, key)
+
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         cells = self.tensor._read(_indexing.outer(key))
         return cells.astype(object).astype(self.dtype) if _cells.is_text(self.dtype) else cells
@@ -76,6 +80,13 @@ def _variable(tensor: Tensor, origin: Origin) -> xr.Variable:
         dict(zip(dims, map(min, tensor.chunks, tensor.shape), strict=True)) if tensor.chunks and tensor.size else {}
     )
     data = _LazyTensor(tensor, tensor.dtype)
+    # As in NetCDF, where it has the cells' dtype. `_Unsigned` relies on that.
+    if (
+        tensor.dtype.kind == "u"
+        and type(fill := attrs.get("_FillValue")) is int
+        and 0 <= fill < 256**tensor.dtype.itemsize
+    ):
+        attrs["_FillValue"] = tensor.dtype.type(fill)
     if _cells.name_of(tensor.dtype) == "bytes" and (length := attrs.pop("_char_length", None)) is not None:
         longest, data = tensor._native.longest_text(), _LazyTensor(tensor, np.dtype("S1"))
         if (dim := attrs.pop("_char_dim", None)) is not None or longest > 1:

@@ -5,11 +5,12 @@ import json
 import math
 import struct
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import zarr
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from zarr.core.buffer import Buffer
 from zarr.dtype import VariableLengthBytes, VariableLengthUTF8, parse_dtype
 from zarr.storage import MemoryStore, StorePath
@@ -23,6 +24,13 @@ Document = dict[str, Any]
 NOTE = "_ndlake:zarr"
 #: xarray's name for the dimensions in format 2.
 DIMS = "_ARRAY_DIMENSIONS"
+_UNITS = dict(
+    zip(
+        "D h m s ms us ns".split(),
+        "days hours minutes seconds milliseconds microseconds nanoseconds".split(),
+        strict=True,
+    )
+)
 #: The keys that say how a chunk becomes bytes, in either format.
 _CODING = (
     "chunk_grid",
@@ -63,7 +71,7 @@ def stored_attributes(old: str, new: Mapping[str, Any], note: Mapping[str, Any])
         key: typed[key] for key, value in new.items() if key in shown and json.dumps(shown[key]) == json.dumps(value)
     }
     notes = {key: value for key, value in json.loads(old).items() if key.startswith("_ndlake:") and key != NOTE}
-    return {**new, **kept, **notes, **({NOTE: note} if note else {})}
+    return {**notes, **new, **kept, **({NOTE: note} if note else {})}
 
 
 def chunk_shape(document: Document) -> tuple[int, ...]:
@@ -101,28 +109,25 @@ def from_cells(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "SU":
         values = cells.astype(object).astype(dtype.kind)
         if values.itemsize > dtype.itemsize:
-            raise InvalidError(f"a text has outgrown the array's {dtype}; read it as a tensor")
+            raise InvalidError(f"a text has outgrown the array's {dtype}; open the array in another transaction")
         return values.astype(dtype)
     return cells.astype(dtype, copy=False)
 
 
-def _plain(described: Described, version: int) -> Document:
+def _plain(described: Described, version: int, fixed: np.dtype | None) -> Document:
     """The dtype, the fill value and the codecs that leave cells as they are. A narrow float is shown as float32."""
-    dtype = _cells.dtype_named(described.dtype)
-    fill, codec = _cells.view(np.frombuffer(described.fill, np.uint8), dtype)[0], None
-    if _cells.is_text(dtype):
-        kind, codec = (
-            (VariableLengthUTF8(), "vlen-utf8")
-            if described.dtype == "string"
-            else (VariableLengthBytes(), "vlen-bytes")
-        )
+    dtype, codec = _cells.dtype_named(described.dtype), None
+    fill = _cells.view(np.frombuffer(described.fill, np.uint8), dtype)
+    kind: Any
+    if _cells.is_text(dtype) and fixed is None:
+        kind = VariableLengthUTF8() if described.dtype == "string" else VariableLengthBytes()
+        codec = "vlen-utf8" if described.dtype == "string" else "vlen-bytes"
     else:
-        kind = parse_dtype(dtype if dtype.isbuiltin != 2 else "float32", zarr_format=3)  # type: ignore[assignment]
+        shown = fixed if fixed is not None else np.dtype("float32") if dtype.isbuiltin == 2 else dtype
+        kind, fill = parse_dtype(shown, zarr_format=3), from_cells(fill, shown)
     with warnings.catch_warnings(action="ignore"):
-        name: Any = kind.to_json(version)  # type: ignore[call-overload]
-    document: Document = {
-        "fill_value": kind.to_json_scalar(fill if dtype.isbuiltin != 2 else float(fill), zarr_format=version)
-    }  # type: ignore[arg-type]
+        name = kind.to_json(version)
+    document: Document = {"fill_value": kind.to_json_scalar(fill[0], zarr_format=version)}
     if version == 2:
         return document | {
             "dtype": name["name"],
@@ -136,6 +141,34 @@ def _plain(described: Described, version: int) -> Document:
     }
 
 
+def _fixed(described: Described, fits: Callable[[int], bool]) -> np.dtype | None:
+    """The dtype of fixed width in which text or records were written, unless they have outgrown it."""
+    written = (_attributes.note(described.attributes, "xarray") or {}).get("text")
+    if (
+        described.dtype not in ("string", "bytes")
+        or (written := note_of(described.attributes).get("record", written)) is None
+    ):
+        return None
+    dtype = descr_to_dtype(written)
+    is_same_kind = dtype.kind in ("U" if described.dtype == "string" else "SV")
+    return dtype if is_same_kind and fits(dtype.itemsize // (4 if dtype.kind == "U" else 1)) else None
+
+
+def as_counted(described: Described) -> tuple[Described, Document]:
+    """Times on named axes as CF's integers, and the attributes that say so.
+
+    xarray appends every time as such an integer, and to an array of times it would give ticks of another unit.
+    """
+    kind, _, unit = described.dtype.rstrip("]").partition("[")
+    if not described.dims or unit not in _UNITS or note_of(described.attributes).get("times"):
+        return described, {}
+    since = {"units": f"{_UNITS[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    return described._replace(dtype="int64"), since if kind == "datetime64" else {
+        "units": _UNITS[unit],
+        "dtype": described.dtype,
+    }
+
+
 def _shown_chunks(described: Described, note: Mapping[str, Any]) -> list[int]:
     if len(note.get("chunks", ())) == len(described.shape) > 0:
         return list(note["chunks"])
@@ -143,13 +176,14 @@ def _shown_chunks(described: Described, note: Mapping[str, Any]) -> list[int]:
     return list(described.chunks) if described.chunks is not None else _convert.cut_up(described.shape, size)
 
 
-def array_document(described: Described, version: int, declared: Document | None) -> Document:
+def array_document(
+    described: Described, version: int, declared: Document | None, fits: Callable[[int], bool]
+) -> Document:
     """With the codecs that a caller has `declared` in this transaction, or else with none. It has the attributes."""
     note, attributes = note_of(described.attributes), shown_attributes(described.attributes)
-    document = {"zarr_format": version, "shape": list(described.shape)} | _plain(described, version)
+    document = {"zarr_format": version, "shape": list(described.shape)}
+    document |= _plain(described, version, _fixed(described, fits if declared is None else lambda _: True))
     chunks, dims = _shown_chunks(described, note), list(described.dims) or note.get("dims")
-    if (fixed := note.get("fixed")) and fixed["of"] == [described.dtype, version]:
-        document |= fixed["document"]
     if version == 3:
         document |= {"node_type": "array", "chunk_key_encoding": {"name": "default"}, "dimension_names": dims}
         document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
@@ -172,14 +206,12 @@ def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[A
     """The dimensions, the attributes, and the note for what else a document says."""
     version, attributes, note = document["zarr_format"], dict(document.get("attributes") or {}), Document()
     dims = document.get("dimension_names") if version == 3 else attributes.pop(DIMS, None)
-    if dtype.kind in "SUV":
-        plain = (
-            {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}]}
-            if version == 3
-            else {"filters": None}
-        )
-        own = {key: document[key] for key in ("data_type", "dtype", "fill_value") if key in document}
-        note["fixed"] = {"of": [tensor_dtype(dtype, document), version], "document": own | plain}
+    if dtype.kind in "Mm":
+        note["times"] = True
+    elif dtype.kind == "V":
+        note["record"] = dtype_to_descr(dtype)
+    elif dtype.kind in "SU":
+        attributes["_ndlake:xarray"] = {"text": dtype.str}
     if version == 2 and document["fill_value"] is None:
         note["no_fill"] = True
     elif version == 2 and dims is not None:

@@ -3,10 +3,12 @@
 import base64
 import json
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from ndlake import _attributes, _convert
+from ndlake._transaction import Transaction
 from ndlake.zarr import _documents
 from ndlake.zarr._array import Array, Place
 from ndlake.zarr._documents import Document, note_of
@@ -26,7 +28,7 @@ class Hierarchy:
         self.source = source
         #: The documents that were set in this transaction, whose codecs their writers go on using.
         self.declared: dict[str, Document] = {}
-        #: Chunks that were set in this transaction and hold what a tensor does not: only fill, or cells beyond its shape.
+        #: Chunks set in this transaction that hold what a tensor does not: only fill, or cells beyond its shape.
         self.extra: dict[str, dict[Place, np.ndarray]] = {}
         self._arrays: dict[str, Array] = {}
 
@@ -55,7 +57,12 @@ class Hierarchy:
                 len(described.shape),
             ):
                 self.forget(path)
-            document = _documents.array_document(described, version, self.declared.get(path))
+            declared = self.declared.get(path)
+            shown, added = (
+                _documents.as_counted(described) if isinstance(self.source.owner, Transaction) else (described, {})
+            )
+            document = _documents.array_document(shown, version, declared, partial(self.source.fits, name))
+            document["attributes"] |= added
             known = self._arrays[path] = Array(self.source, name, described, document)
         return known
 

@@ -67,6 +67,12 @@ class Source:
         cells: Any = self.owner[name][(*box, ...)]
         return cells
 
+    def fits(self, name: str, width: int) -> bool:
+        """Whether no text is longer."""
+        if isinstance(self.owner, Snapshot) and self.owner[name]._native.longest_text() <= width:
+            return True
+        return all(len(text) <= width for text in self.read(name, ()).ravel().tolist())
+
     def stored_regions(self, name: str) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
         if isinstance(self.owner, Transaction):
             return self.owner._native.stored_regions(name)

@@ -51,9 +51,15 @@ class Writer(Hierarchy):
     def _format_note(self, path: str, version: int) -> Document:
         return {} if version == (self.version(path.rpartition("/")[0]) if path else 3) else {"format": version}
 
+    def _is_settled(self, path: str) -> bool:
+        """Whether it is a group for another reason than what has just been put into it."""
+        inside = (name for name in self.source.names() if name.startswith(_convert.prefix(path)))
+        has_attributes = json.loads(self.source.group_attributes(path)).keys() - {"_ndlake:files"}
+        return bool(has_attributes) or any(name not in self.declared for name in inside)
+
     def _set_group(self, path: str, version: int, attributes: Document | None, is_consolidated: bool) -> None:
         old = self.source.group_attributes(path)
-        if path in self.nodes()[0] and version != self.version(path):
+        if version != self.version(path) and self._is_settled(path):
             raise InvalidError(
                 f"the group {path!r} is shown in Zarr format {self.version(path)}; leave zarr_format out"
             )
@@ -114,6 +120,9 @@ class Writer(Hierarchy):
                     f"the array {path!r} exists with another Zarr format, dtype, grid or fill value; delete it first"
                 )
             self._resize(path, old, tuple(shape))
+            added = _documents.as_counted(old.described)[1]
+            if any(attributes.pop(key, value) != value for key, value in added.items()):
+                raise InvalidError(f"{path!r} is a tensor of {old.described.dtype}, whose units cannot change")
         tensor = self.tx[name]
         try:
             self.tx._native.set_dims(name, dims or [])
@@ -177,8 +186,9 @@ class Writer(Hierarchy):
     def set(self, key: str, data: bytes, *, replaces: bool = True) -> None:
         path, _, name = key.rpartition("/")
         with self.lock:
-            is_node = name in DOCUMENTS and not replaces and any(path in paths for paths in self.nodes())
-            if is_node or (not replaces and self.get(key, False) is not None):
+            if not replaces and (
+                self._is_settled(path) or self.array(path) if name in DOCUMENTS else self.get(key, False) is not None
+            ):
                 return
             document = _parsed(data) if name in DOCUMENTS else None
             if document is not None and (
@@ -188,7 +198,7 @@ class Writer(Hierarchy):
             if not (found := self.chunk(key)):
                 if len(data) > _LARGEST_FILE:
                     raise InvalidError(
-                        f"{key!r} is no chunk of an array, and so may have at most 1 MiB; write the array's metadata first"
+                        f"{key!r} exceeds the 1 MiB of a key that is no chunk; write its array's metadata first"
                     )
                 return self._set_files(self.files() | {key: base64.b64encode(data).decode()})
         cells = found[1].decode(data)
