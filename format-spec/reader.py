@@ -245,9 +245,9 @@ class Lake:
             chunk = filled([0] * len(entry["extent"]))
             for row in self._chain(entry):
                 base = filled(row["extent"])
-                base[*box([0] * chunk.ndim, list(chunk.shape)), ...] = chunk
+                base[box([0] * chunk.ndim, list(chunk.shape)) or ...] = chunk
                 chunk = decode_text(row, base)
-            cells[*box(entry["origin"], entry["extent"]), ...] = chunk
+            cells[box(entry["origin"], entry["extent"]) or ...] = chunk
             hashed = b"".join(len(text).to_bytes(4, "little") + text for text in chunk.flat)
             check_hash(tensor, entry, hashed + np.array(entry["extent"], "<i8").tobytes())
         return cells

@@ -146,7 +146,8 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
             .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))?;
     }
     let names = Vec::from_iter(report.written.iter().chain(groups.keys()).cloned());
-    let parents = BTreeSet::from_iter(names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end])));
+    let parents =
+        BTreeSet::from_iter(names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end])));
     for (group, attributes) in groups {
         let mut attributes = overlaid(tx.group_attributes(&group)?, attributes);
         // A group with neither tensors nor attributes would not be there.

@@ -29,6 +29,7 @@ mod spooled;
 mod spreadsheet;
 mod stacked;
 mod text;
+mod type_code;
 mod write;
 mod zarr;
 mod zarr_codecs;

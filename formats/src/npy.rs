@@ -1,42 +1,16 @@
 //! NumPy's `.npy`. The header is parsed as text and never evaluated.
 
-use ndlake_core::{DType, Kind, MAX_RANK, Result, fail};
+use ndlake_core::{DType, MAX_RANK, Result, fail};
 use std::sync::Arc;
 
 use crate::blob::Blob;
 use crate::input::{Input, InputTensor, join};
 use crate::raw::{RawArray, Reordered};
 use crate::record::{Field, ItemBytes, Member, Stored};
+use crate::type_code::parse_descr;
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: u64 = 1 << 20;
-
-/// NumPy's code for a dtype, without the byte order; `None` for those that it lacks.
-pub(crate) fn type_code(dtype: DType) -> Option<String> {
-    let letter = match (dtype, dtype.kind()) {
-        (DType::DateTime64(unit), _) => return Some(format!("M8[{unit}]")),
-        (DType::TimeDelta64(unit), _) => return Some(format!("m8[{unit}]")),
-        (DType::BFloat16, _) | (_, Kind::Text) => return None,
-        (_, Kind::Float) if dtype.size() == 1 => return None,
-        (_, Kind::Bool) => 'b',
-        (_, Kind::Signed) => 'i',
-        (_, Kind::Unsigned) => 'u',
-        (_, Kind::Complex) => 'c',
-        _ => 'f',
-    };
-    Some(format!("{letter}{}", dtype.size()))
-}
-
-pub(crate) fn parse_descr(descr: &str) -> Option<DType> {
-    let code = descr.trim_start_matches(['<', '>', '|', '=']);
-    match code.split_at_checked(2) {
-        Some(("M8", unit)) => format!("datetime64{unit}").parse().ok(),
-        Some(("m8", unit)) => format!("timedelta64{unit}").parse().ok(),
-        // As TensorStore writes it in Zarr v2.
-        _ if code.contains("float") => code.parse().ok(),
-        _ => DType::PLAIN.iter().copied().find(|&dtype| type_code(dtype).as_deref() == Some(code)),
-    }
-}
 
 /// The Python literal under `key` in the header's dictionary.
 fn literal<'a>(header: &'a str, key: &str) -> Option<&'a str> {

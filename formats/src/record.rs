@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ndlake_core::{Array, DType, DenseSource, Region, Result, fail};
 use serde_json::Value;
 
-use crate::npy::parse_descr;
+use crate::type_code::parse_descr;
 
 /// A source of `uint8` whose last axis is the bytes of an item.
 pub(crate) type ItemBytes = Arc<dyn DenseSource + Send>;

@@ -49,7 +49,7 @@ fn descr(kind: &Value, order: char) -> Option<Value> {
             };
             settings["fields"].as_array()?.iter().map(field).collect::<Option<_>>()?
         }
-        _ => format!("{order}{}", crate::npy::type_code(number(kind)?)?).into(),
+        _ => format!("{order}{}", crate::type_code::type_code(number(kind)?)?).into(),
     })
 }
 
@@ -67,7 +67,7 @@ impl Items {
     pub fn of(metadata: &Value) -> Option<Items> {
         let (codecs, plain) = (codecs(metadata), number(&metadata["data_type"]));
         let order = if metadata["codecs"].to_string().contains("\"big\"") { '>' } else { '<' };
-        match plain.or_else(|| crate::npy::parse_descr(metadata["dtype"].as_str()?)) {
+        match plain.or_else(|| crate::type_code::parse_descr(metadata["dtype"].as_str()?)) {
             Some(dtype) => Some(if dtype.is_text() { Items::Texts(dtype) } else { Items::Numbers(dtype) }),
             None if metadata["dtype"] == "|O" => match codec_name(codecs.first()?) {
                 "vlen-utf8" => Some(Items::Texts(DType::String)),
@@ -170,7 +170,7 @@ fn filter(codec: &Value, items: &Items) -> Option<Filter> {
     let settings = codec.get("configuration").unwrap_or(codec);
     let dtype = |key: &str| {
         let code = settings[key].as_str().filter(|code| !code.starts_with('>'))?;
-        crate::npy::parse_descr(code)
+        crate::type_code::parse_descr(code)
             .or(code.parse().ok())
             .filter(|dtype| !dtype.is_text() && *dtype == dtype.component())
     };

@@ -1,6 +1,7 @@
 """Writing."""
 
 import json
+import operator
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -215,7 +216,7 @@ class Transaction:
         """
         if keep_last is not None and keep_last < 0:
             raise InvalidError(f"keep_last is a number of steps, not {keep_last}")
-        terms = None if steps is None else _indexing.basic(steps) or [int(step) for step in np.ravel(steps)]  # type: ignore[arg-type]
+        terms = None if steps is None else _indexing.basic(steps) or [*map(operator.index, np.ravel(steps))]  # type: ignore[arg-type]
         texts = None if labels is None else [_label(label) for label in np.ravel(labels)]
         self._native.drop_steps(group, dim, (terms, texts, None if before is None else _label(before), keep_last))
 

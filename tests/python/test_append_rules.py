@@ -91,6 +91,8 @@ class Case(NamedTuple):
     dim: str = "time"
     warns: str | None = None
     refused: str | None = None
+    #: xarray has decoded the file, so its cells get the stored encoding in place of a refusal.
+    is_encoded_anew: bool = False
 
 
 CASES = [
@@ -98,7 +100,7 @@ CASES = [
     Case("transposed", lambda data: data.transpose()),
     Case("other dimensions", lambda data: data.rename_dims(gauge="bucket"), refused="dimensions"),
     Case("other length", lambda data: data.isel(gauge=[0]), refused="rain"),
-    Case("other dtype", encoded("rain", dtype="f8"), refused="float64"),
+    Case("other dtype", encoded("rain", dtype="f8"), refused="float64", is_encoded_anew=True),
     # Times.
     Case("time in hours", encoded("time", units=HOURS)),
     Case("time in floats", encoded("time", units=HOURS, dtype="f8")),
@@ -118,15 +120,21 @@ CASES = [
     # What the numbers mean.
     Case("packed alike", both=packed),
     Case("scale of 1 for 1.0", encoded("temperature", scale_factor=1), packed),
-    Case("other scale", encoded("temperature", scale_factor=0.5), packed, refused="scale_factor"),
-    Case("other offset", encoded("temperature", add_offset=20.0), packed, refused="add_offset"),
-    Case("other fill", encoded("temperature", _FillValue=-98), packed, refused="_FillValue"),
-    Case("a fill for NaN", encoded("temperature", _FillValue=-99.0), refused="_FillValue"),
+    Case("other scale", encoded("temperature", scale_factor=0.5), packed, refused="scale_factor", is_encoded_anew=True),
+    Case("other offset", encoded("temperature", add_offset=20.0), packed, refused="add_offset", is_encoded_anew=True),
+    Case("other fill", encoded("temperature", _FillValue=-98), packed, refused="_FillValue", is_encoded_anew=True),
+    Case("a fill for NaN", encoded("temperature", _FillValue=-99.0), refused="_FillValue", is_encoded_anew=True),
     Case("no fill for NaN", encoded("temperature", _FillValue=None)),
     Case("NaN for no fill", encoded("temperature", _FillValue=np.nan), encoded("temperature", _FillValue=None)),
-    Case("other missing value", encoded("temperature", missing_value=-98.0), marked, refused="missing_value"),
+    Case(
+        "other missing value",
+        encoded("temperature", missing_value=-98.0),
+        marked,
+        refused="missing_value",
+        is_encoded_anew=True,
+    ),
     Case("other units", measured(units="degC"), refused="units"),
-    Case("units only stored", measured(), refused="units"),
+    Case("units only stored", measured(), refused="units", is_encoded_anew=True),
     Case("units only new", measured(units="K"), measured(), refused="units"),
     # Variables without the dimension.
     Case("reversed coordinate", lambda data: data.sortby("lat"), refused="misaligned"),
@@ -230,6 +238,10 @@ def test_every_route_has_the_same_outcome(how, case, begun_by, route, begin, pat
     source, stored = begin(begun_by, case.both)
     shutil.copytree(source, path)
     new = save(case.new(case.both(days([4, 5] if how == "append" else [1, 2], 60))), "new.nc")
+    if route == "xarray" and case.is_encoded_anew:
+        assert not attempt(route, how, case.dim, refused=False)
+        found = xr.load_dataset(path, engine="ndlake", group="era")
+        return xr.testing.assert_allclose(found, joined(stored, new, how))
     said = attempt(route, how, case.dim, refused=case.refused is not None)
     word = case.refused or case.warns
     assert word in said if word else not said

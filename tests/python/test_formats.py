@@ -55,8 +55,9 @@ def test_a_compressed_zip64_npz_with_text_in_it(path):
         for name, array in {**arrays, "labels": np.array(["x"])}.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
-    assert 'skipped "labels"' in run("import", path, "many.npz").stderr
-    assert_same(ndlake.open(path).load(), arrays)
+    found = imported(path, "many.npz")
+    assert found.pop("labels").tolist() == ["x"]
+    assert_same(found, arrays)
 
 
 @pytest.mark.parametrize("suffix", ["npz", "safetensors", "zarr"])
@@ -184,7 +185,7 @@ def test_hdf5_with_groups_filters_and_odd_types(path):
         file["g"].attrs.update(note="text", sizes=[1, 2])
         file["g/loop"] = file["g"]
     assert_same(imported(path, "file.h5"), {**arrays, "big": np.arange(4, dtype="i4")})
-    assert ndlake.open(path).head().group_attrs("g") == {"note": "text", "sizes": [1, 2]}
+    np.testing.assert_equal(ndlake.open(path).head().group_attrs("g"), {"note": "text", "sizes": np.array([1, 2])})
 
 
 def test_embeddings_and_coordinates_in_parquet_and_arrow(path):
@@ -197,11 +198,13 @@ def test_embeddings_and_coordinates_in_parquet_and_arrow(path):
         with writer(name, table.schema) as file:
             file.write(table)
     for name in ("e.parquet", "e.arrow", "e.arrows"):
-        assert_same(imported(path, name), {"id": np.arange(5000), "vector": vectors})
+        found = imported(path, name)
+        assert found.pop("text").tolist() == ["x"] * 5000
+        assert_same(found, {"id": np.arange(5000), "vector": vectors})
     pq.write_table(pa.table({"i": [1, 0], "j": [0, 2], "value": np.array([2**64 - 1, 5], "u8")}), "c.parquet")
     assert_same(imported(path, "c.parquet"), {"c": np.array([[0, 0, 5], [2**64 - 1, 0, 0]], "u8")})
     pq.write_table(pa.table({"v": [[1.0], [1.0, 2.0]]}), "ragged.parquet")
-    assert "differ in length" in run("import", path, "ragged.parquet", status=1).stderr
+    assert_same(imported(path, "ragged.parquet"), {"v/values": np.array([1.0, 1, 2]), "v/lengths": np.array([1, 2])})
 
 
 @pytest.mark.parametrize(

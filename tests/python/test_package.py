@@ -195,7 +195,7 @@ def test_history_and_errors(location):
         (KeyError, lambda: lake["nope"]),
         (ndlake.NotFoundError, lambda: lake.at(1)),
         (IndexError, lambda: lake["x"][4]),
-        (ValueError, lambda: lake.save({"s": np.array(["text"])})),
+        (ValueError, lambda: lake.save({"s": np.array([object()])})),
         (ndlake.InvalidError, lambda: lake.sql("SELECT nope FROM x")),
     ]:
         with pytest.raises(error):

@@ -5,6 +5,7 @@ import json
 import os
 from itertools import groupby
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -24,21 +25,44 @@ def sha256(array):
     return hashlib.sha256(np.ascontiguousarray(array).tobytes()).hexdigest()
 
 
+def text_of(file, name):
+    """As the format's own library reads it."""
+    if file.suffix == ".h5":
+        with h5py.File(file) as opened:
+            return opened[name][...].tolist()
+    with xr.open_dataset(file, decode_cf=False) as opened:
+        cells = opened[name].values
+        return (cells.view(f"S{cells.shape[-1]}")[..., 0] if cells.ndim > 1 else cells).tolist()
+
+
 @pytest.mark.parametrize("file", FILES)
 def test_expected_values(file, data, path):
     lines = FILES[file]
+    if file.endswith(("structured.npy", "unicode/ok.npy")):
+        run("import", path, data / file)
+        cells, found = np.load(data / file), ndlake.open(path).load()
+        expected = [cells[name] for name in cells.dtype.names] if cells.dtype.names else [cells]
+        assert [each.tolist() for each in found.values()] == [each.tolist() for each in expected]
+        return
     if not any("shape" in line for line in lines):
         error = run("import", path, data / file, status=1).stderr
-        assert any(
-            cause in error for cause in ("unsupported dtype", "pickled", "3-dimensional")
-        ) and not os.path.exists(path)
+        assert any(cause in error for cause in ("unsupported dtype", "pickled", "3-dimensional", "Unicode lacks"))
+        assert not os.path.exists(path)
         return
     for layout in ["bsgs", "csf"] if "nnz" in lines[0] else ["auto"]:
         warnings = run("import", path, data / file, "--layout", layout).stderr
         lake = ndlake.open(path)
         for line in lines:
             if "unsupported_dtype" in line:
-                assert f'skipped "{line["tensor"]}"' in warnings
+                assert lake[line["tensor"]][...].tolist() == text_of(data / file, line["tensor"])
+                continue
+            if (line["tensor"] or "").startswith("matrix/"):
+                matrix = lake["matrix"].sparse().tocsc()
+                part = np.array(getattr(matrix, line["tensor"].removeprefix("matrix/")), line["dtype"])
+                with h5py.File(data / file) as opened:
+                    columns = (opened[f"matrix/{name}"][...] for name in ("data", "indices", "indptr"))
+                    assert (type(matrix)(tuple(columns), matrix.shape) != matrix).nnz == 0
+                assert list(part.shape) == line["shape"]
                 continue
             tensor = lake[line["tensor"] or lake.keys()[0]]
             assert (list(tensor.shape), tensor.dtype.name) == (line["shape"], line["dtype"])
@@ -51,7 +75,8 @@ def test_expected_values(file, data, path):
                 assert bool(line["duplicates"]) == ("repeated a coordinate" in warnings)
             else:
                 assert sha256(tensor[...]) == line["sha256"]
-        assert len(lake.keys()) == sum("shape" in line for line in lines)
+        # The four vectors of a 10x matrix are one tensor.
+        assert len(lake.keys()) == len(lines) - 3 * ("matrix" in lake and len(lines) > 1)
 
 
 def test_a_knowledge_graph_is_no_larger_than_parquet_and_slices_on_any_axis(data, path):

@@ -169,6 +169,16 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
     }
     Ok(match class {
         H5T_INTEGER | H5T_FLOAT | H5T_BITFIELD => match number_dtype(kind)? {
+            // The library would only swap the bytes of such a number, and not extend its sign.
+            Some(dtype)
+                if class == H5T_INTEGER
+                    && h5!(H5Tget_order(kind.0))? == H5T_order_t::H5T_ORDER_BE
+                    && h5!(H5Tget_precision(kind.0))? < 8 * dtype.size() =>
+            {
+                let memory = number_type(dtype)?;
+                h5!(H5Tset_order(memory.0, H5T_order_t::H5T_ORDER_BE))?;
+                only(memory, Item::Fixed(Stored::Number(dtype, true)))
+            }
             Some(dtype) => number(if class == H5T_BITFIELD { native()? } else { number_type(dtype)? }, dtype),
             None => unsupported("number of more than 64 bits"),
         },
@@ -191,7 +201,7 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
             let tag = unsafe { taken(H5Tget_tag(kind.0)) };
             // h5py keeps NumPy's times this way.
             let descr = tag.to_str().ok().and_then(|tag| tag.strip_prefix("NUMPY:"));
-            let known = descr.and_then(crate::npy::parse_descr).filter(|dtype| dtype.size() == len);
+            let known = descr.and_then(crate::type_code::parse_descr).filter(|dtype| dtype.size() == len);
             let big_endian = descr.is_some_and(|descr| descr.starts_with('>'));
             only(copy()?, Item::Fixed(known.map_or(Stored::Opaque(len), |dtype| Stored::Number(dtype, big_endian))))
         }

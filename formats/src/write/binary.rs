@@ -13,7 +13,7 @@ use crate::npy;
 use ndlake_core::slabs;
 
 fn descr(dtype: DType) -> Result<String> {
-    match npy::type_code(dtype) {
+    match crate::type_code::type_code(dtype) {
         Some(code) => Ok(format!("{}{code}", if dtype.size() == 1 { '|' } else { '<' })),
         None => fail!(Invalid, "NumPy's files have no {dtype}; write .safetensors instead"),
     }

@@ -76,7 +76,7 @@ impl Form {
             }
             Kind::Bool if is_netcdf => Form::new(number_type(DType::Int8)?, Conversion::None),
             Kind::Time if !is_netcdf => Form::new(
-                opaque_type(8, &format!("NUMPY:<{}", crate::npy::type_code(dtype).unwrap_or_default()))?,
+                opaque_type(8, &format!("NUMPY:<{}", crate::type_code::type_code(dtype).unwrap_or_default()))?,
                 Conversion::None,
             ),
             kind => Form { is_custom: kind == Kind::Complex, ..Form::new(number_type(dtype)?, Conversion::None) },

@@ -61,9 +61,8 @@ def _origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
     return [
         origin
         for group, dataset in datasets.items()
-        for holder in (dataset, *dataset.variables.values())
-        if isinstance(origin := holder.encoding.get(ORIGIN), Origin)
-        and (origin.location, origin.group) == (location, group)
+        for encoding in (dataset.encoding, *(variable.encoding for variable in dataset.variables.values()))
+        if isinstance(origin := encoding.get(ORIGIN), Origin) and (origin.location, origin.group) == (location, group)
     ]
 
 

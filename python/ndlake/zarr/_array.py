@@ -39,11 +39,11 @@ class Array:
     def box(self, place: Place) -> Box:
         """The part of the tensor that a chunk covers."""
         ends = zip(place, self.chunks, self.described.shape, strict=True)
-        return tuple(slice(min(at * length, end), min((at + 1) * length, end)) for at, length, end in ends)
+        return (*(slice(min(at * length, end), min((at + 1) * length, end)) for at, length, end in ends), ...)
 
     def inside(self, place: Place) -> Box:
         """The same cells within the chunk."""
-        return tuple(slice(0, part.stop - part.start) for part in self.box(place))
+        return (*(slice(0, part.stop - part.start) for part in self.box(place)[:-1]), ...)
 
     def is_fill(self, cells: np.ndarray) -> bool:
         if _cells.is_text(cells.dtype):

@@ -87,7 +87,7 @@ def chunk_shape(document: Document) -> tuple[int, ...]:
 
 def one_chunk(document: Document, keys: dict[str, Buffer]) -> "zarr.Array[Any]":
     """An array of just one such chunk over `keys`, so that zarr-python itself runs the codecs."""
-    metadata = {**document, "shape": chunk_shape(document), "attributes": {}}
+    metadata: Any = {**document, "shape": chunk_shape(document), "attributes": {}}
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(MemoryStore(keys)), {"write_empty_chunks": True}))
 
 

@@ -136,7 +136,7 @@ class Hierarchy:
             path, array, place = found
             cells = array.read(place)
             if (extra := self.extra.get(path, {}).get(place)) is not None:
-                extra, inside = extra.copy(), (*array.inside(place), ...)
+                extra, inside = extra.copy(), array.inside(place)
                 extra[inside], cells = array.fill if cells is None else cells[inside], extra
             return None if cells is None else array.encode(cells)
         return base64.b64decode(files[key]) if key in (files := self.files()) else None

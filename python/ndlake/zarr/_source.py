@@ -11,7 +11,8 @@ from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
 from ndlake.errors import NotFoundError
 
-Box = tuple[slice, ...]
+#: A slice for each axis, and then `...`, so that indexing gives an array also at rank 0.
+Box = tuple[Any, ...]
 
 
 class Described(NamedTuple):
@@ -53,7 +54,7 @@ class Source:
             tensor = self.owner[name]
         except NotFoundError:
             return None
-        dims, chunks = tensor._description["dims"] or (), tensor.chunks if tensor.layout == "ftsf" else None
+        dims, chunks = tensor._description["dims"] or [], tensor.chunks if tensor.layout == "ftsf" else None
         return Described(
             _cells.name_of(tensor.dtype),
             tensor.shape,
@@ -64,14 +65,14 @@ class Source:
         )
 
     def read(self, name: str, box: Box) -> np.ndarray:
-        cells: Any = self.owner[name][(*box, ...)]
+        cells: Any = self.owner[name][box]
         return cells
 
     def fits(self, name: str, width: int) -> bool:
         """Whether no text is longer."""
         if isinstance(self.owner, Snapshot) and self.owner[name]._native.longest_text() <= width:
             return True
-        return all(len(text) <= width for text in self.read(name, ()).ravel().tolist())
+        return all(len(text) <= width for text in self.read(name, (...,)).ravel().tolist())
 
     def stored_regions(self, name: str) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
         if isinstance(self.owner, Transaction):

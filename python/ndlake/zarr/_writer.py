@@ -87,7 +87,7 @@ class Writer(Hierarchy):
         extra, old = self.extra.setdefault(path, {}), array.described.shape
         room = _CUT_OFF_BYTES // (array.dtype.itemsize * int(np.prod(array.chunks)))
         for place in array.places() if any(new < end for new, end in zip(shape, old, strict=True)) else ():
-            is_cut = any(part.stop > end for part, end in zip(array.box(place), shape, strict=True))
+            is_cut = any(part.stop > end for part, end in zip(array.box(place)[:-1], shape, strict=True))
             if is_cut and place not in extra and len(extra) < room and (cells := array.read(place)) is not None:
                 extra[place] = cells
         self.tx[array.name].resize(shape)
@@ -151,8 +151,8 @@ class Writer(Hierarchy):
                 self.set(key, base64.b64decode(files[key]))
 
     def _put(self, path: str, array: Array, place: Place, cells: np.ndarray) -> None:
-        inside = (*array.inside(place), ...)
-        self.tx[array.name][(*array.box(place), ...)] = cells[inside]
+        inside = array.inside(place)
+        self.tx[array.name][array.box(place)] = cells[inside]
         beyond = cells.copy() if cells[inside].shape != cells.shape else None
         if beyond is not None:
             beyond[inside] = array.fill
@@ -223,7 +223,7 @@ class Writer(Hierarchy):
                     self._remove(path, is_group)
             elif found := self.chunk(key):
                 path, array, place = found
-                self.tx[array.name][(*array.box(place), ...)] = array.fill
+                self.tx[array.name][array.box(place)] = array.fill
                 self.extra.get(path, {}).pop(place, None)
             elif key and any(key in paths for paths in self.nodes()):
                 self.delete_dir(key)
