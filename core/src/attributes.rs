@@ -11,7 +11,7 @@ pub type Attributes = serde_json::Map<String, Value>;
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct MeaningChange {
-    /// One of [`CF_PACKING`] or [`CF_UNITS`].
+    /// One of [`CF_PACKING`] or [`CF_UNITS`], or `_enum`, which has an enum's labels.
     pub key: &'static str,
     /// Its value on the first side.
     pub old: Setting,
@@ -55,7 +55,7 @@ impl MeaningChange {
             let [old, new] = [&*old, &*new].map(|side| Setting(side.get(key).and_then(Setting::of)));
             (old != new).then_some(MeaningChange { key, old, new })
         };
-        CF_PACKING.into_iter().chain(CF_UNITS).filter_map(change)
+        CF_PACKING.into_iter().chain(CF_UNITS).chain(["_enum"]).filter_map(change)
     }
 
     /// Whether one side merely names units that the other leaves unsaid.
@@ -66,6 +66,9 @@ impl MeaningChange {
 
 /// The attributes that say how numbers are packed into a dtype.
 pub const CF_PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"];
+
+/// Changes whenever steps of a tensor move, after which the same coordinates are those of other cells.
+pub(crate) const STEPS_MOVED: &str = "_ndlake:moved";
 
 /// Those that say what the unpacked numbers measure.
 pub const CF_UNITS: [&str; 2] = ["units", "calendar"];

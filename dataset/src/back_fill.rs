@@ -2,6 +2,7 @@
 
 use ndlake_core::{Region, Result, Source, Transaction, fail};
 
+use crate::append::ragged_dimension;
 use crate::groups::split;
 use crate::joining::{Join, Joined, about};
 use crate::variable::Variable;
@@ -56,6 +57,9 @@ pub fn back_fill(tx: &mut Transaction, variables: &[Variable<'_>], dim: &str) ->
             join.pair(new)
                 .and_then(|pair| match pair.stored.dims.iter().position(|own| own == dim) {
                     Some(axis) => join.put(&pair, axis, start, count),
+                    None if pair.stored.dims.first() == Some(&ragged_dimension(dim)) => {
+                        fail!(Invalid, "ragged rows cannot be overwritten; drop their steps, and insert them")
+                    }
                     None => join.check_repeated(&pair),
                 })
                 .map_err(about(&new.name))?;

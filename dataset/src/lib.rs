@@ -25,5 +25,5 @@ pub use decoding::Decoding;
 pub use groups::{Transfer, remove_matching, transfer};
 pub use joining::{Joined, Placement};
 pub use meaning::check_meaning;
-pub use steps::{Steps, drop_steps, insert};
+pub use steps::{Steps, drop_steps, insert, keep_last};
 pub use variable::Variable;

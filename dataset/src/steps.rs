@@ -29,23 +29,32 @@ pub enum Steps {
 /// The variables that have a dimension, each with its axis, by the coordinate of the nearest group around them.
 type Members = BTreeMap<Option<String>, Vec<(String, usize)>>;
 
+/// The axis of a tensor that is `dim`, and the coordinate of the nearest group around it. `dim` may be a number
+/// only if `is_named`, which says that the user has pointed at this very tensor.
+fn member(tx: &Transaction, name: &str, dim: &str, is_named: bool) -> Result<Option<(usize, Option<String>)>> {
+    let dims = tx.spec(name)?.dim_names();
+    let is_ragged = dims.first() == Some(&ragged_dimension(dim));
+    let axis =
+        if is_named || is_ragged { axis_of(&dims, dims.len(), dim) } else { dims.iter().position(|own| own == dim) };
+    let Some(axis) = axis else { return Ok(None) };
+    let (mut around, mut coordinate, dim) = (name, None, if is_ragged { dim } else { &dims[axis] });
+    while coordinate.is_none() && !around.is_empty() {
+        around = split(around).0;
+        let candidate = if around.is_empty() { dim.to_owned() } else { format!("{around}/{dim}") };
+        coordinate = tx.find(&candidate)?.filter(|spec| spec.shape.len() == 1).map(|_| candidate);
+    }
+    Ok(Some((axis, coordinate)))
+}
+
+fn is_in(name: &str, group: &str) -> bool {
+    group.is_empty() || format!("{name}/").starts_with(&format!("{group}/"))
+}
+
 fn members(tx: &Transaction, group: &str, dim: &str) -> Result<Members> {
     let (group, mut found) = (group.trim_matches('/'), Members::new());
-    let is_inside = |name: &String| group.is_empty() || format!("{name}/").starts_with(&format!("{group}/"));
-    for name in tx.names()?.into_iter().filter(is_inside) {
-        let dims = tx.spec(&name)?.dim_names();
-        if dims.first() == Some(&ragged_dimension(dim)) {
-            fail!(Invalid, "{name:?} has ragged rows along {dim:?}, whose steps cannot be moved");
-        }
-        let axis = if name == group { axis_of(&dims, dims.len(), dim) } else { dims.iter().position(|own| own == dim) };
-        let Some(axis) = axis else { continue };
-        let (mut around, mut coordinate) = (&name[..], None);
-        while coordinate.is_none() && !around.is_empty() {
-            around = split(around).0;
-            let candidate = if around.is_empty() { dims[axis].clone() } else { format!("{around}/{}", dims[axis]) };
-            coordinate = tx.find(&candidate)?.filter(|spec| spec.shape.len() == 1).map(|_| candidate);
-        }
-        if let Some(outside) = coordinate.as_ref().filter(|coordinate| !is_inside(coordinate)) {
+    for name in tx.names()?.into_iter().filter(|name| is_in(name, group)) {
+        let Some((axis, coordinate)) = member(tx, &name, dim, name == group)? else { continue };
+        if let Some(outside) = coordinate.as_ref().filter(|coordinate| !is_in(coordinate, group)) {
             fail!(
                 Invalid,
                 "{name:?} would be out of step with its coordinate {outside:?}; name the group that has both"
@@ -150,33 +159,70 @@ fn kept_by_label(tx: &mut Transaction, coordinate: &str, steps: &Steps) -> Resul
     Ok(runs((0..known.len()).filter(|&step| !dropped.contains(&known[step]))))
 }
 
-fn keep(tx: &mut Transaction, variables: &[(String, usize)], len: u64, steps: &[Range<u64>]) -> Result<()> {
+/// The runs of the values of ragged rows that belong to these runs of the rows.
+fn values_of(tx: &mut Transaction, name: &str, steps: &[Range<u64>]) -> Result<Vec<Range<u64>>> {
+    let lengths = format!("{}/lengths", split(name).0);
+    let spec = tx.spec(&lengths)?;
+    let whole = Region::whole(&spec.shape);
+    check_room(tx, whole.volume())?;
+    let (lengths, mut starts) = (spec.dtype.to_i64s(&tx.read(&lengths, &whole)?), vec![0u64]);
+    for row in lengths.chunks((whole.volume() / spec.shape.first().map_or(1, |&rows| rows.max(1))).max(1) as usize) {
+        starts.push(row.iter().fold(starts[starts.len() - 1], |end, &len| end.saturating_add(len as u64)));
+    }
+    let start = |step: u64| starts.get(step as usize).copied().unwrap_or(u64::MAX);
+    Ok(steps.iter().map(|run| start(run.start)..start(run.end)).collect())
+}
+
+fn keep(tx: &mut Transaction, variables: &[(String, usize)], dim: &str, len: u64, steps: &[Range<u64>]) -> Result<()> {
+    let mut moves = Vec::new();
     for (name, axis) in variables {
-        let own = tx.spec(name)?.shape[*axis];
-        if own != len {
-            fail!(Invalid, "{name:?} has {own} steps where the others have {len}");
+        let spec = tx.spec(name)?;
+        if spec.dims.first() == Some(&ragged_dimension(dim)) {
+            moves.push((name, *axis, values_of(tx, name, steps)?));
+        } else if spec.shape[*axis] == len {
+            moves.push((name, *axis, steps.to_vec()));
+        } else {
+            fail!(Invalid, "{name:?} has {} steps where the others have {len}", spec.shape[*axis]);
         }
-        tx.keep_steps(name, *axis, steps)?;
+    }
+    moves.iter().try_for_each(|(name, axis, steps)| tx.keep_steps(name, *axis, steps))
+}
+
+fn drop_from(tx: &mut Transaction, members: Members, dim: &str, steps: &Steps) -> Result<()> {
+    for (coordinate, variables) in members {
+        let (name, axis) = coordinate.as_ref().map_or((&variables[0].0, variables[0].1), |name| (name, 0));
+        let len = tx.spec(name)?.shape[axis];
+        let kept = match (steps, &coordinate) {
+            (Steps::AllButLast(count), _) => Vec::from_iter(std::iter::once(len.saturating_sub(*count)..len)),
+            (Steps::At(indices), _) => unselected(tx, indices, len)?,
+            (_, Some(coordinate)) => kept_by_label(tx, coordinate, steps).map_err(about(coordinate))?,
+            (_, None) => fail!(Invalid, "{name:?} has no coordinate {dim:?}, so its steps have no labels"),
+        };
+        keep(tx, &variables, dim, len, &kept)?;
     }
     Ok(())
 }
 
-/// Drops steps of `dim` from a tensor, or from all tensors of a group that have that dimension.
+/// Drops steps of `dim` from a tensor, or from all tensors at or below a group that have that dimension.
 pub fn drop_steps(tx: &mut Transaction, group: &str, dim: &str, steps: &Steps) -> Result<()> {
-    tx.as_one(|tx| {
-        for (coordinate, variables) in members(tx, group, dim)? {
-            let (name, axis) = coordinate.as_ref().map_or((&variables[0].0, variables[0].1), |name| (name, 0));
-            let len = tx.spec(name)?.shape[axis];
-            let kept = match (steps, &coordinate) {
-                (Steps::AllButLast(count), _) => Vec::from_iter(std::iter::once(len.saturating_sub(*count)..len)),
-                (Steps::At(indices), _) => unselected(tx, indices, len)?,
-                (_, Some(coordinate)) => kept_by_label(tx, coordinate, steps).map_err(about(coordinate))?,
-                (_, None) => fail!(Invalid, "{name:?} has no coordinate {dim:?}, so its steps have no labels"),
-            };
-            keep(tx, &variables, len, &kept)?;
+    tx.as_one(|tx| drop_from(tx, members(tx, group, dim)?, dim, steps))
+}
+
+/// A rolling window: drops all but the last steps of those of these tensors that have `dim`, and of all that
+/// share their coordinate.
+pub fn keep_last(tx: &mut Transaction, names: &[String], dim: &str, count: u64) -> Result<()> {
+    let mut found = Members::new();
+    for name in names {
+        match member(tx, name, dim, dim.parse::<usize>().is_ok())? {
+            Some((axis, None)) => found.entry(None).or_default().push((name.clone(), axis)),
+            Some((_, Some(coordinate))) if !found.contains_key(&Some(coordinate.clone())) => {
+                let (group, own) = split(&coordinate);
+                found.extend(members(tx, group, own)?.remove_entry(&Some(coordinate.clone())));
+            }
+            _ => {}
         }
-        Ok(())
-    })
+    }
+    tx.as_one(|tx| drop_from(tx, found, dim, &Steps::AllButLast(count)))
 }
 
 /// The steps in the order of their labels, of which the first `stored` say which way that goes.
@@ -215,7 +261,7 @@ pub fn insert(tx: &mut Transaction, variables: &[Variable<'_>], dim: &str) -> Re
             let (_, labels) = labels(tx, coordinate)?;
             let order = in_order(&labels, stored as usize).map_err(about(coordinate))?;
             let variables = members(tx, split(coordinate).0, dim)?.remove(&Some(coordinate.clone()));
-            keep(tx, &variables.unwrap_or_default(), labels.len() as u64, &order)?;
+            keep(tx, &variables.unwrap_or_default(), dim, labels.len() as u64, &order)?;
         }
         Ok(joined)
     })

@@ -3,10 +3,11 @@
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Float32Array, RecordBatchReader, Scalar, new_empty_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef};
-use ndlake_core::{DType, Kind, Region, Result};
+use ndlake_core::{Attributes, DType, Kind, Region, Result};
 
 use crate::blob::Scratch;
 use crate::input::{Input, InputTensor, invalid, join};
+use crate::null_masks::{mask_attributes, mask_of};
 use crate::raw::Reordered;
 use crate::spooled::{Spooled, ragged};
 
@@ -44,6 +45,15 @@ fn unnest(lists: &ArrayRef, item: &FieldRef) -> Result<Option<(ArrayRef, Vec<u64
 fn extension<T: serde::de::DeserializeOwned>(field: &Field, key: &str) -> Option<Vec<T>> {
     let metadata: serde_json::Value = serde_json::from_str(field.extension_type_metadata()?).ok()?;
     serde_json::from_value(metadata[key].clone()).ok()
+}
+
+/// What a column's type says that its dtype does not. Times with a zone are in UTC.
+fn meaning(field: &Field) -> Attributes {
+    let zone = if let DataType::Timestamp(_, zone) = field.data_type() { zone.as_deref() } else { None };
+    let name = field.extension_type_name().filter(|name| *name != "arrow.fixed_shape_tensor");
+    let said =
+        [("timezone", zone), ("arrow_extension", name), ("arrow_metadata", name.and(field.extension_type_metadata()))];
+    said.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.into()))).collect()
 }
 
 /// The cells of a column, with NaN or empty text for NULL; `None` if its dtype has nothing to stand for one.
@@ -124,9 +134,11 @@ impl Column {
             false => [&[rows], &inner[..]].concat(),
         };
         if let (nulls, true) = self.nulls {
-            let mask = format!("{name}_is_null");
+            let mask = mask_of(name);
             input.warnings.push(format!("the NULLs of {name:?} are stored as empty cells, and marked in {mask:?}"));
-            input.tensors.push(InputTensor::boxed(Some(mask), nulls.into_source(shape.clone())?)?);
+            let mut tensor = InputTensor::boxed(Some(mask), nulls.into_source(shape.clone())?)?;
+            tensor.options.attributes = Some(mask_attributes());
+            input.tensors.push(tensor);
         }
         let values = self.values.into_source(shape)?;
         if self.is_ragged {
@@ -135,7 +147,9 @@ impl Column {
         }
         let permutation: Vec<usize> = extension(field, "permutation").unwrap_or_else(|| (0..inner.len()).collect());
         let order = [0].into_iter().chain(permutation.into_iter().map(|axis| axis.saturating_add(1))).collect();
-        input.tensors.push(InputTensor::dense(Some(name.to_owned()), Reordered::new(values, order)?)?);
+        let mut tensor = InputTensor::dense(Some(name.to_owned()), Reordered::new(values, order)?)?;
+        tensor.options.attributes = Some(meaning(field)).filter(|attributes| !attributes.is_empty());
+        input.tensors.push(tensor);
         Ok(())
     }
 }
@@ -162,6 +176,12 @@ pub(crate) fn tensors(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
         }
     }
     let mut input = Input::default();
+    let pandas = schema.metadata().get("pandas").and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok());
+    for index in pandas.iter().filter_map(|pandas| pandas["index_columns"].as_array()).flatten() {
+        if index["kind"] == "range" && (index["start"] != 0 || index["step"] != 1) {
+            input.warnings.push(format!("skipped pandas' index {index}, which has no column; save with index=True"));
+        }
+    }
     for (column, (name, field, _)) in columns.into_iter().zip(described) {
         match column {
             Ok(column) => column.finish(&name, &field, rows, &mut input)?,

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail, overlaid};
 
-use ndlake_dataset::{Steps, drop_steps};
-
 use crate::combine::{Combine, join_file};
 use crate::input::{ReadOptions, join};
+use crate::null_masks;
 use crate::place::Destination;
 
 /// How to import.
@@ -52,14 +51,13 @@ fn stem(location: &str) -> &str {
 pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
     let window = match (&options.combine, options.keep_last) {
         (_, None) => None,
-        (Combine::Append(dim) | Combine::Stack(dim) | Combine::Insert(dim), Some(count)) => {
-            Some((dim, Steps::AllButLast(count)))
-        }
+        (Combine::Append(dim) | Combine::Stack(dim) | Combine::Insert(dim), Some(count)) => Some((dim, count)),
         _ => fail!(Invalid, "keeping the last steps goes with appending, stacking or inserting"),
     };
     tx.as_one(|tx| {
         let report = import_each(tx, files, options)?;
-        window.map_or(Ok(()), |(dim, steps)| drop_steps(tx, &options.prefix, dim, &steps)).map(|()| report)
+        let written = Vec::from_iter(report.written.iter().cloned());
+        window.map_or(Ok(()), |(dim, count)| ndlake_dataset::keep_last(tx, &written, dim, count)).map(|()| report)
     })
 }
 
@@ -104,6 +102,7 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
         }
         let mut warnings = input.warnings;
         let olds = named.iter().map(|(name, _)| tx.find(name)).collect::<Result<Vec<_>>>()?;
+        let unmarked = null_masks::prepare(tx, &named, is_combined)?;
         let written = match &options.combine {
             Combine::Region(_) if options.replace => fail!(Invalid, "a region cannot replace a group"),
             how if is_combined => {
@@ -117,6 +116,7 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
             }
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
+        null_masks::extend(tx, &unmarked)?;
         for ((name, tensor), old) in named.iter().zip(olds) {
             let new = tx.spec(name)?;
             warnings.extend(match old.map(|old| old.shape) {

@@ -19,6 +19,7 @@ mod input;
 mod ipc;
 mod netcdf;
 mod npy;
+mod null_masks;
 mod place;
 mod raw;
 mod record;

@@ -51,6 +51,14 @@ def to_json(attrs: Mapping[Any, Any]) -> str:
     return json.dumps(stored)
 
 
+def overlaid(text: str, attrs: Mapping[Any, Any]) -> str:
+    """The JSON of `attrs` on top of stored attributes, whose other keys keep their notes."""
+    replaced = {f"_dtype:{key}" for key in attrs}
+    return json.dumps(
+        {key: value for key, value in json.loads(text).items() if key not in replaced} | json.loads(to_json(attrs))
+    )
+
+
 def _revived(value: Any) -> Any:
     if isinstance(value, list):
         items = [_revived(item) for item in value]

@@ -214,6 +214,8 @@ class Transaction:
 
         Give their indices, their `labels`, a label that they lie `before`, or how many of the last ones to keep.
         """
+        if isinstance(steps, np.ndarray | list) and np.asarray(steps).dtype == bool:
+            steps = np.flatnonzero(steps).tolist()
         if keep_last is not None and keep_last < 0:
             raise InvalidError(f"keep_last is a number of steps, not {keep_last}")
         terms = None if steps is None else _indexing.basic(steps) or [*map(operator.index, np.ravel(steps))]  # type: ignore[arg-type]

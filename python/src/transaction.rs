@@ -115,6 +115,10 @@ impl Transaction {
         })
     }
 
+    fn keep_last(&self, py: Python<'_>, names: Vec<String>, dim: &str, count: u64) -> PyResult<()> {
+        self.with(py, |tx| ndlake_dataset::keep_last(tx, &names, dim, count))
+    }
+
     fn add(&self, py: Python<'_>, name: &str, data: Data) -> PyResult<()> {
         self.with(py, |tx| data.with_source(|source| tx.add_cells(name, source)))
     }

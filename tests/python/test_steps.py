@@ -1,6 +1,8 @@
 """The operations of a running archive."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import reader
 import scipy.sparse
@@ -144,3 +146,52 @@ def test_counts_add_up(path, layout):
     np.testing.assert_array_equal(lake.at(3)["n"][...], expected)
     with pytest.raises(ndlake.InvalidError), lake.commit() as tx:
         tx["n"].add_cells([[1, 1]], [2**63 - 1])
+
+
+def test_a_window_is_that_of_its_own_coordinate_and_of_the_groups_that_inherit_it(path):
+    def tree(numbers):
+        return xr.DataTree.from_dict(
+            {"/": days(numbers), "/child": days(numbers)[["t"]].rename(t="u").drop_vars("time")}
+        )
+
+    write(tree([0, 1, 3]), path, "era")
+    write(days(range(9)), path, "era/monthly")
+    write(tree([2]), path, "era", insert_dim="time")
+    write(tree([4, 5]).chunk(time=1), path, "era", append_dim="time", keep_last=4)
+    fixed = tree([3])
+    fixed["child/u"] = fixed["child/u"] + 1
+    write(fixed, path, "era", region="auto")
+    lake = ndlake.open(path)
+    xr.testing.assert_identical(opened(path), days([2, 3, 4, 5]))
+    np.testing.assert_array_equal(lake["era/child/u"], days([2, 3, 4, 5]).t + np.float32([0, 1, 0, 0])[:, None, None])
+    assert len(lake["era/monthly/t"]) == 9
+
+
+@pytest.mark.parametrize("layout", ["ftsf", "bsgs"])
+def test_a_write_conflicts_with_a_move_of_the_empty_step_that_it_aims_at(path, layout):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        tx.write("x", [0, 0, 0, 7], layout=layout, chunks=(1,))
+    with lake.create_branch("other").commit() as tx:
+        tx["x"][1] = 5
+    late = lake.commit()
+    late["x"][1] = 5
+    with lake.commit() as tx:
+        tx.drop("d0", np.array([True, False, False, False]), group="x")
+        tx["x"].append([8])
+    for finish in (late.commit, lambda: lake.merge("other")):
+        with pytest.raises(ndlake.ConflictError, match="order of steps"):
+            finish()
+
+
+def test_ragged_rows_and_the_marks_of_nulls_stay_in_step(path):
+    names, rows = [["a", "b"], ["c", None], ["e", "f"]], [[[1], [2, 3]], [[], [4]], [[5, 6], [7]]]
+    for number in range(3):
+        pq.write_table(pa.table({"name": names[number], "row": rows[number]}), f"{number}.parquet")
+    run("import", path, "0.parquet", "1.parquet", "2.parquet", "--append", "d0", "--keep-last", 5)
+    run("drop", path, "/", "d0", "--steps", 3)
+    found = {name: cells.tolist() for name, cells in ndlake.open(path).load().items()}
+    assert (found["name"], found["name_is_null"]) == (["b", "c", "", "f"], [False, False, True, False])
+    assert (found["row/lengths"], found["row/values"]) == ([2, 0, 1, 1], [2, 3, 4, 7])
+    run("import", path, "0.parquet")
+    assert "name_is_null" not in ndlake.open(path)

@@ -82,9 +82,26 @@ def test_enums_records_and_ragged_rows_of_netcdf(path):
         "rows/lengths": [2, 0, 1],
         "rows/values": [1, 2, 3],
     }
+    with netCDF4.Dataset("other.nc", "w") as file:
+        file.createDimension("n", 1)
+        file.createVariable("sky", file.createEnumType("u1", "sky_type", {"cloudy": 0, "clear": 3}), "n", fill_value=0)[
+            :
+        ] = 3
+    assert "_enum" in run("import", path, "other.nc", "--append", "n", status=1).stderr
     lake.export("out.nc")
     with netCDF4.Dataset("out.nc") as file:
         assert file["sky"].datatype.enum_dict == lake["sky"].attrs["_enum"] == labels and "empty" in file.groups
+
+
+def test_what_pandas_types_say_is_kept_or_named(path):
+    times = pd.date_range("2024-06-01", periods=2, tz="Europe/Berlin")
+    pd.DataFrame(
+        {"at": times, "month": pd.period_range("2020-01", periods=2, freq="M")}, pd.RangeIndex(10, 14, 2)
+    ).to_parquet("in.parquet")
+    assert "index" in run("import", path, "in.parquet").stderr
+    lake = ndlake.open(path)
+    assert lake["at"].attrs == {"timezone": "Europe/Berlin"} and lake["at"][0] == np.datetime64("2024-05-31T22")
+    assert lake["month"].attrs["arrow_extension"] == "pandas.period"
 
 
 def test_nulls_of_text_and_integers_become_no_values_silently(path):

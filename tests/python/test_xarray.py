@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 from pathlib import Path
 
 import dask
@@ -52,6 +53,25 @@ def test_each_call_of_to_zarr_means_the_same(path, prepare):
         write(cube(), path, mode="w-")
 
 
+def test_what_is_stored_keeps_its_attributes_and_a_template_no_cells(path):
+    first = cube().assign_attrs(a=1, b=1).assign(edges=(("time", "side"), np.stack([cube().time] * 2, 1)))
+    first.time.attrs |= {"long_name": "T", "bounds": "edges"}
+    write(first, path, encoding={"time": {"units": "hours since 1990-01-01"}})
+    write(cube().rename(t="u"), path, mode="a")
+    write(opened(path).isel(time=[0]).assign_coords(time=cube([6]).time).assign_attrs(b=2), path, append_dim="time")
+    found = opened(path)
+    assert (found.attrs, found.time.attrs["long_name"], found.time.encoding["units"]) == (
+        {"a": 1, "b": 2},
+        "T",
+        "hours since 1990-01-01",
+    )
+    found.to_netcdf("again.nc")
+    later = write(cube(seed=1).chunk(), path, mode="w", compute=False)
+    assert opened(path).t.isnull().all()
+    later.compute()
+    xr.testing.assert_identical(opened(path), cube(seed=1))
+
+
 def test_a_tree_is_one_version_and_a_lazy_dataset_keeps_its_own(path):
     tree = xr.DataTree.from_dict({"/": cube().drop_vars("t"), "/a": cube(), "/a/b": cube(seed=1), "/empty": None})
     assert write(tree, path).number == 1
@@ -67,7 +87,7 @@ def test_writing_back_cannot_drop_what_another_has_appended(path):
     write(mine * 2, path)
     write(cube([6]), path, append_dim="time")
     with pytest.raises(ndlake.ConflictError, match="changed since"):
-        write(mine.assign(t=mine.t + 1), path)
+        write(mine.assign(t=mine.t + 1), f"file://{path}")
     assert opened(path).sizes["time"] == 7
     assert write(mine, path, base=3, idempotency_key="k") == write(cube(seed=9), path, idempotency_key="k")
     xr.testing.assert_identical(opened(path), mine)
@@ -123,7 +143,10 @@ def test_the_result_is_whole_though_a_worker_is_killed(path):
     marker, lake_folder = Path("killed").resolve(), Path(path)
 
     def block(block_id):
-        if block_id[0] >= 8 and not marker.exists() and any(lake_folder.rglob("*.parquet")):
+        if block_id[0] == 31 and not marker.exists():
+            # Until the other worker has uploaded something.
+            for _ in range(200):
+                time.sleep(0 if any(lake_folder.rglob("*.parquet")) else 0.1)
             marker.touch()
             os._exit(1)
         return np.random.default_rng(block_id[0]).random((1, 300, 300))
@@ -133,6 +156,10 @@ def test_the_result_is_whole_though_a_worker_is_killed(path):
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
         lake = ndlake.open(path)
         assert write(xr.DataArray(cells, name="t"), lake).number == 1
+        with ndlake.open("other").commit() as tx:
+            write(cube(), tx)
+            write(cube([6], 1).chunk().persist(), tx, append_dim="time")
+            np.testing.assert_array_equal(tx["t"][6:], cube([6], 1).t)
     assert marker.exists() and lake.stats()["bytes_written"] < cells.nbytes / 100 and lake.verify()["damage"] == []
     np.testing.assert_array_equal(lake["t"][...], np.concatenate([block((step,)) for step in range(32)]))
 

@@ -75,7 +75,12 @@ def test_any_tensor_is_an_array(path):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("version", [2, 3])
 def test_to_zarr_works_unchanged(path, version):
-    lake, first = ndlake.open(path), cube().where(lambda data: data.t > 0.1).assign(flag=lambda data: data.t > 0.5)
+    lake, first = (
+        ndlake.open(path),
+        cube()
+        .where(lambda data: data.t > 0.1)
+        .assign(flag=lambda data: data.t > 0.5, u=lambda data: data.t.astype("f4")),
+    )
     calls = [
         (first.chunk(time=2), {"zarr_format": version}),
         (first.assign_coords(time=first.time + np.timedelta64(6, "D")), {"append_dim": "time"}),

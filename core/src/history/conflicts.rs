@@ -8,7 +8,7 @@ use super::entry::{ChunkEntry, TensorEntry, same_cells};
 use super::scan::{self, EntryPair};
 use super::tree::Pages;
 use super::update::{PageSink, updated};
-use crate::attributes::MeaningChange;
+use crate::attributes::{MeaningChange, STEPS_MOVED};
 use crate::stream::{counted, filtered, joined};
 
 /// No more are listed for one tensor.
@@ -32,6 +32,9 @@ fn are_equal(a: &TensorEntry, b: &TensorEntry, pages: &dyn Pages<ChunkEntry>) ->
 /// An attribute by which the same cells mean something else in `new` than in `old`.
 fn changed_meaning(old: &TensorEntry, new: &TensorEntry) -> Result<Option<&'static str>> {
     let (old, new) = (old.parsed_attributes()?, new.parsed_attributes()?);
+    if new.contains_key(STEPS_MOVED) && old.get(STEPS_MOVED) != new.get(STEPS_MOVED) {
+        return Ok(Some("order of steps"));
+    }
     Ok(MeaningChange::between(&old, &new).find(|change| !change.only_describes()).map(|change| change.key))
 }
 

@@ -7,11 +7,13 @@ use parking_lot::Mutex;
 
 use super::spool::Spool;
 use super::transaction::Transaction;
+use crate::attributes::STEPS_MOVED;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::features::MOVED_CHUNKS;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::ChunkEntry;
 use crate::read::chunk_info::Chunk;
+use crate::rows::row::new_write_id;
 use crate::stream::counted;
 
 /// Old steps, and where the first of them goes.
@@ -78,6 +80,7 @@ impl Transaction {
         }
         self.as_one(|tx| {
             tx.share_rows();
+            tx.describe(name, |spec| drop(spec.attributes.insert(STEPS_MOVED.to_owned(), new_write_id().into())))?;
             let draft = tx.draft(name)?;
             draft.exclusive = true;
             let frozen = draft.clone();

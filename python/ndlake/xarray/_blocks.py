@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndlake import _cells
 from ndlake._handle import Handle
 from ndlake._transaction import Transaction
 
@@ -61,6 +62,12 @@ def _batches(array: Any, edges: list[list[int]]) -> Iterator[tuple[tuple[tuple[s
         yield tuple(zip(*batch, strict=True))  # type: ignore[misc]
 
 
+def _has_cluster() -> bool:
+    import dask.base
+
+    return _cells.is_instance(getattr(dask.base.get_scheduler(), "__self__", None), "distributed", "Client")
+
+
 def tasks(tx: Transaction, placed: Sequence[Placed]) -> list[Any]:
     """Delayed receipts, of which no two touch one chunk. What cannot be left to workers is written now."""
     import dask
@@ -72,7 +79,7 @@ def tasks(tx: Transaction, placed: Sequence[Placed]) -> list[Any]:
         edges = [_edges(*axis) for axis in zip(array.chunks, origin, grid, strict=True)]
         array = array.rechunk([tuple(np.diff(axis).tolist()) for axis in edges])
         if description is None:
-            local.append((array, tx[name], tuple(slice(axis[0], axis[-1]) for axis in edges)))
+            local.append((array, tx[name], edges))
             continue
         for boxes, blocks in _batches(array, edges):
             task = _Task(tx._handle, tx._branch, tx._base, name, description, list(boxes))
@@ -81,8 +88,14 @@ def tasks(tx: Transaction, placed: Sequence[Placed]) -> list[Any]:
                     task, name=f"ndlake-stage-{dask.base.tokenize(np.random.default_rng().bytes(16))}", traverse=False
                 )(*blocks)
             )
-    if local:
-        sources, targets, regions = map(list, zip(*local, strict=True))
+    if local and _has_cluster():
+        for array, (_, tensor, edges) in zip(dask.persist(*(each[0] for each in local)), local, strict=True):
+            for boxes, blocks in _batches(array, edges):
+                for box, block in zip(boxes, dask.compute(*blocks), strict=True):
+                    tensor[box] = block
+    elif local:
+        regions = [tuple(slice(axis[0], axis[-1]) for axis in edges) for *_, edges in local]
+        sources, targets, _ = map(list, zip(*local, strict=True))
         dask.array.store(sources, targets, regions=regions, lock=False, scheduler="threads")
     return delayed
 

@@ -13,8 +13,8 @@ from ndlake import _cells
 from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError, NotFoundError
 
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-_MEANING = (*_PACKING, "dtype", "units", "calendar", "least_significant_digit", "_Encoding", "char_dim_name")
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_MEANING = (*PACKING, "dtype", "units", "calendar", "least_significant_digit", "_Encoding", "char_dim_name")
 _CHUNKS = ("chunks", "chunksizes", "preferred_chunks")
 #: How other formats compress and lay out cells. ndlake chooses that itself.
 _FOREIGN = (
@@ -36,6 +36,10 @@ def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any
         if unknown := set(encoding) - {*_MEANING, *_CHUNKS, *_FOREIGN}:
             raise InvalidError(f"unexpected encoding parameters for {name!r}: {sorted(unknown)}")
         dataset.variables[name].encoding = {**encoding, ASKED: True}
+        if (bounds := dataset.variables[name].attrs.get("bounds")) in dataset.variables and bounds not in encodings:
+            dataset.variables[bounds].encoding = {
+                key: encoding[key] for key in ("units", "calendar") if key in encoding
+            } | {ASKED: True}
     return dataset
 
 
@@ -59,14 +63,18 @@ def _check_packing(cells: np.ndarray, name: str, encoding: Mapping[str, Any], mu
 
 
 def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:
+    if labels := (np.dtype(variable.encoding.get("dtype", variable.dtype)).metadata or {}).get("enum"):
+        variable.attrs["_enum"] = labels
     if stored is not None and stored.dtype.kind in "iuf" and variable.dtype.kind in "iuf":
         attrs = stored._attrs(revive=True)
         # Unless the cells are still packed. Arithmetic drops attributes, so none does not mean other units.
-        if not any(key in variable.attrs for key in _PACKING):
+        if not any(key in variable.attrs for key in PACKING):
             variable.encoding = {"_FillValue": None, "dtype": stored.dtype} | {
-                key: attrs[key] for key in _PACKING if key in attrs
+                key: attrs[key] for key in PACKING if key in attrs
             }
-            variable.attrs = {key: attrs[key] for key in ("units", "calendar") if key in attrs} | variable.attrs
+            variable.attrs = {
+                key: attrs[key] for key in ("units", "calendar", "_enum") if key in attrs
+            } | variable.attrs
             if "since" in str(variable.attrs.get("units")):
                 # Times are converted to the stored units, and only then to the stored dtype.
                 variable.encoding = {"_FillValue": None}
@@ -83,8 +91,14 @@ def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
             check(variable.values)
         else:
             variable = variable.copy(deep=False, data=variable.data.map_blocks(check, dtype=variable.dtype))
-    if labels := (dtype.metadata or {}).get("enum"):
-        variable.attrs["_enum"] = labels
+    # xarray reads two marks of a missing cell, but writes only with one.
+    marks: list[Any] = [variable.encoding.get(key) for key in ("_FillValue", "missing_value")]
+    if all(mark is not None for mark in marks) and not np.array_equal(*marks, equal_nan=True):
+        spare = "_FillValue" if np.isnan(marks[0]) else "missing_value"
+        mark, variable.encoding = variable.encoding[spare], variable.encoding | {spare: None}
+        variable = xr.conventions.encode_cf_variable(variable, name=name)
+        variable.attrs[spare] = mark
+        return variable
     return xr.conventions.encode_cf_variable(variable, name=name)
 
 

@@ -1,20 +1,19 @@
 """Writing one dataset to one group of a transaction."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 
-from ndlake import _cells, _convert
+from ndlake import _attributes, _cells, _convert
 from ndlake._convert import Storing
-from ndlake._transaction import Transaction
 from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError
+from ndlake.xarray._batch import Batch, is_lazy, is_time
 from ndlake.xarray._blocks import Placed
-from ndlake.xarray._encode import ASKED, encode
+from ndlake.xarray._encode import ASKED, PACKING, encode
 
 Mode = Literal["w", "w-", "a", "a-", "r+"]
 Region = Mapping[str, slice | Literal["auto"]] | Literal["auto"]
@@ -32,12 +31,16 @@ class Request:
     keep_last: int | None
     replace: bool
     chunks: Mapping[str, int] | None
+    compute: bool
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each variable that is given replaces all cells of the stored one."""
+        return all(how is None for how in (self.append_dim, self.insert_dim, self.region_dim, self.region))
 
     @property
     def is_partial(self) -> bool:
-        return self.mode == "r+" or any(
-            how is not None for how in (self.append_dim, self.insert_dim, self.region_dim, self.region)
-        )
+        return self.mode == "r+" or not self.is_whole
 
     def within(self, dataset: xr.Dataset) -> "Request":
         """For a group of a tree, which may have none of the dimensions concerned."""
@@ -70,18 +73,14 @@ def _chunks(name: str, variable: xr.Variable, request: Request, is_new: bool) ->
     return _convert.cut_up(whole, variable.dtype.itemsize) if whole else None
 
 
-def _is_lazy(variable: xr.Variable) -> bool:
-    return variable.chunks is not None and not _cells.is_text(variable.dtype)
-
-
 class GroupWriter:
-    """It leaves the cells of Dask's arrays to the caller, in `placed`."""
+    """`indexes` are those of the dataset and of the groups around it in its tree."""
 
-    def __init__(self, tx: Transaction, group: str, request: Request) -> None:
+    def __init__(self, batch: Batch, group: str, request: Request, indexes: Mapping[Any, Any]) -> None:
+        tx, self.batch, self.indexes = batch.tx, batch, indexes
         self.tx, self.group, self.prefix, self.request = tx, group, _convert.prefix(group), request
         inside = (name.removeprefix(self.prefix) for name in tx if name.startswith(self.prefix))
         self.stored = {name: tx[self.prefix + name] for name in inside if "/" not in name}
-        self.placed: list[Placed] = []
 
     def _storing(self, name: str, variable: xr.Variable) -> Storing:
         old, dims = self.stored.get(name), [str(dim) for dim in variable.dims]
@@ -97,7 +96,7 @@ class GroupWriter:
 
     def _put_whole(self, name: str, variable: xr.Variable) -> None:
         storing, old, path = self._storing(name, variable), self.stored.get(name), self.prefix + name
-        if not _is_lazy(variable):
+        if not is_lazy(variable):
             return self.tx.write(path, variable.values, **storing)
         # A tensor that is stored alike stays, so that its unchanged chunks cost nothing.
         if (
@@ -108,40 +107,20 @@ class GroupWriter:
         ):
             old.resize(variable.shape)
             old.set_attrs(variable.attrs)
+            if not self.request.compute:
+                old[...] = _cells.view(np.frombuffer(old._fill, np.uint8), old.dtype)[0]
         else:
             self.tx.create(path, variable.shape, variable.dtype, **storing)
-        self.placed.append(Placed(path, variable.data, [0] * variable.ndim))
+        self.batch.placed.append(Placed(path, variable.data, [0] * variable.ndim))
 
-    def _join(self, variables: dict[str, xr.Variable], how: str, starts: Mapping[str, int]) -> None:
-        """By the rules that imports follow. Only what is compared or converted is computed here."""
-        deferred = {
-            name
-            for name, variable in variables.items()
-            if how != "insert"
-            and _is_lazy(variable)
-            and variable.dtype.kind not in "Mm"
-            and (not starts or starts.keys() & set(variable.dims))
-            and "since" not in str(variable.attrs.get("units"))
-        }
-        loaded = xr.Dataset(
-            {f"_{name}": variable for name, variable in variables.items() if name not in deferred}
-        ).compute()
-        described = []
-        for name, variable in variables.items():
-            lazy = name in deferred
-            cells = _cells.dense(
-                np.broadcast_to(np.zeros((), variable.dtype), variable.shape)
-                if lazy
-                else loaded.variables[f"_{name}"].values
-            )
-            described.append(
-                (self.prefix + name, cells, _convert.storing(self._storing(name, variable), cells.dtype), lazy)
-            )
-        notes, placements = self.tx._native.join(described, how, list(starts.items()))
-        for path, order, origin in placements:
-            self.placed.append(Placed(path, variables[path.removeprefix(self.prefix)].data.transpose(order), origin))
-        for note in notes:
-            warnings.warn(note, stacklevel=5)
+    def _described(self, variables: Mapping[str, xr.Variable]) -> dict[str, tuple[xr.Variable, Storing]]:
+        return {self.prefix + name: (own, self._storing(name, own)) for name, own in variables.items()}
+
+    def _coordinate(self, dim: str) -> WritableTensor | None:
+        """The stored one of this group, or of the nearest around it."""
+        names = (_convert.prefix(group) + dim for group in reversed(_convert.groups_around([self.prefix])))
+        stored = set(self.tx.keys())
+        return next((self.tx[name] for name in names if name in stored), None)
 
     def _start(self, dataset: xr.Dataset, dim: str, place: slice | str) -> int:
         """Where the dataset begins along a dimension of a region."""
@@ -152,11 +131,11 @@ class GroupWriter:
             steps = range(length)[place]
         elif place != "auto":
             raise InvalidError(f"a region takes 'auto' or a slice without a step, not {place!r}")
-        elif dim not in dataset.indexes or dim not in self.stored:
+        elif dim not in self.indexes or (coordinate := self._coordinate(dim)) is None:
             steps = range(length)
         else:
-            labels = xr.decode_cf(xr.Dataset({dim: (dim, self.stored[dim][...], self.stored[dim]._attrs(revive=True))}))
-            found = labels.indexes[dim].get_indexer(dataset.indexes[dim])
+            labels = xr.decode_cf(xr.Dataset({dim: (dim, coordinate[...], coordinate._attrs(revive=True))}))
+            found = labels.indexes[dim].get_indexer(self.indexes[dim])
             if (found < 0).any() or (np.diff(found) != 1).any():
                 raise InvalidError(
                     f"the labels of {dim!r} must be one run of the stored ones; a new step is appended or inserted"
@@ -181,17 +160,31 @@ class GroupWriter:
 
     def _overwrite(self, name: str, variable: xr.Variable) -> None:
         """As `mode="a"` does: the stored attributes stay, unless they say how other cells were encoded."""
-        if (old := self.stored.get(name)) is not None and old.dtype == variable.dtype:
-            variable = variable.transpose(*old.dims) if old._names_axes else variable
-            variable.attrs = old._attrs(revive=True) | variable.attrs
-        self._put_whole(name, variable)
+        if (old := self.stored.get(name)) is None:
+            return self._put_whole(name, variable)
+        attrs = old._attrs(revive=True)
+        if is_time(variable) and (old.dtype.kind in "Mm" or "units" in attrs):
+            self.batch.join(self._described({name: variable}), "overwrite", {})
+            new = {
+                key: value
+                for key, value in variable.attrs.items()
+                if key not in (*PACKING, "units", "calendar", "_ndlake:xarray")
+            }
+            if new:
+                self.tx._native.set_attributes(
+                    old.name, _attributes.overlaid(self.tx._native.attributes(old.name), new), False
+                )
+            return None
+        variable = variable.transpose(*old.dims) if old._names_axes else variable
+        variable.attrs = {key: value for key, value in attrs.items() if key not in PACKING} | variable.attrs
+        return self._put_whole(name, variable)
 
     def _grow(self, variables: dict[str, xr.Variable], dim: str) -> None:
         request, others = self.request, {name: own for name, own in variables.items() if dim not in own.dims}
         if request.mode in ("a", "a-"):
             self._check_sizes(others, but=dim)
             variables = {name: own for name, own in variables.items() if name not in others}
-        self._join(variables, "insert" if request.insert_dim else "append", {dim: 0})
+        self.batch.queued |= self._described(variables)
         for name, variable in others.items():
             if request.mode == "a" or (request.mode == "a-" and name not in self.stored):
                 self._overwrite(name, variable)
@@ -199,27 +192,18 @@ class GroupWriter:
     def write(self, dataset: xr.Dataset) -> None:
         request, dim = self.request, self.request.append_dim or self.request.insert_dim
         keeps = request.is_partial or request.mode in ("a", "a-")
-        if request.keep_last is not None and request.append_dim in dataset.dims:
-            # Before the append, since the cells of Dask's arrays are written later.
-            dataset = dataset.isel({str(dim): slice(max(dataset.sizes[dim] - request.keep_last, 0), None)})
-            if any(dim in own.dims for own in self.stored.values()):
-                self.tx.drop(str(dim), keep_last=request.keep_last - dataset.sizes[dim], group=self.group)
         stored: Mapping[str, WritableTensor] = self.stored if keeps else {}
         variables, attrs = encode(dataset, stored)
         if request.region_dim is not None:
-            return self._join(variables, "back-fill", {request.region_dim: 0})
+            return self.batch.queued.update(self._described(variables))
         if request.region is not None or request.mode == "r+":
             region = dict.fromkeys(map(str, dataset.dims), "auto") if request.region == "auto" else request.region or {}
             starts = {name: self._start(dataset, name, place) for name, place in region.items()}
             # The labels of a region say where it is, and stay as they are.
             cells = {name: own for name, own in variables.items() if name not in starts}
-            return self._join(cells, "overwrite", starts)
+            return self.batch.join(self._described(cells), "overwrite", starts)
         if dim is not None and self.stored:
             self._grow(variables, dim)
-            if request.keep_last is not None and request.insert_dim:
-                self.tx.drop(dim, keep_last=request.keep_last, group=self.group)
-            if request.mode is None:
-                return
         elif keeps:
             self._check_sizes(variables)
             for name, variable in variables.items():
@@ -235,8 +219,7 @@ class GroupWriter:
                 del self.tx[self.prefix + name]
             for name, variable in variables.items():
                 self._put_whole(name, variable)
-        attrs = (self.tx.group_attrs(self.group) if keeps else {}) | attrs
+        old = self.tx._native.group_attributes(self.group) if keeps else "{}"
         # A group with neither tensors nor attributes would not be there.
-        self.tx.set_group_attrs(
-            self.group, attrs if attrs or variables or not self.prefix else {"_ndlake:exists": True}
-        )
+        attrs = attrs if attrs or variables or not self.prefix else {"_ndlake:exists": True}
+        return self.tx._native.set_attributes(self.group, _attributes.overlaid(old, attrs), True)

@@ -6,13 +6,14 @@ from typing import Any
 
 import xarray as xr
 
-from ndlake import _convert, _lake
+from ndlake import _convert, _lake, _native
 from ndlake._convert import When
 from ndlake._lake import Lake
 from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake.errors import ConflictError, ExistsError, InvalidError
 from ndlake.xarray import _blocks
+from ndlake.xarray._batch import Batch
 from ndlake.xarray._encode import with_encodings
 from ndlake.xarray._group import GroupWriter, Mode, Region, Request
 from ndlake.xarray._read import ORIGIN, Origin
@@ -54,15 +55,23 @@ def _check(request: Request) -> None:
         raise InvalidError(f"{ways[0]} cannot go with mode={request.mode!r}")
     if request.keep_last is not None and (request.keep_last < 0 or ways not in (["append_dim"], ["insert_dim"])):
         raise InvalidError("keep_last is a number of steps, and goes with append_dim or insert_dim")
+    if request.keep_last is not None and not request.compute:
+        raise InvalidError("keep_last cannot go with compute=False")
 
 
 def _origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
     """Those of the datasets that go back to where they were read."""
+
+    def resolved(location: str) -> str:
+        path = _native.local_path(location)
+        return location.rstrip("/") if path is None else os.path.realpath(path)
+
     return [
         origin
         for group, dataset in datasets.items()
         for encoding in (dataset.encoding, *(variable.encoding for variable in dataset.variables.values()))
-        if isinstance(origin := encoding.get(ORIGIN), Origin) and (origin.location, origin.group) == (location, group)
+        if isinstance(origin := encoding.get(ORIGIN), Origin)
+        and (resolved(origin.location), origin.group) == (resolved(location), group)
     ]
 
 
@@ -79,14 +88,22 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
             del tx[name]
         for name in groups if request.replace else ():
             tx.set_group_attrs(name, {})
-    placed, dim = [], request.append_dim or request.insert_dim or request.region_dim
+    batch, dim = Batch(tx), request.append_dim or request.insert_dim or request.region_dim
     if is_tree and dim is not None and not any(dim in dataset.dims for dataset in datasets.values()):
         raise InvalidError(f"no group of the tree has the dimension {dim!r}")
     for group, dataset in datasets.items():
-        writer = GroupWriter(tx, group, request.within(dataset) if is_tree else request)
-        writer.write(dataset)
-        placed += writer.placed
-    return placed
+        around = [datasets[name].indexes for name in _convert.groups_around([f"{group}/"]) if name in datasets]
+        indexes = {name: index for own in around for name, index in own.items()}
+        GroupWriter(batch, group, request.within(dataset) if is_tree else request, indexes).write(dataset)
+    batch.join(
+        batch.queued, "insert" if request.insert_dim else "append" if request.append_dim else "back-fill", {str(dim): 0}
+    )
+    if request.compute:
+        _blocks.write_blocks(tx, batch.placed)
+    if request.keep_last is not None:
+        names = [f"{_convert.prefix(group)}{name}" for group, dataset in datasets.items() for name in dataset.variables]
+        tx._native.keep_last(names, str(dim), request.keep_last)
+    return batch.placed
 
 
 def _commit_receipts(lake: Lake, base: int, message: str, receipts: Sequence[bytes]) -> Version:
@@ -137,7 +154,11 @@ def write(
     """
     if unknown := set(others) - _WITHOUT_EFFECT:
         raise TypeError(f"unknown arguments {sorted(unknown)}")
-    request = Request(mode, append_dim, insert_dim, region_dim, region, keep_last, replace or mode == "w", chunks)
+    request = Request(
+        mode, append_dim, insert_dim, region_dim, region, keep_last, replace or mode == "w", chunks, compute
+    )
+    if idempotency_key is not None and not compute:
+        raise InvalidError("an idempotency key cannot go with compute=False, which makes two versions")
     _check(request)
     datasets, is_tree = _datasets(dataset, group or "", encoding or {}), isinstance(dataset, xr.DataTree)
     if isinstance(lake, Transaction):
@@ -145,13 +166,14 @@ def write(
             raise InvalidError("a transaction has its own message, base and key, and cannot wait for compute")
         with lake._as_one():
             stale = [own for own in _origins(datasets, lake._handle.location) if own.version != lake._base]
-            if stale and not request.is_partial and lake._native.has_changed(stale[0].group, stale[0].version):
+            if stale and request.is_whole and lake._native.has_changed(stale[0].group, stale[0].version):
                 raise ConflictError(
                     f"the group has changed since the dataset was read; begin with base={stale[0].version}"
                 )
-            return _blocks.write_blocks(lake, _put(lake, datasets, request, is_tree))
+            _put(lake, datasets, request, is_tree)
+            return None
     lake = lake if isinstance(lake, Lake) else _lake.open(lake, storage_options=storage_options)
-    origins = [] if request.is_partial else _origins(datasets, lake.location)
+    origins = _origins(datasets, lake.location) if request.is_whole else []
     read_at = min((origin.version for origin in origins), default=None) if base is None else None
     with lake.commit(message, base=base, idempotency_key=idempotency_key) as tx:
         if tx.already_committed is not None:
@@ -164,7 +186,7 @@ def write(
                 f"read it again, or overwrite those changes with base={tx._base}"
             )
         placed = _put(tx, datasets, request, is_tree)
-        _blocks.write_blocks(tx, placed if compute else [])
+
         version = tx.commit()
     for origin in origins:
         origin.version = version.number

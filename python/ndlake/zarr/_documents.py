@@ -68,7 +68,9 @@ def stored_attributes(old: str, new: Mapping[str, Any], note: Mapping[str, Any])
     """Those that are as they were shown keep their dtype, and other adapters keep their notes."""
     typed, shown = _attributes.from_json(old), shown_attributes(old)
     kept = {
-        key: typed[key] for key, value in new.items() if key in shown and json.dumps(shown[key]) == json.dumps(value)
+        key: typed[key]
+        for key, value in new.items()
+        if key in shown and json.dumps(shown[key]) == json.dumps(value, default=_as_json)
     }
     notes = {key: value for key, value in json.loads(old).items() if key.startswith("_ndlake:") and key != NOTE}
     return {**notes, **new, **kept, **({NOTE: note} if note else {})}
@@ -192,7 +194,9 @@ def array_document(
             attributes["_FillValue"] = base64.b64encode(struct.pack("<d", float(attributes["_FillValue"]))).decode()
     else:
         document["chunks"] = chunks
-        if note.get("no_fill") or (dims is not None and attributes.pop("_FillValue", None) is None):
+        if note.get("no_fill") or (
+            dims is not None and not note.get("plain_fill") and attributes.pop("_FillValue", None) is None
+        ):
             document["fill_value"] = None
         attributes |= {} if dims is None else {DIMS: dims}
     return (
@@ -212,11 +216,15 @@ def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[A
         note["record"] = dtype_to_descr(dtype)
     elif dtype.kind in "SU":
         attributes["_ndlake:xarray"] = {"text": dtype.str}
-    if version == 2 and document["fill_value"] is None:
-        note["no_fill"] = True
-    elif version == 2 and dims is not None:
-        attributes["_FillValue"] = fill
-    elif version == 3 and dtype.kind == "f" and "_FillValue" in attributes:
+    if version == 2:
+        note |= {
+            key: True
+            for key, holds in (("no_fill", document["fill_value"] is None), ("plain_fill", "_FillValue" in attributes))
+            if holds
+        }
+        if dims is not None and document["fill_value"] is not None:
+            attributes.setdefault("_FillValue", fill)
+    elif dtype.kind == "f" and "_FillValue" in attributes:
         try:
             attributes["_FillValue"] = dtype.type(
                 *struct.unpack("<d", base64.b64decode(attributes["_FillValue"], validate=True))
