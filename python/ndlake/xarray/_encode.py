@@ -93,7 +93,7 @@ def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
             variable = variable.copy(deep=False, data=variable.data.map_blocks(check, dtype=variable.dtype))
     # xarray reads two marks of a missing cell, but writes only with one.
     marks: list[Any] = [variable.encoding.get(key) for key in ("_FillValue", "missing_value")]
-    if all(mark is not None for mark in marks) and not np.array_equal(*marks, equal_nan=True):
+    if all(mark is not None for mark in marks) and not np.array_equal(marks[0], marks[1], equal_nan=True):
         spare = "_FillValue" if np.isnan(marks[0]) else "missing_value"
         mark, variable.encoding = variable.encoding[spare], variable.encoding | {spare: None}
         variable = xr.conventions.encode_cf_variable(variable, name=name)
