@@ -70,10 +70,12 @@ WITH links AS (
 payloads AS (
   SELECT l.version, l.name, l.origin, l.depth, d.extent, d.chunk, d.codec = 'patch' AS is_patch,
     IF(d.codec = 'patch',
-       int(conv(hex(concat(substr(chunk, 4, 1), substr(chunk, 3, 1), substr(chunk, 2, 1), substr(chunk, 1, 1))), 16, 10)),
+       try_cast(conv(hex(concat(substr(chunk, 4, 1), substr(chunk, 3, 1), substr(chunk, 2, 1), substr(chunk, 1, 1))), 16, 10) AS INT),
        int(aggregate(d.extent, 1L, (volume, length) -> volume * length))) AS n
   FROM links l JOIN ndlake d
-    ON d.kind = 'ftsf' AND d.tensor_id = l.tensor_id AND d.write_id = l.link.write_id AND d.ordinal = l.link.ordinal
+    ON d.tensor_id = l.tensor_id AND d.write_id = l.link.write_id AND d.ordinal = l.link.ordinal
+  -- So that no dense file is read in a lake without text.
+  WHERE d.kind = (SELECT max(layout) FROM ndlake_tensors WHERE dtype IN ('string', 'bytes')) AND d.codec IN ('raw', 'patch')
 ),
 numbers AS (
   SELECT *, IF(is_patch, 5 + 8 * n, 1 + 4 * n) AS first_byte,

@@ -161,7 +161,7 @@ class _FilteringReader(_Reader):
     DataFrame, and gives a reader no way to notice.
     """
 
-    def pushFilters(self, filters: list[datasource.Filter]) -> Iterable[datasource.Filter]:
+    def pushFilters(self, filters: "list[datasource.Filter]") -> "Iterable[datasource.Filter]":
         dims = [] if self.as_chunks else self.names()[:-1]
         for condition in filters:
             attribute: Sequence[str] = getattr(condition, "attribute", ())
@@ -238,7 +238,7 @@ class _Writer(datasource.DataSourceArrowWriter):
 
     def _put(self, tx: Transaction, batches: list[pa.RecordBatch]) -> None:
         if batches:
-            *axes, values = pa.concat_batches(batches).columns
+            *axes, values = (column.combine_chunks() for column in pa.Table.from_batches(batches).columns)
             batches.clear()
             coords = np.array([_from_arrow(axis, np.dtype(np.int64)) for axis in axes], np.int64).reshape(
                 len(axes), len(values)

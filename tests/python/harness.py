@@ -59,37 +59,49 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def proxy(intercept, garble=lambda method, path: None):
-    """The URL of a proxy to the S3 server. `intercept(method, path)` may give a status to answer in its place.
+def proxy(intercept, garble=lambda method, path: None, to=None, receive=lambda request, size: request.rfile.read(size)):
+    """The URL of a proxy to a server, by default S3. `intercept(method, path)` may answer a status in its place.
 
-    `garble` may do the same after the server has done the work.
+    A status may come with a body. `garble` may give one after the server has done the work.
     """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def relay(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            body = receive(self, int(self.headers.get("Content-Length", 0)))
             status, headers, content = intercept(self.command, self.path), {}, b""
-            if status is None:
-                address = os.environ["NDLAKE_TEST_S3"].removeprefix("http://")
+            if isinstance(status, tuple):
+                status, content = status
+            elif status is None:
+                address = (to or os.environ["NDLAKE_TEST_S3"]).removeprefix("http://")
                 with contextlib.closing(http.client.HTTPConnection(address)) as upstream:
                     upstream.request(self.command, self.path, body, dict(self.headers))
                     reply = upstream.getresponse()
                     status, headers, content = reply.status, dict(reply.getheaders()), reply.read()
                 status = garble(self.command, self.path) or status
-            headers.pop("Transfer-Encoding", None)
+            headers = {name: value for name, value in headers.items() if name.lower() != "transfer-encoding"}
             with contextlib.suppress(ConnectionError):
                 self.send_response_only(status)
-                for name, value in {"Content-Length": len(content), **headers, "Connection": "close"}.items():
+                for name, value in {
+                    "Content-Length": len(content),
+                    **{name.title(): value for name, value in headers.items()},
+                    "Connection": "close",
+                }.items():
                     self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(content)
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
+    with serving(Handler) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def serving(handler):
     class Server(http.server.ThreadingHTTPServer):
         request_queue_size = 128
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

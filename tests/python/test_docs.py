@@ -40,7 +40,8 @@ def test_every_function_has_an_example():
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
 def test_the_example_programs_run(example, path):
-    subprocess.run([sys.executable, example, path], check=True)
+    said = subprocess.check_output([sys.executable, example, path], text=True)
+    assert example.stem != "weather" or float(re.search(r"take (\S+) times the space", said)[1]) <= 1.15
     assert report("verify", path)["versions"] > 1
 
 

@@ -233,3 +233,11 @@ def test_masks_in_a_list_are_not_dropped(path):
 def test_a_folder_whose_name_looks_url_encoded(path):
     ndlake.open("my%20data/lake").save({"x": np.ones(2)})
     run("verify", "my%20data/lake")
+
+
+def test_a_listed_cell_without_a_value_is_nan(path):
+    for text in ("i,j,value\n0,1,\n1,0,2.5\n", "i,j,value\n1,0,2.5\n0,1,\n"):
+        with open("cells.csv", "w") as file:
+            file.write(text)
+        run("write", path, "x", "cells.csv")
+        np.testing.assert_array_equal(ndlake.open(path)["x"], [[0, np.nan], [2.5, 0]])

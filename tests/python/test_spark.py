@@ -190,13 +190,36 @@ def test_text_and_moved_chunks_through_the_views_and_the_source(spark, path):
         tx.write("t", cells, chunks=(2, 64))
     with lake.commit() as tx:
         tx.drop("d0", slice(2), group="t")
+    with lake.commit() as tx:
         tx["t"][0, 1:3] = ["new", ""]
     newer = cells[2:].copy()
     newer[0, 1:3] = "new", ""
     assert lake["t"].usage()["max_chain"] == 1
     create_views(spark, path)
-    for version, state in enumerate([cells, newer], 1):
+    for version, state in ((1, cells), (3, newer)):
         rows = spark.sql(f"SELECT coordinates, text FROM ndlake_cells WHERE version = {version}").collect()
         assert {tuple(row[0]): row[1] for row in rows} == {at: text for at, text in np.ndenumerate(state) if text}
     rows = spark.read.format("ndlake").option("tensor", "t").load(path).collect()
     assert {tuple(row[:2]): row[2] for row in rows} == dict(np.ndenumerate(newer))
+
+
+def test_the_change_data_feed_lists_our_commits_and_a_constraint_stops_them(spark, path):
+    lake, table = ndlake.open(path), f"delta.`{path}`"
+    for value in range(1, 4):
+        lake.save({"x": np.full(4, value)})
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES (delta.enableChangeDataFeed = true)")
+    spark.sql(f"OPTIMIZE {table}").collect()
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, path).checkpoint()
+    for value in range(4, 16):
+        lake.save({"x": np.full(4, value)})
+    lake.compact()
+    assert [lake.at(number)["x"][0] for number in range(1, 16)] == list(range(1, 16)) and not lake.verify()["damage"]
+    assert not os.path.exists(f"{path}/_delta_log/._last_checkpoint.crc")
+    changes = spark.read.format("delta").options(readChangeFeed=True, startingVersion=3).load(path)
+    added = changes.where("version IS NOT NULL AND _change_type = 'insert'").select("version.number")
+    assert {row[0] for row in added.collect()} >= set(range(4, 16))
+    spark.sql(f"ALTER TABLE {table} ADD CONSTRAINT positive CHECK (write_id > 0)")
+    with pytest.raises(ndlake.InvalidError, match="CHECK constraints"):
+        lake.save({"x": 1})
+    spark.sql(f"ALTER TABLE {table} DROP CONSTRAINT positive")
+    assert lake.save({"x": 1}).number == 16

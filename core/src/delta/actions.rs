@@ -34,6 +34,10 @@ pub(crate) struct Remove {
     pub path: String,
     pub deletion_timestamp: Option<i64>,
     pub data_change: bool,
+    /// Whether it has the next two, without which Spark cannot give the change data feed.
+    pub extended_file_metadata: Option<bool>,
+    pub partition_values: Option<TextMap>,
+    pub size: Option<i64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -95,7 +99,7 @@ pub(crate) struct Action {
 
 columns! { struct Add { path, partition_values: "partitionValues", size, modification_time: "modificationTime", data_change: "dataChange", stats, tags, deletion_vector: "deletionVector" } }
 columns! { struct DeletionVector { cardinality } }
-columns! { struct Remove { path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange" } }
+columns! { struct Remove { path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange", extended_file_metadata: "extendedFileMetadata", partition_values: "partitionValues", size } }
 columns! { struct Txn { app_id: "appId", version, last_updated: "lastUpdated" } }
 columns! { struct Protocol { min_reader_version: "minReaderVersion", min_writer_version: "minWriterVersion", reader_features: "readerFeatures", writer_features: "writerFeatures" } }
 columns! { struct Format { provider, options } }

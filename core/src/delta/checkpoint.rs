@@ -72,6 +72,10 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         result => result?,
     }
     let pointer = serde_json::json!({"version": state.version, "size": actions.len()});
+    // Hadoop keeps a checksum beside each file on a disk, and would call ours corrupt.
+    if !store.is_remote() {
+        store.delete(vec![POINTER.replace("/_last", "/._last") + ".crc"]).wait()?;
+    }
     store.put(POINTER, pointer.to_string().into(), Put::Replace).wait()
 }
 

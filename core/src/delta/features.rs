@@ -38,13 +38,18 @@ enum Support {
 /// Any feature that is missing here is refused. A codec's feature comes from the table of codecs.
 const FEATURES: &[(&str, Owner, Support)] = &[
     ("appendOnly", Owner::Delta, Support::Write),
-    ("changeDataFeed", Owner::Delta, Support::Read),
-    ("checkConstraints", Owner::Delta, Support::Read),
+    // Without change files, the feed is the rows of the files that a commit adds and removes.
+    ("changeDataFeed", Owner::Delta, Support::Write),
+    // Only while there is none, as for generated columns.
+    ("checkConstraints", Owner::Delta, Support::Write),
+    // We then leave the log alone.
+    ("checkpointProtection", Owner::Delta, Support::Write),
     ("clustering", Owner::Delta, Support::Read),
     ("columnMapping", Owner::Delta, Support::None),
     // A file that has one counts as damaged.
     ("deletionVectors", Owner::Delta, Support::Write),
     ("domainMetadata", Owner::Delta, Support::Read),
+    ("generatedColumns", Owner::Delta, Support::Write),
     ("inCommitTimestamp", Owner::Delta, Support::Read),
     ("invariants", Owner::Delta, Support::Write),
     ("rowTracking", Owner::Delta, Support::Read),
@@ -184,7 +189,15 @@ pub(crate) fn check_readable(state: &LogState, store: &Store) -> Result<()> {
 
 pub(crate) fn check_writable(state: &LogState) -> Result<()> {
     let Some(protocol) = &state.protocol else { return Ok(()) };
-    if ![1, 2, 7].contains(&protocol.min_writer_version) {
+    // Versions 3 and 4 bring constraints, generated columns and the change data feed, used or not.
+    let has_rules = |metadata: &Metadata| {
+        serde_json::json!(metadata.configuration).to_string().contains("\"delta.constraints.")
+            || metadata.schema_string.contains("delta.generationExpression")
+    };
+    if state.metadata.as_deref().is_some_and(has_rules) {
+        fail!(Unsupported, "ndlake cannot write a table with CHECK constraints or generated columns; drop them");
+    }
+    if ![1, 2, 3, 4, 7].contains(&protocol.min_writer_version) {
         fail!(Unsupported, "ndlake cannot write a table with Delta writer version {}", protocol.min_writer_version);
     }
     check(state, WRITER_FEATURES, &protocol.writer_features, Support::Write)

@@ -48,7 +48,12 @@ pub(crate) fn file_retention(state: &LogState) -> Result<Option<i64>> {
 pub(crate) fn log_retention(state: &LogState) -> Result<Option<i64>> {
     let is_cleaned =
         state.setting("delta.enableExpiredLogCleanup").is_none_or(|flag| !flag.trim().eq_ignore_ascii_case("false"));
-    Ok(is_cleaned.then_some(interval(state, "delta.logRetentionDuration")?.unwrap_or(0)))
+    let is_protected = state
+        .protocol
+        .iter()
+        .flat_map(|protocol| protocol.writer_features.iter().flatten())
+        .any(|name| name == "checkpointProtection");
+    Ok((is_cleaned && !is_protected).then_some(interval(state, "delta.logRetentionDuration")?.unwrap_or(0)))
 }
 
 /// Whether rows may only be added and moved.

@@ -147,6 +147,16 @@ impl DeltaTable {
         }
     }
 
+    /// Refuses a folder in which no commit could be made.
+    pub fn check_folder(&self) -> Result<()> {
+        let mut probe = self.probe.get().lock();
+        if let (Probe::Untested, Backend::Local(folder)) = (&*probe, &self.store.backend) {
+            folder.check_commits()?;
+            *probe = Probe::Passed;
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_conditional_put(&self) -> Result<()> {
         self.start_probe();
         let mut probe = self.probe.get().lock();

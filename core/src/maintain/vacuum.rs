@@ -78,7 +78,14 @@ pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumRepor
         Backend::Local(_) => Ok(0),
     };
     let find = |state: &LogState| unreferenced(&table.store, &objects, [&sound, state], cutoffs);
-    let mut uploads_aborted = abort_uploads(true)?;
+    // Listing them takes a right of its own, and a rule of the bucket can abort them instead.
+    let mut uploads_aborted = abort_uploads(true).or_else(|error| match error {
+        Error::Interrupted => Err(error),
+        _ => {
+            table.store.warn(format!("unfinished uploads are left: {error}"));
+            Ok(0)
+        }
+    })?;
     let (mut files, mut files_spared) = find(&*table.refresh()?)?;
     let unfinished =
         |error: Error| error.after("the vacuum is committed and may have deleted some files; run it again".to_owned());

@@ -82,6 +82,9 @@ impl FileChanges {
             path: file.add.path.clone(),
             deletion_timestamp: Some(now),
             data_change,
+            extended_file_metadata: Some(true),
+            partition_values: Some(file.add.partition_values.clone()),
+            size: Some(file.add.size),
         });
         add.chain(remove.map(|remove| Action { remove: Some(Arc::new(remove)), ..Action::default() })).collect()
     }

@@ -15,10 +15,44 @@ pub(crate) struct Folder {
     pub root: PathBuf,
 }
 
+/// Whether the file system does not have a call.
+fn is_lacking(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput)
+}
+
+#[cfg(target_os = "linux")]
+fn rename_if_absent(from: &Path, to: &Path) -> io::Result<()> {
+    let [from, to] = [from, to].map(|path| std::ffi::CString::new(path.as_os_str().as_encoded_bytes()));
+    let (from, to, here) = (from?, to?, libc::AT_FDCWD);
+    // SAFETY: both paths end in a zero, and outlive the call.
+    let status =
+        unsafe { libc::syscall(libc::SYS_renameat2, here, from.as_ptr(), here, to.as_ptr(), libc::RENAME_NOREPLACE) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn rename_if_absent(_: &Path, _: &Path) -> io::Result<()> {
+    Err(ErrorKind::Unsupported.into())
+}
+
+/// Gives a file a name, unless that is taken. Linux refuses a link with EPERM where there are none.
+fn publish(staged: &Path, path: &Path) -> io::Result<()> {
+    match fs::hard_link(staged, path) {
+        Err(error) if is_lacking(&error) || error.kind() == ErrorKind::PermissionDenied => {
+            rename_if_absent(staged, path)
+        }
+        result => result,
+    }
+}
+
 /// Makes the entry of `path` in its folder durable.
 fn sync_parent(path: &Path) -> io::Result<()> {
     match path.parent() {
-        Some(parent) if cfg!(unix) => File::open(parent)?.sync_all(),
+        Some(parent) if cfg!(unix) => match File::open(parent)?.sync_all() {
+            // Mounts of object stores and shares have no such call, and make an entry durable with its file.
+            Err(error) if is_lacking(&error) => Ok(()),
+            result => result,
+        },
         _ => Ok(()),
     }
 }
@@ -118,6 +152,23 @@ impl Folder {
         })
     }
 
+    /// Refuses a file system on which no commit could be made. It tries in the nearest folder that exists.
+    pub fn check_commits(&self) -> Result<()> {
+        let Some(folder) = self.root.ancestors().find(|folder| folder.is_dir()) else { return Ok(()) };
+        let [staged, path] = [(); 2].map(|()| folder.join(format!(".{:016x}.tmp", random_bits())));
+        // Any other failure is for the write itself to report.
+        let lacks = File::create_new(&staged).is_ok() && publish(&staged, &path).is_err_and(|error| is_lacking(&error));
+        [staged, path].iter().for_each(|path| drop(fs::remove_file(path)));
+        if lacks {
+            fail!(
+                Unsupported,
+                "the file system at {} has neither hard links nor a rename that refuses to replace, so concurrent commits could overwrite each other; ndlake will only read from it. Write to the URL of the storage behind it",
+                self.root.display()
+            );
+        }
+        Ok(())
+    }
+
     pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
         let path = self.locate(path);
         let staged =
@@ -126,7 +177,7 @@ impl Folder {
             file.write_all(bytes)?;
             file.sync_data()?;
             match mode {
-                Put::Create => fs::hard_link(&staged, &path),
+                Put::Create => publish(&staged, &path),
                 Put::Replace => fs::rename(&staged, &path),
                 Put::Fresh => Ok(()),
             }

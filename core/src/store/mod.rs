@@ -5,6 +5,7 @@ pub(crate) mod inputs;
 pub(crate) mod local;
 pub(crate) mod location;
 pub(crate) mod object;
+mod patience;
 mod remote;
 mod s3;
 mod settings;

@@ -15,6 +15,7 @@ use tokio::sync::Semaphore;
 
 use super::location::split_scheme;
 use super::object::{Object, Put};
+use super::patience::Patient;
 use super::s3::S3;
 use super::settings::{bad_option, retries};
 use crate::meter::Meter;
@@ -47,8 +48,9 @@ impl Remote {
         let (scheme, rest) = split_scheme(url).unwrap_or_default();
         let rest = rest.strip_prefix('/').unwrap_or(rest);
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_azure = ["az", "abfs", "abfss"].contains(&&*scheme);
         if bucket.is_empty()
-            || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+            || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c) || is_azure && c == '@')
             || prefix.contains('?')
         {
             fail!(
@@ -62,23 +64,25 @@ impl Remote {
             "s3" | "s3a" => Box::new(s3.insert(Arc::new(S3::connect(bucket, &prefix, options)?)).store.clone()),
             "gs" => {
                 let builder = object_store::gcp::GoogleCloudStorageBuilder::from_env()
+                    .with_http_connector(Patient)
                     .with_bucket_name(bucket)
                     .with_retry(retries());
-                let builder = options
-                    .iter()
-                    .try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
+                let builder = options.iter().try_fold(builder, |builder, (key, value)| {
+                    key.to_lowercase().parse().map(|key| builder.with_config(key, value))
+                });
                 Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
             }
-            "az" => {
+            _ if is_azure => {
                 let builder = object_store::azure::MicrosoftAzureBuilder::from_env()
-                    .with_container_name(bucket)
+                    .with_http_connector(Patient)
+                    .with_url(format!("{scheme}://{bucket}"))
                     .with_retry(retries());
-                let builder = options
-                    .iter()
-                    .try_fold(builder, |builder, (key, value)| key.parse().map(|key| builder.with_config(key, value)));
+                let builder = options.iter().try_fold(builder, |builder, (key, value)| {
+                    key.to_lowercase().parse().map(|key| builder.with_config(key, value))
+                });
                 Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
             }
-            _ => fail!(Invalid, "unknown URL scheme {scheme:?}; use a path, s3://, gs:// or az://"),
+            _ => fail!(Invalid, "unknown URL scheme {scheme:?}; use a path, s3://, gs://, az:// or abfss://"),
         };
         let is_secret =
             |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
@@ -263,7 +267,12 @@ impl RemoteUpload {
             self.parts.drain(..).try_for_each(Pending::wait)?;
             self.meter.requests.add(1);
             let Some(mut multipart) = self.multipart.take() else { return Ok(()) };
-            self.remote.request(&self.path, async move |_, _| multipart.complete().await.map(drop)).wait()
+            // A completion that has landed is refused when it is repeated. Only it can have made a file of this name.
+            let complete = async move |store: Arc<dyn ObjectStore>, path| match multipart.complete().await {
+                Err(error) => store.head(&path).await.map(drop).or(Err(error)),
+                Ok(_) => Ok(()),
+            };
+            self.remote.request(&self.path, complete).wait()
         })
     }
 }

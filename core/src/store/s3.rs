@@ -6,16 +6,18 @@ use std::time::{Duration, SystemTime};
 
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::meta::credentials::CredentialsProviderChain;
-use aws_config::profile::{ProfileFileCredentialsProvider, ProfileFileRegionProvider};
+use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
 use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_runtime::env_config::property::PropertiesKey;
 use ndlake_array::{Error, Fault, Result};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, CredentialProvider};
 
+use super::patience::Patient;
 use super::settings::{bad_option, retries};
 use crate::parallel::Pending;
 
@@ -27,6 +29,7 @@ pub(crate) struct S3 {
     prefix: Path,
     region: String,
     endpoint: Option<String>,
+    is_anonymous: bool,
 }
 
 /// Credentials from the SDK's chain, renewed shortly before they expire.
@@ -52,29 +55,37 @@ impl CredentialProvider for Renewing {
     }
 }
 
-/// Adds what a profile says, and credentials from the standard chain. The instance metadata
-/// service is asked only when talking to AWS itself, and only if that is not switched off.
+/// Adds the region and the endpoint of a profile, where they are missing.
+async fn complete_from_profile(mut builder: AmazonS3Builder, profile: Option<String>) -> Result<AmazonS3Builder> {
+    let (disk, environment, paths) = Default::default();
+    let Ok(files) = aws_config::profile::load(&disk, &environment, &paths, profile.map(Into::into)).await else {
+        return Ok(builder);
+    };
+    if let (None, Some(region)) = (builder.get_config_value(&Key::Region), files.get("region")) {
+        builder = builder.with_region(region);
+    }
+    let own = files.get("services").and_then(|services| {
+        let key = PropertiesKey::builder().section_key("services").section_name(services).property_name("s3");
+        files.other_sections().get(&key.sub_property_name("endpoint_url").build().ok()?)
+    });
+    if let (None, Some(endpoint)) = (endpoint_of(&builder), own.map(String::as_str).or(files.get("endpoint_url"))) {
+        builder = builder.with_endpoint(endpoint);
+    }
+    Ok(builder)
+}
+
+/// Adds credentials from the standard chain. The instance metadata service is asked only when talking to
+/// AWS itself, and only if that is not switched off.
 async fn complete_from_chain(
-    mut builder: AmazonS3Builder,
+    builder: AmazonS3Builder,
     profile: Option<String>,
     bucket: String,
 ) -> Result<AmazonS3Builder> {
-    let (mut regions, mut profiles) = (ProfileFileRegionProvider::builder(), ProfileFileCredentialsProvider::builder());
-    let mut loader = aws_config::defaults(BehaviorVersion::latest()).no_credentials();
+    let mut profiles = ProfileFileCredentialsProvider::builder();
     if let Some(name) = &profile {
-        (regions, profiles, loader) =
-            (regions.profile_name(name), profiles.profile_name(name), loader.profile_name(name));
+        profiles = profiles.profile_name(name);
     }
-    let region = match builder.get_config_value(&Key::Region) {
-        Some(region) => Region::new(region),
-        None => aws_config::meta::region::ProvideRegion::region(&regions.build())
-            .await
-            .unwrap_or(Region::new(DEFAULT_REGION)),
-    };
-    builder = builder.with_region(region.as_ref());
-    if let (None, Some(endpoint)) = (endpoint_of(&builder), loader.region(region.clone()).load().await.endpoint_url()) {
-        builder = builder.with_endpoint(endpoint);
-    }
+    let region = Region::new(builder.get_config_value(&Key::Region).unwrap_or(DEFAULT_REGION.to_owned()));
     let config = ProviderConfig::without_region().with_region(Some(region.clone()));
     let profiles = CredentialsProviderChain::first_try("Profile", profiles.configure(&config).build());
     let no_metadata = std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
@@ -98,7 +109,19 @@ fn endpoint_of(builder: &AmazonS3Builder) -> Option<String> {
 
 impl S3 {
     pub fn connect(bucket: &str, prefix: &Path, options: &BTreeMap<String, String>) -> Result<Self> {
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries());
+        let mut builder =
+            AmazonS3Builder::new().with_http_connector(Patient).with_bucket_name(bucket).with_retry(retries());
+        // A token belongs to the keys that it came with.
+        let has_own_keys =
+            options.keys().any(|name| name.to_lowercase().parse().is_ok_and(|key: Key| key == Key::AccessKeyId));
+        for (name, value) in std::env::vars_os() {
+            let key =
+                name.to_str().filter(|name| name.starts_with("AWS_")).and_then(|name| name.to_lowercase().parse().ok());
+            if let (Some(key), Some(value)) = (key.filter(|key| !(has_own_keys && *key == Key::Token)), value.to_str())
+            {
+                builder = builder.with_config(key, value);
+            }
+        }
         let mut profile = None;
         for (name, value) in options {
             match name.to_lowercase().as_str() {
@@ -116,6 +139,9 @@ impl S3 {
         let is_anonymous = builder
             .get_config_value(&Key::SkipSignature)
             .is_some_and(|value| ["true", "1", "yes", "on"].contains(&&*value.to_lowercase()));
+        if builder.get_config_value(&Key::Region).is_none() || endpoint_of(&builder).is_none() {
+            builder = Pending::spawn(complete_from_profile(builder, profile.clone())).wait()?;
+        }
         if profile.is_some() || !(has_keys || is_anonymous) {
             builder = Pending::spawn(complete_from_chain(builder, profile, bucket.to_owned())).wait()?;
         }
@@ -138,6 +164,7 @@ impl S3 {
             prefix: prefix.clone(),
             region,
             endpoint,
+            is_anonymous,
         })
     }
 
@@ -155,6 +182,10 @@ impl S3 {
                     format!("cannot list or abort multipart uploads: {}", detail.unwrap_or("no answer")),
                 )
             };
+            // Asking for credentials would then go to the metadata service.
+            if self.is_anonymous {
+                return Ok(0);
+            }
             let keys = self.store.credentials().get_credential().await.map_err(|_| failed(Some("no credentials")))?;
             let mut config = aws_sdk_s3::Config::builder()
                 .behavior_version(BehaviorVersion::latest())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ndlake_array::Error;
 use object_store::RetryConfig;
 
-/// Throttling, 5xx and broken connections are retried this much, and then reported.
+/// 5xx and broken connections are retried this much, and then reported.
 pub(crate) fn retries() -> RetryConfig {
     RetryConfig { max_retries: 6, retry_timeout: Duration::from_secs(120), ..RetryConfig::default() }
 }

@@ -62,6 +62,7 @@ impl Transaction {
     /// Begins on the head of `branch`, or on one of its earlier versions.
     pub(crate) fn begin(lake: &Lake, branch: &str, version: Option<u64>) -> Result<Transaction> {
         lake.table.start_probe();
+        lake.table.check_folder()?;
         features::check_writable(&*lake.table.refresh()?)?;
         let (state, head) = records::head(&lake.table)?;
         let base = if head.latest == 0 && branch == MAIN {

@@ -75,7 +75,11 @@ impl Table {
         InputTensor::sparse(dtype, rank, None, move |out: &mut Batcher<'_>| {
             let (mut point, mut cell) = (vec![0; rank], Vec::new());
             self.records().each(self.first, |row| {
-                row.expect(rank + 1).and_then(|()| row.point(base, None, &mut point))?;
+                // The value may be empty.
+                if (row.len(), row.padded_len().min(rank + 1)) != (rank, rank + 1) {
+                    row.expect(rank + 1)?;
+                }
+                row.point(base, None, &mut point)?;
                 out.push(&point, encode(dtype, row.value(rank)?, &mut cell)?)
             })
         })
@@ -166,6 +170,9 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         width = table.survey()?.0;
     }
     let value_at = value_column(&header).filter(|_| options.coordinates.is_none());
+    if value_at == Some(width) && header.len() == width + 1 && rows.padded_len() > width {
+        width += 1;
+    }
     if value_at.is_some() && header.len() != width {
         fail!(Invalid, "line {} has {} fields, but the header has {}", table.first, rows.len(), header.len());
     } else if value_at.is_some_and(|column| column + 1 != width) {

@@ -1,0 +1,76 @@
+//! Waiting for a store that is busy or far away.
+//!
+//! object_store retries every failure alike and gives every request the same time. A dead endpoint should fail
+//! soon, but a throttling one deserves minutes, and so does a large upload on a slow link.
+
+use std::time::{Duration, Instant};
+
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
+};
+use object_store::{ClientConfigKey, ClientOptions};
+
+use crate::random::random_bits;
+
+const THROTTLED_FOR: Duration = Duration::from_secs(150);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// For a request with more than `LARGE_BYTES`, of which many may share the link.
+const UPLOAD_TIME: Duration = Duration::from_secs(900);
+const LARGE_BYTES: usize = 256 << 10;
+
+#[derive(Debug)]
+pub(super) struct Patient;
+
+impl HttpConnector for Patient {
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        let timeout = |options: &ClientOptions| options.get_config_value(&ClientConfigKey::Timeout);
+        let for_uploads = match timeout(options) == timeout(&ClientOptions::default()) {
+            true => options.clone().with_timeout(UPLOAD_TIME),
+            false => options.clone(),
+        };
+        let usual = ReqwestConnector::default().connect(options)?;
+        Ok(HttpClient::new(Client { usual, for_uploads, uploads: Default::default() }))
+    }
+}
+
+#[derive(Debug)]
+struct Client {
+    usual: HttpClient,
+    for_uploads: ClientOptions,
+    /// Made when it is first needed, since loading certificates takes milliseconds.
+    uploads: std::sync::OnceLock<Option<HttpClient>>,
+}
+
+/// The response, and whether it asks for the same request again later.
+async fn asks_to_wait(response: HttpResponse) -> Result<(HttpResponse, bool), HttpError> {
+    let code: &[u8] = match response.status().as_u16() {
+        429 | 503 => return Ok((response, true)),
+        400 => b"<Code>RequestTimeout</Code>",
+        409 => b"<Code>ConditionalRequestConflict</Code>",
+        _ => return Ok((response, false)),
+    };
+    let (head, body) = response.into_parts();
+    let body = body.bytes().await?;
+    let has_code = body.windows(code.len()).any(|part| part == code);
+    Ok((HttpResponse::from_parts(head, body.into()), has_code))
+}
+
+#[async_trait::async_trait]
+impl HttpService for Client {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let is_large = request.body().content_length() > LARGE_BYTES;
+        let uploads =
+            || self.uploads.get_or_init(|| ReqwestConnector::default().connect(&self.for_uploads).ok()).as_ref();
+        let client = is_large.then(uploads).flatten().unwrap_or(&self.usual);
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(100));
+        loop {
+            let (response, waits) = asks_to_wait(client.execute(request.clone()).await?).await?;
+            if !waits || start.elapsed() > THROTTLED_FOR {
+                return Ok(response);
+            }
+            drop(response);
+            tokio::time::sleep(pause.mul_f64(0.5 + (random_bits() % 1000) as f64 / 2000.0)).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+}
