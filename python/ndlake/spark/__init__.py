@@ -1,0 +1,5 @@
+"""Tensors and groups as DataFrames of PySpark."""
+
+from ndlake.spark._frames import by_chunk, read, register, write
+
+__all__ = ["by_chunk", "read", "register", "write"]

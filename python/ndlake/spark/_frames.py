@@ -1,0 +1,117 @@
+"""DataFrames from and to a lake by `mapInArrow`, which every Spark from 3.5 on has."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from ndlake._version import Version
+from ndlake.errors import InvalidError
+from ndlake.spark._group import GroupReader
+from ndlake.spark._options import snapshot_of
+from ndlake.spark._tensor import TensorReader
+from ndlake.spark._writer import Writer
+
+_OF_READS = {"branch", "version", "versionasof", "timestampasof", "partitionbytes"}
+_OF_WRITES = {"branch", "shape", "chunks", "layout", "dtype", "message"}
+
+
+def register(spark: SparkSession) -> None:
+    """Make `format("ndlake")` available in a session of Spark 4.0 or later."""
+    if not hasattr(spark, "dataSource"):
+        raise InvalidError("this Spark has no Python data sources; use ndlake.spark.read and ndlake.spark.write")
+    from ndlake.spark._source import Source
+
+    spark.dataSource.register(Source)
+
+
+def by_chunk(cells: DataFrame, chunks: Sequence[int]) -> DataFrame:
+    """Repartition rows of coordinates and a value so that no two tasks write the same chunk."""
+    names = ["`{}`".format(name.replace("`", "``")) for name in cells.columns[:-1]]
+    return cells.repartition(*[cells[name] - cells[name] % length for name, length in zip(names, chunks, strict=True)])
+
+
+def _options(
+    url: str | os.PathLike[str], tensor: str, storage: Mapping[str, str] | None, given: Mapping[str, Any]
+) -> dict[str, str]:
+    options = {f"storage.{key}": value for key, value in (storage or {}).items()}
+    for key, value in given.items():
+        if value is not None:
+            text = (
+                ",".join(map(str, value)) if isinstance(value, list | tuple) else str(getattr(value, "number", value))
+            )
+            options[key.lower().replace("_", "")] = text
+    return options | {"path": os.fspath(url), "tensor": tensor}
+
+
+def _check(options: Iterable[str], known: set[str]) -> None:
+    if unknown := {key for key in options if not key.startswith("storage.")} - known - {"path", "tensor"}:
+        raise InvalidError(f"the options {sorted(unknown)} do not apply here; there are {sorted(known)}")
+
+
+def read(
+    spark: SparkSession,
+    url: str | os.PathLike[str],
+    tensor: str = "",
+    *,
+    storage_options: Mapping[str, str] | None = None,
+    **options: Any,
+) -> DataFrame:
+    """A row for each cell of a tensor; or those of a group, with labels and CF decoding, as `dataset()` gives them."""
+    settings = _options(url, tensor, storage_options, options)
+    if "timestampasof" in settings:
+        # In the session's time zone, as Delta reads it.
+        (micros,) = (
+            spark.range(1)
+            .select(functions.unix_micros(functions.to_timestamp(functions.lit(settings["timestampasof"]))))
+            .collect()[0]
+        )
+        if micros is None:
+            raise InvalidError(f"Spark cannot read the time {settings['timestampasof']!r}")
+        settings["timestampasof"] = (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=micros)).isoformat()
+    snapshot = snapshot_of(settings)
+    is_tensor = bool(tensor.strip("/")) and tensor in snapshot
+    _check(settings, _OF_READS | ({"slice", "rows"} if is_tensor else {"variables"}))
+    reader: Any = TensorReader(snapshot[tensor], settings) if is_tensor else GroupReader(snapshot, settings)
+    parts = reader.parts()
+
+    def batches(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for number in (number for batch in numbers for number in batch[0].to_pylist()):
+            yield from reader.batches(parts[number])
+
+    schema = from_arrow_schema(reader.schema(), prefer_timestamp_ntz=True)
+    return spark.range(len(parts), numPartitions=len(parts)).mapInArrow(batches, schema)
+
+
+def write(
+    cells: DataFrame,
+    url: str | os.PathLike[str],
+    tensor: str,
+    *,
+    mode: str = "append",
+    storage_options: Mapping[str, str] | None = None,
+    **options: Any,
+) -> Version:
+    """Store rows of coordinates and a value as one version. "append" sets cells, and "overwrite" replaces all."""
+    if mode not in ("append", "overwrite"):
+        raise InvalidError(f"unknown mode {mode!r}; use 'append' or 'overwrite'")
+    settings = _options(url, tensor, storage_options, options)
+    _check(settings, _OF_WRITES)
+    writer = Writer(settings, cells.schema, mode == "overwrite")
+    chunks = writer.chunks()
+    if chunks is not None and len(chunks) != len(cells.columns) - 1:
+        raise InvalidError(
+            f"{tensor!r} has {len(chunks)} axes, so it takes as many columns of coordinates and then a value"
+        )
+
+    def stage(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield pa.record_batch([pa.array([writer.stage(batches)], pa.binary())], ["receipt"])
+
+    rows = by_chunk(cells, chunks) if chunks else cells.repartition(1)
+    # Spark 3.5 cannot map a column that has a dot in its name.
+    rows = rows.toDF(*(f"c{number}" for number in range(len(rows.columns))))
+    return writer.absorb(bytes(row[0]) for row in rows.mapInArrow(stage, "receipt binary").collect())

@@ -1,0 +1,78 @@
+"""Writing rows of coordinates and a value."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import StructType
+
+from ndlake import _cells
+from ndlake._transaction import Transaction
+from ndlake._version import Version
+from ndlake.errors import ConflictError, InvalidError
+from ndlake.spark._columns import from_arrow
+from ndlake.spark._options import PARTITION_BYTES, numbers, open_lake
+
+
+class Writer:
+    """Each task uploads its chunks. Nothing is visible until the driver commits their receipts."""
+
+    def __init__(self, options: Mapping[str, str], schema: StructType, overwrite: bool) -> None:
+        self.lake, self.name, self.options = open_lake(options), options["tensor"], dict(options)
+        self.base = self.lake.head().version.number if self.lake.exists() else None
+        self.creates, self.dims = overwrite or self.name not in self.lake, schema.names[:-1]
+        if not self.creates:
+            self.dtype, stored = self.lake[self.name].dtype, self.lake[self.name].dims
+            if any(name in stored and name != own for name, own in zip(self.dims, stored, strict=False)):
+                raise InvalidError(f"the columns {self.dims} are not in the order of the dimensions {list(stored)}")
+        elif "shape" not in options or options.get("layout", "ftsf") not in ("ftsf", "bsgs"):
+            raise InvalidError('a new tensor needs .option("shape", "5,4,3"), and the layout ftsf or bsgs')
+        else:
+            kind = to_arrow_type(schema[-1].dataType)
+            text = {pa.string(): "string", pa.binary(): "bytes"}.get(kind)
+            self.dtype = _cells.dtype_named(options.get("dtype") or text or np.dtype(kind.to_pandas_dtype()).name)
+
+    def _begin(self) -> Transaction:
+        tx = self.lake.commit(self.options.get("message", f"write {self.name} from Spark"), base=self.base)
+        if self.creates:
+            shape, chunks = numbers(self.options["shape"]) or [], numbers(self.options.get("chunks"))
+            tx.create(
+                self.name, shape, self.dtype, dims=self.dims, chunks=chunks, layout=self.options.get("layout", "ftsf")
+            )
+        return tx
+
+    def stage(self, iterator: Iterable[pa.RecordBatch]) -> bytes:
+        with self._begin() as tx:
+            held: list[pa.RecordBatch] = []
+            for batch in iterator:
+                held.append(batch)
+                if sum(batch.nbytes for batch in held) > 4 * PARTITION_BYTES:
+                    self._put(tx, held)
+            self._put(tx, held)
+            return tx.stage()
+
+    def _put(self, tx: Transaction, batches: list[pa.RecordBatch]) -> None:
+        if batches:
+            *axes, values = (column.combine_chunks() for column in pa.Table.from_batches(batches).columns)
+            batches.clear()
+            coords = np.array([from_arrow(axis, np.dtype(np.int64)) for axis in axes], np.int64).reshape(
+                len(axes), len(values)
+            )
+            tx[self.name].set_cells(coords.T, from_arrow(values, self.dtype), duplicates="error")
+
+    def absorb(self, receipts: Iterable[bytes]) -> Version:
+        with self._begin() as tx:
+            try:
+                for receipt in receipts:
+                    tx.absorb(receipt)
+            except ConflictError as error:
+                raise ConflictError(f"{error}; partition the rows with ndlake.spark.by_chunk(rows, chunks)") from None
+            return tx.commit()
+
+    def chunks(self) -> tuple[int, ...] | None:
+        tx = self._begin()
+        try:
+            return tx[self.name].chunks
+        finally:
+            tx.abort()
