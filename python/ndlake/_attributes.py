@@ -78,4 +78,5 @@ def from_json(text: str, *, revive: bool = False) -> dict[str, Any]:
 
 def note(text: str, name: str) -> Any:
     """What an adapter keeps beside the attributes; None if it has nothing there."""
-    return json.loads(text).get(f"_ndlake:{name}")
+    found = json.loads(text).get(f"_ndlake:{name}")
+    return found if isinstance(found, dict) else None

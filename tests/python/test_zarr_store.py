@@ -52,6 +52,17 @@ def test_an_array_is_a_tensor_whatever_its_codecs(path, coding, name):
     )
 
 
+def test_any_json_is_an_attribute(path):
+    lake, attrs = (
+        ndlake.open(path),
+        {"half\ud900": 1, "vast": 10**30, "deep": {"a": [np.inf]}, "_ndlake:zarr": [], "plain": 2},
+    )
+    with lake.commit() as tx:
+        zarr.create_group(Store(tx), attributes=attrs).create_array("a", data=np.ones(1), attributes=attrs)
+    group = zarr.open_group(Store(lake), mode="r")
+    assert dict(group.attrs) == dict(group["a"].attrs) == attrs and lake["a"].attrs["plain"] == 2
+
+
 def test_any_tensor_is_an_array(path):
     lake, sparse = ndlake.open(path), scipy.sparse.coo_array(([1.5, 2.5], ([0, 10**6], [3, 4])), (10**7, 10**5))
     plain = {

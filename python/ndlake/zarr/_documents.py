@@ -22,6 +22,7 @@ from ndlake.zarr._source import Described
 Document = dict[str, Any]
 #: The attribute for what a document says and a description cannot.
 NOTE = "_ndlake:zarr"
+_XARRAY_NOTE = "_ndlake:xarray"
 #: xarray's name for the dimensions in format 2.
 DIMS = "_ARRAY_DIMENSIONS"
 _UNITS = dict(
@@ -61,19 +62,40 @@ def _as_json(value: Any) -> Any:
 
 def shown_attributes(attributes: str) -> Document:
     shown: Document = json.loads(json.dumps(_attributes.from_json(attributes), default=_as_json))
-    return shown
+    return shown | json.loads(note_of(attributes).get("verbatim", "{}"))
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=_as_json, sort_keys=True)
+
+
+def _as_shown(key: str, value: Any) -> Document:
+    """What would come back of an attribute. That is nothing if, say, it has half a character or a reserved key."""
+    try:
+        return shown_attributes(_attributes.to_json({key: value})) if key != NOTE else {}
+    except ValueError:
+        return {}
 
 
 def stored_attributes(old: str, new: Mapping[str, Any], note: Mapping[str, Any]) -> Document:
-    """Those that are as they were shown keep their dtype, and other adapters keep their notes."""
-    typed, shown = _attributes.from_json(old), shown_attributes(old)
-    kept = {
-        key: typed[key]
-        for key, value in new.items()
-        if key in shown and json.dumps(shown[key]) == json.dumps(value, default=_as_json)
-    }
-    notes = {key: value for key, value in json.loads(old).items() if key.startswith("_ndlake:") and key != NOTE}
-    return {**notes, **new, **kept, **({NOTE: note} if note else {})}
+    """Those that are as they were shown keep their dtype, and other adapters keep their notes.
+
+    Those that would come back otherwise are noted as the text of their JSON.
+    """
+    typed, shown, verbatim = _attributes.from_json(old), shown_attributes(old), {}
+    stored = {key: value for key, value in json.loads(old).items() if key.startswith("_ndlake:") and key != NOTE}
+    for key, value in new.items():
+        if key == _XARRAY_NOTE and isinstance(value, dict):
+            stored[key] = value
+            continue
+        if back := _as_shown(key, value):
+            stored[key] = typed[key] if key in typed and _text(shown[key]) == _text(value) else value
+        if _text(back) != _text({key: value}):
+            verbatim[key] = value
+    note = {key: value for key, value in note.items() if key != "verbatim"} | (
+        {"verbatim": _text(verbatim)} if verbatim else {}
+    )
+    return stored | ({NOTE: note} if note else {})
 
 
 def chunk_shape(document: Document) -> tuple[int, ...]:
@@ -215,7 +237,7 @@ def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[A
     elif dtype.kind == "V":
         note["record"] = dtype_to_descr(dtype)
     elif dtype.kind in "SU":
-        attributes["_ndlake:xarray"] = {"text": dtype.str}
+        attributes[_XARRAY_NOTE] = {"text": dtype.str}
     if version == 2:
         note |= {
             key: True
