@@ -238,7 +238,7 @@ def test_text_as_people_save_it(name, content, path):
         ("m.csv", "1,2x\n3,4\n", "line 1"),
         ("m.csv", ",0,1\n0,5,6\n", "--header"),
         ("m.csv", "value,i,j\n2.5,0,0\n", "value column last"),
-        ("m.csv", "i,j,value\n0,0,\n1,2,\n", "the header has 3"),
+        ("m.csv", "i,j,value\n0,0\n1,2\n", "the header has 3"),
         ("m.tns", "1 1 1\n\n2 x 1\n", "line 3"),
         ("m.tns", "sptensor\n2\n3 3\n2\n1 1 1\n", "announces 2"),
         ("m.mtx", "%%MatrixMarket matrix coordinate real general\n2 2 1\n3 1 1\n", "line 3"),
