@@ -57,7 +57,7 @@ pub use cf_time::CfTime;
 pub use chunk::spec::{Codec, Layout, TensorSpec};
 pub use delta::features::Features;
 pub use handle::Lake;
-pub use history::name::Glob;
+pub use history::name::{Glob, is_within};
 pub use history::version::{At, Version};
 pub use interrupt::{check_interrupt, with_interrupt};
 pub use maintain::compact::{CompactOptions, CompactReport};

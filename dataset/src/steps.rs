@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use ndlake_core::{Attributes, DType, Index, Kind, Region, Result, Scalar, Selection, TensorSpec, Transaction, fail};
+use ndlake_core::{
+    Attributes, DType, Index, Kind, Region, Result, Scalar, Selection, TensorSpec, Transaction, fail, is_within,
+};
 
 use crate::append::{append_with, axis_of, ragged_dimension};
 use crate::groups::split;
@@ -46,15 +48,11 @@ fn member(tx: &Transaction, name: &str, dim: &str, is_named: bool) -> Result<Opt
     Ok(Some((axis, coordinate)))
 }
 
-fn is_in(name: &str, group: &str) -> bool {
-    group.is_empty() || format!("{name}/").starts_with(&format!("{group}/"))
-}
-
 fn members(tx: &Transaction, group: &str, dim: &str) -> Result<Members> {
     let (group, mut found) = (group.trim_matches('/'), Members::new());
-    for name in tx.names()?.into_iter().filter(|name| is_in(name, group)) {
+    for name in tx.names()?.into_iter().filter(|name| is_within(name, group)) {
         let Some((axis, coordinate)) = member(tx, &name, dim, name == group)? else { continue };
-        if let Some(outside) = coordinate.as_ref().filter(|coordinate| !is_in(coordinate, group)) {
+        if let Some(outside) = coordinate.as_ref().filter(|coordinate| !is_within(coordinate, group)) {
             fail!(
                 Invalid,
                 "{name:?} would be out of step with its coordinate {outside:?}; name the group that has both"

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail, overlaid};
+use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail, is_within, overlaid};
 
 use crate::combine::{Combine, join_file};
 use crate::input::{ReadOptions, join};
@@ -64,9 +64,7 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
 fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
     let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
     let prefix = options.prefix.trim_matches('/');
-    let is_inside = |name: &str| {
-        prefix.is_empty() || name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-    };
+    let is_inside = |name: &str| is_within(name, prefix);
     let mut skipped = BTreeMap::new();
     let before = if options.replace { tx.names()? } else { Vec::new() };
     for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {

@@ -56,8 +56,8 @@ impl Glob {
     }
 }
 
-/// Whether a catalog's `key` is the tensor `name`, or is that group or in it.
-pub(crate) fn is_within(key: &str, name: &str) -> bool {
+/// Whether `key` is the tensor `name`, or is that group or in it. The root group's name is empty.
+pub fn is_within(key: &str, name: &str) -> bool {
     let name = name.trim_matches('/');
     name.is_empty() || key.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }

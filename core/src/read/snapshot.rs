@@ -24,56 +24,57 @@ pub struct Snapshot {
     pub(crate) catalog: Arc<Node<TensorEntry>>,
 }
 
-/// The kept versions on the line to `at` that created, changed or removed a tensor, oldest first.
-pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, Option<Tensor>)>> {
-    let table = &*lake.table;
+/// Gives `visit` each kept version on the line to `at`, oldest first, with its catalog. Returns the number of `at`.
+fn walk_line(
+    table: &DeltaTable,
+    at: &At,
+    mut visit: impl FnMut(&Version, Arc<Node<TensorEntry>>) -> Result<()>,
+) -> Result<u64> {
     let (head, tip) = names::find(table, at)?;
     let all = records::versions(table, &head)?;
     let mut line: Vec<&Version> = first_parents(&all, tip).filter(|version| !version.expired).collect();
     line.reverse();
-    let (mut history, mut previous, key) = (Vec::new(), None, name.to_owned());
     for batch in line.chunks(256) {
         let roots = tree::load::<TensorEntry>(table, &batch.iter().map(|version| version.catalog).collect::<Vec<_>>())?;
-        for (&version, root) in batch.iter().zip(roots) {
-            let entry = root.get(table, &key)?.filter(|entry| !entry.is_group());
-            if entry != previous {
-                history.push((
-                    version.clone(),
-                    entry.clone().map(|entry| Tensor::new(lake, version.number, entry)).transpose()?,
-                ));
-                previous = entry;
-            }
-        }
+        batch.iter().zip(roots).try_for_each(|(version, root)| visit(version, root))?;
     }
+    Ok(tip)
+}
+
+/// The kept versions on the line to `at` that created, changed or removed a tensor, oldest first.
+pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, Option<Tensor>)>> {
+    let (table, mut history, mut previous, key) = (&*lake.table, Vec::new(), None, name.to_owned());
+    let tip = walk_line(table, at, |version, root| {
+        let entry = root.get(table, &key)?.filter(|entry| !entry.is_group());
+        if entry != previous {
+            let tensor = entry.clone().map(|entry| Tensor::new(lake, version.number, entry)).transpose()?;
+            history.push((version.clone(), tensor));
+            previous = entry;
+        }
+        Ok(())
+    })?;
     if history.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(history) }
 }
 
 /// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
 pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
-    let table = &*lake.table;
-    let (head, tip) = names::find(table, at)?;
-    let all = records::versions(table, &head)?;
-    let mut line: Vec<&Version> = first_parents(&all, tip).filter(|version| !version.expired).collect();
-    line.reverse();
-    let (mut found, mut previous) = (Vec::new(), Arc::default());
-    for batch in line.chunks(256) {
-        let roots = tree::load::<TensorEntry>(table, &Vec::from_iter(batch.iter().map(|version| version.catalog)))?;
-        for (&version, root) in batch.iter().zip(roots) {
-            if differ_in(table, &previous, &root, name)? {
-                found.push(version.clone());
-            }
-            previous = root;
+    let (table, mut found, mut previous) = (&*lake.table, Vec::new(), Arc::default());
+    let tip = walk_line(table, at, |version, root| {
+        if differ_in(table, &previous, &root, name)? {
+            found.push(version.clone());
         }
-    }
+        previous = root;
+        Ok(())
+    })?;
     found.reverse();
     if found.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(found) }
 }
 
 fn differ_in(table: &DeltaTable, old: &Node<TensorEntry>, new: &Node<TensorEntry>, name: &str) -> Result<bool> {
-    let inside = filtered(scan::diff(old, new, table), |(old, new)| {
+    let mut inside = filtered(scan::diff(old, new, table), |(old, new)| {
         old.iter().chain(new).any(|entry| is_within(&entry.name, name))
     });
-    Ok({ inside }.next().transpose()?.is_some())
+    Ok(inside.next().transpose()?.is_some())
 }
 
 impl Snapshot {

@@ -1,5 +1,6 @@
 """Writing Dask arrays. Workers encode and upload their blocks, and only receipts come back."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, product
@@ -83,11 +84,7 @@ def tasks(tx: Transaction, placed: Sequence[Placed]) -> list[Any]:
             continue
         for boxes, blocks in _batches(array, edges):
             task = _Task(tx._handle, tx._branch, tx._base, name, description, list(boxes))
-            delayed.append(
-                dask.delayed(
-                    task, name=f"ndlake-stage-{dask.base.tokenize(np.random.default_rng().bytes(16))}", traverse=False
-                )(*blocks)
-            )
+            delayed.append(dask.delayed(task, name=f"ndlake-stage-{uuid.uuid4().hex}", traverse=False)(*blocks))
     if local and _has_cluster():
         for array, (_, tensor, edges) in zip(dask.persist(*(each[0] for each in local)), local, strict=True):
             for boxes, blocks in _batches(array, edges):

@@ -50,7 +50,7 @@ class Request:
         if (dim := self.append_dim or self.insert_dim or self.region_dim) is None or dim in dataset.dims:
             return self
         mode: Mode = "a" if self.mode == "a" else "a-"
-        return replace(self, mode=mode, append_dim=None, insert_dim=None, region_dim=None, keep_last=None)
+        return replace(self, mode=mode, append_dim=None, insert_dim=None, region_dim=None)
 
 
 def _chunks(name: str, variable: xr.Variable, request: Request, is_new: bool) -> list[int] | None:

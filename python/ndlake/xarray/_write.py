@@ -1,5 +1,6 @@
 """`write`: its arguments, the groups of a tree, and the one version that they become."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,6 +63,7 @@ def _check(request: Request) -> None:
 def _origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
     """Those of the datasets that go back to where they were read."""
 
+    @functools.cache
     def resolved(location: str) -> str:
         path = _native.local_path(location)
         return location.rstrip("/") if path is None else os.path.realpath(path)
@@ -81,7 +83,7 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
     groups = [name for name in tx._native.groups() if _convert.prefix(name).startswith(top)]
     if request.mode == "w-" and (tensors or groups):
         raise ExistsError(f"the group {top[:-1]!r} exists; mode='w' replaces it")
-    if request.mode == "w" or (is_tree and not request.is_partial and request.mode is None):
+    if request.mode == "w" or (is_tree and request.is_whole and request.mode is None):
         for name in (name for name in tensors if name.rpartition("/")[0] not in datasets):
             if not request.replace:
                 raise InvalidError(f"the tree lacks the stored {name!r}; replace=True removes that")
@@ -165,8 +167,9 @@ def write(
         if message or base is not None or idempotency_key is not None or not compute:
             raise InvalidError("a transaction has its own message, base and key, and cannot wait for compute")
         with lake._as_one():
-            stale = [own for own in _origins(datasets, lake._handle.location) if own.version != lake._base]
-            if stale and request.is_whole and lake._native.has_changed(stale[0].group, stale[0].version):
+            origins = _origins(datasets, lake._handle.location) if request.is_whole else []
+            stale = [own for own in origins if own.version != lake._base]
+            if stale and lake._native.has_changed(stale[0].group, stale[0].version):
                 raise ConflictError(
                     f"the group has changed since the dataset was read; begin with base={stale[0].version}"
                 )
