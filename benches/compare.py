@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import archive
 import boto3
 import datasets
 import duckdb
@@ -23,8 +25,11 @@ import peers
 import pipelines
 import pyarrow as pa
 import pyarrow.parquet as pq
+import queries
+import real_fields
 import scipy.sparse
 import tiledb
+import training
 import xarray
 import zarr
 from measure import chart, durable, race, report, size
@@ -95,6 +100,22 @@ def field() -> None:
             "(decode)": lambda _: sum(pool.map(lambda piece: len(codec.decode(piece)), packed)),
         }
         race("1 GiB field: shuffle and zstd-1 alone", alone)
+
+
+def open_codec() -> None:
+    cells, names = datasets.field(256), {"(auto)": "auto", "(open)": "open"}
+
+    def write(codec: str, turn: int) -> None:
+        with ndlake.open(f"{codec}-{turn}").commit() as tx:
+            tx.write("x", cells, chunks=CHUNKS, codec=codec)
+
+    race("1 GiB field by codec: write", {name: partial(write, codec) for name, codec in names.items()})
+    sizes = {name: 100 * size(f"{codec}-0") / cells.nbytes for name, codec in names.items()}
+    report("1 GiB field by codec: size", "% of raw", sizes)
+    reads = {
+        name: partial(lambda codec, _: ndlake.open(f"{codec}-0")["x"][...], codec) for name, codec in names.items()
+    }
+    race("1 GiB field by codec: open and read all", reads, lambda found, _: np.array_equal(found, cells), 7)
 
 
 def weights() -> None:
@@ -305,18 +326,18 @@ def reductions() -> None:
     cells = datasets.field(256)
     peers.Ndlake("lake").write(cells, CHUNKS)
     lake = ndlake.open("lake")
-    queries = {
+    statements = {
         "(mean over d0)": "SELECT d1, d2, avg(value) AS m FROM x GROUP BY d1, d2",
         "(mean over d2)": "SELECT d0, d1, avg(value) AS m FROM x GROUP BY d0, d1",
         "(mean at each d0)": "SELECT d0, avg(value) AS m FROM x GROUP BY d0",
         "(min, max and mean)": "SELECT min(value), max(value), avg(value) AS m FROM x",
     }
     runs: dict[str, Callable[[int], Any]] = {"(full read)": lambda _: lake["x"][...]}
-    runs |= {name: partial(lambda query, _: lake.sql(query)["m"], query) for name, query in queries.items()}
+    runs |= {name: partial(lambda query, _: lake.sql(query)["m"], query) for name, query in statements.items()}
     expected = cells.mean(dtype=np.float64)
     race("1 GiB field: SQL", runs, lambda found, _: abs(np.asarray(found).mean(dtype=float) - expected) < 1e-6, 5)
     unread = ndlake.open("lake")
-    unread.sql(queries["(min, max and mean)"])
+    unread.sql(statements["(min, max and mean)"])
     report("1 GiB field: min, max and mean", "bytes", {"(payload fetched)": unread.stats()["payload_bytes"]})
 
 
@@ -329,6 +350,10 @@ def object_store() -> None:
             stores = {name: STORES[name](name, endpoint) for name in ("ndlake", "Icechunk", "TensorStore")}
             for shape, keys in (slices(31, 64) | {"read all 256 MiB": [...] * 3}).items():
                 race_reads(f"S3 with 30 ms: {shape}, already open", stores, cells, keys, True)
+            race_reads("S3 with 30 ms: open and 16x64x64 box", stores, cells, slices(31, 64)["16x64x64 box"], False)
+            lake = peers.Ndlake("ndlake", endpoint).lake()
+            assert np.array_equal(lake["x"][:32, 500, 500], cells[:32, 500, 500])
+            report("S3: open and a point through 8 chunks", "MB", {"(fetched)": lake.stats()["bytes_fetched"] / 1e6})
         with network.proxy(port, bits_per_second=1e9) as endpoint:
             client = boto3.client("s3", endpoint_url=endpoint)
 
@@ -363,7 +388,8 @@ def main() -> None:
     parts = {
         part.__name__: part
         for part in (field, weights, photographs, versions, small_commits, sparse, sql, reductions, object_store)
-        + (pipelines.netcdf, pipelines.cluster)
+        + (open_codec, real_fields.real_fields, pipelines.netcdf, pipelines.cluster)
+        + (queries.arrays, queries.climate, queries.large, training.checkpoints, training.batches, archive.archive)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; by default all")
@@ -371,6 +397,7 @@ def main() -> None:
     arguments = parser.parse_args()
     keys = {f"AWS_{key.upper()}": value for key, value in peers.KEYS.items()}
     os.environ.update(keys, AWS_REGION="us-east-1", AWS_DEFAULT_REGION="us-east-1", AWS_EC2_METADATA_DISABLED="true")
+    print(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1], os.cpu_count(), "cores")
     print("| work | medians | best peer / ndlake |\n|---|---|---|")
     for name in arguments.parts or parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -151,6 +152,22 @@ def unsorted_cells(count: int) -> list[str]:
     return figures
 
 
+def links(count: int) -> list[str]:
+    with h5py.File("in.h5", "w") as file:
+        cells = np.random.default_rng(0).random((count, 64), np.float32)
+        file.create_dataset("x", data=cells, chunks=(1, 64), shuffle=True)
+    small, allowed = ("--memory", "64MiB"), ("--allow-links", ".")
+    figures = [
+        f"with 64 MiB: {command('import', 'lake', 'in.h5', '--link', *small)}",
+        command("export", "lake", "-o", "out.npy", *allowed, *small),
+        f"a row for each link: {command('import', 'rows', 'in.h5', '--link', '--chunks', '1,64', *small)}",
+        command("compact", "lake", "--materialize", *allowed, *small),
+    ]
+    assert np.array_equal(np.load("out.npy"), cells) and np.array_equal(ndlake.open("lake")["x"], cells)
+    assert ndlake.open("rows")["x"].usage()["linked_chunks"] == count
+    return figures
+
+
 def main() -> None:
     sizes = {
         gibibytes: (1, 10),
@@ -160,6 +177,7 @@ def main() -> None:
         branches: (100, 1000),
         sorted_rows: (25 << 18, 256 << 18),
         unsorted_cells: (10**7, 10**8),
+        links: (100_000, 1_000_000),
     }
     print("| size | time and peak memory |\n|---|---|")
     for work, counts in sizes.items():

@@ -48,6 +48,14 @@ lake.restore("best")
 model = lake.load("model")
 assert lake["epoch"][()] == 9 and np.array_equal(model["output/weight"], lake.at("best")["model/output/weight"][...])
 
+# A variant takes only what it changes, and a follower fetches only that.
+variant = lake.save(model | {"output/weight": model["output/weight"] * 2}, group="variant", like="model", wait=False)
+print(f"a variant adds {variant.result().bytes_added // 1024} KiB")
+held, seen = lake.load("model"), lake.head().version
+lake.save({"output/weight": model["output/weight"] / 2}, group="model")
+lake.load("model", into=held, since=seen)
+assert np.array_equal(held["output/weight"], model["output/weight"] / 2)
+
 print("expired:", lake.expire(keep_last=1)["expired"])
 lake.compact()
 # No grace period, since nobody else is writing.

@@ -4,15 +4,19 @@ It loads the whole table, so it is for checking the format and not for real work
 """
 
 import io
+import itertools
+import json
 import math
 import struct
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import blake3
 import deltalake
 import ml_dtypes
+import numcodecs
 import numpy as np
 import pyarrow.parquet
 import xxhash
@@ -28,7 +32,7 @@ LISTS = ["offsets", "fptr", "fids", "ints", "nan_bits", "deleted", "floats", "do
 LIST_NUMBERS = dict(zip(LISTS, [1, 2, 3, 4, 7, 8, 5, 6], strict=True))
 
 
-READER_FEATURES = {"movedChunks"}
+READER_FEATURES = {"linkedChunks", "movedChunks", "openCells", "tiledChunks"}
 
 
 def cell_layout(dtype: str) -> tuple[int, int, bool]:
@@ -88,7 +92,10 @@ def check_row(row: Row) -> None:
 
 
 def check_hash(tensor: Row, entry: Row, cells: bytes) -> None:
-    if blake3.blake3(cells + tensor["fill"] + tensor["dtype"].encode()).digest() != entry["hash"]:
+    if (
+        len(entry["stats"]) > 1
+        and blake3.blake3(cells + tensor["fill"] + tensor["dtype"].encode()).digest() != entry["hash"]
+    ):
         raise ValueError(f"hash mismatch in {tensor['name']} at {entry['origin']}")
 
 
@@ -119,17 +126,61 @@ def ordered(words: np.ndarray, is_float: bool) -> np.ndarray:
     return words ^ (-top >> 1) if is_float else words
 
 
+def running_sums(words: np.ndarray, stride: int) -> np.ndarray:
+    return np.pad(words, (0, -len(words) % stride)).reshape(-1, stride).cumsum(0, words.dtype).ravel()[: len(words)]
+
+
+def decode_tile(data: io.BytesIO, count: int, width: int, is_float: bool) -> np.ndarray:
+    strides = [varint(data) for _ in range(varint(data))]
+    runs, is_hole, end = io.BytesIO(planes(data, varint(data), 1).tobytes()), np.zeros(count, bool), 0
+    while runs.tell() < len(runs.getvalue()):
+        start = end + varint(runs)
+        end = start + varint(runs)
+        is_hole[start:end] = True
+    special, solid = np.frombuffer(data.read(width * bool(is_hole.any())), f"<u{width}"), count - is_hole.sum()
+    first, words = (
+        np.frombuffer(data.read(width * bool(strides and solid)), f"<u{width}"),
+        np.zeros(count, f"<u{width}"),
+    )
+    listed = planes(data, solid, width)
+    if len(first):
+        listed = np.concatenate([first, unzigzag(listed[1:])])
+        summed = solid if strides[-1] == 1 else np.count_nonzero(~is_hole[: strides[-1]])
+        listed[:summed] = running_sums(listed[:summed], 1)
+    words[~is_hole] = listed
+    for stride in reversed(strides[:-1] if strides[-1:] == [1] else strides):
+        words[is_hole] = 0
+        words = running_sums(words, stride)
+    words = ordered(words, is_float and bool(strides))
+    words[is_hole] = special
+    return words
+
+
+def decode_tiles(data: io.BytesIO, extent: list[int], count: int, width: int, is_float: bool) -> np.ndarray:
+    shape, words = [varint(data) for _ in extent], np.zeros(count, f"<u{width}").reshape(*extent, -1)
+    origins = list(itertools.product(*(range(0, length, step) for length, step in zip(extent, shape, strict=True))))
+    table, *parts = (io.BytesIO(data.read(size)) for size in np.frombuffer(data.read(4 * len(origins) + 4), "<u4"))
+    dictionary = decode_tile(table, varint(table), width, is_float) if table.getvalue() else None
+    for origin, part in zip(origins, parts, strict=True):
+        tile = words[box(list(origin), shape)]
+        found = decode_tile(part, tile.size, width, is_float and dictionary is None)
+        tile[...] = (found if dictionary is None else dictionary[found]).reshape(tile.shape)
+    return words.ravel()
+
+
 def decode_dense(row: Row, base: np.ndarray | None, count: int, width: int, is_float: bool) -> np.ndarray:
     data, codec = io.BytesIO(row["chunk"]), row["codec"]
     if codec == "raw":
         return np.frombuffer(row["chunk"], f"<u{width}")
     if codec == "shuffle":
         return planes(data, count, width)
+    if codec == "tiles":
+        return decode_tiles(data, row["extent"], count, width, is_float)
     if codec == "predict":
         strides = [varint(data) for _ in range(varint(data))]
         words = unzigzag(planes(data, count, width))
         for stride in strides:
-            words = np.pad(words, (0, -count % stride)).reshape(-1, stride).cumsum(0, dtype=words.dtype).ravel()[:count]
+            words = running_sums(words, stride)
         return ordered(words, is_float)
     assert base is not None
     if codec == "subtract":
@@ -161,15 +212,28 @@ def float_bits(numbers: np.ndarray, dtype: str) -> np.ndarray:
     return numbers.astype(getattr(ml_dtypes, dtype, f"<f{width}")).view(f"<u{width}")
 
 
+def listed_words(row: Row, dtype: str) -> np.ndarray:
+    width, _, is_float = cell_layout(dtype)
+    ints, floats, doubles, nan_bits = (row.get(name) or [] for name in ("ints", "floats", "doubles", "nan_bits"))
+    if not is_float:
+        return np.array(ints, np.int64).astype(f"<u{width}")
+    numbers = np.array(ints or floats or doubles, np.float64)
+    if ints and doubles:
+        numbers *= doubles[0]
+    words = float_bits(np.where(np.isnan(numbers), 1, numbers), dtype)
+    words[np.isnan(numbers)] = np.array(nan_bits, np.int64).astype(words.dtype)
+    return words
+
+
+def decode_open(row: Row, base: np.ndarray, dtype: str) -> np.ndarray:
+    cells, words = base.reshape(-1, cell_layout(dtype)[1]), listed_words(row, dtype)
+    cells[... if row["codec"] == "values" else row["offsets"] or []] = words.reshape(-1, cells.shape[1])
+    return base
+
+
 def decode_sparse(row: Row, tensor: Row) -> Iterator[tuple[tuple[int, ...], bytes]]:
     """Coordinates in storage order, with the bytes of their cells."""
-    width, per_cell, is_float = cell_layout(tensor["dtype"])
-    if is_float:
-        numbers = np.array(row["ints"] or row["floats"] or row["doubles"] or [], np.float64)
-        words = float_bits(np.where(np.isnan(numbers), 0, numbers), tensor["dtype"])
-        words[np.isnan(numbers)] = np.array(row["nan_bits"] or [], np.int64).astype(words.dtype)
-    else:
-        words = np.array(row["ints"] or [], np.int64).astype(f"<u{width}")
+    words, per_cell = listed_words(row, tensor["dtype"]), cell_layout(tensor["dtype"])[1]
     if tensor["layout"] == "bsgs":
         strides = [math.prod(tensor["grid"][axis + 1 :]) for axis in range(len(tensor["grid"]))]
         points = [
@@ -188,14 +252,55 @@ def decode_sparse(row: Row, tensor: Row) -> Iterator[tuple[tuple[int, ...], byte
     return zip(points, map(bytes, words.reshape(-1, per_cell)), strict=True)
 
 
+def undo_filter(text: str, data: bytes) -> bytes:
+    """Of HDF5's filters it has only shuffle and Fletcher-32."""
+    match text.split():
+        case ["nothing"]:
+            return data
+        case ["hdf5", "2", width]:
+            codec = numcodecs.Shuffle(int(width))
+        case ["hdf5", "3", *_]:
+            codec = numcodecs.Fletcher32()
+        case ["astype", stored, read]:
+            codec = numcodecs.AsType(stored, read)
+        case ["delta", stored, read]:
+            codec = numcodecs.Delta(read, stored)
+        case ["fixedscaleoffset", stored, read, scale, offset]:
+            codec = numcodecs.FixedScaleOffset(float(offset), float(scale), read, stored)
+        case _:
+            codec = numcodecs.get_codec({"id": text})
+    return memoryview(codec.decode(data)).tobytes()
+
+
+def decode_link(row: Row, cells: np.ndarray, width: int, folder: Path | None) -> np.ndarray:
+    """`cells` has the row's extent, and an axis of bytes. Only files in `folder` are opened."""
+    for piece in json.loads(row["chunk"]):
+        data = bytes(piece.get("value", []))
+        if "file" in piece:
+            path, stamp = Path(piece["file"]["url"]).resolve(), piece["file"]["stamp"]
+            if folder is None or not path.is_relative_to(folder):
+                raise ValueError(f"the link to {path} is not allowed")
+            if (path.stat().st_size, path.stat().st_mtime_ns // 1000) != (stamp["size"], stamp["modified"]):
+                raise ValueError(f"{path} has changed")
+            data = path.read_bytes()[piece["offset"] :][: piece["length"]]
+        for text in reversed(piece["filters"]):
+            data = undo_filter(text, data)
+        origin, extent = piece["region"]["origin"], piece["region"]["extent"]
+        shape, strides = (*extent, cells.shape[-1] // width, width), (*piece["strides"], width, 1)
+        words = np.ndarray(shape, np.uint8, data, piece["start"], strides)
+        cells[box(origin, extent)] = words[..., :: -1 if piece["big_endian"] else 1].reshape(*extent, -1)
+    return cells
+
+
 def box(origin: list[int], extent: list[int]) -> tuple[slice, ...]:
     return tuple(slice(low, low + length) for low, length in zip(origin, extent, strict=True))
 
 
 class Lake:
-    """A lake in a local folder."""
+    """A lake in a local folder, whose links may lead into the folder `allow_links`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, allow_links: str | None = None) -> None:
+        self.allowed = None if allow_links is None else Path(allow_links).resolve()
         table = deltalake.DeltaTable(path)
         settings = table.metadata().configuration
         features = set(filter(None, settings.get("ndlake.readerFeatures", "").split(",")))
@@ -267,7 +372,13 @@ class Lake:
                     if chunk is not None:
                         shared = box([0] * len(extent), list(map(min, extent, chunk.shape)))
                         base[shared] = chunk[shared]
-                    words = decode_dense(row, base.view(f"<u{width}").ravel(), base.size // width, width, is_float)
+                    words = base.view(f"<u{width}").ravel()
+                    if row["codec"] == "link":
+                        words = decode_link(row, base, width, self.allowed).ravel()
+                    elif tensor["codec"] == "open":
+                        words = decode_open(row, words, tensor["dtype"])
+                    else:
+                        words = decode_dense(row, words, words.size, width, is_float)
                     chunk = words.view(np.uint8).reshape(base.shape)
                 assert chunk is not None
                 cells[box(entry["origin"], entry["extent"])] = chunk

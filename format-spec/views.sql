@@ -13,21 +13,27 @@ SELECT version.number AS version, version.parents, version.time, version.author,
        version.catalog
 FROM ndlake CROSS JOIN ndlake_head WHERE kind = 'meta' AND version IS NOT NULL;
 
--- Each page with itself and every page below it.
+-- Each page with itself and every page below it. Each level adds the children of the pages that the last one added.
 CREATE OR REPLACE TEMP VIEW ndlake_subtrees AS
 WITH pages AS (
   SELECT named_struct('slot', slot, 'write_id', write_id, 'ordinal', ordinal) AS page,
          coalesce(catalog.pages.page, chunk_map.pages.page, names.pages.page) AS children
   FROM ndlake WHERE kind = 'meta' AND ordinal > 0
 ),
-one AS (SELECT page AS root, explode(children) AS page FROM pages),
-two AS (SELECT a.root, b.page FROM one a JOIN one b ON a.page = b.root),
-three AS (SELECT a.root, b.page FROM two a JOIN one b ON a.page = b.root),
-four AS (SELECT a.root, b.page FROM three a JOIN one b ON a.page = b.root)
-SELECT root, page.write_id, page.ordinal FROM (
-  SELECT page AS root, page FROM pages
-  UNION ALL SELECT * FROM one UNION ALL SELECT * FROM two UNION ALL SELECT * FROM three UNION ALL SELECT * FROM four
-);
+one AS (SELECT page AS root, posexplode(concat(array(page), coalesce(children, array()))) AS (added, page) FROM pages),
+two AS (
+  SELECT a.root, posexplode(concat(array(a.page), coalesce(b.children, array()))) AS (added, page)
+  FROM one a LEFT JOIN pages b ON a.added > 0 AND a.page = b.page
+),
+three AS (
+  SELECT a.root, posexplode(concat(array(a.page), coalesce(b.children, array()))) AS (added, page)
+  FROM two a LEFT JOIN pages b ON a.added > 0 AND a.page = b.page
+),
+four AS (
+  SELECT a.root, explode(concat(array(a.page), coalesce(b.children, array()))) AS page
+  FROM three a LEFT JOIN pages b ON a.added > 0 AND a.page = b.page
+)
+SELECT root, page.write_id, page.ordinal FROM four;
 
 CREATE OR REPLACE TEMP VIEW ndlake_refs AS
 SELECT branch.name, 'branch' AS kind, branch.version FROM (SELECT explode(head.branches) AS branch FROM ndlake_head)
@@ -47,28 +53,40 @@ SELECT version, tensor.* FROM (
 ) WHERE tensor.layout <> 'group';
 
 -- The key of the row that stores each chunk of a tensor at a version. Join it to `ndlake` on
--- tensor_id, write_id and ordinal.
+-- tensor_id, write_id and ordinal. `low` and `high` are the corners of the box around its cells.
 CREATE OR REPLACE TEMP VIEW ndlake_rows AS
-SELECT version, name, dtype, layout, grid, tensor_id, entry.origin, entry.row.write_id, entry.row.ordinal FROM (
-  SELECT version, name, dtype, layout, grid, tensor_id, explode(map.entries) AS entry FROM ndlake_tensors
+SELECT version, name, dtype, layout, grid, tensor_id, entry.origin, entry.row.write_id, entry.row.ordinal, codec,
+       IF(size(entry.low) > 0, entry.low, entry.origin) AS low,
+       zip_with(IF(size(entry.low) > 0, entry.low, entry.origin), entry.extent, (first, length) -> first + length - 1) AS high
+FROM (
+  SELECT version, name, dtype, layout, grid, tensor_id, codec, explode(map.entries) AS entry FROM ndlake_tensors
   UNION ALL
-  SELECT t.version, t.name, t.dtype, t.layout, t.grid, t.tensor_id, explode(page.chunk_map.entries)
+  SELECT t.version, t.name, t.dtype, t.layout, t.grid, t.tensor_id, t.codec, explode(page.chunk_map.entries)
   FROM (SELECT *, explode(map.pages.page) AS top FROM ndlake_tensors) t
   JOIN ndlake_subtrees tree ON tree.root = t.top
   JOIN ndlake page ON page.kind = 'meta' AND page.write_id = tree.write_id AND page.ordinal = tree.ordinal
 );
 
+-- The byte ranges of other files in which the cells of linked chunks lie.
+CREATE OR REPLACE TEMP VIEW ndlake_links AS
+SELECT version, name, low, high, piece.file.url, piece.`offset`, piece.length, piece.filters FROM (
+  SELECT r.version, r.name, r.low, r.high, explode(from_json(string(own.chunk),
+    'ARRAY<STRUCT<file: STRUCT<url: STRING>, `offset`: BIGINT, length: BIGINT, filters: ARRAY<STRING>>>')) AS piece
+  FROM ndlake_rows r JOIN ndlake own
+    ON own.kind = 'ftsf' AND own.codec = 'link' AND own.tensor_id = r.tensor_id AND own.write_id = r.write_id AND own.ordinal = r.ordinal
+) WHERE piece.file IS NOT NULL;
+
 -- The cells of a tensor of strings or bytes at a version, other than those that hold the fill value.
 CREATE OR REPLACE TEMP VIEW ndlake_texts AS
 WITH links AS (
-  SELECT r.version, r.name, r.tensor_id, r.origin,
+  SELECT r.version, r.name, r.tensor_id, r.origin, r.high,
          posexplode(concat(own.chain, array(named_struct('write_id', own.write_id, 'ordinal', own.ordinal)))) AS (depth, link)
   FROM ndlake_rows r JOIN ndlake own
     ON r.dtype IN ('string', 'bytes') AND own.kind = 'ftsf'
     AND own.tensor_id = r.tensor_id AND own.write_id = r.write_id AND own.ordinal = r.ordinal
 ),
 payloads AS (
-  SELECT l.version, l.name, l.origin, l.depth, d.extent, d.chunk, d.codec = 'patch' AS is_patch,
+  SELECT l.version, l.name, l.origin, l.high, l.depth, d.extent, d.chunk, d.codec = 'patch' AS is_patch,
     IF(d.codec = 'patch',
        try_cast(conv(hex(concat(substr(chunk, 4, 1), substr(chunk, 3, 1), substr(chunk, 2, 1), substr(chunk, 1, 1))), 16, 10) AS INT),
        int(aggregate(d.extent, 1L, (volume, length) -> volume * length))) AS n
@@ -85,69 +103,103 @@ numbers AS (
   FROM payloads WHERE n > 0
 ),
 cells AS (
-  SELECT version, name, origin, depth, extent, inline(arrays_zip(
+  SELECT version, name, origin, high, depth, extent, inline(arrays_zip(
     IF(is_patch, get(lists, 1), sequence(0, n - 1)),
-    zip_with(slice(concat(array(0), lists[0]), 1, n), lists[0], (low, high) -> substr(chunk, first_byte + low, high - low))
+    zip_with(slice(concat(array(0), lists[0]), 1, n), lists[0], (start, stop) -> substr(chunk, first_byte + start, stop - start))
   )) AS (at, bytes)
   FROM numbers
 ),
 states AS (
-  SELECT version, name, coordinates, max_by(bytes, depth) AS bytes FROM (
+  SELECT version, name, origin, high, coordinates, max_by(bytes, depth) AS bytes FROM (
     SELECT *, transform(origin, (low, axis) ->
       low + (at DIV aggregate(slice(extent, axis + 2, size(extent)), 1L, (stride, length) -> stride * length)) % extent[axis]) AS coordinates
     FROM cells
-  ) GROUP BY version, name, coordinates
+  ) GROUP BY version, name, origin, high, coordinates
 )
-SELECT version, name, coordinates, IF(dtype = 'string', string(bytes), NULL) AS text, bytes
+SELECT version, name, coordinates, IF(dtype = 'string', string(bytes), NULL) AS text, bytes, origin AS low, high
 FROM states JOIN ndlake_tensors USING (version, name) WHERE bytes <> substr(fill, 5);
 
--- The cells of a sparse tensor or one of text at a version. `value` is the value, or the real part, as a double.
--- `integer` is exact for integers, booleans and the ticks of times.
-CREATE OR REPLACE TEMP VIEW ndlake_cells AS
+-- The numbers in the rows of sparse tensors and of dense ones with the codec `open`, with their deltas applied.
+CREATE OR REPLACE TEMP VIEW ndlake_numbers AS
 WITH links AS (
-  SELECT r.version, r.name, r.dtype, r.layout, r.grid, r.tensor_id,
+  SELECT r.version, r.name, r.dtype, r.layout, r.grid, r.tensor_id, r.origin, r.low, r.high,
          posexplode(concat(own.chain, array(named_struct('write_id', own.write_id, 'ordinal', own.ordinal)))) AS (depth, link)
   FROM ndlake_rows r JOIN ndlake own
-    ON own.kind IN ('bsgs', 'csf') AND own.tensor_id = r.tensor_id AND own.write_id = r.write_id AND own.ordinal = r.ordinal
+    ON own.kind <> 'meta' AND own.tensor_id = r.tensor_id AND own.write_id = r.write_id AND own.ordinal = r.ordinal
+  WHERE (r.layout <> 'ftsf' OR r.codec = 'open') AND r.dtype NOT IN ('string', 'bytes')
 ),
-lists AS (
-  SELECT version_number AS version, name, dtype, depth, origin, ints, floats, doubles, deleted,
-    IF(dtype LIKE 'complex%', 2, 1) AS width,
-    CASE layout
-      WHEN 'bsgs' THEN transform(offsets, at -> transform(origin, (low, axis) ->
-        low + (at DIV aggregate(slice(grid, axis + 2, size(grid)), 1L, (stride, length) -> stride * length)) % grid[axis]))
-      ELSE transform(
+payloads AS (
+  SELECT l.*, d.codec, d.extent, d.offsets, d.fptr, d.fids, d.ints, d.deleted,
+    coalesce(transform(d.ints, multiple -> multiple * coalesce(get(d.doubles, 0), 1D)), CAST(d.floats AS ARRAY<DOUBLE>), d.doubles) AS parts,
+    transform(d.extent, (unused, axis) -> aggregate(slice(d.extent, axis + 2, size(d.extent)), 1L, (a, b) -> a * b)) AS strides
+  FROM links l JOIN ndlake d
+    ON d.kind <> 'meta' AND d.tensor_id = l.tensor_id AND d.write_id = l.link.write_id AND d.ordinal = l.link.ordinal
+),
+cells AS (
+  SELECT version, name, dtype, low, high, depth, inline(arrays_zip(
+    CASE layout WHEN 'csf' THEN transform(
         aggregate(transform(coalesce(fptr, array()), (pointers, level) -> level), transform(fids[0], id -> array(id)), (paths, level) ->
           flatten(transform(paths, (path, node) -> transform(
             slice(fids[level + 1], int(fptr[level][node]) + 1, int(fptr[level][node + 1] - fptr[level][node])),
             id -> concat(path, array(id)))))),
         path -> transform(grid, (unused, axis) -> path[int(array_position(grid, bigint(axis))) - 1]))
-    END AS points
-  FROM (
-    SELECT l.version AS version_number, l.name, l.dtype, l.layout, l.grid, l.depth,
-           d.origin, d.offsets, d.fptr, d.fids, d.ints, d.floats, d.doubles, d.deleted
-    FROM links l JOIN ndlake d
-      ON d.kind IN ('bsgs', 'csf') AND d.tensor_id = l.tensor_id AND d.write_id = l.link.write_id AND d.ordinal = l.link.ordinal
-  )
+      ELSE transform(IF(codec = 'values', sequence(0L, aggregate(extent, 1L, (a, b) -> a * b) - 1), offsets),
+        at -> transform(origin, (first, axis) -> first + (at DIV strides[axis]) % extent[axis]))
+    END,
+    filter(parts, (part, at) -> dtype NOT LIKE 'complex%' OR at % 2 = 0),
+    filter(parts, (part, at) -> dtype LIKE 'complex%' AND at % 2 = 1),
+    IF(dtype LIKE '%float%' OR dtype LIKE 'complex%', array(), ints),
+    IF(deleted IS NULL, array(), transform(parts, (part, at) -> array_contains(deleted, bigint(at))))
+  )) AS (coordinates, real, imaginary, whole, is_deleted)
+  FROM payloads
 ),
 states AS (
-  SELECT version, name, dtype, coordinates, max_by(named_struct(
-    'is_deleted', coalesce(array_contains(deleted, bigint(cell)), false),
-    'whole', ints[cell * width],
-    'parts', transform(sequence(cell * width, cell * width + width - 1), at -> coalesce(double(ints[at]), double(floats[at]), doubles[at]))
-  ), depth) AS last
-  FROM (SELECT *, posexplode(points) AS (cell, coordinates) FROM lists)
-  GROUP BY version, name, dtype, origin, coordinates
-),
-typed AS (
-  SELECT *, CASE
-    WHEN dtype = 'uint64' AND last.whole < 0 THEN CAST(last.whole + 18446744073709551616BD AS DECIMAL(20, 0))
-    WHEN dtype NOT LIKE '%float%' AND dtype NOT LIKE 'complex%' THEN CAST(last.whole AS DECIMAL(20, 0))
-  END AS integer
-  FROM states WHERE NOT last.is_deleted
+  SELECT version, name, dtype, low, high, coordinates, max_by(struct(real, imaginary, whole, is_deleted), depth) AS last
+  FROM cells
+  -- A base may reach further than the row that stands on it.
+  WHERE coordinates IS NOT NULL AND forall(zip_with(coordinates, high, (at, most) -> at <= most), fits -> fits)
+  GROUP BY version, name, dtype, low, high, coordinates
 )
-SELECT version, name, coordinates, coalesce(double(integer), last.parts[0]) AS value, get(last.parts, 1) AS imaginary, integer,
-       string(NULL) AS text, binary(NULL) AS bytes
-FROM typed
+SELECT version, name, coordinates, coalesce(double(integer), last.real) AS value, last.imaginary, integer, low, high FROM (
+  SELECT *, CAST(last.whole + IF(dtype = 'uint64' AND last.whole < 0, 18446744073709551616BD, 0) AS DECIMAL(20, 0)) AS integer
+  FROM states WHERE NOT coalesce(last.is_deleted, false)
+);
+
+-- The cells of dense tensors with the codec `open` that no row holds, and that so have the fill value.
+CREATE OR REPLACE TEMP VIEW ndlake_fills AS
+WITH grids AS (
+  SELECT version, name, dtype, shape, grid, zip_with(shape, grid, (length, step) -> (length + step - 1) DIV step) AS counts,
+         from_json(attributes, '`_ndlake:fill` ARRAY<STRING>').`_ndlake:fill` AS fill
+  FROM ndlake_tensors WHERE layout = 'ftsf' AND codec = 'open' AND dtype NOT IN ('string', 'bytes') AND NOT array_contains(shape, 0)
+),
+chunks AS (
+  SELECT *, transform(low, (first, axis) -> least(first + grid[axis], shape[axis]) - 1) AS high FROM (
+    SELECT *, transform(grid, (step, axis) ->
+      step * ((at DIV aggregate(slice(counts, axis + 2, size(counts)), 1L, (a, b) -> a * b)) % counts[axis])) AS low
+    FROM (SELECT *, explode(sequence(0L, aggregate(counts, 1L, (a, b) -> a * b) - 1)) AS at FROM grids)
+  )
+),
+unfilled AS (
+  SELECT version, name, c.dtype, c.fill, low, c.high, r.high AS stored, zip_with(low, c.high, (a, b) -> b - a + 1) AS extent
+  FROM chunks c LEFT JOIN ndlake_rows r USING (version, name, low) WHERE NOT r.high <=> c.high
+),
+cells AS (
+  SELECT *, transform(low, (first, axis) ->
+    first + (at DIV aggregate(slice(extent, axis + 2, size(extent)), 1L, (a, b) -> a * b)) % extent[axis]) AS coordinates
+  FROM (SELECT *, explode(sequence(0L, aggregate(extent, 1L, (a, b) -> a * b) - 1)) AS at FROM unfilled)
+)
+SELECT version, name, coordinates, double(fill[0]) AS value, double(get(fill, 1)) AS imaginary,
+       IF(dtype LIKE '%float%' OR dtype LIKE 'complex%', NULL, try_cast(fill[0] AS DECIMAL(20, 0))) AS integer, low, high
+FROM cells WHERE stored IS NULL OR exists(zip_with(coordinates, stored, (a, b) -> a > b), beyond -> beyond);
+
+-- The cells of a tensor at a version. `value` is the value, or the real part, as a double. `integer` is exact for
+-- integers, booleans and the ticks of times. A dense tensor that SQL cannot read has one row, with a `note`.
+CREATE OR REPLACE TEMP VIEW ndlake_cells AS
+SELECT version, name, coordinates, value, imaginary, integer, string(NULL) AS text, binary(NULL) AS bytes, low, high, string(NULL) AS note
+FROM (SELECT * FROM ndlake_numbers UNION ALL SELECT * FROM ndlake_fills)
 UNION ALL
-SELECT version, name, coordinates, NULL, NULL, NULL, text, bytes FROM ndlake_texts;
+SELECT version, name, coordinates, NULL, NULL, NULL, text, bytes, low, high, NULL FROM ndlake_texts
+UNION ALL
+SELECT version, name, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+       concat('SQL cannot read dense cells with the codec ', codec, '. Convert them with: ndlake rechunk LAKE NAME --codec open')
+FROM ndlake_tensors WHERE layout = 'ftsf' AND codec <> 'open' AND dtype NOT IN ('string', 'bytes');

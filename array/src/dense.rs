@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::fail;
 use crate::lanes::{self, Lane};
 use crate::limits::byte_size;
+use crate::piece::Piece;
 use crate::region::{Region, c_strides};
 use crate::selection::Selection;
 use crate::text;
@@ -22,6 +23,10 @@ pub trait DenseSource: Sync {
     /// Where it has cells, if it is vast and nearly all of it is one value. A write then reads only there.
     fn occupied(&self) -> Option<Occupied> {
         None
+    }
+    /// Pieces of files that cover `region` and may reach beyond it, if a write is to link to these cells and not copy them.
+    fn pieces(&self, _region: &Region) -> Result<Option<Vec<Piece>>> {
+        Ok(None)
     }
 }
 
@@ -180,7 +185,9 @@ impl<'a> Array<'a> {
         let size = self.dtype.size();
         lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {
             lane.copy(&self.bytes, target, size);
-            if self.big_endian {
+            if self.big_endian && lane.to_step == size as i64 {
+                self.dtype.swap_bytes(&mut target[lane.to as usize..][..lane.count as usize * size]);
+            } else if self.big_endian {
                 for index in 0..lane.count {
                     self.dtype.swap_bytes(&mut target[(lane.to + index * lane.to_step) as usize..][..size]);
                 }

@@ -183,7 +183,12 @@ impl DType {
 
     /// Turns big-endian cells into little-endian ones, or back.
     pub fn swap_bytes(self, cells: &mut [u8]) {
-        cells.chunks_exact_mut(self.component().size()).for_each(<[u8]>::reverse);
+        match self.component().size() {
+            2 => cells.as_chunks_mut().0.iter_mut().for_each(|word| *word = u16::from_be_bytes(*word).to_le_bytes()),
+            4 => cells.as_chunks_mut().0.iter_mut().for_each(|word| *word = u32::from_be_bytes(*word).to_le_bytes()),
+            8 => cells.as_chunks_mut().0.iter_mut().for_each(|word| *word = u64::from_be_bytes(*word).to_le_bytes()),
+            _ => {}
+        }
     }
 }
 

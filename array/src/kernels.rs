@@ -1,5 +1,5 @@
-//! The loops that touch every cell. Each is written once, portably, and compiled a second time
-//! for AVX2; [`vectorised`] picks at run time.
+//! The loops that touch every cell. Each is written once, portably, and compiled again for AVX2 and for
+//! AVX-512; [`vectorised`] picks at run time. Every 64-bit Arm has NEON, so there the portable code uses it.
 
 /// Runs `work` with the widest vector instructions that this processor has.
 #[inline(always)]
@@ -9,19 +9,28 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
         return work();
     }
     #[cfg(target_arch = "x86_64")]
-    if std::is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
+    {
+        use std::is_x86_feature_detected as has;
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,bmi1,bmi2")]
+        fn avx512<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx2,bmi1,bmi2")]
         fn avx2<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: the processor has AVX2, which is all that `avx2` requires.
-        return unsafe { avx2(work) };
+        if has!("avx2") && has!("bmi1") && has!("bmi2") {
+            // The processors from before VBMI slow their clock for 512 bits.
+            let is_wide = has!("avx512vbmi") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+            // SAFETY: the processor has what the function requires.
+            return unsafe { if is_wide { avx512(work) } else { avx2(work) } };
+        }
     }
     work()
 }
 
 /// An unsigned integer as wide as a cell, or as half of a complex cell. Arithmetic wraps.
-pub trait Word: Copy + PartialEq + Default {
+pub trait Word: Copy + Ord + Default {
     /// Its width.
     const BYTES: usize;
     /// Reads exactly that many bytes.
@@ -42,6 +51,8 @@ pub trait Word: Copy + PartialEq + Default {
     /// The same number.
     fn widen(self) -> u64;
 
+    /// The low bits of a number.
+    fn narrow(number: u64) -> Self;
     /// How far it is from `base`, as a small number if they are near.
     #[inline(always)]
     fn difference(self, base: Self, float: bool) -> Self {
@@ -93,6 +104,10 @@ macro_rules! word {
             #[inline(always)]
             fn widen(self) -> u64 {
                 self.into()
+            }
+            #[inline(always)]
+            fn narrow(number: u64) -> Self {
+                number as Self
             }
         }
     )*};

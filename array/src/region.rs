@@ -53,6 +53,18 @@ impl Region {
         before
     }
 
+    /// The same box, further along each axis by `offset`.
+    pub fn shifted(&self, offset: &[u64]) -> Region {
+        Region { origin: self.origin.iter().zip(offset).map(|(at, by)| at + by).collect(), extent: self.extent.clone() }
+    }
+
+    /// The cells that they have in common, which may be none.
+    pub fn intersection(&self, other: &Region) -> Region {
+        let origin: Vec<u64> = self.origin.iter().zip(&other.origin).map(|(a, b)| *a.max(b)).collect();
+        let length = |(axis, &low): (usize, &u64)| self.end(axis).min(other.end(axis)).saturating_sub(low);
+        Region { extent: origin.iter().enumerate().map(length).collect(), origin }
+    }
+
     /// Whether they have a cell in common.
     pub fn overlaps(&self, other: &Region) -> bool {
         (0..self.origin.len())

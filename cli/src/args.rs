@@ -143,9 +143,12 @@ pub struct Storing {
     /// A name for each axis
     #[arg(long, value_name = "t,y,x")]
     dims: Option<List<String>>,
-    /// auto, or raw for bare cells that other engines can read [default: auto]
+    /// auto; open for cells that other engines read in SQL; or raw for bare bytes [default: auto]
     #[arg(long)]
     codec: Option<Codec>,
+    /// Let each float differ by up to this much, to save space; NaN, infinities, fill values and coordinates stay exact
+    #[arg(long, value_name = "ERROR", allow_negative_numbers = true)]
+    tolerance: Option<f64>,
 }
 
 impl Storing {
@@ -154,6 +157,7 @@ impl Storing {
         (options.layout, options.codec) = (self.layout.unwrap_or_default(), self.codec);
         (options.chunks, options.axis_order) =
             (self.chunks.clone().map(|list| list.0), self.axis_order.clone().map(|list| list.0));
+        options.tolerance = self.tolerance;
         options.dims = self.dims.clone().map(|list| list.0);
         options
     }

@@ -23,6 +23,9 @@ pub struct Globals {
     /// The memory budget for buffers and caches
     #[arg(long, global = true, env = "NDLAKE_MEMORY", value_name = "SIZE", default_value = "512MiB", value_parser = parse_size)]
     memory: u64,
+    /// Follow links to files under this folder or URL prefix; repeat it for several
+    #[arg(long, global = true, value_name = "PREFIX")]
+    allow_links: Vec<String>,
     /// For a new lake: how many times a whole chunk's bytes a read may fetch [default: 2]
     #[arg(long, global = true, value_name = "FACTOR", hide_short_help = true)]
     chain_factor: Option<f64>,
@@ -59,6 +62,7 @@ impl Context {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         (options.memory_budget, options.chain_factor) = (self.globals.memory as usize, self.globals.chain_factor);
+        options.allow_links = self.globals.allow_links.clone();
         options
     }
 

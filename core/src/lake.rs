@@ -1,5 +1,6 @@
 //! Every call on a lake. Each hands over to its pipeline.
 
+use crate::Workers;
 use std::sync::Arc;
 
 use ndlake_array::{Result, fail};
@@ -39,6 +40,14 @@ impl Lake {
             fail!(Invalid, "the chain factor must be between 1 and 17");
         }
         Ok(Lake { table: Arc::new(DeltaTable::open(location, options)?), housekeeper: Arc::default() })
+    }
+
+    /// A lake in `TMPDIR`, which is deleted with its last handle.
+    pub fn temporary(options: Options) -> Result<Lake> {
+        let folder = tempfile::tempdir().map_err(|error| ndlake_array::Error::io(std::env::temp_dir(), &error))?;
+        let mut table = DeltaTable::open(&folder.path().to_string_lossy(), Options { object_store: None, ..options })?;
+        table.scratch = Some(folder);
+        Ok(Lake { table: Arc::new(table), housekeeper: Arc::default() })
     }
 
     /// The path or URL that was opened.
@@ -192,7 +201,23 @@ impl Lake {
     /// Merges small files, makes the head of `main` whole, and re-encodes older states as backward
     /// deltas. It commits in steps, is safe to interrupt, and changes no version.
     pub fn compact(&self, options: &CompactOptions) -> Result<CompactReport> {
-        compact::compact(self, options)
+        compact::compact(self, options, None)
+    }
+
+    /// [`Lake::compact`] in which other processes rewrite the data files, and one commit replaces them all.
+    pub fn compact_on(&self, workers: &dyn Workers, options: &CompactOptions) -> Result<CompactReport> {
+        compact::compact(self, options, Some(workers))
+    }
+
+    /// Does one task of [`Lake::compact_on`], which must come from the same release. It may be done more than once.
+    pub fn run_compaction_task(&self, task: &[u8]) -> Result<Vec<u8>> {
+        crate::maintain::tasks::run_task(self, task)
+    }
+
+    /// Points the links under the prefix `from` to `to`, in every version, and returns how many chunks that concerns.
+    /// Each file must be there, with its size and, unless it `is_copy`, its time or ETag.
+    pub fn relink(&self, from: &str, to: &str, is_copy: bool) -> Result<u64> {
+        compact::relink(self, from, to, is_copy)
     }
 
     /// Drops old versions, and re-bases the rows that depended on theirs. Their cells are
@@ -206,7 +231,7 @@ impl Lake {
         vacuum::vacuum(self, options)
     }
 
-    /// Checks every kept version's references, chains, checksums, hashes and statistics, and that
+    /// Checks every kept version's references, chains, links, checksums, hashes and statistics, and that
     /// other Delta and Parquet readers see the same files and rows. It trusts no cache.
     pub fn verify(&self) -> Result<VerifyReport> {
         verify::verify(self)

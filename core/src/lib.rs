@@ -54,6 +54,7 @@ mod write;
 
 pub use attributes::{Attributes, CF_PACKING, CF_UNITS, MeaningChange, Setting};
 pub use cf_time::CfTime;
+pub use chunk::filter::Filter;
 pub use chunk::spec::{Codec, Layout, TensorSpec};
 pub use delta::features::Features;
 pub use handle::Lake;
@@ -62,18 +63,19 @@ pub use history::version::{At, Version};
 pub use interrupt::{check_interrupt, with_interrupt};
 pub use maintain::compact::{CompactOptions, CompactReport};
 pub use maintain::expire::{ExpireOptions, ExpireReport};
+pub use maintain::tasks::Workers;
 pub use maintain::usage::{LakeUsage, TensorUsage};
 pub use maintain::vacuum::{VacuumOptions, VacuumReport};
 pub use maintain::verify::{Damage, VerifyReport};
 pub use metadata::names::{Ref, RefKind};
 pub use meter::IoStats;
 pub use ndlake_array::{
-    Array, Axis, CellList, Cells, Class, Conflict, DType, DenseSource, Error, Fault, Index, Kind, MAX_CHUNK_BYTES,
-    MAX_RANK, Occupied, Region, Result, Run, Scalar, Selection, SparseSource, Stats, TimeUnit, chunks_for_slices, fail,
-    slabs,
+    Array, Axis, CellList, Cells, Class, Conflict, DType, DenseSource, Error, Fault, Index, Kind, LinkedFile,
+    MAX_CHUNK_BYTES, MAX_RANK, Occupied, Piece, Region, Result, Run, Scalar, Selection, SparseSource, Stamp, Stats,
+    TimeUnit, chunks_for_slices, fail, slabs,
 };
 pub use options::Options;
-pub use parallel::in_pool;
+pub use parallel::{in_pool, on_all_cores};
 pub use read::chunk_info::{Chunk, ChunkInfo};
 pub use read::diff::{Difference, TensorDiff};
 pub use read::row_reader::ReadStats;

@@ -20,6 +20,11 @@ pub struct Options {
     pub chain_factor: Option<f64>,
     /// The author of new versions. By default `NDLAKE_AUTHOR`, else `USER` or `USERNAME`.
     pub author: String,
+    /// The folders and URL prefixes under which links are followed. By default none.
+    pub allow_links: Vec<String>,
+    /// Settings for the stores of some of those prefixes. The others get `storage` if the lake is on disk or
+    /// in the same service, and else only the environment.
+    pub link_storage: BTreeMap<String, BTreeMap<String, String>>,
 }
 
 impl Default for Options {
@@ -28,6 +33,14 @@ impl Default for Options {
             .into_iter()
             .find_map(|name| std::env::var(name).ok())
             .unwrap_or_default();
-        Options { storage: BTreeMap::new(), object_store: None, memory_budget: 512 << 20, chain_factor: None, author }
+        Options {
+            storage: BTreeMap::new(),
+            object_store: None,
+            memory_budget: 512 << 20,
+            chain_factor: None,
+            author,
+            allow_links: Vec::new(),
+            link_storage: BTreeMap::new(),
+        }
     }
 }

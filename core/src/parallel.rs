@@ -114,6 +114,12 @@ pub(crate) fn map<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync
     Ok(results.into_iter().filter_map(Mutex::into_inner).collect())
 }
 
+/// Runs `job(0)` to `job(count - 1)` on ndlake's threads and this one, and returns their results in order.
+/// The first error stops the rest, and so does this thread's interrupt.
+pub fn on_all_cores<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    map(count, job)
+}
+
 pub(crate) fn sort<T: Ord + Send>(items: &mut [T]) -> Result<()> {
     use rayon::slice::ParallelSliceMut;
     pool()?.install(|| items.par_sort_unstable());

@@ -40,6 +40,11 @@ impl Condition {
         Condition(vec![vec![(axis, ranges)]])
     }
 
+    /// An OR of ANDs.
+    pub fn any(products: Vec<Vec<(usize, Ranges)>>) -> Self {
+        Condition(products)
+    }
+
     fn single(&self) -> Option<&(usize, Ranges)> {
         if let [product] = &self.0[..]
             && let [only] = &product[..]
@@ -179,10 +184,15 @@ impl Boxes {
         )
     }
 
+    /// At least the number of their cells.
+    pub fn volume(&self) -> u64 {
+        self.0.iter().map(Selection::volume).fold(0, u64::saturating_add)
+    }
+
     /// About the most cells of `tensor` that are listed in them.
     pub fn rows_of(&self, tensor: &ndlake_core::Tensor) -> u64 {
         const CELLS_OF_A_SPARSE_ROW: u64 = 1 << 16;
-        let cells = self.0.iter().map(Selection::volume).fold(0, u64::saturating_add);
+        let cells = self.volume();
         if tensor.spec().layout.is_sparse() {
             cells.min(tensor.chunk_count().saturating_mul(CELLS_OF_A_SPARSE_ROW))
         } else {

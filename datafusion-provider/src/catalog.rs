@@ -1,5 +1,8 @@
 //! A lake as a DataFusion catalog.
 
+use crate::cells::Writable;
+use crate::exec::Provider;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -22,13 +25,15 @@ use crate::{functions, rules, system};
 pub struct LakeCatalog {
     pub(crate) at: At,
     snapshot: Arc<Mutex<Snapshot>>,
+    /// The user's tables and views, or why a view no longer works. They hide tensors of their names.
+    pub(crate) extras: Arc<Mutex<BTreeMap<String, LakeResult<Provider>>>>,
 }
 
 impl LakeCatalog {
     /// A catalog of `lake` at a version, tag or branch.
     pub fn new(lake: &Lake, at: impl Into<At>) -> LakeResult<Self> {
         let at = at.into();
-        Ok(LakeCatalog { snapshot: Arc::new(Mutex::new(lake.at(at.clone())?)), at })
+        Ok(LakeCatalog { snapshot: Arc::new(Mutex::new(lake.at(at.clone())?)), at, extras: Arc::default() })
     }
 
     /// The version that queries see.
@@ -52,6 +57,7 @@ impl LakeCatalog {
         if !state.optimizers().iter().any(|rule| rule.name() == rules::NAME) {
             context.add_optimizer_rule(Arc::new(rules::Fuse));
             context.register_udf(functions::attribute());
+            functions::arg_extremes().into_iter().for_each(|function| context.register_udaf(function));
         }
         context.register_relation_planner(Arc::new(Planner {
             snapshot: self.snapshot.clone(),
@@ -60,7 +66,7 @@ impl LakeCatalog {
         }))
     }
 
-    fn branch(&self) -> LakeResult<Option<String>> {
+    pub(crate) fn branch(&self) -> LakeResult<Option<String>> {
         let is_branch = |name: &str| {
             Ok(self.snapshot().lake().refs()?.iter().any(|found| found.kind == RefKind::Branch && found.name == name))
         };
@@ -102,10 +108,15 @@ impl SchemaProvider for LakeSchema {
     fn table_names(&self) -> Vec<String> {
         match self.is_system {
             true => system::NAMES.map(str::to_owned).to_vec(),
-            false => self.catalog.snapshot().names().unwrap_or_else(|error| {
-                *self.failure.lock() = Some(error);
-                vec![UNLISTED.to_owned()]
-            }),
+            false => self
+                .catalog
+                .snapshot()
+                .names()
+                .map(|names| names.into_iter().chain(self.catalog.extras.lock().keys().cloned()).collect())
+                .unwrap_or_else(|error| {
+                    *self.failure.lock() = Some(error);
+                    vec![UNLISTED.to_owned()]
+                }),
         }
     }
 
@@ -116,11 +127,18 @@ impl SchemaProvider for LakeSchema {
         if self.is_system {
             return system::table(&self.catalog.snapshot(), name).map_err(external);
         }
+        if let Some(extra) = self.catalog.extras.lock().get(name) {
+            return extra.clone().map(Some).map_err(external);
+        }
         match self.catalog.snapshot().tensor(name) {
             Err(Error::UnknownTensor { .. }) => Ok(None),
             Err(error) => Err(external(error)),
             Ok(tensor) => Ok(Some(Arc::new(CellTable {
-                branch: self.catalog.branch().map_err(external)?,
+                branch: self
+                    .catalog
+                    .branch()
+                    .map_err(external)?
+                    .map(|branch| Writable { branch, plan: crate::results::change::insert }),
                 ..CellTable::of(Boxes::all(tensor.shape()), tensor)
             }))),
         }
@@ -131,7 +149,8 @@ impl SchemaProvider for LakeSchema {
             system::NAMES.contains(&name)
         } else {
             // Any other failure is reported when the table is used.
-            !matches!(self.catalog.snapshot().tensor(name), Err(Error::UnknownTensor { .. }))
+            self.catalog.extras.lock().contains_key(name)
+                || !matches!(self.catalog.snapshot().tensor(name), Err(Error::UnknownTensor { .. }))
         }
     }
 }

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{DFSchema, ScalarValue, plan_err};
+use datafusion::common::{ScalarValue, plan_err};
 use datafusion::error::Result;
-use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::dml::InsertOp;
-use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use ndlake_core::{ChunkInfo, Tensor};
@@ -33,6 +31,8 @@ pub(crate) struct Member {
     pub labels: Vec<ScalarValue>,
 }
 
+use crate::prune::{depends_only_on, evaluate};
+
 /// The columns are `first_dim` labels, `rank` dimensions, `value`, and further labels.
 #[derive(Debug, Clone)]
 pub(crate) struct CellTable {
@@ -40,42 +40,16 @@ pub(crate) struct CellTable {
     pub schema: SchemaRef,
     pub first_dim: usize,
     pub rank: usize,
-    /// Where `INSERT` commits.
-    pub branch: Option<String>,
+    pub branch: Option<Writable>,
 }
 
-/// Which rows of `batch` pass `filter`.
-pub(crate) fn evaluate(filter: &Expr, batch: &RecordBatch) -> Result<BooleanArray> {
-    let predicate = datafusion::physical_expr::create_physical_expr(
-        &unnormalize_col(filter.clone()),
-        &DFSchema::try_from(batch.schema())?,
-        &ExecutionProps::new(),
-        &Default::default(),
-    )?;
-    let passes = predicate.evaluate(batch)?.into_array(batch.num_rows())?;
-    Ok(passes.as_boolean_opt().map_or_else(
-        || vec![false; batch.num_rows()].into(),
-        |passes| passes.iter().map(|passes| passes.or(Some(false))).collect(),
-    ))
-}
+type Plan = Arc<dyn ExecutionPlan>;
 
-/// Whether `filter` gives the same answer whenever these columns are the same.
-pub(crate) fn depends_only_on(filter: &Expr, is_known: impl Fn(&str) -> bool) -> bool {
-    use datafusion::common::tree_node::TreeNode;
-    let has_subquery = filter.exists(|expr| {
-        Ok(matches!(
-            expr,
-            Expr::ScalarSubquery(_)
-                | Expr::InSubquery(_)
-                | Expr::Exists(_)
-                | Expr::OuterReferenceColumn(..)
-                | Expr::Placeholder(_)
-        ))
-    });
-    !filter.is_volatile()
-        && !has_subquery.unwrap_or(true)
-        && !filter.column_refs().is_empty()
-        && filter.column_refs().iter().all(|column| is_known(&column.name))
+/// Where `INSERT` commits, and how.
+#[derive(Debug, Clone)]
+pub(crate) struct Writable {
+    pub branch: String,
+    pub plan: fn(&Tensor, &str, Plan) -> Plan,
 }
 
 impl CellTable {
@@ -118,30 +92,41 @@ impl CellTable {
         depends_only_on(filter, |name| self.schema.index_of(name).is_ok_and(|column| self.is_label(column)))
     }
 
+    /// The numbers of the lists of labels that pass the filters on labels.
+    pub fn passing(&self, filters: &[Expr], labels: &[&[ScalarValue]]) -> Result<Vec<usize>> {
+        let columns = Vec::from_iter((0..self.schema.fields().len()).filter(|&column| self.is_label(column)));
+        let mut numbers = Vec::from_iter(0..labels.len());
+        for filter in filters.iter().filter(|filter| self.condition(filter).is_none() && self.is_on_labels(filter)) {
+            if numbers.is_empty() {
+                break;
+            }
+            let column = |&column: &usize| {
+                ScalarValue::iter_to_array(numbers.iter().map(|&number| labels[number][column].clone()))
+            };
+            let batch = RecordBatch::try_new(
+                self.schema.project(&columns)?.into(),
+                columns.iter().map(column).collect::<Result<_>>()?,
+            )?;
+            let passes = evaluate(filter, &batch)?;
+            numbers = numbers
+                .into_iter()
+                .zip(passes.values())
+                .filter_map(|(number, passes)| passes.then_some(number))
+                .collect();
+        }
+        Ok(numbers)
+    }
+
     /// The table with the filters on dimensions and labels applied, and the other filters.
     pub fn narrowed(&self, filters: &[Expr]) -> Result<(CellTable, Vec<Expr>)> {
-        let (mut table, mut rest) = (self.clone(), Vec::new());
+        let passing = self.passing(filters, &Vec::from_iter(self.members.iter().map(|member| &member.labels[..])))?;
+        let members = passing.into_iter().map(|number| self.members[number].clone()).collect();
+        let (mut table, mut rest) = (CellTable { members, ..self.clone() }, Vec::new());
         for filter in filters {
             if let Some(condition) = self.condition(filter) {
                 table.members.iter_mut().for_each(|member| member.boxes = member.boxes.restricted(&condition));
             } else if !self.is_on_labels(filter) {
                 rest.push(filter.clone());
-            } else if !table.members.is_empty() {
-                let columns: Vec<usize> =
-                    (0..self.schema.fields().len()).filter(|&column| self.is_label(column)).collect();
-                let labels = columns.iter().map(|&column| {
-                    ScalarValue::iter_to_array(table.members.iter().map(|member| member.labels[column].clone()))
-                });
-                let passes = evaluate(
-                    filter,
-                    &RecordBatch::try_new(self.schema.project(&columns)?.into(), labels.collect::<Result<_>>()?)?,
-                )?;
-                table.members = table
-                    .members
-                    .into_iter()
-                    .zip(passes.values())
-                    .filter_map(|(member, passes)| passes.then_some(member))
-                    .collect();
             }
         }
         Ok((table, rest))
@@ -172,9 +157,7 @@ impl CellTable {
                 while !rest.is_empty() {
                     // Batches start small, since a LIMIT may need no more than the first.
                     let mut cells = 0;
-                    let fits = |chunk: &&ChunkInfo| {
-                        (cells < cells_at_once(tensor), cells += chunk.stats().map_or(0, |stats| stats.count)).0
-                    };
+                    let fits = |chunk: &&ChunkInfo| (cells < cells_at_once(tensor), cells += chunk.cell_count()).0;
                     let batch;
                     (batch, rest) = rest.split_at(rest.iter().take(at_once).take_while(fits).count());
                     at_once = (2 * at_once).min(1024);
@@ -192,11 +175,14 @@ impl CellTable {
     fn send(&self, member: &Member, chunks: &[ChunkInfo], sink: &mut Sink) -> LakeResult<()> {
         let (tensor, value_type): (_, &DataType) = (&member.tensor, self.schema.field(self.value_column()).data_type());
         let empty = CellColumns::new((0..tensor.shape().len()).map(|axis| sink.wants(self.first_dim + axis)));
-        let (all, stats) = tensor.map_chunks(chunks, |index, chunk| {
-            Ok(empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype(), &member.boxes))
+        let only = if let [selection] = &member.boxes.0[..] { Some(selection) } else { None };
+        let all = Vec::from_iter(chunks.iter().map(|_| parking_lot::Mutex::new(empty.clone())));
+        let stats = tensor.read_chunks_for(only, chunks, |index, chunk| {
+            *all[index].lock() = empty.clone().gather(&chunk, chunks[index].region(), tensor.dtype(), &member.boxes);
+            Ok(())
         })?;
         sink.count_read(stats);
-        for mut rows in all {
+        for mut rows in all.into_iter().map(parking_lot::Mutex::into_inner) {
             sink.send(rows.len, |column| match self.axis_at(column) {
                 Some(axis) => Ok(rows.take_axis(axis)),
                 None if self.is_label(column) => member.labels[column].to_array_of_size(rows.len).map_err(invalid),
@@ -252,7 +238,7 @@ impl TableProvider for CellTable {
         operation: InsertOp,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         match (&self.branch, &self.members[..], operation) {
-            (Some(branch), [only], InsertOp::Append) => Ok(crate::insert::plan(&only.tensor, branch, input)),
+            (Some(sink), [only], InsertOp::Append) => Ok((sink.plan)(&only.tensor, &sink.branch, input)),
             (.., InsertOp::Append) => plan_err!("this table is read-only; INSERT needs the head of a branch"),
             _ => plan_err!("only INSERT INTO is supported; it sets the listed cells"),
         }

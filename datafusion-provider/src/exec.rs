@@ -7,11 +7,14 @@ use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::TableReference;
 use datafusion::common::stats::{Precision, Statistics};
 use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::datasource::provider_as_source;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, TableType};
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::StatisticsArgs;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
@@ -45,6 +48,16 @@ pub(crate) type Provider = Arc<dyn TableProvider>;
 /// How many cells a partition turns into rows at a time.
 pub(crate) fn cells_at_once(tensor: &ndlake_core::Tensor) -> u64 {
     (tensor.lake().options().memory_budget as u64 / (16 * tensor.spec().cell_bytes().max(16))).clamp(1, 1 << 21)
+}
+
+pub(crate) fn threads() -> usize {
+    static COUNT: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
+/// Whether a read costs no round trip.
+pub(crate) fn is_near(lake: &ndlake_core::Lake) -> bool {
+    ndlake_core::local_path(lake.location()).is_ok_and(|path| path.is_some())
 }
 
 /// Some rows in buffers of their own. An operator that holds a mere slice is charged for the whole batch.
@@ -144,6 +157,8 @@ pub(crate) struct Produced {
     is_parallel: bool,
     /// About the most rows that it gives, for the choice of a join.
     pub rows: Option<u64>,
+    /// Whether it is a table that the user has named.
+    pub is_a_file: bool,
     produce: Produce,
 }
 
@@ -154,7 +169,11 @@ impl Produced {
         is_parallel: bool,
         produce: impl Fn(&mut Sink) -> LakeResult<()> + Send + Sync + 'static,
     ) -> Self {
-        Produced { description, schema, is_parallel, rows: None, produce: Arc::new(produce) }
+        Produced { description, schema, is_parallel, rows: None, is_a_file: false, produce: Arc::new(produce) }
+    }
+
+    pub fn of_a_file(self) -> Self {
+        Produced { is_a_file: true, ..self }
     }
 
     pub fn with_rows(self, rows: u64) -> Self {
@@ -283,4 +302,9 @@ impl ExecutionPlan for TensorExec {
     fn metrics(&self) -> Option<MetricsSet> {
         Some(self.metrics.clone_inner())
     }
+}
+
+pub(crate) fn scan_of(name: &str, table: Provider) -> LakeResult<LogicalPlan> {
+    let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table), None);
+    scan.and_then(LogicalPlanBuilder::build).map_err(lake_error)
 }

@@ -147,10 +147,6 @@ impl CellColumns {
         self
     }
 
-    pub fn coordinates(&self, axis: usize) -> &[i64] {
-        self.coords.get(axis).and_then(Option::as_deref).unwrap_or_default()
-    }
-
     /// The column of an axis, which can be taken once. NULL beyond the rank.
     pub fn take_axis(&mut self, axis: usize) -> ArrayRef {
         match self.coords.get_mut(axis).and_then(Option::take) {

@@ -11,6 +11,8 @@ use ndlake_core::Error;
 
 use crate::exec::external;
 
+use crate::parameters::{Parameters, bound};
+
 /// The parser limits nesting, but builds a chain such as `a + b + c` in a loop, to any depth.
 const MAX_DEPTH: usize = 2048;
 
@@ -94,6 +96,10 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
 /// Parses one statement of DataFusion's SQL in which a table may be followed by
 /// `VERSION AS OF 3`, `VERSION AS OF 'tag'` or `TIMESTAMP AS OF '...'`.
 pub fn parse(sql: &str) -> Result<Statement> {
+    parse_with(sql, &Parameters::new())
+}
+
+pub(crate) fn parse_with(sql: &str, parameters: &Parameters) -> Result<Statement> {
     let mut tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location().map_err(ParserError::from)?;
     check_depth(&tokens)?;
     // The dialects that know these clauses take no tags and have no "quoted" names. So each
@@ -109,7 +115,10 @@ pub fn parse(sql: &str) -> Result<Statement> {
             .into_iter()
             .find(|(keyword, _)| is(0, keyword) && is(1, "AS") && is(2, "OF"));
         if let (Some((_, name)), Some(&value)) = (argument, next.get(3 + usize::from(is(3, "TIMESTAMP"))))
-            && matches!(tokens[value].token, Token::Number(..) | Token::SingleQuotedString(_))
+            && matches!(
+                tokens[value].token,
+                Token::Number(..) | Token::SingleQuotedString(_) | Token::Placeholder(_) | Token::Question
+            )
         {
             let clause = [
                 Token::LParen,
@@ -122,9 +131,18 @@ pub fn parse(sql: &str) -> Result<Statement> {
         }
         at += 1;
     }
-    let mut statements = DFParserBuilder::new(tokens).build()?.parse_statements()?;
+    let mut statements = DFParserBuilder::new(bound(tokens, parameters)?).build()?.parse_statements()?;
     match (statements.pop_front(), statements.is_empty()) {
         (Some(statement), true) => Ok(statement),
         _ => plan_err!("give exactly one SQL statement"),
     }
+}
+
+/// Whether a statement calls `files`, and so may need no lake.
+pub fn calls_files(sql: &str) -> bool {
+    let mut tokens = Tokenizer::new(&GenericDialect, sql).tokenize().unwrap_or_default();
+    tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
+    tokens
+        .windows(2)
+        .any(|pair| matches!(pair, [Token::Word(word), Token::LParen] if word.value.eq_ignore_ascii_case("files")))
 }

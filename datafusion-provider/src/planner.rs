@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::common::{DFSchema, TableReference, plan_err};
-use datafusion::datasource::provider_as_source;
+use datafusion::common::{DFSchema, plan_err};
 use datafusion::error::Result;
+use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
-use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor, TableVersion};
 
 use crate::exec::external;
 use crate::functions::{self, arguments::Arguments};
+
+use crate::functions::arguments::Argument;
 
 pub(crate) const TENSOR_SCHEMA: &str = "public";
 pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
@@ -24,22 +25,58 @@ pub(crate) struct Planner {
     pub is_default: bool,
 }
 
-/// A constant as text; the items of an array each on their own.
-fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Result<Vec<String>> {
+/// A call of a table function, or a query, where an argument stands.
+fn as_table(expr: &ast::Expr) -> Option<TableFactor> {
     match expr {
-        ast::Expr::Array(array)
-            if array.elem.is_empty() || array.elem.iter().any(|item| matches!(item, ast::Expr::Array(_))) =>
+        ast::Expr::Subquery(query) => {
+            Some(TableFactor::Derived { lateral: false, subquery: query.clone(), alias: None, sample: None })
+        }
+        ast::Expr::Function(ast::Function { name, args: ast::FunctionArguments::List(list), .. })
+            if functions::NAMES.contains(&&*name.to_string().to_lowercase()) =>
         {
-            plan_err!("the array {expr} must have items, and none may be an array")
+            Some(TableFactor::Table {
+                name: name.clone(),
+                alias: None,
+                args: Some(ast::TableFunctionArgs { args: list.args.clone(), settings: None }),
+                with_hints: Vec::new(),
+                version: None,
+                with_ordinality: false,
+                partitions: Vec::new(),
+                json_path: None,
+                sample: None,
+                index_hints: Vec::new(),
+            })
+        }
+        _ => None,
+    }
+}
+
+fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Result<Argument> {
+    let text = |text: String| Ok(Argument { texts: vec![text], ..Argument::default() });
+    match expr {
+        ast::Expr::Nested(inner) => constant(inner, context),
+        ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) if digits.contains('.') => {
+            text(digits.clone())
         }
         ast::Expr::Array(array) => {
-            Ok(array.elem.iter().map(|item| constant(item, context)).collect::<Result<Vec<_>>>()?.concat())
+            let items = array.elem.iter().map(|item| constant(item, context)).collect::<Result<Vec<_>>>()?;
+            let Some(first) = items
+                .first()
+                .filter(|first| items.iter().all(|item| item.table.is_none() && item.shape == first.shape))
+            else {
+                return plan_err!(
+                    "the array {expr} must have items, which are all constants or all arrays of one shape"
+                );
+            };
+            let shape = [&[items.len() as u64], &first.shape[..]].concat();
+            Ok(Argument { shape, texts: items.into_iter().flat_map(|item| item.texts).collect(), table: None })
+        }
+        _ if let Some(table) = as_table(expr) => {
+            Ok(Argument { table: Some(context.plan(table)?), ..Argument::default() })
         }
         _ => match context.sql_to_expr(expr.clone(), &DFSchema::empty())? {
-            Expr::Literal(value, _) if !value.is_null() => Ok(vec![value.to_string()]),
-            Expr::Cast(cast) if matches!(*cast.expr, Expr::Literal(..)) => {
-                Ok(cast.expr.as_literal().iter().map(ToString::to_string).collect())
-            }
+            Expr::Literal(value, _) if !value.is_null() => text(value.to_string()),
+            Expr::Cast(ref cast) if let Some(value) = cast.expr.as_literal() => text(value.to_string()),
             _ => plan_err!("the argument {expr} must be a constant"),
         },
     }
@@ -91,17 +128,13 @@ impl RelationPlanner for Planner {
             None => {}
         }
         let own = self.snapshot.lock().clone();
-        let provider = match reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name) {
-            Some(SYSTEM_SCHEMA) => functions::system_table(&own, reference.table(), arguments),
+        let scan = |table: crate::exec::LakeResult<_>| crate::exec::scan_of(reference.table(), table?);
+        let plan = match reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name) {
+            Some(SYSTEM_SCHEMA) => scan(functions::system_table(&own, reference.table(), arguments)),
             Some(other) => return plan_err!("there is no schema {other:?}"),
             None if is_call => functions::call(&own, reference.table(), arguments),
-            None => functions::tensor(&own, reference.table(), arguments),
+            None => scan(functions::tensor(&own, reference.table(), arguments)),
         };
-        let scan = LogicalPlanBuilder::scan(
-            TableReference::bare(reference.table()),
-            provider_as_source(provider.map_err(external)?),
-            None,
-        )?;
-        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(scan.build()?, alias.clone()))))
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan.map_err(external)?, alias.clone()))))
     }
 }

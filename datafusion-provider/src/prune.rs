@@ -1,4 +1,14 @@
-//! Skipping chunks whose statistics rule out a filter on `value`.
+//! Filters that are decided before any chunk is read: on labels, and on `value` by the chunks' statistics.
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::datatypes::SchemaRef;
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::error::Result;
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use std::sync::Arc;
 
 use std::cmp::Ordering;
 
@@ -7,16 +17,59 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use ndlake_core::{DType, Kind, Scalar, Stats};
 
+pub(crate) fn physical(expr: &Expr, schema: &SchemaRef) -> Result<Arc<dyn PhysicalExpr>> {
+    create_physical_expr(
+        &unnormalize_col(expr.clone()),
+        &DFSchema::try_from(schema.clone())?,
+        &ExecutionProps::new(),
+        &Default::default(),
+    )
+}
+
+pub(crate) fn values_of(expr: &Expr, batch: &RecordBatch) -> Result<ArrayRef> {
+    physical(expr, batch.schema_ref())?.evaluate(batch)?.into_array(batch.num_rows())
+}
+
+/// Which rows of `batch` pass `filter`.
+pub(crate) fn evaluate(filter: &Expr, batch: &RecordBatch) -> Result<BooleanArray> {
+    Ok(values_of(filter, batch)?.as_boolean_opt().map_or_else(
+        || vec![false; batch.num_rows()].into(),
+        |passes| passes.iter().map(|passes| passes.or(Some(false))).collect(),
+    ))
+}
+
+/// Whether `filter` gives the same answer whenever these columns are the same.
+pub(crate) fn depends_only_on(filter: &Expr, is_known: impl Fn(&str) -> bool) -> bool {
+    let has_subquery = filter.exists(|expr| {
+        Ok(matches!(
+            expr,
+            Expr::ScalarSubquery(_)
+                | Expr::InSubquery(_)
+                | Expr::Exists(_)
+                | Expr::OuterReferenceColumn(..)
+                | Expr::Placeholder(_)
+        ))
+    });
+    !filter.is_volatile()
+        && !has_subquery.unwrap_or(true)
+        && !filter.column_refs().is_empty()
+        && filter.column_refs().iter().all(|column| is_known(&column.name))
+}
+
+pub(crate) fn as_scalar(bound: Scalar, dtype: DType) -> Option<ScalarValue> {
+    match bound {
+        Scalar::Int(value) if dtype.kind() == Kind::Unsigned => ScalarValue::from(value as u64),
+        Scalar::Int(value) => ScalarValue::from(value as i64),
+        _ => ScalarValue::from(bound.to_f64()),
+    }
+    .cast_to(&dtype.arrow_type())
+    .ok()
+}
+
 /// `bound` as `expr` would see it, if `expr` is `value` under casts that keep the order.
 fn seen_by(expr: &Expr, dtype: DType, bound: Scalar) -> Option<ScalarValue> {
     match expr {
-        Expr::Column(column) if column.name == "value" => match bound {
-            Scalar::Int(value) if dtype.kind() == Kind::Unsigned => ScalarValue::from(value as u64),
-            Scalar::Int(value) => ScalarValue::from(value as i64),
-            _ => ScalarValue::from(bound.to_f64()),
-        }
-        .cast_to(&dtype.arrow_type())
-        .ok(),
+        Expr::Column(column) if column.name == "value" => as_scalar(bound, dtype),
         Expr::Cast(cast) => {
             let keeps_order = |to: &&DataType| to.is_floating() || dtype.kind() != Kind::Float && to.is_numeric();
             seen_by(&cast.expr, dtype, bound)?.cast_to(Some(cast.field.data_type()).filter(keeps_order)?).ok()

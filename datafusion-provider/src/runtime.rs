@@ -121,7 +121,7 @@ pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T>
         match (writes.running.load(SeqCst), writes.has_committed.load(SeqCst)) {
             (0, false) => Err(writes.doubt.get().cloned().unwrap_or(Error::Interrupted)),
             (0, true) if ended.get_or_insert_with(Instant::now).elapsed() > GRACE => {
-                Err(Error::Interrupted.after("an INSERT had been committed by then".into()))
+                Err(Error::Interrupted.after("a change had been committed by then".into()))
             }
             _ => Ok(()),
         }

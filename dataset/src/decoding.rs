@@ -1,5 +1,7 @@
 //! CF meaning: how stored values become the ones that they stand for.
 
+use arrow::buffer::BooleanBuffer;
+use ndlake_array::kernels::vectorised;
 use std::sync::Arc;
 
 use crate::characters::Characters;
@@ -22,6 +24,34 @@ pub struct Decoding {
     is_single: bool,
     /// Whether bytes are the characters of a NetCDF file, and so text.
     are_characters: bool,
+}
+
+/// Which cells equal a marker, where NaN equals NaN.
+fn marked(dtype: DType, cells: &[u8], marker: Scalar) -> BooleanBuffer {
+    #[inline(always)]
+    fn matching<T>(values: &[T], is_marked: impl Fn(&T) -> bool) -> BooleanBuffer {
+        let mut words = vec![0u64; values.len().div_ceil(64)];
+        vectorised(
+            #[inline(always)]
+            || {
+                for (word, block) in words.iter_mut().zip(values.chunks(64)) {
+                    *word = block
+                        .iter()
+                        .enumerate()
+                        .fold(0, |word, (bit, value)| word | u64::from(is_marked(value)) << bit);
+                }
+            },
+        );
+        BooleanBuffer::new(words.into(), 0, values.len())
+    }
+    let real = marker.to_f64();
+    let is_marked = |value: f64| (value == real) | (value.is_nan() & real.is_nan());
+    match (dtype, dtype.kind(), marker) {
+        (DType::Float32, ..) => matching(cells.as_chunks().0, |&cell| is_marked(f32::from_le_bytes(cell).into())),
+        (_, Kind::Float, _) => matching(&dtype.to_f64s(cells), |&value| is_marked(value)),
+        (.., Scalar::Int(whole)) => matching(&dtype.to_i64s(cells), |&value| value == whole as i64),
+        _ => BooleanBuffer::new_unset(cells.len() / dtype.size()),
+    }
 }
 
 impl Decoding {
@@ -56,26 +86,22 @@ impl Decoding {
         }
     }
 
+    /// Whether it leaves every value as it is.
+    pub fn is_identity(&self) -> bool {
+        self.missing.is_empty()
+            && self.packing.is_none()
+            && self.time.is_none()
+            && self.unsigned.is_none()
+            && !self.are_characters
+    }
+
     /// What `cells` stand for, with NULL for the missing ones.
     pub fn apply(&self, stored: DType, cells: Vec<u8>) -> Result<ArrayRef> {
         if self.are_characters {
             return Ok(Arc::new(StringArray::from_iter_values(stored.texts(&cells).map(String::from_utf8_lossy))));
         }
-        let missing = |value: f64| {
-            self.missing.iter().any(|missing| missing.to_f64() == value || missing.to_f64().is_nan() && value.is_nan())
-        };
-        let mask: Option<BooleanArray> = (!self.missing.is_empty()).then(|| match stored.kind() {
-            Kind::Float => stored.to_f64s(&cells).into_iter().map(missing).collect(),
-            _ => stored
-                .to_i64s(&cells)
-                .into_iter()
-                .map(|value| {
-                    self.missing
-                        .iter()
-                        .any(|missing| matches!(missing, Scalar::Int(missing) if *missing as i64 == value))
-                })
-                .collect(),
-        });
+        let mask = self.missing.iter().map(|&marker| marked(stored, &cells, marker)).reduce(|a, b| &a | &b);
+        let mask = mask.filter(|mask| mask.count_set_bits() > 0).map(BooleanArray::from);
         let dtype = self.unsigned.unwrap_or(stored);
         let unpacked = self
             .packing

@@ -1,6 +1,6 @@
 //! A variable that is to be joined to a stored dataset.
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Occupied, Region, Result, Source, WriteOptions};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Occupied, Piece, Region, Result, Source, WriteOptions};
 
 use crate::groups::split;
 
@@ -74,6 +74,11 @@ impl DenseSource for Permuted<'_> {
         } else {
             Array::new(self.dtype, &region.extent, array.into_bytes()?)
         }
+    }
+
+    fn pieces(&self, region: &Region) -> Result<Option<Vec<Piece>>> {
+        let pieces = self.source.pieces(&region.before_permuting(self.order))?;
+        Ok(pieces.map(|pieces| pieces.into_iter().map(|piece| piece.permuted(self.order)).collect()))
     }
 
     fn occupied(&self) -> Option<Occupied> {

@@ -43,7 +43,7 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
         })
     })?;
     if members.iter().any(|(name, _)| zarr::is_metadata(name)) {
-        return zarr::open(members);
+        return zarr::open(crate::zarr_keys::Keys::of_members(members));
     }
     let arrays: Vec<(&str, &Blob)> =
         members.iter().filter_map(|(name, blob)| Some((name.strip_suffix(".npy")?, blob))).collect();

@@ -6,16 +6,40 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ndlake_core::{Error, Files, Result, fail};
+use ndlake_core::{Error, Files, LinkedFile, Result, Stamp, fail};
 use parking_lot::Mutex;
 
 /// Shared by the blobs of one input.
 #[derive(Clone, Default)]
 struct Failure(Arc<Mutex<Option<Error>>>);
 
+struct StoredFile {
+    files: Files,
+    path: String,
+    /// Set if the import is to link to it.
+    link: Option<Arc<LinkedFile>>,
+    /// Parts that have been fetched ahead, by their offsets.
+    known: Vec<(u64, Bytes)>,
+}
+
+impl StoredFile {
+    fn read(&self, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        let known = |range: &Range<u64>| {
+            let (start, bytes) = self
+                .known
+                .iter()
+                .find(|(start, bytes)| *start <= range.start && range.end <= start + bytes.len() as u64)?;
+            Some(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
+        };
+        let unknown = ranges.iter().filter(|range| known(range).is_none()).cloned();
+        let mut fetched = self.files.read(&self.path, unknown)?.into_iter();
+        Ok(ranges.iter().filter_map(|range| known(range).or_else(|| fetched.next())).collect())
+    }
+}
+
 #[derive(Clone)]
 enum Origin {
-    Stored(Files, String),
+    Stored(Arc<StoredFile>),
     Temporary(Arc<Mutex<File>>),
     /// Parts of other blobs, each with its offset in this one.
     Joined(Arc<[(u64, Blob)]>),
@@ -42,7 +66,23 @@ pub(crate) fn read_failure(error: impl std::error::Error + 'static) -> Error {
 
 impl Blob {
     pub fn stored(files: &Files, path: &str, len: u64) -> Self {
-        Blob { origin: Origin::Stored(files.clone(), path.to_owned()), start: 0, len, failure: Failure::default() }
+        Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), link: None, known: Vec::new() }, len)
+    }
+
+    fn of(file: StoredFile, len: u64) -> Self {
+        Blob { origin: Origin::Stored(Arc::new(file)), start: 0, len, failure: Failure::default() }
+    }
+
+    /// A file of which some parts are `known`, and to which arrays offer `links` if that is set.
+    pub fn stamped(files: &Files, path: &str, stamp: Stamp, links: bool, known: Vec<(u64, Bytes)>) -> Result<Self> {
+        let (len, link) = (stamp.size, links.then(|| files.linked(path, stamp)).transpose()?.map(Arc::new));
+        Ok(Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), link, known }, len))
+    }
+
+    /// The file to link to, and where this part of it begins.
+    pub fn link(&self) -> Option<(Arc<LinkedFile>, u64)> {
+        let Origin::Stored(file) = &self.origin else { return None };
+        Some((file.link.clone()?, self.start))
     }
 
     /// Has its failures noted with those of `other`.
@@ -102,7 +142,7 @@ impl Blob {
                 .map_err(temp_failure)
         };
         match &self.origin {
-            Origin::Stored(files, path) => files.read(path, ranges),
+            Origin::Stored(file) => file.read(ranges),
             Origin::Joined(parts) => ranges.into_iter().map(|range| read_across(parts, range)).collect(),
             Origin::Temporary(file) => ranges.into_iter().map(|range| read(&mut file.lock(), range)).collect(),
         }

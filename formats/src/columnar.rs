@@ -38,7 +38,7 @@ impl ChunkReader for Blob {
     }
 }
 
-fn batches(blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
+pub(crate) fn batches(blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
     Ok(match &blob.head(4)?[..] {
         b"PAR1" => {
             let builder = ParquetRecordBatchReaderBuilder::try_new(blob.clone()).map_err(invalid)?;

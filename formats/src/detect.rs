@@ -1,12 +1,14 @@
 //! Telling a file's format by its content.
 
+use std::collections::HashMap;
 use std::path::Path;
 
-use ndlake_core::{Error, Fault, Files, Result, fail};
+use ndlake_core::{Error, Fault, Files, Options, Result, fail};
 
 use crate::blob::{Blob, Scratch};
 use crate::input::{Input, ReadOptions, guarded};
-use crate::{archive, columnar, hdf5, netcdf, npy, safetensors, text, zarr};
+use crate::zarr_keys::Keys;
+use crate::{archive, columnar, hdf5, model, netcdf, npy, safetensors, text, zarr};
 
 /// The folder and the name of a path or URL.
 pub(crate) fn split(location: &str) -> (&str, &str) {
@@ -19,9 +21,99 @@ pub(crate) fn split(location: &str) -> (&str, &str) {
 /// Reads the description of the tensors in a file, a Zarr store or a model folder, on disk or on
 /// an object store.
 pub fn open(location: &str, options: &ReadOptions) -> Result<Input> {
-    let input = find(location, options)
-        .and_then(crate::single_cell::join_matrices)
-        .map_err(|error| error.about(location.escape_debug()))?;
+    Opener::new(options, &[location], None).open(0)
+}
+
+/// Opens the files of one import in turn, with one client for each bucket.
+pub(crate) struct Opener<'a> {
+    options: &'a ReadOptions,
+    locations: &'a [&'a str],
+    /// If the files are to be linked, the location of the lake.
+    lake: Option<String>,
+    buckets: HashMap<(&'a str, Settings), Files>,
+    /// Files whose two ends have been fetched, since that is where their descriptions mostly are.
+    ahead: HashMap<usize, Option<Blob>>,
+}
+
+type Settings = std::collections::BTreeMap<String, String>;
+
+impl<'a> Opener<'a> {
+    pub fn new(options: &'a ReadOptions, locations: &'a [&'a str], lake: Option<String>) -> Self {
+        Opener { options, locations, lake, buckets: HashMap::new(), ahead: HashMap::new() }
+    }
+
+    fn store_for(&self, location: &str) -> Result<Options> {
+        let given = &self.options.store;
+        self.lake.as_ref().map_or_else(|| Ok(given.clone()), |lake| given.for_links(lake, location))
+    }
+
+    /// The bucket and the key of a URL; `None` for a file on disk, or in a store of the caller's.
+    fn in_bucket(&mut self, location: &'a str) -> Result<Option<(Files, &'a str)>> {
+        let (store, start) = (self.store_for(location)?, location.find("://").unwrap_or(0) + "://".len());
+        let is_url = ndlake_core::local_path(location)?.is_none() && store.object_store.is_none();
+        let Some((bucket, key)) = is_url.then(|| location[start..].trim_end_matches('/').split_once('/')).flatten()
+        else {
+            return Ok(None);
+        };
+        let bucket = (&location[..start + bucket.len()], store.storage.clone());
+        let files = self.buckets.get(&bucket).cloned().map_or_else(|| Files::open(bucket.0, &store), Ok)?;
+        Ok(Some((self.buckets.entry(bucket).or_insert(files).clone(), key)))
+    }
+
+    /// Fetches the ends of the next files of a bucket in two round trips. A failure is met again when the file is opened.
+    fn fetch_ahead(&mut self, first: usize, files: &Files, key: &str) -> Result<()> {
+        let (location, store) = (self.locations[first], self.store_for(self.locations[first])?);
+        let bucket = location.trim_end_matches('/').strip_suffix(key).unwrap_or(location);
+        let is_beside = |other: &str| self.store_for(other).is_ok_and(|own| own.storage == store.storage);
+        let next = self.locations[first..]
+            .iter()
+            .take(64)
+            .map_while(|other| other.strip_prefix(bucket).filter(|_| is_beside(other)));
+        let keys = Vec::from_iter(next.map(|key| (key, 0..2 * hdf5::LINK_BLOCK)));
+        let heads = files.read_stamped(&keys);
+        let tail = |size: u64| (size.saturating_sub(hdf5::LINK_BLOCK / 2) / hdf5::LINK_BLOCK * hdf5::LINK_BLOCK)..size;
+        let has_tail = |head: &bytes::Bytes, size| head.starts_with(b"\x89HDF") && size > head.len() as u64;
+        let ends = keys.iter().zip(&heads).filter_map(|((key, _), head)| {
+            head.as_ref()
+                .ok()
+                .filter(|(head, stamp)| has_tail(head, stamp.size))
+                .map(|(_, stamp)| (*key, tail(stamp.size)))
+        });
+        let mut tails = files.read_stamped(&Vec::from_iter(ends)).into_iter();
+        for (index, ((key, _), head)) in (first..).zip(keys.iter().zip(heads)) {
+            let blob = head.ok().map(|(head, stamp)| {
+                let end = has_tail(&head, stamp.size).then(|| tails.next()?.ok()).flatten();
+                let known = [(0, head)].into_iter().chain(end.map(|(end, _)| (tail(stamp.size).start, end))).collect();
+                Blob::stamped(files, key, stamp, true, known)
+            });
+            self.ahead.insert(index, blob.transpose()?);
+        }
+        Ok(())
+    }
+
+    pub fn open(&mut self, index: usize) -> Result<Input> {
+        let found = self.find(index);
+        checked(found, self.locations[index], self.options)
+    }
+
+    fn find(&mut self, index: usize) -> Result<Input> {
+        let location = self.locations[index];
+        let options =
+            &ReadOptions { store: self.store_for(location)?, link: self.lake.is_some(), ..self.options.clone() };
+        let Some((files, key)) = self.in_bucket(location)? else { return find(location, options) };
+        if options.link && !self.ahead.contains_key(&index) {
+            self.fetch_ahead(index, &files, key)?;
+        }
+        match self.ahead.remove(&index).flatten() {
+            Some(blob) => open_blob(&blob, location, options),
+            None => open_file(&files, key, location, options),
+        }
+    }
+}
+
+fn checked(found: Result<Input>, location: &str, options: &ReadOptions) -> Result<Input> {
+    let input =
+        found.and_then(crate::single_cell::join_matrices).map_err(|error| error.about(location.escape_debug()))?;
     if input.tensors.is_empty() {
         fail!(
             Invalid,
@@ -47,32 +139,42 @@ fn find(location: &str, options: &ReadOptions) -> Result<Input> {
     // A pipe can be read only once, front to back.
     if Path::new(location).metadata().is_ok_and(|metadata| !metadata.is_file()) {
         let pipe = std::fs::File::open(location).map_err(|error| Error::io(location, &error))?;
-        return open_blob(&Scratch::new()?.copy(pipe)?, location, &files, options);
+        return open_blob(&Scratch::new()?.copy(pipe)?, location, options);
     }
-    match files.size(name) {
+    open_file(&files, name, location, options)
+}
+
+fn open_file(files: &Files, path: &str, location: &str, options: &ReadOptions) -> Result<Input> {
+    match files.stamp(path) {
         Err(Error::Storage { fault: Fault::NotFound, .. }) if location.contains("://") => {
             open_folder(location, options)
         }
-        size => open_blob(&Blob::stored(&files, name, size?), location, &files, options),
+        stamp => open_blob(&Blob::stamped(files, path, stamp?, options.link, Vec::new())?, location, options),
     }
 }
 
 fn open_folder(location: &str, options: &ReadOptions) -> Result<Input> {
     let files = Files::open(location, &options.store)?;
-    let keys: Vec<(String, Blob)> =
-        files.list("")?.into_iter().map(|(path, size)| (path.clone(), Blob::stored(&files, &path, size))).collect();
+    let listed = files.list_stamped("")?;
+    if listed.iter().any(|(key, _)| zarr::is_metadata(key)) {
+        return zarr::open(Keys::of_folder(files, listed, options.link));
+    }
+    let blob = |(path, stamp): (String, _)| {
+        Blob::stamped(&files, &path, stamp, options.link, Vec::new()).map(|blob| (path, blob))
+    };
+    let keys = listed.into_iter().map(blob).collect::<Result<Vec<_>>>()?;
     let named = |name: &str| keys.iter().find(|(key, _)| key == name).map(|(_, blob)| blob.clone());
-    match (named("model.safetensors.index.json"), named("model.safetensors")) {
-        _ if keys.iter().any(|(key, _)| zarr::is_metadata(key)) => zarr::open(keys),
-        (Some(index), _) => safetensors::open_index(&index, &files),
-        (_, Some(model)) => safetensors::open(&model),
+    match (named(model::INDEX), named(model::WEIGHTS)) {
+        (Some(index), _) => model::with_files(safetensors::open_index(&index, &files)?, &keys),
+        (_, Some(weights)) => model::with_files(safetensors::open(&weights)?, &keys),
         _ if keys.is_empty() => fail!(Invalid, "there is no such file, and nothing below it"),
         _ => fail!(Invalid, "the folder is neither a Zarr store nor a safetensors model; name the files in it"),
     }
 }
 
-fn open_blob(blob: &Blob, location: &str, folder: &Files, options: &ReadOptions) -> Result<Input> {
+fn open_blob(blob: &Blob, location: &str, options: &ReadOptions) -> Result<Input> {
     let (parent, name) = split(location);
+    let folder = || Files::open(parent, &options.store);
     let unpacked = blob
         .head(2)?
         .starts_with(b"\x1f\x8b")
@@ -93,13 +195,16 @@ fn open_blob(blob: &Blob, location: &str, folder: &Files, options: &ReadOptions)
             guarded(blob, |blob| columnar::open(blob, options))
         }
         _ if has(5, b"\0\0\0{") => safetensors::open(blob),
-        _ if hdf5::is_hdf5(blob)? => {
-            hdf5::open(blob, folder, Some(parent).filter(|_| !location.contains("://")), options)
-        }
+        _ if hdf5::is_hdf5(blob)? => hdf5::open(
+            blob,
+            options.follow_links.then(folder).transpose()?,
+            Some(parent).filter(|_| !location.contains("://")),
+            options,
+        ),
         _ if head[0] == 0x80 && (2..=5).contains(head.get(1).unwrap_or(&0)) => {
             fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
         }
-        _ if head.trim_ascii_start().starts_with(b"{") => safetensors::open_index(blob, folder),
+        _ if head.trim_ascii_start().starts_with(b"{") => safetensors::open_index(blob, &folder()?),
         _ => text::open(blob, name, options),
     }
 }

@@ -2,12 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Attributes, Result, Transaction, WriteOptions, fail, is_within, overlaid};
+use ndlake_core::{
+    Attributes, Codec, LayoutChoice, Result, Source, Transaction, WriteOptions, fail, is_within, overlaid,
+};
 
 use crate::combine::{Combine, join_file};
-use crate::input::{ReadOptions, join};
+use crate::detect::Opener;
+use crate::input::{Input, InputTensor, ReadOptions, join};
 use crate::null_masks;
-use crate::place::Destination;
+use crate::place::write_whole;
 
 /// How to import.
 #[derive(Clone, Default)]
@@ -25,6 +28,8 @@ pub struct ImportOptions {
     pub combine: Combine,
     /// After appending, stacking or inserting, drop all but this many of the last steps.
     pub keep_last: Option<u64>,
+    /// Whether to record where the cells lie in the files, in place of copying them.
+    pub link: bool,
 }
 
 /// What an import did.
@@ -46,6 +51,43 @@ fn stem(location: &str) -> &str {
     name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
 }
 
+/// A tolerance is meant for a file's data, and not for its labels, their bounds or its scalars.
+fn keep_coordinates_exact(tensors: &mut [InputTensor]) {
+    let last_part = |name: &str| name.rsplit('/').next().unwrap_or_default().to_owned();
+    let mut labels = BTreeSet::new();
+    for options in tensors.iter().map(|tensor| &tensor.options) {
+        let lists = ["coordinates", "bounds", "climatology", "edges"]
+            .map(|key| options.attributes.as_ref()?.get(key)?.as_str());
+        labels.extend(lists.into_iter().flatten().flat_map(str::split_whitespace).map(last_part));
+        labels.extend(options.dims.iter().flatten().cloned());
+    }
+    let is_label = |tensor: &InputTensor| tensor.name.as_deref().is_some_and(|name| labels.contains(&last_part(name)));
+    tensors
+        .iter_mut()
+        .filter(|tensor| is_label(tensor) || tensor.source().rank() == 0)
+        .for_each(|tensor| tensor.options.tolerance = Some(0.0));
+}
+
+/// Leaves links to the tensors that are worth it, and warns of those that cannot have any.
+fn choose_links(input: &mut Input, combine: &Combine) -> Result<()> {
+    for tensor in std::mem::take(&mut input.tensors) {
+        // A variable that every file repeats is compared with each, so it is read anyway.
+        let is_repeated = match (combine, &tensor.options.dims) {
+            (Combine::Append(dim) | Combine::Insert(dim) | Combine::Region(dim), Some(dims)) => {
+                !dims.contains(dim) && dim.trim_start_matches('d').parse::<usize>().is_err()
+            }
+            _ => false,
+        };
+        let (tensor, is_as_asked) = tensor.for_linking(!is_repeated)?;
+        if !is_as_asked {
+            let name = tensor.name.as_ref().map_or("its tensor".to_owned(), |name| format!("{name:?}"));
+            input.warnings.push(format!("{name} is stored in a way that cannot be linked, and is copied"));
+        }
+        input.tensors.push(tensor);
+    }
+    Ok(())
+}
+
 /// Writes every tensor of `files` to `tx`, which the caller then commits. If it fails half-way,
 /// the transaction cannot commit.
 pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
@@ -54,22 +96,56 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
         (Combine::Append(dim) | Combine::Stack(dim) | Combine::Insert(dim), Some(count)) => Some((dim, count)),
         _ => fail!(Invalid, "keeping the last steps goes with appending, stacking or inserting"),
     };
+    let WriteOptions { layout, codec, tolerance, axis_order, .. } = &options.write;
+    let is_stored_anew = codec.is_some_and(|codec| codec != Codec::Auto)
+        || tolerance.is_some_and(|tolerance| tolerance != 0.0)
+        || matches!(layout, LayoutChoice::Bsgs | LayoutChoice::Csf)
+        || axis_order.is_some();
+    if options.link && (is_stored_anew || options.combine == Combine::Add) {
+        fail!(
+            Invalid,
+            "linked cells stay as they are in their files, so they take no codec, tolerance or sparse layout, and cannot be added"
+        );
+    }
+    // No shell expands a pattern in a URL, or one that a program gives.
+    let expanded = files.iter().map(|file| {
+        let (file, given) = (file.as_ref(), &options.read.store);
+        crate::expand(file, &if options.link { given.for_links(tx.lake().location(), file)? } else { given.clone() })
+    });
+    let files = expanded.collect::<Result<Vec<_>>>()?;
     tx.as_one(|tx| {
-        let report = import_each(tx, files, options)?;
+        let (files, before) = (Vec::from_iter(files.iter().flatten().map(String::as_str)), tx.chunks_not_linked());
+        let mut report = import_each(tx, &files, options)?;
+        if let copied @ 1.. = tx.chunks_not_linked() - before {
+            report.warnings.push(format!(
+                "some cells are copied and not linked, since their chunks hold copied cells or cut across too many of a file's; that happened {copied} times"
+            ));
+        }
         let written = Vec::from_iter(report.written.iter().cloned());
         window.map_or(Ok(()), |(dim, count)| ndlake_dataset::keep_last(tx, &written, dim, count)).map(|()| report)
     })
 }
 
-fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
+fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) -> Result<ImportReport> {
     let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
     let prefix = options.prefix.trim_matches('/');
     let is_inside = |name: &str| is_within(name, prefix);
     let mut skipped = BTreeMap::new();
     let before = if options.replace { tx.names()? } else { Vec::new() };
-    for (index, file) in files.iter().map(AsRef::as_ref).enumerate() {
-        let input = crate::detect::open(file, &options.read)?;
+    let mut opener = Opener::new(&options.read, files, options.link.then(|| tx.lake().location().to_owned()));
+    for (index, file) in files.iter().enumerate() {
+        let mut input = opener.open(index)?;
+        if options.link {
+            choose_links(&mut input, &options.combine).map_err(|error| error.about(file.escape_debug()))?;
+        }
+        if options.write.tolerance.is_some() {
+            keep_coordinates_exact(&mut input.tensors);
+        }
         let is_combined = options.combine != Combine::Separate;
+        // The files of several models cannot be combined, and would have the same names.
+        if is_combined || files.len() > 1 {
+            input.tensors.retain(|tensor| !tensor.options.attributes.as_ref().is_some_and(crate::model::is_file));
+        }
         let name = |own: Option<&str>| match own {
             None if is_combined && !prefix.is_empty() => Ok(prefix.to_owned()),
             None if is_combined => {
@@ -109,16 +185,19 @@ fn import_each(tx: &mut Transaction, files: &[impl AsRef<str>], options: &Import
                 }
                 join_file(tx, &named, how, &options.write).map(|more| warnings.extend(more))
             }
-            _ => {
-                named.iter().try_for_each(|(name, tensor)| tensor.write(tx, name, &Destination::Whole, &options.write))
-            }
+            _ => write_whole(tx, &named, &options.write),
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
         null_masks::extend(tx, &unmarked)?;
         for ((name, tensor), old) in named.iter().zip(olds) {
             let new = tx.spec(name)?;
+            let takes_links = new.codec == Codec::Auto && new.tolerance.is_none() && !new.layout.is_sparse();
+            if options.link && !takes_links && index == 0 && matches!(tensor.source(), Source::Dense(_)) {
+                warnings.push(format!("{name:?} is sparse or has a codec or a tolerance, so its cells are copied"));
+            }
             warnings.extend(match old.map(|old| old.shape) {
                 None => tensor.layout_note(name, &new),
+                Some(_) if crate::model::is_file(&new.attributes) => None,
                 Some(old) if !options.replace && old.iter().zip(&new.shape).any(|(old, new)| new < old) => {
                     Some(format!(
                         "{name:?} had the shape {old:?} and is replaced by {:?}; --append adds to it instead",

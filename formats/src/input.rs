@@ -32,6 +32,8 @@ pub struct ReadOptions {
     pub strict: bool,
     /// Whether to read the other files that an HDF5 file links to. Otherwise such links are warnings.
     pub follow_links: bool,
+    /// Whether arrays offer links to their cells.
+    pub(crate) link: bool,
 }
 
 enum Data {
@@ -51,6 +53,14 @@ pub struct InputTensor {
 impl InputTensor {
     pub(crate) fn dense(name: Option<String>, source: impl DenseSource + 'static) -> Result<Self> {
         InputTensor::boxed(name, Box::new(source))
+    }
+
+    /// The same tensor with another source, if it is dense.
+    pub(crate) fn map_dense(self, change: impl FnOnce(Box<dyn DenseSource>) -> Box<dyn DenseSource>) -> Self {
+        InputTensor {
+            data: if let Data::Dense(source) = self.data { Data::Dense(change(source)) } else { self.data },
+            ..self
+        }
     }
 
     pub(crate) fn into_dense(self) -> Option<Box<dyn DenseSource>> {
@@ -97,6 +107,7 @@ impl InputTensor {
         if is_new && user.layout == LayoutChoice::Auto && user.chunks.is_none() && user.axis_order.is_none() {
             (options.layout, options.chunks) = (own.layout, own.chunks);
         }
+        options.tolerance = own.tolerance.or(options.tolerance);
         (options.dims, options.fill) = (options.dims.or(own.dims), options.fill.or(own.fill));
         options.attributes = own.attributes.into_iter().chain(options.attributes).reduce(ndlake_core::overlaid);
         options

@@ -133,7 +133,7 @@ fn attributes(list: &[NcAttribute], owner: &str, input: &mut Input) -> Result<At
 
 /// The header does not state its length.
 fn header(blob: &Blob, format: NcFormat) -> Result<ClassicHeader> {
-    let mut len = 64 << 10;
+    let mut len = 16 << 10;
     loop {
         match parse_header(&blob.head(len)?, format) {
             // A header that is cut off can fail in any way.

@@ -30,6 +30,17 @@ impl InputTensor {
         tx.as_one(|tx| self.write_steps(tx, name, place, options))
     }
 
+    /// The user's options, with the attributes that stay of the `old` tensor.
+    fn over(&self, old: Option<&TensorSpec>, options: &WriteOptions, is_whole: bool) -> WriteOptions {
+        let mut options = options.clone();
+        if let (Some(old), Some(given)) = (old, &mut options.attributes)
+            && !(is_whole && self.options.attributes.is_some())
+        {
+            *given = ndlake_core::overlaid(old.attributes_for(self.source().dtype()), std::mem::take(given));
+        }
+        options
+    }
+
     fn write_steps(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
         let (old, shaped) = (tx.find(name)?, options.shape.as_ref());
         let shaped = match (self.source(), shaped) {
@@ -39,12 +50,7 @@ impl InputTensor {
         let part = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
         let is_whole =
             *place == Destination::Whole || matches!(place, Destination::Append(_) | Destination::Add) && old.is_none();
-        let mut options = options.clone();
-        if let (Some(old), Some(given)) = (&old, &mut options.attributes)
-            && !(is_whole && self.options.attributes.is_some())
-        {
-            *given = ndlake_core::overlaid(old.attributes_for(part.dtype()), std::mem::take(given));
-        }
+        let options = self.over(old.as_ref(), options, is_whole);
         if is_whole {
             return tx.write(name, self.source(), &self.options_with(&options, old.is_none()));
         }
@@ -52,7 +58,7 @@ impl InputTensor {
         if !keeps_storage(&spec, &options)? {
             fail!(
                 Invalid,
-                "writing a part of {name:?} cannot change its layout, chunks, codec or fill value; rechunk it"
+                "writing a part of {name:?} cannot change its layout, chunks, codec, tolerance or fill value; rechunk it"
             );
         }
         check_meaning(&spec, &self.options)?;
@@ -80,11 +86,26 @@ impl InputTensor {
     }
 }
 
+/// [`Destination::Whole`] for several tensors, side by side.
+pub(crate) fn write_whole(tx: &mut Transaction, tensors: &[(String, &InputTensor)], user: &WriteOptions) -> Result<()> {
+    for tensors in tensors.chunks(256) {
+        let options = |(name, tensor): &(String, &InputTensor)| {
+            let old = tx.find(name)?;
+            Ok(tensor.options_with(&tensor.over(old.as_ref(), user, true), old.is_none()))
+        };
+        let options = tensors.iter().map(options).collect::<Result<Vec<_>>>()?;
+        let all = tensors.iter().zip(&options).map(|((name, tensor), options)| (&name[..], tensor.source(), options));
+        tx.write_all(&Vec::from_iter(all))?;
+    }
+    Ok(())
+}
+
 fn keeps_storage(spec: &TensorSpec, options: &WriteOptions) -> Result<bool> {
     Ok([LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
         && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
         && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
         && options.codec.is_none_or(|codec| codec == spec.codec)
+        && options.tolerance.is_none_or(|tolerance| tolerance >= spec.tolerance.unwrap_or(0.0))
         && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill))
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ndlake_core::{Array, DType, DenseSource, Region, Result};
+use ndlake_core::{Array, DType, DenseSource, Piece, Region, Result};
 
 use crate::blob::Blob;
 
@@ -120,6 +120,19 @@ impl DenseSource for RawArray {
         let array = Array::new(self.dtype, &region.extent, self.gather(&stored(&self.shape), &region)?)?
             .with_big_endian(self.big_endian);
         Ok(if self.fortran_order { array.transposed() } else { array })
+    }
+
+    fn pieces(&self, _: &Region) -> Result<Option<Vec<Piece>>> {
+        let Some((file, offset)) = self.blob.link() else { return Ok(None) };
+        let mut order = Vec::from_iter(0..self.shape.len());
+        if self.fortran_order {
+            order.reverse();
+        }
+        let mut piece =
+            Piece::bare(file, offset, Region::whole(&self.shape).before_permuting(&order), self.dtype.size());
+        piece.strides.iter_mut().zip(self.record_bytes).for_each(|(first, stride)| *first = stride);
+        (piece.length, piece.size, piece.big_endian) = (self.blob.len, self.blob.len, self.big_endian);
+        Ok(Some(vec![piece.permuted(&order)]))
     }
 }
 

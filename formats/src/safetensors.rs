@@ -112,10 +112,8 @@ pub(crate) fn open_index(blob: &Blob, folder: &Files) -> Result<Input> {
         .map_err(|error| invalid(format_args!("this JSON is not a safetensors index: {error}")))?;
     let mut all = Input::default();
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
-        if shard.contains(['/', '\\']) || shard.starts_with('.') {
-            fail!(Invalid, "the index names the shard {shard:?}, which is not a file beside it");
-        }
-        let input = open(&Blob::stored(folder, shard, folder.size(shard)?))
+        crate::model::check_shard(shard)?;
+        let input = open(&Blob::stamped(folder, shard, folder.stamp(shard)?, blob.link().is_some(), Vec::new())?)
             .map_err(|error| error.about(shard.escape_debug()))?;
         let mut listed = index.weight_map.iter().filter(|(_, file)| *file == shard).map(|(name, _)| name);
         if let Some(name) = listed.find(|&name| {

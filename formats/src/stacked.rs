@@ -1,6 +1,6 @@
 //! A file's tensor as one step of a new axis.
 
-use ndlake_core::{Array, Cells, DType, DenseSource, Region, Result, Source, SparseSource, WriteOptions, fail};
+use ndlake_core::{Array, Cells, DType, DenseSource, Piece, Region, Result, Source, SparseSource, WriteOptions, fail};
 
 /// A source with a new first axis of length 1.
 pub(crate) struct Stacked<'a> {
@@ -44,6 +44,13 @@ impl DenseSource for Stacked<'_> {
         source
             .read(&Region { origin: region.origin[1..].to_vec(), extent: region.extent[1..].to_vec() })
             .map(Array::with_leading_axis)
+    }
+
+    fn pieces(&self, region: &Region) -> Result<Option<Vec<Piece>>> {
+        let Source::Dense(source) = self.source else { return Ok(None) };
+        let pieces =
+            source.pieces(&Region { origin: region.origin[1..].to_vec(), extent: region.extent[1..].to_vec() })?;
+        Ok(pieces.map(|pieces| pieces.into_iter().map(Piece::with_leading_axis).collect()))
     }
 
     fn occupied(&self) -> Option<ndlake_core::Occupied> {

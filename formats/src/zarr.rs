@@ -1,9 +1,8 @@
 //! Zarr v2 and v3, decoded by zarrs.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Occupied, Region, Result, fail, in_pool};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Filter, Occupied, Piece, Region, Result, fail, in_pool};
 use serde_json::{Value, json};
 use zarrs::array::{ArrayBytes, ArrayShardedExt, ArraySubset};
 use zarrs::plugin::ExtensionName;
@@ -11,10 +10,11 @@ use zarrs::storage::byte_range::ByteRangeIterator;
 use zarrs::storage::{MaybeBytesIterator, ReadableStorageTraits, StorageError, StoreKey};
 
 use crate::blob::Blob;
-use crate::filters::{Filter, MAX_CHUNK_BYTES};
 use crate::input::{Input, InputTensor, guarded, invalid, join};
 use crate::record::{Field, ItemBytes, Member};
 use crate::zarr_codecs::{Items, take_filters};
+use crate::zarr_keys::Keys;
+use crate::zarr_links::Layout;
 use crate::zarr_metadata::{NOT_FINITE, decode_fill_attribute, note_non_finite, tidy_version_2};
 use bytes::Bytes;
 use ndlake_core::TypedAttribute;
@@ -26,12 +26,9 @@ pub(crate) fn is_metadata(key: &str) -> bool {
     matches!(key.rsplit('/').next(), Some("zarr.json" | ".zarray" | ".zgroup"))
 }
 
-/// The keys of a folder, a bucket prefix or a zip file.
-struct Store(BTreeMap<String, Blob>);
-
 /// The chunks of one array, after the filters that zarrs does not see.
 struct Chunks {
-    store: Arc<Store>,
+    store: Arc<Keys>,
     filters: Vec<Filter>,
     limit: usize,
 }
@@ -55,14 +52,13 @@ impl ReadableStorageTraits for Chunks {
         key: &StoreKey,
         ranges: ByteRangeIterator<'a>,
     ) -> Result<MaybeBytesIterator<'a>, StorageError> {
-        let Some(blob) = self.store.0.get(key.as_str()) else { return Ok(None) };
-        Ok(Some(Box::new(
-            self.read(blob, ranges).map_err(|error| StorageError::Other(error.to_string()))?.into_iter().map(Ok),
-        )))
+        let parts = self.store.get(key.as_str()).and_then(|blob| blob.map(|blob| self.read(&blob, ranges)).transpose());
+        let parts = parts.map_err(|error| StorageError::Other(error.to_string()))?;
+        Ok(parts.map(|parts| Box::new(parts.into_iter().map(Ok)) as _))
     }
 
     fn size_key(&self, key: &StoreKey) -> Result<Option<u64>, StorageError> {
-        Ok(self.store.0.get(key.as_str()).map(|blob| blob.len))
+        Ok(self.store.get(key.as_str()).map_err(|error| StorageError::Other(error.to_string()))?.map(|blob| blob.len))
     }
 
     fn supports_get_partial(&self) -> bool {
@@ -70,20 +66,13 @@ impl ReadableStorageTraits for Chunks {
     }
 }
 
-impl Store {
-    /// Each key of a node, whole and without the node's path.
-    fn keys_below(&self, node: &str) -> impl Iterator<Item = (&str, &str)> + Clone {
-        let prefix = if node.is_empty() { String::new() } else { format!("{node}/") };
-        self.0.range(prefix.clone()..).map_while(move |(key, _)| Some((&key[..], key.strip_prefix(&prefix)?)))
-    }
-    /// A document, and whether it has bare numbers that are not finite.
-    fn json(&self, node: &str, file: &str) -> Result<(Value, bool)> {
-        let Some(blob) = self.0.get(&join(node, file)) else { return Ok((Value::Null, false)) };
-        let text = quote_non_finite(&blob.head(MAX_METADATA_BYTES)?);
-        let document = serde_json::from_slice(&text)
-            .map_err(|error| invalid(format_args!("{}: {error}", join(node, file).escape_debug())))?;
-        Ok((document, text.len() as u64 > blob.len))
-    }
+/// A document, and whether it has bare numbers that are not finite.
+fn document(store: &Keys, node: &str, file: &str) -> Result<(Value, bool)> {
+    let Some(blob) = store.get(&join(node, file))? else { return Ok((Value::Null, false)) };
+    let text = quote_non_finite(&blob.head(MAX_METADATA_BYTES)?);
+    let document = serde_json::from_slice(&text)
+        .map_err(|error| invalid(format_args!("{}: {error}", join(node, file).escape_debug())))?;
+    Ok((document, text.len() as u64 > blob.len))
 }
 
 fn quote_non_finite(mut json: &[u8]) -> Vec<u8> {
@@ -103,16 +92,17 @@ struct ZarrArray {
     /// `uint8` with one more axis than the array, if its items are padded text or records.
     dtype: DType,
     shape: Vec<u64>,
-    /// Any file of the store.
-    blob: Blob,
-    /// The shape of what a checksum covers: a chunk, or a chunk of a shard.
+    store: Arc<Keys>,
+    /// If its cells are to be linked, and can be.
+    layout: Option<Layout>,
+    /// The shape of what must be read whole: a cell, a chunk, or a chunk of a shard.
     unit: Vec<u64>,
     occupied: Option<Occupied>,
 }
 
 /// The boxes of the stored chunks, if they are few of all.
-fn occupied(store: &Store, node: &str, array: &zarrs::array::Array<Chunks>, chunks: &[u64]) -> Option<Vec<Region>> {
-    let keys = store.keys_below(node);
+fn occupied(store: &Keys, node: &str, array: &zarrs::array::Array<Chunks>, chunks: &[u64]) -> Option<Vec<Region>> {
+    let keys = store.below(node);
     let grid = array.chunk_grid_shape();
     if array.chunk_grid().name_v3().as_deref() != Some("regular")
         || Region::whole(grid).volume() / 4 <= keys.clone().count() as u64
@@ -140,7 +130,7 @@ impl DenseSource for ZarrArray {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        // zarrs skips the checksum of a chunk of which it reads a part.
+        // zarrs skips the checksum of a chunk of which it reads a part, and fails on some parts of a transposed one.
         let unit = |axis: usize| self.unit.get(axis).copied().unwrap_or(self.shape[axis]);
         let (origin, extent) = (0..self.shape.len())
             .map(|axis| {
@@ -152,7 +142,7 @@ impl DenseSource for ZarrArray {
         let subset = ArraySubset::new_with_start_shape(around.origin[..rank].to_vec(), around.extent[..rank].to_vec())
             .map_err(invalid)?;
         let bytes: ArrayBytes<'static> =
-            in_pool(|| guarded(&self.blob, |_| self.array.retrieve_array_subset(&subset).map_err(invalid)))?;
+            in_pool(|| guarded(&self.store.witness, |_| self.array.retrieve_array_subset(&subset).map_err(invalid)))?;
         let cells = if self.dtype.is_text() {
             let texts = bytes.into_variable().map_err(invalid)?;
             self.dtype.join_texts(texts.offsets().windows(2).map(|ends| &texts.bytes()[ends[0]..ends[1]]))?.into()
@@ -174,11 +164,18 @@ impl DenseSource for ZarrArray {
     fn occupied(&self) -> Option<Occupied> {
         self.occupied.clone()
     }
+
+    fn pieces(&self, region: &Region) -> Result<Option<Vec<Piece>>> {
+        let find = |indices: &[u64]| self.store.get(self.array.chunk_key(indices).as_str());
+        self.layout
+            .as_ref()
+            .map_or(Ok(None), |layout| layout.pieces(region, self.array.fill_value().as_ne_bytes(), find))
+    }
 }
 
 fn tensors(
-    store: &Arc<Store>,
-    blob: &Blob,
+    store: &Arc<Keys>,
+    links: bool,
     node: &str,
     mut metadata: Value,
     mut attributes: Attributes,
@@ -196,11 +193,12 @@ fn tensors(
     metadata.as_object_mut().map(|metadata| metadata.remove("attributes"));
     // The other codecs that can decode a part of a chunk have no checksum.
     let codecs = json!([metadata["codecs"], metadata["filters"], metadata["compressor"]]).to_string();
-    let has_crc = ["crc32c", "fletcher32", "adler32"].iter().any(|name| codecs.contains(name));
+    let needs_whole_chunks = ["crc32c", "fletcher32", "adler32", "transpose"].iter().any(|name| codecs.contains(name))
+        || metadata["order"] == "F";
     let is_nested = |key: &str| key.split_once('/').is_some_and(|(folder, _)| folder.parse::<u64>().is_ok());
     if metadata["zarr_format"] == 2
         && metadata["dimension_separator"].is_null()
-        && store.keys_below(node).any(|(_, key)| is_nested(key))
+        && store.below(node).any(|(_, key)| is_nested(key))
     {
         metadata["dimension_separator"] = "/".into();
     }
@@ -208,6 +206,7 @@ fn tensors(
         // zarrs cannot transpose no axes.
         metadata["order"] = "C".into();
     }
+    let layout = if let (Items::Numbers(dtype), true) = (&items, links) { Layout::of(&metadata, *dtype) } else { None };
     let filters = take_filters(&mut metadata, &items);
     items.restate(&mut metadata)?;
     let (dtype, item_axis) = match items {
@@ -221,27 +220,30 @@ fn tensors(
         serde_json::from_value::<Vec<u64>>(stated.clone()).map_or(u64::MAX, |chunks| Region::whole(&chunks).volume());
     // A filter may store cells in a wider dtype.
     let widest = if dtype.is_text() { u64::MAX } else { item_axis.unwrap_or(0).max(16) };
-    let limit = count.saturating_mul(widest).saturating_add(1024).min(MAX_CHUNK_BYTES as u64) as usize;
+    let limit = count.saturating_mul(widest).saturating_add(1024).min(Filter::MAX_BYTES as u64) as usize;
     let metadata = serde_json::from_value(metadata).map_err(invalid)?;
-    let array = zarrs::array::Array::new_with_metadata(
-        Arc::new(Chunks { store: store.clone(), filters, limit }),
-        &format!("/{node}"),
-        metadata,
-    )
-    .map_err(invalid)?;
+    let chunks = Arc::new(Chunks { store: store.clone(), filters, limit });
+    let array = match zarrs::array::Array::new_with_metadata(chunks, &format!("/{node}"), metadata) {
+        Err(error) if error.to_string().contains("codec") && error.to_string().contains("not supported") => {
+            let mut input = Input::default();
+            input.skip_because(node, error);
+            return Ok(input);
+        }
+        array => array.map_err(invalid)?,
+    };
     let chunks: Vec<u64> = array
         .chunk_shape(&vec![0; array.dimensionality()])
         .map(|shape| shape.iter().map(|len| len.get()).collect())
         .unwrap_or_default();
     let chunk_bytes = Region::whole(&chunks).volume().saturating_mul(item_axis.unwrap_or(dtype.size() as u64));
-    if chunk_bytes > MAX_CHUNK_BYTES as u64 {
+    if chunk_bytes > Filter::MAX_BYTES as u64 {
         fail!(Limit, "chunks of shape {chunks:?} exceed the import limit of 4 GiB");
     }
     let fill = array.fill_value().as_ne_bytes();
     let fill = if dtype.is_text() { dtype.join_texts([fill])? } else { fill.to_vec() };
     let inner = array.effective_subchunk_shape().filter(|_| array.is_exclusively_sharded());
     let unit = match inner {
-        _ if !has_crc || chunks.len() != array.dimensionality() => vec![1; array.dimensionality()],
+        _ if !needs_whole_chunks || chunks.len() != array.dimensionality() => vec![1; array.dimensionality()],
         Some(inner) => inner.iter().map(|len| len.get()).collect(),
         None => chunks.clone(),
     };
@@ -253,7 +255,8 @@ fn tensors(
         occupied,
         array,
         dtype,
-        blob: blob.clone(),
+        store: store.clone(),
+        layout,
         unit,
     };
     if let Items::Fixed(_, members) = items {
@@ -291,10 +294,10 @@ fn fields(
     Ok(input)
 }
 
-pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
+pub(crate) fn open(mut keys: Keys) -> Result<Input> {
     // A zip file often has the store's own folder at its top.
     let tops: Vec<String> = keys
-        .iter()
+        .below("")
         .map(|(key, _)| key)
         .filter(|key| is_metadata(key))
         .map(|key| key.rfind('/').map_or("", |end| &key[..=end]).to_owned())
@@ -304,21 +307,20 @@ pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
         .min_by_key(|top| top.len())
         .filter(|top| top.ends_with(".zarr/") && tops.iter().all(|other| other.starts_with(*top)))
     {
-        keys = keys.into_iter().filter_map(|(key, blob)| Some((key.strip_prefix(top)?.to_owned(), blob))).collect();
+        keys.enter(top);
     }
-    let Some((_, first)) = keys.first().cloned() else { return Ok(Input::default()) };
-    let keys = keys.into_iter().map(|(key, blob)| (key, blob.beside(&first)));
-    let (store, mut input) = (Arc::new(Store(keys.collect())), Input::default());
-    for key in store.0.keys().filter(|key| is_metadata(key)) {
+    let (store, mut input) = (Arc::new(keys), Input::default());
+    for key in store.below("").map(|(key, _)| key).filter(|key| is_metadata(key)) {
+        let links = store.get(key)?.is_some_and(|blob| blob.link().is_some());
         let (node, file) = key.rsplit_once('/').unwrap_or(("", key));
-        if file != "zarr.json" && store.0.contains_key(&join(node, "zarr.json")) {
+        if file != "zarr.json" && store.has(&join(node, "zarr.json")) {
             continue;
         }
-        let (metadata, has_bare) = store.json(node, file)?;
+        let (metadata, has_bare) = document(&store, node, file)?;
         let (attributes, has_bare) = if file == "zarr.json" {
             (metadata["attributes"].clone(), has_bare)
         } else {
-            store.json(node, ".zattrs")?
+            document(&store, node, ".zattrs")?
         };
         let mut attributes = attributes.as_object().cloned().unwrap_or_default();
         if has_bare {
@@ -329,7 +331,7 @@ pub(crate) fn open(mut keys: Vec<(String, Blob)>) -> Result<Input> {
                 input.groups.push((node.to_owned(), attributes))
             }
             Some(items) => input.extend(
-                guarded(&first, |blob| tensors(&store, blob, node, metadata, attributes, items))
+                guarded(&store.witness, |_| tensors(&store, links, node, metadata, attributes, items))
                     .map_err(|error| error.about(key.escape_debug()))?,
             ),
             None => input.skip(node, metadata.get("dtype").unwrap_or(&metadata["data_type"])),

@@ -3,10 +3,9 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use ndlake_core::{DType, Result, TypedAttribute, fail};
+use ndlake_core::{DType, Filter, Result, TypedAttribute, fail};
 use serde_json::{Value, json};
 
-use crate::filters::Filter;
 use crate::record::{Member, Stored};
 
 /// What an array's items are.
@@ -17,7 +16,7 @@ pub(crate) enum Items {
     Fixed(u64, Vec<Member>),
 }
 
-fn codec_name(codec: &Value) -> &str {
+pub(crate) fn codec_name(codec: &Value) -> &str {
     codec["id"]
         .as_str()
         .or(codec["name"].as_str())
@@ -27,7 +26,7 @@ fn codec_name(codec: &Value) -> &str {
 }
 
 /// Those of either version, in the order of writing.
-fn codecs(metadata: &Value) -> Vec<Value> {
+pub(crate) fn codecs(metadata: &Value) -> Vec<Value> {
     let listed = ["codecs", "filters"].into_iter().filter_map(|key| metadata[key].as_array()).flatten();
     listed.chain(metadata.get("compressor")).filter(|codec| !codec.is_null()).cloned().collect()
 }
@@ -166,7 +165,7 @@ impl Items {
     }
 }
 
-fn filter(codec: &Value, items: &Items) -> Option<Filter> {
+pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
     let settings = codec.get("configuration").unwrap_or(codec);
     let dtype = |key: &str| {
         let code = settings[key].as_str().filter(|code| !code.starts_with('>'))?;
@@ -186,6 +185,7 @@ fn filter(codec: &Value, items: &Items) -> Option<Filter> {
         "bz2" => Filter::Bzip2,
         "lzma" if settings["format"].as_u64().is_none_or(|format| format == 1) => Filter::Lzma,
         "lz4" => Filter::Lz4,
+        "crc32" if settings["location"] != "end" => Filter::Crc32,
         "blosc" => Filter::Blosc,
         "shuffle" => Filter::of_hdf5(2, &[settings["elementsize"].as_u64().unwrap_or(4) as u32])?,
         "bitround" => Filter::Nothing,

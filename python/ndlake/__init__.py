@@ -6,6 +6,7 @@ from types import ModuleType
 from ndlake._lake import Lake, open
 from ndlake._native import __version__
 from ndlake._snapshot import Snapshot
+from ndlake._sql import sql
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
 from ndlake._version import Version
@@ -40,11 +41,12 @@ __all__ = [
     "WritableTensor",
     "__version__",
     "open",
+    "sql",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
     """Import the adapters on first use, since they need optional packages."""
-    if name in ("spark", "xarray", "zarr"):
+    if name in ("spark", "torch", "xarray", "zarr"):
         return importlib.import_module(f"ndlake.{name}")
     raise AttributeError(f"module 'ndlake' has no attribute {name!r}")

@@ -80,3 +80,9 @@ def note(text: str, name: str) -> Any:
     """What an adapter keeps beside the attributes; None if it has nothing there."""
     found = json.loads(text).get(f"_ndlake:{name}")
     return found if isinstance(found, dict) else None
+
+
+def noted(text: str, name: str, value: Mapping[str, Any]) -> str:
+    """With that note in place of the old one. An empty one is left out."""
+    attrs = {key: old for key, old in json.loads(text).items() if key != f"_ndlake:{name}"}
+    return json.dumps(attrs | ({f"_ndlake:{name}": value} if value else {}))

@@ -28,6 +28,7 @@ class Storing(TypedDict, total=False):
     dims: Sequence[str] | None
     fill: Any
     codec: str
+    tolerance: float | None
     attrs: Mapping[str, Any]
 
 
@@ -41,6 +42,7 @@ def storing(options: Storing, dtype: str) -> "_Storing":
         "axis_order": options.get("axis_order"),
         "dims": options.get("dims"),
         "codec": options.get("codec"),
+        "tolerance": options.get("tolerance"),
         "fill": None if fill is None else _cells.cell(fill, _cells.dtype_named(dtype)),
         "attributes": None if attrs is None else _attributes.to_json(attrs),
     }
@@ -52,6 +54,10 @@ def when(version: When | None, branch: str) -> tuple[str, str | None]:
     if isinstance(version, Version):
         return str(version.number), None
     return (branch if version is None else str(version)), None
+
+
+def like(base: Version | int | str | None) -> str | None:
+    return None if base is None else str(base.number if isinstance(base, Version) else base)
 
 
 def prefix(group: str) -> str:

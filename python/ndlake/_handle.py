@@ -1,11 +1,28 @@
 """Native objects that survive pickling."""
 
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from ndlake import _native as native
 
 Native = TypeVar("Native")
+Place = str | os.PathLike[str]
+#: Prefixes, perhaps each with the storage options for it.
+AllowLinks = Place | Iterable[Place] | Mapping[Any, Mapping[str, str] | None] | None
+
+
+def absolute(location: Place) -> str:
+    """What names the same place in a process with another working folder."""
+    text = os.fspath(location)
+    path = native.local_path(text)
+    return text if path is None or "://" in text else os.path.join(os.getcwd(), path)
+
+
+def allowed(links: AllowLinks) -> list[tuple[str, dict[str, str] | None]]:
+    if isinstance(links, Mapping):
+        return [(absolute(prefix), None if own is None else dict(own)) for prefix, own in links.items()]
+    return [(absolute(prefix), None) for prefix in ([links] if isinstance(links, str | os.PathLike) else links or [])]
 
 
 class Reopened(Generic[Native]):
@@ -30,12 +47,21 @@ class Handle(Reopened[native.Lake]):
     """Where a lake is, and how to open it."""
 
     def __init__(
-        self, location: str, storage: dict[str, str], budget: int | None, chain_factor: float | None, author: str | None
+        self,
+        location: str,
+        storage: dict[str, str],
+        budget: int | None,
+        chain_factor: float | None,
+        author: str | None,
+        allow_links: AllowLinks = None,
     ) -> None:
         path = native.local_path(location)
         self.location = location if path is None or "://" in location else os.path.abspath(path)
-        self.options = (storage, budget, chain_factor, author)
+        self.options = (storage, budget, chain_factor, author, allowed(allow_links))
         self._made = self._make()
 
     def _make(self) -> native.Lake:
         return native.Lake(self.location, *self.options)
+
+    def run_compaction_task(self, task: bytes) -> bytes:
+        return self._native.run_compaction_task(task)

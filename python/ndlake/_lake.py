@@ -1,17 +1,23 @@
 """Opening a lake, and its history and maintenance."""
 
 import json
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, Literal, overload
 
-from ndlake import _convert, _display
+from ndlake import _background, _convert, _dicts, _display
 from ndlake._convert import When
-from ndlake._handle import Handle
+from ndlake._handle import AllowLinks, Handle
 from ndlake._native import Lake as NativeLake
-from ndlake._snapshot import Snapshot, run_sql
+from ndlake._snapshot import Snapshot
+from ndlake._sql import Queries
+from ndlake._staging import Staging
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
 from ndlake._version import Version
@@ -22,7 +28,7 @@ def _seconds(age: timedelta | float) -> float:
     return age.total_seconds() if isinstance(age, timedelta) else age
 
 
-class Lake:
+class Lake(Queries):
     """One branch of a lake. `lake[name]` reads the newest version that this handle knows.
 
     That is the one found when it was opened, refreshed or last written to. A pickled handle
@@ -51,6 +57,7 @@ class Lake:
         )
 
     def _writer(self) -> NativeLake:
+        _background.settle(self.location)
         self._pinned = None
         return self._native
 
@@ -91,17 +98,36 @@ class Lake:
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
-    def load(self, group: str = "", *, torch: bool = False, nested: bool = False) -> dict[Any, Any]:
+    def load(
+        self,
+        group: str = "",
+        *,
+        torch: bool = False,
+        nested: bool = False,
+        into: Mapping[Any, Any] | None = None,
+        since: When | None = None,
+    ) -> dict[Any, Any]:
         """`Snapshot.load` on the head."""
-        return self.head().load(group, torch=torch, nested=nested)
+        return self.head().load(group, torch=torch, nested=nested, into=into, since=since)
+
+    def wait_for(self, after: When | None = None, *, timeout: float | None = None, interval: float = 0.5) -> Version:
+        """The branch's head, once it is later than `after`, by default the version that this handle knows."""
+        known = (self.head() if after is None else self.at(after))._number if after is not None or self.exists() else 0
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            self.refresh()
+            if self.exists() and (head := self.head())._number > known:
+                return head.version
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"{self._branch!r} has had no version after {known} within {timeout} seconds")
+            time.sleep(max(min(interval, deadline - time.monotonic()), 0))
 
     def export(self, path: str | os.PathLike[str], pattern: str = "**") -> None:
         """`Snapshot.export` on the head."""
         self.head().export(path, pattern)
 
-    def sql(self, query: str) -> Any:
-        """The query's result as a `pyarrow.Table`."""
-        return run_sql(self._handle, query, self._when(None))
+    def _queried(self) -> tuple[str, str | None]:
+        return self._when(None)
 
     def commit(self, message: str = "", *, idempotency_key: str | None = None, base: When | None = None) -> Transaction:
         """Begin a transaction, for a `with` block.
@@ -109,10 +135,15 @@ class Lake:
         `base` is the version that the changes were computed from, if that is not the newest.
         """
         number = None if base is None else self.at(base)._number
-        self._pinned = None
+        self._writer()
         return Transaction(self._handle, self._branch, number, message, idempotency_key)
 
-    def save(
+    @overload
+    def save(self, values: Mapping[Any, Any], *, wait: Literal[True] = True, **options: Any) -> Version: ...
+    @overload
+    def save(self, values: Mapping[Any, Any], *, wait: Literal[False], **options: Any) -> Future[Version]: ...
+
+    def save(  # type: ignore[misc]
         self,
         values: Mapping[Any, Any],
         *,
@@ -120,18 +151,51 @@ class Lake:
         message: str = "",
         replace: bool = False,
         base: When | None = None,
-    ) -> Version:
-        """Write a dict of arrays, such as a state dict, as one version."""
-        with self.commit(message, base=base) as tx:
-            tx.save(values, group=group, replace=replace)
-            return tx.commit()
+        like: Version | int | str | None = None,
+        wait: bool = True,
+    ) -> Version | Future[Version]:
+        """Write a dict of arrays, such as a state dict, as one version.
+
+        Without `wait` it returns a future once it has a copy. The next write raises an error that nobody has asked for.
+        """
+
+        def prepare() -> Callable[[], Version]:
+            flat = _dicts.Flat(values, _convert.prefix(group))
+            number = None if base is None else self.at(base)._number
+            return partial(write, flat, number) if wait else partial(write_copy, flat, number, flat.copy_arrays())
+
+        def write_copy(flat: _dicts.Flat, number: int | None, staging: Staging) -> Version:
+            try:
+                return write(flat, number)
+            finally:
+                staging.release()
+
+        def write(flat: _dicts.Flat, number: int | None) -> Version:
+            self._pinned = None
+            with Transaction(self._handle, self._branch, number, message) as tx:
+                with tx._like(group, like):
+                    tx._save(flat, replace)
+                return tx.commit()
+
+        if not wait:
+            return _background.start(self.location, prepare)
+        self._writer()
+        return prepare()()
 
     def log(self, name: str | None = None) -> list[Version]:
         """The branch's versions, newest first; only those that changed a tensor or a group if one is named."""
         return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]
 
     def diff(self, old: When, new: When | None = None, name: str | None = None) -> list[dict[str, Any]]:
-        """What differs, in all tensors or in one tensor or group."""
+        """What differs between two versions, in all tensors or in one tensor or group; or between two groups."""
+        if (
+            isinstance(old, str)
+            and isinstance(new, str)
+            and name is None
+            and not {old, new} & {*self.tags(), *self.branches()}
+        ):
+            if not old.isdigit() and (found := json.loads(self.head()._native.diff_groups(old, new))) is not None:
+                return found
         return json.loads(self.at(old)._native.diff((self.head() if new is None else self.at(new))._native, name))
 
     def _refs(self, kind: str) -> dict[str, int]:
@@ -187,11 +251,33 @@ class Lake:
             )
         )
 
-    def compact(self, *, link: Sequence[When] | None = None, dry_run: bool = False) -> dict[str, Any]:
-        """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head."""
+    def compact(
+        self,
+        *,
+        link: Sequence[When] | None = None,
+        materialize: bool = False,
+        dry_run: bool = False,
+        executor: Any = None,
+        tasks: int = 8,
+    ) -> dict[str, Any]:
+        """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head.
+
+        With an `executor`, such as Dask's `Client`, the data is rewritten there, in about `tasks` tasks of up to 1 GiB.
+        `materialize` copies the cells of linked files in.
+        """
+
+        def run(parts: list[bytes]) -> list[bytes]:
+            results = list(executor.map(self._handle.run_compaction_task, parts))
+            return executor.gather(results) if hasattr(executor, "gather") else results
+
+        linked = None if link is None else [str(self.at(version)._number) for version in link]
         return json.loads(
-            self._native.compact(None if link is None else [str(self.at(version)._number) for version in link], dry_run)
+            self._native.compact(linked, dry_run, materialize, None if executor is None else (tasks, run))
         )
+
+    def relink(self, old: str | os.PathLike[str], new: str | os.PathLike[str], *, copied: bool = False) -> int:
+        """Point links under `old` to `new`, and count their chunks. Of `copied` files only the sizes count."""
+        return self._native.relink(os.fspath(old), os.fspath(new), copied)
 
     def expire(
         self, *, keep_last: int | None = None, older_than: timedelta | float | None = None, dry_run: bool = False
@@ -241,6 +327,11 @@ def open(
     memory_budget: int | None = None,
     chain_factor: float | None = None,
     author: str | None = None,
+    allow_links: AllowLinks = None,
 ) -> Lake:
-    """Open a folder or an s3://, gs:// or az:// URL. The first commit creates the lake."""
-    return Lake(Handle(os.fspath(location), dict(storage_options or {}), memory_budget, chain_factor, author), branch)
+    """Open a folder or an s3://, gs:// or az:// URL. The first commit creates the lake.
+
+    Links to files are followed only under the prefixes in `allow_links`. A dict gives each its own storage options.
+    """
+    storage = dict(storage_options or {})
+    return Lake(Handle(os.fspath(location), storage, memory_budget, chain_factor, author, allow_links), branch)

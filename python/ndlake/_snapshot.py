@@ -2,24 +2,28 @@
 
 import json
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from ndlake import _attributes, _cells, _convert, _dicts, _display
+import numpy as np
+
+from ndlake import _attributes, _cells, _convert, _display, _follow, _nesting
+from ndlake._convert import When
 from ndlake._handle import Handle, Reopened
 from ndlake._native import Snapshot as NativeSnapshot
+from ndlake._native import local_path
+from ndlake._sql import Queries
 from ndlake._tensor import Tensor
 from ndlake._version import Version
-from ndlake.errors import NotFoundError
+from ndlake.errors import InvalidError, NotFoundError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_READERS = 16
 
 
-def run_sql(handle: Handle, query: str, when: tuple[str, str | None]) -> Any:
-    import pyarrow
-
-    return pyarrow.RecordBatchReader.from_stream(handle._native.sql(query, when)).read_all()
-
-
-class Snapshot(Reopened[NativeSnapshot]):
+class Snapshot(Reopened[NativeSnapshot], Queries):
     """The tensors of one version, by name. It pickles with its version, and later commits do not change it."""
 
     def __init__(self, handle: Handle, native: NativeSnapshot) -> None:
@@ -59,38 +63,72 @@ class Snapshot(Reopened[NativeSnapshot]):
         """The root, and every group that has tensors or attributes or is around one that has."""
         return _convert.groups_around([*self.keys(), *(f"{name}/" for name, _ in json.loads(self._native.groups()))])
 
-    def load(self, group: str = "", *, torch: bool = False, nested: bool = False) -> dict[Any, Any]:
+    def load(
+        self,
+        group: str = "",
+        *,
+        torch: bool = False,
+        nested: bool = False,
+        into: Mapping[Any, Any] | None = None,
+        since: When | None = None,
+    ) -> dict[Any, Any]:
         """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it.
 
-        `nested` undoes `save`: groups become dicts that have their attributes too, digits become integer keys,
-        and Python's own numbers come back as such.
+        `nested` undoes `save`: groups become dicts that have their attributes too, and each value has its type again.
+        `into` has arrays or tensors to fill in place. Of those that hold the version `since`, only deltas are fetched.
         """
-
-        def value(tensor: Tensor) -> Any:
-            if kind := nested and tensor.attrs.get(_dicts.PLAIN):
-                return _dicts.as_plain(tensor[...], kind)
-            return _cells.to_torch(tensor[...]) if torch else tensor[...]
-
         prefix = _convert.prefix(group)
-        flat = {name.removeprefix(prefix): value(self[name]) for name in self.keys() if name.startswith(prefix)}
-        groups = [(_convert.prefix(name), attrs) for name, attrs in json.loads(self._native.groups())] if nested else []
-        settings = [
-            ([*inner.removeprefix(prefix).split("/")[:-1], key], value)
-            for inner, attrs in groups
-            for key, value in _attributes.from_json(json.dumps(attrs)).items()
-            if inner.startswith(prefix)
-        ]
-        if not flat and not settings:
+        if into is not None:
+            old = (
+                self if since is None else Snapshot(self._handle, self._handle._native.at(_convert.when(since, "main")))
+            )
+            pairs = [(self[name], target) for name, target in _follow.targets(into, prefix)]
+            for tensor, target in pairs:
+                _follow.check(tensor, target)
+            self._side_by_side(
+                lambda pair: _follow.update(*pair, old[pair[0].name] if pair[0].name in old else pair[0]), pairs
+            )
+            return into if isinstance(into, dict) else dict(into)
+        if since is not None:
+            raise InvalidError("since says which version the tensors of into hold; give those too")
+        names = [name for name in self.keys() if name.startswith(prefix)]
+
+        def read(name: str) -> tuple[np.ndarray, str] | None:
+            """None for a file that came with a model."""
+            text = (tensor := self[name])._native.attributes()
+            return None if "_ndlake:file" in json.loads(text) else (tensor[...], text)
+
+        found_all = zip(names, self._side_by_side(read, names), strict=True)
+        tensors = {name.removeprefix(prefix): own for name, own in found_all if own is not None}
+        groups = {
+            _convert.prefix(name).removeprefix(prefix).removesuffix("/"): json.dumps(attrs)
+            for name, attrs in (json.loads(self._native.groups()) if nested else [])
+            if _convert.prefix(name).startswith(prefix)
+        }
+        if nested:
+            found = _nesting.Nest(tensors, groups, torch).built()
+        else:
+            found = {name: _cells.to_torch(cells) if torch else cells for name, (cells, _) in tensors.items()}
+        if not found:
             raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
-        return _dicts.nest([*((name.split("/"), array) for name, array in flat.items()), *settings]) if nested else flat
+        return found
+
+    def _side_by_side(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """On an object store, so that their round trips overlap."""
+        if len(items) < 2 or local_path(self._handle.location) is not None:
+            return [work(item) for item in items]
+        pool = ThreadPoolExecutor(_READERS)
+        try:
+            return list(pool.map(work, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def export(self, path: str | os.PathLike[str], pattern: str = "**") -> None:
         """Save a tensor, a group or what matches a pattern to a file, as `ndlake export` does."""
         self._native.export(pattern, os.fspath(path))
 
-    def sql(self, query: str) -> Any:
-        """The query's result as a `pyarrow.Table`."""
-        return run_sql(self._handle, query, (str(self._number), None))
+    def _queried(self) -> tuple[str, str | None]:
+        return str(self._number), None
 
     def __repr__(self) -> str:
         return _display.text(*self._summary())

@@ -57,6 +57,16 @@ class Tensor(Reopened[NativeTensor]):
         return self._description["layout"]
 
     @property
+    def codec(self) -> str:
+        """auto, raw or open."""
+        return self._description["codec"]
+
+    @property
+    def tolerance(self) -> float | None:
+        """How far a cell may be from the one that was written; None if every bit is kept."""
+        return self._description["tolerance"]
+
+    @property
     def chunks(self) -> tuple[int, ...] | None:
         """The shape of a chunk or block; None for csf."""
         return None if self.layout == "csf" else tuple(self._description["chunks"])

@@ -1,28 +1,38 @@
 """Writing."""
 
 import json
+import math
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from ndlake import _attributes, _cells, _convert, _dicts, _indexing
 from ndlake._convert import Storing
+from ndlake._dicts import NOTE
 from ndlake._handle import Handle
 from ndlake._tensor import Tensor
 from ndlake._version import Version
 from ndlake._writable import WritableTensor
-from ndlake.errors import InvalidError
+from ndlake.errors import Error, InvalidError, NotFoundError
 
 
 def _label(value: Any) -> str:
     """As the command line takes it."""
     value = value[()] if isinstance(value, np.ndarray) else value
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _prepared(name: str, value: Any, options: Storing) -> tuple[str, _cells.Data, Any]:
+    try:
+        data = _cells.data(value)
+    except ValueError as error:
+        raise InvalidError(f"tensor {name!r}: {error}") from None
+    return name, data, _convert.storing(options, data.dtype)
 
 
 class Transaction:
@@ -117,48 +127,107 @@ class Transaction:
 
     def write(self, name: str, value: Any, **options: Unpack[Storing]) -> None:
         """Create or replace a tensor with a NumPy array, a PyTorch tensor or a SciPy sparse array."""
-        try:
-            data = _cells.data(value)
-        except ValueError as error:
-            raise InvalidError(f"tensor {name!r}: {error}") from None
-        self._native.write(name, data, _convert.storing(options, data.dtype))
+        self._native.write(*_prepared(name, value, options))
+
+    def _write_all(self, values: Iterable[tuple[str, Any]]) -> None:
+        """Dense ones go in batches, which keep all cores busy. Those from a GPU are copied a batch at a time."""
+        batch: list[tuple[str, _cells.Data, Any]] = []
+        size = 0
+        for name, value in values:
+            one = _prepared(name, value, {})
+            if one[1].coords is not None:
+                self._native.write(*one)
+                continue
+            batch.append(one)
+            if (size := size + one[1].values.nbytes) >= 128 << 20:
+                self._native.write_dense(batch)
+                batch, size = [], 0
+        self._native.write_dense(batch)
 
     def create(self, name: str, shape: Sequence[int], dtype: Any, **options: Unpack[Storing]) -> WritableTensor:
         """Create or replace a tensor whose cells all hold the fill value."""
         self._native.create(name, _cells.name_of(dtype), shape, _convert.storing(options, _cells.name_of(dtype)))
         return self[name]
 
-    def save(self, values: Mapping[Any, Any], *, group: str = "", replace: bool = False) -> None:
+    def save(
+        self,
+        values: Mapping[Any, Any],
+        *,
+        group: str = "",
+        replace: bool = False,
+        like: Version | int | str | None = None,
+    ) -> None:
         """Write a dict of arrays, such as a state dict. With `replace`, the group's other tensors are removed.
 
-        Nested dicts become groups. Text, None and lists of dicts become their group's attributes.
+        Nested dicts become groups. What is neither numbers nor an array becomes its group's attribute.
+        `like` is a group or a version whose tensors of the same names are the bases of deltas.
         """
-        with self._as_one():
-            self._save(values, _convert.prefix(group), replace)
+        with self._as_one(), self._like(group, like):
+            self._save(_dicts.Flat(values, _convert.prefix(group)), replace)
 
-    def _save(self, values: Mapping[Any, Any], root: str, replace: bool) -> None:
-        groups = list(_dicts.groups(values, root))
-        arrays = {name: value for own in groups for name, value in own.tensors.items()}
+    @contextmanager
+    def _like(self, group: str, like: Version | int | str | None) -> Iterator[None]:
+        self._native.write_like(group, _convert.like(like))
+        try:
+            yield
+        finally:
+            with suppress(Error):
+                self._native.write_like(group, None)
+
+    def _save(self, flat: _dicts.Flat, replace: bool) -> None:
+        self._native.keep_bases()
         # What a key stood for before goes, if it now stands for another kind of thing.
-        settings = {own.prefix + key for own in groups for key in own.settings}
-        dicts = {own.prefix[:-1] for own in groups[:-1]}
-        if replace or settings or dicts:
-            for name in set(self.keys()) - set(arrays):
-                if (replace and name.startswith(root)) or name in dicts or _dicts.is_within(name, settings):
+        settings = {prefix + key for prefix, (own, _) in flat.groups.items() for key in own}
+        dicts = {prefix[:-1] for prefix in flat.groups if prefix != flat.root}
+        before = {prefix: self._native.group_attributes(prefix) for prefix in flat.groups}
+        entries = {prefix: (_attributes.note(text, NOTE) or {}).get("entries", {}) for prefix, text in before.items()}
+        was_saved = {prefix + key for prefix, own in entries.items() for key in own} & {*dicts, *flat.tensors}
+        if (hiding := settings | was_saved) or replace or dicts:
+            for name in set(self.keys()) - set(flat.tensors):
+                if (replace and name.startswith(flat.root)) or name in dicts or _dicts.is_within(name, hiding):
                     del self[name]
             for name in self._native.groups():
-                if (replace and f"{name}/".startswith(root)) or _dicts.is_within(name, settings):
+                if (replace and f"{name}/".startswith(flat.root)) or _dicts.is_within(name, settings):
                     self.set_group_attrs(name, {})
-        for name, value in arrays.items():
-            self.write(name, value)
-            attrs = self[name].attrs
-            if attrs.pop(_dicts.PLAIN, None) != (kind := _dicts.plain_type(value)):
-                self[name].set_attrs(attrs | ({_dicts.PLAIN: kind} if kind else {}))
-        for own in groups:
-            kept = self.group_attrs(own.prefix).items()
-            self.set_group_attrs(
-                own.prefix, {key: old for key, old in kept if own.prefix + key not in dicts} | own.settings
+        ties = flat.ties()
+        self._write_all((name, value) for name, (value, _, _) in flat.tensors.items() if name not in ties)
+        for name, (value, kind, note) in flat.tensors.items():
+            if name in ties and self._can_share(ties[name], name):
+                self.copy(ties[name], name)
+            elif name in ties:
+                self.write(name, value)
+            old = self._native.attributes(name)
+            new = json.loads(_attributes.noted(old, NOTE, note))
+            new = {key: item for key, item in new.items() if key != _dicts.PLAIN} | (
+                {_dicts.PLAIN: kind} if kind else {}
             )
+            if new != json.loads(old):
+                self._native.set_attributes(name, json.dumps(new), False)
+        for prefix, (own, note) in flat.groups.items():
+            stored = json.loads("{}" if replace else before[prefix])
+            kept = {
+                key: old for key, old in stored.items() if prefix + key not in dicts and prefix + key not in was_saved
+            }
+            if others := {key: old for key, old in entries[prefix].items() if key in kept}:
+                note = note | {"entries": others | note.get("entries", {})}
+            self._native.set_attributes(
+                prefix, _attributes.noted(_attributes.overlaid(json.dumps(kept), own), NOTE, note), True
+            )
+
+    def _can_share(self, first: str, name: str) -> bool:
+        """Not if either has attributes or a tolerance of its own, or if there is little to gain."""
+
+        def description(own: str) -> Any:
+            return (tensor := self[own]).attrs, tensor.dims, tensor.chunks, tensor._fill
+
+        if math.prod(self[first].shape) < 1024 or self._native.has_tolerance(first):
+            return False
+        try:
+            return description(name) == description(first) and not self._native.has_tolerance(name)
+        except NotFoundError:
+            return not self[first].attrs
+        except ValueError:
+            return False
 
     def import_files(
         self,
@@ -174,19 +243,22 @@ class Transaction:
         coordinates: bool | None = None,
         strict: bool = False,
         follow_links: bool = False,
+        link: bool = False,
+        like: Version | int | str | None = None,
         **options: Unpack[Storing],
     ) -> None:
         """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
         if "fill" in options:
             raise InvalidError("an import takes its fill values from the files")
+        if link and like is not None:
+            raise InvalidError("linked cells stay in their files, so they cannot be stored like others")
         paths, storing = [os.fspath(file) for file in files], _convert.storing(options, "float64")
-        for text in self._native.import_files(
-            paths,
-            (prefix, replace),
-            ((append, stack, region, insert), add, keep_last),
-            (coordinates, strict, follow_links),
-            storing,
-        ):
+        joining = ((append, stack, region, insert), add, keep_last)
+        with self._like(prefix, like):
+            texts = self._native.import_files(
+                paths, (prefix, replace), joining, (coordinates, strict, follow_links, link), storing
+            )
+        for text in texts:
             warnings.warn(text, stacklevel=2)
 
     def copy(self, source: str | Tensor, to: str) -> None:

@@ -58,6 +58,7 @@ pub struct Storing {
     dims: Option<Vec<String>>,
     fill: Option<Vec<u8>>,
     codec: Option<String>,
+    tolerance: Option<f64>,
     attributes: Option<String>,
 }
 
@@ -69,6 +70,7 @@ impl Storing {
             (self.layout.as_deref().unwrap_or("auto").parse()?, self.codec.map(|codec| codec.parse()).transpose()?);
         (options.chunks, options.axis_order, options.dims, options.fill) =
             (self.chunks, self.axis_order, self.dims, self.fill);
+        options.tolerance = self.tolerance;
         options.attributes = self.attributes.as_deref().map(attributes).transpose()?;
         Ok(options)
     }

@@ -1,6 +1,7 @@
 //! The lake and its snapshots.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use ndlake_core::{At, CompactOptions, Error, ExpireOptions, Options, RefKind, Result, VacuumOptions};
@@ -12,11 +13,29 @@ use crate::tensor::Tensor;
 use crate::transaction::Transaction;
 
 #[pyclass(frozen)]
-pub struct Lake(ndlake_core::Lake);
+pub struct Lake(ndlake_core::Lake, ndlake_datafusion::Views);
 
 impl Drop for Lake {
     fn drop(&mut self) {
         settle(&self.0)
+    }
+}
+
+/// A Python function from tasks to results.
+struct Cluster {
+    count: usize,
+    run: Py<PyAny>,
+    raised: OnceLock<PyErr>,
+}
+
+impl ndlake_core::Workers for Cluster {
+    fn count(&self) -> usize {
+        self.count
+    }
+
+    fn run(&self, tasks: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        Python::attach(|py| self.run.call1(py, (tasks,))?.extract(py))
+            .map_err(|error| Error::Invalid(self.raised.get_or_init(|| error).to_string()))
     }
 }
 
@@ -34,17 +53,26 @@ impl Lake {
     #[new]
     fn new(
         py: Python<'_>,
-        location: &str,
+        location: Option<&str>,
         storage: BTreeMap<String, String>,
         memory_budget: Option<usize>,
         chain_factor: Option<f64>,
         author: Option<String>,
+        allow_links: Vec<(String, Option<BTreeMap<String, String>>)>,
     ) -> PyResult<Self> {
         let mut options = Options::default();
+        for (prefix, storage) in allow_links {
+            options.link_storage.extend(storage.map(|storage| (prefix.clone(), storage)));
+            options.allow_links.push(prefix);
+        }
         (options.storage, options.chain_factor) = (storage, chain_factor);
         (options.memory_budget, options.author) =
             (memory_budget.unwrap_or(options.memory_budget), author.unwrap_or(options.author));
-        released(py, || ndlake_core::Lake::open_with(location, options).map(Lake))
+        let open = || match location {
+            Some(location) => ndlake_core::Lake::open_with(location, options),
+            None => ndlake_core::Lake::temporary(options),
+        };
+        released(py, || open().map(|lake| Lake(lake, Default::default())))
     }
 
     fn exists(&self) -> bool {
@@ -71,8 +99,10 @@ impl Lake {
         })
     }
 
-    fn sql(&self, py: Python<'_>, query: &str, when: When) -> PyResult<crate::sql::QueryResult> {
-        committing(py, &self.0, || crate::sql::run(&self.0, when.at()?, query))
+    fn sql(&self, py: Python<'_>, request: crate::sql::Request, when: Option<When>) -> PyResult<crate::sql::Query> {
+        released(py, || {
+            crate::sql::Query::new(&self.0, self.1.clone(), when.map(|when| when.at()).transpose()?, request)
+        })
     }
 
     fn log(&self, py: Python<'_>, when: When, name: Option<&str>) -> PyResult<String> {
@@ -108,11 +138,26 @@ impl Lake {
         committing_json(py, &self.0, || self.0.restore_only(name, when.at()?, branch, message))
     }
 
-    fn compact(&self, py: Python<'_>, link: Option<Vec<String>>, dry_run: bool) -> PyResult<String> {
+    fn run_compaction_task(&self, py: Python<'_>, task: &[u8]) -> PyResult<Vec<u8>> {
+        released(py, || self.0.run_compaction_task(task))
+    }
+
+    fn compact(
+        &self,
+        py: Python<'_>,
+        link: Option<Vec<String>>,
+        dry_run: bool,
+        materialize: bool,
+        workers: Option<(usize, Py<PyAny>)>,
+    ) -> PyResult<String> {
         let mut options = CompactOptions::default();
+        options.materialize = materialize;
         (options.link, options.dry_run) =
             (link.map(|versions| versions.iter().map(|text| At::parse(text)).collect()), dry_run);
-        committing_json(py, &self.0, || self.0.compact(&options))
+        let Some((count, run)) = workers else { return committing_json(py, &self.0, || self.0.compact(&options)) };
+        let cluster = Cluster { count, run, raised: OnceLock::new() };
+        committing_json(py, &self.0, || self.0.compact_on(&cluster, &options))
+            .map_err(|error| cluster.raised.into_inner().unwrap_or(error))
     }
 
     fn expire(
@@ -136,6 +181,10 @@ impl Lake {
             (options.grace, options.dry_run) = (duration(grace)?, dry_run);
             self.0.vacuum(&options)
         })
+    }
+
+    fn relink(&self, py: Python<'_>, old: &str, new: &str, copied: bool) -> PyResult<u64> {
+        committing(py, &self.0, || self.0.relink(old, new, copied))
     }
 
     fn upgrade(&self, py: Python<'_>) -> PyResult<Vec<String>> {
@@ -195,6 +244,10 @@ impl Snapshot {
 
     fn groups(&self, py: Python<'_>) -> PyResult<String> {
         json(py, || self.0.groups())
+    }
+
+    fn diff_groups(&self, py: Python<'_>, old: &str, new: &str) -> PyResult<String> {
+        json(py, || self.0.diff_groups(old, new))
     }
 
     fn diff(&self, py: Python<'_>, new: &Snapshot, name: Option<&str>) -> PyResult<String> {

@@ -81,6 +81,10 @@ impl Tensor {
         released(py, || self.0.read_into(&selection, buffer.output()?)).map(|()| array)
     }
 
+    fn update(&self, py: Python<'_>, old: &Tensor, mut buffer: Borrowed) -> PyResult<()> {
+        released(py, || self.0.update(&old.0, buffer.output()?))
+    }
+
     /// The result's shape, and the coordinates and values of the cells that are set.
     fn cells(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory, Memory)> {
         released(py, || {

@@ -200,6 +200,19 @@ impl Transaction {
         self.with(py, |tx| data.with_source(|source| tx.write(name, source, &storing.options()?)))
     }
 
+    fn write_dense(&self, py: Python<'_>, tensors: Vec<(String, Data, Storing)>) -> PyResult<()> {
+        self.with(py, |tx| {
+            let (mut held, mut options) = (Vec::new(), Vec::new());
+            for (name, data, storing) in tensors {
+                held.push((name, data));
+                options.push(storing.options()?);
+            }
+            let arrays = held.iter().map(|(_, data)| data.array()).collect::<Result<Vec<_>>>()?;
+            let all = held.iter().zip(&arrays).zip(&options);
+            tx.write_all(&Vec::from_iter(all.map(|(((name, _), array), options)| (&name[..], array.into(), options))))
+        })
+    }
+
     fn create(&self, py: Python<'_>, name: &str, dtype: &str, shape: Vec<u64>, storing: Storing) -> PyResult<()> {
         self.with(py, |tx| tx.create(name, dtype.parse()?, &shape, &storing.options()?))
     }
@@ -250,6 +263,21 @@ impl Transaction {
         self.with(py, |tx| if removes { tx.rename(source, to) } else { tx.copy(source, to) })
     }
 
+    fn has_tolerance(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.with(py, |tx| tx.spec(name).map(|spec| spec.tolerance.is_some()))
+    }
+
+    fn keep_bases(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |tx| {
+            tx.keep_bases();
+            Ok(())
+        })
+    }
+
+    fn write_like(&self, py: Python<'_>, group: &str, like: Option<&str>) -> PyResult<()> {
+        self.with(py, |tx| tx.write_like(group, like))
+    }
+
     fn copy_from(&self, py: Python<'_>, source: &Tensor, to: &str) -> PyResult<()> {
         self.with(py, |tx| tx.copy_from(&source.0, to))
     }
@@ -271,20 +299,20 @@ impl Transaction {
     /// Returns the warnings. `group` is the prefix and whether to replace it, and
     /// `joining` has the dimensions to append along, to stack along, to find a region on and to insert along,
     /// whether to add, and how many steps to keep. `reading` is whether a
-    /// table lists coordinates, whether to be strict, and whether to follow links.
+    /// table lists coordinates, whether to be strict, whether to follow HDF5's links, and whether to link.
     fn import_files(
         &self,
         py: Python<'_>,
         files: Vec<String>,
         group: (String, bool),
         joining: ([Option<String>; 4], bool, Option<u64>),
-        reading: (Option<bool>, bool, bool),
+        reading: (Option<bool>, bool, bool, bool),
         storing: Storing,
     ) -> PyResult<Vec<String>> {
         let (mut options, ([append, stack, region, insert], add, keep_last)) = (ImportOptions::default(), joining);
         (
             (options.prefix, options.replace),
-            (options.read.coordinates, options.read.strict, options.read.follow_links),
+            (options.read.coordinates, options.read.strict, options.read.follow_links, options.link),
         ) = (group, reading);
         self.with(py, |tx| {
             (options.combine, options.keep_last) = (Combine::of(append, stack, region)?.or(insert, add)?, keep_last);

@@ -1,4 +1,4 @@
-"""Makes a frozen lake for a new format version or feature: python tests/python/freeze.py tests/frozen/vN
+"""Makes a frozen lake with every feature: python tests/python/freeze.py tests/frozen/NAME
 
 A lake that has been released is never made again. Its digests come from NumPy's arrays, not from reads.
 """
@@ -6,71 +6,115 @@ A lake that has been released is never made again. Its digests come from NumPy's
 import copy
 import hashlib
 import json
+import os
+import shutil
 import sys
 from datetime import timedelta
 from pathlib import Path
 
+import h5py
+import ml_dtypes
 import numpy as np
-import samples
+import zarr
 
 import ndlake
 
+#: Where the linked files are while the lake is made, and their time. A copy of them goes beside it.
+ARCHIVE, MODIFIED = Path("/tmp/archive"), 1_700_000_000
+
 
 def digest(cells):
+    if cells.dtype.kind in "OSUT":
+        texts = [cell.encode() if isinstance(cell, str) else cell for cell in cells.flat]
+        return f"text {list(cells.shape)} {hashlib.sha256(repr(texts).encode()).hexdigest()[:16]}"
     return f"{cells.dtype.name} {list(cells.shape)} {hashlib.sha256(cells.tobytes()).hexdigest()[:16]}"
 
 
-def freeze(folder):
-    location, random = str(folder / "lake"), np.random.default_rng(1)
-    states, lake = samples.build(location, author="ndlake"), ndlake.open(location, author="ndlake")
+def stamp(folder):
+    for file in folder.rglob("*"):
+        os.utime(file, (MODIFIED, MODIFIED))
 
-    def commit(branch, change, **options):
+
+def make_archive(cells):
+    ARCHIVE.mkdir()
+    with h5py.File(ARCHIVE / "0.h5", "w") as file:
+        file.create_dataset("u", data=cells[:5], chunks=(2, 9, 30), compression="gzip", shuffle=True, fletcher32=True)
+    with h5py.File(ARCHIVE / "1.h5", "w") as file:
+        file.create_dataset("u", (7, 16, 30), ">i2", chunks=(2, 16, 30), fillvalue=7)[:4] = cells[5:9]
+    zarr.create_array(ARCHIVE / "sharded.zarr", data=cells, chunks=(3, 8, 30), shards=(6, 16, 30))
+    np.save(ARCHIVE / "fortran.npy", np.asfortranarray(cells))
+    stamp(ARCHIVE)
+
+
+def freeze(folder):
+    random, states = np.random.default_rng(1), {0: {}}
+    lake = ndlake.open(folder / "lake", author="ndlake", allow_links=[ARCHIVE])
+    smooth = np.add.outer(np.arange(160), np.arange(512)) % 97
+    counts = np.concatenate([random.integers(0, 4, (9, 16, 30)), np.full((3, 16, 30), 7)]).astype("i2")
+
+    def commit(change):
         """`change` does the same to a transaction and to a dict of arrays."""
-        arrays = copy.deepcopy(states[branch.head().version.number])
-        with branch.commit(change.__name__, **options) as tx:
+        arrays = copy.deepcopy(states[max(states)])
+        with lake.commit(change.__name__) as tx:
             change(tx, arrays)
         states[tx.version.number] = arrays
 
-    def oddities(tx, arrays):
+    def create(tx, arrays):
+        words = np.array([f"é{n * 7919 % 1000}" * (n % 4) for n in range(60)], object).reshape(6, 10)
+        masked = np.where(smooth > 70, 1e20, smooth * 0.37).astype("f4")
         for name, cells, options in [
-            ("odd/scalar", np.array(-0.0), {}),
-            ("odd/empty", np.zeros((0, 3), "i2"), {}),
-            ("odd/paged", np.arange(2100, dtype="u2"), {"chunks": (1,)}),
-            ("odd/growing", np.ones((3, 5), "f4"), {"chunks": (4, 4), "fill": np.nan, "dims": ["t", "x"]}),
-            ("odd/filled", np.eye(9, dtype="i4") + 7, {"layout": "bsgs", "chunks": (4, 4), "fill": 7}),
-            ("odd/cube", random.poisson(0.3, (5, 6, 7)) / 4, {"axis_order": (2, 0, 1), "attrs": {"units": "µm"}}),
+            ("text/strings", words, {"chunks": (4, 8)}),
+            ("text/bytes", np.array([b"", b"\0\xff", b"abc"], object), {}),
+            ("narrow/fnuz", np.arange(40, dtype="u1").view(ml_dtypes.float8_e4m3fnuz), {}),
+            ("narrow/float4", np.arange(16, dtype="u1").view(ml_dtypes.float4_e2m1fn), {}),
+            ("open/floats", 280 + random.integers(0, 99, (6, 9)) / 4, {"codec": "open", "chunks": (4, 4)}),
+            ("open/complex", random.normal(size=(5, 4)).astype("c8"), {"codec": "open", "fill": 1}),
+            ("tiles/masked", masked, {}),
+            ("tiles/counts", smooth.astype("i4") * 1001, {}),
+            ("window", random.integers(1, 9, (6, 5)).astype("u2"), {"chunks": (2, 5), "dims": ["t", "x"]}),
+            # Whole numbers need no rounding.
+            ("within", smooth[:9, :9].astype("f4"), {"tolerance": 0.25}),
         ]:
             arrays[name] = cells
             tx.write(name, cells, **options)
-        tx.set_group_attrs("odd", {"title": "oddities"})
 
-    def reshuffle(tx, arrays):
-        tx["odd/growing"].resize((6, 7))
-        arrays["odd/growing"] = np.pad(arrays["odd/growing"], [(0, 3), (0, 2)], constant_values=np.nan)
-        tx.rename("ftsf/int8", "odd/renamed")
-        arrays["odd/renamed"] = arrays.pop("ftsf/int8")
+    def link(tx, arrays):
+        tx.import_files(ARCHIVE / "?.h5", link=True, append="0", prefix="linked")
+        tx.import_files(ARCHIVE / "fortran.npy", link=True, prefix="linked")
+        tx.import_files(ARCHIVE / "sharded.zarr", link=True, prefix="linked")
+        arrays |= {f"linked/{name}": counts.copy() for name in ("u", "fortran", "sharded")}
 
-    def edit(*names):
-        def edit(tx, arrays):
-            for name in names:
-                row = random.integers(len(arrays[name]))
-                tx[name][row, :3] = arrays[name][row, :3] = random.integers(0, 3, 3)
+    def link_and_materialize(tx, arrays):
+        tx.import_files(ARCHIVE / "fortran.npy", link=True, prefix="materialized")
+        arrays["materialized/fortran"] = counts.copy()
 
-        return edit
+    def move(tx, arrays):
+        tx.drop("t", slice(2), group="window")
+        arrays["window"] = arrays["window"][2:]
 
-    commit(lake, oddities, idempotency_key="oddities")
-    lake.create_tag("fourth", 4)
-    assert lake.expire(keep_last=4)["expired"] == [1]
-    del states[1]
-    lake.compact()
+    def tune(tx, arrays):
+        arrays["tuned/masked"] = arrays["tiles/masked"].copy()
+        arrays["tuned/masked"][5] += 1
+        tx.copy("tiles/masked", "tuned/masked")
+        tx["tuned/masked"][5] = arrays["tuned/masked"][5]
+
+    def edit(tx, arrays):
+        for name in ("open/floats", "tiles/masked", "window", "within", "text/strings"):
+            row, value = random.integers(4), "new" * len(states) if name.startswith("text") else len(states)
+            tx[name][row, 1] = arrays[name][row, 1] = value
+
+    def write_on_a_link(tx, arrays):
+        tx["linked/u"][0, 0, 0] = arrays["linked/u"][0, 0, 0] = 99
+
+    make_archive(counts)
+    for change in (create, link_and_materialize, edit, tune, edit):
+        commit(change)
+    lake.compact(materialize=True)
     lake.vacuum(grace=timedelta(0))
-    side = lake.create_branch("side")
-    commit(side, edit("bsgs/counts", "odd/filled"))
-    commit(lake, reshuffle)
-    states[lake.merge("side").number] = states[7] | {name: states[6][name] for name in ("bsgs/counts", "odd/filled")}
-    commit(side, edit("ftsf/float64"))
-    for _ in range(7):
-        commit(lake, edit("ftsf/drifting", "ftsf/smooth", "csf/int32", "bsgs/counts", "odd/growing", "raw"))
+    for change in (link, move, edit, write_on_a_link, edit):
+        commit(change)
+    shutil.move(ARCHIVE, folder / "archive")
+    del states[0]
 
     # Each version lists what differs from the one numbered before it.
     digests, before = {}, {}

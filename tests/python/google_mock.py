@@ -15,7 +15,8 @@ PAGE = 7
 
 
 class Buckets:
-    def __init__(self):
+    def __init__(self, token, has_offsets):
+        self.token, self.has_offsets = token, has_offsets
         self.objects, self.uploads, self.generations, self.lock = {}, {}, itertools.count(1), threading.Lock()
 
     def _store(self, key, body):
@@ -33,6 +34,8 @@ class Buckets:
     def _list(self, bucket, query):
         after, prefix = query.get("continuation-token") or query.get("start-after", ""), query.get("prefix", "")
         names = sorted(name for own, name in self.objects if own == bucket and name.startswith(prefix) and name > after)
+        if "start-after" in query and not self.has_offsets:
+            names = []
         items = ""
         for name in names[:PAGE]:
             body, generation, made = self.objects[bucket, name]
@@ -68,6 +71,8 @@ class Buckets:
         )
 
     def answer(self, method, target, headers, body):
+        if self.token and headers.get("Authorization") != f"Bearer {self.token}":
+            return 401, {}, b""
         url = urlsplit(target)
         bucket, _, name = unquote(url.path)[1:].partition("/")
         key, query = (bucket, name), dict(parse_qsl(url.query, keep_blank_values=True))
@@ -93,19 +98,24 @@ class Buckets:
         return 200, self._headers(key), content
 
 
-def served():
-    buckets = Buckets()
+def send(request, status, headers, content):
+    request.send_response_only(status)
+    for name, value in {"Content-Length": len(content), **headers}.items():
+        request.send_header(name, value)
+    request.end_headers()
+    request.wfile.write(b"" if request.command == "HEAD" else content)
+
+
+def served(token=None, has_offsets=True):
+    """Without `has_offsets`, a listing from an offset is empty, as on OneLake."""
+    buckets = Buckets(token, has_offsets)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def reply(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             with buckets.lock:
-                status, headers, content = buckets.answer(self.command, self.path, self.headers, body)
-            self.send_response_only(status)
-            for name, value in {"Content-Length": len(content), **headers}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else content)
+                answer = buckets.answer(self.command, self.path, self.headers, body)
+            send(self, *answer)
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = reply
 

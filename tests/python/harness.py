@@ -144,6 +144,13 @@ def put(location, name, content):
         Path(location, name).write_bytes(content)
 
 
+def remove(location, name):
+    if location.startswith("s3://"):
+        _client().delete_object(**_key(location, name))
+    else:
+        Path(location, name).unlink()
+
+
 def entries(location):
     """The paths of the Delta log's entries, oldest first."""
     return sorted(name for name in names(location) if name.startswith("_delta_log/0") and name.endswith(".json"))

@@ -59,3 +59,65 @@ def check(location, states):
     for version, arrays in states.items():
         assert [name for name, cells in lake.at(version).load().items() if not same(cells, arrays[name])] == []
     assert lake.verify()["damage"] == []
+
+
+def build_open(location, dtypes=DTYPES):
+    """Dense tensors for other engines, which change, grow, shrink and move. Returns the same as `build`."""
+    random, lake, states = np.random.default_rng(0), ndlake.open(location), {}
+    arrays = {dtype.name: noise(random, dtype, (20, 30)) for dtype in dtypes}
+    arrays["field"] = random.normal(280, 3, (20, 30)).astype("f4")
+    arrays["waves"] = (arrays["field"] * (1 + 0.5j)).astype("c8")
+
+    def note(tx):
+        states[tx.commit().number] = {name: cells.copy() for name, cells in arrays.items()}
+
+    with lake.commit() as tx:
+        for name, cells in arrays.items():
+            tx.write(name, cells, codec="open", chunks=(8, 30))
+        tx.write("scalar", np.float64(2.5), codec="open")
+        tx.create("holes", (5, 4, 3), "f4", fill=-1e20, codec="open", chunks=(2, 3, 2))[1, 1] = 7
+        arrays |= {"scalar": np.array(2.5), "holes": np.full((5, 4, 3), -1e20, "f4")}
+        arrays["holes"][1, 1] = 7
+        note(tx)
+    for rows in (19, 23):
+        with lake.commit() as tx:
+            for name, cells in arrays.items():
+                if cells.ndim == 2:
+                    tx[name].resize((rows, 30))
+                    cells = arrays[name] = np.concatenate([cells, np.zeros_like(cells)])[:rows]
+                    tx[name][rows - 4, 3:6] = cells[rows - 4, 3:6] = cells[rows - 10, :3]
+            note(tx)
+    with lake.commit() as tx:
+        tx.drop("d0", slice(8), group="field")
+        arrays["field"] = arrays["field"][8:]
+        note(tx)
+    return states
+
+
+def check_view(rows, states, lake):
+    """`rows` are all that `ndlake_cells` has for the versions in `states`, as dicts."""
+    found = {}
+    for row in rows:
+        found.setdefault((row["version"], row["name"]), []).append(row)
+    assert found.keys() == {(version, name) for version, arrays in states.items() for name in arrays}
+    for (version, name), rows in found.items():
+        cells, tensor = states[version][name], lake.at(version)[name]
+        if tensor.layout == "ftsf" and tensor.codec != "open":
+            assert len(rows) == 1 and "--codec open" in rows[0]["note"] and rows[0]["value"] is None
+            continue
+        is_listed = cells[..., None].view("u1").any(-1) | (tensor.layout == "ftsf")
+        rows.sort(key=lambda row: list(row["coordinates"]))
+        assert [list(row["coordinates"]) for row in rows] == np.argwhere(is_listed).tolist(), (version, name)
+        assert all(
+            np.all((np.array(row["low"]) <= row["coordinates"]) & (np.array(row["high"]) >= row["coordinates"]))
+            for row in rows
+        )
+        if cells.dtype.kind in "iubmM":
+            exact = cells.view("i8") if cells.dtype.kind in "mM" else cells
+            assert [int(row["integer"]) for row in rows] == exact[is_listed].tolist(), (version, name)
+            continue
+        with np.errstate(invalid="ignore"):
+            expected = cells[is_listed].astype("c16" if cells.dtype.kind == "c" else "f8")
+        assert np.array_equal([row["value"] for row in rows], expected.real, equal_nan=True), (version, name)
+        assert [row["imaginary"] is None for row in rows] == [cells.dtype.kind != "c"] * len(rows)
+        assert np.array_equal([row["imaginary"] or 0 for row in rows], expected.imag, equal_nan=True)

@@ -1,6 +1,8 @@
 """The same work on MinIO, Azurite and a mock of Google's API; on stores that are slow or strict; in odd folders."""
 
 import base64
+import http.client
+import http.server
 import json
 import os
 import shutil
@@ -12,6 +14,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qsl
 
 import google_mock
 import harness
@@ -175,6 +178,92 @@ def test_a_profile_gives_the_endpoint_and_region_beside_keys_in_the_environment(
         }
         run("ls", s3, status=1, env=environment(**changes))
     assert signatures and all("/eu-north-1/s3/" in signature for signature in signatures)
+
+
+def test_azure_lists_in_pages(azurite):
+    from azure.storage.blob import ContainerClient
+
+    cloud, pages = Cloud(f"abfss://box@acct.dfs.core.windows.net/{(name := uuid.uuid4().hex)}", azurite), []
+    for value in range(3):
+        cloud.open().save({"x": value + 1})
+    cloud.open().compact()
+    box = ContainerClient(f"{azurite}/acct", "box", {"account_name": "acct", "account_key": AZURE_KEY})
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: box.upload_blob(f"{name}/a/{key}", b""), [*range(5000), "odd//key"]))
+    with harness.proxy(lambda _, path: pages.append(path), to=azurite) as endpoint:
+        assert cloud.open(endpoint).vacuum(grace=0)["files_deleted"] >= 3
+    assert any("marker=" in page for page in pages) and cloud.open().at(1)["x"][...] == 1
+
+
+@pytest.mark.parametrize("has_offsets", [True, False])
+def test_odd_keys_and_empty_listings_from_an_offset_do_no_harm(has_offsets):
+    with google_mock.served(has_offsets=has_offsets) as endpoint:
+        cloud, connection = Cloud("gs://box/lake", endpoint), http.client.HTTPConnection(endpoint[7:])
+        for value in range(13):
+            cloud.open().save({"x": value})
+        connection.request("PUT", "/box/lake/notes//a.txt", b"mine")
+        assert connection.getresponse().status == 200
+        cloud.open().compact()
+        assert cloud.open().vacuum(grace=0)["files_deleted"] > 12 and cloud.open()["x"][...] == 12
+
+
+def test_an_external_account_exchanges_its_token(path):
+    class Exchange(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+            is_known = form.get("subject_token") == "a+b" or self.headers["Authorization"] == "Bearer federated"
+            self.send_response_only(200 if is_known else 400)
+            self.end_headers()
+            self.wfile.write(b'{"access_token": "federated", "accessToken": "impersonated"}')
+
+    with harness.serving(Exchange) as url, google_mock.served("impersonated") as endpoint:
+        account = {"type": "external_account", "audience": "pool", "subject_token_type": "jwt", "token_url": url}
+        account |= {"service_account_impersonation_url": url, "credential_source": {"file": "token"}}
+        Path("account").write_text(json.dumps(account))
+        options = {"base_url": endpoint, "allow_http": "true", "google_application_credentials": "account"}
+        Path("token").write_text("a+b\n")
+        assert ndlake.open("gs://box/lake", storage_options=options).save({"x": 1}).number == 1
+        Path("token").write_text("another")
+        with pytest.raises(ndlake.StorageError, match="answers 400"):
+            ndlake.open("gs://box/lake", storage_options=options)
+
+
+@pytest.mark.parametrize(
+    "options, target",
+    [
+        ({"endpoint": "{}/gateway"}, "/gateway/ndlake-test/?uploads="),
+        ({"endpoint": "{}", "virtual_hosted_style_request": "true"}, "/?uploads="),
+        ({"endpoint": "http://127.0.0.1:9", "proxy_url": "{}"}, "http://127.0.0.1:9/ndlake-test/?uploads="),
+        ({"endpoint": "{}", "skip_signature": "true"}, None),
+    ],
+)
+def test_uploads_are_listed_the_way_that_all_requests_go(options, target):
+    buckets, seen = google_mock.Buckets(None, True), []
+
+    class Gateway(http.server.BaseHTTPRequestHandler):
+        def reply(self):
+            body, rest = (
+                self.rfile.read(int(self.headers.get("Content-Length", 0))),
+                self.path.rpartition("ndlake-test")[2],
+            )
+            if "uploads" in self.path:
+                seen.append((self.path, self.headers["x-amz-request-payer"]))
+                return google_mock.send(self, 200, {}, b"<ListMultipartUploadsResult/>")
+            conditions = (
+                {"x-goog-if-generation-match": "0"} if self.headers["If-None-Match"] else dict(self.headers.items())
+            )
+            conditions["Range"] = self.headers.get("Range", "")
+            with buckets.lock:
+                google_mock.send(self, *buckets.answer(self.command, f"/box{rest}", conditions, body))
+
+        do_GET = do_PUT = reply
+
+    with harness.serving(Gateway) as url:
+        options = {key: value.format(url) for key, value in options.items()} | {"request_payer": "true"}
+        lake = ndlake.open("s3://ndlake-test/lake", storage_options=options)
+        lake.save({"x": 1})
+        lake.vacuum()
+    assert seen == ([(target, "requester")] if target else [])
 
 
 LACKING = """

@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
-from conftest import need
+from conftest import files, need, run, same
 
 import ndlake
 
@@ -61,3 +62,35 @@ def test_a_file_is_the_same_by_every_way(path, file):
     assert_same(xr.open_datatree("out.nc", engine="netcdf4", **options), expected)
     lake.export("out.zarr")
     assert_same(xr.open_datatree("out.zarr", engine="zarr", consolidated=False, **options), expected, exactly=False)
+
+
+def test_the_largest_files_link_into_a_fiftieth_of_their_size(path):
+    need(FILES, "the unpacked packages at NDLAKE_TEST_DEBIAN")
+    largest, compared = sorted(FILES, key=lambda file: -file.stat().st_size)[:40], 0
+    for number, file in enumerate(largest):
+        run("import", path, file, "--link", "--prefix", f"f{number}")
+    assert sum(files(path).values()) <= 0.02 * sum(file.stat().st_size for file in largest)
+    lake = ndlake.open(path, allow_links=[FOLDER])
+
+    def variables(group):
+        yield from group.variables.values()
+        for inner in group.groups.values():
+            yield from variables(inner)
+
+    for number, file in enumerate(largest):
+        with netCDF4.Dataset(file) as dataset:
+            dataset.set_auto_maskandscale(False)
+            dataset.set_auto_chartostring(False)
+            for variable in variables(dataset):
+                found = lake[f"f{number}{variable.group().path.rstrip('/')}/{variable.name}"][...]
+                expected = np.asarray(variable[...])
+                if expected.dtype.kind in "OSU":
+                    texts = [
+                        [cell.encode() if isinstance(cell, str) else cell for cell in own.flat]
+                        for own in (found, expected)
+                    ]
+                    assert b"".join(texts[0]).replace(b"\0", b"") == b"".join(texts[1]), variable.name
+                else:
+                    assert same(found, expected.astype(expected.dtype.newbyteorder("="))), (file, variable.name)
+                compared += 1
+    assert compared > 200 and lake.verify()["damage"] == []

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import deltalake
+import harness
 import numpy as np
 import pyarrow.compute as pc
 import pytest
@@ -32,7 +33,7 @@ def test_the_reference_reader_agrees_before_and_after_compaction(path):
     for _ in range(2):
         reference = reader.Lake(path)
         codecs = {row["codec"] for row in reference.rows.values() if "codec" in row}
-        assert codecs == {"raw", "shuffle", "predict", "subtract", "patch", "cells", "changes"}
+        assert codecs == {"raw", "shuffle", "tiles", "subtract", "patch", "cells", "changes"}
         assert reference.refs() == {"main": 4, "second": 2}
         for version, arrays in states.items():
             assert [
@@ -81,3 +82,12 @@ def test_rows_that_delta_rs_deleted_are_damage(condition, path):
     assert deltalake.DeltaTable(path).delete(condition)["num_deleted_rows"] > 0
     with pytest.raises(ndlake.DamagedError, match="missing"):
         ndlake.open(path)["x"][...]
+
+
+@pytest.mark.parametrize("side, call", [("readerFeatures", "keys"), ("writerFeatures", "compact")])
+def test_an_unknown_delta_feature_is_named(side, call, path):
+    ndlake.open(path).save({"x": 1})
+    features = {"readerFeatures": [], "writerFeatures": ["teleport"], side: ["teleport"]}
+    harness.append_entry(path, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})
+    with pytest.raises(ndlake.InvalidError, match='Delta feature "teleport"'):
+        getattr(ndlake.open(path), call)()

@@ -24,8 +24,17 @@ NUMBERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]
 WORDS = ["", "a", "north", "ünï 文字", " padded ", "x" * 40]
 
 
-def draw_shape(draw, least=0):
-    return tuple(draw.choice([1, 2, 5, 8, 13, 33]) for _ in range(draw.randint(least, 3)))
+class Draw(random.Random):
+    """Tiny arrays are never linked, so those for links are larger."""
+
+    def __init__(self, seed, link=False):
+        super().__init__(seed)
+        self.lengths = [5, 33, 47, 64] if link else [1, 2, 5, 8, 13, 33]
+        self.ranks = [1, 2, 2, 3, 3] if link else [0, 1, 2, 3]
+
+
+def draw_shape(draw):
+    return tuple(draw.choice(draw.lengths) for _ in range(draw.choice(draw.ranks)))
 
 
 def draw_cells(draw, dtype, shape):
@@ -60,13 +69,16 @@ def check(lake, name, expected):
         )
         assert (lake[name].shape, found) == (expected.shape, wanted), name
     else:
-        assert same(lake[name][...], expected.astype(expected.dtype.newbyteorder("="))), name
+        expected, part = expected.astype(expected.dtype.newbyteorder("=")), (np.s_[2::3],) * expected.ndim or ...
+        assert same(lake[name][...], expected) and same(lake[name][part], expected[part]), name
 
 
-def imported(path, file):
-    lake = ndlake.open(path)
-    with lake.commit() as tx:
-        tx.import_files(file, strict=True)
+def imported(path, file, link=False):
+    lake = ndlake.open(path, allow_links=[file])
+    with lake.commit() as tx, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*cannot be linked")
+        tx.import_files(file, strict=True, link=link)
+    assert link == ("linkedChunks" in lake.features()["used"])
     return lake
 
 
@@ -92,9 +104,10 @@ def hdf5_filters(draw, dtype, chunks):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_h5py(seed, path):
+@pytest.mark.parametrize("link", [False, True])
+def test_h5py(link, seed, path, capfd):
     hdf5plugin.register(force=True)  # netCDF4 offers filters of the same numbers
-    draw = random.Random(seed)
+    draw = Draw(seed, link)
     record = [("n", ">i2"), ("at", "<f8", (2,)), ("tag", "S5"), ("inner", [("flag", "?"), ("z", "c8")])]
     oldest = ["earliest", "v108", "v110", "v114", "latest"][seed % 5]
     with h5py.File("in.h5", "w", libver=(oldest, "latest"), userblock_size=draw.choice([0, 512, 8192])) as file:
@@ -115,26 +128,30 @@ def test_h5py(seed, path):
             dataset[box] = draw_cells(draw, dtype, shape)[box]
             if "maxshape" in options:
                 dataset.resize([draw.randint(1, most or 40) for most in options["maxshape"]])
-    lake = imported(path, "in.h5")
+    lake = imported(path, "in.h5", link)
     with h5py.File("in.h5") as file:
         for group in file.values():
             for dataset in group.values():
                 check(lake, dataset.name[1:], dataset[...])
+    assert "HDF5-DIAG" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_netcdf4(seed, path):
-    draw = random.Random(seed)
+@pytest.mark.parametrize("link", [False, True])
+def test_netcdf4(link, seed, path):
+    draw = Draw(seed)
     kind = ["NETCDF4", "NETCDF3_CLASSIC", "NETCDF4", "NETCDF3_64BIT_OFFSET", "NETCDF4_CLASSIC", "NETCDF3_64BIT_DATA"][
         seed % 6
     ]
     dtypes = NUMBERS if kind in ("NETCDF4", "NETCDF3_64BIT_DATA") else ["i1", "i2", "i4", "f4", "f8"]
-    lengths = {"time": 6, "y": 5, "x": 13, "z": 1}
+    lengths = {"time": 6, "y": 70 if link else 5, "x": 63 if link else 13, "z": 1}
     with netCDF4.Dataset("in.nc", "w", format=kind) as file, warnings.catch_warnings(action="ignore"):
+        # netCDF4 misplaces cells of a variable that is short of a second unlimited dimension.
+        unlimited = ["time", "y"] if seed % 6 == 2 and not link else ["time"]
         for name, length in lengths.items():
-            file.createDimension(name, None if name == "time" or (name == "y" and seed % 6 == 2) else length)
+            file.createDimension(name, None if name in unlimited else length)
         file.createDimension("letters", 41)
-        for number in range(draw.choice([1, ARRAYS_PER_FILE, ARRAYS_PER_FILE])):
+        for number in range(draw.choice([2 * ARRAYS_PER_FILE] if link else [1, ARRAYS_PER_FILE, ARRAYS_PER_FILE])):
             dims = [dim for dim in lengths if draw.random() < 0.6]
             shape, dtype = (
                 tuple(lengths[dim] for dim in dims),
@@ -154,7 +171,7 @@ def test_netcdf4(seed, path):
                 variable.setncatts(
                     {"one": draw_cells(draw, dtype, ()), "many": draw_cells(draw, dtype, (3,)).clip(0, 9)}
                 )
-    lake = imported(path, "in.nc")
+    lake = imported(path, "in.nc", link)
     with netCDF4.Dataset("in.nc") as file:
         file.set_auto_maskandscale(False)
         for prefix, group in [("", file), *(("inner/", group) for group in file.groups.values())]:
@@ -171,6 +188,7 @@ def zarr_codecs(draw, version, dtype):
     if version == 2:
         compressors = [None, numcodecs.LZ4(), numcodecs.LZMA(), numcodecs.BZ2(), numcodecs.Zlib(), numcodecs.GZip()]
         compressors += [numcodecs.Zstd(), numcodecs.Blosc(draw.choice(["lz4", "zstd"]), shuffle=draw.randrange(3))]
+        compressors += [numcodecs.CRC32()]
         filters = []
         if plain:
             filters += [[numcodecs.Delta(dtype)], [numcodecs.Shuffle(dtype.itemsize)], [numcodecs.AsType("i2", dtype)]]
@@ -198,8 +216,9 @@ def zarr_codecs(draw, version, dtype):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_zarr(seed, path):
-    draw, version = random.Random(seed), 2 + seed % 2
+@pytest.mark.parametrize("link", [False, True])
+def test_zarr(link, seed, path):
+    draw, version = Draw(seed, link), 2 + seed % 2
     root = zarr.open_group("in.zarr", mode="w", zarr_format=version)
     for number in range(2 * ARRAYS_PER_FILE):
         other = ["f2", "?", "c8", "M8[s]", "S7", "U9", "T", [("n", "<i2"), ("tag", "U4"), ("x", "<f8")]]
@@ -217,7 +236,7 @@ def test_zarr(seed, path):
         cells, box = draw_cells(draw, dtype, shape), draw_box(draw, shape)
         is_lossy = options.get("filters", "auto") != "auto" and dtype.kind == "f"
         array[box] = (np.nan_to_num(cells).clip(-99, 99) if is_lossy else cells)[box]
-    lake = imported(path, "in.zarr")
+    lake = imported(path, "in.zarr", link)
     for name, array in zarr.open_group("in.zarr", mode="r").arrays():
         check(lake, name, array[...])
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from conftest import ROOT, need, report, run
@@ -24,7 +26,9 @@ def test_examples_run(page, path):
         if language == "python":
             exec(code, names)
         elif language == "sql":
-            assert run("sql", path, input=code).stdout.count("+\n+") == len(re.findall(r";$", code, re.M)) - 1
+            assert (
+                run("sql", path, input=code).stdout.count("+\n+") == len(re.findall(r"^(?!CREATE).*;$", code, re.M)) - 1
+            )
         else:
             subprocess.run(["bash", "-euc", code], check=True)
     assert os.path.isdir(path)
@@ -33,7 +37,7 @@ def test_examples_run(page, path):
 def test_every_function_has_an_example():
     examples = "".join(code for language, code in blocks(ROOT / "docs/sql.md") if language == "sql")
     functions = re.findall(
-        r'"(\w+)"', re.search(r"NAMES.*", (ROOT / "datafusion-provider/src/functions/mod.rs").read_text())[0]
+        r'"(\w+)"', re.search(r"NAMES[^=]*=[^;]*", (ROOT / "datafusion-provider/src/functions/mod.rs").read_text())[0]
     )
     assert len(functions) > 5 and [name for name in [*functions, "attribute"] if f"{name}(" not in examples] == []
 
@@ -58,3 +62,15 @@ def test_the_wheel_runs_the_quick_start_in_a_new_environment(path):
     subprocess.run(["env/bin/pip", "install", "-q", os.environ["NDLAKE_WHEEL"]], check=True)
     subprocess.run(["env/bin/python", "-c", blocks(ROOT / "README.md")[0][1]], check=True)
     assert "temps" in subprocess.check_output(["env/bin/ndlake", "ls", "lake"], text=True)
+
+
+def test_the_source_package_loses_no_script(tmp_path, monkeypatch):
+    monkeypatch.setenv("CARGO_NET_OFFLINE", "true")
+    need(shutil.which("maturin") and shutil.which("cargo"), "maturin and cargo")
+    need(subprocess.run(["cargo", "fetch", "--locked"], cwd=ROOT).returncode == 0, "the crates of `cargo fetch`")
+    subprocess.run(["maturin", "sdist", "--out", tmp_path], cwd=ROOT, check=True)
+    (package,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(package) as archive:
+        modes = {member.name.partition("/")[2]: member.mode for member in archive if member.isfile()}
+    assert "Cargo.lock" in modes
+    assert [name for name, mode in modes.items() if os.access(ROOT / name, os.X_OK) and not mode & 0o100] == []

@@ -1,33 +1,46 @@
 """Lakes that a release wrote. Every later release must read them whole, and write on top of them."""
 
 import json
+import re
 import shutil
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
 import reader
 import samples
 from conftest import ROOT
-from freeze import digest
+from freeze import ARCHIVE, digest, stamp
 
 import ndlake
 
-V1 = ROOT / "tests/frozen/v1"
 
-
-@pytest.fixture
-def expected(path):
-    """Copies the lake, and gives each kept version's digests by name."""
-    shutil.copytree(V1 / "lake", path)
+def thaw(name, path):
+    """Copies a lake, and gives each kept version's digests by name."""
+    folder = ROOT / "tests/frozen" / name
+    shutil.copytree(folder / "lake", path)
     versions, now = {}, {}
-    for number, changes in json.loads((V1 / "digests.json").read_text()).items():
+    for number, changes in json.loads((folder / "digests.json").read_text()).items():
         now = versions[int(number)] = {name: text for name, text in (now | changes).items() if text}
     return versions
 
 
+@pytest.fixture
+def expected(path):
+    return thaw("v1", path)
+
+
+@pytest.fixture
+def with_features(path):
+    versions = thaw("v1-features", path)
+    stamp(shutil.copytree(ROOT / "tests/frozen/v1-features/archive", Path("archive")))
+    ndlake.open(path).relink(ARCHIVE, "archive")
+    return versions
+
+
 def check(path, expected):
-    lake = ndlake.open(path)
+    lake = ndlake.open(path, allow_links=["archive"])
     for number, digests in expected.items():
         assert {name: digest(cells) for name, cells in lake.at(number).load().items()} == digests
     assert lake.verify()["damage"] == []
@@ -62,8 +75,11 @@ def test_version_1_has_everything_and_follows_the_specification(expected, path):
             assert digest(reference.read(number, name).view(dtypes[tensor["dtype"]])[..., 0]) == expected[number][name]
 
 
-def test_version_1_takes_new_versions_and_maintenance(expected, path):
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_version_1_takes_new_versions_and_maintenance(is_upgraded, expected, path):
     lake = ndlake.open(path)
+    if is_upgraded:
+        assert "linkedChunks" in lake.upgrade()
     arrays = lake.load()
     with lake.commit(idempotency_key="oddities") as tx:
         assert tx.already_committed == 5
@@ -79,3 +95,38 @@ def test_version_1_takes_new_versions_and_maintenance(expected, path):
     lake.compact()
     assert lake.vacuum(grace=timedelta(0))["files_deleted"] > 0 and len(expected) > 9
     check(path, expected)
+    assert is_upgraded or lake.features()["used"] == []
+
+
+def test_the_lake_with_features_has_them_all_and_follows_the_specification(with_features, path):
+    check(path, with_features)
+    listed = re.findall(r"^\| `(\w+)` \| (?:reader|writer) ", (ROOT / "format-spec/README.md").read_text(), re.M)
+    lake, reference = ndlake.open(path), reader.Lake(path, "archive")
+    assert lake.features()["used"] == sorted(listed) == lake.features()["allowed"] and lake["within"].tolerance == 0.25
+    assert {row.get("codec") for row in reference.rows.values()} >= {
+        "tiles",
+        "values",
+        "updates",
+        "link",
+        "patch",
+        "raw",
+    }
+    for number, digests in with_features.items():
+        for name in digests:
+            cells, tensor = reference.read(number, name), lake.at(number)[name]
+            assert digest(cells if cells.dtype == object else cells.view(tensor.dtype)[..., 0]) == digests[name]
+
+
+def test_the_lake_with_features_takes_new_versions_and_maintenance(with_features, path):
+    lake = ndlake.open(path, allow_links=["archive"])
+    arrays = lake.load()
+    with lake.commit() as tx:
+        for name, cells in arrays.items():
+            tx[name][1:2] = cells[1:2] = cells[:1]
+    with_features[tx.version.number] = {name: digest(cells) for name, cells in arrays.items()}
+    for number in lake.expire(keep_last=6)["expired"]:
+        del with_features[number]
+    lake.compact(materialize=True)
+    lake.vacuum(grace=timedelta(0))
+    shutil.rmtree("archive")
+    check(path, with_features)

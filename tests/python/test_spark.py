@@ -1,15 +1,18 @@
-"""Real Spark with default settings: as a Delta table, through the views, and through the data source."""
+"""Real Spark: as a Delta table, through the views, and from 4.0 on through the data source."""
 
 import importlib.util
 import os
 import re
 import shutil
 import sys
+from datetime import timedelta
 
+import harness
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import samples
-from conftest import ROOT, need, run, same
+from conftest import need, run, same
 
 import ndlake
 
@@ -29,26 +32,51 @@ def spark(tmp_path_factory):
         "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
         "spark.driver.host": "127.0.0.1",
         "spark.ui.enabled": "false",
-        # These two only spare two cores the scheduling of hundreds of empty tasks.
+        # These only spare two cores the scheduling of hundreds of empty tasks.
         "spark.sql.shuffle.partitions": "4",
         "spark.databricks.delta.snapshotPartitions": "2",
+        "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",
+        # Adaptive execution plans a query on the views again after each of its hundred stages.
+        "spark.sql.adaptive.enabled": "false",
+        # Planning these takes longer than reading the tests' tables whole.
+        "spark.sql.optimizer.dynamicPartitionPruning.enabled": "false",
+        "spark.sql.optimizer.runtime.bloomFilter.enabled": "false",
+        # This spares the compiling of code that runs once.
+        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC",
+        "spark.sql.codegen.wholeStage": "false",
     }
     session = delta.configure_spark_with_delta_pip(
         SparkSession.builder.master("local[2]").config(map=settings)
     ).getOrCreate()
-    ndlake.spark.register(session)
     yield session
     session.stop()
 
 
+@pytest.fixture
+def source(spark):
+    if spark.version < "4":
+        pytest.skip("this Spark has no Python data sources")
+    ndlake.spark.register(spark)
+
+
 def create_views(spark, path):
-    spark.read.format("delta").load(path).createOrReplaceTempView("ndlake")
-    for statement in re.sub(r"--.*", "", (ROOT / "format-spec/views.sql").read_text()).split(";")[:-1]:
+    for statement in re.sub(r"^ *--.*", "", run("views", path).stdout, flags=re.M).split(";")[:-1]:
         spark.sql(statement)
 
 
+def checkpoint(spark, path):
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, path).checkpoint()
+
+
+def maintain(spark, path):
+    spark.sql(f"OPTIMIZE delta.`{path}`").collect()
+    spark.conf.set("spark.databricks.delta.retentionDurationCheck.enabled", "false")
+    spark.sql(f"VACUUM delta.`{path}` RETAIN 0 HOURS").collect()
+    checkpoint(spark, path)
+
+
 def is_set(cells):
-    return cells.view(np.uint8).reshape(*cells.shape, -1).any(-1)
+    return cells[..., None].view(np.uint8).any(-1)
 
 
 def test_the_views_equal_numpy_before_and_after_compaction(spark, path):
@@ -70,19 +98,31 @@ def test_the_views_equal_numpy_before_and_after_compaction(spark, path):
             " WHERE r.version = 2 AND name = 'raw'"
         ).collect()
         assert bytes(raw.chunk) == states[2]["raw"].tobytes()
-        table = spark.sql("SELECT * FROM ndlake_cells WHERE version IN (1, 4) OR name = 'paged'").toArrow().to_pandas()
-        assert sorted(table[table.name == "paged"].integer) == list(range(1, 5001))
-        groups = table[table.name != "paged"].groupby(["version", "name"])
-        assert len(groups) == 2 * (2 * len(SOME_DTYPES) + 1)
-        for (version, name), rows in groups:
-            cells, points = states[version][name], tuple(np.stack(rows.coordinates).T)
-            assert len(rows) == is_set(cells).sum() and is_set(cells)[points].all(), (version, name)
-            if cells.dtype.kind in "iub":
-                assert list(map(int, rows.integer)) == cells[points].tolist()
-            else:
-                assert np.array_equal(rows.value, cells[points].real, equal_nan=True)
-                assert cells.dtype.kind == "f" or np.array_equal(rows.imaginary, cells[points].imag, equal_nan=True)
+        rows = spark.sql("SELECT * FROM ndlake_cells WHERE version IN (1, 4) OR name = 'paged'").collect()
+        assert sorted(row.integer for row in rows if row.name == "paged") == list(range(1, 5001))
+        samples.check_view([row for row in rows if row.name != "paged"], {at: states[at] for at in (1, 4)}, lake)
         lake.compact()
+
+
+def test_open_tensors_through_the_views_whoever_maintains_them(spark, path):
+    states, lake = samples.build_open(path, SOME_DTYPES), ndlake.open(path)
+    for change in (lake.compact, lambda: maintain(spark, path)):
+        create_views(spark, path)
+        samples.check_view(spark.table("ndlake_cells").collect(), states, lake)
+        change()
+    samples.check(path, states)
+
+
+def test_links_are_listed_by_a_view_and_survive_optimize(spark, path):
+    np.save("x.npy", cells := np.arange(3000.0).reshape(30, 100))
+    run("import", path, "x.npy", "--link", "--chunks", "20,100")
+    ndlake.open(path).save({"y": 1})
+    maintain(spark, path)
+    create_views(spark, path)
+    rows = spark.sql("SELECT low, url, `offset`, length FROM ndlake_links WHERE version = 1").collect()
+    file = os.path.abspath("x.npy")
+    assert sorted(map(tuple, rows)) == [([0, 0], file, 128, 16000), ([20, 0], file, 16128, 8000)]
+    assert same(ndlake.open(path, allow_links=["."])["x"][...], cells)
 
 
 def test_a_scan_of_three_gibibytes_fits_default_memory(spark, path):
@@ -101,7 +141,7 @@ def as_array(frame, like):
     return cells
 
 
-def test_the_data_source_equals_numpy(spark, path):
+def test_the_data_source_equals_numpy(spark, source, path):
     states = samples.build(path, [np.dtype("u8"), np.dtype("f8")])
     assert ndlake.open(path).at(2)["csf/float64"].usage()["max_chain"] == 1
 
@@ -122,6 +162,13 @@ def test_the_data_source_equals_numpy(spark, path):
         cells[16:].ravel().tolist(),
     ]
 
+    spark.conf.set("spark.sql.session.timeZone", "+09:00")
+    ndlake.spark.register(spark)
+    ahead = (ndlake.open(path).log()[2].time + timedelta(hours=9)).replace(tzinfo=None)
+    assert same(as_array(load("ftsf/uint64", timestampAsOf=str(ahead)), cells), states[2]["ftsf/uint64"])
+    spark.conf.unset("spark.sql.session.timeZone")
+    if spark.version < "4.1":
+        return
     spark.conf.set("spark.sql.python.filterPushdown.enabled", "true")
     condition, frame = "d0 >= 20 AND d0 < 22 AND d1 IN (1, 5)", load("ftsf/uint64")
     assert (frame.where(condition).count(), frame.count()) == (4, cells.size)
@@ -129,7 +176,7 @@ def test_the_data_source_equals_numpy(spark, path):
     assert pushed.rdd.getNumPartitions() == 1 and pushed.count() == 4
 
 
-def test_a_multi_task_write_is_one_version_or_none(spark, path):
+def test_a_multi_task_write_is_one_version_or_none(spark, source, path):
     rows = spark.range(0, 600, numPartitions=3).selectExpr("id DIV 20 AS y", "id % 20 AS x", "float(id) AS value")
 
     def save(frame, mode):
@@ -153,12 +200,9 @@ def test_a_multi_task_write_is_one_version_or_none(spark, path):
 
 def test_spark_may_optimize_and_vacuum(spark, path):
     states = samples.build(path, versions=11)
-    spark.sql(f"OPTIMIZE delta.`{path}`").collect()
-    spark.conf.set("spark.databricks.delta.retentionDurationCheck.enabled", "false")
-    spark.sql(f"VACUUM delta.`{path}` RETAIN 0 HOURS").collect()
     retention = "delta.setTransactionRetentionDuration = 'interval 0 seconds'"
     spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES ({retention})")
-    spark._jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, path).checkpoint()
+    maintain(spark, path)
     usage = ndlake.open(path).usage()
     assert usage["foreign_files"] == usage["data_files"] + usage["metadata_files"] == 4
     samples.check(path, states)
@@ -176,8 +220,9 @@ def test_rows_that_spark_deleted_are_damage(with_vectors, spark, path):
         spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES (delta.enableDeletionVectors = true)")
         assert ndlake.open(path)["x"][7] == 8
     spark.sql(f"DELETE FROM delta.`{path}` WHERE kind = 'ftsf' AND slot = 1").collect()
-    with pytest.raises(ndlake.DamagedError, match="deletion vector" if with_vectors else "missing"):
+    with pytest.raises(ndlake.DamagedError, match="missing"):
         ndlake.open(path)["x"][7]
+    assert ndlake.open(path)["x"][:4].tolist() == [1, 2, 3, 4]
     assert "x [4:8] at versions 1" in run("verify", path, status=1).stdout
 
 
@@ -199,7 +244,7 @@ def test_text_and_moved_chunks_through_the_views_and_the_source(spark, path):
     for version, state in ((1, cells), (3, newer)):
         rows = spark.sql(f"SELECT coordinates, text FROM ndlake_cells WHERE version = {version}").collect()
         assert {tuple(row[0]): row[1] for row in rows} == {at: text for at, text in np.ndenumerate(state) if text}
-    rows = spark.read.format("ndlake").option("tensor", "t").load(path).collect()
+    rows = ndlake.spark.read(spark, path, "t").collect()
     assert {tuple(row[:2]): row[2] for row in rows} == dict(np.ndenumerate(newer))
 
 
@@ -209,7 +254,7 @@ def test_the_change_data_feed_lists_our_commits_and_a_constraint_stops_them(spar
         lake.save({"x": np.full(4, value)})
     spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES (delta.enableChangeDataFeed = true)")
     spark.sql(f"OPTIMIZE {table}").collect()
-    spark._jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, path).checkpoint()
+    checkpoint(spark, path)
     for value in range(4, 16):
         lake.save({"x": np.full(4, value)})
     lake.compact()
@@ -223,3 +268,100 @@ def test_the_change_data_feed_lists_our_commits_and_a_constraint_stops_them(spar
         lake.save({"x": 1})
     spark.sql(f"ALTER TABLE {table} DROP CONSTRAINT positive")
     assert lake.save({"x": 1}).number == 16
+
+
+FEATURES = {
+    "deletionVectors": "delta.enableDeletionVectors = true",
+    "v2Checkpoint": "delta.checkpointPolicy = 'v2'",
+    "inCommitTimestamp": "delta.enableInCommitTimestamps = true",
+    "rowTracking": "delta.enableRowTracking = true",
+    "columnMapping": "delta.columnMapping.mode = 'name'",
+    "changeDataFeed": "delta.enableChangeDataFeed = true",
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
+    states, table = samples.build(path, [np.dtype("f4")], versions=3), f"delta.`{path}`"
+    lake = ndlake.open(path)
+
+    def write(count):
+        for _ in range(count):
+            arrays = states[len(states) + 1] = {name: cells.copy() for name, cells in states[len(states)].items()}
+            arrays["ftsf/float32"][2, 2] = len(states)
+            ndlake.open(path).save({"ftsf/float32": arrays["ftsf/float32"]})
+
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({FEATURES[feature]})")
+    write(1)
+    maintain(spark, path)
+    if feature == "deletionVectors":
+        spark.sql(f"UPDATE {table} SET step = step WHERE slot = 0 AND kind = 'ftsf' OR version.number = 2").collect()
+        assert len([add for add in harness.actions(path, "add") if "deletionVector" in add]) == 2
+    if feature == "columnMapping":
+        spark.sql(f"ALTER TABLE {table} RENAME COLUMN chunk TO payload")
+    samples.check(path, states)
+    write(11)
+    total = spark.sql(f"SELECT count(*) FROM {table}").first()[0]
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
+    assert spark.sql(f"SELECT count(DISTINCT write_id, ordinal), count(write_id) FROM {table}").first() == (
+        total,
+        total,
+    )
+    lake.compact()
+    lake.vacuum(grace=0)
+    samples.check(path, states)
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
+    assert sorted(
+        row[0] for row in spark.sql(f"SELECT version.number FROM {table} WHERE ordinal = 0 AND kind = 'meta'").collect()
+    ) == list(states)
+    write(2)
+    if feature == "rowTracking":
+        ids = [row[0] for row in spark.sql(f"SELECT _metadata.row_id FROM {table}").collect()]
+        assert len(set(ids) - {None}) == len(ids)
+    if feature == "inCommitTimestamp":
+        times = [info["inCommitTimestamp"] for info in harness.actions(path, "commitInfo")]
+        assert [
+            round(row.timestamp.timestamp() * 1000) for row in spark.sql(f"DESCRIBE HISTORY {table} LIMIT 2").collect()
+        ] == times[:-3:-1]
+    if feature == "columnMapping":
+        for add in harness.actions(path, "add", harness.entries(path)[-1:]):
+            assert all(b"PARQUET:field_id" in field.metadata for field in pq.read_schema(f"{path}/{add['path']}"))
+    maintain(spark, path)
+    samples.check(path, states)
+    if feature == "columnMapping":
+        spark.sql(f"ALTER TABLE {table} DROP COLUMN floats")
+        with pytest.raises(ndlake.InvalidError, match="columnMapping.*floats"):
+            ndlake.open(path).keys()
+
+
+def test_statistics_that_spark_keeps_as_a_struct_still_prune(spark, path):
+    for number in range(8):
+        ndlake.open(path).save({f"x{number}": np.ones(3)})
+
+    def requests():
+        lake = ndlake.open(path)
+        before = lake.stats()["requests"]
+        assert lake["x3"][0] == 1
+        return lake.stats()["requests"] - before
+
+    expected, stats = (
+        requests(),
+        "delta.checkpoint.writeStatsAsJson = false, delta.checkpoint.writeStatsAsStruct = true",
+    )
+    spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES ({stats})")
+    checkpoint(spark, path)
+    found = requests()
+    if spark.version < "4.1":
+        pytest.skip("this Delta then writes a checkpoint with no statistics at all, which is read without pruning")
+    assert found == expected
+
+
+def test_a_dropped_feature_leaves_a_protected_log_that_vacuum_keeps(spark, path):
+    if spark.version < "4":
+        pytest.skip("this Delta drops a feature only with its history")
+    ndlake.open(path).save({"x": 1})
+    spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES ({FEATURES['v2Checkpoint']})")
+    spark.sql(f"ALTER TABLE delta.`{path}` DROP FEATURE v2Checkpoint")
+    lake = ndlake.open(path)
+    assert lake.save({"x": 2}).number == 2 and "checkpointProtection" in lake.features()["delta"]
+    assert lake.vacuum(grace=0)["log_files_deleted"] == 0 and lake.at(1)["x"][...] == 1

@@ -59,3 +59,25 @@ def test_a_group_has_labels_and_no_fill_values(spark, path):
     rows = [row.asDict() for row in frame.collect()]
     assert frame.rdd.getNumPartitions() > 6 and sorted(map(str, rows)) == sorted(map(str, expected))
     assert np.mean([row["sst"] for row in rows if row["sst"] is not None]) == packed[packed >= 0].mean() / 2
+
+
+def test_executors_compact(spark, s3):
+    lake, cells = ndlake.open(s3), np.random.default_rng(0).random((8, 2000))
+    for step in range(4):
+        with lake.commit() as tx:
+            tx.write("x", np.where(np.arange(2000) < step, 0, cells), chunks=(1, 2000))
+    assert ndlake.spark.compact(spark, s3, tasks=2)["chunks_recoded"] == 8
+    lake.refresh()
+    assert lake.usage()["data_files"] == 2 and np.array_equal(lake.at(1)["x"], cells) and not lake.verify()["damage"]
+
+
+def test_executors_follow_allowed_links_and_copy_them_in(spark, path):
+    np.save("x.npy", cells := np.arange(3000.0).reshape(30, 100))
+    with ndlake.open(path).commit() as tx:
+        tx.import_files("x.npy", link=True, chunks=(10, 100))
+    with pytest.raises(Exception, match="no allowed prefix"):
+        ndlake.spark.read(spark, path, "x").count()
+    rows = ndlake.spark.read(spark, path, "x", allow_links=["."]).collect()
+    assert {tuple(row[:2]): row[2] for row in rows} == dict(np.ndenumerate(cells))
+    ndlake.spark.compact(spark, path, tasks=2, materialize=True, allow_links=["."])
+    assert np.array_equal(ndlake.open(path)["x"], cells)

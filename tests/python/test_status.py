@@ -70,6 +70,9 @@ def assert_each_refusal_is_reported(part, work):
     """
 
     def refuse(method, path):
+        # The hints would spare the reads that are to be refused.
+        if method == "GET" and "/_ndlake/" in path:
+            return 404
         if method == "GET" and part in path and "list-type" not in path and next(reads) == victim:
             refused.append(path)
             return 403

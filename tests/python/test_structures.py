@@ -48,6 +48,20 @@ def test_other_files_are_named_and_read_only_if_asked(path):
     assert '"far"' in run("import", "gone", "in/main.h5", "--follow-links").stderr
 
 
+@pytest.mark.parametrize("flags", [[], ["--follow-links"], ["--follow-links", "--link"]])
+def test_a_virtual_dataset_is_read_beside_its_source(path, flags):
+    expected = {}
+    with h5py.File("main.h5", "w") as file:
+        for index in range(150):
+            kinds = [{}, {"compression": "gzip"}, {"external": f"{index}.bin"} if flags else {}]
+            cells = expected[f"{index}/own"] = expected[f"{index}/view"] = np.arange(1000) + index
+            layout = h5py.VirtualLayout(cells.shape, cells.dtype)
+            layout[:] = h5py.VirtualSource(file.create_dataset(f"{index}/own", data=cells, **kinds[index % 3]))
+            file.create_virtual_dataset(f"{index}/view", layout)
+    run("import", path, os.path.abspath("main.h5"), *flags)
+    np.testing.assert_equal(ndlake.open(path, allow_links=["."]).load(), expected)
+
+
 @pytest.mark.parametrize("bits, offset", [(12, 0), (5, 3), (15, 1)])
 def test_narrow_integers_keep_their_sign(path, bits, offset):
     kind, cells = h5py.h5t.STD_I16BE.copy(), np.array([-(2 ** (bits - 1)), -1, 0, 2 ** (bits - 1) - 1], "i2")

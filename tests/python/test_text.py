@@ -143,3 +143,14 @@ def test_attributes_keep_their_types(path):
         for key, value in attrs.items():
             assert type(found[key]) is type(value), key
             assert same(found[key], value) if hasattr(value, "dtype") else found[key] == value
+
+
+def test_other_engines_read_a_file_with_deltas_of_both_text_and_numbers(path):
+    lake, words = ndlake.open(path), np.array([f"word {number * 7919 % 1000}" for number in range(500)], object)
+    numbers = np.random.default_rng(0).random(500)
+    for _ in range(2):
+        lake.save({"a": numbers, "b": words, "c": numbers * 2})
+        numbers[7], words[7] = 0, "new"
+    other = reader.Lake(path)
+    assert [row.get("codec") for row in other.rows.values()].count("patch") == 3
+    assert other.read(2, "b")[7] == b"new" and other.read(2, "a").tobytes() == numbers.tobytes()

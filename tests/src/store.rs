@@ -49,6 +49,16 @@ impl TestStore {
         TestStore { inner: Arc::new(self.inner.fork()), record: Arc::default() }
     }
 
+    pub fn get(&self, path: &str) -> Vec<u8> {
+        let read = async { self.inner.get_opts(&path.into(), Default::default()).await?.bytes().await };
+        futures::executor::block_on(read).unwrap().into()
+    }
+
+    pub fn put(&self, path: &str, bytes: &[u8]) {
+        futures::executor::block_on(self.inner.put_opts(&path.into(), bytes.to_vec().into(), Default::default()))
+            .unwrap();
+    }
+
     pub fn place(&self) -> crate::TestLake {
         crate::TestLake::memory(Arc::new(self.clone()))
     }

@@ -12,6 +12,9 @@ pub struct Args {
     /// Give this version a direct link to the head; repeat it [default: the tagged ones]
     #[arg(long, value_name = "VERSION")]
     link: Vec<String>,
+    /// Copy the cells of linked files into the lake; it takes --allow-links
+    #[arg(long)]
+    materialize: bool,
     /// Say what would be rewritten
     #[arg(long)]
     dry_run: bool,
@@ -22,6 +25,7 @@ impl Args {
         let (lake, mut options) = (context.open(&self.lake)?, CompactOptions::default());
         (options.dry_run, options.link) =
             (self.dry_run, (!self.link.is_empty()).then(|| self.link.iter().map(|text| At::parse(text)).collect()));
+        options.materialize = self.materialize;
         let report = context.progress("compacting", None, || lake.compact(&options))?;
         if report.incomplete {
             context.warn("note", "writers kept changing some chunks, which are left for the next run");
@@ -32,7 +36,9 @@ impl Args {
         );
         context.report(&report, || match report.files_removed {
             0 => "nothing to compact".to_owned(),
-            _ if self.dry_run => format!("would rewrite {old} and re-encode {chunks}"),
+            _ if self.dry_run => {
+                format!("would rewrite {old} as about {} and re-encode {chunks}", size(report.bytes_added))
+            }
             _ => format!(
                 "rewrote {old} as {} ({}) and re-encoded {chunks}; vacuum deletes the old files",
                 report.files_added,

@@ -7,7 +7,7 @@ use crate::print::{columns, count};
 #[command(after_help = "Examples:\n  ndlake diff ./lake 3 5\n  ndlake diff ./lake main experiment bert/weight")]
 pub struct Args {
     lake: String,
-    /// A version number, tag or branch
+    /// A version number, tag or branch; or a group, to compare with the group NEW
     old: String,
     #[arg(default_value = "main")]
     new: String,
@@ -41,8 +41,12 @@ fn row(diff: &TensorDiff) -> [String; 3] {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let lake = context.open(&self.lake)?;
-        let (old, new) = (lake.at(At::parse(&self.old))?, lake.at(At::parse(&self.new))?);
-        let diffs = context.progress("comparing", None, || old.diff(&new, self.name.as_deref()))?;
+        let compare = || match lake.at(At::parse(&self.old)) {
+            Ok(old) => old.diff(&lake.at(At::parse(&self.new))?, self.name.as_deref()),
+            Err(error) if self.name.is_none() => lake.head()?.diff_groups(&self.old, &self.new)?.ok_or(error),
+            Err(error) => Err(error),
+        };
+        let diffs = context.progress("comparing", None, compare)?;
         context.report(&diffs, || {
             if diffs.is_empty() { "no differences".to_owned() } else { columns(diffs.iter().map(row)) }
         })

@@ -7,9 +7,10 @@ use crate::context::Context;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ndlake import ./lake model.safetensors --prefix bert
-  ndlake import ./lake finetuned.safetensors --prefix bert --replace
+  ndlake import ./lake finetuned.safetensors --prefix tuned --like bert
   ndlake import ./lake day-*.nc --prefix era --append time
-    ndlake import ./lake today.nc --prefix era --append time --keep-last 30
+  ndlake import ./lake today.nc --prefix era --append time --keep-last 30
+  ndlake import ./lake 's3://archive/era/*.nc' --prefix era --append time --link
   ndlake import ./lake late.nc --prefix era --insert time
   ndlake import ./lake corrected.nc --prefix era --region time
   ndlake import ./lake frame-*.npy --prefix frames --stack t")]
@@ -21,6 +22,12 @@ pub struct Args {
     /// The group to put the tensors in; when files of one nameless tensor are joined, its name
     #[arg(long, value_name = "GROUP")]
     prefix: Option<String>,
+    /// Store tensors as deltas against their namesakes in this group, version, tag or branch, or VERSION:GROUP
+    #[arg(long, value_name = "BASE")]
+    like: Option<String>,
+    /// Record where the cells lie in the files, and leave them there; reading them takes --allow-links
+    #[arg(long, conflicts_with = "like")]
+    link: bool,
     /// Also remove the group's other tensors
     #[arg(long)]
     replace: bool,
@@ -56,13 +63,14 @@ impl Args {
         (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
         (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
         options.combine = Combine::of(self.append, self.stack, self.region)?.or(self.insert, self.add)?;
-        options.keep_last = self.keep_last;
+        (options.keep_last, options.link) = (self.keep_last, self.link);
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
             files => format!("import {} files", files.len()),
         };
         self.commit.run(context, context.open(&self.lake)?, message, |mut tx| {
             tx.on_duplicates(self.reading.duplicates);
+            tx.write_like(&options.prefix, self.like.as_deref())?;
             let report =
                 context.progress("importing", None, || ndlake_formats::import(&mut tx, &self.files, &options))?;
             report.warnings.iter().for_each(|warning| context.warn("warning", warning));

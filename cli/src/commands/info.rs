@@ -44,6 +44,7 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
             ("dims", list(&spec.dims)),
             ("fill", spec.dtype.format(&spec.fill)),
             ("layout", format!("{}, {grid}, codec {}", spec.layout.name(), spec.codec.name())),
+            ("tolerance", spec.tolerance.map(|tolerance| tolerance.to_string()).unwrap_or_default()),
             ("chosen as", spec.layout_reason.clone().unwrap_or_default()),
             (
                 "stored",
@@ -54,6 +55,7 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
                     count(usage.files, "file")
                 ),
             ),
+            ("linked", if usage.linked_chunks > 0 { count(usage.linked_chunks, "chunk") } else { String::new() }),
             ("size", ratio(usage.stored_bytes, usage.logical_bytes)),
             ("chains", format!("at most {}, {:.1} on average", count(usage.max_chain, "delta"), usage.mean_chain)),
             (

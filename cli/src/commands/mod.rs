@@ -16,6 +16,7 @@ mod prompt;
 mod query;
 mod rechunk;
 mod refs;
+mod relink;
 mod resize;
 mod restore;
 mod rm;
@@ -23,6 +24,7 @@ mod slice;
 mod sql;
 mod upgrade;
 mod verify;
+mod views;
 mod write;
 
 use ndlake_core::{RefKind, Result};
@@ -73,6 +75,8 @@ pub enum Command {
     Restore(restore::Args),
     /// Merge fragments, and make the newest version the quickest to read
     Compact(compact::Args),
+    /// Point the links to files that have moved to their new place
+    Relink(relink::Args),
     /// Drop old versions
     Expire(clean_up::Expire),
     /// Delete the files that nothing needs
@@ -81,6 +85,8 @@ pub enum Command {
     Upgrade(upgrade::Args),
     /// Check every kept version
     Verify(verify::Args),
+    /// Print the SQL views through which Spark or DuckDB read a lake without ndlake
+    Views(views::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -110,10 +116,12 @@ impl Command {
             Command::Merge(args) => args.run(context),
             Command::Restore(args) => args.run(context),
             Command::Compact(args) => args.run(context),
+            Command::Relink(args) => args.run(context),
             Command::Expire(args) => args.run(context),
             Command::Vacuum(args) => args.run(context),
             Command::Upgrade(args) => args.run(context),
             Command::Verify(args) => args.run(context),
+            Command::Views(args) => args.run(context),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut grammar(), "ndlake", &mut script);

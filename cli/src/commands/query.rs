@@ -11,6 +11,16 @@ use crate::results::{self, Format};
 
 /// Writes the rows to standard output, or to a file that appears whole or not at all.
 pub fn execute(session: &Arc<Session>, query: &str, format: Format, output: Option<&Path>) -> Result<()> {
+    execute_with(session, query, Default::default(), format, output)
+}
+
+pub fn execute_with(
+    session: &Arc<Session>,
+    query: &str,
+    parameters: ndlake_datafusion::Parameters,
+    format: Format,
+    output: Option<&Path>,
+) -> Result<()> {
     if output.is_none() && matches!(format, Format::Parquet | Format::Delta) {
         fail!(Invalid, "this format needs -o");
     }
@@ -18,7 +28,13 @@ pub fn execute(session: &Arc<Session>, query: &str, format: Format, output: Opti
     let (session, query, path) =
         (session.clone(), query.to_owned(), staging.as_ref().map(|staging| staging.path().to_owned()));
     let written = ndlake_datafusion::run(async move {
-        let rows = session.sql(&query).await.map_err(lake_error)?.execute_stream().await.map_err(lake_error)?;
+        let rows = session
+            .sql_with(&query, &parameters)
+            .await
+            .map_err(lake_error)?
+            .execute_stream()
+            .await
+            .map_err(lake_error)?;
         results::write(rows, format, path.as_deref()).await
     });
     crate::print::unless_closed(written)?;

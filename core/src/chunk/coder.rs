@@ -41,13 +41,14 @@ impl Coder<'_> {
     }
 
     fn suits(&self, codec: RowCodec) -> bool {
-        !self.spec.dtype.is_text() || codec.implementation().takes_text()
+        (!self.spec.dtype.is_text() || codec.implementation().takes_text())
+            && codec.implementation().is_open() == self.spec.has_open_cells()
     }
 
     /// The rows that the usable codecs offer, in the order of their table.
     fn offers<'a>(
         &'a self,
-        base: Option<&'a Content>,
+        base: Option<(&'a Content, &'a [u64])>,
         content: &'a Content,
         features: &'a FeatureSet,
     ) -> impl Iterator<Item = Result<Encoded>> {
@@ -59,7 +60,7 @@ impl Coder<'_> {
         let is_usable = move |codec: &RowCodec| {
             self.suits(*codec)
                 && codec.is_delta() == base.is_some()
-                && codec.feature().is_none_or(|feature| features.contains(feature))
+                && codec.feature().is_none_or(|feature| features.contains(feature) || self.spec.has_open_cells())
         };
         RowCodec::all().filter(is_usable).filter_map(move |codec| {
             let payload = match &change {
@@ -88,7 +89,8 @@ impl Coder<'_> {
             }
             _ => None,
         };
-        let offers = self.offers(Some(conformed.as_ref().unwrap_or(base)), content, features);
+        let base_extent = if let Content::Dense { extent, .. } = base { &extent[..] } else { &[] };
+        let offers = self.offers(Some((conformed.as_ref().unwrap_or(base), base_extent)), content, features);
         Ok(offers.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(Encoded::size))
     }
 
@@ -96,7 +98,7 @@ impl Coder<'_> {
     pub fn decode(&self, codec: RowCodec, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
         let fits = match (&self.spec.layout, codec.form()) {
             (Layout::Ftsf(chunks), form) => {
-                form != Form::Lists
+                (form == Form::Lists) == self.spec.has_open_cells()
                     && extent.len() == chunks.len()
                     && extent.iter().zip(chunks).all(|(len, most)| len <= most)
             }

@@ -75,8 +75,51 @@ fn pack(offsets: [u64; MINIBLOCK], width: u32, out: &mut Vec<u8>) {
     }
 }
 
+#[inline(always)]
+fn unpack(bytes: &[u8], width: usize, padded: &mut [u8; 8 * MINIBLOCK + 16]) -> [u64; MINIBLOCK] {
+    /// With a constant width, every shift is one too.
+    #[inline(always)]
+    fn narrow<const WIDTH: usize>(bytes: &[u8]) -> [u64; MINIBLOCK] {
+        let mut offsets = [0; MINIBLOCK];
+        for (eight, bytes) in offsets.as_chunks_mut::<8>().0.iter_mut().zip(bytes.as_chunks::<WIDTH>().0) {
+            let mut word = [0; 8];
+            word[..WIDTH].copy_from_slice(bytes);
+            *eight = std::array::from_fn(|at| u64::from_le_bytes(word) >> (at * WIDTH) & ((1 << WIDTH) - 1));
+        }
+        offsets
+    }
+    match (width, bytes.first_chunk::<MINIBLOCK>(), bytes.as_chunks().0.first_chunk::<MINIBLOCK>()) {
+        (0, ..) => [0; MINIBLOCK],
+        (1, ..) => narrow::<1>(bytes),
+        (2, ..) => narrow::<2>(bytes),
+        (3, ..) => narrow::<3>(bytes),
+        (4, ..) => narrow::<4>(bytes),
+        (8, Some(bytes), _) => bytes.map(u64::from),
+        (16, _, Some(pairs)) => pairs.map(|pair| u16::from_le_bytes(pair).into()),
+        _ => {
+            padded[..bytes.len()].copy_from_slice(bytes);
+            std::array::from_fn(|index| {
+                let (rest, shift) = (&padded[index * width / 8..], index * width % 8);
+                let bits = match width {
+                    ..=56 => rest.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes)) >> shift,
+                    _ => (rest.first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes)) >> shift) as u64,
+                };
+                bits & u64::MAX >> (64 - width)
+            })
+        }
+    }
+}
+
 /// Reads what [`encode`] wrote, which must be `count` values.
 pub(crate) fn decode(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
+    vectorised(
+        #[inline(always)]
+        || decode_with(input, count),
+    )
+}
+
+#[inline(always)]
+fn decode_with(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
     // Each block takes at least five bytes, which bounds the allocation by the input.
     let plausible = count / BLOCK <= input.0.len() / 5;
     if [input.varint()?, input.varint()?, input.varint()?] != [BLOCK, BLOCK / MINIBLOCK, count].map(|n| n as u64)
@@ -94,27 +137,11 @@ pub(crate) fn decode(input: &mut Reader<'_>, count: usize) -> Result<Vec<i64>> {
             if width > 64 {
                 fail!(Damaged, "a list of integers has a bit width of {width}");
             }
-            let bytes = input.take(4 * width)?;
-            let add = |(value, offset): (&mut i64, u64)| {
-                last = last.wrapping_add(least.wrapping_add(offset as i64));
+            let offsets = unpack(input.take(4 * width)?, width, &mut padded);
+            let steps = offsets.map(|offset| least.wrapping_add(offset as i64));
+            for (value, step) in miniblock.iter_mut().zip(steps) {
+                last = last.wrapping_add(step);
                 *value = last;
-            };
-            let miniblock = miniblock.iter_mut();
-            match width {
-                0 => miniblock.map(|value| (value, 0)).for_each(add),
-                8 => miniblock.zip(bytes.iter().map(|&byte| byte.into())).for_each(add),
-                16 => {
-                    miniblock.zip(bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair).into())).for_each(add)
-                }
-                _ => {
-                    padded[..bytes.len()].copy_from_slice(bytes);
-                    let offset = |bit: usize| {
-                        let window = padded[bit / 8..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
-                        (if width <= 56 { window as u64 >> (bit % 8) } else { (window >> (bit % 8)) as u64 })
-                            & u64::MAX >> (64 - width)
-                    };
-                    miniblock.zip((0..MINIBLOCK).map(|index| offset(index * width))).for_each(add);
-                }
             }
         }
     }

@@ -55,7 +55,7 @@ impl PageColumn {
     }
 }
 
-/// The list columns of a sparse row. An empty list is stored as null.
+/// The list columns of a row. An empty list is stored as null.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Lists {
     pub offsets: Vec<i64>,
@@ -72,8 +72,20 @@ pub(crate) struct Lists {
 /// What a row holds, however Parquet encodes it.
 #[derive(Debug, Clone)]
 pub(crate) enum Payload {
-    Dense(Bytes),
-    Sparse(Lists),
+    Bytes(Bytes),
+    Lists(Lists),
+    /// Those that a read needs. It cannot be stored.
+    Parts(Parts),
+    /// What a link leads to, in C order. It cannot be stored either.
+    Cells(Bytes),
+}
+
+/// A dense payload as what all tiles share, and then each tile.
+#[derive(Debug, Clone)]
+pub(crate) struct Parts {
+    /// The shape of a tile.
+    pub tile: Vec<u64>,
+    pub parts: Vec<Option<Bytes>>,
 }
 
 /// Which columns hold a codec's payloads.
@@ -230,26 +242,33 @@ impl Lists {
 }
 
 impl Payload {
-    pub fn bytes(&self) -> Result<&[u8]> {
+    pub fn bytes(&self) -> Result<&Bytes> {
         match self {
-            Payload::Dense(bytes) => Ok(bytes),
-            Payload::Sparse(_) => fail!(Damaged, "a dense row has no chunk"),
+            Payload::Bytes(bytes) => Ok(bytes),
+            _ => fail!(Damaged, "a dense row has no chunk"),
+        }
+    }
+
+    pub fn lists(&self) -> Result<&Lists> {
+        match self {
+            Payload::Lists(lists) => Ok(lists),
+            _ => fail!(Damaged, "a row has a chunk in place of lists"),
         }
     }
 
     pub fn pack(&self, form: Form) -> Result<Vec<Page>> {
         let lists = match self {
-            Payload::Dense(cells) if form == Form::CompressedByParquet => {
+            Payload::Bytes(cells) if form == Form::CompressedByParquet => {
                 return Ok(vec![Page::compressed(
                     PageColumn::Chunk,
                     1,
                     &[&chunk_prefix(cells.len()), &cells[..]].concat(),
                 )?]);
             }
-            Payload::Dense(bytes) => {
+            Payload::Bytes(bytes) => {
                 return Ok(vec![Page { column: PageColumn::Chunk, values: 1, plain_len: 0, body: bytes.clone() }]);
             }
-            Payload::Sparse(lists) => lists,
+            other => other.lists()?,
         };
         let mut pages = Vec::new();
         for (column, lists) in lists.integer_columns().iter().filter(|(_, lists)| !lists.is_empty()) {
@@ -269,14 +288,14 @@ impl Payload {
             _ if form == Form::Lists => {
                 let mut lists = Lists::default();
                 pages.iter().try_for_each(|page| page.unpack_into(&mut lists))?;
-                Ok(Payload::Sparse(lists))
+                Ok(Payload::Lists(lists))
             }
-            [page] if page.plain_len == 0 => Ok(Payload::Dense(page.body.clone())),
+            [page] if page.plain_len == 0 => Ok(Payload::Bytes(page.body.clone())),
             [page] => {
                 let plain = Bytes::from(page.plain()?);
                 let mut input = Reader(&plain);
                 input.sized()?;
-                Ok(Payload::Dense(plain.slice_ref(input.sized()?)))
+                Ok(Payload::Bytes(plain.slice_ref(input.sized()?)))
             }
             _ => fail!(Damaged, "a dense row has {} pages", pages.len()),
         }
@@ -286,8 +305,9 @@ impl Payload {
     /// NaN in a float list, so all count as one; `nan_bits` has the real ones.
     pub fn digest(&self) -> u64 {
         let lists = match self {
-            Payload::Dense(bytes) => return checksum(bytes),
-            Payload::Sparse(lists) => lists,
+            Payload::Bytes(bytes) => return checksum(bytes),
+            Payload::Lists(lists) => lists,
+            Payload::Parts(_) | Payload::Cells(_) => return 0,
         };
         let bits = |value: f64| if value.is_nan() { -1 } else { value.to_bits() as i64 };
         let floats: Vec<i64> = lists.floats.iter().map(|&value| bits(value.into())).collect();

@@ -7,6 +7,8 @@ use crate::attributes::{Attributes, CF_PACKING};
 
 /// Cells of a BSGS block are numbered with a BIGINT.
 pub(crate) const MAX_BLOCK_VOLUME: u64 = 1 << 62;
+/// Engines hold each number of a list in 8 bytes.
+const MAX_OPEN_CELLS: u64 = MAX_CHUNK_BYTES as u64 / 16;
 const MAX_TEXT_FILL: usize = 1024 + ndlake_array::text::PREFIX;
 const MAX_ATTRIBUTE_BYTES: usize = 4 << 20;
 
@@ -55,14 +57,17 @@ pub enum Codec {
     Auto,
     /// Bare little-endian cells, compressed only by Parquet, and never a delta.
     Raw,
+    /// Dense cells and their deltas as Parquet lists of numbers, which other engines read in SQL.
+    Open,
 }
 
 impl Codec {
-    /// `auto` or `raw`.
+    /// `auto`, `raw` or `open`.
     pub fn name(self) -> &'static str {
         match self {
             Codec::Auto => "auto",
             Codec::Raw => "raw",
+            Codec::Open => "open",
         }
     }
 }
@@ -74,7 +79,8 @@ impl std::str::FromStr for Codec {
         match text {
             "auto" => Ok(Codec::Auto),
             "raw" => Ok(Codec::Raw),
-            _ => fail!(Invalid, "unknown codec {text:?}; use auto or raw"),
+            "open" => Ok(Codec::Open),
+            _ => fail!(Invalid, "unknown codec {text:?}; use auto, raw or open"),
         }
     }
 }
@@ -99,6 +105,8 @@ pub struct TensorSpec {
     pub layout_reason: Option<String>,
     /// How rows are encoded.
     pub codec: Codec,
+    /// How far a stored float may be from the one that was written. `None` if every bit is kept.
+    pub tolerance: Option<f64>,
 }
 
 impl TensorSpec {
@@ -123,6 +131,11 @@ impl TensorSpec {
         attributes
     }
 
+    /// Whether dense numbers are stored as lists. Sparse cells and text are open with any codec.
+    pub(crate) fn has_open_cells(&self) -> bool {
+        self.codec == Codec::Open && !self.layout.is_sparse() && !self.dtype.is_text()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let rank = self.shape.len();
         check_shape(&self.shape)?;
@@ -132,6 +145,9 @@ impl TensorSpec {
                 "{} takes the layout ftsf, in which a chunk without cells costs nothing, and a fill value of at most 1 KiB",
                 self.dtype
             );
+        }
+        if let Some(tolerance) = self.tolerance.filter(|tolerance| !(tolerance.is_finite() && *tolerance > 0.0)) {
+            fail!(Invalid, "a tolerance must be a positive number, or 0 for none, and not {tolerance}");
         }
         if !self.dtype.is_cell(&self.fill) {
             fail!(Invalid, "a fill value of {} bytes does not fit {}", self.fill.len(), self.dtype);
@@ -157,6 +173,9 @@ impl TensorSpec {
                     "chunks of shape {chunks:?} exceed the limit of {} MiB; choose smaller ones",
                     MAX_CHUNK_BYTES >> 20
                 )
+            }
+            Layout::Ftsf(chunks) if self.has_open_cells() && volume(chunks) > MAX_OPEN_CELLS => {
+                fail!(Limit, "with the codec open a chunk has at most {MAX_OPEN_CELLS} cells, and {chunks:?} has more")
             }
             Layout::Bsgs(block) if volume(block) > MAX_BLOCK_VOLUME => {
                 fail!(Limit, "blocks of shape {block:?} exceed the limit of 2^62 cells; choose smaller ones")

@@ -20,12 +20,35 @@ pub(crate) struct Add {
     pub tags: Option<TextMap>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deletion_vector: Option<DeletionVector>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_row_id: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_row_commit_version: Option<i64>,
 }
 
-/// We only need to know that there is one.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// Where it says which rows of a file another engine has deleted.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct DeletionVector {
+    pub storage_type: String,
+    pub path_or_inline_dv: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<i32>,
+    pub size_in_bytes: i32,
     pub cardinality: i64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Domain {
+    pub domain: String,
+    pub configuration: String,
+    pub removed: bool,
+}
+
+/// A file that holds more actions of a v2 checkpoint.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Sidecar {
+    pub path: String,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -38,6 +61,12 @@ pub(crate) struct Remove {
     pub extended_file_metadata: Option<bool>,
     pub partition_values: Option<TextMap>,
     pub size: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletion_vector: Option<DeletionVector>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base_row_id: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_row_commit_version: Option<i64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -95,20 +124,26 @@ pub(crate) struct Action {
     pub meta_data: Option<Arc<Metadata>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub protocol: Option<Protocol>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain_metadata: Option<Domain>,
+    #[serde(skip_serializing)]
+    pub sidecar: Option<Sidecar>,
 }
 
-columns! { struct Add { path, partition_values: "partitionValues", size, modification_time: "modificationTime", data_change: "dataChange", stats, tags, deletion_vector: "deletionVector" } }
-columns! { struct DeletionVector { cardinality } }
-columns! { struct Remove { path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange", extended_file_metadata: "extendedFileMetadata", partition_values: "partitionValues", size } }
+columns! { struct Add { path, partition_values: "partitionValues", size, modification_time: "modificationTime", data_change: "dataChange", stats, tags, deletion_vector: "deletionVector", base_row_id: "baseRowId", default_row_commit_version: "defaultRowCommitVersion" } }
+columns! { struct DeletionVector { storage_type: "storageType", path_or_inline_dv: "pathOrInlineDv", offset, size_in_bytes: "sizeInBytes", cardinality } }
+columns! { struct Domain { domain, configuration, removed } }
+columns! { struct Sidecar { path } }
+columns! { struct Remove { path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange", extended_file_metadata: "extendedFileMetadata", partition_values: "partitionValues", size, deletion_vector: "deletionVector", base_row_id: "baseRowId", default_row_commit_version: "defaultRowCommitVersion" } }
 columns! { struct Txn { app_id: "appId", version, last_updated: "lastUpdated" } }
 columns! { struct Protocol { min_reader_version: "minReaderVersion", min_writer_version: "minWriterVersion", reader_features: "readerFeatures", writer_features: "writerFeatures" } }
 columns! { struct Format { provider, options } }
 columns! { struct Metadata { id, name, description, format, schema_string: "schemaString", partition_columns: "partitionColumns", configuration, created_time: "createdTime" } }
-columns! { struct Action { txn, add, remove, meta_data: "metaData", protocol } }
+columns! { struct Action { txn, add, remove, meta_data: "metaData", protocol, domain_metadata: "domainMetadata", sidecar } }
 
 /// A log entry. Its `commitInfo` carries a random id, so no two entries are ever equal.
-pub(crate) fn to_entry(operation: &str, actions: &[Action]) -> Result<Vec<u8>> {
-    let info = serde_json::json!({"commitInfo": {
+pub(crate) fn to_entry(operation: &str, in_commit_time: Option<i64>, actions: &[Action]) -> Result<Vec<u8>> {
+    let mut info = serde_json::json!({"commitInfo": {
         "timestamp": chrono::Utc::now().timestamp_millis(),
         "operation": operation,
         "operationParameters": {},
@@ -116,6 +151,9 @@ pub(crate) fn to_entry(operation: &str, actions: &[Action]) -> Result<Vec<u8>> {
         "ndlakeActions": actions.len(),
         "txnId": uuid::Uuid::new_v4().to_string(),
     }});
+    if let Some(time) = in_commit_time {
+        info["commitInfo"]["inCommitTimestamp"] = time.into();
+    }
     let mut entry = format!("{info}\n").into_bytes();
     for action in actions {
         serde_json::to_writer(&mut entry, action).map_err(damaged)?;
@@ -154,6 +192,12 @@ pub(crate) fn from_entry(entry: &[u8]) -> Result<Vec<Action>> {
         fail!(Damaged, "the log entry has lost its last lines");
     }
     Ok(actions)
+}
+
+/// The in-commit timestamp of an entry, which stands in its first line.
+pub(crate) fn commit_time(entry: &[u8]) -> Option<i64> {
+    let first: serde_json::Value = serde_json::Deserializer::from_slice(entry).into_iter().next()?.ok()?;
+    first["commitInfo"]["inCommitTimestamp"].as_i64()
 }
 
 /// The Delta `txn` ids that say which commit row is the newest, so that losing it is noticed.

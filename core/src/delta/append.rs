@@ -10,10 +10,11 @@ use super::paths::entry_path;
 use super::replay;
 use super::state::LogState;
 use super::table::DeltaTable;
-use crate::chunk::wire::checksum;
 use crate::interrupt::with_interrupt;
 use crate::random::random_bits;
 use crate::store::object::Put;
+
+use crate::delta::tracking;
 
 const PUT_ATTEMPTS: u32 = 4;
 
@@ -35,14 +36,16 @@ pub(crate) fn append(
     table: &DeltaTable,
     operation: &str,
     state: &LogState,
-    actions: Vec<Action>,
+    mut actions: Vec<Action>,
     is_visible: impl Fn() -> Result<bool>,
 ) -> Result<bool> {
     table.check_conditional_put()?;
-    let (version, entry) = (state.version + 1, Bytes::from(actions::to_entry(operation, &actions)?));
+    tracking::number_rows(state, &mut actions)?;
+    let version = state.version + 1;
+    let entry = Bytes::from(actions::to_entry(operation, tracking::next_commit_time(state), &actions)?);
     let mut next = state.clone();
     next.apply(version, actions)?;
-    next.entry_digest = Some(checksum(&entry));
+    next.note_entry(Some(&entry));
     // From here on the caller must learn what happened, so nothing interrupts.
     with_interrupt(
         || false,

@@ -11,7 +11,7 @@ use crate::process::PerProcess;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Key {
-    /// An opened file.
+    /// An opened file, by its identity.
     File(Arc<str>),
     /// The decoded rows of one row group of a metadata file, of the kinds that the number stands for.
     Group(Arc<str>, usize, u8),

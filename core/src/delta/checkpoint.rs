@@ -1,7 +1,6 @@
 //! Classic Delta checkpoints, written from the state in memory.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use ndlake_array::{Fault, Result, damaged};
 use parquet::arrow::ArrowSchemaConverter;
@@ -26,29 +25,28 @@ pub(crate) fn is_due(state: &LogState) -> bool {
 }
 
 pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
-    // We do not carry deletion vectors along, and a checkpoint without them would undo a DELETE.
-    if state.files().any(|file| file.add.deletion_vector.is_some()) {
-        return Ok(());
-    }
     let none = Action::default;
     let mut actions = vec![
         Action { protocol: state.protocol.clone(), ..none() },
         Action { meta_data: state.metadata.clone(), ..none() },
     ];
     actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
+    actions.extend(state.domains.values().map(|domain| Action { domain_metadata: Some(domain.clone()), ..none() }));
     let settings = actions.len();
     actions.extend(state.files().map(|file| Action { add: Some(file.add.clone()), ..none() }));
-    let mut listed: HashSet<&str> = state.files().map(|file| file.add.path.as_str()).collect();
+    let mut listed: HashSet<_> = state.files().map(|file| (&file.add.path, &file.add.deletion_vector)).collect();
     // A removed file stays listed for a while, which keeps other engines' VACUUM off it.
     let oldest = chrono::Utc::now().timestamp_millis() - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION) / 1000;
     let (live, tombstones) = (actions.len(), state.tombstones()?);
-    let tombstones = tombstones
-        .iter()
-        .rev()
-        .filter(|remove| remove.deletion_timestamp > Some(oldest) && listed.insert(&remove.path));
+    let tombstones = tombstones.iter().rev().filter(|remove| {
+        remove.deletion_timestamp > Some(oldest) && listed.insert((&remove.path, &remove.deletion_vector))
+    });
     actions.extend(tombstones.map(|remove| Action { remove: Some(remove.clone()), ..none() }));
 
-    let batch = without_deletion_vectors(to_batch(&actions.iter().collect::<Vec<_>>(), |_, _| true)?)?;
+    let batch = to_batch(&actions.iter().collect::<Vec<_>>(), |name, _| match name {
+        "domainMetadata" => !state.domains.is_empty(),
+        name => name != "sidecar",
+    })?;
     let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
     let properties = compress_large(WriterProperties::builder(), &batch, &leaves)
         .set_dictionary_enabled(false)
@@ -77,17 +75,4 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         store.delete(vec![POINTER.replace("/_last", "/._last") + ".crc"]).wait()?;
     }
     store.put(POINTER, pointer.to_string().into(), Put::Replace).wait()
-}
-
-/// Our `add` has only a stub of that column, which other readers would reject.
-fn without_deletion_vectors(batch: arrow::array::RecordBatch) -> Result<arrow::array::RecordBatch> {
-    use arrow::array::{ArrayRef, AsArray, RecordBatch, StructArray};
-    let trimmed = |(field, column): (&arrow::datatypes::FieldRef, &ArrayRef)| {
-        let (fields, columns, nulls) = column.as_struct().clone().into_parts();
-        let (fields, columns): (Vec<_>, Vec<_>) =
-            fields.iter().cloned().zip(columns).filter(|(field, _)| field.name() != "deletionVector").unzip();
-        (field.name().clone(), Arc::new(StructArray::new(fields.into(), columns, nulls)) as ArrayRef, true)
-    };
-    RecordBatch::try_from_iter_with_nullable(batch.schema_ref().fields().iter().zip(batch.columns()).map(trimmed))
-        .map_err(damaged)
 }

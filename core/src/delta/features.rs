@@ -4,6 +4,9 @@
 //! refuse it. So a writer reaches for one unasked only if the lake *allows* it: one that was created
 //! with it, or upgraded.
 
+use crate::Codec;
+use crate::TensorSpec;
+use crate::chunk::codec::table::OPEN_CELLS;
 use ndlake_array::{DType, Result, fail};
 
 use super::actions::Metadata;
@@ -20,6 +23,7 @@ const ALLOWED_FEATURES: &str = "ndlake.allowedFeatures";
 pub(crate) const MOVED_CHUNKS: &str = "movedChunks";
 const NARROW_FLOATS: &str = "narrowFloats";
 const TEXT_CELLS: &str = "textCells";
+const TOLERANCE: &str = "tolerance";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Owner {
@@ -40,30 +44,38 @@ const FEATURES: &[(&str, Owner, Support)] = &[
     ("appendOnly", Owner::Delta, Support::Write),
     // Without change files, the feed is the rows of the files that a commit adds and removes.
     ("changeDataFeed", Owner::Delta, Support::Write),
-    // Only while there is none, as for generated columns.
+    // Only while there is none, as for generated and identity columns.
     ("checkConstraints", Owner::Delta, Support::Write),
     // We then leave the log alone.
     ("checkpointProtection", Owner::Delta, Support::Write),
     ("clustering", Owner::Delta, Support::Read),
-    ("columnMapping", Owner::Delta, Support::None),
-    // A file that has one counts as damaged.
+    ("columnMapping", Owner::Delta, Support::Write),
     ("deletionVectors", Owner::Delta, Support::Write),
-    ("domainMetadata", Owner::Delta, Support::Read),
+    ("domainMetadata", Owner::Delta, Support::Write),
     ("generatedColumns", Owner::Delta, Support::Write),
-    ("inCommitTimestamp", Owner::Delta, Support::Read),
+    ("identityColumns", Owner::Delta, Support::Write),
+    ("inCommitTimestamp", Owner::Delta, Support::Write),
     ("invariants", Owner::Delta, Support::Write),
-    ("rowTracking", Owner::Delta, Support::Read),
+    ("rowTracking", Owner::Delta, Support::Write),
     ("timestampNtz", Owner::Delta, Support::Write),
-    ("v2Checkpoint", Owner::Delta, Support::None),
+    // It lets a writer keep to classic checkpoints, and we do.
+    ("v2Checkpoint", Owner::Delta, Support::Write),
     ("vacuumProtocolCheck", Owner::Delta, Support::Write),
     ("variantType", Owner::Delta, Support::Write),
     (MOVED_CHUNKS, Owner::Ndlake(READER_FEATURES), Support::Write),
     (NARROW_FLOATS, Owner::Ndlake(WRITER_FEATURES), Support::Write),
     (TEXT_CELLS, Owner::Ndlake(WRITER_FEATURES), Support::Write),
+    (TOLERANCE, Owner::Ndlake(WRITER_FEATURES), Support::Write),
 ];
 
-/// The feature that a lake names once a tensor has this dtype.
-pub(crate) fn of_dtype(dtype: DType) -> Option<&'static str> {
+/// The features that a lake names once it has such a tensor.
+pub(crate) fn of_tensor(spec: &TensorSpec) -> impl Iterator<Item = &'static str> + use<> {
+    [of_dtype(spec.dtype), (spec.codec == Codec::Open).then_some(OPEN_CELLS), spec.tolerance.map(|_| TOLERANCE)]
+        .into_iter()
+        .flatten()
+}
+
+fn of_dtype(dtype: DType) -> Option<&'static str> {
     match dtype {
         DType::String | DType::Bytes => Some(TEXT_CELLS),
         DType::Float8E4M3Fnuz | DType::Float8E5M2Fnuz | DType::Float8E8M0Fnu | DType::Float4E2M1Fn => {
@@ -177,27 +189,26 @@ pub(crate) fn check_readable(state: &LogState, store: &Store) -> Result<()> {
             "the lake has format version {version:?} and this release reads version {FORMAT_VERSION}; upgrade ndlake"
         ),
     }
-    if protocol.min_reader_version > 3 || state.setting("delta.columnMapping.mode").is_some_and(|mode| mode != "none") {
-        fail!(
-            Unsupported,
-            "ndlake cannot read a table with column mapping or Delta reader version {}",
-            protocol.min_reader_version
-        );
+    if protocol.min_reader_version > 3 {
+        fail!(Unsupported, "ndlake cannot read a table with Delta reader version {}", protocol.min_reader_version);
     }
     check(state, READER_FEATURES, &protocol.reader_features, Support::Read)
 }
 
 pub(crate) fn check_writable(state: &LogState) -> Result<()> {
     let Some(protocol) = &state.protocol else { return Ok(()) };
-    // Versions 3 and 4 bring constraints, generated columns and the change data feed, used or not.
+    // Versions 3 to 6 bring these, used or not.
     let has_rules = |metadata: &Metadata| {
         serde_json::json!(metadata.configuration).to_string().contains("\"delta.constraints.")
-            || metadata.schema_string.contains("delta.generationExpression")
+            || ["delta.generationExpression", "delta.identity."].iter().any(|key| metadata.schema_string.contains(key))
     };
     if state.metadata.as_deref().is_some_and(has_rules) {
-        fail!(Unsupported, "ndlake cannot write a table with CHECK constraints or generated columns; drop them");
+        fail!(
+            Unsupported,
+            "ndlake cannot write a table with CHECK constraints, generated or identity columns; drop them"
+        );
     }
-    if ![1, 2, 3, 4, 7].contains(&protocol.min_writer_version) {
+    if protocol.min_writer_version > 7 {
         fail!(Unsupported, "ndlake cannot write a table with Delta writer version {}", protocol.min_writer_version);
     }
     check(state, WRITER_FEATURES, &protocol.writer_features, Support::Write)

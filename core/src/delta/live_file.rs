@@ -13,6 +13,8 @@ use crate::chunk::spec::Layout;
 use crate::chunk::wire::checksum;
 use crate::random::random_bits;
 
+use crate::columnar::column::columns;
+
 const TAIL_TAG: &str = "ndlake.tail";
 
 /// The partition of a row.
@@ -90,12 +92,15 @@ struct KeyValues {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-struct Statistics {
+pub(super) struct Statistics {
     num_records: u64,
     min_values: KeyValues,
     max_values: KeyValues,
     null_count: KeyValues,
 }
+
+columns! { struct KeyValues { tensor_id, slot, write_id, ordinal } }
+columns! { struct Statistics { num_records: "numRecords", min_values: "minValues", max_values: "maxValues"; null_count } }
 
 /// The bytes to fetch first from a file that we wrote: a data file's row index, a small metadata
 /// file whole, or a large one's footer.
@@ -183,6 +188,8 @@ impl LiveFile {
             stats: serde_json::to_string(&stats).ok(),
             tags: Some(TextMap::of([(TAIL_TAG, tag)])),
             deletion_vector: None,
+            base_row_id: None,
+            default_row_commit_version: None,
         }))
     }
 
@@ -202,12 +209,12 @@ impl LiveFile {
         }
     }
 
-    /// A deletion vector hides rows that versions may need, so the file counts as damaged.
-    pub fn check_intact(&self) -> Result<()> {
-        if self.add.deletion_vector.is_some() {
-            fail!(Damaged, "another engine deleted rows from it (deletion vector); undo that with Delta's RESTORE");
-        }
-        Ok(())
+    /// Tells its rows from those that it has with another deletion vector.
+    pub fn identity(&self) -> Arc<str> {
+        self.add
+            .deletion_vector
+            .as_ref()
+            .map_or_else(|| self.path.clone(), |vector| format!("{} {vector:?}", self.path).into())
     }
 }
 

@@ -48,17 +48,13 @@ pub(crate) fn file_retention(state: &LogState) -> Result<Option<i64>> {
 pub(crate) fn log_retention(state: &LogState) -> Result<Option<i64>> {
     let is_cleaned =
         state.setting("delta.enableExpiredLogCleanup").is_none_or(|flag| !flag.trim().eq_ignore_ascii_case("false"));
-    let is_protected = state
-        .protocol
-        .iter()
-        .flat_map(|protocol| protocol.writer_features.iter().flatten())
-        .any(|name| name == "checkpointProtection");
+    let is_protected = state.has_writer_feature("checkpointProtection");
     Ok((is_cleaned && !is_protected).then_some(interval(state, "delta.logRetentionDuration")?.unwrap_or(0)))
 }
 
 /// Whether rows may only be added and moved.
 pub(crate) fn is_append_only(state: &LogState) -> bool {
-    state.setting("delta.appendOnly").is_some_and(|flag| flag.trim().eq_ignore_ascii_case("true"))
+    state.is_on("delta.appendOnly")
 }
 
 pub(crate) fn check_may_drop_rows(state: &LogState) -> Result<()> {

@@ -1,5 +1,8 @@
 //! Finding and reading the log files that lead to the current state.
 
+use crate::delta::head_hint::HINT;
+use crate::delta::head_hint::HeadHint;
+use crate::delta::live_file::decode_path;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
@@ -26,11 +29,18 @@ struct Listing {
 impl Listing {
     fn of(store: &Store, from: i64) -> Result<Self> {
         let (mut listing, mut checkpoints) = (Listing::default(), BTreeMap::<(i64, usize), Vec<String>>::new());
-        for object in store.list(FOLDER, &if from > 0 { stem(from) } else { String::new() })? {
+        let after = if from > 0 { stem(from) } else { String::new() };
+        let mut objects = store.list(FOLDER, &after)?;
+        // OneLake answers every listing from an offset with nothing.
+        if objects.is_empty() && from > 0 && store.is_remote() {
+            objects = store.list(FOLDER, "")?;
+        }
+        for object in objects.into_iter().filter(|object| object.path > after) {
             let Some((version, rest)) = parse_path(&object.path) else { continue };
             match rest.split('.').collect::<Vec<_>>()[..] {
                 ["json"] => listing.entries.push(version),
                 ["checkpoint", "parquet"] => checkpoints.entry((version, 0)).or_default().push(object.path),
+                ["checkpoint", _, "json" | "parquet"] => drop(checkpoints.insert((version, 1), vec![object.path])),
                 ["checkpoint", _, parts, "parquet"] => {
                     checkpoints.entry((version, parts.parse().unwrap_or(usize::MAX))).or_default().push(object.path)
                 }
@@ -69,7 +79,12 @@ impl Listing {
     fn from(store: &Store, from: i64) -> Result<Self> {
         let pointer = match &store.backend {
             Backend::Remote(_) if from >= 0 => return Listing::of(store, from),
-            _ => read_pointer(store)?,
+            Backend::Remote(_) => {
+                let (hint, pointer) = (store.read(HINT, None), read_pointer(store)?);
+                hint.wait().iter().for_each(|hint| HeadHint::follow(store, hint, pointer));
+                pointer
+            }
+            Backend::Local(_) => read_pointer(store)?,
         };
         if let Backend::Local(folder) = &store.backend
             && let Some(listing) = Listing::probe(folder, from, pointer)?
@@ -95,18 +110,43 @@ fn read_pointer(store: &Store) -> Result<i64> {
 }
 
 /// `None` if clean-up has taken the entry.
-fn digest_of(entry: Pending<Bytes>) -> Result<Option<u64>> {
+fn unless_gone(entry: Pending<Bytes>) -> Result<Option<Bytes>> {
     match entry.wait() {
         Err(error) if error.is(Fault::NotFound) => Ok(None),
-        entry => Ok(Some(checksum(&entry?))),
+        entry => entry.map(Some),
     }
+}
+
+/// The state in the parts of a checkpoint, and in the sidecars that those of a v2 checkpoint name.
+fn load_checkpoint(store: &Store, version: i64, mut parts: Vec<(String, Pending<Bytes>)>) -> Result<LogState> {
+    let mut state = LogState::empty();
+    for _ in ["checkpoint", "sidecars"] {
+        let mut sections = Vec::new();
+        for (path, part) in parts {
+            if path.ends_with(".json") {
+                state.apply(version, actions::from_entry(&part.wait()?).map_err(|error| error.about(&path))?)?;
+            } else {
+                sections.extend(Section::all(path, part.wait()?)?);
+            }
+        }
+        state.add_sections(version, sections)?;
+        let start = |name: String| {
+            let path = format!("{FOLDER}/_sidecars/{}", decode_path(name.rsplit('/').next().unwrap_or_default())?);
+            Ok((path.clone(), store.read(&path, None)))
+        };
+        parts = std::mem::take(&mut state.sidecars).into_iter().map(start).collect::<Result<_>>()?;
+    }
+    Ok(state)
 }
 
 /// The current state, or `None` if `known` is still current.
 pub(crate) fn refresh(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     // Log clean-up may delete a file between the listing and the read.
     for _ in 0..3 {
-        match catch_up(store, known) {
+        let caught_up = catch_up(store, known);
+        // A log file's name can be used again after a clean-up.
+        store.early.forget(|path| path.starts_with(FOLDER));
+        match caught_up {
             Err(error) if error.is(Fault::NotFound) => continue,
             result => return result,
         }
@@ -125,7 +165,7 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
         fail!(Damaged, "{} has gone since the lake was opened", entry_path(known.version));
     }
     if let Some((digest, entry)) = known_entry.filter(|_| newest_checkpoint <= known.version)
-        && digest_of(entry)?.is_some_and(|found| found != digest)
+        && unless_gone(entry)?.is_some_and(|found| checksum(&found) != digest)
     {
         return Err(
             store.not_a_lake("the one that was opened has been deleted, and another is in its place; open it again")
@@ -144,19 +184,18 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     if last - base > entries.len() as i64 + 64 {
         fail!(Damaged, "entries of the Delta log between {} and {last} are missing", base + 1);
     }
-    let parts: Vec<Pending<Bytes>> =
-        checkpoint.iter().flat_map(|checkpoint| &checkpoint.1).map(|path| store.read(path, None)).collect();
+    let parts: Vec<_> = checkpoint
+        .iter()
+        .flat_map(|checkpoint| &checkpoint.1)
+        .map(|path| (path.clone(), store.read(path, None)))
+        .collect();
     let reads: Vec<(i64, Pending<Bytes>)> =
         (base + 1..=last).map(|version| (version, store.read(&entry_path(version), None))).collect();
     let covered = (checkpoint.is_some() && reads.is_empty()).then(|| store.read(&entry_path(base), None));
     let mut state = known.clone();
-    if let Some((version, paths)) = checkpoint {
-        let mut all = Vec::new();
-        for (part, path) in parts.into_iter().zip(paths) {
-            all.extend(Section::all(path, part.wait()?)?);
-        }
-        state = LogState::of_checkpoint(version, all)?;
-        state.entry_digest = covered.map_or(Ok(None), digest_of)?;
+    if let Some((version, _)) = checkpoint {
+        state = load_checkpoint(store, version, parts)?;
+        state.note_entry(covered.map_or(Ok(None), unless_gone)?.as_deref());
     }
     for (version, read) in reads {
         let entry = match read.wait() {
@@ -168,7 +207,7 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
             entry => entry?,
         };
         state.apply(version, actions::from_entry(&entry).map_err(|error| error.about(entry_path(version)))?)?;
-        state.entry_digest = Some(checksum(&entry));
+        state.note_entry(Some(&entry));
     }
     state.checkpoint = state.checkpoint.max(newest_checkpoint);
     features::check_readable(&state, store).map(|()| Some(state))

@@ -1,17 +1,27 @@
-//! Reading a classic Delta checkpoint.
+//! Reading the Parquet files of a Delta checkpoint.
 
+use crate::columnar::column::field_values;
+use crate::delta::live_file::Statistics;
+use arrow::array::RecordBatch;
 use bytes::Bytes;
 use ndlake_array::Result;
 use parquet::file::metadata::RowGroupMetaData;
-use parquet::file::statistics::Statistics;
+use std::sync::Arc;
 
 use super::actions::Action;
 use crate::columnar::column::from_batch;
 use crate::columnar::parquet_file::ParquetFile;
 
 /// Each action, with a field that it always has. A row group in which that is null lacks the action.
-pub(super) const ACTIONS: [[&str; 2]; 5] =
-    [["txn", "appId"], ["add", "path"], ["remove", "path"], ["metaData", "id"], ["protocol", "minReaderVersion"]];
+pub(super) const ACTIONS: [[&str; 2]; 7] = [
+    ["txn", "appId"],
+    ["add", "path"],
+    ["remove", "path"],
+    ["metaData", "id"],
+    ["protocol", "minReaderVersion"],
+    ["domainMetadata", "domain"],
+    ["sidecar", "path"],
+];
 
 /// A row group of a checkpoint. Ours keep tombstones apart, and share the files out among threads.
 #[derive(Clone)]
@@ -29,7 +39,7 @@ impl Section {
             let may_have = |field: &&[&str; 2]| {
                 let column = metadata.columns().iter().find(|column| column.column_path().parts() == **field);
                 column.is_some_and(|column| {
-                    column.statistics().and_then(Statistics::null_count_opt) != Some(metadata.num_rows() as u64)
+                    column.statistics().and_then(|stats| stats.null_count_opt()) != Some(metadata.num_rows() as u64)
                 })
             };
             Section {
@@ -54,14 +64,25 @@ impl Section {
     }
 
     pub fn actions(&self) -> Result<Vec<Action>> {
-        // Spark adds typed copies of the statistics, which we do not need.
-        let wanted = |path: &[String]| matches!(path, [action, field, ..] if self.actions.contains(&action.as_str()) && !field.ends_with("_parsed"));
+        let wanted = |path: &[String]| matches!(path, [action, field, ..] if self.actions.contains(&action.as_str()) && field != "partitionValues_parsed");
         let mut actions = Vec::new();
-        let read = self
-            .file
-            .read(Some(self.group), None, wanted, 1 << 14, |batch| from_batch(batch).map(|rows| actions.extend(rows)));
+        let read = self.file.read(Some(self.group), None, wanted, 1 << 14, |batch| {
+            with_statistics(batch).map(|rows| actions.extend(rows))
+        });
         read.map(|()| actions).map_err(|error| error.about(&self.path))
     }
+}
+
+/// Spark may keep a file's statistics only as a struct.
+fn with_statistics(batch: RecordBatch) -> Result<Vec<Action>> {
+    let parsed = batch.column_by_name("add").and_then(|add| field_values::<Statistics>(add, "stats_parsed").ok());
+    let mut actions: Vec<Action> = from_batch(batch)?;
+    for (action, parsed) in actions.iter_mut().zip(parsed.unwrap_or_default()) {
+        if let (Some(add), Some(parsed)) = (action.add.as_mut().filter(|add| add.stats.is_none()), parsed) {
+            Arc::make_mut(add).stats = serde_json::to_string(&parsed).ok();
+        }
+    }
+    Ok(actions)
 }
 
 impl std::fmt::Debug for Section {

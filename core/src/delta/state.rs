@@ -1,5 +1,8 @@
 //! The table as of one Delta version.
 
+use crate::chunk::wire::checksum;
+use crate::delta::actions::Domain;
+use crate::delta::actions::commit_time;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
@@ -21,6 +24,8 @@ pub(crate) struct LogState {
     pub checkpoint: i64,
     /// Of the log entry of `version`, to notice a lake that was deleted and made anew.
     pub entry_digest: Option<u64>,
+    /// The in-commit timestamp of that entry.
+    pub commit_time: Option<i64>,
     /// Data files, and metadata files. The former pile up between compactions, and looking up a
     /// page must not have to pass them.
     files: [FileList; 2],
@@ -30,6 +35,9 @@ pub(crate) struct LogState {
     pub txns: BTreeMap<String, Txn>,
     pub metadata: Option<Arc<Metadata>>,
     pub protocol: Option<Protocol>,
+    pub domains: BTreeMap<String, Domain>,
+    /// While a checkpoint is loaded, its files that have yet to be.
+    pub sidecars: Vec<String>,
 }
 
 impl LogState {
@@ -44,24 +52,37 @@ impl LogState {
             txns: BTreeMap::new(),
             metadata: None,
             protocol: None,
+            commit_time: None,
+            domains: BTreeMap::new(),
+            sidecars: Vec::new(),
         }
     }
 
-    /// The state that a checkpoint holds.
-    pub fn of_checkpoint(version: i64, sections: Vec<Section>) -> Result<Self> {
+    /// Adds what some sections of a checkpoint hold.
+    pub fn add_sections(&mut self, version: i64, sections: Vec<Section>) -> Result<()> {
         let (unread, wanted): (Vec<_>, Vec<_>) = sections.into_iter().partition(Section::has_only_tombstones);
         let parts = parallel::map(wanted.len(), |index| {
             let mut part = LogState::empty();
             part.apply(version, wanted[index].actions()?).map(|()| part)
         })?;
-        let mut state = LogState { version, unread, ..LogState::empty() };
+        self.version = version;
+        self.unread.extend(unread);
         for part in parts {
-            state.files.iter_mut().zip(part.files).for_each(|(all, files)| all.append(files));
-            Arc::make_mut(&mut state.tombstones).extend(Arc::unwrap_or_clone(part.tombstones));
-            state.txns.extend(part.txns);
-            (state.metadata, state.protocol) = (part.metadata.or(state.metadata), part.protocol.or(state.protocol));
+            self.files.iter_mut().zip(part.files).for_each(|(all, files)| all.append(files));
+            Arc::make_mut(&mut self.tombstones).extend(Arc::unwrap_or_clone(part.tombstones));
+            self.txns.extend(part.txns);
+            self.domains.extend(part.domains);
+            self.sidecars.extend(part.sidecars);
+            self.metadata = part.metadata.or(self.metadata.take());
+            self.protocol = part.protocol.or(self.protocol.take());
         }
-        Ok(state)
+        Ok(())
+    }
+
+    /// Remembers the log entry of its version, unless clean-up has taken that.
+    pub fn note_entry(&mut self, entry: Option<&[u8]>) {
+        self.entry_digest = entry.map(checksum);
+        self.commit_time = entry.filter(|_| self.has_writer_feature("inCommitTimestamp")).and_then(commit_time);
     }
 
     /// Advances to `version`, whose log entry or checkpoint has these actions.
@@ -75,7 +96,12 @@ impl LogState {
             let gone: Paths<'_> = paths.iter().map(String::as_str).collect();
             self.files.iter_mut().for_each(|files| files.remove(&gone));
         }
-        for Action { txn, add, remove, meta_data, protocol } in actions {
+        for Action { txn, add, remove, meta_data, protocol, domain_metadata, sidecar } in actions {
+            self.sidecars.extend(sidecar.map(|sidecar| sidecar.path));
+            match domain_metadata {
+                Some(domain) if domain.removed => drop(self.domains.remove(&domain.domain)),
+                domain => self.domains.extend(domain.map(|domain| (domain.domain.clone(), domain))),
+            }
             self.txns.extend(txn.map(|txn| (txn.app_id.clone(), txn)));
             if let Some(file) = add.map(LiveFile::from_add).transpose()? {
                 self.files[usize::from(file.kind == Some(FileKind::Meta))].push(file);
@@ -140,6 +166,14 @@ impl LogState {
 
     pub fn setting(&self, key: &str) -> Option<&str> {
         self.metadata.as_ref()?.configuration.get(key)
+    }
+
+    pub fn is_on(&self, key: &str) -> bool {
+        self.setting(key).is_some_and(|flag| flag.trim().eq_ignore_ascii_case("true"))
+    }
+
+    pub fn has_writer_feature(&self, feature: &str) -> bool {
+        self.protocol.iter().flat_map(|protocol| protocol.writer_features.iter().flatten()).any(|name| name == feature)
     }
 
     /// A chunk's chain may take this many times the bytes of the chunk stored whole.

@@ -15,6 +15,7 @@ use crate::parallel::Pending;
 use crate::process::PerProcess;
 use crate::spill::map::SpillSpace;
 use crate::store::backend::{Backend, Store};
+use crate::store::linked::LinkedFiles;
 
 /// What we know about whether the store honours put-if-absent.
 #[derive(Default)]
@@ -28,12 +29,16 @@ enum Probe {
 pub(crate) struct DeltaTable {
     pub store: Arc<Store>,
     pub options: Options,
+    pub links: LinkedFiles,
     pub(crate) cache: Cache,
+    pub(crate) copies: PerProcess<Mutex<crate::spill::copies::Copies>>,
     /// Without a lock, so that a forked child can read it.
     state: ArcSwap<LogState>,
     probe: PerProcess<Mutex<Probe>>,
     /// Keeps the threads of one handle from racing each other for the next log entry.
     pub(crate) commit_lock: PerProcess<Mutex<()>>,
+    /// The folder of a temporary lake, which goes with it.
+    pub scratch: Option<tempfile::TempDir>,
 }
 
 impl DeltaTable {
@@ -43,7 +48,7 @@ impl DeltaTable {
 
     /// The same store, with nothing known or cached.
     pub fn reopened(&self) -> Result<Self> {
-        DeltaTable::on(self.store.clone(), self.options.clone())
+        DeltaTable::on(self.store.clone(), self.options.clone()).inspect(|table| table.store.early.forget(|_| true))
     }
 
     fn on(store: Arc<Store>, options: Options) -> Result<Self> {
@@ -55,11 +60,14 @@ impl DeltaTable {
 
         let cache = Cache::new(options.memory_budget / 8);
         let table = DeltaTable {
+            links: LinkedFiles::new(&store.location, &options)?,
+            scratch: None,
             store,
             options,
             cache,
             state: ArcSwap::from_pointee(LogState::empty()),
             probe: PerProcess::new(),
+            copies: PerProcess::new(),
             commit_lock: PerProcess::new(),
         };
         if table.refresh()?.version < 0

@@ -1,5 +1,6 @@
 //! What catalogs and chunk maps list.
 
+use ndlake_array::Scalar;
 use ndlake_array::{MAX_CHUNK_BYTES, Region, Result, Stats, damaged, fail, volume};
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +55,25 @@ impl ChunkEntry {
             hash,
             stats,
         }
+    }
+
+    /// The entry for a link, whose cells nobody has read. Its hash is that of the link.
+    pub fn unseen(chunk: Region, hash: [u8; 32]) -> Self {
+        ChunkEntry {
+            stats: vec![chunk.volume() as i64],
+            origin: chunk.origin,
+            low: Vec::new(),
+            extent: chunk.extent,
+            last: Vec::new(),
+            row: RowId::default(),
+            chain_writes: Vec::new(),
+            hash,
+        }
+    }
+
+    /// Whether it was made for a link. It stays so when compaction copies the cells in.
+    pub fn is_unseen(&self) -> bool {
+        self.stats.len() == 1
     }
 
     /// The origin under which its rows are filed.
@@ -129,7 +149,7 @@ impl TensorEntry {
             shape: spec.shape.clone(),
             fill: spec.fill.clone(),
             dims: spec.dims.clone(),
-            attributes: TensorSpec::attributes_text(&spec.attributes)?,
+            attributes: TensorSpec::attributes_text(&with_description(spec))?,
             layout: spec.layout.name().to_owned(),
             grid: spec.grid(),
             layout_reason: spec.layout_reason.clone(),
@@ -174,15 +194,19 @@ impl TensorEntry {
                 self.codec
             );
         };
+        let mut attributes = self.parsed_attributes()?;
+        attributes.remove(FILL_NOTE);
+        let tolerance = attributes.remove(TOLERANCE_NOTE).and_then(|note| note.as_f64());
         let spec = TensorSpec {
             dtype,
             shape: self.shape.clone(),
             fill: self.fill.clone(),
             dims: self.dims.clone(),
-            attributes: self.parsed_attributes()?,
+            attributes,
             layout,
             layout_reason: self.layout_reason.clone(),
             codec,
+            tolerance,
         };
         spec.check().map_err(damaged)?;
         if !self.map.is_sound() || rank_of(&self.map).is_some_and(|rank| rank != spec.shape.len()) {
@@ -190,6 +214,26 @@ impl TensorEntry {
         }
         Ok(spec)
     }
+}
+
+/// The fill value's parts as text, since SQL cannot make a number of bits.
+const FILL_NOTE: &str = "_ndlake:fill";
+
+const TOLERANCE_NOTE: &str = "_ndlake:tolerance";
+
+/// The attributes, and the parts of the description that have no field of their own.
+fn with_description(spec: &TensorSpec) -> Attributes {
+    let (mut attributes, part) = (spec.attributes.clone(), spec.dtype.component());
+    attributes.remove(TOLERANCE_NOTE);
+    attributes.extend(spec.tolerance.map(|tolerance| (TOLERANCE_NOTE.to_owned(), tolerance.into())));
+    if spec.has_open_cells() {
+        let text = |bits: &[u8]| match part.decode(bits) {
+            Scalar::Int(whole) => whole.to_string(),
+            number => format!("{:?}", number.to_f64()),
+        };
+        attributes.insert(FILL_NOTE.to_owned(), spec.fill.chunks(part.size()).map(text).collect());
+    }
+    attributes
 }
 
 fn rank_of(map: &Node<ChunkEntry>) -> Option<usize> {

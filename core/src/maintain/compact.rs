@@ -1,16 +1,19 @@
 //! Compaction: plans and sweeps, round after round, beside readers and writers.
 
+use crate::maintain::sweep::Progress;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ndlake_array::{Error, Result};
+use ndlake_array::{Error, Result, fail};
 
 use super::census::{Census, ChunkKey};
+use super::links::{Links, Move};
 use super::plan::{Plan, Scope};
 use super::sweep::{Sweep, Swept};
+use super::work::{Work, write_rows};
 use crate::delta::features;
 use crate::delta::live_file::LiveFile;
-use crate::delta::properties::is_append_only;
+use crate::delta::properties::{check_may_drop_rows, is_append_only};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
@@ -22,7 +25,9 @@ use crate::metadata::housekeeping::write_checkpoint;
 use crate::metadata::names::{self, RefKind};
 use crate::metadata::records;
 use crate::metadata::rewrite::{degraded, is_needed, rewrite};
-use crate::stream::batches;
+use crate::stream::{batched, batches};
+
+use super::tasks::{Workers, distribute};
 
 /// How to compact.
 #[derive(Debug, Clone, Default)]
@@ -32,6 +37,8 @@ pub struct CompactOptions {
     pub dry_run: bool,
     /// The versions whose chunks get a direct link to the head. By default the tagged ones.
     pub link: Option<Vec<At>>,
+    /// Copy the cells of linked files into the lake.
+    pub materialize: bool,
 }
 
 /// What compaction did, or would do.
@@ -44,7 +51,7 @@ pub struct CompactReport {
     pub bytes_removed: u64,
     /// Files written; 0 in a dry run.
     pub files_added: u64,
-    /// Their size.
+    /// Their size; in a dry run, that of the chunks as they would be encoded.
     pub bytes_added: u64,
     /// Chunks whose history was re-encoded.
     pub chunks_recoded: u64,
@@ -63,9 +70,36 @@ impl CompactReport {
     }
 }
 
-pub(crate) fn compact(lake: &Lake, options: &CompactOptions) -> Result<CompactReport> {
+pub(crate) fn compact(lake: &Lake, options: &CompactOptions, workers: Option<&dyn Workers>) -> Result<CompactReport> {
+    rewrite_in_steps(lake, options, Links::materialized_if(options.materialize), workers)
+}
+
+/// Returns the number of rows whose links have moved.
+pub(crate) fn relink(lake: &Lake, from: &str, to: &str, is_copy: bool) -> Result<u64> {
+    let (mut moved, dry) =
+        (Move::new(&lake.table, from, to, is_copy)?, CompactOptions { dry_run: true, ..CompactOptions::default() });
+    rewrite_in_steps(lake, &dry, Links::Move(&moved), None)?;
+    let rows = moved.rows.get();
+    if rows == 0 {
+        fail!(Invalid, "no link of the lake is under {from:?}");
+    }
+    // The second dry run checks every file before anything changes.
+    moved.is_surveying = false;
+    rewrite_in_steps(lake, &dry, Links::Move(&moved), None)?;
+    if rewrite_in_steps(lake, &CompactOptions::default(), Links::Move(&moved), None)?.incomplete {
+        lake.table.store.warn("writers disturbed the relinking; run it again to be sure".to_owned());
+    }
+    Ok(rows)
+}
+
+fn rewrite_in_steps(
+    lake: &Lake,
+    options: &CompactOptions,
+    links: Links<'_>,
+    workers: Option<&dyn Workers>,
+) -> Result<CompactReport> {
     let mut report = CompactReport::default();
-    match rewrite_files(lake, options, true, &mut report) {
+    match rewrite_files(lake, options, !matches!(links, Links::Move(_)), links, workers, &mut report) {
         Err(error) if report.files_removed > 0 && !options.dry_run => Err(error.after(format!(
             "the steps that rewrote {} files are committed, and the next run goes on from there",
             report.files_removed
@@ -92,10 +126,13 @@ pub(super) fn rewrite_files(
     lake: &Lake,
     options: &CompactOptions,
     tidy: bool,
+    links: Links<'_>,
+    workers: Option<&dyn Workers>,
     report: &mut CompactReport,
 ) -> Result<()> {
     lake.housekeeper.wait();
-    let mut job = Compaction { lake, options, tidy, report, census: None, busy: HashSet::new(), collisions: 0 };
+    let mut job =
+        Compaction { lake, options, tidy, links, workers, report, census: None, busy: HashSet::new(), collisions: 0 };
     let is_done = in_rounds(&lake.table, || job.data_round())? & in_rounds(&lake.table, || job.metadata_round())?;
     report.incomplete |= !is_done;
     if report.files_added > 0 {
@@ -108,6 +145,8 @@ struct Compaction<'a> {
     lake: &'a Lake,
     options: &'a CompactOptions,
     tidy: bool,
+    links: Links<'a>,
+    workers: Option<&'a dyn Workers>,
     report: &'a mut CompactReport,
     /// With the history that it is of.
     census: Option<(Commit, Arc<Census>)>,
@@ -147,13 +186,28 @@ impl Compaction<'_> {
         const RECODE_ATTEMPTS: usize = 3;
         let (state, head, census) = self.survey()?;
         let (may_drop, report) = (!is_append_only(&state), &mut *self.report);
-        let scope =
-            Scope { tidy: self.tidy, busy: Some(&self.busy).filter(|_| may_drop && self.collisions < RECODE_ATTEMPTS) };
+        let changes_links = !matches!(self.links, Links::Keep);
+        if changes_links {
+            check_may_drop_rows(&state)?;
+        }
+        let scope = Scope {
+            links: self.links,
+            tidy: self.tidy,
+            busy: Some(&self.busy).filter(|_| may_drop && self.collisions < RECODE_ATTEMPTS),
+        };
         let plan = Plan::new(&self.lake.table, &state, &census, scope)?;
         let lost = if may_drop { &plan.inventory.lost[..] } else { &[] };
         if self.options.dry_run {
             report.count(&plan.chosen_files().map(|file| file.1).chain(lost).cloned().collect::<Vec<_>>(), &[]);
             (report.chunks_recoded, report.rows_dropped) = (plan.chunks_recoded, plan.rows_dropped);
+            for works in batched(Work::all(&plan), self.lake.table.batch_bytes(), Work::weight)
+                .take_while(|_| self.tidy || changes_links)
+            {
+                write_rows(&self.lake.table, &census.specs, self.links, &works?, |_, row| {
+                    report.bytes_added += row.header.size;
+                    Ok(())
+                })?;
+            }
             return Ok(true);
         }
         if !lost.is_empty() {
@@ -169,11 +223,15 @@ impl Compaction<'_> {
         if plan.chosen_files().next().is_none() {
             return Ok(true);
         }
-        let swept = Sweep::new(self.lake, &plan, head.vacuum_cutoff).run(&mut |step| {
+        let count = &mut |step: Progress<'_>| {
             report.count(&step.files.remove, &step.files.add);
             report.chunks_recoded += step.chunks_recoded;
             report.rows_dropped += step.rows_dropped;
-        })?;
+        };
+        let swept = match self.workers {
+            Some(workers) => distribute(self.lake, &plan, head.vacuum_cutoff, workers, count)?,
+            None => Sweep::new(self.lake, &plan, head.vacuum_cutoff).run(count)?,
+        };
         match swept {
             // Each step may leave a small file, and a further round merges those.
             Swept::Done(commits) => Ok(commits <= 1 || !self.tidy),

@@ -9,6 +9,7 @@ use ndlake_array::{Error, Result, fail};
 
 use super::compact::{CompactOptions, CompactReport, rewrite_files};
 use super::inventory::check_whole;
+use super::links::Links;
 use crate::delta::properties::check_may_drop_rows;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
@@ -78,8 +79,11 @@ pub(crate) fn expire(lake: &Lake, options: &ExpireOptions) -> Result<ExpireRepor
     })?;
     // Even with nothing new, this finishes what an interrupted run began.
     let mut rewritten = CompactReport::default();
-    match if options.dry_run { Ok(()) } else { rewrite_files(lake, &CompactOptions::default(), false, &mut rewritten) }
-    {
+    match if options.dry_run {
+        Ok(())
+    } else {
+        rewrite_files(lake, &CompactOptions::default(), false, Links::Keep, None, &mut rewritten)
+    } {
         Err(error) if !expired.is_empty() || rewritten.files_removed > 0 => {
             Err(error
                 .after("the expiry is committed, but some expired rows are still stored; run expire again".to_owned()))

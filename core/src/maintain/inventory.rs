@@ -1,6 +1,7 @@
 //! The rows that the data files hold, chunk by chunk, beside what the kept versions need.
 
 use std::collections::BTreeMap;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use ndlake_array::{Error, Fault, Result, fail};
@@ -60,14 +61,13 @@ impl Inventory {
     pub fn take(table: &DeltaTable, state: &LogState) -> Result<Inventory> {
         let (mut files, mut lost, mut rows) = (Vec::new(), Vec::new(), SpillMap::new(&table.spill_space()));
         DataFile::open_each(table, &data_files(state).collect::<Vec<_>>(), |live, opened| {
-            live.check_intact().map_err(|error| error.about(&live.path))?;
             let is_still_live = || table.refresh().map(|now| !now.live_among(std::slice::from_ref(live)).is_empty());
             match opened {
                 Err(Error::Damaged(_)) => lost.push(live.clone()),
                 Err(error) if error.is(Fault::NotFound) && is_still_live()? => lost.push(live.clone()),
                 opened => {
                     let opened = opened?;
-                    for (number, row) in opened.rows.iter().enumerate() {
+                    for (number, row) in opened.rows.iter().cloned() {
                         rows.insert((chunk_key(&row.header), row.header.id(), files.len()), (number, row.clone()))?;
                     }
                     files.push((opened.file.clone(), opened.rows.len()));
@@ -76,6 +76,10 @@ impl Inventory {
             Ok(())
         })?;
         Ok(Inventory { files, lost, rows })
+    }
+
+    pub fn paths(&self) -> HashSet<Arc<str>> {
+        self.files.iter().map(|file| &file.0.live).chain(&self.lost).map(|file| file.path.clone()).collect()
     }
 
     /// Every chunk that has a row or needs one, in key order. One that lacks a row is an error, since

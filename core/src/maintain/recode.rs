@@ -1,9 +1,7 @@
 //! Re-encodes the states of one chunk: the newest whole, older ones as backward deltas.
 //!
-//! Counting states from the newest, state `p` takes as base the state `p` with its lowest non-zero
-//! digit decreased by one. The number of deltas is then the digit sum of `p`, and the largest
-//! radix that keeps it within the bound gives the shortest links. Where that delta is large, the
-//! states further up its chain are measured too, and the smallest wins.
+//! A state stands on the one before it for as long as the bound on chains allows. The next then skips back to
+//! where that run began. Where a delta is large, the states further up its chain are measured too, and the smallest wins.
 
 use std::sync::Arc;
 
@@ -17,20 +15,25 @@ use crate::chunk::spec::Codec;
 use crate::history::entry::RowId;
 use crate::rows::row::{Lineage, MAX_CHAIN, PackedRow, Row, delta_pays};
 
-const MIN_RADIX: usize = 4;
-
-fn radix_for(states: usize) -> usize {
-    let digit_sum = |position: usize, radix: usize| {
-        std::iter::successors(Some(position), |rest| Some(rest / radix).filter(|&rest| rest > 0))
-            .map(|rest| rest % radix)
-            .sum::<usize>()
-    };
-    (MIN_RADIX..=MAX_CHAIN + 1)
-        .rev()
-        .find(|&radix| (0..states).all(|position| digit_sum(position, radix) <= MAX_CHAIN))
-        .unwrap_or(MIN_RADIX)
+/// How many states a link at this depth can lead to, itself included, if no path skips at more than `levels - 1` scales.
+fn reach(depth: usize, levels: usize) -> usize {
+    (1..=levels).fold(1usize, |count, level| count.saturating_mul(MAX_CHAIN - depth + level) / level)
 }
 
+/// For each state, from the newest on, the position of its base. Few long skips cost less than many short ones.
+fn bases_for(states: usize) -> Vec<usize> {
+    /// Gives bases to the `count - 1` states after the last one placed.
+    fn place(bases: &mut Vec<usize>, count: usize, depth: usize) {
+        let Some(levels @ 1..) = (0..).find(|&levels| count <= reach(depth, levels)) else { return };
+        let (own, near) = (bases.len() - 1, reach(depth, levels - 1).min(count - reach(depth + 1, levels - 1)));
+        place(bases, near, depth);
+        bases.push(own);
+        place(bases, count - near, depth + 1);
+    }
+    let mut bases = vec![0];
+    place(&mut bases, states, 0);
+    bases
+}
 /// A state that later ones may use as their base.
 #[derive(Clone)]
 struct Link {
@@ -47,7 +50,7 @@ pub(super) struct Recoder<'a> {
     chain_factor: f64,
     /// Bounds the decoded states held at once.
     memory: u64,
-    radix: usize,
+    bases: Vec<usize>,
     /// The newest state, for direct links.
     newest: Option<Link>,
     /// The chain of the state before this one.
@@ -63,7 +66,7 @@ impl<'a> Recoder<'a> {
             features,
             chain_factor,
             memory,
-            radix: radix_for(states),
+            bases: bases_for(states),
             newest: None,
             chain: Vec::new(),
             decoded_root: None,
@@ -83,23 +86,23 @@ impl<'a> Recoder<'a> {
     pub fn next(&mut self, rows: &[Arc<Row>], usage: Use) -> Result<PackedRow> {
         let (content, old) = (Arc::new(self.decode(rows)?), &rows[rows.len() - 1].header);
         let whole = self.coder.whole(&content, self.features)?;
-        let position = self.chain.last().map_or(0, |link| link.position + 1);
+        let position = if usage.at_head { 0 } else { self.chain.last().map_or(0, |link| link.position + 1) };
         let bases: &[Link] = match usage {
-            _ if usage.at_head || self.coder.spec.codec == Codec::Raw => &[],
+            _ if self.coder.spec.codec == Codec::Raw => &[],
+            // The rows at the head come first, so this is another tensor's, which is whole.
+            Use { at_head: true, .. } => &self.chain[..self.chain.len().min(1)],
             Use { linked: true, .. } => self.newest.as_slice(),
             _ => {
-                let stride = std::iter::successors(Some(1), |stride| Some(stride * self.radix))
-                    .find(|stride| position == 0 || !position.is_multiple_of(stride * self.radix))
-                    .unwrap_or(1);
+                let base = self.bases.get(position).copied().unwrap_or(0);
                 let affordable = (self.memory / content.byte_size().max(1) as u64).max(2) as usize;
-                &self.chain[..self.chain.partition_point(|link| link.position + stride <= position).min(affordable)]
+                &self.chain[..self.chain.partition_point(|link| link.position <= base).min(affordable)]
             }
         };
         let (depth, encoded) = self.smallest(bases, &content, &whole)?.unwrap_or((0, whole));
         let chain: Vec<RowId> = bases[..depth].iter().map(|link| link.id).collect();
         let bytes = bases[..depth].last().map_or(0, |link| link.bytes) + encoded.size();
         let link = Link { id: old.id(), content, position: if depth == 0 { 0 } else { position }, bytes };
-        if depth == 0 || !usage.linked {
+        if depth == 0 || !usage.linked || usage.at_head {
             self.newest.get_or_insert_with(|| link.clone());
             self.chain.truncate(depth);
             self.chain.push(link);
@@ -136,4 +139,14 @@ impl<'a> Recoder<'a> {
         }
         Ok(best)
     }
+}
+
+#[test]
+fn no_planned_chain_is_too_long_and_a_short_history_has_no_skip() {
+    for states in (1..400).chain([100_000]) {
+        let (bases, mut depths) = (bases_for(states), vec![0]);
+        bases[1..].iter().for_each(|&base| depths.push(depths[base] + 1));
+        assert_eq!((bases.len(), depths.into_iter().max() <= Some(MAX_CHAIN)), (states, true));
+    }
+    assert_eq!(bases_for(17)[1..], Vec::from_iter(0..16));
 }

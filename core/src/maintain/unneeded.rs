@@ -55,7 +55,8 @@ impl Removals {
                 }
             }
         }
-        let unbroken = (0..=checkpoint).rev().map_while(|version| Some((version, entries.get(&version)?.modified)));
+        let unbroken =
+            (0..=checkpoint).rev().map_while(|version| Some((version, entries.get(&version)?.stamp.modified)));
         Ok(unbroken.last().map_or(i64::MAX, |(version, modified)| if version == 0 { i64::MIN } else { modified }))
     }
 }
@@ -106,7 +107,7 @@ pub(super) fn unreferenced<'a>(
 
 /// The log files before the newest checkpoint up to `checkpoint` that is older than `cutoff`, oldest first.
 pub(super) fn superseded(objects: &[Object], checkpoint: i64, cutoff: i64) -> Vec<&Object> {
-    let old = || objects.iter().filter(|object| object.modified < cutoff);
+    let old = || objects.iter().filter(|object| object.stamp.modified < cutoff);
     let checkpoints = old()
         .filter_map(|object| parse_path(&object.path))
         .filter(|&(version, rest)| rest == "checkpoint.parquet" && version <= checkpoint);
@@ -115,7 +116,7 @@ pub(super) fn superseded(objects: &[Object], checkpoint: i64, cutoff: i64) -> Ve
     let is_leftover = |object: &Object| {
         let random = object.path.strip_prefix("_delta_log/.").and_then(|name| name.strip_suffix(".tmp"));
         random.is_some_and(|random| random.len() == 16 && u64::from_str_radix(random, 16).is_ok())
-            && object.modified < cutoff - 60_000_000
+            && object.stamp.modified < cutoff - 60_000_000
     };
     let mut files: Vec<&Object> = old()
         .filter(|object| {

@@ -37,6 +37,8 @@ pub struct LakeUsage {
 pub struct TensorUsage {
     /// Chunks, blocks or ranges with a row.
     pub chunks: u64,
+    /// Those whose cells lie in linked files.
+    pub linked_chunks: u64,
     /// The cells in them.
     pub stored_cells: u64,
     /// Dense: the size of all cells. Sparse: of the stored ones, with 8 bytes per coordinate.
@@ -99,6 +101,7 @@ impl Tensor {
             });
             for (entry, chain) in entries.iter().zip(self.in_context(chains)?) {
                 (usage.chunks, usage.stored_cells) = (usage.chunks + 1, usage.stored_cells + entry.cell_count());
+                usage.linked_chunks += u64::from(chain[0].header().codec.is_link());
                 text_bytes += if spec.dtype.is_text() { entry.text_bytes() } else { 0 };
                 usage.stored_bytes += chain.iter().map(|place| place.header().size).sum::<u64>();
                 (usage.max_chain, deltas) = (usage.max_chain.max(chain.len() as u64 - 1), deltas + chain.len() - 1);

@@ -106,7 +106,7 @@ pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumRepor
     if !options.dry_run {
         table.store.delete(log_files.iter().map(|object| object.path.clone()).collect()).wait().map_err(unfinished)?;
     }
-    let bytes_deleted = files.iter().chain(&log_files).map(|object| object.size).sum();
+    let bytes_deleted = files.iter().chain(&log_files).map(|object| object.stamp.size).sum();
     Ok(VacuumReport {
         files_deleted: files.len() as u64,
         files_spared,

@@ -20,11 +20,11 @@ use crate::metadata::{names, records};
 use crate::parallel::{self, Pending};
 use crate::rows::data_file::DataFile;
 use crate::rows::fetch::Fetch;
+use crate::rows::links::{Follower, Wanted};
 use crate::rows::locate::Locator;
 use crate::rows::packer::Staged;
 use crate::rows::row::{MAX_CHAIN, Row};
 use crate::spill::map::SpillMap;
-use crate::store::backend::Backend;
 use crate::stream::{batches, counted};
 
 /// One thing that is wrong.
@@ -122,6 +122,9 @@ fn check_rows(
         let content = Row::decode_chain(coder, None, &rows)?;
         table.meter().bytes_processed.add(content.byte_size() as u64);
         let is_described = || {
+            if entry.is_unseen() {
+                return own.extent == entry.extent && own.origin == *entry.home();
+            }
             let found = ChunkEntry::describe(coder, &content, coder.hash(&content));
             let stats = Stats::from_list(spec.dtype, &found.stats).zip(Stats::from_list(spec.dtype, &entry.stats));
             stats.is_some_and(|(found, stated)| found.agrees_with(stated))
@@ -134,7 +137,7 @@ fn check_rows(
                         ..found
                     }
         };
-        if content.is_fill(&spec.fill) || !is_described() {
+        if !entry.is_unseen() && content.is_fill(&spec.fill) || !is_described() {
             fail!(Damaged, "its cells do not match their hash or statistics");
         }
         Ok(())
@@ -142,6 +145,7 @@ fn check_rows(
     let attempt = |entries: &[&ChunkEntry]| {
         table.retrying(|state| {
             let fetch = Fetch::new(table, Locator::chains(table, state, &Staged::default(), tensor_id, spec, entries)?);
+            let fetch = Follower::new(table, &fetch, entries.iter().map(|_| Some(Wanted { spec, only: None })));
             parallel::map(entries.len(), |index| {
                 cause_of(fetch.take(index).and_then(|rows| check(entries[index], rows)))
             })
@@ -203,7 +207,7 @@ fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
         let indexed = DataFile::open_all(table, &[live])?.remove(0)?;
         let end = table.store.read(&live.path, Some(ParquetFile::likely_footer(live.size()))).wait()?;
         let (_, general) = DataFile::through_footer(table, live, end).map_err(|error| error.about(&live.path))?;
-        if !general.rows.iter().map(|row| &row.header).eq(indexed.rows.iter().map(|row| &row.header)) {
+        if !general.headers().eq(indexed.headers()) {
             fail!(Damaged, "{}: its Parquet columns differ from its row index", live.path);
         }
         Ok(())
@@ -228,13 +232,7 @@ fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
 /// Loads the log with delta-rs, and compares its files with ours.
 fn compare_with_deltalake(table: &DeltaTable) -> Result<()> {
     let state = table.state();
-    let store: Arc<dyn object_store::ObjectStore> = match &table.store.backend {
-        Backend::Remote(connection) => connection.client()?.store.clone(),
-        Backend::Local(folder) => Arc::new(
-            object_store::local::LocalFileSystem::new_with_prefix(&folder.root)
-                .map_err(|_| table.store.not_a_lake("it has gone"))?,
-        ),
-    };
+    let store = table.store.object_store()?;
     // The store is rooted at the lake, so its URL is a mere label. The scheme says whether listings are sorted.
     let root = url::Url::parse(if table.store.is_remote() { "memory:///" } else { "file:///" })
         .map_err(ndlake_array::damaged)?;

@@ -63,9 +63,8 @@ impl FileChanges {
         if self.drops_rows {
             check_may_drop_rows(state)?;
         }
-        let intact = state.live_among(&self.remove).into_iter().filter(|file| file.check_intact().is_ok());
-        let live: HashSet<_> = intact.map(|file| &file.path).collect();
-        if !self.remove.iter().all(|file| live.contains(&file.path)) {
+        let live: HashSet<_> = state.live_among(&self.remove).into_iter().map(|file| file.identity()).collect();
+        if !self.remove.iter().all(|file| live.contains(&file.identity())) {
             fail!(Stale, "another maintenance job rewrote the same files");
         }
         Ok(())
@@ -85,6 +84,9 @@ impl FileChanges {
             extended_file_metadata: Some(true),
             partition_values: Some(file.add.partition_values.clone()),
             size: Some(file.add.size),
+            deletion_vector: file.add.deletion_vector.clone(),
+            base_row_id: file.add.base_row_id,
+            default_row_commit_version: file.add.default_row_commit_version,
         });
         add.chain(remove.map(|remove| Action { remove: Some(Arc::new(remove)), ..Action::default() })).collect()
     }
@@ -136,7 +138,7 @@ pub(crate) fn commit<T>(
         let (guard, began) = (table.commit_lock.get().lock(), Instant::now());
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
-        let pages = PageWriter::new(table, &head);
+        let pages = PageWriter::new(table, &head)?;
         let mut attempt = Attempt {
             state,
             head: (*head).clone(),

@@ -1,5 +1,6 @@
 //! What writers do in the background after every few commits, so that a lake that is never
-//! compacted still opens quickly: merge small metadata files in tiers, and checkpoint the log.
+//! compacted still opens quickly: merge small metadata files in tiers, checkpoint the log,
+//! and on an object store leave hints for the next reader.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +16,9 @@ use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::table::DeltaTable;
 use crate::process::PerProcess;
 
+use crate::metadata::hints;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
 /// This many files of one tier are merged into one of the next.
 const TIER_FILES: u64 = 8;
 const MAX_MERGED_FILES: usize = 64;
@@ -23,6 +27,10 @@ const MAX_FILE_BYTES: u64 = 512 << 10;
 #[derive(Default)]
 pub(crate) struct Housekeeper {
     running: PerProcess<Mutex<Option<JoinHandle<()>>>>,
+    /// The commits that are yet to be looked after.
+    waiting: PerProcess<Arc<AtomicU64>>,
+    /// The handle's count of commits at the last call, since a call that committed nothing must write nothing.
+    seen: AtomicU64,
 }
 
 impl Housekeeper {
@@ -34,26 +42,44 @@ impl Housekeeper {
     }
 
     pub fn after_commit(&self, table: &Arc<DeltaTable>) {
-        let Some(mut running) = self.running.get().try_lock() else { return };
-        if checkpoint::is_due(&table.state()) && running.as_ref().is_none_or(JoinHandle::is_finished) {
-            let (store, table) = (&table.store, table.clone());
-            let chores = move || {
-                // Neither is needed for correctness, and a later commit tries again.
-                for (chore, result) in
-                    [("merge metadata files", merge_tiers(&table)), ("write a checkpoint", write_checkpoint(&table))]
-                {
-                    match result {
-                        Ok(()) | Err(Error::Stale(_)) => {}
-                        Err(error) => {
-                            table.store.warn(format!("could not {chore}, which slows opening the lake: {error}"))
-                        }
-                    }
-                }
-            };
-            match std::thread::Builder::new().name("ndlake-housekeeping".into()).spawn(chores) {
-                Ok(thread) => *running = Some(thread),
-                Err(error) => store.warn(format!("could not start to write a checkpoint: {error}")),
+        let (waiting, commits) = (self.waiting.get().clone(), table.meter().commits.get());
+        let has_chores = self.seen.swap(commits, SeqCst) != commits
+            && (table.store.is_remote() || checkpoint::is_due(&table.state()));
+        // A thread that is at work goes on for the commits that come meanwhile.
+        if !has_chores || waiting.fetch_add(1, SeqCst) > 0 {
+            return;
+        }
+        let (store, table) = (&table.store, table.clone());
+        let work = move || {
+            let mut taken = waiting.load(SeqCst);
+            while taken > 0 {
+                chores(&table);
+                taken = waiting.fetch_sub(taken, SeqCst) - taken;
             }
+        };
+        let mut running = self.running.get().lock();
+        match std::thread::Builder::new().name("ndlake-housekeeping".into()).spawn(work) {
+            Ok(thread) => *running = Some(thread),
+            Err(error) => {
+                self.waiting.get().store(0, SeqCst);
+                store.warn(format!("could not start to write a checkpoint: {error}"))
+            }
+        }
+    }
+}
+
+/// None is needed for correctness, and a later commit tries again.
+fn chores(table: &DeltaTable) {
+    let state = table.state();
+    let results = match checkpoint::is_due(&state) || hints::needs_pages(table, &state) {
+        true => vec![("merge metadata files", merge_tiers(table)), ("write a checkpoint", write_checkpoint(table))],
+        false if table.store.is_remote() => vec![("write a hint", hints::write_head(table))],
+        false => Vec::new(),
+    };
+    for (chore, result) in results {
+        match result {
+            Ok(()) | Err(Error::Stale(_)) => {}
+            Err(error) => table.store.warn(format!("could not {chore}, which slows opening the lake: {error}")),
         }
     }
 }
@@ -71,7 +97,7 @@ pub(crate) fn write_checkpoint(table: &DeltaTable) -> Result<()> {
         state.checkpoint = state.version;
         table.install(state);
     }
-    Ok(())
+    if table.store.is_remote() { hints::write_pages(table).and_then(|()| hints::write_head(table)) } else { Ok(()) }
 }
 
 fn merge_tiers(table: &DeltaTable) -> Result<()> {

@@ -1,5 +1,8 @@
 //! Metadata files: ordinary Parquet, in row groups small enough to fetch and decode whole.
 
+use crate::delta::column_mapping::FieldIds;
+use crate::delta::deleted_rows::deleted_rows;
+use crate::delta::head_hint::PAGES;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -57,12 +60,13 @@ pub(crate) fn runs(records: &[Arc<Record>], weight: usize) -> Vec<&[Arc<Record>]
 }
 
 /// One file of records, which are sorted by key.
-pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64) -> Result<(Arc<LiveFile>, Bytes)> {
+pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64, ids: &FieldIds) -> Result<(Arc<LiveFile>, Bytes)> {
     let batch =
         to_batch(&records.iter().map(Arc::as_ref).collect::<Vec<_>>(), |_, column| column.null_count() < column.len())?;
     let weight = records.iter().map(|record| record.weight()).sum();
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(&batch, weight)?)
-        .map_err(damaged)?;
+    let mut writer =
+        ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), writer_options(&batch, weight, ids)?)
+            .map_err(damaged)?;
     let mut row = 0;
     for group in runs(records, GROUP_WEIGHT) {
         writer.write(&batch.slice(row, group.len())).and_then(|()| writer.flush()).map_err(damaged)?;
@@ -90,10 +94,19 @@ pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64) -> Result<(Arc
 struct MetaFile {
     parquet: ParquetFile,
     groups: Vec<KeyBounds>,
+    deleted: Vec<u64>,
 }
 
 impl MetaFile {
-    fn new(parquet: ParquetFile) -> Self {
+    /// The rows of a group that no deletion vector hides; `None` for all.
+    fn rows_left(&self, group: usize) -> Option<Vec<usize>> {
+        let counts = self.parquet.metadata().row_groups().iter().map(|group| group.num_rows() as usize);
+        let first: usize = counts.clone().take(group).sum();
+        let is_left = |row: &usize| self.deleted.binary_search(&((first + row) as u64)).is_err();
+        counts.clone().nth(group).filter(|_| !self.deleted.is_empty()).map(|count| (0..count).filter(is_left).collect())
+    }
+
+    fn new(parquet: ParquetFile, deleted: Vec<u64>) -> Self {
         let bounds = |group: &parquet::file::metadata::RowGroupMetaData| {
             KeyBounds(KEY_COLUMNS.map(|name| {
                 match group
@@ -109,7 +122,7 @@ impl MetaFile {
                 }
             }))
         };
-        MetaFile { groups: parquet.metadata().row_groups().iter().map(bounds).collect(), parquet }
+        MetaFile { groups: parquet.metadata().row_groups().iter().map(bounds).collect(), parquet, deleted }
     }
 }
 
@@ -140,7 +153,10 @@ pub(crate) fn read<'a>(
     /// Decoded rows take up to this many times their stored size.
     const INFLATION: u64 = 50;
     let open = |file: &Arc<LiveFile>, end| {
-        let opened = MetaFile::new(ParquetFile::open(&table.store, &file.path, file.size(), end)?);
+        let opened = MetaFile::new(
+            ParquetFile::open(&table.store, &file.path, file.size(), end)?,
+            deleted_rows(&table.store, file)?,
+        );
         Ok((opened.parquet.memory_size(), opened))
     };
     let column = |path: &[String]| match kinds {
@@ -161,7 +177,7 @@ pub(crate) fn read<'a>(
             stored.saturating_mul(INFLATION).min((GROUP_WEIGHT * BYTES_PER_WEIGHT) as u64).max(stored)
         };
         for groups in batches(&groups, room, size) {
-            let key = |index: usize| Key::Group(groups[index].0.path.clone(), groups[index].2, kinds as u8);
+            let key = |index: usize| Key::Group(groups[index].0.identity(), groups[index].2, kinds as u8);
             let start = |index: usize| match table.cache.get(&key(index)) {
                 Some(records) => Ok(Wanted::Cached(records)),
                 None => Ok(Wanted::Fetching(Some(groups[index].1.parquet.prefetch(groups[index].2, column)?).into())),
@@ -170,11 +186,15 @@ pub(crate) fn read<'a>(
             let decoded = parallel::map(groups.len(), |index| match &started[index] {
                 Wanted::Cached(records) => Ok(records.clone()),
                 Wanted::Fetching(prefetch) => {
-                    let (mut records, (file, _, group)) = (Vec::new(), groups[index]);
+                    let (mut records, (file, opened, group)) = (Vec::new(), groups[index]);
                     if let Some(prefetch) = prefetch.lock().take() {
-                        let read = prefetch
-                            .wait()?
-                            .read(Some(group), None, column, 1024, |batch| decode(batch, kinds, &mut records));
+                        let read = prefetch.wait()?.read(
+                            Some(group),
+                            opened.rows_left(group).as_deref(),
+                            column,
+                            1024,
+                            |batch| decode(batch, kinds, &mut records),
+                        );
                         read.map_err(|error| error.about(&file.path))?;
                     }
                     let bytes = records.iter().map(|record| record.weight() * BYTES_PER_WEIGHT).sum();
@@ -187,6 +207,33 @@ pub(crate) fn read<'a>(
         }
     }
     Ok(())
+}
+
+/// The pages of the row groups that pass `wanted` in the copy that was fetched with the log. It is a hint, so
+/// what cannot be read is left out.
+pub(crate) fn copied_pages(table: &DeltaTable, wanted: impl Fn(&KeyBounds) -> bool) -> Vec<Arc<Record>> {
+    let key = Key::File(PAGES.into());
+    if let Some(Ok(parquet)) = table.store.early.take(PAGES, None).map(ParquetFile::in_memory) {
+        let bytes = parquet.memory_size();
+        table.cache.put(key.clone(), Arc::new(MetaFile::new(parquet, Vec::new())), bytes);
+    }
+    let mut all = Vec::new();
+    let Some(file) = table.cache.get::<MetaFile>(&key) else { return all };
+    for group in (0..file.groups.len()).filter(|&group| wanted(&file.groups[group])) {
+        let key = Key::Group(PAGES.into(), group, RowKinds::Pages as u8);
+        let records: Group = table.cache.get(&key).unwrap_or_else(|| {
+            let mut records = Vec::new();
+            file.parquet
+                .read(Some(group), None, |_| true, 1024, |batch| decode(batch, RowKinds::Pages, &mut records))
+                .ok();
+            let (bytes, records) =
+                (records.iter().map(|record| record.weight() * BYTES_PER_WEIGHT).sum(), Arc::new(records));
+            table.cache.put(key, records.clone(), bytes);
+            records
+        });
+        all.extend(records.iter().cloned());
+    }
+    all
 }
 
 fn decode(batch: RecordBatch, kinds: RowKinds, records: &mut Vec<Arc<Record>>) -> Result<()> {

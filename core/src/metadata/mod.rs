@@ -1,6 +1,7 @@
 //! The rows that hold the history: finding them, committing them and keeping their files few.
 
 pub(crate) mod attempt;
+mod hints;
 pub(crate) mod housekeeping;
 pub(crate) mod meta_file;
 pub(crate) mod names;

@@ -1,5 +1,6 @@
 //! The metadata rows of one commit on their way into files, which are deleted unless it lands.
 
+use crate::delta::column_mapping::FieldIds;
 use std::sync::Arc;
 
 use ndlake_array::Result;
@@ -24,6 +25,7 @@ pub(crate) struct PageWriter {
     pub vacuum_cutoff: i64,
     next_ordinal: i64,
     file_weight: usize,
+    field_ids: FieldIds,
     /// Not yet in a file, with their weight.
     held: (Vec<Arc<Record>>, usize),
     pub files: Vec<Arc<LiveFile>>,
@@ -33,17 +35,18 @@ impl PageWriter {
     /// A version's catalog root takes this ordinal, which sorts it right behind the version.
     const ROOT: i64 = 1;
 
-    pub fn new(table: &DeltaTable, head: &Commit) -> Self {
-        PageWriter {
+    pub fn new(table: &DeltaTable, head: &Commit) -> Result<Self> {
+        Ok(PageWriter {
             store: table.store.clone(),
             slot: head.latest,
             write_id: new_write_id(),
             vacuum_cutoff: head.vacuum_cutoff,
             next_ordinal: Self::ROOT + 1,
             file_weight: meta_file::file_weight(table),
+            field_ids: FieldIds::of(&table.state())?,
             held: Default::default(),
             files: Vec::new(),
-        }
+        })
     }
 
     pub fn key(&self, ordinal: i64) -> PageRef {
@@ -75,7 +78,7 @@ impl PageWriter {
             if self.files.is_empty() { 0 } else { records.partition_point(|record| record.ordinal <= Self::ROOT) };
         let mut uploads = Vec::new();
         for run in [&records[..apart], &records[apart..]].into_iter().filter(|run| !run.is_empty()) {
-            let (file, bytes) = meta_file::encode(run, self.vacuum_cutoff)?;
+            let (file, bytes) = meta_file::encode(run, self.vacuum_cutoff, &self.field_ids)?;
             uploads.push(self.store.put(&file.path, bytes, Put::Fresh));
             self.files.push(file);
         }

@@ -1,5 +1,7 @@
 //! Looking up commits, versions and pages by key.
 
+use crate::delta::column_mapping::FieldIds;
+use crate::rows::schema::delta_schema;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -48,7 +50,14 @@ fn find_in(table: &DeltaTable, state: &LogState, keys: &[PageRef]) -> Result<Vec
     if missing.is_empty() {
         return Ok(found);
     }
-    let sought: Vec<PageRef> = missing.keys().copied().collect();
+    for record in
+        meta_file::copied_pages(table, |bounds| missing.keys().any(|key| key.ordinal > 0 && admits(bounds, key)))
+    {
+        if let Some(slot) = missing.get_mut(&record.key()).filter(|_| record.is_sound()) {
+            remember(table, slot.insert(record));
+        }
+    }
+    let sought: Vec<PageRef> = missing.iter().filter(|(_, found)| found.is_none()).map(|(key, _)| *key).collect();
     let wanted = |bounds: &KeyBounds| sought.iter().any(|key| admits(bounds, key));
     let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
     // A few pages likely share their row groups with a commit or a version that is cached.
@@ -70,6 +79,11 @@ fn find_in(table: &DeltaTable, state: &LogState, keys: &[PageRef]) -> Result<Vec
     Ok(found)
 }
 
+/// The rows of those pages that exist.
+pub(crate) fn pages(table: &DeltaTable, keys: &[PageRef]) -> Result<impl Iterator<Item = Arc<Record>> + use<>> {
+    Ok(table.retrying(|state| find_in(table, state, keys))?.into_iter().flatten())
+}
+
 /// The commit row with this sequence number, made when `latest` was the highest version.
 pub(crate) fn find_commit(table: &DeltaTable, sequence: u64, latest: u64) -> Result<Option<Arc<Record>>> {
     let key = PageRef { slot: latest, write_id: ANY_WRITE, ordinal: -(sequence as i64) };
@@ -79,6 +93,7 @@ pub(crate) fn find_commit(table: &DeltaTable, sequence: u64, latest: u64) -> Res
 /// The current log state with its commit row.
 pub(crate) fn head(table: &DeltaTable) -> Result<(Arc<LogState>, Arc<Commit>)> {
     table.retrying(|state| {
+        FieldIds::of(state)?.check(delta_schema)?;
         let key = match [SEQUENCE_TXN, LATEST_TXN].map(|id| state.txns.get(id).map(|txn| txn.version)) {
             [Some(sequence), Some(latest)] => {
                 PageRef { slot: latest as u64, write_id: ANY_WRITE, ordinal: sequence.wrapping_neg() }

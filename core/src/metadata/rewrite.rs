@@ -1,5 +1,6 @@
 //! Rewriting metadata files: merging small ones, and dropping rows that nothing needs.
 
+use crate::delta::column_mapping::FieldIds;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,7 +55,7 @@ pub(crate) fn degraded<'a>(
     let (mut chosen, mut small) = (Vec::new(), Vec::new());
     for file in files {
         let (has_garbage, weight) = found.get(&*file.path).copied().unwrap_or_default();
-        if has_garbage || merge && file.tail().is_none() {
+        if has_garbage || merge && (file.tail().is_none() || file.add.deletion_vector.is_some()) {
             chosen.push(file);
         } else if merge && weight < meta_file::file_weight(table) / 2 {
             small.push(file);
@@ -77,7 +78,7 @@ pub(crate) fn rewrite(
 ) -> Result<FileChanges> {
     let mut files = files.to_vec();
     files.sort_by_key(|file| (file.bounds.0[1], file.bounds.0[3]));
-    let file_weight = meta_file::file_weight(table);
+    let (file_weight, field_ids) = (meta_file::file_weight(table), FieldIds::of(&table.state())?);
     let mut changes = FileChanges { remove: files.iter().copied().cloned().collect(), ..FileChanges::default() };
     let result = (|| {
         let (mut held, mut weight, mut drops_rows) = (Vec::<Arc<Record>>::new(), 0, false);
@@ -87,7 +88,7 @@ pub(crate) fn rewrite(
             let runs = meta_file::runs(held, file_weight);
             let mut written = 0;
             for run in &runs[..runs.len() - usize::from(!is_last && runs.len() > 1)] {
-                let (file, bytes) = meta_file::encode(run, vacuum_cutoff)?;
+                let (file, bytes) = meta_file::encode(run, vacuum_cutoff, &field_ids)?;
                 changes.add.push(file.clone());
                 table.store.put(&file.path, bytes, Put::Fresh).wait_unhurried()?;
                 written += run.len();

@@ -175,7 +175,7 @@ fn metadata_pages() {
         mutate(&mut record.chunk_map, mutation);
         mutate(&mut record.names, mutation);
         records[victim] = meta_file::sealed(record);
-        let (file, bytes) = meta_file::encode(&records, 0).unwrap();
+        let (file, bytes) = meta_file::encode(&records, 0, &Default::default()).unwrap();
         let add = serde_json::to_value(Action { add: Some(file.add.clone()), ..Action::default() }).unwrap();
         let entry: String = files.iter().map(remove).chain([add]).map(|line| format!("{line}\n")).collect();
         is_usable_with(&store, [(file.path.to_string(), bytes), (entry_path(4), entry.into())])

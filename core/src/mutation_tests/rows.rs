@@ -1,7 +1,8 @@
 //! Pages, codecs and the row index.
 
-use ndlake_array::{Cells, DType};
+use ndlake_array::{Cells, DType, LinkedFile, Piece, Region, Stamp};
 
+use crate::chunk::codec::link;
 use crate::chunk::codec::table::{FeatureSet, RowCodec};
 use crate::chunk::coder::{Coder, Encoded};
 use crate::chunk::content::Content;
@@ -25,6 +26,7 @@ fn spec(layout: Layout) -> TensorSpec {
         layout,
         layout_reason: None,
         codec: Codec::Auto,
+        tolerance: None,
     }
 }
 
@@ -44,19 +46,26 @@ fn rows(coder: Coder<'_>) -> (Content, Vec<Encoded>) {
     let base = content(&mut |at, _| smooth(at));
     let noise = content(&mut |at, random| if at == 7 { f32::NAN } else { random.f32() });
     let near = content(&mut |at, random| if random.u8(..) < 9 { 5.0 } else { smooth(at) });
+    let levels = content(&mut |at, random| if at % 50 < 20 { 1e20 } else { f32::from(random.u8(..40)) / 10.0 });
+    let all = crate::delta::features::known();
     let deltas = [&near, &noise].into_iter().filter_map(|content| coder.delta(&base, content, &features).unwrap());
     (
         base.clone(),
-        [&base, &noise].map(|content| coder.whole(content, &features).unwrap()).into_iter().chain(deltas).collect(),
+        [(&base, &features), (&noise, &features), (&base, &all), (&levels, &all)]
+            .map(|(content, features)| coder.whole(content, features).unwrap())
+            .into_iter()
+            .chain(deltas)
+            .collect(),
     )
 }
 
 #[test]
 fn pages_and_codecs() {
     let raw = TensorSpec { codec: Codec::Raw, ..spec(Layout::Ftsf(vec![64, 128])) };
+    let open = TensorSpec { codec: Codec::Open, ..raw.clone() };
     let specs = [Layout::Ftsf(vec![64, 128]), Layout::Bsgs(vec![64, 128]), Layout::Csf(vec![0, 1])].map(spec);
     let mut pages = Vec::new();
-    for coder in specs.iter().chain([&raw]).map(|spec| Coder { spec, origin: &[0, 0] }) {
+    for coder in specs.iter().chain([&raw, &open]).map(|spec| Coder { spec, origin: &[0, 0] }) {
         let (base, rows) = rows(coder);
         for row in rows.into_iter().map(std::rc::Rc::new) {
             pages.extend(
@@ -64,8 +73,9 @@ fn pages_and_codecs() {
             );
         }
     }
-    let missing =
-        RowCodec::all().filter(|codec| codec.name() != "counting" && !pages.iter().any(|page| page.2.codec == *codec));
+    let missing = RowCodec::all().filter(|codec| {
+        !["counting", "link"].contains(&codec.name()) && !pages.iter().any(|page| page.2.codec == *codec)
+    });
     assert_eq!(Vec::from_iter(missing), []);
     survives(5000, |mutation| {
         let (coder, base, row, index) = &pages[mutation.pick(pages.len())];
@@ -80,6 +90,27 @@ fn pages_and_codecs() {
         Payload::unpack(row.codec.form(), &pages)
             .and_then(|payload| coder.decode(row.codec, &row.extent, &payload, base.clone()))
             .is_ok()
+    });
+}
+
+#[test]
+fn links() {
+    let file = LinkedFile { url: "/a".into(), stamp: Stamp { size: 1 << 40, ..Stamp::default() } };
+    let (mut packed, part) = (
+        Piece::bare(file.into(), 77, Region::whole(&[40, 128]), 4),
+        Region { origin: vec![30, 5], extent: vec![20, 9] },
+    );
+    let bare = packed.clone().permuted(&[1, 0]).cropped(&Region::whole(&[64, 128]), 4).unwrap();
+    packed.filters = ["delta int16 float32".to_owned(), "hdf5 2 4".to_owned()].into();
+    let payload = link::payload_of(&[bare, packed, Piece::constant(part.clone(), vec![1; 4])]).unwrap();
+    survives(5000, |mutation| {
+        let pieces =
+            link::pieces_of(&Payload::Bytes(mutation.of_bytes(payload.bytes().unwrap()).into()), &[64, 128], 4);
+        for piece in pieces.iter().flatten().filter_map(|piece| piece.cropped(&part, 4)) {
+            assert!(piece.start + piece.span(4) <= piece.size);
+            piece.filters.iter().for_each(|filter| drop(filter.parse::<crate::Filter>()));
+        }
+        pieces.is_ok()
     });
 }
 
@@ -102,7 +133,7 @@ fn the_row_index() {
             values: page.values,
             plain_len: page.plain_len,
         };
-        IndexedRow { pages: row.pages.iter().map(at).collect(), header: row.header }
+        IndexedRow { pages: row.pages.iter().map(at).collect(), header: row.header, parts: row.parts }
     };
     let index = encode_index(&rows(coder).1.into_iter().map(indexed).collect::<Vec<_>>()).unwrap();
     let mut input = Reader(&index);

@@ -26,7 +26,13 @@ impl ChunkInfo {
         self.entry.as_ref().map(|entry| &entry.hash)
     }
 
-    /// A summary of the cells that reading it would give.
+    /// The number of cells that reading it would give.
+    pub fn cell_count(&self) -> u64 {
+        let sparse = self.entry.as_ref().filter(|_| self.spec.layout.is_sparse());
+        sparse.map_or(self.region.volume(), ChunkEntry::cell_count)
+    }
+
+    /// A summary of those cells; `None` if they were linked.
     pub fn stats(&self) -> Option<Stats> {
         let TensorSpec { dtype, fill, layout, .. } = &*self.spec;
         let stored =

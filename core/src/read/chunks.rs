@@ -26,6 +26,7 @@ impl Tensor {
     fn visit(
         &self,
         chunks: &[ChunkInfo],
+        only: Option<&Selection>,
         visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync,
     ) -> Result<ReadStats> {
         let visit = |index: usize, rows: &[Arc<Row>]| {
@@ -40,6 +41,7 @@ impl Tensor {
             staged: &Staged::default(),
             tensor_id: self.entry.tensor_id,
             spec: &self.spec,
+            only,
         };
         self.in_context(reader.visit(&entries, |job, rows| visit(stored[job], rows)))
     }
@@ -51,8 +53,19 @@ impl Tensor {
         chunks: &[ChunkInfo],
         sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
     ) -> Result<ReadStats> {
+        self.read_chunks_for(None, chunks, sink)
+    }
+
+    /// [`Tensor::read_chunks`] that fetches only the parts with the cells of `only`. The other cells of a
+    /// dense chunk are arbitrary.
+    pub fn read_chunks_for(
+        &self,
+        only: Option<&Selection>,
+        chunks: &[ChunkInfo],
+        sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
         let (spec, order) = (&*self.spec, self.spec.natural_order());
-        self.visit(chunks, |index, rows| {
+        self.visit(chunks, only, |index, rows| {
             let (region, Some(entry)) = (chunks[index].region(), &chunks[index].entry) else {
                 return sink(index, Chunk::Dense(spec.fill.repeat(chunks[index].region().volume() as usize)));
             };
@@ -118,7 +131,8 @@ impl Tensor {
         self.plan(selection)?.try_for_each(|chunks| {
             let chunks = chunks?;
             // SAFETY: a plan lists each chunk of the grid once, and chunks do not overlap.
-            self.visit(&chunks, |index, rows| unsafe { output.place(chunks[index].region(), rows) }).map(drop)
+            self.visit(&chunks, Some(selection), |index, rows| unsafe { output.place(chunks[index].region(), rows) })
+                .map(drop)
         })
     }
 

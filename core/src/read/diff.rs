@@ -63,10 +63,33 @@ impl Snapshot {
                 pair => vec![pair],
             },
         };
+        self.compare(new, pairs)
+    }
+
+    /// The tensors of the group `new` that differ from their namesakes in the group `old`. `None` unless both have tensors.
+    pub fn diff_groups(&self, old: &str, new: &str) -> Result<Option<Vec<TensorDiff>>> {
+        let (mut pairs, mut found) =
+            (std::collections::BTreeMap::<String, [Option<TensorEntry>; 2]>::new(), [false; 2]);
+        for entry in self.entries()?.iter().filter(|entry| !entry.is_group()) {
+            for (side, group) in [old, new].into_iter().enumerate() {
+                if let Some(rest) = entry.name.strip_prefix(&group_key(group)) {
+                    (pairs.entry(rest.to_owned()).or_default()[side], found[side]) = (Some(entry.clone()), true);
+                }
+            }
+        }
+        let pairs = pairs.into_values().map(|[before, after]| (before, after)).collect();
+        (found == [true; 2]).then(|| self.compare(self, pairs)).transpose()
+    }
+
+    fn compare(
+        &self,
+        new: &Snapshot,
+        pairs: Vec<(Option<TensorEntry>, Option<TensorEntry>)>,
+    ) -> Result<Vec<TensorDiff>> {
         let mut diffs = Vec::new();
         for (before, after) in pairs {
             let Some(name) =
-                before.as_ref().or(after.as_ref()).filter(|entry| !entry.is_group()).map(|entry| entry.name.clone())
+                after.as_ref().or(before.as_ref()).filter(|entry| !entry.is_group()).map(|entry| entry.name.clone())
             else {
                 continue;
             };
@@ -88,7 +111,13 @@ impl Snapshot {
                         .reduce(f64::max);
                     Ok(())
                 })?;
-                if *count == 0 && old.spec() == new.spec() {
+                // Where a tensor stood in a saved dict is no part of it.
+                let [before, after] = [old, new].map(|tensor| {
+                    let mut spec = tensor.spec().clone();
+                    spec.attributes.remove("_ndlake:saved");
+                    spec
+                });
+                if *count == 0 && before == after {
                     continue;
                 }
             }

@@ -4,6 +4,8 @@ pub(crate) mod chunk_info;
 mod chunks;
 pub(crate) mod collected;
 pub(crate) mod diff;
+mod follow;
+mod linked;
 mod place;
 mod plan;
 pub(crate) mod row_reader;

@@ -1,5 +1,6 @@
 //! The place stage: from decoded chunks into the caller's buffer.
 
+use crate::chunk::codec::contract::Boxes;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -84,20 +85,39 @@ impl<'a> Output<'a> {
         };
         if let [row] = rows
             && row.header.extent == chunk.extent
-            && self.has_few_runs(chunk)
-            && row.header.codec.implementation().decode_parts(
-                self.spec.dtype,
-                chunk.volume() as usize,
-                &row.payload,
-                &mut take,
-            )?
         {
-            return Ok(());
+            let (codec, dtype) = (row.header.codec.implementation(), self.spec.dtype);
+            if codec.decode_boxes(dtype, &chunk.extent, &row.payload, &mut Placing { output: self, chunk })?
+                || self.has_few_runs(chunk)
+                    && codec.decode_parts(dtype, chunk.volume() as usize, &row.payload, &mut take)?
+            {
+                return Ok(());
+            }
         }
         let cells = Row::decode_chain(Coder { spec: self.spec, origin: &chunk.origin }, None, rows)?
             .into_dense(&chunk.extent, self.spec)?;
         runs(&mut |lane, run| lane.copy(&cells, run, size));
         Ok(())
+    }
+
+    /// What the output holds of a chunk, all of which is selected.
+    ///
+    /// # Safety
+    /// That of [`Output::place`].
+    pub unsafe fn cells(&self, chunk: &Region) -> Vec<u8> {
+        let (size, mut cells) = (self.spec.dtype.size(), vec![0; chunk.volume() as usize * self.spec.dtype.size()]);
+        // SAFETY: the caller's promise.
+        unsafe { self.runs(chunk, |lane, run| lane.reversed().copy(run, &mut cells, size)) };
+        cells
+    }
+
+    /// Places the decoded cells of a chunk.
+    ///
+    /// # Safety
+    /// That of [`Output::place`].
+    pub unsafe fn set(&self, chunk: &Region, cells: &[u8]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.runs(chunk, |lane, run| lane.copy(cells, run, self.spec.dtype.size())) }
     }
 
     /// Whether the selected cells form few contiguous runs for a chunk of this size.
@@ -108,6 +128,24 @@ impl<'a> Output<'a> {
             parts.map(|(_, run)| if index == last && run.step == 1 { 1 } else { run.count }).sum::<u64>()
         });
         runs.fold(32, u64::saturating_mul) <= chunk.volume()
+    }
+}
+
+/// Only [`Output::place`] makes one, for the chunk that it was promised.
+struct Placing<'a> {
+    output: &'a Output<'a>,
+    chunk: &'a Region,
+}
+
+impl Boxes for Placing<'_> {
+    fn wants(&self, region: &Region) -> bool {
+        self.output.selection.touches(&region.shifted(&self.chunk.origin))
+    }
+
+    fn take(&mut self, region: &Region, cells: &[u8]) {
+        let size = self.output.spec.dtype.size();
+        // SAFETY: the box lies in the chunk, which no other thread is placing.
+        unsafe { self.output.runs(&region.shifted(&self.chunk.origin), |lane, run| lane.copy(cells, run, size)) }
     }
 }
 

@@ -27,7 +27,7 @@ impl serde::Serialize for Tensor {
             "name": self.name(), "version": self.version, "dtype": spec.dtype.to_string(), "shape": spec.shape, "dims": spec.dims,
             "fill": spec.dtype.format(&spec.fill), "attributes": crate::typed::without_notes(&spec.attributes), "layout": spec.layout.name(), "chunks": spec.layout.chunks(),
             "axis_order": spec.layout.chunks().is_none().then(|| spec.storage_order()), "layout_reason": spec.layout_reason,
-            "codec": spec.codec.name(), "stored_chunks": self.chunk_count(),
+            "codec": spec.codec.name(), "tolerance": spec.tolerance, "stored_chunks": self.chunk_count(),
         });
         description.serialize(serializer)
     }

@@ -1,5 +1,7 @@
 //! Reading data files: through the row index that we write, or the general way without it.
 
+use crate::chunk::page::Form;
+use crate::delta::deleted_rows::deleted_rows;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -21,38 +23,51 @@ use crate::history::entry::RowId;
 use crate::stream::batches;
 
 /// What an index entry takes in memory.
-pub(crate) const BYTES_PER_ROW: usize = 340;
+pub(crate) const BYTES_PER_ROW: usize = 440;
 
 /// A live file, as much of it as its rows need.
 pub(crate) struct RowFile {
     pub live: Arc<LiveFile>,
     /// Set if the file has no row index, because another engine wrote it.
     pub foreign: Option<ParquetFile>,
+    /// Whether its payloads are lists. We give those files of their own.
+    pub has_lists: bool,
 }
 
 pub(crate) struct DataFile {
     pub file: Arc<RowFile>,
-    pub rows: Vec<Arc<IndexedRow>>,
+    /// Those that no deletion vector hides, each with its number in the file.
+    pub rows: Vec<(usize, Arc<IndexedRow>)>,
     by_id: HashMap<RowId, usize>,
 }
 
 impl DataFile {
     /// With its size in memory.
-    pub fn new(live: &Arc<LiveFile>, rows: Vec<IndexedRow>, foreign: Option<ParquetFile>) -> (usize, Self) {
-        let by_id = rows.iter().enumerate().map(|(index, row)| (row.header.id(), index)).collect();
+    pub fn new(
+        live: &Arc<LiveFile>,
+        rows: Vec<IndexedRow>,
+        foreign: Option<ParquetFile>,
+        deleted: &[u64],
+    ) -> (usize, Self) {
+        let has_lists = rows.first().is_some_and(|row| row.header.codec.form() == Form::Lists);
+        let numbered = rows.into_iter().map(Arc::new).enumerate();
+        let rows = Vec::from_iter(numbered.filter(|(number, _)| deleted.binary_search(&(*number as u64)).is_err()));
+        let by_id = rows.iter().enumerate().map(|(index, row)| (row.1.header.id(), index)).collect();
         (
             (rows.len() + 2) * BYTES_PER_ROW + foreign.as_ref().map_or(0, ParquetFile::memory_size),
-            DataFile {
-                file: Arc::new(RowFile { live: live.clone(), foreign }),
-                rows: rows.into_iter().map(Arc::new).collect(),
-                by_id,
-            },
+            DataFile { file: Arc::new(RowFile { live: live.clone(), foreign, has_lists }), rows, by_id },
         )
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = &RowHeader> {
+        self.rows.iter().map(|row| &row.1.header)
     }
 
     pub fn open_all(table: &DeltaTable, files: &[&Arc<LiveFile>]) -> Result<Vec<Result<Arc<DataFile>>>> {
         open_files(table, files, |live, tail| match live.tail() {
-            Some(_) => Ok(DataFile::new(live, decode_index(&tail, live.size())?, None)),
+            Some(_) => {
+                Ok(DataFile::new(live, decode_index(&tail, live.size())?, None, &deleted_rows(&table.store, live)?))
+            }
             None => DataFile::through_footer(table, live, tail),
         })
     }
@@ -80,15 +95,20 @@ impl DataFile {
             (ParquetFile::open(&table.store, &live.path, live.size(), end)?, fields_of::<RowHeader>());
         let mut rows = Vec::new();
         let collect = |batch| {
-            from_batch(batch)
-                .map(|headers| rows.extend(headers.into_iter().map(|header| IndexedRow { header, pages: Vec::new() })))
+            from_batch(batch).map(|headers| {
+                rows.extend(headers.into_iter().map(|header| IndexedRow {
+                    header,
+                    pages: Vec::new(),
+                    parts: Default::default(),
+                }))
+            })
         };
         parquet.read(None, None, |path| fields.find(&path[0]).is_some(), 4096, collect)?;
-        Ok(DataFile::new(live, rows, Some(parquet)))
+        Ok(DataFile::new(live, rows, Some(parquet), &deleted_rows(&table.store, live)?))
     }
 
-    pub fn find(&self, id: RowId) -> Option<usize> {
-        self.by_id.get(&id).copied()
+    pub fn find(&self, id: RowId) -> Option<&(usize, Arc<IndexedRow>)> {
+        self.by_id.get(&id).map(|&index| &self.rows[index])
     }
 }
 
@@ -131,7 +151,7 @@ fn payloads_of(batch: RecordBatch) -> Result<Vec<Payload>> {
             nan_bits: nan_bits.next().flatten().unwrap_or_default(),
             deleted: deleted.next().flatten().unwrap_or_default(),
         };
-        chunks.next().flatten().map_or(Payload::Sparse(lists), |chunk| Payload::Dense(chunk.into()))
+        chunks.next().flatten().map_or(Payload::Lists(lists), |chunk| Payload::Bytes(chunk.into()))
     };
     Ok((0..rows.len()).map(payload).collect())
 }

@@ -1,5 +1,6 @@
 //! Writes one data file: row groups of finished pages, then the row index, then the footer.
 
+use crate::delta::column_mapping::FieldIds;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
@@ -16,7 +17,7 @@ use super::data_file::DataFile;
 use super::row::{PackedRow, RowHeader};
 use super::row_index::{IndexedRow, PageAt, encode_index};
 use super::schema::{fields_of, payload_field, writer_options};
-use crate::chunk::page::{Form, Page, PageColumn, chunk_prefix};
+use crate::chunk::page::{Page, PageColumn, chunk_prefix};
 use crate::chunk::wire::put_signed;
 use crate::columnar::column::to_batch;
 use crate::delta::cache::Key;
@@ -29,11 +30,11 @@ use crate::store::backend::Upload;
 const GROUP_BYTES: usize = 8 << 20;
 const MAGIC: &[u8] = b"PAR1";
 
-fn payload_columns(kind: FileKind) -> &'static [PageColumn] {
+fn payload_columns(kind: FileKind, has_lists: bool) -> &'static [PageColumn] {
     use PageColumn::*;
     match kind {
-        FileKind::Bsgs => &[Offsets, Ints, Floats, Doubles, NanBits, Deleted],
         FileKind::Csf => &[Fptr, Fids, Ints, Floats, Doubles, NanBits, Deleted],
+        _ if has_lists => &[Offsets, Ints, Floats, Doubles, NanBits, Deleted],
         _ => &[Chunk],
     }
 }
@@ -59,6 +60,7 @@ fn page_header(values: usize, plain_len: usize, stored_len: usize, delta_packed:
 pub(crate) struct DataWriter {
     pub path: String,
     kind: FileKind,
+    columns: &'static [PageColumn],
     schema: SchemaDescPtr,
     upload: Option<Upload>,
     /// Rows not yet written, and their size when decompressed.
@@ -69,13 +71,15 @@ pub(crate) struct DataWriter {
 }
 
 impl DataWriter {
-    pub fn new(kind: FileKind, vacuum_cutoff: i64) -> Result<Self> {
-        let payload = payload_columns(kind).iter().map(|&column| Arc::new(payload_field(column)));
+    pub fn new(kind: FileKind, has_lists: bool, vacuum_cutoff: i64, ids: &FieldIds) -> Result<Self> {
+        let columns = payload_columns(kind, has_lists);
+        let payload = columns.iter().map(|&column| Arc::new(payload_field(column)));
         let schema = Schema::new(fields_of::<RowHeader>().iter().cloned().chain(payload).collect::<Vec<_>>());
-        let schema = Arc::new(ArrowSchemaConverter::new().convert(&schema).map_err(damaged)?);
+        let schema = Arc::new(ids.applied(&ArrowSchemaConverter::new().convert(&schema).map_err(damaged)?)?);
         Ok(DataWriter {
             path: kind.new_path(vacuum_cutoff),
             kind,
+            columns,
             schema,
             upload: None,
             buffered: Vec::new(),
@@ -94,11 +98,7 @@ impl DataWriter {
     }
 
     pub fn push(&mut self, table: &DeltaTable, row: PackedRow) -> Result<()> {
-        // A row group has one compression per column, and only raw chunks leave it to Parquet.
-        let is_raw = |row: &PackedRow| row.header.codec.form() == Form::CompressedByParquet;
-        if self.buffered_bytes >= GROUP_BYTES
-            || self.buffered.first().is_some_and(|first| is_raw(first) != is_raw(&row))
-        {
+        if self.buffered_bytes >= GROUP_BYTES {
             self.flush(table)?;
         }
         self.buffered_bytes += row.plain_size();
@@ -113,8 +113,14 @@ impl DataWriter {
     }
 
     fn flush(&mut self, table: &DeltaTable) -> Result<()> {
-        let rows = std::mem::take(&mut self.buffered);
+        // A row group has one compression for each column, and only some chunks leave theirs to Parquet.
+        let is_bare = |row: &PackedRow| row.pages.iter().any(|page| page.plain_len == 0);
+        let (bare, compressed) = std::mem::take(&mut self.buffered).into_iter().partition(is_bare);
         self.buffered_bytes = 0;
+        self.write_group(table, bare).and_then(|()| self.write_group(table, compressed))
+    }
+
+    fn write_group(&mut self, table: &DeltaTable, rows: Vec<PackedRow>) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -125,7 +131,7 @@ impl DataWriter {
         let start = out.offset as i64;
         let mut columns = self.header_columns(&rows, &mut out)?;
         let mut placed = vec![Vec::new(); rows.len()];
-        for &column in payload_columns(self.kind) {
+        for &column in self.columns {
             columns.push(self.payload_column(columns.len(), column, &rows, &mut placed, &mut out)?);
         }
         let group = RowGroupMetaData::builder(self.schema.clone())
@@ -134,7 +140,11 @@ impl DataWriter {
             .set_file_offset(start)
             .set_column_metadata(columns);
         self.groups.push(group.build().map_err(damaged)?);
-        self.written.extend(rows.into_iter().zip(placed).map(|(row, pages)| IndexedRow { header: row.header, pages }));
+        self.written.extend(rows.into_iter().zip(placed).map(|(row, pages)| IndexedRow {
+            header: row.header,
+            pages,
+            parts: row.parts,
+        }));
         match &mut self.upload {
             Some(upload) => upload,
             None => self.upload.insert(table.store.upload(&self.path)?),
@@ -146,9 +156,12 @@ impl DataWriter {
     fn header_columns(&self, rows: &[PackedRow], out: &mut Pieces) -> Result<Vec<ColumnChunkMetaData>> {
         let batch = to_batch(&rows.iter().map(|row| &row.header).collect::<Vec<_>>(), |_, _| true)?;
         let mut bytes = Vec::new();
-        let mut writer =
-            ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), writer_options(&batch, rows.len())?)
-                .map_err(damaged)?;
+        let mut writer = ArrowWriter::try_new_with_options(
+            &mut bytes,
+            batch.schema(),
+            writer_options(&batch, rows.len(), &FieldIds::default())?,
+        )
+        .map_err(damaged)?;
         writer.write(&batch).and_then(|()| writer.flush()).map_err(damaged)?;
         let (end, shift) = (writer.bytes_written(), out.offset as i64 - MAGIC.len() as i64);
         let metadata = writer.close().map_err(damaged)?;
@@ -240,7 +253,7 @@ impl DataWriter {
             .map(|row| [row.header.tensor_id, row.header.slot, row.header.write_id, row.header.ordinal]);
         let live =
             LiveFile::new(&self.path, self.kind, upload.written, self.written.len(), KeyBounds::around(keys), &tail)?;
-        let (size, opened) = DataFile::new(&live, self.written, None);
+        let (size, opened) = DataFile::new(&live, self.written, None, &[]);
         table.cache.put(Key::File(live.path.clone()), Arc::new(opened), size);
         Ok(Some((live, upload.finish())))
     }

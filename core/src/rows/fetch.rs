@@ -1,6 +1,9 @@
 //! Fetching the rows of many chains: each row once, nearby rows in one request, and on an object
 //! store one window ahead of the threads that decode.
 
+use crate::chunk::page::Parts;
+use crate::chunk::wire::checksum;
+use crate::rows::row_index::PageAt;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Once};
@@ -17,6 +20,9 @@ use crate::chunk::page::{Form, Page, Payload};
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
 use crate::parallel::Pending;
+
+use crate::chunk::codec::tiles::grid;
+use ndlake_array::{Region, fail};
 
 /// Ranges this close are fetched as one, up to a size that still spreads over connections.
 const MERGE_GAP: u64 = 4 << 10;
@@ -48,7 +54,48 @@ struct Progress {
 struct Slot {
     place: RowLocation,
     window: usize,
+    /// If only some parts of the row are needed, whether each is.
+    parts: Option<Vec<bool>>,
     progress: Mutex<Progress>,
+}
+
+impl Slot {
+    /// What to fetch of a row that is in a file of ours: its pages, or the parts needed.
+    fn ranges(&self, row: &IndexedRow) -> Vec<Range<u64>> {
+        match &self.parts {
+            Some(parts) => row
+                .part_ranges()
+                .zip(parts)
+                .filter(|(range, needed)| **needed && !range.is_empty())
+                .map(|part| part.0)
+                .collect(),
+            None => row.pages.iter().map(|page| page.offset..page.offset + page.len).collect(),
+        }
+    }
+}
+
+/// The parts of a row that `wanted` needs, unless that is all of them.
+fn parts_for(place: &RowLocation, wanted: impl Fn(&Region) -> bool) -> Option<Vec<bool>> {
+    let RowLocation::File(_, _, row) = place else { return None };
+    let tiles = (!row.parts.parts.is_empty()).then(|| grid::tiles(&row.header.extent, &row.parts.tile))?;
+    Some(Vec::from_iter([true].into_iter().chain(tiles.map(|tile| wanted(&tile)))))
+        .filter(|parts| parts.contains(&false))
+}
+
+fn checked_parts(row: &IndexedRow, needed: &[bool], bodies: Vec<Bytes>) -> Result<Arc<Row>> {
+    let mut bodies = bodies.into_iter();
+    let part = |(&(len, sum), &is_needed): (&(u32, u32), &bool)| {
+        let part = is_needed.then(|| if len == 0 { Bytes::new() } else { bodies.next().unwrap_or_default() });
+        if part.as_ref().is_some_and(|part| checksum(part) as u32 != sum) {
+            fail!(Damaged, "checksum mismatch in the row for the chunk at {:?}", row.header.origin);
+        }
+        Ok(part)
+    };
+    let parts = row.parts.parts.iter().zip(needed).map(part).collect::<Result<_>>()?;
+    Ok(Arc::new(Row {
+        header: row.header.clone(),
+        payload: Payload::Parts(Parts { tile: row.parts.tile.clone(), parts }),
+    }))
 }
 
 pub(crate) struct Fetch<'a> {
@@ -82,7 +129,7 @@ impl<'a> Fetch<'a> {
                         1
                     };
                     room = room.saturating_sub(place.header().size.saturating_mul(inflation).max(1024));
-                    fetch.slots.push(Slot { place, window, progress: Mutex::default() });
+                    fetch.slots.push(Slot { place, window, parts: None, progress: Mutex::default() });
                     fetch.slots.len() - 1
                 });
                 fetch.slots[slot].progress.get_mut().uses += 1;
@@ -95,9 +142,32 @@ impl<'a> Fetch<'a> {
         fetch
     }
 
-    /// The stored bytes of the distinct rows.
+    /// Leaves out the tiles of a chain's chunk that fail `wanted`. Their cells are then arbitrary, deltas or not.
+    pub fn narrow(&mut self, chain: usize, wanted: impl Fn(&Region) -> bool) {
+        let root = self.chains[chain].iter().flatten().next().map(|&slot| &mut self.slots[slot]);
+        if let Some(slot) = root.filter(|slot| slot.progress.lock().uses == 1) {
+            slot.parts = parts_for(&slot.place, wanted);
+        }
+    }
+
+    /// Whether a chain begins with a link.
+    pub fn is_link(&self, chain: usize) -> bool {
+        self.chains
+            .get(chain)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .next()
+            .is_some_and(|&slot| self.slots[slot].place.header().codec.is_link())
+    }
+
+    /// The stored bytes of the distinct rows and parts.
     pub fn bytes(&self) -> u64 {
-        self.slots.iter().map(|slot| slot.place.header().size).sum()
+        let size = |slot: &Slot| match (&slot.place, &slot.parts) {
+            (RowLocation::File(.., row), Some(_)) => slot.ranges(row).iter().map(|range| range.end - range.start).sum(),
+            _ => slot.place.header().size,
+        };
+        self.slots.iter().map(size).sum()
     }
 
     /// The verified rows of chain `index`. Call it once per chain, and roughly in order.
@@ -109,8 +179,7 @@ impl<'a> Fetch<'a> {
                 self.launch(slot.window + 1);
             }
             let mut progress = slot.progress.lock();
-            let row =
-                progress.row.take().unwrap_or_else(|| self.load(&slot.place, std::mem::take(&mut progress.requests)));
+            let row = progress.row.take().unwrap_or_else(|| self.load(slot, std::mem::take(&mut progress.requests)));
             progress.uses = progress.uses.saturating_sub(1);
             progress.row = (progress.uses > 0).then(|| row.clone());
             row
@@ -151,8 +220,9 @@ impl<'a> Fetch<'a> {
 
     /// Starts the reads for some rows of one file.
     fn request(&self, file: &RowFile, rows: &[(usize, &IndexedRow, &Slot)]) {
-        let pages = || rows.iter().flat_map(|(_, row, slot)| row.pages.iter().map(move |page| (page, slot)));
-        let mut ranges: Vec<Range<u64>> = pages().map(|(page, _)| page.offset..page.offset + page.len).collect();
+        let pages =
+            || rows.iter().flat_map(|(_, row, slot)| slot.ranges(row).into_iter().map(move |range| (range, slot)));
+        let mut ranges: Vec<Range<u64>> = pages().map(|(range, _)| range).collect();
         ranges.sort_by_key(|range| range.start);
         ranges.dedup_by(|next, merged| {
             let joins = next.start < merged.end
@@ -173,31 +243,34 @@ impl<'a> Fetch<'a> {
             slot.progress
                 .lock()
                 .requests
-                .push(requests[ranges.partition_point(|range| range.end <= page.offset)].clone());
+                .push(requests[ranges.partition_point(|range| range.end <= page.start)].clone());
         }
     }
 
     /// Local rows are read here, by the thread that decodes them while they are in its cache.
-    fn load(&self, place: &RowLocation, requests: Vec<Arc<Request>>) -> Result<Arc<Row>> {
-        let header = place.header();
-        let (file, row) = match place {
+    fn load(&self, slot: &Slot, requests: Vec<Arc<Request>>) -> Result<Arc<Row>> {
+        let header = slot.place.header();
+        let (file, row) = match &slot.place {
             RowLocation::Memory(row) => {
                 return Row::verified(header, Payload::unpack(header.codec.form(), &row.pages)?);
             }
             RowLocation::File(file, _, row) => (file, row),
         };
-        let mut pages = Vec::with_capacity(row.pages.len());
-        for (index, page) in row.pages.iter().enumerate() {
-            let range = page.offset..page.offset + page.len;
-            let body = match requests.get(index) {
+        let mut bodies = Vec::new();
+        for (index, range) in slot.ranges(row).into_iter().enumerate() {
+            self.table.meter().payload_bytes.add(range.end - range.start);
+            bodies.push(match requests.get(index) {
                 Some(request) => request.slice(range)?,
                 None => self.table.store.read(&file.live.path, Some(range)).wait()?,
-            };
-            self.table.meter().payload_bytes.add(page.len);
-            pages.push(Page { column: page.column, values: page.values, plain_len: page.plain_len, body });
+            });
         }
-        Payload::unpack(header.codec.form(), &pages)
-            .and_then(|payload| Row::verified(header, payload))
-            .map_err(|error| error.about(&file.live.path))
+        let page =
+            |(at, body): (&PageAt, Bytes)| Page { column: at.column, values: at.values, plain_len: at.plain_len, body };
+        match &slot.parts {
+            Some(needed) => checked_parts(row, needed, bodies),
+            None => Payload::unpack(header.codec.form(), &Vec::from_iter(row.pages.iter().zip(bodies).map(page)))
+                .and_then(|payload| Row::verified(header, payload)),
+        }
+        .map_err(|error| error.about(&file.live.path))
     }
 }

@@ -183,8 +183,8 @@ impl<'a> Locator<'a> {
             .filter(|(live, _)| live.bounds.admits([None, Some(slot), Some(id.write_id), Some(id.ordinal)]))
         {
             match file.as_ref().map(|file| (file, file.find(id))) {
-                Ok((file, Some(row))) => {
-                    return Ok(Some(RowLocation::File(file.file.clone(), row, file.rows[row].clone())));
+                Ok((file, Some((number, row)))) => {
+                    return Ok(Some(RowLocation::File(file.file.clone(), *number, row.clone())));
                 }
                 Ok(_) => {}
                 Err(error) => failure = Some(error.clone()),

@@ -3,6 +3,7 @@
 pub(crate) mod data_file;
 mod data_writer;
 pub(crate) mod fetch;
+pub(crate) mod links;
 pub(crate) mod locate;
 pub(crate) mod open;
 pub(crate) mod packer;

@@ -20,8 +20,7 @@ pub(crate) fn open_files<T: Any + Send + Sync>(
     files: &[&Arc<LiveFile>],
     open: impl Fn(&Arc<LiveFile>, Bytes) -> Result<(usize, T)> + Sync,
 ) -> Result<Vec<Result<Arc<T>>>> {
-    let cached =
-        |file: &LiveFile| table.cache.get::<T>(&Key::File(file.path.clone())).filter(|_| file.check_intact().is_ok());
+    let cached = |file: &LiveFile| table.cache.get::<T>(&Key::File(file.identity()));
     let start = |file: &LiveFile| {
         table.store.read(
             &file.path,
@@ -33,11 +32,10 @@ pub(crate) fn open_files<T: Any + Send + Sync>(
     let reads: Vec<_> =
         missing.map(|(file, _)| (*file, Mutex::new(table.store.is_remote().then(|| start(file))))).collect();
     let finish = |file: &Arc<LiveFile>, read: Option<Pending<Bytes>>| {
-        file.check_intact()?;
         let bytes = read.unwrap_or_else(|| start(file)).wait()?;
         let (size, opened) = open(file, file.tail().map_or(Ok(bytes.clone()), |tail| tail.verify(bytes))?)?;
         let opened = Arc::new(opened);
-        table.cache.put(Key::File(file.path.clone()), opened.clone(), size);
+        table.cache.put(Key::File(file.identity()), opened.clone(), size);
         Ok(opened)
     };
     let fresh = parallel::map(reads.len(), |index| {

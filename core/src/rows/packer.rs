@@ -1,5 +1,7 @@
 //! Packs rows into data files that no commit names yet, and deletes them unless one does.
 
+use crate::chunk::page::Form;
+use crate::delta::column_mapping::FieldIds;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
@@ -33,17 +35,21 @@ impl FileLimits {
 pub(crate) struct Staged {
     pub files: Vec<Arc<LiveFile>>,
     pub rows: HashMap<RowId, Arc<PackedRow>>,
+    /// Whether to use the handle's local copies of rows, and add to them.
+    pub keeps_copies: bool,
 }
 
 pub(crate) struct Packer {
     table: Arc<DeltaTable>,
     limits: FileLimits,
     pub vacuum_cutoff: i64,
-    open: BTreeMap<FileKind, DataWriter>,
+    /// By partition, and by whether the payloads are lists.
+    open: BTreeMap<(FileKind, bool), DataWriter>,
     uploads: Vec<Pending<()>>,
     pub files: Vec<Arc<LiveFile>>,
     /// Those that the rows need.
     pub features: FeatureSet,
+    pub keeps_copies: bool,
     /// Deleted when this is dropped.
     owned: Vec<String>,
     owner: Process,
@@ -59,22 +65,28 @@ impl Packer {
             uploads: Vec::new(),
             files: Vec::new(),
             features: FeatureSet::new(),
+            keeps_copies: false,
             owned: Vec::new(),
             owner: Process::current(),
         }
     }
 
     pub fn push(&mut self, kind: FileKind, row: PackedRow) -> Result<()> {
-        let mut writer = match self.open.remove(&kind) {
+        let has_lists = row.header.codec.form() == Form::Lists;
+        let mut writer = match self.open.remove(&(kind, has_lists)) {
             Some(writer) => writer,
-            None => DataWriter::new(kind, self.vacuum_cutoff).inspect(|writer| self.owned.push(writer.path.clone()))?,
+            None => DataWriter::new(kind, has_lists, self.vacuum_cutoff, &FieldIds::of(&self.table.state())?)
+                .inspect(|writer| self.owned.push(writer.path.clone()))?,
         };
         self.features.extend(row.header.codec.feature().map(str::to_owned));
+        if self.keeps_copies {
+            self.table.copies.get().lock().put(row.header.copy_key(), &row.pages);
+        }
         writer.push(&self.table, row)?;
         if writer.rows() >= self.limits.rows || writer.bytes_written() >= self.limits.bytes {
             return self.close(writer);
         }
-        self.open.insert(kind, writer);
+        self.open.insert((kind, has_lists), writer);
         Ok(())
     }
 
@@ -114,6 +126,7 @@ impl Packer {
             self.open.values().flat_map(|writer| &writer.buffered).filter(|row| ids.contains(&row.header.id()));
         Ok(Staged {
             files: self.files.clone(),
+            keeps_copies: self.keeps_copies,
             rows: buffered.map(|row| (row.header.id(), Arc::new(row.clone()))).collect(),
         })
     }

@@ -1,5 +1,6 @@
 //! Data rows: one chunk each, whole or as a delta.
 
+use crate::chunk::page::Parts;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -44,6 +45,10 @@ impl RowHeader {
         RowId { write_id: self.write_id, ordinal: self.ordinal }
     }
 
+    pub fn copy_key(&self) -> [i64; 3] {
+        [self.write_id, self.ordinal, self.checksum]
+    }
+
     fn checksum_with(&self, payload_digest: u64) -> i64 {
         let mut bytes = Vec::with_capacity(256);
         RowHeader { checksum: payload_digest as i64, ..self.clone() }.digest(&mut bytes);
@@ -79,7 +84,7 @@ impl Row {
     }
 
     pub fn repacked(&self) -> Result<PackedRow> {
-        Ok(PackedRow { header: self.header.clone(), pages: self.payload.pack(self.header.codec.form())? })
+        Ok(PackedRow::of(self.header.clone(), self.payload.pack(self.header.codec.form())?))
     }
 }
 
@@ -88,6 +93,15 @@ impl Row {
 pub(crate) struct PackedRow {
     pub header: RowHeader,
     pub pages: Vec<Page>,
+    pub parts: PartSums,
+}
+
+/// What it takes to fetch and check some of the parts with which a payload ends. Empty unless there are several tiles.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct PartSums {
+    pub tile: Vec<u64>,
+    /// The length of each, and the low half of its checksum.
+    pub parts: Vec<(u32, u32)>,
 }
 
 /// Where a new row stands among the rows of its chunk.
@@ -115,7 +129,27 @@ impl PackedRow {
             settled: lineage.settled,
         };
         header.checksum = header.checksum_with(encoded.digest);
-        PackedRow { header, pages: encoded.pages }
+        PackedRow::of(header, encoded.pages)
+    }
+
+    /// Another payload under an old header.
+    pub fn replacing(old: &RowHeader, encoded: Encoded) -> Self {
+        let mut header = RowHeader { size: encoded.size(), ..old.clone() };
+        header.checksum = header.checksum_with(encoded.digest);
+        PackedRow::of(header, encoded.pages)
+    }
+
+    fn of(header: RowHeader, pages: Vec<Page>) -> Self {
+        let parts = pages.first().and_then(|page| header.codec.implementation().parts(&header.extent, &page.body));
+        let sums = |Parts { tile, parts }| PartSums {
+            tile,
+            parts: parts
+                .into_iter()
+                .flatten()
+                .map(|part: bytes::Bytes| (part.len() as u32, checksum(&part) as u32))
+                .collect(),
+        };
+        PackedRow { header, pages, parts: parts.filter(|split| split.parts.len() > 2).map(sums).unwrap_or_default() }
     }
 
     /// The bytes that an engine holds in memory for the payload.

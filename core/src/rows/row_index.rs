@@ -1,8 +1,10 @@
 //! The index that lets one request find a row of a data file. Lakes hold it, so another encoding
 //! needs another tag than `ndlake.tail`.
 
+use crate::rows::row::PartSums;
 use ndlake_array::{MAX_RANK, Result, fail};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 use super::row::{MAX_CHAIN, RowHeader};
 use crate::chunk::codec::table::RowCodec;
@@ -10,6 +12,8 @@ use crate::chunk::page::PageColumn;
 use crate::chunk::wire::{Reader, put_signed, put_varint};
 use crate::chunk::zstd;
 use crate::history::entry::RowId;
+
+use crate::chunk::codec::tiles::grid;
 
 /// The most rows that we put in one file.
 pub(crate) const MAX_FILE_ROWS: usize = 1 << 15;
@@ -29,13 +33,38 @@ pub(crate) struct PageAt {
 pub(crate) struct IndexedRow {
     pub header: RowHeader,
     pub pages: Vec<PageAt>,
+    pub parts: PartSums,
+}
+
+impl IndexedRow {
+    /// Where each part lies in the file.
+    pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let total: u64 = self.parts.parts.iter().map(|part| u64::from(part.0)).sum();
+        let start = self.pages.first().map_or(0, |page| page.offset + page.len - total);
+        self.parts.parts.iter().scan(start, |end, part| Some(std::mem::replace(end, *end + u64::from(part.0))..*end))
+    }
+}
+
+fn decode_parts(input: &mut Reader<'_>, extent: &[u64], pages: &[PageAt]) -> Result<PartSums> {
+    let count = input.count(input.0.len())?;
+    if count == 0 {
+        return Ok(PartSums::default());
+    }
+    let tile = extent.iter().map(|_| input.varint()).collect::<Result<Vec<_>>>()?;
+    let part = |_| Ok((input.count(u32::MAX as usize)? as u32, u32::from_le_bytes(input.array()?)));
+    let parts = (0..count).map(part).collect::<Result<Vec<_>>>()?;
+    let total: u64 = parts.iter().map(|part| u64::from(part.0)).sum();
+    if !grid::fits(extent, &tile, count - 1) || !matches!(pages, [page] if total <= page.len) {
+        fail!(Damaged, "the row index has parts that do not fit their row");
+    }
+    Ok(PartSums { tile, parts })
 }
 
 /// The row index: each header, with keys relative to the row before, and its pages.
 pub(crate) fn encode_index(rows: &[IndexedRow]) -> Result<Vec<u8>> {
     let (mut plain, mut previous, mut end) = (Vec::new(), [0i64; 4], 0);
     put_varint(&mut plain, rows.len() as u64);
-    for IndexedRow { header, pages } in rows {
+    for IndexedRow { header, pages, parts } in rows {
         let key = [header.tensor_id, header.slot, header.write_id, header.ordinal];
         key.iter().zip(previous).for_each(|(part, before)| put_signed(&mut plain, part.wrapping_sub(before)));
         previous = key;
@@ -54,6 +83,14 @@ pub(crate) fn encode_index(rows: &[IndexedRow]) -> Result<Vec<u8>> {
                 .into_iter()
                 .for_each(|number| put_varint(&mut plain, number));
             end = page.offset + page.len;
+        }
+        if header.codec.has_parts() {
+            put_varint(&mut plain, parts.parts.len() as u64);
+            parts.tile.iter().for_each(|&len| put_varint(&mut plain, len));
+            for &(len, sum) in &parts.parts {
+                put_varint(&mut plain, len.into());
+                plain.extend(sum.to_le_bytes());
+            }
         }
     }
     let mut index = Vec::new();
@@ -82,7 +119,7 @@ pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRo
             input.count(PageColumn::ALL.len())?,
         ];
         let origin = (0..counts[0]).map(|_| input.varint()).collect::<Result<_>>()?;
-        let extent = (0..counts[1]).map(|_| input.varint()).collect::<Result<_>>()?;
+        let extent = (0..counts[1]).map(|_| input.varint()).collect::<Result<Vec<_>>>()?;
         let id =
             |_| Ok(RowId { write_id: i64::from_le_bytes(input.array()?), ordinal: i64::from_le_bytes(input.array()?) });
         let chain = (0..counts[2]).map(id).collect::<Result<_>>()?;
@@ -104,7 +141,9 @@ pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRo
             });
         }
         let [tensor_id, slot, write_id, ordinal] = key;
+        let parts = if codec.has_parts() { decode_parts(&mut input, &extent, &pages)? } else { PartSums::default() };
         rows.push(IndexedRow {
+            parts,
             header: RowHeader {
                 tensor_id,
                 slot,

@@ -1,5 +1,6 @@
 //! The columns of the Delta table. `format-spec/` describes each.
 
+use crate::delta::column_mapping::FieldIds;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use deltalake::kernel::StructType;
@@ -83,8 +84,8 @@ pub(crate) fn delta_schema() -> Result<String> {
 }
 
 /// Writer settings for `entries` entries of keys and lists of small integers.
-pub(crate) fn writer_options(batch: &RecordBatch, entries: usize) -> Result<ArrowWriterOptions> {
-    let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
+pub(crate) fn writer_options(batch: &RecordBatch, entries: usize, ids: &FieldIds) -> Result<ArrowWriterOptions> {
+    let leaves = ids.applied(&ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?)?;
     let mut properties = compress_large(WriterProperties::builder(), batch, &leaves)
         .set_dictionary_enabled(false)
         .set_statistics_enabled(EnabledStatistics::None)

@@ -1,5 +1,6 @@
 //! One interface over a local folder and an object store. Paths are relative to the lake.
 
+use crate::store::early::EarlyReads;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -50,6 +51,7 @@ pub(crate) struct Store {
     /// For messages; never holds a secret.
     pub location: String,
     pub meter: Arc<Meter>,
+    pub early: EarlyReads,
     pub warnings: PerProcess<Mutex<Vec<String>>>,
 }
 
@@ -65,7 +67,24 @@ impl Store {
                 }
             },
         };
-        Ok(Store { backend, location: location.to_owned(), meter: Arc::default(), warnings: PerProcess::new() })
+        Ok(Store {
+            backend,
+            location: location.to_owned(),
+            meter: Arc::default(),
+            early: EarlyReads::new(),
+            warnings: PerProcess::new(),
+        })
+    }
+
+    /// For other libraries. It is rooted at the lake.
+    pub fn object_store(&self) -> Result<Arc<dyn object_store::ObjectStore>> {
+        Ok(match &self.backend {
+            Backend::Remote(connection) => connection.client()?.store.clone(),
+            Backend::Local(folder) => Arc::new(
+                object_store::local::LocalFileSystem::new_with_prefix(&folder.root)
+                    .map_err(|_| self.not_a_lake("it has gone"))?,
+            ),
+        })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -74,6 +93,9 @@ impl Store {
 
     /// Reads a range, or the whole file. A local read is done before this returns.
     pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Pending<Bytes> {
+        if let Some(bytes) = self.is_remote().then(|| self.early.take(path, range.clone())).flatten() {
+            return Pending::Ready(Ok(bytes));
+        }
         self.meter.requests.add(1);
         match &self.backend {
             Backend::Local(folder) => Pending::Ready(
@@ -81,6 +103,12 @@ impl Store {
             ),
             Backend::Remote(connection) => connection.start(|remote| remote.read(path, range, self.meter.clone())),
         }
+    }
+
+    /// Starts a read whose answer the same read will take later. The file must be one that never changes.
+    pub fn read_early(&self, path: String, range: Option<Range<u64>>) {
+        let read = self.read(&path, range.clone());
+        self.early.put(path, range, read);
     }
 
     pub fn read_if_present(&self, path: &str) -> Result<Option<Bytes>> {

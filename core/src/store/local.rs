@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use ndlake_array::{Error, Result, fail};
 
-use super::object::{Object, Put};
+use super::object::{Object, Put, stamp_of_file};
 use crate::random::random_bits;
 
 pub(crate) struct Folder {
@@ -104,8 +104,12 @@ impl Folder {
                 range.end
             );
         }
-        let mut bytes = vec![0; len as usize];
-        file.seek(SeekFrom::Start(range.start)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
+        // This way the buffer is not cleared first.
+        let mut bytes = Vec::with_capacity(len as usize);
+        file.seek(SeekFrom::Start(range.start)).and_then(|_| file.take(len).read_to_end(&mut bytes)).map_err(failed)?;
+        if bytes.len() as u64 != len {
+            return Err(failed(ErrorKind::UnexpectedEof.into()));
+        }
         Ok(bytes.into())
     }
 
@@ -129,8 +133,7 @@ impl Folder {
                         let own = entry.metadata()?;
                         // A link that leads nowhere fails when it is read.
                         let metadata = if own.is_symlink() { fs::metadata(entry.path()).unwrap_or(own) } else { own };
-                        let modified = chrono::DateTime::<chrono::Utc>::from(metadata.modified()?).timestamp_micros();
-                        objects.push(Object { path, size: metadata.len(), modified });
+                        objects.push(Object { path, stamp: stamp_of_file(&metadata)? });
                     }
                     io::Result::Ok(())
                 };

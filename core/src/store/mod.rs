@@ -1,7 +1,11 @@
 //! Disks and object stores: bytes in, bytes out.
 
 pub(crate) mod backend;
+pub(crate) mod early;
+mod federation;
 pub(crate) mod inputs;
+pub(crate) mod linked;
+mod listings;
 pub(crate) mod local;
 pub(crate) mod location;
 pub(crate) mod object;
@@ -9,3 +13,4 @@ mod patience;
 mod remote;
 mod s3;
 mod settings;
+mod uploads;

@@ -3,6 +3,7 @@
 //! object_store retries every failure alike and gives every request the same time. A dead endpoint should fail
 //! soon, but a throttling one deserves minutes, and so does a large upload on a slow link.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use object_store::client::{
@@ -12,14 +13,24 @@ use object_store::{ClientConfigKey, ClientOptions};
 
 use crate::random::random_bits;
 
+use super::listings::{is_listing, without_odd_keys};
+use parking_lot::Mutex;
+
 const THROTTLED_FOR: Duration = Duration::from_secs(150);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 /// For a request with more than `LARGE_BYTES`, of which many may share the link.
 const UPLOAD_TIME: Duration = Duration::from_secs(900);
 const LARGE_BYTES: usize = 256 << 10;
 
-#[derive(Debug)]
-pub(super) struct Patient;
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Patient(Arc<Mutex<Option<HttpClient>>>);
+
+impl Patient {
+    /// The last client that it made. Once a store is built, that is the one for its requests.
+    pub fn newest(&self) -> Option<HttpClient> {
+        self.0.lock().clone()
+    }
+}
 
 impl HttpConnector for Patient {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
@@ -29,7 +40,7 @@ impl HttpConnector for Patient {
             false => options.clone(),
         };
         let usual = ReqwestConnector::default().connect(options)?;
-        Ok(HttpClient::new(Client { usual, for_uploads, uploads: Default::default() }))
+        Ok(self.0.lock().insert(HttpClient::new(Client { usual, for_uploads, uploads: Default::default() })).clone())
     }
 }
 
@@ -66,7 +77,7 @@ impl HttpService for Client {
         loop {
             let (response, waits) = asks_to_wait(client.execute(request.clone()).await?).await?;
             if !waits || start.elapsed() > THROTTLED_FOR {
-                return Ok(response);
+                return if is_listing(&request) { without_odd_keys(response).await } else { Ok(response) };
             }
             drop(response);
             tokio::time::sleep(pause.mul_f64(0.5 + (random_bits() % 1000) as f64 / 2000.0)).await;

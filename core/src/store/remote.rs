@@ -1,5 +1,7 @@
 //! A lake on an object store.
 
+use crate::store::federation::Federated;
+use object_store::gcp::GoogleConfigKey;
 use std::collections::{BTreeMap, VecDeque};
 use std::future::Future;
 use std::ops::Range;
@@ -7,14 +9,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use ndlake_array::{Error, Fault, Result, fail};
+use ndlake_array::{Error, Fault, Result, Stamp, fail};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 use tokio::sync::Semaphore;
 
 use super::location::split_scheme;
-use super::object::{Object, Put};
+use super::object::{Object, Put, stamp_of_object};
 use super::patience::Patient;
 use super::s3::S3;
 use super::settings::{bad_option, retries};
@@ -64,17 +66,26 @@ impl Remote {
             "s3" | "s3a" => Box::new(s3.insert(Arc::new(S3::connect(bucket, &prefix, options)?)).store.clone()),
             "gs" => {
                 let builder = object_store::gcp::GoogleCloudStorageBuilder::from_env()
-                    .with_http_connector(Patient)
+                    .with_http_connector(Patient::default())
                     .with_bucket_name(bucket)
                     .with_retry(retries());
                 let builder = options.iter().try_fold(builder, |builder, (key, value)| {
                     key.to_lowercase().parse().map(|key| builder.with_config(key, value))
                 });
-                Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
+                let mut builder = builder.map_err(bad_option)?;
+                let given = |key| builder.get_config_value(&key);
+                let has_key =
+                    given(GoogleConfigKey::ServiceAccount).or(given(GoogleConfigKey::ServiceAccountKey)).is_some();
+                if let Some(path) = given(GoogleConfigKey::ApplicationCredentials).filter(|_| !has_key)
+                    && let Some(account) = Federated::from_file(&path)?
+                {
+                    builder = builder.with_credentials(Arc::new(account));
+                }
+                Box::new(builder.build().map_err(bad_option)?)
             }
             _ if is_azure => {
                 let builder = object_store::azure::MicrosoftAzureBuilder::from_env()
-                    .with_http_connector(Patient)
+                    .with_http_connector(Patient::default())
                     .with_url(format!("{scheme}://{bucket}"))
                     .with_retry(retries());
                 let builder = options.iter().try_fold(builder, |builder, (key, value)| {
@@ -151,8 +162,17 @@ impl Remote {
         })
     }
 
-    pub fn size(&self, path: &str) -> Pending<u64> {
-        self.request(path, async |store, path| Ok(store.head(&path).await?.size))
+    /// As much of a range as the file has, with the stamp of the file that it is from.
+    pub fn read_stamped(&self, path: &str, range: Range<u64>) -> Pending<(Bytes, Stamp)> {
+        self.request(path, async move |store, path| {
+            let found = store.get_opts(&path, GetOptions::new().with_range(Some(range))).await?;
+            let stamp = stamp_of_object(&found.meta);
+            Ok((found.bytes().await?, stamp))
+        })
+    }
+
+    pub fn stamp(&self, path: &str) -> Pending<Stamp> {
+        self.request(path, async |store, path| Ok(stamp_of_object(&store.head(&path).await?)))
     }
 
     pub fn list(&self, folder: &str, after: &str) -> Pending<Vec<Object>> {
@@ -161,11 +181,7 @@ impl Remote {
             let objects =
                 after.map_or_else(|| store.list(Some(&folder)), |after| store.list_with_offset(Some(&folder), &after));
             objects
-                .map_ok(|meta| Object {
-                    path: meta.location.to_string(),
-                    size: meta.size,
-                    modified: meta.last_modified.timestamp_micros(),
-                })
+                .map_ok(|meta| Object { path: meta.location.to_string(), stamp: stamp_of_object(&meta) })
                 .try_collect()
                 .await
         })

@@ -1,14 +1,14 @@
-//! Connecting to S3: the AWS credential chain, and the multipart calls that object_store lacks.
+//! Connecting to S3: the AWS credential chain.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use aws_config::Region;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::meta::credentials::CredentialsProviderChain;
 use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
-use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_runtime::env_config::property::PropertiesKey;
@@ -25,11 +25,13 @@ const DEFAULT_REGION: &str = "us-east-1";
 
 pub(crate) struct S3 {
     pub store: AmazonS3,
-    bucket: String,
-    prefix: Path,
-    region: String,
-    endpoint: Option<String>,
-    is_anonymous: bool,
+    pub connector: Patient,
+    pub bucket: String,
+    pub prefix: Path,
+    pub region: String,
+    pub has_endpoint: bool,
+    pub is_anonymous: bool,
+    pub requester_pays: bool,
 }
 
 /// Credentials from the SDK's chain, renewed shortly before they expire.
@@ -109,8 +111,11 @@ fn endpoint_of(builder: &AmazonS3Builder) -> Option<String> {
 
 impl S3 {
     pub fn connect(bucket: &str, prefix: &Path, options: &BTreeMap<String, String>) -> Result<Self> {
-        let mut builder =
-            AmazonS3Builder::new().with_http_connector(Patient).with_bucket_name(bucket).with_retry(retries());
+        let connector = Patient::default();
+        let mut builder = AmazonS3Builder::new()
+            .with_http_connector(connector.clone())
+            .with_bucket_name(bucket)
+            .with_retry(retries());
         // A token belongs to the keys that it came with.
         let has_own_keys =
             options.keys().any(|name| name.to_lowercase().parse().is_ok_and(|key: Key| key == Key::AccessKeyId));
@@ -136,9 +141,11 @@ impl S3 {
         let has_keys = [Key::AccessKeyId, Key::SecretAccessKey]
             .iter()
             .all(|key| builder.get_config_value(key).is_some_and(|value| !value.is_empty()));
-        let is_anonymous = builder
-            .get_config_value(&Key::SkipSignature)
-            .is_some_and(|value| ["true", "1", "yes", "on"].contains(&&*value.to_lowercase()));
+        let [is_anonymous, requester_pays] = [Key::SkipSignature, Key::RequestPayer].map(|key| {
+            builder
+                .get_config_value(&key)
+                .is_some_and(|value| ["true", "1", "yes", "y", "on"].contains(&&*value.to_lowercase()))
+        });
         if builder.get_config_value(&Key::Region).is_none() || endpoint_of(&builder).is_none() {
             builder = Pending::spawn(complete_from_profile(builder, profile.clone())).wait()?;
         }
@@ -155,6 +162,8 @@ impl S3 {
             }
             Some(Ok(url)) if url.scheme() == "https" => {}
             Some(_) => return Err(bad_option("the endpoint must be a URL that begins with http:// or https://")),
+            // Only here, since object_store asks AWS for the session whatever the endpoint is.
+            None if bucket.ends_with("--x-s3") => builder = builder.with_s3_express(true),
             None => {}
         }
         let region = builder.get_config_value(&Key::Region).unwrap_or(DEFAULT_REGION.to_owned());
@@ -162,71 +171,23 @@ impl S3 {
             store: builder.build().map_err(bad_option)?,
             bucket: bucket.to_owned(),
             prefix: prefix.clone(),
+            connector,
             region,
-            endpoint,
+            has_endpoint: endpoint.is_some(),
             is_anonymous,
+            requester_pays,
         })
     }
+}
 
-    /// Counts, and unless `dry_run` aborts, the lake's multipart uploads whose path `is_stale`.
-    pub fn abort_uploads(
-        self: Arc<Self>,
-        is_stale: impl Fn(&str) -> bool + Send + 'static,
-        dry_run: bool,
-    ) -> Pending<u64> {
-        Pending::spawn(async move {
-            let failed = |detail: Option<&str>| {
-                Error::storage(
-                    Fault::Other,
-                    format!("s3://{}", self.bucket),
-                    format!("cannot list or abort multipart uploads: {}", detail.unwrap_or("no answer")),
-                )
-            };
-            // Asking for credentials would then go to the metadata service.
-            if self.is_anonymous {
-                return Ok(0);
-            }
-            let keys = self.store.credentials().get_credential().await.map_err(|_| failed(Some("no credentials")))?;
-            let mut config = aws_sdk_s3::Config::builder()
-                .behavior_version(BehaviorVersion::latest())
-                .region(Region::new(self.region.clone()));
-            config.set_endpoint_url(self.endpoint.clone()).set_force_path_style(Some(self.endpoint.is_some()));
-            let keys = Credentials::new(&keys.key_id, &keys.secret_key, keys.token.clone(), None, "ndlake");
-            let client = aws_sdk_s3::Client::from_conf(config.credentials_provider(keys).build());
-            let prefix = if self.prefix.as_ref().is_empty() { String::new() } else { format!("{}/", self.prefix) };
-            // MinIO takes the prefix of this call as a whole key, so custom endpoints list the bucket.
-            let filter = self.endpoint.is_none().then(|| prefix.clone());
-            let (mut count, mut markers) = (0, (None, None));
-            loop {
-                use aws_sdk_s3::error::ProvideErrorMetadata;
-                let listing = client.list_multipart_uploads().bucket(&self.bucket).set_prefix(filter.clone());
-                let page = listing
-                    .set_key_marker(markers.0)
-                    .set_upload_id_marker(markers.1)
-                    .send()
-                    .await
-                    .map_err(|error| failed(error.code()))?;
-                for upload in page.uploads() {
-                    let (Some(key), Some(id)) = (upload.key(), upload.upload_id()) else { continue };
-                    if key.strip_prefix(&prefix).is_some_and(&is_stale) {
-                        count += 1;
-                        if !dry_run {
-                            client
-                                .abort_multipart_upload()
-                                .bucket(&self.bucket)
-                                .key(key)
-                                .upload_id(id)
-                                .send()
-                                .await
-                                .map_err(|error| failed(error.code()))?;
-                        }
-                    }
-                }
-                if page.is_truncated() != Some(true) {
-                    return Ok(count);
-                }
-                markers = (page.next_key_marker, page.next_upload_id_marker);
-            }
-        })
-    }
+#[test]
+fn a_directory_bucket_is_addressed_in_its_zone() {
+    use object_store::signer::Signer;
+    let keys = [("access_key_id", "a"), ("secret_access_key", "b"), ("region", "us-east-1")];
+    let options = keys.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    let s3 = S3::connect("fast--use1-az4--x-s3", &Path::default(), &options).unwrap();
+    // Signing sends nothing.
+    let url = futures::executor::block_on(s3.store.signed_url(Default::default(), &"a".into(), Duration::ZERO));
+    let is_zonal = url.unwrap().host_str() == Some("fast--use1-az4--x-s3.s3express-use1-az4.us-east-1.amazonaws.com");
+    assert_eq!(is_zonal, !s3.has_endpoint);
 }

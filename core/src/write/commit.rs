@@ -139,11 +139,11 @@ impl Transaction {
                 self.redo_stale_deltas(attempt)?;
             }
             (attempt.files.add, attempt.files.features) = (self.packer.files.clone(), self.packer.features.clone());
-            let tensors = self.drafts.values().filter_map(|draft| draft.after.as_ref());
-            attempt
-                .files
-                .features
-                .extend(tensors.filter_map(|entry| features::of_dtype(entry.dtype.parse().ok()?)).map(str::to_owned));
+            for tensor in
+                self.drafts.values().filter_map(|draft| draft.after.as_ref()).filter(|entry| !entry.is_group())
+            {
+                attempt.files.features.extend(features::of_tensor(&tensor.spec()?).map(str::to_owned));
+            }
             let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
             let parents =
                 tip.map(|tip| records::version(table, &attempt.head, tip)).into_iter().collect::<Result<_>>()?;
@@ -185,7 +185,14 @@ impl Transaction {
             let deltas = filtered(draft.changes.iter(), |(_, change)| {
                 change.staged().is_some_and(|entry| !entry.chain_writes.is_empty())
             });
-            let encoder = Encoder { table, ids: &self.ids, features: &self.features, spec: &spec, tensor_id };
+            let encoder = Encoder {
+                table,
+                ids: &self.ids,
+                unlinked: &self.unlinked,
+                features: &self.features,
+                spec: &spec,
+                tensor_id,
+            };
             for batch in batched(deltas, table.batch_bytes(), |(_, change)| {
                 change.staged().map_or(0, ChunkEntry::cell_count) * spec.cell_bytes().max(16)
             }) {

@@ -8,7 +8,7 @@ use super::source::{occupied_regions, read_checked, runs_of};
 use crate::chunk::content::Content;
 use crate::chunk::spec::TensorSpec;
 use crate::spill::map::SpillMap;
-use crate::stream::batched;
+use crate::stream::counted;
 
 /// The source's cells for one box of the tensor.
 struct Slab<'a> {
@@ -79,9 +79,12 @@ impl Editor<'_> {
         let Encoder { table, spec, .. } = self.encoder;
         if runs_of(selection)?.iter().all(|run| run.step == 1)
             && selection.result_axes().iter().copied().eq((0..chunks.len()).map(Some))
-            && let Some(regions) = occupied_regions(source, &spec.fill)?
         {
-            return self.write_occupied(selection, chunks, source, regions);
+            if let Some(regions) = occupied_regions(source, &spec.fill)? {
+                return self.write_occupied(selection, chunks, source, regions);
+            } else if self.encoder.links_to(source)? {
+                return self.write_each(selection, source, selection.grid(chunks).map(Ok));
+            }
         }
         let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.cell_bytes());
         let mut read_next = || boxes.next().map(|bounds| Slab::read(source, selection, bounds)).transpose();
@@ -103,7 +106,7 @@ impl Editor<'_> {
         source: &dyn DenseSource,
         regions: Vec<Region>,
     ) -> Result<()> {
-        let (Encoder { table, spec, .. }, bounds) = (self.encoder, selection.bounds());
+        let (table, bounds) = (self.encoder.table, selection.bounds());
         let mut origins = SpillMap::new(&table.spill_space());
         for mut region in regions {
             region.origin.iter_mut().zip(&bounds.origin).for_each(|(at, low)| *at += low);
@@ -113,18 +116,27 @@ impl Editor<'_> {
             .select(table, |region| selection.touches(region))
             .try_for_each(|entry| origins.insert(entry?.origin, ()))?;
         self.draft.cleared.push(bounds);
-        let jobs = origins.iter().map(|origin| origin.map(|(origin, ())| job(spec, selection, origin)));
-        for jobs in batched(jobs, table.batch_bytes(), |_| volume(chunks) * spec.cell_bytes()) {
-            let jobs = jobs?;
-            let cut = |index: usize, old| {
-                Slab::read(source, selection, chunk_at(spec, &jobs[index].origin))?.cut(
-                    spec,
-                    selection,
-                    &jobs[index],
-                    old,
-                )
-            };
-            self.rewrite(&jobs, cut, || Ok(()))?;
+        self.write_each(selection, source, origins.iter().map(|origin| Ok(origin?.0)))
+    }
+
+    /// Links or copies these chunks of a box, each by itself.
+    fn write_each(
+        &mut self,
+        selection: &Selection,
+        source: &dyn DenseSource,
+        origins: impl Iterator<Item = Result<Vec<u64>>>,
+    ) -> Result<()> {
+        let (Encoder { table, spec, .. }, links) = (self.encoder, self.encoder.links_to(source)?);
+        let at_once = (table.batch_bytes() / (volume(&spec.grid()) * spec.cell_bytes()).max(1)).max(1);
+        for jobs in counted(origins.map(|origin| Ok(job(spec, selection, origin?))), 256) {
+            let jobs = if links { self.link(jobs?, &selection.bounds(), source)? } else { jobs? };
+            for jobs in jobs.chunks(at_once as usize) {
+                let cut = |index: usize, old| {
+                    let job = &jobs[index];
+                    Slab::read(source, selection, chunk_at(spec, &job.origin))?.cut(spec, selection, job, old)
+                };
+                self.rewrite(jobs, cut, || Ok(()))?;
+            }
         }
         Ok(())
     }

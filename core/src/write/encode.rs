@@ -1,9 +1,10 @@
 //! The encode stage: the new content of some chunks becomes rows, whole or as skip-link deltas.
 
+use crate::chunk::rounding::Rounding;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ndlake_array::{Cells, Region, Result, Selection};
+use ndlake_array::{Cells, Result};
 use parking_lot::Mutex;
 
 use crate::chunk::codec::table::FeatureSet;
@@ -14,11 +15,11 @@ use crate::delta::live_file::FileKind;
 use crate::delta::table::DeltaTable;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::{ChunkEntry, RowId};
+use crate::meter::Counter;
 use crate::parallel;
 use crate::read::row_reader::RowReader;
 use crate::rows::packer::Packer;
 use crate::rows::row::{Lineage, PackedRow, Row, RowIds, delta_pays};
-use crate::stream::{batched, filtered};
 
 /// One chunk to rewrite.
 pub(super) struct Job {
@@ -31,7 +32,7 @@ pub(super) struct Job {
 pub(super) struct Editor<'a> {
     pub encoder: Encoder<'a>,
     pub draft: &'a mut Draft,
-    pub packer: &'a mut Packer,
+    pub packer: &'a Mutex<Packer>,
     /// Whether a copy in this transaction may share staged rows, so that none can be dropped.
     pub shares_rows: bool,
     /// Whether listed cells are added to the stored ones.
@@ -44,13 +45,15 @@ pub(super) struct Editor<'a> {
 pub(super) struct Encoder<'a> {
     pub table: &'a DeltaTable,
     pub ids: &'a RowIds,
+    /// Counts the chunks that a source could link, and that are copied.
+    pub unlinked: &'a Counter,
     /// Those that the codecs may use.
     pub features: &'a FeatureSet,
     pub spec: &'a TensorSpec,
     pub tensor_id: i64,
 }
 
-type Outcome = (Change, Option<PackedRow>);
+pub(super) type Outcome = (Change, Option<PackedRow>);
 
 /// A row that a delta could stand on.
 struct Base<'a> {
@@ -59,16 +62,25 @@ struct Base<'a> {
     step: u64,
 }
 
-/// The n-th change of a chunk takes as base the change numbered n with its lowest set bit cleared,
+/// The n-th change of a chunk takes as base the change numbered n with its lowest non-zero digit decreased by one,
 /// which is in the chain of change n - 1. Returns how much of that chain to keep, and n.
+///
+/// Digits are bits, except while the changes are small: then most stand on their parent, which takes far less space.
 fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> (usize, u64) {
-    let step = chain.last().map_or(0, |row| row.header.step);
+    let Some((root, last)) = chain.first().zip(chain.last()).map(|(root, last)| (&root.header, &last.header)) else {
+        return (0, 1);
+    };
     // A second write in one transaction is still the same change.
     if is_staged {
-        (chain.len() - 1, step)
-    } else {
-        (chain.len().saturating_sub((step + 1).trailing_zeros() as usize).max(1), step + 1)
+        return (chain.len() - 1, last.step);
     }
+    let (step, is_small) = (last.step + 1, chain[1..].iter().any(|row| 16 * row.header.size <= root.size));
+    let distance = match step.trailing_zeros() {
+        0..3 if is_small => 1,
+        3..5 if is_small => 8,
+        zeros => 1 << zeros,
+    };
+    (chain.iter().take_while(|row| row.header.step <= step - distance).count().max(1), step)
 }
 
 impl Encoder<'_> {
@@ -138,7 +150,8 @@ impl Editor<'_> {
     /// Hands the encoded rows to the packer.
     pub fn pack(&mut self) -> Result<()> {
         let kind = FileKind::of(&self.encoder.spec.layout);
-        self.unpacked.drain(..).try_for_each(|row| self.packer.push(kind, row))
+        let mut packer = self.packer.lock();
+        self.unpacked.drain(..).try_for_each(|row| packer.push(kind, row))
     }
 
     /// Lends a reader that sees this transaction's rows among `entries` too.
@@ -153,7 +166,8 @@ impl Editor<'_> {
             self.pack()?;
         }
         let Encoder { table, spec, tensor_id, .. } = self.encoder;
-        read(&RowReader { table, staged: &self.packer.expose(&ids)?, tensor_id, spec })
+        let staged = self.packer.lock().expose(&ids)?;
+        read(&RowReader { table, staged: &staged, tensor_id, spec, only: None })
     }
 
     /// Gives each job's chunk the content that `make` returns, from the job's index and the old
@@ -164,7 +178,10 @@ impl Editor<'_> {
         make: impl Fn(usize, Option<Content>) -> Result<Content> + Sync,
         meanwhile: impl FnOnce() -> Result<()> + Send,
     ) -> Result<()> {
-        let encoder = self.encoder;
+        let (encoder, rounding) = (self.encoder, Rounding::of(self.encoder.spec));
+        let make = |index, old| {
+            make(index, old).map(|content| rounding.iter().fold(content, |content, rule| rule.apply(content)))
+        };
         let states = self.draft.look_up(encoder.table, &jobs.iter().map(|job| &job.origin).collect::<Vec<_>>())?;
         let outcomes: Vec<Mutex<Option<Outcome>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
         let changed: Vec<Mutex<Option<(Content, _)>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
@@ -183,7 +200,7 @@ impl Editor<'_> {
                 let content = make(index, None)?;
                 match encoder.without_row(origin, state, &content) {
                     Ok(outcome) => *outcomes[index].lock() = Some(outcome),
-                    Err(hash) if state.latest().is_some() && encoder.spec.codec == Codec::Auto => {
+                    Err(hash) if state.latest().is_some() && encoder.spec.codec != Codec::Raw => {
                         *changed[index].lock() = Some((content, hash))
                     }
                     Err(hash) => *outcomes[index].lock() = Some(encoder.with_row(origin, state, &content, hash, None)?),
@@ -198,8 +215,10 @@ impl Editor<'_> {
         let with_chain = |number: usize, chain: &[Arc<Row>]| {
             let index = open[number];
             let (origin, state, coder) = (&jobs[index].origin, &states[index], encoder.coder(&jobs[index].origin));
-            let (kept, step) = skip_link(chain, state.staged().is_some());
-            let base = (kept > 0 && encoder.spec.codec == Codec::Auto)
+            // What a user writes never depends on a linked file.
+            let (kept, step) =
+                if chain[0].header.codec.is_link() { (0, 0) } else { skip_link(chain, state.staged().is_some()) };
+            let base = (kept > 0 && encoder.spec.codec != Codec::Raw)
                 .then(|| Row::decode_chain(coder, None, &chain[..kept]))
                 .transpose()?;
             let (content, known) = match changed[index].lock().take() {
@@ -218,19 +237,22 @@ impl Editor<'_> {
                 Some(known.or_else(|hash| encoder.with_row(origin, state, &content, hash, base))?);
             Ok(())
         };
-        self.with_reader(&entries, |reader| reader.visit(&entries, with_chain))?;
+        let needs_old = |number: usize| jobs[open[number]].needs_old && states[open[number]].after.is_some();
+        self.with_reader(&entries, |reader| reader.visit_after(&entries, |_| None, needs_old, with_chain))?;
+        self.record(jobs.iter().zip(&states).zip(outcomes.into_iter().filter_map(Mutex::into_inner)))
+    }
 
+    /// Notes what has become of each chunk, given its state before.
+    pub fn record<'j>(&mut self, outcomes: impl Iterator<Item = ((&'j Job, &'j Change), Outcome)>) -> Result<()> {
         let mut superseded = HashSet::new();
-        for ((job, state), (change, row)) in
-            jobs.iter().zip(&states).zip(outcomes.into_iter().filter_map(Mutex::into_inner))
-        {
+        for ((job, state), (change, row)) in outcomes {
             superseded.extend(
                 state.staged().filter(|_| !self.shares_rows && change.after != state.after).map(|entry| entry.row),
             );
             self.unpacked.extend(row);
             self.draft.changes.insert(job.origin.clone(), change)?;
         }
-        self.packer.forget(&superseded);
+        self.packer.lock().forget(&superseded);
         Ok(())
     }
 
@@ -243,35 +265,5 @@ impl Editor<'_> {
                 cells: if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() },
             },
         }
-    }
-
-    /// Removes the cells that lie outside the shape, so that they do not return if it grows again.
-    /// With `chunks_only`, those of chunks that reach into the shape are left to the caller.
-    pub fn crop(&mut self, chunks_only: bool) -> Result<()> {
-        let Encoder { table, spec, .. } = self.encoder;
-        let inside = Selection::all(&spec.shape);
-        let entries = filtered(self.draft.select(table, |region| !inside.covers(region)), |entry| {
-            !(chunks_only && inside.touches(&entry.region()))
-        });
-        let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
-        for batch in batched(entries, table.batch_bytes(), |entry| entry.cell_count() * spec.cell_bytes().max(16)) {
-            let batch = batch?;
-            let jobs: Vec<Job> = batch
-                .iter()
-                .map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) })
-                .collect();
-            let cropped = |index: usize, old| match old {
-                None => Ok(Editor::nothing(spec)),
-                Some(Content::Sparse(cells)) => {
-                    Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end))))
-                }
-                Some(dense) => {
-                    let extent = Region::of_chunk(&batch[index].origin, &batch[index].extent, &spec.shape).extent;
-                    Ok(Content::Dense { cells: dense.into_dense(&extent, spec)?, extent })
-                }
-            };
-            self.rewrite(&jobs, cropped, || Ok(()))?;
-        }
-        Ok(())
     }
 }

@@ -81,6 +81,8 @@ pub struct WriteOptions {
     pub fill: Option<Vec<u8>>,
     /// The codec.
     pub codec: Option<Codec>,
+    /// How far each stored float may be from the given one; 0 for not at all. Other dtypes are always exact.
+    pub tolerance: Option<f64>,
     /// All of its attributes.
     pub attributes: Option<Attributes>,
 }

@@ -1,7 +1,8 @@
 //! A transaction's changes to cells and shapes.
 
+use crate::write::regroup::Regrouped;
 use ndlake_array::limits::check_shape;
-use ndlake_array::{DType, Error, Region, Result, Selection, SparseSource, fail};
+use ndlake_array::{DType, DenseSource, Error, Region, Result, Selection, SparseSource, fail, volume};
 
 use super::options::{Duplicates, LayoutChoice, WriteOptions};
 use super::pick_layout::LayoutRequest;
@@ -12,6 +13,9 @@ use crate::chunk::spec::{Layout, TensorSpec};
 use crate::history::entry::TensorEntry;
 use crate::history::name::check_tensor;
 use ndlake_array::text::Lengths;
+
+use ndlake_array::Kind;
+use ndlake_array::chunking::default_chunks;
 
 fn about(name: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("tensor {name:?}"))
@@ -38,9 +42,11 @@ fn describe(
         layout: Layout::Ftsf(vec![1; shape.len()]),
         layout_reason: None,
         codec: options.codec.or(old.map(|old| old.codec)).unwrap_or_default(),
+        tolerance: options.tolerance.or(old.and_then(|old| old.tolerance)).filter(|&tolerance| tolerance != 0.0),
         shape,
     };
-    spec.check().map(|()| spec)
+    spec.check()?;
+    Ok(TensorSpec { tolerance: spec.tolerance.filter(|_| dtype.component().kind() == Kind::Float), ..spec })
 }
 
 fn check_inside(spool: &Spool, shape: &[u64]) -> Result<()> {
@@ -123,18 +129,52 @@ impl Transaction {
 
     /// Creates or replaces a tensor. Chunks that are as before cost nothing.
     pub fn write<'a>(&mut self, name: &str, source: impl Into<Source<'a>>, options: &WriteOptions) -> Result<()> {
-        check_tensor(name)?;
-        let old = self.find(name)?;
-        self.as_one(|tx| tx.write_over(name, source.into(), options, old.as_ref()))
+        self.write_all(&[(name, source.into(), options)])
     }
 
-    fn write_over(
+    /// [`Transaction::write`] for each in turn, except that small dense tensors are encoded side by side.
+    pub fn write_all(&mut self, tensors: &[(&str, Source<'_>, &WriteOptions)]) -> Result<()> {
+        const MOST_AT_ONCE: usize = 256;
+        self.as_one(|tx| {
+            let (mut waiting, mut bytes) = (Vec::<(&str, &dyn DenseSource)>::new(), 0u64);
+            for &(name, source, options) in tensors {
+                check_tensor(name)?;
+                let size = volume(&source.shape().unwrap_or_default()).saturating_mul(source.dtype().size() as u64);
+                bytes = bytes.saturating_add(size);
+                if bytes > tx.lake.table.batch_bytes()
+                    || waiting.len() == MOST_AT_ONCE
+                    || waiting.iter().any(|(other, _)| *other == name)
+                {
+                    tx.set_all_cells(&std::mem::take(&mut waiting))?;
+                    bytes = size;
+                }
+                let old = match source {
+                    Source::Dense(cells) => tx.start_from_namesake(name, cells.dtype(), cells.shape())?,
+                    _ => tx.find(name)?,
+                };
+                waiting.extend(tx.write_over(name, source, options, old.as_ref())?.map(|cells| (name, cells)));
+            }
+            tx.set_all_cells(&waiting)
+        })
+    }
+
+    fn set_all_cells(&mut self, tensors: &[(&str, &dyn DenseSource)]) -> Result<()> {
+        self.edit_all(&Vec::from_iter(tensors.iter().map(|tensor| tensor.0)), |index, editor| {
+            let spec = editor.encoder.spec;
+            editor
+                .crop(true)
+                .and_then(|()| editor.write_dense(&Selection::all(&spec.shape), &spec.grid(), tensors[index].1))
+        })
+    }
+
+    /// The cells of a dense tensor are returned for [`Transaction::set_all_cells`], and others are written.
+    fn write_over<'a>(
         &mut self,
         name: &str,
-        source: Source<'_>,
+        source: Source<'a>,
         options: &WriteOptions,
         old: Option<&TensorSpec>,
-    ) -> Result<()> {
+    ) -> Result<Option<&'a dyn DenseSource>> {
         let (is_dense, rank) = (matches!(source, Source::Dense(_)), source.rank());
         let stated = options.shape.clone().or(source.shape());
         if let Some(shape) = stated.as_ref().filter(|shape| shape.len() != rank || is_dense && stated != source.shape())
@@ -161,10 +201,7 @@ impl Transaction {
         if let Source::Dense(source) = source
             && request.settle_for_dense(&mut spec, Some(source))?
         {
-            self.redefine(name, &spec)?;
-            return self.edit(name, |editor| {
-                editor.crop(true).and_then(|()| editor.write_dense(&Selection::all(&spec.shape), &spec.grid(), source))
-            });
+            return self.redefine(name, &spec).map(|()| Some(source));
         }
         let mut spool = self.spool(source, &spec.fill, None)?;
         spec.shape = stated.unwrap_or_else(|| spool.ends.clone());
@@ -173,7 +210,7 @@ impl Transaction {
             .and_then(|()| request.settle_for_cells(&mut spec, &mut spool))
             .map_err(about(name))?;
         self.redefine(name, &spec)?;
-        self.put_cells(name, spool, Some(&Selection::all(&vec![i64::MAX as u64; rank])))
+        self.put_cells(name, spool, Some(&Selection::all(&vec![i64::MAX as u64; rank]))).map(|()| None)
     }
 
     /// Creates or replaces a tensor that is all fill. A new one is FTSF unless `options` says otherwise.
@@ -354,19 +391,35 @@ impl Transaction {
         if options.fill.as_ref().is_some_and(|fill| *fill != spec.fill) {
             fail!(Invalid, "rechunking {name:?} cannot change its fill value; write the tensor anew");
         }
+        if let Some(kept) = spec.tolerance.filter(|&kept| options.tolerance.is_some_and(|asked| asked != kept)) {
+            fail!(Invalid, "the cells of {name:?} are only known within {kept}; write them anew for another tolerance");
+        }
         let slice = base.tensor(name)?.slice(Selection::all(&spec.shape))?;
         let is_sparse = spec.layout.is_sparse() || matches!(options.layout, LayoutChoice::Bsgs | LayoutChoice::Csf);
         // With nothing asked for, the layout is chosen afresh.
-        let old = Some(&spec)
-            .filter(|_| options.layout != LayoutChoice::Auto || options.chunks.is_some() || options.codec.is_some());
+        let old = Some(&spec).filter(|_| {
+            options.layout != LayoutChoice::Auto
+                || options.chunks.is_some()
+                || options.codec.is_some()
+                || options.tolerance.is_some()
+        });
         let options = WriteOptions {
             fill: Some(spec.fill.clone()),
             shape: None,
             dims: options.dims.clone().or(Some(spec.dims.clone())),
             attributes: options.attributes.clone().or(Some(spec.attributes.clone())),
             codec: options.codec.or(Some(spec.codec)),
+            tolerance: options.tolerance.or(spec.tolerance),
             ..options.clone()
         };
-        self.write_over(name, if is_sparse { Source::Sparse(&slice) } else { Source::Dense(&slice) }, &options, old)
+        let chunks = options.chunks.clone().or_else(|| old.is_none().then(|| default_chunks(&spec.shape, spec.dtype)));
+        let regrouped =
+            chunks.filter(|_| !is_sparse).map(|chunks| Regrouped::of(&slice, &chunks)).transpose()?.flatten();
+        let source = match &regrouped {
+            Some(cells) => Source::Dense(cells),
+            None if is_sparse => Source::Sparse(&slice),
+            None => Source::Dense(&slice),
+        };
+        self.write_over(name, source, &options, old)?.map_or(Ok(()), |cells| self.set_all_cells(&[(name, cells)]))
     }
 }

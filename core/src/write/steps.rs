@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use ndlake_array::{Array, Cells, Region, Result, Selection, fail};
+use ndlake_array::{Array, Cells, Piece, Region, Result, Selection, fail};
 use parking_lot::Mutex;
 
+use super::encode::Job;
+use super::link::Relinked;
 use super::spool::Spool;
 use super::transaction::Transaction;
 use crate::attributes::STEPS_MOVED;
@@ -161,7 +163,7 @@ impl Transaction {
                 for ((entry, old), Change { before, .. }) in moved.into_iter().zip(olds).zip(states) {
                     // Maintenance keeps a committed row's chain within the bounds.
                     let base_bytes = old.filter(|old| old.staged().is_some()).map_or(u64::MAX, |old| old.base_bytes);
-                    editor.packer.features.insert(MOVED_CHUNKS.to_owned());
+                    editor.packer.lock().features.insert(MOVED_CHUNKS.to_owned());
                     editor
                         .draft
                         .changes
@@ -172,12 +174,58 @@ impl Transaction {
         })
     }
 
-    /// Stores the chunks of the new `steps` anew.
+    /// Stores or links the chunks of the new `steps` anew.
     fn copy_steps(&mut self, plan: &Move<'_>, steps: Range<u64>) -> Result<()> {
-        let (spec, axis) = (&plan.new, plan.axis);
-        let band = Selection::of_region(&plan.band(&spec.shape, steps));
+        let (spec, band) = (&plan.new, Selection::of_region(&plan.band(&plan.new.shape, steps)));
         for slab in band.slabs(&spec.grid(), self.lake.table.batch_bytes() / 2 / spec.cell_bytes()) {
-            let (slab, mut parts) = (band.within(&slab).bounds(), Vec::new());
+            let unlinked = self.move_links(plan, &band.within(&slab).bounds())?;
+            self.copy_boxes(plan, unlinked)?;
+        }
+        Ok(())
+    }
+
+    /// Links those chunks of a new box whose cells were all linked, and returns the rest of it.
+    fn move_links(&mut self, plan: &Move<'_>, slab: &Region) -> Result<Vec<Region>> {
+        let (spec, axis, mut landed) = (&plan.new, plan.axis, 0);
+        let mut source = Relinked { dtype: spec.dtype, shape: slab.extent.clone(), chunks: Vec::new() };
+        for (from, _) in plan.landing_in(slab.origin[axis]..slab.end(axis)) {
+            let mut part = slab.clone();
+            (part.origin[axis], part.extent[axis]) = (from.start, from.end - from.start);
+            let (entries, pieces) = self.edit(&plan.frozen, |editor| {
+                let entries = editor.draft.select(editor.encoder.table, |region| region.overlaps(&part));
+                let entries = entries.collect::<Result<Vec<_>>>()?;
+                editor.pieces_of(&Vec::from_iter(entries.iter().map(Some))).map(|pieces| (entries, pieces))
+            })?;
+            let in_slab = |mut region: Region| {
+                region.origin.iter_mut().zip(&part.origin).for_each(|(at, low)| *at -= low);
+                region.origin[axis] += landed;
+                region
+            };
+            for (entry, pieces) in entries.iter().zip(pieces) {
+                let moved = |mut piece: Piece| {
+                    piece.region = piece.region.shifted(&entry.origin);
+                    piece = piece.cropped(&part, spec.dtype.size())?;
+                    piece.region = in_slab(piece.region);
+                    Some(piece)
+                };
+                let pieces = pieces.map(|pieces| pieces.into_iter().filter_map(moved).collect());
+                source.chunks.push((in_slab(entry.region().intersection(&part)), pieces));
+            }
+            landed += part.extent[axis];
+        }
+        if source.chunks.iter().all(|(_, pieces)| pieces.is_none()) {
+            return Ok(vec![slab.clone()]);
+        }
+        let jobs =
+            Selection::of_region(slab).grid(&spec.grid()).map(|origin| Job { origin, needs_old: false }).collect();
+        let rest = self.edit(plan.name, |editor| editor.link(jobs, slab, &source))?;
+        Ok(rest.iter().map(|job| Region::of_chunk(&job.origin, &spec.grid(), &spec.shape)).collect())
+    }
+
+    fn copy_boxes(&mut self, plan: &Move<'_>, slabs: Vec<Region>) -> Result<()> {
+        let (spec, axis) = (&plan.new, plan.axis);
+        for slab in slabs {
+            let mut parts = Vec::new();
             for (from, _) in plan.landing_in(slab.origin[axis]..slab.end(axis)) {
                 let mut part = slab.clone();
                 (part.origin[axis], part.extent[axis]) = (from.start, from.end - from.start);

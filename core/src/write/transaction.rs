@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ndlake_array::{Error, Result, fail};
+use parking_lot::Mutex;
 
 use super::encode::{Editor, Encoder};
 use super::options::Duplicates;
@@ -18,12 +19,21 @@ use crate::history::entry::TensorEntry;
 use crate::history::name::{check_tensor, group_key};
 use crate::history::version::{At, MAIN};
 use crate::metadata::{names, records};
+use crate::meter::Counter;
+use crate::parallel;
 use crate::process::Process;
 use crate::read::snapshot::Snapshot;
 use crate::read::tensor::Tensor;
 use crate::rows::packer::{FileLimits, Packer};
 use crate::rows::row::RowIds;
 use crate::spill::map::{SpillMap, SpillSpace};
+
+/// The namesake of `to` and some rest is `from` and that rest.
+pub(super) struct Like {
+    pub snapshot: Snapshot,
+    pub from: String,
+    pub to: String,
+}
 
 /// Changes to any number of tensors that become one version, or nothing if it is dropped.
 ///
@@ -46,6 +56,7 @@ pub struct Transaction {
     owner: Process,
     pub(super) packer: Packer,
     pub(super) ids: RowIds,
+    pub(super) unlinked: Counter,
     /// Those that the codecs may use.
     pub(super) features: FeatureSet,
     pub(super) has_receipts: bool,
@@ -54,6 +65,7 @@ pub struct Transaction {
     pub(super) key: Option<String>,
     pub(super) duplicates: (Duplicates, u64),
     shares_rows: bool,
+    pub(super) like: Option<Like>,
     /// The error that interrupted a change half-way.
     pub(super) broken: Option<Error>,
 }
@@ -84,11 +96,13 @@ impl Transaction {
             owner: Process::current(),
             packer: Packer::new(&lake.table, FileLimits::WRITE, head.vacuum_cutoff),
             ids: RowIds::new(),
+            unlinked: Counter::default(),
             has_receipts: false,
             reused: BTreeSet::new(),
             key: None,
             duplicates: Default::default(),
             shares_rows: false,
+            like: None,
             broken: None,
         })
     }
@@ -105,6 +119,19 @@ impl Transaction {
     /// Sets the rule for coordinates that a sparse source repeats.
     pub fn on_duplicates(&mut self, rule: Duplicates) {
         self.duplicates.0 = rule;
+    }
+
+    /// Says that this is one of a series of checkpoints. On an object store, the handle then keeps the rows that it
+    /// writes or builds on in a temporary file, from which the next such transaction takes the bases of its deltas.
+    pub fn keep_bases(&mut self) {
+        if self.lake.table.store.is_remote() && !std::mem::replace(&mut self.packer.keeps_copies, true) {
+            self.lake.table.copies.get().lock().begin_save();
+        }
+    }
+
+    /// How many chunks so far were copied, though their source had links for them.
+    pub fn chunks_not_linked(&self) -> u64 {
+        self.unlinked.get()
     }
 
     /// How many cells so far repeated a coordinate.
@@ -295,22 +322,52 @@ impl Transaction {
 
     /// Lends an editor for the chunks of a tensor. If it fails, the transaction cannot commit.
     pub(super) fn edit<T>(&mut self, name: &str, work: impl FnOnce(&mut Editor<'_>) -> Result<T>) -> Result<T> {
-        let spec = self.spec(name)?;
-        let tensor_id = self.draft(name)?.after.as_ref().map_or(0, |entry| entry.tensor_id);
-        let draft = self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(None, &self.space));
-        let held = draft.changes.held();
-        let encoder =
-            Encoder { table: &self.lake.table, ids: &self.ids, features: &self.features, spec: &spec, tensor_id };
-        let mut editor = Editor {
-            encoder,
-            draft,
-            packer: &mut self.packer,
-            shares_rows: self.shares_rows,
-            adds: false,
-            unpacked: Vec::new(),
-        };
-        let result = work(&mut editor).and_then(|value| editor.pack().map(|()| value));
-        self.held += editor.draft.changes.held().saturating_sub(held);
+        self.edit_each(&[name], |editors| {
+            let value = work(&mut editors[0]).and_then(|value| editors[0].pack().map(|()| value));
+            value.map_err(|error| error.about(format_args!("tensor {name:?}")))
+        })
+    }
+
+    /// [`Transaction::edit`] for several distinct tensors side by side. `work` gets the index of each.
+    pub(super) fn edit_all(
+        &mut self,
+        names: &[&str],
+        work: impl Fn(usize, &mut Editor<'_>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.edit_each(names, |editors| {
+            parallel::for_each_of(editors, |index, editor| {
+                work(index, editor)
+                    .and_then(|()| editor.pack())
+                    .map_err(|error| error.about(format_args!("tensor {:?}", names[index])))
+            })
+        })
+    }
+
+    fn edit_each<T>(&mut self, names: &[&str], work: impl FnOnce(&mut [Editor<'_>]) -> Result<T>) -> Result<T> {
+        let specs = names
+            .iter()
+            .map(|name| self.spec(name).and_then(|spec| self.draft(name).map(|_| spec)))
+            .collect::<Result<Vec<_>>>()?;
+        let mut drafts = Vec::from_iter(names.iter().filter_map(|name| self.drafts.remove_entry(*name)));
+        let held = |drafts: &[(String, Draft)]| drafts.iter().map(|(_, draft)| draft.changes.held()).sum::<usize>();
+        let idle = Packer::new(&self.lake.table, FileLimits::WRITE, 0);
+        let (before, packer) = (held(&drafts), Mutex::new(std::mem::replace(&mut self.packer, idle)));
+        let editors = drafts.iter_mut().zip(&specs).map(|((_, draft), spec)| {
+            let tensor_id = draft.after.as_ref().map_or(0, |entry| entry.tensor_id);
+            let encoder = Encoder {
+                table: &self.lake.table,
+                ids: &self.ids,
+                unlinked: &self.unlinked,
+                features: &self.features,
+                spec,
+                tensor_id,
+            };
+            Editor { encoder, draft, packer: &packer, shares_rows: self.shares_rows, adds: false, unpacked: Vec::new() }
+        });
+        let result = work(&mut Vec::from_iter(editors));
+        self.packer = packer.into_inner();
+        self.held += held(&drafts).saturating_sub(before);
+        self.drafts.extend(drafts);
         let result = result.and_then(|value| self.keep_to_budget().map(|()| value));
         let result = records::unless_expired(
             &self.lake.table,
@@ -318,6 +375,6 @@ impl Transaction {
             result,
         );
         let result = result.map_err(|error| self.unless_overtaken(error));
-        result.map_err(|error| self.broken.insert(error.about(format_args!("tensor {name:?}"))).clone())
+        result.map_err(|error| self.broken.insert(error).clone())
     }
 }

@@ -1,20 +1,49 @@
 //! The arguments of a table function.
 
 use crate::exec::LakeResult;
+use datafusion::logical_expr::LogicalPlan;
 use ndlake_core::{At, Snapshot, fail};
 use std::collections::VecDeque;
 use std::str::FromStr;
 
-/// Each argument as text, or as several texts if it is an array.
+#[derive(Default)]
+pub(crate) struct Argument {
+    /// A constant as text, or the items of an array in C order.
+    pub texts: Vec<String>,
+    /// That of an array.
+    pub shape: Vec<u64>,
+    /// In their place, a query or a call of a table function.
+    pub table: Option<LogicalPlan>,
+}
+
 #[derive(Default)]
 pub(crate) struct Arguments {
-    pub positional: VecDeque<Vec<String>>,
-    pub named: Vec<(String, Vec<String>)>,
+    pub positional: VecDeque<Argument>,
+    pub named: Vec<(String, Argument)>,
 }
 
 impl Arguments {
-    pub(super) fn list(&mut self, name: &str) -> Option<Vec<String>> {
+    fn named(&mut self, name: &str) -> Option<Argument> {
         self.named.iter().position(|(given, _)| given == name).map(|index| self.named.remove(index).1)
+    }
+
+    pub(super) fn list(&mut self, name: &str) -> Option<Vec<String>> {
+        self.named(name).map(|argument| argument.texts)
+    }
+
+    /// The next argument, if it is a table.
+    pub(super) fn table(&mut self) -> Option<LogicalPlan> {
+        self.positional.pop_front_if(|argument| argument.table.is_some())?.table
+    }
+
+    /// The shape and the items of an array of numbers.
+    pub(super) fn numbers<T: FromStr>(&mut self, name: &str) -> LakeResult<(Vec<u64>, Vec<T>)> {
+        let Some(Argument { texts, shape, table: None }) = self.named(name).or_else(|| self.positional.pop_front())
+        else {
+            fail!(Invalid, "the argument {name} is missing; give it as an array such as [1, 5, 5]")
+        };
+        let number = |text: &String| text.parse().or_else(|_| fail!(Invalid, "{text:?} cannot stand in {name}"));
+        Ok((shape, texts.iter().map(number).collect::<LakeResult<_>>()?))
     }
 
     pub(super) fn option<T: FromStr>(&mut self, name: &str) -> LakeResult<Option<T>> {
@@ -25,7 +54,11 @@ impl Arguments {
 
     /// The argument of this name, or else the next one without a name. An array is a union.
     pub(super) fn next(&mut self, name: &str) -> Option<String> {
-        self.list(name).or_else(|| self.positional.pop_front()).map(|items| items.join("|"))
+        self.next_list(name).map(|items| items.join("|"))
+    }
+
+    pub(super) fn next_list(&mut self, name: &str) -> Option<Vec<String>> {
+        self.list(name).or_else(|| self.positional.pop_front_if(|next| next.table.is_none()).map(|next| next.texts))
     }
 
     pub(super) fn required(&mut self, name: &str) -> LakeResult<String> {
@@ -46,7 +79,7 @@ impl Arguments {
     pub(super) fn finish<T>(self, result: T) -> LakeResult<T> {
         match (self.named.first(), self.positional.front()) {
             (Some((name, _)), _) => fail!(Invalid, "unknown or repeated argument {name:?}"),
-            (_, Some(value)) => fail!(Invalid, "one argument too many: {:?}", value.join(", ")),
+            (_, Some(value)) => fail!(Invalid, "one argument too many: {:?}", value.texts.join(", ")),
             _ => Ok(result),
         }
     }

@@ -1,4 +1,4 @@
-//! `cells(pattern)`: the cells of every matching tensor, in one lake or several.
+//! `cells(pattern)` and `files(pattern)`: the cells of every matching tensor, in one lake or several, or of every matching file.
 
 use std::sync::Arc;
 
@@ -31,6 +31,14 @@ pub(crate) fn attribute() -> ScalarUDF {
         Ok(ColumnarValue::Array(Arc::new(values) as Arc<dyn Array>))
     };
     create_udf("attribute", vec![DataType::Utf8View; 2], DataType::Utf8, Volatility::Immutable, Arc::new(find))
+}
+
+pub(super) fn files(lake: &Lake, args: &mut Arguments) -> LakeResult<Provider> {
+    let Some(patterns) = args.next_list("pattern") else { fail!(Invalid, "the argument pattern is missing") };
+    let variable = args.next("variable").filter(|name| !name.is_empty());
+    let (selection, cast) = (args.next("selection").unwrap_or_default(), args.option("cast_to")?);
+    let skips = args.option("skip_missing")?.unwrap_or(false);
+    Ok(Arc::new(crate::files::table(lake, &patterns, (variable, selection), cast, skips)?))
 }
 
 pub(super) fn cells(own: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {

@@ -106,7 +106,7 @@ fn send_history(states: &[Tensor], boxes: &Boxes, sink: &mut Sink) -> LakeResult
             .iter()
             .map(|part| part.volume())
             .fold(0, u64::saturating_add)
-            .min(chunk.stats().map_or(u64::MAX, |stats| stats.count))
+            .min(chunk.cell_count())
     };
     let (mut start, mut bytes) = (0, 0);
     for end in 1..=chunks.len() {

@@ -38,9 +38,7 @@ fn send(tensor: &Tensor, infos: &[ChunkInfo], chunk: Option<Chunk>, sink: &mut S
     sink.send(infos.len(), |column| match column {
         0 => Ok(lists(infos, |info| Some(&info.region().origin[..]))),
         1 => Ok(lists(infos, |info| Some(&info.region().extent[..]))),
-        2 => {
-            Ok(Arc::new(infos.iter().map(|info| info.stats().map(|stats| stats.count as i64)).collect::<Int64Array>()))
-        }
+        2 => Ok(Arc::new(infos.iter().map(|info| info.cell_count() as i64).collect::<Int64Array>())),
         CELLS => list(tensor.dtype().to_arrow(values.take().unwrap_or_default())?, [count]),
         _ => list(
             list(Arc::new(Int64Array::from(coords.take().unwrap_or_default())), vec![tensor.shape().len(); count])?,

@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::AsArray;
-use arrow::datatypes::{Field, Float32Type, Float64Type, Schema};
+use arrow::datatypes::Field;
 use ndlake_core::{Selection, Snapshot, fail};
-use ndlake_dataset::Decoding;
 
 use super::arguments::Arguments;
-use crate::boxes::Boxes;
 use crate::exec::LakeResult;
 use crate::exec::Provider;
 use crate::gather::dim_fields;
-use crate::zip::{Variable, ZipTable};
+use crate::grid::fetch::Variable;
+use crate::grid::field::{Stored, labels_of};
+use crate::grid::table::{Column, GridTable};
 
 pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {
     let (group, chosen) = (args.next("group").unwrap_or_default(), args.list("variables"));
@@ -29,14 +28,31 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<P
         fail!(Invalid, "the group {group:?} has no variable {name:?}");
     }
     variables.retain(|(name, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains(name)));
-    // The first of the largest variables gives the rows.
-    variables.sort_by_key(|(_, tensor)| {
-        std::cmp::Reverse((tensor.shape().len(), Selection::all(tensor.shape()).volume(), !tensor.dtype().is_text()))
+    let mentioned = |key: &str, name: &str| {
+        let lists =
+            coordinates.iter().chain(&variables).filter_map(|(_, tensor)| tensor.spec().attributes.get(key)?.as_str());
+        lists.flat_map(str::split_whitespace).any(|word| word == name)
+    };
+    let describes = |name: &str| {
+        ["bounds", "climatology", "coordinates"].iter().any(|key| mentioned(key, name))
+            || ["_bnds", "_bounds", "_vertices"].iter().any(|end| name.ends_with(end))
+    };
+    let auxiliary = Vec::from_iter(
+        variables.iter().map(|variable| variable.0.clone()).filter(|name| chosen.is_none() && describes(name)),
+    );
+    // The first of the largest variables gives the rows, unless it only describes the others.
+    variables.sort_by_key(|(name, tensor)| {
+        std::cmp::Reverse((
+            !auxiliary.contains(name),
+            tensor.shape().len(),
+            Selection::all(tensor.shape()).volume(),
+            !tensor.dtype().is_text(),
+        ))
     });
     let Some((_, leader)) = variables.first().cloned() else { fail!(Invalid, "the group {group:?} has no variables") };
     let (dims, shape) = (leader.spec().dim_names(), leader.shape());
     let mut fields = dim_fields(&dims, &variables.iter().map(|variable| variable.0.as_str()).collect::<Vec<_>>());
-    let mut labels = vec![None; dims.len()];
+    let mut columns = Vec::from_iter((0..dims.len()).map(|axis| Column::Index(axis, 0)));
     for (axis, dim) in dims.iter().enumerate() {
         let Some((_, coordinate)) = coordinates.iter().find(|(name, _)| name == dim) else { continue };
         if coordinate.shape() != [shape[axis]] {
@@ -48,30 +64,25 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<P
                 shape[axis]
             );
         }
-        let values = Decoding::of(coordinate)
-            .apply(coordinate.dtype(), coordinate.read(&Selection::all(coordinate.shape()))?)?;
-        // As the decimals that they were written as, so that a label of 50.1 equals the literal 50.1.
-        let values = values.as_primitive_opt::<Float32Type>().map_or(values.clone(), |labels| {
-            Arc::new(labels.unary::<_, Float64Type>(|label| label.to_string().parse().unwrap_or(f64::NAN)))
-        });
+        let values = labels_of(coordinate)?;
         fields[axis] = Field::new(fields[axis].name(), values.data_type().clone(), true);
-        labels[axis] = Some(values);
+        columns[axis] = Column::Labels(axis, values, Some(coordinate.clone()));
     }
-    let mut columns = Vec::new();
+
     for (name, tensor) in variables {
         let own = tensor.spec().dim_names();
         let axis =
             |(dim, len): (&String, &u64)| (0..dims.len()).find(|&axis| dims[axis] == *dim && shape[axis] == *len);
-        let axes = if own == dims && tensor.shape() == shape {
+        let axes: Option<Vec<usize>> = if own == dims && tensor.shape() == shape {
             Some((0..dims.len()).collect())
         } else {
             own.iter().zip(tensor.shape()).map(axis).collect()
         };
         match axes {
             Some(axes) => {
-                let decoding = Decoding::of(&tensor);
-                fields.push(Field::new(name, decoding.apply(tensor.dtype(), Vec::new())?.data_type().clone(), true));
-                columns.push(Variable { tensor, axes, decoding });
+                let field = Stored::decoded(tensor)?;
+                fields.push(Field::new(name, field.data_type(), true));
+                columns.push(Column::Cells(Variable::on(field, axes)));
             }
             None if chosen.is_some() => {
                 fail!(Invalid, "{name:?} has dimensions that {:?} lacks, so they do not make one table", leader.name())
@@ -79,11 +90,8 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<P
             None => {}
         }
     }
-    Ok(Arc::new(ZipTable {
-        schema: Arc::new(Schema::new(fields)),
-        labels,
-        variables: columns,
-        boxes: Boxes::all(shape),
-        is_join: false,
+    Ok(Arc::new(GridTable {
+        is_dataset: true,
+        ..GridTable::new(snapshot.lake(), shape, fields.into_iter().zip(columns).collect())
     }))
 }

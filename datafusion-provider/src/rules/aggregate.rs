@@ -110,8 +110,13 @@ pub(super) fn fuse(node: &Aggregate) -> Option<LogicalPlan> {
         sum: outputs.iter().any(|output| matches!(output, Output::Sum | Output::Mean)),
         range: outputs.iter().any(|output| matches!(output, Output::Min | Output::Max)),
     };
+    // Statistics cannot help where each step of a chunk's rows is a group.
+    let is_fine = divisors.last() == Some(&Some(1)) && !first.spec().layout.is_sparse();
+    if is_fine && let Some(plan) = super::reduce::fuse(node) {
+        return Some(plan);
+    }
     let size = table.members[0].boxes.0.first().map_or(1, |selection| Grouping::new(selection, &divisors).size());
-    let threads = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    let threads = crate::exec::threads() as u64;
     if !is_plain
         || !matches!(kind, Kind::Float | Kind::Signed | Kind::Unsigned)
         || size.saturating_mul(needs.bytes_per_group(kind) * threads) > first.lake().options().memory_budget as u64 / 2
@@ -253,7 +258,7 @@ impl Reduction {
                     _ => edges.push(chunk),
                 }
             }
-            sink.count_read(tensor.read_chunks(&edges, |index, chunk| {
+            sink.count_read(tensor.read_chunks_for(Some(selection), &edges, |index, chunk| {
                 let mut totals = pool.lock().pop().unwrap_or_else(fresh);
                 match chunk {
                     Chunk::Dense(cells) => {

@@ -8,11 +8,17 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use std::sync::Arc;
 
 use crate::cells::CellTable;
+use crate::files::FileTable;
 use crate::zip::ZipTable;
+
+use crate::grid::fetch::Variable;
+use crate::grid::field::Stored;
+use crate::grid::table::{Column as GridColumn, GridTable};
 
 pub(super) enum Leaf {
     Cells(CellTable),
     Zip(ZipTable),
+    Grid(GridTable),
 }
 
 /// A plan that only filters and projects one of our tables, whose columns it calls `c0`, `c1`, ...
@@ -75,9 +81,13 @@ pub(super) fn flatten(plan: &LogicalPlan) -> Option<Flat> {
             // What a table cannot apply exactly stays in a filter above its scan.
             let leaf = match provider.downcast_ref::<CellTable>() {
                 Some(table) => Leaf::Cells(table.narrowed(&scan.filters).ok()?.0),
-                None => Leaf::Zip(
-                    provider.downcast_ref::<ZipTable>().filter(|table| table.is_join)?.narrowed(&scan.filters).ok()?,
-                ),
+                None if let Some(table) = provider.downcast_ref::<FileTable>() => {
+                    Leaf::Cells(table.opened(&scan.filters).ok()?.narrowed(&scan.filters).ok()?.0)
+                }
+                None if let Some(table) = provider.downcast_ref::<ZipTable>() => {
+                    Leaf::Zip(table.narrowed(&scan.filters))
+                }
+                None => Leaf::Grid(provider.downcast_ref::<GridTable>()?.narrowed(&scan.filters).ok()?),
             };
             let columns = scan.projection.clone().unwrap_or_else(|| (0..provider.schema().fields().len()).collect());
             Some(Flat { leaf, columns: columns.into_iter().map(leaf_column).collect(), predicates: Vec::new() })
@@ -94,10 +104,47 @@ pub(super) fn replacement(
     schema: &DFSchema,
 ) -> Option<LogicalPlan> {
     let scan = LogicalPlanBuilder::scan("ndlake_fused", provider_as_source(table), None).ok()?;
-    let filtered = predicates.into_iter().try_fold(scan, LogicalPlanBuilder::filter).ok()?;
+    named(predicates.into_iter().try_fold(scan, LogicalPlanBuilder::filter).ok()?, columns, schema)
+}
+
+pub(super) fn named(plan: LogicalPlanBuilder, columns: Vec<Expr>, schema: &DFSchema) -> Option<LogicalPlan> {
     let named = columns
         .into_iter()
         .zip(schema.iter())
         .map(|(expr, (table, field))| expr.alias_qualified(table.cloned(), field.name()));
-    filtered.project(named).ok()?.build().ok()
+    plan.project(named).ok()?.build().ok()
+}
+
+pub(super) fn grid_replacement(
+    table: GridTable,
+    predicates: Vec<Expr>,
+    columns: Vec<Expr>,
+    schema: &DFSchema,
+) -> Option<LogicalPlan> {
+    replacement(Arc::new(table), predicates, columns, schema)
+}
+
+/// [`on_grid`], but not for several boxes of a tensor: its own scan reads a chunk that they share only once.
+pub(super) fn for_aggregates(plan: &LogicalPlan) -> Option<(GridTable, Flat)> {
+    on_grid(plan).filter(|(table, flat)| table.boxes.0.len() <= 1 || !matches!(flat.leaf, Leaf::Cells(_)))
+}
+
+/// [`flatten`] for a plan over a grid or one dense tensor, with the grid.
+pub(super) fn on_grid(plan: &LogicalPlan) -> Option<(GridTable, Flat)> {
+    let flat = flatten(plan)?;
+    let table = match &flat.leaf {
+        Leaf::Grid(table) => table.with_columns(table.columns.clone()),
+        Leaf::Cells(table) => {
+            let only =
+                table.members.first().filter(|only| table.first_dim == 0 && !only.tensor.spec().layout.is_sparse())?;
+            let value = GridColumn::Cells(Variable::on(Stored::raw(only.tensor.clone()), 0..table.rank));
+            let columns = (0..table.rank).map(|axis| GridColumn::Index(axis, 0)).chain([value]).collect();
+            GridTable {
+                boxes: only.boxes.clone(),
+                ..GridTable::unnamed(only.tensor.lake(), only.tensor.shape(), columns)
+            }
+        }
+        Leaf::Zip(_) => return None,
+    };
+    Some((table, flat))
 }

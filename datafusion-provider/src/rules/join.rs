@@ -1,4 +1,4 @@
-//! An inner join of tensors on all their dimensions becomes one table of both.
+//! An inner join of sparse tensors with one block shape on all their dimensions becomes one table of both.
 
 use std::sync::Arc;
 
@@ -9,22 +9,15 @@ use ndlake_core::Region;
 use super::flat::{Flat, Leaf, flatten, leaf_column, leaf_index, replacement, resolve, substitute};
 use crate::boxes::Boxes;
 use crate::gather::value_field;
-use crate::zip::{Variable, ZipTable};
+use crate::zip::ZipTable;
 
-fn variables(leaf: &Leaf) -> Option<(Vec<Variable>, &Boxes)> {
+fn variables(leaf: &Leaf) -> Option<(Vec<ndlake_core::Tensor>, &Boxes)> {
     match leaf {
-        Leaf::Zip(table) => Some((table.variables.clone(), &table.boxes)),
+        Leaf::Zip(table) => Some((table.tensors.clone(), &table.boxes)),
         Leaf::Cells(table) => {
-            let only = table.members.first().filter(|_| table.first_dim == 0)?;
-            Some((
-                vec![Variable {
-                    tensor: only.tensor.clone(),
-                    axes: (0..table.rank).collect(),
-                    decoding: Default::default(),
-                }],
-                &only.boxes,
-            ))
+            table.members.first().filter(|_| table.first_dim == 0).map(|only| (vec![only.tensor.clone()], &only.boxes))
         }
+        Leaf::Grid(_) => None,
     }
 }
 
@@ -32,16 +25,11 @@ pub(super) fn fuse(join: &Join) -> Option<LogicalPlan> {
     let (left, right): (Flat, Flat) =
         (flatten(&join.left).filter(|_| join.join_type == JoinType::Inner)?, flatten(&join.right)?);
     let ((mut all, left_boxes), (others, right_boxes)) = (variables(&left.leaf)?, variables(&right.leaf)?);
-    let (rank, shift) = (all[0].axes.len(), all.len());
+    let (rank, shift) = (all[0].shape().len(), all.len());
     all.extend(others);
-    // Dense tensors are read by regions whatever their chunks; sparse ones must share their blocks.
-    let (is_dense, grid) =
-        (all.iter().all(|variable| !variable.tensor.spec().layout.is_sparse()), all[0].tensor.spec().layout.chunks());
-    if rank == 0
-        || !all.iter().all(|variable| {
-            variable.axes.len() == rank
-                && (is_dense || grid.is_some() && variable.tensor.spec().layout.chunks() == grid)
-        })
+    let grid = all[0].spec().layout.chunks()?;
+    if !all.iter().any(|tensor| tensor.spec().layout.is_sparse())
+        || all.iter().any(|tensor| tensor.spec().layout.chunks() != Some(grid))
     {
         return None;
     }
@@ -65,22 +53,16 @@ pub(super) fn fuse(join: &Join) -> Option<LogicalPlan> {
     let boxes = all
         .iter()
         .fold(left_boxes.intersection(right_boxes).filter(|_| !joined.contains(&false))?, |boxes, variable| {
-            boxes.within(&Region::whole(variable.tensor.shape()))
+            boxes.within(&Region::whole(variable.shape()))
         });
     let dims = (0..rank).map(|axis| Field::new(format!("c{axis}"), DataType::Int64, false));
     let fields: Vec<Field> = dims
         .chain(
             all.iter()
                 .enumerate()
-                .map(|(index, variable)| value_field(&format!("c{}", rank + index), variable.tensor.dtype())),
+                .map(|(index, variable)| value_field(&format!("c{}", rank + index), variable.dtype())),
         )
         .collect();
-    let table = ZipTable {
-        schema: Arc::new(Schema::new(fields)),
-        labels: vec![None; rank],
-        variables: all,
-        boxes,
-        is_join: true,
-    };
+    let table = ZipTable { schema: Arc::new(Schema::new(fields)), tensors: all, boxes };
     replacement(Arc::new(table), predicates, columns, &join.schema)
 }

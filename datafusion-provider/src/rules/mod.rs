@@ -2,9 +2,15 @@
 
 mod accumulate;
 mod aggregate;
+mod align;
 pub(crate) mod budget;
+pub(crate) mod dense;
 mod flat;
+mod histogram;
 mod join;
+mod points;
+mod reduce;
+mod top;
 
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
@@ -27,10 +33,23 @@ impl OptimizerRule for Fuse {
 
     fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         let fused = match &plan {
-            LogicalPlan::Aggregate(node) => aggregate::fuse(node),
-            LogicalPlan::Join(node) => join::fuse(node),
+            LogicalPlan::Aggregate(node) => {
+                aggregate::fuse(node).or_else(|| reduce::fuse(node)).or_else(|| histogram::fuse(node))
+            }
+            LogicalPlan::Join(node) => join::fuse(node).or_else(|| align::fuse(node)).or_else(|| points::sieve(node)),
+            LogicalPlan::Window(node) => reduce::fuse_window(node),
+            LogicalPlan::Sort(node) => top::bound(node),
             _ => None,
         };
         Ok(fused.map_or(Transformed::no(plan), Transformed::yes))
     }
+}
+
+/// A plan as a session would run it.
+pub(crate) fn optimised(plan: LogicalPlan) -> crate::exec::LakeResult<LogicalPlan> {
+    let (context, mut optimizer) =
+        (datafusion::optimizer::OptimizerContext::new(), datafusion::optimizer::Optimizer::new());
+    optimizer.rules.push(std::sync::Arc::new(Fuse));
+    let analysed = datafusion::optimizer::Analyzer::new().execute_and_check(plan, &context.options(), |_, _| ());
+    analysed.and_then(|plan| optimizer.optimize(plan, &context, |_, _| ())).map_err(crate::exec::lake_error)
 }

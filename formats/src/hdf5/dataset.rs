@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, CString};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hdf5_metno_sys::h5::herr_t;
 use hdf5_metno_sys::h5d::{
@@ -13,15 +13,15 @@ use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::*;
 use hdf5_metno_sys::h5t::{H5Tconvert, H5Tequal, H5Tget_size};
 use hdf5_metno_sys::h5z::H5Zfilter_avail;
-use ndlake_core::{Array, DType, DenseSource, MAX_RANK, Region, Result, Selection, fail, in_pool};
+use ndlake_core::{Array, DType, DenseSource, Filter, MAX_RANK, Piece, Region, Result, Selection, fail, in_pool};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use super::chunk_index::ChunkIndex;
 use super::driver::Reach;
-use super::library::{DEFAULT, Id, c_string, h5, h5_id};
+use super::library::{DEFAULT, Id, c_string, h5, h5_id, lock};
 use super::types::{Item, Part};
-use crate::filters::{Filter, MAX_CHUNK_BYTES};
-use crate::record::cut_inner;
+use crate::record::{Stored, cut_inner};
 
 unsafe extern "C" {
     fn H5Dget_chunk_storage_size(dataset: hid_t, origin: *const u64, size: *mut u64) -> herr_t;
@@ -38,6 +38,8 @@ pub(super) struct OpenFile {
     unfinished: Mutex<VecDeque<(ChunkKey, Arc<Vec<u8>>)>>,
     cache_bytes: usize,
     access: Id,
+    /// The same, with the folder in which files of raw cells are.
+    raw_access: Id,
     pub root: Id,
     pub reach: Arc<Reach>,
 }
@@ -48,17 +50,27 @@ impl OpenFile {
         let (access, cache_bytes, folder) =
             (h5_id!(H5Pcreate(*H5P_CLS_DATASET_ACCESS))?, memory_budget / 8, c_string(folder.unwrap_or_default())?);
         h5!(H5Pset_chunk_cache(access.0, 10_007, cache_bytes, 1.0))?;
-        h5!(H5Pset_efile_prefix(access.0, folder.as_ptr()))?;
-        Ok(OpenFile { last: Mutex::default(), unfinished: Mutex::default(), cache_bytes, access, root, reach })
+        let raw_access = h5_id!(H5Pcopy(access.0))?;
+        h5!(H5Pset_efile_prefix(raw_access.0, folder.as_ptr()))?;
+        let (last, unfinished) = Default::default();
+        Ok(OpenFile { last, unfinished, cache_bytes, access, raw_access, root, reach })
     }
 
+    /// The library opens the sources of a virtual dataset with no folder, and refuses one that is open with a folder.
+    /// So only a dataset of raw files gets one, and threads hold the library's lock while they use either kind.
     pub fn dataset(&self, path: &CStr) -> Result<Arc<Id>> {
-        let (_lock, mut last) = (super::library::lock(), self.last.lock());
+        let (_lock, mut last) = (lock(), self.last.lock());
         if let Some((_, dataset)) = last.take().filter(|(open, _)| **open == *path) {
             return Ok(last.insert((path.to_owned(), dataset)).1.clone());
         }
-        let dataset = Arc::new(h5_id!(H5Dopen2(self.root.0, path.as_ptr(), self.access.0))?);
-        Ok(last.insert((path.to_owned(), dataset)).1.clone())
+        let open = |access: &Id| h5_id!(H5Dopen2(self.root.0, path.as_ptr(), access.0));
+        let mut dataset = open(&self.access)?;
+        let creation = h5_id!(H5Dget_create_plist(dataset.0))?;
+        if h5!(H5Pget_external_count(creation.0))? > 0 {
+            drop(dataset);
+            dataset = open(&self.raw_access)?;
+        }
+        Ok(last.insert((path.to_owned(), Arc::new(dataset))).1.clone())
     }
 }
 
@@ -69,6 +81,8 @@ pub(super) struct Storage {
     pub chunks: Vec<u64>,
     /// In the order of writing. Empty if the library is to undo them.
     filters: Vec<Filter>,
+    /// Whether those are all that it has.
+    is_known: bool,
     /// The number of a filter that nobody here can undo.
     pub unknown_filter: Option<i32>,
 }
@@ -95,6 +109,7 @@ impl Storage {
         Ok(Storage {
             chunks: chunks[..rank.min(MAX_RANK)].to_vec(),
             unknown_filter: unknown_filter.filter(|_| ours.is_none()),
+            is_known: ours.is_some(),
             filters: ours.unwrap_or_default(),
         })
     }
@@ -111,6 +126,7 @@ pub(super) struct Dataset {
     pub stored: Vec<u64>,
     /// That, longer where NetCDF's unlimited dimension is, and then the part's own axes.
     pub shape: Vec<u64>,
+    pub index: OnceLock<Result<Option<ChunkIndex>>>,
 }
 
 /// Copies the items that two boxes in C order have in common, up to where `valid` ends.
@@ -149,7 +165,7 @@ impl Dataset {
         let (kind, count, memory) = (h5_id!(H5Dget_type(dataset.0))?, chunk.volume() as usize, self.part.memory.0);
         let [stored_bytes, bytes] =
             [h5!(H5Tget_size(kind.0))?, self.part.size()?].map(|size| size.saturating_mul(count));
-        if stored_bytes.max(bytes) > MAX_CHUNK_BYTES {
+        if stored_bytes.max(bytes) > Filter::MAX_BYTES {
             fail!(Limit, "chunks of shape {:?} exceed the import limit of 4 GiB", chunk.extent);
         }
         let (mut size, mut skipped) = (0, 0u32);
@@ -204,6 +220,8 @@ impl Dataset {
     }
 
     fn read_items(&self, region: &Region, items: &mut [u8]) -> Result<()> {
+        let is_left_to_library = self.storage.filters.is_empty() || self.storage.chunks.len() != self.stored.len();
+        let _lock = is_left_to_library.then(lock);
         let (dataset, size) = (self.file.dataset(&self.path)?, self.part.size()?);
         let inside = Region::of_chunk(&region.origin, &region.extent, &self.stored);
         if inside != *region && matches!(self.part.item, Item::Fixed(_)) {
@@ -212,7 +230,7 @@ impl Dataset {
             h5!(H5Pget_fill_value(creation.0, self.part.memory.0, fill.as_mut_ptr().cast())).ok();
             items.chunks_exact_mut(size).for_each(|item| item.copy_from_slice(&fill));
         }
-        if self.storage.filters.is_empty() || self.storage.chunks.len() != self.stored.len() {
+        if is_left_to_library {
             return self.read_box(&dataset, &inside, region, items);
         }
         let (wanted, items) = (Selection::of_region(&inside), Mutex::new(items));
@@ -248,5 +266,19 @@ impl DenseSource for Dataset {
         let rank = self.stored.len();
         let items = Region { origin: region.origin[..rank].to_vec(), extent: region.extent[..rank].to_vec() };
         cut_inner(self.dtype(), self.cells(&items)?.0, region, &self.part.inner)
+    }
+
+    fn pieces(&self, region: &Region) -> Result<Option<Vec<Piece>>> {
+        let Storage { chunks, filters, is_known, .. } = &self.storage;
+        let is_plain = matches!(self.part.item, Item::Fixed(Stored::Number(..))) && self.shape == self.stored;
+        if !is_plain || !(*is_known || chunks.is_empty()) || self.file.reach.blob.link().is_none() {
+            return Ok(None);
+        }
+        let index = self.index.get_or_init(|| {
+            let (file, room, _lock) = (&self.file, 4 * self.file.cache_bytes, lock());
+            file.reach.within(|| ChunkIndex::of(&*file.dataset(&self.path)?, &self.part.memory, chunks, filters, room))
+        });
+        let index = index.as_ref().map_err(Clone::clone)?;
+        index.as_ref().map(|index| index.pieces(&self.file.reach.blob, region)).transpose()
     }
 }

@@ -16,15 +16,17 @@ use hdf5_metno_sys::h5fd::H5FDregister;
 use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::{H5P_CLS_FILE_ACCESS, H5Pcreate, H5Pset_driver};
 use hdf5_metno_sys::h5z::{H5Z_FLAG_REVERSE, H5Z_class2_t, H5Z_func_t, H5Zregister};
-use ndlake_core::{Files, Result};
+use ndlake_core::{Files, Filter, Result};
 
 use super::library::{Id, c_string, h5, h5_id, text};
 use crate::blob::Blob;
-use crate::filters::{Filter, MAX_CHUNK_BYTES};
 use crate::input::guarded;
 
 /// The name under which the library knows the imported file. It looks for linked ones beside that.
 pub(super) const ROOT: &str = "/.ndlake/.input";
+
+/// How much is read at once of a file whose cells are not wanted.
+pub(crate) const LINK_BLOCK: u64 = 16 << 10;
 
 /// The files that one import may read.
 pub(super) struct Reach {
@@ -142,13 +144,13 @@ extern "C" fn get_end_of_file(file: &File, _: c_int) -> haddr_t {
 
 impl File {
     fn read(&mut self, start: u64, len: u64) -> Result<Bytes> {
-        const BLOCK: u64 = 256 << 10;
-        let first = start - start % BLOCK;
-        if len == 0 || start + len > first + BLOCK {
+        let size = if self.blob.link().is_some() { LINK_BLOCK } else { 256 << 10 };
+        let first = start - start % size;
+        if len == 0 || start + len > first + size {
             return self.blob.read(start.min(self.blob.len), len);
         }
         let block =
-            self.blocks.remove(&first).map_or_else(|| self.blob.read(first, BLOCK.min(self.blob.len - first)), Ok)?;
+            self.blocks.remove(&first).map_or_else(|| self.blob.read(first, size.min(self.blob.len - first)), Ok)?;
         self.blocks.insert(first, block.clone());
         Ok(block.slice((start - first) as usize..(start - first + len) as usize))
     }
@@ -185,7 +187,7 @@ unsafe extern "C" fn undo_filter<const INDEX: usize>(
         let parameters = if count == 0 { &[] } else { std::slice::from_raw_parts(parameters, count) };
         let bytes = std::slice::from_raw_parts((*buffer).cast::<u8>(), size);
         let filter = Filter::of_hdf5(Filter::HDF5_PLUGINS[INDEX], parameters).filter(|_| flags & H5Z_FLAG_REVERSE != 0);
-        let undone = catch_unwind(AssertUnwindSafe(|| filter?.undo(bytes, MAX_CHUNK_BYTES).ok())).ok().flatten();
+        let undone = catch_unwind(AssertUnwindSafe(|| filter?.undo(bytes, Filter::MAX_BYTES).ok())).ok().flatten();
         let Some(undone) = undone else { return 0 };
         let copy = H5allocate_memory(undone.len(), Default::default());
         if copy.is_null() {

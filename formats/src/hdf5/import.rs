@@ -29,8 +29,9 @@ const BOOKKEEPING: [&str; 4] = ["_NCProperties", "_Netcdf4Dimid", "_nc3_strict",
 
 /// The signature follows the owner's block, whose size is 0 or a power of two from 512 on.
 pub(crate) fn is_hdf5(blob: &Blob) -> Result<bool> {
-    let starts = std::iter::once(0).chain((9..63).map(|power| 1 << power)).take_while(|start| start + 8 <= blob.len);
-    Ok(blob.read_many(&Vec::from_iter(starts.map(|start| start..start + 8)))?.iter().any(|bytes| bytes == MAGIC))
+    let starts = (9..63).map(|power| 1 << power).take_while(|start| start + 8 <= blob.len);
+    Ok(blob.head(8)? == MAGIC
+        || blob.read_many(&Vec::from_iter(starts.map(|start| start..start + 8)))?.iter().any(|bytes| bytes == MAGIC))
 }
 
 /// A dataset, before its cells are looked at.
@@ -232,6 +233,7 @@ impl Importer {
             let chunks = chunks_like(&storage.chunks, &shape, dtype.size() as u64)
                 .filter(|_| !dtype.is_text() && !is_characters);
             let dataset = Dataset {
+                index: Default::default(),
                 file: self.file.clone(),
                 path: object.path.clone(),
                 field,
@@ -262,9 +264,9 @@ impl Importer {
     }
 }
 
-/// `folder` is around the file, and `path` its place on disk if it has one.
-pub(crate) fn open(blob: &Blob, folder: &Files, path: Option<&str>, options: &ReadOptions) -> Result<Input> {
-    let reach = Arc::new(Reach { blob: blob.clone(), folder: options.follow_links.then(|| folder.clone()) });
+/// `folder` is around the file if links to others are followed, and `path` is its place on disk if it has one.
+pub(crate) fn open(blob: &Blob, folder: Option<Files>, path: Option<&str>, options: &ReadOptions) -> Result<Input> {
+    let reach = Arc::new(Reach { blob: blob.clone(), folder });
     reach.within(|| {
         let file = Arc::new(OpenFile::new(open_file(ROOT)?, reach.clone(), path, options.store.memory_budget)?);
         let mut input = Input::default();

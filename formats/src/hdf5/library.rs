@@ -44,9 +44,13 @@ pub(crate) fn lock() -> impl Sized {
     START.call_once(|| unsafe {
         H5dont_atexit();
         H5open();
-        H5Eset_auto2(H5E_DEFAULT, None, std::ptr::null_mut());
         H5PLset_loading_state(0);
     });
+    thread_local! {
+        // SAFETY: the lock is held. Each thread has its own stack of errors, which by default is printed.
+        static SILENCE: herr_t = unsafe { H5Eset_auto2(H5E_DEFAULT, None, std::ptr::null_mut()) };
+    }
+    SILENCE.try_with(|_| ()).ok();
     guard
 }
 

@@ -32,7 +32,7 @@ pub(super) fn is_comment(line: &str) -> bool {
 }
 
 /// As R, pandas, SQL and spreadsheets write it.
-pub(super) fn is_missing(field: &str) -> bool {
+pub(crate) fn is_missing(field: &str) -> bool {
     ["", "NA", "N/A", "#N/A", "#NA", "<NA>", "null", "None"].iter().any(|word| field.eq_ignore_ascii_case(word))
 }
 

@@ -6,6 +6,8 @@ mod mtx;
 mod table;
 mod tns;
 
+pub(crate) use fields::is_missing;
+
 use ndlake_core::{DType, Result, fail};
 
 use crate::blob::Blob;

@@ -4,6 +4,7 @@ mod binary;
 mod cells;
 mod hdf5;
 mod hdf5_cells;
+mod model;
 mod output;
 mod png;
 mod selected;
@@ -39,13 +40,25 @@ fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
 /// Writes named slices, and the attributes of their groups where the format has a place for them.
 ///
 /// `.npz`, `.safetensors`, `.zarr`, `.nc` and `.h5` take any number of slices. `.npy`, `.parquet`, `.csv`, `.tsv`,
-/// `.tns`, `.mtx` and `.png` take one, and the text formats may end in `.gz`.
+/// `.tns`, `.mtx` and `.png` take one, and the text formats may end in `.gz`. A model that was imported from a folder
+/// becomes a folder again under any other name.
 pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path: &Path) -> Result<()> {
+    if let Some(target) = path.to_str().map_or(Ok(Some(path.to_owned())), ndlake_core::local_path)? {
+        slices.iter().try_for_each(|(_, slice)| slice.tensor().check_not_linked_to(&target))?;
+    }
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let (format, is_zipped) =
         (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), name.ends_with(".gz"));
     let is_text = ["csv", "tsv", "tns", "mtx"].contains(&format);
+    let (files, weights): (Vec<_>, Vec<_>) =
+        slices.iter().cloned().partition(|(_, slice)| crate::model::is_file(&slice.tensor().spec().attributes));
+    let slices = if weights.is_empty() { slices } else { &weights };
     if !(is_text || !is_zipped && (CONTAINERS.contains(&format) || ["npy", "parquet", "png"].contains(&format))) {
+        if !files.is_empty() && !weights.is_empty() {
+            let staging = Staging::new(path)?;
+            check_dense(&Vec::from_iter(weights.iter().map(|own| &own.1)), &staging)?;
+            return model::write(&weights, &files, groups, staging.path()).and_then(|()| staging.publish());
+        }
         fail!(
             Invalid,
             "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png"

@@ -1,5 +1,6 @@
 """DataFrames from and to a lake by `mapInArrow`, which every Spark from 3.5 on has."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.pandas.types import from_arrow_schema
 
+from ndlake._handle import allowed
 from ndlake._version import Version
 from ndlake.errors import InvalidError
 from ndlake.spark._group import GroupReader
@@ -16,8 +18,8 @@ from ndlake.spark._options import snapshot_of
 from ndlake.spark._tensor import TensorReader
 from ndlake.spark._writer import Writer
 
-_OF_READS = {"branch", "version", "versionasof", "timestampasof", "partitionbytes"}
-_OF_WRITES = {"branch", "shape", "chunks", "layout", "dtype", "message"}
+_OF_READS = {"branch", "version", "versionasof", "timestampasof", "partitionbytes", "allowlinks"}
+_OF_WRITES = {"branch", "shape", "chunks", "layout", "dtype", "message", "allowlinks"}
 
 
 def register(spark: SparkSession) -> None:
@@ -26,7 +28,10 @@ def register(spark: SparkSession) -> None:
         raise InvalidError("this Spark has no Python data sources; use ndlake.spark.read and ndlake.spark.write")
     from ndlake.spark._source import Source
 
-    spark.dataSource.register(Source)
+    class InSessionZone(Source):
+        zone = spark.conf.get("spark.sql.session.timeZone")
+
+    spark.dataSource.register(InSessionZone)
 
 
 def by_chunk(cells: DataFrame, chunks: Sequence[int]) -> DataFrame:
@@ -40,7 +45,9 @@ def _options(
 ) -> dict[str, str]:
     options = {f"storage.{key}": value for key, value in (storage or {}).items()}
     for key, value in given.items():
-        if value is not None:
+        if key.lower().replace("_", "") == "allowlinks":
+            options["allowlinks"] = json.dumps(dict(allowed(value)))
+        elif value is not None:
             text = (
                 ",".join(map(str, value)) if isinstance(value, list | tuple) else str(getattr(value, "number", value))
             )

@@ -1,7 +1,10 @@
 """The options of a read or a write, whose names are in lower case."""
 
+import json
+import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo
 
 from ndlake import _lake
 from ndlake._lake import Lake
@@ -16,22 +19,38 @@ def open_lake(options: Mapping[str, str]) -> Lake:
     if "path" not in options or "tensor" not in options:
         raise InvalidError('give the lake to load() or save(), and the tensor with .option("tensor", NAME)')
     storage = {key.removeprefix("storage."): value for key, value in options.items() if key.startswith("storage.")}
-    return _lake.open(options["path"], branch=options.get("branch", "main"), storage_options=storage)
+    links = options.get("allowlinks", options.get("allow_links", ""))
+    try:
+        prefixes = json.loads(links) if links.startswith(("[", "{")) else [links] if links else []
+    except ValueError as error:
+        raise InvalidError(f"the option allowLinks is one prefix, or a JSON list of them: {error}") from None
+    return _lake.open(
+        options["path"], branch=options.get("branch", "main"), storage_options=storage, allow_links=prefixes
+    )
 
 
 def numbers(text: str | None) -> list[int] | None:
     return None if text is None else [int(part) for part in text.split(",") if part.strip()]
 
 
-def _version(options: Mapping[str, str]) -> str | datetime | None:
+def _zone(name: str) -> tzinfo:
+    """A region, or an offset such as `+02:00` or `GMT-8`."""
+    offset = re.fullmatch(r"(?:UTC?|GMT)?([+-])(\d\d?)(?::?(\d\d))?|UTC?|Z", name)
+    if offset is None:
+        return ZoneInfo(name)
+    return timezone(timedelta(hours=int(offset[2] or 0), minutes=int(offset[3] or 0)) * (-1 if offset[1] == "-" else 1))
+
+
+def _version(options: Mapping[str, str], zone: str) -> str | datetime | None:
     given = [key for key in ("version", "versionasof", "timestampasof") if key in options]
     if len(given) > 1:
         raise InvalidError("give only one of the options version, versionAsOf and timestampAsOf")
     if given == ["timestampasof"]:
-        return datetime.fromisoformat(options["timestampasof"])
+        time = datetime.fromisoformat(options["timestampasof"])
+        return time if time.tzinfo else time.replace(tzinfo=_zone(zone))
     return options[given[0]] if given else None
 
 
-def snapshot_of(options: Mapping[str, str]) -> Snapshot:
-    lake, version = open_lake(options), _version(options)
+def snapshot_of(options: Mapping[str, str], zone: str = "UTC") -> Snapshot:
+    lake, version = open_lake(options), _version(options, zone)
     return lake.head() if version is None else lake.at(version)

@@ -76,6 +76,9 @@ class _Writer(Writer, datasource.DataSourceArrowWriter):
 
 
 class Source(datasource.DataSource):
+    #: The session's time zone when the source was registered, since Spark does not tell it to a source.
+    zone: str | None = "UTC"
+
     @classmethod
     def name(cls) -> str:
         return "ndlake"
@@ -83,7 +86,7 @@ class Source(datasource.DataSource):
     def _reader(self) -> _Reader:
         # Spark keeps this object from `schema` on, so the version is settled once, at load().
         if not hasattr(self, "tensor"):
-            self.tensor = snapshot_of(self.options)[self.options["tensor"]]
+            self.tensor = snapshot_of(self.options, self.zone or "UTC")[self.options["tensor"]]
         return (_FilteringReader if self.options.get("pushfilters", "").lower() == "true" else _Reader)(
             self.tensor, self.options
         )

@@ -16,6 +16,7 @@ from ndlake.errors import InvalidError, NotFoundError
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _MEANING = (*PACKING, "dtype", "units", "calendar", "least_significant_digit", "_Encoding", "char_dim_name")
 _CHUNKS = ("chunks", "chunksizes", "preferred_chunks")
+_STORING = ("codec", "tolerance")
 #: How other formats compress and lay out cells. ndlake chooses that itself.
 _FOREIGN = (
     "blosc_shuffle chunk_key_encoding complevel compression compression_opts compressor compressors contiguous endian "
@@ -33,7 +34,7 @@ def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any
             raise NotFoundError(f"the encoding names {name!r}, which the dataset does not have")
         if not isinstance(encoding, Mapping):
             raise InvalidError(f"the encoding of {name!r} must be castable to a dict")
-        if unknown := set(encoding) - {*_MEANING, *_CHUNKS, *_FOREIGN}:
+        if unknown := set(encoding) - {*_MEANING, *_CHUNKS, *_FOREIGN, *_STORING}:
             raise InvalidError(f"unexpected encoding parameters for {name!r}: {sorted(unknown)}")
         dataset.variables[name].encoding = {**encoding, ASKED: True}
         if (bounds := dataset.variables[name].attrs.get("bounds")) in dataset.variables and bounds not in encodings:
@@ -191,5 +192,7 @@ def encode(dataset: xr.Dataset, stored: Mapping[str, WritableTensor]) -> tuple[d
         if not name or "/" in name:
             raise InvalidError(f"invalid name {name!r}: the string must be length 1 or greater, without a slash")
         encoded[name] = _encoded(name, variable, name in dataset.coords, stored.get(name))
-        encoded[name].encoding = {key: variable.encoding[key] for key in (*_CHUNKS, ASKED) if key in variable.encoding}
+        encoded[name].encoding = {
+            key: variable.encoding[key] for key in (*_CHUNKS, *_STORING, ASKED) if key in variable.encoding
+        }
     return encoded, attrs

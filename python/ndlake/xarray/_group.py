@@ -86,7 +86,8 @@ class GroupWriter:
         old, dims = self.stored.get(name), [str(dim) for dim in variable.dims]
         is_new = old is None or old.dims != tuple(dims) or old.dtype != variable.dtype
         fill = None if _cells.is_text(variable.dtype) else variable.attrs.get("_FillValue")
-        return Storing(
+        asked: Any = {key: variable.encoding[key] for key in ("codec", "tolerance") if key in variable.encoding}
+        return asked | Storing(
             layout="ftsf",
             dims=dims,
             attrs=variable.attrs,
@@ -102,6 +103,7 @@ class GroupWriter:
         if (
             old is not None
             and (old.dtype, old.dims, old.layout) == (variable.dtype, variable.dims, "ftsf")
+            and not storing.keys() & {"codec", "tolerance"}
             and old.chunks == tuple(storing["chunks"] or old.chunks or ())
             and (storing["fill"] is None or old._fill == _cells.cell(storing["fill"], old.dtype))
         ):

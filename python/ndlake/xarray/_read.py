@@ -13,6 +13,7 @@ from xarray.core import indexing
 
 from ndlake import _attributes, _cells, _convert, _indexing, _lake
 from ndlake._convert import When
+from ndlake._handle import AllowLinks
 from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake._tensor import Tensor
@@ -117,12 +118,20 @@ class _Group(AbstractDataStore):
         return {ORIGIN: self.origin}
 
 
-def _snapshot(source: Source, version: When | None, storage_options: Mapping[str, str] | None) -> Snapshot:
+def _snapshot(
+    source: Source, version: When | None, storage_options: Mapping[str, str] | None, allow_links: AllowLinks
+) -> Snapshot:
+    if allow_links and isinstance(source, Lake | Snapshot):
+        raise InvalidError("an open lake has its allowed links already; give allow_links to ndlake.open")
     if isinstance(source, Snapshot):
         if version is not None:
             raise InvalidError("a snapshot has its version already")
         return source
-    lake = source if isinstance(source, Lake) else _lake.open(source, storage_options=storage_options)
+    lake = (
+        source
+        if isinstance(source, Lake)
+        else _lake.open(source, storage_options=storage_options, allow_links=allow_links)
+    )
     return lake.head() if version is None else lake.at(version)
 
 
@@ -152,6 +161,7 @@ class Backend(BackendEntrypoint):
         group: str | None = "",
         version: When | None = None,
         storage_options: Mapping[str, str] | None = None,
+        allow_links: AllowLinks = None,
         drop_variables: str | Iterable[str] | None = None,
         mask_and_scale: bool = True,
         decode_times: Any = True,
@@ -160,7 +170,7 @@ class Backend(BackendEntrypoint):
         use_cftime: bool | None = None,
         concat_characters: bool = True,
     ) -> xr.Dataset:
-        snapshot, group = _snapshot(filename_or_obj, version, storage_options), (group or "").strip("/")
+        snapshot, group = _snapshot(filename_or_obj, version, storage_options, allow_links), (group or "").strip("/")
         return StoreBackendEntrypoint().open_dataset(
             _Group(snapshot, group, _members(snapshot, group)[group]),
             mask_and_scale=mask_and_scale,
@@ -179,9 +189,10 @@ class Backend(BackendEntrypoint):
         group: str | None = "",
         version: When | None = None,
         storage_options: Mapping[str, str] | None = None,
+        allow_links: AllowLinks = None,
         **decoding: Any,
     ) -> dict[str, xr.Dataset]:
-        snapshot, top = _snapshot(filename_or_obj, version, storage_options), (group or "").strip("/")
+        snapshot, top = _snapshot(filename_or_obj, version, storage_options, allow_links), (group or "").strip("/")
         return {
             "/" + name.removeprefix(top).strip("/"): StoreBackendEntrypoint().open_dataset(
                 _Group(snapshot, name, names), **decoding

@@ -38,7 +38,7 @@ fn chains_stay_bounded_over_200_versions() {
         costs
     };
     assert!(
-        check(8).iter().any(|cost| cost.0 >= 5) && lake.usage().unwrap().data_bytes < wholes.iter().sum::<u64>() / 5
+        check(16).iter().any(|cost| cost.0 >= 5) && lake.usage().unwrap().data_bytes < wholes.iter().sum::<u64>() / 5
     );
     lake.create_ref(RefKind::Tag, "early", 180).unwrap();
     compact(&lake).unwrap();

@@ -56,7 +56,10 @@ fn query(random: &mut Rng, has_numbers: bool) -> [String; 2] {
     let on = ["a.d0 = b.d0 AND a.d1 = b.d1 AND a.d2 = b.d2", "a.d0 = b.d0 AND a.d1 = b.d2 AND a.d2 = b.d1"]
         [usize::from(random.u8(..6) == 0)];
     let sums = "count(*), count(value), sum(value), avg(value)";
-    let same = match random.u8(..if has_numbers { 9 } else { 4 }) {
+    let (more, by) = (["d0 % 3", "d1, d2", "d2 / 2, d0 > 3", "d0, d0 / 2"][random.usize(..4)], random.i64(-2..3));
+    // Their own grouped sums keep NaN and infinities, but their variance and order of rows do not.
+    let tame = "value BETWEEN 0 AND 120";
+    let same = match random.u8(..if has_numbers { 17 } else { 5 }) {
         0 => format!("SELECT * FROM $a WHERE {condition}"),
         1 => format!("SELECT count(*) FROM (SELECT d1 FROM $a WHERE {condition} LIMIT 17)"),
         2 => format!(
@@ -68,7 +71,34 @@ fn query(random: &mut Rng, has_numbers: bool) -> [String; 2] {
             "SELECT * FROM $a a JOIN $b b USING (d0, d1, d2) JOIN $a c USING (d0, d1, d2) WHERE {}",
             filter(random, "a.", has_numbers, 1)
         ),
-        4 => format!("SELECT {sums}, min(value), max(value) FROM $a"),
+        4 => format!(
+            "SELECT * FROM $a a JOIN $b b ON a.d0 = b.d0 + {by} AND a.d1 = b.d1 AND a.d2 - 1 = b.d2 WHERE {} AND {}",
+            filter(random, "a.", has_numbers, 1),
+            filter(random, "b.", has_numbers, 0)
+        ),
+        7 => format!("SELECT {sums}, min(value), max(value) FROM $a"),
+        8 => format!(
+            "SELECT {more}, var(value), stddev_pop(value), covar_samp(value, d1), sum(value * cos(d0)), count(*) FILTER (WHERE value > 40) \
+             FROM $a WHERE {tame} AND {condition} GROUP BY {more}"
+        ),
+        9 => format!(
+            "SELECT floor(value / 7.5) + 0.0, count(*), avg(d1) FROM $a WHERE {tame} AND {condition} GROUP BY 1"
+        ),
+        10 => format!(
+            "SELECT d0, d1, d2, value - avg(value) OVER (PARTITION BY {more}) FROM $a WHERE {tame} AND {condition}"
+        ),
+        11 => format!(
+            "SELECT a.d1, avg(sqrt(power(a.value, 2) + power(b.value, 2))) FROM $a a JOIN $b b USING (d0, d1, d2) WHERE a.{tame} AND b.{tame} AND {} GROUP BY 1",
+            filter(random, "b.", has_numbers, 1)
+        ),
+        12 => format!(
+            "SELECT a.d0, a.d1, a.d2, a.value - m FROM $a a JOIN (SELECT d0 % 3 AS k, d2, avg(value) AS m FROM $b WHERE {tame} AND {condition} GROUP BY 1, 2) g \
+             ON a.d0 % 3 = k AND a.d2 = g.d2 WHERE a.{tame}"
+        ),
+        13 => format!("SELECT value FROM $a ORDER BY value {} LIMIT 3", ["ASC", "DESC"][random.usize(..2)]),
+        14 => format!(
+            "SELECT d1, d2, first_value(d0 ORDER BY value + d0 / 64.0 DESC) FROM $a WHERE {tame} AND {condition} GROUP BY d1, d2"
+        ),
         5 | 6 => format!("SELECT {sums}, min(value), max(value) FROM $a WHERE {condition}"),
         // DataFusion's own grouped min and max lose infinities, and with NaN depend on the order of
         // rows. So ours are compared with its sort.
@@ -104,7 +134,7 @@ fn random_queries_equal_an_in_memory_table() {
             reference.register_batch(name, model.batch(options.layout != LayoutChoice::Ftsf, |_| true)).unwrap();
         }
         let sql = Sql::new(&lake);
-        for _ in 0..16 {
+        for _ in 0..24 {
             let [ours, theirs] = query(random, matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned));
             let on_lake = |query: &str| query.replace("$a", "x VERSION AS OF 1").replace("$b", "x");
             let is_fused =
@@ -176,10 +206,15 @@ fn queries_read_only_what_they_need() {
         (r#"SELECT min(value), max(value), avg(value) FROM "g/x" VERSION AS OF 'first'"#, "0.0 1599.0 799.5", 0),
         (r#"SELECT sum(value) FROM "g/x" WHERE d0 < 11 AND d1 < 10"#, "22495.0", 1),
         (r#"SELECT value FROM "g/x" TIMESTAMP AS OF '2999-01-01' WHERE d0 = 15 AND d1 = 15"#, "-1.0", 1),
-        (r#"SELECT sum(d0) FROM "g/x" WHERE (d0 = 1 AND d1 = 1) OR (d0 = 39 AND d1 IN (1, 2))"#, "79", 2),
+        (r#"SELECT sum(d0 + 0 * value) FROM "g/x" WHERE (d0 = 1 AND d1 = 1) OR (d0 = 39 AND d1 IN (1, 2))"#, "79.0", 2),
         (r#"SELECT d0 FROM "g/x" WHERE value = 1599"#, "39", 1),
         (r#"SELECT value FROM "g/x" WHERE d0 >= 30 LIMIT 1"#, "1200.0", 1),
-        ("SELECT sum(d0 + d1) FROM slice('g/x', '0:20:2:1, -1 | 0, 39 | (5, 5)', version => 1)", "108", 3),
+        (
+            "SELECT sum(d0 + d1 + 0 * value) FROM slice('g/x', '0:20:2:1, -1 | 0, 39 | (5, 5)', version => 1)",
+            "108.0",
+            3,
+        ),
+        (r#"SELECT sum(d0) FROM "g/x" WHERE d1 = 3"#, "780", 0),
         ("SELECT * FROM diff('g/x', 1, 2)", "15 15 615.0 -1.0", 2),
         ("SELECT name, min(value) FROM cells('g/*') WHERE name LIKE '%y' GROUP BY name", "g/y -1.0", 0),
         (

@@ -29,7 +29,7 @@ fn to_lists(chunk: ChunkOf<'_>, cells: &Cells) -> Result<Lists> {
 }
 
 fn from_lists(chunk: ChunkOf<'_>, payload: &Payload) -> Result<Cells> {
-    let Payload::Sparse(lists) = payload else { fail!(Damaged, "a sparse row has a dense payload") };
+    let lists = payload.lists()?;
     let (dtype, rank) = (chunk.spec.dtype, chunk.spec.shape.len());
     let values = values::from_lists(dtype, lists)?;
     let count = values.len() / dtype.size();
@@ -54,7 +54,7 @@ impl ChunkCodec for AllCells {
 
     fn encode(&self, chunk: ChunkOf<'_>, content: &Content) -> Result<Option<Payload>> {
         let Content::Sparse(cells) = content else { return Ok(None) };
-        Ok(Some(Payload::Sparse(to_lists(chunk, cells)?)))
+        Ok(Some(Payload::Lists(to_lists(chunk, cells)?)))
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, _: &[u64], payload: &Payload, _: Option<Content>) -> Result<Content> {
@@ -88,7 +88,7 @@ impl ChunkCodec for ChangedCells {
         }
         let deleted =
             (0..).zip(changes.iter()).filter(|(_, (_, value))| *value == fill).map(|(index, _)| index).collect();
-        Ok(Some(Payload::Sparse(Lists { deleted, ..to_lists(chunk, &changes)? })))
+        Ok(Some(Payload::Lists(Lists { deleted, ..to_lists(chunk, &changes)? })))
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, _: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {

@@ -1,5 +1,8 @@
 //! What a row codec is, and what the dense ones share.
 
+use crate::chunk::page::Parts;
+use bytes::Bytes;
+use ndlake_array::Region;
 use ndlake_array::kernels::count_changed;
 use ndlake_array::limits::byte_size;
 use ndlake_array::{DType, Kind, Result, by_width};
@@ -20,12 +23,20 @@ pub(crate) struct ChunkOf<'a> {
 pub(crate) struct Change<'a> {
     pub base: &'a Content,
     pub content: &'a Content,
+    /// The extent of a dense base before it was cropped or padded.
+    pub base_extent: &'a [u64],
     /// Of dense cells: the percentage of words that differ, by which a codec can tell that it will lose.
     pub percent: usize,
 }
 
 /// Copies cells of a chunk, from the one with this index in C order on, until the buffer is full.
 pub(crate) type CopyCells<'a> = &'a dyn Fn(usize, &mut [u8]);
+
+/// Receives some of a chunk's cells. Coordinates count from the chunk's corner.
+pub(crate) trait Boxes {
+    fn wants(&self, region: &Region) -> bool;
+    fn take(&mut self, region: &Region, cells: &[u8]);
+}
 
 /// Turns a row's cells into a payload and back. Decoding must refuse any payload without a panic.
 pub(crate) trait ChunkCodec: Sync {
@@ -46,6 +57,11 @@ pub(crate) trait ChunkCodec: Sync {
         false
     }
 
+    /// Whether it is for the dense numbers of tensors with the codec `open`, which take no other.
+    fn is_open(&self) -> bool {
+        false
+    }
+
     /// `None` if it does not suit these cells.
     fn encode(&self, _chunk: ChunkOf<'_>, _content: &Content) -> Result<Option<Payload>> {
         Ok(None)
@@ -58,6 +74,16 @@ pub(crate) trait ChunkCodec: Sync {
 
     /// `base` is given if and only if it is a delta. A dense `extent` is within the tensor's chunk shape.
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content>;
+
+    /// The parts that can be fetched alone, with which a payload ends.
+    fn parts(&self, _extent: &[u64], _payload: &Bytes) -> Option<Parts> {
+        None
+    }
+
+    /// Decodes the wanted boxes of a whole dense row. False if it has none.
+    fn decode_boxes(&self, _dtype: DType, _extent: &[u64], _payload: &Payload, _boxes: &mut dyn Boxes) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Lets `take` copy just the cells that it wants of the `count` in a whole dense row. False if
     /// that would save nothing over [`ChunkCodec::decode`].
@@ -78,8 +104,8 @@ pub(super) fn words_of(dtype: DType) -> (usize, bool) {
 }
 
 impl<'a> Change<'a> {
-    pub fn between(base: &'a Content, content: &'a Content, dtype: DType) -> Self {
-        let (mut change, width) = (Change { base, content, percent: 0 }, words_of(dtype).0);
+    pub fn between((base, base_extent): (&'a Content, &'a [u64]), content: &'a Content, dtype: DType) -> Self {
+        let (mut change, width) = (Change { base, content, base_extent, percent: 0 }, words_of(dtype).0);
         if let Some((old, new)) = change.dense().filter(|_| !dtype.is_text()) {
             change.percent = 100 * by_width!(width, count_changed(old, new)) / (new.len() / width).max(1);
         }
@@ -98,7 +124,7 @@ impl<'a> Change<'a> {
 /// The payload that `write` makes.
 pub(super) fn encode_dense(write: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<Option<Payload>> {
     let mut out = Vec::new();
-    write(&mut out).map(|()| Some(Payload::Dense(out.into())))
+    write(&mut out).map(|()| Some(Payload::Bytes(out.into())))
 }
 
 /// Has `read` turn the base's cells, or zeros, into the row's. It must use up the payload.

@@ -15,7 +15,7 @@ impl ChunkCodec for Counting {
     fn encode(&self, _: ChunkOf<'_>, content: &Content) -> Result<Option<Payload>> {
         let Content::Dense { cells, .. } = content else { return Ok(None) };
         let counts = cells.len() > 16 && cells.is_sorted_by(|a, b| a.wrapping_add(1) == *b);
-        Ok(counts.then(|| Payload::Dense(vec![cells[0]].into())))
+        Ok(counts.then(|| Payload::Bytes(vec![cells[0]].into())))
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {

@@ -4,6 +4,8 @@ mod cells;
 pub(crate) mod contract;
 #[cfg(test)]
 mod counting;
+pub(crate) mod link;
+mod open;
 mod patch;
 mod predict;
 mod raw;
@@ -12,3 +14,4 @@ mod subtract;
 pub(crate) mod table;
 
 mod text;
+pub(crate) mod tiles;

@@ -37,7 +37,7 @@ impl ChunkCodec for Patch {
         // With more changes a subtraction is smaller.
         let (Some((old, new)), ..80) = (change.dense(), change.percent) else { return Ok(None) };
         let (width, float) = words_of(chunk.spec.dtype);
-        Ok(Some(Payload::Dense(by_width!(width, encode(old, new, float))?.into())))
+        Ok(Some(Payload::Bytes(by_width!(width, encode(old, new, float))?.into())))
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {

@@ -12,7 +12,7 @@ use crate::chunk::page::Payload;
 use crate::chunk::planes;
 use crate::chunk::wire::{Reader, put_varint};
 
-const MAX_PASSES: usize = 3;
+pub(super) const MAX_PASSES: usize = 3;
 const SAMPLE_RUNS: usize = 16;
 const SAMPLE_RUN_WORDS: usize = 64;
 
@@ -141,7 +141,7 @@ fn accumulate_near<W: Word, const N: usize>(words: &mut [u8]) {
     add(groups.into_remainder());
 }
 
-fn accumulate<W: Word>(words: &mut [u8], stride: usize) {
+pub(super) fn accumulate<W: Word>(words: &mut [u8], stride: usize) {
     match stride {
         1 => accumulate_near::<W, 1>(words),
         2 => accumulate_near::<W, 2>(words),

@@ -28,7 +28,7 @@ impl ChunkCodec for Raw {
             return text::encode(chunk, cells).map(Some);
         }
         let (Content::Dense { cells, .. }, Codec::Raw) = (content, chunk.spec.codec) else { return Ok(None) };
-        Ok(Some(Payload::Dense(cells.clone().into())))
+        Ok(Some(Payload::Bytes(cells.clone().into())))
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {

@@ -17,17 +17,23 @@ struct Entry {
     codec: &'static dyn ChunkCodec,
 }
 
+pub(crate) const OPEN_CELLS: &str = "openCells";
+
 /// A whole row gets the first codec that takes it, and a delta the smallest.
 static CODECS: &[Entry] = &[
     Entry { number: 0, feature: None, codec: &raw::Raw },
     #[cfg(test)]
     Entry { number: 255, feature: Some("countingCodec"), codec: &super::counting::Counting },
+    Entry { number: 9, feature: Some("tiledChunks"), codec: &super::tiles::Tiles },
     Entry { number: 2, feature: None, codec: &predict::Predict },
     Entry { number: 1, feature: None, codec: &shuffle::Shuffle },
     Entry { number: 4, feature: None, codec: &patch::Patch },
     Entry { number: 3, feature: None, codec: &subtract::Subtract },
     Entry { number: 5, feature: None, codec: &cells::AllCells },
     Entry { number: 6, feature: None, codec: &cells::ChangedCells },
+    Entry { number: 7, feature: Some(OPEN_CELLS), codec: &super::open::Values },
+    Entry { number: 8, feature: Some(OPEN_CELLS), codec: &super::open::Updates },
+    Entry { number: 10, feature: Some("linkedChunks"), codec: &super::link::Link },
 ];
 
 /// Names of ndlake features.
@@ -71,6 +77,15 @@ impl RowCodec {
 
     pub fn form(self) -> Form {
         self.0.codec.form()
+    }
+
+    /// Whether a row index says where the parts of its payloads lie.
+    pub fn has_parts(self) -> bool {
+        self.number() == 9
+    }
+
+    pub fn is_link(self) -> bool {
+        self.number() == 10
     }
 
     pub fn is_delta(self) -> bool {

@@ -53,7 +53,7 @@ pub(super) fn encode(chunk: ChunkOf<'_>, cells: &[u8]) -> Result<Payload> {
     }
     let mut out = Vec::with_capacity(cells.len());
     put_texts(chunk.spec.dtype.texts(cells), &mut out);
-    Ok(Payload::Dense(out.into()))
+    Ok(Payload::Bytes(out.into()))
 }
 
 pub(super) fn decode(chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload) -> Result<Content> {
@@ -67,7 +67,7 @@ pub(super) fn encode_patch(dtype: DType, old: &[u8], new: &[u8]) -> Payload {
     let mut out = (positions.len() as u32).to_le_bytes().to_vec();
     put_numbers(&positions, &mut out);
     put_texts(texts.into_iter(), &mut out);
-    Payload::Dense(out.into())
+    Payload::Bytes(out.into())
 }
 
 pub(super) fn apply_patch(chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Content) -> Result<Content> {

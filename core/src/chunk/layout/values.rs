@@ -35,6 +35,10 @@ pub(crate) fn from_lists(dtype: DType, lists: &Lists) -> Result<Vec<u8>> {
     if part.kind() != Kind::Float {
         return Ok(dtype.narrow_i64s(&lists.ints));
     }
+    if dtype == DType::Float64 && lists.floats.len() + lists.doubles.len() + lists.nan_bits.len() == 0 {
+        let cells = Vec::from_iter(lists.ints.iter().map(|&number| (number as f64).to_le_bytes()));
+        return Ok(cells.into_flattened());
+    }
     let mut numbers: Vec<f64> = lists.ints.iter().map(|&number| number as f64).collect();
     numbers.extend(lists.floats.iter().map(|&number| f64::from(number)));
     numbers.extend_from_slice(&lists.doubles);

@@ -1,18 +1,21 @@
 //! Undoing the compressors and filters of HDF5's and Zarr's chunks.
 
+use std::fmt;
 use std::io::Read;
+use std::str::FromStr;
 
-use ndlake_core::{DType, Kind, Result, fail};
-
+use ndlake_array::{DType, Error, Kind, Result, fail};
 use rust_hdf5::format::messages::filter as hdf5;
 
-use crate::input::invalid;
+fn invalid(cause: impl ToString) -> Error {
+    Error::Invalid(cause.to_string())
+}
 
-/// The most that a chunk of an imported file may decode to.
-pub(crate) const MAX_CHUNK_BYTES: usize = 4 << 30;
-
+/// One step by which another format encodes a chunk. As text, it is what a [`Piece`](crate::Piece) lists.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Filter {
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Filter {
     /// One that only rounds when it writes.
     Nothing,
     Zlib,
@@ -21,6 +24,10 @@ pub(crate) enum Filter {
     Bzip2,
     Lzma,
     Blosc,
+    /// Four bytes of checksum after the rest.
+    Crc32c,
+    /// Four bytes of checksum before the rest.
+    Crc32,
     /// One block after its size, as numcodecs writes it.
     Lz4,
     /// Any other of HDF5's, with its number and parameters.
@@ -34,10 +41,66 @@ pub(crate) enum Filter {
     Scaled(DType, DType, f64, f64),
 }
 
+const WITHOUT_PARAMETERS: [(Filter, &str); 11] = [
+    (Filter::Nothing, "nothing"),
+    (Filter::Zlib, "zlib"),
+    (Filter::Gzip, "gzip"),
+    (Filter::Zstd, "zstd"),
+    (Filter::Bzip2, "bz2"),
+    (Filter::Lzma, "lzma"),
+    (Filter::Blosc, "blosc"),
+    (Filter::Crc32c, "crc32c"),
+    (Filter::Crc32, "crc32"),
+    (Filter::Lz4, "lz4"),
+    (Filter::PackedBits, "packbits"),
+];
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Filter::Hdf5(id, parameters) => {
+                write!(f, "hdf5 {id}").and_then(|()| parameters.iter().try_for_each(|number| write!(f, " {number}")))
+            }
+            Filter::Cast(stored, read) => write!(f, "astype {stored} {read}"),
+            Filter::Delta(stored, read) => write!(f, "delta {stored} {read}"),
+            Filter::Scaled(stored, read, scale, offset) => {
+                write!(f, "fixedscaleoffset {stored} {read} {scale:?} {offset:?}")
+            }
+            _ => f.write_str(WITHOUT_PARAMETERS.iter().find(|known| known.0 == *self).map_or("", |known| known.1)),
+        }
+    }
+}
+
+impl FromStr for Filter {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let real =
+            |name: &str| name.parse().ok().filter(|dtype: &DType| !dtype.is_text() && *dtype == dtype.component());
+        let parsed = || match Vec::from_iter(text.split(' '))[..] {
+            ["hdf5", id, ref parameters @ ..] => {
+                let parameters = parameters.iter().map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>()?;
+                Filter::of_hdf5(id.parse().ok()?, &parameters)
+            }
+            ["astype", stored, read] => Some(Filter::Cast(real(stored)?, real(read)?)),
+            ["delta", stored, read] => Some(Filter::Delta(real(stored)?, real(read)?)),
+            ["fixedscaleoffset", stored, read, scale, offset] => {
+                Some(Filter::Scaled(real(stored)?, real(read)?, scale.parse().ok()?, offset.parse().ok()?))
+            }
+            _ => WITHOUT_PARAMETERS.into_iter().find(|known| known.1 == text).map(|known| known.0),
+        };
+        parsed().ok_or_else(|| invalid(format_args!("unknown filter {text:?}")))
+    }
+}
+
 impl Filter {
+    /// The most that a chunk of another format may decode to.
+    pub const MAX_BYTES: usize = 4 << 30;
+
     /// HDF5's own filters are below 256, and the others are registered with the HDF Group.
     pub const HDF5_PLUGINS: [i32; 9] = [307, 32000, 32001, 32004, 32008, 32015, 32022, 32023, 32026];
 
+    /// By HDF5's number and parameters.
     pub fn of_hdf5(id: i32, parameters: &[u32]) -> Option<Filter> {
         Some(match id {
             1 => Filter::Zlib,
@@ -62,6 +125,18 @@ impl Filter {
             Filter::Lzma => drain(lzma_rust2::XzReader::new_mem_limit(bytes, true, 1 << 20), bytes, limit),
 
             Filter::Blosc => blosc(bytes, limit),
+            Filter::Crc32 => {
+                let (mut crc, (sum, rest)) = (flate2::Crc::new(), bytes.split_at(bytes.len().min(4)));
+                crc.update(rest);
+                if crc.sum().to_le_bytes() != sum {
+                    fail!(Invalid, "a chunk does not match its checksum");
+                }
+                Ok(rest.to_vec())
+            }
+            Filter::Crc32c => match bytes.split_last_chunk() {
+                Some((rest, sum)) if crc32c::crc32c(rest) == u32::from_le_bytes(*sum) => Ok(rest.to_vec()),
+                _ => fail!(Invalid, "a chunk does not match its checksum"),
+            },
 
             Filter::Lz4 => {
                 let (size, block) = lz4_flex::block::uncompressed_size(bytes).map_err(invalid)?;

@@ -1,0 +1,1 @@
+../../format-spec/views.sql

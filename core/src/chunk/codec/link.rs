@@ -1,0 +1,84 @@
+//! The `link` codec: a list of pieces of other files, in place of cells.
+
+use ndlake_array::{DType, Piece, Region, Result, damaged, fail};
+
+use super::contract::{Boxes, ChunkCodec, ChunkOf};
+use crate::chunk::content::Content;
+use crate::chunk::filter::Filter;
+use crate::chunk::page::{Form, Payload};
+
+pub(super) struct Link;
+
+pub(crate) fn payload_of(pieces: &[Piece]) -> Result<Payload> {
+    serde_json::to_vec(pieces).map(|json| Payload::Bytes(json.into())).map_err(damaged)
+}
+
+/// The pieces of a row of this extent. Each lies within it, and has its cells within its bytes.
+pub(crate) fn pieces_of(payload: &Payload, extent: &[u64], cell: usize) -> Result<Vec<Piece>> {
+    let pieces: Vec<Piece> = serde_json::from_slice(payload.bytes()?).map_err(damaged)?;
+    let is_sound = |piece: &Piece| {
+        let Piece { region, strides, offset, length, size, .. } = piece;
+        let has_bytes = match &piece.file {
+            None => piece.value.len() as u64 == *size,
+            Some(file) if offset.checked_add(*length).is_none_or(|end| end > file.stamp.size) => false,
+            Some(_) if piece.filters.is_empty() => size == length,
+            Some(_) => *size <= Filter::MAX_BYTES as u64 && *length <= 2 * size + (1 << 16),
+        };
+        has_bytes
+            && *size <= i64::MAX as u64
+            && [&region.origin, &region.extent, strides].iter().all(|list| list.len() == extent.len())
+            && (0..extent.len()).all(|axis| region.extent[axis] > 0 && region.end(axis) <= extent[axis])
+            && piece.start.saturating_add(piece.span(cell)) <= *size
+    };
+    if !pieces.iter().all(is_sound) {
+        fail!(Damaged, "a link does not fit its chunk or its file");
+    }
+    Ok(pieces)
+}
+
+impl ChunkCodec for Link {
+    fn name(&self) -> &'static str {
+        "link"
+    }
+
+    fn form(&self) -> Form {
+        Form::CompressedByParquet
+    }
+
+    fn decode(&self, _: ChunkOf<'_>, extent: &[u64], payload: &Payload, _: Option<Content>) -> Result<Content> {
+        let Payload::Cells(cells) = payload else { fail!(Damaged, "a link stands where there can be none") };
+        Ok(Content::Dense { extent: extent.to_vec(), cells: cells.to_vec() })
+    }
+
+    fn decode_boxes(&self, _: DType, extent: &[u64], payload: &Payload, boxes: &mut dyn Boxes) -> Result<bool> {
+        let Payload::Cells(cells) = payload else { return Ok(false) };
+        boxes.take(&Region::whole(extent), cells);
+        Ok(true)
+    }
+}
+
+#[test]
+fn a_piece_that_reaches_outside_its_chunk_its_bytes_or_its_file_is_refused() {
+    use ndlake_array::{LinkedFile, Stamp};
+    let file = LinkedFile { url: "/a".into(), stamp: Stamp { size: 34, ..Stamp::default() } };
+    let sound = Piece::bare(file.into(), 10, Region::whole(&[2, 3]), 4);
+    let parse = |piece: Piece| pieces_of(&payload_of(&[piece]).unwrap(), &[2, 3], 4);
+    assert_eq!(parse(sound.clone()).unwrap(), std::slice::from_ref(&sound));
+    let changes: [fn(&mut Piece); 10] = [
+        |piece| piece.offset += 1,
+        |piece| piece.offset = u64::MAX,
+        |piece| piece.start += 1,
+        |piece| piece.length -= 1,
+        |piece| piece.strides[0] = u64::MAX,
+        |piece| piece.strides.truncate(1),
+        |piece| piece.region.origin[1] = 1,
+        |piece| piece.region.extent[0] = 0,
+        |piece| piece.file = None,
+        |piece| (piece.filters, piece.size) = (["zlib".to_owned()].into(), 5 << 30),
+    ];
+    for change in changes {
+        let mut piece = sound.clone();
+        change(&mut piece);
+        assert!(parse(piece.clone()).is_err(), "{piece:?}");
+    }
+}

@@ -1,0 +1,173 @@
+//! The codecs of dense rows that SQL can read: `values` lists all cells, and `updates` those that differ.
+//!
+//! Spark 3.5 reads floats only as they are, and those hardly compress. So floats that are all small multiples
+//! of one power of two are listed as those multiples, which Parquet packs by their differences.
+
+use ndlake_array::kernels::vectorised;
+use ndlake_array::{DType, Kind, Region, Result, fail};
+
+use crate::chunk::codec::contract::{Change, ChunkCodec, ChunkOf, CopyCells};
+use crate::chunk::content::Content;
+use crate::chunk::layout::values;
+use crate::chunk::page::{Form, Lists, Payload};
+
+pub(super) struct Values;
+pub(super) struct Updates;
+
+/// The multiples and their unit, if they take fewer bits than the floats.
+fn as_multiples(dtype: DType, cells: &[u8]) -> Option<Lists> {
+    let numbers = (dtype.component().kind() == Kind::Float).then(|| dtype.to_f64s(cells))?;
+    let (lowest, highest, is_odd) = vectorised(
+        #[inline(always)]
+        || {
+            numbers.iter().map(|number| number.to_bits()).fold(
+                (i32::MAX, 0, false),
+                |(lowest, highest, is_odd), bits| {
+                    let exponent = (bits >> 52 & 0x7ff) as i32;
+                    let last =
+                        if bits == 0 { i32::MAX } else { exponent + (bits | 1 << 52).trailing_zeros() as i32 - 52 };
+                    (
+                        lowest.min(last),
+                        highest.max(exponent),
+                        is_odd | (exponent == 0x7ff || exponent == 0 && bits != 0),
+                    )
+                },
+            )
+        },
+    );
+    let most = (8 * dtype.component().size() as i32 - 4).min(52);
+    if is_odd || !(1..2046).contains(&lowest) || highest - lowest > most {
+        return None;
+    }
+    let unit = f64::from_bits((lowest as u64) << 52);
+    let per_unit = unit.recip();
+    let ints = numbers.into_iter().map(|number| (number * per_unit) as i64).collect();
+    Some(Lists { ints, doubles: vec![unit], ..Lists::default() })
+}
+
+fn to_lists(dtype: DType, cells: &[u8]) -> Lists {
+    as_multiples(dtype, cells).unwrap_or_else(|| values::to_lists(dtype, cells))
+}
+
+fn unit_of(dtype: DType, lists: &Lists) -> Option<f64> {
+    lists.doubles.first().copied().filter(|_| !lists.ints.is_empty() && dtype.component().kind() == Kind::Float)
+}
+
+fn multiply(part: DType, multiples: &[i64], unit: f64, out: &mut [u8]) {
+    if part == DType::Float32 {
+        let cells = out.as_chunks_mut().0.iter_mut().zip(multiples);
+        return vectorised(
+            #[inline(always)]
+            || cells.for_each(|(cell, &multiple)| *cell = ((multiple as i32 as f64 * unit) as f32).to_le_bytes()),
+        );
+    }
+    let numbers =
+        Vec::from_iter(multiples.iter().take(out.len() / part.size()).map(|&multiple| multiple as f64 * unit));
+    out.copy_from_slice(&part.narrow_f64s(&numbers));
+}
+
+fn from_lists(dtype: DType, lists: &Lists, count: usize) -> Result<Vec<u8>> {
+    let cells = match unit_of(dtype, lists) {
+        Some(unit) => {
+            let mut cells = vec![0; lists.ints.len() * dtype.component().size()];
+            multiply(dtype.component(), &lists.ints, unit, &mut cells);
+            cells
+        }
+        None => values::from_lists(dtype, lists)?,
+    };
+    if cells.len() != count * dtype.size() {
+        fail!(Damaged, "a row lists another number of values than it has cells");
+    }
+    Ok(cells)
+}
+
+impl ChunkCodec for Values {
+    fn name(&self) -> &'static str {
+        "values"
+    }
+
+    fn form(&self) -> Form {
+        Form::Lists
+    }
+
+    fn is_open(&self) -> bool {
+        true
+    }
+
+    fn encode(&self, chunk: ChunkOf<'_>, content: &Content) -> Result<Option<Payload>> {
+        let Content::Dense { cells, .. } = content else { return Ok(None) };
+        Ok(Some(Payload::Lists(to_lists(chunk.spec.dtype, cells))))
+    }
+
+    fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, _: Option<Content>) -> Result<Content> {
+        let cells = from_lists(chunk.spec.dtype, payload.lists()?, Region::whole(extent).volume() as usize)?;
+        Ok(Content::Dense { extent: extent.to_vec(), cells })
+    }
+
+    fn decode_parts(
+        &self,
+        dtype: DType,
+        count: usize,
+        payload: &Payload,
+        take: &mut dyn FnMut(CopyCells<'_>),
+    ) -> Result<bool> {
+        let (lists, part) = (payload.lists()?, dtype.component());
+        let parts = dtype.size() / part.size();
+        let Some(unit) = unit_of(dtype, lists).filter(|_| lists.ints.len() == count * parts) else { return Ok(false) };
+        take(&|first, cells| multiply(part, &lists.ints[first * parts..], unit, cells));
+        Ok(true)
+    }
+}
+
+impl ChunkCodec for Updates {
+    fn name(&self) -> &'static str {
+        "updates"
+    }
+
+    fn form(&self) -> Form {
+        Form::Lists
+    }
+
+    fn is_open(&self) -> bool {
+        true
+    }
+
+    fn is_delta(&self) -> bool {
+        true
+    }
+
+    /// Cells beyond the base's extent are always listed, so that the last row of a chain to have a cell gives its value.
+    fn encode_delta(&self, chunk: ChunkOf<'_>, change: &Change<'_>) -> Result<Option<Payload>> {
+        let (Some((old, new)), Content::Dense { extent, .. }, ..80) = (change.dense(), change.content, change.percent)
+        else {
+            return Ok(None);
+        };
+        let (region, size, mut point) = (Region::whole(extent), chunk.spec.dtype.size(), extent.clone());
+        let mut is_beyond = |offset| {
+            region.point_at(offset, &mut point);
+            point.iter().zip(change.base_extent).any(|(at, len)| at >= len)
+        };
+        let (mut offsets, mut cells, is_resized) = (Vec::new(), Vec::new(), extent != change.base_extent);
+        for (offset, (old, new)) in (0..).zip(old.chunks_exact(size).zip(new.chunks_exact(size))) {
+            if old != new || is_resized && is_beyond(offset) {
+                offsets.push(offset as i64);
+                cells.extend_from_slice(new);
+            }
+        }
+        Ok(Some(Payload::Lists(Lists { offsets, ..to_lists(chunk.spec.dtype, &cells) })))
+    }
+
+    fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
+        let Some(base) = base else { fail!(Damaged, "a delta has no base") };
+        let (lists, size, mut cells) =
+            (payload.lists()?, chunk.spec.dtype.size(), base.into_dense(extent, chunk.spec)?);
+        let values = from_lists(chunk.spec.dtype, lists, lists.offsets.len())?;
+        for (&offset, value) in lists.offsets.iter().zip(values.chunks_exact(size)) {
+            let Some(cell) = cells.chunks_exact_mut(size).nth(offset as usize) else {
+                fail!(Damaged, "an update lies outside its chunk")
+            };
+            cell.copy_from_slice(value);
+        }
+        Ok(Content::Dense { extent: extent.to_vec(), cells })
+    }
+}

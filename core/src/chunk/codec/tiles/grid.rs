@@ -1,0 +1,38 @@
+//! How a chunk is cut into tiles.
+
+use ndlake_array::lanes::{self, Lane};
+use ndlake_array::{Region, Selection, c_strides, volume};
+
+/// A tile and its planes fit a second-level cache, and its entropy tables cost under a hundredth.
+const TILE_BYTES: u64 = 128 << 10;
+
+/// Halves the longest axis again and again. The last counts an eighth, since long rows copy and predict better.
+pub(super) fn tile_shape(extent: &[u64], cell_size: usize) -> Vec<u64> {
+    let mut tile = extent.to_vec();
+    let last = extent.iter().rposition(|&len| len > 4).unwrap_or(0);
+    while volume(&tile) * cell_size as u64 > TILE_BYTES * 5 / 4 {
+        let weight = |axis: &usize| (tile[*axis] > 1, tile[*axis] * if *axis < last { 8 } else { 1 });
+        let Some(axis) = (0..tile.len()).rev().max_by_key(weight) else { break };
+        tile[axis] = tile[axis].div_ceil(2);
+    }
+    tile
+}
+
+/// The tiles of a chunk, in C order and with coordinates from the chunk's corner.
+pub(crate) fn tiles<'a>(extent: &'a [u64], tile: &'a [u64]) -> impl Iterator<Item = Region> + 'a {
+    Selection::all(extent).grid(tile).map(move |origin| Region::of_chunk(&origin, tile, extent))
+}
+
+/// Whether a chunk of this extent can have `count` tiles of this shape.
+pub(crate) fn fits(extent: &[u64], tile: &[u64], count: usize) -> bool {
+    let counts = extent.iter().zip(tile).map(|(len, step)| len.div_ceil(*step));
+    tile.len() == extent.len() && !tile.contains(&0) && counts.fold(1, u64::saturating_mul) == count as u64
+}
+
+/// Visits the runs of a tile's cells, which lead from the chunk to the tile.
+pub(super) fn runs(extent: &[u64], tile: &Region, cell_size: usize, mut visit: impl FnMut(Lane)) {
+    let (from, to) = (c_strides(extent, cell_size), c_strides(&tile.extent, cell_size));
+    let start = tile.origin.iter().zip(&from).map(|(&at, stride)| at as i64 * stride).sum();
+    let axes = (0..extent.len()).map(|axis| vec![Lane::along(from[axis], to[axis], tile.extent[axis])]);
+    lanes::walk(axes.collect(), start, 0, &mut visit);
+}

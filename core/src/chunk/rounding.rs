@@ -1,0 +1,73 @@
+//! A tolerance, as a rounding before the hash. All below stays lossless, and rounding twice changes nothing,
+//! so error never adds up.
+
+use ndlake_array::kernels::vectorised;
+use ndlake_array::{DType, Kind};
+
+use crate::chunk::content::Content;
+use crate::chunk::spec::TensorSpec;
+use crate::typed::TypedAttribute;
+
+pub(crate) struct Rounding<'a> {
+    spec: &'a TensorSpec,
+    /// A power of two, whose multiples every binary float holds exactly.
+    step: f64,
+    /// The values that mark a missing cell. They stay, and no other becomes one.
+    markers: Vec<f64>,
+}
+
+impl<'a> Rounding<'a> {
+    pub fn of(spec: &'a TensorSpec) -> Option<Self> {
+        let (tolerance, part) = (spec.tolerance?, spec.dtype.component());
+        // The errors of a complex number's parts add up as the sides of a right triangle.
+        let most =
+            tolerance * if spec.dtype.kind() == Kind::Complex { std::f64::consts::SQRT_2.next_down() } else { 2.0 };
+        let step = f64::from_bits(most.min(1e300).to_bits() >> 52 << 52);
+        let stated = ["_FillValue", "missing_value"].map(|key| TypedAttribute::of(&spec.attributes, key));
+        let stated = stated.iter().flatten().flat_map(|typed| {
+            let number = |cell: &[u8]| match typed.dtype {
+                DType::String => typed.dtype.format(cell).trim().parse().ok(),
+                dtype => Some(dtype.decode(cell).to_f64()),
+            };
+            typed.dtype.split(&typed.cells).filter_map(number)
+        });
+        let mut markers = part.to_f64s(&part.narrow_f64s(&Vec::from_iter(stated)));
+        // To become the usual fill value is no loss of meaning.
+        markers.extend(part.to_f64s(&spec.fill).into_iter().filter(|fill| fill.to_bits() != 0));
+        step.is_normal().then_some(Rounding { spec, step, markers })
+    }
+
+    fn round(&self, cells: &mut [u8]) {
+        let part = self.spec.dtype.component();
+        for block in cells.chunks_mut(4096 * part.size()) {
+            let (old, per_step) = (part.to_f64s(block), self.step.recip());
+            let new: Vec<f64> = vectorised(
+                #[inline(always)]
+                || old.iter().map(|value| (value * per_step).round_ties_even() * self.step + 0.0).collect(),
+            );
+            let rounded = part.narrow_f64s(&new);
+            let words = block.chunks_exact_mut(part.size()).zip(rounded.chunks_exact(part.size()));
+            // What overflows or is not finite fails the comparison, and keeps its bits.
+            for ((word, rounded), (old, new)) in words.zip(old.into_iter().zip(part.to_f64s(&rounded))) {
+                if (new - old).abs() <= self.step / 2.0
+                    && !self.markers.iter().any(|&marker| marker == old || marker == new)
+                {
+                    word.copy_from_slice(rounded);
+                }
+            }
+        }
+    }
+
+    pub fn apply(&self, content: Content) -> Content {
+        match content {
+            Content::Dense { extent, mut cells } => {
+                self.round(&mut cells);
+                Content::Dense { extent, cells }
+            }
+            Content::Sparse(mut cells) => {
+                self.round(cells.parts_mut().1);
+                Content::Sparse(cells.filter(|_, value| value != self.spec.fill))
+            }
+        }
+    }
+}

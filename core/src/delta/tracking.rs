@@ -1,0 +1,46 @@
+//! What a commit owes to a table with row tracking or in-commit timestamps.
+
+use std::sync::Arc;
+
+use ndlake_array::{Result, damaged};
+use serde::{Deserialize, Serialize};
+
+use crate::delta::actions::{Action, Domain};
+use crate::delta::live_file::LiveFile;
+use crate::delta::state::LogState;
+
+const DOMAIN: &str = "delta.rowTracking";
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RowIdsGiven {
+    row_id_high_water_mark: i64,
+}
+
+/// Gives the rows of each added file fresh ids. Rows that we move do not keep their old ones.
+pub(super) fn number_rows(state: &LogState, actions: &mut Vec<Action>) -> Result<()> {
+    if !state.has_writer_feature("rowTracking") || state.is_on("delta.rowTrackingSuspended") {
+        return Ok(());
+    }
+    let mut given = match state.domains.get(DOMAIN) {
+        Some(domain) => serde_json::from_str(&domain.configuration).map_err(damaged)?,
+        None => RowIdsGiven { row_id_high_water_mark: -1 },
+    };
+    for add in actions.iter_mut().filter_map(|action| action.add.as_mut()) {
+        let (first, rows) = (given.row_id_high_water_mark.saturating_add(1), LiveFile::from_add(add.clone())?.rows);
+        let add = Arc::make_mut(add);
+        (add.base_row_id, add.default_row_commit_version) = (Some(first), Some(state.version + 1));
+        given.row_id_high_water_mark = given.row_id_high_water_mark.saturating_add_unsigned(rows);
+    }
+    let configuration = serde_json::to_string(&given).map_err(damaged)?;
+    let domain = Domain { domain: DOMAIN.to_owned(), configuration, removed: false };
+    // Readers take an entry's last action as the sign that it is whole.
+    actions.insert(0, Action { domain_metadata: Some(domain), ..Action::default() });
+    Ok(())
+}
+
+/// In milliseconds, and later than that of the entry before, whatever the clocks say.
+pub(super) fn next_commit_time(state: &LogState) -> Option<i64> {
+    let earliest = state.commit_time.map_or(0, |time| time.saturating_add(1));
+    state.is_on("delta.enableInCommitTimestamps").then(|| chrono::Utc::now().timestamp_millis().max(earliest))
+}

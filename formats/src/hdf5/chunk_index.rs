@@ -1,0 +1,151 @@
+//! Where in its file a dataset's cells lie.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
+
+use hdf5_metno_sys::h5d::{
+    H5D_fill_time_t, H5D_layout_t, H5Dchunk_iter, H5Dget_create_plist, H5Dget_offset, H5Dget_space,
+    H5Dget_storage_size, H5Dget_type,
+};
+use hdf5_metno_sys::h5f::H5Fget_name;
+use hdf5_metno_sys::h5i::hid_t;
+use hdf5_metno_sys::h5p::{H5Pget_external_count, H5Pget_fill_time, H5Pget_fill_value, H5Pget_layout};
+use hdf5_metno_sys::h5s::H5Sget_simple_extent_dims;
+use hdf5_metno_sys::h5t::{H5T_order_t, H5Tcopy, H5Tequal, H5Tget_size, H5Tset_order};
+use ndlake_core::{Filter, MAX_RANK, Piece, Region, Result, Selection, fail};
+
+use super::driver::ROOT;
+use super::library::{DEFAULT, Id, copied, h5, h5_id};
+use crate::blob::Blob;
+
+unsafe extern "C" {
+    fn H5Dget_chunk_index_type(dataset: hid_t, kind: *mut c_int) -> c_int;
+}
+
+const EXTENSIBLE_ARRAY: c_int = 4;
+
+struct StoredChunk {
+    /// In the grid, in C order.
+    number: u64,
+    offset: u64,
+    length: u32,
+    /// A bit for each filter that was skipped.
+    skipped: u32,
+}
+
+#[derive(Default)]
+pub(super) struct ChunkIndex {
+    shape: Vec<u64>,
+    /// For a contiguous dataset, its shape.
+    chunks: Vec<u64>,
+    filters: Arc<[String]>,
+    big_endian: bool,
+    fill: Vec<u8>,
+    /// Where a contiguous dataset begins.
+    contiguous: Option<u64>,
+    stored: Vec<StoredChunk>,
+    /// The most chunks that it may list.
+    room: usize,
+}
+
+unsafe extern "C" fn note(origin: *const u64, skipped: c_uint, offset: u64, length: u64, index: *mut c_void) -> c_int {
+    // SAFETY: the library passes our own index, and a coordinate for each axis of the dataset.
+    let (index, origin) = unsafe {
+        let index = &mut *index.cast::<ChunkIndex>();
+        let origin = std::slice::from_raw_parts(origin, index.shape.len());
+        (index, origin)
+    };
+    let (Ok(length), true) = (length.try_into(), index.stored.len() < index.room) else { return -1 };
+    if origin.iter().zip(&index.shape).all(|(at, len)| at < len) {
+        index.stored.push(StoredChunk { number: index.number_of(origin), offset, length, skipped });
+    }
+    0
+}
+
+/// The library gives wrong places for the chunks of an extensible array that grows along a later axis.
+fn lists_rightly(dataset: &Id, space: &Id) -> Result<bool> {
+    let (mut kind, mut most) = (0, [0; MAX_RANK]);
+    h5!(H5Dget_chunk_index_type(dataset.0, &mut kind))?;
+    h5!(H5Sget_simple_extent_dims(space.0, std::ptr::null_mut(), most.as_mut_ptr()))?;
+    Ok(kind != EXTENSIBLE_ARRAY || most[0] == u64::MAX)
+}
+
+impl ChunkIndex {
+    /// `None` unless the file itself holds the cells, as the type `memory` in either byte order. It takes at most `room` bytes.
+    pub fn of(dataset: &Id, memory: &Id, chunks: &[u64], filters: &[Filter], room: usize) -> Result<Option<Self>> {
+        let (kind, swapped) = (h5_id!(H5Dget_type(dataset.0))?, h5_id!(H5Tcopy(memory.0))?);
+        let (creation, space) = (h5_id!(H5Dget_create_plist(dataset.0))?, h5_id!(H5Dget_space(dataset.0))?);
+        let is_little = h5!(H5Tequal(kind.0, memory.0))? > 0;
+        let is_big =
+            h5!(H5Tset_order(swapped.0, H5T_order_t::H5T_ORDER_BE)).is_ok() && h5!(H5Tequal(kind.0, swapped.0))? > 0;
+        let file = copied(|name, size| h5!(H5Fget_name(dataset.0, name, size)).map(drop))?;
+        if !(is_little || is_big) || file != ROOT || h5!(H5Pget_external_count(creation.0))? > 0 {
+            return Ok(None);
+        }
+        let mut index = ChunkIndex {
+            shape: space.shape()?,
+            chunks: chunks.to_vec(),
+            filters: filters.iter().map(Filter::to_string).collect(),
+            big_endian: !is_little,
+            fill: vec![0; h5!(H5Tget_size(memory.0))?],
+            room: room / size_of::<StoredChunk>(),
+            ..ChunkIndex::default()
+        };
+        let mut fill_time = H5D_fill_time_t::H5D_FILL_TIME_IFSET;
+        h5!(H5Pget_fill_time(creation.0, &mut fill_time))?;
+        if fill_time != H5D_fill_time_t::H5D_FILL_TIME_NEVER {
+            // Without a fill value it stays zero.
+            h5!(H5Pget_fill_value(creation.0, memory.0, index.fill.as_mut_ptr().cast())).ok();
+        }
+        match h5!(H5Pget_layout(creation.0))? {
+            H5D_layout_t::H5D_CONTIGUOUS => {
+                // After a user block, the library gives an offset even to a dataset that was never written.
+                let is_written = h5!(H5Dget_storage_size(dataset.0))? > 0;
+                (index.chunks, index.contiguous) =
+                    (index.shape.clone(), is_written.then(|| h5!(H5Dget_offset(dataset.0))).transpose()?);
+            }
+            H5D_layout_t::H5D_CHUNKED
+                if chunks.len() == index.shape.len() && !chunks.contains(&0) && lists_rightly(dataset, &space)? =>
+            {
+                let listed = h5!(H5Dchunk_iter(dataset.0, DEFAULT, Some(note), (&raw mut index).cast()));
+                if listed.is_err() && index.stored.len() == index.room {
+                    fail!(Limit, "the list of its chunks, of 24 bytes each, exceeds half of the memory budget");
+                }
+                listed?;
+                index.stored.sort_unstable_by_key(|chunk| chunk.number);
+            }
+            _ => return Ok(None),
+        }
+        Ok(Some(index))
+    }
+
+    fn number_of(&self, origin: &[u64]) -> u64 {
+        let axes = origin.iter().zip(&self.chunks).zip(&self.shape);
+        axes.fold(0u64, |number, ((at, step), len)| number.wrapping_mul(len.div_ceil(*step)).wrapping_add(at / step))
+    }
+
+    pub fn pieces(&self, blob: &Blob, region: &Region) -> Result<Vec<Piece>> {
+        let piece = |origin: Vec<u64>| {
+            let found = self.stored.binary_search_by_key(&self.number_of(&origin), |chunk| chunk.number);
+            let chunk = Region { origin, extent: self.chunks.clone() };
+            let (offset, length, skipped) = match (self.contiguous, found.map(|at| &self.stored[at])) {
+                (Some(offset), _) => (offset, chunk.volume().saturating_mul(self.fill.len() as u64), 0),
+                (_, Ok(stored)) => (stored.offset, stored.length.into(), stored.skipped),
+                _ => return Ok(Piece::constant(chunk, self.fill.clone())),
+            };
+            let Some((file, offset)) = blob.part(offset, length)?.link() else {
+                fail!(Invalid, "the file cannot be linked")
+            };
+            let mut piece = Piece::bare(file, offset, chunk, self.fill.len());
+            let applied = self.filters.iter().enumerate().filter(|(index, _)| skipped >> index & 1 == 0);
+            piece.filters =
+                if skipped == 0 { self.filters.clone() } else { applied.map(|(_, filter)| filter.clone()).collect() };
+            if piece.filters.is_empty() && length != piece.size {
+                fail!(Invalid, "the chunk {} has {length} bytes instead of {}", piece.region, piece.size);
+            }
+            (piece.length, piece.big_endian) = (length, self.big_endian);
+            Ok(piece)
+        };
+        Selection::of_region(region).grid(&self.chunks).map(piece).collect()
+    }
+}

@@ -1,0 +1,147 @@
+//! A table of named columns in a text file, as people save one.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray, TimestampMicrosecondArray,
+};
+use csv::{ReaderBuilder, StringRecord, Trim};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use ndlake_core::chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
+use ndlake_core::{Options, Result, fail};
+
+use crate::blob::Blob;
+use crate::input::invalid;
+use crate::text::is_missing;
+
+/// The rows that are not empty, each without the empty fields at its end.
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<(StringRecord, usize)>> {
+    let reader = ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .trim(Trim::All)
+        .delimiter(delimiter)
+        .from_reader(text.as_bytes());
+    let filled = |row: StringRecord| {
+        let width = row.len() - row.iter().rev().take_while(|field| field.is_empty()).count();
+        (row, width)
+    };
+    reader.into_records().map(move |row| row.map(filled)).filter(|row| !matches!(row, Ok((_, 0))))
+}
+
+/// The commonest number of fields in the first rows, and how many rows have it.
+fn width(text: &str, delimiter: u8) -> (usize, usize) {
+    let mut counts = HashMap::<usize, usize>::new();
+    rows(text, delimiter).take(64).flatten().for_each(|(row, _)| *counts.entry(row.len()).or_default() += 1);
+    counts.into_iter().max_by_key(|&(width, count)| (count, width)).unwrap_or_default()
+}
+
+fn time(field: &str) -> Option<i64> {
+    let local = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%d %B %Y"]
+        .into_iter()
+        .find_map(|date| {
+            let mut times = ["T%H:%M:%S%.f", " %H:%M:%S%.f", "T%H:%M", " %H:%M"].into_iter();
+            let midnight = || NaiveDate::parse_from_str(field, date).ok()?.and_hms_opt(0, 0, 0);
+            midnight()
+                .or_else(|| times.find_map(|time| NaiveDateTime::parse_from_str(field, &format!("{date}{time}")).ok()))
+        });
+    // Two digits are no year.
+    let local = local.filter(|_| field.as_bytes().windows(4).any(|digits| digits.iter().all(u8::is_ascii_digit)));
+    local.map(|time| time.and_utc()).or_else(|| field.parse::<DateTime<Utc>>().ok()).map(|time| time.timestamp_micros())
+}
+
+/// Whole numbers, numbers, booleans or times if all fields are, and else text.
+fn column(name: &str, fields: &[&str], comma_is_decimal: bool) -> Result<ArrayRef> {
+    fn all<T>(fields: &[&str], parse: impl Fn(&str) -> Option<T>) -> Option<Vec<Option<T>>> {
+        fields.iter().map(|field| if is_missing(field) { Some(None) } else { parse(field).map(Some) }).collect()
+    }
+    // A code such as 00123 is no number.
+    let is_number = |field: &str| !matches!(field.as_bytes(), [b'0', b'0'..=b'9', ..]) || field.contains(['.', ',']);
+    let number =
+        |field: &str| field.replace(',', ".").replace('\u{2212}', "-").parse::<f64>().ok().filter(|_| is_number(field));
+    let truth = |field: &str| field.to_lowercase().parse::<bool>().ok();
+    Ok(if let Some(wholes) = all(fields, |field| field.parse::<i64>().ok().filter(|_| is_number(field))) {
+        Arc::new(Int64Array::from(wholes))
+    } else if let Some(numbers) = all(fields, number)
+        .filter(|_| !fields.iter().any(|field| field.len() > 18 && field.bytes().all(|byte| byte.is_ascii_digit())))
+    {
+        let with_comma = Vec::from_iter(fields.iter().filter_map(|field| field.split_once(',')));
+        let may_be_thousands = !comma_is_decimal && with_comma.iter().all(|(_, rest)| rest.len() == 3);
+        if !with_comma.is_empty() && (may_be_thousands || fields.iter().any(|field| field.contains('.'))) {
+            fail!(
+                Invalid,
+                "the commas in the column {name:?} could be decimal marks or separate thousands; save it with points and no separators"
+            );
+        }
+        Arc::new(Float64Array::from(numbers))
+    } else if let Some(truths) = all(fields, truth) {
+        Arc::new(BooleanArray::from(truths))
+    } else if let Some(times) = all(fields, time) {
+        Arc::new(TimestampMicrosecondArray::from(times))
+    } else {
+        Arc::new(StringArray::from_iter(fields.iter().map(|&field| Some(field).filter(|field| !field.is_empty()))))
+    })
+}
+
+pub(super) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
+    if blob.len > options.memory_budget as u64 / 8 {
+        fail!(
+            Limit,
+            "a CSV table is held in memory, and this one exceeds an eighth of the memory budget; give it as Parquet"
+        );
+    }
+    let (mut text, mut decoded) =
+        (String::new(), DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader()));
+    decoded
+        .read_to_string(&mut text)
+        .or_else(|error| fail!(Invalid, "cannot read it as text ({error}); save it as UTF-8"))?;
+    // Excel's hint stands alone in the first line.
+    let text = text.split_once('\n').filter(|(first, _)| first.starts_with("sep=")).map_or(&*text, |(_, rest)| rest);
+    let delimiter = [b',', b'|', b'\t', b';']
+        .into_iter()
+        .max_by_key(|&delimiter| Some(width(text, delimiter)).filter(|found| found.0 > 1).map(|found| found.1))
+        .unwrap_or(b',');
+    let delimiter = if width(text, delimiter).0 > 1 { delimiter } else { b',' };
+    let rows = rows(text, delimiter).collect::<Result<Vec<_>, _>>().map_err(invalid)?;
+    // A title has fewer fields than the header, also where a spreadsheet has padded it.
+    let is_comment = |row: &StringRecord| row[0].starts_with("# ");
+    let widest = rows.iter().filter(|row| !is_comment(&row.0)).take(64).map(|row| row.1).max();
+    let Some(start) = rows.iter().position(|(row, width)| Some(*width) == widest && !is_comment(row)) else {
+        fail!(Invalid, "the file has no rows")
+    };
+    if let Some((row, _)) = rows[..start].iter().rfind(|(row, filled)| !is_comment(row) && 2 * filled > rows[start].1) {
+        fail!(
+            Invalid,
+            "line {} has fewer fields than a row after it; if it is the header, name every column",
+            row.position().map_or(0, |position| position.line())
+        );
+    }
+    let ((header, width), rows) = (&rows[start], &rows[start + 1..]);
+    if let Some((row, found)) = rows.iter().find(|(row, filled)| filled > width || row.len() < *width) {
+        fail!(
+            Invalid,
+            "line {} has {} fields, and the header {width}",
+            row.position().map_or(0, |position| position.line()),
+            row.len().min(*found).max(1)
+        );
+    }
+    if header.iter().take(*width).filter(|name| name.parse::<f64>().is_ok()).count() * 2 > *width {
+        fail!(Invalid, "the first row is mostly numbers; give the file a header");
+    }
+    let mut columns: Vec<(String, ArrayRef)> = Vec::new();
+    for (index, name) in header.iter().take(*width).enumerate() {
+        // SQL reads a name without quotes in lower case.
+        let name = crate::spreadsheet::plain_name(name).to_lowercase();
+        let name = if name.is_empty() || columns.iter().any(|known| known.0 == name) {
+            format!("{name}_{index}")
+        } else {
+            name
+        };
+        let values = column(&name, &Vec::from_iter(rows.iter().map(|row| &row.0[index])), delimiter == b';')?;
+        columns.push((name, values));
+    }
+    RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, values)| (name, values, true)))
+        .map_err(invalid)
+}

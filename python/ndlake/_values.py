@@ -1,0 +1,115 @@
+"""Python's values as JSON that keeps their types, without pickle. Arrays stay outside it."""
+
+import importlib
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ndlake import _cells
+from ndlake.errors import InvalidError
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or _cells.is_instance(value, "torch", "Tensor") or _cells.is_sparse(value)
+
+
+def kind_of(mapping: Mapping[Any, Any], where: str) -> Any:
+    """What `empty` makes the same kind of mapping from; None for a dict."""
+    if isinstance(mapping, OrderedDict):
+        # PyTorch keeps the versions of a model's modules there.
+        return ["OrderedDict", encode(getattr(mapping, "_metadata", None), where)]
+    if isinstance(mapping, defaultdict) and mapping.default_factory in _FACTORIES.values():
+        return ["defaultdict", getattr(mapping.default_factory, "__name__", None)]
+    return ["Counter", None] if isinstance(mapping, Counter) else None
+
+
+def empty(kind: Any) -> dict[Any, Any]:
+    name, detail = kind or ("dict", None)
+    if name != "OrderedDict":
+        return (
+            defaultdict(_FACTORIES.get(str(detail)))
+            if name == "defaultdict"
+            else Counter()
+            if name == "Counter"
+            else {}
+        )
+    ordered: OrderedDict[Any, Any] = OrderedDict()
+    vars(ordered).update({} if detail is None else {"_metadata": decode(detail)})
+    return ordered
+
+
+def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None) -> Any:
+    """`where` names the value. `keep` stores an array under such a name, and gives what finds it again."""
+    if keep is not None and is_array(value):
+        return ["array", keep(value, where), not isinstance(value, np.ndarray)]
+    if isinstance(value, np.generic) and not _cells.is_text(value.dtype) and not value.dtype.names:
+        return ["scalar", value.dtype.name, value.tobytes().hex()]
+    if value is None or isinstance(value, bool | str) or (isinstance(value, int) and abs(value) < 2**53):
+        return value
+    if isinstance(value, int):
+        return ["int", hex(value)]
+    if isinstance(value, float):
+        return ["float", struct.pack(">d", value).hex()]
+    if isinstance(value, complex):
+        return ["complex", struct.pack(">dd", value.real, value.imag).hex()]
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, range):
+        return ["range", value.start, value.stop, value.step]
+    if isinstance(value, Mapping):
+        pairs = [[encode(key, where), encode(item, f"{where}/{key}", keep)] for key, item in value.items()]
+        return ["dict", kind_of(value, where), pairs]
+    if isinstance(value, deque | list | tuple | set | frozenset):
+        items = [encode(item, f"{where}/{index}", keep) for index, item in enumerate(value)]
+        if isinstance(value, deque) or _cells.is_instance(value, "torch", "Size"):
+            return ["deque" if isinstance(value, deque) else "Size", items, getattr(value, "maxlen", None)]
+        return [next(name for name, kind in _SEQUENCES.items() if isinstance(value, kind)), items]
+    for name in ("dtype", "device"):
+        if _cells.is_instance(value, "torch", name):
+            return [name, str(value).removeprefix("torch.")]
+    raise InvalidError(f"{where!r} is of the type {type(value).__name__}, which cannot be saved without pickle")
+
+
+def decode(encoded: Any, find: Callable[[Any, bool], Any] | None = None) -> Any:
+    """`find` gives an array from what `keep` gave, and from whether it was PyTorch's."""
+    if not isinstance(encoded, list):
+        return encoded
+    match encoded:
+        case ["array", place, is_torch] if find is not None:
+            return find(place, is_torch)
+        case ["scalar", dtype, digits]:
+            return np.frombuffer(bytes.fromhex(digits), _cells.dtype_named(dtype))[0]
+        case ["int", digits]:
+            return int(digits, 16)
+        case ["float", digits]:
+            return struct.unpack(">d", bytes.fromhex(digits))[0]
+        case ["complex", digits]:
+            return complex(*struct.unpack(">dd", bytes.fromhex(digits)))
+        case ["bytes", digits]:
+            return bytes.fromhex(digits)
+        case ["range", *bounds]:
+            return range(*bounds)
+        case ["dict", kind, pairs]:
+            mapping = empty(kind)
+            for key, item in pairs:
+                mapping[decode(key)] = decode(item, find)
+            return mapping
+        case ["deque", items, longest]:
+            return deque((decode(item, find) for item in items), longest)
+        case ["Size", lengths, _]:
+            return importlib.import_module("torch").Size(lengths)
+        case ["device", name]:
+            return importlib.import_module("torch").device(name)
+        case ["dtype", name] if isinstance(
+            dtype := vars(torch := importlib.import_module("torch")).get(name), torch.dtype
+        ):
+            return dtype
+        case [name, items] if name in _SEQUENCES:
+            return _SEQUENCES[name](decode(item, find) for item in items)
+    raise InvalidError(f"a saved value is of the kind {encoded[:1]}, which this release does not know")

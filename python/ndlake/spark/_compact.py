@@ -1,0 +1,45 @@
+"""Compaction as Spark tasks."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+
+from ndlake import _lake
+from ndlake._convert import When
+from ndlake._handle import AllowLinks
+
+
+@dataclass
+class _Executor:
+    """Without RDDs, which Spark Connect and shared clusters lack."""
+
+    spark: SparkSession
+
+    def map(self, work: Callable[[bytes], bytes], tasks: list[bytes]) -> list[bytes]:
+        def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                results = pa.array([work(task) for task in batch["data"].to_pylist()], pa.binary())
+                yield pa.record_batch([batch["number"], results], names=["number", "data"])
+
+        schema = "number long, data binary"
+        rows = self.spark.createDataFrame(list(enumerate(tasks)), schema).repartition(max(len(tasks), 1))
+        return [bytes(result) for _, result in sorted(rows.mapInArrow(run, schema).collect())]
+
+
+def compact(
+    spark: SparkSession,
+    url: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, str] | None = None,
+    link: Sequence[When] | None = None,
+    tasks: int = 8,
+    materialize: bool = False,
+    allow_links: AllowLinks = None,
+) -> dict[str, Any]:
+    """`Lake.compact` in which the executors rewrite the data."""
+    lake = _lake.open(url, storage_options=storage_options, allow_links=allow_links)
+    return lake.compact(link=link, materialize=materialize, executor=_Executor(spark), tasks=tasks)
