@@ -57,9 +57,11 @@ def test_the_manual_names_every_python_member():
 
 
 def test_the_wheel_runs_the_quick_start_in_a_new_environment(path):
-    need("NDLAKE_WHEEL" in os.environ, "a built wheel at NDLAKE_WHEEL")
+    need("NDLAKE_WHEEL" in os.environ, "a built wheel at NDLAKE_WHEEL, with those of its dependencies beside it")
+    wheel = os.environ["NDLAKE_WHEEL"]
     subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
-    subprocess.run(["env/bin/pip", "install", "-q", os.environ["NDLAKE_WHEEL"]], check=True)
+    offline = ["--isolated", "--no-index", "--find-links", os.path.dirname(os.path.abspath(wheel))]
+    subprocess.run(["env/bin/pip", "install", "-q", *offline, wheel], check=True)
     subprocess.run(["env/bin/python", "-c", blocks(ROOT / "README.md")[0][1]], check=True)
     assert "temps" in subprocess.check_output(["env/bin/ndlake", "ls", "lake"], text=True)
 
