@@ -12,6 +12,7 @@ import scipy.sparse
 import xarray as xr
 import zarr
 from test_xarray import cube
+from zarr.core.sync import sync
 
 import ndlake
 from ndlake.zarr import Store
@@ -131,3 +132,129 @@ def test_anndata_round_trips(path):
     pd.testing.assert_frame_equal(found.obs, data.obs)
     assert (found.X != counts).nnz == 0 and found.uns["note"] == "hi" and found.uns["ranks"].tolist() == ranks.tolist()
     assert lake.sql('SELECT sum(value) FROM "X/data"')[0][0].as_py() == pytest.approx(counts.sum())
+
+
+@pytest.mark.parametrize("kind", ["M8", "m8"])
+@pytest.mark.parametrize("unit", ["D", "s", "ns"])
+def test_a_time_of_any_unit_is_assigned_as_in_numpy(path, kind, unit):
+    lake = ndlake.open(path)
+    expected = np.arange(5).astype(f"{kind}[{unit}]")
+    with lake.commit() as tx:
+        tx.write("time", expected, dims=["time"])
+    day = np.array(20_000, f"{kind}[D]")[()]
+    with lake.commit() as tx:
+        group = zarr.open_group(Store(tx))
+        for array in (expected, zarr.open_array(Store(tx), path="time")):
+            array[0] = day
+            array[1:3] = np.array([day, "NaT"], f"{kind}[us]")
+            # Ticks, in the units that the attributes name.
+            array[3] = 7
+        dict(group.arrays())["time"][4] = expected[4] = day.astype(f"{kind}[h]")
+        assert group["time"].attrs["units"].startswith({"D": "days", "s": "seconds", "ns": "nanoseconds"}[unit])
+        group["time"].attrs["note"] = "checked"
+    np.testing.assert_array_equal(lake["time"][...], expected, strict=True)
+    assert lake["time"].attrs == {"note": "checked"}
+
+
+def forecasts(hours, unit):
+    ages = np.array(hours, "m8[h]").astype(f"m8[{unit}]")
+    times = np.datetime64("2025-01-01", unit) + ages
+    return xr.Dataset({"age": ("time", ages), "issued": ("time", times - ages // 2)}, {"time": times})
+
+
+@pytest.mark.parametrize("prepare", [lambda data: data, lambda data: data.chunk()], ids=["numpy", "dask"])
+@pytest.mark.parametrize(("stored", "given"), [("ns", "us"), ("s", "ns")])
+def test_to_zarr_appends_and_overwrites_times(path, stored, given, prepare):
+    lake = ndlake.open(path)
+    ndlake.xarray.write(forecasts([0, 6], stored), lake)
+    expected = forecasts([0, 6, 7, 30], given)
+    expected.issued[1] = np.datetime64("NaT", given)
+    with lake.commit() as tx:
+        options = {"consolidated": False, "safe_chunks": False}
+        prepare(expected.isel(time=[2, 3])).to_zarr(Store(tx), append_dim="time", **options)
+        prepare(expected.isel(time=[1])).to_zarr(Store(tx), region="auto", **options)
+        xr.testing.assert_identical(xr.open_zarr(Store(tx), consolidated=False).load(), expected)
+    xr.testing.assert_identical(xr.open_dataset(lake), expected)
+
+
+def test_to_zarr_appends_to_times_that_zarr_wrote_but_never_rounds(path):
+    lake = ndlake.open(path)
+    times = np.array(["2025-01-01", "2025-01-02T06:00"], "M8[s]")
+    with lake.commit() as tx:
+        zarr.create_array(Store(tx), name="time", data=times[:1], dimension_names=["time"])
+        xr.Dataset(coords={"time": times[1:]}).to_zarr(Store(tx), append_dim="time", consolidated=False)
+        between = xr.Dataset(coords={"time": times[1:] + np.timedelta64(1, "ms")})
+        with pytest.raises(ndlake.InvalidError, match="exactly"):
+            between.to_zarr(Store(tx), append_dim="time", consolidated=False)
+    np.testing.assert_array_equal(lake["time"][...], times, strict=True)
+
+
+def test_a_chunk_of_fill_is_absent_as_it_is_in_zarr_by_default(path):
+    lake = ndlake.open(path)
+    cells = np.array([0, 0, 0, 1])
+    peer = zarr.storage.MemoryStore()
+    with lake.commit() as tx:
+        for store in (peer, Store(tx)):
+            zarr.create_array(store, name="a", data=cells, chunks=(2,))
+    for store in (peer, Store(lake)):
+        array = zarr.open_array(store, path="a", mode="r")
+        strict = array.with_config({"read_missing_chunks": False})
+        assert array[...].tolist() == cells.tolist() and strict[2:].tolist() == [0, 1]
+        with pytest.raises(zarr.errors.ChunkNotFoundError):
+            strict[:2]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda store, _: sync(store.delete_dir("g/a")),
+        lambda store, _: sync(store.delete_dir("g/a/c")),
+        lambda store, _: sync(store.delete_dir("g/")),
+        lambda store, _: sync(store.delete_dir("g/none")),
+        lambda store, _: sync(store.clear()),
+        lambda store, version: zarr.create_group(store, path="g", overwrite=True, zarr_format=version),
+        lambda store, version: zarr.create_array(store, name="g", data=np.ones(1), overwrite=True, zarr_format=version),
+    ],
+)
+def test_a_removal_leaves_what_it_leaves_in_zarr(path, version, remove):
+    def contents(store):
+        if not sync(store.exists("zarr.json" if version == 3 else ".zgroup")):
+            return None
+        members = zarr.open_group(store, mode="r").members(max_depth=None)
+        return {name: (dict(node.attrs), hasattr(node, "shape") and node[...].tolist()) for name, node in members}
+
+    lake = ndlake.open(path)
+    peer = zarr.storage.MemoryStore()
+    with lake.commit() as tx:
+        for store in (peer, Store(tx)):
+            root = zarr.create_group(store, zarr_format=version)
+            for name in ("g/a", "g/ab", "g/inner/a", "gh/a", "a"):
+                root.create_array(name, data=np.arange(1, 5), chunks=(2,), attributes={"name": name})
+    with lake.commit() as tx:
+        for store in (peer, Store(tx)):
+            remove(store, version)
+    assert contents(Store(lake)) == contents(peer)
+
+
+def test_deleting_a_document_removes_just_that(path):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        zarr.create_array(Store(tx), name="a", data=np.arange(3), attributes={"k": 1}, zarr_format=2)
+        sync(Store(tx).delete("a/.zattrs"))
+    assert lake["a"].attrs == {} and lake["a"][...].tolist() == [0, 1, 2]
+    other = ndlake.open("other")
+    other.save({"g/a": np.ones(2)})
+    with other.commit() as tx:
+        sync(Store(tx).delete("g/a/zarr.json"))
+    assert list(zarr.open_group(Store(other), path="g", mode="r")) == []
+
+
+def test_an_array_that_overwrites_a_tensor_has_none_of_its_tolerance(path):
+    lake = ndlake.open(path)
+    cells = np.random.default_rng(0).random(64)
+    with lake.commit() as tx:
+        tx.write("a", cells * 100, chunks=(32,), tolerance=2.0)
+    with lake.commit() as tx:
+        zarr.create_array(Store(tx), name="a", data=cells, chunks=(32,), overwrite=True)
+    np.testing.assert_array_equal(lake["a"][...], cells)

@@ -178,19 +178,22 @@ def _fixed(described: Described, fits: Callable[[int], bool]) -> np.dtype | None
     return dtype if is_same_kind and fits(dtype.itemsize // (4 if dtype.kind == "U" else 1)) else None
 
 
-def as_counted(described: Described) -> tuple[Described, Document]:
-    """Times on named axes as CF's integers, and the attributes that say so.
+def tick_attributes(dtype: str) -> Document:
+    """CF's description of the integers that a tensor of times holds. Empty for other dtypes."""
+    kind, _, unit = dtype.rstrip("]").partition("[")
+    if unit not in _UNITS:
+        return {}
+    if kind == "datetime64":
+        return {"units": f"{_UNITS[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    return {"units": _UNITS[unit], "dtype": dtype}
 
-    xarray appends every time as such an integer, and to an array of times it would give ticks of another unit.
-    """
-    kind, _, unit = described.dtype.rstrip("]").partition("[")
-    if not described.dims or unit not in _UNITS or note_of(described.attributes).get("times"):
-        return described, {}
-    since = {"units": f"{_UNITS[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
-    return described._replace(dtype="int64"), since if kind == "datetime64" else {
-        "units": _UNITS[unit],
-        "dtype": described.dtype,
-    }
+
+def added_attributes(described: Described) -> Document:
+    """What a transaction shows beside the stored attributes of times on named axes, for those who assign integers."""
+    if not described.dims or note_of(described.attributes).get("times"):
+        return {}
+    stored = json.loads(described.attributes)
+    return {key: value for key, value in tick_attributes(described.dtype).items() if key not in stored}
 
 
 def _shown_chunks(described: Described, note: Mapping[str, Any]) -> list[int]:

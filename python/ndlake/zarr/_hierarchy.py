@@ -58,11 +58,9 @@ class Hierarchy:
             ):
                 self.forget(path)
             declared = self.declared.get(path)
-            shown, added = (
-                _documents.as_counted(described) if isinstance(self.source.owner, Transaction) else (described, {})
-            )
-            document = _documents.array_document(shown, version, declared, partial(self.source.fits, name))
-            document["attributes"] |= added
+            document = _documents.array_document(described, version, declared, partial(self.source.fits, name))
+            if isinstance(self.source.owner, Transaction):
+                document["attributes"] |= _documents.added_attributes(described)
             known = self._arrays[path] = Array(self.source, name, described, document)
         return known
 

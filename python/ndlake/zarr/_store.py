@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import os
 import uuid
 import weakref
@@ -16,7 +17,8 @@ from ndlake import _convert
 from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
-from ndlake.errors import InvalidError
+from ndlake.errors import ConflictError, InvalidError
+from ndlake.zarr import _xarray
 from ndlake.zarr._hierarchy import Hierarchy
 from ndlake.zarr._source import Source
 from ndlake.zarr._writer import Writer
@@ -35,6 +37,11 @@ def _threads(process: int) -> ThreadPoolExecutor:
 
 async def _run(call: Callable[[], Result]) -> Result:
     return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+
+
+def _version_id(snapshot: Snapshot) -> str:
+    fields = json.loads(snapshot._native.version())
+    return fields.get("id") or fields["time"]
 
 
 def _part(data: bytes, wanted: abc.ByteRequest | None) -> bytes:
@@ -61,6 +68,8 @@ class Store(abc.Store):
     def __init__(self, source: Transaction | Snapshot | Lake, *, read_only: bool = False) -> None:
         super().__init__(read_only=read_only or not isinstance(source, Transaction))
         self._hierarchy: Hierarchy | None
+        #: Tells a version from the one that has its number in a lake made anew.
+        self._version: str | None = None
         if isinstance(source, Transaction):
             if (key := source._adapters.get("zarr key")) is None:
                 key = source._adapters["zarr key"] = uuid.uuid4().hex
@@ -69,16 +78,28 @@ class Store(abc.Store):
         else:
             snapshot = source.head() if isinstance(source, Lake) else source
             self._key, self._hierarchy = snapshot, Hierarchy(Source(snapshot))
+            self._version = _version_id(snapshot)
+
+    @property
+    def _is_ndlake_transaction(self) -> bool:
+        return not isinstance(self._key, Snapshot)
+
+    def __dask_tokenize__(self) -> object:
+        """A transaction may have changed between any two calls."""
+        return uuid.uuid4().hex if self._is_ndlake_transaction else self._identity()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_hierarchy": None}
 
     @property
     def _keys(self) -> Hierarchy:
-        if self._hierarchy is None:
-            self._hierarchy = (
-                Hierarchy(Source(self._key)) if isinstance(self._key, Snapshot) else _writers.get(self._key)
-            )
+        if self._hierarchy is None and isinstance(self._key, Snapshot):
+            if _version_id(self._key) != self._version:
+                location = self._key._handle.location
+                raise ConflictError(f"{location!r} is no longer the lake that was opened; open it again")
+            self._hierarchy = Hierarchy(Source(self._key))
+        elif self._hierarchy is None:
+            self._hierarchy = _writers.get(self._key)
         if self._hierarchy is None:
             raise InvalidError(
                 "a transaction's store works in its own process only; ndlake.xarray.write takes any scheduler of Dask's"
@@ -100,7 +121,9 @@ class Store(abc.Store):
         return other
 
     def _identity(self) -> object:
-        return (self._key._handle.location, self._key._number) if isinstance(self._key, Snapshot) else self._key
+        if isinstance(self._key, Snapshot):
+            return self._key._handle.location, self._key._number, self._version
+        return self._key
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Store) and self._identity() == other._identity()
@@ -116,6 +139,9 @@ class Store(abc.Store):
     async def get(
         self, key: str, prototype: BufferPrototype | None = None, byte_range: abc.ByteRequest | None = None
     ) -> Buffer | None:
+        # Here, since xarray may be imported after the store is made, and reads metadata before it encodes anything.
+        if self._is_ndlake_transaction:
+            _xarray.prepare()
         data = await _run(lambda: self._keys.get(key, self.read_only))
         return (
             None

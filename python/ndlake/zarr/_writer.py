@@ -76,7 +76,9 @@ class Writer(Hierarchy):
         base = None if tx._base is None else Snapshot(tx._handle, tx._handle._native.at((str(tx._base), None)))
         old = None if base is None else Source(base).describe(name)
         wanted = (dtype, _cells.cell(fill, _cells.dtype_named(dtype)), None if chunks is None else tuple(chunks))
-        if base is not None and old is not None and (old.dtype, old.fill, old.chunks) == wanted and chunks is not None:
+        is_alike = old is not None and chunks is not None and (old.dtype, old.fill, old.chunks) == wanted
+        # A tolerance would round the cells of an array that has not asked for it.
+        if base is not None and is_alike and not base[name].tolerance:
             tx.copy(base[name], name)
             tx[name][...] = fill
             tx[name].resize(shape)
@@ -120,7 +122,9 @@ class Writer(Hierarchy):
                     f"the array {path!r} exists with another Zarr format, dtype, grid or fill value; delete it first"
                 )
             self._resize(path, old, tuple(shape))
-            added = _documents.as_counted(old.described)[1]
+            if not note_of(old.described.attributes).get("times"):
+                note.pop("times", None)
+            added = _documents.added_attributes(old.described)
             if any(attributes.pop(key, value) != value for key, value in added.items()):
                 raise InvalidError(f"{path!r} is a tensor of {old.described.dtype}, whose units cannot change")
         tensor = self.tx[name]
@@ -212,6 +216,18 @@ class Writer(Hierarchy):
         if is_group or not path:
             self.tx.set_group_attrs(path, {"_ndlake:files": files} if not path and (files := self.files()) else {})
 
+    def _keep_parent(self, path: str) -> None:
+        """The group around a node stays when the node goes, as it does in Zarr."""
+        parent = path.rpartition("/")[0]
+        if path and not json.loads(self.source.group_attributes(parent)).keys() - {"_ndlake:files"}:
+            self._change_group(parent, {"_ndlake:exists": True})
+
+    def _delete_attributes(self, path: str) -> None:
+        self._early.pop(path, None)
+        is_group = self.array(path) is None
+        if path in self.nodes()[not is_group] and ".zattrs" in self.documents(path, is_group):
+            self._set_document(path, ".zattrs", {})
+
     def delete(self, key: str) -> None:
         path, _, name = key.rpartition("/")
         with self.lock:
@@ -220,7 +236,10 @@ class Writer(Hierarchy):
             elif name in ("zarr.json", ".zarray", ".zgroup"):
                 is_group = self.array(path) is None
                 if path in self.nodes()[not is_group] and name in self.documents(path, is_group):
+                    self._keep_parent(path)
                     self._remove(path, is_group)
+            elif name == ".zattrs":
+                self._delete_attributes(path)
             elif found := self.chunk(key):
                 path, array, place = found
                 self.tx[array.name][array.box(place)] = array.fill
@@ -232,15 +251,14 @@ class Writer(Hierarchy):
         prefix = _convert.prefix(path)
         with self.lock:
             groups, arrays = self.nodes()
-            # The group around it stays, as it does in Zarr.
-            if (
-                path.strip("/") in (*groups, *arrays)
-                and prefix
-                and not json.loads(self.source.group_attributes(parent := prefix[:-1].rpartition("/")[0]))
-            ):
-                self._change_group(parent, {"_ndlake:exists": True})
+            if path.strip("/") in (*groups, *arrays):
+                self._keep_parent(path.strip("/"))
+            for early in [other for other in self._early if _convert.prefix(other).startswith(prefix)]:
+                del self._early[early]
             for is_group, paths in ((False, arrays), (True, groups)):
                 for inside in (other for other in paths if _convert.prefix(other).startswith(prefix)):
                     self._remove(inside, is_group)
+            # What is left there: keys that are no arrays, and the chunks of an array that `path` leads into.
             for key in list(self.keys(prefix)):
-                self.delete(key)
+                if key in self.files() or self.chunk(key):
+                    self.delete(key)
