@@ -11,37 +11,8 @@ import xarray as xr
 
 from ndlake import _cells
 from ndlake._writable import WritableTensor
-from ndlake.errors import InvalidError, NotFoundError
-
-PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-_MEANING = (*PACKING, "dtype", "units", "calendar", "least_significant_digit", "_Encoding", "char_dim_name")
-_CHUNKS = ("chunks", "chunksizes", "preferred_chunks")
-_STORING = ("codec", "tolerance")
-#: How other formats compress and lay out cells. ndlake chooses that itself.
-_FOREIGN = (
-    "blosc_shuffle chunk_key_encoding complevel compression compression_opts compressor compressors contiguous endian "
-    "fill_value filters fletcher32 order quantize_mode serializer shards shuffle significant_digits szip_coding "
-    "szip_pixels_per_block write_empty_chunks zlib"
-).split()
-#: Set where the caller of this write has asked for the encoding.
-ASKED = "ndlake_asked"
-
-
-def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any]]) -> xr.Dataset:
-    dataset = dataset.copy()
-    for name, encoding in encodings.items():
-        if name not in dataset.variables:
-            raise NotFoundError(f"the encoding names {name!r}, which the dataset does not have")
-        if not isinstance(encoding, Mapping):
-            raise InvalidError(f"the encoding of {name!r} must be castable to a dict")
-        if unknown := set(encoding) - {*_MEANING, *_CHUNKS, *_FOREIGN, *_STORING}:
-            raise InvalidError(f"unexpected encoding parameters for {name!r}: {sorted(unknown)}")
-        dataset.variables[name].encoding = {**encoding, ASKED: True}
-        if (bounds := dataset.variables[name].attrs.get("bounds")) in dataset.variables and bounds not in encodings:
-            dataset.variables[bounds].encoding = {
-                key: encoding[key] for key in ("units", "calendar") if key in encoding
-            } | {ASKED: True}
-    return dataset
+from ndlake.errors import InvalidError
+from ndlake.xarray._asked import ASKED, CHUNKS, PACKING, STORING, TIME
 
 
 def _check_packing(cells: np.ndarray, name: str, encoding: Mapping[str, Any], must_be_whole: bool) -> np.ndarray:
@@ -145,7 +116,8 @@ def _text(variable: xr.Variable, written: np.dtype) -> xr.Variable:
 def _times(name: str, variable: xr.Variable, is_stored: bool) -> xr.Variable:
     """They have dtypes of their own here, and their units in a file are only remembered, unless they are asked for."""
     encoding = variable.encoding
-    if encoding.get(ASKED) and not is_stored and encoding.keys() & {"units", "dtype"}:
+    as_numbers = any(encoding.get(key) is not None for key in ("dtype", *TIME, *PACKING))
+    if encoding.get(ASKED) and not is_stored and as_numbers:
         return xr.conventions.encode_cf_variable(variable, name=name)
     known = {
         key: str(np.dtype(encoding[key]) if key == "dtype" else encoding[key])
@@ -157,7 +129,9 @@ def _times(name: str, variable: xr.Variable, is_stored: bool) -> xr.Variable:
     return variable
 
 
-def _encoded(name: str, variable: xr.Variable, is_coordinate: bool, stored: WritableTensor | None) -> xr.Variable:
+def encode_variable(
+    name: str, variable: xr.Variable, is_coordinate: bool, stored: WritableTensor | None
+) -> xr.Variable:
     if isinstance(getattr(variable._data, "array", None), pd.MultiIndex) and variable.dims == (name,):
         raise NotImplementedError(f"{name!r} is a MultiIndex, which cannot be stored; use reset_index() first")
     if not isinstance(variable.dtype, np.dtype):
@@ -174,7 +148,8 @@ def _encoded(name: str, variable: xr.Variable, is_coordinate: bool, stored: Writ
     if variable.dtype.kind in "Mm":
         return _times(name, variable, stored is not None)
     if variable.dtype.kind == "b":
-        return variable
+        asked = variable.encoding.get("dtype") if variable.encoding.get(ASKED) else None
+        return variable if asked is None else variable.astype(asked)
     if is_coordinate:
         variable.encoding = {"_FillValue": None, **variable.encoding}
     return _numbers(name, variable, stored)
@@ -191,8 +166,8 @@ def encode(dataset: xr.Dataset, stored: Mapping[str, WritableTensor]) -> tuple[d
             raise TypeError(f"the name of a variable must be a string or None, not {name!r}")
         if not name or "/" in name:
             raise InvalidError(f"invalid name {name!r}: the string must be length 1 or greater, without a slash")
-        encoded[name] = _encoded(name, variable, name in dataset.coords, stored.get(name))
+        encoded[name] = encode_variable(name, variable, name in dataset.coords, stored.get(name))
         encoded[name].encoding = {
-            key: variable.encoding[key] for key in (*_CHUNKS, *_STORING, ASKED) if key in variable.encoding
+            key: variable.encoding[key] for key in (*CHUNKS, *STORING, ASKED) if key in variable.encoding
         }
     return encoded, attrs

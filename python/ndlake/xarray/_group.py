@@ -1,6 +1,6 @@
 """Writing one dataset to one group of a transaction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,9 +11,11 @@ from ndlake import _attributes, _cells, _convert
 from ndlake._convert import Storing
 from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError
+from ndlake.xarray import _stored, _zarr_notes
+from ndlake.xarray._asked import ASKED, PACKING, asked_chunks
 from ndlake.xarray._batch import Batch, is_lazy, is_time
 from ndlake.xarray._blocks import Placed
-from ndlake.xarray._encode import ASKED, PACKING, encode
+from ndlake.xarray._encode import encode
 
 Mode = Literal["w", "w-", "a", "a-", "r+"]
 Region = Mapping[str, slice | Literal["auto"]] | Literal["auto"]
@@ -32,6 +34,7 @@ class Request:
     replace: bool
     chunks: Mapping[str, int] | None
     compute: bool
+    zarr_format: int | None
 
     @property
     def is_whole(self) -> bool:
@@ -54,23 +57,24 @@ class Request:
 
 
 def _chunks(name: str, variable: xr.Variable, request: Request, is_new: bool) -> list[int] | None:
-    encoding = variable.encoding
-    stated = encoding.get("chunks") or encoding.get("chunksizes")
-    stated = [stated] * variable.ndim if isinstance(stated, int) else stated
-    if encoding.get(ASKED) and stated:
-        if len(stated) != variable.ndim:
-            raise InvalidError(f"the chunks {stated} of {name!r} must have a length for each of its axes")
-    elif request.chunks and variable.ndim > 1:
-        return [
-            request.chunks.get(str(dim), max(length, 1))
-            for dim, length in zip(variable.dims, variable.shape, strict=True)
-        ]
-    elif not is_new or variable.dims == (name,) or _cells.is_text(variable.dtype):
+    def resolved(lengths: Sequence[int]) -> list[int]:
+        return [length if length > 0 else max(size, 1) for length, size in zip(lengths, variable.shape, strict=True)]
+
+    if asked := asked_chunks(name, variable):
+        return _convert.cut_up(resolved(asked), variable.dtype.itemsize)
+    # A dimension's coordinate is always read whole.
+    if variable.dims == (name,):
         return None
-    elif not stated or len(stated) != variable.ndim:
+    if request.chunks and (variable.ndim > 1 or request.chunks.keys() & set(variable.dims)):
+        return resolved([request.chunks.get(str(dim), -1) for dim in variable.dims])
+    if not is_new or _cells.is_text(variable.dtype):
+        return None
+    stated = variable.encoding.get("chunks") or variable.encoding.get("chunksizes")
+    if isinstance(stated, int):
+        stated = [stated] * variable.ndim
+    if not stated or len(stated) != variable.ndim:
         stated = [max(lengths) for lengths in variable.chunks or ()]
-    whole = [length if length > 0 else max(size, 1) for length, size in zip(stated, variable.shape, strict=False)]
-    return _convert.cut_up(whole, variable.dtype.itemsize) if whole else None
+    return _convert.cut_up(resolved(stated), variable.dtype.itemsize) if stated else None
 
 
 class GroupWriter:
@@ -87,6 +91,10 @@ class GroupWriter:
         is_new = old is None or old.dims != tuple(dims) or old.dtype != variable.dtype
         fill = None if _cells.is_text(variable.dtype) else variable.attrs.get("_FillValue")
         asked: Any = {key: variable.encoding[key] for key in ("codec", "tolerance") if key in variable.encoding}
+        if variable.encoding.get(ASKED) and variable.encoding.get("fill_value") is not None:
+            fill = variable.encoding["fill_value"]
+        if self.request.mode == "w" and old is not None and self.tx._native.has_tolerance(old.name):
+            asked.setdefault("tolerance", 0.0)
         return asked | Storing(
             layout="ftsf",
             dims=dims,
@@ -116,7 +124,13 @@ class GroupWriter:
         self.batch.placed.append(Placed(path, variable.data, [0] * variable.ndim))
 
     def _described(self, variables: Mapping[str, xr.Variable]) -> dict[str, tuple[xr.Variable, Storing]]:
-        return {self.prefix + name: (own, self._storing(name, own)) for name, own in variables.items()}
+        """For a join, in which the stored tensors stay as they are laid out."""
+        described = {}
+        for name, variable in variables.items():
+            if name in self.stored:
+                _stored.check_layout(self.tx, self.stored[name], variable, self.request.chunks or {})
+            described[self.prefix + name] = (variable, self._storing(name, variable))
+        return described
 
     def _coordinate(self, dim: str) -> WritableTensor | None:
         """The stored one of this group, or of the nearest around it."""
@@ -195,6 +209,9 @@ class GroupWriter:
         request, dim = self.request, self.request.append_dim or self.request.insert_dim
         keeps = request.is_partial or request.mode in ("a", "a-")
         stored: Mapping[str, WritableTensor] = self.stored if keeps else {}
+        for name, variable in dataset.variables.items():
+            if name in stored and variable.encoding.get(ASKED):
+                _stored.check_encoding(stored[str(name)], variable)
         variables, attrs = encode(dataset, stored)
         if request.region_dim is not None:
             return self.batch.queued.update(self._described(variables))
@@ -221,7 +238,9 @@ class GroupWriter:
                 del self.tx[self.prefix + name]
             for name, variable in variables.items():
                 self._put_whole(name, variable)
-        old = self.tx._native.group_attributes(self.group) if keeps else "{}"
+        old = self.tx._native.group_attributes(self.group)
+        if not keeps:
+            old = "{}" if request.mode == "w" else _zarr_notes.without_attributes(old)
         # A group with neither tensors nor attributes would not be there.
         attrs = attrs if attrs or variables or not self.prefix else {"_ndlake:exists": True}
         return self.tx._native.set_attributes(self.group, _attributes.overlaid(old, attrs), True)

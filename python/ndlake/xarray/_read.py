@@ -1,10 +1,8 @@
 """Groups as lazy datasets."""
 
-import asyncio
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -18,22 +16,14 @@ from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake._tensor import Tensor
 from ndlake.errors import InvalidError, NotFoundError
+from ndlake.xarray import _hooks
+from ndlake.xarray._lazy import DecodedArray
+from ndlake.xarray._origin import ORIGIN, Origin, State, before_origin
 
 Source = str | os.PathLike[str] | Lake | Snapshot
-#: The key of an `Origin` in the encoding of a dataset and of its variables.
-ORIGIN = "ndlake_origin"
 
-
-@dataclass
-class Origin:
-    """Where a dataset was read. All that is derived from it shares this, so that a write can move it on."""
-
-    location: str
-    group: str
-    version: int
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
+# Data comes into a process by being opened or unpickled, and an origin is made either way.
+before_origin.append(_hooks.install)
 
 
 class _LazyTensor(BackendArray):
@@ -42,9 +32,6 @@ class _LazyTensor(BackendArray):
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
-
-    async def async_getitem(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        return await asyncio.to_thread(self.__getitem__, key)
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         cells = self.tensor._read(_indexing.outer(key))
@@ -106,7 +93,7 @@ def _variable(tensor: Tensor, origin: Origin) -> xr.Variable:
 class _Group(AbstractDataStore):
     def __init__(self, snapshot: Snapshot, group: str, names: Iterable[str]) -> None:
         self.snapshot, self.group, self.names = snapshot, group, names
-        self.origin = Origin(snapshot._handle.location, group, snapshot._number)
+        self.origin = Origin(snapshot._handle.location, group, State.of(snapshot))
 
     def get_variables(self) -> dict[str, xr.Variable]:
         return {name.rpartition("/")[2]: _variable(self.snapshot[name], self.origin) for name in self.names}
@@ -117,12 +104,21 @@ class _Group(AbstractDataStore):
     def get_encoding(self) -> dict[str, Any]:
         return {ORIGIN: self.origin}
 
+    def decoded(self, **decoding: Any) -> xr.Dataset:
+        dataset = StoreBackendEntrypoint().open_dataset(self, **decoding)
+        for variable in dataset.variables.values():
+            if not isinstance(variable, xr.IndexVariable):
+                variable.data = indexing.LazilyIndexedArray(DecodedArray(variable, self.snapshot, self.origin))
+        return dataset
+
 
 def _snapshot(
     source: Source, version: When | None, storage_options: Mapping[str, str] | None, allow_links: AllowLinks
 ) -> Snapshot:
     if allow_links and isinstance(source, Lake | Snapshot):
         raise InvalidError("an open lake has its allowed links already; give allow_links to ndlake.open")
+    if storage_options and isinstance(source, Lake | Snapshot):
+        raise InvalidError("an open lake has its storage options already; give storage_options to ndlake.open")
     if isinstance(source, Snapshot):
         if version is not None:
             raise InvalidError("a snapshot has its version already")
@@ -170,9 +166,9 @@ class Backend(BackendEntrypoint):
         use_cftime: bool | None = None,
         concat_characters: bool = True,
     ) -> xr.Dataset:
-        snapshot, group = _snapshot(filename_or_obj, version, storage_options, allow_links), (group or "").strip("/")
-        return StoreBackendEntrypoint().open_dataset(
-            _Group(snapshot, group, _members(snapshot, group)[group]),
+        snapshot = _snapshot(filename_or_obj, version, storage_options, allow_links)
+        group = (group or "").strip("/")
+        return _Group(snapshot, group, _members(snapshot, group)[group]).decoded(
             mask_and_scale=mask_and_scale,
             decode_times=decode_times,
             decode_coords=decode_coords,
@@ -192,11 +188,10 @@ class Backend(BackendEntrypoint):
         allow_links: AllowLinks = None,
         **decoding: Any,
     ) -> dict[str, xr.Dataset]:
-        snapshot, top = _snapshot(filename_or_obj, version, storage_options, allow_links), (group or "").strip("/")
+        snapshot = _snapshot(filename_or_obj, version, storage_options, allow_links)
+        top = (group or "").strip("/")
         return {
-            "/" + name.removeprefix(top).strip("/"): StoreBackendEntrypoint().open_dataset(
-                _Group(snapshot, name, names), **decoding
-            )
+            "/" + name.removeprefix(top).strip("/"): _Group(snapshot, name, names).decoded(**decoding)
             for name, names in _members(snapshot, top).items()
         }
 

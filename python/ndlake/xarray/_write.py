@@ -1,26 +1,37 @@
 """`write`: its arguments, the groups of a tree, and the one version that they become."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import xarray as xr
 
-from ndlake import _convert, _lake, _native
+from ndlake import _convert, _lake
 from ndlake._convert import When
 from ndlake._lake import Lake
 from ndlake._transaction import Transaction
 from ndlake._version import Version
-from ndlake.errors import ConflictError, ExistsError, InvalidError
-from ndlake.xarray import _blocks
+from ndlake.errors import ExistsError, InvalidError
+from ndlake.xarray import _blocks, _stale, _zarr_notes
+from ndlake.xarray._asked import check_empty_chunks, with_encodings
 from ndlake.xarray._batch import Batch
-from ndlake.xarray._encode import with_encodings
 from ndlake.xarray._group import GroupWriter, Mode, Region, Request
-from ndlake.xarray._read import ORIGIN, Origin
+from ndlake.xarray._origin import State
 
-#: Arguments of `to_zarr` about matters that a lake does not have, or always gets right.
-_WITHOUT_EFFECT = {"align_chunks", "consolidated", "safe_chunks", "write_empty_chunks", "zarr_format", "zarr_version"}
+#: Arguments of `to_zarr` for what a lake always gets right: aligned writes, and consolidated metadata.
+_ALWAYS_MET = {"align_chunks", "consolidated", "safe_chunks"}
+
+
+def _zarr_format(others: Mapping[str, Any]) -> int | None:
+    """Checks the arguments of `to_zarr` that `write` does not name, and returns the format that they ask for."""
+    if unknown := set(others) - {*_ALWAYS_MET, "write_empty_chunks", "zarr_format", "zarr_version"}:
+        raise TypeError(f"unknown arguments {sorted(unknown)}")
+    check_empty_chunks(others.get("write_empty_chunks"))
+    formats = {others.get("zarr_format"), others.get("zarr_version")} - {None}
+    if len(formats) > 1 or formats - {2, 3}:
+        raise InvalidError("zarr_format is either 2 or 3")
+    return formats.pop() if formats else None
 
 
 def _datasets(
@@ -54,27 +65,26 @@ def _check(request: Request) -> None:
         raise InvalidError(f"unknown mode {request.mode!r}; use 'w', 'w-', 'a', 'a-' or 'r+'")
     if ways and request.mode not in ((None, "a", "r+") if ways[0].startswith("region") else (None, "a", "a-")):
         raise InvalidError(f"{ways[0]} cannot go with mode={request.mode!r}")
+    if request.replace and (ways or request.mode not in (None, "w")):
+        other = ways[0] if ways else f"mode={request.mode!r}"
+        raise InvalidError(f"replace=True cannot go with {other}, which removes no variable")
     if request.keep_last is not None and (request.keep_last < 0 or ways not in (["append_dim"], ["insert_dim"])):
         raise InvalidError("keep_last is a number of steps, and goes with append_dim or insert_dim")
     if request.keep_last is not None and not request.compute:
         raise InvalidError("keep_last cannot go with compute=False")
 
 
-def _origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
-    """Those of the datasets that go back to where they were read."""
-
-    @functools.cache
-    def resolved(location: str) -> str:
-        path = _native.local_path(location)
-        return location.rstrip("/") if path is None else os.path.realpath(path)
-
-    return [
-        origin
-        for group, dataset in datasets.items()
-        for encoding in (dataset.encoding, *(variable.encoding for variable in dataset.variables.values()))
-        if isinstance(origin := encoding.get(ORIGIN), Origin)
-        and (resolved(origin.location), origin.group) == (resolved(location), group)
-    ]
+def _check_dimensions(request: Request, datasets: Mapping[str, xr.Dataset]) -> None:
+    """A misspelt dimension would otherwise leave its option without effect."""
+    dims = {dim for dataset in datasets.values() for dim in dataset.dims}
+    for dim, length in (request.chunks or {}).items():
+        if dim not in dims:
+            raise InvalidError(f"chunks names the dimension {dim!r}, and the data has {sorted(map(str, dims))}")
+        if not isinstance(length, Integral) or (int(length) < 1 and length != -1):
+            raise InvalidError(f"the chunk length of {dim!r} is a positive integer, or -1 for all; not {length!r}")
+    for dim in request.region if isinstance(request.region, Mapping) else ():
+        if dim not in dims:
+            raise InvalidError(f"the region's {dim!r} must be a dimension of both the dataset and the stored group")
 
 
 def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, is_tree: bool) -> list[_blocks.Placed]:
@@ -91,8 +101,11 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
         for name in groups if request.replace else ():
             tx.set_group_attrs(name, {})
     batch, dim = Batch(tx), request.append_dim or request.insert_dim or request.region_dim
-    if is_tree and dim is not None and not any(dim in dataset.dims for dataset in datasets.values()):
-        raise InvalidError(f"no group of the tree has the dimension {dim!r}")
+    # For a dataset that joins stored tensors, the rules of joins say what is wrong.
+    is_joined = not is_tree and any(name.rpartition("/")[0] in datasets for name in tensors)
+    if dim is not None and not is_joined and not any(dim in dataset.dims for dataset in datasets.values()):
+        raise InvalidError(f"no group of the {'tree' if is_tree else 'dataset'} has the dimension {dim!r}")
+    outermost = _zarr_notes.outermost_new_group(tx, top[:-1]) if request.zarr_format else ""
     for group, dataset in datasets.items():
         around = [datasets[name].indexes for name in _convert.groups_around([f"{group}/"]) if name in datasets]
         indexes = {name: index for own in around for name, index in own.items()}
@@ -100,6 +113,8 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
     batch.join(
         batch.queued, "insert" if request.insert_dim else "append" if request.append_dim else "back-fill", {str(dim): 0}
     )
+    if request.zarr_format:
+        _zarr_notes.set_format(tx, [outermost, *datasets], request.zarr_format)
     if request.compute:
         _blocks.write_blocks(tx, batch.placed)
     if request.keep_last is not None:
@@ -154,43 +169,47 @@ def write(
 
     Given a transaction, it commits nothing and returns None.
     """
-    if unknown := set(others) - _WITHOUT_EFFECT:
-        raise TypeError(f"unknown arguments {sorted(unknown)}")
     request = Request(
-        mode, append_dim, insert_dim, region_dim, region, keep_last, replace or mode == "w", chunks, compute
+        mode=mode,
+        append_dim=append_dim,
+        insert_dim=insert_dim,
+        region_dim=region_dim,
+        region=region,
+        keep_last=keep_last,
+        replace=replace or mode == "w",
+        chunks=chunks,
+        compute=compute,
+        zarr_format=_zarr_format(others),
     )
     if idempotency_key is not None and not compute:
         raise InvalidError("an idempotency key cannot go with compute=False, which makes two versions")
     _check(request)
-    datasets, is_tree = _datasets(dataset, group or "", encoding or {}), isinstance(dataset, xr.DataTree)
+    datasets = _datasets(dataset, group or "", encoding or {})
+    _check_dimensions(request, datasets)
+    is_tree = isinstance(dataset, xr.DataTree)
+    if not isinstance(lake, Lake | Transaction):
+        lake = _lake.open(lake, storage_options=storage_options)
+    elif storage_options:
+        raise InvalidError("an open lake has its storage options already; give storage_options to ndlake.open")
+    # From the data as it came, since the given encodings take the place of its own.
+    origins = _stale.origins(_datasets(dataset, group or "", {}), lake._handle.location) if request.is_whole else []
+    with_subgroups = mode == "w" or (is_tree and mode is None)
     if isinstance(lake, Transaction):
         if message or base is not None or idempotency_key is not None or not compute:
             raise InvalidError("a transaction has its own message, base and key, and cannot wait for compute")
         with lake._as_one():
-            origins = _origins(datasets, lake._handle.location) if request.is_whole else []
-            stale = [own for own in origins if own.version != lake._base]
-            if stale and lake._native.has_changed(stale[0].group, stale[0].version):
-                raise ConflictError(
-                    f"the group has changed since the dataset was read; begin with base={stale[0].version}"
-                )
+            _stale.check(lake, origins, with_subgroups=with_subgroups)
             _put(lake, datasets, request, is_tree)
             return None
-    lake = lake if isinstance(lake, Lake) else _lake.open(lake, storage_options=storage_options)
-    origins = _origins(datasets, lake.location) if request.is_whole else []
-    read_at = min((origin.version for origin in origins), default=None) if base is None else None
     with lake.commit(message, base=base, idempotency_key=idempotency_key) as tx:
         if tx.already_committed is not None:
             return tx.commit()
-        if read_at is not None and any(
-            tx._native.has_changed(group, read_at) for group in {own.group for own in origins}
-        ):
-            raise ConflictError(
-                f"the group has changed since the dataset was read at version {read_at}; "
-                f"read it again, or overwrite those changes with base={tx._base}"
-            )
+        if base is None:
+            _stale.check(tx, origins, with_subgroups=with_subgroups)
         placed = _put(tx, datasets, request, is_tree)
-
         version = tx.commit()
-    for origin in origins:
-        origin.version = version.number
+    if origins:
+        written = State.of(lake.at(version))
+        for origin in origins:
+            origin.state = written
     return version if compute else _later(lake, version.number, message, placed)

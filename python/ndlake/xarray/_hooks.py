@@ -1,0 +1,109 @@
+"""Wraps the four places in xarray at which data would forget where it was read.
+
+A backend has no say in any of them. Each wrapper only passes the call on, unless the data comes from a lake.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.core import duck_array_ops, indexing
+
+from ndlake.xarray._graph import all_origins
+from ndlake.xarray._lazy import DecodedArray, origins_of, unwrapped
+from ndlake.xarray._origin import Origin
+from ndlake.xarray._traced import register_with_dask, traced
+
+_lock = threading.Lock()
+
+
+class _Blocks(indexing.ImplicitToExplicitIndexingAdapter):
+    """Gives Dask each block as a traced array. Dask would turn a lazy block into a plain one."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        block = super().__getitem__(key)
+        return block.get_duck_array() if isinstance(block, _Blocks) else block
+
+
+def _data(value: Any) -> Any:
+    variable = value.variable if isinstance(value, xr.DataArray) else value
+    return variable._data if isinstance(variable, xr.Variable) else variable
+
+
+def _is_wrapped(data: Any) -> bool:
+    """Whether it is cells of a lake within xarray's wrappers, which NumPy would turn into a plain array."""
+    return isinstance(data, indexing.ExplicitlyIndexed) and bool(origins_of(data))
+
+
+def _add_origins(variable: Any, origins: frozenset[Origin]) -> None:
+    """An index stays as it is, and a Dask array has its origins in its graph."""
+    if origins and type(variable) is xr.Variable and isinstance(cells := unwrapped(variable._data), np.ndarray):
+        variable.data = traced(cells, origins)
+
+
+def _chunking(original: Callable[..., Any]) -> Callable[..., Any]:
+    """xarray names a Dask array after the arguments of `open_dataset`, which all states of a lake have in common."""
+
+    def chunk(variable: xr.Variable, *arguments: Any, **options: Any) -> Any:
+        if not _is_wrapped(variable._data):
+            return original(variable, *arguments, **options)
+        register_with_dask()
+        for_dask = options.get("from_array_kwargs") or {}
+        if isinstance(source := unwrapped(variable._data), DecodedArray) and isinstance(for_dask.get("name"), str):
+            options["from_array_kwargs"] = for_dask | {"name": f"{for_dask['name']}-{source.digest()}"}
+        return original(variable._replace(data=_Blocks(variable._data, indexing.OuterIndexer)), *arguments, **options)
+
+    return functools.update_wrapper(chunk, original)
+
+
+def _converting(original: Callable[..., Any]) -> Callable[..., Any]:
+    """xarray loads lazy cells as a plain array to concatenate or align them."""
+
+    def asarray(data: Any, *arguments: Any, **options: Any) -> Any:
+        return original(data.get_duck_array() if _is_wrapped(data) else data, *arguments, **options)
+
+    return functools.update_wrapper(asarray, original)
+
+
+def _assigning(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain array cannot learn what is assigned to it, and a lazy one becomes plain by an assignment."""
+
+    def assign(variable: xr.Variable, key: Any, value: Any) -> None:
+        origins = all_origins([variable._data, _data(value)]) if variable.chunks is None else set()
+        original(variable, key, value)
+        _add_origins(variable, frozenset(origins))
+
+    return functools.update_wrapper(assign, original)
+
+
+def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The function of `apply_ufunc` may return a plain array, as SciPy does for `interp`."""
+
+    def apply(function: Any, *arguments: Any, **options: Any) -> Any:
+        result = original(function, *arguments, **options)
+        origins = frozenset().union(*(origins_of(_data(argument)) for argument in arguments))
+        for variable in result if isinstance(result, tuple) else [result]:
+            _add_origins(variable, origins)
+        return result
+
+    return functools.update_wrapper(apply, original)
+
+
+def install() -> None:
+    """Once for a process. Not on import, since xarray imports every backend that is installed."""
+    variable: Any = xr.Variable
+    operations: Any = duck_array_ops
+    computation: Any = sys.modules[xr.apply_ufunc.__module__]
+    with _lock:
+        if not hasattr(variable, "_knows_ndlake_origins"):
+            variable.chunk = _chunking(variable.chunk)
+            operations.asarray = _converting(operations.asarray)
+            variable.__setitem__ = _assigning(variable.__setitem__)
+            computation.apply_variable_ufunc = _applying(computation.apply_variable_ufunc)
+            variable._knows_ndlake_origins = True

@@ -1,0 +1,60 @@
+"""Lazy cells that know which state of a lake they come from."""
+
+import asyncio
+import hashlib
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from ndlake._snapshot import Snapshot
+from ndlake.errors import ConflictError
+from ndlake.xarray._origin import Origin, State
+from ndlake.xarray._traced import origins_in, traced
+
+
+class DecodedArray(BackendArray):
+    """Lies above xarray's decoders, since those return plain arrays."""
+
+    def __init__(self, decoded: xr.Variable, snapshot: Snapshot, origin: Origin) -> None:
+        self.shape = decoded.shape
+        self.dtype = decoded.dtype
+        # By position, since a variable may have one dimension twice.
+        self.decoded = xr.Variable([f"d{axis}" for axis in range(decoded.ndim)], decoded._data)
+        self.snapshot = snapshot
+        self.origin = origin
+        #: What is read. It stays when a write moves the origin on.
+        self.state = origin.state
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        cells = indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+        return traced(np.asarray(cells), frozenset([self.origin]))
+
+    async def async_getitem(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return await asyncio.to_thread(self.__getitem__, key)
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        # Another process finds the version by its number alone.
+        if State.of(self.snapshot) != self.state:
+            raise ConflictError(f"{self.origin.location!r} is no longer the lake that was opened; open it again")
+        return np.asarray(self.decoded[key].data)
+
+    def digest(self) -> str:
+        """Of what xarray's name for a task lacks: the state, and for `open_groups` also the group."""
+        return hashlib.sha256(repr((self.state, self.origin.group)).encode()).hexdigest()[:32]
+
+
+def unwrapped(data: Any) -> Any:
+    """What lies within xarray's wrappers for lazy indexing and caching."""
+    wrappers = (indexing.ExplicitlyIndexed, indexing.ImplicitToExplicitIndexingAdapter)
+    while isinstance(data, wrappers) and hasattr(data, "array"):
+        data = data.array
+    return data
+
+
+def origins_of(data: Any) -> frozenset[Origin]:
+    """Of the data of a variable, lazy or loaded."""
+    source = unwrapped(data)
+    return frozenset([source.origin]) if isinstance(source, DecodedArray) else origins_in([source])

@@ -1,0 +1,71 @@
+"""Refusing to write data back over what has changed since it was read."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+
+import xarray as xr
+
+from ndlake import _native
+from ndlake._snapshot import Snapshot
+from ndlake._transaction import Transaction
+from ndlake.errors import ConflictError, NotFoundError
+from ndlake.xarray._graph import all_origins
+from ndlake.xarray._origin import ORIGIN, Origin, State
+
+
+def origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
+    """Those of each group's dataset that name that same group of the lake at `location`."""
+
+    @functools.cache
+    def resolved(location: str) -> str:
+        path = _native.local_path(location)
+        return location.rstrip("/") if path is None else os.path.realpath(path)
+
+    going_back = []
+    for group, dataset in datasets.items():
+        variables = dataset.variables.values()
+        found = all_origins([variable._data for variable in variables])
+        for encoding in (dataset.encoding, *(variable.encoding for variable in variables)):
+            if isinstance(origin := encoding.get(ORIGIN), Origin):
+                found.add(origin)
+        going_back += [own for own in found if own.group == group and resolved(own.location) == resolved(location)]
+    return going_back
+
+
+def snapshot_at(tx: Transaction, number: int) -> Snapshot:
+    return Snapshot(tx._handle, tx._handle._native.at((str(number), None)))
+
+
+def _own_tensors(snapshot: Snapshot, group: str) -> set[str]:
+    return {name for name in snapshot if name.rpartition("/")[0] == group}
+
+
+def _has_changed(tx: Transaction, base: Snapshot, group: str, state: State, with_subgroups: bool) -> bool:
+    try:
+        read = snapshot_at(tx, state.number)
+    except NotFoundError:
+        read = None
+    if read is None or State.of(read) != state:
+        # The version has expired, or was one of another lake. Only a group that is not there has nothing to lose.
+        return bool(base.keys()) and group in base._groups()
+    if not tx._native.has_changed(group, state.number):
+        return False
+    if with_subgroups or read._native.group_attributes(group) != base._native.group_attributes(group):
+        return True
+    names = _own_tensors(read, group) | _own_tensors(base, group)
+    return any(tx._native.has_changed(name, state.number) for name in names)
+
+
+def check(tx: Transaction, going_back: Iterable[Origin], *, with_subgroups: bool) -> None:
+    """Raises `ConflictError` if a group differs between the version that was read and the transaction's base."""
+    reads = sorted({(origin.state, origin.group) for origin in going_back})
+    if not reads or tx._base is None:
+        return
+    base = snapshot_at(tx, tx._base)
+    for state, group in reads:
+        if _has_changed(tx, base, group, state, with_subgroups):
+            raise ConflictError(
+                f"the group {group!r} has changed since the data was read at version {state.number}; read it again, "
+                f"or overwrite those changes with write(..., base={tx._base})"
+            )
