@@ -1,47 +1,42 @@
-"""Batches of rows, shuffled in a way that reads each chunk about once."""
+"""Batches of rows for training, in one order for any number of ranks and workers."""
 
-import math
+import copy
+import json
+import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import torch.distributed as dist
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_convert, get_worker_info
 
-from ndlake import _cells, _lake
+from ndlake import _lake
 from ndlake._convert import When
 from ndlake._snapshot import Snapshot
-from ndlake._tensor import Tensor
 from ndlake.errors import InvalidError
+from ndlake.torch import _accelerate, _state
+from ndlake.torch._batches import Batches, Turns
+from ndlake.torch._columns import Column, RaggedColumn, columns_of
+from ndlake.torch._cursor import Cursor, Start
+from ndlake.torch._exchange import Exchange
+from ndlake.torch._order import Blocks, Order
+from ndlake.torch._ranks import Ranks
+from ndlake.torch._state import Progress, Source
+from ndlake.torch._steps import Steps
 
 
-class _Rows:
-    """Those of a tensor. With `offsets`, row `i` is `tensor[offsets[i]:offsets[i + 1]]`."""
+@dataclass
+class _Pass:
+    """What this process knows of a pass that it has begun."""
 
-    def __init__(self, tensor: Tensor, offsets: np.ndarray | None) -> None:
-        self.tensor, self.offsets = tensor, offsets
-        if offsets is not None:
-            is_list = offsets.ndim == 1 and offsets.size and offsets.dtype.kind in "iu"
-            if not is_list or offsets[0] < 0 or offsets[-1] > len(tensor) or (offsets[1:] < offsets[:-1]).any():
-                raise InvalidError(f"the offsets of {tensor.name!r} must be integers that ascend up to its length")
-        self.count = len(tensor) if offsets is None else len(offsets) - 1
-        steps = max(len(tensor) / max(self.count, 1), 1e-9)
-        self.row_bytes = steps * tensor.dtype.itemsize * math.prod(tensor.shape[1:])
-        self.in_a_chunk = max(int((tensor.chunks or (1024,))[0] / steps), 1)
-
-    def read(self, rows: np.ndarray) -> Any:
-        if self.offsets is None:
-            cells = self.tensor.take(rows)
-            return cells.tolist() if _cells.is_text(cells.dtype) else _cells.to_torch(cells)
-        found, ordered = dict[int, Any](), np.unique(rows)
-        for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1):
-            ends = self.offsets[run[0] : run[-1] + 2]
-            parts = np.split(self.tensor[ends[0] : ends[-1]], ends[1:-1] - ends[0])
-            found.update(zip(run.tolist(), map(_cells.to_torch, parts), strict=True))
-        return [found[row] for row in rows.tolist()]
+    number: int
+    #: The request that was the newest when the pass began.
+    serial: int
+    progress: Progress
+    #: None while a resumed worker has yet to learn how far the others were.
+    steps: Steps | None
+    process: int
 
 
 class Dataset(IterableDataset):
@@ -66,70 +61,226 @@ class Dataset(IterableDataset):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        source = lake if isinstance(lake, _lake.Lake | Snapshot) else _lake.open(lake)
-        if isinstance(source, _lake.Lake):
-            source = source.head() if version is None else source.at(version)
-        offsets = {name: source[own][...] for name, own in (ragged or {}).items()}
-        self._columns = {
-            name: _Rows(source[name], offsets.get(name)) for name in ([names] if isinstance(names, str) else names)
-        }
-        counts = {name: own.count for name, own in self._columns.items()}
-        if len(set(counts.values())) != 1 or batch_size < 1:
-            raise InvalidError(f"batches need a size of 1 or more, and tensors with one number of rows, not {counts}")
-        is_spread = dist.is_available() and dist.is_initialized()
-        self._rank = rank if rank is not None else dist.get_rank() if is_spread else 0
-        ranks = world_size if world_size is not None else dist.get_world_size() if is_spread else 1
-        if not 0 <= self._rank < ranks:
-            raise InvalidError(f"there is no rank {self._rank} among {ranks}")
-        self._count = max(counts.values())
-        self._share = self._count // ranks // batch_size * batch_size if drop_last else -(-self._count // ranks)
-        self._block = max(self._columns.values(), key=lambda own: own.row_bytes).in_a_chunk
-        row_bytes = max(sum(own.row_bytes for own in self._columns.values()), 256)
-        self._batch, self._window = batch_size, max(int(buffer / row_bytes / batch_size), 1)
-        self._seed = seed if shuffle else None
-        # Shared, so that persistent workers see it change.
-        self._position = torch.zeros(2, dtype=torch.int64).share_memory_()
-        self.version: int = source._number
+        self._batch_size = _whole("batch_size", batch_size, least=1)
+        self._drop_last = drop_last
+        self._ranks = Ranks(
+            None if rank is None else _whole("rank", rank),
+            None if world_size is None else _whole("world_size", world_size, least=1),
+        )
+        self._snapshot = _snapshot_of(lake, version)
+        self.version: int = self._snapshot._number
+        self._columns: dict[str, Column] = columns_of(self._snapshot, names, ragged or {})
+        self._blocks = Blocks(list(self._columns.values()), _whole("buffer", buffer, least=1))
+        self._source = Source(
+            tensors=json.dumps(sorted({*self._columns, *(ragged or {}).values()})),
+            version=self.version,
+            committed=self._snapshot.version.time.isoformat(),
+            rows=self._blocks.count,
+            seed=_whole("seed", seed) if shuffle else None,
+            blocks=self._blocks.digest() if shuffle else None,
+        )
+        self._cursor = Cursor()
+        self._pass: _Pass | None = None
+        #: A worker's state from a StatefulDataLoader, until the pass that it resumes begins.
+        self._loaded: Progress | None = None
+        #: Accelerate's count of passes as of its last call, and whether the user has chosen a start since.
+        self._accelerate_passes = 0
+        self._is_placed = False
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the order. To resume with as many workers, give as `start` the batches that this rank has had."""
-        self._position.copy_(torch.tensor([epoch, start]))
+        """Choose the order. The next pass, and only that, leaves out the first `start` batches of this rank."""
+        epoch = _whole("epoch", epoch)
+        start = _whole("start", start)
+        if get_worker_info() is None and (loader := _accelerate.loader_beginning_a_pass()) is not None:
+            self._follow(loader, epoch)
+        else:
+            self._cursor.choose(epoch, start)
+            self._is_placed = True
+        self._cursor.board.publish_group()
+
+    def _follow(self, loader: Any, passes: int) -> None:
+        """Accelerate counts passes from 0. Counting on from the user's epoch or state keeps those in force."""
+        if _accelerate.is_dispatcher(loader) and loader.dataset is self and loader.collate_fn is default_convert:
+            self._refuse_lists(loader.state.num_processes)
+        if _accelerate.drop_early_pass(loader):
+            self._cursor.release()
+        if self._is_placed:
+            if _accelerate.is_dispatcher(loader) and self._source.rows and not len(self):
+                raise InvalidError("this epoch has no batches left, and Accelerate needs one; set the next epoch")
+        elif loader.dataset is self and (finished := _accelerate.finished_state(loader)) is not None:
+            self._cursor.choose(_state.of_whole_pass(finished)[1].epoch + 1, 0)
+        else:
+            epoch = max(self._cursor.epoch + passes - self._accelerate_passes, 0)
+            self._cursor.post(Start(epoch), epoch)
+        self._accelerate_passes = passes
+        self._is_placed = False
+
+    def _refuse_lists(self, processes: int) -> None:
+        """Accelerate would join and cut the cells inside each ragged row, and it cannot send text."""
+        for name, column in self._columns.items():
+            if isinstance(column, RaggedColumn) or (column.is_text and processes > 1):
+                raise InvalidError(
+                    f"Accelerate can only dispatch tensors, and the batches of {name!r} are lists; give the DataLoader "
+                    "a collate_fn that makes tensors of them, or leave it out of prepare(), since it shares itself out"
+                )
+
+    def state_dict(self, batches: int | None = None) -> dict[str, Any]:
+        """The place after the last batch that was delivered, for `load_state_dict`.
+
+        A DataLoader's workers and Accelerate fetch ahead of the training loop. With those, give as `batches` how many
+        the loop has had in this pass, or take the state of a StatefulDataLoader.
+        """
+        progress = self._progress() if batches is None else self._progress_after(_whole("batches", batches))
+        return _state.to_dict(self._source, progress)
+
+    def _progress(self) -> Progress:
+        if self._loaded is not None:
+            return self._loaded
+        own = self._own_pass()
+        if get_worker_info() is not None:
+            return _at_origin(*self._upcoming()) if own is None else own.progress
+        running = self._cursor.running
+        if running is None:
+            return _at_origin(*self._upcoming())
+        if own is not None and own.steps is not None and running.process == own.process:
+            if _accelerate.is_calling() or not own.steps.share.is_dealt_out:
+                return own.progress
+        raise InvalidError(
+            "batches are fetched ahead of the training loop, or in another process; "
+            "call state_dict(batches=n) with the number that the loop has had, or use a StatefulDataLoader"
+        )
+
+    def _progress_after(self, batches: int) -> Progress:
+        if (running := self._cursor.running) is not None:
+            epoch, origin, stride, _ = running
+        else:
+            epoch, steps = self._upcoming()
+            origin = steps.origin
+            stride = steps.training_stride
+        position = min(origin + batches * stride, self._source.rows)
+        return Progress(epoch, position, stride, is_over=position == self._source.rows)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of a state's epoch, for any number of ranks and workers and any batch size.
+
+        `state` is from `state_dict`, or from that of a StatefulDataLoader. One for other rows or another order
+        is refused.
+        """
+        worker = get_worker_info()
+        is_of_worker = worker is not None and _state.is_own(state) and state["workers"] > 0
+        source, progress = _state.from_dict(state) if is_of_worker else _state.of_whole_pass(state)
+        self._source.check(source, self._snapshot)
+        start = Start(progress.epoch, progress.position)
+        if not is_of_worker:
+            self._cursor.load(start, progress.is_over)
+            self._is_placed = not _accelerate.is_calling()
+            self._pass = None
+            return
+        if progress.workers != worker.num_workers:
+            raise InvalidError(
+                f"the state is for {progress.workers} workers; for {worker.num_workers}, "
+                "give it to the Dataset's load_state_dict in place of the loader's"
+            )
+        self._cursor.load_in_worker(progress.batches, start, progress.is_over)
+        self._loaded = progress
 
     def __len__(self) -> int:
-        return -(-self._share // self._batch)
+        """The batches of this rank in the next pass."""
+        return len(self._upcoming()[1])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        (epoch, start), worker = self._position.tolist(), get_worker_info()
-        workers = 1 if worker is None else worker.num_workers
-        # A loader takes a batch from each worker in turn, beginning with the first.
-        own = (start + (0 if worker is None else worker.id)) % workers
-        shares = [len(range(turn, len(self), workers)) for turn in range(workers)]
-        first, end = sum(shares[:own]), sum(shares[: own + 1])
-        resumed = first + len(range(own, start, workers))
-        corners = np.arange(0, self._count, self._block)
-        if self._seed is not None:
-            np.random.default_rng([self._seed, epoch]).shuffle(corners)
-        begins = np.cumsum(np.r_[0, np.minimum(self._block, self._count - corners)])
+        earlier = self._own_pass()
+        number = 0 if earlier is None else earlier.number + 1
+        if self._loaded is None:
+            worker = get_worker_info()
+            start = self._cursor.begin(number if worker is not None and worker.dataset is self else None)
+            steps = self._steps(start)
+            self._cursor.report(start.epoch, steps.origin, steps.training_stride)
+            self._pass = _Pass(number, self._cursor.serial, _at_origin(start.epoch, steps), steps, os.getpid())
+        else:
+            self._pass = _Pass(number, self._cursor.serial, self._loaded, None, os.getpid())
+            self._loaded = None
+        return self._batches(self._pass)
 
-        def read(batch: int) -> dict[str, Any]:
-            stop = min(min(batch + self._window, end) * self._batch, self._share)
-            places = (np.arange(batch * self._batch, stop) + self._rank * self._share) % self._count
-            blocks = np.searchsorted(begins, places, "right") - 1
-            rows = corners[blocks] + places - begins[blocks]
-            if self._seed is not None:
-                np.random.default_rng([self._seed, epoch, self._rank, batch]).shuffle(rows)
-            return {name: column.read(rows) for name, column in self._columns.items()}
+    def _batches(self, current: _Pass) -> Iterator[dict[str, Any]]:
+        worker = get_worker_info()
+        if worker is None and current.serial != self._cursor.serial:
+            # The epoch was set between `iter` and the first batch, as after a StatefulDataLoader's early `state_dict`.
+            yield from iter(self)
+            return
+        epoch = current.progress.epoch
+        steps = current.steps
+        delivered = 0
+        if steps is None:
+            delivered, start = self._cursor.resumed()
+            steps = self._steps(start)
+            self._cursor.report(epoch, steps.origin, steps.training_stride)
+        turns = Turns() if worker is None else Turns(worker.id, worker.num_workers, delivered % worker.num_workers)
+        order = Order(self._blocks, self._source.seed, epoch)
+        exchange = self._exchange(current.number, epoch, steps, turns)
+        for step, batch in Batches(self._columns, order, steps, turns, exchange):
+            current.progress = Progress(
+                epoch,
+                steps.position_after(step + 1),
+                steps.stride,
+                is_over=step + turns.workers >= len(steps),
+                workers=current.progress.workers,
+                batches=0 if worker is None else delivered + step + 1,
+            )
+            yield batch
 
-        def cut(rows: Any, batch: int) -> Any:
-            part = rows[batch * self._batch : (batch + 1) * self._batch]
-            # A worker would send the whole buffer along with a view of it.
-            return part if worker is None or isinstance(part, list) else part.clone()
+    def _exchange(self, number: int, epoch: int, steps: Steps, turns: Turns) -> Exchange | None:
+        folder = self._cursor.board.folder
+        if turns.workers == 1 or folder is None:
+            return None
+        # The name holds all that a part depends on, so that passes which meet in one folder have the same parts.
+        base_seed = get_worker_info().seed - turns.worker
+        share = steps.share
+        key = (base_seed, number, epoch, steps.origin, steps.end, share.rank, share.ranks, turns.workers, turns.first)
+        return Exchange(Path(folder, "-".join(map(str, key))), turns.worker, turns.workers)
 
-        windows = [batch for batch in range(first, end, self._window) if min(batch + self._window, end) > resumed]
-        with ThreadPoolExecutor(1) as ahead:
-            coming = [ahead.submit(read, batch) for batch in windows[:1]]
-            for index, batch in enumerate(windows):
-                window = coming.pop().result()
-                coming += [ahead.submit(read, later) for later in windows[index + 1 : index + 2]]
-                for inner in range(max(resumed - batch, 0), min(self._window, end - batch)):
-                    yield {name: cut(rows, inner) for name, rows in window.items()}
+    def _own_pass(self) -> _Pass | None:
+        """The latest pass, unless a fork has brought it here."""
+        return self._pass if self._pass is not None and self._pass.process == os.getpid() else None
+
+    def _upcoming(self) -> tuple[int, Steps]:
+        start = self._cursor.upcoming()
+        return start.epoch, self._steps(start)
+
+    def _steps(self, start: Start) -> Steps:
+        share = self._ranks.share(self._cursor.board)
+        skipped = start.batches * self._batch_size * share.ranks * share.receivers
+        origin = min(start.position + skipped, self._source.rows)
+        return Steps(self._source.rows, self._batch_size, self._drop_last, share, origin)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pass": None}
+
+    def __copy__(self) -> "Dataset":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__getstate__())
+        twin._cursor = copy.deepcopy(self._cursor)
+        return twin
+
+
+def _at_origin(epoch: int, steps: Steps) -> Progress:
+    worker = get_worker_info()
+    is_over = len(steps) <= (0 if worker is None else worker.id)
+    return Progress(epoch, steps.origin, steps.stride, is_over, workers=0 if worker is None else worker.num_workers)
+
+
+def _snapshot_of(lake: _lake.Lake | Snapshot | str | os.PathLike[str], version: When | None) -> Snapshot:
+    if isinstance(lake, Snapshot):
+        if version is not None:
+            raise InvalidError("a Snapshot has its own version; give the Lake with version=, or the Snapshot without")
+        return lake
+    opened = lake if isinstance(lake, _lake.Lake) else _lake.open(lake)
+    return opened.head() if version is None else opened.at(version)
+
+
+def _whole(name: str, value: Any, least: int = 0) -> int:
+    """Takes whatever equals a whole number, such as 1e9 or a counter that was loaded as a tensor of rank 0."""
+    is_number = isinstance(value, numbers.Real) or hasattr(value, "__index__")
+    if not is_number or not value >= least or value % 1:
+        raise InvalidError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return int(value)

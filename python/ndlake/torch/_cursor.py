@@ -1,0 +1,168 @@
+"""Where the next pass begins.
+
+A DataLoader's workers run `__iter__` on their own copies of a dataset, and the original hears nothing of it. So the
+original posts a *request* on a board, and the first pass to begin claims it. Later passes are whole epochs.
+"""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from ndlake.errors import InvalidError
+from ndlake.torch._board import MOST_WORKERS, Board
+
+_UNCLAIMED = 0
+_SPENT = -1
+
+
+class Start(NamedTuple):
+    """A place in an epoch: `batches` steps after `position`. The length of a step is known only when iterating."""
+
+    epoch: int
+    position: int = 0
+    batches: int = 0
+
+
+class Running(NamedTuple):
+    """The latest pass."""
+
+    epoch: int
+    origin: int
+    training_stride: int
+    process: int
+
+
+class Cursor:
+    """Hands each request to one pass, in whichever processes that runs."""
+
+    def __init__(self) -> None:
+        self.board = Board()
+        #: Takes the board's place in a worker that makes requests, since those are for that worker alone.
+        self._private: np.ndarray | None = None
+
+    @property
+    def _record(self) -> np.ndarray:
+        return self.board.record if self._private is None else self._private
+
+    @property
+    def serial(self) -> int:
+        return int(self._record["serial"])
+
+    @property
+    def epoch(self) -> int:
+        return int(self._record["epoch"])
+
+    @property
+    def running(self) -> Running | None:
+        running = Running(*self._record["running"].tolist())
+        return running if running.process else None
+
+    def choose(self, epoch: int, batches: int) -> None:
+        """A loop that sets each epoch in turn also sets that of a loaded state, which then stays in force."""
+        start = self.upcoming()
+        is_loaded = self._is_waiting("is_loaded") and (start.epoch, 0) == (epoch, batches)
+        self.post(start if is_loaded else Start(epoch, 0, batches), epoch, is_loaded=is_loaded, is_chosen=True)
+
+    def load(self, start: Start, is_over: bool) -> None:
+        """StatefulDataLoader loads a state only as it iterates, and so after the `set_epoch` of the next epoch."""
+        is_chosen = is_over and self._is_waiting("is_chosen")
+        self.post(start, self.epoch if is_chosen else start.epoch, is_loaded=True, is_chosen=is_chosen)
+
+    def post(self, start: Start, epoch: int, *, is_loaded: bool = False, is_chosen: bool = False) -> None:
+        if get_worker_info() is not None:
+            self._private = self._record.copy()
+        record = self._record
+        record["serial"] += 1
+        record["request"] = start
+        record["epoch"] = epoch
+        record["is_loaded"] = is_loaded
+        record["is_chosen"] = is_chosen
+        self.release()
+
+    def release(self) -> None:
+        """Offers the request to the next pass."""
+        record = self._record
+        record["has_begun"] = 0
+        record["running"] = 0
+        record["claim"] = _UNCLAIMED
+
+    def _is_waiting(self, kind: str) -> bool:
+        return bool(self._record[kind] and self._record["claim"] == _UNCLAIMED)
+
+    def upcoming(self) -> Start:
+        """Where a pass would begin now."""
+        return _offer(self._record, get_worker_info())
+
+    def begin(self, number: int | None) -> Start:
+        """Where the pass that now begins does. All its workers get the same answer.
+
+        `number` counts a worker's passes. It is None unless each of them is a pass of the DataLoader.
+        """
+        record = self._record
+        worker = get_worker_info()
+        if number is not None and (start := self._start_if_late(worker, number)) is not None:
+            return start
+        start = _offer(record, worker)
+        if record["claim"] == _UNCLAIMED:
+            record["claim"] = _claim(worker)
+        if worker is not None and record["claim"] == _claim(worker):
+            record["has_begun"][worker.id] = 1
+        if number is not None:
+            self._note_begun(worker, number, start)
+        return start
+
+    def _note_begun(self, worker: Any, number: int, start: Start) -> None:
+        own = self._record["began"][worker.id]
+        own["serial"] = self.serial
+        own["start"] = start
+        # Written last, since the others take the rest as valid once they see it.
+        own["pass"] = (_claim(worker), number)
+
+    def _start_if_late(self, worker: Any, number: int) -> Start | None:
+        """A worker may be so slow to begin a pass that the request for the next is there already."""
+        if self._private is not None:
+            return None
+        if number == 0:
+            inherited = self.board.inherited
+            return _offer(inherited, worker) if inherited["serial"] != self.serial else None
+        began = self._record["began"][: worker.num_workers]
+        is_in_pass = (began["pass"] == (_claim(worker), number)).all(axis=1)
+        ahead = began[is_in_pass & (began["serial"] != self.serial)]
+        return Start(*ahead["start"][0].tolist()) if len(ahead) and not is_in_pass[worker.id] else None
+
+    def report(self, epoch: int, origin: int, training_stride: int) -> None:
+        self._record["running"] = Running(epoch, origin, training_stride, os.getpid())
+
+    def load_in_worker(self, batches: int, start: Start, is_over: bool) -> None:
+        """Posts one worker's state for `resumed`. The pass that it resumes takes the place of the requested one."""
+        self.board.record["loaded"][get_worker_info().id] = (batches, start.epoch, start.position)
+        if not (is_over and self._is_waiting("is_chosen")):
+            self._record["epoch"] = start.epoch
+            self._record["claim"] = _SPENT
+
+    def resumed(self) -> tuple[int, Start]:
+        """The batches and the place of the worker that had delivered last. All load before any is asked for a batch."""
+        states = self.board.record["loaded"][: get_worker_info().num_workers].tolist()
+        if len({epoch for _, epoch, _ in states}) > 1:
+            raise InvalidError("the workers' states are from different epochs; resume with set_epoch(epoch, start)")
+        batches, epoch, position = max(states)
+        return batches, Start(epoch, position)
+
+
+def _claim(worker: Any) -> int:
+    """Equal in the workers of one pass. Persistent workers, or a fixed seed, repeat it in later passes."""
+    if worker is None:
+        return _SPENT
+    if worker.num_workers > MOST_WORKERS:
+        raise InvalidError(f"a DataLoader can have {MOST_WORKERS} workers, not {worker.num_workers}")
+    return 1 + hash((worker.seed - worker.id, worker.num_workers)) % 2**62
+
+
+def _offer(record: np.ndarray, worker: Any) -> Start:
+    claim = int(record["claim"])
+    is_own = worker is not None and claim == _claim(worker) and not record["has_begun"][worker.id]
+    if claim == _UNCLAIMED or is_own:
+        return Start(*record["request"].tolist())
+    return Start(int(record["epoch"]))
