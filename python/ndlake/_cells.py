@@ -1,4 +1,4 @@
-"""Arrays of NumPy, SciPy and PyTorch as the cells that the native module takes, and back."""
+"""Arrays of NumPy and PyTorch as the cells that the native module takes, and back."""
 
 import functools
 import sys
@@ -14,6 +14,7 @@ from ndlake.errors import InvalidError
 #: Objects that say which kind they are, as xarray's do. NumPy 1 has no other dtype for strings of any length.
 _STRINGS = np.dtype(object, metadata={"element_type": str})
 _BYTES = np.dtype(object, metadata={"element_type": bytes})
+_SPARSE_TYPES = (("scipy.sparse", "sparray"), ("scipy.sparse", "spmatrix"), ("sparse", "SparseArray"))
 
 
 class Data(NamedTuple):
@@ -69,11 +70,13 @@ def cell(value: Any, dtype: np.dtype) -> bytes:
 
 def is_instance(value: Any, module: str, name: str) -> bool:
     """isinstance for a class of an optional package, without importing that."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_sparse(value: Any) -> bool:
-    return is_instance(value, "scipy.sparse", "sparray") or is_instance(value, "scipy.sparse", "spmatrix")
+    if is_instance(value, "torch", "Tensor"):
+        return str(value.layout).startswith("torch.sparse")
+    return any(is_instance(value, *kind) for kind in _SPARSE_TYPES)
 
 
 def _has_mask(value: Any) -> bool:
@@ -87,14 +90,21 @@ def _has_text(value: Any) -> bool:
     return bool(value) and _has_text(value[0]) if isinstance(value, list | tuple) else isinstance(value, str | bytes)
 
 
+def unpaired(lengths: Sequence[int]) -> tuple[int, ...]:
+    """The shape in cells of a tensor of float4, which PyTorch counts in pairs."""
+    return (*lengths[:-1], 2 * lengths[-1]) if lengths else (2,)
+
+
 def as_array(value: Any) -> np.ndarray:
+    if is_sparse(value):
+        raise InvalidError("a sparse array cannot be used here; make it dense first")
     if is_instance(value, "torch", "Tensor"):
         value = value.detach().cpu().resolve_conj().resolve_neg()
         name = str(value.dtype).removeprefix("torch.")
         if name == "float4_e2m1fn_x2":
             pairs = np.atleast_1d(value.view(sys.modules["torch"].uint8).numpy())
             halves = np.stack([pairs & 15, pairs >> 4], axis=-1)
-            return halves.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(ml_dtypes.float4_e2m1fn)
+            return halves.reshape(unpaired(pairs.shape)).view(ml_dtypes.float4_e2m1fn)
         if hasattr(ml_dtypes, name):
             bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
             return value.view(bits).numpy().view(dtype_named(name))
@@ -120,6 +130,21 @@ def to_torch(array: np.ndarray) -> Any:
     if hasattr(ml_dtypes, array.dtype.name):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
+
+
+def copy_into(target: Any, cells: np.ndarray) -> None:
+    """Fills an array, or a tensor on any device."""
+    if isinstance(target, np.ndarray):
+        target[...] = cells
+        return
+    torch = sys.modules["torch"]
+    source = to_torch(cells).reshape(target.shape)
+    # These modes belong to a thread, and this may not be the caller's.
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if cells.dtype == ml_dtypes.float4_e2m1fn and target.dtype == source.dtype:
+            target.detach().view(torch.uint8).copy_(source.view(torch.uint8))
+        else:
+            target.detach().copy_(source)
 
 
 def _texts(array: np.ndarray) -> Data:
@@ -150,14 +175,6 @@ def listed(coords: Sequence[Any], values: np.ndarray, shape: Sequence[int] | Non
     ):
         raise InvalidError("give one array of integer coordinates for each axis, each as long as the values")
     return dense(values)._replace(coords=[buffer(axis.astype("<i8", copy=False)) for axis in axes], shape=shape)
-
-
-def data(value: Any, dtype: np.dtype | None = None) -> Data:
-    """An array or a SciPy sparse array, with `dtype` if that is given."""
-    if is_sparse(value):
-        cells = value.tocoo()
-        return listed(cells.coords, exact(cells.data, cells.dtype if dtype is None else dtype), cells.shape)
-    return dense(as_array(value) if dtype is None else exact(value, dtype))
 
 
 def exact(value: Any, dtype: np.dtype) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Nested dicts, such as state dicts, as groups of tensors and attributes.
 
 What those alone would not give back is kept in a note beside them: `at`, the positions of an entry and of the dicts
-around it; `key`; `kind`, that of a dict; and `value`, which holds for as long as the entry still has the digest `of`.
+around it; `key`; `kind`, that of a dict; `is_scalar`, for one of NumPy's; and `value`, which holds for as long as the
+entry still has the digest `of`.
 """
 
 import json
@@ -58,7 +59,7 @@ def _stacked(part: Any) -> np.ndarray:
 
 
 def _as_tensor(value: Any, leaves: list[Any]) -> np.ndarray | None:
-    """Numbers, bytes, or arrays that are all alike, as one array."""
+    """Numbers, bytes, or dense arrays that are all alike, as one array."""
     if leaves and all(isinstance(leaf, bytes) for leaf in leaves):
         return _cells.as_array(value)
     are_numbers = all(
@@ -66,7 +67,7 @@ def _as_tensor(value: Any, leaves: list[Any]) -> np.ndarray | None:
     )
     if not are_numbers:
         forms = {(type(leaf), leaf.dtype, leaf.shape) if _values.is_array(leaf) else None for leaf in leaves}
-        if len(forms) > 1 or None in forms:
+        if len(forms) > 1 or None in forms or any(map(_cells.is_sparse, leaves)):
             return None
     try:
         array = np.asarray(value) if are_numbers else _stacked(value)
@@ -77,7 +78,7 @@ def _as_tensor(value: Any, leaves: list[Any]) -> np.ndarray | None:
 
 def _shown(value: Any) -> Any:
     """A value as far as an attribute can show it."""
-    if isinstance(value, Mapping):
+    if _values.is_dict(value):
         return {key: _shown(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_shown(item) for item in value]
@@ -88,7 +89,7 @@ def _shown(value: Any) -> Any:
 
 
 def _is_small(array: Any) -> bool:
-    return np.prod(array.shape) <= 16 and not _cells.is_sparse(array) and _cells.as_array(array).dtype.kind in "biuf"
+    return not _cells.is_sparse(array) and np.prod(array.shape) <= 16 and _cells.as_array(array).dtype.kind in "biuf"
 
 
 class Flat:
@@ -111,7 +112,7 @@ class Flat:
                 return value.ctypes.data, value.shape, value.strides, value.dtype, type(value)
             if (
                 not hasattr(value, "data_ptr")
-                or value.is_sparse
+                or _cells.is_sparse(value)
                 or value.is_conj()
                 or value.is_neg()
                 or not value.data_ptr()
@@ -143,7 +144,7 @@ class Flat:
             name, own = self._claim(f"{prefix}{key}"), dict[str, Any]()
             if "/" in str(key) or type(key_of(str(key))) is not type(key):
                 own["key"] = _values.encode(key, name)
-            if isinstance(value, Mapping) and value:
+            if _values.is_dict(value) and value:
                 self._add_dict(value, f"{name}/", [*at, index], own)
             elif not self._add_tensor(value, name, own := own | {"at": [*at, index]}):
                 settings[str(key)] = self._add_setting(value, name, own)
@@ -152,7 +153,7 @@ class Flat:
     def _add_tensor(self, value: Any, name: str, note: Note) -> bool:
         is_like_an_array = hasattr(value, "__array__") or isinstance(value, bytearray | memoryview | BuiltinArray)
         if _values.is_array(value) or (is_like_an_array and not isinstance(value, str)):
-            self.tensors[name] = (value, None, note)
+            self.tensors[name] = (value, None, note | ({"is_scalar": True} if isinstance(value, np.generic) else {}))
             return True
         leaves = list(_leaves(value)) if not isinstance(value, range) else list(value)
         if (array := _as_tensor(value, leaves)) is None:

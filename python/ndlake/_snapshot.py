@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
-
-from ndlake import _attributes, _cells, _convert, _display, _follow, _nesting
+from ndlake import _attributes, _cells, _convert, _display, _follow, _loading, _nesting
 from ndlake._convert import When
 from ndlake._handle import Handle, Reopened
 from ndlake._native import Snapshot as NativeSnapshot
@@ -74,44 +72,45 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
     ) -> dict[Any, Any]:
         """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it.
 
+        What was written sparse comes back sparse, but for SciPy's arrays with neither `torch` nor `nested`.
         `nested` undoes `save`: groups become dicts that have their attributes too, and each value has its type again.
         `into` has arrays or tensors to fill in place. Of those that hold the version `since`, only deltas are fetched.
         """
         prefix = _convert.prefix(group)
         if into is not None:
-            old = (
-                self if since is None else Snapshot(self._handle, self._handle._native.at(_convert.when(since, "main")))
-            )
-            pairs = [(self[name], target) for name, target in _follow.targets(into, prefix)]
-            for tensor, target in pairs:
-                _follow.check(tensor, target)
-            self._side_by_side(
-                lambda pair: _follow.update(*pair, old[pair[0].name] if pair[0].name in old else pair[0]), pairs
-            )
+            if nested:
+                raise InvalidError("into keeps its own keys and types, so it does not go with nested")
+            self._load_into(list(_follow.targets(into, prefix)), since, torch)
             return into if isinstance(into, dict) else dict(into)
         if since is not None:
             raise InvalidError("since says which version the tensors of into hold; give those too")
+
+        def read(name: str) -> tuple[_loading.Cells, str] | None:
+            tensor = self[name]
+            if _loading.is_file(tensor):
+                return None
+            return _loading.read(tensor, torch=torch, nested=nested), tensor._native.attributes()
+
         names = [name for name in self.keys() if name.startswith(prefix)]
-
-        def read(name: str) -> tuple[np.ndarray, str] | None:
-            """None for a file that came with a model."""
-            text = (tensor := self[name])._native.attributes()
-            return None if "_ndlake:file" in json.loads(text) else (tensor[...], text)
-
         found_all = zip(names, self._side_by_side(read, names), strict=True)
         tensors = {name.removeprefix(prefix): own for name, own in found_all if own is not None}
-        groups = {
-            _convert.prefix(name).removeprefix(prefix).removesuffix("/"): json.dumps(attrs)
-            for name, attrs in (json.loads(self._native.groups()) if nested else [])
-            if _convert.prefix(name).startswith(prefix)
-        }
         if nested:
-            found = _nesting.Nest(tensors, groups, torch).built()
+            found = _nesting.Nest(tensors, _nesting.groups_within(self._native.groups(), prefix), torch).built()
         else:
-            found = {name: _cells.to_torch(cells) if torch else cells for name, (cells, _) in tensors.items()}
+            found = {name: _loading.array(cells, torch=torch) for name, (cells, _) in tensors.items()}
         if not found:
             raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
         return found
+
+    def _load_into(self, targets: list[tuple[str, Any]], since: When | None, torch: bool) -> None:
+        old = self if since is None else Snapshot(self._handle, self._handle._native.at(_convert.when(since, "main")))
+        updates = []
+        for name, target in targets:
+            if torch and not _cells.is_instance(target, "torch", "Tensor"):
+                raise InvalidError(f"the NumPy array for {name!r} is filled in place, and cannot become a tensor")
+            tensor = self[name]
+            updates.append(_follow.Update(tensor, old[name] if name in old else tensor, target))
+        self._side_by_side(_follow.run, _follow.independent(updates))
 
     def _side_by_side(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """On an object store, so that their round trips overlap."""

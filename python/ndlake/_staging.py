@@ -5,6 +5,7 @@ is kept for the next save. The system may take it back in between.
 """
 
 import contextlib
+import copy
 import mmap
 import sys
 from typing import Any
@@ -43,11 +44,20 @@ class Staging:
         if memory is None or not size <= len(memory) <= 2 * size:
             memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
             _advise(memory, "MADV_HUGEPAGE")
-        self._memory, self._used = memory, 0
+        self._memory = memory
+        self._used = 0
 
     def copy(self, value: Any) -> Any:
         """Of one of the values. It is valid until `release`."""
-        start, room = self._used, _room(value)
+        if (
+            _cells.is_instance(value, "torch", "Tensor")
+            and "float4" in str(value.dtype)
+            and not _cells.is_sparse(value)
+        ):
+            # PyTorch copies pairs of float4 only where they are contiguous.
+            return self.copy(value.view(sys.modules["torch"].uint8)).view(value.dtype)
+        start = self._used
+        room = _room(value)
         self._used += room
         if room and isinstance(value, np.ndarray):
             np.copyto(array := np.ndarray(value.shape, value.dtype, self._memory, start), value)
@@ -57,7 +67,7 @@ class Staging:
             return cells.view(value.shape).copy_(value.detach())
         if hasattr(value, "detach"):
             return value.detach().to("cpu", copy=True)
-        return value.copy() if _cells.is_sparse(value) else _cells.as_array(value).copy()
+        return copy.deepcopy(value) if _cells.is_sparse(value) else _cells.as_array(value).copy()
 
     def release(self) -> None:
         _advise(self._memory, "MADV_FREE")

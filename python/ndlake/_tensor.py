@@ -150,6 +150,8 @@ class Tensor(Reopened[NativeTensor]):
         self._native.export(_indexing.outer(_indexing.without_masks(key, self.shape)), os.fspath(path))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise InvalidError(f"{self.name!r} is not in memory, so its array is always a copy")
         return np.asarray(self._read([]), dtype)
 
     def __len__(self) -> int:

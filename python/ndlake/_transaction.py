@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ndlake import _attributes, _cells, _convert, _dicts, _indexing
+from ndlake import _attributes, _cells, _convert, _dicts, _displacing, _indexing, _notes, _sparse
 from ndlake._convert import Storing
 from ndlake._dicts import NOTE
 from ndlake._handle import Handle
@@ -27,12 +27,25 @@ def _label(value: Any) -> str:
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
+def _storing(name: str, options: Storing, dtype: str) -> Any:
+    fill = options.get("fill")
+    if isinstance(fill, float | np.floating) and _cells.dtype_named(dtype).kind in "biu" and not fill.is_integer():
+        raise InvalidError(f"tensor {name!r}: {dtype} cannot hold the fill value {fill}")
+    return _convert.storing(options, dtype)
+
+
 def _prepared(name: str, value: Any, options: Storing) -> tuple[str, _cells.Data, Any]:
     try:
-        data = _cells.data(value)
+        data = _sparse.data(value)
     except ValueError as error:
         raise InvalidError(f"tensor {name!r}: {error}") from None
-    return name, data, _convert.storing(options, data.dtype)
+    fill = _sparse.own_fill(value)
+    if fill is not None and options.get("fill") is None:
+        options = options | Storing(fill=fill)
+    storing = _storing(name, options, data.dtype)
+    if fill is not None and not _sparse.is_filled_with(value, storing["fill"], _cells.dtype_named(data.dtype)):
+        raise InvalidError(f"tensor {name!r}: the sparse array is filled with {fill}, and not with {options['fill']}")
+    return name, data, storing
 
 
 class Transaction:
@@ -44,20 +57,20 @@ class Transaction:
         self, handle: Handle, branch: str, base: int | None, message: str = "", idempotency_key: str | None = None
     ) -> None:
         native = handle._native.begin(branch, base)
-        self._native, self._handle, self._branch, self._base, self._message = (
-            native,
-            handle,
-            branch,
-            native.base(),
-            message,
-        )
+        self._native = native
+        self._handle = handle
+        self._branch = branch
+        self._base = native.base()
+        self._message = message
+        self._has_key = idempotency_key is not None
         #: What adapters remember for as long as it lives.
         self._adapters: dict[str, Any] = {}
         #: The version that an earlier commit with the same idempotency key made.
         self.already_committed: int | None = None if idempotency_key is None else native.set_key(idempotency_key)
         #: Set by the commit.
         self.version: Version | None = None
-        self._is_open, self._failed_half_way = True, False
+        self._is_open = True
+        self._failed_half_way = False
 
     def _end(self) -> None:
         self._is_open = False
@@ -102,6 +115,8 @@ class Transaction:
 
     def stage(self) -> bytes:
         """Upload everything and commit nothing. Returns a receipt for another transaction to `absorb`."""
+        if self._has_key:
+            raise InvalidError("a receipt has no idempotency key; give the key to the transaction that commits")
         self._end()
         return self._native.stage()
 
@@ -126,27 +141,35 @@ class Transaction:
         self._native.remove(name)
 
     def write(self, name: str, value: Any, **options: Unpack[Storing]) -> None:
-        """Create or replace a tensor with a NumPy array, a PyTorch tensor or a SciPy sparse array."""
+        """Create or replace a tensor with an array of NumPy, PyTorch, SciPy or pydata/sparse."""
         self._native.write(*_prepared(name, value, options))
+        _notes.set_form(self._native, name, _sparse.form_of(value) if _cells.is_sparse(value) else _sparse.DENSE)
 
     def _write_all(self, values: Iterable[tuple[str, Any]]) -> None:
         """Dense ones go in batches, which keep all cores busy. Those from a GPU are copied a batch at a time."""
         batch: list[tuple[str, _cells.Data, Any]] = []
         size = 0
         for name, value in values:
-            one = _prepared(name, value, {})
-            if one[1].coords is not None:
-                self._native.write(*one)
+            if _cells.is_sparse(value):
+                self.write(name, value)
                 continue
-            batch.append(one)
-            if (size := size + one[1].values.nbytes) >= 128 << 20:
-                self._native.write_dense(batch)
-                batch, size = [], 0
+            batch.append(_prepared(name, value, {}))
+            size += batch[-1][1].values.nbytes
+            if size >= 128 << 20:
+                self._write_dense(batch)
+                batch = []
+                size = 0
+        self._write_dense(batch)
+
+    def _write_dense(self, batch: list[tuple[str, _cells.Data, Any]]) -> None:
         self._native.write_dense(batch)
+        for name, _, _ in batch:
+            _notes.set_form(self._native, name, _sparse.DENSE)
 
     def create(self, name: str, shape: Sequence[int], dtype: Any, **options: Unpack[Storing]) -> WritableTensor:
         """Create or replace a tensor whose cells all hold the fill value."""
-        self._native.create(name, _cells.name_of(dtype), shape, _convert.storing(options, _cells.name_of(dtype)))
+        self._native.create(name, _cells.name_of(dtype), shape, _storing(name, options, _cells.name_of(dtype)))
+        _notes.set_form(self._native, name, None)
         return self[name]
 
     def save(
@@ -176,24 +199,20 @@ class Transaction:
 
     def _save(self, flat: _dicts.Flat, replace: bool) -> None:
         self._native.keep_bases()
-        # What a key stood for before goes, if it now stands for another kind of thing.
-        settings = {prefix + key for prefix, (own, _) in flat.groups.items() for key in own}
         dicts = {prefix[:-1] for prefix in flat.groups if prefix != flat.root}
         before = {prefix: self._native.group_attributes(prefix) for prefix in flat.groups}
-        entries = {prefix: (_attributes.note(text, NOTE) or {}).get("entries", {}) for prefix, text in before.items()}
+        entries = {prefix: _displacing.entries(text) for prefix, text in before.items()}
         was_saved = {prefix + key for prefix, own in entries.items() for key in own} & {*dicts, *flat.tensors}
-        if (hiding := settings | was_saved) or replace or dicts:
-            for name in set(self.keys()) - set(flat.tensors):
-                if (replace and name.startswith(flat.root)) or name in dicts or _dicts.is_within(name, hiding):
-                    del self[name]
-            for name in self._native.groups():
-                if (replace and f"{name}/".startswith(flat.root)) or _dicts.is_within(name, settings):
-                    self.set_group_attrs(name, {})
+        tensors, groups = _displacing.displaced(self._native, flat, replace)
+        for name in tensors:
+            del self[name]
+        for name in groups:
+            self.set_group_attrs(name, {})
         ties = flat.ties()
         self._write_all((name, value) for name, (value, _, _) in flat.tensors.items() if name not in ties)
         for name, (value, kind, note) in flat.tensors.items():
             if name in ties and self._can_share(ties[name], name):
-                self.copy(ties[name], name)
+                self._share(ties[name], name)
             elif name in ties:
                 self.write(name, value)
             old = self._native.attributes(name)
@@ -213,6 +232,17 @@ class Transaction:
             self._native.set_attributes(
                 prefix, _attributes.noted(_attributes.overlaid(json.dumps(kept), own), NOTE, note), True
             )
+
+    def _share(self, first: str, name: str) -> None:
+        """A copy that does not take over the first one's place in a distributed checkpoint."""
+        try:
+            own = _attributes.note(self._native.attributes(name), _notes.DCP)
+        except NotFoundError:
+            own = None
+        self.copy(first, name)
+        attributes = self._native.attributes(name)
+        if _attributes.note(attributes, _notes.DCP) != own:
+            self._native.set_attributes(name, _attributes.noted(attributes, _notes.DCP, own or {}), False)
 
     def _can_share(self, first: str, name: str) -> bool:
         """Not if either has attributes or a tolerance of its own, or if there is little to gain."""
@@ -248,6 +278,8 @@ class Transaction:
         **options: Unpack[Storing],
     ) -> None:
         """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
+        if not files:
+            raise InvalidError("give at least one file to import")
         if "fill" in options:
             raise InvalidError("an import takes its fill values from the files")
         if link and like is not None:
@@ -286,13 +318,21 @@ class Transaction:
 
         Give their indices, their `labels`, a label that they lie `before`, or how many of the last ones to keep.
         """
-        if isinstance(steps, np.ndarray | list) and np.asarray(steps).dtype == bool:
-            steps = np.flatnonzero(steps).tolist()
+        if steps is not None and np.asarray(steps).dtype == bool:
+            self._check_mask(np.shape(steps), dim, group)  # type: ignore[arg-type]
+            steps = np.flatnonzero(steps).tolist()  # type: ignore[arg-type]
         if keep_last is not None and keep_last < 0:
             raise InvalidError(f"keep_last is a number of steps, not {keep_last}")
         terms = None if steps is None else _indexing.basic(steps) or [*map(operator.index, np.ravel(steps))]  # type: ignore[arg-type]
         texts = None if labels is None else [_label(label) for label in np.ravel(labels)]
         self._native.drop_steps(group, dim, (terms, texts, None if before is None else _label(before), keep_last))
+
+    def _check_mask(self, shape: tuple[int, ...], dim: str, group: str) -> None:
+        for name in self.keys():
+            if f"{name}/".startswith(_convert.prefix(group)) and dim in (tensor := self[name]).dims:
+                length = tensor.shape[tensor.dims.index(dim)]
+                if shape != (length,):
+                    raise InvalidError(f"a mask of shape {shape} does not fit the {length} steps of {name!r}")
 
     def group_attrs(self, group: str = "") -> dict[str, Any]:
         """The attributes of a group with the changes so far."""
@@ -300,7 +340,11 @@ class Transaction:
 
     def set_group_attrs(self, group: str, attrs: Mapping[str, Any]) -> None:
         """Replace all attributes of a group. The root's name is empty."""
-        self._native.set_attributes(group, _attributes.to_json(attrs), True)
+        attributes = _attributes.to_json(attrs)
+        # A group without attributes needs no note on them, and is gone unless it has tensors.
+        if attrs:
+            attributes = _notes.carried_over(self._native.group_attributes(group), attributes)
+        self._native.set_attributes(group, attributes, True)
 
     def __repr__(self) -> str:
         state = "open" if self._is_open else f"committed as version {self.version.number}" if self.version else "ended"

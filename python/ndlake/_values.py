@@ -3,7 +3,7 @@
 import importlib
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,11 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, 
 
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or _cells.is_instance(value, "torch", "Tensor") or _cells.is_sparse(value)
+
+
+def is_dict(value: Any) -> bool:
+    """SciPy's DOK arrays are dicts too."""
+    return isinstance(value, Mapping) and not _cells.is_sparse(value)
 
 
 def kind_of(mapping: Mapping[Any, Any], where: str) -> Any:
@@ -47,7 +52,7 @@ def empty(kind: Any) -> dict[Any, Any]:
 def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None) -> Any:
     """`where` names the value. `keep` stores an array under such a name, and gives what finds it again."""
     if keep is not None and is_array(value):
-        return ["array", keep(value, where), not isinstance(value, np.ndarray)]
+        return ["array", keep(value, where), _cells.is_instance(value, "torch", "Tensor")]
     if isinstance(value, np.generic) and not _cells.is_text(value.dtype) and not value.dtype.names:
         return ["scalar", value.dtype.name, value.tobytes().hex()]
     if value is None or isinstance(value, bool | str) or (isinstance(value, int) and abs(value) < 2**53):
@@ -62,7 +67,7 @@ def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None
         return ["bytes", value.hex()]
     if isinstance(value, range):
         return ["range", value.start, value.stop, value.step]
-    if isinstance(value, Mapping):
+    if is_dict(value):
         pairs = [[encode(key, where), encode(item, f"{where}/{key}", keep)] for key, item in value.items()]
         return ["dict", kind_of(value, where), pairs]
     if isinstance(value, deque | list | tuple | set | frozenset):
@@ -74,6 +79,19 @@ def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None
         if _cells.is_instance(value, "torch", name):
             return [name, str(value).removeprefix("torch.")]
     raise InvalidError(f"{where!r} is of the type {type(value).__name__}, which cannot be saved without pickle")
+
+
+def kept_arrays(encoded: Any) -> Iterator[Any]:
+    """What `keep` gave for each array inside an encoded value."""
+    match encoded:
+        case ["array", place, _]:
+            yield place
+        case ["dict", _, pairs]:
+            for _, item in pairs:
+                yield from kept_arrays(item)
+        case [_, list(items), *_]:
+            for item in items:
+                yield from kept_arrays(item)
 
 
 def decode(encoded: Any, find: Callable[[Any, bool], Any] | None = None) -> Any:

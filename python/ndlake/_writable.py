@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ndlake import _attributes, _cells, _convert, _indexing
+from ndlake import _attributes, _cells, _convert, _indexing, _notes, _sparse
 from ndlake._convert import Storing
 from ndlake._native import Transaction as NativeTransaction
 from ndlake.errors import InvalidError
@@ -76,16 +76,20 @@ class WritableTensor:
         return self._read(_indexing.outer(axes))[inner]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise InvalidError(f"{self.name!r} is not in memory, so its array is always a copy")
         return np.asarray(self._read([]), dtype)
 
     def _data(self, value: Any) -> _cells.Data:
-        if _cells.is_sparse(value) and any(self._fill):
-            raise InvalidError(f"SciPy's sparse arrays are filled with 0, and {self.name!r} is not; use set_cells()")
-        return _cells.data(value, self.dtype)
+        if _cells.is_sparse(value) and not _sparse.is_filled_with(value, self._fill, self.dtype):
+            raise InvalidError(f"the sparse array has another fill value than {self.name!r}; use set_cells()")
+        return _sparse.data(value, self.dtype)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         terms = _indexing.basic(key)
         if terms is None:
+            # Each selected cell is listed anyway.
+            value = _sparse.to_dense(value) if _cells.is_sparse(value) else value
             axes, inner = _indexing.advanced(key, self.shape)
             grids = np.meshgrid(*[np.asarray(axis, np.int64) for axis in axes], indexing="ij", copy=False)
             coords = [grid[inner] for grid in grids]
@@ -116,7 +120,9 @@ class WritableTensor:
 
     def add(self, value: Any) -> None:
         """Add an array, sparse or dense. Only the chunks in which it has a cell other than 0 are touched."""
-        self._native.add(self.name, _cells.data(value, self.dtype))
+        if _sparse.own_fill(value):
+            raise InvalidError("a sparse array is added only if its fill value is 0; make it dense first")
+        self._native.add(self.name, _sparse.data(value, self.dtype))
 
     def _listed(self, coords: Any, values: Any) -> _cells.Data:
         if isinstance(coords, tuple):
@@ -142,11 +148,19 @@ class WritableTensor:
 
     def rechunk(self, **options: Unpack[Storing]) -> None:
         """Store the cells anew with other chunks, another layout or another codec."""
-        self._native.rechunk(self.name, _convert.storing(options, _cells.name_of(self.dtype)))
+        storing = _convert.storing(options, _cells.name_of(self.dtype))
+        old = self._native.attributes(self.name)
+        if storing["attributes"] is not None:
+            storing["attributes"] = _notes.carried_over(old, storing["attributes"])
+        was_dense = self.layout == "ftsf" and _attributes.note(old, _sparse.NOTE) is None
+        self._native.rechunk(self.name, storing)
+        if was_dense:
+            _notes.set_form(self._native, self.name, _sparse.DENSE)
 
     def set_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Replace all attributes."""
-        self._native.set_attributes(self.name, _attributes.to_json(attrs), False)
+        attributes = _notes.carried_over(self._native.attributes(self.name), _attributes.to_json(attrs))
+        self._native.set_attributes(self.name, attributes, False)
 
     def __repr__(self) -> str:
         return f"<ndlake.WritableTensor {self.name!r} {self.dtype}>"

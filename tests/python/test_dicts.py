@@ -162,3 +162,43 @@ def test_exit_waits_for_such_saves(path):
     )
     subprocess.run([sys.executable, "-c", program], check=True)
     assert ndlake.open(path)["w"][-1] == 2
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda tx: tx.write("data/images", np.ones(2)),
+        lambda tx: tx.save({"images": np.ones(2)}, group="data"),
+        lambda tx: tx.save({"licence": "free"}, group="data"),
+        lambda tx: tx.set_group_attrs("data/raw", {"licence": "free"}),
+    ],
+)
+@pytest.mark.parametrize("before", [{"step": 0}, {"data": "mnist"}, {"data": {"name": "mnist"}}])
+def test_a_key_does_not_remove_a_group_that_was_not_saved_under_it(path, add, before):
+    lake = ndlake.open(path)
+    lake.save(before)
+    with lake.commit() as tx:
+        add(tx)
+    with pytest.raises(ndlake.ExistsError, match="would remove 'data/"):
+        lake.save({"data": "imagenet"})
+    assert len(lake.log()) == 2
+
+
+def test_a_key_removes_all_that_was_saved_under_it(path):
+    lake = ndlake.open(path)
+    parts = [np.ones(1), {"more": np.ones(2)}]
+    lake.save({"parts": parts, "dict": {"a/b": 1, "c/d": "e", "inner": {"parts": parts, "w": np.ones(1)}}})
+    with lake.commit() as tx:
+        tx["parts/mine"] = np.ones(1)
+    lake.save({"parts": 1, "dict": None})
+    assert lake.keys() == ["parts", "parts/mine"] and lake.head().group_attrs("dict/inner") == {}
+
+
+def test_new_attributes_leave_the_saved_types(path):
+    lake = ndlake.open(path)
+    state = {"names": ("a", "b"), "mixed": [1, 2.5]}
+    lake.save(state)
+    with lake.commit() as tx:
+        tx.set_group_attrs("", tx.group_attrs() | {"by": "me"})
+        tx["mixed"].set_attrs(tx["mixed"].attrs | {"units": "m"})
+    assert repr(lake.load(nested=True)) == repr(state | {"by": "me"})
