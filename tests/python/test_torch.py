@@ -1,9 +1,12 @@
-"""Distributed checkpoints and batches, with real processes."""
+"""Distributed checkpoints with real processes, and saves of tensors in the background."""
 
+import contextlib
 import os
 import subprocess
 import sys
+from unittest import mock
 
+import harness
 import numpy as np
 import pytest
 
@@ -77,45 +80,70 @@ def test_a_checkpoint_adds_deltas_and_drops_what_it_lacks(location):
     assert state["n"] == 3
 
 
-@pytest.fixture
-def rows(path):
-    lengths = np.arange(203) % 4
-    with ndlake.open(path).commit() as tx:
-        tx.write("images", np.arange(203, dtype="u1")[:, None].repeat(300, 1), chunks=(10, 300))
-        tx.save(
-            {"labels": np.arange(203), "tokens": np.arange(203).repeat(lengths), "ends": np.r_[0, lengths.cumsum()]}
-        )
-    return ndlake.open(path)
+def on_two_ranks(function, *arguments):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with contextlib.ExitStack() as stack:
+        commands = [harness.calling(function, rank, *arguments) for rank in (0, 1)]
+        for child in [stack.enter_context(harness.started(*command, env=environment)) for command in commands]:
+            errors = child.communicate(timeout=3 * harness.PATIENCE)[1]
+            assert child.returncode == 0, errors[-3000:]
 
 
-def test_ranks_share_an_epoch_and_read_each_chunk_about_once(rows):
-    options = {"buffer": 10_000, "world_size": 2, "ragged": {"tokens": "ends"}}
-    parts = [ndlake.torch.Dataset(rows, ["images", "labels", "tokens"], 8, rank=rank, **options) for rank in (0, 1)]
-    rows.save({"labels": np.zeros(203, int)})
-    batches = [list(part) for part in parts]
-    assert [len(own) for own in batches] == [len(parts[0])] * 2 == [13, 13]
-    labels = [label for batch in batches[0] + batches[1] for label in batch["labels"].tolist()]
-    assert set(labels) == set(range(203)) and len(labels) == 204 and np.mean(np.abs(np.diff(labels)) == 1) < 0.2
-    for batch in batches[0]:
-        assert torch.equal(batch["images"][:, 7], batch["labels"].byte())
-        assert [own.tolist() for own in batch["tokens"]] == [[n] * (n % 4) for n in batch["labels"].tolist()]
-    lake = ndlake.open(rows.location)
-    assert len(list(ndlake.torch.Dataset(lake, ["images"], 8, buffer=30_000))) == 26
-    assert lake.stats()["chunks_read"] <= 21 + 2
+def join(rank):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meet", rank=rank, world_size=2)
 
 
-@pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (2, "spawn")])
-def test_an_epoch_resumes_in_the_same_order(rows, workers, method):
-    dataset = ndlake.torch.Dataset(rows, ["images", "labels"], 8, buffer=10_000)
-    options = {"num_workers": workers, "multiprocessing_context": method, "persistent_workers": workers > 0}
-    loader = torch.utils.data.DataLoader(dataset, batch_size=None, **options)
+def load_with_troubles(rank):
+    join(rank)
+    lake = ndlake.open("lake")
+    state = {"w": torch.zeros(3)}
+    # Rank 1 finds the store down, only once.
+    troubles = [ndlake.StorageError("the store is down"), None, None] if rank else [None] * 3
+    with mock.patch.object(ndlake.Lake, "refresh", side_effect=troubles):
+        with pytest.raises(dcp.CheckpointException, match="the store is down"):
+            dcp.load(state, storage_reader=ndlake.torch.Reader(lake, "run"))
+    assert state["w"].tolist() == [0, 0, 0]
 
-    def epoch(*position):
-        dataset.set_epoch(*position)
-        return [batch["labels"].tolist() for batch in loader]
+    # Rank 1 has opened an older version than the coordinator.
+    state["step"] = 0
+    dcp.load(state, storage_reader=ndlake.torch.Reader(lake, "run", version=1 if rank else 2))
+    assert state["w"].tolist() == [2, 2, 2] and state["step"] == 2
+    torch.distributed.destroy_process_group()
 
-    first = epoch(1)
-    assert sorted(sum(first, [])) == list(range(203)) and epoch(2) != first and epoch(1, 7) == first[7:]
+
+def test_ranks_fail_together_and_load_one_version(path):
+    for step in (1, 2):
+        ndlake.open(path).save({"w": torch.full((3,), float(step)), "step": step}, group="run")
+    on_two_ranks(load_with_troubles)
+
+
+def pairs():
+    return torch.randint(0, 256, (301, 514), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+
+def reshard_float4(rank):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    join(rank)
+    mesh = init_device_mesh("cpu", (2,))
+
+    def spread(whole, axis):
+        own = whole.chunk(2, axis)[rank].clone().view(torch.float4_e2m1fn_x2)
+        return DTensor.from_local(own, mesh, [Shard(axis)], shape=whole.shape, stride=whole.stride())
+
+    dcp.save({"a": spread(pairs(), 0), "b": spread(pairs(), 1)}, storage_writer=ndlake.torch.Writer("lake"))
+    state = {"a": spread(pairs() * 0, 1), "b": spread(pairs() * 0, 0)}
+    dcp.load(state, storage_reader=ndlake.torch.Reader("lake"))
+    for key, axis in (("a", 1), ("b", 0)):
+        assert torch.equal(state[key].to_local().view(torch.uint8), pairs().chunk(2, axis)[rank])
+    torch.distributed.destroy_process_group()
+
+
+def test_float4_is_resharded_along_either_axis(path):
+    on_two_ranks(reshard_float4)
+    for cells in ndlake.open(path).load().values():
+        halves = cells.view(np.uint8)
+        assert np.array_equal(halves[:, ::2], pairs() % 16) and np.array_equal(halves[:, 1::2], pairs() // 16)
 
 
 def test_saves_in_the_background_that_share_their_memory_keep_their_own_cells(path):
@@ -135,3 +163,9 @@ def test_saves_in_the_background_that_share_their_memory_keep_their_own_cells(pa
     for step, saving in enumerate(saves, 1):
         found = lake.at(saving.result()).load(torch=True)
         assert all((found[name] == step).all() for name in ("w", "tied", "n")) and found["odd"].sum() == step
+
+
+def test_a_save_in_the_background_takes_strided_float4(path):
+    lake = ndlake.open(path)
+    lake.save({"w": pairs().T.view(torch.float4_e2m1fn_x2)}, wait=False).result()
+    assert torch.equal(lake.load(torch=True)["w"].view(torch.uint8), pairs().T)

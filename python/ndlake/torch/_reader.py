@@ -6,30 +6,65 @@ import os
 import threading
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, ReadItem, StorageReader
-from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from ndlake import _attributes, _cells, _convert, _lake
+from ndlake import _cells, _convert, _lake
 from ndlake._convert import When
 from ndlake._snapshot import Snapshot
-from ndlake.errors import InvalidError, NotFoundError
-from ndlake.torch import _shards
+from ndlake._tensor import Tensor
+from ndlake.errors import ConflictError, InvalidError
+from ndlake.torch import _pickles
+from ndlake.torch._contents import Contents, Entry, Pickled
+
+
+def _part(tensor: Tensor | np.ndarray, item: ReadItem) -> np.ndarray:
+    box: Any = [slice(low, low + length) for low, length in zip(item.storage_offsets, item.lengths, strict=True)]
+    if box and tensor.dtype == ml_dtypes.float4_e2m1fn:
+        box[-1] = slice(2 * box[-1].start, 2 * box[-1].stop)
+    return tensor[(*box, ...)]
+
+
+def _fill_with_value(key: str, target: Any, value: Any) -> None:
+    cells = _cells.as_array(value)
+    if tuple(_cells.to_torch(cells).shape) != tuple(target.shape):
+        raise InvalidError(f"{key!r} has the shape {cells.shape}, and cannot be loaded into {tuple(target.shape)}")
+    _cells.copy_into(target, cells)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, int | float | complex | np.number | np.bool_ | np.ndarray)
 
 
 class Reader(StorageReader):
-    """Each rank fetches only its own part of `group`, at `version` or else at the newest that the coordinator finds."""
+    """Each rank fetches only its own part of `group`, at `version` or else at the newest that the coordinator finds.
+
+    A value that is not plain data is unpickled only with `trust`, since that can run any code.
+    """
 
     def __init__(
-        self, lake: _lake.Lake | Snapshot | str | os.PathLike[str], group: str = "", *, version: When | None = None
+        self,
+        lake: _lake.Lake | Snapshot | str | os.PathLike[str],
+        group: str = "",
+        *,
+        version: When | None = None,
+        trust: bool = False,
     ) -> None:
         if isinstance(lake, Snapshot):
-            version, lake = lake._number, _lake.Lake(lake._handle, "main")
+            if version is not None:
+                raise InvalidError("a Snapshot is at one version already; give a Lake with version=")
+            version = lake._number
+            lake = _lake.Lake(lake._handle, "main")
         self._lake = lake if isinstance(lake, _lake.Lake) else _lake.open(lake)
-        self._prefix, self._version, self._number = _convert.prefix(group), version, 0
-        self._names: dict[str, str] = {}
+        self._prefix = _convert.prefix(group)
+        self._version = version
+        self._trust = trust
+        self._contents: Contents
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -39,27 +74,12 @@ class Reader(StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+    # If this took `**kwargs`, PyTorch would try again after an error, and that rank would leave the others waiting.
+    def read_metadata(self) -> Metadata:
         self._lake.refresh()
         snapshot = self._lake.head() if self._version is None else self._lake.at(self._version)
-        self._number, entries, paths = snapshot._number, {}, {}
-        for tensor in (snapshot[name] for name in snapshot if name.startswith(self._prefix)):
-            inner, note = (
-                tensor.name.removeprefix(self._prefix),
-                _attributes.note(tensor._native.attributes(), _shards.NOTE),
-            )
-            # The groups that `save` makes are the nested dicts that PyTorch joins with dots.
-            fqn = inner if note else inner.replace("/", ".")
-            self._names[fqn], paths[fqn] = tensor.name, tuple(note["path"] if note else inner.split("/"))
-            if (note and note["is_bytes"]) or _cells.is_text(tensor.dtype):
-                entries[fqn] = described.BytesStorageMetadata()
-                continue
-            size, dtype = torch.Size(tensor.shape), _cells.to_torch(np.empty(0, tensor.dtype)).dtype
-            whole = described.ChunkStorageMetadata(torch.Size([0] * tensor.ndim), size)
-            entries[fqn] = described.TensorStorageMetadata(described.TensorProperties(dtype), size, [whole])
-        if not entries:
-            raise NotFoundError(f"there is no checkpoint in {self._prefix!r} at version {self._number}")
-        return Metadata(entries, planner_data=paths)
+        self._contents = Contents(snapshot, self._prefix)
+        return self._contents.metadata()
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """Every rank does the same."""
@@ -68,21 +88,60 @@ class Reader(StorageReader):
         return plan
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return [dataclasses.replace(plan, storage_data=self._number) for plan in plans]
+        return [dataclasses.replace(plan, storage_data=self._contents.snapshot._number) for plan in plans]
+
+    def _entries(self, plan: LoadPlan) -> dict[str, Entry]:
+        """Those that the plan needs, at the coordinator's version, which a commit may have parted from this rank's."""
+        contents = self._contents
+        if plan.storage_data != contents.snapshot._number:
+            self._lake.refresh()
+            contents = Contents(self._lake.at(plan.storage_data), self._prefix)
+        entries = {}
+        for key in (item.storage_index.fqn for item in plan.items):
+            planned = self._contents.find(key)
+            entry = contents.find(key)
+            if entry is None or planned is None or entry.form != planned.form:
+                raise ConflictError(f"{key!r} changed while the ranks were opening the checkpoint; load it again")
+            entries[key] = entry
+        return entries
+
+    def _pickled(self, key: str, source: Any) -> io.BytesIO:
+        if not isinstance(source, Pickled):
+            return _pickles.dump(source[...] if isinstance(source, Tensor) else source)
+        saved = source.tensor[...].tobytes()
+        return io.BytesIO(saved) if self._trust else _pickles.harmless(key, saved)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> "torch.futures.Future[None]":
-        snapshot, lock = self._lake.at(plan.storage_data), threading.Lock()
+        entries = self._entries(plan)
+        targets = getattr(planner, "state_dict", {})
+        lock = threading.Lock()
 
-        def read(item: ReadItem) -> None:
-            tensor, is_bytes = snapshot[self._names[item.storage_index.fqn]], item.type == LoadItemType.BYTE_IO
-            box = [slice(low, low + length) for low, length in zip(item.storage_offsets, item.lengths, strict=True)]
-            cells = tensor[...] if is_bytes else tensor[(*box, ...)]
+        def read_value(item: ReadItem) -> io.BytesIO:
+            return self._pickled(item.storage_index.fqn, entries[item.storage_index.fqn].source)
+
+        def read_tensor(item: ReadItem) -> None:
+            cells = _part(entries[item.storage_index.fqn].source, item)
             with lock, torch.no_grad():
-                if is_bytes:
-                    return planner.load_bytes(item, io.BytesIO(cells.tobytes()))
-                planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(_cells.to_torch(cells)))
+                target = planner.resolve_tensor(item).detach()
+                _cells.copy_into(target, cells)
+                planner.commit_tensor(item, target)
 
-        snapshot._side_by_side(read, plan.items)
+        tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
+        for item in tensors:
+            if _cells.is_sparse(targets.get(item.dest_index.fqn)):
+                raise InvalidError(f"dcp cannot fill the sparse tensor {item.dest_index.fqn!r}; use Lake.load")
+        # The values come first, so that one that is refused leaves the state dict as it was.
+        side_by_side = self._contents.snapshot._side_by_side
+        for item, pickled in zip(values, side_by_side(read_value, values), strict=True):
+            source = entries[item.storage_index.fqn].source
+            target = targets.get(item.dest_index.fqn)
+            # A model keeps its own tensor, so a new object in the state dict would not reach it.
+            if isinstance(target, torch.Tensor) and not isinstance(source, Pickled) and _is_numeric(source):
+                _fill_with_value(item.dest_index.fqn, target, source)
+            else:
+                planner.load_bytes(item, pickled)
+        side_by_side(read_tensor, tensors)
         done: torch.futures.Future[None] = torch.futures.Future()
         done.set_result(None)
         return done

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-#: The note on a checkpoint's tensor: its `path` in the state dict, and whether it `is_bytes` from the planner.
-NOTE = "dcp"
 _CHUNK_BYTES, _LEAST_BYTES = 1 << 20, 32 << 10
 
 Box = tuple[range, ...]

@@ -2,21 +2,27 @@
 
 import dataclasses
 import io
+import json
 import os
+import threading
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ndlake import _attributes, _cells, _convert, _lake
+from ndlake import _attributes, _cells, _convert, _dicts, _lake, _notes, _sparse
 from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake._writable import WritableTensor
-from ndlake.errors import InvalidError
-from ndlake.torch import _shards
+from ndlake.errors import ExistsError, InvalidError
+from ndlake.torch import _names, _shards
+
+#: What `save` and `write` record of the value that a tensor held before.
+_STALE = {_dicts.PLAIN, f"_ndlake:{_dicts.NOTE}", f"_ndlake:{_sparse.NOTE}"}
 
 
 class _Form(NamedTuple):
@@ -25,24 +31,63 @@ class _Form(NamedTuple):
     chunks: tuple[int, ...]
 
 
-def _tensor(tx: Transaction, names: set[str], name: str, form: _Form) -> WritableTensor:
+class _Plan(NamedTuple):
+    """What the coordinator tells every rank. Both dicts go by the keys of the state dict."""
+
+    base: int | None
+    names: dict[str, str]
+    forms: dict[str, _Form]
+
+
+def _corner(shard: Any, dtype: np.dtype) -> tuple[int, ...]:
+    """Where a shard begins, in the lake's cells."""
+    offsets = tuple(shard.chunk.offsets)
+    if dtype == ml_dtypes.float4_e2m1fn:
+        return _cells.unpaired(offsets) if offsets else (0,)
+    return offsets
+
+
+def _form(key: str, shards: list[Any]) -> _Form:
+    properties = shards[0].properties
+    if properties.layout != torch.strided:
+        raise InvalidError(f"{key!r} is {properties.layout}, and dcp loads only dense tensors; use Lake.save")
+    dtype = _cells.as_array(torch.empty(0, dtype=properties.dtype, device="cpu")).dtype
+    shape = tuple(shards[0].size)
+    if dtype == ml_dtypes.float4_e2m1fn:
+        shape = _cells.unpaired(shape)
+    corners = [_corner(shard, dtype) for shard in shards if all(shard.chunk.sizes)] or [(0,) * len(shape)]
+    return _Form(shape, dtype, tuple(_shards.chunks_for(shape, dtype.itemsize, corners)))
+
+
+def _tensor(tx: Transaction, stored: set[str], name: str, form: _Form) -> WritableTensor:
     """One that has the form stays, so that its new chunks are deltas."""
-    if name in names and (old := tx[name]).layout == "ftsf" and (old.shape, old.dtype, old.chunks) == form:
+    if name in stored and (old := tx[name]).layout == "ftsf" and (old.shape, old.dtype, old.chunks) == form:
         return old
-    names.add(name)
+    stored.add(name)
     return tx.create(name, form.shape, form.dtype, layout="ftsf", chunks=form.chunks)
+
+
+def _set_note(tx: Transaction, name: str, note: dict[str, Any]) -> None:
+    old = json.loads(tx._native.attributes(name))
+    kept = json.dumps({key: value for key, value in old.items() if key not in _STALE})
+    new = _attributes.noted(kept, _notes.DCP, note)
+    if json.loads(new) != old:
+        tx._native.set_attributes(name, new, False)
 
 
 class Writer(StorageWriter):
     """Each rank stages the chunks that are its own, and the coordinator commits them as one version of `group`.
 
-    Cells in chunks that several ranks share pass through the coordinator. The group's other tensors are removed.
+    Cells in chunks that several ranks share pass through the coordinator. The checkpoint that the group had is
+    replaced. Every other tensor stays, and a key that would overwrite one is an error.
     """
 
     def __init__(self, lake: _lake.Lake | str | os.PathLike[str], group: str = "", *, message: str = "") -> None:
         self._lake = lake if isinstance(lake, _lake.Lake) else _lake.open(lake)
-        self._prefix, self._message = _convert.prefix(group), message
-        self._plan: tuple[int | None, dict[str, _Form]] = (None, {})
+        self._prefix = _convert.prefix(group)
+        self._message = message
+        #: By thread, since each `async_save` plans and finishes in its own, and two may overlap.
+        self._plans: dict[int, _Plan] = {}
         #: On the coordinator, what the last save has made.
         self.version: Version | None = None
 
@@ -61,61 +106,91 @@ class Writer(StorageWriter):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
+    def _earlier(self, tx: Transaction, names: dict[str, str]) -> set[str]:
+        """The tensors of the checkpoint that is replaced. Refuses `names` that others have."""
+        keys = {name: key for key, name in names.items()}
+        earlier = set()
+        for name in tx:
+            if not name.startswith(self._prefix):
+                continue
+            member = _names.member(name, tx._native.attributes(name))
+            if member is not None and member.prefix == self._prefix:
+                earlier.add(name)
+            elif name in keys and (member is None or member.prefix is not None):
+                raise ExistsError(
+                    f"the key {keys[name]!r} would overwrite {name!r}, which is no part of this checkpoint; "
+                    "save to another group, or remove that tensor"
+                )
+        return earlier
+
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise InvalidError("each save needs its whole plan; use a planner without enable_plan_caching")
-        shards, forms = defaultdict(list), {}
-        for item in (item for plan in plans for item in plan.items if item.tensor_data is not None):
-            shards[item.index.fqn].append(item.tensor_data)
-        for fqn, own in shards.items():
-            shape, dtype = tuple(own[0].size), _cells.as_array(torch.empty(0, dtype=own[0].properties.dtype)).dtype
-            corners = [shard.chunk.offsets for shard in own if all(shard.chunk.sizes)] or [[0] * len(shape)]
-            forms[fqn] = _Form(shape, dtype, tuple(_shards.chunks_for(shape, dtype.itemsize, corners)))
-        self._lake.refresh()
-        self._plan = (self._lake.head().version.number if self._lake.exists() else None, forms)
-        return [dataclasses.replace(plan, storage_data=self._plan) for plan in plans]
+        items = [item for plan in plans for item in plan.items]
+        names = {item.index.fqn: _names.name_for(self._prefix, item.index.fqn) for item in items}
+        shards = defaultdict(list)
+        for item in items:
+            if item.tensor_data is not None:
+                shards[item.index.fqn].append(item.tensor_data)
+        forms = {key: _form(key, own) for key, own in shards.items()}
+        tx = self._lake.commit()
+        try:
+            # Before anything is uploaded.
+            self._earlier(tx, names)
+        finally:
+            tx.abort()
+        shared = _Plan(tx._base, names, forms)
+        self._plans[threading.get_ident()] = shared
+        return [dataclasses.replace(plan, storage_data=shared) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> "torch.futures.Future[list[WriteResult]]":
-        (base, forms), passed = plan.storage_data, list[tuple[str, _shards.Box | None, np.ndarray]]()
+        base, names, forms = plan.storage_data
+        passed: list[tuple[str, _shards.Box | None, np.ndarray]] = []
         self._lake.refresh()
         with self._lake.commit(base=base) as tx:
             tx._native.keep_bases()
-            names = set(tx.keys())
+            stored = set(tx.keys())
             for item in plan.items:
-                fqn, value = item.index.fqn, planner.resolve_data(item)
+                key = item.index.fqn
+                value = planner.resolve_data(item)
                 if isinstance(value, io.BytesIO):
-                    passed.append((fqn, None, np.frombuffer(value.getvalue(), np.uint8)))
+                    passed.append((key, None, np.frombuffer(value.getvalue(), np.uint8)))
                     continue
-                cells, corner, form = _cells.as_array(value), item.tensor_data.chunk.offsets, forms[fqn]
+                form = forms[key]
+                cells = _cells.as_array(value)
+                corner = _corner(item.tensor_data, form.dtype)
                 shard = tuple(range(low, low + length) for low, length in zip(corner, cells.shape, strict=True))
                 for box, is_own in _shards.split(shard, form.shape, form.chunks):
                     if is_own:
-                        _tensor(tx, names, self._prefix + fqn, form)[_shards.key(box)] = cells[_shards.key(box, corner)]
+                        _tensor(tx, stored, names[key], form)[_shards.key(box)] = cells[_shards.key(box, corner)]
                     else:
-                        passed.append((fqn, box, cells[_shards.key(box, corner)]))
+                        passed.append((key, box, cells[_shards.key(box, corner)]))
             data = (tx.stage(), passed)
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         done.set_result([WriteResult(item.index, 0, None if at else data) for at, item in enumerate(plan.items)])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        (base, forms), staged = self._plan, [own[0].storage_data for own in results if own]
+        base, names, forms = self._plans.pop(threading.get_ident())
+        staged = [own[0].storage_data for own in results if own]
         paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         with self._lake.commit(self._message, base=base) as tx:
+            earlier = self._earlier(tx, names)
             for receipt, _ in staged:
                 tx.absorb(receipt)
-            names = set(tx.keys())
-            tensors = {fqn: _tensor(tx, names, self._prefix + fqn, form) for fqn, form in forms.items()}
-            for fqn, box, cells in (piece for _, passed in staged for piece in passed):
+            stored = set(tx.keys())
+            tensors = {key: _tensor(tx, stored, names[key], form) for key, form in forms.items()}
+            for key, box, cells in (piece for _, passed in staged for piece in passed):
                 if box is None:
-                    tx.write(self._prefix + fqn, cells, layout="ftsf")
+                    tx.write(names[key], cells, layout="ftsf")
                 else:
-                    tensors[fqn][_shards.key(box)] = cells
-            for name in names - {self._prefix + fqn for fqn in metadata.state_dict_metadata}:
-                if name.startswith(self._prefix):
-                    del tx[name]
-            for fqn in metadata.state_dict_metadata:
-                name, note = self._prefix + fqn, {"path": list(paths.get(fqn, [fqn])), "is_bytes": fqn not in forms}
-                if _attributes.note(old := tx._native.attributes(name), _shards.NOTE) != note:
-                    tx._native.set_attributes(name, _attributes.noted(old, _shards.NOTE, note), False)
+                    tensors[key][_shards.key(box)] = cells
+            for name in earlier - set(names.values()):
+                del tx[name]
+            for key, name in names.items():
+                note = _names.note_for(key, paths.get(key, [key]), is_bytes=key not in forms)
+                # A single pair of float4 has an axis in the lake, and none in PyTorch.
+                if key in forms and len(metadata.state_dict_metadata[key].size) < len(forms[key].shape):
+                    note["is_scalar"] = True
+                _set_note(tx, name, note)
         self.version = tx.version
