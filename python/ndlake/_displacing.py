@@ -1,9 +1,10 @@
 """What a `save` removes: with `replace` the rest of its group, and otherwise what its keys stood for before."""
 
+import json
 from typing import Any
 
-from ndlake import _attributes, _convert, _dicts, _values
-from ndlake._dicts import NOTE, Flat
+from ndlake import _attributes, _convert, _dicts, _notes, _values
+from ndlake._dicts import NOTE, PLAIN, Flat
 from ndlake._native import Transaction as NativeTransaction
 from ndlake.errors import ExistsError
 
@@ -28,6 +29,17 @@ def _was_saved_below(key: str, name: str, note: dict[str, Any]) -> bool:
     return len(note.get("at", [])) > depth
 
 
+def _refusal(key: str, name: str) -> ExistsError:
+    return ExistsError(
+        f"saving the key {key!r} would remove {name!r}, which was not saved under that key; "
+        "use another key or group, or pass replace=True"
+    )
+
+
+def _is_from_a_dict(attributes: str) -> bool:
+    return any(_attributes.note(attributes, name) for name in (NOTE, _notes.DCP)) or PLAIN in json.loads(attributes)
+
+
 def _check_is_saved_dict(tx: NativeTransaction, key: str, tensors: list[str], groups: list[str]) -> None:
     """Refuses to displace the tensors and groups within `key` unless they are those of a dict saved there."""
     foreign = []
@@ -43,10 +55,7 @@ def _check_is_saved_dict(tx: NativeTransaction, key: str, tensors: list[str], gr
         if name not in parts and not _was_saved_below(key, name, _attributes.note(tx.attributes(name), NOTE) or {}):
             foreign.append(name)
     if foreign:
-        raise ExistsError(
-            f"saving the key {key!r} would remove {foreign[0]!r}, which was not saved under that key; "
-            "use another key or group, or pass replace=True"
-        )
+        raise _refusal(key, foreign[0])
 
 
 def displaced(tx: NativeTransaction, flat: Flat, replace: bool) -> tuple[set[str], list[str]]:
@@ -63,6 +72,9 @@ def displaced(tx: NativeTransaction, flat: Flat, replace: bool) -> tuple[set[str
 
     names = set(tx.names()) - flat.tensors.keys()
     tensors = names & (parts | settings | dicts)
+    for name in sorted(tensors - parts):
+        if not _is_from_a_dict(tx.attributes(name)):
+            raise _refusal(name, name)
     # A group would hide the attribute of its name.
     hiding = sorted(name for name in names - tensors if _dicts.is_within(name, settings))
     groups = [name for name in tx.groups() if _dicts.is_within(name, settings)]

@@ -244,13 +244,22 @@ class Transaction:
         if _attributes.note(attributes, _notes.DCP) != own:
             self._native.set_attributes(name, _attributes.noted(attributes, _notes.DCP, own or {}), False)
 
+    def _base_codec(self, name: str) -> str:
+        """The codec that a tensor had when the transaction began, or else the default."""
+        if self._base is not None:
+            with suppress(NotFoundError):
+                return Tensor(self._handle, self._handle._native.at((str(self._base), None)).tensor(name)).codec
+        return "auto"
+
     def _can_share(self, first: str, name: str) -> bool:
-        """Not if either has attributes or a tolerance of its own, or if there is little to gain."""
+        """Not if either has attributes, a codec or a tolerance of its own, or if there is little to gain."""
 
         def description(own: str) -> Any:
             return (tensor := self[own]).attrs, tensor.dims, tensor.chunks, tensor._fill
 
         if math.prod(self[first].shape) < 1024 or self._native.has_tolerance(first):
+            return False
+        if self._base_codec(first) != self._base_codec(name):
             return False
         try:
             return description(name) == description(first) and not self._native.has_tolerance(name)

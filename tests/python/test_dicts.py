@@ -168,6 +168,7 @@ def test_exit_waits_for_such_saves(path):
     "add",
     [
         lambda tx: tx.write("data/images", np.ones(2)),
+        lambda tx: tx.write("data", np.ones(2)),
         lambda tx: tx.save({"images": np.ones(2)}, group="data"),
         lambda tx: tx.save({"licence": "free"}, group="data"),
         lambda tx: tx.set_group_attrs("data/raw", {"licence": "free"}),
@@ -179,7 +180,7 @@ def test_a_key_does_not_remove_a_group_that_was_not_saved_under_it(path, add, be
     lake.save(before)
     with lake.commit() as tx:
         add(tx)
-    with pytest.raises(ndlake.ExistsError, match="would remove 'data/"):
+    with pytest.raises(ndlake.ExistsError, match="would remove 'data"):
         lake.save({"data": "imagenet"})
     assert len(lake.log()) == 2
 

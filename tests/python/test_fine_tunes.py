@@ -102,6 +102,17 @@ def test_tied_weights_are_stored_once(path, wait):
         assert (saved if wait else saved.result()).bytes_added < cells.nbytes and same(lake["head"][...], cells)
 
 
+@pytest.mark.parametrize("own", ["embedding", "head"])
+def test_tied_weights_keep_their_own_codecs(path, own):
+    lake = ndlake.open(path)
+    state = dict.fromkeys(["embedding", "head"], model()["b"])
+    with lake.commit() as tx:
+        for name, cells in state.items():
+            tx.write(name, cells, codec="raw" if name == own else "auto", chunks=cells.shape)
+    lake.save(state)
+    assert [name for name in lake if lake[name].codec == "raw"] == [own]
+
+
 def test_a_follower_fetches_only_deltas(location):
     master, random, trainer = model(), np.random.default_rng(1), ndlake.open(location)
 
@@ -140,7 +151,7 @@ def test_a_handle_does_not_download_what_it_has_saved(s3):
 def test_loading_into_a_model(path):
     torch, lake = pytest.importorskip("torch"), ndlake.open(path)
     first, second = torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3)
-    first(torch.randn(5, 3))
+    first(torch.randn(5, 3, generator=torch.Generator().manual_seed(0)))
     lake.save({"model": first.state_dict()})
     lake.load(into={"model": second.state_dict()})
     assert all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))

@@ -68,7 +68,8 @@ def test_a_run_on_two_processes_is_killed_and_resumes_on_one(path):
 
 
 def test_a_checkpoint_adds_deltas_and_drops_what_it_lacks(location):
-    lake, weight = ndlake.open(location), torch.randn(600, 1000).bfloat16()
+    lake = ndlake.open(location)
+    weight = torch.randn(600, 1000, generator=torch.Generator().manual_seed(0)).bfloat16()
     dcp.save({"w": weight, "old": torch.ones(0), "n": torch.tensor(3)}, storage_writer=ndlake.torch.Writer(lake, "c"))
     weight[::50, 0] += 1
     dcp.save({"w": weight, "note": {"lr": 0.1}}, storage_writer=(writer := ndlake.torch.Writer(lake, "c")))
