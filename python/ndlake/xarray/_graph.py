@@ -35,7 +35,7 @@ def _graph_data(arrays: list[Any]) -> Iterator[Any]:
             yield from _leaves(layer.values())
 
 
-def all_origins(arrays: list[Any]) -> set[Origin]:
+def all_origins(arrays: list[Any], *, asks_cluster: bool = True) -> set[Origin]:
     """Of the data of some variables. The cost grows with their graphs."""
     if chunked := [array for array in arrays if _cells.is_instance(array, "dask.array", "Array")]:
         arrays = [*arrays, *_graph_data(chunked)]
@@ -46,7 +46,7 @@ def all_origins(arrays: list[Any]) -> set[Origin]:
         if _cells.is_instance(array, "distributed", "Future"):
             futures.append([array])
     # Blocks that were persisted in a cluster are asked where they are.
-    if futures:
+    if futures and asks_cluster:
         client = futures[0][0].client
         found.update(*client.gather(client.map(origins_in, futures, pure=False)))
     return found

@@ -1,4 +1,4 @@
-"""Wraps the four places in xarray at which data would forget where it was read.
+"""Wraps the places in xarray at which data would forget where it was read.
 
 A backend has no say in any of them. Each wrapper only passes the call on, unless the data comes from a lake.
 """
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from xarray.core import duck_array_ops, indexing
+from xarray.namedarray.daskmanager import DaskManager
 
 from ndlake.xarray._graph import all_origins
 from ndlake.xarray._lazy import DecodedArray, origins_of, unwrapped
@@ -63,12 +64,12 @@ def _chunking(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _converting(original: Callable[..., Any]) -> Callable[..., Any]:
-    """xarray loads lazy cells as a plain array to concatenate or align them."""
+    """xarray loads lazy cells as a plain array to concatenate, align or broadcast them."""
 
-    def asarray(data: Any, *arguments: Any, **options: Any) -> Any:
-        return original(data.get_duck_array() if _is_wrapped(data) else data, *arguments, **options)
+    def convert(array: Any, *arguments: Any, **options: Any) -> Any:
+        return original(array.get_duck_array() if _is_wrapped(array) else array, *arguments, **options)
 
-    return functools.update_wrapper(asarray, original)
+    return functools.update_wrapper(convert, original)
 
 
 def _assigning(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,15 +96,31 @@ def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
     return functools.update_wrapper(apply, original)
 
 
+def _computing(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A task may return a plain block, and the graph is gone once it is computed."""
+
+    def compute(manager: Any, *arrays: Any, **options: Any) -> tuple[Any, ...]:
+        results = []
+        for array, result in zip(arrays, original(manager, *arrays, **options), strict=True):
+            origins = all_origins([array, result], asks_cluster=False)
+            results.append(traced(result, frozenset(origins)) if origins else result)
+        return tuple(results)
+
+    return functools.update_wrapper(compute, original)
+
+
 def install() -> None:
     """Once for a process. Not on import, since xarray imports every backend that is installed."""
     variable: Any = xr.Variable
+    manager: Any = DaskManager
     operations: Any = duck_array_ops
     computation: Any = sys.modules[xr.apply_ufunc.__module__]
     with _lock:
         if not hasattr(variable, "_knows_ndlake_origins"):
             variable.chunk = _chunking(variable.chunk)
             operations.asarray = _converting(operations.asarray)
+            operations.broadcast_to = _converting(operations.broadcast_to)
+            manager.compute = _computing(manager.compute)
             variable.__setitem__ = _assigning(variable.__setitem__)
             computation.apply_variable_ufunc = _applying(computation.apply_variable_ufunc)
             variable._knows_ndlake_origins = True

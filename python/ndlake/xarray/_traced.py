@@ -12,6 +12,8 @@ import numpy as np
 
 from ndlake.xarray._origin import Origin
 
+_SCALARS = (np.number, np.bool_, np.datetime64, np.timedelta64)
+
 
 class TracedArray(np.ndarray):
     """Computes and prints as an `ndarray` does. `np.asarray` and xarray's `.values` give the plain one."""
@@ -70,7 +72,7 @@ def traced(result: Any, origins: frozenset[Origin]) -> Any:
     """A view of each array in `result` that has those origins. A scalar becomes an array of rank 0."""
     if type(result) in (list, tuple):
         return type(result)(traced(item, origins) for item in result)
-    if type(result) not in (np.ndarray, TracedArray) and not isinstance(result, np.number | np.datetime64):
+    if type(result) not in (np.ndarray, TracedArray) and not isinstance(result, _SCALARS):
         return result
     view = np.asarray(result).view(TracedArray)
     view.origins = origins
