@@ -182,7 +182,7 @@ impl Error {
             Kind::NotFound => Fault::NotFound,
             Kind::AlreadyExists => Fault::AlreadyExists,
             Kind::PermissionDenied | Kind::ReadOnlyFilesystem => Fault::Denied,
-            Kind::StorageFull | Kind::QuotaExceeded => Fault::Full,
+            Kind::StorageFull | Kind::QuotaExceeded | Kind::FileTooLarge => Fault::Full,
             Kind::BrokenPipe => Fault::ClosedPipe,
             _ => Fault::Other,
         };

@@ -70,5 +70,8 @@ pub const CF_PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "
 /// Changes whenever steps of a tensor move, after which the same coordinates are those of other cells.
 pub(crate) const STEPS_MOVED: &str = "_ndlake:moved";
 
+/// The kind of sparse array that Python wrote a tensor from. It does not hold for dense cells that replace those.
+pub(crate) const SPARSE_KIND: &str = "_ndlake:sparse";
+
 /// Those that say what the unpacked numbers measure.
 pub const CF_UNITS: [&str; 2] = ["units", "calendar"];

@@ -3,7 +3,7 @@
 use crate::Workers;
 use std::sync::Arc;
 
-use ndlake_array::{Result, fail};
+use ndlake_array::Result;
 
 use crate::delta::features::Features;
 use crate::delta::table::DeltaTable;
@@ -33,19 +33,19 @@ impl Lake {
 
     /// [`Lake::open`] with options.
     pub fn open_with(location: &str, options: Options) -> Result<Lake> {
-        if options.memory_budget < 1 << 20 {
-            fail!(Invalid, "the memory budget must be at least 1 MiB");
-        }
-        if options.chain_factor.is_some_and(|factor| !(1.0..=17.0).contains(&factor)) {
-            fail!(Invalid, "the chain factor must be between 1 and 17");
-        }
-        Ok(Lake { table: Arc::new(DeltaTable::open(location, options)?), housekeeper: Arc::default() })
+        options.check()?;
+        Ok(Lake {
+            table: Arc::new(DeltaTable::open(location, options, records::has_version)?),
+            housekeeper: Arc::default(),
+        })
     }
 
     /// A lake in `TMPDIR`, which is deleted with its last handle.
     pub fn temporary(options: Options) -> Result<Lake> {
+        options.check()?;
         let folder = tempfile::tempdir().map_err(|error| ndlake_array::Error::io(std::env::temp_dir(), &error))?;
-        let mut table = DeltaTable::open(&folder.path().to_string_lossy(), Options { object_store: None, ..options })?;
+        let options = Options { object_store: None, ..options };
+        let mut table = DeltaTable::open(&folder.path().to_string_lossy(), options, records::has_version)?;
         table.scratch = Some(folder);
         Ok(Lake { table: Arc::new(table), housekeeper: Arc::default() })
     }
@@ -218,6 +218,11 @@ impl Lake {
     /// Each file must be there, with its size and, unless it `is_copy`, its time or ETag.
     pub fn relink(&self, from: &str, to: &str, is_copy: bool) -> Result<u64> {
         compact::relink(self, from, to, is_copy)
+    }
+
+    /// Refuses a file or folder on disk into which any tensor of any version links. Call it before replacing one.
+    pub fn check_not_linked_to(&self, path: &std::path::Path) -> Result<()> {
+        crate::read::linked::check_not_linked_to(&self.table, path)
     }
 
     /// Drops old versions, and re-bases the rows that depended on theirs. Their cells are

@@ -82,7 +82,7 @@ pub use read::row_reader::ReadStats;
 pub use read::slice::Slice;
 pub use read::snapshot::Snapshot;
 pub use read::tensor::Tensor;
-pub use store::inputs::Files;
+pub use store::inputs::{FileListing, Files};
 pub use store::location::local_path;
 pub use typed::{TypedAttribute, overlaid, without_notes};
 pub use write::merge::Merged;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use ndlake_array::{Result, fail};
 use object_store::ObjectStore;
 
 /// How to open a lake.
@@ -17,6 +18,7 @@ pub struct Options {
     /// The bytes that buffers and caches aim to stay within. At least 1 MiB; by default 512 MiB.
     pub memory_budget: usize,
     /// For a new lake: how many times the bytes of a whole chunk a read may fetch. By default 2.
+    /// A lake that has another factor refuses to open.
     pub chain_factor: Option<f64>,
     /// The author of new versions. By default `NDLAKE_AUTHOR`, else `USER` or `USERNAME`.
     pub author: String,
@@ -25,6 +27,18 @@ pub struct Options {
     /// Settings for the stores of some of those prefixes. The others get `storage` if the lake is on disk or
     /// in the same service, and else only the environment.
     pub link_storage: BTreeMap<String, BTreeMap<String, String>>,
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.memory_budget < 1 << 20 {
+            fail!(Invalid, "the memory budget must be at least 1 MiB");
+        }
+        if self.chain_factor.is_some_and(|factor| !(1.0..=17.0).contains(&factor)) {
+            fail!(Invalid, "the chain factor must be between 1 and 17");
+        }
+        Ok(())
+    }
 }
 
 impl Default for Options {

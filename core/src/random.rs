@@ -1,7 +1,20 @@
 //! Random bits for names and ids.
+//!
+//! Each call asks the operating system. A generator with a state repeats itself in a forked child, and any
+//! dependency can give `uuid` such a generator by turning on one of its features.
 
-/// Random bits from the operating system; a seeded generator would repeat itself after a fork.
+#[expect(clippy::expect_used, reason = "no name is safe without it, and std's hash maps panic likewise")]
+fn random_bytes<const COUNT: usize>() -> [u8; COUNT] {
+    let mut bytes = [0; COUNT];
+    getrandom::fill(&mut bytes).expect("the operating system gives random bytes");
+    bytes
+}
+
 pub(crate) fn random_bits() -> u64 {
-    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    high.rotate_left(32) ^ low
+    u64::from_le_bytes(random_bytes())
+}
+
+/// A UUID of version 4, as text.
+pub(crate) fn random_uuid() -> String {
+    uuid::Builder::from_random_bytes(random_bytes()).into_uuid().to_string()
 }

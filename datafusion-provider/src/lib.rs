@@ -49,6 +49,6 @@ pub use parameters::Parameters;
 pub use parse::{calls_files, parse};
 pub use results::array::{ResultArray, to_array};
 pub use results::store::store;
-pub use runtime::{block_on, run};
+pub use runtime::run;
 pub use session::Session;
 pub use views::Views;

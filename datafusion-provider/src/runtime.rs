@@ -59,10 +59,9 @@ pub(crate) fn wait<T>(future: impl Future<Output = T>, mut go_on: impl FnMut() -
     }
 }
 
-fn joined<T>(result: Result<LakeResult<T>, JoinError>) -> LakeResult<T> {
-    result.unwrap_or_else(|error| {
-        error.try_into_panic().map_or(Err(Error::Interrupted), |panic| std::panic::resume_unwind(panic))
-    })
+/// A task's result. `failed` makes the error for a panic from its message.
+fn joined<T>(result: Result<LakeResult<T>, JoinError>, failed: fn(String) -> Error) -> LakeResult<T> {
+    result.unwrap_or_else(|error| Err(if error.is_panic() { failed(error.to_string()) } else { Error::Interrupted }))
 }
 
 /// Runs a write on a blocking thread. It is interrupted with the query, or when the future is dropped.
@@ -92,7 +91,8 @@ pub(crate) async fn write_apart<T: Send + 'static>(
             }
         })
     };
-    joined(tokio::task::spawn_blocking(watched).await)
+    // A write may have committed before its panic.
+    joined(tokio::task::spawn_blocking(watched).await, Error::OutcomeUnknown)
 }
 
 /// For a write of [`write_apart`] that has committed.
@@ -103,7 +103,7 @@ pub(crate) fn note_commit() {
 /// Runs a future until it ends, or this thread's [`with_interrupt`] hook says to stop. An `INSERT`
 /// that has committed by then gives its result. A runtime of its own costs little, and a forked child
 /// inherits none.
-pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
+fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
     let writes = Arc::new(Writes::default());
     let shared = writes.clone();
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -134,8 +134,11 @@ pub fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T>
     result?
 }
 
-/// [`block_on`] with the future on one of the runtime's threads. Their stacks hold any query that
-/// [`parse`](crate::parse()) accepts, and a step that does not yield cannot keep the caller waiting.
+/// Runs a query from blocking code until it ends, or this thread's [`with_interrupt`] hook says to stop.
+///
+/// It runs on threads whose stacks hold any query that [`parse`](crate::parse()) accepts, so a step that does not
+/// yield cannot keep the caller waiting. A panic in any of them is an error.
 pub fn run<T: Send + 'static>(future: impl Future<Output = LakeResult<T>> + Send + 'static) -> LakeResult<T> {
-    block_on(async { joined(tokio::spawn(future).await) })
+    let failed = |panic| Error::Unsupported(format!("the query has met a bug, which should be reported: {panic}"));
+    block_on(async { joined(tokio::spawn(future).await, failed) })
 }

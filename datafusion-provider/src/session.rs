@@ -79,7 +79,18 @@ impl Session {
 
     /// [`Session::at`], unless the lake does not exist and `sql` calls `files(...)`.
     pub fn for_query(lake: &Lake, at: impl Into<At>, sql: &str) -> LakeResult<Self> {
-        if !lake.exists() && calls_files(sql) { Session::without_lake(lake.options()) } else { Session::at(lake, at) }
+        let at = at.into();
+        let is_head = at == At::Head || at == At::parse("main");
+        if !lake.exists() && is_head && calls_files(sql) {
+            Session::without_lake(lake.options())
+        } else {
+            Session::at(lake, at)
+        }
+    }
+
+    /// The lake that it queries.
+    pub fn lake(&self) -> Lake {
+        self.catalog.snapshot().lake().clone()
     }
 
     /// The context, to add functions or other catalogs to.

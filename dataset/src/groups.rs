@@ -1,6 +1,6 @@
 //! Groups: the tensors whose names share a prefix, and its attributes.
 
-use ndlake_core::{Attributes, Glob, Result, Snapshot, Transaction, fail};
+use ndlake_core::{Attributes, Glob, Result, Snapshot, Transaction, fail, overlaid};
 
 /// The group of a tensor, and its name in there.
 pub(crate) fn split(name: &str) -> (&str, &str) {
@@ -16,7 +16,7 @@ pub struct Transfer<'a> {
     pub to: &'a str,
     /// Whether the old names go.
     pub removes: bool,
-    /// Whether tensors that exist may be replaced.
+    /// Whether tensors that exist, and the attributes of groups that exist, may be replaced.
     pub replaces: bool,
 }
 
@@ -52,18 +52,31 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
             }
             tx.copy_from(tensor, name)?;
         }
-        groups.iter().try_for_each(|(group, _, attributes)| tx.set_group_attributes(group, attributes))
+        for (group, _, attributes) in groups {
+            let stored = if request.replaces { Attributes::new() } else { tx.group_attributes(&group)? };
+            let differs = |key: &&String| stored.get(*key).is_some_and(|value| *value != attributes[*key]);
+            if let Some(key) = attributes.keys().find(differs) {
+                fail!(Invalid, "the group {group:?} has another {key:?}; --force replaces its attributes");
+            }
+            tx.set_group_attributes(&group, &overlaid(stored, attributes))?;
+        }
+        Ok(())
     })
 }
 
 /// Removes a tensor, a group with all that is below it, or the tensors that match a pattern.
 pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
-    // A tensor's own name is never read as a pattern.
+    // The name of a tensor or of a group is never read as a pattern.
     if tx.find(name)?.is_some() {
         return tx.remove(name);
     }
-    let glob = Glob::new(name)?;
-    let found: Vec<String> = tx.names()?.into_iter().filter(|other| glob.matches(other)).collect();
+    let inside = format!("{}/", name.trim_end_matches('/'));
+    let names = tx.names()?;
+    let mut found = Vec::from_iter(names.iter().filter(|other| other.starts_with(&inside)));
+    if found.is_empty() && !name.ends_with('/') {
+        let glob = Glob::new(name)?;
+        found.extend(names.iter().filter(|other| glob.matches(other)));
+    }
     if found.is_empty() {
         tx.spec(name)?;
     }
@@ -71,7 +84,7 @@ pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
         found.iter().try_for_each(|name| tx.remove(name))?;
         tx.group_names()?
             .iter()
-            .filter(|group| format!("{group}/").starts_with(&format!("{name}/")))
+            .filter(|group| format!("{group}/").starts_with(&inside))
             .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))
     })
 }

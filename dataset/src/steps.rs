@@ -211,7 +211,7 @@ pub fn drop_steps(tx: &mut Transaction, group: &str, dim: &str, steps: &Steps) -
 pub fn keep_last(tx: &mut Transaction, names: &[String], dim: &str, count: u64) -> Result<()> {
     let mut found = Members::new();
     for name in names {
-        match member(tx, name, dim, dim.parse::<usize>().is_ok())? {
+        match member(tx, name, dim, dim.trim_start_matches('d').parse::<usize>().is_ok())? {
             Some((axis, None)) => found.entry(None).or_default().push((name.clone(), axis)),
             Some((_, Some(coordinate))) if !found.contains_key(&Some(coordinate.clone())) => {
                 let (group, own) = split(&coordinate);

@@ -16,6 +16,8 @@ struct Failure(Arc<Mutex<Option<Error>>>);
 struct StoredFile {
     files: Files,
     path: String,
+    /// The version that was opened. Every read is of that one.
+    stamp: Stamp,
     /// Set if the import is to link to it.
     link: Option<Arc<LinkedFile>>,
     /// Parts that have been fetched ahead, by their offsets.
@@ -31,8 +33,8 @@ impl StoredFile {
                 .find(|(start, bytes)| *start <= range.start && range.end <= start + bytes.len() as u64)?;
             Some(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
         };
-        let unknown = ranges.iter().filter(|range| known(range).is_none()).cloned();
-        let mut fetched = self.files.read(&self.path, unknown)?.into_iter();
+        let unknown = Vec::from_iter(ranges.iter().filter(|range| known(range).is_none()).cloned());
+        let mut fetched = self.files.read(&self.path, &self.stamp, &unknown)?.into_iter();
         Ok(ranges.iter().filter_map(|range| known(range).or_else(|| fetched.next())).collect())
     }
 }
@@ -65,18 +67,19 @@ pub(crate) fn read_failure(error: impl std::error::Error + 'static) -> Error {
 }
 
 impl Blob {
-    pub fn stored(files: &Files, path: &str, len: u64) -> Self {
-        Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), link: None, known: Vec::new() }, len)
+    pub fn stored(files: &Files, path: &str, stamp: Stamp) -> Self {
+        Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), stamp, link: None, known: Vec::new() })
     }
 
-    fn of(file: StoredFile, len: u64) -> Self {
+    fn of(file: StoredFile) -> Self {
+        let len = file.stamp.size;
         Blob { origin: Origin::Stored(Arc::new(file)), start: 0, len, failure: Failure::default() }
     }
 
     /// A file of which some parts are `known`, and to which arrays offer `links` if that is set.
     pub fn stamped(files: &Files, path: &str, stamp: Stamp, links: bool, known: Vec<(u64, Bytes)>) -> Result<Self> {
-        let (len, link) = (stamp.size, links.then(|| files.linked(path, stamp)).transpose()?.map(Arc::new));
-        Ok(Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), link, known }, len))
+        let link = links.then(|| files.linked(path, stamp.clone())).transpose()?.map(Arc::new);
+        Ok(Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), stamp, link, known }))
     }
 
     /// The file to link to, and where this part of it begins.
@@ -93,6 +96,11 @@ impl Blob {
     /// Why a read has failed, unless it was for the file's content.
     pub fn failure(&self) -> Option<Error> {
         self.failure.0.lock().clone()
+    }
+
+    /// Keeps `error` for the caller of a library that would hide it.
+    pub fn note_failure(&self, error: &Error) {
+        self.failure.0.lock().get_or_insert_with(|| error.clone());
     }
 
     /// One blob after another.
@@ -123,7 +131,7 @@ impl Blob {
     pub fn read_many(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         self.fetch(ranges).inspect_err(|error| {
             if !matches!(error, Error::Invalid(_)) {
-                self.failure.0.lock().get_or_insert_with(|| error.clone());
+                self.note_failure(error);
             }
         })
     }

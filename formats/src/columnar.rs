@@ -12,7 +12,7 @@ use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
 
 use crate::blob::{Blob, Cursor};
-use crate::input::{Batcher, Input, InputTensor, ReadOptions, guarded, invalid};
+use crate::input::{Batcher, Input, InputTensor, ReadOptions, Syntax, guarded, invalid};
 
 /// Schema metadata in which our exports keep what a list of cells does not show.
 pub(crate) const SHAPE_KEY: &str = "ndlake.shape";
@@ -95,7 +95,7 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
     let names: Vec<String> = axes.iter().map(|axis| axis.name().clone()).collect();
     // Tools that rename or drop a column keep the metadata.
     tensor.options.dims = Some(noted.filter(|dims| column_names(dims) == names).unwrap_or(names));
-    Ok(Input::of(tensor))
+    Ok(Input { syntax: Syntax { lists_cells: true, ..Syntax::default() }, ..Input::of(tensor) })
 }
 
 /// A column's name for each dimension, with its position added if `value` or an earlier one has the name.

@@ -1,9 +1,10 @@
 //! Joining a file's tensors to the stored ones, by the rules of `ndlake-dataset`.
 
-use ndlake_core::{Result, Transaction, WriteOptions, fail};
+use ndlake_core::{Result, Source, Transaction, WriteOptions, fail, overlaid};
 use ndlake_dataset::Variable;
 
 use crate::input::InputTensor;
+use crate::place::check_storage;
 use crate::stacked::Stacked;
 
 /// How the tensors of several files, and those already in the lake, go together.
@@ -25,25 +26,15 @@ pub enum Combine {
     Add,
 }
 
-impl Combine {
-    /// This way, unless a user gave a dimension to insert along or asked to add. There may be one of the three.
-    pub fn or(self, insert: Option<String>, add: bool) -> Result<Self> {
-        Ok(match (self, insert, add) {
-            (how, None, false) => how,
-            (Combine::Separate, Some(dim), false) => Combine::Insert(dim),
-            (Combine::Separate, None, true) => Combine::Add,
-            _ => fail!(Invalid, "give at most one of append, stack, region, insert and add"),
-        })
+/// Gives a tensor that was there before the attributes and the dimension names that the user has asked for.
+fn describe_stored(tx: &mut Transaction, name: &str, user: &WriteOptions, dims: Option<&Vec<String>>) -> Result<()> {
+    let spec = tx.spec(name)?;
+    if let Some(dims) = dims.filter(|_| user.dims.is_some() && spec.dims.is_empty()) {
+        tx.set_dims(name, dims.clone())?;
     }
-    /// From the dimensions that a user gave, of which there may be one.
-    pub fn of(append: Option<String>, stack: Option<String>, region: Option<String>) -> Result<Self> {
-        Ok(match (append, stack, region) {
-            (None, None, None) => Combine::Separate,
-            (Some(dim), None, None) => Combine::Append(dim),
-            (None, Some(dim), None) => Combine::Stack(dim),
-            (None, None, Some(dim)) => Combine::Region(dim),
-            _ => fail!(Invalid, "give at most one of append, stack and region"),
-        })
+    match &user.attributes {
+        Some(attributes) => tx.set_attributes(name, overlaid(spec.attributes, attributes.clone())),
+        None => Ok(()),
     }
 }
 
@@ -54,28 +45,51 @@ pub(crate) fn join_file(
     how: &Combine,
     user: &WriteOptions,
 ) -> Result<Vec<String>> {
-    let stacked: Vec<Stacked<'_>> = tensors.iter().map(|(_, tensor)| Stacked::new(tensor.source())).collect();
+    let shaped = Vec::from_iter(tensors.iter().map(|(_, tensor)| tensor.shaped(user.shape.as_deref())));
+    let sources = Vec::from_iter(
+        tensors
+            .iter()
+            .zip(&shaped)
+            .map(|((_, tensor), shaped)| shaped.as_ref().map_or(tensor.source(), |cells| Source::Sparse(cells))),
+    );
+    let stacked = Vec::from_iter(sources.iter().map(|&source| Stacked::new(source)));
     let mut variables = Vec::new();
-    for ((name, tensor), stacked) in tensors.iter().zip(&stacked) {
-        let mut variable =
-            Variable::new(name.clone(), tensor.source(), tensor.options_with(user, tx.find(name)?.is_none()));
+    let mut stored = Vec::new();
+    for (index, (name, tensor)) in tensors.iter().enumerate() {
+        let old = tx.find(name)?;
+        let mut variable = Variable::new(name.clone(), sources[index], tensor.options_with(user, old.is_none()));
+        if shaped[index].is_some() {
+            variable.options.shape = None;
+        }
         let is_coordinate = variable
             .options
             .dims
             .as_ref()
             .is_some_and(|dims| dims.len() == 1 && name.rsplit('/').next() == Some(&dims[0]));
         if let (Combine::Stack(dim), false) = (how, is_coordinate) {
-            stacked.extend_options(&mut variable.options, dim);
-            variable.source = stacked.source();
+            stacked[index].extend_options(&mut variable.options, dim);
+            variable.source = stacked[index].source();
+        }
+        if let Some(old) = old {
+            // A file's own fill value is for the join to judge.
+            let mut asked = variable.options.clone();
+            asked.fill = user.fill.clone();
+            asked.tolerance = user.tolerance;
+            check_storage(name, &old, &asked)?;
+            stored.push(index);
         }
         variables.push(variable);
     }
     let is_dataset = tensors.iter().all(|(_, tensor)| tensor.name.is_some());
-    Ok(match how {
+    let warnings = match how {
         Combine::Append(dim) | Combine::Stack(dim) => ndlake_dataset::append(tx, &variables, dim, is_dataset)?.warnings,
         Combine::Region(dim) => ndlake_dataset::back_fill(tx, &variables, dim)?.warnings,
         Combine::Insert(dim) => ndlake_dataset::insert(tx, &variables, dim)?.warnings,
         Combine::Add => ndlake_dataset::add(tx, &variables).map(|()| Vec::new())?,
         Combine::Separate => fail!(Invalid, "separate files are not joined"),
-    })
+    };
+    for variable in stored.into_iter().map(|index| &variables[index]) {
+        describe_stored(tx, &variable.name, user, variable.options.dims.as_ref())?;
+    }
+    Ok(warnings)
 }

@@ -7,8 +7,9 @@ use ndlake_core::{Error, Fault, Files, Options, Result, fail};
 
 use crate::blob::{Blob, Scratch};
 use crate::input::{Input, ReadOptions, guarded};
+use crate::pattern::{about_unreachable, refuse_unreachable};
 use crate::zarr_keys::Keys;
-use crate::{archive, columnar, hdf5, model, netcdf, npy, safetensors, text, zarr};
+use crate::{archive, columnar, hdf5, model_folder, netcdf, npy, safetensors, text, zarr};
 
 /// The folder and the name of a path or URL.
 pub(crate) fn split(location: &str) -> (&str, &str) {
@@ -21,7 +22,9 @@ pub(crate) fn split(location: &str) -> (&str, &str) {
 /// Reads the description of the tensors in a file, a Zarr store or a model folder, on disk or on
 /// an object store.
 pub fn open(location: &str, options: &ReadOptions) -> Result<Input> {
-    Opener::new(options, &[location], None).open(0)
+    let input = Opener::new(options, &[location], None).open(0)?;
+    options.check_heeded(input.syntax).map_err(|error| error.about(location.escape_debug()))?;
+    Ok(input)
 }
 
 /// Opens the files of one import in turn, with one client for each bucket.
@@ -83,6 +86,7 @@ impl<'a> Opener<'a> {
         for (index, ((key, _), head)) in (first..).zip(keys.iter().zip(heads)) {
             let blob = head.ok().map(|(head, stamp)| {
                 let end = has_tail(&head, stamp.size).then(|| tails.next()?.ok()).flatten();
+                let end = end.filter(|(_, now)| files.is_same_version(&stamp, now));
                 let known = [(0, head)].into_iter().chain(end.map(|(end, _)| (tail(stamp.size).start, end))).collect();
                 Blob::stamped(files, key, stamp, true, known)
             });
@@ -122,9 +126,17 @@ fn checked(found: Result<Input>, location: &str, options: &ReadOptions) -> Resul
             input.warnings.iter().map(|warning| format!("; {warning}")).collect::<String>()
         );
     }
-    if options.strict && !input.warnings.is_empty() {
-        fail!(Invalid, "{}: {}; a strict import allows no warning", location.escape_debug(), input.warnings.join("; "));
+    let mut dtypes = input.tensors.iter().map(|tensor| tensor.source().dtype());
+    if let Some(asked) = options.dtype
+        && let Some(own) = dtypes.find(|&own| own != asked)
+    {
+        fail!(
+            Invalid,
+            "{}: it holds {own}, not {asked}; a dtype can be chosen only for a text file",
+            location.escape_debug()
+        );
     }
+    options.check_strict(location, &input.warnings)?;
     Ok(input)
 }
 
@@ -155,21 +167,20 @@ fn open_file(files: &Files, path: &str, location: &str, options: &ReadOptions) -
 
 fn open_folder(location: &str, options: &ReadOptions) -> Result<Input> {
     let files = Files::open(location, &options.store)?;
-    let listed = files.list_stamped("")?;
-    if listed.iter().any(|(key, _)| zarr::is_metadata(key)) {
-        return zarr::open(Keys::of_folder(files, listed, options.link));
-    }
-    let blob = |(path, stamp): (String, _)| {
-        Blob::stamped(&files, &path, stamp, options.link, Vec::new()).map(|blob| (path, blob))
+    let listing = files.list("")?;
+    let mut input = if listing.files.iter().any(|(key, _)| zarr::is_metadata(key)) {
+        zarr::open(Keys::of_folder(files, listing.files, options.link))?
+    } else if listing.files.is_empty() {
+        refuse_unreachable(listing.unreachable.iter())?;
+        fail!(Invalid, "there is no such file, and nothing below it")
+    } else {
+        let blob = |(path, stamp): (String, _)| {
+            Blob::stamped(&files, &path, stamp, options.link, Vec::new()).map(|blob| (path, blob))
+        };
+        model_folder::open(&listing.files.into_iter().map(blob).collect::<Result<_>>()?)?
     };
-    let keys = listed.into_iter().map(blob).collect::<Result<Vec<_>>>()?;
-    let named = |name: &str| keys.iter().find(|(key, _)| key == name).map(|(_, blob)| blob.clone());
-    match (named(model::INDEX), named(model::WEIGHTS)) {
-        (Some(index), _) => model::with_files(safetensors::open_index(&index, &files)?, &keys),
-        (_, Some(weights)) => model::with_files(safetensors::open(&weights)?, &keys),
-        _ if keys.is_empty() => fail!(Invalid, "there is no such file, and nothing below it"),
-        _ => fail!(Invalid, "the folder is neither a Zarr store nor a safetensors model; name the files in it"),
-    }
+    input.warnings.extend(listing.unreachable.iter().map(|key| about_unreachable(key)));
+    Ok(input)
 }
 
 fn open_blob(blob: &Blob, location: &str, options: &ReadOptions) -> Result<Input> {
@@ -204,7 +215,12 @@ fn open_blob(blob: &Blob, location: &str, options: &ReadOptions) -> Result<Input
         _ if head[0] == 0x80 && (2..=5).contains(head.get(1).unwrap_or(&0)) => {
             fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
         }
-        _ if head.trim_ascii_start().starts_with(b"{") => safetensors::open_index(blob, &folder()?),
+        _ if head.trim_ascii_start().starts_with(b"{") => {
+            let (folder, links) = (folder()?, blob.link().is_some());
+            safetensors::open_index(blob, |shard| {
+                Blob::stamped(&folder, shard, folder.stamp(shard)?, links, Vec::new())
+            })
+        }
         _ => text::open(blob, name, options),
     }
 }

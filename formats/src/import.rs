@@ -8,9 +8,9 @@ use ndlake_core::{
 
 use crate::combine::{Combine, join_file};
 use crate::detect::Opener;
-use crate::input::{Input, InputTensor, ReadOptions, join};
-use crate::null_masks;
+use crate::input::{Input, InputTensor, ReadOptions, Syntax, join};
 use crate::place::write_whole;
+use crate::{null_masks, pattern};
 
 /// How to import.
 #[derive(Clone, Default)]
@@ -22,7 +22,7 @@ pub struct ImportOptions {
     pub write: WriteOptions,
     /// The group to put the tensors in. When nameless tensors are combined, it is their name.
     pub prefix: String,
-    /// Whether to remove the group's other tensors.
+    /// Whether to remove the group's other tensors, and the attributes of the group and of those below it.
     pub replace: bool,
     /// How the files go together.
     pub combine: Combine,
@@ -110,12 +110,18 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
     // No shell expands a pattern in a URL, or one that a program gives.
     let expanded = files.iter().map(|file| {
         let (file, given) = (file.as_ref(), &options.read.store);
-        crate::expand(file, &if options.link { given.for_links(tx.lake().location(), file)? } else { given.clone() })
+        pattern::matches(file, &if options.link { given.for_links(tx.lake().location(), file)? } else { given.clone() })
     });
-    let files = expanded.collect::<Result<Vec<_>>>()?;
+    let matches = expanded.collect::<Result<Vec<_>>>()?;
+    let unreachable = matches.iter().flat_map(|matches| &matches.unreachable);
+    if options.read.strict {
+        pattern::refuse_unreachable(unreachable.clone())?;
+    }
     tx.as_one(|tx| {
-        let (files, before) = (Vec::from_iter(files.iter().flatten().map(String::as_str)), tx.chunks_not_linked());
+        let files = Vec::from_iter(matches.iter().flat_map(|matches| &matches.found).map(String::as_str));
+        let before = tx.chunks_not_linked();
         let mut report = import_each(tx, &files, options)?;
+        report.warnings.extend(unreachable.map(|key| pattern::about_unreachable(key)));
         if let copied @ 1.. = tx.chunks_not_linked() - before {
             report.warnings.push(format!(
                 "some cells are copied and not linked, since their chunks hold copied cells or cut across too many of a file's; that happened {copied} times"
@@ -129,7 +135,10 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
 fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) -> Result<ImportReport> {
     let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
     let prefix = options.prefix.trim_matches('/');
-    let is_inside = |name: &str| is_within(name, prefix);
+    let is_combined = options.combine != Combine::Separate;
+    // Only combined files make a tensor that has the prefix as its name.
+    let is_inside = |name: &str| is_within(name, prefix) && (is_combined || name != prefix);
+    let mut syntax = Syntax::default();
     let mut skipped = BTreeMap::new();
     let before = if options.replace { tx.names()? } else { Vec::new() };
     let mut opener = Opener::new(&options.read, files, options.link.then(|| tx.lake().location().to_owned()));
@@ -141,10 +150,17 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         if options.write.tolerance.is_some() {
             keep_coordinates_exact(&mut input.tensors);
         }
-        let is_combined = options.combine != Combine::Separate;
+        syntax = syntax.or(input.syntax);
         // The files of several models cannot be combined, and would have the same names.
         if is_combined || files.len() > 1 {
-            input.tensors.retain(|tensor| !tensor.options.attributes.as_ref().is_some_and(crate::model::is_file));
+            let is_file =
+                |tensor: &mut InputTensor| tensor.options.attributes.as_ref().is_some_and(crate::model::is_file);
+            let names = Vec::from_iter(input.tensors.extract_if(.., is_file).filter_map(|tensor| tensor.name));
+            if !names.is_empty() {
+                let warning = format!("skipped {names:?}: a model's own files are kept only if it is imported alone");
+                options.read.check_strict(file, std::slice::from_ref(&warning))?;
+                input.warnings.push(warning);
+            }
         }
         let name = |own: Option<&str>| match own {
             None if is_combined && !prefix.is_empty() => Ok(prefix.to_owned()),
@@ -213,20 +229,24 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             *known = overlaid(std::mem::take(known), attributes);
         });
     }
+    options.read.check_heeded(syntax)?;
     if options.replace {
         let is_other = |name: &String| is_inside(name) && !report.written.contains(name);
         report.removed = before.into_iter().filter(is_other).collect();
         tx.names()?.into_iter().filter(is_other).try_for_each(|name| tx.remove(&name))?;
         tx.group_names()?
             .iter()
-            .filter(|group| is_inside(group))
+            .filter(|group| is_within(group, prefix))
             .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))?;
     }
     let names = Vec::from_iter(report.written.iter().chain(groups.keys()).cloned());
     let parents =
         BTreeSet::from_iter(names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end])));
     for (group, attributes) in groups {
-        let mut attributes = overlaid(tx.group_attributes(&group)?, attributes);
+        let stored = tx.group_attributes(&group)?;
+        // A correction or a late step says less about the whole group than the group does.
+        let is_amendment = matches!(options.combine, Combine::Region(_) | Combine::Insert(_) | Combine::Add);
+        let mut attributes = if is_amendment { overlaid(attributes, stored) } else { overlaid(stored, attributes) };
         // A group with neither tensors nor attributes would not be there.
         if attributes.is_empty() && group != prefix && !parents.contains(&group[..]) {
             attributes.insert("_ndlake:exists".to_owned(), true.into());

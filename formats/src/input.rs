@@ -19,6 +19,8 @@ pub struct ReadOptions {
     pub store: ndlake_core::Options,
     /// The dtype of values in a text file. By default `int64` if a table has only integers, else `float64`.
     pub dtype: Option<DType>,
+    /// The dtype of values in a text file, if `dtype` is not given. Unlike that, it does not refuse other formats.
+    pub default_dtype: Option<DType>,
     /// Whether coordinates count from 0 or 1. By default `.tns` counts from 1 unless a 0 occurs,
     /// and tables count from 0.
     pub index_base: Option<u64>,
@@ -36,6 +38,53 @@ pub struct ReadOptions {
     pub(crate) link: bool,
 }
 
+/// What a file was read as, which decides the settings that apply to it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Syntax {
+    pub is_text: bool,
+    pub is_csv: bool,
+    /// Whether it has rows of coordinates and a value.
+    pub lists_cells: bool,
+}
+
+impl Syntax {
+    /// What holds for either of two files.
+    pub fn or(self, other: Syntax) -> Syntax {
+        Syntax {
+            is_text: self.is_text || other.is_text,
+            is_csv: self.is_csv || other.is_csv,
+            lists_cells: self.lists_cells || other.lists_cells,
+        }
+    }
+}
+
+impl ReadOptions {
+    /// Refuses a setting that had no effect on files of this syntax.
+    pub(crate) fn check_heeded(&self, syntax: Syntax) -> Result<()> {
+        let settings = [
+            (self.header && !syntax.is_csv, "a header is only for CSV"),
+            (self.decimal_comma && !syntax.is_text, "a decimal comma is only for text files"),
+            (
+                self.coordinates == Some(true) && !syntax.lists_cells,
+                "coordinates are only read from a table of several columns",
+            ),
+            (self.index_base.is_some() && !syntax.lists_cells, "an index base is only for a list of coordinates"),
+        ];
+        match settings.into_iter().find(|(is_unheeded, _)| *is_unheeded) {
+            Some((_, reason)) => fail!(Invalid, "{reason}, and no input is one; leave that option out"),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes the warnings about a file an error, if that was asked for.
+    pub(crate) fn check_strict(&self, location: &str, warnings: &[String]) -> Result<()> {
+        if self.strict && !warnings.is_empty() {
+            fail!(Invalid, "{}: {}; a strict import allows no warning", location.escape_debug(), warnings.join("; "));
+        }
+        Ok(())
+    }
+}
+
 enum Data {
     Dense(Box<dyn DenseSource>),
     Sparse(Box<dyn SparseSource>),
@@ -47,6 +96,8 @@ pub struct InputTensor {
     pub name: Option<String>,
     /// What the file says about it: dimension names, attributes, fill value, chunks.
     pub options: WriteOptions,
+    /// Whether its attributes only label rows and columns, and so say nothing of those of a tensor that it replaces.
+    pub(crate) has_only_labels: bool,
     data: Data,
 }
 
@@ -74,7 +125,7 @@ impl InputTensor {
         {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
-        Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(source) })
+        Ok(InputTensor { name, options: WriteOptions::default(), has_only_labels: false, data: Data::Dense(source) })
     }
 
     pub(crate) fn sparse(
@@ -89,6 +140,7 @@ impl InputTensor {
         Ok(InputTensor {
             name: None,
             options: WriteOptions::default(),
+            has_only_labels: false,
             data: Data::Sparse(Box::new(Streamed { dtype, rank, shape, stream })),
         })
     }
@@ -126,6 +178,7 @@ pub struct Input {
     pub warnings: Vec<String>,
     /// The names of the variables that were skipped.
     pub skipped: Vec<String>,
+    pub(crate) syntax: Syntax,
 }
 
 impl Input {

@@ -18,6 +18,7 @@ mod input;
 mod ipc;
 mod link;
 mod model;
+mod model_folder;
 mod netcdf;
 mod npy;
 mod null_masks;
@@ -48,8 +49,6 @@ pub use input::{Input, InputTensor, ReadOptions};
 pub use link::link_variable;
 pub use pattern::expand;
 pub use place::Destination;
-/// The earlier name of [`Destination`].
-pub use place::Destination as Place;
 pub use spreadsheet::inert;
 pub use table::file::TableFile;
 pub use write::Staging;

@@ -1,19 +1,18 @@
-//! A model's folder. Its configuration, tokenizer and index of shards are kept beside the weights, as vectors of bytes.
+//! What a model's folder is stored as. Its configuration, tokenizer and index of shards are kept beside the weights,
+//! as vectors of bytes, and each folder with weights becomes a group.
 
-use ndlake_core::{Attributes, DType, LayoutChoice, Result, fail};
+use ndlake_core::{Attributes, Result, fail};
 
-use crate::blob::Blob;
-use crate::input::{Input, InputTensor};
-use crate::raw::RawArray;
-
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
-const NOTE: &str = "_ndlake:file";
-/// Other files are mostly the same weights for other libraries.
-const ENDINGS: [&str; 9] = ["json", "txt", "md", "model", "spm", "tiktoken", "jinja", "py", "yaml"];
+/// What follows the name of a file of weights in that of its index.
+pub(crate) const INDEX_ENDING: &str = ".index.json";
+/// Marks a tensor that is a file's bytes.
+pub(crate) const FILE_NOTE: &str = "_ndlake:file";
+/// Of a group: the name of the file in which its folder had the weights, or that of their index.
+pub(crate) const WEIGHTS_NOTE: &str = "_ndlake:weights";
 
 pub(crate) fn is_file(attributes: &Attributes) -> bool {
-    attributes.contains_key(NOTE)
+    attributes.contains_key(FILE_NOTE)
 }
 
 /// Refuses what would lie outside the folder.
@@ -22,17 +21,4 @@ pub(crate) fn check_shard(name: &str) -> Result<()> {
         fail!(Invalid, "the index names the shard {name:?}, which is not a file beside it");
     }
     Ok(())
-}
-
-pub(crate) fn with_files(mut weights: Input, files: &[(String, Blob)]) -> Result<Input> {
-    for (name, blob) in files.iter().filter(|(name, _)| !name.split('/').any(|part| part.starts_with('.'))) {
-        if name.rsplit_once('.').map_or(name == "LICENSE", |(_, ending)| ENDINGS.contains(&ending)) {
-            let mut file =
-                InputTensor::dense(Some(name.clone()), RawArray::new(blob, 0, DType::UInt8, vec![blob.len])?)?;
-            file.options.layout = LayoutChoice::Ftsf;
-            file.options.attributes = Some(Attributes::from_iter([(NOTE.to_owned(), true.into())]));
-            weights.tensors.push(file);
-        }
-    }
-    Ok(weights)
 }

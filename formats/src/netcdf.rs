@@ -17,6 +17,24 @@ use crate::record::{Field, ItemBytes, Member, Stored};
 
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 
+/// Of a group: the names of its dimensions that can grow.
+const UNLIMITED_NOTE: &str = "_ndlake:unlimited";
+
+/// Notes in its group that the dimension with this path is unlimited.
+pub(crate) fn note_unlimited(input: &mut Input, dimension: &str) {
+    let (group, name) = dimension.rsplit_once('/').unwrap_or(("", dimension));
+    if let Some((_, attributes)) = input.groups.iter_mut().find(|(own, _)| own == group) {
+        let mut names = unlimited_names(attributes);
+        names.push(name.to_owned());
+        attributes.insert(UNLIMITED_NOTE.to_owned(), names.into());
+    }
+}
+
+/// The unlimited dimensions of the group with these attributes.
+pub(crate) fn unlimited_names(attributes: &Attributes) -> Vec<String> {
+    attributes.get(UNLIMITED_NOTE).and_then(|names| serde_json::from_value(names.clone()).ok()).unwrap_or_default()
+}
+
 pub(crate) struct Variable {
     pub name: String,
     pub dims: Vec<String>,
@@ -162,6 +180,9 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
     let records = if start[3] != 5 && start[4..] == [0xff; 4] { fitting } else { header.numrecs };
     let own = attributes(&header.global_attributes, "", &mut input)?;
     input.groups.push((String::new(), own));
+    for dimension in header.dimensions.iter().filter(|dimension| dimension.is_unlimited) {
+        note_unlimited(&mut input, &dimension.name);
+    }
     for variable in &header.variables {
         let (dims, mut shape): (_, Vec<u64>) =
             variable.dimensions.iter().map(|dim| (dim.name.clone(), dim.size)).unzip();

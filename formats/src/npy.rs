@@ -52,7 +52,12 @@ impl Header {
             fail!(Limit, "the .npy header claims {len} bytes; the limit is {MAX_HEADER_BYTES}");
         }
         let bytes = blob.read(offset, len)?;
-        let text = String::from_utf8_lossy(&bytes);
+        // Before version 3 the header is Latin-1.
+        let text: String = if start[6] < 3 {
+            bytes.iter().map(|&byte| char::from(byte)).collect()
+        } else {
+            String::from_utf8_lossy(&bytes).into()
+        };
         let lengths = |tuple: &str| {
             tuple
                 .strip_prefix('(')?
@@ -77,14 +82,14 @@ impl Header {
 
     /// One tensor, or a group of them if its items are records.
     pub fn tensors(&self, blob: &Blob, name: Option<&str>) -> Result<Input> {
-        if ["'|O", "'O"].iter().any(|code| self.descr.contains(&format!("{code}'"))) {
-            fail!(
-                Invalid,
-                "it holds pickled Python objects, which are never loaded; save numbers or fixed-width strings instead"
-            );
-        }
         let mut input = Input::default();
         let Some((size, members)) = as_json(&self.descr).as_ref().and_then(Member::parse) else {
+            if self.descr.contains("'|O'") || self.descr == "'O'" {
+                fail!(
+                    Invalid,
+                    "it holds pickled Python objects, which are never loaded; save numbers or fixed-width strings instead"
+                );
+            }
             input.skip(name.unwrap_or("the array"), self.descr.escape_debug());
             return Ok(input);
         };

@@ -28,30 +28,66 @@ fn on_disk(path: &Path) -> Result<BTreeSet<String>> {
         .collect()
 }
 
+/// What a pattern names.
+#[derive(Default)]
+pub(crate) struct Matches {
+    pub found: BTreeSet<String>,
+    /// Objects that cannot be read, because of their keys.
+    pub unreachable: Vec<String>,
+}
+
+/// Why an object is left out.
+pub(crate) fn about_unreachable(key: &str) -> String {
+    format!("{key:?} cannot be read, since its key has //, a part . or .., or a control character; rename it")
+}
+
+/// For callers that have no way to warn.
+pub(crate) fn refuse_unreachable<'a>(mut keys: impl Iterator<Item = &'a String>) -> Result<()> {
+    keys.next().map_or(Ok(()), |key| Err(Error::Invalid(about_unreachable(key))))
+}
+
 /// A prefix of keys counts as a folder, as that of a Zarr store does.
-fn in_bucket(url: &str, options: &Options) -> Result<BTreeSet<String>> {
+fn in_bucket(url: &str, options: &Options) -> Result<Matches> {
     let plain = &url[..url.find(['*', '?', '[']).unwrap_or(url.len())];
     let (folder, rest) = url.split_at(plain.rfind('/').map_or(0, |end| end + 1));
-    let (pattern, mut found) = (Pattern::new(rest.trim_end_matches('/')).map_err(invalid)?, BTreeSet::new());
-    for (key, _) in Files::open(folder, options)?.list("")? {
-        let mut paths = key.match_indices('/').map(|(end, _)| &key[..end]).chain([&key[..]]);
+    let pattern = Pattern::new(rest.trim_end_matches('/')).map_err(invalid)?;
+    let matching = |key: &str| {
+        let mut paths = key.match_indices('/').map(|(end, _)| &key[..end]).chain([key]);
         let is_match = |path: &&str| {
             *path == rest || pattern.matches_with(path, AS_A_SHELL) && (!rest.ends_with("**") || *path == key)
         };
-        found.extend(paths.find(is_match).map(|path| format!("{folder}{path}")));
+        paths.find(is_match).map(|path| format!("{folder}{path}"))
+    };
+    let listing = Files::open(folder, options)?.list("")?;
+    let found = BTreeSet::from_iter(listing.files.iter().filter_map(|(key, _)| matching(key)));
+    if found.contains(url) {
+        return Ok(Matches { found: [url.to_owned()].into(), unreachable: Vec::new() });
     }
-    Ok(if found.contains(url) { [url.to_owned()].into() } else { found })
+    // Whoever wrote such a key meant the path without its empty parts.
+    let as_meant = |key: &str| Vec::from_iter(key.split('/').filter(|part| !["", "."].contains(part))).join("/");
+    let unreachable = listing.unreachable.iter().filter(|key| matching(&as_meant(key)).is_some());
+    Ok(Matches { found, unreachable: unreachable.map(|key| format!("{folder}{key}")).collect() })
 }
 
-/// The sorted files and folders that match a path or URL with `*`, `**`, `?` or `[a-z]`. None is an error.
-pub fn expand(pattern: &str, options: &Options) -> Result<Vec<String>> {
-    let found = match local_path(pattern)? {
-        _ if !is_pattern(pattern) => Ok([pattern.to_owned()].into()),
-        Some(path) => on_disk(&path),
+/// [`expand`] that leaves unreachable objects to its caller, unless nothing else matches.
+pub(crate) fn matches(pattern: &str, options: &Options) -> Result<Matches> {
+    let matches = match local_path(pattern)? {
+        _ if !is_pattern(pattern) => Ok(Matches { found: [pattern.to_owned()].into(), ..Matches::default() }),
+        Some(path) => on_disk(&path).map(|found| Matches { found, ..Matches::default() }),
         None => in_bucket(pattern, options),
     };
-    match found.map_err(|error| error.about(pattern.escape_debug()))? {
-        found if found.is_empty() => fail!(Invalid, "no file matches {pattern:?}"),
-        found => Ok(Vec::from_iter(found)),
+    let matches = matches.map_err(|error| error.about(pattern.escape_debug()))?;
+    if matches.found.is_empty() {
+        refuse_unreachable(matches.unreachable.iter())?;
+        fail!(Invalid, "no file matches {pattern:?}");
     }
+    Ok(matches)
+}
+
+/// The sorted files and folders that match a path or URL with `*`, `**`, `?` or `[a-z]`. None is an error, and so
+/// is one that cannot be reached.
+pub fn expand(pattern: &str, options: &Options) -> Result<Vec<String>> {
+    let matches = matches(pattern, options)?;
+    refuse_unreachable(matches.unreachable.iter())?;
+    Ok(Vec::from_iter(matches.found))
 }

@@ -2,11 +2,13 @@
 
 use ndlake_core::{
     Cells, DType, Layout, LayoutChoice, Result, Source, SparseSource, TensorSpec, Transaction, WriteOptions, fail,
+    overlaid,
 };
 
 use ndlake_dataset::{append_cells, check_meaning};
 
 use crate::input::InputTensor;
+use crate::text::LABEL_KEYS;
 
 /// Where a file's cells go.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,20 +35,29 @@ impl InputTensor {
     /// The user's options, with the attributes that stay of the `old` tensor.
     fn over(&self, old: Option<&TensorSpec>, options: &WriteOptions, is_whole: bool) -> WriteOptions {
         let mut options = options.clone();
-        if let (Some(old), Some(given)) = (old, &mut options.attributes)
-            && !(is_whole && self.options.attributes.is_some())
-        {
-            *given = ndlake_core::overlaid(old.attributes_for(self.source().dtype()), std::mem::take(given));
+        let Some(old) = old else { return options };
+        let replaces = is_whole && self.options.attributes.is_some();
+        let mut kept = old.attributes_for(self.source().dtype());
+        if replaces && self.has_only_labels {
+            kept.retain(|key, _| !LABEL_KEYS.contains(&key.as_str()));
+            options.attributes = Some(overlaid(kept, options.attributes.unwrap_or_default()));
+        } else if !replaces {
+            options.attributes = options.attributes.map(|given| overlaid(kept, given));
         }
         options
     }
 
-    fn write_steps(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
-        let (old, shaped) = (tx.find(name)?, options.shape.as_ref());
-        let shaped = match (self.source(), shaped) {
-            (Source::Sparse(cells), Some(shape)) => Some(Shaped(cells, shape)),
+    /// Its cells, in the shape that the user has given to a list of them.
+    pub(crate) fn shaped<'a>(&'a self, shape: Option<&'a [u64]>) -> Option<Shaped<'a>> {
+        match (self.source(), shape) {
+            (Source::Sparse(cells), Some(shape)) if shape.len() == cells.rank() => Some(Shaped(cells, shape)),
             _ => None,
-        };
+        }
+    }
+
+    fn write_steps(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
+        let old = tx.find(name)?;
+        let shaped = self.shaped(options.shape.as_deref());
         let part = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
         let is_whole =
             *place == Destination::Whole || matches!(place, Destination::Append(_) | Destination::Add) && old.is_none();
@@ -55,10 +66,16 @@ impl InputTensor {
             return tx.write(name, self.source(), &self.options_with(&options, old.is_none()));
         }
         let spec = tx.spec(name)?;
-        if !keeps_storage(&spec, &options)? {
+        check_storage(name, &spec, &options)?;
+        let own_shape = if matches!(place, Destination::Cells | Destination::Add) {
+            Some(spec.shape.clone())
+        } else {
+            part.shape()
+        };
+        if let Some(shape) = options.shape.as_ref().filter(|&shape| Some(shape) != own_shape.as_ref()) {
             fail!(
                 Invalid,
-                "writing a part of {name:?} cannot change its layout, chunks, codec, tolerance or fill value; rechunk it"
+                "the shape {shape:?} does not fit this part of {name:?}; leave it out, or resize the tensor"
             );
         }
         check_meaning(&spec, &self.options)?;
@@ -91,7 +108,12 @@ pub(crate) fn write_whole(tx: &mut Transaction, tensors: &[(String, &InputTensor
     for tensors in tensors.chunks(256) {
         let options = |(name, tensor): &(String, &InputTensor)| {
             let old = tx.find(name)?;
-            Ok(tensor.options_with(&tensor.over(old.as_ref(), user, true), old.is_none()))
+            // The file's chunks would keep it from being stored as deltas against a namesake.
+            let has_namesake = match tensor.source() {
+                Source::Dense(cells) => tx.namesake(name, cells.dtype(), cells.shape())?.is_some(),
+                _ => false,
+            };
+            Ok(tensor.options_with(&tensor.over(old.as_ref(), user, true), old.is_none() && !has_namesake))
         };
         let options = tensors.iter().map(options).collect::<Result<Vec<_>>>()?;
         let all = tensors.iter().zip(&options).map(|((name, tensor), options)| (&name[..], tensor.source(), options));
@@ -100,17 +122,25 @@ pub(crate) fn write_whole(tx: &mut Transaction, tensors: &[(String, &InputTensor
     Ok(())
 }
 
-fn keeps_storage(spec: &TensorSpec, options: &WriteOptions) -> Result<bool> {
-    Ok([LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
+/// Refuses options for a part of a tensor that ask for another way of storing than the tensor has.
+pub(crate) fn check_storage(name: &str, spec: &TensorSpec, options: &WriteOptions) -> Result<()> {
+    let is_kept = [LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
         && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
         && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
         && options.codec.is_none_or(|codec| codec == spec.codec)
         && options.tolerance.is_none_or(|tolerance| tolerance >= spec.tolerance.unwrap_or(0.0))
-        && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill))
+        && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill);
+    if !is_kept {
+        fail!(
+            Invalid,
+            "writing a part of {name:?} cannot change its layout, chunks, codec, tolerance or fill value; rechunk it"
+        );
+    }
+    Ok(())
 }
 
 /// A list of cells with the shape that the caller gives it.
-struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
+pub(crate) struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
 
 impl SparseSource for Shaped<'_> {
     fn dtype(&self) -> DType {

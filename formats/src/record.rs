@@ -83,7 +83,9 @@ impl Stored {
 /// One field of a record, or all of an item that is no record.
 #[derive(Debug, Clone)]
 pub(crate) struct Member {
-    /// The names that lead to it, with slashes between.
+    /// The names that lead to it, as the file spells them.
+    pub names: Vec<String>,
+    /// The same as a tensor's name, in which a slash of a name also begins a group.
     pub path: String,
     pub offset: u64,
     /// Its own shape, if it is an array.
@@ -93,7 +95,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub fn whole(stored: Stored) -> Self {
-        Member { path: String::new(), offset: 0, inner: Vec::new(), stored }
+        Member { names: Vec::new(), path: String::new(), offset: 0, inner: Vec::new(), stored }
     }
 
     /// The size and the members of a NumPy `descr`: a code, or a list of names, descrs and perhaps shapes.
@@ -110,11 +112,17 @@ impl Member {
             if !shape.is_empty() && own.len() != 1 {
                 return None;
             }
-            members.extend(own.into_iter().filter(|_| !name.is_empty()).map(|member| Member {
-                path: crate::input::join(name, &member.path),
-                offset: end + member.offset,
-                inner: [&shape[..], &member.inner].concat(),
-                stored: member.stored,
+            members.extend(own.into_iter().filter(|_| !name.is_empty()).map(|member| {
+                Member {
+                    path: name
+                        .split('/')
+                        .chain([&*member.path])
+                        .fold(String::new(), |path, part| crate::input::join(&path, part)),
+                    names: [&[name.to_owned()], &member.names[..]].concat(),
+                    offset: end + member.offset,
+                    inner: [&shape[..], &member.inner].concat(),
+                    stored: member.stored,
+                }
             }));
             end = end.checked_add(size.checked_mul(Region::whole(&shape).volume())?).filter(|&end| end < 1 << 31)?;
         }

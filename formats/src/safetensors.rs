@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Array, DType, DenseSource, Files, Region, Result, fail};
+use ndlake_core::{Array, DType, DenseSource, Region, Result, fail};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
@@ -106,15 +106,14 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// Reads the shards that `model.safetensors.index.json` names, which lie beside it.
-pub(crate) fn open_index(blob: &Blob, folder: &Files) -> Result<Input> {
+/// Reads the shards that an index such as `model.safetensors.index.json` names. `beside` finds each.
+pub(crate) fn open_index(blob: &Blob, mut beside: impl FnMut(&str) -> Result<Blob>) -> Result<Input> {
     let index: Index = serde_json::from_slice(&blob.head(MAX_HEADER_BYTES)?)
         .map_err(|error| invalid(format_args!("this JSON is not a safetensors index: {error}")))?;
     let mut all = Input::default();
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
         crate::model::check_shard(shard)?;
-        let input = open(&Blob::stamped(folder, shard, folder.stamp(shard)?, blob.link().is_some(), Vec::new())?)
-            .map_err(|error| error.about(shard.escape_debug()))?;
+        let input = open(&beside(shard)?).map_err(|error| error.about(shard.escape_debug()))?;
         let mut listed = index.weight_map.iter().filter(|(_, file)| *file == shard).map(|(name, _)| name);
         if let Some(name) = listed.find(|&name| {
             input.warnings.is_empty() && !input.tensors.iter().any(|tensor| tensor.name.as_ref() == Some(name))

@@ -12,7 +12,7 @@ use zarrs::storage::{MaybeBytesIterator, ReadableStorageTraits, StorageError, St
 use crate::blob::Blob;
 use crate::input::{Input, InputTensor, guarded, invalid, join};
 use crate::record::{Field, ItemBytes, Member};
-use crate::zarr_codecs::{Items, take_filters};
+use crate::zarr_codecs::{Items, Step, has_misread_codec, take_filters};
 use crate::zarr_keys::Keys;
 use crate::zarr_links::Layout;
 use crate::zarr_metadata::{NOT_FINITE, decode_fill_attribute, note_non_finite, tidy_version_2};
@@ -26,19 +26,30 @@ pub(crate) fn is_metadata(key: &str) -> bool {
     matches!(key.rsplit('/').next(), Some("zarr.json" | ".zarray" | ".zgroup"))
 }
 
+/// Whether a `zarr.json` is that of an array.
+pub(crate) fn describes_array(document: &[u8]) -> bool {
+    serde_json::from_slice::<Value>(&quote_non_finite(document)).is_ok_and(|document| document["node_type"] == "array")
+}
+
 /// The chunks of one array, after the filters that zarrs does not see.
 struct Chunks {
     store: Arc<Keys>,
-    filters: Vec<Filter>,
+    /// The array's path. zarrs is told that it is the root, since it refuses some names that Zarr's writers use.
+    node: String,
+    filters: Vec<Step>,
     limit: usize,
 }
 
 impl Chunks {
+    fn blob(&self, key: &StoreKey) -> Result<Option<Blob>> {
+        self.store.get(&join(&self.node, key.as_str()))
+    }
+
     fn read(&self, blob: &Blob, ranges: ByteRangeIterator<'_>) -> Result<Vec<Bytes>> {
         if self.filters.is_empty() {
             return blob.read_many(&ranges.map(|range| range.to_range(blob.len)).collect::<Vec<_>>());
         }
-        let undo = |bytes: Bytes, filter: &Filter| filter.undo(&bytes, self.limit).map(Bytes::from);
+        let undo = |bytes: Bytes, filter: &Step| filter.undo(&bytes, self.limit).map(Bytes::from);
         let chunk = self.filters.iter().rev().try_fold(blob.read(0, blob.len)?, undo)?;
         let part =
             |range: ByteRange| chunk.get(range.to_range_usize(chunk.len() as u64)).map(|part| chunk.slice_ref(part));
@@ -52,13 +63,13 @@ impl ReadableStorageTraits for Chunks {
         key: &StoreKey,
         ranges: ByteRangeIterator<'a>,
     ) -> Result<MaybeBytesIterator<'a>, StorageError> {
-        let parts = self.store.get(key.as_str()).and_then(|blob| blob.map(|blob| self.read(&blob, ranges)).transpose());
+        let parts = self.blob(key).and_then(|blob| blob.map(|blob| self.read(&blob, ranges)).transpose());
         let parts = parts.map_err(|error| StorageError::Other(error.to_string()))?;
         Ok(parts.map(|parts| Box::new(parts.into_iter().map(Ok)) as _))
     }
 
     fn size_key(&self, key: &StoreKey) -> Result<Option<u64>, StorageError> {
-        Ok(self.store.get(key.as_str()).map_err(|error| StorageError::Other(error.to_string()))?.map(|blob| blob.len))
+        Ok(self.blob(key).map_err(|error| StorageError::Other(error.to_string()))?.map(|blob| blob.len))
     }
 
     fn supports_get_partial(&self) -> bool {
@@ -109,11 +120,11 @@ fn occupied(store: &Keys, node: &str, array: &zarrs::array::Array<Chunks>, chunk
     {
         return None;
     }
-    let region = |(key, own): (&str, &str)| {
+    let region = |(_, own): (&str, &str)| {
         let indices: Vec<u64> = own.split(['/', '.']).filter_map(|part| part.parse().ok()).collect();
         let is_chunk = indices.len() == grid.len()
             && indices.iter().zip(grid).all(|(index, len)| index < len)
-            && array.chunk_key(&indices).as_str() == key;
+            && array.chunk_key(&indices).as_str() == own;
         let origin = || Vec::from_iter(indices.iter().zip(chunks).map(|(index, len)| index * len));
         is_chunk.then(|| Region::of_chunk(&origin(), chunks, array.shape()))
     };
@@ -166,11 +177,19 @@ impl DenseSource for ZarrArray {
     }
 
     fn pieces(&self, region: &Region) -> Result<Option<Vec<Piece>>> {
-        let find = |indices: &[u64]| self.store.get(self.array.chunk_key(indices).as_str());
+        let find = |indices: &[u64]| self.array.storage().blob(&self.array.chunk_key(indices));
         self.layout
             .as_ref()
             .map_or(Ok(None), |layout| layout.pieces(region, self.array.fill_value().as_ne_bytes(), find))
     }
+}
+
+/// An axis without a name beside some that have one gets its default name.
+fn dimension_names(stated: &Value) -> Option<Vec<String>> {
+    let names: Vec<Option<String>> = serde_json::from_value(stated.clone()).ok()?;
+    let has_any = names.is_empty() || names.iter().any(Option::is_some);
+    has_any
+        .then(|| names.into_iter().enumerate().map(|(axis, name)| name.unwrap_or_else(|| format!("d{axis}"))).collect())
 }
 
 fn tensors(
@@ -182,9 +201,7 @@ fn tensors(
     items: Items,
 ) -> Result<Input> {
     let (has_fill, names) = (!metadata["fill_value"].is_null(), attributes.remove("_ARRAY_DIMENSIONS"));
-    let dims =
-        serde_json::from_value::<Vec<String>>(names.clone().unwrap_or_else(|| metadata["dimension_names"].clone()))
-            .ok();
+    let dims = dimension_names(names.as_ref().unwrap_or(&metadata["dimension_names"]));
     // Those that our exports give to axes without a name.
     let short = node.rsplit('/').next().unwrap_or(node);
     let dims = dims.filter(|dims| {
@@ -208,6 +225,11 @@ fn tensors(
     }
     let layout = if let (Items::Numbers(dtype), true) = (&items, links) { Layout::of(&metadata, *dtype) } else { None };
     let filters = take_filters(&mut metadata, &items);
+    if has_misread_codec(&metadata) {
+        let mut input = Input::default();
+        input.skip_because(node, "ndlake cannot undo fixedscaleoffset with a big-endian dtype among these codecs");
+        return Ok(input);
+    }
     items.restate(&mut metadata)?;
     let (dtype, item_axis) = match items {
         Items::Numbers(dtype) | Items::Texts(dtype) => (dtype, None),
@@ -222,8 +244,8 @@ fn tensors(
     let widest = if dtype.is_text() { u64::MAX } else { item_axis.unwrap_or(0).max(16) };
     let limit = count.saturating_mul(widest).saturating_add(1024).min(Filter::MAX_BYTES as u64) as usize;
     let metadata = serde_json::from_value(metadata).map_err(invalid)?;
-    let chunks = Arc::new(Chunks { store: store.clone(), filters, limit });
-    let array = match zarrs::array::Array::new_with_metadata(chunks, &format!("/{node}"), metadata) {
+    let chunks = Arc::new(Chunks { store: store.clone(), node: node.to_owned(), filters, limit });
+    let array = match zarrs::array::Array::new_with_metadata(chunks, "/", metadata) {
         Err(error) if error.to_string().contains("codec") && error.to_string().contains("not supported") => {
             let mut input = Input::default();
             input.skip_because(node, error);

@@ -97,8 +97,8 @@ impl Items {
             (_, Value::Array(_)) => serde_json::from_value(stated.clone()).map_err(crate::input::invalid)?,
             (Items::Fixed(size, members), Value::Object(_)) => {
                 let mut bytes = vec![0; *size as usize];
-                for Member { path, offset, stored, .. } in members {
-                    let value = stated.pointer(&format!("/{path}")).unwrap_or(&Value::Null);
+                for Member { names, offset, stored, .. } in members {
+                    let value = names.iter().fold(stated, |record, name| &record[name]);
                     let own = match *stored {
                         Stored::Number(dtype, big_endian) => {
                             let Some(typed) = TypedAttribute::parse(dtype, value).or_else(|| {
@@ -200,16 +200,67 @@ pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
     })
 }
 
+/// One thing that was done to a chunk's bytes.
+pub(crate) enum Step {
+    Filter(Filter),
+    /// Between little-endian cells, on which filters work, and big-endian ones.
+    SwapBytes(DType),
+}
+
+impl Step {
+    pub fn undo(&self, bytes: &[u8], limit: usize) -> Result<Vec<u8>> {
+        match self {
+            Step::Filter(filter) => filter.undo(bytes, limit),
+            Step::SwapBytes(dtype) if bytes.len().is_multiple_of(dtype.size()) => {
+                let mut cells = bytes.to_vec();
+                dtype.swap_bytes(&mut cells);
+                Ok(cells)
+            }
+            Step::SwapBytes(dtype) => fail!(Invalid, "a chunk of {} bytes cannot hold cells of {dtype}", bytes.len()),
+        }
+    }
+}
+
+/// The steps of a codec of version 2, in the order of writing. Its dtypes may be big-endian.
+fn steps_of_version_2(codec: &Value, items: &Items) -> Option<Vec<Step>> {
+    let [read, stored] = match codec_name(codec) {
+        "astype" => ["decode_dtype", "encode_dtype"],
+        _ if codec["astype"].is_null() => ["dtype", "dtype"],
+        _ => ["dtype", "astype"],
+    };
+    let mut little = codec.clone();
+    let [before, after] = [read, stored].map(|key| {
+        let code = format!("<{}", codec[key].as_str()?.strip_prefix('>')?);
+        let dtype = crate::type_code::parse_descr(&code)?;
+        little[key] = code.into();
+        Some(Step::SwapBytes(dtype))
+    });
+    Some([before, Some(Step::Filter(filter(&little, items)?)), after].into_iter().flatten().collect())
+}
+
+/// Whether a codec is left, at any depth, that zarrs would undo wrongly: it ignores the byte order in its dtypes.
+pub(crate) fn has_misread_codec(metadata: &Value) -> bool {
+    codecs(metadata).iter().any(|codec| {
+        let settings = codec.get("configuration").unwrap_or(codec);
+        let is_big = |key: &&str| settings[*key].as_str().is_some_and(|code| code.starts_with('>'));
+        codec_name(codec) == "fixedscaleoffset" && ["dtype", "astype"].iter().any(is_big) || has_misread_codec(settings)
+    })
+}
+
 /// Takes the last codecs out of `metadata`, as far back as we can undo them, in the order of writing.
 /// Version 3 without numcodecs stays as it is, since zarrs reads parts of its chunks.
-pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Filter> {
+pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
     let (mut rest, mut filters, is_version_3) = (codecs(metadata), Vec::new(), metadata["codecs"].is_array());
     if is_version_3 && !metadata["codecs"].to_string().contains("numcodecs.") {
         return filters;
     }
     let mut take = |rest: &mut Vec<Value>| {
-        while let Some(filter) = rest.last().and_then(|codec| filter(codec, items)) {
-            filters.insert(0, filter);
+        let steps_of = |codec: &Value| match is_version_3 {
+            true => filter(codec, items).map(|filter| vec![Step::Filter(filter)]),
+            false => steps_of_version_2(codec, items),
+        };
+        while let Some(steps) = rest.last().and_then(steps_of) {
+            filters.splice(..0, steps);
             rest.pop();
         }
     };

@@ -26,6 +26,8 @@ class _Save(Future[Version]):
 
 _saves: dict[str, list[_Save]] = {}
 _lock = threading.Lock()
+#: Has `is_saving` in the thread of a save, which must not wait for itself.
+_thread = threading.local()
 
 
 def _forget() -> None:
@@ -37,9 +39,17 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
+def wait_for_saves(location: str) -> None:
+    """Waits for the saves that have been started, so that a read comes after them. It leaves their errors."""
+    if _saves.get(location) and not hasattr(_thread, "is_saving"):
+        with _lock:
+            started = list(_saves[location])
+        wait(started)
+
+
 def settle(location: str, pending: int = 0) -> None:
     """Waits until at most `pending` saves are under way. Raises the error of one that nobody has asked for."""
-    while True:
+    while not hasattr(_thread, "is_saving"):
         with _lock:
             saves = _saves.get(location, [])
             if not saves or (len(saves) <= pending and not saves[0].done()):
@@ -59,6 +69,7 @@ def start(location: str, prepare: Callable[[], Callable[[], Version]]) -> Future
     work, save = prepare(), _Save()
 
     def run(earlier: list[_Save]) -> None:
+        _thread.is_saving = True
         wait(earlier)
         if not save.set_running_or_notify_cancel():
             return

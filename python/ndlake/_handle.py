@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from ndlake import _native as native
+from ndlake.errors import NotFoundError
 
 Native = TypeVar("Native")
 Place = str | os.PathLike[str]
@@ -62,6 +63,13 @@ class Handle(Reopened[native.Lake]):
 
     def _make(self) -> native.Lake:
         return native.Lake(self.location, *self.options)
+
+    def reopen(self, number: int, time: int) -> native.Snapshot:
+        """The version that a pickled object was at. Its `time` tells it from that of a lake made anew."""
+        snapshot = self._native.at((str(number), None))
+        if snapshot.time() != time:
+            raise NotFoundError(f"{self.location!r} is another lake than the one that was opened; open it again")
+        return snapshot
 
     def run_compaction_task(self, task: bytes) -> bytes:
         return self._native.run_compaction_task(task)

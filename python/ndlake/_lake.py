@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -21,7 +21,9 @@ from ndlake._staging import Staging
 from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
 from ndlake._version import Version
-from ndlake.errors import Error
+from ndlake.errors import Error, InvalidError, NotFoundError
+
+_TASKS = 8
 
 
 def _seconds(age: timedelta | float) -> float:
@@ -32,7 +34,7 @@ class Lake(Queries):
     """One branch of a lake. `lake[name]` reads the newest version that this handle knows.
 
     That is the one found when it was opened, refreshed or last written to. A pickled handle
-    starts from the same version.
+    starts from the same version. Every call but `stats` and `progress` comes after the saves that are under way.
     """
 
     def __init__(self, handle: Handle, branch: str) -> None:
@@ -49,17 +51,27 @@ class Lake(Queries):
 
     @property
     def _native(self) -> NativeLake:
+        _background.wait_for_saves(self.location)
         return self._handle._native
 
     def _when(self, version: When | None) -> tuple[str, str | None]:
+        _background.wait_for_saves(self.location)
+        if isinstance(version, Version):
+            self.at(version)
         return _convert.when(
             self._pinned._number if version is None and self._pinned is not None else version, self._branch
         )
 
-    def _writer(self) -> NativeLake:
+    def _settled(self) -> NativeLake:
+        """For a call that commits. It raises the error of an earlier save that nobody has asked for."""
         _background.settle(self.location)
-        self._pinned = None
         return self._native
+
+    def _writer(self) -> NativeLake:
+        """For a call that may move the branch."""
+        native = self._settled()
+        self._pinned = None
+        return native
 
     def exists(self) -> bool:
         """Whether a first commit has created the lake."""
@@ -71,7 +83,7 @@ class Lake(Queries):
 
     def stats(self) -> dict[str, int]:
         """The requests, bytes and chunks of this handle so far."""
-        return json.loads(self._native.stats())
+        return json.loads(self._handle._native.stats())
 
     def progress(self, report: Callable[[dict[str, int]], object] | None = None) -> AbstractContextManager[None]:
         """For a `with` block: show this handle's work on the terminal, or give `report` its `stats` since then."""
@@ -79,10 +91,17 @@ class Lake(Queries):
 
     def at(self, version: When) -> Snapshot:
         """The lake at a version number, tag, branch or time. A time without a zone is UTC."""
-        return Snapshot(self._handle, self._native.at(self._when(version)))
+        if not isinstance(version, Version):
+            return Snapshot(self._handle, self._native.at(self._when(version)))
+        # A version that exists need not wait for later saves.
+        snapshot = Snapshot(self._handle, self._handle._native.at(_convert.when(version, self._branch)))
+        if snapshot.version.time != version.time:
+            raise NotFoundError(f"the version that was given is of another lake than version {version.number} here")
+        return snapshot
 
     def head(self) -> Snapshot:
         """The newest version of the branch that this handle knows."""
+        _background.wait_for_saves(self.location)
         return self.at(self._branch) if self._pinned is None else self._pinned
 
     def __getitem__(self, name: str) -> Tensor:
@@ -108,6 +127,8 @@ class Lake(Queries):
         since: When | None = None,
     ) -> dict[Any, Any]:
         """`Snapshot.load` on the head."""
+        if isinstance(since, datetime):
+            since = self.at(since)._number
         return self.head().load(group, torch=torch, nested=nested, into=into, since=since)
 
     def wait_for(self, after: When | None = None, *, timeout: float | None = None, interval: float = 0.5) -> Version:
@@ -211,12 +232,13 @@ class Lake(Queries):
 
     def create_tag(self, name: str, version: When | None = None, *, force: bool = False) -> int:
         """Name a version, by default the newest that this handle knows. `force` moves a tag that exists."""
+        native = self._settled()
         when = self._when(self.head()._number if version is None else version)
-        return self._native.move_tag(name, when) if force else self._native.create_ref(True, name, when)
+        return native.move_tag(name, when) if force else native.create_ref(True, name, when)
 
     def create_branch(self, name: str, version: When | None = None) -> "Lake":
         """Begin a branch, and return a handle on it."""
-        self._native.create_ref(False, name, self._when(version))
+        self._settled().create_ref(False, name, self._when(version))
         return self.on(name)
 
     def on(self, branch: str) -> "Lake":
@@ -225,11 +247,11 @@ class Lake(Queries):
 
     def delete_tag(self, name: str) -> None:
         """Its version stays until it is expired."""
-        self._native.delete_ref(True, name)
+        self._settled().delete_ref(True, name)
 
     def delete_branch(self, name: str) -> None:
         """Its versions stay until they are expired."""
-        self._native.delete_ref(False, name)
+        self._settled().delete_ref(False, name)
 
     def merge(self, source: When, message: str = "") -> Version:
         """Bring the changes of `source` into this branch, and return its head."""
@@ -258,7 +280,7 @@ class Lake(Queries):
         materialize: bool = False,
         dry_run: bool = False,
         executor: Any = None,
-        tasks: int = 8,
+        tasks: int = _TASKS,
     ) -> dict[str, Any]:
         """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head.
 
@@ -270,24 +292,28 @@ class Lake(Queries):
             results = list(executor.map(self._handle.run_compaction_task, parts))
             return executor.gather(results) if hasattr(executor, "gather") else results
 
+        if executor is None and tasks != _TASKS:
+            raise InvalidError("tasks says into how many parts an executor's work is cut; give one, or leave tasks out")
         linked = None if link is None else [str(self.at(version)._number) for version in link]
         return json.loads(
-            self._native.compact(linked, dry_run, materialize, None if executor is None else (tasks, run))
+            self._settled().compact(linked, dry_run, materialize, None if executor is None else (tasks, run))
         )
 
     def relink(self, old: str | os.PathLike[str], new: str | os.PathLike[str], *, copied: bool = False) -> int:
         """Point links under `old` to `new`, and count their chunks. Of `copied` files only the sizes count."""
-        return self._native.relink(os.fspath(old), os.fspath(new), copied)
+        return self._settled().relink(os.fspath(old), os.fspath(new), copied)
 
     def expire(
         self, *, keep_last: int | None = None, older_than: timedelta | float | None = None, dry_run: bool = False
     ) -> dict[str, Any]:
         """Drop old versions. Tagged ones, branch heads and their merge bases stay."""
-        return json.loads(self._native.expire(keep_last, None if older_than is None else _seconds(older_than), dry_run))
+        return json.loads(
+            self._settled().expire(keep_last, None if older_than is None else _seconds(older_than), dry_run)
+        )
 
     def vacuum(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
         """Delete the files that nothing needs, unless they were begun or replaced within `grace`."""
-        return json.loads(self._native.vacuum(_seconds(grace), dry_run))
+        return json.loads(self._settled().vacuum(_seconds(grace), dry_run))
 
     def features(self) -> dict[str, list[str]]:
         """The format features that the lake has `used`, has `allowed`, and has `available` by an upgrade."""
@@ -295,7 +321,7 @@ class Lake(Queries):
 
     def upgrade(self) -> list[str]:
         """Let writers use every feature of this release, and return those that are new to the lake."""
-        return self._native.upgrade()
+        return self._settled().upgrade()
 
     def verify(self) -> dict[str, Any]:
         """Check every kept version. The report's `damage` is empty if all is well."""

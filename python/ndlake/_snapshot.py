@@ -28,16 +28,17 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         self._handle = handle
         self._made = native
         self._number: int = native.number()
+        self._time: int = native.time()
 
     def _make(self) -> NativeSnapshot:
-        return self._handle._native.at((str(self._number), None))
+        return self._handle.reopen(self._number, self._time)
 
     @property
     def version(self) -> Version:
         return Version._of(json.loads(self._native.version()))
 
     def __getitem__(self, name: str) -> Tensor:
-        return Tensor(self._handle, self._native.tensor(name))
+        return Tensor(self._handle, self._native.tensor(name), self._time)
 
     def __contains__(self, name: str) -> bool:
         try:

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ndlake import _attributes, _cells, _convert, _dicts, _displacing, _indexing, _notes, _sparse
+from ndlake import _attributes, _background, _cells, _convert, _dicts, _displacing, _indexing, _notes, _sparse
 from ndlake._convert import Storing
 from ndlake._dicts import NOTE
 from ndlake._handle import Handle
@@ -62,7 +62,6 @@ class Transaction:
         self._branch = branch
         self._base = native.base()
         self._message = message
-        self._has_key = idempotency_key is not None
         #: What adapters remember for as long as it lives.
         self._adapters: dict[str, Any] = {}
         #: The version that an earlier commit with the same idempotency key made.
@@ -104,6 +103,7 @@ class Transaction:
 
     def commit(self) -> Version:
         """Make the changes one durable version, as the end of the `with` block does."""
+        _background.wait_for_saves(self._handle.location)
         self._end()
         self.version = Version._of(json.loads(self._native.commit(self._message)))
         return self.version
@@ -115,8 +115,6 @@ class Transaction:
 
     def stage(self) -> bytes:
         """Upload everything and commit nothing. Returns a receipt for another transaction to `absorb`."""
-        if self._has_key:
-            raise InvalidError("a receipt has no idempotency key; give the key to the transaction that commits")
         self._end()
         return self._native.stage()
 
@@ -244,27 +242,18 @@ class Transaction:
         if _attributes.note(attributes, _notes.DCP) != own:
             self._native.set_attributes(name, _attributes.noted(attributes, _notes.DCP, own or {}), False)
 
-    def _base_codec(self, name: str) -> str:
-        """The codec that a tensor had when the transaction began, or else the default."""
-        if self._base is not None:
-            with suppress(NotFoundError):
-                return Tensor(self._handle, self._handle._native.at((str(self._base), None)).tensor(name)).codec
-        return "auto"
-
     def _can_share(self, first: str, name: str) -> bool:
         """Not if either has attributes, a codec or a tolerance of its own, or if there is little to gain."""
 
         def description(own: str) -> Any:
-            return (tensor := self[own]).attrs, tensor.dims, tensor.chunks, tensor._fill
+            return (tensor := self[own]).attrs, tensor.dims, tensor.chunks, tensor._fill, self._native.codec(own)
 
         if math.prod(self[first].shape) < 1024 or self._native.has_tolerance(first):
-            return False
-        if self._base_codec(first) != self._base_codec(name):
             return False
         try:
             return description(name) == description(first) and not self._native.has_tolerance(name)
         except NotFoundError:
-            return not self[first].attrs
+            return not self[first].attrs and self._native.codec(first) == "auto"
         except ValueError:
             return False
 

@@ -107,14 +107,24 @@ impl Borrowed {
         Array::strided(dtype, &shape, &strides, below, bytes)
     }
 
-    /// The bytes of a new, contiguous array that nothing else uses yet.
-    pub fn output(&mut self) -> Result<&mut [u8]> {
+    /// The addresses of its bytes, if it is contiguous.
+    pub fn addresses(&self) -> std::ops::Range<usize> {
+        let start = self.0.buf_ptr() as usize;
+        start..start + self.0.len_bytes()
+    }
+
+    /// The bytes of a contiguous array, to be written.
+    ///
+    /// # Safety
+    /// No other call of this module may use that memory meanwhile.
+    pub unsafe fn output(&mut self) -> Result<&mut [u8]> {
         match self.0.len_bytes() {
             _ if self.0.readonly() || !self.0.is_c_contiguous() => {
                 Err(Error::Invalid("the output must be a writable array in C order".into()))
             }
             0 => Ok(&mut []),
-            // SAFETY: the buffer is contiguous, writable and alive, and its array is not shared.
+            // SAFETY: the buffer is contiguous, writable and alive, and the caller keeps our other calls off it.
+            // As with NumPy's own calls, the user's other threads must leave it alone meanwhile.
             len => Ok(unsafe { std::slice::from_raw_parts_mut(self.0.buf_ptr().cast(), len) }),
         }
     }

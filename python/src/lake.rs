@@ -219,6 +219,11 @@ impl Snapshot {
         self.0.version().number
     }
 
+    /// In microseconds. With the number, it tells the version from those of any other lake.
+    fn time(&self) -> i64 {
+        self.0.version().time.timestamp_micros()
+    }
+
     fn version(&self) -> String {
         serde_json::json!(self.0.version()).to_string()
     }

@@ -3,6 +3,7 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod call;
+mod claims;
 mod convert;
 mod lake;
 mod sql;

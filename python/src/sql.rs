@@ -1,7 +1,7 @@
 //! Running a query, and handing its rows to any Arrow library.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
 use arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
@@ -118,11 +118,12 @@ impl Query {
     fn batches(&self) -> Batches {
         let ((sender, receiver), is_dropped, planned) =
             (mpsc::sync_channel(2), Arc::new(AtomicBool::new(false)), self.planned());
-        let (failures, must_stop) = (sender.clone(), is_dropped.clone());
+        let endings = sender.clone();
+        let must_stop = is_dropped.clone();
         let rows = async move {
             let mut stream = planned.await?.execute_stream().await.map_err(lake_error)?;
             let (schema, mut batches) = (stream.schema(), Vec::new());
-            while tokio::task::block_in_place(|| sender.send(Ok(QueryResult(schema.clone(), batches)))).is_ok()
+            while tokio::task::block_in_place(|| sender.send(Ok(Some(QueryResult(schema.clone(), batches))))).is_ok()
                 && let Some(batch) = stream.try_next().await.map_err(lake_error)?
             {
                 batches = vec![batch];
@@ -131,16 +132,19 @@ impl Query {
         };
         std::thread::spawn(move || {
             let ended = ndlake_core::with_interrupt(move || must_stop.load(Relaxed), || ndlake_datafusion::run(rows));
-            ended.err().map(|error| failures.send(Err(error)))
+            // A closed channel means that nobody reads any more.
+            endings.send(ended.map(|()| None)).ok();
         });
-        Batches { receiver: Mutex::new(receiver), is_dropped }
+        Batches { receiver: Mutex::new(receiver), ending: OnceLock::new(), is_dropped }
     }
 }
 
 /// A query that runs on a thread of its own, just ahead of its reader.
 #[pyclass(frozen)]
 pub struct Batches {
-    receiver: Mutex<mpsc::Receiver<Result<QueryResult>>>,
+    /// Only `None` ends the rows. A channel that closes without it has lost some.
+    receiver: Mutex<mpsc::Receiver<Result<Option<QueryResult>>>>,
+    ending: OnceLock<Result<()>>,
     is_dropped: Arc<AtomicBool>,
 }
 
@@ -155,11 +159,24 @@ impl Batches {
     fn next(&self, py: Python<'_>) -> PyResult<Option<QueryResult>> {
         released(py, || {
             loop {
-                match self.receiver.lock().map(|receiver| receiver.recv_timeout(Duration::from_millis(20))) {
-                    Ok(Ok(rows)) => return rows.map(Some),
-                    Ok(Err(mpsc::RecvTimeoutError::Timeout)) => ndlake_core::check_interrupt()?,
-                    _ => return Ok(None),
+                if let Some(ending) = self.ending.get() {
+                    return ending.clone().map(|()| None);
                 }
+                let receiver = self.receiver.lock().unwrap_or_else(PoisonError::into_inner);
+                let ending = match receiver.recv_timeout(Duration::from_millis(20)) {
+                    Ok(Ok(Some(rows))) => return Ok(Some(rows)),
+                    Ok(last) => last.map(drop),
+                    Err(mpsc::RecvTimeoutError::Disconnected) => {
+                        Err(Error::Unsupported("the query's thread has ended before its last row".into()))
+                    }
+                    Err(mpsc::RecvTimeoutError::Timeout) => {
+                        // The check takes the GIL, which a thread that waits for this lock must not hold up.
+                        drop(receiver);
+                        ndlake_core::check_interrupt()?;
+                        continue;
+                    }
+                };
+                self.ending.get_or_init(|| ending);
             }
         })
     }

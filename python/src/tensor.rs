@@ -7,6 +7,7 @@ use ndlake_formats::Selected;
 use pyo3::prelude::*;
 
 use crate::call::{json, raise, released};
+use crate::claims::Claim;
 use crate::convert::{Borrowed, Memory, Term, selection};
 
 #[pyclass(frozen)]
@@ -78,11 +79,14 @@ impl Tensor {
             .and_then(|selection| self.0.dense_size(&selection).map(|_| selection))
             .map_err(|error| raise(py, error))?;
         let (array, mut buffer): (Bound<'py, PyAny>, Borrowed) = allocate.call1((selection.shape(),))?.extract()?;
-        released(py, || self.0.read_into(&selection, buffer.output()?)).map(|()| array)
+        // SAFETY: `allocate` has made the array for this call, and nobody else has it yet.
+        released(py, || self.0.read_into(&selection, unsafe { buffer.output() }?)).map(|()| array)
     }
 
     fn update(&self, py: Python<'_>, old: &Tensor, mut buffer: Borrowed) -> PyResult<()> {
-        released(py, || self.0.update(&old.0, buffer.output()?))
+        let _claim = Claim::take(py, buffer.addresses())?;
+        // SAFETY: every call that writes to an array of the user's holds a claim on its memory.
+        released(py, || self.0.update(&old.0, unsafe { buffer.output() }?))
     }
 
     /// The result's shape, and the coordinates and values of the cells that are set.

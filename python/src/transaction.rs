@@ -263,6 +263,10 @@ impl Transaction {
         self.with(py, |tx| if removes { tx.rename(source, to) } else { tx.copy(source, to) })
     }
 
+    fn codec(&self, py: Python<'_>, name: &str) -> PyResult<&'static str> {
+        self.with(py, |tx| tx.spec(name).map(|spec| spec.codec.name()))
+    }
+
     fn has_tolerance(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
         self.with(py, |tx| tx.spec(name).map(|spec| spec.tolerance.is_some()))
     }
@@ -315,7 +319,19 @@ impl Transaction {
             (options.read.coordinates, options.read.strict, options.read.follow_links, options.link),
         ) = (group, reading);
         self.with(py, |tx| {
-            (options.combine, options.keep_last) = (Combine::of(append, stack, region)?.or(insert, add)?, keep_last);
+            let ways = [
+                append.map(Combine::Append),
+                stack.map(Combine::Stack),
+                region.map(Combine::Region),
+                insert.map(Combine::Insert),
+                add.then_some(Combine::Add),
+            ];
+            let mut given = ways.into_iter().flatten();
+            options.combine = given.next().unwrap_or_default();
+            if given.next().is_some() {
+                ndlake_core::fail!(Invalid, "give at most one of append, stack, region, insert and add");
+            }
+            options.keep_last = keep_last;
             (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);
             ndlake_formats::import(tx, &files, &options).map(|report| report.warnings)
         })

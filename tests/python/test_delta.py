@@ -1,5 +1,6 @@
 """delta-rs and the specification's own reader on the same tables."""
 
+import json
 from datetime import timedelta
 
 import deltalake
@@ -10,6 +11,7 @@ import pytest
 import reader
 import samples
 from conftest import files, run, stats
+from harness import actions, append_entry
 
 import ndlake
 
@@ -91,3 +93,32 @@ def test_an_unknown_delta_feature_is_named(side, call, path):
     harness.append_entry(path, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})
     with pytest.raises(ndlake.InvalidError, match='Delta feature "teleport"'):
         getattr(ndlake.open(path), call)()
+
+
+def alter_columns(path, change):
+    metadata = actions(path, "metaData")[-1]
+    schema = json.loads(metadata["schemaString"])
+    change({column["name"]: column for column in schema["fields"]}, schema["fields"])
+    append_entry(path, {"metaData": metadata | {"schemaString": json.dumps(schema)}})
+
+
+RULES = {
+    "invariants": lambda named, _: named["slot"]["metadata"].update({"delta.invariants": "{}"}),
+    "owner": lambda _, columns: columns.append({"name": "owner", "type": "string", "nullable": False, "metadata": {}}),
+    "commit": lambda named, _: named["commit"]["type"]["fields"][5].update(nullable=False),
+}
+
+
+@pytest.mark.parametrize("word", RULES)
+def test_a_rule_that_our_rows_could_break_stops_a_write(word, path):
+    ndlake.open(path).save({"x": 1})
+    alter_columns(path, RULES[word])
+    with pytest.raises(ndlake.InvalidError, match=word):
+        ndlake.open(path).save({"x": 2})
+    assert ndlake.open(path)["x"][...] == 1
+
+
+def test_a_key_column_may_be_not_null(path):
+    ndlake.open(path).save({"x": 1})
+    alter_columns(path, lambda named, _: named["write_id"].update(nullable=False))
+    assert ndlake.open(path).save({"x": 2}).number == 2

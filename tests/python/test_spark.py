@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import harness
 import numpy as np
@@ -309,6 +310,7 @@ def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
     )
     lake.compact()
     lake.vacuum(grace=0)
+    assert not list(Path(path).glob("deletion_vector_*.bin"))
     samples.check(path, states)
     spark._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
     assert sorted(
@@ -318,6 +320,9 @@ def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
     if feature == "rowTracking":
         ids = [row[0] for row in spark.sql(f"SELECT _metadata.row_id FROM {table}").collect()]
         assert len(set(ids) - {None}) == len(ids)
+        ours = [info for info in harness.actions(path, "commitInfo") if info["engineInfo"].startswith("ndlake")]
+        kept = {(info["operation"], info["tags"]["delta.rowTracking.preserved"]) for info in ours}
+        assert ("WRITE", "true") in kept and not kept & {("WRITE", "false"), ("OPTIMIZE", "true")}
     if feature == "inCommitTimestamp":
         times = [info["inCommitTimestamp"] for info in harness.actions(path, "commitInfo")]
         assert [
@@ -354,6 +359,47 @@ def test_statistics_that_spark_keeps_as_a_struct_still_prune(spark, path):
     if spark.version < "4.1":
         pytest.skip("this Delta then writes a checkpoint with no statistics at all, which is read without pruning")
     assert found == expected
+
+
+def test_our_checkpoint_has_the_structs_that_the_table_asks_for(spark, path):
+    lake, table = ndlake.open(path), f"delta.`{path}`"
+    lake.save({"x0": np.ones(3)})
+    structs = "delta.checkpoint.writeStatsAsJson = false, delta.checkpoint.writeStatsAsStruct = true"
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({structs})")
+    for number in range(1, 5):
+        lake.save({f"x{number}": np.ones(3)})
+    lake.compact()
+    adds = pq.read_table(max(Path(path).glob("_delta_log/*.checkpoint.parquet")))["add"].drop_null().to_pylist()
+    for add in adds:
+        slots = pq.read_table(f"{path}/{add['path']}", columns=["slot"])["slot"].to_pylist()
+        statistics = add["stats_parsed"]
+        assert (statistics["numRecords"], statistics["maxValues"]["slot"]) == (len(slots), max(slots))
+        assert add["partitionValues_parsed"] == dict(add["partitionValues"]) and "stats" not in add
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
+    assert spark.sql(f"SELECT count(*) FROM {table} WHERE kind = 'ftsf' AND slot = 0").first()[0] == 5
+    assert ndlake.open(path).verify()["damage"] == [] and ndlake.open(path)["x3"][0] == 1
+
+
+def test_vacuum_keeps_the_vectors_and_sidecars_in_use_and_deletes_the_others(spark, path):
+    def count(pattern):
+        return len(list(Path(path).glob(pattern)))
+
+    states, table = samples.build(path, [np.dtype("f4")], versions=2), f"delta.`{path}`"
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({FEATURES['v2Checkpoint']}, {FEATURES['deletionVectors']})")
+    checkpoint(spark, path)
+    spark.sql(f"UPDATE {table} SET step = step WHERE slot = 0 AND kind = 'ftsf'").collect()
+    checkpoint(spark, path)
+    vectors = count("deletion_vector_*.bin")
+    assert vectors > 0 and count("_delta_log/_sidecars/*.parquet") == 2
+    ndlake.open(path).vacuum(grace=0)
+    assert (count("deletion_vector_*.bin"), count("_delta_log/_sidecars/*.parquet")) == (vectors, 1)
+    samples.check(path, states)
+    ndlake.open(path).compact()
+    ndlake.open(path).vacuum(grace=0)
+    assert (count("deletion_vector_*.bin"), count("_delta_log/_sidecars/*.parquet")) == (0, 0)
+    samples.check(path, states)
+    spark._jvm.org.apache.spark.sql.delta.DeltaLog.clearCache()
+    assert spark.sql(f"SELECT count(version) FROM {table}").first()[0] == 2
 
 
 def test_a_dropped_feature_leaves_a_protected_log_that_vacuum_keeps(spark, path):

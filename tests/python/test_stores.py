@@ -3,7 +3,6 @@
 import http.client
 import http.server
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -87,14 +86,15 @@ def proxy(s3):
 
 
 def test_throttling_and_lost_replies_are_retried(proxy, s3):
-    calls = {}
+    calls, troubles = {}, ["drop", 503, 500]
 
     def first_time_fails(method, path):
         calls[method, path] = calls.get((method, path), 0) + 1
-        return ["drop", 503, 500][len(calls) % 3] if calls[method, path] == 1 else None
+        return troubles[step] if calls[method, path] == 1 else None
 
     proxy.trouble = first_time_fails
     for step in range(3):
+        calls.clear()
         assert proxy.open().save({"x": np.full(9, step + 1)}).number == step + 1
     proxy.trouble = lambda method, path: "drop" if method == "PUT" and path.endswith(".json") else None
     assert proxy.open().save({"x": np.full(9, 4)}).number == 4
@@ -163,24 +163,24 @@ def test_eight_writers_beside_compaction_a_reader_and_kills(location):
     start = np.random.default_rng(0).random((8, 1000), "f4") - 2
     with lake.commit() as tx:
         tx.write("x", start, chunks=(1, 1000))
-    processes, kills = {}, []
+    kills = []
 
     def write(row):
         while len(acknowledged[row]) < commits:
             command = [sys.executable, "-c", WRITER, location, str(row), str(len(acknowledged[row])), str(commits)]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as processes[row]:
-                acknowledged[row] += map(int, processes[row].stdout)
-            assert processes[row].returncode in (0, -signal.SIGKILL)
-            kills.append(processes[row].returncode)
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+                for line in process.stdout:
+                    acknowledged[row].append(int(line))
+                    # The writer is somewhere in its next commit by now.
+                    if len(acknowledged[row]) in (5 + 7 * row, 60 + row):
+                        process.kill()
+            assert process.returncode in (0, -signal.SIGKILL)
+            kills.append(process.returncode)
 
     def read():
         for row, cells in enumerate(ndlake.open(location)["x"][...]):
             count = (cells > 0).sum()
             assert np.array_equal(cells, np.r_[1 : count + 1, start[row, count:]])
-
-    def kill(chooser=random.Random(0)):  # noqa: B008
-        if len(kills) < 12 and processes:
-            chooser.choice(list(processes.values())).kill()
 
     def guarded(work, *arguments):
         try:
@@ -196,7 +196,7 @@ def test_eight_writers_beside_compaction_a_reader_and_kills(location):
     writers = [threading.Thread(target=guarded, args=(write, row)) for row in range(8)]
     others = [
         threading.Thread(target=guarded, args=(repeat, work))
-        for work in (read, kill, lambda: ndlake.open(location).compact())
+        for work in (read, lambda: ndlake.open(location).compact())
     ]
     for thread in writers + others:
         thread.start()

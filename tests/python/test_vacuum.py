@@ -3,6 +3,11 @@
 import contextlib
 import io
 import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -11,7 +16,7 @@ import deltalake
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from conftest import files, run
+from conftest import files, need, run
 from harness import actions, append_entry, entries, get, names, put, wait_until
 
 import ndlake
@@ -205,14 +210,25 @@ def test_properties_keep_a_log_of_three_days_ago(properties, is_kept, path):
 
 
 def rewrites(path):
-    """For each commit that removes files: whether it drops or re-encodes a row, and its `dataChange` flags."""
+    """For each commit that removes files: whether it drops or re-encodes a row, and its `dataChange` flags.
+
+    The file with the commit's own row is left out, once it is seen to be a data change.
+    """
 
     def rows(group):
         tables = [pq.read_table(io.BytesIO(get(path, action["path"]))) for action in group]
         return {(row["write_id"], row["ordinal"], row["checksum"]) for table in tables for row in table.to_pylist()}
 
     commits = [(actions(path, "remove", [entry]), actions(path, "add", [entry])) for entry in entries(path)]
-    return [(bool(rows(old) - rows(new)), {file["dataChange"] for file in old + new}) for old, new in commits if old]
+    found = []
+    for old, new in (commit for commit in commits if commit[0]):
+        if {file["partitionValues"]["kind"] for file in old} != {"meta"}:
+            commit_row = new.pop()
+            assert commit_row["partitionValues"]["kind"] == "meta" and commit_row["dataChange"]
+        is_change = bool(rows(old) - rows(new))
+        assert is_change or rows(old) == rows(new)
+        found.append((is_change, {file["dataChange"] for file in old + new}))
+    return found
 
 
 @pytest.mark.parametrize("command", [("compact",), ("expire", "--keep-last", 1)], ids=["compact", "expire"])
@@ -242,4 +258,63 @@ def test_an_append_only_table_loses_no_row(path):
     assert "appendOnly" in run("expire", path, "--older-than", "0", status=1).stderr and files(path) == before
     assert ndlake.open(path).compact()["files_removed"] > 0
     assert all(found == (False, {False}) for found in rewrites(path)) and ndlake.open(path).usage()["data_files"] == 2
+    assert_reads(path, states)
+
+
+FAST_CLOCK = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <time.h>
+int clock_gettime(clockid_t clock, struct timespec *time) {
+    int (*real)(clockid_t, struct timespec *) = dlsym(RTLD_NEXT, "clock_gettime");
+    int status = real(clock, time);
+    time->tv_sec += clock == CLOCK_REALTIME ? 400 * 86400 : 0;
+    return status;
+}
+"""
+
+
+@pytest.fixture
+def next_year(tmp_path):
+    """The environment of a process whose clock is 400 days fast."""
+    need(sys.platform == "linux" and shutil.which("cc"), "Linux and a C compiler")
+    library = tmp_path / "fast_clock.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=FAST_CLOCK, text=True, check=True)
+    return os.environ | {"LD_PRELOAD": str(library)}
+
+
+def test_a_fast_clock_keeps_the_grace_period_and_fails_no_write(next_year, path):
+    three_versions(path)
+    ndlake.open(path).compact()
+    staged = ndlake.open(path).commit()
+    staged["late"] = NOISE
+    receipt = staged.stage()
+    before = files(path)
+    run("vacuum", path, env=next_year)
+    assert files(path) == before
+    with ndlake.open(path).commit() as tx:
+        tx.absorb(receipt)
+
+
+def test_what_a_fast_clock_has_written_and_replaced_can_be_vacuumed(next_year, path):
+    states = three_versions(path)
+    run("compact", path, env=next_year)
+    run("expire", path, "--keep-last", 1, env=next_year)
+    assert ndlake.open(path).vacuum()["files_deleted"] == 0
+    vacuumed = ndlake.open(path).vacuum(grace=0)
+    assert vacuumed["files_deleted"] > 6 and vacuumed["files_spared"] == 0
+    assert_reads(path, {3: states[3]})
+
+
+def test_a_disk_without_room_for_a_commit_is_still_freed(path):
+    def forbid_writing():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    states = three_versions(path)
+    replaced = ndlake.open(path).compact()["files_removed"]
+    before = len(files(path))
+    failure = run("vacuum", path, "--grace", "0s", status=1, preexec_fn=forbid_writing).stderr
+    assert "disk is full" in failure and "have been deleted" in failure
+    assert len(files(path)) == before - replaced
     assert_reads(path, states)

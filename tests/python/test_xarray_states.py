@@ -143,8 +143,10 @@ def test_a_version_that_is_gone_cannot_vouch_for_a_write_back(path):
     store = pickle.dumps(Store(ndlake.open(path)))
     shutil.rmtree(path)
     write(steps(0, level=1), path)
-    for use in (lambda: write(old, path), pickle.loads(lazy).load, lambda: xr.open_zarr(pickle.loads(store))):
-        with pytest.raises(ndlake.ConflictError):
+    with pytest.raises(ndlake.ConflictError):
+        write(old, path)
+    for use in (pickle.loads(lazy).load, lambda: xr.open_zarr(pickle.loads(store))):
+        with pytest.raises(ndlake.NotFoundError, match="another lake"):
             use()
     old = opened(path).load()
     write(steps(1), path, append_dim="t")

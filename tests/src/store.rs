@@ -29,6 +29,8 @@ pub struct Record {
     pub latency: Duration,
     pub trouble: Trouble,
     pub ignores_conditions: bool,
+    /// Just before the next PUT of a path that ends so, all objects are replaced by those of this store.
+    pub replacement: Option<(&'static str, Arc<InMemory>)>,
 }
 
 #[derive(Debug, Clone)]
@@ -43,10 +45,25 @@ impl Default for TestStore {
     }
 }
 
+async fn replace_objects(store: &InMemory, other: &InMemory) -> Result<()> {
+    for object in store.list(None).try_collect::<Vec<_>>().await? {
+        store.delete(&object.location).await?;
+    }
+    for object in other.list(None).try_collect::<Vec<_>>().await? {
+        store.put(&object.location, other.get(&object.location).await?.bytes().await?.into()).await?;
+    }
+    Ok(())
+}
+
 impl TestStore {
     /// A store with a copy of the objects.
     pub fn fork(&self) -> Self {
         TestStore { inner: Arc::new(self.inner.fork()), record: Arc::default() }
+    }
+
+    /// The same objects with a record of its own, which no call that is still under way can reach.
+    pub fn watched_anew(&self) -> Self {
+        TestStore { inner: self.inner.clone(), record: Arc::default() }
     }
 
     pub fn get(&self, path: &str) -> Vec<u8> {
@@ -57,6 +74,11 @@ impl TestStore {
     pub fn put(&self, path: &str, bytes: &[u8]) {
         futures::executor::block_on(self.inner.put_opts(&path.into(), bytes.to_vec().into(), Default::default()))
             .unwrap();
+    }
+
+    /// Deletes all objects, and copies those of `other` in.
+    pub fn replace_by(&self, other: &TestStore) {
+        futures::executor::block_on(replace_objects(&self.inner, &other.inner)).unwrap();
     }
 
     pub fn place(&self) -> crate::TestLake {
@@ -109,6 +131,11 @@ impl fmt::Display for TestStore {
 impl ObjectStore for TestStore {
     async fn put_opts(&self, path: &Path, payload: PutPayload, mut options: PutOptions) -> Result<PutResult> {
         self.record.lock().unwrap().puts.push(path.to_string());
+        let replacement =
+            self.record.lock().unwrap().replacement.take_if(|(ending, _)| path.as_ref().ends_with(*ending));
+        if let Some((_, other)) = replacement {
+            replace_objects(&self.inner, &other).await?;
+        }
         if self.record.lock().unwrap().ignores_conditions {
             options.mode = PutMode::Overwrite;
         }

@@ -12,7 +12,7 @@ pub struct Args {
     /// A tensor or a group
     from: String,
     to: String,
-    /// Replace tensors that exist
+    /// Replace tensors that exist, and the attributes of groups that exist
     #[arg(short, long)]
     force: bool,
     #[command(flatten)]

@@ -28,7 +28,7 @@ pub struct Args {
     /// Record where the cells lie in the files, and leave them there; reading them takes --allow-links
     #[arg(long, conflicts_with = "like")]
     link: bool,
-    /// Also remove the group's other tensors
+    /// Also remove the group's other tensors, and its attributes
     #[arg(long)]
     replace: bool,
     /// Append the files, in the order given, along this dimension
@@ -62,7 +62,15 @@ impl Args {
         let mut options = ImportOptions::default();
         (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
         (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
-        options.combine = Combine::of(self.append, self.stack, self.region)?.or(self.insert, self.add)?;
+        // The flags exclude each other.
+        let ways = [
+            self.append.map(Combine::Append),
+            self.stack.map(Combine::Stack),
+            self.region.map(Combine::Region),
+            self.insert.map(Combine::Insert),
+            self.add.then_some(Combine::Add),
+        ];
+        options.combine = ways.into_iter().flatten().next().unwrap_or_default();
         (options.keep_last, options.link) = (self.keep_last, self.link);
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),

@@ -25,6 +25,7 @@ pub fn execute_with(
         fail!(Invalid, "this format needs -o");
     }
     let staging = output.map(Staging::new).transpose()?;
+    staging.iter().try_for_each(|staging| session.lake().check_not_linked_to(staging.target()))?;
     let (session, query, path) =
         (session.clone(), query.to_owned(), staging.as_ref().map(|staging| staging.path().to_owned()));
     let written = ndlake_datafusion::run(async move {

@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long = "for", value_name = "[WEIGHT=]SLICE", allow_hyphen_values = true, conflicts_with_all = ["chunks", "axis_order", "layout"])]
     examples: Vec<String>,
     /// The size of the chunks that --for chooses
-    #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "1MiB", requires = "examples", value_parser = parse_size)]
     chunk_size: u64,
     #[command(flatten)]
     commit: Commit,

@@ -27,6 +27,9 @@ impl Args {
     pub fn run(self, context: &Context, kind: RefKind) -> Result<()> {
         let lake = context.open(&self.lake)?;
         match &self.name {
+            None if self.when.is_given() => {
+                fail!(Invalid, "--version and --as-of go with a name to give to that version")
+            }
             None => {
                 let refs: Vec<_> = lake.refs()?.into_iter().filter(|found| found.kind == kind).collect();
                 context.report(&refs, || {

@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Print every cell of a sparse tensor, and not just those that are set
-    #[arg(long)]
+    #[arg(long, conflicts_with = "output")]
     dense: bool,
     #[command(flatten)]
     when: When,

@@ -80,6 +80,9 @@ impl Args {
             ),
             _ => Format::Table,
         };
+        if context.is_json() && self.output.is_none() && !matches!(format, Format::Json) {
+            fail!(Invalid, "--json and --format ask for different output; give one of them");
+        }
         let is_alone =
             self.query.is_none() && ndlake_datafusion::calls_files(&self.lake) && !Path::new(&self.lake).exists();
         let lake = (!is_alone).then(|| context.open(&self.lake)).transpose()?;
@@ -89,6 +92,7 @@ impl Args {
         }
         let session = std::sync::Arc::new(match lake {
             Some(lake) => Session::for_query(lake, self.when.at()?, query.map_or("", String::as_str))?,
+            None if self.when.is_given() => fail!(Invalid, "--version and --as-of need a lake"),
             None => Session::without_lake(&context.options())?,
         });
         self.tables.iter().try_for_each(|(name, location)| session.add_file(name, location))?;

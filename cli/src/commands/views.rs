@@ -38,6 +38,9 @@ impl Args {
                 )
             }
         };
+        if context.is_json() {
+            return context.report(&serde_json::json!({"sql": script}), String::new);
+        }
         script.lines().try_for_each(crate::print::line)
     }
 }

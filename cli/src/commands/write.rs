@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(required_unless_present = "sql")]
     file: Option<String>,
     /// Store a query's result: integer coordinates, then the value
-    #[arg(long, value_name = "QUERY", conflicts_with_all = ["file", "part", "dtype"])]
+    #[arg(long, value_name = "QUERY", conflicts_with_all = ["file", "part", "dtype", "index_base", "coordinates", "header", "decimal_comma", "follow_links"])]
     sql: Option<String>,
     /// Replace the box that begins here
     #[arg(long, value_name = "8,0,0", group = "part")]
@@ -60,7 +60,7 @@ impl Args {
             };
             let mut reading = self.reading.options(context);
             if self.destination() != Destination::Whole {
-                reading.dtype = reading.dtype.or(old.as_ref().map(|old| old.dtype));
+                reading.default_dtype = old.as_ref().map(|old| old.dtype);
             }
             let input = ndlake_formats::open(file, &reading)?;
             input.warnings.iter().for_each(|warning| context.warn("warning", warning));

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::text_map::TextMap;
 use crate::columnar::column::columns;
+use crate::random::random_uuid;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -141,18 +142,29 @@ columns! { struct Format { provider, options } }
 columns! { struct Metadata { id, name, description, format, schema_string: "schemaString", partition_columns: "partitionColumns", configuration, created_time: "createdTime" } }
 columns! { struct Action { txn, add, remove, meta_data: "metaData", protocol, domain_metadata: "domainMetadata", sidecar } }
 
+/// What an entry's `commitInfo` says.
+pub(crate) struct CommitFacts<'a> {
+    pub operation: &'a str,
+    pub in_commit_time: Option<i64>,
+    /// `None` without row tracking.
+    pub keeps_row_ids: Option<bool>,
+}
+
 /// A log entry. Its `commitInfo` carries a random id, so no two entries are ever equal.
-pub(crate) fn to_entry(operation: &str, in_commit_time: Option<i64>, actions: &[Action]) -> Result<Vec<u8>> {
+pub(crate) fn to_entry(facts: &CommitFacts<'_>, actions: &[Action]) -> Result<Vec<u8>> {
     let mut info = serde_json::json!({"commitInfo": {
         "timestamp": chrono::Utc::now().timestamp_millis(),
-        "operation": operation,
+        "operation": facts.operation,
         "operationParameters": {},
         "engineInfo": concat!("ndlake/", env!("CARGO_PKG_VERSION")),
         "ndlakeActions": actions.len(),
-        "txnId": uuid::Uuid::new_v4().to_string(),
+        "txnId": random_uuid(),
     }});
-    if let Some(time) = in_commit_time {
+    if let Some(time) = facts.in_commit_time {
         info["commitInfo"]["inCommitTimestamp"] = time.into();
+    }
+    if let Some(keeps) = facts.keeps_row_ids {
+        info["commitInfo"]["tags"] = serde_json::json!({"delta.rowTracking.preserved": keeps.to_string()});
     }
     let mut entry = format!("{info}\n").into_bytes();
     for action in actions {

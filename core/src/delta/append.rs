@@ -5,13 +5,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use ndlake_array::{Error, Fault, Result};
 
-use super::actions::{self, Action};
+use super::actions::{self, Action, CommitFacts};
+use super::last_entry::LastEntry;
+use super::lineage;
 use super::paths::entry_path;
 use super::replay;
 use super::state::LogState;
 use super::table::DeltaTable;
 use crate::interrupt::with_interrupt;
 use crate::random::random_bits;
+use crate::store::backend::Store;
 use crate::store::object::Put;
 
 use crate::delta::tracking;
@@ -30,19 +33,48 @@ fn insisting<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     (1..PUT_ATTEMPTS).fold(call(), |result, _| result.or_else(|_| call()))
 }
 
-/// Writes the entry after `state`; false if someone else did first. `is_visible` says whether
-/// the current state shows this commit.
+/// Where the entry after a state has gone.
+#[derive(PartialEq)]
+enum Landing {
+    InPlace,
+    /// Its number may only have been free because clean-up deleted an entry.
+    BehindCheckpoint,
+    InAnotherLog,
+}
+
+fn landing(store: &Store, state: &LogState) -> Result<Landing> {
+    let last = LastEntry::read(store, state);
+    Ok(if replay::is_overtaken(store, state.version + 1)? {
+        Landing::BehindCheckpoint
+    } else if lineage::is_foreign(store, state, last)? {
+        Landing::InAnotherLog
+    } else {
+        Landing::InPlace
+    })
+}
+
+/// Writes the entry after `state`; false if someone else did first. `last` is a recent read of the entry of `state`,
+/// and `is_visible` says whether the current state shows this commit.
 pub(crate) fn append(
     table: &DeltaTable,
     operation: &str,
     state: &LogState,
+    last: LastEntry,
     mut actions: Vec<Action>,
     is_visible: impl Fn() -> Result<bool>,
 ) -> Result<bool> {
     table.check_conditional_put()?;
+    if !lineage::may_extend(table, state, last)? {
+        return Ok(false);
+    }
     tracking::number_rows(state, &mut actions)?;
     let version = state.version + 1;
-    let entry = Bytes::from(actions::to_entry(operation, tracking::next_commit_time(state), &actions)?);
+    let facts = CommitFacts {
+        operation,
+        in_commit_time: tracking::next_commit_time(state),
+        keeps_row_ids: tracking::keeps_row_ids(state, &actions),
+    };
+    let entry = Bytes::from(actions::to_entry(&facts, &actions)?);
     let mut next = state.clone();
     next.apply(version, actions)?;
     next.note_entry(Some(&entry));
@@ -54,7 +86,12 @@ pub(crate) fn append(
             if is_certain && !is_ours {
                 return Ok(false);
             }
-            if insisting(|| replay::is_overtaken(&table.store, version)).map_err(unknown)? {
+            let landing = insisting(|| landing(&table.store, state)).map_err(unknown)?;
+            if landing == Landing::InAnotherLog {
+                insisting(|| lineage::withdraw(&table.store, &entry_path(version), &entry)).map_err(unknown)?;
+                return Err(table.store.replaced());
+            }
+            if landing == Landing::BehindCheckpoint {
                 return insisting(|| table.refresh().and_then(|_| is_visible())).map_err(unknown);
             }
             if is_ours {

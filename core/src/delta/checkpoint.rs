@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use bytes::Bytes;
 use ndlake_array::{Fault, Result, damaged};
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
@@ -9,13 +10,16 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
 use super::actions::Action;
+use super::checkpoint_statistics::with_parsed_columns;
+use super::last_entry::LastEntry;
+use super::lineage;
 use super::paths::{POINTER, checkpoint_path};
 use super::properties::{TOMBSTONE_RETENTION, file_retention};
 use super::section::ACTIONS;
 use super::state::LogState;
+use super::table::DeltaTable;
 use crate::columnar::column::to_batch;
 use crate::columnar::compression::compress_large;
-use crate::store::backend::Store;
 use crate::store::object::Put;
 
 /// Whether enough entries have gathered. A checkpoint's cost grows with the files, so a very
@@ -24,7 +28,8 @@ pub(crate) fn is_due(state: &LogState) -> bool {
     state.version - state.checkpoint >= (state.file_count() as i64 / 250).clamp(10, 100)
 }
 
-pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
+/// The checkpoint's file, and the number of its actions.
+fn encode(state: &LogState) -> Result<(Bytes, usize)> {
     let none = Action::default;
     let mut actions = vec![
         Action { protocol: state.protocol.clone(), ..none() },
@@ -47,6 +52,7 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
         "domainMetadata" => !state.domains.is_empty(),
         name => name != "sidecar",
     })?;
+    let batch = with_parsed_columns(state, &actions, batch)?;
     let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
     let properties = compress_large(WriterProperties::builder(), &batch, &leaves)
         .set_dictionary_enabled(false)
@@ -64,15 +70,31 @@ pub(crate) fn write(store: &Store, state: &LogState) -> Result<()> {
     for cut in cuts.windows(2) {
         writer.write(&batch.slice(cut[0], cut[1] - cut[0])).and_then(|()| writer.flush()).map_err(damaged)?;
     }
-    let bytes = writer.into_inner().map_err(damaged)?;
-    match store.put(&checkpoint_path(state.version), bytes.into(), Put::Create).wait() {
+    Ok((writer.into_inner().map_err(damaged)?.into(), actions.len()))
+}
+
+/// Checkpoints `state`, unless the log has been cleaned up behind a later one.
+pub(crate) fn write(table: &DeltaTable, state: &LogState) -> Result<()> {
+    let store = &*table.store;
+    let path = checkpoint_path(state.version);
+    let (bytes, size) = encode(state)?;
+    if !lineage::may_extend(table, state, LastEntry::read(store, state))? {
+        return Ok(());
+    }
+    match store.put(&path, bytes.clone(), Put::Create).wait() {
         Err(error) if error.is(Fault::AlreadyExists) => return Ok(()),
         result => result?,
     }
-    let pointer = serde_json::json!({"version": state.version, "size": actions.len()});
     // Hadoop keeps a checksum beside each file on a disk, and would call ours corrupt.
     if !store.is_remote() {
         store.delete(vec![POINTER.replace("/_last", "/._last") + ".crc"]).wait()?;
     }
-    store.put(POINTER, pointer.to_string().into(), Put::Replace).wait()
+    let pointer = Bytes::from(serde_json::json!({"version": state.version, "size": size}).to_string());
+    let pointed = store.put(POINTER, pointer.clone(), Put::Hint).wait();
+    if lineage::is_foreign(store, state, LastEntry::read(store, state))? {
+        lineage::withdraw(store, POINTER, &pointer)?;
+        lineage::withdraw(store, &path, &bytes)?;
+        return Err(store.replaced());
+    }
+    pointed
 }

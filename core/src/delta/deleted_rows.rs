@@ -8,6 +8,7 @@ use delta_kernel::{DeltaResult, FileMeta, FileSlice, StorageHandler};
 use ndlake_array::{Result, damaged, fail};
 use url::Url;
 
+use crate::delta::actions::DeletionVector;
 use crate::delta::live_file::{LiveFile, decode_path};
 use crate::store::backend::Store;
 
@@ -39,26 +40,37 @@ impl StorageHandler for Fetched {
     }
 }
 
+/// Stands for the table, below which the kernel finds a vector's file.
+fn root() -> Result<Url> {
+    Url::parse("lake:///").map_err(damaged)
+}
+
+fn descriptor(vector: &DeletionVector) -> Result<DeletionVectorDescriptor> {
+    let kind = vector.storage_type.parse().map_err(damaged)?;
+    let DeletionVector { path_or_inline_dv, offset, size_in_bytes, cardinality, .. } = vector;
+    DeletionVectorDescriptor::try_new(kind, path_or_inline_dv, *offset, *size_in_bytes, *cardinality).map_err(damaged)
+}
+
+/// The path of the file that holds a vector; `None` if it is inline, or outside the table.
+pub(crate) fn vector_path(vector: &DeletionVector) -> Result<Option<String>> {
+    if vector.storage_type == "p" {
+        return Ok(None);
+    }
+    let url = descriptor(vector)?.absolute_path(&root()?).map_err(damaged)?;
+    url.map(|url| decode_path(url.path().trim_start_matches('/'))).transpose()
+}
+
 /// The numbers of a file's rows that another engine has deleted, ascending.
 pub(crate) fn deleted_rows(store: &Store, file: &LiveFile) -> Result<Vec<u64>> {
     let Some(vector) = &file.add.deletion_vector else { return Ok(Vec::new()) };
     if vector.storage_type == "p" {
         fail!(Unsupported, "its deletion vector lies outside the table; shallow clones cannot be opened");
     }
-    let (kind, root) = (vector.storage_type.parse().map_err(damaged)?, Url::parse("lake:///").map_err(damaged)?);
-    let descriptor = DeletionVectorDescriptor::try_new(
-        kind,
-        &vector.path_or_inline_dv,
-        vector.offset,
-        vector.size_in_bytes,
-        vector.cardinality,
-    )
-    .map_err(damaged)?;
-    let bytes = match descriptor.absolute_path(&root).map_err(damaged)? {
-        Some(url) => store.read(&decode_path(url.path().trim_start_matches('/'))?, None).wait()?,
+    let bytes = match vector_path(vector)? {
+        Some(path) => store.read(&path, None).wait()?,
         None => Bytes::new(),
     };
-    let rows = descriptor.read(Arc::new(Fetched(bytes)), &root).map_err(damaged)?;
+    let rows = descriptor(vector)?.read(Arc::new(Fetched(bytes)), &root()?).map_err(damaged)?;
     if rows.len() != vector.cardinality as u64 || rows.len() > file.size().saturating_mul(8) {
         fail!(Damaged, "its deletion vector has another number of rows than the log says");
     }

@@ -10,6 +10,7 @@ use crate::chunk::codec::table::OPEN_CELLS;
 use ndlake_array::{DType, Result, fail};
 
 use super::actions::Metadata;
+use super::column_rules;
 use super::state::LogState;
 use crate::chunk::codec::table::{FeatureSet, RowCodec};
 use crate::store::backend::Store;
@@ -197,16 +198,8 @@ pub(crate) fn check_readable(state: &LogState, store: &Store) -> Result<()> {
 
 pub(crate) fn check_writable(state: &LogState) -> Result<()> {
     let Some(protocol) = &state.protocol else { return Ok(()) };
-    // Versions 3 to 6 bring these, used or not.
-    let has_rules = |metadata: &Metadata| {
-        serde_json::json!(metadata.configuration).to_string().contains("\"delta.constraints.")
-            || ["delta.generationExpression", "delta.identity."].iter().any(|key| metadata.schema_string.contains(key))
-    };
-    if state.metadata.as_deref().is_some_and(has_rules) {
-        fail!(
-            Unsupported,
-            "ndlake cannot write a table with CHECK constraints, generated or identity columns; drop them"
-        );
+    if let Some(metadata) = &state.metadata {
+        column_rules::check(metadata)?;
     }
     if protocol.min_writer_version > 7 {
         fail!(Unsupported, "ndlake cannot write a table with Delta writer version {}", protocol.min_writer_version);

@@ -29,7 +29,7 @@ pub(crate) struct HeadHint {
 
 impl HeadHint {
     pub fn write(&self, store: &Store) -> Result<()> {
-        store.put(HINT, serde_json::to_vec(self).map_err(damaged)?.into(), Put::Replace).wait()
+        store.put(HINT, serde_json::to_vec(self).map_err(damaged)?.into(), Put::Hint).wait()
     }
 
     /// Starts the reads that a hint names. `pointer` is the checkpoint from which the log will be read.

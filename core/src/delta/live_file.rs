@@ -83,7 +83,7 @@ impl KeyBounds {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct KeyValues {
+pub(super) struct KeyValues {
     tensor_id: Option<i64>,
     slot: Option<i64>,
     write_id: Option<i64>,

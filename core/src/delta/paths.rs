@@ -1,6 +1,7 @@
 //! The names of the Delta log's files.
 
 pub(crate) const FOLDER: &str = "_delta_log";
+pub(crate) const SIDECARS: &str = "_delta_log/_sidecars";
 pub(crate) const POINTER: &str = "_delta_log/_last_checkpoint";
 
 /// Leaves room to count on.

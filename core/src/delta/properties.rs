@@ -46,8 +46,7 @@ pub(crate) fn file_retention(state: &LogState) -> Result<Option<i64>> {
 
 /// How long a log file must stay; `None` for ever.
 pub(crate) fn log_retention(state: &LogState) -> Result<Option<i64>> {
-    let is_cleaned =
-        state.setting("delta.enableExpiredLogCleanup").is_none_or(|flag| !flag.trim().eq_ignore_ascii_case("false"));
+    let is_cleaned = !state.is_off("delta.enableExpiredLogCleanup");
     let is_protected = state.has_writer_feature("checkpointProtection");
     Ok((is_cleaned && !is_protected).then_some(interval(state, "delta.logRetentionDuration")?.unwrap_or(0)))
 }

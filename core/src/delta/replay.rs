@@ -6,13 +6,13 @@ use crate::delta::live_file::decode_path;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use ndlake_array::{Fault, Result, fail};
+use ndlake_array::{Error, Fault, Result, fail};
 
-use super::paths::{FOLDER, MAX_VERSION, POINTER, checkpoint_path, entry_path, parse_path, stem};
+use super::last_entry::LastEntry;
+use super::paths::{FOLDER, MAX_VERSION, POINTER, SIDECARS, checkpoint_path, entry_path, parse_path, stem};
 use super::section::Section;
 use super::state::LogState;
 use super::{actions, features};
-use crate::chunk::wire::checksum;
 use crate::parallel::Pending;
 use crate::store::backend::{Backend, Store};
 use crate::store::local::Folder;
@@ -117,6 +117,25 @@ fn unless_gone(entry: Pending<Bytes>) -> Result<Option<Bytes>> {
     }
 }
 
+/// The path of a sidecar that a v2 checkpoint names.
+fn sidecar_path(name: &str) -> Result<String> {
+    Ok(format!("{SIDECARS}/{}", decode_path(name.rsplit('/').next().unwrap_or_default())?))
+}
+
+/// The paths of the sidecars that one file of a checkpoint names.
+pub(crate) fn sidecars_of(store: &Store, path: &str) -> Result<Vec<String>> {
+    let bytes = store.read(path, None).wait()?;
+    let mut actions = Vec::new();
+    if path.ends_with(".json") {
+        actions = actions::from_entry(&bytes).map_err(|error| error.about(path))?;
+    } else {
+        for section in Section::all(path.to_owned(), bytes)?.iter().filter(|section| section.may_have_sidecars()) {
+            actions.extend(section.actions()?);
+        }
+    }
+    actions.into_iter().filter_map(|action| action.sidecar).map(|sidecar| sidecar_path(&sidecar.path)).collect()
+}
+
 /// The state in the parts of a checkpoint, and in the sidecars that those of a v2 checkpoint name.
 fn load_checkpoint(store: &Store, version: i64, mut parts: Vec<(String, Pending<Bytes>)>) -> Result<LogState> {
     let mut state = LogState::empty();
@@ -131,7 +150,7 @@ fn load_checkpoint(store: &Store, version: i64, mut parts: Vec<(String, Pending<
         }
         state.add_sections(version, sections)?;
         let start = |name: String| {
-            let path = format!("{FOLDER}/_sidecars/{}", decode_path(name.rsplit('/').next().unwrap_or_default())?);
+            let path = sidecar_path(&name)?;
             Ok((path.clone(), store.read(&path, None)))
         };
         parts = std::mem::take(&mut state.sidecars).into_iter().map(start).collect::<Result<_>>()?;
@@ -139,41 +158,33 @@ fn load_checkpoint(store: &Store, version: i64, mut parts: Vec<(String, Pending<
     Ok(state)
 }
 
-/// The current state, or `None` if `known` is still current.
-pub(crate) fn refresh(store: &Store, known: &LogState) -> Result<Option<LogState>> {
-    // Log clean-up may delete a file between the listing and the read.
-    for _ in 0..3 {
-        let caught_up = catch_up(store, known);
-        // A log file's name can be used again after a clean-up.
-        store.early.forget(|path| path.starts_with(FOLDER));
-        match caught_up {
-            Err(error) if error.is(Fault::NotFound) => continue,
-            result => return result,
-        }
-    }
-    catch_up(store, known)
+/// The error for a log that no longer has the entry which we read as `version`, and had no checkpoint to cover it.
+fn why_entry_is_lost(store: &Store, version: i64) -> Result<Error> {
+    let path = entry_path(version);
+    let listing = Listing::from(store, version)?;
+    Ok(if listing.checkpoint_version() >= version {
+        Error::storage(Fault::NotFound, path, "it was cleaned up while the log was listed")
+    } else if listing.entries.contains(&version) {
+        store.replaced()
+    } else {
+        Error::Damaged(format!(
+            "{path} has gone since the lake was opened; if the lake was deleted or put back from a backup, open it again"
+        ))
+    })
 }
 
-fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
-    let known_entry = known.entry_digest.map(|digest| (digest, store.read(&entry_path(known.version), None)));
+/// The current state, or `None` if `known` is still current.
+pub(super) fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
+    let known_entry = LastEntry::read(store, known);
     let listing = Listing::from(store, known.version)?;
     let newest_checkpoint = listing.checkpoint_version();
-    if known.version >= 0
-        && newest_checkpoint < known.version
-        && listing.entries.first().is_none_or(|&first| first > known.version)
-    {
-        fail!(Damaged, "{} has gone since the lake was opened", entry_path(known.version));
-    }
-    if let Some((digest, entry)) = known_entry.filter(|_| newest_checkpoint <= known.version)
-        && unless_gone(entry)?.is_some_and(|found| checksum(&found) != digest)
-    {
-        return Err(
-            store.not_a_lake("the one that was opened has been deleted, and another is in its place; open it again")
-        );
+    let has_gap = known.version >= 0 && !known_entry.is_unchanged()?;
+    if has_gap && newest_checkpoint < known.version {
+        return Err(why_entry_is_lost(store, known.version)?);
     }
     // Entries at or below a checkpoint are never trusted: after a clean-up, a writer with an old
     // view may have created one of them anew.
-    let checkpoint = listing.checkpoint.filter(|checkpoint| checkpoint.0 > known.version);
+    let checkpoint = listing.checkpoint.filter(|checkpoint| has_gap || checkpoint.0 > known.version);
     let base = known.version.max(newest_checkpoint);
     let entries: Vec<i64> = listing.entries.into_iter().filter(|&version| version > base).collect();
     if checkpoint.is_none() && entries.is_empty() && newest_checkpoint <= known.checkpoint {
@@ -195,6 +206,7 @@ fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
     let mut state = known.clone();
     if let Some((version, _)) = checkpoint {
         state = load_checkpoint(store, version, parts)?;
+        state.gaps = known.gaps + u64::from(has_gap);
         state.note_entry(covered.map_or(Ok(None), unless_gone)?.as_deref());
     }
     for (version, read) in reads {

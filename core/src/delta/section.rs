@@ -63,6 +63,10 @@ impl Section {
         self.actions == ["remove"]
     }
 
+    pub fn may_have_sidecars(&self) -> bool {
+        self.actions.contains(&"sidecar")
+    }
+
     pub fn actions(&self) -> Result<Vec<Action>> {
         let wanted = |path: &[String]| matches!(path, [action, field, ..] if self.actions.contains(&action.as_str()) && field != "partitionValues_parsed");
         let mut actions = Vec::new();

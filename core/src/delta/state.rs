@@ -24,6 +24,9 @@ pub(crate) struct LogState {
     pub checkpoint: i64,
     /// Of the log entry of `version`, to notice a lake that was deleted and made anew.
     pub entry_digest: Option<u64>,
+    /// How often the handle has found that entry gone, and has gone on from a checkpoint of the same versions.
+    /// The maintenance behind that checkpoint may be another than the handle has seen.
+    pub gaps: u64,
     /// The in-commit timestamp of that entry.
     pub commit_time: Option<i64>,
     /// Data files, and metadata files. The former pile up between compactions, and looking up a
@@ -46,6 +49,7 @@ impl LogState {
             version: -1,
             checkpoint: -1,
             entry_digest: None,
+            gaps: 0,
             files: Default::default(),
             tombstones: Arc::default(),
             unread: Vec::new(),
@@ -164,12 +168,22 @@ impl LogState {
         self.files().map(|file| &*file.path).collect()
     }
 
+    /// The id of the Delta table.
+    pub fn id(&self) -> Option<&str> {
+        self.metadata.as_ref().map(|metadata| metadata.id.as_str())
+    }
+
     pub fn setting(&self, key: &str) -> Option<&str> {
         self.metadata.as_ref()?.configuration.get(key)
     }
 
     pub fn is_on(&self, key: &str) -> bool {
         self.setting(key).is_some_and(|flag| flag.trim().eq_ignore_ascii_case("true"))
+    }
+
+    /// For a property that is on unless it says otherwise.
+    pub fn is_off(&self, key: &str) -> bool {
+        self.setting(key).is_some_and(|flag| flag.trim().eq_ignore_ascii_case("false"))
     }
 
     pub fn has_writer_feature(&self, feature: &str) -> bool {

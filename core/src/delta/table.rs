@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use ndlake_array::{Error, Fault, Result, fail};
 use parking_lot::Mutex;
 
 use super::cache::Cache;
+use super::paths::FOLDER;
 use super::replay;
 use super::state::LogState;
+use crate::history::tree::PageRef;
 use crate::meter::Meter;
 use crate::options::Options;
 use crate::parallel::Pending;
@@ -26,6 +28,9 @@ enum Probe {
     Passed,
 }
 
+/// Whether a state has the version whose catalog is this page. The layer that reads rows provides it.
+pub(crate) type HasVersion = fn(&DeltaTable, &LogState, PageRef) -> Result<bool>;
+
 pub(crate) struct DeltaTable {
     pub store: Arc<Store>,
     pub options: Options,
@@ -34,6 +39,9 @@ pub(crate) struct DeltaTable {
     pub(crate) copies: PerProcess<Mutex<crate::spill::copies::Copies>>,
     /// Without a lock, so that a forked child can read it.
     state: ArcSwap<LogState>,
+    /// The catalog of the newest version that has been read or written through this handle.
+    newest_seen: ArcSwapOption<PageRef>,
+    has_version: HasVersion,
     probe: PerProcess<Mutex<Probe>>,
     /// Keeps the threads of one handle from racing each other for the next log entry.
     pub(crate) commit_lock: PerProcess<Mutex<()>>,
@@ -42,16 +50,17 @@ pub(crate) struct DeltaTable {
 }
 
 impl DeltaTable {
-    pub fn open(location: &str, options: Options) -> Result<Self> {
-        DeltaTable::on(Arc::new(Store::connect(location, &options)?), options)
+    pub fn open(location: &str, options: Options, has_version: HasVersion) -> Result<Self> {
+        DeltaTable::on(Arc::new(Store::connect(location, &options)?), options, has_version)
     }
 
     /// The same store, with nothing known or cached.
     pub fn reopened(&self) -> Result<Self> {
-        DeltaTable::on(self.store.clone(), self.options.clone()).inspect(|table| table.store.early.forget(|_| true))
+        DeltaTable::on(self.store.clone(), self.options.clone(), self.has_version)
+            .inspect(|table| table.store.early.forget(|_| true))
     }
 
-    fn on(store: Arc<Store>, options: Options) -> Result<Self> {
+    fn on(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
         if let Backend::Local(folder) = &store.backend
             && folder.root.is_file()
         {
@@ -66,6 +75,8 @@ impl DeltaTable {
             options,
             cache,
             state: ArcSwap::from_pointee(LogState::empty()),
+            newest_seen: ArcSwapOption::empty(),
+            has_version,
             probe: PerProcess::new(),
             copies: PerProcess::new(),
             commit_lock: PerProcess::new(),
@@ -77,6 +88,11 @@ impl DeltaTable {
             return Err(table
                 .store
                 .not_a_lake(&format!("the folder has no Delta log and holds other files, such as {name:?}")));
+        }
+        if let (Some(asked), Some(stored)) = (table.options.chain_factor, table.state().chain_factor())
+            && asked != stored
+        {
+            fail!(Invalid, "the lake has the chain factor {stored}, not {asked}; it is chosen when a lake is created");
         }
         Ok(table)
     }
@@ -105,10 +121,9 @@ impl DeltaTable {
 
     /// Adopts `state` unless a newer one is known.
     pub fn install(&self, state: LogState) {
-        let (state, id) =
-            (Arc::new(state), |state: &LogState| state.metadata.as_ref().map(|metadata| metadata.id.clone()));
+        let state = Arc::new(state);
         self.state.rcu(|current| {
-            if current.version >= 0 && id(&state) != id(current) {
+            if current.version >= 0 && (state.id() != current.id() || state.gaps > current.gaps) {
                 self.cache.clear();
             }
             let mut newer = if state.version >= current.version { &state } else { current }.clone();
@@ -120,8 +135,41 @@ impl DeltaTable {
         });
     }
 
+    /// Notes that something may now depend on the version with this catalog.
+    pub fn note_seen(&self, catalog: PageRef) {
+        let is_newer = |seen: &Option<Arc<PageRef>>| seen.as_ref().is_none_or(|seen| seen.slot < catalog.slot);
+        if is_newer(&self.newest_seen.load()) {
+            self.newest_seen.rcu(|seen| if is_newer(seen) { Some(Arc::new(catalog)) } else { seen.clone() });
+        }
+    }
+
+    /// Catches up with the log, and refuses one that does not continue the history which this handle has seen.
     pub fn refresh(&self) -> Result<Arc<LogState>> {
-        if let Some(state) = replay::refresh(&self.store, &self.state())? {
+        // Clean-up may delete a file between the listing and the read.
+        for _ in 0..3 {
+            match self.catch_up() {
+                Err(error) if error.is(Fault::NotFound) => {}
+                result => return result,
+            }
+        }
+        self.catch_up()
+    }
+
+    fn catch_up(&self) -> Result<Arc<LogState>> {
+        // Before the log is read, so that the version cannot be newer than the state that is found.
+        let seen = self.newest_seen.load_full();
+        let known = self.state();
+        let found = replay::catch_up(&self.store, &known);
+        // A log file's name can be used again after a clean-up.
+        self.store.early.forget(|path| path.starts_with(FOLDER));
+        if let Some(state) = found? {
+            // Without the entry that we knew, a version's row must vouch for the history. Those rows stay for ever.
+            if state.gaps > known.gaps {
+                let has_seen = || seen.map_or(Ok(true), |catalog| (self.has_version)(self, &state, *catalog));
+                if state.id() != known.id() || !has_seen()? {
+                    return Err(self.store.replaced());
+                }
+            }
             self.install(state);
         }
         Ok(self.state())

@@ -39,6 +39,11 @@ pub(super) fn number_rows(state: &LogState, actions: &mut Vec<Action>) -> Result
     Ok(())
 }
 
+/// With row tracking, whether every row keeps its id. A commit that removes no file moves no row.
+pub(super) fn keeps_row_ids(state: &LogState, actions: &[Action]) -> Option<bool> {
+    state.has_writer_feature("rowTracking").then(|| actions.iter().all(|action| action.remove.is_none()))
+}
+
 /// In milliseconds, and later than that of the entry before, whatever the clocks say.
 pub(super) fn next_commit_time(state: &LogState) -> Option<i64> {
     let earliest = state.commit_time.map_or(0, |time| time.saturating_add(1));

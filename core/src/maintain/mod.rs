@@ -5,6 +5,7 @@ pub(crate) mod compact;
 pub(crate) mod expire;
 mod inventory;
 mod links;
+mod old_log;
 mod plan;
 mod recode;
 mod sweep;

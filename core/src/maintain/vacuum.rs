@@ -3,19 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ndlake_array::{Error, Result};
+use ndlake_array::{Error, Fault, Result};
 
 use super::inventory::check_whole;
-use super::unneeded::{Cutoffs, superseded, unreferenced};
+use super::old_log::superseded;
+use super::unneeded::{CLOCK_SKEW, Cutoffs, unreferenced};
 use crate::delta::features;
 use crate::delta::live_file::begun_at;
+use crate::delta::paths::FOLDER;
 use crate::delta::properties::{file_retention, log_retention};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::metadata::attempt::Step;
 use crate::metadata::records;
-use crate::store::backend::Backend;
+use crate::random::random_bits;
+use crate::store::backend::{Backend, Store};
+use crate::store::object::{Object, Put};
 
 /// How to vacuum.
 #[derive(Debug, Clone)]
@@ -64,13 +68,62 @@ fn sound_state(table: &DeltaTable) -> Result<Arc<LogState>> {
     }
 }
 
+/// The time by the store's clock: that of a file which is made for the purpose.
+fn store_time(store: &Store) -> Result<i64> {
+    let path = format!("{FOLDER}/.{:016x}.tmp", random_bits());
+    store.put(&path, Default::default(), Put::Fresh).wait()?;
+    let stamp = store.stamp(&path).wait();
+    store.discard(vec![path]);
+    Ok(stamp?.modified)
+}
+
+/// `now`, or the store's time if our clock is far ahead of it. A fast clock would cut the grace period short, and
+/// commit a cut-off that dates every later file into the future.
+fn trusted_time(store: &Store, objects: &[Object], now: i64) -> Result<i64> {
+    let is_plausible = |store_time: i64| now - store_time < CLOCK_SKEW;
+    if objects.iter().any(|object| is_plausible(object.stamp.modified)) {
+        return Ok(now);
+    }
+    match store_time(store) {
+        Ok(time) => Ok(if is_plausible(time) { now } else { time }),
+        // The store's clock has reached at least the time of its newest file.
+        Err(error) if error.is(Fault::Full) => {
+            Ok(objects.iter().map(|object| object.stamp.modified).max().unwrap_or(0))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn delete(store: &Store, files: &[&Object]) -> Result<()> {
+    store.delete(files.iter().map(|object| object.path.clone()).collect()).wait()
+}
+
+/// Commits `cutoff`, after which no writer can commit a file that was begun before it. If the disk has no room for
+/// that commit, the files that are `removed` from the table go first, since they need no such fence.
+fn fence_writers(lake: &Lake, cutoff: i64, removed: &[&Object]) -> Result<()> {
+    let commit = || {
+        change(lake, "VACUUM START", |attempt| {
+            attempt.head.vacuum_cutoff = attempt.head.vacuum_cutoff.max(cutoff);
+            Ok(Step::Commit(()))
+        })
+    };
+    match commit() {
+        Err(error) if error.is(Fault::Full) && !removed.is_empty() => delete(&lake.table.store, removed)
+            .and_then(|()| commit())
+            .map_err(|error| error.after("replaced files have been deleted to make room; run it again".to_owned())),
+        result => result,
+    }
+}
+
 pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumReport> {
     lake.housekeeper.wait();
-    let (table, now) = (&*lake.table, chrono::Utc::now().timestamp_micros());
+    let table = &*lake.table;
+    let own_time = chrono::Utc::now().timestamp_micros();
     let sound = sound_state(table)?;
+    let objects = table.store.list("", "")?;
+    let now = if options.dry_run { own_time } else { trusted_time(&table.store, &objects, own_time)? };
     let cutoff = now - options.grace.as_micros().min(1 << 62) as i64;
     let cutoffs = Cutoffs { now, begun: cutoff, removed: cutoff.min(now - file_retention(&sound)?.unwrap_or(0)) };
-    let objects = table.store.list("", "")?;
     let abort_uploads = |dry_run| match &table.store.backend {
         Backend::Remote(connection) => connection.client()?.s3.clone().map_or(Ok(0), |s3| {
             s3.abort_uploads(move |path| begun_at(path).is_some_and(|begun| begun < cutoff), dry_run).wait()
@@ -86,30 +139,32 @@ pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumRepor
             Ok(0)
         }
     })?;
-    let (mut files, mut files_spared) = find(&*table.refresh()?)?;
+    let mut unneeded = find(&*table.refresh()?)?;
     let unfinished =
         |error: Error| error.after("the vacuum is committed and may have deleted some files; run it again".to_owned());
-    if !options.dry_run && (uploads_aborted > 0 || !files.is_empty()) {
-        // From this commit on, no writer can commit a file that was begun before the cut-off.
-        change(lake, "VACUUM START", |attempt| {
-            attempt.head.vacuum_cutoff = attempt.head.vacuum_cutoff.max(cutoff);
-            Ok(Step::Commit(()))
-        })?;
+    if !options.dry_run && (uploads_aborted > 0 || !unneeded.all().is_empty()) {
+        fence_writers(lake, cutoff, &unneeded.removed)?;
         lake.housekeeper.wait();
-        (files, files_spared) = find(&table.state()).map_err(unfinished)?;
+        unneeded = find(&table.state()).map_err(unfinished)?;
         uploads_aborted = if uploads_aborted > 0 { abort_uploads(false).map_err(unfinished)? } else { 0 };
-        table.store.delete(files.iter().map(|object| object.path.clone()).collect()).wait().map_err(unfinished)?;
+        delete(&table.store, &unneeded.all()).map_err(unfinished)?;
     }
     // The log goes last, since it alone tells that a file of another engine's was the lake's.
-    let log_cutoff = log_retention(&sound)?.map(|retention| cutoffs.removed.min(now - retention));
-    let log_files = log_cutoff.map_or(Vec::new(), |cutoff| superseded(&objects, sound.checkpoint, cutoff));
+    let log_files = match log_retention(&sound)? {
+        Some(retention) => {
+            let cutoff = cutoffs.removed.min(now - retention);
+            superseded(&table.store, &objects, sound.checkpoint, cutoff, now).map_err(unfinished)?
+        }
+        None => Vec::new(),
+    };
     if !options.dry_run {
-        table.store.delete(log_files.iter().map(|object| object.path.clone()).collect()).wait().map_err(unfinished)?;
+        delete(&table.store, &log_files).map_err(unfinished)?;
     }
+    let files = unneeded.all();
     let bytes_deleted = files.iter().chain(&log_files).map(|object| object.stamp.size).sum();
     Ok(VacuumReport {
         files_deleted: files.len() as u64,
-        files_spared,
+        files_spared: unneeded.spared,
         log_files_deleted: log_files.len() as u64,
         bytes_deleted,
         uploads_aborted,

@@ -12,6 +12,8 @@ use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::{Action, Add, Format, LATEST_TXN, Metadata, Protocol, Remove, SEQUENCE_TXN, Txn};
 use crate::delta::append::{append, back_off};
 use crate::delta::features::{self, FORMAT_VERSION};
+use crate::delta::last_entry::LastEntry;
+use crate::delta::lineage::check_present;
 use crate::delta::live_file::{KEY_COLUMNS, LiveFile, PARTITION_COLUMN, begun_at};
 use crate::delta::properties::check_may_drop_rows;
 use crate::delta::state::LogState;
@@ -21,6 +23,7 @@ use crate::history::head::Commit;
 use crate::history::record::Record;
 use crate::interrupt::check_interrupt;
 use crate::parallel::{Pending, wait_for_all};
+use crate::random::random_uuid;
 use crate::rows::schema::delta_schema;
 
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
@@ -39,6 +42,8 @@ pub(crate) struct Attempt {
     pub allows: FeatureSet,
     /// Data files that must be durable before the log names them.
     pub uploads: Vec<Pending<()>>,
+    /// How many of the last added files were uploaded just now, and need no look to show that they are there.
+    pub just_uploaded: usize,
 }
 
 #[derive(Clone, Default)]
@@ -99,7 +104,7 @@ fn settings(table: &DeltaTable, state: &LogState, uses: &FeatureSet, allows: &Fe
         return Ok(Vec::from_iter(features::recorded(metadata, uses, allows).map(action)));
     }
     let metadata = Metadata {
-        id: uuid::Uuid::new_v4().to_string(),
+        id: random_uuid(),
         name: None,
         description: Some("Versioned tensors in the ndlake format".to_owned()),
         format: Format { provider: "parquet".to_owned(), options: TextMap::default() },
@@ -146,6 +151,7 @@ pub(crate) fn commit<T>(
             files: FileChanges::default(),
             allows: FeatureSet::new(),
             uploads: Vec::new(),
+            just_uploaded: 0,
         };
         let value = match build(&mut attempt)? {
             Step::Commit(value) => value,
@@ -169,26 +175,30 @@ pub(crate) fn commit<T>(
 }
 
 fn try_commit(table: &DeltaTable, operation: &str, attempt: Attempt) -> Result<bool> {
-    let Attempt { state, mut head, mut pages, mut files, allows, uploads } = attempt;
+    let Attempt { state, mut head, mut pages, files, allows, uploads, just_uploaded } = attempt;
     head.sequence += 1;
     let (sequence, latest, write_id) = (head.sequence, head.latest, pages.write_id);
     pages.vacuum_cutoff = head.vacuum_cutoff;
     pages.push(Record { commit: Some(Arc::new(head)), ..Record::new(pages.key(-(sequence as i64))) });
-    let (records, uploaded) = (pages.flush(), wait_for_all(uploads));
-    let records = uploaded.and_then(|()| check_interrupt()).and(records)?;
-    files.add.extend(pages.files.iter().cloned());
+    let last = LastEntry::read(&table.store, &state);
+    let flushed = pages.flush();
+    let records = wait_for_all(uploads).and_then(|()| check_interrupt()).and(flushed)?;
+    check_present(&table.store, &files.add[..files.add.len() - just_uploaded])?;
 
     let mut actions = settings(table, &state, &files.features, &allows)?;
     actions.extend(files.actions());
+    // These rows are new, even if the others have only moved.
+    actions.extend(pages.files.iter().map(|file| Action { add: Some(file.add.clone()), ..Action::default() }));
     for (id, number) in [(SEQUENCE_TXN, sequence), (LATEST_TXN, latest)] {
         let txn = Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) };
         actions.push(Action { txn: Some(txn), ..Action::default() });
     }
-    let outcome = append(table, operation, &state, actions, || match records::find_commit(table, sequence, latest)? {
-        Some(record) => Ok(record.write_id == write_id),
-        None if records::head(table)?.1.sequence < sequence + KEPT_COMMITS => Ok(false),
-        None => fail!(Stale, "its commit row may have been cleaned up"),
-    });
+    let outcome =
+        append(table, operation, &state, last, actions, || match records::find_commit(table, sequence, latest)? {
+            Some(record) => Ok(record.write_id == write_id),
+            None if records::head(table)?.1.sequence < sequence + KEPT_COMMITS => Ok(false),
+            None => fail!(Stale, "its commit row may have been cleaned up"),
+        });
     if matches!(outcome, Ok(true) | Err(Error::OutcomeUnknown(_))) {
         pages.files.clear();
     }
@@ -204,7 +214,9 @@ pub(crate) fn swap_files(table: &DeltaTable, files: &FileChanges) -> Result<bool
     let _guard = table.commit_lock.get().lock();
     let (state, head) = records::head(table)?;
     features::check_writable(&state).and_then(|()| files.check(&state, &head))?;
-    append(table, "OPTIMIZE", &state, files.actions(), || table.state().knows_any(&files.add))
+    let last = LastEntry::read(&table.store, &state);
+    check_present(&table.store, &files.add)?;
+    append(table, "OPTIMIZE", &state, last, files.actions(), || table.state().knows_any(&files.add))
 }
 
 /// Compaction keeps this many of the newest commit rows, for writers that need to find their own.

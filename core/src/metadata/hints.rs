@@ -49,7 +49,7 @@ pub(super) fn write_pages(table: &DeltaTable) -> Result<()> {
     }
     copied.sort_by_key(|record| record.key());
     copied.dedup_by_key(|record| record.key());
-    table.store.put(PAGES, meta_file::encode(&copied, 0, &FieldIds::default())?.1, Put::Replace).wait()
+    table.store.put(PAGES, meta_file::encode(&copied, 0, &FieldIds::default())?.1, Put::Hint).wait()
 }
 
 pub(super) fn write_head(table: &DeltaTable) -> Result<()> {

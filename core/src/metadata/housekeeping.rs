@@ -93,7 +93,7 @@ impl Drop for Housekeeper {
 pub(crate) fn write_checkpoint(table: &DeltaTable) -> Result<()> {
     let mut state = (*table.state()).clone();
     if state.version > state.checkpoint {
-        checkpoint::write(&table.store, &state)?;
+        checkpoint::write(table, &state)?;
         state.checkpoint = state.version;
         table.install(state);
     }
@@ -109,7 +109,9 @@ fn merge_tiers(table: &DeltaTable) -> Result<()> {
         tiers.entry((file.rows / 2).max(1).ilog(TIER_FILES)).or_default().push(file);
     }
     let mut full = tiers.into_values().filter(|files| files.len() as u64 >= TIER_FILES);
-    full.try_for_each(|files| {
-        rewrite(table, &files[..files.len().min(MAX_MERGED_FILES)], head.vacuum_cutoff, |_| true, 3).map(drop)
+    // A thread that has fallen behind finds more files than one merge takes.
+    full.try_for_each(|tier| {
+        let mut merges = tier.chunks(MAX_MERGED_FILES).filter(|files| files.len() as u64 >= TIER_FILES);
+        merges.try_for_each(|files| rewrite(table, files, head.vacuum_cutoff, |_| true, 3).map(drop))
     })
 }

@@ -40,6 +40,9 @@ fn checked(record: &Arc<Record>) -> Result<&Arc<Record>> {
 
 /// Caches a committed record.
 pub(crate) fn remember(table: &DeltaTable, record: &Arc<Record>) {
+    if let Some(version) = &record.version {
+        table.note_seen(version.catalog);
+    }
     table.cache.put(Key::Record(lookup_key(record)), record.clone(), record.weight() * BYTES_PER_WEIGHT);
 }
 
@@ -123,6 +126,19 @@ pub(crate) fn version(table: &DeltaTable, head: &Commit, number: u64) -> Result<
     }
 }
 
+/// Whether the files of `state` have the version with this catalog. The cache of rows is not asked, since it has
+/// that version in any case.
+pub(crate) fn has_version(table: &DeltaTable, state: &LogState, catalog: PageRef) -> Result<bool> {
+    let wanted = |bounds: &KeyBounds| admits(bounds, &PageRef { ordinal: 0, ..catalog });
+    let files = Vec::from_iter(state.files_within(FileKind::Meta, wanted));
+    let mut is_found = false;
+    meta_file::read(table, &files, RowKinds::Versions, wanted, |_, records| {
+        is_found |= records.iter().filter_map(|record| record.version.as_ref()).any(|own| own.catalog == catalog);
+        Ok(())
+    })?;
+    Ok(is_found)
+}
+
 /// Versions 1 to `head.latest`, stubs included. Only those not seen before are read.
 pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>> {
     let mut all: Vec<Version> = table.cache.get(&Key::Versions).map(Arc::unwrap_or_clone).unwrap_or_default();
@@ -146,6 +162,9 @@ pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>
             fail!(Damaged, "the row of version {number} is missing");
         }
         all.truncate(head.latest as usize);
+        if let Some(newest) = all.last() {
+            table.note_seen(newest.catalog);
+        }
         table.cache.put(Key::Versions, Arc::new(all.clone()), all.len() * BYTES_PER_WEIGHT);
     }
     all.truncate(head.latest as usize);

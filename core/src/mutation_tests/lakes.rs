@@ -88,7 +88,7 @@ fn is_usable(store: &Arc<InMemory>) -> bool {
 fn is_usable_with(store: &InMemory, files: impl IntoIterator<Item = (String, Bytes)>) -> bool {
     let copy = Arc::new(store.fork());
     let lake = open(&copy).unwrap();
-    files.into_iter().for_each(|(path, bytes)| lake.table.store.put(&path, bytes, Put::Replace).wait().unwrap());
+    files.into_iter().for_each(|(path, bytes)| lake.table.store.put(&path, bytes, Put::Hint).wait().unwrap());
     is_usable(&copy)
 }
 

@@ -23,7 +23,7 @@ use crate::stream::{batches, counted};
 
 impl Tensor {
     /// Calls `visit` on all cores with each chunk's index and chain, empty if it has no row.
-    fn visit(
+    pub(super) fn visit(
         &self,
         chunks: &[ChunkInfo],
         only: Option<&Selection>,

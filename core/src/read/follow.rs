@@ -1,8 +1,10 @@
 //! Bringing cells that a reader already holds up to date.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use ndlake_array::{Result, Selection};
+use parking_lot::Mutex;
 
 use super::chunk_info::ChunkInfo;
 use super::place::Output;
@@ -16,7 +18,8 @@ use crate::rows::row::Row;
 
 impl Tensor {
     /// [`Tensor::read_into`] for all cells, where `out` should hold those of `old`. A chunk that does, by its hash,
-    /// takes only the deltas since then, if it is stored so. Any other is fetched whole.
+    /// takes only the deltas since then, if it is stored so. Any other is fetched whole, and so is one whose hash is
+    /// wrong after the deltas.
     pub fn update(&self, old: &Tensor, out: &mut [u8]) -> Result<()> {
         let (all, spec) = (Selection::all(self.shape()), &*self.spec);
         if spec.layout.is_sparse() || spec.dtype.is_text() || out.len() != self.dense_size(&all)? {
@@ -54,24 +57,29 @@ impl Tensor {
                 Ok((hash != entry.hash).then_some((chunk, entry, row)))
             })?;
             let stale = Vec::from_iter(stale.into_iter().flatten());
-            let apply = |index: usize, rows: &[std::sync::Arc<Row>]| {
-                let (chunk, coder) = (stale[index].0, Coder { spec, origin: &stale[index].1.origin });
+            let mispatched = Mutex::new(Vec::new());
+            let apply = |index: usize, rows: &[Arc<Row>]| {
+                let (chunk, entry, _) = stale[index];
                 if rows[0].header.chain.is_empty() {
                     // SAFETY: as above.
                     return unsafe { output.place(&chunk.region, rows) };
                 }
-                let cells =
-                    Row::decode_chain(coder, Some(held(chunk)), rows)?.into_dense(&chunk.region.extent, spec)?;
-                // SAFETY: as above.
-                unsafe { output.set(&chunk.region, &cells) };
+                let coder = Coder { spec, origin: &entry.origin };
+                let patched = Row::decode_chain(coder, Some(held(chunk)), rows)?;
+                if coder.hash(&patched) == entry.hash {
+                    let cells = patched.into_dense(&chunk.region.extent, spec)?;
+                    // SAFETY: as above.
+                    unsafe { output.set(&chunk.region, &cells) };
+                } else {
+                    mispatched.lock().push(chunk.clone());
+                }
                 Ok(())
             };
-            self.in_context(reader.visit_after(
-                &Vec::from_iter(stale.iter().map(|own| own.1)),
-                |index| stale[index].2,
-                |_| true,
-                apply,
-            ))?;
+            let entries = Vec::from_iter(stale.iter().map(|own| own.1));
+            self.in_context(reader.visit_after(&entries, |index| stale[index].2, |_| true, apply))?;
+            let again: Vec<ChunkInfo> = mispatched.into_inner();
+            // SAFETY: as above; each of these chunks is listed once.
+            self.visit(&again, None, |index, rows| unsafe { output.place(&again[index].region, rows) })?;
         }
         Ok(())
     }

@@ -1,42 +1,51 @@
-//! Which files a tensor links to.
+//! Which files a lake links to.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use ndlake_array::{Error, Result, Selection};
+use ndlake_array::{Piece, Result, damaged, fail};
 
-use super::plan::BATCH;
-use super::row_reader::RowReader;
-use super::tensor::Tensor;
-use crate::chunk::codec::link::pieces_of;
 use crate::delta::features::Features;
-use crate::rows::packer::Staged;
-use crate::stream::counted;
+use crate::delta::live_file::FileKind;
+use crate::delta::table::DeltaTable;
+use crate::rows::data_file::DataFile;
+use crate::rows::fetch::Fetch;
+use crate::rows::locate::RowLocation;
 
-impl Tensor {
-    /// Refuses a file or folder on disk that it links into, since that is about to be replaced.
-    pub fn check_not_linked_to(&self, path: &Path) -> Result<()> {
-        let (table, spec, staged) = (&*self.lake.table, self.spec(), &Staged::default());
-        let has_links = Features::of(&table.state()).used.iter().any(|feature| feature == "linkedChunks");
-        let Some(real) = path.canonicalize().ok().filter(|_| has_links) else { return Ok(()) };
-        let reader = RowReader { table, staged, tensor_id: self.entry.tensor_id, spec, only: None };
-        for chunks in counted(self.stored(&Selection::all(self.shape()))?, BATCH) {
-            let chunks = chunks?;
-            let entries =
-                Vec::from_iter(chunks.iter().flat_map(|chunk| &chunk.entry).filter(|entry| entry.is_unseen()));
-            reader.visit_after(&entries, |_| None, |_| false, |index, chain| {
-                let link = chain.iter().find(|row| row.header.codec.is_link());
-                let mut pieces = link.map_or(Ok(Vec::new()), |row| pieces_of(&row.payload, &entries[index].extent, spec.dtype.size()))?;
-                pieces.dedup_by(|a, b| a.file == b.file);
-                let is_inside = |url: &str| Path::new(url).canonicalize().is_ok_and(|own| own.starts_with(&real));
-                match pieces.iter().flat_map(|piece| &piece.file).find(|file| is_inside(&file.url)) {
-                    Some(file) => Err(Error::Invalid(format!(
-                        "{:?} has cells only in {:?}, which the output would replace; choose another name, or first compact with --materialize",
-                        self.name(), file.url
-                    ))),
-                    None => Ok(()),
-                }
-            })?;
+/// Gives `visit` the place of each file that the links in one data file lead to.
+fn visit_links(table: &DeltaTable, file: &DataFile, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    let links = file.rows.iter().filter(|(_, row)| row.header.codec.is_link());
+    let chains =
+        Vec::from_iter(links.map(|(number, row)| Ok(vec![RowLocation::File(file.file.clone(), *number, row.clone())])));
+    let count = chains.len();
+    let fetch = Fetch::new(table, chains);
+    let mut seen = HashSet::new();
+    for index in 0..count {
+        let pieces: Vec<Piece> = serde_json::from_slice(fetch.take(index)?[0].payload.bytes()?).map_err(damaged)?;
+        for linked in pieces.iter().flat_map(|piece| &piece.file) {
+            if seen.insert(linked.url.clone()) {
+                visit(&linked.url)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Refuses a file or folder on disk into which any tensor of any version links.
+pub(crate) fn check_not_linked_to(table: &DeltaTable, path: &Path) -> Result<()> {
+    let has_links = Features::of(&table.state()).used.iter().any(|feature| feature == "linkedChunks");
+    let Some(real) = path.canonicalize().ok().filter(|_| has_links) else { return Ok(()) };
+    let check = |url: &str| {
+        if Path::new(url).canonicalize().is_ok_and(|linked| linked.starts_with(&real)) {
+            fail!(
+                Invalid,
+                "the lake has cells only in {url:?}, which the output would replace; choose another name, or first compact with --materialize"
+            );
         }
         Ok(())
-    }
+    };
+    table.retrying(|state| {
+        let files = Vec::from_iter(state.files_of(FileKind::Ftsf));
+        DataFile::open_each(table, &files, |_, file| visit_links(table, &*file?, check))
+    })
 }

@@ -5,7 +5,7 @@ mod chunks;
 pub(crate) mod collected;
 pub(crate) mod diff;
 mod follow;
-mod linked;
+pub(crate) mod linked;
 mod place;
 mod plan;
 pub(crate) mod row_reader;

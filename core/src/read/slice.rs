@@ -74,6 +74,7 @@ impl Tensor {
             fail!(Limit, "the {total} cells of {:?} do not fit in memory; select less", self.name());
         }
         let mut rest = (coords.spare_capacity_mut(), values.spare_capacity_mut());
+        let mut filled = 0;
         for chunks in self.plan(all)? {
             let chunks = chunks?;
             let place = |count: usize| {
@@ -90,9 +91,13 @@ impl Tensor {
                     fail!(Damaged, "the row for {} has another number of cells than its entry", chunks[index].region())
                 }
             })?;
+            filled += chunks.iter().map(count).sum::<usize>();
         }
-        // SAFETY: both passes saw the same pages, so the places adjoin and add up to these lengths, and each
-        // chunk has filled its own.
+        if filled != total {
+            fail!(Damaged, "the chunk map of {:?} lists {total} cells, and its rows have {filled}", self.name());
+        }
+        // SAFETY: the places adjoin from the start of the spare capacity, each chunk has filled its own or has
+        // failed the read, and together they have `total` cells.
         unsafe {
             coords.set_len(total * rank);
             values.set_len(total * size);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ndlake_array::{Error, Fault, Result};
+use ndlake_array::{Error, Fault, Result, Stamp};
 use parking_lot::Mutex;
 
 use super::local::{Folder, FolderUpload};
@@ -118,12 +118,23 @@ impl Store {
         }
     }
 
+    /// A file's size, time and ETag.
+    pub fn stamp(&self, path: &str) -> Pending<Stamp> {
+        match &self.backend {
+            Backend::Local(folder) => Pending::Ready(folder.stamp(path)),
+            Backend::Remote(connection) => {
+                self.meter.requests.add(1);
+                connection.start(|remote| remote.stamp(path))
+            }
+        }
+    }
+
     /// The files in and below `folder` whose paths sort after `after`.
     pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
         self.meter.requests.add(1);
         match &self.backend {
             Backend::Local(local) => local.list(folder, after),
-            Backend::Remote(connection) => connection.client()?.list(folder, after).wait(),
+            Backend::Remote(connection) => Ok(connection.client()?.list(folder, after).wait()?.objects),
         }
     }
 
@@ -174,6 +185,13 @@ impl Store {
 
     pub fn not_a_lake(&self, reason: &str) -> Error {
         Error::not_a_lake(&self.location, reason)
+    }
+
+    /// The error for a handle that has outlived its lake.
+    pub fn replaced(&self) -> Error {
+        self.not_a_lake(
+            "the one that was opened has been deleted or put back from a backup, and another is in its place; open it again",
+        )
     }
 }
 

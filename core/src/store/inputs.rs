@@ -4,13 +4,22 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ndlake_array::{Error, LinkedFile, Result, Stamp, fail};
+use ndlake_array::{Error, Fault, LinkedFile, Result, Stamp, fail};
 
 use super::backend::{Backend, Store};
 use super::location::link_form;
-use super::object::stamp_of_file;
 use crate::options::Options;
 use crate::parallel::Pending;
+
+/// What [`Files::list`] finds.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct FileListing {
+    /// The path of each file, with its size, time and ETag.
+    pub files: Vec<(String, Stamp)>,
+    /// The paths of objects that cannot be read, since they have `//`, a part `.` or `..`, or a control character.
+    pub unreachable: Vec<String>,
+}
 
 /// The files in and below a folder or URL prefix, for importers.
 #[derive(Clone)]
@@ -24,29 +33,33 @@ impl Files {
         Ok(Files { store: Arc::new(Store::connect(location, options)?) })
     }
 
-    /// The path and size of every file in and below `folder`, also behind symbolic links.
-    pub fn list(&self, folder: &str) -> Result<Vec<(String, u64)>> {
-        Ok(self.list_stamped(folder)?.into_iter().map(|(path, stamp)| (path, stamp.size)).collect())
-    }
-
-    /// [`Files::list`] with times and ETags.
-    pub fn list_stamped(&self, folder: &str) -> Result<Vec<(String, Stamp)>> {
+    /// Every file in and below `folder`, also behind symbolic links.
+    pub fn list(&self, folder: &str) -> Result<FileListing> {
         const MAX_LINKS: usize = 8;
-        let (mut files, mut folders) = (Vec::new(), vec![(folder.to_owned(), 0)]);
+        let mut listing = FileListing::default();
+        let local = match &self.store.backend {
+            Backend::Local(local) => local,
+            Backend::Remote(connection) => {
+                let listed = connection.client()?.list(folder, "").wait()?;
+                listing.files.extend(listed.objects.into_iter().map(|object| (object.path, object.stamp)));
+                listing.unreachable = listed.unreachable;
+                return Ok(listing);
+            }
+        };
+        let mut folders = vec![(folder.to_owned(), 0)];
         while let Some((folder, links)) = folders.pop() {
             if links > MAX_LINKS {
                 fail!(Limit, "{folder:?} is behind more than {MAX_LINKS} symbolic links, which may form a circle");
             }
-            for object in self.store.list(&folder, "")? {
-                match &self.store.backend {
-                    Backend::Local(local) if local.root.join(&object.path).is_dir() => {
-                        folders.push((object.path, links + 1))
-                    }
-                    _ => files.push((object.path, object.stamp)),
+            for object in local.list(&folder, "")? {
+                if local.root.join(&object.path).is_dir() {
+                    folders.push((object.path, links + 1));
+                } else {
+                    listing.files.push((object.path, object.stamp));
                 }
             }
         }
-        Ok(files)
+        Ok(listing)
     }
 
     /// The same files for a library that takes an `ObjectStore`, and whether its listings are sorted.
@@ -54,20 +67,9 @@ impl Files {
         Ok((self.store.object_store()?, self.store.is_remote()))
     }
 
-    /// The size of a file.
-    pub fn size(&self, path: &str) -> Result<u64> {
-        Ok(self.stamp(path)?.size)
-    }
-
-    /// Its size, time and ETag.
+    /// A file's size, time and ETag.
     pub fn stamp(&self, path: &str) -> Result<Stamp> {
-        match &self.store.backend {
-            Backend::Local(folder) => {
-                let path = folder.root.join(path);
-                path.metadata().and_then(|metadata| stamp_of_file(&metadata)).map_err(|error| Error::io(&path, &error))
-            }
-            Backend::Remote(connection) => connection.client()?.stamp(path).wait(),
-        }
+        self.store.stamp(path).wait()
     }
 
     /// How a link names a file.
@@ -84,11 +86,40 @@ impl Files {
         Vec::from_iter(wanted.iter().map(start)).into_iter().map(Pending::wait).collect()
     }
 
-    /// Some ranges of a file, fetched at once.
-    pub fn read(&self, path: &str, ranges: impl IntoIterator<Item = Range<u64>>) -> Result<Vec<Bytes>> {
-        let start = |range: Range<u64>| {
-            if range.is_empty() { Pending::Ready(Ok(Bytes::new())) } else { self.store.read(path, Some(range)) }
+    /// Some ranges of a file, fetched at once. They are all of the version that had `stamp`, or else it is an error.
+    pub fn read(&self, path: &str, stamp: &Stamp, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let changed = || {
+            let location = format!("{}/{path}", self.store.location.trim_end_matches('/'));
+            Error::Stale(format!("the file {location:?} changed while it was read"))
         };
-        ranges.into_iter().map(start).collect::<Vec<_>>().into_iter().map(Pending::wait).collect()
+        let start = |range: &Range<u64>| match &self.store.backend {
+            _ if range.is_empty() => Pending::Ready(Ok((Bytes::new(), stamp.clone()))),
+            Backend::Remote(connection) => connection.start(|remote| remote.read_stamped(path, range.clone())),
+            // The stamp is taken afterwards, so that it shows a write during the read.
+            Backend::Local(folder) => Pending::Ready(
+                folder.read(path, Some(range.clone())).and_then(|bytes| Ok((bytes, folder.stamp(path)?))),
+            ),
+        };
+        let finish = |(read, range): (Pending<(Bytes, Stamp)>, &Range<u64>)| match read.wait() {
+            Ok((_, now)) if !self.is_same_version(stamp, &now) => Err(changed()),
+            Ok((bytes, _)) if bytes.len() as u64 == range.end - range.start => Ok(bytes),
+            Ok(_) => Err(Error::storage(Fault::Other, path, "the file is truncated")),
+            Err(Error::Interrupted) => Err(Error::Interrupted),
+            // A range beyond the end of a shorter successor is refused, without a word of the change.
+            Err(_) if self.stamp(path).is_ok_and(|now| !self.is_same_version(stamp, &now)) => Err(changed()),
+            Err(error) => Err(error),
+        };
+        Vec::from_iter(ranges.iter().map(start)).into_iter().zip(ranges).map(finish).collect()
+    }
+
+    /// Whether two stamps of one path are of one version of the file.
+    pub fn is_same_version(&self, then: &Stamp, now: &Stamp) -> bool {
+        // A listing gives finer times than the headers of a read.
+        let precision = if self.store.is_remote() { 1_000_000 } else { 1 };
+        then.size == now.size
+            && match (&then.etag, &now.etag) {
+                (Some(old), Some(new)) => old == new,
+                _ => then.modified.abs_diff(now.modified) < precision,
+            }
     }
 }

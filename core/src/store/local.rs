@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use ndlake_array::{Error, Result, fail};
+use ndlake_array::{Error, Result, Stamp, fail};
 
 use super::object::{Object, Put, stamp_of_file};
 use crate::random::random_bits;
@@ -88,6 +88,11 @@ impl Folder {
     /// An error unless the disk could tell.
     pub fn exists(&self, path: &str) -> Result<bool> {
         self.locate(path).try_exists().map_err(|error| Error::io(self.locate(path), &error))
+    }
+
+    pub fn stamp(&self, path: &str) -> Result<Stamp> {
+        let path = self.locate(path);
+        path.metadata().and_then(|metadata| stamp_of_file(&metadata)).map_err(|error| Error::io(&path, &error))
     }
 
     pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Result<Bytes> {
@@ -176,14 +181,12 @@ impl Folder {
         let path = self.locate(path);
         let staged =
             if mode == Put::Fresh { path.clone() } else { path.with_file_name(format!(".{:016x}.tmp", random_bits())) };
-        let result = create_file(&staged).and_then(|mut file| {
-            file.write_all(bytes)?;
-            file.sync_data()?;
-            match mode {
-                Put::Create => publish(&staged, &path),
-                Put::Replace => fs::rename(&staged, &path),
-                Put::Fresh => Ok(()),
-            }
+        // A file that was there before is not ours to clean up.
+        let mut file = create_file(&staged).map_err(|error| Error::io(&path, &error))?;
+        let result = file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| match mode {
+            Put::Create => publish(&staged, &path),
+            Put::Hint => fs::rename(&staged, &path),
+            Put::Fresh => Ok(()),
         });
         if mode == Put::Create || result.is_err() {
             // A leftover is harmless, and vacuum removes it.

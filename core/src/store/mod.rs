@@ -1,8 +1,10 @@
 //! Disks and object stores: bytes in, bytes out.
 
+mod azure;
 pub(crate) mod backend;
 pub(crate) mod early;
 mod federation;
+mod google;
 pub(crate) mod inputs;
 pub(crate) mod linked;
 mod listings;
@@ -11,6 +13,7 @@ pub(crate) mod location;
 pub(crate) mod object;
 mod patience;
 mod remote;
+mod renewing;
 mod s3;
 mod settings;
 mod uploads;

@@ -28,8 +28,9 @@ pub(crate) fn stamp_of_object(meta: &ObjectMeta) -> Stamp {
 pub(crate) enum Put {
     /// Atomically, and only if the path is free.
     Create,
-    /// Atomically, over whatever is there.
-    Replace,
+    /// Atomically, over whatever is there. Readers can do without the file, so if the store throttles the write,
+    /// it is given up and counts as done. Google allows one write a second to a name, and all writers share this one.
+    Hint,
     /// Under a name that nobody else knows yet.
     Fresh,
 }

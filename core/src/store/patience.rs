@@ -4,12 +4,13 @@
 //! soon, but a throttling one deserves minutes, and so does a large upload on a slow link.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use object_store::client::{
-    HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
 };
-use object_store::{ClientConfigKey, ClientOptions};
+use object_store::{Certificate, ClientConfigKey, ClientOptions};
 
 use crate::random::random_bits;
 
@@ -23,24 +24,47 @@ const UPLOAD_TIME: Duration = Duration::from_secs(900);
 const LARGE_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Patient(Arc<Mutex<Option<HttpClient>>>);
+pub(crate) struct Patient {
+    newest: Arc<Mutex<Option<HttpClient>>>,
+    /// Trusted beside those of the system.
+    authorities: Vec<Certificate>,
+}
+
+/// Marks a request that is given up when the store asks it to wait, and tells whether it was.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Impatient(Arc<AtomicBool>);
+
+impl Impatient {
+    pub fn has_given_up(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
 
 impl Patient {
+    pub fn trusting(authorities: Vec<Certificate>) -> Self {
+        Patient { authorities, ..Patient::default() }
+    }
+
     /// The last client that it made. Once a store is built, that is the one for its requests.
     pub fn newest(&self) -> Option<HttpClient> {
-        self.0.lock().clone()
+        self.newest.lock().clone()
     }
 }
 
 impl HttpConnector for Patient {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        let options = &self.authorities.iter().cloned().fold(options.clone(), ClientOptions::with_root_certificate);
         let timeout = |options: &ClientOptions| options.get_config_value(&ClientConfigKey::Timeout);
         let for_uploads = match timeout(options) == timeout(&ClientOptions::default()) {
             true => options.clone().with_timeout(UPLOAD_TIME),
             false => options.clone(),
         };
         let usual = ReqwestConnector::default().connect(options)?;
-        Ok(self.0.lock().insert(HttpClient::new(Client { usual, for_uploads, uploads: Default::default() })).clone())
+        Ok(self
+            .newest
+            .lock()
+            .insert(HttpClient::new(Client { usual, for_uploads, uploads: Default::default() }))
+            .clone())
     }
 }
 
@@ -76,6 +100,11 @@ impl HttpService for Client {
         let (start, mut pause) = (Instant::now(), Duration::from_millis(100));
         loop {
             let (response, waits) = asks_to_wait(client.execute(request.clone()).await?).await?;
+            if waits && let Some(impatient) = request.extensions().get::<Impatient>() {
+                impatient.0.store(true, Relaxed);
+                // object_store would repeat a refusal, but not an error of this kind.
+                return Err(HttpError::new(HttpErrorKind::Unknown, std::io::Error::other("throttled")));
+            }
             if !waits || start.elapsed() > THROTTLED_FOR {
                 return if is_listing(&request) { without_odd_keys(response).await } else { Ok(response) };
             }

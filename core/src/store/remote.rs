@@ -1,7 +1,5 @@
 //! A lake on an object store.
 
-use crate::store::federation::Federated;
-use object_store::gcp::GoogleConfigKey;
 use std::collections::{BTreeMap, VecDeque};
 use std::future::Future;
 use std::ops::Range;
@@ -12,14 +10,15 @@ use futures::{StreamExt, TryStreamExt};
 use ndlake_array::{Error, Fault, Result, Stamp, fail};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use object_store::{GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload};
 use tokio::sync::Semaphore;
 
+use super::listings::with_odd_keys;
 use super::location::split_scheme;
 use super::object::{Object, Put, stamp_of_object};
-use super::patience::Patient;
+use super::patience::Impatient;
 use super::s3::S3;
-use super::settings::{bad_option, retries};
+use super::{azure, google};
 use crate::meter::Meter;
 use crate::parallel::Pending;
 
@@ -32,9 +31,17 @@ const PROBE: &str = "_ndlake/conditional-put-probe";
 pub(crate) struct Remote {
     pub store: Arc<dyn ObjectStore>,
     pub s3: Option<Arc<S3>>,
+    /// Where in its bucket the store is rooted.
+    prefix: Path,
     permits: Arc<Semaphore>,
     /// Option values that must not appear in a message.
     secrets: Arc<[String]>,
+}
+
+pub(crate) struct Listed {
+    pub objects: Vec<Object>,
+    /// The paths of the objects that cannot be read, since object_store cannot name them.
+    pub unreachable: Vec<String>,
 }
 
 fn object_path(path: &str) -> Result<Path> {
@@ -43,7 +50,8 @@ fn object_path(path: &str) -> Result<Path> {
 
 impl Remote {
     pub fn over(store: Arc<dyn ObjectStore>) -> Self {
-        Remote { store, s3: None, permits: Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT)), secrets: Arc::new([]) }
+        let permits = Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT));
+        Remote { store, s3: None, prefix: Path::default(), permits, secrets: Arc::new([]) }
     }
 
     pub fn connect(url: &str, options: &BTreeMap<String, String>) -> Result<Self> {
@@ -51,6 +59,13 @@ impl Remote {
         let rest = rest.strip_prefix('/').unwrap_or(rest);
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         let is_azure = ["az", "abfs", "abfss"].contains(&&*scheme);
+        if !is_azure && !["s3", "s3a", "gs"].contains(&&*scheme) {
+            let advice = if scheme.starts_with("http") { "download the file, or use" } else { "use" };
+            fail!(
+                Invalid,
+                "ndlake does not read the URL scheme {scheme:?}; {advice} a path, s3://, gs://, az:// or abfss://"
+            );
+        }
         if bucket.is_empty()
             || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c) || is_azure && c == '@')
             || prefix.contains('?')
@@ -64,36 +79,8 @@ impl Remote {
         let mut s3 = None;
         let store: Box<dyn ObjectStore> = match scheme.as_str() {
             "s3" | "s3a" => Box::new(s3.insert(Arc::new(S3::connect(bucket, &prefix, options)?)).store.clone()),
-            "gs" => {
-                let builder = object_store::gcp::GoogleCloudStorageBuilder::from_env()
-                    .with_http_connector(Patient::default())
-                    .with_bucket_name(bucket)
-                    .with_retry(retries());
-                let builder = options.iter().try_fold(builder, |builder, (key, value)| {
-                    key.to_lowercase().parse().map(|key| builder.with_config(key, value))
-                });
-                let mut builder = builder.map_err(bad_option)?;
-                let given = |key| builder.get_config_value(&key);
-                let has_key =
-                    given(GoogleConfigKey::ServiceAccount).or(given(GoogleConfigKey::ServiceAccountKey)).is_some();
-                if let Some(path) = given(GoogleConfigKey::ApplicationCredentials).filter(|_| !has_key)
-                    && let Some(account) = Federated::from_file(&path)?
-                {
-                    builder = builder.with_credentials(Arc::new(account));
-                }
-                Box::new(builder.build().map_err(bad_option)?)
-            }
-            _ if is_azure => {
-                let builder = object_store::azure::MicrosoftAzureBuilder::from_env()
-                    .with_http_connector(Patient::default())
-                    .with_url(format!("{scheme}://{bucket}"))
-                    .with_retry(retries());
-                let builder = options.iter().try_fold(builder, |builder, (key, value)| {
-                    key.to_lowercase().parse().map(|key| builder.with_config(key, value))
-                });
-                Box::new(builder.and_then(|builder| builder.build()).map_err(bad_option)?)
-            }
-            _ => fail!(Invalid, "unknown URL scheme {scheme:?}; use a path, s3://, gs://, az:// or abfss://"),
+            "gs" => Box::new(google::connect(bucket, options)?),
+            _ => Box::new(azure::connect(&scheme, bucket, options)?),
         };
         let is_secret =
             |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
@@ -106,12 +93,17 @@ impl Remote {
             .filter(|(name, value)| is_secret(name) && value.len() >= 8)
             .map(|pair| pair.1)
             .collect();
-        Ok(Remote { s3, secrets, ..Remote::over(Arc::new(PrefixStore::new(store, prefix))) })
+        Ok(Remote { s3, secrets, prefix: prefix.clone(), ..Remote::over(Arc::new(PrefixStore::new(store, prefix))) })
     }
 
     fn failure(&self, path: &str, error: &object_store::Error) -> Error {
         use object_store::Error as Cause;
-        let text = error.to_string();
+        let mut text = error.to_string();
+        // "error sending request" alone does not say that a certificate was refused, or a host not found.
+        let causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+        if let Some(first_cause) = causes.last().map(ToString::to_string).filter(|cause| !text.contains(cause)) {
+            text = format!("{text}: {first_cause}");
+        }
         let has = |codes: &[&str]| codes.iter().any(|code| text.contains(code));
         let fault = match error {
             _ if has(&["NoSuchBucket", "ContainerNotFound"]) => Fault::NoBucket,
@@ -175,21 +167,30 @@ impl Remote {
         self.request(path, async |store, path| Ok(stamp_of_object(&store.head(&path).await?)))
     }
 
-    pub fn list(&self, folder: &str, after: &str) -> Pending<Vec<Object>> {
+    pub fn list(&self, folder: &str, after: &str) -> Pending<Listed> {
         let after = Some(Path::from(after)).filter(|_| !after.is_empty());
+        let top = if self.prefix.as_ref().is_empty() { String::new() } else { format!("{}/", self.prefix) };
         self.request(folder, async move |store, folder| {
-            let objects =
+            let found =
                 after.map_or_else(|| store.list(Some(&folder)), |after| store.list_with_offset(Some(&folder), &after));
-            objects
-                .map_ok(|meta| Object { path: meta.location.to_string(), stamp: stamp_of_object(&meta) })
-                .try_collect()
-                .await
+            let found = found.map_ok(|meta| Object { path: meta.location.to_string(), stamp: stamp_of_object(&meta) });
+            let (objects, odd_keys) = with_odd_keys(found.try_collect::<Vec<_>>()).await;
+            let unreachable = odd_keys.iter().filter_map(|key| key.strip_prefix(&top)).map(str::to_owned).collect();
+            Ok(Listed { objects: objects?, unreachable })
         })
     }
 
     pub fn put(&self, path: &str, bytes: impl Into<PutPayload>, mode: Put) -> Pending<()> {
-        let (payload, mode) = (bytes.into(), if mode == Put::Create { PutMode::Create } else { PutMode::Overwrite });
-        self.request(path, async move |store, path| store.put_opts(&path, payload, mode.into()).await.map(drop))
+        let payload = bytes.into();
+        let mut options = PutOptions::from(if mode == Put::Create { PutMode::Create } else { PutMode::Overwrite });
+        let impatient = Impatient::default();
+        if mode == Put::Hint {
+            options.extensions.insert(impatient.clone());
+        }
+        self.request(path, async move |store, path| match store.put_opts(&path, payload, options).await {
+            Err(_) if impatient.has_given_up() => Ok(()),
+            result => result.map(drop),
+        })
     }
 
     /// Whether the store refuses a conditional PUT on an object that exists.

@@ -2,23 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use aws_config::Region;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::meta::credentials::CredentialsProviderChain;
 use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
-use aws_credential_types::Credentials;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_runtime::env_config::property::PropertiesKey;
 use ndlake_array::{Error, Fault, Result};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::path::Path;
-use object_store::{ClientConfigKey, CredentialProvider};
+use object_store::{Certificate, ClientConfigKey};
 
 use super::patience::Patient;
-use super::settings::{bad_option, retries};
+use super::renewing::Renewing;
+use super::settings::{Topic, bad_option, gather, retries};
 use crate::parallel::Pending;
 
 const DEFAULT_REGION: &str = "us-east-1";
@@ -34,34 +33,14 @@ pub(crate) struct S3 {
     pub requester_pays: bool,
 }
 
-/// Credentials from the SDK's chain, renewed shortly before they expire.
-#[derive(Debug)]
-struct Renewing {
-    chain: SharedCredentialsProvider,
-    current: tokio::sync::Mutex<Credentials>,
-}
-
-#[async_trait::async_trait]
-impl CredentialProvider for Renewing {
-    type Credential = AwsCredential;
-
-    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let mut current = self.current.lock().await;
-        if current.expiry().is_some_and(|expiry| expiry < SystemTime::now() + Duration::from_secs(120)) {
-            let renewed = self.chain.provide_credentials().await;
-            *current = renewed
-                .map_err(|error| object_store::Error::Unauthenticated { path: String::new(), source: error.into() })?;
-        }
-        let (key_id, secret_key) = (current.access_key_id().to_owned(), current.secret_access_key().to_owned());
-        Ok(Arc::new(AwsCredential { key_id, secret_key, token: current.session_token().map(str::to_owned) }))
-    }
-}
-
-/// Adds the region and the endpoint of a profile, where they are missing.
-async fn complete_from_profile(mut builder: AmazonS3Builder, profile: Option<String>) -> Result<AmazonS3Builder> {
+/// Adds the region and the endpoint of a profile, where they are missing. Also returns its `ca_bundle`.
+async fn complete_from_profile(
+    mut builder: AmazonS3Builder,
+    profile: Option<String>,
+) -> Result<(AmazonS3Builder, Option<String>)> {
     let (disk, environment, paths) = Default::default();
     let Ok(files) = aws_config::profile::load(&disk, &environment, &paths, profile.map(Into::into)).await else {
-        return Ok(builder);
+        return Ok((builder, None));
     };
     if let (None, Some(region)) = (builder.get_config_value(&Key::Region), files.get("region")) {
         builder = builder.with_region(region);
@@ -72,6 +51,59 @@ async fn complete_from_profile(mut builder: AmazonS3Builder, profile: Option<Str
     });
     if let (None, Some(endpoint)) = (endpoint_of(&builder), own.map(String::as_str).or(files.get("endpoint_url"))) {
         builder = builder.with_endpoint(endpoint);
+    }
+    Ok((builder, files.get("ca_bundle").map(str::to_owned)))
+}
+
+/// The certificates in a PEM file.
+fn authorities_in(path: &str) -> Result<Vec<Certificate>> {
+    let unusable = |cause: &dyn std::fmt::Display| bad_option(format_args!("the CA bundle {path:?}: {cause}"));
+    let bundle = std::fs::read(path).map_err(|error| unusable(&error))?;
+    let authorities = Certificate::from_pem_bundle(&bundle).map_err(|error| unusable(&error))?;
+    if authorities.is_empty() { Err(unusable(&"it has no certificate in PEM")) } else { Ok(authorities) }
+}
+
+fn topic(key: &Key) -> Topic {
+    match key {
+        Key::AccessKeyId | Key::SecretAccessKey | Key::Token | Key::SkipSignature => Topic::Identity,
+        Key::Bucket => Topic::Bucket,
+        _ => Topic::Other,
+    }
+}
+
+/// Takes the options that are ours, and not object_store's, out of `options`.
+fn take_option(options: &mut BTreeMap<String, String>, name: &str) -> Option<String> {
+    let is_named = |key: &String, _: &mut String| key.to_lowercase().trim_start_matches("aws_") == name;
+    options.extract_if(.., is_named).last().map(|(_, value)| value)
+}
+
+/// The builder with the environment and the options, which win.
+fn configured(bucket: &str, options: &BTreeMap<String, String>, has_profile: bool) -> Result<AmazonS3Builder> {
+    let given =
+        |wanted: Key| options.iter().find(|(name, _)| name.to_lowercase().parse().is_ok_and(|key: Key| key == wanted));
+    let has_key = given(Key::AccessKeyId).is_some();
+    if has_key != given(Key::SecretAccessKey).is_some() || given(Key::Token).is_some() && !has_key {
+        return Err(bad_option(
+            "give the options access_key_id and secret_access_key together, and a token only with them",
+        ));
+    }
+    if has_key && has_profile {
+        return Err(bad_option("give either a profile or keys"));
+    }
+    let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retries());
+    for (key, value) in gather("AWS_", options, bucket, topic)? {
+        builder = match key {
+            Key::SkipSignature if has_profile && given(key).is_none() => builder,
+            // The value of AWS's own header and variable.
+            Key::RequestPayer if value.eq_ignore_ascii_case("requester") => builder.with_config(key, "true"),
+            _ => builder.with_config(key, value),
+        };
+    }
+    // The builder prefers the second of each pair, which the environment may have set.
+    for (general, specific) in [(Key::Endpoint, Key::S3Endpoint), (Key::DefaultRegion, Key::Region)] {
+        if let (Some((_, value)), None) = (given(general), given(specific)) {
+            builder = builder.with_config(specific, value);
+        }
     }
     Ok(builder)
 }
@@ -102,7 +134,12 @@ async fn complete_from_chain(
         SharedCredentialsProvider::new(DefaultCredentialsChain::builder().region(region).build().await)
     };
     let current = chain.provide_credentials().await.map_err(|error| Error::storage(Fault::NoCredentials, format!("s3://{bucket}"), format!("{error}; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or AWS_SKIP_SIGNATURE=true for a public bucket")))?;
-    Ok(builder.with_credentials(Arc::new(Renewing { chain, current: current.into() })))
+    Ok(builder.with_credentials(Arc::new(Renewing::new(chain, current))))
+}
+
+/// As object_store reads a flag.
+fn is_true(value: &str) -> bool {
+    ["true", "1", "yes", "y", "on"].contains(&&*value.to_lowercase())
 }
 
 fn endpoint_of(builder: &AmazonS3Builder) -> Option<String> {
@@ -111,44 +148,20 @@ fn endpoint_of(builder: &AmazonS3Builder) -> Option<String> {
 
 impl S3 {
     pub fn connect(bucket: &str, prefix: &Path, options: &BTreeMap<String, String>) -> Result<Self> {
-        let connector = Patient::default();
-        let mut builder = AmazonS3Builder::new()
-            .with_http_connector(connector.clone())
-            .with_bucket_name(bucket)
-            .with_retry(retries());
-        // A token belongs to the keys that it came with.
-        let has_own_keys =
-            options.keys().any(|name| name.to_lowercase().parse().is_ok_and(|key: Key| key == Key::AccessKeyId));
-        for (name, value) in std::env::vars_os() {
-            let key =
-                name.to_str().filter(|name| name.starts_with("AWS_")).and_then(|name| name.to_lowercase().parse().ok());
-            if let (Some(key), Some(value)) = (key.filter(|key| !(has_own_keys && *key == Key::Token)), value.to_str())
-            {
-                builder = builder.with_config(key, value);
-            }
-        }
-        let mut profile = None;
-        for (name, value) in options {
-            match name.to_lowercase().as_str() {
-                "profile" | "aws_profile" => profile = Some(value.clone()),
-                name => {
-                    let key = name.parse().map_err(bad_option)?;
-                    // The S3-specific endpoint wins over the general one, so an option must set it.
-                    builder = builder.with_config(if key == Key::Endpoint { Key::S3Endpoint } else { key }, value);
-                }
-            }
-        }
+        let mut options = options.clone();
+        let profile = take_option(&mut options, "profile");
+        let ca_bundle = take_option(&mut options, "ca_bundle")
+            .or_else(|| std::env::var("AWS_CA_BUNDLE").ok().filter(|path| !path.is_empty()));
+        let builder = configured(bucket, &options, profile.is_some())?;
         let has_keys = [Key::AccessKeyId, Key::SecretAccessKey]
             .iter()
             .all(|key| builder.get_config_value(key).is_some_and(|value| !value.is_empty()));
-        let [is_anonymous, requester_pays] = [Key::SkipSignature, Key::RequestPayer].map(|key| {
-            builder
-                .get_config_value(&key)
-                .is_some_and(|value| ["true", "1", "yes", "y", "on"].contains(&&*value.to_lowercase()))
-        });
-        if builder.get_config_value(&Key::Region).is_none() || endpoint_of(&builder).is_none() {
-            builder = Pending::spawn(complete_from_profile(builder, profile.clone())).wait()?;
-        }
+        let [is_anonymous, requester_pays] = [Key::SkipSignature, Key::RequestPayer]
+            .map(|key| builder.get_config_value(&key).is_some_and(|value| is_true(&value)));
+        let (mut builder, profile_bundle) = Pending::spawn(complete_from_profile(builder, profile.clone())).wait()?;
+        let authorities = ca_bundle.or(profile_bundle).map_or(Ok(Vec::new()), |path| authorities_in(&path))?;
+        let connector = Patient::trusting(authorities);
+        builder = builder.with_http_connector(connector.clone());
         if profile.is_some() || !(has_keys || is_anonymous) {
             builder = Pending::spawn(complete_from_chain(builder, profile, bucket.to_owned())).wait()?;
         }
@@ -158,6 +171,9 @@ impl S3 {
                 return Err(bad_option("the endpoint must not hold a password"));
             }
             Some(Ok(url)) if url.scheme() == "http" => {
+                if take_option(&mut options, "allow_http").is_some_and(|value| !is_true(&value)) {
+                    return Err(bad_option("the endpoint begins with http://, which the option allow_http forbids"));
+                }
                 builder = builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true")
             }
             Some(Ok(url)) if url.scheme() == "https" => {}
@@ -183,6 +199,7 @@ impl S3 {
 #[test]
 fn a_directory_bucket_is_addressed_in_its_zone() {
     use object_store::signer::Signer;
+    use std::time::Duration;
     let keys = [("access_key_id", "a"), ("secret_access_key", "b"), ("region", "us-east-1")];
     let options = keys.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
     let s3 = S3::connect("fast--use1-az4--x-s3", &Path::default(), &options).unwrap();

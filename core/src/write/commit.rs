@@ -107,7 +107,7 @@ impl Transaction {
         self.check_owner()?;
         match &self.broken {
             Some(error) => fail!(Invalid, "the transaction cannot go on, because one of its writes failed: {error}"),
-            None => Ok(()),
+            None => self.check_like_was_used(),
         }
     }
 
@@ -123,7 +123,10 @@ impl Transaction {
             // The workers may have begun from a later version than this transaction.
             table.refresh()?;
         }
+        let earlier = self.packer.files.len();
         let mut uploads = self.packer.seal()?;
+        // On a disk, a file that is sealed now may have been opened long ago.
+        let mut just_uploaded = if table.store.is_remote() { self.packer.files.len() - earlier } else { 0 };
         let result = attempt::commit(table, "WRITE", |attempt| {
             if let Some(number) = self.key.clone().map_or(Ok(None), |key| names::named(table, &attempt.head, key))? {
                 return Ok(Step::Skip((records::version(table, &attempt.head, number)?, false)));
@@ -134,7 +137,8 @@ impl Transaction {
             if self.has_receipts && attempt.state.knows_any(&self.packer.files)? {
                 fail!(Invalid, "a receipt has been committed before");
             }
-            if attempt.head.epoch != self.epoch {
+            if attempt.head.epoch != self.epoch || attempt.state.gaps != self.state.gaps {
+                just_uploaded = 0;
                 wait_for_all(std::mem::take(&mut uploads))?;
                 self.redo_stale_deltas(attempt)?;
             }
@@ -162,6 +166,7 @@ impl Transaction {
             };
             self.key.iter().try_for_each(|key| attempt.set_name(table, key.clone(), Some(version.number)))?;
             attempt.uploads = std::mem::take(&mut uploads);
+            attempt.just_uploaded = just_uploaded;
             Ok(Step::Commit((version, true)))
         });
         // Any that are left are of files that no commit names.

@@ -54,10 +54,12 @@ impl Encoder<'_> {
     }
 
     /// `pieces` are those that the chunk has, and the source's cells go to `bounds`. `None` if they must be copied.
+    /// `stored` has the pieces of the chunk's committed row and of its current one, where those are links.
     fn linked(
         &self,
         (origin, state): (&[u64], &Change),
         mut pieces: Vec<Piece>,
+        stored: [&Option<Vec<Piece>>; 2],
         source: &dyn DenseSource,
         bounds: &Region,
     ) -> Result<Option<Outcome>> {
@@ -86,11 +88,25 @@ impl Encoder<'_> {
             .map_err(|_| ndlake_array::Error::Invalid(format!("the chunk {in_source} does not fit its file")))?;
         let mut hasher = blake3::Hasher::new_derive_key("ndlake link");
         hasher.update(payload.bytes()?).update(bytemuck::cast_slice(&chunk.extent));
-        let hash = hasher.update(&spec.fill).update(spec.dtype.to_string().as_bytes()).finalize().into();
+        hasher.update(&spec.fill).update(spec.dtype.to_string().as_bytes());
+        let fresh_hash: [u8; 32] = hasher.finalize().into();
         let becomes = |after| Change { before: state.before.clone(), after, base_bytes: 0 };
-        if let Some(same) = [&state.before, &state.after].into_iter().flatten().find(|entry| entry.hash == hash) {
-            return Ok(Some((becomes(Some(same.clone())), None)));
+        for (entry, stored) in [&state.before, &state.after].into_iter().zip(stored) {
+            let Some(entry) = entry else { continue };
+            // A relink changes a row's pieces and leaves its entry, so the hash alone does not tell where it leads.
+            let is_same = match stored {
+                Some(stored) => entry.extent == chunk.extent && payload_of(stored)?.bytes()? == payload.bytes()?,
+                None => entry.hash == fresh_hash,
+            };
+            if is_same {
+                return Ok(Some((becomes(Some(entry.clone())), None)));
+            }
+            if entry.hash == fresh_hash {
+                // Merges go by the hash, and must see that the chunk has changed.
+                hasher.update(&entry.row.write_id.to_le_bytes());
+            }
         }
+        let hash = hasher.finalize().into();
         let encoded = Encoded::new(codec, &chunk.extent, &payload, codec.form())?;
         let (entry, lineage) = (
             ChunkEntry { row: self.ids.next(), ..ChunkEntry::unseen(chunk, hash) },
@@ -124,22 +140,22 @@ impl Editor<'_> {
     pub(super) fn link(&mut self, jobs: Vec<Job>, bounds: &Region, source: &dyn DenseSource) -> Result<Vec<Job>> {
         let encoder = self.encoder;
         let states = self.draft.look_up(encoder.table, &Vec::from_iter(jobs.iter().map(|job| &job.origin)))?;
-        let olds = Vec::from_iter(
-            jobs.iter().zip(&states).map(|(job, state)| state.after.as_deref().filter(|_| job.needs_old)),
-        );
-        let kept = self.pieces_of(&olds)?;
+        let current = self.pieces_of(&Vec::from_iter(states.iter().map(|state| state.after.as_deref())))?;
+        let replaced = states.iter().map(|state| state.before.as_deref().filter(|_| state.before != state.after));
+        let replaced = self.pieces_of(&Vec::from_iter(replaced))?;
         let outcomes = parallel::map(jobs.len(), |index| {
-            // A chunk that keeps some of its cells can be linked only if those are.
-            if olds[index].is_some() && kept[index].is_none() {
-                encoder.unlinked.add(1);
-                return Ok(None);
-            }
-            encoder.linked(
-                (&jobs[index].origin, &states[index]),
-                kept[index].clone().unwrap_or_default(),
-                source,
-                bounds,
-            )
+            let state = &states[index];
+            let kept = match &current[index] {
+                _ if !jobs[index].needs_old || state.after.is_none() => Vec::new(),
+                Some(pieces) => pieces.clone(),
+                // A chunk that keeps some of its cells can be linked only if those are.
+                None => {
+                    encoder.unlinked.add(1);
+                    return Ok(None);
+                }
+            };
+            let committed = if state.before == state.after { &current[index] } else { &replaced[index] };
+            encoder.linked((&jobs[index].origin, state), kept, [committed, &current[index]], source, bounds)
         })?;
         let is_linked = Vec::from_iter(outcomes.iter().map(Option::is_some));
         self.record(jobs.iter().zip(&states).zip(outcomes).filter_map(|(job, outcome)| Some((job, outcome?))))?;

@@ -9,6 +9,7 @@ use super::pick_layout::LayoutRequest;
 use super::source::{Source, placed, runs_of, text_lengths};
 use super::spool::Spool;
 use super::transaction::Transaction;
+use crate::attributes::SPARSE_KIND;
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::history::entry::TensorEntry;
 use crate::history::name::check_tensor;
@@ -30,6 +31,11 @@ fn describe(
     is_dense: bool,
 ) -> Result<TensorSpec> {
     let kept_fill = old.filter(|old| is_dense && old.dtype == dtype).map(|old| old.fill.clone());
+    let inherited = |old: &TensorSpec| {
+        let mut attributes = old.attributes_for(dtype);
+        attributes.retain(|key, _| !(is_dense && key == SPARSE_KIND));
+        attributes
+    };
     let spec = TensorSpec {
         dtype,
         fill: options.fill.clone().or(kept_fill).unwrap_or_else(|| vec![0; dtype.size()]),
@@ -38,7 +44,7 @@ fn describe(
             .clone()
             .or_else(|| old.filter(|old| old.shape.len() == shape.len()).map(|old| old.dims.clone()))
             .unwrap_or_default(),
-        attributes: options.attributes.clone().or_else(|| old.map(|old| old.attributes_for(dtype))).unwrap_or_default(),
+        attributes: options.attributes.clone().or_else(|| old.map(inherited)).unwrap_or_default(),
         layout: Layout::Ftsf(vec![1; shape.len()]),
         layout_reason: None,
         codec: options.codec.or(old.map(|old| old.codec)).unwrap_or_default(),
@@ -348,6 +354,12 @@ impl Transaction {
         if spec.dtype.is_text() || unlisted(source).is_some_and(|fill| fill != zero) {
             fail!(Invalid, "tensor {name:?}: only numbers can be added, and those that are not listed must be 0");
         }
+        if self.duplicates.0 != Duplicates::Sum {
+            fail!(
+                Invalid,
+                "tensor {name:?}: cells that are added are always summed, so give no other rule for duplicates"
+            );
+        }
         let spool = self.spool(source, &zero, None)?;
         check_inside(&spool, &spec.shape)
             .map_err(|error| about(name)(Error::OutOfRange(format!("{error}; resize it first"))))?;
@@ -402,6 +414,8 @@ impl Transaction {
                 || options.chunks.is_some()
                 || options.codec.is_some()
                 || options.tolerance.is_some()
+                || options.dims.is_some()
+                || options.attributes.is_some()
         });
         let options = WriteOptions {
             fill: Some(spec.fill.clone()),

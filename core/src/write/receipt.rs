@@ -90,13 +90,16 @@ impl Receipt {
 
 impl Transaction {
     fn table_id(&self) -> Option<String> {
-        self.state.metadata.as_ref().map(|metadata| metadata.id.clone())
+        self.state.id().map(str::to_owned)
     }
 
     /// Uploads everything and commits nothing. If the receipt is never committed, vacuum deletes
     /// its files after the grace period.
     pub fn stage(mut self) -> Result<Receipt> {
         self.check_intact()?;
+        if self.key.is_some() {
+            fail!(Invalid, "a receipt has no idempotency key; give the key to the transaction that absorbs it");
+        }
         self.packer.seal_and_wait()?;
         let drafts = std::mem::take(&mut self.drafts)
             .into_iter()

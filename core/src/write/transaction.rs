@@ -66,6 +66,8 @@ pub struct Transaction {
     pub(super) duplicates: (Duplicates, u64),
     shares_rows: bool,
     pub(super) like: Option<Like>,
+    /// What tensors were asked to be like, until one has been.
+    pub(super) unused_like: Option<String>,
     /// The error that interrupted a change half-way.
     pub(super) broken: Option<Error>,
 }
@@ -103,6 +105,7 @@ impl Transaction {
             duplicates: Default::default(),
             shares_rows: false,
             like: None,
+            unused_like: None,
             broken: None,
         })
     }
@@ -287,18 +290,18 @@ impl Transaction {
     /// [`Transaction::copy`] from a tensor of any kept version of this lake.
     pub fn copy_from(&mut self, from: &Tensor, to: &str) -> Result<()> {
         check_tensor(to)?;
-        let id = |lake: &Lake| {
-            (
-                lake.table.state().metadata.as_ref().map(|metadata| metadata.id.clone()),
-                lake.table.store.location.clone(),
-            )
-        };
+        let id = |lake: &Lake| (lake.table.state().id().map(str::to_owned), lake.table.store.location.clone());
         if !Arc::ptr_eq(&from.lake.table, &self.lake.table) && id(&from.lake) != id(&self.lake) {
             fail!(
                 Invalid,
                 "{:?} is in another lake, so its rows cannot be shared; write a slice of it instead",
                 from.name()
             );
+        }
+        if !Arc::ptr_eq(&from.lake.table, &self.lake.table) {
+            // Each handle then vouches for the log that is there now, and so both are on one history.
+            from.lake.refresh()?;
+            self.lake.refresh()?;
         }
         self.reused.insert(from.version());
         self.draft(to).map(|draft| draft.reset(Some(TensorEntry { name: to.to_owned(), ..(*from.entry).clone() })))

@@ -10,12 +10,11 @@ use hdf5_metno_sys::h5d::{
 use hdf5_metno_sys::h5f::H5Fget_name;
 use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::{H5Pget_external_count, H5Pget_fill_time, H5Pget_fill_value, H5Pget_layout};
-use hdf5_metno_sys::h5s::H5Sget_simple_extent_dims;
 use hdf5_metno_sys::h5t::{H5T_order_t, H5Tcopy, H5Tequal, H5Tget_size, H5Tset_order};
-use ndlake_core::{Filter, MAX_RANK, Piece, Region, Result, Selection, fail};
+use ndlake_core::{Filter, Piece, Region, Result, Selection, fail};
 
 use super::driver::ROOT;
-use super::library::{DEFAULT, Id, copied, h5, h5_id};
+use super::library::{DEFAULT, Id, UNLIMITED, copied, h5, h5_id};
 use crate::blob::Blob;
 
 unsafe extern "C" {
@@ -64,10 +63,9 @@ unsafe extern "C" fn note(origin: *const u64, skipped: c_uint, offset: u64, leng
 
 /// The library gives wrong places for the chunks of an extensible array that grows along a later axis.
 fn lists_rightly(dataset: &Id, space: &Id) -> Result<bool> {
-    let (mut kind, mut most) = (0, [0; MAX_RANK]);
+    let mut kind = 0;
     h5!(H5Dget_chunk_index_type(dataset.0, &mut kind))?;
-    h5!(H5Sget_simple_extent_dims(space.0, std::ptr::null_mut(), most.as_mut_ptr()))?;
-    Ok(kind != EXTENSIBLE_ARRAY || most[0] == u64::MAX)
+    Ok(kind != EXTENSIBLE_ARRAY || space.largest_shape()?.first() == Some(&UNLIMITED))
 }
 
 impl ChunkIndex {

@@ -18,6 +18,7 @@ use hdf5_metno_sys::h5p::{H5P_CLS_FILE_ACCESS, H5Pcreate, H5Pset_driver};
 use hdf5_metno_sys::h5z::{H5Z_FLAG_REVERSE, H5Z_class2_t, H5Z_func_t, H5Zregister};
 use ndlake_core::{Files, Filter, Result};
 
+use super::heap;
 use super::library::{Id, c_string, h5, h5_id, text};
 use crate::blob::Blob;
 use crate::input::guarded;
@@ -53,7 +54,7 @@ impl Reach {
             return Some(self.blob.clone());
         }
         let (folder, path) = (self.folder.as_ref()?, name.strip_prefix("/.ndlake/").unwrap_or(name));
-        Some(Blob::stored(folder, path, folder.size(path).ok()?).beside(&self.blob))
+        Some(Blob::stored(folder, path, folder.stamp(path).ok()?).beside(&self.blob))
     }
 }
 
@@ -75,6 +76,8 @@ struct File {
     /// Metadata is read in many small pieces, which on an object store must not be a request each.
     blocks: LruCache<u64, Bytes>,
     end_of_addresses: haddr_t,
+    /// The bytes that a length takes in this file, once its superblock has been read.
+    length_size: Option<usize>,
 }
 
 /// `H5FD_class_t` of HDF5 2, whose binding in hdf5-metno-sys lacks fields. Callbacks that we leave out are 0.
@@ -112,6 +115,7 @@ extern "C" fn open(name: *const c_char, _: c_uint, _: hid_t, _: haddr_t) -> Opti
         blob,
         blocks,
         end_of_addresses: 0,
+        length_size: None,
     }))
 }
 
@@ -154,11 +158,27 @@ impl File {
         self.blocks.insert(first, block.clone());
         Ok(block.slice((start - first) as usize..(start - first + len) as usize))
     }
+
+    /// [`File::read`] that refuses what would hang the library.
+    fn read_checked(&mut self, start: u64, len: u64) -> Result<Bytes> {
+        let bytes = self.read(start, len)?;
+        match self.length_size {
+            None => self.length_size = heap::length_size(&bytes),
+            Some(length_size) => {
+                let blob = self.blob.clone();
+                heap::check(&bytes, blob.len.saturating_sub(start), length_size, |offset, len| {
+                    self.read(start + offset, len)
+                })
+                .inspect_err(|error| blob.note_failure(error))?;
+            }
+        }
+        Ok(bytes)
+    }
 }
 
 /// The library expects zeros beyond the end of the file, whose length it has checked. The blob keeps why a read failed.
 extern "C" fn read(file: &mut File, _: c_int, _: hid_t, start: haddr_t, size: usize, out: *mut u8) -> herr_t {
-    let Ok(bytes) = file.read(start, file.blob.len.saturating_sub(start).min(size as u64)) else { return -1 };
+    let Ok(bytes) = file.read_checked(start, file.blob.len.saturating_sub(start).min(size as u64)) else { return -1 };
     let len = bytes.len().min(size);
     // SAFETY: `out` has room for `size` bytes, and no more are written.
     unsafe {

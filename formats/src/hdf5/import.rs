@@ -11,7 +11,8 @@ use ndlake_core::{Attributes, DType, Files, Region, Result, TypedAttribute, slab
 use super::attributes;
 use super::dataset::{Dataset, OpenFile, Storage};
 use super::driver::{ROOT, Reach, open_file};
-use super::library::{DEFAULT, Id, h5, h5_id};
+use super::heap::SUPERBLOCK_MAGIC as MAGIC;
+use super::library::{DEFAULT, Id, UNLIMITED, h5, h5_id};
 use super::links::{Allowed, Identity, Object, Walk, describe, name_of, out_of_reach};
 use super::types::{ENUM_KEY, Item, parts};
 use crate::blob::{Blob, Scratch};
@@ -20,11 +21,12 @@ use crate::netcdf::{self, Variable};
 use crate::record::Stored;
 use crate::spooled::{Spooled, ragged};
 
-const MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
 /// How NetCDF begins the `NAME` of a dimension scale that only gives a length.
 pub(crate) const BARE_DIMENSION: &str = "This is a netCDF dimension but not a netCDF variable.";
 /// What it puts before the name of a variable that is not the coordinate of its namesake dimension.
 pub(crate) const NOT_A_COORDINATE: &str = "_nc4_non_coord_";
+/// Keeps the `NAME` of a dimension scale outside NetCDF, for an export to HDF5.
+pub(crate) const SCALE_NOTE: &str = "_ndlake:scale";
 const BOOKKEEPING: [&str; 4] = ["_NCProperties", "_Netcdf4Dimid", "_nc3_strict", "_Netcdf4Coordinates"];
 
 /// The signature follows the owner's block, whose size is 0 or a power of two from 512 on.
@@ -88,6 +90,9 @@ fn describe_all(file: &OpenFile, objects: Vec<Object>, is_netcdf: bool, input: &
         let shape =
             if h5!(H5Sget_simple_extent_type(space.0))? == H5S_class_t::H5S_NULL { vec![0] } else { space.shape()? };
         let is_scale = attributes.get("CLASS").is_some_and(|class| class == "DIMENSION_SCALE");
+        if is_scale && is_netcdf && space.largest_shape()?.first() == Some(&UNLIMITED) {
+            netcdf::note_unlimited(input, &name);
+        }
         let mut dimensions: Vec<_> =
             attributes::scales(&opened)?.iter().map(|scale| Some(describe(scale.as_ref()?).ok()?.0)).collect();
         dimensions.resize(shape.len(), None);
@@ -205,10 +210,12 @@ impl Importer {
         let dims = is_named
             .then(|| Vec::from_iter((0..shape.len()).map(|axis| dim(axis).unwrap_or_else(|| format!("d{axis}")))));
         remove(&mut attributes, &BOOKKEEPING);
-        remove(
-            &mut attributes,
-            if is_scale && self.is_netcdf { &["DIMENSION_LABELS", "CLASS", "NAME"] } else { &["DIMENSION_LABELS"] },
-        );
+        remove(&mut attributes, &["DIMENSION_LABELS"]);
+        if is_scale {
+            attributes.remove("CLASS");
+            let scale_name = attributes.remove("NAME").unwrap_or_else(|| "".into());
+            attributes.extend((!self.is_netcdf).then(|| (SCALE_NOTE.to_owned(), scale_name)));
+        }
         if parts.iter().any(|(field, _)| !field.is_empty()) {
             self.input.groups.push((name.clone(), std::mem::take(&mut attributes)));
         }

@@ -12,6 +12,9 @@ use ndlake_core::{Error, MAX_RANK, Region, Result};
 /// The default of any property list.
 pub(crate) const DEFAULT: hid_t = 0;
 
+/// The largest length of an axis that can grow without end.
+pub(crate) const UNLIMITED: u64 = u64::MAX;
+
 /// Calls a function under the library's lock, and turns a negative result into its error. Each pointer
 /// that is passed must be valid for what the function's documentation says it reads or writes.
 macro_rules! h5 {
@@ -62,7 +65,8 @@ pub(crate) fn failure() -> Error {
         0
     }
     let mut all = Vec::<String>::new();
-    // SAFETY: the caller holds the lock, and the list outlives the walk.
+    let _lock = lock();
+    // SAFETY: the lock is held, and the list outlives the walk.
     unsafe { H5Ewalk2(H5E_DEFAULT, H5E_direction_t::H5E_WALK_DOWNWARD, Some(note), (&raw mut all).cast()) };
     all.drain(all.len().min(1)..all.len().saturating_sub(1).max(all.len().min(1)));
     Error::Invalid(format!("HDF5: {}", all.join(": ").replace("synchronously ", "").escape_debug()))
@@ -78,7 +82,7 @@ pub(crate) unsafe fn text(pointer: *const c_char) -> String {
 /// Takes over a string that the library has allocated.
 ///
 /// # Safety
-/// `pointer` is null, or such a string.
+/// `pointer` is null, or such a string, and the caller holds the library's [`lock`].
 pub(crate) unsafe fn taken(pointer: *mut c_char) -> CString {
     // SAFETY: the caller's promise. It is not used after it is freed.
     unsafe {
@@ -120,6 +124,19 @@ impl Id {
         let mut shape = [0; MAX_RANK];
         let rank = h5!(H5Sget_simple_extent_dims(self.0, shape.as_mut_ptr(), std::ptr::null_mut()))?;
         Ok(shape[..rank as usize].to_vec())
+    }
+
+    /// A dataspace that can grow up to `largest`.
+    pub fn growing_space(shape: &[u64], largest: &[u64]) -> Result<Id> {
+        assert_eq!(shape.len(), largest.len(), "the library reads as many items of both");
+        h5_id!(H5Screate_simple(shape.len() as i32, shape.as_ptr(), largest.as_ptr()))
+    }
+
+    /// Up to which a dataspace can grow.
+    pub fn largest_shape(&self) -> Result<Vec<u64>> {
+        let mut largest = [0; MAX_RANK];
+        let rank = h5!(H5Sget_simple_extent_dims(self.0, std::ptr::null_mut(), largest.as_mut_ptr()))?;
+        Ok(largest[..rank as usize].to_vec())
     }
 
     /// Selects a box of a dataspace of the same rank.

@@ -4,10 +4,11 @@ mod attributes;
 mod chunk_index;
 mod dataset;
 mod driver;
+mod heap;
 mod import;
 pub(crate) mod library;
 mod links;
 pub(crate) mod types;
 
 pub(crate) use driver::LINK_BLOCK;
-pub(crate) use import::{BARE_DIMENSION, NOT_A_COORDINATE, is_hdf5, open};
+pub(crate) use import::{BARE_DIMENSION, NOT_A_COORDINATE, SCALE_NOTE, is_hdf5, open};

@@ -163,7 +163,6 @@ pub(super) fn parts(kind: &Id, is_netcdf: bool) -> Result<Parts> {
 fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
     let (class, unsupported) = (h5!(H5Tget_class(kind.0))?, |what| vec![(String::new(), Err(what))]);
     let (copy, base) = (|| h5_id!(H5Tcopy(kind.0)), || h5_id!(H5Tget_super(kind.0)));
-    let native = || h5_id!(H5Tget_native_type(kind.0, H5T_direction_t::H5T_DIR_ASCEND));
     if depth > MAX_RANK {
         fail!(Limit, "a type is nested more than {MAX_RANK} deep");
     }
@@ -179,7 +178,12 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
                 h5!(H5Tset_order(memory.0, H5T_order_t::H5T_ORDER_BE))?;
                 only(memory, Item::Fixed(Stored::Number(dtype, true)))
             }
-            Some(dtype) => number(if class == H5T_BITFIELD { native()? } else { number_type(dtype)? }, dtype),
+            // The native type of a bit field goes by its precision, and may be narrower than the dtype.
+            Some(dtype) if class == H5T_BITFIELD => {
+                let width = dtype.size().ilog2() as usize;
+                number(h5_id!(H5Tcopy(*[H5T_STD_B8LE, H5T_STD_B16LE, H5T_STD_B32LE, H5T_STD_B64LE][width]))?, dtype)
+            }
+            Some(dtype) => number(number_type(dtype)?, dtype),
             None => unsupported("number of more than 64 bits"),
         },
         H5T_class_t::H5T_COMPLEX => match complex(&base()?)? {
@@ -218,6 +222,9 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
                         part.inner = [&shape[..rank], &part.inner].concat();
                     }
                     Ok(Part { memory, inner, item, .. }) if let (Item::Fixed(stored), []) = (*item, &inner[..]) => {
+                        if size(memory)? != stored.size() {
+                            fail!(Invalid, "the values of ragged rows have an unexpected size");
+                        }
                         (*memory, *item) = (h5_id!(H5Tvlen_create(memory.0))?, Item::Ragged(stored));
                     }
                     Ok(_) => *found = Err("ragged rows of arrays or of strings"),
@@ -267,6 +274,7 @@ impl Part {
                     lengths.push(if address == 0 { 0 } else { len as u64 });
                     if address != 0 {
                         // SAFETY: the library has put the address of `len` values there, which are not freed yet.
+                        // Each has the size of `stored`, as `parts_at` has checked.
                         values.extend_from_slice(unsafe {
                             std::slice::from_raw_parts(address as *const u8, len * stored.size())
                         });

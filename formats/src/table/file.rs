@@ -9,6 +9,7 @@ use super::{csv, delta};
 use crate::blob::{Blob, Scratch};
 use crate::columnar::batches;
 use crate::input::{guarded, invalid};
+use crate::pattern::refuse_unreachable;
 
 enum Rows {
     /// Parquet or Arrow files with one schema.
@@ -25,6 +26,10 @@ pub struct TableFile {
     rows: Rows,
 }
 
+fn is_parquet(path: &str) -> bool {
+    path.to_lowercase().ends_with(".parquet") && !path.starts_with(['.', '_'])
+}
+
 impl TableFile {
     /// Reads its description, and a CSV file whole.
     pub fn open(location: &str, options: &Options) -> Result<Self> {
@@ -37,25 +42,31 @@ impl TableFile {
         let path = ndlake_core::local_path(location)?.map(|path| std::path::Path::new(".").join(path));
         let (folder, name) = crate::detect::split(path.as_deref().and_then(|path| path.to_str()).unwrap_or(location));
         let files = Files::open(folder, options)?;
-        let blobs = match files.size(name) {
-            Ok(size) if !path.as_ref().is_some_and(|path| path.is_dir()) => vec![Blob::stored(&files, name, size)],
+        let blobs = match files.stamp(name) {
+            Ok(stamp) if !path.as_ref().is_some_and(|path| path.is_dir()) => vec![Blob::stored(&files, name, stamp)],
             Err(error) if !matches!(error, Error::Storage { fault: Fault::NotFound, .. }) => return Err(error),
             _ => {
                 let files = Files::open(location, options)?;
-                let mut inside = files.list("")?;
+                let listing = files.list("")?;
+                refuse_unreachable(listing.unreachable.iter().filter(|path| is_parquet(path)))?;
+                let mut inside = listing.files;
                 if inside.iter().any(|(path, _)| path.starts_with("_delta_log/")) {
                     let table = delta::Table::open(&files)?;
-                    return Ok((table.schema.clone(), inside.iter().map(|file| file.1 / 8).sum(), Rows::Delta(table)));
+                    return Ok((
+                        table.schema.clone(),
+                        inside.iter().map(|file| file.1.size / 8).sum(),
+                        Rows::Delta(table),
+                    ));
                 }
-                inside.retain(|(path, _)| path.to_lowercase().ends_with(".parquet") && !path.starts_with(['.', '_']));
+                inside.retain(|(path, _)| is_parquet(path));
                 if inside.iter().any(|(path, _)| path.contains('=')) {
                     fail!(
                         Unsupported,
                         "the folder is partitioned, and its files lack those columns; give a Delta table or one file"
                     );
                 }
-                inside.sort();
-                Vec::from_iter(inside.into_iter().map(|(path, size)| Blob::stored(&files, &path, size)))
+                inside.sort_by(|a, b| a.0.cmp(&b.0));
+                Vec::from_iter(inside.into_iter().map(|(path, stamp)| Blob::stored(&files, &path, stamp)))
             }
         };
         let Some(first) = blobs.first() else {

@@ -172,24 +172,69 @@ pub(super) struct Records {
     tokens: Tokens,
     /// Whether each row begins with a label, which is not counted among its fields.
     pub has_labels: bool,
+    /// The number of fields in the last line that had no comment mark.
+    width: Option<usize>,
+    /// The last comment before any such line.
+    opening_comment: String,
 }
 
 impl Records {
     pub fn new(blob: &Blob, dialect: &Dialect) -> Self {
         let marks = Marks { comma_is_decimal: dialect.comma_is_decimal.into(), point_is_decimal: false.into() };
-        Records { lines: Lines::new(blob), marks, tokens: Tokens::new(dialect), has_labels: false }
+        let tokens = Tokens::new(dialect);
+        Records {
+            lines: Lines::new(blob),
+            marks,
+            tokens,
+            has_labels: false,
+            width: None,
+            opening_comment: String::new(),
+        }
     }
 
     pub fn advance(&mut self) -> Result<bool> {
         while self.lines.advance()? {
-            if !is_comment(self.lines.line()) {
-                self.tokens.split(self.lines.line());
-                if !self.tokens.fields.is_empty() {
-                    return Ok(true);
-                }
+            let is_marked = is_comment(self.lines.line());
+            if is_marked && !self.has_labels {
+                continue;
+            }
+            self.tokens.split(self.lines.line());
+            if !is_marked && !self.tokens.fields.is_empty() {
+                self.width = Some(self.tokens.padded_len);
+                return Ok(true);
+            }
+            if is_marked && self.width.is_none() {
+                self.lines.line().clone_into(&mut self.opening_comment);
+            } else if is_marked && self.is_labelled_row() {
+                return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// The fields of the line that are numbers, or say that one is missing.
+    fn numbers_in_row(&self) -> usize {
+        let is_number =
+            |field: &str| self.marks.clone().number(field).is_ok() || !field.is_empty() && is_missing(field);
+        (0..self.len()).filter(|&index| is_number(self.field(index))).count()
+    }
+
+    /// Whether a line with a comment mark is a row whose label begins so, such as `% change` or `#2 store`.
+    fn is_labelled_row(&self) -> bool {
+        let fits = self.width.is_some_and(|width| (self.tokens.fields.len()..=self.tokens.padded_len).contains(&width));
+        // Between spaces, a sentence may well have as many words as the table has columns.
+        let needed = if self.tokens.reader.is_some() { 1 } else { self.len().max(1) };
+        fits && self.numbers_in_row() >= needed
+    }
+
+    /// The comment just before the current row, which is the first, if it names each column, as in `#id,a,b`.
+    fn commented_header(&mut self) -> Vec<String> {
+        let width = self.tokens.padded_len;
+        self.tokens.split(&self.opening_comment);
+        let is_header = self.tokens.reader.is_some() && self.tokens.padded_len == width && self.numbers_in_row() == 0;
+        let header = if is_header { self.names() } else { Vec::new() };
+        self.tokens.split(self.lines.line());
+        header
     }
 
     /// Moves to the next row that is mostly numbers, and returns the fields of the row before it.
@@ -208,7 +253,7 @@ impl Records {
             let filled = (0..self.len()).filter(|&index| !self.field(index).is_empty()).count();
             let is_header = self.field(self.len().saturating_sub(1)).eq_ignore_ascii_case("value");
             if !is_header && (2 * numeric > filled || 2 * numeric == filled && looks_numeric(&0)) {
-                return Ok(Some(before));
+                return Ok(Some(if before.is_empty() && self.has_labels { self.commented_header() } else { before }));
             }
             let row = self.names();
             // A row of units may follow the header of a list of cells.

@@ -7,13 +7,15 @@ mod table;
 mod tns;
 
 pub(crate) use fields::is_missing;
+pub(crate) use table::LABEL_KEYS;
 
-use ndlake_core::{DType, Result, fail};
+use ndlake_core::{DType, Result, Source, fail};
 
 use crate::blob::Blob;
 use crate::input::{Input, ReadOptions};
 
 pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
+    let options = &ReadOptions { dtype: options.dtype.or(options.default_dtype), ..options.clone() };
     if let Some(dtype) = options.dtype.filter(|dtype| dtype.is_text()) {
         fail!(Invalid, "a text file is read as numbers, not as {dtype}; bring text in Parquet, Zarr, HDF5 or .npy");
     }
@@ -29,7 +31,7 @@ pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Inp
     let name = name.to_lowercase();
     let extension = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
     // Without its header, a .tns file looks like any table of numbers.
-    match extension {
+    let mut input = match extension {
         _ if begins("matrixmarket") => mtx::open(blob, &start, options).map(Input::of),
         "mtx" => fail!(Invalid, "the %%MatrixMarket line is missing"),
         _ if extension == "tns" || begins("sptensor") => tns::open(blob, &start, options),
@@ -42,7 +44,11 @@ pub(crate) fn open(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Inp
             let hint = is_unclear
                 .then(|| "it was read as a matrix; if it lists coordinates and a value, pass --coordinates".to_owned());
             input.warnings.extend(hint);
+            input.syntax.is_csv = true;
             Ok(input)
         }
-    }
+    }?;
+    input.syntax.is_text = true;
+    input.syntax.lists_cells = input.tensors.iter().any(|tensor| matches!(tensor.source(), Source::Sparse(_)));
+    Ok(input)
 }

@@ -10,6 +10,9 @@ use crate::raw::RawArray;
 /// The labels of rows are kept as an attribute up to this many bytes.
 const MAX_LABEL_BYTES: usize = 1 << 20;
 
+/// The attributes in which a matrix keeps its header and its first column.
+pub(crate) const LABEL_KEYS: [&str; 2] = ["columns", "rows"];
+
 /// Where a file's rows of numbers are.
 #[derive(Clone)]
 struct Table {
@@ -113,6 +116,7 @@ impl Table {
         input
             .warnings
             .extend(records.lines.gap.map(|line| format!("the empty rows from line {line} on were taken for padding")));
+        input.tensors[0].has_only_labels = true;
         input.tensors[0].options.attributes = Some(attributes).filter(|attributes| !attributes.is_empty());
         Ok(input)
     }

@@ -119,6 +119,19 @@ impl Form {
         Ok(form)
     }
 
+    /// The item for the `_FillValue` among `attributes`, if that is one number of the variable's `dtype`.
+    pub fn fill_item(&self, dtype: DType, attributes: &Attributes) -> Result<Option<Vec<u8>>> {
+        let is_one_cell = |fill: &TypedAttribute| fill.dtype == dtype && fill.shape.is_empty() && !dtype.is_text();
+        let mut item = None;
+        if let Some(fill) = TypedAttribute::of(attributes, "_FillValue").filter(is_one_cell) {
+            self.with_items(dtype, &fill.cells, |items| {
+                item = Some(items.to_vec());
+                Ok(())
+            })?;
+        }
+        Ok(item)
+    }
+
     /// Lends `write` the items for some cells.
     pub fn with_items(&self, dtype: DType, cells: &[u8], write: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         match self.conversion {
@@ -156,6 +169,13 @@ pub(super) fn cast_fill_value(attributes: &mut Attributes, dtype: DType) {
     }
 }
 
+/// Writes `_FillValue` in the type of its variable, which NetCDF demands also of an enum. `item` is one of that type.
+pub(super) fn put_fill_value(dataset: &Id, kind: &Id, item: &[u8]) -> Result<()> {
+    let space = Id::space(&[1])?;
+    let attribute = h5_id!(H5Acreate2(dataset.0, c"_FillValue".as_ptr(), kind.0, space.0, DEFAULT, DEFAULT))?;
+    h5!(H5Awrite(attribute.0, kind.0, item.as_ptr().cast())).map(drop)
+}
+
 pub(super) fn put_attribute(
     object: &Id,
     key: &str,
@@ -171,8 +191,13 @@ pub(super) fn put_attribute(
     } else if shape.is_empty() && is_netcdf {
         shape.push(1);
     }
-    let space = if cells.is_empty() { h5_id!(H5Screate(H5S_class_t::H5S_NULL))? } else { Id::space(&shape)? };
+    // Empty text has no other form in NetCDF, whose library also writes an empty list so.
+    let is_null = cells.is_empty() && (is_netcdf || shape.is_empty());
+    let space = if is_null { h5_id!(H5Screate(H5S_class_t::H5S_NULL))? } else { Id::space(&shape)? };
     let attribute = h5_id!(H5Acreate2(object.0, name.as_ptr(), form.kind.0, space.0, DEFAULT, DEFAULT))?;
+    if cells.is_empty() {
+        return Ok(());
+    }
     form.with_items(dtype, &cells, |items| h5!(H5Awrite(attribute.0, form.kind.0, items.as_ptr().cast())).map(drop))
 }
 

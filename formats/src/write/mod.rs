@@ -4,7 +4,9 @@ mod binary;
 mod cells;
 mod hdf5;
 mod hdf5_cells;
+mod hdf5_dataset;
 mod model;
+mod netcdf;
 mod output;
 mod png;
 mod selected;
@@ -44,7 +46,9 @@ fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
 /// becomes a folder again under any other name.
 pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path: &Path) -> Result<()> {
     if let Some(target) = path.to_str().map_or(Ok(Some(path.to_owned())), ndlake_core::local_path)? {
-        slices.iter().try_for_each(|(_, slice)| slice.tensor().check_not_linked_to(&target))?;
+        let mut lakes = Vec::from_iter(slices.iter().map(|(_, slice)| slice.tensor().lake()));
+        lakes.dedup_by(|a, b| a.location() == b.location());
+        lakes.iter().try_for_each(|lake| lake.check_not_linked_to(&target))?;
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let (format, is_zipped) =
@@ -54,7 +58,8 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
         slices.iter().cloned().partition(|(_, slice)| crate::model::is_file(&slice.tensor().spec().attributes));
     let slices = if weights.is_empty() { slices } else { &weights };
     if !(is_text || !is_zipped && (CONTAINERS.contains(&format) || ["npy", "parquet", "png"].contains(&format))) {
-        if !files.is_empty() && !weights.is_empty() {
+        let is_model = !files.is_empty() || groups.iter().any(|(_, own)| own.contains_key(crate::model::WEIGHTS_NOTE));
+        if is_model && !weights.is_empty() {
             let staging = Staging::new(path)?;
             check_dense(&Vec::from_iter(weights.iter().map(|own| &own.1)), &staging)?;
             return model::write(&weights, &files, groups, staging.path()).and_then(|()| staging.publish());

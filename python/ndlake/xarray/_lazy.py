@@ -9,21 +9,18 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from ndlake._snapshot import Snapshot
-from ndlake.errors import ConflictError
-from ndlake.xarray._origin import Origin, State
+from ndlake.xarray._origin import Origin
 from ndlake.xarray._traced import origins_in, traced
 
 
 class DecodedArray(BackendArray):
     """Lies above xarray's decoders, since those return plain arrays."""
 
-    def __init__(self, decoded: xr.Variable, snapshot: Snapshot, origin: Origin) -> None:
+    def __init__(self, decoded: xr.Variable, origin: Origin) -> None:
         self.shape = decoded.shape
         self.dtype = decoded.dtype
         # By position, since a variable may have one dimension twice.
         self.decoded = xr.Variable([f"d{axis}" for axis in range(decoded.ndim)], decoded._data)
-        self.snapshot = snapshot
         self.origin = origin
         #: What is read. It stays when a write moves the origin on.
         self.state = origin.state
@@ -36,9 +33,6 @@ class DecodedArray(BackendArray):
         return await asyncio.to_thread(self.__getitem__, key)
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
-        # Another process finds the version by its number alone.
-        if State.of(self.snapshot) != self.state:
-            raise ConflictError(f"{self.origin.location!r} is no longer the lake that was opened; open it again")
         return np.asarray(self.decoded[key].data)
 
     def digest(self) -> str:

@@ -1,6 +1,5 @@
 """Where and when a dataset was read."""
 
-import json
 import uuid
 import weakref
 from collections.abc import Callable
@@ -19,12 +18,11 @@ class State(NamedTuple):
     """A version, told apart from the one that has its number in a lake made anew."""
 
     number: int
-    id: str
+    time: int
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "State":
-        fields = json.loads(snapshot._native.version())
-        return cls(fields["number"], fields.get("id") or fields["time"])
+        return cls(snapshot._number, snapshot._time)
 
 
 @dataclass(eq=False)

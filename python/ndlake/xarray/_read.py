@@ -108,7 +108,7 @@ class _Group(AbstractDataStore):
         dataset = StoreBackendEntrypoint().open_dataset(self, **decoding)
         for variable in dataset.variables.values():
             if not isinstance(variable, xr.IndexVariable):
-                variable.data = indexing.LazilyIndexedArray(DecodedArray(variable, self.snapshot, self.origin))
+                variable.data = indexing.LazilyIndexedArray(DecodedArray(variable, self.origin))
         return dataset
 
 

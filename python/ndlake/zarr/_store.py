@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import os
 import uuid
 import weakref
@@ -17,7 +16,7 @@ from ndlake import _convert
 from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
-from ndlake.errors import ConflictError, InvalidError
+from ndlake.errors import InvalidError
 from ndlake.zarr import _xarray
 from ndlake.zarr._hierarchy import Hierarchy
 from ndlake.zarr._source import Source
@@ -37,11 +36,6 @@ def _threads(process: int) -> ThreadPoolExecutor:
 
 async def _run(call: Callable[[], Result]) -> Result:
     return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
-
-
-def _version_id(snapshot: Snapshot) -> str:
-    fields = json.loads(snapshot._native.version())
-    return fields.get("id") or fields["time"]
 
 
 def _part(data: bytes, wanted: abc.ByteRequest | None) -> bytes:
@@ -68,8 +62,6 @@ class Store(abc.Store):
     def __init__(self, source: Transaction | Snapshot | Lake, *, read_only: bool = False) -> None:
         super().__init__(read_only=read_only or not isinstance(source, Transaction))
         self._hierarchy: Hierarchy | None
-        #: Tells a version from the one that has its number in a lake made anew.
-        self._version: str | None = None
         if isinstance(source, Transaction):
             if (key := source._adapters.get("zarr key")) is None:
                 key = source._adapters["zarr key"] = uuid.uuid4().hex
@@ -78,7 +70,6 @@ class Store(abc.Store):
         else:
             snapshot = source.head() if isinstance(source, Lake) else source
             self._key, self._hierarchy = snapshot, Hierarchy(Source(snapshot))
-            self._version = _version_id(snapshot)
 
     @property
     def _is_ndlake_transaction(self) -> bool:
@@ -94,9 +85,6 @@ class Store(abc.Store):
     @property
     def _keys(self) -> Hierarchy:
         if self._hierarchy is None and isinstance(self._key, Snapshot):
-            if _version_id(self._key) != self._version:
-                location = self._key._handle.location
-                raise ConflictError(f"{location!r} is no longer the lake that was opened; open it again")
             self._hierarchy = Hierarchy(Source(self._key))
         elif self._hierarchy is None:
             self._hierarchy = _writers.get(self._key)
@@ -122,7 +110,7 @@ class Store(abc.Store):
 
     def _identity(self) -> object:
         if isinstance(self._key, Snapshot):
-            return self._key._handle.location, self._key._number, self._version
+            return self._key._handle.location, self._key._number, self._key._time
         return self._key
 
     def __eq__(self, other: object) -> bool:

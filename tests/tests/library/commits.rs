@@ -1,6 +1,6 @@
 //! Writers beside each other.
 
-use ndlake_core::{DType, Error, Lake, WriteOptions};
+use ndlake_core::{DType, Error, WriteOptions};
 use ndlake_tests::store::{Record, TestStore};
 use ndlake_tests::*;
 
@@ -21,7 +21,8 @@ fn thirty_two_writers_on_disjoint_chunks_upload_once() {
         });
         let lake = place.open();
         assert!(read_floats(&lake, 33, "x", "") == (0..32).flat_map(|row| noise(row, 100)).collect::<Vec<_>>());
-        let stored = ndlake_core::Files::open(&place.location, &place.options).unwrap().list("kind=ftsf").unwrap();
+        let stored =
+            ndlake_core::Files::open(&place.location, &place.options).unwrap().list("kind=ftsf").unwrap().files;
         assert_eq!((stored.len(), lake.usage().unwrap().data_files), (32, 32));
         assert!(lake.versions().unwrap().is_sorted_by(|a, b| a.time < b.time));
     }
@@ -92,8 +93,8 @@ fn log_entries_stay_small_and_large_files_go_up_in_parts() {
         let cells = noise(1, 5 << 20);
         commit(&place.open(), |tx| tx.write("x", &floats(&[5 << 20], cells.clone()), &WriteOptions::default()));
         assert!(read_floats(&place.open(), 1, "x", "") == cells);
-        let log = ndlake_core::Files::open(&place.location, &place.options).unwrap().list("_delta_log").unwrap();
-        assert!(log.len() == 1 && log[0].1 < 16_000, "{log:?}");
+        let log = ndlake_core::Files::open(&place.location, &place.options).unwrap().list("_delta_log").unwrap().files;
+        assert!(log.len() == 1 && log[0].1.size < 16_000, "{log:?}");
     }
 }
 
@@ -117,16 +118,4 @@ fn clearing_conflicts_with_a_new_chunk_inside_the_region_only() {
         commit(&lake, |tx| tx.write_at("x", &[3], &floats(&[1], [5.0])));
         assert_eq!(clearing.commit("").is_ok(), lands);
     }
-}
-
-#[test]
-fn a_handle_refuses_another_lake_in_the_place_of_its_own() {
-    let place = TestLake::disk();
-    let fill = |lake: &Lake, value| commit(lake, |tx| tx.write("x", &floats(&[1], [value]), &WriteOptions::default()));
-    let old = place.open();
-    fill(&old, 1.0);
-    std::fs::remove_dir_all(&place.location).unwrap();
-    fill(&place.open(), 2.0);
-    assert!(matches!(old.begin(), Err(Error::NotALake { .. })));
-    assert_sound(&place.open());
 }

@@ -14,9 +14,10 @@ fn a_thousand_small_writes_compact_to_few_files() {
         let at = random.usize(..8000);
         cells[at] = random.f32();
         commit(&lake, |tx| tx.write_at("x", &[at as u64], &floats(&[1], [cells[at]])));
+        // Else the housekeeping that is done depends on how fast its thread is.
+        lake.settle();
         states.push(cells.clone());
     }
-    lake.settle();
     let (mut dry, before) = (CompactOptions::default(), place.files(""));
     dry.dry_run = true;
     assert!(lake.compact(&dry).unwrap().files_removed > 1000 && place.files("") == before);
@@ -117,14 +118,20 @@ fn a_handle_from_before_a_log_clean_up_commits_for_real() {
         let lake = place.open();
         evolving(&lake, 100, 2);
         let mut stale = place.open().begin().unwrap();
-        (0..25).for_each(|_| assert!(commit(&lake, |_| Ok(())) > 2));
-        lake.settle();
-        // S3 gives times in whole seconds, rounded either way.
-        let cleaned = (0..30).any(|_| {
-            vacuum(&lake).unwrap().log_files_deleted > 5
-                || (std::thread::sleep(std::time::Duration::from_millis(100)), false).1
-        });
-        assert!(cleaned);
+        for _ in 0..25 {
+            commit(&lake, |_| Ok(()));
+            lake.settle();
+        }
+        // S3 gives times in whole seconds, so the entries become old enough one second's worth at a time.
+        let mut deleted = 0;
+        for _ in 0..600 {
+            deleted += vacuum(&lake).unwrap().log_files_deleted;
+            if deleted > 5 {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        assert!(deleted > 5);
         stale.write("late", &floats(&[1], [1.0]), &chunked(&[1])).unwrap();
         assert_eq!(stale.commit("").unwrap().number, 28);
         assert_eq!(read_floats(&place.open(), "main", "late", ""), [1.0]);

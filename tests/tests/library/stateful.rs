@@ -447,7 +447,7 @@ fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operation
     assert_sound(&lake);
     lake.settle();
     let (usage, files) =
-        (lake.usage().unwrap(), Files::open(&place.location, &place.options).unwrap().list("").unwrap());
+        (lake.usage().unwrap(), Files::open(&place.location, &place.options).unwrap().list("").unwrap().files);
     let stored = files.iter().filter(|(path, _)| path.starts_with("kind=") && !path.starts_with("kind=meta")).count();
     assert_eq!(stored as u64, usage.data_files, "failed writes have left files that vacuum keeps");
 }

@@ -1,0 +1,55 @@
+//! Showing that a write extends the very log that it was computed from.
+//!
+//! Put-if-absent says only that a name was free, which it also is in a lake that has been made anew or put back from
+//! a backup. So a writer reads the entry that it builds on both before and after it writes.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ndlake_array::{Fault, Result, fail};
+
+use super::last_entry::LastEntry;
+use super::live_file::LiveFile;
+use super::replay;
+use super::state::LogState;
+use super::table::DeltaTable;
+use crate::store::backend::Store;
+
+/// Before a write: whether `state` is still of this log. If its entry is gone, a refresh tells a clean-up from
+/// another lake. False means that the caller must begin again from the newer state.
+pub(crate) fn may_extend(table: &DeltaTable, state: &LogState, last: LastEntry) -> Result<bool> {
+    Ok(state.version < 0 || last.is_unchanged()? || table.refresh()?.version == state.version)
+}
+
+/// Refuses to name files that are not there, as after the lake was put back from a backup of the state that we know.
+pub(crate) fn check_present(store: &Store, files: &[Arc<LiveFile>]) -> Result<()> {
+    let stamps = Vec::from_iter(files.iter().map(|file| store.stamp(&file.path)));
+    for (file, stamp) in files.iter().zip(stamps) {
+        match stamp.wait() {
+            Err(error) if error.is(Fault::NotFound) => fail!(
+                Stale,
+                "{}, which this write has uploaded, is gone: a vacuum has deleted it, or the lake was replaced",
+                file.path
+            ),
+            stamp => stamp?,
+        };
+    }
+    Ok(())
+}
+
+/// After a write: whether it went into another log than that of `state`. `last` was started after the write.
+pub(super) fn is_foreign(store: &Store, state: &LogState, last: LastEntry) -> Result<bool> {
+    if state.entry_digest.is_none() || last.is_unchanged()? {
+        return Ok(false);
+    }
+    // Clean-up takes an entry only once a later checkpoint exists, so this listing must follow the read.
+    Ok(!replay::is_overtaken(store, state.version + 1)?)
+}
+
+/// Deletes a file that we have written into a foreign log, unless it is that log's own by now.
+pub(super) fn withdraw(store: &Store, path: &str, content: &Bytes) -> Result<()> {
+    if store.read_if_present(path)?.as_ref() == Some(content) {
+        store.delete(vec![path.to_owned()]).wait()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! Connecting to Azure's blob storage.
+
+use std::collections::BTreeMap;
+
+use ndlake_array::Result;
+use object_store::azure::{AzureConfigKey as Key, MicrosoftAzure, MicrosoftAzureBuilder};
+
+use super::patience::Patient;
+use super::settings::{Topic, bad_option, gather, retries};
+
+/// The ids of a client and of its tenant are no credentials by themselves, and may go with a secret from elsewhere.
+fn topic(key: &Key) -> Topic {
+    match key {
+        Key::AccessKey
+        | Key::ClientSecret
+        | Key::SasKey
+        | Key::Token
+        | Key::FederatedTokenFile
+        | Key::UseAzureCli
+        | Key::SkipSignature => Topic::Identity,
+        Key::ContainerName => Topic::Bucket,
+        _ => Topic::Other,
+    }
+}
+
+/// `authority` is a container, perhaps with `@` and the account's host.
+pub(super) fn connect(scheme: &str, authority: &str, options: &BTreeMap<String, String>) -> Result<MicrosoftAzure> {
+    let container = authority.split('@').next().unwrap_or_default();
+    let mut builder = MicrosoftAzureBuilder::new()
+        .with_http_connector(Patient::default())
+        .with_url(format!("{scheme}://{authority}"))
+        .with_retry(retries());
+    // Where Azure's own services tell a program to get its tokens.
+    if let Ok(endpoint) = std::env::var("IDENTITY_ENDPOINT") {
+        builder = builder.with_msi_endpoint(endpoint);
+    }
+    for (key, value) in gather("AZURE_", options, container, topic)? {
+        builder = builder.with_config(key, value);
+    }
+    builder.build().map_err(bad_option)
+}

@@ -1,0 +1,54 @@
+//! Checking a global heap before the library reads it. A heap has no checksum, and the library never gets past an
+//! object that takes no room.
+
+use bytes::Bytes;
+use ndlake_core::{Result, fail};
+
+pub(super) const SUPERBLOCK_MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
+/// With its version.
+const HEAP_MAGIC: &[u8] = b"GCOL\x01";
+/// The size of a heap's header and of each object's. Both have a length in their second half.
+const HEADER: u64 = 16;
+
+/// The bytes that a length takes in the file, if `bytes` begin its superblock.
+pub(super) fn length_size(bytes: &[u8]) -> Option<usize> {
+    let version = *bytes.strip_prefix(SUPERBLOCK_MAGIC)?.first()?;
+    bytes.get(if version < 2 { 14 } else { 10 }).map(|&size| usize::from(size).min(8))
+}
+
+/// If `start` begins a heap, walks its objects as the library will. `room` is how much of the file is left there,
+/// and `read` takes an offset in the heap and a length.
+pub(super) fn check(
+    start: &[u8],
+    room: u64,
+    length_size: usize,
+    mut read: impl FnMut(u64, u64) -> Result<Bytes>,
+) -> Result<()> {
+    if !start.starts_with(HEAP_MAGIC) || (start.len() as u64) < HEADER {
+        return Ok(());
+    }
+    let length =
+        |header: &[u8]| header[8..][..length_size].iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
+    let size = length(start);
+    // The library refuses such a heap by itself, and these may be cells that only begin like one.
+    if size > room {
+        return Ok(());
+    }
+    let mut offset = HEADER;
+    while offset.saturating_add(HEADER) <= size {
+        let header = match start.get(offset as usize..(offset + HEADER) as usize) {
+            Some(header) => Bytes::copy_from_slice(header),
+            None => read(offset, HEADER)?,
+        };
+        let is_free_space = header[..2] == [0, 0];
+        let taken = match length(&header) {
+            len if is_free_space => Some(len),
+            len => len.checked_next_multiple_of(8).and_then(|len| len.checked_add(HEADER)),
+        };
+        match taken {
+            Some(taken @ 1..) => offset = offset.saturating_add(taken),
+            _ => fail!(Invalid, "the file is corrupt: an object in a global heap has an impossible length"),
+        }
+    }
+    Ok(())
+}
