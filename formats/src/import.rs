@@ -162,13 +162,16 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
                 input.warnings.push(warning);
             }
         }
-        let name = |own: Option<&str>| match own {
-            None if is_combined && !prefix.is_empty() => Ok(prefix.to_owned()),
-            None if is_combined => {
+        let nameless = || match (is_combined, prefix) {
+            (false, _) => Ok(join(prefix, stem(file))),
+            (true, "") => {
                 fail!(Invalid, "{file:?} holds a tensor without a name; give the combined tensor one with --prefix")
             }
-            own => Ok(join(prefix, own.unwrap_or(stem(file)))),
+            (true, _) => Ok(prefix.to_owned()),
         };
+        // The fields of records without a name are a group where another array would be a tensor.
+        let top = if input.is_records { nameless()? } else { prefix.to_owned() };
+        let name = |own: Option<&str>| own.map_or_else(nameless, |own| Ok(join(&top, own)));
         let named = input
             .tensors
             .iter()
@@ -183,7 +186,7 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             );
         }
         skipped.extend(
-            input.skipped.iter().map(|own| (join(prefix, own), format!("{file:?}: {}", input.warnings.join("; ")))),
+            input.skipped.iter().map(|own| (join(&top, own), format!("{file:?}: {}", input.warnings.join("; ")))),
         );
         for (name, reason) in &skipped {
             if report.written.contains(name) || tx.find(name)?.is_some() || before.contains(name) {
@@ -225,7 +228,7 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         }
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));
         input.groups.into_iter().for_each(|(group, attributes)| {
-            let known = groups.entry(join(prefix, &group)).or_default();
+            let known = groups.entry(join(&top, &group)).or_default();
             *known = overlaid(std::mem::take(known), attributes);
         });
     }

@@ -179,6 +179,8 @@ pub struct Input {
     /// The names of the variables that were skipped.
     pub skipped: Vec<String>,
     pub(crate) syntax: Syntax,
+    /// Whether its tensors are the fields of one array of records, which has no name.
+    pub(crate) is_records: bool,
 }
 
 impl Input {
@@ -191,6 +193,7 @@ impl Input {
         self.groups.extend(other.groups);
         self.warnings.extend(other.warnings);
         self.skipped.extend(other.skipped);
+        self.is_records |= other.is_records;
     }
 
     pub(crate) fn skip(&mut self, name: &str, kind: impl std::fmt::Display) {

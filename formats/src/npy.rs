@@ -98,6 +98,7 @@ impl Header {
         {
             return InputTensor::dense(name.map(str::to_owned), open(blob)?).map(Input::of);
         }
+        input.is_records = name.is_none() && members.iter().any(|member| !member.path.is_empty());
         let mut order = Vec::from_iter(0..self.shape.len());
         if self.fortran_order {
             order.reverse();

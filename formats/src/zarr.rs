@@ -306,6 +306,7 @@ fn fields(
     let mut input = Input::default();
     if members.iter().any(|member| !member.path.is_empty()) {
         input.groups.push((node.to_owned(), std::mem::take(&mut attributes)));
+        input.is_records = node.is_empty();
     }
     for member in members {
         let (name, dims) = (join(node, &member.path), dims.clone().filter(|_| member.inner.is_empty()));

@@ -61,7 +61,7 @@ def test_the_fields_of_records_may_have_any_name(path):
     zarr.create_array("r.zarr", name="z", shape=(2,), chunks=(1,), dtype=records.dtype, fill_value=records[0])
     lake = imported(path, "r.npy", "r.zarr", "--strict")
     for name in records.dtype.names:
-        assert lake[name][...].tolist() == records[name].tolist() == lake[f"z/{name}"][1:].tolist()
+        assert lake[f"r/{name}"][...].tolist() == records[name].tolist() == lake[f"z/{name}"][1:].tolist()
 
 
 @pytest.mark.parametrize("flags", [[], ["--link"]])

@@ -193,10 +193,6 @@ impl Folder {
             fs::remove_file(&staged).ok();
         }
         result.map_err(|error| Error::io(&path, &error))?;
-        if mode == Put::Create {
-            // xarray tells a changed dataset by the time of its path, and Dask would else confuse two versions.
-            File::open(&self.root).and_then(|root| root.set_modified(std::time::SystemTime::now())).ok();
-        }
         match sync_parent(&path) {
             Err(error) if mode == Put::Create => Err(Error::OutcomeUnknown(Error::io(&path, &error).to_string())),
             result => result.map_err(|error| Error::io(&path, &error)),
