@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ndlake_array::Result;
 
 use crate::delta::features::Features;
+use crate::delta::mark::Mark;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::version::{At, MAIN, Version};
@@ -68,6 +69,19 @@ impl Lake {
     /// Catches up with other writers.
     pub fn refresh(&self) -> Result<()> {
         self.table.refresh().map(drop)
+    }
+
+    /// What this handle knows of the history, for [`Lake::continues`] in another process.
+    pub fn mark(&self) -> String {
+        serde_json::to_string(&Mark::of(&self.table)).unwrap_or_default()
+    }
+
+    /// Whether this is the lake that gave `mark`, and not one that was made anew or put back from an earlier backup.
+    pub fn continues(&self, mark: &str) -> Result<bool> {
+        match serde_json::from_str::<Mark>(mark) {
+            Ok(mark) => mark.is_in(&self.table),
+            Err(error) => ndlake_array::fail!(Invalid, "this is not the mark of a lake: {error}"),
+        }
     }
 
     /// The work done through this handle so far.

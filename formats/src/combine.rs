@@ -74,7 +74,9 @@ pub(crate) fn join_file(
             // A file's own fill value is for the join to judge.
             let mut asked = variable.options.clone();
             asked.fill = user.fill.clone();
-            asked.tolerance = user.tolerance;
+            // Labels stay exact, whatever is asked for the data.
+            let is_label = variable.options.tolerance == Some(0.0);
+            asked.tolerance = user.tolerance.filter(|&tolerance| tolerance == 0.0 || !is_label);
             check_storage(name, &old, &asked)?;
             stored.push(index);
         }

@@ -124,11 +124,12 @@ pub(crate) fn write_whole(tx: &mut Transaction, tensors: &[(String, &InputTensor
 
 /// Refuses options for a part of a tensor that ask for another way of storing than the tensor has.
 pub(crate) fn check_storage(name: &str, spec: &TensorSpec, options: &WriteOptions) -> Result<()> {
+    let is_float = spec.dtype.component().kind() == ndlake_core::Kind::Float;
     let is_kept = [LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
         && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
         && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
         && options.codec.is_none_or(|codec| codec == spec.codec)
-        && options.tolerance.is_none_or(|tolerance| tolerance >= spec.tolerance.unwrap_or(0.0))
+        && options.tolerance.is_none_or(|tolerance| !is_float || tolerance == spec.tolerance.unwrap_or(0.0))
         && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill);
     if !is_kept {
         fail!(

@@ -22,11 +22,15 @@ def _parts(tx: NativeTransaction, prefix: str) -> dict[str, set[str]]:
     }
 
 
+def _dicts_between(key: str, name: str, note: dict[str, Any]) -> int:
+    """The levels from `key` down to the key that `name` was saved under. 0 or less if `key` is only a part of that."""
+    own_key = str(_values.decode(note["key"])) if "key" in note else ""
+    return name.count("/") - key.count("/") - own_key.count("/")
+
+
 def _was_saved_below(key: str, name: str, note: dict[str, Any]) -> bool:
     """Whether an entry was saved in a dict that had `key`, and not on its own into a group of that name."""
-    own_key = str(_values.decode(note["key"])) if "key" in note else ""
-    depth = name.count("/") - key.count("/") - own_key.count("/")
-    return len(note.get("at", [])) > depth
+    return len(note.get("at", [])) > _dicts_between(key, name, note) > 0
 
 
 def _refusal(key: str, name: str) -> ExistsError:
@@ -48,6 +52,8 @@ def _check_is_saved_dict(tx: NativeTransaction, key: str, tensors: list[str], gr
         prefix = _convert.prefix(group)
         attributes = tx.group_attributes(prefix)
         notes = entries(attributes)
+        if group != key and _dicts_between(key, group, _attributes.note(attributes, NOTE) or {}) < 1:
+            foreign.append(group)
         parts = parts.union(*_parts(tx, prefix).values())
         names = _attributes.from_json(attributes)
         foreign += [prefix + own for own in names if not _was_saved_below(key, prefix + own, notes.get(own, {}))]

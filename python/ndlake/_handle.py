@@ -47,6 +47,9 @@ class Reopened(Generic[Native]):
 class Handle(Reopened[native.Lake]):
     """Where a lake is, and how to open it."""
 
+    #: In a pickle, what was known of the lake's history.
+    _mark: str | None = None
+
     def __init__(
         self,
         location: str,
@@ -61,15 +64,17 @@ class Handle(Reopened[native.Lake]):
         self.options = (storage, budget, chain_factor, author, allowed(allow_links))
         self._made = self._make()
 
-    def _make(self) -> native.Lake:
-        return native.Lake(self.location, *self.options)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_mark": self._mark if self._made is None else self._made.mark()}
 
-    def reopen(self, number: int, time: int) -> native.Snapshot:
-        """The version that a pickled object was at. Its `time` tells it from that of a lake made anew."""
-        snapshot = self._native.at((str(number), None))
-        if snapshot.time() != time:
+    def _make(self) -> native.Lake:
+        lake = native.Lake(self.location, *self.options)
+        if self._mark is not None and not lake.continues(self._mark):
             raise NotFoundError(f"{self.location!r} is another lake than the one that was opened; open it again")
-        return snapshot
+        return lake
+
+    def at(self, number: int) -> native.Snapshot:
+        return self._native.at((str(number), None))
 
     def run_compaction_task(self, task: bytes) -> bytes:
         return self._native.run_compaction_task(task)

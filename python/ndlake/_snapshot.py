@@ -31,20 +31,17 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         self._time: int = native.time()
 
     def _make(self) -> NativeSnapshot:
-        return self._handle.reopen(self._number, self._time)
+        return self._handle.at(self._number)
 
     @property
     def version(self) -> Version:
         return Version._of(json.loads(self._native.version()))
 
     def __getitem__(self, name: str) -> Tensor:
-        return Tensor(self._handle, self._native.tensor(name), self._time)
+        return Tensor(self._handle, self._native.tensor(name))
 
     def __contains__(self, name: str) -> bool:
-        try:
-            return self[name] is not None
-        except NotFoundError:
-            return False
+        return self._native.has(name)
 
     def keys(self) -> list[str]:
         return self._native.names()
@@ -103,8 +100,18 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
             raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
         return found
 
+    def _held(self, since: When) -> "Snapshot":
+        """The version that a follower holds. Once that has expired, the hashes of chunks alone say what to fetch."""
+        when = _convert.when(since, "main")
+        try:
+            return Snapshot(self._handle, self._handle._native.at(when))
+        except NotFoundError:
+            if when[0].isdecimal() and 0 < int(when[0]) < self._number:
+                return self
+            raise
+
     def _load_into(self, targets: list[tuple[str, Any]], since: When | None, torch: bool) -> None:
-        old = self if since is None else Snapshot(self._handle, self._handle._native.at(_convert.when(since, "main")))
+        old = self if since is None else self._held(since)
         updates = []
         for name, target in targets:
             if torch and not _cells.is_instance(target, "torch", "Tensor"):

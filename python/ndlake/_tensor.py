@@ -17,18 +17,17 @@ from ndlake.errors import InvalidError, OutOfRangeError
 class Tensor(Reopened[NativeTensor]):
     """A tensor at one version. Index it like a NumPy array; only the chunks needed are fetched."""
 
-    def __init__(self, handle: Handle, native: NativeTensor, version_time: int) -> None:
+    def __init__(self, handle: Handle, native: NativeTensor) -> None:
         name, version, dtype, shape = native.basics()
         self._handle = handle
         self._made = native
-        self._version_time = version_time
         self.name: str = name
         self.version: int = version
         self.dtype: np.dtype = _cells.dtype_named(dtype)
         self.shape: tuple[int, ...] = tuple(shape)
 
     def _make(self) -> NativeTensor:
-        return self._handle.reopen(self.version, self._version_time).tensor(self.name)
+        return self._handle.at(self.version).tensor(self.name)
 
     @cached_property
     def _description(self) -> dict[str, Any]:

@@ -83,6 +83,14 @@ impl Lake {
         released(py, || self.0.refresh())
     }
 
+    fn mark(&self) -> String {
+        self.0.mark()
+    }
+
+    fn continues(&self, py: Python<'_>, mark: &str) -> PyResult<bool> {
+        released(py, || self.0.continues(mark))
+    }
+
     fn stats(&self) -> String {
         serde_json::json!(self.0.stats()).to_string()
     }
@@ -230,6 +238,13 @@ impl Snapshot {
 
     fn tensor(&self, py: Python<'_>, name: &str) -> PyResult<Tensor> {
         released(py, || self.0.tensor(name).map(Tensor))
+    }
+
+    fn has(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        released(py, || match self.0.tensor(name) {
+            Err(Error::UnknownTensor { .. }) => Ok(false),
+            found => found.map(|_| true),
+        })
     }
 
     fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {

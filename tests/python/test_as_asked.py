@@ -44,6 +44,8 @@ def after(lake, command, *arguments):
         ("import a.npy --index-base 1", "index base"),
         ("import a.npy --prefix x --append 0 --chunks 1,3", "rechunk it"),
         ("import a.npy --prefix x --append 0 --codec open", "rechunk it"),
+        ("import a.npy --prefix x --append 0 --tolerance 0.5", "rechunk it"),
+        ("write x a.npy --append --tolerance 0.5", "rechunk it"),
         ("write x a.npy --append --shape 5,3", "does not fit"),
         ("write x a.tns --update --shape 9,9", "does not fit"),
         ("write x a.tns --add --duplicates error", "always summed"),
@@ -159,3 +161,13 @@ def test_a_dense_file_that_replaces_a_sparse_array_loads_dense(lake):
     lake.save({"a": scipy.sparse.eye_array(2, 3)}, group="g")
     loaded = after(lake, "import", "a.npy", "--prefix", "g").load("g", nested=True)["a"]
     assert type(loaded) is np.ndarray and np.array_equal(loaded, np.load("a.npy"))
+
+
+@pytest.mark.parametrize("saved", [{"data/images": np.ones(2)}, {"data/set": {"images": np.ones(2)}}])
+@pytest.mark.parametrize("value", ["imagenet", {}])
+def test_a_key_does_not_displace_one_that_only_begins_with_it(saved, value, path):
+    lake = ndlake.open(path)
+    lake.save({"run": saved})
+    with pytest.raises(ndlake.ExistsError, match="run/data/"):
+        lake.save({"run": {"data": value}})
+    assert lake.load(nested=True)["run"].keys() == saved.keys()

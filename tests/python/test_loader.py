@@ -547,7 +547,9 @@ def run(rank, early):
     found["drop_last"] = ids(prepared(make(drop_last=True)))
     found["sharded"] = ids(prepared(make(), batch_size=1, dispatch_batches=False))
     accelerator = Accelerator(cpu=True)
-    found["skipped"] = ids(accelerator.skip_first_batches(prepared(make()), 5))
+    batches = prepared(make())
+    found["skipped"] = ids(accelerator.skip_first_batches(batches, 5))
+    found["after skipped"] = ids(batches)
     batches = accelerator.prepare(DataLoader(make(shuffle=False), None))
     found["gathered"] = torch.cat([accelerator.gather_for_metrics(batch["id"]) for batch in batches]).tolist()
     for workers in (0, 3):
@@ -625,6 +627,7 @@ def test_accelerate_resumes(make, on_two_ranks, rank):
     found = on_two_ranks[rank]
     first, third, fourth = (flat(epoch_of(make(), epoch)) for epoch in (0, 3, 4))
     assert found["skipped"] == dealt(first, rank)[5:]
+    assert found["after skipped"] == dealt(flat(epoch_of(make(), 1)), rank)
     right = [9, dealt(third, rank)[4:6], dealt(third[96:], rank), dealt(fourth, rank)]
     assert found["plain"][3:] == found["fork"][3:] == right
     right = [dealt(third, rank)[:5] + dealt(third[80:], rank), dealt(fourth, rank), dealt(fourth, rank)]

@@ -41,6 +41,7 @@ def contents(folder):
 FOLDERS = {
     "embedding": {"model.safetensors": ["weight"], "config.json": "{}", "2_Dense/model.safetensors": ["weight"]},
     "adapter": {"adapter_model.safetensors": ["lora_A"], "adapter_config.json": "{}"},
+    "code": {"model.safetensors": ["w"], "__init__.py": "pass", "top 5%.md": "text"},
     "weights alone": {"consolidated.safetensors": ["w"]},
     "pipeline": {
         "model_index.json": "{}",

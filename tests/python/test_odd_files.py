@@ -55,6 +55,27 @@ def test_a_comment_stays_a_comment(text, path):
     assert imported(path, "t.csv")["t"][...].tolist() == [[1, 2], [3, 4]]
 
 
+@pytest.mark.parametrize("text", ["#tag,a,b\n#a,1,2\nb,3,4\nc,5,6\n", "% pos,% neg\n1,2\n3,4\n", "# x y\n1 2\n3 4\n"])
+def test_a_row_does_not_become_the_header_in_place_of_a_comment(text, path):
+    Path("t.csv").write_text(text)
+    done = harness.attempt("import", path, "t.csv", "--header")
+    assert done.returncode == 1 and "begins like a comment" in done.stderr
+
+
+def test_a_comment_that_may_be_a_row_of_missing_values_is_named(path):
+    Path("t.csv").write_text(",a,b\nx,1,2\n#y,,\nz,,\n")
+    with pytest.warns(match="line 3 was taken for a comment"), ndlake.open(path).commit() as tx:
+        tx.import_files("t.csv")
+
+
+def test_an_npz_has_the_names_of_the_tensors(path):
+    names = ["__header__", "dense/kernel:0", "50%", ".hidden"]
+    lake = ndlake.open(path)
+    lake.save(dict.fromkeys(names, np.ones(2)))
+    lake.export("out.npz")
+    assert sorted(np.load("out.npz")) == sorted(names)
+
+
 def test_the_fields_of_records_may_have_any_name(path):
     records = np.array([(1, 2, 3)], [("O", "f8"), ("CD4/CD25", "i2"), ("é~1", "f4")])
     np.save("r.npy", records)
@@ -136,6 +157,24 @@ def test_a_netcdf_export_keeps_fill_values_and_can_grow(form, path):
         assert [name for name, own in file.dimensions.items() if own.isunlimited()] == ["time"]
         file["v"][2] = [5, 6]
         assert file["v"].get_fill_value() == -9 and file["v"][:].tolist() == [[1, 2], [None, None], [5, 6]]
+
+
+def test_a_skipped_cell_is_missing_as_in_the_original_netcdf_file(path):
+    kinds = "i1 u1 i2 u2 i4 u4 i8 u8 f4 f8".split()
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("time", None)
+        for kind in kinds:
+            file.createVariable(kind, kind, ("time",))[:] = [1]
+    imported(path, "a.nc", "--prefix", "g").export("out.nc", "g")
+
+    def grown(name):
+        with netCDF4.Dataset(name, "a") as file:
+            for kind in kinds:
+                file[kind][2] = 3
+            return {kind: file[kind][:].tolist() for kind in kinds}
+
+    original = grown("a.nc")
+    assert grown("out.nc") == original and original["f4"] == [1, None, 3]
 
 
 def test_the_fill_value_of_an_enum_has_its_type(path):

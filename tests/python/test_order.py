@@ -95,3 +95,36 @@ def test_pickles_and_versions_of_a_lake_do_not_read_its_successor(path):
     for call in (successor.at, successor.restore, lambda version: successor.create_tag("old", version)):
         with pytest.raises(ndlake.NotFoundError, match="another lake"):
             call(version)
+
+
+@pytest.mark.parametrize("is_backup", [False, True])
+@pytest.mark.parametrize("later", [0, 1, 12])
+def test_a_pickled_lake_does_not_write_to_its_successor(is_backup, later, path):
+    lake = ndlake.open(path)
+    lake.save({"x": np.ones(2)})
+    shutil.copytree(path, "backup")
+    lake.save({"x": np.zeros(2)})
+    pickled = pickle.dumps(lake)
+    shutil.rmtree(path)
+    if is_backup:
+        shutil.copytree("backup", path)
+    for step in range(later + 1 - is_backup):
+        ndlake.open(path).save({"precious": step})
+    before = ndlake.open(path).log()
+    for call in (lambda old: old.save({"x": 1}, replace=True), lambda old: old.expire(keep_last=1), ndlake.Lake.vacuum):
+        with pytest.raises(ndlake.NotFoundError, match="another lake"):
+            call(pickle.loads(pickled))
+    assert ndlake.open(path).log() == before
+
+
+def test_a_pickled_lake_outlives_its_version_and_its_log(path):
+    lake = ndlake.open(path)
+    lake.save({"x": 0})
+    pickled = pickle.dumps(lake)
+    for step in range(25):
+        lake.create_tag(f"t{step}")
+        lake.delete_tag(f"t{step}")
+    lake.save({"x": 1})
+    lake.expire(keep_last=1)
+    assert lake.vacuum(grace=0)["log_files_deleted"] > 5
+    assert pickle.loads(pickled).save({"x": 2}).number == 3

@@ -103,3 +103,15 @@ def test_what_cannot_be_filled_as_asked_is_refused(path, target, options, cause)
     with pytest.raises(ndlake.InvalidError, match=cause):
         lake.load(into={"first": first, "w": target()}, **options)
     assert first == 0
+
+
+def test_a_follower_catches_up_from_a_version_that_has_expired(path):
+    lake = ndlake.open(path)
+    held = {"w": np.zeros(5)}
+    version = lake.save(held)
+    lake.save({"w": np.arange(5.0)})
+    lake.expire(keep_last=1)
+    lake.load(into=held, since=version)
+    assert held["w"].tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(ndlake.NotFoundError):
+        lake.load(into=held, since=9)

@@ -134,3 +134,25 @@ def test_mode_w_keeps_no_tolerance(path, prepare):
     write(cube(), path, encoding={"t": {"tolerance": 0.5}})
     write(prepare(cube(seed=1)), path, mode="w")
     xr.testing.assert_identical(opened(path), cube(seed=1))
+
+
+def test_an_unlimited_dimension_stays_one(path):
+    def unlimited(file):
+        with xr.open_dataset(file) as found:
+            return found.encoding.get("unlimited_dims") or set()
+
+    def exported():
+        lake.export("out.nc", "g")
+        return unlimited("out.nc")
+
+    fresh = xr.Dataset({"u": (("time", "x"), np.ones((2, 3)))}, {"time": [0, 1]})
+    fresh.to_netcdf("a.nc", unlimited_dims=["time"])
+    lake = ndlake.open(path)
+    ndlake.xarray.write(xr.load_dataset("a.nc"), lake, "g")
+    assert exported() == {"time"}
+    ndlake.xarray.write(xr.open_dataset(lake, group="g") + 1, lake, "g")
+    ndlake.xarray.write(xr.Dataset({"mask": ("x", [1, 0, 1])}), lake, "g", mode="a")
+    xr.open_dataset(lake, group="g").to_netcdf("b.nc")
+    assert exported() == unlimited("b.nc") == {"time"} and xr.open_dataset(lake, group="g").attrs == {}
+    ndlake.xarray.write(fresh, lake, "g", mode="w")
+    assert exported() == set()

@@ -145,13 +145,14 @@ def test_a_version_that_is_gone_cannot_vouch_for_a_write_back(path):
     write(steps(0, level=1), path)
     with pytest.raises(ndlake.ConflictError):
         write(old, path)
-    for use in (pickle.loads(lazy).load, lambda: xr.open_zarr(pickle.loads(store))):
-        with pytest.raises(ndlake.NotFoundError, match="another lake"):
-            use()
+    with pytest.raises(ndlake.NotFoundError, match="another lake"):
+        pickle.loads(lazy).load()
+    with pytest.raises(ndlake.StorageError, match="another lake"):
+        xr.open_zarr(pickle.loads(store))
     old = opened(path).load()
     write(steps(1), path, append_dim="t")
     ndlake.open(path).expire(keep_last=1)
-    with pytest.raises(ndlake.ConflictError):
+    with pytest.raises(ndlake.ConflictError, match="version 1, which is gone"):
         write(old, path)
     shutil.rmtree(path)
     assert write(old, path).number == 1
@@ -228,3 +229,16 @@ def test_dask_tells_groups_and_the_states_of_a_transaction_apart(path):
         tx["a/u"][...] = 9
         after = xr.open_zarr(Store(tx), group="a", consolidated=False)
         assert (after.u - before.u).values.tolist() == [[8, 7.5]]
+
+
+def test_data_goes_back_to_each_branch_that_has_not_changed(path):
+    lake = ndlake.open(path)
+    write(steps(0, 1), lake, "g")
+    read = xr.open_dataset(lake, group="g").load()
+    branches = [lake.create_branch("a"), lake.create_branch("b"), lake]
+    for added, branch in enumerate(2 * branches, 1):
+        write(read + added, branch, "g")
+        xr.testing.assert_equal(xr.open_dataset(branch, group="g"), read + added)
+    write(steps(0, 1, level=99.0), lake, "g")
+    with pytest.raises(ndlake.ConflictError, match="read at version 1"):
+        write(read, lake, "g")

@@ -14,11 +14,15 @@ pub(crate) struct LastEntry(Option<(u64, Pending<Bytes>)>);
 
 impl LastEntry {
     pub fn read(store: &Store, state: &LogState) -> Self {
-        LastEntry(state.entry_digest.map(|digest| (digest, store.read(&entry_path(state.version), None))))
+        LastEntry::at(store, state.version, state.entry_digest)
+    }
+
+    pub fn at(store: &Store, version: i64, digest: Option<u64>) -> Self {
+        LastEntry(digest.map(|digest| (digest, store.read(&entry_path(version), None))))
     }
 
     /// Whether the store has the entry from which the state was made.
-    pub fn is_unchanged(self) -> Result<bool> {
+    pub fn still_stands(self) -> Result<bool> {
         let Some((digest, read)) = self.0 else { return Ok(false) };
         match read.wait() {
             Err(error) if error.is(Fault::NotFound) => Ok(false),

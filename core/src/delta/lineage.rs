@@ -18,7 +18,7 @@ use crate::store::backend::Store;
 /// Before a write: whether `state` is still of this log. If its entry is gone, a refresh tells a clean-up from
 /// another lake. False means that the caller must begin again from the newer state.
 pub(crate) fn may_extend(table: &DeltaTable, state: &LogState, last: LastEntry) -> Result<bool> {
-    Ok(state.version < 0 || last.is_unchanged()? || table.refresh()?.version == state.version)
+    Ok(state.version < 0 || last.still_stands()? || table.refresh()?.version == state.version)
 }
 
 /// Refuses to name files that are not there, as after the lake was put back from a backup of the state that we know.
@@ -39,7 +39,7 @@ pub(crate) fn check_present(store: &Store, files: &[Arc<LiveFile>]) -> Result<()
 
 /// After a write: whether it went into another log than that of `state`. `last` was started after the write.
 pub(super) fn is_foreign(store: &Store, state: &LogState, last: LastEntry) -> Result<bool> {
-    if state.entry_digest.is_none() || last.is_unchanged()? {
+    if state.entry_digest.is_none() || last.still_stands()? {
         return Ok(false);
     }
     // Clean-up takes an entry only once a later checkpoint exists, so this listing must follow the read.

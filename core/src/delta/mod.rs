@@ -17,6 +17,7 @@ pub(crate) mod head_hint;
 pub(crate) mod last_entry;
 pub(crate) mod lineage;
 pub(crate) mod live_file;
+pub(crate) mod mark;
 pub(crate) mod paths;
 pub(crate) mod properties;
 pub(crate) mod replay;

@@ -178,7 +178,7 @@ pub(super) fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogStat
     let known_entry = LastEntry::read(store, known);
     let listing = Listing::from(store, known.version)?;
     let newest_checkpoint = listing.checkpoint_version();
-    let has_gap = known.version >= 0 && !known_entry.is_unchanged()?;
+    let has_gap = known.version >= 0 && !known_entry.still_stands()?;
     if has_gap && newest_checkpoint < known.version {
         return Err(why_entry_is_lost(store, known.version)?);
     }

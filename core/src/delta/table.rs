@@ -135,6 +135,15 @@ impl DeltaTable {
         });
     }
 
+    pub fn newest_seen(&self) -> Option<PageRef> {
+        self.newest_seen.load().as_deref().copied()
+    }
+
+    /// Without the log entry that was known, a version's row must vouch for the history. Those rows stay for ever.
+    pub fn has_seen(&self, state: &LogState, seen: Option<PageRef>) -> Result<bool> {
+        seen.map_or(Ok(true), |catalog| (self.has_version)(self, state, catalog))
+    }
+
     /// Notes that something may now depend on the version with this catalog.
     pub fn note_seen(&self, catalog: PageRef) {
         let is_newer = |seen: &Option<Arc<PageRef>>| seen.as_ref().is_none_or(|seen| seen.slot < catalog.slot);
@@ -157,18 +166,14 @@ impl DeltaTable {
 
     fn catch_up(&self) -> Result<Arc<LogState>> {
         // Before the log is read, so that the version cannot be newer than the state that is found.
-        let seen = self.newest_seen.load_full();
+        let seen = self.newest_seen();
         let known = self.state();
         let found = replay::catch_up(&self.store, &known);
         // A log file's name can be used again after a clean-up.
         self.store.early.forget(|path| path.starts_with(FOLDER));
         if let Some(state) = found? {
-            // Without the entry that we knew, a version's row must vouch for the history. Those rows stay for ever.
-            if state.gaps > known.gaps {
-                let has_seen = || seen.map_or(Ok(true), |catalog| (self.has_version)(self, &state, *catalog));
-                if state.id() != known.id() || !has_seen()? {
-                    return Err(self.store.replaced());
-                }
+            if state.gaps > known.gaps && (state.id() != known.id() || !self.has_seen(&state, seen)?) {
+                return Err(self.store.replaced());
             }
             self.install(state);
         }

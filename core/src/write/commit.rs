@@ -119,7 +119,8 @@ impl Transaction {
         self.check_intact()?;
         let lake = self.lake.clone();
         let table = &*lake.table;
-        if self.has_receipts {
+        let has_receipts = !self.marks.is_empty();
+        if has_receipts {
             // The workers may have begun from a later version than this transaction.
             table.refresh()?;
         }
@@ -134,7 +135,7 @@ impl Transaction {
             if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
                 fail!(Stale, "version {version}, from which chunks were copied or moved, has expired meanwhile");
             }
-            if self.has_receipts && attempt.state.knows_any(&self.packer.files)? {
+            if has_receipts && attempt.state.knows_any(&self.packer.files)? {
                 fail!(Invalid, "a receipt has been committed before");
             }
             if attempt.head.epoch != self.epoch || attempt.state.gaps != self.state.gaps {

@@ -11,6 +11,7 @@ use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::Add;
 use crate::delta::features::FORMAT_VERSION;
 use crate::delta::live_file::LiveFile;
+use crate::delta::mark::Mark;
 use crate::history::conflicts::MAX_CONFLICTS;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::TensorEntry;
@@ -21,8 +22,7 @@ use crate::rows::data_file::DataFile;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Receipt {
     format: u32,
-    /// The Delta table's id; `None` if the lake did not exist yet.
-    table: Option<String>,
+    mark: Mark,
     epoch: u64,
     files: Vec<Arc<Add>>,
     drafts: BTreeMap<String, StagedDraft>,
@@ -89,10 +89,6 @@ impl Receipt {
 }
 
 impl Transaction {
-    fn table_id(&self) -> Option<String> {
-        self.state.id().map(str::to_owned)
-    }
-
     /// Uploads everything and commits nothing. If the receipt is never committed, vacuum deletes
     /// its files after the grace period.
     pub fn stage(mut self) -> Result<Receipt> {
@@ -109,7 +105,7 @@ impl Transaction {
         let files = self.packer.files.iter().map(|file| file.add.clone()).collect();
         Ok(Receipt {
             format: FORMAT_VERSION,
-            table: self.table_id(),
+            mark: Mark::of(&self.lake.table),
             epoch: self.epoch,
             files,
             drafts,
@@ -134,7 +130,7 @@ impl Transaction {
             draft.map(|draft| StagedDraft::of(Draft { cleared: Vec::new(), ..draft.clone() })).transpose()?;
         Ok(Some(Receipt {
             format: FORMAT_VERSION,
-            table: self.table_id(),
+            mark: Mark::of(&self.lake.table),
             epoch: self.epoch,
             files: Vec::new(),
             drafts: described.map(|draft| (name.to_owned(), draft)).into_iter().collect(),
@@ -149,15 +145,18 @@ impl Transaction {
     /// description, as they do when each worker makes the same `create` or `resize` call first.
     pub fn absorb(&mut self, receipt: Receipt) -> Result<()> {
         self.check_owner()?;
-        if receipt.table.is_some() && receipt.table != self.table_id() {
-            fail!(Invalid, "the receipt belongs to another lake");
+        if !self.marks.contains(&receipt.mark) {
+            if !receipt.mark.is_in(&self.lake.table)? {
+                fail!(Invalid, "the receipt belongs to another lake, or to versions that a backup has replaced");
+            }
+            self.marks.push(receipt.mark.clone());
         }
         let files: Vec<Arc<LiveFile>> = receipt.files.into_iter().map(LiveFile::from_add).collect::<Result<_>>()?;
         if files.iter().any(|file| self.packer.files.iter().any(|known| known.path == file.path)) {
             fail!(Invalid, "the same receipt was given twice");
         }
         // Before its first commit a lake has no id, and only the files tell whose the receipt is.
-        if receipt.table.is_none() {
+        if receipt.mark.table.is_none() {
             DataFile::open_each(&self.lake.table, &files.iter().collect::<Vec<_>>(), |_, file| match file {
                 Err(error) if error.is(Fault::NotFound) => {
                     fail!(Invalid, "the receipt belongs to another lake, or has been vacuumed: {error}")
@@ -169,7 +168,6 @@ impl Transaction {
         for (name, theirs) in receipt.drafts {
             self.absorb_draft(&name, theirs, &mut conflicts).map_err(|error| self.broken.insert(error).clone())?;
         }
-        self.has_receipts = true;
         self.packer.files.extend(files);
         self.packer.features.extend(receipt.features);
         self.reused.extend(receipt.reused);

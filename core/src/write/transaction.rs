@@ -12,6 +12,7 @@ use crate::attributes::Attributes;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::features;
+use crate::delta::mark::Mark;
 use crate::delta::state::LogState;
 use crate::handle::Lake;
 use crate::history::draft::Draft;
@@ -59,7 +60,8 @@ pub struct Transaction {
     pub(super) unlinked: Counter,
     /// Those that the codecs may use.
     pub(super) features: FeatureSet,
-    pub(super) has_receipts: bool,
+    /// Those of the receipts that it has absorbed.
+    pub(super) marks: Vec<Mark>,
     /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
     pub(super) reused: BTreeSet<u64>,
     pub(super) key: Option<String>,
@@ -99,7 +101,7 @@ impl Transaction {
             packer: Packer::new(&lake.table, FileLimits::WRITE, head.vacuum_cutoff),
             ids: RowIds::new(),
             unlinked: Counter::default(),
-            has_receipts: false,
+            marks: Vec::new(),
             reused: BTreeSet::new(),
             key: None,
             duplicates: Default::default(),

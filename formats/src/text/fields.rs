@@ -174,8 +174,10 @@ pub(super) struct Records {
     pub has_labels: bool,
     /// The number of fields in the last line that had no comment mark.
     width: Option<usize>,
-    /// The last comment before any such line.
-    opening_comment: String,
+    /// The last comment before any such line, and its number.
+    opening_comment: (String, u64),
+    /// The last line that was skipped as a comment, though it may be a label and a row of missing values.
+    pub padded_comment: Option<u64>,
 }
 
 impl Records {
@@ -188,14 +190,18 @@ impl Records {
             tokens,
             has_labels: false,
             width: None,
-            opening_comment: String::new(),
+            opening_comment: Default::default(),
+            padded_comment: None,
         }
     }
 
     pub fn advance(&mut self) -> Result<bool> {
         while self.lines.advance()? {
             let is_marked = is_comment(self.lines.line());
-            if is_marked && !self.has_labels {
+            if is_marked && self.width.is_none() {
+                self.opening_comment = (self.lines.line().to_owned(), self.lines.number);
+                continue;
+            } else if is_marked && !self.has_labels {
                 continue;
             }
             self.tokens.split(self.lines.line());
@@ -203,10 +209,11 @@ impl Records {
                 self.width = Some(self.tokens.padded_len);
                 return Ok(true);
             }
-            if is_marked && self.width.is_none() {
-                self.lines.line().clone_into(&mut self.opening_comment);
-            } else if is_marked && self.is_labelled_row() {
+            if is_marked && self.is_labelled_row() {
                 return Ok(true);
+            }
+            if is_marked && self.len() == 0 && self.width == Some(self.tokens.padded_len) {
+                self.padded_comment = Some(self.lines.number);
             }
         }
         Ok(false)
@@ -230,11 +237,21 @@ impl Records {
     /// The comment just before the current row, which is the first, if it names each column, as in `#id,a,b`.
     fn commented_header(&mut self) -> Vec<String> {
         let width = self.tokens.padded_len;
-        self.tokens.split(&self.opening_comment);
+        self.tokens.split(&self.opening_comment.0);
         let is_header = self.tokens.reader.is_some() && self.tokens.padded_len == width && self.numbers_in_row() == 0;
         let header = if is_header { self.names() } else { Vec::new() };
         self.tokens.split(self.lines.line());
         header
+    }
+
+    /// The number of the line just before the current row, if that is a comment with as many fields.
+    pub fn comment_like_a_row(&mut self) -> Option<u64> {
+        let (width, (comment, line)) = (self.tokens.padded_len, &self.opening_comment);
+        let unmarked = comment.trim_start_matches([' ', '#', '%']);
+        self.tokens.split(if self.tokens.reader.is_some() { comment } else { unmarked });
+        let is_alike = self.tokens.fields.len() == width && line + 1 == self.lines.number;
+        self.tokens.split(self.lines.line());
+        is_alike.then_some(self.opening_comment.1)
     }
 
     /// Moves to the next row that is mostly numbers, and returns the fields of the row before it.

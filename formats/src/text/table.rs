@@ -116,6 +116,9 @@ impl Table {
         input
             .warnings
             .extend(records.lines.gap.map(|line| format!("the empty rows from line {line} on were taken for padding")));
+        input.warnings.extend(records.padded_comment.map(|line| {
+            format!("line {line} was taken for a comment; if it is a row of missing values, write nan in it")
+        }));
         input.tensors[0].has_only_labels = true;
         input.tensors[0].options.attributes = Some(attributes).filter(|attributes| !attributes.is_empty());
         Ok(input)
@@ -152,8 +155,15 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
     };
     let mut table = Table { blob: blob.clone(), dialect, first: rows.lines.number, has_labels: false };
+    let comment = rows.comment_like_a_row();
     let is_header = |header: &[String]| (rows.len()..=rows.padded_len()).contains(&header.len());
     if options.header && !is_header(&header) {
+        if let Some(line) = comment {
+            fail!(
+                Invalid,
+                "line {line} begins like a comment, and has the table's columns; remove its # or % if it is the header or a row, and else the line"
+            );
+        }
         (header, table.first) = (rows.names(), table.first + 1);
     } else if rows.field(0).is_empty() && !is_header(&header) {
         fail!(

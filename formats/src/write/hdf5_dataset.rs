@@ -5,7 +5,7 @@ use hdf5_metno_sys::h5f::{H5F_scope_t, H5Fflush};
 use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::*;
 use hdf5_metno_sys::h5t::H5Tcommit2;
-use ndlake_core::{Attributes, DenseSource, Region, Result, Slice};
+use ndlake_core::{Attributes, DType, DenseSource, Region, Result, Slice};
 
 use super::hdf5_cells::{Conversion, Form, put_attributes, put_fill_value};
 use super::output::{chunk_shape, chunk_slabs};
@@ -18,6 +18,22 @@ pub(super) fn ordered(class: &hid_t, has_links: bool) -> Result<Id> {
         h5!(H5Pset_link_creation_order(creation.0, order))?;
     }
     h5!(H5Pset_attr_creation_order(creation.0, order)).map(|_| creation)
+}
+
+/// What NetCDF gives the skipped cells of a variable without `_FillValue`, and its readers take for missing.
+fn netcdf_default_fill(dtype: DType) -> Option<Vec<u8>> {
+    const FLOAT: f64 = 9.969_209_968_386_869e36;
+    Some(match dtype {
+        DType::Int8 => (-i8::MAX).to_le_bytes().into(),
+        DType::Int16 => (-i16::MAX).to_le_bytes().into(),
+        DType::Int32 => (-i32::MAX).to_le_bytes().into(),
+        DType::Int64 => (1 - i64::MAX).to_le_bytes().into(),
+        DType::UInt8 | DType::UInt16 | DType::UInt32 => vec![u8::MAX; dtype.size()],
+        DType::UInt64 => (u64::MAX - 1).to_le_bytes().into(),
+        DType::Float32 => (FLOAT as f32).to_le_bytes().into(),
+        DType::Float64 => FLOAT.to_le_bytes().into(),
+        _ => return None,
+    })
 }
 
 pub(super) struct Variable<'a> {
@@ -66,7 +82,10 @@ impl Variable<'_> {
             h5!(H5Tcommit2(file.0, type_name.as_ptr(), kind, DEFAULT, DEFAULT, DEFAULT))?;
         }
         let fill = self.form.fill_item(dtype, &self.attributes)?;
-        let creation = self.creation(&shape, !unlimited.is_empty(), fill.as_deref())?;
+        let can_grow = !unlimited.is_empty();
+        let unwritten =
+            fill.clone().or_else(|| netcdf_default_fill(dtype).filter(|_| can_grow && !self.form.is_custom));
+        let creation = self.creation(&shape, can_grow, unwritten.as_deref())?;
         let name = c_string(&self.name)?;
         let space = Id::growing_space(&shape, &largest)?;
         let dataset = h5_id!(H5Dcreate2(file.0, name.as_ptr(), kind, space.0, DEFAULT, creation.0, DEFAULT))?;

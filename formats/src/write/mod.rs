@@ -66,7 +66,7 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
         }
         fail!(
             Invalid,
-            "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png"
+            "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png. Only a model that was imported from a folder becomes one"
         );
     }
     let all: Vec<&Slice> = slices.iter().map(|(_, slice)| slice).collect();

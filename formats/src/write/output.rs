@@ -99,13 +99,22 @@ pub(super) fn nodes<'a>(
 
 /// A name as a relative path that stays below the output, with `%XX` for what could escape.
 pub(super) fn safe_path(name: &str) -> String {
+    let is_drive = |part: &str| part.len() == 2 && part.ends_with(':');
+    escaped(name, "\\", |part| part == "." || part == ".." || is_drive(part))
+}
+
+/// The same for a node of a Zarr store, whose own files and prefix it must also avoid.
+pub(super) fn zarr_path(name: &str) -> String {
+    escaped(name, "%\\:", |part| part.starts_with('.') || part.starts_with("__") || part == "zarr.json")
+}
+
+fn escaped(name: &str, characters: &str, is_reserved: impl Fn(&str) -> bool) -> String {
     let escape = |part: &str| {
-        let is_reserved = part.starts_with('.') || part.starts_with("__") || part == "zarr.json";
-        part.char_indices()
-            .map(|(at, c)| {
-                if "%\\:".contains(c) || at == 0 && is_reserved { format!("%{:02X}", c as u32) } else { c.to_string() }
-            })
-            .collect::<String>()
+        let spelled = |(at, c): (usize, char)| match characters.contains(c) || at == 0 && is_reserved(part) {
+            true => format!("%{:02X}", c as u32),
+            false => c.to_string(),
+        };
+        String::from_iter(part.char_indices().map(spelled))
     };
     name.split('/').map(escape).collect::<Vec<_>>().join("/")
 }

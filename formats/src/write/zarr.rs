@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 use zarrs::array::{Array, ArrayBytes, ArrayBytesOffsets, ArraySubset};
 use zarrs::filesystem::FilesystemStore;
 
-use super::output::{chunk_shape, chunk_slabs, dimension_names, nodes, safe_path};
+use super::output::{chunk_shape, chunk_slabs, dimension_names, nodes, zarr_path};
 use super::text::padded;
 use crate::input::{invalid, numbers_to_json};
 use crate::zarr_codecs::Items;
 use crate::zarr_metadata::{encode_fill_attribute, with_attributes};
 
 fn put_metadata(root: &Path, node: &str, metadata: &Value, attributes: &Attributes) -> Result<()> {
-    let folder = root.join(safe_path(node));
+    let folder = root.join(zarr_path(node));
     std::fs::create_dir_all(&folder)
         .and_then(|()| std::fs::write(folder.join("zarr.json"), with_attributes(metadata, attributes)))
         .map_err(|error| Error::io(folder, &error))
@@ -75,7 +75,7 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
     });
     put_metadata(root, name, &metadata, &attributes)?;
     Items::of(&metadata).map_or(Ok(()), |items| items.restate(&mut metadata))?;
-    let store = Arc::new(FilesystemStore::new(root.join(safe_path(name))).map_err(invalid)?);
+    let store = Arc::new(FilesystemStore::new(root.join(zarr_path(name))).map_err(invalid)?);
     let array =
         Array::new_with_metadata(store, "/", serde_json::from_value(metadata).map_err(invalid)?).map_err(invalid)?;
     for slab in chunk_slabs(slice, &chunks, width.unwrap_or(1)) {

@@ -4,6 +4,7 @@ import copy
 import json
 import numbers
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,7 +84,8 @@ class Dataset(IterableDataset):
         self._pass: _Pass | None = None
         #: A worker's state from a StatefulDataLoader, until the pass that it resumes begins.
         self._loaded: Progress | None = None
-        #: Accelerate's count of passes as of its last call, and whether the user has chosen a start since.
+        #: Accelerate's loader and its count of passes at its last call, and whether the user has chosen a start since.
+        self._accelerate_loader: weakref.ref[Any] | None = None
         self._accelerate_passes = 0
         self._is_placed = False
 
@@ -110,8 +112,11 @@ class Dataset(IterableDataset):
         elif loader.dataset is self and (finished := _accelerate.finished_state(loader)) is not None:
             self._cursor.choose(_state.of_whole_pass(finished)[1].epoch + 1, 0)
         else:
-            epoch = max(self._cursor.epoch + passes - self._accelerate_passes, 0)
+            # Each loader has a count of its own, also the one that `skip_first_batches` makes.
+            is_other = self._accelerate_loader is not None and self._accelerate_loader() is not loader
+            epoch = max(self._cursor.epoch + (1 if is_other else passes - self._accelerate_passes), 0)
             self._cursor.post(Start(epoch), epoch)
+        self._accelerate_loader = weakref.ref(loader)
         self._accelerate_passes = passes
         self._is_placed = False
 
@@ -254,7 +259,7 @@ class Dataset(IterableDataset):
         return Steps(self._source.rows, self._batch_size, self._drop_last, share, origin)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pass": None}
+        return {**vars(self), "_pass": None, "_accelerate_loader": None}
 
     def __copy__(self) -> "Dataset":
         twin = object.__new__(type(self))

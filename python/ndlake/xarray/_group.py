@@ -11,7 +11,7 @@ from ndlake import _attributes, _cells, _convert
 from ndlake._convert import Storing
 from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError
-from ndlake.xarray import _stored, _zarr_notes
+from ndlake.xarray import _stored, _unlimited, _zarr_notes
 from ndlake.xarray._asked import ASKED, PACKING, asked_chunks
 from ndlake.xarray._batch import Batch, is_lazy, is_time
 from ndlake.xarray._blocks import Placed
@@ -239,6 +239,7 @@ class GroupWriter:
             for name, variable in variables.items():
                 self._put_whole(name, variable)
         old = self.tx._native.group_attributes(self.group)
+        attrs |= _unlimited.note(dataset, "{}" if request.mode == "w" else old, keeps_others=keeps)
         if not keeps:
             old = "{}" if request.mode == "w" else _zarr_notes.without_attributes(old)
         # A group with neither tensors nor attributes would not be there.

@@ -22,8 +22,6 @@ class DecodedArray(BackendArray):
         # By position, since a variable may have one dimension twice.
         self.decoded = xr.Variable([f"d{axis}" for axis in range(decoded.ndim)], decoded._data)
         self.origin = origin
-        #: What is read. It stays when a write moves the origin on.
-        self.state = origin.state
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         cells = indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
@@ -37,7 +35,7 @@ class DecodedArray(BackendArray):
 
     def digest(self) -> str:
         """Of what xarray's name for a task lacks: the state, and for `open_groups` also the group."""
-        return hashlib.sha256(repr((self.state, self.origin.group)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((self.origin.state, self.origin.group)).encode()).hexdigest()[:32]
 
 
 def unwrapped(data: Any) -> Any:

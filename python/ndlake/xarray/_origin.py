@@ -27,12 +27,14 @@ class State(NamedTuple):
 
 @dataclass(eq=False)
 class Origin:
-    """One opening of one group. All that is derived from it shares this object, so that a write can move it on."""
+    """One opening of one group. All that is derived from it shares this object, and so learns of a write-back."""
 
     location: str
     group: str
-    #: The version that was read, or the one that it was last written back as.
+    #: The version that was read.
     state: State
+    #: By branch, the version that it was last written back as.
+    written: dict[str, State] = field(default_factory=dict)
     key: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
     def __post_init__(self) -> None:
@@ -41,12 +43,12 @@ class Origin:
         _living[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _revived, (self.location, self.group, self.state, self.key)
+        return _revived, (self.location, self.group, self.state, self.written, self.key)
 
 
 _living: "weakref.WeakValueDictionary[str, Origin]" = weakref.WeakValueDictionary()
 
 
-def _revived(location: str, group: str, state: State, key: str) -> Origin:
+def _revived(location: str, group: str, state: State, written: dict[str, State], key: str) -> Origin:
     """A copy, or what comes back from a worker, is the object that this process already has."""
-    return _living.get(key) or Origin(location, group, state, key)
+    return _living.get(key) or Origin(location, group, state, written, key)

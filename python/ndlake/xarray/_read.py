@@ -16,7 +16,7 @@ from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake._tensor import Tensor
 from ndlake.errors import InvalidError, NotFoundError
-from ndlake.xarray import _hooks
+from ndlake.xarray import _hooks, _unlimited
 from ndlake.xarray._lazy import DecodedArray
 from ndlake.xarray._origin import ORIGIN, Origin, State, before_origin
 
@@ -102,7 +102,7 @@ class _Group(AbstractDataStore):
         return _attributes.from_json(self.snapshot._native.group_attributes(self.group), revive=True)
 
     def get_encoding(self) -> dict[str, Any]:
-        return {ORIGIN: self.origin}
+        return {ORIGIN: self.origin, **_unlimited.encoding(self.snapshot._native.group_attributes(self.group))}
 
     def decoded(self, **decoding: Any) -> xr.Dataset:
         dataset = StoreBackendEntrypoint().open_dataset(self, **decoding)

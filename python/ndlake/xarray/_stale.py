@@ -34,20 +34,25 @@ def origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
 
 
 def snapshot_at(tx: Transaction, number: int) -> Snapshot:
-    return Snapshot(tx._handle, tx._handle._native.at((str(number), None)))
+    return Snapshot(tx._handle, tx._handle.at(number))
 
 
 def _own_tensors(snapshot: Snapshot, group: str) -> set[str]:
     return {name for name in snapshot if name.rpartition("/")[0] == group}
 
 
-def _has_changed(tx: Transaction, base: Snapshot, group: str, state: State, with_subgroups: bool) -> bool:
+def _kept(tx: Transaction, state: State) -> Snapshot | None:
+    """None if the version has expired, or was one of another lake."""
     try:
-        read = snapshot_at(tx, state.number)
+        snapshot = snapshot_at(tx, state.number)
     except NotFoundError:
-        read = None
-    if read is None or State.of(read) != state:
-        # The version has expired, or was one of another lake. Only a group that is not there has nothing to lose.
+        return None
+    return snapshot if State.of(snapshot) == state else None
+
+
+def _has_changed(tx: Transaction, base: Snapshot, group: str, state: State, with_subgroups: bool) -> bool:
+    if (read := _kept(tx, state)) is None:
+        # Only a group that is not there has nothing to lose.
         return bool(base.keys()) and group in base._groups()
     if not tx._native.has_changed(group, state.number):
         return False
@@ -58,14 +63,16 @@ def _has_changed(tx: Transaction, base: Snapshot, group: str, state: State, with
 
 
 def check(tx: Transaction, going_back: Iterable[Origin], *, with_subgroups: bool) -> None:
-    """Raises `ConflictError` if a group differs between the version that was read and the transaction's base."""
-    reads = sorted({(origin.state, origin.group) for origin in going_back})
+    """Raises `ConflictError` if a group at the base is neither as it was read nor as it was written back."""
+    reads = sorted({(origin.state, origin.group, tuple(origin.written.values())) for origin in going_back})
     if not reads or tx._base is None:
         return
     base = snapshot_at(tx, tx._base)
-    for state, group in reads:
-        if _has_changed(tx, base, group, state, with_subgroups):
-            raise ConflictError(
-                f"the group {group!r} has changed since the data was read at version {state.number}; read it again, "
-                f"or overwrite those changes with write(..., base={tx._base})"
+    for state, group, written in reads:
+        if all(_has_changed(tx, base, group, own, with_subgroups) for own in (*written, state)):
+            cause = (
+                f"the group {group!r} has changed since the data was read at version {state.number}"
+                if any(_kept(tx, own) for own in (*written, state))
+                else f"the group {group!r} may have changed: the data is of version {state.number}, which is gone"
             )
+            raise ConflictError(f"{cause}; read it again, or overwrite any changes with write(..., base={tx._base})")

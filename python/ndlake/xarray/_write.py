@@ -211,5 +211,5 @@ def write(
     if origins:
         written = State.of(lake.at(version))
         for origin in origins:
-            origin.state = written
+            origin.written[lake._branch] = written
     return version if compute else _later(lake, version.number, message, placed)

@@ -44,16 +44,18 @@ class Source:
         return self.owner._native.group_attributes(group)
 
     def describe(self, name: str) -> Described | None:
-        try:
-            if isinstance(self.owner, Transaction):
+        if isinstance(self.owner, Transaction):
+            try:
                 dtype, shape, fill, dims, is_named, layout, grid = self.owner._native.basics(name)
-                chunks = tuple(grid or ()) if layout == "ftsf" else None
-                return Described(
-                    dtype, tuple(shape), fill, tuple(dims * is_named), chunks, self.owner._native.attributes(name)
-                )
-            tensor = self.owner[name]
-        except NotFoundError:
+            except NotFoundError:
+                return None
+            chunks = tuple(grid or ()) if layout == "ftsf" else None
+            return Described(
+                dtype, tuple(shape), fill, tuple(dims * is_named), chunks, self.owner._native.attributes(name)
+            )
+        if name not in self.owner:
             return None
+        tensor = self.owner[name]
         dims, chunks = tensor._description["dims"] or [], tensor.chunks if tensor.layout == "ftsf" else None
         return Described(
             _cells.name_of(tensor.dtype),

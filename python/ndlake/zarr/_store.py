@@ -16,7 +16,7 @@ from ndlake import _convert
 from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
-from ndlake.errors import InvalidError
+from ndlake.errors import InvalidError, NotFoundError, StorageError
 from ndlake.zarr import _xarray
 from ndlake.zarr._hierarchy import Hierarchy
 from ndlake.zarr._source import Source
@@ -35,7 +35,11 @@ def _threads(process: int) -> ThreadPoolExecutor:
 
 
 async def _run(call: Callable[[], Result]) -> Result:
-    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+    except NotFoundError as error:
+        # It is a KeyError, which Zarr would take for an absent node.
+        raise StorageError(str(error)) from error
 
 
 def _part(data: bytes, wanted: abc.ByteRequest | None) -> bytes:

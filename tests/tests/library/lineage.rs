@@ -141,3 +141,36 @@ fn on_a_disk_too() {
         assert_eq!(place.files(""), files);
     }
 }
+
+#[test]
+fn a_receipt_of_the_lost_history_is_refused() {
+    for (later, is_cleaned) in [(0, false), (1, false), (2, false), (29, false), (29, true)] {
+        let store = lake_of(0, 2);
+        let backup = store.fork();
+        let old = store.place().open();
+        grow(&old, 2, 1);
+        let mut worker = old.begin().unwrap();
+        worker.copy("x", "copy").unwrap();
+        let receipt = worker.stage().unwrap();
+        store.replace_by(&backup);
+        let new = store.place().open();
+        grow(&new, 100, later);
+        if is_cleaned {
+            vacuum(&new).unwrap();
+        }
+        let refusal = new.begin().unwrap().absorb(receipt).unwrap_err();
+        assert!(refusal.to_string().contains("backup"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_receipt_outlives_the_log_that_it_read() {
+    let lake = lake_of(0, 2).place().open();
+    let mut worker = lake.begin().unwrap();
+    worker.copy("x", "copy").unwrap();
+    let receipt = worker.stage().unwrap();
+    grow(&lake, 2, 29);
+    assert!(vacuum(&lake).unwrap().log_files_deleted > 5);
+    commit(&lake, |tx| tx.absorb(receipt));
+    assert_sound(&lake);
+}

@@ -1,0 +1,50 @@
+//! A point in a lake's history, for what travels between processes: receipts and pickled handles.
+
+use ndlake_array::Result;
+use serde::{Deserialize, Serialize};
+
+use super::last_entry::LastEntry;
+use super::table::DeltaTable;
+use crate::history::tree::PageRef;
+
+/// All that a handle knew when it was taken.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    /// The Delta table's id; `None` if the lake did not exist yet.
+    pub table: Option<String>,
+    version: i64,
+    entry_digest: Option<u64>,
+    newest_seen: Option<PageRef>,
+}
+
+impl Mark {
+    pub fn of(table: &DeltaTable) -> Mark {
+        let newest_seen = table.newest_seen();
+        let state = table.state();
+        Mark {
+            table: state.id().map(str::to_owned),
+            version: state.version,
+            entry_digest: state.entry_digest,
+            newest_seen,
+        }
+    }
+
+    /// Whether the history of `table` passes through it.
+    pub fn is_in(&self, table: &DeltaTable) -> Result<bool> {
+        if self.table.is_none() {
+            return Ok(true);
+        }
+        let known = table.state();
+        let state = if known.version < self.version { table.refresh()? } else { known };
+        if state.id() != self.table.as_deref() || state.version < self.version {
+            return Ok(false);
+        }
+        let is_current = self.entry_digest.is_some() && self.entry_digest == state.entry_digest;
+        if is_current || LastEntry::at(&table.store, self.version, self.entry_digest).still_stands()? {
+            return Ok(true);
+        }
+        // Clean-up takes an entry only once a checkpoint covers it.
+        let state = table.refresh()?;
+        Ok(state.checkpoint >= self.version && table.has_seen(&state, self.newest_seen)?)
+    }
+}
