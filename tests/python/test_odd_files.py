@@ -62,6 +62,13 @@ def test_a_row_does_not_become_the_header_in_place_of_a_comment(text, path):
     assert done.returncode == 1 and "begins like a comment" in done.stderr
 
 
+@pytest.mark.parametrize("text", ["name,a,b\nx,about 1,2\ny,3,4\n", "a,b,c\nlow,high,3\n4,5,6\n"])
+def test_a_first_row_with_a_typo_does_not_become_the_header(text, path):
+    Path("t.csv").write_text(text)
+    done = harness.attempt("import", path, "t.csv")
+    assert done.returncode == 1 and "line 2 has both text and numbers" in done.stderr
+
+
 def test_a_comment_that_may_be_a_row_of_missing_values_is_named(path):
     Path("t.csv").write_text(",a,b\nx,1,2\n#y,,\nz,,\n")
     with pytest.warns(match="line 3 was taken for a comment"), ndlake.open(path).commit() as tx:

@@ -178,6 +178,8 @@ pub(super) struct Records {
     opening_comment: (String, u64),
     /// The last line that was skipped as a comment, though it may be a label and a row of missing values.
     pub padded_comment: Option<u64>,
+    /// The line of the header, if it has a number and stands under a line as wide, and so may be a row with a typo.
+    pub doubtful_header: Option<u64>,
 }
 
 impl Records {
@@ -192,6 +194,7 @@ impl Records {
             width: None,
             opening_comment: Default::default(),
             padded_comment: None,
+            doubtful_header: None,
         }
     }
 
@@ -275,6 +278,12 @@ impl Records {
             let row = self.names();
             // A row of units may follow the header of a list of cells.
             if value_column(&row).is_some() || value_column(&before).is_none() {
+                // Two fields are more likely a key and its value.
+                let is_doubtful = self.tokens.reader.is_some()
+                    && row.len() > 2
+                    && row.len() == before.len()
+                    && self.numbers_in_row() > 0;
+                self.doubtful_header = is_doubtful.then_some(self.lines.number);
                 before = row;
             }
         }

@@ -154,6 +154,12 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let Some(mut header) = found else {
         fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
     };
+    if let Some(line) = rows.doubtful_header.filter(|_| value_column(&header).is_none()) {
+        fail!(
+            Invalid,
+            "line {line} has both text and numbers; if it is a row, write only numbers, and if it is the header, remove the line above"
+        );
+    }
     let mut table = Table { blob: blob.clone(), dialect, first: rows.lines.number, has_labels: false };
     let comment = rows.comment_like_a_row();
     let is_header = |header: &[String]| (rows.len()..=rows.padded_len()).contains(&header.len());
