@@ -30,6 +30,10 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         self._number: int = native.number()
         self._time: int = native.time()
 
+    @classmethod
+    def _numbered(cls, handle: Handle, number: int) -> "Snapshot":
+        return cls(handle, handle.at(number))
+
     def _make(self) -> NativeSnapshot:
         return self._handle.at(self._number)
 

@@ -41,7 +41,7 @@ class Source:
     def _is_unchanged_at(self, snapshot: Snapshot) -> bool:
         """Commits to other tensors, such as the run's own checkpoints, must not keep it from resuming."""
         try:
-            old = Snapshot(snapshot._handle, snapshot._handle._native.at((str(self.version), None)))
+            old = Snapshot._numbered(snapshot._handle, self.version)
             if old.version.time.isoformat() != self.committed:
                 return False
             return not any(json.loads(old._native.diff(snapshot._native, name)) for name in json.loads(self.tensors))

@@ -33,10 +33,6 @@ def origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
     return going_back
 
 
-def snapshot_at(tx: Transaction, number: int) -> Snapshot:
-    return Snapshot(tx._handle, tx._handle.at(number))
-
-
 def _own_tensors(snapshot: Snapshot, group: str) -> set[str]:
     return {name for name in snapshot if name.rpartition("/")[0] == group}
 
@@ -44,7 +40,7 @@ def _own_tensors(snapshot: Snapshot, group: str) -> set[str]:
 def _kept(tx: Transaction, state: State) -> Snapshot | None:
     """None if the version has expired, or was one of another lake."""
     try:
-        snapshot = snapshot_at(tx, state.number)
+        snapshot = Snapshot._numbered(tx._handle, state.number)
     except NotFoundError:
         return None
     return snapshot if State.of(snapshot) == state else None
@@ -67,7 +63,7 @@ def check(tx: Transaction, going_back: Iterable[Origin], *, with_subgroups: bool
     reads = sorted({(origin.state, origin.group, tuple(origin.written.values())) for origin in going_back})
     if not reads or tx._base is None:
         return
-    base = snapshot_at(tx, tx._base)
+    base = Snapshot._numbered(tx._handle, tx._base)
     for state, group, written in reads:
         if all(_has_changed(tx, base, group, own, with_subgroups) for own in (*written, state)):
             cause = (

@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 
 from ndlake import _attributes, _cells, _convert
+from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
 from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError
 from ndlake.xarray._asked import ASKED, PACKING, TIME, asked_chunks
 from ndlake.xarray._encode import encode_variable
-from ndlake.xarray._stale import snapshot_at
 
 
 def _check(tensor: WritableTensor, option: str, asked: Any, stored: Any) -> None:
@@ -65,7 +65,7 @@ def check_layout(tx: Transaction, tensor: WritableTensor, variable: xr.Variable,
         fill = _cells.view(np.frombuffer(tensor._fill, np.uint8), tensor.dtype)[0]
         _check(tensor, "fill_value", encoding["fill_value"], fill)
     if encoding.get("codec") is not None or encoding.get("tolerance") is not None:
-        base = None if tx._base is None else snapshot_at(tx, tx._base)
+        base = None if tx._base is None else Snapshot._numbered(tx._handle, tx._base)
         committed = base[tensor.name] if base is not None and tensor.name in base else None
         if committed is not None and encoding.get("codec") is not None:
             _check(tensor, "codec", encoding["codec"], committed.codec)

@@ -73,7 +73,7 @@ class Writer(Hierarchy):
     def _create(self, name: str, shape: list[int], dtype: str, fill: np.ndarray, chunks: list[int] | None) -> None:
         """A tensor that is made anew as it was before is only emptied, so that its chunks are bases for deltas."""
         tx = self.tx
-        base = None if tx._base is None else Snapshot(tx._handle, tx._handle.at(tx._base))
+        base = None if tx._base is None else Snapshot._numbered(tx._handle, tx._base)
         old = None if base is None else Source(base).describe(name)
         wanted = (dtype, _cells.cell(fill, _cells.dtype_named(dtype)), None if chunks is None else tuple(chunks))
         is_alike = old is not None and chunks is not None and (old.dtype, old.fill, old.chunks) == wanted
