@@ -20,8 +20,29 @@ pub(crate) fn checkpoint_path(version: i64) -> String {
     stem(version) + ".checkpoint.parquet"
 }
 
-/// The Delta version of a log file, and the rest of its name.
-pub(crate) fn parse_path(path: &str) -> Option<(i64, &str)> {
+/// What a file of the log is, by its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LogFile {
+    Entry,
+    Checkpoint,
+    /// It may name sidecars.
+    CheckpointV2,
+    /// One part of a checkpoint that has so many.
+    CheckpointPart(usize),
+    /// A checksum, say, or a compacted range of entries.
+    Other,
+}
+
+/// The Delta version of a log file, and its kind.
+pub(crate) fn parse_path(path: &str) -> Option<(i64, LogFile)> {
     let (digits, rest) = path.strip_prefix(FOLDER)?.strip_prefix('/')?.split_once('.')?;
-    Some((digits.parse().ok().filter(|version| digits.len() == 20 && (0..MAX_VERSION).contains(version))?, rest))
+    let version = digits.parse().ok().filter(|version| digits.len() == 20 && (0..MAX_VERSION).contains(version))?;
+    let kind = match Vec::from_iter(rest.split('.'))[..] {
+        ["json"] => LogFile::Entry,
+        ["checkpoint", "parquet"] => LogFile::Checkpoint,
+        ["checkpoint", _, "json" | "parquet"] => LogFile::CheckpointV2,
+        ["checkpoint", _, parts, "parquet"] => parts.parse().map_or(LogFile::Other, LogFile::CheckpointPart),
+        _ => LogFile::Other,
+    };
+    Some((version, kind))
 }

@@ -1,15 +1,14 @@
 //! Finding and reading the log files that lead to the current state.
 
-use crate::delta::head_hint::HINT;
-use crate::delta::head_hint::HeadHint;
-use crate::delta::live_file::decode_path;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use ndlake_array::{Error, Fault, Result, fail};
 
+use super::head_hint::{HINT, HeadHint};
 use super::last_entry::LastEntry;
-use super::paths::{FOLDER, MAX_VERSION, POINTER, SIDECARS, checkpoint_path, entry_path, parse_path, stem};
+use super::live_file::decode_path;
+use super::paths::{FOLDER, LogFile, MAX_VERSION, POINTER, SIDECARS, checkpoint_path, entry_path, parse_path, stem};
 use super::section::Section;
 use super::state::LogState;
 use super::{actions, features};
@@ -36,15 +35,13 @@ impl Listing {
             objects = store.list(FOLDER, "")?;
         }
         for object in objects.into_iter().filter(|object| object.path > after) {
-            let Some((version, rest)) = parse_path(&object.path) else { continue };
-            match rest.split('.').collect::<Vec<_>>()[..] {
-                ["json"] => listing.entries.push(version),
-                ["checkpoint", "parquet"] => checkpoints.entry((version, 0)).or_default().push(object.path),
-                ["checkpoint", _, "json" | "parquet"] => drop(checkpoints.insert((version, 1), vec![object.path])),
-                ["checkpoint", _, parts, "parquet"] => {
-                    checkpoints.entry((version, parts.parse().unwrap_or(usize::MAX))).or_default().push(object.path)
-                }
-                _ => {}
+            let Some((version, kind)) = parse_path(&object.path) else { continue };
+            match kind {
+                LogFile::Entry => listing.entries.push(version),
+                LogFile::Checkpoint => checkpoints.entry((version, 0)).or_default().push(object.path),
+                LogFile::CheckpointV2 => drop(checkpoints.insert((version, 1), vec![object.path])),
+                LogFile::CheckpointPart(parts) => checkpoints.entry((version, parts)).or_default().push(object.path),
+                LogFile::Other => {}
             }
         }
         listing.entries.sort_unstable();

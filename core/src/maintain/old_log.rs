@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ndlake_array::{Fault, Result};
 
 use super::unneeded::owner;
-use crate::delta::paths::{SIDECARS, parse_path};
+use crate::delta::paths::{LogFile, SIDECARS, parse_path};
 use crate::delta::replay::sidecars_of;
 use crate::store::backend::Store;
 use crate::store::object::Object;
@@ -16,9 +16,8 @@ const CHECKPOINT_TIME: i64 = 24 * 3600 * SECOND;
 
 /// The Delta version of a checkpoint that is one file, classic or v2.
 fn checkpoint_version(object: &Object) -> Option<i64> {
-    let (version, rest) = parse_path(&object.path)?;
-    let parts = Vec::from_iter(rest.split('.'));
-    matches!(parts[..], ["checkpoint", "parquet"] | ["checkpoint", _, "json" | "parquet"]).then_some(version)
+    let (version, kind) = parse_path(&object.path)?;
+    matches!(kind, LogFile::Checkpoint | LogFile::CheckpointV2).then_some(version)
 }
 
 /// Whether it is a temporary file of ours. One that a writer is about to link is never more than moments old.

@@ -7,7 +7,7 @@ use ndlake_array::{Fault, Result};
 use crate::delta::actions::{self, Remove};
 use crate::delta::deleted_rows::vector_path;
 use crate::delta::live_file::{begun_at, decode_path};
-use crate::delta::paths::{FOLDER, parse_path};
+use crate::delta::paths::{FOLDER, LogFile, parse_path};
 use crate::delta::properties::{TOMBSTONE_RETENTION, file_retention};
 use crate::delta::state::LogState;
 use crate::store::backend::Store;
@@ -55,7 +55,8 @@ fn removed_paths(remove: &Remove) -> impl Iterator<Item = String> {
 
 /// The log's entries by their versions.
 fn entries(objects: &[Object]) -> BTreeMap<i64, &Object> {
-    let version = |object: &Object| parse_path(&object.path).filter(|(_, rest)| *rest == "json").map(|parsed| parsed.0);
+    let version =
+        |object: &Object| parse_path(&object.path).filter(|(_, kind)| *kind == LogFile::Entry).map(|parsed| parsed.0);
     objects.iter().filter_map(|object| Some((version(object)?, object))).collect()
 }
 

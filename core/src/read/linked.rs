@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use ndlake_array::{Piece, Result, damaged, fail};
+use ndlake_array::{Result, fail};
 
+use crate::chunk::codec::link::unchecked_pieces;
 use crate::delta::features::Features;
 use crate::delta::live_file::FileKind;
 use crate::delta::table::DeltaTable;
@@ -21,7 +22,7 @@ fn visit_links(table: &DeltaTable, file: &DataFile, mut visit: impl FnMut(&str) 
     let fetch = Fetch::new(table, chains);
     let mut seen = HashSet::new();
     for index in 0..count {
-        let pieces: Vec<Piece> = serde_json::from_slice(fetch.take(index)?[0].payload.bytes()?).map_err(damaged)?;
+        let pieces = unchecked_pieces(&fetch.take(index)?[0].payload)?;
         for linked in pieces.iter().flat_map(|piece| &piece.file) {
             if seen.insert(linked.url.clone()) {
                 visit(&linked.url)?;

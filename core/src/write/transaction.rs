@@ -293,14 +293,14 @@ impl Transaction {
     pub fn copy_from(&mut self, from: &Tensor, to: &str) -> Result<()> {
         check_tensor(to)?;
         let id = |lake: &Lake| (lake.table.state().id().map(str::to_owned), lake.table.store.location.clone());
-        if !Arc::ptr_eq(&from.lake.table, &self.lake.table) && id(&from.lake) != id(&self.lake) {
-            fail!(
-                Invalid,
-                "{:?} is in another lake, so its rows cannot be shared; write a slice of it instead",
-                from.name()
-            );
-        }
         if !Arc::ptr_eq(&from.lake.table, &self.lake.table) {
+            if id(&from.lake) != id(&self.lake) {
+                let name = from.name();
+                fail!(
+                    Invalid,
+                    "{name:?} is in another lake, so its rows cannot be shared; write a slice of it instead"
+                );
+            }
             // Each handle then vouches for the log that is there now, and so both are on one history.
             from.lake.refresh()?;
             self.lake.refresh()?;

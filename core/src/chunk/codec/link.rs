@@ -13,9 +13,14 @@ pub(crate) fn payload_of(pieces: &[Piece]) -> Result<Payload> {
     serde_json::to_vec(pieces).map(|json| Payload::Bytes(json.into())).map_err(damaged)
 }
 
+/// The pieces as they stand: good for the names of their files, and not for reading cells.
+pub(crate) fn unchecked_pieces(payload: &Payload) -> Result<Vec<Piece>> {
+    serde_json::from_slice(payload.bytes()?).map_err(damaged)
+}
+
 /// The pieces of a row of this extent. Each lies within it, and has its cells within its bytes.
 pub(crate) fn pieces_of(payload: &Payload, extent: &[u64], cell: usize) -> Result<Vec<Piece>> {
-    let pieces: Vec<Piece> = serde_json::from_slice(payload.bytes()?).map_err(damaged)?;
+    let pieces = unchecked_pieces(payload)?;
     let is_sound = |piece: &Piece| {
         let Piece { region, strides, offset, length, size, .. } = piece;
         let has_bytes = match &piece.file {
