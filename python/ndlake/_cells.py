@@ -188,10 +188,27 @@ def exact(value: Any, dtype: np.dtype) -> np.ndarray:
     return array
 
 
+def check_times_fit(value: Any, dtype: np.dtype) -> None:
+    """Refuses dates and durations for any other kind of cell.
+
+    NumPy would cast them to counts of their own ticks, which are other times in the units of the tensor.
+    """
+    if isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, int | float):
+                check_times_fit(item, dtype)
+        return
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if kind in ("M", "m") and kind != dtype.kind:
+        times = "dates" if kind == "M" else "durations"
+        raise InvalidError(f"cells of {dtype} cannot hold {times}; convert them to the tensor's dtype and units first")
+
+
 def cast(value: Any, dtype: np.dtype) -> np.ndarray:
     if is_text(dtype):
         # As objects, each of which is checked. NumPy would turn anything into its printed form.
         return as_array(value).astype(object).view(objects(dtype))
+    check_times_fit(value, dtype)
     # Python's own numbers go straight to the dtype, so that none is rounded on the way.
     return np.asarray(
         value if isinstance(value, int | float | list | tuple) and not _has_mask(value) else as_array(value), dtype

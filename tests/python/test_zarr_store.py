@@ -156,6 +156,36 @@ def test_a_time_of_any_unit_is_assigned_as_in_numpy(path, kind, unit):
     assert lake["time"].attrs == {"note": "checked"}
 
 
+ASSIGNMENTS = {
+    "basic": lambda array, times: array.__setitem__(slice(None), times),
+    "scalar": lambda array, times: array.__setitem__(1, times[1]),
+    "list": lambda array, times: array.__setitem__(slice(None), [0, times[1]]),
+    "listed": lambda array, times: array.__setitem__([1, 0], times),
+    "mask": lambda array, times: array.__setitem__(np.array([True, True]), times),
+    "xarray": lambda array, times: array.__setitem__(..., xr.DataArray(times)),
+    "append": lambda array, times: array.append(times),
+}
+
+
+@pytest.mark.parametrize("assign", ASSIGNMENTS.values(), ids=ASSIGNMENTS)
+@pytest.mark.parametrize("route", ["zarr", "tensor"])
+@pytest.mark.parametrize(("stored", "given"), [("i8", "M8[D]"), ("f8", "M8[ns]"), ("i4", "m8[s]"), ("M8[s]", "m8[s]")])
+def test_a_time_never_becomes_a_count_of_other_units(path, stored, given, route, assign):
+    lake, cells = ndlake.open(path), np.array([0, 6]).astype(stored)
+    with lake.commit() as tx:
+        tx.write("time", cells, dims=["time"], attrs={} if "M" in stored else {"units": "hours since 2020-01-01"})
+    with pytest.raises(ndlake.InvalidError, match=r"cannot hold (dates|durations)"), lake.commit() as tx:
+        array = zarr.open_array(Store(tx), path="time") if route == "zarr" else tx["time"]
+        assign(array, np.array([18266, 18267]).astype(given))
+    np.testing.assert_array_equal(lake["time"][...], cells, strict=True)
+
+
+def test_other_stores_cast_times_as_zarr_does():
+    array = zarr.create_array({}, shape=(1,), dtype="i8")
+    array[0] = np.datetime64("1970-01-03")
+    assert array[0] == 2
+
+
 def forecasts(hours, unit):
     ages = np.array(hours, "m8[h]").astype(f"m8[{unit}]")
     times = np.datetime64("2025-01-01", unit) + ages
