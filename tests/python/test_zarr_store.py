@@ -288,3 +288,13 @@ def test_an_array_that_overwrites_a_tensor_has_none_of_its_tolerance(path):
     with lake.commit() as tx:
         zarr.create_array(Store(tx), name="a", data=cells, chunks=(32,), overwrite=True)
     np.testing.assert_array_equal(lake["a"][...], cells)
+
+
+@pytest.mark.parametrize("shards", [None, (4,)])
+def test_a_key_goes_when_its_last_value_is_overwritten_with_the_fill(path, shards):
+    with ndlake.open(path).commit() as tx:
+        for store in (zarr.storage.MemoryStore(), Store(tx)):
+            array = zarr.create_array(store, name="a", shape=(8,), dtype="i4", chunks=(1,), shards=shards)
+            array[1] = array[6] = 7
+            array[6] = 0
+            assert [sync(store.exists(f"a/c/{cell // (shards or [1])[0]}")) for cell in (1, 6)] == [True, False]

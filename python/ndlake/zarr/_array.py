@@ -21,6 +21,7 @@ class Array:
         self.source, self.name, self.described, self.document = source, name, described, document
         sample = _documents.one_chunk(document, {})
         self.chunks, self.dtype, self._encode_key = sample.shape, sample.dtype, sample.metadata.encode_chunk_key
+        self.is_sharded = sample.shards is not None
         self._is_plain = [codec["name"] for codec in document.get("codecs", ())] == ["bytes"] and "big" not in str(
             document["codecs"]
         )

@@ -162,7 +162,8 @@ class Writer(Hierarchy):
             beyond[inside] = array.fill
         if beyond is not None and not array.is_fill(beyond):
             self.extra.setdefault(path, {})[place] = cells
-        elif array.is_fill(cells[inside]):
+        # Zarr takes a shard for empty only if its index is, and the shards that it gets from here list every chunk.
+        elif array.is_fill(cells[inside]) and not array.is_sharded:
             self.extra.setdefault(path, {})[place] = np.broadcast_to(array.fill, array.chunks)
         else:
             self.extra.get(path, {}).pop(place, None)
