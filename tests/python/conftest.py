@@ -59,6 +59,14 @@ def same(a, b):
 
 
 @pytest.fixture
+def same_examples(monkeypatch):
+    """Hypothesis also draws the literals of imported project files, so a seed alone does not decide its examples."""
+    from hypothesis.internal.conjecture import providers
+
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+
+
+@pytest.fixture
 def data():
     need(DATA.is_dir(), "the public files in ../shared/data")
     return DATA

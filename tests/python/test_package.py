@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse
 import xarray as xr
 from conftest import need, same
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from samples import DTYPES, noise
@@ -40,7 +40,8 @@ def keys(shape):
     )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@pytest.mark.usefixtures("same_examples")
+@settings(max_examples=150, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     st.data(),
     npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6),

@@ -37,7 +37,7 @@ class TestStore(StoreTests):
         assert store.supports_listing
 
 
-def test_the_hierarchy_state_machine(tmp_path_factory):
+def test_the_hierarchy_state_machine(tmp_path_factory, same_examples):
     @seed(1)
     class Machine(ZarrHierarchyStateMachine):
         def __init__(self):
