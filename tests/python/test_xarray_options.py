@@ -106,10 +106,10 @@ def test_the_zarr_store_shows_the_format_that_was_asked_for(path, group):
 @pytest.mark.parametrize(
     ("options", "gone"),
     [
-        ({"replace": True}, {"a/old"}),
-        ({"mode": "w"}, {"a/old", "a/inner/v"}),
-        ({"mode": "a"}, set()),
-        ({"mode": "a-"}, set()),
+        ({"replace": True}, ["a/old"]),
+        ({"mode": "w"}, ["a/old", "a/inner/v"]),
+        ({"mode": "a"}, []),
+        ({"mode": "a-"}, []),
     ],
     ids=str,
 )
@@ -118,7 +118,7 @@ def test_a_write_removes_only_what_its_mode_says(path, options, gone):
     names = {"top", "a/old", "a/inner/v", "ab/v", "a.b/v"}
     lake.save({name: np.ones(2) for name in names})
     write(xr.Dataset({"new": ("n", [1, 2, 3])}), lake, "a", **options)
-    assert set(lake.keys()) == names - gone | {"a/new"}
+    assert set(lake.keys()) == names - set(gone) | {"a/new"}
 
 
 def test_a_write_to_the_root_leaves_the_other_keys_of_the_zarr_store(path):
