@@ -41,7 +41,13 @@ def keys(shape):
 
 
 @pytest.mark.usefixtures("same_examples")
-@settings(max_examples=150, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=150,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 @given(
     st.data(),
     npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6),
