@@ -1,6 +1,6 @@
-"""Dependencies point one way: no file, folder or Python module is in an import cycle.
+"""Dependencies point one way: in the order of the table in docs/architecture.md, and never in a cycle.
 
-`python tests/python/test_layers.py [ROOT]` prints the cycles of a checkout.
+`python tests/python/test_layers.py [ROOT]` prints what breaks that in a checkout.
 """
 
 import ast
@@ -9,110 +9,12 @@ import re
 import sys
 import tomllib
 from collections import defaultdict
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pytest
+from rust_source import Crate, code
 
 ROOT = Path(__file__).resolve().parents[2]
-NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|\b[bc]?r(#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.[^']*|[^'\\])'""", re.S)
-PIECE = re.compile(
-    r"""(?P<test>\#\[cfg\(test\)\]\s*(?:\#\[[^]]*\]\s*)*)? (?P<pub>\bpub\s*(?:\([^)]*\)\s*)?)?
-        (?: \bmod\s+(?P<module>\w+)\s*[;{] | \buse\s+(?P<tree>[^;<]+); )
-    | (?P<exported>\#\[macro_export\]\s*(?:\#\[[^]]*\]\s*)*)?
-        \b(?:struct|enum|trait|type|(?:const\s+)?fn|const|(?<!')static|macro_rules!)\s+(?P<item>\w+)
-    | (?<![\w.])(?P<path>\w+(?:::\w+)*) | [{}]""",
-    re.X,
-)
-
-
-def code(file):
-    return NOT_CODE.sub(" ", file.read_text())
-
-
-def leaves(tree):
-    """The paths of a `use` tree, each with the name that it binds."""
-    prefixes, path = [()], ()
-    for word, alias in re.findall(r"(\w+|[{},*])(?:\s+as\s+(\w+))?", tree + ","):
-        if word == "{":
-            prefixes.append(prefixes[-1] + path)
-        elif word not in ",}":
-            path += (word,)
-            name = alias
-            continue
-        elif path:
-            whole = prefixes[-1] + (() if path == ("self",) else path)
-            yield name or whole[-1], whole
-        if word == "}":
-            prefixes.pop()
-        path = ()
-
-
-class Crate:
-    """The names that each module defines, imports and mentions. A module is the tuple of its path."""
-
-    def __init__(self, source):
-        self.source, self.files, self.mentions = source, {}, []
-        self.items, self.imports, self.globs = set(), {}, defaultdict(list)
-        self.read((), source / ("lib.rs" if (source / "lib.rs").exists() else "main.rs"))
-
-    def read(self, module, file):
-        self.files[module], scopes = file, [module]  # One for each open brace; None in tests.
-        for piece in PIECE.finditer(code(file)):
-            scope = None if piece["test"] else scopes[-1]
-            inner = (*scope, piece["module"]) if piece["module"] and scope is not None else scope
-            if piece[0].endswith("{"):
-                scopes.append(inner)
-                self.files.setdefault(inner, file)
-            elif piece[0] == "}":
-                scopes.pop()
-            elif scope is None:
-                continue
-            elif piece["module"]:
-                stem = self.source.joinpath(*inner)
-                self.read(inner, stem / "mod.rs" if (stem / "mod.rs").exists() else stem.with_suffix(".rs"))
-            elif piece["tree"]:
-                for name, path in leaves(piece["tree"]):
-                    if name == "*":
-                        self.globs[scope].append(path[:-1])
-                    elif path != (name,):
-                        self.imports[scope, name] = path
-                    # To pass a name on is not to depend on it.
-                    if not piece["pub"]:
-                        self.mentions.append((scope, path))
-            elif piece["item"]:
-                self.items.add((scope, piece["item"]))
-                if piece["exported"] and scope:
-                    self.imports[(), piece["item"]] = (*scope, piece["item"])
-            elif piece["path"]:
-                self.mentions.append((scope, tuple(piece["path"].split("::"))))
-
-    def home(self, module, path, seen=()):
-        """The module that defines the item at `path`, if this crate does."""
-        if not path or (module, path[0]) in seen:
-            return None
-        name, rest = path[0], path[1:]
-        inner = {"crate": (), "self": module, "super": module[:-1]}.get(name, (*module, name))
-        if inner in self.files and rest:
-            return self.home(inner, rest, seen)
-        seen = (*seen, (module, name))
-        if (module, name) in self.imports:
-            return self.home(module, self.imports[module, name] + rest, seen)
-        if (module, name) in self.items:
-            return module
-        homes = (self.home(module, glob + path, seen) for glob in self.globs[module])
-        return next((home for home in homes if home is not None), None)
-
-    def graphs(self):
-        """What each file uses, and what each file or folder uses among those beside it."""
-        files, siblings = defaultdict(set), defaultdict(set)
-        for module, path in set(self.mentions):
-            if (home := self.home(module, path)) is None or self.files[home] == self.files[module]:
-                continue
-            user, used = (self.files[end].relative_to(self.source) for end in (module, home))
-            files[user.as_posix()].add(used.as_posix())
-            depth = 1 + [a == b for a, b in zip(user.parts, used.parts, strict=False)].index(False)
-            siblings["/".join(user.parts[:depth])].add("/".join(used.parts[:depth]))
-        return files, siblings
 
 
 def cycles(graph):
@@ -148,9 +50,91 @@ def python_cycles(package):
     return list(cycles(graph))
 
 
+def manifest(folder):
+    return tomllib.loads((folder / "Cargo.toml").read_text())
+
+
+def members(root):
+    return manifest(root)["workspace"]["members"]
+
+
 def sources(root):
-    members = tomllib.loads((root / "Cargo.toml").read_text())["workspace"]["members"]
-    return [root / member / "src" for member in members]
+    return [root / member / "src" for member in members(root)]
+
+
+def documented_rows(root):
+    """The row number of each folder in the table. A bare name lies beside the folder before it in its row."""
+    table = re.search(r"^\| folder \| job \|\n.*\n((?:\|.*\n)+)", (root / "docs/architecture.md").read_text(), re.M)
+    rows = {}
+    for number, line in enumerate(table[1].splitlines()):
+        parent = PurePosixPath()
+        for name in re.findall(r"`([^`]+)`", line.split("|")[1]):
+            folder = PurePosixPath(name) if "/" in name else parent / name
+            rows[str(folder)] = number
+            parent = folder.parent
+    return rows
+
+
+def rows_of(member, rows):
+    """A crate has its own row, if any, and those of its folders."""
+    return [number for folder, number in rows.items() if PurePosixPath(folder).is_relative_to(member)]
+
+
+def listed_folder(file, rows):
+    """The innermost folder of the table that holds a file, or None. `x.rs` is a part of the folder `x`."""
+    module = PurePosixPath(file).with_suffix("")
+    return next((str(folder) for folder in (module, *module.parents) if str(folder) in rows), None)
+
+
+def table_gaps(root, rows):
+    """A crate without a row of its own must have one for each of its folders."""
+    yield from (f"{folder} is in the table, but does not exist" for folder in rows if not (root / folder).is_dir())
+    for member in members(root):
+        if not rows_of(member, rows):
+            yield f"{member} is not in the table"
+        elif member not in rows:
+            folders = [f"{member}/src/{path.name}" for path in (root / member / "src").iterdir() if path.is_dir()]
+            yield from (f"{folder} is not in the table" for folder in folders if folder not in rows)
+
+
+def crates_out_of_order(root, rows):
+    """Dev-dependencies do not count."""
+    shared = manifest(root)["workspace"].get("dependencies", {})
+    manifests = {member: manifest(root / member) for member in members(root) if rows_of(member, rows)}
+    by_package = {own["package"]["name"]: member for member, own in manifests.items()}
+    for member, own in manifests.items():
+        for section in (own, *own.get("target", {}).values()):
+            for name, details in section.get("dependencies", {}).items():
+                if isinstance(details, dict) and details.get("workspace"):
+                    details = shared[name]
+                used = by_package.get(details.get("package", name) if isinstance(details, dict) else name)
+                if used and max(rows_of(used, rows)) >= min(rows_of(member, rows)):
+                    yield f"{member} depends on {used}, which is not above it"
+
+
+def folders_out_of_order(root, member, rows):
+    """A file that is in no row, such as `core/src/handle.rs`, passes on what it uses to those that use it."""
+    files, _ = Crate(root / member / "src").graphs()
+    folders = {file: listed_folder(f"{member}/src/{file}", rows) for file in {*files}.union(*files.values())}
+    for user in filter(folders.get, list(files)):
+        trails = [[user]]
+        seen = {user}
+        for trail in trails:
+            for used in sorted(files[trail[-1]] - seen):
+                seen.add(used)
+                if folders[used] is None:
+                    trails.append([*trail, used])
+                elif rows[folders[used]] > rows[folders[user]]:
+                    yield f"{folders[user]} uses {folders[used]}, which is below it: {' -> '.join([*trail, used])}"
+
+
+def order_breaks(root):
+    rows = documented_rows(root)
+    found = [*table_gaps(root, rows), *crates_out_of_order(root, rows)]
+    for member in members(root):
+        if any(folder.startswith(f"{member}/") for folder in rows):
+            found += folders_out_of_order(root, member, rows)
+    return sorted(found)
 
 
 def made_up(folder, files):
@@ -169,6 +153,11 @@ def test_no_file_or_folder_of_a_crate_is_in_a_cycle(source):
 def test_no_python_module_is_in_a_cycle():
     found = python_cycles(ROOT / "python/ndlake")
     assert not found, "\n".join(["each of these imports the next:", *found])
+
+
+def test_crates_and_folders_keep_the_documented_order():
+    found = order_breaks(ROOT)
+    assert not found, "\n".join(["the code and the table in docs/architecture.md disagree:", *found])
 
 
 def test_no_crate_hides_a_public_item():
@@ -208,7 +197,66 @@ def test_cycles_are_found_in_a_made_up_package(tmp_path):
     assert python_cycles(made_up(tmp_path / "p", files)) == ["p.a -> p.b -> p.a"]
 
 
+MADE_UP_WORKSPACE = {
+    "docs/architecture.md": """
+| folder | job |
+|---|---|
+| `base/src/low`, `beside` | what `top` needs |
+| `base/src/high` | |
+| `top/src/inner` | |
+| `top` | |
+| `left`, `right` | |
+""",
+    "Cargo.toml": """
+[workspace]
+members = ["base", "top", "left", "right"]
+[workspace.dependencies]
+x-base = { path = "base" }
+alias = { path = "top", package = "x-top" }
+""",
+    "base/Cargo.toml": '[package]\nname = "x-base"\n[dependencies]\nserde = "1"\n',
+    "base/src/lib.rs": "mod low; mod beside; mod high; mod loose; pub use high::High;",
+    "base/src/low/mod.rs": "pub struct Low(crate::beside::Beside);",
+    "base/src/beside/mod.rs": "pub struct Beside;",
+    "base/src/high/mod.rs": "pub struct High(crate::low::Low);",
+    "base/src/loose.rs": "pub struct Loose(crate::High);",
+    "top/Cargo.toml": '[package]\nname = "x-top"\n[dependencies]\nx-base.workspace = true\n',
+    "top/src/lib.rs": "mod inner; mod rest;",
+    "top/src/inner/mod.rs": "pub struct Inner;",
+    "top/src/rest/mod.rs": "pub struct Rest(crate::inner::Inner);",
+    "left/Cargo.toml": '[package]\nname = "x-left"\n[dependencies]\nalias.workspace = true\n',
+    "right/Cargo.toml": '[package]\nname = "x-right"\n',
+}
+
+
+@pytest.mark.parametrize(
+    "file, text, complaint",
+    [
+        ("base/Cargo.toml", "alias.workspace = true", "base depends on top, which is not above it"),
+        ("base/Cargo.toml", "[target.'cfg(unix)'.dependencies]\nx-top.path = '../top'", "base depends on top"),
+        ("left/Cargo.toml", "x-right.path = '../right'", "left depends on right, which is not above it"),
+        ("base/Cargo.toml", "[dev-dependencies]\nalias.workspace = true", None),
+        ("base/src/beside/mod.rs", "use crate::High;", "base/src/beside uses base/src/high, which is below it"),
+        ("base/src/low/mod.rs", "use crate::loose::Loose;", "low/mod.rs -> loose.rs -> high/mod.rs"),
+        ("base/src/low/mod.rs", "#[cfg(test)] mod tests { use crate::High; }", None),
+        ("top/src/inner/mod.rs", "use crate::rest::Rest;", "top/src/inner uses top, which is below it"),
+        ("base/src/new/mod.rs", "", "base/src/new is not in the table"),
+        ("docs/architecture.md", "| `gone` | |\n", "gone is in the table, but does not exist"),
+    ],
+)
+def test_breaks_of_the_order_are_found_in_a_made_up_workspace(file, text, complaint, tmp_path):
+    files = MADE_UP_WORKSPACE | {file: MADE_UP_WORKSPACE.get(file, "") + text}
+    found = order_breaks(made_up(tmp_path, files))
+    assert [complaint in line for line in found] == ([True] if complaint else []), found
+
+
+def test_a_crate_that_the_table_lacks_is_found(tmp_path):
+    table = MADE_UP_WORKSPACE["docs/architecture.md"].replace(", `right`", "")
+    root = made_up(tmp_path, MADE_UP_WORKSPACE | {"docs/architecture.md": table})
+    assert order_breaks(root) == ["right is not in the table"]
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1]) if sys.argv[1:] else ROOT
     found = [f"{source.parent.name}: {cycle}" for source in sources(root) for cycle in rust_cycles(source)]
-    sys.exit("\n".join(found + python_cycles(root / "python/ndlake")) or None)
+    sys.exit("\n".join(found + python_cycles(root / "python/ndlake") + order_breaks(root)) or None)
