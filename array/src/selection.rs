@@ -79,6 +79,12 @@ impl Selection {
         Selection { result: (0..axes.len()).map(Some).collect(), axes }
     }
 
+    /// The same cells, without those axes of the tensor for which `kept` has false. Each of those has one coordinate.
+    pub fn keeping(mut self, kept: &[bool]) -> Self {
+        self.result.retain(|axis| axis.is_none_or(|axis| kept[axis] || self.axes[axis].len() != 1));
+        self
+    }
+
     /// Every cell.
     pub fn all(shape: &[u64]) -> Self {
         Selection::of_region(&Region::whole(shape))

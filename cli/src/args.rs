@@ -3,8 +3,8 @@
 use std::str::FromStr;
 
 use ndlake_core::{
-    At, Codec, DType, Duplicates, Lake, LayoutChoice, Result, Scalar, Snapshot, Transaction, Version, WriteOptions,
-    fail,
+    At, Codec, DType, Duplicates, Lake, LayoutChoice, Result, Scalar, Snapshot, Transaction, Turn, Version,
+    WriteOptions, fail,
 };
 use ndlake_formats::ReadOptions;
 use serde_json::Value;
@@ -89,6 +89,16 @@ pub struct Commit {
 }
 
 impl Commit {
+    /// Begins the transaction; `None` if a commit with the same key has landed, which it then reports.
+    fn begin(&self, context: &Context, lake: &Lake) -> Result<Option<Transaction>> {
+        let mut tx = lake.begin_on(&self.target.branch)?;
+        let Some(number) = self.idempotency_key.as_ref().map_or(Ok(None), |key| tx.set_idempotency_key(key))? else {
+            return Ok(Some(tx));
+        };
+        context.report(&lake.versions()?[number as usize - 1], || format!("already committed as version {number}"))?;
+        Ok(None)
+    }
+
     /// Commits what `change` does, and reports the version. `message` is the default one.
     pub fn run(
         &self,
@@ -97,22 +107,47 @@ impl Commit {
         message: String,
         change: impl FnOnce(Transaction) -> Result<Transaction>,
     ) -> Result<()> {
-        let mut tx = lake.begin_on(&self.target.branch)?;
-        if let Some(number) = self.idempotency_key.as_ref().map_or(Ok(None), |key| tx.set_idempotency_key(key))? {
-            return context
-                .report(&lake.versions()?[number as usize - 1], || format!("already committed as version {number}"));
-        }
+        let Some(tx) = self.begin(context, lake)? else { return Ok(()) };
         let tx = change(tx)?;
-        if tx.duplicates_found() > 0 {
-            context.warn(
-                "warning",
-                &format!(
-                    "{} repeated a coordinate; --duplicates sum|last|error says what to do, and the default is sum",
-                    count(tx.duplicates_found(), "cell")
-                ),
-            );
-        }
+        warn_of_duplicates(context, tx.duplicates_found());
         report_version(context, &context.progress("committing", None, || tx.commit(&self.target.message(message)))?)
+    }
+
+    /// [`Commit::run`] for a change that has warnings. With `takes_turns`, it is made again after another writer's
+    /// that it conflicts with.
+    pub fn run_in_turn(
+        &self,
+        context: &Context,
+        lake: &Lake,
+        message: String,
+        takes_turns: bool,
+        change: impl Fn(&mut Transaction) -> Result<Vec<String>>,
+    ) -> Result<()> {
+        let Some(mut tx) = self.begin(context, lake)? else { return Ok(()) };
+        let message = self.target.message(message);
+        loop {
+            let warnings = change(&mut tx)?;
+            let duplicates = tx.duplicates_found();
+            let commit = || {
+                if takes_turns { tx.commit_or_begin_again(&message) } else { tx.commit(&message).map(Turn::Committed) }
+            };
+            match context.progress("committing", None, commit)? {
+                Turn::Lost(next) => tx = *next,
+                Turn::Committed(version) => {
+                    warnings.iter().for_each(|warning| context.warn("warning", warning));
+                    warn_of_duplicates(context, duplicates);
+                    return report_version(context, &version);
+                }
+            }
+        }
+    }
+}
+
+fn warn_of_duplicates(context: &Context, found: u64) {
+    if found > 0 {
+        let cells = count(found, "cell");
+        let advice = "--duplicates sum|last|error says what to do, and the default is sum";
+        context.warn("warning", &format!("{cells} repeated a coordinate; {advice}"));
     }
 }
 

@@ -67,7 +67,7 @@ impl Context {
     }
 
     pub fn open(&self, location: &str) -> Result<&Lake> {
-        let lake = Lake::open_with(location, self.options())?;
+        let lake = ndlake_dataset::open(location, self.options())?;
         Ok(self.lake.get_or_init(|| lake))
     }
 

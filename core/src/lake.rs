@@ -26,6 +26,13 @@ use crate::write::merge::{self, Merged};
 use crate::write::refs;
 use crate::write::transaction::Transaction;
 
+impl Tensor {
+    /// The lake at the version at which this tensor is read.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.lake().at(self.version())
+    }
+}
+
 impl Lake {
     /// Opens a folder or an `s3://`, `gs://` or `az://` URL. The first commit creates the lake.
     pub fn open(location: &str) -> Result<Lake> {

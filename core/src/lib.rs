@@ -29,9 +29,9 @@
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod attributes;
-mod cf_time;
 mod chunk;
 mod columnar;
+mod conventions;
 mod delta;
 mod handle;
 mod history;
@@ -52,10 +52,11 @@ mod stream;
 mod typed;
 mod write;
 
-pub use attributes::{Attributes, CF_PACKING, CF_UNITS, MeaningChange, Setting};
-pub use cf_time::CfTime;
+pub use attributes::Attributes;
 pub use chunk::filter::Filter;
+pub use chunk::rounding::Landmarks;
 pub use chunk::spec::{Codec, Layout, TensorSpec};
+pub use conventions::{Catalog, Conventions, Edit, Race, Side};
 pub use delta::features::Features;
 pub use handle::Lake;
 pub use history::name::{Glob, is_within};
@@ -90,6 +91,7 @@ pub use write::options::{Duplicates, LayoutChoice, WriteOptions};
 pub use write::receipt::Receipt;
 pub use write::source::Source;
 pub use write::transaction::Transaction;
+pub use write::turns::Turn;
 pub use {arrow, chrono, object_store};
 
 #[cfg(test)]

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use ndlake_array::{Result, fail};
 use object_store::ObjectStore;
 
+use crate::conventions::{Cautious, Conventions};
+
 /// How to open a lake.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -27,6 +29,9 @@ pub struct Options {
     /// Settings for the stores of some of those prefixes. The others get `storage` if the lake is on disk or
     /// in the same service, and else only the environment.
     pub link_storage: BTreeMap<String, BTreeMap<String, String>>,
+    /// What attributes and dimension names mean. `ndlake_dataset::CF` has the rules that the command and Python follow.
+    /// By default any of them may matter, so that more concurrent changes conflict than need to.
+    pub conventions: &'static dyn Conventions,
 }
 
 impl Options {
@@ -55,6 +60,7 @@ impl Default for Options {
             author,
             allow_links: Vec::new(),
             link_storage: BTreeMap::new(),
+            conventions: &Cautious,
         }
     }
 }

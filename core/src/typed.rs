@@ -6,7 +6,7 @@ use base64::prelude::BASE64_STANDARD;
 use ndlake_array::{DType, Kind, MAX_RANK, Scalar, volume};
 use serde_json::Value;
 
-use crate::attributes::Attributes;
+use crate::attributes::{Attributes, NOTE_PREFIX};
 
 const PREFIX: &str = "_dtype:";
 const NOT_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
@@ -25,7 +25,11 @@ pub struct TypedAttribute {
 /// The attributes as they are shown and exported: without the notes of their dtypes, and without those
 /// under `_ndlake:`, in which adapters keep what only they need.
 pub fn without_notes(attributes: &Attributes) -> Attributes {
-    attributes.clone().into_iter().filter(|(key, _)| !key.starts_with(PREFIX) && !key.starts_with("_ndlake:")).collect()
+    attributes
+        .clone()
+        .into_iter()
+        .filter(|(key, _)| !key.starts_with(PREFIX) && !key.starts_with(NOTE_PREFIX))
+        .collect()
 }
 
 pub(crate) fn without_stale_types(attributes: &Attributes) -> Attributes {

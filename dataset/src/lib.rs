@@ -1,29 +1,36 @@
-//! Groups of tensors as datasets: coordinates, CF meaning, appends and back-fills.
+//! Groups of tensors as datasets, in which every value stays under its label and keeps its meaning.
 //!
-//! Each rule about what may be joined to a stored dataset stands here once. Imports, the command
-//! line, SQL and Python all call it.
+//! [`Group`], [`Variable`] and [`Dimension`] say how tensors belong together, and [`Coding`] what their cells stand
+//! for. Each rule about what may be joined to a dataset, and about which concurrent changes conflict, stands here once.
+//! Imports, the command line, SQL and Python all call it. Open a lake with [`open`] to have those rules.
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-mod append;
-mod back_fill;
-mod calendar;
-mod characters;
-mod decoding;
-mod groups;
-mod joining;
-mod meaning;
+mod along;
+mod cf;
+mod conventions;
+mod dependencies;
+mod dimension;
+mod group;
+mod join;
+mod labels;
+mod part;
+mod path;
+mod select;
 mod steps;
-mod times;
-mod values;
+mod transfer;
 mod variable;
 
-pub use append::{append, append_cells, ragged_dimension};
-pub use back_fill::{add, back_fill, overwrite};
-pub use characters::Characters;
-pub use decoding::Decoding;
-pub use groups::{Transfer, remove_matching, transfer};
-pub use joining::{Joined, Placement};
-pub use meaning::check_meaning;
-pub use steps::{Steps, drop_steps, insert, keep_last};
-pub use variable::Variable;
+pub use cf::{Characters, Coding, DEFAULT_FILL_NOTE, as_stored, default_fill, forms_for_a_file};
+pub use conventions::{CF, open};
+pub use dimension::{Dimension, FRAMES, INDEX_NOTE, TABLE_LABELS, paired_dimension, ragged_dimension};
+pub use group::{Described, Group};
+pub use join::{
+    Combine, IfStored, Joined, MAX_TABLE_LABEL_BYTES, NewVariable, Placement, Window, add, append, back_fill,
+    check_storage, extend, insert, labels_among, overwrite, set_cells, stack, upsert, write, write_at,
+};
+pub use part::{Companion, Orientation, Part};
+pub use select::select;
+pub use steps::{Steps, drop_steps, keep_last};
+pub use transfer::{Transfer, remove_matching, transfer};
+pub use variable::{Role, Variable};

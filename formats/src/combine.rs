@@ -1,44 +1,78 @@
-//! Joining a file's tensors to the stored ones, by the rules of `ndlake-dataset`.
+//! A file's tensors as the new variables of a join, whose rules are those of `ndlake-dataset`.
 
-use ndlake_core::{Result, Source, Transaction, WriteOptions, fail, overlaid};
-use ndlake_dataset::Variable;
+use std::collections::BTreeSet;
+
+use ndlake_core::{Cells, DType, Result, Source, SparseSource, Transaction, WriteOptions};
+use ndlake_dataset::{Combine, IfStored, NewVariable, check_storage};
 
 use crate::input::InputTensor;
-use crate::place::check_storage;
-use crate::stacked::Stacked;
 
-/// How the tensors of several files, and those already in the lake, go together.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Combine {
-    /// Each tensor is created or replaced; the files must not share a name.
-    #[default]
-    Separate,
-    /// Tensors are appended along the dimension with this name or number.
-    Append(String),
-    /// Each file is one step along a new first dimension with this name.
-    Stack(String),
-    /// Tensors overwrite the steps of the dimension with this name whose labels their file has.
-    Region(String),
-    /// Tensors' steps go among those of the dimension with this name, in the order of their labels.
-    Insert(String),
-    /// Sparse tensors are added to the stored ones.
-    Add,
-}
+/// A list of cells with the shape that the caller gives it.
+pub(crate) struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
 
-/// Gives a tensor that was there before the attributes and the dimension names that the user has asked for.
-fn describe_stored(tx: &mut Transaction, name: &str, user: &WriteOptions, dims: Option<&Vec<String>>) -> Result<()> {
-    let spec = tx.spec(name)?;
-    if let Some(dims) = dims.filter(|_| user.dims.is_some() && spec.dims.is_empty()) {
-        tx.set_dims(name, dims.clone())?;
+impl SparseSource for Shaped<'_> {
+    fn dtype(&self) -> DType {
+        self.0.dtype()
     }
-    match &user.attributes {
-        Some(attributes) => tx.set_attributes(name, overlaid(spec.attributes, attributes.clone())),
-        None => Ok(()),
+
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        Some(self.1.to_vec())
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        self.0.stream(sink)
     }
 }
 
-/// Appends, stacks or back-fills the tensors of one file, and returns the warnings.
+impl InputTensor {
+    /// Its cells, in the shape that the user has given to a list of them.
+    pub(crate) fn shaped<'a>(&'a self, shape: Option<&'a [u64]>) -> Option<Shaped<'a>> {
+        match (self.source(), shape) {
+            (Source::Sparse(cells), Some(shape)) if shape.len() == cells.rank() => Some(Shaped(cells, shape)),
+            _ => None,
+        }
+    }
+
+    /// As its file describes it.
+    pub(crate) fn as_described(&self, name: String) -> NewVariable<'_> {
+        NewVariable::new(name, self.source(), self.options.clone())
+    }
+
+    /// With the user's options on top of the file's. The file's layout applies only if the lake has none for it.
+    pub(crate) fn as_asked(&self, tx: &Transaction, name: &str, user: &WriteOptions) -> Result<NewVariable<'_>> {
+        // The file's chunks would keep it from being stored as deltas against a namesake.
+        let has_namesake = match self.source() {
+            Source::Dense(cells) => tx.namesake(name, cells.dtype(), cells.shape())?.is_some(),
+            Source::Sparse(_) => false,
+        };
+        let options = self.options_with(user, tx.find(name)?.is_none() && !has_namesake);
+        let mut variable = NewVariable::new(name.to_owned(), self.source(), options);
+        variable.added_attributes = user.attributes.clone().unwrap_or_default();
+        Ok(variable)
+    }
+}
+
+/// Writes the tensors of one file whole, and returns the warnings. `leaving` names stored ones that are about to go.
+pub(crate) fn write_file(
+    tx: &mut Transaction,
+    tensors: &[(String, &InputTensor)],
+    user: &WriteOptions,
+    leaving: &BTreeSet<String>,
+) -> Result<Vec<String>> {
+    let mut variables = Vec::new();
+    for (name, tensor) in tensors {
+        let mut variable = tensor.as_asked(tx, name, user)?;
+        variable.if_stored = IfStored::Replace;
+        variables.push(variable);
+    }
+    Ok(ndlake_dataset::write(tx, &variables, leaving)?.warnings)
+}
+
+/// Joins the tensors of one file to the stored ones, and returns the warnings.
 pub(crate) fn join_file(
     tx: &mut Transaction,
     tensors: &[(String, &InputTensor)],
@@ -46,52 +80,27 @@ pub(crate) fn join_file(
     user: &WriteOptions,
 ) -> Result<Vec<String>> {
     let shaped = Vec::from_iter(tensors.iter().map(|(_, tensor)| tensor.shaped(user.shape.as_deref())));
-    let sources = Vec::from_iter(
-        tensors
-            .iter()
-            .zip(&shaped)
-            .map(|((_, tensor), shaped)| shaped.as_ref().map_or(tensor.source(), |cells| Source::Sparse(cells))),
-    );
-    let stacked = Vec::from_iter(sources.iter().map(|&source| Stacked::new(source)));
     let mut variables = Vec::new();
-    let mut stored = Vec::new();
-    for (index, (name, tensor)) in tensors.iter().enumerate() {
-        let old = tx.find(name)?;
-        let mut variable = Variable::new(name.clone(), sources[index], tensor.options_with(user, old.is_none()));
-        if shaped[index].is_some() {
+    for ((name, tensor), shaped) in tensors.iter().zip(&shaped) {
+        let mut variable = tensor.as_asked(tx, name, user)?;
+        if let Some(cells) = shaped {
+            variable.source = Source::Sparse(cells);
             variable.options.shape = None;
         }
-        let is_coordinate = variable
-            .options
-            .dims
-            .as_ref()
-            .is_some_and(|dims| dims.len() == 1 && name.rsplit('/').next() == Some(&dims[0]));
-        if let (Combine::Stack(dim), false) = (how, is_coordinate) {
-            stacked[index].extend_options(&mut variable.options, dim);
-            variable.source = stacked[index].source();
-        }
-        if let Some(old) = old {
-            // A file's own fill value is for the join to judge.
-            let mut asked = variable.options.clone();
-            asked.fill = user.fill.clone();
+        if let Some(old) = tx.find(name)? {
+            let mut asked = user.clone();
             // Labels stay exact, whatever is asked for the data.
-            let is_label = variable.options.tolerance == Some(0.0);
-            asked.tolerance = user.tolerance.filter(|&tolerance| tolerance == 0.0 || !is_label);
+            asked.tolerance = user.tolerance.filter(|_| variable.options.tolerance == user.tolerance);
+            if let Some(chunks) = asked.chunks.as_mut().filter(|chunks| chunks.len() + 1 == old.shape.len()) {
+                chunks.insert(0, 1);
+            }
             check_storage(name, &old, &asked)?;
-            stored.push(index);
+            if let Some(dims) = user.dims.clone().filter(|dims| old.dims.is_empty() && dims.len() == old.shape.len()) {
+                tx.set_dims(name, dims)?;
+            }
         }
         variables.push(variable);
     }
     let is_dataset = tensors.iter().all(|(_, tensor)| tensor.name.is_some());
-    let warnings = match how {
-        Combine::Append(dim) | Combine::Stack(dim) => ndlake_dataset::append(tx, &variables, dim, is_dataset)?.warnings,
-        Combine::Region(dim) => ndlake_dataset::back_fill(tx, &variables, dim)?.warnings,
-        Combine::Insert(dim) => ndlake_dataset::insert(tx, &variables, dim)?.warnings,
-        Combine::Add => ndlake_dataset::add(tx, &variables).map(|()| Vec::new())?,
-        Combine::Separate => fail!(Invalid, "separate files are not joined"),
-    };
-    for variable in stored.into_iter().map(|index| &variables[index]) {
-        describe_stored(tx, &variable.name, user, variable.options.dims.as_ref())?;
-    }
-    Ok(warnings)
+    Ok(how.apply(tx, &variables, is_dataset)?.warnings)
 }

@@ -150,10 +150,22 @@ fn find(location: &str, options: &ReadOptions) -> Result<Input> {
     let files = Files::open(folder, &options.store)?;
     // A pipe can be read only once, front to back.
     if Path::new(location).metadata().is_ok_and(|metadata| !metadata.is_file()) {
-        let pipe = std::fs::File::open(location).map_err(|error| Error::io(location, &error))?;
-        return open_blob(&Scratch::new()?.copy(pipe)?, location, options);
+        return open_blob(&drain(location, options)?, location, options);
     }
     open_file(&files, name, location, options)
+}
+
+/// All that comes through a pipe.
+fn drain(location: &str, options: &ReadOptions) -> Result<Blob> {
+    if let Some(blob) = options.pipes.as_ref().and_then(|pipes| pipes.lock().get(location).cloned()) {
+        return Ok(blob);
+    }
+    let pipe = std::fs::File::open(location).map_err(|error| Error::io(location, &error))?;
+    let blob = Scratch::new()?.copy(pipe)?;
+    if let Some(pipes) = &options.pipes {
+        pipes.lock().insert(location.to_owned(), blob.clone());
+    }
+    Ok(blob)
 }
 
 fn open_file(files: &Files, path: &str, location: &str, options: &ReadOptions) -> Result<Input> {

@@ -6,10 +6,11 @@ use ndlake_core::{
     Attributes, Codec, LayoutChoice, Result, Source, Transaction, WriteOptions, fail, is_within, overlaid,
 };
 
-use crate::combine::{Combine, join_file};
+use ndlake_dataset::{Combine, Role, labels_among};
+
+use crate::combine::{join_file, write_file};
 use crate::detect::Opener;
 use crate::input::{Input, InputTensor, ReadOptions, Syntax, join};
-use crate::place::write_whole;
 use crate::{null_masks, pattern};
 
 /// How to import.
@@ -26,7 +27,7 @@ pub struct ImportOptions {
     pub replace: bool,
     /// How the files go together.
     pub combine: Combine,
-    /// After appending, stacking or inserting, drop all but this many of the last steps.
+    /// After appending, stacking, inserting or upserting, drop all but this many of the last steps.
     pub keep_last: Option<u64>,
     /// Whether to record where the cells lie in the files, in place of copying them.
     pub link: bool,
@@ -51,34 +52,28 @@ fn stem(location: &str) -> &str {
     name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
 }
 
-/// A tolerance is meant for a file's data, and not for its labels, their bounds or its scalars.
-fn keep_coordinates_exact(tensors: &mut [InputTensor]) {
-    let last_part = |name: &str| name.rsplit('/').next().unwrap_or_default().to_owned();
-    let mut labels = BTreeSet::new();
-    for options in tensors.iter().map(|tensor| &tensor.options) {
-        let lists = ["coordinates", "bounds", "climatology", "edges"]
-            .map(|key| options.attributes.as_ref()?.get(key)?.as_str());
-        labels.extend(lists.into_iter().flatten().flat_map(str::split_whitespace).map(last_part));
-        labels.extend(options.dims.iter().flatten().cloned());
-    }
-    let is_label = |tensor: &InputTensor| tensor.name.as_deref().is_some_and(|name| labels.contains(&last_part(name)));
-    tensors
-        .iter_mut()
-        .filter(|tensor| is_label(tensor) || tensor.source().rank() == 0)
-        .for_each(|tensor| tensor.options.tolerance = Some(0.0));
+/// The role of each tensor of a file that describes others, by its name in the file.
+fn labels_in(input: &Input) -> Result<BTreeMap<String, Role>> {
+    let named = input.tensors.iter().filter_map(|tensor| Some(tensor.as_described(tensor.name.clone()?)));
+    labels_among(&Vec::from_iter(named))
 }
 
 /// Leaves links to the tensors that are worth it, and warns of those that cannot have any.
-fn choose_links(input: &mut Input, combine: &Combine) -> Result<()> {
+fn choose_links(input: &mut Input, combine: &Combine, labels: &BTreeMap<String, Role>) -> Result<()> {
+    let along = match combine {
+        Combine::Append(dim) | Combine::Insert(dim) | Combine::Upsert(dim) | Combine::Region(dim) => Some(dim),
+        _ => None,
+    };
+    let has_axis =
+        |tensor: &InputTensor, dim: &String| tensor.options.dims.as_ref().is_none_or(|dims| dims.contains(dim));
+    let along =
+        along.filter(|dim| input.tensors.iter().any(|tensor| tensor.options.dims.is_some() && has_axis(tensor, dim)));
     for tensor in std::mem::take(&mut input.tensors) {
         // A variable that every file repeats is compared with each, so it is read anyway.
-        let is_repeated = match (combine, &tensor.options.dims) {
-            (Combine::Append(dim) | Combine::Insert(dim) | Combine::Region(dim), Some(dims)) => {
-                !dims.contains(dim) && dim.trim_start_matches('d').parse::<usize>().is_err()
-            }
-            _ => false,
-        };
-        let (tensor, is_as_asked) = tensor.for_linking(!is_repeated)?;
+        let is_repeated = along.is_some_and(|dim| !has_axis(&tensor, dim));
+        // Every reader of a dataset needs its coordinates.
+        let is_coordinate = tensor.name.as_ref().and_then(|name| labels.get(name)) == Some(&Role::Coordinate);
+        let (tensor, is_as_asked) = tensor.for_linking(!is_repeated && !is_coordinate)?;
         if !is_as_asked {
             let name = tensor.name.as_ref().map_or("its tensor".to_owned(), |name| format!("{name:?}"));
             input.warnings.push(format!("{name} is stored in a way that cannot be linked, and is copied"));
@@ -91,10 +86,10 @@ fn choose_links(input: &mut Input, combine: &Combine) -> Result<()> {
 /// Writes every tensor of `files` to `tx`, which the caller then commits. If it fails half-way,
 /// the transaction cannot commit.
 pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportOptions) -> Result<ImportReport> {
-    let window = match (&options.combine, options.keep_last) {
+    let window = match (options.combine.growing(), options.keep_last) {
         (_, None) => None,
-        (Combine::Append(dim) | Combine::Stack(dim) | Combine::Insert(dim), Some(count)) => Some((dim, count)),
-        _ => fail!(Invalid, "keeping the last steps goes with appending, stacking or inserting"),
+        (Some(dim), Some(count)) => Some((dim, count)),
+        _ => fail!(Invalid, "keeping the last steps goes with appending, stacking, inserting or upserting"),
     };
     let WriteOptions { layout, codec, tolerance, axis_order, .. } = &options.write;
     let is_stored_anew = codec.is_some_and(|codec| codec != Codec::Auto)
@@ -144,11 +139,17 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
     let mut opener = Opener::new(&options.read, files, options.link.then(|| tx.lake().location().to_owned()));
     for (index, file) in files.iter().enumerate() {
         let mut input = opener.open(index)?;
+        let labels = labels_in(&input)?;
         if options.link {
-            choose_links(&mut input, &options.combine).map_err(|error| error.about(file.escape_debug()))?;
+            choose_links(&mut input, &options.combine, &labels).map_err(|error| error.about(file.escape_debug()))?;
         }
-        if options.write.tolerance.is_some() {
-            keep_coordinates_exact(&mut input.tensors);
+        for tensor in &mut input.tensors {
+            let is_label =
+                tensor.source().rank() == 0 || tensor.name.as_ref().is_some_and(|name| labels.contains_key(name));
+            // A tolerance is meant for a file's data, and none outlives the group that it was given for.
+            if if options.write.tolerance.is_some() { is_label } else { options.replace } {
+                tensor.options.tolerance = Some(0.0);
+            }
         }
         syntax = syntax.or(input.syntax);
         // The files of several models cannot be combined, and would have the same names.
@@ -177,9 +178,14 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             .iter()
             .map(|tensor| Ok((name(tensor.name.as_deref())?, tensor)))
             .collect::<Result<Vec<_>>>()?;
-        if let Some((name, _)) =
-            named.iter().filter(|(name, _)| !report.written.insert(name.clone())).last().filter(|_| !is_combined)
-        {
+        let leaving =
+            before.iter().filter(|name| is_inside(name) && !report.written.contains(*name)).cloned().collect();
+        // Files may share their labels, which must then agree.
+        let is_data = |tensor: &InputTensor| {
+            tensor.source().rank() == 0 || tensor.name.as_ref().is_none_or(|name| !labels.contains_key(name))
+        };
+        let repeated = named.iter().filter(|(name, tensor)| !report.written.insert(name.clone()) && is_data(tensor));
+        if let Some((name, _)) = repeated.last().filter(|_| !is_combined) {
             fail!(
                 Invalid,
                 "{file:?} has {name:?} too; import the files one at a time, or combine them with --append or --stack"
@@ -204,7 +210,7 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
                 }
                 join_file(tx, &named, how, &options.write).map(|more| warnings.extend(more))
             }
-            _ => write_whole(tx, &named, &options.write),
+            _ => write_file(tx, &named, &options.write, &leaving).map(|more| warnings.extend(more)),
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
         null_masks::extend(tx, &unmarked)?;
@@ -240,7 +246,7 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         tx.group_names()?
             .iter()
             .filter(|group| is_within(group, prefix))
-            .try_for_each(|group| tx.set_group_attributes(group, &Attributes::new()))?;
+            .try_for_each(|group| tx.set_group_attributes_and_notes(group, &Attributes::new()))?;
     }
     let names = Vec::from_iter(report.written.iter().chain(groups.keys()).cloned());
     let parents =
@@ -248,7 +254,8 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
     for (group, attributes) in groups {
         let stored = tx.group_attributes(&group)?;
         // A correction or a late step says less about the whole group than the group does.
-        let is_amendment = matches!(options.combine, Combine::Region(_) | Combine::Insert(_) | Combine::Add);
+        let is_amendment =
+            matches!(options.combine, Combine::Region(_) | Combine::Insert(_) | Combine::Upsert(_) | Combine::Add);
         let mut attributes = if is_amendment { overlaid(attributes, stored) } else { overlaid(stored, attributes) };
         // A group with neither tensors nor attributes would not be there.
         if attributes.is_empty() && group != prefix && !parents.contains(&group[..]) {

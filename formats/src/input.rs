@@ -1,10 +1,13 @@
 //! What a reader finds in a file.
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use ndlake_core::{
     Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Source, SparseSource, WriteOptions, fail,
 };
+use parking_lot::Mutex;
 
 use crate::blob::Blob;
 
@@ -36,6 +39,8 @@ pub struct ReadOptions {
     pub follow_links: bool,
     /// Whether arrays offer links to their cells.
     pub(crate) link: bool,
+    /// What has come through each pipe, if that is to be remembered.
+    pub(crate) pipes: Option<Arc<Mutex<HashMap<String, Blob>>>>,
 }
 
 /// What a file was read as, which decides the settings that apply to it.
@@ -59,6 +64,12 @@ impl Syntax {
 }
 
 impl ReadOptions {
+    /// From now on, these options and their clones give the same content each time that a pipe is opened with them.
+    /// An import can then be done again.
+    pub fn remember_pipes(&mut self) {
+        self.pipes.get_or_insert_default();
+    }
+
     /// Refuses a setting that had no effect on files of this syntax.
     pub(crate) fn check_heeded(&self, syntax: Syntax) -> Result<()> {
         let settings = [
@@ -96,8 +107,6 @@ pub struct InputTensor {
     pub name: Option<String>,
     /// What the file says about it: dimension names, attributes, fill value, chunks.
     pub options: WriteOptions,
-    /// Whether its attributes only label rows and columns, and so say nothing of those of a tensor that it replaces.
-    pub(crate) has_only_labels: bool,
     data: Data,
 }
 
@@ -125,7 +134,7 @@ impl InputTensor {
         {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
-        Ok(InputTensor { name, options: WriteOptions::default(), has_only_labels: false, data: Data::Dense(source) })
+        Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(source) })
     }
 
     pub(crate) fn sparse(
@@ -140,7 +149,6 @@ impl InputTensor {
         Ok(InputTensor {
             name: None,
             options: WriteOptions::default(),
-            has_only_labels: false,
             data: Data::Sparse(Box::new(Streamed { dtype, rank, shape, stream })),
         })
     }
@@ -153,7 +161,7 @@ impl InputTensor {
         }
     }
 
-    /// The user's options on top of the file's. The file's layout applies only to a new tensor.
+    /// The user's options on top of the file's, but only the file's attributes. The file's layout applies only to a new tensor.
     pub(crate) fn options_with(&self, user: &WriteOptions, is_new: bool) -> WriteOptions {
         let (mut options, own) = (user.clone(), self.options.clone());
         if is_new && user.layout == LayoutChoice::Auto && user.chunks.is_none() && user.axis_order.is_none() {
@@ -161,7 +169,7 @@ impl InputTensor {
         }
         options.tolerance = own.tolerance.or(options.tolerance);
         (options.dims, options.fill) = (options.dims.or(own.dims), options.fill.or(own.fill));
-        options.attributes = own.attributes.into_iter().chain(options.attributes).reduce(ndlake_core::overlaid);
+        options.attributes = own.attributes;
         options
     }
 }

@@ -6,6 +6,7 @@
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod anndata;
 mod archive;
 mod blob;
 mod columnar;
@@ -31,7 +32,6 @@ mod scipy;
 mod single_cell;
 mod spooled;
 mod spreadsheet;
-mod stacked;
 mod table;
 mod text;
 mod type_code;
@@ -42,11 +42,11 @@ mod zarr_keys;
 mod zarr_links;
 mod zarr_metadata;
 
-pub use combine::Combine;
 pub use detect::open;
 pub use import::{ImportOptions, ImportReport, import};
 pub use input::{Input, InputTensor, ReadOptions};
 pub use link::link_variable;
+pub use ndlake_dataset::Combine;
 pub use pattern::expand;
 pub use place::Destination;
 pub use spreadsheet::inert;

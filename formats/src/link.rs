@@ -63,10 +63,8 @@ impl InputTensor {
     pub(crate) fn for_linking(mut self, is_wanted: bool) -> Result<(Self, bool)> {
         let Source::Dense(source) = self.source() else { return Ok((self, false)) };
         let (shape, cell) = (source.shape(), source.dtype().size() as u64);
-        let short = self.name.as_deref().and_then(|name| name.rsplit('/').next());
-        // Every reader of a dataset needs its coordinates, and a model's small files go with its lake.
-        let is_needed = matches!(self.options.dims.as_deref(), Some([only]) if Some(&only[..]) == short)
-            || self.options.attributes.as_ref().is_some_and(crate::model::is_file);
+        // A model's small files go with its lake.
+        let is_needed = self.options.attributes.as_ref().is_some_and(crate::model::is_file);
         let is_wanted = is_wanted && !is_needed && Region::whole(shape).volume().saturating_mul(cell) >= TINY_TENSOR;
         let pieces = if is_wanted { source.pieces(&Region::whole(&vec![1; shape.len()]))? } else { None };
         match pieces.iter().flatten().next().filter(|first| first.region.volume().saturating_mul(cell) >= TINY_CHUNK) {

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, TypedAttribute, fail};
-use ndlake_dataset::Characters;
+use ndlake_dataset::{Characters, DEFAULT_FILL_NOTE, default_fill};
 use netcdf_reader::classic::data::compute_record_stride;
 use netcdf_reader::classic::header::{ClassicHeader, parse_header};
 use netcdf_reader::{NcAttrValue, NcAttribute, NcFormat, NcType};
@@ -42,6 +42,8 @@ pub(crate) struct Variable {
     pub chunks: Option<Vec<u64>>,
     /// Whether its `uint8` cells are characters.
     pub is_characters: bool,
+    /// Whether the file fills the cells that were skipped. If not, readers take no byte for missing.
+    pub is_filled: bool,
     pub source: Box<dyn DenseSource + Send>,
 }
 
@@ -72,7 +74,11 @@ pub(crate) fn add_variables(variables: Vec<Variable>, input: &mut Input) -> Resu
         let others = &dims[..dims.len().saturating_sub((*is_characters).into())];
         shared.extend(others.iter().cloned().chain(name.rsplit('/').next().map(str::to_owned)));
     }
-    for Variable { name, mut dims, mut attributes, chunks, is_characters, source } in variables {
+    for Variable { name, mut dims, mut attributes, chunks, is_characters, is_filled, source } in variables {
+        let has_default_fill = default_fill(source.dtype()).is_some() && (is_filled || source.dtype().size() > 1);
+        if has_default_fill && !is_characters && !attributes.contains_key("_FillValue") {
+            attributes.insert(DEFAULT_FILL_NOTE.to_owned(), true.into());
+        }
         let fill = TypedAttribute::of(&attributes, "_FillValue")
             .filter(|fill| fill.shape.is_empty() && fill.dtype == source.dtype());
         let mut tensor = if is_characters {
@@ -200,6 +206,7 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
             attributes: attributes(&variable.attributes, &variable.name, &mut input)?,
             chunks: None,
             is_characters: variable.dtype == NcType::Char,
+            is_filled: true,
             source: Box::new(array),
         });
     }

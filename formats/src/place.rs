@@ -1,14 +1,11 @@
 //! Writing one tensor of a file, as a whole tensor or as a part of one.
 
-use ndlake_core::{
-    Cells, DType, Layout, LayoutChoice, Result, Source, SparseSource, TensorSpec, Transaction, WriteOptions, fail,
-    overlaid,
-};
+use std::collections::BTreeSet;
 
-use ndlake_dataset::{append_cells, check_meaning};
+use ndlake_core::{Result, Source, TensorSpec, Transaction, WriteOptions, fail};
+use ndlake_dataset::{IfStored, NewVariable, Role, check_storage, labels_among};
 
-use crate::input::InputTensor;
-use crate::text::LABEL_KEYS;
+use crate::input::{Input, InputTensor, join};
 
 /// Where a file's cells go.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,73 +23,72 @@ pub enum Destination {
     Add,
 }
 
+impl Input {
+    /// [`InputTensor::write`] for one of its tensors. Where the file and the lake both have a coordinate for an axis,
+    /// the cells are put in the order of the lake's. It returns the warnings.
+    pub fn write(
+        &self,
+        tensor: &InputTensor,
+        tx: &mut Transaction,
+        name: &str,
+        place: &Destination,
+        options: &WriteOptions,
+    ) -> Result<Vec<String>> {
+        let others = self.tensors.iter().filter(|other| other.name != tensor.name);
+        let described = Vec::from_iter(others.filter_map(|other| Some(other.as_described(other.name.clone()?))));
+        let roles = labels_among(&described)?;
+        let own_group = tensor.name.as_deref().and_then(|own| own.rsplit_once('/')).map_or("", |(group, _)| group);
+        let mut coordinates = Vec::<NewVariable<'_>>::new();
+        for mut other in described.into_iter().filter(|other| roles.get(&other.name) == Some(&Role::Coordinate)) {
+            let (group, dim) = other.name.rsplit_once('/').unwrap_or(("", &other.name));
+            if ndlake_core::is_within(own_group, group) && tensor.options.dims.iter().flatten().any(|own| own == dim) {
+                other.name = join(name.rsplit_once('/').map_or("", |(group, _)| group), dim);
+                other.if_stored = IfStored::Refer;
+                coordinates.retain(|further_up| further_up.name != other.name);
+                coordinates.push(other);
+            }
+        }
+        coordinates.retain(|coordinate| coordinate.name != name);
+        tx.as_one(|tx| tensor.write_beside(coordinates, tx, name, place, options))
+    }
+}
+
 impl InputTensor {
     /// Writes it to `tx` under `name`. The attributes of `options` are added to those that it has.
     pub fn write(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
-        tx.as_one(|tx| self.write_steps(tx, name, place, options))
+        tx.as_one(|tx| self.write_beside(Vec::new(), tx, name, place, options)).map(drop)
     }
 
-    /// The user's options, with the attributes that stay of the `old` tensor.
-    fn over(&self, old: Option<&TensorSpec>, options: &WriteOptions, is_whole: bool) -> WriteOptions {
-        let mut options = options.clone();
-        let Some(old) = old else { return options };
-        let replaces = is_whole && self.options.attributes.is_some();
-        let mut kept = old.attributes_for(self.source().dtype());
-        if replaces && self.has_only_labels {
-            kept.retain(|key, _| !LABEL_KEYS.contains(&key.as_str()));
-            options.attributes = Some(overlaid(kept, options.attributes.unwrap_or_default()));
-        } else if !replaces {
-            options.attributes = options.attributes.map(|given| overlaid(kept, given));
-        }
-        options
-    }
-
-    /// Its cells, in the shape that the user has given to a list of them.
-    pub(crate) fn shaped<'a>(&'a self, shape: Option<&'a [u64]>) -> Option<Shaped<'a>> {
-        match (self.source(), shape) {
-            (Source::Sparse(cells), Some(shape)) if shape.len() == cells.rank() => Some(Shaped(cells, shape)),
-            _ => None,
-        }
-    }
-
-    fn write_steps(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
-        let old = tx.find(name)?;
+    fn write_beside(
+        &self,
+        coordinates: Vec<NewVariable<'_>>,
+        tx: &mut Transaction,
+        name: &str,
+        place: &Destination,
+        options: &WriteOptions,
+    ) -> Result<Vec<String>> {
+        let creates = matches!(place, Destination::Append(_) | Destination::Add) && tx.find(name)?.is_none();
         let shaped = self.shaped(options.shape.as_deref());
-        let part = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
-        let is_whole =
-            *place == Destination::Whole || matches!(place, Destination::Append(_) | Destination::Add) && old.is_none();
-        let options = self.over(old.as_ref(), options, is_whole);
-        if is_whole {
-            return tx.write(name, self.source(), &self.options_with(&options, old.is_none()));
+        let mut variables = coordinates;
+        if *place == Destination::Whole || creates {
+            let mut whole = self.as_asked(tx, name, options)?;
+            whole.if_stored = IfStored::Force;
+            variables.push(whole);
+            return Ok(ndlake_dataset::write(tx, &variables, &BTreeSet::new())?.warnings);
         }
-        let spec = tx.spec(name)?;
-        check_storage(name, &spec, &options)?;
-        let own_shape = if matches!(place, Destination::Cells | Destination::Add) {
-            Some(spec.shape.clone())
-        } else {
-            part.shape()
-        };
-        if let Some(shape) = options.shape.as_ref().filter(|&shape| Some(shape) != own_shape.as_ref()) {
-            fail!(
-                Invalid,
-                "the shape {shape:?} does not fit this part of {name:?}; leave it out, or resize the tensor"
-            );
-        }
-        check_meaning(&spec, &self.options)?;
-        match (place, part) {
-            (Destination::At(origin), _) => tx.write_at(name, origin, part)?,
-            (Destination::Append(dim), _) => {
-                match spec.dim_names().iter().position(|known| known == dim).or(dim.parse().ok()) {
-                    Some(axis) => append_cells(tx, name, axis, part)?,
-                    None => fail!(Invalid, "{name:?} has no dimension {dim:?}"),
-                }
-            }
-            (Destination::Add, _) => tx.add_cells(name, part)?,
-            (_, Source::Sparse(cells)) => tx.set_cells(name, cells)?,
-            _ => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
-        }
-        options.dims.into_iter().try_for_each(|dims| tx.set_dims(name, dims))?;
-        options.attributes.into_iter().try_for_each(|attributes| tx.set_attributes(name, attributes))
+        let mut part = self.as_described(name.to_owned());
+        part.source = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
+        part.added_attributes = options.attributes.clone().unwrap_or_default();
+        check_part(name, &tx.spec(name)?, part.source, place, options)?;
+        variables.push(part);
+        let joined = match place {
+            Destination::At(origin) => ndlake_dataset::write_at(tx, &variables, origin),
+            Destination::Append(dim) => ndlake_dataset::append(tx, &variables, dim, false),
+            Destination::Add => ndlake_dataset::add(tx, &variables, true),
+            _ => ndlake_dataset::set_cells(tx, &variables),
+        }?;
+        options.dims.iter().try_for_each(|dims| tx.set_dims(name, dims.clone()))?;
+        Ok(joined.warnings)
     }
 
     /// What to tell the user if a dense tensor has become a sparse one without being asked to.
@@ -103,60 +99,19 @@ impl InputTensor {
     }
 }
 
-/// [`Destination::Whole`] for several tensors, side by side.
-pub(crate) fn write_whole(tx: &mut Transaction, tensors: &[(String, &InputTensor)], user: &WriteOptions) -> Result<()> {
-    for tensors in tensors.chunks(256) {
-        let options = |(name, tensor): &(String, &InputTensor)| {
-            let old = tx.find(name)?;
-            // The file's chunks would keep it from being stored as deltas against a namesake.
-            let has_namesake = match tensor.source() {
-                Source::Dense(cells) => tx.namesake(name, cells.dtype(), cells.shape())?.is_some(),
-                _ => false,
-            };
-            Ok(tensor.options_with(&tensor.over(old.as_ref(), user, true), old.is_none() && !has_namesake))
-        };
-        let options = tensors.iter().map(options).collect::<Result<Vec<_>>>()?;
-        let all = tensors.iter().zip(&options).map(|((name, tensor), options)| (&name[..], tensor.source(), options));
-        tx.write_all(&Vec::from_iter(all))?;
+/// Refuses options that would have no effect on a part of a tensor.
+fn check_part(
+    name: &str,
+    spec: &TensorSpec,
+    part: Source<'_>,
+    place: &Destination,
+    options: &WriteOptions,
+) -> Result<()> {
+    check_storage(name, spec, options)?;
+    let own_shape =
+        if matches!(place, Destination::Cells | Destination::Add) { Some(spec.shape.clone()) } else { part.shape() };
+    if let Some(shape) = options.shape.as_ref().filter(|&shape| Some(shape) != own_shape.as_ref()) {
+        fail!(Invalid, "the shape {shape:?} does not fit this part of {name:?}; leave it out, or resize the tensor");
     }
     Ok(())
-}
-
-/// Refuses options for a part of a tensor that ask for another way of storing than the tensor has.
-pub(crate) fn check_storage(name: &str, spec: &TensorSpec, options: &WriteOptions) -> Result<()> {
-    let is_float = spec.dtype.component().kind() == ndlake_core::Kind::Float;
-    let is_kept = [LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
-        && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
-        && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
-        && options.codec.is_none_or(|codec| codec == spec.codec)
-        && options.tolerance.is_none_or(|tolerance| !is_float || tolerance == spec.tolerance.unwrap_or(0.0))
-        && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill);
-    if !is_kept {
-        fail!(
-            Invalid,
-            "writing a part of {name:?} cannot change its layout, chunks, codec, tolerance or fill value; rechunk it"
-        );
-    }
-    Ok(())
-}
-
-/// A list of cells with the shape that the caller gives it.
-pub(crate) struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
-
-impl SparseSource for Shaped<'_> {
-    fn dtype(&self) -> DType {
-        self.0.dtype()
-    }
-
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-
-    fn shape(&self) -> Option<Vec<u64>> {
-        Some(self.1.to_vec())
-    }
-
-    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
-        self.0.stream(sink)
-    }
 }

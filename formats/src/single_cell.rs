@@ -2,6 +2,7 @@
 
 use ndlake_core::{DenseSource, Kind, Region, Result, Source, TypedAttribute};
 
+use crate::anndata::{name_axes, name_dimensions};
 use crate::input::{Input, InputTensor, join};
 use crate::scipy::compressed;
 
@@ -43,21 +44,6 @@ fn matrix(input: &Input, index: usize) -> Result<Option<([u64; 2], bool)>> {
         .map(|shape| (shape, by_column)))
 }
 
-/// Names the first axes of the tensors at or below `place`, unless the file does.
-fn name_axes(input: &mut Input, place: &str, names: &[&str], lengths: &[u64]) {
-    for tensor in &mut input.tensors {
-        let is_inside = tensor
-            .name
-            .as_ref()
-            .and_then(|name| name.strip_prefix(place))
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/') && !rest.ends_with("/categories"));
-        if let Some(shape) = tensor.source().shape().filter(|shape| is_inside && shape.starts_with(lengths)) {
-            let dim = |axis: usize| names.get(axis).map_or_else(|| format!("d{axis}"), |name| (*name).to_owned());
-            tensor.options.dims.get_or_insert_with(|| (0..shape.len()).map(dim).collect());
-        }
-    }
-}
-
 /// Makes each such group one sparse tensor, whose dimensions it shares with its labels.
 pub(crate) fn join_matrices(mut input: Input) -> Result<Input> {
     for index in (0..input.groups.len()).rev() {
@@ -87,15 +73,6 @@ pub(crate) fn join_matrices(mut input: Input) -> Result<Input> {
         }
         input.tensors.push(tensor);
     }
-    let is_anndata = input
-        .groups
-        .iter()
-        .any(|(group, own)| group.is_empty() && own.get("encoding-type").is_some_and(|kind| kind == "anndata"));
-    let shape = position(&input, "", "X").and_then(|index| input.tensors[index].source().shape());
-    if let (true, Some(&[obs, var])) = (is_anndata, shape.as_deref()) {
-        ["X", "layers"].iter().for_each(|place| name_axes(&mut input, place, &["obs", "var"], &[obs, var]));
-        ["obs", "obsm"].iter().for_each(|place| name_axes(&mut input, place, &["obs"], &[obs]));
-        ["var", "varm"].iter().for_each(|place| name_axes(&mut input, place, &["var"], &[var]));
-    }
+    name_dimensions(&mut input);
     Ok(input)
 }

@@ -203,6 +203,21 @@ class Lake(Queries):
         self._writer()
         return prepare()()
 
+    def append(
+        self, values: Mapping[str, Any], axis: int | str = 0, *, message: str = "", idempotency_key: str | None = None
+    ) -> Version:
+        """Add cells at the end of an axis of each tensor, as one version. A tensor that is not there is created.
+
+        `axis` is a number or a dimension's name. Tensors that share a coordinate must all be given, with it.
+        If another writer appends first, these cells go after that one's, unless both bring the same label.
+        """
+        if not values:
+            raise InvalidError("give at least one tensor to append to")
+        with self.commit(message, idempotency_key=idempotency_key) as tx:
+            if tx.already_committed is not None:
+                return tx.commit()
+            return tx._commit_in_turn(partial(tx._append, values, axis))
+
     def log(self, name: str | None = None) -> list[Version]:
         """The branch's versions, newest first; only those that changed a tensor or a group if one is named."""
         return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]

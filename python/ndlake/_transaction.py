@@ -5,8 +5,9 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -15,6 +16,7 @@ from ndlake import _attributes, _background, _cells, _convert, _dicts, _displaci
 from ndlake._convert import Storing
 from ndlake._dicts import NOTE
 from ndlake._handle import Handle
+from ndlake._joining import Variable, Way
 from ndlake._tensor import Tensor
 from ndlake._version import Version
 from ndlake._writable import WritableTensor
@@ -24,6 +26,10 @@ from ndlake.errors import Error, InvalidError, NotFoundError
 def _label(value: Any) -> str:
     """As the command line takes it."""
     value = value[()] if isinstance(value, np.ndarray) else value
+    if isinstance(value, timedelta):
+        value = np.timedelta64(getattr(value, "asm8", value))
+    if isinstance(value, bytes):
+        return value.decode()
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
@@ -108,6 +114,18 @@ class Transaction:
         self.version = Version._of(json.loads(self._native.commit(self._message)))
         return self.version
 
+    def _commit_in_turn(self, work: Callable[[], object]) -> Version:
+        """Does `work` and commits it. After a conflict, it does both again on top of the winner's version."""
+        while True:
+            work()
+            _background.wait_for_saves(self._handle.location)
+            self._end()
+            if (fields := self._native.commit_or_begin_again(self._message)) is not None:
+                self.version = Version._of(json.loads(fields))
+                return self.version
+            self._is_open = True
+            self._base = self._native.base()
+
     def abort(self) -> None:
         """Drop the changes."""
         self._is_open = False
@@ -142,6 +160,21 @@ class Transaction:
         """Create or replace a tensor with an array of NumPy, PyTorch, SciPy or pydata/sparse."""
         self._native.write(*_prepared(name, value, options))
         _notes.set_form(self._native, name, _sparse.form_of(value) if _cells.is_sparse(value) else _sparse.DENSE)
+
+    def _append(self, values: Mapping[str, Any], axis: int | str) -> None:
+        variables = []
+        for name, value in values.items():
+            try:
+                stored = self[name]
+            except NotFoundError:
+                stored = None
+            # Dates and durations are converted by the units of the tensor.
+            is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m")
+            cells = _prepared(name, value, {})[1] if stored is None or is_time else stored._data(value)
+            variables.append(Variable(name, cells, _convert.storing({}, cells.dtype)))
+        notes, _ = self._native.join(variables, Way([("extend", str(axis))]))
+        for note in notes:
+            warnings.warn(note, stacklevel=5)
 
     def _write_all(self, values: Iterable[tuple[str, Any]]) -> None:
         """Dense ones go in batches, which keep all cores busy. Those from a GPU are copied a batch at a time."""
@@ -205,7 +238,7 @@ class Transaction:
         for name in tensors:
             del self[name]
         for name in groups:
-            self.set_group_attrs(name, {})
+            self._forget_group(name)
         ties = flat.ties()
         self._write_all((name, value) for name, (value, _, _) in flat.tensors.items() if name not in ties)
         for name, (value, kind, note) in flat.tensors.items():
@@ -266,6 +299,7 @@ class Transaction:
         stack: str | None = None,
         region: str | None = None,
         insert: str | None = None,
+        upsert: str | None = None,
         add: bool = False,
         keep_last: int | None = None,
         coordinates: bool | None = None,
@@ -283,7 +317,8 @@ class Transaction:
         if link and like is not None:
             raise InvalidError("linked cells stay in their files, so they cannot be stored like others")
         paths, storing = [os.fspath(file) for file in files], _convert.storing(options, "float64")
-        joining = ((append, stack, region, insert), add, keep_last)
+        ways = {"append": append, "stack": stack, "region": region, "insert": insert, "upsert": upsert}
+        joining = (Way([*ways.items(), ("add", "" if add else None)]), keep_last)
         with self._like(prefix, like):
             texts = self._native.import_files(
                 paths, (prefix, replace), joining, (coordinates, strict, follow_links, link), storing
@@ -316,21 +351,17 @@ class Transaction:
 
         Give their indices, their `labels`, a label that they lie `before`, or how many of the last ones to keep.
         """
-        if steps is not None and np.asarray(steps).dtype == bool:
-            self._check_mask(np.shape(steps), dim, group)  # type: ignore[arg-type]
-            steps = np.flatnonzero(steps).tolist()  # type: ignore[arg-type]
+        mask = None
+        if steps is not None and (given := np.asarray(steps)).dtype == bool:
+            if given.ndim != 1:
+                raise InvalidError(f"a mask of shape {given.shape} does not fit the steps of one dimension")
+            mask, steps = given.tolist(), None
         if keep_last is not None and keep_last < 0:
             raise InvalidError(f"keep_last is a number of steps, not {keep_last}")
         terms = None if steps is None else _indexing.basic(steps) or [*map(operator.index, np.ravel(steps))]  # type: ignore[arg-type]
         texts = None if labels is None else [_label(label) for label in np.ravel(labels)]
-        self._native.drop_steps(group, dim, (terms, texts, None if before is None else _label(before), keep_last))
-
-    def _check_mask(self, shape: tuple[int, ...], dim: str, group: str) -> None:
-        for name in self.keys():
-            if f"{name}/".startswith(_convert.prefix(group)) and dim in (tensor := self[name]).dims:
-                length = tensor.shape[tensor.dims.index(dim)]
-                if shape != (length,):
-                    raise InvalidError(f"a mask of shape {shape} does not fit the {length} steps of {name!r}")
+        limit = None if before is None else _label(before)
+        self._native.drop_steps(group, dim, (terms, mask, texts, limit, keep_last))
 
     def group_attrs(self, group: str = "") -> dict[str, Any]:
         """The attributes of a group with the changes so far."""
@@ -338,11 +369,11 @@ class Transaction:
 
     def set_group_attrs(self, group: str, attrs: Mapping[str, Any]) -> None:
         """Replace all attributes of a group. The root's name is empty."""
-        attributes = _attributes.to_json(attrs)
-        # A group without attributes needs no note on them, and is gone unless it has tensors.
-        if attrs:
-            attributes = _notes.carried_over(self._native.group_attributes(group), attributes)
-        self._native.set_attributes(group, attributes, True)
+        self._native.set_users_attributes(group, _attributes.to_json(attrs), True)
+
+    def _forget_group(self, group: str) -> None:
+        """Removes a group's attributes and notes. It is then gone, unless it has tensors."""
+        self._native.set_attributes(group, "{}", True)
 
     def __repr__(self) -> str:
         state = "open" if self._is_open else f"committed as version {self.version.number}" if self.version else "ended"

@@ -150,8 +150,6 @@ class WritableTensor:
         """Store the cells anew with other chunks, another layout or another codec."""
         storing = _convert.storing(options, _cells.name_of(self.dtype))
         old = self._native.attributes(self.name)
-        if storing["attributes"] is not None:
-            storing["attributes"] = _notes.carried_over(old, storing["attributes"])
         was_dense = self.layout == "ftsf" and _attributes.note(old, _sparse.NOTE) is None
         self._native.rechunk(self.name, storing)
         if was_dense:
@@ -159,8 +157,7 @@ class WritableTensor:
 
     def set_attrs(self, attrs: Mapping[str, Any]) -> None:
         """Replace all attributes."""
-        attributes = _notes.carried_over(self._native.attributes(self.name), _attributes.to_json(attrs))
-        self._native.set_attributes(self.name, attributes, False)
+        self._native.set_users_attributes(self.name, _attributes.to_json(attrs), False)
 
     def __repr__(self) -> str:
         return f"<ndlake.WritableTensor {self.name!r} {self.dtype}>"

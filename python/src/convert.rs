@@ -1,8 +1,8 @@
 //! Python's arguments as the library's types, and buffers in both directions without copies.
 
 use ndlake_core::{
-    Array, At, Attributes, CellList, Cells, DType, DenseSource, Error, Index, Region, Result, Selection, SparseSource,
-    WriteOptions,
+    Array, At, Attributes, CellList, Cells, DType, DenseSource, Error, Index, Region, Result, Selection, Source,
+    SparseSource, WriteOptions,
 };
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -49,7 +49,7 @@ pub fn selection(terms: Vec<Term>, shape: &[u64]) -> Result<Selection> {
     Selection::new(&indices(terms), shape)
 }
 
-#[derive(FromPyObject)]
+#[derive(Clone, FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Storing {
     layout: Option<String>,
@@ -142,7 +142,7 @@ pub struct Data {
     text_shapes: Option<(Vec<u64>, Vec<u64>)>,
 }
 
-struct Listed<'a> {
+pub struct Listed<'a> {
     axes: Vec<Array<'a>>,
     values: Array<'a>,
     shape: Option<Vec<u64>>,
@@ -157,11 +157,31 @@ impl Data {
             None => Ok(self.values.array(self.dtype.parse()?)?.with_big_endian(self.big_endian)),
         }
     }
-    pub fn with_source<T>(&self, work: impl FnOnce(ndlake_core::Source<'_>) -> Result<T>) -> Result<T> {
+
+    pub fn lend(&self) -> Result<Lent<'_>> {
         let values = self.array()?;
-        let Some(coords) = &self.coords else { return work((&values).into()) };
+        let Some(coords) = &self.coords else { return Ok(Lent::Dense(values)) };
         let axes = coords.iter().map(|axis| axis.array(DType::Int64)).collect::<Result<_>>()?;
-        work(ndlake_core::Source::Sparse(&Listed { axes, values, shape: self.shape.clone() }))
+        Ok(Lent::Sparse(Listed { axes, values, shape: self.shape.clone() }))
+    }
+
+    pub fn with_source<T>(&self, work: impl FnOnce(Source<'_>) -> Result<T>) -> Result<T> {
+        work(self.lend()?.source())
+    }
+}
+
+/// The cells of a [`Data`].
+pub enum Lent<'a> {
+    Dense(Array<'a>),
+    Sparse(Listed<'a>),
+}
+
+impl Lent<'_> {
+    pub fn source(&self) -> Source<'_> {
+        match self {
+            Lent::Dense(array) => Source::Dense(array),
+            Lent::Sparse(cells) => Source::Sparse(cells),
+        }
     }
 }
 

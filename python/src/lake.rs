@@ -61,6 +61,7 @@ impl Lake {
         allow_links: Vec<(String, Option<BTreeMap<String, String>>)>,
     ) -> PyResult<Self> {
         let mut options = Options::default();
+        options.conventions = ndlake_dataset::CF;
         for (prefix, storage) in allow_links {
             options.link_storage.extend(storage.map(|storage| (prefix.clone(), storage)));
             options.allow_links.push(prefix);

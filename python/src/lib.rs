@@ -4,7 +4,9 @@
 
 mod call;
 mod claims;
+mod coding;
 mod convert;
+mod join;
 mod lake;
 mod sql;
 mod tensor;
@@ -34,6 +36,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(values::split_texts, module)?)?;
     module.add_function(wrap_pyfunction!(values::typed_attribute, module)?)?;
     module.add_function(wrap_pyfunction!(values::shown_attributes, module)?)?;
+    module.add_function(wrap_pyfunction!(coding::as_stored, module)?)?;
+    module.add_function(wrap_pyfunction!(coding::pack, module)?)?;
     module.add_class::<lake::Lake>()?;
     module.add_class::<lake::Snapshot>()?;
     module.add_class::<tensor::Tensor>()?;

@@ -2,13 +2,14 @@
 
 use std::sync::Mutex;
 
-use ndlake_core::{Error, Receipt, Result, Source};
+use ndlake_core::{Error, Receipt, Result, Source, Turn};
 use ndlake_dataset::Steps;
-use ndlake_formats::{Combine, ImportOptions};
+use ndlake_formats::ImportOptions;
 use pyo3::prelude::*;
 
 use crate::call::released;
 use crate::convert::{Data, Memory, Storing, Term, attributes, indices, selection};
+use crate::join::{Placed, Variable, Way, with_variables};
 use crate::tensor::Tensor;
 
 #[pyclass(frozen)]
@@ -31,11 +32,6 @@ impl Drop for Transaction {
     }
 }
 
-/// A variable's name, cells and description, and whether Python writes the cells itself.
-type Variable = (String, Data, Storing, bool);
-/// A deferred variable's name, its axis for each of the tensor's, and where its cells begin.
-type Placement = (String, Vec<usize>, Vec<u64>);
-
 impl From<ndlake_core::Transaction> for Transaction {
     fn from(tx: ndlake_core::Transaction) -> Self {
         Transaction { lake: tx.lake().clone(), open: Mutex::new(Some(tx)), process: std::process::id() }
@@ -45,9 +41,9 @@ impl From<ndlake_core::Transaction> for Transaction {
 /// The dtype, shape, fill value, dimension names, whether those are its own, the layout and its chunks.
 type Basics = (String, Vec<u64>, Vec<u8>, Vec<String>, bool, &'static str, Option<Vec<u64>>);
 
-/// Indices, labels, a label that the others are below, or how many to keep.
+/// Indices, a mask, labels, a label that the others are below, or how many to keep.
 #[derive(FromPyObject)]
-struct Dropped(Option<Vec<Term>>, Option<Vec<String>>, Option<String>, Option<u64>);
+struct Dropped(Option<Vec<Term>>, Option<Vec<bool>>, Option<Vec<String>>, Option<String>, Option<u64>);
 
 fn ended() -> Error {
     Error::Invalid("the transaction has ended".into())
@@ -105,10 +101,11 @@ impl Transaction {
     fn drop_steps(&self, py: Python<'_>, group: &str, dim: &str, which: Dropped) -> PyResult<()> {
         self.with(py, |tx| {
             let steps = match which {
-                Dropped(Some(terms), None, None, None) => Steps::At(indices(terms)),
-                Dropped(None, Some(labels), None, None) => Steps::Labelled(labels),
-                Dropped(None, None, Some(label), None) => Steps::Before(label),
-                Dropped(None, None, None, Some(count)) => Steps::AllButLast(count),
+                Dropped(Some(terms), None, None, None, None) => Steps::At(indices(terms)),
+                Dropped(None, Some(mask), None, None, None) => Steps::Masked(mask),
+                Dropped(None, None, Some(labels), None, None) => Steps::Labelled(labels),
+                Dropped(None, None, None, Some(label), None) => Steps::Before(label),
+                Dropped(None, None, None, None, Some(count)) => Steps::AllButLast(count),
                 _ => ndlake_core::fail!(Invalid, "give one of steps, labels, before and keep_last"),
             };
             ndlake_dataset::drop_steps(tx, group, dim, &steps)
@@ -127,36 +124,16 @@ impl Transaction {
         self.with(py, |tx| tx.set_dims(name, dims))
     }
 
-    /// Joins variables to a dataset. Only "overwrite" takes more than the name of the first of `starts`.
-    /// Returns the warnings, and where the deferred cells go.
-    fn join(
-        &self,
-        py: Python<'_>,
-        variables: Vec<Variable>,
-        how: &str,
-        starts: Vec<(String, u64)>,
-    ) -> PyResult<(Vec<String>, Vec<Placement>)> {
+    /// The names of the deferred variables whose cells [`Transaction::join`] needs after all.
+    fn cells_needed(&self, py: Python<'_>, variables: Vec<Variable>, way: Way) -> PyResult<Vec<String>> {
+        self.with(py, |tx| with_variables(&variables, |variables| way.combine()?.cells_needed(tx, variables)))
+    }
+
+    /// Joins variables to a dataset. Returns the warnings, and where the deferred cells go.
+    fn join(&self, py: Python<'_>, variables: Vec<Variable>, way: Way) -> PyResult<(Vec<String>, Vec<Placed>)> {
         self.with(py, |tx| {
-            let (data, described): (Vec<_>, Vec<_>) = variables
-                .into_iter()
-                .map(|(name, data, storing, is_deferred)| (data, (name, storing, is_deferred)))
-                .unzip();
-            let (arrays, mut variables) = (data.iter().map(Data::array).collect::<Result<Vec<_>>>()?, Vec::new());
-            for (array, (name, storing, is_deferred)) in arrays.iter().zip(described) {
-                let mut variable = ndlake_dataset::Variable::new(name, array.into(), storing.options()?);
-                variable.is_deferred = is_deferred;
-                variables.push(variable);
-            }
-            let joined = match (how, starts.first()) {
-                ("append", Some((dim, _))) => ndlake_dataset::append(tx, &variables, dim, true),
-                ("insert", Some((dim, _))) => ndlake_dataset::insert(tx, &variables, dim),
-                ("back-fill", Some((dim, _))) => ndlake_dataset::back_fill(tx, &variables, dim),
-                _ => ndlake_dataset::overwrite(tx, &variables, &starts),
-            }?;
-            Ok((
-                joined.warnings,
-                joined.placements.into_iter().map(|place| (place.name, place.order, place.origin)).collect(),
-            ))
+            let joined = with_variables(&variables, |variables| way.combine()?.apply(tx, variables, true))?;
+            Ok((joined.warnings, joined.placements.into_iter().map(Placed::from).collect()))
         })
     }
 
@@ -286,7 +263,18 @@ impl Transaction {
         self.with(py, |tx| tx.copy_from(&source.0, to))
     }
 
+    /// For adapters: it replaces the notes too.
     fn set_attributes(&self, py: Python<'_>, name: &str, json: &str, is_group: bool) -> PyResult<()> {
+        self.with(py, |tx| {
+            if is_group {
+                tx.set_group_attributes_and_notes(name, &attributes(json)?)
+            } else {
+                tx.set_attributes_and_notes(name, attributes(json)?)
+            }
+        })
+    }
+
+    fn set_users_attributes(&self, py: Python<'_>, name: &str, json: &str, is_group: bool) -> PyResult<()> {
         self.with(py, |tx| {
             if is_group {
                 tx.set_group_attributes(name, &attributes(json)?)
@@ -301,36 +289,25 @@ impl Transaction {
     }
 
     /// Returns the warnings. `group` is the prefix and whether to replace it, and
-    /// `joining` has the dimensions to append along, to stack along, to find a region on and to insert along,
-    /// whether to add, and how many steps to keep. `reading` is whether a
+    /// `joining` is how the files go together, and how many steps to keep. `reading` is whether a
     /// table lists coordinates, whether to be strict, whether to follow HDF5's links, and whether to link.
     fn import_files(
         &self,
         py: Python<'_>,
         files: Vec<String>,
         group: (String, bool),
-        joining: ([Option<String>; 4], bool, Option<u64>),
+        joining: (Way, Option<u64>),
         reading: (Option<bool>, bool, bool, bool),
         storing: Storing,
     ) -> PyResult<Vec<String>> {
-        let (mut options, ([append, stack, region, insert], add, keep_last)) = (ImportOptions::default(), joining);
+        let mut options = ImportOptions::default();
+        let (way, keep_last) = joining;
         (
             (options.prefix, options.replace),
             (options.read.coordinates, options.read.strict, options.read.follow_links, options.link),
         ) = (group, reading);
         self.with(py, |tx| {
-            let ways = [
-                append.map(Combine::Append),
-                stack.map(Combine::Stack),
-                region.map(Combine::Region),
-                insert.map(Combine::Insert),
-                add.then_some(Combine::Add),
-            ];
-            let mut given = ways.into_iter().flatten();
-            options.combine = given.next().unwrap_or_default();
-            if given.next().is_some() {
-                ndlake_core::fail!(Invalid, "give at most one of append, stack, region, insert and add");
-            }
+            options.combine = way.combine()?;
             options.keep_last = keep_last;
             (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);
             ndlake_formats::import(tx, &files, &options).map(|report| report.warnings)
@@ -347,6 +324,14 @@ impl Transaction {
 
     fn commit(&self, py: Python<'_>, message: &str) -> PyResult<String> {
         crate::call::committing_json(py, &self.lake, || self.take()?.commit(message))
+    }
+
+    /// `None` if it has lost a race. It is then empty, and begins from the new head.
+    fn commit_or_begin_again(&self, py: Python<'_>, message: &str) -> PyResult<Option<String>> {
+        crate::call::committing(py, &self.lake, || match self.take()?.commit_or_begin_again(message)? {
+            Turn::Committed(version) => Ok(Some(serde_json::json!(version).to_string())),
+            Turn::Lost(next) => self.lock().map(|mut open| *open = Some(*next)).map(|()| None),
+        })
     }
 
     fn abort(&self, py: Python<'_>) {

@@ -137,7 +137,10 @@ CASES = [
     Case("units only stored", measured(), refused="units", is_encoded_anew=True),
     Case("units only new", measured(units="K"), measured(), refused="units"),
     # Variables without the dimension.
-    Case("reversed coordinate", lambda data: data.sortby("lat"), refused="misaligned"),
+    Case("reversed coordinate", lambda data: data.sortby("lat")),
+    Case("shuffled coordinate, transposed", lambda data: data.isel(lat=[1, 2, 0]).transpose()),
+    Case("other coordinate", shifted("lat", 1), refused="misaligned"),
+    Case("part of the coordinate", lambda data: data.isel(lat=[0, 1]), refused="lat"),
     Case("other constant", shifted("height", 1), refused="misaligned"),
     Case("constant with NaN in another dtype", encoded("height", dtype="f8")),
     Case("coordinate in integers", lambda data: data.assign_coords(lat=data.lat.astype("i4"))),
@@ -160,7 +163,7 @@ CASES = [
     Case("labels past the end", shifted("time", 2 * DAY), only="region", refused="one run"),
     Case("labels between the stored", finer("time", MILLISECONDS), only="region", refused="one run"),
     Case("labels with a gap", shifted("time", DAY * np.arange(2)), only="region", refused="one run"),
-    Case("labels reversed", lambda data: data.isel(time=[1, 0]), only="region", refused="one run"),
+    Case("labels reversed", lambda data: data.isel(time=[1, 0]), only="region"),
     Case("no labels", without("time"), only="region", refused="coordinate"),
 ]
 
@@ -215,6 +218,7 @@ def attempt(route, how, dim, refused):
 
 
 def joined(stored, new, how):
+    new = new.sel(lat=stored.lat.values)
     if how == "append":
         return xr.concat([stored, new], "time", data_vars="minimal", coords="minimal", compat="equals", join="exact")
     result = stored.copy(deep=True)

@@ -30,7 +30,8 @@ def test_files_append_and_back_fill_by_label(begun_by, path):
     run("import", path, saved(day(2, np.nan), "2.nc"), saved(day(4), "4.nc"), "--prefix", "era", "--append", "time")
     query = "SELECT count(t), avg(t) FROM dataset('era') WHERE lat BETWEEN 50.1 AND 50.3"
     assert list(report("sql", path, query)[0].values()) == [6, 280]
-    for wrong, cause in [(day(3), "one run"), (day(2, units="C"), "units"), (day(2).sortby("lat"), "misaligned")]:
+    elsewhere = day(2).assign_coords(lat=[1.0, 2, 3])
+    for wrong, cause in [(day(3), "one run"), (day(2, units="C"), "units"), (elsewhere, "misaligned")]:
         assert (
             cause in run("import", path, saved(wrong, "x.nc"), "--prefix", "era", "--region", "time", status=1).stderr
         )
@@ -60,7 +61,8 @@ def test_listed_cells_are_never_shifted_or_swapped(path):
     for name, text in {
         "a": "day,user,value\n0,1,5",
         "b": "day,user,value\n1,0,7",
-        "c": "user,day,value\n0,0,9",
+        "c": "user,hour,value\n0,0,9",
+        "d": "user,day,value\n0,2,9",
     }.items():
         Path(f"{name}.csv").write_text(text)
     run("write", path, "x", "a.csv")
@@ -74,6 +76,8 @@ def test_listed_cells_are_never_shifted_or_swapped(path):
     run("write", path, "x", "b.csv", "--update")
     run("write", path, "x", "a.csv", "--append")
     assert ndlake.open(path)["x"][...].tolist() == [[0, 5], [7, 0], [0, 5]]
+    run("write", path, "x", "d.csv", "--update")
+    assert ndlake.open(path)["x"][2, 0] == 9
     run("expire", path, "--keep-last", "1")
     assert report("vacuum", path)["files_spared"] == report("vacuum", path, "--grace", "0")["files_deleted"] > 0
 
@@ -84,6 +88,6 @@ def test_a_region_is_found_by_its_labels(path):
     ndlake.xarray.write(days, lake)
     ndlake.xarray.write(days.isel(time=[1, 2]).transpose() + 1, lake, region_dim="time")
     assert lake["u"][...].tolist() == [[0, 1, 1, 0]] * 2
-    for wrong in (days.isel(time=[0, 2]), days.isel(time=[2, 1]), days.isel(x=[0]), days.drop_vars("time")):
+    for wrong in (days.isel(time=[0, 2]), days.isel(time=[1, 1]), days.isel(x=[0]), days.drop_vars("time")):
         with pytest.raises(ndlake.InvalidError):
             ndlake.xarray.write(wrong, lake, region_dim="time")

@@ -110,7 +110,7 @@ def test_a_slice_saves_in_every_format(path):
         run("slice", path, name, "3,::-1,1:", "-o", f"out.{suffix}")
         assert same(read(f"out.{suffix}"), expected), (name, suffix)
     run("slice", path, "dense", "3", "-o", "map.png")
-    brightness = np.asarray(Image.open("map.png").convert("L"))
+    brightness = np.asarray(Image.open("map.png").convert("L"))[:, :7]
     assert (brightness.shape, brightness.argmax(), brightness.argmin()) == (
         (6, 7),
         cells[3].argmax(),
@@ -276,9 +276,9 @@ def test_appending_files_keeps_their_meaning(location):
     assert "hours since" in run("import", location, "b.nc", "c.nc", "--append", "time").stderr, (
         "the units change, but not silently"
     )
-    day("reversed.nc", ["2020-01-06"], levels=(500, 1000))
+    day("lower.nc", ["2020-01-06"], levels=(1000, 850))
     day("scaled.nc", ["2020-01-06"], scale=0.25)
-    assert '"level"' in run("import", location, "reversed.nc", "--append", "time", status=1).stderr
+    assert '"level"' in run("import", location, "lower.nc", "--append", "time", status=1).stderr
     assert "scale_factor" in run("import", location, "scaled.nc", "--append", "time", status=1).stderr
     xr.testing.assert_equal(xr.open_dataset(location, engine="ndlake"), xr.concat([first, second, third], "time"))
     lake = ndlake.open(location)

@@ -12,9 +12,10 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 import pytest
-from rust_source import Crate, code
+from rust_source import Crate, code, without_comments
 
 ROOT = Path(__file__).resolve().parents[2]
+CF_ATTRIBUTE = re.compile(r"\b(?:scale_factor|add_offset|_FillValue|missing_value|_Unsigned|valid_range|calendar)\b")
 
 
 def cycles(graph):
@@ -158,6 +159,13 @@ def test_no_python_module_is_in_a_cycle():
 def test_crates_and_folders_keep_the_documented_order():
     found = order_breaks(ROOT)
     assert not found, "\n".join(["the code and the table in docs/architecture.md disagree:", *found])
+
+
+@pytest.mark.parametrize("crate", ["array", "core"])
+def test_the_crates_below_dataset_name_no_cf_attribute(crate):
+    files = sorted((ROOT / crate / "src").rglob("*.rs"))
+    named = {str(file.relative_to(ROOT)): CF_ATTRIBUTE.findall(without_comments(file)) for file in files}
+    assert {file: names for file, names in named.items() if names} == {}
 
 
 def test_no_crate_hides_a_public_item():

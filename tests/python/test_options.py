@@ -19,7 +19,7 @@ def lake(path):
     [
         (lambda tx: tx.import_files(prefix="g", replace=True), "at least one file"),
         (lambda tx: tx.drop("t", [True, False], group="g"), "does not fit the 4 steps"),
-        (lambda tx: tx.drop("t", np.ones((2, 2), bool), group="g/x"), "does not fit the 4 steps"),
+        (lambda tx: tx.drop("t", np.ones((2, 2), bool), group="g/x"), "does not fit the steps"),
         (lambda tx: tx.create("y", (2,), "i4", fill=0.5), "fill value 0.5"),
         (lambda tx: tx.write("y", np.arange(2), fill=np.float32(0.5)), "fill value 0.5"),
         (lambda tx: tx["g/x"].__array__(copy=False), "always a copy"),

@@ -65,7 +65,7 @@ impl TestLake {
 
     /// A new handle, with cold caches.
     pub fn open(&self) -> Lake {
-        Lake::open_with(&self.location, self.options.clone()).unwrap()
+        ndlake_dataset::open(&self.location, self.options.clone()).unwrap()
     }
 
     /// The files of a lake on disk below `folder`, sorted.

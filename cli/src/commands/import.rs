@@ -13,6 +13,7 @@ use crate::context::Context;
   ndlake import ./lake 's3://archive/era/*.nc' --prefix era --append time --link
   ndlake import ./lake late.nc --prefix era --insert time
   ndlake import ./lake corrected.nc --prefix era --region time
+  ndlake import ./lake last-week.nc --prefix era --upsert time
   ndlake import ./lake frame-*.npy --prefix frames --stack t")]
 pub struct Args {
     lake: String,
@@ -32,19 +33,22 @@ pub struct Args {
     #[arg(long)]
     replace: bool,
     /// Append the files, in the order given, along this dimension
-    #[arg(long, value_name = "DIM")]
+    #[arg(long, value_name = "DIM", group = "way")]
     append: Option<String>,
     /// Make each file one step of a new first dimension
-    #[arg(long, value_name = "DIM", conflicts_with = "append")]
+    #[arg(long, value_name = "DIM", group = "way")]
     stack: Option<String>,
     /// Back-fill: overwrite the steps of this dimension whose labels the files have
-    #[arg(long, value_name = "DIM", conflicts_with_all = ["append", "stack", "replace"])]
+    #[arg(long, value_name = "DIM", group = "way", conflicts_with = "replace")]
     region: Option<String>,
     /// Put the files' steps among those of this dimension, in the order of their labels
-    #[arg(long, value_name = "DIM", conflicts_with_all = ["append", "stack", "region"])]
+    #[arg(long, value_name = "DIM", group = "way")]
     insert: Option<String>,
+    /// Overwrite the steps of this dimension that exist, and insert the others
+    #[arg(long, value_name = "DIM", group = "way")]
+    upsert: Option<String>,
     /// Add the files' sparse tensors to the stored ones
-    #[arg(long, conflicts_with_all = ["append", "stack", "region", "insert"])]
+    #[arg(long, group = "way")]
     add: bool,
     /// A rolling window: afterwards, drop all but the last N steps
     #[arg(long, value_name = "N")]
@@ -62,27 +66,25 @@ impl Args {
         let mut options = ImportOptions::default();
         (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
         (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
-        // The flags exclude each other.
-        let ways = [
-            self.append.map(Combine::Append),
-            self.stack.map(Combine::Stack),
-            self.region.map(Combine::Region),
-            self.insert.map(Combine::Insert),
-            self.add.then_some(Combine::Add),
-        ];
-        options.combine = ways.into_iter().flatten().next().unwrap_or_default();
+        options.combine = Combine::chosen([
+            ("append", self.append),
+            ("stack", self.stack),
+            ("region", self.region),
+            ("insert", self.insert),
+            ("upsert", self.upsert),
+            ("add", self.add.then(String::new)),
+        ])?;
+        options.read.remember_pipes();
         (options.keep_last, options.link) = (self.keep_last, self.link);
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
             files => format!("import {} files", files.len()),
         };
-        self.commit.run(context, context.open(&self.lake)?, message, |mut tx| {
+        let takes_turns = options.combine.growing().is_some() && !options.replace;
+        self.commit.run_in_turn(context, context.open(&self.lake)?, message, takes_turns, |tx| {
             tx.on_duplicates(self.reading.duplicates);
             tx.write_like(&options.prefix, self.like.as_deref())?;
-            let report =
-                context.progress("importing", None, || ndlake_formats::import(&mut tx, &self.files, &options))?;
-            report.warnings.iter().for_each(|warning| context.warn("warning", warning));
-            Ok(tx)
+            Ok(context.progress("importing", None, || ndlake_formats::import(tx, &self.files, &options))?.warnings)
         })
     }
 }

@@ -1,7 +1,7 @@
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
-use ndlake_core::{Result, Selection, fail};
+use ndlake_core::{Result, fail};
 
 use crate::args::When;
 use crate::context::Context;
@@ -15,11 +15,12 @@ const MAX_PRINTED_CELLS: u64 = 1 << 22;
 #[command(after_help = "Examples:
   ndlake slice ./lake temps '0:10,::2,-1'
   ndlake slice ./lake temps 5 --as-of 2025-01-31 -o day5.png
+  ndlake slice ./lake era/u 'time=2025-01-02,lat=30:60' -o part.nc
   ndlake slice ./lake trips '3,:,:' -o day3.tns")]
 pub struct Args {
     lake: String,
     name: String,
-    /// NumPy basic indexing [default: everything]
+    /// NumPy basic indexing, or labels as in time=2025-01-02,lat=30:60 [default: everything]
     #[arg(allow_hyphen_values = true)]
     selection: Option<String>,
     /// Save as .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png
@@ -35,7 +36,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let tensor = self.when.open(context, &self.lake)?.tensor(&self.name)?;
-        let selection = Selection::parse(self.selection.as_deref().unwrap_or_default(), tensor.shape())
+        let selection = ndlake_dataset::select(&tensor, self.selection.as_deref().unwrap_or_default())
             .map_err(|error| error.about(format_args!("tensor {:?}", self.name)))?;
         let (cells, is_json, slice) = (selection.volume(), context.is_json(), tensor.slice(selection)?);
         let is_screen = std::io::stdout().is_terminal() && !is_json;

@@ -1,6 +1,6 @@
-use ndlake_core::{Result, Source, fail};
+use ndlake_core::{Lake, Region, Result, Source, Transaction, fail};
 use ndlake_datafusion::{Session, lake_error};
-use ndlake_formats::{Destination, InputTensor};
+use ndlake_formats::{Destination, InputTensor, ReadOptions};
 
 use crate::args::{Commit, List, Reading, Storing, parse_fill};
 use crate::context::Context;
@@ -46,38 +46,59 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (lake, name) = (context.open(&self.lake)?, &self.name);
-        self.commit.run(context, lake, format!("write {name}"), |mut tx| {
-            tx.on_duplicates(self.reading.duplicates);
+        let lake = context.open(&self.lake)?;
+        let message = format!("write {}", self.name);
+        let Some(file) = &self.file else {
+            return self.commit.run(context, lake, message, |tx| self.store_query(lake, tx));
+        };
+        let mut reading = self.reading.options(context);
+        reading.remember_pipes();
+        let write = |tx: &mut Transaction| self.write_file(context, file, reading.clone(), tx);
+        self.commit.run_in_turn(context, lake, message, self.append.is_some(), write)
+    }
 
-            let (old, mut options) = (tx.find(name)?, self.reading.write_options(&self.storing));
-            let Some(file) = &self.file else {
-                let session = Session::at(lake, tx.base().map_or(0, |base| base.version().number))?;
-                let (query, name) = (self.sql.clone().unwrap_or_default(), name.clone());
-                return ndlake_datafusion::run(async move {
-                    ndlake_datafusion::store(session.sql(&query).await.map_err(lake_error)?, tx, &name, &options).await
-                });
-            };
-            let mut reading = self.reading.options(context);
-            if self.destination() != Destination::Whole {
-                reading.default_dtype = old.as_ref().map(|old| old.dtype);
-            }
-            let input = ndlake_formats::open(file, &reading)?;
-            input.warnings.iter().for_each(|warning| context.warn("warning", warning));
-            let tensor = self.pick(&input)?;
-            options.fill = self.fill.as_ref().map(|text| parse_fill(text, tensor.source().dtype())).transpose()?;
-            let total = tensor.source().shape().filter(|_| matches!(tensor.source(), Source::Dense(_)));
-            let total = total.map(|shape| {
-                ndlake_core::Region::whole(&shape).volume().saturating_mul(tensor.source().dtype().size() as u64)
-            });
-            let written =
-                context.progress("writing", total, || tensor.write(&mut tx, name, &self.destination(), &options));
-            written.map_err(|error| error.about(file.escape_debug()))?;
-            if let (None, Some(note)) = (old, tensor.layout_note(name, &tx.spec(name)?)) {
-                context.warn("note", &note);
-            }
-            Ok(tx)
+    fn store_query(&self, lake: &Lake, mut tx: Transaction) -> Result<Transaction> {
+        tx.on_duplicates(self.reading.duplicates);
+        let options = self.reading.write_options(&self.storing);
+        let session = Session::at(lake, tx.base().map_or(0, |base| base.version().number))?;
+        let query = self.sql.clone().unwrap_or_default();
+        let name = self.name.clone();
+        ndlake_datafusion::run(async move {
+            ndlake_datafusion::store(session.sql(&query).await.map_err(lake_error)?, tx, &name, &options).await
         })
+    }
+
+    /// Returns the warnings.
+    fn write_file(
+        &self,
+        context: &Context,
+        file: &str,
+        mut reading: ReadOptions,
+        tx: &mut Transaction,
+    ) -> Result<Vec<String>> {
+        tx.on_duplicates(self.reading.duplicates);
+        let name = &self.name;
+        let old = tx.find(name)?;
+        if self.destination() != Destination::Whole {
+            reading.default_dtype = old.as_ref().map(|old| old.dtype);
+        }
+        let input = ndlake_formats::open(file, &reading)?;
+        if !tx.is_repeat() {
+            input.warnings.iter().for_each(|warning| context.warn("warning", warning));
+        }
+        let tensor = self.pick(&input)?;
+        let source = tensor.source();
+        let mut options = self.reading.write_options(&self.storing);
+        options.fill = self.fill.as_ref().map(|text| parse_fill(text, source.dtype())).transpose()?;
+        let shape = source.shape().filter(|_| matches!(source, Source::Dense(_)));
+        let total = shape.map(|shape| Region::whole(&shape).volume().saturating_mul(source.dtype().size() as u64));
+        let written =
+            context.progress("writing", total, || input.write(tensor, tx, name, &self.destination(), &options));
+        let warnings = written.map_err(|error| error.about(file.escape_debug()))?;
+        if let (None, Some(note)) = (old, tensor.layout_note(name, &tx.spec(name)?)) {
+            context.warn("note", &note);
+        }
+        Ok(warnings)
     }
 
     /// The file's only tensor, or the one of our name.

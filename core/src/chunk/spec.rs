@@ -1,9 +1,11 @@
 //! Everything about a tensor but its cells.
 
+use std::ops::Range;
+
 use ndlake_array::limits::check_shape;
 use ndlake_array::{DType, Error, MAX_CHUNK_BYTES, Result, fail, volume};
 
-use crate::attributes::{Attributes, CF_PACKING};
+use crate::attributes::Attributes;
 
 /// Cells of a BSGS block are numbered with a BIGINT.
 pub(crate) const MAX_BLOCK_VOLUME: u64 = 1 << 62;
@@ -107,9 +109,45 @@ pub struct TensorSpec {
     pub codec: Codec,
     /// How far a stored float may be from the one that was written. `None` if every bit is kept.
     pub tolerance: Option<f64>,
+    /// For each axis, a number that changes whenever steps of it are dropped or moved. Empty if none ever were.
+    pub(crate) step_ids: Vec<i64>,
 }
 
 impl TensorSpec {
+    /// Describes dense cells that are not stored, and have neither attributes nor dimension names.
+    pub fn new(dtype: DType, shape: Vec<u64>) -> Self {
+        TensorSpec {
+            dtype,
+            fill: vec![0; dtype.size()],
+            dims: Vec::new(),
+            attributes: Attributes::new(),
+            layout: Layout::Ftsf(vec![1; shape.len()]),
+            layout_reason: None,
+            codec: Codec::default(),
+            tolerance: None,
+            step_ids: Vec::new(),
+            shape,
+        }
+    }
+
+    /// A number that is the same in two versions of a tensor unless steps of `axis` were dropped or moved between them.
+    pub fn step_id(&self, axis: usize) -> i64 {
+        self.step_ids.get(axis).copied().unwrap_or(0)
+    }
+
+    /// Gives `axis` the id of these runs of its steps. Workers that make the same change get the same one.
+    pub(crate) fn change_step_id(&mut self, axis: usize, steps: &[Range<u64>]) {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.step_id(axis).to_le_bytes());
+        for run in steps {
+            hasher.update(&run.start.to_le_bytes()).update(&run.end.to_le_bytes());
+        }
+        // 48 bits, which any reader of JSON keeps.
+        let id = hasher.finalize().as_bytes()[..6].iter().fold(0, |id, &byte| id << 8 | i64::from(byte));
+        self.step_ids.resize(self.shape.len(), 0);
+        self.step_ids[axis] = id;
+    }
+
     /// The name of each axis: its own, else `d0`, `d1` and so on.
     pub fn dim_names(&self) -> Vec<String> {
         (0..self.shape.len()).map(|axis| self.dims.get(axis).cloned().unwrap_or_else(|| format!("d{axis}"))).collect()
@@ -122,13 +160,6 @@ impl TensorSpec {
             Some(chunks) => (TEXT_CHUNK_BYTES / volume(chunks)).max(32),
             None => self.dtype.size() as u64,
         }
-    }
-
-    /// The attributes that a replacement of this dtype inherits. A packing holds for one dtype only.
-    pub fn attributes_for(&self, dtype: DType) -> Attributes {
-        let mut attributes = self.attributes.clone();
-        attributes.retain(|key, _| dtype == self.dtype || !CF_PACKING.contains(&key.as_str()));
-        attributes
     }
 
     /// Whether dense numbers are stored as lists. Sparse cells and text are open with any codec.

@@ -8,7 +8,6 @@ use super::entry::{ChunkEntry, TensorEntry, same_cells};
 use super::scan::{self, EntryPair};
 use super::tree::Pages;
 use super::update::{PageSink, updated};
-use crate::attributes::{MeaningChange, STEPS_MOVED};
 use crate::stream::{counted, filtered, joined};
 
 /// No more are listed for one tensor.
@@ -22,20 +21,12 @@ fn three_way<T: PartialEq + Clone>(base: &T, mine: &T, theirs: &T) -> Option<T> 
 /// Whether two tensors have the same description and cells, in whichever rows.
 fn are_equal(a: &TensorEntry, b: &TensorEntry, pages: &dyn Pages<ChunkEntry>) -> Result<bool> {
     Ok(a.shares_grid_with(b)
-        && (&a.shape, &a.dims, &a.attributes) == (&b.shape, &b.dims, &b.attributes)
+        && (&a.shape, &a.dims) == (&b.shape, &b.dims)
+        && a.has_attributes_of(b)?
         && filtered(scan::diff(&a.map, &b.map, pages), |(a, b)| !same_cells(a.as_ref(), b.as_ref()))
             .next()
             .transpose()?
             .is_none())
-}
-
-/// An attribute by which the same cells mean something else in `new` than in `old`.
-fn changed_meaning(old: &TensorEntry, new: &TensorEntry) -> Result<Option<&'static str>> {
-    let (old, new) = (old.parsed_attributes()?, new.parsed_attributes()?);
-    if new.contains_key(STEPS_MOVED) && old.get(STEPS_MOVED) != new.get(STEPS_MOVED) {
-        return Ok(Some("order of steps"));
-    }
-    Ok(MeaningChange::between(&old, &new).find(|change| !change.only_describes()).map(|change| change.key))
 }
 
 impl Draft {
@@ -94,16 +85,12 @@ impl Draft {
         ) else {
             return whole("both sides changed its attributes");
         };
-        // Cells that one side wrote must not be read by the other side's packing or units.
-        for (writer, has_written, other) in
-            [(mine, !self.changes.is_empty(), theirs), (theirs, theirs.map != base.map, mine)]
+        let has_written = !self.changes.is_empty() || !self.cleared.is_empty() || mine.shape != base.shape;
+        let have_written = theirs.map != base.map || theirs.shape != base.shape;
+        if mine.has_other_steps_than(theirs)?
+            && if mine.has_other_steps_than(base)? { have_written } else { has_written }
         {
-            if has_written
-                && other.attributes != base.attributes
-                && let Some(key) = changed_meaning(writer, other)?
-            {
-                return whole(&format!("one side changed its {key} and the other its cells"));
-            }
+            return whole("one side changed its order of steps and the other its cells");
         }
         let entry = TensorEntry { shape, attributes, dims, ..theirs.clone() };
         let mut conflicts = self.clashes(name, base, theirs, pages)?;

@@ -3,6 +3,7 @@
 use ndlake_array::Scalar;
 use ndlake_array::{MAX_CHUNK_BYTES, Region, Result, Stats, damaged, fail, volume};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::tree::{Item, Node};
 use crate::attributes::Attributes;
@@ -177,6 +178,21 @@ impl TensorEntry {
         serde_json::from_str(&self.attributes).map_err(damaged)
     }
 
+    /// Whether steps were dropped or moved on the way from one to the other.
+    pub fn has_other_steps_than(&self, other: &TensorEntry) -> Result<bool> {
+        Ok(self.attributes != other.attributes && self.spec()?.step_ids != other.spec()?.step_ids)
+    }
+
+    /// Whether the two have the same attributes, whatever has happened to their steps.
+    pub fn has_attributes_of(&self, other: &TensorEntry) -> Result<bool> {
+        let without_ids = |entry: &TensorEntry| {
+            let mut attributes = entry.parsed_attributes()?;
+            attributes.remove(STEP_IDS_NOTE);
+            Ok::<_, ndlake_array::Error>(attributes)
+        };
+        Ok(self.attributes == other.attributes || without_ids(self)? == without_ids(other)?)
+    }
+
     pub fn spec(&self) -> Result<TensorSpec> {
         let layout = match self.layout.as_str() {
             "ftsf" => Some(Layout::Ftsf(self.grid.clone())),
@@ -197,6 +213,11 @@ impl TensorEntry {
         let mut attributes = self.parsed_attributes()?;
         attributes.remove(FILL_NOTE);
         let tolerance = attributes.remove(TOLERANCE_NOTE).and_then(|note| note.as_f64());
+        let step_ids = match attributes.remove(STEP_IDS_NOTE) {
+            Some(Value::Array(ids)) => ids.iter().map(|id| id.as_i64().unwrap_or(0)).collect(),
+            Some(id) => vec![id.as_i64().unwrap_or(0); self.shape.len()],
+            None => Vec::new(),
+        };
         let spec = TensorSpec {
             dtype,
             shape: self.shape.clone(),
@@ -207,6 +228,7 @@ impl TensorEntry {
             layout_reason: self.layout_reason.clone(),
             codec,
             tolerance,
+            step_ids,
         };
         spec.check().map_err(damaged)?;
         if !self.map.is_sound() || rank_of(&self.map).is_some_and(|rank| rank != spec.shape.len()) {
@@ -221,11 +243,20 @@ const FILL_NOTE: &str = "_ndlake:fill";
 
 const TOLERANCE_NOTE: &str = "_ndlake:tolerance";
 
+/// A list with an id for each axis, or one id for all. Every writer of format 1 compares this key.
+const STEP_IDS_NOTE: &str = "_ndlake:moved";
+
 /// The attributes, and the parts of the description that have no field of their own.
 fn with_description(spec: &TensorSpec) -> Attributes {
     let (mut attributes, part) = (spec.attributes.clone(), spec.dtype.component());
     attributes.remove(TOLERANCE_NOTE);
     attributes.extend(spec.tolerance.map(|tolerance| (TOLERANCE_NOTE.to_owned(), tolerance.into())));
+    attributes.remove(STEP_IDS_NOTE);
+    if let Some(&first) = spec.step_ids.first() {
+        let is_one_id = spec.step_ids.iter().all(|&id| id == first);
+        attributes
+            .insert(STEP_IDS_NOTE.to_owned(), if is_one_id { first.into() } else { spec.step_ids.clone().into() });
+    }
     if spec.has_open_cells() {
         let text = |bits: &[u8]| match part.decode(bits) {
             Scalar::Int(whole) => whole.to_string(),

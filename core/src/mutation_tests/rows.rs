@@ -27,6 +27,7 @@ fn spec(layout: Layout) -> TensorSpec {
         layout_reason: None,
         codec: Codec::Auto,
         tolerance: None,
+        step_ids: Vec::new(),
     }
 }
 

@@ -115,6 +115,7 @@ impl Snapshot {
                 let [before, after] = [old, new].map(|tensor| {
                     let mut spec = tensor.spec().clone();
                     spec.attributes.remove("_ndlake:saved");
+                    spec.step_ids.clear();
                     spec
                 });
                 if *count == 0 && before == after {

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use ndlake_array::{Error, Result};
+use ndlake_array::{Error, Region, Result, Selection};
 
 use super::tensor::Tensor;
 use crate::attributes::Attributes;
+use crate::chunk::spec::TensorSpec;
+use crate::conventions::Catalog;
 use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
 use crate::history::name::{group_key, is_within};
 use crate::history::scan;
-use crate::history::tree::{self, Node};
+use crate::history::tree::{self, Child, Node};
 use crate::history::version::{At, Version, first_parents};
 use crate::metadata::{names, records};
 use crate::stream::filtered;
@@ -77,19 +79,45 @@ fn differ_in(table: &DeltaTable, old: &Node<TensorEntry>, new: &Node<TensorEntry
     Ok(inside.next().transpose()?.is_some())
 }
 
+impl Catalog for Snapshot {
+    fn find(&self, name: &str) -> Result<Option<TensorSpec>> {
+        self.entry(name)?.filter(|entry| !entry.is_group()).map(|entry| entry.spec()).transpose()
+    }
+
+    fn tensors_within(&self, group: &str) -> Result<Vec<(String, TensorSpec)>> {
+        let prefix = if group.is_empty() { String::new() } else { group_key(group) };
+        let may_have_some = |child: &Child<String>, next: Option<&String>| {
+            (child.first < prefix || child.first.starts_with(&prefix)) && next.is_none_or(|next| *next > prefix)
+        };
+        let is_inside = |entry: &TensorEntry| entry.name.starts_with(&prefix) && !entry.is_group();
+        let entries = scan::walk(&self.catalog, &*self.lake.table, may_have_some, is_inside);
+        let tensors = entries.map(|entry| entry.and_then(|entry| Ok((entry.name.clone(), entry.spec()?))));
+        let tensors = tensors.filter(|tensor| !matches!(tensor, Err(Error::Unsupported(_)))).collect();
+        records::unless_expired(&self.lake.table, self.version.number, tensors)
+    }
+
+    fn cells(&mut self, name: &str, region: &Region) -> Result<Vec<u8>> {
+        self.tensor(name)?.read(&Selection::of_region(region))
+    }
+}
+
 impl Snapshot {
     /// Whether a tensor, or anything in a group, has been written between this version and another.
     pub fn differs_in(&self, other: &Snapshot, name: &str) -> Result<bool> {
         differ_in(&self.lake.table, &self.catalog, &other.catalog, name)
     }
     pub(crate) fn at(lake: &Lake, at: &At) -> Result<Self> {
-        let table = &*lake.table;
-        let (head, number) = names::find(table, at)?;
+        let (head, number) = names::find(&lake.table, at)?;
         head.check_kept(number)?;
-        let version = records::version(table, &head, number)?;
-        let catalog = records::unless_expired(table, number, tree::load_one(table, Some(version.catalog)))?;
+        Snapshot::of(lake, records::version(&lake.table, &head, number)?)
+    }
+
+    pub(crate) fn of(lake: &Lake, version: Version) -> Result<Self> {
+        let table = &*lake.table;
+        let catalog = records::unless_expired(table, version.number, tree::load_one(table, Some(version.catalog)))?;
         Ok(Snapshot { lake: lake.clone(), version, catalog })
     }
+
     /// The lake that this is a version of.
     pub fn lake(&self) -> &Lake {
         &self.lake

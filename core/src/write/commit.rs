@@ -22,6 +22,7 @@ use crate::history::version::Version;
 use crate::metadata::attempt::{self, Attempt, Step};
 use crate::metadata::{names, records};
 use crate::parallel::{self, wait_for_all};
+use crate::read::snapshot::Snapshot;
 use crate::rows::fetch::Fetch;
 use crate::rows::locate::{Chain, Locator};
 use crate::rows::packer::Staged;
@@ -150,17 +151,24 @@ impl Transaction {
                 attempt.files.features.extend(features::of_tensor(&tensor.spec()?).map(str::to_owned));
             }
             let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
-            let parents =
-                tip.map(|tip| records::version(table, &attempt.head, tip)).into_iter().collect::<Result<_>>()?;
+            let parent = tip.map(|tip| records::version(table, &attempt.head, tip)).transpose()?;
             let new = NewVersion {
                 branch: &self.branch,
-                parents,
+                parents: Vec::from_iter(parent.clone()),
                 message,
                 bytes_added: attempt.files.add.iter().map(|file| file.size()).sum(),
             };
-            let base = self.base.as_ref().map_or(0, |base| base.version().number);
-            let version = match attempt.add_version(table, new, &self.drafts) {
-                Err(Error::Damaged(_)) if attempt.head.is_expired(base) => {
+            let version = attempt.add_version(table, new, &self.drafts).and_then(|version| {
+                if let Some(parent) = parent.filter(|parent| self.is_overtaken_by(parent.number)) {
+                    // The check may read labels that this transaction has written.
+                    wait_for_all(std::mem::take(&mut uploads))?;
+                    self.check_dependencies(&Snapshot::of(&lake, parent)?)?;
+                }
+                Ok(version)
+            });
+            let base = self.absorbed_bases.values().copied().fold(self.base_number(), u64::min);
+            let version = match version {
+                Err(Error::Damaged(_) | Error::Expired(_)) if attempt.head.is_expired(base) => {
                     fail!(Stale, "version {base}, from which the write began, has expired meanwhile")
                 }
                 version => version?,

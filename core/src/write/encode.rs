@@ -178,7 +178,8 @@ impl Editor<'_> {
         make: impl Fn(usize, Option<Content>) -> Result<Content> + Sync,
         meanwhile: impl FnOnce() -> Result<()> + Send,
     ) -> Result<()> {
-        let (encoder, rounding) = (self.encoder, Rounding::of(self.encoder.spec));
+        let encoder = self.encoder;
+        let rounding = Rounding::of(encoder.spec, || encoder.table.options.conventions.landmarks(encoder.spec));
         let make = |index, old| {
             make(index, old).map(|content| rounding.iter().fold(content, |content, rule| rule.apply(content)))
         };

@@ -62,8 +62,9 @@ impl Transaction {
         let Some(namesake) = self.namesake(name, dtype, shape)? else { return Ok(own) };
         self.copy_from(&namesake, name)?;
         self.unused_like = None;
+        let conventions = self.lake.options().conventions;
         let (attributes, dims, tolerance) =
-            own.map_or_else(Default::default, |own| (own.attributes_for(dtype), own.dims, own.tolerance));
+            own.map_or_else(Default::default, |own| (conventions.inherited(&own, dtype), own.dims, own.tolerance));
         let dims = if dims.len() == shape.len() { dims } else { Vec::new() };
         Ok(Some(TensorSpec { attributes, dims, tolerance, ..namesake.spec().clone() }))
     }

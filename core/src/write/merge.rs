@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ndlake_array::{Conflict, Error, Result, fail};
 
 use super::commit::NewVersion;
+use super::races;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::draft::Draft;
@@ -15,6 +16,7 @@ use crate::history::tree;
 use crate::history::version::{At, Version, first_parents, merge_bases};
 use crate::metadata::attempt::Step;
 use crate::metadata::{names, records};
+use crate::read::snapshot::Snapshot;
 
 const UNCLEAR: &str =
     "the branches differ in it, and so do their common ancestors; copy it from one branch to the other first";
@@ -84,6 +86,7 @@ pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &s
             if !then.iter().any(|entry| is_within(&entry.name, name)) {
                 return Err(Error::unknown_tensor(name, old.number));
             }
+            races::check_restore(name.trim_matches('/'), &Snapshot::of(lake, old)?, &Snapshot::of(lake, tip.clone())?)?;
         }
         attempt
             .add_version(table, NewVersion { branch, parents: vec![tip], message, bytes_added: 0 }, &drafts)
@@ -129,7 +132,12 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
             }
         }
         let drafts = changes(table, base, &theirs)?;
-        let new = NewVersion { branch, parents: vec![ours, theirs], message, bytes_added: 0 };
-        attempt.add_version(table, new, &drafts).map(|version| Step::Commit(Merged::Joined(version)))
+        let new = NewVersion { branch, parents: vec![ours.clone(), theirs.clone()], message, bytes_added: 0 };
+        let version = attempt.add_version(table, new, &drafts)?;
+        let (source, head) = (Snapshot::of(lake, theirs)?, Snapshot::of(lake, ours)?);
+        for &base in &bases {
+            races::check_merge(&Snapshot::of(lake, base.clone())?, &source, &head)?;
+        }
+        Ok(Step::Commit(Merged::Joined(version)))
     })
 }

@@ -1,16 +1,19 @@
 //! A transaction's changes to cells and shapes.
 
-use crate::write::regroup::Regrouped;
+use std::ops::Range;
+
 use ndlake_array::limits::check_shape;
 use ndlake_array::{DType, DenseSource, Error, Region, Result, Selection, SparseSource, fail, volume};
 
 use super::options::{Duplicates, LayoutChoice, WriteOptions};
 use super::pick_layout::LayoutRequest;
+use super::regroup::Regrouped;
 use super::source::{Source, placed, runs_of, text_lengths};
 use super::spool::Spool;
 use super::transaction::Transaction;
-use crate::attributes::SPARSE_KIND;
+use crate::attributes::{SPARSE_KIND, with_notes_of};
 use crate::chunk::spec::{Layout, TensorSpec};
+use crate::conventions::Conventions;
 use crate::history::entry::TensorEntry;
 use crate::history::name::check_tensor;
 use ndlake_array::text::Lengths;
@@ -29,10 +32,11 @@ fn describe(
     options: &WriteOptions,
     old: Option<&TensorSpec>,
     is_dense: bool,
+    conventions: &dyn Conventions,
 ) -> Result<TensorSpec> {
     let kept_fill = old.filter(|old| is_dense && old.dtype == dtype).map(|old| old.fill.clone());
     let inherited = |old: &TensorSpec| {
-        let mut attributes = old.attributes_for(dtype);
+        let mut attributes = conventions.inherited(old, dtype);
         attributes.retain(|key, _| !(is_dense && key == SPARSE_KIND));
         attributes
     };
@@ -49,6 +53,7 @@ fn describe(
         layout_reason: None,
         codec: options.codec.or(old.map(|old| old.codec)).unwrap_or_default(),
         tolerance: options.tolerance.or(old.and_then(|old| old.tolerance)).filter(|&tolerance| tolerance != 0.0),
+        step_ids: Vec::new(),
         shape,
     };
     spec.check()?;
@@ -119,9 +124,16 @@ impl Transaction {
         Ok(())
     }
 
+    /// The entry for a tensor that takes the place of `name`. Its steps are those of the old one.
+    fn replacement(&self, name: &str, spec: &TensorSpec) -> Result<TensorEntry> {
+        let old = self.find(name)?.filter(|old| old.shape.len() == spec.shape.len());
+        let step_ids = old.map(|old| old.step_ids).unwrap_or_default();
+        TensorEntry::new(name, &TensorSpec { step_ids, ..spec.clone() }).map_err(about(name))
+    }
+
     /// Gives `name` a new description. Its chunks stay, as bases for deltas, if the grid does.
     fn redefine(&mut self, name: &str, spec: &TensorSpec) -> Result<()> {
-        let entry = TensorEntry::new(name, spec).map_err(about(name))?;
+        let entry = self.replacement(name, spec)?;
         let draft = self.draft(name)?;
         match &mut draft.after {
             Some(old) if old.shares_grid_with(&entry) => {
@@ -191,9 +203,9 @@ impl Transaction {
                 source.shape().map_or(format!("rank {rank}"), |shape| format!("shape {shape:?}"))
             );
         }
-        let mut spec =
-            describe(source.dtype(), stated.clone().unwrap_or_else(|| vec![0; rank]), options, old, is_dense)
-                .map_err(about(name))?;
+        let shape = stated.clone().unwrap_or_else(|| vec![0; rank]);
+        let conventions = self.lake.options().conventions;
+        let mut spec = describe(source.dtype(), shape, options, old, is_dense, conventions).map_err(about(name))?;
         if let (None, Some(fill)) = (&options.fill, unlisted(source)) {
             spec.fill = fill.to_vec();
         }
@@ -223,7 +235,9 @@ impl Transaction {
     pub fn create(&mut self, name: &str, dtype: DType, shape: &[u64], options: &WriteOptions) -> Result<()> {
         check_tensor(name)?;
         let old = self.find(name)?;
-        let mut spec = describe(dtype, shape.to_vec(), options, old.as_ref(), true).map_err(about(name))?;
+        let conventions = self.lake.options().conventions;
+        let mut spec =
+            describe(dtype, shape.to_vec(), options, old.as_ref(), true, conventions).map_err(about(name))?;
         let request = LayoutRequest::new(
             options,
             old.as_ref().filter(|old| old.dtype.is_text() == dtype.is_text()),
@@ -236,7 +250,7 @@ impl Transaction {
                 &mut Spool::new(dtype, shape.len(), self.lake.table.options.memory_budget),
             )?;
         }
-        let entry = TensorEntry::new(name, &spec).map_err(about(name))?;
+        let entry = self.replacement(name, &spec)?;
         self.draft(name).map(|draft| draft.reset(Some(entry)))
     }
 
@@ -354,6 +368,12 @@ impl Transaction {
         if spec.dtype.is_text() || unlisted(source).is_some_and(|fill| fill != zero) {
             fail!(Invalid, "tensor {name:?}: only numbers can be added, and those that are not listed must be 0");
         }
+        if let Some(tolerance) = spec.tolerance {
+            fail!(
+                Invalid,
+                "tensor {name:?}: each sum would be rounded to its tolerance of {tolerance}, and the errors would add up; write it anew with a tolerance of 0"
+            );
+        }
         if self.duplicates.0 != Duplicates::Sum {
             fail!(
                 Invalid,
@@ -386,6 +406,26 @@ impl Transaction {
         if shape.len() != old.len() {
             fail!(Invalid, "tensor {name:?} has rank {}, so it cannot take the shape {shape:?}", old.len());
         }
+        // Before anything is noted, so that a refusal changes nothing.
+        check_shape(shape).map_err(about(name))?;
+        for axis in (0..shape.len()).filter(|&axis| shape[axis] < old[axis]) {
+            self.note_steps(name, axis, std::slice::from_ref(&(0..shape[axis])))?;
+        }
+        self.set_shape(name, shape)
+    }
+
+    /// Changes the description of a tensor whose `axis` is about to consist of these runs of its steps.
+    pub(super) fn note_steps(&mut self, name: &str, axis: usize, steps: &[Range<u64>]) -> Result<()> {
+        let conventions = self.lake.options().conventions;
+        self.describe(name, |spec| {
+            conventions.follow_steps(spec, axis, steps);
+            spec.change_step_id(axis, steps);
+        })
+    }
+
+    /// [`Transaction::resize`] without a note of the steps that go.
+    pub(super) fn set_shape(&mut self, name: &str, shape: &[u64]) -> Result<()> {
+        let old = self.spec(name)?.shape;
         self.describe(name, |spec| spec.shape = shape.to_vec())?;
         if shape.iter().zip(&old).any(|(new, old)| new < old) {
             self.draft(name)?.exclusive = true;
@@ -417,11 +457,15 @@ impl Transaction {
                 || options.dims.is_some()
                 || options.attributes.is_some()
         });
+        let attributes = match options.attributes.clone() {
+            Some(given) => with_notes_of(&spec.attributes, given),
+            None => spec.attributes.clone(),
+        };
         let options = WriteOptions {
             fill: Some(spec.fill.clone()),
             shape: None,
             dims: options.dims.clone().or(Some(spec.dims.clone())),
-            attributes: options.attributes.clone().or(Some(spec.attributes.clone())),
+            attributes: Some(attributes),
             codec: options.codec.or(Some(spec.codec)),
             tolerance: options.tolerance.or(spec.tolerance),
             ..options.clone()

@@ -24,6 +24,8 @@ pub struct Receipt {
     format: u32,
     mark: Mark,
     epoch: u64,
+    /// The version from which the worker began.
+    base: u64,
     files: Vec<Arc<Add>>,
     drafts: BTreeMap<String, StagedDraft>,
     reused: BTreeSet<u64>,
@@ -97,6 +99,7 @@ impl Transaction {
             fail!(Invalid, "a receipt has no idempotency key; give the key to the transaction that absorbs it");
         }
         self.packer.seal_and_wait()?;
+        let base = self.drafts.keys().map(|name| self.began_from(name)).min().unwrap_or(self.base_number());
         let drafts = std::mem::take(&mut self.drafts)
             .into_iter()
             .map(|(name, draft)| Ok((name, StagedDraft::of(draft)?)))
@@ -107,6 +110,7 @@ impl Transaction {
             format: FORMAT_VERSION,
             mark: Mark::of(&self.lake.table),
             epoch: self.epoch,
+            base,
             files,
             drafts,
             reused: self.reused,
@@ -132,6 +136,7 @@ impl Transaction {
             format: FORMAT_VERSION,
             mark: Mark::of(&self.lake.table),
             epoch: self.epoch,
+            base: self.began_from(name),
             files: Vec::new(),
             drafts: described.map(|draft| (name.to_owned(), draft)).into_iter().collect(),
             reused: BTreeSet::new(),
@@ -166,6 +171,8 @@ impl Transaction {
         }
         let mut conflicts = Vec::new();
         for (name, theirs) in receipt.drafts {
+            let earlier = self.drafts.contains_key(&name).then(|| self.began_from(&name));
+            self.absorbed_bases.insert(name.clone(), receipt.base.min(earlier.unwrap_or(u64::MAX)));
             self.absorb_draft(&name, theirs, &mut conflicts).map_err(|error| self.broken.insert(error).clone())?;
         }
         self.packer.files.extend(files);

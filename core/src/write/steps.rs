@@ -9,13 +9,11 @@ use super::encode::Job;
 use super::link::Relinked;
 use super::spool::Spool;
 use super::transaction::Transaction;
-use crate::attributes::STEPS_MOVED;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::features::MOVED_CHUNKS;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::ChunkEntry;
 use crate::read::chunk_info::Chunk;
-use crate::rows::row::new_write_id;
 use crate::stream::counted;
 
 /// Old steps, and where the first of them goes.
@@ -82,12 +80,12 @@ impl Transaction {
         }
         self.as_one(|tx| {
             tx.share_rows();
-            tx.describe(name, |spec| drop(spec.attributes.insert(STEPS_MOVED.to_owned(), new_write_id().into())))?;
+            tx.note_steps(name, axis, &Vec::from_iter(plan.runs.iter().map(|run| run.0.clone())))?;
             let draft = tx.draft(name)?;
             draft.exclusive = true;
             let frozen = draft.clone();
             tx.drafts.insert(plan.frozen.clone(), frozen);
-            let moved = tx.resize(name, &plan.new.shape).and_then(|()| match plan.old.layout.is_sparse() {
+            let moved = tx.set_shape(name, &plan.new.shape).and_then(|()| match plan.old.layout.is_sparse() {
                 true => tx.move_cells(&plan),
                 false => tx.move_chunks(&plan),
             });

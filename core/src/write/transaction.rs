@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ndlake_array::{Error, Result, fail};
 use parking_lot::Mutex;
 
 use super::encode::{Editor, Encoder};
 use super::options::Duplicates;
-use crate::attributes::Attributes;
+use crate::attributes::{Attributes, with_notes_of};
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::features;
@@ -36,6 +37,13 @@ pub(super) struct Like {
     pub to: String,
 }
 
+/// What a transaction knows of those that have done its work before, and lost a race.
+#[derive(Clone)]
+pub(super) struct Repeat {
+    pub first_base: Option<Snapshot>,
+    pub count: u32,
+}
+
 /// Changes to any number of tensors that become one version, or nothing if it is dropped.
 ///
 /// Cells are encoded and uploaded as they are given, so a transaction holds little memory.
@@ -45,6 +53,10 @@ pub struct Transaction {
     pub(super) branch: String,
     /// `None` in a lake without versions.
     pub(super) base: Option<Snapshot>,
+    /// For each tensor that came with a receipt, the version from which the worker began.
+    pub(super) absorbed_bases: BTreeMap<String, u64>,
+    pub(super) began: Instant,
+    pub(super) repeat: Option<Repeat>,
     /// The table and the maintenance epoch against which deltas were made.
     pub(super) state: Arc<LogState>,
     pub(super) epoch: u64,
@@ -90,6 +102,9 @@ impl Transaction {
             lake: lake.clone(),
             branch: branch.to_owned(),
             base,
+            absorbed_bases: BTreeMap::new(),
+            began: Instant::now(),
+            repeat: None,
             features: features::allowed(&state),
             state,
             epoch: head.epoch,
@@ -119,6 +134,11 @@ impl Transaction {
     /// The version that it began from.
     pub fn base(&self) -> Option<&Snapshot> {
         self.base.as_ref()
+    }
+
+    /// The number of the version that it began from; 0 in a lake without versions.
+    pub(super) fn base_number(&self) -> u64 {
+        self.base.as_ref().map_or(0, |base| base.version().number)
     }
 
     /// Sets the rule for coordinates that a sparse source repeats.
@@ -151,7 +171,13 @@ impl Transaction {
         if key.is_empty() || key.len() > 1024 {
             fail!(Invalid, "an idempotency key must have 1 to 1024 bytes");
         }
-        let key = self.key.insert(format!("key/{key}"));
+        self.key = Some(format!("key/{key}"));
+        self.version_with_key()
+    }
+
+    /// The version that a commit with this one's idempotency key has made.
+    pub(super) fn version_with_key(&self) -> Result<Option<u64>> {
+        let Some(key) = &self.key else { return Ok(None) };
         names::named(&self.lake.table, &records::head(&self.lake.table)?.1, key.clone())
     }
 
@@ -204,8 +230,7 @@ impl Transaction {
 
     /// [`Transaction::find`] for a tensor that must exist.
     pub fn spec(&self, name: &str) -> Result<TensorSpec> {
-        let version = self.base.as_ref().map_or(0, |base| base.version().number);
-        self.find(name)?.ok_or_else(|| Error::unknown_tensor(name, version))
+        self.find(name)?.ok_or_else(|| Error::unknown_tensor(name, self.base_number()))
     }
 
     /// The names of all tensors with the changes so far, sorted.
@@ -237,8 +262,13 @@ impl Transaction {
         Ok(())
     }
 
-    /// Replaces a tensor's attributes.
+    /// Replaces a tensor's attributes. The notes that adapters keep under `_ndlake:` stay.
     pub fn set_attributes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
+        self.describe(name, |spec| spec.attributes = with_notes_of(&spec.attributes, attributes))
+    }
+
+    /// [`Transaction::set_attributes`] for an adapter, which replaces the notes too.
+    pub fn set_attributes_and_notes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
         self.describe(name, |spec| spec.attributes = attributes)
     }
 
@@ -252,8 +282,20 @@ impl Transaction {
         self.entry(&group_key(group))?.map_or(Ok(Attributes::new()), |entry| entry.parsed_attributes())
     }
 
-    /// Replaces the attributes of a group; the root group's name is empty.
+    /// Replaces the attributes of a group; the root group's name is empty. The notes that adapters keep under
+    /// `_ndlake:` stay, unless a group other than the root is left with neither attributes nor tensors, and so is gone.
     pub fn set_group_attributes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
+        let with_notes = with_notes_of(&self.group_attributes(group)?, attributes.clone());
+        let key = group_key(group);
+        let is_gone = attributes.is_empty()
+            && !with_notes.is_empty()
+            && key.len() > 1
+            && !self.names()?.iter().any(|name| name.starts_with(&key));
+        self.set_group_attributes_and_notes(group, if is_gone { attributes } else { &with_notes })
+    }
+
+    /// [`Transaction::set_group_attributes`] for an adapter, which replaces the notes too.
+    pub fn set_group_attributes_and_notes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
         let key = group_key(group);
         if key.len() > 1 {
             check_tensor(&key[..key.len() - 1])?;
@@ -374,11 +416,7 @@ impl Transaction {
         self.held += held(&drafts).saturating_sub(before);
         self.drafts.extend(drafts);
         let result = result.and_then(|value| self.keep_to_budget().map(|()| value));
-        let result = records::unless_expired(
-            &self.lake.table,
-            self.base.as_ref().map_or(0, |base| base.version().number),
-            result,
-        );
+        let result = records::unless_expired(&self.lake.table, self.base_number(), result);
         let result = result.map_err(|error| self.unless_overtaken(error));
         result.map_err(|error| self.broken.insert(error).clone())
     }

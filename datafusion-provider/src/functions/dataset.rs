@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Field;
 use ndlake_core::{Selection, Snapshot, fail};
+use ndlake_dataset::{self as dataset, Group, Role};
 
 use super::arguments::Arguments;
 use crate::exec::LakeResult;
@@ -13,74 +14,71 @@ use crate::grid::fetch::Variable;
 use crate::grid::field::{Stored, labels_of};
 use crate::grid::table::{Column, GridTable};
 
-pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {
-    let (group, chosen) = (args.next("group").unwrap_or_default(), args.list("variables"));
-    let prefix =
-        if group.trim_matches('/').is_empty() { String::new() } else { format!("{}/", group.trim_matches('/')) };
-    let short = |name: &str| name.strip_prefix(&prefix).filter(|name| !name.contains('/')).map(str::to_owned);
-    let members = snapshot
-        .tensors_named(|name| short(name).is_some())?
-        .into_iter()
-        .filter_map(|tensor| Some((short(tensor.name())?, tensor)));
-    let (coordinates, mut variables): (Vec<_>, Vec<_>) =
-        members.partition(|(name, tensor)| tensor.spec().dims == [name.as_str()]);
-    if let Some(name) = chosen.iter().flatten().find(|&name| !variables.iter().any(|variable| variable.0 == *name)) {
-        fail!(Invalid, "the group {group:?} has no variable {name:?}");
+/// For each axis of a variable, that of the leader which it is; `None` if the leader lacks one.
+fn axes_in(leader: &dataset::Variable, variable: &dataset::Variable) -> Option<Vec<usize>> {
+    let axes = |variable: &dataset::Variable| {
+        Vec::from_iter(variable.spec().dim_names().into_iter().zip(variable.spec().shape.clone()))
+    };
+    let (known, own) = (axes(leader), axes(variable));
+    if own == known {
+        return Some((0..own.len()).collect());
     }
-    variables.retain(|(name, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains(name)));
-    let mentioned = |key: &str, name: &str| {
-        let lists =
-            coordinates.iter().chain(&variables).filter_map(|(_, tensor)| tensor.spec().attributes.get(key)?.as_str());
-        lists.flat_map(str::split_whitespace).any(|word| word == name)
+    own.iter().map(|axis| known.iter().position(|other| other == axis)).collect()
+}
+
+pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<Provider> {
+    let given = args.next("group").unwrap_or_default();
+    let chosen = args.list("variables");
+    let path = given.trim_matches('/');
+    let tensors = snapshot.tensors_named(|name| name.rsplit_once('/').map_or("", |(group, _)| group) == path)?;
+    let group =
+        Group::of(snapshot, tensors.iter().map(|tensor| (tensor.name().to_owned(), tensor.spec().clone())).collect())?;
+    let is_column = |variable: &&dataset::Variable| {
+        variable.group() == path
+            && (variable.role() != Role::Coordinate || variable.spec().dims != [variable.short_name()])
     };
-    let describes = |name: &str| {
-        ["bounds", "climatology", "coordinates"].iter().any(|key| mentioned(key, name))
-            || ["_bnds", "_bounds", "_vertices"].iter().any(|end| name.ends_with(end))
-    };
-    let auxiliary = Vec::from_iter(
-        variables.iter().map(|variable| variable.0.clone()).filter(|name| chosen.is_none() && describes(name)),
-    );
-    // The first of the largest variables gives the rows, unless it only describes the others.
-    variables.sort_by_key(|(name, tensor)| {
-        std::cmp::Reverse((
-            !auxiliary.contains(name),
-            tensor.shape().len(),
-            Selection::all(tensor.shape()).volume(),
-            !tensor.dtype().is_text(),
-        ))
+    let mut variables = Vec::from_iter(group.variables().filter(is_column));
+    if let Some(name) =
+        chosen.iter().flatten().find(|&name| !variables.iter().any(|variable| variable.short_name() == name))
+    {
+        fail!(Invalid, "the group {given:?} has no variable {name:?}");
+    }
+    variables.retain(|variable| {
+        chosen.as_ref().is_none_or(|chosen| chosen.iter().any(|name| name == variable.short_name()))
     });
-    let Some((_, leader)) = variables.first().cloned() else { fail!(Invalid, "the group {group:?} has no variables") };
-    let (dims, shape) = (leader.spec().dim_names(), leader.shape());
-    let mut fields = dim_fields(&dims, &variables.iter().map(|variable| variable.0.as_str()).collect::<Vec<_>>());
-    let mut columns = Vec::from_iter((0..dims.len()).map(|axis| Column::Index(axis, 0)));
-    for (axis, dim) in dims.iter().enumerate() {
-        let Some((_, coordinate)) = coordinates.iter().find(|(name, _)| name == dim) else { continue };
-        if coordinate.shape() != [shape[axis]] {
+    // The first of the largest variables gives the rows, unless it only describes the others.
+    variables.sort_by_key(|variable| {
+        let spec = variable.spec();
+        let is_data = chosen.is_some() || !variable.describes_others();
+        std::cmp::Reverse((is_data, spec.shape.len(), Selection::all(&spec.shape).volume(), !spec.dtype.is_text()))
+    });
+    let Some(&leader) = variables.first() else { fail!(Invalid, "the group {given:?} has no variables") };
+    let shape = &leader.spec().shape;
+    let names = Vec::from_iter(variables.iter().map(|variable| variable.short_name()));
+    let mut fields = dim_fields(&leader.spec().dim_names(), &names);
+    let mut columns = Vec::from_iter((0..shape.len()).map(|axis| Column::Index(axis, 0)));
+    for (axis, &len) in shape.iter().enumerate() {
+        let Some(coordinate) = group.coordinate_of(leader, axis) else { continue };
+        let coordinate = snapshot.tensor(coordinate.name())?;
+        if coordinate.shape() != [len] {
             fail!(
                 Invalid,
-                "the coordinate {dim:?} has shape {:?}, but {:?} has {} steps along it",
+                "the coordinate {:?} has shape {:?}, but {:?} has {len} steps along it",
+                leader.dimensions()[axis].name(),
                 coordinate.shape(),
-                leader.name(),
-                shape[axis]
+                leader.name()
             );
         }
-        let values = labels_of(coordinate)?;
+        let values = labels_of(&coordinate)?;
         fields[axis] = Field::new(fields[axis].name(), values.data_type().clone(), true);
-        columns[axis] = Column::Labels(axis, values, Some(coordinate.clone()));
+        columns[axis] = Column::Labels(axis, values, Some(coordinate));
     }
 
-    for (name, tensor) in variables {
-        let own = tensor.spec().dim_names();
-        let axis =
-            |(dim, len): (&String, &u64)| (0..dims.len()).find(|&axis| dims[axis] == *dim && shape[axis] == *len);
-        let axes: Option<Vec<usize>> = if own == dims && tensor.shape() == shape {
-            Some((0..dims.len()).collect())
-        } else {
-            own.iter().zip(tensor.shape()).map(axis).collect()
-        };
-        match axes {
+    for variable in variables {
+        let name = variable.short_name();
+        match axes_in(leader, variable) {
             Some(axes) => {
-                let field = Stored::decoded(tensor)?;
+                let field = Stored::decoded(snapshot.tensor(variable.name())?, variable.coding())?;
                 fields.push(Field::new(name, field.data_type(), true));
                 columns.push(Column::Cells(Variable::on(field, axes)));
             }

@@ -91,7 +91,13 @@ impl Operand {
                 let tensor = snapshot.tensor(&args.required("tensor")?)?;
                 let dims =
                     tensor.spec().dim_names().into_iter().zip((0..).map(|axis| Column::Index(axis, 0))).collect();
-                Operand { field: Stored::decoded(tensor.clone())?, dims, is_dataset: false, tensor: Some(tensor) }
+                let coding = ndlake_dataset::Variable::alone(&tensor).coding();
+                Operand {
+                    field: Stored::decoded(tensor.clone(), coding)?,
+                    dims,
+                    is_dataset: false,
+                    tensor: Some(tensor),
+                }
             }
         };
         match operand.field.data_type() {

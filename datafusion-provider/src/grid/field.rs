@@ -6,7 +6,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use ndlake_array::lanes;
 use ndlake_core::{Axis, Region, Selection, Tensor};
-use ndlake_dataset::Decoding;
+use ndlake_dataset::{Coding, Variable};
 use parking_lot::Mutex;
 
 use super::pick::picked;
@@ -83,20 +83,19 @@ pub(crate) fn plain_chunks(shape: &[u64]) -> Vec<u64> {
 
 pub(crate) struct Stored {
     tensor: Tensor,
-    decoding: Decoding,
+    coding: Coding,
     data_type: DataType,
 }
 
 impl Stored {
     pub fn raw(tensor: Tensor) -> Arc<dyn Field> {
-        Arc::new(Stored { data_type: tensor.dtype().arrow_type(), tensor, decoding: Decoding::default() })
+        Arc::new(Stored { data_type: tensor.dtype().arrow_type(), coding: Coding::plain(tensor.dtype()), tensor })
     }
 
     /// By the CF conventions.
-    pub fn decoded(tensor: Tensor) -> LakeResult<Arc<dyn Field>> {
-        let decoding = Decoding::of(&tensor);
-        let data_type = decoding.apply(tensor.dtype(), Vec::new())?.data_type().clone();
-        Ok(Arc::new(Stored { tensor, decoding, data_type }))
+    pub fn decoded(tensor: Tensor, coding: Coding) -> LakeResult<Arc<dyn Field>> {
+        let data_type = coding.to_arrow(Vec::new())?.data_type().clone();
+        Ok(Arc::new(Stored { tensor, coding, data_type }))
     }
 }
 
@@ -123,7 +122,7 @@ impl Field for Stored {
     }
 
     fn read(&self, selection: &Selection) -> LakeResult<ArrayRef> {
-        self.decoding.apply(self.tensor.dtype(), self.tensor.read(selection)?)
+        self.coding.to_arrow(self.tensor.read(selection)?)
     }
 
     fn source(&self) -> Option<&Tensor> {
@@ -131,7 +130,7 @@ impl Field for Stored {
     }
 
     fn tensor(&self) -> Option<&Tensor> {
-        Some(&self.tensor).filter(|_| self.decoding.is_identity())
+        Some(&self.tensor).filter(|_| self.coding.is_identity())
     }
 }
 
@@ -189,7 +188,7 @@ pub(crate) fn labels_of(coordinate: &Tensor) -> LakeResult<ArrayRef> {
     use arrow::array::AsArray;
     use arrow::datatypes::{Float32Type, Float64Type};
     let values =
-        Decoding::of(coordinate).apply(coordinate.dtype(), coordinate.read(&Selection::all(coordinate.shape()))?)?;
+        Variable::alone(coordinate).coding().to_arrow(coordinate.read(&Selection::all(coordinate.shape()))?)?;
     Ok(values.as_primitive_opt::<Float32Type>().map_or(values.clone(), |labels| {
         Arc::new(labels.unary::<_, Float64Type>(|label| label.to_string().parse().unwrap_or(f64::NAN)))
     }))

@@ -7,6 +7,7 @@ use datafusion::dataframe::DataFrame;
 use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::LogicalPlan;
 use ndlake_core::{DType, Kind, LayoutChoice, Source, Tensor, Transaction, WriteOptions, fail};
+use ndlake_dataset::{Dimension, Group, Role, Variable};
 
 use super::coordinates::{self, Seen, Steps, placed};
 use super::source::{Batches, Computing, Rows, dtype_of};
@@ -52,7 +53,7 @@ pub async fn store(query: DataFrame, tx: Transaction, name: &str, options: &Writ
     let has_labels = fields.iter().rev().skip(1).any(|dim| !dim.data_type().is_integer());
     let (old, dtype) = (tx.find(name)?, fields.last().and_then(|value| DType::from_arrow(value.data_type())));
     if let (Some(old), Some(given), Some(dtype)) = (&old, &mut options.attributes, dtype) {
-        *given = ndlake_core::overlaid(old.attributes_for(dtype), std::mem::take(given));
+        *given = ndlake_core::overlaid(tx.lake().options().conventions.inherited(old, dtype), std::mem::take(given));
     }
     if let Some(old) = old.filter(|old| old.shape.len() + 1 == fields.len() && !has_labels) {
         if options.layout == LayoutChoice::Auto && options.axis_order.is_none() && !old.layout.is_sparse() {
@@ -77,8 +78,21 @@ impl Target {
         format!("{}{name}", &self.name[..self.name.rfind('/').map_or(0, |slash| slash + 1)])
     }
 
+    /// The name of an axis's coordinate: the one that the group's other variables have, or else one beside the tensor.
+    fn coordinate(&self, axis: usize) -> LakeResult<String> {
+        let group = self.beside("");
+        let group = group.trim_end_matches('/');
+        let dimension = Dimension::find(&self.tx, group, &self.dims[axis])?;
+        let is_other =
+            |variable: &Variable| variable.name() != self.name && ndlake_core::is_within(variable.group(), group);
+        match dimension.coordinate() {
+            Some(name) if Group::open(&self.tx, group)?.members(&dimension).any(is_other) => Ok(name.to_owned()),
+            _ => Ok(self.beside(&self.dims[axis])),
+        }
+    }
+
     fn stored(&self, axis: usize, data_type: &DataType) -> LakeResult<Option<ArrayRef>> {
-        coordinates::stored(&self.tx, &self.beside(&self.dims[axis]), data_type)
+        coordinates::stored(&self.tx, &self.coordinate(axis)?, data_type)
     }
 
     /// Whether the result's box is the whole tensor.
@@ -98,7 +112,7 @@ impl Target {
     }
 
     fn add_coordinate(&mut self, axis: usize, labels: &ArrayRef, source: Option<&Tensor>) -> LakeResult<()> {
-        let path = self.beside(&self.dims[axis]);
+        let path = self.coordinate(axis)?;
         if path == self.name {
             fail!(Invalid, "the tensor {path:?} cannot have the name of its own coordinate");
         }
@@ -114,18 +128,21 @@ impl Target {
         let (mut spec, mut names) = (self.tx.spec(&self.name)?, Vec::new());
         for table in datasets {
             let tensors = Vec::from_iter(table.variables().filter_map(|variable| variable.field.source()));
-            let lists = tensors.iter().filter_map(|tensor| tensor.spec().attributes.get("coordinates")?.as_str());
-            for name in std::collections::BTreeSet::from_iter(lists.flat_map(str::split_whitespace)) {
-                let fits = |tensor: &&&Tensor| {
-                    let own = tensor.spec().dims.iter().zip(tensor.shape());
-                    tensor.name().rsplit('/').next() == Some(name)
-                        && own.into_iter().all(|axis| spec.dims.iter().zip(&spec.shape).any(|other| other == axis))
-                };
-                let (Some(tensor), path) = (tensors.iter().find(fits), self.beside(name)) else { continue };
+            let Some(snapshot) = tensors.first().map(|tensor| tensor.snapshot()).transpose()? else { continue };
+            let read = tensors.iter().map(|tensor| (tensor.name().to_owned(), tensor.spec().clone()));
+            let group = Group::of(&snapshot, read.collect())?;
+            let fits = |variable: &&Variable| {
+                let mut own = variable.spec().dims.iter().zip(&variable.spec().shape);
+                variable.role() == Role::Auxiliary
+                    && own.all(|axis| spec.dims.iter().zip(&spec.shape).any(|other| other == axis))
+            };
+            for variable in group.variables().filter(fits) {
+                let Some(tensor) = tensors.iter().find(|tensor| tensor.name() == variable.name()) else { continue };
+                let path = self.beside(variable.short_name());
                 if self.tx.find(&path)?.is_none() {
                     self.tx.copy_from(tensor, &path)?;
                 }
-                names.push(name);
+                names.push(variable.short_name().to_owned());
             }
         }
         spec.attributes.extend((!names.is_empty()).then(|| ("coordinates".to_owned(), names.join(" ").into())));

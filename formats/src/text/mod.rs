@@ -7,7 +7,6 @@ mod table;
 mod tns;
 
 pub(crate) use fields::is_missing;
-pub(crate) use table::LABEL_KEYS;
 
 use ndlake_core::{DType, Result, Source, fail};
 

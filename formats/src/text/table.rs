@@ -1,17 +1,12 @@
 //! CSV and its kin: a dense matrix, or a list of coordinates and values.
 
 use ndlake_core::{Attributes, DType, Result, Scalar, fail};
+use ndlake_dataset::{MAX_TABLE_LABEL_BYTES, TABLE_LABELS};
 
 use super::fields::{Dialect, Records, encode, is_missing, value_column};
 use crate::blob::{Blob, Scratch};
 use crate::input::{Batcher, Input, InputTensor, ReadOptions};
 use crate::raw::RawArray;
-
-/// The labels of rows are kept as an attribute up to this many bytes.
-const MAX_LABEL_BYTES: usize = 1 << 20;
-
-/// The attributes in which a matrix keeps its header and its first column.
-pub(crate) const LABEL_KEYS: [&str; 2] = ["columns", "rows"];
 
 /// Where a file's rows of numbers are.
 #[derive(Clone)]
@@ -98,7 +93,7 @@ impl Table {
             if !(row.len()..=row.padded_len()).contains(&width) { row.expect(width)?; }
             (0..width).try_for_each(|index| dtype.encode(row.value(index)?, &mut cells))?;
             (height, label_bytes) = (height + 1, label_bytes + row.label().len() + 3);
-            labels.extend((self.has_labels && label_bytes <= MAX_LABEL_BYTES).then(|| row.label().to_owned()));
+            labels.extend((self.has_labels && label_bytes <= MAX_TABLE_LABEL_BYTES).then(|| row.label().to_owned()));
             if cells.len() >= 1 << 20 { scratch.write(&std::mem::take(&mut cells)) } else { Ok(()) }
         })?;
         scratch.write(&cells)?;
@@ -106,10 +101,11 @@ impl Table {
             None,
             RawArray::new(&scratch.finish(), 0, dtype, vec![height, width as u64])?,
         )?);
+        let [rows_key, columns_key] = TABLE_LABELS;
         let mut attributes: Attributes =
-            header.into_iter().map(|header| ("columns".to_owned(), header.into())).collect();
-        if self.has_labels && label_bytes <= MAX_LABEL_BYTES {
-            attributes.insert("rows".to_owned(), labels.into());
+            header.into_iter().map(|header| (columns_key.to_owned(), header.into())).collect();
+        if self.has_labels && label_bytes <= MAX_TABLE_LABEL_BYTES {
+            attributes.insert(rows_key.to_owned(), labels.into());
         } else if self.has_labels {
             input.warnings.push("skipped the first column, whose labels are too many for an attribute".to_owned());
         }
@@ -119,7 +115,6 @@ impl Table {
         input.warnings.extend(records.padded_comment.map(|line| {
             format!("line {line} was taken for a comment; if it is a row of missing values, write nan in it")
         }));
-        input.tensors[0].has_only_labels = true;
         input.tensors[0].options.attributes = Some(attributes).filter(|attributes| !attributes.is_empty());
         Ok(input)
     }

@@ -9,6 +9,7 @@ use ndlake_core::{Attributes, DenseSource, Error, Result, Slice, fail};
 
 use super::hdf5_cells::{Form, cast_fill_value, put_attributes};
 use super::hdf5_dataset::{Variable, ordered};
+use super::labelled::attributes_among;
 use super::netcdf;
 use super::output::{dimension_names, nodes};
 use crate::hdf5::SCALE_NOTE;
@@ -45,7 +46,7 @@ pub(super) fn write(
     let mut variables = Vec::new();
     for (name, slice) in slices {
         let (spec, dims) = (slice.tensor().spec(), dimension_names(name, slice));
-        let mut attributes = spec.attributes.clone();
+        let mut attributes = attributes_among(slice, slices);
         let form = Form::of(slice, &mut attributes, is_netcdf)
             .map_err(|error: Error| error.about(format_args!("tensor {name:?}")))?;
         if is_netcdf {
@@ -58,7 +59,7 @@ pub(super) fn write(
         }
         let axes = dims
             .iter()
-            .map(|dim| dim.replace('/', "_"))
+            .map(|dim| if is_netcdf { netcdf::dimension_name(dim, &groups) } else { dim.replace('/', "_") })
             .zip(slice.shape().iter().copied())
             .chain(form.characters.clone())
             .collect();

@@ -4,19 +4,22 @@ use hdf5_metno_sys::h5a::{H5Acreate2, H5Awrite};
 use hdf5_metno_sys::h5s::{H5S_class_t, H5Screate};
 use hdf5_metno_sys::h5t::*;
 use ndlake_core::{Attributes, DType, DenseSource, Kind, Result, Scalar, Slice, TypedAttribute, fail};
-use ndlake_dataset::Characters;
+use ndlake_dataset::{Characters, Coding, forms_for_a_file};
 
+use super::output::{chunk_shape, chunk_slabs};
 use super::text::{Survey, padded};
 use crate::hdf5::library::{DEFAULT, Id, c_string, h5, h5_id};
 use crate::hdf5::types::{ENUM_KEY, enum_type, number_type};
 
+/// The memory that one time takes while it is converted.
+pub(super) const TIME_BYTES: u64 = 128;
+
 /// How cells become items of the file.
-#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Conversion {
     None,
     ToFloat32,
-    /// Times, in a unit this many times finer.
-    Ticks(i64),
+    /// Times, from the first coding to the second.
+    Times(Box<[Coding; 2]>),
     /// Text in this many bytes.
     Padded(usize),
     /// Pointers to strings.
@@ -45,22 +48,20 @@ fn opaque_type(size: usize, tag: &str) -> Result<Id> {
     h5!(H5Tset_tag(kind.0, tag.as_ptr())).map(|_| kind)
 }
 
-/// Sets the attributes by which xarray knows the times again.
-fn time_attributes(dtype: DType, attributes: &mut Attributes) -> Result<i64> {
-    let (DType::DateTime64(unit) | DType::TimeDelta64(unit)) = dtype else { return Ok(1) };
-    let code = if unit.base() == "W" { "D" } else { unit.base() };
-    let Some(index) = ["D", "h", "m", "s", "ms", "us", "ns"].iter().position(|known| *known == code) else {
-        fail!(Invalid, "NetCDF has no unit for {dtype}; write .zarr instead")
-    };
-    let name = ndlake_core::CfTime::UNITS[index].0;
-    let added = match dtype {
-        DType::DateTime64(_) => {
-            [("units", format!("{name} since 1970-01-01")), ("calendar", "proleptic_gregorian".to_owned())]
+/// The best way in which NetCDF holds all times of a slice. It sets the attributes that say what the numbers mean.
+fn form_of_times(slice: &Slice, attributes: &mut Attributes) -> Result<Form> {
+    let own = Coding::of(slice.tensor().spec());
+    'forms: for (dtype, added) in forms_for_a_file(slice.dtype(), attributes) {
+        let target = Coding::new(dtype, &added);
+        for slab in chunk_slabs(slice, &chunk_shape(slice), TIME_BYTES) {
+            if own.convert(&slice.read(&slab)?.into_bytes()?, &target).is_none() {
+                continue 'forms;
+            }
         }
-        _ => [("units", name.to_owned()), ("dtype", format!("timedelta64[{}]", if index < 3 { "s" } else { code }))],
-    };
-    attributes.extend(added.map(|(key, value)| (key.to_owned(), value.into())));
-    Ok(i64::from(unit.multiple()) * if unit.base() == "W" { 7 } else { 1 })
+        attributes.extend(added);
+        return Ok(Form::new(number_type(dtype)?, Conversion::Times(Box::new([own, target]))));
+    }
+    fail!(Invalid, "NetCDF has no unit for these times of {}; write .zarr instead", slice.dtype())
 }
 
 impl Form {
@@ -110,13 +111,12 @@ impl Form {
             attributes.remove(ENUM_KEY);
             return Ok(Form { is_custom: true, ..Form::new(kind, Conversion::None) });
         }
-        let mut form = Form::of_dtype(dtype, is_netcdf)?;
         match dtype.kind() {
             Kind::Bool if is_netcdf => drop(attributes.insert("dtype".to_owned(), "bool".into())),
-            Kind::Time if is_netcdf => form.conversion = Conversion::Ticks(time_attributes(dtype, attributes)?),
+            Kind::Time if is_netcdf => return form_of_times(slice, attributes),
             _ => {}
         }
-        Ok(form)
+        Form::of_dtype(dtype, is_netcdf)
     }
 
     /// The item for the `_FillValue` among `attributes`, if that is one number of the variable's `dtype`.
@@ -135,15 +135,12 @@ impl Form {
     /// Lends `write` the items for some cells.
     pub fn with_items(&self, dtype: DType, cells: &[u8], write: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         match self.conversion {
-            Conversion::None | Conversion::Ticks(1) => write(cells),
+            Conversion::None => write(cells),
             Conversion::ToFloat32 => write(&DType::Float32.narrow_f64s(&dtype.to_f64s(cells))),
-            Conversion::Ticks(factor) => {
-                let finer = |tick: i64| if tick == i64::MIN { Some(tick) } else { tick.checked_mul(factor) };
-                let Some(ticks) = dtype.to_i64s(cells).into_iter().map(finer).collect::<Option<Vec<_>>>() else {
-                    fail!(Invalid, "a time does not fit 64 bits in a unit of NetCDF")
-                };
-                write(bytemuck::cast_slice(&ticks))
-            }
+            Conversion::Times(ref codings) => match codings[0].convert(cells, &codings[1]) {
+                Some(numbers) => write(&numbers),
+                None => fail!(Invalid, "a time does not fit the unit that the others have in NetCDF"),
+            },
             Conversion::Padded(width) => write(&padded(dtype, cells, width)?),
             Conversion::Strings => {
                 let Ok(strings) = dtype.texts(cells).map(std::ffi::CString::new).collect::<Result<Vec<_>, _>>() else {

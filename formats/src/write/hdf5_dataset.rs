@@ -6,8 +6,9 @@ use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::*;
 use hdf5_metno_sys::h5t::H5Tcommit2;
 use ndlake_core::{Attributes, DType, DenseSource, Region, Result, Slice};
+use ndlake_dataset::{DEFAULT_FILL_NOTE, default_fill};
 
-use super::hdf5_cells::{Conversion, Form, put_attributes, put_fill_value};
+use super::hdf5_cells::{Conversion, Form, TIME_BYTES, put_attributes, put_fill_value};
 use super::output::{chunk_shape, chunk_slabs};
 use crate::hdf5::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
 
@@ -20,20 +21,10 @@ pub(super) fn ordered(class: &hid_t, has_links: bool) -> Result<Id> {
     h5!(H5Pset_attr_creation_order(creation.0, order)).map(|_| creation)
 }
 
-/// What NetCDF gives the skipped cells of a variable without `_FillValue`, and its readers take for missing.
-fn netcdf_default_fill(dtype: DType) -> Option<Vec<u8>> {
-    const FLOAT: f64 = 9.969_209_968_386_869e36;
-    Some(match dtype {
-        DType::Int8 => (-i8::MAX).to_le_bytes().into(),
-        DType::Int16 => (-i16::MAX).to_le_bytes().into(),
-        DType::Int32 => (-i32::MAX).to_le_bytes().into(),
-        DType::Int64 => (1 - i64::MAX).to_le_bytes().into(),
-        DType::UInt8 | DType::UInt16 | DType::UInt32 => vec![u8::MAX; dtype.size()],
-        DType::UInt64 => (u64::MAX - 1).to_le_bytes().into(),
-        DType::Float32 => (FLOAT as f32).to_le_bytes().into(),
-        DType::Float64 => FLOAT.to_le_bytes().into(),
-        _ => return None,
-    })
+/// The cell that NetCDF's library gives to skipped steps.
+fn default_fill_cell(dtype: DType) -> Option<Vec<u8>> {
+    let mut cell = Vec::new();
+    dtype.encode(default_fill(dtype)?, &mut cell).ok().map(|()| cell)
 }
 
 pub(super) struct Variable<'a> {
@@ -83,8 +74,9 @@ impl Variable<'_> {
         }
         let fill = self.form.fill_item(dtype, &self.attributes)?;
         let can_grow = !unlimited.is_empty();
+        let has_default_fill = can_grow || is_netcdf && self.attributes.contains_key(DEFAULT_FILL_NOTE);
         let unwritten =
-            fill.clone().or_else(|| netcdf_default_fill(dtype).filter(|_| can_grow && !self.form.is_custom));
+            fill.clone().or_else(|| default_fill_cell(dtype).filter(|_| has_default_fill && !self.form.is_custom));
         let creation = self.creation(&shape, can_grow, unwritten.as_deref())?;
         let name = c_string(&self.name)?;
         let space = Id::growing_space(&shape, &largest)?;
@@ -100,7 +92,8 @@ impl Variable<'_> {
         let chunks = chunk_shape(self.slice);
         let width = if let Conversion::Padded(width) = self.form.conversion { width as u64 } else { 1 };
         let step = if dtype.is_text() { vec![1; chunks.len()] } else { chunks };
-        for mut slab in chunk_slabs(self.slice, &step, width) {
+        let cell_bytes = if let Conversion::Times(_) = self.form.conversion { TIME_BYTES } else { width };
+        for mut slab in chunk_slabs(self.slice, &step, cell_bytes) {
             let cells = self.slice.read(&slab)?.into_bytes()?;
             slab.origin.resize(shape.len(), 0);
             slab.extent.resize(shape.len(), width);

@@ -2,9 +2,11 @@
 
 mod binary;
 mod cells;
+mod colour_bar;
 mod hdf5;
 mod hdf5_cells;
 mod hdf5_dataset;
+mod labelled;
 mod model;
 mod netcdf;
 mod output;
@@ -43,7 +45,7 @@ fn check_dense(slices: &[&Slice], staging: &Staging) -> Result<()> {
 ///
 /// `.npz`, `.safetensors`, `.zarr`, `.nc` and `.h5` take any number of slices. `.npy`, `.parquet`, `.csv`, `.tsv`,
 /// `.tns`, `.mtx` and `.png` take one, and the text formats may end in `.gz`. A model that was imported from a folder
-/// becomes a folder again under any other name.
+/// becomes a folder again under any other name. In `.zarr` and `.nc`, a slice comes with its coordinates.
 pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path: &Path) -> Result<()> {
     if let Some(target) = path.to_str().map_or(Ok(Some(path.to_owned())), ndlake_core::local_path)? {
         let mut lakes = Vec::from_iter(slices.iter().map(|(_, slice)| slice.tensor().lake()));
@@ -69,6 +71,8 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
             "cannot tell a format from {path:?}; end it in .npy, .npz, .safetensors, .zarr, .nc, .h5, .parquet, .csv, .tsv, .tns, .mtx or .png. Only a model that was imported from a folder becomes one"
         );
     }
+    let labelled = ["zarr", "nc", "nc4"].contains(&format).then(|| labelled::with_companions(slices)).transpose()?;
+    let slices = labelled.as_deref().unwrap_or(slices);
     let all: Vec<&Slice> = slices.iter().map(|(_, slice)| slice).collect();
     let only = match all[..] {
         [only] => only,

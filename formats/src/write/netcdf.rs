@@ -1,13 +1,14 @@
 //! What NetCDF-4 adds to HDF5: a dimension scale for each axis, and rules for names.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_char, c_uint};
 
 use hdf5_metno_sys::h5::herr_t;
 use hdf5_metno_sys::h5d::{H5Dcreate2, H5Dopen2};
 use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::{H5P_CLS_DATASET_CREATE, H5Pcreate, H5Pset_chunk};
-use ndlake_core::{Attributes, DType, Result, TypedAttribute, fail, without_notes};
+use ndlake_core::{Attributes, DType, DenseSource, Result, TensorSpec, TypedAttribute, fail, without_notes};
+use ndlake_dataset::{Described, FRAMES, Group};
 
 use super::hdf5_cells::put_attribute;
 use super::hdf5_dataset::Variable;
@@ -31,8 +32,13 @@ fn split(name: &str) -> (&str, &str) {
     name.rsplit_once('/').unwrap_or(("", name))
 }
 
-fn is_coordinate(variable: &Variable<'_>) -> bool {
-    matches!(&variable.axes[..], [(dim, _)] if dim == split(&variable.name).1)
+/// The name of a dimension in a file with these groups. AnnData has a group for each of its dimensions, which NetCDF
+/// does not allow, so there `obs` is `n_obs`.
+pub(super) fn dimension_name(dim: &str, groups: &Groups<'_>) -> String {
+    match FRAMES.iter().any(|(name, frame)| *name == dim && groups.contains_key(frame)) {
+        true => format!("n_{dim}"),
+        false => dim.replace('/', "_"),
+    }
 }
 
 /// Refuses a path whose last part netCDF's library could not read.
@@ -52,16 +58,32 @@ fn check_attribute_names(attributes: &Attributes) -> Result<()> {
     without_notes(attributes).keys().try_for_each(|key| check_name(&key.replace('/', "_")))
 }
 
-/// The path of each variable's dimensions: that of the nearest coordinate that fits, or else one in its own group.
-fn dimension_paths(variables: &[Variable<'_>]) -> Vec<Vec<String>> {
-    let coordinates: HashMap<&str, u64> =
-        variables.iter().filter(|own| is_coordinate(own)).map(|own| (&*own.name, own.axes[0].1)).collect();
-    let path = |group: &str, (dim, len): &(String, u64)| {
-        let around = std::iter::successors(Some(group), |group| (!group.is_empty()).then(|| split(group).0));
-        let nearest = around.map(|group| join(group, dim)).find(|path| coordinates.contains_key(&**path));
-        nearest.filter(|path| coordinates[&**path] == *len).unwrap_or_else(|| join(group, dim))
+/// Where a variable's dimensions are in the file.
+struct Axes {
+    /// For each axis the path of its coordinate, or else one in the variable's own group.
+    paths: Vec<String>,
+    /// Whether the variable is the coordinate, and so the scale, of its one dimension.
+    is_scale: bool,
+}
+
+fn axes_of(variables: &[Variable<'_>]) -> Result<Vec<Axes>> {
+    let describe = |variable: &Variable<'_>| {
+        let (dims, shape) = variable.axes.iter().cloned().unzip();
+        let mut spec = TensorSpec::new(variable.slice.dtype(), shape);
+        spec.dims = dims;
+        (variable.name.clone(), spec)
     };
-    variables.iter().map(|own| own.axes.iter().map(|axis| path(split(&own.name).0, axis)).collect()).collect()
+    let file = Group::open(&Described(variables.iter().map(describe).collect()), "")?;
+    let axes = |variable: &Variable<'_>| {
+        let path = |(axis, (dim, _)): (usize, &(String, u64))| {
+            let coordinate = file.get(&variable.name).and_then(|own| file.coordinate_of(own, axis));
+            let coordinate = coordinate.filter(|coordinate| coordinate.short_name() == dim);
+            coordinate.map_or_else(|| join(split(&variable.name).0, dim), |coordinate| coordinate.name().to_owned())
+        };
+        let paths = Vec::from_iter(variable.axes.iter().enumerate().map(path));
+        Axes { is_scale: paths == [&*variable.name], paths }
+    };
+    Ok(variables.iter().map(axes).collect())
 }
 
 struct Dimension {
@@ -99,10 +121,10 @@ fn open(file: &Id, path: &str) -> Result<Id> {
     h5_id!(H5Dopen2(file.0, path.as_ptr(), DEFAULT))
 }
 
-/// Each dimension by its path. `paths` has those of each variable's axes.
+/// Each dimension by its path. `axes` has those of each variable.
 fn dimensions<'a>(
     variables: &[Variable<'_>],
-    paths: &'a [Vec<String>],
+    axes: &'a [Axes],
     groups: &Groups<'_>,
 ) -> Result<BTreeMap<&'a str, Dimension>> {
     let noted = |(group, attributes): (&&str, &Attributes)| {
@@ -110,8 +132,8 @@ fn dimensions<'a>(
     };
     let unlimited = BTreeSet::from_iter(groups.iter().flat_map(noted));
     let mut dimensions = BTreeMap::new();
-    for (variable, own) in variables.iter().zip(paths) {
-        for (path, &(_, len)) in own.iter().zip(&variable.axes) {
+    for (variable, own) in variables.iter().zip(axes) {
+        for (path, &(_, len)) in own.paths.iter().zip(&variable.axes) {
             check_name(path)?;
             if groups.contains_key(&**path) {
                 fail!(
@@ -134,7 +156,7 @@ fn dimensions<'a>(
                     variable.name
                 );
             }
-            known.has_coordinate |= is_coordinate(variable);
+            known.has_coordinate |= own.is_scale;
         }
     }
     Ok(dimensions)
@@ -145,16 +167,16 @@ pub(super) fn write_variables(file: &Id, mut variables: Vec<Variable<'_>>, group
     groups
         .iter()
         .try_for_each(|(group, attributes)| check_name(group).and_then(|()| check_attribute_names(attributes)))?;
-    let paths = dimension_paths(&variables);
-    let dimensions = dimensions(&variables, &paths, groups)?;
-    for variable in &mut variables {
-        if !is_coordinate(variable) && dimensions.contains_key(&*variable.name) {
+    let axes = axes_of(&variables)?;
+    let dimensions = dimensions(&variables, &axes, groups)?;
+    for (variable, own) in variables.iter_mut().zip(&axes) {
+        if !own.is_scale && dimensions.contains_key(&*variable.name) {
             variable.name = join(split(&variable.name).0, &format!("{NOT_A_COORDINATE}{}", split(&variable.name).1));
         }
         check_name(&variable.type_name().unwrap_or_else(|| variable.name.clone()))?;
         check_attribute_names(&variable.attributes)?;
     }
-    for (variable, own) in variables.iter().zip(&paths) {
+    for (variable, Axes { paths: own, .. }) in variables.iter().zip(&axes) {
         let unlimited = Vec::from_iter((0..own.len()).filter(|&axis| dimensions[&*own[axis]].is_unlimited));
         variable
             .write(file, true, &unlimited)
@@ -163,9 +185,9 @@ pub(super) fn write_variables(file: &Id, mut variables: Vec<Variable<'_>>, group
     for (number, (path, dimension)) in (0..).zip(&dimensions) {
         dimension.write_scale(file, path, number)?;
     }
-    for (variable, own) in variables.iter().zip(&paths).filter(|(variable, _)| !is_coordinate(variable)) {
+    for (variable, own) in variables.iter().zip(&axes).filter(|(_, own)| !own.is_scale) {
         let dataset = open(file, &variable.name)?;
-        for (axis, path) in (0..).zip(own) {
+        for (axis, path) in (0..).zip(&own.paths) {
             let scale = open(file, path)?;
             h5!(H5DSattach_scale(dataset.0, scale.0, axis))?;
         }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use zarrs::array::{Array, ArrayBytes, ArrayBytesOffsets, ArraySubset};
 use zarrs::filesystem::FilesystemStore;
 
+use super::labelled::attributes_among;
 use super::output::{chunk_shape, chunk_slabs, dimension_names, nodes, zarr_path};
 use super::text::padded;
 use crate::input::{invalid, numbers_to_json};
@@ -44,7 +45,7 @@ fn variable_bytes(dtype: DType, cells: &[u8]) -> Result<ArrayBytes<'static>> {
     ArrayBytes::new_vlen(bytes, ArrayBytesOffsets::new(offsets).map_err(invalid)?).map_err(invalid)
 }
 
-fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
+fn write_array(name: &str, slice: &Slice, mut attributes: Attributes, root: &Path) -> Result<()> {
     let (spec, chunks, tensor) = (slice.tensor().spec(), chunk_shape(slice), slice.tensor());
     // NetCDF's characters keep their width, as they do when xarray converts a file.
     let stated = Characters::of(spec).map(|characters| characters.dimension.map_or(1, |dim| dim.1.max(1)));
@@ -63,7 +64,6 @@ fn write_array(name: &str, slice: &Slice, root: &Path) -> Result<()> {
         }
         (dtype, _) => (dtype.to_string().into(), plain),
     };
-    let mut attributes = spec.attributes.clone();
     attributes.retain(|key, _| width.is_none() || !Characters::KEYS.contains(&key.as_str()));
     encode_fill_attribute(&mut attributes, spec.dtype);
     let mut metadata = json!({
@@ -99,5 +99,5 @@ pub(super) fn write(slices: &[(String, Slice)], groups: &[(String, Attributes)],
     for (group, attributes) in nodes(slices, groups, "Zarr")? {
         put_metadata(root, group, &json!({"zarr_format": 3, "node_type": "group"}), &attributes)?;
     }
-    slices.iter().try_for_each(|(name, slice)| write_array(name, slice, root))
+    slices.iter().try_for_each(|(name, slice)| write_array(name, slice, attributes_among(slice, slices), root))
 }

@@ -5,14 +5,24 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pyarrow as pa
 from pyspark.sql.pandas.types import to_arrow_type
-from pyspark.sql.types import StructType
+from pyspark.sql.types import StructField, StructType
 
-from ndlake import _cells
+from ndlake import _cells, _joining, _native
+from ndlake._tensor import Tensor
 from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake.errors import ConflictError, InvalidError
 from ndlake.spark._columns import from_arrow
 from ndlake.spark._options import PARTITION_BYTES, numbers, open_lake
+
+
+def _is_decoded(tensor: Tensor, column: StructField) -> bool:
+    """Whether floats in a column are the values that the tensor's cells stand for."""
+    own = _cells.name_of(tensor.dtype)
+    found = _native.as_stored(own, tensor._native.attributes(), "{}", own)
+    is_coded = found is not None and (found[1] or {"_FillValue", "missing_value"} & tensor.attrs.keys())
+    is_variable = column.name == tensor.name.rpartition("/")[2] and column.name != "value"
+    return bool(is_coded) and (tensor.dtype.kind != "f" or is_variable)
 
 
 class Writer:
@@ -22,6 +32,8 @@ class Writer:
         self.lake, self.name, self.options = open_lake(options), options["tensor"], dict(options)
         self.base = self.lake.head().version.number if self.lake.exists() else None
         self.creates, self.dims = overwrite or self.name not in self.lake, schema.names[:-1]
+        # A tensor's own frame has its stored cells, in the column `value`. A group's has a variable's decoded values.
+        self.takes_values = not self.creates and _is_decoded(self.lake[self.name], schema[-1])
         if not self.creates:
             self.dtype, stored = self.lake[self.name].dtype, self.lake[self.name].dims
             if any(name in stored and name != own for name, own in zip(self.dims, stored, strict=False)):
@@ -59,7 +71,14 @@ class Writer:
             coords = np.array([from_arrow(axis, np.dtype(np.int64)) for axis in axes], np.int64).reshape(
                 len(axes), len(values)
             )
-            tx[self.name].set_cells(coords.T, from_arrow(values, self.dtype), duplicates="error")
+            tx[self.name].set_cells(coords.T, self._cells(tx, values), duplicates="error")
+
+    def _cells(self, tx: Transaction, values: pa.Array) -> np.ndarray:
+        """Floats are packed as the tensor says, with NULL as a missing cell. Other columns are its stored cells."""
+        if pa.types.is_floating(values.type) and self.dtype.kind in "iuf" and self.takes_values:
+            numbers = values.to_numpy(zero_copy_only=False)
+            return _joining.pack(numbers, self.name, self.dtype, tx._native.attributes(self.name), rounds=False)
+        return from_arrow(values, self.dtype)
 
     def absorb(self, receipts: Iterable[bytes]) -> Version:
         with self._begin() as tx:

@@ -81,14 +81,19 @@ def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any
     return dataset
 
 
+def stated_chunks(variable: xr.Variable) -> list[int]:
+    """The chunk shape in a variable's encoding, whoever has put it there."""
+    stated = variable.encoding.get("chunks") or variable.encoding.get("chunksizes") or ()
+    return [stated] * variable.ndim if isinstance(stated, int) else list(stated)
+
+
 def asked_chunks(name: str, variable: xr.Variable) -> list[int] | None:
     """The chunk shape in the encoding that the caller has given. A length below 1 stands for the whole axis."""
-    encoding = variable.encoding if variable.encoding.get(ASKED) else {}
-    stated = encoding.get("chunks") or encoding.get("chunksizes")
-    if not stated and (preferred := encoding.get("preferred_chunks")):
+    if not variable.encoding.get(ASKED):
+        return None
+    stated = stated_chunks(variable)
+    if not stated and (preferred := variable.encoding.get("preferred_chunks")):
         stated = [preferred.get(dim, -1) for dim in variable.dims]
-    if isinstance(stated, int):
-        stated = [stated] * variable.ndim
     if stated and len(stated) != variable.ndim:
         raise InvalidError(f"the chunks {stated} of {name!r} must have a length for each of its axes")
-    return list(stated) if stated else None
+    return stated or None

@@ -1,65 +1,66 @@
-"""What the groups of one write leave to be done for all of them at once."""
+"""The variables of all groups of one write, which are joined to the lake at once."""
 
 import warnings
-from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from ndlake import _cells, _convert
 from ndlake._convert import Storing
+from ndlake._joining import IfStored, Variable, Way
 from ndlake._transaction import Transaction
 from ndlake.xarray._blocks import Placed
 
 
-def is_lazy(variable: xr.Variable) -> bool:
-    return variable.chunks is not None and not _cells.is_text(variable.dtype)
+class Queued(NamedTuple):
+    #: It is encoded already.
+    variable: xr.Variable
+    storing: Storing
+    if_stored: IfStored
 
 
-def is_time(variable: xr.Variable) -> bool:
-    return variable.dtype.kind in "Mm" or "since" in str(variable.attrs.get("units"))
+def _described(name: str, queued: Queued, cells: Any) -> Variable:
+    """Without `cells`, it is deferred."""
+    variable = queued.variable
+    shape_only = np.broadcast_to(np.zeros((), variable.dtype), variable.shape) if cells is None else None
+    data = _cells.dense(np.asarray(cells) if shape_only is None else shape_only)
+    return Variable(name, data, _convert.storing(queued.storing, data.dtype), queued.if_stored, cells is None)
 
 
-class Batch:
-    def __init__(self, tx: Transaction) -> None:
-        self.tx = tx
-        #: Dask's arrays, whose cells are still to be written.
-        self.placed: list[Placed] = []
-        #: By the names of their tensors, the variables that join along a dimension, which groups may share.
-        self.queued: dict[str, tuple[xr.Variable, Storing]] = {}
+def _arranged(array: Any, order: list[int], steps: list[list[int] | None]) -> Any:
+    """A Dask array with the axes and the steps of its tensor."""
+    array = (array[None] if len(order) > array.ndim else array).transpose(order)
+    for axis, taken in enumerate(steps):
+        if taken is not None:
+            array = array[(slice(None),) * axis + (np.asarray(taken),)]
+    return array
 
-    def join(self, variables: Mapping[str, tuple[xr.Variable, Storing]], how: str, starts: Mapping[str, int]) -> None:
-        """By the rules that imports follow. Only what is compared, converted or moved is computed here."""
-        if not variables:
-            return
-        deferred = {
-            name
-            for name, (variable, _) in variables.items()
-            if how != "insert"
-            and is_lazy(variable)
-            and not is_time(variable)
-            and (not starts or starts.keys() & set(variable.dims))
-        }
-        arrays = {
-            name: variable.data if variable.chunks else variable.values
-            for name, (variable, _) in variables.items()
-            if name not in deferred
-        }
-        if any(variables[name][0].chunks for name in arrays):
-            import dask
 
-            (arrays,) = dask.compute(arrays)
-        described = []
-        for name, (variable, storing) in variables.items():
-            cells = _cells.dense(
-                np.asarray(arrays[name])
-                if name in arrays
-                else np.broadcast_to(np.zeros((), variable.dtype), variable.shape)
-            )
-            described.append((name, cells, _convert.storing(storing, cells.dtype), name in deferred))
-        notes, placements = self.tx._native.join(described, how, list(starts.items()))
-        self.placed += [
-            Placed(name, variables[name][0].data.transpose(order), origin) for name, order, origin in placements
-        ]
-        for note in notes:
-            warnings.warn(note, stacklevel=4)
+def _at_hand(tx: Transaction, queued: dict[str, Queued], way: Way) -> dict[str, Any]:
+    """The cells that are in memory, and those of Dask that must be compared, converted or moved."""
+    variables = {name: own.variable for name, own in queued.items()}
+    arrays = {name: own.values for name, own in variables.items() if own.chunks is None or _cells.is_text(own.dtype)}
+    if len(arrays) == len(variables):
+        return arrays
+    import dask
+
+    described = [_described(name, own, arrays.get(name)) for name, own in queued.items()]
+    (computed,) = dask.compute({name: variables[name].data for name in tx._native.cells_needed(described, way)})
+    return arrays | computed
+
+
+def join(tx: Transaction, queued: dict[str, Queued], way: Way, *, compute: bool) -> list[Placed]:
+    """By the rules that imports follow. Returns the Dask arrays whose cells are still to be written."""
+    arrays = _at_hand(tx, queued, way)
+    notes, placements = tx._native.join([_described(name, own, arrays.get(name)) for name, own in queued.items()], way)
+    placed = []
+    for place in placements:
+        tensor = tx[place["name"]]
+        if place["has_old_cells"] and not compute:
+            tensor[...] = _cells.view(np.frombuffer(tensor._fill, np.uint8), tensor.dtype)[0]
+        array = _arranged(queued[tensor.name].variable.data, place["order"], place["steps"])
+        placed.append(Placed(tensor.name, array, place["origin"]))
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
+    return placed

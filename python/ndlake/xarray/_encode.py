@@ -1,5 +1,6 @@
 """Variables as the cells and attributes that are stored."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -9,69 +10,64 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ndlake import _cells
+from ndlake import _attributes, _cells, _joining, _native
 from ndlake._writable import WritableTensor
 from ndlake.errors import InvalidError
 from ndlake.xarray._asked import ASKED, CHUNKS, PACKING, STORING, TIME
 
 
-def _check_packing(cells: np.ndarray, name: str, encoding: Mapping[str, Any], must_be_whole: bool) -> np.ndarray:
-    """Refuses what a cast to the encoding's integers would turn into another number."""
-    dtype = np.dtype(encoding["dtype"])
-    limits = np.iinfo({"true": "u", "false": "i"}.get(encoding.get("_Unsigned", ""), dtype.kind) + str(dtype.itemsize))
-    known, is_scaled = cells[~np.isnan(cells)], "add_offset" in encoding or "scale_factor" in encoding
-    if known.size < cells.size and encoding.get("_FillValue") is None and encoding.get("missing_value") is None:
-        raise InvalidError(
-            f"{name!r} has NaN, and its encoding as {dtype} no _FillValue; add one, or drop the encoding"
-        )
-    if must_be_whole and not is_scaled and (known != np.round(known)).any():
-        raise InvalidError(f"{name!r} holds {dtype}, and the new {cells.dtype} values have fractions; round them first")
-    for end in (known.min().item(), known.max().item()) if known.size else ():
-        if is_scaled:
-            end = (end - float(encoding.get("add_offset", 0))) / float(encoding.get("scale_factor", 1))
-        if not limits.min <= (np.round(end).item() if isinstance(end, float) else end) <= limits.max:
-            raise InvalidError(f"{name!r} has values beyond the range of its encoding as {dtype}; drop the encoding")
-    return cells
+def _packed(name: str, variable: xr.Variable, dtype: np.dtype, attributes: str, *, rounds: bool) -> xr.Variable:
+    pack = partial(_joining.pack, name=name, stored=dtype, attributes=attributes, rounds=rounds)
+    if variable.chunks is None:
+        return xr.Variable(variable.dims, pack(variable.values), variable.attrs)
+    blocks = variable.data.map_blocks(pack, meta=np.empty((0,) * variable.ndim, dtype))
+    return xr.Variable(variable.dims, blocks, variable.attrs)
+
+
+def _like_stored(name: str, variable: xr.Variable, stored: WritableTensor) -> xr.Variable | None:
+    """None if its attributes show that it is still packed."""
+    found = _native.as_stored(
+        _cells.name_of(stored.dtype),
+        stored._native.attributes(stored.name),
+        _attributes.to_json(variable.attrs),
+        _cells.name_of(variable.dtype),
+    )
+    if found is None:
+        return None
+    attributes, packs = found
+    notes = {key: note for key, note in json.loads(attributes).items() if key.startswith("_ndlake:")}
+    variable.attrs = notes | _attributes.from_json(attributes, revive=True) | variable.attrs
+    return _packed(name, variable, stored.dtype, attributes, rounds=False) if packs else variable
+
+
+def _by_xarray(name: str, variable: xr.Variable) -> xr.Variable:
+    """xarray reads two marks of a missing cell, but writes only with one."""
+    marks: list[Any] = [variable.encoding.get(key) for key in ("_FillValue", "missing_value")]
+    if any(mark is None for mark in marks) or np.array_equal(marks[0], marks[1], equal_nan=True):
+        return xr.conventions.encode_cf_variable(variable, name=name)
+    spare = "_FillValue" if np.isnan(marks[0]) else "missing_value"
+    mark = variable.encoding[spare]
+    variable.encoding = variable.encoding | {spare: None}
+    variable = xr.conventions.encode_cf_variable(variable, name=name)
+    variable.attrs[spare] = mark
+    return variable
 
 
 def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:
-    if labels := (np.dtype(variable.encoding.get("dtype", variable.dtype)).metadata or {}).get("enum"):
-        variable.attrs["_enum"] = labels
-    if stored is not None and stored.dtype.kind in "iuf" and variable.dtype.kind in "iuf":
-        attrs = stored._attrs(revive=True)
-        # Unless the cells are still packed. Arithmetic drops attributes, so none does not mean other units.
-        if not any(key in variable.attrs for key in PACKING):
-            variable.encoding = {"_FillValue": None, "dtype": stored.dtype} | {
-                key: attrs[key] for key in PACKING if key in attrs
-            }
-            variable.attrs = {
-                key: attrs[key] for key in ("units", "calendar", "_enum") if key in attrs
-            } | variable.attrs
-            if "since" in str(variable.attrs.get("units")):
-                # Times are converted to the stored units, and only then to the stored dtype.
-                variable.encoding = {"_FillValue": None}
     dtype = np.dtype(variable.encoding.get("dtype", variable.dtype))
-    if (
-        dtype.kind in "iu"
-        and variable.dtype.kind in "iuf"
-        and (dtype != variable.dtype or "scale_factor" in variable.encoding)
-    ):
-        check = partial(
-            _check_packing, name=name, encoding={**variable.encoding, "dtype": dtype}, must_be_whole=stored is not None
-        )
-        if variable.chunks is None:
-            check(variable.values)
-        else:
-            variable = variable.copy(deep=False, data=variable.data.map_blocks(check, dtype=variable.dtype))
-    # xarray reads two marks of a missing cell, but writes only with one.
-    marks: list[Any] = [variable.encoding.get(key) for key in ("_FillValue", "missing_value")]
-    if all(mark is not None for mark in marks) and not np.array_equal(marks[0], marks[1], equal_nan=True):
-        spare = "_FillValue" if np.isnan(marks[0]) else "missing_value"
-        mark, variable.encoding = variable.encoding[spare], variable.encoding | {spare: None}
-        variable = xr.conventions.encode_cf_variable(variable, name=name)
-        variable.attrs[spare] = mark
-        return variable
-    return xr.conventions.encode_cf_variable(variable, name=name)
+    if labels := (dtype.metadata or {}).get("enum"):
+        variable.attrs["_enum"] = labels
+    if variable.dtype.kind not in "iuf":
+        return _by_xarray(name, variable)
+    if stored is not None and stored.dtype.kind in "iuf" and (like := _like_stored(name, variable, stored)) is not None:
+        return like
+    if dtype.kind not in "iu" or (dtype == variable.dtype and "scale_factor" not in variable.encoding):
+        return _by_xarray(name, variable)
+    # xarray spells the attributes. Its own cast would turn a number that does not fit into another.
+    sample = _by_xarray(name, xr.Variable(["cell"], np.empty(0, variable.dtype), variable.attrs, variable.encoding))
+    packing = _attributes.to_json({key: value for key, value in sample.attrs.items() if key not in variable.attrs})
+    variable.attrs = sample.attrs
+    return _packed(name, variable, _cells.dtype_named(sample.dtype.name), packing, rounds=stored is None)
 
 
 def _objects(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:

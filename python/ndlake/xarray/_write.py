@@ -13,11 +13,11 @@ from ndlake._lake import Lake
 from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake.errors import ExistsError, InvalidError
-from ndlake.xarray import _blocks, _stale, _zarr_notes
+from ndlake.xarray import _batch, _blocks, _stale, _zarr_notes
 from ndlake.xarray._asked import check_empty_chunks, with_encodings
-from ndlake.xarray._batch import Batch
-from ndlake.xarray._group import GroupWriter, Mode, Region, Request
+from ndlake.xarray._group import GroupWriter
 from ndlake.xarray._origin import State
+from ndlake.xarray._request import Mode, Region, Request
 
 #: Arguments of `to_zarr` for what a lake always gets right: aligned writes, and consolidated metadata.
 _ALWAYS_MET = {"align_chunks", "consolidated", "safe_chunks"}
@@ -57,34 +57,14 @@ def _datasets(
     }
 
 
-def _check(request: Request) -> None:
-    ways = [name for name in ("append_dim", "insert_dim", "region_dim", "region") if getattr(request, name) is not None]
-    if len(ways) > 1:
-        raise InvalidError(f"give {ways[0]} or {ways[1]}, not both")
-    if request.mode not in (None, "w", "w-", "a", "a-", "r+"):
-        raise InvalidError(f"unknown mode {request.mode!r}; use 'w', 'w-', 'a', 'a-' or 'r+'")
-    if ways and request.mode not in ((None, "a", "r+") if ways[0].startswith("region") else (None, "a", "a-")):
-        raise InvalidError(f"{ways[0]} cannot go with mode={request.mode!r}")
-    if request.replace and (ways or request.mode not in (None, "w")):
-        other = ways[0] if ways else f"mode={request.mode!r}"
-        raise InvalidError(f"replace=True cannot go with {other}, which removes no variable")
-    if request.keep_last is not None and (request.keep_last < 0 or ways not in (["append_dim"], ["insert_dim"])):
-        raise InvalidError("keep_last is a number of steps, and goes with append_dim or insert_dim")
-    if request.keep_last is not None and not request.compute:
-        raise InvalidError("keep_last cannot go with compute=False")
-
-
 def _check_dimensions(request: Request, datasets: Mapping[str, xr.Dataset]) -> None:
     """A misspelt dimension would otherwise leave its option without effect."""
     dims = {dim for dataset in datasets.values() for dim in dataset.dims}
     for dim, length in (request.chunks or {}).items():
-        if dim not in dims:
+        if dim not in dims and dim != request.dim:
             raise InvalidError(f"chunks names the dimension {dim!r}, and the data has {sorted(map(str, dims))}")
         if not isinstance(length, Integral) or (int(length) < 1 and length != -1):
             raise InvalidError(f"the chunk length of {dim!r} is a positive integer, or -1 for all; not {length!r}")
-    for dim in request.region if isinstance(request.region, Mapping) else ():
-        if dim not in dims:
-            raise InvalidError(f"the region's {dim!r} must be a dimension of both the dataset and the stored group")
 
 
 def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, is_tree: bool) -> list[_blocks.Placed]:
@@ -99,28 +79,20 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
                 raise InvalidError(f"the tree lacks the stored {name!r}; replace=True removes that")
             del tx[name]
         for name in groups if request.replace else ():
-            tx.set_group_attrs(name, {})
-    batch, dim = Batch(tx), request.append_dim or request.insert_dim or request.region_dim
-    # For a dataset that joins stored tensors, the rules of joins say what is wrong.
-    is_joined = not is_tree and any(name.rpartition("/")[0] in datasets for name in tensors)
-    if dim is not None and not is_joined and not any(dim in dataset.dims for dataset in datasets.values()):
-        raise InvalidError(f"no group of the {'tree' if is_tree else 'dataset'} has the dimension {dim!r}")
+            tx._forget_group(name)
     outermost = _zarr_notes.outermost_new_group(tx, top[:-1]) if request.zarr_format else ""
+    queued: dict[str, _batch.Queued] = {}
     for group, dataset in datasets.items():
-        around = [datasets[name].indexes for name in _convert.groups_around([f"{group}/"]) if name in datasets]
-        indexes = {name: index for own in around for name, index in own.items()}
-        GroupWriter(batch, group, request.within(dataset) if is_tree else request, indexes).write(dataset)
-    batch.join(
-        batch.queued, "insert" if request.insert_dim else "append" if request.append_dim else "back-fill", {str(dim): 0}
-    )
+        queued |= GroupWriter(tx, group, request.within(dataset) if is_tree else request, dataset).prepare()
+    way = request.way({dim: None for dataset in datasets.values() for dim in dataset.dims})
+    placed = _batch.join(tx, queued, way, compute=request.compute)
     if request.zarr_format:
         _zarr_notes.set_format(tx, [outermost, *datasets], request.zarr_format)
     if request.compute:
-        _blocks.write_blocks(tx, batch.placed)
+        _blocks.write_blocks(tx, placed)
     if request.keep_last is not None:
-        names = [f"{_convert.prefix(group)}{name}" for group, dataset in datasets.items() for name in dataset.variables]
-        tx._native.keep_last(names, str(dim), request.keep_last)
-    return batch.placed
+        tx._native.keep_last(list(queued), str(request.dim), request.keep_last)
+    return placed
 
 
 def _commit_receipts(lake: Lake, base: int, message: str, receipts: Sequence[bytes]) -> Version:
@@ -147,6 +119,7 @@ def write(
     mode: Mode | None = None,
     append_dim: str | None = None,
     insert_dim: str | None = None,
+    upsert_dim: str | None = None,
     keep_last: int | None = None,
     region: Region | None = None,
     region_dim: str | None = None,
@@ -164,8 +137,11 @@ def write(
 
     `mode`, `append_dim`, `region`, `encoding` and `compute` are those of `to_zarr`. Without a mode it replaces the
     group's variables, and those that it lacks go only with `replace`. `insert_dim` puts new steps in their place
-    among the stored ones, and `keep_last` then drops all but that many. `region_dim` overwrites the steps that have
-    its labels. `chunks` gives new tensors' chunk lengths; other axes stay whole.
+    among the stored ones, `region_dim` overwrites the steps that have its labels, and `upsert_dim` does both.
+    `keep_last` then drops all but that many. `chunks` gives new tensors' chunk lengths; other axes stay whole.
+
+    Labels are put in the stored order, and refused if they are others. If another writer adds steps first, the new
+    ones go after those, unless both bring the same label.
 
     Given a transaction, it commits nothing and returns None.
     """
@@ -173,6 +149,7 @@ def write(
         mode=mode,
         append_dim=append_dim,
         insert_dim=insert_dim,
+        upsert_dim=upsert_dim,
         region_dim=region_dim,
         region=region,
         keep_last=keep_last,
@@ -183,7 +160,7 @@ def write(
     )
     if idempotency_key is not None and not compute:
         raise InvalidError("an idempotency key cannot go with compute=False, which makes two versions")
-    _check(request)
+    request.check()
     datasets = _datasets(dataset, group or "", encoding or {})
     _check_dimensions(request, datasets)
     is_tree = isinstance(dataset, xr.DataTree)
@@ -206,8 +183,16 @@ def write(
             return tx.commit()
         if base is None:
             _stale.check(tx, origins, with_subgroups=with_subgroups)
-        placed = _put(tx, datasets, request, is_tree)
-        version = tx.commit()
+        placed: list[_blocks.Placed] = []
+
+        def put() -> None:
+            placed[:] = _put(tx, datasets, request, is_tree)
+
+        if request.grows and base is None:
+            version = tx._commit_in_turn(put)
+        else:
+            put()
+            version = tx.commit()
     if origins:
         written = State.of(lake.at(version))
         for origin in origins:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndlake import _cells, _convert
+from ndlake import _attributes, _cells, _convert
 from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
 from ndlake.errors import InvalidError
@@ -45,6 +45,10 @@ class Writer(Hierarchy):
         kept = {key: value for key, value in attributes.items() if value is not None or key not in changes}
         self.tx._native.set_attributes(path, json.dumps(kept), True)
 
+    def _set_attributes(self, name: str, attributes: Document, *, is_group: bool = True) -> None:
+        """Replaces the notes too."""
+        self.tx._native.set_attributes(name, _attributes.to_json(attributes), is_group)
+
     def _set_files(self, files: dict[str, str]) -> None:
         self._change_group("", {"_ndlake:files": files or None})
 
@@ -66,9 +70,7 @@ class Writer(Hierarchy):
         note = note_of(old) | self._format_note(path, version) | ({"consolidated": True} if is_consolidated else {})
         new = _documents.shown_attributes(old) if attributes is None else attributes
         stored = _documents.stored_attributes(old, new, note)
-        self.tx.set_group_attrs(
-            path, stored if stored.keys() - {"_ndlake:files"} else stored | {"_ndlake:exists": True}
-        )
+        self._set_attributes(path, stored if stored.keys() - {"_ndlake:files"} else stored | {"_ndlake:exists": True})
 
     def _create(self, name: str, shape: list[int], dtype: str, fill: np.ndarray, chunks: list[int] | None) -> None:
         """A tensor that is made anew as it was before is only emptied, so that its chunks are bases for deltas."""
@@ -136,7 +138,7 @@ class Writer(Hierarchy):
         note |= {"chunks": sample.chunks} if old is None and tensor.chunks != sample.chunks else {}
         before = "{}" if old is None else old.described.attributes
         note |= {key: value for key, value in note_of(before).items() if key == "chunks"}
-        tensor.set_attrs(_documents.stored_attributes(before, attributes, note))
+        self._set_attributes(name, _documents.stored_attributes(before, attributes, note), is_group=False)
         self.declared[path] = document
         self._arrays.pop(path, None)
         if array := self.array(path):
@@ -215,7 +217,7 @@ class Writer(Hierarchy):
             del self.tx[self.tensor_name(path)]
             self.forget(path)
         if is_group or not path:
-            self.tx.set_group_attrs(path, {"_ndlake:files": files} if not path and (files := self.files()) else {})
+            self._set_attributes(path, {"_ndlake:files": files} if not path and (files := self.files()) else {})
 
     def _keep_parent(self, path: str) -> None:
         """The group around a node stays when the node goes, as it does in Zarr."""

@@ -1,7 +1,6 @@
 //! Cells as values that compare equal whatever their dtype.
 
-use ndlake_core::{Attributes, DType, Kind, Scalar};
-use serde_json::Value as Json;
+use ndlake_core::{DType, Kind, Scalar};
 
 /// A number, or a time in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,21 +23,18 @@ impl Value {
         }
     }
 
+    pub fn text(text: &[u8]) -> Value {
+        let hash = blake3::hash(text);
+        Value::Text(std::array::from_fn(|index| hash.as_bytes()[index]))
+    }
+
     /// A complex cell is two values.
     pub fn all(dtype: DType, cells: &[u8]) -> Vec<Value> {
         match dtype.kind() {
             Kind::Float | Kind::Complex => {
                 dtype.to_f64s(cells).into_iter().map(|real| Value::of(Scalar::Float(real))).collect()
             }
-            Kind::Text => dtype
-                .texts(cells)
-                .map(|text| {
-                    Value::Text(std::array::from_fn({
-                        let hash = blake3::hash(text);
-                        move |index| hash.as_bytes()[index]
-                    }))
-                })
-                .collect(),
+            Kind::Text => dtype.texts(cells).map(Value::text).collect(),
             Kind::Unsigned => {
                 dtype.to_i64s(cells).into_iter().map(|whole| Value::Whole((whole as u64).into())).collect()
             }
@@ -61,24 +57,4 @@ impl Value {
             _ => false,
         }
     }
-}
-
-pub(crate) fn numbers(value: Option<&Json>) -> Vec<Scalar> {
-    match value {
-        Some(Json::Array(items)) => items.iter().flat_map(|item| numbers(Some(item))).collect(),
-        Some(Json::Number(number)) => {
-            number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float)).into_iter().collect()
-        }
-        Some(Json::String(text)) => text.parse().map(Scalar::Float).into_iter().collect(),
-        _ => Vec::new(),
-    }
-}
-
-/// The values of `dtype` that mark a missing cell.
-pub(crate) fn missing_values(dtype: DType, attributes: &Attributes) -> Vec<Scalar> {
-    let as_stored = |value| {
-        let mut cell = Vec::new();
-        dtype.encode(value, &mut cell).ok().map(|()| dtype.decode(&cell))
-    };
-    ["_FillValue", "missing_value"].iter().flat_map(|key| numbers(attributes.get(*key))).filter_map(as_stored).collect()
 }

@@ -1,0 +1,170 @@
+//! Asking the lake's conventions whether two lines of work depend on each other.
+
+use std::collections::BTreeMap;
+
+use ndlake_array::{Error, Region, Result};
+
+use super::transaction::Transaction;
+use crate::chunk::spec::TensorSpec;
+use crate::conventions::{Catalog, Edit, Race, Side};
+use crate::history::draft::Draft;
+use crate::history::entry::TensorEntry;
+use crate::history::name::is_within;
+use crate::history::scan::{self, EntryPair};
+use crate::history::version::At;
+use crate::read::snapshot::Snapshot;
+
+/// A lake before its first version.
+struct Empty;
+
+impl Catalog for Empty {
+    fn find(&self, _: &str) -> Result<Option<TensorSpec>> {
+        Ok(None)
+    }
+
+    fn tensors_within(&self, _: &str) -> Result<Vec<(String, TensorSpec)>> {
+        Ok(Vec::new())
+    }
+
+    fn cells(&mut self, name: &str, _: &Region) -> Result<Vec<u8>> {
+        Err(Error::unknown_tensor(name, 0))
+    }
+}
+
+impl Catalog for Transaction {
+    fn find(&self, name: &str) -> Result<Option<TensorSpec>> {
+        Transaction::find(self, name)
+    }
+
+    fn tensors_within(&self, group: &str) -> Result<Vec<(String, TensorSpec)>> {
+        self.check_owner()?;
+        let committed = self.base.as_ref().map_or(Ok(Vec::new()), |base| base.tensors_within(group))?;
+        let mut tensors = BTreeMap::from_iter(committed);
+        for (name, draft) in self.drafts.iter().filter(|(name, _)| is_within(name, group) && *name != group) {
+            match spec_of(draft.after.as_ref())? {
+                Some(spec) => tensors.insert(name.clone(), spec),
+                None => tensors.remove(name),
+            };
+        }
+        Ok(tensors.into_iter().collect())
+    }
+
+    fn cells(&mut self, name: &str, region: &Region) -> Result<Vec<u8>> {
+        self.read(name, region)
+    }
+}
+
+fn spec_of(entry: Option<&TensorEntry>) -> Result<Option<TensorSpec>> {
+    entry.filter(|entry| !entry.is_group()).map(TensorEntry::spec).transpose()
+}
+
+fn edit_of_draft(name: &str, draft: &Draft) -> Result<Edit> {
+    Ok(Edit {
+        name: name.to_owned(),
+        before: spec_of(draft.before.as_ref())?,
+        after: spec_of(draft.after.as_ref())?,
+        wrote_cells: draft.exclusive || !draft.changes.is_empty() || !draft.cleared.is_empty(),
+    })
+}
+
+/// `None` if the entries are equal, or are those of a group.
+fn edit_of_entries((before, after): EntryPair<TensorEntry>) -> Result<Option<Edit>> {
+    let Some(entry) = before.as_ref().or(after.as_ref()).filter(|entry| !entry.is_group() && before != after) else {
+        return Ok(None);
+    };
+    let has_same_cells = matches!((&before, &after), (Some(old), Some(new))
+        if old.tensor_id == new.tensor_id && old.map == new.map && old.shape == new.shape);
+    Ok(Some(Edit {
+        name: entry.name.clone(),
+        before: spec_of(before.as_ref())?,
+        after: spec_of(after.as_ref())?,
+        wrote_cells: !has_same_cells,
+    }))
+}
+
+/// What leads from one version, or from the empty lake, to another.
+fn edits_between(from: Option<&Snapshot>, to: &Snapshot) -> Result<Vec<Edit>> {
+    let old_catalog = from.map(|from| from.catalog.clone()).unwrap_or_default();
+    let pairs = scan::diff(&old_catalog, &to.catalog, &*to.lake().table);
+    pairs.filter_map(|pair| pair.and_then(edit_of_entries).transpose()).collect()
+}
+
+fn check(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edits: Vec<Edit>) -> Result<()> {
+    if ours.edits.is_empty() || their_edits.is_empty() {
+        return Ok(());
+    }
+    let theirs = Side { catalog: &mut head.clone(), edits: their_edits };
+    let ours = Side { catalog: ours.catalog, edits: ours.edits };
+    let mut conflicts = head.lake().options().conventions.conflicts(Race { base, sides: [ours, theirs] })?;
+    conflicts.sort_by(|a, b| a.tensor.cmp(&b.tensor));
+    conflicts.dedup_by(|a, b| a.tensor == b.tensor);
+    if conflicts.is_empty() { Ok(()) } else { Err(Error::Conflict(conflicts)) }
+}
+
+/// Refuses to merge two versions if the changes of one depend on what the other has changed since `base`.
+pub(super) fn check_merge(base: &Snapshot, source: &Snapshot, head: &Snapshot) -> Result<()> {
+    let merged = Side { catalog: &mut source.clone(), edits: edits_between(Some(base), source)? };
+    check(&mut base.clone(), merged, head, edits_between(Some(base), head)?)
+}
+
+/// Refuses to bring back a tensor or a group of `old` if it depends on something else that has changed since.
+pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Result<()> {
+    let mut outside = edits_between(Some(old), head)?;
+    outside.retain(|edit| !is_within(&edit.name, name));
+    if outside.is_empty() {
+        return Ok(());
+    }
+    let mut restored = Vec::from_iter(old.find(name)?.map(|spec| (name.to_owned(), spec)));
+    restored.extend(old.tensors_within(name)?);
+    let created = |(name, spec)| Edit { name, before: None, after: Some(spec), wrote_cells: true };
+    let ours = Side { catalog: &mut old.clone(), edits: restored.into_iter().map(created).collect() };
+    check(&mut old.clone(), ours, head, outside)
+}
+
+impl Transaction {
+    /// The number of the version from which a draft was begun; 0 for the empty lake.
+    pub(super) fn began_from(&self, name: &str) -> u64 {
+        self.absorbed_bases.get(name).copied().unwrap_or(self.base_number())
+    }
+
+    /// Whether any of its changes began from another version than `head`.
+    pub(super) fn is_overtaken_by(&self, head: u64) -> bool {
+        self.drafts.keys().any(|name| self.began_from(name) != head)
+    }
+
+    /// Refuses to go on top of `head` if that has changed something on which the changes depend, or the reverse.
+    pub(super) fn check_dependencies(&mut self, head: &Snapshot) -> Result<()> {
+        let mut by_base = BTreeMap::<u64, Vec<Edit>>::new();
+        for (name, draft) in self.drafts.iter().filter(|(name, _)| !name.ends_with('/')) {
+            by_base.entry(self.began_from(name)).or_default().push(edit_of_draft(name, draft)?);
+        }
+        by_base.remove(&head.version().number);
+        for (number, edits) in by_base {
+            let conventions = self.lake.options().conventions;
+            let stands_alone = |edit: &Edit| {
+                edit.before.iter().chain(&edit.after).all(|spec| conventions.stands_alone(&edit.name, spec))
+            };
+            if edits.iter().all(stands_alone) {
+                // No page is needed that the commit does not read anyway.
+                let mut their_edits = Vec::new();
+                for Edit { name, .. } in &edits {
+                    their_edits.extend(edit_of_entries((self.drafts[name].before.clone(), head.entry(name)?))?);
+                }
+                check(&mut Empty, Side { catalog: self, edits }, head, their_edits)?;
+                continue;
+            }
+            let mut base = match number {
+                0 => None,
+                _ if number == self.base_number() => self.base.clone(),
+                _ => Some(Snapshot::at(&self.lake, &At::Version(number))?),
+            };
+            let their_edits = edits_between(base.as_ref(), head)?;
+            let ours = Side { catalog: self, edits };
+            match &mut base {
+                Some(base) => check(base, ours, head, their_edits)?,
+                None => check(&mut Empty, ours, head, their_edits)?,
+            }
+        }
+        Ok(())
+    }
+}

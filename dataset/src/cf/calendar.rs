@@ -1,0 +1,78 @@
+//! The calendars of the CF conventions.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Calendar {
+    /// Julian before 15 October 1582, and Gregorian from then on.
+    Standard,
+    ProlepticGregorian,
+    Julian,
+    NoLeap,
+    AllLeap,
+    Days360,
+}
+
+const MONTH_LENGTHS: [i64; 12] = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
+
+impl Calendar {
+    pub fn named(name: &str) -> Option<Calendar> {
+        Some(match &*name.trim().to_lowercase() {
+            "" | "standard" | "gregorian" | "utc" | "tai" => Calendar::Standard,
+            "proleptic_gregorian" => Calendar::ProlepticGregorian,
+            "julian" => Calendar::Julian,
+            "noleap" | "no_leap" | "365_day" => Calendar::NoLeap,
+            "all_leap" | "366_day" => Calendar::AllLeap,
+            "360_day" => Calendar::Days360,
+            _ => return None,
+        })
+    }
+
+    /// Whether NumPy and Arrow can hold its days.
+    pub fn is_real(self) -> bool {
+        matches!(self, Calendar::Standard | Calendar::ProlepticGregorian)
+    }
+
+    /// Whether a time of one can be converted to the other.
+    pub fn has_days_of(self, other: Calendar) -> bool {
+        self == other || self.is_real() && other.is_real()
+    }
+
+    /// How many of the years from 0 to just before `year` are leap years.
+    fn leap_years_before(self, year: i64) -> i64 {
+        let multiples = |of: i64| (year + of - 1).div_euclid(of);
+        match self {
+            Calendar::Standard | Calendar::ProlepticGregorian => multiples(4) - multiples(100) + multiples(400),
+            Calendar::Julian => multiples(4),
+            Calendar::AllLeap => year,
+            Calendar::NoLeap | Calendar::Days360 => 0,
+        }
+    }
+
+    fn month_length(self, year: i64, month: u8) -> i64 {
+        match (self, month) {
+            (Calendar::Days360, _) => 30,
+            (_, 2) => 28 + self.leap_years_before(year + 1) - self.leap_years_before(year),
+            _ => MONTH_LENGTHS[usize::from(month) - 1],
+        }
+    }
+
+    fn days_since_year_0(self, year: i64, month: u8, day: u8) -> i64 {
+        let year_length = if self == Calendar::Days360 { 360 } else { 365 };
+        let earlier_months: i64 = (1..month).map(|month| self.month_length(year, month)).sum();
+        year * year_length + self.leap_years_before(year) + earlier_months + i64::from(day) - 1
+    }
+
+    /// The days from 1 January 1970 to a date; `None` if the calendar lacks that date.
+    pub fn days_since_1970(self, year: i64, month: u8, day: u8) -> Option<i64> {
+        /// Julian year 0 begins this many days before the Gregorian one.
+        const JULIAN_LEAD: i64 = 2;
+        let is_before_reform = self == Calendar::Standard && (year, month, day) < (1582, 10, 15);
+        let rule = if is_before_reform { Calendar::Julian } else { self };
+        // These calendars go from the year -1 to the year 1.
+        let year = year + i64::from(year < 0 && rule == Calendar::Julian);
+        if !(1..=12).contains(&month) || !(1..=rule.month_length(year, month)).contains(&day.into()) {
+            return None;
+        }
+        let lead = if is_before_reform { JULIAN_LEAD } else { 0 };
+        Some(rule.days_since_year_0(year, month, day) - lead - self.days_since_year_0(1970, 1, 1))
+    }
+}

@@ -1,0 +1,48 @@
+//! The attributes that the decoder reads.
+
+use ndlake_core::{Attributes, Scalar};
+use serde_json::Value as Json;
+
+/// Those that say how numbers are packed into a dtype.
+pub(crate) const PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"];
+
+/// Those that say what the unpacked numbers measure.
+pub(crate) const UNITS: [&str; 2] = ["units", "calendar"];
+
+/// Those that say which stored numbers are valid.
+pub(crate) const VALIDITY: [&str; 3] = ["valid_range", "valid_min", "valid_max"];
+
+/// Those that give the least and the greatest number, and so hold only in one unit.
+pub(crate) const RANGES: [&str; 4] = ["valid_range", "valid_min", "valid_max", "actual_range"];
+
+/// Those that give names to numbers.
+pub(super) const FLAGS: [&str; 3] = ["flag_meanings", "flag_values", "flag_masks"];
+
+/// The names and numbers of an enum.
+pub(super) const ENUM: &str = "_enum";
+
+/// Whether an attribute belongs with the cells that it came with, and must not be put on others.
+pub(crate) fn says_how_to_decode(key: &str) -> bool {
+    let key = key.strip_prefix("_dtype:").unwrap_or(key);
+    let mut keys = PACKING.iter().chain(&UNITS).chain(&RANGES).chain(&[ENUM, "dtype"]);
+    keys.any(|known| *known == key) || key.starts_with("_ndlake:") || key.starts_with("_char_")
+}
+
+pub(crate) fn text<'a>(attributes: &'a Attributes, key: &str) -> Option<&'a str> {
+    attributes.get(key)?.as_str()
+}
+
+/// The numbers of an attribute that has one or a list of them.
+pub(crate) fn numbers(attributes: &Attributes, key: &str) -> Vec<Scalar> {
+    fn of(value: &Json) -> Vec<Scalar> {
+        match value {
+            Json::Array(items) => items.iter().flat_map(of).collect(),
+            Json::Number(number) => {
+                Vec::from_iter(number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float)))
+            }
+            Json::String(text) => Vec::from_iter(text.trim().parse().map(Scalar::Float)),
+            _ => Vec::new(),
+        }
+    }
+    attributes.get(key).map(of).unwrap_or_default()
+}

@@ -1,0 +1,22 @@
+//! The CF conventions for one variable: what its stored cells stand for. Nothing here knows of groups.
+
+mod calendar;
+mod characters;
+mod coding;
+mod date;
+mod keys;
+mod meaning;
+mod packing;
+mod time;
+mod time_forms;
+mod to_arrow;
+mod value;
+
+pub use characters::Characters;
+pub use coding::{Coding, DEFAULT_FILL_NOTE, default_fill};
+pub(crate) use keys::{PACKING, RANGES, UNITS, VALIDITY, numbers, says_how_to_decode, text};
+pub use meaning::as_stored;
+pub(crate) use meaning::{Change, changes, labels_differ};
+pub(crate) use time_forms::finer_forms;
+pub use time_forms::forms_for_a_file;
+pub(crate) use value::Value;

@@ -1,0 +1,52 @@
+//! The answers that a lake gets when it asks what its tensors mean.
+
+use std::ops::Range;
+
+use ndlake_core::{Attributes, Conflict, Conventions, DType, Lake, Landmarks, Options, Race, Result, TensorSpec};
+
+use crate::cf::{self, Coding, DEFAULT_FILL_NOTE};
+use crate::dependencies;
+use crate::dimension::move_table_labels;
+use crate::path;
+
+struct Cf;
+
+/// The rules of this crate, for [`Options::conventions`].
+pub const CF: &dyn Conventions = &Cf;
+
+/// [`Lake::open_with`] for a lake whose commits and merges keep every value under its label.
+pub fn open(location: &str, mut options: Options) -> Result<Lake> {
+    options.conventions = CF;
+    Lake::open_with(location, options)
+}
+
+impl Conventions for Cf {
+    fn stands_alone(&self, name: &str, spec: &TensorSpec) -> bool {
+        // A scalar may be a coordinate.
+        spec.dims.is_empty() && !spec.shape.is_empty() && !["codes", "categories"].contains(&path::split(name).1)
+    }
+
+    fn conflicts(&self, race: Race<'_>) -> Result<Vec<Conflict>> {
+        dependencies::conflicts(race)
+    }
+
+    /// A packing holds for one dtype only, and so does a range of packed numbers.
+    fn inherited(&self, old: &TensorSpec, dtype: DType) -> Attributes {
+        let mut attributes = old.attributes.clone();
+        if dtype != old.dtype {
+            let validity = cf::VALIDITY.iter().filter(|_| Coding::of(old).is_scaled());
+            for key in cf::PACKING.iter().chain(validity).chain(&[DEFAULT_FILL_NOTE]) {
+                attributes.remove(*key);
+            }
+        }
+        attributes
+    }
+
+    fn follow_steps(&self, spec: &mut TensorSpec, axis: usize, steps: &[Range<u64>]) {
+        move_table_labels(spec, axis, steps);
+    }
+
+    fn landmarks(&self, spec: &TensorSpec) -> Landmarks {
+        Coding::new(spec.dtype.component(), &spec.attributes).landmarks()
+    }
+}

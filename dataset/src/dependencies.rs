@@ -1,0 +1,214 @@
+//! What a change to a variable depends on, and whether a concurrent change has broken that.
+
+use ndlake_core::{Catalog, Conflict, Edit, Race, Result, Side, TensorSpec, slabs};
+
+use crate::cf::{self, Coding, Value};
+use crate::dimension::{Dimension, dimension_names, table_labels};
+use crate::labels::SLAB_VALUES;
+use crate::path;
+use crate::variable::{Reference, Role, references};
+
+/// Something that must still hold when a change lands.
+enum Dependency {
+    /// The variable's attributes give its cells the meaning that they were written with.
+    Meaning,
+    /// Each step that an axis had at the start is still there under its label. A variable that is new on that axis
+    /// has also a cell for each step that the others have gained.
+    Steps { axis: usize, dimension: Dimension },
+    /// Another variable that describes the cells, such as a grid's latitudes, says the same of them as at the start.
+    Description(String),
+}
+
+/// What the cells that an edit wrote depend on. `catalog` is the state that it was made in.
+fn dependencies_of(edit: &Edit, catalog: &dyn Catalog) -> Result<Vec<Dependency>> {
+    let Some(spec) = &edit.after else { return Ok(Vec::new()) };
+    let has_old_axes = edit.before.as_ref().is_some_and(|before| before.dims == spec.dims);
+    if has_old_axes && !edit.wrote_cells {
+        return Ok(Vec::new());
+    }
+    let mut dependencies = Vec::from_iter(edit.wrote_cells.then_some(Dependency::Meaning));
+    for (axis, name) in dimension_names(&spec.dims).iter().enumerate() {
+        let dimension = Dimension::find(catalog, path::split(&edit.name).0, name)?;
+        dependencies.push(Dependency::Steps { axis, dimension });
+    }
+    let described = references(catalog, &edit.name, spec)?.into_iter().filter(|other| other.role != Role::Bounds);
+    dependencies.extend(described.map(|Reference { name, .. }| Dependency::Description(name)));
+    Ok(dependencies)
+}
+
+/// A variable in one state of the lake.
+struct Held<'a> {
+    catalog: &'a mut dyn Catalog,
+    name: &'a str,
+}
+
+/// Whether `later` has the labels that `earlier` has, in the same cells. It may have more.
+fn keeps_labels(earlier: Held<'_>, later: Held<'_>) -> Result<bool> {
+    let (Some(old), Some(new)) = (earlier.catalog.find(earlier.name)?, later.catalog.find(later.name)?) else {
+        return Ok(false);
+    };
+    let [old_coding, new_coding] = [&old, &new].map(|spec| Coding::of(spec).with_valid_range([None; 2]));
+    let is_within = old.shape.len() == new.shape.len() && old.shape.iter().zip(&new.shape).all(|(old, new)| old <= new);
+    if !is_within || cf::labels_differ(&old, &new).is_some() {
+        return Ok(false);
+    }
+    let has_moved = (0..old.shape.len()).any(|axis| old.step_id(axis) != new.step_id(axis));
+    let fill = old_coding.values(&old.fill).unwrap_or_default();
+    for slab in slabs(&old.shape, SLAB_VALUES) {
+        let old_labels = old_coding.values(&earlier.catalog.cells(earlier.name, &slab)?)?;
+        let new_labels = new_coding.values(&later.catalog.cells(later.name, &slab)?)?;
+        // Workers may fill in the labels of a variable that was created empty. One cell of fill is a label, such as 0.
+        let is_template = old_labels.iter().filter(|label| fill.contains(label)).count() > 1;
+        let is_unset = |label: &Value| !has_moved && (*label == Value::Missing || is_template && fill.contains(label));
+        if old_labels.iter().zip(&new_labels).any(|(old, new)| old != new && !is_unset(old)) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// One side's edits, as the other side's bear on them.
+struct Check<'a, 'b> {
+    base: &'a mut dyn Catalog,
+    own: &'a mut Side<'b>,
+    other: &'a mut Side<'b>,
+}
+
+impl Check<'_, '_> {
+    fn changed_meaning(&self, name: &str, written: &TensorSpec) -> Option<String> {
+        let theirs = self.other.edit(name)?;
+        let (before, after) = (theirs.before.as_ref()?, theirs.after.as_ref()?);
+        if before.attributes == after.attributes {
+            return None;
+        }
+        let relabels = |axis: usize| match [written, after].map(|spec| table_labels(spec, axis)) {
+            [Some(own), Some(theirs)] => !theirs.starts_with(&own) && !own.starts_with(&theirs),
+            _ => false,
+        };
+        let changes = cf::changes(&written.attributes, &after.attributes);
+        let key = match changes.iter().find(|change| !change.only_describes()) {
+            Some(change) => change.key,
+            None if Coding::of(written).valid_range() != Coding::of(after).valid_range() => "valid range",
+            None if (0..written.shape.len().min(after.shape.len())).any(relabels) => "labels",
+            None => return None,
+        };
+        Some(format!("one side changed its {key} and the other its cells"))
+    }
+
+    /// Whether both sides have made the same labels of `name`, as two branches may.
+    fn both_agree_on(&mut self, name: &str) -> Result<bool> {
+        let shape = |side: &Side<'_>| Some(side.edit(name)?.after.as_ref()?.shape.clone());
+        if shape(self.own).is_none() || shape(self.own) != shape(self.other) {
+            return Ok(false);
+        }
+        keeps_labels(Held { catalog: self.own.catalog, name }, Held { catalog: self.other.catalog, name })
+    }
+
+    /// For a dimension without a coordinate, only the other variables show what has happened to its steps.
+    fn moved_neighbour(&self, name: &str, dimension: &str, len: u64) -> Option<String> {
+        let group = path::split(name).0;
+        let has_left = |theirs: &&Edit| {
+            let (Some(before), Some(after)) = (&theirs.before, &theirs.after) else { return false };
+            let their_group = path::split(&theirs.name).0;
+            let Some(axis) = before.dims.iter().position(|own| own == dimension) else { return false };
+            (path::is_in(group, their_group) || path::is_in(their_group, group))
+                && before.shape[axis] == len
+                && after.dims == before.dims
+                && (after.shape[axis] != len || after.step_id(axis) != before.step_id(axis))
+        };
+        let theirs = self.other.edits.iter().find(has_left)?;
+        Some(format!("one side created it, and the other changed the steps of {dimension:?} in {:?}", theirs.name))
+    }
+
+    fn changed_steps(&mut self, edit: &Edit, len: u64, dimension: &Dimension) -> Result<Option<String>> {
+        let (group, name) = (path::split(&edit.name).0, dimension.name());
+        let has_name = |spec: &TensorSpec| spec.dims.iter().any(|own| own == name);
+        let concerns = |theirs: &Edit| theirs.before.iter().chain(&theirs.after).any(has_name);
+        if !self.other.edits.iter().any(concerns) {
+            return Ok(None);
+        }
+        let is_new = !edit.before.as_ref().is_some_and(has_name);
+        let old = Dimension::find(self.base, group, name)?;
+        let now = Dimension::find(self.other.catalog, group, name)?;
+        // A coordinate that this side has made hides those further up.
+        let is_own = dimension.coordinate().is_some() && *dimension != old;
+        if is_own && now.home().is_none_or(|home| Some(home.len()) <= dimension.home().map(str::len)) {
+            return Ok(if is_new && old.coordinate().is_none() {
+                self.moved_neighbour(&edit.name, name, len)
+            } else {
+                None
+            });
+        }
+        let Some(coordinate) = now.coordinate().or(old.coordinate()) else {
+            return Ok(if is_new { self.moved_neighbour(&edit.name, name, len) } else { None });
+        };
+        let Some(theirs) = self.other.edit(coordinate).filter(|_| coordinate != edit.name).cloned() else {
+            return Ok(None);
+        };
+        let broken = |what: &str| Ok(Some(format!("one side wrote it, and the other {what} {coordinate:?}")));
+        let Some(after) = &theirs.after else { return broken("removed its coordinate") };
+        if let Some(old) = old.coordinate()
+            && !keeps_labels(
+                Held { catalog: self.base, name: old },
+                Held { catalog: self.other.catalog, name: coordinate },
+            )?
+            && !self.both_agree_on(coordinate)?
+        {
+            return broken("changed the steps of its coordinate");
+        }
+        let has_grown = theirs.before.as_ref().is_none_or(|before| before.shape != after.shape);
+        if is_new && has_grown && after.shape != [len] {
+            return broken("added steps that it lacks to its coordinate");
+        }
+        let borrows_units = cf::text(&after.attributes, "bounds") == Some(path::split(&edit.name).1);
+        let has_new_units = |before: &TensorSpec| {
+            cf::changes(&before.attributes, &after.attributes).iter().any(cf::Change::is_of_units)
+        };
+        if borrows_units && theirs.before.as_ref().is_some_and(has_new_units) && self.own.edit(coordinate).is_none() {
+            return broken("changed the units of its coordinate");
+        }
+        Ok(None)
+    }
+
+    fn changed_description(&mut self, name: &str) -> Result<Option<String>> {
+        // Where both sides wrote to it, each has described its own cells, and the rule for chunks decides.
+        let is_changed =
+            self.other.edit(name).is_some_and(|theirs| theirs.before.is_some()) && self.own.edit(name).is_none();
+        if !is_changed || keeps_labels(Held { catalog: self.base, name }, Held { catalog: self.other.catalog, name })? {
+            return Ok(None);
+        }
+        Ok(Some(format!("one side wrote it, and the other changed {name:?}, which describes its cells")))
+    }
+
+    /// Why an edit cannot land beside those of the other side.
+    fn objection(&mut self, edit: &Edit) -> Result<Option<String>> {
+        let Some(spec) = &edit.after else { return Ok(None) };
+        for dependency in dependencies_of(edit, self.own.catalog)? {
+            let reason = match dependency {
+                Dependency::Meaning => self.changed_meaning(&edit.name, spec),
+                Dependency::Steps { axis, dimension } => self.changed_steps(edit, spec.shape[axis], &dimension)?,
+                Dependency::Description(name) => self.changed_description(&name)?,
+            };
+            if reason.is_some() {
+                return Ok(reason);
+            }
+        }
+        Ok(None)
+    }
+
+    fn conflicts(&mut self) -> Result<Vec<Conflict>> {
+        let mut conflicts = Vec::new();
+        for edit in self.own.edits.clone() {
+            conflicts.extend(self.objection(&edit)?.map(|reason| Conflict::new(&edit.name, None, &reason)));
+        }
+        Ok(conflicts)
+    }
+}
+
+/// The edits of either side whose dependencies the other side has broken.
+pub(crate) fn conflicts(race: Race<'_>) -> Result<Vec<Conflict>> {
+    let Race { base, sides: [mut first, mut second], .. } = race;
+    let mut conflicts = Check { base, own: &mut first, other: &mut second }.conflicts()?;
+    conflicts.extend(Check { base, own: &mut second, other: &mut first }.conflicts()?);
+    Ok(conflicts)
+}

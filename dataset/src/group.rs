@@ -1,0 +1,176 @@
+//! The variables of a group, and how they belong together.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use ndlake_core::{Catalog, Region, Result, TensorSpec, fail};
+
+use crate::cf;
+use crate::dimension::{Dimension, dimension_names};
+use crate::path;
+use crate::variable::{Reference, Role, Variable, references};
+
+/// Some variables of one state of a lake, with all that describe them, in whichever group those are.
+#[derive(Debug, Clone, Default)]
+pub struct Group {
+    variables: BTreeMap<String, Variable>,
+}
+
+/// Descriptions of variables that are not in a lake, by their names.
+pub struct Described(pub BTreeMap<String, TensorSpec>);
+
+impl Catalog for Described {
+    fn find(&self, name: &str) -> Result<Option<TensorSpec>> {
+        Ok(self.0.get(name).cloned())
+    }
+
+    fn tensors_within(&self, group: &str) -> Result<Vec<(String, TensorSpec)>> {
+        let inside = self.0.iter().filter(|(name, _)| path::is_in(path::split(name).0, group));
+        Ok(inside.map(|(name, spec)| (name.clone(), spec.clone())).collect())
+    }
+
+    fn cells(&mut self, name: &str, _: &Region) -> Result<Vec<u8>> {
+        fail!(Invalid, "the cells of {name:?} are not in a lake")
+    }
+}
+
+/// Finds each dimension once.
+struct Dimensions<'a> {
+    catalog: &'a dyn Catalog,
+    known: HashMap<(String, String), Dimension>,
+}
+
+impl Dimensions<'_> {
+    fn of(&mut self, name: &str, spec: &TensorSpec) -> Result<Vec<Dimension>> {
+        if spec.dims.is_empty() {
+            return Ok(spec.dim_names().iter().map(|name| Dimension::unlabelled(name)).collect());
+        }
+        let group = path::split(name).0;
+        let mut dimensions = Vec::new();
+        for name in dimension_names(&spec.dims) {
+            let key = (group.to_owned(), name);
+            if !self.known.contains_key(&key) {
+                self.known.insert(key.clone(), Dimension::find(self.catalog, group, &key.1)?);
+            }
+            dimensions.push(self.known[&key].clone());
+        }
+        Ok(dimensions)
+    }
+}
+
+impl Group {
+    /// The variables in a group and in the groups below it. The root group's name is empty.
+    pub fn open(catalog: &dyn Catalog, group: &str) -> Result<Group> {
+        Group::of(catalog, catalog.tensors_within(group.trim_matches('/'))?)
+    }
+
+    /// Only these tensors, and what describes them.
+    pub fn of(catalog: &dyn Catalog, mut tensors: Vec<(String, TensorSpec)>) -> Result<Group> {
+        let mut dimensions = Dimensions { catalog, known: HashMap::new() };
+        let mut seen = BTreeSet::from_iter(tensors.iter().map(|(name, _)| name.clone()));
+        let mut group = Group::default();
+        let mut mentions = Vec::new();
+        while let Some((name, spec)) = tensors.pop() {
+            let own_dimensions = dimensions.of(&name, &spec)?;
+            for coordinate in own_dimensions.iter().filter_map(Dimension::coordinate) {
+                if seen.insert(coordinate.to_owned()) {
+                    tensors.extend(catalog.find(coordinate)?.map(|spec| (coordinate.to_owned(), spec)));
+                }
+            }
+            let mentioned = references(catalog, &name, &spec)?;
+            let mut variable = Variable::new(name.clone(), spec, own_dimensions);
+            for Reference { name: other, spec, role } in mentioned {
+                variable.references.push(other.clone());
+                mentions.push((name.clone(), other.clone(), role));
+                if seen.insert(other.clone()) {
+                    tensors.push((other, spec));
+                }
+            }
+            group.variables.insert(name, variable);
+        }
+        for (by, name, role) in mentions {
+            group.assign_role(&name, role, &by);
+        }
+        Ok(group)
+    }
+
+    /// Gives `name` the role that the variable `by` sees in it, unless it has one.
+    fn assign_role(&mut self, name: &str, role: Role, by: &str) {
+        let mut units = self.variables.get(by).map(|axis| axis.spec.attributes.clone()).unwrap_or_default();
+        units.retain(|key, _| cf::UNITS.contains(&key.as_str()));
+        let Some(variable) = self.variables.get_mut(name).filter(|variable| variable.role != Role::Coordinate) else {
+            return;
+        };
+        if role == Role::Bounds || variable.role == Role::Data {
+            variable.role = role;
+        }
+        if role == Role::Bounds && !variable.spec.attributes.contains_key("units") {
+            variable.units_from = Some((by.to_owned(), units));
+        }
+    }
+
+    /// The innermost group that has every variable which shares a dimension with one of these tensors, whether or not
+    /// they exist yet. Each comes with the names of its axes.
+    pub(crate) fn around<'a>(
+        catalog: &dyn Catalog,
+        tensors: impl IntoIterator<Item = (&'a str, &'a [String])>,
+    ) -> Result<Group> {
+        let mut axes = BTreeSet::new();
+        let mut homes = BTreeSet::new();
+        for (name, dims) in tensors {
+            homes.insert(path::split(name).0.to_owned());
+            axes.extend(dimension_names(dims).into_iter().map(|dim| (path::split(name).0, dim)));
+        }
+        for (group, name) in axes {
+            homes.extend(Dimension::find(catalog, group, &name)?.home().map(str::to_owned));
+        }
+        let Some(first) = homes.first() else { return Ok(Group::default()) };
+        let has_all = |around: &&str| homes.iter().all(|home| path::is_in(home, around));
+        Group::open(catalog, path::outwards(first).find(has_all).unwrap_or_default())
+    }
+
+    /// Notes that a variable has been stored anew, with one more axis in front.
+    pub(crate) fn add_axis(&mut self, name: &str, dimension: Dimension, spec: TensorSpec) {
+        if let Some(variable) = self.variables.get_mut(name) {
+            variable.dimensions.insert(0, dimension);
+            variable.spec = spec;
+        }
+    }
+
+    /// One of its variables, by its full name.
+    pub fn get(&self, name: &str) -> Option<&Variable> {
+        self.variables.get(name)
+    }
+
+    /// All of them, sorted by name.
+    pub fn variables(&self) -> impl Iterator<Item = &Variable> {
+        self.variables.values()
+    }
+
+    /// The variables that have a dimension, with its coordinate.
+    pub fn members<'a>(&'a self, dimension: &'a Dimension) -> impl Iterator<Item = &'a Variable> {
+        self.variables().filter(move |variable| variable.dimensions.contains(dimension))
+    }
+
+    /// The variable that labels an axis. A coordinate of another length, in a group further up, belongs to another
+    /// dimension of that name.
+    pub fn coordinate_of(&self, variable: &Variable, axis: usize) -> Option<&Variable> {
+        let coordinate = self.get(variable.dimensions[axis].coordinate()?)?;
+        let fits = coordinate.spec.shape == [variable.spec.shape[axis]] || coordinate.group() == variable.group();
+        fits.then_some(coordinate)
+    }
+
+    /// The variables that say where the cells of these lie and what they mean: coordinates, their bounds, and so on.
+    pub fn describing<'a>(&'a self, variables: impl IntoIterator<Item = &'a Variable>) -> Vec<&'a Variable> {
+        let mut found = BTreeMap::new();
+        let mut waiting = Vec::from_iter(variables);
+        while let Some(variable) = waiting.pop() {
+            let coordinates = (0..variable.dimensions.len()).filter_map(|axis| self.coordinate_of(variable, axis));
+            for other in coordinates.chain(variable.references.iter().filter_map(|name| self.get(name))) {
+                if other.name != variable.name && found.insert(&other.name, other).is_none() {
+                    waiting.push(other);
+                }
+            }
+        }
+        found.into_values().collect()
+    }
+}

@@ -1,0 +1,247 @@
+//! New variables on their way into a stored dataset.
+
+use ndlake_core::{Attributes, DenseSource, Region, Result, Source, Transaction, WriteOptions, fail};
+
+use super::arranged::Arranged;
+use super::new_variable::{IfStored, NewVariable, Placement};
+use crate::cf::Value;
+use crate::dimension::{Dimension, TABLE_LABELS, table_key, table_labels};
+use crate::group::{Described, Group};
+use crate::path;
+use crate::variable::{Role, Variable};
+
+/// A [`NewVariable`] with its place among the other new ones, and its cells as far as they have been arranged.
+#[derive(Clone)]
+pub(super) struct Arrival<'a> {
+    /// It always describes `cells`.
+    pub variable: Variable,
+    pub cells: Arranged<'a>,
+    /// Its dimensions and attributes are those of `variable`, if it has any.
+    options: WriteOptions,
+    pub added_attributes: Attributes,
+    pub if_stored: IfStored,
+    pub is_deferred: bool,
+    /// Whether the lake has been found to say the same, so that there are no cells to write.
+    pub is_settled: bool,
+}
+
+/// Whether the new variables lack the dimension along which they are joined, and are one step of it.
+#[derive(Clone, Copy)]
+pub(super) enum OneStep<'a> {
+    No,
+    /// All but the coordinates of their own dimensions.
+    Stacked(&'a str),
+    /// Only where they come with a scalar of that name, which is the step's label.
+    IfScalar(&'a str),
+}
+
+impl<'a> Arrival<'a> {
+    pub fn name(&self) -> &str {
+        &self.variable.name
+    }
+
+    pub fn is_dense(&self) -> bool {
+        matches!(self.cells.source(), Source::Dense(_))
+    }
+
+    /// Whether it came with names for its axes, and has not merely taken those of the stored variable.
+    pub fn names_its_axes(&self) -> bool {
+        self.options.dims.is_some()
+    }
+
+    /// Whether its attributes say what its cells mean. The labels of a table do not.
+    pub fn states_its_meaning(&self) -> bool {
+        self.options.attributes.is_some() && !self.has_only_labels()
+    }
+
+    pub fn has_only_labels(&self) -> bool {
+        let attributes = &self.variable.spec.attributes;
+        !attributes.is_empty() && attributes.keys().all(|key| TABLE_LABELS.contains(&key.as_str()))
+    }
+
+    /// How to store it whole.
+    pub fn options(&self) -> WriteOptions {
+        let mut options = self.options.clone();
+        if !self.variable.spec.dims.is_empty() && self.names_its_axes() {
+            options.dims = Some(self.variable.spec.dims.clone());
+        }
+        options.attributes = options.attributes.map(|_| self.variable.spec.attributes.clone());
+        options
+    }
+
+    /// Its cells, which must be at hand.
+    pub fn dense(&self) -> Result<&dyn DenseSource> {
+        match self.cells.source() {
+            Source::Dense(_) if self.is_deferred => {
+                fail!(Invalid, "its cells must be compared or converted; load them first")
+            }
+            Source::Dense(source) => Ok(source),
+            Source::Sparse(_) => fail!(Invalid, "a sparse tensor must have the dimension along which it is joined"),
+        }
+    }
+
+    pub fn values(&self, region: &Region) -> Result<Vec<Value>> {
+        self.variable.coding().values(&self.dense()?.read(region)?.into_bytes()?)
+    }
+
+    pub fn placement(&self, origin: Vec<u64>) -> Placement {
+        Placement {
+            name: self.name().to_owned(),
+            order: self.cells.order.clone(),
+            steps: self.cells.steps.iter().map(|steps| steps.as_deref().map(<[u64]>::to_vec)).collect(),
+            origin,
+            has_old_cells: false,
+        }
+    }
+
+    /// Makes it one step of a new first axis. `rest` names the others if it has no names for them.
+    pub fn add_axis(&mut self, dimension: Dimension, rest: Option<&[String]>) {
+        let spec = &mut self.variable.spec;
+        let rank = spec.shape.len();
+        // The user may have named all axes, or given chunks for all.
+        let named_in_full = self.options.dims.take().filter(|dims| dims.len() > rank);
+        if spec.dims.len() != rank {
+            spec.dims = rest.map_or_else(|| (1..=rank).map(|axis| format!("d{axis}")).collect(), <[String]>::to_vec);
+        }
+        spec.dims.insert(0, dimension.name().to_owned());
+        spec.dims = named_in_full.unwrap_or(std::mem::take(&mut spec.dims));
+        spec.shape.insert(0, 1);
+        self.options.dims = Some(spec.dims.clone());
+        if let Some(chunks) = self.options.chunks.as_mut().filter(|chunks| chunks.len() <= rank) {
+            chunks.insert(0, 1);
+        }
+        self.variable.dimensions.insert(0, dimension);
+        self.cells.add_axis();
+    }
+
+    /// Puts its axes in the order of the stored variable's.
+    pub fn order_axes_like(&mut self, stored: &[String]) -> Result<()> {
+        let own = match &self.options.dims {
+            Some(own) if !stored.is_empty() && self.variable.spec.dims != stored => own,
+            _ => return Ok(()),
+        };
+        let order = Vec::from_iter(stored.iter().filter_map(|dim| own.iter().position(|own| own == dim)));
+        let rank = self.variable.dimensions.len();
+        if stored.len() != rank || own.len() != rank || !(0..rank).all(|axis| order.contains(&axis)) {
+            fail!(
+                Invalid,
+                "it already exists with different dimension names: the new cells have the dimensions {own:?}, and the stored ones {stored:?}"
+            );
+        }
+        self.cells.permute(&order);
+        let variable = &mut self.variable;
+        variable.dimensions = order.iter().map(|&axis| variable.dimensions[axis].clone()).collect();
+        variable.spec.shape = order.iter().map(|&axis| variable.spec.shape[axis]).collect();
+        variable.spec.dims = stored.to_vec();
+        if let Some(chunks) = self.options.chunks.as_mut().filter(|chunks| chunks.len() == rank) {
+            *chunks = order.iter().map(|&axis| chunks[axis]).collect();
+        }
+        Ok(())
+    }
+
+    /// Keeps these steps of an axis that has `len`, in this order.
+    pub fn take(&mut self, axis: usize, len: u64, steps: &[u64]) -> Result<()> {
+        if steps.iter().copied().eq(0..len) {
+            return Ok(());
+        }
+        let spec = &mut self.variable.spec;
+        if self.cells.stated_shape().is_none_or(|shape| shape[axis] != len) {
+            fail!(Invalid, "it has {} steps along axis {axis}, and {len} labels for them", spec.shape[axis]);
+        }
+        if let (Some(labels), Some(key)) = (table_labels(spec, axis), table_key(spec.shape.len(), axis)) {
+            let label = |step: &u64| labels.get(*step as usize).cloned().unwrap_or_default();
+            spec.attributes.insert(key.to_owned(), steps.iter().map(label).collect());
+        }
+        spec.shape[axis] = steps.len() as u64;
+        self.cells.take(axis, steps);
+        Ok(())
+    }
+
+    /// Keeps these steps of all its axes that are `dimension`, which has `len`.
+    pub fn take_along(&mut self, dimension: &Dimension, len: u64, steps: &[u64]) -> Result<()> {
+        if self.variable.is_ragged_along(dimension.name()) && !steps.iter().copied().eq(0..len) {
+            fail!(Invalid, "ragged rows cannot be reordered or overwritten; drop their steps, and insert them");
+        }
+        for axis in 0..self.variable.dimensions.len() {
+            if self.variable.dimensions[axis] == *dimension {
+                self.take(axis, len, steps)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Finds how the arrivals belong together.
+fn relate(arrivals: &mut [Arrival<'_>]) -> Result<()> {
+    let specs = arrivals.iter().map(|new| (new.name().to_owned(), new.variable.spec.clone()));
+    let group = Group::open(&Described(specs.collect()), "")?;
+    for new in arrivals {
+        if let Some(variable) = group.get(new.name()) {
+            new.variable = variable.clone();
+        }
+    }
+    Ok(())
+}
+
+/// Whether a variable that comes with the scalar `label` belongs to that step. Other labels hold for all steps.
+fn is_of_step(variable: &Variable, label: &Variable) -> bool {
+    variable.name == label.name
+        || variable.role == Role::Data
+        || label.references.contains(&variable.name) && variable.role == Role::Bounds
+}
+
+fn add_step_axes(tx: &Transaction, arrivals: &mut [Arrival<'_>], step: OneStep<'_>) -> Result<()> {
+    let (OneStep::Stacked(dim) | OneStep::IfScalar(dim)) = step else { return Ok(()) };
+    let is_label = |variable: &&Variable| variable.spec.shape.is_empty() && variable.short_name() == dim;
+    let labels = Vec::from_iter(arrivals.iter().map(|new| &new.variable).filter(is_label).cloned());
+    for new in arrivals.iter_mut() {
+        let around = labels.iter().filter(|label| path::is_in(new.variable.group(), label.group()));
+        let label = around.max_by_key(|label| label.group().len());
+        let stored = tx.find(new.name())?.map(|stored| stored.dims);
+        let gains_axis = match (step, label, &stored) {
+            (OneStep::Stacked(_), ..) => new.variable.role != Role::Coordinate,
+            (_, None, _) => false,
+            _ if !new.variable.axes_named(dim).is_empty() => false,
+            (.., Some(stored)) => stored.iter().any(|own| own == dim),
+            (_, Some(label), None) => is_of_step(&new.variable, label),
+        };
+        let rank = new.variable.dimensions.len();
+        if gains_axis {
+            let stored = stored.filter(|dims| dims.len() == rank + 1 && dims[0] == dim);
+            new.add_axis(Dimension::unlabelled(dim), stored.as_ref().map(|dims| &dims[1..]));
+        } else if let Some(chunks) = new.options.chunks.as_mut().filter(|chunks| chunks.len() == rank + 1) {
+            chunks.remove(0);
+        }
+    }
+    relate(arrivals)
+}
+
+/// The variables as they come. One that joins a stored variable, and does not name its axes, has that one's.
+pub(super) fn arrive<'a>(
+    tx: &Transaction,
+    variables: &[NewVariable<'a>],
+    step: OneStep<'_>,
+) -> Result<Vec<Arrival<'a>>> {
+    let mut arrivals = Vec::new();
+    for new in variables {
+        let mut spec = new.spec();
+        let joins =
+            !matches!(new.if_stored, IfStored::Replace | IfStored::Force) && !matches!(step, OneStep::Stacked(_));
+        if new.options.dims.is_none() && joins {
+            let stored = tx.find(&new.name)?.filter(|stored| stored.shape.len() == spec.shape.len());
+            spec.dims = stored.map(|stored| stored.dims).unwrap_or_default();
+        }
+        arrivals.push(Arrival {
+            variable: Variable::new(new.name.clone(), spec, Vec::new()),
+            cells: Arranged::new(new.source),
+            options: new.options.clone(),
+            added_attributes: new.added_attributes.clone(),
+            if_stored: new.if_stored,
+            is_deferred: new.is_deferred,
+            is_settled: false,
+        });
+    }
+    relate(&mut arrivals)?;
+    add_step_axes(tx, &mut arrivals, step)?;
+    Ok(arrivals)
+}

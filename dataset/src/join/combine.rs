@@ -1,0 +1,140 @@
+//! The ways in which new variables go together with the stored ones, for the front ends that name them.
+
+use std::collections::BTreeSet;
+
+use ndlake_core::{Result, Transaction, fail};
+
+use super::append::{append, extend, insert, stack};
+use super::arrival::{OneStep, arrive};
+use super::new_variable::{IfStored, Joined, NewVariable};
+use super::parts::add;
+use super::region::{Window, back_fill, overwrite};
+use super::upsert::upsert;
+use super::whole::write;
+use crate::cf::Coding;
+use crate::group::Group;
+use crate::variable::Role;
+
+/// How new variables, and those already in the lake, go together.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Combine {
+    /// Each is written whole: [`write`].
+    #[default]
+    Separate,
+    /// They are appended along the dimension with this name or number: [`append`].
+    Append(String),
+    /// The same for tensors that need not be a dataset: [`extend`].
+    Extend(String),
+    /// They are one step of a new first dimension with this name: [`stack`].
+    Stack(String),
+    /// They overwrite the steps of the dimension with this name whose labels they have: [`back_fill`].
+    Region(String),
+    /// They overwrite these windows of some dimensions: [`overwrite`].
+    Windows(Vec<(String, Window)>),
+    /// Their steps go among those of the dimension with this name, in the order of their labels: [`insert`].
+    Insert(String),
+    /// They overwrite the steps that exist, and their others are inserted: [`upsert`].
+    Upsert(String),
+    /// Sparse ones are added to the stored ones: [`add`].
+    Add,
+}
+
+impl Combine {
+    /// The way that a user has chosen, from each way's name and its dimension if that was given.
+    pub fn chosen<'a>(ways: impl IntoIterator<Item = (&'a str, Option<String>)>) -> Result<Combine> {
+        let mut given = ways.into_iter().filter_map(|(way, dim)| Some((way, dim?)));
+        let Some((way, dim)) = given.next() else { return Ok(Combine::Separate) };
+        if let Some((other, _)) = given.next() {
+            fail!(Invalid, "give at most one way to join, not {way} and {other}");
+        }
+        Ok(match way {
+            "append" => Combine::Append(dim),
+            "extend" => Combine::Extend(dim),
+            "stack" => Combine::Stack(dim),
+            "region" => Combine::Region(dim),
+            "insert" => Combine::Insert(dim),
+            "upsert" => Combine::Upsert(dim),
+            "add" => Combine::Add,
+            _ => fail!(Invalid, "there is no way to join that is called {way:?}"),
+        })
+    }
+
+    /// The dimension that gains steps. Work that only adds steps can be done again on a newer version.
+    pub fn growing(&self) -> Option<&str> {
+        match self {
+            Combine::Append(dim)
+            | Combine::Extend(dim)
+            | Combine::Stack(dim)
+            | Combine::Insert(dim)
+            | Combine::Upsert(dim) => Some(dim),
+            _ => None,
+        }
+    }
+
+    /// Joins the variables to the stored ones. With `is_dataset`, all variables of a group must grow alike.
+    pub fn apply(&self, tx: &mut Transaction, variables: &[NewVariable<'_>], is_dataset: bool) -> Result<Joined> {
+        match self {
+            Combine::Separate => write(tx, variables, &BTreeSet::new()),
+            Combine::Append(dim) => append(tx, variables, dim, is_dataset),
+            Combine::Extend(dim) => extend(tx, variables, dim),
+            Combine::Stack(dim) => stack(tx, variables, dim, is_dataset),
+            Combine::Region(dim) => back_fill(tx, variables, dim),
+            Combine::Windows(windows) => overwrite(tx, variables, windows),
+            Combine::Insert(dim) => insert(tx, variables, dim),
+            Combine::Upsert(dim) => upsert(tx, variables, dim),
+            Combine::Add => add(tx, variables, false),
+        }
+    }
+
+    /// The dimensions along which cells are placed; `None` if all of them are.
+    fn dimensions(&self) -> Option<Vec<&str>> {
+        match self {
+            Combine::Separate => Some(Vec::new()),
+            Combine::Windows(windows) if windows.is_empty() => None,
+            Combine::Windows(windows) => Some(windows.iter().map(|(dim, _)| &dim[..]).collect()),
+            Combine::Region(dim) => Some(vec![dim]),
+            _ => self.growing().map(|dim| vec![dim]),
+        }
+    }
+
+    /// The names of those variables that cannot be deferred, since their cells are compared, converted or moved.
+    pub fn cells_needed(&self, tx: &Transaction, variables: &[NewVariable<'_>]) -> Result<Vec<String>> {
+        let dimensions = self.dimensions();
+        let step = match self {
+            Combine::Region(dim) => OneStep::IfScalar(dim),
+            _ => self.growing().map_or(OneStep::No, OneStep::IfScalar),
+        };
+        let arrivals = arrive(tx, variables, step)?;
+        let stored = Group::around(tx, arrivals.iter().map(|new| (new.name(), &new.variable.spec.dims[..])))?;
+        let stays = |name: &str| !arrivals.iter().any(|new| new.name() == name && new.if_stored != IfStored::Keep);
+        let staying =
+            stored.variables().filter(|old| old.role == Role::Data && (self.growing().is_some() || stays(&old.name)));
+        let relied_on = BTreeSet::from_iter(stored.describing(staying).into_iter().map(|old| old.name()));
+        let mut needed = Vec::new();
+        for new in arrivals.iter().filter(|new| new.is_deferred) {
+            let variable = &new.variable;
+            let is_placed =
+                dimensions.as_ref().is_none_or(|dims| dims.iter().any(|dim| !variable.axes_named(dim).is_empty()));
+            let is_needed = match stored.get(new.name()) {
+                _ if variable.role == Role::Coordinate => true,
+                _ if is_placed && matches!(self, Combine::Insert(_) | Combine::Upsert(_)) => true,
+                None => false,
+                Some(old) => {
+                    let is_converted = variable.coding().is_time()
+                        && new.if_stored != IfStored::Replace
+                        && (!variable.coding().counts_like(&old.coding()) || variable.coding().is_date());
+                    let has_other_range =
+                        Coding::of(&variable.spec).valid_range() != Coding::of(&old.spec).valid_range();
+                    is_converted
+                        || relied_on.contains(new.name()) && !(is_placed && self.growing().is_some())
+                        || variable.role == Role::Categories
+                        || variable.references.iter().any(|name| name.ends_with("categories"))
+                        || if is_placed { has_other_range } else { new.if_stored == IfStored::Agree }
+                }
+            };
+            needed.extend(is_needed.then(|| new.name().to_owned()));
+        }
+        Ok(needed)
+    }
+}

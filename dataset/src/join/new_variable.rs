@@ -1,0 +1,121 @@
+//! What a caller gives to a join, and what it gets back.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ndlake_core::{Attributes, Kind, Layout, LayoutChoice, Result, Source, TensorSpec, WriteOptions, fail};
+
+use crate::group::{Described, Group};
+use crate::variable::{Role, Variable};
+
+/// What becomes of a variable that the lake has, and that is not joined along a dimension.
+///
+/// Labels on which other variables rely stay as they are in any case, unless they are [forced](IfStored::Force).
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IfStored {
+    /// It must equal the stored one.
+    #[default]
+    Agree,
+    /// The stored one stays.
+    Keep,
+    /// Its cells replace the stored ones, and its attributes are added to those.
+    Update,
+    /// It replaces the stored one.
+    Replace,
+    /// It replaces the stored one, even if it is a coordinate, and so relabels others.
+    Force,
+    /// It is never written. It only says which labels the other variables have.
+    Refer,
+}
+
+/// One variable of a file or of a dataset in memory.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct NewVariable<'a> {
+    /// The name of its tensor.
+    pub name: String,
+    /// Its cells.
+    pub source: Source<'a>,
+    /// Its dimensions and its own attributes, and how to store it if it is new.
+    pub options: WriteOptions,
+    /// Attributes that the user sets, on top of its own or the stored ones.
+    pub added_attributes: Attributes,
+    /// What becomes of it if it is stored, and is not joined along a dimension.
+    pub if_stored: IfStored,
+    /// Whether `source` has only the dtype and shape. The caller then writes the cells, where a [`Placement`] says.
+    pub is_deferred: bool,
+}
+
+impl<'a> NewVariable<'a> {
+    /// A variable whose cells can be read.
+    pub fn new(name: String, source: Source<'a>, options: WriteOptions) -> Self {
+        let added_attributes = Attributes::new();
+        NewVariable { name, source, options, added_attributes, if_stored: IfStored::default(), is_deferred: false }
+    }
+
+    /// Its description, as far as it states one.
+    pub fn spec(&self) -> TensorSpec {
+        let shape = self.source.shape().unwrap_or_else(|| vec![0; self.source.rank()]);
+        let mut spec = TensorSpec::new(self.source.dtype(), shape);
+        spec.dims = self.options.dims.clone().filter(|dims| dims.len() == spec.shape.len()).unwrap_or_default();
+        spec.attributes = self.options.attributes.clone().unwrap_or_default();
+        spec
+    }
+}
+
+/// Where the caller must write the cells of a deferred [`NewVariable`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The tensor.
+    pub name: String,
+    /// For each of its axes, the variable's. If it has one more, the variable first gets a leading axis of length 1.
+    pub order: Vec<usize>,
+    /// For each of its axes, the variable's steps in the order in which they go there; `None` if as they are.
+    pub steps: Vec<Option<Vec<u64>>>,
+    /// Where the cells begin.
+    pub origin: Vec<u64>,
+    /// Whether the tensor is replaced, but keeps its old cells until then, so that unchanged chunks cost nothing.
+    pub has_old_cells: bool,
+}
+
+/// What a join leaves to the caller.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Joined {
+    /// What the user should know.
+    pub warnings: Vec<String>,
+    /// One for each deferred variable that has cells to write.
+    pub placements: Vec<Placement>,
+}
+
+/// The names of those variables that describe others, or are scalars. A tolerance is not meant for them, and every
+/// reader needs those that are coordinates.
+pub fn labels_among(variables: &[NewVariable<'_>]) -> Result<BTreeMap<String, Role>> {
+    let group = Group::open(&Described(variables.iter().map(|new| (new.name.clone(), new.spec())).collect()), "")?;
+    let axes = BTreeSet::from_iter(group.variables().flat_map(|variable| &variable.spec.dims).map(String::as_str));
+    let role = |variable: &Variable| match variable.role() {
+        Role::Data if variable.spec.shape.is_empty() || axes.contains(variable.short_name()) => Role::Auxiliary,
+        role => role,
+    };
+    let roles = group.variables().map(|variable| (variable.name.clone(), role(variable)));
+    Ok(roles.filter(|(_, role)| *role != Role::Data).collect())
+}
+
+/// Refuses options for a part of a tensor that ask for another way of storing than the tensor has.
+pub fn check_storage(name: &str, spec: &TensorSpec, options: &WriteOptions) -> Result<()> {
+    let is_float = spec.dtype.component().kind() == Kind::Float;
+    let is_kept = [LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
+        && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
+        && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
+        && options.codec.is_none_or(|codec| codec == spec.codec)
+        && options.tolerance.is_none_or(|tolerance| !is_float || tolerance == spec.tolerance.unwrap_or(0.0))
+        && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill);
+    if !is_kept {
+        fail!(
+            Invalid,
+            "writing a part of {name:?} cannot change its layout, chunks, codec, tolerance or fill value; rechunk it"
+        );
+    }
+    Ok(())
+}

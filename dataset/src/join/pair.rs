@@ -1,0 +1,117 @@
+//! A new variable beside the stored one: whether its cells mean the same there.
+
+use ndlake_core::{Attributes, DType, Region, Result, fail, slabs};
+
+use super::arrival::Arrival;
+use super::state::Join;
+use crate::cf::{self, Change, Value};
+use crate::labels::SLAB_VALUES;
+use crate::variable::{Role, Variable};
+
+pub(super) struct Pair<'a> {
+    pub new: Arrival<'a>,
+    pub stored: Variable,
+    /// Whether both are times of one kind, and so can be converted.
+    pub are_times: bool,
+}
+
+/// xarray saves booleans in NetCDF as `int8`, with an attribute that says so, and strings as bytes.
+fn have_same_bytes(stored: &Variable, new: &Variable) -> bool {
+    let is_bool = |variable: &Variable| {
+        let spec = &variable.spec;
+        spec.dtype == DType::Bool || spec.dtype == DType::Int8 && cf::text(&spec.attributes, "dtype") == Some("bool")
+    };
+    stored.spec.dtype.is_text() && new.spec.dtype.is_text() || is_bool(stored) && is_bool(new)
+}
+
+fn refuse(changes: impl Iterator<Item = Change>) -> Result<()> {
+    let changes = Vec::from_iter(changes.map(|change| change.to_string()));
+    if !changes.is_empty() {
+        fail!(Invalid, "{}, so the same values would mean something else", changes.join(", and "));
+    }
+    Ok(())
+}
+
+impl<'a> Pair<'a> {
+    /// Refuses a variable whose cells would mean something else in the stored one.
+    pub fn new(new: &Arrival<'a>, stored: Variable) -> Result<Pair<'a>> {
+        let mut new = new.clone();
+        if have_same_bytes(&stored, &new.variable) {
+            new.cells.reinterpret(stored.spec.dtype);
+        }
+        let attributes = stored.attributes();
+        let are_times = new.is_dense() && new.variable.coding().has_times_like(&stored.coding());
+        if !are_times && new.states_its_meaning() && !stored.spec.dtype.is_text() {
+            let own = ndlake_core::overlaid(new.variable.attributes(), new.added_attributes.clone());
+            let changes = cf::changes(&attributes, &own).into_iter();
+            refuse(changes.filter(|change| change.is_of_units() || !change.only_describes()))?;
+        }
+        let asked = cf::changes(&attributes, &new.added_attributes).into_iter();
+        refuse(
+            asked.filter(|change| new.added_attributes.contains_key(change.key) && attributes.contains_key(change.key)),
+        )?;
+        Ok(Pair { new, stored, are_times })
+    }
+
+    /// The attributes by which the new cells are read: their own, or else the stored ones.
+    pub fn new_attributes(&self) -> Attributes {
+        if self.new.states_its_meaning() { self.new.variable.attributes() } else { self.stored.attributes() }
+    }
+}
+
+/// `new` with the attributes by which its cells are to be compared with those of `stored`. Bare numbers are stored cells.
+pub(super) fn comparable<'a>(new: &Arrival<'a>, stored: &Variable) -> Result<Arrival<'a>> {
+    let mut new = new.clone();
+    let mut stored_spec = stored.spec.clone();
+    stored_spec.attributes = stored.attributes();
+    if !new.states_its_meaning() && !new.variable.coding().is_time() {
+        new.variable.spec.attributes = stored_spec.attributes.clone();
+    }
+    let mut new_spec = new.variable.spec.clone();
+    new_spec.attributes = new.variable.attributes();
+    match cf::labels_differ(&stored_spec, &new_spec) {
+        Some(reason) => fail!(Invalid, "{reason}, so the same values would mean something else"),
+        None => Ok(new),
+    }
+}
+
+/// Puts the edges of each step in ascending order. A descending axis has them the other way round.
+fn sort_edges(values: &mut [Value], edges: u64) {
+    for step in values.chunks_mut(2).filter(|step| edges == 2 && step.len() == 2 && step[1].is_below(step[0])) {
+        step.swap(0, 1);
+    }
+}
+
+impl Join<'_> {
+    /// Whether a new variable has the values of a box of the stored one. With `takes_unset`, a part of the box that
+    /// has only the fill value so far agrees with anything.
+    pub fn agrees(&mut self, new: &Arrival<'_>, stored: &Variable, region: &Region, takes_unset: bool) -> Result<bool> {
+        let new = comparable(new, stored)?;
+        if new.dense()?.shape() != region.extent {
+            return Ok(false);
+        }
+        let edges = region.extent.last().copied().filter(|_| stored.role == Role::Bounds).unwrap_or(1);
+        let unset = stored.coding().values(&stored.spec.fill).unwrap_or_default();
+        for slab in slabs(&region.extent, SLAB_VALUES) {
+            let mut ours = self.stored_values(stored, &slab.shifted(&region.origin))?;
+            let mut theirs = new.values(&slab)?;
+            sort_edges(&mut ours, edges);
+            sort_edges(&mut theirs, edges);
+            if ours != theirs && !(takes_unset && ours.iter().all(|value| unset.contains(value))) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Refuses a variable without the joined dimension that differs from the stored one.
+    pub fn check_repeated(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<()> {
+        if !self.agrees(new, stored, &Region::whole(&stored.spec.shape), false)? {
+            fail!(
+                Invalid,
+                "its values differ from the stored ones, so the new cells would be misaligned; regrid them first"
+            );
+        }
+        Ok(())
+    }
+}

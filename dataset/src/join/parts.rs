@@ -1,0 +1,112 @@
+//! Changing cells of a stored variable by their indices.
+
+use ndlake_core::{Region, Result, Source, Transaction, fail};
+
+use super::align::Replaced;
+use super::arrival::{Arrival, OneStep, arrive};
+use super::new_variable::{IfStored, Joined, NewVariable};
+use super::pair::Pair;
+use super::state::{Join, about};
+use super::table;
+use crate::variable::Role;
+
+fn is_written(new: &Arrival<'_>) -> bool {
+    new.if_stored != IfStored::Refer
+}
+
+impl Join<'_> {
+    fn pair<'a>(&self, new: &Arrival<'a>) -> Result<Pair<'a>> {
+        // For the error, if there is no such tensor.
+        self.tx.spec(new.name())?;
+        match self.stored(new.name())? {
+            Some(stored) => Pair::new(new, stored).map_err(about(new.name())),
+            None => fail!(Invalid, "the lake has no variable {:?}", new.name()),
+        }
+    }
+}
+
+/// Replaces the box that begins at `origin` in each variable. Coordinates that [refer](IfStored::Refer) must have the
+/// labels of that box.
+pub fn write_at(tx: &mut Transaction, variables: &[NewVariable<'_>], origin: &[u64]) -> Result<Joined> {
+    tx.as_one(|tx| {
+        let mut arrivals = arrive(tx, variables, OneStep::No)?;
+        let mut join = Join::new(tx, &arrivals, false)?;
+        join.order_axes(&mut arrivals)?;
+        for index in 0..arrivals.len() {
+            let labels = &arrivals[index].variable;
+            let is_reference = labels.role == Role::Coordinate && !is_written(&arrivals[index]);
+            let axis_in = |new: &Arrival<'_>| {
+                new.variable.dimensions.iter().position(|own| Some(own) == labels.dimensions.first())
+            };
+            let axis = arrivals.iter().filter(|new| is_written(new)).find_map(axis_in).filter(|_| is_reference);
+            let Some(&start) = axis.and_then(|axis| origin.get(axis)) else { continue };
+            let steps = start..start.saturating_add(labels.spec.shape[0]);
+            if let Some(stored) = join.stored_coordinate(labels)?.filter(|stored| steps.end <= stored.spec.shape[0]) {
+                join.order_like_stored(&mut arrivals, index, &stored, steps)?;
+            }
+        }
+        for new in arrivals.iter_mut().filter(|new| is_written(new)) {
+            let extent = new.variable.spec.shape.clone();
+            let steps_of = |axis: usize| origin.get(axis).map(|&start| start..start.saturating_add(extent[axis]));
+            table::align(new, &join.tx.spec(new.name())?, steps_of).map_err(about(new.name()))?;
+            let pair = join.pair(new)?;
+            let shape = &pair.stored.spec.shape;
+            let region = Region { origin: origin.to_vec(), extent };
+            let fits = [origin.len(), region.extent.len()] == [shape.len(); 2]
+                && (0..shape.len()).all(|axis| region.end(axis) <= shape[axis]);
+            match fits && new.is_dense() {
+                true => join.put_box(&pair, &region, false).map_err(about(new.name()))?,
+                false => join.tx.write_at(new.name(), origin, pair.new.cells.source())?,
+            }
+        }
+        join.finish(&arrivals)
+    })
+}
+
+/// Sets the cells that sparse variables list, and leaves all others.
+pub fn set_cells(tx: &mut Transaction, variables: &[NewVariable<'_>]) -> Result<Joined> {
+    tx.as_one(|tx| {
+        let mut arrivals = arrive(tx, variables, OneStep::No)?;
+        let mut join = Join::new(tx, &arrivals, false)?;
+        join.order_axes(&mut arrivals)?;
+        join.align_coordinates(&mut arrivals, &Replaced::new(), |new| is_written(new))?;
+        for new in arrivals.iter().filter(|new| is_written(new)) {
+            match join.pair(new)?.new.cells.source() {
+                Source::Sparse(cells) => join.tx.set_cells(new.name(), cells)?,
+                Source::Dense(_) => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
+            }
+        }
+        join.finish(&arrivals)
+    })
+}
+
+/// Adds the sparse variables to the stored ones, and creates the new ones. The others, such as their labels, must equal
+/// the stored ones once they are in their order. With `adds_dense`, dense variables are added too.
+pub fn add(tx: &mut Transaction, variables: &[NewVariable<'_>], adds_dense: bool) -> Result<Joined> {
+    tx.as_one(|tx| {
+        let mut arrivals = arrive(tx, variables, OneStep::No)?;
+        let mut join = Join::new(tx, &arrivals, false)?;
+        join.order_axes(&mut arrivals)?;
+        join.unite_categories(&mut arrivals)?;
+        join.align_coordinates(&mut arrivals, &Replaced::new(), |new| adds_dense && is_written(new))?;
+        for new in arrivals.iter_mut().filter(|new| is_written(new)) {
+            let stored = join.stored(new.name())?;
+            let Some(stored) = stored.filter(|stored| adds_dense || !new.is_dense() || stored.spec.layout.is_sparse())
+            else {
+                join.put_whole([&*new])?;
+                continue;
+            };
+            if !stored.coding().can_be_summed() {
+                fail!(
+                    Invalid,
+                    "tensor {:?}: its cells have an offset, so their sum is not that of their values",
+                    stored.name
+                );
+            }
+            table::align(new, &stored.spec, |axis| Some(0..stored.spec.shape[axis])).map_err(about(&stored.name))?;
+            let pair = join.pair(new)?;
+            join.tx.add_cells(new.name(), pair.new.cells.source())?;
+        }
+        join.finish(&arrivals)
+    })
+}

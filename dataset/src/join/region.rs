@@ -1,0 +1,201 @@
+//! Overwriting a box of a dataset, which is given by its labels or by its indices.
+
+use std::collections::BTreeMap;
+
+use ndlake_core::{Index, Region, Result, Selection, Transaction, fail};
+
+use super::align::Replaced;
+use super::arrival::{Arrival, OneStep, arrive};
+use super::new_variable::{IfStored, Joined, NewVariable};
+use super::pair::Pair;
+use super::state::{Join, about};
+use super::{table, whole};
+use crate::dimension::Dimension;
+use crate::labels::{Place, places};
+use crate::variable::{Role, Variable};
+
+/// The steps of one dimension that a region covers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Window {
+    /// Those that have the new labels, or all if there are no labels.
+    Auto,
+    /// Those from a start to a stop, as in a Python slice.
+    Slice(Option<i64>, Option<i64>),
+}
+
+impl Window {
+    /// Where `count` new steps begin among `len` stored ones, if labels do not say.
+    fn start(&self, dim: &str, len: u64, count: u64) -> Result<u64> {
+        let (start, stop) = if let Window::Slice(start, stop) = self { (*start, *stop) } else { (None, None) };
+        let selection = Selection::new(&[Index::Slice(start, stop, None)], &[len])?;
+        if selection.volume() != count {
+            fail!(Invalid, "the region has {} steps of {dim:?}, and the dataset {count}", selection.volume());
+        }
+        Ok(selection.bounds().origin[0])
+    }
+}
+
+struct Windows<'w> {
+    by_name: &'w [(String, Window)],
+    /// Where the labels of the new coordinates begin among the stored ones.
+    found: BTreeMap<Dimension, u64>,
+}
+
+impl Windows<'_> {
+    fn of(&self, dimension: &Dimension) -> Option<&Window> {
+        self.by_name.iter().find(|(name, _)| name == dimension.name()).map(|(_, window)| window)
+    }
+
+    fn concern(&self, variable: &Variable) -> bool {
+        self.by_name.is_empty() || variable.dimensions.iter().any(|dimension| self.of(dimension).is_some())
+    }
+
+    /// The stored cells that a new variable overwrites.
+    fn box_of(&self, new: &Arrival<'_>, stored: &Variable) -> Result<Region> {
+        let shape = &stored.spec.shape;
+        let extent = new.cells.stated_shape().unwrap_or_else(|| shape.clone());
+        let mut region = Region::whole(shape);
+        for (axis, dimension) in new.variable.dimensions.iter().enumerate().take(shape.len()) {
+            let Some(window) = self.of(dimension) else { continue };
+            // A variable that came without the coordinate goes by that of another group.
+            let namesake =
+                self.found.iter().find(|(other, _)| other.name() == dimension.name()).map(|(_, start)| start);
+            region.extent[axis] = extent[axis];
+            region.origin[axis] = match self.found.get(dimension).or(namesake) {
+                Some(&start) => start,
+                None => window.start(dimension.name(), shape[axis], extent[axis])?,
+            };
+        }
+        if region.extent != extent || (0..shape.len()).any(|axis| region.end(axis) > shape[axis]) {
+            fail!(Invalid, "cells of shape {extent:?} at {:?} do not fit its shape {shape:?}", region.origin);
+        }
+        Ok(region)
+    }
+}
+
+impl Join<'_> {
+    /// The first of the stored steps that have the labels of a new coordinate, in whichever order.
+    fn find_run(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<u64> {
+        let known = self.stored_labels(stored, 0..stored.spec.shape[0])?;
+        let labels = self.new_labels(new, stored)?;
+        let step = |place| if let Place::At(step) = place { Some(step) } else { None };
+        let starts = match places(&known, &labels).into_iter().map(step).collect::<Option<Vec<_>>>() {
+            Some(mut steps) => {
+                steps.sort_unstable();
+                let is_run = steps.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+                Vec::from_iter(is_run.then(|| steps.first().copied().unwrap_or(0)))
+            }
+            None => (0..known.len())
+                .filter(|&start| known[start..].starts_with(&labels))
+                .map(|start| start as u64)
+                .collect(),
+        };
+        match starts[..] {
+            [start] => Ok(start),
+            _ => fail!(
+                Invalid,
+                "the new labels must be one run of the stored ones, and occur {} times; an upsert takes any labels",
+                starts.len()
+            ),
+        }
+    }
+
+    /// Finds the steps of each new coordinate of the region, and puts the new variables in their order.
+    fn find_windows(&mut self, arrivals: &mut [Arrival<'_>], windows: &mut Windows<'_>) -> Result<()> {
+        for index in 0..arrivals.len() {
+            let new = &arrivals[index];
+            let Some(dimension) =
+                new.variable.dimensions.first().filter(|_| new.variable.role == Role::Coordinate).cloned()
+            else {
+                continue;
+            };
+            let Some(window) = windows.of(&dimension) else { continue };
+            if let Some(stored) = self.stored_coordinate(&new.variable)? {
+                let count = new.variable.spec.shape[0];
+                let start = match window {
+                    Window::Auto => self.find_run(new, &stored).map_err(about(&stored.name))?,
+                    _ => window.start(dimension.name(), stored.spec.shape[0], count)?,
+                };
+                self.order_like_stored(arrivals, index, &stored, start..start + count)?;
+                windows.found.insert(dimension, start);
+            }
+            // The labels of a region say where it is, and stay as they are.
+            arrivals[index].if_stored = IfStored::Refer;
+        }
+        Ok(())
+    }
+
+    fn overwrite_one(&mut self, new: &mut Arrival<'_>, windows: &Windows<'_>) -> Result<()> {
+        let Some(stored) = self.stored(new.name())? else { return Ok(()) };
+        let region = windows.box_of(new, &stored)?;
+        table::align(new, &stored.spec, |axis| Some(region.origin[axis]..region.end(axis)))?;
+        self.put_box(&Pair::new(new, stored)?, &region, false)
+    }
+}
+
+fn overwrite_arrivals(
+    tx: &mut Transaction,
+    mut arrivals: Vec<Arrival<'_>>,
+    by_name: &[(String, Window)],
+) -> Result<Joined> {
+    let mut join = Join::new(tx, &arrivals, false)?;
+    let mut windows = Windows { by_name, found: BTreeMap::new() };
+    for (dim, _) in by_name {
+        let has_it = |variable: &Variable| !variable.axes_named(dim).is_empty();
+        if !arrivals.iter().any(|new| has_it(&new.variable)) || !join.before.variables().any(has_it) {
+            fail!(Invalid, "the region's {dim:?} must be a dimension of both the dataset and the stored group");
+        }
+        if let Some(new) = arrivals.iter().find(|new| new.variable.is_ragged_along(dim)) {
+            fail!(
+                Invalid,
+                "tensor {:?}: ragged rows cannot be overwritten; drop their steps, and insert them",
+                new.name()
+            );
+        }
+    }
+    join.order_axes(&mut arrivals)?;
+    join.unite_categories(&mut arrivals)?;
+    join.find_windows(&mut arrivals, &mut windows)?;
+    let is_overwritten = |new: &Arrival<'_>| windows.concern(&new.variable) && new.if_stored == IfStored::Agree;
+    if let Some(new) =
+        arrivals.iter().find(|new| new.if_stored == IfStored::Agree && join.before.get(new.name()).is_none())
+    {
+        fail!(Invalid, "the lake has no variable {:?} to overwrite", new.name());
+    }
+    let mut touched = whole::replacing(&arrivals);
+    let replaced: Replaced = match by_name.is_empty() {
+        true => arrivals.iter().map(|new| new.name().to_owned()).collect(),
+        false => touched.clone(),
+    };
+    touched.extend(arrivals.iter().filter(|new| is_overwritten(new)).map(|new| new.name().to_owned()));
+    join.align_coordinates(&mut arrivals, &replaced, |new| windows.of(&new.variable.dimensions[0]).is_some())?;
+    join.check_descriptions(&mut arrivals, &touched, |new, stored| windows.box_of(new, stored).ok())?;
+    let (mut overwriting, others): (Vec<_>, Vec<_>) = arrivals.iter().cloned().partition(is_overwritten);
+    join.put_whole(&others)?;
+    for new in overwriting.iter_mut().filter(|new| !new.is_settled) {
+        join.overwrite_one(new, &windows).map_err(about(new.name()))?;
+    }
+    join.finish(&arrivals)
+}
+
+/// Overwrites the box that has these windows of some dimensions, and is whole in all others.
+///
+/// The rules of [`append`](crate::append()) apply, but no variable is created, and any may be left out.
+pub fn overwrite(tx: &mut Transaction, variables: &[NewVariable<'_>], windows: &[(String, Window)]) -> Result<Joined> {
+    tx.as_one(|tx| overwrite_arrivals(tx, arrive(tx, variables, OneStep::No)?, windows))
+}
+
+/// [`overwrite`] for the steps of `dim` that have the labels of the coordinate among `variables`, which may be a scalar.
+pub fn back_fill(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) -> Result<Joined> {
+    let arrivals = arrive(tx, variables, OneStep::IfScalar(dim))?;
+    let is_coordinate =
+        |new: &&Arrival<'_>| new.variable.role == Role::Coordinate && new.variable.dimensions[0].name() == dim;
+    let Some(coordinate) = arrivals.iter().find(is_coordinate) else {
+        fail!(Invalid, "the new data has no coordinate {dim:?}, to say where it belongs");
+    };
+    if Dimension::find(tx, coordinate.variable.group(), dim)?.coordinate().is_none() {
+        fail!(Invalid, "the lake has no variable {:?} to overwrite", coordinate.name());
+    }
+    tx.as_one(|tx| overwrite_arrivals(tx, arrivals, &[(dim.to_owned(), Window::Auto)]))
+}

@@ -1,0 +1,80 @@
+//! The labels that a table keeps in attributes: its header and its first column.
+
+use std::ops::Range;
+
+use ndlake_core::{Result, TensorSpec, fail};
+
+use super::arrival::Arrival;
+use super::state::Join;
+use crate::dimension::{table_key, table_labels};
+use crate::labels::{Labels, order_like};
+
+/// The labels of an axis are kept up to this many bytes.
+pub const MAX_TABLE_LABEL_BYTES: usize = 1 << 20;
+
+/// For each stored label its step among the new ones. People retype a header, so its letter case may differ.
+fn order_of(stored: &[String], new: &[String]) -> Option<Vec<u64>> {
+    let exactly = |texts: &[String]| Labels::of_texts(texts).values;
+    let loosely = |texts: &[String]| exactly(&Vec::from_iter(texts.iter().map(|text| text.trim().to_lowercase())));
+    order_like(&exactly(stored), &exactly(new)).or_else(|| order_like(&loosely(stored), &loosely(new)))
+}
+
+/// Puts the rows and columns of a new table in the stored order. `steps_of` gives the stored steps that an axis is to
+/// cover, or `None` for an axis along which the table grows.
+pub(super) fn align(
+    new: &mut Arrival<'_>,
+    stored: &TensorSpec,
+    steps_of: impl Fn(usize) -> Option<Range<u64>>,
+) -> Result<()> {
+    let rank = stored.shape.len();
+    for axis in (0..rank).filter(|_| new.variable.spec.shape.len() == rank).collect::<Vec<_>>() {
+        let (Some(steps), Some(known), Some(own)) =
+            (steps_of(axis), table_labels(stored, axis), table_labels(&new.variable.spec, axis))
+        else {
+            continue;
+        };
+        // Steps that came without labels take any.
+        let Some(known) = known.get(steps.start as usize..steps.end as usize) else { continue };
+        if known.iter().all(String::is_empty) {
+            continue;
+        }
+        let Some(order) = order_of(known, &own) else {
+            let key = table_key(rank, axis).unwrap_or_default();
+            let first = |labels: &[String]| format!("{:?}", &labels[..labels.len().min(8)]);
+            fail!(
+                Invalid,
+                "its {key} are {} and the stored ones {}, so the cells would get other labels",
+                first(&own),
+                first(known)
+            );
+        };
+        new.take(axis, own.len() as u64, &order)?;
+    }
+    Ok(())
+}
+
+impl Join<'_> {
+    /// Gives a stored table, whose `axis` had `start` steps, the labels of those that have been appended.
+    pub fn append_table_labels(&mut self, new: &Arrival<'_>, axis: usize, start: u64) -> Result<()> {
+        let mut spec = self.tx.spec(new.name())?;
+        let (Some(key), Some(added)) = (table_key(spec.shape.len(), axis), table_labels(&new.variable.spec, axis))
+        else {
+            return Ok(());
+        };
+        let Some(mut labels) = table_labels(&spec, axis).or((!spec.attributes.contains_key(key)).then(Vec::new)) else {
+            return Ok(());
+        };
+        let bytes: usize = labels.iter().chain(&added).map(String::len).sum();
+        if (start + added.len() as u64).saturating_mul(3).saturating_add(bytes as u64) > MAX_TABLE_LABEL_BYTES as u64 {
+            self.outcome.warnings.push(format!(
+                "the new {key} of {:?} have no labels, since those are too many for an attribute",
+                new.name()
+            ));
+            return Ok(());
+        }
+        labels.resize(start as usize, String::new());
+        labels.extend(added);
+        spec.attributes.insert(key.to_owned(), labels.into());
+        self.tx.set_attributes(new.name(), spec.attributes)
+    }
+}

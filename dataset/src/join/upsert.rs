@@ -1,0 +1,125 @@
+//! Overwriting the steps that exist, and inserting the others.
+
+use ndlake_core::{Conflict, Error, Region, Result, Transaction, fail};
+
+use super::append::{Growth, Together};
+use super::arrival::{Arrival, OneStep};
+use super::new_variable::{Joined, NewVariable};
+use super::pair::Pair;
+use super::state::{Join, about};
+use crate::labels::{Place, places, runs};
+
+/// Where the steps of one new coordinate go.
+struct Plan {
+    len: u64,
+    /// For each run of stored steps that is overwritten: its start, and the new steps that go there.
+    overwritten: Vec<(u64, Vec<u64>)>,
+    /// The new steps whose labels the lake lacks.
+    added: Vec<u64>,
+}
+
+impl Plan {
+    fn of(join: &mut Join<'_>, coordinate: &Arrival<'_>) -> Result<Plan> {
+        let len = coordinate.variable.spec.shape[0];
+        let stored = join.stored_coordinate(&coordinate.variable)?;
+        let labels = join.new_labels(coordinate, stored.as_ref().unwrap_or(&coordinate.variable))?;
+        if places(&labels, &labels).contains(&Place::Ambiguous) {
+            fail!(Invalid, "a new label is repeated or missing, so it names no one step");
+        }
+        let known = stored.map_or(Ok(Vec::new()), |stored| join.stored_labels(&stored, 0..stored.spec.shape[0]))?;
+        let mut found = Vec::new();
+        let mut added = Vec::new();
+        for (step, place) in (0..).zip(places(&known, &labels)) {
+            match place {
+                Place::At(target) => found.push((target, step)),
+                Place::Absent => added.push(step),
+                Place::Ambiguous => {
+                    fail!(Invalid, "it has one of the new labels more than once; drop the repeated steps")
+                }
+            }
+        }
+        if join.tx.is_repeat() && !found.is_empty() {
+            let reason = "the other side changed the dataset, and this one overwrites some of its steps";
+            return Err(Error::Conflict(vec![Conflict::new(coordinate.name(), None, reason)]));
+        }
+        found.sort_unstable();
+        let mut steps = found.iter().map(|(_, step)| *step);
+        let targets = runs(found.iter().map(|(target, _)| *target));
+        let overwritten =
+            targets.into_iter().map(|run| (run.start, steps.by_ref().take((run.end - run.start) as usize).collect()));
+        Ok(Plan { len, overwritten: overwritten.collect(), added })
+    }
+
+    fn overwrite(&self, join: &mut Join<'_>, new: &Arrival<'_>, axes: &[usize]) -> Result<()> {
+        for (start, steps) in &self.overwritten {
+            let (Some(stored), &[axis]) = (join.stored(new.name())?, axes) else {
+                fail!(Invalid, "only a stored variable that has the dimension once can be overwritten by label");
+            };
+            let mut part = new.clone();
+            part.take(axis, self.len, steps)?;
+            let mut region = Region::whole(&stored.spec.shape);
+            region.origin[axis] = *start;
+            region.extent[axis] = steps.len() as u64;
+            if part.cells.stated_shape().is_some_and(|shape| shape != region.extent) {
+                fail!(
+                    Invalid,
+                    "cells of shape {:?} do not fit its shape {:?}",
+                    new.variable.spec.shape,
+                    stored.spec.shape
+                );
+            }
+            join.put_box(&Pair::new(&part, stored)?, &region, false)?;
+        }
+        Ok(())
+    }
+
+    fn apply(&self, growth: &mut Growth<'_, '_>, index: usize, is_coordinate: bool) -> Result<()> {
+        let Growth { join, along, growing, .. } = growth;
+        let new = &growing[index];
+        let axes = along.axes(&new.variable);
+        if along.is_ragged(&new.variable) {
+            if !self.overwritten.is_empty() {
+                fail!(Invalid, "ragged rows cannot be overwritten; drop their steps, and insert them");
+            }
+            return join.append_one(new, &axes, false);
+        }
+        if !is_coordinate {
+            self.overwrite(join, new, &axes)?;
+        }
+        if self.added.is_empty() {
+            return Ok(());
+        }
+        let mut rest = new.clone();
+        axes.iter().try_for_each(|&axis| rest.take(axis, self.len, &self.added))?;
+        join.append_one(&rest, &axes, false)
+    }
+}
+
+/// Overwrites the steps of `dim` whose labels the lake has, and inserts the others as [`insert`](crate::insert()) does.
+/// Labels of text have no order, so their new steps go to the end.
+pub fn upsert(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) -> Result<Joined> {
+    tx.as_one(|tx| {
+        let mut growth = Growth::prepare(tx, variables, OneStep::IfScalar(dim), dim, Together::All)?;
+        let mut plans = Vec::new();
+        for index in growth.coordinates(dim)? {
+            let coordinate = &growth.growing[index];
+            plans.push((
+                coordinate.variable.clone(),
+                Plan::of(&mut growth.join, coordinate).map_err(about(coordinate.name()))?,
+            ));
+        }
+        for index in 0..growth.growing.len() {
+            let variable = growth.growing[index].variable.clone();
+            let own = plans.iter().find(|(coordinate, _)| variable.dimensions.contains(&coordinate.dimensions[0]));
+            let (coordinate, plan) = own.unwrap_or(&plans[0]);
+            plan.apply(&mut growth, index, coordinate.name == variable.name).map_err(about(&variable.name))?;
+        }
+        growth.check_lengths(Together::All)?;
+        for (coordinate, plan) in &plans {
+            if !plan.added.is_empty() && !coordinate.spec.dtype.is_text() {
+                growth.sort_in(&coordinate.name)?;
+            }
+        }
+        growth.finish()
+    })
+}

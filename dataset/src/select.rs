@@ -1,0 +1,138 @@
+//! Selecting by label.
+
+use ndlake_core::{Index, Result, Selection, Snapshot, Tensor, fail};
+
+use crate::cf::Value;
+use crate::group::Group;
+use crate::labels::{Labels, Room};
+use crate::variable::Variable;
+
+/// A tensor as a variable, with all that describe it.
+pub(crate) fn described(tensor: &Tensor) -> Result<(Snapshot, Group)> {
+    let snapshot = tensor.snapshot()?;
+    let group = Group::of(&snapshot, vec![(tensor.name().to_owned(), tensor.spec().clone())])?;
+    Ok((snapshot, group))
+}
+
+/// The terms of `time=2025-01-02,lat=30:60`. A comma that no `=` follows is a part of a label.
+fn terms(text: &str) -> Result<Vec<(&str, String)>> {
+    let mut terms = Vec::<(&str, String)>::new();
+    for part in text.split_terminator(',') {
+        match (part.split_once('='), terms.last_mut()) {
+            (Some((dim, label)), _) => terms.push((dim.trim(), label.to_owned())),
+            (None, Some((_, label))) => *label = format!("{label},{part}"),
+            (None, None) => {
+                fail!(Invalid, "{part:?} names no dimension; give only indices, or only terms like lat=30:60")
+            }
+        }
+    }
+    Ok(terms)
+}
+
+/// The index for some ascending steps.
+fn index_of(steps: Vec<usize>) -> Index {
+    match (steps.first(), steps.last()) {
+        (Some(&first), Some(&last)) if last - first + 1 == steps.len() => {
+            Index::Slice(Some(first as i64), Some(last as i64 + 1), None)
+        }
+        _ => Index::List(steps.into_iter().map(|step| step as i64).collect()),
+    }
+}
+
+fn steps_between(labels: &Labels, low: Option<Value>, high: Option<Value>) -> Vec<usize> {
+    let is_inside = |label: Value| {
+        label != Value::Missing
+            && low.is_none_or(|low| !label.is_below(low))
+            && high.is_none_or(|high| !high.is_below(label))
+    };
+    (0..labels.values.len()).filter(|&step| is_inside(labels.values[step])).collect()
+}
+
+/// The steps that have one label. A date covers all times of its day or month.
+fn steps_of(labels: &Labels, text: &str) -> Result<Vec<usize>> {
+    let steps = match labels.parse_span(text)? {
+        (label @ Value::Text(_), _) => (0..labels.values.len()).filter(|&step| labels.values[step] == label).collect(),
+        (Value::Missing, _) => Vec::new(),
+        (low, high) => steps_between(labels, Some(low), Some(high)),
+    };
+    if steps.is_empty() {
+        fail!(Invalid, "it has no label {text:?}; a range such as LOW:HIGH takes all between two");
+    }
+    Ok(steps)
+}
+
+/// The steps from one label to another, both included. Either may come first, and either may be left out.
+fn steps_of_range(labels: &Labels, first: &str, second: &str) -> Result<Vec<usize>> {
+    if labels.are_text() {
+        let step = |text: &str, otherwise| {
+            if text.is_empty() { Ok(otherwise) } else { steps_of(labels, text).map(|steps| steps[0]) }
+        };
+        let (first, second) = (step(first, 0)?, step(second, labels.values.len().saturating_sub(1))?);
+        return Ok((first.min(second)..labels.values.len().min(first.max(second) + 1)).collect());
+    }
+    let span = |text: &str| (!text.is_empty()).then(|| labels.parse_span(text)).transpose();
+    let (low, high) = match (span(first)?, span(second)?) {
+        (Some(first), Some(second)) if second.1.is_below(first.0) => (Some(second), Some(first)),
+        ends => ends,
+    };
+    Ok(steps_between(labels, low.map(|span| span.0), high.map(|span| span.1)))
+}
+
+fn index_by_label(labels: &Labels, text: &str) -> Result<Index> {
+    let is_end = |end: &str| end.trim().is_empty() || labels.can_read(end);
+    let is_one_label = if labels.are_text() { steps_of(labels, text).is_ok() } else { labels.can_read(text) };
+    // The clock of a date has colons too.
+    let mut splits = text.match_indices(':').map(|(at, _)| (&text[..at], &text[at + 1..]));
+    let steps = match splits.rfind(|(first, second)| is_end(first) && is_end(second)).filter(|_| !is_one_label) {
+        Some((first, second)) => steps_of_range(labels, first.trim(), second.trim())?,
+        None => match steps_of(labels, text)?[..] {
+            [only] => return Ok(Index::At(only as i64)),
+            ref steps => steps.to_vec(),
+        },
+    };
+    if steps.is_empty() {
+        fail!(Invalid, "it has no label in the range {text:?}");
+    }
+    Ok(index_of(steps))
+}
+
+fn axis_named(variable: &Variable, dim: &str) -> Result<usize> {
+    let names = variable.spec().dim_names();
+    match names.iter().position(|own| own == dim) {
+        Some(axis) => Ok(axis),
+        None => fail!(Invalid, "it has no dimension {dim:?}, only {names:?}"),
+    }
+}
+
+/// The cells that a user means by NumPy's indices, or by labels as in `time=2025-01-02,lat=30:60`.
+///
+/// A range of labels has both its ends. A label that only one step has drops the axis. A dimension without labels
+/// takes indices.
+pub fn select(tensor: &Tensor, text: &str) -> Result<Selection> {
+    if !text.contains('=') {
+        return Selection::parse(text, tensor.shape());
+    }
+    let (mut snapshot, group) = described(tensor)?;
+    let Some(variable) = group.get(tensor.name()) else { return Selection::parse(text, tensor.shape()) };
+    let mut indices = vec![None; tensor.shape().len()];
+    for (dim, term) in terms(text)? {
+        let axis = axis_named(variable, dim)?;
+        let index = match Labels::of_axis(&mut snapshot, &group, (variable, axis), Room::of(tensor.lake()))? {
+            Some(labels) => {
+                index_by_label(&labels, term.trim()).map_err(|error| error.about(format_args!("dimension {dim:?}")))?
+            }
+            None => match Index::parse_all(&term).as_deref() {
+                Ok([index @ (Index::At(_) | Index::Slice(..))]) => index.clone(),
+                _ => fail!(
+                    Invalid,
+                    "the dimension {dim:?} has no labels, so it takes an index or a slice, and not {term:?}"
+                ),
+            },
+        };
+        if indices[axis].replace(index).is_some() {
+            fail!(Invalid, "the selection names the dimension {dim:?} twice");
+        }
+    }
+    let all = Index::Slice(None, None, None);
+    Selection::new(&Vec::from_iter(indices.into_iter().map(|index| index.unwrap_or(all.clone()))), tensor.shape())
+}

@@ -1,0 +1,143 @@
+//! Copying, renaming and removing variables and whole groups.
+
+use std::collections::BTreeMap;
+
+use ndlake_core::{Attributes, Catalog, Glob, Result, Snapshot, Tensor, Transaction, fail, overlaid};
+
+use crate::cf;
+use crate::dimension::Dimension;
+use crate::group::Group;
+use crate::labels::{Labels, Room};
+use crate::variable::Variable;
+
+/// What to copy or rename.
+#[derive(Debug, Clone, Copy)]
+pub struct Transfer<'a> {
+    /// A tensor or a group.
+    pub from: &'a str,
+    /// Its new name.
+    pub to: &'a str,
+    /// Whether the old names go.
+    pub removes: bool,
+    /// Whether tensors that exist, and the attributes of groups that exist, may be replaced.
+    pub replaces: bool,
+}
+
+/// A variable in one state of the lake.
+struct Placed<'a> {
+    catalog: &'a mut dyn Catalog,
+    group: &'a Group,
+    variable: &'a Variable,
+}
+
+/// Refuses a variable that has other labels on an axis than it had before.
+fn check_labels(before: Placed<'_>, after: Placed<'_>, room: Room) -> Result<()> {
+    for axis in 0..before.variable.dimensions().len() {
+        let old = before.group.coordinate_of(before.variable, axis);
+        let (Some(old), Some(new)) = (old, after.group.coordinate_of(after.variable, axis)) else { continue };
+        if cf::labels_differ(old.spec(), new.spec()).is_some()
+            || Labels::held_by(before.catalog, old, room)?.values != Labels::held_by(after.catalog, new, room)?.values
+        {
+            fail!(
+                Invalid,
+                "{:?} would get other labels from the coordinate {:?} than its cells have; copy it with its own to another group",
+                after.variable.name(),
+                new.name()
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Refuses copies that land under other labels, or that change the labels of the variables beside them.
+/// `copies` has the old name of each new one.
+fn check_copies(tx: &mut Transaction, source: &Snapshot, copies: &BTreeMap<&str, &Tensor>) -> Result<()> {
+    let labelled = copies.iter().filter(|(_, tensor)| !tensor.spec().dims.is_empty());
+    let now = Group::around(tx, labelled.map(|(name, tensor)| (*name, &tensor.spec().dims[..])))?;
+    let room = Room::of(tx.lake());
+    for variable in now.variables() {
+        let is_copied = |axis: &Dimension| axis.coordinate().map(|name| copies.contains_key(name));
+        let original = copies.get(variable.name());
+        // Labels that came along, or that stayed as their variable did, are the same.
+        if variable.dimensions().iter().filter_map(is_copied).all(|is_copied| is_copied == original.is_some()) {
+            continue;
+        }
+        let Some(mut snapshot) = original.map_or(tx.base(), |_| Some(source)).cloned() else { continue };
+        let name = original.map_or(variable.name(), |tensor| tensor.name());
+        let then = Group::of(&snapshot, Vec::from_iter(snapshot.find(name)?.map(|spec| (name.to_owned(), spec))))?;
+        let Some(old) = then.get(name).filter(|old| old.spec().dims == variable.spec().dims) else { continue };
+        let before = Placed { catalog: &mut snapshot, group: &then, variable: old };
+        check_labels(before, Placed { catalog: tx, group: &now, variable }, room)?;
+    }
+    Ok(())
+}
+
+/// Copies or renames a tensor, or a group with all that is below it, as `source` has it.
+pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) -> Result<()> {
+    let (from, to) = (request.from.trim_end_matches('/'), request.to.trim_end_matches('/'));
+    let moved = |name: &str| {
+        name.strip_prefix(from)
+            .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+            .map(|rest| format!("{to}{rest}"))
+    };
+    let tensors: Vec<_> = source
+        .tensors_named(|name| moved(name).is_some())?
+        .into_iter()
+        .filter_map(|tensor| Some((moved(tensor.name())?, tensor)))
+        .collect();
+    let groups: Vec<_> = source
+        .groups()?
+        .into_iter()
+        .filter_map(|(group, attributes)| Some((moved(&group)?, group, attributes)))
+        .collect();
+    if tensors.is_empty() {
+        source.tensor(from)?;
+    }
+    tx.as_one(|tx| {
+        if request.removes {
+            tensors.iter().try_for_each(|(_, tensor)| tx.remove(tensor.name()))?;
+            groups.iter().try_for_each(|(_, group, _)| tx.set_group_attributes_and_notes(group, &Attributes::new()))?;
+        }
+        for (name, tensor) in &tensors {
+            if !request.replaces && tx.find(name)?.is_some() {
+                fail!(Invalid, "{name:?} exists; --force replaces it");
+            }
+            tx.copy_from(tensor, name)?;
+        }
+        check_copies(tx, source, &tensors.iter().map(|(name, tensor)| (&name[..], tensor)).collect())?;
+        for (group, _, attributes) in groups {
+            let stored = if request.replaces { Attributes::new() } else { tx.group_attributes(&group)? };
+            let differs = |key: &&String| stored.get(*key).is_some_and(|value| *value != attributes[*key]);
+            if let Some(key) = attributes.keys().find(differs) {
+                fail!(Invalid, "the group {group:?} has another {key:?}; --force replaces its attributes");
+            }
+            tx.set_group_attributes_and_notes(&group, &overlaid(stored, attributes))?;
+        }
+        Ok(())
+    })
+}
+
+/// Removes a tensor, a group with all that is below it, or the tensors that match a pattern.
+pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
+    // The name of a tensor or of a group is never read as a pattern.
+    if tx.find(name)?.is_some() {
+        return tx.remove(name);
+    }
+    let inside = format!("{}/", name.trim_end_matches('/'));
+    let names = tx.names()?;
+    let mut found = Vec::from_iter(names.iter().filter(|other| other.starts_with(&inside)));
+    if found.is_empty() && !name.ends_with('/') {
+        let glob = Glob::new(name)?;
+        found.extend(names.iter().filter(|other| glob.matches(other)));
+    }
+    if found.is_empty() {
+        tx.spec(name)?;
+    }
+    tx.as_one(|tx| {
+        found.iter().try_for_each(|name| tx.remove(name))?;
+        tx.group_names()?
+            .iter()
+            .filter(|group| format!("{group}/").starts_with(&inside))
+            .try_for_each(|group| tx.set_group_attributes_and_notes(group, &Attributes::new()))
+    })
+}

@@ -1,0 +1,46 @@
+"""What the native module needs to join variables to a dataset, and to pack their numbers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from ndlake import _cells, _native
+from ndlake.errors import InvalidError
+
+if TYPE_CHECKING:
+    from ndlake._native import _Storing
+
+#: What becomes of a variable that is stored, and is not joined along a dimension.
+IfStored = Literal["agree", "keep", "update", "replace"]
+#: The start and the stop of a slice, or None for the steps that have the new labels.
+Steps = tuple[int | None, int | None] | None
+
+
+class Variable(NamedTuple):
+    name: str
+    cells: _cells.Data
+    storing: "_Storing"
+    if_stored: IfStored = "agree"
+    #: Whether `cells` has only the dtype and the shape. The join then says where the caller must write them.
+    is_deferred: bool = False
+
+
+class Way(NamedTuple):
+    #: Such as ("append", "time"). The dimension is None for a way that is not asked for.
+    named: Sequence[tuple[str, str | None]] = ()
+    #: Those of a region, which is then the way.
+    windows: Sequence[tuple[str, Steps]] | None = None
+
+
+def pack(numbers: np.ndarray, name: str, stored: np.dtype, attributes: str, rounds: bool) -> np.ndarray:
+    """The cells of the dtype `stored` that stand for `numbers` under the JSON `attributes`. NaN is missing.
+
+    With `rounds`, integers without a scale take fractions.
+    """
+    numbers = np.asarray(numbers)
+    try:
+        cells = _native.pack(_cells.dense(numbers), _cells.name_of(stored), attributes, rounds)
+    except InvalidError as error:
+        raise InvalidError(f"tensor {name!r}: {error}") from None
+    return _cells.view(cells, stored).reshape(numbers.shape)
