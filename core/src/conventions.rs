@@ -67,8 +67,8 @@ pub trait Conventions: Send + Sync {
     fn stands_alone(&self, name: &str, spec: &TensorSpec) -> bool;
     /// The changes of either side that depend on something that the other has changed.
     fn conflicts(&self, race: Race<'_>) -> Result<Vec<Conflict>>;
-    /// The attributes of `old` that still hold for cells of this dtype that replace it.
-    fn inherited(&self, old: &TensorSpec, dtype: DType) -> Attributes;
+    /// The attributes of `old` that still hold for cells of this dtype and shape that replace it.
+    fn inherited(&self, old: &TensorSpec, dtype: DType, shape: &[u64]) -> Attributes;
     /// Updates the attributes of a tensor whose `axis` is about to consist of these runs of its steps.
     fn follow_steps(&self, spec: &mut TensorSpec, axis: usize, steps: &[Range<u64>]);
     /// The numbers that rounding to a tolerance must respect.
@@ -119,7 +119,7 @@ impl Conventions for Cautious {
     }
 
     /// A number may be a cell of the old dtype.
-    fn inherited(&self, old: &TensorSpec, dtype: DType) -> Attributes {
+    fn inherited(&self, old: &TensorSpec, dtype: DType, _: &[u64]) -> Attributes {
         let mut attributes = old.attributes.clone();
         for key in without_notes(&old.attributes).keys() {
             if dtype != old.dtype && !numbers_in(&old.attributes, key).is_empty() {

@@ -6,7 +6,7 @@ use ndlake_core::{Attributes, Conflict, Conventions, DType, Lake, Landmarks, Opt
 
 use crate::cf::{self, Coding, DEFAULT_FILL_NOTE};
 use crate::dependencies;
-use crate::dimension::move_table_labels;
+use crate::dimension::{move_table_labels, table_key, table_labels};
 use crate::path;
 
 struct Cf;
@@ -30,9 +30,15 @@ impl Conventions for Cf {
         dependencies::conflicts(race)
     }
 
-    /// A packing holds for one dtype only, and so does a range of packed numbers.
-    fn inherited(&self, old: &TensorSpec, dtype: DType) -> Attributes {
+    /// A packing holds for one dtype only, and so does a range of packed numbers. A table's labels hold for one length.
+    fn inherited(&self, old: &TensorSpec, dtype: DType, shape: &[u64]) -> Attributes {
         let mut attributes = old.attributes.clone();
+        let rank = old.shape.len();
+        for axis in (0..rank).filter(|&axis| shape.len() != rank || shape[axis] != old.shape[axis]) {
+            if let Some(key) = table_key(rank, axis).filter(|_| table_labels(old, axis).is_some()) {
+                attributes.remove(key);
+            }
+        }
         if dtype != old.dtype {
             let validity = cf::VALIDITY.iter().filter(|_| Coding::of(old).is_scaled());
             for key in cf::PACKING.iter().chain(validity).chain(&[DEFAULT_FILL_NOTE]) {

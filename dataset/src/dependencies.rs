@@ -1,5 +1,7 @@
 //! What a change to a variable depends on, and whether a concurrent change has broken that.
 
+use std::collections::HashMap;
+
 use ndlake_core::{Catalog, Conflict, Edit, Race, Result, Side, TensorSpec, slabs};
 
 use crate::cf::{self, Coding, Value};
@@ -72,6 +74,8 @@ struct Check<'a, 'b> {
     base: &'a mut dyn Catalog,
     own: &'a mut Side<'b>,
     other: &'a mut Side<'b>,
+    /// The answers of [`Check::other_keeps`], since many variables share their labels.
+    compared: HashMap<(String, String), bool>,
 }
 
 impl Check<'_, '_> {
@@ -102,6 +106,18 @@ impl Check<'_, '_> {
             return Ok(false);
         }
         keeps_labels(Held { catalog: self.own.catalog, name }, Held { catalog: self.other.catalog, name })
+    }
+
+    /// Whether the other side has in `name` the labels that were in `old` at the start, or those that this side has.
+    fn other_keeps(&mut self, old: &str, name: &str) -> Result<bool> {
+        let key = (old.to_owned(), name.to_owned());
+        if let Some(&keeps) = self.compared.get(&key) {
+            return Ok(keeps);
+        }
+        let keeps = keeps_labels(Held { catalog: self.base, name: old }, Held { catalog: self.other.catalog, name })?
+            || self.both_agree_on(name)?;
+        self.compared.insert(key, keeps);
+        Ok(keeps)
     }
 
     /// For a dimension without a coordinate, only the other variables show what has happened to its steps.
@@ -148,11 +164,7 @@ impl Check<'_, '_> {
         let broken = |what: &str| Ok(Some(format!("one side wrote it, and the other {what} {coordinate:?}")));
         let Some(after) = &theirs.after else { return broken("removed its coordinate") };
         if let Some(old) = old.coordinate()
-            && !keeps_labels(
-                Held { catalog: self.base, name: old },
-                Held { catalog: self.other.catalog, name: coordinate },
-            )?
-            && !self.both_agree_on(coordinate)?
+            && !self.other_keeps(old, coordinate)?
         {
             return broken("changed the steps of its coordinate");
         }
@@ -174,7 +186,7 @@ impl Check<'_, '_> {
         // Where both sides wrote to it, each has described its own cells, and the rule for chunks decides.
         let is_changed =
             self.other.edit(name).is_some_and(|theirs| theirs.before.is_some()) && self.own.edit(name).is_none();
-        if !is_changed || keeps_labels(Held { catalog: self.base, name }, Held { catalog: self.other.catalog, name })? {
+        if !is_changed || self.other_keeps(name, name)? {
             return Ok(None);
         }
         Ok(Some(format!("one side wrote it, and the other changed {name:?}, which describes its cells")))
@@ -208,7 +220,7 @@ impl Check<'_, '_> {
 /// The edits of either side whose dependencies the other side has broken.
 pub(crate) fn conflicts(race: Race<'_>) -> Result<Vec<Conflict>> {
     let Race { base, sides: [mut first, mut second], .. } = race;
-    let mut conflicts = Check { base, own: &mut first, other: &mut second }.conflicts()?;
-    conflicts.extend(Check { base, own: &mut second, other: &mut first }.conflicts()?);
+    let mut conflicts = Check { base, own: &mut first, other: &mut second, compared: HashMap::new() }.conflicts()?;
+    conflicts.extend(Check { base, own: &mut second, other: &mut first, compared: HashMap::new() }.conflicts()?);
     Ok(conflicts)
 }

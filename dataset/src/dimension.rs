@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ndlake_core::{Catalog, Result, TensorSpec};
+use ndlake_core::{Attributes, Catalog, Result, Slice, TensorSpec};
 
 use crate::path;
 
@@ -110,4 +110,25 @@ pub(crate) fn move_table_labels(spec: &mut TensorSpec, axis: usize, steps: &[Ran
         moved.extend((run.start..end).map(|step| old.get(step as usize).cloned().unwrap_or_default()));
     }
     spec.attributes.insert(key.to_owned(), moved.into());
+}
+
+/// The attributes of a slice's tensor, with the labels of a table cut like the slice.
+pub fn attributes_of_part(slice: &Slice) -> Attributes {
+    let (spec, selection) = (slice.tensor().spec(), slice.selection());
+    let mut attributes = spec.attributes.clone();
+    let rank = spec.shape.len();
+    let labelled = Vec::from_iter((0..rank).filter_map(|axis| Some((axis, table_labels(spec, axis)?))));
+    attributes.retain(|key, _| !labelled.iter().any(|(axis, _)| table_key(rank, *axis) == Some(key)));
+    for (axis, labels) in labelled {
+        let axes = selection.result_axes();
+        let Some(position) = axes.iter().position(|own| *own == Some(axis)) else { continue };
+        let key = if axes.len() == 1 { table_key(rank, axis) } else { table_key(axes.len(), position) };
+        let mut cut = Vec::new();
+        for (first, run) in selection.axes()[axis].within(0..labels.len() as u64) {
+            cut.resize(cut.len().max((first + run.count) as usize), String::new());
+            (0..run.count).for_each(|nth| cut[(first + nth) as usize] = labels[run.at(nth) as usize].clone());
+        }
+        attributes.extend(key.map(|key| (key.to_owned(), cut.into())));
+    }
+    attributes
 }

@@ -1,6 +1,6 @@
 //! The labels of one axis, and finding steps by them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use ndlake_core::{Catalog, DType, Lake, Region, Result, Scalar, fail};
@@ -128,7 +128,7 @@ impl Labels {
         let Some(real) = value.number().map(Scalar::to_f64).filter(|_| !self.coding.is_time()) else {
             return Ok(value);
         };
-        if self.coding.precision() == 0.0 {
+        if self.coding.precision() == 0.0 || !real.is_finite() {
             return Ok(value);
         }
         let distance = |label: &Value| label.number().map_or(f64::INFINITY, |number| (number.to_f64() - real).abs());
@@ -137,6 +137,26 @@ impl Labels {
         let magnitudes = self.values.iter().filter(|_| self.coding.is_scaled()).filter_map(|label| label.number());
         let magnitude = magnitudes.fold(real.abs(), |most, number| most.max(number.to_f64().abs()));
         Ok(nearest.filter(|label| distance(label) <= magnitude * self.coding.precision()).copied().unwrap_or(value))
+    }
+
+    /// The one label that a text names. A day or a month must have just one, and a time of day means the very instant.
+    pub fn find(&self, text: &str) -> Result<Value> {
+        const DAY: i128 = 86_400_000_000_000;
+        let inside: HashSet<&Value> =
+            match self.coding.parse_period(text).filter(|period| period.end - period.start >= DAY) {
+                Some(period) => HashSet::from_iter(
+                    self.values.iter().filter(|label| matches!(label, Value::Whole(nanos) if period.contains(nanos))),
+                ),
+                None => return self.parse(text),
+            };
+        if inside.len() > 1 {
+            fail!(
+                Invalid,
+                "{text:?} covers {} of its labels; give each one in full, as in 2025-01-02T00:00",
+                inside.len()
+            );
+        }
+        inside.into_iter().next().map_or_else(|| self.parse(text), |label| Ok(*label))
     }
 
     /// The least and the greatest value that a text covers. They differ for a date, which covers its day or month.

@@ -23,7 +23,9 @@ mod variable;
 
 pub use cf::{Characters, Coding, DEFAULT_FILL_NOTE, as_stored, default_fill, forms_for_a_file};
 pub use conventions::{CF, open};
-pub use dimension::{Dimension, FRAMES, INDEX_NOTE, TABLE_LABELS, paired_dimension, ragged_dimension};
+pub use dimension::{
+    Dimension, FRAMES, INDEX_NOTE, TABLE_LABELS, attributes_of_part, paired_dimension, ragged_dimension,
+};
 pub use group::{Described, Group};
 pub use join::{
     Combine, IfStored, Joined, MAX_TABLE_LABEL_BYTES, NewVariable, Placement, Window, add, append, back_fill,

@@ -1,6 +1,6 @@
 //! Dropping steps of a dimension and putting them in order, in all of its variables alike.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 
 use ndlake_core::{Catalog, Index, Result, Selection, Transaction, fail};
@@ -96,7 +96,7 @@ fn kept_by_label(labels: &Labels, len: u64, steps: &Steps) -> Result<Vec<Range<u
         Steps::Labelled(texts) => {
             let known = HashSet::<&Value>::from_iter(&labels.values);
             for text in texts {
-                match labels.parse(text)? {
+                match labels.find(text)? {
                     label if known.contains(&label) => dropped.insert(label),
                     _ => fail!(Invalid, "it has no label {text:?}"),
                 };
@@ -209,8 +209,12 @@ pub fn drop_steps(tx: &mut Transaction, group: &str, dim: &str, steps: &Steps) -
 /// A rolling window: drops all but the last steps of those of these tensors that have `dim`, and of all that
 /// share their coordinate.
 pub fn keep_last(tx: &mut Transaction, names: &[String], dim: &str, count: u64) -> Result<()> {
-    let specs = names.iter().map(|name| tx.spec(name)).collect::<Result<Vec<_>>>()?;
-    let group = Group::around(tx, names.iter().zip(&specs).map(|(name, spec)| (&name[..], &spec.dims[..])))?;
+    let names = BTreeSet::from_iter(names);
+    let mut specs = Vec::new();
+    for &name in &names {
+        specs.extend(tx.find(name)?.map(|spec| (name, spec)));
+    }
+    let group = Group::around(tx, specs.iter().map(|(name, spec)| (&name[..], &spec.dims[..])))?;
     let named = Vec::from_iter(names.iter().filter_map(|name| group.get(name)));
     let along = Along::resolve(&named, dim, true);
     let mut found = BTreeMap::new();

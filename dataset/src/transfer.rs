@@ -8,7 +8,8 @@ use crate::cf;
 use crate::dimension::Dimension;
 use crate::group::Group;
 use crate::labels::{Labels, Room};
-use crate::variable::Variable;
+use crate::path;
+use crate::variable::{Role, Variable};
 
 /// What to copy or rename.
 #[derive(Debug, Clone, Copy)]
@@ -72,6 +73,26 @@ fn check_copies(tx: &mut Transaction, source: &Snapshot, copies: &BTreeMap<&str,
     Ok(())
 }
 
+/// Gives the copy of a group the coordinates that the group had from further up, where the copy would have none.
+fn bring_inherited(tx: &mut Transaction, source: &Snapshot, from: &str, to: &str) -> Result<()> {
+    let group = Group::open(source, from)?;
+    let outside = group.variables().filter(|variable| !path::is_in(variable.name(), from));
+    for coordinate in outside.filter(|variable| variable.role() == Role::Coordinate) {
+        let dim = coordinate.dimensions()[0].name();
+        if Dimension::find(tx, to, dim)?.coordinate().is_some() {
+            continue;
+        }
+        let bounds = group.describing([coordinate]).into_iter().map(|other| (other, other.short_name()));
+        for (variable, own) in bounds.chain([(coordinate, dim)]) {
+            let name = path::join(to, own);
+            if tx.find(&name)?.is_none() {
+                tx.copy_from(&source.tensor(variable.name())?, &name)?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Copies or renames a tensor, or a group with all that is below it, as `source` has it.
 pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) -> Result<()> {
     let (from, to) = (request.from.trim_end_matches('/'), request.to.trim_end_matches('/'));
@@ -103,6 +124,9 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
                 fail!(Invalid, "{name:?} exists; --force replaces it");
             }
             tx.copy_from(tensor, name)?;
+        }
+        if source.find(from)?.is_none() {
+            bring_inherited(tx, source, from, to)?;
         }
         check_copies(tx, source, &tensors.iter().map(|(name, tensor)| (&name[..], tensor)).collect())?;
         for (group, _, attributes) in groups {

@@ -37,6 +37,9 @@ pub(crate) fn name_dimensions(input: &mut Input) {
     if !root.is_some_and(|(_, own)| own.get("encoding-type").is_some_and(|kind| kind == "anndata")) {
         return;
     }
+    for tensor in &mut input.tensors {
+        tensor.is_incidental = tensor.name.as_ref().is_some_and(|name| name.starts_with("uns/"));
+    }
     let mut length = |number: usize, matrix: &str, axis: usize| {
         let of_matrix = input.tensors.iter().find(|tensor| tensor.name.as_deref() == Some(matrix));
         let of_matrix = of_matrix.and_then(|tensor| tensor.source().shape()?.get(axis).copied());

@@ -81,7 +81,12 @@ pub(crate) fn join_file(
 ) -> Result<Vec<String>> {
     let shaped = Vec::from_iter(tensors.iter().map(|(_, tensor)| tensor.shaped(user.shape.as_deref())));
     let mut variables = Vec::new();
+    let mut kept = Vec::new();
     for ((name, tensor), shaped) in tensors.iter().zip(&shaped) {
+        if tensor.is_incidental && !matches!(how, Combine::Stack(_)) && tx.find(name)?.is_some() {
+            kept.push(name);
+            continue;
+        }
         let mut variable = tensor.as_asked(tx, name, user)?;
         if let Some(cells) = shaped {
             variable.source = Source::Sparse(cells);
@@ -102,5 +107,10 @@ pub(crate) fn join_file(
         variables.push(variable);
     }
     let is_dataset = tensors.iter().all(|(_, tensor)| tensor.name.is_some());
-    Ok(how.apply(tx, &variables, is_dataset)?.warnings)
+    let mut warnings = how.apply(tx, &variables, is_dataset)?.warnings;
+    warnings
+        .extend(kept.first().map(|first| {
+            format!("kept the stored {first:?} and {} more like it, and not this file's", kept.len() - 1)
+        }));
+    Ok(warnings)
 }

@@ -147,7 +147,8 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             let is_label =
                 tensor.source().rank() == 0 || tensor.name.as_ref().is_some_and(|name| labels.contains_key(name));
             // A tolerance is meant for a file's data, and none outlives the group that it was given for.
-            if if options.write.tolerance.is_some() { is_label } else { options.replace } {
+            let stays_exact = if options.write.tolerance.is_some() { is_label } else { options.replace };
+            if stays_exact {
                 tensor.options.tolerance = Some(0.0);
             }
         }
@@ -215,7 +216,11 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         written.map_err(|error| error.about(file.escape_debug()))?;
         null_masks::extend(tx, &unmarked)?;
         for ((name, tensor), old) in named.iter().zip(olds) {
-            let new = tx.spec(name)?;
+            // A coordinate that the group has from further up is not stored again.
+            let Some(new) = tx.find(name)? else {
+                report.written.remove(name);
+                continue;
+            };
             let takes_links = new.codec == Codec::Auto && new.tolerance.is_none() && !new.layout.is_sparse();
             if options.link && !takes_links && index == 0 && matches!(tensor.source(), Source::Dense(_)) {
                 warnings.push(format!("{name:?} is sparse or has a codec or a tolerance, so its cells are copied"));

@@ -107,6 +107,8 @@ pub struct InputTensor {
     pub name: Option<String>,
     /// What the file says about it: dimension names, attributes, fill value, chunks.
     pub options: WriteOptions,
+    /// Whether it is about its own file only, so that a join keeps the stored one.
+    pub(crate) is_incidental: bool,
     data: Data,
 }
 
@@ -134,7 +136,7 @@ impl InputTensor {
         {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
-        Ok(InputTensor { name, options: WriteOptions::default(), data: Data::Dense(source) })
+        Ok(InputTensor { name, options: WriteOptions::default(), is_incidental: false, data: Data::Dense(source) })
     }
 
     pub(crate) fn sparse(
@@ -149,6 +151,7 @@ impl InputTensor {
         Ok(InputTensor {
             name: None,
             options: WriteOptions::default(),
+            is_incidental: false,
             data: Data::Sparse(Box::new(Streamed { dtype, rank, shape, stream })),
         })
     }

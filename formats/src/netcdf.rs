@@ -42,8 +42,6 @@ pub(crate) struct Variable {
     pub chunks: Option<Vec<u64>>,
     /// Whether its `uint8` cells are characters.
     pub is_characters: bool,
-    /// Whether the file fills the cells that were skipped. If not, readers take no byte for missing.
-    pub is_filled: bool,
     pub source: Box<dyn DenseSource + Send>,
 }
 
@@ -74,9 +72,10 @@ pub(crate) fn add_variables(variables: Vec<Variable>, input: &mut Input) -> Resu
         let others = &dims[..dims.len().saturating_sub((*is_characters).into())];
         shared.extend(others.iter().cloned().chain(name.rsplit('/').next().map(str::to_owned)));
     }
-    for Variable { name, mut dims, mut attributes, chunks, is_characters, is_filled, source } in variables {
-        let has_default_fill = default_fill(source.dtype()).is_some() && (is_filled || source.dtype().size() > 1);
-        if has_default_fill && !is_characters && !attributes.contains_key("_FillValue") {
+    for Variable { name, mut dims, mut attributes, chunks, is_characters, source } in variables {
+        // Bytes have too few values to spare one, so NetCDF's readers take none of them for missing.
+        let has_default_fill = default_fill(source.dtype()).is_some() && source.dtype().size() > 1;
+        if has_default_fill && !attributes.contains_key("_FillValue") {
             attributes.insert(DEFAULT_FILL_NOTE.to_owned(), true.into());
         }
         let fill = TypedAttribute::of(&attributes, "_FillValue")
@@ -206,7 +205,6 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
             attributes: attributes(&variable.attributes, &variable.name, &mut input)?,
             chunks: None,
             is_characters: variable.dtype == NcType::Char,
-            is_filled: true,
             source: Box::new(array),
         });
     }

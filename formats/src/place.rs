@@ -1,9 +1,9 @@
 //! Writing one tensor of a file, as a whole tensor or as a part of one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Result, Source, TensorSpec, Transaction, WriteOptions, fail};
-use ndlake_dataset::{IfStored, NewVariable, Role, check_storage, labels_among};
+use ndlake_dataset::{Described, Group, IfStored, NewVariable, check_storage};
 
 use crate::input::{Input, InputTensor, join};
 
@@ -34,21 +34,21 @@ impl Input {
         place: &Destination,
         options: &WriteOptions,
     ) -> Result<Vec<String>> {
-        let others = self.tensors.iter().filter(|other| other.name != tensor.name);
-        let described = Vec::from_iter(others.filter_map(|other| Some(other.as_described(other.name.clone()?))));
-        let roles = labels_among(&described)?;
-        let own_group = tensor.name.as_deref().and_then(|own| own.rsplit_once('/')).map_or("", |(group, _)| group);
-        let mut coordinates = Vec::<NewVariable<'_>>::new();
-        for mut other in described.into_iter().filter(|other| roles.get(&other.name) == Some(&Role::Coordinate)) {
-            let (group, dim) = other.name.rsplit_once('/').unwrap_or(("", &other.name));
-            if ndlake_core::is_within(own_group, group) && tensor.options.dims.iter().flatten().any(|own| own == dim) {
-                other.name = join(name.rsplit_once('/').map_or("", |(group, _)| group), dim);
-                other.if_stored = IfStored::Refer;
-                coordinates.retain(|further_up| further_up.name != other.name);
-                coordinates.push(other);
+        let named = self.tensors.iter().filter_map(|other| Some(other.as_described(other.name.clone()?)));
+        let mut named = BTreeMap::from_iter(named.map(|variable| (variable.name.clone(), variable)));
+        let file = Group::open(&Described(named.iter().map(|(name, new)| (name.clone(), new.spec())).collect()), "")?;
+        let mut coordinates = Vec::new();
+        if let Some(own) = tensor.name.as_ref().and_then(|own| file.get(own)) {
+            for (axis, dimension) in own.dimensions().iter().enumerate() {
+                let coordinate = file.coordinate_of(own, axis).filter(|coordinate| coordinate.name() != own.name());
+                let Some(mut labels) = coordinate.and_then(|coordinate| named.remove(coordinate.name())) else {
+                    continue;
+                };
+                labels.name = join(name.rsplit_once('/').map_or("", |(group, _)| group), dimension.name());
+                labels.if_stored = IfStored::Refer;
+                coordinates.extend((labels.name != name).then_some(labels));
             }
         }
-        coordinates.retain(|coordinate| coordinate.name != name);
         tx.as_one(|tx| tensor.write_beside(coordinates, tx, name, place, options))
     }
 }

@@ -37,7 +37,11 @@ def as_plain(array: np.ndarray, kind: str) -> Any:
 
 def digest(stored: Any) -> int:
     if isinstance(stored, np.ndarray):
-        return zlib.crc32(np.ascontiguousarray(stored).tobytes() if stored.size <= _MOST_NOTED else b"", stored.size)
+        if stored.size > _MOST_NOTED:
+            return zlib.crc32(b"", stored.size)
+        cells = np.ascontiguousarray(stored)
+        # An array of text holds only pointers.
+        return zlib.crc32((_cells.dense(cells).values if _cells.is_text(cells.dtype) else cells).tobytes(), stored.size)
     return zlib.crc32(json.dumps(stored, sort_keys=True, default=repr).encode())
 
 
@@ -147,6 +151,8 @@ class Flat:
             if _values.is_dict(value) and value:
                 self._add_dict(value, f"{name}/", [*at, index], own)
             elif not self._add_tensor(value, name, own := own | {"at": [*at, index]}):
+                if str(key).startswith(("_dtype:", "_ndlake:")):
+                    raise InvalidError(f"the key {name!r} is one that the lake keeps for its own notes; rename it")
                 settings[str(key)] = self._add_setting(value, name, own)
                 self.groups[prefix][1].setdefault("entries", {})[str(key)] = own
 

@@ -208,7 +208,8 @@ class Lake(Queries):
     ) -> Version:
         """Add cells at the end of an axis of each tensor, as one version. A tensor that is not there is created.
 
-        `axis` is a number or a dimension's name. Tensors that share a coordinate must all be given, with it.
+        `axis` is a number or a dimension's name, which a new tensor gets for its first axis. Tensors that share a
+        coordinate must all be given, with it.
         If another writer appends first, these cells go after that one's, unless both bring the same label.
         """
         if not values:

@@ -28,6 +28,9 @@ def _label(value: Any) -> str:
     value = value[()] if isinstance(value, np.ndarray) else value
     if isinstance(value, timedelta):
         value = np.timedelta64(getattr(value, "asm8", value))
+    if isinstance(value, np.datetime64):
+        # With a time of day, since a bare date stands for the whole day.
+        value = value + np.timedelta64(0, "s")
     if isinstance(value, bytes):
         return value.decode()
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
@@ -171,7 +174,10 @@ class Transaction:
             # Dates and durations are converted by the units of the tensor.
             is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m")
             cells = _prepared(name, value, {})[1] if stored is None or is_time else stored._data(value)
-            variables.append(Variable(name, cells, _convert.storing({}, cells.dtype)))
+            dims = None
+            if stored is None and isinstance(axis, str):
+                dims = [axis, *(f"{name.rpartition('/')[2]}_d{other}" for other in range(1, np.ndim(value)))]
+            variables.append(Variable(name, cells, _convert.storing({"dims": dims}, cells.dtype)))
         notes, _ = self._native.join(variables, Way([("extend", str(axis))]))
         for note in notes:
             warnings.warn(note, stacklevel=5)

@@ -57,6 +57,18 @@ def test_samples_are_appended_by_their_genes_and_categories(dim, path):
     assert_holds(path, anndata.concat(samples, pairwise=True))
 
 
+def test_what_both_samples_have_beside_their_cells_stays(path):
+    samples = [sample(0, list("BT")), sample(1, list("TT"))]
+    for number, data in enumerate(samples):
+        data.varp["similar"] = scipy.sparse.csr_matrix(np.triu(np.arange(9).reshape(3, 3)))
+        data.uns["sample"] = number
+    files = saved(samples[0], samples[1][:, ::-1].copy())
+    assert "uns/sample" in run("import", path, *files, "--append", "obs").stderr
+    assert_holds(path, anndata.concat(samples, pairwise=True))
+    samples[1].varp["similar"] *= 2
+    assert "varp/similar" in run("import", path, *saved(samples[1]), "--append", "obs", status=1).stderr
+
+
 def test_other_genes_are_refused(path):
     other = sample(1, list("BT"))
     other.var_names = pd.Index(list("abz"), name="symbol")

@@ -64,18 +64,15 @@ def test_cells_are_masked_and_unpacked_as_by_netcdf4(seed, path):
     cells = np.array([*numbers, netCDF4.default_fillvals[code]], code)
     fill = draw.choice([None, None, cells[3], *[False] * (form == "NETCDF4")])
     attributes = drawn_attributes(draw, cells)
-    if "_Unsigned" in attributes and code == "i1" and fill in (None, False):
-        # netCDF4 fails to give such an array its default fill value.
-        fill = cells[3]
     save("a.nc", cells, fill, form, **attributes)
-    found = values(imported(path, "a.nc"))
-    assert found == pytest.approx(by_netcdf4("a.nc"), rel=1e-6), attributes
+    found = np.array(values(imported(path, "a.nc")), float)
+    np.testing.assert_allclose(found, np.array(by_netcdf4("a.nc"), float), 1e-6, err_msg=str(attributes))
 
 
 def test_a_plain_array_has_no_default_fill_value(path):
     lake = ndlake.open(path)
-    ndlake.xarray.write(xr.Dataset({"v": ("x", np.uint8([1, 255]))}), lake)
-    assert values(lake) == [1, 255]
+    ndlake.xarray.write(xr.Dataset({"v": ("x", np.uint16([1, 65535]))}), lake)
+    assert values(lake) == [1, 65535]
 
 
 def test_nan_does_not_become_the_default_fill_value(path):
@@ -158,3 +155,23 @@ def test_a_value_is_never_packed_as_the_mark_of_a_missing_one(path):
     encoding = {"v": {"dtype": "i1", "scale_factor": 0.5, "_FillValue": -128}}
     with pytest.raises(ndlake.InvalidError, match="marks a missing cell"):
         ndlake.xarray.write(xr.Dataset({"v": ("x", [-64.0])}), path, encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    "scale, cell, expected", [(0.1, 900, 90), (0.001, 500, 0.5), (0.001, 5000, ndlake.InvalidError), (None, 90, 90)]
+)
+def test_a_valid_range_is_converted_with_the_values_that_xarray_has_decoded(scale, cell, expected, path):
+    limits = np.int16([0, 1000])
+    lake = imported(path, save("a.nc", np.int16([100]), scale_factor=0.01, valid_range=limits))
+    save("b.nc", np.int16([cell]), **({"scale_factor": scale, "valid_range": limits} if scale else {}))
+    if expected is ndlake.InvalidError:
+        pytest.raises(expected, ndlake.xarray.write, xr.load_dataset("b.nc"), lake, append_dim="time")
+        return
+    ndlake.xarray.write(xr.load_dataset("b.nc"), lake, append_dim="time")
+    assert values(lake) == pytest.approx([1, expected])
+
+
+def test_a_field_that_each_file_repeats_may_have_been_rounded(path):
+    for day in (1, 2):
+        xr.Dataset({"u": ("time", [1.0]), "height": ("x", [0.123, 4.567])}, {"time": [day]}).to_netcdf(f"{day}.nc")
+    assert imported(path, "1.nc", "2.nc", append="time", tolerance=0.1)["u"].shape == (2,)

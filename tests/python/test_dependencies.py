@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
 
+import dask
 import numpy as np
 import pytest
 import xarray as xr
@@ -198,7 +199,9 @@ def through_xarray(location, label):
 
 
 def through_dask(location, label):
-    ndlake.xarray.write(step(label).chunk(), location, append_dim="time")
+    # Dask's threads do not survive the fork.
+    with dask.config.set(scheduler="synchronous"):
+        ndlake.xarray.write(step(label).chunk(), location, append_dim="time")
 
 
 def through_import(location, label):
@@ -219,6 +222,7 @@ def job(append, location, number):
         append(location, 10 * number + index)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("append", [through_xarray, through_dask, through_import, through_lake, through_a_pipe])
 def test_six_jobs_append_at_once(append, location):
     with ProcessPoolExecutor(6, multiprocessing.get_context("fork")) as pool:
@@ -244,7 +248,9 @@ def overtaken(data, by):
 
 
 @pytest.mark.filterwarnings("ignore:.*out of order")
-@pytest.mark.parametrize("how, times", [("append_dim", [0, 2, 1]), ("insert_dim", [0, 1, 2]), ("upsert_dim", [0, 1, 2])])
+@pytest.mark.parametrize(
+    "how, times", [("append_dim", [0, 2, 1]), ("insert_dim", [0, 1, 2]), ("upsert_dim", [0, 1, 2])]
+)
 def test_the_loser_goes_after_the_winner_unless_it_has_the_same_label(how, times, path):
     through_xarray(path, 0)
     ndlake.xarray.write(overtaken(step(1), lambda: through_xarray(path, 2)), path, **{how: "time"})
@@ -299,3 +305,10 @@ def test_an_append_of_a_dict(path):
             lake.append(values, "time")
     assert lake.append({"u": [[2]], "time": dates[1:]}, axis=-1, message="a day").message == "a day"
     assert xr.load_dataset(lake, engine="ndlake").identical(data)
+
+
+def test_an_append_names_the_axis_of_the_tensors_that_it_creates(path):
+    lake = ndlake.open(path)
+    for label in (1, 2):
+        lake.append({"u": np.full((1, 2), label), "time": [label]}, axis="time")
+    assert xr.load_dataset(lake, engine="ndlake").u.sel(time=2).values.tolist() == [2, 2]

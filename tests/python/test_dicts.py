@@ -203,3 +203,16 @@ def test_new_attributes_leave_the_saved_types(path):
         tx.set_group_attrs("", tx.group_attrs() | {"by": "me"})
         tx["mixed"].set_attrs(tx["mixed"].attrs | {"units": "m"})
     assert repr(lake.load(nested=True)) == repr(state | {"by": "me"})
+
+
+def test_bytes_and_text_keep_their_containers(path):
+    lake = ndlake.open(path)
+    lake.save({"pairs": [(b"aa", b"bb")], "names": [np.array(["a", "b"]), np.array(["c", "d"])]})
+    found = lake.load(nested=True)
+    assert found["pairs"] == [(b"aa", b"bb")]
+    assert isinstance(found["names"], list) and [names.tolist() for names in found["names"]] == [["a", "b"], ["c", "d"]]
+
+
+def test_a_setting_under_the_key_of_a_note_is_refused(path):
+    with pytest.raises(ndlake.InvalidError, match="_dtype:x"):
+        ndlake.open(path).save({"_dtype:x": "lost", "y": 1})

@@ -101,12 +101,47 @@ def test_one_tensor_of_a_file_goes_by_the_files_coordinates(flags, path):
     assert '"time"' in run("write", path, "u", "late.nc", *flags, status=1).stderr
 
 
+def test_one_appended_tensor_brings_its_labels_or_finds_them(path):
+    by_import(field(), path)
+    field(days=[3], start=6).to_netcdf("late.nc")
+    run("write", path, "u", "late.nc", "--append")
+    assert_identical(opened(path), field(days=(1, 2, 3)))
+    by_import(field("v", days=(1, 2, 3)), path)
+    xr.merge([field(name, days=[4], start=9) for name in "uv"]).to_netcdf("both.nc")
+    assert '"v" would have' in run("write", path, "u", "both.nc", "--append", status=1).stderr
+    run("write", path, "time", "both.nc", "--append")
+    assert '"time"' in run("write", path, "u", "late.nc", "--append", status=1).stderr
+    for name in "uv":
+        run("write", path, name, "both.nc", "--append")
+    assert_identical(opened(path), xr.merge([field(name, days=(1, 2, 3, 4)) for name in "uv"]))
+
+
+def test_one_grid_may_come_in_both_precisions(path):
+    exact = field().assign_coords(lat=[0.1, 0.2, 0.3])
+    by_import(exact, path)
+    by_import(field("v").assign_coords(lat=exact.lat.astype("f4")).isel(lat=[2, 1, 0]), path)
+    assert_identical(opened(path), exact.assign(v=exact.u))
+
+
 def test_a_subgroup_has_the_coordinates_around_it(path):
     tree = xr.DataTree.from_dict({"/": field().drop_vars("u"), "ocean": field().drop_vars(["time", "lat"])})
     ndlake.xarray.write(tree, path)
     assert report("sql", path, "SELECT count(*) AS n FROM dataset('ocean') WHERE lat < 30") == [{"n": 4}]
     by_import(field("v").sortby("lat", ascending=False), path, group="ocean")
-    assert_equal(opened(path, "ocean"), xr.merge([field(), field("v")]))
+    by_xarray(field(days=[2], start=3).isel(lat=[1, 0, 2]), path, "region", group="ocean")
+    by_xarray(xr.merge([field(name, days=[3], start=6) for name in "uv"]), path, "append", group="ocean")
+    assert ndlake.open(path).keys() == ["lat", "ocean/u", "ocean/v", "time"]
+    run("mv", path, "ocean", "ocean-2")
+    assert ndlake.open(path).keys() == ["lat", "ocean-2/u", "ocean-2/v", "time"]
+    expected = xr.merge([field(name, days=(1, 2, 3)) for name in "uv"])
+    assert_equal(xr.open_datatree(path, engine="ndlake")["ocean-2"].to_dataset(), expected)
+
+
+def test_a_group_that_leaves_its_tree_takes_its_labels_along(path):
+    tree = xr.DataTree.from_dict({"/": field().drop_vars("u"), "ocean": field().drop_vars(["time", "lat"])})
+    ndlake.xarray.write(tree, path, "model")
+    run("mv", path, "model/ocean", "sea")
+    assert_identical(opened(path, "sea"), field())
 
 
 def test_steps_are_added_to_the_subgroups_too_or_not_at_all(path):
@@ -156,6 +191,39 @@ def test_a_scalar_coordinate_is_one_step(write, how, path):
     assert_equal(opened(path).u, expected.u + xr.DataArray([0, 1, 0], dims="time"))
 
 
+@every_route
+def test_each_run_of_a_forecast_has_its_own_valid_times(write, path):
+    def forecast(day):
+        start, steps = np.datetime64(f"2025-01-0{day}", "ns"), pd.to_timedelta([0, 6], "h").values
+        coords = {"time": start, "step": steps, "valid_time": ("step", start + steps)}
+        return xr.Dataset({"u": ("step", [day, day + 0.5])}, coords)
+
+    for day in (2, 1, 3):
+        write(forecast(day), path, "upsert")
+    runs = [forecast(day) for day in (1, 2, 3)]
+    assert_equal(opened(path), xr.concat(runs, "time", data_vars="all", coords="different", compat="equals"))
+
+
+@pytest.mark.parametrize("how", ["append_dim", "region_dim"])
+def test_cells_that_no_worker_can_write_are_not_lost_when_they_are_computed_later(how, path):
+    ndlake.xarray.write(field(), path)
+    with ndlake.open(path).commit() as tx:
+        tx["u"].rechunk(layout="csf")
+    new = field(days=[3 if how == "append_dim" else 2], start=50)
+    ndlake.xarray.write(new.chunk(), path, compute=False, **{how: "time"}).compute()
+    assert_equal(opened(path), new.combine_first(field()))
+
+
+def test_a_date_drops_one_step_or_is_refused(path):
+    times = pd.to_datetime(["2025-01-01T00", "2025-01-01T12", "2025-01-02T12"])
+    ndlake.xarray.write(xr.Dataset({"u": ("time", [1, 2, 3])}, {"time": times}), path)
+    assert "covers 2" in run("drop", path, "/", "time", "--labels", "2025-01-01", status=1).stderr
+    run("drop", path, "/", "time", "--labels", "2025-01-02")
+    with ndlake.open(path).commit() as tx:
+        tx.drop("time", labels=np.datetime64("2025-01-01"))
+    assert opened(path).u.values.tolist() == [2]
+
+
 def test_a_number_means_one_dimension_of_a_dataset(path):
     field().to_netcdf("a.nc")
     field(days=[3]).to_netcdf("b.nc")
@@ -180,8 +248,9 @@ def test_copies_and_restores_keep_their_labels(path):
     assert '"a/time"' in run("cp", path, "b/time", "a/time", "--force", status=1).stderr
     run("cp", path, "c/w", "a/w")
     ndlake.xarray.write(field("v", days=[4]), lake, "b", append_dim="time", keep_last=2)
-    with pytest.raises(ndlake.ConflictError, match="b/time"):
-        lake.restore(2, name="b/v")
+    for name in ("b/v", "b/time"):
+        with pytest.raises(ndlake.ConflictError, match="b/time"):
+            lake.restore(2, name=name)
     lake.restore(2, name="b")
     assert_identical(opened(path, "b"), field("v", days=(2, 3)))
 
@@ -215,6 +284,28 @@ def test_a_table_with_other_columns_is_refused(flags, path):
     TABLE.rename(columns={"low": "mean"}).to_csv("b.csv")
     run("write", path, "table", "a.csv")
     assert "mean" in run("write", path, "table", "b.csv", *flags, status=1).stderr
+
+
+def test_the_rows_of_a_table_are_overwritten_and_added_by_their_labels(path):
+    TABLE.to_csv("a.csv")
+    Path("b.csv").write_text(",high,low\ncat,60,50\nbee,40,30\n")
+    Path("c.csv").write_text(",low,high\ndog,7,8\nant,10,20\n")
+    run("write", path, "table", "a.csv", "--dims", "who,what")
+    run("import", path, "b.csv", "--prefix", "table", "--region", "who")
+    run("import", path, "c.csv", "--prefix", "table", "--upsert", "who")
+    assert table_in(path).equals(pd.concat([TABLE * 10, pd.DataFrame({"low": [7], "high": [8]}, ["dog"])]))
+    assert "repeats" in run("write", path, "table", "c.csv", "--append").stderr
+
+
+def test_a_part_or_a_replacement_of_a_table_has_only_labels_that_are_its_own(path):
+    TABLE.to_csv("a.csv")
+    run("write", path, "table", "a.csv")
+    run("slice", path, "table", ":0:-1,::-1", "-o", "part.zarr")
+    run("import", "other", "part.zarr")
+    assert table_in("other").equals(TABLE.iloc[:0:-1, ::-1])
+    with ndlake.open(path).commit() as tx:
+        tx["table"] = np.zeros((4, 2))
+    assert ndlake.open(path)["table"].attrs == {"columns": ["low", "high"]}
 
 
 def test_stacked_tables_are_put_in_one_order(path):

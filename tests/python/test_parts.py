@@ -60,6 +60,7 @@ def test_labels_select_what_they_do_in_xarray(text, expected, cube, tmp_path):
     "text, cause",
     [
         ("time=2024-01-01", "no label"),
+        ("lat=inf", "no label"),
         ("time=soon", "cannot read"),
         ("lat=70:80", "no label in the range"),
         ("depth=1", "no dimension"),
@@ -84,6 +85,15 @@ def test_a_part_has_its_grid_bounds_and_inherited_coordinates(path):
     xr.testing.assert_equal(xr.load_dataset("part.nc"), expected)
     run("export", path, "ocean", "-o", "ocean.nc")
     xr.testing.assert_equal(xr.load_dataset("ocean.nc"), xr.merge([root, ocean]))
+
+
+def test_a_part_keeps_its_fill_value_and_can_grow(path):
+    data = CUBE.isel(place=0, drop=True).to_dataset().assign_attrs(source="model")
+    data.to_netcdf("in.nc", unlimited_dims=["time"], encoding={"u": {"_FillValue": -9}})
+    run("import", path, "in.nc", "--prefix", "era")
+    run("slice", path, "era/u", "time=2025-02", "-o", "part.nc")
+    with netCDF4.Dataset("part.nc") as file:
+        assert (file.dimensions["time"].isunlimited(), file["u"].get_fill_value(), file.source) == (True, -9, "model")
 
 
 @pytest.mark.parametrize("units", ["hours since 1900-01-01", None])

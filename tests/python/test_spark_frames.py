@@ -61,6 +61,18 @@ def test_a_group_has_labels_and_no_fill_values(spark, path):
     assert np.mean([row["sst"] for row in rows if row["sst"] is not None]) == packed[packed >= 0].mean() / 2
 
 
+def test_the_decoded_values_of_a_group_are_packed_again(spark, path):
+    lake, packed = ndlake.open(path), np.int16([100, 200, -999])
+    with lake.commit() as tx:
+        tx.write("g/sst", packed, dims=["x"], attrs={"scale_factor": 0.5, "_FillValue": -999})
+    frame = ndlake.spark.read(spark, path, "g")
+    ndlake.spark.write(frame.withColumn("sst", frame.sst + 1), path, "g/sst")
+    # A tensor's own frame has stored cells.
+    ndlake.spark.write(ndlake.spark.read(spark, path, "g/sst"), path, "g/sst")
+    lake.refresh()
+    assert lake["g/sst"][...].tolist() == [102, 202, -999]
+
+
 def test_executors_compact(spark, s3):
     lake, cells = ndlake.open(s3), np.random.default_rng(0).random((8, 2000))
     for step in range(4):

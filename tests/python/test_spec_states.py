@@ -45,8 +45,11 @@ def note_in(attributes, name):
 def holds(note, stored):
     if not isinstance(stored, np.ndarray):
         return note.get("of") == zlib.crc32(json.dumps(stored, sort_keys=True).encode())
-    covered = stored.tobytes() if stored.size <= 16384 else b""
-    return stored.dtype != object and note.get("of") == zlib.crc32(covered, stored.size % 2**32)
+    covered = stored.tobytes()
+    if stored.dtype == object:
+        texts = [text.encode() if isinstance(text, str) else text for text in stored.ravel()]
+        covered = b"".join(len(text).to_bytes(4, "little") + text for text in texts)
+    return note.get("of") == zlib.crc32(covered if stored.size <= 16384 else b"", stored.size % 2**32)
 
 
 def empty_dict(kind):

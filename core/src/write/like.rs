@@ -63,8 +63,8 @@ impl Transaction {
         self.copy_from(&namesake, name)?;
         self.unused_like = None;
         let conventions = self.lake.options().conventions;
-        let (attributes, dims, tolerance) =
-            own.map_or_else(Default::default, |own| (conventions.inherited(&own, dtype), own.dims, own.tolerance));
+        let (attributes, dims, tolerance) = own
+            .map_or_else(Default::default, |own| (conventions.inherited(&own, dtype, shape), own.dims, own.tolerance));
         let dims = if dims.len() == shape.len() { dims } else { Vec::new() };
         Ok(Some(TensorSpec { attributes, dims, tolerance, ..namesake.spec().clone() }))
     }

@@ -36,7 +36,7 @@ fn describe(
 ) -> Result<TensorSpec> {
     let kept_fill = old.filter(|old| is_dense && old.dtype == dtype).map(|old| old.fill.clone());
     let inherited = |old: &TensorSpec| {
-        let mut attributes = conventions.inherited(old, dtype);
+        let mut attributes = conventions.inherited(old, dtype, &shape);
         attributes.retain(|key, _| !(is_dense && key == SPARSE_KIND));
         attributes
     };

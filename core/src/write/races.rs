@@ -107,10 +107,10 @@ pub(super) fn check_merge(base: &Snapshot, source: &Snapshot, head: &Snapshot) -
     check(&mut base.clone(), merged, head, edits_between(Some(base), head)?)
 }
 
-/// Refuses to bring back a tensor or a group of `old` if it depends on something else that has changed since.
+/// Refuses to bring back a tensor or a group of `old` if it depends on something else that has changed since, or the reverse.
 pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Result<()> {
-    let mut outside = edits_between(Some(old), head)?;
-    outside.retain(|edit| !is_within(&edit.name, name));
+    let (inside, outside): (Vec<_>, Vec<_>) =
+        edits_between(Some(old), head)?.into_iter().partition(|edit| is_within(&edit.name, name));
     if outside.is_empty() {
         return Ok(());
     }
@@ -118,7 +118,12 @@ pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Resu
     restored.extend(old.tensors_within(name)?);
     let created = |(name, spec)| Edit { name, before: None, after: Some(spec), wrote_cells: true };
     let ours = Side { catalog: &mut old.clone(), edits: restored.into_iter().map(created).collect() };
-    check(&mut old.clone(), ours, head, outside)
+    check(&mut old.clone(), ours, head, outside.clone())?;
+
+    // What has been written outside since then must not lose the labels that it has at the head.
+    let undone = |edit: Edit| Edit { before: edit.after, after: edit.before, ..edit };
+    let ours = Side { catalog: &mut old.clone(), edits: inside.into_iter().map(undone).collect() };
+    check(&mut head.clone(), ours, head, outside)
 }
 
 impl Transaction {

@@ -1,6 +1,6 @@
 //! Reading a tensor as a transaction has it so far.
 
-use ndlake_array::{Region, Result, Selection};
+use ndlake_array::{Cells, Region, Result, Selection, fail};
 
 use super::encode::Encoder;
 use super::transaction::Transaction;
@@ -28,6 +28,18 @@ impl Transaction {
         let output = Collected::new(selection, &spec)?;
         self.visit(name, selection, |region, chunk| output.add(region, &chunk))?;
         Ok(output.finish())
+    }
+
+    /// Gives `sink` the cells that a sparse tensor stores, with the changes so far, in no order and from any thread.
+    pub fn stream_cells(&mut self, name: &str, sink: impl Fn(&Cells) + Sync) -> Result<()> {
+        let all = Selection::all(&self.spec(name)?.shape);
+        self.visit(name, &all, |_, chunk| match chunk {
+            Chunk::Sparse(cells) => {
+                sink(&cells);
+                Ok(())
+            }
+            _ => fail!(Invalid, "tensor {name:?} is dense, and so lists no cells"),
+        })
     }
 
     /// The box of each stored chunk or row, with the changes so far.

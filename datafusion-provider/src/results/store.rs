@@ -53,7 +53,10 @@ pub async fn store(query: DataFrame, tx: Transaction, name: &str, options: &Writ
     let has_labels = fields.iter().rev().skip(1).any(|dim| !dim.data_type().is_integer());
     let (old, dtype) = (tx.find(name)?, fields.last().and_then(|value| DType::from_arrow(value.data_type())));
     if let (Some(old), Some(given), Some(dtype)) = (&old, &mut options.attributes, dtype) {
-        *given = ndlake_core::overlaid(tx.lake().options().conventions.inherited(old, dtype), std::mem::take(given));
+        *given = ndlake_core::overlaid(
+            tx.lake().options().conventions.inherited(old, dtype, &old.shape),
+            std::mem::take(given),
+        );
     }
     if let Some(old) = old.filter(|old| old.shape.len() + 1 == fields.len() && !has_labels) {
         if options.layout == LayoutChoice::Auto && options.axis_order.is_none() && !old.layout.is_sparse() {

@@ -168,7 +168,7 @@ impl Coding {
 
     fn unwritten_in(&self, attributes: &Attributes) -> Option<Scalar> {
         let applies = attributes.contains_key(DEFAULT_FILL_NOTE) && !attributes.contains_key("_FillValue");
-        self.as_cell(default_fill(self.dtype).filter(|_| applies && self.read_as == self.dtype)?)
+        self.as_cell(default_fill(self.dtype).filter(|_| applies)?)
     }
 
     /// All numbers that are read as missing.

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use ndlake_core::{Attributes, TensorSpec, overlaid};
+use ndlake_core::{Attributes, DType, TensorSpec, overlaid};
 use serde_json::Value as Json;
 
 use super::coding::{Coding, DEFAULT_FILL_NOTE};
-use super::keys::{ENUM, FLAGS, PACKING, UNITS, VALIDITY, numbers, text};
+use super::keys::{ENUM, FLAGS, PACKING, UNITS, numbers, text};
 use super::time::Time;
 use super::value::Value;
 
@@ -94,18 +94,21 @@ pub(crate) fn changes(old: &Attributes, new: &Attributes) -> Vec<Change> {
     keys.map(change).filter(|change| change.old != change.new).collect()
 }
 
-/// The attributes of decoded values once they are packed like a stored variable: its packing, and whatever else of
-/// their meaning `own` leaves unsaid. `None` if `own` shows that the values are still packed.
-pub fn as_stored(stored: &Attributes, own: &Attributes) -> Option<Attributes> {
+/// The attributes of decoded values once they are packed like a stored variable: its packing, and the units that `own`
+/// leaves unsaid. `None` if `own` shows that the values are still packed.
+///
+/// A valid range is in packed numbers, so it is converted if the values say how they were packed before.
+pub fn as_stored(stored: &TensorSpec, own: &Attributes, earlier: Option<(DType, Attributes)>) -> Option<Attributes> {
     if PACKING.iter().any(|key| own.contains_key(*key)) {
         return None;
     }
-    let has_own_range = VALIDITY.iter().any(|key| own.contains_key(*key));
-    let validity = VALIDITY.iter().filter(|_| !has_own_range);
-    let keys = Vec::from_iter(PACKING.iter().chain(&UNITS).chain(validity).chain(&[ENUM, DEFAULT_FILL_NOTE]).copied());
-    let mut inherited = stored.clone();
+    let keys = Vec::from_iter(PACKING.iter().chain(&UNITS).chain(&[ENUM, DEFAULT_FILL_NOTE]).copied());
+    let mut inherited = stored.attributes.clone();
     inherited.retain(|key, _| keys.contains(&key.strip_prefix("_dtype:").unwrap_or(key)));
     let mut attributes = overlaid(inherited, own.clone());
+    if let Some((dtype, packing)) = earlier {
+        Coding::of(stored).restate_valid_range(&Coding::new(dtype, &overlaid(own.clone(), packing)), &mut attributes);
+    }
     if Time::of_attributes(&attributes).is_some_and(|time| time.calendar.is_some()) {
         // Dates stay as they come, and are converted when they are joined.
         attributes.retain(|key, _| own.contains_key(key) || UNITS.contains(&key.as_str()));

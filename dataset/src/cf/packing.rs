@@ -1,8 +1,10 @@
 //! Packing numbers, which rounds them to the stored precision.
 
-use ndlake_core::{DType, Kind, Result, Scalar, fail};
+use ndlake_core::{Attributes, DType, Kind, Result, Scalar, fail};
 
 use super::coding::Coding;
+use super::keys::VALIDITY;
+use super::value::Value;
 
 /// How many numbers are converted at once.
 const BLOCK: usize = 4096;
@@ -37,6 +39,32 @@ impl Coding {
             }
         }
         Ok(cells)
+    }
+
+    /// Sets in `attributes` the limits of these cells that say of values what the valid range of `other` does.
+    pub(super) fn restate_valid_range(&self, other: &Coding, attributes: &mut Attributes) {
+        if other.valid == [None; 2] || (self.read_as, self.scaling) == (other.read_as, other.scaling) || other.is_date()
+        {
+            return;
+        }
+        let [low, high] = other.valid;
+        let repacked = |limit: f64| {
+            let value = other.scaling.map_or(limit, |scaling| scaling.unpack(limit));
+            self.scaling.map_or(value, |scaling| scaling.pack(value))
+        };
+        let mut limits =
+            [low.map_or(f64::NEG_INFINITY, Scalar::to_f64), high.map_or(f64::INFINITY, Scalar::to_f64)].map(repacked);
+        limits.sort_by(f64::total_cmp);
+        attributes.retain(|key, _| !VALIDITY.contains(&key.as_str()));
+        for (key, limit) in ["valid_min", "valid_max"].into_iter().zip(limits) {
+            let limit = if self.dtype.kind() == Kind::Float { limit } else { limit.round_ties_even() };
+            // A limit beyond the dtype's range excludes no cell.
+            if let Ok(typed) = self.attribute_of(&[Value::of(Scalar::Float(limit))])
+                && limit.is_finite()
+            {
+                typed.put(attributes, key);
+            }
+        }
     }
 
     /// The least integer that a cell holds, and one more than the greatest.

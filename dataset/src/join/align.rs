@@ -1,9 +1,9 @@
 //! The labels that a write brings either agree with the stored ones, are put in their order, or are refused.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use ndlake_core::{Region, Result, fail};
+use ndlake_core::{DType, Region, Result, Scalar, fail};
 
 use super::arrival::Arrival;
 use super::new_variable::IfStored;
@@ -21,6 +21,12 @@ pub(super) type Replaced = BTreeSet<String>;
 /// Takes these steps of a dimension in all new variables that have it.
 pub(super) fn take_all(arrivals: &mut [Arrival<'_>], dimension: &Dimension, len: u64, steps: &[u64]) -> Result<()> {
     arrivals.iter_mut().try_for_each(|new| new.take_along(dimension, len, steps).map_err(about(new.name())))
+}
+
+/// Each number rounded to float32.
+fn singles(labels: &[Value]) -> Vec<Value> {
+    let single = |number: Scalar| Value::of(Scalar::Float((number.to_f64() as f32).into()));
+    labels.iter().map(|&label| label.number().map_or(label, single)).collect()
 }
 
 impl Join<'_> {
@@ -44,7 +50,12 @@ impl Join<'_> {
         steps: Range<u64>,
     ) -> Result<()> {
         let labels = self.new_labels(&arrivals[index], stored).map_err(about(&stored.name))?;
-        let Some(order) = order_like(&self.stored_labels(stored, steps)?, &labels) else {
+        let known = self.stored_labels(stored, steps)?;
+        // One grid may have been saved in both precisions.
+        let has_singles = [stored, &arrivals[index].variable].iter().any(|side| side.spec.dtype == DType::Float32);
+        let as_singles =
+            || order_like(&singles(&known), &singles(&labels)).filter(|_| has_singles && !stored.coding().is_time());
+        let Some(order) = order_like(&known, &labels).or_else(as_singles) else {
             fail!(
                 Invalid,
                 "the labels of the coordinate {:?} differ from the stored ones, so the new cells would be misaligned; regrid them, or write them to another group",
@@ -82,7 +93,11 @@ impl Join<'_> {
             if self.is_relied_on(new, &stored, replaced) {
                 let is_namesake = stored.name == new.name();
                 self.order_like_stored(arrivals, index, &stored, 0..stored.spec.shape[0])?;
-                arrivals[index].is_settled = is_namesake;
+                arrivals[index].is_settled = true;
+                if !is_namesake {
+                    // The group goes on with the coordinate further up, and gets no copy of it.
+                    arrivals[index].if_stored = IfStored::Refer;
+                }
             }
         }
         Ok(())
@@ -112,7 +127,8 @@ impl Join<'_> {
             new.is_settled = agrees.map_err(about(&stored.name))?;
             // A template's labels may be written later, part by part.
             let is_part = region.extent != stored.spec.shape;
-            if !new.is_settled && !(is_part && self.agrees(&ordered, &stored, &region, true)?) {
+            let is_taken = new.is_settled || is_part && self.agrees(&ordered, &stored, &region, true)?;
+            if !is_taken {
                 fail!(
                     Invalid,
                     "the values of {:?} differ from the stored ones, so the variables that it describes would be misaligned; regrid the new ones, or write them to another group",
@@ -123,25 +139,40 @@ impl Join<'_> {
         Ok(())
     }
 
-    /// Refuses a variable that has another number of steps than those that stay beside it. Without a coordinate, a
+    /// Refuses variables that have another number of steps than those that stay beside them. Without a coordinate, a
     /// name may stand for several lengths, unless `is_strict`.
-    pub fn check_sizes(&self, new: &Arrival<'_>, replaced: &Replaced, is_strict: bool, but: &[usize]) -> Result<()> {
-        let variable = &new.variable;
-        let Some(shape) = new.cells.stated_shape().filter(|_| !variable.spec.dims.is_empty()) else { return Ok(()) };
-        let is_neighbour = |stored: &&Variable| {
-            stored.group() == variable.group() && !stored.spec.dims.is_empty() && !replaced.contains(&stored.name)
-        };
-        for stored in self.before.variables().filter(is_neighbour) {
-            for axis in (0..shape.len()).filter(|axis| !but.contains(axis)) {
-                let dim = variable.dimensions[axis].name();
-                let is_labelled = [stored, variable].iter().any(|side| side.role == Role::Coordinate);
-                let mut lengths = stored.axes_named(dim).into_iter().map(|other| stored.spec.shape[other]);
-                if let Some(len) = lengths.find(|&len| len != shape[axis]).filter(|_| is_strict || is_labelled) {
+    pub fn check_sizes<'a>(
+        &self,
+        arrivals: impl Iterator<Item = &'a Arrival<'a>>,
+        replaced: &Replaced,
+        is_strict: bool,
+    ) -> Result<()> {
+        // By group and dimension, a variable of each length. A coordinate goes before the others.
+        let mut known = BTreeMap::<(&str, &str), BTreeMap<u64, &Variable>>::new();
+        for stored in
+            self.before.variables().filter(|stored| !stored.spec.dims.is_empty() && !replaced.contains(&stored.name))
+        {
+            for (dimension, &len) in stored.dimensions.iter().zip(&stored.spec.shape) {
+                let first = known.entry((stored.group(), dimension.name())).or_default().entry(len).or_insert(stored);
+                if stored.role == Role::Coordinate {
+                    *first = stored;
+                }
+            }
+        }
+        for new in arrivals.filter(|new| !new.variable.spec.dims.is_empty() && new.cells.stated_shape().is_some()) {
+            let variable = &new.variable;
+            for (dimension, &len) in variable.dimensions.iter().zip(&variable.spec.shape) {
+                let clashes = |(other, stored): &(&u64, &&Variable)| {
+                    **other != len && (is_strict || [stored.role, variable.role].contains(&Role::Coordinate))
+                };
+                if let Some((other, stored)) =
+                    known.get(&(variable.group(), dimension.name())).into_iter().flatten().find(clashes)
+                {
                     fail!(
                         Invalid,
-                        "{:?} has {} steps of {dim:?}, and the stored {:?} {len}; write it to another group, or replace this one",
+                        "{:?} has {len} steps of {:?}, and the stored {:?} {other}; write it to another group, or replace this one",
                         variable.name,
-                        shape[axis],
+                        dimension.name(),
                         stored.name
                     );
                 }

@@ -216,6 +216,28 @@ fn add_step_axes(tx: &Transaction, arrivals: &mut [Arrival<'_>], step: OneStep<'
     relate(arrivals)
 }
 
+/// A new coordinate stands for the one further up, if that is the one which the group's stored variables have.
+fn adopt_inherited_names(tx: &Transaction, arrivals: &mut [Arrival<'_>]) -> Result<()> {
+    let mut has_changed = false;
+    for index in 0..arrivals.len() {
+        let Arrival { variable, if_stored, .. } = &arrivals[index];
+        if variable.role != Role::Coordinate || matches!(if_stored, IfStored::Replace | IfStored::Force) {
+            continue;
+        }
+        let dimension = Dimension::find(tx, variable.group(), variable.dimensions[0].name())?;
+        let Some(name) = dimension.coordinate().filter(|name| arrivals.iter().all(|new| new.name() != *name)) else {
+            continue;
+        };
+        let group = Group::open(tx, variable.group())?;
+        let is_inside = |member: &Variable| path::is_in(&member.name, variable.group());
+        if dimension.home() != variable.dimensions[0].home() && group.members(&dimension).any(is_inside) {
+            arrivals[index].variable.name = name.to_owned();
+            has_changed = true;
+        }
+    }
+    if has_changed { relate(arrivals) } else { Ok(()) }
+}
+
 /// The variables as they come. One that joins a stored variable, and does not name its axes, has that one's.
 pub(super) fn arrive<'a>(
     tx: &Transaction,
@@ -243,5 +265,6 @@ pub(super) fn arrive<'a>(
     }
     relate(&mut arrivals)?;
     add_step_axes(tx, &mut arrivals, step)?;
+    adopt_inherited_names(tx, &mut arrivals)?;
     Ok(arrivals)
 }

@@ -107,7 +107,9 @@ impl Combine {
         };
         let arrivals = arrive(tx, variables, step)?;
         let stored = Group::around(tx, arrivals.iter().map(|new| (new.name(), &new.variable.spec.dims[..])))?;
-        let stays = |name: &str| !arrivals.iter().any(|new| new.name() == name && new.if_stored != IfStored::Keep);
+        let written = arrivals.iter().filter(|new| new.if_stored != IfStored::Keep);
+        let written = BTreeSet::from_iter(written.map(|new| new.name()));
+        let stays = |name: &str| !written.contains(name);
         let staying =
             stored.variables().filter(|old| old.role == Role::Data && (self.growing().is_some() || stays(&old.name)));
         let relied_on = BTreeSet::from_iter(stored.describing(staying).into_iter().map(|old| old.name()));

@@ -6,6 +6,8 @@ mod arranged;
 mod arrival;
 mod categories;
 mod combine;
+mod growth;
+mod lengthen;
 mod new_variable;
 mod pair;
 mod parts;

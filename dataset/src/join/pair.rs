@@ -1,6 +1,7 @@
 //! A new variable beside the stored one: whether its cells mean the same there.
 
-use ndlake_core::{Attributes, DType, Region, Result, fail, slabs};
+use ndlake_core::{Array, Attributes, Cells, DType, Region, Result, Source, fail, slabs};
+use parking_lot::Mutex;
 
 use super::arrival::Arrival;
 use super::state::Join;
@@ -82,7 +83,55 @@ fn sort_edges(values: &mut [Value], edges: u64) {
     }
 }
 
+/// Whether a stored value is the new one, or that one rounded to a tolerance.
+fn is_near(stored: Value, new: Value, tolerance: Option<f64>) -> bool {
+    let distance = || Some((stored.number()?.to_f64() - new.number()?.to_f64()).abs());
+    stored == new || tolerance.is_some_and(|tolerance| distance().is_some_and(|distance| distance <= tolerance))
+}
+
+/// A digest of the cells other than `fill` that does not depend on their order.
+fn digest(cells: &Cells, fill: &[u8]) -> u128 {
+    let of_cell = |(point, value): (&[u64], &[u8])| {
+        let mut hasher = blake3::Hasher::new();
+        for at in point {
+            hasher.update(&at.to_le_bytes());
+        }
+        let hash = hasher.update(value).finalize();
+        u128::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
+    };
+    cells.iter().filter(|(_, value)| *value != fill).map(of_cell).fold(0, u128::wrapping_add)
+}
+
 impl Join<'_> {
+    /// Whether a sparse variable has the cells of the stored one.
+    fn has_cells_of(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<bool> {
+        let (spec, source) = (&stored.spec, new.cells.source());
+        Pair::new(new, stored.clone())?;
+        if source.dtype() != spec.dtype || source.shape().is_some_and(|shape| shape != spec.shape) {
+            return Ok(false);
+        }
+        let sums = [Mutex::new(0u128), Mutex::new(0)];
+        let add = |side: usize, cells: &Cells| {
+            let (digest, mut sum) = (digest(cells, &spec.fill), sums[side].lock());
+            *sum = sum.wrapping_add(digest);
+        };
+        let stream = |side: usize, source: Source<'_>| {
+            source.stream(&spec.fill, &mut |cells| {
+                add(side, cells);
+                Ok(())
+            })
+        };
+        stream(0, source)?;
+        if spec.layout.is_sparse() {
+            self.tx.stream_cells(&stored.name, |cells| add(1, cells))?;
+        } else {
+            let cells = self.tx.read(&stored.name, &Region::whole(&spec.shape))?;
+            stream(1, Source::Dense(&Array::new(spec.dtype, &spec.shape, cells)?))?;
+        }
+        let [new_sum, stored_sum] = sums.map(Mutex::into_inner);
+        Ok(new_sum == stored_sum)
+    }
+
     /// Whether a new variable has the values of a box of the stored one. With `takes_unset`, a part of the box that
     /// has only the fill value so far agrees with anything.
     pub fn agrees(&mut self, new: &Arrival<'_>, stored: &Variable, region: &Region, takes_unset: bool) -> Result<bool> {
@@ -97,7 +146,9 @@ impl Join<'_> {
             let mut theirs = new.values(&slab)?;
             sort_edges(&mut ours, edges);
             sort_edges(&mut theirs, edges);
-            if ours != theirs && !(takes_unset && ours.iter().all(|value| unset.contains(value))) {
+            let agree = ours.iter().zip(&theirs).all(|(&own, &other)| is_near(own, other, stored.spec.tolerance));
+            let is_unset = takes_unset && ours.iter().all(|value| unset.contains(value));
+            if !agree && !is_unset {
                 return Ok(false);
             }
         }
@@ -106,10 +157,14 @@ impl Join<'_> {
 
     /// Refuses a variable without the joined dimension that differs from the stored one.
     pub fn check_repeated(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<()> {
-        if !self.agrees(new, stored, &Region::whole(&stored.spec.shape), false)? {
+        let is_same = match new.is_dense() {
+            true => self.agrees(new, stored, &Region::whole(&stored.spec.shape), false)?,
+            false => self.has_cells_of(new, stored)?,
+        };
+        if !is_same {
             fail!(
                 Invalid,
-                "its values differ from the stored ones, so the new cells would be misaligned; regrid them first"
+                "its values differ from the stored ones, so the new cells would be misaligned; make them alike, or leave it out"
             );
         }
         Ok(())

@@ -69,7 +69,7 @@ pub fn set_cells(tx: &mut Transaction, variables: &[NewVariable<'_>]) -> Result<
         let mut arrivals = arrive(tx, variables, OneStep::No)?;
         let mut join = Join::new(tx, &arrivals, false)?;
         join.order_axes(&mut arrivals)?;
-        join.align_coordinates(&mut arrivals, &Replaced::new(), |new| is_written(new))?;
+        join.align_coordinates(&mut arrivals, &Replaced::new(), is_written)?;
         for new in arrivals.iter().filter(|new| is_written(new)) {
             match join.pair(new)?.new.cells.source() {
                 Source::Sparse(cells) => join.tx.set_cells(new.name(), cells)?,

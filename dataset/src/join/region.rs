@@ -10,8 +10,9 @@ use super::new_variable::{IfStored, Joined, NewVariable};
 use super::pair::Pair;
 use super::state::{Join, about};
 use super::{table, whole};
-use crate::dimension::Dimension;
-use crate::labels::{Place, places};
+use crate::cf::Value;
+use crate::dimension::{Dimension, table_labels};
+use crate::labels::{Labels, Place, places};
 use crate::variable::{Role, Variable};
 
 /// The steps of one dimension that a region covers.
@@ -74,31 +75,41 @@ impl Windows<'_> {
     }
 }
 
-impl Join<'_> {
-    /// The first of the stored steps that have the labels of a new coordinate, in whichever order.
-    fn find_run(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<u64> {
-        let known = self.stored_labels(stored, 0..stored.spec.shape[0])?;
-        let labels = self.new_labels(new, stored)?;
-        let step = |place| if let Place::At(step) = place { Some(step) } else { None };
-        let starts = match places(&known, &labels).into_iter().map(step).collect::<Option<Vec<_>>>() {
-            Some(mut steps) => {
-                steps.sort_unstable();
-                let is_run = steps.windows(2).all(|pair| pair[0] + 1 == pair[1]);
-                Vec::from_iter(is_run.then(|| steps.first().copied().unwrap_or(0)))
-            }
-            None => (0..known.len())
-                .filter(|&start| known[start..].starts_with(&labels))
-                .map(|start| start as u64)
-                .collect(),
-        };
-        match starts[..] {
-            [start] => Ok(start),
-            _ => fail!(
-                Invalid,
-                "the new labels must be one run of the stored ones, and occur {} times; an upsert takes any labels",
-                starts.len()
-            ),
+/// The first of the adjacent steps that have `labels`, in whichever order.
+fn start_of_run(known: &[Value], labels: &[Value]) -> Result<u64> {
+    let step = |place| if let Place::At(step) = place { Some(step) } else { None };
+    let starts = match places(known, labels).into_iter().map(step).collect::<Option<Vec<_>>>() {
+        Some(mut steps) => {
+            steps.sort_unstable();
+            let is_run = steps.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+            Vec::from_iter(is_run.then(|| steps.first().copied().unwrap_or(0)))
         }
+        None => (0..known.len() as u64).filter(|&start| known[start as usize..].starts_with(labels)).collect(),
+    };
+    match starts[..] {
+        [start] => Ok(start),
+        _ => fail!(
+            Invalid,
+            "the new labels must be one run of the stored ones, and occur {} times; an upsert takes any labels",
+            starts.len()
+        ),
+    }
+}
+
+/// The steps of `dim` that have the labels of a table, if both it and the stored one have labels there.
+fn window_of_table(tx: &Transaction, table: &Variable, dim: &str) -> Result<Option<Window>> {
+    let (&[axis], Some(stored)) = (&table.axes_named(dim)[..], tx.find(&table.name)?) else { return Ok(None) };
+    let (Some(known), Some(labels)) = (table_labels(&stored, axis), table_labels(&table.spec, axis)) else {
+        return Ok(None);
+    };
+    let start = start_of_run(&Labels::of_texts(&known).values, &Labels::of_texts(&labels).values)? as i64;
+    Ok(Some(Window::Slice(Some(start), Some(start + labels.len() as i64))))
+}
+
+impl Join<'_> {
+    /// The first of the stored steps that have the labels of a new coordinate.
+    fn find_run(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<u64> {
+        start_of_run(&self.stored_labels(stored, 0..stored.spec.shape[0])?, &self.new_labels(new, stored)?)
     }
 
     /// Finds the steps of each new coordinate of the region, and puts the new variables in their order.
@@ -189,6 +200,11 @@ pub fn overwrite(tx: &mut Transaction, variables: &[NewVariable<'_>], windows: &
 /// [`overwrite`] for the steps of `dim` that have the labels of the coordinate among `variables`, which may be a scalar.
 pub fn back_fill(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) -> Result<Joined> {
     let arrivals = arrive(tx, variables, OneStep::IfScalar(dim))?;
+    if let [table] = &arrivals[..]
+        && let Some(window) = window_of_table(tx, &table.variable, dim).map_err(about(table.name()))?
+    {
+        return tx.as_one(|tx| overwrite_arrivals(tx, arrivals, &[(dim.to_owned(), window)]));
+    }
     let is_coordinate =
         |new: &&Arrival<'_>| new.variable.role == Role::Coordinate && new.variable.dimensions[0].name() == dim;
     let Some(coordinate) = arrivals.iter().find(is_coordinate) else {

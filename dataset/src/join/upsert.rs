@@ -2,12 +2,14 @@
 
 use ndlake_core::{Conflict, Error, Region, Result, Transaction, fail};
 
-use super::append::{Growth, Together};
 use super::arrival::{Arrival, OneStep};
+use super::growth::{Growth, Together};
 use super::new_variable::{Joined, NewVariable};
 use super::pair::Pair;
 use super::state::{Join, about};
-use crate::labels::{Place, places, runs};
+use crate::cf::Value;
+use crate::dimension::table_labels;
+use crate::labels::{Labels, Place, places, runs};
 
 /// Where the steps of one new coordinate go.
 struct Plan {
@@ -20,16 +22,29 @@ struct Plan {
 
 impl Plan {
     fn of(join: &mut Join<'_>, coordinate: &Arrival<'_>) -> Result<Plan> {
-        let len = coordinate.variable.spec.shape[0];
         let stored = join.stored_coordinate(&coordinate.variable)?;
         let labels = join.new_labels(coordinate, stored.as_ref().unwrap_or(&coordinate.variable))?;
-        if places(&labels, &labels).contains(&Place::Ambiguous) {
+        let known = stored.map_or(Ok(Vec::new()), |stored| join.stored_labels(&stored, 0..stored.spec.shape[0]))?;
+        Plan::between(join, coordinate.name(), &known, &labels)
+    }
+
+    /// For a table that has labels of its own along the dimension.
+    fn of_table(growth: &Growth<'_, '_>) -> Result<Option<Plan>> {
+        let [table] = &growth.growing[..] else { return Ok(None) };
+        let axis = growth.along.axes(&table.variable)[0];
+        let Some(labels) = table_labels(&table.variable.spec, axis) else { return Ok(None) };
+        let stored = growth.join.before.get(table.name()).and_then(|stored| table_labels(&stored.spec, axis));
+        let [known, labels] = [stored.unwrap_or_default(), labels].map(|texts| Labels::of_texts(&texts).values);
+        Plan::between(&growth.join, table.name(), &known, &labels).map(Some).map_err(about(table.name()))
+    }
+
+    fn between(join: &Join<'_>, name: &str, known: &[Value], labels: &[Value]) -> Result<Plan> {
+        if places(labels, labels).contains(&Place::Ambiguous) {
             fail!(Invalid, "a new label is repeated or missing, so it names no one step");
         }
-        let known = stored.map_or(Ok(Vec::new()), |stored| join.stored_labels(&stored, 0..stored.spec.shape[0]))?;
         let mut found = Vec::new();
         let mut added = Vec::new();
-        for (step, place) in (0..).zip(places(&known, &labels)) {
+        for (step, place) in (0..).zip(places(known, labels)) {
             match place {
                 Place::At(target) => found.push((target, step)),
                 Place::Absent => added.push(step),
@@ -40,14 +55,14 @@ impl Plan {
         }
         if join.tx.is_repeat() && !found.is_empty() {
             let reason = "the other side changed the dataset, and this one overwrites some of its steps";
-            return Err(Error::Conflict(vec![Conflict::new(coordinate.name(), None, reason)]));
+            return Err(Error::Conflict(vec![Conflict::new(name, None, reason)]));
         }
         found.sort_unstable();
         let mut steps = found.iter().map(|(_, step)| *step);
         let targets = runs(found.iter().map(|(target, _)| *target));
         let overwritten =
             targets.into_iter().map(|run| (run.start, steps.by_ref().take((run.end - run.start) as usize).collect()));
-        Ok(Plan { len, overwritten: overwritten.collect(), added })
+        Ok(Plan { len: labels.len() as u64, overwritten: overwritten.collect(), added })
     }
 
     fn overwrite(&self, join: &mut Join<'_>, new: &Arrival<'_>, axes: &[usize]) -> Result<()> {
@@ -100,6 +115,10 @@ impl Plan {
 pub fn upsert(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) -> Result<Joined> {
     tx.as_one(|tx| {
         let mut growth = Growth::prepare(tx, variables, OneStep::IfScalar(dim), dim, Together::All)?;
+        if let Some(plan) = Plan::of_table(&growth)? {
+            plan.apply(&mut growth, 0, false)?;
+            return growth.finish();
+        }
         let mut plans = Vec::new();
         for index in growth.coordinates(dim)? {
             let coordinate = &growth.growing[index];
@@ -114,7 +133,7 @@ pub fn upsert(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) ->
             let (coordinate, plan) = own.unwrap_or(&plans[0]);
             plan.apply(&mut growth, index, coordinate.name == variable.name).map_err(about(&variable.name))?;
         }
-        growth.check_lengths(Together::All)?;
+        growth.check_lengths()?;
         for (coordinate, plan) in &plans {
             if !plan.added.is_empty() && !coordinate.spec.dtype.is_text() {
                 growth.sort_in(&coordinate.name)?;

@@ -35,7 +35,9 @@ impl Join<'_> {
     fn attributes_over(&self, new: &Arrival<'_>, old: Option<&Variable>) -> Option<Attributes> {
         let own = new.options().attributes;
         let conventions = self.tx.lake().options().conventions;
-        let mut kept = old.map(|old| conventions.inherited(&old.spec, new.variable.spec.dtype)).unwrap_or_default();
+        let mut kept = old
+            .map(|old| conventions.inherited(&old.spec, new.variable.spec.dtype, &new.variable.spec.shape))
+            .unwrap_or_default();
         match (&own, new.if_stored) {
             (None, _) if new.added_attributes.is_empty() => return None,
             (None, _) => {}
@@ -44,7 +46,9 @@ impl Join<'_> {
                 kept = overlaid(labels.clone(), kept);
             }
             (_, IfStored::Update) => {
-                kept.retain(|key, _| !cf::PACKING.contains(&key.as_str()) && !key.starts_with("_ndlake:"));
+                kept.retain(|key, _| {
+                    !cf::PACKING.iter().chain(&cf::RANGES).any(|own| own == key) && !key.starts_with("_ndlake:")
+                });
             }
             _ => kept.clear(),
         }
@@ -122,12 +126,9 @@ pub fn write(tx: &mut Transaction, variables: &[NewVariable<'_>], leaving: &BTre
         let mut replaced = replacing(&arrivals);
         replaced.extend(leaving.iter().cloned());
         join.order_axes(&mut arrivals)?;
-        for new in arrivals.iter().filter(is_checked) {
-            match new.if_stored {
-                IfStored::Replace => join.check_sizes(new, &replaced, false, &[])?,
-                _ => join.check_sizes(new, leaving, true, &[])?,
-            }
-        }
+        let checked = arrivals.iter().filter(is_checked);
+        join.check_sizes(checked.clone().filter(|new| new.if_stored == IfStored::Replace), &replaced, false)?;
+        join.check_sizes(checked.filter(|new| new.if_stored != IfStored::Replace), leaving, true)?;
         join.align_coordinates(&mut arrivals, &replaced, |_| false)?;
         join.check_descriptions(&mut arrivals, &replaced, |_, stored| Some(Region::whole(&stored.spec.shape)))?;
         join.put_whole(&arrivals)?;

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use hdf5_metno_sys::h5d::{H5D_fill_value_t, H5Dget_create_plist, H5Dget_space, H5Dget_type};
+use hdf5_metno_sys::h5d::{H5Dget_space, H5Dget_type};
 use hdf5_metno_sys::h5o::H5Oopen;
-use hdf5_metno_sys::h5p::H5Pfill_value_defined;
 use hdf5_metno_sys::h5s::{H5S_class_t, H5Sget_simple_extent_type};
 use ndlake_core::{Attributes, DType, Files, Region, Result, TypedAttribute, slabs};
 
@@ -69,13 +68,6 @@ fn is_netcdf(file: &OpenFile, objects: &[Object]) -> Result<bool> {
         }
     }
     Ok(false)
-}
-
-fn has_fill_value(dataset: &Id) -> Result<bool> {
-    let creation = h5_id!(H5Dget_create_plist(dataset.0))?;
-    let mut status = H5D_fill_value_t::H5D_FILL_VALUE_UNDEFINED;
-    h5!(H5Pfill_value_defined(creation.0, &raw mut status))?;
-    Ok(status == H5D_fill_value_t::H5D_FILL_VALUE_USER_DEFINED)
 }
 
 fn remove(attributes: &mut Attributes, keys: &[&str]) {
@@ -266,7 +258,6 @@ impl Importer {
                     attributes,
                     chunks,
                     is_characters,
-                    is_filled: has_fill_value(&opened)?,
                     source: Box::new(dataset),
                 });
             } else {

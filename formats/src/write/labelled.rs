@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ndlake_core::{Attributes, DenseSource, Result, Slice};
-use ndlake_dataset::{Companion, Part, Role};
+use ndlake_dataset::{Companion, Part, Role, attributes_of_part};
 
 use crate::input::join;
 
@@ -43,10 +43,16 @@ pub(super) fn with_companions(slices: &[(String, Slice)]) -> Result<Vec<(String,
     Ok(all)
 }
 
+/// The group around a slice that is exported alone. Its attributes say where the data is from, and which dimension grows.
+pub(super) fn group_of(exported: &str, slice: &Slice) -> Result<(String, Attributes)> {
+    let attributes = slice.tensor().snapshot()?.group_attributes(split(slice.tensor().name()).0)?;
+    Ok((split(exported).0.to_owned(), attributes))
+}
+
 /// The attributes of one of the slices. The label of a step that it is cut down to is listed among its `coordinates`.
 pub(super) fn attributes_among(slice: &Slice, slices: &[(String, Slice)]) -> Attributes {
     let spec = slice.tensor().spec();
-    let mut attributes = spec.attributes.clone();
+    let mut attributes = attributes_of_part(slice);
     let is_dropped = |axis: &usize| !slice.selection().result_axes().contains(&Some(*axis));
     let is_scalar_label = |dim: &&String| {
         let is_it = |(name, other): &(String, Slice)| split(name).1 == *dim && other.shape().is_empty();

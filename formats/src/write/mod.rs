@@ -72,6 +72,11 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
         );
     }
     let labelled = ["zarr", "nc", "nc4"].contains(&format).then(|| labelled::with_companions(slices)).transpose()?;
+    let own_group = match (slices, groups, &labelled) {
+        ([(name, only)], [], Some(_)) => Some(labelled::group_of(name, only)?),
+        _ => None,
+    };
+    let groups = own_group.as_ref().map_or(groups, std::slice::from_ref);
     let slices = labelled.as_deref().unwrap_or(slices);
     let all: Vec<&Slice> = slices.iter().map(|(_, slice)| slice).collect();
     let only = match all[..] {

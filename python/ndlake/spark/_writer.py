@@ -19,7 +19,7 @@ from ndlake.spark._options import PARTITION_BYTES, numbers, open_lake
 def _is_decoded(tensor: Tensor, column: StructField) -> bool:
     """Whether floats in a column are the values that the tensor's cells stand for."""
     own = _cells.name_of(tensor.dtype)
-    found = _native.as_stored(own, tensor._native.attributes(), "{}", own)
+    found = _native.as_stored((own, tensor._native.attributes()), (own, "{}"), None)
     is_coded = found is not None and (found[1] or {"_FillValue", "missing_value"} & tensor.attrs.keys())
     is_variable = column.name == tensor.name.rpartition("/")[2] and column.name != "value"
     return bool(is_coded) and (tensor.dtype.kind != "f" or is_variable)

@@ -69,38 +69,53 @@ def _has_cluster() -> bool:
     return _cells.is_instance(getattr(dask.base.get_scheduler(), "__self__", None), "distributed", "Client")
 
 
-def tasks(tx: Transaction, placed: Sequence[Placed]) -> list[Any]:
-    """Delayed receipts, of which no two touch one chunk. What cannot be left to workers is written now."""
+def _rechunked(tx: Transaction, placed: Placed) -> tuple[Any, list[list[int]]]:
+    """The array in blocks of which no two touch one chunk, and their edges in the tensor."""
+    grid = tx[placed.name].chunks or (1,) * placed.array.ndim
+    edges = [_edges(*axis) for axis in zip(placed.array.chunks, placed.origin, grid, strict=True)]
+    return placed.array.rechunk([tuple(np.diff(axis).tolist()) for axis in edges]), edges
+
+
+def tasks(tx: Transaction, placed: Sequence[Placed]) -> tuple[list[Any], list[Placed]]:
+    """Delayed receipts, of which no two touch one chunk, and the arrays that cannot be left to workers."""
+    import dask
+
+    delayed = []
+    local = []
+    for each in (each for each in placed if each.array.size):
+        if (description := tx._native.share(each.name)) is None:
+            local.append(each)
+            continue
+        for boxes, blocks in _batches(*_rechunked(tx, each)):
+            task = _Task(tx._handle, tx._branch, tx._base, each.name, description, list(boxes))
+            delayed.append(dask.delayed(task, name=f"ndlake-stage-{uuid.uuid4().hex}", traverse=False)(*blocks))
+    return delayed, local
+
+
+def _write_here(tx: Transaction, placed: Sequence[Placed]) -> None:
     import dask
     import dask.array
 
-    delayed, local = [], []
-    for name, array, origin in filter(lambda each: each.array.size, placed):
-        grid, description = tx[name].chunks or (1,) * array.ndim, tx._native.share(name)
-        edges = [_edges(*axis) for axis in zip(array.chunks, origin, grid, strict=True)]
-        array = array.rechunk([tuple(np.diff(axis).tolist()) for axis in edges])
-        if description is None:
-            local.append((array, tx[name], edges))
-            continue
+    arrays, all_edges = zip(*(_rechunked(tx, each) for each in placed), strict=True)
+    tensors = [tx[each.name] for each in placed]
+    if not _has_cluster():
+        regions = [tuple(slice(axis[0], axis[-1]) for axis in edges) for edges in all_edges]
+        dask.array.store(list(arrays), tensors, regions=regions, lock=False, scheduler="threads")
+        return
+    for array, tensor, edges in zip(dask.persist(*arrays), tensors, all_edges, strict=True):
         for boxes, blocks in _batches(array, edges):
-            task = _Task(tx._handle, tx._branch, tx._base, name, description, list(boxes))
-            delayed.append(dask.delayed(task, name=f"ndlake-stage-{uuid.uuid4().hex}", traverse=False)(*blocks))
-    if local and _has_cluster():
-        for array, (_, tensor, edges) in zip(dask.persist(*(each[0] for each in local)), local, strict=True):
-            for boxes, blocks in _batches(array, edges):
-                for box, block in zip(boxes, dask.compute(*blocks), strict=True):
-                    tensor[box] = block
-    elif local:
-        regions = [tuple(slice(axis[0], axis[-1]) for axis in edges) for *_, edges in local]
-        sources, targets, _ = map(list, zip(*local, strict=True))
-        dask.array.store(sources, targets, regions=regions, lock=False, scheduler="threads")
-    return delayed
+            for box, block in zip(boxes, dask.compute(*blocks), strict=True):
+                tensor[box] = block
 
 
 def write_blocks(tx: Transaction, placed: Sequence[Placed]) -> None:
     """One computation for all arrays, so that what they share is computed once."""
-    if placed:
-        import dask
+    if not placed:
+        return
+    import dask
 
-        for receipt in dask.compute(*tasks(tx, placed)):
-            tx.absorb(receipt)
+    delayed, local = tasks(tx, placed)
+    if local:
+        _write_here(tx, local)
+    for receipt in dask.compute(*delayed):
+        tx.absorb(receipt)

@@ -26,17 +26,21 @@ def _packed(name: str, variable: xr.Variable, dtype: np.dtype, attributes: str, 
 
 def _like_stored(name: str, variable: xr.Variable, stored: WritableTensor) -> xr.Variable | None:
     """None if its attributes show that it is still packed."""
+    encoding = variable.encoding
+    earlier = None
+    if encoding.get("dtype") is not None and np.dtype(encoding["dtype"]).kind in "iuf":
+        packing = {key: encoding[key] for key in PACKING if encoding.get(key) is not None}
+        earlier = (np.dtype(encoding["dtype"]).name, _attributes.to_json(packing))
     found = _native.as_stored(
-        _cells.name_of(stored.dtype),
-        stored._native.attributes(stored.name),
-        _attributes.to_json(variable.attrs),
-        _cells.name_of(variable.dtype),
+        (stored.dtype.name, stored._native.attributes(stored.name)),
+        (variable.dtype.name, _attributes.to_json(variable.attrs)),
+        earlier,
     )
     if found is None:
         return None
     attributes, packs = found
     notes = {key: note for key, note in json.loads(attributes).items() if key.startswith("_ndlake:")}
-    variable.attrs = notes | _attributes.from_json(attributes, revive=True) | variable.attrs
+    variable.attrs = _attributes.from_json(attributes, revive=True) | notes
     return _packed(name, variable, stored.dtype, attributes, rounds=False) if packs else variable
 
 

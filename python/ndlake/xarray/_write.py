@@ -95,10 +95,15 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
     return placed
 
 
-def _commit_receipts(lake: Lake, base: int, message: str, receipts: Sequence[bytes]) -> Version:
+def _commit_receipts(
+    lake: Lake, base: int, message: str, receipts: Sequence[bytes], computed: Sequence[tuple[str, Any, Sequence[int]]]
+) -> Version:
+    """`computed` has the cells that no worker could write, each with its tensor and its origin."""
     with lake.commit(message, base=base) as tx:
         for receipt in receipts:
             tx.absorb(receipt)
+        for name, cells, origin in computed:
+            tx[name][tuple(slice(low, low + length) for low, length in zip(origin, cells.shape, strict=True))] = cells
         return tx.commit()
 
 
@@ -106,9 +111,10 @@ def _later(lake: Lake, base: int, message: str, placed: Sequence[_blocks.Placed]
     import dask
 
     with lake.commit(base=base) as tx:
-        tasks = _blocks.tasks(tx, placed)
+        tasks, local = _blocks.tasks(tx, placed)
         tx.abort()
-    return dask.delayed(_commit_receipts)(dask.delayed(lake, traverse=False), base, message, tasks)
+    arrays = [tuple(each) for each in local]
+    return dask.delayed(_commit_receipts)(dask.delayed(lake, traverse=False), base, message, tasks, arrays)
 
 
 def write(

@@ -118,3 +118,24 @@ fn new_cells_conflict_with_a_new_meaning_but_not_with_a_description() {
         }
     }
 }
+
+#[test]
+fn a_lake_without_conventions_takes_any_attribute_or_dimension_to_matter() {
+    type Change = fn(&mut ndlake_core::Transaction) -> ndlake_core::Result<()>;
+    let titled: Change = |tx| tx.set_attributes("x", [("title".to_owned(), "a".into())].into_iter().collect());
+    let beside: Change = |tx| tx.write_at("y", &[0], &floats(&[1], [1.0]));
+    let apart: Change = |tx| tx.write("z", &floats(&[1], [1.0]), &chunked(&[1]));
+    for (rival, is_safe_anyway) in [(titled, false), (beside, false), (apart, true)] {
+        for has_conventions in [true, false] {
+            let place = TestLake::disk();
+            let lake = if has_conventions { place.open() } else { ndlake_core::Lake::open(&place.location).unwrap() };
+            let mut options = chunked(&[1]);
+            options.dims = Some(vec!["t".to_owned()]);
+            commit(&lake, |tx| ["x", "y"].iter().try_for_each(|name| tx.write(name, &floats(&[1], [0.0]), &options)));
+            let mut late = lake.begin().unwrap();
+            late.write_at("x", &[0], &floats(&[1], [2.0])).unwrap();
+            commit(&lake, rival);
+            assert_eq!(late.commit("").is_ok(), has_conventions || is_safe_anyway);
+        }
+    }
+}

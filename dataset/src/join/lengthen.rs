@@ -1,0 +1,129 @@
+//! Adding the steps of one new variable to the end of the stored one.
+
+use std::collections::HashSet;
+
+use ndlake_core::{Catalog, Conflict, Error, Region, Result, Source, Transaction, fail};
+
+use super::arrival::Arrival;
+use super::pair::Pair;
+use super::state::Join;
+use crate::cf::Value;
+use crate::dimension::table_labels;
+use crate::group::Group;
+use crate::labels::Labels;
+use crate::variable::{Role, Variable};
+
+/// [`Transaction::append`], unless the source lists cells that seem to be numbered for the whole tensor.
+fn append_cells(tx: &mut Transaction, name: &str, axis: usize, source: Source<'_>) -> Result<()> {
+    if let (Source::Sparse(cells), None) = (source, source.shape())
+        && axis < cells.rank()
+    {
+        let mut lowest = u64::MAX;
+        let searched = cells.stream(&mut |cells| {
+            lowest = cells.iter().fold(lowest, |lowest, (point, _)| lowest.min(point[axis]));
+            if lowest == 0 { Err(Error::Interrupted) } else { Ok(()) }
+        });
+        if lowest != 0 {
+            searched?;
+        }
+        if !matches!(lowest, 0 | u64::MAX) {
+            fail!(
+                Invalid,
+                "its cells begin at index {lowest}, which an append counts from the tensor's end; to keep their indices, resize the tensor and write with --update, or else give --shape"
+            );
+        }
+    }
+    tx.append(name, axis, source)
+}
+
+/// What is wrong with labels that follow the `known` ones, if anything.
+fn complaint(stored: &Variable, known: &[Value], added: &[Value]) -> Option<&'static str> {
+    let may_descend = known.len() > 1 || !stored.coding().is_date();
+    let is_ordered = |labels: &[Value]| {
+        labels.is_sorted_by(|a, b| a.is_below(*b)) || may_descend && labels.is_sorted_by(|a, b| b.is_below(*a))
+    };
+    let mut seen = HashSet::<Value>::from_iter(known.iter().copied());
+    if !added.iter().all(|label| seen.insert(*label)) {
+        return Some("repeats a label that it already has; an upsert or a region overwrites the steps that exist");
+    }
+    let have_order = added.iter().all(|label| !matches!(label, Value::Text(_)));
+    let breaks_order = have_order && is_ordered(known) && !is_ordered(&[known, added].concat());
+    breaks_order.then_some("is out of order now, since the new labels do not follow its last")
+}
+
+impl Join<'_> {
+    /// The labels that a variable held, or a table had along `axis`, when the work was begun for the first time.
+    fn labels_at_first(&self, name: &str, axis: usize) -> Result<Vec<Value>> {
+        let Some(mut base) = self.tx.first_base().cloned() else { return Ok(Vec::new()) };
+        let group = Group::of(&base, Vec::from_iter(base.find(name)?.map(|spec| (name.to_owned(), spec))))?;
+        Ok(match group.get(name) {
+            Some(variable) if variable.dimensions.len() == 1 => Labels::held_by(&mut base, variable, self.room)?.values,
+            Some(table) => Labels::of_texts(&table_labels(&table.spec, axis).unwrap_or_default()).values,
+            None => Vec::new(),
+        })
+    }
+
+    /// The stored and the new labels along an axis, if the variable has them itself and they fit the budget.
+    fn own_labels(&mut self, pair: &Pair<'_>, axis: usize) -> Result<Option<[Vec<Value>; 2]>> {
+        let Pair { new, stored, .. } = pair;
+        if let (Some(known), Some(added)) = (table_labels(&stored.spec, axis), table_labels(&new.variable.spec, axis)) {
+            // pandas numbers the rows of every table from 0.
+            let are_numbered = added.iter().zip(0..).all(|(label, number)| label.parse() == Ok(number));
+            return Ok((!are_numbered).then(|| [&known, &added].map(|texts| Labels::of_texts(texts).values)));
+        }
+        let is_bare_time = stored.spec.dims.is_empty() && stored.dimensions.len() == 1 && stored.coding().is_date();
+        let len = stored.spec.shape[axis];
+        let fits = self.room.check(len + new.variable.spec.shape[axis]).is_ok();
+        if !(stored.role == Role::Coordinate || is_bare_time) || new.is_deferred || !fits {
+            return Ok(None);
+        }
+        Ok(Some([self.stored_labels(stored, 0..len)?, self.new_labels(new, stored)?]))
+    }
+
+    /// A transaction that does its work again must not add a label that the winner of its race has added.
+    fn review_labels(&mut self, pair: &Pair<'_>, axis: usize, warns: bool) -> Result<()> {
+        if !warns && !self.tx.is_repeat() {
+            return Ok(());
+        }
+        let Some([known, added]) = self.own_labels(pair, axis)? else { return Ok(()) };
+        let name = &pair.stored.name;
+        if self.tx.is_repeat() {
+            let at_first = HashSet::<Value>::from_iter(self.labels_at_first(name, axis)?);
+            let won = HashSet::<&Value>::from_iter(known.iter().filter(|label| !at_first.contains(*label)));
+            if added.iter().any(|label| won.contains(label)) {
+                return Err(Error::Conflict(vec![Conflict::new(name, None, "both sides appended the same label")]));
+            }
+        }
+        let complaint = complaint(&pair.stored, &known, &added).filter(|_| warns);
+        self.outcome.warnings.extend(complaint.map(|complaint| format!("{name:?} {complaint}")));
+        Ok(())
+    }
+
+    /// `warns` is about labels that are repeated or out of order.
+    pub fn append_one(&mut self, new: &Arrival<'_>, axes: &[usize], warns: bool) -> Result<()> {
+        let Some(stored) = self.stored(new.name())? else { return self.put_whole([new]) };
+        let pair = Pair::new(new, stored)?;
+        let old = pair.stored.spec.shape.clone();
+        let shape = new.cells.stated_shape().filter(|shape| shape.len() == old.len());
+        match shape.filter(|_| new.is_dense() || axes.len() > 1) {
+            Some(shape) => {
+                let mut region = Region::whole(&old);
+                for &axis in axes {
+                    region.origin[axis] = old[axis];
+                    region.extent[axis] = shape[axis];
+                }
+                if region.extent != shape {
+                    fail!(
+                        Invalid,
+                        "cells of shape {shape:?} cannot be appended along axis {} of shape {old:?}",
+                        axes[0]
+                    );
+                }
+                self.review_labels(&pair, axes[0], warns)?;
+                self.put_box(&pair, &region, true)?;
+            }
+            None => append_cells(self.tx, new.name(), axes[0], new.cells.source())?,
+        }
+        self.append_table_labels(new, axes[0], old[axes[0]])
+    }
+}
