@@ -102,10 +102,11 @@ impl Conventions for Cautious {
         for (side, other) in [(first, second), (second, first)] {
             let others_dimensions: HashSet<_> = other.edits.iter().flat_map(dimension_names).collect();
             for edit in &side.edits {
-                let attributes = |edit: &Edit| edit.after.as_ref().map(|spec| spec.attributes.clone());
+                let meaning =
+                    |edit: &Edit| edit.after.as_ref().map(|spec| (spec.dims.clone(), spec.attributes.clone()));
                 let reason = match other.edit(&edit.name) {
-                    Some(theirs) if edit.wrote_cells && attributes(edit) != attributes(theirs) => {
-                        "one side changed its cells, and the sides differ in its attributes"
+                    Some(theirs) if edit.wrote_cells && meaning(edit) != meaning(theirs) => {
+                        "one side changed its cells, and the sides differ in its attributes or dimensions"
                     }
                     None if dimension_names(edit).any(|name| others_dimensions.contains(name)) => {
                         "the other side changed a tensor that shares a dimension with it"

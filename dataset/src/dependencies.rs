@@ -12,7 +12,7 @@ use crate::variable::{Reference, Role, references};
 
 /// Something that must still hold when a change lands.
 enum Dependency {
-    /// The variable's attributes give its cells the meaning that they were written with.
+    /// The variable's dimension names and attributes give its cells the meaning that they were written with.
     Meaning,
     /// Each step that an axis had at the start is still there under its label. A variable that is new on that axis
     /// has also a cell for each step that the others have gained.
@@ -82,6 +82,10 @@ impl Check<'_, '_> {
     fn changed_meaning(&self, name: &str, written: &TensorSpec) -> Option<String> {
         let theirs = self.other.edit(name)?;
         let (before, after) = (theirs.before.as_ref()?, theirs.after.as_ref()?);
+        // A merge sees a transposed replacement of a square variable only as other names and other chunks.
+        if before.dims != after.dims && !written.dims.is_empty() && written.dims != after.dims {
+            return Some("one side changed its dimensions and the other its cells".to_owned());
+        }
         if before.attributes == after.attributes {
             return None;
         }
@@ -137,7 +141,8 @@ impl Check<'_, '_> {
     }
 
     fn changed_steps(&mut self, edit: &Edit, len: u64, dimension: &Dimension) -> Result<Option<String>> {
-        let (group, name) = (path::split(&edit.name).0, dimension.name());
+        let group = path::split(&edit.name).0;
+        let name = dimension.name();
         let has_name = |spec: &TensorSpec| spec.dims.iter().any(|own| own == name);
         let concerns = |theirs: &Edit| theirs.before.iter().chain(&theirs.after).any(has_name);
         if !self.other.edits.iter().any(concerns) {
@@ -146,17 +151,12 @@ impl Check<'_, '_> {
         let is_new = !edit.before.as_ref().is_some_and(has_name);
         let old = Dimension::find(self.base, group, name)?;
         let now = Dimension::find(self.other.catalog, group, name)?;
-        // A coordinate that this side has made hides those further up.
-        let is_own = dimension.coordinate().is_some() && *dimension != old;
-        if is_own && now.home().is_none_or(|home| Some(home.len()) <= dimension.home().map(str::len)) {
-            return Ok(if is_new && old.coordinate().is_none() {
-                self.moved_neighbour(&edit.name, name, len)
-            } else {
-                None
-            });
-        }
-        let Some(coordinate) = now.coordinate().or(old.coordinate()) else {
-            return Ok(if is_new { self.moved_neighbour(&edit.name, name, len) } else { None });
+        // A coordinate that this side has made hides those of the same group and further up.
+        let depth = |dimension: &Dimension| dimension.home().map(str::len);
+        let is_hidden = *dimension != old && depth(dimension).is_some_and(|own| depth(&now) <= Some(own));
+        let Some(coordinate) = now.coordinate().or(old.coordinate()).filter(|_| !is_hidden) else {
+            let was_unlabelled = old.coordinate().is_none();
+            return Ok((is_new && was_unlabelled).then(|| self.moved_neighbour(&edit.name, name, len)).flatten());
         };
         let Some(theirs) = self.other.edit(coordinate).filter(|_| coordinate != edit.name).cloned() else {
             return Ok(None);

@@ -152,6 +152,16 @@ def test_changes_conflict_if_one_depends_on_the_other(first, second, conflicts, 
     assert xr.load_dataset(lake, engine="ndlake").identical(xr.load_dataset(in_turn, engine="ndlake"))
 
 
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_transposed_variable_does_not_merge_with_an_append(is_swapped, path):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        tx.write("u", np.arange(4).reshape(2, 2), dims=["time", "lat"], chunks=(2, 2))
+    sides = [lambda tx: tx.write("u", tx["u"][...].T, dims=["lat", "time"]), lambda tx: tx["u"].append([[4, 5]])]
+    with pytest.raises(ndlake.ConflictError, match="dimensions"):
+        by_merge(lake, *(reversed(sides) if is_swapped else sides))
+
+
 def test_tensors_that_only_share_a_name_roll_side_by_side(path):
     lake = ndlake.open(path)
     with lake.commit() as tx:

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ndlake_core::{Result, Transaction, fail};
 
 use super::append::{append, extend, insert, stack};
-use super::arrival::{OneStep, arrive};
+use super::arrival::{Arrival, OneStep, arrive};
 use super::new_variable::{IfStored, Joined, NewVariable};
 use super::parts::add;
 use super::region::{Window, back_fill, overwrite};
@@ -13,7 +13,7 @@ use super::upsert::upsert;
 use super::whole::write;
 use crate::cf::Coding;
 use crate::group::Group;
-use crate::variable::Role;
+use crate::variable::{Role, Variable, categories_of};
 
 /// How new variables, and those already in the lake, go together.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -113,30 +113,31 @@ impl Combine {
         let staying =
             stored.variables().filter(|old| old.role == Role::Data && (self.growing().is_some() || stays(&old.name)));
         let relied_on = BTreeSet::from_iter(stored.describing(staying).into_iter().map(|old| old.name()));
-        let mut needed = Vec::new();
-        for new in arrivals.iter().filter(|new| new.is_deferred) {
+        let is_needed = |new: &&Arrival<'_>| {
             let variable = &new.variable;
-            let is_placed =
-                dimensions.as_ref().is_none_or(|dims| dims.iter().any(|dim| !variable.axes_named(dim).is_empty()));
-            let is_needed = match stored.get(new.name()) {
-                _ if variable.role == Role::Coordinate => true,
-                _ if is_placed && matches!(self, Combine::Insert(_) | Combine::Upsert(_)) => true,
-                None => false,
-                Some(old) => {
-                    let is_converted = variable.coding().is_time()
-                        && new.if_stored != IfStored::Replace
-                        && (!variable.coding().counts_like(&old.coding()) || variable.coding().is_date());
-                    let has_other_range =
-                        Coding::of(&variable.spec).valid_range() != Coding::of(&old.spec).valid_range();
-                    is_converted
-                        || relied_on.contains(new.name()) && !(is_placed && self.growing().is_some())
-                        || variable.role == Role::Categories
-                        || variable.references.iter().any(|name| name.ends_with("categories"))
-                        || if is_placed { has_other_range } else { new.if_stored == IfStored::Agree }
-                }
-            };
-            needed.extend(is_needed.then(|| new.name().to_owned()));
-        }
-        Ok(needed)
+            let has_dimension = |dims: &Vec<&str>| dims.iter().any(|dim| !variable.axes_named(dim).is_empty());
+            let is_placed = dimensions.as_ref().is_none_or(has_dimension);
+            let is_moved = is_placed && matches!(self, Combine::Insert(_) | Combine::Upsert(_));
+            let is_appended = is_placed && self.growing().is_some();
+            let must_agree = relied_on.contains(new.name()) && !is_appended;
+            variable.role == Role::Coordinate
+                || is_moved
+                || stored.get(new.name()).is_some_and(|old| must_agree || is_looked_at(new, old, is_placed))
+        };
+        Ok(arrivals.iter().filter(|new| new.is_deferred).filter(is_needed).map(|new| new.name().to_owned()).collect())
+    }
+}
+
+/// Whether the cells of a new variable are converted for the stored one, or compared with it.
+fn is_looked_at(new: &Arrival<'_>, old: &Variable, is_placed: bool) -> bool {
+    let variable = &new.variable;
+    let coding = variable.coding();
+    let is_converted = coding.is_date() || coding.is_time() && !coding.counts_like(&old.coding());
+    let is_categorical = variable.role == Role::Categories || categories_of(&variable.name, &variable.spec).is_some();
+    match new.if_stored {
+        IfStored::Replace | IfStored::Force => false,
+        _ if is_converted || is_categorical => true,
+        _ if is_placed => Coding::of(&variable.spec).valid_range() != Coding::of(&old.spec).valid_range(),
+        if_stored => if_stored == IfStored::Agree,
     }
 }
