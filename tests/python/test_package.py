@@ -264,8 +264,12 @@ def test_era_interim_round_trips_through_xarray(data, location):
         lazy.isel(level=[2, 0], latitude=slice(None, None, -7)).compute(),
         original.isel(level=[2, 0], latitude=slice(None, None, -7)),
     )
+    later = original.assign_coords(month=original.month + 12)
     with pytest.raises(ndlake.InvalidError, match="level"):
-        ndlake.xarray.write(original.isel(level=slice(None, None, -1)), lake, "appended", append_dim="month")
+        ndlake.xarray.write(later.assign_coords(level=later.level + 1), lake, "appended", append_dim="month")
+    ndlake.xarray.write(later.isel(level=slice(None, None, -1)), lake, "appended", append_dim="month")
+    appended = xr.open_dataset(location, engine="ndlake", group="appended")
+    xr.testing.assert_equal(appended, xr.concat([original, later], "month"))
 
 
 def test_appending_a_dataset_keeps_its_times(path):
