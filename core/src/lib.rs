@@ -59,7 +59,7 @@ pub use chunk::spec::{Codec, Layout, TensorSpec};
 pub use conventions::{Catalog, Conventions, Edit, Race, Side};
 pub use delta::features::Features;
 pub use handle::Lake;
-pub use history::name::{Glob, is_within};
+pub use history::name::{Glob, is_within, split_name};
 pub use history::version::{At, Version};
 pub use interrupt::{check_interrupt, with_interrupt};
 pub use maintain::compact::{CompactOptions, CompactReport};

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use ndlake_core::{Attributes, Conflict, Conventions, DType, Lake, Landmarks, Options, Race, Result, TensorSpec};
+use ndlake_core::{
+    Attributes, Conflict, Conventions, DType, Lake, Landmarks, Options, Race, Result, TensorSpec, split_name,
+};
 
 use crate::cf::{self, Coding, DEFAULT_FILL_NOTE};
 use crate::dependencies;
 use crate::dimension::{move_table_labels, table_key, table_labels};
-use crate::path;
 
 struct Cf;
 
@@ -23,7 +24,7 @@ pub fn open(location: &str, mut options: Options) -> Result<Lake> {
 impl Conventions for Cf {
     fn stands_alone(&self, name: &str, spec: &TensorSpec) -> bool {
         // A scalar may be a coordinate.
-        spec.dims.is_empty() && !spec.shape.is_empty() && !["codes", "categories"].contains(&path::split(name).1)
+        spec.dims.is_empty() && !spec.shape.is_empty() && !["codes", "categories"].contains(&split_name(name).1)
     }
 
     fn conflicts(&self, race: Race<'_>) -> Result<Vec<Conflict>> {

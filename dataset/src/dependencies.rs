@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use ndlake_core::{Catalog, Conflict, Edit, Race, Result, Side, TensorSpec, slabs};
+use ndlake_core::{Catalog, Conflict, Edit, Race, Result, Side, TensorSpec, is_within, slabs, split_name};
 
 use crate::cf::{self, Coding, Value};
 use crate::dimension::{Dimension, dimension_names, table_labels};
 use crate::labels::SLAB_VALUES;
-use crate::path;
 use crate::variable::{Reference, Role, references};
 
 /// Something that must still hold when a change lands.
@@ -30,7 +29,7 @@ fn dependencies_of(edit: &Edit, catalog: &dyn Catalog) -> Result<Vec<Dependency>
     }
     let mut dependencies = Vec::from_iter(edit.wrote_cells.then_some(Dependency::Meaning));
     for (axis, name) in dimension_names(&spec.dims).iter().enumerate() {
-        let dimension = Dimension::find(catalog, path::split(&edit.name).0, name)?;
+        let dimension = Dimension::find(catalog, split_name(&edit.name).0, name)?;
         dependencies.push(Dependency::Steps { axis, dimension });
     }
     let described = references(catalog, &edit.name, spec)?.into_iter().filter(|other| other.role != Role::Bounds);
@@ -126,12 +125,12 @@ impl Check<'_, '_> {
 
     /// For a dimension without a coordinate, only the other variables show what has happened to its steps.
     fn moved_neighbour(&self, name: &str, dimension: &str, len: u64) -> Option<String> {
-        let group = path::split(name).0;
+        let group = split_name(name).0;
         let has_left = |theirs: &&Edit| {
             let (Some(before), Some(after)) = (&theirs.before, &theirs.after) else { return false };
-            let their_group = path::split(&theirs.name).0;
+            let their_group = split_name(&theirs.name).0;
             let Some(axis) = before.dims.iter().position(|own| own == dimension) else { return false };
-            (path::is_in(group, their_group) || path::is_in(their_group, group))
+            (is_within(group, their_group) || is_within(their_group, group))
                 && before.shape[axis] == len
                 && after.dims == before.dims
                 && (after.shape[axis] != len || after.step_id(axis) != before.step_id(axis))
@@ -141,7 +140,7 @@ impl Check<'_, '_> {
     }
 
     fn changed_steps(&mut self, edit: &Edit, len: u64, dimension: &Dimension) -> Result<Option<String>> {
-        let group = path::split(&edit.name).0;
+        let group = split_name(&edit.name).0;
         let name = dimension.name();
         let has_name = |spec: &TensorSpec| spec.dims.iter().any(|own| own == name);
         let concerns = |theirs: &Edit| theirs.before.iter().chain(&theirs.after).any(has_name);
@@ -172,7 +171,7 @@ impl Check<'_, '_> {
         if is_new && has_grown && after.shape != [len] {
             return broken("added steps that it lacks to its coordinate");
         }
-        let borrows_units = cf::text(&after.attributes, "bounds") == Some(path::split(&edit.name).1);
+        let borrows_units = cf::text(&after.attributes, "bounds") == Some(split_name(&edit.name).1);
         let has_new_units = |before: &TensorSpec| {
             cf::changes(&before.attributes, &after.attributes).iter().any(cf::Change::is_of_units)
         };

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ndlake_core::{Attributes, Catalog, Result, Slice, TensorSpec};
+use ndlake_core::{Attributes, Catalog, Result, Slice, TensorSpec, is_within, split_name};
 
 use crate::path;
 
@@ -31,7 +31,7 @@ pub(crate) fn dimension_names(axes: &[String]) -> Vec<String> {
 /// Whether a tensor holds the labels of its one axis.
 pub(crate) fn is_coordinate(name: &str, spec: &TensorSpec) -> bool {
     let [dimension] = &spec.dims[..] else { return false };
-    let own = path::split(name).1;
+    let own = split_name(name).1;
     let is_index = own == "_index" || spec.attributes.contains_key(INDEX_NOTE);
     own == dimension || is_index && FRAMES.iter().any(|frame| frame.0 == dimension)
 }
@@ -77,9 +77,9 @@ impl Dimension {
 
     /// The outermost group whose variables can have it, if it has a coordinate.
     pub(crate) fn home(&self) -> Option<&str> {
-        let (group, own) = path::split(self.coordinate()?);
+        let (group, own) = split_name(self.coordinate()?);
         let frame = FRAMES.iter().find(|frame| frame.0 == self.name && own != self.name);
-        let holds_frame = |around: &&str| frame.is_none_or(|frame| path::is_in(group, &path::join(around, frame.1)));
+        let holds_frame = |around: &&str| frame.is_none_or(|frame| is_within(group, &path::join(around, frame.1)));
         path::outwards(group).find(holds_frame)
     }
 }
@@ -114,7 +114,8 @@ pub(crate) fn move_table_labels(spec: &mut TensorSpec, axis: usize, steps: &[Ran
 
 /// The attributes of a slice's tensor, with the labels of a table cut like the slice.
 pub fn attributes_of_part(slice: &Slice) -> Attributes {
-    let (spec, selection) = (slice.tensor().spec(), slice.selection());
+    let spec = slice.tensor().spec();
+    let selection = slice.selection();
     let mut attributes = spec.attributes.clone();
     let rank = spec.shape.len();
     let labelled = Vec::from_iter((0..rank).filter_map(|axis| Some((axis, table_labels(spec, axis)?))));

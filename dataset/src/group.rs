@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use ndlake_core::{Catalog, Region, Result, TensorSpec, fail};
+use ndlake_core::{Catalog, Region, Result, TensorSpec, fail, is_within, split_name};
 
 use crate::cf;
 use crate::dimension::{Dimension, dimension_names};
@@ -16,7 +16,7 @@ pub struct Group {
 }
 
 /// Descriptions of variables that are not in a lake, by their names.
-pub struct Described(pub BTreeMap<String, TensorSpec>);
+struct Described(BTreeMap<String, TensorSpec>);
 
 impl Catalog for Described {
     fn find(&self, name: &str) -> Result<Option<TensorSpec>> {
@@ -24,7 +24,7 @@ impl Catalog for Described {
     }
 
     fn tensors_within(&self, group: &str) -> Result<Vec<(String, TensorSpec)>> {
-        let inside = self.0.iter().filter(|(name, _)| path::is_in(path::split(name).0, group));
+        let inside = self.0.iter().filter(|(name, _)| is_within(split_name(name).0, group));
         Ok(inside.map(|(name, spec)| (name.clone(), spec.clone())).collect())
     }
 
@@ -44,7 +44,7 @@ impl Dimensions<'_> {
         if spec.dims.is_empty() {
             return Ok(spec.dim_names().iter().map(|name| Dimension::unlabelled(name)).collect());
         }
-        let group = path::split(name).0;
+        let group = split_name(name).0;
         let mut dimensions = Vec::new();
         for name in dimension_names(&spec.dims) {
             let key = (group.to_owned(), name);
@@ -61,6 +61,20 @@ impl Group {
     /// The variables in a group and in the groups below it. The root group's name is empty.
     pub fn open(catalog: &dyn Catalog, group: &str) -> Result<Group> {
         Group::of(catalog, catalog.tensors_within(group.trim_matches('/'))?)
+    }
+
+    /// Variables that are not in a lake, such as those of a file.
+    pub fn described(specs: impl IntoIterator<Item = (String, TensorSpec)>) -> Result<Group> {
+        Group::open(&Described(specs.into_iter().collect()), "")
+    }
+
+    /// Those of these tensors that exist, and what describes them.
+    pub(crate) fn named<'a>(catalog: &dyn Catalog, names: impl IntoIterator<Item = &'a str>) -> Result<Group> {
+        let mut tensors = Vec::new();
+        for name in names {
+            tensors.extend(catalog.find(name)?.map(|spec| (name.to_owned(), spec)));
+        }
+        Group::of(catalog, tensors)
     }
 
     /// Only these tensors, and what describes them.
@@ -117,14 +131,14 @@ impl Group {
         let mut axes = BTreeSet::new();
         let mut homes = BTreeSet::new();
         for (name, dims) in tensors {
-            homes.insert(path::split(name).0.to_owned());
-            axes.extend(dimension_names(dims).into_iter().map(|dim| (path::split(name).0, dim)));
+            homes.insert(split_name(name).0.to_owned());
+            axes.extend(dimension_names(dims).into_iter().map(|dim| (split_name(name).0, dim)));
         }
         for (group, name) in axes {
             homes.extend(Dimension::find(catalog, group, &name)?.home().map(str::to_owned));
         }
         let Some(first) = homes.first() else { return Ok(Group::default()) };
-        let has_all = |around: &&str| homes.iter().all(|home| path::is_in(home, around));
+        let has_all = |around: &&str| homes.iter().all(|home| is_within(home, around));
         Group::open(catalog, path::outwards(first).find(has_all).unwrap_or_default())
     }
 

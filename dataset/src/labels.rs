@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use ndlake_core::{Catalog, DType, Lake, Region, Result, Scalar, fail};
 
-use crate::cf::{Coding, Value};
+use crate::cf::{Coding, DAY, Value};
 use crate::dimension::table_labels;
 use crate::group::Group;
 use crate::variable::Variable;
@@ -60,6 +60,12 @@ pub(crate) enum Place {
     Ambiguous,
 }
 
+impl Place {
+    pub fn step(self) -> Option<u64> {
+        if let Place::At(step) = self { Some(step) } else { None }
+    }
+}
+
 /// The place of each of `wanted` among `known`.
 pub(crate) fn places(known: &[Value], wanted: &[Value]) -> Vec<Place> {
     let mut places: HashMap<Value, Place> = wanted.iter().map(|&label| (label, Place::Absent)).collect();
@@ -76,9 +82,8 @@ pub(crate) fn order_like(stored: &[Value], new: &[Value]) -> Option<Vec<u64>> {
     if stored == new {
         return Some((0..stored.len() as u64).collect());
     }
-    let step = |place| if let Place::At(step) = place { Some(step) } else { None };
-    let is_each_once = stored.len() == new.len() && places(stored, new).into_iter().all(|place| step(place).is_some());
-    places(new, stored).into_iter().map(step).collect::<Option<_>>().filter(|_| is_each_once)
+    let is_each_once = stored.len() == new.len() && places(stored, new).into_iter().all(|place| place.step().is_some());
+    places(new, stored).into_iter().map(Place::step).collect::<Option<_>>().filter(|_| is_each_once)
 }
 
 /// The decoded labels of an axis.
@@ -95,9 +100,8 @@ impl Labels {
         Ok(Labels { coding, values })
     }
 
-    pub fn of_texts(texts: &[String]) -> Labels {
-        let values = texts.iter().map(|text| Value::text(text.as_bytes())).collect();
-        Labels { coding: Coding::plain(DType::String), values }
+    fn of_texts(texts: &[String]) -> Labels {
+        Labels { coding: Coding::plain(DType::String), values: Value::texts(texts) }
     }
 
     /// Those of the axis's coordinate, or else those that a table has for it.
@@ -141,7 +145,6 @@ impl Labels {
 
     /// The one label that a text names. A day or a month must have just one, and a time of day means the very instant.
     pub fn find(&self, text: &str) -> Result<Value> {
-        const DAY: i128 = 86_400_000_000_000;
         let inside: HashSet<&Value> =
             match self.coding.parse_period(text).filter(|period| period.end - period.start >= DAY) {
                 Some(period) => HashSet::from_iter(

@@ -26,7 +26,7 @@ pub use conventions::{CF, open};
 pub use dimension::{
     Dimension, FRAMES, INDEX_NOTE, TABLE_LABELS, attributes_of_part, paired_dimension, ragged_dimension,
 };
-pub use group::{Described, Group};
+pub use group::Group;
 pub use join::{
     Combine, IfStored, Joined, MAX_TABLE_LABEL_BYTES, NewVariable, Placement, Window, add, append, back_fill,
     check_storage, extend, insert, labels_among, overwrite, set_cells, stack, upsert, write, write_at,

@@ -1,10 +1,9 @@
 //! A slice of a variable as a small dataset: with its labels, and as a map.
 
-use ndlake_core::{Attributes, Axis, DenseSource, Region, Result, Selection, Slice};
+use ndlake_core::{Attributes, Axis, DenseSource, Region, Result, Selection, Slice, split_name};
 
 use crate::cf::{self, Coding};
 use crate::group::Group;
-use crate::path;
 use crate::select::described;
 use crate::variable::{Role, Variable};
 
@@ -63,7 +62,9 @@ enum Direction {
 
 fn direction(name: &str, attributes: &Attributes) -> Option<Direction> {
     let said = |key| cf::text(attributes, key).unwrap_or_default().trim().to_lowercase();
-    let (units, standard_name, axis) = (said("units"), said("standard_name"), said("axis"));
+    let units = said("units");
+    let standard_name = said("standard_name");
+    let axis = said("axis");
     let name = name.to_lowercase();
     let is = |letter: &str, cardinal: &str, word: &str, short: &str| {
         axis == letter
@@ -132,7 +133,8 @@ impl Part {
         let mut found = Vec::new();
         for role in [Role::Coordinate, Role::Auxiliary] {
             for Companion { slice, .. } in self.companions.iter().filter(|companion| companion.role == role) {
-                let (name, spec) = (path::split(slice.tensor().name()).1, slice.tensor().spec());
+                let name = split_name(slice.tensor().name()).1;
+                let spec = slice.tensor().spec();
                 let Some(direction) = direction(name, &spec.attributes).filter(|_| !spec.dtype.is_text()) else {
                     continue;
                 };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 
-use ndlake_core::{Catalog, Index, Result, Selection, Transaction, fail};
+use ndlake_core::{Catalog, Index, Result, Selection, Transaction, fail, is_within};
 
 use crate::along::Along;
 use crate::cf::Value;
@@ -185,18 +185,18 @@ pub fn drop_steps(tx: &mut Transaction, group: &str, dim: &str, steps: &Steps) -
     tensors.extend(tx.find(target)?.map(|spec| (target.to_owned(), spec)));
     let inside = Group::of(tx, tensors)?;
     let dim = inside.get(target).map_or(dim, |variable| meant_in(variable, dim));
-    let found = members(&inside, inside.variables().filter(|variable| path::is_in(&variable.name, target)), dim);
+    let found = members(&inside, inside.variables().filter(|variable| is_within(&variable.name, target)), dim);
     if found.is_empty() {
         fail!(Invalid, "no tensor of {target:?} has the dimension {dim:?}");
     }
     for (dimension, members) in &found {
         let (Some(home), Some(coordinate)) = (dimension.home(), dimension.coordinate()) else { continue };
-        if path::is_in(home, target) {
+        if is_within(home, target) {
             continue;
         }
         let around = Group::open(tx, home)?;
-        if let Some(outside) = around.members(dimension).find(|variable| !path::is_in(&variable.name, target)) {
-            let name = if path::is_in(coordinate, target) { &outside.name } else { &members.leader()?.0.name };
+        if let Some(outside) = around.members(dimension).find(|variable| !is_within(&variable.name, target)) {
+            let name = if is_within(coordinate, target) { &outside.name } else { &members.leader()?.0.name };
             fail!(
                 Invalid,
                 "{name:?} would be out of step with its coordinate {coordinate:?}; name the group that has both"

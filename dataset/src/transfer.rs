@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ndlake_core::{Attributes, Catalog, Glob, Result, Snapshot, Tensor, Transaction, fail, overlaid};
+use ndlake_core::{Attributes, Catalog, Glob, Result, Snapshot, Tensor, Transaction, fail, is_within, overlaid};
 
 use crate::cf;
 use crate::dimension::Dimension;
@@ -65,7 +65,7 @@ fn check_copies(tx: &mut Transaction, source: &Snapshot, copies: &BTreeMap<&str,
         }
         let Some(mut snapshot) = original.map_or(tx.base(), |_| Some(source)).cloned() else { continue };
         let name = original.map_or(variable.name(), |tensor| tensor.name());
-        let then = Group::of(&snapshot, Vec::from_iter(snapshot.find(name)?.map(|spec| (name.to_owned(), spec))))?;
+        let then = Group::named(&snapshot, [name])?;
         let Some(old) = then.get(name).filter(|old| old.spec().dims == variable.spec().dims) else { continue };
         let before = Placed { catalog: &mut snapshot, group: &then, variable: old };
         check_labels(before, Placed { catalog: tx, group: &now, variable }, room)?;
@@ -76,7 +76,7 @@ fn check_copies(tx: &mut Transaction, source: &Snapshot, copies: &BTreeMap<&str,
 /// Gives the copy of a group the coordinates that the group had from further up, where the copy would have none.
 fn bring_inherited(tx: &mut Transaction, source: &Snapshot, from: &str, to: &str) -> Result<()> {
     let group = Group::open(source, from)?;
-    let outside = group.variables().filter(|variable| !path::is_in(variable.name(), from));
+    let outside = group.variables().filter(|variable| !is_within(variable.name(), from));
     for coordinate in outside.filter(|variable| variable.role() == Role::Coordinate) {
         let dim = coordinate.dimensions()[0].name();
         if Dimension::find(tx, to, dim)?.coordinate().is_some() {

@@ -1,6 +1,8 @@
 //! A tensor as a part of a dataset.
 
-use ndlake_core::{Attributes, Catalog, Kind, Result, Tensor, TensorSpec};
+use std::borrow::Cow;
+
+use ndlake_core::{Attributes, Catalog, Kind, Result, Tensor, TensorSpec, split_name};
 
 use crate::cf::{self, Coding};
 use crate::dimension::{Dimension, is_coordinate, ragged_dimension};
@@ -58,7 +60,7 @@ fn names_in<'a>(attributes: &'a Attributes, key: &str, role: Role) -> Vec<&'a st
 
 /// The name of the categories for which a variable's cells would stand.
 pub(crate) fn categories_of(name: &str, spec: &TensorSpec) -> Option<String> {
-    let (group, own) = path::split(name);
+    let (group, own) = split_name(name);
     let is_integer = matches!(spec.dtype.kind(), Kind::Signed | Kind::Unsigned);
     (own == "codes" && is_integer).then(|| path::join(group, "categories"))
 }
@@ -68,7 +70,7 @@ pub(crate) fn references(catalog: &dyn Catalog, name: &str, spec: &TensorSpec) -
     let mut mentions = Vec::new();
     for (key, role) in REFERRING {
         let names = names_in(&spec.attributes, key, role);
-        mentions.extend(names.into_iter().map(|other| (path::candidates(path::split(name).0, other), role)));
+        mentions.extend(names.into_iter().map(|other| (path::candidates(split_name(name).0, other), role)));
     }
     mentions.extend(categories_of(name, spec).map(|categories| (vec![categories], Role::Categories)));
 
@@ -124,12 +126,12 @@ impl Variable {
 
     /// The name of the group that it is directly in.
     pub fn group(&self) -> &str {
-        path::split(&self.name).0
+        split_name(&self.name).0
     }
 
     /// Its name in its group.
     pub fn short_name(&self) -> &str {
-        path::split(&self.name).1
+        split_name(&self.name).1
     }
 
     /// Its tensor's description.
@@ -162,20 +164,23 @@ impl Variable {
         self.spec.dims.first() == Some(&ragged_dimension(name))
     }
 
-    /// Its attributes, with the units and the calendar that bounds inherit (CF 7.1).
-    pub(crate) fn attributes(&self) -> Attributes {
-        let mut attributes = self.spec.attributes.clone();
+    /// Its description, with the units and the calendar that bounds inherit (CF 7.1).
+    pub(crate) fn effective_spec(&self) -> Cow<'_, TensorSpec> {
+        let mut spec = Cow::Borrowed(&self.spec);
         for (key, value) in self.units_from.iter().flat_map(|(_, units)| units) {
-            attributes.entry(key).or_insert_with(|| value.clone());
+            spec.to_mut().attributes.entry(key).or_insert_with(|| value.clone());
         }
-        attributes
+        spec
+    }
+
+    /// Its attributes, with those that it inherits.
+    pub(crate) fn attributes(&self) -> Attributes {
+        self.effective_spec().into_owned().attributes
     }
 
     /// How its cells stand for values. A coordinate has no invalid ones, whatever range it states.
     pub fn coding(&self) -> Coding {
-        let mut spec = self.spec.clone();
-        spec.attributes = self.attributes();
-        let coding = Coding::of(&spec);
+        let coding = Coding::of(&self.effective_spec());
         if self.role == Role::Coordinate { coding.with_valid_range([None; 2]) } else { coding }
     }
 }

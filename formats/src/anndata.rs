@@ -45,7 +45,9 @@ pub(crate) fn name_dimensions(input: &mut Input) {
         let of_matrix = of_matrix.and_then(|tensor| tensor.source().shape()?.get(axis).copied());
         note_index(input, FRAMES[number].1).or(of_matrix).map(|len| (FRAMES[number].0, len))
     };
-    let (obs, var, raw_var) = (length(0, "X", 0), length(1, "X", 1), length(2, "raw/X", 1));
+    let obs = length(0, "X", 0);
+    let var = length(1, "X", 1);
+    let raw_var = length(2, "raw/X", 1);
     let places = [
         ("X", vec![obs, var]),
         ("layers", vec![obs, var]),

@@ -179,8 +179,6 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             .iter()
             .map(|tensor| Ok((name(tensor.name.as_deref())?, tensor)))
             .collect::<Result<Vec<_>>>()?;
-        let leaving =
-            before.iter().filter(|name| is_inside(name) && !report.written.contains(*name)).cloned().collect();
         // Files may share their labels, which must then agree.
         let is_data = |tensor: &InputTensor| {
             tensor.source().rank() == 0 || tensor.name.as_ref().is_none_or(|name| !labels.contains_key(name))
@@ -211,7 +209,10 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
                 }
                 join_file(tx, &named, how, &options.write).map(|more| warnings.extend(more))
             }
-            _ => write_file(tx, &named, &options.write, &leaving).map(|more| warnings.extend(more)),
+            _ => {
+                let leaving = before.iter().filter(|name| is_inside(name) && !report.written.contains(*name));
+                write_file(tx, &named, &options.write, &leaving.cloned().collect()).map(|more| warnings.extend(more))
+            }
         };
         written.map_err(|error| error.about(file.escape_debug()))?;
         null_masks::extend(tx, &unmarked)?;

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, TypedAttribute, fail};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, TypedAttribute, fail, split_name};
 use ndlake_dataset::{Characters, DEFAULT_FILL_NOTE, default_fill};
 use netcdf_reader::classic::data::compute_record_stride;
 use netcdf_reader::classic::header::{ClassicHeader, parse_header};
@@ -22,7 +22,7 @@ const UNLIMITED_NOTE: &str = "_ndlake:unlimited";
 
 /// Notes in its group that the dimension with this path is unlimited.
 pub(crate) fn note_unlimited(input: &mut Input, dimension: &str) {
-    let (group, name) = dimension.rsplit_once('/').unwrap_or(("", dimension));
+    let (group, name) = split_name(dimension);
     if let Some((_, attributes)) = input.groups.iter_mut().find(|(own, _)| own == group) {
         let mut names = unlimited_names(attributes);
         names.push(name.to_owned());

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Result, Source, TensorSpec, Transaction, WriteOptions, fail};
-use ndlake_dataset::{Described, Group, IfStored, NewVariable, check_storage};
+use ndlake_core::{Result, Source, TensorSpec, Transaction, WriteOptions, fail, split_name};
+use ndlake_dataset::{Group, IfStored, NewVariable, check_storage};
 
 use crate::input::{Input, InputTensor, join};
 
@@ -36,7 +36,7 @@ impl Input {
     ) -> Result<Vec<String>> {
         let named = self.tensors.iter().filter_map(|other| Some(other.as_described(other.name.clone()?)));
         let mut named = BTreeMap::from_iter(named.map(|variable| (variable.name.clone(), variable)));
-        let file = Group::open(&Described(named.iter().map(|(name, new)| (name.clone(), new.spec())).collect()), "")?;
+        let file = Group::described(named.iter().map(|(name, new)| (name.clone(), new.spec())))?;
         let mut coordinates = Vec::new();
         if let Some(own) = tensor.name.as_ref().and_then(|own| file.get(own)) {
             for (axis, dimension) in own.dimensions().iter().enumerate() {
@@ -44,7 +44,7 @@ impl Input {
                 let Some(mut labels) = coordinate.and_then(|coordinate| named.remove(coordinate.name())) else {
                     continue;
                 };
-                labels.name = join(name.rsplit_once('/').map_or("", |(group, _)| group), dimension.name());
+                labels.name = join(split_name(name).0, dimension.name());
                 labels.if_stored = IfStored::Refer;
                 coordinates.extend((labels.name != name).then_some(labels));
             }

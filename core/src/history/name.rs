@@ -56,6 +56,11 @@ impl Glob {
     }
 }
 
+/// The group that a tensor or a group is directly in, and its name in there. The root group's name is empty.
+pub fn split_name(name: &str) -> (&str, &str) {
+    name.rsplit_once('/').unwrap_or(("", name))
+}
+
 /// Whether `key` is the tensor `name`, or is that group or in it. The root group's name is empty.
 pub fn is_within(key: &str, name: &str) -> bool {
     let name = name.trim_matches('/');

@@ -134,7 +134,8 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         let drafts = changes(table, base, &theirs)?;
         let new = NewVersion { branch, parents: vec![ours.clone(), theirs.clone()], message, bytes_added: 0 };
         let version = attempt.add_version(table, new, &drafts)?;
-        let (source, head) = (Snapshot::of(lake, theirs)?, Snapshot::of(lake, ours)?);
+        let source = Snapshot::of(lake, theirs)?;
+        let head = Snapshot::of(lake, ours)?;
         for &base in &bases {
             races::check_merge(&Snapshot::of(lake, base.clone())?, &source, &head)?;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
-use ndlake_core::{Selection, Snapshot, fail};
+use ndlake_core::{Selection, Snapshot, fail, split_name};
 use ndlake_dataset::{self as dataset, Group, Role};
 
 use super::arguments::Arguments;
@@ -19,7 +19,8 @@ fn axes_in(leader: &dataset::Variable, variable: &dataset::Variable) -> Option<V
     let axes = |variable: &dataset::Variable| {
         Vec::from_iter(variable.spec().dim_names().into_iter().zip(variable.spec().shape.clone()))
     };
-    let (known, own) = (axes(leader), axes(variable));
+    let known = axes(leader);
+    let own = axes(variable);
     if own == known {
         return Some((0..own.len()).collect());
     }
@@ -30,7 +31,7 @@ pub(super) fn dataset(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<P
     let given = args.next("group").unwrap_or_default();
     let chosen = args.list("variables");
     let path = given.trim_matches('/');
-    let tensors = snapshot.tensors_named(|name| name.rsplit_once('/').map_or("", |(group, _)| group) == path)?;
+    let tensors = snapshot.tensors_named(|name| split_name(name).0 == path)?;
     let group =
         Group::of(snapshot, tensors.iter().map(|tensor| (tensor.name().to_owned(), tensor.spec().clone())).collect())?;
     let is_column = |variable: &&dataset::Variable| {

@@ -7,7 +7,7 @@ use ndlake_core::{Attributes, DType, Kind, Landmarks, Result, Scalar, TensorSpec
 use super::characters::Characters;
 use super::keys::{ENUM, numbers, text};
 use super::time::Time;
-use super::value::Value;
+use super::value::{Value, parse_number};
 
 /// The note on a variable of a NetCDF file in which cells that were never written hold the [`default_fill`].
 pub const DEFAULT_FILL_NOTE: &str = "_ndlake:default_fill";
@@ -40,7 +40,8 @@ pub(super) struct Scaling {
 impl Scaling {
     fn of(dtype: DType, attributes: &Attributes) -> Option<Scaling> {
         let number = |key| numbers(attributes, key).first().map(|number| number.to_f64());
-        let (scale, offset) = (number("scale_factor"), number("add_offset"));
+        let scale = number("scale_factor");
+        let offset = number("add_offset");
         let is_single = |key: &str| {
             !attributes.contains_key(key)
                 || TypedAttribute::noted(attributes, key).is_some_and(|typed| typed.dtype == DType::Float32)
@@ -353,7 +354,6 @@ impl Coding {
         let text = text.trim();
         let truth = ["false", "true"].iter().position(|word| text.eq_ignore_ascii_case(word));
         let named = self.categories.iter().find(|(name, _)| name == text).map(|(_, number)| *number);
-        let number = text.parse().map(Scalar::Int).or_else(|_| text.parse().map(Scalar::Float));
-        named.or(number.ok()).or(truth.map(|truth| Scalar::Int(truth as i128))).map(Value::of)
+        named.or(parse_number(text)).or(truth.map(|truth| Scalar::Int(truth as i128))).map(Value::of)
     }
 }

@@ -7,7 +7,7 @@ use super::calendar::Calendar;
 pub(super) const SECOND: i128 = 1_000_000_000;
 pub(super) const MINUTE: i128 = 60 * SECOND;
 pub(super) const HOUR: i128 = 60 * MINUTE;
-pub(super) const DAY: i128 = 24 * HOUR;
+pub(crate) const DAY: i128 = 24 * HOUR;
 
 /// The text that is still to be read.
 struct Cursor<'a>(&'a str);

@@ -14,6 +14,7 @@ mod value;
 
 pub use characters::Characters;
 pub use coding::{Coding, DEFAULT_FILL_NOTE, default_fill};
+pub(crate) use date::DAY;
 pub(crate) use keys::{PACKING, RANGES, UNITS, VALIDITY, numbers, says_how_to_decode, text};
 pub use meaning::as_stored;
 pub(crate) use meaning::{Change, changes, labels_differ};

@@ -4,7 +4,7 @@ use ndlake_core::{Attributes, DType, Kind, Result, Scalar, fail};
 
 use super::coding::Coding;
 use super::keys::VALIDITY;
-use super::value::Value;
+use super::value::{Value, widened};
 
 /// How many numbers are converted at once.
 const BLOCK: usize = 4096;
@@ -79,9 +79,8 @@ impl Coding {
 
     fn pack_integers(&self, dtype: DType, numbers: &[u8]) -> Result<Vec<u8>> {
         let range = self.integer_range();
-        let widened = |bits: i64| if dtype.kind() == Kind::Unsigned { i128::from(bits as u64) } else { bits.into() };
         let integers = dtype.to_i64s(numbers);
-        if !integers.iter().all(|&bits| range.contains(&widened(bits))) {
+        if !integers.iter().all(|&bits| range.contains(&widened(dtype, bits))) {
             return self.refuse_range();
         }
         Ok(self.read_as.narrow_i64s(&integers))

@@ -7,6 +7,7 @@ use ndlake_core::{Attributes, DType, Scalar};
 use super::calendar::Calendar;
 use super::date::{self, DAY, HOUR, MINUTE, SECOND};
 use super::keys::text;
+use super::value::parse_number;
 
 /// A unit that both NumPy and CF have.
 pub(super) struct Unit {
@@ -126,7 +127,6 @@ impl Time {
         }
         let (count, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let unit_nanos = if unit.is_empty() { self.unit_nanos } else { unit_nanos(unit, None)? };
-        let count = count.trim().parse().map(Scalar::Int).or_else(|_| count.trim().parse().map(Scalar::Float)).ok()?;
-        Time { unit_nanos, ..*self }.nanos(count).map(|nanos| nanos..nanos.saturating_add(1))
+        Time { unit_nanos, ..*self }.nanos(parse_number(count)?).map(|nanos| nanos..nanos.saturating_add(1))
     }
 }

@@ -9,7 +9,7 @@ use ndlake_core::{DType, Error, Kind, Result, Scalar};
 
 use super::coding::Coding;
 use super::time::Time;
-use super::value::Value;
+use super::value::{Value, widened};
 
 #[inline(always)]
 fn matching<T>(values: &[T], is_marked: impl Fn(&T) -> bool) -> BooleanBuffer {
@@ -47,8 +47,7 @@ fn invalid(dtype: DType, cells: &[u8], [low, high]: [Option<Scalar>; 2]) -> Bool
     }
     let whole = |limit| if let Some(Scalar::Int(whole)) = limit { Some(whole) } else { None };
     let range = whole(low).unwrap_or(i128::MIN)..=whole(high).unwrap_or(i128::MAX);
-    let widened = |value: i64| if dtype.kind() == Kind::Unsigned { i128::from(value as u64) } else { value.into() };
-    matching(&dtype.to_i64s(cells), |&value| !range.contains(&widened(value)))
+    matching(&dtype.to_i64s(cells), |&value| !range.contains(&widened(dtype, value)))
 }
 
 impl Coding {

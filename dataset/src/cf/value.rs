@@ -2,6 +2,18 @@
 
 use ndlake_core::{DType, Kind, Scalar};
 
+/// An integer if the text is one, and else a float.
+pub(super) fn parse_number(text: &str) -> Option<Scalar> {
+    let text = text.trim();
+    text.parse().map(Scalar::Int).or_else(|_| text.parse().map(Scalar::Float)).ok()
+}
+
+/// The integer that [`DType::to_i64s`] gives as these bits.
+#[inline]
+pub(super) fn widened(dtype: DType, bits: i64) -> i128 {
+    if dtype.kind() == Kind::Unsigned { (bits as u64).into() } else { bits.into() }
+}
+
 /// A number, or a time in nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Value {
@@ -26,6 +38,10 @@ impl Value {
     pub fn text(text: &[u8]) -> Value {
         let hash = blake3::hash(text);
         Value::Text(std::array::from_fn(|index| hash.as_bytes()[index]))
+    }
+
+    pub fn texts(texts: &[String]) -> Vec<Value> {
+        texts.iter().map(|text| Value::text(text.as_bytes())).collect()
     }
 
     /// A complex cell is two values.

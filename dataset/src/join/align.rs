@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use ndlake_core::{DType, Region, Result, Scalar, fail};
+use ndlake_core::{DType, Region, Result, Scalar, fail, is_within};
 
 use super::arrival::Arrival;
 use super::new_variable::IfStored;
@@ -12,7 +12,6 @@ use super::state::{Join, about};
 use crate::cf::Value;
 use crate::dimension::Dimension;
 use crate::labels::order_like;
-use crate::path;
 use crate::variable::{Role, Variable};
 
 /// The names of the stored variables that will keep none of their cells.
@@ -71,9 +70,9 @@ impl Join<'_> {
         let group = new.variable.dimensions[0].home().unwrap_or_default();
         let stays = |member: &&Variable| {
             let is_own = member.name == stored.name && member.name != new.name();
-            path::is_in(&member.name, group) && !replaced.contains(&member.name) && !is_own
+            is_within(&member.name, group) && !replaced.contains(&member.name) && !is_own
         };
-        new.if_stored == IfStored::Refer && !replaced.contains(&stored.name)
+        !new.is_written() && !replaced.contains(&stored.name)
             || self.before.members(&stored.dimensions[0]).any(|member| stays(&member))
     }
 

@@ -52,39 +52,38 @@ fn axis_of(steps: &[u64]) -> Axis {
     Axis::new(runs)
 }
 
+impl Origin<'_> {
+    fn source(&self) -> Source<'_> {
+        match self {
+            Origin::Given(source) => *source,
+            Origin::Held(array) => Source::Dense(&**array),
+        }
+    }
+}
+
 impl<'a> Arranged<'a> {
-    pub fn new(source: Source<'a>) -> Self {
+    fn of(origin: Origin<'a>) -> Self {
+        let source = origin.source();
         Arranged {
-            origin: Origin::Given(source),
             dtype: source.dtype(),
             has_added_axis: false,
             order: (0..source.rank()).collect(),
             steps: vec![None; source.rank()],
             shape: source.shape().unwrap_or_default(),
+            origin,
         }
+    }
+
+    pub fn new(source: Source<'a>) -> Self {
+        Arranged::of(Origin::Given(source))
     }
 
     pub fn holding(array: Array<'static>) -> Self {
-        let shape = array.shape().to_vec();
-        Arranged {
-            dtype: array.dtype(),
-            origin: Origin::Held(Arc::new(array)),
-            has_added_axis: false,
-            order: (0..shape.len()).collect(),
-            steps: vec![None; shape.len()],
-            shape,
-        }
-    }
-
-    fn origin(&self) -> Source<'_> {
-        match &self.origin {
-            Origin::Given(source) => *source,
-            Origin::Held(array) => Source::Dense(&**array),
-        }
+        Arranged::of(Origin::Held(Arc::new(array)))
     }
 
     fn dense_origin(&self) -> Result<&dyn DenseSource> {
-        match self.origin() {
+        match self.origin.source() {
             Source::Dense(source) => Ok(source),
             Source::Sparse(_) => fail!(Invalid, "a sparse source cannot be read by regions"),
         }
@@ -104,9 +103,11 @@ impl<'a> Arranged<'a> {
 
     /// The cells as they are arranged. It is the source itself if nothing has changed.
     pub fn source(&self) -> Source<'_> {
-        let is_unchanged =
-            !self.has_added_axis && self.order.is_sorted() && self.takes_all() && self.dtype == self.origin().dtype();
-        match self.origin() {
+        let is_unchanged = !self.has_added_axis
+            && self.order.is_sorted()
+            && self.takes_all()
+            && self.dtype == self.origin.source().dtype();
+        match self.origin.source() {
             source if is_unchanged => source,
             Source::Dense(_) => Source::Dense(self),
             Source::Sparse(_) => Source::Sparse(self),
@@ -146,7 +147,7 @@ impl<'a> Arranged<'a> {
 
     /// Takes the bytes of dense cells for those of another dtype.
     pub fn reinterpret(&mut self, dtype: DType) {
-        if let Source::Dense(_) = self.origin() {
+        if let Source::Dense(_) = self.origin.source() {
             self.dtype = dtype;
         }
     }
@@ -170,7 +171,8 @@ impl<'a> Arranged<'a> {
         };
         let selection = Selection::from_axes(self.steps.iter().enumerate().map(axis).collect());
         let bounds = selection.bounds();
-        let (count, is_text) = (region.volume() as usize, self.dtype.is_text());
+        let count = region.volume() as usize;
+        let is_text = self.dtype.is_text();
         let size = if is_text { 1 } else { self.dtype.size() };
         let strides = c_strides(&region.extent, size);
         let mut numbers = vec![0; if is_text { 0 } else { count * size }];
@@ -254,7 +256,7 @@ impl SparseSource for Arranged<'_> {
     }
 
     fn fill(&self) -> Option<&[u8]> {
-        if let Source::Sparse(cells) = self.origin() { cells.fill() } else { None }
+        if let Source::Sparse(cells) = self.origin.source() { cells.fill() } else { None }
     }
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
@@ -264,7 +266,7 @@ impl SparseSource for Arranged<'_> {
             destinations[axis].as_ref().map_or(Some(own), |destinations| *destinations.get(own as usize)?)
         };
         let mut moved = Vec::new();
-        self.origin().stream(&[], &mut |cells| {
+        self.origin.source().stream(&[], &mut |cells| {
             let mut arranged = Cells::new(self.dtype, self.order.len());
             for (point, value) in cells.iter() {
                 moved.clear();

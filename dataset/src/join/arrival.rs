@@ -1,13 +1,12 @@
 //! New variables on their way into a stored dataset.
 
-use ndlake_core::{Attributes, DenseSource, Region, Result, Source, Transaction, WriteOptions, fail};
+use ndlake_core::{Attributes, DenseSource, Region, Result, Source, Transaction, WriteOptions, fail, is_within};
 
 use super::arranged::Arranged;
 use super::new_variable::{IfStored, NewVariable, Placement};
 use crate::cf::Value;
 use crate::dimension::{Dimension, TABLE_LABELS, table_key, table_labels};
-use crate::group::{Described, Group};
-use crate::path;
+use crate::group::Group;
 use crate::variable::{Role, Variable};
 
 /// A [`NewVariable`] with its place among the other new ones, and its cells as far as they have been arranged.
@@ -38,6 +37,11 @@ pub(super) enum OneStep<'a> {
 impl<'a> Arrival<'a> {
     pub fn name(&self) -> &str {
         &self.variable.name
+    }
+
+    /// False if it only says which labels the others have.
+    pub fn is_written(&self) -> bool {
+        self.if_stored != IfStored::Refer
     }
 
     pub fn is_dense(&self) -> bool {
@@ -174,7 +178,7 @@ impl<'a> Arrival<'a> {
 /// Finds how the arrivals belong together.
 fn relate(arrivals: &mut [Arrival<'_>]) -> Result<()> {
     let specs = arrivals.iter().map(|new| (new.name().to_owned(), new.variable.spec.clone()));
-    let group = Group::open(&Described(specs.collect()), "")?;
+    let group = Group::described(specs)?;
     for new in arrivals {
         if let Some(variable) = group.get(new.name()) {
             new.variable = variable.clone();
@@ -195,7 +199,7 @@ fn add_step_axes(tx: &Transaction, arrivals: &mut [Arrival<'_>], step: OneStep<'
     let is_label = |variable: &&Variable| variable.spec.shape.is_empty() && variable.short_name() == dim;
     let labels = Vec::from_iter(arrivals.iter().map(|new| &new.variable).filter(is_label).cloned());
     for new in arrivals.iter_mut() {
-        let around = labels.iter().filter(|label| path::is_in(new.variable.group(), label.group()));
+        let around = labels.iter().filter(|label| is_within(new.variable.group(), label.group()));
         let label = around.max_by_key(|label| label.group().len());
         let stored = tx.find(new.name())?.map(|stored| stored.dims);
         let gains_axis = match (step, label, &stored) {
@@ -221,7 +225,7 @@ fn adopt_inherited_names(tx: &Transaction, arrivals: &mut [Arrival<'_>]) -> Resu
     let mut has_changed = false;
     for index in 0..arrivals.len() {
         let Arrival { variable, if_stored, .. } = &arrivals[index];
-        if variable.role != Role::Coordinate || matches!(if_stored, IfStored::Replace | IfStored::Force) {
+        if variable.role != Role::Coordinate || if_stored.starts_afresh() {
             continue;
         }
         let dimension = Dimension::find(tx, variable.group(), variable.dimensions[0].name())?;
@@ -229,7 +233,7 @@ fn adopt_inherited_names(tx: &Transaction, arrivals: &mut [Arrival<'_>]) -> Resu
             continue;
         };
         let group = Group::open(tx, variable.group())?;
-        let is_inside = |member: &Variable| path::is_in(&member.name, variable.group());
+        let is_inside = |member: &Variable| is_within(&member.name, variable.group());
         if dimension.home() != variable.dimensions[0].home() && group.members(&dimension).any(is_inside) {
             arrivals[index].variable.name = name.to_owned();
             has_changed = true;
@@ -247,8 +251,7 @@ pub(super) fn arrive<'a>(
     let mut arrivals = Vec::new();
     for new in variables {
         let mut spec = new.spec();
-        let joins =
-            !matches!(new.if_stored, IfStored::Replace | IfStored::Force) && !matches!(step, OneStep::Stacked(_));
+        let joins = !new.if_stored.starts_afresh() && !matches!(step, OneStep::Stacked(_));
         if new.options.dims.is_none() && joins {
             let stored = tx.find(&new.name)?.filter(|stored| stored.shape.len() == spec.shape.len());
             spec.dims = stored.map(|stored| stored.dims).unwrap_or_default();

@@ -87,7 +87,7 @@ impl Join<'_> {
             else {
                 continue;
             };
-            if matches!(codes.if_stored, IfStored::Replace | IfStored::Force) {
+            if codes.if_stored.starts_afresh() {
                 continue;
             }
             let mapping = self.add_categories(&arrivals[position], &stored).map_err(about(&name))?;

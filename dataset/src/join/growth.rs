@@ -76,12 +76,11 @@ impl Join<'_> {
     /// Deals with the labels of steps that one variable gains on its own. If the stored coordinate has such steps
     /// already, the labels must be theirs. Otherwise they are appended too, which it then says.
     fn follow_reference(&mut self, arrivals: &mut [Arrival<'_>], along: &Along) -> Result<bool> {
-        let is_reference =
-            |new: &Arrival<'_>| new.if_stored == IfStored::Refer && !along.axes(&new.variable).is_empty();
+        let is_reference = |new: &Arrival<'_>| !new.is_written() && !along.axes(&new.variable).is_empty();
         let Some(index) = arrivals.iter().position(is_reference) else { return Ok(false) };
         let labels = &arrivals[index].variable;
         let Some(coordinate) = self.stored_coordinate(labels)? else { return Ok(false) };
-        let written = arrivals.iter().filter(|new| new.if_stored != IfStored::Refer);
+        let written = arrivals.iter().filter(|new| new.is_written());
         let length = |stored: &Variable| Some(stored.spec.shape[*along.axes(stored).first()?]);
         let Some(start) = written.filter_map(|new| self.before.get(new.name())).find_map(length) else {
             return Ok(false);
@@ -121,11 +120,11 @@ impl<'t, 'a> Growth<'t, 'a> {
         join.spread_differing(&mut arrivals, dim)?;
         join.order_axes(&mut arrivals)?;
         join.unite_categories(&mut arrivals)?;
-        let written = arrivals.iter().filter(|new| new.if_stored != IfStored::Refer);
+        let written = arrivals.iter().filter(|new| new.is_written());
         let is_dataset = written.clone().any(Arrival::names_its_axes);
         let along = Along::resolve(&Vec::from_iter(written.map(|new| &new.variable)), dim, is_dataset);
         let grows = |new: &Arrival<'_>| !new.is_settled && !along.axes(&new.variable).is_empty();
-        if !arrivals.iter().any(|new| grows(new) && new.if_stored != IfStored::Refer) {
+        if !arrivals.iter().any(|new| grows(new) && new.is_written()) {
             return join.refuse_dimension(&arrivals, dim);
         }
         let together = if join.follow_reference(&mut arrivals, &along)? { Together::Labelled } else { together };
@@ -141,7 +140,7 @@ impl<'t, 'a> Growth<'t, 'a> {
         join.check_descriptions(&mut arrivals, &replaced, |new, stored| {
             (!grows(new)).then(|| Region::whole(&stored.spec.shape))
         })?;
-        arrivals.retain(|new| new.if_stored != IfStored::Refer);
+        arrivals.retain(|new| new.is_written());
         for new in arrivals.iter_mut() {
             if let Some(stored) = join.before.get(new.name()).filter(|_| !replaced.contains(new.name())) {
                 let axes = along.axes(&new.variable);

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ndlake_core::{Catalog, Conflict, Error, Region, Result, Source, Transaction, fail};
+use ndlake_core::{Conflict, Error, Region, Result, Source, Transaction, fail};
 
 use super::arrival::Arrival;
 use super::pair::Pair;
@@ -55,10 +55,10 @@ impl Join<'_> {
     /// The labels that a variable held, or a table had along `axis`, when the work was begun for the first time.
     fn labels_at_first(&self, name: &str, axis: usize) -> Result<Vec<Value>> {
         let Some(mut base) = self.tx.first_base().cloned() else { return Ok(Vec::new()) };
-        let group = Group::of(&base, Vec::from_iter(base.find(name)?.map(|spec| (name.to_owned(), spec))))?;
+        let group = Group::named(&base, [name])?;
         Ok(match group.get(name) {
             Some(variable) if variable.dimensions.len() == 1 => Labels::held_by(&mut base, variable, self.room)?.values,
-            Some(table) => Labels::of_texts(&table_labels(&table.spec, axis).unwrap_or_default()).values,
+            Some(table) => Value::texts(&table_labels(&table.spec, axis).unwrap_or_default()),
             None => Vec::new(),
         })
     }
@@ -69,7 +69,7 @@ impl Join<'_> {
         if let (Some(known), Some(added)) = (table_labels(&stored.spec, axis), table_labels(&new.variable.spec, axis)) {
             // pandas numbers the rows of every table from 0.
             let are_numbered = added.iter().zip(0..).all(|(label, number)| label.parse() == Ok(number));
-            return Ok((!are_numbered).then(|| [&known, &added].map(|texts| Labels::of_texts(texts).values)));
+            return Ok((!are_numbered).then(|| [&known, &added].map(|texts| Value::texts(texts))));
         }
         let is_bare_time = stored.spec.dims.is_empty() && stored.dimensions.len() == 1 && stored.coding().is_date();
         let len = stored.spec.shape[axis];

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Attributes, Kind, Layout, LayoutChoice, Result, Source, TensorSpec, WriteOptions, fail};
 
-use crate::group::{Described, Group};
+use crate::group::Group;
 use crate::variable::{Role, Variable};
 
 /// What becomes of a variable that the lake has, and that is not joined along a dimension.
@@ -26,6 +26,13 @@ pub enum IfStored {
     Force,
     /// It is never written. It only says which labels the other variables have.
     Refer,
+}
+
+impl IfStored {
+    /// Whether nothing of the stored variable stays, not even its axes.
+    pub(super) fn starts_afresh(self) -> bool {
+        matches!(self, IfStored::Replace | IfStored::Force)
+    }
 }
 
 /// One variable of a file or of a dataset in memory.
@@ -92,7 +99,7 @@ pub struct Joined {
 /// The names of those variables that describe others, or are scalars. A tolerance is not meant for them, and every
 /// reader needs those that are coordinates.
 pub fn labels_among(variables: &[NewVariable<'_>]) -> Result<BTreeMap<String, Role>> {
-    let group = Group::open(&Described(variables.iter().map(|new| (new.name.clone(), new.spec())).collect()), "")?;
+    let group = Group::described(variables.iter().map(|new| (new.name.clone(), new.spec())))?;
     let axes = BTreeSet::from_iter(group.variables().flat_map(|variable| &variable.spec.dims).map(String::as_str));
     let role = |variable: &Variable| match variable.role() {
         Role::Data if variable.spec.shape.is_empty() || axes.contains(variable.short_name()) => Role::Auxiliary,

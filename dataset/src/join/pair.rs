@@ -63,14 +63,11 @@ impl<'a> Pair<'a> {
 /// `new` with the attributes by which its cells are to be compared with those of `stored`. Bare numbers are stored cells.
 pub(super) fn comparable<'a>(new: &Arrival<'a>, stored: &Variable) -> Result<Arrival<'a>> {
     let mut new = new.clone();
-    let mut stored_spec = stored.spec.clone();
-    stored_spec.attributes = stored.attributes();
+    let stored_spec = stored.effective_spec();
     if !new.states_its_meaning() && !new.variable.coding().is_time() {
         new.variable.spec.attributes = stored_spec.attributes.clone();
     }
-    let mut new_spec = new.variable.spec.clone();
-    new_spec.attributes = new.variable.attributes();
-    match cf::labels_differ(&stored_spec, &new_spec) {
+    match cf::labels_differ(&stored_spec, &new.variable.effective_spec()) {
         Some(reason) => fail!(Invalid, "{reason}, so the same values would mean something else"),
         None => Ok(new),
     }
@@ -105,14 +102,16 @@ fn digest(cells: &Cells, fill: &[u8]) -> u128 {
 impl Join<'_> {
     /// Whether a sparse variable has the cells of the stored one.
     fn has_cells_of(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<bool> {
-        let (spec, source) = (&stored.spec, new.cells.source());
+        let spec = &stored.spec;
+        let source = new.cells.source();
         Pair::new(new, stored.clone())?;
         if source.dtype() != spec.dtype || source.shape().is_some_and(|shape| shape != spec.shape) {
             return Ok(false);
         }
         let sums = [Mutex::new(0u128), Mutex::new(0)];
         let add = |side: usize, cells: &Cells| {
-            let (digest, mut sum) = (digest(cells, &spec.fill), sums[side].lock());
+            let digest = digest(cells, &spec.fill);
+            let mut sum = sums[side].lock();
             *sum = sum.wrapping_add(digest);
         };
         let stream = |side: usize, source: Source<'_>| {

@@ -4,15 +4,11 @@ use ndlake_core::{Region, Result, Source, Transaction, fail};
 
 use super::align::Replaced;
 use super::arrival::{Arrival, OneStep, arrive};
-use super::new_variable::{IfStored, Joined, NewVariable};
+use super::new_variable::{Joined, NewVariable};
 use super::pair::Pair;
 use super::state::{Join, about};
 use super::table;
 use crate::variable::Role;
-
-fn is_written(new: &Arrival<'_>) -> bool {
-    new.if_stored != IfStored::Refer
-}
 
 impl Join<'_> {
     fn pair<'a>(&self, new: &Arrival<'a>) -> Result<Pair<'a>> {
@@ -25,7 +21,7 @@ impl Join<'_> {
     }
 }
 
-/// Replaces the box that begins at `origin` in each variable. Coordinates that [refer](IfStored::Refer) must have the
+/// Replaces the box that begins at `origin` in each variable. Coordinates that [refer](crate::IfStored::Refer) must have the
 /// labels of that box.
 pub fn write_at(tx: &mut Transaction, variables: &[NewVariable<'_>], origin: &[u64]) -> Result<Joined> {
     tx.as_one(|tx| {
@@ -34,18 +30,18 @@ pub fn write_at(tx: &mut Transaction, variables: &[NewVariable<'_>], origin: &[u
         join.order_axes(&mut arrivals)?;
         for index in 0..arrivals.len() {
             let labels = &arrivals[index].variable;
-            let is_reference = labels.role == Role::Coordinate && !is_written(&arrivals[index]);
+            let is_reference = labels.role == Role::Coordinate && !arrivals[index].is_written();
             let axis_in = |new: &Arrival<'_>| {
                 new.variable.dimensions.iter().position(|own| Some(own) == labels.dimensions.first())
             };
-            let axis = arrivals.iter().filter(|new| is_written(new)).find_map(axis_in).filter(|_| is_reference);
+            let axis = arrivals.iter().filter(|new| new.is_written()).find_map(axis_in).filter(|_| is_reference);
             let Some(&start) = axis.and_then(|axis| origin.get(axis)) else { continue };
             let steps = start..start.saturating_add(labels.spec.shape[0]);
             if let Some(stored) = join.stored_coordinate(labels)?.filter(|stored| steps.end <= stored.spec.shape[0]) {
                 join.order_like_stored(&mut arrivals, index, &stored, steps)?;
             }
         }
-        for new in arrivals.iter_mut().filter(|new| is_written(new)) {
+        for new in arrivals.iter_mut().filter(|new| new.is_written()) {
             let extent = new.variable.spec.shape.clone();
             let steps_of = |axis: usize| origin.get(axis).map(|&start| start..start.saturating_add(extent[axis]));
             table::align(new, &join.tx.spec(new.name())?, steps_of).map_err(about(new.name()))?;
@@ -69,8 +65,8 @@ pub fn set_cells(tx: &mut Transaction, variables: &[NewVariable<'_>]) -> Result<
         let mut arrivals = arrive(tx, variables, OneStep::No)?;
         let mut join = Join::new(tx, &arrivals, false)?;
         join.order_axes(&mut arrivals)?;
-        join.align_coordinates(&mut arrivals, &Replaced::new(), is_written)?;
-        for new in arrivals.iter().filter(|new| is_written(new)) {
+        join.align_coordinates(&mut arrivals, &Replaced::new(), |new| new.is_written())?;
+        for new in arrivals.iter().filter(|new| new.is_written()) {
             match join.pair(new)?.new.cells.source() {
                 Source::Sparse(cells) => join.tx.set_cells(new.name(), cells)?,
                 Source::Dense(_) => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
@@ -88,8 +84,8 @@ pub fn add(tx: &mut Transaction, variables: &[NewVariable<'_>], adds_dense: bool
         let mut join = Join::new(tx, &arrivals, false)?;
         join.order_axes(&mut arrivals)?;
         join.unite_categories(&mut arrivals)?;
-        join.align_coordinates(&mut arrivals, &Replaced::new(), |new| adds_dense && is_written(new))?;
-        for new in arrivals.iter_mut().filter(|new| is_written(new)) {
+        join.align_coordinates(&mut arrivals, &Replaced::new(), |new| adds_dense && new.is_written())?;
+        for new in arrivals.iter_mut().filter(|new| new.is_written()) {
             let stored = join.stored(new.name())?;
             let Some(stored) = stored.filter(|stored| adds_dense || !new.is_dense() || stored.spec.layout.is_sparse())
             else {

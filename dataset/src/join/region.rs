@@ -12,7 +12,7 @@ use super::state::{Join, about};
 use super::{table, whole};
 use crate::cf::Value;
 use crate::dimension::{Dimension, table_labels};
-use crate::labels::{Labels, Place, places};
+use crate::labels::{Place, places};
 use crate::variable::{Role, Variable};
 
 /// The steps of one dimension that a region covers.
@@ -77,8 +77,7 @@ impl Windows<'_> {
 
 /// The first of the adjacent steps that have `labels`, in whichever order.
 fn start_of_run(known: &[Value], labels: &[Value]) -> Result<u64> {
-    let step = |place| if let Place::At(step) = place { Some(step) } else { None };
-    let starts = match places(known, labels).into_iter().map(step).collect::<Option<Vec<_>>>() {
+    let starts = match places(known, labels).into_iter().map(Place::step).collect::<Option<Vec<_>>>() {
         Some(mut steps) => {
             steps.sort_unstable();
             let is_run = steps.windows(2).all(|pair| pair[0] + 1 == pair[1]);
@@ -102,7 +101,7 @@ fn window_of_table(tx: &Transaction, table: &Variable, dim: &str) -> Result<Opti
     let (Some(known), Some(labels)) = (table_labels(&stored, axis), table_labels(&table.spec, axis)) else {
         return Ok(None);
     };
-    let start = start_of_run(&Labels::of_texts(&known).values, &Labels::of_texts(&labels).values)? as i64;
+    let start = start_of_run(&Value::texts(&known), &Value::texts(&labels))? as i64;
     Ok(Some(Window::Slice(Some(start), Some(start + labels.len() as i64))))
 }
 

@@ -3,7 +3,7 @@
 use ndlake_core::{Attributes, Error, Region, Result, Transaction, overlaid};
 
 use super::arrival::Arrival;
-use super::new_variable::{IfStored, Joined};
+use super::new_variable::Joined;
 use crate::cf::{self, Value};
 use crate::dimension::Dimension;
 use crate::group::Group;
@@ -29,11 +29,7 @@ impl<'t> Join<'t> {
         let before = if needs_neighbours || arrivals.iter().any(|new| new.variable.role != Role::Data) {
             Group::around(tx, arrivals.iter().map(|new| (new.name(), &new.variable.spec.dims[..])))?
         } else {
-            let mut namesakes = Vec::new();
-            for new in arrivals {
-                namesakes.extend(tx.find(new.name())?.map(|spec| (new.name().to_owned(), spec)));
-            }
-            Group::of(tx, namesakes)?
+            Group::named(tx, arrivals.iter().map(Arrival::name))?
         };
         Ok(Join { before, room: Room::of(tx.lake()), outcome: Joined::default(), tx })
     }
@@ -61,7 +57,7 @@ impl<'t> Join<'t> {
 
     /// Puts the axes of those that do not replace a stored variable in its order.
     pub fn order_axes(&self, arrivals: &mut [Arrival<'_>]) -> Result<()> {
-        for new in arrivals.iter_mut().filter(|new| !matches!(new.if_stored, IfStored::Replace | IfStored::Force)) {
+        for new in arrivals.iter_mut().filter(|new| !new.if_stored.starts_afresh()) {
             if let Some(stored) = self.before.get(new.name()) {
                 new.order_axes_like(&stored.spec.dims).map_err(about(&stored.name))?;
             }
@@ -85,7 +81,7 @@ impl<'t> Join<'t> {
 
     /// Sets the attributes that the user has asked for on the variables that were there before.
     pub fn finish(mut self, arrivals: &[Arrival<'_>]) -> Result<Joined> {
-        for new in arrivals.iter().filter(|new| new.if_stored != IfStored::Refer && !new.added_attributes.is_empty()) {
+        for new in arrivals.iter().filter(|new| new.is_written() && !new.added_attributes.is_empty()) {
             if self.before.get(new.name()).is_some() {
                 self.add_attributes(new.name(), new.added_attributes.clone())?;
             }

@@ -6,17 +6,17 @@ use ndlake_core::{Result, TensorSpec, fail};
 
 use super::arrival::Arrival;
 use super::state::Join;
+use crate::cf::Value;
 use crate::dimension::{table_key, table_labels};
-use crate::labels::{Labels, order_like};
+use crate::labels::order_like;
 
 /// The labels of an axis are kept up to this many bytes.
 pub const MAX_TABLE_LABEL_BYTES: usize = 1 << 20;
 
 /// For each stored label its step among the new ones. People retype a header, so its letter case may differ.
 fn order_of(stored: &[String], new: &[String]) -> Option<Vec<u64>> {
-    let exactly = |texts: &[String]| Labels::of_texts(texts).values;
-    let loosely = |texts: &[String]| exactly(&Vec::from_iter(texts.iter().map(|text| text.trim().to_lowercase())));
-    order_like(&exactly(stored), &exactly(new)).or_else(|| order_like(&loosely(stored), &loosely(new)))
+    let loosely = |texts: &[String]| Value::texts(&Vec::from_iter(texts.iter().map(|text| text.trim().to_lowercase())));
+    order_like(&Value::texts(stored), &Value::texts(new)).or_else(|| order_like(&loosely(stored), &loosely(new)))
 }
 
 /// Puts the rows and columns of a new table in the stored order. `steps_of` gives the stored steps that an axis is to
@@ -27,7 +27,10 @@ pub(super) fn align(
     steps_of: impl Fn(usize) -> Option<Range<u64>>,
 ) -> Result<()> {
     let rank = stored.shape.len();
-    for axis in (0..rank).filter(|_| new.variable.spec.shape.len() == rank).collect::<Vec<_>>() {
+    if new.variable.spec.shape.len() != rank {
+        return Ok(());
+    }
+    for axis in 0..rank {
         let (Some(steps), Some(known), Some(own)) =
             (steps_of(axis), table_labels(stored, axis), table_labels(&new.variable.spec, axis))
         else {

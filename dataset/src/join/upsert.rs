@@ -9,7 +9,7 @@ use super::pair::Pair;
 use super::state::{Join, about};
 use crate::cf::Value;
 use crate::dimension::table_labels;
-use crate::labels::{Labels, Place, places, runs};
+use crate::labels::{Place, places, runs};
 
 /// Where the steps of one new coordinate go.
 struct Plan {
@@ -34,7 +34,7 @@ impl Plan {
         let axis = growth.along.axes(&table.variable)[0];
         let Some(labels) = table_labels(&table.variable.spec, axis) else { return Ok(None) };
         let stored = growth.join.before.get(table.name()).and_then(|stored| table_labels(&stored.spec, axis));
-        let [known, labels] = [stored.unwrap_or_default(), labels].map(|texts| Labels::of_texts(&texts).values);
+        let [known, labels] = [stored.unwrap_or_default(), labels].map(|texts| Value::texts(&texts));
         Plan::between(&growth.join, table.name(), &known, &labels).map(Some).map_err(about(table.name()))
     }
 

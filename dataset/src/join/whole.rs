@@ -95,7 +95,7 @@ impl Join<'_> {
     /// Creates the variables that are new, and does with the others as each says.
     pub fn put_whole<'a>(&mut self, arrivals: impl IntoIterator<Item = &'a Arrival<'a>>) -> Result<()> {
         let mut at_hand = Vec::new();
-        for new in arrivals.into_iter().filter(|new| new.if_stored != IfStored::Refer) {
+        for new in arrivals.into_iter().filter(|new| new.is_written()) {
             let old = self.stored(new.name())?;
             if let Some(stored) = &old
                 && self.keep_stored(new, stored).map_err(about(new.name()))?

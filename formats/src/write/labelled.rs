@@ -2,23 +2,19 @@
 
 use std::collections::HashSet;
 
-use ndlake_core::{Attributes, DenseSource, Result, Slice};
+use ndlake_core::{Attributes, DenseSource, Result, Slice, split_name};
 use ndlake_dataset::{Companion, Part, Role, attributes_of_part};
 
 use crate::input::join;
 
-fn split(name: &str) -> (&str, &str) {
-    name.rsplit_once('/').unwrap_or(("", name))
-}
-
 /// The name in the file of a variable that describes the tensor `owner`, which is `exported` there.
 fn name_in_file(companion: &Companion, owner: &str, exported: &str) -> String {
-    let (group, own) = split(companion.slice.tensor().name());
+    let (group, own) = split_name(companion.slice.tensor().name());
     let dims = &companion.slice.tensor().spec().dims;
     match companion.role {
-        Role::Coordinate if own != dims[0] => join(split(exported).0, &dims[0]),
+        Role::Coordinate if own != dims[0] => join(split_name(exported).0, &dims[0]),
         _ if owner == exported => join(group, own),
-        _ if group == split(owner).0 => join(split(exported).0, own),
+        _ if group == split_name(owner).0 => join(split_name(exported).0, own),
         _ => own.to_owned(),
     }
 }
@@ -45,8 +41,8 @@ pub(super) fn with_companions(slices: &[(String, Slice)]) -> Result<Vec<(String,
 
 /// The group around a slice that is exported alone. Its attributes say where the data is from, and which dimension grows.
 pub(super) fn group_of(exported: &str, slice: &Slice) -> Result<(String, Attributes)> {
-    let attributes = slice.tensor().snapshot()?.group_attributes(split(slice.tensor().name()).0)?;
-    Ok((split(exported).0.to_owned(), attributes))
+    let attributes = slice.tensor().snapshot()?.group_attributes(split_name(slice.tensor().name()).0)?;
+    Ok((split_name(exported).0.to_owned(), attributes))
 }
 
 /// The attributes of one of the slices. The label of a step that it is cut down to is listed among its `coordinates`.
@@ -55,8 +51,8 @@ pub(super) fn attributes_among(slice: &Slice, slices: &[(String, Slice)]) -> Att
     let mut attributes = attributes_of_part(slice);
     let is_dropped = |axis: &usize| !slice.selection().result_axes().contains(&Some(*axis));
     let is_scalar_label = |dim: &&String| {
-        let is_it = |(name, other): &(String, Slice)| split(name).1 == *dim && other.shape().is_empty();
-        spec.dims != [split(slice.tensor().name()).1] && slices.iter().any(is_it)
+        let is_it = |(name, other): &(String, Slice)| split_name(name).1 == *dim && other.shape().is_empty();
+        spec.dims != [split_name(slice.tensor().name()).1] && slices.iter().any(is_it)
     };
     let scalars =
         Vec::from_iter((0..spec.dims.len()).filter(is_dropped).map(|axis| &spec.dims[axis]).filter(is_scalar_label));

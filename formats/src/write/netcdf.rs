@@ -7,8 +7,10 @@ use hdf5_metno_sys::h5::herr_t;
 use hdf5_metno_sys::h5d::{H5Dcreate2, H5Dopen2};
 use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::{H5P_CLS_DATASET_CREATE, H5Pcreate, H5Pset_chunk};
-use ndlake_core::{Attributes, DType, DenseSource, Result, TensorSpec, TypedAttribute, fail, without_notes};
-use ndlake_dataset::{Described, FRAMES, Group};
+use ndlake_core::{
+    Attributes, DType, DenseSource, Result, TensorSpec, TypedAttribute, fail, split_name, without_notes,
+};
+use ndlake_dataset::{FRAMES, Group};
 
 use super::hdf5_cells::put_attribute;
 use super::hdf5_dataset::Variable;
@@ -28,10 +30,6 @@ const MAX_NAME_BYTES: usize = 255;
 
 type Groups<'a> = BTreeMap<&'a str, Attributes>;
 
-fn split(name: &str) -> (&str, &str) {
-    name.rsplit_once('/').unwrap_or(("", name))
-}
-
 /// The name of a dimension in a file with these groups. AnnData has a group for each of its dimensions, which NetCDF
 /// does not allow, so there `obs` is `n_obs`.
 pub(super) fn dimension_name(dim: &str, groups: &Groups<'_>) -> String {
@@ -43,7 +41,7 @@ pub(super) fn dimension_name(dim: &str, groups: &Groups<'_>) -> String {
 
 /// Refuses a path whose last part netCDF's library could not read.
 fn check_name(path: &str) -> Result<()> {
-    let name = split(path).1;
+    let name = split_name(path).1;
     if name.len() > MAX_NAME_BYTES {
         fail!(
             Invalid,
@@ -73,12 +71,13 @@ fn axes_of(variables: &[Variable<'_>]) -> Result<Vec<Axes>> {
         spec.dims = dims;
         (variable.name.clone(), spec)
     };
-    let file = Group::open(&Described(variables.iter().map(describe).collect()), "")?;
+    let file = Group::described(variables.iter().map(describe))?;
     let axes = |variable: &Variable<'_>| {
         let path = |(axis, (dim, _)): (usize, &(String, u64))| {
             let coordinate = file.get(&variable.name).and_then(|own| file.coordinate_of(own, axis));
             let coordinate = coordinate.filter(|coordinate| coordinate.short_name() == dim);
-            coordinate.map_or_else(|| join(split(&variable.name).0, dim), |coordinate| coordinate.name().to_owned())
+            coordinate
+                .map_or_else(|| join(split_name(&variable.name).0, dim), |coordinate| coordinate.name().to_owned())
         };
         let paths = Vec::from_iter(variable.axes.iter().enumerate().map(path));
         Axes { is_scale: paths == [&*variable.name], paths }
@@ -98,7 +97,7 @@ impl Dimension {
     /// Makes its coordinate, or else a dataset that is never written, the scale with this number.
     fn write_scale(&self, file: &Id, path: &str, number: i32) -> Result<()> {
         let (scale, label) = if self.has_coordinate {
-            (open(file, path)?, split(path).1.to_owned())
+            (open(file, path)?, split_name(path).1.to_owned())
         } else {
             let creation = h5_id!(H5Pcreate(*H5P_CLS_DATASET_CREATE))?;
             if self.is_unlimited {
@@ -171,7 +170,8 @@ pub(super) fn write_variables(file: &Id, mut variables: Vec<Variable<'_>>, group
     let dimensions = dimensions(&variables, &axes, groups)?;
     for (variable, own) in variables.iter_mut().zip(&axes) {
         if !own.is_scale && dimensions.contains_key(&*variable.name) {
-            variable.name = join(split(&variable.name).0, &format!("{NOT_A_COORDINATE}{}", split(&variable.name).1));
+            variable.name =
+                join(split_name(&variable.name).0, &format!("{NOT_A_COORDINATE}{}", split_name(&variable.name).1));
         }
         check_name(&variable.type_name().unwrap_or_else(|| variable.name.clone()))?;
         check_attribute_names(&variable.attributes)?;

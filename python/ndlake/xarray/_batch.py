@@ -22,10 +22,11 @@ class Queued(NamedTuple):
 
 def _described(name: str, queued: Queued, cells: Any) -> Variable:
     """Without `cells`, it is deferred."""
-    variable = queued.variable
-    shape_only = np.broadcast_to(np.zeros((), variable.dtype), variable.shape) if cells is None else None
-    data = _cells.dense(np.asarray(cells) if shape_only is None else shape_only)
-    return Variable(name, data, _convert.storing(queued.storing, data.dtype), queued.if_stored, cells is None)
+    is_deferred = cells is None
+    if is_deferred:
+        cells = np.broadcast_to(np.zeros((), queued.variable.dtype), queued.variable.shape)
+    data = _cells.dense(np.asarray(cells))
+    return Variable(name, data, _convert.storing(queued.storing, data.dtype), queued.if_stored, is_deferred)
 
 
 def _arranged(array: Any, order: list[int], steps: list[list[int] | None]) -> Any:
