@@ -26,6 +26,7 @@ import pipelines
 import pyarrow as pa
 import pyarrow.parquet as pq
 import queries
+import questions
 import real_fields
 import scipy.sparse
 import tiledb
@@ -389,7 +390,8 @@ def main() -> None:
         part.__name__: part
         for part in (field, weights, photographs, versions, small_commits, sparse, sql, reductions, object_store)
         + (open_codec, real_fields.real_fields, pipelines.netcdf, pipelines.cluster)
-        + (queries.arrays, queries.climate, queries.large, training.checkpoints, training.batches, archive.archive)
+        + (queries.arrays, queries.climate, queries.large, queries.mttkrp, questions.questions)
+        + (training.checkpoints, training.batches, archive.archive)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; by default all")

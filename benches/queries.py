@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
 import pandas as pd
 import scipy.ndimage
+import scipy.sparse
 import xarray as xr
 from measure import durable, race, report
 
@@ -98,6 +100,26 @@ def climate() -> None:
     race("SQL: anomaly, stored", {"ndlake": durable(ours), "xarray": durable(theirs)}, rounds=5)
     if not np.allclose(lake["ours0/t"][...], lake["theirs0/t"][...], atol=1e-3):
         raise AssertionError("the anomalies differ")
+
+
+def mttkrp() -> None:
+    """A step of CP-ALS of rank 16 on 2 million cells, in the shape of FB15k-237. SciPy unfolds the tensor to a matrix."""
+    random, shape, count = np.random.default_rng(0), (14541, 237, 14541), 2_000_000
+    cells = scipy.sparse.coo_array((random.random(count), tuple(random.integers(0, n, count) for n in shape)), shape)
+    for layout in ("csf", "bsgs"):
+        lake = ndlake.open(layout)
+        with lake.commit() as tx:
+            tx.write("x", cells, layout=layout)
+            tx["b"], tx["c"] = random.random((shape[1], 16)), random.random((shape[2], 16))
+
+        def theirs(lake: ndlake.Lake = lake) -> np.ndarray:
+            x = lake["x"].sparse()
+            i, j, k = x.coords
+            by_row = scipy.sparse.csr_array((x.data, (i, np.arange(x.nnz))), (shape[0], x.nnz))
+            return by_row @ (lake["b"][...][j] * lake["c"][...][k])
+
+        query = "SELECT * FROM einsum('ijk,jr,kr->ir', 'x', 'b', 'c')"
+        _race(f"SQL: MTTKRP on {layout}", partial(lake.sql_array, query), "SciPy", theirs)
 
 
 def large() -> None:

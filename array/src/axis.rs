@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// `count` coordinates: `start`, `start + step`, and so on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs)]
 pub struct Run {
     pub start: u64,
@@ -52,14 +52,14 @@ impl From<Range<u64>> for Run {
 }
 
 /// A sequence of coordinates, in any order and with repeats, as a list of runs.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Axis {
     /// Sorted by lowest coordinate, so that the runs near a chunk are found by bisection.
     runs: Vec<Placed>,
     len: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 struct Placed {
     run: Run,
     /// Where the run begins in the output.

@@ -10,7 +10,7 @@ use crate::fail;
 use crate::small_float::SmallFloat;
 
 /// The value of one cell, wide enough for every dtype. Booleans and times are integers.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Scalar {

@@ -46,7 +46,7 @@ impl Index {
 }
 
 /// The outer product of a sequence of coordinates on each axis of a tensor.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Selection {
     axes: Vec<Axis>,
     /// For each axis of the result, the tensor's axis; `None` for a new one.

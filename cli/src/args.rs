@@ -207,9 +207,9 @@ pub struct Reading {
     /// For a list of cells: the tensor's shape, if its last slices are empty
     #[arg(long, value_name = "5,4,3")]
     pub shape: Option<List<u64>>,
-    /// sum, last or error: what to do with a coordinate that is given twice
-    #[arg(long, value_name = "RULE", default_value = "sum")]
-    pub duplicates: Duplicates,
+    /// sum, last or error: what to do with a coordinate that is given twice [default: sum; for a query, error]
+    #[arg(long, value_name = "RULE")]
+    pub duplicates: Option<Duplicates>,
     /// The dtype of the values in a text file
     #[arg(long)]
     dtype: Option<DType>,

@@ -77,6 +77,7 @@ pub use ndlake_array::{
 };
 pub use options::Options;
 pub use parallel::{in_pool, on_all_cores};
+pub use process::PerProcess;
 pub use read::chunk_info::{Chunk, ChunkInfo};
 pub use read::diff::{Difference, TensorDiff};
 pub use read::row_reader::ReadStats;

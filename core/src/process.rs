@@ -35,7 +35,7 @@ impl Process {
 }
 
 /// A value that each process makes for itself. A child leaks its parent's.
-pub(crate) struct PerProcess<T>(OnceBox<Link<T>>);
+pub struct PerProcess<T>(OnceBox<Link<T>>);
 
 struct Link<T> {
     owner: Process,
@@ -58,6 +58,7 @@ impl<T> Default for PerProcess<T> {
 }
 
 impl<T> PerProcess<T> {
+    /// No process has a value yet.
     pub const fn new() -> Self {
         PerProcess(OnceBox::new())
     }
@@ -74,6 +75,7 @@ impl<T> PerProcess<T> {
         }
     }
 
+    /// The value of this process, which starts as the default.
     pub fn get(&self) -> &T
     where
         T: Default,

@@ -21,34 +21,34 @@
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
-mod boxes;
 mod catalog;
-mod cells;
+mod dialect;
+mod dispatch;
+mod error;
 mod exec;
-mod files;
 mod functions;
-mod gather;
-mod grid;
-mod parameters;
-mod parse;
+mod lineage;
+mod memory;
+mod origin;
 mod planner;
-mod prune;
-mod results;
+mod planning;
 mod rules;
 mod runtime;
 mod session;
+mod statements;
 mod system;
+mod table;
+mod text;
+mod translate;
+mod udfs;
 mod views;
-mod zip;
 
 pub use catalog::LakeCatalog;
-pub use cells::table;
 pub use datafusion;
-pub use exec::lake_error;
-pub use parameters::Parameters;
-pub use parse::{calls_files, parse};
-pub use results::array::{ResultArray, to_array};
-pub use results::store::store;
+pub use error::lake_error;
 pub use runtime::run;
 pub use session::Session;
+pub use statements::{ResultArray, SharedTransaction, store, to_array};
+pub use table::table;
+pub use text::{Parameters, calls_files, parse};
 pub use views::Views;

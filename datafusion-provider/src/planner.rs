@@ -1,36 +1,54 @@
 //! Plans time travel and table functions, which DataFusion would ignore or reject.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
-use datafusion::common::{DFSchema, plan_err};
+use datafusion::catalog::TableProvider;
+use datafusion::common::{DFSchema, TableReference, plan_err};
+use datafusion::datasource::provider_as_source;
 use datafusion::error::Result;
-use datafusion::logical_expr::Expr;
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
-use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableFactor, TableVersion};
+use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, LogicalPlanBuilder};
+use datafusion::sql::parser::DFParser;
+use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableAlias, TableFactor, TableVersion};
+use ndlake_core::{Snapshot, fail};
 
-use crate::exec::external;
-use crate::functions::{self, arguments::Arguments};
-
-use crate::functions::arguments::Argument;
+use crate::error::{LakeResult, external, lake_error};
+use crate::functions::{self, Argument, Arguments, Caller};
+use crate::planning::Planning;
 
 pub(crate) const TENSOR_SCHEMA: &str = "public";
 pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
 
+/// What the planner needs of a catalog.
+pub(crate) trait Tables: Debug + Send + Sync {
+    /// What is known of the statement that is being planned.
+    fn planning(&self) -> Arc<Planning>;
+
+    fn state(&self) -> LakeResult<SessionState>;
+
+    /// A tensor, a view or a group at some version.
+    fn table_at(&self, snapshot: &Snapshot, name: &str) -> LakeResult<Arc<dyn TableProvider>>;
+}
+
 #[derive(Debug)]
 pub(crate) struct Planner {
-    /// The catalog's version.
-    pub snapshot: Arc<parking_lot::Mutex<ndlake_core::Snapshot>>,
+    pub tables: Arc<dyn Tables>,
+    /// The catalog's.
     pub name: String,
     /// Whether names without a catalog are ours.
     pub is_default: bool,
 }
 
+fn derived(query: &ast::Query) -> TableFactor {
+    TableFactor::Derived { lateral: false, subquery: Box::new(query.clone()), alias: None, sample: None }
+}
+
 /// A call of a table function, or a query, where an argument stands.
 fn as_table(expr: &ast::Expr) -> Option<TableFactor> {
     match expr {
-        ast::Expr::Subquery(query) => {
-            Some(TableFactor::Derived { lateral: false, subquery: query.clone(), alias: None, sample: None })
-        }
+        ast::Expr::Subquery(query) => Some(derived(query)),
         ast::Expr::Function(ast::Function { name, args: ast::FunctionArguments::List(list), .. })
             if functions::NAMES.contains(&&*name.to_string().to_lowercase()) =>
         {
@@ -60,10 +78,9 @@ fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Resul
         }
         ast::Expr::Array(array) => {
             let items = array.elem.iter().map(|item| constant(item, context)).collect::<Result<Vec<_>>>()?;
-            let Some(first) = items
-                .first()
-                .filter(|first| items.iter().all(|item| item.table.is_none() && item.shape == first.shape))
-            else {
+            let are_alike =
+                |first: &&Argument| items.iter().all(|item| item.table.is_none() && item.shape == first.shape);
+            let Some(first) = items.first().filter(are_alike) else {
                 return plan_err!(
                     "the array {expr} must have items, which are all constants or all arrays of one shape"
                 );
@@ -82,59 +99,185 @@ fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Resul
     }
 }
 
+/// One call of a table function.
+struct Call<'a> {
+    tables: &'a dyn Tables,
+    context: &'a mut dyn RelationPlannerContext,
+    /// The argument `filter`, which is no constant, until the function has taken it.
+    filter: Option<ast::Expr>,
+}
+
+impl Call<'_> {
+    fn arguments(&mut self, given: &[FunctionArg], version: Option<&TableVersion>) -> Result<Arguments> {
+        let mut arguments = Arguments::default();
+        for arg in given {
+            match arg {
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => {
+                    arguments.positional.push_back(constant(expr, self.context)?)
+                }
+                FunctionArg::Named { name, arg: FunctionArgExpr::Expr(expr), .. }
+                | FunctionArg::ExprNamed {
+                    name: ast::Expr::Identifier(name), arg: FunctionArgExpr::Expr(expr), ..
+                } => match name.value.to_lowercase() {
+                    name if name == "filter" && self.filter.is_none() => self.filter = Some(expr.clone()),
+                    name => arguments.named.push((name, constant(expr, self.context)?)),
+                },
+                _ => return plan_err!("cannot read the argument {arg}"),
+            }
+        }
+        match version {
+            Some(TableVersion::VersionAsOf(expr)) => {
+                arguments.named.push(("version".into(), constant(expr, self.context)?))
+            }
+            Some(TableVersion::TimestampAsOf(expr) | TableVersion::ForSystemTimeAsOf(expr)) => {
+                arguments.named.push(("as_of".into(), constant(expr, self.context)?))
+            }
+            Some(other) => return plan_err!("{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
+            None => {}
+        }
+        Ok(arguments)
+    }
+
+    /// The filter is a condition, the text of one, or a query whose rows are the wanted values of the first columns.
+    fn apply_filter(&mut self, plan: LogicalPlan, filter: ast::Expr) -> Result<LogicalPlan> {
+        self.tables.planning().note_columns(plan.schema().as_arrow());
+        let condition = match filter {
+            ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::SingleQuotedString(text), .. }) => {
+                crate::text::parse(&format!("SELECT ({text}\n)"))?;
+                DFParser::parse_sql_into_expr(&text)?.expr
+            }
+            ast::Expr::Subquery(query) => {
+                let wanted =
+                    LogicalPlanBuilder::from(self.context.plan(derived(&query))?).alias("ndlake_filter")?.build()?;
+                if wanted.schema().fields().len() >= plan.schema().fields().len() {
+                    return plan_err!("the query of filter has more columns than there are dimensions before the last");
+                }
+                let pairs = plan.schema().columns().into_iter().zip(wanted.schema().columns());
+                let equal = pairs.map(|(own, other)| Expr::Column(own).eq(Expr::Column(other)));
+                return LogicalPlanBuilder::from(plan).join_on(wanted, JoinType::LeftSemi, equal)?.build();
+            }
+            condition => condition,
+        };
+        let condition = self.context.sql_to_expr(condition, plan.schema())?;
+        LogicalPlanBuilder::from(plan).filter(condition)?.build()
+    }
+}
+
+impl Caller for Call<'_> {
+    fn is_confined(&self) -> bool {
+        self.tables.planning().is_confined
+    }
+
+    fn has_word(&self, word: &str) -> bool {
+        self.tables.planning().has_word(word)
+    }
+
+    fn optimised(&self, plan: &LogicalPlan) -> LakeResult<LogicalPlan> {
+        self.tables.state()?.optimize(plan).map_err(lake_error)
+    }
+
+    fn filtered(&mut self, plan: LogicalPlan) -> LakeResult<Option<LogicalPlan>> {
+        self.filter.take().map(|filter| self.apply_filter(plan, filter).map_err(lake_error)).transpose()
+    }
+}
+
+fn alias_named(name: impl Into<String>) -> TableAlias {
+    TableAlias { explicit: false, name: ast::Ident::new(name), columns: Vec::new(), at: None }
+}
+
+impl Planner {
+    /// A query in brackets without an alias. DataFusion cannot join a column that belongs to no table with its namesake.
+    fn joinable(&self, query: &ast::Query, context: &mut dyn RelationPlannerContext) -> Result<RelationPlanning> {
+        let name = self.tables.planning().repeat_of("subquery").unwrap_or_else(|| "subquery_1".to_owned());
+        let subquery = Box::new(query.clone());
+        let plan = match context.plan(TableFactor::Derived {
+            lateral: false,
+            subquery,
+            alias: Some(alias_named(name)),
+            sample: None,
+        })? {
+            LogicalPlan::SubqueryAlias(aliased) if aliased.input.schema().iter().all(|(table, _)| table.is_some()) => {
+                Arc::unwrap_or_clone(aliased.input)
+            }
+            plan => plan,
+        };
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, None))))
+    }
+
+    /// `name VERSION AS OF ...`
+    fn travelled(
+        &self,
+        own: &Snapshot,
+        name: &TableReference,
+        is_system: bool,
+        mut arguments: Arguments,
+    ) -> LakeResult<LogicalPlan> {
+        let snapshot = arguments.snapshot(own)?;
+        let table = match name.table() {
+            name @ ("tensors" | "views") if is_system && let Some(table) = crate::system::table(&snapshot, name)? => {
+                table
+            }
+            _ if is_system => fail!(Invalid, "of the system tables only ndlake.tensors and ndlake.views have versions"),
+            name => self.tables.table_at(&snapshot, name)?,
+        };
+        let plan = LogicalPlanBuilder::scan(TableReference::bare(name.table()), provider_as_source(table), None);
+        arguments.finish(plan.and_then(LogicalPlanBuilder::build).map_err(lake_error)?)
+    }
+}
+
 impl RelationPlanner for Planner {
     fn plan_relation(
         &self,
         relation: TableFactor,
         context: &mut dyn RelationPlannerContext,
     ) -> Result<RelationPlanning> {
+        if let TableFactor::Derived { lateral: false, alias: None, sample: None, subquery } = &relation
+            && self.is_default
+            && self.tables.planning().has_word("join")
+        {
+            return self.joinable(subquery, context);
+        }
         let TableFactor::Table { name, alias, args, version, .. } = &relation else {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         };
         let reference = context.object_name_to_table_reference(name.clone())?;
+        let planning = self.tables.planning();
         // `other.slice(...)` names the catalog where a table would name its schema.
-        let is_ours = reference
-            .catalog()
-            .or(reference.schema().filter(|&schema| schema == self.name))
-            .map_or(self.is_default, |catalog| catalog == self.name);
+        let catalog = reference.catalog().or(reference.schema().filter(|&schema| schema == self.name));
+        let is_ours = catalog.map_or(self.is_default, |catalog| catalog == self.name);
+        let schema = reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name);
+        if planning.is_confined
+            && (catalog.is_some() && !is_ours || schema.is_some_and(|schema| schema != SYSTEM_SCHEMA))
+        {
+            return plan_err!(
+                "a view that is stored in a lake can read only that lake, and not {reference}; use CREATE TEMP VIEW"
+            );
+        }
         let given = args.as_ref().map_or(&[][..], |args| &args.args);
-        let is_call = args.is_some() && functions::NAMES.contains(&reference.table());
+        let function = reference.table().to_lowercase();
+        let is_call = args.is_some() && functions::NAMES.contains(&&*function);
         let is_travel = !given.is_empty() && given.iter().all(|arg| !matches!(arg, FunctionArg::Unnamed(_)))
             || version.is_some() && args.is_none();
-        if !is_ours || !(is_call || is_travel) {
+        if !(is_ours || planning.is_confined) || !(is_call || is_travel) {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         }
-        let mut arguments = Arguments::default();
-        for arg in given {
-            match arg {
-                FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => {
-                    arguments.positional.push_back(constant(expr, context)?)
-                }
-                FunctionArg::Named { name, arg: FunctionArgExpr::Expr(expr), .. }
-                | FunctionArg::ExprNamed {
-                    name: ast::Expr::Identifier(name), arg: FunctionArgExpr::Expr(expr), ..
-                } => {
-                    arguments.named.push((name.value.to_lowercase(), constant(expr, context)?));
-                }
-                _ => return plan_err!("cannot read the argument {arg}"),
-            }
-        }
-        match version {
-            Some(TableVersion::VersionAsOf(expr)) => arguments.named.push(("version".into(), constant(expr, context)?)),
-            Some(TableVersion::TimestampAsOf(expr) | TableVersion::ForSystemTimeAsOf(expr)) => {
-                arguments.named.push(("as_of".into(), constant(expr, context)?))
-            }
-            Some(other) => return plan_err!("{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
-            None => {}
-        }
-        let own = self.snapshot.lock().clone();
-        let scan = |table: crate::exec::LakeResult<_>| crate::exec::scan_of(reference.table(), table?);
-        let plan = match reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name) {
-            Some(SYSTEM_SCHEMA) => scan(functions::system_table(&own, reference.table(), arguments)),
+
+        let mut call = Call { tables: &*self.tables, context, filter: None };
+        let arguments = call.arguments(given, version.as_ref())?;
+        let plan = match schema {
+            None if is_call => functions::call(&planning.snapshot, &function, arguments, &mut call),
+            None | Some(SYSTEM_SCHEMA) => self.travelled(&planning.snapshot, &reference, schema.is_some(), arguments),
             Some(other) => return plan_err!("there is no schema {other:?}"),
-            None if is_call => functions::call(&own, reference.table(), arguments),
-            None => scan(functions::tensor(&own, reference.table(), arguments)),
         };
-        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan.map_err(external)?, alias.clone()))))
+        let plan = plan.map_err(external)?;
+        if call.filter.is_some() {
+            return plan_err!("{function}(...): unknown or repeated argument \"filter\"; use WHERE");
+        }
+        planning.note_columns(plan.schema().as_arrow());
+        // Two calls of one function need two names to be joined.
+        let numbered =
+            (is_call && alias.is_none() && !planning.is_outside()).then(|| planning.repeat_of(&function)).flatten();
+        let numbered = numbered.map(alias_named);
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias.clone().or(numbered)))))
     }
 }

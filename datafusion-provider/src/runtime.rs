@@ -1,6 +1,6 @@
 //! Running a query from blocking code, so that an interrupt stops it and never hides a commit.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::pin::pin;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -8,36 +8,86 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use ndlake_core::{Error, check_interrupt, with_interrupt};
+use ndlake_core::{Error, PerProcess, check_interrupt, with_interrupt};
+use tokio::runtime::Runtime;
 use tokio::task::JoinError;
 
-use crate::exec::LakeResult;
+use crate::error::LakeResult;
 
 /// Only what is touched takes memory. DataFusion recurses once for each link of a chain, with large frames.
 const STACK_BYTES: usize = 256 << 20;
 /// How long a stopped query's threads get to remove their temporary files.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// The writes of one [`block_on`].
+/// Counts itself for as long as it lives.
+pub(crate) struct Counted(Arc<AtomicUsize>);
+
+impl Counted {
+    fn new(count: &Arc<AtomicUsize>) -> Counted {
+        count.fetch_add(1, SeqCst);
+        Counted(count.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// The threads of all queries of a process.
+struct Threads {
+    runtime: Runtime,
+    /// The calls of [`run`] that are under way.
+    queries: Arc<AtomicUsize>,
+    /// The blocking threads that work for any query, also for one that has ended.
+    busy: Arc<AtomicUsize>,
+}
+
+thread_local! {
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Threads {
+    fn shared() -> LakeResult<&'static Threads> {
+        static THREADS: PerProcess<LakeResult<Threads>> = PerProcess::new();
+        let start = || {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.enable_all().thread_name("ndlake-sql").thread_stack_size(STACK_BYTES).max_blocking_threads(1 << 14);
+            let runtime =
+                builder.on_thread_start(|| IS_OURS.set(true)).build().map_err(|error| Error::io("threads", &error))?;
+            Ok(Threads { runtime, queries: Arc::default(), busy: Arc::default() })
+        };
+        THREADS.slot().get_or_init(start).as_ref().map_err(Clone::clone)
+    }
+
+    /// The process may end after its last query, so that one waits for the tasks that still hold temporary files.
+    fn settle(&self) {
+        let began = Instant::now();
+        let has_work = || self.runtime.metrics().num_alive_tasks() + self.busy.load(SeqCst) > 0;
+        while self.queries.load(SeqCst) == 0 && has_work() && began.elapsed() < GRACE {
+            std::thread::sleep(Duration::from_micros(50).max(began.elapsed() / 8));
+        }
+    }
+}
+
+/// For work that is about to go to a blocking thread. [`run`] waits a little for it, even if nobody wants its result.
+pub(crate) fn busy() -> Option<Counted> {
+    Some(Counted::new(&IS_OURS.get().then(Threads::shared)?.ok()?.busy))
+}
+
+/// The writes of one call of [`run`].
 #[derive(Default)]
 struct Writes {
     must_stop: AtomicBool,
-    running: AtomicUsize,
+    running: Arc<AtomicUsize>,
     has_committed: AtomicBool,
     /// The error of a commit that may have landed.
     doubt: OnceLock<Error>,
 }
 
-thread_local! {
-    static WRITES: RefCell<Option<Arc<Writes>>> = const { RefCell::new(None) };
-}
-
-struct OnDrop<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0()
-    }
+tokio::task_local! {
+    static WRITES: Arc<Writes>;
 }
 
 /// Polls `future` on this thread, asking `go_on` between polls and every few milliseconds.
@@ -49,7 +99,8 @@ pub(crate) fn wait<T>(future: impl Future<Output = T>, mut go_on: impl FnMut() -
             self.0.unpark()
         }
     }
-    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    let mut future = pin!(future);
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
     loop {
         go_on()?;
         if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
@@ -65,54 +116,54 @@ fn joined<T>(result: Result<LakeResult<T>, JoinError>, failed: fn(String) -> Err
 }
 
 /// Runs a write on a blocking thread. It is interrupted with the query, or when the future is dropped.
+/// With `commits`, its success cannot be undone.
 pub(crate) async fn write_apart<T: Send + 'static>(
+    commits: bool,
     write: impl FnOnce() -> LakeResult<T> + Send + 'static,
 ) -> LakeResult<T> {
-    let is_abandoned = Arc::new(AtomicBool::new(false));
-    let _abandon = {
-        let flag = is_abandoned.clone();
-        OnDrop(move || flag.store(true, SeqCst))
-    };
+    let waiting = Arc::new(AtomicUsize::new(0));
+    let _waiter = Counted::new(&waiting);
+    let writes = WRITES.try_with(Arc::clone).unwrap_or_default();
     let watched = move || {
-        let writes = WRITES.with_borrow(Clone::clone).unwrap_or_default();
-        // Counted before it looks, so either it sees the order to stop or `block_on` waits for it.
-        writes.running.fetch_add(1, SeqCst);
-        let _ended = {
-            let writes = writes.clone();
-            OnDrop(move || {
-                writes.running.fetch_sub(1, SeqCst);
-            })
-        };
+        // Counted before it looks, so either it sees the order to stop or `run` waits for it.
+        let _running = Counted::new(&writes.running);
         let watched = writes.clone();
-        let stop = move || watched.must_stop.load(SeqCst) || is_abandoned.load(SeqCst);
-        with_interrupt(stop, || check_interrupt().and_then(|()| write())).inspect_err(|error| {
-            if matches!(error, Error::OutcomeUnknown(_)) {
-                writes.doubt.get_or_init(|| error.clone());
-            }
-        })
+        let stop = move || watched.must_stop.load(SeqCst) || waiting.load(SeqCst) == 0;
+        let result = with_interrupt(stop, || check_interrupt().and_then(|()| write()));
+        match &result {
+            Ok(_) if commits => writes.has_committed.store(true, SeqCst),
+            Err(error @ Error::OutcomeUnknown(_)) => drop(writes.doubt.set(error.clone())),
+            _ => {}
+        }
+        result
     };
     // A write may have committed before its panic.
     joined(tokio::task::spawn_blocking(watched).await, Error::OutcomeUnknown)
 }
 
-/// For a write of [`write_apart`] that has committed.
-pub(crate) fn note_commit() {
-    WRITES.with_borrow(|writes| writes.iter().for_each(|writes| writes.has_committed.store(true, SeqCst)));
-}
-
-/// Runs a future until it ends, or this thread's [`with_interrupt`] hook says to stop. An `INSERT`
-/// that has committed by then gives its result. A runtime of its own costs little, and a forked child
-/// inherits none.
-fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
+/// Runs a query from blocking code until it ends, or this thread's [`with_interrupt`] hook says to stop.
+/// A statement that has committed by then gives its result.
+///
+/// All queries of a process share one set of threads, whose stacks hold any query that [`parse`](crate::parse())
+/// accepts. A step that does not yield cannot keep the caller waiting, and a panic in any of them is an error.
+pub fn run<T: Send + 'static>(future: impl Future<Output = LakeResult<T>> + Send + 'static) -> LakeResult<T> {
+    let threads = Threads::shared()?;
+    let query = Counted::new(&threads.queries);
     let writes = Arc::new(Writes::default());
-    let shared = writes.clone();
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .enable_all()
-        .thread_stack_size(STACK_BYTES)
-        .on_thread_start(move || WRITES.set(Some(shared.clone())))
-        .build()
-        .map_err(|error| Error::io("threads", &error))?;
-    let mut ended = None;
+    let (keep_going, abandoned) = tokio::sync::oneshot::channel::<()>();
+    let own_writes = writes.clone();
+    let busy = Counted::new(&threads.busy);
+    // Planning blocks on the store, so it has a thread to itself and holds up no other query.
+    let task = threads.runtime.spawn_blocking(move || {
+        let _busy = busy;
+        threads.runtime.block_on(async {
+            tokio::select! {
+                result = WRITES.scope(own_writes, future) => result,
+                _ = abandoned => Err(Error::Interrupted),
+            }
+        })
+    });
+    let mut committed = None;
     let go_on = || {
         if check_interrupt().is_ok() && !writes.must_stop.load(SeqCst) {
             return Ok(());
@@ -120,25 +171,14 @@ fn block_on<T>(future: impl Future<Output = LakeResult<T>>) -> LakeResult<T> {
         writes.must_stop.store(true, SeqCst);
         match (writes.running.load(SeqCst), writes.has_committed.load(SeqCst)) {
             (0, false) => Err(writes.doubt.get().cloned().unwrap_or(Error::Interrupted)),
-            (0, true) if ended.get_or_insert_with(Instant::now).elapsed() > GRACE => {
+            (0, true) if committed.get_or_insert_with(Instant::now).elapsed() > GRACE => {
                 Err(Error::Interrupted.after("a change had been committed by then".into()))
             }
             _ => Ok(()),
         }
     };
-    let result = {
-        let _entered = runtime.enter();
-        wait(future, go_on)
-    };
-    runtime.shutdown_timeout(GRACE);
-    result?
-}
-
-/// Runs a query from blocking code until it ends, or this thread's [`with_interrupt`] hook says to stop.
-///
-/// It runs on threads whose stacks hold any query that [`parse`](crate::parse()) accepts, so a step that does not
-/// yield cannot keep the caller waiting. A panic in any of them is an error.
-pub fn run<T: Send + 'static>(future: impl Future<Output = LakeResult<T>> + Send + 'static) -> LakeResult<T> {
-    let failed = |panic| Error::Unsupported(format!("the query has met a bug, which should be reported: {panic}"));
-    block_on(async { joined(tokio::spawn(future).await, failed) })
+    let result = wait(task, go_on);
+    drop((keep_going, query));
+    threads.settle();
+    joined(result?, |panic| Error::Unsupported(format!("the query has met a bug, which should be reported: {panic}")))
 }

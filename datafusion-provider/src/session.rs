@@ -1,74 +1,95 @@
 //! A ready session on one lake, within its memory budget.
 
-use datafusion::error::Result;
-use datafusion::execution::SessionStateBuilder;
-use datafusion::execution::memory_pool::FairSpillPool;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
-use ndlake_core::{At, Lake, Options};
 use std::sync::Arc;
 
-use crate::catalog::LakeCatalog;
-use crate::exec::{LakeResult, external, lake_error};
-use crate::rules::budget;
-
-use crate::exec::{Produced, Sink};
-use crate::parameters::Parameters;
-use crate::parse::{calls_files, parse_with};
-use crate::results::change::Changed;
-use crate::results::store;
-use crate::runtime::{note_commit, write_apart};
-use crate::views::Views;
-use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::{DFSchema, TableReference, plan_err};
 use datafusion::datasource::MemTable;
-use datafusion::logical_expr::{DdlStatement, DmlStatement, EmptyRelation, LogicalPlan, WriteOp};
-use ndlake_core::WriteOptions;
+use datafusion::error::Result;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::optimizer::{Analyzer, AnalyzerRule};
+use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
+use ndlake_core::{At, Lake, Options};
+use ndlake_formats::TableFile;
+
+use crate::catalog::LakeCatalog;
+use crate::dispatch::{CATALOG, Dispatch};
+use crate::error::{LakeResult, external, lake_error};
+use crate::exec::Work;
+use crate::memory::shared_pool;
+use crate::planner::TENSOR_SCHEMA;
+use crate::statements::SharedTransaction;
+use crate::table::{Content, LakeTable};
+use crate::text::{Parameters, Tokens, calls_files};
+use crate::views::Views;
+use crate::{dialect, rules, udfs};
 
 /// With less memory than this, a partition cannot merge what it has spilled.
 const PARTITION_BYTES: usize = 16 << 20;
+
+/// A context with ndlake's dialect, rules and functions, but no catalog yet.
+fn context_within(options: &Options) -> Result<SessionContext> {
+    // The other half is for the lake's cache and for the chunks that are being read.
+    let pool = (options.memory_budget / 2).max(PARTITION_BYTES / 4);
+    let config = SessionConfig::new()
+        .with_default_catalog_and_schema(CATALOG, TENSOR_SCHEMA)
+        .with_information_schema(true)
+        .set_str("datafusion.sql_parser.default_null_ordering", "nulls_last");
+    let partitions = config.target_partitions().min(pool.div_ceil(PARTITION_BYTES));
+    let config = config
+        .with_target_partitions(partitions)
+        .with_sort_spill_reservation_bytes((pool / partitions / 16).min(10 << 20));
+    let runtime = RuntimeEnvBuilder::new()
+        .with_memory_pool(shared_pool(pool))
+        .with_max_temp_directory_size(u64::MAX)
+        .with_max_spill_merge_fan_in(32)
+        .build_arc()?;
+    let own_analysis: [Arc<dyn AnalyzerRule + Send + Sync>; 2] =
+        [Arc::new(dialect::Tables), Arc::new(dialect::Dialect)];
+    let state = SessionStateBuilder::new()
+        .with_config(config)
+        .with_runtime_env(runtime)
+        .with_default_features()
+        .with_analyzer_rules(own_analysis.into_iter().chain(Analyzer::new().rules).collect())
+        .with_optimizer_rule(Arc::new(rules::Fuse))
+        .with_physical_optimizer_rules(rules::budget::with_default_rules(pool))
+        .with_query_planner(Arc::new(rules::Resolving));
+    let context = SessionContext::new_with_state(state.build());
+    for (scalars, aggregates) in [udfs::for_tables(), udfs::for_sessions()] {
+        scalars.into_iter().for_each(|function| context.register_udf(function));
+        aggregates.into_iter().for_each(|function| context.register_udaf(function));
+    }
+    Ok(context)
+}
 
 /// A `SessionContext` whose default catalog, `lake`, is one lake.
 pub struct Session {
     context: SessionContext,
     catalog: LakeCatalog,
-    /// Keeps the catalog at one version while a query is planned.
-    planning: tokio::sync::Mutex<()>,
-    views: Views,
 }
 
 impl Session {
+    fn of(catalog: LakeCatalog) -> LakeResult<Self> {
+        let context = context_within(catalog.snapshot().lake().options()).map_err(lake_error)?;
+        catalog.register(&context, CATALOG).map_err(lake_error)?;
+        Ok(Session { context, catalog })
+    }
+
     /// A session on the head of `main`.
     pub fn new(lake: &Lake) -> LakeResult<Self> {
         Session::at(lake, At::Head)
     }
 
-    /// A session on a version, tag or branch. `INSERT` needs a branch.
+    /// A session on a version, tag or branch. Only a branch can be changed.
     pub fn at(lake: &Lake, at: impl Into<At>) -> LakeResult<Self> {
-        // The other half is for the lake's cache and for the chunks that are being read.
-        let pool = (lake.options().memory_budget / 2).max(PARTITION_BYTES / 4);
-        let config = SessionConfig::new()
-            .with_default_catalog_and_schema("lake", crate::planner::TENSOR_SCHEMA)
-            .with_information_schema(true);
-        let partitions = config.target_partitions().min(pool.div_ceil(PARTITION_BYTES));
-        let config = config
-            .with_target_partitions(partitions)
-            .with_sort_spill_reservation_bytes((pool / partitions / 16).min(10 << 20));
-        let runtime = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(FairSpillPool::new(pool)))
-            .with_max_temp_directory_size(u64::MAX)
-            .with_max_spill_merge_fan_in(32)
-            .build_arc()
-            .map_err(lake_error)?;
-        let state = SessionStateBuilder::new()
-            .with_config(config)
-            .with_runtime_env(runtime)
-            .with_default_features()
-            .with_physical_optimizer_rules(budget::with_default_rules(pool));
-        let (context, catalog) = (SessionContext::new_with_state(state.build()), LakeCatalog::new(lake, at)?);
-        catalog.register(&context, "lake").map_err(lake_error)?;
-        Ok(Session { context, catalog, planning: Default::default(), views: Views::default() })
+        Session::of(LakeCatalog::new(lake, at)?)
+    }
+
+    /// A session whose queries see the changes of a transaction, and whose statements add to them.
+    pub fn in_transaction(transaction: &SharedTransaction) -> LakeResult<Self> {
+        let snapshot = transaction.with(|tx| tx.base().cloned().map_or_else(|| tx.preview(), Ok))?;
+        Session::of(LakeCatalog::showing(snapshot, At::Head, Some(transaction.clone())))
     }
 
     /// A session without tensors, for `files(...)` and tables of your own.
@@ -98,117 +119,39 @@ impl Session {
         &self.context
     }
 
-    /// The session with views that it shares with others, in place of its own.
+    /// The session with temporary views that it shares with others, in place of its own.
     pub fn with_views(self, views: Views) -> Self {
-        Session { views, ..self }
+        *self.catalog.views.lock() = views;
+        self
     }
 
     /// Makes some rows a table, which hides any tensor of that name.
     pub fn add_table(&self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> LakeResult<()> {
         let table = MemTable::try_new(schema, vec![batches]).map_err(lake_error)?;
-        self.catalog.extras.lock().insert(name.to_owned(), Ok(Arc::new(table)));
+        self.catalog.tables.lock().insert(name.to_owned(), Arc::new(table));
         Ok(())
     }
 
     /// The same for a Parquet, Arrow or CSV file or a Delta table, which is reached as the lake is.
     pub fn add_file(&self, name: &str, location: &str) -> LakeResult<()> {
-        let file = ndlake_formats::TableFile::open(location, self.catalog.snapshot().lake().options())?;
-        let (schema, rows) = (file.schema(), file.rows());
-        let produce = move |sink: &mut Sink| {
-            file.read(&mut |batch| sink.send(batch.num_rows(), |column| Ok(batch.column(column).clone())))
-        };
-        let table = Produced::new(format!("table {name:?}"), schema, false, produce).with_rows(rows).of_a_file();
-        self.catalog.extras.lock().insert(name.to_owned(), Ok(Arc::new(table)));
+        let file = TableFile::open(location, self.lake().options())?;
+        let schema = file.schema();
+        let table = LakeTable::new(Content::Work(Work::File(name.to_owned(), Arc::new(file))), schema, Vec::new());
+        self.catalog.tables.lock().insert(name.to_owned(), Arc::new(table));
         Ok(())
     }
 
-    /// Plans a query against the newest version that the lake's handle knows. `CREATE`, `UPDATE` and `DELETE`
-    /// are carried out at once.
+    /// Plans a statement against the newest version that the lake's handle knows.
+    /// One that changes the lake does so when the frame is executed, for example by `collect`.
     pub async fn sql(&self, sql: &str) -> Result<DataFrame> {
         self.sql_with(sql, &Parameters::new()).await
     }
 
     /// [`Session::sql`] with values for `$name`, `$1` or `?`.
     pub async fn sql_with(&self, sql: &str, parameters: &Parameters) -> Result<DataFrame> {
-        let (statement, planning) = (parse_with(sql, parameters)?, self.planning.lock().await);
+        let tokens = Tokens::new(sql, parameters)?;
         self.catalog.refresh().map_err(external)?;
-        let (state, snapshot) = (self.context.state(), self.catalog.snapshot());
-        self.views.plan(&state, &self.catalog).await;
-        let plan = state.statement_to_plan(statement.clone()).await?;
-        drop(planning);
-        let rows = |plan: &Arc<LogicalPlan>| DataFrame::new(state.clone(), (**plan).clone());
-        match &plan {
-            LogicalPlan::Dml(change @ DmlStatement { op: WriteOp::Update | WriteOp::Delete, .. })
-                if self.is_ours(&change.table_name) =>
-            {
-                let name = change.table_name.table();
-                let target =
-                    Changed { branch: self.branch_for(name)?, tensor: snapshot.tensor(name).map_err(external)? };
-                let count = if change.op == WriteOp::Update {
-                    target.update(rows(&change.input)).await
-                } else {
-                    target.delete(rows(&change.input)).await
-                };
-                let count: ArrayRef = Arc::new(UInt64Array::from(vec![count.map_err(external)?]));
-                return self.context.read_batch(RecordBatch::try_from_iter([("count", count)])?);
-            }
-            LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(create)) if self.is_ours(&create.name) => {
-                let (name, options) = (create.name.table(), WriteOptions::default());
-                let mut tx =
-                    snapshot.lake().begin_from(&self.branch_for(name)?, snapshot.version().number).map_err(external)?;
-                match tx.find(name).map_err(external)? {
-                    _ if matches!(&*create.input, LogicalPlan::EmptyRelation(_)) => {
-                        return plan_err!("a tensor is made from a query: CREATE TABLE name AS SELECT ...");
-                    }
-                    Some(_) if create.if_not_exists => return self.context.execute_logical_plan(nothing()).await,
-                    Some(_) if create.or_replace => tx.remove(name).map_err(external)?,
-                    Some(_) => return plan_err!("the tensor {name:?} exists; use CREATE OR REPLACE TABLE"),
-                    None => {}
-                }
-                let (tx, message) = (
-                    store::write(rows(&create.input), tx, name.to_owned(), options, true).await.map_err(external)?,
-                    format!("CREATE TABLE {name}"),
-                );
-                write_apart(move || tx.commit(&message).map(|_| note_commit())).await.map_err(external)?;
-            }
-            LogicalPlan::Ddl(DdlStatement::CreateView(view)) if self.is_ours(&view.name) => {
-                let name = view.name.table();
-                let may_replace = view.or_replace && self.views.0.lock().contains_key(name);
-                if !may_replace && self.context.table_exist(view.name.clone())? {
-                    return plan_err!("there is a tensor, a table or a view called {name:?}");
-                }
-                self.views.0.lock().insert(name.to_owned(), statement);
-            }
-            LogicalPlan::Ddl(DdlStatement::DropView(view)) if self.is_ours(&view.name) => {
-                match self.views.0.lock().remove(view.name.table()) {
-                    Some(_) => drop(self.catalog.extras.lock().remove(view.name.table())),
-                    None if view.if_exists => {}
-                    None => return plan_err!("there is no view {:?}", view.name.table()),
-                }
-            }
-            _ => return self.context.execute_logical_plan(plan).await,
-        }
-        self.context.execute_logical_plan(nothing()).await
+        let plan = Dispatch::new(&self.catalog, &self.context.state(), &tokens).plan().await.map_err(external)?;
+        self.context.execute_logical_plan(plan).await
     }
-
-    fn is_ours(&self, name: &TableReference) -> bool {
-        name.catalog().is_none_or(|catalog| catalog == "lake")
-            && name.schema().is_none_or(|schema| schema == crate::planner::TENSOR_SCHEMA)
-    }
-
-    /// The branch on which the tensor `name` can be written.
-    fn branch_for(&self, name: &str) -> Result<String> {
-        if self.catalog.extras.lock().contains_key(name) {
-            return plan_err!("{name:?} is a view or a table of yours, and only tensors can be written");
-        }
-        self.catalog
-            .branch()
-            .map_err(external)?
-            .map_or_else(|| plan_err!("this version is read-only; a change needs the head of a branch"), Ok)
-    }
-}
-
-/// What a statement without a result gives.
-fn nothing() -> LogicalPlan {
-    LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: Arc::new(DFSchema::empty()) })
 }

@@ -1,4 +1,4 @@
-//! `ndlake.tensors`, `ndlake.versions` and `ndlake.refs`.
+//! `ndlake.tensors`, `ndlake.versions`, `ndlake.refs` and `ndlake.views`.
 
 use std::sync::Arc;
 
@@ -10,9 +10,9 @@ use arrow::datatypes::Int64Type;
 use datafusion::catalog::{MemTable, TableProvider};
 use ndlake_core::{RefKind, Snapshot, Tensor};
 
-use crate::exec::{LakeResult, invalid};
+use crate::error::{LakeResult, invalid};
 
-pub(crate) const NAMES: [&str; 3] = ["tensors", "versions", "refs"];
+pub(crate) const NAMES: [&str; 4] = ["tensors", "versions", "refs", "views"];
 
 fn texts<T>(rows: &[T], text: impl Fn(&T) -> String) -> ArrayRef {
     Arc::new(StringArray::from_iter_values(rows.iter().map(text)))
@@ -22,7 +22,7 @@ fn numbers<T>(rows: &[T], number: impl Fn(&T) -> u64) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| number(row) as i64)))
 }
 
-pub(crate) fn lists<'a, T>(rows: &'a [T], list: impl Fn(&'a T) -> Option<&'a [u64]>) -> ArrayRef {
+fn lists<'a, T>(rows: &'a [T], list: impl Fn(&'a T) -> Option<&'a [u64]>) -> ArrayRef {
     Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(
         rows.iter().map(|row| list(row).map(|list| list.iter().map(|&number| Some(number as i64)))),
     ))
@@ -31,7 +31,8 @@ pub(crate) fn lists<'a, T>(rows: &'a [T], list: impl Fn(&'a T) -> Option<&'a [u6
 pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dyn TableProvider>>> {
     let columns = match name {
         "tensors" => {
-            let (rows, mut dims) = (snapshot.tensors()?, ListBuilder::new(StringBuilder::new()));
+            let rows = snapshot.tensors()?;
+            let mut dims = ListBuilder::new(StringBuilder::new());
             dims.extend(rows.iter().map(|tensor| Some(tensor.spec().dim_names().into_iter().map(Some))));
             vec![
                 ("name", texts(&rows, |tensor| tensor.name().to_owned())),
@@ -73,6 +74,13 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
                 ("name", texts(&rows, |found| found.name.clone())),
                 ("kind", texts(&rows, kind)),
                 ("version", numbers(&rows, |found| found.version)),
+            ]
+        }
+        "views" => {
+            let rows = ndlake_dataset::views(snapshot)?;
+            vec![
+                ("name", texts(&rows, |(name, _)| name.clone())),
+                ("statement", texts(&rows, |(_, statement)| statement.clone())),
             ]
         }
         _ => return Ok(None),

@@ -141,6 +141,30 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
     })
 }
 
+/// Removes a tensor, and the coordinates beside it that nothing else has.
+pub fn remove_with_coordinates(tx: &mut Transaction, name: &str) -> Result<()> {
+    let dims = tx.spec(name)?.dims;
+    let home = ndlake_core::split_name(name).0;
+    let mut dimensions = dims.iter().map(|dim| Dimension::find(tx, home, dim)).collect::<Result<Vec<_>>>()?;
+    dimensions.retain(|dimension| {
+        dimension.coordinate().is_some_and(|coordinate| coordinate != name) && dimension.home() == Some(home)
+    });
+    tx.remove(name)?;
+    if dimensions.is_empty() {
+        return Ok(());
+    }
+    let group = Group::open(tx, home)?;
+    for dimension in &dimensions {
+        let mut members = group.members(dimension);
+        if let (Some(coordinate), None) = (members.next(), members.next())
+            && tx.find(coordinate.name())?.is_some()
+        {
+            tx.remove(coordinate.name())?;
+        }
+    }
+    Ok(())
+}
+
 /// Removes a tensor, a group with all that is below it, or the tensors that match a pattern.
 pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
     // The name of a tensor or of a group is never read as a pattern.

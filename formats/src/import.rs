@@ -226,17 +226,16 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             if options.link && !takes_links && index == 0 && matches!(tensor.source(), Source::Dense(_)) {
                 warnings.push(format!("{name:?} is sparse or has a codec or a tolerance, so its cells are copied"));
             }
-            warnings.extend(match old.map(|old| old.shape) {
-                None => tensor.layout_note(name, &new),
-                Some(_) if crate::model::is_file(&new.attributes) => None,
-                Some(old) if !options.replace && old.iter().zip(&new.shape).any(|(old, new)| new < old) => {
-                    Some(format!(
-                        "{name:?} had the shape {old:?} and is replaced by {:?}; --append adds to it instead",
-                        new.shape
-                    ))
-                }
-                Some(_) => None,
-            });
+            let shrinks = |old: &Vec<u64>| old.iter().zip(&new.shape).any(|(old, new)| new < old);
+            if let Some(old) = old.map(|old| old.shape).filter(shrinks)
+                && !options.replace
+                && !crate::model::is_file(&new.attributes)
+            {
+                let shape = &new.shape;
+                warnings.push(format!(
+                    "{name:?} had the shape {old:?} and is replaced by {shape:?}; --append adds to it instead"
+                ));
+            }
         }
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));
         input.groups.into_iter().for_each(|(group, attributes)| {

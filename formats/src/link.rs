@@ -77,7 +77,28 @@ impl InputTensor {
     }
 }
 
+/// Links a tensor, and those among `others` that have the name of one of its dimensions.
+fn link_with_coordinates(
+    tx: &mut Transaction,
+    name: &str,
+    tensor: InputTensor,
+    others: Vec<InputTensor>,
+) -> Result<()> {
+    let mut storing = WriteOptions::default();
+    storing.keep_kind = true;
+    tensor.for_linking(true)?.0.write(tx, name, &Destination::Whole, &storing)?;
+    let dims = tx.spec(name)?.dims;
+    for other in others.into_iter().filter(|other| other.source().rank() == 1) {
+        let own_name = other.name.as_deref().map(|name| ndlake_core::split_name(name).1);
+        if let Some(dim) = dims.iter().find(|dim| Some(&dim[..]) == own_name && dim.parse::<usize>().is_err()) {
+            other.for_linking(true)?.0.write(tx, dim, &Destination::Whole, &storing)?;
+        }
+    }
+    Ok(())
+}
+
 /// Links one variable of each file, or its only tensor, as a tensor that is named by the file's number in `files`.
+/// That of the first file comes with its coordinates.
 /// It reads the files as the lake at `lake` would, whose options `options.store` are. With `skips`, a file may lack the variable.
 pub fn link_variable(
     tx: &mut Transaction,
@@ -87,8 +108,6 @@ pub fn link_variable(
     (lake, options): (&str, &ReadOptions),
 ) -> Result<()> {
     let mut opener = Opener::new(options, files, Some(lake.to_owned()));
-    let mut storing = WriteOptions::default();
-    storing.keep_kind = true;
     for (index, file) in files.iter().enumerate() {
         let mut input = opener.open(index)?;
         let names = Vec::from_iter(input.tensors.iter().map(|tensor| tensor.name.as_deref()));
@@ -100,10 +119,10 @@ pub fn link_variable(
         let known = || Vec::from_iter(names.iter().flatten().take(20));
         match (position, variable) {
             (Some(position), _) => {
-                let linked = input.tensors.swap_remove(position).for_linking(true);
-                let written =
-                    linked.and_then(|(tensor, _)| tensor.write(tx, &index.to_string(), &Destination::Whole, &storing));
-                written.map_err(|error| error.about(file.escape_debug()))?
+                let tensor = input.tensors.swap_remove(position);
+                let others = if index == 0 { input.tensors } else { Vec::new() };
+                link_with_coordinates(tx, &index.to_string(), tensor, others)
+                    .map_err(|error| error.about(file.escape_debug()))?
             }
             (None, None) => fail!(Invalid, "{file:?} has several variables; name one of {:?}", known()),
             (None, Some(name)) if input.skipped.iter().any(|skipped| skipped == name) => {

@@ -90,13 +90,6 @@ impl InputTensor {
         options.dims.iter().try_for_each(|dims| tx.set_dims(name, dims.clone()))?;
         Ok(joined.warnings)
     }
-
-    /// What to tell the user if a dense tensor has become a sparse one without being asked to.
-    pub fn layout_note(&self, name: &str, stored: &TensorSpec) -> Option<String> {
-        (matches!(self.source(), Source::Dense(_)) && stored.layout.is_sparse() && stored.layout_reason.is_some()).then(|| {
-            format!("few cells of {name:?} are set, so it is stored sparse and SQL lists only those; --layout ftsf keeps it dense")
-        })
-    }
 }
 
 /// Refuses options that would have no effect on a part of a tensor.

@@ -13,7 +13,7 @@ from ndlake._handle import Handle
 from ndlake.errors import InvalidError
 
 if TYPE_CHECKING:
-    from ndlake._native import _Query
+    from ndlake._native import _Query, _QueryResult
 
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 Tables = Mapping[str, Any] | None
@@ -58,17 +58,17 @@ def _rows(name: str, table: Any) -> Any:
         ) from None
 
 
-def _request(query: str, parameters: Parameters, tables: Tables) -> _Request:
+def request(query: str, parameters: Parameters, tables: Tables) -> _Request:
     given = (tables or {}).items()
     files = {name: os.fspath(table) for name, table in given if isinstance(table, str | os.PathLike)}
     held = [(name, _rows(name, table)) for name, table in given if name not in files]
     return _Request(query, _row(parameters), list(files.items()), held)
 
 
-def _table(query: "_Query") -> Any:
+def as_table(rows: "_QueryResult") -> Any:
     import pyarrow
 
-    return pyarrow.RecordBatchReader.from_stream(query.table()).read_all()
+    return pyarrow.RecordBatchReader.from_stream(rows).read_all()
 
 
 def sql(
@@ -81,11 +81,11 @@ def sql(
 ) -> Any:
     """`Lake.sql` without a lake, for `files(...)` and tables of your own."""
     nowhere = native.Lake(None, dict(storage_options or {}), memory_budget, None, None, [])
-    return _table(nowhere.sql(_request(query, params, tables), None))
+    return as_table(nowhere.sql(request(query, params, tables), None).table())
 
 
 class Queries:
-    """SQL on one version or branch. The views that it creates last as long as the handle."""
+    """SQL on one version or branch. Its `TEMP` views last as long as the handle."""
 
     _handle: Handle
 
@@ -93,14 +93,14 @@ class Queries:
         raise NotImplementedError
 
     def _query(self, query: str, parameters: Parameters, tables: Tables) -> "_Query":
-        return self._handle._native.sql(_request(query, parameters, tables), self._queried())
+        return self._handle._native.sql(request(query, parameters, tables), self._queried())
 
     def sql(self, query: str, params: Parameters = None, *, tables: Tables = None) -> Any:
         """The query's result as a `pyarrow.Table`.
 
         `params` has the values of `$1`, `?` or `$name`. `tables` names files, Delta tables, DataFrames or Arrow tables.
         """
-        return _table(self._query(query, params, tables))
+        return as_table(self._query(query, params, tables).table())
 
     def sql_array(self, query: str, params: Parameters = None, *, tables: Tables = None) -> np.ndarray:
         """The result's last column as a NumPy array, with an axis for each other column."""

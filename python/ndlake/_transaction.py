@@ -12,7 +12,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ndlake import _attributes, _background, _cells, _convert, _dicts, _displacing, _indexing, _notes, _sparse
+from ndlake import _attributes, _background, _cells, _convert, _dicts, _displacing, _indexing, _notes, _sparse, _sql
 from ndlake._convert import Storing
 from ndlake._dicts import NOTE
 from ndlake._handle import Handle
@@ -142,6 +142,10 @@ class Transaction:
     def absorb(self, receipt: bytes) -> None:
         """Add a worker's staged changes."""
         self._native.absorb(receipt)
+
+    def sql(self, query: str, params: _sql.Parameters = None, *, tables: _sql.Tables = None) -> Any:
+        """`Lake.sql` inside the transaction: a query sees the changes so far, and a statement adds to them."""
+        return _sql.as_table(self._native.sql(_sql.request(query, params, tables)))
 
     def keys(self) -> list[str]:
         """The names of the tensors with the changes so far, sorted."""

@@ -104,7 +104,7 @@ impl Lake {
         released(py, || {
             version
                 .map_or_else(|| self.0.begin_on(branch), |version| self.0.begin_from(branch, version))
-                .map(Transaction::from)
+                .map(|tx| Transaction::new(tx, self.1.clone()))
         })
     }
 
@@ -264,7 +264,7 @@ impl Snapshot {
     }
 
     fn groups(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || self.0.groups())
+        json(py, || ndlake_dataset::plain_groups(&self.0))
     }
 
     fn diff_groups(&self, py: Python<'_>, old: &str, new: &str) -> PyResult<String> {

@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use ndlake_core::{At, Error, Lake, Result};
 use ndlake_datafusion::datafusion::common::ScalarValue;
 use ndlake_datafusion::datafusion::dataframe::DataFrame;
-use ndlake_datafusion::{Parameters, Session, Views, lake_error};
+use ndlake_datafusion::{Parameters, Session, SharedTransaction, Views, lake_error};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -77,7 +77,17 @@ impl Query {
             Some(at) => Session::for_query(lake, at, &request.text)?,
             None => Session::without_lake(lake.options())?,
         };
-        let (session, mut parameters) = (session.with_views(views), Parameters::new());
+        Query::on(session.with_views(views), lake, request)
+    }
+
+    pub fn in_transaction(transaction: &SharedTransaction, views: Views, request: Request) -> Result<Self> {
+        let session = Session::in_transaction(transaction)?;
+        let lake = session.lake();
+        Query::on(session.with_views(views), &lake, request)
+    }
+
+    fn on(session: Session, lake: &Lake, request: Request) -> Result<Self> {
+        let mut parameters = Parameters::new();
         request.files.iter().try_for_each(|(name, location)| session.add_file(name, location))?;
         request.tables.into_iter().try_for_each(|(name, rows)| session.add_table(&name, rows.0, rows.1))?;
         for row in request.parameters.iter().flat_map(|rows| &rows.1) {
@@ -92,17 +102,20 @@ impl Query {
         let (session, text, parameters) = (self.session.clone(), self.text.clone(), self.parameters.clone());
         async move { session.sql_with(&text, &parameters).await.map_err(lake_error) }
     }
+
+    pub fn rows(&self) -> Result<QueryResult> {
+        let planned = self.planned();
+        ndlake_datafusion::run(async move {
+            let stream = planned.await?.execute_stream().await.map_err(lake_error)?;
+            Ok(QueryResult(stream.schema(), stream.try_collect().await.map_err(lake_error)?))
+        })
+    }
 }
 
 #[pymethods]
 impl Query {
     fn table(&self, py: Python<'_>) -> PyResult<QueryResult> {
-        let planned = self.planned();
-        let rows = async move {
-            let stream = planned.await?.execute_stream().await.map_err(lake_error)?;
-            Ok(QueryResult(stream.schema(), stream.try_collect().await.map_err(lake_error)?))
-        };
-        committing(py, &self.lake, || ndlake_datafusion::run(rows))
+        committing(py, &self.lake, || self.rows())
     }
 
     /// The dtype, the shape and the cells.

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use ndlake_core::{Error, Receipt, Result, Source, Turn};
+use ndlake_datafusion::{SharedTransaction, Views};
 use ndlake_dataset::Steps;
 use ndlake_formats::ImportOptions;
 use pyo3::prelude::*;
@@ -10,6 +11,7 @@ use pyo3::prelude::*;
 use crate::call::released;
 use crate::convert::{Data, Memory, Storing, Term, attributes, indices, selection};
 use crate::join::{Placed, Variable, Way, with_variables};
+use crate::sql::{Query, QueryResult, Request};
 use crate::tensor::Tensor;
 
 #[pyclass(frozen)]
@@ -17,6 +19,8 @@ pub struct Transaction {
     /// `None` once it has ended.
     open: Mutex<Option<ndlake_core::Transaction>>,
     lake: ndlake_core::Lake,
+    /// The temporary views of the handle.
+    views: Views,
     /// A forked child must not wait for the lock, which a thread of its parent may have held.
     process: u32,
 }
@@ -32,12 +36,6 @@ impl Drop for Transaction {
     }
 }
 
-impl From<ndlake_core::Transaction> for Transaction {
-    fn from(tx: ndlake_core::Transaction) -> Self {
-        Transaction { lake: tx.lake().clone(), open: Mutex::new(Some(tx)), process: std::process::id() }
-    }
-}
-
 /// The dtype, shape, fill value, dimension names, whether those are its own, the layout and its chunks.
 type Basics = (String, Vec<u64>, Vec<u8>, Vec<String>, bool, &'static str, Option<Vec<u64>>);
 
@@ -50,6 +48,10 @@ fn ended() -> Error {
 }
 
 impl Transaction {
+    pub fn new(tx: ndlake_core::Transaction, views: Views) -> Self {
+        Transaction { lake: tx.lake().clone(), open: Mutex::new(Some(tx)), views, process: std::process::id() }
+    }
+
     fn with<T: Send>(
         &self,
         py: Python<'_>,
@@ -77,6 +79,17 @@ impl Transaction {
 impl Transaction {
     fn is_inherited(&self) -> bool {
         self.process != std::process::id()
+    }
+
+    fn sql(&self, py: Python<'_>, request: Request) -> PyResult<QueryResult> {
+        released(py, || {
+            // The lock is held meanwhile, so no other thread finds the transaction gone.
+            let mut open = self.lock()?;
+            let lent = SharedTransaction::new(open.take().ok_or_else(ended)?);
+            let rows = Query::in_transaction(&lent, self.views.clone(), request).and_then(|query| query.rows());
+            *open = lent.take();
+            rows
+        })
     }
 
     fn base(&self, py: Python<'_>) -> PyResult<Option<u64>> {
@@ -146,7 +159,15 @@ impl Transaction {
     }
 
     fn groups(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        self.with(py, |tx| tx.group_names())
+        self.with(py, |tx| {
+            let mut names = Vec::new();
+            for name in tx.group_names()? {
+                if ndlake_dataset::view_in(&tx.group_attributes(&name)?).is_none() {
+                    names.push(name);
+                }
+            }
+            Ok(names)
+        })
     }
 
     fn attributes(&self, py: Python<'_>, name: &str) -> PyResult<String> {

@@ -27,7 +27,8 @@ def test_examples_run(page, path):
             exec(code, names)
         elif language == "sql":
             assert (
-                run("sql", path, input=code).stdout.count("+\n+") == len(re.findall(r"^(?!CREATE).*;$", code, re.M)) - 1
+                run("sql", path, input=code).stdout.count("+\n+")
+                == len(re.findall(r"^(?!CREATE|DROP).*;$", code, re.M)) - 1
             )
         else:
             subprocess.run(["bash", "-euc", code], check=True)
@@ -37,7 +38,7 @@ def test_examples_run(page, path):
 def test_every_function_has_an_example():
     examples = "".join(code for language, code in blocks(ROOT / "docs/sql.md") if language == "sql")
     functions = re.findall(
-        r'"(\w+)"', re.search(r"NAMES[^=]*=[^;]*", (ROOT / "datafusion-provider/src/functions/mod.rs").read_text())[0]
+        r'"(\w+)"', re.search(r"NAMES[^=]*=[^;]*", (ROOT / "datafusion-provider/src/functions/call.rs").read_text())[0]
     )
     assert len(functions) > 5 and [name for name in [*functions, "attribute"] if f"{name}(" not in examples] == []
 

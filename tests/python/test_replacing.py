@@ -21,9 +21,12 @@ def test_only_auto_stores_a_dense_array_as_sparse(path):
         tx.write("auto", np.eye(256), layout="auto")
     assert [lake[name].layout == "ftsf" for name in ("plain", "full", "auto")] == [True, False, False]
     np.save("eye.npy", np.eye(256))
-    assert "stored sparse" in run("write", path, "file", "eye.npy").stderr
-    assert "stored sparse" in run("import", path, "eye.npy").stderr
-    assert "stored sparse" not in run("import", path, "eye.npy", "--prefix", "asked", "--layout", "csf").stderr
+    run("write", path, "file", "eye.npy")
+    run("import", path, "eye.npy")
+    run("import", path, "eye.npy", "--prefix", "asked", "--layout", "csf")
+    names = ["plain", "auto", "file", "eye", '"asked/eye"']
+    assert [value(lake, f"SELECT count(*) FROM {name}") for name in names] == [65536] * 4 + [256]
+    assert "ftsf" not in (lake["file"].layout, lake["eye"].layout)
 
 
 def test_a_query_that_replaces_a_tensor_keeps_its_kind_and_shape(path):

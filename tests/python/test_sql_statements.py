@@ -66,7 +66,7 @@ def test_an_update_costs_the_chunks_that_it_changes(path):
         ("UPDATE x SET d0 = 1", "only value"),
         ("UPDATE x SET value = NULL", "(?i)null"),
         ("CREATE TABLE x AS SELECT * FROM x", "OR REPLACE"),
-        ("CREATE TABLE y AS SELECT value, value AS v FROM x", "integer coordinates"),
+        ("CREATE TABLE y AS SELECT value, value AS v FROM x", "same coordinates"),
         ("CREATE TABLE y (a INT)", "from a query"),
         ("CREATE VIEW x AS SELECT 1", "there is a tensor"),
     ],
@@ -192,10 +192,10 @@ def test_parameters_stand_wherever_constants_do(counts):
             lake.sql("SELECT $1, $2", given)
 
 
-def test_a_view_follows_the_lake_and_lasts_as_long_as_the_handle(counts):
+def test_a_temporary_view_follows_the_lake_and_lasts_as_long_as_the_handle(counts):
     lake, _ = counts
-    lake.sql("CREATE VIEW top AS SELECT * FROM x WHERE d0 = 0")
-    lake.sql("CREATE VIEW most AS SELECT max(value) FROM top")
+    lake.sql("CREATE TEMP VIEW top AS SELECT * FROM x WHERE d0 = 0")
+    lake.sql("CREATE TEMP VIEW most AS SELECT max(value) FROM top")
     lake.sql("UPDATE x SET value = 99 WHERE d1 = 1")
     assert [on.sql_array("SELECT * FROM most") for on in (lake, lake.at(1))] == [99, 40]
     lake.sql("DROP VIEW top")

@@ -82,7 +82,7 @@ impl Args {
         };
         let takes_turns = options.combine.growing().is_some() && !options.replace;
         self.commit.run_in_turn(context, context.open(&self.lake)?, message, takes_turns, |tx| {
-            tx.on_duplicates(self.reading.duplicates);
+            tx.on_duplicates(self.reading.duplicates.unwrap_or_default());
             tx.write_like(&options.prefix, self.like.as_deref())?;
             Ok(context.progress("importing", None, || ndlake_formats::import(tx, &self.files, &options))?.warnings)
         })

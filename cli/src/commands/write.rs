@@ -58,7 +58,7 @@ impl Args {
     }
 
     fn store_query(&self, lake: &Lake, mut tx: Transaction) -> Result<Transaction> {
-        tx.on_duplicates(self.reading.duplicates);
+        tx.on_duplicates(self.reading.duplicates.unwrap_or(ndlake_core::Duplicates::Error));
         let options = self.reading.write_options(&self.storing);
         let session = Session::at(lake, tx.base().map_or(0, |base| base.version().number))?;
         let query = self.sql.clone().unwrap_or_default();
@@ -76,7 +76,7 @@ impl Args {
         mut reading: ReadOptions,
         tx: &mut Transaction,
     ) -> Result<Vec<String>> {
-        tx.on_duplicates(self.reading.duplicates);
+        tx.on_duplicates(self.reading.duplicates.unwrap_or_default());
         let name = &self.name;
         let old = tx.find(name)?;
         if self.destination() != Destination::Whole {
@@ -94,11 +94,7 @@ impl Args {
         let total = shape.map(|shape| Region::whole(&shape).volume().saturating_mul(source.dtype().size() as u64));
         let written =
             context.progress("writing", total, || input.write(tensor, tx, name, &self.destination(), &options));
-        let warnings = written.map_err(|error| error.about(file.escape_debug()))?;
-        if let (None, Some(note)) = (old, tensor.layout_note(name, &tx.spec(name)?)) {
-            context.warn("note", &note);
-        }
-        Ok(warnings)
+        written.map_err(|error| error.about(file.escape_debug()))
     }
 
     /// The file's only tensor, or the one of our name.

@@ -87,6 +87,10 @@ impl std::str::FromStr for Codec {
     }
 }
 
+/// How `layout_reason` begins if the layout is not of the input's kind.
+const CAME_DENSE: &str = "dense input: ";
+const CAME_SPARSE: &str = "sparse input: ";
+
 /// A tensor's description at one version.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -128,6 +132,22 @@ impl TensorSpec {
             step_ids: Vec::new(),
             shape,
         }
+    }
+
+    /// Whether every cell counts as given, and not only those that differ from the fill value. That follows the
+    /// layout if the user chose it, and else the form in which the cells came.
+    pub fn is_dense(&self) -> bool {
+        let reason = self.layout_reason.as_deref().unwrap_or_default();
+        if self.layout.is_sparse() { reason.starts_with(CAME_DENSE) } else { !reason.starts_with(CAME_SPARSE) }
+    }
+
+    /// Records the form in which the cells came, if ndlake has chosen a layout of the other kind.
+    pub(crate) fn note_form(&mut self, came_dense: bool) {
+        let is_other_kind = self.layout.is_sparse() == came_dense;
+        let Some(reason) = &mut self.layout_reason else { return };
+        let plain = reason.trim_start_matches(CAME_DENSE).trim_start_matches(CAME_SPARSE);
+        let form = if came_dense { CAME_DENSE } else { CAME_SPARSE };
+        *reason = if is_other_kind { format!("{form}{plain}") } else { plain.to_owned() };
     }
 
     /// A number that is the same in two versions of a tensor unless steps of `axis` were dropped or moved between them.

@@ -1,5 +1,6 @@
 //! An open Delta table: its store, its newest known state and its cache.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -47,6 +48,8 @@ pub(crate) struct DeltaTable {
     pub(crate) commit_lock: PerProcess<Mutex<()>>,
     /// The folder of a temporary lake, which goes with it.
     pub scratch: Option<tempfile::TempDir>,
+    /// Set if the state is one that no log has.
+    pretence: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl DeltaTable {
@@ -60,15 +63,18 @@ impl DeltaTable {
             .inspect(|table| table.store.early.forget(|_| true))
     }
 
-    fn on(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
-        if let Backend::Local(folder) = &store.backend
-            && folder.root.is_file()
-        {
-            return Err(store.not_a_lake("it is a file, and a lake is a folder"));
-        }
+    /// The same store with a state that no log has. It keeps `owned`, which may be what deletes that state's files.
+    pub fn pretending(&self, state: LogState, owned: Box<dyn Any + Send + Sync>) -> Result<Self> {
+        let mut table = DeltaTable::unread(self.store.clone(), self.options.clone(), self.has_version)?;
+        table.state = ArcSwap::from_pointee(state);
+        table.pretence = Some(owned);
+        Ok(table)
+    }
 
+    fn unread(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
         let cache = Cache::new(options.memory_budget / 8);
-        let table = DeltaTable {
+        Ok(DeltaTable {
+            pretence: None,
             links: LinkedFiles::new(&store.location, &options)?,
             scratch: None,
             store,
@@ -80,7 +86,16 @@ impl DeltaTable {
             probe: PerProcess::new(),
             copies: PerProcess::new(),
             commit_lock: PerProcess::new(),
-        };
+        })
+    }
+
+    fn on(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
+        if let Backend::Local(folder) = &store.backend
+            && folder.root.is_file()
+        {
+            return Err(store.not_a_lake("it is a file, and a lake is a folder"));
+        }
+        let table = DeltaTable::unread(store, options, has_version)?;
         if table.refresh()?.version < 0
             && let Backend::Local(folder) = &table.store.backend
             && let Some(name) = folder.stranger()
@@ -154,6 +169,9 @@ impl DeltaTable {
 
     /// Catches up with the log, and refuses one that does not continue the history which this handle has seen.
     pub fn refresh(&self) -> Result<Arc<LogState>> {
+        if self.pretence.is_some() {
+            fail!(Stale, "a preview of a transaction cannot catch up with the lake, or be written to");
+        }
         // Clean-up may delete a file between the listing and the read.
         for _ in 0..3 {
             match self.catch_up() {

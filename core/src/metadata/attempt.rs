@@ -46,6 +46,50 @@ pub(crate) struct Attempt {
     pub just_uploaded: usize,
 }
 
+impl Attempt {
+    pub fn new(table: &DeltaTable, state: Arc<LogState>, head: &Commit) -> Result<Self> {
+        Ok(Attempt {
+            state,
+            head: head.clone(),
+            pages: PageWriter::new(table, head)?,
+            files: FileChanges::default(),
+            allows: FeatureSet::new(),
+            uploads: Vec::new(),
+            just_uploaded: 0,
+        })
+    }
+
+    /// Adds the commit row, and stores all rows that are held, which it returns.
+    fn store_rows(&mut self) -> Result<Vec<Arc<Record>>> {
+        self.head.sequence += 1;
+        self.pages.vacuum_cutoff = self.head.vacuum_cutoff;
+        let key = self.pages.key(-(self.head.sequence as i64));
+        self.pages.push(Record { commit: Some(Arc::new(self.head.clone())), ..Record::new(key) });
+        self.pages.flush()
+    }
+
+    /// The log entry, once the rows are stored.
+    fn actions(&self, table: &DeltaTable) -> Result<Vec<Action>> {
+        let mut actions = settings(table, &self.state, &self.files.features, &self.allows)?;
+        actions.extend(self.files.actions());
+        // These rows are new, even if the others have only moved.
+        actions.extend(self.pages.files.iter().map(|file| Action { add: Some(file.add.clone()), ..Action::default() }));
+        for (id, number) in [(SEQUENCE_TXN, self.head.sequence), (LATEST_TXN, self.head.latest)] {
+            let txn = Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) };
+            actions.push(Action { txn: Some(txn), ..Action::default() });
+        }
+        Ok(actions)
+    }
+
+    /// The table as it would be if this landed. Its metadata files are deleted with it.
+    pub fn pretend(mut self, table: &DeltaTable) -> Result<DeltaTable> {
+        self.store_rows()?;
+        let mut state = (*self.state).clone();
+        state.apply(state.version + 1, self.actions(table)?)?;
+        table.pretending(state, Box::new(self.pages))
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct FileChanges {
     pub add: Vec<Arc<LiveFile>>,
@@ -143,16 +187,7 @@ pub(crate) fn commit<T>(
         let (guard, began) = (table.commit_lock.get().lock(), Instant::now());
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
-        let pages = PageWriter::new(table, &head)?;
-        let mut attempt = Attempt {
-            state,
-            head: (*head).clone(),
-            pages,
-            files: FileChanges::default(),
-            allows: FeatureSet::new(),
-            uploads: Vec::new(),
-            just_uploaded: 0,
-        };
+        let mut attempt = Attempt::new(table, state, &head)?;
         let value = match build(&mut attempt)? {
             Step::Commit(value) => value,
             Step::Skip(value) => return Ok(value),
@@ -174,25 +209,15 @@ pub(crate) fn commit<T>(
     fail!(Stale, "other writers kept committing first for {} minutes", GIVE_UP_AFTER.as_secs() / 60)
 }
 
-fn try_commit(table: &DeltaTable, operation: &str, attempt: Attempt) -> Result<bool> {
-    let Attempt { state, mut head, mut pages, files, allows, uploads, just_uploaded } = attempt;
-    head.sequence += 1;
-    let (sequence, latest, write_id) = (head.sequence, head.latest, pages.write_id);
-    pages.vacuum_cutoff = head.vacuum_cutoff;
-    pages.push(Record { commit: Some(Arc::new(head)), ..Record::new(pages.key(-(sequence as i64))) });
-    let last = LastEntry::read(&table.store, &state);
-    let flushed = pages.flush();
-    let records = wait_for_all(uploads).and_then(|()| check_interrupt()).and(flushed)?;
-    check_present(&table.store, &files.add[..files.add.len() - just_uploaded])?;
+fn try_commit(table: &DeltaTable, operation: &str, mut attempt: Attempt) -> Result<bool> {
+    let last = LastEntry::read(&table.store, &attempt.state);
+    let stored = attempt.store_rows();
+    let records = wait_for_all(std::mem::take(&mut attempt.uploads)).and_then(|()| check_interrupt()).and(stored)?;
+    check_present(&table.store, &attempt.files.add[..attempt.files.add.len() - attempt.just_uploaded])?;
 
-    let mut actions = settings(table, &state, &files.features, &allows)?;
-    actions.extend(files.actions());
-    // These rows are new, even if the others have only moved.
-    actions.extend(pages.files.iter().map(|file| Action { add: Some(file.add.clone()), ..Action::default() }));
-    for (id, number) in [(SEQUENCE_TXN, sequence), (LATEST_TXN, latest)] {
-        let txn = Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) };
-        actions.push(Action { txn: Some(txn), ..Action::default() });
-    }
+    let actions = attempt.actions(table)?;
+    let Attempt { state, head: Commit { sequence, latest, .. }, mut pages, .. } = attempt;
+    let write_id = pages.write_id;
     let outcome =
         append(table, operation, &state, last, actions, || match records::find_commit(table, sequence, latest)? {
             Some(record) => Ok(record.write_id == write_id),

@@ -162,6 +162,19 @@ impl Tensor {
         Ok(())
     }
 
+    /// How many chunks or rows differ in `new`; `None` if the two are not cut alike. It reads metadata only.
+    pub fn changed_chunks(&self, new: &Tensor) -> Result<Option<u64>> {
+        if !self.shares_rows_with(new) {
+            return Ok(None);
+        }
+        let mut count = 0;
+        for pair in scan::diff(&self.entry.map, &new.entry.map, &*self.lake.table) {
+            let (before, after) = self.in_context(pair)?;
+            count += u64::from(!same_cells(before.as_ref(), after.as_ref()));
+        }
+        Ok(Some(count))
+    }
+
     /// Gives `sink` the cells whose bits differ in `new`. Beyond its shape a tensor counts as fill.
     pub fn diff(&self, new: &Tensor, sink: Sink<'_>) -> Result<()> {
         self.check_comparable(new)?;

@@ -10,6 +10,7 @@ mod link;
 pub(crate) mod merge;
 pub(crate) mod options;
 mod pick_layout;
+mod preview;
 mod put;
 mod races;
 mod read_back;

@@ -67,7 +67,7 @@ pub struct WriteOptions {
     /// The layout.
     pub layout: LayoutChoice,
     /// Keeps [`LayoutChoice::Auto`] from storing a dense source that is mostly fill as sparse, and a
-    /// list of cells that is mostly full as dense. SQL lists only the set cells of a sparse tensor.
+    /// list of cells that is mostly full as dense.
     pub keep_kind: bool,
     /// The shape of an FTSF chunk or a BSGS block.
     pub chunks: Option<Vec<u64>>,

@@ -227,6 +227,8 @@ impl Transaction {
             .and_then(|()| check_inside(&spool, &spec.shape))
             .and_then(|()| request.settle_for_cells(&mut spec, &mut spool))
             .map_err(about(name))?;
+        // A list that has every cell is a dense array in another spelling.
+        spec.note_form(is_dense || rank == 0 || spool.count >= volume(&spec.shape).max(1));
         self.redefine(name, &spec)?;
         self.put_cells(name, spool, Some(&Selection::all(&vec![i64::MAX as u64; rank]))).map(|()| None)
     }
@@ -447,7 +449,7 @@ impl Transaction {
             fail!(Invalid, "the cells of {name:?} are only known within {kept}; write them anew for another tolerance");
         }
         let slice = base.tensor(name)?.slice(Selection::all(&spec.shape))?;
-        let is_sparse = spec.layout.is_sparse() || matches!(options.layout, LayoutChoice::Bsgs | LayoutChoice::Csf);
+        let is_sparse = !spec.is_dense() || matches!(options.layout, LayoutChoice::Bsgs | LayoutChoice::Csf);
         // With nothing asked for, the layout is chosen afresh.
         let old = Some(&spec).filter(|_| {
             options.layout != LayoutChoice::Auto

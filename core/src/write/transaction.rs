@@ -141,6 +141,11 @@ impl Transaction {
         self.base.as_ref().map_or(0, |base| base.version().number)
     }
 
+    /// The rule for coordinates that a sparse source repeats.
+    pub fn duplicates_rule(&self) -> Duplicates {
+        self.duplicates.0
+    }
+
     /// Sets the rule for coordinates that a sparse source repeats.
     pub fn on_duplicates(&mut self, rule: Duplicates) {
         self.duplicates.0 = rule;

@@ -1,10 +1,13 @@
 //! The arguments of a table function.
 
-use crate::exec::LakeResult;
-use datafusion::logical_expr::LogicalPlan;
-use ndlake_core::{At, Snapshot, fail};
 use std::collections::VecDeque;
 use std::str::FromStr;
+
+use datafusion::logical_expr::LogicalPlan;
+use ndlake_compute::Stored;
+use ndlake_core::{At, Snapshot, Tensor, fail};
+
+use crate::error::LakeResult;
 
 #[derive(Default)]
 pub(crate) struct Argument {
@@ -22,6 +25,10 @@ pub(crate) struct Arguments {
     pub named: Vec<(String, Argument)>,
 }
 
+pub(super) fn parsed<T: FromStr>(texts: &[String], name: &str) -> LakeResult<Vec<T>> {
+    texts.iter().map(|text| text.parse().or_else(|_| fail!(Invalid, "{text:?} cannot stand in {name}"))).collect()
+}
+
 impl Arguments {
     fn named(&mut self, name: &str) -> Option<Argument> {
         self.named.iter().position(|(given, _)| given == name).map(|index| self.named.remove(index).1)
@@ -31,9 +38,11 @@ impl Arguments {
         self.named(name).map(|argument| argument.texts)
     }
 
-    /// The next argument, if it is a table.
-    pub(super) fn table(&mut self) -> Option<LogicalPlan> {
-        self.positional.pop_front_if(|argument| argument.table.is_some())?.table
+    /// The argument of this name, or else the next one without a name, whatever it is.
+    pub(super) fn any(&mut self, name: &str) -> LakeResult<Argument> {
+        self.named(name)
+            .or_else(|| self.positional.pop_front())
+            .map_or_else(|| fail!(Invalid, "the argument {name} is missing"), Ok)
     }
 
     /// The shape and the items of an array of numbers.
@@ -42,8 +51,7 @@ impl Arguments {
         else {
             fail!(Invalid, "the argument {name} is missing; give it as an array such as [1, 5, 5]")
         };
-        let number = |text: &String| text.parse().or_else(|_| fail!(Invalid, "{text:?} cannot stand in {name}"));
-        Ok((shape, texts.iter().map(number).collect::<LakeResult<_>>()?))
+        Ok((shape, parsed(&texts, name)?))
     }
 
     pub(super) fn option<T: FromStr>(&mut self, name: &str) -> LakeResult<Option<T>> {
@@ -65,18 +73,23 @@ impl Arguments {
         self.next(name).map_or_else(|| fail!(Invalid, "the argument {name} is missing"), Ok)
     }
 
+    /// How cells are read: as values, unless `stored` is true.
+    pub(super) fn reading(&mut self) -> LakeResult<fn(Tensor) -> Stored> {
+        Ok(if self.option("stored")?.unwrap_or(false) { Stored::raw } else { Stored::values })
+    }
+
     /// What `version` and `as_of` say. Without the first, the line of versions ends at `default`.
     pub(super) fn at(&mut self, default: At) -> LakeResult<At> {
         let line = self.option::<String>("version")?.map_or(default, |text| At::parse(&text));
         self.option::<String>("as_of")?.map_or(Ok(line.clone()), |time| line.as_of(&time))
     }
 
-    pub(super) fn snapshot(&mut self, own: &Snapshot) -> LakeResult<Snapshot> {
+    pub fn snapshot(&mut self, own: &Snapshot) -> LakeResult<Snapshot> {
         let at = self.at(At::Version(own.version().number))?;
         if at == At::Version(own.version().number) { Ok(own.clone()) } else { own.lake().at(at) }
     }
 
-    pub(super) fn finish<T>(self, result: T) -> LakeResult<T> {
+    pub fn finish<T>(self, result: T) -> LakeResult<T> {
         match (self.named.first(), self.positional.front()) {
             (Some((name, _)), _) => fail!(Invalid, "unknown or repeated argument {name:?}"),
             (_, Some(value)) => fail!(Invalid, "one argument too many: {:?}", value.texts.join(", ")),

@@ -1,163 +1,209 @@
-//! A grid that is joined with a small table of the user's reads only the chunks that have its keys.
+//! A scan that is joined with a few rows goes over just the places that those rows match: by equal keys, by ranges,
+//! or by any condition on the labels of one axis.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use arrow::array::ArrayRef;
-use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
-use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::NullEquality;
-use datafusion::common::tree_node::TreeNode;
-use datafusion::datasource::{MemTable, source_as_provider};
-use datafusion::error::Result;
-use datafusion::logical_expr::{Expr, Join, JoinType, LogicalPlan, LogicalPlanBuilder, TableType};
-use datafusion::physical_plan::{ExecutionPlan, collect};
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt64Array};
+use datafusion::common::{DFSchema, NullEquality};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Expr, Join, JoinType, LogicalPlan, Operator};
+use ndlake_compute::{self as compute, Dependence, KeyTable, Scan, holds};
 
-use super::flat::{on_grid, replacement, resolve};
-use crate::boxes::{Boxes, Condition, ranges_of};
-use crate::exec::Produced;
-use crate::grid::keys::{by_key, rows_of};
-use crate::grid::table::GridTable;
+use super::scans::{as_scan, filtered, plan_of, plan_of_first};
+use crate::translate::{evaluate, is_pure};
 
-/// With more distinct keys, or chunks that have some, the whole grid is read.
-const MOST: usize = 1 << 18;
+/// With more places than these, DataFusion joins the rows.
+const MOST_PLACES: usize = 1 << 22;
+/// The same for the pairs of a row and a step that are tested.
+const MOST_TESTS: usize = 1 << 26;
 
-#[derive(Debug)]
-struct Sieved {
-    table: GridTable,
-    /// Each depends on one axis.
-    keys: Vec<Expr>,
-    /// Their values on the other side.
-    wanted: LogicalPlan,
+/// A join of which one side is a scan.
+pub(super) struct Sieve<'a> {
+    join: &'a Join,
+    /// 0 if the scan is the left side.
+    side: usize,
+    pub scan: Scan,
+    /// The scan's columns, and then those of the other side.
+    schema: DFSchema,
+    /// The conditions that relate the other side to one axis.
+    by_axis: BTreeMap<usize, Vec<Expr>>,
+    rest: Vec<Expr>,
 }
 
-impl Sieved {
-    /// A box in each chunk that has some of the keys.
-    fn boxes(&self, wanted: &[ArrayRef], used: &[usize]) -> Option<Boxes> {
-        let (table, count) = (&self.table, Some(wanted.first()?.len()).filter(|&count| count <= MOST)?);
-        let (chunks, axes) =
-            (table.chunks(used), BTreeSet::from_iter(self.keys.iter().filter_map(|key| table.axis_of(key))));
-        // For each axis and each wanted row, the steps that match.
-        let mut matches = Vec::new();
-        for &axis in &axes {
-            let own = Vec::from_iter((0..self.keys.len()).filter(|&key| table.axis_of(&self.keys[key]) == Some(axis)));
-            let labels = own
-                .iter()
-                .map(|&key| {
-                    table.labels_of(&self.keys[key]).filter(|labels| labels.data_type() == wanted[key].data_type())
-                })
-                .collect::<Option<Vec<_>>>()?;
-            let (steps, rows) =
-                (rows_of(&labels)?, rows_of(&Vec::from_iter(own.iter().map(|&key| wanted[key].clone())))?);
-            let steps = by_key(&steps, &labels, 0..table.shape[axis]);
-            let mut room = 64 * MOST;
-            let found = |row| {
-                steps.get(&row).map_or(Some(Vec::new()), |steps| {
-                    room.checked_sub(steps.len()).map(|left| (room = left, steps.clone()).1)
-                })
-            };
-            matches.push(rows.iter().map(found).collect::<Option<Vec<Vec<u64>>>>()?);
-        }
-        let mut found = BTreeMap::<Vec<u64>, Vec<BTreeSet<u64>>>::new();
-        for row in 0..count {
-            let mut parts: Vec<Vec<&[u64]>> = vec![Vec::new()];
-            for (&axis, steps) in axes.iter().zip(&matches) {
-                let runs = Vec::from_iter(steps[row].chunk_by(|a, b| a / chunks[axis] == b / chunks[axis]));
-                (found.len() + parts.len() * runs.len() <= MOST).then_some(())?;
-                parts =
-                    parts.iter().flat_map(|part| runs.iter().map(move |run| [&part[..], &[run]].concat())).collect();
-            }
-            for part in parts {
-                let chunk = axes.iter().zip(&part).map(|(&axis, steps)| steps[0] / chunks[axis]).collect();
-                found
-                    .entry(chunk)
-                    .or_insert_with(|| vec![BTreeSet::new(); axes.len()])
-                    .iter_mut()
-                    .zip(part)
-                    .for_each(|(all, steps)| all.extend(steps));
+impl<'a> Sieve<'a> {
+    /// `None` if the join needs the scan's rows that match nothing, or if no condition is on one axis.
+    pub fn of(join: &'a Join, side: usize) -> Option<Sieve<'a>> {
+        use JoinType::{Inner, Left, LeftAnti, LeftSemi, Right, RightAnti, RightSemi};
+        let kinds = [[Inner, LeftSemi, RightSemi, Right, RightAnti], [Inner, LeftSemi, RightSemi, Left, LeftAnti]];
+        (kinds[side].contains(&join.join_type)
+            && join.null_equality == NullEquality::NullEqualsNothing
+            && !join.null_aware)
+            .then_some(())?;
+        let sides = [&join.left, &join.right];
+        let scan = as_scan(sides[side])?;
+        let schema = sides[side].schema().join(sides[1 - side].schema()).ok()?;
+        let mut sieve = Sieve { join, side, scan, schema, by_axis: BTreeMap::new(), rest: Vec::new() };
+        let equal = join.on.iter().map(|(left, right)| left.clone().eq(right.clone()));
+        for condition in equal.chain(join.filter.iter().flat_map(split_conjunction).cloned()) {
+            match sieve.dependence(&condition) {
+                Some(Dependence::Axis(axis)) if is_pure(&condition) => {
+                    sieve.by_axis.entry(axis).or_default().push(condition)
+                }
+                _ => sieve.rest.push(condition),
             }
         }
-        let product = |steps: Vec<BTreeSet<u64>>| {
-            axes.iter().copied().zip(steps.into_iter().map(|steps| ranges_of(steps.into_iter()))).collect()
-        };
-        Some(table.boxes.restricted(&Condition::any(found.into_values().map(product).collect())))
-    }
-}
-
-#[async_trait]
-impl TableProvider for Sieved {
-    fn schema(&self) -> SchemaRef {
-        self.table.schema.clone()
+        (!sieve.by_axis.is_empty() && sieve.by_axis.keys().all(|&axis| sieve.scan.steps(axis).is_some()))
+            .then_some(sieve)
     }
 
-    fn table_type(&self) -> TableType {
-        TableType::Base
+    pub fn other(&self) -> &LogicalPlan {
+        if self.side == 0 { &self.join.right } else { &self.join.left }
     }
 
-    async fn scan(
+    fn width(&self) -> usize {
+        self.scan.schema().fields().len()
+    }
+
+    fn columns_of(&self, expr: &Expr) -> Vec<usize> {
+        expr.column_refs().into_iter().filter_map(|column| self.schema.maybe_index_of_column(column)).collect()
+    }
+
+    /// What the scan's columns in an expression change with; `None` if it has none.
+    fn dependence(&self, expr: &Expr) -> Option<Dependence> {
+        let own = self.columns_of(expr).into_iter().filter(|&column| column < self.width());
+        own.map(|column| self.scan.dependence(&compute::Expr::Column(column))).reduce(Dependence::and)
+    }
+
+    /// The values of an expression for some pairs of a step of `axis` and a row of the other side.
+    fn values(
         &self,
-        state: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        _: &[Expr],
-        limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let plan = state.create_physical_plan(&self.wanted).await?;
-        let wanted = arrow::compute::concat_batches(&plan.schema(), &collect(plan, state.task_ctx()).await?)?;
-        let table = match self.boxes(wanted.columns(), &Vec::from_iter(0..self.table.columns.len())) {
-            Some(boxes) => GridTable { boxes, are_boxes_apart: true, ..self.table.clone() },
-            None => self.table.clone(),
+        expr: &Expr,
+        axis: usize,
+        steps: &[u64],
+        (other, rows): (&RecordBatch, &[u64]),
+    ) -> Option<ArrayRef> {
+        let column = |column: usize| {
+            let (values, places) = match column.checked_sub(self.width()) {
+                Some(column) => (Some(other.column(column).clone()), rows),
+                None => (self.scan.values_over(&compute::Expr::Column(column), Dependence::Axis(axis)), steps),
+            };
+            let Some(values) = values else { return datafusion::common::exec_err!("a column has no labels") };
+            Ok(arrow::compute::take(&values, &UInt64Array::from(places.to_vec()), None)?)
         };
-        table.scan(state, projection, &[], limit).await
+        evaluate(expr, &self.schema, steps.len().max(rows.len()), column).ok()
     }
-}
 
-/// Whether a plan is cheap to run twice, and gives the same rows each time.
-fn is_of_the_user(plan: &LogicalPlan) -> bool {
-    let is_other = |plan: &LogicalPlan| {
-        let is_known = match plan {
-            LogicalPlan::TableScan(scan) => {
-                scan.fetch.is_none()
-                    && source_as_provider(&scan.source).is_ok_and(|table| {
-                        table.is::<MemTable>() || table.downcast_ref::<Produced>().is_some_and(|rows| rows.is_a_file)
-                    })
-            }
-            LogicalPlan::Limit(_) | LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) | LogicalPlan::Subquery(_) => {
-                false
-            }
-            _ => true,
+    /// A condition's side that is of the scan, and the side that is of the other rows, if it says that they are equal.
+    fn as_key<'e>(&self, condition: &'e Expr) -> Option<[&'e Expr; 2]> {
+        let Expr::BinaryExpr(equation) = condition else { return None };
+        let is_own = |side: &Expr| self.columns_of(side).iter().all(|&column| column < self.width());
+        let orders = [[&*equation.left, &equation.right], [&equation.right, &equation.left]];
+        orders
+            .into_iter()
+            .find(|[own, other]| equation.op == Operator::Eq && is_own(own) && self.dependence(other).is_none())
+    }
+
+    /// For each row of the other side, the steps of an axis that meet all conditions on it.
+    fn matches(&self, axis: usize, conditions: &[Expr], other: &RecordBatch) -> Option<Vec<Vec<u64>>> {
+        let steps = self.scan.steps(axis)?;
+        let rows = Vec::from_iter(0..other.num_rows() as u64);
+        let keys = Vec::from_iter(conditions.iter().filter_map(|condition| self.as_key(condition)));
+        let own =
+            keys.iter().map(|[own, _]| self.values(own, axis, &steps, (other, &[]))).collect::<Option<Vec<_>>>()?;
+        let theirs = keys
+            .iter()
+            .map(|[_, theirs]| self.values(theirs, axis, &[], (other, &rows)))
+            .collect::<Option<Vec<_>>>()?;
+        own.iter().zip(&theirs).all(|(own, theirs)| own.data_type() == theirs.data_type()).then_some(())?;
+
+        // Without any key, all steps have the same one.
+        let mut table = KeyTable::default();
+        let numbers = table.number(&own, steps.len(), None).ok()?;
+        let mut by_key = vec![Vec::new(); table.len()];
+        numbers.into_iter().zip(&steps).for_each(|(number, &step)| by_key[number].push(step));
+        let numbers = table.number(&theirs, rows.len(), None).ok()?;
+        let candidates = |row: usize| {
+            by_key
+                .get(numbers[row])
+                .filter(|_| theirs.iter().all(|key| key.is_valid(row)))
+                .map_or(&[][..], Vec::as_slice)
         };
-        Ok(!is_known || plan.expressions().iter().any(|expr| expr.is_volatile() || expr.contains_outer()))
-    };
-    plan.exists(is_other).is_ok_and(|found| !found)
-}
+        ((0..rows.len()).map(|row| candidates(row).len()).sum::<usize>() <= MOST_TESTS).then_some(())?;
 
-pub(super) fn sieve(join: &Join) -> Option<LogicalPlan> {
-    use JoinType::{Inner, Left, LeftAnti, LeftSemi, Right, RightAnti, RightSemi};
-    let sides = [&join.left, &join.right];
-    let side = [(0, [Inner, Right, RightAnti]), (1, [Inner, Left, LeftAnti])].into_iter().find(|(side, kinds)| {
-        (kinds.contains(&join.join_type) || [LeftSemi, RightSemi].contains(&join.join_type))
-            && is_of_the_user(sides[1 - side])
-    });
-    let (side, _) = side.filter(|_| join.null_equality == NullEquality::NullEqualsNothing && !join.null_aware)?;
-    let (table, flat) = on_grid(sides[side]).filter(|(table, _)| table.boxes.0.len() == 1)?;
-    let key = |(a, b): &(Expr, Expr)| {
-        let own = resolve([a, b][side], sides[side].schema(), &flat.columns)?;
-        table.axis_of(&own).map(|_| (own, [b, a][side].clone()))
-    };
-    let (keys, values): (Vec<_>, Vec<_>) = join.on.iter().filter_map(key).unzip();
-    let values = (0..).zip(values).map(|(number, value)| value.alias(format!("key{number}")));
-    let wanted = LogicalPlanBuilder::from(sides[1 - side].clone()).project(values).ok().filter(|_| !keys.is_empty())?;
-    let wanted = wanted.distinct().ok()?.limit(0, Some(MOST + 1)).ok()?.build().ok()?;
-    let sieved = Arc::new(replacement(
-        Arc::new(Sieved { table, keys, wanted }),
-        flat.predicates,
-        flat.columns,
-        sides[side].schema(),
-    )?);
-    Some(LogicalPlan::Join(if side == 0 {
-        Join { left: sieved, ..join.clone() }
-    } else {
-        Join { right: sieved, ..join.clone() }
-    }))
+        let tested = conditions.iter().filter(|condition| self.as_key(condition).is_none()).cloned().reduce(Expr::and);
+        let mut found = vec![Vec::new(); rows.len()];
+        let mut count = 0;
+        for some in
+            rows.chunks((1usize << 20).div_ceil(steps.len().max(1)).max(if keys.is_empty() { 1 } else { 1 << 10 }))
+        {
+            let pairs = some.iter().flat_map(|&row| candidates(row as usize).iter().map(move |&step| (step, row)));
+            let (steps, rows): (Vec<u64>, Vec<u64>) = pairs.unzip();
+            let passes = match &tested {
+                Some(condition) => holds(&self.values(condition, axis, &steps, (other, &rows))?),
+                None => arrow::buffer::BooleanBuffer::new_set(steps.len()),
+            };
+            passes.set_indices().for_each(|pair| found[rows[pair] as usize].push(steps[pair]));
+            count += passes.count_set_bits();
+            (count <= MOST_PLACES).then_some(())?;
+        }
+        Some(found)
+    }
+
+    /// Each pair of a row of the other side and a place that it matches: the row, and then the step of each axis.
+    fn places(&self, other: &RecordBatch) -> Option<Vec<Vec<u64>>> {
+        let matches = self
+            .by_axis
+            .iter()
+            .map(|(&axis, conditions)| self.matches(axis, conditions, other))
+            .collect::<Option<Vec<_>>>()?;
+        let count = |row: usize| matches.iter().map(|steps| steps[row].len()).fold(1, usize::saturating_mul);
+        ((0..other.num_rows()).map(count).fold(0, usize::saturating_add) <= MOST_PLACES).then_some(())?;
+        let mut columns = vec![Vec::new(); 1 + matches.len()];
+        for row in 0..other.num_rows() {
+            for mut combination in 0..count(row) {
+                columns[0].push(row as u64);
+                for (column, steps) in columns[1..].iter_mut().zip(&matches).rev() {
+                    column.push(steps[row][combination % steps[row].len()]);
+                    combination /= steps[row].len();
+                }
+            }
+        }
+        Some(columns)
+    }
+
+    /// The join as one scan, which has the other side's columns as labels.
+    fn inner(&self, mut places: Vec<Vec<u64>>, other: &RecordBatch) -> Option<LogicalPlan> {
+        let rows = UInt64Array::from(places.remove(0));
+        let labels = arrow::compute::take_arrays(other.columns(), &rows, None).ok()?;
+        let scan = self.scan.at_places(&Vec::from_iter(self.by_axis.keys().copied().zip(places)), &labels)?;
+        let mut columns = Vec::from_iter((0..self.schema.fields().len()).map(compute::Expr::Column));
+        columns.rotate_left(self.side * self.width());
+        filtered(plan_of(scan, columns, &self.join.schema)?, self.rest.clone())
+    }
+
+    /// The join, given the other side's rows, and `held`, a plan that has them.
+    pub fn apply(&self, other: &RecordBatch, held: LogicalPlan) -> Option<LogicalPlan> {
+        let places = self.places(other)?;
+        if self.join.join_type == JoinType::Inner {
+            return self.inner(places, other);
+        }
+        let mut distinct = Vec::from_iter(
+            (0..places[0].len()).map(|pair| Vec::from_iter(places[1..].iter().map(|steps| steps[pair]))),
+        );
+        distinct.sort_unstable();
+        distinct.dedup();
+        let steps = self
+            .by_axis
+            .keys()
+            .enumerate()
+            .map(|(number, &axis)| (axis, distinct.iter().map(|place| place[number]).collect()));
+        let scan = self.scan.at_places(&Vec::from_iter(steps), &[])?;
+        let own = plan_of_first(scan, [&self.join.left, &self.join.right][self.side].schema())?;
+        let keeps_own = [JoinType::LeftSemi, JoinType::RightSemi][self.side] == self.join.join_type;
+        if keeps_own && self.rest.is_empty() {
+            return Some(own);
+        }
+        let [left, right] = if self.side == 0 { [own, held] } else { [held, own] }.map(Into::into);
+        Some(LogicalPlan::Join(Join { left, right, ..self.join.clone() }))
+    }
 }

@@ -1,224 +1,138 @@
-//! Aggregates of any expressions over a grid, grouped or partitioned by functions of single axes.
+//! Aggregates over a scan: whole if the groups make a grid, and else as partial ones that DataFusion combines.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use arrow::compute::SortOptions;
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::{Aggregate as AggregateNode, Expr, ExprSchemable, LogicalPlan, SortExpr, cast};
+use ndlake_compute::{self as compute, Aggregate, Call, Scan};
 
-use arrow::array::{ArrayRef, UInt64Array};
-use arrow::datatypes::DataType;
-use datafusion::common::DFSchema;
-use datafusion::logical_expr::expr::{AggregateFunction, WindowFunctionDefinition};
-use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Window, lit};
+use super::scans::{plan_of, plan_of_first, reading, renamed, translator};
+use crate::translate::Translator;
+use crate::udfs::{Computed, Reduce, aggregate_named};
 
-use super::flat::{for_aggregates, grid_replacement, leaf_column, resolve};
-use crate::grid::accumulators::Total;
-use crate::grid::fetch::{Map, Variable};
-use crate::grid::field::coordinates;
-use crate::grid::kernels::unwidened;
-use crate::grid::keys::rows_of;
-use crate::grid::program::Program;
-use crate::grid::reduction::{Key, Output, Reduced, Reduction, Term};
-use crate::grid::table::{Column, GridTable};
-
-struct Builder<'a> {
-    table: &'a GridTable,
-    schema: DFSchema,
-    exprs: Vec<Expr>,
-    terms: Vec<Term>,
-}
-
-fn place<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
-    list.iter().position(|known| *known == item).unwrap_or_else(|| {
-        list.push(item);
-        list.len() - 1
-    })
-}
-
-impl Builder<'_> {
-    fn term(&mut self, total: Total, arguments: &[&Expr], filter: Option<&Expr>) -> usize {
-        let arguments = arguments
-            .iter()
-            .map(|argument| place(&mut self.exprs, unwidened(argument, &self.schema).clone()))
-            .collect();
-        let filter = filter.map(|filter| place(&mut self.exprs, filter.clone()));
-        place(&mut self.terms, Term { total, arguments, filter })
-    }
-
-    fn output(&mut self, call: &AggregateFunction) -> Option<Output> {
-        let (filter, params) = (call.params.filter.as_deref(), &call.params);
-        let types =
-            params.args.iter().map(|argument| argument.get_type(&self.schema).ok()).collect::<Option<Vec<_>>>()?;
-        let has_rank = |own: &DataType| {
-            own.is_integer() || matches!(own, DataType::Float32 | DataType::Float64 | DataType::Timestamp(..))
-        };
-        let name = Some(call.func.name()).filter(|_| !params.distinct && params.null_treatment.is_none())?;
-        let less = f64::from(!name.ends_with("_pop"));
-        Some(match (name, &params.args[..], &types[..], &params.order_by[..]) {
-            ("count", [Expr::Literal(value, _)], _, []) if !value.is_null() => {
-                Output::Count(self.term(Total::Count, &[], filter))
-            }
-            ("count", [x], _, []) => Output::Count(self.term(Total::Count, &[x], filter)),
-            ("sum", [x], [DataType::Int64 | DataType::UInt64], []) => {
-                Output::Sum(self.term(Total::WholeSum, &[x], filter), self.term(Total::Count, &[x], filter))
-            }
-            ("sum", [x], [DataType::Float64], []) => {
-                Output::Sum(self.term(Total::Sum, &[x], filter), self.term(Total::Count, &[x], filter))
-            }
-            ("avg", [x], [DataType::Float64], []) => {
-                Output::Mean(self.term(Total::Sum, &[x], filter), self.term(Total::Count, &[x], filter))
-            }
-            ("min" | "max", [x], [own], []) if has_rank(own) => {
-                Output::Extreme(self.term(Total::Extreme { is_least: name == "min", nulls_first: None }, &[x], filter))
-            }
-            ("var" | "var_pop" | "stddev" | "stddev_pop", [x], [DataType::Float64], []) => {
-                Output::Covariance(self.term(Total::Moments(1), &[x], filter), less, name.starts_with("stddev"))
-            }
-            ("covar_samp" | "covar_pop", [x, y], [DataType::Float64, DataType::Float64], []) => {
-                Output::Covariance(self.term(Total::Moments(2), &[x, y], filter), less, false)
-            }
-            ("first_value" | "last_value", [x], _, [order])
-                if has_rank(&order.expr.get_type(&self.schema).ok()?)
-                    && ndlake_array::volume(&self.table.shape) < 1 << 62 =>
-            {
-                let is_first = name == "first_value";
-                let total = Total::Extreme {
-                    is_least: order.asc == is_first,
-                    nulls_first: Some(order.nulls_first == is_first),
-                };
-                Output::Place(
-                    self.term(total, &[&order.expr], filter),
-                    self.table.axis_of(x)?,
-                    self.table.labels_of(x)?,
-                )
-            }
-            _ => return None,
-        })
-    }
-}
-
-/// The groups along one axis, and each key's value in them. A bare coordinate keeps its order, and others are sorted.
-fn key(table: &GridTable, axis: usize, exprs: &[&Expr]) -> Option<(Key, Vec<ArrayRef>)> {
-    let labels = exprs.iter().map(|expr| table.labels_of(expr)).collect::<Option<Vec<_>>>()?;
-    let (rows, mut steps) = (
-        rows_of(&labels)?,
-        Vec::from_iter(table.boxes.0.iter().flat_map(|selection| coordinates(&selection.axes()[axis]))),
-    );
-    steps.sort_unstable();
-    steps.dedup();
-    let mut members = BTreeMap::<_, Vec<u64>>::new();
-    steps.into_iter().for_each(|step| members.entry(rows.row(step as usize)).or_default().push(step));
-    let mut members = Vec::from_iter(members.into_values());
-    if exprs.iter().any(|expr| expr.try_as_col().is_some()) {
-        members.sort_unstable();
-    }
-    let mut groups = vec![None; table.shape[axis] as usize];
-    (0..).zip(&members).for_each(|(group, steps)| steps.iter().for_each(|&step| groups[step as usize] = Some(group)));
-    let firsts = UInt64Array::from_iter_values(members.iter().map(|steps| steps[0]));
-    let values = labels.iter().map(|labels| {
-        arrow::compute::take(&datafusion::common::utils::normalize_float_zero(labels), &firsts, None).ok()
-    });
-    Some((Key { axis, groups: groups.into(), count: members.len() as u64 }, values.collect::<Option<_>>()?))
-}
-
-/// The reduction, and a column on the grid of its groups for each of `by`.
-fn reduction(
-    table: &GridTable,
-    filters: &[Expr],
-    by: &[Expr],
-    calls: &[(Expr, DataType)],
-) -> Option<(Arc<Reduction>, Vec<Column>)> {
-    let axes = by.iter().map(|expr| table.axis_of(expr)).collect::<Option<Vec<_>>>()?;
-    let (mut keys, mut columns) = (Vec::new(), vec![Column::Index(0, 0); by.len()]);
-    for axis in (0..table.shape.len()).filter(|axis| axes.contains(axis)) {
-        let own = Vec::from_iter((0..by.len()).filter(|&index| axes[index] == axis));
-        let (key, values) = key(table, axis, &Vec::from_iter(own.iter().map(|&index| &by[index])))?;
-        for (index, labels) in own.into_iter().zip(values) {
-            let source = super::flat::leaf_index(&by[index]).and_then(|column| match &table.columns[column] {
-                Column::Labels(.., source) => source.clone().filter(|_| key.count == table.shape[axis]),
-                _ => None,
-            });
-            columns[index] = Column::Labels(keys.len(), labels, source);
-        }
-        keys.push(key);
-    }
-    let shape = Vec::from_iter(keys.iter().map(|key| key.count));
-    if ndlake_array::volume(&shape).saturating_mul(8 * calls.len() as u64)
-        > table.lake.options().memory_budget as u64 / 2
-    {
-        return None;
-    }
-    let mut builder =
-        Builder { table, schema: DFSchema::try_from(table.schema.clone()).ok()?, exprs: Vec::new(), terms: Vec::new() };
-    let output = |(call, data_type): &(Expr, DataType)| match call {
-        Expr::AggregateFunction(call) => Some((builder.output(call)?, data_type.clone())),
-        _ => None,
+pub(super) fn sort_keys(input: &mut Translator<'_>, order: &[SortExpr]) -> Option<Vec<(compute::Expr, SortOptions)>> {
+    let key = |key: &SortExpr| {
+        Some((
+            input.expr(Computed::unordered(&key.expr))?,
+            SortOptions { descending: !key.asc, nulls_first: key.nulls_first },
+        ))
     };
-    let outputs = calls.iter().map(output).collect::<Option<_>>()?;
-    let program = Program::new(table.clone(), filters, &builder.exprs)?;
-    Some((
-        Arc::new(Reduction { program, keys, shape, terms: builder.terms, outputs, result: Default::default() }),
-        columns,
-    ))
+    order.iter().map(key).collect()
 }
 
-pub(super) fn fuse(node: &Aggregate) -> Option<LogicalPlan> {
-    let (table, flat) = for_aggregates(&node.input)?;
-    let resolved = |expr: &Expr| resolve(expr, node.input.schema(), &flat.columns);
-    let by = node.group_expr.iter().map(resolved).collect::<Option<Vec<_>>>()?;
-    let types = node.schema.fields()[by.len()..].iter().map(|field| field.data_type().clone());
-    let mut calls =
-        node.aggr_expr.iter().zip(types).map(|(call, own)| Some((resolved(call)?, own))).collect::<Option<Vec<_>>>()?;
-    // A group has a row only if some cell of it passes.
-    let may_be_empty = !by.is_empty() && (!flat.predicates.is_empty() || table.boxes.0.len() > 1);
-    calls.extend(may_be_empty.then(|| (datafusion::functions_aggregate::count::count(lit(1)), DataType::Int64)));
-    let (reduction, mut columns) = reduction(&table, &flat.predicates, &by, &calls)?;
-    let field =
-        |output| Column::Cells(Variable::on(Arc::new(Reduced(reduction.clone(), output)), 0..reduction.shape.len()));
-    columns.extend((0..calls.len()).map(field));
-    let present = Vec::from_iter(may_be_empty.then(|| leaf_column(columns.len() - 1).gt(lit(0i64))));
-    let groups =
-        GridTable { is_dataset: table.is_dataset, ..GridTable::unnamed(&table.lake, &reduction.shape, columns) };
-    grid_replacement(groups, present, (0..node.schema.fields().len()).map(leaf_column).collect(), &node.schema)
-}
-
-/// `OVER (PARTITION BY ...)` is such an aggregate, looked up again for each cell.
-pub(super) fn fuse_window(node: &Window) -> Option<LogicalPlan> {
-    let (table, mut flat) = for_aggregates(&node.input)?;
-    let mut columns = table.columns.clone();
-    for (expr, field) in node.window_expr.iter().zip(&node.schema.fields()[flat.columns.len()..]) {
-        let Expr::WindowFunction(window) = resolve(expr, node.input.schema(), &flat.columns)? else { return None };
-        let (WindowFunctionDefinition::AggregateUDF(function), params) = (window.fun, window.params) else {
-            return None;
-        };
-        if !params.order_by.is_empty()
-            || !params.window_frame.start_bound.is_unbounded()
-            || !params.window_frame.end_bound.is_unbounded()
-        {
-            return None;
-        }
-        let call = AggregateFunction::new_udf(
-            function,
-            params.args,
-            params.distinct,
-            params.filter,
-            Vec::new(),
-            params.null_treatment,
-        );
-        let (reduction, _) = reduction(
-            &table,
-            &flat.predicates,
-            &params.partition_by,
-            &[(Expr::AggregateFunction(call), field.data_type().clone())],
-        )?;
-        let map = |key: &Key| {
-            if (0..).zip(&*key.groups).all(|(step, group)| *group == Some(step)) {
-                Map::Shift(0)
-            } else {
-                Map::Lookup(key.groups.clone())
-            }
-        };
-        let axes = reduction.keys.iter().map(|key| (key.axis, map(key))).collect();
-        flat.columns.push(leaf_column(columns.len()));
-        columns.push(Column::Cells(Variable { field: Arc::new(Reduced(reduction, 0)), axes }));
+/// The engine's call for an aggregate of this name.
+pub(super) fn call(input: &mut Translator<'_>, name: &str, arguments: &[Expr], filter: Option<&Expr>) -> Option<Call> {
+    let mut function = aggregate_named(name)?;
+    let mut arguments = Vec::from_iter(arguments);
+    if Reduce::takes_share(name) {
+        function = Reduce::at_share(function, arguments.pop()?.as_literal()?)?;
     }
-    grid_replacement(table.with_columns(columns), flat.predicates, flat.columns, &node.schema)
+    if function == Aggregate::Count {
+        // What is never NULL need not be read to be counted.
+        arguments.retain(|argument| {
+            !matches!(argument, Expr::Column(_) | Expr::Literal(..)) || argument.nullable(input.schema).unwrap_or(true)
+        });
+    }
+    let filter = match filter {
+        Some(filter) => Some(input.expr(filter)?),
+        None => None,
+    };
+    Some(Call { function, arguments: input.all(arguments)?, filter })
+}
+
+/// One aggregate of a plan.
+enum Output {
+    Plain(Call),
+    /// `first_value(label ORDER BY value)`: the position of an extreme, and the label that is wanted there.
+    LabelAt(Call, compute::Expr),
+}
+
+impl Output {
+    fn of(input: &mut Translator<'_>, AggregateFunction { func, params }: &AggregateFunction) -> Option<Output> {
+        (!params.distinct && params.null_treatment.is_none()).then_some(())?;
+        let filter = params.filter.as_deref();
+        match (func.name(), &params.args[..], &params.order_by[..]) {
+            (name, arguments, []) => call(input, name, arguments, filter).map(Output::Plain),
+            (name @ ("first_value" | "last_value"), [label], [order]) => {
+                let is_first = name == "first_value";
+                let mut call = call(input, "count", &[], filter)?;
+                call.function = Aggregate::Position {
+                    is_least: order.asc == is_first,
+                    does_null_win: order.nulls_first == is_first,
+                };
+                call.arguments = vec![input.expr(Computed::unordered(&order.expr))?, input.scan.add_position()?];
+                Some(Output::LabelAt(call, input.expr(label)?))
+            }
+            _ => None,
+        }
+    }
+
+    fn call(&self) -> &Call {
+        let (Output::Plain(call) | Output::LabelAt(call, _)) = self;
+        call
+    }
+}
+
+fn whole(node: &AggregateNode, input: &Scan, keys: &[compute::Expr], outputs: &[Output]) -> Option<LogicalPlan> {
+    let groups = input.aggregate(keys, &Vec::from_iter(outputs.iter().map(|output| output.call().clone())))?;
+    let result = |(column, output): (usize, &Output)| match output {
+        Output::Plain(_) => Some(compute::Expr::Column(column)),
+        Output::LabelAt(_, label) => input.label_at(label, compute::Expr::Column(column)),
+    };
+    let results = (keys.len()..).zip(outputs).map(result).collect::<Option<Vec<_>>>()?;
+    plan_of(groups, (0..keys.len()).map(compute::Expr::Column).chain(results), &node.schema)
+}
+
+fn in_parts(node: &AggregateNode, input: Scan, keys: &[compute::Expr], outputs: &[Output]) -> Option<LogicalPlan> {
+    let plain = |output: &Output| if let Output::Plain(call) = output { Some(call.clone()) } else { None };
+    let calls = outputs
+        .iter()
+        .map(plain)
+        .collect::<Option<Vec<_>>>()
+        .filter(|calls| !calls.iter().any(|call| call.function.is_holistic()))?;
+    let types =
+        |call: &Call| call.arguments.iter().map(|argument| input.type_of(argument).ok()).collect::<Option<Vec<_>>>();
+    let types = calls.iter().map(types).collect::<Option<Vec<_>>>()?;
+    let partial = input.partial(keys, &calls).ok()?;
+    let totals = partial.groups().ok()?;
+
+    let partial = reading(partial)?;
+    let mut columns = partial.schema().columns().into_iter().map(Expr::Column);
+    let keys = Vec::from_iter(columns.by_ref().take(keys.len()));
+    let mut merges = Vec::new();
+    for ((call, types), reducer) in calls.iter().zip(types).zip(totals.reducers()) {
+        merges.push(
+            Reduce::merging(call.function, types).call(columns.by_ref().take(reducer.state_types().len()).collect()),
+        );
+    }
+    let merged = partial.aggregate(keys, merges).ok()?;
+    let typed = |((table, field), wanted): ((_, &arrow::datatypes::FieldRef), &arrow::datatypes::FieldRef)| {
+        let column = Expr::Column((table, field).into());
+        if field.data_type() == wanted.data_type() { column } else { cast(column, wanted.data_type().clone()) }
+    };
+    let columns = Vec::from_iter(merged.schema().iter().zip(node.schema.fields()).map(typed));
+    renamed(merged, columns, &node.schema)
+}
+
+pub(super) fn fuse(node: &AggregateNode) -> Option<LogicalPlan> {
+    let mut input = translator(&node.input)?;
+    let keys = input.all(node.group_expr.iter().map(|key| Computed::unordered(unaliased(key))))?;
+    let calls = node
+        .aggr_expr
+        .iter()
+        .map(|call| if let Expr::AggregateFunction(call) = unaliased(call) { Some(call) } else { None });
+    let calls = calls.collect::<Option<Vec<_>>>()?;
+    if let [AggregateFunction { func, params }] = calls[..]
+        && let ("array_agg", [item], false, None, None) =
+            (func.name(), &params.args[..], params.distinct, &params.filter, params.null_treatment)
+    {
+        let item = input.expr(item)?;
+        let order = sort_keys(&mut input, &params.order_by)?;
+        return plan_of_first(input.scan.lists(&keys, &item, &order)?, &node.schema);
+    }
+    let outputs = calls.into_iter().map(|call| Output::of(&mut input, call)).collect::<Option<Vec<_>>>()?;
+    whole(node, &input.scan, &keys, &outputs).or_else(|| in_parts(node, input.scan, &keys, &outputs))
+}
+
+pub(super) fn unaliased(expr: &Expr) -> &Expr {
+    if let Expr::Alias(alias) = expr { unaliased(&alias.expr) } else { expr }
 }

@@ -1,36 +1,17 @@
-//! `ORDER BY value LIMIT k`: k chunks reach their own extreme, so no cell short of the k-th of those is needed.
+//! `ORDER BY value LIMIT k` reads only the chunks that can have one of those values.
 
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Sort, lit};
-use ndlake_core::Kind;
+use datafusion::logical_expr::{ExprSchemable, LogicalPlan, Sort};
 
-use super::flat::{Leaf, flatten, leaf_index, resolve};
-use crate::prune::as_scalar;
+use super::scans::{plan_of_first, translator};
+use crate::udfs::Computed;
 
 pub(super) fn bound(sort: &Sort) -> Option<LogicalPlan> {
-    let (order, count, flat) = (sort.expr.first()?, sort.fetch.filter(|&count| count > 0)?, flatten(&sort.input)?);
-    let (Leaf::Cells(table), []) = (&flat.leaf, &flat.predicates[..]) else { return None };
-    let [member] = &table.members[..] else { return None };
-    let ([selection], dtype) = (&member.boxes.0[..], member.tensor.dtype()) else { return None };
-    let is_value = leaf_index(&resolve(&order.expr, sort.input.schema(), &flat.columns)?) == Some(table.value_column());
-    if !is_value
-        || !table.is_uncast()
-        || !matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned)
-        || member.tensor.grid_size() > 1 << 20
-    {
-        return None;
-    }
-    let mut extremes = Vec::new();
-    for chunks in member.tensor.plan(selection).ok()? {
-        let covered = chunks.ok()?.into_iter().filter(|chunk| selection.covers(chunk.region()));
-        extremes.extend(
-            covered
-                .filter_map(|chunk| chunk.stats()?.range)
-                .filter_map(|(low, high)| as_scalar(if order.asc { low } else { high }, dtype)),
-        );
-    }
-    extremes.sort_by(|a, b| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
-    let bound = lit(extremes.get(if order.asc { count - 1 } else { extremes.len().checked_sub(count)? })?.clone());
-    let filter = if order.asc { Expr::lt_eq } else { Expr::gt_eq }(order.expr.clone(), bound);
-    let input = LogicalPlanBuilder::from(sort.input.clone()).filter(filter).ok()?.build().ok()?;
+    let order = sort.expr.first()?;
+    let count = sort.fetch.filter(|&count| count > 0)?;
+    (!order.nulls_first || !order.expr.nullable(sort.input.schema()).ok()?).then_some(())?;
+    let mut input = translator(&sort.input)?;
+    let column = input.expr(Computed::unordered(&order.expr))?;
+    let bound = input.scan.bound_of_top(&column, count, order.asc)?;
+    let input = plan_of_first(input.scan.filter(&bound).ok()?, sort.input.schema())?;
     Some(LogicalPlan::Sort(Sort { input: input.into(), ..sort.clone() }))
 }

@@ -1,7 +1,9 @@
 //! The calendars of the CF conventions.
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Calendar {
+/// A calendar of the CF conventions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[allow(missing_docs)]
+pub enum Calendar {
     /// Julian before 15 October 1582, and Gregorian from then on.
     Standard,
     ProlepticGregorian,
@@ -14,6 +16,7 @@ pub(super) enum Calendar {
 const MONTH_LENGTHS: [i64; 12] = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
 
 impl Calendar {
+    /// By any of its names in CF.
     pub fn named(name: &str) -> Option<Calendar> {
         Some(match &*name.trim().to_lowercase() {
             "" | "standard" | "gregorian" | "utc" | "tai" => Calendar::Standard,
@@ -24,6 +27,35 @@ impl Calendar {
             "360_day" => Calendar::Days360,
             _ => return None,
         })
+    }
+
+    /// Its usual name in CF.
+    pub fn name(self) -> &'static str {
+        match self {
+            Calendar::Standard => "standard",
+            Calendar::ProlepticGregorian => "proleptic_gregorian",
+            Calendar::Julian => "julian",
+            Calendar::NoLeap => "noleap",
+            Calendar::AllLeap => "all_leap",
+            Calendar::Days360 => "360_day",
+        }
+    }
+
+    /// Whether it has dates that a timestamp cannot show, such as 30 February.
+    pub fn has_odd_dates(self) -> bool {
+        matches!(self, Calendar::Julian | Calendar::AllLeap | Calendar::Days360)
+    }
+
+    /// The year, month and day that lie some days after 1 January 1970.
+    pub(super) fn date_of_day(self, days: i64) -> (i64, u8, u8) {
+        let mean_year =
+            if self == Calendar::Days360 { 360.0 } else { 365.0 + self.leap_years_before(400) as f64 / 400.0 };
+        let has_begun = |year, month| self.days_since_1970(year, month, 1).is_some_and(|first| first <= days);
+        let guess = 1970 + (days as f64 / mean_year).floor() as i64;
+        let year = (guess - 2..=guess + 2).rev().find(|&year| has_begun(year, 1)).unwrap_or(guess);
+        let month = (1..=12).rev().find(|&month| has_begun(year, month)).unwrap_or(1);
+        let first = self.days_since_1970(year, month, 1).unwrap_or(days);
+        (year, month, (days - first + 1) as u8)
     }
 
     /// Whether NumPy and Arrow can hold its days.

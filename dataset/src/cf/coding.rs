@@ -29,7 +29,7 @@ pub fn default_fill(dtype: DType) -> Option<Scalar> {
 const NOT_A_TIME: Scalar = Scalar::Int(i64::MIN as i128);
 
 /// `scale_factor` and `add_offset`.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Scaling {
     pub scale: f64,
     pub offset: f64,
@@ -73,7 +73,7 @@ impl Scaling {
 }
 
 /// How the cells of one variable stand for values.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Coding {
     /// That of the stored cells.
     pub(super) dtype: DType,

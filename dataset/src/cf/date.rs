@@ -1,5 +1,6 @@
 //! Dates as text, in the spellings of ISO 8601 and UDUNITS.
 
+use std::fmt;
 use std::ops::Range;
 
 use super::calendar::Calendar;
@@ -8,6 +9,54 @@ pub(super) const SECOND: i128 = 1_000_000_000;
 pub(super) const MINUTE: i128 = 60 * SECOND;
 pub(super) const HOUR: i128 = 60 * MINUTE;
 pub(crate) const DAY: i128 = 24 * HOUR;
+
+/// A date and a time of day in any calendar. As text, those of the years 0 to 9999 sort in the order of time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Date {
+    pub year: i64,
+    pub month: u8,
+    pub day: u8,
+    /// The nanoseconds since midnight.
+    pub clock: i64,
+}
+
+impl Date {
+    /// The date that lies some nanoseconds after the start of 1970.
+    pub fn at(nanos: i128, calendar: Calendar) -> Date {
+        let (year, month, day) = calendar.date_of_day(nanos.div_euclid(DAY) as i64);
+        Date { year, month, day, clock: nanos.rem_euclid(DAY) as i64 }
+    }
+
+    /// The start of the time that a text names, such as `2001-02` or `2001-02-30 06:00`.
+    pub fn parse(text: &str, calendar: Calendar) -> Option<Date> {
+        period(text, calendar).map(|period| Date::at(period.start, calendar))
+    }
+
+    /// The inverse of [`Date::at`]; `None` if the calendar lacks this date.
+    pub fn nanos(self, calendar: Calendar) -> Option<i128> {
+        Some(i128::from(calendar.days_since_1970(self.year, self.month, self.day)?) * DAY + i128::from(self.clock))
+    }
+
+    /// The number of its day in the year, from 1.
+    pub fn day_of_year(self, calendar: Calendar) -> Option<i64> {
+        Some(
+            calendar.days_since_1970(self.year, self.month, self.day)? - calendar.days_since_1970(self.year, 1, 1)? + 1,
+        )
+    }
+}
+
+impl fmt::Display for Date {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Date { year, month, day, clock } = *self;
+        let seconds = clock / SECOND as i64;
+        write!(f, "{year:04}-{month:02}-{day:02} {:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)?;
+        match clock % SECOND as i64 / 1000 {
+            0 => Ok(()),
+            micros => write!(f, ".{micros:06}"),
+        }
+    }
+}
 
 /// The text that is still to be read.
 struct Cursor<'a>(&'a str);
@@ -129,6 +178,17 @@ mod tests {
         assert_eq!(seconds("1582-10-04").map(|day| day + 86_400), seconds("1582-10-15"));
         // Julian day 0.
         assert_eq!(seconds("-4713-01-01 12:00"), Some(-2_440_587 * 86_400 - 43_200));
+    }
+
+    #[test]
+    fn every_day_is_written_as_it_is_read() {
+        for calendar in [Calendar::ProlepticGregorian, Calendar::Julian, Calendar::NoLeap, Calendar::Days360] {
+            for day in (-700_000..700_000).step_by(97) {
+                let nanos = day * DAY + 90 * MINUTE;
+                let text = Date::at(nanos, calendar).to_string();
+                assert_eq!(Date::parse(&text, calendar).and_then(|date| date.nanos(calendar)), Some(nanos), "{text}");
+            }
+        }
     }
 
     #[test]

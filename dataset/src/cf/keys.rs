@@ -28,6 +28,23 @@ pub(crate) fn says_how_to_decode(key: &str) -> bool {
     keys.any(|known| *known == key) || key.starts_with("_ndlake:") || key.starts_with("_char_")
 }
 
+/// The attributes that name no other variable, and so stay true of a copy in another group.
+pub fn without_references(attributes: &Attributes) -> Attributes {
+    const NAMING: [&str; 7] =
+        ["coordinates", "bounds", "climatology", "edges", "grid_mapping", "formula_terms", "ancillary_variables"];
+    let mut kept = attributes.clone();
+    kept.retain(|key, _| !NAMING.contains(&key.as_str()));
+    kept
+}
+
+/// Those of them that also stay true of its decoded values.
+pub fn descriptions(attributes: &Attributes) -> Attributes {
+    let has_dates = text(attributes, "units").is_some_and(|units| units.contains(" since "));
+    let mut kept = without_references(attributes);
+    kept.retain(|key, _| !says_how_to_decode(key) || key == "units" && !has_dates);
+    kept
+}
+
 pub(crate) fn text<'a>(attributes: &'a Attributes, key: &str) -> Option<&'a str> {
     attributes.get(key)?.as_str()
 }

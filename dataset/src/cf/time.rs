@@ -59,7 +59,7 @@ pub(super) fn split_units(units: &str) -> Option<(&str, &str)> {
 }
 
 /// How numbers stand for times.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Time {
     pub unit_nanos: i128,
     /// The time that 0 stands for, in nanoseconds since 1970.

@@ -1,5 +1,6 @@
 //! Joining new variables to a stored dataset, so that every value lands under its label and keeps its meaning.
 
+mod add_steps;
 mod align;
 mod append;
 mod arranged;
@@ -19,6 +20,7 @@ mod table;
 mod upsert;
 mod whole;
 
+pub use add_steps::add_steps;
 pub use append::{append, extend, insert, stack};
 pub use combine::Combine;
 pub use new_variable::{IfStored, Joined, NewVariable, Placement, check_storage, labels_among};

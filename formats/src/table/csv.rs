@@ -38,25 +38,50 @@ fn width(text: &str, delimiter: u8) -> (usize, usize) {
     counts.into_iter().max_by_key(|&(width, count)| (count, width)).unwrap_or_default()
 }
 
-fn time(field: &str) -> Option<i64> {
-    let local = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%d %B %Y"]
-        .into_iter()
-        .find_map(|date| {
-            let mut times = ["T%H:%M:%S%.f", " %H:%M:%S%.f", "T%H:%M", " %H:%M"].into_iter();
-            let midnight = || NaiveDate::parse_from_str(field, date).ok()?.and_hms_opt(0, 0, 0);
-            midnight()
-                .or_else(|| times.find_map(|time| NaiveDateTime::parse_from_str(field, &format!("{date}{time}")).ok()))
-        });
+/// The spellings of a date that can be read in one way only.
+const DATES: [&str; 8] =
+    ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%d %B %Y"];
+const DAY_FIRST: [&str; 2] = ["%d/%m/%Y", "%d-%m-%Y"];
+const MONTH_FIRST: [&str; 2] = ["%m/%d/%Y", "%m-%d-%Y"];
+
+fn time(field: &str, spellings: &[&str]) -> Option<i64> {
+    let has_year = |date: &&&str| !date.starts_with("%Y") || field.bytes().take(4).all(|byte| byte.is_ascii_digit());
+    let local = spellings.iter().filter(has_year).find_map(|date| {
+        let mut times = ["T%H:%M:%S%.f", " %H:%M:%S%.f", "T%H:%M", " %H:%M"].into_iter();
+        let midnight = || NaiveDate::parse_from_str(field, date).ok()?.and_hms_opt(0, 0, 0);
+        midnight()
+            .or_else(|| times.find_map(|time| NaiveDateTime::parse_from_str(field, &format!("{date}{time}")).ok()))
+    });
     // Two digits are no year.
     let local = local.filter(|_| field.as_bytes().windows(4).any(|digits| digits.iter().all(u8::is_ascii_digit)));
     local.map(|time| time.and_utc()).or_else(|| field.parse::<DateTime<Utc>>().ok()).map(|time| time.timestamp_micros())
 }
 
+fn all<T>(fields: &[&str], parse: impl Fn(&str) -> Option<T>) -> Option<Vec<Option<T>>> {
+    fields.iter().map(|field| if is_missing(field) { Some(None) } else { parse(field).map(Some) }).collect()
+}
+
+/// Dates such as `03/02/2024` are read if some field shows whether the day or the month comes first.
+fn times(fields: &[&str]) -> Option<Vec<Option<i64>>> {
+    let read = |order: [&str; 2]| {
+        let spellings = [&order[..], &DATES].concat();
+        all(fields, |field| time(field, &spellings))
+    };
+    all(fields, |field| time(field, &DATES)).or_else(|| match (read(DAY_FIRST), read(MONTH_FIRST)) {
+        (Some(day_first), Some(month_first)) => Some(day_first).filter(|times| *times == month_first),
+        (day_first, month_first) => day_first.or(month_first),
+    })
+}
+
+/// Whether the numbers in a row are years in order, as the header of a wide table has them.
+fn has_years(row: &StringRecord) -> bool {
+    let numbers = Vec::from_iter(row.iter().filter_map(|field| field.parse::<f64>().ok()));
+    let is_year = |number: &f64| number.fract() == 0.0 && (1700.0..=2300.0).contains(number);
+    numbers.iter().all(is_year) && (numbers.is_sorted_by(|a, b| a < b) || numbers.is_sorted_by(|a, b| a > b))
+}
+
 /// Whole numbers, numbers, booleans or times if all fields are, and else text.
 fn column(name: &str, fields: &[&str], comma_is_decimal: bool) -> Result<ArrayRef> {
-    fn all<T>(fields: &[&str], parse: impl Fn(&str) -> Option<T>) -> Option<Vec<Option<T>>> {
-        fields.iter().map(|field| if is_missing(field) { Some(None) } else { parse(field).map(Some) }).collect()
-    }
     // A code such as 00123 is no number.
     let is_number = |field: &str| !matches!(field.as_bytes(), [b'0', b'0'..=b'9', ..]) || field.contains(['.', ',']);
     let number =
@@ -78,7 +103,7 @@ fn column(name: &str, fields: &[&str], comma_is_decimal: bool) -> Result<ArrayRe
         Arc::new(Float64Array::from(numbers))
     } else if let Some(truths) = all(fields, truth) {
         Arc::new(BooleanArray::from(truths))
-    } else if let Some(times) = all(fields, time) {
+    } else if let Some(times) = times(fields) {
         Arc::new(TimestampMicrosecondArray::from(times))
     } else {
         Arc::new(StringArray::from_iter(fields.iter().map(|&field| Some(field).filter(|field| !field.is_empty()))))
@@ -127,7 +152,8 @@ pub(super) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
             row.len().min(*found).max(1)
         );
     }
-    if header.iter().take(*width).filter(|name| name.parse::<f64>().is_ok()).count() * 2 > *width {
+    let is_numeric = header.iter().take(*width).filter(|name| name.parse::<f64>().is_ok()).count() * 2 > *width;
+    if is_numeric && (!has_years(header) || rows.iter().all(|(row, _)| has_years(row))) {
         fail!(Invalid, "the first row is mostly numbers; give the file a header");
     }
     let mut columns: Vec<(String, ArrayRef)> = Vec::new();

@@ -36,7 +36,11 @@ impl Selected {
         let slices = tensors.iter().map(|tensor| {
             Ok((tensor.name()[prefix.len()..].to_owned(), tensor.slice(Selection::all(tensor.shape()))?))
         });
-        let groups = snapshot.groups()?.into_iter().filter(|(name, _)| is_wanted(name)).filter_map(inside).collect();
+        let groups = ndlake_dataset::plain_groups(snapshot)?
+            .into_iter()
+            .filter(|(name, _)| is_wanted(name))
+            .filter_map(inside)
+            .collect();
         Ok(Selected { slices: slices.collect::<Result<_>>()?, groups })
     }
 

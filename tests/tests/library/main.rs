@@ -9,6 +9,7 @@ mod maintenance;
 mod merges;
 mod mutations;
 mod panics;
+mod parts;
 mod receipts;
 mod round_trips;
 mod sparse;

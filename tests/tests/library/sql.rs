@@ -1,6 +1,5 @@
-//! SQL on tensors against the same cells in DataFusion's own in-memory tables.
+//! SQL on tensors of every dtype against the same cells in tables in memory, which no scan reads.
 
-use datafusion::prelude::{SessionConfig, SessionContext};
 use fastrand::Rng;
 use ndlake_core::{Kind, LayoutChoice, RefKind, Scalar, WriteOptions};
 use ndlake_tests::model::{Model, dtypes, points, ranges};
@@ -48,8 +47,8 @@ fn filter(random: &mut Rng, table: &str, has_numbers: bool, depth: u32) -> Strin
     }
 }
 
-/// A query with `$a` and `$b` for tables, and the same for the reference where that must differ.
-fn query(random: &mut Rng, has_numbers: bool) -> [String; 2] {
+/// A query with `$a` and `$b` for tables.
+fn query(random: &mut Rng, has_numbers: bool) -> String {
     let depth = random.u32(..3);
     let (condition, keys) =
         (filter(random, "", has_numbers, depth), ["d0", "d2", "d1 / 4, d2 / 3", "d2, d0 / 2"][random.usize(..4)]);
@@ -57,9 +56,9 @@ fn query(random: &mut Rng, has_numbers: bool) -> [String; 2] {
         [usize::from(random.u8(..6) == 0)];
     let sums = "count(*), count(value), sum(value), avg(value)";
     let (more, by) = (["d0 % 3", "d1, d2", "d2 / 2, d0 > 3", "d0, d0 / 2"][random.usize(..4)], random.i64(-2..3));
-    // Their own grouped sums keep NaN and infinities, but their variance and order of rows do not.
+    // Extreme numbers would make these depend on the order of the rows.
     let tame = "value BETWEEN 0 AND 120";
-    let same = match random.u8(..if has_numbers { 17 } else { 5 }) {
+    match random.u8(..if has_numbers { 17 } else { 5 }) {
         0 => format!("SELECT * FROM $a WHERE {condition}"),
         1 => format!("SELECT count(*) FROM (SELECT d1 FROM $a WHERE {condition} LIMIT 17)"),
         2 => format!(
@@ -100,14 +99,8 @@ fn query(random: &mut Rng, has_numbers: bool) -> [String; 2] {
             "SELECT d1, d2, first_value(d0 ORDER BY value + d0 / 64.0 DESC) FROM $a WHERE {tame} AND {condition} GROUP BY d1, d2"
         ),
         5 | 6 => format!("SELECT {sums}, min(value), max(value) FROM $a WHERE {condition}"),
-        // DataFusion's own grouped min and max lose infinities, and with NaN depend on the order of
-        // rows. So ours are compared with its sort.
-        _ => {
-            return ["min(value), max(value)", "first_value(value ORDER BY value), last_value(value ORDER BY value)"]
-                .map(|ends| format!("SELECT {keys}, {sums}, {ends} FROM $a WHERE {condition} GROUP BY {keys}"));
-        }
-    };
-    [same.clone(), same]
+        _ => format!("SELECT {keys}, {sums}, min(value), max(value) FROM $a WHERE {condition} GROUP BY {keys}"),
+    }
 }
 
 fn is_close(a: &str, b: &str) -> bool {
@@ -121,8 +114,8 @@ fn random_queries_equal_an_in_memory_table() {
     let (mut fused, mut skipped) = ([0, 0], 0);
     for_all(48, (any::<u64>().no_shrink(), prop::sample::select(dtypes())), |(seed, dtype)| {
         let (place, random) = (TestLake::disk(), &mut Rng::with_seed(seed));
-        let (lake, reference) =
-            (place.open(), SessionContext::new_with_config(SessionConfig::new().with_target_partitions(1)));
+        let lake = place.open();
+        let mut tables = Vec::new();
         let mut options = WriteOptions::default();
         for name in ["one", "two"] {
             let shape = vec![random.u64(8..11), 9, 9];
@@ -131,19 +124,21 @@ fn random_queries_equal_an_in_memory_table() {
                 options = model.random_options(random);
             }
             commit(&lake, |tx| tx.write("x", &model.array(), &options));
-            reference.register_batch(name, model.batch(options.layout != LayoutChoice::Ftsf, |_| true)).unwrap();
+            tables.push((name, model.batch(options.layout != LayoutChoice::Ftsf, |_| true)));
         }
         let sql = Sql::new(&lake);
+        tables.into_iter().for_each(|(name, rows)| sql.session.add_table(name, rows.schema(), vec![rows]).unwrap());
         for _ in 0..24 {
-            let [ours, theirs] = query(random, matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned));
-            let on_lake = |query: &str| query.replace("$a", "x VERSION AS OF 1").replace("$b", "x");
-            let is_fused =
-                ours == theirs || sql.rows(&format!("EXPLAIN {}", on_lake(&ours))).concat().contains("aggregate of");
-            let (ours, theirs) =
-                (on_lake(if is_fused { &ours } else { &theirs }), theirs.replace("$a", "one").replace("$b", "two"));
-            let expected =
-                sorted(&sql.runtime.block_on(async { reference.sql(&theirs).await?.collect().await }).unwrap());
-            let found = sorted(&sql.batches(&ours).unwrap_or_else(|error| panic!("{ours}: {error}")));
+            let query = query(random, matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned));
+            let ours = query.replace("$a", "x VERSION AS OF 1").replace("$b", "x");
+            let (found, expected) =
+                match (sql.batches(&ours), sql.batches(&query.replace("$a", "one").replace("$b", "two"))) {
+                    (Ok(found), Ok(expected)) => (sorted(&found), sorted(&expected)),
+                    (Err(a), Err(b)) if [&a, &b].iter().all(|error| error.to_string().contains("overflow")) => continue,
+                    (found, expected) => {
+                        panic!("seed {seed}, {dtype}: {ours}: {:?}, {:?}", found.err(), expected.err())
+                    }
+                };
             let differing = found.iter().zip(&expected).find(|(a, b)| !a.iter().zip(*b).all(|(a, b)| is_close(a, b)));
             assert!(
                 found.len() == expected.len() && differing.is_none(),
@@ -173,17 +168,12 @@ fn nan_is_a_value_with_and_without_pruning() {
         tx.write("y", &floats(&[3], [1.0, f32::NAN, 3.0]), &chunked(&[2]))
     });
     let sql = Sql::new(&lake);
-    for (filter, row) in [("> 100", "0"), ("< 0", "1")] {
+    for (filter, rows) in [("> 100", &["0", "1"][..]), ("< 2", &["2"])] {
         let before = lake.stats().chunks_read;
-        assert_eq!(
-            (sql.rows(&format!("SELECT d0 FROM x WHERE value {filter}")), lake.stats().chunks_read - before),
-            (vec![row.to_owned()], 1)
-        );
-        assert_eq!(
-            sql.rows(&format!("SELECT d0 FROM x WHERE nullif(value, 7) {filter}")),
-            [row],
-            "this hides the filter from pruning"
-        );
+        assert_eq!(sql.rows(&format!("SELECT d0 FROM x WHERE value {filter} ORDER BY d0")), rows);
+        assert_eq!(lake.stats().chunks_read - before, rows.len() as u64);
+        let hidden_from_pruning = format!("SELECT d0 FROM x WHERE nullif(value, 7) {filter} ORDER BY d0");
+        assert_eq!(sql.rows(&hidden_from_pruning), rows);
     }
     assert_eq!(sql.rows("SELECT avg(value), count(value), count(*) FILTER (WHERE value IS NULL) FROM y"), ["NaN 3 0"]);
     assert_eq!(sql.rows("SELECT avg(value), count(value), min(value), max(value) FROM y"), ["NaN 3 1.0 NaN"]);

@@ -1,0 +1,134 @@
+//! What one run of a scan has beside the scan: memory, counters, and results that several columns share.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use arrow::array::ArrayRef;
+use ndlake_core::{Lake, Result, fail};
+use parking_lot::Mutex;
+
+/// The cells that one thread works on at a time.
+pub(crate) const UNIT_CELLS: u64 = 1 << 18;
+
+/// A share of a pool that the caller keeps. All that it has granted goes back when it is dropped.
+pub trait Memory: Send + Sync {
+    /// Takes more from the pool, unless that has too little.
+    fn try_grow(&self, bytes: usize) -> bool;
+
+    /// Gives some back.
+    fn shrink(&self, bytes: usize);
+}
+
+/// The work that a run has done, and has been spared.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// The chunks that were decoded. Reads that run beside it on the same handle count too.
+    pub chunks_read: u64,
+    /// Their stored bytes.
+    pub bytes_fetched: u64,
+    /// The chunks that a filter ruled out.
+    pub chunks_skipped: u64,
+    /// The chunks whose statistics took the place of their cells.
+    pub chunks_from_statistics: u64,
+}
+
+/// The surroundings of one run. By default only the lake's budget limits its memory.
+#[derive(Default)]
+pub struct Context {
+    memory: Option<Box<dyn Memory>>,
+    counts: Mutex<Counts>,
+    shared: Mutex<HashMap<u64, Vec<ArrayRef>>>,
+}
+
+impl Context {
+    /// For a run that takes its totals and held results from a pool.
+    pub fn within(memory: impl Memory + 'static) -> Self {
+        Context { memory: Some(Box::new(memory)), ..Context::default() }
+    }
+
+    /// What has been done so far.
+    pub fn counts(&self) -> Counts {
+        *self.counts.lock()
+    }
+
+    pub(crate) fn count(&self, add: impl FnOnce(&mut Counts)) {
+        add(&mut self.counts.lock())
+    }
+
+    /// Counts what `work` reads from `lake`.
+    pub(crate) fn counting<T>(&self, lake: &Lake, work: impl FnOnce() -> T) -> T {
+        let before = lake.stats();
+        let result = work();
+        let after = lake.stats();
+        self.count(|counts| {
+            counts.chunks_read += after.chunks_read - before.chunks_read;
+            counts.bytes_fetched += after.payload_bytes - before.payload_bytes;
+        });
+        result
+    }
+
+    fn try_grow(&self, bytes: u64) -> bool {
+        self.memory.as_ref().is_none_or(|memory| memory.try_grow(bytes as usize))
+    }
+
+    /// Takes memory until the run ends.
+    pub(crate) fn hold(&self, bytes: u64, purpose: &str) -> Result<()> {
+        if !self.try_grow(bytes) {
+            fail!(
+                Limit,
+                "{purpose} needs {bytes} bytes, which the memory budget has no room for; raise it, or select less"
+            );
+        }
+        Ok(())
+    }
+
+    /// Gives `work` as many of the `wanted` bytes as the pool can spare, which may be none.
+    pub(crate) fn borrowing<T>(&self, wanted: u64, work: impl FnOnce(u64) -> T) -> T {
+        let mut granted = wanted;
+        while granted > 0 && !self.try_grow(granted) {
+            granted /= 2;
+        }
+        let result = work(granted);
+        if let Some(memory) = &self.memory {
+            memory.shrink(granted as usize);
+        }
+        result
+    }
+
+    /// The arrays that `compute` gives, once for each `id`.
+    pub(crate) fn once(&self, id: u64, compute: impl FnOnce() -> Result<Vec<ArrayRef>>) -> Result<Vec<ArrayRef>> {
+        if let Some(known) = self.shared.lock().get(&id) {
+            return Ok(known.clone());
+        }
+        let arrays = compute()?;
+        self.shared.lock().insert(id, arrays.clone());
+        Ok(arrays)
+    }
+}
+
+/// A number for [`Context::once`] that nothing else in this process has.
+pub(crate) fn new_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+pub(crate) fn threads() -> usize {
+    static COUNT: OnceLock<usize> = OnceLock::new();
+    *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+}
+
+pub(crate) fn budget(lake: &Lake) -> u64 {
+    lake.options().memory_budget as u64
+}
+
+/// The cells that an operator may hold in one buffer.
+pub(crate) fn room(lake: &Lake) -> u64 {
+    (budget(lake) / 64 / threads() as u64).clamp(1, 1 << 22)
+}
+
+/// Whether a read costs no round trip.
+pub(crate) fn is_near(lake: &Lake) -> bool {
+    ndlake_core::local_path(lake.location()).is_ok_and(|path| path.is_some())
+}

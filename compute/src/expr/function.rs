@@ -1,0 +1,98 @@
+//! What an expression can do.
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
+
+use crate::wire;
+
+/// A comparison. NaN equals NaN and is above every number, and the two zeros are equal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Comparison {
+    Equal,
+    Unequal,
+    Less,
+    AtMost,
+    Greater,
+    AtLeast,
+}
+
+impl Comparison {
+    /// The same with its sides swapped.
+    pub(crate) fn swapped(self) -> Comparison {
+        match self {
+            Comparison::Less => Comparison::Greater,
+            Comparison::AtMost => Comparison::AtLeast,
+            Comparison::Greater => Comparison::Less,
+            Comparison::AtLeast => Comparison::AtMost,
+            symmetric => symmetric,
+        }
+    }
+}
+
+/// A function from a float to a float of the same type. Outside its domain it gives NaN.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Math {
+    Abs,
+    Floor,
+    Ceil,
+    /// Halves go away from zero.
+    Round,
+    Trunc,
+    Sqrt,
+    Cbrt,
+    Exp,
+    Ln,
+    Log2,
+    Log10,
+    Sin,
+    Cos,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    Sinh,
+    Cosh,
+    Tanh,
+    Radians,
+    Degrees,
+}
+
+/// A function of the values in one row. Its arguments have one type unless it says otherwise, and NULL gives NULL.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Function {
+    /// It fails for a value that the type cannot hold.
+    Cast(#[serde(with = "wire::data_type")] DataType),
+    /// This and the next five fail if an integer overflows or is divided by zero.
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+    Negate,
+    Compare(Comparison),
+    /// Whether an Int64 is one of these, which are sorted.
+    Among(Vec<i64>),
+    /// Whether two values differ in a bit, or in being NULL. It is never NULL.
+    Differs,
+    And,
+    Or,
+    Not,
+    IsNull,
+    IsNan,
+    /// A float in the form in which equal ones have equal bits.
+    Canonical,
+    /// A condition, the value where it is true, and the value elsewhere.
+    If,
+    Math(Math),
+    /// Of Float64.
+    Power,
+    /// Of Float64.
+    Atan2,
+    /// The value at an Int64's place among these.
+    Pick(#[serde(with = "wire::array")] ArrayRef),
+}

@@ -1,0 +1,163 @@
+//! What every field can do, and how one is written to bytes.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use ndlake_array::lanes;
+use ndlake_core::{Region, Result, Selection};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+use super::points::Points;
+use crate::arrays::selected;
+use crate::context::{Context, UNIT_CELLS};
+use crate::wire::invalid;
+
+/// The bytes of any operator, with the name of its type.
+pub(crate) trait Encode: std::any::Any {
+    fn encode(&self) -> postcard::Result<(&'static str, Vec<u8>)>;
+}
+
+impl<T: Serialize + 'static> Encode for T {
+    fn encode(&self) -> postcard::Result<(&'static str, Vec<u8>)> {
+        Ok((std::any::type_name::<T>(), postcard::to_stdvec(self)?))
+    }
+}
+
+pub(crate) trait Operator: Encode + Send + Sync {
+    /// For plans and errors.
+    fn name(&self) -> String;
+
+    fn shape(&self) -> &[u64];
+
+    fn data_type(&self) -> DataType;
+
+    /// The grid on which it is cheapest to read.
+    fn chunks(&self) -> Vec<u64>;
+
+    /// The memory to plan for each value.
+    fn cell_bytes(&self) -> u64 {
+        8
+    }
+
+    /// The same field, with the work done that all its reads share. Only that one can be read.
+    fn prepared(&self, context: &Context) -> Result<Field>;
+
+    /// The selected cells in C order. Each axis is ascending.
+    fn read(&self, selection: &Selection) -> Result<ArrayRef>;
+
+    /// The cells at some points, from one read for each chunk that has any.
+    fn read_at(&self, points: &Points) -> Result<ArrayRef> {
+        let chunks = self.chunks();
+        let mut by_chunk = BTreeMap::<Vec<u64>, (Points, Vec<usize>)>::new();
+        for (number, point) in points.iter().enumerate() {
+            let chunk = point.iter().zip(&chunks).map(|(step, len)| step / len).collect();
+            let (inside, numbers) = by_chunk.entry(chunk).or_insert_with(|| (Points::new(points.rank), Vec::new()));
+            inside.push(point);
+            numbers.push(number);
+        }
+        let mut parts = Vec::new();
+        let mut places = vec![(0, 0); points.len];
+        for (inside, numbers) in by_chunk.into_values() {
+            let region = inside.bounds().unwrap_or_default();
+            for (point, number) in inside.iter().zip(numbers) {
+                places[number] = (parts.len(), offset_in(&region, point) as usize);
+            }
+            parts.push(self.read(&Selection::of_region(&region))?);
+        }
+        interleaved(&parts, &places, &self.data_type())
+    }
+}
+
+/// The number of a cell of `region` in C order.
+pub(super) fn offset_in(region: &Region, point: &[u64]) -> u64 {
+    (0..point.len()).fold(0, |offset, axis| offset * region.extent[axis] + point[axis] - region.origin[axis])
+}
+
+fn interleaved(parts: &[ArrayRef], places: &[(usize, usize)], data_type: &DataType) -> Result<ArrayRef> {
+    if parts.is_empty() {
+        return Ok(arrow::array::new_empty_array(data_type));
+    }
+    arrow::compute::interleave(&Vec::from_iter(parts.iter().map(AsRef::as_ref)), places).map_err(invalid)
+}
+
+#[derive(Clone)]
+pub(crate) struct Field(Arc<dyn Operator>);
+
+impl Field {
+    pub fn new(operator: impl Operator) -> Field {
+        Field(Arc::new(operator))
+    }
+
+    /// The operator, if it is of this type.
+    pub fn downcast<T: Operator>(&self) -> Option<&T> {
+        (&*self.0 as &dyn std::any::Any).downcast_ref()
+    }
+}
+
+impl Deref for Field {
+    type Target = dyn Operator;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+/// Makes a field from the name of its type and its bytes. Only the top of the crate knows all types.
+pub(crate) type Decode = fn(&str, &[u8]) -> Option<Field>;
+
+thread_local! {
+    static DECODER: Cell<Decode> = const { Cell::new(|_, _| None) };
+}
+
+/// Runs `read`, in which fields are made by `decode`.
+pub(crate) fn with_decoder<T>(decode: Decode, read: impl FnOnce() -> T) -> T {
+    DECODER.set(decode);
+    read()
+}
+
+impl Serialize for Field {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        Encode::encode(&*self.0).map_err(ser::Error::custom)?.serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Field {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (name, bytes) = <(String, Vec<u8>)>::deserialize(from)?;
+        DECODER.get()(&name, &bytes).ok_or_else(|| de::Error::custom(format_args!("cannot read a {name}")))
+    }
+}
+
+/// For a field that computes boxes: the selected cells, from one box in each of its chunks that has some.
+pub(crate) fn by_boxes(
+    field: &dyn Operator,
+    selection: &Selection,
+    compute: impl Fn(&Region) -> Result<ArrayRef>,
+) -> Result<ArrayRef> {
+    let chunks = field.chunks();
+    let inside = |origin| selection.within(&Region { origin, extent: chunks.clone() }).bounds();
+    let regions = Vec::from_iter(selection.grid(&chunks).map(inside));
+    if let [only] = &regions[..] {
+        return selected(&compute(only)?, only, selection);
+    }
+    let strides = ndlake_array::c_strides(&selection.counts(), 1);
+    let mut parts = Vec::new();
+    let mut places = vec![(0, 0); selection.volume() as usize];
+    for (number, region) in regions.iter().enumerate() {
+        ndlake_core::check_interrupt()?;
+        parts.push(compute(region)?);
+        lanes::walk(lanes::between(selection, region, 1, &strides), 0, 0, &mut |lane| {
+            lane.steps().for_each(|(from, to)| places[to] = (number, from))
+        });
+    }
+    interleaved(&parts, &places, &field.data_type())
+}
+
+/// A grid of boxes of about [`UNIT_CELLS`], for a field that has no other.
+pub(crate) fn plain_chunks(shape: &[u64]) -> Vec<u64> {
+    ndlake_array::chunking::slab(&vec![1; shape.len()], shape, UNIT_CELLS)
+}

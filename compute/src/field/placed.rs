@@ -1,0 +1,167 @@
+//! Reading a field along other axes than its own: transposed, repeated, shifted or looked up.
+
+use arrow::array::{ArrayRef, new_null_array};
+use arrow::datatypes::DataType;
+use ndlake_array::lanes::Lane;
+use ndlake_array::{c_strides, volume};
+use ndlake_core::{Axis, Result, Run, Selection};
+use serde::{Deserialize, Serialize};
+
+use super::along::Along;
+use super::operator::{Field, Operator};
+use super::points::Points;
+use crate::arrays::{lanes_of, picked, strided, taken};
+use crate::boxes::{axis_of, steps_of};
+use crate::context::Context;
+
+/// A field among the axes of a grid. It is repeated along those that it does not follow.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Placed {
+    pub field: Field,
+    /// One for each axis of the field.
+    pub axes: Vec<Along>,
+}
+
+impl Placed {
+    pub fn on(field: Field, axes: impl IntoIterator<Item = usize>) -> Self {
+        Placed { field, axes: axes.into_iter().map(Along::same).collect() }
+    }
+
+    /// Whether its axes are just those of a grid of this rank.
+    pub fn is_straight(&self, rank: usize) -> bool {
+        self.axes.iter().cloned().eq((0..rank).map(Along::same))
+    }
+
+    pub fn prepared(&self, context: &Context) -> Result<Placed> {
+        Ok(Placed { field: self.field.prepared(context)?, axes: self.axes.clone() })
+    }
+
+    /// For each axis of a grid, the steps that share a chunk of the field; `None` along those where it is repeated.
+    pub fn chunks(&self, shape: &[u64]) -> Vec<Option<u64>> {
+        let mut chunks = vec![None::<u64>; shape.len()];
+        for (along, len) in self.axes.iter().zip(self.field.chunks()) {
+            if let Some(axis) = along.axis() {
+                chunks[axis] = Some(len.saturating_mul(chunks[axis].unwrap_or(1)).clamp(1, shape[axis].max(1)));
+            }
+        }
+        chunks
+    }
+
+    /// The field's own selection, if nothing is looked up and no two of its axes follow the same one.
+    pub fn own(&self, selection: &Selection) -> Option<Selection> {
+        let own_axis = |(index, along): (usize, &Along)| match *along {
+            Along::Fixed(step) => Some(Axis::range(step..step + 1)),
+            Along::Shift { axis, by } if self.axes[..index].iter().all(|earlier| earlier.axis() != Some(axis)) => {
+                Some(Axis::new(
+                    selection.axes()[axis].runs().map(|run| Run { start: run.start.wrapping_add_signed(by), ..run }),
+                ))
+            }
+            _ => None,
+        };
+        self.axes.iter().enumerate().map(own_axis).collect::<Option<_>>().map(Selection::from_axes)
+    }
+
+    /// A value for each cell of the grid's `selection`, in C order.
+    pub fn read(&self, selection: &Selection) -> Result<ArrayRef> {
+        let Some(own) = self.own(selection) else { return self.look_up(selection) };
+        let own_strides = c_strides(&own.counts(), 1);
+        let stride =
+            |axis| self.axes.iter().position(|along| along.axis() == Some(axis)).map_or(0, |own| own_strides[own]);
+        strided(&self.field.read(&own)?, &Vec::from_iter((0..selection.axes().len()).map(stride)), &selection.counts())
+    }
+
+    /// Reads each step that is wanted once, and puts the cells in their places.
+    fn look_up(&self, selection: &Selection) -> Result<ArrayRef> {
+        let counts = selection.counts();
+        let wanted = |along: &Along| match along.axis() {
+            Some(axis) => steps_of(&selection.axes()[axis]).map(|step| along.at(step)).collect(),
+            None => vec![along.at(0)],
+        };
+        let wanted: Vec<Vec<Option<u64>>> = self.axes.iter().map(wanted).collect();
+        let own = Selection::from_axes(wanted.iter().map(|steps| axis_of(steps.iter().flatten().copied())).collect());
+        if own.volume() == 0 {
+            return Ok(new_null_array(&self.field.data_type(), volume(&counts) as usize));
+        }
+        let distinct = Vec::from_iter(own.axes().iter().map(|axis| Vec::from_iter(steps_of(axis))));
+        let own_strides = c_strides(&own.counts(), 1);
+        let strides = c_strides(&counts, 1);
+        let lanes = |axis: usize| {
+            let followers = Vec::from_iter((0..self.axes.len()).filter(|&own| self.axes[own].axis() == Some(axis)));
+            if followers.is_empty() {
+                return vec![Lane::along(0, strides[axis], counts[axis])];
+            }
+            let offset = |position: usize| {
+                let part = |&own: &usize| {
+                    Some(distinct[own].binary_search(&wanted[own][position]?).ok()? as i64 * own_strides[own])
+                };
+                followers.iter().map(part).sum()
+            };
+            lanes_of((0..counts[axis] as usize).map(offset), strides[axis])
+        };
+        picked(&self.field.read(&own)?, (0..counts.len()).map(lanes).collect(), volume(&counts) as usize)
+    }
+
+    /// A value for each of some cells of the grid.
+    pub fn read_at(&self, points: &Points) -> Result<ArrayRef> {
+        let mut own = Points::new(self.axes.len());
+        let mut places = Vec::with_capacity(points.len);
+        let mut own_point = Vec::new();
+        for point in points.iter() {
+            own_point.clear();
+            own_point.extend(self.axes.iter().map_while(|along| along.at(along.axis().map_or(0, |axis| point[axis]))));
+            let is_there = own_point.len() == self.axes.len();
+            places.push(is_there.then_some(own.len as u64));
+            if is_there {
+                own.push(&own_point);
+            }
+        }
+        let values = self.field.read_at(&own)?;
+        if own.len == points.len { Ok(values) } else { taken(&values, places) }
+    }
+}
+
+/// A placed field as a field of the grid's shape.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Arranged {
+    cells: Placed,
+    shape: Vec<u64>,
+}
+
+impl Arranged {
+    pub fn field(cells: Placed, shape: &[u64]) -> Field {
+        if cells.is_straight(shape.len()) && cells.field.shape() == shape {
+            return cells.field;
+        }
+        Field::new(Arranged { cells, shape: shape.to_vec() })
+    }
+}
+
+impl Operator for Arranged {
+    fn name(&self) -> String {
+        self.cells.field.name()
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    fn data_type(&self) -> DataType {
+        self.cells.field.data_type()
+    }
+
+    fn chunks(&self) -> Vec<u64> {
+        self.cells.chunks(&self.shape).into_iter().map(|len| len.unwrap_or(1)).collect()
+    }
+
+    fn cell_bytes(&self) -> u64 {
+        self.cells.field.cell_bytes()
+    }
+
+    fn prepared(&self, context: &Context) -> Result<Field> {
+        Ok(Arranged::field(self.cells.prepared(context)?, &self.shape))
+    }
+
+    fn read(&self, selection: &Selection) -> Result<ArrayRef> {
+        self.cells.read(selection)
+    }
+}

@@ -1,0 +1,157 @@
+//! The columns of a grid.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array};
+use arrow::datatypes::DataType;
+use ndlake_array::c_strides;
+use ndlake_array::lanes::Lane;
+use ndlake_core::{Axis, Result, Selection, fail};
+use serde::{Deserialize, Serialize};
+
+use super::block::Place;
+use crate::arrays::{picked, repeated, strided, taken};
+use crate::boxes::steps_of;
+use crate::field::{Along, Placed};
+use crate::wire;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Column {
+    /// The step along an axis, plus a number.
+    Index {
+        axis: usize,
+        offset: i64,
+    },
+    /// A value for each step of an axis.
+    Labels {
+        axis: usize,
+        #[serde(with = "wire::array")]
+        values: ArrayRef,
+    },
+    /// The one value of an array.
+    Constant(#[serde(with = "wire::array")] ArrayRef),
+    Cells(Placed),
+    /// One of the arrays that come with the rows.
+    Listed(usize, #[serde(with = "wire::data_type")] DataType),
+    /// The sum of each step times its axis's stride.
+    Position(Vec<i64>),
+}
+
+fn positions(selection: &Selection, strides: &[i64]) -> ArrayRef {
+    let mut all = vec![0];
+    for (axis, &stride) in selection.axes().iter().zip(strides) {
+        let own = Vec::from_iter(steps_of(axis).map(|step| step as i64 * stride));
+        let mut longer = Vec::with_capacity(all.len() * own.len());
+        all.iter().for_each(|outer| longer.extend(own.iter().map(|own| outer + own)));
+        all = longer;
+    }
+    Arc::new(Int64Array::from(all))
+}
+
+impl Column {
+    pub fn index(axis: usize) -> Column {
+        Column::Index { axis, offset: 0 }
+    }
+
+    pub fn null(data_type: &DataType) -> Column {
+        Column::Constant(arrow::array::new_null_array(data_type, 1))
+    }
+
+    pub fn data_type(&self) -> DataType {
+        match self {
+            Column::Index { .. } | Column::Position(_) => DataType::Int64,
+            Column::Labels { values, .. } | Column::Constant(values) => values.data_type().clone(),
+            Column::Cells(placed) => placed.field.data_type(),
+            Column::Listed(_, data_type) => data_type.clone(),
+        }
+    }
+
+    /// The one axis on which it depends.
+    pub fn axis(&self) -> Option<usize> {
+        if let Column::Index { axis, .. } | Column::Labels { axis, .. } = self { Some(*axis) } else { None }
+    }
+
+    /// Whether its value may change along an axis.
+    pub fn follows(&self, axis: usize) -> bool {
+        match self {
+            Column::Index { .. } | Column::Labels { .. } | Column::Constant(_) => self.axis() == Some(axis),
+            Column::Cells(placed) => placed.axes.iter().any(|along| along.axis() == Some(axis)),
+            Column::Listed(..) | Column::Position(_) => true,
+        }
+    }
+
+    /// Its values at some steps of its one axis.
+    pub fn along(&self, steps: &Axis) -> Result<ArrayRef> {
+        match self {
+            Column::Labels { values, .. } => {
+                let mut lanes = Vec::new();
+                let mut to = 0;
+                for run in steps.runs() {
+                    lanes.push(Lane { from: run.start as i64, to, ..Lane::along(run.step, 1, run.count) });
+                    to += run.count as i64;
+                }
+                picked(values, vec![lanes], steps.len() as usize)
+            }
+            Column::Index { offset, .. } => Ok(Arc::new(Int64Array::from_iter_values(
+                steps_of(steps).map(|step| (step as i64).wrapping_add(*offset)),
+            ))),
+            _ => fail!(Invalid, "a column depends on more than one axis"),
+        }
+    }
+
+    /// A value for each of some rows. `listed` are the arrays that came with them.
+    pub fn read(&self, place: &Place, listed: &[ArrayRef]) -> Result<ArrayRef> {
+        match (self, place) {
+            (Column::Constant(value), _) => repeated(value, place.len()),
+            (Column::Listed(number, _), _) => Ok(listed[*number].clone()),
+            (Column::Cells(placed), Place::Box(selection)) => placed.read(selection),
+            (Column::Cells(placed), Place::Points(points)) => placed.read_at(points),
+            (Column::Position(strides), Place::Box(selection)) => Ok(positions(selection, strides)),
+            (Column::Position(strides), Place::Points(points)) => {
+                let position =
+                    |point: &[u64]| point.iter().zip(strides).map(|(&step, stride)| step as i64 * stride).sum::<i64>();
+                Ok(Arc::new(Int64Array::from_iter_values(points.iter().map(position))))
+            }
+            (Column::Index { axis, .. } | Column::Labels { axis, .. }, Place::Box(selection)) => {
+                let strides = Vec::from_iter((0..selection.axes().len()).map(|other| i64::from(other == *axis)));
+                strided(&self.along(&selection.axes()[*axis])?, &strides, &selection.counts())
+            }
+            (Column::Index { axis, offset }, Place::Points(points)) => Ok(Arc::new(Int64Array::from_iter_values(
+                points.along(*axis).map(|step| (step as i64).wrapping_add(*offset)),
+            ))),
+            (Column::Labels { axis, values }, Place::Points(points)) => taken(values, points.along(*axis).map(Some)),
+        }
+    }
+
+    /// Each cell's number in C order.
+    pub fn position(shape: &[u64]) -> Option<Column> {
+        (ndlake_array::volume(shape) < 1 << 62).then(|| Column::Position(c_strides(shape, 1)))
+    }
+
+    /// The same column in a grid of shape `shape`, which gives the present axes by `outer`.
+    pub fn through(&self, outer: &[Along], shape: &[u64]) -> Option<Column> {
+        let own = match self {
+            Column::Constant(_) => return Some(self.clone()),
+            Column::Listed(..) | Column::Position(_) => return None,
+            Column::Cells(Placed { field, axes }) => {
+                let axes = axes.iter().map(|along| along.through(outer, shape)).collect::<Option<_>>()?;
+                return Some(Column::Cells(Placed { field: field.clone(), axes }));
+            }
+            Column::Index { axis, .. } | Column::Labels { axis, .. } => &outer[*axis],
+        };
+        let steps = || (0..own.axis().map_or(1, |axis| shape[axis])).map(|step| own.at(step));
+        let values = match (self, own) {
+            (Column::Index { offset, .. }, &Along::Shift { axis, by }) => {
+                return Some(Column::Index { axis, offset: offset.checked_add(by)? });
+            }
+            (Column::Index { offset, .. }, _) => {
+                Arc::new(Int64Array::from_iter(steps().map(|step| Some(step? as i64 + offset))))
+            }
+            (Column::Labels { values, .. }, _) => {
+                taken(values, steps().map(|step| step.filter(|&step| step < values.len() as u64))).ok()?
+            }
+            _ => return None,
+        };
+        Some(own.axis().map_or(Column::Constant(values.clone()), |axis| Column::Labels { axis, values }))
+    }
+}

@@ -1,0 +1,78 @@
+//! An expression over a grid as a field.
+
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use ndlake_core::{Result, Selection, fail};
+use serde::{Deserialize, Serialize};
+
+use super::block::Block;
+use super::column::Column;
+use super::pipeline::Pipeline;
+use super::table::Grid;
+use crate::arrays::joined;
+use crate::context::Context;
+use crate::expr::Expr;
+use crate::field::{Along, Arranged, Field, Operator, Placed};
+use crate::wire;
+
+/// It may be read only inside the grid's box.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Computed {
+    grid: Grid,
+    expr: Expr,
+    #[serde(with = "wire::data_type")]
+    data_type: DataType,
+    #[serde(skip)]
+    pipeline: Option<Arc<Pipeline>>,
+}
+
+impl Computed {
+    /// The values of `expr` over a dense grid, as an array of shape `shape`. That gives the grid's axes by `outer`.
+    pub fn field(grid: &Grid, expr: &Expr, outer: Vec<Along>, shape: &[u64]) -> Result<Field> {
+        if let Some(column @ Column::Cells(_)) = expr.as_column().map(|column| &grid.columns[column])
+            && let Some(Column::Cells(placed)) = column.through(&outer, shape)
+        {
+            return Ok(Arranged::field(placed, shape));
+        }
+        let computed =
+            Computed { data_type: grid.type_of(expr)?, grid: grid.clone(), expr: expr.clone(), pipeline: None };
+        Ok(Arranged::field(Placed { field: Field::new(computed), axes: outer }, shape))
+    }
+}
+
+impl Operator for Computed {
+    fn name(&self) -> String {
+        format!("an expression of {}", self.grid.description())
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.grid.shape
+    }
+
+    fn data_type(&self) -> DataType {
+        self.data_type.clone()
+    }
+
+    fn chunks(&self) -> Vec<u64> {
+        self.grid.chunks(&Vec::from_iter(self.expr.columns()))
+    }
+
+    fn prepared(&self, context: &Context) -> Result<Field> {
+        let pipeline = Pipeline::new(&self.grid, std::slice::from_ref(&self.expr), context)?;
+        Ok(Field::new(Computed { pipeline: Some(Arc::new(pipeline)), ..self.clone() }))
+    }
+
+    fn read(&self, selection: &Selection) -> Result<ArrayRef> {
+        let Some(pipeline) = &self.pipeline else { fail!(Invalid, "an expression is read before it is prepared") };
+        let mut parts = Vec::new();
+        if selection.volume() > 0 {
+            pipeline.each_piece(&Block::of_box(selection.clone(), &[], Vec::new()), |piece| {
+                parts.push(piece.evaluate(&pipeline.exprs[0], None)?);
+                Ok(())
+            })?;
+        }
+        joined(&parts, &self.data_type)
+    }
+}

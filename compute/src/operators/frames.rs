@@ -1,0 +1,181 @@
+//! An aggregate over a frame of steps along one axis, for each cell: SQL's window functions, and running totals.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use ndlake_array::volume;
+use ndlake_core::{Region, Result, Selection};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::halo::chunks_with_halo;
+use crate::arrays::selected;
+use crate::context::Context;
+use crate::field::{Field, Operator, by_boxes};
+use crate::reduce::{Aggregate, Reducer, Sliding};
+use crate::wire;
+
+/// The state of some lines at one step. Its region is that step of those lines.
+type Carry = (Region, Vec<ArrayRef>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Frames {
+    inputs: Vec<Field>,
+    function: Aggregate,
+    axis: usize,
+    /// One for each step, of which neither the starts nor the ends descend. `None` for all steps up to its own.
+    frames: Option<Arc<[Range<u64>]>>,
+    #[serde(with = "wire::data_type")]
+    data_type: DataType,
+    chunks: Vec<u64>,
+    room: u64,
+    /// The newest running totals, from which the next chunks go on. Losing one costs time, and changes no bit.
+    #[serde(skip)]
+    carries: Arc<Mutex<VecDeque<Carry>>>,
+}
+
+impl Frames {
+    /// There is at least one input, and all have one shape.
+    pub fn field(
+        inputs: Vec<Field>,
+        function: Aggregate,
+        axis: usize,
+        frames: Option<Arc<[Range<u64>]>>,
+        room: u64,
+    ) -> Result<Field> {
+        let reducer = Reducer::new(function, &Vec::from_iter(inputs.iter().map(|input| input.data_type())))?;
+        let rank = inputs[0].shape().len();
+        let mut halos = vec![0; rank];
+        halos[axis] =
+            frames.iter().flat_map(|frames| frames.iter()).map(|frame| frame.end - frame.start).max().unwrap_or(0);
+        let chunks =
+            chunks_with_halo(&inputs[0], &vec![1; rank], &halos, (room * 24 / (8 + reducer.bytes_for(1))).min(room))?;
+        let data_type = reducer.result_type().clone();
+        Ok(Field::new(Frames { inputs, function, axis, frames, data_type, chunks, room, carries: Arc::default() }))
+    }
+
+    /// The same lines at other steps.
+    fn at(&self, lines: &Region, steps: Range<u64>) -> Region {
+        let mut region = lines.clone();
+        region.origin[self.axis] = steps.start;
+        region.extent[self.axis] = steps.end - steps.start;
+        region
+    }
+
+    fn read_inputs(&self, region: &Region) -> Result<Vec<ArrayRef>> {
+        self.inputs.iter().map(|input| input.read(&Selection::of_region(region))).collect()
+    }
+
+    fn slid(
+        &self,
+        region: &Region,
+        inputs: &[ArrayRef],
+        frames: &[Range<usize>],
+        carry: Option<&[ArrayRef]>,
+    ) -> Result<Reducer> {
+        let sliding = Sliding {
+            outer: volume(&region.extent[..self.axis]) as usize,
+            len: region.extent[self.axis] as usize,
+            inner: volume(&region.extent[self.axis + 1..]) as usize,
+            frames,
+            carry,
+        };
+        Reducer::new(self.function, &Vec::from_iter(inputs.iter().map(|input| input.data_type().clone())))?
+            .slid(&sliding, inputs)
+    }
+
+    fn listed(&self, region: &Region, frames: &[Range<u64>]) -> Result<ArrayRef> {
+        let frames = &frames[region.origin[self.axis] as usize..region.end(self.axis) as usize];
+        let first = frames[0].start;
+        let needed = self.at(region, first..frames[frames.len() - 1].end);
+        let own =
+            Vec::from_iter(frames.iter().map(|frame| (frame.start - first) as usize..(frame.end - first) as usize));
+        self.slid(&needed, &self.read_inputs(&needed)?, &own, None)?.take_results(region.volume() as usize)
+    }
+
+    fn remember(&self, carry: Carry) {
+        let mut carries = self.carries.lock();
+        let most = (self.room / carry.0.volume().max(1)).clamp(4, 1 << 12) as usize;
+        carries.push_front(carry);
+        carries.truncate(most);
+    }
+
+    /// The latest known state of these lines before `end`, and the step after it.
+    fn latest(&self, lines: &Region, end: u64) -> (u64, Option<Vec<ArrayRef>>) {
+        let carries = self.carries.lock();
+        let is_usable =
+            |(region, _): &&Carry| region.end(self.axis) <= end && self.at(region, 0..1) == self.at(lines, 0..1);
+        let found = carries.iter().filter(is_usable).max_by_key(|(region, _)| region.origin[self.axis]);
+        found.map_or((0, None), |(region, state)| (region.end(self.axis), Some(state.clone())))
+    }
+
+    /// The state of these lines after all steps before `end`.
+    fn carry(&self, lines: &Region, end: u64) -> Result<Option<Vec<ArrayRef>>> {
+        let (mut reached, mut state) = self.latest(lines, end);
+        while reached < end {
+            ndlake_core::check_interrupt()?;
+            let next = end.min((reached + 1).next_multiple_of(self.chunks[self.axis]));
+            let region = self.at(lines, reached..next);
+            let inputs = self.read_inputs(&region)?;
+            // Another thread may have come further meanwhile.
+            if let (further, known @ Some(_)) = self.latest(lines, end)
+                && further >= next
+            {
+                (reached, state) = (further, known);
+                continue;
+            }
+            let whole = Range { start: 0, end: (next - reached) as usize };
+            let mut totals = self.slid(&region, &inputs, &[whole], state.as_deref())?;
+            let after = totals.take_state(totals.groups());
+            self.remember((self.at(lines, next - 1..next), after.clone()));
+            state = Some(after);
+            reached = next;
+        }
+        Ok(state)
+    }
+
+    fn running(&self, region: &Region) -> Result<ArrayRef> {
+        let inputs = self.read_inputs(region)?;
+        let carry = self.carry(region, region.origin[self.axis])?;
+        let frames = Vec::from_iter((1..=region.extent[self.axis] as usize).map(|end| 0..end));
+        let mut totals = self.slid(region, &inputs, &frames, carry.as_deref())?;
+        let state = totals.take_state(totals.groups());
+        let last = self.at(region, region.end(self.axis) - 1..region.end(self.axis));
+        let at_last = state.iter().map(|words| selected(words, region, &Selection::of_region(&last)));
+        self.remember((last.clone(), at_last.collect::<Result<_>>()?));
+        totals.results_of(state)
+    }
+}
+
+impl Operator for Frames {
+    fn name(&self) -> String {
+        format!("frames of {}", self.inputs[0].name())
+    }
+
+    fn shape(&self) -> &[u64] {
+        self.inputs[0].shape()
+    }
+
+    fn data_type(&self) -> DataType {
+        self.data_type.clone()
+    }
+
+    fn chunks(&self) -> Vec<u64> {
+        self.chunks.clone()
+    }
+
+    fn prepared(&self, context: &Context) -> Result<Field> {
+        let inputs = self.inputs.iter().map(|input| input.prepared(context)).collect::<Result<_>>()?;
+        Ok(Field::new(Frames { inputs, carries: Arc::default(), ..self.clone() }))
+    }
+
+    fn read(&self, selection: &Selection) -> Result<ArrayRef> {
+        by_boxes(self, selection, |region| match &self.frames {
+            Some(frames) => self.listed(region, frames),
+            None => self.running(region),
+        })
+    }
+}

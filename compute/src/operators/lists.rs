@@ -1,0 +1,67 @@
+//! The last axes of a field as a list in each cell of the others.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, ListArray};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::DataType;
+use ndlake_array::volume;
+use ndlake_core::{Axis, Result, Selection};
+use serde::{Deserialize, Serialize};
+
+use crate::context::{Context, UNIT_CELLS};
+use crate::field::{Field, Operator};
+use crate::wire::invalid;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Lists {
+    pub input: Field,
+    /// How many axes stay.
+    pub rank: usize,
+}
+
+impl Lists {
+    fn list_len(&self) -> u64 {
+        volume(&self.input.shape()[self.rank..])
+    }
+}
+
+impl Operator for Lists {
+    fn name(&self) -> String {
+        format!("lists of {}", self.input.name())
+    }
+
+    fn shape(&self) -> &[u64] {
+        &self.input.shape()[..self.rank]
+    }
+
+    fn data_type(&self) -> DataType {
+        DataType::new_list(self.input.data_type(), true)
+    }
+
+    fn chunks(&self) -> Vec<u64> {
+        let mut chunks = self.input.chunks()[..self.rank].to_vec();
+        while volume(&chunks).saturating_mul(self.list_len()) > 16 * UNIT_CELLS
+            && let Some(len) = chunks.iter_mut().find(|len| **len > 1)
+        {
+            *len = len.div_ceil(2);
+        }
+        chunks
+    }
+
+    fn cell_bytes(&self) -> u64 {
+        self.input.cell_bytes().saturating_mul(self.list_len())
+    }
+
+    fn prepared(&self, context: &Context) -> Result<Field> {
+        Ok(Field::new(Lists { input: self.input.prepared(context)?, rank: self.rank }))
+    }
+
+    fn read(&self, selection: &Selection) -> Result<ArrayRef> {
+        let inner = self.input.shape()[self.rank..].iter().map(|&len| Axis::range(0..len));
+        let items = self.input.read(&Selection::from_axes(selection.axes().iter().cloned().chain(inner).collect()))?;
+        let offsets = OffsetBuffer::from_repeated_length(self.list_len() as usize, selection.volume() as usize);
+        let item = arrow::datatypes::Field::new_list_field(self.input.data_type(), true);
+        Ok(Arc::new(ListArray::try_new(item.into(), offsets, items, None).map_err(invalid)?))
+    }
+}

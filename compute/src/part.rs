@@ -1,0 +1,70 @@
+//! The parts of a scan, which other processes can run.
+
+use arrow::array::RecordBatch;
+use ndlake_core::{Lake, Result, fail};
+use serde::de::DeserializeOwned;
+
+use crate::context::Context;
+use crate::field::{Arranged, Field, Held, Operator, SetCells, Stored, with_decoder};
+use crate::grid::{Computed, Reduced};
+use crate::operators::{Contraction, Frames, Lists, Neighbours, SparseProduct, Windows};
+use crate::scan::Scan;
+use crate::wire::{self, invalid};
+
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// Some of the rows, or of the partial aggregates, of a scan.
+#[derive(Debug, Clone)]
+pub struct Part(Scan);
+
+impl Scan {
+    /// About `count` parts that together have each row once, and seldom share a chunk. Each has the limit of the whole.
+    pub fn parts(&self, count: usize) -> Result<Vec<Part>> {
+        Ok(self.split(count)?.into_iter().map(Part).collect())
+    }
+}
+
+fn decode(name: &str, bytes: &[u8]) -> Option<Field> {
+    fn one<T: Operator + DeserializeOwned>(name: &str, bytes: &[u8]) -> Option<Field> {
+        (name == std::any::type_name::<T>()).then(|| postcard::from_bytes::<T>(bytes).ok().map(Field::new))?
+    }
+    let kinds = [
+        one::<Stored>,
+        one::<SetCells>,
+        one::<Held>,
+        one::<Arranged>,
+        one::<Computed>,
+        one::<Reduced>,
+        one::<Contraction>,
+        one::<SparseProduct>,
+        one::<Frames>,
+        one::<Lists>,
+        one::<Neighbours>,
+        one::<Windows>,
+    ];
+    kinds.iter().find_map(|decode| decode(name, bytes))
+}
+
+impl Part {
+    /// The part for another process of the same release. It names tensors and versions, and has no cells or keys.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        postcard::to_stdvec(&(RELEASE, self.0.lake().location(), &self.0)).map_err(invalid)
+    }
+
+    /// Reads what [`Part::to_bytes`] wrote, which must come from a process that is trusted.
+    /// `lake` is this process's handle on the scan's lake.
+    pub fn from_bytes(lake: &Lake, bytes: &[u8]) -> Result<Part> {
+        let Ok(((release, location), scan)) = postcard::take_from_bytes::<(&str, &str)>(bytes) else {
+            fail!(Invalid, "these bytes are no part of a scan")
+        };
+        if release != RELEASE {
+            fail!(Unsupported, "this part of a scan is not from the release {RELEASE}, which would have to run it");
+        }
+        with_decoder(decode, || wire::from_bytes(scan, location, lake)).map(Part)
+    }
+
+    /// Gives its batches to `sink`, as [`Scan::run`] does.
+    pub fn run(&self, context: &Context, sink: &mut dyn FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+        self.0.run(context, sink)
+    }
+}

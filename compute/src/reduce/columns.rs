@@ -1,0 +1,290 @@
+//! The totals of a fold for all groups, with a column for each word.
+
+use std::array::from_fn;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, PrimitiveArray};
+use arrow::buffer::ScalarBuffer;
+use arrow::datatypes::{ArrowPrimitiveType, DataType};
+use ndlake_array::kernels::vectorised;
+use ndlake_core::{Result, fail};
+
+use super::folds::{Fold, Word};
+use super::totals::{Assignment, Sliding, Totals};
+use crate::arrays::numbers;
+
+/// How many totals are updated side by side.
+const LANES: usize = 16;
+/// How many lines of frames are worked on at once.
+const TILE: usize = 128;
+
+pub(super) struct Columns<F: Fold<K, A>, const K: usize, const A: usize> {
+    words: [Vec<F::Word>; K],
+    fold: PhantomData<F>,
+}
+
+/// Rows of arguments. Only if `MASKED` are some of them left out.
+#[derive(Clone, Copy)]
+struct Rows<'a, T, const A: usize, const MASKED: bool> {
+    arguments: [&'a [T]; A],
+    counts: &'a [bool],
+}
+
+fn words<W: Word, const N: usize>(arrays: &[ArrayRef]) -> Result<[ScalarBuffer<W>; N]> {
+    buffers::<W::Type, N>(arrays)
+}
+
+fn buffers<T: ArrowPrimitiveType, const N: usize>(arrays: &[ArrayRef]) -> Result<[ScalarBuffer<T::Native>; N]> {
+    let buffers =
+        arrays.iter().take(N).map(|array| Ok(numbers::<T>(array)?.values().clone())).collect::<Result<Vec<_>>>()?;
+    buffers.try_into().or_else(|_| fail!(Invalid, "an aggregate needs {N} columns, and has {}", arrays.len()))
+}
+
+/// Evaluates `$body` with `$rows` bound to the arguments in the type that they have, or else as words.
+macro_rules! with_rows {
+    ($arguments:expr, $counts:expr, |$rows:ident| $body:expr) => {
+        if A > 0 && $arguments.iter().all(|array| *array.data_type() == <F::Word as Word>::Narrow::DATA_TYPE) {
+            with_rows!(@ <F::Word as Word>::Narrow, $arguments, $counts, |$rows| $body)
+        } else {
+            with_rows!(@ <F::Word as Word>::Type, $arguments, $counts, |$rows| $body)
+        }
+    };
+    (@ $type:ty, $arguments:expr, $counts:expr, |$rows:ident| $body:expr) => {{
+        let buffers = buffers::<$type, A>($arguments)?;
+        let arguments = buffers.each_ref().map(|buffer| &buffer[..]);
+        match $counts {
+            Some(counts) => {
+                let $rows = Rows::<_, A, true> { arguments, counts };
+                vectorised(#[inline(always)] || $body)
+            }
+            None => {
+                let $rows = Rows::<_, A, false> { arguments, counts: &[] };
+                vectorised(#[inline(always)] || $body)
+            }
+        }
+    }};
+}
+
+impl<T: Copy, const A: usize, const MASKED: bool> Rows<'_, T, A, MASKED> {
+    #[inline(always)]
+    fn add_one<F: Fold<K, A>, const K: usize>(&self, totals: [F::Word; K], row: usize) -> [F::Word; K]
+    where
+        T: Into<F::Word>,
+    {
+        if MASKED && !self.counts[row] {
+            return totals;
+        }
+        F::add(totals, from_fn(|argument| self.arguments[argument][row].into()))
+    }
+
+    /// Adds the rows from `first` on, one to each lane.
+    #[inline(always)]
+    fn add_block<F: Fold<K, A>, const K: usize>(&self, lanes: &mut [[F::Word; LANES]; K], first: usize)
+    where
+        T: Into<F::Word>,
+    {
+        let arguments: [&[T]; A] = from_fn(|argument| &self.arguments[argument][first..][..LANES]);
+        let counts = if MASKED { &self.counts[first..][..LANES] } else { &[true; LANES] };
+        for lane in 0..LANES {
+            let old: [F::Word; K] = from_fn(|word| lanes[word][lane]);
+            let new = F::add(old, from_fn(|argument| arguments[argument][lane].into()));
+            for word in 0..K {
+                lanes[word][lane] = if counts[lane] { new[word] } else { old[word] };
+            }
+        }
+    }
+}
+
+impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
+    pub fn boxed() -> Box<dyn Totals> {
+        Box::new(Columns::<F, K, A> { words: from_fn(|_| Vec::new()), fold: PhantomData })
+    }
+
+    #[inline(always)]
+    fn get(&self, group: usize) -> [F::Word; K] {
+        from_fn(|word| self.words[word][group])
+    }
+
+    #[inline(always)]
+    fn set(&mut self, group: usize, totals: [F::Word; K]) {
+        for (column, word) in self.words.iter_mut().zip(totals) {
+            column[group] = word;
+        }
+    }
+
+    #[inline(always)]
+    fn add_to_one<T: Copy + Into<F::Word>, const MASKED: bool>(
+        &mut self,
+        group: usize,
+        rows: Rows<'_, T, A, MASKED>,
+        mut range: Range<usize>,
+    ) {
+        let mut totals = self.get(group);
+        if range.len() >= 4 * LANES {
+            let mut lanes = F::EMPTY.map(|word| [word; LANES]);
+            while range.len() >= LANES {
+                rows.add_block::<F, K>(&mut lanes, range.start);
+                range.start += LANES;
+            }
+            totals = (0..LANES).fold(totals, |totals, lane| F::merge(totals, from_fn(|word| lanes[word][lane])));
+        }
+        self.set(group, range.fold(totals, |totals, row| rows.add_one::<F, K>(totals, row)));
+    }
+
+    /// One row to each group from `group` on.
+    #[inline(always)]
+    fn add_to_each<T: Copy + Into<F::Word>, const MASKED: bool>(
+        &mut self,
+        mut group: usize,
+        rows: Rows<'_, T, A, MASKED>,
+        mut range: Range<usize>,
+    ) {
+        while range.len() >= LANES {
+            let mut lanes = F::EMPTY.map(|word| [word; LANES]);
+            for (lanes, column) in lanes.iter_mut().zip(&self.words) {
+                lanes.copy_from_slice(&column[group..][..LANES]);
+            }
+            rows.add_block::<F, K>(&mut lanes, range.start);
+            for (lanes, column) in lanes.iter().zip(&mut self.words) {
+                column[group..][..LANES].copy_from_slice(lanes);
+            }
+            range.start += LANES;
+            group += LANES;
+        }
+        for (group, row) in (group..).zip(range) {
+            self.set(group, rows.add_one::<F, K>(self.get(group), row));
+        }
+    }
+
+    #[inline(always)]
+    fn add_rows<T: Copy + Into<F::Word>, const MASKED: bool>(
+        &mut self,
+        assignment: Assignment<'_>,
+        rows: Rows<'_, T, A, MASKED>,
+    ) {
+        match assignment {
+            Assignment::Lanes(lanes) => {
+                for lane in lanes {
+                    let range = lane.from as usize..(lane.from + lane.count) as usize;
+                    match lane.to_step {
+                        0 => self.add_to_one(lane.to as usize, rows, range),
+                        _ => self.add_to_each(lane.to as usize, rows, range),
+                    }
+                }
+            }
+            Assignment::Each(groups) => {
+                let mut columns = self.words.each_mut().map(|column| &mut column[..]);
+                for (row, &group) in groups.iter().enumerate().filter(|&(row, _)| !MASKED || rows.counts[row]) {
+                    let totals = rows.add_one::<F, K>(from_fn(|word| columns[word][group]), row);
+                    columns.iter_mut().zip(totals).for_each(|(column, word)| column[group] = word);
+                }
+            }
+        }
+    }
+
+    /// The frames of some lines that lie side by side. Nothing is ever subtracted, so no rounding error or NaN
+    /// outlasts its frame.
+    ///
+    /// The rows of a frame are split at `middle`. `before` has the totals from each earlier row up to there, and
+    /// `after` those of the later ones. When a frame starts beyond the split, its end becomes the new one.
+    #[inline(always)]
+    fn slide_lines<T: Copy + Into<F::Word>, const MASKED: bool>(
+        &mut self,
+        sliding: &Sliding<'_>,
+        rows: Rows<'_, T, A, MASKED>,
+        (outer, lines): (usize, Range<usize>),
+        mut after: Vec<[F::Word; K]>,
+    ) {
+        let width = lines.len();
+        let first_row = |step: usize| (outer * sliding.len + step) * sliding.inner + lines.start;
+        let mut before: Vec<[F::Word; K]> = Vec::new();
+        let mut middle = 0;
+        let mut end = 0;
+        for (number, frame) in sliding.frames.iter().enumerate() {
+            if frame.start > middle {
+                middle = frame.end;
+                end = frame.end;
+                after.fill(F::EMPTY);
+                before.clear();
+                before.resize((frame.len() + 1) * width, F::EMPTY);
+                for (depth, step) in frame.clone().rev().enumerate() {
+                    let (later, own) = before[depth * width..].split_at_mut(width);
+                    for (line, (own, later)) in own.iter_mut().zip(later).enumerate() {
+                        *own = rows.add_one::<F, K>(*later, first_row(step) + line);
+                    }
+                }
+            }
+            for step in end..frame.end {
+                for (line, totals) in after.iter_mut().enumerate() {
+                    *totals = rows.add_one::<F, K>(*totals, first_row(step) + line);
+                }
+            }
+            end = frame.end;
+            let first_group = (outer * sliding.frames.len() + number) * sliding.inner + lines.start;
+            let earlier = before.get((middle - frame.start) * width..).filter(|_| frame.start < middle);
+            for (line, &later) in after.iter().enumerate() {
+                self.set(first_group + line, earlier.map_or(later, |earlier| F::merge(earlier[line], later)));
+            }
+        }
+    }
+}
+
+impl<F: Fold<K, A>, const K: usize, const A: usize> Totals for Columns<F, K, A> {
+    fn state_types(&self) -> Vec<DataType> {
+        vec![<F::Word as Word>::Type::DATA_TYPE; K]
+    }
+
+    fn len(&self) -> usize {
+        self.words[0].len()
+    }
+
+    fn grow(&mut self, groups: usize) {
+        for (column, word) in self.words.iter_mut().zip(F::EMPTY) {
+            column.resize(groups.max(column.len()), word);
+        }
+    }
+
+    fn add(&mut self, assignment: Assignment<'_>, arguments: &[ArrayRef], counts: Option<&[bool]>) -> Result<()> {
+        with_rows!(arguments, counts, |rows| self.add_rows(assignment, rows));
+        Ok(())
+    }
+
+    fn merge(&mut self, groups: &mut dyn Iterator<Item = usize>, state: &[ArrayRef]) -> Result<()> {
+        let state = words::<F::Word, K>(state)?;
+        for (row, group) in groups.take(state[0].len()).enumerate() {
+            self.set(group, F::merge(self.get(group), from_fn(|word| state[word][row])));
+        }
+        Ok(())
+    }
+
+    fn take_state(&mut self, groups: usize) -> Vec<ArrayRef> {
+        let take = |column: &mut Vec<F::Word>| {
+            let rest = column.split_off(groups);
+            Arc::new(PrimitiveArray::<<F::Word as Word>::Type>::new(std::mem::replace(column, rest).into(), None))
+                as ArrayRef
+        };
+        self.words.iter_mut().map(take).collect()
+    }
+
+    fn slide(&mut self, sliding: &Sliding<'_>, arguments: &[ArrayRef], counts: Option<&[bool]>) -> Result<()> {
+        self.grow(sliding.outer * sliding.frames.len() * sliding.inner);
+        let carry = sliding.carry.map(words::<F::Word, K>).transpose()?;
+        let start = |line: usize| carry.as_ref().map_or(F::EMPTY, |carry| from_fn(|word| carry[word][line]));
+        with_rows!(arguments, counts, |rows| {
+            for outer in 0..sliding.outer {
+                for first in (0..sliding.inner).step_by(TILE) {
+                    let lines = first..sliding.inner.min(first + TILE);
+                    let after = lines.clone().map(|line| start(outer * sliding.inner + line)).collect();
+                    self.slide_lines(sliding, rows, (outer, lines), after);
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn bytes(&self) -> usize {
+        K * 8 * self.words[0].capacity()
+    }
+}

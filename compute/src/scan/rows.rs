@@ -1,0 +1,57 @@
+//! Running a scan.
+
+use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions};
+use ndlake_core::{Error, Result};
+
+use super::plan::{Rows, Scan};
+use crate::context::Context;
+use crate::grid::{Grid, Pace, Pipeline};
+use crate::wire::invalid;
+
+impl Scan {
+    fn rows_of(&self, grid: &Grid, context: &Context, mut send: impl FnMut(Rows) -> Result<()>) -> Result<()> {
+        let pipeline = Pipeline::new(grid, &self.outputs, context)?;
+        let work = |block: &_| {
+            let mut all = Vec::new();
+            pipeline.each_piece(block, |piece| {
+                let passing = piece.mask.clone().map(BooleanArray::from);
+                let filter = passing.as_ref().map(|passing| arrow::compute::FilterBuilder::new(passing).build());
+                let column = |expr| {
+                    let values = piece.evaluate(expr, piece.mask.as_ref())?;
+                    filter.as_ref().map_or(Ok(values.clone()), |filter| filter.filter(&values).map_err(invalid))
+                };
+                let len = filter.as_ref().map_or(piece.len(), |filter| filter.count());
+                all.push((len, pipeline.exprs.iter().map(column).collect::<Result<_>>()?));
+                Ok(())
+            })?;
+            Ok(all)
+        };
+        pipeline.run(context, Pace::Rows, None, work, |all: Vec<Rows>| all.into_iter().try_for_each(&mut send))
+    }
+
+    /// Gives its batches to `sink`, chunk after chunk. It works on all cores, just ahead of the sink.
+    pub fn run(&self, context: &Context, sink: &mut dyn FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+        let mut room = self.limit.unwrap_or(usize::MAX);
+        for grid in self.grids.iter().filter(|grid| !grid.boxes.list.is_empty()) {
+            if room == 0 {
+                break;
+            }
+            let send = |(len, columns): Rows| {
+                let options = RecordBatchOptions::new().with_row_count(Some(len));
+                let batch =
+                    RecordBatch::try_new_with_options(self.schema.clone(), columns, &options).map_err(invalid)?;
+                sink(batch.slice(0, len.min(room)))?;
+                room -= len.min(room);
+                if room == 0 { Err(Error::Interrupted) } else { Ok(()) }
+            };
+            let ended = context.counting(&grid.lake, || match &self.partial {
+                Some(partial) => partial.run(grid, context, send),
+                None => self.rows_of(grid, context, send),
+            });
+            if room > 0 {
+                ended?;
+            }
+        }
+        Ok(())
+    }
+}

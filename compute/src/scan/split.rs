@@ -1,0 +1,81 @@
+//! Cutting a scan into scans that share its rows out among them.
+
+use std::iter::once;
+
+use ndlake_core::{Layout, Region, Result};
+
+use super::plan::Scan;
+use crate::boxes::Condition;
+use crate::field::Stored;
+use crate::grid::{Call, Grid, Listing};
+
+/// Ranges of the axis by which a sparse tensor's rows are sorted, each with about as many of its set cells.
+fn sparse_shares(grid: &Grid, stored: &Stored, count: u64) -> Result<Vec<Grid>> {
+    let tensor = stored.tensor();
+    let axis = if let Layout::Csf(order) = &tensor.spec().layout { order.first().copied() } else { Some(0) };
+    let Some((axis, bounds)) = axis.zip(grid.boxes.bounds()).filter(|_| !grid.shape.is_empty()) else {
+        return Ok(vec![grid.clone()]);
+    };
+    let rows = tensor.stored_chunks(&ndlake_core::Selection::of_region(&bounds))?;
+    let share = rows.iter().map(|row| row.cell_count()).sum::<u64>().div_ceil(count);
+    let block = tensor.spec().layout.chunks().map_or(1, |block| block[axis]);
+    let mut cuts = vec![0];
+    let mut cells = 0;
+    for row in &rows {
+        let start = row.region().origin[axis] / block * block;
+        if cells >= share && cuts.last() < Some(&start) {
+            cuts.push(start);
+            cells = 0;
+        }
+        cells += row.cell_count();
+    }
+    cuts.push(u64::MAX);
+    let between = |cuts: &[u64]| Grid {
+        boxes: grid.boxes.restricted(&Condition::on(axis, once(cuts[0]..cuts[1]).collect())),
+        ..grid.clone()
+    };
+    Ok(cuts.windows(2).map(between).collect())
+}
+
+impl Scan {
+    /// A grid in pieces of about `rows` rows, which are made of whole chunks.
+    fn shares(&self, grid: &Grid, rows: u64) -> Result<Vec<Grid>> {
+        match (&grid.listing, grid.boxes.bounds()) {
+            (Listing::Every, Some(bounds)) => {
+                let partial = self
+                    .partial
+                    .iter()
+                    .flat_map(|partial| partial.keys.iter().chain(partial.calls.iter().flat_map(Call::exprs)));
+                let chunks = grid.chunks(&grid.used_by(&Vec::from_iter(self.outputs.iter().chain(partial).cloned())));
+                let spanned = rows.saturating_mul(bounds.volume() / grid.rows().max(1)).max(rows);
+                let within = |slab: Region| Grid { boxes: grid.boxes.within(&slab), ..grid.clone() };
+                Ok(ndlake_core::Selection::of_region(&bounds).slabs(&chunks, spanned).map(within).collect())
+            }
+            (Listing::Set(stored), _) => sparse_shares(grid, stored, grid.rows().div_ceil(rows).max(1)),
+            _ => Ok(vec![grid.clone()]),
+        }
+    }
+
+    /// About `count` scans that together have each row once. Each has the limit of the whole.
+    pub(crate) fn split(&self, count: usize) -> Result<Vec<Scan>> {
+        let total = self.grids.iter().map(Grid::rows).fold(0, u64::saturating_add);
+        let rows = total.div_ceil(count.max(1) as u64).max(1);
+        let template = Scan { grids: Vec::new(), ..self.clone() };
+        let mut parts: Vec<Scan> = Vec::new();
+        let mut room = 0;
+        for grid in &self.grids {
+            let shares = self.shares(grid, rows)?;
+            let is_cut = shares.len() > 1;
+            for share in shares.into_iter().filter(|share| !share.boxes.list.is_empty()) {
+                // Small tensors share a part.
+                let fits = !is_cut && share.rows() <= room;
+                room = if fits { room } else { rows }.saturating_sub(share.rows());
+                match parts.last_mut().filter(|_| fits) {
+                    Some(last) => last.grids.push(share),
+                    None => parts.push(Scan { grids: vec![share], ..template.clone() }),
+                }
+            }
+        }
+        Ok(parts)
+    }
+}

@@ -1,0 +1,79 @@
+//! Dates: those that are typed in part, those with a zone, and those of the calendars of climate models.
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::expr::ScalarFunction;
+use datafusion::logical_expr::{Expr, ScalarUDF, cast, lit};
+use ndlake_dataset::Calendar;
+
+use super::scope::Scope;
+use crate::error::LakeResult;
+use crate::udfs::{InCalendar, Step, part_named};
+
+fn text_of(expr: &Expr) -> Option<&str> {
+    expr.as_literal().and_then(ScalarValue::try_as_str)?
+}
+
+fn in_calendar(calendar: Calendar, step: Step, date: Expr) -> Expr {
+    ScalarUDF::from(InCalendar::new(calendar, step)).call(vec![date])
+}
+
+/// A time with a zone as the same instant in UTC, which is the zone of a lake's times.
+fn without_zone(expr: Expr, own: &DataType) -> Expr {
+    match own {
+        DataType::Timestamp(unit, Some(_)) => cast(expr, DataType::Timestamp(*unit, None)),
+        _ => expr,
+    }
+}
+
+/// Some operands that are compared or subtracted, in a form in which dates among them mean the same.
+pub(super) fn align(operands: &mut [Expr], types: &[DataType], scope: &Scope) {
+    let has_naive =
+        types.iter().any(|own| matches!(own, DataType::Timestamp(_, None) | DataType::Date32 | DataType::Date64));
+    let has_dates = has_naive || types.iter().any(|own| matches!(own, DataType::Timestamp(..)));
+    let texts = operands.iter().zip(types).filter(|(operand, own)| own.is_string() && operand.any_column_refs());
+    let calendar =
+        texts.filter_map(|(operand, _)| scope.origin(operand).calendar).find(|calendar| calendar.has_odd_dates());
+    for (operand, own) in operands.iter_mut().zip(types) {
+        let given = std::mem::take(operand);
+        *operand = match calendar {
+            Some(calendar) if own.is_temporal() || own.is_string() && scope.origin(&given).calendar.is_none() => {
+                // `DATE '2001-02-30'` cannot be cast, but its text can be read.
+                let text = if let Expr::Cast(typed) = &given { text_of(&typed.expr).map(lit) } else { None };
+                in_calendar(calendar, Step::Spell, text.unwrap_or(given))
+            }
+            None if has_dates && text_of(&given).is_some_and(is_partial) => {
+                in_calendar(Calendar::ProlepticGregorian, Step::Spell, given)
+            }
+            None if has_naive => without_zone(given, own),
+            _ => given,
+        };
+    }
+}
+
+/// Whether a text is a date that Arrow would not read, such as `2024-03` or `2024-3-1`.
+fn is_partial(text: &str) -> bool {
+    arrow::compute::kernels::cast_utils::string_to_datetime(&ndlake_core::chrono::Utc, text).is_err()
+        && ndlake_dataset::Date::parse(text, Calendar::ProlepticGregorian).is_some()
+}
+
+/// Values that are written to a column of dates, in that column's type.
+pub(crate) fn as_dates(values: &ArrayRef, to: &DataType, calendar: Option<Calendar>) -> LakeResult<ArrayRef> {
+    let is_spelled = values.data_type().is_string() || to.is_string();
+    let spelling = InCalendar::new(calendar.unwrap_or(Calendar::ProlepticGregorian), Step::Spell);
+    ndlake_compute::converted(&if is_spelled { spelling.apply(values)? } else { values.clone() }, to)
+}
+
+/// A function of a date of a model's calendar, which DataFusion would take for a Gregorian one.
+pub(super) fn rewrite(call: &ScalarFunction, scope: &Scope) -> Option<Expr> {
+    let (step, date) = match (call.func.name(), &call.args[..]) {
+        ("date_part", [part, date]) => (Step::Part(part_named(text_of(part)?)?), date),
+        ("date_trunc", [part, date]) => (Step::Truncate(part_named(text_of(part)?)?), date),
+        (name, [date]) => (Step::Part(part_named(name)?), date),
+        _ => return None,
+    };
+    let calendar = scope.origin(date).calendar?;
+    // The dates of `noleap` are timestamps, and only their number in the year is off.
+    (calendar.has_odd_dates() || step == Step::Part("doy")).then(|| in_calendar(calendar, step, date.clone()))
+}

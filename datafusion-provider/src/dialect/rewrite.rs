@@ -1,0 +1,149 @@
+//! The two analyzer rules: one for the tables of a lake in any context, and one for the dialect of ndlake's sessions.
+
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, LogicalPlan, LogicalPlanBuilder, Operator, WriteOp};
+use datafusion::optimizer::AnalyzerRule;
+
+use super::comparisons::{self, compared, ordered};
+use super::scope::{Scope, with_exprs};
+use super::{aggregates, dates, groups, indices, numbers};
+
+/// Rewrites each expression of each node, from the leaves up.
+fn rewrite_nodes(
+    plan: LogicalPlan,
+    rewrite_expr: impl Fn(Expr, &Scope) -> Result<Expr>,
+    rewrite_node: impl Fn(LogicalPlan, &Scope) -> Result<LogicalPlan>,
+) -> Result<LogicalPlan> {
+    let node = |node: LogicalPlan| {
+        if matches!(node, LogicalPlan::TableScan(_)) {
+            return Ok(Transformed::no(node));
+        }
+        let scope = Scope::of(&node);
+        let node =
+            with_exprs(node, |expr| expr.transform_up(|expr| rewrite_expr(expr, &scope).map(Transformed::yes)).data())?;
+        rewrite_node(node, &scope).map(Transformed::yes)
+    };
+    plan.transform_up_with_subqueries(node).data()
+}
+
+/// Gives groups their rows, and refuses indices that look like labels.
+#[derive(Debug)]
+pub(crate) struct Tables;
+
+impl Tables {
+    pub const NAME: &str = "ndlake_tables";
+
+    fn expr(mut expr: Expr, scope: &Scope) -> Result<Expr> {
+        indices::check_compared(&Vec::from_iter(compared(&mut expr).into_iter().map(|operand| &*operand)), scope)?;
+        if let Expr::ScalarFunction(call) = expr { indices::rewrite(call, scope) } else { Ok(expr) }
+    }
+
+    fn node(node: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
+        match &node {
+            LogicalPlan::Join(join) => {
+                join.on.iter().try_for_each(|(left, right)| indices::check_compared(&[left, right], scope))?
+            }
+            LogicalPlan::Dml(change) if matches!(change.op, WriteOp::Insert(_)) => indices::check_insert(change)?,
+            _ => {}
+        }
+        Ok(node)
+    }
+}
+
+impl AnalyzerRule for Tables {
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        rewrite_nodes(groups::shape_groups(plan)?, Tables::expr, Tables::node)
+    }
+
+    fn name(&self) -> &str {
+        Tables::NAME
+    }
+}
+
+/// Follows DuckDB and NumPy where DataFusion's own answer would mislead. It must run before types are coerced.
+#[derive(Debug)]
+pub(crate) struct Dialect;
+
+impl Dialect {
+    fn expr(mut expr: Expr, scope: &Scope) -> Result<Expr> {
+        comparisons::align(compared(&mut expr), scope);
+        if let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right }) = &mut expr
+            && scope.type_of(right).is_temporal()
+        {
+            let types = [scope.type_of(left), scope.type_of(right)];
+            let mut sides = [std::mem::take(&mut **left), std::mem::take(&mut **right)];
+            dates::align(&mut sides, &types, scope);
+            [**left, **right] = sides;
+        }
+        Ok(match expr {
+            Expr::AggregateFunction(call) => aggregates::aggregate(call, scope),
+            Expr::WindowFunction(call) => aggregates::window(*call, scope),
+            Expr::ScalarFunction(ref call) if let Some(rewritten) = dates::rewrite(call, scope) => rewritten,
+            Expr::ScalarFunction(mut call) if matches!(call.name(), "greatest" | "least") => {
+                call.args = call.args.into_iter().map(|argument| ordered(argument, scope)).collect();
+                Expr::ScalarFunction(call)
+            }
+            Expr::InList(list) => comparisons::without_null_items(list),
+            Expr::InSubquery(mut among) => {
+                Dialect::align_with_subquery(&mut among, scope)?;
+                Expr::InSubquery(among)
+            }
+            other => numbers::rewrite(other, scope),
+        })
+    }
+
+    /// `x IN (SELECT y ...)` compares as `x = y` does.
+    fn align_with_subquery(among: &mut datafusion::logical_expr::expr::InSubquery, scope: &Scope) -> Result<()> {
+        let own = scope.type_of(&among.expr);
+        if !own.is_floating() && !own.is_temporal() && !own.is_string() {
+            return Ok(());
+        }
+        let inner = LogicalPlanBuilder::from(among.subquery.subquery.clone()).alias("ndlake_among")?.build()?;
+        let Some(mut other) = inner.schema().columns().pop().map(Expr::Column) else { return Ok(()) };
+        comparisons::align(vec![&mut among.expr, &mut other], &scope.beside(&inner));
+        if other.try_as_col().is_none() {
+            among.subquery.subquery = LogicalPlanBuilder::from(inner).project([other])?.build()?.into();
+        }
+        Ok(())
+    }
+
+    /// The keys by which a node sorts, groups or joins.
+    fn node(mut node: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
+        let named = |key: &Expr| {
+            let (table, name) = key.qualified_name();
+            match ordered(key.clone().unalias(), scope) {
+                same if same == key.clone().unalias() => key.clone(),
+                other => other.alias_qualified(table, name),
+            }
+        };
+        match &mut node {
+            LogicalPlan::Sort(sort) => {
+                sort.expr.iter_mut().for_each(|key| key.expr = ordered(std::mem::take(&mut key.expr), scope))
+            }
+            LogicalPlan::Join(join) => {
+                join.on.iter_mut().for_each(|(left, right)| comparisons::align(vec![left, right], scope))
+            }
+            LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.iter_mut().for_each(|key| *key = named(key)),
+            LogicalPlan::Distinct(Distinct::All(input))
+                if input.schema().fields().iter().any(|field| field.data_type().is_floating()) =>
+            {
+                let keys = input.schema().columns().into_iter().map(|column| named(&Expr::Column(column)));
+                *input = LogicalPlanBuilder::from(input.clone()).project(keys)?.build()?.into();
+            }
+            _ => {}
+        }
+        Ok(node)
+    }
+}
+
+impl AnalyzerRule for Dialect {
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        rewrite_nodes(plan, Dialect::expr, Dialect::node)
+    }
+
+    fn name(&self) -> &str {
+        "ndlake_dialect"
+    }
+}

@@ -1,0 +1,75 @@
+//! Which function a name is.
+
+use datafusion::logical_expr::LogicalPlan;
+use ndlake_compute::{Boxes, GroupTable, Scan, Stored};
+use ndlake_core::{Snapshot, fail};
+
+use super::arguments::Arguments;
+use super::operand::Caller;
+use super::{cells, changes, einsum, files, nearest, operators};
+use crate::error::LakeResult;
+use crate::table::LakeTable;
+
+pub(crate) const NAMES: [&str; 15] = [
+    "slice", "stored", "chunks", "history", "diff", "cells", "files", "dataset", "scan", "moving", "regrid", "stencil",
+    "shift", "einsum", "nearest",
+];
+
+/// The table of a group. `is_named` says whether the statement has a word.
+pub(crate) fn group(
+    snapshot: &Snapshot,
+    path: &str,
+    chosen: Option<&[String]>,
+    is_named: impl Fn(&str) -> bool,
+) -> LakeResult<LakeTable> {
+    let path = path.trim_matches('/');
+    Ok(LakeTable::of_group(path, GroupTable::open(snapshot, path, chosen, is_named)?))
+}
+
+fn of_one_tensor(snapshot: &Snapshot, function: &str, args: &mut Arguments) -> LakeResult<LakeTable> {
+    let tensor = snapshot.tensor(&args.required("tensor")?)?;
+    let boxes = Boxes::parse(&args.next("selection").unwrap_or_default(), tensor.shape())?;
+    Ok(match function {
+        "chunks" => LakeTable::of_scan(Scan::of_chunks(tensor, boxes), Vec::new()),
+        "stored" => LakeTable::of_tensor(Stored::raw(tensor), boxes),
+        _ => LakeTable::of_tensor(Stored::values(tensor), boxes),
+    })
+}
+
+fn plan(own: &Snapshot, function: &str, args: &mut Arguments, caller: &mut dyn Caller) -> LakeResult<LogicalPlan> {
+    let has_nested_array =
+        args.positional.iter().chain(args.named.iter().map(|named| &named.1)).any(|argument| argument.shape.len() > 1);
+    if has_nested_array && !matches!(function, "stencil" | "nearest") {
+        fail!(Invalid, "an array must have items that are constants, and not arrays");
+    }
+    if caller.is_confined() && (function == "files" || args.named.iter().any(|(name, _)| name == "lakes")) {
+        fail!(Invalid, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW");
+    }
+    let table = match function {
+        "cells" => cells::cells(own, args)?,
+        "diff" => changes::diff(own, args)?,
+        "files" => files::files(own.lake(), args)?,
+        "dataset" => {
+            let snapshot = args.snapshot(own)?;
+            let path = args.next("group").unwrap_or_default();
+            group(&snapshot, &path, args.list("variables").as_deref(), |name| caller.has_word(name))?
+        }
+        "history" => changes::history(&args.snapshot(own)?, args)?,
+        "einsum" => return einsum::einsum(&args.snapshot(own)?, args, caller),
+        "nearest" => nearest::nearest(&args.snapshot(own)?, args, caller)?,
+        "scan" => return operators::running(&args.snapshot(own)?, args, caller),
+        "moving" | "regrid" | "shift" | "stencil" => operators::operator(&args.snapshot(own)?, function, args, caller)?,
+        _ => of_one_tensor(&args.snapshot(own)?, function, args)?,
+    };
+    table.into_plan(function)
+}
+
+pub(crate) fn call(
+    own: &Snapshot,
+    function: &str,
+    mut args: Arguments,
+    caller: &mut dyn Caller,
+) -> LakeResult<LogicalPlan> {
+    let plan = plan(own, function, &mut args, caller).and_then(|plan| args.finish(plan));
+    plan.map_err(|error| error.about(format_args!("{function}(...)")))
+}

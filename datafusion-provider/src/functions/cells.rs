@@ -1,0 +1,87 @@
+//! `cells(pattern)`: the cells of every matching tensor, in one lake or several.
+
+use ndlake_compute::{Boxes, Member, Scan, Stored};
+use ndlake_core::{At, DType, Error, Glob, Lake, Snapshot, fail};
+
+use super::arguments::Arguments;
+use super::members::{Columns, common_type, label, type_name};
+use crate::error::{LakeResult, invalid};
+use crate::system::attributes_of;
+use crate::table::LakeTable;
+
+type Matcher = Box<dyn Fn(&str) -> bool>;
+
+fn matcher(pattern: &str, is_regex: bool) -> LakeResult<Matcher> {
+    if is_regex {
+        let regex = regex::Regex::new(pattern).map_err(invalid)?;
+        return Ok(Box::new(move |name| regex.is_match(name)));
+    }
+    let glob = Glob::new(pattern)?;
+    Ok(Box::new(move |name| glob.matches(name)))
+}
+
+fn snapshots(own: &Snapshot, args: &mut Arguments) -> LakeResult<Vec<LakeResult<Snapshot>>> {
+    let Some(locations) = args.list("lakes") else { return Ok(vec![args.snapshot(own)]) };
+    let at = args.at(At::default())?;
+    Ok(locations
+        .iter()
+        .map(|location| Lake::open_with(location, own.lake().options().clone())?.at(at.clone()))
+        .collect())
+}
+
+pub(super) fn cells(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
+    let pattern = args.required("pattern")?;
+    let selection = args.next("selection").unwrap_or_default();
+    let matches = matcher(&pattern, args.option("regex")?.unwrap_or(false))?;
+    let skips = args.option("skip_missing")?.unwrap_or(false);
+    let cast = args.option::<DType>("cast_to")?;
+    let read = args.reading()?;
+    let mut found = Vec::new();
+    for snapshot in snapshots(own, args)? {
+        let snapshot = match snapshot {
+            Err(Error::NotALake { .. } | Error::UnknownVersion(_) | Error::Expired(_)) if skips => continue,
+            snapshot => snapshot?,
+        };
+        let tensors = snapshot.tensors_named(&matches)?;
+        if tensors.is_empty() && !skips {
+            fail!(
+                Invalid,
+                "no tensor in {} matches {pattern:?}; skip_missing => true allows that",
+                snapshot.lake().location()
+            );
+        }
+        for tensor in tensors {
+            match Boxes::parse(&selection, tensor.shape()) {
+                Err(Error::OutOfRange(_)) if skips => {}
+                Err(error) => return Err(error.about(format_args!("tensor {:?}", tensor.name()))),
+                Ok(boxes) => found.push((read(tensor), boxes)),
+            }
+        }
+    }
+    let data_type = match (cast, common_type(found.iter().map(|(stored, _)| stored))) {
+        (Some(dtype), _) => dtype.arrow_type(),
+        (None, Ok(common)) => common,
+        (None, Err([first, other])) => fail!(
+            Invalid,
+            "{:?} is {} but {:?} is {}; give a common dtype, such as cast_to => 'float64'",
+            first.tensor().name(),
+            type_name(first),
+            other.tensor().name(),
+            type_name(other)
+        ),
+    };
+    let columns = Columns::of(
+        found.iter().map(|(stored, _)| stored.tensor()),
+        &["value"],
+        &data_type,
+        &["name", "lake", "dtype", "attributes"],
+    );
+    let member = |(stored, boxes): (Stored, Boxes)| {
+        let tensor = stored.tensor();
+        let labels = [tensor.name(), tensor.lake().location(), &tensor.dtype().to_string(), &attributes_of(tensor)]
+            .map(label)
+            .to_vec();
+        Member { scan: Scan::of_tensor(stored.cast_to(&data_type), boxes), labels }
+    };
+    columns.table(own.lake(), found.into_iter().map(member).collect())
+}

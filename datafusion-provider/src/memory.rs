@@ -1,0 +1,86 @@
+//! The memory pool that all queries of a process share, for each size of budget.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
+use ndlake_compute::{Context, Memory};
+use ndlake_core::PerProcess;
+use parking_lot::Mutex;
+
+/// A merge that has no more runs than this gets another even if the pool is full.
+const MERGED_RUNS: usize = 3;
+
+/// A fair pool in which a sort can always merge a few of its runs. Each merge takes as many runs as there is room
+/// for, so without that the first to begin would leave none to the others, which cannot wait.
+#[derive(Debug)]
+struct Pool(FairSpillPool);
+
+impl fmt::Display for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl MemoryPool for Pool {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn register(&self, consumer: &MemoryConsumer) {
+        self.0.register(consumer)
+    }
+
+    fn unregister(&self, consumer: &MemoryConsumer) {
+        self.0.unregister(consumer)
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, additional: usize) {
+        self.0.grow(reservation, additional)
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.0.shrink(reservation, bytes)
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
+        self.0.try_grow(reservation, additional).or_else(|refusal| {
+            let is_merge = reservation.consumer().name().contains("Merge");
+            let is_modest = matches!(self.memory_limit(), MemoryLimit::Finite(limit) if self.reserved() + additional <= limit + limit / 4);
+            let is_granted = is_merge && is_modest && reservation.size() <= MERGED_RUNS * additional;
+            is_granted.then(|| self.0.grow(reservation, additional)).ok_or(refusal)
+        })
+    }
+
+    fn reserved(&self) -> usize {
+        self.0.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        self.0.memory_limit()
+    }
+}
+
+pub(crate) fn shared_pool(bytes: usize) -> Arc<dyn MemoryPool> {
+    static POOLS: PerProcess<Mutex<HashMap<usize, Arc<Pool>>>> = PerProcess::new();
+    POOLS.get().lock().entry(bytes).or_insert_with(|| Arc::new(Pool(FairSpillPool::new(bytes)))).clone()
+}
+
+struct Share(MemoryReservation);
+
+impl Memory for Share {
+    fn try_grow(&self, bytes: usize) -> bool {
+        self.0.try_grow(bytes).is_ok()
+    }
+
+    fn shrink(&self, bytes: usize) {
+        self.0.shrink(bytes)
+    }
+}
+
+/// For a scan that takes its memory from the pool of DataFusion's operators.
+pub(crate) fn context_in(pool: &Arc<dyn MemoryPool>) -> Context {
+    Context::within(Share(MemoryConsumer::new("TensorExec").register(pool)))
+}

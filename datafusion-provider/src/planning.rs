@@ -1,0 +1,93 @@
+//! What is known while one statement is planned.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use arrow::datatypes::Schema;
+use ndlake_core::{Error, Snapshot};
+use parking_lot::Mutex;
+
+use crate::text::{Tokens, words_of};
+
+pub(crate) struct Planning {
+    /// The version that the statement sees.
+    pub snapshot: Snapshot,
+    /// Whether it is a stored view, which may read nothing but its lake.
+    pub is_confined: bool,
+    /// The views inside which it stands, the outermost first.
+    pub views: Vec<String>,
+    /// Its words in lower case, each with whether it is always followed by a bracket.
+    words: BTreeMap<String, bool>,
+    found: Mutex<Found>,
+}
+
+#[derive(Default)]
+struct Found {
+    /// The names of the columns of its tables.
+    columns: BTreeSet<String>,
+    calls: BTreeMap<String, usize>,
+    /// Why a table that it names could not be opened. That matters only if it is read.
+    failure: Option<Error>,
+}
+
+impl Planning {
+    /// Outside any statement that ndlake plans itself.
+    pub fn outside(snapshot: Snapshot) -> Planning {
+        Planning { snapshot, is_confined: false, views: Vec::new(), words: BTreeMap::new(), found: Mutex::default() }
+    }
+
+    /// For another try at a statement, or for a view inside one.
+    pub fn of(&self, tokens: &Tokens) -> Planning {
+        let mut words = BTreeMap::new();
+        for (word, is_called) in words_of(tokens) {
+            *words.entry(word.value.to_lowercase()).or_insert(true) &= is_called;
+        }
+        Planning { words, ..self.again() }
+    }
+
+    /// The same, of which nothing has been found yet.
+    pub fn again(&self) -> Planning {
+        let Planning { snapshot, is_confined, views, words, .. } = self;
+        Planning {
+            snapshot: snapshot.clone(),
+            is_confined: *is_confined,
+            views: views.clone(),
+            words: words.clone(),
+            found: Mutex::default(),
+        }
+    }
+
+    pub fn is_outside(&self) -> bool {
+        self.words.is_empty()
+    }
+
+    pub fn has_word(&self, word: &str) -> bool {
+        self.words.contains_key(&word.to_lowercase())
+    }
+
+    /// Whether the statement has this name only as that of a function.
+    pub fn only_calls(&self, name: &str) -> bool {
+        self.words.get(&name.to_lowercase()) == Some(&true)
+    }
+
+    pub fn note_columns(&self, schema: &Schema) {
+        self.found.lock().columns.extend(schema.fields().iter().map(|field| field.name().clone()));
+    }
+
+    pub fn note_failure(&self, error: Error) {
+        self.found.lock().failure.get_or_insert(error);
+    }
+
+    /// Counts a call of a function, and gives a name for it unless it is the first.
+    pub fn repeat_of(&self, function: &str) -> Option<String> {
+        let mut found = self.found.lock();
+        let count = found.calls.entry(function.to_owned()).or_default();
+        *count += 1;
+        (*count > 1).then(|| format!("{function}_{count}"))
+    }
+
+    /// The names of the columns that were seen, and the first failure.
+    pub fn take_found(&self) -> (BTreeSet<String>, Option<Error>) {
+        let Found { columns, failure, .. } = std::mem::take(&mut *self.found.lock());
+        (columns, failure)
+    }
+}

@@ -1,0 +1,79 @@
+//! Between a plan and the scan that gives the same rows.
+
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ident};
+use ndlake_compute::{self as compute, Scan};
+
+use crate::table::LakeTable;
+use crate::translate::Translator;
+
+/// The scan whose rows and columns are just those of a plan, if there is one.
+pub(crate) fn as_scan(plan: &LogicalPlan) -> Option<Scan> {
+    match plan {
+        LogicalPlan::SubqueryAlias(alias) => as_scan(&alias.input),
+        LogicalPlan::Projection(projection) => {
+            let column = |expr: &Expr| {
+                let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
+                projection.input.schema().maybe_index_of_column(bare.try_as_col()?)
+            };
+            let columns = projection.expr.iter().map(column).collect::<Option<Vec<_>>>()?;
+            as_scan(&projection.input)?.project(&columns).ok()
+        }
+        LogicalPlan::TableScan(node) if node.fetch.is_none() => {
+            let scan = LakeTable::read_by(node)?.scan_for(&node.filters).ok()?.filter(Scan::is_open)?;
+            match &node.projection {
+                Some(columns) => scan.project(columns).ok(),
+                None => Some(scan),
+            }
+        }
+        _ => None,
+    }
+}
+
+pub(super) fn translator(plan: &LogicalPlan) -> Option<Translator<'_>> {
+    Some(Translator::new(as_scan(plan)?, plan.schema()))
+}
+
+/// The plan that reads a scan.
+pub(super) fn reading(scan: Scan) -> Option<LogicalPlanBuilder> {
+    LakeTable::of_scan(scan, Vec::new()).into_plan("ndlake_fused").ok().map(LogicalPlanBuilder::from)
+}
+
+/// A plan with these columns under the names of `schema`.
+pub(super) fn renamed(
+    plan: LogicalPlanBuilder,
+    columns: impl IntoIterator<Item = Expr>,
+    schema: &DFSchema,
+) -> Option<LogicalPlan> {
+    let named = columns
+        .into_iter()
+        .zip(schema.iter())
+        .map(|(expr, (table, field))| expr.alias_qualified(table.cloned(), field.name()));
+    plan.project(named).ok()?.build().ok()
+}
+
+/// A plan that has the columns of `schema`, which are these of a scan.
+pub(super) fn plan_of(
+    scan: Scan,
+    columns: impl IntoIterator<Item = compute::Expr>,
+    schema: &DFSchema,
+) -> Option<LogicalPlan> {
+    let name = |number: usize| format!("c{number}");
+    let fields =
+        schema.fields().iter().enumerate().map(|(number, field)| field.as_ref().clone().with_name(name(number)));
+    let scan = scan.select(fields.zip(columns).collect()).ok()?;
+    renamed(reading(scan)?, (0..).map(|number| ident(name(number))), schema)
+}
+
+/// [`plan_of`] the first columns.
+pub(super) fn plan_of_first(scan: Scan, schema: &DFSchema) -> Option<LogicalPlan> {
+    plan_of(scan, (0..).map(compute::Expr::Column), schema)
+}
+
+/// The plan with some filters above it.
+pub(super) fn filtered(plan: LogicalPlan, filters: Vec<Expr>) -> Option<LogicalPlan> {
+    match filters.into_iter().reduce(Expr::and) {
+        Some(filter) => LogicalPlanBuilder::from(plan).filter(filter).ok()?.build().ok(),
+        None => Some(plan),
+    }
+}

@@ -1,0 +1,176 @@
+//! One value column of a result as the cells of a tensor.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray};
+use ndlake_compute::{DenseCells, KeyTable, Stored, converted, nan_for_null};
+use ndlake_core::{Cells, DType, Region, Selection, Source, SparseSource, Transaction, fail};
+use ndlake_dataset::Coding;
+
+use super::axes::Key;
+use super::outcome::Outcome;
+use crate::dialect::as_dates;
+use crate::error::{LakeResult, invalid};
+
+/// How values become cells.
+pub(super) enum Packing {
+    /// As those of a new tensor, where a float's NULL is NaN.
+    Plain(DType),
+    Coded(Box<Coding>),
+    /// Each row gets this cell, whatever its value.
+    Constant(DType, Vec<u8>),
+}
+
+impl Packing {
+    pub fn of(variable: &Stored) -> Packing {
+        Packing::Coded(Box::new(variable.coding().clone()))
+    }
+
+    pub fn dtype(&self) -> DType {
+        match self {
+            Packing::Plain(dtype) | Packing::Constant(dtype, _) => *dtype,
+            Packing::Coded(coding) => coding.dtype(),
+        }
+    }
+
+    pub fn cells(&self, values: &ArrayRef) -> LakeResult<Vec<u8>> {
+        match self {
+            Packing::Plain(DType::Float64) if values.data_type().is_integer() => {
+                let floats = converted(values, &DType::Float64.arrow_type())?;
+                if !converted(&floats, values.data_type()).is_ok_and(|back| *back == **values) {
+                    fail!(
+                        Invalid,
+                        "an integer is too large for the float64 that cells without a value need; give every cell one, or cast to DOUBLE"
+                    );
+                }
+                DType::Float64.cells_from_arrow(&nan_for_null(&floats))
+            }
+            Packing::Plain(dtype) => dtype.cells_from_arrow(&nan_for_null(values)),
+            Packing::Coded(coding) if coding.is_date() && values.data_type().is_string() => {
+                coding.cells_from_arrow(&as_dates(values, &coding.arrow_type(), coding.model_calendar())?)
+            }
+            Packing::Coded(coding) => coding.cells_from_arrow(values),
+            Packing::Constant(_, cell) => Ok(cell.repeat(values.len())),
+        }
+    }
+}
+
+/// The rows of a result as a list of cells.
+pub(super) struct RowCells<'a> {
+    pub outcome: &'a Outcome,
+    pub keys: &'a [Key],
+    /// For each axis of the tensor, its key column. If some are left out, rows that differ only in those count once.
+    pub axes: &'a [usize],
+    /// The number of the value column.
+    pub value: usize,
+    pub packing: Packing,
+}
+
+impl RowCells<'_> {
+    /// Leaves out the rows that have been seen. The last column has the values.
+    fn first_seen(columns: Vec<ArrayRef>, seen: &mut KeyTable, budget: usize) -> LakeResult<Vec<ArrayRef>> {
+        let mut next = seen.len();
+        let numbers = seen.number(&columns, columns[0].len(), None)?;
+        if seen.bytes() > budget {
+            fail!(
+                Limit,
+                "it lacks a dimension of the rows, and is too large to be told from its repeats within the memory budget; write it with a statement of its own"
+            );
+        }
+        let is_first = numbers.into_iter().map(|number| {
+            let is_first = number == next;
+            next += usize::from(is_first);
+            Some(is_first)
+        });
+        let is_first = BooleanArray::from_iter(is_first);
+        columns.iter().map(|column| arrow::compute::filter(column, &is_first).map_err(invalid)).collect()
+    }
+
+    fn stream_within(&self, budget: usize, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
+        let mut seen = KeyTable::default();
+        self.outcome.rows(self.value, &mut |keys, values| {
+            let steps = self.axes.iter().map(|&key| Ok(Arc::new(self.keys[key].steps(&keys[key])?) as ArrayRef));
+            let mut columns = steps.chain([Ok(values.clone())]).collect::<LakeResult<Vec<_>>>()?;
+            if self.axes.len() < self.keys.len() {
+                columns = RowCells::first_seen(columns, &mut seen, budget)?;
+            }
+            let (steps, values) = columns.split_at(self.axes.len());
+            let steps = steps
+                .iter()
+                .map(|steps| DType::Int64.cells_from_arrow(steps).map(Into::into))
+                .collect::<LakeResult<Vec<_>>>()?;
+            sink(&Cells::from_axes(self.packing.dtype(), &steps, self.packing.cells(&values[0])?)?)
+        })
+    }
+
+    pub fn listed(&self, tx: &Transaction) -> Listed<'_> {
+        Listed { rows: self, budget: tx.lake().options().memory_budget / 2 }
+    }
+
+    /// The box that they fill, if they can be computed as one array.
+    fn region(&self) -> Option<Region> {
+        let is_array = self.axes.iter().copied().eq(0..self.keys.len()) && !self.packing.dtype().is_text();
+        let (array, _) = self.outcome.array(self.value).filter(|_| is_array)?;
+        Key::region_of(self.keys, array).filter(|_| !array.data_type().is_string())
+    }
+
+    /// That box with its cells.
+    pub fn computed(&self) -> LakeResult<Option<(Region, DenseCells)>> {
+        Ok(match (self.region(), self.outcome.array(self.value), &self.packing) {
+            (Some(region), Some((array, context)), Packing::Plain(dtype)) => {
+                Some((region, array.cells(*dtype, context)?))
+            }
+            (Some(region), Some((array, context)), Packing::Coded(coding)) => {
+                Some((region, array.packed(Coding::clone(coding), context)?))
+            }
+            _ => None,
+        })
+    }
+
+    /// Sets them in a stored variable.
+    pub fn set(&self, tx: &mut Transaction, variable: &Stored) -> LakeResult<()> {
+        let name = variable.tensor().name();
+        if let (Packing::Constant(_, cell), Some(region)) = (&self.packing, self.region()) {
+            return set_all(tx, name, &Selection::of_region(&region), cell);
+        }
+        match self.computed()? {
+            Some((region, cells)) => tx.write_at(name, &region.origin, Source::Dense(&cells)),
+            None => {
+                let cells = self.listed(tx);
+                tx.set_cells(name, &cells)
+            }
+        }
+    }
+}
+
+/// Gives all selected cells one value.
+pub(super) fn set_all(tx: &mut Transaction, name: &str, selection: &Selection, cell: &[u8]) -> LakeResult<()> {
+    let spec = tx.spec(name)?;
+    if cell == spec.fill {
+        return tx.clear(name, selection);
+    }
+    tx.assign(name, selection, &ndlake_core::Array::new(spec.dtype, &[], cell.to_vec())?.broadcast(&selection.shape())?)
+}
+
+pub(super) struct Listed<'a> {
+    rows: &'a RowCells<'a>,
+    budget: usize,
+}
+
+impl SparseSource for Listed<'_> {
+    fn dtype(&self) -> DType {
+        self.rows.packing.dtype()
+    }
+
+    fn rank(&self) -> usize {
+        self.rows.axes.len()
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        None
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
+        self.rows.stream_within(self.budget, sink)
+    }
+}

@@ -1,0 +1,90 @@
+//! `DROP TABLE`, and the statements about views.
+
+use std::fmt;
+
+use async_trait::async_trait;
+use ndlake_core::{Attributes, Catalog, Snapshot, Transaction, fail, split_name};
+use ndlake_dataset::{remove_matching, remove_with_coordinates, set_view, view_in};
+
+use super::destination::Destination;
+use crate::error::LakeResult;
+use crate::exec::Statement;
+use crate::views::Views;
+
+/// Whether a tensor or a group of tensors has this name.
+pub(crate) fn is_taken(snapshot: &Snapshot, name: &str) -> LakeResult<bool> {
+    Ok(snapshot.find(name)?.is_some() || !snapshot.tensors_within(name)?.is_empty())
+}
+
+/// Removes a tensor with the coordinates that only it has, or a group. Only `cascades` removes the groups inside that.
+pub(super) fn remove_table(tx: &mut Transaction, name: &str, cascades: bool) -> LakeResult<()> {
+    if tx.find(name)?.is_some() {
+        return remove_with_coordinates(tx, name);
+    }
+    let inside = tx.tensors_within(name)?;
+    if let Some((deeper, _)) = inside.iter().find(|(inner, _)| split_name(inner).0 != name).filter(|_| !cascades) {
+        fail!(
+            Invalid,
+            "the group {name:?} also has the group {:?}; DROP TABLE ... CASCADE removes both",
+            split_name(deeper).0
+        );
+    }
+    if view_in(&tx.group_attributes(name)?).is_some() {
+        tx.set_group_attributes_and_notes(name, &Attributes::new())?;
+    }
+    if inside.is_empty() { Ok(()) } else { remove_matching(tx, &format!("{name}/")) }
+}
+
+pub(crate) struct DropTable {
+    pub destination: Destination,
+    pub name: String,
+    pub cascades: bool,
+}
+
+impl fmt::Display for DropTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DROP TABLE {}", self.name)
+    }
+}
+
+#[async_trait]
+impl Statement for DropTable {
+    async fn run(&self) -> LakeResult<Option<u64>> {
+        let name = self.name.clone();
+        let cascades = self.cascades;
+        self.destination.change(self.to_string(), move |tx| remove_table(tx, &name, cascades)).await.map(|()| None)
+    }
+}
+
+pub(crate) enum ViewHome {
+    Lake(Destination),
+    Temporary(Views),
+}
+
+/// `CREATE VIEW` with its whole text, or without one `DROP VIEW`.
+pub(crate) struct SetView {
+    pub home: ViewHome,
+    pub name: String,
+    pub statement: Option<String>,
+}
+
+impl fmt::Display for SetView {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} VIEW {}", if self.statement.is_some() { "CREATE" } else { "DROP" }, self.name)
+    }
+}
+
+#[async_trait]
+impl Statement for SetView {
+    async fn run(&self) -> LakeResult<Option<u64>> {
+        let name = self.name.clone();
+        match (&self.home, self.statement.clone()) {
+            (ViewHome::Temporary(views), Some(statement)) => drop(views.0.lock().insert(name, statement)),
+            (ViewHome::Temporary(views), None) => drop(views.0.lock().remove(&name)),
+            (ViewHome::Lake(destination), statement) => {
+                destination.change(self.to_string(), move |tx| set_view(tx, &name, statement.as_deref())).await?
+            }
+        }
+        Ok(None)
+    }
+}

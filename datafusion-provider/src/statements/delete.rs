@@ -1,0 +1,153 @@
+//! `DELETE`. It drops whole steps from a group, and otherwise empties cells.
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::dataframe::DataFrame;
+use datafusion::logical_expr::{LogicalPlan, lit};
+use ndlake_core::{Selection, fail};
+use ndlake_dataset::{Steps, drop_steps};
+
+use super::axes::Key;
+use super::cells::{Packing, RowCells, set_all};
+use super::outcome::Outcome;
+use super::target::{Target, TargetVariable};
+use crate::error::{LakeResult, lake_error};
+use crate::exec::Statement;
+use crate::rules::{as_scan, prepared};
+
+pub(crate) struct Delete {
+    target: Arc<Target>,
+    /// The rows concerned, with the columns of the table.
+    rows: DataFrame,
+}
+
+impl Delete {
+    pub fn new(target: Target, rows: DataFrame) -> Delete {
+        Delete { target: Arc::new(target), rows }
+    }
+
+    /// The dimensions on which it depends whether a row is concerned.
+    fn dims(&self) -> Vec<usize> {
+        match self.rows.logical_plan() {
+            LogicalPlan::TableScan(_) => Vec::new(),
+            LogicalPlan::Filter(filter) => self.target.dims_of(&filter.predicate),
+            _ => (0..self.target.rank).collect(),
+        }
+    }
+
+    /// The one dimension of a group whose labels decide, if no variable does.
+    fn dropped_dim(&self) -> Option<usize> {
+        let names_only_dims = match self.rows.logical_plan() {
+            LogicalPlan::TableScan(_) => true,
+            LogicalPlan::Filter(filter) => {
+                let is_dim =
+                    |name: &str| self.target.schema.index_of(name).is_ok_and(|column| column < self.target.rank);
+                filter.predicate.column_refs().iter().all(|column| is_dim(&column.name))
+            }
+            _ => false,
+        };
+        match self.dims()[..] {
+            _ if !self.target.is_group || !names_only_dims || self.target.rank == 0 => None,
+            [] => Some(0),
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+
+    /// What an empty cell holds: the fill value if it is sparse, and else the mark of a missing cell if it has one.
+    fn empty_cell(&self, variable: &TargetVariable) -> LakeResult<Vec<u8>> {
+        let tensor = variable.stored.tensor();
+        match variable.stored.coding().missing_cell().filter(|_| tensor.spec().is_dense()) {
+            Some(cell) => Ok(cell),
+            None if !self.target.is_group || !tensor.spec().is_dense() || tensor.dtype().is_text() => {
+                Ok(tensor.spec().fill.clone())
+            }
+            None => fail!(
+                Invalid,
+                "{:?} has no _FillValue to mark a deleted cell; use UPDATE, or filter on one dimension to drop whole steps",
+                tensor.name()
+            ),
+        }
+    }
+
+    async fn drop_steps(&self, dim: usize) -> LakeResult<()> {
+        let rows = self.target.indexed(&self.rows, &[dim], vec![lit(true)])?;
+        let outcome = Outcome::of(rows.distinct().map_err(lake_error)?, 1).await?;
+        let axis = self.target.axis(dim)?;
+        let group = self.target.name.clone();
+        let change = self.target.destination.change(self.to_string(), move |tx| {
+            let mut mask = vec![false; axis.tensor.shape()[axis.axis] as usize];
+            outcome.keys(
+                |_| true,
+                |_, indices| {
+                    Key::indices().steps(indices)?.values().iter().for_each(|&step| mask[step as usize] = true);
+                    Ok(())
+                },
+            )?;
+            if mask.contains(&true) { drop_steps(tx, &group, &axis.name(), &Steps::Masked(mask)) } else { Ok(()) }
+        });
+        change.await
+    }
+
+    /// The box of a tensor whose rows are just those concerned, if there is one.
+    async fn as_box(&self) -> LakeResult<Option<Selection>> {
+        let (state, plan) = self.rows.clone().into_parts();
+        let scan = as_scan(&prepared(&plan, &state).await.map_err(lake_error)?);
+        let is_plain = |selection: &Selection| selection.axes().iter().all(|axis| axis.as_run().is_some());
+        Ok(scan.and_then(|scan| scan.as_box().cloned()).filter(is_plain))
+    }
+
+    async fn empty_cells(&self) -> LakeResult<()> {
+        if !self.target.is_group
+            && let Some(selection) = self.as_box().await?
+        {
+            let name = self.target.name.clone();
+            let cell = self.empty_cell(&self.target.variables[0])?;
+            return self
+                .target
+                .destination
+                .change(self.to_string(), move |tx| set_all(tx, &name, &selection, &cell))
+                .await;
+        }
+        // A variable that lacks one of the dimensions also stands in rows that stay.
+        let dims = self.dims();
+        let is_concerned =
+            |variable: &&TargetVariable| !variable.is_describing && dims.iter().all(|dim| variable.axes.contains(dim));
+        let mut emptied = Vec::new();
+        for variable in self.target.variables.iter().filter(is_concerned) {
+            let packing = Packing::Constant(variable.stored.tensor().dtype(), self.empty_cell(variable)?);
+            let rows = self.target.indexed(&self.rows, &variable.axes, vec![lit(true)])?;
+            // Without a variable in it, a query has the rows of the largest.
+            let rows = if variable.axes.len() < self.target.rank { rows.distinct().map_err(lake_error)? } else { rows };
+            emptied.push((variable.stored.clone(), packing, Outcome::of(rows, variable.axes.len()).await?));
+        }
+        let change = self.target.destination.change(self.to_string(), move |tx| {
+            emptied.into_iter().try_for_each(|(stored, packing, outcome)| {
+                let keys = Vec::from_iter((0..outcome.rank).map(|_| Key::indices()));
+                RowCells { outcome: &outcome, keys: &keys, axes: &Vec::from_iter(0..outcome.rank), value: 0, packing }
+                    .set(tx, &stored)
+            })
+        });
+        change.await
+    }
+}
+
+impl fmt::Display for Delete {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DELETE FROM {}", self.target.name)
+    }
+}
+
+#[async_trait]
+impl Statement for Delete {
+    async fn run(&self) -> LakeResult<Option<u64>> {
+        let count = self.rows.clone().count().await.map_err(lake_error)?;
+        match self.dropped_dim() {
+            Some(dim) => self.drop_steps(dim).await?,
+            None => self.empty_cells().await?,
+        }
+        Ok(Some(count as u64))
+    }
+}

@@ -1,0 +1,26 @@
+//! The statements that change a lake, and a query's result as a tensor or an array.
+
+mod array;
+mod axes;
+mod cells;
+mod coordinates;
+mod create;
+mod definitions;
+mod delete;
+mod destination;
+mod insert;
+mod outcome;
+mod shape;
+mod target;
+mod update;
+
+pub use array::{ResultArray, to_array};
+pub(crate) use create::Create;
+pub use create::store;
+pub(crate) use definitions::{DropTable, SetView, ViewHome, is_taken};
+pub(crate) use delete::Delete;
+pub(crate) use destination::Destination;
+pub use destination::SharedTransaction;
+pub(crate) use insert::Insert;
+pub(crate) use target::Target;
+pub(crate) use update::Update;

@@ -1,0 +1,136 @@
+//! A query's result in a form that can be gone through several times: first for its labels, then for each variable.
+
+use std::io::{Seek, SeekFrom};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use datafusion::dataframe::DataFrame;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::execute_stream;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use futures::TryStreamExt;
+use ndlake_compute::{Context, Dense, Steps};
+use ndlake_core::{Error, check_interrupt};
+use parking_lot::Mutex;
+use tempfile::SpooledTempFile;
+
+use crate::error::{LakeResult, lake_error};
+use crate::memory::context_in;
+use crate::rules::{as_scan, prepared};
+
+/// Rows beyond this many bytes go to a temporary file.
+const HELD_BYTES: usize = 4 << 20;
+
+/// Takes the key columns and one value column of some rows.
+pub(super) type RowSink<'a> = &'a mut dyn FnMut(&[ArrayRef], &ArrayRef) -> LakeResult<()>;
+
+enum Form {
+    /// An array for each value column. They are computed as they are read.
+    Arrays(Vec<Dense>, Context),
+    /// In Arrow's stream format, with whether each column has a NULL.
+    Rows(Mutex<SpooledTempFile>, Vec<bool>),
+}
+
+/// Rows of `rank` key columns, and then of values.
+pub(super) struct Outcome {
+    pub rank: usize,
+    pub count: u64,
+    form: Form,
+}
+
+fn spool_failure(error: impl Into<datafusion::error::DataFusionError>) -> Error {
+    lake_error(error.into())
+}
+
+impl Outcome {
+    /// Runs a query, unless its rows are all cells of a box that the engine can compute piece by piece.
+    pub async fn of(query: DataFrame, rank: usize) -> LakeResult<Outcome> {
+        let (state, plan) = query.into_parts();
+        let plan = prepared(&plan, &state).await.map_err(lake_error)?;
+        let columns = rank..plan.schema().fields().len();
+        let arrays = as_scan(&plan)
+            .and_then(|scan| columns.map(|column| scan.as_dense(rank, column)).collect::<Option<Vec<_>>>());
+        if let Some(arrays) = arrays {
+            let count = ndlake_array::volume(arrays[0].shape());
+            return Ok(Outcome {
+                rank,
+                count,
+                form: Form::Arrays(arrays, context_in(&state.runtime_env().memory_pool)),
+            });
+        }
+        let plan = DefaultPhysicalPlanner::default().create_physical_plan(&plan, &state).await.map_err(lake_error)?;
+        Outcome::of_stream(execute_stream(plan, state.task_ctx()).map_err(lake_error)?, rank).await
+    }
+
+    pub async fn of_stream(mut batches: SendableRecordBatchStream, rank: usize) -> LakeResult<Outcome> {
+        let schema = batches.schema();
+        let mut writer = StreamWriter::try_new(SpooledTempFile::new(HELD_BYTES), &schema).map_err(spool_failure)?;
+        let mut have_nulls = vec![false; schema.fields().len()];
+        let mut count = 0;
+        while let Some(batch) = batches.try_next().await.map_err(lake_error)? {
+            for (has_null, column) in have_nulls.iter_mut().zip(batch.columns()) {
+                *has_null |= column.logical_null_count() > 0;
+            }
+            count += batch.num_rows() as u64;
+            writer.write(&batch).map_err(spool_failure)?;
+        }
+        let file = writer.into_inner().map_err(spool_failure)?;
+        Ok(Outcome { rank, count, form: Form::Rows(Mutex::new(file), have_nulls) })
+    }
+
+    /// A value column as an array over the keys, if it is one, with the context in which it is to be computed.
+    pub fn array(&self, value: usize) -> Option<(&Dense, &Context)> {
+        match &self.form {
+            Form::Arrays(arrays, context) => Some((&arrays[value], context)),
+            Form::Rows(..) => None,
+        }
+    }
+
+    /// Whether a value column is known to have a NULL.
+    pub fn has_null(&self, value: usize) -> bool {
+        matches!(&self.form, Form::Rows(_, have_nulls) if have_nulls[self.rank + value])
+    }
+
+    pub fn rows(&self, value: usize, sink: RowSink<'_>) -> LakeResult<()> {
+        match &self.form {
+            Form::Arrays(arrays, context) => arrays[value]
+                .scan()
+                .run(context, &mut |batch| sink(&batch.columns()[..self.rank], batch.column(self.rank))),
+            Form::Rows(file, _) => {
+                let mut file = file.lock();
+                file.seek(SeekFrom::Start(0)).map_err(spool_failure)?;
+                for batch in StreamReader::try_new(&mut *file, None).map_err(spool_failure)? {
+                    check_interrupt()?;
+                    let batch = batch.map_err(spool_failure)?;
+                    sink(&batch.columns()[..self.rank], batch.column(self.rank + value))?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Gives `sink` each value of each key column at least once, with the number of the column.
+    /// Of the indices of an array it gives only the first and the last, unless `needs_all` says so for the column.
+    pub fn keys(
+        &self,
+        needs_all: impl Fn(usize) -> bool,
+        mut sink: impl FnMut(usize, &ArrayRef) -> LakeResult<()>,
+    ) -> LakeResult<()> {
+        let Some((array, _)) = self.array(0) else {
+            return self
+                .rows(0, &mut |keys, _| keys.iter().enumerate().try_for_each(|(column, keys)| sink(column, keys)));
+        };
+        for (column, dim) in array.dims.iter().enumerate().filter(|_| self.count > 0) {
+            let len = array.shape()[column] as i64;
+            let keys = match dim.steps {
+                Steps::Labels(ref labels) => labels.clone(),
+                Steps::From(first) if needs_all(column) => Arc::new(Int64Array::from_iter_values(first..first + len)),
+                Steps::From(first) => Arc::new(Int64Array::from(vec![first, first + len - 1])),
+            };
+            sink(column, &keys)?;
+        }
+        Ok(())
+    }
+}

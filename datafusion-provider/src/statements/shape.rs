@@ -1,0 +1,184 @@
+//! Which columns of a result are its dimensions, which of those have labels, and which columns are its variables.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef};
+use arrow::compute::SortOptions;
+use arrow::datatypes::{DataType, Fields};
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::LogicalPlan;
+use ndlake_compute::{GroupTable, sorted_rows};
+use ndlake_core::{DType, Kind, fail};
+
+use super::axes::Key;
+use super::outcome::Outcome;
+use crate::error::{LakeResult, lake_error};
+use crate::lineage::origins;
+use crate::origin::{Origin, Role};
+use crate::table::{LakeTable, Subject};
+use crate::udfs::StepOf;
+
+/// The tables of groups that a plan reads.
+pub(super) fn groups_read(plan: &LogicalPlan) -> LakeResult<Vec<Arc<GroupTable>>> {
+    let mut found = Vec::new();
+    let note = |node: &LogicalPlan| {
+        if let LogicalPlan::TableScan(scan) = node
+            && let Some(LakeTable { subject: Subject::Group(_, group), .. }) = LakeTable::read_by(scan)
+        {
+            found.push(group.clone());
+        }
+        Ok(TreeNodeRecursion::Continue)
+    };
+    plan.apply_with_subqueries(note).map_err(lake_error)?;
+    Ok(found)
+}
+
+/// Whether a key column has labels, and not indices. Integers are labels only in a query of a group.
+pub(super) fn has_labels(origin: &Origin, data_type: &DataType, reads_group: bool) -> bool {
+    match origin.role {
+        _ if !data_type.is_integer() => true,
+        Role::Index | Role::Constant => false,
+        Role::Label | Role::Value | Role::Unknown => reads_group,
+    }
+}
+
+/// The distinct labels of a column in the order of their axis.
+pub(super) struct Ordered {
+    pub labels: ArrayRef,
+    /// Their steps in the coordinate that they come from, if they do.
+    pub source_steps: Option<Vec<i64>>,
+}
+
+pub(super) struct ResultShape {
+    pub fields: Fields,
+    pub origins: Vec<Origin>,
+    /// For each dimension, whether it has labels.
+    pub labelled: Vec<bool>,
+    pub groups: Vec<Arc<GroupTable>>,
+}
+
+impl ResultShape {
+    /// The last column is a variable, and so are the aggregates and the cells just before it.
+    pub fn of(plan: &LogicalPlan) -> LakeResult<ResultShape> {
+        let fields = plan.schema().fields().clone();
+        let origins = origins(plan);
+        let groups = groups_read(plan)?;
+        let is_integer = |column: usize| fields[column].data_type().is_integer();
+        let is_variable = |&column: &usize| {
+            let Origin { role, is_key, is_total, .. } = origins[column];
+            !is_key && (is_total || role == Role::Value && (!groups.is_empty() || !is_integer(column)))
+        };
+        let Some(last) = fields.len().checked_sub(1) else {
+            fail!(Invalid, "the statement gives no columns, so it is no query")
+        };
+        let rank = last - (0..last).rev().take_while(is_variable).count();
+        if rank < last && (origins[last].is_key || origins[last].role == Role::Label && rank == 0) {
+            fail!(Invalid, "the dimensions must come first, and {:?} comes last", fields[last].name());
+        }
+        let is_measurement = |&column: &usize| {
+            let Origin { role, is_key, is_total, .. } = origins[column];
+            let is_doubtful = role == Role::Value && !is_total || role == Role::Unknown && groups.is_empty();
+            is_doubtful && !is_key && fields[column].data_type().is_floating()
+        };
+        if let Some(column) = (0..rank).find(is_measurement) {
+            let name = fields[column].name();
+            fail!(
+                Invalid,
+                "the query must give integer coordinates or labels and then values, and {name:?} could be either; GROUP BY the dimensions"
+            );
+        }
+        let labelled = (0..rank)
+            .map(|column| has_labels(&origins[column], fields[column].data_type(), !groups.is_empty()))
+            .collect();
+        Ok(ResultShape { fields, origins, labelled, groups })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.labelled.len()
+    }
+
+    pub fn variables(&self) -> usize {
+        self.fields.len() - self.rank()
+    }
+
+    pub fn check_one_variable(&self) -> LakeResult<()> {
+        if self.variables() > 1 {
+            let names = Vec::from_iter(self.fields[self.rank()..].iter().map(|field| field.name()));
+            fail!(
+                Invalid,
+                "an array has one column of values, and the query gives {names:?}; select one, or mark a dimension with index()"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn keys(&self, outcome: &Outcome) -> LakeResult<Vec<Key>> {
+        let mut keys = Vec::from_iter(
+            self.labelled.iter().map(|&has_labels| if has_labels { Key::labels() } else { Key::indices() }),
+        );
+        Key::survey(&mut keys, outcome, &Vec::from_iter(self.fields.iter().map(|field| field.name().clone())))?;
+        Ok(keys)
+    }
+
+    /// Gives the labels of a key their steps: in the order of their coordinate if they are just its labels, and else sorted.
+    pub fn order(&self, column: usize, key: &mut Key) -> LakeResult<Option<Ordered>> {
+        let Some(found) = key.found(self.fields[column].data_type())? else { return Ok(None) };
+        let origin = &self.origins[column];
+        let coordinate = origin.source.as_ref().filter(|_| origin.role == Role::Label && origin.is_bare);
+        let steps = coordinate.and_then(|coordinate| StepOf::of(coordinate).and_then(|steps| steps.find(&found)).ok());
+        let steps = steps.filter(|steps| steps.null_count() == 0);
+        let sorted_by = steps.clone().map_or(found.clone(), |steps| Arc::new(steps) as ArrayRef);
+        let (order, _) = sorted_rows(&[(sorted_by, SortOptions::default())])?;
+
+        let mut places = vec![0; order.len()];
+        order.iter().zip(0..).for_each(|(&label, place)| places[label] = place);
+        key.place(places);
+        let picks = arrow::array::UInt64Array::from_iter_values(order.iter().map(|&label| label as u64));
+        let labels = arrow::compute::take(&found, &picks, None).map_err(crate::error::invalid)?;
+        Ok(Some(Ordered {
+            labels,
+            source_steps: steps.map(|steps| order.iter().map(|&label| steps.value(label)).collect()),
+        }))
+    }
+
+    /// The dtype of a variable, and what its cells hold where there is no row.
+    ///
+    /// That is 0 for counts and for what comes from sparse tensors, and else NaN, for which integers become floats.
+    /// Only a list of integers that comes from no tensor keeps its type.
+    pub fn dtype_and_fill(&self, variable: usize, outcome: &Outcome, has_gaps: bool) -> LakeResult<(DType, Vec<u8>)> {
+        let origin = &self.origins[self.rank() + variable];
+        let own = dtype_of(self.fields[self.rank() + variable].data_type())?;
+        let sparse_source = origin
+            .source
+            .as_ref()
+            .map(|source| source.tensor().spec())
+            .filter(|spec| !spec.is_dense() && spec.dtype == own);
+        if let Some(spec) = sparse_source.filter(|_| origin.is_bare && !origin.is_masked) {
+            return Ok((own, spec.fill.clone()));
+        }
+        let lacks_values = has_gaps && !origin.is_zero_if_absent;
+        let is_measured = origin.role == Role::Value || self.labelled.contains(&true);
+        let needs_nan =
+            outcome.has_null(variable) || origin.is_masked && !origin.is_zero_if_absent || lacks_values && is_measured;
+        let dtype =
+            if needs_nan && own.arrow_type().is_integer() && own.kind() != Kind::Time { DType::Float64 } else { own };
+        let fill = match dtype.kind() {
+            Kind::Float if !origin.is_zero_if_absent && (has_gaps || !self.groups.is_empty()) => {
+                dtype.narrow_f64s(&[f64::NAN])
+            }
+            Kind::Time => dtype.narrow_i64s(&[i64::MIN]),
+            _ => vec![0; dtype.size()],
+        };
+        Ok((dtype, fill))
+    }
+}
+
+pub(super) fn dtype_of(data_type: &DataType) -> LakeResult<DType> {
+    match DType::from_arrow(data_type) {
+        Some(dtype) => Ok(dtype),
+        None => fail!(
+            Invalid,
+            "the query must give coordinates and then one column of numbers, booleans, times or text, and not {data_type}"
+        ),
+    }
+}

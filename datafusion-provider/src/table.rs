@@ -1,0 +1,192 @@
+//! The one table provider.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{DFSchema, TableReference, plan_err};
+use datafusion::datasource::{DefaultTableSource, provider_as_source};
+use datafusion::error::Result;
+use datafusion::logical_expr::dml::InsertOp;
+use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
+use datafusion::logical_expr::{
+    Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, TableType,
+};
+use datafusion::physical_plan::ExecutionPlan;
+use ndlake_compute::{Boxes, GroupTable, Scan, Stored};
+use ndlake_core::Tensor;
+
+use crate::error::{LakeResult, external, lake_error};
+use crate::exec::{TensorExec, Work};
+use crate::origin::{Origin, Role};
+use crate::translate::Translator;
+
+/// A table whose scan depends on more than its arguments.
+#[async_trait]
+pub(crate) trait Deferred: Send + Sync {
+    /// The scan for a query that has these filters, if that can be told without running anything.
+    fn scan_for(&self, filters: &[Expr]) -> Result<Option<Scan>>;
+
+    /// The scan, once the query is executed.
+    async fn scan(&self, session: &dyn Session, filters: &[Expr]) -> Result<Scan>;
+}
+
+/// Makes the plan that inserts the rows of another, which has the columns of the table.
+pub(crate) trait Inserter: Send + Sync {
+    fn plan(&self, table: &LakeTable, rows: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>>;
+}
+
+#[derive(Clone)]
+pub(crate) enum Content {
+    Work(Work),
+    Deferred(Arc<dyn Deferred>),
+}
+
+/// What a table is of, where that matters.
+#[derive(Clone)]
+pub(crate) enum Subject {
+    Tensor(Stored),
+    /// With its path.
+    Group(String, Arc<GroupTable>),
+    Other,
+}
+
+#[derive(Clone)]
+pub(crate) struct LakeTable {
+    pub content: Content,
+    schema: SchemaRef,
+    /// One for each column, or none if nothing is known.
+    pub origins: Vec<Origin>,
+    pub subject: Subject,
+    pub inserter: Option<Arc<dyn Inserter>>,
+}
+
+/// A read-only table of one tensor: a `BIGINT` column for each dimension, and `value`.
+pub fn table(tensor: Tensor) -> Arc<dyn TableProvider> {
+    let boxes = Boxes::all(tensor.shape());
+    Arc::new(LakeTable::of_tensor(Stored::values(tensor), boxes))
+}
+
+impl LakeTable {
+    pub fn new(content: Content, schema: SchemaRef, origins: Vec<Origin>) -> Self {
+        LakeTable { content, schema, origins, subject: Subject::Other, inserter: None }
+    }
+
+    pub fn of_scan(scan: Scan, origins: Vec<Origin>) -> Self {
+        let schema = scan.schema().clone();
+        LakeTable::new(Content::Work(Work::Scan(scan.into())), schema, origins)
+    }
+
+    pub fn of_tensor(stored: Stored, boxes: Boxes) -> Self {
+        let mut origins = Origin::indices(stored.tensor());
+        origins.push(Origin::stored(Role::Value, &stored));
+        LakeTable {
+            subject: Subject::Tensor(stored.clone()),
+            ..LakeTable::of_scan(Scan::of_tensor(stored, boxes), origins)
+        }
+    }
+
+    pub fn of_group(path: &str, group: GroupTable) -> Self {
+        let dimension = |coordinate: &Option<Stored>| match coordinate {
+            Some(coordinate) => Origin::stored(Role::Label, coordinate),
+            None => Origin { is_bare: true, ..Origin::of(Role::Index) },
+        };
+        let variable = |(stored, dims): &(Stored, Vec<usize>)| Origin {
+            dims: Some(dims.clone()),
+            is_zero_if_absent: false,
+            ..Origin::stored(Role::Value, stored)
+        };
+        let origins = group.coordinates.iter().map(dimension).chain(group.variables.iter().map(variable)).collect();
+        let scan = group.scan.clone();
+        LakeTable { subject: Subject::Group(path.to_owned(), Arc::new(group)), ..LakeTable::of_scan(scan, origins) }
+    }
+
+    /// The table that a plan's node reads, if it is one of ours.
+    pub fn read_by(node: &TableScan) -> Option<&LakeTable> {
+        node.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
+    }
+
+    /// What tells it from the other tables of a plan.
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self) as usize
+    }
+
+    pub fn into_plan(self, name: &str) -> LakeResult<LogicalPlan> {
+        let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(Arc::new(self)), None);
+        scan.and_then(LogicalPlanBuilder::build).map_err(lake_error)
+    }
+
+    /// Its scan, if it has one that is known by now. The filters are not applied, but may decide which files it has.
+    pub fn scan_for(&self, filters: &[Expr]) -> Result<Option<Scan>> {
+        match &self.content {
+            Content::Work(Work::Scan(scan)) => Ok(Some(Scan::clone(scan))),
+            Content::Work(_) => Ok(None),
+            Content::Deferred(deferred) => deferred.scan_for(&unnormalize_cols(filters.to_vec())),
+        }
+    }
+}
+
+impl fmt::Debug for LakeTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.content {
+            Content::Work(work) => work.fmt(f),
+            Content::Deferred(_) => f.write_str("a scan that is made when it is executed"),
+        }
+    }
+}
+
+#[async_trait]
+impl TableProvider for LakeTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    /// A filter stays in the plan until a rule has moved it into the scan, so none can get lost on the way.
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+        let filters = unnormalize_cols(filters.to_vec());
+        let scan = match &self.content {
+            Content::Work(Work::Scan(scan)) if scan.is_open() => Scan::clone(scan),
+            Content::Work(work) => return Ok(Arc::new(TensorExec::new(work.clone(), &self.schema, &columns)?)),
+            Content::Deferred(deferred) => deferred.scan(session, &filters).await?,
+        };
+        let schema = DFSchema::try_from(self.schema.clone())?;
+        let (scan, _) = Translator::new(scan, &schema).filtered(&filters).map_err(external)?;
+        let scan = scan.project(&columns).map_err(external)?;
+        let scan = match limit.filter(|_| filters.is_empty()) {
+            Some(rows) => scan.limit(rows),
+            None => scan,
+        };
+        let schema = scan.schema().clone();
+        Ok(Arc::new(TensorExec::new(Work::Scan(scan.into()), &schema, &Vec::from_iter(0..columns.len()))?))
+    }
+
+    async fn insert_into(
+        &self,
+        _: &dyn Session,
+        rows: Arc<dyn ExecutionPlan>,
+        operation: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        match (&self.inserter, operation) {
+            (Some(inserter), InsertOp::Append) => inserter.plan(self, rows),
+            (None, InsertOp::Append) => plan_err!("this table is read-only; INSERT needs the head of a branch"),
+            _ => plan_err!("only INSERT INTO is supported; it sets the listed cells"),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! From the text of a statement to its tree: tokens, parameters, the case of names, and the parser.
+
+mod names;
+mod parameters;
+mod parse;
+
+pub(crate) use names::Spellings;
+pub use parameters::Parameters;
+pub(crate) use parse::{Tokens, words_of};
+pub use parse::{calls_files, parse};

@@ -1,0 +1,55 @@
+//! Names match in any letter case, if that is unambiguous.
+//!
+//! A name without quotes is in lower case, unless the lake has it just as it is typed. Only if the statement then
+//! cannot be planned are its names matched with those that differ in case.
+
+use std::collections::BTreeSet;
+
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Token, Word};
+
+use super::parse::{Tokens, words_of};
+
+#[derive(Default)]
+pub(crate) struct Spellings {
+    /// The names of the tables and columns that have been seen.
+    pub known: BTreeSet<String>,
+    /// Whether planning has failed with the exact ones.
+    is_lenient: bool,
+}
+
+impl Spellings {
+    /// From now on names match in any case, also those that the statement itself gives in quotes after `AS`.
+    pub fn be_lenient(&mut self, tokens: &Tokens) {
+        self.is_lenient = true;
+        let words = Vec::from_iter(words_of(tokens).map(|(word, _)| word));
+        let aliases = words.windows(2).filter(|pair| pair[0].keyword == Keyword::AS && pair[1].quote_style.is_some());
+        self.known.extend(aliases.map(|pair| pair[1].value.clone()));
+    }
+
+    fn of(&self, word: &Word, is_new: bool) -> String {
+        let lower = word.value.to_lowercase();
+        let plain = if word.quote_style.is_some() { &word.value } else { &lower };
+        let mut alike = self.known.iter().filter(|known| known.to_lowercase() == lower);
+        match (alike.next(), alike.next()) {
+            _ if self.known.contains(&word.value) => word.value.clone(),
+            (Some(only), None) if self.is_lenient && !is_new => only.clone(),
+            _ => plain.clone(),
+        }
+    }
+
+    /// The statement with each name as it is meant.
+    pub fn apply(&self, tokens: &Tokens) -> Tokens {
+        let mut spelled = tokens.clone();
+        let mut is_new = false;
+        for token in &mut spelled.0 {
+            if let Token::Word(word) = &mut token.token {
+                word.value = self.of(word, is_new);
+                // What follows these names a table that may be about to be made.
+                is_new = matches!(word.keyword, Keyword::TABLE | Keyword::VIEW)
+                    || is_new && matches!(word.keyword, Keyword::IF | Keyword::NOT | Keyword::EXISTS);
+            }
+        }
+        spelled
+    }
+}

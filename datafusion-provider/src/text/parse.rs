@@ -1,0 +1,264 @@
+//! The parser, for time travel and within limits.
+
+use std::ops::ControlFlow;
+
+use datafusion::common::plan_err;
+use datafusion::error::Result;
+use datafusion::sql::parser::{CopyToSource, CopyToStatement, DFParserBuilder, Statement};
+use datafusion::sql::sqlparser::ast::{self, BinaryOperator, CastKind, visit_expressions_mut};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::ParserError;
+use datafusion::sql::sqlparser::tokenizer::{Span, Token, TokenWithSpan, Tokenizer, Word};
+use ndlake_core::Error;
+
+use super::parameters::{Parameters, bound};
+use crate::error::external;
+use crate::udfs::SIGNED;
+
+/// The parser limits nesting, but builds a chain such as `a + b + c` in a loop, to any depth.
+const MAX_DEPTH: usize = 2048;
+
+/// What stands between two brackets, or between `CASE` and `END`.
+#[derive(Default)]
+struct Level {
+    is_case: bool,
+    /// Whether commas chain tables here, as after `FROM` and `WITH`.
+    lists_tables: bool,
+    /// The words that chain terms: `AND`, `JOIN`, `UNION` and their like.
+    links: usize,
+    /// The operators of the current term, and the depth of its deepest bracket.
+    operators: usize,
+    inner: usize,
+    deepest_term: usize,
+}
+
+impl Level {
+    fn depth(&self) -> usize {
+        self.links + self.deepest_term.max(self.operators + self.inner)
+    }
+
+    fn end_term(&mut self, links: usize) {
+        self.deepest_term = self.deepest_term.max(self.operators + self.inner);
+        self.links += links;
+        self.operators = 0;
+        self.inner = 0;
+    }
+
+    fn add(&mut self, token: &Token, keyword: Keyword) {
+        use Keyword::*;
+        match (token, keyword) {
+            (Token::Comma, _) if self.lists_tables => self.end_term(1 + self.inner),
+            (Token::Comma, _) => self.end_term(0),
+            (_, WHEN | THEN | ELSE) if self.is_case => self.end_term(0),
+            (_, FROM | WITH) => self.lists_tables = true,
+            (_, SELECT | VALUES | WHERE | GROUP | ORDER) => self.lists_tables = false,
+            (_, AND | OR | XOR | UNION | EXCEPT | INTERSECT | MINUS | JOIN | APPLY | PIVOT | UNPIVOT) => {
+                self.end_term(1)
+            }
+            (
+                _,
+                IS | NOTNULL | IN | LIKE | ILIKE | RLIKE | REGEXP | SIMILAR | BETWEEN | AT | COLLATE | DIV | OVERLAPS
+                | MEMBER | NOT,
+            ) => self.operators += 1,
+            (
+                Token::Word(_)
+                | Token::Number(..)
+                | Token::SingleQuotedString(_)
+                | Token::Whitespace(_)
+                | Token::Period,
+                _,
+            ) => {}
+            _ => self.operators += 1,
+        }
+    }
+}
+
+/// Refuses a statement whose tree could be too deep for the stack. Lists may have any length.
+fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
+    let mut level = Level::default();
+    let mut outer = Vec::new();
+    for TokenWithSpan { token, .. } in tokens {
+        let keyword = if let Token::Word(word) = token { word.keyword } else { Keyword::NoKeyword };
+        let closes = matches!(token, Token::RParen | Token::RBracket | Token::RBrace)
+            || level.is_case && keyword == Keyword::END;
+        if matches!(token, Token::LParen | Token::LBracket | Token::LBrace) || keyword == Keyword::CASE {
+            level.operators += usize::from(*token == Token::LBracket);
+            outer.push(std::mem::replace(&mut level, Level { is_case: keyword == Keyword::CASE, ..Level::default() }));
+        } else if closes && let Some(parent) = outer.pop() {
+            level = Level { inner: parent.inner.max(1 + level.depth()), ..parent };
+        } else {
+            level.add(token, keyword);
+        }
+        if level.depth() + outer.len() > MAX_DEPTH {
+            return Err(external(Error::Limit(format!(
+                "the statement chains operators, joins or unions beyond the limit of {MAX_DEPTH}; use IN, VALUES or several statements"
+            ))));
+        }
+    }
+    Ok(())
+}
+
+/// A statement as tokens, with its parameters in place.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Tokens(pub(super) Vec<TokenWithSpan>);
+
+/// The dialects that know `VERSION AS OF` take no tags and have no "quoted" names. So each such clause becomes the
+/// named argument that the table functions take too.
+fn travel_as_arguments(tokens: &mut Vec<TokenWithSpan>) {
+    let mut at = 0;
+    while at < tokens.len() {
+        let is_space = |index: &usize| matches!(tokens[*index].token, Token::Whitespace(_));
+        let next = Vec::from_iter((at..tokens.len()).filter(|index| !is_space(index)).take(5));
+        let is = |position: usize, keyword: &str| match next.get(position).map(|&index| &tokens[index].token) {
+            Some(Token::Word(word)) => word.quote_style.is_none() && word.value.eq_ignore_ascii_case(keyword),
+            _ => false,
+        };
+        let clauses = [("VERSION", "version"), ("TIMESTAMP", "as_of")];
+        let argument = clauses.into_iter().find(|(keyword, _)| is(0, keyword) && is(1, "AS") && is(2, "OF"));
+        if let (Some((_, name)), Some(&value)) = (argument, next.get(3 + usize::from(is(3, "TIMESTAMP"))))
+            && matches!(
+                tokens[value].token,
+                Token::Number(..) | Token::SingleQuotedString(_) | Token::Placeholder(_) | Token::Question
+            )
+        {
+            let clause = [
+                Token::LParen,
+                Token::make_word(name, None),
+                Token::RArrow,
+                tokens[value].token.clone(),
+                Token::RParen,
+            ];
+            tokens.splice(at..=value, clause.map(TokenWithSpan::wrap));
+        }
+        at += 1;
+    }
+}
+
+/// The parser takes `^` for an operator that binds more loosely than `+`. So `^` and `**` borrow the token `^@`,
+/// which binds as tightly as a power must.
+fn mark_powers(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
+    if tokens.iter().any(|token| token.token == Token::CaretAt) {
+        return plan_err!("there is no operator ^@; use starts_with");
+    }
+    tokens.dedup_by(|next, before| {
+        let is_power = [&next.token, &before.token] == [&Token::Mul; 2];
+        if is_power {
+            before.token = Token::Caret;
+        }
+        is_power
+    });
+    tokens.iter_mut().filter(|token| token.token == Token::Caret).for_each(|token| token.token = Token::CaretAt);
+    Ok(())
+}
+
+fn read_power(expr: &mut ast::Expr) {
+    match expr {
+        ast::Expr::BinaryOp { op: op @ BinaryOperator::PGStartsWith, .. } => *op = BinaryOperator::PGExp,
+        // In `2 ^ x::INT` the cast is of the exponent.
+        ast::Expr::Cast { kind: CastKind::DoubleColon, expr: inner, .. } => {
+            let ast::Expr::BinaryOp { left, op: BinaryOperator::PGExp, right } = &**inner else { return };
+            let base = left.clone();
+            *inner = right.clone();
+            *expr = ast::Expr::BinaryOp { left: base, op: BinaryOperator::PGExp, right: Box::new(expr.clone()) };
+        }
+        _ => {}
+    }
+}
+
+/// Lets the sign of a column or of a function's result be changed, even if it is unsigned.
+fn read_minus(expr: &mut ast::Expr) {
+    let ast::Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr: operand } = expr else { return };
+    if matches!(**operand, ast::Expr::Value(_) | ast::Expr::Interval(_) | ast::Expr::UnaryOp { .. }) {
+        return;
+    }
+    let given = std::mem::replace(&mut **operand, ast::Expr::value(ast::Value::Null));
+    let args = vec![ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(given))];
+    **operand = ast::Expr::Function(ast::Function {
+        name: ast::Ident::new(SIGNED).into(),
+        args: ast::FunctionArguments::List(ast::FunctionArgumentList {
+            duplicate_treatment: None,
+            args,
+            clauses: Vec::new(),
+        }),
+        parameters: ast::FunctionArguments::None,
+        uses_odbc_syntax: false,
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    });
+}
+
+fn read_operators(statement: &mut Statement) {
+    let mut visit = |expr: &mut ast::Expr| {
+        read_power(expr);
+        read_minus(expr);
+        ControlFlow::<std::convert::Infallible>::Continue(())
+    };
+    let ControlFlow::Continue(()) = match statement {
+        Statement::Statement(inner) => visit_expressions_mut(&mut **inner, &mut visit),
+        Statement::CopyTo(CopyToStatement { source: CopyToSource::Query(query), .. }) => {
+            visit_expressions_mut(&mut **query, &mut visit)
+        }
+        Statement::Explain(explain) => return read_operators(&mut explain.statement),
+        _ => return,
+    };
+}
+
+impl Tokens {
+    pub fn new(sql: &str, parameters: &Parameters) -> Result<Tokens> {
+        let mut tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location().map_err(ParserError::from)?;
+        check_depth(&tokens)?;
+        travel_as_arguments(&mut tokens);
+        Ok(Tokens(bound(tokens, parameters)?))
+    }
+
+    pub fn parse(&self) -> Result<Statement> {
+        let mut tokens = self.0.clone();
+        mark_powers(&mut tokens)?;
+        let mut statements = DFParserBuilder::new(tokens).build()?.parse_statements()?;
+        let (Some(mut statement), true) = (statements.pop_front(), statements.is_empty()) else {
+            return plan_err!("give exactly one SQL statement");
+        };
+        read_operators(&mut statement);
+        Ok(statement)
+    }
+
+    /// Text that gives these tokens again.
+    pub fn text(&self) -> String {
+        let quoted = |text: &str, mark: char| format!("{mark}{}{mark}", text.replace(mark, &format!("{mark}{mark}")));
+        let spelled = |token: &TokenWithSpan| {
+            let text = match &token.token {
+                Token::SingleQuotedString(text) => quoted(text, '\''),
+                Token::Word(Word { value, quote_style: Some(mark @ ('"' | '`')), .. }) => quoted(value, *mark),
+                other => other.to_string(),
+            };
+            // A token that was put in has no spaces around it.
+            if token.span == Span::empty() { format!(" {text} ") } else { text }
+        };
+        self.0.iter().map(spelled).collect::<String>().trim().to_owned()
+    }
+}
+
+/// Each word of a statement, with whether a bracket follows it.
+pub(crate) fn words_of(tokens: &Tokens) -> impl Iterator<Item = (&Word, bool)> {
+    let mut solid =
+        tokens.0.iter().map(|token| &token.token).filter(|token| !matches!(token, Token::Whitespace(_))).peekable();
+    std::iter::from_fn(move || {
+        let word = solid.find_map(|token| if let Token::Word(word) = token { Some(word) } else { None })?;
+        Some((word, solid.peek() == Some(&&Token::LParen)))
+    })
+}
+
+/// Parses one statement of DataFusion's SQL in which `^` is a power, and a table may be followed by
+/// `VERSION AS OF 3`, `VERSION AS OF 'tag'` or `TIMESTAMP AS OF '...'`.
+pub fn parse(sql: &str) -> Result<Statement> {
+    Tokens::new(sql, &Parameters::new())?.parse()
+}
+
+/// Whether a statement calls `files`, and so may need no lake.
+pub fn calls_files(sql: &str) -> bool {
+    let tokens = Tokens(Tokenizer::new(&GenericDialect, sql).tokenize_with_location().unwrap_or_default());
+    words_of(&tokens).any(|(word, is_called)| is_called && word.value.eq_ignore_ascii_case("files"))
+}

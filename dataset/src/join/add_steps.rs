@@ -1,0 +1,86 @@
+//! Giving a dimension new steps, whose cells are missing so far.
+
+use arrow::array::ArrayRef;
+use ndlake_core::{Array, DType, Result, Source, Transaction, WriteOptions, fail};
+
+use super::append::append;
+use super::new_variable::NewVariable;
+use super::upsert::upsert;
+use crate::cf;
+use crate::group::Group;
+use crate::variable::{Role, Variable};
+
+/// New labels in the coordinate's own form, or as dates in a finer one, to which the join then converts it.
+fn labels_for(coordinate: &Variable, labels: &ArrayRef) -> Result<(Array<'static>, WriteOptions)> {
+    let own = (coordinate.spec.dtype, coordinate.spec.attributes.clone());
+    let finer = cf::finer_forms(own.0, &own.1).into_iter().filter(|_| coordinate.coding().is_date());
+    let mut refusal = None;
+    for (dtype, attributes) in [own.clone()].into_iter().chain(finer) {
+        let cells = cf::Coding::new(dtype, &attributes).cells_from_arrow(labels);
+        // A cast to a coarser time rounds, so the labels must also come back.
+        let is_exact = |cells: &Vec<u8>| {
+            let back = dtype
+                .to_arrow(cells.clone())
+                .ok()
+                .and_then(|back| arrow::compute::cast(&back, labels.data_type()).ok());
+            !matches!(dtype, DType::DateTime64(_)) || back.is_some_and(|back| *back == **labels)
+        };
+        match cells {
+            Ok(cells) if is_exact(&cells) => {
+                let mut options = WriteOptions::default();
+                options.attributes = Some(attributes);
+                return Ok((Array::new(dtype, &[labels.len() as u64], cells)?, options));
+            }
+            Ok(_) => {}
+            Err(error) => refusal = refusal.or(Some(error)),
+        }
+    }
+    match refusal {
+        Some(error) => Err(error.about(format_args!("the coordinate {:?}", coordinate.name))),
+        None => fail!(Invalid, "the coordinate {:?} cannot hold the new labels", coordinate.name),
+    }
+}
+
+/// Adds steps to the dimension that is the axis `axis` of the tensor `name`, in all variables that have it.
+///
+/// If it has a coordinate, each of `labels` gets a step in its place among the others. Otherwise that many steps
+/// go to the end. It returns the variables whose new cells have the fill value, since nothing marks them as missing.
+pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRef) -> Result<Vec<String>> {
+    let spec = tx.spec(name)?;
+    if spec.dims.is_empty() {
+        fail!(OutOfRange, "an index is out of range for {name:?}, whose axes have no names; resize it first");
+    }
+    let group = Group::around(tx, [(name, &spec.dims[axis..=axis])])?;
+    let Some(own) = group.get(name) else { fail!(Invalid, "{name:?} is in no group") };
+    let dimension = &own.dimensions[axis];
+    let is_member = |variable: &&Variable| dimension.coordinate().is_some() || variable.group() == own.group();
+    let mut unmarked = Vec::new();
+    let mut parts = Vec::new();
+    for variable in group.members(dimension).filter(is_member) {
+        let (cells, mut options) = if variable.role == Role::Coordinate {
+            labels_for(variable, labels)?
+        } else {
+            let missing = variable.coding().with_nan_missing().missing_cell().filter(|_| variable.spec.is_dense());
+            if missing.is_none() && variable.spec.is_dense() && !variable.spec.dtype.is_text() {
+                unmarked.push(variable.name.clone());
+            }
+            let mut shape = variable.spec.shape.clone();
+            for axis in variable.axes_named(dimension.name()) {
+                shape[axis] = labels.len() as u64;
+            }
+            let cell = Array::new(variable.spec.dtype, &[], missing.unwrap_or_else(|| variable.spec.fill.clone()))?;
+            (cell.broadcast(&shape)?, WriteOptions::default())
+        };
+        options.dims = Some(variable.spec.dims.clone());
+        parts.push((variable.name.clone(), cells, options));
+    }
+    let new = parts
+        .iter()
+        .map(|(name, cells, options)| NewVariable::new(name.clone(), Source::Dense(cells), options.clone()));
+    let new = Vec::from_iter(new);
+    match dimension.coordinate() {
+        Some(_) => upsert(tx, &new, dimension.name())?,
+        None => append(tx, &new, dimension.name(), false)?,
+    };
+    Ok(unmarked)
+}
