@@ -103,7 +103,7 @@ def climate() -> None:
 
 
 def mttkrp() -> None:
-    """A step of CP-ALS of rank 16 on 2 million cells, in the shape of FB15k-237. SciPy unfolds the tensor to a matrix."""
+    """A step of CP-ALS of rank 16 on 2 million cells, in the shape of FB15k-237."""
     random, shape, count = np.random.default_rng(0), (14541, 237, 14541), 2_000_000
     cells = scipy.sparse.coo_array((random.random(count), tuple(random.integers(0, n, count) for n in shape)), shape)
     for layout in ("csf", "bsgs"):

@@ -207,7 +207,8 @@ QUESTIONS = [
     Question(
         "a grid of one degree",
         "relief",
-        "SELECT index(etopo05_y) / 12, index(etopo05_x) / 12, avg(rose) FROM relief WHERE etopo05_y < 89.99 GROUP BY ALL",
+        "SELECT index(etopo05_y) / 12, index(etopo05_x) / 12, avg(rose) FROM relief "
+        "WHERE etopo05_y < 89.99 GROUP BY ALL",
         lambda d: d.ROSE[:-1].coarsen(ETOPO05_Y=12, ETOPO05_X=12).mean(),
     ),
     Question(

@@ -29,6 +29,34 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// A bit for each of `len` items, the first in the lowest bit of the first word.
+///
+/// `mark` gets the number of an item and zeros for up to 64 items from there, and sets those that it wants to 1.
+/// A loop that makes bytes vectorises much better than one that makes bits.
+#[inline(always)]
+pub fn packed_bits(len: usize, mark: impl Fn(usize, &mut [u8])) -> Vec<u64> {
+    /// Multiplying by this moves the lowest bit of each byte to the top byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    let mut words = vec![0u64; len.div_ceil(64)];
+    vectorised(
+        #[inline(always)]
+        || {
+            for (first, word) in (0..).step_by(64).zip(&mut words) {
+                let mut marks = [0u8; 64];
+                if first + 64 <= len {
+                    mark(first, &mut marks)
+                } else {
+                    mark(first, &mut marks[..len - first])
+                }
+                for (number, eight) in marks.as_chunks::<8>().0.iter().enumerate() {
+                    *word |= (u64::from_le_bytes(*eight).wrapping_mul(GATHER) >> 56) << (8 * number);
+                }
+            }
+        },
+    );
+    words
+}
+
 /// An unsigned integer as wide as a cell, or as half of a complex cell. Arithmetic wraps.
 pub trait Word: Copy + Ord + Default {
     /// Its width.

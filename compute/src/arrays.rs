@@ -1,12 +1,13 @@
 //! Small tools for Arrow's arrays: copying along lanes, masks, and conversions.
 
-use std::sync::Arc;
+use std::array::from_fn;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayData, ArrayRef, AsArray, PrimitiveArray, UInt64Array, make_array, new_null_array};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type};
-use ndlake_array::kernels::vectorised;
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int32Type, Int64Type};
+use ndlake_array::kernels::{packed_bits, vectorised};
 use ndlake_array::lanes::{self, Lane};
 use ndlake_core::{Region, Result, Selection};
 
@@ -15,14 +16,12 @@ use crate::wire::invalid;
 /// One bit for each pair of values, from a loop that vectorises.
 #[inline(always)]
 pub(crate) fn bits<A: Copy, B: Copy>(left: &[A], right: &[B], test: impl Fn(A, B) -> bool) -> BooleanBuffer {
-    let mut words = vec![0u64; left.len().div_ceil(64)];
-    vectorised(
+    let words = packed_bits(
+        left.len(),
         #[inline(always)]
-        || {
-            for (word, (left, right)) in words.iter_mut().zip(left.chunks(64).zip(right.chunks(64))) {
-                let pairs = left.iter().zip(right).enumerate();
-                *word = pairs.fold(0, |word, (bit, (&left, &right))| word | u64::from(test(left, right)) << bit);
-            }
+        |first, marks| {
+            let pairs = left[first..][..marks.len()].iter().zip(&right[first..][..marks.len()]);
+            marks.iter_mut().zip(pairs).for_each(|(mark, (&left, &right))| *mark = u8::from(test(left, right)));
         },
     );
     BooleanBuffer::new(Buffer::from_vec(words), 0, left.len())
@@ -30,17 +29,10 @@ pub(crate) fn bits<A: Copy, B: Copy>(left: &[A], right: &[B], test: impl Fn(A, B
 
 /// A byte for each bit, which loops can use without shifting.
 pub(crate) fn flags(mask: &BooleanBuffer) -> Vec<bool> {
-    let mut flags = vec![false; mask.len().next_multiple_of(64)];
-    vectorised(
-        #[inline(always)]
-        || {
-            for (block, word) in flags.as_chunks_mut::<64>().0.iter_mut().zip(mask.bit_chunks().iter_padded()) {
-                for (bit, flag) in block.iter_mut().enumerate() {
-                    *flag = word >> bit & 1 == 1;
-                }
-            }
-        },
-    );
+    static OF_BYTES: LazyLock<[[bool; 8]; 256]> = LazyLock::new(|| from_fn(|byte| from_fn(|bit| byte >> bit & 1 == 1)));
+    let of_bytes = &*OF_BYTES;
+    let blocks = mask.bit_chunks().iter_padded().map(|word| word.to_le_bytes().map(|byte| of_bytes[usize::from(byte)]));
+    let mut flags = Vec::from_iter(blocks).into_flattened().into_flattened();
     flags.truncate(mask.len());
     flags
 }
@@ -77,10 +69,19 @@ pub(crate) fn mapped<A: ArrowPrimitiveType, B: ArrowPrimitiveType>(
 
 /// A cast that fails for a value which the new type cannot hold.
 pub fn converted(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    if (values.data_type(), to) == (&DataType::Float32, &DataType::Float64) {
-        return Ok(mapped::<Float32Type, Float64Type>(values, f64::from));
+    fn of_truths<T: ArrowPrimitiveType<Native: From<u8>>>(truths: &ArrayRef) -> ArrayRef {
+        let numbers = flags(truths.as_boolean().values()).into_iter().map(|truth| u8::from(truth).into());
+        Arc::new(PrimitiveArray::<T>::new(numbers.collect(), truths.nulls().cloned()))
     }
-    cast_with_options(values, to, &CastOptions { safe: false, ..Default::default() }).map_err(invalid)
+    // Arrow's own casts for these go value by value.
+    Ok(match (values.data_type(), to) {
+        (DataType::Float32, DataType::Float64) => mapped::<Float32Type, Float64Type>(values, f64::from),
+        (DataType::Int32, DataType::Int64) => mapped::<Int32Type, Int64Type>(values, i64::from),
+        (DataType::Int64, DataType::Float64) => mapped::<Int64Type, Float64Type>(values, |whole| whole as f64),
+        (DataType::Boolean, DataType::Float64) => of_truths::<Float64Type>(values),
+        (DataType::Boolean, DataType::Int64) => of_truths::<Int64Type>(values),
+        _ => cast_with_options(values, to, &CastOptions { safe: false, ..Default::default() }).map_err(invalid)?,
+    })
 }
 
 /// The values as numbers of one type.

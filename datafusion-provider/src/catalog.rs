@@ -5,10 +5,11 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use datafusion::catalog::{CatalogProvider, SchemaProvider, TableProvider};
-use datafusion::datasource::ViewTable;
+use datafusion::common::TableReference;
+use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{DdlStatement, LogicalPlan, TableType};
+use datafusion::logical_expr::{DdlStatement, LogicalPlan, LogicalPlanBuilder, TableType};
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::Statement;
 use ndlake_compute::{Boxes, Stored};
@@ -205,8 +206,17 @@ impl LakeCatalog {
     }
 
     pub(crate) fn find(&self, planning: &Planning, name: &str) -> LakeResult<Option<Provider>> {
-        let table = self.meant(planning, name)?.map(|name| self.table(planning, &name)).transpose()?;
-        Ok(table.inspect(|table| planning.note_columns(&table.schema())))
+        let Some(name) = self.meant(planning, name)? else { return Ok(None) };
+        let mut table = self.table(planning, &name)?;
+        if !planning.unified.is_empty() {
+            let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table.clone()), None);
+            if let Some(respelled) = planning.respelled(&scan.and_then(LogicalPlanBuilder::build).map_err(lake_error)?)
+            {
+                table = Arc::new(ViewTable::new(respelled, None));
+            }
+        }
+        planning.note_columns(&table.schema());
+        Ok(Some(table))
     }
 
     /// Parses a statement with its names spelled as the lake has them, and plans the part of it that `part` gives.
@@ -230,19 +240,25 @@ impl LakeCatalog {
             );
         }
         let mut spelled = spellings.apply(tokens);
+        let mut unified = Vec::new();
         loop {
             let statement = spelled.parse()?;
-            let planning = Arc::new(outer.of(tokens));
+            let mut planning = outer.of(tokens);
+            planning.unified = unified.clone();
+            let planning = Arc::new(planning);
             let plan = PLANNING
                 .scope((self.address(), planning.clone()), state.statement_to_plan(part(statement.clone())))
                 .await;
             let (columns, failure) = planning.take_found();
             spellings.known.extend(columns);
+            let unified_before = unified.len();
             if plan.is_err() {
                 spellings.be_lenient(tokens);
+                let more = Vec::from_iter(spellings.unify(tokens).into_iter().filter(|name| !unified.contains(name)));
+                unified.extend(more);
             }
             let better = spellings.apply(tokens);
-            if better == spelled {
+            if better == spelled && unified.len() == unified_before {
                 return plan.map(|plan| (statement, plan)).map_err(|error| failure.map_or(error, external));
             }
             spelled = better;

@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::parser::Statement as Parsed;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast;
-use ndlake_core::{Error, fail};
+use ndlake_core::{Catalog, Error, fail};
 use ndlake_dataset::view_in;
 
 use crate::catalog::LakeCatalog;
@@ -119,7 +119,7 @@ impl<'a> Dispatch<'a> {
         let target = self.target(change.table_name.table(), &*table)?;
         match change.op {
             WriteOp::Update => plan_of(Update::new(target, self.rows(&change.input))?, true),
-            _ => plan_of(Delete::new(target, self.rows(&change.input)), true),
+            _ => plan_of(Delete::new(target, self.rows(&change.input))?, true),
         }
     }
 
@@ -134,7 +134,10 @@ impl<'a> Dispatch<'a> {
             _ if name.is_empty() => fail!(Invalid, "a table needs a name"),
             true if create.if_not_exists => nothing(),
             true if !create.or_replace => fail!(Invalid, "the table {name:?} exists; use CREATE OR REPLACE TABLE"),
-            _ => plan_of(Create::new(destination, name, self.rows(&create.input))?, false),
+            exists => {
+                let replaces_group = exists && self.planning.snapshot.find(name)?.is_none();
+                plan_of(Create::new(destination, name, replaces_group, self.rows(&create.input))?, false)
+            }
         }
     }
 

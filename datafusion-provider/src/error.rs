@@ -27,6 +27,6 @@ pub fn lake_error(error: DataFusionError) -> Error {
         DataFusionError::ArrowError(cause, _) if let arrow::error::ArrowError::IoError(_, cause) = &**cause => {
             Error::io(std::env::temp_dir(), cause)
         }
-        _ => invalid(error.strip_backtrace()),
+        root => invalid(root.strip_backtrace()),
     })
 }

@@ -152,7 +152,6 @@ pub(crate) fn origins(plan: &LogicalPlan) -> Vec<Origin> {
         }
         LogicalPlan::SubqueryAlias(alias) if alias.alias.table() == PRODUCT => {
             let mut all = origins(&alias.input);
-            all.iter_mut().for_each(|origin| origin.is_of_product = true);
             all.last_mut()
                 .into_iter()
                 .for_each(|value| *value = Origin { is_zero_if_absent: true, ..Origin::of(Role::Value) });

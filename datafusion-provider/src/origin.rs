@@ -63,8 +63,6 @@ pub(crate) struct Origin {
     pub index_of: Option<TensorAxis>,
     /// For an index that no filter has narrowed, the length of its axis.
     pub length: Option<u64>,
-    /// Whether it is the index of a product's result, whose shape does not depend on which cells are set.
-    pub is_of_product: bool,
     /// The variable or coordinate whose units it has.
     pub source: Option<Stored>,
     /// Whether its values are those of `source`.

@@ -273,6 +273,7 @@ impl RelationPlanner for Planner {
         if call.filter.is_some() {
             return plan_err!("{function}(...): unknown or repeated argument \"filter\"; use WHERE");
         }
+        let plan = planning.respelled(&plan).unwrap_or(plan);
         planning.note_columns(plan.schema().as_arrow());
         // Two calls of one function need two names to be joined.
         let numbered =

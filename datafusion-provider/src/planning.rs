@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::datatypes::Schema;
+use datafusion::common::Column;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use ndlake_core::{Error, Snapshot};
 use parking_lot::Mutex;
 
@@ -15,6 +17,8 @@ pub(crate) struct Planning {
     pub is_confined: bool,
     /// The views inside which it stands, the outermost first.
     pub views: Vec<String>,
+    /// For columns that its tables spell in different cases and that it joins, the one spelling that all are to have.
+    pub unified: Vec<String>,
     /// Its words in lower case, each with whether it is always followed by a bracket.
     words: BTreeMap<String, bool>,
     found: Mutex<Found>,
@@ -32,7 +36,14 @@ struct Found {
 impl Planning {
     /// Outside any statement that ndlake plans itself.
     pub fn outside(snapshot: Snapshot) -> Planning {
-        Planning { snapshot, is_confined: false, views: Vec::new(), words: BTreeMap::new(), found: Mutex::default() }
+        Planning {
+            snapshot,
+            is_confined: false,
+            views: Vec::new(),
+            unified: Vec::new(),
+            words: BTreeMap::new(),
+            found: Mutex::default(),
+        }
     }
 
     /// For another try at a statement, or for a view inside one.
@@ -41,7 +52,7 @@ impl Planning {
         for (word, is_called) in words_of(tokens) {
             *words.entry(word.value.to_lowercase()).or_insert(true) &= is_called;
         }
-        Planning { words, ..self.again() }
+        Planning { words, unified: Vec::new(), ..self.again() }
     }
 
     /// The same, of which nothing has been found yet.
@@ -51,6 +62,7 @@ impl Planning {
             snapshot: snapshot.clone(),
             is_confined: *is_confined,
             views: views.clone(),
+            unified: self.unified.clone(),
             words: words.clone(),
             found: Mutex::default(),
         }
@@ -67,6 +79,23 @@ impl Planning {
     /// Whether the statement has this name only as that of a function.
     pub fn only_calls(&self, name: &str) -> bool {
         self.words.get(&name.to_lowercase()) == Some(&true)
+    }
+
+    /// The same rows with the [unified](Planning::unified) names; `None` if it has those.
+    pub fn respelled(&self, plan: &LogicalPlan) -> Option<LogicalPlan> {
+        let other_name = |column: &Column| {
+            self.unified.iter().find(|name| **name != column.name && name.to_lowercase() == column.name.to_lowercase())
+        };
+        let columns = plan.schema().columns();
+        columns.iter().find_map(other_name)?;
+        let renamed = |column: &Column| match other_name(column) {
+            Some(name) => Expr::Column(column.clone()).alias_qualified(column.relation.clone(), name),
+            None => Expr::Column(column.clone()),
+        };
+        LogicalPlanBuilder::from(plan.clone())
+            .project(columns.iter().map(renamed))
+            .and_then(LogicalPlanBuilder::build)
+            .ok()
     }
 
     pub fn note_columns(&self, schema: &Schema) {

@@ -81,6 +81,10 @@ impl LakeTable {
 
     pub fn of_tensor(stored: Stored, boxes: Boxes) -> Self {
         let mut origins = Origin::indices(stored.tensor());
+        for (axis, origin) in origins.iter_mut().enumerate() {
+            origin.length =
+                origin.length.filter(|&len| boxes.only().is_some_and(|only| only.axes()[axis].len() == len));
+        }
         origins.push(Origin::stored(Role::Value, &stored));
         LakeTable {
             subject: Subject::Tensor(stored.clone()),

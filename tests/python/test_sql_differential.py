@@ -149,12 +149,14 @@ class Draw:
         x = self.value()
         column = self.pick(x, *self.dims * 3)
         inner = f"SELECT {column} FROM {self.name} WHERE {x} > 20 AND {self.where()}"
-        return f"SELECT count({x}), sum({x}) FROM {self.name} WHERE {column} {self.pick('IN', 'NOT IN')} ({inner})"
+        test = self.pick("IN", "IN", "NOT IN", ">= ALL", "< ANY", "= ANY")
+        return f"SELECT count({x}), sum({x}) FROM {self.name} WHERE {column} {test} ({inner})"
 
     def query_totals_of_totals(self):
         keys = self.keys()
         named = [f"{key} AS k{number}" for number, key in enumerate(keys)]
-        inner = f"SELECT {', '.join([*named, self.aggregate() + ' AS x'])} FROM {self.name} WHERE {self.where()} GROUP BY ALL"
+        columns = ", ".join([*named, f"{self.aggregate()} AS x"])
+        inner = f"SELECT {columns} FROM {self.name} WHERE {self.where()} GROUP BY ALL"
         return f"SELECT {'k0, ' if keys else ''}max(x), avg(x), count(*) FROM ({inner}) GROUP BY ALL"
 
     def query_join(self):

@@ -87,6 +87,8 @@ def test_a_dimension_without_labels_grows_without_gaps(path):
         ("CREATE TABLE x AS SELECT lat, t FROM obs", "same coordinates"),
         ("CREATE TABLE x AS SELECT avg(t), lat FROM obs GROUP BY lat", "come first"),
         ('CREATE TABLE "x/t" AS SELECT lat, min(t), max(t) FROM obs GROUP BY lat', "name the group"),
+        ("CREATE TABLE \"obs/c\" AS SELECT * FROM regrid('obs/t', 'avg', [2, 1])", "not those of"),
+        ('DELETE FROM "obs/lat" WHERE value = 30', "coordinate"),
         ("DROP TABLE nothing", "nothing"),
         ("CREATE VIEW obs AS SELECT 1", "there is"),
         ("CREATE VIEW v AS SELECT * FROM files('*.npy')", "TEMP|match"),
@@ -120,6 +122,32 @@ def test_delete_drops_steps_or_empties_cells(obs):
     lake.sql('DELETE FROM "obs/t" WHERE time = 0')
     data.t[1, 1] = data.rain[1, 1] = data.t[0] = np.nan
     xr.testing.assert_equal(opened(lake, "obs"), data)
+
+
+def test_delete_by_a_variable_of_one_dimension_drops_its_steps(obs):
+    lake, data = obs
+    lake.sql("DELETE FROM obs WHERE height = 7")
+    xr.testing.assert_equal(opened(lake, "obs"), data.isel(lat=[1]))
+
+
+def test_a_new_step_needs_its_bounds(path):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        tx.write("g/time", np.zeros(1), dims=["time"], attrs={"units": "days since 2020-01-01", "bounds": "edges"})
+        tx.write("g/edges", np.array([[0.0, 1]]), dims=["time", "side"])
+        tx.write("g/v", np.ones(1), dims=["time"])
+    with pytest.raises(ndlake.InvalidError, match="g/edges"):
+        lake.sql("INSERT INTO g VALUES ('2020-01-02', 2)")
+    lake.sql(
+        "INSERT INTO g (time, side, edges, v) SELECT time + INTERVAL '1 day', side, edges + INTERVAL '1 day', 2 FROM g"
+    )
+    assert (lake["g/edges"][...].tolist(), lake["g/v"][...].tolist()) == ([[0, 1], [1, 2]], [1, 2])
+
+
+def test_one_variable_that_replaces_a_group_stays_in_it(obs):
+    lake, data = obs
+    lake.sql("CREATE OR REPLACE TABLE obs AS SELECT time, lat, t * 2 AS t FROM obs")
+    xr.testing.assert_equal(opened(lake, "obs"), data[["t"]] * 2)
 
 
 def test_each_aggregate_is_a_variable_with_its_units(obs):

@@ -89,6 +89,40 @@ def test_no_variable_is_counted_for_a_dimension_that_it_lacks(lake, sea):
     assert len(lake.sql("SELECT * FROM sea")) == 24
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "sum(bottom)",
+        "sum(bottom * cos(lat)) / sum(cos(lat))",
+        "count_if(bottom > 15) * 1.0 / count(*)",
+        "sum(heat * bottom) / sum(bottom)",
+    ],
+)
+def test_a_formula_gives_the_same_beside_others(lake, sea, formula):
+    alone = column(lake, f"SELECT {formula} FROM sea")
+    assert column(lake, f"SELECT avg(salt), max(salt * bottom), {formula} FROM sea") == pytest.approx(alone)
+
+
+@pytest.mark.parametrize("calendar, year", [("standard", "0001"), ("standard", "2299"), ("noleap", "2299")])
+def test_dates_far_from_now(lake, calendar, year):
+    attributes = {"units": f"days since {year}-01-01", "calendar": calendar}
+    with lake.commit() as tx:
+        tx.write("g/time", np.array([0.0, 30, 31]), dims=["time"], attrs=attributes)
+        tx.write("g/v", np.array([1.0, 2, 4]), dims=["time"])
+    lake.sql(f"INSERT INTO g VALUES ('{year}-03-01', 8)")
+    assert lake["g/time"][...].tolist() == [0, 30, 31, 59]
+    for literal in (f"'{year}-02'", f"DATE '{year}-02-01'", f"TIMESTAMP '{year}-01-31 12:00:00'"):
+        assert column(lake, f"SELECT sum(v) FROM g WHERE time < {literal}") == [3]
+    assert column(lake, "SELECT date_trunc('month', time), sum(v) FROM g GROUP BY 1 ORDER BY 1") == [3, 4, 8]
+
+
+def test_characters_are_text(lake, tmp_path):
+    xr.Dataset({"v": ("s", [1.0, 2])}, {"s": ["ab", "cd"]}).to_netcdf(tmp_path / "c.nc", format="NETCDF3_CLASSIC")
+    run("import", lake.location, tmp_path / "c.nc", "--prefix", "c")
+    lake.refresh()
+    assert lake.sql("SELECT * FROM c WHERE s = 'cd'").to_pylist() == [{"s": "cd", "v": 2}]
+
+
 def test_variables_that_make_no_table_are_named(lake):
     ndlake.xarray.write(xr.Dataset({"a": ("x", [1, 2]), "b": ("y", [3, 4, 5])}), lake, "g")
     assert [column(lake, f"SELECT sum({name}) FROM g") for name in "ab"] == [[3], [12]]
@@ -203,6 +237,14 @@ def test_nulls_sort_last_and_names_match_in_any_case(lake, sea):
         lake.sql("SELECT value FROM ab")
 
 
+def test_using_joins_names_that_differ_in_case(lake, sea):
+    ndlake.xarray.write(xr.Dataset({"ZONE": ("LAT", [1, 1, 2])}, {"LAT": sea.lat.values}), lake, "mask")
+    for mask in ("mask", "dataset('mask')"):
+        query = f"SELECT zone, sum(bottom) FROM sea JOIN {mask} USING (lat) GROUP BY zone ORDER BY zone"
+        assert column(lake, query) == [30, 40]
+    assert column(lake, "SELECT lat, zone FROM mask JOIN sites USING (LAT)", sites={"lat": [0.0]}) == [2]
+
+
 def test_a_float32_equals_its_spelling(lake, sea):
     lake.save({"x": np.float32([0.1, 0.7])})
     assert column(lake, "SELECT d0 FROM x WHERE value IN (0.1) OR value >= 0.7 ORDER BY d0") == [0, 1]
@@ -262,6 +304,18 @@ def test_nearest_takes_a_filter_and_many_vectors(lake):
     for condition in ("d0 % 2 = 1", "(SELECT d0 FROM kind WHERE value = 1)"):
         query = f"SELECT d0 FROM nearest('e', $1, 4, filter => {condition})"
         assert lake.sql(query, [vectors[0]])[0].to_pylist() == odd
+
+
+def test_diff_of_a_group_passes_over_its_dates(lake, sea):
+    lake.sql("UPDATE sea SET salt = 0 WHERE salt = 7")
+    assert column(lake, "SELECT name, old FROM diff('sea', 1, 2)") == [7]
+
+
+def test_an_array_of_a_sparse_tensor_is_whole(lake):
+    cells = scipy.sparse.coo_array(([1, 2], ([1, 2], [1, 2])), (5, 4))
+    lake.save({"s": cells})
+    assert_array_equal(lake.sql_array("SELECT * FROM s"), cells.toarray())
+    assert_array_equal(lake.sql_array("SELECT d1, sum(value) FROM s GROUP BY d1"), cells.sum(0))
 
 
 def test_diff_takes_a_pattern(lake):

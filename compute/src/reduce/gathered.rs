@@ -39,16 +39,26 @@ impl<T: ArrowPrimitiveType> Totals for Gathered<T> {
     fn add(&mut self, assignment: Assignment<'_>, arguments: &[ArrayRef], counts: Option<&[bool]>) -> Result<()> {
         let ranks = arguments[0].as_primitive::<T>().values();
         self.count += counts.map_or(ranks.len(), |counts| counts.iter().filter(|&&counts| counts).count());
-        let mut add = |row: usize, group: usize| {
-            if counts.is_none_or(|counts| counts[row]) {
-                self.groups[group].push(ranks[row]);
-            }
-        };
+        let counts = |row: usize| counts.is_none_or(|counts| counts[row]);
         match assignment {
             Assignment::Lanes(lanes) => {
-                lanes.iter().flat_map(|lane| lane.steps()).for_each(|(row, group)| add(row, group))
+                for lane in lanes {
+                    let rows = lane.from as usize..(lane.from + lane.count) as usize;
+                    let groups = &mut self.groups[lane.to as usize..];
+                    match lane.to_step {
+                        0 if rows.clone().all(counts) => groups[0].extend_from_slice(&ranks[rows]),
+                        0 => groups[0].extend(rows.filter(|&row| counts(row)).map(|row| ranks[row])),
+                        _ => rows
+                            .zip(groups)
+                            .filter(|(row, _)| counts(*row))
+                            .for_each(|(row, group)| group.push(ranks[row])),
+                    }
+                }
             }
-            Assignment::Each(groups) => groups.iter().enumerate().for_each(|(row, &group)| add(row, group)),
+            Assignment::Each(groups) => {
+                let rows = groups.iter().enumerate().filter(|(row, _)| counts(*row));
+                rows.for_each(|(row, &group)| self.groups[group].push(ranks[row]))
+            }
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Dates: those that are typed in part, those with a zone, and those of the calendars of climate models.
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{Expr, ScalarUDF, cast, lit};
@@ -9,6 +9,7 @@ use ndlake_dataset::Calendar;
 
 use super::scope::Scope;
 use crate::error::LakeResult;
+use crate::origin::Role;
 use crate::udfs::{InCalendar, Step, part_named};
 
 fn text_of(expr: &Expr) -> Option<&str> {
@@ -50,6 +51,30 @@ pub(super) fn align(operands: &mut [Expr], types: &[DataType], scope: &Scope) {
             _ => given,
         };
     }
+    keep_range(operands, types);
+}
+
+/// DataFusion would compare in nanoseconds, which reach only from 1677 to 2262.
+fn keep_range(operands: &mut [Expr], types: &[DataType]) {
+    const WIDE: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
+    let mut columns = operands.iter().zip(types).filter(|(operand, _)| operand.any_column_refs()).map(|(_, own)| own);
+    let is_fine = |own: &DataType| matches!(own, DataType::Timestamp(TimeUnit::Nanosecond, _));
+    if columns.clone().any(is_fine) || !columns.any(|own| matches!(own, DataType::Timestamp(_, None))) {
+        return;
+    }
+    for (operand, own) in operands.iter_mut().zip(types) {
+        let is_typed_in = !operand.any_column_refs() && (own.is_string() || is_fine(own));
+        if is_typed_in || matches!(own, DataType::Date32 | DataType::Date64) {
+            let mut given = std::mem::take(operand);
+            // `TIMESTAMP '...'` is text under some casts.
+            while let Expr::Cast(typed) = &given
+                && matches!(typed.field.data_type(), DataType::Timestamp(_, None))
+            {
+                given = (*typed.expr).clone();
+            }
+            *operand = cast(given, WIDE);
+        }
+    }
 }
 
 /// Whether a text is a date that Arrow would not read, such as `2024-03` or `2024-3-1`.
@@ -73,7 +98,14 @@ pub(super) fn rewrite(call: &ScalarFunction, scope: &Scope) -> Option<Expr> {
         (name, [date]) => (Step::Part(part_named(name)?), date),
         _ => return None,
     };
-    let calendar = scope.origin(date).calendar?;
+    let origin = scope.origin(date);
+    // DataFusion truncates in nanoseconds, which a model's run may well outlast.
+    if let (Step::Truncate("year" | "quarter" | "month" | "day"), Role::Label, own @ DataType::Timestamp(_, None)) =
+        (step, origin.role, scope.type_of(date))
+    {
+        return Some(cast(in_calendar(Calendar::ProlepticGregorian, step, date.clone()), own));
+    }
+    let calendar = origin.calendar?;
     // The dates of `noleap` are timestamps, and only their number in the year is off.
     (calendar.has_odd_dates() || step == Step::Part("doy")).then(|| in_calendar(calendar, step, date.clone()))
 }

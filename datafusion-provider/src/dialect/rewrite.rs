@@ -3,7 +3,9 @@
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
-use datafusion::logical_expr::{BinaryExpr, Distinct, Expr, LogicalPlan, LogicalPlanBuilder, Operator, WriteOp};
+use datafusion::logical_expr::{
+    BinaryExpr, Distinct, Expr, LogicalPlan, LogicalPlanBuilder, Operator, Subquery, WriteOp,
+};
 use datafusion::optimizer::AnalyzerRule;
 
 use super::comparisons::{self, compared, ordered};
@@ -87,25 +89,29 @@ impl Dialect {
             }
             Expr::InList(list) => comparisons::without_null_items(list),
             Expr::InSubquery(mut among) => {
-                Dialect::align_with_subquery(&mut among, scope)?;
+                Dialect::align_with_subquery(&mut among.expr, &mut among.subquery, scope)?;
                 Expr::InSubquery(among)
+            }
+            Expr::SetComparison(mut comparison) => {
+                Dialect::align_with_subquery(&mut comparison.expr, &mut comparison.subquery, scope)?;
+                Expr::SetComparison(comparison)
             }
             other => numbers::rewrite(other, scope),
         })
     }
 
-    /// `x IN (SELECT y ...)` compares as `x = y` does.
-    fn align_with_subquery(among: &mut datafusion::logical_expr::expr::InSubquery, scope: &Scope) -> Result<()> {
-        let own = scope.type_of(&among.expr);
-        if !own.is_floating() && !own.is_temporal() && !own.is_string() {
-            return Ok(());
-        }
-        let inner = LogicalPlanBuilder::from(among.subquery.subquery.clone()).alias("ndlake_among")?.build()?;
+    /// `x IN (SELECT y ...)` and `x > ALL (SELECT y ...)` compare as `x = y` does.
+    /// The subquery gets a name of its own, without which DataFusion takes its column for that of the same table outside.
+    fn align_with_subquery(own: &mut Expr, subquery: &mut Subquery, scope: &Scope) -> Result<()> {
+        let inner = LogicalPlanBuilder::from(subquery.subquery.clone()).alias("ndlake_among")?.build()?;
         let Some(mut other) = inner.schema().columns().pop().map(Expr::Column) else { return Ok(()) };
-        comparisons::align(vec![&mut among.expr, &mut other], &scope.beside(&inner));
-        if other.try_as_col().is_none() {
-            among.subquery.subquery = LogicalPlanBuilder::from(inner).project([other])?.build()?.into();
-        }
+        comparisons::align(vec![own, &mut other], &scope.beside(&inner));
+        subquery.subquery = match other {
+            Expr::Column(_) => inner.into(),
+            aligned => {
+                LogicalPlanBuilder::from(inner).project([aligned.alias("item")])?.alias("ndlake_among")?.build()?.into()
+            }
+        };
         Ok(())
     }
 

@@ -60,7 +60,17 @@ pub(super) fn diff(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable
         tensor => (vec![old.tensor(&name)?, tensor?], true),
     };
     let states = Vec::from_iter(tensors.into_iter().map(read));
-    let data_type = compared_type(&states)?;
+    // A coordinate that is as it was does not keep the variables from being compared.
+    let mut changed = Vec::new();
+    for pair in states.chunks(2) {
+        if is_one
+            || !pair[0].coding().reads_like(pair[1].coding())
+            || pair[0].tensor().changed_chunks(pair[1].tensor())? != Some(0)
+        {
+            changed.extend_from_slice(pair);
+        }
+    }
+    let data_type = compared_type(&changed)?;
     let scan =
         |pair: &[Stored]| Scan::of_diff(pair[0].clone().cast_to(&data_type), pair[1].clone().cast_to(&data_type));
     if is_one {
@@ -68,7 +78,7 @@ pub(super) fn diff(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable
         return Ok(LakeTable::of_scan(scan(&states)?, origins));
     }
     let member = |pair: &[Stored]| Ok(Member { scan: scan(pair)?, labels: vec![label(pair[0].tensor().name())] });
-    let members = states.chunks(2).map(member).collect::<LakeResult<_>>()?;
+    let members = changed.chunks(2).map(member).collect::<LakeResult<_>>()?;
     Columns::of(states.iter().map(Stored::tensor), &["old", "new"], &data_type, &["name"]).table(own.lake(), members)
 }
 

@@ -71,7 +71,12 @@ impl Operand {
     pub fn table(&self, result: &Dense, keeps_units: bool) -> LakeTable {
         let own = &self.origins[self.dense.dims.len()];
         let value = if keeps_units { own.with_same_units() } else { Origin::default() };
-        let value = Origin { role: Role::Value, is_masked: true, ..value };
-        LakeTable::of_scan(result.scan(), self.dim_origins().chain([value]).collect())
+        let mut origins =
+            Vec::from_iter(self.dim_origins().chain([Origin { role: Role::Value, is_masked: own.is_masked, ..value }]));
+        // The index of a block is not that of a cell.
+        for (axis, origin) in origins.iter_mut().enumerate().take(result.dims.len()) {
+            origin.is_bare &= origin.role != Role::Index || result.shape()[axis] == self.dense.shape()[axis];
+        }
+        LakeTable::of_scan(result.scan(), origins)
     }
 }

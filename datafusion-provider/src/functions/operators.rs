@@ -25,6 +25,11 @@ fn edge(args: &mut Arguments, default: Edge) -> LakeResult<Edge> {
     })
 }
 
+fn with_edge(mut table: LakeTable, edge: Edge) -> LakeTable {
+    table.origins.last_mut().into_iter().for_each(|value| value.is_masked |= matches!(edge, Edge::Null));
+    table
+}
+
 /// The aggregate of this name, which must be one of `names`.
 fn operation(name: &str, names: &[&'static str]) -> LakeResult<(&'static str, Aggregate)> {
     let lower = name.to_lowercase();
@@ -50,10 +55,13 @@ pub(super) fn operator(
     let input = &operand.dense;
     if function == "stencil" {
         let (shape, weights) = args.numbers("weights")?;
-        return Ok(operand.table(&input.stencil(&shape, weights, edge(args, Edge::Zero)?)?, false));
+        let edge = edge(args, Edge::Zero)?;
+        return Ok(with_edge(operand.table(&input.stencil(&shape, weights, edge)?, false), edge));
     }
     if function == "shift" {
-        return Ok(operand.table(&input.shift(&args.numbers("offsets")?.1, edge(args, Edge::Null)?)?, true));
+        let (_, offsets) = args.numbers("offsets")?;
+        let edge = edge(args, Edge::Null)?;
+        return Ok(with_edge(operand.table(&input.shift(&offsets, edge)?, true), edge));
     }
     let (_, aggregate) = operation(&args.required("op")?, &["sum", "avg", "min", "max", "count"])?;
     let skips_nan = args.option("skip_nan")?.unwrap_or(false);

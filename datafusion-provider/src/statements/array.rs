@@ -56,7 +56,7 @@ impl ResultArray {
 fn lengths(result: &ResultShape, keys: &mut [Key]) -> LakeResult<Vec<u64>> {
     let length = |(column, key): (usize, &mut Key)| {
         let origin = &result.origins[column];
-        Ok(match (key, origin.length.filter(|_| origin.is_of_product)) {
+        Ok(match (key, origin.length) {
             (Key::Indices { .. }, Some(length)) => length,
             (Key::Indices { span, first }, None) => {
                 *first = span.start;
@@ -102,8 +102,9 @@ fn gather(result: &ResultShape, outcome: &Outcome) -> LakeResult<ResultArray> {
     Ok(array)
 }
 
-/// The last column as an array over the others. An axis of indices runs from its least to its greatest, and
-/// one of labels has a step for each. NULL is NaN, and so is a cell without a row unless it counts as 0.
+/// The last column as an array over the others. An axis of indices runs from its least to its greatest, or is
+/// whole if it is a sparse tensor's and has no filter. One of labels has a step for each.
+/// NULL is NaN, and so is a cell without a row unless it counts as 0.
 /// A single column gives its rows, or its one value.
 pub async fn to_array(query: DataFrame) -> LakeResult<ResultArray> {
     let result = ResultShape::of(query.logical_plan())?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray};
 use ndlake_compute::{DenseCells, KeyTable, Stored, converted, nan_for_null};
-use ndlake_core::{Cells, DType, Region, Selection, Source, SparseSource, Transaction, fail};
+use ndlake_core::{Cells, DType, Error, Region, Selection, Source, SparseSource, Transaction, fail};
 use ndlake_dataset::Coding;
 
 use super::axes::Key;
@@ -133,13 +133,15 @@ impl RowCells<'_> {
         if let (Packing::Constant(_, cell), Some(region)) = (&self.packing, self.region()) {
             return set_all(tx, name, &Selection::of_region(&region), cell);
         }
-        match self.computed()? {
+        let written = match self.computed()? {
             Some((region, cells)) => tx.write_at(name, &region.origin, Source::Dense(&cells)),
             None => {
                 let cells = self.listed(tx);
                 tx.set_cells(name, &cells)
             }
-        }
+        };
+        let is_named = |error: &Error| error.to_string().contains(&format!("{name:?}"));
+        written.map_err(|error| if is_named(&error) { error } else { error.about(format_args!("tensor {name:?}")) })
     }
 }
 

@@ -22,7 +22,8 @@ pub(super) fn beside(other: &str, name: &str) -> String {
 /// A coordinate with the changes of a transaction.
 pub(super) struct Coordinate {
     coding: Coding,
-    steps: StepOf,
+    labels: ArrayRef,
+    name: String,
     pub len: u64,
 }
 
@@ -37,7 +38,11 @@ impl Coordinate {
         };
         let coding = Coding::of(&spec);
         let labels = coding.to_arrow(tx.read(name, &Region::whole(&spec.shape))?)?;
-        Ok(Coordinate { coding, steps: StepOf::new(as_written(&labels), name)?, len })
+        Ok(Coordinate { coding, labels: as_written(&labels), name: name.to_owned(), len })
+    }
+
+    pub fn has_just(&self, labels: &ArrayRef) -> bool {
+        self.spelled(labels).is_ok_and(|labels| *labels == *self.labels)
     }
 
     /// Some labels as it would give them back.
@@ -59,7 +64,7 @@ impl Coordinate {
 
     /// The step of each label, or NULL if it has none.
     pub fn find(&self, labels: &ArrayRef) -> LakeResult<Int64Array> {
-        self.steps.find(&self.spelled(labels)?)
+        StepOf::new(self.labels.clone(), &self.name)?.find(&self.spelled(labels)?)
     }
 }
 

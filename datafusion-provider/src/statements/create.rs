@@ -102,15 +102,35 @@ impl<'a> Storing<'a> {
         Ok(coordinate.len)
     }
 
-    /// An axis of indices reaches to the greatest, or as far as the sparse tensor or the coordinate that it comes from.
-    fn length(&self, tx: &Transaction, axis: usize, end: i64) -> LakeResult<u64> {
+    /// An axis of indices reaches to the greatest, or as far as the sparse tensor that it comes from.
+    /// If a coordinate will label it, that must be right for it.
+    fn length(&self, tx: &mut Transaction, axis: usize, end: i64) -> LakeResult<u64> {
         let origin = &self.result.origins[axis];
+        let len = origin.length.unwrap_or(0).max(end.max(0) as u64);
+        let group = split_name(&self.names[0]).0;
+        let dimension = Dimension::find(tx, group, &self.dims[axis])?;
+        let Some(name) = dimension.coordinate().filter(|name| self.names.iter().all(|own| own != name)) else {
+            return Ok(len);
+        };
+        let labelled_len = volume(&tx.spec(name)?.shape);
         let own =
             origin.index_of.as_ref().filter(|_| origin.is_bare).map(|own| own.coordinate()).transpose()?.flatten();
-        let there = Dimension::find(tx, split_name(&self.names[0]).0, &self.dims[axis])?;
-        let shared =
-            own.filter(|own| Some(own.tensor().name()) == there.coordinate()).map(|own| own.tensor().shape()[0]);
-        Ok(shared.or(origin.length).unwrap_or(0).max(end.max(0) as u64))
+        let fits = match own {
+            Some(own) => {
+                Coordinate::read(tx, name).is_ok_and(|there| own.labels().is_ok_and(|labels| there.has_just(&labels)))
+            }
+            None => len == labelled_len,
+        };
+        match fits {
+            true => Ok(labelled_len),
+            // One of another length in a group further up belongs to another dimension.
+            false if len != labelled_len && !is_within(name, group) => Ok(len),
+            false => fail!(
+                Invalid,
+                "the steps of {:?} are not those of the coordinate {name:?}; store the result in another group, or rename the column",
+                self.dims[axis]
+            ),
+        }
     }
 
     /// The key columns along which a variable changes. One that is copied from a group keeps its own dimensions.
@@ -263,7 +283,8 @@ pub(crate) struct Create {
 }
 
 impl Create {
-    pub fn new(destination: Destination, name: &str, query: DataFrame) -> LakeResult<Create> {
+    /// With `replaces_group`, one variable too is stored in the group.
+    pub fn new(destination: Destination, name: &str, replaces_group: bool, query: DataFrame) -> LakeResult<Create> {
         let result = ResultShape::of(query.logical_plan())?;
         let (dims, variables) = result.fields.split_at(result.rank());
         let own = Vec::from_iter(variables.iter().map(|field| variable_name(field.name())));
@@ -278,7 +299,7 @@ impl Create {
                 "{name:?} names one variable, and the query gives {own:?}; name the group, {group:?}, to store them all"
             );
         }
-        let tensors = if own.len() == 1 {
+        let tensors = if own.len() == 1 && !replaces_group {
             vec![name.to_owned()]
         } else {
             own.iter().map(|own| format!("{name}/{own}")).collect()

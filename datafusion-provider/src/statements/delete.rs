@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::dataframe::DataFrame;
 use datafusion::logical_expr::{LogicalPlan, lit};
-use ndlake_core::{Selection, fail};
+use ndlake_core::{Selection, fail, split_name};
 use ndlake_dataset::{Steps, drop_steps};
 
 use super::axes::Key;
@@ -24,8 +24,15 @@ pub(crate) struct Delete {
 }
 
 impl Delete {
-    pub fn new(target: Target, rows: DataFrame) -> Delete {
-        Delete { target: Arc::new(target), rows }
+    pub fn new(target: Target, rows: DataFrame) -> LakeResult<Delete> {
+        if !target.is_group && target.variables[0].stored.tensor().spec().dims == [split_name(&target.name).1] {
+            fail!(
+                Invalid,
+                "{:?} is a coordinate, which needs all its labels; DELETE FROM its group drops steps",
+                target.name
+            );
+        }
+        Ok(Delete { target: Arc::new(target), rows })
     }
 
     /// The dimensions on which it depends whether a row is concerned.
@@ -37,19 +44,10 @@ impl Delete {
         }
     }
 
-    /// The one dimension of a group whose labels decide, if no variable does.
+    /// The dimension of a group along which whole steps are concerned, if there is one.
     fn dropped_dim(&self) -> Option<usize> {
-        let names_only_dims = match self.rows.logical_plan() {
-            LogicalPlan::TableScan(_) => true,
-            LogicalPlan::Filter(filter) => {
-                let is_dim =
-                    |name: &str| self.target.schema.index_of(name).is_ok_and(|column| column < self.target.rank);
-                filter.predicate.column_refs().iter().all(|column| is_dim(&column.name))
-            }
-            _ => false,
-        };
         match self.dims()[..] {
-            _ if !self.target.is_group || !names_only_dims || self.target.rank == 0 => None,
+            _ if !self.target.is_group || self.target.rank == 0 => None,
             [] => Some(0),
             [only] => Some(only),
             _ => None,

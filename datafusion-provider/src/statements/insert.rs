@@ -154,10 +154,9 @@ impl Columns {
             }
         }
         match unmarked.variables.keys().next() {
-            Some(name) => fail!(
-                Invalid,
-                "{name:?} has no _FillValue to mark a missing cell, so new steps need a value in each of its cells"
-            ),
+            Some(name) => {
+                fail!(Invalid, "{name:?} cannot have missing cells, so new steps need all of its values; insert it too")
+            }
             None => Ok(()),
         }
     }

@@ -27,6 +27,23 @@ impl Spellings {
         self.known.extend(aliases.map(|pair| pair[1].value.clone()));
     }
 
+    /// Keeps one spelling of each name that a statement with `USING` has, and that its tables spell in several ways.
+    /// It returns those spellings.
+    pub fn unify(&mut self, tokens: &Tokens) -> Vec<String> {
+        let after_using = words_of(tokens).map(|(word, _)| word).skip_while(|word| word.keyword != Keyword::USING);
+        let mut unified = Vec::new();
+        for lower in after_using.map(|word| word.value.to_lowercase()) {
+            let alike = Vec::from_iter(self.known.iter().filter(|known| known.to_lowercase() == lower).cloned());
+            if let [first, others @ ..] = &alike[..]
+                && !others.is_empty()
+            {
+                self.known.retain(|known| !others.contains(known));
+                unified.push(first.clone());
+            }
+        }
+        unified
+    }
+
     fn of(&self, word: &Word, is_new: bool) -> String {
         let lower = word.value.to_lowercase();
         let plain = if word.quote_style.is_some() { &word.value } else { &lower };

@@ -119,7 +119,8 @@ pub(super) fn named() -> Vec<ScalarUDF> {
     let squares = Function::Add.of([&x, &y].map(|side| Function::Power.of([side.clone(), number(2.0)])));
     vec![
         Computed::udf("sqrt", Function::Math(Math::Sqrt).of([x.clone()]), true),
-        Computed::udf("power", Function::Power.of([x.clone(), y.clone()]), true).with_aliases(["pow"]),
+        Computed::udf("power", Function::Power.of([x.clone(), y.clone()]), true),
+        Computed::udf("pow", Function::Power.of([x.clone(), y.clone()]), true),
         Computed::udf("hypot", Function::Math(Math::Sqrt).of([squares]), true),
         Computed::udf("isinf", Function::Compare(Comparison::Equal).of([size.clone(), number(f64::INFINITY)]), true),
         Computed::udf("isfinite", Function::Compare(Comparison::Less).of([size, number(f64::INFINITY)]), true),

@@ -58,6 +58,13 @@ impl Calendar {
         (year, month, (days - first + 1) as u8)
     }
 
+    /// Whether the time that lies some nanoseconds after the start of 1970 has the date that a timestamp shows for it.
+    pub(super) fn is_gregorian_at(self, nanos: i128) -> bool {
+        /// 15 October 1582.
+        const REFORM_SECONDS: i128 = -12_219_292_800;
+        self == Calendar::ProlepticGregorian || self == Calendar::Standard && nanos >= REFORM_SECONDS * 1_000_000_000
+    }
+
     /// Whether NumPy and Arrow can hold its days.
     pub fn is_real(self) -> bool {
         matches!(self, Calendar::Standard | Calendar::ProlepticGregorian)

@@ -29,7 +29,7 @@ fn times_of(dates: &ArrayRef, calendar: Calendar) -> Result<Vec<Value>> {
     let of_micros = |micros: i64| {
         let nanos = i128::from(micros) * 1000;
         let date = Date::at(nanos, Calendar::ProlepticGregorian);
-        known(if calendar.is_real() { Some(nanos) } else { date.nanos(calendar) }, &date)
+        known(if calendar.is_gregorian_at(nanos) { Some(nanos) } else { date.nanos(calendar) }, &date)
     };
     let stamps = converted(dates, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
     let stamps = stamps.as_primitive::<TimestampMicrosecondType>();

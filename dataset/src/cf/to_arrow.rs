@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, Float32Array, Float64Array, StringArray, TimestampMicrosecondArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, TimeUnit};
-use ndlake_array::kernels::vectorised;
+use ndlake_array::kernels::packed_bits;
 use ndlake_core::{DType, Error, Kind, Result, Scalar};
 
 use super::calendar::Calendar;
@@ -14,15 +14,16 @@ use super::date::Date;
 use super::time::Time;
 use super::value::{Value, widened};
 
+/// Which values pass a test with any of some markers.
 #[inline(always)]
-fn matching<T>(values: &[T], is_marked: impl Fn(&T) -> bool) -> BooleanBuffer {
-    let mut words = vec![0u64; values.len().div_ceil(64)];
-    vectorised(
+fn matching<T: Copy, M: Copy>(values: &[T], markers: &[M], test: impl Fn(T, M) -> bool) -> BooleanBuffer {
+    let words = packed_bits(
+        values.len(),
         #[inline(always)]
-        || {
-            for (word, block) in words.iter_mut().zip(values.chunks(64)) {
-                *word =
-                    block.iter().enumerate().fold(0, |word, (bit, value)| word | u64::from(is_marked(value)) << bit);
+        |first, marks| {
+            let block = &values[first..][..marks.len()];
+            for &marker in markers {
+                marks.iter_mut().zip(block).for_each(|(mark, &value)| *mark |= u8::from(test(value, marker)));
             }
         },
     );
@@ -30,18 +31,30 @@ fn matching<T>(values: &[T], is_marked: impl Fn(&T) -> bool) -> BooleanBuffer {
 }
 
 /// Which cells equal a marker, where NaN equals NaN.
-fn marked(dtype: DType, cells: &[u8], marker: Scalar) -> BooleanBuffer {
-    let real = marker.to_f64();
-    let is_marked = |value: f64| (value == real) | (value.is_nan() & real.is_nan());
-    match (dtype, dtype.kind(), marker) {
-        (DType::Float32, ..) if real.is_nan() => {
-            matching(cells.as_chunks().0, |&cell| f32::from_le_bytes(cell).is_nan())
+fn marked(dtype: DType, cells: &[u8], markers: &[Scalar]) -> BooleanBuffer {
+    let reals = Vec::from_iter(markers.iter().map(|marker| marker.to_f64()));
+    let is_same = |value: f64, marker: f64| (value == marker) | (value.is_nan() & marker.is_nan());
+    let wholes = markers.iter().filter_map(|marker| if let Scalar::Int(whole) = marker { Some(*whole) } else { None });
+    match (dtype, dtype.kind()) {
+        (DType::Float32, _) => {
+            let singles =
+                reals.iter().map(|&real| (real as f32, real)).filter(|&(single, real)| is_same(single.into(), real));
+            matching(cells.as_chunks().0, &Vec::from_iter(singles.map(|(single, _)| single)), |cell, marker| {
+                let value = f32::from_le_bytes(cell);
+                (value == marker) | (value.is_nan() & marker.is_nan())
+            })
         }
-        (DType::Float64, ..) => matching(cells.as_chunks().0, |&cell| is_marked(f64::from_le_bytes(cell))),
-        (DType::Float32, ..) => matching(cells.as_chunks().0, |&cell| is_marked(f32::from_le_bytes(cell).into())),
-        (_, Kind::Float, _) => matching(&dtype.to_f64s(cells), |&value| is_marked(value)),
-        (.., Scalar::Int(whole)) => matching(&dtype.to_i64s(cells), |&value| value == whole as i64),
-        _ => BooleanBuffer::new_unset(cells.len() / dtype.size()),
+        (DType::Float64, _) => {
+            matching(cells.as_chunks().0, &reals, |cell, marker| is_same(f64::from_le_bytes(cell), marker))
+        }
+        (_, Kind::Float) => matching(&dtype.to_f64s(cells), &reals, is_same),
+        (DType::Int16, _) => {
+            let shorts = Vec::from_iter(wholes.filter_map(|whole| i16::try_from(whole).ok()));
+            matching(cells.as_chunks().0, &shorts, |cell, marker| i16::from_le_bytes(cell) == marker)
+        }
+        _ => matching(&dtype.to_i64s(cells), &Vec::from_iter(wholes.map(|whole| whole as i64)), |value, marker| {
+            value == marker
+        }),
     }
 }
 
@@ -50,11 +63,11 @@ fn invalid(dtype: DType, cells: &[u8], [low, high]: [Option<Scalar>; 2]) -> Bool
     if dtype.kind() == Kind::Float {
         let low = low.map_or(f64::NEG_INFINITY, Scalar::to_f64);
         let high = high.map_or(f64::INFINITY, Scalar::to_f64);
-        return matching(&dtype.to_f64s(cells), |&value| (value < low) | (value > high));
+        return matching(&dtype.to_f64s(cells), &[(low, high)], |value, (low, high)| (value < low) | (value > high));
     }
     let whole = |limit| if let Some(Scalar::Int(whole)) = limit { Some(whole) } else { None };
     let range = whole(low).unwrap_or(i128::MIN)..=whole(high).unwrap_or(i128::MAX);
-    matching(&dtype.to_i64s(cells), |&value| !range.contains(&widened(dtype, value)))
+    matching(&dtype.to_i64s(cells), &[&range], |value, range| !range.contains(&widened(dtype, value)))
 }
 
 impl Coding {
@@ -97,7 +110,7 @@ impl Coding {
             return Arc::new(StringArray::from_iter(times.map(|nanos| Some(Date::at(nanos?, calendar).to_string()))));
         }
         let micros = |nanos: Option<i128>| {
-            let real = if calendar.is_real() {
+            let real = if calendar.is_gregorian_at(nanos?) {
                 nanos?
             } else {
                 Date::at(nanos?, calendar).nanos(Calendar::ProlepticGregorian)?
@@ -119,9 +132,11 @@ impl Coding {
     }
 
     fn missing_cells(&self, cells: &[u8]) -> Option<BooleanArray> {
-        let marked = self.missing_marks().map(|marker| marked(self.read_as, cells, marker));
+        let mut markers = Vec::from_iter(self.missing_marks());
+        markers.dedup();
+        let marked = (!markers.is_empty()).then(|| marked(self.read_as, cells, &markers));
         let invalid = (self.valid != [None; 2]).then(|| invalid(self.read_as, cells, self.valid));
-        let mask = marked.chain(invalid).reduce(|a, b| &a | &b)?;
+        let mask = marked.into_iter().chain(invalid).reduce(|a, b| &a | &b)?;
         (mask.count_set_bits() > 0).then(|| BooleanArray::from(mask))
     }
 
@@ -143,7 +158,9 @@ impl Coding {
             return self.dtype.to_arrow(cells);
         }
         if self.are_characters {
-            return Ok(Arc::new(StringArray::from_iter_values(self.dtype.texts(&cells).map(String::from_utf8_lossy))));
+            return Ok(Arc::new(StringArray::from_iter_values(Vec::from_iter(
+                self.dtype.texts(&cells).map(String::from_utf8_lossy),
+            ))));
         }
         if let Some((time, calendar)) = self.date_units() {
             return Ok(self.dates(&cells, time, calendar));
@@ -154,8 +171,8 @@ impl Coding {
             Some(scaling) => {
                 let unpacked = self.read_as.to_f64s(&cells).into_iter().map(|stored| scaling.unpack(stored));
                 match scaling.is_single {
-                    true => Arc::new(Float32Array::from_iter_values(unpacked.map(|value| value as f32))),
-                    false => Arc::new(Float64Array::from_iter_values(unpacked)),
+                    true => Arc::new(Float32Array::from(Vec::from_iter(unpacked.map(|value| value as f32)))),
+                    false => Arc::new(Float64Array::from(Vec::from_iter(unpacked))),
                 }
             }
         };

@@ -44,7 +44,8 @@ fn labels_for(coordinate: &Variable, labels: &ArrayRef) -> Result<(Array<'static
 /// Adds steps to the dimension that is the axis `axis` of the tensor `name`, in all variables that have it.
 ///
 /// If it has a coordinate, each of `labels` gets a step in its place among the others. Otherwise that many steps
-/// go to the end. It returns the variables whose new cells have the fill value, since nothing marks them as missing.
+/// go to the end. It returns the variables whose new cells the caller must set: bounds, and those
+/// in which nothing marks a cell as missing.
 pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRef) -> Result<Vec<String>> {
     let spec = tx.spec(name)?;
     if spec.dims.is_empty() {
@@ -61,7 +62,8 @@ pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRe
             labels_for(variable, labels)?
         } else {
             let missing = variable.coding().with_nan_missing().missing_cell().filter(|_| variable.spec.is_dense());
-            if missing.is_none() && variable.spec.is_dense() && !variable.spec.dtype.is_text() {
+            let lacks_mark = missing.is_none() && variable.spec.is_dense() && !variable.spec.dtype.is_text();
+            if lacks_mark || variable.role == Role::Bounds {
                 unmarked.push(variable.name.clone());
             }
             let mut shape = variable.spec.shape.clone();

@@ -1,0 +1,164 @@
+//! Aggregates of variables with different dimensions, side by side. Each formula gives what it would give alone,
+//! since its calls take only the first step of the dimensions that just the other formulas have.
+
+use std::collections::HashMap;
+
+use datafusion::common::plan_err;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, ScalarUDF, lit};
+
+use super::scope::with_exprs;
+use super::uses::{Columns, Use, Uses, named_by};
+use crate::error::external;
+use crate::lineage::Inputs;
+use crate::udfs::StepOf;
+
+/// The numbers of the calls that stand in one selected column, or in one `HAVING`.
+struct Formula {
+    calls: Vec<usize>,
+    is_selected: bool,
+}
+
+fn aggregate_below(node: &LogicalPlan) -> Option<&Aggregate> {
+    match node.inputs()[..] {
+        [LogicalPlan::Aggregate(aggregate)] => Some(aggregate),
+        [input @ (LogicalPlan::Filter(_) | LogicalPlan::Window(_))] => aggregate_below(input),
+        _ => None,
+    }
+}
+
+/// For the calls of each aggregate of a plan, its formulas. The selected ones come first.
+fn formulas(plan: &LogicalPlan) -> Result<HashMap<Vec<Expr>, Vec<Formula>>> {
+    let mut found = HashMap::<_, Vec<Formula>>::new();
+    plan.apply_with_subqueries(|node| {
+        let Some(aggregate) = aggregate_below(node) else { return Ok(TreeNodeRecursion::Continue) };
+        let first_call = aggregate.schema.fields().len() - aggregate.aggr_expr.len();
+        for expr in node.expressions() {
+            let columns =
+                expr.column_refs().into_iter().filter_map(|column| aggregate.schema.maybe_index_of_column(column));
+            let calls = columns.filter_map(|column| column.checked_sub(first_call)).collect();
+            let is_selected = matches!(node, LogicalPlan::Projection(_));
+            found.entry(aggregate.aggr_expr.clone()).or_default().push(Formula { calls, is_selected });
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(found)
+}
+
+/// From the columns that each call of a formula names, those over whose dimensions it runs.
+///
+/// Calls that share a variable run over the same rows, as in `sum(t * weight) / sum(weight)`.
+/// One without a variable, such as `count(*)`, runs over the rows of all others.
+fn linked(mut columns: Vec<Columns>, rank: usize) -> Vec<Columns> {
+    let all = Columns::from_iter(columns.iter().flatten().copied());
+    let has_variable = Vec::from_iter(columns.iter().map(|own| own.range(rank..).next().is_some()));
+    for _ in 0..columns.len() {
+        for own in 0..columns.len() {
+            let shares = |other: &&Columns| other.range(rank..).any(|variable| columns[own].contains(variable));
+            let more = Vec::from_iter(columns.iter().filter(shares).flatten().copied());
+            columns[own].extend(more);
+        }
+    }
+    columns
+        .into_iter()
+        .zip(has_variable)
+        .map(|(own, has_variable)| if has_variable { own } else { all.clone() })
+        .collect()
+}
+
+/// One group's table under an aggregate.
+struct Counted<'a> {
+    address: usize,
+    table: &'a Use,
+    inputs: &'a Inputs,
+}
+
+impl Counted<'_> {
+    fn refuse<T>(&self) -> Result<T> {
+        let path = &self.table.path;
+        plan_err!(
+            "the variables of {path:?} in this query have different dimensions; aggregate each in a query of its own"
+        )
+    }
+
+    fn columns_of(&self, call: &Expr) -> Columns {
+        let columns = named_by(call, self.inputs).into_iter().filter_map(|origin| origin.column);
+        columns.filter(|(table, _)| *table == self.address).map(|(_, column)| column).collect()
+    }
+
+    /// For each call, the dimensions of the rows that it has no use for.
+    fn spare_dims(&self, calls: &[Expr], formulas: &[Formula]) -> Result<Vec<Columns>> {
+        let rank = self.table.rank();
+        let spare = &self.table.dims()? - &self.table.dims_of(&self.table.in_rows);
+        let of = |columns: Columns| match columns.range(rank..).next() {
+            Some(_) => &spare - &self.table.dims_of(&columns),
+            None => Columns::new(),
+        };
+        let mut found = vec![None; calls.len()];
+        for formula in formulas {
+            let columns = linked(formula.calls.iter().map(|&call| self.columns_of(&calls[call])).collect(), rank);
+            for (&call, dims) in formula.calls.iter().zip(columns.into_iter().map(of)) {
+                if *found[call].get_or_insert_with(|| dims.clone()) != dims && formula.is_selected {
+                    return self.refuse();
+                }
+            }
+        }
+        Ok(found.into_iter().zip(calls).map(|(dims, call)| dims.unwrap_or_else(|| of(self.columns_of(call)))).collect())
+    }
+
+    fn is_first_step(&self, dim: usize) -> Result<Expr> {
+        let mut columns =
+            self.inputs.schemas.iter().flat_map(|(schema, origins)| schema.columns().into_iter().zip(origins));
+        let Some((column, _)) = columns.find(|(_, origin)| origin.column == Some((self.address, dim))) else {
+            return self.refuse();
+        };
+        let step = match &self.table.group.coordinates[dim] {
+            Some(coordinate) => {
+                ScalarUDF::from(StepOf::of(coordinate).map_err(external)?).call(vec![Expr::Column(column)])
+            }
+            None => Expr::Column(column),
+        };
+        Ok(step.eq(lit(0i64)))
+    }
+}
+
+fn with_conditions(call: Expr, conditions: &[Expr]) -> Result<Expr> {
+    let add = |expr| {
+        let Expr::AggregateFunction(mut call) = expr else { return Ok(Transformed::no(expr)) };
+        let all = call.params.filter.take().map(|filter| *filter).into_iter().chain(conditions.iter().cloned());
+        call.params.filter = all.reduce(Expr::and).map(Box::new);
+        Ok(Transformed::yes(Expr::AggregateFunction(call)))
+    };
+    call.transform_up(add).data()
+}
+
+pub(super) fn count_once(plan: LogicalPlan, uses: &Uses) -> Result<LogicalPlan> {
+    let formulas = formulas(&plan)?;
+    let rewrite = |node: LogicalPlan| {
+        let LogicalPlan::Aggregate(Aggregate { aggr_expr: calls, .. }) = &node else {
+            return Ok(Transformed::no(node));
+        };
+        let inputs = Inputs::of(&node);
+        let mut conditions = HashMap::<Expr, Vec<Expr>>::new();
+        for (&address, table) in uses {
+            let counted = Counted { address, table, inputs: &inputs };
+            for (call, dims) in
+                calls.iter().zip(counted.spare_dims(calls, formulas.get(calls).map_or(&[], Vec::as_slice))?)
+            {
+                for dim in dims {
+                    conditions.entry(call.clone()).or_default().push(counted.is_first_step(dim)?);
+                }
+            }
+        }
+        if conditions.is_empty() {
+            return Ok(Transformed::no(node));
+        }
+        let filtered = |expr: Expr| match conditions.get(&expr) {
+            Some(conditions) => with_conditions(expr, conditions),
+            None => Ok(expr),
+        };
+        with_exprs(node, filtered).map(Transformed::yes)
+    };
+    plan.transform_up_with_subqueries(rewrite).data()
+}
