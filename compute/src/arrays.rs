@@ -1,6 +1,7 @@
 //! Small tools for Arrow's arrays: copying along lanes, masks, and conversions.
 
 use std::array::from_fn;
+use std::mem::MaybeUninit;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayData, ArrayRef, AsArray, PrimitiveArray, UInt64Array, make_array, new_null_array};
@@ -59,11 +60,18 @@ pub(crate) fn mapped<A: ArrowPrimitiveType, B: ArrowPrimitiveType>(
     map: impl Fn(A::Native) -> B::Native,
 ) -> ArrayRef {
     let values = array.as_primitive::<A>().values();
-    let mut out = vec![B::Native::default(); array.len()];
+    let mut out = Vec::with_capacity(values.len());
     vectorised(
         #[inline(always)]
-        || out.iter_mut().zip(values).for_each(|(out, &value)| *out = map(value)),
+        || {
+            out.spare_capacity_mut()
+                .iter_mut()
+                .zip(values)
+                .for_each(|(out, &value)| *out = MaybeUninit::new(map(value)))
+        },
     );
+    // SAFETY: it has room for as many items as there are values, and the loop has set each of those.
+    unsafe { out.set_len(values.len()) };
     Arc::new(PrimitiveArray::<B>::new(out.into(), array.nulls().cloned()))
 }
 
@@ -180,10 +188,15 @@ fn copied<T: Copy + Default>(source: &[T], axes: Vec<Vec<Lane>>, len: usize) -> 
     target
 }
 
-/// Whether the lanes take all `len` values of a source in their order.
-fn takes_all(axes: &[Vec<Lane>], len: usize) -> bool {
-    let is_straight = |lanes: &Vec<Lane>| matches!(lanes[..], [lane] if lane.from == 0 && lane.to == 0 && (lane.from_step == lane.to_step || lane.count == 1));
-    axes.iter().all(is_straight) && axes.iter().map(|lanes| lanes[0].count as usize).product::<usize>() == len
+/// Where they begin, if the lanes take `len` values of a source that follow each other.
+fn stretch_of(axes: &[Vec<Lane>], len: usize) -> Option<usize> {
+    let straight = |lanes: &Vec<Lane>| match lanes[..] {
+        [lane] if lane.to == 0 && (lane.from_step == lane.to_step || lane.count == 1) => Some(lane),
+        _ => None,
+    };
+    let lanes = axes.iter().map(straight).collect::<Option<Vec<_>>>()?;
+    let count: usize = lanes.iter().map(|lane| lane.count as usize).product();
+    (count == len).then(|| lanes.iter().map(|lane| lane.from as usize).sum())
 }
 
 /// `len` values, to which the lanes lead from those of `source`. The others are NULL.
@@ -192,8 +205,8 @@ pub(crate) fn picked(source: &ArrayRef, axes: Vec<Vec<Lane>>, len: usize) -> Res
     if covered == 0 || len == 0 || *source.data_type() == DataType::Null {
         return Ok(new_null_array(source.data_type(), len));
     }
-    if source.len() == len && takes_all(&axes, len) {
-        return Ok(source.clone());
+    if let Some(first) = stretch_of(&axes, len) {
+        return Ok(source.slice(first, len));
     }
     let nulls = (covered as usize != len || source.null_count() > 0).then(|| {
         let known = source.nulls().map_or_else(|| vec![true; source.len()], |nulls| flags(nulls.inner()));

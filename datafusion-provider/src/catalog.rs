@@ -19,7 +19,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::error::{LakeResult, external, lake_error};
 use crate::planner::{Planner, SYSTEM_SCHEMA, TENSOR_SCHEMA, Tables};
-use crate::planning::Planning;
+use crate::planning::{OpenGroups, Planning};
 use crate::statements::{Destination, SharedTransaction};
 use crate::table::LakeTable;
 use crate::text::{Parameters, Spellings, Tokens, words_of};
@@ -151,7 +151,17 @@ impl LakeCatalog {
 
     /// The name of the table that is meant: this one if there is such a table, or else the only one that differs in case.
     pub(crate) fn meant(&self, planning: &Planning, name: &str) -> LakeResult<Option<String>> {
-        if !planning.is_confined && self.is_hidden(name) || planning.snapshot.find(name)?.is_some() {
+        let snapshot = &planning.snapshot;
+        let is_group = || {
+            Ok::<_, Error>(
+                planning.has_opened(name)
+                    || snapshot.tensors_within(name)?.iter().any(|(inner, _)| split_name(inner).0 == name),
+            )
+        };
+        if !planning.is_confined && self.is_hidden(name)
+            || snapshot.find(name)?.is_some()
+            || !name.is_empty() && is_group()?
+        {
             return Ok(Some(name.to_owned()));
         }
         let names = self.names(planning)?;
@@ -193,7 +203,7 @@ impl LakeCatalog {
         let mut table = match snapshot.tensor(name) {
             Err(Error::UnknownTensor { .. }) => match view_in(&snapshot.group_attributes(name)?) {
                 Some(statement) => return self.view(planning, name, statement, true),
-                None => functions::group(snapshot, name, None, |word| planning.has_word(word))?,
+                None => planning.group(snapshot, name, None)?,
             },
             Err(error) => return Err(error),
             Ok(tensor) => {
@@ -241,10 +251,12 @@ impl LakeCatalog {
         }
         let mut spelled = spellings.apply(tokens);
         let mut unified = Vec::new();
+        let groups = OpenGroups::default();
         loop {
             let statement = spelled.parse()?;
             let mut planning = outer.of(tokens);
             planning.unified = unified.clone();
+            planning.groups = groups.clone();
             let planning = Arc::new(planning);
             let plan = PLANNING
                 .scope((self.address(), planning.clone()), state.statement_to_plan(part(statement.clone())))

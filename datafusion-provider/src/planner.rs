@@ -17,6 +17,7 @@ use ndlake_core::{Snapshot, fail};
 use crate::error::{LakeResult, external, lake_error};
 use crate::functions::{self, Argument, Arguments, Caller};
 use crate::planning::Planning;
+use crate::table::LakeTable;
 
 pub(crate) const TENSOR_SCHEMA: &str = "public";
 pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
@@ -168,8 +169,8 @@ impl Caller for Call<'_> {
         self.tables.planning().is_confined
     }
 
-    fn has_word(&self, word: &str) -> bool {
-        self.tables.planning().has_word(word)
+    fn group(&self, snapshot: &Snapshot, path: &str, chosen: Option<Vec<String>>) -> LakeResult<LakeTable> {
+        self.tables.planning().group(snapshot, path, chosen)
     }
 
     fn optimised(&self, plan: &LogicalPlan) -> LakeResult<LogicalPlan> {

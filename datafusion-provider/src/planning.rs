@@ -1,14 +1,23 @@
 //! What is known while one statement is planned.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use ndlake_compute::GroupTable;
 use ndlake_core::{Error, Snapshot};
 use parking_lot::Mutex;
 
+use crate::error::LakeResult;
+use crate::table::LakeTable;
 use crate::text::{Tokens, words_of};
+
+/// The tables of the groups that a statement has opened, by version, path and chosen variables.
+/// Each try at planning it would read their coordinates again.
+pub(crate) type OpenGroups = Arc<Mutex<BTreeMap<(u64, String, Option<Vec<String>>), LakeTable>>>;
 
 pub(crate) struct Planning {
     /// The version that the statement sees.
@@ -19,6 +28,7 @@ pub(crate) struct Planning {
     pub views: Vec<String>,
     /// For columns that its tables spell in different cases and that it joins, the one spelling that all are to have.
     pub unified: Vec<String>,
+    pub groups: OpenGroups,
     /// Its words in lower case, each with whether it is always followed by a bracket.
     words: BTreeMap<String, bool>,
     found: Mutex<Found>,
@@ -41,6 +51,7 @@ impl Planning {
             is_confined: false,
             views: Vec::new(),
             unified: Vec::new(),
+            groups: OpenGroups::default(),
             words: BTreeMap::new(),
             found: Mutex::default(),
         }
@@ -52,7 +63,7 @@ impl Planning {
         for (word, is_called) in words_of(tokens) {
             *words.entry(word.value.to_lowercase()).or_insert(true) &= is_called;
         }
-        Planning { words, unified: Vec::new(), ..self.again() }
+        Planning { words, unified: Vec::new(), groups: OpenGroups::default(), ..self.again() }
     }
 
     /// The same, of which nothing has been found yet.
@@ -63,6 +74,7 @@ impl Planning {
             is_confined: *is_confined,
             views: views.clone(),
             unified: self.unified.clone(),
+            groups: self.groups.clone(),
             words: words.clone(),
             found: Mutex::default(),
         }
@@ -74,6 +86,23 @@ impl Planning {
 
     pub fn has_word(&self, word: &str) -> bool {
         self.words.contains_key(&word.to_lowercase())
+    }
+
+    /// The table of a group, with the bounds that the statement names.
+    pub fn group(&self, snapshot: &Snapshot, path: &str, chosen: Option<Vec<String>>) -> LakeResult<LakeTable> {
+        let path = path.trim_matches('/');
+        match self.groups.lock().entry((snapshot.version().number, path.to_owned(), chosen.clone())) {
+            Entry::Occupied(known) => Ok(known.get().clone()),
+            Entry::Vacant(unknown) => {
+                let group = GroupTable::open(snapshot, path, chosen.as_deref(), |name| self.has_word(name))?;
+                Ok(unknown.insert(LakeTable::of_group(path, group)).clone())
+            }
+        }
+    }
+
+    /// Whether it has opened a group of this name in its own version.
+    pub fn has_opened(&self, path: &str) -> bool {
+        self.groups.lock().contains_key(&(self.snapshot.version().number, path.to_owned(), None))
     }
 
     /// Whether the statement has this name only as that of a function.

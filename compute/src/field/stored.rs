@@ -79,6 +79,11 @@ impl Stored {
         !spec.is_dense() && self.coding.is_identity() && spec.fill.iter().all(|&byte| byte == 0)
     }
 
+    pub(crate) fn is_same(&self, other: &Stored) -> bool {
+        let place = |own: &Stored| (own.tensor.lake().location().to_owned(), own.name(), own.data_type.clone());
+        place(self) == place(other) && self.coding.reads_like(&other.coding)
+    }
+
     pub(crate) fn decode(&self, cells: Vec<u8>) -> Result<ArrayRef> {
         let values = self.coding.to_arrow(cells)?;
         if !self.is_cast {

@@ -12,7 +12,7 @@ use super::listing::Listing;
 use super::table::Grid;
 use crate::context::{Context, budget};
 use crate::expr::{Batch, Expr};
-use crate::field::{Along, Held, SetCells, Stored};
+use crate::field::{Along, Field, Held, SetCells, Stored};
 
 const PIECE_CELLS: u64 = 1 << 15;
 
@@ -70,10 +70,43 @@ impl Grid {
         Vec::from_iter(BTreeSet::from_iter(self.filters.iter().chain(exprs).flat_map(Expr::columns)))
     }
 
+    /// Decodes a small tensor once if several columns read most of it, as a value and its `lag` do.
+    fn hold_shared(&mut self, used: &[usize], bounds: &Region) -> Result<()> {
+        let stored = |column: &Column| {
+            if let Column::Cells(placed) = column { placed.field.downcast::<Stored>().cloned() } else { None }
+        };
+        for &first in used {
+            let Some(own) =
+                stored(&self.columns[first]).filter(|_| self.listing.is_every() && self.boxes.only().is_some())
+            else {
+                continue;
+            };
+            let readers = used
+                .iter()
+                .copied()
+                .filter(|&column| stored(&self.columns[column]).is_some_and(|other| other.is_same(&own)));
+            let readers = Vec::from_iter(readers);
+            let whole = Region::whole(own.tensor().shape());
+            let is_mostly_read = whole.volume() / 2 <= bounds.volume().min(self.rows());
+            let fits =
+                whole.volume().saturating_mul(own.tensor().spec().cell_bytes().max(8)) <= budget(&self.lake) / 16;
+            if readers.len() > 1 && is_mostly_read && fits {
+                let held = Held::read_from(&Field::new(own), whole)?;
+                for column in readers {
+                    if let Column::Cells(placed) = &mut self.columns[column] {
+                        placed.field = held.clone();
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Prepares the fields of some columns, and reads into memory the small ones that many blocks need.
     fn prepare(&mut self, used: &[usize], context: &Context) -> Result<()> {
         let Some(bounds) = self.boxes.bounds() else { return Ok(()) };
         let chunks = self.chunks(used);
+        self.hold_shared(used, &bounds)?;
         for &column in used {
             let Column::Cells(placed) = &mut self.columns[column] else { continue };
             *placed = placed.prepared(context)?;

@@ -1,7 +1,7 @@
 //! Which function a name is.
 
 use datafusion::logical_expr::LogicalPlan;
-use ndlake_compute::{Boxes, GroupTable, Scan, Stored};
+use ndlake_compute::{Boxes, Scan, Stored};
 use ndlake_core::{Snapshot, fail};
 
 use super::arguments::Arguments;
@@ -14,17 +14,6 @@ pub(crate) const NAMES: [&str; 15] = [
     "slice", "stored", "chunks", "history", "diff", "cells", "files", "dataset", "scan", "moving", "regrid", "stencil",
     "shift", "einsum", "nearest",
 ];
-
-/// The table of a group. `is_named` says whether the statement has a word.
-pub(crate) fn group(
-    snapshot: &Snapshot,
-    path: &str,
-    chosen: Option<&[String]>,
-    is_named: impl Fn(&str) -> bool,
-) -> LakeResult<LakeTable> {
-    let path = path.trim_matches('/');
-    Ok(LakeTable::of_group(path, GroupTable::open(snapshot, path, chosen, is_named)?))
-}
 
 fn of_one_tensor(snapshot: &Snapshot, function: &str, args: &mut Arguments) -> LakeResult<LakeTable> {
     let tensor = snapshot.tensor(&args.required("tensor")?)?;
@@ -52,7 +41,7 @@ fn plan(own: &Snapshot, function: &str, args: &mut Arguments, caller: &mut dyn C
         "dataset" => {
             let snapshot = args.snapshot(own)?;
             let path = args.next("group").unwrap_or_default();
-            group(&snapshot, &path, args.list("variables").as_deref(), |name| caller.has_word(name))?
+            caller.group(&snapshot, &path, args.list("variables"))?
         }
         "history" => changes::history(&args.snapshot(own)?, args)?,
         "einsum" => return einsum::einsum(&args.snapshot(own)?, args, caller),

@@ -12,5 +12,5 @@ mod operand;
 mod operators;
 
 pub(crate) use arguments::{Argument, Arguments};
-pub(crate) use call::{NAMES, call, group};
+pub(crate) use call::{NAMES, call};
 pub(crate) use operand::Caller;

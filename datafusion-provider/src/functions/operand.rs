@@ -16,8 +16,8 @@ pub(crate) trait Caller {
     /// Whether it is a stored view, which may read nothing but its lake.
     fn is_confined(&self) -> bool;
 
-    /// Whether it has this word, in any letter case.
-    fn has_word(&self, word: &str) -> bool;
+    /// The table of a group, with the chosen variables or else all.
+    fn group(&self, snapshot: &Snapshot, path: &str, chosen: Option<Vec<String>>) -> LakeResult<LakeTable>;
 
     fn optimised(&self, plan: &LogicalPlan) -> LakeResult<LogicalPlan>;
 

@@ -19,7 +19,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::future::BoxFuture;
 
 use super::points::Sieve;
-use super::scans::renamed;
+use super::scans::{as_scan, renamed};
 use crate::table::LakeTable;
 
 /// The other side of a join is held in memory if it has no more rows.
@@ -41,7 +41,11 @@ impl QueryPlanner for Resolving {
 
 /// A query's plan as it would be executed. Its subqueries have run, and as much of it as can be is a scan.
 pub(crate) async fn prepared(plan: &LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
-    resolved(state.optimize(plan)?, state).await
+    // One pass of the optimizer makes a scan of most such queries, and further ones would change nothing of it.
+    let mut hasty = state.clone();
+    hasty.config_mut().options_mut().optimizer.max_passes = 1;
+    let plan = hasty.optimize(plan)?;
+    if as_scan(&plan).is_some() { Ok(plan) } else { resolved(optimised(plan, state)?, state).await }
 }
 
 fn optimised(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {

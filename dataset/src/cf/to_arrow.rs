@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, Float32Array, Float64Array, StringArray, TimestampMicrosecondArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, TimeUnit};
-use ndlake_array::kernels::packed_bits;
+use ndlake_array::kernels::{packed_bits, vectorised};
 use ndlake_core::{DType, Error, Kind, Result, Scalar};
 
 use super::calendar::Calendar;
@@ -30,20 +30,44 @@ fn matching<T: Copy, M: Copy>(values: &[T], markers: &[M], test: impl Fn(T, M) -
     BooleanBuffer::new(words.into(), 0, values.len())
 }
 
+/// [`marked`] for the commonest dtype, in one pass for NaN and two other markers.
+fn marked_singles(cells: &[[u8; 4]], markers: &[f64]) -> BooleanBuffer {
+    let marks_nan = markers.iter().any(|marker| marker.is_nan());
+    let singles =
+        Vec::from_iter(markers.iter().filter(|&&real| f64::from(real as f32) == real).map(|&real| real as f32));
+    let mut pairs = Vec::from_iter(singles.chunks(2).map(|pair| [pair[0], pair[pair.len() - 1]]));
+    if pairs.is_empty() {
+        pairs.push([f32::NAN; 2]);
+    }
+    let is_marked = |cell, [a, b]: [f32; 2]| {
+        let value = f32::from_le_bytes(cell);
+        (value == a) | (value == b) | (value.is_nan() & marks_nan)
+    };
+    // Many fields have no gap, and finding that out is quicker than making bits.
+    let has_gap = |block: &[[u8; 4]]| {
+        vectorised(
+            #[inline(always)]
+            || {
+                pairs
+                    .iter()
+                    .any(|&pair| block.iter().fold(0, |found, &cell| found | u32::from(is_marked(cell, pair))) != 0)
+            },
+        )
+    };
+    if cells.chunks(1 << 12).any(has_gap) {
+        matching(cells, &pairs, is_marked)
+    } else {
+        BooleanBuffer::new_unset(cells.len())
+    }
+}
+
 /// Which cells equal a marker, where NaN equals NaN.
 fn marked(dtype: DType, cells: &[u8], markers: &[Scalar]) -> BooleanBuffer {
     let reals = Vec::from_iter(markers.iter().map(|marker| marker.to_f64()));
     let is_same = |value: f64, marker: f64| (value == marker) | (value.is_nan() & marker.is_nan());
     let wholes = markers.iter().filter_map(|marker| if let Scalar::Int(whole) = marker { Some(*whole) } else { None });
     match (dtype, dtype.kind()) {
-        (DType::Float32, _) => {
-            let singles =
-                reals.iter().map(|&real| (real as f32, real)).filter(|&(single, real)| is_same(single.into(), real));
-            matching(cells.as_chunks().0, &Vec::from_iter(singles.map(|(single, _)| single)), |cell, marker| {
-                let value = f32::from_le_bytes(cell);
-                (value == marker) | (value.is_nan() & marker.is_nan())
-            })
-        }
+        (DType::Float32, _) => marked_singles(cells.as_chunks().0, &reals),
         (DType::Float64, _) => {
             matching(cells.as_chunks().0, &reals, |cell, marker| is_same(f64::from_le_bytes(cell), marker))
         }
