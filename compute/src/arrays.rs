@@ -75,6 +75,17 @@ pub(crate) fn mapped<A: ArrowPrimitiveType, B: ArrowPrimitiveType>(
     Arc::new(PrimitiveArray::<B>::new(out.into(), array.nulls().cloned()))
 }
 
+/// Floats as Int32, if all of them fit.
+fn truncated<T: ArrowPrimitiveType<Native: Into<f64>>>(floats: &ArrayRef) -> Option<ArrayRef> {
+    let values = floats.as_primitive::<T>().values();
+    let all_fit = vectorised(
+        #[inline(always)]
+        || values.iter().fold(true, |all_fit, &value| all_fit & (value.into().abs() <= f64::from(i32::MAX))),
+    );
+    // SAFETY: each value is finite and in range, also under a NULL. A cast that checks this itself does not vectorise.
+    all_fit.then(|| mapped::<T, Int32Type>(floats, |value| unsafe { value.into().to_int_unchecked() }))
+}
+
 /// A cast that fails for a value which the new type cannot hold.
 pub fn converted(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     fn of_truths<T: ArrowPrimitiveType<Native: From<u8>>>(truths: &ArrayRef) -> ArrayRef {
@@ -86,6 +97,14 @@ pub fn converted(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         (DataType::Float32, DataType::Float64) => mapped::<Float32Type, Float64Type>(values, f64::from),
         (DataType::Int32, DataType::Int64) => mapped::<Int32Type, Int64Type>(values, i64::from),
         (DataType::Int64, DataType::Float64) => mapped::<Int64Type, Float64Type>(values, |whole| whole as f64),
+        (DataType::Float32, DataType::Int32) if let Some(wholes) = truncated::<Float32Type>(values) => wholes,
+        (DataType::Float64, DataType::Int32) if let Some(wholes) = truncated::<Float64Type>(values) => wholes,
+        (DataType::Float32, DataType::Int64) if let Some(wholes) = truncated::<Float32Type>(values) => {
+            converted(&wholes, to)?
+        }
+        (DataType::Float64, DataType::Int64) if let Some(wholes) = truncated::<Float64Type>(values) => {
+            converted(&wholes, to)?
+        }
         (DataType::Boolean, DataType::Float64) => of_truths::<Float64Type>(values),
         (DataType::Boolean, DataType::Int64) => of_truths::<Int64Type>(values),
         _ => cast_with_options(values, to, &CastOptions { safe: false, ..Default::default() }).map_err(invalid)?,
@@ -120,15 +139,21 @@ pub fn nan_for_null(values: &ArrayRef) -> ArrayRef {
     }
 }
 
+#[inline(always)]
+pub(crate) fn canonical_single(value: f32) -> f32 {
+    if value.is_nan() { f32::NAN } else { value + 0.0 }
+}
+
+#[inline(always)]
+pub(crate) fn canonical_double(value: f64) -> f64 {
+    if value.is_nan() { f64::NAN } else { value + 0.0 }
+}
+
 /// Floats in the form in which equal ones have equal bits: with one NaN, which sorts last, and one zero.
 pub fn canonical(values: &ArrayRef) -> ArrayRef {
     match values.data_type() {
-        DataType::Float32 => {
-            mapped::<Float32Type, Float32Type>(values, |x| if x.is_nan() { f32::NAN } else { x + 0.0 })
-        }
-        DataType::Float64 => {
-            mapped::<Float64Type, Float64Type>(values, |x| if x.is_nan() { f64::NAN } else { x + 0.0 })
-        }
+        DataType::Float32 => mapped::<Float32Type, Float32Type>(values, canonical_single),
+        DataType::Float64 => mapped::<Float64Type, Float64Type>(values, canonical_double),
         _ => values.clone(),
     }
 }
@@ -151,6 +176,11 @@ pub(crate) fn taken(values: &ArrayRef, places: impl IntoIterator<Item = Option<u
 /// An array's first value, `len` times.
 pub(crate) fn repeated(value: &ArrayRef, len: usize) -> Result<ArrayRef> {
     picked(value, vec![vec![Lane::along(0, 1, len as u64)]], len)
+}
+
+/// The values in buffers of their own, so that keeping them does not keep the array of which they are a slice.
+pub(crate) fn owned(values: &ArrayRef) -> Result<ArrayRef> {
+    arrow::compute::concat(&[values, &values.slice(0, 0)]).map_err(invalid)
 }
 
 pub(crate) fn joined(parts: &[ArrayRef], data_type: &DataType) -> Result<ArrayRef> {

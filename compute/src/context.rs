@@ -11,6 +11,9 @@ use parking_lot::Mutex;
 /// The cells that one thread works on at a time.
 pub(crate) const UNIT_CELLS: u64 = 1 << 18;
 
+/// The cells of those that stay in the cache together.
+pub(crate) const PIECE_CELLS: u64 = 1 << 15;
+
 /// A share of a pool that the caller keeps. All that it has granted goes back when it is dropped.
 pub trait Memory: Send + Sync {
     /// Takes more from the pool, unless that has too little.

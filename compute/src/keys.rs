@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use arrow::array::{Array, ArrayRef, UInt64Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::row::{RowConverter, SortField};
-use ndlake_array::kernels::vectorised;
 use ndlake_core::Result;
 
 use crate::arrays::{canonical, joined};
@@ -27,10 +26,28 @@ impl Default for Words {
     }
 }
 
+#[inline(always)]
+fn first_slot(word: u64, slots: usize) -> usize {
+    (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - slots.trailing_zeros())) as usize
+}
+
 impl Words {
+    /// Numbers words for as long as they are in the slot where they are looked for first, and says how many that were.
+    fn look_up<W: Copy + Into<u64>>(&self, words: &[W], numbers: &mut [usize]) -> usize {
+        let slots = &self.slots[..];
+        for (done, (number, &word)) in numbers.iter_mut().zip(words).enumerate() {
+            let (known, own_number) = slots[first_slot(word.into(), slots.len())];
+            if known != word.into() || own_number == NO_KEY {
+                return done;
+            }
+            *number = own_number;
+        }
+        numbers.len()
+    }
+
     #[inline(always)]
     fn slot(&self, word: u64) -> usize {
-        let mut slot = (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - self.slots.len().trailing_zeros())) as usize;
+        let mut slot = first_slot(word, self.slots.len());
         while self.slots[slot].0 != word && self.slots[slot].1 != NO_KEY {
             slot = (slot + 1) & (self.slots.len() - 1);
         }
@@ -72,8 +89,13 @@ struct Column {
 
 impl Column {
     fn number_words<W: Copy + Into<u64>>(&mut self, words: &[W], numbers: &mut [usize]) {
-        for (number, &word) in numbers.iter_mut().zip(words) {
-            *number = self.words.number(word.into());
+        let mut done = 0;
+        while done < numbers.len() {
+            done += self.words.look_up(&words[done..], &mut numbers[done..]);
+            if let Some(number) = numbers.get_mut(done) {
+                *number = self.words.number(words[done].into());
+                done += 1;
+            }
         }
     }
 
@@ -170,12 +192,12 @@ impl KeyTable {
     }
 
     fn keep_new(&mut self, columns: &[ArrayRef], numbers: &[usize]) -> Result<()> {
-        let next = self.len;
-        let has_new = vectorised(
-            #[inline(always)]
-            || numbers.iter().fold(false, |found, &number| found | (number == next)),
-        );
-        if !has_new {
+        let count = match (self.pairs.last(), self.columns.first()) {
+            (Some(pairs), _) => pairs.count,
+            (None, Some(only)) => only.words.count + only.wide.len(),
+            (None, None) => 1,
+        };
+        if count == self.len {
             return Ok(());
         }
         let mut firsts = Vec::new();

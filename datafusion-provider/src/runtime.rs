@@ -141,6 +141,16 @@ pub(crate) async fn write_apart<T: Send + 'static>(
     joined(tokio::task::spawn_blocking(watched).await, Error::OutcomeUnknown)
 }
 
+/// Runs blocking work that changes nothing. Under [`run`] the query has a thread to itself, and needs no other.
+pub(crate) async fn read_apart<T: Send + 'static>(
+    read: impl FnOnce() -> LakeResult<T> + Send + 'static,
+) -> LakeResult<T> {
+    match WRITES.try_with(Arc::clone) {
+        Ok(writes) => tokio::task::block_in_place(|| with_interrupt(move || writes.must_stop.load(SeqCst), read)),
+        Err(_) => write_apart(false, read).await,
+    }
+}
+
 /// Runs a query from blocking code until it ends, or this thread's [`with_interrupt`] hook says to stop.
 /// A statement that has committed by then gives its result.
 ///

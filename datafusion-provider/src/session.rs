@@ -8,6 +8,7 @@ use datafusion::datasource::MemTable;
 use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::{Analyzer, AnalyzerRule};
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use ndlake_core::{At, Lake, Options};
@@ -151,7 +152,11 @@ impl Session {
     pub async fn sql_with(&self, sql: &str, parameters: &Parameters) -> Result<DataFrame> {
         let tokens = Tokens::new(sql, parameters)?;
         self.catalog.refresh().map_err(external)?;
-        let plan = Dispatch::new(&self.catalog, &self.context.state(), &tokens).plan().await.map_err(external)?;
-        self.context.execute_logical_plan(plan).await
+        let state = self.context.state();
+        match Dispatch::new(&self.catalog, &state, &tokens).plan().await.map_err(external)? {
+            // Such as `SET`, which changes the context and not the lake.
+            plan @ (LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) => self.context.execute_logical_plan(plan).await,
+            plan => Ok(DataFrame::new(state, plan)),
+        }
     }
 }

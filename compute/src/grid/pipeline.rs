@@ -10,11 +10,9 @@ use super::block::{Block, Place};
 use super::column::Column;
 use super::listing::Listing;
 use super::table::Grid;
-use crate::context::{Context, budget};
+use crate::context::{Context, PIECE_CELLS, budget};
 use crate::expr::{Batch, Expr};
 use crate::field::{Along, Field, Held, SetCells, Stored};
-
-const PIECE_CELLS: u64 = 1 << 15;
 
 /// Some rows of a block that follow each other, and of which some pass the filters.
 pub(crate) struct Piece<'a> {

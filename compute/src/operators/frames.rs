@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::halo::chunks_with_halo;
-use crate::arrays::selected;
-use crate::context::Context;
+use crate::arrays::{joined, owned, selected};
+use crate::context::{Context, PIECE_CELLS};
 use crate::field::{Field, Operator, by_boxes};
 use crate::reduce::{Aggregate, Reducer, Sliding};
 use crate::wire;
@@ -139,14 +139,26 @@ impl Frames {
 
     fn running(&self, region: &Region) -> Result<ArrayRef> {
         let inputs = self.read_inputs(region)?;
-        let carry = self.carry(region, region.origin[self.axis])?;
-        let frames = Vec::from_iter((1..=region.extent[self.axis] as usize).map(|end| 0..end));
-        let mut totals = self.slid(region, &inputs, &frames, carry.as_deref())?;
-        let state = totals.take_state(totals.groups());
-        let last = self.at(region, region.end(self.axis) - 1..region.end(self.axis));
-        let at_last = state.iter().map(|words| selected(words, region, &Selection::of_region(&last)));
-        self.remember((last.clone(), at_last.collect::<Result<_>>()?));
-        totals.results_of(state)
+        let mut carry = self.carry(region, region.origin[self.axis])?;
+        // Along the first axis the results follow each other, so it goes a few steps at a time, whose totals stay in the cache.
+        let len = region.extent[self.axis];
+        let stride = if self.axis == 0 { (PIECE_CELLS * len / region.volume().max(1)).max(1) } else { len.max(1) };
+        let mut results = Vec::new();
+        for first in (region.origin[self.axis]..region.end(self.axis)).step_by(stride as usize) {
+            let piece = self.at(region, first..region.end(self.axis).min(first + stride));
+            let inputs = inputs.iter().map(|input| selected(input, region, &Selection::of_region(&piece)));
+            let frames = Vec::from_iter((1..=piece.extent[self.axis] as usize).map(|end| 0..end));
+            let mut totals = self.slid(&piece, &inputs.collect::<Result<Vec<_>>>()?, &frames, carry.as_deref())?;
+            let state = totals.take_state(totals.groups());
+            let last = Selection::of_region(&self.at(region, piece.end(self.axis) - 1..piece.end(self.axis)));
+            carry = Some(state.iter().map(|words| selected(words, &piece, &last)).collect::<Result<_>>()?);
+            results.push(totals.results_of(state)?);
+        }
+        if let Some(carry) = carry {
+            let last = self.at(region, region.end(self.axis) - 1..region.end(self.axis));
+            self.remember((last, carry.iter().map(owned).collect::<Result<_>>()?));
+        }
+        joined(&results, &self.data_type)
     }
 }
 

@@ -11,16 +11,20 @@ use ndlake_core::{Result, fail};
 use super::aggregate::{Aggregate, Pair, is_whole};
 use super::folds::shifted;
 use super::gathered::{around, each_group, mode};
-use crate::arrays::{canonical, converted, mapped};
+use crate::arrays::{canonical_double, canonical_single, converted, mapped};
 
 /// Integers in the order of the values: Int32 for Float32, and else Int64.
 pub(super) fn ranks(values: &ArrayRef) -> Result<ArrayRef> {
     let flip_single = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
     let flip_double = |bits: i64| bits ^ ((bits >> 63) & i64::MAX);
     Ok(match values.data_type() {
-        DataType::Float32 => mapped::<Float32Type, Int32Type>(&canonical(values), |x| flip_single(x.to_bits() as i32)),
+        DataType::Float32 => {
+            mapped::<Float32Type, Int32Type>(values, |x| flip_single(canonical_single(x).to_bits() as i32))
+        }
         DataType::Float16 => return ranks(&converted(values, &DataType::Float64)?),
-        DataType::Float64 => mapped::<Float64Type, Int64Type>(&canonical(values), |x| flip_double(x.to_bits() as i64)),
+        DataType::Float64 => {
+            mapped::<Float64Type, Int64Type>(values, |x| flip_double(canonical_double(x).to_bits() as i64))
+        }
         DataType::UInt64 => mapped::<UInt64Type, Int64Type>(values, |x| x as i64 ^ i64::MIN),
         _ => converted(values, &DataType::Int64)?,
     })

@@ -112,10 +112,14 @@ impl Reducer {
         let mut inputs = arguments.to_vec();
         match self.function {
             Aggregate::Position { is_least, does_null_win } => {
-                let flip = -i64::from(is_least);
-                let ranks = converted(&ranks(&arguments[0])?, &DataType::Int64)?;
-                let ranks = numbers::<Int64Type>(&mapped::<Int64Type, Int64Type>(&ranks, |rank| rank ^ flip))?;
-                inputs[0] = Arc::new(Int64Array::from(filled(&ranks, if does_null_win { i64::MAX } else { i64::MIN })));
+                inputs[0] = converted(&ranks(&arguments[0])?, &DataType::Int64)?;
+                if is_least {
+                    inputs[0] = mapped::<Int64Type, Int64Type>(&inputs[0], |rank| !rank);
+                }
+                if inputs[0].null_count() > 0 {
+                    let null_rank = if does_null_win { i64::MAX } else { i64::MIN };
+                    inputs[0] = Arc::new(Int64Array::from(filled(&numbers::<Int64Type>(&inputs[0])?, null_rank)));
+                }
             }
             Aggregate::Sum | Aggregate::Min | Aggregate::Max if self.input == DataType::UInt64 => {
                 inputs[0] = ranks(&arguments[0])?

@@ -40,11 +40,11 @@ impl QueryPlanner for Resolving {
 }
 
 /// A query's plan as it would be executed. Its subqueries have run, and as much of it as can be is a scan.
-pub(crate) async fn prepared(plan: &LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+pub(crate) async fn prepared(plan: &LogicalPlan, state: &mut SessionState) -> Result<LogicalPlan> {
     // One pass of the optimizer makes a scan of most such queries, and further ones would change nothing of it.
-    let mut hasty = state.clone();
-    hasty.config_mut().options_mut().optimizer.max_passes = 1;
-    let plan = hasty.optimize(plan)?;
+    let passes = std::mem::replace(&mut state.config_mut().options_mut().optimizer.max_passes, 1);
+    let plan = state.optimize(plan)?;
+    state.config_mut().options_mut().optimizer.max_passes = passes;
     if as_scan(&plan).is_some() { Ok(plan) } else { resolved(optimised(plan, state)?, state).await }
 }
 

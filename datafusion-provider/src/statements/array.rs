@@ -10,7 +10,7 @@ use super::cells::{Packing, RowCells};
 use super::outcome::Outcome;
 use super::shape::ResultShape;
 use crate::error::LakeResult;
-use crate::runtime::write_apart;
+use crate::runtime::read_apart;
 
 /// The cells of a result, in C order.
 #[derive(Debug, Clone)]
@@ -110,5 +110,5 @@ pub async fn to_array(query: DataFrame) -> LakeResult<ResultArray> {
     let result = ResultShape::of(query.logical_plan())?;
     result.check_one_variable()?;
     let outcome = Outcome::of(query, result.rank()).await?;
-    write_apart(false, move || gather(&result, &outcome)).await
+    read_apart(move || gather(&result, &outcome)).await
 }

@@ -91,8 +91,8 @@ impl Delete {
 
     /// The box of a tensor whose rows are just those concerned, if there is one.
     async fn as_box(&self) -> LakeResult<Option<Selection>> {
-        let (state, plan) = self.rows.clone().into_parts();
-        let scan = as_scan(&prepared(&plan, &state).await.map_err(lake_error)?);
+        let (mut state, plan) = self.rows.clone().into_parts();
+        let scan = as_scan(&prepared(&plan, &mut state).await.map_err(lake_error)?);
         let is_plain = |selection: &Selection| selection.axes().iter().all(|axis| axis.as_run().is_some());
         Ok(scan.and_then(|scan| scan.as_box().cloned()).filter(is_plain))
     }

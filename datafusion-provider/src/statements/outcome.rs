@@ -47,8 +47,8 @@ fn spool_failure(error: impl Into<datafusion::error::DataFusionError>) -> Error 
 impl Outcome {
     /// Runs a query, unless its rows are all cells of a box that the engine can compute piece by piece.
     pub async fn of(query: DataFrame, rank: usize) -> LakeResult<Outcome> {
-        let (state, plan) = query.into_parts();
-        let plan = prepared(&plan, &state).await.map_err(lake_error)?;
+        let (mut state, plan) = query.into_parts();
+        let plan = prepared(&plan, &mut state).await.map_err(lake_error)?;
         let columns = rank..plan.schema().fields().len();
         let arrays = as_scan(&plan)
             .and_then(|scan| columns.map(|column| scan.as_dense(rank, column)).collect::<Option<Vec<_>>>());
