@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, PrimitiveArray};
 use arrow::buffer::ScalarBuffer;
-use arrow::datatypes::{ArrowPrimitiveType, DataType};
+use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, DataType};
 use ndlake_array::kernels::vectorised;
 use ndlake_core::{Result, fail};
 
@@ -17,6 +17,8 @@ use crate::arrays::numbers;
 
 /// How many totals are updated side by side.
 const LANES: usize = 16;
+/// How many copies there are of the totals of a few groups.
+const COPIES: usize = 4;
 /// How many lines of frames are worked on at once.
 const TILE: usize = 128;
 
@@ -124,11 +126,24 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         let mut totals = self.get(group);
         if range.len() >= 4 * LANES {
             let mut lanes = F::EMPTY.map(|word| [word; LANES]);
-            while range.len() >= LANES {
+            let blocks = range.len() / LANES;
+            for _ in 0..blocks {
                 rows.add_block::<F, K>(&mut lanes, range.start);
                 range.start += LANES;
             }
-            totals = (0..LANES).fold(totals, |totals, lane| F::merge(totals, from_fn(|word| lanes[word][lane])));
+            if F::ENDS_WITH_COUNT && !MASKED {
+                // This makes counting in the loop needless, and the compiler leaves that out.
+                lanes[K - 1] = [F::Word::usize_as(blocks); LANES];
+            }
+            let mut width = LANES;
+            while width > 1 {
+                width /= 2;
+                for lane in 0..width {
+                    let merged = F::merge(from_fn(|word| lanes[word][lane]), from_fn(|word| lanes[word][lane + width]));
+                    (0..K).for_each(|word| lanes[word][lane] = merged[word]);
+                }
+            }
+            totals = F::merge(totals, from_fn(|word| lanes[word][0]));
         }
         self.set(group, range.fold(totals, |totals, row| rows.add_one::<F, K>(totals, row)));
     }
@@ -158,6 +173,23 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         }
     }
 
+    /// Neighbouring rows often have one group. They go to different copies of its totals, and so need not wait for each other.
+    #[inline(always)]
+    fn add_to_few<T: Copy + Into<F::Word>, const MASKED: bool>(
+        &mut self,
+        groups: &[usize],
+        rows: Rows<'_, T, A, MASKED>,
+    ) {
+        let mut copies = vec![[F::EMPTY; COPIES]; self.words[0].len()];
+        for (row, &group) in groups.iter().enumerate().filter(|&(row, _)| !MASKED || rows.counts[row]) {
+            let totals = &mut copies[group][row % COPIES];
+            *totals = rows.add_one::<F, K>(*totals, row);
+        }
+        for (group, copies) in copies.into_iter().enumerate() {
+            self.set(group, copies.into_iter().fold(self.get(group), F::merge));
+        }
+    }
+
     #[inline(always)]
     fn add_rows<T: Copy + Into<F::Word>, const MASKED: bool>(
         &mut self,
@@ -173,6 +205,9 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
                         _ => self.add_to_each(lane.to as usize, rows, range),
                     }
                 }
+            }
+            Assignment::Each(groups) if self.words[0].len() * 8 * COPIES <= groups.len() => {
+                self.add_to_few(groups, rows)
             }
             Assignment::Each(groups) => {
                 let mut columns = self.words.each_mut().map(|column| &mut column[..]);

@@ -25,6 +25,8 @@ impl Word for i64 {
 pub(super) trait Fold<const K: usize, const A: usize>: Send + Sync + 'static {
     type Word: Word;
     const EMPTY: [Self::Word; K];
+    /// Whether the last word is just the number of rows.
+    const ENDS_WITH_COUNT: bool = false;
 
     fn add(totals: [Self::Word; K], row: [Self::Word; A]) -> [Self::Word; K];
 
@@ -55,10 +57,6 @@ macro_rules! fold {
 }
 
 fold!(Count: i64, [1, 0], [0], |_| [1], |[n], [m]| [n.wrapping_add(m)]);
-fold!(
-    /// The sum and the count.
-    Sum: f64, [2, 1], [0.0; 2], |[x]| [x, 1.0], |[a, n], [b, m]| [a + b, n + m]
-);
 fold!(Product: f64, [2, 1], [1.0, 0.0], |[x]| [x, 1.0], |[a, n], [b, m]| [a * b, n + m]);
 fold!(Least: f64, [2, 1], [f64::NAN, 0.0], |[x]| [x, 1.0], |[a, n], [b, m]| [if (b < a) | a.is_nan() { b } else { a }, n + m]);
 fold!(
@@ -93,6 +91,25 @@ fold!(
         [if is_better { other } else { rank }, if is_better { other_at } else { at }]
     }
 );
+
+/// The sum and the count.
+pub(super) struct Sum;
+
+impl Fold<2, 1> for Sum {
+    type Word = f64;
+    const EMPTY: [f64; 2] = [0.0; 2];
+    const ENDS_WITH_COUNT: bool = true;
+
+    #[inline(always)]
+    fn add([sum, n]: [f64; 2], [x]: [f64; 1]) -> [f64; 2] {
+        [sum + x, n + 1.0]
+    }
+
+    #[inline(always)]
+    fn merge([a, n]: [f64; 2], [b, m]: [f64; 2]) -> [f64; 2] {
+        [a + b, n + m]
+    }
+}
 
 /// The count, the first value, and the sums of the powers of the distances from that one, from the first power on.
 /// Distances keep a small variance beside a large mean.
