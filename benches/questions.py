@@ -33,7 +33,7 @@ class Question:
     xarray: Callable[[xr.Dataset], Any]
 
 
-def _cosine(latitudes: xr.DataArray) -> xr.DataArray:
+def _cosine(latitudes: xr.DataArray) -> Any:
     return np.cos(np.radians(latitudes))
 
 
