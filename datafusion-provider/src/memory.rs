@@ -10,11 +10,13 @@ use ndlake_compute::{Context, Memory};
 use ndlake_core::PerProcess;
 use parking_lot::Mutex;
 
-/// A merge that has no more runs than this gets another even if the pool is full.
-const MERGED_RUNS: usize = 3;
+/// A merge that has no more runs than this may overdraw further than the others.
+const FIRST_RUNS: usize = 3;
 
-/// A fair pool in which a sort can always merge a few of its runs. Each merge takes as many runs as there is room
-/// for, so without that the first to begin would leave none to the others, which cannot wait.
+/// A fair pool that the merges of sorts may overdraw a little, since they can neither spill nor wait.
+///
+/// A sort that has filled its share needs somewhat more to merge that for its spill. And a merge of spilled runs
+/// takes as many as there is room for, so the first to begin would leave no room for the others.
 #[derive(Debug)]
 struct Pool(FairSpillPool);
 
@@ -47,9 +49,10 @@ impl MemoryPool for Pool {
 
     fn try_grow(&self, reservation: &MemoryReservation, additional: usize) -> Result<()> {
         self.0.try_grow(reservation, additional).or_else(|refusal| {
-            let is_merge = reservation.consumer().name().contains("Merge");
-            let is_modest = matches!(self.memory_limit(), MemoryLimit::Finite(limit) if self.reserved() + additional <= limit + limit / 4);
-            let is_granted = is_merge && is_modest && reservation.size() <= MERGED_RUNS * additional;
+            let MemoryLimit::Finite(limit) = self.memory_limit() else { return Err(refusal) };
+            let overdraft = if reservation.size() <= FIRST_RUNS * additional { limit / 2 } else { limit / 4 };
+            let is_granted =
+                reservation.consumer().name().contains("Merge") && self.reserved() + additional <= limit + overdraft;
             is_granted.then(|| self.0.grow(reservation, additional)).ok_or(refusal)
         })
     }

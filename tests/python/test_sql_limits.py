@@ -114,6 +114,11 @@ def test_a_sort_spills(large, tmp_path):
     assert has_spilled
 
 
+def test_a_sort_by_wide_keys_spills(large, tmp_path):
+    (_, _, values), has_spilled = within_budget(large, "SELECT * FROM x ORDER BY d0 DESC, d1, value", tmp_path)
+    assert np.array_equal(values, large[1][::-1].ravel()) and has_spilled
+
+
 def test_many_groups_spill(large, tmp_path):
     query = "SELECT value, count(*), sum(d1) FROM x GROUP BY value"
     (values, counts, sums), has_spilled = within_budget(large, query, tmp_path)

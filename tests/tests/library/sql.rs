@@ -94,7 +94,8 @@ fn query(random: &mut Rng, has_numbers: bool) -> String {
             "SELECT a.d0, a.d1, a.d2, a.value - m FROM $a a JOIN (SELECT d0 % 3 AS k, d2, avg(value) AS m FROM $b WHERE {tame} AND {condition} GROUP BY 1, 2) g \
              ON a.d0 % 3 = k AND a.d2 = g.d2 WHERE a.{tame}"
         ),
-        13 => format!("SELECT value FROM $a ORDER BY value {} LIMIT 3", ["ASC", "DESC"][random.usize(..2)]),
+        // The two zeros are equal, so either may be among the first.
+        13 => format!("SELECT value + 0.0 FROM $a ORDER BY value {} LIMIT 3", ["ASC", "DESC"][random.usize(..2)]),
         14 => format!(
             "SELECT d1, d2, first_value(d0 ORDER BY value + d0 / 64.0 DESC) FROM $a WHERE {tame} AND {condition} GROUP BY d1, d2"
         ),
