@@ -56,6 +56,10 @@ fn plan_of(statement: impl Statement + 'static, counts: bool) -> LakeResult<Logi
     LakeTable::new(work, Arc::new(Schema::new(fields)), Vec::new()).into_plan("statement")
 }
 
+fn unwritable(name: &str) -> Error {
+    Error::Invalid(format!("{name:?} is a view or a table of yours, and only tensors and groups can be written"))
+}
+
 fn nothing() -> LakeResult<LogicalPlan> {
     LogicalPlanBuilder::empty(false).build().map_err(lake_error)
 }
@@ -93,19 +97,15 @@ impl<'a> Dispatch<'a> {
 
     fn check_is_no_view(&self, name: &str) -> LakeResult<()> {
         if self.catalog.is_hidden(name) || self.is_stored_view(name)? {
-            fail!(Invalid, "{name:?} is a view or a table of yours, and only tensors and groups can be written");
+            return Err(unwritable(name));
         }
         Ok(())
     }
 
     fn target(&self, name: &str, table: &dyn TableProvider) -> LakeResult<Target> {
         self.check_is_no_view(name)?;
-        match table.downcast_ref::<LakeTable>() {
-            Some(table) => Target::of(table, self.destination()?),
-            None => {
-                fail!(Invalid, "{name:?} is a view or a table of yours, and only tensors and groups can be written")
-            }
-        }
+        let table = table.downcast_ref::<LakeTable>().ok_or_else(|| unwritable(name))?;
+        Target::of(table, self.destination()?)
     }
 
     fn insert(&self, name: &str, columns: &[String], rows: &LogicalPlan) -> LakeResult<LogicalPlan> {
@@ -188,11 +188,14 @@ impl<'a> Dispatch<'a> {
     fn drop_view(&self, view: &DropView) -> LakeResult<LogicalPlan> {
         let name =
             self.catalog.meant(&self.planning, view.name.table())?.unwrap_or_else(|| view.name.table().to_owned());
-        let home = match () {
-            () if self.catalog.temporary_view(&name).is_some() => self.temporary_home(),
-            () if self.is_stored_view(&name)? => ViewHome::Lake(self.destination()?),
-            () if view.if_exists => return nothing(),
-            () => fail!(Invalid, "there is no view {name:?}"),
+        let home = if self.catalog.temporary_view(&name).is_some() {
+            self.temporary_home()
+        } else if self.is_stored_view(&name)? {
+            ViewHome::Lake(self.destination()?)
+        } else if view.if_exists {
+            return nothing();
+        } else {
+            fail!(Invalid, "there is no view {name:?}")
         };
         plan_of(SetView { home, name, statement: None }, false)
     }

@@ -145,6 +145,19 @@ impl RowCells<'_> {
     }
 }
 
+/// Sets a variable from a value column of rows whose keys are just its indices.
+pub(super) fn set_by_index(
+    tx: &mut Transaction,
+    variable: &Stored,
+    outcome: &Outcome,
+    value: usize,
+    packing: Packing,
+) -> LakeResult<()> {
+    let keys = Vec::from_iter((0..outcome.rank).map(|_| Key::indices()));
+    let axes = Vec::from_iter(0..outcome.rank);
+    RowCells { outcome, keys: &keys, axes: &axes, value, packing }.set(tx, variable)
+}
+
 /// Gives all selected cells one value.
 pub(super) fn set_all(tx: &mut Transaction, name: &str, selection: &Selection, cell: &[u8]) -> LakeResult<()> {
     let spec = tx.spec(name)?;

@@ -24,21 +24,24 @@ pub(super) struct Coordinate {
     coding: Coding,
     labels: ArrayRef,
     name: String,
-    pub len: u64,
 }
 
 impl Coordinate {
     pub fn read(tx: &mut Transaction, name: &str) -> LakeResult<Coordinate> {
         let spec = tx.spec(name)?;
-        let &[len] = &spec.shape[..] else {
+        if spec.shape.len() != 1 {
             fail!(
                 Invalid,
                 "the tensor {name:?} stands where a coordinate of the result would; name another group, or rename the column"
-            )
-        };
+            );
+        }
         let coding = Coding::of(&spec);
         let labels = coding.to_arrow(tx.read(name, &Region::whole(&spec.shape))?)?;
-        Ok(Coordinate { coding, labels: as_written(&labels), name: name.to_owned(), len })
+        Ok(Coordinate { coding, labels: as_written(&labels), name: name.to_owned() })
+    }
+
+    pub fn step_count(&self) -> u64 {
+        self.labels.len() as u64
     }
 
     pub fn has_just(&self, labels: &ArrayRef) -> bool {

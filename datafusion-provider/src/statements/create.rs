@@ -99,7 +99,7 @@ impl<'a> Storing<'a> {
                 fail!(Invalid, "the result has labels that the coordinate {name:?} lacks; store it in another group")
             }
         }
-        Ok(coordinate.len)
+        Ok(coordinate.step_count())
     }
 
     /// An axis of indices reaches to the greatest, or as far as the sparse tensor that it comes from.

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use async_trait::async_trait;
-use ndlake_core::{Attributes, Catalog, Snapshot, Transaction, fail, split_name};
-use ndlake_dataset::{remove_matching, remove_with_coordinates, set_view, view_in};
+use ndlake_core::{Catalog, Snapshot, Transaction, fail, split_name};
+use ndlake_dataset::{remove_matching, remove_with_coordinates, set_view};
 
 use super::destination::Destination;
 use crate::error::LakeResult;
@@ -28,9 +28,6 @@ pub(super) fn remove_table(tx: &mut Transaction, name: &str, cascades: bool) -> 
             "the group {name:?} also has the group {:?}; DROP TABLE ... CASCADE removes both",
             split_name(deeper).0
         );
-    }
-    if view_in(&tx.group_attributes(name)?).is_some() {
-        tx.set_group_attributes_and_notes(name, &Attributes::new())?;
     }
     if inside.is_empty() { Ok(()) } else { remove_matching(tx, &format!("{name}/")) }
 }

@@ -10,7 +10,7 @@ use ndlake_core::{Selection, fail, split_name};
 use ndlake_dataset::{Steps, drop_steps};
 
 use super::axes::Key;
-use super::cells::{Packing, RowCells, set_all};
+use super::cells::{Packing, set_all, set_by_index};
 use super::outcome::Outcome;
 use super::target::{Target, TargetVariable};
 use crate::error::{LakeResult, lake_error};
@@ -122,11 +122,9 @@ impl Delete {
             emptied.push((variable.stored.clone(), packing, Outcome::of(rows, variable.axes.len()).await?));
         }
         let change = self.target.destination.change(self.to_string(), move |tx| {
-            emptied.into_iter().try_for_each(|(stored, packing, outcome)| {
-                let keys = Vec::from_iter((0..outcome.rank).map(|_| Key::indices()));
-                RowCells { outcome: &outcome, keys: &keys, axes: &Vec::from_iter(0..outcome.rank), value: 0, packing }
-                    .set(tx, &stored)
-            })
+            emptied
+                .into_iter()
+                .try_for_each(|(stored, packing, outcome)| set_by_index(tx, &stored, &outcome, 0, packing))
         });
         change.await
     }

@@ -78,7 +78,7 @@ impl Columns {
         }
         let after = Coordinate::read(tx, name)?;
         let steps = after.find(&found)?;
-        if steps.null_count() > 0 || after.len != before.len + distinct.len() as u64 {
+        if steps.null_count() > 0 || after.step_count() != before.step_count() + distinct.len() as u64 {
             fail!(Invalid, "a new label is too close to another for {name:?} to tell them apart");
         }
         key.place(steps.values().iter().copied());

@@ -9,8 +9,7 @@ use datafusion::dataframe::DataFrame;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use ndlake_core::fail;
 
-use super::axes::Key;
-use super::cells::{Packing, RowCells};
+use super::cells::{Packing, set_by_index};
 use super::outcome::Outcome;
 use super::target::Target;
 use crate::error::{LakeResult, lake_error};
@@ -89,12 +88,9 @@ impl Statement for Update {
         let target = self.target.clone();
         let change = self.target.destination.change(self.to_string(), move |tx| {
             for (variables, outcome) in &outcomes {
-                let keys = Vec::from_iter((0..outcome.rank).map(|_| Key::indices()));
-                let axes = Vec::from_iter(0..outcome.rank);
                 for (value, &variable) in variables.iter().enumerate() {
                     let stored = &target.variables[variable].stored;
-                    RowCells { outcome, keys: &keys, axes: &axes, value, packing: Packing::of(stored) }
-                        .set(tx, stored)?;
+                    set_by_index(tx, stored, outcome, value, Packing::of(stored))?;
                 }
             }
             Ok(outcomes.iter().map(|(_, outcome)| outcome.count).max())
