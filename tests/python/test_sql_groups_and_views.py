@@ -130,6 +130,15 @@ def test_delete_by_a_variable_of_one_dimension_drops_its_steps(obs):
     xr.testing.assert_equal(opened(lake, "obs"), data.isel(lat=[1]))
 
 
+def test_delete_by_chance_empties_the_same_few_cells_of_each_variable(path):
+    lake = ndlake.open(path)
+    ndlake.xarray.write(xr.Dataset({name: (("t", "x"), np.ones((10, 200))) for name in "ab"}), lake, "g")
+    lake.sql("DELETE FROM g WHERE random() < 0.1")
+    found = opened(lake, "g")
+    assert found.a.shape == (10, 200) and 1600 < found.a.count() < 1950
+    assert_array_equal(found.a, found.b)
+
+
 def test_a_new_step_needs_its_bounds(path):
     lake = ndlake.open(path)
     with lake.commit() as tx:

@@ -1,5 +1,7 @@
 //! `DELETE`. It drops whole steps from a group, and otherwise empties cells.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::Arc;
 
@@ -113,18 +115,24 @@ impl Delete {
         let dims = self.dims();
         let is_concerned =
             |variable: &&TargetVariable| !variable.is_describing && dims.iter().all(|dim| variable.axes.contains(dim));
+        // Variables with the same axes share one run of the condition, which may give other rows each time.
+        let mut outcomes = BTreeMap::new();
         let mut emptied = Vec::new();
         for variable in self.target.variables.iter().filter(is_concerned) {
             let packing = Packing::Constant(variable.stored.tensor().dtype(), self.empty_cell(variable)?);
-            let rows = self.target.indexed(&self.rows, &variable.axes, vec![lit(true)])?;
-            // Without a variable in it, a query has the rows of the largest.
-            let rows = if variable.axes.len() < self.target.rank { rows.distinct().map_err(lake_error)? } else { rows };
-            emptied.push((variable.stored.clone(), packing, Outcome::of(rows, variable.axes.len()).await?));
+            emptied.push((variable.stored.clone(), variable.axes.clone(), packing));
+            if let Entry::Vacant(unknown) = outcomes.entry(variable.axes.clone()) {
+                let rows = self.target.indexed(&self.rows, &variable.axes, vec![lit(true)])?;
+                // Without a variable in it, a query has the rows of the largest.
+                let rows =
+                    if variable.axes.len() < self.target.rank { rows.distinct().map_err(lake_error)? } else { rows };
+                unknown.insert(Outcome::of(rows, variable.axes.len()).await?);
+            }
         }
         let change = self.target.destination.change(self.to_string(), move |tx| {
             emptied
                 .into_iter()
-                .try_for_each(|(stored, packing, outcome)| set_by_index(tx, &stored, &outcome, 0, packing))
+                .try_for_each(|(stored, axes, packing)| set_by_index(tx, &stored, &outcomes[&axes], 0, packing))
         });
         change.await
     }

@@ -2,6 +2,7 @@
 
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::dataframe::DataFrame;
 use datafusion::logical_expr::Expr;
 use ndlake_compute::Stored;
@@ -86,7 +87,7 @@ impl Target {
                 _ => matches!(expr, Expr::Exists(_) | Expr::SetComparison(_)),
             })
         };
-        let is_plain = datafusion::common::tree_node::TreeNode::exists(expr, has_subquery).is_ok_and(|found| !found);
+        let is_plain = !expr.is_volatile() && expr.exists(has_subquery).is_ok_and(|found| !found);
         let Some(columns) = columns.filter(|_| is_plain) else { return (0..self.rank).collect() };
         let has = |column: &usize, dim| {
             column
