@@ -22,7 +22,7 @@ import ndlake
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, IterableDataset  # noqa: E402
 
-from ndlake.torch import Dataset  # noqa: E402
+from ndlake.torch import Dataset, _cursor  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This DataLoader will create", "ignore:.*set_vital", "ignore:This process .* is multi-threaded"
@@ -367,24 +367,80 @@ def test_a_copy_has_its_own_epoch_and_its_workers_see_that(make, copied, method)
     assert ids(original) == epoch_of(make(), 5)
 
 
-@pytest.mark.parametrize("late_pass", [0, 1])
-def test_a_worker_that_begins_late_leaves_the_next_passes_start_alone(stored, make, late_pass):
-    gate = torch.multiprocessing.get_context("fork").Event()
+def begin_late(stored, late_pass, gate, *, opens_in_next_pass=False):
+    """A dataset and its loader, whose second worker waits at `gate` before it begins a pass that is broken off."""
     passes = count()
 
     class Slow(Dataset):
         def __iter__(self):
-            if next(passes) == late_pass and torch.utils.data.get_worker_info().id == 1:
+            place = (torch.utils.data.get_worker_info().id, next(passes))
+            if place == (1, late_pass):
                 gate.wait()
-            return super().__iter__()
+            batches = super().__iter__()
+            if opens_in_next_pass and place == (0, late_pass + 1):
+                gate.set()
+            return batches
 
     dataset = Slow(stored, ["id"], 8, buffer=4000)
     batches = loader(dataset, 2, persistent=True)
     for _ in range(late_pass + 1):
         next(iter(batches))
+    return dataset, batches
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+@pytest.mark.parametrize("late_pass", [0, 1])
+def test_a_worker_that_begins_late_leaves_the_next_passes_start_alone(stored, make, late_pass, is_overtaken):
+    gate = torch.multiprocessing.get_context("fork").Event()
+    dataset, batches = begin_late(stored, late_pass, gate, opens_in_next_pass=is_overtaken)
+    dataset.set_epoch(1, start=3)
+    if not is_overtaken:
+        gate.set()
+    assert ids(batches) == epoch_of(make(), 1)[3:]
+
+
+@pytest.mark.parametrize("late_pass", [0, 1])
+def test_a_worker_that_begins_late_leaves_the_state_alone(stored, make, late_pass):
+    gate = torch.multiprocessing.get_context("fork").Event()
+    dataset, batches = begin_late(stored, late_pass, gate)
     dataset.set_epoch(1, start=3)
     gate.set()
+    # The second batch of the pass that was broken off comes from the late worker.
+    next(batches._iterator)
+    resumed = make()
+    resumed.load_state_dict(dataset.state_dict())
+    assert ids(resumed) == epoch_of(make(), 1)[3:]
+
+
+def test_a_request_waits_for_a_worker_that_is_half_way_into_a_pass(stored, make, monkeypatch):
+    context = torch.multiprocessing.get_context("fork")
+    is_half_way = context.Event()
+    is_posted = context.Event()
+    offer = _cursor._offer
+
+    def slow_offer(record, worker):
+        if worker is not None and worker.id == 1 and not is_half_way.is_set():
+            is_half_way.set()
+            # The request cannot come while this worker has the board's lock, so the wait runs out.
+            is_posted.wait(1)
+        return offer(record, worker)
+
+    monkeypatch.setattr(_cursor, "_offer", slow_offer)
+    dataset = make()
+    batches = loader(dataset, 2, persistent=True)
+    iter(batches)
+    is_half_way.wait()
+    dataset.set_epoch(1, start=3)
+    is_posted.set()
     assert ids(batches) == epoch_of(make(), 1)[3:]
+
+
+def test_persistent_loaders_with_one_seed_can_take_turns(make):
+    dataset = make()
+    first, second = (loader(dataset, 2, persistent=True, generator=torch.Generator().manual_seed(0)) for _ in "ab")
+    for epoch, batches in enumerate([first, second, first, second, first, first, second]):
+        dataset.set_epoch(epoch, start=3)
+        assert ids(batches) == epoch_of(make(), epoch)[3:]
 
 
 # What is read

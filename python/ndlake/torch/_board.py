@@ -1,10 +1,12 @@
 """Memory and a folder that a dataset shares with the workers of its DataLoaders, and with no one else."""
 
+import fcntl
 import os
 import shutil
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import context, util
 from typing import Any
 
@@ -73,6 +75,19 @@ class Board:
             self._owner = os.getpid()
             self.folder = None
         return self._memory.numpy().view(_RECORD).reshape(())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes from changing the record. The lock is the folder's, so it ends with a killed worker."""
+        with ExitStack() as held:
+            if self.folder is not None:
+                with suppress(OSError):
+                    folder = os.open(self.folder, os.O_RDONLY)
+                    held.callback(os.close, folder)
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                    # Closing is not enough if another thread has forked meanwhile.
+                    held.callback(fcntl.flock, folder, fcntl.LOCK_UN)
+            yield
 
     def publish_group(self) -> None:
         """Tells the workers that have no process group, because they were spawned or are older than it."""

@@ -25,6 +25,14 @@ class Start(NamedTuple):
     batches: int = 0
 
 
+class Begun(NamedTuple):
+    """What a pass learns as it begins."""
+
+    start: Start
+    #: The newest request at the time when the pass began. None in a late worker, whose pass has been broken off.
+    serial: int | None
+
+
 class Running(NamedTuple):
     """The latest pass."""
 
@@ -74,19 +82,18 @@ class Cursor:
         if get_worker_info() is not None:
             self._private = self._record.copy()
         record = self._record
-        record["serial"] += 1
-        record["request"] = start
-        record["epoch"] = epoch
-        record["is_loaded"] = is_loaded
-        record["is_chosen"] = is_chosen
-        self.release()
+        with self.board.locked():
+            record["serial"] += 1
+            record["request"] = start
+            record["epoch"] = epoch
+            record["is_loaded"] = is_loaded
+            record["is_chosen"] = is_chosen
+            _release(record)
 
     def release(self) -> None:
         """Offers the request to the next pass."""
-        record = self._record
-        record["has_begun"] = 0
-        record["running"] = 0
-        record["claim"] = _UNCLAIMED
+        with self.board.locked():
+            _release(self._record)
 
     def _is_waiting(self, kind: str) -> bool:
         return bool(self._record[kind] and self._record["claim"] == _UNCLAIMED)
@@ -95,30 +102,22 @@ class Cursor:
         """Where a pass would begin now."""
         return _offer(self._record, get_worker_info())
 
-    def begin(self, number: int | None) -> Start:
+    def begin(self, number: int | None) -> Begun:
         """Where the pass that now begins does. All its workers get the same answer.
 
         `number` counts a worker's passes. It is None unless each of them is a pass of the DataLoader.
         """
         record = self._record
         worker = get_worker_info()
-        if number is not None and (start := self._start_if_late(worker, number)) is not None:
-            return start
-        start = _offer(record, worker)
-        if record["claim"] == _UNCLAIMED:
-            record["claim"] = _claim(worker)
-        if worker is not None and record["claim"] == _claim(worker):
-            record["has_begun"][worker.id] = 1
-        if number is not None:
-            self._note_begun(worker, number, start)
-        return start
-
-    def _note_begun(self, worker: Any, number: int, start: Start) -> None:
-        own = self._record["began"][worker.id]
-        own["serial"] = self.serial
-        own["start"] = start
-        # Written last, since the others take the rest as valid once they see it.
-        own["pass"] = (_claim(worker), number)
+        with self.board.locked():
+            late_start = None if number is None else self._start_if_late(worker, number)
+            if late_start is None:
+                begun = Begun(_take_offer(record, worker), self.serial)
+            else:
+                begun = Begun(late_start, None)
+            if number is not None:
+                record["began"][worker.id] = ((_claim(worker), number), self.serial, begun.start)
+        return begun
 
     def _start_if_late(self, worker: Any, number: int) -> Start | None:
         """A worker may be so slow to begin a pass that the request for the next is there already."""
@@ -128,12 +127,23 @@ class Cursor:
             inherited = self.board.inherited
             return _offer(inherited, worker) if inherited["serial"] != self.serial else None
         began = self._record["began"][: worker.num_workers]
-        is_in_pass = (began["pass"] == (_claim(worker), number)).all(axis=1)
-        ahead = began[is_in_pass & (began["serial"] != self.serial)]
-        return Start(*ahead["start"][0].tolist()) if len(ahead) and not is_in_pass[worker.id] else None
+        claim = _claim(worker)
+        last_claim, last_number = began[worker.id]["pass"]
+        if last_claim == claim and last_number >= number:
+            # These notes are from another DataLoader that has the same seed.
+            return None
+        others = np.delete(began, worker.id)
+        began_before_request = (others["pass"] == (claim, number)).all(axis=1) & (others["serial"] != self.serial)
+        # No worker is further ahead than that, since the DataLoader waits for all of them before each pass.
+        is_in_next_pass = (others["pass"] == (claim, number + 1)).all(axis=1)
+        ahead = others[began_before_request | is_in_next_pass]
+        return Start(*ahead["start"][0].tolist()) if len(ahead) else None
 
-    def report(self, epoch: int, origin: int, training_stride: int) -> None:
-        self._record["running"] = Running(epoch, origin, training_stride, os.getpid())
+    def report(self, serial: int | None, epoch: int, origin: int, training_stride: int) -> None:
+        """Tells the board of a pass that follows the request `serial`, unless there is a newer request."""
+        with self.board.locked():
+            if serial == self.serial:
+                self._record["running"] = Running(epoch, origin, training_stride, os.getpid())
 
     def load_in_worker(self, batches: int, start: Start, is_over: bool) -> None:
         """Posts one worker's state for `resumed`. The pass that it resumes takes the place of the requested one."""
@@ -166,3 +176,19 @@ def _offer(record: np.ndarray, worker: Any) -> Start:
     if claim == _UNCLAIMED or is_own:
         return Start(*record["request"].tolist())
     return Start(int(record["epoch"]))
+
+
+def _take_offer(record: np.ndarray, worker: Any) -> Start:
+    """The offer to a pass that begins. The first such pass claims the request."""
+    start = _offer(record, worker)
+    if record["claim"] == _UNCLAIMED:
+        record["claim"] = _claim(worker)
+    if worker is not None and record["claim"] == _claim(worker):
+        record["has_begun"][worker.id] = 1
+    return start
+
+
+def _release(record: np.ndarray) -> None:
+    record["has_begun"] = 0
+    record["running"] = 0
+    record["claim"] = _UNCLAIMED

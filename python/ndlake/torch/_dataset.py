@@ -32,8 +32,8 @@ class _Pass:
     """What this process knows of a pass that it has begun."""
 
     number: int
-    #: The request that was the newest when the pass began.
-    serial: int
+    #: The request that was the newest when the pass began. None if this worker began it too late.
+    serial: int | None
     progress: Progress
     #: None while a resumed worker has yet to learn how far the others were.
     steps: Steps | None
@@ -198,10 +198,10 @@ class Dataset(IterableDataset):
         number = 0 if earlier is None else earlier.number + 1
         if self._loaded is None:
             worker = get_worker_info()
-            start = self._cursor.begin(number if worker is not None and worker.dataset is self else None)
+            start, serial = self._cursor.begin(number if worker is not None and worker.dataset is self else None)
             steps = self._steps(start)
-            self._cursor.report(start.epoch, steps.origin, steps.training_stride)
-            self._pass = _Pass(number, self._cursor.serial, _at_origin(start.epoch, steps), steps, os.getpid())
+            self._cursor.report(serial, start.epoch, steps.origin, steps.training_stride)
+            self._pass = _Pass(number, serial, _at_origin(start.epoch, steps), steps, os.getpid())
         else:
             self._pass = _Pass(number, self._cursor.serial, self._loaded, None, os.getpid())
             self._loaded = None
@@ -219,7 +219,7 @@ class Dataset(IterableDataset):
         if steps is None:
             delivered, start = self._cursor.resumed()
             steps = self._steps(start)
-            self._cursor.report(epoch, steps.origin, steps.training_stride)
+            self._cursor.report(current.serial, epoch, steps.origin, steps.training_stride)
         turns = Turns() if worker is None else Turns(worker.id, worker.num_workers, delivered % worker.num_workers)
         order = Order(self._blocks, self._source.seed, epoch)
         exchange = self._exchange(current.number, epoch, steps, turns)
