@@ -174,7 +174,8 @@ impl Axis {
     pub(crate) fn cut(&self, positions: Range<u64>) -> Axis {
         let mut parts: Vec<(u64, Run)> = Vec::new();
         for Placed { run, position, .. } in &self.runs {
-            let (from, to) = (positions.start.max(*position), positions.end.min(position + run.count));
+            let from = positions.start.max(*position);
+            let to = positions.end.min(position + run.count);
             if from < to {
                 parts.push((from, Run { start: run.at(from - position), count: to - from, step: run.step }));
             }

@@ -83,7 +83,8 @@ impl Cells {
 
     /// Cells from one array of little-endian `i64` coordinates for each axis.
     pub fn from_axes(dtype: DType, axes: &[std::borrow::Cow<'_, [u8]>], values: Vec<u8>) -> Result<Self> {
-        let (count, mut all_bits) = (dtype.count(&values), 0);
+        let count = dtype.count(&values);
+        let mut all_bits = 0;
         if axes.iter().any(|axis| axis.len() != 8 * count) {
             fail!(Invalid, "every axis must have a coordinate for each of the {count} values");
         }
@@ -205,7 +206,8 @@ impl Cells {
     /// Adds cells of zeros, or drops the last ones.
     pub fn resize(&mut self, count: usize) {
         self.coords.resize(count * self.rank, 0);
-        let (kept, size) = (count.min(self.len()), self.dtype.size());
+        let kept = count.min(self.len());
+        let size = self.dtype.size();
         let end = self.start(kept);
         self.values.truncate(end);
         self.values.resize(end + (count - kept) * size, 0);
@@ -289,7 +291,8 @@ impl Cells {
 
     /// The index of the first cell from `from` on that fails `before`; the cells must be so partitioned.
     pub fn partition_point(&self, from: usize, before: impl Fn(&[u64]) -> bool) -> usize {
-        let (mut low, mut high) = (from, self.len());
+        let mut low = from;
+        let mut high = self.len();
         while low < high {
             let middle = low + (high - low) / 2;
             if before(self.point(middle)) { low = middle + 1 } else { high = middle }
@@ -315,7 +318,8 @@ impl Cells {
             self.rank,
             #[inline(always)]
             |rank| {
-                let (mut low, mut high) = ([u64::MAX; MAX_RANK], [0; MAX_RANK]);
+                let mut low = [u64::MAX; MAX_RANK];
+                let mut high = [0; MAX_RANK];
                 for point in self.coords.chunks_exact(rank.max(1)) {
                     for axis in 0..rank.min(MAX_RANK) {
                         (low[axis], high[axis]) = (low[axis].min(point[axis]), high[axis].max(point[axis]));
@@ -330,14 +334,16 @@ impl Cells {
 
     /// Visits each coordinate of two sorted lists, in order, with its value on either side.
     pub fn zip_sorted(&self, other: &Cells, mut visit: impl FnMut(&[u64], Option<&[u8]>, Option<&[u8]>)) {
-        let (mut left, mut right) = (self.iter().peekable(), other.iter().peekable());
+        let mut left = self.iter().peekable();
+        let mut right = other.iter().peekable();
         loop {
             let order = match (left.peek(), right.peek()) {
                 (Some(a), Some(b)) => a.0.cmp(b.0),
                 (Some(_), None) => Ordering::Less,
                 _ => Ordering::Greater,
             };
-            let (a, b) = (left.next_if(|_| order.is_le()), right.next_if(|_| order.is_ge()));
+            let a = left.next_if(|_| order.is_le());
+            let b = right.next_if(|_| order.is_ge());
             let Some((point, _)) = a.or(b) else { return };
             visit(point, a.map(|cell| cell.1), b.map(|cell| cell.1));
         }

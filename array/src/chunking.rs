@@ -53,7 +53,8 @@ pub fn slab(chunks: &[u64], spans: &[u64], count: u64) -> Vec<u64> {
 
 /// Cuts `shape` into boxes of at most `cells` cells that follow each other in C order.
 pub fn slabs(shape: &[u64], cells: u64) -> impl Iterator<Item = Region> + use<> {
-    let (extent, shape) = (slab(&vec![1; shape.len()], shape, cells), shape.to_vec());
+    let extent = slab(&vec![1; shape.len()], shape, cells);
+    let shape = shape.to_vec();
     Selection::all(&shape).grid(&extent).map(move |origin| Region::of_chunk(&origin, &extent, &shape))
 }
 

@@ -60,7 +60,8 @@ fn width(dtype: DType) -> usize {
 impl<'a> Array<'a> {
     /// Little-endian cells in C order.
     pub fn new(dtype: DType, shape: &[u64], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
-        let (bytes, size) = (bytes.into(), byte_size(shape, width(dtype))?);
+        let bytes = bytes.into();
+        let size = byte_size(shape, width(dtype))?;
         if dtype.is_text() {
             let starts: Vec<u8> = dtype.starts(&bytes)?.into_iter().flat_map(usize::to_le_bytes).collect();
             if starts.len() != size {
@@ -86,7 +87,8 @@ impl<'a> Array<'a> {
             fail!(Invalid, "{dtype} cells have no fixed size, and so no strides");
         }
         let bytes = bytes.into();
-        let (mut low, mut end) = (offset as i128, offset as i128 + dtype.size() as i128);
+        let mut low = offset as i128;
+        let mut end = offset as i128 + dtype.size() as i128;
         for (&len, &stride) in shape.iter().zip(strides) {
             let reach = i128::from(len.saturating_sub(1)) * i128::from(stride);
             (low, end) = (low.saturating_add(reach.min(0)), end.saturating_add(reach.max(0)));
@@ -156,7 +158,8 @@ impl<'a> Array<'a> {
             self.place_texts(axes.map(|((&from, to), &len)| vec![Lane::along(from, to, len)]).collect(), 0, &mut texts);
             return Ok(texts.concat().into());
         }
-        let (size, cell) = (byte_size(&self.shape, self.dtype.size())?, self.dtype.size());
+        let size = byte_size(&self.shape, self.dtype.size())?;
+        let cell = self.dtype.size();
         let strides = c_strides(&self.shape, cell);
         if !self.big_endian && self.strides == strides && size > 0 {
             match self.bytes {

@@ -38,7 +38,8 @@ impl Lane {
 
     /// This lane with `inner` run at each of its steps, if that is again a lane.
     fn join(self, inner: Lane) -> Option<Lane> {
-        let (from, to) = (self.from + inner.from, self.to + inner.to);
+        let from = self.from + inner.from;
+        let to = self.to + inner.to;
         let adjacent = self.from_step == inner.from_step * inner.count && self.to_step == inner.to_step * inner.count;
         if inner.count == 1 {
             Some(Lane { from, to, ..self })
@@ -52,8 +53,8 @@ impl Lane {
     pub fn copy(self, source: &[u8], target: &mut [u8], size: usize) {
         fn strided<const N: usize>(lane: Lane, source: &[u8], target: &mut [u8]) {
             for index in 0..lane.count {
-                let (from, to) =
-                    ((lane.from + index * lane.from_step) as usize, (lane.to + index * lane.to_step) as usize);
+                let from = (lane.from + index * lane.from_step) as usize;
+                let to = (lane.to + index * lane.to_step) as usize;
                 target[to..to + N].copy_from_slice(&source[from..from + N]);
             }
         }
@@ -126,11 +127,13 @@ pub fn conform(dtype: DType, cells: Vec<u8>, from: &[u64], to: &[u64], fill: &[u
         return cells;
     }
     let size = if dtype.is_text() { 1 } else { dtype.size() };
-    let (from_strides, to_strides) = (c_strides(from, size), c_strides(to, size));
+    let from_strides = c_strides(from, size);
+    let to_strides = c_strides(to, size);
     let axes =
         (0..to.len()).map(|axis| vec![Lane::along(from_strides[axis], to_strides[axis], from[axis].min(to[axis]))]);
     if dtype.is_text() {
-        let (source, mut target) = (Vec::from_iter(dtype.split(&cells)), vec![fill; volume(to) as usize]);
+        let source = Vec::from_iter(dtype.split(&cells));
+        let mut target = vec![fill; volume(to) as usize];
         walk(axes.collect(), 0, 0, &mut |lane| lane.steps().for_each(|(from, to)| target[to] = source[from]));
         return target.concat();
     }

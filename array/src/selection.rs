@@ -118,7 +118,8 @@ impl Selection {
             1 => None,
             _ => fail!(OutOfRange, "a selection can have only one '...'"),
         };
-        let (mut axes, mut result) = (Vec::new(), Vec::new());
+        let mut axes = Vec::new();
+        let mut result = Vec::new();
         for index in indices.iter().chain(implied) {
             let axis = axes.len();
             let single = |&at: &i64| coordinate(at, axis, shape[axis]).map(|at| Run::from(at..at + 1));
@@ -227,7 +228,9 @@ impl Selection {
 
     /// [`Selection::grid`] inside a box that begins on the grid.
     pub fn grid_within(&self, chunks: &[u64], bounds: Region) -> impl Iterator<Item = Vec<u64>> + Send + use<> {
-        let (axes, chunks, lows) = (self.axes.clone(), chunks.to_vec(), bounds.origin.clone());
+        let axes = self.axes.clone();
+        let chunks = chunks.to_vec();
+        let lows = bounds.origin.clone();
         let sizes = chunks.clone();
         let seek = move |axis: usize, low: u64| {
             axes[axis].first_from(low).filter(|&at| at < bounds.end(axis)).map(|at| at - at % sizes[axis])

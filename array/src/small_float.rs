@@ -41,7 +41,8 @@ impl SmallFloat {
 
     /// The value that a code without its sign would have if it were finite.
     fn magnitude(self, code: u32) -> f64 {
-        let (exponent, one) = ((code >> self.mantissa_bits) as i32, 1 << self.mantissa_bits);
+        let exponent = (code >> self.mantissa_bits) as i32;
+        let one = 1 << self.mantissa_bits;
         let (exponent, lead) = if exponent == 0 && self.sign != 0 { (1, 0) } else { (exponent, one) };
         let scale = f64::from_bits(((1023 + exponent - self.bias - self.mantissa_bits as i32) as u64) << 52);
         f64::from(lead + code % one) * scale
@@ -66,7 +67,8 @@ impl SmallFloat {
         });
         let middle = (self.magnitude(below) + self.magnitude(below + 1)) / 2.0;
         let code = below + u32::from(value.abs() > middle || value.abs() == middle && below % 2 == 1);
-        let (is_finite, sign) = (code <= self.largest.into(), if value.is_sign_negative() { self.sign } else { 0 });
+        let is_finite = code <= self.largest.into();
+        let sign = if value.is_sign_negative() { self.sign } else { 0 };
         match self.special {
             Special::NanForNegativeZero if value.is_nan() || !is_finite => self.sign,
             Special::NanForNegativeZero if code == 0 => 0,

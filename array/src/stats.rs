@@ -110,7 +110,8 @@ impl Stats {
             }
             _ => of_doubles(&dtype.to_f64s(cells)),
         };
-        let (mut nans, mut negative_nans) = (0, 0);
+        let mut nans = 0;
+        let mut negative_nans = 0;
         // In the total order NaNs lie beyond both ends, so the ends tell whether there are any.
         if summary.is_some_and(|[low, high, _]| low.to_f64().is_nan() || high.to_f64().is_nan()) {
             let mut values = dtype.to_f64s(cells);

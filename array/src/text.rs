@@ -77,7 +77,8 @@ impl DType {
 
     /// Where each text cell begins. It refuses a partial cell, and a string that is not UTF-8.
     pub(crate) fn starts(self, cells: &[u8]) -> Result<Vec<usize>> {
-        let (mut starts, mut end) = (Vec::new(), 0);
+        let mut starts = Vec::new();
+        let mut end = 0;
         for cell in self.split(cells) {
             if self == DType::String && str::from_utf8(&cell[PREFIX..]).is_err() {
                 fail!(Invalid, "the string \"{}\" is not UTF-8", cell[PREFIX..cell.len().min(80)].escape_ascii());

@@ -148,8 +148,10 @@ impl DType {
             DType::Bytes => self.join_texts(array.as_binary::<i32>().iter().flatten()),
             DType::Bool => Ok(array.as_boolean().values().iter().map(u8::from).collect()),
             DType::Complex64 | DType::Complex128 => {
-                let (part, halves) = (self.component(), array.as_struct());
-                let (re, im) = (part.cells_from_arrow(halves.column(0))?, part.cells_from_arrow(halves.column(1))?);
+                let part = self.component();
+                let halves = array.as_struct();
+                let re = part.cells_from_arrow(halves.column(0))?;
+                let im = part.cells_from_arrow(halves.column(1))?;
                 Ok(re
                     .chunks_exact(part.size())
                     .zip(im.chunks_exact(part.size()))
@@ -158,7 +160,8 @@ impl DType {
                     .collect())
             }
             DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
-                let (factor, ticks) = (arrow_unit(unit).map_or(1, |(_, factor)| factor), self.to_i64s(&raw(8)));
+                let factor = arrow_unit(unit).map_or(1, |(_, factor)| factor);
+                let ticks = self.to_i64s(&raw(8));
                 let tick = |(index, tick): (usize, i64)| match array.is_null(index) {
                     true => Ok(i64::MIN),
                     false if tick % factor == 0 => Ok(tick / factor),

@@ -29,7 +29,9 @@ fn field() -> Vec<u8> {
 }
 
 fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
-    let (folder, cells, mut options) = (tempfile::tempdir()?, field(), WriteOptions::default());
+    let folder = tempfile::tempdir()?;
+    let cells = field();
+    let mut options = WriteOptions::default();
     options.chunks = Some(vec![4, 256, 256]);
     let open = |run: usize| Lake::open(&folder.path().join(run.to_string()).to_string_lossy());
     let write = median(|run| {

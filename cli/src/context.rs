@@ -87,7 +87,8 @@ impl Context {
         let bar = ProgressBar::no_length()
             .with_message(label)
             .with_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
-        let (start, (running, ended)) = (lake.stats().bytes_processed, mpsc::channel::<()>());
+        let start = lake.stats().bytes_processed;
+        let (running, ended) = mpsc::channel::<()>();
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 while ended.recv_timeout(Duration::from_millis(100)) == Err(mpsc::RecvTimeoutError::Timeout) {

@@ -88,7 +88,8 @@ pub fn dense(slice: &Slice, edge: Option<u64>, is_json: bool) -> Result<String> 
         };
         format!("[{}]", items.join(&separator))
     }
-    let (tensor, shape) = (slice.tensor(), slice.shape());
+    let tensor = slice.tensor();
+    let shape = slice.shape();
     let gaps: Vec<Option<u64>> = shape.iter().map(|&len| edge.filter(|edge| len > 2 * edge)).collect();
     let mut axes = slice.selection().axes().to_vec();
     for (position, axis) in slice.selection().result_axes().iter().enumerate() {
@@ -107,10 +108,8 @@ pub fn dense(slice: &Slice, edge: Option<u64>, is_json: bool) -> Result<String> 
     }
     let cells = tensor.read(&ndlake_core::Selection::from_axes(axes))?;
     let texts: Vec<String> = tensor.dtype().split(&cells).map(|cell| value(tensor.dtype(), cell, is_json)).collect();
-    let (width, mut texts) = (
-        if is_json || tensor.dtype().is_text() { 0 } else { texts.iter().map(String::len).max().unwrap_or(0) },
-        texts.iter(),
-    );
+    let width = if is_json || tensor.dtype().is_text() { 0 } else { texts.iter().map(String::len).max().unwrap_or(0) };
+    let mut texts = texts.iter();
     Ok(nest(&shown, &gaps, 0, &mut || format!("{:>width$}", texts.next().map_or("", String::as_str)), is_json))
 }
 
@@ -139,7 +138,8 @@ fn value(dtype: ndlake_core::DType, cell: &[u8], is_json: bool) -> String {
 
 /// Each cell that is set: its coordinates and its value, up to `limit` of them.
 pub fn sparse(slice: &Slice, limit: Option<usize>, is_json: bool) -> Result<()> {
-    let (mut out, mut shown) = (std::io::BufWriter::new(std::io::stdout()), 0);
+    let mut out = std::io::BufWriter::new(std::io::stdout());
+    let mut shown = 0;
     let mut put = |text: String| out.write_all(text.as_bytes()).map_err(output_failure);
     put(if is_json {
         format!("{{\"shape\":{:?},\"dtype\":\"{}\",\"cells\":[", slice.shape(), slice.dtype())

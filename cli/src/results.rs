@@ -114,7 +114,9 @@ async fn write_text(
 ) -> Result<()> {
     // Nothing is printed before the first batch, so that an INSERT has run even if the output is closed.
     let first = rows.try_next().await.map_err(lake_error)?.unwrap_or_else(|| RecordBatch::new_empty(rows.schema()));
-    let (mut held, mut count, mut batch) = (Vec::new(), 0, Some(first));
+    let mut held = Vec::new();
+    let mut count = 0;
+    let mut batch = Some(first);
     let is_plan = rows.schema().fields().first().is_some_and(|field| field.name() == "plan_type");
     let mut json = arrow::json::WriterBuilder::new()
         .with_explicit_nulls(true)
@@ -165,10 +167,8 @@ async fn write_text(
 }
 
 async fn write_parquet(schema: Arc<Schema>, mut rows: SendableRecordBatchStream, path: &Path) -> Result<()> {
-    let (file, properties) = (
-        std::fs::File::create(path).map_err(|error| Error::io(path, &error))?,
-        WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())),
-    );
+    let file = std::fs::File::create(path).map_err(|error| Error::io(path, &error))?;
+    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
     let mut writer = ArrowWriter::try_new(file, schema.clone(), Some(properties.build())).map_err(failed)?;
     while let Some(batch) = rows.try_next().await.map_err(lake_error)? {
         let columns = batch
@@ -207,14 +207,13 @@ async fn write_delta(rows: SendableRecordBatchStream, folder: &Path) -> Result<(
     let column = |field: &Arc<Field>| {
         Field::new(field.name().replace(|c: char| " ,;{}()\n\t=".contains(c), "_"), delta_type(field.data_type()), true)
     };
-    let (schema, io) =
-        (Arc::new(Schema::new(rows.schema().fields().iter().map(column).collect::<Vec<_>>())), |error| {
-            Error::io(folder, &error)
-        });
+    let schema = Arc::new(Schema::new(rows.schema().fields().iter().map(column).collect::<Vec<_>>()));
+    let io = |error| Error::io(folder, &error);
     let delta: deltalake::kernel::StructType = (&*schema).try_into_kernel().map_err(failed)?;
     std::fs::create_dir_all(folder.join("_delta_log")).map_err(io)?;
     write_parquet(schema, rows, &folder.join(FILE)).await?;
-    let (now, size) = (chrono::Utc::now().timestamp_millis(), folder.join(FILE).metadata().map_err(io)?.len());
+    let now = chrono::Utc::now().timestamp_millis();
+    let size = folder.join(FILE).metadata().map_err(io)?.len();
     let actions = [
         serde_json::json!({"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}),
         serde_json::json!({"metaData": deltalake::kernel::new_metadata(&delta, [""; 0], [("", ""); 0]).map_err(failed)?}),
@@ -229,7 +228,8 @@ async fn write_delta(rows: SendableRecordBatchStream, folder: &Path) -> Result<(
 
 /// Gives a repeated column name, as `SELECT *` of a join has, its position as a suffix.
 fn with_distinct_names(rows: SendableRecordBatchStream) -> SendableRecordBatchStream {
-    let (mut taken, mut fields) = (HashSet::new(), Vec::new());
+    let mut taken = HashSet::new();
+    let mut fields = Vec::new();
     for (position, field) in rows.schema().fields().iter().enumerate() {
         let mut name = field.name().clone();
         while !taken.insert(name.clone()) {

@@ -33,10 +33,13 @@ fn runtime() -> Result<&'static tokio::runtime::Runtime> {
 
 /// Runs `helper` on `count` threads of the pool, and `own` on this one, whose interrupt it passes on.
 fn beside(count: usize, helper: impl Fn() + Sync, own: impl FnOnce()) -> Result<()> {
-    let (pool, stop, (running, ended)) = (pool()?, Arc::new(AtomicBool::new(false)), mpsc::channel::<()>());
+    let pool = pool()?;
+    let stop = Arc::new(AtomicBool::new(false));
+    let (running, ended) = mpsc::channel::<()>();
     pool.in_place_scope(|scope| {
         for running in std::iter::repeat_n(running, count) {
-            let (stop, helper) = (stop.clone(), &helper);
+            let stop = stop.clone();
+            let helper = &helper;
             scope.spawn(move |_| {
                 let _running = running;
                 with_interrupt(move || stop.load(Relaxed), helper)

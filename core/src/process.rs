@@ -65,7 +65,8 @@ impl<T> PerProcess<T> {
 
     /// Finding it takes no lock, which a thread of the parent could have held at the fork.
     pub fn slot(&self) -> &OnceLock<T> {
-        let (owner, mut links) = (Process::current(), self);
+        let owner = Process::current();
+        let mut links = self;
         loop {
             let link = links.0.get_or_init(|| Box::new(Link { owner, value: OnceLock::new(), next: Self::new() }));
             if link.owner == owner {

@@ -28,7 +28,8 @@ pub(crate) fn batched<T>(
     let mut items = items.fuse();
     let mut next = move || {
         check_interrupt()?;
-        let (mut batch, mut sum) = (Vec::new(), 0u64);
+        let mut batch = Vec::new();
+        let mut sum = 0u64;
         while sum < limit
             && let Some(item) = items.next().transpose()?
         {
@@ -67,7 +68,8 @@ pub(crate) fn joined<A, B>(
     right: impl Iterator<Item = Result<B>>,
     compare: impl Fn(&A, &B) -> std::cmp::Ordering,
 ) -> impl Iterator<Item = Result<(Option<A>, Option<B>)>> {
-    let (mut left, mut right) = (left.peekable(), right.peekable());
+    let mut left = left.peekable();
+    let mut right = right.peekable();
     std::iter::from_fn(move || {
         let order = match (left.peek(), right.peek()) {
             (None, None) => return None,

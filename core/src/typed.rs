@@ -79,7 +79,8 @@ fn from_json(dtype: DType, value: &Value, cells: &mut Vec<u8>) -> Option<()> {
 
 /// The shape of nested lists and their items, if they are regular.
 fn flatten(value: &Value) -> Option<(Vec<u64>, Vec<&Value>)> {
-    let (mut shape, mut items) = (Vec::new(), vec![value]);
+    let mut shape = Vec::new();
+    let mut items = vec![value];
     while let Some(len) = items.first().and_then(|first| first.as_array()).map(Vec::len) {
         let lists = items.iter().map(|item| item.as_array().filter(|list| list.len() == len));
         items = lists.collect::<Option<Vec<_>>>()?.into_iter().flatten().collect();
@@ -97,7 +98,8 @@ impl TypedAttribute {
 
     /// Reads what [`TypedAttribute::to_json`] gave; `None` unless the dtype holds it exactly.
     pub fn parse(dtype: DType, value: &Value) -> Option<Self> {
-        let ((shape, items), mut cells) = (flatten(value)?, Vec::new());
+        let (shape, items) = flatten(value)?;
+        let mut cells = Vec::new();
         items.into_iter().try_for_each(|item| from_json(dtype, item, &mut cells))?;
         Some(TypedAttribute { dtype, shape, cells })
     }
@@ -131,7 +133,8 @@ impl TypedAttribute {
 
     /// Sets an attribute, with a note of its dtype unless JSON says as much.
     pub fn put(&self, attributes: &mut Attributes, key: &str) {
-        let (value, note) = (self.to_json(), format!("{PREFIX}{key}"));
+        let value = self.to_json();
+        let note = format!("{PREFIX}{key}");
         let is_plain = match self.dtype {
             DType::String => Self::parse(DType::Float64, &value).is_none(),
             DType::Int64 | DType::Float64 | DType::Bool => !value.is_array() && !value.is_string(),

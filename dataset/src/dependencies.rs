@@ -80,7 +80,8 @@ struct Check<'a, 'b> {
 impl Check<'_, '_> {
     fn changed_meaning(&self, name: &str, written: &TensorSpec) -> Option<String> {
         let theirs = self.other.edit(name)?;
-        let (before, after) = (theirs.before.as_ref()?, theirs.after.as_ref()?);
+        let before = theirs.before.as_ref()?;
+        let after = theirs.after.as_ref()?;
         // A merge sees a transposed replacement of a square variable only as other names and other chunks.
         if before.dims != after.dims && !written.dims.is_empty() && written.dims != after.dims {
             return Some("one side changed its dimensions and the other its cells".to_owned());

@@ -67,7 +67,8 @@ fn steps_of_range(labels: &Labels, first: &str, second: &str) -> Result<Vec<usiz
         let step = |text: &str, otherwise| {
             if text.is_empty() { Ok(otherwise) } else { steps_of(labels, text).map(|steps| steps[0]) }
         };
-        let (first, second) = (step(first, 0)?, step(second, labels.values.len().saturating_sub(1))?);
+        let first = step(first, 0)?;
+        let second = step(second, labels.values.len().saturating_sub(1))?;
         return Ok((first.min(second)..labels.values.len().min(first.max(second) + 1)).collect());
     }
     let span = |text: &str| (!text.is_empty()).then(|| labels.parse_span(text)).transpose();

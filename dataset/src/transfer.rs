@@ -95,7 +95,8 @@ fn bring_inherited(tx: &mut Transaction, source: &Snapshot, from: &str, to: &str
 
 /// Copies or renames a tensor, or a group with all that is below it, as `source` has it.
 pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) -> Result<()> {
-    let (from, to) = (request.from.trim_end_matches('/'), request.to.trim_end_matches('/'));
+    let from = request.from.trim_end_matches('/');
+    let to = request.to.trim_end_matches('/');
     let moved = |name: &str| {
         name.strip_prefix(from)
             .filter(|rest| rest.is_empty() || rest.starts_with('/'))

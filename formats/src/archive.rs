@@ -16,10 +16,12 @@ fn members(blob: &Blob, wanted: impl Fn(&[String]) -> bool) -> Result<Vec<(Strin
             "the zip file holds neither .npy arrays nor a Zarr store; a PyTorch checkpoint is a pickle, which is never loaded, so save it as safetensors"
         );
     }
-    let (mut members, mut scratch) = (Vec::new(), Scratch::new()?);
+    let mut members = Vec::new();
+    let mut scratch = Scratch::new()?;
     for index in 0..archive.len() {
         let mut member = archive.by_index(index).map_err(invalid)?;
-        let (name, size) = (member.name().to_owned(), member.size());
+        let name = member.name().to_owned();
+        let size = member.size();
         let content = match member.data_start().filter(|_| member.compression() == zip::CompressionMethod::Stored) {
             Some(start) => std::io::copy(&mut member, &mut std::io::sink())
                 .map_err(crate::blob::read_failure)

@@ -78,7 +78,8 @@ pub(crate) fn open(blob: &Blob, options: &ReadOptions) -> Result<Input> {
         _ => return crate::columns::tensors(reader),
     };
     let shape = schema.metadata().get(SHAPE_KEY).and_then(|shape| serde_json::from_str(shape).ok());
-    let (blob, base) = (blob.clone(), options.index_base.unwrap_or(0));
+    let blob = blob.clone();
+    let base = options.index_base.unwrap_or(0);
     let stream = move |out: &mut Batcher<'_>| {
         guarded(&blob, |blob| {
             batches(blob)?.try_for_each(|batch| {

@@ -36,8 +36,8 @@ fn item(data_type: &DataType) -> Option<&FieldRef> {
 fn unnest(lists: &ArrayRef, item: &FieldRef) -> Result<Option<(ArrayRef, Vec<u64>)>> {
     let lists = cast(lists, &DataType::LargeList(item.clone())).map_err(invalid)?;
     let (lists, has_nulls) = (lists.as_list::<i64>(), lists.null_count() > 0);
-    let (start, lengths) =
-        (lists.offsets()[0] as usize, Vec::from_iter(lists.offsets().lengths().map(|len| len as u64)));
+    let start = lists.offsets()[0] as usize;
+    let lengths = Vec::from_iter(lists.offsets().lengths().map(|len| len as u64));
     Ok((!has_nulls).then(|| (lists.values().slice(start, lengths.iter().sum::<u64>() as usize), lengths)))
 }
 
@@ -64,8 +64,8 @@ fn cells_of(dtype: DType, values: &ArrayRef) -> Result<Option<Vec<u8>>> {
         (_, Kind::Text) => cast(&BinaryArray::from_vec(vec![b""]), &dtype.arrow_type()),
         _ => return Ok(None),
     };
-    let (values, stand_in) =
-        (cast(values, &dtype.arrow_type()).map_err(invalid)?, Scalar::new(stand_in.map_err(invalid)?));
+    let values = cast(values, &dtype.arrow_type()).map_err(invalid)?;
+    let stand_in = Scalar::new(stand_in.map_err(invalid)?);
     let filled = arrow::compute::is_null(&values)
         .and_then(|nulls| arrow::compute::kernels::zip::zip(&nulls, &stand_in, &values));
     dtype.cells_from_arrow(&filled.map_err(invalid)?).map(Some)
@@ -90,8 +90,9 @@ impl Column {
         let levels = Vec::from_iter(std::iter::successors(Some(field), |field| item(field.data_type())));
         let dtype = levels.last().and_then(|leaf| DType::from_arrow(leaf.data_type()));
         let dtype = dtype.ok_or_else(|| format!("unsupported dtype {}", field.data_type()))?;
-        let (values, lengths, nulls) =
-            (Spooled::new(dtype), Spooled::new(DType::Int64), (Spooled::new(DType::Bool), false));
+        let values = Spooled::new(dtype);
+        let lengths = Spooled::new(DType::Int64);
+        let nulls = (Spooled::new(DType::Bool), false);
         Ok(Column { dtype, values, lengths, shape: vec![None; levels.len() - 1], is_ragged: false, nulls })
     }
 
@@ -155,17 +156,20 @@ impl Column {
 }
 
 pub(crate) fn tensors(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
-    let (schema, mut described, mut rows) = (reader.schema(), Vec::new(), 0);
+    let schema = reader.schema();
+    let mut described = Vec::new();
+    let mut rows = 0;
     leaves(
         "",
         schema.fields(),
         &Vec::from_iter(schema.fields().iter().map(|field| new_empty_array(field.data_type()))),
         &mut described,
     );
-    let (mut columns, mut scratch) =
-        (Vec::from_iter(described.iter().map(|leaf| Column::new(&leaf.1))), Scratch::new()?);
+    let mut columns = Vec::from_iter(described.iter().map(|leaf| Column::new(&leaf.1)));
+    let mut scratch = Scratch::new()?;
     for batch in reader {
-        let (batch, mut arrays) = (batch.map_err(invalid)?, Vec::new());
+        let batch = batch.map_err(invalid)?;
+        let mut arrays = Vec::new();
         rows += batch.num_rows() as u64;
         leaves("", schema.fields(), batch.columns(), &mut arrays);
         for (column, (name, _, array)) in columns.iter_mut().zip(arrays) {

@@ -65,7 +65,8 @@ impl<'a> Opener<'a> {
 
     /// Fetches the ends of the next files of a bucket in two round trips. A failure is met again when the file is opened.
     fn fetch_ahead(&mut self, first: usize, files: &Files, key: &str) -> Result<()> {
-        let (location, store) = (self.locations[first], self.store_for(self.locations[first])?);
+        let location = self.locations[first];
+        let store = self.store_for(self.locations[first])?;
         let bucket = location.trim_end_matches('/').strip_suffix(key).unwrap_or(location);
         let is_beside = |other: &str| self.store_for(other).is_ok_and(|own| own.storage == store.storage);
         let next = self.locations[first..]
@@ -228,7 +229,8 @@ fn open_blob(blob: &Blob, location: &str, options: &ReadOptions) -> Result<Input
             fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
         }
         _ if head.trim_ascii_start().starts_with(b"{") => {
-            let (folder, links) = (folder()?, blob.link().is_some());
+            let folder = folder()?;
+            let links = blob.link().is_some();
             safetensors::open_index(blob, |shard| {
                 Blob::stamped(&folder, shard, folder.stamp(shard)?, links, Vec::new())
             })

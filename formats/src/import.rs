@@ -104,7 +104,8 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
     }
     // No shell expands a pattern in a URL, or one that a program gives.
     let expanded = files.iter().map(|file| {
-        let (file, given) = (file.as_ref(), &options.read.store);
+        let file = file.as_ref();
+        let given = &options.read.store;
         pattern::matches(file, &if options.link { given.for_links(tx.lake().location(), file)? } else { given.clone() })
     });
     let matches = expanded.collect::<Result<Vec<_>>>()?;
@@ -128,7 +129,8 @@ pub fn import(tx: &mut Transaction, files: &[impl AsRef<str>], options: &ImportO
 }
 
 fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) -> Result<ImportReport> {
-    let (mut report, mut groups) = (ImportReport::default(), BTreeMap::<String, Attributes>::new());
+    let mut report = ImportReport::default();
+    let mut groups = BTreeMap::<String, Attributes>::new();
     let prefix = options.prefix.trim_matches('/');
     let is_combined = options.combine != Combine::Separate;
     // Only combined files make a tensor that has the prefix as its name.

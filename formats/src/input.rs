@@ -166,7 +166,8 @@ impl InputTensor {
 
     /// The user's options on top of the file's, but only the file's attributes. The file's layout applies only to a new tensor.
     pub(crate) fn options_with(&self, user: &WriteOptions, is_new: bool) -> WriteOptions {
-        let (mut options, own) = (user.clone(), self.options.clone());
+        let mut options = user.clone();
+        let own = self.options.clone();
         if is_new && user.layout == LayoutChoice::Auto && user.chunks.is_none() && user.axis_order.is_none() {
             (options.layout, options.chunks) = (own.layout, own.chunks);
         }

@@ -62,7 +62,8 @@ impl InputTensor {
     /// Readies it to be linked, unless it is better copied. Says false if it should be linked and cannot be.
     pub(crate) fn for_linking(mut self, is_wanted: bool) -> Result<(Self, bool)> {
         let Source::Dense(source) = self.source() else { return Ok((self, false)) };
-        let (shape, cell) = (source.shape(), source.dtype().size() as u64);
+        let shape = source.shape();
+        let cell = source.dtype().size() as u64;
         // A model's small files go with its lake.
         let is_needed = self.options.attributes.as_ref().is_some_and(crate::model::is_file);
         let is_wanted = is_wanted && !is_needed && Region::whole(shape).volume().saturating_mul(cell) >= TINY_TENSOR;

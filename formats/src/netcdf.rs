@@ -82,7 +82,8 @@ pub(crate) fn add_variables(variables: Vec<Variable>, input: &mut Input) -> Resu
             .filter(|fill| fill.shape.is_empty() && fill.dtype == source.dtype());
         let mut tensor = if is_characters {
             let dimension = dims.pop_if(|last| !shared.contains(last)).zip(source.shape().last().copied());
-            let (len, shape) = (dimension.as_ref().map_or(1, |dim| dim.1), [source.shape(), &[1]].concat());
+            let len = dimension.as_ref().map_or(1, |dim| dim.1);
+            let shape = [source.shape(), &[1]].concat();
             let items: ItemBytes = if dimension.is_some() { source.into() } else { Arc::new(Single(source, shape)) };
             Characters { dimension }.put(&mut attributes);
             InputTensor::dense(
@@ -176,8 +177,9 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
             _ => NcFormat::Cdf5,
         },
     )?;
-    let (stride, mut input, mut variables) =
-        (compute_record_stride(&header.variables).map_err(invalid)?, Input::default(), Vec::new());
+    let stride = compute_record_stride(&header.variables).map_err(invalid)?;
+    let mut input = Input::default();
+    let mut variables = Vec::new();
     // A file that was streamed has as many records as fit.
     let first =
         header.variables.iter().filter(|variable| variable.is_record_var).map(|variable| variable.data_offset).min();
@@ -191,7 +193,8 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
     for variable in &header.variables {
         let (dims, mut shape): (_, Vec<u64>) =
             variable.dimensions.iter().map(|dim| (dim.name.clone(), dim.size)).unzip();
-        let (dtype, start) = (dtype_of(&variable.dtype)?, variable.data_offset);
+        let dtype = dtype_of(&variable.dtype)?;
+        let start = variable.data_offset;
         let mut array = if variable.is_record_var {
             shape[0] = records;
             RawArray::in_records(blob, start, stride, dtype, shape)?

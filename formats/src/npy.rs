@@ -14,7 +14,10 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// The Python literal under `key` in the header's dictionary.
 fn literal<'a>(header: &'a str, key: &str) -> Option<&'a str> {
-    let (mut depth, mut quote, mut start, mut current) = (0, None, 0, "");
+    let mut depth = 0;
+    let mut quote = None;
+    let mut start = 0;
+    let mut current = "";
     for (at, c) in header.char_indices() {
         match (quote, c) {
             (Some(open), _) => quote = Some(open).filter(|&open| open != c),
@@ -106,8 +109,8 @@ impl Header {
         let shape = order.iter().map(|&axis| self.shape[axis]).chain([size]).collect();
         let items: ItemBytes = Arc::new(RawArray::new(blob, self.end, DType::UInt8, shape)?);
         for member in members {
-            let (name, inner) =
-                (join(name.unwrap_or_default(), &member.path), order.len()..order.len() + member.inner.len());
+            let name = join(name.unwrap_or_default(), &member.path);
+            let inner = order.len()..order.len() + member.inner.len();
             let field =
                 Reordered::new(Box::new(Field::new(&items, member)), order.iter().copied().chain(inner).collect())?;
             input.tensors.push(InputTensor::dense(Some(name).filter(|name| !name.is_empty()), field)?);
@@ -118,7 +121,8 @@ impl Header {
 
 /// A Python literal of lists, tuples, whole numbers and quoted text.
 fn as_json(literal: &str) -> Option<serde_json::Value> {
-    let (mut json, mut rest) = (String::new(), literal);
+    let mut json = String::new();
+    let mut rest = literal;
     while let Some(c) = rest.chars().next() {
         rest = &rest[c.len_utf8()..];
         match c {

@@ -17,7 +17,8 @@ pub(crate) fn mask_attributes() -> Attributes {
 
 /// Before a file is written. Returns the tensors whose stored masks the file will not add to.
 pub(crate) fn prepare(tx: &mut Transaction, tensors: &[(String, &InputTensor)], joins: bool) -> Result<Vec<String>> {
-    let (is_mask, mut unmarked) = (|attributes: &Attributes| attributes.contains_key(NOTE), Vec::new());
+    let is_mask = |attributes: &Attributes| attributes.contains_key(NOTE);
+    let mut unmarked = Vec::new();
     for (name, _) in tensors.iter().filter(|(_, tensor)| tensor.source().dtype().is_text()) {
         let mask = mask_of(name);
         let comes =

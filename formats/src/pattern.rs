@@ -20,7 +20,8 @@ fn on_disk(path: &Path) -> Result<BTreeSet<String>> {
         return Ok([path.to_string_lossy().into_owned()].into());
     }
     // By itself, a last `**` matches only folders.
-    let (is_all, below) = (path.ends_with("**"), path.join("*"));
+    let is_all = path.ends_with("**");
+    let below = path.join("*");
     let found = glob::glob_with(&if is_all { &below } else { path }.to_string_lossy(), AS_A_SHELL).map_err(invalid)?;
     found
         .filter(|path| !(is_all && path.as_ref().is_ok_and(|path| path.is_dir())))

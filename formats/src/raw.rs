@@ -74,10 +74,13 @@ impl RawArray {
         if region.volume() == 0 || outer.volume() == 1 {
             return Ok(if region.volume() == 0 { Vec::new() } else { self.blob.read(start_of(0), run)?.into() });
         }
-        let (mut cells, mut next) = (Vec::with_capacity((region.volume() * size) as usize), 0);
+        let mut cells = Vec::with_capacity((region.volume() * size) as usize);
+        let mut next = 0;
         while next < outer.volume() {
             // Each window, and the runs in it.
-            let (mut windows, mut runs, mut bytes) = (Vec::<Range<u64>>::new(), Vec::<Range<u64>>::new(), 0);
+            let mut windows = Vec::<Range<u64>>::new();
+            let mut runs = Vec::<Range<u64>>::new();
+            let mut bytes = 0;
             while next < outer.volume() && bytes < BYTES_AT_ONCE {
                 let start = start_of(next);
                 match (windows.last_mut(), runs.last_mut()) {

@@ -42,7 +42,8 @@ impl Stored {
 
     /// From NumPy's code, such as `<f4` or `|S8`.
     fn parse(code: &str) -> Option<Stored> {
-        let (big_endian, bare) = (code.starts_with('>'), code.trim_start_matches(['<', '>', '|', '=']));
+        let big_endian = code.starts_with('>');
+        let bare = code.trim_start_matches(['<', '>', '|', '=']);
         let len = bare.get(1..).and_then(|digits| digits.parse::<u32>().ok()).map(|len| len as usize);
         match (bare.chars().next()?, len) {
             ('S' | 'a', Some(len)) => Some(Stored::Padded(DType::Bytes, len)),
@@ -67,7 +68,8 @@ impl Stored {
                 .dtype()
                 .join_texts(each.map(|item| &item[..item.iter().rposition(is_content).map_or(0, |last| last + 1)]));
         };
-        let (code, mut cells) = (if big_endian { u32::from_be_bytes } else { u32::from_le_bytes }, Vec::new());
+        let code = if big_endian { u32::from_be_bytes } else { u32::from_le_bytes };
+        let mut cells = Vec::new();
         for item in each {
             let Some(text) =
                 item.as_chunks().0.iter().map(|&bytes| char::from_u32(code(bytes))).collect::<Option<String>>()
@@ -103,10 +105,12 @@ impl Member {
         let Value::Array(fields) = descr else {
             return Stored::parse(descr.as_str()?).map(|stored| (stored.size() as u64, vec![Member::whole(stored)]));
         };
-        let (mut end, mut members) = (0u64, Vec::new());
+        let mut end = 0u64;
+        let mut members = Vec::new();
         for field in fields {
             // A field with a title has that and its name. One without a name is padding.
-            let (name, (size, own)) = (field[0].as_str().or(field[0][1].as_str())?, Member::parse(&field[1])?);
+            let name = field[0].as_str().or(field[0][1].as_str())?;
+            let (size, own) = Member::parse(&field[1])?;
             let shape: Vec<u64> =
                 field.get(2).map_or(Some(Vec::new()), |shape| serde_json::from_value(shape.clone()).ok())?;
             if !shape.is_empty() && own.len() != 1 {
@@ -167,7 +171,8 @@ impl DenseSource for Field {
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         let Member { offset, inner, stored, .. } = &self.member;
-        let (rank, each) = (self.shape.len() - inner.len(), Region::whole(inner).volume());
+        let rank = self.shape.len() - inner.len();
+        let each = Region::whole(inner).volume();
         let bytes = Region {
             origin: [&region.origin[..rank], &[*offset]].concat(),
             extent: [&region.extent[..rank], &[each * stored.size() as u64]].concat(),

@@ -52,7 +52,8 @@ impl DenseSource for Nibbles {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let (last, mut pairs) = (self.shape.len() - 1, region.clone());
+        let last = self.shape.len() - 1;
+        let mut pairs = region.clone();
         (pairs.origin[last], pairs.extent[last]) =
             (region.origin[last] / 2, region.end(last).div_ceil(2) - region.origin[last] / 2);
         let cells = self.bytes.read(&pairs)?.into_bytes()?.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect();
@@ -69,13 +70,14 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
     }
     let metadata: Metadata = serde_json::from_slice(&blob.read(8, len)?)
         .map_err(|error| invalid(format_args!("the safetensors header is malformed: {error}")))?;
-    let (data, mut input) = (blob.part(8 + len, metadata.data_len() as u64)?, Input::default());
+    let data = blob.part(8 + len, metadata.data_len() as u64)?;
+    let mut input = Input::default();
     for name in metadata.offset_keys() {
         let Some(info) = metadata.info(&name) else { continue };
         match DTYPES.iter().find(|pair| pair.0 == info.dtype) {
             Some(&(_, dtype)) => {
-                let (start, shape) =
-                    (info.data_offsets.0 as u64, Vec::from_iter(info.shape.iter().map(|&len| len as u64)));
+                let start = info.data_offsets.0 as u64;
+                let shape = Vec::from_iter(info.shape.iter().map(|&len| len as u64));
                 let mut halved = shape.clone();
                 input.tensors.push(match halved.last_mut() {
                     Some(len) if dtype == DType::Float4E2M1Fn && len.is_multiple_of(2) => {

@@ -68,11 +68,14 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
     let shape: Vec<u64> = (0..lengths.shape()[0].min(64)).map(|_| items.index()).collect::<Result<_>>()?;
     let data =
         array("data", [("bsr", 3), ("dia", 2)].iter().find(|known| known.0 == format).map_or(1, |known| known.1))?;
-    let (dtype, rank, bounds) = (data.dtype(), shape.len(), shape.clone());
+    let dtype = data.dtype();
+    let rank = shape.len();
+    let bounds = shape.clone();
     type Stream = Box<dyn Fn(&mut Batcher<'_>) -> Result<()> + Sync>;
     let stream: Stream = match (format.as_str(), rank) {
         ("coo", 2) if member("row").is_some() => {
-            let (rows, columns) = (array("row", 1)?, array("col", 1)?);
+            let rows = array("row", 1)?;
+            let columns = array("col", 1)?;
             Box::new(move |out| coordinates(vec![Items::new(&rows), Items::new(&columns)], &data, out))
         }
         ("coo", 1..) => match array("coords", 2)? {
@@ -82,7 +85,9 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
             _ => fail!(Invalid, "the sparse array's coordinates do not match its rank"),
         },
         ("csr", 1) | ("csr" | "csc" | "bsr", 2) => {
-            let (pointers, indices, by_column) = (array("indptr", 1)?, array("indices", 1)?, format == "csc");
+            let pointers = array("indptr", 1)?;
+            let indices = array("indices", 1)?;
+            let by_column = format == "csc";
             Box::new(move |out| {
                 compressed(&pointers, &indices, &data, &mut |[row, column], value| {
                     out.push(&if by_column { [column, row] } else { [row, column] }[2 - rank..], value)
@@ -99,7 +104,8 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
 }
 
 fn coordinates(mut axes: Vec<Items<'_>>, data: &dyn DenseSource, out: &mut Batcher<'_>) -> Result<()> {
-    let (mut values, mut point) = (Items::new(data), vec![0; axes.len()]);
+    let mut values = Items::new(data);
+    let mut point = vec![0; axes.len()];
     if axes.iter().any(|axis| axis.array.shape().last() != data.shape().last()) {
         fail!(Invalid, "the arrays of the sparse matrix differ in length");
     }
@@ -120,7 +126,9 @@ pub(crate) fn compressed(
     visit: Visit<'_>,
 ) -> Result<()> {
     let [height, width] = [1, 2].map(|axis| data.shape().get(axis).copied().unwrap_or(1));
-    let (mut ends, mut indices, mut values) = (Items::new(pointers), Items::new(indices), Items::new(data));
+    let mut ends = Items::new(pointers);
+    let mut indices = Items::new(indices);
+    let mut values = Items::new(data);
     let mut start = 0;
     for pointer in 0..pointers.shape()[0] {
         let end = ends.index()?;
@@ -128,7 +136,8 @@ pub(crate) fn compressed(
             fail!(Invalid, "the sparse matrix's indptr does not ascend from 0");
         }
         for _ in start..end {
-            let (top, left) = ((pointer - 1).saturating_mul(height), indices.index()?.saturating_mul(width));
+            let top = (pointer - 1).saturating_mul(height);
+            let left = indices.index()?.saturating_mul(width);
             (0..height.saturating_mul(width)).try_for_each(|cell| {
                 visit([top.saturating_add(cell / width), left.saturating_add(cell % width)], values.cell()?)
             })?;
@@ -139,11 +148,13 @@ pub(crate) fn compressed(
 }
 
 fn diagonals(offsets: &dyn DenseSource, data: &dyn DenseSource, shape: &[u64], out: &mut Batcher<'_>) -> Result<()> {
-    let (mut items, mut values) = (Items::new(offsets), Items::new(data));
+    let mut items = Items::new(offsets);
+    let mut values = Items::new(data);
     for _ in 0..offsets.shape()[0] {
         let offset = items.integer()?;
         for column in 0..data.shape()[1] {
-            let (row, value) = (column.checked_add_signed(offset.saturating_neg()), values.cell()?);
+            let row = column.checked_add_signed(offset.saturating_neg());
+            let value = values.cell()?;
             row.filter(|&row| row < shape[0] && column < shape[1])
                 .map_or(Ok(()), |row| out.push(&[row, column], value))?;
         }

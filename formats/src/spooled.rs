@@ -53,7 +53,9 @@ impl DenseSource for Spooled {
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         let row = Region::whole(&self.shape[1..]).volume();
-        let (first, end, mut cells) = (region.origin[0] * row, region.end(0) * row, Vec::new());
+        let first = region.origin[0] * row;
+        let end = region.end(0) * row;
+        let mut cells = Vec::new();
         let skipped = self.pieces.partition_point(|piece| piece.0 <= first);
         let mut at = skipped.checked_sub(1).map_or(0, |last| self.pieces[last].0);
         for (piece_end, blob) in &self.pieces[skipped..] {
@@ -76,7 +78,8 @@ pub(crate) fn ragged(
     values: Box<dyn DenseSource>,
     dims: Option<Vec<String>>,
 ) -> Result<[InputTensor; 2]> {
-    let (rank, rows) = (values.shape().len(), dims.iter().flatten().next().map_or("d0", String::as_str));
+    let rank = values.shape().len();
+    let rows = dims.iter().flatten().next().map_or("d0", String::as_str);
     let mut values = InputTensor::boxed(Some(join(name, "values")), values)?;
     values.options.dims =
         Some([ragged_dimension(rows)].into_iter().chain((1..rank).map(|axis| format!("d{axis}"))).collect());

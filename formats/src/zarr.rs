@@ -87,7 +87,8 @@ fn document(store: &Keys, node: &str, file: &str) -> Result<(Value, bool)> {
 }
 
 fn quote_non_finite(mut json: &[u8]) -> Vec<u8> {
-    let (mut out, mut in_text) = (Vec::with_capacity(json.len()), false);
+    let mut out = Vec::with_capacity(json.len());
+    let mut in_text = false;
     while let Some(&byte) = json.first() {
         let word = NOT_FINITE.into_iter().find(|word| !in_text && json.starts_with(word.as_bytes()));
         let len = word.map_or(if byte == b'\\' { json.len().min(2) } else { 1 }, str::len);
@@ -149,7 +150,8 @@ impl DenseSource for ZarrArray {
                 (low, region.end(axis).next_multiple_of(unit(axis)) - low)
             })
             .unzip();
-        let (around, rank) = (Region { origin, extent }, self.unit.len());
+        let around = Region { origin, extent };
+        let rank = self.unit.len();
         let subset = ArraySubset::new_with_start_shape(around.origin[..rank].to_vec(), around.extent[..rank].to_vec())
             .map_err(invalid)?;
         let bytes: ArrayBytes<'static> =
@@ -200,7 +202,8 @@ fn tensors(
     mut attributes: Attributes,
     items: Items,
 ) -> Result<Input> {
-    let (has_fill, names) = (!metadata["fill_value"].is_null(), attributes.remove("_ARRAY_DIMENSIONS"));
+    let has_fill = !metadata["fill_value"].is_null();
+    let names = attributes.remove("_ARRAY_DIMENSIONS");
     let dims = dimension_names(names.as_ref().unwrap_or(&metadata["dimension_names"]));
     // Those that our exports give to axes without a name.
     let short = node.rsplit('/').next().unwrap_or(node);
@@ -309,7 +312,8 @@ fn fields(
         input.is_records = node.is_empty();
     }
     for member in members {
-        let (name, dims) = (join(node, &member.path), dims.clone().filter(|_| member.inner.is_empty()));
+        let name = join(node, &member.path);
+        let dims = dims.clone().filter(|_| member.inner.is_empty());
         let mut tensor = InputTensor::dense(Some(name).filter(|name| !name.is_empty()), Field::new(&items, member))?;
         (tensor.options.dims, tensor.options.attributes) = (dims, Some(attributes.clone()));
         input.tensors.push(tensor);
@@ -332,7 +336,8 @@ pub(crate) fn open(mut keys: Keys) -> Result<Input> {
     {
         keys.enter(top);
     }
-    let (store, mut input) = (Arc::new(keys), Input::default());
+    let store = Arc::new(keys);
+    let mut input = Input::default();
     for key in store.below("").map(|(key, _)| key).filter(|key| is_metadata(key)) {
         let links = store.get(key)?.is_some_and(|blob| blob.link().is_some());
         let (node, file) = key.rsplit_once('/').unwrap_or(("", key));

@@ -33,7 +33,8 @@ pub(crate) fn codecs(metadata: &Value) -> Vec<Value> {
 
 /// NumPy's `descr` for a data type of version 3.
 fn descr(kind: &Value, order: char) -> Option<Value> {
-    let (name, settings) = (kind.as_str().or(kind["name"].as_str())?, &kind["configuration"]);
+    let name = kind.as_str().or(kind["name"].as_str())?;
+    let settings = &kind["configuration"];
     let len = settings["length_bytes"].as_u64();
     Some(match name {
         "fixed_length_utf32" => format!("{order}U{}", len? / 4).into(),
@@ -53,7 +54,8 @@ fn descr(kind: &Value, order: char) -> Option<Value> {
 }
 
 fn number(kind: &Value) -> Option<DType> {
-    let (name, time) = (kind.as_str().or(kind["name"].as_str())?, &kind["configuration"]);
+    let name = kind.as_str().or(kind["name"].as_str())?;
+    let time = &kind["configuration"];
     match name.strip_prefix("numpy.") {
         Some(name) => {
             format!("{name}[{}{}]", time["scale_factor"], time["unit"].as_str()?.replace('μ', "u")).parse().ok()
@@ -64,7 +66,8 @@ fn number(kind: &Value) -> Option<DType> {
 
 impl Items {
     pub fn of(metadata: &Value) -> Option<Items> {
-        let (codecs, plain) = (codecs(metadata), number(&metadata["data_type"]));
+        let codecs = codecs(metadata);
+        let plain = number(&metadata["data_type"]);
         let order = if metadata["codecs"].to_string().contains("\"big\"") { '>' } else { '<' };
         match plain.or_else(|| crate::type_code::parse_descr(metadata["dtype"].as_str()?)) {
             Some(dtype) => Some(if dtype.is_text() { Items::Texts(dtype) } else { Items::Numbers(dtype) }),
@@ -250,7 +253,9 @@ pub(crate) fn has_misread_codec(metadata: &Value) -> bool {
 /// Takes the last codecs out of `metadata`, as far back as we can undo them, in the order of writing.
 /// Version 3 without numcodecs stays as it is, since zarrs reads parts of its chunks.
 pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
-    let (mut rest, mut filters, is_version_3) = (codecs(metadata), Vec::new(), metadata["codecs"].is_array());
+    let mut rest = codecs(metadata);
+    let mut filters = Vec::new();
+    let is_version_3 = metadata["codecs"].is_array();
     if is_version_3 && !metadata["codecs"].to_string().contains("numcodecs.") {
         return filters;
     }

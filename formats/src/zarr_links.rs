@@ -65,7 +65,8 @@ fn lengths(shape: &Value) -> Option<Vec<u64>> {
 
 impl Sharding {
     fn of(settings: &Value, shard: &[u64]) -> Option<Self> {
-        let (inner, index) = (lengths(&settings["chunk_shape"])?, settings["index_codecs"].as_array()?);
+        let inner = lengths(&settings["chunk_shape"])?;
+        let index = settings["index_codecs"].as_array()?;
         let index_has_checksum = match Vec::from_iter(index.iter().map(codec_name))[..] {
             _ if settings["index_codecs"].to_string().contains("\"big\"") => return None,
             ["bytes"] => false,
@@ -73,7 +74,8 @@ impl Sharding {
             _ => return None,
         };
         let divides = inner.len() == shard.len() && shard.iter().zip(&inner).all(|(outer, inner)| outer % inner == 0);
-        let (index_is_first, indexes) = (settings["index_location"] == "start", Mutex::new(LruCache::new(64)));
+        let index_is_first = settings["index_location"] == "start";
+        let indexes = Mutex::new(LruCache::new(64));
         divides.then_some(Sharding { inner, index_is_first, index_has_checksum, indexes })
     }
 
@@ -86,7 +88,8 @@ impl Sharding {
         let number = (0..counts.len())
             .fold(0, |number, axis| number * counts[axis] + (origin[axis] - shard.origin[axis]) / self.inner[axis]);
         let word = |at: u64| u64::from_le_bytes(index.as_chunks().0[at as usize]);
-        let (offset, length) = (word(2 * number), word(2 * number + 1));
+        let offset = word(2 * number);
+        let length = word(2 * number + 1);
         (offset != u64::MAX).then(|| blob.part(offset, length)).transpose()
     }
 
@@ -126,7 +129,8 @@ impl Layout {
         fill: &[u8],
         find: impl Fn(&[u64]) -> Result<Option<Blob>>,
     ) -> Result<Option<Vec<Piece>>> {
-        let (Coding { order, big_endian, filters }, mut pieces) = (&self.coding, Vec::new());
+        let Coding { order, big_endian, filters } = &self.coding;
+        let mut pieces = Vec::new();
         let inner = self.sharding.as_ref().map_or(&self.chunks, |sharding| &sharding.inner);
         let back = Vec::from_iter((0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis)));
         for origin in Selection::of_region(region).grid(inner) {

@@ -36,7 +36,8 @@ pub fn raise(py: Python<'_>, error: Error) -> PyErr {
 /// Runs `work` with the GIL released, taking it briefly now and then to run signal handlers.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let (result, signal) = py.detach(|| {
-        let (signal, checked) = (Rc::new(RefCell::new(None)), Cell::new(Instant::now()));
+        let signal = Rc::new(RefCell::new(None));
+        let checked = Cell::new(Instant::now());
         let raised = signal.clone();
         let stop = move || {
             if raised.borrow().is_none() && checked.get().elapsed() > SIGNAL_INTERVAL {

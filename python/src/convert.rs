@@ -95,10 +95,8 @@ impl Borrowed {
             return Array::new(dtype, &shape, Vec::new());
         }
         let reaches = || shape.iter().zip(&strides).map(|(&len, stride)| (len as i64 - 1) * stride);
-        let (below, above) = (
-            -reaches().filter(|&reach| reach < 0).sum::<i64>() as usize,
-            reaches().filter(|&reach| reach > 0).sum::<i64>() as usize,
-        );
+        let below = -reaches().filter(|&reach| reach < 0).sum::<i64>() as usize;
+        let above = reaches().filter(|&reach| reach > 0).sum::<i64>() as usize;
         // SAFETY: the exporter keeps the memory from its lowest cell to its highest alive while we
         // hold the buffer. As with NumPy's own calls, other threads must not write to it meanwhile.
         let bytes = unsafe {

@@ -99,7 +99,9 @@ impl Query {
     }
 
     fn planned(&self) -> impl Future<Output = Result<DataFrame>> + use<> {
-        let (session, text, parameters) = (self.session.clone(), self.text.clone(), self.parameters.clone());
+        let session = self.session.clone();
+        let text = self.text.clone();
+        let parameters = self.parameters.clone();
         async move { session.sql_with(&text, &parameters).await.map_err(lake_error) }
     }
 
@@ -129,13 +131,15 @@ impl Query {
 
     /// Its first item has no rows, and gives the schema.
     fn batches(&self) -> Batches {
-        let ((sender, receiver), is_dropped, planned) =
-            (mpsc::sync_channel(2), Arc::new(AtomicBool::new(false)), self.planned());
+        let (sender, receiver) = mpsc::sync_channel(2);
+        let is_dropped = Arc::new(AtomicBool::new(false));
+        let planned = self.planned();
         let endings = sender.clone();
         let must_stop = is_dropped.clone();
         let rows = async move {
             let mut stream = planned.await?.execute_stream().await.map_err(lake_error)?;
-            let (schema, mut batches) = (stream.schema(), Vec::new());
+            let schema = stream.schema();
+            let mut batches = Vec::new();
             while tokio::task::block_in_place(|| sender.send(Ok(Some(QueryResult(schema.clone(), batches))))).is_ok()
                 && let Some(batch) = stream.try_next().await.map_err(lake_error)?
             {

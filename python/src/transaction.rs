@@ -177,7 +177,8 @@ impl Transaction {
     fn basics(&self, py: Python<'_>, name: &str) -> PyResult<Basics> {
         self.with(py, |tx| {
             let spec = tx.spec(name)?;
-            let (dims, chunks) = (spec.dim_names(), spec.layout.chunks().map(<[u64]>::to_vec));
+            let dims = spec.dim_names();
+            let chunks = spec.layout.chunks().map(<[u64]>::to_vec);
             Ok((spec.dtype.to_string(), spec.shape, spec.fill, dims, !spec.dims.is_empty(), spec.layout.name(), chunks))
         })
     }
@@ -200,7 +201,8 @@ impl Transaction {
 
     fn write_dense(&self, py: Python<'_>, tensors: Vec<(String, Data, Storing)>) -> PyResult<()> {
         self.with(py, |tx| {
-            let (mut held, mut options) = (Vec::new(), Vec::new());
+            let mut held = Vec::new();
+            let mut options = Vec::new();
             for (name, data, storing) in tensors {
                 held.push((name, data));
                 options.push(storing.options()?);

@@ -10,7 +10,8 @@ use crate::convert::{Borrowed, Data, attributes};
 /// The cells of a list of `str`, or else of `bytes`.
 #[pyfunction]
 pub fn join_texts(py: Python<'_>, items: Bound<'_, PyList>, is_string: bool) -> PyResult<Vec<u8>> {
-    let (dtype, mut cells) = (if is_string { DType::String } else { DType::Bytes }, Vec::new());
+    let dtype = if is_string { DType::String } else { DType::Bytes };
+    let mut cells = Vec::new();
     for item in items {
         let text = match is_string {
             true => item.cast::<PyString>().ok().and_then(|text| text.to_str().ok()).map(str::as_bytes),
@@ -42,8 +43,10 @@ pub fn split_texts<'py>(py: Python<'py>, cells: Borrowed, is_string: bool) -> Py
 /// The JSON of attributes that have just this one.
 #[pyfunction]
 pub fn typed_attribute(py: Python<'_>, key: &str, data: Data) -> PyResult<String> {
-    let (array, mut all) = (data.array().map_err(|error| raise(py, error))?, Attributes::new());
-    let (dtype, shape) = (array.dtype(), array.shape().to_vec());
+    let array = data.array().map_err(|error| raise(py, error))?;
+    let mut all = Attributes::new();
+    let dtype = array.dtype();
+    let shape = array.shape().to_vec();
     let cells = array.into_bytes().map_err(|error| raise(py, error))?.into_owned();
     TypedAttribute { dtype, shape, cells }.put(&mut all, key);
     Ok(serde_json::Value::Object(all).to_string())

@@ -14,7 +14,8 @@ pub fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> 
     let name = ["a", "g/b", "g/c"][random.usize(..3)];
     let choice = random.u8(..24);
     let Some(model) = tensors.get_mut(name).filter(|_| choice > 0) else {
-        let (dtype, shape) = (random.choice(dtypes()).unwrap(), random_shape(random));
+        let dtype = random.choice(dtypes()).unwrap();
+        let shape = random_shape(random);
         let model = Model::random(random, dtype, shape);
         let mut options = model.random_options(random);
         if random.bool() {
@@ -26,7 +27,8 @@ pub fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> 
         tensors.insert(name.to_owned(), model);
         return Ok(());
     };
-    let (rank, all) = (model.shape.len(), points(&ranges(&model.shape)));
+    let rank = model.shape.len();
+    let all = points(&ranges(&model.shape));
     match choice {
         1..=4 => {
             let (index, axes) = model.random_index(random, false);
@@ -40,7 +42,8 @@ pub fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> 
             tx.clear(name, &Selection::new(&index, &model.shape)?)
         }
         6 | 7 if rank > 0 && all.len() < 3000 => {
-            let (axis, mut shape) = (random.usize(..rank), model.shape.clone());
+            let axis = random.usize(..rank);
+            let mut shape = model.shape.clone();
             shape[axis] = random.u64(..3);
             let mut added = Model { shape, cells: BTreeMap::new(), ..model.clone() };
             for mut point in points(&ranges(&added.shape)) {
@@ -62,7 +65,8 @@ pub fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> 
             }
         }
         10 => {
-            let (copy, to) = (model.clone(), ["a", "g/c"][random.usize(..2)]);
+            let copy = model.clone();
+            let to = ["a", "g/c"][random.usize(..2)];
             if random.bool() {
                 tensors.remove(name);
                 tx.rename(name, to)?;

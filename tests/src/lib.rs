@@ -70,7 +70,8 @@ impl TestLake {
 
     /// The files of a lake on disk below `folder`, sorted.
     pub fn files(&self, folder: &str) -> Vec<PathBuf> {
-        let (mut files, mut folders) = (Vec::new(), vec![PathBuf::from(&self.location).join(folder)]);
+        let mut files = Vec::new();
+        let mut folders = vec![PathBuf::from(&self.location).join(folder)];
         while let Some(folder) = folders.pop() {
             for path in std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path()) {
                 if path.is_dir() { folders.push(path) } else { files.push(path) }

@@ -101,7 +101,8 @@ impl Model {
     }
 
     pub fn shuffled_cells(&self, random: &mut Rng) -> Cells {
-        let (mut cells, mut all) = (Cells::new(self.dtype, self.shape.len()), self.cells.iter().collect::<Vec<_>>());
+        let mut cells = Cells::new(self.dtype, self.shape.len());
+        let mut all = self.cells.iter().collect::<Vec<_>>();
         random.shuffle(&mut all);
         all.into_iter().for_each(|(point, value)| cells.push(point, value));
         cells
@@ -109,7 +110,8 @@ impl Model {
 
     /// Any layout and codec that can hold it.
     pub fn random_options(&self, random: &mut Rng) -> WriteOptions {
-        let (mut options, rank) = (WriteOptions::default(), self.shape.len());
+        let mut options = WriteOptions::default();
+        let rank = self.shape.len();
         options.layout = [LayoutChoice::Ftsf, LayoutChoice::Ftsf, LayoutChoice::Bsgs, LayoutChoice::Csf]
             [if rank == 0 { 0 } else { random.usize(..4) }];
         if options.layout == LayoutChoice::Csf {
@@ -125,8 +127,11 @@ impl Model {
     /// An index for each axis, and the coordinates that it takes.
     pub fn random_index(&self, random: &mut Rng, with_lists: bool) -> (Vec<Index>, Vec<Vec<u64>>) {
         let axis = |&len: &u64| {
-            let (a, b, step) = (random.u64(..len.max(1)), random.u64(..len.max(1)), [1, 1, 2, 5][random.usize(..4)]);
-            let (low, high) = (a.min(b), a.max(b));
+            let a = random.u64(..len.max(1));
+            let b = random.u64(..len.max(1));
+            let step = [1, 1, 2, 5][random.usize(..4)];
+            let low = a.min(b);
+            let high = a.max(b);
             match random.u8(..if len == 0 { 1 } else { 5 + u8::from(with_lists) }) {
                 0 | 1 => (Index::Slice(None, None, None), (0..len).collect()),
                 2 => (Index::At(a as i64 - if random.bool() { len as i64 } else { 0 }), vec![a]),

@@ -78,7 +78,8 @@ impl Mutation {
 
     /// Half of the faults are in the first bytes, where lengths are.
     pub fn of_bytes(&self, bytes: &[u8]) -> Vec<u8> {
-        let (mut bytes, Mutation { kind, byte, .. }) = (bytes.to_vec(), *self);
+        let mut bytes = bytes.to_vec();
+        let Mutation { kind, byte, .. } = *self;
         if bytes.is_empty() {
             return vec![byte];
         }
@@ -104,9 +105,11 @@ impl Mutation {
             }
             each(value);
         }
-        let (mut json, mut count) = (json.clone(), 0);
+        let mut json = json.clone();
+        let mut count = 0;
         visit(&mut json, &mut |_| count += 1);
-        let (victim, mut number) = (self.place.index(count), 0);
+        let victim = self.place.index(count);
+        let mut number = 0;
         visit(&mut json, &mut |value| {
             number += 1;
             match value {

@@ -26,7 +26,8 @@ pub struct Expire {
 
 impl Expire {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (lake, mut options) = (context.open(&self.lake)?, ExpireOptions::default());
+        let lake = context.open(&self.lake)?;
+        let mut options = ExpireOptions::default();
         (options.keep_last, options.older_than, options.dry_run) = (self.keep_last, self.older_than, self.dry_run);
         let report = context.progress("expiring", None, || lake.expire(&options))?;
         if report.rewritten.incomplete {
@@ -72,11 +73,9 @@ impl Vacuum {
                 ),
             );
         }
-        let (files, logs, uploads) = (
-            count(report.files_deleted, "file"),
-            count(report.log_files_deleted, "log file"),
-            count(report.uploads_aborted, "unfinished upload"),
-        );
+        let files = count(report.files_deleted, "file");
+        let logs = count(report.log_files_deleted, "log file");
+        let uploads = count(report.uploads_aborted, "unfinished upload");
         context.report(&report, || {
             format!(
                 "{} {files}, {logs} and {uploads}: {}",

@@ -22,7 +22,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let (lake, mut options) = (context.open(&self.lake)?, CompactOptions::default());
+        let lake = context.open(&self.lake)?;
+        let mut options = CompactOptions::default();
         (options.dry_run, options.link) =
             (self.dry_run, (!self.link.is_empty()).then(|| self.link.iter().map(|text| At::parse(text)).collect()));
         options.materialize = self.materialize;
@@ -30,10 +31,8 @@ impl Args {
         if report.incomplete {
             context.warn("note", "writers kept changing some chunks, which are left for the next run");
         }
-        let (old, chunks) = (
-            format!("{} ({})", count(report.files_removed, "file"), size(report.bytes_removed)),
-            count(report.chunks_recoded, "chunk"),
-        );
+        let old = format!("{} ({})", count(report.files_removed, "file"), size(report.bytes_removed));
+        let chunks = count(report.chunks_recoded, "chunk");
         context.report(&report, || match report.files_removed {
             0 => "nothing to compact".to_owned(),
             _ if self.dry_run => {

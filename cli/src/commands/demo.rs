@@ -18,7 +18,8 @@ pub struct Args {
 
 /// Writes a smooth, noisy field, and then changes 1% of it in each version.
 fn evolve(lake: &Lake) -> Result<()> {
-    let (mut random, mut options) = (fastrand::Rng::with_seed(1), WriteOptions::default());
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut options = WriteOptions::default();
     (options.chunks, options.dims) = (Some(vec![4, 256, 256]), Some(["t", "y", "x"].map(String::from).to_vec()));
     let smooth = |at: u64| {
         280.0
@@ -53,7 +54,8 @@ impl Args {
             fail!(Invalid, "{location} holds a lake already; give the demo a new folder");
         }
         context.progress("writing", None, || evolve(lake))?;
-        let (raw, usage) = (4 * SHAPE.iter().product::<u64>(), lake.usage()?);
+        let raw = 4 * SHAPE.iter().product::<u64>();
+        let usage = lake.usage()?;
         if context.is_json() {
             return context.report(
                 &serde_json::json!({"versions": VERSIONS, "logical_bytes": raw * VERSIONS, "usage": usage}),

@@ -19,7 +19,8 @@ fn row(diff: &TensorDiff) -> [String; 3] {
     let kind = |tensor: &ndlake_core::Tensor| format!("{} {:?}", tensor.dtype(), tensor.shape());
     let (change, details) = match (&diff.old, &diff.new) {
         (Some(old), Some(new)) => {
-            let (a, b) = (old.spec(), new.spec());
+            let a = old.spec();
+            let b = new.spec();
             let notes = [
                 (kind(old) != kind(new)).then(|| format!("{} -> {}", kind(old), kind(new))),
                 diff.cells_changed.map(|cells| format!("{} changed", count(cells, "cell"))),

@@ -26,7 +26,9 @@ fn ratio(stored: u64, logical: u64) -> String {
 }
 
 fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
-    let (spec, usage, mut report) = (tensor.spec(), tensor.usage()?, json!(tensor));
+    let spec = tensor.spec();
+    let usage = tensor.usage()?;
+    let mut report = json!(tensor);
     report["usage"] = json!(usage);
     let grid = match &spec.layout {
         Layout::Csf(order) => format!("axis order {order:?}"),
@@ -73,11 +75,12 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
 fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: &[Tensor]) -> Result<()> {
     let usages = tensors.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?;
     let sum = |part: fn(&TensorUsage) -> u64| usages.iter().map(part).fold(0, u64::saturating_add);
-    let (stored, logical) = (sum(|tensor| tensor.stored_bytes), sum(|tensor| tensor.logical_bytes));
+    let stored = sum(|tensor| tensor.stored_bytes);
+    let logical = sum(|tensor| tensor.logical_bytes);
     let dims = tensors.iter().flat_map(|tensor| tensor.spec().dims.iter().zip(tensor.shape()));
     let dims = Vec::from_iter(BTreeSet::from_iter(dims));
-    let (version, attributes) =
-        (snapshot.version().number, json!(ndlake_core::without_notes(&snapshot.group_attributes(group)?)));
+    let version = snapshot.version().number;
+    let attributes = json!(ndlake_core::without_notes(&snapshot.group_attributes(group)?));
     let report = json!({
         "group": group, "version": version, "dims": dims, "tensors": tensors, "attributes": attributes,
         "stored_bytes": stored, "logical_bytes": logical,
@@ -99,16 +102,17 @@ fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: 
 }
 
 fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
-    let (lake, tensors) = (snapshot.lake(), snapshot.tensors()?.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?);
-    let (usage, versions, refs) = (lake.usage()?, lake.versions()?, lake.refs()?);
+    let lake = snapshot.lake();
+    let tensors = snapshot.tensors()?.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?;
+    let usage = lake.usage()?;
+    let versions = lake.versions()?;
+    let refs = lake.refs()?;
     let sum = |part: fn(&TensorUsage) -> u64| tensors.iter().map(part).fold(0, u64::saturating_add);
-    let (stored, logical, expired) = (
-        sum(|tensor| tensor.stored_bytes),
-        sum(|tensor| tensor.logical_bytes),
-        versions.iter().filter(|version| version.expired).count(),
-    );
-    let (max_chain, advice) =
-        (tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0), usage.advice(&tensors));
+    let stored = sum(|tensor| tensor.stored_bytes);
+    let logical = sum(|tensor| tensor.logical_bytes);
+    let expired = versions.iter().filter(|version| version.expired).count();
+    let max_chain = tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
+    let advice = usage.advice(&tensors);
     let features = lake.features()?;
     let listed = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
     let report = json!({ "features": features,

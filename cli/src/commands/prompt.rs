@@ -20,8 +20,8 @@ impl rustyline::completion::Completer for Names {
 
     fn complete(&self, line: &str, end: usize, _: &rustyline::Context<'_>) -> rustyline::Result<(usize, Vec<String>)> {
         let start = line[..end].rfind([' ', '\t', '\n', '(', ',']).map_or(0, |at| at + 1);
-        let (word, is_text) =
-            (line[start..end].trim_start_matches(['"', '\'']).to_lowercase(), line[start..end].starts_with('\''));
+        let word = line[start..end].trim_start_matches(['"', '\'']).to_lowercase();
+        let is_text = line[start..end].starts_with('\'');
         let quoted =
             |name: &String| match name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_') {
                 _ if is_text => format!("'{}'", name.replace('\'', "''")),

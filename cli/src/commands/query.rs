@@ -26,8 +26,9 @@ pub fn execute_with(
     }
     let staging = output.map(Staging::new).transpose()?;
     staging.iter().try_for_each(|staging| session.lake().check_not_linked_to(staging.target()))?;
-    let (session, query, path) =
-        (session.clone(), query.to_owned(), staging.as_ref().map(|staging| staging.path().to_owned()));
+    let session = session.clone();
+    let query = query.to_owned();
+    let path = staging.as_ref().map(|staging| staging.path().to_owned());
     let written = ndlake_datafusion::run(async move {
         let rows = session
             .sql_with(&query, &parameters)

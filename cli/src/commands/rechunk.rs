@@ -27,7 +27,8 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         self.commit.run(context, context.open(&self.lake)?, format!("rechunk {}", self.name), |mut tx| {
-            let (spec, mut options) = (tx.spec(&self.name)?, self.storing.options());
+            let spec = tx.spec(&self.name)?;
+            let mut options = self.storing.options();
             let example = |text: &String| {
                 let (weight, slice) = text.split_once('=').unwrap_or(("1", text));
                 let Ok(weight) = weight.trim().parse() else {

@@ -38,7 +38,9 @@ impl Args {
         let tensor = self.when.open(context, &self.lake)?.tensor(&self.name)?;
         let selection = ndlake_dataset::select(&tensor, self.selection.as_deref().unwrap_or_default())
             .map_err(|error| error.about(format_args!("tensor {:?}", self.name)))?;
-        let (cells, is_json, slice) = (selection.volume(), context.is_json(), tensor.slice(selection)?);
+        let cells = selection.volume();
+        let is_json = context.is_json();
+        let slice = tensor.slice(selection)?;
         let is_screen = std::io::stdout().is_terminal() && !is_json;
         if let Some(path) = &self.output {
             return super::export::save(context, &ndlake_formats::Selected::slice(slice), path);

@@ -99,8 +99,8 @@ impl Args {
 
     /// The file's only tensor, or the one of our name.
     fn pick<'a>(&self, input: &'a ndlake_formats::Input) -> Result<&'a InputTensor> {
-        let (tensors, is_ours) =
-            (&input.tensors[..], |name: &String| self.name == *name || self.name.ends_with(&format!("/{name}")));
+        let tensors = &input.tensors[..];
+        let is_ours = |name: &String| self.name == *name || self.name.ends_with(&format!("/{name}"));
         if let Some(name) = input.skipped.iter().find(|name| is_ours(name)) {
             fail!(Invalid, "the file's {name:?} cannot be stored");
         }

@@ -18,7 +18,8 @@ pub(crate) fn block_origin(point: &[u64], block: &[u64]) -> Vec<u64> {
 
 /// The sampled cells of each non-empty block.
 fn populations(sample: &Cells, block: &[u64]) -> HashMap<Vec<u64>, usize> {
-    let (mut counts, mut origin) = (HashMap::<Vec<u64>, usize>::new(), block.to_vec());
+    let mut counts = HashMap::<Vec<u64>, usize>::new();
+    let mut origin = block.to_vec();
     for (point, _) in sample.iter() {
         origin.iter_mut().zip(point).zip(block).for_each(|((low, at), len)| *low = at - at % len);
         match counts.get_mut(&origin) {
@@ -65,7 +66,8 @@ pub(crate) fn estimate(spec: &TensorSpec, block: &[u64], trial: Cells, sample: &
     // Each block sampled only once stands for others that were missed.
     let lonely = counts.values().filter(|&&count| count == 1).count() as f64;
     let blocks = counts.len() as f64 + lonely * (total as f64 / sample.len() as f64 - 1.0);
-    let (origin, share) = (block_origin(trial.point(0), block), total as f64 / trial.len() as f64);
+    let origin = block_origin(trial.point(0), block);
+    let share = total as f64 / trial.len() as f64;
     let trial = Content::Sparse(trial);
     let size = |layout, rows: f64| {
         let spec = TensorSpec { layout, ..spec.clone() };

@@ -61,7 +61,8 @@ fn pack(offsets: [u64; MINIBLOCK], width: u32, out: &mut Vec<u8>) {
         8 => out.extend(offsets.map(|offset| offset as u8)),
         16 => out.extend(offsets.map(|offset| (offset as u16).to_le_bytes()).as_flattened()),
         _ => {
-            let (mut pending, mut bits) = (0u128, 0);
+            let mut pending = 0u128;
+            let mut bits = 0;
             for offset in offsets {
                 pending |= u128::from(offset) << bits;
                 bits += width;
@@ -99,7 +100,8 @@ fn unpack(bytes: &[u8], width: usize, padded: &mut [u8; 8 * MINIBLOCK + 16]) -> 
         _ => {
             padded[..bytes.len()].copy_from_slice(bytes);
             std::array::from_fn(|index| {
-                let (rest, shift) = (&padded[index * width / 8..], index * width % 8);
+                let rest = &padded[index * width / 8..];
+                let shift = index * width % 8;
                 let bits = match width {
                     ..=56 => rest.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes)) >> shift,
                     _ => (rest.first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes)) >> shift) as u64,

@@ -126,7 +126,8 @@ impl Filter {
 
             Filter::Blosc => blosc(bytes, limit),
             Filter::Crc32 => {
-                let (mut crc, (sum, rest)) = (flate2::Crc::new(), bytes.split_at(bytes.len().min(4)));
+                let mut crc = flate2::Crc::new();
+                let (sum, rest) = bytes.split_at(bytes.len().min(4));
                 crc.update(rest);
                 if crc.sum().to_le_bytes() != sum {
                     fail!(Invalid, "a chunk does not match its checksum");

@@ -123,7 +123,8 @@ fn put_levels(out: &mut Vec<u8>, runs: impl IntoIterator<Item = (usize, u8)>) {
 
 /// The levels of one row whose innermost lists have these lengths, none of them 0.
 fn levels(column: PageColumn, lengths: &[usize]) -> Vec<u8> {
-    let (mut out, depth) = (Vec::new(), column.depth());
+    let mut out = Vec::new();
+    let depth = column.depth();
     if depth > 0 {
         put_levels(
             &mut out,
@@ -165,7 +166,8 @@ impl Page {
             [list] if list.len() > 3 * SAMPLE => &[&list[list.len() / 2..][..SAMPLE]],
             _ => lists,
         };
-        let (tight, whole) = (encoded(sample, false)?, encoded(sample, true)?);
+        let tight = encoded(sample, false)?;
+        let whole = encoded(sample, true)?;
         let is_whole = whole.body.len() < tight.body.len();
         if sample[0].len() < lists[0].len() {
             encoded(lists, is_whole)
@@ -175,7 +177,8 @@ impl Page {
     }
 
     fn of_floats<const N: usize>(column: PageColumn, values: impl ExactSizeIterator<Item = [u8; N]>) -> Result<Page> {
-        let (count, mut plain) = (values.len(), levels(column, &[values.len()]));
+        let count = values.len();
+        let mut plain = levels(column, &[values.len()]);
         plain.extend(values.flatten());
         Page::compressed(column, count, &plain)
     }
@@ -183,7 +186,8 @@ impl Page {
     fn unpack_into(&self, lists: &mut Lists) -> Result<()> {
         let plain = self.plain()?;
         let mut input = Reader(&plain);
-        let (mut repetitions, _definitions) = (Reader(input.sized()?), input.sized()?);
+        let mut repetitions = Reader(input.sized()?);
+        let _definitions = input.sized()?;
         if !self.column.is_delta_packed() {
             match self.column {
                 PageColumn::Floats => {
@@ -195,7 +199,8 @@ impl Page {
         }
         let values = delta_packed::decode(&mut input, self.values)?;
         let mut nested = || {
-            let (mut rest, mut lists) = (&values[..], Vec::<Vec<i64>>::new());
+            let mut rest = &values[..];
+            let mut lists = Vec::<Vec<i64>>::new();
             while !repetitions.0.is_empty() && lists.len() <= MAX_RANK {
                 let (run, remainder) = rest.split_at(repetitions.count(2 * rest.len())? / 2);
                 rest = remainder;

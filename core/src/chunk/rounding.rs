@@ -25,7 +25,8 @@ pub(crate) struct Rounding<'a> {
 
 impl<'a> Rounding<'a> {
     pub fn of(spec: &'a TensorSpec, landmarks: impl FnOnce() -> Landmarks) -> Option<Self> {
-        let (tolerance, part) = (spec.tolerance?, spec.dtype.component());
+        let tolerance = spec.tolerance?;
+        let part = spec.dtype.component();
         // The errors of a complex number's parts add up as the sides of a right triangle.
         let most =
             tolerance * if spec.dtype.kind() == Kind::Complex { std::f64::consts::SQRT_2.next_down() } else { 2.0 };
@@ -46,7 +47,8 @@ impl<'a> Rounding<'a> {
     fn round(&self, cells: &mut [u8]) {
         let part = self.spec.dtype.component();
         for block in cells.chunks_mut(4096 * part.size()) {
-            let (old, per_step) = (part.to_f64s(block), self.step.recip());
+            let old = part.to_f64s(block);
+            let per_step = self.step.recip();
             let new: Vec<f64> = vectorised(
                 #[inline(always)]
                 || old.iter().map(|value| (value * per_step).round_ties_even() * self.step + 0.0).collect(),

@@ -285,7 +285,8 @@ impl TensorSpec {
     /// Axes share 62 bits; an index too large for its share takes the highest slot left.
     pub(crate) fn slot(&self, origin: &[u64]) -> i64 {
         let share = 62 / (origin.len() + 1) as u32;
-        let (mut slot, mut below) = (0u64, share * origin.len().saturating_sub(1) as u32);
+        let mut slot = 0u64;
+        let mut below = share * origin.len().saturating_sub(1) as u32;
         for (axis, &at) in origin.iter().enumerate() {
             let index = at / self.layout.chunks().and_then(|chunks| chunks.get(axis)).unwrap_or(&1);
             let bits = if axis == 0 { 62 - below } else { share };

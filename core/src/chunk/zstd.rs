@@ -45,7 +45,8 @@ pub(crate) fn compress_into(bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
         // The same place in each quarter, to notice steps of a chunk that repeat each other.
         let pieces =
             bytes.chunks_exact(bytes.len() / 4).map(|quarter| &quarter[quarter.len() / 2..][..bytes.len() / 64]);
-        let (sample, start) = (pieces.collect::<Vec<_>>().concat(), out.len());
+        let sample = pieces.collect::<Vec<_>>().concat();
+        let start = out.len();
         let share = frame(&sample, true, out)? as f64 / sample.len() as f64;
         out.truncate(start);
         // In plain noise, and in long runs, the search is quick anyway.

@@ -137,7 +137,8 @@ impl ParquetFile {
 
     /// Starts to fetch the wanted columns of a row group in one request.
     pub fn prefetch(&self, group: usize, wanted: impl Fn(&[String]) -> bool) -> Result<Prefetch> {
-        let (mut start, mut end) = (u64::MAX, 0);
+        let mut start = u64::MAX;
+        let mut end = 0;
         for column in
             self.metadata().row_group(group).columns().iter().filter(|column| wanted(column.column_path().parts()))
         {

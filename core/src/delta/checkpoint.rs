@@ -42,7 +42,8 @@ fn encode(state: &LogState) -> Result<(Bytes, usize)> {
     let mut listed: HashSet<_> = state.files().map(|file| (&file.add.path, &file.add.deletion_vector)).collect();
     // A removed file stays listed for a while, which keeps other engines' VACUUM off it.
     let oldest = chrono::Utc::now().timestamp_millis() - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION) / 1000;
-    let (live, tombstones) = (actions.len(), state.tombstones()?);
+    let live = actions.len();
+    let tombstones = state.tombstones()?;
     let tombstones = tombstones.iter().rev().filter(|remove| {
         remove.deletion_timestamp > Some(oldest) && listed.insert((&remove.path, &remove.deletion_vector))
     });

@@ -67,7 +67,8 @@ impl FieldIds {
 
     fn numbered(&self, path: &str, id: Option<i32>, field: &Type) -> Result<TypePtr> {
         let about = field.get_basic_info();
-        let (name, meaning) = (about.name(), about.logical_type_ref().cloned());
+        let name = about.name();
+        let meaning = about.logical_type_ref().cloned();
         let built = if field.is_primitive() {
             Type::primitive_type_builder(name, field.get_physical_type())
                 .with_repetition(about.repetition())

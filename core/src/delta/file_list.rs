@@ -38,7 +38,8 @@ pub(crate) struct FileList(Vec<Arc<Segment>>);
 
 impl FileList {
     pub fn push(&mut self, file: Arc<LiveFile>) {
-        let (bounds, entry) = (file.bounds, (checksum(file.path.as_bytes()), file));
+        let bounds = file.bounds;
+        let entry = (checksum(file.path.as_bytes()), file);
         match self.0.last_mut().filter(|last| last.files.len() < SEGMENT_FILES).map(Arc::make_mut) {
             Some(last) => {
                 last.files.push(entry);

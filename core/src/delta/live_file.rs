@@ -176,7 +176,8 @@ impl LiveFile {
             let [tensor_id, slot, write_id, ordinal] = parts.map(Some);
             KeyValues { tensor_id, slot, write_id, ordinal }
         };
-        let (min_values, max_values) = (keys(bounds.0.map(|span| span.0)), keys(bounds.0.map(|span| span.1)));
+        let min_values = keys(bounds.0.map(|span| span.0));
+        let max_values = keys(bounds.0.map(|span| span.1));
         let stats = Statistics { num_records: rows as u64, min_values, max_values, null_count: keys([0; 4]) };
         let tag = format!("{size}:{}:{}:{}", tail.range.start, tail.range.end, tail.checksum);
         LiveFile::from_add(Arc::new(Add {

@@ -27,7 +27,8 @@ struct Listing {
 
 impl Listing {
     fn of(store: &Store, from: i64) -> Result<Self> {
-        let (mut listing, mut checkpoints) = (Listing::default(), BTreeMap::<(i64, usize), Vec<String>>::new());
+        let mut listing = Listing::default();
+        let mut checkpoints = BTreeMap::<(i64, usize), Vec<String>>::new();
         let after = if from > 0 { stem(from) } else { String::new() };
         let mut objects = store.list(FOLDER, &after)?;
         // OneLake answers every listing from an offset with nothing.
@@ -77,7 +78,8 @@ impl Listing {
         let pointer = match &store.backend {
             Backend::Remote(_) if from >= 0 => return Listing::of(store, from),
             Backend::Remote(_) => {
-                let (hint, pointer) = (store.read(HINT, None), read_pointer(store)?);
+                let hint = store.read(HINT, None);
+                let pointer = read_pointer(store)?;
                 hint.wait().iter().for_each(|hint| HeadHint::follow(store, hint, pointer));
                 pointer
             }

@@ -27,7 +27,8 @@ pub(super) fn number_rows(state: &LogState, actions: &mut Vec<Action>) -> Result
         None => RowIdsGiven { row_id_high_water_mark: -1 },
     };
     for add in actions.iter_mut().filter_map(|action| action.add.as_mut()) {
-        let (first, rows) = (given.row_id_high_water_mark.saturating_add(1), LiveFile::from_add(add.clone())?.rows);
+        let first = given.row_id_high_water_mark.saturating_add(1);
+        let rows = LiveFile::from_add(add.clone())?.rows;
         let add = Arc::make_mut(add);
         (add.base_row_id, add.default_row_commit_version) = (Some(first), Some(state.version + 1));
         given.row_id_high_water_mark = given.row_id_high_water_mark.saturating_add_unsigned(rows);

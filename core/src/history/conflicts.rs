@@ -118,7 +118,9 @@ impl Draft {
             let batch = batch?;
             let current = theirs.map.get_many(pages, &batch.iter().map(|change| &change.0).collect::<Vec<_>>())?;
             for ((_, change), current) in batch.iter().zip(&current) {
-                let (before, after, current) = (change.before.as_deref(), change.after.as_deref(), current.as_ref());
+                let before = change.before.as_deref();
+                let after = change.after.as_deref();
+                let current = current.as_ref();
                 if !(same_cells(before, current) || self.tolerant && same_cells(after, current)) {
                     add(after.or(current).or(before));
                 }
@@ -154,7 +156,8 @@ impl Draft {
         if self.after.as_ref().is_none_or(|entry| entry.layout != "csf") {
             return Ok(Vec::new());
         }
-        let (mut first, mut last) = (None, Vec::new());
+        let mut first = None;
+        let mut last = Vec::new();
         for change in self.changes.iter() {
             if let Some(entry) = change?.1.after {
                 last = last.max(entry.last.clone());
@@ -168,7 +171,8 @@ impl Draft {
             .iter()
             .rposition(|&at| at > 0)
             .map_or(Vec::new(), |axis| [&first.origin[..axis], &[first.origin[axis] - 1, u64::MAX]].concat());
-        let (mut conflicts, mut reach) = (Vec::new(), None);
+        let mut conflicts = Vec::new();
+        let mut reach = None;
         for entry in self.span(pages, &below, &last)? {
             let entry = entry?;
             if reach.is_some_and(|reach| reach >= entry.origin) && conflicts.len() < MAX_CONFLICTS {

@@ -127,7 +127,8 @@ impl Draft {
             // That entry has been removed, and the one before it may be anywhere.
             first.clear();
         }
-        let (from, changes) = (first.clone(), self.changes.iter_from(Some(first.clone())));
+        let from = first.clone();
+        let changes = self.changes.iter_from(Some(first.clone()));
         let enter = move |child: &Child<Vec<u64>>, next: Option<&Vec<u64>>| {
             child.first <= *high && next.is_none_or(|next| *next > from)
         };

@@ -248,7 +248,8 @@ const STEP_IDS_NOTE: &str = "_ndlake:moved";
 
 /// The attributes, and the parts of the description that have no field of their own.
 fn with_description(spec: &TensorSpec) -> Attributes {
-    let (mut attributes, part) = (spec.attributes.clone(), spec.dtype.component());
+    let mut attributes = spec.attributes.clone();
+    let part = spec.dtype.component();
     attributes.remove(TOLERANCE_NOTE);
     attributes.extend(spec.tolerance.map(|tolerance| (TOLERANCE_NOTE.to_owned(), tolerance.into())));
     attributes.remove(STEP_IDS_NOTE);

@@ -154,7 +154,8 @@ pub(crate) fn diff<'a, T: Item + 'a>(
             }
             one_side => one_side,
         };
-        let (found, taken) = ((old != new).then(|| (old.cloned(), new.cloned())), [old.is_some(), new.is_some()]);
+        let found = (old != new).then(|| (old.cloned(), new.cloned()));
+        let taken = [old.is_some(), new.is_some()];
         sides.iter_mut().zip(taken).filter(|side| side.1).for_each(|side| side.0.pass());
         if found.is_some() {
             return Ok(found);

@@ -126,7 +126,8 @@ impl<T: Item> Builder<'_, T> {
                 .map(T::bounds)
                 .chain(node.pages.iter().map(Child::region))
                 .reduce(|a, b| a.hull(&b))?;
-            let (count, bounds) = (node.count(), [hull.origin, hull.extent].concat());
+            let count = node.count();
+            let bounds = [hull.origin, hull.extent].concat();
             Some(self.sink.put(node).map(|page| Child { first, page, count, bounds }))
         };
         leaves.chain(inner).filter_map(child).collect()
@@ -135,7 +136,8 @@ impl<T: Item> Builder<'_, T> {
 
 /// Cuts into the fewest equal pieces of at most `width`.
 fn pieces<T>(items: Vec<T>, width: usize) -> Vec<Vec<T>> {
-    let (total, count) = (items.len(), items.len().div_ceil(width));
+    let total = items.len();
+    let count = items.len().div_ceil(width);
     let mut items = items.into_iter();
     (0..count).map(|piece| items.by_ref().take(total * (piece + 1) / count - total * piece / count).collect()).collect()
 }

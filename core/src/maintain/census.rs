@@ -95,7 +95,8 @@ impl Census {
             newest: a.newest.max(b.newest),
             linked: a.linked || b.linked,
         };
-        let (mut rows, mut specs) = (SpillMap::merging(&table.spill_space(), both), Specs::default());
+        let mut rows = SpillMap::merging(&table.spill_space(), both);
+        let mut specs = Specs::default();
         let mut count = |wanted: &dyn Fn(u64) -> bool, linked: bool| {
             let versions: Vec<&Version> =
                 all.iter().rev().filter(|version| !version.expired && wanted(version.number)).collect();
@@ -106,7 +107,8 @@ impl Census {
                     .and_then(|()| rows.insert(((tensor.tensor_id, entry.home().clone()), entry.row), usage))
             })
         };
-        let (mut pages, linked) = (count(&|_| true, false)?, HashSet::<&u64>::from_iter(linked));
+        let mut pages = count(&|_| true, false)?;
+        let linked = HashSet::<&u64>::from_iter(linked);
         // Unless it is the newest, the tip's pages may have been passed with another version.
         if tip.is_some_and(|tip| tip != head.latest) {
             count(&|number| tip == Some(number), false)?;

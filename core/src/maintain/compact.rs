@@ -76,8 +76,8 @@ pub(crate) fn compact(lake: &Lake, options: &CompactOptions, workers: Option<&dy
 
 /// Returns the number of rows whose links have moved.
 pub(crate) fn relink(lake: &Lake, from: &str, to: &str, is_copy: bool) -> Result<u64> {
-    let (mut moved, dry) =
-        (Move::new(&lake.table, from, to, is_copy)?, CompactOptions { dry_run: true, ..CompactOptions::default() });
+    let mut moved = Move::new(&lake.table, from, to, is_copy)?;
+    let dry = CompactOptions { dry_run: true, ..CompactOptions::default() };
     rewrite_in_steps(lake, &dry, Links::Move(&moved), None)?;
     let rows = moved.rows.get();
     if rows == 0 {
@@ -157,7 +157,8 @@ struct Compaction<'a> {
 impl Compaction<'_> {
     /// The current state with its census.
     fn survey(&mut self) -> Result<(Arc<LogState>, Arc<Commit>, Arc<Census>)> {
-        let (table, (state, head)) = (&*self.lake.table, records::head(&self.lake.table)?);
+        let table = &*self.lake.table;
+        let (state, head) = records::head(&self.lake.table)?;
         if !self.options.dry_run {
             features::check_writable(&state)?;
         }
@@ -185,7 +186,8 @@ impl Compaction<'_> {
         /// After this many collisions with writers, rows are only moved, which nothing can upset.
         const RECODE_ATTEMPTS: usize = 3;
         let (state, head, census) = self.survey()?;
-        let (may_drop, report) = (!is_append_only(&state), &mut *self.report);
+        let may_drop = !is_append_only(&state);
+        let report = &mut *self.report;
         let changes_links = !matches!(self.links, Links::Keep);
         if changes_links {
             check_may_drop_rows(&state)?;
@@ -246,7 +248,8 @@ impl Compaction<'_> {
     fn metadata_round(&mut self) -> Result<bool> {
         const STEP_BYTES: u64 = 64 << 20;
         self.lake.housekeeper.wait();
-        let (table, (state, head, census)) = (&*self.lake.table, self.survey()?);
+        let table = &*self.lake.table;
+        let (state, head, census) = self.survey()?;
         let keeps_all = is_append_only(&state);
         let keep = |record: &Record| keeps_all || is_needed(record, &head, &census.pages);
         for files in batches(&degraded(table, &state, keep, self.tidy)?, STEP_BYTES, |file| file.size()) {

@@ -94,7 +94,8 @@ pub(crate) fn expire(lake: &Lake, options: &ExpireOptions) -> Result<ExpireRepor
 
 /// The versions that would go may be the only sound ones.
 fn check_survivors(lake: &Lake, options: &ExpireOptions) -> Result<()> {
-    let (table, head) = (&*lake.table, records::current_commit(&lake.table)?);
+    let table = &*lake.table;
+    let head = records::current_commit(&lake.table)?;
     let mut after = (*head).clone();
     after.expire(&doomed(table, &head, options)?);
     let check = |state: &Arc<LogState>| check_whole(table, state, &after);

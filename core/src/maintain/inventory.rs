@@ -59,7 +59,9 @@ pub(super) fn chunk_key(header: &RowHeader) -> ChunkKey {
 
 impl Inventory {
     pub fn take(table: &DeltaTable, state: &LogState) -> Result<Inventory> {
-        let (mut files, mut lost, mut rows) = (Vec::new(), Vec::new(), SpillMap::new(&table.spill_space()));
+        let mut files = Vec::new();
+        let mut lost = Vec::new();
+        let mut rows = SpillMap::new(&table.spill_space());
         DataFile::open_each(table, &data_files(state).collect::<Vec<_>>(), |live, opened| {
             let is_still_live = || table.refresh().map(|now| !now.live_among(std::slice::from_ref(live)).is_empty());
             match opened {
@@ -85,7 +87,8 @@ impl Inventory {
     /// Every chunk that has a row or needs one, in key order. One that lacks a row is an error, since
     /// what looks like garbage beside it may be what it takes to repair the lake.
     pub fn families(&self, census: &Census) -> impl Iterator<Item = Result<Family>> {
-        let (mut stored, mut used) = (self.rows.iter().peekable(), census.rows.iter().peekable());
+        let mut stored = self.rows.iter().peekable();
+        let mut used = census.rows.iter().peekable();
         let mut next = move || {
             let firsts = [
                 stored.peek().map(|row| row.as_ref().map(|row| &row.0.0)),

@@ -68,7 +68,8 @@ impl Move {
             &table.store.location,
             &Options { allow_links: vec![to.to_owned()], ..table.options.clone() },
         )?;
-        let (from, to) = (link_form(from)?, link_form(to)?);
+        let from = link_form(from)?;
+        let to = link_form(to)?;
         Ok(Move {
             from,
             to,
@@ -118,8 +119,8 @@ impl Move {
     }
 
     fn apply(&self, row: &Row) -> Result<PackedRow> {
-        let (mut pieces, mut is_moved): (Vec<Piece>, _) =
-            (serde_json::from_slice(row.payload.bytes()?).map_err(damaged)?, false);
+        let mut pieces: Vec<Piece> = serde_json::from_slice(row.payload.bytes()?).map_err(damaged)?;
+        let mut is_moved = false;
         for file in pieces.iter_mut().filter_map(|piece| piece.file.as_mut()) {
             if let Some(new) = self.moved(file)? {
                 (*file, is_moved) = (new, true);

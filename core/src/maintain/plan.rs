@@ -61,7 +61,8 @@ impl<'a> Plan<'a> {
                 || is_small(file) && small[&sort(&file.0)] > 1
         };
         let mut weights: Vec<(bool, u64)> = files.iter().map(|file| (scope.tidy && is_untidy(file), 0)).collect();
-        let (mut recoded, mut dropped) = (0, 0);
+        let mut recoded = 0;
+        let mut dropped = 0;
         for family in plan.inventory.families(census) {
             let family = family?;
             let recodes = plan.recodes(&family);

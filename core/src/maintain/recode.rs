@@ -25,7 +25,8 @@ fn bases_for(states: usize) -> Vec<usize> {
     /// Gives bases to the `count - 1` states after the last one placed.
     fn place(bases: &mut Vec<usize>, count: usize, depth: usize) {
         let Some(levels @ 1..) = (0..).find(|&levels| count <= reach(depth, levels)) else { return };
-        let (own, near) = (bases.len() - 1, reach(depth, levels - 1).min(count - reach(depth + 1, levels - 1)));
+        let own = bases.len() - 1;
+        let near = reach(depth, levels - 1).min(count - reach(depth + 1, levels - 1));
         place(bases, near, depth);
         bases.push(own);
         place(bases, count - near, depth + 1);
@@ -84,7 +85,8 @@ impl<'a> Recoder<'a> {
 
     /// The new row for the next older state, given its old chain.
     pub fn next(&mut self, rows: &[Arc<Row>], usage: Use) -> Result<PackedRow> {
-        let (content, old) = (Arc::new(self.decode(rows)?), &rows[rows.len() - 1].header);
+        let content = Arc::new(self.decode(rows)?);
+        let old = &rows[rows.len() - 1].header;
         let whole = self.coder.whole(&content, self.features)?;
         let position = if usage.at_head { 0 } else { self.chain.last().map_or(0, |link| link.position + 1) };
         let bases: &[Link] = match usage {
@@ -144,7 +146,8 @@ impl<'a> Recoder<'a> {
 #[test]
 fn no_planned_chain_is_too_long_and_a_short_history_has_no_skip() {
     for states in (1..400).chain([100_000]) {
-        let (bases, mut depths) = (bases_for(states), vec![0]);
+        let bases = bases_for(states);
+        let mut depths = vec![0];
         bases[1..].iter().for_each(|&base| depths.push(depths[base] + 1));
         assert_eq!((bases.len(), depths.into_iter().max() <= Some(MAX_CHAIN)), (states, true));
     }

@@ -62,8 +62,8 @@ pub(super) struct Sweep<'a> {
 
 impl PendingStep {
     fn new(table: &Arc<DeltaTable>, vacuum_cutoff: i64, removed: Vec<Arc<LiveFile>>) -> Self {
-        let (packer, recoded) =
-            (Packer::new(table, FileLimits::COMPACT, vacuum_cutoff), SpillMap::new(&table.spill_space()));
+        let packer = Packer::new(table, FileLimits::COMPACT, vacuum_cutoff);
+        let recoded = SpillMap::new(&table.spill_space());
         PendingStep { packer, removed, recoded, weight: 0, chunks_recoded: 0, rows_dropped: 0 }
     }
 }
@@ -84,9 +84,11 @@ impl<'a> Sweep<'a> {
     }
 
     pub fn run(mut self, report: &mut dyn FnMut(Progress<'_>)) -> Result<Swept> {
-        let (plan, table) = (self.plan, &*self.lake.table);
+        let plan = self.plan;
+        let table = &*self.lake.table;
         let step_weight = (2 * table.options.memory_budget as u64).clamp(64 << 20, 1 << 30);
-        let (mut batches, mut commits) = (batched(Work::all(plan), table.batch_bytes(), Work::weight).peekable(), 0);
+        let mut batches = batched(Work::all(plan), table.batch_bytes(), Work::weight).peekable();
+        let mut commits = 0;
         loop {
             let works = batches.next().transpose()?.unwrap_or_default();
             self.note(&works)?;
@@ -94,7 +96,9 @@ impl<'a> Sweep<'a> {
                 self.step.packer.push(kind, row)
             })?;
             // A step goes on while much of it would be copying.
-            let (done, rest, is_last) = (self.step.weight, self.ahead.values().sum::<u64>(), batches.peek().is_none());
+            let done = self.step.weight;
+            let rest = self.ahead.values().sum::<u64>();
+            let is_last = batches.peek().is_none();
             if !(is_last || done >= step_weight && rest <= done / 8 || done >= 4 * step_weight && rest <= done) {
                 continue;
             }
@@ -144,7 +148,8 @@ impl<'a> Sweep<'a> {
             let chains: Vec<_> = rest
                 .map(|(number, row)| Ok(vec![RowLocation::File(opened.file.clone(), number, row.clone())]))
                 .collect();
-            let (count, fetch) = (chains.len(), Fetch::new(table, chains));
+            let count = chains.len();
+            let fetch = Fetch::new(table, chains);
             (0..count).try_for_each(|index| {
                 self.step.packer.push(live.kind.unwrap_or(FileKind::Ftsf), fetch.take(index)?[0].repacked()?)
             })

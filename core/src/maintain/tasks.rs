@@ -94,7 +94,8 @@ impl Task {
 }
 
 pub(crate) fn run_task(lake: &Lake, task: &[u8]) -> Result<Vec<u8>> {
-    let (task, table): (Task, _) = (parse(task)?, &lake.table);
+    let task: Task = parse(task)?;
+    let table = &lake.table;
     if table.refresh().map(|_| table_id(table))? != task.table {
         fail!(Invalid, "the compaction task belongs to another lake");
     }
@@ -132,8 +133,10 @@ pub(super) fn distribute(
     workers: &dyn Workers,
     report: &mut dyn FnMut(Progress<'_>),
 ) -> Result<Swept> {
-    let (table, total) = (&*lake.table, plan.chosen.iter().flatten().sum::<u64>());
-    let (mut tasks, mut recoded) = (Vec::new(), SpillMap::new(&table.spill_space()));
+    let table = &*lake.table;
+    let total = plan.chosen.iter().flatten().sum::<u64>();
+    let mut tasks = Vec::new();
+    let mut recoded = SpillMap::new(&table.spill_space());
     for works in batched(Work::all(plan), total.div_ceil(workers.count().max(1) as u64).min(TASK_BYTES), Work::weight) {
         let materialize = matches!(plan.scope.links, Links::Materialize);
         let mut task = Task { table: table_id(table), vacuum_cutoff, materialize, ..Task::default() };
@@ -145,7 +148,8 @@ pub(super) fn distribute(
         }
         tasks.push(serde_json::to_vec(&task).map_err(damaged)?);
     }
-    let (count, results) = (tasks.len(), workers.run(tasks)?);
+    let count = tasks.len();
+    let results = workers.run(tasks)?;
     let remove = plan.chosen_files().map(|file| file.1.clone()).collect();
     let mut files = FileChanges { remove, drops_rows: !recoded.is_empty(), ..FileChanges::default() };
     for result in &results {

@@ -88,9 +88,13 @@ pub(crate) fn of_lake(lake: &Lake) -> Result<LakeUsage> {
 impl Tensor {
     /// Measures its rows. It reads the chunk map and the files' indexes, and no payload.
     pub fn usage(&self) -> Result<TensorUsage> {
-        let (table, spec, all) = (&*self.lake.table, self.spec(), Selection::all(self.shape()));
+        let table = &*self.lake.table;
+        let spec = self.spec();
+        let all = Selection::all(self.shape());
         let mut text_bytes = 0;
-        let (mut usage, mut files, mut deltas) = (TensorUsage::default(), HashSet::new(), 0);
+        let mut usage = TensorUsage::default();
+        let mut files = HashSet::new();
+        let mut deltas = 0;
         for batch in counted(self.stored(&all)?, 4096) {
             let batch = batch?;
             let entries: Vec<_> = batch.iter().filter_map(|chunk| chunk.entry.as_ref()).collect();

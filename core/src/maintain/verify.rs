@@ -64,15 +64,18 @@ fn cause_of(result: Result<()>) -> Result<Option<String>> {
 pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     lake.housekeeper.wait();
     let lake = Lake { table: Arc::new(lake.table.reopened()?), housekeeper: Arc::default() };
-    let (table, head) = (&*lake.table, records::last_commit(&lake.table)?);
+    let table = &*lake.table;
+    let head = records::last_commit(&lake.table)?;
     let kept: Vec<Version> = records::versions(table, &head)?.into_iter().filter(|version| !version.expired).collect();
     let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
     let mut causes = vec![cause_of(names::refs(table, &head).map(drop))?, cause_of(compare_with_deltalake(table))?];
     causes.extend(check_footers(table)?);
     report.damage.extend(causes.into_iter().flatten().map(|cause| Damage { cause, ..Damage::default() }));
 
-    let (mut seen, mut broken_pages) = (HashSet::new(), BTreeMap::<String, Vec<u64>>::new());
-    let (mut specs, mut rows) = (Specs::default(), SpillMap::new(&table.spill_space()));
+    let mut seen = HashSet::new();
+    let mut broken_pages = BTreeMap::<String, Vec<u64>>::new();
+    let mut specs = Specs::default();
+    let mut rows = SpillMap::new(&table.spill_space());
     for version in &kept {
         let walked = walk_version(table, version, &mut seen, &mut |_, tensor, entry| {
             specs.note(tensor).and_then(|()| rows.insert((tensor.tensor_id, entry.origin.clone(), entry.row), entry))
@@ -88,7 +91,8 @@ pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     let mut broken_rows = HashMap::new();
     for batch in counted(rows.iter(), 4096) {
         for rows in batch?.chunk_by(|a, b| a.0.0 == b.0.0) {
-            let (tensor_id, entries) = (rows[0].0.0, rows.iter().map(|row| &row.1).collect::<Vec<_>>());
+            let tensor_id = rows[0].0.0;
+            let entries = rows.iter().map(|row| &row.1).collect::<Vec<_>>();
             report.chunks += entries.len() as u64;
             let causes = check_rows(table, tensor_id, &specs.0[&tensor_id], &entries)?;
             let broken =
@@ -113,7 +117,8 @@ fn check_rows(
     entries: &[&ChunkEntry],
 ) -> Result<Vec<Option<String>>> {
     let check = |entry: &ChunkEntry, rows: Vec<Arc<Row>>| {
-        let (coder, own) = (Coder { spec, origin: &entry.origin }, &rows[rows.len() - 1].header);
+        let coder = Coder { spec, origin: &entry.origin };
+        let own = &rows[rows.len() - 1].header;
         if rows.len() > MAX_CHAIN + 1
             || !own.chain.iter().copied().eq(rows[..rows.len() - 1].iter().map(|row| row.header.id()))
         {
@@ -212,7 +217,8 @@ fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
         }
         Ok(())
     };
-    let (state, mut causes) = (table.state(), Vec::new());
+    let state = table.state();
+    let mut causes = Vec::new();
     for files in
         batches(&data_files(&state).collect::<Vec<_>>(), table.batch_bytes(), |file| DataFile::memory_for(file))
     {

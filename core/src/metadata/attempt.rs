@@ -121,7 +121,8 @@ impl FileChanges {
 
     /// Files that replace others with the same rows are no data change for Delta.
     fn actions(&self) -> Vec<Action> {
-        let (data_change, now) = (self.remove.is_empty() || self.drops_rows, chrono::Utc::now().timestamp_millis());
+        let data_change = self.remove.is_empty() || self.drops_rows;
+        let now = chrono::Utc::now().timestamp_millis();
         let add = self.add.iter().map(|file| Action {
             add: Some(Arc::new(Add { data_change, ..(*file.add).clone() })),
             ..Action::default()
@@ -184,7 +185,8 @@ pub(crate) fn commit<T>(
     let started = Instant::now();
     for round in 0.. {
         check_interrupt()?;
-        let (guard, began) = (table.commit_lock.get().lock(), Instant::now());
+        let guard = table.commit_lock.get().lock();
+        let began = Instant::now();
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
         let mut attempt = Attempt::new(table, state, &head)?;

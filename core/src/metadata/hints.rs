@@ -34,9 +34,10 @@ pub(super) fn needs_pages(table: &DeltaTable, state: &LogState) -> bool {
 pub(super) fn write_pages(table: &DeltaTable) -> Result<()> {
     let head = records::head(table)?.1;
     let root = records::version(table, &head, head.tip(MAIN)?)?.catalog;
-    let (mut copied, mut weight) = (Vec::<Arc<Record>>::new(), 0);
-    let (mut catalogs, mut maps): (Vec<PageRef>, Vec<PageRef>) =
-        (head.names.into_iter().chain([root]).collect(), Vec::new());
+    let mut copied = Vec::<Arc<Record>>::new();
+    let mut weight = 0;
+    let mut catalogs: Vec<PageRef> = head.names.into_iter().chain([root]).collect();
+    let mut maps: Vec<PageRef> = Vec::new();
     while !catalogs.is_empty() && weight < CATALOG_WEIGHT || !maps.is_empty() && weight < MAP_WEIGHT {
         let level = if catalogs.is_empty() { &mut maps } else { &mut catalogs };
         for record in records::pages(table, &Vec::from_iter(level.drain(..level.len().min(32))))? {
@@ -59,10 +60,12 @@ pub(super) fn write_head(table: &DeltaTable) -> Result<()> {
     };
     let rows = holding(head.latest, -(head.sequence as i64)).chain(holding(head.tip(MAIN)?, 0));
     let data = Vec::from_iter(state.files().filter(|file| file.kind.is_some_and(|kind| kind != FileKind::Meta)));
-    let (mut tails, mut room) = (Vec::new(), 2 * MAX_TAIL_BYTES);
+    let mut tails = Vec::new();
+    let mut room = 2 * MAX_TAIL_BYTES;
     for file in rows.chain(recent(&state).take(MAX_TAILS / 2)).chain(data.into_iter().rev().take(MAX_TAILS / 4)) {
         let Some(range) = file.tail().map(|tail| tail.range) else { continue };
-        let (len, tail) = (range.end - range.start, (file.path.to_string(), range));
+        let len = range.end - range.start;
+        let tail = (file.path.to_string(), range);
         if len <= room.min(MAX_TAIL_BYTES) && !tails.contains(&tail) {
             room -= len;
             tails.push(tail);

@@ -42,14 +42,16 @@ impl Housekeeper {
     }
 
     pub fn after_commit(&self, table: &Arc<DeltaTable>) {
-        let (waiting, commits) = (self.waiting.get().clone(), table.meter().commits.get());
+        let waiting = self.waiting.get().clone();
+        let commits = table.meter().commits.get();
         let has_chores = self.seen.swap(commits, SeqCst) != commits
             && (table.store.is_remote() || checkpoint::is_due(&table.state()));
         // A thread that is at work goes on for the commits that come meanwhile.
         if !has_chores || waiting.fetch_add(1, SeqCst) > 0 {
             return;
         }
-        let (store, table) = (&table.store, table.clone());
+        let store = &table.store;
+        let table = table.clone();
         let work = move || {
             let mut taken = waiting.load(SeqCst);
             while taken > 0 {

@@ -75,8 +75,8 @@ pub(crate) fn encode(records: &[Arc<Record>], vacuum_cutoff: i64, ids: &FieldIds
     let groups_end = writer.bytes_written();
     let bytes = Bytes::from(writer.into_inner().map_err(damaged)?);
     let start = if bytes.len() as u64 <= SMALL_FILE_BYTES { 0 } else { groups_end };
-    let (path, bounds) =
-        (FileKind::Meta.new_path(vacuum_cutoff), KeyBounds::around(records.iter().map(|record| key_of(record))));
+    let path = FileKind::Meta.new_path(vacuum_cutoff);
+    let bounds = KeyBounds::around(records.iter().map(|record| key_of(record)));
     Ok((
         LiveFile::new(
             &path,
@@ -186,7 +186,8 @@ pub(crate) fn read<'a>(
             let decoded = parallel::map(groups.len(), |index| match &started[index] {
                 Wanted::Cached(records) => Ok(records.clone()),
                 Wanted::Fetching(prefetch) => {
-                    let (mut records, (file, opened, group)) = (Vec::new(), groups[index]);
+                    let mut records = Vec::new();
+                    let (file, opened, group) = groups[index];
                     if let Some(prefetch) = prefetch.lock().take() {
                         let read = prefetch.wait()?.read(
                             Some(group),
@@ -226,8 +227,8 @@ pub(crate) fn copied_pages(table: &DeltaTable, wanted: impl Fn(&KeyBounds) -> bo
             file.parquet
                 .read(Some(group), None, |_| true, 1024, |batch| decode(batch, RowKinds::Pages, &mut records))
                 .ok();
-            let (bytes, records) =
-                (records.iter().map(|record| record.weight() * BYTES_PER_WEIGHT).sum(), Arc::new(records));
+            let bytes = records.iter().map(|record| record.weight() * BYTES_PER_WEIGHT).sum();
+            let records = Arc::new(records);
             table.cache.put(key, records.clone(), bytes);
             records
         });

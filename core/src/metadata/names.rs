@@ -31,7 +31,8 @@ pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64>
             None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}"),
         },
         At::Time(time, line) => {
-            let (tip, all) = (resolve(table, head, line)?, records::versions(table, head)?);
+            let tip = resolve(table, head, line)?;
+            let all = records::versions(table, head)?;
             let mut line = first_parents(&all, tip);
             match (line.clone().last(), line.find(|version| version.time <= *time)) {
                 (_, Some(version)) => Ok(version.number),

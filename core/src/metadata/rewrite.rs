@@ -52,7 +52,8 @@ pub(crate) fn degraded<'a>(
             Ok(())
         },
     )?;
-    let (mut chosen, mut small) = (Vec::new(), Vec::new());
+    let mut chosen = Vec::new();
+    let mut small = Vec::new();
     for file in files {
         let (has_garbage, weight) = found.get(&*file.path).copied().unwrap_or_default();
         if has_garbage || merge && (file.tail().is_none() || file.add.deletion_vector.is_some()) {
@@ -78,10 +79,13 @@ pub(crate) fn rewrite(
 ) -> Result<FileChanges> {
     let mut files = files.to_vec();
     files.sort_by_key(|file| (file.bounds.0[1], file.bounds.0[3]));
-    let (file_weight, field_ids) = (meta_file::file_weight(table), FieldIds::of(&table.state())?);
+    let file_weight = meta_file::file_weight(table);
+    let field_ids = FieldIds::of(&table.state())?;
     let mut changes = FileChanges { remove: files.iter().copied().cloned().collect(), ..FileChanges::default() };
     let result = (|| {
-        let (mut held, mut weight, mut drops_rows) = (Vec::<Arc<Record>>::new(), 0, false);
+        let mut held = Vec::<Arc<Record>>::new();
+        let mut weight = 0;
+        let mut drops_rows = false;
         let mut flush = |held: &mut Vec<Arc<Record>>, is_last: bool| {
             held.sort_by_key(|record| record.key());
             held.dedup_by_key(|record| record.key());

@@ -145,7 +145,8 @@ fn mutate<T: serde::Serialize + serde::de::DeserializeOwned>(part: &mut Option<T
 #[test]
 fn metadata_pages() {
     let store = sound();
-    let (lake, mut records) = (open(&store).unwrap(), Vec::new());
+    let lake = open(&store).unwrap();
+    let mut records = Vec::new();
     let state = lake.table.state();
     let files = Vec::from_iter(state.files_of(FileKind::Meta));
     meta_file::read(

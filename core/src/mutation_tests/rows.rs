@@ -33,7 +33,8 @@ fn spec(layout: Layout) -> TensorSpec {
 
 /// A base, and rows of every codec that the layout has.
 fn rows(coder: Coder<'_>) -> (Content, Vec<Encoded>) {
-    let (mut random, features) = (fastrand::Rng::with_seed(7), FeatureSet::new());
+    let mut random = fastrand::Rng::with_seed(7);
+    let features = FeatureSet::new();
     let mut content = |value: &mut dyn FnMut(u64, &mut fastrand::Rng) -> f32| {
         let values = (0..8192).map(|at| value(at, &mut random).to_le_bytes());
         if !coder.spec.layout.is_sparse() {
@@ -97,10 +98,8 @@ fn pages_and_codecs() {
 #[test]
 fn links() {
     let file = LinkedFile { url: "/a".into(), stamp: Stamp { size: 1 << 40, ..Stamp::default() } };
-    let (mut packed, part) = (
-        Piece::bare(file.into(), 77, Region::whole(&[40, 128]), 4),
-        Region { origin: vec![30, 5], extent: vec![20, 9] },
-    );
+    let mut packed = Piece::bare(file.into(), 77, Region::whole(&[40, 128]), 4);
+    let part = Region { origin: vec![30, 5], extent: vec![20, 9] };
     let bare = packed.clone().permuted(&[1, 0]).cropped(&Region::whole(&[64, 128]), 4).unwrap();
     packed.filters = ["delta int16 float32".to_owned(), "hdf5 2 4".to_owned()].into();
     let payload = link::payload_of(&[bare, packed, Piece::constant(part.clone(), vec![1; 4])]).unwrap();
@@ -144,7 +143,8 @@ fn the_row_index() {
         if mutation.pick(8) == 0 {
             return decode_index(&mutation.of_bytes(&index), 100).is_ok();
         }
-        let (plain, mut index) = (mutation.of_bytes(&plain), Vec::new());
+        let plain = mutation.of_bytes(&plain);
+        let mut index = Vec::new();
         put_varint(&mut index, plain.len() as u64);
         zstd::compress_into(&plain, &mut index).unwrap();
         decode_index(&index, 100).is_ok()

@@ -64,7 +64,8 @@ impl Tensor {
         chunks: &[ChunkInfo],
         sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
     ) -> Result<ReadStats> {
-        let (spec, order) = (&*self.spec, self.spec.natural_order());
+        let spec = &*self.spec;
+        let order = self.spec.natural_order();
         self.visit(chunks, only, |index, rows| {
             let (region, Some(entry)) = (chunks[index].region(), &chunks[index].entry) else {
                 return sink(index, Chunk::Dense(spec.fill.repeat(chunks[index].region().volume() as usize)));
@@ -113,7 +114,8 @@ impl Tensor {
             );
         }
         if self.spec.layout.is_sparse() {
-            let (mut plan, strides) = (self.plan(selection)?, c_strides(&selection.counts(), size));
+            let mut plan = self.plan(selection)?;
+            let strides = c_strides(&selection.counts(), size);
             fill_cells(out, &self.spec.fill);
             let out = Mutex::new(out);
             let scatter = |_, chunk| {
@@ -164,10 +166,8 @@ impl Tensor {
 
     /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].
     pub fn dense_size(&self, selection: &Selection) -> Result<usize> {
-        let (size, budget) = (
-            self.in_context(byte_size(&selection.counts(), self.dtype().size()))?,
-            self.lake.table.options.memory_budget,
-        );
+        let size = self.in_context(byte_size(&selection.counts(), self.dtype().size()))?;
+        let budget = self.lake.table.options.memory_budget;
         if self.spec.layout.is_sparse() && size > budget {
             fail!(
                 Limit,

@@ -33,7 +33,8 @@ impl<'a> Collected<'a> {
     }
 
     pub fn add(&self, region: &Region, chunk: &Chunk) -> Result<()> {
-        let (dtype, (output, starts)) = (self.spec.dtype, &mut *self.state.lock());
+        let dtype = self.spec.dtype;
+        let (output, starts) = &mut *self.state.lock();
         let size = if dtype.is_text() { 1 } else { dtype.size() };
         let strides = c_strides(&self.selection.counts(), size);
         let lanes = || lanes::between(self.selection, region, size, &strides);

@@ -68,8 +68,8 @@ impl Snapshot {
 
     /// The tensors of the group `new` that differ from their namesakes in the group `old`. `None` unless both have tensors.
     pub fn diff_groups(&self, old: &str, new: &str) -> Result<Option<Vec<TensorDiff>>> {
-        let (mut pairs, mut found) =
-            (std::collections::BTreeMap::<String, [Option<TensorEntry>; 2]>::new(), [false; 2]);
+        let mut pairs = std::collections::BTreeMap::<String, [Option<TensorEntry>; 2]>::new();
+        let mut found = [false; 2];
         for entry in self.entries()?.iter().filter(|entry| !entry.is_group()) {
             for (side, group) in [old, new].into_iter().enumerate() {
                 if let Some(rest) = entry.name.strip_prefix(&group_key(group)) {
@@ -94,15 +94,15 @@ impl Snapshot {
                 continue;
             };
             let tensor = |side: &Snapshot, entry| Tensor::new(side.lake(), side.version().number, entry);
-            let (old, new) = (
-                before.map(|entry| tensor(self, entry)).transpose()?,
-                after.map(|entry| tensor(new, entry)).transpose()?,
-            );
-            let (mut count, mut largest) = (None, None::<f64>);
+            let old = before.map(|entry| tensor(self, entry)).transpose()?;
+            let new = after.map(|entry| tensor(new, entry)).transpose()?;
+            let mut count = None;
+            let mut largest = None::<f64>;
             if let (Some(old), Some(new)) = (&old, &new)
                 && old.check_comparable(new).is_ok()
             {
-                let (dtype, count) = (old.dtype(), count.insert(0));
+                let dtype = old.dtype();
+                let count = count.insert(0);
                 old.diff(new, &mut |difference| {
                     *count += difference.old.len() as u64;
                     largest = distances(dtype, difference.old.values(), &difference.new)
@@ -226,7 +226,8 @@ impl Tensor {
 
     /// Compares the old and new content of one chunk.
     fn compare(&self, sides: [Option<(&Region, Chunk)>; 2]) -> Difference {
-        let (mut difference, fill) = (self.no_difference(), &self.spec.fill[..]);
+        let mut difference = self.no_difference();
+        let fill = &self.spec.fill[..];
         if let [Some((before, Chunk::Dense(old))), Some((after, Chunk::Dense(new)))] = sides {
             let hull = before.hull(after);
             return self.compare_dense(
@@ -253,7 +254,9 @@ impl Tensor {
     }
 
     fn compare_dense(&self, region: &Region, old: &[u8], new: &[u8]) -> Difference {
-        let (mut difference, mut point, dtype) = (self.no_difference(), region.origin.clone(), self.dtype());
+        let mut difference = self.no_difference();
+        let mut point = region.origin.clone();
+        let dtype = self.dtype();
         for (index, (old, new)) in
             dtype.split(old).zip(dtype.split(new)).enumerate().filter(|(_, (old, new))| old != new)
         {
@@ -286,23 +289,27 @@ impl Tensor {
         rows: [&mut dyn Iterator<Item = Result<ChunkInfo>>; 2],
         sink: Sink<'_>,
     ) -> Result<()> {
-        let (tensors, fill) = ([self, new], &self.spec.fill[..]);
+        let tensors = [self, new];
+        let fill = &self.spec.fill[..];
         for (side, rows) in rows.into_iter().enumerate() {
             for row in rows {
-                let (row, other) = (&row?, tensors[1 - side]);
+                let row = &row?;
+                let other = tensors[1 - side];
                 let mine = tensors[side]
                     .map_chunks(std::slice::from_ref(row), |_, chunk| Ok(self.cells_of(row.region(), chunk)))?
                     .0;
                 let unmatched = Mutex::new(mine.iter().flat_map(Cells::iter).collect::<HashMap<_, _>>());
-                let (difference, Region { origin, extent }) = (Mutex::new(self.no_difference()), row.region());
+                let difference = Mutex::new(self.no_difference());
+                let Region { origin, extent } = row.region();
                 for near in counted(
                     other.stored(&Selection::of_region(&Region::of_chunk(origin, extent, other.shape())))?,
                     BATCH,
                 ) {
                     let near = near?;
                     other.read_chunks(&near, |index, chunk| {
-                        let (theirs, mut unmatched, mut difference) =
-                            (self.cells_of(near[index].region(), chunk), unmatched.lock(), difference.lock());
+                        let theirs = self.cells_of(near[index].region(), chunk);
+                        let mut unmatched = unmatched.lock();
+                        let mut difference = difference.lock();
                         for (point, value) in theirs.iter() {
                             if let Some(old) = unmatched.remove(point).filter(|&old| side == 0 && old != value) {
                                 difference.old.push(point, old);
@@ -312,7 +319,8 @@ impl Tensor {
                         Ok(())
                     })?;
                 }
-                let (mut difference, unmatched) = (difference.into_inner(), unmatched.into_inner());
+                let mut difference = difference.into_inner();
+                let unmatched = unmatched.into_inner();
                 for (point, value) in
                     mine.iter().flat_map(Cells::iter).filter(|(point, _)| unmatched.contains_key(point))
                 {

@@ -21,11 +21,13 @@ impl Tensor {
     /// takes only the deltas since then, if it is stored so. Any other is fetched whole, and so is one whose hash is
     /// wrong after the deltas.
     pub fn update(&self, old: &Tensor, out: &mut [u8]) -> Result<()> {
-        let (all, spec) = (Selection::all(self.shape()), &*self.spec);
+        let all = Selection::all(self.shape());
+        let spec = &*self.spec;
         if spec.layout.is_sparse() || spec.dtype.is_text() || out.len() != self.dense_size(&all)? {
             return self.read_into(&all, out);
         }
-        let (output, staged) = (Output::new(out, &all, spec), Staged::default());
+        let output = Output::new(out, &all, spec);
+        let staged = Staged::default();
         let reader =
             RowReader { table: &self.lake.table, staged: &staged, tensor_id: self.entry.tensor_id, spec, only: None };
 
@@ -47,7 +49,8 @@ impl Tensor {
             }
             // For each chunk that must change, the row that it holds.
             let stale = parallel::map(chunks.len(), |index| {
-                let (chunk, coder) = (&chunks[index], Coder { spec, origin: &chunks[index].region.origin });
+                let chunk = &chunks[index];
+                let coder = Coder { spec, origin: &chunks[index].region.origin };
                 let Some(entry) = &chunk.entry else {
                     // SAFETY: as above.
                     return unsafe { output.place(&chunk.region, &[]) }.map(|()| None);

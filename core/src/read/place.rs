@@ -39,7 +39,8 @@ impl<'a> Output<'a> {
     unsafe fn runs(&self, chunk: &Region, mut write: impl FnMut(Lane, &mut [u8])) {
         let size = self.spec.dtype.size();
         let mut lend = |lane: Lane| {
-            let (at, len) = (lane.to as usize, lane.count as usize * size);
+            let at = lane.to as usize;
+            let len = lane.count as usize * size;
             assert!(at <= self.len && len <= self.len - at, "a run outside the output");
             // SAFETY: the run is inside the buffer, and each output cell has one coordinate, which
             // lies in `chunk` and so in no other thread's region.
@@ -86,7 +87,8 @@ impl<'a> Output<'a> {
         if let [row] = rows
             && row.header.extent == chunk.extent
         {
-            let (codec, dtype) = (row.header.codec.implementation(), self.spec.dtype);
+            let codec = row.header.codec.implementation();
+            let dtype = self.spec.dtype;
             if codec.decode_boxes(dtype, &chunk.extent, &row.payload, &mut Placing { output: self, chunk })?
                 || self.has_few_runs(chunk)
                     && codec.decode_parts(dtype, chunk.volume() as usize, &row.payload, &mut take)?
@@ -105,7 +107,8 @@ impl<'a> Output<'a> {
     /// # Safety
     /// That of [`Output::place`].
     pub unsafe fn cells(&self, chunk: &Region) -> Vec<u8> {
-        let (size, mut cells) = (self.spec.dtype.size(), vec![0; chunk.volume() as usize * self.spec.dtype.size()]);
+        let size = self.spec.dtype.size();
+        let mut cells = vec![0; chunk.volume() as usize * self.spec.dtype.size()];
         // SAFETY: the caller's promise.
         unsafe { self.runs(chunk, |lane, run| lane.reversed().copy(run, &mut cells, size)) };
         cells

@@ -33,7 +33,8 @@ impl Tensor {
         selection: &Selection,
     ) -> Result<impl Iterator<Item = Result<ChunkInfo>> + Send + use<>> {
         self.begin_read(selection)?;
-        let (tensor, selection) = (self.clone(), selection.clone());
+        let tensor = self.clone();
+        let selection = selection.clone();
         let mut frontier = Frontier::new(&self.entry.map, &mut |child, _| selection.touches(&child.region()));
         Ok(std::iter::from_fn(move || {
             let entry =
@@ -55,7 +56,8 @@ impl Tensor {
             return Ok(Box::new(counted(self.stored(selection)?, BATCH)));
         };
         self.begin_read(selection)?;
-        let (tensor, mut grid) = (self.clone(), selection.grid(chunks).peekable());
+        let tensor = self.clone();
+        let mut grid = selection.grid(chunks).peekable();
         Ok(Box::new(std::iter::from_fn(move || {
             grid.peek()?;
             Some(tensor.in_context(tensor.look_up(&grid.by_ref().take(BATCH).collect::<Vec<_>>())))
@@ -63,7 +65,8 @@ impl Tensor {
     }
 
     pub(crate) fn look_up(&self, origins: &[Vec<u64>]) -> Result<Vec<ChunkInfo>> {
-        let (table, TensorEntry { map, .. }) = (&*self.lake.table, &*self.entry);
+        let table = &*self.lake.table;
+        let TensorEntry { map, .. } = &*self.entry;
         // On an object store, the map pages of one write come in together, since the next read
         // is likely to want them and they lie side by side.
         if let (true, Some(origin)) = (table.store.is_remote(), origins.first())

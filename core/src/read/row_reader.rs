@@ -67,7 +67,9 @@ impl RowReader<'_> {
             return Ok(ReadStats::default());
         }
         let done: Vec<AtomicBool> = entries.iter().map(|_| AtomicBool::new(false)).collect();
-        let (meter, bytes, longest) = (self.table.meter(), Counter::default(), Counter::default());
+        let meter = self.table.meter();
+        let bytes = Counter::default();
+        let longest = Counter::default();
         let has_links = std::cell::Cell::new(false);
         let attempt = |state: &Arc<LogState>| {
             let (left, wanted): (Vec<usize>, Vec<&ChunkEntry>) =

@@ -20,7 +20,8 @@ pub struct Slice {
 /// The cells of a C-order box that differ from `fill`.
 pub(crate) fn non_fill_cells(dtype: DType, region: &Region, cells: &[u8], fill: &[u8]) -> Cells {
     const BLOCK: usize = 64;
-    let (mut found, mut point) = (Cells::new(dtype, region.origin.len()), region.origin.clone());
+    let mut found = Cells::new(dtype, region.origin.len());
+    let mut point = region.origin.clone();
     if dtype.is_text() {
         for (index, cell) in (0..).zip(dtype.split(cells)).filter(|(_, cell)| *cell != fill) {
             region.point_at(index, &mut point);
@@ -60,12 +61,14 @@ impl Tensor {
 
     /// The map says how many cells each row has, so each thread puts its rows in their place.
     fn read_all_cells(&self, all: &Selection) -> Result<Cells> {
-        let (rank, size) = (self.shape().len(), self.dtype().size());
+        let rank = self.shape().len();
+        let size = self.dtype().size();
         let count = |chunk: &ChunkInfo| chunk.byte_size() as usize / (size + 8 * rank);
         let total = self
             .stored(all)?
             .try_fold(0usize, |total, chunk| chunk.map(|chunk| total.saturating_add(count(&chunk))))?;
-        let (mut coords, mut values) = (Vec::new(), Vec::new());
+        let mut coords = Vec::new();
+        let mut values = Vec::new();
         if coords
             .try_reserve_exact(total.saturating_mul(rank))
             .and(values.try_reserve_exact(total.saturating_mul(size)))
@@ -158,10 +161,12 @@ impl SparseSource for Slice {
     }
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
-        let (tensor, axes) = (&self.tensor, self.selection.result_axes());
+        let tensor = &self.tensor;
+        let axes = self.selection.result_axes();
         let is_whole = self.selection == Selection::all(tensor.shape());
         let select = |cells: Cells| {
-            let (mut selected, mut point) = (Cells::new(tensor.dtype(), axes.len()), vec![0; axes.len()]);
+            let mut selected = Cells::new(tensor.dtype(), axes.len());
+            let mut point = vec![0; axes.len()];
             for_selected(&cells, &self.selection, |position, value| {
                 point.iter_mut().zip(axes).for_each(|(at, axis)| *at = axis.map_or(0, |axis| position[axis]));
                 selected.push(&point, value);

@@ -45,7 +45,10 @@ fn walk_line(
 
 /// The kept versions on the line to `at` that created, changed or removed a tensor, oldest first.
 pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, Option<Tensor>)>> {
-    let (table, mut history, mut previous, key) = (&*lake.table, Vec::new(), None, name.to_owned());
+    let table = &*lake.table;
+    let mut history = Vec::new();
+    let mut previous = None;
+    let key = name.to_owned();
     let tip = walk_line(table, at, |version, root| {
         let entry = root.get(table, &key)?.filter(|entry| !entry.is_group());
         if entry != previous {
@@ -60,7 +63,9 @@ pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, 
 
 /// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
 pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
-    let (table, mut found, mut previous) = (&*lake.table, Vec::new(), Arc::default());
+    let table = &*lake.table;
+    let mut found = Vec::new();
+    let mut previous = Arc::default();
     let tip = walk_line(table, at, |version, root| {
         if differ_in(table, &previous, &root, name)? {
             found.push(version.clone());

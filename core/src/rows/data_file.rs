@@ -91,8 +91,8 @@ impl DataFile {
 
     /// Opens a file as any engine would. `end` is its last part.
     pub fn through_footer(table: &DeltaTable, live: &Arc<LiveFile>, end: Bytes) -> Result<(usize, Self)> {
-        let (parquet, fields) =
-            (ParquetFile::open(&table.store, &live.path, live.size(), end)?, fields_of::<RowHeader>());
+        let parquet = ParquetFile::open(&table.store, &live.path, live.size(), end)?;
+        let fields = fields_of::<RowHeader>();
         let mut rows = Vec::new();
         let collect = |batch| {
             from_batch(batch).map(|headers| {
@@ -131,8 +131,12 @@ fn payloads_of(batch: RecordBatch) -> Result<Vec<Payload>> {
             .map(|column| field_values::<Vec<i64>>(&rows, column.name()));
     let [fptr, fids] =
         [PageColumn::Fptr, PageColumn::Fids].map(|column| field_values::<Vec<Vec<i64>>>(&rows, column.name()));
-    let (mut offsets, mut ints, mut nan_bits, mut deleted, mut fptr, mut fids) =
-        (offsets?, ints?, nan_bits?, deleted?, fptr?, fids?);
+    let mut offsets = offsets?;
+    let mut ints = ints?;
+    let mut nan_bits = nan_bits?;
+    let mut deleted = deleted?;
+    let mut fptr = fptr?;
+    let mut fids = fids?;
     let list = |column: PageColumn, row| {
         Some(rows.column_by_name(column.name())?.as_list_opt::<i32>().filter(|list| list.is_valid(row))?.value(row))
     };

@@ -163,7 +163,8 @@ impl DataWriter {
         )
         .map_err(damaged)?;
         writer.write(&batch).and_then(|()| writer.flush()).map_err(damaged)?;
-        let (end, shift) = (writer.bytes_written(), out.offset as i64 - MAGIC.len() as i64);
+        let end = writer.bytes_written();
+        let shift = out.offset as i64 - MAGIC.len() as i64;
         let metadata = writer.close().map_err(damaged)?;
         out.push(Bytes::from(bytes).slice(MAGIC.len()..end));
         let moved = |column: &ColumnChunkMetaData| {
@@ -180,7 +181,10 @@ impl DataWriter {
         placed: &mut [Vec<PageAt>],
         out: &mut Pieces,
     ) -> Result<ColumnChunkMetaData> {
-        let (start, mut values, mut plain, mut is_compressed) = (out.offset, 0, 0, false);
+        let start = out.offset;
+        let mut values = 0;
+        let mut plain = 0;
+        let mut is_compressed = false;
         let mut write = |page: &Page, delta_packed| {
             let prefix = if page.plain_len == 0 { chunk_prefix(page.body.len()) } else { Vec::new() };
             let stored_len = prefix.len() + page.body.len();
@@ -239,10 +243,8 @@ impl DataWriter {
         let index = encode_index(&self.written)?;
         let tail = Tail::new(upload.written, &index);
         let order = |leaf: &parquet::schema::types::ColumnDescPtr| ColumnOrder::TYPE_DEFINED_ORDER(leaf.sort_order());
-        let (created_by, orders) = (
-            concat!("ndlake version ", env!("CARGO_PKG_VERSION")).to_owned(),
-            self.schema.columns().iter().map(order).collect(),
-        );
+        let created_by = concat!("ndlake version ", env!("CARGO_PKG_VERSION")).to_owned();
+        let orders = self.schema.columns().iter().map(order).collect();
         let file = FileMetaData::new(1, self.written.len() as i64, Some(created_by), None, self.schema, Some(orders));
         let mut footer = Vec::new();
         ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(file, self.groups)).finish().map_err(damaged)?;

@@ -111,7 +111,8 @@ impl<'a> Fetch<'a> {
     pub fn new(table: &'a DeltaTable, wanted: Vec<Result<Chain>>) -> Self {
         let mut fetch =
             Fetch { table, chains: Vec::with_capacity(wanted.len()), slots: Vec::new(), windows: Vec::new() };
-        let (mut known, mut room) = (HashMap::<RowId, usize>::new(), 0u64);
+        let mut known = HashMap::<RowId, usize>::new();
+        let mut room = 0u64;
         for chain in wanted {
             if room == 0 {
                 fetch.windows.push((fetch.slots.len()..fetch.slots.len(), Once::new()));

@@ -84,7 +84,8 @@ fn cut(piece: Piece, cell: usize, is_wanted: &dyn Fn(&Region) -> bool, out: &mut
         _ if !is_wanted(region) => {}
         None => out.push(piece),
         Some(axis) => {
-            let (mut low, mut high) = (region.clone(), region.clone());
+            let mut low = region.clone();
+            let mut high = region.clone();
             low.extent[axis] /= 2;
             (high.origin[axis], high.extent[axis]) = (low.end(axis), region.extent[axis] - low.extent[axis]);
             [low, high]
@@ -175,7 +176,8 @@ impl<'a> Follower<'a> {
         if piece.filters.is_empty() || 2 * piece.region.volume() * cell as u64 > piece.size {
             return new();
         }
-        let ((known, bytes), key) = (&mut *self.shared.lock(), (format!("{file:?}"), piece.offset, piece.size));
+        let (known, bytes) = &mut *self.shared.lock();
+        let key = (format!("{file:?}"), piece.offset, piece.size);
         if let Some(stored) = known.get(&key) {
             return stored.clone();
         }
@@ -191,7 +193,8 @@ impl<'a> Follower<'a> {
     }
 
     fn plan(&self, index: usize, Wanted { spec, only }: &Wanted<'_>) -> Result<Plan> {
-        let (mut rows, cell) = (self.fetch.take(index)?, spec.dtype.size());
+        let mut rows = self.fetch.take(index)?;
+        let cell = spec.dtype.size();
         let fits = |extent: &[u64]| {
             let grid = spec.grid();
             extent.len() == grid.len() && extent.iter().zip(grid).all(|(len, most)| *len <= most)
@@ -224,7 +227,8 @@ impl<'a> Follower<'a> {
 
     /// Starts the next reads on object stores. The others are made by the thread that needs them.
     fn start_reads(&self, plan: &mut Plan) {
-        let (mut bytes, mut count) = (0, 0);
+        let mut bytes = 0;
+        let mut count = 0;
         while bytes < self.table.batch_bytes() / 2
             && count < READS_AHEAD
             && let Some(read) = plan.reads.pop_front()
@@ -245,15 +249,18 @@ impl<'a> Follower<'a> {
             (_, Some(file)) => Arc::new(LinkRead::new(file.clone(), own.clone())),
             (_, None) => return Ok(piece.value.clone().into()),
         };
-        let (all, first) = (read.wait(&self.table.links, self.table.meter())?, read.range.start);
+        let all = read.wait(&self.table.links, self.table.meter())?;
+        let first = read.range.start;
         let bytes = undo_filters(piece, all.slice((own.start - first) as usize..(own.end - first) as usize))?;
         *stored = Stored::Decoded(bytes.clone());
         Ok(bytes)
     }
 
     fn assemble(&self, mut plan: Plan, wanted: &Wanted<'_>) -> Result<Arc<Row>> {
-        let (header, TensorSpec { dtype, fill, .. }) = (plan.row.header.clone(), wanted.spec);
-        let (extent, strides) = (&header.extent, c_strides(&header.extent, dtype.size()));
+        let header = plan.row.header.clone();
+        let TensorSpec { dtype, fill, .. } = wanted.spec;
+        let extent = &header.extent;
+        let strides = c_strides(&header.extent, dtype.size());
         let is_the_chunk = |Piece { region, strides: own, big_endian, .. }: &Piece| {
             !big_endian
                 && (0..extent.len()).all(|axis| {
@@ -285,9 +292,11 @@ impl<'a> Follower<'a> {
 fn plan_reads(parts: &VecDeque<Part>) -> VecDeque<Arc<LinkRead>> {
     let is_unplanned =
         |(_, stored): &&Part| stored.try_lock().is_some_and(|stored| matches!(*stored, Stored::Unplanned));
-    let (mut unplanned, mut reads) = (parts.iter().filter(is_unplanned).peekable(), VecDeque::new());
+    let mut unplanned = parts.iter().filter(is_unplanned).peekable();
+    let mut reads = VecDeque::new();
     while let Some(first @ (Piece { file: Some(file), offset, length, .. }, _)) = unplanned.next() {
-        let (mut range, mut members) = (*offset..offset + length, vec![first]);
+        let mut range = *offset..offset + length;
+        let mut members = vec![first];
         while let Some(next) = unplanned.next_if(|(next, _)| {
             next.file.as_ref() == Some(file)
                 && (range.start..=range.end.saturating_add(MERGE_GAP)).contains(&next.offset)

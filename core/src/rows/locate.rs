@@ -41,7 +41,8 @@ pub(crate) fn follow(
     id: RowId,
     find: impl Fn(RowId) -> Result<Option<RowLocation>>,
 ) -> Result<Result<Chain, Vec<RowId>>> {
-    let (mut chain, mut next) = (Chain::new(), Some(id));
+    let mut chain = Chain::new();
+    let mut next = Some(id);
     while let Some(id) = next {
         // A delta that was staged before a compaction can stand on a full chain until it is redone.
         if chain.len() > 2 * MAX_CHAIN {

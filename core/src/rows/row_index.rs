@@ -62,7 +62,9 @@ fn decode_parts(input: &mut Reader<'_>, extent: &[u64], pages: &[PageAt]) -> Res
 
 /// The row index: each header, with keys relative to the row before, and its pages.
 pub(crate) fn encode_index(rows: &[IndexedRow]) -> Result<Vec<u8>> {
-    let (mut plain, mut previous, mut end) = (Vec::new(), [0i64; 4], 0);
+    let mut plain = Vec::new();
+    let mut previous = [0i64; 4];
+    let mut end = 0;
     put_varint(&mut plain, rows.len() as u64);
     for IndexedRow { header, pages, parts } in rows {
         let key = [header.tensor_id, header.slot, header.write_id, header.ordinal];
@@ -102,7 +104,9 @@ pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRo
     let mut input = Reader(index);
     let len = input.count(MAX_INDEX_BYTES)?;
     let plain = zstd::decompress(input.0, len)?;
-    let (mut input, mut key, mut end) = (Reader(&plain), [0i64; 4], 0u64);
+    let mut input = Reader(&plain);
+    let mut key = [0i64; 4];
+    let mut end = 0u64;
     let count = input.count((len / 16).min(MAX_FILE_ROWS))?;
     let mut rows = Vec::with_capacity(count);
     for _ in 0..count {
@@ -110,8 +114,10 @@ pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRo
             *part = part.wrapping_add(input.signed()?);
         }
         let checksum = i64::from_le_bytes(input.array()?);
-        let (codec, settled) = (RowCodec::numbered(input.byte()?)?, input.byte()? != 0);
-        let (step, size) = (input.varint()?, input.varint()?);
+        let codec = RowCodec::numbered(input.byte()?)?;
+        let settled = input.byte()? != 0;
+        let step = input.varint()?;
+        let size = input.varint()?;
         let counts = [
             input.count(MAX_RANK)?,
             input.count(MAX_RANK)?,
@@ -125,8 +131,8 @@ pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRo
         let chain = (0..counts[2]).map(id).collect::<Result<_>>()?;
         let mut pages = Vec::with_capacity(counts[3]);
         for _ in 0..counts[3] {
-            let (offset, column) =
-                (end.wrapping_add_signed(input.signed()?), PageColumn::ALL[input.count(PageColumn::ALL.len() - 1)?]);
+            let offset = end.wrapping_add_signed(input.signed()?);
+            let column = PageColumn::ALL[input.count(PageColumn::ALL.len() - 1)?];
             let len = input.varint()?;
             end = offset.saturating_add(len);
             if end > file_size || len == 0 {

@@ -42,7 +42,8 @@ impl Copies {
         const MOST_ROWS: usize = 1 << 17;
         let Generation { file, rows, bytes } = &mut self.new;
         let mut store = |page: &Page| {
-            let (offset, len) = (file.allot(page.body.len()), page.body.len());
+            let offset = file.allot(page.body.len());
+            let len = page.body.len();
             *bytes += len;
             file.write(offset, &page.body).ok().map(|()| (Page { body: Bytes::new(), ..page.clone() }, offset, len))
         };

@@ -62,7 +62,8 @@ impl<K: Storable + Ord> SortedRun<K> {
         level: u32,
         entries: impl Iterator<Item = Result<(K, V)>>,
     ) -> Result<Option<Arc<Self>>> {
-        let (mut blocks, mut last) = (Vec::new(), None);
+        let mut blocks = Vec::new();
+        let mut last = None;
         for block in counted(entries, BLOCK) {
             let mut block = block?;
             let bytes = postcard::to_stdvec(&block).map_err(corrupt)?;
@@ -202,7 +203,8 @@ impl<K: Storable + Ord, V: Storable> SpillMap<K, V> {
     pub fn iter_from(&self, from: Option<K>) -> Source<K, V> {
         let ahead = self.runs.iter().filter(|run| from.as_ref().is_none_or(|from| run.last >= *from));
         let mut sources: Vec<_> = ahead.map(|run| run.clone().scan(from.clone())).collect();
-        let (newest, mut next) = (self.newest.clone(), from.map_or(Unbounded, Included));
+        let newest = self.newest.clone();
+        let mut next = from.map_or(Unbounded, Included);
         sources.push(Box::new(std::iter::from_fn(move || {
             let (key, value) = newest.range((next.as_ref(), Unbounded)).next()?;
             next = Excluded(key.clone());

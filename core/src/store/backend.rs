@@ -62,7 +62,8 @@ impl Store {
             None => match local_path(location)? {
                 Some(path) => Backend::Local(Folder::new(&path)?),
                 None => {
-                    let (url, settings) = (location.to_owned(), options.storage.clone());
+                    let url = location.to_owned();
+                    let settings = options.storage.clone();
                     Connection::open(move || Remote::connect(&url, &settings))?
                 }
             },

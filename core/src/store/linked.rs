@@ -23,7 +23,8 @@ type Settings = BTreeMap<String, String>;
 
 /// The cloud of a URL, and the host of an Azure account if it names one.
 fn service(url: &str) -> Option<(String, Option<String>)> {
-    let (scheme, (bucket, _)) = (split_scheme(url)?.0, split_bucket(url)?);
+    let scheme = split_scheme(url)?.0;
+    let (bucket, _) = split_bucket(url)?;
     let cloud = if scheme.starts_with("abfs") { "az".to_owned() } else { scheme };
     Some((cloud, bucket.split_once('@').map(|(_, host)| host.to_lowercase())))
 }
@@ -31,7 +32,8 @@ fn service(url: &str) -> Option<(String, Option<String>)> {
 impl Options {
     /// Those with which the handle of the lake at `lake` reaches linked files at `location`.
     pub fn for_links(&self, lake: &str, location: &str) -> Result<Options> {
-        let (url, mut own) = (link_form(location)?, BTreeMap::new());
+        let url = link_form(location)?;
+        let mut own = BTreeMap::new();
         for (prefix, settings) in &self.link_storage {
             let prefix = link_form(prefix)?;
             own.extend(below(&url, &prefix).map(|_| (prefix.len(), settings)));
@@ -69,7 +71,8 @@ fn about_link(url: &str, error: Error) -> Error {
 
 /// Refuses a file that is no longer what was linked.
 pub(crate) fn check_stamp(file: &LinkedFile, now: &Stamp) -> Result<()> {
-    let (url, then) = (&file.url, &file.stamp);
+    let url = &file.url;
+    let then = &file.stamp;
     let change = match &then.etag {
         _ if now.size != then.size => format!("it has {} bytes, and had {}", now.size, then.size),
         Some(_) if now.etag != then.etag => "it has another ETag".to_owned(),
@@ -87,7 +90,8 @@ fn read_disk(path: &Path, range: Range<u64>) -> io::Result<(Bytes, Stamp)> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let len = range.end.min(metadata.len()).saturating_sub(range.start);
-    let (mut file, mut bytes) = (File::open(path)?, Vec::with_capacity(len as usize));
+    let mut file = File::open(path)?;
+    let mut bytes = Vec::with_capacity(len as usize);
     file.seek(SeekFrom::Start(range.start.min(metadata.len())))?;
     (&file).take(len).read_to_end(&mut bytes)?;
     Ok((bytes.into(), stamp_of_file(&file.metadata()?)?))
@@ -95,7 +99,8 @@ fn read_disk(path: &Path, range: Range<u64>) -> io::Result<(Bytes, Stamp)> {
 
 impl LinkedFiles {
     pub fn new(lake: &str, options: &Options) -> Result<Self> {
-        let (mut folders, mut prefixes) = (HashSet::new(), Vec::new());
+        let mut folders = HashSet::new();
+        let mut prefixes = Vec::new();
         for given in &options.allow_links {
             let prefix = link_form(given).map_err(|error| error.about("a prefix of allowed links"))?;
             if local_path(given)?.is_some() {
@@ -112,7 +117,8 @@ impl LinkedFiles {
 
     fn locate(&self, url: &str) -> Result<Place> {
         let is_allowed = |path: &Path| path.ancestors().any(|folder| self.folders.contains(folder));
-        let (path, mut detour) = (Path::new(url), String::new());
+        let path = Path::new(url);
+        let mut detour = String::new();
         if path.is_absolute() && !self.folders.is_empty() {
             match path.canonicalize() {
                 Ok(real) if is_allowed(&real) => return Ok(Place::Disk(real)),
@@ -197,7 +203,8 @@ impl LinkRead {
     }
 
     fn checked(&self, read: Pending<(Bytes, Stamp)>, files: &LinkedFiles, meter: &Meter) -> Result<Bytes> {
-        let (url, read) = (&self.file.url, read.wait());
+        let url = &self.file.url;
+        let read = read.wait();
         // A store refuses a range beyond the end, and does not say that the file has shrunk.
         if read.as_ref().is_err_and(|error| error.is(Fault::Other) && error.to_string().contains("416")) {
             check_stamp(&self.file, &files.stamp(url)?)?;

@@ -23,7 +23,9 @@ fn is_lacking(error: &io::Error) -> bool {
 #[cfg(target_os = "linux")]
 fn rename_if_absent(from: &Path, to: &Path) -> io::Result<()> {
     let [from, to] = [from, to].map(|path| std::ffi::CString::new(path.as_os_str().as_encoded_bytes()));
-    let (from, to, here) = (from?, to?, libc::AT_FDCWD);
+    let from = from?;
+    let to = to?;
+    let here = libc::AT_FDCWD;
     // SAFETY: both paths end in a zero, and outlive the call.
     let status =
         unsafe { libc::syscall(libc::SYS_renameat2, here, from.as_ptr(), here, to.as_ptr(), libc::RENAME_NOREPLACE) };
@@ -100,7 +102,8 @@ impl Folder {
         let failed = |error| Error::io(&path, &error);
         let Some(range) = range else { return fs::read(&path).map(Bytes::from).map_err(failed) };
         let mut file = File::open(&path).map_err(failed)?;
-        let (size, len) = (file.metadata().map_err(failed)?.len(), range.end - range.start);
+        let size = file.metadata().map_err(failed)?.len();
+        let len = range.end - range.start;
         if range.end > size {
             fail!(
                 Damaged,
@@ -120,7 +123,8 @@ impl Folder {
 
     /// Links to folders are not followed, so vacuum never leaves the lake.
     pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
-        let (mut objects, mut folders) = (Vec::new(), vec![folder.to_owned()]);
+        let mut objects = Vec::new();
+        let mut folders = vec![folder.to_owned()];
         while let Some(folder) = folders.pop() {
             let failed = |error| Error::io(self.locate(&folder), &error);
             let entries = match fs::read_dir(self.locate(&folder)) {

@@ -97,7 +97,8 @@ impl HttpService for Client {
         let uploads =
             || self.uploads.get_or_init(|| ReqwestConnector::default().connect(&self.for_uploads).ok()).as_ref();
         let client = is_large.then(uploads).flatten().unwrap_or(&self.usual);
-        let (start, mut pause) = (Instant::now(), Duration::from_millis(100));
+        let start = Instant::now();
+        let mut pause = Duration::from_millis(100);
         loop {
             let (response, waits) = asks_to_wait(client.execute(request.clone()).await?).await?;
             if waits && let Some(impatient) = request.extensions().get::<Impatient>() {

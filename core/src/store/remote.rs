@@ -134,7 +134,8 @@ impl Remote {
     where
         F: Future<Output = object_store::Result<T>> + Send,
     {
-        let (remote, path) = (self.clone(), path.to_owned());
+        let remote = self.clone();
+        let path = path.to_owned();
         Pending::spawn(async move {
             let _permit = remote.permits.acquire().await;
             call(remote.store.clone(), object_path(&path)?).await.map_err(|error| remote.failure(&path, &error))
@@ -248,7 +249,8 @@ impl RemoteUpload {
         self.buffered.extend(pieces);
         // Parts are of one size, as some stores demand, and the last is never empty.
         while self.buffered.iter().map(Bytes::len).sum::<usize>() > PART_BYTES {
-            let (mut room, mut part) = (PART_BYTES, Vec::new());
+            let mut room = PART_BYTES;
+            let mut part = Vec::new();
             self.buffered.retain_mut(|piece| {
                 part.extend(
                     (room > 0).then(|| piece.split_to(room.min(piece.len()))).inspect(|taken| room -= taken.len()),

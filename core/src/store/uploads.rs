@@ -41,7 +41,8 @@ impl S3 {
     }
 
     async fn page_after(&self, last: &Page, prefix: &str) -> Result<Page> {
-        let (mut request, root) = (HttpRequest::new(HttpRequestBody::empty()), Path::default());
+        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        let root = Path::default();
         let signed = self.store.signed_url(request.method().clone(), &root, Duration::ZERO).await;
         let keys = self.store.credentials().get_credential().await;
         let (Ok(mut url), Ok(keys), Some(client)) = (signed, keys, self.connector.newest()) else {
@@ -76,7 +77,8 @@ impl S3 {
         Pending::spawn(async move {
             let prefix = if self.prefix.as_ref().is_empty() { String::new() } else { format!("{}/", self.prefix) };
             // Without keys, asking for some would go to the metadata service.
-            let (mut count, mut page) = (0, Page { is_truncated: !self.is_anonymous, ..Page::default() });
+            let mut count = 0;
+            let mut page = Page { is_truncated: !self.is_anonymous, ..Page::default() };
             while page.is_truncated {
                 page = self.page_after(&page, &prefix).await?;
                 for upload in

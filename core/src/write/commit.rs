@@ -67,7 +67,8 @@ impl Attempt {
         self.pages.slot = self.head.latest;
         let catalog: std::sync::Arc<Node<TensorEntry>> =
             tree::load_one(table, new.parents.first().map(|parent| parent.catalog))?;
-        let (mut changed, mut conflicts) = (Vec::new(), Vec::new());
+        let mut changed = Vec::new();
+        let mut conflicts = Vec::new();
         for ((name, draft), head) in drafts.iter().zip(catalog.get_many(table, &drafts.keys().collect::<Vec<_>>())?) {
             match draft.apply(name, head.as_ref(), table, &mut self.pages) {
                 Ok(entry) => changed.extend((entry != head).then_some((name, entry))),
@@ -194,7 +195,8 @@ impl Transaction {
         let staged = Staged { files: self.packer.files.clone(), ..Staged::default() };
         for draft in self.drafts.values_mut() {
             let Some(tensor) = draft.after.as_ref().filter(|entry| !entry.is_group()) else { continue };
-            let (spec, tensor_id) = (tensor.spec()?, tensor.tensor_id);
+            let spec = tensor.spec()?;
+            let tensor_id = tensor.tensor_id;
             let held = draft.changes.held();
             let deltas = filtered(draft.changes.iter(), |(_, change)| {
                 change.staged().is_some_and(|entry| !entry.chain_writes.is_empty())
@@ -233,14 +235,11 @@ impl Transaction {
                 };
                 let fetch = Fetch::new(table, readable);
                 let redone = parallel::map(stale.len(), |index| {
-                    let (origin, lost) = (&stale[index].origin, |error: Error| {
-                        match matches!(error, Error::Damaged(_)) || error.is(Fault::NotFound) {
-                            true => {
-                                Error::Stale(format!("maintenance removed a row that this write builds on ({error})"))
-                            }
-                            false => error,
-                        }
-                    });
+                    let origin = &stale[index].origin;
+                    let lost = |error: Error| match matches!(error, Error::Damaged(_)) || error.is(Fault::NotFound) {
+                        true => Error::Stale(format!("maintenance removed a row that this write builds on ({error})")),
+                        false => error,
+                    };
                     let content: Content =
                         Row::decode_chain(encoder.coder(origin), None, &fetch.take(index).map_err(lost)?)?;
                     encoder.whole(origin, &changes[origin], &content)

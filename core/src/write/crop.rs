@@ -11,7 +11,8 @@ use crate::stream::{batched, filtered};
 impl Editor<'_> {
     /// Cuts the links among `entries` to the tensor's shape, and returns the other entries.
     fn crop_links(&mut self, entries: Vec<ChunkEntry>) -> Result<Vec<ChunkEntry>> {
-        let (spec, mut rest) = (self.encoder.spec, Vec::new());
+        let spec = self.encoder.spec;
+        let mut rest = Vec::new();
         let inside = Region::whole(&spec.shape);
         let all = self.pieces_of(&Vec::from_iter(
             entries.iter().map(|entry| Some(entry).filter(|_| inside.overlaps(&entry.region()))),

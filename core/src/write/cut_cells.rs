@@ -55,7 +55,8 @@ impl Editor<'_> {
         {
             return self.edit(sorted_list.list, sorted_list.groups(block), doomed, clear).map(|()| 0);
         }
-        let (mut carried, order) = (spool.held.empty(), spec.storage_order());
+        let mut carried = spool.held.empty();
+        let order = spec.storage_order();
         let texts = std::mem::take(&mut spool.texts);
         let rule = if spec.dtype.is_text() && rule == Duplicates::Sum { Duplicates::Error } else { rule };
         let duplicates = sort::drain(spool, spec, rule, table.batch_bytes() as usize / 2, &mut |mut batch| {
@@ -106,8 +107,10 @@ impl Editor<'_> {
             (Layout::Csf(_), _) => self.draft.span(table, &batch.point(0).to_vec(), &last)?,
             _ => Box::new(std::iter::empty()),
         };
-        let (mut ranges, mut range) = (ranges.peekable(), vec![0; spec.shape.len()]);
-        let (mut groups, mut start) = (Vec::new(), 0);
+        let mut ranges = ranges.peekable();
+        let mut range = vec![0; spec.shape.len()];
+        let mut groups = Vec::new();
+        let mut start = 0;
         while start < batch.len() {
             let (origin, end) = if let Some(block) = spec.layout.chunks() {
                 let origin = block_origin(batch.point(start), block);
@@ -206,7 +209,9 @@ impl Editor<'_> {
 
 /// Adds to each of `cells`, which are in storage order, what the chunk holds there.
 fn add_stored(spec: &TensorSpec, origin: &[u64], old: Option<&Content>, cells: &mut Cells) -> Result<()> {
-    let (size, rank, mut next) = (spec.dtype.size(), origin.len(), 0);
+    let size = spec.dtype.size();
+    let rank = origin.len();
+    let mut next = 0;
     let (coords, values) = cells.parts_mut();
     for (index, value) in values.chunks_exact_mut(size).enumerate() {
         let point = &coords[index * rank..][..rank];
@@ -235,7 +240,8 @@ fn edited(
     cells: Cells,
     clear: Option<&Selection>,
 ) -> Result<Content> {
-    let (size, fill) = (spec.dtype.size(), &spec.fill[..]);
+    let size = spec.dtype.size();
+    let fill = &spec.fill[..];
     let Layout::Ftsf(chunks) = &spec.layout else {
         let order = spec.storage_order();
         let is_cleared = |point: &[u64]| {
@@ -276,9 +282,11 @@ fn edited(
 /// Cuts a CSF range that is too large into pieces of similar population. Each cut moves to the
 /// nearby boundary of the outermost axis, so that a slice on that axis reads few rows.
 fn split(cells: &Cells) -> Vec<Cells> {
-    let (mut pieces, mut start) = (Vec::new(), 0);
+    let mut pieces = Vec::new();
+    let mut start = 0;
     while cells.len() > 2 * SPARSE_ROW_CELLS && cells.len() - start > 3 * SPARSE_ROW_CELLS / 2 {
-        let (ideal, slack) = (start + SPARSE_ROW_CELLS, SPARSE_ROW_CELLS / 4);
+        let ideal = start + SPARSE_ROW_CELLS;
+        let slack = SPARSE_ROW_CELLS / 4;
         let shared = |cut: usize| cells.point(cut - 1).iter().zip(cells.point(cut)).take_while(|(a, b)| a == b).count();
         let cut = (ideal - slack..ideal + slack).min_by_key(|&cut| (shared(cut), cut.abs_diff(ideal))).unwrap_or(ideal);
         pieces.push(cells.slice(start..cut));

@@ -38,7 +38,8 @@ impl<'a> Slab<'a> {
             part.origin.push(first);
             part.extent.push(count);
         }
-        let (array, mut strides) = (read_checked(source, &part)?, vec![0; bounds.origin.len()]);
+        let array = read_checked(source, &part)?;
+        let mut strides = vec![0; bounds.origin.len()];
         for (axis, &stride) in selection.result_axes().iter().zip(array.strides()) {
             axis.iter().for_each(|&axis| strides[axis] = stride);
         }
@@ -106,7 +107,8 @@ impl Editor<'_> {
         source: &dyn DenseSource,
         regions: Vec<Region>,
     ) -> Result<()> {
-        let (table, bounds) = (self.encoder.table, selection.bounds());
+        let table = self.encoder.table;
+        let bounds = selection.bounds();
         let mut origins = SpillMap::new(&table.spill_space());
         for mut region in regions {
             region.origin.iter_mut().zip(&bounds.origin).for_each(|(at, low)| *at += low);
@@ -126,7 +128,8 @@ impl Editor<'_> {
         source: &dyn DenseSource,
         origins: impl Iterator<Item = Result<Vec<u64>>>,
     ) -> Result<()> {
-        let (Encoder { table, spec, .. }, links) = (self.encoder, self.encoder.links_to(source)?);
+        let Encoder { table, spec, .. } = self.encoder;
+        let links = self.encoder.links_to(source)?;
         let at_once = (table.batch_bytes() / (volume(&spec.grid()) * spec.cell_bytes()).max(1)).max(1);
         for jobs in counted(origins.map(|origin| Ok(job(spec, selection, origin?))), 256) {
             let jobs = if links { self.link(jobs?, &selection.bounds(), source)? } else { jobs? };

@@ -74,7 +74,8 @@ fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> (usize, u64) {
     if is_staged {
         return (chain.len() - 1, last.step);
     }
-    let (step, is_small) = (last.step + 1, chain[1..].iter().any(|row| 16 * row.header.size <= root.size));
+    let step = last.step + 1;
+    let is_small = chain[1..].iter().any(|row| 16 * row.header.size <= root.size);
     let distance = match step.trailing_zeros() {
         0..3 if is_small => 1,
         3..5 if is_small => 8,
@@ -111,8 +112,11 @@ impl Encoder<'_> {
         hash: [u8; 32],
         base: Option<Base<'_>>,
     ) -> Result<Outcome> {
-        let (coder, mut entry) = (self.coder(origin), ChunkEntry::describe(self.coder(origin), content, hash));
-        let (mut encoded, mut lineage, mut base_bytes) = (coder.whole(content, self.features)?, Lineage::default(), 0);
+        let coder = self.coder(origin);
+        let mut entry = ChunkEntry::describe(self.coder(origin), content, hash);
+        let mut encoded = coder.whole(content, self.features)?;
+        let mut lineage = Lineage::default();
+        let mut base_bytes = 0;
         let mut home = origin;
         if let Some(base) = base {
             let bytes = base.chain.iter().map(|row| row.header.size).sum();
@@ -196,7 +200,8 @@ impl Editor<'_> {
                     .take()
                     .map_or(Ok(()), |(editor, meanwhile)| editor.pack().and_then(|()| meanwhile()));
             };
-            let (origin, state) = (&jobs[index].origin, &states[index]);
+            let origin = &jobs[index].origin;
+            let state = &states[index];
             if !jobs[index].needs_old || state.after.is_none() {
                 let content = make(index, None)?;
                 match encoder.without_row(origin, state, &content) {
@@ -215,7 +220,9 @@ impl Editor<'_> {
             open.filter_map(|index| Some((index, states[index].latest()?))).unzip();
         let with_chain = |number: usize, chain: &[Arc<Row>]| {
             let index = open[number];
-            let (origin, state, coder) = (&jobs[index].origin, &states[index], encoder.coder(&jobs[index].origin));
+            let origin = &jobs[index].origin;
+            let state = &states[index];
+            let coder = encoder.coder(&jobs[index].origin);
             // What a user writes never depends on a linked file.
             let (kept, step) =
                 if chain[0].header.codec.is_link() { (0, 0) } else { skip_link(chain, state.staged().is_some()) };

@@ -48,7 +48,8 @@ impl DenseSource for Relinked {
 impl Encoder<'_> {
     /// Whether the source has links, and the tensor takes them.
     pub(super) fn links_to(&self, source: &dyn DenseSource) -> Result<bool> {
-        let (spec, first) = (self.spec, Region::whole(&vec![1; source.shape().len()]));
+        let spec = self.spec;
+        let first = Region::whole(&vec![1; source.shape().len()]);
         let takes_links = spec.codec == Codec::Auto && spec.tolerance.is_none() && !spec.dtype.is_text();
         Ok(takes_links && !source.shape().contains(&0) && source.pieces(&first)?.is_some())
     }
@@ -63,14 +64,16 @@ impl Encoder<'_> {
         source: &dyn DenseSource,
         bounds: &Region,
     ) -> Result<Option<Outcome>> {
-        let (spec, cell) = (self.spec, self.spec.dtype.size());
+        let spec = self.spec;
+        let cell = self.spec.dtype.size();
         let chunk = Region::of_chunk(origin, &spec.grid(), &spec.shape);
         let from = |mut region: Region, corner: &[u64]| {
             region.origin.iter_mut().zip(corner).for_each(|(at, low)| *at -= low);
             region
         };
         let part = chunk.intersection(bounds);
-        let (in_source, in_chunk) = (from(part.clone(), &bounds.origin), from(part, origin));
+        let in_source = from(part.clone(), &bounds.origin);
+        let in_chunk = from(part, origin);
         let Some(new) = source.pieces(&in_source)? else { return Ok(None) };
         pieces.retain(|old| old.region.intersection(&in_chunk) != old.region);
         for mut piece in new.iter().filter_map(|piece| piece.cropped(&in_source, cell)) {
@@ -83,7 +86,8 @@ impl Encoder<'_> {
             self.unlinked.add(u64::from(pieces.len() > MAX_PIECES));
             return Ok(None);
         }
-        let (payload, codec) = (payload_of(&pieces)?, RowCodec::named("link")?);
+        let payload = payload_of(&pieces)?;
+        let codec = RowCodec::named("link")?;
         pieces_of(&payload, &chunk.extent, cell)
             .map_err(|_| ndlake_array::Error::Invalid(format!("the chunk {in_source} does not fit its file")))?;
         let mut hasher = blake3::Hasher::new_derive_key("ndlake link");
@@ -108,10 +112,8 @@ impl Encoder<'_> {
         }
         let hash = hasher.finalize().into();
         let encoded = Encoded::new(codec, &chunk.extent, &payload, codec.form())?;
-        let (entry, lineage) = (
-            ChunkEntry { row: self.ids.next(), ..ChunkEntry::unseen(chunk, hash) },
-            Lineage { settled: true, ..Lineage::default() },
-        );
+        let entry = ChunkEntry { row: self.ids.next(), ..ChunkEntry::unseen(chunk, hash) };
+        let lineage = Lineage { settled: true, ..Lineage::default() };
         let row = PackedRow::new(self.tensor_id, entry.row, self.coder(origin), encoded, lineage);
         Ok(Some((becomes(Some(entry.into())), Some(row))))
     }
@@ -120,7 +122,8 @@ impl Encoder<'_> {
 impl Editor<'_> {
     /// The pieces of each entry whose row is a link.
     pub(super) fn pieces_of(&mut self, entries: &[Option<&ChunkEntry>]) -> Result<Vec<Option<Vec<Piece>>>> {
-        let (found, cell) = (Vec::from_iter(entries.iter().map(|_| Mutex::new(None))), self.encoder.spec.dtype.size());
+        let found = Vec::from_iter(entries.iter().map(|_| Mutex::new(None)));
+        let cell = self.encoder.spec.dtype.size();
         let unseen =
             |(index, entry): (usize, &Option<_>)| Some((index, entry.filter(|entry: &&ChunkEntry| entry.is_unseen())?));
         let (places, entries): (Vec<usize>, Vec<&ChunkEntry>) = entries.iter().enumerate().filter_map(unseen).unzip();

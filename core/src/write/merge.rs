@@ -43,7 +43,8 @@ impl Merged {
 
 /// The chunks and descriptions that differ between two versions.
 fn changes(table: &DeltaTable, from: &Version, to: &Version) -> Result<BTreeMap<String, Draft>> {
-    let (space, mut held) = (table.spill_space(), 0);
+    let space = table.spill_space();
+    let mut held = 0;
     let mut drafts = drafts(table, from, to, |(before, after)| {
         let mut draft = Draft::between(before, after, table, &space)?;
         if held + draft.changes.held() > space.room {
@@ -73,10 +74,8 @@ fn drafts(
 pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &str) -> Result<Version> {
     let table = &*lake.table;
     change(lake, "RESTORE", |attempt| {
-        let (old, tip) = (
-            names::kept_version(table, &attempt.head, &at)?,
-            records::version(table, &attempt.head, attempt.head.tip(branch)?)?,
-        );
+        let old = names::kept_version(table, &attempt.head, &at)?;
+        let tip = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
         let mut drafts = drafts(table, &tip, &old, |(before, after)| {
             Ok(Draft { after, exclusive: true, ..Draft::new(before, &table.spill_space()) })
         })?;
@@ -99,10 +98,8 @@ pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &s
 pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Result<Merged> {
     let table = &*lake.table;
     change(lake, "MERGE", |attempt| {
-        let (theirs, ours) = (
-            names::kept_version(table, &attempt.head, &source)?,
-            records::version(table, &attempt.head, attempt.head.tip(branch)?)?,
-        );
+        let theirs = names::kept_version(table, &attempt.head, &source)?;
+        let ours = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
         let all = records::versions(table, &attempt.head)?;
         let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
         if bases == [theirs.number] {
@@ -123,7 +120,8 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
         // Where common ancestors disagree, nothing tells which side made the change.
         for other in others {
-            let (unsettled, differing) = (changes(table, base, other)?, changes(table, &ours, &theirs)?);
+            let unsettled = changes(table, base, other)?;
+            let differing = changes(table, &ours, &theirs)?;
             let unclear = unsettled.keys().filter(|name| differing.contains_key(*name));
 
             let conflicts: Vec<_> = unclear.map(|name| Conflict::new(name, None, UNCLEAR)).collect();

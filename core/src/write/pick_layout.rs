@@ -153,7 +153,8 @@ fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<Ce
     let origin = block_origin(spool.sample.point(spool.sample.len() / 2), block);
     let mut trial = Spool::new(spec.dtype, block.len(), usize::MAX);
     trial.push(&spool.find(16 * SPARSE_ROW_CELLS, &Region { origin, extent: block.to_vec() })?)?;
-    let (mut sorted, spec) = (trial.held.empty(), TensorSpec { layout: Layout::Bsgs(block.to_vec()), ..spec.clone() });
+    let mut sorted = trial.held.empty();
+    let spec = TensorSpec { layout: Layout::Bsgs(block.to_vec()), ..spec.clone() };
     super::sort::drain(trial, &spec, Duplicates::Last, usize::MAX, &mut |cells| {
         sorted = cells;
         Ok(())
@@ -165,10 +166,12 @@ fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<Ce
 /// all fill, or full in places, is likely to be filled in later, and chunks suit that.
 fn looks_sparse(source: &dyn DenseSource, fill: &[u8]) -> Result<bool> {
     const BOXES: u64 = 16;
-    let (shape, mut is_any_set) = (source.shape(), false);
+    let shape = source.shape();
+    let mut is_any_set = false;
     let extent = slab(&vec![1; shape.len()], shape, WORTH_CONVERTING_CELLS / 4);
     let grid = Region::whole(&shape.iter().zip(&extent).map(|(len, step)| len.div_ceil(*step)).collect::<Vec<_>>());
-    let (boxes, mut index) = (BOXES.min(grid.volume()), vec![0; shape.len()]);
+    let boxes = BOXES.min(grid.volume());
+    let mut index = vec![0; shape.len()];
     for number in 0..boxes {
         grid.point_at(
             (u128::from(grid.volume() - 1) * u128::from(number) / u128::from((boxes - 1).max(1))) as u64,

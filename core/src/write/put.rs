@@ -154,7 +154,8 @@ impl Transaction {
     pub fn write_all(&mut self, tensors: &[(&str, Source<'_>, &WriteOptions)]) -> Result<()> {
         const MOST_AT_ONCE: usize = 256;
         self.as_one(|tx| {
-            let (mut waiting, mut bytes) = (Vec::<(&str, &dyn DenseSource)>::new(), 0u64);
+            let mut waiting = Vec::<(&str, &dyn DenseSource)>::new();
+            let mut bytes = 0u64;
             for &(name, source, options) in tensors {
                 check_tensor(name)?;
                 let size = volume(&source.shape().unwrap_or_default()).saturating_mul(source.dtype().size() as u64);
@@ -193,7 +194,8 @@ impl Transaction {
         options: &WriteOptions,
         old: Option<&TensorSpec>,
     ) -> Result<Option<&'a dyn DenseSource>> {
-        let (is_dense, rank) = (matches!(source, Source::Dense(_)), source.rank());
+        let is_dense = matches!(source, Source::Dense(_));
+        let rank = source.rank();
         let stated = options.shape.clone().or(source.shape());
         if let Some(shape) = stated.as_ref().filter(|shape| shape.len() != rank || is_dense && stated != source.shape())
         {
@@ -259,7 +261,8 @@ impl Transaction {
     /// Replaces the selected cells. `source` has the selection's shape; where a sparse one has no
     /// cell, the result is fill.
     pub fn assign<'a>(&mut self, name: &str, selection: &Selection, source: impl Into<Source<'a>>) -> Result<()> {
-        let (spec, source) = (self.spec(name)?, source.into());
+        let spec = self.spec(name)?;
+        let source = source.into();
         check_fits(&spec, source, selection.result_axes().len())
             .and_then(|()| check_unlisted(&spec, source))
             .and_then(|()| selection.check(&spec.shape))
@@ -289,7 +292,8 @@ impl Transaction {
 
     /// Replaces the box that begins at `origin` and has the shape of `source`.
     pub fn write_at<'a>(&mut self, name: &str, origin: &[u64], source: impl Into<Source<'a>>) -> Result<()> {
-        let (spec, source) = (self.spec(name)?, source.into());
+        let spec = self.spec(name)?;
+        let source = source.into();
         check_fits(&spec, source, spec.shape.len())
             .and_then(|()| check_unlisted(&spec, source))
             .map_err(about(name))?;
@@ -320,7 +324,8 @@ impl Transaction {
 
     /// Grows `axis` by the length of `source` along it, and puts the cells there.
     pub fn append<'a>(&mut self, name: &str, axis: usize, source: impl Into<Source<'a>>) -> Result<()> {
-        let (spec, source) = (self.spec(name)?, source.into());
+        let spec = self.spec(name)?;
+        let source = source.into();
         check_fits(&spec, source, spec.shape.len())
             .and_then(|()| check_unlisted(&spec, source))
             .map_err(about(name))?;
@@ -364,7 +369,8 @@ impl Transaction {
 
     /// Adds the cells that `source` lists, or those of a dense one that are not zero, to the stored ones.
     pub fn add_cells<'a>(&mut self, name: &str, source: impl Into<Source<'a>>) -> Result<()> {
-        let (spec, source) = (self.spec(name)?, source.into());
+        let spec = self.spec(name)?;
+        let source = source.into();
         check_fits(&spec, source, spec.shape.len()).map_err(about(name))?;
         let zero = vec![0; spec.dtype.size()];
         if spec.dtype.is_text() || unlisted(source).is_some_and(|fill| fill != zero) {

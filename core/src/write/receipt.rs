@@ -123,7 +123,8 @@ impl Transaction {
     ///
     /// `None` if the tensor has staged chunks, or if its cells decide where its rows end, as text and CSF do.
     pub fn share(&self, name: &str) -> Result<Option<Receipt>> {
-        let (spec, draft) = (self.spec(name)?, self.drafts.get(name));
+        let spec = self.spec(name)?;
+        let draft = self.drafts.get(name);
         if spec.dtype.is_text()
             || spec.layout.chunks().is_none()
             || draft.is_some_and(|draft| !draft.changes.is_empty())

@@ -20,8 +20,11 @@ pub(super) struct Regrouped<'a> {
 impl<'a> Regrouped<'a> {
     /// `None` if the source can as well be read as it is.
     pub fn of(source: &'a Slice, chunks: &[u64]) -> Result<Option<Self>> {
-        let (tensor, shape, grid) = (source.tensor(), source.tensor().shape(), source.tensor().spec().grid());
-        let (size, room) = (tensor.dtype().size(), tensor.lake().table.batch_bytes());
+        let tensor = source.tensor();
+        let shape = source.tensor().shape();
+        let grid = source.tensor().spec().grid();
+        let size = tensor.dtype().size();
+        let room = tensor.lake().table.batch_bytes();
         if tensor.dtype().is_text()
             || chunks.len() != shape.len()
             || chunks.contains(&0)
@@ -39,7 +42,8 @@ impl<'a> Regrouped<'a> {
         if volume(&touched) <= volume(&to).saturating_mul(2) {
             return Ok(None);
         }
-        let (regrouped, all) = (Regrouped { source, from, to, file: SpillFile::default() }, Region::whole(shape));
+        let regrouped = Regrouped { source, from, to, file: SpillFile::default() };
+        let all = Region::whole(shape);
         for read in regrouped.slabs(&regrouped.from, &all) {
             let cells = source.read(&read)?;
             for written in regrouped.slabs(&regrouped.to, &read) {
@@ -82,8 +86,11 @@ impl DenseSource for Regrouped<'_> {
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let (size, selection, mut buffer) = (self.dtype().size(), Selection::of_region(region), Vec::new());
-        let (mut cells, strides) = (vec![0; byte_size(&region.extent, size)?], c_strides(&region.extent, size));
+        let size = self.dtype().size();
+        let selection = Selection::of_region(region);
+        let mut buffer = Vec::new();
+        let mut cells = vec![0; byte_size(&region.extent, size)?];
+        let strides = c_strides(&region.extent, size);
         for written in self.slabs(&self.to, region) {
             for read in self.slabs(&self.from, &written.intersection(region)) {
                 let (piece, offset) = self.piece(&read, &written);

@@ -157,7 +157,8 @@ impl Combiner<'_> {
             return Ok(());
         }
         self.duplicates += 1;
-        let (dtype, start) = (self.batch.dtype(), self.batch.values().len() - value.len());
+        let dtype = self.batch.dtype();
+        let start = self.batch.values().len() - value.len();
         match self.rule {
             Duplicates::Sum => dtype
                 .add(&mut self.batch.parts_mut().1[start..], value)
@@ -222,7 +223,8 @@ fn merge_runs(mut spool: Spool, digits: &[Digit], out: &mut Combiner<'_>) -> Res
         heap.push(Reverse((key, index)));
     }
     while let Some(mut least) = heap.peek_mut() {
-        let (run, (window, given)) = (&mut spool.spilled[least.0.1], &mut cursors[least.0.1]);
+        let run = &mut spool.spilled[least.0.1];
+        let (window, given) = &mut cursors[least.0.1];
         out.push(window.point(*given % step), window.value(*given % step))?;
         *given += 1;
         if *given == run.len {

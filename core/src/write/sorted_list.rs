@@ -26,7 +26,8 @@ impl<'a> SortedList<'a> {
             if !is_sorted.load(Relaxed) {
                 return Ok(None);
             }
-            let (start, end) = (index * PART, list.count().min((index + 1) * PART));
+            let start = index * PART;
+            let end = list.count().min((index + 1) * PART);
             let cells = list.part(start..list.count().min(end + 1))?;
             is_sorted.fetch_and(cells.is_ascending(), Relaxed);
             // One at random from each stride, so that a periodic input does not fool the sample.
@@ -54,7 +55,10 @@ impl<'a> SortedList<'a> {
         let origin_at = |index: usize| self.list.part(index..index + 1).map(|cell| block_origin(cell.point(0), block));
         let group = move |start: usize| {
             // The steps grow until one leaves the block, so that a small block takes few.
-            let (origin, mut inside, mut outside, mut step) = (origin_at(start)?, start, self.list.count(), 1);
+            let origin = origin_at(start)?;
+            let mut inside = start;
+            let mut outside = self.list.count();
+            let mut step = 1;
             while outside - inside > 1 {
                 let probe = inside + step.min((outside - inside) / 2);
                 if origin_at(probe)? == origin { (inside, step) = (probe, 2 * step) } else { outside = probe }

@@ -90,8 +90,8 @@ pub(super) fn text_lengths(source: &dyn DenseSource) -> Result<Lengths> {
     const SLAB_BYTES: u64 = 8 << 20;
     let cells = |slab: &Region| check_interrupt().and_then(|()| read_checked(source, slab)?.into_bytes());
     let first = slabs(source.shape(), 16).next().map(|slab| cells(&slab)).transpose()?;
-    let (step, mut lengths) =
-        ((SLAB_BYTES / Lengths::of(&first.unwrap_or_default()).mean()).min(1 << 16), Lengths::default());
+    let step = (SLAB_BYTES / Lengths::of(&first.unwrap_or_default()).mean()).min(1 << 16);
+    let mut lengths = Lengths::default();
     for region in source.occupied().map_or_else(|| vec![Region::whole(source.shape())], |occupied| occupied.regions) {
         for mut slab in slabs(&region.extent, step) {
             slab.origin.iter_mut().zip(&region.origin).for_each(|(at, low)| *at += low);
@@ -127,9 +127,10 @@ pub(super) fn runs_of(selection: &Selection) -> Result<Vec<Run>> {
 
 /// Moves cells from positions in the result of `selection` to the coordinates that those select.
 pub(super) fn placed(cells: &Cells, selection: &Selection) -> Result<Cells> {
-    let (runs, shape) = (runs_of(selection)?, selection.shape());
-    let (mut moved, mut point) =
-        (Cells::new(SparseSource::dtype(cells), runs.len()), runs.iter().map(|run| run.start).collect::<Vec<_>>());
+    let runs = runs_of(selection)?;
+    let shape = selection.shape();
+    let mut moved = Cells::new(SparseSource::dtype(cells), runs.len());
+    let mut point = runs.iter().map(|run| run.start).collect::<Vec<_>>();
     for (position, value) in cells.iter() {
         if position.iter().zip(&shape).any(|(index, len)| index >= len) {
             fail!(

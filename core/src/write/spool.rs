@@ -35,7 +35,8 @@ impl Spilled {
 
     /// Replaces `cells` by up to `count` of these, from `first` on.
     pub fn read(&mut self, first: usize, count: usize, cells: &mut Cells) -> Result<()> {
-        let (count, offsets) = (count.min(self.len - first), self.offsets(cells, first));
+        let count = count.min(self.len - first);
+        let offsets = self.offsets(cells, first);
         cells.resize(count);
         let (coords, values) = cells.parts_mut();
         let mut parts = offsets.into_iter().zip([bytemuck::cast_slice_mut(coords), values]);
@@ -90,10 +91,12 @@ pub(super) struct Spool<'a> {
 
 impl<'a> Spool<'a> {
     pub fn new(dtype: DType, rank: usize, memory_budget: usize) -> Self {
-        let (announced, dtype) = (dtype, if dtype.is_text() { DType::UInt64 } else { dtype });
+        let announced = dtype;
+        let dtype = if dtype.is_text() { DType::UInt64 } else { dtype };
         // Sorting takes up to twenty more bytes per cell.
         let run_cells = (memory_budget / 5 * 2 / (8 * rank + dtype.size() + 20)).min(u32::MAX as usize);
-        let (held, random) = (Cells::new(dtype, rank), fastrand::Rng::with_seed(0));
+        let held = Cells::new(dtype, rank);
+        let random = fastrand::Rng::with_seed(0);
         Spool {
             dtype: announced,
             texts: Vec::new(),
@@ -200,7 +203,8 @@ impl<'a> Spool<'a> {
         let wanted = |point: &[u64]| {
             point.iter().zip(&region.origin).zip(&region.extent).all(|((at, low), len)| at.wrapping_sub(*low) < *len)
         };
-        let (mut found, mut part) = (self.held.empty(), self.held.empty());
+        let mut found = self.held.empty();
+        let mut part = self.held.empty();
         let mut search = |cells: &Cells| {
             let hits = |job: usize| {
                 Ok((job * STEP..cells.len()).take(STEP).filter(|&index| wanted(cells.point(index))).collect::<Vec<_>>())

@@ -35,7 +35,8 @@ impl Move<'_> {
     fn landing_in(&self, steps: Range<u64>) -> impl Iterator<Item = Run> {
         let first = self.runs.partition_point(|(from, to)| to + (from.end - from.start) <= steps.start);
         self.runs[first..].iter().take_while(move |run| run.1 < steps.end).map(move |(from, to)| {
-            let (low, high) = (steps.start.max(*to), steps.end.min(to + from.end - from.start));
+            let low = steps.start.max(*to);
+            let high = steps.end.min(to + from.end - from.start);
             (from.start + low - to..from.start + high - to, low)
         })
     }
@@ -95,7 +96,9 @@ impl Transaction {
     }
 
     fn move_cells(&mut self, plan: &Move<'_>) -> Result<()> {
-        let (old, axis, first) = (&plan.old, plan.axis, plan.unmoved());
+        let old = &plan.old;
+        let axis = plan.axis;
+        let first = plan.unmoved();
         let mut runs = Vec::from_iter(plan.runs.iter().filter(|run| run.1 >= first));
         runs.sort_by_key(|run| run.0.start);
         let spool = Mutex::new(Spool::new(old.dtype, old.shape.len(), self.lake.table.options.memory_budget));
@@ -119,8 +122,8 @@ impl Transaction {
     }
 
     fn move_chunks(&mut self, plan: &Move<'_>) -> Result<()> {
-        let (length, [old_end, end]) =
-            (plan.old.grid()[plan.axis], [&plan.old, &plan.new].map(|spec| spec.shape[plan.axis]));
+        let length = plan.old.grid()[plan.axis];
+        let [old_end, end] = [&plan.old, &plan.new].map(|spec| spec.shape[plan.axis]);
         let mut start = plan.unmoved() / length * length;
         while start < end {
             let Some((from, _)) = plan.landing_in(start..end).next() else { break };
@@ -174,7 +177,8 @@ impl Transaction {
 
     /// Stores or links the chunks of the new `steps` anew.
     fn copy_steps(&mut self, plan: &Move<'_>, steps: Range<u64>) -> Result<()> {
-        let (spec, band) = (&plan.new, Selection::of_region(&plan.band(&plan.new.shape, steps)));
+        let spec = &plan.new;
+        let band = Selection::of_region(&plan.band(&plan.new.shape, steps));
         for slab in band.slabs(&spec.grid(), self.lake.table.batch_bytes() / 2 / spec.cell_bytes()) {
             let unlinked = self.move_links(plan, &band.within(&slab).bounds())?;
             self.copy_boxes(plan, unlinked)?;
@@ -184,7 +188,9 @@ impl Transaction {
 
     /// Links those chunks of a new box whose cells were all linked, and returns the rest of it.
     fn move_links(&mut self, plan: &Move<'_>, slab: &Region) -> Result<Vec<Region>> {
-        let (spec, axis, mut landed) = (&plan.new, plan.axis, 0);
+        let spec = &plan.new;
+        let axis = plan.axis;
+        let mut landed = 0;
         let mut source = Relinked { dtype: spec.dtype, shape: slab.extent.clone(), chunks: Vec::new() };
         for (from, _) in plan.landing_in(slab.origin[axis]..slab.end(axis)) {
             let mut part = slab.clone();
@@ -221,7 +227,8 @@ impl Transaction {
     }
 
     fn copy_boxes(&mut self, plan: &Move<'_>, slabs: Vec<Region>) -> Result<()> {
-        let (spec, axis) = (&plan.new, plan.axis);
+        let spec = &plan.new;
+        let axis = plan.axis;
         for slab in slabs {
             let mut parts = Vec::new();
             for (from, _) in plan.landing_in(slab.origin[axis]..slab.end(axis)) {

@@ -11,13 +11,16 @@ impl Transaction {
     /// Stores the tensor in smaller chunks if cells of these lengths might not fit its own. One that
     /// exceeds the memory budget stays as it is, and a chunk that does overflow is an error.
     pub(super) fn make_room(&mut self, name: &str, mut lengths: Lengths) -> Result<()> {
-        let (spec, lake) = (self.spec(name)?, self.lake.clone());
-        let (cells, limit) = (volume(&spec.grid()), MAX_CHUNK_BYTES as u64);
+        let spec = self.spec(name)?;
+        let lake = self.lake.clone();
+        let cells = volume(&spec.grid());
+        let limit = MAX_CHUNK_BYTES as u64;
         // Appends of short cells are the usual case, and must not read the whole map.
         if lengths.mean().saturating_mul(cells) < limit / 2 && lengths.fitting(limit / 16) >= cells {
             return Ok(());
         }
-        let (mut fullest, mut total) = (0, volume(&spec.shape).saturating_mul(spec.fill.len() as u64 + 16));
+        let mut fullest = 0;
+        let mut total = volume(&spec.shape).saturating_mul(spec.fill.len() as u64 + 16);
         for entry in self.draft(name)?.select(&*lake.table, |_| true) {
             let bytes = entry?.text_bytes();
             (fullest, total) = (fullest.max(bytes), total.saturating_add(bytes));

@@ -403,7 +403,8 @@ impl Transaction {
         let mut drafts = Vec::from_iter(names.iter().filter_map(|name| self.drafts.remove_entry(*name)));
         let held = |drafts: &[(String, Draft)]| drafts.iter().map(|(_, draft)| draft.changes.held()).sum::<usize>();
         let idle = Packer::new(&self.lake.table, FileLimits::WRITE, 0);
-        let (before, packer) = (held(&drafts), Mutex::new(std::mem::replace(&mut self.packer, idle)));
+        let before = held(&drafts);
+        let packer = Mutex::new(std::mem::replace(&mut self.packer, idle));
         let editors = drafts.iter_mut().zip(&specs).map(|((_, draft), spec)| {
             let tensor_id = draft.after.as_ref().map_or(0, |entry| entry.tensor_id);
             let encoder = Encoder {

@@ -118,7 +118,8 @@ pub fn as_stored(stored: &TensorSpec, own: &Attributes, earlier: Option<(DType, 
 
 /// Why the decoded values of two variables cannot be compared: they measure different things.
 pub(crate) fn labels_differ(old: &TensorSpec, new: &TensorSpec) -> Option<String> {
-    let (old_coding, new_coding) = (Coding::of(old), Coding::of(new));
+    let old_coding = Coding::of(old);
+    let new_coding = Coding::of(new);
     if old_coding.has_times_like(&new_coding) {
         return None;
     }

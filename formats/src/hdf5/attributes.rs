@@ -28,7 +28,9 @@ fn names(object: &Id) -> Result<Vec<CString>> {
         unsafe { (*all.cast::<Vec<CString>>()).push(CStr::from_ptr(name).to_owned()) };
         0
     }
-    let (mut all, by_name, any) = (Vec::new(), H5_index_t::H5_INDEX_NAME, H5_iter_order_t::H5_ITER_NATIVE);
+    let mut all = Vec::new();
+    let by_name = H5_index_t::H5_INDEX_NAME;
+    let any = H5_iter_order_t::H5_ITER_NATIVE;
     h5!(H5Aiterate2(object.0, by_name, any, std::ptr::null_mut(), Some(note), (&raw mut all).cast())).map(|_| all)
 }
 
@@ -73,7 +75,8 @@ pub(super) fn all(object: &Id, owner: &str, is_netcdf: bool, input: &mut Input) 
                     continue;
                 }
             };
-            let ((cells, mut shape, _), dtype) = (read(&attribute, &part)?, part.dtype());
+            let (cells, mut shape, _) = read(&attribute, &part)?;
+            let dtype = part.dtype();
             // NetCDF has no other way to write a single value.
             shape.retain({
                 let is_single = shape == [1];
@@ -105,8 +108,8 @@ pub(super) fn scales(dataset: &Id) -> Result<Vec<Option<Id>>> {
     if !has(dataset, REFERENCES[0])? {
         return Ok(Vec::new());
     }
-    let (attribute, memory) =
-        (h5_id!(H5Aopen(dataset.0, REFERENCES[0].as_ptr(), DEFAULT))?, h5_id!(H5Tvlen_create(*H5T_STD_REF_OBJ))?);
+    let attribute = h5_id!(H5Aopen(dataset.0, REFERENCES[0].as_ptr(), DEFAULT))?;
+    let memory = h5_id!(H5Tvlen_create(*H5T_STD_REF_OBJ))?;
     let part =
         Part { memory, inner: Vec::new(), item: Item::Ragged(Stored::Number(DType::UInt64, false)), labels: None };
     // Tools that copy a dataset to another file leave references that lead nowhere.

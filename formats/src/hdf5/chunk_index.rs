@@ -71,8 +71,10 @@ fn lists_rightly(dataset: &Id, space: &Id) -> Result<bool> {
 impl ChunkIndex {
     /// `None` unless the file itself holds the cells, as the type `memory` in either byte order. It takes at most `room` bytes.
     pub fn of(dataset: &Id, memory: &Id, chunks: &[u64], filters: &[Filter], room: usize) -> Result<Option<Self>> {
-        let (kind, swapped) = (h5_id!(H5Dget_type(dataset.0))?, h5_id!(H5Tcopy(memory.0))?);
-        let (creation, space) = (h5_id!(H5Dget_create_plist(dataset.0))?, h5_id!(H5Dget_space(dataset.0))?);
+        let kind = h5_id!(H5Dget_type(dataset.0))?;
+        let swapped = h5_id!(H5Tcopy(memory.0))?;
+        let creation = h5_id!(H5Dget_create_plist(dataset.0))?;
+        let space = h5_id!(H5Dget_space(dataset.0))?;
         let is_little = h5!(H5Tequal(kind.0, memory.0))? > 0;
         let is_big =
             h5!(H5Tset_order(swapped.0, H5T_order_t::H5T_ORDER_BE)).is_ok() && h5!(H5Tequal(kind.0, swapped.0))? > 0;

@@ -47,8 +47,9 @@ pub(super) struct OpenFile {
 impl OpenFile {
     /// `folder` is where files of raw cells are, if it is on disk.
     pub fn new(root: Id, reach: Arc<Reach>, folder: Option<&str>, memory_budget: usize) -> Result<Self> {
-        let (access, cache_bytes, folder) =
-            (h5_id!(H5Pcreate(*H5P_CLS_DATASET_ACCESS))?, memory_budget / 8, c_string(folder.unwrap_or_default())?);
+        let access = h5_id!(H5Pcreate(*H5P_CLS_DATASET_ACCESS))?;
+        let cache_bytes = memory_budget / 8;
+        let folder = c_string(folder.unwrap_or_default())?;
         h5!(H5Pset_chunk_cache(access.0, 10_007, cache_bytes, 1.0))?;
         let raw_access = h5_id!(H5Pcopy(access.0))?;
         h5!(H5Pset_efile_prefix(raw_access.0, folder.as_ptr()))?;
@@ -59,7 +60,8 @@ impl OpenFile {
     /// The library opens the sources of a virtual dataset with no folder, and refuses one that is open with a folder.
     /// So only a dataset of raw files gets one, and threads hold the library's lock while they use either kind.
     pub fn dataset(&self, path: &CStr) -> Result<Arc<Id>> {
-        let (_lock, mut last) = (lock(), self.last.lock());
+        let _lock = lock();
+        let mut last = self.last.lock();
         if let Some((_, dataset)) = last.take().filter(|(open, _)| **open == *path) {
             return Ok(last.insert((path.to_owned(), dataset)).1.clone());
         }
@@ -94,12 +96,17 @@ impl Storage {
         if h5!(H5Pget_layout(creation.0))? != H5D_layout_t::H5D_CHUNKED {
             return Ok(Storage::default());
         }
-        let (mut chunks, mut skips_edges, mut filters, mut unknown_filter) = ([0; MAX_RANK], 0, Vec::new(), None);
+        let mut chunks = [0; MAX_RANK];
+        let mut skips_edges = 0;
+        let mut filters = Vec::new();
+        let mut unknown_filter = None;
         let rank = h5!(H5Pget_chunk(creation.0, MAX_RANK as i32, chunks.as_mut_ptr()))? as usize;
         h5!(H5Pget_chunk_opts(creation.0, &mut skips_edges))?;
         for index in 0..h5!(H5Pget_nfilters(creation.0))? as u32 {
-            let (mut parameters, mut count) = ([0; 64], 64);
-            let (flags, name) = (std::ptr::null_mut(), std::ptr::null_mut());
+            let mut parameters = [0; 64];
+            let mut count = 64;
+            let flags = std::ptr::null_mut();
+            let name = std::ptr::null_mut();
             let id =
                 h5!(H5Pget_filter2(creation.0, index, flags, &mut count, parameters.as_mut_ptr(), 0, name, flags))?;
             filters.push(Filter::of_hdf5(id, &parameters[..count.min(64)]));
@@ -134,7 +141,8 @@ fn copy_overlap(source: &[u8], from: &Region, valid: &Region, target: &mut [u8],
     let Some(last) = from.origin.len().checked_sub(1) else { return target.copy_from_slice(source) };
     let origin: Vec<u64> = from.origin.iter().zip(&to.origin).map(|(a, b)| *a.max(b)).collect();
     let extent = (0..=last).map(|axis| valid.end(axis).min(to.end(axis)).saturating_sub(origin[axis])).collect();
-    let (mut point, mut rows) = (origin.clone(), Region { origin, extent });
+    let mut point = origin.clone();
+    let mut rows = Region { origin, extent };
     let run = std::mem::replace(&mut rows.extent[last], 1) as usize * size;
     let offset = |point: &[u64], of: &Region| {
         (0..=last).fold(0, |offset, axis| offset * of.extent[axis] + point[axis] - of.origin[axis]) as usize * size
@@ -153,8 +161,8 @@ impl Dataset {
             extent: part.extent.clone(),
         };
         if part.volume() > 0 {
-            let (memory, stored) =
-                (Id::space(&region.extent)?.selecting(&place)?, h5_id!(H5Dget_space(dataset.0))?.selecting(part)?);
+            let memory = Id::space(&region.extent)?.selecting(&place)?;
+            let stored = h5_id!(H5Dget_space(dataset.0))?.selecting(part)?;
             h5!(H5Dread(dataset.0, self.part.memory.0, memory.0, stored.0, DEFAULT, items.as_mut_ptr().cast()))?;
         }
         Ok(())
@@ -162,13 +170,16 @@ impl Dataset {
 
     /// The items of a chunk, as they are in memory.
     fn decode(&self, dataset: &Id, chunk: &Region) -> Result<Vec<u8>> {
-        let (kind, count, memory) = (h5_id!(H5Dget_type(dataset.0))?, chunk.volume() as usize, self.part.memory.0);
+        let kind = h5_id!(H5Dget_type(dataset.0))?;
+        let count = chunk.volume() as usize;
+        let memory = self.part.memory.0;
         let [stored_bytes, bytes] =
             [h5!(H5Tget_size(kind.0))?, self.part.size()?].map(|size| size.saturating_mul(count));
         if stored_bytes.max(bytes) > Filter::MAX_BYTES {
             fail!(Limit, "chunks of shape {:?} exceed the import limit of 4 GiB", chunk.extent);
         }
-        let (mut size, mut skipped) = (0, 0u32);
+        let mut size = 0;
+        let mut skipped = 0u32;
         // Whether the chunk was never written or cannot be found, the library knows what to do.
         if h5!(H5Dget_chunk_storage_size(dataset.0, chunk.origin.as_ptr(), &mut size)).is_err() || size == 0 {
             let mut items = vec![0; bytes];
@@ -178,7 +189,8 @@ impl Dataset {
         if size > 2 * stored_bytes as u64 + (1 << 16) {
             fail!(Invalid, "a chunk of {stored_bytes} bytes claims to take {size}");
         }
-        let (mut items, mut room) = (vec![0u8; size as usize], size as usize);
+        let mut items = vec![0u8; size as usize];
+        let mut room = size as usize;
         h5!(H5Dread_chunk2(
             dataset.0,
             DEFAULT,
@@ -222,10 +234,12 @@ impl Dataset {
     fn read_items(&self, region: &Region, items: &mut [u8]) -> Result<()> {
         let is_left_to_library = self.storage.filters.is_empty() || self.storage.chunks.len() != self.stored.len();
         let _lock = is_left_to_library.then(lock);
-        let (dataset, size) = (self.file.dataset(&self.path)?, self.part.size()?);
+        let dataset = self.file.dataset(&self.path)?;
+        let size = self.part.size()?;
         let inside = Region::of_chunk(&region.origin, &region.extent, &self.stored);
         if inside != *region && matches!(self.part.item, Item::Fixed(_)) {
-            let (creation, mut fill) = (h5_id!(H5Dget_create_plist(dataset.0))?, vec![0u8; size]);
+            let creation = h5_id!(H5Dget_create_plist(dataset.0))?;
+            let mut fill = vec![0u8; size];
             // Without a fill value they stay zero.
             h5!(H5Pget_fill_value(creation.0, self.part.memory.0, fill.as_mut_ptr().cast())).ok();
             items.chunks_exact_mut(size).for_each(|item| item.copy_from_slice(&fill));
@@ -233,13 +247,12 @@ impl Dataset {
         if is_left_to_library {
             return self.read_box(&dataset, &inside, region, items);
         }
-        let (wanted, items) = (Selection::of_region(&inside), Mutex::new(items));
+        let wanted = Selection::of_region(&inside);
+        let items = Mutex::new(items);
         let origins = Vec::from_iter(wanted.grid(&self.storage.chunks));
         let place = |origin: &Vec<u64>| {
-            let (chunk, own) = (
-                Region { origin: origin.clone(), extent: self.storage.chunks.clone() },
-                Region::of_chunk(origin, &self.storage.chunks, &self.stored),
-            );
+            let chunk = Region { origin: origin.clone(), extent: self.storage.chunks.clone() };
+            let own = Region::of_chunk(origin, &self.storage.chunks, &self.stored);
             let decoded = self.file.reach.within(|| self.cached(&dataset, &chunk, wanted.covers(&own)))?;
             copy_overlap(&decoded, &chunk, &own, &mut items.lock(), region, size);
             Ok(())
@@ -275,7 +288,9 @@ impl DenseSource for Dataset {
             return Ok(None);
         }
         let index = self.index.get_or_init(|| {
-            let (file, room, _lock) = (&self.file, 4 * self.file.cache_bytes, lock());
+            let file = &self.file;
+            let room = 4 * self.file.cache_bytes;
+            let _lock = lock();
             file.reach.within(|| ChunkIndex::of(&*file.dataset(&self.path)?, &self.part.memory, chunks, filters, room))
         });
         let index = index.as_ref().map_err(Clone::clone)?;

@@ -53,7 +53,8 @@ impl Reach {
         if name == ROOT {
             return Some(self.blob.clone());
         }
-        let (folder, path) = (self.folder.as_ref()?, name.strip_prefix("/.ndlake/").unwrap_or(name));
+        let folder = self.folder.as_ref()?;
+        let path = name.strip_prefix("/.ndlake/").unwrap_or(name);
         Some(Blob::stored(folder, path, folder.stamp(path).ok()?).beside(&self.blob))
     }
 }
@@ -61,8 +62,10 @@ impl Reach {
 /// Opens [`ROOT`] or a linked file, inside [`Reach::within`].
 pub(super) fn open_file(name: &str) -> Result<Id> {
     static DRIVER: OnceLock<Result<hid_t>> = OnceLock::new();
-    let (_lock, name) = (super::library::lock(), c_string(name)?);
-    let (driver, access) = (DRIVER.get_or_init(register).clone()?, h5_id!(H5Pcreate(*H5P_CLS_FILE_ACCESS))?);
+    let _lock = super::library::lock();
+    let name = c_string(name)?;
+    let driver = DRIVER.get_or_init(register).clone()?;
+    let access = h5_id!(H5Pcreate(*H5P_CLS_FILE_ACCESS))?;
     h5!(H5Pset_driver(access.0, driver, null()))?;
     h5_id!(H5Fopen(name.as_ptr(), H5F_ACC_RDONLY, access.0))
 }
@@ -106,7 +109,8 @@ struct Class {
 
 extern "C" fn open(name: *const c_char, _: c_uint, _: hid_t, _: haddr_t) -> Option<Box<File>> {
     // SAFETY: the library passes a string.
-    let (name, reach) = (unsafe { text(name) }, CURRENT.with_borrow(Clone::clone)?);
+    let name = unsafe { text(name) };
+    let reach = CURRENT.with_borrow(Clone::clone)?;
     let blob = reach.find(&name)?;
     let blocks = LruCache::new(64);
     Some(Box::new(File {

@@ -78,7 +78,8 @@ fn remove(attributes: &mut Attributes, keys: &[&str]) {
 fn describe_all(file: &OpenFile, objects: Vec<Object>, is_netcdf: bool, input: &mut Input) -> Result<Vec<Described>> {
     let mut all = Vec::new();
     for object in objects {
-        let (opened, name) = (open_object(file, &object)?, name_of(&object.path));
+        let opened = open_object(file, &object)?;
+        let name = name_of(&object.path);
         let mut attributes =
             attributes::all(&opened, &name, is_netcdf, input).map_err(|error| error.about(name.escape_debug()))?;
         if object.is_group {
@@ -162,7 +163,8 @@ impl Importer {
             Some(scratch) => scratch,
             none => none.insert(Scratch::new()?),
         };
-        let (mut lengths, mut values) = (Spooled::new(DType::Int64), Spooled::new(dataset.part.dtype()));
+        let mut lengths = Spooled::new(DType::Int64);
+        let mut values = Spooled::new(dataset.part.dtype());
         for slab in slabs(&dataset.shape[..dataset.stored.len()], 1024) {
             let (cells, own) = dataset.cells(&slab)?;
             values.push(scratch, &cells).and_then(|()| lengths.push(scratch, bytemuck::cast_slice(&own)))?;
@@ -220,7 +222,8 @@ impl Importer {
             self.input.groups.push((name.clone(), std::mem::take(&mut attributes)));
         }
         for (field, part) in parts {
-            let (name, mut attributes) = (join(&name, &field), attributes.clone());
+            let name = join(&name, &field);
+            let mut attributes = attributes.clone();
             let mut part = match part {
                 Ok(part) => part,
                 Err(kind) => {
@@ -236,7 +239,8 @@ impl Importer {
             let short = name.rsplit('/').next().unwrap_or_default();
             let inner = (0..part.inner.len()).map(|axis| format!("{short}_d{}", shape.len() + axis));
             let dims = dims.clone().map(|dims| dims.into_iter().chain(inner).collect());
-            let (shape, dtype) = ([&shape[..], &part.inner].concat(), part.dtype());
+            let shape = [&shape[..], &part.inner].concat();
+            let dtype = part.dtype();
             let chunks = chunks_like(&storage.chunks, &shape, dtype.size() as u64)
                 .filter(|_| !dtype.is_text() && !is_characters);
             let dataset = Dataset {
@@ -280,7 +284,8 @@ pub(crate) fn open(blob: &Blob, folder: Option<Files>, path: Option<&str>, optio
         let mut walk =
             Walk { follows_links: options.follow_links, input: &mut input, found: Vec::new(), ancestors: Vec::new() };
         walk.visit(&h5_id!(H5Oopen(file.root.0, c"/".as_ptr(), DEFAULT))?, c"/".to_owned())?;
-        let (is_netcdf, objects) = (is_netcdf(&file, &walk.found)?, walk.found);
+        let is_netcdf = is_netcdf(&file, &walk.found)?;
+        let objects = walk.found;
         let datasets = describe_all(&file, objects, is_netcdf, &mut input)?;
         let short = |name: &str| name.rsplit('/').next().unwrap_or_default().to_owned();
         let scales = datasets.iter().filter(|dataset| dataset.is_scale);

@@ -141,7 +141,8 @@ impl Id {
 
     /// Selects a box of a dataspace of the same rank.
     pub fn selecting(self, Region { origin, extent }: &Region) -> Result<Id> {
-        let (set, null) = (H5S_seloper_t::H5S_SELECT_SET, std::ptr::null());
+        let set = H5S_seloper_t::H5S_SELECT_SET;
+        let null = std::ptr::null();
         if self.shape()?.len() != origin.len() {
             ndlake_core::fail!(Invalid, "a dataset has changed its rank");
         } else if !origin.is_empty() {

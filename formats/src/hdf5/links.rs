@@ -53,7 +53,9 @@ fn links(group: &Id) -> Result<Vec<(CString, H5L_type_t)>> {
         }
         0
     }
-    let (mut all, by_name, ascending) = (Vec::new(), H5_index_t::H5_INDEX_NAME, H5_iter_order_t::H5_ITER_INC);
+    let mut all = Vec::new();
+    let by_name = H5_index_t::H5_INDEX_NAME;
+    let ascending = H5_iter_order_t::H5_ITER_INC;
     h5!(H5Literate2(group.0, by_name, ascending, std::ptr::null_mut(), Some(note), (&raw mut all).cast())).map(|_| all)
 }
 
@@ -86,10 +88,8 @@ impl Walk<'_> {
         if kind == H5O_type_t::H5O_TYPE_NAMED_DATATYPE {
             return Ok(());
         }
-        let (is_group, prefix) = (
-            kind == H5O_type_t::H5O_TYPE_GROUP,
-            path.to_bytes().strip_suffix(b"/").unwrap_or(path.to_bytes()).to_vec(),
-        );
+        let is_group = kind == H5O_type_t::H5O_TYPE_GROUP;
+        let prefix = path.to_bytes().strip_suffix(b"/").unwrap_or(path.to_bytes()).to_vec();
         self.found.push(Object { path, identity, is_group });
         self.ancestors.push(identity);
         for (name, link) in if is_group { links(object)? } else { Vec::new() } {
@@ -101,14 +101,12 @@ impl Walk<'_> {
                     return Err(error.about(name_of(&path).escape_debug()));
                 }
                 Err(_) => {
-                    let (target, reason) = (
-                        target(object, &name, is_external)?,
-                        match (is_external, self.follows_links) {
-                            (true, false) => format!("another file; {ADVICE}"),
-                            (false, false) => "which is not in this file".to_owned(),
-                            (_, true) => "which cannot be opened".to_owned(),
-                        },
-                    );
+                    let target = target(object, &name, is_external)?;
+                    let reason = match (is_external, self.follows_links) {
+                        (true, false) => format!("another file; {ADVICE}"),
+                        (false, false) => "which is not in this file".to_owned(),
+                        (_, true) => "which cannot be opened".to_owned(),
+                    };
                     self.input.skip_because(&name_of(&path), format_args!("it links to {target:?}, {reason}"));
                 }
             }
@@ -130,7 +128,8 @@ pub(super) struct Allowed {
 pub(super) fn out_of_reach(file: &Id, dataset: &Id, allowed: Allowed, depth: usize) -> Result<Option<String>> {
     let creation = h5_id!(H5Dget_create_plist(dataset.0))?;
     if h5!(H5Pget_external_count(creation.0))? > 0 && !allowed.raw {
-        let (offset, len) = (std::ptr::null_mut(), std::ptr::null_mut());
+        let offset = std::ptr::null_mut();
+        let len = std::ptr::null_mut();
         let name = copied(|name, size| h5!(H5Pget_external(creation.0, 0, size, name, offset, len)).map(drop))?;
         return Ok(Some(format!("its cells are in {name:?}, another file; {ADVICE} from a disk")));
     }
@@ -148,7 +147,8 @@ pub(super) fn out_of_reach(file: &Id, dataset: &Id, allowed: Allowed, depth: usi
         } else if is_pattern {
             continue;
         }
-        let (other, path) = (other.replace("%%", "%"), c_string(&source.replace("%%", "%"))?);
+        let other = other.replace("%%", "%");
+        let path = c_string(&source.replace("%%", "%"))?;
         let beside = || open_file(other.rsplit('/').next().unwrap_or_default());
         let opened = (other != ".").then(|| open_file(&other).or_else(|_| beside())).transpose();
         let found =

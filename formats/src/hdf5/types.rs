@@ -42,17 +42,20 @@ fn size(kind: &Id) -> Result<usize> {
 
 /// The little-endian type of a dtype of numbers. Booleans and complex numbers are as h5py writes them.
 pub(crate) fn number_type(dtype: DType) -> Result<Id> {
-    let (_lock, width) = (super::library::lock(), dtype.size().ilog2() as usize);
+    let _lock = super::library::lock();
+    let width = dtype.size().ilog2() as usize;
     match dtype.kind() {
         Kind::Bool => enum_type(DType::Int8, &[("FALSE", 0), ("TRUE", 1)]),
         Kind::Unsigned => h5_id!(H5Tcopy(*[H5T_STD_U8LE, H5T_STD_U16LE, H5T_STD_U32LE, H5T_STD_U64LE][width])),
         Kind::Complex => {
-            let (part, pair) = (number_type(dtype.component())?, h5_id!(H5Tcreate(H5T_COMPOUND, dtype.size()))?);
+            let part = number_type(dtype.component())?;
+            let pair = h5_id!(H5Tcreate(H5T_COMPOUND, dtype.size()))?;
             h5!(H5Tinsert(pair.0, c"r".as_ptr(), 0, part.0))?;
             h5!(H5Tinsert(pair.0, c"i".as_ptr(), dtype.size() / 2, part.0)).map(|_| pair)
         }
         Kind::Float if dtype.size() == 2 => {
-            let (half, exponent) = (h5_id!(H5Tcopy(*H5T_IEEE_F32LE))?, if dtype == DType::Float16 { 5 } else { 8 });
+            let half = h5_id!(H5Tcopy(*H5T_IEEE_F32LE))?;
+            let exponent = if dtype == DType::Float16 { 5 } else { 8 };
             h5!(H5Tset_fields(half.0, 15, 15 - exponent, exponent, 0, 15 - exponent))?;
             h5!(H5Tset_size(half.0, 2))?;
             h5!(H5Tset_ebias(half.0, (1 << (exponent - 1)) - 1)).map(|_| half)
@@ -85,7 +88,8 @@ fn number_dtype(kind: &Id) -> Result<Option<DType>> {
         H5T_INTEGER if h5!(H5Tget_sign(kind.0))? != H5T_sign_t::H5T_SGN_NONE => format!("int{bits}").parse().ok(),
         H5T_INTEGER | H5T_BITFIELD => format!("uint{bits}").parse().ok(),
         H5T_FLOAT => {
-            let ([mut exponent, mut mantissa], null) = ([0; 2], std::ptr::null_mut());
+            let [mut exponent, mut mantissa] = [0; 2];
+            let null = std::ptr::null_mut();
             h5!(H5Tget_fields(kind.0, null, null, &mut exponent, null, &mut mantissa))?;
             match (exponent, mantissa, bits) {
                 (5, 10, 16) => Some(DType::Float16),
@@ -127,7 +131,8 @@ fn enumeration(kind: &Id) -> Result<Parts> {
 }
 
 fn record(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
-    let (count, mut all) = (h5!(H5Tget_nmembers(kind.0))? as u32, Vec::new());
+    let count = h5!(H5Tget_nmembers(kind.0))? as u32;
+    let mut all = Vec::new();
     let members = (0..count).map(|index| Ok((member_name(kind, index), h5_id!(H5Tget_member_type(kind.0, index))?)));
     let members = members.collect::<Result<Vec<_>>>()?;
     if let [(re, first), (im, second)] = &members[..]
@@ -161,8 +166,10 @@ pub(super) fn parts(kind: &Id, is_netcdf: bool) -> Result<Parts> {
 }
 
 fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
-    let (class, unsupported) = (h5!(H5Tget_class(kind.0))?, |what| vec![(String::new(), Err(what))]);
-    let (copy, base) = (|| h5_id!(H5Tcopy(kind.0)), || h5_id!(H5Tget_super(kind.0)));
+    let class = h5!(H5Tget_class(kind.0))?;
+    let unsupported = |what| vec![(String::new(), Err(what))];
+    let copy = || h5_id!(H5Tcopy(kind.0));
+    let base = || h5_id!(H5Tget_super(kind.0));
     if depth > MAX_RANK {
         fail!(Limit, "a type is nested more than {MAX_RANK} deep");
     }
@@ -191,7 +198,8 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
             None => unsupported("complex"),
         },
         H5T_STRING => {
-            let (memory, is_variable) = (copy()?, h5!(H5Tis_variable_str(kind.0))? > 0);
+            let memory = copy()?;
+            let is_variable = h5!(H5Tis_variable_str(kind.0))? > 0;
             let is_utf8 = h5!(H5Tget_cset(kind.0))? == H5T_cset_t::H5T_CSET_UTF8 || is_netcdf && is_variable;
             let dtype = if is_utf8 { DType::String } else { DType::Bytes };
             if !is_variable && !is_netcdf {
@@ -200,7 +208,8 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
             only(memory, if is_variable { Item::Text(dtype) } else { Item::Fixed(Stored::Padded(dtype, size(kind)?)) })
         }
         H5T_OPAQUE => {
-            let (_lock, len) = (super::library::lock(), size(kind)?);
+            let _lock = super::library::lock();
+            let len = size(kind)?;
             // SAFETY: the lock is held, and the library allocates the tag.
             let tag = unsafe { taken(H5Tget_tag(kind.0)) };
             // h5py keeps NumPy's times this way.
@@ -258,7 +267,8 @@ impl Part {
             fail!(Limit, "{count} items do not fit in memory")
         };
         read(&mut items)?;
-        let (words, mut lengths) = (items.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word)), Vec::new());
+        let words = items.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word));
+        let mut lengths = Vec::new();
         let cells = match self.item {
             Item::Fixed(stored) => {
                 return Ok((stored.cells(items, (count * Region::whole(&self.inner).volume()) as usize)?, lengths));

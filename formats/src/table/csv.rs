@@ -117,8 +117,8 @@ pub(super) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
             "a CSV table is held in memory, and this one exceeds an eighth of the memory budget; give it as Parquet"
         );
     }
-    let (mut text, mut decoded) =
-        (String::new(), DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader()));
+    let mut text = String::new();
+    let mut decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader());
     decoded
         .read_to_string(&mut text)
         .or_else(|error| fail!(Invalid, "cannot read it as text ({error}); save it as UTF-8"))?;
@@ -143,7 +143,8 @@ pub(super) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
             row.position().map_or(0, |position| position.line())
         );
     }
-    let ((header, width), rows) = (&rows[start], &rows[start + 1..]);
+    let (header, width) = &rows[start];
+    let rows = &rows[start + 1..];
     if let Some((row, found)) = rows.iter().find(|(row, filled)| filled > width || row.len() < *width) {
         fail!(
             Invalid,

@@ -123,7 +123,8 @@ impl Marks {
         if let Ok(whole) = field.parse::<i128>() {
             return Ok(if whole == 0 && field.starts_with('-') { Scalar::Float(-0.0) } else { Scalar::Int(whole) });
         }
-        let (has_comma, has_point) = (field.contains(','), field.contains('.'));
+        let has_comma = field.contains(',');
+        let has_point = field.contains('.');
         let plain = || field.replace(',', ".").replace(['D', 'd'], "e").replace('\u{2212}', "-");
         let value = match field.parse::<f64>().or_else(|_| plain().parse()) {
             Ok(value) => value,
@@ -249,7 +250,8 @@ impl Records {
 
     /// The number of the line just before the current row, if that is a comment with as many fields.
     pub fn comment_like_a_row(&mut self) -> Option<u64> {
-        let (width, (comment, line)) = (self.tokens.padded_len, &self.opening_comment);
+        let width = self.tokens.padded_len;
+        let (comment, line) = &self.opening_comment;
         let unmarked = comment.trim_start_matches([' ', '#', '%']);
         self.tokens.split(if self.tokens.reader.is_some() { comment } else { unmarked });
         let is_alike = self.tokens.fields.len() == width && line + 1 == self.lines.number;

@@ -59,7 +59,8 @@ impl Lines {
                 self.reader.consume(1);
                 continue;
             }
-            let (end, len) = (memchr::memchr2(b'\n', b'\r', buffer), buffer.len());
+            let end = memchr::memchr2(b'\n', b'\r', buffer);
+            let len = buffer.len();
             bytes.extend_from_slice(&buffer[..end.unwrap_or(len)]);
             self.after_return = end.is_some_and(|end| buffer[end] == b'\r');
             self.reader.consume(end.map_or(len, |end| end + 1));
@@ -83,7 +84,8 @@ impl Lines {
 
 /// The beginnings of up to `count` lines.
 pub(super) fn first(blob: &Blob, count: usize) -> Result<Vec<String>> {
-    let (mut lines, mut found) = (Lines::new(&blob.part(0, blob.len.min(1 << 20))?), Vec::new());
+    let mut lines = Lines::new(&blob.part(0, blob.len.min(1 << 20))?);
+    let mut found = Vec::new();
     while found.len() < count && lines.advance()? {
         found.push(lines.line().chars().take(4096).collect());
     }

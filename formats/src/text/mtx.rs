@@ -61,8 +61,9 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         "hermitian" => Symmetry::Hermitian,
         _ => fail!(Invalid, "unknown Matrix Market symmetry {symmetry:?}"),
     };
-    let (dialect, is_array, dtype) =
-        (Dialect::sniff(start, options, false), form == "array", options.dtype.unwrap_or(dtype));
+    let dialect = Dialect::sniff(start, options, false);
+    let is_array = form == "array";
+    let dtype = options.dtype.unwrap_or(dtype);
     let mut rows = Records::new(blob, &dialect);
     let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
     let (shape, count) = match (&sizes[..], is_array, symmetry) {
@@ -81,10 +82,14 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             if is_array { "" } else { " and entries" }
         ),
     };
-    let (blob, first, base) = (blob.clone(), rows.lines.number + 1, options.index_base.unwrap_or(1));
+    let blob = blob.clone();
+    let first = rows.lines.number + 1;
+    let base = options.index_base.unwrap_or(1);
     let stream = move |out: &mut Batcher<'_>| {
-        let (mut point, mut cell, mut found, skip) =
-            ([symmetry.top(0), 0], Vec::new(), 0, if is_array { 0 } else { 2 });
+        let mut point = [symmetry.top(0), 0];
+        let mut cell = Vec::new();
+        let mut found = 0;
+        let skip = if is_array { 0 } else { 2 };
         Records::new(&blob, &dialect).each(first, |row| {
             found += 1;
             if found > count {

@@ -27,7 +27,8 @@ impl Table {
 
     /// The most fields in a row, and whether every row begins with text.
     fn survey(&self) -> Result<(usize, bool)> {
-        let (mut width, mut begins_with_text) = (0, true);
+        let mut width = 0;
+        let mut begins_with_text = true;
         self.records().each(self.first, |row| {
             width = width.max(row.len());
             begins_with_text =
@@ -39,7 +40,11 @@ impl Table {
 
     /// The narrowest of bool, int64, uint64 and float64 for the fields in `columns`.
     fn infer_dtype(&self, columns: std::ops::Range<usize>) -> Result<DType> {
-        let (mut is_bool, mut is_whole, mut has_missing, mut low, mut high) = (true, true, false, 0, 0);
+        let mut is_bool = true;
+        let mut is_whole = true;
+        let mut has_missing = false;
+        let mut low = 0;
+        let mut high = 0;
         self.records().each(self.first, |row| {
             for index in columns.clone().take_while(|&index| index < row.padded_len()) {
                 is_bool &= row.field(index).starts_with(['t', 'T', 'f', 'F']);
@@ -71,7 +76,8 @@ impl Table {
 
     fn list_of_cells(self, dtype: DType, rank: usize, base: u64) -> Result<InputTensor> {
         InputTensor::sparse(dtype, rank, None, move |out: &mut Batcher<'_>| {
-            let (mut point, mut cell) = (vec![0; rank], Vec::new());
+            let mut point = vec![0; rank];
+            let mut cell = Vec::new();
             self.records().each(self.first, |row| {
                 // The value may be empty.
                 if (row.len(), row.padded_len().min(rank + 1)) != (rank, rank + 1) {
@@ -84,8 +90,12 @@ impl Table {
     }
 
     fn matrix(&self, dtype: DType, width: usize, header: Option<Vec<String>>) -> Result<Input> {
-        let (mut scratch, mut cells, mut height) = (Scratch::new()?, Vec::new(), 0);
-        let (mut records, mut labels, mut label_bytes) = (self.records(), Vec::new(), 0);
+        let mut scratch = Scratch::new()?;
+        let mut cells = Vec::new();
+        let mut height = 0;
+        let mut records = self.records();
+        let mut labels = Vec::new();
+        let mut label_bytes = 0;
         records.each(self.first, |row| {
             if let Some(line) = row.lines.gap.filter(|_| height > 0 || header.is_some()) {
                 fail!(Invalid, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");

@@ -20,7 +20,8 @@ fn read_header(mut rows: Records) -> Result<Header> {
     if rows.skip_titles()?.is_none() {
         return Ok(Header::default());
     }
-    let (bare, top) = (Header { rank: rows.len() - 1, first: rows.lines.number, ..Header::default() }, rows.wholes());
+    let bare = Header { rank: rows.len() - 1, first: rows.lines.number, ..Header::default() };
+    let top = rows.wholes();
     let (rank, count) = match top.as_deref() {
         Ok(&[rank]) => (rank as usize, None),
         Ok(&[rank, count]) if rank > 1 => (rank as usize, Some(count)),
@@ -28,7 +29,8 @@ fn read_header(mut rows: Records) -> Result<Header> {
         _ => return Ok(bare),
     };
     let shape = (rows.advance()? && rows.len() == rank).then(|| rows.wholes());
-    let (after_shape, has_more) = (rows.lines.number + 1, rows.advance()?);
+    let after_shape = rows.lines.number + 1;
+    let has_more = rows.advance()?;
     match shape {
         // Two numbers may as well be the first cell of a vector.
         _ if count.is_some() && !(shape.is_some() && has_more && rows.len() == rank + 1) => Ok(bare),
@@ -54,7 +56,8 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     if rank == 0 {
         fail!(Invalid, "there are no cells in it");
     }
-    let (mut warnings, mut zero_at) = (Vec::new(), None);
+    let mut warnings = Vec::new();
+    let mut zero_at = None;
     if options.index_base.is_none() {
         Records::new(blob, &dialect).each(first, |row| {
             if zero_at.is_none()
@@ -69,9 +72,13 @@ pub(super) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             format!("line {line} has the index 0, so indices were taken to count from 0; --index-base settles it")
         }));
     }
-    let (blob, base, bounds) = (blob.clone(), options.index_base.unwrap_or(zero_at.is_none().into()), shape.clone());
+    let blob = blob.clone();
+    let base = options.index_base.unwrap_or(zero_at.is_none().into());
+    let bounds = shape.clone();
     let stream = move |out: &mut Batcher<'_>| {
-        let (mut point, mut cell, mut found) = (vec![0; rank], Vec::new(), 0);
+        let mut point = vec![0; rank];
+        let mut cell = Vec::new();
+        let mut found = 0;
         Records::new(&blob, &dialect).each(if first == 0 { u64::MAX } else { first }, |row| {
             found += 1;
             row.expect(rank + 1).and_then(|()| row.point(base, bounds.as_deref(), &mut point))?;

@@ -20,7 +20,8 @@ fn descr(dtype: DType) -> Result<String> {
 }
 
 pub(super) fn npy(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
-    let (dtype, shape) = (slice.tensor().dtype(), DenseSource::shape(slice));
+    let dtype = slice.tensor().dtype();
+    let shape = DenseSource::shape(slice);
     if !dtype.is_text() {
         return out.put(npy::header(&descr(dtype)?, shape)).and_then(|()| out.put_dense(slice));
     }
@@ -40,11 +41,13 @@ pub(super) fn npz(slices: &[(String, Slice)], is_scipy: bool, file: impl Write +
         write(&mut Output { writer: &mut zip, path })
     };
     if is_scipy {
-        let (slice, mut count) = (&slices[0].1, 0);
-        let (shape, mut counting) = (DenseSource::shape(slice), |cells: &Cells| {
+        let slice = &slices[0].1;
+        let mut count = 0;
+        let shape = DenseSource::shape(slice);
+        let mut counting = |cells: &Cells| {
             count += cells.len() as u64;
             Ok(())
-        });
+        };
         slice.stream(&mut counting)?;
         let axis = |axis: usize, out: &mut Output<'_>| {
             slice.stream(&mut |cells| {
@@ -106,8 +109,9 @@ pub(super) fn safetensors(
         .flat_map(|(_, attributes)| ndlake_core::without_notes(attributes))
         .map(text)
         .collect();
-    let (mut entries, mut end) =
-        (Vec::from_iter((!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", Value::from(metadata)))), 0);
+    let mut entries =
+        Vec::from_iter((!metadata.is_empty()).then(|| format!("\"__metadata__\":{}", Value::from(metadata))));
+    let mut end = 0;
     for (dtype, name, slice) in &typed {
         let offsets = [end, end + slice.selection().volume() * dtype.0.bitsize() as u64 / 8];
         entries.push(format!(

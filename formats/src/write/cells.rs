@@ -35,7 +35,8 @@ fn listed(slice: &Slice, sink: Sink<'_>) -> Result<()> {
     if has_implicit_zeros(slice) {
         return non_zero(slice, sink);
     }
-    let (dtype, mut point) = (slice.dtype(), vec![0; slice.shape().len()]);
+    let dtype = slice.dtype();
+    let mut point = vec![0; slice.shape().len()];
     for slab in slabs(slice.shape(), slab_cells(slice)) {
         let mut cells = Cells::new(dtype, point.len());
         for (index, value) in (0..).zip(dtype.split(&slice.read(&slab)?.into_bytes()?)) {
@@ -89,7 +90,8 @@ fn field(dtype: DType, cell: &[u8]) -> String {
 
 /// A dense vector or matrix as it is, and anything else as coordinates and values.
 pub(super) fn table(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Result<()> {
-    let (dtype, shape) = (slice.dtype(), slice.shape());
+    let dtype = slice.dtype();
+    let shape = slice.shape();
     if has_implicit_zeros(slice) || shape.len() > 2 {
         let mut header = csv::WriterBuilder::new().delimiter(separator.as_bytes()[0]).from_writer(Vec::new());
         header
@@ -113,7 +115,8 @@ fn number(dtype: DType, cell: &[u8]) -> String {
 }
 
 pub(super) fn tns(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
-    let (dtype, shape) = (slice.dtype(), slice.shape());
+    let dtype = slice.dtype();
+    let shape = slice.shape();
     if dtype.kind() == Kind::Complex || shape.is_empty() {
         fail!(Invalid, "a .tns file holds real numbers with at least one axis; write .parquet instead");
     }
@@ -125,7 +128,8 @@ pub(super) fn tns(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
 }
 
 pub(super) fn mtx(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
-    let (dtype, mut count) = (slice.dtype(), 0);
+    let dtype = slice.dtype();
+    let mut count = 0;
     let &[height, width] = slice.shape() else {
         fail!(
             Invalid,
@@ -148,8 +152,9 @@ pub(super) fn mtx(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
 }
 
 pub(super) fn parquet(slice: &Slice, file: impl std::io::Write + Send, path: &Path) -> Result<()> {
-    let (dtype, dims, failed) =
-        (slice.dtype(), column_names(&dim_names(slice)), |error| Error::io(path, &std::io::Error::other(error)));
+    let dtype = slice.dtype();
+    let dims = column_names(&dim_names(slice));
+    let failed = |error| Error::io(path, &std::io::Error::other(error));
     let fields = dims.iter().map(|dim| Field::new(dim, DataType::Int64, false)).chain([Field::new(
         "value",
         dtype.arrow_type(),

@@ -45,7 +45,8 @@ fn colour_at(place: f64) -> Pixel {
     let place = place.clamp(0.0, 1.0) * (COLOURS.len() - 1) as f64;
     let below = (place as usize).min(COLOURS.len() - 2);
     let mix = |channel: usize| {
-        let (from, to) = (COLOURS[below][channel], COLOURS[below + 1][channel]);
+        let from = COLOURS[below][channel];
+        let to = COLOURS[below + 1][channel];
         (from + (to - from) * (place - below as f64)) as u8
     };
     [mix(0), mix(1), mix(2), 255]

@@ -23,7 +23,8 @@ pub(super) fn write(
 ) -> Result<()> {
     let mut groups = nodes(slices, groups, "HDF5")?;
     let Some(name) = path.to_str().map(c_string).transpose()? else { fail!(Invalid, "the path {path:?} is not UTF-8") };
-    let (access, creation) = (h5_id!(H5Pcreate(*H5P_CLS_FILE_ACCESS))?, ordered(H5P_CLS_FILE_CREATE, true)?);
+    let access = h5_id!(H5Pcreate(*H5P_CLS_FILE_ACCESS))?;
+    let creation = ordered(H5P_CLS_FILE_CREATE, true)?;
     // What every reader since 2008 opens.
     h5!(H5Pset_libver_bounds(access.0, H5F_libver_t::H5F_LIBVER_V18, H5F_libver_t::H5F_LIBVER_V18))?;
     h5!(H5Pset_file_locking(access.0, Default::default(), Default::default()))?;
@@ -35,7 +36,8 @@ pub(super) fn write(
             .insert("_NCProperties".to_owned(), concat!("version=2,ndlake=", env!("CARGO_PKG_VERSION")).into());
     }
     for (&group, attributes) in &groups {
-        let (name, creation) = (c_string(&format!("/{group}"))?, ordered(H5P_CLS_GROUP_CREATE, true)?);
+        let name = c_string(&format!("/{group}"))?;
+        let creation = ordered(H5P_CLS_GROUP_CREATE, true)?;
         let made = match group {
             "" => h5_id!(H5Gopen2(file.0, name.as_ptr(), DEFAULT)),
             _ => h5_id!(H5Gcreate2(file.0, name.as_ptr(), DEFAULT, creation.0, DEFAULT)),
@@ -45,7 +47,8 @@ pub(super) fn write(
     }
     let mut variables = Vec::new();
     for (name, slice) in slices {
-        let (spec, dims) = (slice.tensor().spec(), dimension_names(name, slice));
+        let spec = slice.tensor().spec();
+        let dims = dimension_names(name, slice);
         let mut attributes = attributes_among(slice, slices);
         let form = Form::of(slice, &mut attributes, is_netcdf)
             .map_err(|error: Error| error.about(format_args!("tensor {name:?}")))?;

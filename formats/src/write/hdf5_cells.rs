@@ -44,7 +44,8 @@ fn string_type(size: usize, is_utf8: bool) -> Result<Id> {
 }
 
 fn opaque_type(size: usize, tag: &str) -> Result<Id> {
-    let (kind, tag) = (h5_id!(H5Tcreate(H5T_OPAQUE, size))?, c_string(tag)?);
+    let kind = h5_id!(H5Tcreate(H5T_OPAQUE, size))?;
+    let tag = c_string(tag)?;
     h5!(H5Tset_tag(kind.0, tag.as_ptr())).map(|_| kind)
 }
 
@@ -86,10 +87,12 @@ impl Form {
 
     /// It takes from `attributes` what the type says, and adds what the type cannot.
     pub fn of(slice: &Slice, attributes: &mut Attributes, is_netcdf: bool) -> Result<Form> {
-        let (dtype, characters) = (slice.dtype(), Characters::of(slice.tensor().spec()));
+        let dtype = slice.dtype();
+        let characters = Characters::of(slice.tensor().spec());
         if dtype == DType::Bytes {
             attributes.retain(|key, _| !Characters::KEYS.contains(&key.as_str()));
-            let (survey, stated) = (Survey::of(slice)?, characters.as_ref().and_then(|own| own.dimension.clone()));
+            let survey = Survey::of(slice)?;
+            let stated = characters.as_ref().and_then(|own| own.dimension.clone());
             let width = (survey.longest as u64).max(stated.as_ref().map_or(1, |dim| dim.1));
             if is_netcdf {
                 let is_single = width == 1 && characters.is_some() && stated.is_none();
@@ -157,7 +160,8 @@ impl Form {
 
 /// NetCDF wants the `_FillValue` of a variable in its dtype.
 pub(super) fn cast_fill_value(attributes: &mut Attributes, dtype: DType) {
-    let (stated, mut cell) = (TypedAttribute::of(attributes, "_FillValue"), Vec::new());
+    let stated = TypedAttribute::of(attributes, "_FillValue");
+    let mut cell = Vec::new();
     let number: Option<Scalar> = stated
         .filter(|typed| !typed.dtype.is_text() && typed.shape.is_empty())
         .map(|typed| typed.dtype.decode(&typed.cells));
@@ -179,7 +183,8 @@ pub(super) fn put_attribute(
     TypedAttribute { dtype, mut shape, mut cells }: TypedAttribute,
     is_netcdf: bool,
 ) -> Result<()> {
-    let (name, mut form) = (c_string(key)?, Form::of_dtype(dtype, is_netcdf)?);
+    let name = c_string(key)?;
+    let mut form = Form::of_dtype(dtype, is_netcdf)?;
     // NetCDF's strings are characters, unless they belong to a variable of strings.
     if shape.is_empty() && (dtype == DType::Bytes || dtype == DType::String && is_netcdf && key != "_FillValue") {
         cells = dtype.texts(&cells).flatten().copied().collect();

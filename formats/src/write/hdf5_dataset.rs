@@ -14,7 +14,8 @@ use crate::hdf5::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
 
 /// NetCDF can add only to files that keep the order in which things were made.
 pub(super) fn ordered(class: &hid_t, has_links: bool) -> Result<Id> {
-    let (creation, order) = (h5_id!(H5Pcreate(*class))?, H5P_CRT_ORDER_TRACKED | H5P_CRT_ORDER_INDEXED);
+    let creation = h5_id!(H5Pcreate(*class))?;
+    let order = H5P_CRT_ORDER_TRACKED | H5P_CRT_ORDER_INDEXED;
     if has_links {
         h5!(H5Pset_link_creation_order(creation.0, order))?;
     }
@@ -97,7 +98,8 @@ impl Variable<'_> {
             let cells = self.slice.read(&slab)?.into_bytes()?;
             slab.origin.resize(shape.len(), 0);
             slab.extent.resize(shape.len(), width);
-            let (memory, stored) = (Id::space(&slab.extent)?, Id::space(&shape)?.selecting(&slab)?);
+            let memory = Id::space(&slab.extent)?;
+            let stored = Id::space(&shape)?.selecting(&slab)?;
             self.form.with_items(dtype, &cells, |items| {
                 h5!(H5Dwrite(dataset.0, kind, memory.0, stored.0, DEFAULT, items.as_ptr().cast())).map(drop)
             })?;

@@ -53,8 +53,8 @@ pub fn export(slices: &[(String, Slice)], groups: &[(String, Attributes)], path:
         lakes.iter().try_for_each(|lake| lake.check_not_linked_to(&target))?;
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let (format, is_zipped) =
-        (name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default(), name.ends_with(".gz"));
+    let format = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
+    let is_zipped = name.ends_with(".gz");
     let is_text = ["csv", "tsv", "tns", "mtx"].contains(&format);
     let (files, weights): (Vec<_>, Vec<_>) =
         slices.iter().cloned().partition(|(_, slice)| crate::model::is_file(&slice.tensor().spec().attributes));

@@ -25,7 +25,8 @@ impl Output<'_> {
 
 /// How many cells to read at once: whole chunks where the budget allows, so that each is decoded once.
 pub(super) fn slab_cells(slice: &Slice) -> u64 {
-    let (tensor, shape) = (slice.tensor(), slice.shape());
+    let tensor = slice.tensor();
+    let shape = slice.shape();
     let most = (tensor.lake().options().memory_budget / 2) as u64 / tensor.spec().cell_bytes();
     let height = slice
         .selection()
@@ -39,7 +40,8 @@ pub(super) fn slab_cells(slice: &Slice) -> u64 {
 
 /// xarray and NetCDF need a name for each axis, and take equal names for one dimension.
 pub(super) fn dimension_names(name: &str, slice: &Slice) -> Vec<String> {
-    let (short, dims) = (name.rsplit('/').next().unwrap_or(name), &slice.tensor().spec().dims);
+    let short = name.rsplit('/').next().unwrap_or(name);
+    let dims = &slice.tensor().spec().dims;
     let dim = |(position, axis): (usize, &Option<usize>)| {
         axis.and_then(|axis| dims.get(axis).cloned()).unwrap_or_else(|| format!("{short}_d{position}"))
     };
@@ -48,7 +50,8 @@ pub(super) fn dimension_names(name: &str, slice: &Slice) -> Vec<String> {
 
 /// The tensor's chunks as far as the slice has them, or for a sparse one some of a good size.
 pub(super) fn chunk_shape(slice: &Slice) -> Vec<u64> {
-    let (layout, axes) = (&slice.tensor().spec().layout, slice.selection().result_axes());
+    let layout = &slice.tensor().spec().layout;
+    let axes = slice.selection().result_axes();
     let lengths: Vec<u64> = slice.shape().iter().map(|&len| len.max(1)).collect();
     match layout.chunks().filter(|_| !layout.is_sparse()) {
         Some(chunks) => {

@@ -14,7 +14,8 @@ pub(super) struct Survey {
 
 impl Survey {
     pub fn of(slice: &Slice) -> Result<Survey> {
-        let (mut survey, dtype) = (Survey::default(), slice.dtype());
+        let mut survey = Survey::default();
+        let dtype = slice.dtype();
         for slab in slabs(slice.shape(), slab_cells(slice)) {
             for text in dtype.texts(&slice.read(&slab)?.into_bytes()?) {
                 let starts_character = |byte: &&u8| dtype == DType::Bytes || **byte & 0xc0 != 0x80;

@@ -37,7 +37,8 @@ fn fill_value(dtype: DType, cell: &[u8]) -> Value {
 }
 
 fn variable_bytes(dtype: DType, cells: &[u8]) -> Result<ArrayBytes<'static>> {
-    let (mut bytes, mut offsets) = (Vec::new(), vec![0]);
+    let mut bytes = Vec::new();
+    let mut offsets = vec![0];
     for text in dtype.texts(cells) {
         bytes.extend_from_slice(text);
         offsets.push(bytes.len());
@@ -46,7 +47,9 @@ fn variable_bytes(dtype: DType, cells: &[u8]) -> Result<ArrayBytes<'static>> {
 }
 
 fn write_array(name: &str, slice: &Slice, mut attributes: Attributes, root: &Path) -> Result<()> {
-    let (spec, chunks, tensor) = (slice.tensor().spec(), chunk_shape(slice), slice.tensor());
+    let spec = slice.tensor().spec();
+    let chunks = chunk_shape(slice);
+    let tensor = slice.tensor();
     // NetCDF's characters keep their width, as they do when xarray converts a file.
     let stated = Characters::of(spec).map(|characters| characters.dimension.map_or(1, |dim| dim.1.max(1)));
     let width = stated.map(|len| tensor.longest_text().map(|longest| longest.max(len))).transpose()?;

@@ -8,7 +8,8 @@ use ndlake_tests::*;
 fn thirty_two_writers_on_disjoint_chunks_upload_once() {
     for place in TestLake::all() {
         commit(&place.open(), |tx| tx.create("x", DType::Float32, &[32, 100], &chunked(&[1, 100])));
-        let (start, place) = (&std::sync::Barrier::new(32), &place);
+        let start = &std::sync::Barrier::new(32);
+        let place = &place;
         std::thread::scope(|scope| {
             for row in 0..32 {
                 scope.spawn(move || {
@@ -45,7 +46,8 @@ fn a_lost_race_redoes_only_metadata() {
 #[test]
 fn the_same_chunk_or_two_appends_conflict() {
     for place in TestLake::all() {
-        let (lake, one) = (place.open(), floats(&[1], [5.0]));
+        let lake = place.open();
+        let one = floats(&[1], [5.0]);
         commit(&lake, |tx| tx.write("x", &floats(&[8], [1.0; 8]), &chunked(&[4])));
         let [mut first, mut same, mut append, mut late_append, mut shrink] =
             [(); 5].map(|()| place.open().begin().unwrap());
@@ -77,7 +79,8 @@ fn an_idempotency_key_makes_a_rerun_a_no_op() {
             tx.append("x", 0, &floats(&[1], [2.0])).unwrap();
             (known, tx)
         };
-        let (first, racing) = (job(), job());
+        let first = job();
+        let racing = job();
         assert_eq!([first, racing].map(|(known, tx)| (known, tx.commit("").unwrap().number)), [(None, 2); 2]);
         (0..12).for_each(|_| assert!(commit(&lake, |_| Ok(())) > 2));
         expire(&lake, 1).and_then(|_| compact(&lake)).and_then(|_| vacuum(&lake)).unwrap();

@@ -31,11 +31,13 @@ fn two_versions(place: &TestLake) {
 
 #[test]
 fn a_flipped_truncated_or_missing_file_never_changes_cells() {
-    let (place, mut random) = (TestLake::disk(), fastrand::Rng::with_seed(4));
+    let place = TestLake::disk();
+    let mut random = fastrand::Rng::with_seed(4);
     two_versions(&place);
     let expected = read_all(&place).unwrap();
     for file in ["ftsf", "bsgs", "csf", "meta"].iter().flat_map(|kind| place.files(&format!("kind={kind}"))) {
-        let (bytes, mut noticed) = (fs::read(&file).unwrap(), 0);
+        let bytes = fs::read(&file).unwrap();
+        let mut noticed = 0;
         for _ in 0..80 {
             let mut flipped = bytes.clone();
             flipped[random.usize(..bytes.len())] ^= 1 << random.u8(..8);

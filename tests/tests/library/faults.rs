@@ -17,7 +17,8 @@ fn fail_each_call<T>(
     for after_effect in [false, true] {
         for call in 1.. {
             let copy = store.fork();
-            let (place, trouble) = (copy.place(), Trouble { call, after_effect, for_good });
+            let place = copy.place();
+            let trouble = Trouble { call, after_effect, for_good };
             let (result, record) = copy.observe(Record { trouble, ..Record::default() }, || {
                 job(&Lake::open_with("memory", place.options.clone())?)
             });
@@ -36,7 +37,8 @@ fn a_commit_tells_the_truth_whatever_fails() {
     for (versions, for_good) in [(0, false), (0, true), (9, false), (9, true)] {
         let store = TestStore::default();
         evolving(&store.place().open(), 2000, versions);
-        let (cells, mut outcomes) = (noise(0, 2000), [0; 3]);
+        let cells = noise(0, 2000);
+        let mut outcomes = [0; 3];
         let job = |lake: &Lake| {
             let mut tx = lake.begin()?;
             tx.write("x", &floats(&[2000], cells.clone()), &Default::default())?;

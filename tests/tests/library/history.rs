@@ -5,7 +5,8 @@ use ndlake_tests::*;
 
 /// A one-chunk tensor with versions that each change 1% of it.
 pub fn evolving(lake: &Lake, count: usize, versions: usize) -> Vec<Vec<f32>> {
-    let (mut cells, mut random) = (noise(0, count), fastrand::Rng::with_seed(5));
+    let mut cells = noise(0, count);
+    let mut random = fastrand::Rng::with_seed(5);
     let next = |version| {
         (0..if version == 0 { 0 } else { count / 100 }).for_each(|_| cells[random.usize(..count)] = random.f32());
         commit(lake, |tx| tx.write("x", &floats(&[count as u64], cells.clone()), &WriteOptions::default()));
@@ -23,8 +24,10 @@ fn cost(place: &TestLake, version: usize, states: &[Vec<f32>]) -> (u64, u64) {
 
 #[test]
 fn chains_stay_bounded_over_200_versions() {
-    let (place, apart) = (TestLake::disk(), TestLake::disk());
-    let (lake, other) = (place.open(), apart.open());
+    let place = TestLake::disk();
+    let apart = TestLake::disk();
+    let lake = place.open();
+    let other = apart.open();
     let states = evolving(&lake, 20_000, 201);
     let whole = |state: &Vec<f32>| {
         let name = other.versions().map_or(0, |all| all.len()).to_string();

@@ -7,8 +7,11 @@ use crate::history::evolving;
 
 #[test]
 fn a_thousand_small_writes_compact_to_few_files() {
-    let (place, mut cells) = (TestLake::disk(), noise(1, 8000));
-    let (lake, mut random, mut states) = (place.open(), fastrand::Rng::with_seed(2), vec![cells.clone()]);
+    let place = TestLake::disk();
+    let mut cells = noise(1, 8000);
+    let lake = place.open();
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut states = vec![cells.clone()];
     commit(&lake, |tx| tx.write("x", &floats(&[8000], cells.clone()), &chunked(&[2000])));
     for _ in 0..1000 {
         let at = random.usize(..8000);
@@ -18,7 +21,8 @@ fn a_thousand_small_writes_compact_to_few_files() {
         lake.settle();
         states.push(cells.clone());
     }
-    let (mut dry, before) = (CompactOptions::default(), place.files(""));
+    let mut dry = CompactOptions::default();
+    let before = place.files("");
     dry.dry_run = true;
     assert!(lake.compact(&dry).unwrap().files_removed > 1000 && place.files("") == before);
     assert!(lake.usage().unwrap().metadata_files < 40 && lake.usage().unwrap().advice(&[]).is_some());
@@ -35,7 +39,8 @@ fn a_thousand_small_writes_compact_to_few_files() {
 fn expiring_a_base_keeps_the_others_and_erases_its_cells() {
     let place = TestLake::disk();
     // Noise in single bytes is stored as it is, so it can be searched for.
-    let (lake, mut random) = (place.open(), fastrand::Rng::with_seed(1));
+    let lake = place.open();
+    let mut random = fastrand::Rng::with_seed(1);
     let mut cells: Vec<u8> = (0..4000).map(|_| random.u8(..)).collect();
     let secret = cells[100..132].to_vec();
     let write = |cells: &[u8]| {
@@ -94,7 +99,8 @@ fn what_clean_up_took_away_fails_a_commit_cleanly() {
     for place in TestLake::all() {
         let lake = place.open();
         evolving(&lake, 5000, 3);
-        let (mut restoring, mut slow) = (place.open().begin().unwrap(), place.open().begin().unwrap());
+        let mut restoring = place.open().begin().unwrap();
+        let mut slow = place.open().begin().unwrap();
         restoring.copy_from(&lake.at(1).unwrap().tensor("x").unwrap(), "x").unwrap();
         slow.write("y", &floats(&[9], noise(1, 9)), &chunked(&[9])).unwrap();
         let receipt = slow.stage().unwrap();
@@ -161,7 +167,8 @@ fn maintenance_elsewhere_does_not_look_like_damage() {
     commit(&lake, |tx| tx.write("x", &floats(&[400], noise(1, 400)), &chunked(&[1])));
     lake.create_ref(RefKind::Tag, "old", 1).unwrap();
     commit(&lake, |_| Ok(()));
-    let (reader, mut writer) = (place.open(), place.open().begin().unwrap());
+    let reader = place.open();
+    let mut writer = place.open().begin().unwrap();
     reader.head().unwrap();
     writer.clear("x", &ndlake_core::Selection::parse("0", &[400]).unwrap()).unwrap();
     let last = commit(&lake, |tx| tx.write_at("x", &[399], &floats(&[1], [2.0])));
@@ -175,12 +182,15 @@ fn maintenance_elsewhere_does_not_look_like_damage() {
 fn an_interrupted_compaction_keeps_its_progress() {
     let mut place = TestLake::disk();
     place.options.memory_budget = 1 << 20;
-    let (lake, cells) = (place.open(), noise(0, 6000));
+    let lake = place.open();
+    let cells = noise(0, 6000);
     for tensor in 0..24 {
         commit(&lake, |tx| tx.write(&format!("t{tensor}"), &floats(&[6000], cells.clone()), &chunked(&[4])));
     }
     lake.settle();
-    let (files, watched, commits) = (lake.usage().unwrap().data_files, lake.clone(), lake.stats().commits);
+    let files = lake.usage().unwrap().data_files;
+    let watched = lake.clone();
+    let commits = lake.stats().commits;
     let stopped = ndlake_core::with_interrupt(move || watched.stats().commits > commits, || compact(&lake));
     assert_eq!(stopped.unwrap_err().class(), ndlake_core::Class::Interrupted);
     let left = place.open().usage().unwrap().data_files;

@@ -78,7 +78,8 @@ fn a_merge_leaves_the_past_of_the_branch_alone() {
 fn common_ancestors_that_disagree_are_a_conflict() {
     let place = TestLake::disk();
     let (lake, set) = forked(&place);
-    let (ours, theirs) = (set("main", "x", 1.0), set("side", "y", 1.0));
+    let ours = set("main", "x", 1.0);
+    let theirs = set("side", "y", 1.0);
     lake.merge(theirs, "main", "").and(lake.merge(ours, "side", "")).unwrap();
     set("main", "x", 9.0);
     assert!(

@@ -11,7 +11,8 @@ use ndlake_tests::{chunked, commit, floats, noise};
 fn selections() {
     let lake = TestStore::default().place().open();
     commit(&lake, |tx| tx.write("x", &floats(&[9, 4, 3], noise(0, 108)), &chunked(&[4, 4, 2])));
-    let (tensor, sql) = (lake.head().unwrap().tensor("x").unwrap(), Sql::new(&lake));
+    let tensor = lake.head().unwrap().tensor("x").unwrap();
+    let sql = Sql::new(&lake);
     let texts = ["0:10,::2,-1", "[..., None, 2:-9:-1]", "-3::3, 1, ...", "1:3:2:2, 0 | (::4, 0:2:2:1)"];
     survives(1500, |mutation| {
         let text =

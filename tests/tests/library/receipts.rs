@@ -21,7 +21,9 @@ fn receipts_of_workers_become_one_version() {
             tx.write_at("x", &[row, 0], &floats(&[1, 5000], noise(row, 5000))).unwrap();
             tx.stage().unwrap().to_bytes()
         };
-        let (receipts, repeated, lake) = ([0, 1, 2, 3].map(work), work(3), place.open());
+        let receipts = [0, 1, 2, 3].map(work);
+        let repeated = work(3);
+        let lake = place.open();
         assert!(receipts[0].len() < 2000 && !lake.exists());
         let absorb = |receipts: &[&Vec<u8>]| {
             let mut tx = lake.begin()?;
@@ -40,7 +42,8 @@ fn receipts_of_workers_become_one_version() {
 
 #[test]
 fn a_receipt_from_another_new_lake_is_refused() {
-    let (there, here) = (TestLake::disk(), TestLake::disk());
+    let there = TestLake::disk();
+    let here = TestLake::disk();
     let receipt = staged(&there, |tx| tx.write("x", &floats(&[1], [1.0]), &chunked(&[1])));
     let error = absorbed(here.open().begin().unwrap(), [receipt]).unwrap_err();
     assert!(error.to_string().contains("another lake") && !here.open().exists(), "{error}");
@@ -48,7 +51,8 @@ fn a_receipt_from_another_new_lake_is_refused() {
 
 #[test]
 fn two_workers_sparse_appends_are_not_blended() {
-    let (place, mut options) = (TestLake::disk(), chunked(&[1, 1]));
+    let place = TestLake::disk();
+    let mut options = chunked(&[1, 1]);
     options.layout = LayoutChoice::Bsgs;
     commit(&place.open(), |tx| tx.create("x", DType::Float32, &[1, 2], &options));
     let receipts = [[1.0, 0.0], [0.0, 2.0]].map(|row| staged(&place, |tx| tx.append("x", 0, &floats(&[1, 2], row))));

@@ -95,7 +95,8 @@ fn round_trips_do_not_grow_with_history() {
 #[test]
 fn a_cold_read_among_thousands_of_tensors_takes_four_round_trips_and_is_never_stale() {
     let store = TestStore::default();
-    let (place, writer) = (store.place(), store.place().open());
+    let place = store.place();
+    let writer = store.place().open();
     let write = |names: std::ops::Range<u32>, value: f32| {
         let version = commit(&writer, |tx| {
             names.clone().try_for_each(|name| tx.write(&format!("t{name}"), &floats(&[2], [value; 2]), &chunked(&[2])))

@@ -36,12 +36,15 @@ fn unsorted_cells_beyond_the_budget_are_sorted_summed_and_versioned() {
         (LayoutChoice::Csf, [50, 1 << 40, 70]),
         (LayoutChoice::Csf, [50, 1 << 62, 1 << 62]),
     ] {
-        let (mut place, mut random) = (TestLake::disk(), fastrand::Rng::with_seed(3));
+        let mut place = TestLake::disk();
+        let mut random = fastrand::Rng::with_seed(3);
         place.options.memory_budget = 4 << 20;
         let mut draw = |count| {
             (0..count).map(|_| (shape.map(|len| random.u64(..len)).to_vec(), random.i32(1..9))).collect::<Vec<_>>()
         };
-        let (lake, given, mut model) = (place.open(), draw(120_000), Counts::new());
+        let lake = place.open();
+        let given = draw(120_000);
+        let mut model = Counts::new();
         given.iter().for_each(|(point, value)| *model.entry(point.clone()).or_default() += value);
         let mut tx = lake.begin().unwrap();
         tx.write("x", &cells(3, given.iter().map(|cell| (&cell.0, &cell.1))), &options(layout, &shape)).unwrap();
@@ -88,7 +91,8 @@ fn unsorted_cells_beyond_the_budget_are_sorted_summed_and_versioned() {
 
 #[test]
 fn nothing_multiplies_the_extents() {
-    let (shape, two) = ([1 << 35, 1 << 36], Counts::from([(vec![3, 4], 1), (vec![(1 << 35) - 1, (1 << 36) - 1], 2)]));
+    let shape = [1 << 35, 1 << 36];
+    let two = Counts::from([(vec![3, 4], 1), (vec![(1 << 35) - 1, (1 << 36) - 1], 2)]);
     for layout in [LayoutChoice::Auto, LayoutChoice::Bsgs, LayoutChoice::Csf] {
         let place = TestLake::disk();
         let lake = place.open();
@@ -109,7 +113,8 @@ fn nothing_multiplies_the_extents() {
 
 #[test]
 fn duplicates_follow_the_rule() {
-    let (place, point) = (TestLake::disk(), vec![1]);
+    let place = TestLake::disk();
+    let point = vec![1];
     let lake = place.open();
     let write = |rule, values: &[i32]| {
         let mut tx = lake.begin()?;
@@ -146,7 +151,8 @@ fn writers_that_split_a_range_differently_conflict() {
     let lake = place.open();
     let run = |range: std::ops::Range<u64>| range.map(|at| (vec![at], 1)).collect::<Counts>();
     commit(&lake, |tx| tx.write("x", &cells(1, &run(0..16_384)), &options(LayoutChoice::Csf, &[1 << 20])));
-    let (mut splitter, mut other) = (lake.begin().unwrap(), lake.begin().unwrap());
+    let mut splitter = lake.begin().unwrap();
+    let mut other = lake.begin().unwrap();
     // The first piece is as before, so only the ranges' bounds show the clash.
     splitter.set_cells("x", &cells(1, &run(16_384..60_000))).unwrap();
     other.set_cells("x", &cells(1, &run(70_000..70_001))).unwrap();
@@ -156,7 +162,8 @@ fn writers_that_split_a_range_differently_conflict() {
 
 #[test]
 fn the_cells_of_a_slice_keep_their_fill_value() {
-    let (place, mut gaps) = (TestLake::disk(), WriteOptions::default());
+    let place = TestLake::disk();
+    let mut gaps = WriteOptions::default();
     gaps.fill = Some(9f32.to_le_bytes().to_vec());
     let lake = place.open();
     commit(&lake, |tx| tx.write("x", &floats(&[2], [9.0, 0.0]), &gaps));
@@ -171,7 +178,8 @@ fn the_cells_of_a_slice_keep_their_fill_value() {
 
 #[test]
 fn sorted_cells_reach_any_layout_and_one_out_of_order_is_noticed() {
-    let (shape, mut random) = ([40, 90, 70], fastrand::Rng::with_seed(5));
+    let shape = [40, 90, 70];
+    let mut random = fastrand::Rng::with_seed(5);
     let model: Counts = (0..100_000).map(|_| (shape.map(|len| random.u64(..len)).to_vec(), random.i32(1..9))).collect();
     for (layout, chunks, axis_order) in [
         (LayoutChoice::Bsgs, None, None),
@@ -180,9 +188,11 @@ fn sorted_cells_reach_any_layout_and_one_out_of_order_is_noticed() {
         (LayoutChoice::Csf, None, None),
         (LayoutChoice::Csf, None, Some(vec![2, 0, 1])),
     ] {
-        let (mut place, mut options) = (TestLake::disk(), options(layout, &shape));
+        let mut place = TestLake::disk();
+        let mut options = options(layout, &shape);
         (place.options.memory_budget, options.chunks, options.axis_order) = (16 << 20, chunks, axis_order);
-        let (lake, mut list) = (place.open(), model.iter().collect::<Vec<_>>());
+        let lake = place.open();
+        let mut list = model.iter().collect::<Vec<_>>();
         assert!(read(&lake, commit(&lake, |tx| tx.write("x", &cells(3, list.clone()), &options)), "") == model);
         // Across the boundary of two parts that are checked apart.
         list.swap(8191, 8192);

@@ -10,10 +10,12 @@ use proptest::prelude::{Strategy, any, prop};
 /// Moderate numbers with a few extreme ones, so that statistics prune and sums mean something.
 fn numbers(random: &mut Rng, mut model: Model) -> Model {
     let specials = [f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0];
-    let (rarity, share) = ([40, 4000][random.usize(..2)], random.u8(60..));
+    let rarity = [40, 4000][random.usize(..2)];
+    let share = random.u8(60..);
     model.cells.clear();
     for point in points(&ranges(&model.shape)) {
-        let (mut cell, plain) = (Vec::new(), Scalar::Int((point[0] * 9 + random.u64(..9)).into()));
+        let mut cell = Vec::new();
+        let plain = Scalar::Int((point[0] * 9 + random.u64(..9)).into());
         match (random.u32(..rarity), model.dtype.kind()) {
             (0, Kind::Float) => model.dtype.encode(Scalar::Float(specials[random.usize(..5)]), &mut cell).unwrap(),
             (0, _) | (_, Kind::Bool) => cell = model.random_cell(random),
@@ -27,7 +29,9 @@ fn numbers(random: &mut Rng, mut model: Model) -> Model {
 }
 
 fn filter(random: &mut Rng, table: &str, has_numbers: bool, depth: u32) -> String {
-    let (dim, a, b) = (format!("{table}d{}", random.u8(..3)), random.i64(-1..10), random.i64(0..12));
+    let dim = format!("{table}d{}", random.u8(..3));
+    let a = random.i64(-1..10);
+    let b = random.i64(0..12);
     let op = ["=", "<", "<=", ">", ">=", "<>"][random.usize(..6)];
     let literal =
         ["0", "0.0", "-0.0", "17", "40.5", "100", "-1", "'NaN'::double", "9223372036854775807"][random.usize(..9)];
@@ -50,12 +54,13 @@ fn filter(random: &mut Rng, table: &str, has_numbers: bool, depth: u32) -> Strin
 /// A query with `$a` and `$b` for tables.
 fn query(random: &mut Rng, has_numbers: bool) -> String {
     let depth = random.u32(..3);
-    let (condition, keys) =
-        (filter(random, "", has_numbers, depth), ["d0", "d2", "d1 / 4, d2 / 3", "d2, d0 / 2"][random.usize(..4)]);
+    let condition = filter(random, "", has_numbers, depth);
+    let keys = ["d0", "d2", "d1 / 4, d2 / 3", "d2, d0 / 2"][random.usize(..4)];
     let on = ["a.d0 = b.d0 AND a.d1 = b.d1 AND a.d2 = b.d2", "a.d0 = b.d0 AND a.d1 = b.d2 AND a.d2 = b.d1"]
         [usize::from(random.u8(..6) == 0)];
     let sums = "count(*), count(value), sum(value), avg(value)";
-    let (more, by) = (["d0 % 3", "d1, d2", "d2 / 2, d0 > 3", "d0, d0 / 2"][random.usize(..4)], random.i64(-2..3));
+    let more = ["d0 % 3", "d1, d2", "d2 / 2, d0 > 3", "d0, d0 / 2"][random.usize(..4)];
+    let by = random.i64(-2..3);
     // Extreme numbers would make these depend on the order of the rows.
     let tame = "value BETWEEN 0 AND 120";
     match random.u8(..if has_numbers { 17 } else { 5 }) {
@@ -112,9 +117,11 @@ fn is_close(a: &str, b: &str) -> bool {
 
 #[test]
 fn random_queries_equal_an_in_memory_table() {
-    let (mut fused, mut skipped) = ([0, 0], 0);
+    let mut fused = [0, 0];
+    let mut skipped = 0;
     for_all(48, (any::<u64>().no_shrink(), prop::sample::select(dtypes())), |(seed, dtype)| {
-        let (place, random) = (TestLake::disk(), &mut Rng::with_seed(seed));
+        let place = TestLake::disk();
+        let random = &mut Rng::with_seed(seed);
         let lake = place.open();
         let mut tables = Vec::new();
         let mut options = WriteOptions::default();
@@ -253,8 +260,10 @@ fn history_of_one_cell_fetches_each_row_once() {
 #[test]
 fn scans_equal_window_functions() {
     for_all(9, (any::<u64>().no_shrink(), 0..3u64), |(seed, axis)| {
-        let (place, random) = (TestLake::disk(), &mut Rng::with_seed(seed));
-        let (lake, model) = (place.open(), Model::random(random, ndlake_core::DType::Int16, vec![7, 9, 5]));
+        let place = TestLake::disk();
+        let random = &mut Rng::with_seed(seed);
+        let lake = place.open();
+        let model = Model::random(random, ndlake_core::DType::Int16, vec![7, 9, 5]);
         commit(&lake, |tx| tx.write("x", &model.array(), &model.random_options(random)));
         let sql = Sql::new(&lake);
         for op in ["sum", "min", "max"] {

@@ -173,7 +173,8 @@ impl World<'_> {
             clean_ups: self.clean_ups,
             compactions: self.compactions,
         };
-        let (mut open, mut random) = (self.open.remove(&handle).unwrap_or_else(begin), self.random.fork());
+        let mut open = self.open.remove(&handle).unwrap_or_else(begin);
+        let mut random = self.random.fork();
         let result = self.call(handle, |_| {
             (0..random.usize(1..3)).try_for_each(|_| change(&mut random, &mut open.tx, &mut open.after))
         });
@@ -192,7 +193,8 @@ impl World<'_> {
         else {
             return;
         };
-        let (tip, result) = (self.branches.get(branch).copied(), self.call(handle, |_| tx.commit("")));
+        let tip = self.branches.get(branch).copied();
+        let result = self.call(handle, |_| tx.commit(""));
         // A handle that has seen its branch deleted need not notice a new one of that name.
         if lost_branch && (tip.is_none() || matches!(result, Err(Error::UnknownVersion(_)))) {
             return assert!(
@@ -247,7 +249,8 @@ impl World<'_> {
     fn step(&mut self, Operation { action, handle, branch, seed, trouble }: Operation) {
         (self.random, self.trouble) = (Rng::with_seed(seed), trouble.filter(|_| self.store.is_some()));
         self.count("operations");
-        let (name, version) = (BRANCHES[branch], self.random.choice(self.versions.keys()).copied().unwrap_or(0));
+        let name = BRANCHES[branch];
+        let version = self.random.choice(self.versions.keys()).copied().unwrap_or(0);
         let branch = if self.branches.contains_key(name) { name } else { "main" };
         let has_ref = |name: String| move |lake: &Lake| lake.refs().unwrap().iter().any(|found| found.name == name);
         match action {
@@ -446,8 +449,8 @@ fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operation
     world.check(&place.open(), false);
     assert_sound(&lake);
     lake.settle();
-    let (usage, files) =
-        (lake.usage().unwrap(), Files::open(&place.location, &place.options).unwrap().list("").unwrap().files);
+    let usage = lake.usage().unwrap();
+    let files = Files::open(&place.location, &place.options).unwrap().list("").unwrap().files;
     let stored = files.iter().filter(|(path, _)| path.starts_with("kind=") && !path.starts_with("kind=meta")).count();
     assert_eq!(stored as u64, usage.data_files, "failed writes have left files that vacuum keeps");
 }

@@ -13,7 +13,9 @@ fn negative_zero_and_nan_payloads_survive_every_row() {
         .into_iter()
         .flat_map(|layout| TestLake::all().map(move |place| (place, layout)))
     {
-        let (lake, mut options, mut cells) = (place.open(), WriteOptions::default(), noise(1, 2000));
+        let lake = place.open();
+        let mut options = WriteOptions::default();
+        let mut cells = noise(1, 2000);
         options.layout = layout;
         cells[..3].copy_from_slice(&[-0.0, f32::from_bits(0x7f80_0001), 0.0]);
         commit(&lake, |tx| tx.write("x", &floats(&[2000], cells.clone()), &options));
@@ -33,7 +35,8 @@ fn negative_zero_and_nan_payloads_survive_every_row() {
 #[test]
 fn any_strides_and_byte_order_give_the_same_cells() {
     let lake = TestLake::disk();
-    let (lake, stored) = (lake.open(), (1..=6u16).flat_map(u16::to_le_bytes).collect::<Vec<u8>>());
+    let lake = lake.open();
+    let stored = (1..=6u16).flat_map(u16::to_le_bytes).collect::<Vec<u8>>();
     let view = |strides: &[i64], offset| Array::strided(DType::UInt16, &[2, 3], strides, offset, &stored[..]).unwrap();
     let cases = [
         (view(&[2, 4], 0), [1, 3, 5, 2, 4, 6]),
@@ -83,7 +86,8 @@ fn cells_that_were_cut_off_do_not_return() {
 #[test]
 fn a_plan_has_exactly_the_touched_chunks() {
     let place = TestLake::disk();
-    let (lake, shape) = (place.open(), [7500, 7500, 20]);
+    let lake = place.open();
+    let shape = [7500, 7500, 20];
     commit(&lake, |tx| tx.create("x", DType::Float32, &shape, &chunked(&[750, 750, 2])));
     let plan = lake
         .head()
@@ -98,7 +102,8 @@ fn a_plan_has_exactly_the_touched_chunks() {
 #[test]
 fn unchanged_chunks_cost_nothing() {
     let place = TestLake::disk();
-    let (lake, cells) = (place.open(), floats(&[100, 100], noise(1, 10_000)));
+    let lake = place.open();
+    let cells = floats(&[100, 100], noise(1, 10_000));
     commit(&lake, |tx| tx.write("x", &cells, &chunked(&[10, 10])));
     let files = place.files("kind=ftsf");
     commit(&lake, |tx| tx.write("x", &cells, &WriteOptions::default()).and(tx.copy("x", "y")));
@@ -108,9 +113,11 @@ fn unchanged_chunks_cost_nothing() {
 #[test]
 fn bad_writes_name_the_cause_and_leave_no_trace() {
     let place = TestLake::disk();
-    let (lake, one) = (place.open(), floats(&[1, 1], [1.0]));
+    let lake = place.open();
+    let one = floats(&[1, 1], [1.0]);
     commit(&lake, |tx| tx.write("x", &floats(&[4, 4], noise(1, 16)), &WriteOptions::default()));
-    let (before, mut tx) = (place.files(""), lake.begin().unwrap());
+    let before = place.files("");
+    let mut tx = lake.begin().unwrap();
     let attempts = [
         (tx.write_at("x", &[4, 0], &one), "out of range"),
         (tx.write_at("x", &[0], &one), "rank"),
@@ -139,9 +146,11 @@ fn bad_writes_name_the_cause_and_leave_no_trace() {
 #[test]
 fn an_interrupt_stops_a_write_and_a_read() {
     let place = TestLake::disk();
-    let (lake, cells) = (place.open(), floats(&[64, 64], noise(1, 4096)));
+    let lake = place.open();
+    let cells = floats(&[64, 64], noise(1, 4096));
     commit(&lake, |tx| tx.write("x", &cells, &chunked(&[64, 64])));
-    let (mut tx, tensor) = (lake.begin().unwrap(), lake.head().unwrap().tensor("x").unwrap());
+    let mut tx = lake.begin().unwrap();
+    let tensor = lake.head().unwrap().tensor("x").unwrap();
     ndlake_core::with_interrupt(
         || true,
         || assert!(matches!(tensor.read(&Selection::all(&[64, 64])), Err(Error::Interrupted))),

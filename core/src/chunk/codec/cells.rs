@@ -30,7 +30,8 @@ fn to_lists(chunk: ChunkOf<'_>, cells: &Cells) -> Result<Lists> {
 
 fn from_lists(chunk: ChunkOf<'_>, payload: &Payload) -> Result<Cells> {
     let lists = payload.lists()?;
-    let (dtype, rank) = (chunk.spec.dtype, chunk.spec.shape.len());
+    let dtype = chunk.spec.dtype;
+    let rank = chunk.spec.shape.len();
     let values = values::from_lists(dtype, lists)?;
     let count = values.len() / dtype.size();
     if count * 8 * rank > MAX_CHUNK_BYTES {
@@ -77,7 +78,8 @@ impl ChunkCodec for ChangedCells {
 
     fn encode_delta(&self, chunk: ChunkOf<'_>, change: &Change<'_>) -> Result<Option<Payload>> {
         let Content::Sparse(cells) = change.content else { return Ok(None) };
-        let (mut changes, fill) = (cells.empty(), &chunk.spec.fill[..]);
+        let mut changes = cells.empty();
+        let fill = &chunk.spec.fill[..];
         change.base.as_sparse()?.zip_sorted(cells, |point, old, new| {
             if old != new {
                 changes.push(point, new.unwrap_or(fill));

@@ -105,7 +105,8 @@ pub(super) fn words_of(dtype: DType) -> (usize, bool) {
 
 impl<'a> Change<'a> {
     pub fn between((base, base_extent): (&'a Content, &'a [u64]), content: &'a Content, dtype: DType) -> Self {
-        let (mut change, width) = (Change { base, content, base_extent, percent: 0 }, words_of(dtype).0);
+        let mut change = Change { base, content, base_extent, percent: 0 };
+        let width = words_of(dtype).0;
         if let Some((old, new)) = change.dense().filter(|_| !dtype.is_text()) {
             change.percent = 100 * by_width!(width, count_changed(old, new)) / (new.len() / width).max(1);
         }

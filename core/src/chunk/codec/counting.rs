@@ -34,7 +34,8 @@ mod tests {
     use crate::{Array, DType, Lake, Selection, WriteOptions};
 
     fn write(lake: &Lake, name: &str, first: u8) {
-        let (mut tx, cells) = (lake.begin().unwrap(), Vec::from_iter(first..first + 100));
+        let mut tx = lake.begin().unwrap();
+        let cells = Vec::from_iter(first..first + 100);
         tx.write(name, &Array::new(DType::UInt8, &[100], &cells[..]).unwrap(), &WriteOptions::default()).unwrap();
         tx.commit("").unwrap();
         assert_eq!(

@@ -111,7 +111,8 @@ impl ChunkCodec for Values {
         payload: &Payload,
         take: &mut dyn FnMut(CopyCells<'_>),
     ) -> Result<bool> {
-        let (lists, part) = (payload.lists()?, dtype.component());
+        let lists = payload.lists()?;
+        let part = dtype.component();
         let parts = dtype.size() / part.size();
         let Some(unit) = unit_of(dtype, lists).filter(|_| lists.ints.len() == count * parts) else { return Ok(false) };
         take(&|first, cells| multiply(part, &lists.ints[first * parts..], unit, cells));
@@ -142,12 +143,16 @@ impl ChunkCodec for Updates {
         else {
             return Ok(None);
         };
-        let (region, size, mut point) = (Region::whole(extent), chunk.spec.dtype.size(), extent.clone());
+        let region = Region::whole(extent);
+        let size = chunk.spec.dtype.size();
+        let mut point = extent.clone();
         let mut is_beyond = |offset| {
             region.point_at(offset, &mut point);
             point.iter().zip(change.base_extent).any(|(at, len)| at >= len)
         };
-        let (mut offsets, mut cells, is_resized) = (Vec::new(), Vec::new(), extent != change.base_extent);
+        let mut offsets = Vec::new();
+        let mut cells = Vec::new();
+        let is_resized = extent != change.base_extent;
         for (offset, (old, new)) in (0..).zip(old.chunks_exact(size).zip(new.chunks_exact(size))) {
             if old != new || is_resized && is_beyond(offset) {
                 offsets.push(offset as i64);
@@ -159,8 +164,9 @@ impl ChunkCodec for Updates {
 
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
         let Some(base) = base else { fail!(Damaged, "a delta has no base") };
-        let (lists, size, mut cells) =
-            (payload.lists()?, chunk.spec.dtype.size(), base.into_dense(extent, chunk.spec)?);
+        let lists = payload.lists()?;
+        let size = chunk.spec.dtype.size();
+        let mut cells = base.into_dense(extent, chunk.spec)?;
         let values = from_lists(chunk.spec.dtype, lists, lists.offsets.len())?;
         for (&offset, value) in lists.offsets.iter().zip(values.chunks_exact(size)) {
             let Some(cell) = cells.chunks_exact_mut(size).nth(offset as usize) else {

@@ -53,7 +53,9 @@ impl ChunkCodec for Patch {
 
 fn encode<W: Word>(old: &[u8], new: &[u8], float: bool) -> Result<Vec<u8>> {
     const BLOCK: usize = 64;
-    let (mut gaps, mut values, mut differences) = (Vec::new(), Vec::new(), Vec::new());
+    let mut gaps = Vec::new();
+    let mut values = Vec::new();
+    let mut differences = Vec::new();
     let mut next = 0;
     for (block, (old, new)) in old.chunks(BLOCK * W::BYTES).zip(new.chunks(BLOCK * W::BYTES)).enumerate() {
         let pairs = old.chunks_exact(W::BYTES).zip(new.chunks_exact(W::BYTES)).enumerate();
@@ -66,13 +68,15 @@ fn encode<W: Word>(old: &[u8], new: &[u8], float: bool) -> Result<Vec<u8>> {
             next += gap + 1;
             gaps.resize(gaps.len() + gap / usize::from(LONG_GAP), LONG_GAP);
             gaps.push((gap % usize::from(LONG_GAP)) as u8);
-            let (old, new) = (&old[bit * W::BYTES..][..W::BYTES], &new[bit * W::BYTES..][..W::BYTES]);
+            let old = &old[bit * W::BYTES..][..W::BYTES];
+            let new = &new[bit * W::BYTES..][..W::BYTES];
             values.extend_from_slice(new);
             differences
                 .extend_from_slice(&W::load(new).difference(W::load(old), float).widen().to_le_bytes()[..W::BYTES]);
         }
     }
-    let (mut as_values, mut as_differences) = (vec![VALUES], vec![DIFFERENCES]);
+    let mut as_values = vec![VALUES];
+    let mut as_differences = vec![DIFFERENCES];
     planes::encode(&values, W::BYTES, &mut as_values)?;
     planes::encode(&differences, W::BYTES, &mut as_differences)?;
     let mut out = Vec::new();
@@ -96,7 +100,8 @@ fn apply<W: Word>(input: &mut Reader<'_>, float: bool, words: &mut [u8]) -> Resu
     planes::decode_into(input, W::BYTES, &mut changes)?;
     // Long gaps fall at random, so positions are found without a branch on them.
     let mut positions = vec![0u32; count + 1];
-    let (mut at, mut found) = (0, 0);
+    let mut at = 0;
+    let mut found = 0;
     for gap in gaps {
         at += u32::from(gap);
         positions[found] = at;

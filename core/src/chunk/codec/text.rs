@@ -27,7 +27,8 @@ fn put_texts<'a>(texts: impl Iterator<Item = &'a [u8]> + Clone, out: &mut Vec<u8
 }
 
 fn take_texts<'a>(mut input: Reader<'a>, count: usize) -> Result<Vec<&'a [u8]>> {
-    let (ends, mut start) = (take_numbers(&mut input, count)?, 0);
+    let ends = take_numbers(&mut input, count)?;
+    let mut start = 0;
     let texts = ends.into_iter().map(|end| input.take(end.wrapping_sub(std::mem::replace(&mut start, end)) as usize));
     let texts = texts.collect::<Result<_>>()?;
     input.finish().map(|()| texts)
@@ -71,9 +72,10 @@ pub(super) fn encode_patch(dtype: DType, old: &[u8], new: &[u8]) -> Payload {
 }
 
 pub(super) fn apply_patch(chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Content) -> Result<Content> {
-    let (mut input, base) = (Reader(payload.bytes()?), base.into_dense(extent, chunk.spec)?);
-    let (count, mut texts) =
-        (u32::from_le_bytes(input.array()?) as usize, Vec::from_iter(chunk.spec.dtype.texts(&base)));
+    let mut input = Reader(payload.bytes()?);
+    let base = base.into_dense(extent, chunk.spec)?;
+    let count = u32::from_le_bytes(input.array()?) as usize;
+    let mut texts = Vec::from_iter(chunk.spec.dtype.texts(&base));
     for (position, new) in take_numbers(&mut input, count)?.into_iter().zip(take_texts(input, count)?) {
         let Some(text) = texts.get_mut(position as usize) else { fail!(Damaged, "a patch does not fit its chunk") };
         *text = new;

@@ -5,12 +5,14 @@ use ndlake_array::{Cells, Result, c_strides, fail, volume, with_rank};
 use strength_reduce::StrengthReducedU64;
 
 pub(crate) fn offsets(cells: &Cells, origin: &[u64], block: &[u64]) -> Vec<i64> {
-    let (strides, mut offsets) = (c_strides(block, 1), vec![0; cells.len()]);
+    let strides = c_strides(block, 1);
+    let mut offsets = vec![0; cells.len()];
     with_rank(
         origin.len(),
         #[inline(always)]
         |rank| {
-            let (origin, strides) = (&origin[..rank], &strides[..rank]);
+            let origin = &origin[..rank];
+            let strides = &strides[..rank];
             for (offset, point) in offsets.iter_mut().zip(cells.coords().chunks_exact(rank)) {
                 *offset = (0..rank).map(|axis| (point[axis] - origin[axis]) as i64 * strides[axis]).sum();
             }
@@ -79,7 +81,8 @@ fn offsets_become_their_coordinates_at_the_edges_of_large_blocks() {
     for block in
         [[1, 1, 1], [1, 65_535, 65_537], [3, 1, (1 << 30) + 7], [1 << 16, 1 << 16, 1], [5, 1 << 20, (1 << 38) - 1]]
     {
-        let (region, last) = (crate::Region { origin: vec![7, 8, 9], extent: block.to_vec() }, volume(&block) - 1);
+        let region = crate::Region { origin: vec![7, 8, 9], extent: block.to_vec() };
+        let last = volume(&block) - 1;
         for offset in [0, block[2] - 1, block[2], last / 2, last + 1 - block[2], last].map(|at| at.min(last)) {
             let mut point = [0; 3];
             region.point_at(offset, &mut point);

@@ -4,7 +4,8 @@
 use ndlake_array::{Cells, Result, fail};
 
 pub(crate) fn tree(cells: &Cells, rank: usize) -> (Vec<Vec<i64>>, Vec<Vec<i64>>) {
-    let (mut fptr, mut fids) = (vec![Vec::new(); rank - 1], vec![Vec::new(); rank]);
+    let mut fptr = vec![Vec::new(); rank - 1];
+    let mut fids = vec![Vec::new(); rank];
     let mut previous: &[u64] = &[];
     for point in cells.coords().chunks_exact(rank) {
         let shared = previous.iter().zip(point).take_while(|(a, b)| a == b).count();

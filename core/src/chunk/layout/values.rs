@@ -5,7 +5,8 @@ use ndlake_array::{DType, Kind, Result, fail};
 use crate::chunk::page::Lists;
 
 pub(crate) fn to_lists(dtype: DType, values: &[u8]) -> Lists {
-    let (mut lists, part) = (Lists::default(), dtype.component());
+    let mut lists = Lists::default();
+    let part = dtype.component();
     if part.kind() != Kind::Float {
         lists.ints = dtype.to_i64s(values);
         return lists;

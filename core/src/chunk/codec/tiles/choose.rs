@@ -38,7 +38,10 @@ impl<W: Word> Values<W> {
         let longest = few.chunk_by(W::eq).max_by_key(|same| same.len());
         let common = longest.filter(|same| same.len() > 2 && 40 * same.len() > few.len()).map(|same| same[0]);
         // Where any value can occur, a word has been seen as often as the next one above it.
-        let (mut seen, mut repeats, mut neighbours, mut before) = (vec![0u64; BUCKETS / 64], 0i32, 0i32, None);
+        let mut seen = vec![0u64; BUCKETS / 64];
+        let mut repeats = 0i32;
+        let mut neighbours = 0i32;
+        let mut before = None;
         let bucket = |key: u64| {
             ((key.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ key >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 46) as usize
         };
@@ -60,7 +63,8 @@ impl<W: Word> Values<W> {
 fn entropy<W: Word>(words: &[W]) -> f32 {
     static SURPRISE: LazyLock<Vec<f32>> =
         LazyLock::new(|| (0..=RUNS * RUN_WORDS).map(|count| count as f32 * (count.max(1) as f32).log2()).collect());
-    let (mut counts, table) = ([[0u16; 256]; 8], &SURPRISE[..]);
+    let mut counts = [[0u16; 256]; 8];
+    let table = &SURPRISE[..];
     for word in words {
         let bytes = word.widen().to_le_bytes();
         (0..W::BYTES).for_each(|plane| counts[plane][usize::from(bytes[plane])] += 1);
@@ -81,13 +85,15 @@ fn entropy<W: Word>(words: &[W]) -> f32 {
 pub(super) fn best_axes<W: Word>(words: &[u8], extent: &[u64], float: bool, special: Option<W>) -> u8 {
     let mut all = strides(extent, (1 << AXES) - 1);
     all.reverse();
-    let (count, run_bytes) = (words.len() / W::BYTES, RUN_WORDS * W::BYTES);
+    let count = words.len() / W::BYTES;
+    let run_bytes = RUN_WORDS * W::BYTES;
     while all.iter().sum::<usize>() + RUN_WORDS > count && all.pop().is_some() {}
     let Some(room) = count.checked_sub(all.iter().sum::<usize>() + RUN_WORDS) else { return 0 };
     let mut residuals = vec![Vec::with_capacity(RUNS * RUN_WORDS); 1 << all.len()];
     for run in 0..RUNS {
         let first = count - RUN_WORDS - (room as f64 * (run as f64 * 0.618_034).fract()) as usize;
-        let (mut shifted, mut is_clear) = ([[W::default(); RUN_WORDS]; 1 << AXES], [true; RUN_WORDS]);
+        let mut shifted = [[W::default(); RUN_WORDS]; 1 << AXES];
+        let mut is_clear = [true; RUN_WORDS];
         for (subset, shifted) in shifted[..residuals.len()].iter_mut().enumerate() {
             let back: usize = all.iter().enumerate().map(|(bit, stride)| (subset >> bit & 1) * stride).sum();
             for (at, word) in words[(first - back) * W::BYTES..][..run_bytes].chunks_exact(W::BYTES).enumerate() {

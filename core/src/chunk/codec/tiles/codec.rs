@@ -51,8 +51,8 @@ impl Field<'_> {
 
 fn encode<W: Word>(field: Field<'_>) -> Result<Vec<u8>> {
     let shape = grid::tile_shape(field.extent, field.cell_size);
-    let (tiles, values) =
-        (Vec::from_iter(grid::tiles(field.extent, &shape)), Values::<W>::of(field.words, field.float));
+    let tiles = Vec::from_iter(grid::tiles(field.extent, &shape));
+    let values = Values::<W>::of(field.words, field.float);
     let (words, ranks) =
         if values.are_few { dictionary::ranked::<W>(field.words, field.float) } else { Default::default() };
     let common_rank = words.chunks_exact(W::BYTES).position(|word| Some(W::load(word)) == values.common);
@@ -64,7 +64,9 @@ fn encode<W: Word>(field: Field<'_>) -> Result<Vec<u8>> {
         ways.push((ranked, table, None));
         ways.extend(common_rank.map(|rank| (ranked, &table[..], Some(W::narrow(rank as u64)))));
     }
-    let (trial, mut best, mut out) = (&tiles[tiles.len() / 2], None, Vec::with_capacity(field.words.len() + 4096));
+    let trial = &tiles[tiles.len() / 2];
+    let mut best = None;
+    let mut out = Vec::with_capacity(field.words.len() + 4096);
     for &(field, table, special) in &ways {
         let recipe = field.recipe(trial, special);
         if ways.len() > 1 {

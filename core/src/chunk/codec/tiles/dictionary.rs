@@ -60,7 +60,8 @@ pub(super) fn ranked<W: Word>(words: &[u8], float: bool) -> (Vec<u8>, Vec<u8>) {
     ranks.chunks_exact_mut(W::BYTES).for_each(|word| W::narrow(numbering.number(W::load(word)).into()).store(word));
     let mut sorted = Vec::from_iter(numbering.distinct.iter().map(|&word| sort_key(word, float)).zip(0u32..));
     sorted.sort_unstable_by_key(|pair| pair.0);
-    let (mut dictionary, mut rank_of) = (vec![0; sorted.len() * W::BYTES], vec![W::default(); sorted.len()]);
+    let mut dictionary = vec![0; sorted.len() * W::BYTES];
+    let mut rank_of = vec![W::default(); sorted.len()];
     for ((rank, (_, number)), entry) in (0..).zip(sorted).zip(dictionary.chunks_exact_mut(W::BYTES)) {
         rank_of[number as usize] = W::narrow(rank);
         numbering.distinct[number as usize].store(entry);
@@ -71,7 +72,8 @@ pub(super) fn ranked<W: Word>(words: &[u8], float: bool) -> (Vec<u8>, Vec<u8>) {
 
 /// Its length, and its words as one tile.
 pub(super) fn encode<W: Word>(mut dictionary: Vec<u8>, float: bool) -> Result<Vec<u8>> {
-    let (count, mut out) = ((dictionary.len() / W::BYTES) as u64, Vec::new());
+    let count = (dictionary.len() / W::BYTES) as u64;
+    let mut out = Vec::new();
     put_varint(&mut out, count);
     tile::encode(&mut dictionary, &[count], float, &Recipe::<W> { axes: 1, special: None }, &mut out).map(|()| out)
 }

@@ -31,7 +31,8 @@ pub(crate) fn fits(extent: &[u64], tile: &[u64], count: usize) -> bool {
 
 /// Visits the runs of a tile's cells, which lead from the chunk to the tile.
 pub(super) fn runs(extent: &[u64], tile: &Region, cell_size: usize, mut visit: impl FnMut(Lane)) {
-    let (from, to) = (c_strides(extent, cell_size), c_strides(&tile.extent, cell_size));
+    let from = c_strides(extent, cell_size);
+    let to = c_strides(&tile.extent, cell_size);
     let start = tile.origin.iter().zip(&from).map(|(&at, stride)| at as i64 * stride).sum();
     let axes = (0..extent.len()).map(|axis| vec![Lane::along(from[axis], to[axis], tile.extent[axis])]);
     lanes::walk(axes.collect(), start, 0, &mut visit);

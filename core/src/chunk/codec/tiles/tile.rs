@@ -29,7 +29,8 @@ pub(super) fn strides(extent: &[u64], axes: u8) -> Vec<usize> {
 
 /// The byte ranges of the words that are `special`.
 fn holes_in<W: Word>(words: &[u8], special: W) -> Vec<Range<usize>> {
-    let (mut edges, mut before) = (Vec::new(), 0);
+    let mut edges = Vec::new();
+    let mut before = 0;
     vectorised(
         #[inline(always)]
         || {
@@ -73,7 +74,8 @@ fn subtract_along<W: Word>(words: &mut [u8], step: usize, holes: &[Range<usize>]
         || {
             for Range { mut start, end } in solids(holes, words.len()) {
                 while start < end {
-                    let (piece, last) = (&mut words[start..end], &mut last[start % step..]);
+                    let piece = &mut words[start..end];
+                    let last = &mut last[start % step..];
                     for (word, last) in piece.chunks_exact_mut(W::BYTES).zip(last.chunks_exact_mut(W::BYTES)) {
                         let own = W::load(word);
                         own.minus(W::load(last)).store(word);
@@ -94,8 +96,8 @@ pub(super) fn encode<W: Word>(
     recipe: &Recipe<W>,
     out: &mut Vec<u8>,
 ) -> Result<()> {
-    let (strides, holes) =
-        (strides(extent, recipe.axes), recipe.special.map_or(Vec::new(), |word| holes_in(words, word)));
+    let strides = strides(extent, recipe.axes);
+    let holes = recipe.special.map_or(Vec::new(), |word| holes_in(words, word));
     put_varint(out, strides.len() as u64);
     strides.iter().for_each(|&stride| put_varint(out, stride as u64));
     let mut runs = Vec::new();
@@ -134,7 +136,9 @@ pub(super) fn encode<W: Word>(
 fn read_holes<W: Word>(input: &mut Reader<'_>, len: usize) -> Result<Vec<Range<usize>>> {
     let mut runs = vec![0; input.count(2 * len + 2)?];
     planes::decode_into(input, 1, &mut runs)?;
-    let (mut runs, mut holes, mut end) = (Reader(&runs), Vec::new(), 0);
+    let mut runs = Reader(&runs);
+    let mut holes = Vec::new();
+    let mut end = 0;
     while !runs.0.is_empty() {
         let start = end + runs.count((len - end) / W::BYTES)? * W::BYTES;
         end = start + runs.count((len - start) / W::BYTES)? * W::BYTES;
@@ -153,7 +157,8 @@ pub(super) fn decode<W: Word>(mut input: Reader<'_>, float: bool, words: &mut [u
     let special = if holes.is_empty() { W::default() } else { W::load(input.take(W::BYTES)?) };
     // The words outside the holes begin at the far end, from where they spread out without overtaking each other.
     let mut from: usize = holes.iter().map(Range::len).sum();
-    let ((outer, serial), len) = (passes::<W>(&strides, &holes, words.len()), words.len());
+    let (outer, serial) = passes::<W>(&strides, &holes, words.len());
+    let len = words.len();
     let first = input.take(if strides.is_empty() || from == len { 0 } else { W::BYTES })?;
     planes::decode_into(&mut input, W::BYTES, &mut words[from..])?;
     if !first.is_empty() {
