@@ -1,4 +1,5 @@
-//! From the text of a statement to a plan. That of a change does nothing until it is executed.
+//! Turns the text of a statement into a plan. Statements that change the lake are checked here and get ndlake's own
+//! plans, which change nothing until they are executed.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use ndlake_dataset::view_in;
 
 use crate::catalog::LakeCatalog;
 use crate::error::{LakeResult, lake_error};
-use crate::exec::{Statement, Work};
+use crate::exec::{RowSource, Statement};
 use crate::planner::TENSOR_SCHEMA;
 use crate::planning::Planning;
 use crate::statements::{Create, Delete, Destination, DropTable, Insert, SetView, Target, Update, ViewHome, is_taken};
@@ -29,41 +30,64 @@ use crate::text::Tokens;
 /// The name of a session's own catalog.
 pub(crate) const CATALOG: &str = "lake";
 
+/// Whether a name lies in the tensor schema of the session's own catalog.
 fn is_ours(name: &TableReference) -> bool {
     name.catalog().is_none_or(|catalog| catalog == CATALOG)
         && name.schema().is_none_or(|schema| schema == TENSOR_SCHEMA)
 }
 
-/// The table and the column names of a plain `INSERT` into one of ours, and its query.
-fn plain_insert(statement: &Parsed) -> Option<(TableReference, Vec<String>, Parsed)> {
+/// An `INSERT INTO table (columns) query` that has no further clause.
+struct PlainInsert<'a> {
+    table: TableReference,
+    /// Empty if the statement lists no columns.
+    columns: Vec<String>,
+    query: &'a ast::Query,
+}
+
+/// The parts of a statement, if it is a plain `INSERT` into a table of the session's lake.
+fn plain_insert(statement: &Parsed) -> Option<PlainInsert<'_>> {
     let Parsed::Statement(statement) = statement else { return None };
     let ast::Statement::Insert(insert) = &**statement else { return None };
     let ast::TableObject::TableName(name) = &insert.table else { return None };
-    let name = object_name_to_table_reference(name.clone(), false).ok().filter(is_ours)?;
-    // DataFusion refuses every further clause by its name.
+    let table = object_name_to_table_reference(name.clone(), false).ok().filter(is_ours)?;
+
+    // A statement with any further clause is left to DataFusion, whose error names the clause.
     let has_clause =
         insert.or.is_some() || insert.on.is_some() || insert.returning.is_some() || insert.partitioned.is_some();
-    let is_plain = !(has_clause || insert.overwrite || insert.replace_into || insert.ignore);
-    let query = Parsed::Statement(Box::new(ast::Statement::Query(insert.source.clone().filter(|_| is_plain)?)));
+    if has_clause || insert.overwrite || insert.replace_into || insert.ignore {
+        return None;
+    }
+
+    let query = insert.source.as_deref()?;
     let columns = insert.columns.iter().map(|column| Some(column.0.last()?.as_ident()?.value.clone()));
-    Some((name, columns.collect::<Option<_>>()?, query))
+    Some(PlainInsert { table, columns: columns.collect::<Option<_>>()?, query })
 }
 
-/// The plan that carries a statement out. One that `counts` gives its number of rows.
-fn plan_of(statement: impl Statement + 'static, counts: bool) -> LakeResult<LogicalPlan> {
-    let fields = Vec::from_iter(counts.then(|| Field::new("count", DataType::UInt64, false)));
-    let work = Content::Work(Work::Statement(Arc::new(statement)));
-    LakeTable::new(work, Arc::new(Schema::new(fields)), Vec::new()).into_plan("statement")
+/// Copies the part of a statement that DataFusion is to plan. Of a plain `INSERT` that is only the query, since
+/// DataFusion would cast its labels to indices.
+fn part_to_plan(statement: &Parsed) -> Parsed {
+    match plain_insert(statement) {
+        Some(insert) => Parsed::Statement(Box::new(ast::Statement::Query(Box::new(insert.query.clone())))),
+        None => statement.clone(),
+    }
+}
+
+/// The plan that executes a statement. With `returns_count`, its result is the number of rows affected.
+fn plan_of(statement: impl Statement + 'static, returns_count: bool) -> LakeResult<LogicalPlan> {
+    let fields = if returns_count { vec![Field::new("count", DataType::UInt64, false)] } else { Vec::new() };
+    let content = Content::Ready(RowSource::Statement(Arc::new(statement)));
+    LakeTable::new(content, Arc::new(Schema::new(fields)), Vec::new()).into_plan("statement")
 }
 
 fn unwritable(name: &str) -> Error {
     Error::Invalid(format!("{name:?} is a view or a table of yours, and only tensors and groups can be written"))
 }
 
-fn nothing() -> LakeResult<LogicalPlan> {
+fn empty_plan() -> LakeResult<LogicalPlan> {
     LogicalPlanBuilder::empty(false).build().map_err(lake_error)
 }
 
+/// One statement of a session, while it is planned.
 pub(crate) struct Dispatch<'a> {
     catalog: &'a LakeCatalog,
     state: &'a SessionState,
@@ -73,7 +97,7 @@ pub(crate) struct Dispatch<'a> {
 
 impl<'a> Dispatch<'a> {
     pub fn new(catalog: &'a LakeCatalog, state: &'a SessionState, tokens: &'a Tokens) -> Self {
-        Dispatch { catalog, state, tokens, planning: Planning::outside(catalog.snapshot()).of(tokens) }
+        Dispatch { catalog, state, tokens, planning: Planning::outside(catalog.snapshot()).for_statement(tokens) }
     }
 
     fn rows(&self, plan: &LogicalPlan) -> DataFrame {
@@ -95,15 +119,16 @@ impl<'a> Dispatch<'a> {
         Ok(view_in(&snapshot.group_attributes(name)?).is_some() && !is_taken(snapshot, name)?)
     }
 
-    fn check_is_no_view(&self, name: &str) -> LakeResult<()> {
-        if self.catalog.is_hidden(name) || self.is_stored_view(name)? {
+    /// Refuses the name of a view, or of a table that the user has added.
+    fn check_writable(&self, name: &str) -> LakeResult<()> {
+        if self.catalog.is_session_table(name) || self.is_stored_view(name)? {
             return Err(unwritable(name));
         }
         Ok(())
     }
 
     fn target(&self, name: &str, table: &dyn TableProvider) -> LakeResult<Target> {
-        self.check_is_no_view(name)?;
+        self.check_writable(name)?;
         let table = table.downcast_ref::<LakeTable>().ok_or_else(|| unwritable(name))?;
         Target::of(table, self.destination()?)
     }
@@ -114,7 +139,7 @@ impl<'a> Dispatch<'a> {
         plan_of(Insert::new(self.target(name, &*table)?, columns, self.rows(rows))?, true)
     }
 
-    fn change(&self, change: &DmlStatement) -> LakeResult<LogicalPlan> {
+    fn update_or_delete(&self, change: &DmlStatement) -> LakeResult<LogicalPlan> {
         let table = source_as_provider(&change.target).map_err(lake_error)?;
         let target = self.target(change.table_name.table(), &*table)?;
         match change.op {
@@ -125,34 +150,46 @@ impl<'a> Dispatch<'a> {
 
     fn create_table(&self, create: &CreateMemoryTable) -> LakeResult<LogicalPlan> {
         let name = create.name.table().trim_matches('/');
-        self.check_is_no_view(name)?;
+        self.check_writable(name)?;
         let destination = self.destination()?;
-        match is_taken(&self.planning.snapshot, name)? {
-            _ if matches!(&*create.input, LogicalPlan::EmptyRelation(_)) => {
-                fail!(Invalid, "a tensor is made from a query: CREATE TABLE name AS SELECT ...")
-            }
-            _ if name.is_empty() => fail!(Invalid, "a table needs a name"),
-            true if create.if_not_exists => nothing(),
-            true if !create.or_replace => fail!(Invalid, "the table {name:?} exists; use CREATE OR REPLACE TABLE"),
-            exists => {
-                let replaces_group = exists && self.planning.snapshot.find(name)?.is_none();
-                plan_of(Create::new(destination, name, replaces_group, self.rows(&create.input))?, false)
-            }
+        let exists = is_taken(&self.planning.snapshot, name)?;
+
+        if matches!(&*create.input, LogicalPlan::EmptyRelation(_)) {
+            fail!(Invalid, "a tensor is made from a query: CREATE TABLE name AS SELECT ...");
         }
+        if name.is_empty() {
+            fail!(Invalid, "a table needs a name");
+        }
+        if exists && create.if_not_exists {
+            return empty_plan();
+        }
+        if exists && !create.or_replace {
+            fail!(Invalid, "the table {name:?} exists; use CREATE OR REPLACE TABLE");
+        }
+
+        let replaces_group = exists && self.planning.snapshot.find(name)?.is_none();
+        plan_of(Create::new(destination, name, replaces_group, self.rows(&create.input))?, false)
     }
 
     fn drop_table(&self, name: &str, if_exists: bool, statement: &Parsed) -> LakeResult<LogicalPlan> {
-        let meant = self.catalog.meant(&self.planning, name)?;
-        let name = meant.as_deref().unwrap_or(name);
+        let resolved = self.catalog.resolve_name(&self.planning, name)?;
+        let name = resolved.as_deref().unwrap_or(name);
         if self.catalog.temporary_view(name).is_some() || self.is_stored_view(name)? {
             fail!(Invalid, "{name:?} is a view; use DROP VIEW");
         }
-        self.check_is_no_view(name)?;
-        let cascades = matches!(statement, Parsed::Statement(inner) if matches!(**inner, ast::Statement::Drop { cascade: true, .. }));
-        match !name.trim_matches('/').is_empty() && is_taken(&self.planning.snapshot, name)? {
-            true => plan_of(DropTable { destination: self.destination()?, name: name.to_owned(), cascades }, false),
-            false if if_exists => nothing(),
-            false => Err(Error::unknown_tensor(name, self.planning.snapshot.version().number)),
+        self.check_writable(name)?;
+
+        let cascades = match statement {
+            Parsed::Statement(inner) => matches!(**inner, ast::Statement::Drop { cascade: true, .. }),
+            _ => false,
+        };
+        let exists = !name.trim_matches('/').is_empty() && is_taken(&self.planning.snapshot, name)?;
+        if exists {
+            plan_of(DropTable { destination: self.destination()?, name: name.to_owned(), cascades }, false)
+        } else if if_exists {
+            empty_plan()
+        } else {
+            Err(Error::unknown_tensor(name, self.planning.snapshot.version().number))
         }
     }
 
@@ -165,15 +202,16 @@ impl<'a> Dispatch<'a> {
         let is_temporary = self.catalog.temporary_view(name).is_some();
         let is_stored = self.is_stored_view(name)?;
         let replaces = view.or_replace && if view.temporary { is_temporary } else { is_stored && !is_temporary };
-        if !replaces && (is_stored || self.catalog.is_hidden(name) || is_taken(&self.planning.snapshot, name)?) {
+        if !replaces && (is_stored || self.catalog.is_session_table(name) || is_taken(&self.planning.snapshot, name)?) {
             fail!(Invalid, "there is a tensor, a table or a view called {name:?}");
         }
         let home = if view.temporary { self.temporary_home() } else { ViewHome::Lake(self.destination()?) };
-        // Once more as it will be read, in case it reads itself or what its readers will not have.
-        let mut planning = self.planning.again();
+
+        // Plan the view again as its readers will, to refuse one that reads itself or a table that they will not have.
+        let mut planning = self.planning.without_findings();
         planning.views.push(name.to_owned());
         planning.is_confined = !view.temporary;
-        match self.catalog.plan(self.state, &planning, self.tokens, |statement| statement).await.map_err(lake_error) {
+        match self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await.map_err(lake_error) {
             Err(error) if !view.temporary && !error.to_string().contains("view") => {
                 fail!(
                     Invalid,
@@ -186,34 +224,33 @@ impl<'a> Dispatch<'a> {
     }
 
     fn drop_view(&self, view: &DropView) -> LakeResult<LogicalPlan> {
-        let name =
-            self.catalog.meant(&self.planning, view.name.table())?.unwrap_or_else(|| view.name.table().to_owned());
+        let resolved = self.catalog.resolve_name(&self.planning, view.name.table())?;
+        let name = resolved.unwrap_or_else(|| view.name.table().to_owned());
         let home = if self.catalog.temporary_view(&name).is_some() {
             self.temporary_home()
         } else if self.is_stored_view(&name)? {
             ViewHome::Lake(self.destination()?)
         } else if view.if_exists {
-            return nothing();
+            return empty_plan();
         } else {
             fail!(Invalid, "there is no view {name:?}")
         };
         plan_of(SetView { home, name, statement: None }, false)
     }
 
-    /// Plans the statement. What is no query and none of ours stays as DataFusion has planned it.
+    /// Plans the statement. Anything that does not change a tensor, a group or a view keeps DataFusion's plan.
     pub async fn plan(&self) -> LakeResult<LogicalPlan> {
-        // The query of an `INSERT` is planned alone, since DataFusion would cast its labels to indices.
-        let part = |statement: Parsed| plain_insert(&statement).map_or(statement, |(_, _, query)| query);
         let (statement, plan) =
-            self.catalog.plan(self.state, &self.planning, self.tokens, part).await.map_err(lake_error)?;
-        if let Some((name, columns, _)) = plain_insert(&statement) {
-            return self.insert(name.table(), &columns, &plan);
+            self.catalog.plan(self.state, &self.planning, self.tokens, part_to_plan).await.map_err(lake_error)?;
+        if let Some(insert) = plain_insert(&statement) {
+            return self.insert(insert.table.table(), &insert.columns, &plan);
         }
+
         match &plan {
             LogicalPlan::Dml(change @ DmlStatement { op: WriteOp::Update | WriteOp::Delete, .. })
                 if is_ours(&change.table_name) =>
             {
-                self.change(change)
+                self.update_or_delete(change)
             }
             LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(create)) if is_ours(&create.name) => {
                 self.create_table(create)

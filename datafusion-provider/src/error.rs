@@ -1,10 +1,11 @@
-//! Errors on their way between the lake and DataFusion.
+//! Converts errors between the lake's type and DataFusion's.
 
 use datafusion::error::DataFusionError;
 use ndlake_core::Error;
 
 pub(crate) type LakeResult<T> = ndlake_core::Result<T>;
 
+/// Wraps a lake's error so that [`lake_error`] can find it again.
 pub(crate) fn external(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }

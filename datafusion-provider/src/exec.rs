@@ -1,4 +1,6 @@
-//! The one plan node. It runs a scan, reads a user's file, or carries out a statement.
+//! [`TensorExec`], the crate's only physical plan node. It runs a scan, reads a user's file, or executes a statement.
+//!
+//! A *scan* is the compute engine's description of some rows, with any filters and aggregates that were moved into it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -28,40 +30,41 @@ use crate::memory::context_in;
 /// A statement that changes something. Planning it does nothing.
 #[async_trait]
 pub(crate) trait Statement: fmt::Display + Send + Sync {
-    /// Carries it out, and gives the number of rows concerned if it has one.
+    /// Executes the statement, and returns the number of rows affected if the statement reports one.
     async fn run(&self) -> LakeResult<Option<u64>>;
 }
 
+/// Where the rows of a [`TensorExec`] come from.
 #[derive(Clone)]
-pub(crate) enum Work {
+pub(crate) enum RowSource {
     Scan(Arc<Scan>),
-    /// A table of the user's, with its name.
+    /// A file that the user has added as a table, with the table's name.
     File(String, Arc<TableFile>),
     Statement(Arc<dyn Statement>),
 }
 
-impl fmt::Debug for Work {
+impl fmt::Debug for RowSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Work::Scan(scan) => write!(f, "{scan}"),
-            Work::File(name, _) => write!(f, "table {name:?}"),
-            Work::Statement(statement) => write!(f, "{statement}"),
+            RowSource::Scan(scan) => write!(f, "{scan}"),
+            RowSource::File(name, _) => write!(f, "table {name:?}"),
+            RowSource::Statement(statement) => write!(f, "{statement}"),
         }
     }
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct TensorExec {
-    /// Whether an operator above keeps its batches, and is charged for their memory.
+    /// Whether an operator above keeps the node's batches, and is charged for their memory.
     pub is_held: bool,
-    work: Work,
-    /// Those of the work's columns that it gives.
+    source: RowSource,
+    /// The columns of the source that the node returns.
     columns: Arc<[usize]>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
 
-/// Some rows in buffers of their own. An operator that holds a mere slice is charged for the whole batch.
+/// Copies a batch into buffers of its own. An operator that holds a mere slice is charged for the whole buffer.
 fn copied(batch: &RecordBatch) -> Result<RecordBatch> {
     let copy =
         |column: &ArrayRef| arrow::array::make_array(datafusion::common::scalar::copy_array_data(&column.to_data()));
@@ -70,8 +73,8 @@ fn copied(batch: &RecordBatch) -> Result<RecordBatch> {
 }
 
 impl TensorExec {
-    /// `schema` is that of the work. It has one partition, since a scan shares its work out among the cores itself.
-    pub fn new(work: Work, schema: &SchemaRef, columns: &[usize]) -> Result<Self> {
+    /// `schema` is that of the source. The node has one partition, since a scan spreads over the cores by itself.
+    pub fn new(source: RowSource, schema: &SchemaRef, columns: &[usize]) -> Result<Self> {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::new(schema.project(columns)?)),
             Partitioning::UnknownPartitioning(1),
@@ -79,10 +82,10 @@ impl TensorExec {
             Boundedness::Bounded,
         );
         let metrics = ExecutionPlanMetricsSet::new();
-        Ok(TensorExec { is_held: false, work, columns: columns.into(), properties: Arc::new(properties), metrics })
+        Ok(TensorExec { is_held: false, source, columns: columns.into(), properties: Arc::new(properties), metrics })
     }
 
-    fn record(&self, counts: Counts) {
+    fn record_metrics(&self, counts: Counts) {
         let all = [
             ("chunks_read", counts.chunks_read),
             ("bytes_fetched", counts.bytes_fetched),
@@ -94,7 +97,7 @@ impl TensorExec {
         }
     }
 
-    /// The batches that `read` gives on a blocking thread. It is interrupted once nobody wants any more.
+    /// The batches that `read` produces on a blocking thread. Dropping the stream interrupts `read`.
     fn stream(
         &self,
         task: &TaskContext,
@@ -108,6 +111,7 @@ impl TensorExec {
         let output_rows = MetricBuilder::new(&self.metrics).output_rows(0);
         let node = self.clone();
         let busy = crate::runtime::busy();
+
         stream.spawn_blocking(move || {
             let _busy = busy;
             let node = node;
@@ -116,14 +120,14 @@ impl TensorExec {
                 output_rows.add(batch.num_rows());
                 for start in (0..batch.num_rows()).step_by(batch_rows) {
                     let rows = batch.slice(start, batch_rows.min(batch.num_rows() - start));
-                    sender
-                        .blocking_send(if node.is_held { copied(&rows) } else { Ok(rows) })
-                        .map_err(|_| Error::Interrupted)?;
+                    let rows = if node.is_held { copied(&rows) } else { Ok(rows) };
+                    sender.blocking_send(rows).map_err(|_| Error::Interrupted)?;
                 }
                 Ok(())
             };
+
             let ended = ndlake_core::with_interrupt(move || watched.is_closed(), || read(&context, &mut send));
-            node.record(context.counts());
+            node.record_metrics(context.counts());
             match ended {
                 Ok(()) | Err(Error::Interrupted) => Ok(()),
                 Err(error) => Err(external(error)),
@@ -132,17 +136,15 @@ impl TensorExec {
         stream.build()
     }
 
-    fn carry_out(&self, statement: Arc<dyn Statement>) -> SendableRecordBatchStream {
+    fn execute_statement(&self, statement: Arc<dyn Statement>) -> SendableRecordBatchStream {
         let schema = self.schema();
         let has_count = !self.columns.is_empty();
         let result = async move {
             let Some(count) = statement.run().await.map_err(external)? else { return Ok(None) };
-            let columns = Vec::from_iter(has_count.then(|| Arc::new(UInt64Array::from(vec![count])) as ArrayRef));
-            Ok(Some(RecordBatch::try_new_with_options(
-                schema,
-                columns,
-                &RecordBatchOptions::new().with_row_count(Some(1)),
-            )?))
+            let columns =
+                if has_count { vec![Arc::new(UInt64Array::from(vec![count])) as ArrayRef] } else { Vec::new() };
+            let one_row = RecordBatchOptions::new().with_row_count(Some(1));
+            Ok(Some(RecordBatch::try_new_with_options(schema, columns, &one_row)?))
         };
         let batches = futures::stream::once(result).try_filter_map(|batch| std::future::ready(Ok(batch)));
         Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches))
@@ -151,7 +153,7 @@ impl TensorExec {
 
 impl DisplayAs for TensorExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "TensorExec: {:?}", self.work)
+        write!(f, "TensorExec: {:?}", self.source)
     }
 }
 
@@ -180,22 +182,21 @@ impl ExecutionPlan for TensorExec {
     }
 
     fn execute(&self, _: usize, task: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        Ok(match self.work.clone() {
-            Work::Scan(scan) => self.stream(&task, move |context, sink| scan.run(context, sink)),
-            Work::File(_, file) => self.stream(&task, move |_, sink| file.read(&mut |batch| sink(batch))),
-            Work::Statement(statement) => self.carry_out(statement),
+        Ok(match self.source.clone() {
+            RowSource::Scan(scan) => self.stream(&task, move |context, sink| scan.run(context, sink)),
+            RowSource::File(_, file) => self.stream(&task, move |_, sink| file.read(&mut |batch| sink(batch))),
+            RowSource::Statement(statement) => self.execute_statement(statement),
         })
     }
 
     fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
-        let rows = match &self.work {
-            Work::Scan(scan) => scan.rows(),
-            Work::File(_, file) => file.rows(),
-            Work::Statement(_) => 1,
+        let rows = match &self.source {
+            RowSource::Scan(scan) => scan.rows(),
+            RowSource::File(_, file) => file.rows(),
+            RowSource::Statement(_) => 1,
         };
-        Ok(Arc::new(
-            Statistics::new_unknown(&self.schema()).with_num_rows(Precision::Inexact(rows.min(1 << 40) as usize)),
-        ))
+        let estimate = Precision::Inexact(rows.min(1 << 40) as usize);
+        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(estimate)))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

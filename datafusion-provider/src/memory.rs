@@ -53,7 +53,11 @@ impl MemoryPool for Pool {
             let overdraft = if reservation.size() <= FIRST_RUNS * additional { limit / 2 } else { limit / 4 };
             let is_granted =
                 reservation.consumer().name().contains("Merge") && self.reserved() + additional <= limit + overdraft;
-            is_granted.then(|| self.0.grow(reservation, additional)).ok_or(refusal)
+            if !is_granted {
+                return Err(refusal);
+            }
+            self.0.grow(reservation, additional);
+            Ok(())
         })
     }
 
@@ -66,11 +70,13 @@ impl MemoryPool for Pool {
     }
 }
 
+/// The process's pool of this size.
 pub(crate) fn shared_pool(bytes: usize) -> Arc<dyn MemoryPool> {
     static POOLS: PerProcess<Mutex<HashMap<usize, Arc<Pool>>>> = PerProcess::new();
     POOLS.get().lock().entry(bytes).or_insert_with(|| Arc::new(Pool(FairSpillPool::new(bytes)))).clone()
 }
 
+/// A reservation in DataFusion's pool, as the compute engine's source of memory.
 struct Share(MemoryReservation);
 
 impl Memory for Share {
@@ -83,7 +89,7 @@ impl Memory for Share {
     }
 }
 
-/// For a scan that takes its memory from the pool of DataFusion's operators.
+/// The context for a scan that takes its memory from the pool of DataFusion's operators.
 pub(crate) fn context_in(pool: &Arc<dyn MemoryPool>) -> Context {
     Context::within(Share(MemoryConsumer::new("TensorExec").register(pool)))
 }

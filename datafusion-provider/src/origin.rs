@@ -1,4 +1,7 @@
 //! What a column of a query stands for, as far as the tables that it comes from can tell.
+//!
+//! An *index* is a position along an axis, a *label* is the value of the axis's coordinate at that position, and a
+//! *value* is the content of a cell.
 
 use ndlake_compute::Stored;
 use ndlake_core::{Catalog, DType, Tensor};
@@ -6,12 +9,12 @@ use ndlake_dataset::{Calendar, Dimension};
 
 use crate::error::LakeResult;
 
-/// A function of several columns has the greatest of their roles.
+/// The kind of thing that a column holds. A function of several columns has the greatest of their roles.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
     Constant,
     Index,
-    /// From a table of the user's.
+    /// Nothing is known, as for a column of a table that the user has added.
     #[default]
     Unknown,
     Label,
@@ -28,12 +31,12 @@ pub(crate) struct TensorAxis {
 }
 
 impl TensorAxis {
-    /// The coordinate that labels it.
+    /// The one-dimensional coordinate that labels the axis, if there is one.
     pub fn coordinate(&self) -> LakeResult<Option<Stored>> {
         let Some(name) = self.tensor.spec().dims.get(self.axis) else { return Ok(None) };
         let snapshot = self.tensor.snapshot()?;
-        let dimension =
-            Dimension::find(&snapshot as &dyn Catalog, ndlake_core::split_name(self.tensor.name()).0, name)?;
+        let (group, _) = ndlake_core::split_name(self.tensor.name());
+        let dimension = Dimension::find(&snapshot as &dyn Catalog, group, name)?;
         let coordinate = dimension.coordinate().map(|name| snapshot.tensor(name)).transpose()?;
         Ok(coordinate.filter(|coordinate| coordinate.shape().len() == 1).map(Stored::values))
     }
@@ -52,30 +55,32 @@ impl TensorAxis {
     }
 }
 
+/// What is known of one column or expression.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Origin {
     pub role: Role,
-    /// The address of the table, and the number of its column, if it is just that column.
+    /// For a table's own column: the table's address and the column's number.
     pub column: Option<(usize, usize)>,
     /// For a variable of a group, the columns of its dimensions in that table.
     pub dims: Option<Vec<usize>>,
-    /// The axis of which it is the index, or a function of that which a reader would take for one of the label.
+    /// The axis that the column indexes. A function of that index alone keeps the axis, since a reader could take it
+    /// for a function of the label.
     pub index_of: Option<TensorAxis>,
     /// For an index that no filter has narrowed, the length of its axis.
     pub length: Option<u64>,
-    /// The variable or coordinate whose units it has.
+    /// The variable or coordinate whose units the column has.
     pub source: Option<Stored>,
-    /// Whether its values are those of `source`.
+    /// Whether the column holds its indices, or the values of `source`, unchanged.
     pub is_bare: bool,
-    /// That of its dates, unless it is the usual one.
+    /// The calendar of the column's dates, unless it is the usual one.
     pub calendar: Option<Calendar>,
-    /// Whether it is a key of `GROUP BY`.
+    /// Whether the column is a key of `GROUP BY`.
     pub is_key: bool,
-    /// Whether it is the result of an aggregate.
+    /// Whether the column is the result of an aggregate.
     pub is_total: bool,
     /// Whether a cell that has no row counts as 0, as for sparse tensors and counts.
     pub is_zero_if_absent: bool,
-    /// Whether it may be NULL in a row that a tensor lists.
+    /// Whether the column may be NULL in a row that a tensor lists.
     pub is_masked: bool,
     pub is_never_nan: bool,
 }
@@ -108,7 +113,7 @@ impl Origin {
         }
     }
 
-    /// That of a function of it which has the same units.
+    /// The origin of a function of this column that keeps its units.
     pub fn with_same_units(&self) -> Origin {
         Origin {
             source: self.source.clone(),
@@ -118,7 +123,8 @@ impl Origin {
         }
     }
 
-    /// Whether it is a coordinate of Float32, which SQL sees as the doubles of its shortest decimals.
+    /// Whether the column holds the labels of a Float32 coordinate. SQL sees each as the double of its shortest
+    /// decimal.
     pub fn is_single_label(&self) -> bool {
         let is_single = |source: &Stored| *source.value_type() == DType::Float32.arrow_type();
         self.role == Role::Label && self.is_bare && self.source.as_ref().is_some_and(is_single)

@@ -1,4 +1,6 @@
-//! Plans time travel and table functions, which DataFusion would ignore or reject.
+//! Plans what follows `FROM` where DataFusion would ignore or reject it: time travel and table functions.
+//!
+//! The tokenizer has turned `t VERSION AS OF 3` into `t(version => 3)`, so both arrive as a name with arguments.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -23,10 +25,11 @@ pub(crate) const TENSOR_SCHEMA: &str = "public";
 pub(crate) const SYSTEM_SCHEMA: &str = "ndlake";
 
 /// What the planner needs of a catalog.
-pub(crate) trait Tables: Debug + Send + Sync {
+pub(crate) trait TableLookup: Debug + Send + Sync {
     /// What is known of the statement that is being planned.
     fn planning(&self) -> Arc<Planning>;
 
+    /// The state of the context in which the catalog is registered.
     fn state(&self) -> LakeResult<SessionState>;
 
     /// A tensor, a view or a group at some version.
@@ -35,10 +38,10 @@ pub(crate) trait Tables: Debug + Send + Sync {
 
 #[derive(Debug)]
 pub(crate) struct Planner {
-    pub tables: Arc<dyn Tables>,
-    /// The catalog's.
+    pub tables: Arc<dyn TableLookup>,
+    /// The name under which the catalog is registered.
     pub name: String,
-    /// Whether names without a catalog are ours.
+    /// Whether a table name without a catalog refers to this one.
     pub is_default: bool,
 }
 
@@ -46,7 +49,7 @@ fn derived(query: &ast::Query) -> TableFactor {
     TableFactor::Derived { lateral: false, subquery: Box::new(query.clone()), alias: None, sample: None }
 }
 
-/// A call of a table function, or a query, where an argument stands.
+/// An argument as a relation, if it is a query or a call of a table function.
 fn as_table(expr: &ast::Expr) -> Option<TableFactor> {
     match expr {
         ast::Expr::Subquery(query) => Some(derived(query)),
@@ -70,15 +73,16 @@ fn as_table(expr: &ast::Expr) -> Option<TableFactor> {
     }
 }
 
-fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Result<Argument> {
+/// Reads one argument of a table function: a constant, an array of constants, or a table.
+fn argument_of(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Result<Argument> {
     let text = |text: String| Ok(Argument { texts: vec![text], ..Argument::default() });
     match expr {
-        ast::Expr::Nested(inner) => constant(inner, context),
+        ast::Expr::Nested(inner) => argument_of(inner, context),
         ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) if digits.contains('.') => {
             text(digits.clone())
         }
         ast::Expr::Array(array) => {
-            let items = array.elem.iter().map(|item| constant(item, context)).collect::<Result<Vec<_>>>()?;
+            let items = array.elem.iter().map(|item| argument_of(item, context)).collect::<Result<Vec<_>>>()?;
             let are_alike =
                 |first: &&Argument| items.iter().all(|item| item.table.is_none() && item.shape == first.shape);
             let Some(first) = items.first().filter(are_alike) else {
@@ -102,9 +106,9 @@ fn constant(expr: &ast::Expr, context: &mut dyn RelationPlannerContext) -> Resul
 
 /// One call of a table function.
 struct Call<'a> {
-    tables: &'a dyn Tables,
+    tables: &'a dyn TableLookup,
     context: &'a mut dyn RelationPlannerContext,
-    /// The argument `filter`, which is no constant, until the function has taken it.
+    /// The argument `filter`, which is kept apart because it is no constant. `None` once the function has taken it.
     filter: Option<ast::Expr>,
 }
 
@@ -114,24 +118,24 @@ impl Call<'_> {
         for arg in given {
             match arg {
                 FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => {
-                    arguments.positional.push_back(constant(expr, self.context)?)
+                    arguments.positional.push_back(argument_of(expr, self.context)?)
                 }
                 FunctionArg::Named { name, arg: FunctionArgExpr::Expr(expr), .. }
                 | FunctionArg::ExprNamed {
                     name: ast::Expr::Identifier(name), arg: FunctionArgExpr::Expr(expr), ..
                 } => match name.value.to_lowercase() {
                     name if name == "filter" && self.filter.is_none() => self.filter = Some(expr.clone()),
-                    name => arguments.named.push((name, constant(expr, self.context)?)),
+                    name => arguments.named.push((name, argument_of(expr, self.context)?)),
                 },
                 _ => return plan_err!("cannot read the argument {arg}"),
             }
         }
         match version {
             Some(TableVersion::VersionAsOf(expr)) => {
-                arguments.named.push(("version".into(), constant(expr, self.context)?))
+                arguments.named.push(("version".into(), argument_of(expr, self.context)?))
             }
             Some(TableVersion::TimestampAsOf(expr) | TableVersion::ForSystemTimeAsOf(expr)) => {
-                arguments.named.push(("as_of".into(), constant(expr, self.context)?))
+                arguments.named.push(("as_of".into(), argument_of(expr, self.context)?))
             }
             Some(other) => return plan_err!("{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
             None => {}
@@ -139,7 +143,8 @@ impl Call<'_> {
         Ok(arguments)
     }
 
-    /// The filter is a condition, the text of one, or a query whose rows are the wanted values of the first columns.
+    /// Filters `plan` by a condition, by the text of one, or by a query whose rows are the wanted values of the plan's
+    /// first columns.
     fn apply_filter(&mut self, plan: LogicalPlan, filter: ast::Expr) -> Result<LogicalPlan> {
         self.tables.planning().note_columns(plan.schema().as_arrow());
         let condition = match filter {
@@ -187,16 +192,18 @@ fn alias_named(name: impl Into<String>) -> TableAlias {
 }
 
 impl Planner {
-    /// A query in brackets without an alias. DataFusion cannot join a column that belongs to no table with its namesake.
-    fn joinable(&self, query: &ast::Query, context: &mut dyn RelationPlannerContext) -> Result<RelationPlanning> {
-        let name = self.tables.planning().repeat_of("subquery").unwrap_or_else(|| "subquery_1".to_owned());
+    /// Plans a subquery that has no alias, and gives it one. DataFusion cannot join a column that belongs to no table
+    /// with another of the same name.
+    fn joinable_subquery(
+        &self,
+        query: &ast::Query,
+        context: &mut dyn RelationPlannerContext,
+    ) -> Result<RelationPlanning> {
+        let name = self.tables.planning().alias_for_repeat("subquery").unwrap_or_else(|| "subquery_1".to_owned());
         let subquery = Box::new(query.clone());
-        let plan = match context.plan(TableFactor::Derived {
-            lateral: false,
-            subquery,
-            alias: Some(alias_named(name)),
-            sample: None,
-        })? {
+        let relation = TableFactor::Derived { lateral: false, subquery, alias: Some(alias_named(name)), sample: None };
+        let plan = match context.plan(relation)? {
+            // The alias is not needed if every column already belongs to a table.
             LogicalPlan::SubqueryAlias(aliased) if aliased.input.schema().iter().all(|(table, _)| table.is_some()) => {
                 Arc::unwrap_or_clone(aliased.input)
             }
@@ -205,8 +212,8 @@ impl Planner {
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, None))))
     }
 
-    /// `name VERSION AS OF ...`
-    fn travelled(
+    /// Plans `name VERSION AS OF ...` or `name TIMESTAMP AS OF ...`. `own` is the version that the statement sees.
+    fn time_travel(
         &self,
         own: &Snapshot,
         name: &TableReference,
@@ -224,6 +231,55 @@ impl Planner {
         let plan = LogicalPlanBuilder::scan(TableReference::bare(name.table()), provider_as_source(table), None);
         arguments.finish(plan.and_then(LogicalPlanBuilder::build).map_err(lake_error)?)
     }
+
+    /// Plans a call of a table function, or a table at another version. Any other relation is left to DataFusion.
+    fn plan_named(&self, relation: TableFactor, context: &mut dyn RelationPlannerContext) -> Result<RelationPlanning> {
+        let TableFactor::Table { name, alias, args, version, .. } = &relation else {
+            return Ok(RelationPlanning::Original(Box::new(relation)));
+        };
+        let reference = context.object_name_to_table_reference(name.clone())?;
+        let planning = self.tables.planning();
+        // `other.slice(...)` names the catalog where a table would name its schema.
+        let catalog = reference.catalog().or(reference.schema().filter(|&schema| schema == self.name));
+        let is_ours = catalog.map_or(self.is_default, |catalog| catalog == self.name);
+        let schema = reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name);
+        let is_elsewhere = (catalog.is_some() && !is_ours) || schema.is_some_and(|schema| schema != SYSTEM_SCHEMA);
+        if planning.is_confined && is_elsewhere {
+            return plan_err!(
+                "a view that is stored in a lake can read only that lake, and not {reference}; use CREATE TEMP VIEW"
+            );
+        }
+
+        let given = args.as_ref().map_or(&[][..], |args| &args.args);
+        let function = reference.table().to_lowercase();
+        let is_call = args.is_some() && functions::NAMES.contains(&&*function);
+        let are_all_named = !given.is_empty() && given.iter().all(|arg| !matches!(arg, FunctionArg::Unnamed(_)));
+        let is_travel = are_all_named || (version.is_some() && args.is_none());
+        if !(is_ours || planning.is_confined) || !(is_call || is_travel) {
+            return Ok(RelationPlanning::Original(Box::new(relation)));
+        }
+
+        let mut call = Call { tables: &*self.tables, context, filter: None };
+        let arguments = call.arguments(given, version.as_ref())?;
+        let plan = match schema {
+            None if is_call => functions::call(&planning.snapshot, &function, arguments, &mut call),
+            None | Some(SYSTEM_SCHEMA) => self.time_travel(&planning.snapshot, &reference, schema.is_some(), arguments),
+            Some(other) => return plan_err!("there is no schema {other:?}"),
+        };
+        let plan = plan.map_err(external)?;
+        if call.filter.is_some() {
+            return plan_err!("{function}(...): unknown or repeated argument \"filter\"; use WHERE");
+        }
+
+        let plan = planning.respelled(&plan).unwrap_or(plan);
+        planning.note_columns(plan.schema().as_arrow());
+        // Two calls of one function need two names to be joined.
+        let mut alias = alias.clone();
+        if is_call && alias.is_none() && !planning.is_outside() {
+            alias = planning.alias_for_repeat(&function).map(alias_named);
+        }
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias))))
+    }
 }
 
 impl RelationPlanner for Planner {
@@ -236,50 +292,8 @@ impl RelationPlanner for Planner {
             && self.is_default
             && self.tables.planning().has_word("join")
         {
-            return self.joinable(subquery, context);
+            return self.joinable_subquery(subquery, context);
         }
-        let TableFactor::Table { name, alias, args, version, .. } = &relation else {
-            return Ok(RelationPlanning::Original(Box::new(relation)));
-        };
-        let reference = context.object_name_to_table_reference(name.clone())?;
-        let planning = self.tables.planning();
-        // `other.slice(...)` names the catalog where a table would name its schema.
-        let catalog = reference.catalog().or(reference.schema().filter(|&schema| schema == self.name));
-        let is_ours = catalog.map_or(self.is_default, |catalog| catalog == self.name);
-        let schema = reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name);
-        if planning.is_confined
-            && (catalog.is_some() && !is_ours || schema.is_some_and(|schema| schema != SYSTEM_SCHEMA))
-        {
-            return plan_err!(
-                "a view that is stored in a lake can read only that lake, and not {reference}; use CREATE TEMP VIEW"
-            );
-        }
-        let given = args.as_ref().map_or(&[][..], |args| &args.args);
-        let function = reference.table().to_lowercase();
-        let is_call = args.is_some() && functions::NAMES.contains(&&*function);
-        let is_travel = !given.is_empty() && given.iter().all(|arg| !matches!(arg, FunctionArg::Unnamed(_)))
-            || version.is_some() && args.is_none();
-        if !(is_ours || planning.is_confined) || !(is_call || is_travel) {
-            return Ok(RelationPlanning::Original(Box::new(relation)));
-        }
-
-        let mut call = Call { tables: &*self.tables, context, filter: None };
-        let arguments = call.arguments(given, version.as_ref())?;
-        let plan = match schema {
-            None if is_call => functions::call(&planning.snapshot, &function, arguments, &mut call),
-            None | Some(SYSTEM_SCHEMA) => self.travelled(&planning.snapshot, &reference, schema.is_some(), arguments),
-            Some(other) => return plan_err!("there is no schema {other:?}"),
-        };
-        let plan = plan.map_err(external)?;
-        if call.filter.is_some() {
-            return plan_err!("{function}(...): unknown or repeated argument \"filter\"; use WHERE");
-        }
-        let plan = planning.respelled(&plan).unwrap_or(plan);
-        planning.note_columns(plan.schema().as_arrow());
-        // Two calls of one function need two names to be joined.
-        let numbered =
-            (is_call && alias.is_none() && !planning.is_outside()).then(|| planning.repeat_of(&function)).flatten();
-        let numbered = numbered.map(alias_named);
-        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias.clone().or(numbered)))))
+        self.plan_named(relation, context)
     }
 }

@@ -1,4 +1,7 @@
 //! What is known while one statement is planned.
+//!
+//! A statement may take several attempts, because the letter case of its names is learnt from the tables that it opens.
+//! Each attempt has its own [`Planning`], and so has each view that the statement reads.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,36 +18,45 @@ use crate::error::LakeResult;
 use crate::table::LakeTable;
 use crate::text::{Tokens, words_of};
 
-/// The tables of the groups that a statement has opened, by version, path and chosen variables.
-/// Each try at planning it would read their coordinates again.
-pub(crate) type OpenGroups = Arc<Mutex<BTreeMap<(u64, String, Option<Vec<String>>), LakeTable>>>;
+/// The tables of the groups that a statement has opened. Its attempts share them, to read the coordinates only once.
+pub(crate) type OpenGroups = Arc<Mutex<BTreeMap<GroupKey, LakeTable>>>;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct GroupKey {
+    version: u64,
+    path: String,
+    /// The chosen variables; `None` for all.
+    variables: Option<Vec<String>>,
+}
 
 pub(crate) struct Planning {
     /// The version that the statement sees.
     pub snapshot: Snapshot,
-    /// Whether it is a stored view, which may read nothing but its lake.
+    /// Whether the statement is a stored view, or is read by one. It may then read nothing but its own lake.
     pub is_confined: bool,
-    /// The views inside which it stands, the outermost first.
+    /// The names of the views that are being expanded, the outermost first.
     pub views: Vec<String>,
-    /// For columns that its tables spell in different cases and that it joins, the one spelling that all are to have.
+    /// The spellings that the columns of `USING` are renamed to, where the joined tables differ in letter case.
     pub unified: Vec<String>,
     pub groups: OpenGroups,
-    /// Its words in lower case, each with whether it is always followed by a bracket.
+    /// The statement's words in lower case, each with whether an opening bracket always follows it.
     words: BTreeMap<String, bool>,
     found: Mutex<Found>,
 }
 
+/// What one attempt has found out.
 #[derive(Default)]
 struct Found {
-    /// The names of the columns of its tables.
+    /// The column names of the tables that were opened.
     columns: BTreeSet<String>,
+    /// How often each table function has been called without an alias.
     calls: BTreeMap<String, usize>,
-    /// Why a table that it names could not be opened. That matters only if it is read.
+    /// Why a named table could not be opened. It is reported only if planning fails.
     failure: Option<Error>,
 }
 
 impl Planning {
-    /// Outside any statement that ndlake plans itself.
+    /// The state for a look-up that belongs to no statement that ndlake plans, as in a context of the user's.
     pub fn outside(snapshot: Snapshot) -> Planning {
         Planning {
             snapshot,
@@ -57,29 +69,29 @@ impl Planning {
         }
     }
 
-    /// For another try at a statement, or for a view inside one.
-    pub fn of(&self, tokens: &Tokens) -> Planning {
+    /// The state for a new attempt at a statement, or for a view inside this statement.
+    pub fn for_statement(&self, tokens: &Tokens) -> Planning {
         let mut words = BTreeMap::new();
         for (word, is_called) in words_of(tokens) {
             *words.entry(word.value.to_lowercase()).or_insert(true) &= is_called;
         }
-        Planning { words, unified: Vec::new(), groups: OpenGroups::default(), ..self.again() }
+        Planning { words, unified: Vec::new(), groups: OpenGroups::default(), ..self.without_findings() }
     }
 
-    /// The same, of which nothing has been found yet.
-    pub fn again(&self) -> Planning {
-        let Planning { snapshot, is_confined, views, words, .. } = self;
+    /// A copy that has seen no columns, calls or failures yet.
+    pub fn without_findings(&self) -> Planning {
         Planning {
-            snapshot: snapshot.clone(),
-            is_confined: *is_confined,
-            views: views.clone(),
+            snapshot: self.snapshot.clone(),
+            is_confined: self.is_confined,
+            views: self.views.clone(),
             unified: self.unified.clone(),
             groups: self.groups.clone(),
-            words: words.clone(),
+            words: self.words.clone(),
             found: Mutex::default(),
         }
     }
 
+    /// Whether the state was made by [`Planning::outside`], and so has no statement.
     pub fn is_outside(&self) -> bool {
         self.words.is_empty()
     }
@@ -88,10 +100,11 @@ impl Planning {
         self.words.contains_key(&word.to_lowercase())
     }
 
-    /// The table of a group, with the bounds that the statement names.
+    /// The table of a group. It has columns for those bounds variables that the statement names.
     pub fn group(&self, snapshot: &Snapshot, path: &str, chosen: Option<Vec<String>>) -> LakeResult<LakeTable> {
         let path = path.trim_matches('/');
-        match self.groups.lock().entry((snapshot.version().number, path.to_owned(), chosen.clone())) {
+        let key = GroupKey { version: snapshot.version().number, path: path.to_owned(), variables: chosen.clone() };
+        match self.groups.lock().entry(key) {
             Entry::Occupied(known) => Ok(known.get().clone()),
             Entry::Vacant(unknown) => {
                 let group = GroupTable::open(snapshot, path, chosen.as_deref(), |name| self.has_word(name))?;
@@ -100,23 +113,27 @@ impl Planning {
         }
     }
 
-    /// Whether it has opened a group of this name in its own version.
+    /// Whether the statement has opened this group, with all its variables and at the statement's own version.
     pub fn has_opened(&self, path: &str) -> bool {
-        self.groups.lock().contains_key(&(self.snapshot.version().number, path.to_owned(), None))
+        let key = GroupKey { version: self.snapshot.version().number, path: path.to_owned(), variables: None };
+        self.groups.lock().contains_key(&key)
     }
 
-    /// Whether the statement has this name only as that of a function.
+    /// Whether the statement uses this name only as that of a function.
     pub fn only_calls(&self, name: &str) -> bool {
         self.words.get(&name.to_lowercase()) == Some(&true)
     }
 
-    /// The same rows with the [unified](Planning::unified) names; `None` if it has those.
+    /// The plan with its columns renamed to the [unified](Planning::unified) spellings; `None` if no name changes.
     pub fn respelled(&self, plan: &LogicalPlan) -> Option<LogicalPlan> {
         let other_name = |column: &Column| {
             self.unified.iter().find(|name| **name != column.name && name.to_lowercase() == column.name.to_lowercase())
         };
         let columns = plan.schema().columns();
-        columns.iter().find_map(other_name)?;
+        if columns.iter().all(|column| other_name(column).is_none()) {
+            return None;
+        }
+
         let renamed = |column: &Column| match other_name(column) {
             Some(name) => Expr::Column(column.clone()).alias_qualified(column.relation.clone(), name),
             None => Expr::Column(column.clone()),
@@ -135,8 +152,8 @@ impl Planning {
         self.found.lock().failure.get_or_insert(error);
     }
 
-    /// Counts a call of a function, and gives a name for it unless it is the first.
-    pub fn repeat_of(&self, function: &str) -> Option<String> {
+    /// Counts a call of a function, and returns a numbered alias for every call but the first.
+    pub fn alias_for_repeat(&self, function: &str) -> Option<String> {
         let mut found = self.found.lock();
         let count = found.calls.entry(function.to_owned()).or_default();
         *count += 1;

@@ -14,22 +14,22 @@ use tokio::task::JoinError;
 
 use crate::error::LakeResult;
 
-/// Only what is touched takes memory. DataFusion recurses once for each link of a chain, with large frames.
+/// Only touched pages take memory. DataFusion recurses, with large frames, for each term of a chain.
 const STACK_BYTES: usize = 256 << 20;
 /// How long a stopped query's threads get to remove their temporary files.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// Counts itself for as long as it lives.
-pub(crate) struct Counted(Arc<AtomicUsize>);
+/// Adds one to a counter for as long as the guard lives.
+pub(crate) struct CountGuard(Arc<AtomicUsize>);
 
-impl Counted {
-    fn new(count: &Arc<AtomicUsize>) -> Counted {
+impl CountGuard {
+    fn new(count: &Arc<AtomicUsize>) -> CountGuard {
         count.fetch_add(1, SeqCst);
-        Counted(count.clone())
+        CountGuard(count.clone())
     }
 }
 
-impl Drop for Counted {
+impl Drop for CountGuard {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
@@ -45,7 +45,7 @@ struct Threads {
 }
 
 thread_local! {
-    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+    static IS_QUERY_THREAD: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Threads {
@@ -54,14 +54,17 @@ impl Threads {
         let start = || {
             let mut builder = tokio::runtime::Builder::new_multi_thread();
             builder.enable_all().thread_name("ndlake-sql").thread_stack_size(STACK_BYTES).max_blocking_threads(1 << 14);
-            let runtime =
-                builder.on_thread_start(|| IS_OURS.set(true)).build().map_err(|error| Error::io("threads", &error))?;
+            let runtime = builder
+                .on_thread_start(|| IS_QUERY_THREAD.set(true))
+                .build()
+                .map_err(|error| Error::io("threads", &error))?;
             Ok(Threads { runtime, queries: Arc::default(), busy: Arc::default() })
         };
         THREADS.slot().get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
-    /// The process may end after its last query, so that one waits for the tasks that still hold temporary files.
+    /// After the last running query, waits up to [`GRACE`] for the tasks that may still hold temporary files, since the
+    /// process may be about to end.
     fn settle(&self) {
         let began = Instant::now();
         let has_work = || self.runtime.metrics().num_alive_tasks() + self.busy.load(SeqCst) > 0;
@@ -71,9 +74,14 @@ impl Threads {
     }
 }
 
-/// For work that is about to go to a blocking thread. [`run`] waits a little for it, even if nobody wants its result.
-pub(crate) fn busy() -> Option<Counted> {
-    Some(Counted::new(&IS_OURS.get().then(Threads::shared)?.ok()?.busy))
+/// A guard for work that is about to go to a blocking thread. [`run`] waits a little for such work, even if nobody
+/// wants its result. `None` on a thread that does not belong to the queries' runtime.
+pub(crate) fn busy() -> Option<CountGuard> {
+    if !IS_QUERY_THREAD.get() {
+        return None;
+    }
+    let threads = Threads::shared().ok()?;
+    Some(CountGuard::new(&threads.busy))
 }
 
 /// The writes of one call of [`run`].
@@ -83,15 +91,15 @@ struct Writes {
     running: Arc<AtomicUsize>,
     has_committed: AtomicBool,
     /// The error of a commit that may have landed.
-    doubt: OnceLock<Error>,
+    unknown_outcome: OnceLock<Error>,
 }
 
 tokio::task_local! {
     static WRITES: Arc<Writes>;
 }
 
-/// Polls `future` on this thread, asking `go_on` between polls and every few milliseconds.
-/// It needs no timer, for which a busy runtime would have no thread.
+/// Polls `future` on this thread until it is ready, or until `go_on` fails, which is asked at least every 20 ms. No
+/// timer is used, since a busy runtime would have no thread to drive one.
 pub(crate) fn wait<T>(future: impl Future<Output = T>, mut go_on: impl FnMut() -> LakeResult<()>) -> LakeResult<T> {
     struct Unpark(std::thread::Thread);
     impl Wake for Unpark {
@@ -115,30 +123,34 @@ fn joined<T>(result: Result<LakeResult<T>, JoinError>, failed: fn(String) -> Err
     result.unwrap_or_else(|error| Err(if error.is_panic() { failed(error.to_string()) } else { Error::Interrupted }))
 }
 
-/// Runs a write on a blocking thread. It is interrupted with the query, or when the future is dropped.
-/// With `commits`, its success cannot be undone.
+/// Runs a write on a blocking thread. The write is interrupted with the query, or when the future is dropped. `commits`
+/// says that a success cannot be undone, so that [`run`] must not report a plain interrupt after it.
 pub(crate) async fn write_apart<T: Send + 'static>(
     commits: bool,
     write: impl FnOnce() -> LakeResult<T> + Send + 'static,
 ) -> LakeResult<T> {
     let waiting = Arc::new(AtomicUsize::new(0));
-    let _waiter = Counted::new(&waiting);
+    let _waiter = CountGuard::new(&waiting);
     let writes = WRITES.try_with(Arc::clone).unwrap_or_default();
-    let watched = move || {
-        // Counted before it looks, so either it sees the order to stop or `run` waits for it.
-        let _running = Counted::new(&writes.running);
+
+    let guarded_write = move || {
+        // The write is counted before it checks `must_stop`, so either it sees that flag or `run` waits for it.
+        let _running = CountGuard::new(&writes.running);
         let watched = writes.clone();
         let stop = move || watched.must_stop.load(SeqCst) || waiting.load(SeqCst) == 0;
         let result = with_interrupt(stop, || check_interrupt().and_then(|()| write()));
         match &result {
             Ok(_) if commits => writes.has_committed.store(true, SeqCst),
-            Err(error @ Error::OutcomeUnknown(_)) => drop(writes.doubt.set(error.clone())),
+            Err(error @ Error::OutcomeUnknown(_)) => {
+                let _ = writes.unknown_outcome.set(error.clone());
+            }
             _ => {}
         }
         result
     };
+
     // A write may have committed before its panic.
-    joined(tokio::task::spawn_blocking(watched).await, Error::OutcomeUnknown)
+    joined(tokio::task::spawn_blocking(guarded_write).await, Error::OutcomeUnknown)
 }
 
 /// Runs blocking work that changes nothing. Under [`run`] the query has a thread to itself, and needs no other.
@@ -158,11 +170,12 @@ pub(crate) async fn read_apart<T: Send + 'static>(
 /// accepts. A step that does not yield cannot keep the caller waiting, and a panic in any of them is an error.
 pub fn run<T: Send + 'static>(future: impl Future<Output = LakeResult<T>> + Send + 'static) -> LakeResult<T> {
     let threads = Threads::shared()?;
-    let query = Counted::new(&threads.queries);
+    let query = CountGuard::new(&threads.queries);
     let writes = Arc::new(Writes::default());
     let (keep_going, abandoned) = tokio::sync::oneshot::channel::<()>();
     let own_writes = writes.clone();
-    let busy = Counted::new(&threads.busy);
+    let busy = CountGuard::new(&threads.busy);
+
     // Planning blocks on the store, so it has a thread to itself and holds up no other query.
     let task = threads.runtime.spawn_blocking(move || {
         let _busy = busy;
@@ -173,22 +186,25 @@ pub fn run<T: Send + 'static>(future: impl Future<Output = LakeResult<T>> + Send
             }
         })
     });
-    let mut committed = None;
+
+    let mut commit_seen_at = None;
     let go_on = || {
         if check_interrupt().is_ok() && !writes.must_stop.load(SeqCst) {
             return Ok(());
         }
         writes.must_stop.store(true, SeqCst);
         match (writes.running.load(SeqCst), writes.has_committed.load(SeqCst)) {
-            (0, false) => Err(writes.doubt.get().cloned().unwrap_or(Error::Interrupted)),
-            (0, true) if committed.get_or_insert_with(Instant::now).elapsed() > GRACE => {
+            (0, false) => Err(writes.unknown_outcome.get().cloned().unwrap_or(Error::Interrupted)),
+            (0, true) if commit_seen_at.get_or_insert_with(Instant::now).elapsed() > GRACE => {
                 Err(Error::Interrupted.after("a change had been committed by then".into()))
             }
             _ => Ok(()),
         }
     };
+
     let result = wait(task, go_on);
-    drop((keep_going, query));
+    drop(keep_going);
+    drop(query);
     threads.settle();
     joined(result?, |panic| Error::Unsupported(format!("the query has met a bug, which should be reported: {panic}")))
 }

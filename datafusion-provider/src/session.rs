@@ -17,7 +17,7 @@ use ndlake_formats::TableFile;
 use crate::catalog::LakeCatalog;
 use crate::dispatch::{CATALOG, Dispatch};
 use crate::error::{LakeResult, external, lake_error};
-use crate::exec::Work;
+use crate::exec::RowSource;
 use crate::memory::shared_pool;
 use crate::planner::TENSOR_SCHEMA;
 use crate::statements::SharedTransaction;
@@ -31,7 +31,8 @@ const PARTITION_BYTES: usize = 16 << 20;
 
 /// A context with ndlake's dialect, rules and functions, but no catalog yet.
 fn context_within(options: &Options) -> Result<SessionContext> {
-    // The other half is for the lake's cache and for the chunks that are being read.
+    // DataFusion's operators get half of the budget. The other half is for the lake's cache and for the chunks
+    // that are being read.
     let pool = (options.memory_budget / 2).max(PARTITION_BYTES / 4);
     let config = SessionConfig::new()
         .with_default_catalog_and_schema(CATALOG, TENSOR_SCHEMA)
@@ -41,11 +42,13 @@ fn context_within(options: &Options) -> Result<SessionContext> {
     let config = config
         .with_target_partitions(partitions)
         .with_sort_spill_reservation_bytes((pool / partitions / 16).min(10 << 20));
+
     let runtime = RuntimeEnvBuilder::new()
         .with_memory_pool(shared_pool(pool))
         .with_max_temp_directory_size(u64::MAX)
         .with_max_spill_merge_fan_in(32)
         .build_arc()?;
+
     let own_analysis: [Arc<dyn AnalyzerRule + Send + Sync>; 2] =
         [Arc::new(dialect::Tables), Arc::new(dialect::Dialect)];
     let state = SessionStateBuilder::new()
@@ -56,11 +59,10 @@ fn context_within(options: &Options) -> Result<SessionContext> {
         .with_optimizer_rule(Arc::new(rules::Fuse))
         .with_physical_optimizer_rules(rules::budget::with_default_rules(pool))
         .with_query_planner(Arc::new(rules::Resolving));
+
     let context = SessionContext::new_with_state(state.build());
-    for (scalars, aggregates) in [udfs::for_tables(), udfs::for_sessions()] {
-        scalars.into_iter().for_each(|function| context.register_udf(function));
-        aggregates.into_iter().for_each(|function| context.register_udaf(function));
-    }
+    udfs::register_for_tables(&context);
+    udfs::register_for_sessions(&context);
     Ok(context)
 }
 
@@ -110,7 +112,7 @@ impl Session {
         }
     }
 
-    /// The lake that it queries.
+    /// The lake that the session queries.
     pub fn lake(&self) -> Lake {
         self.catalog.snapshot().lake().clone()
     }
@@ -120,7 +122,7 @@ impl Session {
         &self.context
     }
 
-    /// The session with temporary views that it shares with others, in place of its own.
+    /// Replaces the session's temporary views with a set that other sessions can share.
     pub fn with_views(self, views: Views) -> Self {
         *self.catalog.views.lock() = views;
         self
@@ -133,17 +135,19 @@ impl Session {
         Ok(())
     }
 
-    /// The same for a Parquet, Arrow or CSV file or a Delta table, which is reached as the lake is.
+    /// Makes a Parquet, Arrow or CSV file or a Delta table a table, which hides any tensor of that name. The file is
+    /// opened with the lake's options.
     pub fn add_file(&self, name: &str, location: &str) -> LakeResult<()> {
         let file = TableFile::open(location, self.lake().options())?;
         let schema = file.schema();
-        let table = LakeTable::new(Content::Work(Work::File(name.to_owned(), Arc::new(file))), schema, Vec::new());
+        let table =
+            LakeTable::new(Content::Ready(RowSource::File(name.to_owned(), Arc::new(file))), schema, Vec::new());
         self.catalog.tables.lock().insert(name.to_owned(), Arc::new(table));
         Ok(())
     }
 
-    /// Plans a statement against the newest version that the lake's handle knows.
-    /// One that changes the lake does so when the frame is executed, for example by `collect`.
+    /// Plans a statement against the newest version that the lake's handle knows. A statement that changes the lake
+    /// does so when the frame is executed, for example by `collect`.
     pub async fn sql(&self, sql: &str) -> Result<DataFrame> {
         self.sql_with(sql, &Parameters::new()).await
     }
@@ -154,7 +158,7 @@ impl Session {
         self.catalog.refresh().map_err(external)?;
         let state = self.context.state();
         match Dispatch::new(&self.catalog, &state, &tokens).plan().await.map_err(external)? {
-            // Such as `SET`, which changes the context and not the lake.
+            // DataFusion's own statements, such as `SET`, change the context and not the lake.
             plan @ (LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) => self.context.execute_logical_plan(plan).await,
             plan => Ok(DataFrame::new(state, plan)),
         }

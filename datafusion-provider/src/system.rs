@@ -1,4 +1,4 @@
-//! `ndlake.tensors`, `ndlake.versions`, `ndlake.refs` and `ndlake.views`.
+//! The system tables: `ndlake.tensors`, `ndlake.versions`, `ndlake.refs` and `ndlake.views`.
 
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ use crate::error::{LakeResult, invalid};
 
 pub(crate) const NAMES: [&str; 4] = ["tensors", "versions", "refs", "views"];
 
+type NamedColumns = Vec<(&'static str, ArrayRef)>;
+
 fn texts<T>(rows: &[T], text: impl Fn(&T) -> String) -> ArrayRef {
     Arc::new(StringArray::from_iter_values(rows.iter().map(text)))
 }
@@ -28,67 +30,70 @@ fn lists<'a, T>(rows: &'a [T], list: impl Fn(&'a T) -> Option<&'a [u64]>) -> Arr
     ))
 }
 
+fn tensors(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
+    let rows = snapshot.tensors()?;
+    let mut dims = ListBuilder::new(StringBuilder::new());
+    dims.extend(rows.iter().map(|tensor| Some(tensor.spec().dim_names().into_iter().map(Some))));
+    Ok(vec![
+        ("name", texts(&rows, |tensor| tensor.name().to_owned())),
+        ("dtype", texts(&rows, |tensor| tensor.dtype().to_string())),
+        ("shape", lists(&rows, |tensor| Some(tensor.shape()))),
+        ("dims", Arc::new(dims.finish())),
+        ("layout", texts(&rows, |tensor| tensor.spec().layout.name().to_owned())),
+        ("chunks", lists(&rows, |tensor| tensor.spec().layout.chunks())),
+        ("stored_chunks", numbers(&rows, |tensor| tensor.chunk_count())),
+        ("fill", texts(&rows, |tensor| tensor.dtype().format(&tensor.spec().fill))),
+        ("attributes", texts(&rows, attributes_of)),
+    ])
+}
+
+fn versions(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
+    let rows = snapshot.lake().versions()?;
+    let times = TimestampMicrosecondArray::from_iter_values(rows.iter().map(|version| version.time.timestamp_micros()));
+    Ok(vec![
+        ("version", numbers(&rows, |version| version.number)),
+        ("parents", lists(&rows, |version| Some(&version.parents[..]))),
+        ("time", Arc::new(times.with_timezone_utc())),
+        ("author", texts(&rows, |version| version.author.clone())),
+        ("message", texts(&rows, |version| version.message.clone())),
+        ("tensors_changed", numbers(&rows, |version| version.tensors_changed)),
+        ("bytes_added", numbers(&rows, |version| version.bytes_added)),
+        ("expired", Arc::new(rows.iter().map(|version| Some(version.expired)).collect::<BooleanArray>())),
+    ])
+}
+
+fn refs(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
+    let rows = snapshot.lake().refs()?;
+    let kind = |found: &ndlake_core::Ref| if found.kind == RefKind::Tag { "tag" } else { "branch" }.to_owned();
+    Ok(vec![
+        ("name", texts(&rows, |found| found.name.clone())),
+        ("kind", texts(&rows, kind)),
+        ("version", numbers(&rows, |found| found.version)),
+    ])
+}
+
+fn views(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
+    let rows = ndlake_dataset::views(snapshot)?;
+    Ok(vec![
+        ("name", texts(&rows, |(name, _)| name.clone())),
+        ("statement", texts(&rows, |(_, statement)| statement.clone())),
+    ])
+}
+
+/// The system table that has this name, if there is one.
 pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dyn TableProvider>>> {
     let columns = match name {
-        "tensors" => {
-            let rows = snapshot.tensors()?;
-            let mut dims = ListBuilder::new(StringBuilder::new());
-            dims.extend(rows.iter().map(|tensor| Some(tensor.spec().dim_names().into_iter().map(Some))));
-            vec![
-                ("name", texts(&rows, |tensor| tensor.name().to_owned())),
-                ("dtype", texts(&rows, |tensor| tensor.dtype().to_string())),
-                ("shape", lists(&rows, |tensor| Some(tensor.shape()))),
-                ("dims", Arc::new(dims.finish())),
-                ("layout", texts(&rows, |tensor| tensor.spec().layout.name().to_owned())),
-                ("chunks", lists(&rows, |tensor| tensor.spec().layout.chunks())),
-                ("stored_chunks", numbers(&rows, |tensor| tensor.chunk_count())),
-                ("fill", texts(&rows, |tensor| tensor.dtype().format(&tensor.spec().fill))),
-                ("attributes", texts(&rows, attributes_of)),
-            ]
-        }
-        "versions" => {
-            let rows = snapshot.lake().versions()?;
-            vec![
-                ("version", numbers(&rows, |version| version.number)),
-                ("parents", lists(&rows, |version| Some(&version.parents[..]))),
-                (
-                    "time",
-                    Arc::new(
-                        TimestampMicrosecondArray::from_iter_values(
-                            rows.iter().map(|version| version.time.timestamp_micros()),
-                        )
-                        .with_timezone_utc(),
-                    ),
-                ),
-                ("author", texts(&rows, |version| version.author.clone())),
-                ("message", texts(&rows, |version| version.message.clone())),
-                ("tensors_changed", numbers(&rows, |version| version.tensors_changed)),
-                ("bytes_added", numbers(&rows, |version| version.bytes_added)),
-                ("expired", Arc::new(rows.iter().map(|version| Some(version.expired)).collect::<BooleanArray>())),
-            ]
-        }
-        "refs" => {
-            let rows = snapshot.lake().refs()?;
-            let kind = |found: &ndlake_core::Ref| if found.kind == RefKind::Tag { "tag" } else { "branch" }.to_owned();
-            vec![
-                ("name", texts(&rows, |found| found.name.clone())),
-                ("kind", texts(&rows, kind)),
-                ("version", numbers(&rows, |found| found.version)),
-            ]
-        }
-        "views" => {
-            let rows = ndlake_dataset::views(snapshot)?;
-            vec![
-                ("name", texts(&rows, |(name, _)| name.clone())),
-                ("statement", texts(&rows, |(_, statement)| statement.clone())),
-            ]
-        }
+        "tensors" => tensors(snapshot)?,
+        "versions" => versions(snapshot)?,
+        "refs" => refs(snapshot)?,
+        "views" => views(snapshot)?,
         _ => return Ok(None),
     };
     let batch = RecordBatch::try_from_iter(columns).map_err(invalid)?;
     Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(invalid)?)))
 }
 
+/// A tensor's attributes as JSON, without those that ndlake and its adapters keep for themselves.
 pub(crate) fn attributes_of(tensor: &Tensor) -> String {
     serde_json::Value::from(ndlake_core::without_notes(&tensor.spec().attributes)).to_string()
 }

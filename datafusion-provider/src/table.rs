@@ -1,4 +1,7 @@
-//! The one table provider.
+//! [`LakeTable`], the table provider for tensors, groups, table functions, files and statements.
+//!
+//! A *scan* is the compute engine's description of a table's rows. An *origin* says what a column stands for, such as
+//! an index, a label or a value.
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,11 +22,11 @@ use ndlake_compute::{Boxes, GroupTable, Scan, Stored};
 use ndlake_core::Tensor;
 
 use crate::error::{LakeResult, external, lake_error};
-use crate::exec::{TensorExec, Work};
+use crate::exec::{RowSource, TensorExec};
 use crate::origin::{Origin, Role};
 use crate::translate::Translator;
 
-/// A table whose scan depends on more than its arguments.
+/// A table whose scan depends on the query's filters, or on the result of another query.
 #[async_trait]
 pub(crate) trait Deferred: Send + Sync {
     /// The scan for a query that has these filters, if that can be told without running anything.
@@ -33,22 +36,23 @@ pub(crate) trait Deferred: Send + Sync {
     async fn scan(&self, session: &dyn Session, filters: &[Expr]) -> Result<Scan>;
 }
 
-/// Makes the plan that inserts the rows of another, which has the columns of the table.
+/// Plans an `INSERT` from a plan whose rows have exactly the table's columns.
 pub(crate) trait Inserter: Send + Sync {
     fn plan(&self, table: &LakeTable, rows: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>>;
 }
 
+/// How a table gets its rows.
 #[derive(Clone)]
 pub(crate) enum Content {
-    Work(Work),
+    Ready(RowSource),
     Deferred(Arc<dyn Deferred>),
 }
 
-/// What a table is of, where that matters.
+/// What a table shows, for statements that write to it and for the rules about groups.
 #[derive(Clone)]
 pub(crate) enum Subject {
     Tensor(Stored),
-    /// With its path.
+    /// A group's path and its table.
     Group(String, Arc<GroupTable>),
     Other,
 }
@@ -57,9 +61,10 @@ pub(crate) enum Subject {
 pub(crate) struct LakeTable {
     pub content: Content,
     schema: SchemaRef,
-    /// One for each column, or none if nothing is known.
+    /// One for each column, or empty if nothing is known.
     pub origins: Vec<Origin>,
     pub subject: Subject,
+    /// `None` if the table is read-only.
     pub inserter: Option<Arc<dyn Inserter>>,
 }
 
@@ -76,14 +81,14 @@ impl LakeTable {
 
     pub fn of_scan(scan: Scan, origins: Vec<Origin>) -> Self {
         let schema = scan.schema().clone();
-        LakeTable::new(Content::Work(Work::Scan(scan.into())), schema, origins)
+        LakeTable::new(Content::Ready(RowSource::Scan(scan.into())), schema, origins)
     }
 
     pub fn of_tensor(stored: Stored, boxes: Boxes) -> Self {
         let mut origins = Origin::indices(stored.tensor());
         for (axis, origin) in origins.iter_mut().enumerate() {
-            origin.length =
-                origin.length.filter(|&len| boxes.only().is_some_and(|only| only.axes()[axis].len() == len));
+            let is_whole_axis = |&len: &u64| boxes.only().is_some_and(|only| only.axes()[axis].len() == len);
+            origin.length = origin.length.filter(is_whole_axis);
         }
         origins.push(Origin::stored(Role::Value, &stored));
         LakeTable {
@@ -107,12 +112,12 @@ impl LakeTable {
         LakeTable { subject: Subject::Group(path.to_owned(), Arc::new(group)), ..LakeTable::of_scan(scan, origins) }
     }
 
-    /// The table that a plan's node reads, if it is one of ours.
+    /// The table that a plan's node reads, if it is a `LakeTable`.
     pub fn read_by(node: &TableScan) -> Option<&LakeTable> {
         node.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
     }
 
-    /// What tells it from the other tables of a plan.
+    /// A number that tells this table from the other tables of a plan.
     pub fn address(&self) -> usize {
         std::ptr::from_ref(self) as usize
     }
@@ -122,11 +127,12 @@ impl LakeTable {
         scan.and_then(LogicalPlanBuilder::build).map_err(lake_error)
     }
 
-    /// Its scan, if it has one that is known by now. The filters are not applied, but may decide which files it has.
+    /// The table's scan, if it has one that is known without running anything. The filters are not applied, but may
+    /// decide which files the scan reads.
     pub fn scan_for(&self, filters: &[Expr]) -> Result<Option<Scan>> {
         match &self.content {
-            Content::Work(Work::Scan(scan)) => Ok(Some(Scan::clone(scan))),
-            Content::Work(_) => Ok(None),
+            Content::Ready(RowSource::Scan(scan)) => Ok(Some(Scan::clone(scan))),
+            Content::Ready(_) => Ok(None),
             Content::Deferred(deferred) => deferred.scan_for(&unnormalize_cols(filters.to_vec())),
         }
     }
@@ -135,7 +141,7 @@ impl LakeTable {
 impl fmt::Debug for LakeTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.content {
-            Content::Work(work) => work.fmt(f),
+            Content::Ready(source) => source.fmt(f),
             Content::Deferred(_) => f.write_str("a scan that is made when it is executed"),
         }
     }
@@ -166,10 +172,11 @@ impl TableProvider for LakeTable {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let filters = unnormalize_cols(filters.to_vec());
         let scan = match &self.content {
-            Content::Work(Work::Scan(scan)) if scan.is_open() => Scan::clone(scan),
-            Content::Work(work) => return Ok(Arc::new(TensorExec::new(work.clone(), &self.schema, &columns)?)),
+            Content::Ready(RowSource::Scan(scan)) if scan.is_open() => Scan::clone(scan),
+            Content::Ready(source) => return Ok(Arc::new(TensorExec::new(source.clone(), &self.schema, &columns)?)),
             Content::Deferred(deferred) => deferred.scan(session, &filters).await?,
         };
+
         let schema = DFSchema::try_from(self.schema.clone())?;
         let (scan, _) = Translator::new(scan, &schema).filtered(&filters).map_err(external)?;
         let scan = scan.project(&columns).map_err(external)?;
@@ -178,7 +185,7 @@ impl TableProvider for LakeTable {
             None => scan,
         };
         let schema = scan.schema().clone();
-        Ok(Arc::new(TensorExec::new(Work::Scan(scan.into()), &schema, &Vec::from_iter(0..columns.len()))?))
+        Ok(Arc::new(TensorExec::new(RowSource::Scan(scan.into()), &schema, &Vec::from_iter(0..columns.len()))?))
     }
 
     async fn insert_into(

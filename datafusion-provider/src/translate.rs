@@ -1,7 +1,8 @@
-//! From DataFusion's expressions to those of a scan.
+//! Translates DataFusion's expressions into those of a scan, the compute engine's description of some rows.
 //!
-//! What the engine has no function for is evaluated here, if it depends only on one axis or on the tensor, and
-//! becomes a column of labels. That is how a scan groups by the month without knowing of dates.
+//! An expression that the engine has no function for is evaluated here if it depends on only one axis, or only on which
+//! tensor a row is from. Its results become a column of *labels* in the scan. That is how a scan groups by the month
+//! without knowing of dates.
 
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ use ndlake_compute::{self as compute, Comparison, Dependence, Function, Math, Sc
 use crate::error::LakeResult;
 use crate::udfs::{Computed, math_named};
 
-/// The engine recurses over an expression on threads with small stacks.
+/// Limits on a translated expression, since the engine recurses over one on threads with small stacks.
 const MAX_DEPTH: usize = 64;
 const MAX_SIZE: usize = 512;
 
@@ -44,7 +45,7 @@ pub(crate) fn is_pure(expr: &Expr) -> bool {
     !expr.is_volatile() && needs_more.is_ok_and(|found| !found)
 }
 
-/// The values of a pure expression in `len` rows. `column` gives those of the columns of `schema` that it reads.
+/// The values of a pure expression in `len` rows. `column` returns the values of a column of `schema`, by its number.
 pub(crate) fn evaluate(
     expr: &Expr,
     schema: &DFSchema,
@@ -85,7 +86,7 @@ fn negated_if(is_negated: bool, condition: compute::Expr) -> compute::Expr {
     if is_negated { Function::Not.of([condition]) } else { condition }
 }
 
-/// A scan whose first columns are those of `schema`.
+/// Translates expressions over `schema` for a scan whose first columns are those of `schema`.
 pub(crate) struct Translator<'a> {
     pub scan: Scan,
     pub schema: &'a DFSchema,
@@ -97,10 +98,10 @@ impl<'a> Translator<'a> {
         Translator { scan, schema, depth: 0 }
     }
 
-    /// The same expression over the scan, which may gain columns for it.
+    /// The same expression over the scan, which may gain columns for it; `None` if the scan cannot compute it.
     pub fn expr(&mut self, expr: &Expr) -> Option<compute::Expr> {
         self.depth += 1;
-        let own = (self.depth <= MAX_DEPTH).then(|| self.structurally(expr)).flatten();
+        let own = if self.depth <= MAX_DEPTH { self.structurally(expr) } else { None };
         self.depth -= 1;
         own.filter(|own| self.scan.size_of(own) <= MAX_SIZE).or_else(|| self.as_labels(expr))
     }
@@ -109,7 +110,7 @@ impl<'a> Translator<'a> {
         exprs.into_iter().map(|expr| self.expr(expr)).collect()
     }
 
-    /// The scan with those of the filters that it can apply, and the others.
+    /// Applies the filters that can be translated. Returns the filtered scan, and the filters that remain.
     pub fn filtered(mut self, filters: &[Expr]) -> LakeResult<(Scan, Vec<Expr>)> {
         let mut rest = Vec::new();
         for filter in filters.iter().flat_map(split_conjunction) {
@@ -125,6 +126,7 @@ impl<'a> Translator<'a> {
         Ok((self.scan, rest))
     }
 
+    /// Evaluates an expression that does not depend on cells, and adds its results to the scan as a column.
     fn as_labels(&mut self, expr: &Expr) -> Option<compute::Expr> {
         let used = expr
             .column_refs()
@@ -133,7 +135,10 @@ impl<'a> Translator<'a> {
             .collect::<Option<Vec<_>>>()?;
         let over =
             used.iter().map(|&column| self.scan.dependence(&compute::Expr::Column(column))).reduce(Dependence::and)?;
-        (over != Dependence::Cells && is_pure(expr)).then_some(())?;
+        if over == Dependence::Cells || !is_pure(expr) {
+            return None;
+        }
+
         let values = used
             .iter()
             .map(|&column| self.scan.values_over(&compute::Expr::Column(column), over))
@@ -184,7 +189,9 @@ impl<'a> Translator<'a> {
             numbers.sort_unstable();
             return self.call(Function::Among(numbers), [&**expr], DataType::is_integer);
         }
-        (list.len() <= MOST_COMPARISONS).then_some(())?;
+        if list.len() > MOST_COMPARISONS {
+            return None;
+        }
         let each = list.iter().map(|item| self.compare(Comparison::Equal, [expr, item])).collect::<Option<Vec<_>>>()?;
         each.into_iter().reduce(|any, next| Function::Or.of([any, next]))
     }
@@ -198,14 +205,18 @@ impl<'a> Translator<'a> {
             };
             branches.push((condition, self.expr(then)?));
         }
-        (branches.len() == case.when_then_expr.len()).then_some(())?;
+        if branches.len() != case.when_then_expr.len() {
+            return None;
+        }
+
         let data_type = self.scan.type_of(&branches.first()?.1).ok()?;
-        let otherwise =
-            case.else_expr.as_ref().map_or(Some(compute::Expr::null(&data_type)), |otherwise| self.expr(otherwise))?;
-        let whole = branches
-            .into_iter()
-            .rev()
-            .fold(otherwise, |rest, (condition, then)| Function::If.of([condition, then, rest]));
+        let mut whole = match &case.else_expr {
+            Some(otherwise) => self.expr(otherwise)?,
+            None => compute::Expr::null(&data_type),
+        };
+        for (condition, then) in branches.into_iter().rev() {
+            whole = Function::If.of([condition, then, whole]);
+        }
         self.scan.type_of(&whole).is_ok().then_some(whole)
     }
 
@@ -217,14 +228,12 @@ impl<'a> Translator<'a> {
         }
         let is_float = |own: &DataType| matches!(own, DataType::Float32 | DataType::Float64);
         match (func.name(), &args[..]) {
-            ("abs", [x]) if let Some(x) = self.call(Function::Negate, [x], DataType::is_signed_integer) => {
-                let compute::Expr::Call(_, inner) = &x else { return None };
-                let zero = Function::Cast(self.scan.type_of(&x).ok()?).of([compute::Expr::integer(0)]);
-                Some(Function::If.of([
-                    Function::Compare(Comparison::Less).of([inner[0].clone(), zero]),
-                    x.clone(),
-                    inner[0].clone(),
-                ]))
+            ("abs", [x]) if let Some(negated) = self.call(Function::Negate, [x], DataType::is_signed_integer) => {
+                let compute::Expr::Call(_, operands) = &negated else { return None };
+                let x = operands[0].clone();
+                let zero = Function::Cast(self.scan.type_of(&negated).ok()?).of([compute::Expr::integer(0)]);
+                let is_negative = Function::Compare(Comparison::Less).of([x.clone(), zero]);
+                Some(Function::If.of([is_negative, negated, x]))
             }
             (name, [x]) if let Some(function) = math_named(name) => self.call(Function::Math(function), [x], is_float),
             ("round", [x, Expr::Literal(ScalarValue::Int32(Some(0)) | ScalarValue::Int64(Some(0)), _)]) => {
@@ -240,13 +249,15 @@ impl<'a> Translator<'a> {
             (name @ ("greatest" | "least"), [x, y]) => {
                 let is_better =
                     self.compare(if name == "least" { Comparison::Less } else { Comparison::Greater }, [x, y])?;
-                let [x, y] = [self.expr(x)?, self.expr(y)?];
+                let x = self.expr(x)?;
+                let y = self.expr(y)?;
                 Some(Function::If.of([Function::Or.of([is_better, Function::IsNull.of([y.clone()])]), x, y]))
             }
             _ => None,
         }
     }
 
+    /// Translates an expression node by node, into the engine's own functions.
     fn structurally(&mut self, expr: &Expr) -> Option<compute::Expr> {
         let truth = |value: bool| compute::Expr::Literal(Arc::new(arrow::array::BooleanArray::from(vec![value])));
         Some(match expr {

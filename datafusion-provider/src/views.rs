@@ -5,6 +5,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-/// The temporary views of a connection. Clones share them.
+/// The temporary views of a connection: the `CREATE VIEW` statement for each name. Clones share them.
 #[derive(Debug, Clone, Default)]
 pub struct Views(pub(crate) Arc<Mutex<BTreeMap<String, String>>>);

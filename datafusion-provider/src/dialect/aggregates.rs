@@ -1,4 +1,5 @@
-//! Gives the aggregates of numbers to the engine's reducer, whatever plan they end up in.
+//! Hands the aggregates of numbers to the compute engine's reducer, so that they give the same result inside a scan and
+//! above one.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ fn chosen(given: &Arc<AggregateUDF>, arguments: &[Expr], is_distinct: bool, scop
     let types = Vec::from_iter(values.iter().map(|value| scope.type_of(value)));
     let reduces = !is_distinct
         && aggregate_named(name).is_some_and(|function| match function {
-            // DataFusion's are right, and its optimizer knows them.
+            // DataFusion's counts are right, and its optimizer knows them.
             Aggregate::Count => false,
             Aggregate::Min | Aggregate::Max => matches!(types[..], [DataType::Float32 | DataType::Float64]),
             _ => function.result_type(&types).is_some(),
@@ -28,12 +29,15 @@ fn chosen(given: &Arc<AggregateUDF>, arguments: &[Expr], is_distinct: bool, scop
     other.unwrap_or_else(|| given.clone())
 }
 
-fn order_rightly(order: &mut [SortExpr], scope: &Scope) {
-    order.iter_mut().for_each(|key| key.expr = ordered(std::mem::take(&mut key.expr), scope));
+fn sort_nan_last(order: &mut [SortExpr], scope: &Scope) {
+    for key in order {
+        key.expr = ordered(std::mem::take(&mut key.expr), scope);
+    }
 }
 
-/// DataFusion evaluates the arguments in all rows, also in those that the filter is there to keep them from.
-fn guard(arguments: &mut [Expr], filter: Option<&Expr>) {
+/// Wraps each argument that could fail in `CASE WHEN filter`. DataFusion evaluates the arguments of an aggregate in all
+/// rows, also in those that its filter excludes.
+fn guard_arguments(arguments: &mut [Expr], filter: Option<&Expr>) {
     let can_fail = |argument: &Expr| {
         argument.any_column_refs()
             && argument.exists(|expr| Ok(!matches!(expr, Expr::Column(_) | Expr::Literal(..)))).unwrap_or(true)
@@ -49,22 +53,26 @@ pub(super) fn aggregate(AggregateFunction { func, mut params }: AggregateFunctio
     let chosen = chosen(&func, &params.args, params.distinct, scope);
     if chosen.inner().is::<Reduce>() {
         // `WITHIN GROUP (ORDER BY x DESC)` counts its share from the other end.
-        if let (true, [SortExpr { asc: false, .. }], [_, share]) =
-            (Reduce::takes_share(func.name()), &params.order_by[..], &mut params.args[..])
+        if Reduce::takes_share(func.name())
+            && let [SortExpr { asc: false, .. }] = &params.order_by[..]
+            && let [_, share] = &mut params.args[..]
         {
             *share = lit(1.0) - std::mem::take(share);
         }
         params.order_by.clear();
     }
+
     let compared = match func.name() {
         "arg_min" | "arg_max" => params.args.get_mut(1..).unwrap_or_default(),
         _ if params.distinct && params.order_by.is_empty() => &mut params.args[..],
         _ => &mut [],
     };
-    compared.iter_mut().for_each(|argument| *argument = ordered(std::mem::take(argument), scope));
+    for argument in compared {
+        *argument = ordered(std::mem::take(argument), scope);
+    }
     if !params.distinct {
-        order_rightly(&mut params.order_by, scope);
-        guard(&mut params.args, params.filter.as_deref());
+        sort_nan_last(&mut params.order_by, scope);
+        guard_arguments(&mut params.args, params.filter.as_deref());
     }
     Expr::AggregateFunction(AggregateFunction { func: chosen, params })
 }
@@ -72,9 +80,11 @@ pub(super) fn aggregate(AggregateFunction { func, mut params }: AggregateFunctio
 pub(super) fn window(WindowFunction { mut fun, mut params }: WindowFunction, scope: &Scope) -> Expr {
     if let WindowFunctionDefinition::AggregateUDF(function) = &mut fun {
         *function = chosen(function, &params.args, params.distinct, scope);
-        guard(&mut params.args, params.filter.as_deref());
+        guard_arguments(&mut params.args, params.filter.as_deref());
     }
-    order_rightly(&mut params.order_by, scope);
-    params.partition_by.iter_mut().for_each(|key| *key = ordered(std::mem::take(key), scope));
+    sort_nan_last(&mut params.order_by, scope);
+    for key in &mut params.partition_by {
+        *key = ordered(std::mem::take(key), scope);
+    }
     Expr::from(WindowFunction { fun, params })
 }

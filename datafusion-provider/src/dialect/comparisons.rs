@@ -1,4 +1,6 @@
-//! Comparing and sorting: NaN is above every number, and a constant beside a Float32 is a Float32.
+//! Rules for comparing and sorting: NaN is above every number, and a constant beside a Float32 is a Float32.
+//!
+//! A *single label* is a label of a Float32 coordinate, which SQL sees as the double of its shortest decimal.
 
 use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
@@ -35,7 +37,7 @@ pub(super) fn compared(expr: &mut Expr) -> Vec<&mut Expr> {
     }
 }
 
-/// An expression in the form in which DataFusion sorts it rightly.
+/// Wraps a float that may be NaN so that DataFusion sorts every NaN last. Any other expression is unchanged.
 pub(super) fn ordered(expr: Expr, scope: &Scope) -> Expr {
     match &expr {
         Expr::Literal(ScalarValue::Float64(Some(number)), _) if !number.is_nan() => expr,
@@ -57,12 +59,11 @@ fn match_precision(operands: &mut [Expr], types: &[DataType], scope: &Scope) {
     let is_single = |place: usize| types[varying[place]] == DataType::Float32 || origins[place].is_single_label();
     let has_label = origins.iter().any(|origin| origin.role == Role::Label && origin.is_bare);
     let are_all = |test: &dyn Fn(usize) -> bool| !varying.is_empty() && (0..varying.len()).all(test);
-    let single = |operand: &mut Expr| *operand = cast(std::mem::take(operand), DataType::Float32);
     let doubles =
         operands.iter_mut().zip(types).filter(|(_, own)| **own == DataType::Float64).map(|(operand, _)| operand);
 
     if are_all(&|place| origins[place].is_single_label()) {
-        // The label stays bare, so that a filter on it reaches the other side of a join.
+        // Only the constants change. Without a cast on the label, a filter on it reaches the other side of a join.
         for operand in doubles {
             if let Expr::Literal(ScalarValue::Float64(Some(number)), _) = operand {
                 *operand = lit((*number as f32).to_string().parse().unwrap_or(*number));
@@ -71,7 +72,9 @@ fn match_precision(operands: &mut [Expr], types: &[DataType], scope: &Scope) {
     } else if are_all(&|place| types[varying[place]] == DataType::Float32)
         || has_label && (0..varying.len()).any(is_single)
     {
-        doubles.for_each(single);
+        for operand in doubles {
+            *operand = cast(std::mem::take(operand), DataType::Float32);
+        }
     }
 }
 
@@ -92,21 +95,22 @@ pub(super) fn align(mut given: Vec<&mut Expr>, scope: &Scope) {
 /// Takes NULL out of the list of `IN`, since DataFusion combines such lists as if it were a value.
 pub(super) fn without_null_items(mut among: InList) -> Expr {
     let is_null = |item: &Expr| {
-        match item {
+        let bare = match item {
             Expr::Cast(typed) => &typed.expr,
             bare => bare,
-        }
-        .as_literal()
-        .is_some_and(ScalarValue::is_null)
+        };
+        bare.as_literal().is_some_and(ScalarValue::is_null)
     };
     if !among.list.iter().any(is_null) {
         return Expr::InList(among);
     }
     among.list.retain(|item| !is_null(item));
     let unknown = lit(ScalarValue::Boolean(None));
-    match among.negated {
-        _ if among.list.is_empty() => unknown,
-        true => Expr::InList(among).and(unknown),
-        false => Expr::InList(among).or(unknown),
+    if among.list.is_empty() {
+        unknown
+    } else if among.negated {
+        Expr::InList(among).and(unknown)
+    } else {
+        Expr::InList(among).or(unknown)
     }
 }

@@ -1,5 +1,9 @@
-//! Aggregates of variables with different dimensions, side by side. Each formula gives what it would give alone,
-//! since its calls take only the first step of the dimensions that just the other formulas have.
+//! Lets one query aggregate variables of a group that have different dimensions, without counting any cell twice.
+//!
+//! The group's table repeats a variable along the dimensions that it lacks. A *call* is one aggregate, such as
+//! `sum(t)`, and a *formula* is a selected column or a `HAVING` that is built from calls. Each formula gives what it
+//! would give alone, because its calls are filtered to the first step of their *spare* dimensions: those that only
+//! other formulas need.
 
 use std::collections::HashMap;
 
@@ -8,8 +12,8 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, Tr
 use datafusion::error::Result;
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, ScalarUDF, lit};
 
+use super::mentions::{Mention, Mentions, NumberSet, named_by};
 use super::scope::with_exprs;
-use super::uses::{Columns, Use, Uses, named_by};
 use crate::error::external;
 use crate::lineage::Inputs;
 use crate::udfs::StepOf;
@@ -46,16 +50,16 @@ fn formulas(plan: &LogicalPlan) -> Result<HashMap<Vec<Expr>, Vec<Formula>>> {
     Ok(found)
 }
 
-/// From the columns that each call of a formula names, those over whose dimensions it runs.
+/// Takes the columns that each call of a formula names, and returns those over whose dimensions each call runs.
 ///
-/// Calls that share a variable run over the same rows, as in `sum(t * weight) / sum(weight)`.
-/// One without a variable, such as `count(*)`, runs over the rows of all others.
-fn linked(mut columns: Vec<Columns>, rank: usize) -> Vec<Columns> {
-    let all = Columns::from_iter(columns.iter().flatten().copied());
+/// Calls that share a variable run over the same rows, as in `sum(t * weight) / sum(weight)`. A call without a
+/// variable, such as `count(*)`, runs over the rows of all others.
+fn with_shared_columns(mut columns: Vec<NumberSet>, rank: usize) -> Vec<NumberSet> {
+    let all = NumberSet::from_iter(columns.iter().flatten().copied());
     let has_variable = Vec::from_iter(columns.iter().map(|own| own.range(rank..).next().is_some()));
     for _ in 0..columns.len() {
         for own in 0..columns.len() {
-            let shares = |other: &&Columns| other.range(rank..).any(|variable| columns[own].contains(variable));
+            let shares = |other: &&NumberSet| other.range(rank..).any(|variable| columns[own].contains(variable));
             let more = Vec::from_iter(columns.iter().filter(shares).flatten().copied());
             columns[own].extend(more);
         }
@@ -68,13 +72,13 @@ fn linked(mut columns: Vec<Columns>, rank: usize) -> Vec<Columns> {
 }
 
 /// One group's table under an aggregate.
-struct Counted<'a> {
+struct AggregatedGroup<'a> {
     address: usize,
-    table: &'a Use,
+    table: &'a Mention,
     inputs: &'a Inputs,
 }
 
-impl Counted<'_> {
+impl AggregatedGroup<'_> {
     fn refuse<T>(&self) -> Result<T> {
         let path = &self.table.path;
         plan_err!(
@@ -82,24 +86,27 @@ impl Counted<'_> {
         )
     }
 
-    fn columns_of(&self, call: &Expr) -> Columns {
+    /// The group's columns that a call names.
+    fn columns_of(&self, call: &Expr) -> NumberSet {
         let columns = named_by(call, self.inputs).into_iter().filter_map(|origin| origin.column);
         columns.filter(|(table, _)| *table == self.address).map(|(_, column)| column).collect()
     }
 
-    /// For each call, the dimensions of the rows that it has no use for.
-    fn spare_dims(&self, calls: &[Expr], formulas: &[Formula]) -> Result<Vec<Columns>> {
+    /// For each call, the dimensions of the rows that the call does not need.
+    fn spare_dims(&self, calls: &[Expr], formulas: &[Formula]) -> Result<Vec<NumberSet>> {
         let rank = self.table.rank();
         let spare = &self.table.dims()? - &self.table.dims_of(&self.table.in_rows);
-        let of = |columns: Columns| match columns.range(rank..).next() {
+        let of = |columns: NumberSet| match columns.range(rank..).next() {
             Some(_) => &spare - &self.table.dims_of(&columns),
-            None => Columns::new(),
+            None => NumberSet::new(),
         };
         let mut found = vec![None; calls.len()];
         for formula in formulas {
-            let columns = linked(formula.calls.iter().map(|&call| self.columns_of(&calls[call])).collect(), rank);
+            let columns =
+                with_shared_columns(formula.calls.iter().map(|&call| self.columns_of(&calls[call])).collect(), rank);
             for (&call, dims) in formula.calls.iter().zip(columns.into_iter().map(of)) {
-                if *found[call].get_or_insert_with(|| dims.clone()) != dims && formula.is_selected {
+                let chosen = found[call].get_or_insert_with(|| dims.clone());
+                if *chosen != dims && formula.is_selected {
                     return self.refuse();
                 }
             }
@@ -107,6 +114,7 @@ impl Counted<'_> {
         Ok(found.into_iter().zip(calls).map(|(dims, call)| dims.unwrap_or_else(|| of(self.columns_of(call)))).collect())
     }
 
+    /// The condition that a row lies at the first step of a dimension.
     fn is_first_step(&self, dim: usize) -> Result<Expr> {
         let mut columns =
             self.inputs.schemas.iter().flat_map(|(schema, origins)| schema.columns().into_iter().zip(origins));
@@ -123,6 +131,7 @@ impl Counted<'_> {
     }
 }
 
+/// Adds conditions to the `FILTER` of an aggregate's call.
 fn with_conditions(call: Expr, conditions: &[Expr]) -> Result<Expr> {
     let add = |expr| {
         let Expr::AggregateFunction(mut call) = expr else { return Ok(Transformed::no(expr)) };
@@ -133,7 +142,8 @@ fn with_conditions(call: Expr, conditions: &[Expr]) -> Result<Expr> {
     call.transform_up(add).data()
 }
 
-pub(super) fn count_once(plan: LogicalPlan, uses: &Uses) -> Result<LogicalPlan> {
+/// Filters the calls of each aggregate in a plan to the first step of their spare dimensions.
+pub(super) fn count_once(plan: LogicalPlan, mentions: &Mentions) -> Result<LogicalPlan> {
     let formulas = formulas(&plan)?;
     let rewrite = |node: LogicalPlan| {
         let LogicalPlan::Aggregate(Aggregate { aggr_expr: calls, .. }) = &node else {
@@ -141,13 +151,12 @@ pub(super) fn count_once(plan: LogicalPlan, uses: &Uses) -> Result<LogicalPlan> 
         };
         let inputs = Inputs::of(&node);
         let mut conditions = HashMap::<Expr, Vec<Expr>>::new();
-        for (&address, table) in uses {
-            let counted = Counted { address, table, inputs: &inputs };
-            for (call, dims) in
-                calls.iter().zip(counted.spare_dims(calls, formulas.get(calls).map_or(&[], Vec::as_slice))?)
-            {
+        for (&address, table) in mentions {
+            let group = AggregatedGroup { address, table, inputs: &inputs };
+            let spare_dims = group.spare_dims(calls, formulas.get(calls).map_or(&[], Vec::as_slice))?;
+            for (call, dims) in calls.iter().zip(spare_dims) {
                 for dim in dims {
-                    conditions.entry(call.clone()).or_default().push(counted.is_first_step(dim)?);
+                    conditions.entry(call.clone()).or_default().push(group.is_first_step(dim)?);
                 }
             }
         }

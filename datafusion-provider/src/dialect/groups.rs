@@ -1,4 +1,7 @@
-//! A group's table has rows only along the dimensions that a query needs, so that no variable is counted twice.
+//! Gives a group's table rows only along the dimensions that a query needs, so that no variable is counted twice.
+//!
+//! A *mention* is one appearance of a group in `FROM`. The columns that the query names are noted for each mention, and
+//! decide its dimensions.
 
 use std::sync::Arc;
 
@@ -8,9 +11,9 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 
 use super::counting::count_once;
-use super::uses::{Columns, Use, Uses, named_by};
+use super::mentions::{Mention, Mentions, NumberSet, named_by};
 use crate::error::external;
-use crate::exec::Work;
+use crate::exec::RowSource;
 use crate::lineage::{Inputs, origins};
 use crate::origin::Origin;
 use crate::table::{Content, LakeTable, Subject};
@@ -20,100 +23,107 @@ fn group_read_by(node: &LogicalPlan) -> Option<(&TableScan, &LakeTable)> {
     Some((scan, LakeTable::read_by(scan).filter(|table| matches!(table.subject, Subject::Group(..)))?))
 }
 
-fn reading(scan: &TableScan, table: LakeTable) -> LogicalPlan {
+/// The same node, reading another table.
+fn with_table(scan: &TableScan, table: LakeTable) -> LogicalPlan {
     LogicalPlan::TableScan(TableScan { source: provider_as_source(Arc::new(table)), ..scan.clone() })
 }
 
-fn note(uses: &mut Uses, named: impl IntoIterator<Item = Origin>, is_in_call: bool) {
+/// Notes that the query names these columns, inside the call of an aggregate or outside any.
+fn note(mentions: &mut Mentions, named: impl IntoIterator<Item = Origin>, is_in_call: bool) {
     for (address, column) in named.into_iter().filter_map(|origin| origin.column) {
-        if let Some(own) = uses.get_mut(&address) {
-            if is_in_call { &mut own.in_calls } else { &mut own.in_rows }.insert(column);
+        if let Some(mention) = mentions.get_mut(&address) {
+            let columns = if is_in_call { &mut mention.in_calls } else { &mut mention.in_rows };
+            columns.insert(column);
         }
     }
 }
 
-/// Notes the columns that one node names. Those below it have been noted.
-fn note_node(uses: &mut Uses, node: &LogicalPlan) {
+/// Notes the columns that one node names. The nodes below it must have been noted.
+fn note_node(mentions: &mut Mentions, node: &LogicalPlan) {
     let inputs = Inputs::of(node);
     let named = |exprs: &[Expr]| Vec::from_iter(exprs.iter().flat_map(|expr| named_by(expr, &inputs)));
     match node {
         LogicalPlan::Projection(projection) => {
             let (bare, computed): (Vec<Expr>, Vec<Expr>) =
                 projection.expr.iter().cloned().partition(|expr| expr.try_as_col().is_some());
-            note(uses, named(&computed), false);
+            note(mentions, named(&computed), false);
             // `SELECT *` names no column. It only hands them on.
             let bare = named(&bare);
             let hands_on_all = |(address, _): (usize, usize)| {
-                uses.get(&address).is_some_and(|own| {
+                mentions.get(&address).is_some_and(|mention| {
                     let is_there = |column| {
-                        own.in_rows.contains(&column)
+                        mention.in_rows.contains(&column)
                             || bare.iter().any(|origin| origin.column == Some((address, column)))
                     };
-                    (0..own.group.scan.schema().fields().len()).all(is_there)
+                    (0..mention.group.scan.schema().fields().len()).all(is_there)
                 })
             };
             let chosen = Vec::from_iter(bare.iter().filter(|origin| !origin.column.is_some_and(hands_on_all)).cloned());
-            note(uses, chosen, false);
+            note(mentions, chosen, false);
         }
         LogicalPlan::Aggregate(aggregate) => {
-            note(uses, named(&aggregate.group_expr), false);
-            note(uses, named(&aggregate.aggr_expr), true);
+            note(mentions, named(&aggregate.group_expr), false);
+            note(mentions, named(&aggregate.aggr_expr), true);
         }
         LogicalPlan::Filter(_)
         | LogicalPlan::Join(_)
         | LogicalPlan::Sort(_)
         | LogicalPlan::Window(_)
         | LogicalPlan::Limit(_)
-        | LogicalPlan::SubqueryAlias(_) => note(uses, named(&node.expressions()), false),
-        _ => note(uses, inputs.all().cloned(), false),
+        | LogicalPlan::SubqueryAlias(_) => note(mentions, named(&node.expressions()), false),
+        _ => note(mentions, inputs.all().cloned(), false),
     }
+}
+
+/// If a node reads a mentioned group, leaves out the rows along the dimensions that the query does not need.
+fn drop_unused_dims(node: LogicalPlan, mentions: &Mentions) -> Result<Transformed<LogicalPlan>> {
+    let Some((scan, table)) = group_read_by(&node) else { return Ok(Transformed::no(node)) };
+    let Some(mention) = mentions.get(&table.address()) else { return Ok(Transformed::no(node)) };
+
+    let dims = mention.dims()?;
+    let unused = Vec::from_iter((0..mention.rank()).filter(|dim| !dims.contains(dim)));
+    let rows = mention.group.scan.without_axes(&unused).map_err(external)?;
+    let mut shaped = table.clone();
+    shaped.content = Content::Ready(RowSource::Scan(rows.into()));
+    shaped.subject = Subject::Other;
+    Ok(Transformed::yes(with_table(scan, shaped)))
 }
 
 /// Gives each group's table in a plan the dimensions that the plan needs of it.
 pub(super) fn shape_groups(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let mut uses = Uses::new();
+    let mut mentions = Mentions::new();
     // A table that stands twice in the plan may be used in two ways, so each mention gets a copy.
     let copy = |node: LogicalPlan| {
         let Some((scan, table)) = group_read_by(&node) else { return Ok(Transformed::no(node)) };
-        let copied = reading(scan, table.clone());
+        let copied = with_table(scan, table.clone());
         if let Some((_, table @ LakeTable { subject: Subject::Group(path, group), .. })) = group_read_by(&copied) {
-            uses.insert(
+            mentions.insert(
                 table.address(),
-                Use { path: path.clone(), group: group.clone(), in_rows: Columns::new(), in_calls: Columns::new() },
+                Mention {
+                    path: path.clone(),
+                    group: group.clone(),
+                    in_rows: NumberSet::new(),
+                    in_calls: NumberSet::new(),
+                },
             );
         }
         Ok(Transformed::yes(copied))
     };
     let plan = plan.transform_up_with_subqueries(copy)?.data;
+
     // Most groups have only variables with all dimensions, and one shape whatever the query names.
-    uses.retain(|_, own| own.group.variables.iter().any(|(_, axes)| axes.len() < own.rank()));
-    if uses.is_empty() {
+    mentions.retain(|_, mention| mention.group.variables.iter().any(|(_, axes)| axes.len() < mention.rank()));
+    if mentions.is_empty() {
         return Ok(plan);
     }
+
     let noted = |node: LogicalPlan| {
-        note_node(&mut uses, &node);
+        note_node(&mut mentions, &node);
         Ok(Transformed::no(node))
     };
     let plan = plan.transform_up_with_subqueries(noted)?.data;
-    note(&mut uses, origins(&plan), false);
+    note(&mut mentions, origins(&plan), false);
 
-    let plan = count_once(plan, &uses)?;
-    let shaped = |node: LogicalPlan| {
-        let Some((scan, table, own)) =
-            group_read_by(&node).and_then(|(scan, table)| Some((scan, table, uses.get(&table.address())?)))
-        else {
-            return Ok(Transformed::no(node));
-        };
-        let dims = own.dims()?;
-        let rows = own
-            .group
-            .scan
-            .without_axes(&Vec::from_iter((0..own.rank()).filter(|dim| !dims.contains(dim))))
-            .map_err(external)?;
-        let mut shaped = table.clone();
-        shaped.content = Content::Work(Work::Scan(rows.into()));
-        shaped.subject = Subject::Other;
-        Ok(Transformed::yes(reading(scan, shaped)))
-    };
-    plan.transform_up_with_subqueries(shaped).data()
+    let plan = count_once(plan, &mentions)?;
+    plan.transform_up_with_subqueries(|node| drop_unused_dims(node, &mentions)).data()
 }

@@ -1,4 +1,7 @@
-//! A tensor's own table has indices. Where a reader would take one for a label, the query is refused.
+//! Refuses queries in which an index could be mistaken for a label.
+//!
+//! A tensor's own table has *indices*, the positions along each axis. Its group's table has *labels*, the values of the
+//! coordinates. An axis is *ambiguous* if its labels are numbers other than its indices.
 
 use datafusion::common::plan_err;
 use datafusion::error::Result;
@@ -12,13 +15,15 @@ use crate::origin::{Role, TensorAxis};
 use crate::table::{LakeTable, Subject};
 use crate::udfs::{INDEX, StepOf};
 
-/// Why a number cannot stand for a step of this axis, with both ways out.
+/// The message for a number that could be an index or a label of this axis. It suggests `index({spelled})`.
 pub(crate) fn ambiguity(axis: &TensorAxis, spelled: &str) -> String {
     let name = axis.tensor.name();
     let group = ndlake_core::split_name(name).0.replace('\'', "''");
-    let (table, for_labels) = match axis.is_in_file {
-        true => ("files(...)".to_owned(), "import the files with --link and query their group".to_owned()),
-        false => (format!("{name:?}"), format!("use the group's table, dataset('{group}')")),
+    let table = if axis.is_in_file { "files(...)".to_owned() } else { format!("{name:?}") };
+    let for_labels = if axis.is_in_file {
+        "import the files with --link and query their group".to_owned()
+    } else {
+        format!("use the group's table, dataset('{group}')")
     };
     format!(
         "in the table of {table}, {} is an index, but its coordinate has other numbers; write index({spelled}) for indices, or for labels {for_labels}",
@@ -30,16 +35,13 @@ fn refuse_if_ambiguous(axis: &TensorAxis) -> Result<()> {
     if axis.is_ambiguous().map_err(external)? { plan_err!("{}", ambiguity(axis, &axis.name())) } else { Ok(()) }
 }
 
-/// Refuses an index among some operands if another is a constant, a label, or a float of the user's.
+/// Refuses an ambiguous index that is compared with a constant, a label, or a float from a table of the user's.
 pub(super) fn check_compared(operands: &[&Expr], scope: &Scope) -> Result<()> {
-    if operands.is_empty()
-        || !scope
-            .inputs()
-            .all()
-            .any(|origin| origin.index_of.as_ref().is_some_and(|own| !own.tensor.spec().dims.is_empty()))
-    {
+    let has_named_dims = |axis: &TensorAxis| !axis.tensor.spec().dims.is_empty();
+    if operands.is_empty() || !scope.inputs().all().any(|origin| origin.index_of.as_ref().is_some_and(has_named_dims)) {
         return Ok(());
     }
+
     let origins = Vec::from_iter(operands.iter().map(|operand| scope.origin(operand)));
     let means_label = |index: usize| match origins[index].role {
         Role::Constant => scope.type_of(operands[index]).is_numeric() || scope.type_of(operands[index]).is_string(),
@@ -48,15 +50,21 @@ pub(super) fn check_compared(operands: &[&Expr], scope: &Scope) -> Result<()> {
         Role::Index | Role::Value => false,
     };
     if (0..operands.len()).any(means_label) {
-        origins.iter().filter_map(|origin| origin.index_of.as_ref()).try_for_each(refuse_if_ambiguous)?;
+        for axis in origins.iter().filter_map(|origin| origin.index_of.as_ref()) {
+            refuse_if_ambiguous(axis)?;
+        }
     }
     Ok(())
 }
 
-/// Makes `index` of a label find its step, and refuses an index as an angle.
+/// Makes `index(label)` look up the label's position, and refuses an ambiguous index as the argument of `radians`.
 pub(super) fn rewrite(call: ScalarFunction, scope: &Scope) -> Result<Expr> {
     match (call.name(), &call.args[..]) {
-        ("radians", [angle]) => scope.origin(angle).index_of.iter().try_for_each(refuse_if_ambiguous)?,
+        ("radians", [angle]) => {
+            if let Some(axis) = scope.origin(angle).index_of {
+                refuse_if_ambiguous(&axis)?;
+            }
+        }
         (INDEX, [dimension]) if !call.func.inner().is::<StepOf>() => {
             let origin = scope.origin(dimension);
             if let Some(coordinate) = origin.source.filter(|_| origin.role == Role::Label && origin.is_bare) {
@@ -68,7 +76,8 @@ pub(super) fn rewrite(call: ScalarFunction, scope: &Scope) -> Result<Expr> {
     Ok(Expr::ScalarFunction(call))
 }
 
-/// For an `INSERT` that DataFusion has planned, and whose leading columns it has cast to integers.
+/// Refuses numbers for an ambiguous axis in an `INSERT` that DataFusion has planned, unless they are known to be
+/// indices. DataFusion has cast those columns to integers.
 pub(super) fn check_insert(insert: &DmlStatement) -> Result<()> {
     let table = datafusion::datasource::source_as_provider(&insert.target).ok();
     let Some(LakeTable { subject: Subject::Tensor(_), origins: own, .. }) =
@@ -76,6 +85,12 @@ pub(super) fn check_insert(insert: &DmlStatement) -> Result<()> {
     else {
         return Ok(());
     };
-    let others = own.iter().zip(origins(&insert.input)).filter(|(_, given)| given.role != Role::Index);
-    others.filter_map(|(own, _)| own.index_of.as_ref()).try_for_each(refuse_if_ambiguous)
+    for (own, given) in own.iter().zip(origins(&insert.input)) {
+        if given.role != Role::Index
+            && let Some(axis) = &own.index_of
+        {
+            refuse_if_ambiguous(axis)?;
+        }
+    }
+    Ok(())
 }

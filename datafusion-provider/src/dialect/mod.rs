@@ -1,4 +1,4 @@
-//! What a query means: the steps that come before DataFusion's own analysis.
+//! The analyzer rules that decide what a query means. They run before DataFusion's own analysis.
 
 mod aggregates;
 mod comparisons;
@@ -6,10 +6,10 @@ mod counting;
 mod dates;
 mod groups;
 mod indices;
+mod mentions;
 mod numbers;
 mod rewrite;
 mod scope;
-mod uses;
 
 pub(crate) use dates::as_dates;
 pub(crate) use indices::ambiguity;

@@ -12,7 +12,8 @@ fn as_type(expr: Expr, from: &DataType, to: &DataType) -> Expr {
     if from == to { expr } else { cast(expr, to.clone()) }
 }
 
-/// The type in which two integers are combined; `None` where DataFusion takes a decimal, which holds both.
+/// The type in which two integers are combined. `None` if one is no integer, and for UInt64 beside a signed integer,
+/// where DataFusion takes a decimal that holds both.
 fn common(types: [&DataType; 2], operator: Operator) -> Option<DataType> {
     match types {
         _ if !types.iter().all(|own| own.is_integer()) => None,
@@ -37,7 +38,9 @@ fn binary(BinaryExpr { left, op, right }: BinaryExpr, scope: &Scope) -> Expr {
     let Some(to) = common([&left_type, &right_type], op) else {
         return Expr::BinaryExpr(BinaryExpr { left, op, right });
     };
-    let [left, right] = [as_type(*left, &left_type, &to), as_type(*right, &right_type, &to)];
+
+    let left = as_type(*left, &left_type, &to);
+    let right = as_type(*right, &right_type, &to);
     match checked {
         Some(function) => Computed::arithmetic(function, vec![left, right]),
         None => Expr::BinaryExpr(BinaryExpr::new(left.into(), op, right.into())),

@@ -1,4 +1,7 @@
-//! The two analyzer rules: one for the tables of a lake in any context, and one for the dialect of ndlake's sessions.
+//! The two analyzer rules: [`Tables`] for a lake's tables in any context, and [`Dialect`] for ndlake's own sessions.
+//!
+//! A [`Scope`] knows the types and the origins of the columns that one node reads. To *align* operands is to rewrite
+//! them so that they compare rightly, and an *ordered* float is one whose NaNs sort last.
 
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::config::ConfigOptions;
@@ -38,14 +41,17 @@ impl Tables {
     pub const NAME: &str = "ndlake_tables";
 
     fn expr(mut expr: Expr, scope: &Scope) -> Result<Expr> {
-        indices::check_compared(&Vec::from_iter(compared(&mut expr).into_iter().map(|operand| &*operand)), scope)?;
+        let operands = Vec::from_iter(compared(&mut expr).into_iter().map(|operand| &*operand));
+        indices::check_compared(&operands, scope)?;
         if let Expr::ScalarFunction(call) = expr { indices::rewrite(call, scope) } else { Ok(expr) }
     }
 
     fn node(node: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
         match &node {
             LogicalPlan::Join(join) => {
-                join.on.iter().try_for_each(|(left, right)| indices::check_compared(&[left, right], scope))?
+                for (left, right) in &join.on {
+                    indices::check_compared(&[left, right], scope)?;
+                }
             }
             LogicalPlan::Dml(change) if matches!(change.op, WriteOp::Insert(_)) => indices::check_insert(change)?,
             _ => {}
@@ -64,7 +70,7 @@ impl AnalyzerRule for Tables {
     }
 }
 
-/// Follows DuckDB and NumPy where DataFusion's own answer would mislead. It must run before types are coerced.
+/// Follows DuckDB and NumPy where DataFusion's own answer would mislead. This rule must run before types are coerced.
 #[derive(Debug)]
 pub(crate) struct Dialect;
 
@@ -100,8 +106,8 @@ impl Dialect {
         })
     }
 
-    /// `x IN (SELECT y ...)` and `x > ALL (SELECT y ...)` compare as `x = y` does.
-    /// The subquery gets a name of its own, without which DataFusion takes its column for that of the same table outside.
+    /// Makes `x IN (SELECT y ...)` and `x > ALL (SELECT y ...)` compare as `x = y` does. The subquery gets an alias,
+    /// without which DataFusion takes its column for that of the same table outside.
     fn align_with_subquery(own: &mut Expr, subquery: &mut Subquery, scope: &Scope) -> Result<()> {
         let inner = LogicalPlanBuilder::from(subquery.subquery.clone()).alias("ndlake_among")?.build()?;
         let Some(mut other) = inner.schema().columns().pop().map(Expr::Column) else { return Ok(()) };
@@ -115,9 +121,9 @@ impl Dialect {
         Ok(())
     }
 
-    /// The keys by which a node sorts, groups or joins.
+    /// Rewrites the keys by which a node sorts, groups or joins.
     fn node(mut node: LogicalPlan, scope: &Scope) -> Result<LogicalPlan> {
-        let named = |key: &Expr| {
+        let ordered_key = |key: &Expr| {
             let (table, name) = key.qualified_name();
             match ordered(key.clone().unalias(), scope) {
                 same if same == key.clone().unalias() => key.clone(),
@@ -126,16 +132,24 @@ impl Dialect {
         };
         match &mut node {
             LogicalPlan::Sort(sort) => {
-                sort.expr.iter_mut().for_each(|key| key.expr = ordered(std::mem::take(&mut key.expr), scope))
+                for key in &mut sort.expr {
+                    key.expr = ordered(std::mem::take(&mut key.expr), scope);
+                }
             }
             LogicalPlan::Join(join) => {
-                join.on.iter_mut().for_each(|(left, right)| comparisons::align(vec![left, right], scope))
+                for (left, right) in &mut join.on {
+                    comparisons::align(vec![left, right], scope);
+                }
             }
-            LogicalPlan::Aggregate(aggregate) => aggregate.group_expr.iter_mut().for_each(|key| *key = named(key)),
+            LogicalPlan::Aggregate(aggregate) => {
+                for key in &mut aggregate.group_expr {
+                    *key = ordered_key(key);
+                }
+            }
             LogicalPlan::Distinct(Distinct::All(input))
                 if input.schema().fields().iter().any(|field| field.data_type().is_floating()) =>
             {
-                let keys = input.schema().columns().into_iter().map(|column| named(&Expr::Column(column)));
+                let keys = input.schema().columns().into_iter().map(|column| ordered_key(&Expr::Column(column)));
                 *input = LogicalPlanBuilder::from(input.clone()).project(keys)?.build()?.into();
             }
             _ => {}

@@ -1,4 +1,4 @@
-//! What is known where one node of a plan is rewritten.
+//! The columns that one node of a plan can read, with their types and origins, while that node is rewritten.
 
 use std::cell::OnceCell;
 
@@ -17,7 +17,7 @@ use crate::translate::is_pure;
 pub(super) struct Scope {
     node: LogicalPlan,
     schema: DFSchema,
-    /// Few nodes need them, and they take a walk over the plan below.
+    /// The origins of the columns. They are found on demand, since that walks the whole plan below.
     inputs: OnceCell<Inputs>,
 }
 
@@ -26,7 +26,7 @@ impl Scope {
         Scope { node: node.clone(), schema: merge_schema(&node.inputs()), inputs: OnceCell::new() }
     }
 
-    /// The same with the columns of a subquery too.
+    /// This scope with the columns of a subquery added.
     pub fn beside(&self, other: &LogicalPlan) -> Scope {
         let mut schema = self.schema.clone();
         schema.merge(other.schema());
@@ -35,7 +35,7 @@ impl Scope {
         Scope { node: self.node.clone(), schema, inputs: Inputs { schemas }.into() }
     }
 
-    /// `Null` if it has none, which DataFusion's analysis will report.
+    /// An expression's type, or `Null` if it has none. DataFusion's analysis will report that error.
     pub fn type_of(&self, expr: &Expr) -> DataType {
         expr.get_type(&self.schema).unwrap_or(DataType::Null)
     }

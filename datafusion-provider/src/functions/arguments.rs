@@ -1,4 +1,4 @@
-//! The arguments of a table function.
+//! The arguments of a table function. A function removes each one as it reads it, so those that remain are unknown.
 
 use std::collections::VecDeque;
 use std::str::FromStr;
@@ -13,9 +13,9 @@ use crate::error::LakeResult;
 pub(crate) struct Argument {
     /// A constant as text, or the items of an array in C order.
     pub texts: Vec<String>,
-    /// That of an array.
+    /// The shape of an array; empty for a single constant.
     pub shape: Vec<u64>,
-    /// In their place, a query or a call of a table function.
+    /// The plan of an argument that is a query or a call of a table function. Such an argument has no texts.
     pub table: Option<LogicalPlan>,
 }
 
@@ -31,14 +31,17 @@ pub(super) fn parsed<T: FromStr>(texts: &[String], name: &str) -> LakeResult<Vec
 
 impl Arguments {
     fn named(&mut self, name: &str) -> Option<Argument> {
-        self.named.iter().position(|(given, _)| given == name).map(|index| self.named.remove(index).1)
+        let index = self.named.iter().position(|(given, _)| given == name)?;
+        let (_, argument) = self.named.remove(index);
+        Some(argument)
     }
 
+    /// The items of the argument that has this name.
     pub(super) fn list(&mut self, name: &str) -> Option<Vec<String>> {
         self.named(name).map(|argument| argument.texts)
     }
 
-    /// The argument of this name, or else the next one without a name, whatever it is.
+    /// The argument that has this name, or else the next positional one, be it a constant or a table.
     pub(super) fn any(&mut self, name: &str) -> LakeResult<Argument> {
         self.named(name)
             .or_else(|| self.positional.pop_front())
@@ -54,17 +57,20 @@ impl Arguments {
         Ok((shape, parsed(&texts, name)?))
     }
 
+    /// An optional argument that can only be given by name.
     pub(super) fn option<T: FromStr>(&mut self, name: &str) -> LakeResult<Option<T>> {
         self.list(name)
             .map(|items| items.join("|").parse().or_else(|_| fail!(Invalid, "cannot read {items:?} as {name}")))
             .transpose()
     }
 
-    /// The argument of this name, or else the next one without a name. An array is a union.
+    /// The argument that has this name, or else the next positional constant. The items of an array are joined with
+    /// `|`, which means their union.
     pub(super) fn next(&mut self, name: &str) -> Option<String> {
         self.next_list(name).map(|items| items.join("|"))
     }
 
+    /// Like [`Arguments::next`], but with the items of an array kept apart.
     pub(super) fn next_list(&mut self, name: &str) -> Option<Vec<String>> {
         self.list(name).or_else(|| self.positional.pop_front_if(|next| next.table.is_none()).map(|next| next.texts))
     }
@@ -73,22 +79,24 @@ impl Arguments {
         self.next(name).map_or_else(|| fail!(Invalid, "the argument {name} is missing"), Ok)
     }
 
-    /// How cells are read: as values, unless `stored` is true.
-    pub(super) fn reading(&mut self) -> LakeResult<fn(Tensor) -> Stored> {
+    /// How cells are read: as decoded values, unless the argument `stored` is true.
+    pub(super) fn reader(&mut self) -> LakeResult<fn(Tensor) -> Stored> {
         Ok(if self.option("stored")?.unwrap_or(false) { Stored::raw } else { Stored::values })
     }
 
-    /// What `version` and `as_of` say. Without the first, the line of versions ends at `default`.
+    /// The version that the arguments `version` and `as_of` select. `default` stands in for a missing `version`.
     pub(super) fn at(&mut self, default: At) -> LakeResult<At> {
         let line = self.option::<String>("version")?.map_or(default, |text| At::parse(&text));
         self.option::<String>("as_of")?.map_or(Ok(line.clone()), |time| line.as_of(&time))
     }
 
-    pub fn snapshot(&mut self, own: &Snapshot) -> LakeResult<Snapshot> {
-        let at = self.at(At::Version(own.version().number))?;
-        if at == At::Version(own.version().number) { Ok(own.clone()) } else { own.lake().at(at) }
+    /// The snapshot that the arguments `version` and `as_of` select, or else `current`.
+    pub fn snapshot(&mut self, current: &Snapshot) -> LakeResult<Snapshot> {
+        let at = self.at(At::Version(current.version().number))?;
+        if at == At::Version(current.version().number) { Ok(current.clone()) } else { current.lake().at(at) }
     }
 
+    /// Returns `result` if all arguments have been read, and else an error.
     pub fn finish<T>(self, result: T) -> LakeResult<T> {
         match (self.named.first(), self.positional.front()) {
             (Some((name, _)), _) => fail!(Invalid, "unknown or repeated argument {name:?}"),

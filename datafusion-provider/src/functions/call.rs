@@ -1,4 +1,4 @@
-//! Which function a name is.
+//! Dispatches the call of a table function by its name.
 
 use datafusion::logical_expr::LogicalPlan;
 use ndlake_compute::{Boxes, Scan, Stored};
@@ -15,6 +15,7 @@ pub(crate) const NAMES: [&str; 15] = [
     "shift", "einsum", "nearest",
 ];
 
+/// `slice`, `stored` and `chunks`, which each take a tensor and a selection.
 fn of_one_tensor(snapshot: &Snapshot, function: &str, args: &mut Arguments) -> LakeResult<LakeTable> {
     let tensor = snapshot.tensor(&args.required("tensor")?)?;
     let boxes = Boxes::parse(&args.next("selection").unwrap_or_default(), tensor.shape())?;
@@ -25,7 +26,7 @@ fn of_one_tensor(snapshot: &Snapshot, function: &str, args: &mut Arguments) -> L
     })
 }
 
-fn plan(own: &Snapshot, function: &str, args: &mut Arguments, caller: &mut dyn Caller) -> LakeResult<LogicalPlan> {
+fn plan(current: &Snapshot, function: &str, args: &mut Arguments, caller: &mut dyn Caller) -> LakeResult<LogicalPlan> {
     let has_nested_array =
         args.positional.iter().chain(args.named.iter().map(|named| &named.1)).any(|argument| argument.shape.len() > 1);
     if has_nested_array && !matches!(function, "stencil" | "nearest") {
@@ -34,31 +35,36 @@ fn plan(own: &Snapshot, function: &str, args: &mut Arguments, caller: &mut dyn C
     if caller.is_confined() && (function == "files" || args.named.iter().any(|(name, _)| name == "lakes")) {
         fail!(Invalid, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW");
     }
+
     let table = match function {
-        "cells" => cells::cells(own, args)?,
-        "diff" => changes::diff(own, args)?,
-        "files" => files::files(own.lake(), args)?,
+        "cells" => cells::cells(current, args)?,
+        "diff" => changes::diff(current, args)?,
+        "files" => files::files(current.lake(), args)?,
         "dataset" => {
-            let snapshot = args.snapshot(own)?;
+            let snapshot = args.snapshot(current)?;
             let path = args.next("group").unwrap_or_default();
             caller.group(&snapshot, &path, args.list("variables"))?
         }
-        "history" => changes::history(&args.snapshot(own)?, args)?,
-        "einsum" => return einsum::einsum(&args.snapshot(own)?, args, caller),
-        "nearest" => nearest::nearest(&args.snapshot(own)?, args, caller)?,
-        "scan" => return operators::running(&args.snapshot(own)?, args, caller),
-        "moving" | "regrid" | "shift" | "stencil" => operators::operator(&args.snapshot(own)?, function, args, caller)?,
-        _ => of_one_tensor(&args.snapshot(own)?, function, args)?,
+        "history" => changes::history(&args.snapshot(current)?, args)?,
+        "einsum" => return einsum::einsum(&args.snapshot(current)?, args, caller),
+        "nearest" => nearest::nearest(&args.snapshot(current)?, args, caller)?,
+        "scan" => return operators::running(&args.snapshot(current)?, args, caller),
+        "moving" | "regrid" | "shift" | "stencil" => {
+            operators::operator(&args.snapshot(current)?, function, args, caller)?
+        }
+        _ => of_one_tensor(&args.snapshot(current)?, function, args)?,
     };
     table.into_plan(function)
 }
 
+/// Plans a call, and refuses arguments that the function has not used. `current` is the version that the statement
+/// sees.
 pub(crate) fn call(
-    own: &Snapshot,
+    current: &Snapshot,
     function: &str,
     mut args: Arguments,
     caller: &mut dyn Caller,
 ) -> LakeResult<LogicalPlan> {
-    let plan = plan(own, function, &mut args, caller).and_then(|plan| args.finish(plan));
+    let plan = plan(current, function, &mut args, caller).and_then(|plan| args.finish(plan));
     plan.map_err(|error| error.about(format_args!("{function}(...)")))
 }

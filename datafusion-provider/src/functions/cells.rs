@@ -1,10 +1,11 @@
 //! `cells(pattern)`: the cells of every matching tensor, in one lake or several.
 
+use arrow::datatypes::DataType;
 use ndlake_compute::{Boxes, Member, Scan, Stored};
 use ndlake_core::{At, DType, Error, Glob, Lake, Snapshot, fail};
 
 use super::arguments::Arguments;
-use super::members::{Columns, common_type, label, type_name};
+use super::members::{MemberColumns, common_type, label, type_name};
 use crate::error::{LakeResult, invalid};
 use crate::system::attributes_of;
 use crate::table::LakeTable;
@@ -20,30 +21,47 @@ fn matcher(pattern: &str, is_regex: bool) -> LakeResult<Matcher> {
     Ok(Box::new(move |name| glob.matches(name)))
 }
 
-fn snapshots(own: &Snapshot, args: &mut Arguments) -> LakeResult<Vec<LakeResult<Snapshot>>> {
-    let Some(locations) = args.list("lakes") else { return Ok(vec![args.snapshot(own)]) };
+/// A snapshot of each lake that the call reads. Each has its own result, so that `skip_missing` can skip a lake.
+fn snapshots(current: &Snapshot, args: &mut Arguments) -> LakeResult<Vec<LakeResult<Snapshot>>> {
+    let Some(locations) = args.list("lakes") else { return Ok(vec![args.snapshot(current)]) };
     let at = args.at(At::default())?;
     Ok(locations
         .iter()
-        .map(|location| Lake::open_with(location, own.lake().options().clone())?.at(at.clone()))
+        .map(|location| Lake::open_with(location, current.lake().options().clone())?.at(at.clone()))
         .collect())
 }
 
-pub(super) fn cells(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
+/// The type that holds the values of all the tensors that were found.
+fn shared_type(found: &[(Stored, Boxes)]) -> LakeResult<DataType> {
+    match common_type(found.iter().map(|(stored, _)| stored)) {
+        Ok(common) => Ok(common),
+        Err([first, other]) => fail!(
+            Invalid,
+            "{:?} is {} but {:?} is {}; give a common dtype, such as cast_to => 'float64'",
+            first.tensor().name(),
+            type_name(first),
+            other.tensor().name(),
+            type_name(other)
+        ),
+    }
+}
+
+pub(super) fn cells(current: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
     let pattern = args.required("pattern")?;
     let selection = args.next("selection").unwrap_or_default();
     let matches = matcher(&pattern, args.option("regex")?.unwrap_or(false))?;
-    let skips = args.option("skip_missing")?.unwrap_or(false);
+    let skips_missing = args.option("skip_missing")?.unwrap_or(false);
     let cast = args.option::<DType>("cast_to")?;
-    let read = args.reading()?;
+    let read = args.reader()?;
+
     let mut found = Vec::new();
-    for snapshot in snapshots(own, args)? {
+    for snapshot in snapshots(current, args)? {
         let snapshot = match snapshot {
-            Err(Error::NotALake { .. } | Error::UnknownVersion(_) | Error::Expired(_)) if skips => continue,
+            Err(Error::NotALake { .. } | Error::UnknownVersion(_) | Error::Expired(_)) if skips_missing => continue,
             snapshot => snapshot?,
         };
         let tensors = snapshot.tensors_named(&matches)?;
-        if tensors.is_empty() && !skips {
+        if tensors.is_empty() && !skips_missing {
             fail!(
                 Invalid,
                 "no tensor in {} matches {pattern:?}; skip_missing => true allows that",
@@ -52,30 +70,19 @@ pub(super) fn cells(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTabl
         }
         for tensor in tensors {
             match Boxes::parse(&selection, tensor.shape()) {
-                Err(Error::OutOfRange(_)) if skips => {}
+                Err(Error::OutOfRange(_)) if skips_missing => {}
                 Err(error) => return Err(error.about(format_args!("tensor {:?}", tensor.name()))),
                 Ok(boxes) => found.push((read(tensor), boxes)),
             }
         }
     }
-    let data_type = match (cast, common_type(found.iter().map(|(stored, _)| stored))) {
-        (Some(dtype), _) => dtype.arrow_type(),
-        (None, Ok(common)) => common,
-        (None, Err([first, other])) => fail!(
-            Invalid,
-            "{:?} is {} but {:?} is {}; give a common dtype, such as cast_to => 'float64'",
-            first.tensor().name(),
-            type_name(first),
-            other.tensor().name(),
-            type_name(other)
-        ),
+
+    let data_type = match cast {
+        Some(dtype) => dtype.arrow_type(),
+        None => shared_type(&found)?,
     };
-    let columns = Columns::of(
-        found.iter().map(|(stored, _)| stored.tensor()),
-        &["value"],
-        &data_type,
-        &["name", "lake", "dtype", "attributes"],
-    );
+    let tensors = found.iter().map(|(stored, _)| stored.tensor());
+    let columns = MemberColumns::of(tensors, &["value"], &data_type, &["name", "lake", "dtype", "attributes"]);
     let member = |(stored, boxes): (Stored, Boxes)| {
         let tensor = stored.tensor();
         let labels = [tensor.name(), tensor.lake().location(), &tensor.dtype().to_string(), &attributes_of(tensor)]
@@ -83,5 +90,5 @@ pub(super) fn cells(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTabl
             .to_vec();
         Member { scan: Scan::of_tensor(stored.cast_to(&data_type), boxes), labels }
     };
-    columns.table(own.lake(), found.into_iter().map(member).collect())
+    columns.table(current.lake(), found.into_iter().map(member).collect())
 }

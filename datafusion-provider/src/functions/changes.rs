@@ -1,11 +1,11 @@
-//! `history(tensor, selection)` and `diff(tensor, old, new)`.
+//! `history(tensor, selection)` and `diff(tensor, old, new)`. A *state* is a tensor as it was at one version.
 
 use arrow::datatypes::DataType;
 use ndlake_compute::{Boxes, Member, Scan, Stored};
 use ndlake_core::{At, Error, Glob, Snapshot, Tensor, fail, is_within};
 
 use super::arguments::Arguments;
-use super::members::{Columns, common_type, label, type_name};
+use super::members::{MemberColumns, common_type, label, type_name};
 use crate::error::LakeResult;
 use crate::origin::{Origin, Role};
 use crate::table::LakeTable;
@@ -32,54 +32,59 @@ fn compared_type(states: &[Stored]) -> LakeResult<DataType> {
     }
 }
 
-/// The tensors of a group, or those that match a pattern, each in both versions.
-fn matching([old, new]: [&Snapshot; 2], pattern: &str) -> LakeResult<Vec<Tensor>> {
+/// The tensors of a group, or those that match a pattern: the old state of each, followed by its new state.
+fn matching(old: &Snapshot, new: &Snapshot, pattern: &str) -> LakeResult<Vec<Tensor>> {
     let glob = Glob::new(pattern)?;
     let matches = |name: &str| glob.matches(name) || is_within(name, pattern.trim_end_matches('/'));
-    let [before, after] = [old.tensors_named(matches)?, new.tensors_named(matches)?];
-    let lacking = |own: &[Tensor], others: &[Tensor]| {
-        own.iter()
-            .find(|tensor| others.binary_search_by(|other| other.name().cmp(tensor.name())).is_err())
-            .map(|tensor| tensor.name().to_owned())
-    };
-    let lacks = lacking(&after, &before).map(|name| (name, old)).or(lacking(&before, &after).map(|name| (name, new)));
-    match lacks {
-        Some((name, snapshot)) => Err(Error::unknown_tensor(&name, snapshot.version().number)),
-        None if after.is_empty() => Err(Error::unknown_tensor(pattern, new.version().number)),
-        None => Ok(before.into_iter().zip(after).flat_map(<[Tensor; 2]>::from).collect()),
+    let before = old.tensors_named(matches)?;
+    let after = new.tensors_named(matches)?;
+
+    for (tensors, others, other_snapshot) in [(&after, &before, old), (&before, &after, new)] {
+        let is_lacking = |tensor: &&Tensor| others.binary_search_by(|other| other.name().cmp(tensor.name())).is_err();
+        if let Some(tensor) = tensors.iter().find(is_lacking) {
+            return Err(Error::unknown_tensor(tensor.name(), other_snapshot.version().number));
+        }
     }
+    if after.is_empty() {
+        return Err(Error::unknown_tensor(pattern, new.version().number));
+    }
+    Ok(before.into_iter().zip(after).flat_map(<[Tensor; 2]>::from).collect())
 }
 
-pub(super) fn diff(own: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
+pub(super) fn diff(current: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
     let name = args.required("tensor")?;
-    let old = own.lake().at(At::parse(&args.required("old")?))?;
-    let new = args.next("new").map_or_else(|| Ok(own.clone()), |at| own.lake().at(At::parse(&at)))?;
-    let read = args.reading()?;
-    let (tensors, is_one) = match new.tensor(&name) {
-        Err(Error::UnknownTensor { .. }) => (matching([&old, &new], &name)?, false),
+    let old = current.lake().at(At::parse(&args.required("old")?))?;
+    let new = args.next("new").map_or_else(|| Ok(current.clone()), |at| current.lake().at(At::parse(&at)))?;
+    let read = args.reader()?;
+    let (tensors, is_one_tensor) = match new.tensor(&name) {
+        Err(Error::UnknownTensor { .. }) => (matching(&old, &new, &name)?, false),
         tensor => (vec![old.tensor(&name)?, tensor?], true),
     };
     let states = Vec::from_iter(tensors.into_iter().map(read));
-    // A coordinate that is as it was does not keep the variables from being compared.
+
+    // Unchanged tensors are left out, so that a coordinate of another type does not keep variables from being compared.
     let mut changed = Vec::new();
     for pair in states.chunks(2) {
-        if is_one
+        if is_one_tensor
             || !pair[0].coding().reads_like(pair[1].coding())
             || pair[0].tensor().changed_chunks(pair[1].tensor())? != Some(0)
         {
             changed.extend_from_slice(pair);
         }
     }
+
     let data_type = compared_type(&changed)?;
     let scan =
         |pair: &[Stored]| Scan::of_diff(pair[0].clone().cast_to(&data_type), pair[1].clone().cast_to(&data_type));
-    if is_one {
+    if is_one_tensor {
         let origins = Origin::indices(states[1].tensor()).into_iter().chain(states.iter().map(value_origin)).collect();
         return Ok(LakeTable::of_scan(scan(&states)?, origins));
     }
+
     let member = |pair: &[Stored]| Ok(Member { scan: scan(pair)?, labels: vec![label(pair[0].tensor().name())] });
     let members = changed.chunks(2).map(member).collect::<LakeResult<_>>()?;
-    Columns::of(states.iter().map(Stored::tensor), &["old", "new"], &data_type, &["name"]).table(own.lake(), members)
+    MemberColumns::of(states.iter().map(Stored::tensor), &["old", "new"], &data_type, &["name"])
+        .table(current.lake(), members)
 }
 
 pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
@@ -90,10 +95,14 @@ pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<L
         Some(At::Version(number)) => Ok(Some(number)),
         at => at.map(|at| lake.at(at).map(|found| found.version().number)).transpose(),
     };
-    let versions = bound("first")?.unwrap_or(1)..=bound("last")?.unwrap_or(u64::MAX);
+    let first = bound("first")?.unwrap_or(1);
+    let last = bound("last")?.unwrap_or(u64::MAX);
+    let versions = first..=last;
+
     let tensors = lake.history(&name, snapshot.version().number)?.into_iter().filter_map(|(_, tensor)| tensor);
-    let states = Vec::from_iter(tensors.filter(|tensor| versions.contains(&tensor.version())).map(args.reading()?));
+    let states = Vec::from_iter(tensors.filter(|tensor| versions.contains(&tensor.version())).map(args.reader()?));
     let Some(newest) = states.last() else { fail!(Invalid, "{name:?} did not change in these versions") };
+
     let rank = newest.tensor().shape().len();
     let common = common_type(states.iter()).ok();
     let differs = |state: &&Stored| {
@@ -106,6 +115,7 @@ pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<L
             version + 1
         );
     }
+
     let longest = Vec::from_iter(
         (0..rank).map(|axis| states.iter().map(|state| state.tensor().shape()[axis]).max().unwrap_or(0)),
     );

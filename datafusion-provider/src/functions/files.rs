@@ -1,5 +1,7 @@
-//! `files(pattern)`: the cells of files that are in no lake. They are linked into a temporary one, once the filters
-//! on their names are known.
+//! `files(pattern)`: the cells of files that are in no lake.
+//!
+//! The files are linked into a temporary lake, whose tensors refer to their cells. That waits until the query's filters
+//! on file names are known, so only the files that pass are opened, besides those that it takes to find the variable.
 
 use std::collections::HashMap;
 use std::collections::btree_map::Entry;
@@ -18,26 +20,27 @@ use ndlake_formats::ReadOptions;
 use parking_lot::Mutex;
 
 use super::arguments::Arguments;
-use super::members::{Columns, label, type_name};
+use super::members::{MemberColumns, label, type_name};
 use crate::error::{LakeResult, external};
 use crate::table::{Content, Deferred, LakeTable};
 use crate::translate::{evaluate, is_pure};
 
+/// Links files into temporary lakes when they are first needed. A file's number is its place in `files`.
 struct Linker {
     /// The lake whose settings reach the files.
     lake: Lake,
     files: Vec<String>,
     variable: Option<String>,
     /// Whether a file may lack the variable or the selection.
-    skips: bool,
-    /// By file; `None` if it lacks the variable.
+    skips_missing: bool,
+    /// The tensor of each file that has been linked, by its number; `None` if the file lacks the variable.
     linked: Mutex<HashMap<usize, Option<Tensor>>>,
 }
 
 impl Linker {
     /// A tensor for each of these files that has the variable, named by its place among them.
     fn link(&self, files: &[&str]) -> LakeResult<Vec<Tensor>> {
-        // Its only links are to the files that the query names.
+        // The temporary lake may follow links to the places where these files are.
         let mut options = self.lake.options().clone();
         for file in files {
             let bucket = Vec::from_iter(file.split('/').take(3)).join("/");
@@ -47,6 +50,7 @@ impl Linker {
             }
         }
         options.allow_links = options.link_storage.keys().cloned().collect();
+
         let scratch = Lake::temporary(options)?;
         let mut reading = ReadOptions::default();
         reading.store = self.lake.options().clone();
@@ -55,13 +59,14 @@ impl Linker {
             &mut tx,
             files,
             self.variable.as_deref(),
-            self.skips,
+            self.skips_missing,
             (self.lake.location(), &reading),
         )?;
-        tx.commit("").and_then(|_| scratch.head()?.tensors())
+        tx.commit("")?;
+        scratch.head()?.tensors()
     }
 
-    /// The tensors of those of these files that have the variable.
+    /// The number and the tensor of each wanted file that has the variable.
     fn tensors(&self, wanted: &[usize]) -> LakeResult<Vec<(usize, Tensor)>> {
         let mut linked = self.linked.lock();
         let new = Vec::from_iter(wanted.iter().copied().filter(|number| !linked.contains_key(number)));
@@ -69,7 +74,9 @@ impl Linker {
             let tensors = self.link(&Vec::from_iter(new.iter().map(|&number| &self.files[number][..])))?;
             let mut tensors: HashMap<_, _> =
                 tensors.into_iter().map(|tensor| (tensor.name().to_owned(), tensor)).collect();
-            linked.extend(new.iter().enumerate().map(|(index, &number)| (number, tensors.remove(&index.to_string()))));
+            for (index, &number) in new.iter().enumerate() {
+                linked.insert(number, tensors.remove(&index.to_string()));
+            }
         }
         Ok(wanted.iter().filter_map(|number| Some((*number, linked[number].clone()?))).collect())
     }
@@ -79,10 +86,13 @@ struct Files {
     linker: Linker,
     selection: String,
     read: fn(Tensor) -> Stored,
+    /// Whether `cast_to` was given, so that the files may differ in dtype.
     is_cast: bool,
-    /// The first file that has the variable, which gives the columns.
-    first: (usize, Stored),
-    columns: Columns,
+    /// The number of the first file that has the variable.
+    first_file: usize,
+    /// The variable in that file. It decides the table's columns.
+    model: Stored,
+    columns: MemberColumns,
     schema: SchemaRef,
 }
 
@@ -102,11 +112,11 @@ impl Files {
         Ok(numbers)
     }
 
-    /// `None` for a file that is skipped.
+    /// One file's part of the table; `None` for a file that is skipped.
     fn member(&self, number: usize, stored: Stored) -> LakeResult<Option<Member>> {
         let file = &self.linker.files[number];
-        let first = &self.linker.files[self.first.0];
-        let model = &self.first.1;
+        let first = &self.linker.files[self.first_file];
+        let model = &self.model;
         let data_type = self.columns.values[0].data_type();
         let [dims, model_dims] = [&stored, model].map(|own| own.tensor().spec().dim_names());
         if dims != model_dims {
@@ -121,8 +131,9 @@ impl Files {
                 "{file:?} has the dtype {own}, but {first:?} has {other}; give a common one, such as cast_to => 'float64'"
             );
         }
+
         match Boxes::parse(&self.selection, stored.tensor().shape()) {
-            Err(Error::OutOfRange(_)) if self.linker.skips => Ok(None),
+            Err(Error::OutOfRange(_)) if self.linker.skips_missing => Ok(None),
             Err(error) => Err(error.about(file.escape_debug())),
             Ok(boxes) => {
                 Ok(Some(Member { scan: Scan::of_tensor(stored.cast_to(data_type), boxes), labels: vec![label(file)] }))
@@ -134,10 +145,8 @@ impl Files {
         let tensors = self.linker.tensors(&self.passing(filters)?).map_err(external)?;
         let members =
             tensors.into_iter().filter_map(|(number, tensor)| self.member(number, (self.read)(tensor)).transpose());
-        members
-            .collect::<LakeResult<_>>()
-            .and_then(|members| self.columns.scan(&self.linker.lake, members))
-            .map_err(external)
+        let members = members.collect::<LakeResult<_>>().map_err(external)?;
+        self.columns.scan(&self.linker.lake, members).map_err(external)
     }
 }
 
@@ -157,32 +166,41 @@ pub(super) fn files(lake: &Lake, args: &mut Arguments) -> LakeResult<LakeTable> 
     let variable = args.next("variable").filter(|name| !name.is_empty());
     let selection = args.next("selection").unwrap_or_default();
     let cast = args.option::<DType>("cast_to")?;
-    let skips = args.option("skip_missing")?.unwrap_or(false);
-    let read = args.reading()?;
+    let skips_missing = args.option("skip_missing")?.unwrap_or(false);
+    let read = args.reader()?;
 
     let expand =
         |pattern: &String| ndlake_formats::expand(pattern, &lake.options().for_links(lake.location(), pattern)?);
     let files = patterns.iter().map(expand).collect::<LakeResult<Vec<_>>>()?.concat();
-    let linker = Linker { lake: lake.clone(), files, variable, skips, linked: Mutex::default() };
+    let linker = Linker { lake: lake.clone(), files, variable, skips_missing, linked: Mutex::default() };
     let found =
         (0..linker.files.len()).find_map(|number| linker.tensors(&[number]).map(|mut found| found.pop()).transpose());
     let Some((number, tensor)) = found.transpose()? else {
         fail!(Invalid, "no file that matches {patterns:?} has that variable")
     };
+
     let model = read(tensor);
     // Each file may be packed in its own way, and Float64 holds the values of all.
     let own_type = if model.coding().is_scaled() { DataType::Float64 } else { model.value_type().clone() };
-    let columns =
-        Columns::of([model.tensor()].into_iter(), &["value"], &cast.map_or(own_type, DType::arrow_type), &["file"]);
+    let columns = MemberColumns::of(
+        [model.tensor()].into_iter(),
+        &["value"],
+        &cast.map_or(own_type, DType::arrow_type),
+        &["file"],
+    );
     let schema = columns.scan(lake, Vec::new())?.schema().clone();
     let mut origins = columns.origins();
-    origins.iter_mut().flat_map(|origin| &mut origin.index_of).for_each(|axis| axis.is_in_file = true);
+    for axis in origins.iter_mut().flat_map(|origin| &mut origin.index_of) {
+        axis.is_in_file = true;
+    }
+
     let files = Files {
         linker,
         selection,
         read,
         is_cast: cast.is_some(),
-        first: (number, model),
+        first_file: number,
+        model,
         columns,
         schema: schema.clone(),
     };

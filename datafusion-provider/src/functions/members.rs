@@ -1,4 +1,7 @@
-//! What the functions that put several tensors in one table have in common.
+//! Shared parts of `cells`, `files` and `diff`, which put several tensors in one table.
+//!
+//! Each tensor is a *member* of the table. A member's *labels* are texts that are the same in all its rows, such as its
+//! name.
 
 use std::sync::Arc;
 
@@ -15,15 +18,15 @@ pub(super) fn label(text: &str) -> ArrayRef {
     Arc::new(StringViewArray::from_iter_values([text]))
 }
 
-/// The type that holds the values of all: the one that they have, or Float64 if some are packed numbers.
-/// Otherwise it gives two that differ.
-pub(super) fn common_type<'a>(all: impl Iterator<Item = &'a Stored> + Clone) -> Result<DataType, [&'a Stored; 2]> {
+/// The type that holds the values of all tensors: the one that they share, or Float64 if all are numbers and some are
+/// packed. The error has two tensors whose types differ.
+pub(super) fn common_type<'a>(mut all: impl Iterator<Item = &'a Stored> + Clone) -> Result<DataType, [&'a Stored; 2]> {
     let Some(first) = all.clone().next() else { return Ok(DataType::Float64) };
     let Some(other) = all.clone().find(|other| other.value_type() != first.value_type()) else {
         return Ok(first.value_type().clone());
     };
     let are_numbers = all.clone().all(|own| own.value_type().is_numeric());
-    if are_numbers && { all }.any(|own| own.coding().is_scaled()) { Ok(DataType::Float64) } else { Err([first, other]) }
+    if are_numbers && all.any(|own| own.coding().is_scaled()) { Ok(DataType::Float64) } else { Err([first, other]) }
 }
 
 /// What a tensor holds, for messages.
@@ -33,21 +36,21 @@ pub(super) fn type_name(stored: &Stored) -> String {
 }
 
 /// The columns of a table of several tensors: a label, the indices, the values, and further labels.
-pub(super) struct Columns {
+pub(super) struct MemberColumns {
     pub dims: Vec<String>,
     pub values: Vec<Field>,
     pub labels: &'static [&'static str],
-    /// The tensor whose dimensions these are, if all have the same.
+    /// The first tensor, if all have the same dimension names.
     model: Option<Tensor>,
 }
 
-impl Columns {
+impl MemberColumns {
     pub fn of<'a>(
         tensors: impl Iterator<Item = &'a Tensor> + Clone,
         values: &[&str],
         data_type: &DataType,
         labels: &'static [&'static str],
-    ) -> Columns {
+    ) -> MemberColumns {
         let rank = tensors.clone().map(|tensor| tensor.shape().len()).max().unwrap_or(0);
         let model = tensors
             .clone()
@@ -56,7 +59,7 @@ impl Columns {
         let names =
             model.map_or_else(|| (0..rank).map(|axis| format!("d{axis}")).collect(), |model| model.spec().dim_names());
         let dims = distinct_names(names.iter().map(String::as_str), &[labels, values].concat());
-        Columns {
+        MemberColumns {
             dims,
             values: values.iter().map(|name| Field::new(*name, data_type.clone(), true)).collect(),
             labels,
@@ -64,11 +67,13 @@ impl Columns {
         }
     }
 
+    /// The rows of all members, one member after another.
     pub fn scan(&self, lake: &Lake, members: Vec<Member>) -> LakeResult<Scan> {
         let dims = self.dims.iter().map(|name| Field::new(name, DataType::Int64, true));
         let labels = self.labels.iter().map(|name| Field::new(*name, DataType::Utf8View, false));
         let fields = Vec::from_iter(dims.chain(self.values.iter().cloned()).chain(labels));
         let mut order = Vec::from_iter(0..fields.len());
+        // The scan has the labels last, and the table shows the first of them first.
         order[..=self.dims.len() + self.values.len()].rotate_right(1);
         Scan::union(lake, members, self.dims.len(), fields).project(&order)
     }

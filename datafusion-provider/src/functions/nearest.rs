@@ -21,46 +21,45 @@ const MAX_RESULTS: usize = 1 << 20;
 
 struct Search {
     searched: Dense,
-    given: Dense,
+    queries: Dense,
+    /// How many results each query vector gets.
     count: usize,
     metric: Metric,
 }
 
 impl Search {
+    /// `among` has the sorted positions of the vectors to search, if not all are.
     fn scan(&self, among: Option<Arc<[u64]>>) -> LakeResult<Scan> {
-        self.searched.nearest(&self.given, self.count, self.metric, among)
+        self.searched.nearest(&self.queries, self.count, self.metric, among)
     }
 }
 
 /// A search among the vectors whose positions are the last column of a query.
-struct Filtered(Search, LogicalPlan);
+struct FilteredSearch {
+    search: Search,
+    candidates: LogicalPlan,
+}
 
 #[async_trait]
-impl Deferred for Filtered {
+impl Deferred for FilteredSearch {
     fn scan_for(&self, _: &[Expr]) -> Result<Option<Scan>> {
         Ok(None)
     }
 
     async fn scan(&self, session: &dyn Session, _: &[Expr]) -> Result<Scan> {
-        let plan = session.create_physical_plan(&self.1).await?;
+        let plan = session.create_physical_plan(&self.candidates).await?;
         let mut among = Vec::new();
         for batch in datafusion::physical_plan::collect(plan, session.task_ctx()).await? {
-            among.extend(
-                batch
-                    .column(batch.num_columns() - 1)
-                    .as_primitive::<Int64Type>()
-                    .values()
-                    .iter()
-                    .map(|&position| position as u64),
-            );
+            let positions = batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>();
+            among.extend(positions.values().iter().map(|&position| position as u64));
         }
         among.sort_unstable();
-        self.0.scan(Some(among.into())).map_err(external)
+        self.search.scan(Some(among.into())).map_err(external)
     }
 }
 
-/// One vector or a list of them: as an array, or as any operand.
-fn given(snapshot: &Snapshot, args: &mut Arguments, caller: &dyn Caller) -> LakeResult<Operand> {
+/// The vector or vectors to search for, given as an array of constants or as any operand.
+fn query_vectors(snapshot: &Snapshot, args: &mut Arguments, caller: &dyn Caller) -> LakeResult<Operand> {
     let argument = args.any("vector")?;
     if argument.shape.is_empty() {
         return Operand::of(snapshot, argument, caller);
@@ -72,30 +71,32 @@ fn given(snapshot: &Snapshot, args: &mut Arguments, caller: &dyn Caller) -> Lake
 
 pub(super) fn nearest(snapshot: &Snapshot, args: &mut Arguments, caller: &mut dyn Caller) -> LakeResult<LakeTable> {
     let searched = Operand::of(snapshot, args.any("tensor")?, caller)?;
-    let given = given(snapshot, args, caller)?;
-    let lists = given.dense.shape().iter().rev().skip(1).product::<u64>().max(1) as usize;
+    let queries = query_vectors(snapshot, args, caller)?;
+
+    let query_count = queries.dense.shape().iter().rev().skip(1).product::<u64>().max(1) as usize;
     let Some(count) = args.next("k").map_or(Some(10), |text| text.parse().ok()).filter(|&count| count <= MAX_RESULTS)
     else {
         fail!(Invalid, "k must be a whole number up to {MAX_RESULTS}")
     };
-    if count.saturating_mul(lists) > 8 * MAX_RESULTS {
+    if count.saturating_mul(query_count) > 8 * MAX_RESULTS {
         fail!(Limit, "k times the number of vectors must be at most {}; search for some at a time", 8 * MAX_RESULTS);
     }
+
     let metric = match args.next("metric").map(|name| name.to_lowercase()).as_deref() {
         None | Some("dot") => Metric::Dot,
         Some("cosine") => Metric::Cosine,
         Some("l2" | "euclidean") => Metric::L2,
         Some(other) => fail!(Invalid, "unknown metric {other:?}; use dot, cosine or l2"),
     };
-    let search = Search { searched: searched.dense.clone(), given: given.dense.clone(), count, metric };
+    let search = Search { searched: searched.dense.clone(), queries: queries.dense.clone(), count, metric };
     let scan = search.scan(None)?;
 
     let leading = |operand: &Operand| Vec::from_iter(operand.dim_origins().take(operand.dense.dims.len() - 1));
     let vectors = LakeTable::of_scan(searched.dense.vectors()?, leading(&searched)).into_plan("nearest")?;
     let mut table =
-        LakeTable::of_scan(scan, [leading(&given), leading(&searched), vec![Origin::of(Role::Value)]].concat());
-    if let Some(among) = caller.filtered(vectors)? {
-        table.content = Content::Deferred(Arc::new(Filtered(search, among)));
+        LakeTable::of_scan(scan, [leading(&queries), leading(&searched), vec![Origin::of(Role::Value)]].concat());
+    if let Some(candidates) = caller.filtered(vectors)? {
+        table.content = Content::Deferred(Arc::new(FilteredSearch { search, candidates }));
     }
     Ok(table)
 }

@@ -13,7 +13,7 @@ use crate::table::LakeTable;
 
 /// What a table function needs of the statement that calls it.
 pub(crate) trait Caller {
-    /// Whether it is a stored view, which may read nothing but its lake.
+    /// Whether the statement is a stored view, which may read nothing but its own lake.
     fn is_confined(&self) -> bool;
 
     /// The table of a group, with the chosen variables or else all.
@@ -27,7 +27,7 @@ pub(crate) trait Caller {
 
 pub(super) struct Operand {
     pub dense: Dense,
-    /// Of its dimensions, and then of its values.
+    /// What each dimension stands for, and then what the values do.
     pub origins: Vec<Origin>,
 }
 
@@ -39,6 +39,7 @@ impl Operand {
             origins.push(Origin::stored(Role::Value, &stored));
             return Ok(Operand { dense: Dense::of(stored), origins });
         };
+
         let names = Vec::from_iter(plan.schema().fields().iter().map(|field| field.name().clone()));
         let rank = names.len().saturating_sub(1);
         let mut optimised = caller.optimised(&plan)?;
@@ -54,11 +55,13 @@ impl Operand {
                 "a query as an operand must give each dimension of dense tensors and then one value, with no filter on values; store it with CREATE TABLE first"
             )
         };
-        dense.dims.iter_mut().zip(names).for_each(|(dim, name)| dim.name = name);
+        for (dim, name) in dense.dims.iter_mut().zip(names) {
+            dim.name = name;
+        }
         Ok(Operand { dense, origins: origins(&plan) })
     }
 
-    /// Those of its dimensions, for a table that has other rows.
+    /// The origins of the operand's dimensions, for a table that has other rows than the operand.
     pub fn dim_origins(&self) -> impl Iterator<Item = Origin> {
         self.origins[..self.dense.dims.len()].iter().map(|origin| Origin {
             length: None,
@@ -67,13 +70,14 @@ impl Operand {
         })
     }
 
-    /// The table of an array that has its dimensions. With `keeps_units`, the values have the units of its own.
+    /// The table of a result that has the operand's dimensions. With `keeps_units`, its values have the operand's
+    /// units.
     pub fn table(&self, result: &Dense, keeps_units: bool) -> LakeTable {
         let own = &self.origins[self.dense.dims.len()];
         let value = if keeps_units { own.with_same_units() } else { Origin::default() };
         let mut origins =
             Vec::from_iter(self.dim_origins().chain([Origin { role: Role::Value, is_masked: own.is_masked, ..value }]));
-        // The index of a block is not that of a cell.
+        // Along an axis that has changed its length, as in `regrid`, an index counts blocks and not cells.
         for (axis, origin) in origins.iter_mut().enumerate().take(result.dims.len()) {
             origin.is_bare &= origin.role != Role::Index || result.shape()[axis] == self.dense.shape()[axis];
         }

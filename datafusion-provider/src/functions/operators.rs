@@ -1,4 +1,4 @@
-//! `moving`, `regrid`, `stencil`, `shift` and `scan`.
+//! The table functions that turn one array into another: `moving`, `regrid`, `stencil`, `shift` and `scan`.
 
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::WindowFunction;
@@ -14,6 +14,7 @@ use crate::error::{LakeResult, lake_error};
 use crate::table::LakeTable;
 use crate::udfs::{Reduce, aggregate_named};
 
+/// The argument `edge`, which says what lies beyond the array.
 fn edge(args: &mut Arguments, default: Edge) -> LakeResult<Edge> {
     Ok(match args.option::<String>("edge")?.map(|name| name.to_lowercase()).as_deref() {
         None => default,
@@ -25,12 +26,15 @@ fn edge(args: &mut Arguments, default: Edge) -> LakeResult<Edge> {
     })
 }
 
+/// Notes that the table's values may be NULL if the edge is.
 fn with_edge(mut table: LakeTable, edge: Edge) -> LakeTable {
-    table.origins.last_mut().into_iter().for_each(|value| value.is_masked |= matches!(edge, Edge::Null));
+    if let Some(value) = table.origins.last_mut() {
+        value.is_masked |= matches!(edge, Edge::Null);
+    }
     table
 }
 
-/// The aggregate of this name, which must be one of `names`.
+/// The aggregate that has this name, with its usual name, which must be one of `names`.
 fn operation(name: &str, names: &[&'static str]) -> LakeResult<(&'static str, Aggregate)> {
     let lower = name.to_lowercase();
     let known = names.iter().find(|known| **known == lower || **known == "avg" && lower == "mean");
@@ -45,6 +49,7 @@ fn operation(name: &str, names: &[&'static str]) -> LakeResult<(&'static str, Ag
     }
 }
 
+/// `moving`, `regrid`, `stencil` or `shift`.
 pub(super) fn operator(
     snapshot: &Snapshot,
     function: &str,
@@ -63,16 +68,20 @@ pub(super) fn operator(
         let edge = edge(args, Edge::Null)?;
         return Ok(with_edge(operand.table(&input.shift(&offsets, edge)?, true), edge));
     }
+
     let (_, aggregate) = operation(&args.required("op")?, &["sum", "avg", "min", "max", "count"])?;
     let skips_nan = args.option("skip_nan")?.unwrap_or(false);
-    let result = match function {
-        "moving" => input.moving(aggregate, &args.numbers("widths")?.1, skips_nan)?,
-        _ => input.regrid(aggregate, &args.numbers("factors")?.1, skips_nan)?,
+    let result = if function == "moving" {
+        let (_, widths) = args.numbers("widths")?;
+        input.moving(aggregate, &widths, skips_nan)?
+    } else {
+        let (_, factors) = args.numbers("factors")?;
+        input.regrid(aggregate, &factors, skips_nan)?
     };
     Ok(operand.table(&result, aggregate != Aggregate::Count))
 }
 
-/// A window function over the set cells, whose sort can spill to disk.
+/// A running total over a sparse tensor's set cells, as a window function, whose sort can spill to disk.
 fn over_set_cells(
     stored: &Stored,
     name: &str,
@@ -83,6 +92,7 @@ fn over_set_cells(
     let cells = cells.into_plan("scan").map_err(crate::error::external)?;
     let mut dims = Vec::from_iter(cells.schema().columns().into_iter().map(Expr::Column));
     let (Some(value), Some(function)) = (dims.pop(), Reduce::named(name)) else { return Ok(cells) };
+
     let mut others = dims.clone();
     let order = others.remove(axis).sort(true, false);
     let frame = WindowFrame::new_bounds(
@@ -107,6 +117,7 @@ pub(super) fn running(snapshot: &Snapshot, args: &mut Arguments, caller: &dyn Ca
     else {
         fail!(OutOfRange, "{} has no axis {given:?}; it has {dims:?}", operand.dense.name())
     };
+
     let totals = operand.dense.running(aggregate, axis)?;
     match operand.dense.as_stored().filter(|stored| !stored.tensor().spec().is_dense()) {
         Some(sparse) => over_set_cells(sparse, name, axis, totals.data_type()).map_err(lake_error),

@@ -1,21 +1,22 @@
-//! An inner join of two scans.
+//! Turns an inner join of two scans into one scan. A *scan* is the compute engine's description of some rows.
 
 use datafusion::common::NullEquality;
 use datafusion::logical_expr::{Join, JoinType, LogicalPlan};
-use ndlake_compute::Expr;
 
-use super::scans::{filtered, plan_of_first, translator};
+use super::scans::{plan_with_first_columns, translator, with_filters};
 use crate::translate::Translator;
 
 pub(super) fn fuse(join: &Join) -> Option<LogicalPlan> {
-    (join.join_type == JoinType::Inner).then_some(())?;
+    if join.join_type != JoinType::Inner {
+        return None;
+    }
+
     let mut left = translator(&join.left)?;
     let mut right = translator(&join.right)?;
-    let keys = join
-        .on
-        .iter()
-        .map(|(own, other)| Some([left.expr(own)?, right.expr(other)?]))
-        .collect::<Option<Vec<[Expr; 2]>>>()?;
+    let mut keys = Vec::new();
+    for (left_key, right_key) in &join.on {
+        keys.push([left.expr(left_key)?, right.expr(right_key)?]);
+    }
     let both = left.scan.join(&right.scan, &keys, join.null_equality == NullEquality::NullEqualsNull)?;
 
     // Each side may have gained columns for its keys.
@@ -24,5 +25,5 @@ pub(super) fn fuse(join: &Join) -> Option<LogicalPlan> {
         (0..join.left.schema().fields().len()).chain((first_of_right..).take(join.right.schema().fields().len()));
     let both = both.project(&Vec::from_iter(columns)).ok()?;
     let (both, rest) = Translator::new(both, &join.schema).filtered(join.filter.as_slice()).ok()?;
-    filtered(plan_of_first(both, &join.schema)?, rest)
+    with_filters(plan_with_first_columns(both, &join.schema)?, rest)
 }

@@ -14,13 +14,13 @@ use datafusion::physical_plan::{ExecutionPlan, StatisticsArgs, StatisticsContext
 
 use crate::exec::TensorExec;
 
-/// A row of a hash table, apart from its columns.
+/// The bytes that a row takes in a hash table, apart from its columns.
 const ROW_OVERHEAD: usize = 40;
 
-/// DataFusion's physical rules with ours, for operators that have `pool` bytes.
+/// DataFusion's physical rules together with this file's, for operators that share `pool` bytes.
 pub(crate) fn with_default_rules(pool: usize) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
-    // Once the smaller side is the one that is held, and before inputs are partitioned and sorted.
+    // `SortIfLarge` runs once the smaller side is the held one, and before inputs are partitioned and sorted.
     let place = rules.iter().position(|rule| rule.name() == "join_selection").map_or(0, |at| at + 1);
     rules.insert(place, Arc::new(SortIfLarge { pool }));
     rules.push(Arc::new(YieldAfterJoins));
@@ -35,16 +35,13 @@ struct SortIfLarge {
 }
 
 impl SortIfLarge {
+    /// Whether the hash table of a join's `held` side is likely to fit in the pool.
     fn fits(&self, held: &Arc<dyn ExecutionPlan>) -> Result<bool> {
-        let rows = StatisticsContext::new()
-            .compute(&**held, &StatisticsArgs::new())?
-            .num_rows
-            .get_value()
-            .copied()
-            .unwrap_or(0);
+        let statistics = StatisticsContext::new().compute(&**held, &StatisticsArgs::new())?;
+        let rows = statistics.num_rows.get_value().copied().unwrap_or(0);
         let width: usize =
             held.schema().fields().iter().map(|field| field.data_type().primitive_width().unwrap_or(16)).sum();
-        // The batches are copied into one.
+        // Each row is held twice while the batches are copied into one.
         Ok(rows.saturating_mul(2 * width + ROW_OVERHEAD) <= self.pool)
     }
 }
@@ -77,17 +74,18 @@ impl PhysicalOptimizerRule for SortIfLarge {
     }
 }
 
-/// A join can give any number of batches for one of its input, and a task stops only where it yields.
+/// Makes joins yield. A join can produce any number of batches from one, and a task stops only where it yields.
 #[derive(Debug)]
 struct YieldAfterJoins;
 
 impl PhysicalOptimizerRule for YieldAfterJoins {
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
         let wrap = |plan: Arc<dyn ExecutionPlan>| {
-            Ok(match plan.name().ends_with("JoinExec") {
-                true => Transformed::yes(Arc::new(CooperativeExec::new(plan)) as _),
-                false => Transformed::no(plan),
-            })
+            if plan.name().ends_with("JoinExec") {
+                Ok(Transformed::yes(Arc::new(CooperativeExec::new(plan)) as _))
+            } else {
+                Ok(Transformed::no(plan))
+            }
         };
         plan.transform_up(wrap).data()
     }
@@ -101,10 +99,11 @@ impl PhysicalOptimizerRule for YieldAfterJoins {
     }
 }
 
-/// Tells the scans whose batches some operator keeps.
+/// Marks the scans whose batches some operator keeps, so that they give copies and not slices of larger buffers.
 #[derive(Debug)]
 struct MarkHeldScans;
 
+/// `is_held` says whether an operator above `plan` keeps its batches.
 fn mark(plan: Arc<dyn ExecutionPlan>, is_held: bool) -> Result<Transformed<Arc<dyn ExecutionPlan>>> {
     if let Some(scan) = plan.downcast_ref::<TensorExec>() {
         let mut scan = scan.clone();

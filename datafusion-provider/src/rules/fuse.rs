@@ -1,4 +1,5 @@
-//! The optimizer rule. From the leaves up, each node whose inputs are scans becomes a scan itself if it can.
+//! The optimizer rule that moves work into scans. A *scan* is the compute engine's description of some rows. From the
+//! leaves up, each node whose inputs are scans becomes a scan itself if it can.
 
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
@@ -6,24 +7,30 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
-use super::scans::{filtered, plan_of, plan_of_first, translator};
+use super::scans::{plan_with_columns, plan_with_first_columns, translator, with_filters};
 use super::{align, reduce, top, window};
 
 #[derive(Debug)]
 pub(crate) struct Fuse;
 
+/// Moves a filter's conditions into the scan; `None` if none of them can be moved.
 fn filter(node: &Filter) -> Option<LogicalPlan> {
     let (scan, rest) = translator(&node.input)?.filtered(std::slice::from_ref(&node.predicate)).ok()?;
-    (rest.len() < split_conjunction(&node.predicate).len()).then_some(())?;
-    filtered(plan_of_first(scan, node.input.schema())?, rest)
+    if rest.len() >= split_conjunction(&node.predicate).len() {
+        return None;
+    }
+    with_filters(plan_with_first_columns(scan, node.input.schema())?, rest)
 }
 
+/// Moves computed columns into the scan. A projection that only picks columns already counts as a scan.
 fn projection(node: &Projection) -> Option<LogicalPlan> {
     let is_bare = |expr: &Expr| if let Expr::Alias(alias) = expr { &alias.expr } else { expr }.try_as_col().is_some();
-    (!node.expr.iter().all(is_bare)).then_some(())?;
+    if node.expr.iter().all(is_bare) {
+        return None;
+    }
     let mut input = translator(&node.input)?;
     let columns = input.all(&node.expr)?;
-    plan_of(input.scan, columns, &node.schema)
+    plan_with_columns(input.scan, columns, &node.schema)
 }
 
 impl OptimizerRule for Fuse {

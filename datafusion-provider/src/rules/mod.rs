@@ -1,4 +1,5 @@
-//! Rules that move the work of a plan into its scans. They only translate: what a scan can do is the engine's to say.
+//! Optimizer rules. Most move the work of a plan into its scans, and only translate: the compute engine decides what a
+//! scan can do. `budget` adapts the physical plan to the memory budget.
 
 mod align;
 pub(crate) mod budget;

@@ -1,20 +1,21 @@
-//! Aggregates over a scan: whole if the groups make a grid, and else as partial ones that DataFusion combines.
+//! Moves an aggregate into the scan below it. A *scan* is the compute engine's description of some rows.
+//!
+//! If the groups form a grid, the scan computes the whole aggregate. Otherwise it computes partial aggregates, which
+//! DataFusion merges.
 
 use arrow::compute::SortOptions;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Aggregate as AggregateNode, Expr, ExprSchemable, LogicalPlan, SortExpr, cast};
 use ndlake_compute::{self as compute, Aggregate, Call, Scan};
 
-use super::scans::{plan_of, plan_of_first, reading, renamed, translator};
+use super::scans::{plan_reading, plan_with_columns, plan_with_first_columns, renamed, translator};
 use crate::translate::Translator;
 use crate::udfs::{Computed, Reduce, aggregate_named};
 
 pub(super) fn sort_keys(input: &mut Translator<'_>, order: &[SortExpr]) -> Option<Vec<(compute::Expr, SortOptions)>> {
     let key = |key: &SortExpr| {
-        Some((
-            input.expr(Computed::unordered(&key.expr))?,
-            SortOptions { descending: !key.asc, nulls_first: key.nulls_first },
-        ))
+        let options = SortOptions { descending: !key.asc, nulls_first: key.nulls_first };
+        Some((input.expr(Computed::unordered(&key.expr))?, options))
     };
     order.iter().map(key).collect()
 }
@@ -48,7 +49,9 @@ enum Output {
 
 impl Output {
     fn of(input: &mut Translator<'_>, AggregateFunction { func, params }: &AggregateFunction) -> Option<Output> {
-        (!params.distinct && params.null_treatment.is_none()).then_some(())?;
+        if params.distinct || params.null_treatment.is_some() {
+            return None;
+        }
         let filter = params.filter.as_deref();
         match (func.name(), &params.args[..], &params.order_by[..]) {
             (name, arguments, []) => call(input, name, arguments, filter).map(Output::Plain),
@@ -72,6 +75,7 @@ impl Output {
     }
 }
 
+/// The aggregate as one scan, if its groups form a grid.
 fn whole(node: &AggregateNode, input: &Scan, keys: &[compute::Expr], outputs: &[Output]) -> Option<LogicalPlan> {
     let groups = input.aggregate(keys, &Vec::from_iter(outputs.iter().map(|output| output.call().clone())))?;
     let result = |(column, output): (usize, &Output)| match output {
@@ -79,40 +83,42 @@ fn whole(node: &AggregateNode, input: &Scan, keys: &[compute::Expr], outputs: &[
         Output::LabelAt(_, label) => input.label_at(label, compute::Expr::Column(column)),
     };
     let results = (keys.len()..).zip(outputs).map(result).collect::<Option<Vec<_>>>()?;
-    plan_of(groups, (0..keys.len()).map(compute::Expr::Column).chain(results), &node.schema)
+    plan_with_columns(groups, (0..keys.len()).map(compute::Expr::Column).chain(results), &node.schema)
 }
 
+/// The aggregate as a scan of partial aggregates, and a node above it that merges them.
 fn in_parts(node: &AggregateNode, input: Scan, keys: &[compute::Expr], outputs: &[Output]) -> Option<LogicalPlan> {
     let plain = |output: &Output| if let Output::Plain(call) = output { Some(call.clone()) } else { None };
-    let calls = outputs
-        .iter()
-        .map(plain)
-        .collect::<Option<Vec<_>>>()
-        .filter(|calls| !calls.iter().any(|call| call.function.is_holistic()))?;
+    let calls = outputs.iter().map(plain).collect::<Option<Vec<_>>>()?;
+    if calls.iter().any(|call| call.function.is_holistic()) {
+        return None;
+    }
     let types =
         |call: &Call| call.arguments.iter().map(|argument| input.type_of(argument).ok()).collect::<Option<Vec<_>>>();
     let types = calls.iter().map(types).collect::<Option<Vec<_>>>()?;
     let partial = input.partial(keys, &calls).ok()?;
     let totals = partial.groups().ok()?;
 
-    let partial = reading(partial)?;
+    let partial = plan_reading(partial)?;
     let mut columns = partial.schema().columns().into_iter().map(Expr::Column);
     let keys = Vec::from_iter(columns.by_ref().take(keys.len()));
     let mut merges = Vec::new();
     for ((call, types), reducer) in calls.iter().zip(types).zip(totals.reducers()) {
-        merges.push(
-            Reduce::merging(call.function, types).call(columns.by_ref().take(reducer.state_types().len()).collect()),
-        );
+        let state = columns.by_ref().take(reducer.state_types().len()).collect();
+        merges.push(Reduce::merging(call.function, types).call(state));
     }
     let merged = partial.aggregate(keys, merges).ok()?;
-    let typed = |((table, field), wanted): ((_, &arrow::datatypes::FieldRef), &arrow::datatypes::FieldRef)| {
+
+    let mut columns = Vec::new();
+    for ((table, field), wanted) in merged.schema().iter().zip(node.schema.fields()) {
         let column = Expr::Column((table, field).into());
-        if field.data_type() == wanted.data_type() { column } else { cast(column, wanted.data_type().clone()) }
-    };
-    let columns = Vec::from_iter(merged.schema().iter().zip(node.schema.fields()).map(typed));
+        let has_type = field.data_type() == wanted.data_type();
+        columns.push(if has_type { column } else { cast(column, wanted.data_type().clone()) });
+    }
     renamed(merged, columns, &node.schema)
 }
 
+/// A plan that does the aggregate in its input's scan, if it can.
 pub(super) fn fuse(node: &AggregateNode) -> Option<LogicalPlan> {
     let mut input = translator(&node.input)?;
     let keys = input.all(node.group_expr.iter().map(|key| Computed::unordered(unaliased(key))))?;
@@ -121,14 +127,19 @@ pub(super) fn fuse(node: &AggregateNode) -> Option<LogicalPlan> {
         .iter()
         .map(|call| if let Expr::AggregateFunction(call) = unaliased(call) { Some(call) } else { None });
     let calls = calls.collect::<Option<Vec<_>>>()?;
+
     if let [AggregateFunction { func, params }] = calls[..]
-        && let ("array_agg", [item], false, None, None) =
-            (func.name(), &params.args[..], params.distinct, &params.filter, params.null_treatment)
+        && func.name() == "array_agg"
+        && let [item] = &params.args[..]
+        && !params.distinct
+        && params.filter.is_none()
+        && params.null_treatment.is_none()
     {
         let item = input.expr(item)?;
         let order = sort_keys(&mut input, &params.order_by)?;
-        return plan_of_first(input.scan.lists(&keys, &item, &order)?, &node.schema);
+        return plan_with_first_columns(input.scan.lists(&keys, &item, &order)?, &node.schema);
     }
+
     let outputs = calls.into_iter().map(|call| Output::of(&mut input, call)).collect::<Option<Vec<_>>>()?;
     whole(node, &input.scan, &keys, &outputs).or_else(|| in_parts(node, input.scan, &keys, &outputs))
 }

@@ -1,5 +1,7 @@
-//! When a query is executed, its scalar subqueries and the small sides of its joins run first.
-//! Their results are constants to the rest, which can then choose chunks by them.
+//! Runs a query's scalar subqueries and the small sides of its joins first, when the query is executed.
+//!
+//! Their results are constants to the rest of the plan, whose scans can then choose chunks by them. A *scan* is the
+//! compute engine's description of some rows. A *sieve* narrows a scan to the places that a join's other side matches.
 
 use std::sync::Arc;
 
@@ -22,9 +24,10 @@ use super::points::Sieve;
 use super::scans::{as_scan, renamed};
 use crate::table::LakeTable;
 
-/// The other side of a join is held in memory if it has no more rows.
+/// The small side of a join is run first, and held in memory, if it has at most this many rows.
 const MOST_ROWS: usize = 1 << 18;
 
+/// The query planner that resolves subqueries and joins before DataFusion makes the physical plan.
 #[derive(Debug)]
 pub(crate) struct Resolving;
 
@@ -56,7 +59,9 @@ fn optimised(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
 async fn first_rows(plan: &LogicalPlan, count: usize, state: &SessionState) -> Result<RecordBatch> {
     let limited = LogicalPlanBuilder::from(plan.clone()).limit(0, Some(count))?.build()?;
     let plan = Resolving.create_physical_plan(&limited, state).await?;
-    Ok(arrow::compute::concat_batches(&plan.schema(), &collect(plan, state.task_ctx()).await?)?)
+    let schema = plan.schema();
+    let batches = collect(plan, state.task_ctx()).await?;
+    Ok(arrow::compute::concat_batches(&schema, &batches)?)
 }
 
 fn is_correlated(plan: &LogicalPlan) -> bool {
@@ -79,19 +84,22 @@ fn scalar_subqueries(plan: &LogicalPlan) -> Result<Vec<Subquery>> {
     Ok(found)
 }
 
+/// Runs the scalar subqueries that do not depend on the row, and puts their values in their place.
 async fn with_constants(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     let mut values = Vec::new();
     for subquery in scalar_subqueries(&plan)? {
         let rows = first_rows(&subquery.subquery, 2, state).await?;
-        values.push(match rows.num_rows() {
-            0 => (subquery, ScalarValue::try_from(rows.column(0).data_type())?),
-            1 => (subquery, ScalarValue::try_from_array(rows.column(0), 0)?),
+        let value = match rows.num_rows() {
+            0 => ScalarValue::try_from(rows.column(0).data_type())?,
+            1 => ScalarValue::try_from_array(rows.column(0), 0)?,
             _ => return exec_err!("a subquery that stands for one value gives more than one row"),
-        });
+        };
+        values.push((subquery, value));
     }
     if values.is_empty() {
         return Ok(plan);
     }
+
     let constant = |expr: Expr| {
         let value = values.iter().find(|(subquery, _)| matches!(&expr, Expr::ScalarSubquery(own) if own == subquery));
         Ok(value.map_or(Transformed::no(expr), |(_, value)| Transformed::yes(lit(value.clone()))))
@@ -117,6 +125,7 @@ fn is_small(plan: &LogicalPlan, rows: u64) -> bool {
         && (plan.max_rows().is_some_and(|most| most <= MOST_ROWS) || plan.exists(is_large).is_ok_and(|found| !found))
 }
 
+/// Runs the small side of a join, and narrows the scan on its other side. `None` if the join does not allow that.
 async fn sieved(join: &Join, state: &SessionState) -> Result<Option<LogicalPlan>> {
     let sieve =
         (0..2).filter_map(|side| Sieve::of(join, side)).find(|sieve| is_small(sieve.other(), sieve.scan.rows()));
@@ -125,6 +134,7 @@ async fn sieved(join: &Join, state: &SessionState) -> Result<Option<LogicalPlan>
     if rows.num_rows() > MOST_ROWS {
         return Ok(None);
     }
+
     // The rows are kept, since a second run of their plan might give others.
     let columns = rows.columns().iter().enumerate().map(|(number, column)| (format!("c{number}"), column.clone()));
     let Ok(numbered) = RecordBatch::try_from_iter(columns) else { return Ok(None) };
@@ -134,6 +144,7 @@ async fn sieved(join: &Join, state: &SessionState) -> Result<Option<LogicalPlan>
     Ok(renamed(held, columns, sieve.other().schema()).and_then(|held| sieve.apply(&rows, held)))
 }
 
+/// Applies [`sieved`] to each join of a plan, from the leaves up.
 fn with_sieves<'a>(plan: LogicalPlan, state: &'a SessionState) -> BoxFuture<'a, Result<Transformed<LogicalPlan>>> {
     Box::pin(async move {
         let mut inputs = Vec::new();
@@ -147,7 +158,7 @@ fn with_sieves<'a>(plan: LogicalPlan, state: &'a SessionState) -> BoxFuture<'a, 
     })
 }
 
-/// `plan` has been optimised.
+/// Resolves the subqueries and joins of an optimised plan.
 async fn resolved(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     let is_ours =
         |node: &LogicalPlan| Ok(matches!(node, LogicalPlan::TableScan(node) if LakeTable::read_by(node).is_some()));
@@ -156,6 +167,8 @@ async fn resolved(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan
     if !plan.exists(is_ours)? || plan.exists(must_stay)? {
         return Ok(plan);
     }
-    let plan = with_sieves(with_constants(plan, state).await?, state).await?;
+
+    let plan = with_constants(plan, state).await?;
+    let plan = with_sieves(plan, state).await?;
     if plan.transformed { optimised(plan.data, state) } else { Ok(plan.data) }
 }

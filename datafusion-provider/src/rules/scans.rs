@@ -1,4 +1,4 @@
-//! Between a plan and the scan that gives the same rows.
+//! Converts between a logical plan and a *scan*, the compute engine's description of the same rows.
 
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ident};
@@ -30,16 +30,17 @@ pub(crate) fn as_scan(plan: &LogicalPlan) -> Option<Scan> {
     }
 }
 
+/// A translator for expressions over a plan's rows, if the plan is a scan.
 pub(super) fn translator(plan: &LogicalPlan) -> Option<Translator<'_>> {
     Some(Translator::new(as_scan(plan)?, plan.schema()))
 }
 
 /// The plan that reads a scan.
-pub(super) fn reading(scan: Scan) -> Option<LogicalPlanBuilder> {
+pub(super) fn plan_reading(scan: Scan) -> Option<LogicalPlanBuilder> {
     LakeTable::of_scan(scan, Vec::new()).into_plan("ndlake_fused").ok().map(LogicalPlanBuilder::from)
 }
 
-/// A plan with these columns under the names of `schema`.
+/// Projects a plan to `columns`, under the names of `schema`.
 pub(super) fn renamed(
     plan: LogicalPlanBuilder,
     columns: impl IntoIterator<Item = Expr>,
@@ -52,8 +53,8 @@ pub(super) fn renamed(
     plan.project(named).ok()?.build().ok()
 }
 
-/// A plan that has the columns of `schema`, which are these of a scan.
-pub(super) fn plan_of(
+/// A plan that computes `columns` from a scan, under the names of `schema`.
+pub(super) fn plan_with_columns(
     scan: Scan,
     columns: impl IntoIterator<Item = compute::Expr>,
     schema: &DFSchema,
@@ -62,16 +63,16 @@ pub(super) fn plan_of(
     let fields =
         schema.fields().iter().enumerate().map(|(number, field)| field.as_ref().clone().with_name(name(number)));
     let scan = scan.select(fields.zip(columns).collect()).ok()?;
-    renamed(reading(scan)?, (0..).map(|number| ident(name(number))), schema)
+    renamed(plan_reading(scan)?, (0..).map(|number| ident(name(number))), schema)
 }
 
-/// [`plan_of`] the first columns.
-pub(super) fn plan_of_first(scan: Scan, schema: &DFSchema) -> Option<LogicalPlan> {
-    plan_of(scan, (0..).map(compute::Expr::Column), schema)
+/// A plan that has a scan's first columns, under the names of `schema`.
+pub(super) fn plan_with_first_columns(scan: Scan, schema: &DFSchema) -> Option<LogicalPlan> {
+    plan_with_columns(scan, (0..).map(compute::Expr::Column), schema)
 }
 
 /// The plan with some filters above it.
-pub(super) fn filtered(plan: LogicalPlan, filters: Vec<Expr>) -> Option<LogicalPlan> {
+pub(super) fn with_filters(plan: LogicalPlan, filters: Vec<Expr>) -> Option<LogicalPlan> {
     match filters.into_iter().reduce(Expr::and) {
         Some(filter) => LogicalPlanBuilder::from(plan).filter(filter).ok()?.build().ok(),
         None => Some(plan),

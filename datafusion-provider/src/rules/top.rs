@@ -1,17 +1,21 @@
-//! `ORDER BY value LIMIT k` reads only the chunks that can have one of those values.
+//! Lets `ORDER BY value LIMIT k` read only the chunks whose statistics allow one of the first `k` values.
 
 use datafusion::logical_expr::{ExprSchemable, LogicalPlan, Sort};
 
-use super::scans::{plan_of_first, translator};
+use super::scans::{plan_with_first_columns, translator};
 use crate::udfs::Computed;
 
+/// The same sort over a scan that is filtered by a bound which all of the first `k` values meet.
 pub(super) fn bound(sort: &Sort) -> Option<LogicalPlan> {
     let order = sort.expr.first()?;
     let count = sort.fetch.filter(|&count| count > 0)?;
-    (!order.nulls_first || !order.expr.nullable(sort.input.schema()).ok()?).then_some(())?;
+    if order.nulls_first && order.expr.nullable(sort.input.schema()).ok()? {
+        return None;
+    }
+
     let mut input = translator(&sort.input)?;
     let column = input.expr(Computed::unordered(&order.expr))?;
     let bound = input.scan.bound_of_top(&column, count, order.asc)?;
-    let input = plan_of_first(input.scan.filter(&bound).ok()?, sort.input.schema())?;
+    let input = plan_with_first_columns(input.scan.filter(&bound).ok()?, sort.input.schema())?;
     Some(LogicalPlan::Sort(Sort { input: input.into(), ..sort.clone() }))
 }

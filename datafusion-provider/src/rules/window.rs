@@ -1,4 +1,8 @@
-//! Window functions over a scan: an aggregate of a whole partition, or any frame along one dimension.
+//! Moves window functions into the scan below them: an aggregate of a whole partition, or any frame along one
+//! dimension. A *scan* is the compute engine's description of some rows.
+//!
+//! A [`Line`] is that dimension in the window's order, and a *position* is a place in the line. For each position, the
+//! line has the range of its partition and the range of its *peers*, which sort the same.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +16,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Window, WindowFrame, WindowFra
 use ndlake_compute::{self as compute, Function, Line};
 
 use super::reduce::{call, sort_keys, unaliased};
-use super::scans::{plan_of, translator};
+use super::scans::{plan_with_columns, translator};
 use crate::translate::Translator;
 use crate::udfs::Computed;
 
@@ -20,7 +24,8 @@ fn integer(value: &ScalarValue) -> Option<i64> {
     if let ScalarValue::Int64(number) = value.cast_to(&arrow::datatypes::DataType::Int64).ok()? { number } else { None }
 }
 
-/// For each position, the first one whose key is not before its own plus or minus `distance`; or with `is_end`, after that.
+/// The bounds of a `RANGE` frame. A position's limit is its key, moved `distance` back (`is_before`) or ahead. Its
+/// bound is the first position of its partition that reaches the limit, or with `is_end` that passes it.
 fn by_distance(
     line: &Line,
     distance: &ScalarValue,
@@ -29,10 +34,12 @@ fn by_distance(
     order: SortOptions,
 ) -> Option<Vec<usize>> {
     let [keys] = &line.keys[..] else { return None };
-    (keys.null_count() == 0).then_some(())?;
-    let moved =
-        if is_before != order.descending { numeric::sub } else { numeric::add }(keys, &distance.to_scalar().ok()?)
-            .ok()?;
+    if keys.null_count() > 0 {
+        return None;
+    }
+
+    let shift = if is_before != order.descending { numeric::sub } else { numeric::add };
+    let moved = shift(keys, &distance.to_scalar().ok()?).ok()?;
     let compare = arrow::array::make_comparator(&compute::canonical(keys), &compute::canonical(&moved), order).ok()?;
     let positions = Vec::from_iter(0..keys.len());
     let bound = |(own, partition): (usize, &Range<usize>)| {
@@ -43,7 +50,7 @@ fn by_distance(
     Some(line.partitions.iter().enumerate().map(bound).collect())
 }
 
-/// For each position, where its frame starts or ends.
+/// For each position, where its frame starts, or with `is_end` where it ends.
 fn bounds(
     line: &Line,
     units: WindowFrameUnits,
@@ -80,7 +87,7 @@ fn frames(line: &Line, frame: &WindowFrame, order: SortOptions) -> Option<Vec<Ra
     Some(starts.into_iter().zip(ends).map(|(start, end)| start..end.max(start)).collect())
 }
 
-/// `lag` and `lead`, with their default for the rows that have no such neighbour.
+/// `lag` (`sign` is -1) and `lead` (1), with their default for the rows that have no such neighbour.
 fn neighbour(input: &mut Translator<'_>, line: &Line, arguments: &[Expr], sign: i64) -> Option<compute::Expr> {
     let distance = arguments.get(1).map_or(Some(1), |distance| integer(distance.as_literal()?))?.checked_mul(sign)?;
     let source = |(own, partition): (usize, &Range<usize>)| {
@@ -89,13 +96,14 @@ fn neighbour(input: &mut Translator<'_>, line: &Line, arguments: &[Expr], sign: 
     let sources = Vec::from_iter(line.partitions.iter().enumerate().map(source));
     let value = input.expr(arguments.first()?)?;
     let moved = input.scan.add_moved(line, &value, &sources)?;
+
     let Some(default) = arguments.get(2) else { return Some(moved) };
     let default = default.as_literal()?.cast_to(&input.scan.type_of(&moved).ok()?).ok()?.to_array().ok()?;
     let has_source: ArrayRef = Arc::new(BooleanArray::from_iter(sources.iter().map(|source| Some(source.is_some()))));
     Some(Function::If.of([input.scan.add_along(line, &has_source)?, moved, compute::Expr::Literal(default)]))
 }
 
-/// The functions that are no aggregates.
+/// The window functions that are no aggregates, such as `row_number` and `lag`.
 fn positional(
     input: &mut Translator<'_>,
     line: &Line,
@@ -108,6 +116,7 @@ fn positional(
             line.partitions.iter().enumerate().map(|(own, partition)| (number(own) - partition.start + 1) as i64);
         input.scan.add_along(line, &(Arc::new(Int64Array::from_iter_values(numbers)) as ArrayRef))
     };
+    // The row of the frame whose value is wanted, counted from 1; -1 for the last.
     let place = match (name, &params.args[..]) {
         ("row_number", []) => return numbered(&|own| own),
         ("rank", []) => return numbered(&|own| line.peers[own].start),
@@ -124,8 +133,12 @@ fn positional(
     input.scan.add_moved(line, &value, &sources)
 }
 
+/// Adds one window function to the scan, and returns the expression for its result.
 fn column(input: &mut Translator<'_>, WindowFunction { fun, params }: &WindowFunction) -> Option<compute::Expr> {
-    (!params.distinct && params.null_treatment.is_none()).then_some(())?;
+    if params.distinct || params.null_treatment.is_some() {
+        return None;
+    }
+
     let partition = input.all(params.partition_by.iter().map(Computed::unordered))?;
     let aggregate = match fun {
         WindowFunctionDefinition::AggregateUDF(function) => {
@@ -134,16 +147,17 @@ fn column(input: &mut Translator<'_>, WindowFunction { fun, params }: &WindowFun
         WindowFunctionDefinition::WindowUDF(_) => None,
     };
     let frame = &params.window_frame;
-    if let Some(call) =
-        aggregate.as_ref().filter(|_| frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded())
-    {
+    let is_whole_partition = frame.start_bound.is_unbounded() && frame.end_bound.is_unbounded();
+    if is_whole_partition && let Some(call) = &aggregate {
         return input.scan.add_partition_total(&partition, call);
     }
+
     let order = sort_keys(input, &params.order_by)?;
     let line = input.scan.line(&partition, &order)?;
+    let (_, options) = order[0];
     match aggregate {
-        Some(call) => input.scan.add_framed(&line, &call, &frames(&line, frame, order[0].1)?),
-        None => positional(input, &line, fun.name(), params, order[0].1),
+        Some(call) => input.scan.add_framed(&line, &call, &frames(&line, frame, options)?),
+        None => positional(input, &line, fun.name(), params, options),
     }
 }
 
@@ -154,5 +168,5 @@ pub(super) fn fuse(node: &Window) -> Option<LogicalPlan> {
         let Expr::WindowFunction(function) = unaliased(expr) else { return None };
         columns.push(column(&mut input, function)?);
     }
-    plan_of(input.scan, columns, &node.schema)
+    plan_with_columns(input.scan, columns, &node.schema)
 }

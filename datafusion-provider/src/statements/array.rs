@@ -1,4 +1,5 @@
-//! A query's result as one array in memory.
+//! Gathers a query's result into one array in memory. The last column has the values, and the *key* columns before it
+//! say where each goes.
 
 use datafusion::dataframe::DataFrame;
 use ndlake_array::limits::byte_size;
@@ -30,6 +31,7 @@ impl ResultArray {
         Ok(ResultArray { dtype, shape, cells })
     }
 
+    /// Copies each row's value into its cell, and refuses two rows for one cell.
     fn scatter(&mut self, rows: &RowCells<'_>) -> LakeResult<()> {
         let size = self.dtype.size();
         let mut is_set = vec![0u64; (self.cells.len() / size).div_ceil(64)];
@@ -52,45 +54,46 @@ impl ResultArray {
     }
 }
 
-/// The length of each axis. It also gives the keys their steps.
-fn lengths(result: &ResultShape, keys: &mut [Key]) -> LakeResult<Vec<u64>> {
-    let length = |(column, key): (usize, &mut Key)| {
-        let origin = &result.origins[column];
-        Ok(match (key, origin.length) {
+/// Tells each key which position along its axis each of its values has, and returns the length of each axis.
+fn lay_out_axes(result: &ResultShape, keys: &mut [Key]) -> LakeResult<Vec<u64>> {
+    let mut lengths = Vec::new();
+    for (column, key) in keys.iter_mut().enumerate() {
+        let length = match (key, result.origins[column].length) {
             (Key::Indices { .. }, Some(length)) => length,
             (Key::Indices { span, first }, None) => {
                 *first = span.start;
                 span.end.abs_diff(span.start)
             }
             (key, _) => result.order(column, key)?.map_or(0, |ordered| ordered.labels.len() as u64),
-        })
-    };
-    keys.iter_mut().enumerate().map(length).collect()
+        };
+        lengths.push(length);
+    }
+    Ok(lengths)
 }
 
 fn gather(result: &ResultShape, outcome: &Outcome) -> LakeResult<ResultArray> {
     let mut keys = result.keys(outcome)?;
-    let shape = lengths(result, &mut keys)?;
+    let shape = lay_out_axes(result, &mut keys)?;
     let has_gaps = !shape.is_empty() && outcome.count < volume(&shape);
     let (dtype, fill) = result.dtype_and_fill(0, outcome, has_gaps)?;
     if dtype.is_text() {
         fail!(Invalid, "an array has cells of one size, and the last column is text");
     }
-    let rows = RowCells {
-        outcome,
-        keys: &keys,
-        axes: &Vec::from_iter(0..keys.len()),
-        value: 0,
-        packing: Packing::Plain(dtype),
-    };
+
+    let axes = Vec::from_iter(0..keys.len());
+    let rows = RowCells { outcome, keys: &keys, axes: &axes, value: 0, packing: Packing::Plain(dtype) };
     if keys.is_empty() && outcome.count != 1 {
         let mut cells = Vec::new();
-        outcome.rows(0, &mut |_, values| rows.packing.cells(values).map(|more| cells.extend(more)))?;
+        outcome.rows(0, &mut |_, values| {
+            cells.extend(rows.packing.cells(values)?);
+            Ok(())
+        })?;
         return Ok(ResultArray { dtype, shape: vec![outcome.count], cells });
     }
+
     let mut array = ResultArray::zeros(dtype, shape)?;
     let whole = Region::whole(&array.shape);
-    match rows.computed()?.filter(|(region, _)| *region == whole) {
+    match rows.as_dense()?.filter(|(region, _)| *region == whole) {
         Some((_, cells)) => cells.read_into(&whole, &mut array.cells)?,
         None => {
             if has_gaps && fill.iter().any(|&byte| byte != 0) {
@@ -102,10 +105,11 @@ fn gather(result: &ResultShape, outcome: &Outcome) -> LakeResult<ResultArray> {
     Ok(array)
 }
 
-/// The last column as an array over the others. An axis of indices runs from its least to its greatest, or is
-/// whole if it is a sparse tensor's and has no filter. One of labels has a step for each.
-/// NULL is NaN, and so is a cell without a row unless it counts as 0.
-/// A single column gives its rows, or its one value.
+/// The last column as an array over the other columns.
+///
+/// An axis of indices runs from the least index to the greatest, or is whole if it is a sparse tensor's and has no
+/// filter. An axis of labels has a step for each distinct label. NULL becomes NaN, and so does a cell without a row,
+/// unless such a cell counts as 0. A result with a single column gives its rows, or its one value.
 pub async fn to_array(query: DataFrame) -> LakeResult<ResultArray> {
     let result = ResultShape::of(query.logical_plan())?;
     result.check_one_variable()?;

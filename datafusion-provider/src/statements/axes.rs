@@ -1,4 +1,7 @@
-//! From the values of a result's key columns to steps along axes.
+//! Maps the values of a result's key columns to steps along axes.
+//!
+//! A *key* column says where along one axis a row goes, by index or by label. A *step* is a position along that axis. A
+//! [`Key`] first surveys its column, is then told where its values go, and can then give the step of any row.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,7 +18,7 @@ use crate::error::LakeResult;
 const MAX_LABELS: usize = 1 << 24;
 
 /// The values in an integer type, which must hold them exactly.
-pub(super) fn whole(values: &ArrayRef, to: &DataType) -> LakeResult<ArrayRef> {
+pub(super) fn exact_integers(values: &ArrayRef, to: &DataType) -> LakeResult<ArrayRef> {
     let integers = converted(values, to)?;
     let may_have_fraction = values.data_type().is_numeric() && !values.data_type().is_integer();
     if may_have_fraction && *converted(&integers, values.data_type())? != *ndlake_compute::canonical(values) {
@@ -25,14 +28,14 @@ pub(super) fn whole(values: &ArrayRef, to: &DataType) -> LakeResult<ArrayRef> {
 }
 
 fn indices(keys: &ArrayRef) -> LakeResult<Int64Array> {
-    Ok(whole(keys, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
+    Ok(exact_integers(keys, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
 }
 
 /// What the values of one key column stand for.
 pub(super) enum Key {
-    /// They lie in `span`, and `first` stands for the step 0.
+    /// Indices that lie in `span`. The index `first` goes to step 0.
     Indices { span: Range<i64>, first: i64 },
-    /// `steps` has the step of each label, in the order of `seen`.
+    /// Labels. `steps` has the step of each, in the order of `seen`.
     Labels { seen: Mutex<KeyTable>, steps: Vec<i64> },
 }
 
@@ -67,7 +70,7 @@ impl Key {
         Ok(())
     }
 
-    /// Notes what values each key column has. `names` are those of the columns.
+    /// Tells each key which values its column has. `names` are the columns' names, for errors.
     pub fn survey(keys: &mut [Key], outcome: &Outcome, names: &[String]) -> LakeResult<()> {
         let are_labels = Vec::from_iter(keys.iter().map(|key| matches!(key, Key::Labels { .. })));
         let add = |column: usize, values: &ArrayRef| {
@@ -77,18 +80,19 @@ impl Key {
     }
 
     /// The distinct labels that the survey has found; `None` for indices.
-    pub fn found(&self, data_type: &DataType) -> LakeResult<Option<ArrayRef>> {
+    pub fn distinct_labels(&self, data_type: &DataType) -> LakeResult<Option<ArrayRef>> {
         let Key::Labels { seen, .. } = self else { return Ok(None) };
         Ok(Some(seen.lock().keys()?.pop().unwrap_or_else(|| new_empty_array(data_type))))
     }
 
-    /// Says which step each of the labels that were [found](Key::found) has.
-    pub fn place(&mut self, places: impl IntoIterator<Item = i64>) {
+    /// Sets the step of each label, in the order of [`Key::distinct_labels`].
+    pub fn set_steps(&mut self, places: impl IntoIterator<Item = i64>) {
         if let Key::Labels { steps, .. } = self {
             *steps = places.into_iter().collect();
         }
     }
 
+    /// The step of each of these values of the column.
     pub fn steps(&self, keys: &ArrayRef) -> LakeResult<Int64Array> {
         match self {
             Key::Indices { first: 0, .. } => indices(keys),
@@ -100,7 +104,7 @@ impl Key {
         }
     }
 
-    /// The first step of an axis of an array, if the others follow it one by one.
+    /// The step at which an axis of an array starts, if its other steps follow one by one.
     fn first_of_run(&self, given: &Steps, len: u64) -> Option<u64> {
         let keys: ArrayRef = match (given, self) {
             (Steps::From(from), Key::Indices { first, .. }) => return from.checked_sub(*first)?.try_into().ok(),
@@ -109,7 +113,8 @@ impl Key {
         };
         let steps = self.steps(&keys).ok()?;
         let first = *steps.values().first()?;
-        steps.iter().eq((first..).take(steps.len()).map(Some)).then(|| first.try_into().ok())?
+        let is_run = steps.iter().eq((first..).take(steps.len()).map(Some));
+        if is_run { first.try_into().ok() } else { None }
     }
 
     /// The box that an array fills, if its steps are in order and without gaps.

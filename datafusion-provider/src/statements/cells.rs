@@ -1,4 +1,7 @@
-//! One value column of a result as the cells of a tensor.
+//! Turns one value column of a query's result into the cells of a tensor.
+//!
+//! The result's *key* columns give each row's *step*, its position along each axis. Rows that fill a box in order are
+//! written as one dense array, and all others as a list of cells.
 
 use std::sync::Arc;
 
@@ -14,8 +17,9 @@ use crate::error::{LakeResult, invalid};
 
 /// How values become cells.
 pub(super) enum Packing {
-    /// As those of a new tensor, where a float's NULL is NaN.
+    /// Unchanged, in this dtype. A float's NULL becomes NaN.
     Plain(DType),
+    /// Encoded as a stored variable's attributes say, for example with a scale and an offset.
     Coded(Box<Coding>),
     /// Each row gets this cell, whatever its value.
     Constant(DType, Vec<u8>),
@@ -55,11 +59,12 @@ impl Packing {
     }
 }
 
-/// The rows of a result as a list of cells.
+/// One value column of a result, with what places its rows in a tensor.
 pub(super) struct RowCells<'a> {
     pub outcome: &'a Outcome,
     pub keys: &'a [Key],
-    /// For each axis of the tensor, its key column. If some are left out, rows that differ only in those count once.
+    /// For each axis of the tensor, its key column. If some key columns are left out, rows that differ only in those
+    /// count once.
     pub axes: &'a [usize],
     /// The number of the value column.
     pub value: usize,
@@ -67,7 +72,7 @@ pub(super) struct RowCells<'a> {
 }
 
 impl RowCells<'_> {
-    /// Leaves out the rows that have been seen. The last column has the values.
+    /// Leaves out the rows that are already in `seen`, and adds the others to it.
     fn first_seen(columns: Vec<ArrayRef>, seen: &mut KeyTable, budget: usize) -> LakeResult<Vec<ArrayRef>> {
         let mut next = seen.len();
         let numbers = seen.number(&columns, columns[0].len(), None)?;
@@ -77,6 +82,8 @@ impl RowCells<'_> {
                 "it lacks a dimension of the rows, and is too large to be told from its repeats within the memory budget; write it with a statement of its own"
             );
         }
+
+        // Rows are numbered in the order in which they are first seen.
         let is_first = numbers.into_iter().map(|number| {
             let is_first = number == next;
             next += usize::from(is_first);
@@ -103,19 +110,19 @@ impl RowCells<'_> {
         })
     }
 
-    pub fn listed(&self, tx: &Transaction) -> Listed<'_> {
-        Listed { rows: self, budget: tx.lake().options().memory_budget / 2 }
+    pub fn cell_list(&self, tx: &Transaction) -> CellList<'_> {
+        CellList { rows: self, budget: tx.lake().options().memory_budget / 2 }
     }
 
-    /// The box that they fill, if they can be computed as one array.
+    /// The box that the rows fill, if they can be computed as one array.
     fn region(&self) -> Option<Region> {
         let is_array = self.axes.iter().copied().eq(0..self.keys.len()) && !self.packing.dtype().is_text();
         let (array, _) = self.outcome.array(self.value).filter(|_| is_array)?;
         Key::region_of(self.keys, array).filter(|_| !array.data_type().is_string())
     }
 
-    /// That box with its cells.
-    pub fn computed(&self) -> LakeResult<Option<(Region, DenseCells)>> {
+    /// The box that the rows fill, with its cells, if they can be computed as one array.
+    pub fn as_dense(&self) -> LakeResult<Option<(Region, DenseCells)>> {
         Ok(match (self.region(), self.outcome.array(self.value), &self.packing) {
             (Some(region), Some((array, context)), Packing::Plain(dtype)) => {
                 Some((region, array.cells(*dtype, context)?))
@@ -127,16 +134,16 @@ impl RowCells<'_> {
         })
     }
 
-    /// Sets them in a stored variable.
+    /// Writes the cells into a stored variable.
     pub fn set(&self, tx: &mut Transaction, variable: &Stored) -> LakeResult<()> {
         let name = variable.tensor().name();
         if let (Packing::Constant(_, cell), Some(region)) = (&self.packing, self.region()) {
             return set_all(tx, name, &Selection::of_region(&region), cell);
         }
-        let written = match self.computed()? {
+        let written = match self.as_dense()? {
             Some((region, cells)) => tx.write_at(name, &region.origin, Source::Dense(&cells)),
             None => {
-                let cells = self.listed(tx);
+                let cells = self.cell_list(tx);
                 tx.set_cells(name, &cells)
             }
         };
@@ -145,7 +152,7 @@ impl RowCells<'_> {
     }
 }
 
-/// Sets a variable from a value column of rows whose keys are just its indices.
+/// Sets a variable from a value column of rows whose keys are exactly the variable's indices.
 pub(super) fn set_by_index(
     tx: &mut Transaction,
     variable: &Stored,
@@ -164,15 +171,17 @@ pub(super) fn set_all(tx: &mut Transaction, name: &str, selection: &Selection, c
     if cell == spec.fill {
         return tx.clear(name, selection);
     }
-    tx.assign(name, selection, &ndlake_core::Array::new(spec.dtype, &[], cell.to_vec())?.broadcast(&selection.shape())?)
+    let scalar = ndlake_core::Array::new(spec.dtype, &[], cell.to_vec())?;
+    tx.assign(name, selection, &scalar.broadcast(&selection.shape())?)
 }
 
-pub(super) struct Listed<'a> {
+/// The rows as a source of single cells. `budget` limits the memory for finding repeated rows.
+pub(super) struct CellList<'a> {
     rows: &'a RowCells<'a>,
     budget: usize,
 }
 
-impl SparseSource for Listed<'_> {
+impl SparseSource for CellList<'_> {
     fn dtype(&self) -> DType {
         self.rows.packing.dtype()
     }

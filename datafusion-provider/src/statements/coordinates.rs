@@ -1,4 +1,6 @@
-//! The coordinates that a statement finds in a transaction, and those that it writes beside a new tensor.
+//! Reads the coordinates that a statement finds in a transaction, and writes those of a new tensor.
+//!
+//! A coordinate has one *label* for each *step*, or position, of its dimension.
 
 use arrow::array::{Array as _, ArrayRef, Int64Array};
 use ndlake_compute::{GroupTable, Stored, as_written, converted};
@@ -7,7 +9,7 @@ use ndlake_core::{
 };
 use ndlake_dataset::{Calendar, Coding, Group, Role, Variable, descriptions, without_references};
 
-use super::axes::whole;
+use super::axes::exact_integers;
 use super::shape::{Ordered, dtype_of};
 use crate::dialect::as_dates;
 use crate::error::LakeResult;
@@ -19,7 +21,7 @@ pub(super) fn beside(other: &str, name: &str) -> String {
     format!("{}{name}", &other[..other.rfind('/').map_or(0, |slash| slash + 1)])
 }
 
-/// A coordinate with the changes of a transaction.
+/// A coordinate as a transaction sees it, with that transaction's changes.
 pub(super) struct Coordinate {
     coding: Coding,
     labels: ArrayRef,
@@ -44,12 +46,13 @@ impl Coordinate {
         self.labels.len() as u64
     }
 
-    pub fn has_just(&self, labels: &ArrayRef) -> bool {
-        self.spelled(labels).is_ok_and(|labels| *labels == *self.labels)
+    /// Whether these are all of the coordinate's labels, in its order.
+    pub fn has_exactly(&self, labels: &ArrayRef) -> bool {
+        self.normalized(labels).is_ok_and(|labels| *labels == *self.labels)
     }
 
-    /// Some labels as it would give them back.
-    pub fn spelled(&self, labels: &ArrayRef) -> LakeResult<ArrayRef> {
+    /// Labels in the type and precision that they would have if they were stored in the coordinate and read back.
+    pub fn normalized(&self, labels: &ArrayRef) -> LakeResult<ArrayRef> {
         let own = self.coding.arrow_type();
         let given = labels.data_type();
         if own.is_numeric() && given.is_temporal() || self.coding.is_date() && given.is_numeric() {
@@ -57,7 +60,7 @@ impl Coordinate {
         }
         match own {
             _ if self.coding.is_date() => as_dates(labels, &own, self.coding.model_calendar()),
-            _ if own.is_integer() => whole(labels, &own),
+            _ if own.is_integer() => exact_integers(labels, &own),
             _ if self.coding.is_scaled() => {
                 Ok(as_written(&self.coding.to_arrow(self.coding.cells_from_arrow(labels)?)?))
             }
@@ -65,13 +68,14 @@ impl Coordinate {
         }
     }
 
-    /// The step of each label, or NULL if it has none.
+    /// The step of each label, or NULL for one that the coordinate lacks.
     pub fn find(&self, labels: &ArrayRef) -> LakeResult<Int64Array> {
-        StepOf::new(self.labels.clone(), &self.name)?.find(&self.spelled(labels)?)
+        StepOf::new(self.labels.clone(), &self.name)?.find(&self.normalized(labels)?)
     }
 }
 
-/// Dates of a model's calendar as numbers, in the coarsest unit that holds them.
+/// Encodes dates of a model's calendar as numbers, in the coarsest unit that holds them, and sets the attributes that
+/// say so.
 fn numbered_dates(dates: &ArrayRef, calendar: Calendar, attributes: &mut Attributes) -> LakeResult<Vec<u8>> {
     attributes.insert("calendar".to_owned(), calendar.name().into());
     let mut counting = |unit: &str| {
@@ -111,7 +115,7 @@ fn copy(tx: &mut Transaction, from: &Tensor, to: &str) -> LakeResult<()> {
     tx.write(to, Source::Dense(&from.slice(Selection::all(from.shape()))?), &options)
 }
 
-/// Gives a new tensor the coordinates with several axes, such as a curvilinear grid's, that fit it.
+/// Gives the new tensor `name` those auxiliary coordinates of `table` that fit it, such as a curvilinear grid's.
 pub(super) fn add_auxiliary(tx: &mut Transaction, name: &str, table: &GroupTable) -> LakeResult<()> {
     let mut spec = tx.spec(name)?;
     let tensors = Vec::from_iter(table.variables.iter().map(|(stored, _)| stored.tensor()));
@@ -121,6 +125,7 @@ pub(super) fn add_auxiliary(tx: &mut Transaction, name: &str, table: &GroupTable
         let mut axes = variable.spec().dims.iter().zip(&variable.spec().shape);
         variable.role() == Role::Auxiliary && axes.all(|axis| spec.dims.iter().zip(&spec.shape).any(|own| own == axis))
     };
+
     let mut names = Vec::new();
     for variable in group.variables().filter(fits) {
         let path = beside(name, variable.short_name());

@@ -1,4 +1,7 @@
-//! A query's result as new tensors: `CREATE TABLE AS`, and [`store`].
+//! Stores a query's result as new tensors: `CREATE TABLE AS`, and [`store`].
+//!
+//! The result's first columns are its *keys*, one for each axis, and each further column is a *variable*, which becomes
+//! a tensor. A key holds indices or labels. Labels are stored in a coordinate, at one *step* each.
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,7 +28,7 @@ use crate::error::LakeResult;
 use crate::exec::Statement;
 use crate::runtime::write_apart;
 
-fn is_name(name: &str) -> bool {
+fn is_identifier(name: &str) -> bool {
     name.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
 }
 
@@ -39,17 +42,17 @@ fn variable_name(column: &str) -> String {
     Vec::from_iter(words).join("_")
 }
 
-/// A result on its way into a transaction.
-struct Storing<'a> {
+/// Writes a query's result into a transaction.
+struct ResultWriter<'a> {
     result: &'a ResultShape,
     outcome: &'a Outcome,
-    /// The tensor for each variable. They are in one group.
+    /// The name of the tensor for each variable. All are in one group.
     names: &'a [String],
     dims: Vec<String>,
     options: &'a WriteOptions,
 }
 
-impl<'a> Storing<'a> {
+impl<'a> ResultWriter<'a> {
     fn new(
         result: &'a ResultShape,
         outcome: &'a Outcome,
@@ -57,17 +60,20 @@ impl<'a> Storing<'a> {
         options: &'a WriteOptions,
     ) -> LakeResult<Self> {
         let dim = |axis: usize| {
-            Some(result.fields[axis].name().clone()).filter(|name| is_name(name)).unwrap_or_else(|| format!("d{axis}"))
+            Some(result.fields[axis].name().clone())
+                .filter(|name| is_identifier(name))
+                .unwrap_or_else(|| format!("d{axis}"))
         };
         let dims = options.dims.clone().unwrap_or_else(|| (0..result.rank()).map(dim).collect());
         if dims.len() != result.rank() {
             fail!(Invalid, "{} dimension names for a result of rank {}", dims.len(), result.rank());
         }
-        Ok(Storing { result, outcome, names, dims, options })
+        Ok(ResultWriter { result, outcome, names, dims, options })
     }
 
-    /// The name of an axis's coordinate: the one that the group's other variables have, or else one beside them.
-    fn coordinate(&self, tx: &Transaction, axis: usize) -> LakeResult<String> {
+    /// The name of an axis's coordinate: the one that the group's other variables use, or else one beside the new
+    /// tensors.
+    fn coordinate_name(&self, tx: &Transaction, axis: usize) -> LakeResult<String> {
         let group = split_name(&self.names[0]).0;
         let dimension = Dimension::find(tx, group, &self.dims[axis])?;
         let is_other = |variable: &Variable| {
@@ -79,9 +85,9 @@ impl<'a> Storing<'a> {
         }
     }
 
-    /// Gives the labels of an axis their steps, in the coordinate that is there or in a new one. It returns its length.
-    fn label(&self, tx: &mut Transaction, axis: usize, key: &mut Key) -> LakeResult<u64> {
-        let name = self.coordinate(tx, axis)?;
+    /// Gives the labels of an axis their steps, in the existing coordinate or in a new one. Returns the axis's length.
+    fn store_labels(&self, tx: &mut Transaction, axis: usize, key: &mut Key) -> LakeResult<u64> {
+        let name = self.coordinate_name(tx, axis)?;
         if self.names.contains(&name) {
             fail!(Invalid, "the tensor {name:?} cannot have the name of its own coordinate");
         }
@@ -91,10 +97,11 @@ impl<'a> Storing<'a> {
             coordinates::write(tx, &name, &ordered, &self.result.origins[axis])?;
             return Ok(ordered.labels.len() as u64);
         }
+
         let coordinate = Coordinate::read(tx, &name)?;
-        let found = key.found(self.result.fields[axis].data_type())?;
+        let found = key.distinct_labels(self.result.fields[axis].data_type())?;
         match found.and_then(|found| coordinate.find(&found).ok()).filter(|steps| steps.null_count() == 0) {
-            Some(steps) => key.place(steps.values().iter().copied()),
+            Some(steps) => key.set_steps(steps.values().iter().copied()),
             None => {
                 fail!(Invalid, "the result has labels that the coordinate {name:?} lacks; store it in another group")
             }
@@ -102,8 +109,8 @@ impl<'a> Storing<'a> {
         Ok(coordinate.step_count())
     }
 
-    /// An axis of indices reaches to the greatest, or as far as the sparse tensor that it comes from.
-    /// If a coordinate will label it, that must be right for it.
+    /// The length of an axis of indices: up to `end`, or as far as the sparse tensor that the indices come from. If an
+    /// existing coordinate would label the axis, that coordinate must fit it.
     fn length(&self, tx: &mut Transaction, axis: usize, end: i64) -> LakeResult<u64> {
         let origin = &self.result.origins[axis];
         let len = origin.length.unwrap_or(0).max(end.max(0) as u64);
@@ -112,28 +119,33 @@ impl<'a> Storing<'a> {
         let Some(name) = dimension.coordinate().filter(|name| self.names.iter().all(|own| own != name)) else {
             return Ok(len);
         };
+
         let labelled_len = volume(&tx.spec(name)?.shape);
-        let own =
-            origin.index_of.as_ref().filter(|_| origin.is_bare).map(|own| own.coordinate()).transpose()?.flatten();
+        let own = match &origin.index_of {
+            Some(source_axis) if origin.is_bare => source_axis.coordinate()?,
+            _ => None,
+        };
         let fits = match own {
-            Some(own) => {
-                Coordinate::read(tx, name).is_ok_and(|there| own.labels().is_ok_and(|labels| there.has_just(&labels)))
-            }
+            Some(own) => Coordinate::read(tx, name)
+                .is_ok_and(|there| own.labels().is_ok_and(|labels| there.has_exactly(&labels))),
             None => len == labelled_len,
         };
-        match fits {
-            true => Ok(labelled_len),
-            // One of another length in a group further up belongs to another dimension.
-            false if len != labelled_len && !is_within(name, group) => Ok(len),
-            false => fail!(
-                Invalid,
-                "the steps of {:?} are not those of the coordinate {name:?}; store the result in another group, or rename the column",
-                self.dims[axis]
-            ),
+        if fits {
+            return Ok(labelled_len);
         }
+        // A coordinate of another length in a group further up belongs to another dimension.
+        if len != labelled_len && !is_within(name, group) {
+            return Ok(len);
+        }
+        fail!(
+            Invalid,
+            "the steps of {:?} are not those of the coordinate {name:?}; store the result in another group, or rename the column",
+            self.dims[axis]
+        )
     }
 
-    /// The key columns along which a variable changes. One that is copied from a group keeps its own dimensions.
+    /// The key columns along which a variable changes. Among several variables, one that is copied from a group keeps
+    /// just its own dimensions.
     fn axes_of(&self, variable: usize) -> Vec<usize> {
         let origin = &self.result.origins[self.result.rank() + variable];
         let is_foreign = |key: &usize| match (origin.column, &origin.dims, self.result.origins[*key].column) {
@@ -147,9 +159,10 @@ impl<'a> Storing<'a> {
     fn packing(&self, variable: usize, old: Option<&TensorSpec>, has_gaps: bool) -> LakeResult<(Packing, Vec<u8>)> {
         let given = self.result.fields[self.result.rank() + variable].data_type();
         let packs = |coding: &Coding| !coding.is_identity() && coding.arrow_type() == *given;
-        if let Some((old, coding)) =
-            old.and_then(|old| Some((old, Some(Coding::of(old)).filter(packs)?.with_nan_missing())))
+        if let Some(old) = old
+            && let Some(coding) = Some(Coding::of(old)).filter(packs)
         {
+            let coding = coding.with_nan_missing();
             let fill = coding.missing_cell().filter(|_| has_gaps).unwrap_or_else(|| old.fill.clone());
             return Ok((Packing::Coded(Box::new(coding)), fill));
         }
@@ -157,7 +170,8 @@ impl<'a> Storing<'a> {
         Ok((Packing::Plain(dtype), fill))
     }
 
-    /// Those of the tensor that is replaced or else of the variable that the values come from, and then the caller's.
+    /// A variable's attributes: those of the tensor that is replaced, or else of the variable that the values come
+    /// from, with the caller's on top.
     fn attributes(&self, tx: &Transaction, variable: usize, old: Option<&TensorSpec>, dtype: DType) -> Attributes {
         let origin = &self.result.origins[self.result.rank() + variable];
         let mut attributes = match old {
@@ -172,7 +186,7 @@ impl<'a> Storing<'a> {
             && Coding::new(dtype, &attributes).is_identity()
             && (!self.result.groups.is_empty() || origin.is_masked || self.outcome.has_null(variable))
         {
-            // So that what was NULL is NULL again.
+            // NULL is stored as NaN, and this makes it read as NULL again.
             attributes.entry("_FillValue").or_insert("NaN".into());
         }
         overlaid(attributes, self.options.attributes.clone().unwrap_or_default())
@@ -194,11 +208,12 @@ impl<'a> Storing<'a> {
         if !self.result.groups.is_empty() && options.layout == LayoutChoice::Auto {
             options.layout = LayoutChoice::Ftsf;
         }
+
         let rows = RowCells { outcome: self.outcome, keys, axes: &axes, value: variable, packing };
-        match rows.computed()?.filter(|(region, _)| *region == Region::whole(&shape)) {
+        match rows.as_dense()?.filter(|(region, _)| *region == Region::whole(&shape)) {
             Some((_, cells)) => tx.write(name, Source::Dense(&cells), &options),
             None => {
-                let cells = rows.listed(tx);
+                let cells = rows.cell_list(tx);
                 tx.write(name, Source::Sparse(&cells), &options)
             }
         }
@@ -212,9 +227,10 @@ impl<'a> Storing<'a> {
             shape.push(match (key, stated) {
                 (Key::Indices { .. }, Some(&len)) => len,
                 (Key::Indices { span, .. }, None) => self.length(tx, axis, span.end)?,
-                (key, _) => self.label(tx, axis, key)?,
+                (key, _) => self.store_labels(tx, axis, key)?,
             });
         }
+
         if let Some(stated) = self.options.shape.as_ref().filter(|stated| **stated != shape) {
             fail!(Invalid, "the shape {stated:?} does not fit a result of shape {shape:?}");
         }
@@ -227,9 +243,14 @@ impl<'a> Storing<'a> {
                 "several rows have the same coordinates; select every dimension, or aggregate with GROUP BY"
             );
         }
-        (0..self.names.len()).try_for_each(|variable| self.write_variable(tx, variable, &keys, &shape))?;
+
+        for variable in 0..self.names.len() {
+            self.write_variable(tx, variable, &keys, &shape)?;
+        }
         for table in &self.result.groups {
-            self.names.iter().try_for_each(|name| coordinates::add_auxiliary(tx, name, table))?;
+            for name in self.names {
+                coordinates::add_auxiliary(tx, name, table)?;
+            }
         }
         Ok(())
     }
@@ -253,6 +274,7 @@ pub async fn store(
     if !has_labels {
         result.labelled.fill(false);
     }
+
     let mut options = options.clone();
     if let Some(old) = tx.find(name)?.filter(|old| old.shape.len() == result.rank() && !has_labels) {
         if options.layout == LayoutChoice::Auto && options.axis_order.is_none() && old.is_dense() {
@@ -263,11 +285,12 @@ pub async fn store(
         options.fill = options.fill.or(keeps_dtype.then_some(old.fill));
         options.shape.get_or_insert(old.shape);
     }
+
     let outcome = Outcome::of(query, result.rank()).await?;
     let names = [name.to_owned()];
     let rule = if has_labels { Duplicates::Error } else { tx.duplicates_rule() };
     write_apart(false, move || {
-        with_rule(&mut tx, rule, |tx| Storing::new(&result, &outcome, &names, &options)?.write(tx))?;
+        with_rule(&mut tx, rule, |tx| ResultWriter::new(&result, &outcome, &names, &options)?.write(tx))?;
         Ok(tx)
     })
     .await
@@ -283,22 +306,23 @@ pub(crate) struct Create {
 }
 
 impl Create {
-    /// With `replaces_group`, one variable too is stored in the group.
+    /// With `replaces_group`, even a single variable is stored in the group `name`.
     pub fn new(destination: Destination, name: &str, replaces_group: bool, query: DataFrame) -> LakeResult<Create> {
         let result = ResultShape::of(query.logical_plan())?;
         let (dims, variables) = result.fields.split_at(result.rank());
         let own = Vec::from_iter(variables.iter().map(|field| variable_name(field.name())));
         let own =
             distinct_names(own.iter().map(String::as_str), &Vec::from_iter(dims.iter().map(|dim| &dim.name()[..])));
+
         let (group, last) = split_name(name);
-        let sources = result.origins[result.rank()..].iter().filter_map(|origin| origin.source.as_ref());
-        if own.len() > 1 && !group.is_empty() && { sources }.any(|source| split_name(source.tensor().name()).1 == last)
-        {
+        let mut sources = result.origins[result.rank()..].iter().filter_map(|origin| origin.source.as_ref());
+        if own.len() > 1 && !group.is_empty() && sources.any(|source| split_name(source.tensor().name()).1 == last) {
             fail!(
                 Invalid,
                 "{name:?} names one variable, and the query gives {own:?}; name the group, {group:?}, to store them all"
             );
         }
+
         let tensors = if own.len() == 1 && !replaces_group {
             vec![name.to_owned()]
         } else {
@@ -323,7 +347,7 @@ impl Statement for Create {
         let tensors = self.tensors.clone();
         let change = self.destination.change(self.to_string(), move |tx| {
             remove_table(tx, &name, false)?;
-            Storing::new(&result, &outcome, &tensors, &WriteOptions::default())?.write(tx)
+            ResultWriter::new(&result, &outcome, &tensors, &WriteOptions::default())?.write(tx)
         });
         change.await.map(|()| None)
     }

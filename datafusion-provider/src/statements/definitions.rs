@@ -1,4 +1,4 @@
-//! `DROP TABLE`, and the statements about views.
+//! `DROP TABLE`, `CREATE VIEW` and `DROP VIEW`.
 
 use std::fmt;
 
@@ -16,13 +16,14 @@ pub(crate) fn is_taken(snapshot: &Snapshot, name: &str) -> LakeResult<bool> {
     Ok(snapshot.find(name)?.is_some() || !snapshot.tensors_within(name)?.is_empty())
 }
 
-/// Removes a tensor with the coordinates that only it has, or a group. Only `cascades` removes the groups inside that.
+/// Removes a tensor with the coordinates that no other tensor uses, or else a group. A group that has groups inside it
+/// is refused, unless `cascades` is set.
 pub(super) fn remove_table(tx: &mut Transaction, name: &str, cascades: bool) -> LakeResult<()> {
     if tx.find(name)?.is_some() {
         return remove_with_coordinates(tx, name);
     }
     let inside = tx.tensors_within(name)?;
-    if let Some((deeper, _)) = inside.iter().find(|(inner, _)| split_name(inner).0 != name).filter(|_| !cascades) {
+    if !cascades && let Some((deeper, _)) = inside.iter().find(|(inner, _)| split_name(inner).0 != name) {
         fail!(
             Invalid,
             "the group {name:?} also has the group {:?}; DROP TABLE ... CASCADE removes both",
@@ -53,15 +54,17 @@ impl Statement for DropTable {
     }
 }
 
+/// Where a view's statement is kept.
 pub(crate) enum ViewHome {
     Lake(Destination),
     Temporary(Views),
 }
 
-/// `CREATE VIEW` with its whole text, or without one `DROP VIEW`.
+/// `CREATE VIEW` or `DROP VIEW`.
 pub(crate) struct SetView {
     pub home: ViewHome,
     pub name: String,
+    /// The whole text of `CREATE VIEW`; `None` drops the view.
     pub statement: Option<String>,
 }
 
@@ -76,8 +79,12 @@ impl Statement for SetView {
     async fn run(&self) -> LakeResult<Option<u64>> {
         let name = self.name.clone();
         match (&self.home, self.statement.clone()) {
-            (ViewHome::Temporary(views), Some(statement)) => drop(views.0.lock().insert(name, statement)),
-            (ViewHome::Temporary(views), None) => drop(views.0.lock().remove(&name)),
+            (ViewHome::Temporary(views), Some(statement)) => {
+                views.0.lock().insert(name, statement);
+            }
+            (ViewHome::Temporary(views), None) => {
+                views.0.lock().remove(&name);
+            }
             (ViewHome::Lake(destination), statement) => {
                 destination.change(self.to_string(), move |tx| set_view(tx, &name, statement.as_deref())).await?
             }

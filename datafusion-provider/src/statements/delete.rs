@@ -1,4 +1,5 @@
-//! `DELETE`. It drops whole steps from a group, and otherwise empties cells.
+//! `DELETE`. On a group, a condition on at most one dimension drops whole *steps*, or positions, from that dimension.
+//! Any other `DELETE` empties cells and keeps the shape.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::dataframe::DataFrame;
 use datafusion::logical_expr::{LogicalPlan, lit};
+use ndlake_compute::Stored;
 use ndlake_core::{Selection, fail, split_name};
 use ndlake_dataset::{Steps, drop_steps};
 
@@ -21,8 +23,16 @@ use crate::rules::{as_scan, prepared};
 
 pub(crate) struct Delete {
     target: Arc<Target>,
-    /// The rows concerned, with the columns of the table.
+    /// The rows to delete, with the columns of the table.
     rows: DataFrame,
+}
+
+/// A variable of which some cells are to be emptied.
+struct Emptied {
+    stored: Stored,
+    axes: Vec<usize>,
+    /// Gives every cell the variable's empty value.
+    packing: Packing,
 }
 
 impl Delete {
@@ -37,8 +47,8 @@ impl Delete {
         Ok(Delete { target: Arc::new(target), rows })
     }
 
-    /// The dimensions on which it depends whether a row is concerned.
-    fn dims(&self) -> Vec<usize> {
+    /// The dimensions on which the condition depends.
+    fn condition_dims(&self) -> Vec<usize> {
         match self.rows.logical_plan() {
             LogicalPlan::TableScan(_) => Vec::new(),
             LogicalPlan::Filter(filter) => self.target.dims_of(&filter.predicate),
@@ -46,17 +56,20 @@ impl Delete {
         }
     }
 
-    /// The dimension of a group along which whole steps are concerned, if there is one.
+    /// The dimension of a group from which whole steps are dropped, if there is one.
     fn dropped_dim(&self) -> Option<usize> {
-        match self.dims()[..] {
-            _ if !self.target.is_group || self.target.rank == 0 => None,
+        if !self.target.is_group || self.target.rank == 0 {
+            return None;
+        }
+        match self.condition_dims()[..] {
             [] => Some(0),
             [only] => Some(only),
             _ => None,
         }
     }
 
-    /// What an empty cell holds: the fill value if it is sparse, and else the mark of a missing cell if it has one.
+    /// What an emptied cell holds: a dense variable's mark for a missing cell, or else the fill value. A group's dense
+    /// variable must have such a mark, unless it holds text.
     fn empty_cell(&self, variable: &TargetVariable) -> LakeResult<Vec<u8>> {
         let tensor = variable.stored.tensor();
         match variable.stored.coding().missing_cell().filter(|_| tensor.spec().is_dense()) {
@@ -82,7 +95,10 @@ impl Delete {
             outcome.keys(
                 |_| true,
                 |_, indices| {
-                    Key::indices().steps(indices)?.values().iter().for_each(|&step| mask[step as usize] = true);
+                    let steps = Key::indices().steps(indices)?;
+                    for &step in steps.values().iter() {
+                        mask[step as usize] = true;
+                    }
                     Ok(())
                 },
             )?;
@@ -91,7 +107,7 @@ impl Delete {
         change.await
     }
 
-    /// The box of a tensor whose rows are just those concerned, if there is one.
+    /// The rows to delete as a box of the tensor, if they are exactly one box.
     async fn as_box(&self) -> LakeResult<Option<Selection>> {
         let (mut state, plan) = self.rows.clone().into_parts();
         let scan = as_scan(&prepared(&plan, &mut state).await.map_err(lake_error)?);
@@ -111,8 +127,9 @@ impl Delete {
                 .change(self.to_string(), move |tx| set_all(tx, &name, &selection, &cell))
                 .await;
         }
-        // A variable that lacks one of the dimensions also stands in rows that stay.
-        let dims = self.dims();
+
+        // A variable that lacks one of the condition's dimensions keeps its cells, since rows that stay share them.
+        let dims = self.condition_dims();
         let is_concerned =
             |variable: &&TargetVariable| !variable.is_describing && dims.iter().all(|dim| variable.axes.contains(dim));
         // Variables with the same axes share one run of the condition, which may give other rows each time.
@@ -120,19 +137,20 @@ impl Delete {
         let mut emptied = Vec::new();
         for variable in self.target.variables.iter().filter(is_concerned) {
             let packing = Packing::Constant(variable.stored.tensor().dtype(), self.empty_cell(variable)?);
-            emptied.push((variable.stored.clone(), variable.axes.clone(), packing));
+            emptied.push(Emptied { stored: variable.stored.clone(), axes: variable.axes.clone(), packing });
             if let Entry::Vacant(unknown) = outcomes.entry(variable.axes.clone()) {
                 let rows = self.target.indexed(&self.rows, &variable.axes, vec![lit(true)])?;
-                // Without a variable in it, a query has the rows of the largest.
+                // A query that names no variable has the rows of the largest, which repeat these indices.
                 let rows =
                     if variable.axes.len() < self.target.rank { rows.distinct().map_err(lake_error)? } else { rows };
                 unknown.insert(Outcome::of(rows, variable.axes.len()).await?);
             }
         }
         let change = self.target.destination.change(self.to_string(), move |tx| {
-            emptied
-                .into_iter()
-                .try_for_each(|(stored, axes, packing)| set_by_index(tx, &stored, &outcomes[&axes], 0, packing))
+            for Emptied { stored, axes, packing } in emptied {
+                set_by_index(tx, &stored, &outcomes[&axes], 0, packing)?;
+            }
+            Ok(())
         });
         change.await
     }

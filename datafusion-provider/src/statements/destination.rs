@@ -18,7 +18,7 @@ impl SharedTransaction {
         SharedTransaction(Arc::new(Mutex::new(Some(transaction))))
     }
 
-    /// Takes it back, to go on with it or to commit it. It is `None` the second time.
+    /// Takes the transaction back, to go on with it or to commit it. Returns `None` the second time.
     pub fn take(&self) -> Option<Transaction> {
         self.0.lock().take()
     }
@@ -31,17 +31,16 @@ impl SharedTransaction {
     }
 }
 
+/// Where a statement writes.
 #[derive(Clone)]
 pub(crate) enum Destination {
-    /// `base` is the version that the statement reads, so that a change since then is a conflict.
-    Branch {
-        base: Snapshot,
-        branch: String,
-    },
+    /// A commit of its own. `base` is the version that the statement reads, so that a change since then is a conflict.
+    Branch { base: Snapshot, branch: String },
+    /// A transaction that the caller commits.
     Open(SharedTransaction),
 }
 
-/// Runs some work under a rule for duplicates, and then puts the transaction's own back.
+/// Runs `work` as one change under a rule for duplicate cells, and then restores the transaction's own rule.
 pub(super) fn with_rule<T>(
     tx: &mut Transaction,
     rule: Duplicates,

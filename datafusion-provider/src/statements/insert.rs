@@ -1,4 +1,7 @@
-//! `INSERT`. It sets cells by index or by label, and gives new labels their steps.
+//! `INSERT`, which sets cells by index or by label.
+//!
+//! A *step* is a position along a dimension, and a *label* is the value of the dimension's coordinate at a step. The
+//! *key* columns of the inserted rows give indices or labels. A label that the coordinate lacks gets a new step.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -32,61 +35,70 @@ use crate::lineage::origins;
 use crate::origin::{Origin, Role, TensorAxis};
 use crate::table::{Inserter, LakeTable};
 
-/// One key column of the rows.
-struct Given {
-    /// Its column in the table.
+/// One key column of the inserted rows.
+struct KeyColumn {
+    /// The number of the matching column in the target's table.
     dim: usize,
     axis: TensorAxis,
-    /// The name of the coordinate, if it has that one's labels.
+    /// The name of the axis's coordinate if the column holds labels; `None` if it holds indices.
     coordinate: Option<String>,
 }
 
-/// What the columns of the rows are for: first the dimensions, then the variables.
-struct Columns {
+/// Where the columns of the inserted rows go. The rows have the keys first, and then the values.
+struct InsertColumns {
     target: Target,
-    dims: Vec<Given>,
+    dims: Vec<KeyColumn>,
+    /// For each value column, the number of its variable in the target.
     variables: Vec<usize>,
 }
 
 /// The variables that have no mark for a missing cell, and whose new steps must therefore be given whole.
 #[derive(Default)]
 struct Unmarked {
-    /// With its number of cells before the statement.
+    /// The name of each, with its number of cells before the statement.
     variables: BTreeMap<String, u64>,
     /// The new steps of each key column, sorted.
     steps: BTreeMap<usize, Vec<i64>>,
 }
 
-impl Columns {
-    /// Gives the labels of a key their steps. It returns the new ones, and the variables that have no mark for them.
-    fn place(tx: &mut Transaction, given: &Given, name: &str, key: &mut Key) -> LakeResult<(Vec<i64>, Vec<String>)> {
-        let Some(found) = key.found(&DataType::Null)?.filter(|found| !found.is_empty()) else {
+/// The steps that were added to one dimension.
+#[derive(Default)]
+struct NewSteps {
+    steps: Vec<i64>,
+    /// The variables that have grown, and have no way to mark their new cells as missing.
+    unmarked: Vec<String>,
+}
+
+impl InsertColumns {
+    /// Adds a step to the coordinate `name` for each new label, and tells `key` the step of every label.
+    fn add_labels(tx: &mut Transaction, given: &KeyColumn, name: &str, key: &mut Key) -> LakeResult<NewSteps> {
+        let Some(found) = key.distinct_labels(&DataType::Null)?.filter(|found| !found.is_empty()) else {
             return Ok(Default::default());
         };
+
         let before = Coordinate::read(tx, name)?;
         let is_new = arrow::compute::is_null(&before.find(&found)?).map_err(invalid)?;
         let mut distinct = KeyTable::default();
-        distinct.number(&[before.spelled(&found)?], found.len(), Some(is_new.values()))?;
+        distinct.number(&[before.normalized(&found)?], found.len(), Some(is_new.values()))?;
         let mut unmarked = Vec::new();
         if let Some(labels) = distinct.keys()?.pop() {
-            unmarked = add_steps(
-                tx,
-                given.axis.tensor.name(),
-                given.axis.axis,
-                &arrow::compute::sort(&labels, None).map_err(invalid)?,
-            )?;
+            let sorted = arrow::compute::sort(&labels, None).map_err(invalid)?;
+            unmarked = add_steps(tx, given.axis.tensor.name(), given.axis.axis, &sorted)?;
         }
+
         let after = Coordinate::read(tx, name)?;
         let steps = after.find(&found)?;
         if steps.null_count() > 0 || after.step_count() != before.step_count() + distinct.len() as u64 {
             fail!(Invalid, "a new label is too close to another for {name:?} to tell them apart");
         }
-        key.place(steps.values().iter().copied());
-        Ok((is_new.values().set_indices().map(|label| steps.value(label)).collect(), unmarked))
+        key.set_steps(steps.values().iter().copied());
+        let new_steps = is_new.values().set_indices().map(|label| steps.value(label)).collect();
+        Ok(NewSteps { steps: new_steps, unmarked })
     }
 
-    /// Makes a group's dimension without labels long enough for some indices, which must leave no step out.
-    fn extend(tx: &mut Transaction, given: &Given, key: &Key, rows: u64) -> LakeResult<(Vec<i64>, Vec<String>)> {
+    /// Lengthens a group's dimension that has no labels to reach the greatest index of `key`. It refuses to add more
+    /// steps than there are `rows`, which would leave a gap.
+    fn add_indices(tx: &mut Transaction, given: &KeyColumn, key: &Key, rows: u64) -> LakeResult<NewSteps> {
         let len = given.axis.tensor.shape()[given.axis.axis] as i64;
         let end = if let Key::Indices { span, .. } = key { span.end } else { 0 };
         if end <= len {
@@ -96,23 +108,27 @@ impl Columns {
             fail!(OutOfRange, "the index {} leaves a gap after the {len} steps that there are", end - 1);
         }
         let count: ArrayRef = Arc::new(NullArray::new((end - len) as usize));
-        Ok(((len..end).collect(), add_steps(tx, given.axis.tensor.name(), given.axis.axis, &count)?))
+        let unmarked = add_steps(tx, given.axis.tensor.name(), given.axis.axis, &count)?;
+        Ok(NewSteps { steps: (len..end).collect(), unmarked })
     }
 
-    fn keys(&self, tx: &mut Transaction, outcome: &Outcome) -> LakeResult<(Vec<Key>, Unmarked)> {
+    /// Grows the dimensions to hold the rows. Returns each key column's way to its steps, and the variables whose new
+    /// cells must all be given.
+    fn add_new_steps(&self, tx: &mut Transaction, outcome: &Outcome) -> LakeResult<(Vec<Key>, Unmarked)> {
         let mut keys = Vec::from_iter(
             self.dims.iter().map(|given| if given.coordinate.is_some() { Key::labels() } else { Key::indices() }),
         );
         let names = Vec::from_iter(self.dims.iter().map(|given| self.target.column_name(given.dim).clone()));
         Key::survey(&mut keys, outcome, &names)?;
+
         let mut unmarked = Unmarked::default();
         for (column, (given, key)) in self.dims.iter().zip(&mut keys).enumerate() {
             let added = match &given.coordinate {
-                Some(name) => Columns::place(tx, given, name, key),
-                None if self.target.is_group => Columns::extend(tx, given, key, outcome.count),
+                Some(name) => InsertColumns::add_labels(tx, given, name, key),
+                None if self.target.is_group => InsertColumns::add_indices(tx, given, key, outcome.count),
                 None => continue,
             };
-            let (mut steps, variables) =
+            let NewSteps { mut steps, unmarked: variables } =
                 added.map_err(|error| error.about(format_args!("the dimension {:?}", names[column])))?;
             steps.sort_unstable();
             unmarked.steps.insert(column, steps);
@@ -124,13 +140,13 @@ impl Columns {
         Ok((keys, unmarked))
     }
 
-    /// How many of some cells lie in a new step.
+    /// How many of the rows' cells lie in a new step.
     fn count_new(tx: &Transaction, rows: &RowCells<'_>, unmarked: &Unmarked) -> LakeResult<u64> {
         let is_new = |(key, &step): (&usize, &u64)| {
             unmarked.steps.get(key).is_some_and(|steps| steps.binary_search(&(step as i64)).is_ok())
         };
         let mut count = 0;
-        rows.listed(tx).stream(&mut |cells| {
+        rows.cell_list(tx).stream(&mut |cells| {
             count += cells.iter().filter(|(point, _)| rows.axes.iter().zip(*point).any(is_new)).count() as u64;
             Ok(())
         })?;
@@ -138,7 +154,7 @@ impl Columns {
     }
 
     fn write(&self, tx: &mut Transaction, outcome: &Outcome) -> LakeResult<()> {
-        let (keys, mut unmarked) = self.keys(tx, outcome)?;
+        let (keys, mut unmarked) = self.add_new_steps(tx, outcome)?;
         for (value, &variable) in self.variables.iter().enumerate() {
             let variable = &self.target.variables[variable];
             let name = variable.stored.tensor().name();
@@ -148,11 +164,12 @@ impl Columns {
             let rows = RowCells { outcome, keys: &keys, axes: &axes, value, packing: Packing::of(&variable.stored) };
             rows.set(tx, &variable.stored)?;
             if let Some(before) = unmarked.variables.get(name)
-                && before + Columns::count_new(tx, &rows, &unmarked)? == volume(&tx.spec(name)?.shape)
+                && before + InsertColumns::count_new(tx, &rows, &unmarked)? == volume(&tx.spec(name)?.shape)
             {
                 unmarked.variables.remove(name);
             }
         }
+
         match unmarked.variables.keys().next() {
             Some(name) => {
                 fail!(Invalid, "{name:?} cannot have missing cells, so new steps need all of its values; insert it too")
@@ -163,26 +180,32 @@ impl Columns {
 
     async fn insert(self: &Arc<Self>, outcome: Outcome) -> LakeResult<u64> {
         let columns = self.clone();
-        self.target
-            .destination
-            .change(self.to_string(), move |tx| columns.write(tx, &outcome).map(|()| outcome.count))
-            .await
+        let change = self.target.destination.change(self.to_string(), move |tx| {
+            columns.write(tx, &outcome)?;
+            Ok(outcome.count)
+        });
+        change.await
     }
 }
 
-impl fmt::Display for Columns {
+impl fmt::Display for InsertColumns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "INSERT INTO {}", self.target.name)
     }
 }
 
-impl Given {
-    /// A group takes labels. A tensor takes what the column has, and no number that could be either.
-    fn new(target: &Target, dim: usize, origin: &Origin, has_labels: bool) -> LakeResult<Given> {
+impl KeyColumn {
+    /// A group takes labels wherever it has a coordinate. A tensor takes labels if the column `has_labels`, and else
+    /// indices. Numbers that could be either are refused.
+    fn new(target: &Target, dim: usize, origin: &Origin, has_labels: bool) -> LakeResult<KeyColumn> {
         let axis = target.axis(dim)?;
-        let doubtful = match target.is_group {
-            true => origin.index_of.as_ref(),
-            false => Some(&axis).filter(|_| !has_labels && origin.role != Role::Index),
+        // The axis of which the column's numbers could be taken for either indices or labels.
+        let doubtful = if target.is_group {
+            origin.index_of.as_ref()
+        } else if !has_labels && origin.role != Role::Index {
+            Some(&axis)
+        } else {
+            None
         };
         if let Some(doubtful) = doubtful
             && doubtful.is_ambiguous()?
@@ -190,17 +213,18 @@ impl Given {
         {
             fail!(Invalid, "{}", ambiguity(doubtful, "..."));
         }
+
         let coordinate = axis.coordinate()?.filter(|_| target.is_group || has_labels);
-        Ok(Given { dim, coordinate: coordinate.map(|coordinate| coordinate.tensor().name().to_owned()), axis })
+        Ok(KeyColumn { dim, coordinate: coordinate.map(|coordinate| coordinate.tensor().name().to_owned()), axis })
     }
 }
 
 pub(crate) struct Insert {
-    columns: Arc<Columns>,
+    columns: Arc<InsertColumns>,
     rows: DataFrame,
 }
 
-/// The column of a table for each of these names, which may differ in case; or else all columns.
+/// The number of the target's column for each name, in any letter case; all columns if there are no names.
 fn named_columns(target: &Target, names: &[String]) -> LakeResult<Vec<usize>> {
     let all = Vec::from_iter(target.schema.fields().iter().map(|field| field.name()));
     let mut columns = Vec::new();
@@ -215,7 +239,7 @@ fn named_columns(target: &Target, names: &[String]) -> LakeResult<Vec<usize>> {
 }
 
 impl Insert {
-    /// `names` are those of the columns that the statement lists.
+    /// `names` are the columns that the statement lists.
     pub fn new(target: Target, names: &[String], rows: DataFrame) -> LakeResult<Insert> {
         let listed = named_columns(&target, names)?;
         let given = rows.schema().columns();
@@ -223,6 +247,7 @@ impl Insert {
             let names = Vec::from_iter(listed.iter().map(|&column| target.column_name(column)));
             fail!(Invalid, "the rows have {} columns, and INSERT INTO {:?} takes {names:?}", given.len(), target.name);
         }
+
         let mut order = Vec::from_iter(0..listed.len());
         order.sort_by_key(|&position| listed[position]);
         let (dims, variables) = order.split_at(listed.iter().filter(|&&column| column < target.rank).count());
@@ -240,13 +265,13 @@ impl Insert {
         let reads_group = !groups_read(rows.logical_plan())?.is_empty();
         let key = |&position: &usize| {
             let has_labels = has_labels(&origins[position], rows.schema().field(position).data_type(), reads_group);
-            Given::new(&target, listed[position], &origins[position], has_labels)
+            KeyColumn::new(&target, listed[position], &origins[position], has_labels)
         };
         let dims = dims.iter().map(key).collect::<LakeResult<_>>()?;
         let ordered = order.iter().map(|&position| Expr::Column(given[position].clone()));
         Ok(Insert {
             rows: rows.select(ordered).map_err(lake_error)?,
-            columns: Arc::new(Columns { target, dims, variables }),
+            columns: Arc::new(InsertColumns { target, dims, variables }),
         })
     }
 }
@@ -260,44 +285,48 @@ impl fmt::Display for Insert {
 #[async_trait]
 impl Statement for Insert {
     async fn run(&self) -> LakeResult<Option<u64>> {
-        self.columns.insert(Outcome::of(self.rows.clone(), self.columns.dims.len()).await?).await.map(Some)
+        let outcome = Outcome::of(self.rows.clone(), self.columns.dims.len()).await?;
+        self.columns.insert(outcome).await.map(Some)
     }
 }
 
-/// For an `INSERT` that DataFusion has planned, whose rows have the very columns of the table.
-struct Sink(Arc<Columns>, SchemaRef);
+/// The sink of an `INSERT` that DataFusion has planned, whose rows have exactly the columns of the table.
+struct Sink {
+    columns: Arc<InsertColumns>,
+    schema: SchemaRef,
+}
 
 impl Inserter for Destination {
     fn plan(&self, table: &LakeTable, rows: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
         let target = Target::of(table, self.clone()).map_err(external)?;
-        let dims = (0..target.rank).map(|dim| Given::new(&target, dim, &Origin::of(Role::Index), false));
+        let dims = (0..target.rank).map(|dim| KeyColumn::new(&target, dim, &Origin::of(Role::Index), false));
         let dims = dims.collect::<LakeResult<_>>().map_err(external)?;
-        let columns = Columns { dims, variables: (0..target.variables.len()).collect(), target };
-        let sink = Sink(Arc::new(columns), rows.schema());
+        let columns = InsertColumns { dims, variables: (0..target.variables.len()).collect(), target };
+        let sink = Sink { columns: Arc::new(columns), schema: rows.schema() };
         Ok(Arc::new(DataSinkExec::new(rows, Arc::new(sink), None)))
     }
 }
 
 impl fmt::Debug for Sink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.0)
+        write!(f, "{}", self.columns)
     }
 }
 
 impl DisplayAs for Sink {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.0)
+        write!(f, "{}", self.columns)
     }
 }
 
 #[async_trait]
 impl DataSink for Sink {
     fn schema(&self) -> &SchemaRef {
-        &self.1
+        &self.schema
     }
 
     async fn write_all(&self, batches: SendableRecordBatchStream, _: &Arc<TaskContext>) -> Result<u64> {
-        let outcome = Outcome::of_stream(batches, self.0.dims.len()).await.map_err(external)?;
-        self.0.insert(outcome).await.map_err(external)
+        let outcome = Outcome::of_stream(batches, self.columns.dims.len()).await.map_err(external)?;
+        self.columns.insert(outcome).await.map_err(external)
     }
 }

@@ -1,4 +1,4 @@
-//! The statements that change a lake, and a query's result as a tensor or an array.
+//! The statements that change a lake, and the conversion of a query's result into tensors or an array.
 
 mod array;
 mod axes;

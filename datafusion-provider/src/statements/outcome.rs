@@ -1,4 +1,7 @@
-//! A query's result in a form that can be gone through several times: first for its labels, then for each variable.
+//! A query's result in a form that can be read several times: first for its labels, and then once for each variable.
+//!
+//! The result's first columns are its *keys*, which say where a row goes. The others are its *value columns*, which are
+//! numbered from 0.
 
 use std::io::{Seek, SeekFrom};
 use std::sync::Arc;
@@ -29,13 +32,18 @@ pub(super) type RowSink<'a> = &'a mut dyn FnMut(&[ArrayRef], &ArrayRef) -> LakeR
 enum Form {
     /// An array for each value column. They are computed as they are read.
     Arrays(Vec<Dense>, Context),
-    /// In Arrow's stream format, with whether each column has a NULL.
-    Rows(Mutex<SpooledTempFile>, Vec<bool>),
+    /// The rows, in Arrow's stream format.
+    Rows {
+        file: Mutex<SpooledTempFile>,
+        /// For each column, whether it has a NULL.
+        have_nulls: Vec<bool>,
+    },
 }
 
 /// Rows of `rank` key columns, and then of values.
 pub(super) struct Outcome {
     pub rank: usize,
+    /// The number of rows.
     pub count: u64,
     form: Form,
 }
@@ -54,12 +62,10 @@ impl Outcome {
             .and_then(|scan| columns.map(|column| scan.as_dense(rank, column)).collect::<Option<Vec<_>>>());
         if let Some(arrays) = arrays {
             let count = ndlake_array::volume(arrays[0].shape());
-            return Ok(Outcome {
-                rank,
-                count,
-                form: Form::Arrays(arrays, context_in(&state.runtime_env().memory_pool)),
-            });
+            let context = context_in(&state.runtime_env().memory_pool);
+            return Ok(Outcome { rank, count, form: Form::Arrays(arrays, context) });
         }
+
         let plan = DefaultPhysicalPlanner::default().create_physical_plan(&plan, &state).await.map_err(lake_error)?;
         Outcome::of_stream(execute_stream(plan, state.task_ctx()).map_err(lake_error)?, rank).await
     }
@@ -77,28 +83,29 @@ impl Outcome {
             writer.write(&batch).map_err(spool_failure)?;
         }
         let file = writer.into_inner().map_err(spool_failure)?;
-        Ok(Outcome { rank, count, form: Form::Rows(Mutex::new(file), have_nulls) })
+        Ok(Outcome { rank, count, form: Form::Rows { file: Mutex::new(file), have_nulls } })
     }
 
     /// A value column as an array over the keys, if it is one, with the context in which it is to be computed.
     pub fn array(&self, value: usize) -> Option<(&Dense, &Context)> {
         match &self.form {
             Form::Arrays(arrays, context) => Some((&arrays[value], context)),
-            Form::Rows(..) => None,
+            Form::Rows { .. } => None,
         }
     }
 
     /// Whether a value column is known to have a NULL.
     pub fn has_null(&self, value: usize) -> bool {
-        matches!(&self.form, Form::Rows(_, have_nulls) if have_nulls[self.rank + value])
+        matches!(&self.form, Form::Rows { have_nulls, .. } if have_nulls[self.rank + value])
     }
 
+    /// Gives `sink` the keys and one value column, batch by batch.
     pub fn rows(&self, value: usize, sink: RowSink<'_>) -> LakeResult<()> {
         match &self.form {
             Form::Arrays(arrays, context) => arrays[value]
                 .scan()
                 .run(context, &mut |batch| sink(&batch.columns()[..self.rank], batch.column(self.rank))),
-            Form::Rows(file, _) => {
+            Form::Rows { file, .. } => {
                 let mut file = file.lock();
                 file.seek(SeekFrom::Start(0)).map_err(spool_failure)?;
                 for batch in StreamReader::try_new(&mut *file, None).map_err(spool_failure)? {
@@ -111,18 +118,26 @@ impl Outcome {
         }
     }
 
-    /// Gives `sink` each value of each key column at least once, with the number of the column.
-    /// Of the indices of an array it gives only the first and the last, unless `needs_all` says so for the column.
+    /// Gives `sink` each value of each key column at least once, with the number of the column. Of an array's indices
+    /// it gives only the first and the last, unless `needs_all` is true for the column.
     pub fn keys(
         &self,
         needs_all: impl Fn(usize) -> bool,
         mut sink: impl FnMut(usize, &ArrayRef) -> LakeResult<()>,
     ) -> LakeResult<()> {
         let Some((array, _)) = self.array(0) else {
-            return self
-                .rows(0, &mut |keys, _| keys.iter().enumerate().try_for_each(|(column, keys)| sink(column, keys)));
+            return self.rows(0, &mut |keys, _| {
+                for (column, values) in keys.iter().enumerate() {
+                    sink(column, values)?;
+                }
+                Ok(())
+            });
         };
-        for (column, dim) in array.dims.iter().enumerate().filter(|_| self.count > 0) {
+        if self.count == 0 {
+            return Ok(());
+        }
+
+        for (column, dim) in array.dims.iter().enumerate() {
             let len = array.shape()[column] as i64;
             let keys = match dim.steps {
                 Steps::Labels(ref labels) => labels.clone(),

@@ -1,4 +1,8 @@
-//! Which columns of a result are its dimensions, which of those have labels, and which columns are its variables.
+//! Decides which columns of a query's result are its dimensions, which of those hold labels, and which columns are its
+//! variables.
+//!
+//! The dimensions come first, and are also called *key* columns. A *step* is a position along a dimension. A column's
+//! *origin* says what it stands for in the tables that it comes from.
 
 use std::sync::Arc;
 
@@ -45,15 +49,17 @@ pub(super) fn has_labels(origin: &Origin, data_type: &DataType, reads_group: boo
 /// The distinct labels of a column in the order of their axis.
 pub(super) struct Ordered {
     pub labels: ArrayRef,
-    /// Their steps in the coordinate that they come from, if they do.
+    /// The labels' steps in the stored coordinate that they come from, if there is one.
     pub source_steps: Option<Vec<i64>>,
 }
 
+/// The columns of a result: `rank` dimensions, and then the variables.
 pub(super) struct ResultShape {
     pub fields: Fields,
     pub origins: Vec<Origin>,
     /// For each dimension, whether it has labels.
     pub labelled: Vec<bool>,
+    /// The groups that the query reads.
     pub groups: Vec<Arc<GroupTable>>,
 }
 
@@ -63,6 +69,7 @@ impl ResultShape {
         let fields = plan.schema().fields().clone();
         let origins = origins(plan);
         let groups = groups_read(plan)?;
+
         let is_integer = |column: usize| fields[column].data_type().is_integer();
         let is_variable = |&column: &usize| {
             let Origin { role, is_key, is_total, .. } = origins[column];
@@ -75,6 +82,7 @@ impl ResultShape {
         if rank < last && (origins[last].is_key || origins[last].role == Role::Label && rank == 0) {
             fail!(Invalid, "the dimensions must come first, and {:?} comes last", fields[last].name());
         }
+
         let is_measurement = |&column: &usize| {
             let Origin { role, is_key, is_total, .. } = origins[column];
             let is_doubtful = role == Role::Value && !is_total || role == Role::Unknown && groups.is_empty();
@@ -87,6 +95,7 @@ impl ResultShape {
                 "the query must give integer coordinates or labels and then values, and {name:?} could be either; GROUP BY the dimensions"
             );
         }
+
         let labelled = (0..rank)
             .map(|column| has_labels(&origins[column], fields[column].data_type(), !groups.is_empty()))
             .collect();
@@ -112,6 +121,7 @@ impl ResultShape {
         Ok(())
     }
 
+    /// A key for each dimension, which has surveyed the values of its column.
     pub fn keys(&self, outcome: &Outcome) -> LakeResult<Vec<Key>> {
         let mut keys = Vec::from_iter(
             self.labelled.iter().map(|&has_labels| if has_labels { Key::labels() } else { Key::indices() }),
@@ -120,9 +130,10 @@ impl ResultShape {
         Ok(keys)
     }
 
-    /// Gives the labels of a key their steps: in the order of their coordinate if they are just its labels, and else sorted.
+    /// Gives the labels of a key their steps: in the order of the coordinate that they come from if that has them all,
+    /// and else sorted. `None` for a key of indices.
     pub fn order(&self, column: usize, key: &mut Key) -> LakeResult<Option<Ordered>> {
-        let Some(found) = key.found(self.fields[column].data_type())? else { return Ok(None) };
+        let Some(found) = key.distinct_labels(self.fields[column].data_type())? else { return Ok(None) };
         let origin = &self.origins[column];
         let coordinate = origin.source.as_ref().filter(|_| origin.role == Role::Label && origin.is_bare);
         let steps = coordinate.and_then(|coordinate| StepOf::of(coordinate).and_then(|steps| steps.find(&found)).ok());
@@ -131,14 +142,15 @@ impl ResultShape {
         let (order, _) = sorted_rows(&[(sorted_by, SortOptions::default())])?;
 
         let mut places = vec![0; order.len()];
-        order.iter().zip(0..).for_each(|(&label, place)| places[label] = place);
-        key.place(places);
+        for (&label, place) in order.iter().zip(0..) {
+            places[label] = place;
+        }
+        key.set_steps(places);
+
         let picks = arrow::array::UInt64Array::from_iter_values(order.iter().map(|&label| label as u64));
         let labels = arrow::compute::take(&found, &picks, None).map_err(crate::error::invalid)?;
-        Ok(Some(Ordered {
-            labels,
-            source_steps: steps.map(|steps| order.iter().map(|&label| steps.value(label)).collect()),
-        }))
+        let source_steps = steps.map(|steps| order.iter().map(|&label| steps.value(label)).collect());
+        Ok(Some(Ordered { labels, source_steps }))
     }
 
     /// The dtype of a variable, and what its cells hold where there is no row.
@@ -156,12 +168,14 @@ impl ResultShape {
         if let Some(spec) = sparse_source.filter(|_| origin.is_bare && !origin.is_masked) {
             return Ok((own, spec.fill.clone()));
         }
+
         let lacks_values = has_gaps && !origin.is_zero_if_absent;
         let is_measured = origin.role == Role::Value || self.labelled.contains(&true);
         let needs_nan =
             outcome.has_null(variable) || origin.is_masked && !origin.is_zero_if_absent || lacks_values && is_measured;
         let dtype =
             if needs_nan && own.arrow_type().is_integer() && own.kind() != Kind::Time { DType::Float64 } else { own };
+
         let fill = match dtype.kind() {
             Kind::Float if !origin.is_zero_if_absent && (has_gaps || !self.groups.is_empty()) => {
                 dtype.narrow_f64s(&[f64::NAN])

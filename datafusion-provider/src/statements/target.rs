@@ -1,4 +1,4 @@
-//! The table that `INSERT`, `UPDATE` or `DELETE` changes.
+//! The table that `INSERT`, `UPDATE` or `DELETE` changes. A single tensor counts as a table with one variable.
 
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
@@ -15,9 +15,9 @@ use crate::table::{LakeTable, Subject};
 
 pub(super) struct TargetVariable {
     pub stored: Stored,
-    /// The column of each of its axes.
+    /// For each axis of the variable, the table's column for that dimension.
     pub axes: Vec<usize>,
-    /// Whether it only says where or what the others are.
+    /// Whether the variable only describes the others, as bounds and auxiliary coordinates do.
     pub is_describing: bool,
 }
 
@@ -36,19 +36,14 @@ impl Target {
         let (name, variables) = match &table.subject {
             Subject::Tensor(stored) => {
                 let axes = (0..stored.tensor().shape().len()).collect();
-                (
-                    stored.tensor().name().to_owned(),
-                    vec![TargetVariable { stored: stored.clone(), axes, is_describing: false }],
-                )
+                let variable = TargetVariable { stored: stored.clone(), axes, is_describing: false };
+                (stored.tensor().name().to_owned(), vec![variable])
             }
             Subject::Group(path, group) => {
                 let described = group.variables.iter().cloned().zip(&group.are_describing);
-                (
-                    path.clone(),
-                    described
-                        .map(|((stored, axes), &is_describing)| TargetVariable { stored, axes, is_describing })
-                        .collect(),
-                )
+                let variables =
+                    described.map(|((stored, axes), &is_describing)| TargetVariable { stored, axes, is_describing });
+                (path.clone(), variables.collect())
             }
             Subject::Other => fail!(Invalid, "only tensors and groups can be written"),
         };
@@ -61,43 +56,43 @@ impl Target {
         self.schema.field(column).name()
     }
 
-    /// An axis that stands for a dimension.
+    /// The axis of the first variable that has this dimension.
     pub(super) fn axis(&self, dim: usize) -> LakeResult<TensorAxis> {
         let of = |variable: &TargetVariable| {
             let axis = variable.axes.iter().position(|&own| own == dim)?;
             Some(TensorAxis { tensor: variable.stored.tensor().clone(), axis, is_in_file: false })
         };
-        self.variables
-            .iter()
-            .find_map(of)
-            .map_or_else(|| fail!(Invalid, "no variable has the dimension {:?}", self.column_name(dim)), Ok)
+        match self.variables.iter().find_map(of) {
+            Some(axis) => Ok(axis),
+            None => fail!(Invalid, "no variable has the dimension {:?}", self.column_name(dim)),
+        }
     }
 
-    /// The dimensions along which an expression over its columns can change.
+    /// The dimensions along which an expression over the table's columns can change; all of them if that is unknown.
     pub(super) fn dims_of(&self, expr: &Expr) -> Vec<usize> {
         let columns = expr
             .column_refs()
             .into_iter()
             .map(|column| self.schema.index_of(&column.name).ok())
             .collect::<Option<Vec<_>>>();
-        let has_subquery = |expr: &Expr| {
+        let may_be_correlated = |expr: &Expr| {
             Ok(match expr {
                 Expr::ScalarSubquery(subquery) => !subquery.outer_ref_columns.is_empty(),
                 Expr::InSubquery(among) => !among.subquery.outer_ref_columns.is_empty(),
                 _ => matches!(expr, Expr::Exists(_) | Expr::SetComparison(_)),
             })
         };
-        let is_plain = !expr.is_volatile() && expr.exists(has_subquery).is_ok_and(|found| !found);
+        let is_plain = !expr.is_volatile() && expr.exists(may_be_correlated).is_ok_and(|found| !found);
         let Some(columns) = columns.filter(|_| is_plain) else { return (0..self.rank).collect() };
-        let has = |column: &usize, dim| {
-            column
-                .checked_sub(self.rank)
-                .map_or(*column == dim, |variable| self.variables[variable].axes.contains(&dim))
+
+        let varies_along = |column: usize, dim: usize| match column.checked_sub(self.rank) {
+            Some(variable) => self.variables[variable].axes.contains(&dim),
+            None => column == dim,
         };
-        (0..self.rank).filter(|&dim| columns.iter().any(|column| has(column, dim))).collect()
+        (0..self.rank).filter(|&dim| columns.iter().any(|&column| varies_along(column, dim))).collect()
     }
 
-    /// From some rows that have its columns, the indices along these dimensions and then some values.
+    /// Selects the indices along `dims`, and then `values`, from rows that have the table's columns.
     pub(super) fn indexed(&self, rows: &DataFrame, dims: &[usize], values: Vec<Expr>) -> LakeResult<DataFrame> {
         let columns = rows.schema().columns();
         let indices = dims.iter().map(|&dim| crate::udfs::index().call(vec![Expr::Column(columns[dim].clone())]));

@@ -28,7 +28,7 @@ pub(crate) struct Update {
 }
 
 impl Update {
-    /// `planned` gives the rows concerned with their new values, as DataFusion plans it.
+    /// `planned` is DataFusion's plan for the statement: the rows to update, with their new values.
     pub fn new(target: Target, planned: DataFrame) -> LakeResult<Update> {
         let (state, LogicalPlan::Projection(new)) = planned.into_parts() else {
             fail!(Unsupported, "this form of UPDATE is not supported")
@@ -44,6 +44,7 @@ impl Update {
                 target.column_name(dim)
             );
         }
+
         let mut columns = Vec::from_iter((target.rank..new.expr.len()).filter(is_set));
         if columns.is_empty() {
             columns.push(target.rank);
@@ -56,12 +57,9 @@ impl Update {
         let concerned = DataFrame::new(state, (*new.input).clone());
         let assignment = |(axes, variables): (&[usize], Vec<usize>)| {
             let values: Vec<Expr> = variables.iter().map(|variable| value(target.rank + variable)).collect();
-            let mut used = new
-                .input
-                .expressions()
-                .into_iter()
-                .chain(values.iter().cloned())
-                .flat_map(|expr| target.dims_of(&expr));
+            // Rows repeat a cell if the condition or a value depends on a dimension that the variables lack.
+            let exprs = new.input.expressions().into_iter().chain(values.iter().cloned());
+            let mut used = exprs.flat_map(|expr| target.dims_of(&expr));
             let has_repeats = used.any(|dim| !axes.contains(&dim));
             let rows = target.indexed(&concerned, axes, values.clone())?;
             Ok(Assignment { variables, rows: if has_repeats { rows.distinct().map_err(lake_error)? } else { rows } })
@@ -85,6 +83,7 @@ impl Statement for Update {
             let rank = self.target.variables[variables[0]].axes.len();
             outcomes.push((variables.clone(), Outcome::of(rows.clone(), rank).await?));
         }
+
         let target = self.target.clone();
         let change = self.target.destination.change(self.to_string(), move |tx| {
             for (variables, outcome) in &outcomes {

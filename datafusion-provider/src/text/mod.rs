@@ -1,5 +1,6 @@
 //! From the text of a statement to its tree: tokens, parameters, the case of names, and the parser.
 
+mod depth;
 mod names;
 mod parameters;
 mod parse;

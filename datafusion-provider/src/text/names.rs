@@ -1,7 +1,7 @@
-//! Names match in any letter case, if that is unambiguous.
+//! Lets names match in any letter case, if that is unambiguous.
 //!
-//! A name without quotes is in lower case, unless the lake has it just as it is typed. Only if the statement then
-//! cannot be planned are its names matched with those that differ in case.
+//! A name without quotes is read in lower case, unless the lake has it exactly as it is typed. Only if the statement
+//! then cannot be planned are its names matched with those that differ in case.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use super::parse::{Tokens, words_of};
 pub(crate) struct Spellings {
     /// The names of the tables and columns that have been seen.
     pub known: BTreeSet<String>,
-    /// Whether planning has failed with the exact ones.
+    /// Whether planning has failed with the exact names, so that names now match in any case.
     is_lenient: bool,
 }
 
@@ -27,8 +27,8 @@ impl Spellings {
         self.known.extend(aliases.map(|pair| pair[1].value.clone()));
     }
 
-    /// Keeps one spelling of each name that a statement with `USING` has, and that its tables spell in several ways.
-    /// It returns those spellings.
+    /// For each name after `USING` that the tables spell in several ways, keeps one spelling. Returns the kept
+    /// spellings.
     pub fn unify(&mut self, tokens: &Tokens) -> Vec<String> {
         let after_using = words_of(tokens).map(|(word, _)| word).skip_while(|word| word.keyword != Keyword::USING);
         let mut unified = Vec::new();
@@ -44,7 +44,8 @@ impl Spellings {
         unified
     }
 
-    fn of(&self, word: &Word, is_new: bool) -> String {
+    /// `is_new` says that the word may name a table that is about to be made, and so must not match another.
+    fn spelling_of(&self, word: &Word, is_new: bool) -> String {
         let lower = word.value.to_lowercase();
         let plain = if word.quote_style.is_some() { &word.value } else { &lower };
         let mut alike = self.known.iter().filter(|known| known.to_lowercase() == lower);
@@ -55,13 +56,13 @@ impl Spellings {
         }
     }
 
-    /// The statement with each name as it is meant.
+    /// The statement with each name respelled as the table or column that it refers to.
     pub fn apply(&self, tokens: &Tokens) -> Tokens {
         let mut spelled = tokens.clone();
         let mut is_new = false;
         for token in &mut spelled.0 {
             if let Token::Word(word) = &mut token.token {
-                word.value = self.of(word, is_new);
+                word.value = self.spelling_of(word, is_new);
                 // What follows these names a table that may be about to be made.
                 is_new = matches!(word.keyword, Keyword::TABLE | Keyword::VIEW)
                     || is_new && matches!(word.keyword, Keyword::IF | Keyword::NOT | Keyword::EXISTS);

@@ -10,7 +10,8 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 /// Values by name. `$1` and the first `?` have the name `1`.
 pub type Parameters = std::collections::BTreeMap<String, ScalarValue>;
 
-fn push(value: &ScalarValue, out: &mut Vec<Token>) -> Result<()> {
+/// Appends the tokens of a constant that has this value.
+fn push_constant(value: &ScalarValue, out: &mut Vec<Token>) -> Result<()> {
     let text = || {
         arrow::util::display::array_value_to_string(&value.to_array()?, 0)
             .map_err(datafusion::error::DataFusionError::from)
@@ -36,8 +37,10 @@ fn push(value: &ScalarValue, out: &mut Vec<Token>) -> Result<()> {
         _ if let Some(items) = items => {
             out.push(Token::LBracket);
             for index in 0..items.len() {
-                out.extend((index > 0).then_some(Token::Comma));
-                push(&ScalarValue::try_from_array(&items, index)?, out)?;
+                if index > 0 {
+                    out.push(Token::Comma);
+                }
+                push_constant(&ScalarValue::try_from_array(&items, index)?, out)?;
             }
             out.push(Token::RBracket);
         }
@@ -58,13 +61,14 @@ fn push(value: &ScalarValue, out: &mut Vec<Token>) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn bound(tokens: Vec<TokenWithSpan>, parameters: &Parameters) -> Result<Vec<TokenWithSpan>> {
+/// Replaces each placeholder with its value. A placeholder without a value is an error, and so is an unused value.
+pub(super) fn bind_parameters(tokens: Vec<TokenWithSpan>, parameters: &Parameters) -> Result<Vec<TokenWithSpan>> {
     let mut out = Vec::new();
     let mut unnamed = 0;
     let mut unused = Vec::from_iter(parameters.keys());
     for token in tokens {
         let name = match &token.token {
-            // Without any, they are left for PREPARE.
+            // Without any parameters, placeholders are left for `PREPARE`.
             _ if parameters.is_empty() => None,
             Token::Placeholder(text) if text.len() > 1 => Some(text[1..].to_owned()),
             Token::Placeholder(_) | Token::Question => {
@@ -79,9 +83,12 @@ pub(super) fn bound(tokens: Vec<TokenWithSpan>, parameters: &Parameters) -> Resu
         };
         let Some(value) = parameters.get(&name) else { return plan_err!("the parameter ${name} has no value") };
         let mut constant = Vec::new();
-        push(value, &mut constant)?;
+        push_constant(value, &mut constant)?;
         out.extend(constant.into_iter().map(TokenWithSpan::wrap));
         unused.retain(|known| **known != name);
     }
-    unused.first().map_or(Ok(out), |name| plan_err!("the statement has no parameter ${name}"))
+    match unused.first() {
+        Some(name) => plan_err!("the statement has no parameter ${name}"),
+        None => Ok(out),
+    }
 }

@@ -1,4 +1,5 @@
-//! The parser, for time travel and within limits.
+//! Splits a statement into tokens and parses it. To DataFusion's SQL it adds time travel, `^` as a power, and the
+//! negation of unsigned integers.
 
 use std::ops::ControlFlow;
 
@@ -7,104 +8,19 @@ use datafusion::error::Result;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement, DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, CastKind, visit_expressions_mut};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Span, Token, TokenWithSpan, Tokenizer, Word};
-use ndlake_core::Error;
 
-use super::parameters::{Parameters, bound};
-use crate::error::external;
+use super::depth::check_depth;
+use super::parameters::{Parameters, bind_parameters};
 use crate::udfs::SIGNED;
-
-/// The parser limits nesting, but builds a chain such as `a + b + c` in a loop, to any depth.
-const MAX_DEPTH: usize = 2048;
-
-/// What stands between two brackets, or between `CASE` and `END`.
-#[derive(Default)]
-struct Level {
-    is_case: bool,
-    /// Whether commas chain tables here, as after `FROM` and `WITH`.
-    lists_tables: bool,
-    /// The words that chain terms: `AND`, `JOIN`, `UNION` and their like.
-    links: usize,
-    /// The operators of the current term, and the depth of its deepest bracket.
-    operators: usize,
-    inner: usize,
-    deepest_term: usize,
-}
-
-impl Level {
-    fn depth(&self) -> usize {
-        self.links + self.deepest_term.max(self.operators + self.inner)
-    }
-
-    fn end_term(&mut self, links: usize) {
-        self.deepest_term = self.deepest_term.max(self.operators + self.inner);
-        self.links += links;
-        self.operators = 0;
-        self.inner = 0;
-    }
-
-    fn add(&mut self, token: &Token, keyword: Keyword) {
-        use Keyword::*;
-        match (token, keyword) {
-            (Token::Comma, _) if self.lists_tables => self.end_term(1 + self.inner),
-            (Token::Comma, _) => self.end_term(0),
-            (_, WHEN | THEN | ELSE) if self.is_case => self.end_term(0),
-            (_, FROM | WITH) => self.lists_tables = true,
-            (_, SELECT | VALUES | WHERE | GROUP | ORDER) => self.lists_tables = false,
-            (_, AND | OR | XOR | UNION | EXCEPT | INTERSECT | MINUS | JOIN | APPLY | PIVOT | UNPIVOT) => {
-                self.end_term(1)
-            }
-            (
-                _,
-                IS | NOTNULL | IN | LIKE | ILIKE | RLIKE | REGEXP | SIMILAR | BETWEEN | AT | COLLATE | DIV | OVERLAPS
-                | MEMBER | NOT,
-            ) => self.operators += 1,
-            (
-                Token::Word(_)
-                | Token::Number(..)
-                | Token::SingleQuotedString(_)
-                | Token::Whitespace(_)
-                | Token::Period,
-                _,
-            ) => {}
-            _ => self.operators += 1,
-        }
-    }
-}
-
-/// Refuses a statement whose tree could be too deep for the stack. Lists may have any length.
-fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
-    let mut level = Level::default();
-    let mut outer = Vec::new();
-    for TokenWithSpan { token, .. } in tokens {
-        let keyword = if let Token::Word(word) = token { word.keyword } else { Keyword::NoKeyword };
-        let closes = matches!(token, Token::RParen | Token::RBracket | Token::RBrace)
-            || level.is_case && keyword == Keyword::END;
-        if matches!(token, Token::LParen | Token::LBracket | Token::LBrace) || keyword == Keyword::CASE {
-            level.operators += usize::from(*token == Token::LBracket);
-            outer.push(std::mem::replace(&mut level, Level { is_case: keyword == Keyword::CASE, ..Level::default() }));
-        } else if closes && let Some(parent) = outer.pop() {
-            level = Level { inner: parent.inner.max(1 + level.depth()), ..parent };
-        } else {
-            level.add(token, keyword);
-        }
-        if level.depth() + outer.len() > MAX_DEPTH {
-            return Err(external(Error::Limit(format!(
-                "the statement chains operators, joins or unions beyond the limit of {MAX_DEPTH}; use IN, VALUES or several statements"
-            ))));
-        }
-    }
-    Ok(())
-}
 
 /// A statement as tokens, with its parameters in place.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Tokens(pub(super) Vec<TokenWithSpan>);
 
-/// The dialects that know `VERSION AS OF` take no tags and have no "quoted" names. So each such clause becomes the
-/// named argument that the table functions take too.
+/// Rewrites `VERSION AS OF x` as `(version => x)`, and `TIMESTAMP AS OF x` as `(as_of => x)`. The parser's dialects
+/// that know these clauses take no tags and have no "quoted" names.
 fn travel_as_arguments(tokens: &mut Vec<TokenWithSpan>) {
     let mut at = 0;
     while at < tokens.len() {
@@ -135,12 +51,14 @@ fn travel_as_arguments(tokens: &mut Vec<TokenWithSpan>) {
     }
 }
 
-/// The parser takes `^` for an operator that binds more loosely than `+`. So `^` and `**` borrow the token `^@`,
-/// which binds as tightly as a power must.
+/// Replaces `^` and `**` with the token `^@`, which binds as tightly as a power must. The parser's own `^` binds more
+/// loosely than `+`.
 fn mark_powers(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
     if tokens.iter().any(|token| token.token == Token::CaretAt) {
         return plan_err!("there is no operator ^@; use starts_with");
     }
+
+    // `**` arrives as two tokens.
     tokens.dedup_by(|next, before| {
         let is_power = [&next.token, &before.token] == [&Token::Mul; 2];
         if is_power {
@@ -148,10 +66,15 @@ fn mark_powers(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
         }
         is_power
     });
-    tokens.iter_mut().filter(|token| token.token == Token::Caret).for_each(|token| token.token = Token::CaretAt);
+    for token in tokens.iter_mut() {
+        if token.token == Token::Caret {
+            token.token = Token::CaretAt;
+        }
+    }
     Ok(())
 }
 
+/// Turns the operator that [`mark_powers`] has borrowed into a power.
 fn read_power(expr: &mut ast::Expr) {
     match expr {
         ast::Expr::BinaryOp { op: op @ BinaryOperator::PGStartsWith, .. } => *op = BinaryOperator::PGExp,
@@ -166,7 +89,7 @@ fn read_power(expr: &mut ast::Expr) {
     }
 }
 
-/// Lets the sign of a column or of a function's result be changed, even if it is unsigned.
+/// Wraps the operand of a minus sign in a function that makes an unsigned integer signed.
 fn read_minus(expr: &mut ast::Expr) {
     let ast::Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr: operand } = expr else { return };
     if matches!(**operand, ast::Expr::Value(_) | ast::Expr::Interval(_) | ast::Expr::UnaryOp { .. }) {
@@ -211,14 +134,14 @@ impl Tokens {
         let mut tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location().map_err(ParserError::from)?;
         check_depth(&tokens)?;
         travel_as_arguments(&mut tokens);
-        Ok(Tokens(bound(tokens, parameters)?))
+        Ok(Tokens(bind_parameters(tokens, parameters)?))
     }
 
     pub fn parse(&self) -> Result<Statement> {
         let mut tokens = self.0.clone();
         mark_powers(&mut tokens)?;
         let mut statements = DFParserBuilder::new(tokens).build()?.parse_statements()?;
-        let (Some(mut statement), true) = (statements.pop_front(), statements.is_empty()) else {
+        let Some(mut statement) = statements.pop_front().filter(|_| statements.is_empty()) else {
             return plan_err!("give exactly one SQL statement");
         };
         read_operators(&mut statement);

@@ -1,4 +1,6 @@
-//! A reducer in the three forms in which DataFusion drives an aggregate.
+//! The compute engine's reducer in the three forms in which DataFusion drives an aggregate.
+//!
+//! A *state* is a partial aggregate, in one or more columns. States can be merged, and a result is computed from one.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,12 +13,12 @@ use ndlake_compute::{Reducer, holds};
 
 use crate::error::external;
 
-/// For `GROUP BY`.
+/// The accumulator for `GROUP BY`.
 pub(super) struct Grouped {
     pub reducer: Reducer,
     /// How many of DataFusion's arguments the reducer takes.
     pub arguments: usize,
-    /// Whether those are states, and not values.
+    /// Whether the arguments are states, and not values.
     pub merges: bool,
 }
 
@@ -25,7 +27,7 @@ impl Grouped {
         if let EmitTo::First(groups) = emit_to { groups } else { self.reducer.groups() }
     }
 
-    /// The same without any group.
+    /// An accumulator for the same aggregate that has no groups yet.
     fn fresh(&self) -> Grouped {
         Grouped { reducer: self.reducer.fresh(), ..*self }
     }
@@ -72,7 +74,7 @@ impl GroupsAccumulator for Grouped {
     }
 }
 
-/// For one group, and for a window that only grows.
+/// The accumulator for one group, and for a window that only grows.
 pub(super) struct Single(Grouped);
 
 impl Single {
@@ -81,10 +83,11 @@ impl Single {
         Single(totals)
     }
 
-    /// Its state, which it also keeps.
+    /// Returns the state without resetting it.
     fn peek(&mut self) -> Result<Vec<ArrayRef>> {
         let state = self.0.reducer.take_state(1);
-        self.0.merge_batch(&state, &[0], 1).map(|()| state)
+        self.0.merge_batch(&state, &[0], 1)?;
+        Ok(state)
     }
 }
 
@@ -120,19 +123,20 @@ impl Accumulator for Single {
     }
 }
 
-/// For a window that also loses rows. Nothing is subtracted, so a NaN or a huge value leaves no trace once it is out.
+/// The accumulator for a window that also loses rows. Nothing is subtracted, so a NaN or a huge value leaves no trace
+/// once it is out.
 ///
-/// The older rows have the totals from each of them to the last older one. The newer rows have one total, and become
-/// the older ones when those are used up.
+/// The window has older and newer rows. Each older row has the state from itself to the last older row. The newer rows
+/// share one state, and become the older rows when those are used up.
 pub(super) struct Sliding {
     /// A state for each older row.
     older: Vec<ArrayRef>,
-    /// How many of those have left the window.
+    /// How many of the older rows have left the window.
     gone: usize,
     newer: Single,
     /// The arguments of the newer rows, in pieces.
     newer_rows: Vec<Vec<ArrayRef>>,
-    /// Whether each older row's state has only its own value, since the totals would have them all.
+    /// Whether a state keeps all its values, as for a median. Each older row's state then has only that row's value.
     is_holistic: bool,
 }
 
@@ -152,27 +156,32 @@ impl Sliding {
         let values = (0..pieces[0].len()).map(column).collect::<Result<Vec<_>, _>>()?;
         let rows = values[0].len();
         let mut state = self.newer.0.convert_to_state(&values, None)?;
+
         // Each round doubles the number of rows that a state covers.
         let mut covered = 1;
         while covered < rows && !self.is_holistic {
             let mut totals = self.newer.0.fresh();
             let later = Vec::from_iter(state.iter().map(|words| words.slice(covered, rows - covered)));
             totals.reducer.grow(rows);
-            totals.reducer.merge(0.., &state).and_then(|()| totals.reducer.merge(0.., &later)).map_err(external)?;
+            totals.reducer.merge(0.., &state).map_err(external)?;
+            totals.reducer.merge(0.., &later).map_err(external)?;
             state = totals.reducer.take_state(rows);
             covered *= 2;
         }
+
         self.older = state;
         self.gone = 0;
         self.newer = Single::new(self.newer.0.fresh());
         Ok(())
     }
 
+    /// The total of all rows that are in the window.
     fn whole(&mut self) -> Result<Single> {
         let rows = if self.is_holistic { self.older_rows() } else { self.older_rows().min(1) };
         let mut whole = Single::new(self.newer.0.fresh());
         whole.merge_batch(&Vec::from_iter(self.older.iter().map(|words| words.slice(self.gone, rows))))?;
-        whole.merge_batch(&self.newer.peek()?).map(|()| whole)
+        whole.merge_batch(&self.newer.peek()?)?;
+        Ok(whole)
     }
 }
 

@@ -43,7 +43,10 @@ impl AggregateUDFImpl for ArgExtreme {
         Some(Box::new(move |AggregateFunction { params, .. }, _| {
             let value = params.args[0].clone();
             let by = params.args[1].clone();
-            let filter = params.filter.into_iter().fold(by.clone().is_not_null(), |known, filter| known.and(*filter));
+            let mut filter = by.clone().is_not_null();
+            if let Some(given) = params.filter {
+                filter = filter.and(*given);
+            }
             let order = vec![by.sort(is_least, false)];
             Ok(Expr::AggregateFunction(AggregateFunction::new_udf(
                 first_value_udaf(),

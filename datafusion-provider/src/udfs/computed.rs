@@ -1,4 +1,4 @@
-//! Functions that are expressions of the engine, so that they give the same inside a scan and above it.
+//! Scalar functions that the compute engine evaluates, so that they give the same result inside a scan and above one.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -43,12 +43,13 @@ pub(crate) fn math_named(name: &str) -> Option<Math> {
     })
 }
 
+/// A function that is defined by an expression of the engine.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Computed {
     name: &'static str,
-    /// Over the arguments.
+    /// The function's body, in which column `n` is argument `n`.
     pub expr: compute::Expr,
-    /// Whether the arguments become floats: Float32 if that is the only one, and else Float64.
+    /// Whether the arguments are cast to Float64. A Float32 that is the only argument stays as it is.
     takes_floats: bool,
     signature: Signature,
 }
@@ -69,6 +70,7 @@ impl Computed {
         Computed { name, expr, takes_floats, signature: Signature::user_defined(Volatility::Immutable) }.into()
     }
 
+    /// The function and the arguments of an expression, if it calls the `Computed` that has this name.
     fn called<'a>(expr: &'a Expr, name: &str) -> Option<(&'a Computed, &'a [Expr])> {
         let Expr::ScalarFunction(call) = expr else { return None };
         Some((call.func.inner().downcast_ref::<Computed>().filter(|own| own.name == name)?, &call.args))
@@ -95,7 +97,7 @@ impl Computed {
         Computed::udf(Computed::ARITHMETIC, function.of(own), false).call(arguments)
     }
 
-    /// A float in the form in which DataFusion, which orders floats by their bits, puts every NaN last.
+    /// Wraps a float so that DataFusion, which orders floats by their bits, puts every NaN last.
     pub fn ordered(float: Expr) -> Expr {
         match Computed::called(&float, Computed::ORDERED) {
             Some(_) => float,
@@ -110,7 +112,8 @@ impl Computed {
     }
 }
 
-/// Outside their domain they give NaN or infinity, as in NumPy, where DataFusion's would fail.
+/// The math functions to register. Outside their domain they give NaN or infinity, as in NumPy, where DataFusion's
+/// would fail.
 pub(super) fn named() -> Vec<ScalarUDF> {
     let [x, y] = [0, 1].map(compute::Expr::Column);
     let double = |value: &compute::Expr| Function::Cast(DataType::Float64).of([value.clone()]);
@@ -164,9 +167,12 @@ impl ScalarUDFImpl for Computed {
         let columns =
             args.args.iter().map(|argument| argument.to_array(if is_scalar(argument) { 1 } else { args.number_rows }));
         let columns: Vec<ArrayRef> = columns.collect::<Result<_>>()?;
-        let with_scalars = self.expr.substituted(&|column| match is_scalar(&args.args[column]) {
-            true => compute::Expr::Literal(columns[column].clone()),
-            false => compute::Expr::Column(column),
+        let with_scalars = self.expr.substituted(&|column| {
+            if is_scalar(&args.args[column]) {
+                compute::Expr::Literal(columns[column].clone())
+            } else {
+                compute::Expr::Column(column)
+            }
         });
         if args.args.iter().all(is_scalar) {
             return Ok(ScalarValue::try_from_array(&with_scalars.evaluate(columns, 1).map_err(external)?, 0)?.into());

@@ -1,4 +1,4 @@
-//! Parts of dates: `year(time)` and its like, and all of them for the calendars of climate models.
+//! Parts of dates: `year(time)` and its like, and their counterparts for the calendars of climate models.
 
 use std::sync::Arc;
 
@@ -13,30 +13,38 @@ use ndlake_dataset::{Calendar, Date};
 
 use crate::error::{LakeResult, external};
 
-/// The name of each function, the name of its part in `date_part`, and that part.
-const PARTS: [(&str, &str, DatePart); 10] = [
-    ("year", "year", DatePart::Year),
-    ("quarter", "quarter", DatePart::Quarter),
-    ("month", "month", DatePart::Month),
-    ("week", "week", DatePart::Week),
-    ("day", "day", DatePart::Day),
-    ("dayofyear", "doy", DatePart::DayOfYear),
-    ("dayofweek", "dow", DatePart::DayOfWeekSunday0),
-    ("hour", "hour", DatePart::Hour),
-    ("minute", "minute", DatePart::Minute),
-    ("second", "second", DatePart::Second),
+struct NamedPart {
+    /// The name of the SQL function that gives the part.
+    function: &'static str,
+    /// The part's name in `date_part`.
+    name: &'static str,
+    part: DatePart,
+}
+
+const PARTS: [NamedPart; 10] = [
+    NamedPart { function: "year", name: "year", part: DatePart::Year },
+    NamedPart { function: "quarter", name: "quarter", part: DatePart::Quarter },
+    NamedPart { function: "month", name: "month", part: DatePart::Month },
+    NamedPart { function: "week", name: "week", part: DatePart::Week },
+    NamedPart { function: "day", name: "day", part: DatePart::Day },
+    NamedPart { function: "dayofyear", name: "doy", part: DatePart::DayOfYear },
+    NamedPart { function: "dayofweek", name: "dow", part: DatePart::DayOfWeekSunday0 },
+    NamedPart { function: "hour", name: "hour", part: DatePart::Hour },
+    NamedPart { function: "minute", name: "minute", part: DatePart::Minute },
+    NamedPart { function: "second", name: "second", part: DatePart::Second },
 ];
 
 /// The usual name of a part of a date, from that of its function or any that `date_part` takes.
 pub(crate) fn part_named(name: &str) -> Option<&'static str> {
     let name = name.trim_matches(['\'', '"']).to_lowercase();
     let singular = name.strip_suffix('s').unwrap_or(&name);
-    PARTS.iter().find(|(function, part, _)| [*function, *part].contains(&singular)).map(|(_, part, _)| *part)
+    PARTS.iter().find(|part| part.function == singular || part.name == singular).map(|part| part.name)
 }
 
+/// A function such as `year`, for dates of the usual calendar.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Part {
-    /// Its place in [`PARTS`].
+    /// The part's place in [`PARTS`].
     number: usize,
     signature: Signature,
 }
@@ -49,7 +57,7 @@ pub(super) fn named() -> impl Iterator<Item = ScalarUDF> {
 
 impl ScalarUDFImpl for Part {
     fn name(&self) -> &str {
-        PARTS[self.number].0
+        PARTS[self.number].function
     }
 
     fn signature(&self) -> &Signature {
@@ -71,18 +79,19 @@ impl ScalarUDFImpl for Part {
         if !dates.data_type().is_temporal() {
             dates = converted(&dates, &DataType::Timestamp(TimeUnit::Microsecond, None)).map_err(external)?;
         }
-        Ok(arrow::compute::date_part(&dates, PARTS[self.number].2)?.into())
+        Ok(arrow::compute::date_part(&dates, PARTS[self.number].part)?.into())
     }
 }
 
 /// What to make of a date of a model's calendar.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Step {
-    /// As `date_part` does.
+pub(crate) enum DateOperation {
+    /// Gives one part of the date, as `date_part` does.
     Part(&'static str),
-    /// As `date_trunc` does, but as text.
+    /// Truncates the date as `date_trunc` does, but gives text.
     Truncate(&'static str),
-    /// The text that sorts where it belongs among the calendar's dates, even if the calendar lacks it.
+    /// Gives the date's full text, which sorts where it belongs among the calendar's dates even if the calendar lacks
+    /// it.
     Spell,
 }
 
@@ -90,13 +99,13 @@ pub(crate) enum Step {
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct InCalendar {
     calendar: Calendar,
-    pub step: Step,
+    pub operation: DateOperation,
     signature: Signature,
 }
 
 impl InCalendar {
-    pub fn new(calendar: Calendar, step: Step) -> Self {
-        InCalendar { calendar, step, signature: Signature::any(1, Volatility::Immutable) }
+    pub fn new(calendar: Calendar, operation: DateOperation) -> Self {
+        InCalendar { calendar, operation, signature: Signature::any(1, Volatility::Immutable) }
     }
 
     fn parse(&self, text: &str) -> LakeResult<Date> {
@@ -144,27 +153,26 @@ impl InCalendar {
         let texts = converted(dates, &DataType::Utf8)?;
         let dates = texts.as_string::<i32>().iter().map(|text| text.map(|text| self.parse(text)).transpose());
         let dates = dates.collect::<LakeResult<Vec<_>>>()?.into_iter();
-        Ok(match self.step {
-            Step::Part(part) => Arc::new(
-                dates
-                    .map(|date| date.map(|date| self.part(date, part)).transpose())
-                    .collect::<LakeResult<Int32Array>>()?,
-            ),
-            Step::Truncate(part) => {
+        Ok(match self.operation {
+            DateOperation::Part(part) => {
+                let number = |date: Date| self.part(date, part);
+                Arc::new(dates.map(|date| date.map(number).transpose()).collect::<LakeResult<Int32Array>>()?)
+            }
+            DateOperation::Truncate(part) => {
                 let text = |date: Date| self.truncated(date, part).map(|date| date.to_string());
                 Arc::new(dates.map(|date| date.map(text).transpose()).collect::<LakeResult<StringArray>>()?)
             }
-            Step::Spell => Arc::new(StringArray::from_iter(dates.map(|date| Some(date?.to_string())))),
+            DateOperation::Spell => Arc::new(StringArray::from_iter(dates.map(|date| Some(date?.to_string())))),
         })
     }
 }
 
 impl ScalarUDFImpl for InCalendar {
     fn name(&self) -> &str {
-        match self.step {
-            Step::Part(_) => "calendar_part",
-            Step::Truncate(_) => "calendar_trunc",
-            Step::Spell => "calendar_date",
+        match self.operation {
+            DateOperation::Part(_) => "calendar_part",
+            DateOperation::Truncate(_) => "calendar_trunc",
+            DateOperation::Spell => "calendar_date",
         }
     }
 
@@ -173,7 +181,7 @@ impl ScalarUDFImpl for InCalendar {
     }
 
     fn return_type(&self, _: &[DataType]) -> Result<DataType> {
-        Ok(if let Step::Part(_) = self.step { DataType::Int32 } else { DataType::Utf8 })
+        Ok(if let DateOperation::Part(_) = self.operation { DataType::Int32 } else { DataType::Utf8 })
     }
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {

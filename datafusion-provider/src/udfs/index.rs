@@ -1,4 +1,5 @@
-//! `index(dimension)`: the number of a step, where the bare name could be taken for its label, or is one.
+//! `index(dimension)`: a row's *step*, or position, along a dimension. It marks an integer as an index, and looks a
+//! label up in its coordinate.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::error::{LakeResult, external};
 
 pub(crate) const INDEX: &str = "index";
 
-/// Of an integer it is that integer. It stands in a plan only until the analysis has seen it.
+/// `index` of an integer, which is that integer. The call stays in a plan only until the analysis has seen it.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Index(Signature);
 
@@ -55,7 +56,7 @@ impl ScalarUDFImpl for Index {
     }
 }
 
-/// The step of each label of a coordinate.
+/// `index` of a label: finds the step that each label has in a coordinate.
 #[derive(Debug)]
 pub(crate) struct StepOf {
     labels: ArrayRef,
@@ -63,6 +64,7 @@ pub(crate) struct StepOf {
     signature: Signature,
 }
 
+/// A coordinate's labels, numbered by their steps. Labels that are looked up and not found get higher numbers.
 struct Numbered(KeyTable);
 
 impl std::fmt::Debug for Numbered {
@@ -72,7 +74,7 @@ impl std::fmt::Debug for Numbered {
 }
 
 impl StepOf {
-    /// It fails if a label is repeated.
+    /// Fails if a label is repeated. `coordinate` is the name for that error.
     pub fn new(labels: ArrayRef, coordinate: &str) -> LakeResult<StepOf> {
         let mut table = KeyTable::default();
         table.number(std::slice::from_ref(&labels), labels.len(), None)?;
@@ -89,7 +91,7 @@ impl StepOf {
         StepOf::new(coordinate.labels()?, coordinate.tensor().name())
     }
 
-    /// NULL for a label that the coordinate lacks.
+    /// The step of each label, or NULL for a label that the coordinate lacks.
     pub fn find(&self, labels: &ArrayRef) -> LakeResult<Int64Array> {
         let labels = converted(labels, self.labels.data_type())?;
         let numbers = self.table.lock().0.number(std::slice::from_ref(&labels), labels.len(), None)?;

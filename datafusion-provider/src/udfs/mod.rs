@@ -9,20 +9,30 @@ mod index;
 mod reduce;
 mod signed;
 
-use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
+use datafusion::prelude::SessionContext;
 
 pub(crate) use computed::{Computed, math_named};
-pub(crate) use dates::{InCalendar, Step, part_named};
+pub(crate) use dates::{DateOperation, InCalendar, part_named};
 pub(crate) use index::{INDEX, StepOf, index};
 pub(crate) use reduce::{Reduce, aggregate_named};
 pub(crate) use signed::SIGNED;
 
-/// The functions that the tables of a lake need in any context.
-pub(crate) fn for_tables() -> (Vec<ScalarUDF>, Vec<AggregateUDF>) {
-    (vec![attribute::attribute(), index::index(), signed::signed()], arg_extremes::arg_extremes().to_vec())
+/// Registers the functions that the tables of a lake need in any context.
+pub(crate) fn register_for_tables(context: &SessionContext) {
+    for function in [attribute::attribute(), index::index(), signed::signed()] {
+        context.register_udf(function);
+    }
+    for function in arg_extremes::arg_extremes() {
+        context.register_udaf(function);
+    }
 }
 
-/// Those of ndlake's own sessions.
-pub(crate) fn for_sessions() -> (Vec<ScalarUDF>, Vec<AggregateUDF>) {
-    (computed::named().into_iter().chain(dates::named()).collect(), reduce::named())
+/// Registers the further functions of ndlake's own sessions. Some replace DataFusion's functions of the same name.
+pub(crate) fn register_for_sessions(context: &SessionContext) {
+    for function in computed::named().into_iter().chain(dates::named()) {
+        context.register_udf(function);
+    }
+    for function in reduce::named() {
+        context.register_udaf(function);
+    }
 }

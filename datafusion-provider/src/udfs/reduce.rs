@@ -1,4 +1,7 @@
-//! The engine's aggregates as DataFusion's, so that a plan which is no scan has the same reducer.
+//! The compute engine's aggregates as DataFusion functions, so that an aggregate gives the same result whether or not
+//! it was moved into a scan.
+//!
+//! The *share* of a quantile is its fraction, such as 0.9.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -19,7 +22,7 @@ use ndlake_compute::{Aggregate, Pair, Reducer};
 use super::accumulators::{Grouped, Single, Sliding};
 use crate::error::external;
 
-/// What an aggregate of this name, be it DataFusion's or ours, is in the engine. A quantile's share is yet to be set.
+/// The engine's aggregate for a SQL name. A quantile has the share 0.5 until [`Reduce::at_share`] sets another.
 pub(crate) fn aggregate_named(name: &str) -> Option<Aggregate> {
     Some(match name {
         "count" | "regr_count" => Aggregate::Count,
@@ -52,11 +55,12 @@ pub(crate) fn aggregate_named(name: &str) -> Option<Aggregate> {
     })
 }
 
+/// An aggregate function that the engine's reducer computes.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Reduce {
     name: String,
     function: Aggregate,
-    /// If its arguments are partial aggregates, the types of the values that those are of.
+    /// If the arguments are partial aggregates, the types of the values that were aggregated.
     merges: Option<Vec<DataType>>,
     signature: Signature,
 }
@@ -69,7 +73,7 @@ impl Hash for Reduce {
     }
 }
 
-/// Those that DataFusion lacks, and the two whose arguments it would refuse if they are booleans.
+/// The aggregates to register: those that DataFusion lacks, and `sum` and `avg`, for which it refuses booleans.
 pub(super) fn named() -> Vec<AggregateUDF> {
     let names = ["sum", "count_if", "product", "variance", "skewness", "kurtosis", "quantile", "quantile_disc", "mode"];
     let mean = Reduce::named("avg").map(|avg| avg.with_aliases(["mean"]));
@@ -88,7 +92,7 @@ impl Reduce {
         Reduce { name: "merge".to_owned(), function, merges: Some(types), signature }.into()
     }
 
-    /// DataFusion's own, if that is registered under this name no more. It takes decimals, intervals and `DISTINCT`.
+    /// DataFusion's own function, if ndlake's has taken its name. It handles decimals, intervals and `DISTINCT`.
     pub fn replaced(name: &str) -> Option<Arc<AggregateUDF>> {
         match name {
             "sum" => Some(sum_udaf()),
@@ -134,9 +138,12 @@ impl Reduce {
                 self.name
             );
         }
+
         let mut function = self.function;
         let mut arguments = args.exprs.len();
-        if let (true, [_, share]) = (Reduce::takes_share(&self.name), args.exprs) {
+        if Reduce::takes_share(&self.name)
+            && let [_, share] = args.exprs
+        {
             let quantile = match share.evaluate(&RecordBatch::new_empty(Arc::new(Schema::empty()))) {
                 Ok(ColumnarValue::Scalar(share)) => Reduce::at_share(function, &share),
                 _ => None,

@@ -1,4 +1,5 @@
-//! What the parser puts under each minus sign, since DataFusion refuses to negate an unsigned integer.
+//! A function that makes an unsigned integer signed, and leaves any other value alone. The parser puts it under minus
+//! signs, since DataFusion refuses to negate an unsigned integer.
 
 use arrow::datatypes::DataType;
 use datafusion::error::Result;

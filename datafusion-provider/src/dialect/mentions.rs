@@ -1,4 +1,7 @@
-//! What a query needs of the groups that it reads.
+//! Which columns and dimensions a query needs of each group that it reads.
+//!
+//! A group's table has a column for each of its `rank` dimensions, and then one for each variable. So the number of a
+//! dimension is also the number of its column.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -12,40 +15,44 @@ use ndlake_compute::GroupTable;
 use crate::lineage::Inputs;
 use crate::origin::Origin;
 
-pub(super) type Columns = BTreeSet<usize>;
+/// The numbers of some columns, or of some dimensions.
+pub(super) type NumberSet = BTreeSet<usize>;
 
 /// One mention of a group in `FROM`, and those of its columns that the query names.
-pub(super) struct Use {
+pub(super) struct Mention {
     pub path: String,
     pub group: Arc<GroupTable>,
-    /// Anywhere but in the call of an aggregate.
-    pub in_rows: Columns,
-    pub in_calls: Columns,
+    /// The columns that are named outside the calls of aggregates.
+    pub in_rows: NumberSet,
+    /// The columns that are named inside the calls of aggregates.
+    pub in_calls: NumberSet,
 }
 
-/// By the address of the table.
-pub(super) type Uses = HashMap<usize, Use>;
+/// The mentions of groups in a plan, by the address of their table.
+pub(super) type Mentions = HashMap<usize, Mention>;
 
-impl Use {
+impl Mention {
     pub fn rank(&self) -> usize {
         self.group.coordinates.len()
     }
 
-    /// The dimensions that some columns are or have.
-    pub fn dims_of<'a>(&self, columns: impl IntoIterator<Item = &'a usize>) -> Columns {
-        let dims = |&column: &usize| {
-            column.checked_sub(self.rank()).map_or(vec![column], |variable| self.group.variables[variable].1.clone())
+    /// The dimensions of some columns: a dimension's own, and all those of a variable.
+    pub fn dims_of<'a>(&self, columns: impl IntoIterator<Item = &'a usize>) -> NumberSet {
+        let dims = |&column: &usize| match column.checked_sub(self.rank()) {
+            Some(variable) => self.group.variables[variable].1.clone(),
+            None => vec![column],
         };
         columns.into_iter().flat_map(dims).collect()
     }
 
-    /// The first of the largest variables that has all these dimensions.
-    fn holder_of(&self, dims: &Columns) -> Option<&[usize]> {
+    /// The dimensions of the first variable that has all of `dims`. The group's largest variable comes first.
+    fn holder_of(&self, dims: &NumberSet) -> Option<&[usize]> {
         self.group.variables.iter().map(|(_, axes)| &axes[..]).find(|axes| dims.iter().all(|dim| axes.contains(dim)))
     }
 
-    /// The dimensions along which the table has rows. If no variable is named, they are those of the largest.
-    pub fn dims(&self) -> Result<Columns> {
+    /// The dimensions along which the table has rows. If the query names no variable, it gets the rows of the first one
+    /// that has all the named dimensions.
+    pub fn dims(&self) -> Result<NumberSet> {
         let named = &self.in_rows | &self.in_calls;
         let variables = Vec::from_iter(named.range(self.rank()..));
         let mut dims = self.dims_of(&named);
@@ -54,11 +61,8 @@ impl Use {
         } else if self.holder_of(&self.dims_of(variables.iter().copied())).is_none() {
             let name = |column: usize| self.group.scan.schema().field(column).name().clone();
             let described = |&column: &usize| {
-                format!(
-                    "{} ({})",
-                    name(column),
-                    Vec::from_iter(self.dims_of([&column]).into_iter().map(name)).join(", ")
-                )
+                let dims = Vec::from_iter(self.dims_of([&column]).into_iter().map(name));
+                format!("{} ({})", name(column), dims.join(", "))
             };
             return plan_err!(
                 "these variables of {:?} do not make one table, since none has the dimensions of all: {}; select some that do, or give variables => [...]",
