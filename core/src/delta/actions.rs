@@ -1,4 +1,5 @@
-//! The Delta actions that we read and write, as JSON lines and as checkpoint rows.
+//! The Delta actions that we read and write, as JSON lines and as checkpoint rows. Their names and fields are those of
+//! the Delta protocol. A log *entry* is the JSON file of one Delta version, with one action on each line.
 
 use std::sync::Arc;
 
@@ -8,6 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::text_map::TextMap;
 use crate::columnar::column::columns;
 use crate::random::random_uuid;
+
+/// The Delta `txn` id that holds the sequence number of the newest commit row, so that losing that row is noticed.
+pub(crate) const SEQUENCE_TXN: &str = "ndlake.sequence";
+/// The Delta `txn` id that holds the highest version number, which is the other part of that row's key.
+pub(crate) const LATEST_TXN: &str = "ndlake.latest";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,7 +33,7 @@ pub(crate) struct Add {
     pub default_row_commit_version: Option<i64>,
 }
 
-/// Where it says which rows of a file another engine has deleted.
+/// Where to find the set of a file's rows that another engine has deleted.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct DeletionVector {
@@ -39,6 +45,7 @@ pub(crate) struct DeletionVector {
     pub cardinality: i64,
 }
 
+/// A `domainMetadata` action.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Domain {
     pub domain: String,
@@ -58,7 +65,7 @@ pub(crate) struct Remove {
     pub path: String,
     pub deletion_timestamp: Option<i64>,
     pub data_change: bool,
-    /// Whether it has the next two, without which Spark cannot give the change data feed.
+    /// Whether `partition_values` and `size` are set. Without them Spark cannot give the change data feed.
     pub extended_file_metadata: Option<bool>,
     pub partition_values: Option<TextMap>,
     pub size: Option<i64>,
@@ -131,26 +138,45 @@ pub(crate) struct Action {
     pub sidecar: Option<Sidecar>,
 }
 
-columns! { struct Add { path, partition_values: "partitionValues", size, modification_time: "modificationTime", data_change: "dataChange", stats, tags, deletion_vector: "deletionVector", base_row_id: "baseRowId", default_row_commit_version: "defaultRowCommitVersion" } }
-columns! { struct DeletionVector { storage_type: "storageType", path_or_inline_dv: "pathOrInlineDv", offset, size_in_bytes: "sizeInBytes", cardinality } }
+columns! { struct Add {
+    path, partition_values: "partitionValues", size, modification_time: "modificationTime", data_change: "dataChange",
+    stats, tags, deletion_vector: "deletionVector", base_row_id: "baseRowId",
+    default_row_commit_version: "defaultRowCommitVersion"
+} }
+columns! { struct DeletionVector {
+    storage_type: "storageType", path_or_inline_dv: "pathOrInlineDv", offset, size_in_bytes: "sizeInBytes", cardinality
+} }
 columns! { struct Domain { domain, configuration, removed } }
 columns! { struct Sidecar { path } }
-columns! { struct Remove { path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange", extended_file_metadata: "extendedFileMetadata", partition_values: "partitionValues", size, deletion_vector: "deletionVector", base_row_id: "baseRowId", default_row_commit_version: "defaultRowCommitVersion" } }
+columns! { struct Remove {
+    path, deletion_timestamp: "deletionTimestamp", data_change: "dataChange",
+    extended_file_metadata: "extendedFileMetadata", partition_values: "partitionValues", size,
+    deletion_vector: "deletionVector", base_row_id: "baseRowId", default_row_commit_version: "defaultRowCommitVersion"
+} }
 columns! { struct Txn { app_id: "appId", version, last_updated: "lastUpdated" } }
-columns! { struct Protocol { min_reader_version: "minReaderVersion", min_writer_version: "minWriterVersion", reader_features: "readerFeatures", writer_features: "writerFeatures" } }
+columns! { struct Protocol {
+    min_reader_version: "minReaderVersion", min_writer_version: "minWriterVersion", reader_features: "readerFeatures",
+    writer_features: "writerFeatures"
+} }
 columns! { struct Format { provider, options } }
-columns! { struct Metadata { id, name, description, format, schema_string: "schemaString", partition_columns: "partitionColumns", configuration, created_time: "createdTime" } }
-columns! { struct Action { txn, add, remove, meta_data: "metaData", protocol, domain_metadata: "domainMetadata", sidecar } }
+columns! { struct Metadata {
+    id, name, description, format, schema_string: "schemaString", partition_columns: "partitionColumns", configuration,
+    created_time: "createdTime"
+} }
+columns! { struct Action {
+    txn, add, remove, meta_data: "metaData", protocol, domain_metadata: "domainMetadata", sidecar
+} }
 
 /// What an entry's `commitInfo` says.
 pub(crate) struct CommitFacts<'a> {
     pub operation: &'a str,
+    /// Milliseconds; `None` unless the table has in-commit timestamps.
     pub in_commit_time: Option<i64>,
-    /// `None` without row tracking.
+    /// Whether every row keeps its row id; `None` without row tracking.
     pub keeps_row_ids: Option<bool>,
 }
 
-/// A log entry. Its `commitInfo` carries a random id, so no two entries are ever equal.
+/// Encodes a log entry. Its `commitInfo` carries a random id, so no two entries are ever equal.
 pub(crate) fn to_entry(facts: &CommitFacts<'_>, actions: &[Action]) -> Result<Vec<u8>> {
     let mut info = serde_json::json!({"commitInfo": {
         "timestamp": chrono::Utc::now().timestamp_millis(),
@@ -166,6 +192,7 @@ pub(crate) fn to_entry(facts: &CommitFacts<'_>, actions: &[Action]) -> Result<Ve
     if let Some(keeps) = facts.keeps_row_ids {
         info["commitInfo"]["tags"] = serde_json::json!({"delta.rowTracking.preserved": keeps.to_string()});
     }
+
     let mut entry = format!("{info}\n").into_bytes();
     for action in actions {
         serde_json::to_writer(&mut entry, action).map_err(damaged)?;
@@ -177,7 +204,7 @@ pub(crate) fn to_entry(facts: &CommitFacts<'_>, actions: &[Action]) -> Result<Ve
 /// The first line of an entry of ours.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Opening {
+struct FirstLine {
     commit_info: CommitInfo,
 }
 
@@ -185,17 +212,19 @@ struct Opening {
 #[serde(rename_all = "camelCase")]
 struct CommitInfo {
     engine_info: String,
+    /// The number of lines that follow this one.
     ndlake_actions: Option<usize>,
 }
 
+/// Decodes a log entry, and refuses one of ours that is cut short. A line of an unknown kind gives an empty action.
 pub(crate) fn from_entry(entry: &[u8]) -> Result<Vec<Action>> {
     let actions: Vec<Action> =
         serde_json::Deserializer::from_slice(entry).into_iter().collect::<Result<_, _>>().map_err(damaged)?;
     let Some(last) = actions.last() else { fail!(Damaged, "the log entry is empty") };
     let is_whole = match serde_json::Deserializer::from_slice(entry).into_iter().next() {
-        Some(Ok(Opening { commit_info: CommitInfo { ndlake_actions: Some(count), .. } })) => actions.len() > count,
-        // An entry of ours without the count ends in one of these.
-        Some(Ok(Opening { commit_info })) if commit_info.engine_info.starts_with("ndlake/") => {
+        Some(Ok(FirstLine { commit_info: CommitInfo { ndlake_actions: Some(count), .. } })) => actions.len() > count,
+        // An entry of ours without the count ends in a `remove`, or in the `txn` of the highest version.
+        Some(Ok(FirstLine { commit_info })) if commit_info.engine_info.starts_with("ndlake/") => {
             last.remove.is_some() || last.txn.as_ref().is_some_and(|txn| txn.app_id == LATEST_TXN)
         }
         _ => true,
@@ -211,7 +240,3 @@ pub(crate) fn commit_time(entry: &[u8]) -> Option<i64> {
     let first: serde_json::Value = serde_json::Deserializer::from_slice(entry).into_iter().next()?.ok()?;
     first["commitInfo"]["inCommitTimestamp"].as_i64()
 }
-
-/// The Delta `txn` ids that say which commit row is the newest, so that losing it is noticed.
-pub(crate) const SEQUENCE_TXN: &str = "ndlake.sequence";
-pub(crate) const LATEST_TXN: &str = "ndlake.latest";

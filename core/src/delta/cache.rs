@@ -1,4 +1,5 @@
-//! A cache of immutable things, bounded in bytes.
+//! A cache of opened files and decoded rows, which never change. It is bounded in bytes, and evicts the least recently
+//! used.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -11,41 +12,63 @@ use crate::process::PerProcess;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Key {
-    /// An opened file, by its identity.
+    /// An opened file, by its identity: its path, and its deletion vector if it has one.
     File(Arc<str>),
-    /// The decoded rows of one row group of a metadata file, of the kinds that the number stands for.
+    /// The decoded rows of one row group of a metadata file: the file's identity, the group's index, and a number for
+    /// the kinds of rows that were decoded.
     Group(Arc<str>, usize, u8),
+    /// One metadata row.
     Record(PageRef),
+    /// The list of the versions that have been read, from the first on.
     Versions,
 }
 
-type Value = (Arc<dyn Any + Send + Sync>, usize);
+struct Item {
+    value: Arc<dyn Any + Send + Sync>,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Contents {
+    /// The least recently used first.
+    items: LinkedHashMap<Key, Item>,
+    total_bytes: usize,
+}
 
 pub(crate) struct Cache {
+    /// In bytes.
     capacity: usize,
-    /// Least recently used first, and the total size.
-    items: PerProcess<Mutex<(LinkedHashMap<Key, Value>, usize)>>,
+    contents: PerProcess<Mutex<Contents>>,
 }
 
 impl Cache {
     pub fn new(capacity: usize) -> Self {
-        Cache { capacity, items: PerProcess::new() }
+        Cache { capacity, contents: PerProcess::new() }
     }
 
+    /// The value under `key`, if there is one of the type `T`.
     pub fn get<T: Any + Send + Sync>(&self, key: &Key) -> Option<Arc<T>> {
-        self.items.get().lock().0.to_back(key)?.0.clone().downcast().ok()
+        let mut contents = self.contents.get().lock();
+        let item = contents.items.to_back(key)?;
+        item.value.clone().downcast().ok()
     }
 
+    /// Adds a value that takes `bytes` in memory. The newest value stays even if it alone exceeds the capacity.
     pub fn put<T: Any + Send + Sync>(&self, key: Key, value: Arc<T>, bytes: usize) {
-        let (items, total) = &mut *self.items.get().lock();
-        *total += bytes;
-        *total -= items.insert(key, (value, bytes)).map_or(0, |old| old.1);
-        while *total > self.capacity && items.len() > 1 {
-            *total -= items.pop_front().map_or(0, |(_, old)| old.1);
+        let mut contents = self.contents.get().lock();
+        let Contents { items, total_bytes } = &mut *contents;
+        *total_bytes += bytes;
+        if let Some(replaced) = items.insert(key, Item { value, bytes }) {
+            *total_bytes -= replaced.bytes;
+        }
+        while *total_bytes > self.capacity && items.len() > 1 {
+            if let Some((_, evicted)) = items.pop_front() {
+                *total_bytes -= evicted.bytes;
+            }
         }
     }
 
     pub fn clear(&self) {
-        *self.items.get().lock() = Default::default();
+        *self.contents.get().lock() = Contents::default();
     }
 }

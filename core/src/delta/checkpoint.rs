@@ -1,7 +1,12 @@
-//! Classic Delta checkpoints, written from the state in memory.
+//! Writing classic Delta checkpoints from the state in memory.
+//!
+//! A checkpoint is one Parquet file. It lists the table's settings, its live files, and its *tombstones*: the `remove`
+//! actions of files that were removed lately. The *pointer* is `_last_checkpoint`, which names the newest checkpoint.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
+use arrow::array::RecordBatch;
 use bytes::Bytes;
 use ndlake_array::{Fault, Result, damaged};
 use parquet::arrow::ArrowSchemaConverter;
@@ -22,56 +27,91 @@ use crate::columnar::column::to_batch;
 use crate::columnar::compression::compress_large;
 use crate::store::object::Put;
 
-/// Whether enough entries have gathered. A checkpoint's cost grows with the files, so a very
-/// fragmented lake takes them less often.
+/// Whether enough log entries have gathered since the last checkpoint. A checkpoint's cost grows with the files, so a
+/// very fragmented lake takes them less often.
 pub(crate) fn is_due(state: &LogState) -> bool {
     state.version - state.checkpoint >= (state.file_count() as i64 / 250).clamp(10, 100)
 }
 
+/// The actions of a checkpoint: the settings, then the live files, and then the tombstones.
+struct Rows {
+    actions: Vec<Action>,
+    /// The positions of the live files among `actions`.
+    live: Range<usize>,
+}
+
+impl Rows {
+    fn of(state: &LogState) -> Result<Self> {
+        let none = Action::default;
+        let mut actions = vec![
+            Action { protocol: state.protocol.clone(), ..none() },
+            Action { meta_data: state.metadata.clone(), ..none() },
+        ];
+        actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
+        actions.extend(state.domains.values().map(|domain| Action { domain_metadata: Some(domain.clone()), ..none() }));
+
+        let first_live = actions.len();
+        actions.extend(state.files().map(|file| Action { add: Some(file.add.clone()), ..none() }));
+        let live = first_live..actions.len();
+
+        // A removed file stays listed for a while, which keeps other engines' VACUUM off it.
+        let oldest =
+            chrono::Utc::now().timestamp_millis() - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION) / 1000;
+        let tombstones = state.tombstones()?;
+        let mut listed: HashSet<_> = state.files().map(|file| (&file.add.path, &file.add.deletion_vector)).collect();
+        for remove in tombstones.iter().rev().filter(|remove| remove.deletion_timestamp > Some(oldest)) {
+            let is_new = listed.insert((&remove.path, &remove.deletion_vector));
+            if is_new {
+                actions.push(Action { remove: Some(remove.clone()), ..none() });
+            }
+        }
+        Ok(Rows { actions, live })
+    }
+
+    /// The positions at which row groups begin, and then the end. A large checkpoint has several groups of live files,
+    /// which a reader decodes in parallel, and one of tombstones, which most readers skip.
+    fn group_boundaries(&self) -> Vec<usize> {
+        let mut boundaries = vec![0];
+        if self.actions.len() > 100 {
+            let group_rows = (self.live.end / 8).max(256);
+            boundaries.extend(self.live.clone().step_by(group_rows));
+            boundaries.push(self.live.end);
+        }
+        boundaries.push(self.actions.len());
+        boundaries
+    }
+}
+
+/// Only one column of each action gets statistics, from which a reader tells which actions a row group has.
+fn writer_options(batch: &RecordBatch) -> Result<ArrowWriterOptions> {
+    let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
+    let mut properties = compress_large(WriterProperties::builder(), batch, &leaves)
+        .set_dictionary_enabled(false)
+        .set_statistics_enabled(EnabledStatistics::None);
+    for field in ACTIONS {
+        let column = ColumnPath::new(field.map(String::from).to_vec());
+        properties = properties.set_column_statistics_enabled(column, EnabledStatistics::Chunk);
+    }
+    Ok(ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true))
+}
+
 /// The checkpoint's file, and the number of its actions.
 fn encode(state: &LogState) -> Result<(Bytes, usize)> {
-    let none = Action::default;
-    let mut actions = vec![
-        Action { protocol: state.protocol.clone(), ..none() },
-        Action { meta_data: state.metadata.clone(), ..none() },
-    ];
-    actions.extend(state.txns.values().map(|txn| Action { txn: Some(txn.clone()), ..none() }));
-    actions.extend(state.domains.values().map(|domain| Action { domain_metadata: Some(domain.clone()), ..none() }));
-    let settings = actions.len();
-    actions.extend(state.files().map(|file| Action { add: Some(file.add.clone()), ..none() }));
-    let mut listed: HashSet<_> = state.files().map(|file| (&file.add.path, &file.add.deletion_vector)).collect();
-    // A removed file stays listed for a while, which keeps other engines' VACUUM off it.
-    let oldest = chrono::Utc::now().timestamp_millis() - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION) / 1000;
-    let live = actions.len();
-    let tombstones = state.tombstones()?;
-    let tombstones = tombstones.iter().rev().filter(|remove| {
-        remove.deletion_timestamp > Some(oldest) && listed.insert((&remove.path, &remove.deletion_vector))
-    });
-    actions.extend(tombstones.map(|remove| Action { remove: Some(remove.clone()), ..none() }));
-
-    let batch = to_batch(&actions.iter().collect::<Vec<_>>(), |name, _| match name {
+    let rows = Rows::of(state)?;
+    let batch = to_batch(&rows.actions.iter().collect::<Vec<_>>(), |name, _| match name {
         "domainMetadata" => !state.domains.is_empty(),
         name => name != "sidecar",
     })?;
-    let batch = with_parsed_columns(state, &actions, batch)?;
-    let leaves = ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?;
-    let properties = compress_large(WriterProperties::builder(), &batch, &leaves)
-        .set_dictionary_enabled(false)
-        .set_statistics_enabled(EnabledStatistics::None);
-    let counted = ACTIONS.map(|field| ColumnPath::new(field.map(String::from).to_vec()));
-    let properties = counted.into_iter().fold(properties, |properties, field| {
-        properties.set_column_statistics_enabled(field, EnabledStatistics::Chunk)
-    });
-    let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
+    let batch = with_parsed_columns(state, &rows.actions, batch)?;
+
+    let options = writer_options(&batch)?;
     let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options).map_err(damaged)?;
-    let mut cuts = vec![0, actions.len()];
-    if actions.len() > 100 {
-        cuts.splice(1..1, (settings..live).step_by((live / 8).max(256)).chain([live]));
+    for group in rows.group_boundaries().windows(2) {
+        writer.write(&batch.slice(group[0], group[1] - group[0])).map_err(damaged)?;
+        writer.flush().map_err(damaged)?;
     }
-    for cut in cuts.windows(2) {
-        writer.write(&batch.slice(cut[0], cut[1] - cut[0])).and_then(|()| writer.flush()).map_err(damaged)?;
-    }
-    Ok((writer.into_inner().map_err(damaged)?.into(), actions.len()))
+    let bytes = writer.into_inner().map_err(damaged)?;
+    Ok((bytes.into(), rows.actions.len()))
 }
 
 /// Checkpoints `state`, unless the log has been cleaned up behind a later one.
@@ -86,16 +126,19 @@ pub(crate) fn write(table: &DeltaTable, state: &LogState) -> Result<()> {
         Err(error) if error.is(Fault::AlreadyExists) => return Ok(()),
         result => result?,
     }
-    // Hadoop keeps a checksum beside each file on a disk, and would call ours corrupt.
+
+    // Hadoop keeps a checksum beside each file on a disk. One of an older pointer would make it call ours corrupt.
     if !store.is_remote() {
         store.delete(vec![POINTER.replace("/_last", "/._last") + ".crc"]).wait()?;
     }
     let pointer = Bytes::from(serde_json::json!({"version": state.version, "size": size}).to_string());
-    let pointed = store.put(POINTER, pointer.clone(), Put::Hint).wait();
+    let pointer_written = store.put(POINTER, pointer.clone(), Put::Hint).wait();
+
+    // If the lake has been replaced meanwhile, both files have gone into the wrong log.
     if lineage::is_foreign(store, state, LastEntry::read(store, state))? {
         lineage::withdraw(store, POINTER, &pointer)?;
         lineage::withdraw(store, &path, &bytes)?;
         return Err(store.replaced());
     }
-    pointed
+    pointer_written
 }

@@ -25,7 +25,10 @@ struct ParsedPartition {
     kind: Option<String>,
 }
 
-columns! { struct ParsedStatistics { num_records: "numRecords", min_values: "minValues", max_values: "maxValues", null_count: "nullCount", tight_bounds: "tightBounds" } }
+columns! { struct ParsedStatistics {
+    num_records: "numRecords", min_values: "minValues", max_values: "maxValues", null_count: "nullCount",
+    tight_bounds: "tightBounds"
+} }
 columns! { struct ParsedPartition { kind } }
 
 fn column_of<T: Column>(items: impl Iterator<Item = Option<T>>) -> Result<ArrayRef> {
@@ -35,9 +38,11 @@ fn column_of<T: Column>(items: impl Iterator<Item = Option<T>>) -> Result<ArrayR
 
 /// `batch`, which holds `actions`, with the columns that `delta.checkpoint.writeStatsAsStruct` demands.
 pub(super) fn with_parsed_columns(state: &LogState, actions: &[Action], batch: RecordBatch) -> Result<RecordBatch> {
-    let Some(adds) = batch.column_by_name("add").filter(|_| state.is_on("delta.checkpoint.writeStatsAsStruct")) else {
+    if !state.is_on("delta.checkpoint.writeStatsAsStruct") {
         return Ok(batch);
-    };
+    }
+    let Some(adds) = batch.column_by_name("add") else { return Ok(batch) };
+
     let statistics =
         |action: &Action| serde_json::from_str::<ParsedStatistics>(action.add.as_ref()?.stats.as_ref()?).ok();
     let partition = |action: &Action| {
@@ -52,9 +57,9 @@ pub(super) fn with_parsed_columns(state: &LogState, actions: &[Action], batch: R
     fields.push(("stats_parsed", column_of(actions.iter().map(statistics))?));
     let adds = struct_of(fields, adds.nulls().cloned())?;
 
-    let columns =
-        batch.schema_ref().fields().iter().zip(batch.columns()).map(|(field, column)| {
-            (field.name(), Arc::clone(if field.name() == "add" { &adds } else { column }), true)
-        });
+    let columns = batch.schema_ref().fields().iter().zip(batch.columns()).map(|(field, column)| {
+        let column = if field.name() == "add" { &adds } else { column };
+        (field.name(), Arc::clone(column), true)
+    });
     RecordBatch::try_from_iter_with_nullable(columns).map_err(damaged)
 }

@@ -1,4 +1,5 @@
-//! Rules about rows that other engines can put on the table. We evaluate none, so we do not write such a table.
+//! Rules about rows that other engines can put on the table: CHECK constraints, invariants, generated and identity
+//! columns, and NOT NULL. ndlake evaluates none of them, so it refuses to write such a table.
 
 use ndlake_array::{Result, damaged, fail};
 use serde_json::Value;
@@ -6,21 +7,21 @@ use serde_json::Value;
 use super::actions::Metadata;
 use super::live_file::{KEY_COLUMNS, PARTITION_COLUMN};
 
-/// Keys in the metadata of a column.
+/// The keys, or their beginnings, that state a rule in the metadata of a column.
 const COLUMN_RULES: [&str; 3] = ["delta.invariants", "delta.generationExpression", "delta.identity."];
 
 /// Refuses a table with a rule that our rows could break. Writer versions 2 to 6 allow such rules, used or not.
 pub(super) fn check(metadata: &Metadata) -> Result<()> {
     let schema = &metadata.schema_string;
-    if serde_json::json!(metadata.configuration).to_string().contains("\"delta.constraints.")
-        || COLUMN_RULES.iter().any(|key| schema.contains(key))
-    {
+    let has_constraint = serde_json::json!(metadata.configuration).to_string().contains("\"delta.constraints.");
+    if has_constraint || COLUMN_RULES.iter().any(|key| schema.contains(key)) {
         fail!(
             Unsupported,
             "ndlake cannot write a table with CHECK constraints, invariants, generated or identity columns; drop them"
         );
     }
-    // This runs for every commit, and our own schema has no such word.
+
+    // This runs for every commit, so it avoids parsing a schema that cannot have `"nullable": false`, such as our own.
     if !schema.contains("false") {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! Deletion vectors, which the Delta kernel decodes.
+//! Reading deletion vectors, by which another engine marks rows of a file as deleted. The Delta kernel decodes them.
 
 use std::sync::Arc;
 
@@ -8,11 +8,14 @@ use delta_kernel::{DeltaResult, FileMeta, FileSlice, StorageHandler};
 use ndlake_array::{Result, damaged, fail};
 use url::Url;
 
-use crate::delta::actions::DeletionVector;
-use crate::delta::live_file::{LiveFile, decode_path};
+use super::actions::DeletionVector;
+use super::live_file::{LiveFile, decode_path};
 use crate::store::backend::Store;
 
-/// The one file that the kernel will ask for.
+/// The `storageType` of a vector that is named by an absolute path.
+const ABSOLUTE_PATH: &str = "p";
+
+/// A store for the kernel that holds only the one file that the kernel will ask for.
 struct Fetched(Bytes);
 
 fn unneeded<T>() -> DeltaResult<T> {
@@ -40,7 +43,7 @@ impl StorageHandler for Fetched {
     }
 }
 
-/// Stands for the table, below which the kernel finds a vector's file.
+/// A made-up URL for the table, against which the kernel resolves the path of a vector's file.
 fn root() -> Result<Url> {
     Url::parse("lake:///").map_err(damaged)
 }
@@ -53,7 +56,7 @@ fn descriptor(vector: &DeletionVector) -> Result<DeletionVectorDescriptor> {
 
 /// The path of the file that holds a vector; `None` if it is inline, or outside the table.
 pub(crate) fn vector_path(vector: &DeletionVector) -> Result<Option<String>> {
-    if vector.storage_type == "p" {
+    if vector.storage_type == ABSOLUTE_PATH {
         return Ok(None);
     }
     let url = descriptor(vector)?.absolute_path(&root()?).map_err(damaged)?;
@@ -63,7 +66,7 @@ pub(crate) fn vector_path(vector: &DeletionVector) -> Result<Option<String>> {
 /// The numbers of a file's rows that another engine has deleted, ascending.
 pub(crate) fn deleted_rows(store: &Store, file: &LiveFile) -> Result<Vec<u64>> {
     let Some(vector) = &file.add.deletion_vector else { return Ok(Vec::new()) };
-    if vector.storage_type == "p" {
+    if vector.storage_type == ABSOLUTE_PATH {
         fail!(Unsupported, "its deletion vector lies outside the table; shallow clones cannot be opened");
     }
     let bytes = match vector_path(vector)? {

@@ -1,19 +1,17 @@
 //! The features of Delta and of ndlake, and whether this release reads and writes each.
 //!
-//! A lake *names* an ndlake feature from the commit that first uses it, and older releases then
-//! refuse it. So a writer reaches for one unasked only if the lake *allows* it: one that was created
-//! with it, or upgraded.
+//! A lake *names* an ndlake feature in a table property from the commit that first uses it, and releases that lack the
+//! feature then refuse the lake. So a writer uses a feature unasked only if the lake *allows* it, which a lake does if
+//! it was created with that feature or upgraded to it.
 
-use crate::Codec;
-use crate::TensorSpec;
-use crate::chunk::codec::table::OPEN_CELLS;
 use ndlake_array::{DType, Result, fail};
 
 use super::actions::Metadata;
 use super::column_rules;
 use super::state::LogState;
-use crate::chunk::codec::table::{FeatureSet, RowCodec};
+use crate::chunk::codec::table::{FeatureSet, OPEN_CELLS, RowCodec};
 use crate::store::backend::Store;
+use crate::{Codec, TensorSpec};
 
 /// The version of the ndlake format that this release reads and writes.
 pub(crate) const FORMAT_VERSION: u32 = 1;
@@ -29,10 +27,11 @@ const TOLERANCE: &str = "tolerance";
 #[derive(Clone, Copy, PartialEq)]
 enum Owner {
     Delta,
-    /// With the property that names it.
+    /// Holds the table property in which a lake names the feature.
     Ndlake(&'static str),
 }
 
+/// What this release can do with a table that has a feature. Writing includes reading.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Support {
     None,
@@ -40,33 +39,55 @@ enum Support {
     Write,
 }
 
+#[derive(Clone, Copy)]
+struct Feature {
+    name: &'static str,
+    owner: Owner,
+    support: Support,
+}
+
+impl Feature {
+    const fn delta(name: &'static str, support: Support) -> Self {
+        Feature { name, owner: Owner::Delta, support }
+    }
+
+    /// A feature that this release reads and writes, and that a lake names in `property`.
+    const fn ndlake(name: &'static str, property: &'static str) -> Self {
+        Feature { name, owner: Owner::Ndlake(property), support: Support::Write }
+    }
+
+    fn is_delta(&self) -> bool {
+        self.owner == Owner::Delta
+    }
+}
+
 /// Any feature that is missing here is refused. A codec's feature comes from the table of codecs.
-const FEATURES: &[(&str, Owner, Support)] = &[
-    ("appendOnly", Owner::Delta, Support::Write),
+const FEATURES: &[Feature] = &[
+    Feature::delta("appendOnly", Support::Write),
     // Without change files, the feed is the rows of the files that a commit adds and removes.
-    ("changeDataFeed", Owner::Delta, Support::Write),
-    // Only while there is none, as for generated and identity columns.
-    ("checkConstraints", Owner::Delta, Support::Write),
-    // We then leave the log alone.
-    ("checkpointProtection", Owner::Delta, Support::Write),
-    ("clustering", Owner::Delta, Support::Read),
-    ("columnMapping", Owner::Delta, Support::Write),
-    ("deletionVectors", Owner::Delta, Support::Write),
-    ("domainMetadata", Owner::Delta, Support::Write),
-    ("generatedColumns", Owner::Delta, Support::Write),
-    ("identityColumns", Owner::Delta, Support::Write),
-    ("inCommitTimestamp", Owner::Delta, Support::Write),
-    ("invariants", Owner::Delta, Support::Write),
-    ("rowTracking", Owner::Delta, Support::Write),
-    ("timestampNtz", Owner::Delta, Support::Write),
-    // It lets a writer keep to classic checkpoints, and we do.
-    ("v2Checkpoint", Owner::Delta, Support::Write),
-    ("vacuumProtocolCheck", Owner::Delta, Support::Write),
-    ("variantType", Owner::Delta, Support::Write),
-    (MOVED_CHUNKS, Owner::Ndlake(READER_FEATURES), Support::Write),
-    (NARROW_FLOATS, Owner::Ndlake(WRITER_FEATURES), Support::Write),
-    (TEXT_CELLS, Owner::Ndlake(WRITER_FEATURES), Support::Write),
-    (TOLERANCE, Owner::Ndlake(WRITER_FEATURES), Support::Write),
+    Feature::delta("changeDataFeed", Support::Write),
+    // Only while the table has no constraint. The same goes for invariants, and generated and identity columns.
+    Feature::delta("checkConstraints", Support::Write),
+    // With this feature, we never clean up the log.
+    Feature::delta("checkpointProtection", Support::Write),
+    Feature::delta("clustering", Support::Read),
+    Feature::delta("columnMapping", Support::Write),
+    Feature::delta("deletionVectors", Support::Write),
+    Feature::delta("domainMetadata", Support::Write),
+    Feature::delta("generatedColumns", Support::Write),
+    Feature::delta("identityColumns", Support::Write),
+    Feature::delta("inCommitTimestamp", Support::Write),
+    Feature::delta("invariants", Support::Write),
+    Feature::delta("rowTracking", Support::Write),
+    Feature::delta("timestampNtz", Support::Write),
+    // This feature lets a writer keep to classic checkpoints, and we do.
+    Feature::delta("v2Checkpoint", Support::Write),
+    Feature::delta("vacuumProtocolCheck", Support::Write),
+    Feature::delta("variantType", Support::Write),
+    Feature::ndlake(MOVED_CHUNKS, READER_FEATURES),
+    Feature::ndlake(NARROW_FLOATS, WRITER_FEATURES),
+    Feature::ndlake(TEXT_CELLS, WRITER_FEATURES),
+    Feature::ndlake(TOLERANCE, WRITER_FEATURES),
 ];
 
 /// The features that a lake names once it has such a tensor.
@@ -86,47 +107,51 @@ fn of_dtype(dtype: DType) -> Option<&'static str> {
     }
 }
 
-fn table() -> impl Iterator<Item = (&'static str, Owner, Support)> {
+fn all_features() -> impl Iterator<Item = Feature> {
     let codecs = RowCodec::all().filter_map(RowCodec::feature);
-    FEATURES.iter().copied().chain(codecs.map(|name| (name, Owner::Ndlake(READER_FEATURES), Support::Write)))
+    FEATURES.iter().copied().chain(codecs.map(|name| Feature::ndlake(name, READER_FEATURES)))
 }
 
 fn support(name: &str, is_delta: bool) -> Support {
-    table().find(|row| row.0 == name && (row.1 == Owner::Delta) == is_delta).map_or(Support::None, |row| row.2)
+    let found = all_features().find(|feature| feature.name == name && feature.is_delta() == is_delta);
+    found.map_or(Support::None, |feature| feature.support)
 }
 
 /// The ndlake features that this release writes.
 pub(crate) fn known() -> FeatureSet {
-    table().filter(|row| row.1 != Owner::Delta && row.2 == Support::Write).map(|row| row.0.to_owned()).collect()
+    let written = all_features().filter(|feature| !feature.is_delta() && feature.support == Support::Write);
+    written.map(|feature| feature.name.to_owned()).collect()
 }
 
-fn listed(list: Option<&str>) -> FeatureSet {
+/// Reads a comma-separated list of features.
+fn parse_list(list: Option<&str>) -> FeatureSet {
     list.unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect()
 }
 
+/// The ndlake features that the lake names.
 fn used(state: &LogState) -> FeatureSet {
-    &listed(state.setting(READER_FEATURES)) | &listed(state.setting(WRITER_FEATURES))
+    &parse_list(state.setting(READER_FEATURES)) | &parse_list(state.setting(WRITER_FEATURES))
 }
 
-/// Those that a writer may use without being asked to.
+/// The features that a writer may use without being asked to. A lake that does not exist yet allows all.
 pub(crate) fn allowed(state: &LogState) -> FeatureSet {
-    if state.version < 0 { known() } else { &listed(state.setting(ALLOWED_FEATURES)) | &used(state) }
+    if state.version < 0 { known() } else { &parse_list(state.setting(ALLOWED_FEATURES)) | &used(state) }
 }
 
-/// `metadata` with the features that a commit uses and those that it allows; `None` if it has them all.
+/// A copy of `metadata` that also names the features in `uses`, and allows those in `allows`. Returns `None` if that
+/// changes nothing.
 pub(crate) fn recorded(metadata: &Metadata, uses: &FeatureSet, allows: &FeatureSet) -> Option<Metadata> {
-    let named = table().filter(|row| uses.contains(row.0)).filter_map(|(name, owner, _)| match owner {
-        Owner::Ndlake(property) => Some((property, name)),
-        Owner::Delta => None,
-    });
+    let named =
+        all_features().filter(|feature| uses.contains(feature.name)).filter_map(|feature| match feature.owner {
+            Owner::Ndlake(property) => Some((property, feature.name)),
+            Owner::Delta => None,
+        });
     let mut changed: Option<Metadata> = None;
     for (property, name) in named.chain(allows.iter().map(|name| (ALLOWED_FEATURES, name.as_str()))) {
-        let mut names = listed(changed.as_ref().unwrap_or(metadata).configuration.get(property));
+        let mut names = parse_list(changed.as_ref().unwrap_or(metadata).configuration.get(property));
         if names.insert(name.to_owned()) {
-            changed
-                .get_or_insert_with(|| metadata.clone())
-                .configuration
-                .set(property, Vec::from_iter(names).join(","));
+            let changed = changed.get_or_insert_with(|| metadata.clone());
+            changed.configuration.set(property, Vec::from_iter(names).join(","));
         }
     }
     changed
@@ -136,13 +161,13 @@ pub(crate) fn recorded(metadata: &Metadata, uses: &FeatureSet, allows: &FeatureS
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Features {
-    /// The ndlake features that it uses. A release that lacks one refuses to read or to write it.
+    /// The ndlake features that the lake uses. A release that lacks one refuses to read or to write the lake.
     pub used: Vec<String>,
-    /// Those that writers may use unasked.
+    /// The features that writers may use unasked.
     pub allowed: Vec<String>,
-    /// Those of this release that an upgrade would allow.
+    /// The features of this release that an upgrade of the lake would allow.
     pub available: Vec<String>,
-    /// The Delta table features that its protocol lists.
+    /// The Delta table features that the lake's protocol lists.
     pub delta: Vec<String>,
 }
 
@@ -159,10 +184,12 @@ impl Features {
     }
 }
 
+/// Refuses a lake if this release lacks the `needed` support for an ndlake feature in `property`, or for one of the
+/// `delta` features.
 fn check(state: &LogState, property: &str, delta: &Option<Vec<String>>, needed: Support) -> Result<()> {
     let verb = if needed == Support::Read { "read" } else { "write" };
     let lacking =
-        Vec::from_iter(listed(state.setting(property)).into_iter().filter(|name| support(name, false) < needed));
+        Vec::from_iter(parse_list(state.setting(property)).into_iter().filter(|name| support(name, false) < needed));
     if !lacking.is_empty() {
         fail!(Unsupported, "the lake uses the features {:?}; upgrade ndlake to {verb} it", lacking.join(","));
     }

@@ -1,4 +1,6 @@
 //! A list of live files that is cheap to copy, change and search, since every commit does all three.
+//!
+//! The list is cut into *segments*. Copies share them, and a search by key skips those whose bounds do not match.
 
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use crate::chunk::wire::checksum;
 
 const SEGMENT_FILES: usize = 128;
 
-/// Some decoded paths, sorted by their digests.
+/// A set of decoded paths, each with its digest, and sorted by that.
 pub(crate) struct Paths<'a>(Vec<(u64, &'a str)>);
 
 impl<'a> FromIterator<&'a str> for Paths<'a> {
@@ -19,16 +21,24 @@ impl<'a> FromIterator<&'a str> for Paths<'a> {
 }
 
 impl Paths<'_> {
-    fn has(&self, (digest, file): &(u64, Arc<LiveFile>)) -> bool {
-        self.0.binary_search_by(|own| own.0.cmp(digest).then_with(|| own.1.cmp(&file.path))).is_ok()
+    fn has(&self, entry: &Entry) -> bool {
+        self.0
+            .binary_search_by(|&(digest, path)| digest.cmp(&entry.digest).then_with(|| path.cmp(&*entry.file.path)))
+            .is_ok()
     }
 }
 
 #[derive(Debug, Clone)]
+struct Entry {
+    /// The digest of the file's path, which tells most files apart without reading the path.
+    digest: u64,
+    file: Arc<LiveFile>,
+}
+
+#[derive(Debug, Clone)]
 struct Segment {
-    /// With the digest of its path, which tells most files apart without reading them.
-    files: Vec<(u64, Arc<LiveFile>)>,
-    /// Around all that it has ever held.
+    files: Vec<Entry>,
+    /// Covers the keys of every file that the segment has ever held. Removing a file does not shrink it.
     bounds: KeyBounds,
 }
 
@@ -39,7 +49,7 @@ pub(crate) struct FileList(Vec<Arc<Segment>>);
 impl FileList {
     pub fn push(&mut self, file: Arc<LiveFile>) {
         let bounds = file.bounds;
-        let entry = (checksum(file.path.as_bytes()), file);
+        let entry = Entry { digest: checksum(file.path.as_bytes()), file };
         match self.0.last_mut().filter(|last| last.files.len() < SEGMENT_FILES).map(Arc::make_mut) {
             Some(last) => {
                 last.files.push(entry);
@@ -66,14 +76,15 @@ impl FileList {
         self.0.iter().map(|segment| segment.files.len()).sum()
     }
 
+    /// The files that have one of `paths`.
     pub fn named(&self, paths: &Paths<'_>) -> impl Iterator<Item = &Arc<LiveFile>> {
-        self.0.iter().flat_map(|segment| &segment.files).filter(|entry| paths.has(entry)).map(|entry| &entry.1)
+        self.0.iter().flat_map(|segment| &segment.files).filter(|entry| paths.has(entry)).map(|entry| &entry.file)
     }
 
-    /// The files whose bounds pass `wanted`, which must also pass any wider ones.
+    /// The files whose bounds pass `wanted`. If `wanted` passes some bounds, it must also pass all wider ones.
     pub fn within(&self, wanted: impl Fn(&KeyBounds) -> bool + Copy) -> impl Iterator<Item = &Arc<LiveFile>> {
         let segments = self.0.iter().filter(move |segment| wanted(&segment.bounds));
-        segments.flat_map(|segment| &segment.files).map(|entry| &entry.1).filter(move |file| wanted(&file.bounds))
+        segments.flat_map(|segment| &segment.files).map(|entry| &entry.file).filter(move |file| wanted(&file.bounds))
     }
 }
 

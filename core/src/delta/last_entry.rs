@@ -1,4 +1,5 @@
-//! The log entry that a state ends in. No two entries are equal, so it tells one history from any other.
+//! Checking that the log still has a state's *last entry*: the JSON file of that state's Delta version. No two entries
+//! are equal, so its digest tells the state's history from any other.
 
 use bytes::Bytes;
 use ndlake_array::{Fault, Result};
@@ -9,19 +10,22 @@ use crate::chunk::wire::checksum;
 use crate::parallel::Pending;
 use crate::store::backend::Store;
 
-/// A read of the log entry that a state ends in. It runs beside other requests, and so costs no round trip.
+/// The expected digest of an entry, and a read of that entry; `None` if no digest is known. The read runs beside other
+/// requests, and so costs no round trip.
 pub(crate) struct LastEntry(Option<(u64, Pending<Bytes>)>);
 
 impl LastEntry {
+    /// Starts to read the last entry of `state`.
     pub fn read(store: &Store, state: &LogState) -> Self {
         LastEntry::at(store, state.version, state.entry_digest)
     }
 
+    /// Starts to read the entry of `version`, which should have this `digest`.
     pub fn at(store: &Store, version: i64, digest: Option<u64>) -> Self {
         LastEntry(digest.map(|digest| (digest, store.read(&entry_path(version), None))))
     }
 
-    /// Whether the store has the entry from which the state was made.
+    /// Whether the store has the entry with the expected digest. False if no digest is known.
     pub fn still_stands(self) -> Result<bool> {
         let Some((digest, read)) = self.0 else { return Ok(false) };
         match read.wait() {

@@ -9,19 +9,21 @@ use bytes::Bytes;
 use ndlake_array::{Fault, Result, fail};
 
 use super::last_entry::LastEntry;
+use super::listing;
 use super::live_file::LiveFile;
-use super::replay;
 use super::state::LogState;
 use super::table::DeltaTable;
 use crate::store::backend::Store;
 
-/// Before a write: whether `state` is still of this log. If its entry is gone, a refresh tells a clean-up from
-/// another lake. False means that the caller must begin again from the newer state.
+/// Checks before a write that `state` belongs to the log in the store. `last` is a read of the entry of `state`. If
+/// that entry is gone, a refresh tells log clean-up from a replaced lake, which is an error. Returns false if the
+/// caller must begin again from a newer state.
 pub(crate) fn may_extend(table: &DeltaTable, state: &LogState, last: LastEntry) -> Result<bool> {
     Ok(state.version < 0 || last.still_stands()? || table.refresh()?.version == state.version)
 }
 
-/// Refuses to name files that are not there, as after the lake was put back from a backup of the state that we know.
+/// Refuses to commit files that no longer exist, as after the lake was put back from a backup of the state that we
+/// know.
 pub(crate) fn check_present(store: &Store, files: &[Arc<LiveFile>]) -> Result<()> {
     let stamps = Vec::from_iter(files.iter().map(|file| store.stamp(&file.path)));
     for (file, stamp) in files.iter().zip(stamps) {
@@ -37,16 +39,17 @@ pub(crate) fn check_present(store: &Store, files: &[Arc<LiveFile>]) -> Result<()
     Ok(())
 }
 
-/// After a write: whether it went into another log than that of `state`. `last` was started after the write.
+/// Checks after a write whether it went into a *foreign* log: another than that of `state`. `last` is a read of the
+/// entry of `state` that was started after the write.
 pub(super) fn is_foreign(store: &Store, state: &LogState, last: LastEntry) -> Result<bool> {
     if state.entry_digest.is_none() || last.still_stands()? {
         return Ok(false);
     }
-    // Clean-up takes an entry only once a later checkpoint exists, so this listing must follow the read.
-    Ok(!replay::is_overtaken(store, state.version + 1)?)
+    // Log clean-up deletes an entry only once a later checkpoint exists, so this listing must follow the read.
+    Ok(!listing::is_overtaken(store, state.version + 1)?)
 }
 
-/// Deletes a file that we have written into a foreign log, unless it is that log's own by now.
+/// Deletes a file that we have written into a foreign log, unless it no longer has our `content`.
 pub(super) fn withdraw(store: &Store, path: &str, content: &Bytes) -> Result<()> {
     if store.read_if_present(path)?.as_ref() == Some(content) {
         store.delete(vec![path.to_owned()]).wait()?;

@@ -1,4 +1,7 @@
-//! What the Delta log says about a live file.
+//! What the Delta log says about a *live* file: one that has been added to the table, and not removed.
+//!
+//! Every row has a key of four columns. The log records the bounds of each file's keys, by which a reader finds the
+//! file.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,13 +14,16 @@ use super::actions::Add;
 use super::text_map::TextMap;
 use crate::chunk::spec::Layout;
 use crate::chunk::wire::checksum;
+use crate::columnar::column::columns;
 use crate::random::random_bits;
 
-use crate::columnar::column::columns;
+pub(crate) const KEY_COLUMNS: [&str; 4] = ["tensor_id", "slot", "write_id", "ordinal"];
+pub(crate) const PARTITION_COLUMN: &str = "kind";
 
+/// The tag of an `add` action that holds the file's [`Tail`], as `size:start:end:checksum`.
 const TAIL_TAG: &str = "ndlake.tail";
 
-/// The partition of a row.
+/// The partition of a file: one for the chunks of each layout, and one for metadata rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum FileKind {
     Ftsf,
@@ -41,8 +47,8 @@ impl FileKind {
         }
     }
 
-    /// A path that says when the file was begun, which is never before `vacuum_cutoff`. Vacuum
-    /// and commits both go by that time, so they agree whatever the clocks say.
+    /// A fresh path that says when the file was begun, which is never before `vacuum_cutoff`. Vacuum and commits both
+    /// go by that time, so they agree whatever the clocks say.
     pub fn new_path(self, vacuum_cutoff: i64) -> String {
         let begun = chrono::Utc::now().timestamp_micros().max(vacuum_cutoff);
         format!("{PARTITION_COLUMN}={}/nd-{begun:014x}-{:016x}.parquet", self.name(), random_bits())
@@ -59,24 +65,45 @@ pub(crate) fn begun_at(path: &str) -> Option<i64> {
     i64::from_str_radix(begun, 16).ok().filter(|_| is_ours)
 }
 
-/// The least and greatest value of each key column.
+/// The least and greatest value of each key column, in the order of [`KEY_COLUMNS`].
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct KeyBounds(pub [(i64, i64); 4]);
 
 impl KeyBounds {
     pub const ANY: KeyBounds = KeyBounds([(i64::MIN, i64::MAX); 4]);
 
+    /// The narrowest bounds that hold all `keys`.
     pub fn around(keys: impl Iterator<Item = [i64; 4]>) -> Self {
         keys.fold(KeyBounds([(i64::MAX, i64::MIN); 4]), |bounds, key| {
             bounds.hull(&KeyBounds(key.map(|part| (part, part))))
         })
     }
 
+    /// The narrowest bounds that cover both `self` and `other`.
     pub fn hull(&self, other: &Self) -> Self {
-        KeyBounds(std::array::from_fn(|at| (self.0[at].0.min(other.0[at].0), self.0[at].1.max(other.0[at].1))))
+        KeyBounds(std::array::from_fn(|column| {
+            let (low, high) = self.0[column];
+            let (other_low, other_high) = other.0[column];
+            (low.min(other_low), high.max(other_high))
+        }))
     }
 
-    /// Whether a key with these parts could be inside.
+    /// The least and the greatest `slot`.
+    pub fn slots(&self) -> (i64, i64) {
+        self.0[1]
+    }
+
+    /// The least and the greatest `write_id`.
+    pub fn write_ids(&self) -> (i64, i64) {
+        self.0[2]
+    }
+
+    /// The least and the greatest `ordinal`.
+    pub fn ordinals(&self) -> (i64, i64) {
+        self.0[3]
+    }
+
+    /// Whether a key with these parts could be inside. `None` stands for any value.
     pub fn admits(&self, key: [Option<i64>; 4]) -> bool {
         self.0.iter().zip(key).all(|(&(low, high), part)| part.is_none_or(|part| low <= part && part <= high))
     }
@@ -90,6 +117,7 @@ pub(super) struct KeyValues {
     ordinal: Option<i64>,
 }
 
+/// The `stats` of an `add` action.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(super) struct Statistics {
@@ -100,7 +128,9 @@ pub(super) struct Statistics {
 }
 
 columns! { struct KeyValues { tensor_id, slot, write_id, ordinal } }
-columns! { struct Statistics { num_records: "numRecords", min_values: "minValues", max_values: "maxValues"; null_count } }
+columns! { struct Statistics {
+    num_records: "numRecords", min_values: "minValues", max_values: "maxValues"; null_count
+} }
 
 /// The bytes to fetch first from a file that we wrote: a data file's row index, a small metadata
 /// file whole, or a large one's footer.
@@ -128,20 +158,21 @@ pub(crate) struct LiveFile {
     pub add: Arc<Add>,
     /// Decoded, and relative to the lake.
     pub path: Arc<str>,
-
-    /// `None` for rows that we do not know, which we leave alone.
+    /// `None` for a partition that this release does not know, and leaves alone.
     pub kind: Option<FileKind>,
     pub bounds: KeyBounds,
     pub rows: u64,
 }
 
-/// The path in a log action, as the store knows it.
+/// Turns the percent-encoded path in a log action into the path in the store. Refuses one that leaves the table.
 pub(crate) fn decode_path(path: &str) -> Result<String> {
     let is_plain = !path.contains('%') && !path.contains("..");
-    match is_plain
-        .then(|| path.to_owned())
-        .or_else(|| object_store::path::Path::from_url_path(path).ok().map(String::from))
-    {
+    let decoded = if is_plain {
+        Some(path.to_owned())
+    } else {
+        object_store::path::Path::from_url_path(path).ok().map(String::from)
+    };
+    match decoded {
         Some(decoded) if !path.starts_with('/') && !path.contains(':') && !decoded.contains('\\') => Ok(decoded),
         _ => fail!(
             Unsupported,
@@ -176,8 +207,8 @@ impl LiveFile {
             let [tensor_id, slot, write_id, ordinal] = parts.map(Some);
             KeyValues { tensor_id, slot, write_id, ordinal }
         };
-        let min_values = keys(bounds.0.map(|span| span.0));
-        let max_values = keys(bounds.0.map(|span| span.1));
+        let min_values = keys(bounds.0.map(|(low, _)| low));
+        let max_values = keys(bounds.0.map(|(_, high)| high));
         let stats = Statistics { num_records: rows as u64, min_values, max_values, null_count: keys([0; 4]) };
         let tag = format!("{size}:{}:{}:{}", tail.range.start, tail.range.end, tail.checksum);
         LiveFile::from_add(Arc::new(Add {
@@ -198,7 +229,7 @@ impl LiveFile {
         self.add.size.max(0) as u64
     }
 
-    /// `None` if another engine wrote the file, or dropped the hint.
+    /// The file's tail; `None` if another engine wrote the file, or dropped the tag.
     pub fn tail(&self) -> Option<Tail> {
         let numbers: Option<Vec<u64>> =
             self.add.tags.as_ref()?.get(TAIL_TAG)?.split(':').map(|part| part.parse().ok()).collect();
@@ -210,15 +241,12 @@ impl LiveFile {
         }
     }
 
-    /// Tells its rows from those that it has with another deletion vector.
+    /// The path, with the deletion vector if there is one. It tells the file's rows from those that it has with another
+    /// vector.
     pub fn identity(&self) -> Arc<str> {
-        self.add
-            .deletion_vector
-            .as_ref()
-            .map_or_else(|| self.path.clone(), |vector| format!("{} {vector:?}", self.path).into())
+        match &self.add.deletion_vector {
+            Some(vector) => format!("{} {vector:?}", self.path).into(),
+            None => self.path.clone(),
+        }
     }
 }
-
-pub(crate) const KEY_COLUMNS: [&str; 4] = ["tensor_id", "slot", "write_id", "ordinal"];
-
-pub(crate) const PARTITION_COLUMN: &str = "kind";

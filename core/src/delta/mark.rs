@@ -1,4 +1,5 @@
-//! A point in a lake's history, for what travels between processes: receipts and pickled handles.
+//! A *mark* records a point in a lake's history. Receipts and pickled handles carry one between processes, so that the
+//! receiver can check that its lake has the same history.
 
 use ndlake_array::Result;
 use serde::{Deserialize, Serialize};
@@ -7,13 +8,16 @@ use super::last_entry::LastEntry;
 use super::table::DeltaTable;
 use crate::history::tree::PageRef;
 
-/// All that a handle knew when it was taken.
+/// What a handle knew of its lake's history at one moment.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Mark {
     /// The Delta table's id; `None` if the lake did not exist yet.
     pub table: Option<String>,
+    /// The Delta version.
     version: i64,
+    /// The digest of the log entry of `version`.
     entry_digest: Option<u64>,
+    /// The catalog of the newest version that the handle had read or written.
     newest_seen: Option<PageRef>,
 }
 
@@ -29,7 +33,7 @@ impl Mark {
         }
     }
 
-    /// Whether the history of `table` passes through it.
+    /// Whether the history of `table` passes through this mark.
     pub fn is_in(&self, table: &DeltaTable) -> Result<bool> {
         if self.table.is_none() {
             return Ok(true);
@@ -39,11 +43,13 @@ impl Mark {
         if state.id() != self.table.as_deref() || state.version < self.version {
             return Ok(false);
         }
+
         let is_current = self.entry_digest.is_some() && self.entry_digest == state.entry_digest;
         if is_current || LastEntry::at(&table.store, self.version, self.entry_digest).still_stands()? {
             return Ok(true);
         }
-        // Clean-up takes an entry only once a checkpoint covers it.
+
+        // Log clean-up may have deleted the entry, but only if a checkpoint covers it.
         let state = table.refresh()?;
         Ok(state.checkpoint >= self.version && table.has_seen(&state, self.newest_seen)?)
     }

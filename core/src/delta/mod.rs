@@ -16,6 +16,7 @@ mod file_list;
 pub(crate) mod head_hint;
 pub(crate) mod last_entry;
 pub(crate) mod lineage;
+mod listing;
 pub(crate) mod live_file;
 pub(crate) mod mark;
 pub(crate) mod paths;

@@ -2,9 +2,10 @@
 
 pub(crate) const FOLDER: &str = "_delta_log";
 pub(crate) const SIDECARS: &str = "_delta_log/_sidecars";
+/// The file that names the newest checkpoint.
 pub(crate) const POINTER: &str = "_delta_log/_last_checkpoint";
 
-/// Leaves room to count on.
+/// Delta versions from this one on are ignored, so that adding to a version cannot overflow.
 pub(crate) const MAX_VERSION: i64 = 1 << 62;
 
 /// What every log file of this Delta version begins with.
@@ -25,9 +26,9 @@ pub(crate) fn checkpoint_path(version: i64) -> String {
 pub(crate) enum LogFile {
     Entry,
     Checkpoint,
-    /// It may name sidecars.
+    /// A v2 checkpoint, which may keep its actions in further files, the sidecars.
     CheckpointV2,
-    /// One part of a checkpoint that has so many.
+    /// One part of a checkpoint, with the number of its parts.
     CheckpointPart(usize),
     /// A checksum, say, or a compacted range of entries.
     Other,

@@ -21,22 +21,29 @@ fn parse_interval(text: &str) -> Option<i64> {
     ];
     let text = text.to_lowercase();
     let words: Vec<&str> = text.trim().trim_start_matches("interval").split_whitespace().collect();
-    let ([_, ..], []) = words.as_chunks::<2>() else { return None };
-    let part = |pair: &[&str]| {
-        let unit = UNITS.iter().find(|unit| unit.0 == pair[1].trim_end_matches('s'))?.1;
-        Some(pair[0].parse::<f64>().ok().filter(|count| *count >= 0.0)? * unit as f64)
-    };
-    Some((words.chunks(2).map(part).sum::<Option<f64>>()? as i64).min(1 << 62))
+    let (pairs, rest) = words.as_chunks::<2>();
+    if pairs.is_empty() || !rest.is_empty() {
+        return None;
+    }
+
+    let mut total: f64 = 0.0;
+    for [count, unit] in pairs {
+        let &(_, microseconds) = UNITS.iter().find(|(name, _)| *name == unit.trim_end_matches('s'))?;
+        let count = count.parse::<f64>().ok().filter(|count| *count >= 0.0)?;
+        total += count * microseconds as f64;
+    }
+    Some((total as i64).min(1 << 62))
 }
 
+/// The interval in the table property `key`, if that is set.
 fn interval(state: &LogState, key: &str) -> Result<Option<i64>> {
-    let parse = |text| {
-        parse_interval(text).map_or_else(
-            || fail!(Unsupported, "cannot read the table property {key} = {text:?}; write it like \"interval 7 days\""),
-            Ok,
-        )
-    };
-    state.setting(key).map(parse).transpose()
+    let Some(text) = state.setting(key) else { return Ok(None) };
+    match parse_interval(text) {
+        Some(interval) => Ok(Some(interval)),
+        None => {
+            fail!(Unsupported, "cannot read the table property {key} = {text:?}; write it like \"interval 7 days\"")
+        }
+    }
 }
 
 /// How long a removed file must stay, if the table says.
@@ -48,7 +55,8 @@ pub(crate) fn file_retention(state: &LogState) -> Result<Option<i64>> {
 pub(crate) fn log_retention(state: &LogState) -> Result<Option<i64>> {
     let is_cleaned = !state.is_off("delta.enableExpiredLogCleanup");
     let is_protected = state.has_writer_feature("checkpointProtection");
-    Ok((is_cleaned && !is_protected).then_some(interval(state, "delta.logRetentionDuration")?.unwrap_or(0)))
+    let retention = interval(state, "delta.logRetentionDuration")?.unwrap_or(0);
+    Ok((is_cleaned && !is_protected).then_some(retention))
 }
 
 /// Whether rows may only be added and moved.

@@ -1,14 +1,18 @@
-//! Reading the Parquet files of a Delta checkpoint.
+//! Reading the Parquet files of a Delta checkpoint, one *section* at a time.
+//!
+//! A section is a row group. Its statistics tell which kinds of actions it has, so that a reader decodes only their
+//! columns, and can put off the *tombstones*: the `remove` actions of files that were removed lately.
 
-use crate::columnar::column::field_values;
-use crate::delta::live_file::Statistics;
+use std::sync::Arc;
+
 use arrow::array::RecordBatch;
 use bytes::Bytes;
 use ndlake_array::Result;
 use parquet::file::metadata::RowGroupMetaData;
-use std::sync::Arc;
 
 use super::actions::Action;
+use super::live_file::Statistics;
+use crate::columnar::column::field_values;
 use crate::columnar::column::from_batch;
 use crate::columnar::parquet_file::ParquetFile;
 
@@ -23,40 +27,29 @@ pub(super) const ACTIONS: [[&str; 2]; 7] = [
     ["sidecar", "path"],
 ];
 
-/// A row group of a checkpoint. Ours keep tombstones apart, and share the files out among threads.
+/// A row group of a checkpoint. Our own large checkpoints have one for the tombstones, and several for the live files,
+/// which threads decode in parallel.
 #[derive(Clone)]
 pub(crate) struct Section {
     path: String,
     file: ParquetFile,
     group: usize,
+    /// The names of the actions that the row group may have.
     actions: Vec<&'static str>,
 }
 
 impl Section {
+    /// The sections of one file, except those without any action that we know.
     pub fn all(path: String, bytes: Bytes) -> Result<Vec<Section>> {
         let file = ParquetFile::in_memory(bytes).map_err(|error| error.about(&path))?;
-        let section = |(group, metadata): (usize, &RowGroupMetaData)| {
-            let may_have = |field: &&[&str; 2]| {
-                let column = metadata.columns().iter().find(|column| column.column_path().parts() == **field);
-                column.is_some_and(|column| {
-                    column.statistics().and_then(|stats| stats.null_count_opt()) != Some(metadata.num_rows() as u64)
-                })
-            };
-            Section {
-                path: path.clone(),
-                file: file.clone(),
-                group,
-                actions: ACTIONS.iter().filter(may_have).map(|field| field[0]).collect(),
+        let mut sections = Vec::new();
+        for (group, metadata) in file.metadata().row_groups().iter().enumerate() {
+            let actions = actions_in(metadata);
+            if !actions.is_empty() {
+                sections.push(Section { path: path.clone(), file: file.clone(), group, actions });
             }
-        };
-        Ok(file
-            .metadata()
-            .row_groups()
-            .iter()
-            .enumerate()
-            .map(section)
-            .filter(|section| !section.actions.is_empty())
-            .collect())
+        }
+        Ok(sections)
     }
 
     pub fn has_only_tombstones(&self) -> bool {
@@ -68,17 +61,34 @@ impl Section {
     }
 
     pub fn actions(&self) -> Result<Vec<Action>> {
-        let wanted = |path: &[String]| matches!(path, [action, field, ..] if self.actions.contains(&action.as_str()) && field != "partitionValues_parsed");
+        let wanted = |path: &[String]| match path {
+            [action, field, ..] => self.actions.contains(&action.as_str()) && field != "partitionValues_parsed",
+            _ => false,
+        };
         let mut actions = Vec::new();
         let read = self.file.read(Some(self.group), None, wanted, 1 << 14, |batch| {
-            with_statistics(batch).map(|rows| actions.extend(rows))
+            actions.extend(decode_actions(batch)?);
+            Ok(())
         });
-        read.map(|()| actions).map_err(|error| error.about(&self.path))
+        read.map_err(|error| error.about(&self.path))?;
+        Ok(actions)
     }
 }
 
-/// Spark may keep a file's statistics only as a struct.
-fn with_statistics(batch: RecordBatch) -> Result<Vec<Action>> {
+/// The names of the actions that a row group may have, going by its counts of nulls.
+fn actions_in(group: &RowGroupMetaData) -> Vec<&'static str> {
+    let may_have = |field: &&[&str; 2]| {
+        let column = group.columns().iter().find(|column| column.column_path().parts() == **field);
+        column.is_some_and(|column| {
+            let nulls = column.statistics().and_then(|stats| stats.null_count_opt());
+            nulls != Some(group.num_rows() as u64)
+        })
+    };
+    ACTIONS.iter().filter(may_have).map(|field| field[0]).collect()
+}
+
+/// Decodes the rows of a checkpoint. Spark may keep a file's statistics only as a struct, which this turns into JSON.
+fn decode_actions(batch: RecordBatch) -> Result<Vec<Action>> {
     let parsed = batch.column_by_name("add").and_then(|add| field_values::<Statistics>(add, "stats_parsed").ok());
     let mut actions: Vec<Action> = from_batch(batch)?;
     for (action, parsed) in actions.iter_mut().zip(parsed.unwrap_or_default()) {

@@ -1,45 +1,47 @@
-//! The table as of one Delta version.
+//! The table as of one Delta version: its live files, its settings and its tombstones.
+//!
+//! An *entry* is the JSON file of one Delta version. A *tombstone* is the `remove` action of a file that was removed
+//! lately. A *section* is a row group of a checkpoint.
 
-use crate::chunk::wire::checksum;
-use crate::delta::actions::Domain;
-use crate::delta::actions::commit_time;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use ndlake_array::Result;
 
-use super::actions::{Action, Metadata, Protocol, Remove, Txn};
+use super::actions::{Action, Domain, Metadata, Protocol, Remove, Txn, commit_time};
 use super::file_list::{FileList, Paths};
 use super::live_file::{FileKind, KeyBounds, LiveFile, decode_path};
 use super::section::Section;
+use crate::chunk::wire::checksum;
 use crate::parallel;
 
 const DEFAULT_CHAIN_FACTOR: f64 = 2.0;
 
 #[derive(Debug, Clone)]
 pub(crate) struct LogState {
-    /// -1 before the table exists.
+    /// The Delta version; -1 before the table exists.
     pub version: i64,
-    /// The newest checkpoint that we know of, or -1.
+    /// The version of the newest checkpoint that we know of, or -1.
     pub checkpoint: i64,
-    /// Of the log entry of `version`, to notice a lake that was deleted and made anew.
+    /// The digest of the entry of `version`, to notice a lake that was deleted and made anew.
     pub entry_digest: Option<u64>,
-    /// How often the handle has found that entry gone, and has gone on from a checkpoint of the same versions.
-    /// The maintenance behind that checkpoint may be another than the handle has seen.
+    /// How often the handle has found the last entry that it knew gone or changed, and has restarted from a checkpoint.
+    /// That checkpoint has the same versions, but may come from other maintenance than the handle has seen.
     pub gaps: u64,
-    /// The in-commit timestamp of that entry.
+    /// The in-commit timestamp of the entry of `version`, in milliseconds.
     pub commit_time: Option<i64>,
-    /// Data files, and metadata files. The former pile up between compactions, and looking up a
-    /// page must not have to pass them.
+    /// The data files at index 0, and the metadata files at index 1. Data files pile up between compactions, and
+    /// looking up a page must not have to pass them.
     files: [FileList; 2],
     tombstones: Arc<Vec<Arc<Remove>>>,
-    /// Older tombstones, which only maintenance needs.
-    unread: Vec<Section>,
+    /// The sections of the checkpoint that hold only tombstones. They are decoded on demand, since few callers need
+    /// them.
+    unread_tombstones: Vec<Section>,
     pub txns: BTreeMap<String, Txn>,
     pub metadata: Option<Arc<Metadata>>,
     pub protocol: Option<Protocol>,
     pub domains: BTreeMap<String, Domain>,
-    /// While a checkpoint is loaded, its files that have yet to be.
+    /// While a v2 checkpoint is loaded, the files with more of its actions that are still to be read.
     pub sidecars: Vec<String>,
 }
 
@@ -52,7 +54,7 @@ impl LogState {
             gaps: 0,
             files: Default::default(),
             tombstones: Arc::default(),
-            unread: Vec::new(),
+            unread_tombstones: Vec::new(),
             txns: BTreeMap::new(),
             metadata: None,
             protocol: None,
@@ -64,26 +66,35 @@ impl LogState {
 
     /// Adds what some sections of a checkpoint hold.
     pub fn add_sections(&mut self, version: i64, sections: Vec<Section>) -> Result<()> {
-        let (unread, wanted): (Vec<_>, Vec<_>) = sections.into_iter().partition(Section::has_only_tombstones);
+        let (unread_tombstones, wanted): (Vec<_>, Vec<_>) =
+            sections.into_iter().partition(Section::has_only_tombstones);
         let parts = parallel::map(wanted.len(), |index| {
             let mut part = LogState::empty();
-            part.apply(version, wanted[index].actions()?).map(|()| part)
+            part.apply(version, wanted[index].actions()?)?;
+            Ok(part)
         })?;
         self.version = version;
-        self.unread.extend(unread);
+        self.unread_tombstones.extend(unread_tombstones);
         for part in parts {
-            self.files.iter_mut().zip(part.files).for_each(|(all, files)| all.append(files));
+            for (all, files) in self.files.iter_mut().zip(part.files) {
+                all.append(files);
+            }
             Arc::make_mut(&mut self.tombstones).extend(Arc::unwrap_or_clone(part.tombstones));
             self.txns.extend(part.txns);
             self.domains.extend(part.domains);
             self.sidecars.extend(part.sidecars);
-            self.metadata = part.metadata.or(self.metadata.take());
-            self.protocol = part.protocol.or(self.protocol.take());
+            if part.metadata.is_some() {
+                self.metadata = part.metadata;
+            }
+            if part.protocol.is_some() {
+                self.protocol = part.protocol;
+            }
         }
         Ok(())
     }
 
-    /// Remembers the log entry of its version, unless clean-up has taken that.
+    /// Records the digest and the timestamp of the entry of `version`. Pass `None` if log clean-up has deleted that
+    /// entry.
     pub fn note_entry(&mut self, entry: Option<&[u8]>) {
         self.entry_digest = entry.map(checksum);
         self.commit_time = entry.filter(|_| self.has_writer_feature("inCommitTimestamp")).and_then(commit_time);
@@ -98,23 +109,37 @@ impl LogState {
         if self.files().next().is_some() {
             let paths: Vec<String> = paths.map(|path| decode_path(path)).collect::<Result<_>>()?;
             let gone: Paths<'_> = paths.iter().map(String::as_str).collect();
-            self.files.iter_mut().for_each(|files| files.remove(&gone));
-        }
-        for Action { txn, add, remove, meta_data, protocol, domain_metadata, sidecar } in actions {
-            self.sidecars.extend(sidecar.map(|sidecar| sidecar.path));
-            match domain_metadata {
-                Some(domain) if domain.removed => drop(self.domains.remove(&domain.domain)),
-                domain => self.domains.extend(domain.map(|domain| (domain.domain.clone(), domain))),
+            for files in &mut self.files {
+                files.remove(&gone);
             }
-            self.txns.extend(txn.map(|txn| (txn.app_id.clone(), txn)));
+        }
+
+        for Action { txn, add, remove, meta_data, protocol, domain_metadata, sidecar } in actions {
+            if let Some(sidecar) = sidecar {
+                self.sidecars.push(sidecar.path);
+            }
+            if let Some(domain) = domain_metadata {
+                if domain.removed {
+                    self.domains.remove(&domain.domain);
+                } else {
+                    self.domains.insert(domain.domain.clone(), domain);
+                }
+            }
+            if let Some(txn) = txn {
+                self.txns.insert(txn.app_id.clone(), txn);
+            }
             if let Some(file) = add.map(LiveFile::from_add).transpose()? {
                 self.files[usize::from(file.kind == Some(FileKind::Meta))].push(file);
             }
             if let Some(remove) = remove {
                 Arc::make_mut(&mut self.tombstones).push(remove);
             }
-            self.metadata = meta_data.or(self.metadata.take());
-            self.protocol = protocol.or(self.protocol.take());
+            if meta_data.is_some() {
+                self.metadata = meta_data;
+            }
+            if protocol.is_some() {
+                self.protocol = protocol;
+            }
         }
         self.version = version;
         Ok(())
@@ -132,7 +157,8 @@ impl LogState {
         self.files_within(kind, |_| true)
     }
 
-    /// The files whose bounds pass `wanted`, which must also pass any wider ones.
+    /// The files of one kind whose bounds pass `wanted`. If `wanted` passes some bounds, it must also pass all wider
+    /// ones.
     pub fn files_within(
         &self,
         kind: FileKind,
@@ -149,16 +175,12 @@ impl LogState {
 
     /// The files that were removed lately, oldest first.
     pub fn tombstones(&self) -> Result<Vec<Arc<Remove>>> {
-        let older = self.unread.iter().map(Section::actions).collect::<Result<Vec<_>>>()?;
-        Ok(older
-            .into_iter()
-            .flatten()
-            .filter_map(|action| action.remove)
-            .chain(self.tombstones.iter().cloned())
-            .collect())
+        let older = self.unread_tombstones.iter().map(Section::actions).collect::<Result<Vec<_>>>()?;
+        let older = older.into_iter().flatten().filter_map(|action| action.remove);
+        Ok(older.chain(self.tombstones.iter().cloned()).collect())
     }
 
-    /// Whether any of `files` is live, or was lately.
+    /// Whether any of `files` is live or has a tombstone.
     pub fn knows_any(&self, files: &[Arc<LiveFile>]) -> Result<bool> {
         let paths: HashSet<&str> = files.iter().map(|file| file.add.path.as_str()).collect();
         Ok(!self.live_among(files).is_empty() || self.tombstones()?.iter().any(|remove| paths.contains(&*remove.path)))
@@ -173,15 +195,17 @@ impl LogState {
         self.metadata.as_ref().map(|metadata| metadata.id.as_str())
     }
 
+    /// The value of a table property.
     pub fn setting(&self, key: &str) -> Option<&str> {
         self.metadata.as_ref()?.configuration.get(key)
     }
 
+    /// Whether a table property is set to true.
     pub fn is_on(&self, key: &str) -> bool {
         self.setting(key).is_some_and(|flag| flag.trim().eq_ignore_ascii_case("true"))
     }
 
-    /// For a property that is on unless it says otherwise.
+    /// Whether a table property is set to false, for one that is on by default.
     pub fn is_off(&self, key: &str) -> bool {
         self.setting(key).is_some_and(|flag| flag.trim().eq_ignore_ascii_case("false"))
     }
@@ -190,11 +214,12 @@ impl LogState {
         self.protocol.iter().flat_map(|protocol| protocol.writer_features.iter().flatten()).any(|name| name == feature)
     }
 
-    /// A chunk's chain may take this many times the bytes of the chunk stored whole.
+    /// The stored chain factor: a chunk's chain of deltas may take this many times the bytes of the chunk stored whole.
     pub fn chain_factor(&self) -> Option<f64> {
         self.setting("ndlake.chainFactor").and_then(|text| text.parse().ok())
     }
 
+    /// The stored chain factor, or else the `requested` one, or else the default.
     pub fn chain_factor_or(&self, requested: Option<f64>) -> f64 {
         self.chain_factor().or(requested).unwrap_or(DEFAULT_CHAIN_FACTOR)
     }

@@ -1,4 +1,8 @@
 //! An open Delta table: its store, its newest known state and its cache.
+//!
+//! A *handle* is one opened table. It must notice if its lake is replaced by another, so it remembers the last log
+//! entry that it has read, and the newest version that it has *seen*: read or written. A *preview* is a table whose
+//! state includes a commit that is not in the log.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -20,7 +24,7 @@ use crate::spill::map::SpillSpace;
 use crate::store::backend::{Backend, Store};
 use crate::store::linked::LinkedFiles;
 
-/// What we know about whether the store honours put-if-absent.
+/// The test of whether the store can create a file only if it is absent, on which commits rely.
 #[derive(Default)]
 enum Probe {
     #[default]
@@ -29,16 +33,17 @@ enum Probe {
     Passed,
 }
 
-/// Whether a state has the version whose catalog is this page. The layer that reads rows provides it.
+/// Tells whether a state has the version whose catalog is this page. The layer that reads metadata rows provides it.
 pub(crate) type HasVersion = fn(&DeltaTable, &LogState, PageRef) -> Result<bool>;
 
 pub(crate) struct DeltaTable {
     pub store: Arc<Store>,
     pub options: Options,
+    /// Access to the outside files in which linked cells are.
     pub links: LinkedFiles,
     pub(crate) cache: Cache,
     pub(crate) copies: PerProcess<Mutex<crate::spill::copies::Copies>>,
-    /// Without a lock, so that a forked child can read it.
+    /// The newest known state. It has no lock, so that a forked child can read it.
     state: ArcSwap<LogState>,
     /// The catalog of the newest version that has been read or written through this handle.
     newest_seen: ArcSwapOption<PageRef>,
@@ -46,35 +51,38 @@ pub(crate) struct DeltaTable {
     probe: PerProcess<Mutex<Probe>>,
     /// Keeps the threads of one handle from racing each other for the next log entry.
     pub(crate) commit_lock: PerProcess<Mutex<()>>,
-    /// The folder of a temporary lake, which goes with it.
+    /// The folder of a temporary lake, which is deleted when the table is dropped.
     pub scratch: Option<tempfile::TempDir>,
-    /// Set if the state is one that no log has.
-    pretence: Option<Box<dyn Any + Send + Sync>>,
+    /// Set in a preview. It holds whatever must live as long as the preview does.
+    preview: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl DeltaTable {
     pub fn open(location: &str, options: Options, has_version: HasVersion) -> Result<Self> {
-        DeltaTable::on(Arc::new(Store::connect(location, &options)?), options, has_version)
+        DeltaTable::load(Arc::new(Store::connect(location, &options)?), options, has_version)
     }
 
-    /// The same store, with nothing known or cached.
+    /// A new handle on the same store, which reads the log afresh and has an empty cache.
     pub fn reopened(&self) -> Result<Self> {
-        DeltaTable::on(self.store.clone(), self.options.clone(), self.has_version)
-            .inspect(|table| table.store.early.forget(|_| true))
-    }
-
-    /// The same store with a state that no log has. It keeps `owned`, which may be what deletes that state's files.
-    pub fn pretending(&self, state: LogState, owned: Box<dyn Any + Send + Sync>) -> Result<Self> {
-        let mut table = DeltaTable::unread(self.store.clone(), self.options.clone(), self.has_version)?;
-        table.state = ArcSwap::from_pointee(state);
-        table.pretence = Some(owned);
+        let table = DeltaTable::load(self.store.clone(), self.options.clone(), self.has_version)?;
+        table.store.early.forget(|_| true);
         Ok(table)
     }
 
-    fn unread(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
+    /// Makes a preview with `state` on the same store. The preview keeps `owned` alive, which may be a value that
+    /// deletes the state's files when it is dropped.
+    pub fn pretending(&self, state: LogState, owned: Box<dyn Any + Send + Sync>) -> Result<Self> {
+        let mut table = DeltaTable::without_state(self.store.clone(), self.options.clone(), self.has_version)?;
+        table.state = ArcSwap::from_pointee(state);
+        table.preview = Some(owned);
+        Ok(table)
+    }
+
+    /// A table that has not read its log.
+    fn without_state(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
         let cache = Cache::new(options.memory_budget / 8);
         Ok(DeltaTable {
-            pretence: None,
+            preview: None,
             links: LinkedFiles::new(&store.location, &options)?,
             scratch: None,
             store,
@@ -89,20 +97,20 @@ impl DeltaTable {
         })
     }
 
-    fn on(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
+    /// Reads the log, and refuses a location that cannot be a lake or options that contradict the lake.
+    fn load(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
         if let Backend::Local(folder) = &store.backend
             && folder.root.is_file()
         {
             return Err(store.not_a_lake("it is a file, and a lake is a folder"));
         }
-        let table = DeltaTable::unread(store, options, has_version)?;
+        let table = DeltaTable::without_state(store, options, has_version)?;
         if table.refresh()?.version < 0
             && let Backend::Local(folder) = &table.store.backend
-            && let Some(name) = folder.stranger()
+            && let Some(name) = folder.foreign_entry()
         {
-            return Err(table
-                .store
-                .not_a_lake(&format!("the folder has no Delta log and holds other files, such as {name:?}")));
+            let reason = format!("the folder has no Delta log and holds other files, such as {name:?}");
+            return Err(table.store.not_a_lake(&reason));
         }
         if let (Some(asked), Some(stored)) = (table.options.chain_factor, table.state().chain_factor())
             && asked != stored
@@ -121,7 +129,7 @@ impl DeltaTable {
         self.options.memory_budget as u64 / 16
     }
 
-    /// For the maps of one job.
+    /// The space for one job's maps that overflow to disk.
     pub fn spill_space(&self) -> SpillSpace {
         SpillSpace::new(self.batch_bytes())
     }
@@ -141,7 +149,7 @@ impl DeltaTable {
             if current.version >= 0 && (state.id() != current.id() || state.gaps > current.gaps) {
                 self.cache.clear();
             }
-            let mut newer = if state.version >= current.version { &state } else { current }.clone();
+            let mut newer = Arc::clone(if state.version >= current.version { &state } else { current });
             let checkpoint = state.checkpoint.max(current.checkpoint);
             if newer.checkpoint < checkpoint {
                 Arc::make_mut(&mut newer).checkpoint = checkpoint;
@@ -154,7 +162,8 @@ impl DeltaTable {
         self.newest_seen.load().as_deref().copied()
     }
 
-    /// Without the log entry that was known, a version's row must vouch for the history. Those rows stay for ever.
+    /// Whether `state` has the version whose catalog is `seen`; true for `None`. This shows that a history is the same
+    /// one after log clean-up has deleted the known entry, since the rows of versions stay for ever.
     pub fn has_seen(&self, state: &LogState, seen: Option<PageRef>) -> Result<bool> {
         seen.map_or(Ok(true), |catalog| (self.has_version)(self, state, catalog))
     }
@@ -169,7 +178,7 @@ impl DeltaTable {
 
     /// Catches up with the log, and refuses one that does not continue the history which this handle has seen.
     pub fn refresh(&self) -> Result<Arc<LogState>> {
-        if self.pretence.is_some() {
+        if self.preview.is_some() {
             fail!(Stale, "a preview of a transaction cannot catch up with the lake, or be written to");
         }
         // Clean-up may delete a file between the listing and the read.
@@ -183,14 +192,15 @@ impl DeltaTable {
     }
 
     fn catch_up(&self) -> Result<Arc<LogState>> {
-        // Before the log is read, so that the version cannot be newer than the state that is found.
+        // This comes before the log is read, so that the seen version cannot be newer than the state that is found.
         let seen = self.newest_seen();
         let known = self.state();
         let found = replay::catch_up(&self.store, &known);
-        // A log file's name can be used again after a clean-up.
+        // Unused early reads of the log could go stale, since a log file's name can be used again after a clean-up.
         self.store.early.forget(|path| path.starts_with(FOLDER));
         if let Some(state) = found? {
-            if state.gaps > known.gaps && (state.id() != known.id() || !self.has_seen(&state, seen)?) {
+            let has_gap = state.gaps > known.gaps;
+            if has_gap && (state.id() != known.id() || !self.has_seen(&state, seen)?) {
                 return Err(self.store.replaced());
             }
             self.install(state);
@@ -236,6 +246,7 @@ impl DeltaTable {
         Ok(())
     }
 
+    /// Waits for the test of conditional PUT, and refuses an object store that fails it.
     pub(crate) fn check_conditional_put(&self) -> Result<()> {
         self.start_probe();
         let mut probe = self.probe.get().lock();

@@ -1,4 +1,4 @@
-//! The string maps of the Delta log. Most hold one pair, and there are two for every file.
+//! The string maps of the Delta log. Most hold one pair, and there are two for every file, so they are plain lists.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,12 +22,13 @@ impl TextMap {
     }
 
     pub fn set(&mut self, key: &str, value: String) {
-        self.0.retain(|pair| pair.0 != key);
+        self.0.retain(|(name, _)| name != key);
         self.0.push((key.to_owned(), Some(value)));
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|pair| pair.0 == key)?.1.as_deref()
+        let (_, value) = self.0.iter().find(|(name, _)| name == key)?;
+        value.as_deref()
     }
 }
 
