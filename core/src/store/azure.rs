@@ -8,7 +8,8 @@ use object_store::azure::{AzureConfigKey as Key, MicrosoftAzure, MicrosoftAzureB
 use super::patience::Patient;
 use super::settings::{Topic, bad_option, gather, retries};
 
-/// The ids of a client and of its tenant are no credentials by themselves, and may go with a secret from elsewhere.
+/// Classifies a setting. The ids of a client and of its tenant are no credentials by themselves, so they may be
+/// combined with a secret from elsewhere.
 fn topic(key: &Key) -> Topic {
     match key {
         Key::AccessKey
@@ -23,14 +24,14 @@ fn topic(key: &Key) -> Topic {
     }
 }
 
-/// `authority` is a container, perhaps with `@` and the account's host.
+/// `authority` is the name of a container, perhaps followed by `@` and the account's host.
 pub(super) fn connect(scheme: &str, authority: &str, options: &BTreeMap<String, String>) -> Result<MicrosoftAzure> {
     let container = authority.split('@').next().unwrap_or_default();
     let mut builder = MicrosoftAzureBuilder::new()
         .with_http_connector(Patient::default())
         .with_url(format!("{scheme}://{authority}"))
         .with_retry(retries());
-    // Where Azure's own services tell a program to get its tokens.
+    // Azure's hosting services set this variable to the address at which a program gets its tokens.
     if let Ok(endpoint) = std::env::var("IDENTITY_ENDPOINT") {
         builder = builder.with_msi_endpoint(endpoint);
     }

@@ -1,6 +1,7 @@
 //! One interface over a local folder and an object store. Paths are relative to the lake.
+//!
+//! Most calls return a `Pending` result, so that a caller can start several requests before it waits for any.
 
-use crate::store::early::EarlyReads;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,10 +9,12 @@ use bytes::Bytes;
 use ndlake_array::{Error, Fault, Result, Stamp};
 use parking_lot::Mutex;
 
+use super::early::EarlyReads;
 use super::local::{Folder, FolderUpload};
 use super::location::local_path;
 use super::object::{Object, Put};
-use super::remote::{Remote, RemoteUpload};
+use super::remote::Remote;
+use super::remote_upload::RemoteUpload;
 use crate::meter::Meter;
 use crate::options::Options;
 use crate::parallel::Pending;
@@ -22,7 +25,8 @@ pub(crate) enum Backend {
     Remote(Connection),
 }
 
-/// A client for each process, since a forked child must not share its parent's sockets.
+/// The connection to an object store. Each process has its own client, since a forked child must not share its parent's
+/// sockets.
 pub(crate) struct Connection {
     connect: Box<dyn Fn() -> Result<Remote> + Send + Sync>,
     clients: PerProcess<Remote>,
@@ -35,20 +39,29 @@ impl Connection {
         Ok(Backend::Remote(connection))
     }
 
+    /// The client of this process, which is made at the first call.
     pub fn client(&self) -> Result<&Remote> {
         let slot = self.clients.slot();
-        slot.get().map_or_else(|| (self.connect)().map(|remote| slot.get_or_init(|| remote)), Ok)
+        if let Some(remote) = slot.get() {
+            return Ok(remote);
+        }
+        let remote = (self.connect)()?;
+        Ok(slot.get_or_init(|| remote))
     }
 
+    /// Starts a request with the client of this process.
     pub fn start<T>(&self, request: impl FnOnce(&Remote) -> Pending<T>) -> Pending<T> {
-        self.client().map_or_else(|error| Pending::Ready(Err(error)), request)
+        match self.client() {
+            Ok(remote) => request(remote),
+            Err(error) => Pending::Ready(Err(error)),
+        }
     }
 }
 
-/// Every write is durable once it has returned.
+/// The files of one lake. Every write is durable once it has ended.
 pub(crate) struct Store {
     pub backend: Backend,
-    /// For messages; never holds a secret.
+    /// The lake's path or URL, for messages. It never holds a secret.
     pub location: String,
     pub meter: Arc<Meter>,
     pub early: EarlyReads,
@@ -77,7 +90,7 @@ impl Store {
         })
     }
 
-    /// For other libraries. It is rooted at the lake.
+    /// The same files as an `ObjectStore` that is rooted at the lake, for other libraries.
     pub fn object_store(&self) -> Result<Arc<dyn object_store::ObjectStore>> {
         Ok(match &self.backend {
             Backend::Remote(connection) => connection.client()?.store.clone(),
@@ -94,19 +107,26 @@ impl Store {
 
     /// Reads a range, or the whole file. A local read is done before this returns.
     pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Pending<Bytes> {
-        if let Some(bytes) = self.is_remote().then(|| self.early.take(path, range.clone())).flatten() {
+        if self.is_remote()
+            && let Some(bytes) = self.early.take(path, range.clone())
+        {
             return Pending::Ready(Ok(bytes));
         }
         self.meter.requests.add(1);
         match &self.backend {
-            Backend::Local(folder) => Pending::Ready(
-                folder.read(path, range).inspect(|bytes| self.meter.bytes_fetched.add(bytes.len() as u64)),
-            ),
+            Backend::Local(folder) => {
+                let read = folder.read(path, range);
+                if let Ok(bytes) = &read {
+                    self.meter.bytes_fetched.add(bytes.len() as u64);
+                }
+                Pending::Ready(read)
+            }
             Backend::Remote(connection) => connection.start(|remote| remote.read(path, range, self.meter.clone())),
         }
     }
 
-    /// Starts a read whose answer the same read will take later. The file must be one that never changes.
+    /// Starts a read ahead of need. A later `read` of the same path and range takes the answer, so the file must be one
+    /// that never changes.
     pub fn read_early(&self, path: String, range: Option<Range<u64>>) {
         let read = self.read(&path, range.clone());
         self.early.put(path, range, read);
@@ -153,16 +173,20 @@ impl Store {
         self.meter.requests.add(1);
         let target = match &self.backend {
             Backend::Local(folder) => Target::Local(folder.upload(path)?),
-            Backend::Remote(connection) => Target::Remote(connection.client()?.upload(path, self.meter.clone())),
+            Backend::Remote(connection) => {
+                Target::Remote(RemoteUpload::new(connection.client()?.clone(), path, self.meter.clone()))
+            }
         };
         Ok(Upload { target, written: 0, meter: self.meter.clone() })
     }
 
     /// Deletes files, whether or not they exist.
     pub fn delete(&self, paths: Vec<String>) -> Pending<()> {
-        self.meter.requests.add(u64::from(!paths.is_empty()));
+        if paths.is_empty() {
+            return Pending::Ready(Ok(()));
+        }
+        self.meter.requests.add(1);
         match &self.backend {
-            _ if paths.is_empty() => Pending::Ready(Ok(())),
             Backend::Local(folder) => Pending::Ready(paths.iter().try_for_each(|path| folder.delete(path))),
             Backend::Remote(connection) => connection.start(|remote| remote.delete(paths)),
         }
@@ -177,9 +201,9 @@ impl Store {
 
     /// Notes a failure that is no reason for the call to fail.
     pub fn warn(&self, text: String) {
-        const KEPT: usize = 100;
+        const MAX_WARNINGS: usize = 100;
         let mut warnings = self.warnings.get().lock();
-        if warnings.len() < KEPT {
+        if warnings.len() < MAX_WARNINGS {
             warnings.push(text);
         }
     }
@@ -204,6 +228,7 @@ enum Target {
 /// A file being written front to back.
 pub(crate) struct Upload {
     target: Target,
+    /// The number of bytes written so far.
     pub written: u64,
     meter: Arc<Meter>,
 }

@@ -1,4 +1,5 @@
-//! Reads that were started before anyone asked for them.
+//! Early reads: requests that are started on a guess while a lake is opened, so that the answers are there when they
+//! are needed.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use crate::parallel::Pending;
 use crate::process::PerProcess;
 
+/// A path, and a range of that file or `None` for all of it.
 type Request = (String, Option<Range<u64>>);
 
 pub(crate) struct EarlyReads(PerProcess<Mutex<HashMap<Request, Pending<Bytes>>>>);
@@ -22,12 +24,14 @@ impl EarlyReads {
         self.0.get().lock().insert((path, range), read);
     }
 
-    /// The answer to just this request, once. A guess that has failed is for the real request to report.
+    /// Removes the early read of exactly this path and range, and waits for its bytes. Returns `None` if there is no
+    /// such read or if it has failed; the caller's own request then reports any error.
     pub fn take(&self, path: &str, range: Option<Range<u64>>) -> Option<Bytes> {
         let read = self.0.get().lock().remove(&(path.to_owned(), range));
         read?.wait().ok()
     }
 
+    /// Drops the early reads whose path `is_unwanted`.
     pub fn forget(&self, is_unwanted: impl Fn(&str) -> bool) {
         self.0.get().lock().retain(|(path, _), _| !is_unwanted(path));
     }

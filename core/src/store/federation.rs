@@ -1,4 +1,7 @@
-//! Google's `external_account` credentials, which object_store lacks: another provider's token is exchanged for Google's.
+//! Google's `external_account` credentials (workload identity federation), which object_store lacks.
+//!
+//! Another identity provider issues a *subject token*, which Google exchanges for an access token. If the account names
+//! a service account to impersonate, a second call exchanges that token for the service account's.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,11 +18,12 @@ use super::patience::Patient;
 use super::settings::bad_option;
 
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
-/// Well within the hour that a token lasts.
+/// The age at which an access token is replaced, well within the hour that it lasts.
 const RENEWED_AFTER: Duration = Duration::from_secs(600);
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+/// The contents of a credentials file of the type `external_account`.
 #[derive(Debug, Deserialize)]
 struct Account {
     audience: String,
@@ -29,6 +33,7 @@ struct Account {
     credential_source: TokenSource,
 }
 
+/// Where the subject token comes from.
 #[derive(Debug, Deserialize)]
 struct TokenSource {
     file: Option<String>,
@@ -37,6 +42,7 @@ struct TokenSource {
     headers: BTreeMap<String, String>,
     #[serde(default)]
     format: BTreeMap<String, String>,
+    /// Set if the token comes from AWS, which is not supported.
     environment_id: Option<String>,
 }
 
@@ -44,18 +50,23 @@ struct TokenSource {
 pub(super) struct Federated {
     account: Account,
     client: HttpClient,
+    /// The latest access token, and when it was fetched.
     current: tokio::sync::Mutex<Option<(Instant, Arc<GcpCredential>)>>,
 }
 
-fn field(json: &[u8], name: &str) -> Result<String, Failure> {
-    Ok(serde_json::from_slice::<Value>(json)?[name].as_str().ok_or(format!("a reply has no {name}"))?.to_owned())
+/// The text under `name` in a JSON object.
+fn json_field(json: &[u8], name: &str) -> Result<String, Failure> {
+    let object: Value = serde_json::from_slice(json)?;
+    let text = object[name].as_str().ok_or(format!("a reply has no {name}"))?;
+    Ok(text.to_owned())
 }
 
 impl Federated {
-    /// `None` for any other file, which is for object_store to read or to refuse.
+    /// Reads a credentials file. Returns `None` unless it is an `external_account`: object_store reads or refuses the
+    /// others.
     pub fn from_file(path: &str) -> Result<Option<Self>> {
         let json = std::fs::read(path).unwrap_or_default();
-        if !field(&json, "type").is_ok_and(|kind| kind == "external_account") {
+        if !json_field(&json, "type").is_ok_and(|kind| kind == "external_account") {
             return Ok(None);
         }
         let account: Account = serde_json::from_slice(&json).map_err(bad_option)?;
@@ -69,11 +80,12 @@ impl Federated {
         Ok(Some(Federated { account, client, current: Default::default() }))
     }
 
-    /// A POST if there is a body.
+    /// Sends a GET, or a POST if there is a body, and returns the body of the reply.
     async fn call(&self, url: &str, headers: &[(&str, &str)], body: String) -> Result<Vec<u8>, Failure> {
         let method = if body.is_empty() { "GET" } else { "POST" };
         let mut request = HttpRequest::new(body.into());
-        (*request.method_mut(), *request.uri_mut()) = (method.parse()?, url.parse()?);
+        *request.method_mut() = method.parse()?;
+        *request.uri_mut() = url.parse()?;
         for (name, value) in headers {
             request.headers_mut().try_entry(*name)?.or_insert(value.parse()?);
         }
@@ -85,6 +97,7 @@ impl Federated {
         }
     }
 
+    /// Fetches a new access token.
     async fn exchange(&self) -> Result<String, Failure> {
         let Account { audience, subject_token_type, token_url, credential_source: source, .. } = &self.account;
         let headers = Vec::from_iter(source.headers.iter().map(|(name, value)| (&**name, &**value)));
@@ -93,9 +106,10 @@ impl Federated {
             None => self.call(source.url.as_deref().unwrap_or_default(), &headers, String::new()).await?,
         };
         let subject = match source.format.get("subject_token_field_name") {
-            Some(name) => field(&subject, name)?,
+            Some(name) => json_field(&subject, name)?,
             None => String::from_utf8(subject)?,
         };
+
         let form = [
             ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
             ("requested_token_type", "urn:ietf:params:oauth:token-type:access_token"),
@@ -106,10 +120,12 @@ impl Federated {
         ];
         let form = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish();
         let reply = self.call(token_url, &[("content-type", "application/x-www-form-urlencoded")], form).await?;
-        let token = field(&reply, "access_token")?;
+        let token = json_field(&reply, "access_token")?;
+
         let Some(url) = &self.account.service_account_impersonation_url else { return Ok(token) };
         let headers = [("content-type", "application/json"), ("authorization", &format!("Bearer {token}"))];
-        field(&self.call(url, &headers, json!({"scope": [SCOPE]}).to_string()).await?, "accessToken")
+        let reply = self.call(url, &headers, json!({"scope": [SCOPE]}).to_string()).await?;
+        json_field(&reply, "accessToken")
     }
 }
 
@@ -124,6 +140,8 @@ impl CredentialProvider for Federated {
         }
         let refused = |source| object_store::Error::Unauthenticated { path: String::new(), source };
         let bearer = self.exchange().await.map_err(refused)?;
-        Ok(current.insert((Instant::now(), Arc::new(GcpCredential { bearer }))).1.clone())
+        let token = Arc::new(GcpCredential { bearer });
+        *current = Some((Instant::now(), token.clone()));
+        Ok(token)
     }
 }

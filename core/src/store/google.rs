@@ -26,7 +26,7 @@ pub(super) fn connect(bucket: &str, options: &BTreeMap<String, String>) -> Resul
         .with_http_connector(Patient::default())
         .with_bucket_name(bucket)
         .with_retry(retries());
-    // The one variable of object_store's that has no prefix.
+    // object_store also reads this variable, which `gather` misses since it lacks the prefix.
     if let Ok(path) = std::env::var("SERVICE_ACCOUNT")
         && !settings.iter().any(|(key, _)| topic(key) == Topic::Identity)
     {
@@ -35,9 +35,11 @@ pub(super) fn connect(bucket: &str, options: &BTreeMap<String, String>) -> Resul
     for (key, value) in settings {
         builder = builder.with_config(key, value);
     }
+
     let given = |key| builder.get_config_value(&key);
     let has_key = given(Key::ServiceAccount).or(given(Key::ServiceAccountKey)).is_some();
-    if let Some(path) = given(Key::ApplicationCredentials).filter(|_| !has_key)
+    if !has_key
+        && let Some(path) = given(Key::ApplicationCredentials)
         && let Some(account) = Federated::from_file(&path)?
     {
         builder = builder.with_credentials(Arc::new(account));

@@ -1,4 +1,6 @@
 //! Read access to files that are not lakes, through the same stores and credentials.
+//!
+//! A file's *stamp* is its size, modification time and ETag, which tell one version of the file from another.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -35,7 +37,7 @@ impl Files {
 
     /// Every file in and below `folder`, also behind symbolic links.
     pub fn list(&self, folder: &str) -> Result<FileListing> {
-        const MAX_LINKS: usize = 8;
+        const MAX_SYMLINKS: usize = 8;
         let mut listing = FileListing::default();
         let local = match &self.store.backend {
             Backend::Local(local) => local,
@@ -46,14 +48,16 @@ impl Files {
                 return Ok(listing);
             }
         };
+
+        // `Folder::list` does not follow a symbolic link to a folder, but lists it like a file.
         let mut folders = vec![(folder.to_owned(), 0)];
-        while let Some((folder, links)) = folders.pop() {
-            if links > MAX_LINKS {
-                fail!(Limit, "{folder:?} is behind more than {MAX_LINKS} symbolic links, which may form a circle");
+        while let Some((folder, symlinks)) = folders.pop() {
+            if symlinks > MAX_SYMLINKS {
+                fail!(Limit, "{folder:?} is behind more than {MAX_SYMLINKS} symbolic links, which may form a circle");
             }
             for object in local.list(&folder, "")? {
                 if local.root.join(&object.path).is_dir() {
-                    folders.push((object.path, links + 1));
+                    folders.push((object.path, symlinks + 1));
                 } else {
                     listing.files.push((object.path, object.stamp));
                 }
@@ -72,24 +76,30 @@ impl Files {
         self.store.stamp(path).wait()
     }
 
-    /// How a link names a file.
+    /// Describes a file as a link to its cells does: by its absolute path or URL, and its stamp.
     pub fn linked(&self, path: &str, stamp: Stamp) -> Result<LinkedFile> {
-        Ok(LinkedFile { url: link_form(&format!("{}/{path}", self.store.location.trim_end_matches('/')))?, stamp })
+        Ok(LinkedFile { url: link_form(&self.location_of(path))?, stamp })
     }
 
-    /// A range of each of several files on an object store, fetched at once, with the file's stamp.
+    /// The full path or URL of a file.
+    fn location_of(&self, path: &str) -> String {
+        format!("{}/{path}", self.store.location.trim_end_matches('/'))
+    }
+
+    /// Fetches one range from each of several files on an object store, all at once. Each result has the file's stamp.
     pub fn read_stamped(&self, wanted: &[(&str, Range<u64>)]) -> Vec<Result<(Bytes, Stamp)>> {
         let start = |(path, range): &(&str, Range<u64>)| match &self.store.backend {
             Backend::Remote(connection) => connection.start(|remote| remote.read_stamped(path, range.clone())),
             Backend::Local(_) => Pending::Ready(Err(Error::Invalid(format!("{path:?} is not on an object store")))),
         };
-        Vec::from_iter(wanted.iter().map(start)).into_iter().map(Pending::wait).collect()
+        let reads = Vec::from_iter(wanted.iter().map(start));
+        reads.into_iter().map(Pending::wait).collect()
     }
 
-    /// Some ranges of a file, fetched at once. They are all of the version that had `stamp`, or else it is an error.
+    /// Fetches several ranges of a file at once. It is an error if the file is no longer the version that had `stamp`.
     pub fn read(&self, path: &str, stamp: &Stamp, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         let changed = || {
-            let location = format!("{}/{path}", self.store.location.trim_end_matches('/'));
+            let location = self.location_of(path);
             Error::Stale(format!("the file {location:?} changed while it was read"))
         };
         let start = |range: &Range<u64>| match &self.store.backend {
@@ -105,11 +115,12 @@ impl Files {
             Ok((bytes, _)) if bytes.len() as u64 == range.end - range.start => Ok(bytes),
             Ok(_) => Err(Error::storage(Fault::Other, path, "the file is truncated")),
             Err(Error::Interrupted) => Err(Error::Interrupted),
-            // A range beyond the end of a shorter successor is refused, without a word of the change.
+            // If a shorter file has replaced this one, the store refuses the range and does not say why.
             Err(_) if self.stamp(path).is_ok_and(|now| !self.is_same_version(stamp, &now)) => Err(changed()),
             Err(error) => Err(error),
         };
-        Vec::from_iter(ranges.iter().map(start)).into_iter().zip(ranges).map(finish).collect()
+        let reads = Vec::from_iter(ranges.iter().map(start));
+        reads.into_iter().zip(ranges).map(finish).collect()
     }
 
     /// Whether two stamps of one path are of one version of the file.

@@ -1,4 +1,7 @@
-//! The files that links lead to. A lake is not trusted: they are opened only where the reader allows, and only read.
+//! Reading linked files. A *link* is a reference from a lake to cells in an outside file.
+//!
+//! A lake is not trusted, so a linked file is opened only under a prefix that the reader allows, and is never written.
+//! A link records the file's *stamp* (size, modification time and ETag), and each read checks that it is unchanged.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
@@ -19,46 +22,57 @@ use crate::options::Options;
 use crate::parallel::Pending;
 use crate::process::PerProcess;
 
+/// The storage options of an object store's client, by name.
 type Settings = BTreeMap<String, String>;
 
 /// The cloud of a URL, and the host of an Azure account if it names one.
 fn service(url: &str) -> Option<(String, Option<String>)> {
-    let scheme = split_scheme(url)?.0;
+    let (scheme, _) = split_scheme(url)?;
     let (bucket, _) = split_bucket(url)?;
     let cloud = if scheme.starts_with("abfs") { "az".to_owned() } else { scheme };
     Some((cloud, bucket.split_once('@').map(|(_, host)| host.to_lowercase())))
 }
 
 impl Options {
-    /// Those with which the handle of the lake at `lake` reaches linked files at `location`.
+    /// The options with which a handle of the lake at `lake` reaches linked files at `location`.
+    ///
+    /// The storage settings are those of the longest matching prefix in `link_storage`. Without one, the lake's own
+    /// settings apply only if the lake is on a disk or on the same service as the files.
     pub fn for_links(&self, lake: &str, location: &str) -> Result<Options> {
         let url = link_form(location)?;
-        let mut own = BTreeMap::new();
+        let mut by_prefix_length = BTreeMap::new();
         for (prefix, settings) in &self.link_storage {
             let prefix = link_form(prefix)?;
-            own.extend(below(&url, &prefix).map(|_| (prefix.len(), settings)));
+            if below(&url, &prefix).is_some() {
+                by_prefix_length.insert(prefix.len(), settings);
+            }
         }
         let is_same_service = local_path(lake)?.is_some() || service(&link_form(lake)?) == service(&url);
-        let storage = own.into_values().next_back().or(is_same_service.then_some(&self.storage));
+        let most_specific = by_prefix_length.into_values().next_back();
+        let storage = most_specific.or(is_same_service.then_some(&self.storage));
         Ok(Options { storage: storage.cloned().unwrap_or_default(), object_store: None, ..self.clone() })
     }
 }
 
+/// Where a linked file is.
 enum Place {
     Disk(PathBuf),
+    /// A client for the bucket, and the key in it.
     Remote(Remote, String),
 }
 
+/// Access to linked files, limited to the allowed folders and URL prefixes.
 pub(crate) struct LinkedFiles {
-    /// Both as given and with symbolic links resolved.
+    /// The allowed folders, both as given and with symbolic links resolved.
     folders: HashSet<PathBuf>,
-    /// The longest last.
+    /// The allowed URL prefixes with their settings, the longest last.
     prefixes: Vec<(String, Settings)>,
-    /// By prefix.
+    /// A client for each prefix that has been used.
     clients: PerProcess<Mutex<HashMap<String, Remote>>>,
 }
 
-/// Never "not found", which would be taken for a file of the lake that vacuum has replaced.
+/// Names the linked file in an error. The result is never "not found", which callers would take for a file of the lake
+/// that vacuum has replaced.
 fn about_link(url: &str, error: Error) -> Error {
     match error {
         _ if error.is(Fault::NotFound) => {
@@ -69,7 +83,7 @@ fn about_link(url: &str, error: Error) -> Error {
     }
 }
 
-/// Refuses a file that is no longer what was linked.
+/// Refuses a file that has changed since it was linked.
 pub(crate) fn check_stamp(file: &LinkedFile, now: &Stamp) -> Result<()> {
     let url = &file.url;
     let then = &file.stamp;
@@ -82,7 +96,7 @@ pub(crate) fn check_stamp(file: &LinkedFile, now: &Stamp) -> Result<()> {
     fail!(Damaged, "the linked file {url:?} has changed since it was linked: {change}")
 }
 
-/// The stamp is taken afterwards, so that it shows a write during the read.
+/// Reads as much of `range` as the file has. The stamp is taken afterwards, so that it shows a write during the read.
 fn read_disk(path: &Path, range: Range<u64>) -> io::Result<(Bytes, Stamp)> {
     // Opening a pipe would wait for ever.
     let metadata = path.metadata()?;
@@ -104,7 +118,10 @@ impl LinkedFiles {
         for given in &options.allow_links {
             let prefix = link_form(given).map_err(|error| error.about("a prefix of allowed links"))?;
             if local_path(given)?.is_some() {
-                folders.extend(Path::new(&prefix).canonicalize().into_iter().chain([prefix.into()]));
+                if let Ok(real) = Path::new(&prefix).canonicalize() {
+                    folders.insert(real);
+                }
+                folders.insert(PathBuf::from(prefix));
             } else if split_bucket(&prefix).is_some() {
                 prefixes.push((prefix, options.for_links(lake, given)?.storage));
             } else {
@@ -115,6 +132,7 @@ impl LinkedFiles {
         Ok(LinkedFiles { folders, prefixes, clients: PerProcess::new() })
     }
 
+    /// Finds the file that `url` names, and refuses one that is under no allowed prefix.
     fn locate(&self, url: &str) -> Result<Place> {
         let is_allowed = |path: &Path| path.ancestors().any(|folder| self.folders.contains(folder));
         let path = Path::new(url);
@@ -133,8 +151,12 @@ impl LinkedFiles {
             && let Some((prefix, settings)) = self.prefixes.iter().rfind(|(prefix, _)| below(url, prefix).is_some())
         {
             let mut clients = self.clients.get().lock();
-            let client = clients.get(prefix).cloned().map_or_else(|| Remote::connect(bucket, settings), Ok)?;
-            return Ok(Place::Remote(clients.entry(prefix.clone()).or_insert(client).clone(), key.to_owned()));
+            if let Some(client) = clients.get(prefix) {
+                return Ok(Place::Remote(client.clone(), key.to_owned()));
+            }
+            let client = Remote::connect(bucket, settings)?;
+            clients.insert(prefix.clone(), client.clone());
+            return Ok(Place::Remote(client, key.to_owned()));
         }
         fail!(
             Invalid,
@@ -142,10 +164,12 @@ impl LinkedFiles {
         )
     }
 
-    /// What a file is like now.
+    /// The current stamp of a linked file.
     pub fn stamp(&self, url: &str) -> Result<Stamp> {
         let stamp = self.locate(url).and_then(|place| match place {
-            Place::Disk(path) => read_disk(&path, 0..0).map(|read| read.1).map_err(|error| Error::io(&path, &error)),
+            Place::Disk(path) => {
+                read_disk(&path, 0..0).map(|(_, stamp)| stamp).map_err(|error| Error::io(&path, &error))
+            }
             Place::Remote(client, key) => client.stamp(&key).wait(),
         });
         stamp.map_err(|error| about_link(url, error))
@@ -163,7 +187,7 @@ impl LinkedFiles {
 #[derive(Default)]
 enum Progress {
     #[default]
-    Waiting,
+    NotStarted,
     Started(Pending<(Bytes, Stamp)>),
     Done(Result<Bytes>),
 }
@@ -184,8 +208,10 @@ impl LinkRead {
         !Path::new(&self.file.url).is_absolute()
     }
 
+    /// Starts the read, unless another thread has started it or is doing so.
     pub fn start(&self, files: &LinkedFiles) {
-        if let Some(mut progress) = self.progress.try_lock().filter(|progress| matches!(**progress, Progress::Waiting))
+        if let Some(mut progress) = self.progress.try_lock()
+            && matches!(*progress, Progress::NotStarted)
         {
             *progress = Progress::Started(files.start(&self.file.url, self.range.clone()));
         }
@@ -194,7 +220,7 @@ impl LinkRead {
     pub fn wait(&self, files: &LinkedFiles, meter: &Meter) -> Result<Bytes> {
         let mut progress = self.progress.lock();
         let result = match std::mem::take(&mut *progress) {
-            Progress::Waiting => self.checked(files.start(&self.file.url, self.range.clone()), files, meter),
+            Progress::NotStarted => self.checked(files.start(&self.file.url, self.range.clone()), files, meter),
             Progress::Started(read) => self.checked(read, files, meter),
             Progress::Done(result) => result,
         };
@@ -202,6 +228,7 @@ impl LinkRead {
         result
     }
 
+    /// Waits for `read`, counts it in `meter`, and checks that the file is unchanged and has the whole range.
     fn checked(&self, read: Pending<(Bytes, Stamp)>, files: &LinkedFiles, meter: &Meter) -> Result<Bytes> {
         let url = &self.file.url;
         let read = read.wait();
@@ -209,10 +236,12 @@ impl LinkRead {
         if read.as_ref().is_err_and(|error| error.is(Fault::Other) && error.to_string().contains("416")) {
             check_stamp(&self.file, &files.stamp(url)?)?;
         }
+
         let (bytes, stamp) = read.map_err(|error| about_link(url, error))?;
         meter.requests.add(1);
         meter.bytes_fetched.add(bytes.len() as u64);
         meter.payload_bytes.add(bytes.len() as u64);
+
         check_stamp(&self.file, &stamp)?;
         if bytes.len() as u64 != self.range.end - self.range.start {
             fail!(Damaged, "the linked file {url:?} is truncated");

@@ -1,4 +1,6 @@
 //! A lake in a folder. object_store's local backend never calls fsync, so this does its own I/O.
+//!
+//! A file that must appear atomically is first *staged*: written and synced under a temporary name.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, IoSlice, Read, Seek, SeekFrom, Write};
@@ -15,16 +17,15 @@ pub(crate) struct Folder {
     pub root: PathBuf,
 }
 
-/// Whether the file system does not have a call.
-fn is_lacking(error: &io::Error) -> bool {
+/// Whether the error says that the file system does not implement the call.
+fn is_unsupported(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput)
 }
 
 #[cfg(target_os = "linux")]
 fn rename_if_absent(from: &Path, to: &Path) -> io::Result<()> {
-    let [from, to] = [from, to].map(|path| std::ffi::CString::new(path.as_os_str().as_encoded_bytes()));
-    let from = from?;
-    let to = to?;
+    let from = std::ffi::CString::new(from.as_os_str().as_encoded_bytes())?;
+    let to = std::ffi::CString::new(to.as_os_str().as_encoded_bytes())?;
     let here = libc::AT_FDCWD;
     // SAFETY: both paths end in a zero, and outlive the call.
     let status =
@@ -37,10 +38,11 @@ fn rename_if_absent(_: &Path, _: &Path) -> io::Result<()> {
     Err(ErrorKind::Unsupported.into())
 }
 
-/// Gives a file a name, unless that is taken. Linux refuses a link with EPERM where there are none.
+/// Gives a staged file the name `path`, unless that name is taken. Makes a hard link, or renames the file on a file
+/// system without hard links, where Linux answers EPERM.
 fn publish(staged: &Path, path: &Path) -> io::Result<()> {
     match fs::hard_link(staged, path) {
-        Err(error) if is_lacking(&error) || error.kind() == ErrorKind::PermissionDenied => {
+        Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::PermissionDenied => {
             rename_if_absent(staged, path)
         }
         result => result,
@@ -52,30 +54,46 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     match path.parent() {
         Some(parent) if cfg!(unix) => match File::open(parent)?.sync_all() {
             // Mounts of object stores and shares have no such call, and make an entry durable with its file.
-            Err(error) if is_lacking(&error) => Ok(()),
+            Err(error) if is_unsupported(&error) => Ok(()),
             result => result,
         },
         _ => Ok(()),
     }
 }
 
+/// Creates a folder and its missing parents, durably.
 fn create_folders(folder: &Path) -> io::Result<()> {
     match (fs::create_dir(folder), folder.parent()) {
         (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound && !parent.exists() => {
-            create_folders(parent).and_then(|()| create_folders(folder))
+            create_folders(parent)?;
+            create_folders(folder)
         }
         (Err(error), _) if error.kind() != ErrorKind::AlreadyExists => Err(error),
         _ => sync_parent(folder),
     }
 }
 
+/// Creates a file that must not exist yet, and its folder if that is missing.
 fn create_file(path: &Path) -> io::Result<File> {
     match (File::create_new(path), path.parent()) {
         (Err(error), Some(parent)) if error.kind() == ErrorKind::NotFound => {
-            create_folders(parent).and_then(|()| File::create_new(path))
+            create_folders(parent)?;
+            File::create_new(path)
         }
         (result, _) => result,
     }
+}
+
+fn temporary_name() -> String {
+    format!(".{:016x}.tmp", random_bits())
+}
+
+/// The stamp of a file, or of the file that a symbolic link leads to.
+fn stamp_of_entry(entry: &fs::DirEntry) -> io::Result<Stamp> {
+    let own = entry.metadata()?;
+    // A symbolic link that leads nowhere is listed, and fails when it is read.
+    let metadata = if own.is_symlink() { fs::metadata(entry.path()).unwrap_or(own) } else { own };
+    stamp_of_file(&metadata)
 }
 
 impl Folder {
@@ -87,7 +105,7 @@ impl Folder {
         if path.is_empty() { self.root.clone() } else { self.root.join(path) }
     }
 
-    /// An error unless the disk could tell.
+    /// Whether a file exists. It is an error if the disk cannot tell.
     pub fn exists(&self, path: &str) -> Result<bool> {
         self.locate(path).try_exists().map_err(|error| Error::io(self.locate(path), &error))
     }
@@ -112,16 +130,19 @@ impl Folder {
                 range.end
             );
         }
-        // This way the buffer is not cleared first.
+
+        // `read_to_end` fills spare capacity, which spares zeroing the buffer first.
         let mut bytes = Vec::with_capacity(len as usize);
-        file.seek(SeekFrom::Start(range.start)).and_then(|_| file.take(len).read_to_end(&mut bytes)).map_err(failed)?;
+        file.seek(SeekFrom::Start(range.start)).map_err(failed)?;
+        file.take(len).read_to_end(&mut bytes).map_err(failed)?;
         if bytes.len() as u64 != len {
             return Err(failed(ErrorKind::UnexpectedEof.into()));
         }
         Ok(bytes.into())
     }
 
-    /// Links to folders are not followed, so vacuum never leaves the lake.
+    /// The files in and below `folder` whose paths sort after `after`. Symbolic links to folders are not followed, so
+    /// vacuum never leaves the lake.
     pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
         let mut objects = Vec::new();
         let mut folders = vec![folder.to_owned()];
@@ -135,18 +156,16 @@ impl Folder {
                 let entry = entry.map_err(failed)?;
                 let name = entry.file_name().to_string_lossy().into_owned();
                 let path = if folder.is_empty() { name } else { format!("{folder}/{name}") };
-                let describe = || {
+                let add_entry = || {
                     if entry.file_type()?.is_dir() {
                         folders.push(path);
                     } else if path.as_str() > after {
-                        let own = entry.metadata()?;
-                        // A link that leads nowhere fails when it is read.
-                        let metadata = if own.is_symlink() { fs::metadata(entry.path()).unwrap_or(own) } else { own };
-                        objects.push(Object { path, stamp: stamp_of_file(&metadata)? });
+                        objects.push(Object { path, stamp: stamp_of_entry(&entry)? });
                     }
                     io::Result::Ok(())
                 };
-                match describe() {
+                // A file may be deleted while its folder is listed.
+                match add_entry() {
                     Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::io(entry.path(), &error)),
                     _ => {}
                 }
@@ -156,7 +175,7 @@ impl Folder {
     }
 
     /// The name of something in the folder that a lake would not have put there.
-    pub fn stranger(&self) -> Option<String> {
+    pub fn foreign_entry(&self) -> Option<String> {
         let mut names =
             fs::read_dir(&self.root).ok()?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
         names.find(|name| {
@@ -164,14 +183,18 @@ impl Folder {
         })
     }
 
-    /// Refuses a file system on which no commit could be made. It tries in the nearest folder that exists.
+    /// Refuses a file system that cannot create a file atomically and only if it is absent, as a commit needs. The test
+    /// runs in the nearest folder that exists.
     pub fn check_commits(&self) -> Result<()> {
         let Some(folder) = self.root.ancestors().find(|folder| folder.is_dir()) else { return Ok(()) };
-        let [staged, path] = [(); 2].map(|()| folder.join(format!(".{:016x}.tmp", random_bits())));
+        let staged = folder.join(temporary_name());
+        let path = folder.join(temporary_name());
         // Any other failure is for the write itself to report.
-        let lacks = File::create_new(&staged).is_ok() && publish(&staged, &path).is_err_and(|error| is_lacking(&error));
-        [staged, path].iter().for_each(|path| drop(fs::remove_file(path)));
-        if lacks {
+        let cannot_commit =
+            File::create_new(&staged).is_ok() && publish(&staged, &path).is_err_and(|error| is_unsupported(&error));
+        let _ = fs::remove_file(staged);
+        let _ = fs::remove_file(path);
+        if cannot_commit {
             fail!(
                 Unsupported,
                 "the file system at {} has neither hard links nor a rename that refuses to replace, so concurrent commits could overwrite each other; ndlake will only read from it. Write to the URL of the storage behind it",
@@ -183,9 +206,8 @@ impl Folder {
 
     pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
         let path = self.locate(path);
-        let staged =
-            if mode == Put::Fresh { path.clone() } else { path.with_file_name(format!(".{:016x}.tmp", random_bits())) };
-        // A file that was there before is not ours to clean up.
+        let staged = if mode == Put::Fresh { path.clone() } else { path.with_file_name(temporary_name()) };
+        // If this fails, nothing is cleaned up: a file that was there before is not ours.
         let mut file = create_file(&staged).map_err(|error| Error::io(&path, &error))?;
         let result = file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| match mode {
             Put::Create => publish(&staged, &path),
@@ -194,10 +216,12 @@ impl Folder {
         });
         if mode == Put::Create || result.is_err() {
             // A leftover is harmless, and vacuum removes it.
-            fs::remove_file(&staged).ok();
+            let _ = fs::remove_file(&staged);
         }
         result.map_err(|error| Error::io(&path, &error))?;
+
         match sync_parent(&path) {
+            // Readers see the file already, but a crash could still lose it.
             Err(error) if mode == Put::Create => Err(Error::OutcomeUnknown(Error::io(&path, &error).to_string())),
             result => result.map_err(|error| Error::io(&path, &error)),
         }
@@ -216,6 +240,7 @@ impl Folder {
     }
 }
 
+/// A large file that is written front to back.
 pub(crate) struct FolderUpload {
     file: File,
     path: PathBuf,

@@ -1,10 +1,13 @@
-//! What a location's text means.
+//! Parsing locations: paths on disk and URLs of object stores.
+//!
+//! A *link* is a reference from a lake to cells in an outside file. It names that file in a normal form, the *link
+//! form*.
 
 use std::path::{Component, Path, PathBuf};
 
 use ndlake_array::{Error, Result, fail};
 
-/// The scheme of `scheme:/...` in lower case, and the rest. One letter would be a drive.
+/// Splits `scheme:/rest` into the scheme in lower case, and the rest. A single letter is a Windows drive, not a scheme.
 pub(super) fn split_scheme(location: &str) -> Option<(String, &str)> {
     let (scheme, rest) = location.split_once(":/")?;
     let is_scheme = scheme.len() > 1
@@ -45,34 +48,40 @@ pub fn local_path(location: &str) -> Result<Option<PathBuf>> {
     }
 }
 
-/// The form in which a link names a place: an absolute path without `..`, or a URL with one spelling of its scheme.
+/// The link form of a location: an absolute path without `..`, or a URL with one spelling of its scheme.
 pub(crate) fn link_form(location: &str) -> Result<String> {
     let Some(path) = local_path(location)? else {
         let (scheme, rest) = split_scheme(location).unwrap_or_default();
         return Ok(format!("{}:/{}", if scheme == "s3a" { "s3" } else { &scheme }, rest.trim_end_matches('/')));
     };
-    // What `..` means depends on the symbolic links before it.
+
+    // What `..` means depends on the symbolic links before it, so the disk resolves the path up to the last one.
     let parts = Vec::from_iter(path.components());
-    let (before, after) =
-        parts.split_at(parts.iter().rposition(|part| *part == Component::ParentDir).map_or(0, |at| at + 1));
-    let start = if before.is_empty() { Ok(PathBuf::new()) } else { PathBuf::from_iter(before).canonicalize() };
-    let whole = start.and_then(|start| std::path::absolute(start.join(PathBuf::from_iter(after))));
-    match PathBuf::from_iter(whole.map_err(|error| Error::io(&path, &error))?.components())
-        .into_os_string()
-        .into_string()
-    {
+    let after_last_parent = parts.iter().rposition(|part| *part == Component::ParentDir).map_or(0, |at| at + 1);
+    let (before, after) = parts.split_at(after_last_parent);
+    let failed = |error: std::io::Error| Error::io(&path, &error);
+    let start =
+        if before.is_empty() { PathBuf::new() } else { PathBuf::from_iter(before).canonicalize().map_err(failed)? };
+    let absolute = std::path::absolute(start.join(PathBuf::from_iter(after))).map_err(failed)?;
+
+    let normal = PathBuf::from_iter(absolute.components());
+    match normal.into_os_string().into_string() {
         Ok(text) => Ok(text),
         Err(path) => fail!(Invalid, "a link cannot name {path:?}, which is not UTF-8"),
     }
 }
 
-/// What follows `prefix` in `url`, from the slash on. Both are in the form of links.
+/// What follows `prefix` in `url`, from the slash on; `None` if `url` is not under `prefix`. Both are in link form.
 pub(crate) fn below<'a>(url: &'a str, prefix: &str) -> Option<&'a str> {
     url.strip_prefix(prefix.trim_end_matches('/')).filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// `scheme://bucket` and the key; `None` for a path.
+/// Splits a URL into `scheme://bucket` and the key; `None` for a path.
 pub(crate) fn split_bucket(url: &str) -> Option<(&str, &str)> {
-    let start = split_scheme(url)?.0.len() + "://".len();
-    Some(url.get(start..)?.split_once('/').map_or((url, ""), |(bucket, key)| (&url[..start + bucket.len()], key)))
+    let (scheme, _) = split_scheme(url)?;
+    let start = scheme.len() + "://".len();
+    match url.get(start..)?.split_once('/') {
+        Some((bucket, key)) => Some((&url[..start + bucket.len()], key)),
+        None => Some((url, "")),
+    }
 }

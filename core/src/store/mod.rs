@@ -13,6 +13,7 @@ pub(crate) mod location;
 pub(crate) mod object;
 mod patience;
 mod remote;
+mod remote_upload;
 mod renewing;
 mod s3;
 mod settings;

@@ -1,9 +1,12 @@
-//! What every kind of store has: files, and ways to put them.
+//! The types that disks and object stores share: a listed file, and the ways to write one.
+//!
+//! A file's *stamp* is its size, modification time and ETag, which tell one version of the file from another.
 
 use chrono::{DateTime, Utc};
 use ndlake_array::Stamp;
 use object_store::ObjectMeta;
 
+/// A file in a listing.
 #[derive(Debug, Clone)]
 pub(crate) struct Object {
     pub path: String,
@@ -18,19 +21,21 @@ pub(crate) fn stamp_of_file(metadata: &std::fs::Metadata) -> std::io::Result<Sta
     })
 }
 
-/// Some stores quote an ETag in a header, and not in a listing.
+/// The ETag loses its quotes, since some stores quote it in a header but not in a listing.
 pub(crate) fn stamp_of_object(meta: &ObjectMeta) -> Stamp {
     let etag = meta.e_tag.as_ref().map(|etag| etag.trim_matches('"').to_owned());
     Stamp { size: meta.size, modified: meta.last_modified.timestamp_micros(), etag }
 }
 
+/// How a file is written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Put {
     /// Atomically, and only if the path is free.
     Create,
-    /// Atomically, over whatever is there. Readers can do without the file, so if the store throttles the write,
-    /// it is given up and counts as done. Google allows one write a second to a name, and all writers share this one.
+    /// Atomically, replacing any file at the path. For files that readers can do without: if the store throttles the
+    /// write, it is given up and counts as done. Google allows one write a second to a name, and all writers of a lake
+    /// write the same hints.
     Hint,
-    /// Under a name that nobody else knows yet.
+    /// Under a name that nobody else knows yet, so the write need not be atomic.
     Fresh,
 }

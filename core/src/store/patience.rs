@@ -1,7 +1,7 @@
-//! Waiting for a store that is busy or far away.
+//! An HTTP client for object_store that waits for a store that is busy or far away.
 //!
-//! object_store retries every failure alike and gives every request the same time. A dead endpoint should fail
-//! soon, but a throttling one deserves minutes, and so does a large upload on a slow link.
+//! object_store retries every failure alike and gives every request the same time. A dead endpoint should fail soon,
+//! but a throttling one deserves minutes, and so does a large upload on a slow network.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,26 +11,27 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
 };
 use object_store::{Certificate, ClientConfigKey, ClientOptions};
-
-use crate::random::random_bits;
-
-use super::listings::{is_listing, without_odd_keys};
 use parking_lot::Mutex;
 
+use super::listings::{is_listing, without_odd_keys};
+use crate::random::random_bits;
+
+/// How long a request is repeated while the store asks it to wait.
 const THROTTLED_FOR: Duration = Duration::from_secs(150);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
-/// For a request with more than `LARGE_BYTES`, of which many may share the link.
+/// The timeout of a request with more than `LARGE_BYTES`, since many of those may share the bandwidth.
 const UPLOAD_TIME: Duration = Duration::from_secs(900);
 const LARGE_BYTES: usize = 256 << 10;
 
+/// Makes the waiting HTTP clients for object_store.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Patient {
     newest: Arc<Mutex<Option<HttpClient>>>,
-    /// Trusted beside those of the system.
+    /// Certificate authorities that are trusted beside those of the system.
     authorities: Vec<Certificate>,
 }
 
-/// Marks a request that is given up when the store asks it to wait, and tells whether it was.
+/// An extension that marks a request to be given up when the store asks it to wait. It records whether that happened.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Impatient(Arc<AtomicBool>);
 
@@ -45,7 +46,7 @@ impl Patient {
         Patient { authorities, ..Patient::default() }
     }
 
-    /// The last client that it made. Once a store is built, that is the one for its requests.
+    /// The last client that this connector has made. Once a store is built, that is the client for its requests.
     pub fn newest(&self) -> Option<HttpClient> {
         self.newest.lock().clone()
     }
@@ -55,28 +56,37 @@ impl HttpConnector for Patient {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
         let options = &self.authorities.iter().cloned().fold(options.clone(), ClientOptions::with_root_certificate);
         let timeout = |options: &ClientOptions| options.get_config_value(&ClientConfigKey::Timeout);
-        let for_uploads = match timeout(options) == timeout(&ClientOptions::default()) {
-            true => options.clone().with_timeout(UPLOAD_TIME),
-            false => options.clone(),
-        };
+        let has_default_timeout = timeout(options) == timeout(&ClientOptions::default());
+        let upload_options =
+            if has_default_timeout { options.clone().with_timeout(UPLOAD_TIME) } else { options.clone() };
+
         let usual = ReqwestConnector::default().connect(options)?;
-        Ok(self
-            .newest
-            .lock()
-            .insert(HttpClient::new(Client { usual, for_uploads, uploads: Default::default() }))
-            .clone())
+        let client = HttpClient::new(Client { usual, upload_options, uploads: Default::default() });
+        *self.newest.lock() = Some(client.clone());
+        Ok(client)
     }
 }
 
 #[derive(Debug)]
 struct Client {
     usual: HttpClient,
-    for_uploads: ClientOptions,
-    /// Made when it is first needed, since loading certificates takes milliseconds.
+    upload_options: ClientOptions,
+    /// The client for large requests. It is made when it is first needed, since loading certificates takes
+    /// milliseconds.
     uploads: std::sync::OnceLock<Option<HttpClient>>,
 }
 
-/// The response, and whether it asks for the same request again later.
+impl Client {
+    fn client_for(&self, request: &HttpRequest) -> &HttpClient {
+        if request.body().content_length() <= LARGE_BYTES {
+            return &self.usual;
+        }
+        let uploads = self.uploads.get_or_init(|| ReqwestConnector::default().connect(&self.upload_options).ok());
+        uploads.as_ref().unwrap_or(&self.usual)
+    }
+}
+
+/// Hands the response back, and says whether it asks for the same request again later.
 async fn asks_to_wait(response: HttpResponse) -> Result<(HttpResponse, bool), HttpError> {
     let code: &[u8] = match response.status().as_u16() {
         429 | 503 => return Ok((response, true)),
@@ -93,24 +103,24 @@ async fn asks_to_wait(response: HttpResponse) -> Result<(HttpResponse, bool), Ht
 #[async_trait::async_trait]
 impl HttpService for Client {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let is_large = request.body().content_length() > LARGE_BYTES;
-        let uploads =
-            || self.uploads.get_or_init(|| ReqwestConnector::default().connect(&self.for_uploads).ok()).as_ref();
-        let client = is_large.then(uploads).flatten().unwrap_or(&self.usual);
+        let client = self.client_for(&request);
         let start = Instant::now();
         let mut pause = Duration::from_millis(100);
         loop {
-            let (response, waits) = asks_to_wait(client.execute(request.clone()).await?).await?;
-            if waits && let Some(impatient) = request.extensions().get::<Impatient>() {
+            let response = client.execute(request.clone()).await?;
+            let (response, must_wait) = asks_to_wait(response).await?;
+            if must_wait && let Some(impatient) = request.extensions().get::<Impatient>() {
                 impatient.0.store(true, Relaxed);
-                // object_store would repeat a refusal, but not an error of this kind.
+                // object_store would retry after the response itself, but does not after an error of this kind.
                 return Err(HttpError::new(HttpErrorKind::Unknown, std::io::Error::other("throttled")));
             }
-            if !waits || start.elapsed() > THROTTLED_FOR {
+            if !must_wait || start.elapsed() > THROTTLED_FOR {
                 return if is_listing(&request) { without_odd_keys(response).await } else { Ok(response) };
             }
+
             drop(response);
-            tokio::time::sleep(pause.mul_f64(0.5 + (random_bits() % 1000) as f64 / 2000.0)).await;
+            let jitter = 0.5 + (random_bits() % 1000) as f64 / 2000.0;
+            tokio::time::sleep(pause.mul_f64(jitter)).await;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
     }

@@ -1,6 +1,8 @@
-//! A lake on an object store.
+//! Requests to an object store, through object_store. Each runs in the background, and returns a `Pending` result.
+//!
+//! A file's *stamp* is its size, modification time and ETag.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::future::Future;
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use futures::{StreamExt, TryStreamExt};
 use ndlake_array::{Error, Fault, Result, Stamp, fail};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload};
 use tokio::sync::Semaphore;
 
 use super::listings::with_odd_keys;
@@ -23,21 +25,24 @@ use crate::meter::Meter;
 use crate::parallel::Pending;
 
 const REQUESTS_IN_FLIGHT: usize = 64;
-const PART_BYTES: usize = 8 << 20;
-const PARTS_IN_FLIGHT: usize = 6;
+/// The object on which conditional PUT is tested.
 const PROBE: &str = "_ndlake/conditional-put-probe";
 
+/// A client for the objects under one prefix of a bucket.
 #[derive(Clone)]
 pub(crate) struct Remote {
     pub store: Arc<dyn ObjectStore>,
+    /// Set on S3, for the calls that `ObjectStore` lacks.
     pub s3: Option<Arc<S3>>,
     /// Where in its bucket the store is rooted.
     prefix: Path,
+    /// Limits the requests in flight.
     permits: Arc<Semaphore>,
     /// Option values that must not appear in a message.
     secrets: Arc<[String]>,
 }
 
+/// The result of a listing.
 pub(crate) struct Listed {
     pub objects: Vec<Object>,
     /// The paths of the objects that cannot be read, since object_store cannot name them.
@@ -48,7 +53,42 @@ fn object_path(path: &str) -> Result<Path> {
     Path::parse(path).map_err(|error| Error::Invalid(error.to_string()))
 }
 
+/// Refuses a URL with an unknown scheme, or with more in it than a bucket and a path.
+fn check_url(scheme: &str, bucket: &str, prefix: &str) -> Result<()> {
+    let is_azure = ["az", "abfs", "abfss"].contains(&scheme);
+    if !is_azure && !["s3", "s3a", "gs"].contains(&scheme) {
+        let advice = if scheme.starts_with("http") { "download the file, or use" } else { "use" };
+        fail!(
+            Invalid,
+            "ndlake does not read the URL scheme {scheme:?}; {advice} a path, s3://, gs://, az:// or abfss://"
+        );
+    }
+    if bucket.is_empty()
+        || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c) || is_azure && c == '@')
+        || prefix.contains('?')
+    {
+        fail!(
+            Invalid,
+            "write the URL as {scheme}://BUCKET/PATH; keys go in the environment or in storage options, never in the URL"
+        );
+    }
+    Ok(())
+}
+
+/// The values that look like credentials, among `options` and the clouds' environment variables.
+fn secrets_among(options: &BTreeMap<String, String>) -> Arc<[String]> {
+    let is_secret =
+        |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
+    let environment =
+        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let cloud =
+        environment.filter(|(name, _)| ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix)));
+    let settings = cloud.chain(options.clone());
+    settings.filter(|(name, value)| is_secret(name) && value.len() >= 8).map(|(_, value)| value).collect()
+}
+
 impl Remote {
+    /// Wraps a store that is already rooted at the lake.
     pub fn over(store: Arc<dyn ObjectStore>) -> Self {
         let permits = Arc::new(Semaphore::new(REQUESTS_IN_FLIGHT));
         Remote { store, s3: None, prefix: Path::default(), permits, secrets: Arc::new([]) }
@@ -58,52 +98,34 @@ impl Remote {
         let (scheme, rest) = split_scheme(url).unwrap_or_default();
         let rest = rest.strip_prefix('/').unwrap_or(rest);
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let is_azure = ["az", "abfs", "abfss"].contains(&&*scheme);
-        if !is_azure && !["s3", "s3a", "gs"].contains(&&*scheme) {
-            let advice = if scheme.starts_with("http") { "download the file, or use" } else { "use" };
-            fail!(
-                Invalid,
-                "ndlake does not read the URL scheme {scheme:?}; {advice} a path, s3://, gs://, az:// or abfss://"
-            );
-        }
-        if bucket.is_empty()
-            || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c) || is_azure && c == '@')
-            || prefix.contains('?')
-        {
-            fail!(
-                Invalid,
-                "write the URL as {scheme}://BUCKET/PATH; keys go in the environment or in storage options, never in the URL"
-            );
-        }
+        check_url(&scheme, bucket, prefix)?;
         let prefix = object_path(prefix)?;
+
         let mut s3 = None;
         let store: Box<dyn ObjectStore> = match scheme.as_str() {
-            "s3" | "s3a" => Box::new(s3.insert(Arc::new(S3::connect(bucket, &prefix, options)?)).store.clone()),
+            "s3" | "s3a" => {
+                let client = Arc::new(S3::connect(bucket, &prefix, options)?);
+                let store = client.store.clone();
+                s3 = Some(client);
+                Box::new(store)
+            }
             "gs" => Box::new(google::connect(bucket, options)?),
             _ => Box::new(azure::connect(&scheme, bucket, options)?),
         };
-        let is_secret =
-            |name: &str| ["KEY", "TOKEN", "SECRET", "SAS"].iter().any(|word| name.to_uppercase().contains(word));
-        let environment =
-            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-        let cloud =
-            environment.filter(|(name, _)| ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix)));
-        let secrets = cloud
-            .chain(options.clone())
-            .filter(|(name, value)| is_secret(name) && value.len() >= 8)
-            .map(|pair| pair.1)
-            .collect();
-        Ok(Remote { s3, secrets, prefix: prefix.clone(), ..Remote::over(Arc::new(PrefixStore::new(store, prefix))) })
+        let rooted = Arc::new(PrefixStore::new(store, prefix.clone()));
+        Ok(Remote { s3, secrets: secrets_among(options), prefix, ..Remote::over(rooted) })
     }
 
+    /// Turns an error of object_store into ours, with its kind of fault and without secrets.
     fn failure(&self, path: &str, error: &object_store::Error) -> Error {
         use object_store::Error as Cause;
         let mut text = error.to_string();
         // "error sending request" alone does not say that a certificate was refused, or a host not found.
         let causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
-        if let Some(first_cause) = causes.last().map(ToString::to_string).filter(|cause| !text.contains(cause)) {
-            text = format!("{text}: {first_cause}");
+        if let Some(root_cause) = causes.last().map(ToString::to_string).filter(|cause| !text.contains(cause)) {
+            text = format!("{text}: {root_cause}");
         }
+
         let has = |codes: &[&str]| codes.iter().any(|code| text.contains(code));
         let fault = match error {
             _ if has(&["NoSuchBucket", "ContainerNotFound"]) => Fault::NoBucket,
@@ -117,16 +139,25 @@ impl Remote {
             }
             _ => Fault::Other,
         };
-        // The body of a refusal can echo the signed request, token and all. Only its code is kept.
-        let (head, body) = text.split_once('<').unwrap_or((&text, ""));
-        let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
-        let without_query =
-            head.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect::<Vec<_>>().join(" ");
-        let detail = self.secrets.iter().fold(without_query + code, |detail, secret| detail.replace(secret, "***"));
-        Error::storage(fault, path, detail)
+        Error::storage(fault, path, self.redacted(&text))
     }
 
-    fn request<T: Send + 'static, F>(
+    /// The text of an error without response bodies, queries of URLs and secret values.
+    fn redacted(&self, text: &str) -> String {
+        // The XML body of a refusal can echo the signed request, token and all. Only its code is kept.
+        let (head, body) = text.split_once('<').unwrap_or((text, ""));
+        let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
+        let words: Vec<&str> = head.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect();
+
+        let mut detail = words.join(" ") + code;
+        for secret in self.secrets.iter() {
+            detail = detail.replace(secret, "***");
+        }
+        detail
+    }
+
+    /// Runs `call` in the background, once fewer than `REQUESTS_IN_FLIGHT` others are running.
+    pub(super) fn request<T: Send + 'static, F>(
         &self,
         path: &str,
         call: impl FnOnce(Arc<dyn ObjectStore>, Path) -> F + Send + 'static,
@@ -168,15 +199,18 @@ impl Remote {
         self.request(path, async |store, path| Ok(stamp_of_object(&store.head(&path).await?)))
     }
 
+    /// The objects in and below `folder` whose paths sort after `after`.
     pub fn list(&self, folder: &str, after: &str) -> Pending<Listed> {
         let after = Some(Path::from(after)).filter(|_| !after.is_empty());
-        let top = if self.prefix.as_ref().is_empty() { String::new() } else { format!("{}/", self.prefix) };
+        let root = if self.prefix.as_ref().is_empty() { String::new() } else { format!("{}/", self.prefix) };
         self.request(folder, async move |store, folder| {
-            let found =
-                after.map_or_else(|| store.list(Some(&folder)), |after| store.list_with_offset(Some(&folder), &after));
+            let found = match after {
+                Some(after) => store.list_with_offset(Some(&folder), &after),
+                None => store.list(Some(&folder)),
+            };
             let found = found.map_ok(|meta| Object { path: meta.location.to_string(), stamp: stamp_of_object(&meta) });
             let (objects, odd_keys) = with_odd_keys(found.try_collect::<Vec<_>>()).await;
-            let unreachable = odd_keys.iter().filter_map(|key| key.strip_prefix(&top)).map(str::to_owned).collect();
+            let unreachable = odd_keys.iter().filter_map(|key| key.strip_prefix(&root)).map(str::to_owned).collect();
             Ok(Listed { objects: objects?, unreachable })
         })
     }
@@ -197,6 +231,7 @@ impl Remote {
     /// Whether the store refuses a conditional PUT on an object that exists.
     pub fn honours_conditions(&self) -> Pending<bool> {
         self.request(PROBE, async |store, path| {
+            // The first PUT may only create the object.
             for _ in 0..2 {
                 match store.put_opts(&path, PutPayload::from_static(b"ndlake"), PutMode::Create.into()).await {
                     Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => {
@@ -220,87 +255,5 @@ impl Remote {
             }
             Ok(())
         })
-    }
-
-    pub fn upload(&self, path: &str, meter: Arc<Meter>) -> RemoteUpload {
-        RemoteUpload {
-            remote: self.clone(),
-            path: path.to_owned(),
-            buffered: Vec::new(),
-            multipart: None,
-            parts: VecDeque::new(),
-            meter,
-        }
-    }
-}
-
-/// One PUT for a small file, parallel parts for a large one.
-pub(crate) struct RemoteUpload {
-    remote: Remote,
-    path: String,
-    buffered: Vec<Bytes>,
-    multipart: Option<Box<dyn MultipartUpload>>,
-    parts: VecDeque<Pending<()>>,
-    meter: Arc<Meter>,
-}
-
-impl RemoteUpload {
-    pub fn write(&mut self, pieces: Vec<Bytes>) -> Result<()> {
-        self.buffered.extend(pieces);
-        // Parts are of one size, as some stores demand, and the last is never empty.
-        while self.buffered.iter().map(Bytes::len).sum::<usize>() > PART_BYTES {
-            let mut room = PART_BYTES;
-            let mut part = Vec::new();
-            self.buffered.retain_mut(|piece| {
-                part.extend(
-                    (room > 0).then(|| piece.split_to(room.min(piece.len()))).inspect(|taken| room -= taken.len()),
-                );
-                !piece.is_empty()
-            });
-            self.send(part)?;
-        }
-        Ok(())
-    }
-
-    fn send(&mut self, part: Vec<Bytes>) -> Result<()> {
-        let multipart = match &mut self.multipart {
-            Some(multipart) => multipart,
-            None => self
-                .multipart
-                .insert(self.remote.request(&self.path, async |store, path| store.put_multipart(&path).await).wait()?),
-        };
-        let sending = multipart.put_part(part.into_iter().collect());
-        self.meter.requests.add(1);
-        self.parts.push_back(self.remote.request(&self.path, move |_, _| sending));
-        let excess = self.parts.len().saturating_sub(PARTS_IN_FLIGHT);
-        self.parts.drain(..excess).try_for_each(Pending::wait)
-    }
-
-    pub fn finish(mut self) -> Pending<()> {
-        let last = std::mem::take(&mut self.buffered);
-        if self.multipart.is_none() {
-            return self.remote.put(&self.path, last.into_iter().collect::<PutPayload>(), Put::Fresh);
-        }
-        Pending::blocking(move || {
-            self.send(last)?;
-            self.parts.drain(..).try_for_each(Pending::wait)?;
-            self.meter.requests.add(1);
-            let Some(mut multipart) = self.multipart.take() else { return Ok(()) };
-            // A completion that has landed is refused when it is repeated. Only it can have made a file of this name.
-            let complete = async move |store: Arc<dyn ObjectStore>, path| match multipart.complete().await {
-                Err(error) => store.head(&path).await.map(drop).or(Err(error)),
-                Ok(_) => Ok(()),
-            };
-            self.remote.request(&self.path, complete).wait()
-        })
-    }
-}
-
-impl Drop for RemoteUpload {
-    /// An upload that this fails to abort is left to vacuum.
-    fn drop(&mut self) {
-        if let Some(mut multipart) = self.multipart.take() {
-            self.remote.request(&self.path, async move |_, _| multipart.abort().await);
-        }
     }
 }

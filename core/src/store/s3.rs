@@ -1,4 +1,5 @@
-//! Connecting to S3: the AWS credential chain.
+//! Connecting to S3. Settings come from the storage options, then from the environment, and then from an AWS profile.
+//! If those give no keys, AWS's chain of credential providers does.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,12 +23,15 @@ use crate::parallel::Pending;
 
 const DEFAULT_REGION: &str = "us-east-1";
 
+/// A client for a whole bucket, with what is needed to sign a request that object_store cannot make.
 pub(crate) struct S3 {
     pub store: AmazonS3,
     pub connector: Patient,
     pub bucket: String,
+    /// Where the lake is in the bucket.
     pub prefix: Path,
     pub region: String,
+    /// Whether a custom endpoint is set, as for MinIO.
     pub has_endpoint: bool,
     pub is_anonymous: bool,
     pub requester_pays: bool,
@@ -45,11 +49,13 @@ async fn complete_from_profile(
     if let (None, Some(region)) = (builder.get_config_value(&Key::Region), files.get("region")) {
         builder = builder.with_region(region);
     }
-    let own = files.get("services").and_then(|services| {
+    let s3_endpoint = files.get("services").and_then(|services| {
         let key = PropertiesKey::builder().section_key("services").section_name(services).property_name("s3");
         files.other_sections().get(&key.sub_property_name("endpoint_url").build().ok()?)
     });
-    if let (None, Some(endpoint)) = (endpoint_of(&builder), own.map(String::as_str).or(files.get("endpoint_url"))) {
+    if let (None, Some(endpoint)) =
+        (endpoint_of(&builder), s3_endpoint.map(String::as_str).or(files.get("endpoint_url")))
+    {
         builder = builder.with_endpoint(endpoint);
     }
     Ok((builder, files.get("ca_bundle").map(str::to_owned)))
@@ -71,13 +77,13 @@ fn topic(key: &Key) -> Topic {
     }
 }
 
-/// Takes the options that are ours, and not object_store's, out of `options`.
+/// Removes an option from `options`, and returns its value. Its name may be in any case, and may begin with `aws_`.
 fn take_option(options: &mut BTreeMap<String, String>, name: &str) -> Option<String> {
     let is_named = |key: &String, _: &mut String| key.to_lowercase().trim_start_matches("aws_") == name;
     options.extract_if(.., is_named).last().map(|(_, value)| value)
 }
 
-/// The builder with the environment and the options, which win.
+/// A builder with the settings of the environment and of `options`. The options win.
 fn configured(bucket: &str, options: &BTreeMap<String, String>, has_profile: bool) -> Result<AmazonS3Builder> {
     let given =
         |wanted: Key| options.iter().find(|(name, _)| name.to_lowercase().parse().is_ok_and(|key: Key| key == wanted));
@@ -90,16 +96,18 @@ fn configured(bucket: &str, options: &BTreeMap<String, String>, has_profile: boo
     if has_key && has_profile {
         return Err(bad_option("give either a profile or keys"));
     }
+
     let mut builder = AmazonS3Builder::new().with_bucket_name(bucket).with_retry(retries());
     for (key, value) in gather("AWS_", options, bucket, topic)? {
         builder = match key {
             Key::SkipSignature if has_profile && given(key).is_none() => builder,
-            // The value of AWS's own header and variable.
+            // AWS's own header and variable say "requester", where object_store expects a flag.
             Key::RequestPayer if value.eq_ignore_ascii_case("requester") => builder.with_config(key, "true"),
             _ => builder.with_config(key, value),
         };
     }
-    // The builder prefers the second of each pair, which the environment may have set.
+
+    // The builder prefers the specific key, so one from the environment would beat a general key in the options.
     for (general, specific) in [(Key::Endpoint, Key::S3Endpoint), (Key::DefaultRegion, Key::Region)] {
         if let (Some((_, value)), None) = (given(general), given(specific)) {
             builder = builder.with_config(specific, value);
@@ -122,6 +130,7 @@ async fn complete_from_chain(
     let region = Region::new(builder.get_config_value(&Key::Region).unwrap_or(DEFAULT_REGION.to_owned()));
     let config = ProviderConfig::without_region().with_region(Some(region.clone()));
     let profiles = CredentialsProviderChain::first_try("Profile", profiles.configure(&config).build());
+
     let no_metadata = std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
     let chain = if profile.is_some() {
         SharedCredentialsProvider::new(profiles)
@@ -133,17 +142,41 @@ async fn complete_from_chain(
     } else {
         SharedCredentialsProvider::new(DefaultCredentialsChain::builder().region(region).build().await)
     };
-    let current = chain.provide_credentials().await.map_err(|error| Error::storage(Fault::NoCredentials, format!("s3://{bucket}"), format!("{error}; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or AWS_SKIP_SIGNATURE=true for a public bucket")))?;
+
+    let current = chain.provide_credentials().await.map_err(|error| {
+        let advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, \
+                      or AWS_SKIP_SIGNATURE=true for a public bucket";
+        Error::storage(Fault::NoCredentials, format!("s3://{bucket}"), format!("{error}; {advice}"))
+    })?;
     Ok(builder.with_credentials(Arc::new(Renewing::new(chain, current))))
 }
 
-/// As object_store reads a flag.
+/// Whether object_store would read this text as true.
 fn is_true(value: &str) -> bool {
     ["true", "1", "yes", "y", "on"].contains(&&*value.to_lowercase())
 }
 
 fn endpoint_of(builder: &AmazonS3Builder) -> Option<String> {
     builder.get_config_value(&Key::S3Endpoint).or_else(|| builder.get_config_value(&Key::Endpoint))
+}
+
+/// Checks the URL of a custom endpoint. For an `http://` URL it allows plain HTTP, unless the options forbid that.
+fn allow_endpoint(
+    builder: AmazonS3Builder,
+    endpoint: &str,
+    options: &mut BTreeMap<String, String>,
+) -> Result<AmazonS3Builder> {
+    match url::Url::parse(endpoint) {
+        Ok(url) if url.password().is_some() => Err(bad_option("the endpoint must not hold a password")),
+        Ok(url) if url.scheme() == "http" => {
+            if take_option(options, "allow_http").is_some_and(|value| !is_true(&value)) {
+                return Err(bad_option("the endpoint begins with http://, which the option allow_http forbids"));
+            }
+            Ok(builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true"))
+        }
+        Ok(url) if url.scheme() == "https" => Ok(builder),
+        _ => Err(bad_option("the endpoint must be a URL that begins with http:// or https://")),
+    }
 }
 
 impl S3 {
@@ -156,8 +189,10 @@ impl S3 {
         let has_keys = [Key::AccessKeyId, Key::SecretAccessKey]
             .iter()
             .all(|key| builder.get_config_value(key).is_some_and(|value| !value.is_empty()));
-        let [is_anonymous, requester_pays] = [Key::SkipSignature, Key::RequestPayer]
-            .map(|key| builder.get_config_value(&key).is_some_and(|value| is_true(&value)));
+        let is_set = |key: Key| builder.get_config_value(&key).is_some_and(|value| is_true(&value));
+        let is_anonymous = is_set(Key::SkipSignature);
+        let requester_pays = is_set(Key::RequestPayer);
+
         let (mut builder, profile_bundle) = Pending::spawn(complete_from_profile(builder, profile.clone())).wait()?;
         let authorities = ca_bundle.or(profile_bundle).map_or(Ok(Vec::new()), |path| authorities_in(&path))?;
         let connector = Patient::trusting(authorities);
@@ -165,23 +200,15 @@ impl S3 {
         if profile.is_some() || !(has_keys || is_anonymous) {
             builder = Pending::spawn(complete_from_chain(builder, profile, bucket.to_owned())).wait()?;
         }
+
         let endpoint = endpoint_of(&builder);
-        match endpoint.as_deref().map(url::Url::parse) {
-            Some(Ok(url)) if url.password().is_some() => {
-                return Err(bad_option("the endpoint must not hold a password"));
-            }
-            Some(Ok(url)) if url.scheme() == "http" => {
-                if take_option(&mut options, "allow_http").is_some_and(|value| !is_true(&value)) {
-                    return Err(bad_option("the endpoint begins with http://, which the option allow_http forbids"));
-                }
-                builder = builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true")
-            }
-            Some(Ok(url)) if url.scheme() == "https" => {}
-            Some(_) => return Err(bad_option("the endpoint must be a URL that begins with http:// or https://")),
-            // Only here, since object_store asks AWS for the session whatever the endpoint is.
+        match &endpoint {
+            Some(endpoint) => builder = allow_endpoint(builder, endpoint, &mut options)?,
+            // S3 Express is used only without an endpoint, since object_store always asks AWS itself for the session.
             None if bucket.ends_with("--x-s3") => builder = builder.with_s3_express(true),
             None => {}
         }
+
         let region = builder.get_config_value(&Key::Region).unwrap_or(DEFAULT_REGION.to_owned());
         Ok(S3 {
             store: builder.build().map_err(bad_option)?,

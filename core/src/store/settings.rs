@@ -1,4 +1,4 @@
-//! What the clients of all clouds are given.
+//! What the clients of all clouds share: their retries, and how storage options combine with the environment.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -16,10 +16,10 @@ pub(crate) fn bad_option(cause: impl std::fmt::Display) -> Error {
     Error::Invalid(format!("cannot set up the object store: {cause}"))
 }
 
-/// What a key of a cloud's client is about.
+/// What a setting of a cloud's client is about.
 #[derive(PartialEq)]
 pub(super) enum Topic {
-    /// Who asks, or that nobody does.
+    /// Credentials, or the choice to send none.
     Identity,
     Bucket,
     Other,
@@ -27,7 +27,7 @@ pub(super) enum Topic {
 
 /// The settings of a client, to be applied in order: the variables that begin with `prefix`, and then `options`.
 ///
-/// The URL alone names the bucket. Options that say who asks replace all that the environment says of that,
+/// The URL alone names the bucket. If the options have any credentials, those in the environment are ignored,
 /// since a client prefers some kinds of credentials to others, wherever they come from.
 pub(super) fn gather<Key: FromStr<Err: std::fmt::Display>>(
     prefix: &str,
@@ -43,6 +43,7 @@ pub(super) fn gather<Key: FromStr<Err: std::fmt::Display>>(
         }
         given.push((key, value.clone()));
     }
+
     let has_identity = given.iter().any(|(key, _)| topic(key) == Topic::Identity);
     let variable = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         let key = name.to_str().filter(|name| name.starts_with(prefix))?.to_lowercase().parse().ok()?;
@@ -53,5 +54,6 @@ pub(super) fn gather<Key: FromStr<Err: std::fmt::Display>>(
         Topic::Bucket => false,
         Topic::Other => true,
     };
-    Ok(std::env::vars_os().filter_map(variable).filter(applies).chain(given).collect())
+    let from_environment = std::env::vars_os().filter_map(variable).filter(applies);
+    Ok(from_environment.chain(given).collect())
 }
