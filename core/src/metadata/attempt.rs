@@ -1,4 +1,8 @@
-//! Committing: metadata rows and changes of files become one log entry, on top of whatever is newest.
+//! Committing: metadata rows and changes of files become one entry of the Delta log.
+//!
+//! An *attempt* builds a commit on the newest known state of the log. If another writer takes the next entry first, a
+//! new attempt builds on that writer's state. Each commit adds a *commit row*, which holds the branches and the rest of
+//! the lake's current state. The newest commit row is the *head*.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -28,13 +32,17 @@ use crate::rows::schema::delta_schema;
 
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 
-/// With `delta.setTransactionRetentionDuration` set, engines drop the `txn` ids that are undated or old.
+/// Compaction keeps this many of the newest commit rows, so that a writer can look up whether its commit has landed.
+pub(crate) const KEPT_COMMITS: u64 = 4096;
+
+/// The date that our `txn` ids carry, in milliseconds. With `delta.setTransactionRetentionDuration` set, other engines
+/// drop the ids that are undated or old.
 const END_OF_9999: i64 = 253_402_300_799_000;
 
 /// One try at a commit, on top of `state`.
 pub(crate) struct Attempt {
     pub state: Arc<LogState>,
-    /// A copy of the newest commit row, to be changed.
+    /// A copy of the newest commit row. The caller edits it, and it becomes this commit's row.
     pub head: Commit,
     pub pages: PageWriter,
     pub files: FileChanges,
@@ -42,7 +50,7 @@ pub(crate) struct Attempt {
     pub allows: FeatureSet,
     /// Data files that must be durable before the log names them.
     pub uploads: Vec<Pending<()>>,
-    /// How many of the last added files were uploaded just now, and need no look to show that they are there.
+    /// How many files at the end of `files.add` were uploaded just now. The commit checks that the others still exist.
     pub just_uploaded: usize,
 }
 
@@ -59,7 +67,7 @@ impl Attempt {
         })
     }
 
-    /// Adds the commit row, and stores all rows that are held, which it returns.
+    /// Adds the commit row, and stores all rows that are not yet in a file. Returns those rows.
     fn store_rows(&mut self) -> Result<Vec<Arc<Record>>> {
         self.head.sequence += 1;
         self.pages.vacuum_cutoff = self.head.vacuum_cutoff;
@@ -68,12 +76,13 @@ impl Attempt {
         self.pages.flush()
     }
 
-    /// The log entry, once the rows are stored.
+    /// The actions of the log entry. The rows must have been stored.
     fn actions(&self, table: &DeltaTable) -> Result<Vec<Action>> {
-        let mut actions = settings(table, &self.state, &self.files.features, &self.allows)?;
+        let mut actions = settings_actions(table, &self.state, &self.files.features, &self.allows)?;
         actions.extend(self.files.actions());
-        // These rows are new, even if the others have only moved.
+        // The commit's own metadata files always count as a data change, even if all other rows have only moved.
         actions.extend(self.pages.files.iter().map(|file| Action { add: Some(file.add.clone()), ..Action::default() }));
+
         for (id, number) in [(SEQUENCE_TXN, self.head.sequence), (LATEST_TXN, self.head.latest)] {
             let txn = Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) };
             actions.push(Action { txn: Some(txn), ..Action::default() });
@@ -81,7 +90,8 @@ impl Attempt {
         Ok(actions)
     }
 
-    /// The table as it would be if this landed. Its metadata files are deleted with it.
+    /// Makes a preview: the table as it would be after this commit, with nothing written to the log. Dropping the
+    /// preview deletes its metadata files.
     pub fn pretend(mut self, table: &DeltaTable) -> Result<DeltaTable> {
         self.store_rows()?;
         let mut state = (*self.state).clone();
@@ -90,18 +100,20 @@ impl Attempt {
     }
 }
 
+/// The files that a commit adds to the table and removes from it.
 #[derive(Clone, Default)]
 pub(crate) struct FileChanges {
     pub add: Vec<Arc<LiveFile>>,
     pub remove: Vec<Arc<LiveFile>>,
-    /// Those that the added rows need.
+    /// The features that the added rows need.
     pub features: FeatureSet,
     /// Whether the removed files have rows that the added ones lack or encode differently.
     pub drops_rows: bool,
 }
 
 impl FileChanges {
-    /// Refuses what a vacuum may have deleted, and what someone else has rewritten already.
+    /// Refuses to add a file that a vacuum may have deleted, or to remove one that another job has rewritten already.
+    /// Also refuses to drop rows from an append-only table.
     fn check(&self, state: &LogState, head: &Commit) -> Result<()> {
         if self.add.iter().any(|file| begun_at(&file.path).is_none_or(|begun| begun < head.vacuum_cutoff)) {
             fail!(Stale, "a vacuum ran with a grace period shorter than this write, and may have deleted its files");
@@ -109,6 +121,7 @@ impl FileChanges {
         if self.remove.is_empty() {
             return Ok(());
         }
+
         if self.drops_rows {
             check_may_drop_rows(state)?;
         }
@@ -119,15 +132,16 @@ impl FileChanges {
         Ok(())
     }
 
-    /// Files that replace others with the same rows are no data change for Delta.
+    /// The `add` and `remove` actions. Moving the same rows to other files is no data change for Delta.
     fn actions(&self) -> Vec<Action> {
         let data_change = self.remove.is_empty() || self.drops_rows;
         let now = chrono::Utc::now().timestamp_millis();
-        let add = self.add.iter().map(|file| Action {
+
+        let adds = self.add.iter().map(|file| Action {
             add: Some(Arc::new(Add { data_change, ..(*file.add).clone() })),
             ..Action::default()
         });
-        let remove = self.remove.iter().map(|file| Remove {
+        let removals = self.remove.iter().map(|file| Remove {
             path: file.add.path.clone(),
             deletion_timestamp: Some(now),
             data_change,
@@ -138,16 +152,23 @@ impl FileChanges {
             base_row_id: file.add.base_row_id,
             default_row_commit_version: file.add.default_row_commit_version,
         });
-        add.chain(remove.map(|remove| Action { remove: Some(Arc::new(remove)), ..Action::default() })).collect()
+        let removes = removals.map(|remove| Action { remove: Some(Arc::new(remove)), ..Action::default() });
+        adds.chain(removes).collect()
     }
 }
 
 /// The actions that create the table, or that record its new features.
-fn settings(table: &DeltaTable, state: &LogState, uses: &FeatureSet, allows: &FeatureSet) -> Result<Vec<Action>> {
+fn settings_actions(
+    table: &DeltaTable,
+    state: &LogState,
+    uses: &FeatureSet,
+    allows: &FeatureSet,
+) -> Result<Vec<Action>> {
     let action = |metadata| Action { meta_data: Some(Arc::new(metadata)), ..Action::default() };
     if let Some(metadata) = &state.metadata {
         return Ok(Vec::from_iter(features::recorded(metadata, uses, allows).map(action)));
     }
+
     let metadata = Metadata {
         id: random_uuid(),
         name: None,
@@ -168,7 +189,7 @@ fn settings(table: &DeltaTable, state: &LogState, uses: &FeatureSet, allows: &Fe
     Ok(vec![Action { protocol: Some(protocol), ..Action::default() }, action(metadata)])
 }
 
-/// What `build` decided.
+/// What the `build` function of [`commit`] has decided, with the value that `commit` is to return.
 pub(crate) enum Step<T> {
     Commit(T),
     /// There is nothing to do.
@@ -189,6 +210,7 @@ pub(crate) fn commit<T>(
         let began = Instant::now();
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
+
         let mut attempt = Attempt::new(table, state, &head)?;
         let value = match build(&mut attempt)? {
             Step::Commit(value) => value,
@@ -200,6 +222,7 @@ pub(crate) fn commit<T>(
             return Ok(value);
         }
         drop(guard);
+
         if started.elapsed() > GIVE_UP_AFTER {
             break;
         }
@@ -211,40 +234,49 @@ pub(crate) fn commit<T>(
     fail!(Stale, "other writers kept committing first for {} minutes", GIVE_UP_AFTER.as_secs() / 60)
 }
 
+/// Stores the attempt's rows and appends its log entry. Returns false if another writer committed first.
 fn try_commit(table: &DeltaTable, operation: &str, mut attempt: Attempt) -> Result<bool> {
     let last = LastEntry::read(&table.store, &attempt.state);
     let stored = attempt.store_rows();
-    let records = wait_for_all(std::mem::take(&mut attempt.uploads)).and_then(|()| check_interrupt()).and(stored)?;
-    check_present(&table.store, &attempt.files.add[..attempt.files.add.len() - attempt.just_uploaded])?;
+    // The uploads must end even if storing the rows has failed, or a file could land after it was discarded.
+    wait_for_all(std::mem::take(&mut attempt.uploads))?;
+    check_interrupt()?;
+    let records = stored?;
+
+    let uploaded_earlier = attempt.files.add.len() - attempt.just_uploaded;
+    check_present(&table.store, &attempt.files.add[..uploaded_earlier])?;
 
     let actions = attempt.actions(table)?;
     let Attempt { state, head: Commit { sequence, latest, .. }, mut pages, .. } = attempt;
     let write_id = pages.write_id;
-    let outcome =
-        append(table, operation, &state, last, actions, || match records::find_commit(table, sequence, latest)? {
-            Some(record) => Ok(record.write_id == write_id),
-            None if records::head(table)?.1.sequence < sequence + KEPT_COMMITS => Ok(false),
-            None => fail!(Stale, "its commit row may have been cleaned up"),
-        });
+    let is_visible = || match records::find_commit(table, sequence, latest)? {
+        Some(record) => Ok(record.write_id == write_id),
+        None if records::head(table)?.1.sequence < sequence + KEPT_COMMITS => Ok(false),
+        None => fail!(Stale, "its commit row may have been cleaned up"),
+    };
+    let outcome = append(table, operation, &state, last, actions, is_visible);
+
     if matches!(outcome, Ok(true) | Err(Error::OutcomeUnknown(_))) {
+        // The log may name these files now, so dropping `pages` must not delete them.
         pages.files.clear();
     }
     if matches!(outcome, Ok(true)) {
-        records.iter().for_each(|record| records::remember(table, record));
+        for record in &records {
+            records::remember(table, record);
+        }
     }
     outcome
 }
 
-/// Swaps files for others with the same rows, as any engine's OPTIMIZE may. It makes no commit
-/// row, so it disturbs nobody's plans. False if it lost a race.
+/// Replaces files by others, as any engine's OPTIMIZE may. This makes no commit row, so it conflicts with no
+/// transaction. Returns false if another writer committed first.
 pub(crate) fn swap_files(table: &DeltaTable, files: &FileChanges) -> Result<bool> {
     let _guard = table.commit_lock.get().lock();
     let (state, head) = records::head(table)?;
-    features::check_writable(&state).and_then(|()| files.check(&state, &head))?;
+    features::check_writable(&state)?;
+    files.check(&state, &head)?;
+
     let last = LastEntry::read(&table.store, &state);
     check_present(&table.store, &files.add)?;
     append(table, "OPTIMIZE", &state, last, files.actions(), || table.state().knows_any(&files.add))
 }
-
-/// Compaction keeps this many of the newest commit rows, for writers that need to find their own.
-pub(crate) const KEPT_COMMITS: u64 = 4096;

@@ -1,14 +1,18 @@
-//! What writers do in the background after every few commits, so that a lake that is never
-//! compacted still opens quickly: merge small metadata files in tiers, checkpoint the log,
-//! and on an object store leave hints for the next reader.
+//! The chores that a writer does in the background after its commits, so that a lake that is never compacted still
+//! opens quickly. They merge small metadata files, checkpoint the log, and on an object store leave hints for the next
+//! reader.
+//!
+//! Files are merged in *tiers*: the files of one tier have about as many rows, and those of the next eight times more.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::JoinHandle;
 
 use ndlake_array::{Error, Result};
 use parking_lot::Mutex;
 
+use super::hints;
 use super::records;
 use super::rewrite::rewrite;
 use crate::delta::checkpoint;
@@ -16,46 +20,53 @@ use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::table::DeltaTable;
 use crate::process::PerProcess;
 
-use crate::metadata::hints;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-
 /// This many files of one tier are merged into one of the next.
 const TIER_FILES: u64 = 8;
 const MAX_MERGED_FILES: usize = 64;
+/// Files of this size or more are not merged.
 const MAX_FILE_BYTES: u64 = 512 << 10;
 
+/// Runs the chores of one handle on a background thread. Dropping it waits for that thread.
 #[derive(Default)]
 pub(crate) struct Housekeeper {
     running: PerProcess<Mutex<Option<JoinHandle<()>>>>,
-    /// The commits that are yet to be looked after.
+    /// The number of commits whose chores are not done yet. The thread runs while this is above zero.
     waiting: PerProcess<Arc<AtomicU64>>,
-    /// The handle's count of commits at the last call, since a call that committed nothing must write nothing.
-    seen: AtomicU64,
+    /// The handle's count of commits at the last call of `after_commit`. A call that follows no new commit must write
+    /// nothing.
+    commits_seen: AtomicU64,
 }
 
 impl Housekeeper {
+    /// Waits until the running chores have ended.
     pub fn wait(&self) {
         if let Some(thread) = self.running.get().lock().take() {
             // A panic has been reported by its hook.
-            drop(thread.join());
+            let _ = thread.join();
         }
     }
 
+    /// Starts the chores that are due, and returns without waiting for them.
     pub fn after_commit(&self, table: &Arc<DeltaTable>) {
         let waiting = self.waiting.get().clone();
         let commits = table.meter().commits.get();
-        let has_chores = self.seen.swap(commits, SeqCst) != commits
-            && (table.store.is_remote() || checkpoint::is_due(&table.state()));
-        // A thread that is at work goes on for the commits that come meanwhile.
-        if !has_chores || waiting.fetch_add(1, SeqCst) > 0 {
+        let has_committed = self.commits_seen.swap(commits, SeqCst) != commits;
+        let has_chores = has_committed && (table.store.is_remote() || checkpoint::is_due(&table.state()));
+        if !has_chores {
             return;
         }
+        // A running thread will see the raised count, and do the chores once more.
+        let is_running = waiting.fetch_add(1, SeqCst) > 0;
+        if is_running {
+            return;
+        }
+
         let store = &table.store;
         let table = table.clone();
         let work = move || {
             let mut taken = waiting.load(SeqCst);
             while taken > 0 {
-                chores(&table);
+                do_chores(&table);
                 taken = waiting.fetch_sub(taken, SeqCst) - taken;
             }
         };
@@ -70,13 +81,22 @@ impl Housekeeper {
     }
 }
 
-/// None is needed for correctness, and a later commit tries again.
-fn chores(table: &DeltaTable) {
+impl Drop for Housekeeper {
+    fn drop(&mut self) {
+        self.wait();
+    }
+}
+
+/// Does the chores that are due. A failure is at most a warning: correctness needs no chore, and a later commit tries
+/// again.
+fn do_chores(table: &DeltaTable) {
     let state = table.state();
-    let results = match checkpoint::is_due(&state) || hints::needs_pages(table, &state) {
-        true => vec![("merge metadata files", merge_tiers(table)), ("write a checkpoint", write_checkpoint(table))],
-        false if table.store.is_remote() => vec![("write a hint", hints::write_head(table))],
-        false => Vec::new(),
+    let results = if checkpoint::is_due(&state) || hints::needs_pages(table, &state) {
+        vec![("merge metadata files", merge_tiers(table)), ("write a checkpoint", write_checkpoint(table))]
+    } else if table.store.is_remote() {
+        vec![("write a hint", hints::write_head(table))]
+    } else {
+        Vec::new()
     };
     for (chore, result) in results {
         match result {
@@ -86,12 +106,7 @@ fn chores(table: &DeltaTable) {
     }
 }
 
-impl Drop for Housekeeper {
-    fn drop(&mut self) {
-        self.wait();
-    }
-}
-
+/// Checkpoints the known state unless it has a checkpoint, and on an object store renews both hints.
 pub(crate) fn write_checkpoint(table: &DeltaTable) -> Result<()> {
     let mut state = (*table.state()).clone();
     if state.version > state.checkpoint {
@@ -99,21 +114,29 @@ pub(crate) fn write_checkpoint(table: &DeltaTable) -> Result<()> {
         state.checkpoint = state.version;
         table.install(state);
     }
-    if table.store.is_remote() { hints::write_pages(table).and_then(|()| hints::write_head(table)) } else { Ok(()) }
+    if table.store.is_remote() {
+        hints::write_pages(table)?;
+        hints::write_head(table)?;
+    }
+    Ok(())
 }
 
+/// Merges the small metadata files of each tier that has enough of them.
 fn merge_tiers(table: &DeltaTable) -> Result<()> {
     let (state, head) = records::head(table)?;
     // The newest commit stays in a small file of its own, which a cold open reads in one request.
     let is_newest = |file: &LiveFile| file.bounds.admits([None, None, None, Some(-(head.sequence as i64))]);
     let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
     for file in state.files_of(FileKind::Meta).filter(|file| file.size() < MAX_FILE_BYTES && !is_newest(file)) {
-        tiers.entry((file.rows / 2).max(1).ilog(TIER_FILES)).or_default().push(file);
+        let tier = (file.rows / 2).max(1).ilog(TIER_FILES);
+        tiers.entry(tier).or_default().push(file);
     }
-    let mut full = tiers.into_values().filter(|files| files.len() as u64 >= TIER_FILES);
-    // A thread that has fallen behind finds more files than one merge takes.
-    full.try_for_each(|tier| {
-        let mut merges = tier.chunks(MAX_MERGED_FILES).filter(|files| files.len() as u64 >= TIER_FILES);
-        merges.try_for_each(|files| rewrite(table, files, head.vacuum_cutoff, |_| true, 3).map(drop))
-    })
+
+    for tier in tiers.into_values() {
+        // A thread that has fallen behind finds more files than one merge takes.
+        for files in tier.chunks(MAX_MERGED_FILES).filter(|files| files.len() as u64 >= TIER_FILES) {
+            rewrite(table, files, head.vacuum_cutoff, |_| true, 3)?;
+        }
+    }
+    Ok(())
 }

@@ -1,4 +1,7 @@
 //! Finding versions by number, tag, branch or time.
+//!
+//! `head` is the newest commit row. It lists the branches, and points to the *tree of names*, which holds each tag as
+//! `tag/NAME` and each idempotency key as `key/KEY`.
 
 use std::sync::Arc;
 
@@ -10,12 +13,12 @@ use crate::history::head::{Commit, Name};
 use crate::history::version::{At, MAIN, Version, first_parents};
 use crate::history::{scan, tree};
 
-/// The version under a `tag/NAME` or `key/KEY`.
+/// The version that the tree of names has under `key`.
 pub(crate) fn named(table: &DeltaTable, head: &Commit, key: String) -> Result<Option<u64>> {
     Ok(tree::load_one::<Name>(table, head.names)?.get(table, &key)?.map(|name| name.version))
 }
 
-/// The number of the version, which may have expired.
+/// The number of the version that `at` means. That version may have expired.
 pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64> {
     match at {
         At::Head => resolve(table, head, &At::Name(MAIN.to_owned())),
@@ -23,26 +26,28 @@ pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64>
         At::Version(number) => {
             fail!(UnknownVersion, "there is no version {number}; the lake has versions 1 to {}", head.latest)
         }
-        At::Name(name) => match head
-            .branch(name)
-            .map_or_else(|| named(table, head, format!("tag/{name}")), |number| Ok(Some(number)))?
-        {
-            Some(number) => Ok(number),
-            None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}"),
-        },
+        At::Name(name) => resolve_name(table, head, name),
         At::Time(time, line) => {
             let tip = resolve(table, head, line)?;
             let all = records::versions(table, head)?;
-            let mut line = first_parents(&all, tip);
-            match (line.clone().last(), line.find(|version| version.time <= *time)) {
-                (_, Some(version)) => Ok(version.number),
-                (first, None) => fail!(
-                    UnknownVersion,
-                    "{time} is before the first version, made at {}",
-                    first.map_or(*time, |first| first.time)
-                ),
+            let line = first_parents(&all, tip);
+            if let Some(version) = line.clone().find(|version| version.time <= *time) {
+                return Ok(version.number);
             }
+            let first_time = line.last().map_or(*time, |first| first.time);
+            fail!(UnknownVersion, "{time} is before the first version, made at {first_time}")
         }
+    }
+}
+
+/// The version that a branch or a tag points to.
+fn resolve_name(table: &DeltaTable, head: &Commit, name: &str) -> Result<u64> {
+    if let Some(number) = head.branch(name) {
+        return Ok(number);
+    }
+    match named(table, head, format!("tag/{name}"))? {
+        Some(number) => Ok(number),
+        None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}"),
     }
 }
 
@@ -66,6 +71,7 @@ pub enum RefKind {
     Tag,
 }
 
+/// All branches, and then all tags.
 pub(crate) fn refs(table: &DeltaTable, head: &Commit) -> Result<Vec<Ref>> {
     let branches = head.branches.iter().map(|branch| Ref {
         name: branch.name.clone(),
@@ -75,18 +81,20 @@ pub(crate) fn refs(table: &DeltaTable, head: &Commit) -> Result<Vec<Ref>> {
     let tag = |entry: Name| {
         Some(Ref { name: entry.name.strip_prefix("tag/")?.to_owned(), kind: RefKind::Tag, version: entry.version })
     };
-    Ok(branches
-        .chain(scan::all(&*tree::load_one::<Name>(table, head.names)?, table)?.into_iter().filter_map(tag))
-        .collect())
+    let root = tree::load_one::<Name>(table, head.names)?;
+    let tags = scan::all(&*root, table)?.into_iter().filter_map(tag);
+    Ok(branches.chain(tags).collect())
 }
 
+/// The version that `at` means. It is an error if that version has expired.
 pub(crate) fn kept_version(table: &DeltaTable, head: &Commit, at: &At) -> Result<Version> {
     let number = resolve(table, head, at)?;
-    head.check_kept(number).and_then(|()| records::version(table, head, number))
+    head.check_kept(number)?;
+    records::version(table, head, number)
 }
 
-/// Looks again after a refresh if this handle does not know a name or number yet, or if
-/// compaction has dropped the page of names that it knows.
+/// Calls `look` with the newest known commit row. Refreshes and calls it again if this handle does not know a name or
+/// number yet, or if compaction has dropped the page of names that the handle knows.
 pub(crate) fn with_names<T>(table: &DeltaTable, look: impl Fn(Arc<Commit>) -> Result<T>) -> Result<T> {
     match look(records::last_commit(table)?) {
         Err(Error::UnknownVersion(_) | Error::Damaged(_)) => look(records::current_commit(table)?),
@@ -94,7 +102,7 @@ pub(crate) fn with_names<T>(table: &DeltaTable, look: impl Fn(Arc<Commit>) -> Re
     }
 }
 
-/// [`resolve`] on the newest commit that it takes.
+/// Resolves `at`, after a refresh if that is needed. Returns the commit row that was used, and the version's number.
 pub(crate) fn find(table: &DeltaTable, at: &At) -> Result<(Arc<Commit>, u64)> {
     with_names(table, |head| resolve(table, &head, at).map(|number| (head, number)))
 }

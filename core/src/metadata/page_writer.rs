@@ -1,11 +1,14 @@
-//! The metadata rows of one commit on their way into files, which are deleted unless it lands.
+//! Writing the metadata rows of one commit into files: its tree pages, its version and its commit row.
+//!
+//! All rows of a commit share a `slot` and a `write_id`, and differ in their `ordinal`. The *weight* of a row is
+//! roughly the number of entries in it.
 
-use crate::delta::column_mapping::FieldIds;
 use std::sync::Arc;
 
 use ndlake_array::Result;
 
 use super::meta_file;
+use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::TensorEntry;
@@ -13,21 +16,25 @@ use crate::history::head::Commit;
 use crate::history::record::{Paged, Record};
 use crate::history::tree::{Node, PageRef};
 use crate::history::update::PageSink;
-use crate::parallel::Pending;
 use crate::rows::row::new_write_id;
 use crate::store::backend::Store;
 use crate::store::object::Put;
 
 pub(crate) struct PageWriter {
     store: Arc<Store>,
+    /// The highest version number as of this commit.
     pub slot: u64,
     pub write_id: i64,
+    /// The earliest time that the name of a new file may carry, in microseconds.
     pub vacuum_cutoff: i64,
     next_ordinal: i64,
+    /// The weight of held rows at which they are written to a file.
     file_weight: usize,
     field_ids: FieldIds,
-    /// Not yet in a file, with their weight.
-    held: (Vec<Arc<Record>>, usize),
+    /// The rows that are not yet in a file.
+    held: Vec<Arc<Record>>,
+    held_weight: usize,
+    /// The files that have been written. Dropping the writer deletes them, so a commit that lands empties this list.
     pub files: Vec<Arc<LiveFile>>,
 }
 
@@ -44,18 +51,20 @@ impl PageWriter {
             next_ordinal: Self::ROOT + 1,
             file_weight: meta_file::file_weight(table),
             field_ids: FieldIds::of(&table.state())?,
-            held: Default::default(),
+            held: Vec::new(),
+            held_weight: 0,
             files: Vec::new(),
         })
     }
 
+    /// The key of this commit's row with that ordinal.
     pub fn key(&self, ordinal: i64) -> PageRef {
         PageRef { slot: self.slot, write_id: self.write_id, ordinal }
     }
 
     pub fn push(&mut self, record: Record) {
-        self.held.1 += record.weight();
-        self.held.0.push(meta_file::sealed(record));
+        self.held_weight += record.weight();
+        self.held.push(meta_file::sealed(record));
     }
 
     pub fn put_catalog_root(&mut self, node: Node<TensorEntry>) -> PageRef {
@@ -71,28 +80,35 @@ impl PageWriter {
 
     /// Stores the rows that are held, and returns them.
     pub fn flush(&mut self) -> Result<Vec<Arc<Record>>> {
-        let mut records = std::mem::take(&mut self.held).0;
+        let mut records = std::mem::take(&mut self.held);
+        self.held_weight = 0;
         records.sort_by_key(|record| record.key());
-        // In one file, the first and the last keys of a large commit would seem to span all others.
-        let apart =
+
+        // If earlier files hold this commit's middle pages, the rows up to the catalog root get a file of their own.
+        // The key bounds of one file with both the first and the last rows would cover those earlier files too.
+        let split =
             if self.files.is_empty() { 0 } else { records.partition_point(|record| record.ordinal <= Self::ROOT) };
         let mut uploads = Vec::new();
-        for run in [&records[..apart], &records[apart..]].into_iter().filter(|run| !run.is_empty()) {
+        for run in [&records[..split], &records[split..]].into_iter().filter(|run| !run.is_empty()) {
             let (file, bytes) = meta_file::encode(run, self.vacuum_cutoff, &self.field_ids)?;
             uploads.push(self.store.put(&file.path, bytes, Put::Fresh));
             self.files.push(file);
         }
-        uploads.into_iter().try_for_each(Pending::wait_unhurried).map(|()| records)
+        for upload in uploads {
+            upload.wait_unhurried()?;
+        }
+        Ok(records)
     }
 }
 
 impl<T: Paged> PageSink<T> for PageWriter {
     fn put(&mut self, node: Node<T>) -> Result<PageRef> {
-        if self.held.1 >= self.file_weight {
+        if self.held_weight >= self.file_weight {
             self.flush()?;
         }
+        let ordinal = self.next_ordinal;
         self.next_ordinal += 1;
-        Ok(self.put_at(self.next_ordinal - 1, node))
+        Ok(self.put_at(ordinal, node))
     }
 }
 

@@ -1,7 +1,13 @@
-//! Looking up commits, versions and pages by key.
+//! Looking up metadata rows, or *records*, by key: commits, versions and the pages of trees.
+//!
+//! | record | `slot` | `ordinal` |
+//! |---|---|---|
+//! | commit | the highest version number at that commit | minus its sequence number |
+//! | version | its number | 0 |
+//! | page | the highest version number when it was written | positive |
+//!
+//! The *head* is the newest commit record, which the `txn` ids of the Delta log name.
 
-use crate::delta::column_mapping::FieldIds;
-use crate::rows::schema::delta_schema;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -10,6 +16,7 @@ use ndlake_array::{Error, Result, fail};
 use super::meta_file::{self, BYTES_PER_WEIGHT, RowKinds};
 use crate::delta::actions::{LATEST_TXN, SEQUENCE_TXN};
 use crate::delta::cache::Key;
+use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{FileKind, KeyBounds};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
@@ -18,19 +25,24 @@ use crate::history::record::{Paged, Record};
 use crate::history::tree::{Node, PageRef, Pages};
 use crate::history::version::Version;
 use crate::interrupt::check_interrupt;
+use crate::rows::schema::delta_schema;
 
-/// Commits and versions are found without their write id; this stands in for it.
+/// Stands for the write id in the key of a commit or a version, which are looked up without knowing it.
 const ANY_WRITE: i64 = -1;
 
+/// The key under which a record is looked up and cached.
 fn lookup_key(record: &Record) -> PageRef {
     PageRef { write_id: if record.ordinal > 0 { record.write_id } else { ANY_WRITE }, ..record.key() }
 }
 
+/// Whether a file or row group with these bounds may hold the record with this lookup key.
 fn admits(bounds: &KeyBounds, key: &PageRef) -> bool {
-    bounds.admits([None, Some(key.slot as i64), Some(key.write_id).filter(|&id| id != ANY_WRITE), Some(key.ordinal)])
+    let write_id = Some(key.write_id).filter(|&id| id != ANY_WRITE);
+    bounds.admits([None, Some(key.slot as i64), write_id, Some(key.ordinal)])
 }
 
-/// Only the rows that are used, since others may be of a kind that a newer release writes.
+/// Refuses a malformed record. Only records that are used are checked, since others may be of a kind that a newer
+/// release writes.
 fn checked(record: &Arc<Record>) -> Result<&Arc<Record>> {
     if !record.is_sound() {
         fail!(Damaged, "a metadata row of version {} is malformed", record.slot);
@@ -46,6 +58,8 @@ pub(crate) fn remember(table: &DeltaTable, record: &Arc<Record>) {
     table.cache.put(Key::Record(lookup_key(record)), record.clone(), record.weight() * BYTES_PER_WEIGHT);
 }
 
+/// The record for each of `keys`, if it exists. Looks in the cache, then in the hint file of copied pages, and then in
+/// the metadata files of `state`.
 fn find_in(table: &DeltaTable, state: &LogState, keys: &[PageRef]) -> Result<Vec<Option<Arc<Record>>>> {
     let mut found: Vec<Option<Arc<Record>>> = keys.iter().map(|key| table.cache.get(&Key::Record(*key))).collect();
     let mut missing: HashMap<PageRef, Option<Arc<Record>>> =
@@ -53,36 +67,49 @@ fn find_in(table: &DeltaTable, state: &LogState, keys: &[PageRef]) -> Result<Vec
     if missing.is_empty() {
         return Ok(found);
     }
-    for record in
-        meta_file::copied_pages(table, |bounds| missing.keys().any(|key| key.ordinal > 0 && admits(bounds, key)))
-    {
-        if let Some(slot) = missing.get_mut(&record.key()).filter(|_| record.is_sound()) {
-            remember(table, slot.insert(record));
+
+    let may_hold_page = |bounds: &KeyBounds| missing.keys().any(|key| key.ordinal > 0 && admits(bounds, key));
+    let copied = meta_file::copied_pages(table, may_hold_page);
+    for record in copied {
+        if let Some(place) = missing.get_mut(&record.key())
+            && record.is_sound()
+        {
+            remember(table, &record);
+            *place = Some(record);
         }
     }
+
     let sought: Vec<PageRef> = missing.iter().filter(|(_, found)| found.is_none()).map(|(key, _)| *key).collect();
     let wanted = |bounds: &KeyBounds| sought.iter().any(|key| admits(bounds, key));
     let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
-    // A few pages likely share their row groups with a commit or a version that is cached.
+    // For a few pages, whole row groups are read: the lookup of a commit or a version has likely cached those already.
     let kinds =
         if keys.len() >= 16 && keys.iter().all(|key| key.ordinal > 0) { RowKinds::Pages } else { RowKinds::All };
     meta_file::read(table, &files, kinds, wanted, |_, records| {
         for record in records {
-            if let Some(slot) = missing.get_mut(&lookup_key(record)) {
-                remember(table, slot.insert(checked(record)?.clone()));
+            if let Some(place) = missing.get_mut(&lookup_key(record)) {
+                remember(table, checked(record)?);
+                *place = Some(record.clone());
             }
         }
         Ok(())
     })?;
-    found
-        .iter_mut()
-        .zip(keys)
-        .filter(|(found, _)| found.is_none())
-        .for_each(|(found, key)| *found = missing[key].clone());
+
+    for (record, key) in found.iter_mut().zip(keys) {
+        if record.is_none() {
+            *record = missing[key].clone();
+        }
+    }
     Ok(found)
 }
 
-/// The rows of those pages that exist.
+/// Looks up one record in the newest known state.
+fn find_one(table: &DeltaTable, key: PageRef) -> Result<Option<Arc<Record>>> {
+    let mut found = table.retrying(|state| find_in(table, state, &[key]))?;
+    Ok(found.pop().flatten())
+}
+
+/// The records of the pages with these keys. Pages that do not exist are left out.
 pub(crate) fn pages(table: &DeltaTable, keys: &[PageRef]) -> Result<impl Iterator<Item = Arc<Record>> + use<>> {
     Ok(table.retrying(|state| find_in(table, state, keys))?.into_iter().flatten())
 }
@@ -90,10 +117,10 @@ pub(crate) fn pages(table: &DeltaTable, keys: &[PageRef]) -> Result<impl Iterato
 /// The commit row with this sequence number, made when `latest` was the highest version.
 pub(crate) fn find_commit(table: &DeltaTable, sequence: u64, latest: u64) -> Result<Option<Arc<Record>>> {
     let key = PageRef { slot: latest, write_id: ANY_WRITE, ordinal: -(sequence as i64) };
-    Ok(table.retrying(|state| find_in(table, state, &[key]))?.pop().flatten())
+    find_one(table, key)
 }
 
-/// The current log state with its commit row.
+/// The newest known state of the log, with its commit row.
 pub(crate) fn head(table: &DeltaTable) -> Result<(Arc<LogState>, Arc<Commit>)> {
     table.retrying(|state| {
         FieldIds::of(state)?.check(delta_schema)?;
@@ -104,7 +131,8 @@ pub(crate) fn head(table: &DeltaTable) -> Result<(Arc<LogState>, Arc<Commit>)> {
             _ if state.version < 0 => return Ok((state.clone(), Arc::default())),
             _ => fail!(Damaged, "the Delta log has lost the transaction ids that name the newest commit"),
         };
-        match find_in(table, state, &[key])?.pop().flatten().and_then(|record| record.commit.clone()) {
+        let record = find_in(table, state, &[key])?.pop().flatten();
+        match record.and_then(|record| record.commit.clone()) {
             Some(commit) => Ok((state.clone(), commit)),
             None => {
                 fail!(Damaged, "the row of the newest commit (sequence {}) is missing", key.ordinal.unsigned_abs())
@@ -115,61 +143,73 @@ pub(crate) fn head(table: &DeltaTable) -> Result<(Arc<LogState>, Arc<Commit>)> {
 
 pub(crate) fn version(table: &DeltaTable, head: &Commit, number: u64) -> Result<Version> {
     let key = PageRef { slot: number, write_id: ANY_WRITE, ordinal: 0 };
-    match table
-        .retrying(|state| find_in(table, state, &[key]))?
-        .pop()
-        .flatten()
-        .and_then(|record| record.version.clone())
-    {
+    match find_one(table, key)?.and_then(|record| record.version.clone()) {
         Some(version) => Ok(Version { expired: head.is_expired(number), ..version }),
         None => fail!(Damaged, "the row of version {number} is missing"),
     }
 }
 
-/// Whether the files of `state` have the version with this catalog. The cache of rows is not asked, since it has
-/// that version in any case.
+/// Whether the files of `state` hold the version with this catalog. This bypasses the cache of records, which may have
+/// the version from an earlier state.
 pub(crate) fn has_version(table: &DeltaTable, state: &LogState, catalog: PageRef) -> Result<bool> {
     let wanted = |bounds: &KeyBounds| admits(bounds, &PageRef { ordinal: 0, ..catalog });
     let files = Vec::from_iter(state.files_within(FileKind::Meta, wanted));
     let mut is_found = false;
     meta_file::read(table, &files, RowKinds::Versions, wanted, |_, records| {
-        is_found |= records.iter().filter_map(|record| record.version.as_ref()).any(|own| own.catalog == catalog);
+        is_found |=
+            records.iter().filter_map(|record| record.version.as_ref()).any(|version| version.catalog == catalog);
         Ok(())
     })?;
     Ok(is_found)
 }
 
-/// Versions 1 to `head.latest`, stubs included. Only those not seen before are read.
+/// The versions 1 to `head.latest`, expired ones included. Only those that are not cached are read.
 pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>> {
     let mut all: Vec<Version> = table.cache.get(&Key::Versions).map(Arc::unwrap_or_clone).unwrap_or_default();
-    let known = all.len() as u64;
-    if known < head.latest {
-        let wanted = |bounds: &KeyBounds| bounds.0[1].1 > known as i64 && bounds.admits([None, None, None, Some(0)]);
-        table.retrying(|state| {
-            let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
-            meta_file::read(table, &files, RowKinds::Versions, wanted, |_, records| {
-                for record in records {
-                    all.extend(checked(record)?.version.clone().filter(|version| version.number > known));
-                }
-                Ok(())
-            })
-        })?;
-        all.sort_by_key(|version| version.number);
-        all.dedup_by_key(|version| version.number);
-        if let Some(number) = (1..=head.latest)
-            .find(|&number| all.get(number as usize - 1).is_none_or(|version| version.number != number))
-        {
-            fail!(Damaged, "the row of version {number} is missing");
-        }
-        all.truncate(head.latest as usize);
+    if (all.len() as u64) < head.latest {
+        read_newer_versions(table, head.latest, &mut all)?;
         if let Some(newest) = all.last() {
             table.note_seen(newest.catalog);
         }
         table.cache.put(Key::Versions, Arc::new(all.clone()), all.len() * BYTES_PER_WEIGHT);
     }
+
     all.truncate(head.latest as usize);
-    all.iter_mut().for_each(|version| version.expired = head.is_expired(version.number));
+    for version in &mut all {
+        version.expired = head.is_expired(version.number);
+    }
     Ok(all)
+}
+
+/// Extends `all`, which holds the first versions in order, to the versions 1 to `latest`.
+fn read_newer_versions(table: &DeltaTable, latest: u64, all: &mut Vec<Version>) -> Result<()> {
+    let known = all.len() as u64;
+    let wanted = |bounds: &KeyBounds| {
+        let (_, last_slot) = bounds.slots();
+        last_slot > known as i64 && bounds.admits([None, None, None, Some(0)])
+    };
+    table.retrying(|state| {
+        let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
+        meta_file::read(table, &files, RowKinds::Versions, wanted, |_, records| {
+            for record in records {
+                if let Some(version) = &checked(record)?.version
+                    && version.number > known
+                {
+                    all.push(version.clone());
+                }
+            }
+            Ok(())
+        })
+    })?;
+
+    all.sort_by_key(|version| version.number);
+    all.dedup_by_key(|version| version.number);
+    let is_missing = |&number: &u64| all.get(number as usize - 1).is_none_or(|version| version.number != number);
+    if let Some(number) = (1..=latest).find(is_missing) {
+        fail!(Damaged, "the row of version {number} is missing");
+    }
+    all.truncate(latest as usize);
+    Ok(())
 }
 
 /// The newest known commit of a lake that must exist.
@@ -177,15 +217,17 @@ pub(crate) fn last_commit(table: &DeltaTable) -> Result<Arc<Commit>> {
     if table.state().version < 0 && table.refresh()?.version < 0 {
         return Err(table.store.not_a_lake("there is no Delta log; the first write creates one"));
     }
-    Ok(head(table)?.1)
+    let (_, commit) = head(table)?;
+    Ok(commit)
 }
 
 /// [`last_commit`] after a refresh.
 pub(crate) fn current_commit(table: &DeltaTable) -> Result<Arc<Commit>> {
-    table.refresh().and_then(|_| last_commit(table))
+    table.refresh()?;
+    last_commit(table)
 }
 
-/// Reports rows that vanished because `version` expired as that, and not as damage.
+/// Passes `result` on, but reports damage as expiry if `version` has expired, since its rows may then be gone.
 pub(crate) fn unless_expired<T>(table: &DeltaTable, version: u64, result: Result<T>) -> Result<T> {
     if matches!(result, Err(Error::Damaged(_))) {
         current_commit(table)?.check_kept(version)?;
