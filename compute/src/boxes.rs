@@ -1,17 +1,21 @@
-//! Sets of cells as unions of selections.
+//! Sets of cells as unions of boxes, and the conditions on indices that narrow them.
+//!
+//! A step is an index along one axis. A box is a [`Selection`]: all combinations of some steps on each axis.
 
 use std::ops::Range;
 
 use ndlake_core::{Axis, Index, Region, Result, Run, Selection, fail};
 use serde::{Deserialize, Serialize};
 
-/// A condition that needs more products than this is tested cell by cell.
+/// The most products (ANDs) in a [`Condition`]. A filter that needs more is tested cell by cell.
 const MAX_PRODUCTS: usize = 256;
+/// The most runs of steps that a hyperslab may need.
 const MAX_RUNS: u64 = 1 << 20;
 
 /// Sorted, disjoint ranges of steps.
 pub(crate) type Ranges = Vec<Range<u64>>;
 
+/// Sorts ranges, drops the empty ones, and merges those that touch.
 pub(crate) fn tidy(mut ranges: Ranges) -> Ranges {
     ranges.retain(|range| !range.is_empty());
     ranges.sort_by_key(|range| range.start);
@@ -45,12 +49,12 @@ pub(crate) fn axis_of(steps: impl Iterator<Item = u64>) -> Axis {
     Axis::new(ranges_of(steps).into_iter().map(Into::into))
 }
 
-/// The steps of an axis, if they follow each other.
+/// The steps of an axis as a range, if they are consecutive.
 pub(crate) fn as_range(axis: &Axis) -> Option<Range<u64>> {
     axis.as_run().filter(|run| run.step == 1 || run.count == 1).map(|run| run.start..run.start + run.count)
 }
 
-/// An OR of ANDs of conditions on single axes.
+/// An OR of products. Each product is an AND of tests that the step of an axis is in some ranges.
 #[derive(Debug, Clone)]
 pub(crate) struct Condition(pub Vec<Vec<(usize, Ranges)>>);
 
@@ -59,17 +63,20 @@ impl Condition {
         Condition(vec![vec![(axis, ranges)]])
     }
 
+    /// The axis and the ranges, if the condition is a single test.
     fn single(&self) -> Option<&(usize, Ranges)> {
         let [product] = &self.0[..] else { return None };
         if let [only] = &product[..] { Some(only) } else { None }
     }
 
-    /// The axis, and the ranges of both, if both are on that axis alone.
+    /// The axis and the ranges of both conditions, if each is a single test of the same axis.
     fn on_one_axis<'a>(&'a self, other: &'a Condition) -> Option<(usize, [&'a Ranges; 2])> {
-        let (own, other) = self.single().zip(other.single())?;
-        (own.0 == other.0).then_some((own.0, [&own.1, &other.1]))
+        let (axis, ranges) = self.single()?;
+        let (other_axis, other_ranges) = other.single()?;
+        (axis == other_axis).then_some((*axis, [ranges, other_ranges]))
     }
 
+    /// Both conditions; `None` if that needs too many products.
     pub fn and(self, other: Condition) -> Option<Self> {
         if let Some((axis, both)) = self.on_one_axis(&other) {
             return Some(Condition::on(axis, complement(&tidy(both.map(complement).concat()))));
@@ -78,6 +85,7 @@ impl Condition {
         (self.0.len() * other.0.len() <= MAX_PRODUCTS).then(|| Condition(products.collect()))
     }
 
+    /// Either condition; `None` if that needs too many products.
     pub fn or(self, other: Condition) -> Option<Self> {
         if let Some((axis, [own, other])) = self.on_one_axis(&other) {
             return Some(Condition::on(axis, tidy([&own[..], other].concat())));
@@ -85,16 +93,17 @@ impl Condition {
         Some(Condition([self.0, other.0].concat())).filter(|both| both.0.len() <= MAX_PRODUCTS)
     }
 
+    /// The opposite condition; `None` unless this is a single test.
     pub fn negated(self) -> Option<Self> {
         self.single().map(|(axis, ranges)| Condition::on(*axis, complement(ranges)))
     }
 }
 
-/// A union of selections. Each has some cells, and takes a step at most once, in ascending runs.
+/// A union of selections. No selection is empty, and each takes a step at most once, in ascending runs.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Boxes {
     pub(crate) list: Vec<Selection>,
-    /// Whether no two have a cell in common.
+    /// True only if no two selections have a cell in common.
     pub(crate) are_apart: bool,
 }
 
@@ -114,7 +123,7 @@ impl Boxes {
         Boxes { are_apart: are_apart || list.len() < 2, list }
     }
 
-    /// Terms joined by `|`, each NumPy basic indexing in which an axis may also be a hyperslab,
+    /// Parses terms joined by `|`. Each is NumPy basic indexing in which an axis may also be a hyperslab,
     /// `start:stride:count:block`.
     pub fn parse(text: &str, shape: &[u64]) -> Result<Self> {
         Ok(Boxes::of(text.split('|').map(|term| parse_term(term, shape)).collect::<Result<Vec<_>>>()?, false))
@@ -131,6 +140,7 @@ impl Boxes {
         earlier.iter().filter(|other| other.touches(region)).cloned().collect()
     }
 
+    /// The cells for which `condition` holds.
     pub(crate) fn restricted(&self, condition: &Condition) -> Self {
         let restrict = |selection: &Selection, product: &[(usize, Ranges)]| {
             let mut axes = selection.axes().to_vec();
@@ -148,7 +158,7 @@ impl Boxes {
         Boxes::of(self.list.iter().map(|selection| selection.within(region)), self.are_apart)
     }
 
-    /// At least the number of their cells.
+    /// The number of cells. A cell that is in several boxes counts for each of them.
     pub(crate) fn volume(&self) -> u64 {
         self.list.iter().map(Selection::volume).fold(0, u64::saturating_add)
     }
@@ -173,28 +183,33 @@ impl Boxes {
     }
 }
 
+/// Parses one term of [`Boxes::parse`]. Hyperslabs are first read as `:`, and their axes are replaced afterwards.
 fn parse_term(term: &str, shape: &[u64]) -> Result<Selection> {
     let bare = term.trim().trim_start_matches(['(', '[']).trim_end_matches([')', ']']);
     let parts = Vec::from_iter(bare.split_terminator(','));
     let is_hyperslab = |part: &str| part.matches(':').count() == 3;
     let plain = Vec::from_iter(parts.iter().map(|&part| if is_hyperslab(part) { ":" } else { part }));
     let indices = Index::parse_all(&plain.join(","))?;
+
     let ascending = |run: Run| {
         if run.step > 0 { run } else { Run { start: run.at(run.count - 1), count: run.count, step: -run.step } }
     };
     let selection = Selection::new(&indices, shape)?;
     let mut axes = Vec::from_iter(selection.axes().iter().map(|axis| Axis::new(axis.runs().map(ascending))));
+
     for (position, part) in parts.iter().enumerate().filter(|(_, part)| is_hyperslab(part)) {
         let count = |indices: &[Index]| indices.iter().filter(|index| **index != Index::NewAxis).count();
-        let axis = match indices[..position].contains(&Index::Ellipsis) {
-            true => shape.len() - count(&indices[position..]),
-            false => count(&indices[..position]),
+        let axis = if indices[..position].contains(&Index::Ellipsis) {
+            shape.len() - count(&indices[position..])
+        } else {
+            count(&indices[..position])
         };
         axes[axis] = hyperslab(part, shape[axis])?;
     }
     Ok(Selection::from_axes(axes))
 }
 
+/// Parses `start:stride:count:block` for an axis of length `len`.
 fn hyperslab(text: &str, len: u64) -> Result<Axis> {
     let numbers: Option<Vec<u64>> =
         text.split(':').map(|part| part.trim().parse().ok().filter(|&number| number <= i64::MAX as u64)).collect();
@@ -210,8 +225,10 @@ fn hyperslab(text: &str, len: u64) -> Result<Axis> {
     if (count - 1).saturating_mul(stride).saturating_add(start).saturating_add(block) > len {
         fail!(OutOfRange, "the hyperslab {text:?} is out of range for an axis of length {len}");
     }
-    Ok(match count <= MAX_RUNS {
-        true => Axis::new((0..count).map(|index| Run { start: start + index * stride, count: block, step: 1 })),
-        false => Axis::new((0..block).map(|offset| Run { start: start + offset, count, step: stride as i64 })),
+
+    Ok(if count <= MAX_RUNS {
+        Axis::new((0..count).map(|index| Run { start: start + index * stride, count: block, step: 1 }))
+    } else {
+        Axis::new((0..block).map(|offset| Run { start: start + offset, count, step: stride as i64 }))
     })
 }

@@ -1,4 +1,5 @@
-//! What one run of a scan has beside the scan: memory, counters, and results that several columns share.
+//! The state of one run of a scan: its memory, its counters, and the results that several columns share. The sizes in
+//! which work is done are here too.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -8,18 +9,18 @@ use arrow::array::ArrayRef;
 use ndlake_core::{Lake, Result, fail};
 use parking_lot::Mutex;
 
-/// The cells that one thread works on at a time.
+/// About how many cells one thread works on at a time.
 pub(crate) const UNIT_CELLS: u64 = 1 << 18;
 
-/// The cells of those that stay in the cache together.
+/// How many cells are evaluated together, few enough to stay in the CPU cache.
 pub(crate) const PIECE_CELLS: u64 = 1 << 15;
 
-/// A share of a pool that the caller keeps. All that it has granted goes back when it is dropped.
+/// A share of a memory pool that the caller manages. Dropping the share returns all its bytes to the pool.
 pub trait Memory: Send + Sync {
-    /// Takes more from the pool, unless that has too little.
+    /// Takes more bytes from the pool. Returns false if the pool has too few.
     fn try_grow(&self, bytes: usize) -> bool;
 
-    /// Gives some back.
+    /// Returns bytes to the pool.
     fn shrink(&self, bytes: usize);
 }
 
@@ -27,9 +28,9 @@ pub trait Memory: Send + Sync {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// The chunks that were decoded. Reads that run beside it on the same handle count too.
+    /// The chunks that were decoded. Other reads on the same lake handle at the same time count too.
     pub chunks_read: u64,
-    /// Their stored bytes.
+    /// The stored bytes of the chunks that were read.
     pub bytes_fetched: u64,
     /// The chunks that a filter ruled out.
     pub chunks_skipped: u64,
@@ -37,7 +38,7 @@ pub struct Counts {
     pub chunks_from_statistics: u64,
 }
 
-/// The surroundings of one run. By default only the lake's budget limits its memory.
+/// The memory, counters and shared results of one run. By default only the lake's budget limits its memory.
 #[derive(Default)]
 pub struct Context {
     memory: Option<Box<dyn Memory>>,
@@ -46,7 +47,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// For a run that takes its totals and held results from a pool.
+    /// A context for a run that takes the memory for its totals and held results from a pool.
     pub fn within(memory: impl Memory + 'static) -> Self {
         Context { memory: Some(Box::new(memory)), ..Context::default() }
     }
@@ -76,7 +77,7 @@ impl Context {
         self.memory.as_ref().is_none_or(|memory| memory.try_grow(bytes as usize))
     }
 
-    /// Takes memory until the run ends.
+    /// Takes memory until the run ends, or fails with an error that names `purpose`.
     pub(crate) fn hold(&self, bytes: u64, purpose: &str) -> Result<()> {
         if !self.try_grow(bytes) {
             fail!(
@@ -87,7 +88,7 @@ impl Context {
         Ok(())
     }
 
-    /// Gives `work` as many of the `wanted` bytes as the pool can spare, which may be none.
+    /// Runs `work` with the number of bytes that the pool grants, from zero to `wanted`, and then returns them.
     pub(crate) fn borrowing<T>(&self, wanted: u64, work: impl FnOnce(u64) -> T) -> T {
         let mut granted = wanted;
         while granted > 0 && !self.try_grow(granted) {
@@ -100,7 +101,7 @@ impl Context {
         result
     }
 
-    /// The arrays that `compute` gives, once for each `id`.
+    /// Calls `compute`, or returns the arrays that an earlier call with the same `id` gave.
     pub(crate) fn once(&self, id: u64, compute: impl FnOnce() -> Result<Vec<ArrayRef>>) -> Result<Vec<ArrayRef>> {
         if let Some(known) = self.shared.lock().get(&id) {
             return Ok(known.clone());
@@ -122,16 +123,17 @@ pub(crate) fn threads() -> usize {
     *COUNT.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
+/// The lake's memory budget in bytes.
 pub(crate) fn budget(lake: &Lake) -> u64 {
     lake.options().memory_budget as u64
 }
 
-/// The cells that an operator may hold in one buffer.
+/// The number of cells that an operator may hold in one buffer.
 pub(crate) fn room(lake: &Lake) -> u64 {
     (budget(lake) / 64 / threads() as u64).clamp(1, 1 << 22)
 }
 
-/// Whether a read costs no round trip.
-pub(crate) fn is_near(lake: &Lake) -> bool {
+/// Whether the lake is on a local disk, where a read costs no round trip.
+pub(crate) fn is_local(lake: &Lake) -> bool {
     ndlake_core::local_path(lake.location()).is_ok_and(|path| path.is_some())
 }

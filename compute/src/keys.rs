@@ -1,4 +1,7 @@
-//! Numbering the distinct values of some columns, as grouping and joining need it.
+//! Numbers the distinct values of some columns, as grouping and joining need it.
+//!
+//! A word is a value of at most 64 bits. Each column is numbered alone. The numbers of several columns are then packed
+//! into words in pairs, and numbered again.
 
 use std::collections::HashMap;
 
@@ -13,42 +16,53 @@ use crate::wire::invalid;
 /// The number of a row that a mask leaves out, or whose key is not known.
 pub const NO_KEY: usize = usize::MAX;
 
-/// Numbers words in the order in which they first come.
+/// A word and its number. A free slot has the number [`NO_KEY`].
+#[derive(Clone, Copy)]
+struct Slot {
+    word: u64,
+    number: usize,
+}
+
+const FREE: Slot = Slot { word: 0, number: NO_KEY };
+
+/// A hash table with linear probing that numbers words in the order in which they first come.
 struct Words {
-    /// A word, and its number. At most half are used.
-    slots: Vec<(u64, usize)>,
+    /// At most half of the slots are used.
+    slots: Vec<Slot>,
     count: usize,
 }
 
 impl Default for Words {
     fn default() -> Self {
-        Words { slots: vec![(0, NO_KEY); 1 << 10], count: 0 }
+        Words { slots: vec![FREE; 1 << 10], count: 0 }
     }
 }
 
+/// The slot at which the search for a word starts. `slots` is a power of two.
 #[inline(always)]
 fn first_slot(word: u64, slots: usize) -> usize {
     (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - slots.trailing_zeros())) as usize
 }
 
 impl Words {
-    /// Numbers words for as long as they are in the slot where they are looked for first, and says how many that were.
+    /// The fast path: numbers words until one is not in its first slot. Returns how many it has numbered.
     fn look_up<W: Copy + Into<u64>>(&self, words: &[W], numbers: &mut [usize]) -> usize {
         let slots = &self.slots[..];
         for (done, (number, &word)) in numbers.iter_mut().zip(words).enumerate() {
-            let (known, own_number) = slots[first_slot(word.into(), slots.len())];
-            if known != word.into() || own_number == NO_KEY {
+            let slot = slots[first_slot(word.into(), slots.len())];
+            if slot.word != word.into() || slot.number == NO_KEY {
                 return done;
             }
-            *number = own_number;
+            *number = slot.number;
         }
         numbers.len()
     }
 
+    /// The slot that has `word`, or else the free slot where it belongs.
     #[inline(always)]
     fn slot(&self, word: u64) -> usize {
         let mut slot = first_slot(word, self.slots.len());
-        while self.slots[slot].0 != word && self.slots[slot].1 != NO_KEY {
+        while self.slots[slot].word != word && self.slots[slot].number != NO_KEY {
             slot = (slot + 1) & (self.slots.len() - 1);
         }
         slot
@@ -56,7 +70,7 @@ impl Words {
 
     #[inline(always)]
     fn number(&mut self, word: u64) -> usize {
-        match self.slots[self.slot(word)].1 {
+        match self.slots[self.slot(word)].number {
             NO_KEY => self.insert(word),
             number => number,
         }
@@ -65,14 +79,14 @@ impl Words {
     #[cold]
     fn insert(&mut self, word: u64) -> usize {
         if 2 * self.count >= self.slots.len() {
-            let larger = vec![(0, NO_KEY); 4 * self.slots.len()];
-            for entry in std::mem::replace(&mut self.slots, larger).into_iter().filter(|entry| entry.1 != NO_KEY) {
-                let slot = self.slot(entry.0);
+            let larger = vec![FREE; 4 * self.slots.len()];
+            for entry in std::mem::replace(&mut self.slots, larger).into_iter().filter(|entry| entry.number != NO_KEY) {
+                let slot = self.slot(entry.word);
                 self.slots[slot] = entry;
             }
         }
         let slot = self.slot(word);
-        self.slots[slot] = (word, self.count);
+        self.slots[slot] = Slot { word, number: self.count };
         self.count += 1;
         self.count - 1
     }
@@ -82,8 +96,9 @@ impl Words {
 #[derive(Default)]
 struct Column {
     words: Words,
+    /// The number of NULL, once there has been one.
     null: Option<usize>,
-    /// For values that are wider than a word, by their bytes in Arrow's row format.
+    /// The numbers of values that are not words, by their bytes in Arrow's row format.
     wide: HashMap<Box<[u8]>, usize>,
 }
 
@@ -99,6 +114,7 @@ impl Column {
         }
     }
 
+    /// Numbers values that are not words, such as text.
     fn number_rows(&mut self, column: &ArrayRef, runs: &[(usize, usize)], numbers: &mut [usize]) -> Result<()> {
         let converter = RowConverter::new(vec![SortField::new(column.data_type().clone())]).map_err(invalid)?;
         let rows = converter.convert_columns(std::slice::from_ref(column)).map_err(invalid)?;
@@ -157,12 +173,12 @@ pub struct KeyTable {
 }
 
 impl KeyTable {
-    /// How many keys it has seen.
+    /// The number of distinct keys so far.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has seen none.
+    /// Whether there has been no key yet.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -181,16 +197,17 @@ impl KeyTable {
             None => runs.iter().for_each(|&(start, end)| numbers[start..end].fill(0)),
         }
         for (index, column) in columns.iter().enumerate().skip(1) {
-            let mut own = vec![NO_KEY; len];
-            self.columns[index].number(column, &runs, &mut own)?;
+            let mut column_numbers = vec![NO_KEY; len];
+            self.columns[index].number(column, &runs, &mut column_numbers)?;
             for row in runs.iter().flat_map(|&(start, end)| start..end) {
-                numbers[row] = self.pairs[index - 1].number((numbers[row] as u64) << 32 | own[row] as u64);
+                numbers[row] = self.pairs[index - 1].number((numbers[row] as u64) << 32 | column_numbers[row] as u64);
             }
         }
         self.keep_new(&columns, &numbers)?;
         Ok(numbers)
     }
 
+    /// Keeps the values of each key that `numbers` has for the first time.
     fn keep_new(&mut self, columns: &[ArrayRef], numbers: &[usize]) -> Result<()> {
         let count = match (self.pairs.last(), self.columns.first()) {
             (Some(pairs), _) => pairs.count,
@@ -214,19 +231,20 @@ impl KeyTable {
         Ok(())
     }
 
-    /// Each column's value for each key. There are no columns unless it has seen a key.
+    /// For each column, its value in each key. The list is empty before the first key.
     pub fn keys(&self) -> Result<Vec<ArrayRef>> {
         let known = self.values.iter().filter_map(|pieces| Some((pieces, pieces.first()?.data_type())));
         known.map(|(pieces, data_type)| joined(pieces, data_type)).collect()
     }
 
-    /// Roughly the memory that it takes.
+    /// Roughly the memory that the table takes.
     pub fn bytes(&self) -> usize {
         self.len * 96 * self.columns.len()
     }
 }
 
-/// The order of the rows of some columns, in which equal rows keep theirs; and the rows in a form that compares.
+/// Sorts the rows of some columns, keeping the order of equal rows. Returns the row numbers in sorted order, and the
+/// unsorted rows in a form that can be compared.
 pub fn sorted_rows(columns: &[(ArrayRef, arrow::compute::SortOptions)]) -> Result<(Vec<usize>, arrow::row::Rows)> {
     let fields = columns.iter().map(|(column, order)| SortField::new_with_options(column.data_type().clone(), *order));
     let values = Vec::from_iter(columns.iter().map(|(column, _)| canonical(column)));

@@ -4,6 +4,12 @@
 //! batches, here or in [`Part`]s that other processes run. The operators are methods of [`Dense`], and every
 //! aggregate keeps its totals in a [`Reducer`].
 //!
+//! Some terms recur in the source:
+//!
+//! - A *step* is an index along one axis, and a *box* is a selection of steps on each axis.
+//! - A *field* is a dense array that can be read in parts: a tensor, or the result of an operator.
+//! - A *grid* is a table with a row for each cell of a shape. Its columns are indices, labels and fields.
+//!
 //! ```
 //! # use ndlake_core::{Array, DType, Lake, Options, WriteOptions};
 //! use ndlake_compute::{Aggregate, Boxes, Call, Context, Expr, Part, Scan, Stored};

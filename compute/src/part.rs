@@ -24,29 +24,34 @@ impl Scan {
     }
 }
 
+/// Deserializes a field from the name of its type and its bytes. Every operator must be listed here.
 fn decode(name: &str, bytes: &[u8]) -> Option<Field> {
-    fn one<T: Operator + DeserializeOwned>(name: &str, bytes: &[u8]) -> Option<Field> {
-        (name == std::any::type_name::<T>()).then(|| postcard::from_bytes::<T>(bytes).ok().map(Field::new))?
+    fn decode_as<T: Operator + DeserializeOwned>(name: &str, bytes: &[u8]) -> Option<Field> {
+        if name != std::any::type_name::<T>() {
+            return None;
+        }
+        postcard::from_bytes::<T>(bytes).ok().map(Field::new)
     }
-    let kinds = [
-        one::<Stored>,
-        one::<SetCells>,
-        one::<Held>,
-        one::<Arranged>,
-        one::<Computed>,
-        one::<Reduced>,
-        one::<Contraction>,
-        one::<SparseProduct>,
-        one::<Frames>,
-        one::<Lists>,
-        one::<Neighbours>,
-        one::<Windows>,
+    let decoders = [
+        decode_as::<Stored>,
+        decode_as::<SetCells>,
+        decode_as::<Held>,
+        decode_as::<Arranged>,
+        decode_as::<Computed>,
+        decode_as::<Reduced>,
+        decode_as::<Contraction>,
+        decode_as::<SparseProduct>,
+        decode_as::<Frames>,
+        decode_as::<Lists>,
+        decode_as::<Neighbours>,
+        decode_as::<Windows>,
     ];
-    kinds.iter().find_map(|decode| decode(name, bytes))
+    decoders.iter().find_map(|decode| decode(name, bytes))
 }
 
 impl Part {
-    /// The part for another process of the same release. It names tensors and versions, and has no cells or keys.
+    /// Serializes the part for another process of the same release. The bytes name tensors and versions, and hold no
+    /// stored cells or credentials.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         postcard::to_stdvec(&(RELEASE, self.0.lake().location(), &self.0)).map_err(invalid)
     }
@@ -63,7 +68,7 @@ impl Part {
         with_decoder(decode, || wire::from_bytes(scan, location, lake)).map(Part)
     }
 
-    /// Gives its batches to `sink`, as [`Scan::run`] does.
+    /// Gives the part's batches to `sink`, as [`Scan::run`] does.
     pub fn run(&self, context: &Context, sink: &mut dyn FnMut(RecordBatch) -> Result<()>) -> Result<()> {
         self.0.run(context, sink)
     }

@@ -1,4 +1,7 @@
-//! How Arrow's types and the handles of a lake are written to bytes. A handle travels as what it names.
+//! How Arrow's types and the handles of a lake are serialized, for `#[serde(with = ...)]`.
+//!
+//! A lake travels as its location, and a tensor as its lake's location, its version and its name. The reader opens them
+//! again. Serde has no way to pass the open lakes along, so they are kept in a thread-local while a value is read.
 
 use std::cell::RefCell;
 
@@ -8,6 +11,7 @@ use arrow::ipc::writer::StreamWriter;
 use ndlake_core::{Error, Lake, Result, Snapshot, fail};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
+/// Wraps another library's error as [`Error::Invalid`].
 pub(crate) fn invalid(cause: impl std::fmt::Display) -> Error {
     Error::Invalid(cause.to_string())
 }
@@ -26,12 +30,12 @@ pub fn batch_from_bytes(bytes: &[u8]) -> Result<RecordBatch> {
     }
 }
 
-/// What has been opened while one part is read.
+/// The lakes and the snapshot that have been opened while one value is deserialized.
 struct Opened {
-    /// By the location that the writer knew. The first is the reader's own.
+    /// Each lake with the location that the writer knew. The first is the reader's own handle.
     lakes: Vec<(String, Lake)>,
     last_snapshot: Option<Snapshot>,
-    /// Serde keeps only the text of an error.
+    /// The error from opening a lake or a tensor. Serde itself keeps only the text of an error.
     failure: Option<Error>,
 }
 
@@ -48,6 +52,7 @@ pub(crate) fn from_bytes<T: de::DeserializeOwned>(bytes: &[u8], location: &str, 
         .map_err(|error| failure.unwrap_or_else(|| invalid(format_args!("these bytes are no part of a scan: {error}"))))
 }
 
+/// Runs `open` with this thread's [`Opened`], and keeps its error there.
 fn opening<T, E: de::Error>(open: impl FnOnce(&mut Opened) -> Result<T>) -> Result<T, E> {
     OPENED.with_borrow_mut(|opened| {
         let opened = opened.as_mut().ok_or_else(|| E::custom("a scan is read by Part::from_bytes"))?;
@@ -67,8 +72,8 @@ impl Opened {
 
     fn snapshot(&mut self, location: &str, version: u64) -> Result<&Snapshot> {
         let lake = self.lake(location)?;
-        let is_it = |last: &Snapshot| last.version().number == version && last.lake().location() == lake.location();
-        let snapshot = match self.last_snapshot.take().filter(is_it) {
+        let is_wanted = |last: &Snapshot| last.version().number == version && last.lake().location() == lake.location();
+        let snapshot = match self.last_snapshot.take().filter(is_wanted) {
             Some(last) => last,
             // The writer may know of a later version than this handle does.
             None => lake.at(version).or_else(|_| lake.refresh().and_then(|()| lake.at(version)))?,
@@ -95,12 +100,21 @@ pub(crate) mod tensor {
 
     use super::*;
 
+    /// What identifies a tensor in another process.
+    #[derive(Serialize, Deserialize)]
+    struct TensorName {
+        location: String,
+        version: u64,
+        name: String,
+    }
+
     pub fn serialize<S: Serializer>(tensor: &Tensor, to: S) -> Result<S::Ok, S::Error> {
-        (tensor.lake().location(), tensor.version(), tensor.name()).serialize(to)
+        let location = tensor.lake().location().to_owned();
+        TensorName { location, version: tensor.version(), name: tensor.name().to_owned() }.serialize(to)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Tensor, D::Error> {
-        let (location, version, name) = <(String, u64, String)>::deserialize(from)?;
+        let TensorName { location, version, name } = TensorName::deserialize(from)?;
         opening(|opened| opened.snapshot(&location, version)?.tensor(&name))
     }
 }

@@ -10,14 +10,14 @@ use super::tree::Expr;
 use crate::arrays::{both, holds};
 use crate::wire::invalid;
 
-/// Some rows, with those of their columns that are used.
+/// Some rows. A column that no expression reads is `None`.
 pub(crate) struct Batch {
     pub columns: Vec<Option<ArrayRef>>,
     pub len: usize,
 }
 
 impl Expr {
-    /// Its values in `len` rows that have these columns.
+    /// The expression's values in `len` rows that have these columns.
     pub fn evaluate(&self, columns: Vec<ArrayRef>, len: usize) -> Result<ArrayRef> {
         Batch { columns: columns.into_iter().map(Some).collect(), len }.evaluate(self, None)
     }
@@ -35,6 +35,8 @@ impl Batch {
         Ok(mask.map_or(passes.clone(), |mask| mask & &passes))
     }
 
+    /// Evaluates `expr`, and keeps a constant as a scalar. A function is first tried on all rows. If that fails, it is
+    /// tried again with NULL in the rows outside `mask`.
     fn operand(&self, expr: &Expr, mask: Option<&BooleanBuffer>) -> Result<Operand> {
         let (function, arguments) = match expr {
             Expr::Literal(value) => return Ok(Operand { values: value.clone(), is_scalar: true }),
@@ -44,19 +46,22 @@ impl Batch {
             },
             Expr::Call(function, arguments) => (function, arguments),
         };
+
         let mut operands: Vec<Operand> = Vec::with_capacity(arguments.len());
         for (index, argument) in arguments.iter().enumerate() {
             let needed = self.rows_needed(function, index, operands.first())?;
             let narrowed = needed.and_then(|needed| both(Some(needed), mask));
             operands.push(self.operand(argument, narrowed.as_ref().or(mask))?);
         }
+
         function.operand_of(&operands, self.len).or_else(|error| match mask {
             Some(mask) => function.operand_of(&self.masked(&operands, mask)?, self.len),
             None => Err(error),
         })
     }
 
-    /// The rows in which an argument matters, given the first one; `None` for all.
+    /// The rows in which the argument at `index` of `If`, `And` or `Or` matters, given the first argument. It is `None`
+    /// if all rows matter.
     fn rows_needed(&self, function: &Function, index: usize, first: Option<&Operand>) -> Result<Option<BooleanBuffer>> {
         let (Function::If | Function::And | Function::Or, Some(first)) = (function, first) else { return Ok(None) };
         let first = first.expanded(self.len)?;
@@ -68,7 +73,7 @@ impl Batch {
         }))
     }
 
-    /// The operands with NULL outside `mask`, on which no function fails.
+    /// The operands with NULL outside `mask`. No function fails on NULL.
     fn masked(&self, operands: &[Operand], mask: &BooleanBuffer) -> Result<Vec<Operand>> {
         let is_out = BooleanArray::from(!mask);
         let masked = |operand: &Operand| {

@@ -1,4 +1,4 @@
-//! What an expression can do.
+//! The functions that an expression can call.
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -19,7 +19,7 @@ pub enum Comparison {
 }
 
 impl Comparison {
-    /// The same with its sides swapped.
+    /// The comparison that means the same once its two sides are swapped.
     pub(crate) fn swapped(self) -> Comparison {
         match self {
             Comparison::Less => Comparison::Greater,
@@ -65,9 +65,9 @@ pub enum Math {
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Function {
-    /// It fails for a value that the type cannot hold.
+    /// A cast that fails for a value which the type cannot hold.
     Cast(#[serde(with = "wire::data_type")] DataType),
-    /// This and the next five fail if an integer overflows or is divided by zero.
+    /// This and the other arithmetic functions fail if an integer overflows or is divided by zero.
     Add,
     Subtract,
     Multiply,
@@ -75,7 +75,7 @@ pub enum Function {
     Remainder,
     Negate,
     Compare(Comparison),
-    /// Whether an Int64 is one of these, which are sorted.
+    /// Whether an Int64 is in this sorted list.
     Among(Vec<i64>),
     /// Whether two values differ in a bit, or in being NULL. It is never NULL.
     Differs,
@@ -86,13 +86,13 @@ pub enum Function {
     IsNan,
     /// A float in the form in which equal ones have equal bits.
     Canonical,
-    /// A condition, the value where it is true, and the value elsewhere.
+    /// Takes a condition, the value where it is true, and the value elsewhere.
     If,
     Math(Math),
-    /// Of Float64.
+    /// A Float64 raised to the power of another.
     Power,
-    /// Of Float64.
+    /// The angle of the point with these Float64 `y` and `x`.
     Atan2,
-    /// The value at an Int64's place among these.
+    /// The value of this array at the index that an Int64 gives.
     Pick(#[serde(with = "wire::array")] ArrayRef),
 }

@@ -1,4 +1,4 @@
-//! The loops behind the functions.
+//! The loops that apply an expression's functions to Arrow arrays.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::function::{Comparison, Function, Math};
 use crate::arrays::{bits, canonical, converted, holds, mapped, repeated};
 use crate::wire::invalid;
 
-/// A value for each row, or one for all.
+/// An argument of a function: a value for each row, or one scalar for all rows.
 #[derive(Clone)]
 pub(super) struct Operand {
     pub values: ArrayRef,
@@ -27,6 +27,7 @@ impl Datum for Operand {
 }
 
 impl Operand {
+    /// A value for each of `len` rows.
     pub fn expanded(&self, len: usize) -> Result<ArrayRef> {
         if self.is_scalar { repeated(&self.values, len) } else { Ok(self.values.clone()) }
     }
@@ -54,7 +55,7 @@ fn math(function: Math, values: &ArrayRef) -> Result<ArrayRef> {
     })
 }
 
-/// `left` has a value for each row.
+/// Compares floats so that NaN equals NaN and is above every number. `left` is a scalar only if `right` is one too.
 #[allow(clippy::eq_op, reason = "a float differs from itself only if it is NaN")]
 fn compare_floats<T: ArrowPrimitiveType>(comparison: Comparison, left: &ArrayRef, right: &Operand) -> ArrayRef {
     let values = left.as_primitive::<T>().values();
@@ -67,17 +68,21 @@ fn compare_floats<T: ArrowPrimitiveType>(comparison: Comparison, left: &ArrayRef
             }
         };
     }
+
     let is_less = |a: T::Native, b: T::Native| (a < b) | (a == a) & (b != b);
     let found = match comparison {
         Comparison::Less | Comparison::AtLeast => test!(is_less),
         Comparison::Greater | Comparison::AtMost => test!(|a, b| is_less(b, a)),
         Comparison::Equal | Comparison::Unequal => test!(|a: T::Native, b: T::Native| (a == b) | (a != a) & (b != b)),
     };
+
     let is_negated = matches!(comparison, Comparison::AtLeast | Comparison::AtMost | Comparison::Unequal);
-    let nulls = match right.is_scalar {
-        true if right.values.is_null(0) => Some(NullBuffer::new_null(left.len())),
-        true => left.nulls().cloned(),
-        false => NullBuffer::union(left.nulls(), right.values.nulls()),
+    let nulls = if !right.is_scalar {
+        NullBuffer::union(left.nulls(), right.values.nulls())
+    } else if right.values.is_null(0) {
+        Some(NullBuffer::new_null(left.len()))
+    } else {
+        left.nulls().cloned()
     };
     Arc::new(BooleanArray::new(if is_negated { !&found } else { found }, nulls))
 }
@@ -103,6 +108,7 @@ fn compare(comparison: Comparison, left: &Operand, right: &Operand) -> Result<Ar
     Ok(Arc::new(kernel(left, right).map_err(invalid)?))
 }
 
+/// The rows in which two arrays differ in a bit, or in being NULL.
 fn differs(old: &ArrayRef, new: &ArrayRef) -> Result<BooleanBuffer> {
     if let Some((old, new)) = old.as_struct_opt().zip(new.as_struct_opt()) {
         let mut any = BooleanBuffer::new_unset(old.len());
@@ -116,7 +122,8 @@ fn differs(old: &ArrayRef, new: &ArrayRef) -> Result<BooleanBuffer> {
 }
 
 fn of_two_doubles(sides: [ArrayRef; 2], work: impl Fn(f64, f64) -> f64) -> Result<ArrayRef> {
-    let [left, right] = [converted(&sides[0], &DataType::Float64)?, converted(&sides[1], &DataType::Float64)?];
+    let left = converted(&sides[0], &DataType::Float64)?;
+    let right = converted(&sides[1], &DataType::Float64)?;
     let result: Float64Array =
         arrow::compute::binary(left.as_primitive::<Float64Type>(), right.as_primitive::<Float64Type>(), work)
             .map_err(invalid)?;
@@ -126,9 +133,8 @@ fn of_two_doubles(sides: [ArrayRef; 2], work: impl Fn(f64, f64) -> f64) -> Resul
 fn power(base: &Operand, exponent: &Operand, len: usize) -> Result<ArrayRef> {
     let constant = exponent.values.as_primitive_opt::<Float64Type>().filter(|_| exponent.is_scalar);
     if constant.is_some_and(|exponent| exponent.is_valid(0) && exponent.value(0) == 2.0) {
-        return Ok(mapped::<Float64Type, Float64Type>(&converted(&base.values, &DataType::Float64)?, |base| {
-            base * base
-        }));
+        let bases = converted(&base.values, &DataType::Float64)?;
+        return Ok(mapped::<Float64Type, Float64Type>(&bases, |base| base * base));
     }
     of_two_doubles([base.expanded(len)?, exponent.expanded(len)?], |base, exponent| {
         if exponent == 2.0 { base * base } else { base.powf(exponent) }
@@ -146,6 +152,7 @@ fn is_nan(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(BooleanArray::new(found, values.logical_nulls())))
 }
 
+/// Rewords Arrow's overflow error so that it says what to do.
 fn arithmetic(result: Result<ArrayRef, ArrowError>) -> Result<ArrayRef> {
     result.map_err(|error| match error {
         ArrowError::ArithmeticOverflow(detail) => {
@@ -157,9 +164,9 @@ fn arithmetic(result: Result<ArrayRef, ArrowError>) -> Result<ArrayRef> {
 }
 
 impl Function {
-    /// Its values in `len` rows. If all operands are scalars, `len` is 1.
+    /// The function's values in `len` rows. If all operands are scalars, `len` is 1.
     pub(super) fn apply(&self, operands: &[Operand], len: usize) -> Result<ArrayRef> {
-        let truths = |operand: &Operand| {
+        let booleans = |operand: &Operand| {
             Ok::<_, Error>(converted(&operand.expanded(len)?, &DataType::Boolean)?.as_boolean().clone())
         };
         Ok(match (self, operands) {
@@ -176,9 +183,9 @@ impl Function {
                 Arc::new(BooleanArray::from_unary(&numbers, |number| list.binary_search(&number).is_ok()))
             }
             (Function::Differs, [x, y]) => Arc::new(BooleanArray::from(differs(&x.expanded(len)?, &y.expanded(len)?)?)),
-            (Function::And, [x, y]) => Arc::new(boolean::and_kleene(&truths(x)?, &truths(y)?).map_err(invalid)?),
-            (Function::Or, [x, y]) => Arc::new(boolean::or_kleene(&truths(x)?, &truths(y)?).map_err(invalid)?),
-            (Function::Not, [x]) => Arc::new(boolean::not(&truths(x)?).map_err(invalid)?),
+            (Function::And, [x, y]) => Arc::new(boolean::and_kleene(&booleans(x)?, &booleans(y)?).map_err(invalid)?),
+            (Function::Or, [x, y]) => Arc::new(boolean::or_kleene(&booleans(x)?, &booleans(y)?).map_err(invalid)?),
+            (Function::Not, [x]) => Arc::new(boolean::not(&booleans(x)?).map_err(invalid)?),
             (Function::IsNull, [x]) => Arc::new(boolean::is_null(&x.values).map_err(invalid)?),
             (Function::Canonical, [x]) => canonical(&x.values),
             (Function::IsNan, [x]) => is_nan(&x.values)?,
@@ -193,6 +200,7 @@ impl Function {
         })
     }
 
+    /// Applies the function. The result is a scalar if all operands are.
     pub(super) fn operand_of(&self, operands: &[Operand], len: usize) -> Result<Operand> {
         let is_scalar = operands.iter().all(|operand| operand.is_scalar);
         let values = self.apply(operands, if is_scalar { 1 } else { len })?;

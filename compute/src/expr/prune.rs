@@ -16,8 +16,8 @@ fn number_of(literal: &ArrayRef) -> Option<Scalar> {
     match literal.data_type() {
         _ if literal.is_null(0) => None,
         DataType::UInt64 => Some(Scalar::Int(numbers::<UInt64Type>(literal).ok()?.value(0).into())),
-        own if own.is_integer() => Some(Scalar::Int(numbers::<Int64Type>(literal).ok()?.value(0).into())),
-        own if own.is_floating() => Some(Scalar::Float(numbers::<Float64Type>(literal).ok()?.value(0))),
+        data_type if data_type.is_integer() => Some(Scalar::Int(numbers::<Int64Type>(literal).ok()?.value(0).into())),
+        data_type if data_type.is_floating() => Some(Scalar::Float(numbers::<Float64Type>(literal).ok()?.value(0))),
         _ => None,
     }
 }
@@ -29,18 +29,28 @@ fn order(left: Scalar, right: Scalar) -> Option<Ordering> {
     }
 }
 
+/// A comparison that is turned so that its literal is on the right.
+struct LiteralComparison<'a> {
+    side: &'a Expr,
+    comparison: Comparison,
+    literal: &'a Expr,
+}
+
 impl Expr {
-    /// `(x, comparison, literal)` for a comparison with a literal on either side.
-    fn as_comparison(&self) -> Option<(&Expr, Comparison, &Expr)> {
+    /// The parts of a comparison that has a literal on either side.
+    fn as_comparison(&self) -> Option<LiteralComparison<'_>> {
         let Expr::Call(Function::Compare(comparison), sides) = self else { return None };
         match &sides[..] {
-            [side, literal @ Expr::Literal(_)] => Some((side, *comparison, literal)),
-            [literal @ Expr::Literal(_), side] => Some((side, comparison.swapped(), literal)),
+            [side, literal @ Expr::Literal(_)] => Some(LiteralComparison { side, comparison: *comparison, literal }),
+            [literal @ Expr::Literal(_), side] => {
+                Some(LiteralComparison { side, comparison: comparison.swapped(), literal })
+            }
             _ => None,
         }
     }
 
-    /// The axis and the number, if it is an index plus a number. `index` says that of a column.
+    /// Returns `(axis, offset)` if the expression is the index along an axis plus a constant. `index` answers the same
+    /// question for a column.
     pub(crate) fn as_index(&self, index: &dyn Fn(usize) -> Option<(usize, i64)>) -> Option<(usize, i64)> {
         let (inner, added) = match self {
             Expr::Column(column) => return index(*column),
@@ -52,18 +62,21 @@ impl Expr {
             _ => return None,
         };
         let (axis, offset) = inner.as_index(index)?;
-        // Larger ones could overflow, which must be an error.
+        // Larger offsets could overflow, which must be an error.
         Some((axis, offset.checked_add(added).filter(|sum| sum.unsigned_abs() < 1 << 48)?))
     }
 
-    /// Its exact meaning, if it only compares indices with integers.
+    /// The exact steps for which this condition holds, if it only compares indices with integers. `index` is as for
+    /// [`Expr::as_index`].
     pub(crate) fn as_condition(&self, index: &dyn Fn(usize) -> Option<(usize, i64)>) -> Option<Condition> {
+        // The step at which an index plus `offset` equals `value + past`, or 0 if that would be negative.
         let step = |value: i64, offset: i64, past: i128| (i128::from(value) - i128::from(offset) + past).max(0) as u64;
-        if let Some((side, comparison, literal)) = self.as_comparison() {
+        if let Some(LiteralComparison { side, comparison, literal }) = self.as_comparison() {
             let (axis, offset) = side.as_index(index)?;
             let value = literal.as_integer()?;
-            let [at, after] = [0, 1].map(|past| step(value, offset, past));
-            let [below, equal, above] = [0..at, at..after, after..u64::MAX];
+            let equal = step(value, offset, 0)..step(value, offset, 1);
+            let below = 0..equal.start;
+            let above = equal.end..u64::MAX;
             let ranges = match comparison {
                 Comparison::Equal => vec![equal],
                 Comparison::Unequal => vec![below, above],
@@ -88,22 +101,29 @@ impl Expr {
         }
     }
 
-    /// What it makes of a value of `column`, if it is that column under casts that keep the order.
+    /// The value of the expression where `column` has `value`. Returns `None` unless the expression is just that
+    /// column, perhaps under casts that keep the order.
     fn applied_to(&self, column: usize, value: Scalar) -> Option<Scalar> {
         let Expr::Call(Function::Cast(to), inner) = self else { return (self.as_column()? == column).then_some(value) };
         match (inner[0].applied_to(column, value)?, to) {
-            (Scalar::Int(whole), DataType::Float32) => Some(Scalar::Float((whole as f32).into())),
+            (Scalar::Int(integer), DataType::Float32) => Some(Scalar::Float((integer as f32).into())),
             (value, DataType::Float32) => Some(Scalar::Float((value.to_f64() as f32).into())),
             (value, DataType::Float64) => Some(Scalar::Float(value.to_f64())),
-            (whole @ Scalar::Int(_), to) if to.is_integer() => Some(whole),
+            (integer @ Scalar::Int(_), to) if to.is_integer() => Some(integer),
             _ => None,
         }
     }
 
+    /// Whether a comparison of `column` with a literal may be true in a chunk with this summary. Returns `None` if the
+    /// expression is no such comparison, or the summary cannot tell.
     fn may_compare(&self, column: usize, summary: &Summary) -> Option<bool> {
-        let (side, comparison, Expr::Literal(literal)) = self.as_comparison()? else { return None };
+        let LiteralComparison { side, comparison, literal: Expr::Literal(literal) } = self.as_comparison()? else {
+            return None;
+        };
         let bound = number_of(literal).filter(|bound| !bound.to_f64().is_nan())?;
         side.applied_to(column, Scalar::Int(0))?;
+
+        // Whether the chunk may have a value below, equal to and above the bound. NaN is above every number.
         let mut below = false;
         let mut equal = false;
         let mut above = summary.nans > 0;
@@ -124,7 +144,8 @@ impl Expr {
         })
     }
 
-    /// False only if it is true of no row in which `column` has a value with this summary, or NULL.
+    /// Whether this condition may be true in a chunk in which `column` has this summary. False is certain, and true is
+    /// not.
     pub(crate) fn may_hold(&self, column: usize, summary: &Summary) -> bool {
         let Expr::Call(function, arguments) = self else { return true };
         let is_column = |expr: &Expr| expr.applied_to(column, Scalar::Int(0)).is_some();

@@ -10,21 +10,21 @@ use serde::{Deserialize, Serialize};
 use super::function::Function;
 use crate::wire;
 
-/// A value for each row.
+/// An expression, which gives a value for each row.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Expr {
     /// The column of this number.
     Column(usize),
-    /// The one value of an array.
+    /// A constant, as an array of length 1.
     Literal(#[serde(with = "wire::array")] ArrayRef),
     /// A function of other expressions.
     Call(Function, Vec<Expr>),
 }
 
 impl Function {
-    /// This function of these arguments.
+    /// A call of this function with these arguments.
     pub fn of(self, arguments: impl Into<Vec<Expr>>) -> Expr {
-        // A comparison takes floats in any form, and only one of a bare column can rule out chunks.
+        // A comparison needs no canonical floats, and only the comparison of a bare column can rule out chunks.
         let bare = |argument| match argument {
             Expr::Call(Function::Canonical, mut inner) if inner.len() == 1 => inner.remove(0),
             other => other,
@@ -37,7 +37,7 @@ impl Function {
 }
 
 impl Expr {
-    /// An Int64.
+    /// An Int64 literal.
     pub fn integer(value: i64) -> Expr {
         Expr::Literal(Arc::new(Int64Array::from(vec![value])))
     }
@@ -47,12 +47,12 @@ impl Expr {
         Expr::Literal(arrow::array::new_null_array(data_type, 1))
     }
 
-    /// Whether it is not NULL.
+    /// The condition that this expression is not NULL.
     pub fn is_known(self) -> Expr {
         Function::Not.of([Function::IsNull.of([self])])
     }
 
-    /// The number of its column, if it is just one.
+    /// The number of the column, if the expression is a bare column.
     pub fn as_column(&self) -> Option<usize> {
         if let Expr::Column(column) = self { Some(*column) } else { None }
     }
@@ -62,7 +62,7 @@ impl Expr {
         value.as_primitive_opt::<Int64Type>().filter(|value| value.is_valid(0)).map(|value| value.value(0))
     }
 
-    /// The columns that it reads.
+    /// The columns that the expression reads.
     pub fn columns(&self) -> BTreeSet<usize> {
         match self {
             Expr::Column(column) => BTreeSet::from([*column]),
@@ -71,7 +71,7 @@ impl Expr {
         }
     }
 
-    /// Whether it has a step that fails on some values.
+    /// Whether the expression calls a function that fails on some values.
     pub fn can_fail(&self) -> bool {
         use Function::{Add, Cast, Divide, Multiply, Negate, Remainder, Subtract};
         let Expr::Call(function, arguments) = self else { return false };
@@ -82,7 +82,7 @@ impl Expr {
         is_partial || arguments.iter().any(Expr::can_fail)
     }
 
-    /// The number of its nodes.
+    /// The number of nodes in the tree.
     pub fn size(&self) -> usize {
         match self {
             Expr::Call(_, arguments) => 1 + arguments.iter().map(Expr::size).sum::<usize>(),
@@ -90,7 +90,7 @@ impl Expr {
         }
     }
 
-    /// The same with an expression in place of each column.
+    /// A copy with `replacement(column)` in place of each column.
     pub fn substituted(&self, replacement: &impl Fn(usize) -> Expr) -> Expr {
         match self {
             Expr::Column(column) => replacement(*column),
@@ -101,12 +101,12 @@ impl Expr {
         }
     }
 
-    /// The same for a table that has `count` more columns in front.
+    /// The same expression for a table that has `count` more columns in front.
     pub fn moved(&self, count: usize) -> Expr {
         self.substituted(&|column| Expr::Column(column + count))
     }
 
-    /// The conditions that must all hold.
+    /// Splits a condition at its ANDs.
     pub(crate) fn conjuncts(&self) -> Vec<&Expr> {
         match self {
             Expr::Call(Function::And, sides) => sides.iter().flat_map(Expr::conjuncts).collect(),

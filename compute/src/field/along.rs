@@ -1,4 +1,7 @@
-//! How the steps of one axis follow those of another grid.
+//! How the steps (indices) of one axis follow from those of another grid.
+//!
+//! The inner axis is the one that is read, such as an axis of a field. The outer grid is the one whose cells ask for
+//! it.
 
 use std::sync::Arc;
 
@@ -7,20 +10,21 @@ use serde::{Deserialize, Serialize};
 /// The step of an inner axis for each cell of an outer grid.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Along {
-    /// The step of an outer axis, plus a number.
+    /// The inner step is the step of an outer axis, plus `by`.
     Shift { axis: usize, by: i64 },
-    /// One for each step of an outer axis; `None` where there is no inner cell.
+    /// The inner step is listed for each step of an outer axis; `None` where there is no inner cell.
     Lookup { axis: usize, steps: Arc<[Option<u64>]> },
-    /// The same everywhere.
+    /// The inner step is the same in every outer cell.
     Fixed(u64),
 }
 
 impl Along {
+    /// Follows an outer axis step for step.
     pub fn same(axis: usize) -> Along {
         Along::Shift { axis, by: 0 }
     }
 
-    /// A lookup, or the shift that does the same.
+    /// A lookup in `steps`, or the equivalent shift if the steps are consecutive.
     pub fn listed(axis: usize, steps: Vec<Option<u64>>) -> Along {
         match steps.first() {
             Some(&Some(first)) if steps.iter().zip(first..).all(|(&step, next)| step == Some(next)) => {
@@ -30,7 +34,7 @@ impl Along {
         }
     }
 
-    /// The outer axis that it follows.
+    /// The outer axis that is followed, if any.
     pub fn axis(&self) -> Option<usize> {
         match self {
             Along::Shift { axis, .. } | Along::Lookup { axis, .. } => Some(*axis),
@@ -38,7 +42,7 @@ impl Along {
         }
     }
 
-    /// The inner step for a step of that axis.
+    /// The inner step for a step of the outer axis, if there is one.
     #[inline]
     pub fn at(&self, step: u64) -> Option<u64> {
         match self {
@@ -48,7 +52,8 @@ impl Along {
         }
     }
 
-    /// The same from a grid further out, which has the shape `shape` and gives the present outer axes by `outer`.
+    /// Composes two mappings: gives the inner step from a third grid of shape `shape`. `outer` says how each of the
+    /// present outer axes follows that grid.
     pub fn through(&self, outer: &[Along], shape: &[u64]) -> Option<Along> {
         let Some(middle) = self.axis() else { return Some(self.clone()) };
         Some(match (&outer[middle], self) {

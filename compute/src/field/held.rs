@@ -11,7 +11,7 @@ use crate::arrays::{selected, taken};
 use crate::context::Context;
 use crate::wire;
 
-/// It may be read only inside its region.
+/// The cells of one region of a field, in C order. It may be read only inside that region.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Held {
     name: String,
@@ -26,7 +26,7 @@ impl Held {
         Field::new(Held { name: name.to_owned(), region: Region::whole(shape), shape: shape.to_vec(), cells })
     }
 
-    /// Reads a region of a prepared field.
+    /// Reads a region of a prepared field into memory. A field that is already in memory is returned as it is.
     pub fn read_from(field: &Field, region: Region) -> Result<Field> {
         if field.downcast::<Held>().is_some() {
             return Ok(field.clone());

@@ -1,4 +1,5 @@
-//! What every field can do, and how one is written to bytes.
+//! A field is a dense array of values that can be read in parts. This file has the trait behind all fields, the shared
+//! handle [`Field`], and how a field is written to bytes.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ use crate::arrays::selected;
 use crate::context::{Context, UNIT_CELLS};
 use crate::wire::invalid;
 
-/// The bytes of any operator, with the name of its type.
+/// Writes any operator to bytes, together with the name of its type.
 pub(crate) trait Encode: std::any::Any {
     fn encode(&self) -> postcard::Result<(&'static str, Vec<u8>)>;
 }
@@ -27,15 +28,16 @@ impl<T: Serialize + 'static> Encode for T {
     }
 }
 
+/// The implementation of a field: a tensor, cells in memory, or a computation on other fields.
 pub(crate) trait Operator: Encode + Send + Sync {
-    /// For plans and errors.
+    /// A description for plans and errors.
     fn name(&self) -> String;
 
     fn shape(&self) -> &[u64];
 
     fn data_type(&self) -> DataType;
 
-    /// The grid on which it is cheapest to read.
+    /// The chunk shape in which the field is cheapest to read.
     fn chunks(&self) -> Vec<u64>;
 
     /// The memory to plan for each value.
@@ -43,10 +45,10 @@ pub(crate) trait Operator: Encode + Send + Sync {
         8
     }
 
-    /// The same field, with the work done that all its reads share. Only that one can be read.
+    /// Does the work that all reads share, and returns a field that can be read. Call it before any read.
     fn prepared(&self, context: &Context) -> Result<Field>;
 
-    /// The selected cells in C order. Each axis is ascending.
+    /// The selected cells in C order. The steps of each axis of `selection` must ascend.
     fn read(&self, selection: &Selection) -> Result<ArrayRef>;
 
     /// The cells at some points, from one read for each chunk that has any.
@@ -59,6 +61,7 @@ pub(crate) trait Operator: Encode + Send + Sync {
             inside.push(point);
             numbers.push(number);
         }
+
         let mut parts = Vec::new();
         let mut places = vec![(0, 0); points.len];
         for (inside, numbers) in by_chunk.into_values() {
@@ -77,6 +80,7 @@ pub(super) fn offset_in(region: &Region, point: &[u64]) -> u64 {
     (0..point.len()).fold(0, |offset, axis| offset * region.extent[axis] + point[axis] - region.origin[axis])
 }
 
+/// Gathers values from several arrays. Each place is the index of a part and an offset in that part.
 fn interleaved(parts: &[ArrayRef], places: &[(usize, usize)], data_type: &DataType) -> Result<ArrayRef> {
     if parts.is_empty() {
         return Ok(arrow::array::new_empty_array(data_type));
@@ -84,6 +88,7 @@ fn interleaved(parts: &[ArrayRef], places: &[(usize, usize)], data_type: &DataTy
     arrow::compute::interleave(&Vec::from_iter(parts.iter().map(AsRef::as_ref)), places).map_err(invalid)
 }
 
+/// A shared handle on an operator.
 #[derive(Clone)]
 pub(crate) struct Field(Arc<dyn Operator>);
 
@@ -113,7 +118,7 @@ thread_local! {
     static DECODER: Cell<Decode> = const { Cell::new(|_, _| None) };
 }
 
-/// Runs `read`, in which fields are made by `decode`.
+/// Runs `read` with `decode` as this thread's way to deserialize a field.
 pub(crate) fn with_decoder<T>(decode: Decode, read: impl FnOnce() -> T) -> T {
     DECODER.set(decode);
     read()
@@ -132,7 +137,8 @@ impl<'de> Deserialize<'de> for Field {
     }
 }
 
-/// For a field that computes boxes: the selected cells, from one box in each of its chunks that has some.
+/// Reads a selection from a field that can only compute whole boxes. `compute` is called for each chunk that has
+/// selected cells, with the bounds of those cells.
 pub(crate) fn by_boxes(
     field: &dyn Operator,
     selection: &Selection,
@@ -144,6 +150,7 @@ pub(crate) fn by_boxes(
     if let [only] = &regions[..] {
         return selected(&compute(only)?, only, selection);
     }
+
     let strides = ndlake_array::c_strides(&selection.counts(), 1);
     let mut parts = Vec::new();
     let mut places = vec![(0, 0); selection.volume() as usize];
@@ -157,7 +164,7 @@ pub(crate) fn by_boxes(
     interleaved(&parts, &places, &field.data_type())
 }
 
-/// A grid of boxes of about [`UNIT_CELLS`], for a field that has no other.
+/// A chunk shape of about [`UNIT_CELLS`] cells, for a field that has no natural one.
 pub(crate) fn plain_chunks(shape: &[u64]) -> Vec<u64> {
     ndlake_array::chunking::slab(&vec![1; shape.len()], shape, UNIT_CELLS)
 }

@@ -1,4 +1,4 @@
-//! Reading a field along other axes than its own: transposed, repeated, shifted or looked up.
+//! Reads a field along the axes of a grid, which need not be its own: transposed, repeated, shifted or looked up.
 
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::datatypes::DataType;
@@ -14,20 +14,21 @@ use crate::arrays::{lanes_of, picked, strided, taken};
 use crate::boxes::{axis_of, steps_of};
 use crate::context::Context;
 
-/// A field among the axes of a grid. It is repeated along those that it does not follow.
+/// A field among the axes of a grid. The field is repeated along the grid axes that none of its own axes follows.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Placed {
     pub field: Field,
-    /// One for each axis of the field.
+    /// For each axis of the field, how its step follows from a cell of the grid.
     pub axes: Vec<Along>,
 }
 
 impl Placed {
+    /// Places each axis of the field on the given axis of the grid, step for step.
     pub fn on(field: Field, axes: impl IntoIterator<Item = usize>) -> Self {
         Placed { field, axes: axes.into_iter().map(Along::same).collect() }
     }
 
-    /// Whether its axes are just those of a grid of this rank.
+    /// Whether the field's axes are exactly those of a grid of this rank, in order and unshifted.
     pub fn is_straight(&self, rank: usize) -> bool {
         self.axes.iter().cloned().eq((0..rank).map(Along::same))
     }
@@ -36,7 +37,7 @@ impl Placed {
         Ok(Placed { field: self.field.prepared(context)?, axes: self.axes.clone() })
     }
 
-    /// For each axis of a grid, the steps that share a chunk of the field; `None` along those where it is repeated.
+    /// For each axis of a grid, how many steps share a chunk of the field; `None` where the field is repeated.
     pub fn chunks(&self, shape: &[u64]) -> Vec<Option<u64>> {
         let mut chunks = vec![None::<u64>; shape.len()];
         for (along, len) in self.axes.iter().zip(self.field.chunks()) {
@@ -47,9 +48,10 @@ impl Placed {
         chunks
     }
 
-    /// The field's own selection, if nothing is looked up and no two of its axes follow the same one.
-    pub fn own(&self, selection: &Selection) -> Option<Selection> {
-        let own_axis = |(index, along): (usize, &Along)| match *along {
+    /// Translates a selection of the grid into one of the field. Returns `None` if an axis is looked up, or if two axes
+    /// of the field follow the same axis of the grid.
+    pub fn field_selection(&self, selection: &Selection) -> Option<Selection> {
+        let field_axis = |(index, along): (usize, &Along)| match *along {
             Along::Fixed(step) => Some(Axis::range(step..step + 1)),
             Along::Shift { axis, by } if self.axes[..index].iter().all(|earlier| earlier.axis() != Some(axis)) => {
                 Some(Axis::new(
@@ -58,19 +60,23 @@ impl Placed {
             }
             _ => None,
         };
-        self.axes.iter().enumerate().map(own_axis).collect::<Option<_>>().map(Selection::from_axes)
+        self.axes.iter().enumerate().map(field_axis).collect::<Option<_>>().map(Selection::from_axes)
     }
 
     /// A value for each cell of the grid's `selection`, in C order.
     pub fn read(&self, selection: &Selection) -> Result<ArrayRef> {
-        let Some(own) = self.own(selection) else { return self.look_up(selection) };
-        let own_strides = c_strides(&own.counts(), 1);
-        let stride =
-            |axis| self.axes.iter().position(|along| along.axis() == Some(axis)).map_or(0, |own| own_strides[own]);
-        strided(&self.field.read(&own)?, &Vec::from_iter((0..selection.axes().len()).map(stride)), &selection.counts())
+        let Some(field_selection) = self.field_selection(selection) else { return self.look_up(selection) };
+        let field_strides = c_strides(&field_selection.counts(), 1);
+        let stride = |axis| {
+            let follower = self.axes.iter().position(|along| along.axis() == Some(axis));
+            follower.map_or(0, |field_axis| field_strides[field_axis])
+        };
+        let strides = Vec::from_iter((0..selection.axes().len()).map(stride));
+        strided(&self.field.read(&field_selection)?, &strides, &selection.counts())
     }
 
-    /// Reads each step that is wanted once, and puts the cells in their places.
+    /// The general case of [`Placed::read`]: reads each wanted step of the field once, and copies the cells to their
+    /// places. A cell of the grid that has none in the field is NULL.
     fn look_up(&self, selection: &Selection) -> Result<ArrayRef> {
         let counts = selection.counts();
         let wanted = |along: &Along| match along.axis() {
@@ -78,45 +84,50 @@ impl Placed {
             None => vec![along.at(0)],
         };
         let wanted: Vec<Vec<Option<u64>>> = self.axes.iter().map(wanted).collect();
-        let own = Selection::from_axes(wanted.iter().map(|steps| axis_of(steps.iter().flatten().copied())).collect());
-        if own.volume() == 0 {
+        let field_selection =
+            Selection::from_axes(wanted.iter().map(|steps| axis_of(steps.iter().flatten().copied())).collect());
+        if field_selection.volume() == 0 {
             return Ok(new_null_array(&self.field.data_type(), volume(&counts) as usize));
         }
-        let distinct = Vec::from_iter(own.axes().iter().map(|axis| Vec::from_iter(steps_of(axis))));
-        let own_strides = c_strides(&own.counts(), 1);
+
+        let distinct = Vec::from_iter(field_selection.axes().iter().map(|axis| Vec::from_iter(steps_of(axis))));
+        let field_strides = c_strides(&field_selection.counts(), 1);
         let strides = c_strides(&counts, 1);
         let lanes = |axis: usize| {
-            let followers = Vec::from_iter((0..self.axes.len()).filter(|&own| self.axes[own].axis() == Some(axis)));
+            let followers =
+                Vec::from_iter((0..self.axes.len()).filter(|&field_axis| self.axes[field_axis].axis() == Some(axis)));
             if followers.is_empty() {
                 return vec![Lane::along(0, strides[axis], counts[axis])];
             }
             let offset = |position: usize| {
-                let part = |&own: &usize| {
-                    Some(distinct[own].binary_search(&wanted[own][position]?).ok()? as i64 * own_strides[own])
+                let part = |&field_axis: &usize| {
+                    let index = distinct[field_axis].binary_search(&wanted[field_axis][position]?).ok()?;
+                    Some(index as i64 * field_strides[field_axis])
                 };
                 followers.iter().map(part).sum()
             };
             lanes_of((0..counts[axis] as usize).map(offset), strides[axis])
         };
-        picked(&self.field.read(&own)?, (0..counts.len()).map(lanes).collect(), volume(&counts) as usize)
+        picked(&self.field.read(&field_selection)?, (0..counts.len()).map(lanes).collect(), volume(&counts) as usize)
     }
 
     /// A value for each of some cells of the grid.
     pub fn read_at(&self, points: &Points) -> Result<ArrayRef> {
-        let mut own = Points::new(self.axes.len());
+        let mut field_points = Points::new(self.axes.len());
         let mut places = Vec::with_capacity(points.len);
-        let mut own_point = Vec::new();
+        let mut field_point = Vec::new();
         for point in points.iter() {
-            own_point.clear();
-            own_point.extend(self.axes.iter().map_while(|along| along.at(along.axis().map_or(0, |axis| point[axis]))));
-            let is_there = own_point.len() == self.axes.len();
-            places.push(is_there.then_some(own.len as u64));
+            field_point.clear();
+            field_point
+                .extend(self.axes.iter().map_while(|along| along.at(along.axis().map_or(0, |axis| point[axis]))));
+            let is_there = field_point.len() == self.axes.len();
+            places.push(is_there.then_some(field_points.len as u64));
             if is_there {
-                own.push(&own_point);
+                field_points.push(&field_point);
             }
         }
-        let values = self.field.read_at(&own)?;
-        if own.len == points.len { Ok(values) } else { taken(&values, places) }
+        let values = self.field.read_at(&field_points)?;
+        if field_points.len == points.len { Ok(values) } else { taken(&values, places) }
     }
 }
 

@@ -4,6 +4,7 @@
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Points {
     pub rank: usize,
+    /// The number of cells. The coordinates cannot tell it if the rank is 0.
     pub len: usize,
     pub coordinates: Vec<u64>,
 }

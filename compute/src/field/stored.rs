@@ -1,4 +1,4 @@
-//! A tensor as a field.
+//! A tensor as a field. Its coding turns the stored cells into values. A cell is set if it differs from the fill value.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl Stored {
         Stored::new(tensor, variable.coding().with_nan_missing())
     }
 
-    /// The same values in another type.
+    /// Casts the values to another type as they are read.
     pub fn cast_to(self, data_type: &DataType) -> Self {
         Stored { is_cast: self.is_cast || self.data_type != *data_type, data_type: data_type.clone(), ..self }
     }
@@ -58,7 +58,7 @@ impl Stored {
         &self.tensor
     }
 
-    /// How its cells stand for values.
+    /// How the stored cells stand for values.
     pub fn coding(&self) -> &Coding {
         &self.coding
     }
@@ -73,17 +73,21 @@ impl Stored {
         !self.coding.is_identity() || self.tensor.dtype().kind() == Kind::Time
     }
 
-    /// Whether its table has no rows for the cells that hold the fill value, and these stand for zero.
+    /// Whether the tensor's table has no rows for the cells that hold the fill value, and those cells stand for zero.
     pub fn is_sparse_around_zero(&self) -> bool {
         let spec = self.tensor.spec();
         !spec.is_dense() && self.coding.is_identity() && spec.fill.iter().all(|&byte| byte == 0)
     }
 
+    /// Whether both read the same values from the same version of one tensor.
     pub(crate) fn is_same(&self, other: &Stored) -> bool {
-        let place = |own: &Stored| (own.tensor.lake().location().to_owned(), own.name(), own.data_type.clone());
-        place(self) == place(other) && self.coding.reads_like(&other.coding)
+        self.tensor.lake().location() == other.tensor.lake().location()
+            && self.name() == other.name()
+            && self.data_type == other.data_type
+            && self.coding.reads_like(&other.coding)
     }
 
+    /// Turns stored cells into values.
     pub(crate) fn decode(&self, cells: Vec<u8>) -> Result<ArrayRef> {
         let values = self.coding.to_arrow(cells)?;
         if !self.is_cast {
@@ -115,7 +119,7 @@ impl Stored {
     }
 }
 
-/// A sparse tensor with NULL in the cells that are not set. It is read at the set cells of another.
+/// A sparse tensor with NULL in the cells that are not set. A join reads it at the set cells of another tensor.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SetCells(pub Stored);
 

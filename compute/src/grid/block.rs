@@ -1,4 +1,4 @@
-//! The rows that one thread works on at a time.
+//! A block is the rows of a grid that one thread works on at a time: a box of cells, or a list of points.
 
 use arrow::array::ArrayRef;
 use arrow::buffer::BooleanBuffer;
@@ -8,10 +8,10 @@ use crate::arrays::{selected, taken};
 use crate::boxes::{Boxes, steps_of};
 use crate::field::{Points, Stored};
 
-/// Which cells some rows are.
+/// The cells of the grid that some rows stand for.
 #[derive(Clone)]
 pub(crate) enum Place {
-    /// In C order.
+    /// All selected cells, in C order.
     Box(Selection),
     Points(Points),
 }
@@ -25,16 +25,17 @@ impl Place {
     }
 }
 
+/// Some rows of a grid, before its columns are read and its filters applied.
 pub(crate) struct Block {
     pub place: Place,
-    /// The values that came with the rows.
+    /// The values that were found together with the rows, such as the decoded cells of a chunk.
     pub listed: Vec<ArrayRef>,
-    /// Which of the rows count; `None` for all.
+    /// The cells of `place` that are rows; `None` for all.
     pub mask: Option<BooleanBuffer>,
 }
 
 impl Block {
-    /// The cells of a box, of which those count that no earlier box has.
+    /// The cells of a box. Those that are also in an `earlier` box are masked out, so that no row comes twice.
     pub fn of_box(selection: Selection, earlier: &[Selection], listed: Vec<ArrayRef>) -> Block {
         let mask = (!earlier.is_empty()).then(|| {
             let axes = Vec::from_iter(selection.axes().iter().map(|axis| Vec::from_iter(steps_of(axis))));
@@ -42,23 +43,29 @@ impl Block {
             let mut point = vec![0; axes.len()];
             BooleanBuffer::collect_bool(all.volume() as usize, |cell| {
                 all.point_at(cell as u64, &mut point);
-                point.iter_mut().zip(&axes).for_each(|(at, steps)| *at = steps[*at as usize]);
+                for (at, steps) in point.iter_mut().zip(&axes) {
+                    *at = steps[*at as usize];
+                }
                 !earlier.iter().any(|other| other.contains(&point))
             })
         });
         Block { place: Place::Box(selection), listed, mask }
     }
 
-    /// Those of some cells that are in any of the boxes.
+    /// The points that lie in any of the boxes. Each array of `listed` has a value for each point.
     pub fn of_points(points: Points, boxes: &Boxes, listed: Vec<ArrayRef>) -> Result<Block> {
         let bounds = points.bounds().unwrap_or_default();
-        let near = Vec::from_iter(boxes.list.iter().filter(|selection| points.len > 0 && selection.touches(&bounds)));
-        if near.iter().any(|selection| selection.covers(&bounds)) {
+        let touching =
+            Vec::from_iter(boxes.list.iter().filter(|selection| points.len > 0 && selection.touches(&bounds)));
+        if touching.iter().any(|selection| selection.covers(&bounds)) {
             return Ok(Block { place: Place::Points(points), listed, mask: None });
         }
+
         let mut inside = Points::new(points.rank);
         let mut rows = Vec::new();
-        for (row, point) in (0..).zip(points.iter()).filter(|(_, point)| near.iter().any(|own| own.contains(point))) {
+        for (row, point) in
+            (0..).zip(points.iter()).filter(|(_, point)| touching.iter().any(|selection| selection.contains(point)))
+        {
             inside.push(point);
             rows.push(Some(row));
         }
@@ -66,7 +73,8 @@ impl Block {
         Ok(Block { place: Place::Points(inside), listed, mask: None })
     }
 
-    /// The rows that a decoded chunk has in some boxes: all cells, or else those that are set.
+    /// The rows that a decoded chunk has in some boxes: all cells if it is dense and `lists_all` is true, and otherwise
+    /// the cells that are set.
     pub fn of_chunk(
         stored: &Stored,
         chunk: Chunk,
@@ -84,13 +92,14 @@ impl Block {
                 return Ok(vec![Block::of_points(points, boxes, vec![stored.decode(values)?])?]);
             }
         };
-        let near = boxes.list.iter().enumerate().filter(|(_, selection)| selection.touches(region));
+
+        let touching = boxes.list.iter().enumerate().filter(|(_, selection)| selection.touches(region));
         let block = |(index, selection): (usize, &Selection)| {
             let inside = selection.within(region);
             let values = selected(&cells, region, &inside)?;
             Ok(Block::of_box(inside, &boxes.before(index, region), vec![values]))
         };
-        near.map(block).collect()
+        touching.map(block).collect()
     }
 }
 

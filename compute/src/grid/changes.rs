@@ -1,4 +1,6 @@
-//! Rows from several versions of one tensor.
+//! Rows from several versions of one tensor: its history, and the difference between two versions.
+//!
+//! A state is the tensor as it was at one version.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,9 +16,16 @@ use crate::field::{Points, Stored};
 
 /// The cells of some states of a tensor. Each row comes with its value and its version.
 ///
-/// The states share their rows and their coding, so a chunk that several have is fetched and decoded once.
+/// The states share their stored chunks and their coding, so a chunk that several have is fetched and decoded once.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct History(pub Vec<Stored>);
+
+/// A copy of a block of values, in which each row also comes with `version`.
+fn with_version(block: &Block, version: u64) -> Block {
+    let place = block.place.clone();
+    let listed = vec![block.listed[0].clone(), Arc::new(Int64Array::from_value(version as i64, place.len()))];
+    Block { place, listed, mask: block.mask.clone() }
+}
 
 impl History {
     /// Each distinct chunk in the boxes, with the versions that have it.
@@ -26,7 +35,8 @@ impl History {
             plan(state, &boxes.within(&Region::whole(state.shape())), |chunks| {
                 for chunk in chunks {
                     let key = (chunk.region().origin.clone(), chunk.region().extent.clone(), chunk.hash().copied());
-                    distinct.entry(key).or_insert((chunk, Vec::new())).1.push(state.version());
+                    let (_, versions) = distinct.entry(key).or_insert((chunk, Vec::new()));
+                    versions.push(state.version());
                 }
                 Ok(())
             })?;
@@ -38,10 +48,16 @@ impl History {
         let first = &self.0[0];
         let tensor = first.tensor();
         let (chunks, versions) = self.chunks(boxes)?;
-        let held_bytes = |chunk: &ChunkInfo| match tensor.spec().is_dense() {
-            true => boxes.within(chunk.region()).volume().min(chunk.cell_count()) * tensor.spec().cell_bytes().max(8),
-            false => chunk.cell_count() * (8 * tensor.shape().len() as u64 + tensor.spec().cell_bytes()),
+        let held_bytes = |chunk: &ChunkInfo| {
+            let cell_bytes = tensor.spec().cell_bytes();
+            if tensor.spec().is_dense() {
+                boxes.within(chunk.region()).volume().min(chunk.cell_count()) * cell_bytes.max(8)
+            } else {
+                chunk.cell_count() * (8 * tensor.shape().len() as u64 + cell_bytes)
+            }
         };
+
+        // The chunks are decoded in batches of about an eighth of the memory budget.
         let mut start = 0;
         let mut bytes = 0;
         for end in 1..=chunks.len() {
@@ -54,13 +70,10 @@ impl History {
                 Block::of_chunk(first, chunk, batch[index].region(), boxes, tensor.spec().is_dense())
             })?;
             for (blocks, versions) in all.iter().zip(&versions[start..]) {
-                for (&version, block) in
-                    versions.iter().flat_map(|version| blocks.iter().map(move |block| (version, block)))
-                {
-                    let place = block.place.clone();
-                    let listed =
-                        vec![block.listed[0].clone(), Arc::new(Int64Array::from_value(version as i64, place.len()))];
-                    visit(Block { place, listed, mask: block.mask.clone() })?;
+                for &version in versions {
+                    for block in blocks {
+                        visit(with_version(block, version))?;
+                    }
                 }
             }
             start = end;
@@ -83,7 +96,8 @@ impl Diff {
             let len = difference.old.len();
             let (coordinates, old) = difference.old.into_parts();
             let points = Points { rank: self.new.tensor().shape().len(), len, coordinates };
-            visit(Block::of_points(points, boxes, vec![self.old.decode(old)?, self.new.decode(difference.new)?])?)
+            let values = vec![self.old.decode(old)?, self.new.decode(difference.new)?];
+            visit(Block::of_points(points, boxes, values)?)
         })
     }
 }

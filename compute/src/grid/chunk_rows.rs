@@ -13,21 +13,23 @@ use crate::boxes::Boxes;
 use crate::field::Points;
 use crate::wire::{self, invalid};
 
+/// The table of a tensor's chunks. Its grid has no axes, and all its values come with the rows.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ChunkRows {
     #[serde(with = "wire::tensor")]
     pub tensor: Tensor,
-    /// The chunks that these touch are listed whole.
+    /// Every chunk that these boxes touch is listed with all its cells.
     pub boxes: Boxes,
 }
 
+/// Cuts `items` into lists of the given lengths.
 fn lists(items: ArrayRef, lengths: impl IntoIterator<Item = usize>) -> Result<ArrayRef> {
     let item = Field::new_list_field(items.data_type().clone(), true);
     Ok(Arc::new(ListArray::try_new(item.into(), OffsetBuffer::from_lengths(lengths), items, None).map_err(invalid)?))
 }
 
 impl ChunkRows {
-    /// The columns before this one need no chunk to be read.
+    /// The number of the column `cells`. The columns before it need no chunk to be read.
     pub const CELLS: usize = 3;
 
     pub fn fields(&self) -> Vec<Field> {
@@ -44,6 +46,7 @@ impl ChunkRows {
         columns.into_iter().map(|(name, data_type)| Field::new(name, data_type, true)).collect()
     }
 
+    /// The rows for `infos`. With a decoded `chunk` there must be exactly one; without it the cells are NULL.
     fn block(&self, infos: &[ChunkInfo], chunk: Option<Chunk>) -> Result<Block> {
         let corners = |side: fn(&ChunkInfo) -> &[u64]| {
             let rows = infos.iter().map(|info| Some(side(info).iter().map(|&number| Some(number as i64))));
@@ -51,6 +54,7 @@ impl ChunkRows {
         };
         let mut listed = vec![corners(|info| &info.region().origin), corners(|info| &info.region().extent)];
         listed.push(Arc::new(Int64Array::from_iter_values(infos.iter().map(|info| info.cell_count() as i64))));
+
         let (coordinates, values) = match chunk {
             Some(Chunk::Sparse(cells)) => cells.into_parts(),
             Some(Chunk::Dense(cells)) => (Vec::new(), cells),
@@ -61,6 +65,7 @@ impl ChunkRows {
                 return Ok(Self::rows(infos.len(), listed));
             }
         };
+
         let count = self.tensor.dtype().count(&values);
         listed.push(lists(self.tensor.dtype().to_arrow(values)?, [count])?);
         if self.tensor.spec().layout.is_sparse() {
@@ -74,6 +79,7 @@ impl ChunkRows {
         Block { place: Place::Points(Points { len, ..Points::new(0) }), listed, mask: None }
     }
 
+    /// Visits the rows. The chunks are read only if `needs_cells` is true.
     pub fn each_block(&self, needs_cells: bool, visit: &mut dyn FnMut(Block) -> Result<()>) -> Result<()> {
         plan(&self.tensor, &self.boxes, |infos| {
             if !needs_cells {
@@ -81,7 +87,9 @@ impl ChunkRows {
             }
             for batch in self.tensor.batches(&infos) {
                 let (chunks, _) = self.tensor.map_chunks(batch, |_, chunk| Ok(chunk))?;
-                batch.chunks(1).zip(chunks).try_for_each(|(info, chunk)| visit(self.block(info, Some(chunk))?))?;
+                for (info, chunk) in batch.chunks(1).zip(chunks) {
+                    visit(self.block(info, Some(chunk))?)?;
+                }
             }
             Ok(())
         })

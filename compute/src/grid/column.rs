@@ -1,4 +1,4 @@
-//! The columns of a grid.
+//! The columns of a grid, which is a table with a row for each cell of a shape. A step is an index along one axis.
 
 use std::sync::Arc;
 
@@ -15,34 +15,36 @@ use crate::boxes::steps_of;
 use crate::field::{Along, Placed};
 use crate::wire;
 
+/// Where the value of a column comes from, for each cell of the grid.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Column {
-    /// The step along an axis, plus a number.
-    Index {
-        axis: usize,
-        offset: i64,
-    },
+    /// The step along an axis, plus `offset`.
+    Index { axis: usize, offset: i64 },
     /// A value for each step of an axis.
     Labels {
         axis: usize,
         #[serde(with = "wire::array")]
         values: ArrayRef,
     },
-    /// The one value of an array.
+    /// The same value in every row, as an array of length 1.
     Constant(#[serde(with = "wire::array")] ArrayRef),
+    /// The values of a field, such as a tensor.
     Cells(Placed),
-    /// One of the arrays that come with the rows.
+    /// The array with this number among those that come with a block's rows.
     Listed(usize, #[serde(with = "wire::data_type")] DataType),
     /// The sum of each step times its axis's stride.
     Position(Vec<i64>),
 }
 
+/// The values of [`Column::Position`] for the selected cells, in C order.
 fn positions(selection: &Selection, strides: &[i64]) -> ArrayRef {
     let mut all = vec![0];
     for (axis, &stride) in selection.axes().iter().zip(strides) {
-        let own = Vec::from_iter(steps_of(axis).map(|step| step as i64 * stride));
-        let mut longer = Vec::with_capacity(all.len() * own.len());
-        all.iter().for_each(|outer| longer.extend(own.iter().map(|own| outer + own)));
+        let offsets = Vec::from_iter(steps_of(axis).map(|step| step as i64 * stride));
+        let mut longer = Vec::with_capacity(all.len() * offsets.len());
+        for outer in &all {
+            longer.extend(offsets.iter().map(|offset| outer + offset));
+        }
         all = longer;
     }
     Arc::new(Int64Array::from(all))
@@ -66,12 +68,12 @@ impl Column {
         }
     }
 
-    /// The one axis on which it depends.
+    /// The axis of a column of indices or labels.
     pub fn axis(&self) -> Option<usize> {
         if let Column::Index { axis, .. } | Column::Labels { axis, .. } = self { Some(*axis) } else { None }
     }
 
-    /// Whether its value may change along an axis.
+    /// Whether the column's value may change along `axis`.
     pub fn follows(&self, axis: usize) -> bool {
         match self {
             Column::Index { .. } | Column::Labels { .. } | Column::Constant(_) => self.axis() == Some(axis),
@@ -80,7 +82,7 @@ impl Column {
         }
     }
 
-    /// Its values at some steps of its one axis.
+    /// The values of a column of indices or labels at some steps of its axis.
     pub fn along(&self, steps: &Axis) -> Result<ArrayRef> {
         match self {
             Column::Labels { values, .. } => {
@@ -99,7 +101,7 @@ impl Column {
         }
     }
 
-    /// A value for each of some rows. `listed` are the arrays that came with them.
+    /// The value for each row at `place`. `listed` has the arrays that came with those rows.
     pub fn read(&self, place: &Place, listed: &[ArrayRef]) -> Result<ArrayRef> {
         match (self, place) {
             (Column::Constant(value), _) => repeated(value, place.len()),
@@ -123,14 +125,15 @@ impl Column {
         }
     }
 
-    /// Each cell's number in C order.
+    /// A column with each cell's number in C order, or `None` if the shape has too many cells.
     pub fn position(shape: &[u64]) -> Option<Column> {
         (ndlake_array::volume(shape) < 1 << 62).then(|| Column::Position(c_strides(shape, 1)))
     }
 
-    /// The same column in a grid of shape `shape`, which gives the present axes by `outer`.
+    /// The same column in a new grid of shape `shape`. `outer` says how each axis of the present grid follows the new
+    /// one. Returns `None` if the column cannot be expressed there.
     pub fn through(&self, outer: &[Along], shape: &[u64]) -> Option<Column> {
-        let own = match self {
+        let along = match self {
             Column::Constant(_) => return Some(self.clone()),
             Column::Listed(..) | Column::Position(_) => return None,
             Column::Cells(Placed { field, axes }) => {
@@ -139,8 +142,9 @@ impl Column {
             }
             Column::Index { axis, .. } | Column::Labels { axis, .. } => &outer[*axis],
         };
-        let steps = || (0..own.axis().map_or(1, |axis| shape[axis])).map(|step| own.at(step));
-        let values = match (self, own) {
+
+        let steps = || (0..along.axis().map_or(1, |axis| shape[axis])).map(|step| along.at(step));
+        let values = match (self, along) {
             (Column::Index { offset, .. }, &Along::Shift { axis, by }) => {
                 return Some(Column::Index { axis, offset: offset.checked_add(by)? });
             }
@@ -152,6 +156,6 @@ impl Column {
             }
             _ => return None,
         };
-        Some(own.axis().map_or(Column::Constant(values.clone()), |axis| Column::Labels { axis, values }))
+        Some(along.axis().map_or(Column::Constant(values.clone()), |axis| Column::Labels { axis, values }))
     }
 }

@@ -1,4 +1,4 @@
-//! An expression over a grid as a field.
+//! An expression over the columns of a dense grid, as a field that operators can read.
 
 use std::sync::Arc;
 
@@ -17,19 +17,21 @@ use crate::expr::Expr;
 use crate::field::{Along, Arranged, Field, Operator, Placed};
 use crate::wire;
 
-/// It may be read only inside the grid's box.
+/// The value of an expression in each cell of a grid. It may be read only inside the grid's box.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Computed {
     grid: Grid,
     expr: Expr,
     #[serde(with = "wire::data_type")]
     data_type: DataType,
+    /// Set once the field is prepared.
     #[serde(skip)]
     pipeline: Option<Arc<Pipeline>>,
 }
 
 impl Computed {
-    /// The values of `expr` over a dense grid, as an array of shape `shape`. That gives the grid's axes by `outer`.
+    /// The values of `expr` over a dense grid, as a field of shape `shape`. `outer` says how each axis of the grid
+    /// follows that shape.
     pub fn field(grid: &Grid, expr: &Expr, outer: Vec<Along>, shape: &[u64]) -> Result<Field> {
         if let Some(column @ Column::Cells(_)) = expr.as_column().map(|column| &grid.columns[column])
             && let Some(Column::Cells(placed)) = column.through(&outer, shape)

@@ -1,4 +1,8 @@
-//! Cutting a grid into blocks, and sharing those out among the cores.
+//! Cuts a grid into blocks of rows, and shares those out among the cores.
+//!
+//! If one tensor leads the pipeline, its stored chunks are the blocks. If every cell is a row, slabs of the boxes can
+//! be the blocks. The other listings make their own blocks. A wave is the blocks that are worked on together before
+//! their results are handed over.
 
 use ndlake_core::{ChunkInfo, Result, Selection, on_all_cores};
 use ndlake_dataset::Summary;
@@ -8,23 +12,34 @@ use super::block::{Block, plan};
 use super::chunk_rows::ChunkRows;
 use super::column::Column;
 use super::listing::Listing;
-use super::pipeline::Pipeline;
+use super::pipeline::{Leader, Pipeline};
 use crate::context::{Context, threads};
 use crate::field::Stored;
 
 /// How many blocks are worked on before their results are handed over.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Pace {
-    /// Few, since the results are as large as the blocks, and a limit may need no more than the first.
+    /// Few blocks, since the results are as large as the blocks, and a limit may need only the first.
     Rows,
-    /// Many, since the results are nothing.
+    /// Many blocks, since the work only updates totals and its results take no room.
     Totals,
-    /// One, on this thread, since the other cores have work of their own.
+    /// One block, on this thread, since the other cores have work of their own.
     Alone,
 }
 
-/// Takes the summary of a chunk in place of its cells, and says whether that was enough.
+/// Takes the summary of a chunk in place of its cells. Returns false if the cells are needed after all.
 pub(crate) type Summarise<'a> = &'a mut dyn FnMut(&ChunkInfo, &Summary) -> Result<bool>;
+
+/// How many of the first chunks make a wave. A wave ends at `most_chunks` chunks, or once it has `most_cells` cells.
+fn chunks_in_wave(chunks: &[ChunkInfo], most_chunks: usize, most_cells: u64) -> usize {
+    let mut cells = 0u64;
+    let mut count = 0;
+    while count < chunks.len().min(most_chunks) && cells < most_cells {
+        cells = cells.saturating_add(chunks[count].cell_count());
+        count += 1;
+    }
+    count
+}
 
 impl Pipeline {
     /// Calls `work` with each block on any core, and `done` with the results in the order of the blocks.
@@ -40,10 +55,10 @@ impl Pipeline {
         let mut in_turn = |block: Block| done(work(&block)?);
         match (&grid.listing, self.leader()) {
             _ if grid.boxes.list.is_empty() => Ok(()),
-            (Listing::Every, _) if pace == Pace::Alone => self.by_units(pace, work, done),
+            (Listing::Every, _) if pace == Pace::Alone => self.by_slabs(pace, work, done),
             (Listing::Every, None) => {
                 self.count_chunks_outside(context);
-                self.by_units(pace, work, done)
+                self.by_slabs(pace, work, done)
             }
             (_, Some(leader)) => self.by_chunks(context, pace, leader, summarise, work, done),
             (Listing::History(history), _) => history.each_block(&grid.boxes, &mut in_turn),
@@ -59,13 +74,13 @@ impl Pipeline {
         }
     }
 
-    /// Counts as skipped the chunks of its tensors that lie outside the bounds of its boxes.
+    /// Counts as skipped the chunks of the used tensors that lie outside the bounds of the grid's boxes.
     pub fn count_chunks_outside(&self, context: &Context) {
         let outside = |&column: &usize| {
             let Column::Cells(placed) = &self.grid.columns[column] else { return None };
             let tensor = placed.field.downcast::<Stored>()?.tensor();
-            let own = placed.own(&Selection::of_region(&self.grid.boxes.bounds()?))?.bounds();
-            let along = |(axis, &len): (usize, &u64)| own.end(axis).div_ceil(len) - own.origin[axis] / len;
+            let region = placed.field_selection(&Selection::of_region(&self.grid.boxes.bounds()?))?.bounds();
+            let along = |(axis, &len): (usize, &u64)| region.end(axis).div_ceil(len) - region.origin[axis] / len;
             let inside = tensor.spec().layout.chunks()?.iter().enumerate().map(along).fold(1, u64::saturating_mul);
             Some(tensor.grid_size().saturating_sub(inside))
         };
@@ -73,6 +88,7 @@ impl Pipeline {
         context.count(|counts| counts.chunks_skipped = counts.chunks_skipped.saturating_add(skipped));
     }
 
+    /// Whether the statistics of a chunk allow that some row passes the filters. `column` has the values of `stored`.
     fn may_pass(&self, column: usize, stored: &Stored, chunk: &ChunkInfo) -> bool {
         let filters = &self.grid.filters;
         filters.is_empty()
@@ -81,32 +97,35 @@ impl Pipeline {
                 .is_none_or(|summary| filters.iter().all(|filter| filter.may_hold(column, &summary)))
     }
 
-    /// The blocks are the chunks of one tensor, which are fetched ahead of the threads that decode them.
+    /// Runs with the chunks of the leader as blocks. They are fetched ahead of the threads that decode them.
     fn by_chunks<T: Send>(
         &self,
         context: &Context,
         pace: Pace,
-        (column, stored): (Option<usize>, &Stored),
+        leader: Leader<'_>,
         mut summarise: Option<Summarise<'_>>,
         work: impl Fn(&Block) -> Result<T> + Sync,
         mut done: impl FnMut(T) -> Result<()>,
     ) -> Result<()> {
+        let Leader { column, stored } = leader;
         let boxes = &self.grid.boxes;
         let tensor = stored.tensor();
         let lists_all = self.grid.listing.is_every();
         let most_cells = if pace == Pace::Rows { self.grid.most_cells(&self.used) } else { u64::MAX };
         let mut most_chunks = if pace == Pace::Rows { 1 } else { usize::MAX };
         let mut kept = 0;
+
         plan(tensor, boxes, |chunks| {
             let mut wanted = Vec::new();
-            for chunk in
-                chunks.into_iter().filter(|chunk| column.is_none_or(|column| self.may_pass(column, stored, chunk)))
-            {
+            for chunk in chunks {
+                if column.is_some_and(|column| !self.may_pass(column, stored, &chunk)) {
+                    continue;
+                }
                 kept += 1;
-                // The statistics of a dense chunk count the cells that are not set.
-                let is_whole = lists_all != tensor.spec().layout.is_sparse()
-                    && boxes.list.iter().any(|own| own.covers(chunk.region()));
-                if let Some(summarise) = summarise.as_mut().filter(|_| is_whole)
+                // A summary covers all cells of a dense chunk, or the set cells of a sparse one. They must all be rows.
+                let is_summary_of_rows = lists_all != tensor.spec().layout.is_sparse()
+                    && boxes.list.iter().any(|selection| selection.covers(chunk.region()));
+                if let Some(summarise) = summarise.as_mut().filter(|_| is_summary_of_rows)
                     && let Some(summary) = stored.summary(&chunk)
                     && summarise(&chunk, &summary)?
                 {
@@ -115,15 +134,10 @@ impl Pipeline {
                 }
                 wanted.push(chunk);
             }
+
             let mut rest = &wanted[..];
             while !rest.is_empty() {
-                let mut cells = 0u64;
-                let mut count = 0;
-                while count < rest.len().min(most_chunks) && cells < most_cells {
-                    cells = cells.saturating_add(rest[count].cell_count());
-                    count += 1;
-                }
-                let (wave, later) = rest.split_at(count);
+                let (wave, later) = rest.split_at(chunks_in_wave(rest, most_chunks, most_cells));
                 let results = Vec::from_iter(wave.iter().map(|_| Mutex::new(Vec::new())));
                 tensor.read_chunks_for(boxes.only(), wave, |index, chunk| {
                     let blocks = Block::of_chunk(stored, chunk, wave[index].region(), boxes, lists_all)?;
@@ -136,6 +150,7 @@ impl Pipeline {
             }
             Ok(())
         })?;
+
         context.count(|counts| {
             counts.chunks_skipped = counts.chunks_skipped.saturating_add(tensor.grid_size().saturating_sub(kept))
         });
@@ -147,8 +162,8 @@ impl Pipeline {
         for column in self.grid.filters.iter().flat_map(|filter| filter.columns()) {
             let Column::Cells(placed) = &self.grid.columns[column] else { continue };
             let stored = placed.field.downcast::<Stored>().filter(|stored| !stored.tensor().spec().layout.is_sparse());
-            let Some((stored, own)) = stored.zip(placed.own(cells)) else { continue };
-            let chunks = stored.tensor().plan(&own)?.collect::<Result<Vec<_>>>()?;
+            let Some((stored, selection)) = stored.zip(placed.field_selection(cells)) else { continue };
+            let chunks = stored.tensor().plan(&selection)?.collect::<Result<Vec<_>>>()?;
             if !chunks.iter().flatten().any(|chunk| self.may_pass(column, stored, chunk)) {
                 return Ok(true);
             }
@@ -156,8 +171,8 @@ impl Pipeline {
         Ok(false)
     }
 
-    /// The blocks are slabs of the boxes, for which each field is read.
-    fn by_units<T: Send>(
+    /// Runs with slabs of the boxes as blocks. Each field is read for each slab.
+    fn by_slabs<T: Send>(
         &self,
         pace: Pace,
         work: impl Fn(&Block) -> Result<T> + Sync,
@@ -166,19 +181,20 @@ impl Pipeline {
         let boxes = &self.grid.boxes;
         let chunks = self.grid.chunks(&self.used);
         let cells = self.grid.unit_cells(&self.used);
-        let units = boxes
+        let slabs = boxes
             .list
             .iter()
             .enumerate()
             .flat_map(|(index, selection)| selection.slabs(&chunks, cells).map(move |slab| (index, slab)));
-        let mut units = units.peekable();
-        let wave = match pace {
+        let mut slabs = slabs.peekable();
+
+        let wave_len = match pace {
             Pace::Rows => threads(),
             Pace::Totals => 64 * threads(),
             Pace::Alone => 1,
         };
-        while units.peek().is_some() {
-            let wave = Vec::from_iter(units.by_ref().take(wave));
+        while slabs.peek().is_some() {
+            let wave = Vec::from_iter(slabs.by_ref().take(wave_len));
             let results = on_all_cores(wave.len(), |number| {
                 let (index, slab) = &wave[number];
                 let selection = boxes.list[*index].within(slab);

@@ -1,4 +1,4 @@
-//! Which cells of a grid are rows.
+//! A listing says which cells of a grid are rows, before its boxes and filters narrow them down.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,15 +7,20 @@ use super::chunk_rows::ChunkRows;
 use crate::field::{Operator, Stored};
 use crate::operators::Nearest;
 
+/// The source of a grid's rows. All but `Every` also give values, which `Column::Listed` refers to.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Listing {
+    /// Every cell of the shape.
     Every,
     /// The set cells of a sparse tensor, each of which comes with its value.
     Set(Stored),
+    /// The cells of several versions of a tensor, each with its value and its version.
     History(History),
+    /// The cells that differ between two versions, each with its old and its new value.
     Diff(Box<Diff>),
+    /// A row for each chunk of a tensor.
     Chunks(ChunkRows),
-    /// Each comes with its score.
+    /// The vectors that a search finds, each with its score.
     Nearest(Nearest),
 }
 
@@ -24,6 +29,7 @@ impl Listing {
         matches!(self, Listing::Every)
     }
 
+    /// A description for plans and errors; `None` for `Every`.
     pub fn name(&self) -> Option<String> {
         Some(match self {
             Listing::Every => return None,
@@ -37,12 +43,15 @@ impl Listing {
         })
     }
 
-    /// About the most rows that it has among so many cells.
+    /// A rough upper bound on the number of rows among so many cells.
     pub fn rows_among(&self, cells: u64) -> u64 {
         const CELLS_OF_A_SPARSE_ROW: u64 = 1 << 16;
-        let listed = |stored: &Stored| match stored.tensor().spec().layout.is_sparse() {
-            true => cells.min(stored.tensor().chunk_count().saturating_mul(CELLS_OF_A_SPARSE_ROW)),
-            false => cells,
+        let listed = |stored: &Stored| {
+            if stored.tensor().spec().layout.is_sparse() {
+                cells.min(stored.tensor().chunk_count().saturating_mul(CELLS_OF_A_SPARSE_ROW))
+            } else {
+                cells
+            }
         };
         match self {
             Listing::Every => cells,

@@ -1,4 +1,8 @@
-//! The grid itself: what its expressions depend on, and how filters narrow it.
+//! The grid: a table with a row for each cell of a shape. This file says what its expressions depend on, and how
+//! filters narrow it.
+//!
+//! A step is an index along one axis. A box is a selection of steps on each axis. A condition on indices or labels
+//! shrinks the boxes, so that fewer chunks are read. Any other condition is kept as a filter, and tested row by row.
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -15,22 +19,22 @@ use crate::expr::{Batch, Expr};
 use crate::field::{Along, plain_chunks};
 use crate::wire;
 
-/// An expression of an axis without labels is evaluated for each of its steps only if it has no more than these.
+/// The longest axis without labels for which a value is computed and held for each step.
 const MAX_STEPS: u64 = 1 << 22;
 
 /// What the value of an expression changes with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dependence {
-    /// At most with the tensor, if a scan has several.
+    /// The value is constant, though it may differ between the tensors of a scan.
     Nothing,
-    /// With the step of one axis.
+    /// The value changes only with the step along this axis.
     Axis(usize),
-    /// With more.
+    /// The value may change from cell to cell.
     Cells,
 }
 
 impl Dependence {
-    /// That of a function of both.
+    /// The dependence of a function of two values that have these dependences.
     pub fn and(self, other: Dependence) -> Dependence {
         match (self, other) {
             (Dependence::Nothing, one) | (one, Dependence::Nothing) => one,
@@ -40,7 +44,7 @@ impl Dependence {
     }
 }
 
-/// Its rows are the listed cells that lie in its boxes and pass its filters.
+/// A table whose rows are the cells that `listing` gives, that lie in `boxes` and that pass all `filters`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Grid {
     #[serde(with = "wire::lake")]
@@ -58,21 +62,23 @@ impl Grid {
         Grid { lake: lake.clone(), shape: shape.to_vec(), columns, listing: Listing::Every, boxes, filters: Vec::new() }
     }
 
+    /// Adds a column, and returns an expression that reads it.
     pub fn push(&mut self, column: Column) -> Expr {
         self.columns.push(column);
         Expr::Column(self.columns.len() - 1)
     }
 
-    /// Whether its rows are all cells of one box.
+    /// Whether the rows are exactly the cells of one box.
     pub fn is_dense(&self) -> bool {
         self.listing.is_every() && self.filters.is_empty() && self.boxes.only().is_some()
     }
 
-    /// About the most rows that it has.
+    /// A rough upper bound on the number of rows.
     pub fn rows(&self) -> u64 {
         self.listing.rows_among(self.boxes.volume())
     }
 
+    /// The names of the listing and the fields, for plans and errors.
     pub fn description(&self) -> String {
         let fields = self.columns.iter().filter_map(|column| match column {
             Column::Cells(placed) => Some(placed.field.name()),
@@ -84,18 +90,19 @@ impl Grid {
     }
 
     pub fn dependence(&self, expr: &Expr) -> Dependence {
-        let own = |column: usize| match &self.columns[column] {
+        let of_column = |column: usize| match &self.columns[column] {
             Column::Constant(_) => Dependence::Nothing,
             column => column.axis().map_or(Dependence::Cells, Dependence::Axis),
         };
-        expr.columns().into_iter().map(own).fold(Dependence::Nothing, Dependence::and)
+        expr.columns().into_iter().map(of_column).fold(Dependence::Nothing, Dependence::and)
     }
 
+    /// The axis, if `expr` depends on exactly one.
     pub fn axis_of(&self, expr: &Expr) -> Option<usize> {
         if let Dependence::Axis(axis) = self.dependence(expr) { Some(axis) } else { None }
     }
 
-    /// The axis and the number, if `expr` is an index plus a number.
+    /// Returns `(axis, offset)` if `expr` is the index along an axis plus a constant.
     pub fn as_index(&self, expr: &Expr) -> Option<(usize, i64)> {
         expr.as_index(&|column| self.index_at(column))
     }
@@ -104,7 +111,7 @@ impl Grid {
         if let Column::Index { axis, offset } = self.columns[column] { Some((axis, offset)) } else { None }
     }
 
-    /// The same with literals in place of the constant columns.
+    /// A copy of `expr` with literals in place of the constant columns.
     pub fn specialised(&self, expr: &Expr) -> Expr {
         expr.substituted(&|column| match &self.columns[column] {
             Column::Constant(value) => Expr::Literal(value.clone()),
@@ -112,6 +119,7 @@ impl Grid {
         })
     }
 
+    /// The type of `expr`, found by evaluating it on no rows.
     pub fn type_of(&self, expr: &Expr) -> Result<DataType> {
         let mut columns = vec![None; self.columns.len()];
         for column in expr.columns() {
@@ -121,7 +129,7 @@ impl Grid {
         Ok(Batch { columns, len: 0 }.evaluate(expr, Some(&no_rows))?.data_type().clone())
     }
 
-    /// The values of an expression of at most one axis, at some steps of that.
+    /// The values of an expression that depends on at most one axis, at some steps of that axis.
     pub fn values_at(&self, expr: &Expr, steps: &Axis) -> Result<ArrayRef> {
         let expr = self.specialised(expr);
         let mut columns = vec![None; self.columns.len()];
@@ -133,13 +141,16 @@ impl Grid {
 
     /// Whether an axis is short enough to make a list of its steps.
     pub fn can_list(&self, axis: usize) -> bool {
-        let has_labels = |column: &Column| matches!(column, Column::Labels { axis: own, .. } if *own == axis);
+        let has_labels = |column: &Column| matches!(column, Column::Labels { axis: labelled, .. } if *labelled == axis);
         self.shape[axis] <= MAX_STEPS || self.columns.iter().any(has_labels)
     }
 
-    /// The value of an expression at each step of `axis`; `None` if there are too many, or it fails at some.
+    /// The value of `expr` at each step of `axis`; `None` if the axis is too long, or `expr` fails at some step.
     pub fn labels_of(&self, expr: &Expr, axis: usize) -> Option<ArrayRef> {
-        self.can_list(axis).then(|| self.values_at(expr, &Axis::range(0..self.shape[axis])).ok())?
+        if !self.can_list(axis) {
+            return None;
+        }
+        self.values_at(expr, &Axis::range(0..self.shape[axis])).ok()
     }
 
     /// The boxes in which a condition holds, if that can be told without reading cells.
@@ -172,12 +183,14 @@ impl Grid {
         }
     }
 
-    /// The same columns and filters on a grid of another shape, which gives the present axes by `outer`.
+    /// The same columns and filters on a new grid of shape `shape`. `outer` says how each axis of this grid follows the
+    /// new one.
     pub fn through(&self, outer: &[Along], shape: &[u64]) -> Option<Grid> {
         let columns = self.columns.iter().map(|column| column.through(outer, shape)).collect::<Option<_>>()?;
         Some(Grid { filters: self.filters.clone(), ..Grid::new(&self.lake, shape, columns) })
     }
 
+    /// The bytes to plan for a cell of the widest of the columns `used`.
     fn widest_cell(&self, used: &[usize]) -> u64 {
         let bytes = |&column: &usize| {
             if let Column::Cells(placed) = &self.columns[column] { placed.field.cell_bytes() } else { 8 }
@@ -190,22 +203,24 @@ impl Grid {
         (budget(&self.lake) / self.widest_cell(used).saturating_mul(16)).clamp(1, 1 << 21)
     }
 
-    /// How many cells make a unit of work. On an object store it has many chunks, since those are fetched side by side.
+    /// How many cells make a block. On an object store a block has many chunks, since those are fetched in parallel.
     pub fn unit_cells(&self, used: &[usize]) -> u64 {
-        let near = (16 * UNIT_CELLS / self.widest_cell(used)).max(1);
-        self.most_cells(used).min(if crate::context::is_near(&self.lake) { near } else { u64::MAX })
+        let local = (16 * UNIT_CELLS / self.widest_cell(used)).max(1);
+        self.most_cells(used).min(if crate::context::is_local(&self.lake) { local } else { u64::MAX })
     }
 
-    /// A grid on which the columns `used` are cheap to read.
+    /// A chunk shape in which the columns `used` are cheap to read.
     pub fn chunks(&self, used: &[usize]) -> Vec<u64> {
-        let own = |&column: &usize| match &self.columns[column] {
+        let of_column = |&column: &usize| match &self.columns[column] {
             Column::Cells(placed) => Some(placed.chunks(&self.shape)),
             _ => None,
         };
-        let mut all = Vec::from_iter(used.iter().filter_map(own));
+        let mut all = Vec::from_iter(used.iter().filter_map(of_column));
+
         // A field that is repeated along some axis is smaller, and likely to be held in memory.
         let most_axes = all.iter().map(|chunks| chunks.iter().flatten().count()).max().unwrap_or(0);
         all.retain(|chunks| most_axes > 0 && chunks.iter().flatten().count() == most_axes);
+
         let widest = |a: Vec<u64>, b: Vec<u64>| {
             let both = Vec::from_iter(a.iter().zip(b).map(|(a, b)| b.max(*a)));
             if volume(&both) <= 2 * self.most_cells(used) { both } else { a }

@@ -7,6 +7,7 @@ use ndlake_core::{Result, fail};
 
 use crate::field::Field;
 
+/// The length of the axes that each letter stands for.
 pub(super) type Lengths = BTreeMap<char, u64>;
 
 /// A formula such as `ij,jk->ik`.
@@ -15,12 +16,12 @@ pub(super) type Lengths = BTreeMap<char, u64>;
 pub struct Formula {
     /// The letters of each operand.
     pub inputs: Vec<Vec<char>>,
-    /// Those of the result.
+    /// The letters of the result.
     pub output: Vec<char>,
 }
 
 impl Formula {
-    /// Without an arrow, the result has the letters that stand once, in alphabetical order.
+    /// Parses a formula. Without an arrow, the result has the letters that occur once, in alphabetical order.
     pub fn parse(text: &str) -> Result<Formula> {
         let text: String = text.split_whitespace().collect();
         let (inputs, output) = text.split_once("->").map_or((&*text, None), |(inputs, output)| (inputs, Some(output)));
@@ -29,6 +30,7 @@ impl Formula {
         let all = inputs.concat();
         let once = || ('A'..='z').filter(|letter| uses(letter, &all) == 1).collect();
         let output: Vec<char> = output.map_or_else(once, |letters| letters.chars().collect());
+
         if let Some(other) = all.iter().chain(&output).find(|letter| !letter.is_ascii_alphabetic()) {
             fail!(Invalid, "the formula has {other:?}; write it with a letter for each axis, like 'ij,jk->ik'");
         }
@@ -60,9 +62,9 @@ impl Formula {
 
     /// The type of the result for operands of these types.
     pub fn result_type(types: &[DataType]) -> DataType {
-        if types.iter().all(|own| *own == DataType::Float32) {
+        if types.iter().all(|data_type| *data_type == DataType::Float32) {
             DataType::Float32
-        } else if types.iter().all(|own| own.is_integer() || *own == DataType::Boolean) {
+        } else if types.iter().all(|data_type| data_type.is_integer() || *data_type == DataType::Boolean) {
             DataType::Int64
         } else {
             DataType::Float64

@@ -1,4 +1,7 @@
 //! An aggregate over a frame of steps along one axis, for each cell: SQL's window functions, and running totals.
+//!
+//! A line is the cells that differ only along that axis. A state is the unfinished totals of some lines. A running
+//! total goes on from the state that the previous chunk of the same lines has left, which is called a carry.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -18,27 +21,34 @@ use crate::field::{Field, Operator, by_boxes};
 use crate::reduce::{Aggregate, Reducer, Sliding};
 use crate::wire;
 
-/// The state of some lines at one step. Its region is that step of those lines.
-type Carry = (Region, Vec<ArrayRef>);
+/// The running totals of some lines, up to and including one step.
+struct Carry {
+    /// That step of those lines.
+    region: Region,
+    state: Vec<ArrayRef>,
+}
 
+/// A field with an aggregate of `inputs` over each cell's frame along `axis`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Frames {
     inputs: Vec<Field>,
     function: Aggregate,
     axis: usize,
-    /// One for each step, of which neither the starts nor the ends descend. `None` for all steps up to its own.
+    /// The frame of each step. Neither the starts nor the ends descend. `None` means a running total, whose frame is
+    /// all steps up to and including the current one.
     frames: Option<Arc<[Range<u64>]>>,
     #[serde(with = "wire::data_type")]
     data_type: DataType,
     chunks: Vec<u64>,
+    /// The most cells in one buffer.
     room: u64,
-    /// The newest running totals, from which the next chunks go on. Losing one costs time, and changes no bit.
+    /// The newest carries. Losing one costs time, but changes no bit of the result.
     #[serde(skip)]
     carries: Arc<Mutex<VecDeque<Carry>>>,
 }
 
 impl Frames {
-    /// There is at least one input, and all have one shape.
+    /// `inputs` are the arguments of the aggregate. There is at least one, and all have the same shape.
     pub fn field(
         inputs: Vec<Field>,
         function: Aggregate,
@@ -51,13 +61,13 @@ impl Frames {
         let mut halos = vec![0; rank];
         halos[axis] =
             frames.iter().flat_map(|frames| frames.iter()).map(|frame| frame.end - frame.start).max().unwrap_or(0);
-        let chunks =
-            chunks_with_halo(&inputs[0], &vec![1; rank], &halos, (room * 24 / (8 + reducer.bytes_for(1))).min(room))?;
+        let most_cells = (room * 24 / (8 + reducer.bytes_for(1))).min(room);
+        let chunks = chunks_with_halo(&inputs[0], &vec![1; rank], &halos, most_cells)?;
         let data_type = reducer.result_type().clone();
         Ok(Field::new(Frames { inputs, function, axis, frames, data_type, chunks, room, carries: Arc::default() }))
     }
 
-    /// The same lines at other steps.
+    /// The region of the same lines at other steps.
     fn at(&self, lines: &Region, steps: Range<u64>) -> Region {
         let mut region = lines.clone();
         region.origin[self.axis] = steps.start;
@@ -69,6 +79,7 @@ impl Frames {
         self.inputs.iter().map(|input| input.read(&Selection::of_region(region))).collect()
     }
 
+    /// The totals of each frame of each line. `inputs` have the cells of `region`, and `frames` count from its start.
     fn slid(
         &self,
         region: &Region,
@@ -83,33 +94,34 @@ impl Frames {
             frames,
             carry,
         };
-        Reducer::new(self.function, &Vec::from_iter(inputs.iter().map(|input| input.data_type().clone())))?
-            .slid(&sliding, inputs)
+        let types = Vec::from_iter(inputs.iter().map(|input| input.data_type().clone()));
+        Reducer::new(self.function, &types)?.slid(&sliding, inputs)
     }
 
+    /// The results in a region, if each step has its frame in a list.
     fn listed(&self, region: &Region, frames: &[Range<u64>]) -> Result<ArrayRef> {
         let frames = &frames[region.origin[self.axis] as usize..region.end(self.axis) as usize];
         let first = frames[0].start;
         let needed = self.at(region, first..frames[frames.len() - 1].end);
-        let own =
+        let relative =
             Vec::from_iter(frames.iter().map(|frame| (frame.start - first) as usize..(frame.end - first) as usize));
-        self.slid(&needed, &self.read_inputs(&needed)?, &own, None)?.take_results(region.volume() as usize)
+        self.slid(&needed, &self.read_inputs(&needed)?, &relative, None)?.take_results(region.volume() as usize)
     }
 
     fn remember(&self, carry: Carry) {
         let mut carries = self.carries.lock();
-        let most = (self.room / carry.0.volume().max(1)).clamp(4, 1 << 12) as usize;
+        let most = (self.room / carry.region.volume().max(1)).clamp(4, 1 << 12) as usize;
         carries.push_front(carry);
         carries.truncate(most);
     }
 
-    /// The latest known state of these lines before `end`, and the step after it.
+    /// The latest remembered state of these lines before `end`, with the first step that it lacks.
     fn latest(&self, lines: &Region, end: u64) -> (u64, Option<Vec<ArrayRef>>) {
         let carries = self.carries.lock();
         let is_usable =
-            |(region, _): &&Carry| region.end(self.axis) <= end && self.at(region, 0..1) == self.at(lines, 0..1);
-        let found = carries.iter().filter(is_usable).max_by_key(|(region, _)| region.origin[self.axis]);
-        found.map_or((0, None), |(region, state)| (region.end(self.axis), Some(state.clone())))
+            |carry: &&Carry| carry.region.end(self.axis) <= end && self.at(&carry.region, 0..1) == self.at(lines, 0..1);
+        let found = carries.iter().filter(is_usable).max_by_key(|carry| carry.region.origin[self.axis]);
+        found.map_or((0, None), |carry| (carry.region.end(self.axis), Some(carry.state.clone())))
     }
 
     /// The state of these lines after all steps before `end`.
@@ -124,23 +136,28 @@ impl Frames {
             if let (further, known @ Some(_)) = self.latest(lines, end)
                 && further >= next
             {
-                (reached, state) = (further, known);
+                reached = further;
+                state = known;
                 continue;
             }
+
             let whole = Range { start: 0, end: (next - reached) as usize };
             let mut totals = self.slid(&region, &inputs, &[whole], state.as_deref())?;
             let after = totals.take_state(totals.groups());
-            self.remember((self.at(lines, next - 1..next), after.clone()));
+            self.remember(Carry { region: self.at(lines, next - 1..next), state: after.clone() });
             state = Some(after);
             reached = next;
         }
         Ok(state)
     }
 
+    /// The running totals in a region.
     fn running(&self, region: &Region) -> Result<ArrayRef> {
         let inputs = self.read_inputs(region)?;
         let mut carry = self.carry(region, region.origin[self.axis])?;
-        // Along the first axis the results follow each other, so it goes a few steps at a time, whose totals stay in the cache.
+
+        // Along the first axis the results of consecutive steps can be concatenated. The work then goes a few steps
+        // at a time, so that their totals stay in the cache.
         let len = region.extent[self.axis];
         let stride = if self.axis == 0 { (PIECE_CELLS * len / region.volume().max(1)).max(1) } else { len.max(1) };
         let mut results = Vec::new();
@@ -154,9 +171,10 @@ impl Frames {
             carry = Some(state.iter().map(|words| selected(words, &piece, &last)).collect::<Result<_>>()?);
             results.push(totals.results_of(state)?);
         }
+
         if let Some(carry) = carry {
             let last = self.at(region, region.end(self.axis) - 1..region.end(self.axis));
-            self.remember((last, carry.iter().map(owned).collect::<Result<_>>()?));
+            self.remember(Carry { region: last, state: carry.iter().map(owned).collect::<Result<_>>()? });
         }
         joined(&results, &self.data_type)
     }

@@ -1,4 +1,4 @@
-//! Reading a box together with the cells around it.
+//! Reads a box together with its halo: the cells around it that windows and stencils need.
 
 use arrow::array::{ArrayRef, new_null_array};
 use ndlake_array::volume;
@@ -17,7 +17,8 @@ pub enum Edge {
     Wrap,
 }
 
-/// The cells of a box that may reach beyond the shape. There they are NULL, also for [`Edge::Zero`].
+/// Reads the box at `corner`, which may reach beyond the shape. The cells out there follow `edge`, except that they are
+/// NULL for [`Edge::Zero`] too, and the caller fills them in.
 pub(super) fn padded(field: &Field, corner: &[i128], extent: &[u64], edge: Edge) -> Result<ArrayRef> {
     let shape = field.shape();
     if (0..shape.len()).all(|axis| corner[axis] >= 0 && corner[axis] + i128::from(extent[axis]) <= shape[axis].into()) {
@@ -27,6 +28,7 @@ pub(super) fn padded(field: &Field, corner: &[i128], extent: &[u64], edge: Edge)
     if shape.contains(&0) {
         return Ok(new_null_array(&field.data_type(), volume(extent) as usize));
     }
+
     let along = |axis: usize| {
         let len = i128::from(shape[axis]);
         let inside = |at: i128| match edge {
@@ -39,7 +41,9 @@ pub(super) fn padded(field: &Field, corner: &[i128], extent: &[u64], edge: Edge)
     Placed { field: field.clone(), axes: (0..shape.len()).map(along).collect() }.read(&Selection::all(extent))
 }
 
-/// Boxes of a result whose inputs fit `most` cells and are not mostly halo. One step of the result is `steps` of the input.
+/// A chunk shape for a result, such that the input of a chunk has at most `most` cells and is not mostly halo.
+///
+/// Along each axis, one step of the result covers `steps` steps of `field`, and a chunk needs `halos` more.
 pub(super) fn chunks_with_halo(field: &Field, steps: &[u64], halos: &[u64], most: u64) -> Result<Vec<u64>> {
     let shape = field.shape();
     let grid = field.chunks();
@@ -49,6 +53,8 @@ pub(super) fn chunks_with_halo(field: &Field, steps: &[u64], halos: &[u64], most
     let wanted = Vec::from_iter(axes.clone().map(worthwhile));
     let wide = ndlake_array::chunking::slab(&wanted, shape, most / 4 / volume(&wanted).max(1));
     let mut chunks = Vec::from_iter(axes.clone().map(|axis| wide[axis].min(shape[axis].max(1)).div_ceil(steps[axis])));
+
+    // Halve the axis on which the halo costs least, until the input fits.
     let input = |chunks: &[u64], axis: usize| chunks[axis].saturating_mul(steps[axis]).saturating_add(halos[axis]);
     while axes.clone().map(|axis| input(&chunks, axis)).fold(1, u64::saturating_mul) > most {
         let divisible = axes.clone().filter(|&axis| chunks[axis] > 1);

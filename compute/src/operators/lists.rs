@@ -13,10 +13,11 @@ use crate::context::{Context, UNIT_CELLS};
 use crate::field::{Field, Operator};
 use crate::wire::invalid;
 
+/// A field whose cell is the list of the input's cells along its last axes, in C order.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Lists {
     pub input: Field,
-    /// How many axes stay.
+    /// How many of the input's first axes are axes of the result.
     pub rank: usize,
 }
 

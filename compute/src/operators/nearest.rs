@@ -1,4 +1,5 @@
-//! The vectors along the last axis that are most like some given ones. It looks at them all, and so is exact.
+//! Finds the vectors along the last axis of a field that are most like some given vectors. The search looks at them
+//! all, and so is exact. The number of a vector is its position among the other axes, in C order.
 
 use std::sync::Arc;
 
@@ -11,10 +12,10 @@ use ndlake_core::{Lake, Region, Result, Selection};
 use serde::{Deserialize, Serialize};
 
 use crate::arrays::{filled, numbers};
-use crate::context::{Context, UNIT_CELLS, is_near, room, threads};
+use crate::context::{Context, UNIT_CELLS, is_local, room, threads};
 use crate::field::{Field, Points};
 
-/// How alike two vectors are. Only for the distance is less better.
+/// How alike two vectors are. A lower score is better for `L2`, and a higher one for the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Metric {
@@ -23,10 +24,11 @@ pub enum Metric {
     L2,
 }
 
+/// A search for the `count` vectors of `field` that are most like each of `vectors`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Nearest {
     pub field: Field,
-    /// One vector, or a list of them.
+    /// The given vectors: one, or a list of them.
     pub vectors: Field,
     pub metric: Metric,
     pub count: usize,
@@ -34,10 +36,14 @@ pub(crate) struct Nearest {
     pub among: Option<Arc<[u64]>>,
 }
 
-/// A score, and the number of the vector that has it.
-type Found = (f64, u64);
+/// A vector that was found, by its number, with its score.
+#[derive(Clone, Copy)]
+struct Found {
+    score: f64,
+    number: u64,
+}
 
-/// The sum of a term of each pair, in partial sums that run side by side.
+/// The sum of `term` over each pair of values, kept in several partial sums so that the loop vectorises.
 #[inline(always)]
 fn sum<T, U>(left: &[T], right: &[U], term: impl Fn(&T, &U) -> f64) -> f64 {
     const LANES: usize = 16;
@@ -57,6 +63,7 @@ fn length<T: Copy + Into<f64>>(vector: &[T]) -> f64 {
 }
 
 impl Nearest {
+    /// The number of values in a vector.
     fn width(&self) -> usize {
         self.field.shape().last().map_or(1, |&len| len as usize)
     }
@@ -66,9 +73,9 @@ impl Nearest {
         [self.vectors.shape(), self.field.shape()].map(|shape| &shape[..shape.len() - 1]).concat()
     }
 
-    /// For each row, its score against each given vector.
+    /// For each vector in `cells`, its score against each given vector.
     fn scores<T: Copy + Into<f64>>(&self, cells: &[T], vectors: &[f64]) -> Vec<f64> {
-        /// From so many vectors on, a product of matrices is quicker.
+        /// With at least this many given vectors, a product of matrices is quicker.
         const MANY: usize = 4;
         let width = self.width();
         let count = vectors.len() / width;
@@ -81,6 +88,7 @@ impl Nearest {
             let out = MatMut::from_row_major_slice_mut(&mut scores, rows.nrows(), count);
             faer::linalg::matmul::matmul(out, Accum::Replace, rows, given, 1.0, Par::Seq);
         }
+
         let lengths = Vec::from_iter(vectors.chunks_exact(width).map(length));
         vectorised(
             #[inline(always)]
@@ -94,8 +102,8 @@ impl Nearest {
                         };
                     }
                     if self.metric == Metric::Cosine {
-                        let own = length(row);
-                        scores.iter_mut().zip(&lengths).for_each(|(score, given)| *score /= given * own);
+                        let row_length = length(row);
+                        scores.iter_mut().zip(&lengths).for_each(|(score, given)| *score /= given * row_length);
                     }
                 }
             },
@@ -103,14 +111,17 @@ impl Nearest {
         scores
     }
 
-    /// Keeps the best, in order. Of equals the first wins.
+    /// Keeps the `count` best, in order. The lower number wins a tie.
     fn trim(&self, found: &mut Vec<Found>) {
         let sign = if self.metric == Metric::L2 { 1.0 } else { -1.0 };
-        found.sort_unstable_by(|a, b| (sign * a.0 + 0.0).total_cmp(&(sign * b.0 + 0.0)).then(a.1.cmp(&b.1)));
+        // Adding zero makes the two zeros equal.
+        found.sort_unstable_by(|a, b| {
+            (sign * a.score + 0.0).total_cmp(&(sign * b.score + 0.0)).then(a.number.cmp(&b.number))
+        });
         found.truncate(self.count);
     }
 
-    /// The rows of a box that may be found, each with its number among all.
+    /// The vectors of a region that may be found, each as its index in the region and its number in the field.
     fn candidates(&self, region: &Region) -> Vec<(usize, u64)> {
         let leading = &self.field.shape()[..region.origin.len() - 1];
         let mut point = region.origin.clone();
@@ -122,27 +133,43 @@ impl Nearest {
         rows.filter(|(_, number)| self.among.as_ref().is_none_or(|among| among.binary_search(number).is_ok())).collect()
     }
 
-    /// For each given vector, the best in a box that are no worse than its bar.
-    fn search(&self, field: &Field, region: &Region, vectors: &[f64], bars: &[Option<f64>]) -> Result<Vec<Vec<Found>>> {
+    /// For each given vector, the best vectors of a region. Its threshold, if it has one yet, is the worst score that
+    /// can still be among the best.
+    fn search(
+        &self,
+        field: &Field,
+        region: &Region,
+        vectors: &[f64],
+        thresholds: &[Option<f64>],
+    ) -> Result<Vec<Vec<Found>>> {
         let candidates = self.candidates(region);
-        let mut found = vec![Vec::new(); bars.len()];
+        let mut found = vec![Vec::new(); thresholds.len()];
         if candidates.is_empty() {
             return Ok(found);
         }
+
         let cells = field.read(&Selection::of_region(region))?;
         let scores = match cells.as_primitive_opt::<Float32Type>().filter(|_| cells.null_count() == 0) {
             Some(singles) => self.scores(singles.values(), vectors),
             None => self.scores(&filled(&numbers::<Float64Type>(&cells)?, f64::NAN), vectors),
         };
-        let passes = |score: f64, bar: Option<f64>| {
-            bar.map_or(!score.is_nan(), |bar| if self.metric == Metric::L2 { score <= bar } else { score >= bar })
+
+        let passes = |score: f64, threshold: Option<f64>| {
+            threshold.map_or(!score.is_nan(), |threshold| {
+                if self.metric == Metric::L2 { score <= threshold } else { score >= threshold }
+            })
         };
         for (row, number) in candidates {
-            for ((found, &score), &bar) in found.iter_mut().zip(&scores[row * bars.len()..]).zip(bars) {
-                found.extend(passes(score, bar).then_some((score, number)));
+            for ((found, &score), &threshold) in found.iter_mut().zip(&scores[row * thresholds.len()..]).zip(thresholds)
+            {
+                if passes(score, threshold) {
+                    found.push(Found { score, number });
+                }
             }
         }
-        found.iter_mut().for_each(|found| self.trim(found));
+        for list in &mut found {
+            self.trim(list);
+        }
         Ok(found)
     }
 
@@ -157,29 +184,35 @@ impl Nearest {
         {
             *len = len.div_ceil(2);
         }
-        let slabs = Selection::all(shape).slabs(&chunks, if is_near(lake) { UNIT_CELLS.min(room) } else { room });
+        let slabs = Selection::all(shape).slabs(&chunks, if is_local(lake) { UNIT_CELLS.min(room) } else { room });
         slabs.map(|slab| Region::of_chunk(&slab.origin, &slab.extent, shape))
     }
 
-    /// The best for each given vector in turn, best first, and their scores.
+    /// The places and the scores of the best vectors, for each given vector in turn and best first.
     pub fn run(&self, lake: &Lake, context: &Context) -> Result<(Points, ArrayRef)> {
         let field = self.field.prepared(context)?;
         let vectors = self.vectors.prepared(context)?.read(&Selection::all(self.vectors.shape()))?;
         let vectors = filled(&numbers::<Float64Type>(&vectors)?, f64::NAN);
+
         let mut best = vec![Vec::<Found>::new(); vectors.len() / self.width()];
         let mut boxes = self.boxes(lake, best.len().max(1)).filter(|_| !vectors.is_empty()).peekable();
         let mut wave = threads();
         while boxes.peek().is_some() {
             let regions = Vec::from_iter(boxes.by_ref().take(wave));
             wave = (2 * wave).min(16 * threads());
-            let bars =
-                Vec::from_iter(best.iter().map(|best| best.get(self.count.wrapping_sub(1)).map(|worst| worst.0)));
-            for found in
-                ndlake_core::on_all_cores(regions.len(), |index| self.search(&field, &regions[index], &vectors, &bars))?
-            {
-                best.iter_mut().zip(found).for_each(|(best, found)| best.extend(found));
+            let thresholds =
+                Vec::from_iter(best.iter().map(|best| best.get(self.count.wrapping_sub(1)).map(|worst| worst.score)));
+            let results = ndlake_core::on_all_cores(regions.len(), |index| {
+                self.search(&field, &regions[index], &vectors, &thresholds)
+            })?;
+            for found in results {
+                for (list, more) in best.iter_mut().zip(found) {
+                    list.extend(more);
+                }
             }
-            best.iter_mut().for_each(|best| self.trim(best));
+            for list in &mut best {
+                self.trim(list);
+            }
         }
 
         let all = Region::whole(&self.shape());
@@ -187,11 +220,11 @@ impl Nearest {
         let mut points = Points::new(all.extent.len());
         let mut point = all.origin.clone();
         for (given, best) in (0..).zip(&best) {
-            for (_, number) in best {
-                all.point_at(given * searched + number, &mut point);
+            for found in best {
+                all.point_at(given * searched + found.number, &mut point);
                 points.push(&point);
             }
         }
-        Ok((points, Arc::new(Float64Array::from_iter_values(best.iter().flatten().map(|found| found.0)))))
+        Ok((points, Arc::new(Float64Array::from_iter_values(best.iter().flatten().map(|found| found.score)))))
     }
 }

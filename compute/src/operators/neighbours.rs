@@ -17,20 +17,22 @@ use crate::context::Context;
 use crate::field::{Field, Operator, by_boxes};
 use crate::wire::invalid;
 
+/// A field in which each cell is a weighted sum of a box of the input's cells, or one of them moved.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Neighbours {
     input: Field,
     edge: Edge,
-    /// The box of a cell's neighbours: where it begins, counted from the cell, and its extent.
+    /// Where the box of a cell's neighbours begins, counted from the cell.
     corner: Vec<i128>,
+    /// The extent of that box.
     extent: Vec<u64>,
-    /// In C order. A shift has none, and keeps the type.
+    /// The weight of each neighbour in C order. A shift has no weights, and keeps the input's type.
     weights: Option<Vec<f64>>,
     chunks: Vec<u64>,
 }
 
 impl Neighbours {
-    /// The weights have a length for each axis, and are centred.
+    /// A weighted sum. `weights` has the shape `extent`, and is centred on the cell.
     pub fn stencil(input: Field, extent: Vec<u64>, weights: Vec<f64>, edge: Edge, room: u64) -> Result<Field> {
         let halos = Vec::from_iter(extent.iter().map(|width| width - 1));
         let chunks = chunks_with_halo(&input, &vec![1; extent.len()], &halos, room)?;
@@ -38,6 +40,7 @@ impl Neighbours {
         Ok(Field::new(Neighbours { input, edge, corner, extent, weights: Some(weights), chunks }))
     }
 
+    /// Moves each cell to higher indices by `offsets`.
     pub fn shift(input: Field, offsets: &[i64], edge: Edge, room: u64) -> Result<Field> {
         let extent = vec![1; offsets.len()];
         let chunks = chunks_with_halo(&input, &extent, &vec![0; offsets.len()], room)?;
@@ -49,8 +52,9 @@ impl Neighbours {
     fn beyond(&self, corner: &[i128], extent: &[u64]) -> BooleanBuffer {
         let strides = c_strides(extent, 1);
         let inside = |axis: usize| {
-            let [first, end] =
-                [0, self.shape()[axis].into()].map(|at: i128| (at - corner[axis]).clamp(0, extent[axis].into()) as i64);
+            let clamped = |at: i128| (at - corner[axis]).clamp(0, extent[axis].into()) as i64;
+            let first = clamped(0);
+            let end = clamped(self.shape()[axis].into());
             vec![Lane { to: first * strides[axis], ..Lane::along(strides[axis], strides[axis], (end - first) as u64) }]
         };
         let mut is_beyond = vec![true; volume(extent) as usize];
@@ -71,6 +75,7 @@ impl Neighbours {
         let len = cells.len() - offset(weights.len() as u64 - 1);
         let used = (0..).zip(weights).filter(|(_, weight)| **weight != 0.0);
         let terms = Vec::from_iter(used.map(|(index, &weight)| (offset(index), weight)));
+
         let mut sums = vec![0.0; len];
         vectorised(
             #[inline(always)]
@@ -83,6 +88,7 @@ impl Neighbours {
                 }
             },
         );
+
         let nulls = terms.iter().fold(None, |all, &(offset, _)| {
             NullBuffer::union(all.as_ref(), cells.nulls().map(|known| known.slice(offset, len)).as_ref())
         });
@@ -98,6 +104,7 @@ impl Neighbours {
             cells = arrow::compute::kernels::zip::zip(&self.beyond(&corner, &extent).into(), &zero, &cells)
                 .map_err(invalid)?;
         }
+
         let Some(weights) = &self.weights else { return Ok(cells) };
         let strides = c_strides(&extent, 1);
         strided(&self.weighted(&numbers::<Float64Type>(&cells)?, &strides, weights), &strides, &region.extent)

@@ -1,5 +1,7 @@
-//! Sums of products of one sparse operand and some that fit in memory. It goes once over the rows of the sparse one,
-//! which are runs of fibres in CSF and blocks in BSGS, and adds what each set cell gives to the result.
+//! Sums of products (einsum) of one sparse operand and others that fit in memory.
+//!
+//! The sparse operand is the leader. Its stored chunks are read once, and each set cell adds its products to the
+//! result. The free letters of the formula are those that the leader lacks.
 
 use std::sync::Arc;
 
@@ -16,12 +18,14 @@ use crate::arrays::{converted, filled, numbers};
 use crate::context::{Context, budget, threads};
 use crate::field::{Field, Held, Operator, Stored, plain_chunks};
 
+/// The result of a formula with a sparse operand. Preparing the field computes all of it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SparseProduct {
     formula: Formula,
     operands: Vec<Field>,
-    /// The number of the sparse operand, and that operand.
-    leader: (usize, Stored),
+    /// The index of the leader in `operands`.
+    leader_index: usize,
+    leader: Stored,
     shape: Vec<u64>,
 }
 
@@ -66,21 +70,22 @@ impl Term for i64 {
     }
 }
 
-/// Where the cells of a dense array lie that go with one set cell: one for each combination of the free letters,
-/// which are those that the sparse operand lacks.
+/// The offsets in a dense array of the cells that go with one set cell of the leader. There is one for each combination
+/// of the free letters.
 struct Places {
     /// For each axis of the sparse operand, how far one of its steps moves the first place.
     strides: Vec<u64>,
-    /// From the first place.
+    /// The offset of each place from the first one.
     offsets: Vec<usize>,
+    /// Whether `offsets` is 0, 1, 2 and so on.
     are_adjacent: bool,
 }
 
 impl Places {
     fn new(letters: &[char], sparse: &[char], lengths: &Lengths) -> Places {
-        let own = c_strides(&Vec::from_iter(letters.iter().map(|letter| lengths[letter])), 1);
+        let strides = c_strides(&Vec::from_iter(letters.iter().map(|letter| lengths[letter])), 1);
         let stride = |letter: &char| {
-            letters.iter().zip(&own).filter(|(own, _)| *own == letter).map(|(_, &stride)| stride as u64).sum()
+            letters.iter().zip(&strides).filter(|(other, _)| *other == letter).map(|(_, &stride)| stride as u64).sum()
         };
         let first_stride = |(axis, letter)| if sparse[..axis].contains(letter) { 0 } else { stride(letter) };
         let mut offsets = vec![0];
@@ -93,6 +98,7 @@ impl Places {
         Places { strides: sparse.iter().enumerate().map(first_stride).collect(), offsets, are_adjacent }
     }
 
+    /// The first place for the set cell at `point`.
     #[inline(always)]
     fn first(&self, point: &[u64]) -> usize {
         point.iter().zip(&self.strides).map(|(step, stride)| step * stride).sum::<u64>() as usize
@@ -108,7 +114,7 @@ struct Kernel<T> {
 }
 
 impl<T: Term> Kernel<T> {
-    /// It says whether anything overflowed.
+    /// Adds the products of some set cells to `sums`. Returns whether anything overflowed.
     #[inline(always)]
     fn add(&self, cells: &Cells, values: &[T], sums: &mut [T]) -> bool {
         let mut has_overflowed = false;
@@ -125,12 +131,10 @@ impl<T: Term> Kernel<T> {
             terms.fill(value);
             for (factors, places) in &self.factors {
                 let factors = &factors[places.first(point)..];
-                match places.are_adjacent {
-                    true => terms.iter_mut().zip(factors).for_each(|(term, &factor)| update(term, term.times(factor))),
-                    false => terms
-                        .iter_mut()
-                        .zip(&places.offsets)
-                        .for_each(|(term, &at)| update(term, term.times(factors[at]))),
+                if places.are_adjacent {
+                    terms.iter_mut().zip(factors).for_each(|(term, &factor)| update(term, term.times(factor)));
+                } else {
+                    terms.iter_mut().zip(&places.offsets).for_each(|(term, &at)| update(term, term.times(factors[at])));
                 }
             }
             let sums = &mut sums[self.result.first(point)..];
@@ -154,21 +158,27 @@ impl SparseProduct {
         let sparse = operands.iter().enumerate().filter_map(|(number, operand)| {
             Some((number, operand.downcast::<Stored>().filter(|stored| stored.is_sparse_around_zero())?.clone()))
         });
-        let Some(leader) = sparse.max_by_key(|(_, stored)| volume(stored.shape())) else { return Ok(None) };
-        let free = lengths.iter().filter(|(letter, _)| !formula.inputs[leader.0].contains(letter));
+        let Some((leader_index, leader)) = sparse.max_by_key(|(_, stored)| volume(stored.shape())) else {
+            return Ok(None);
+        };
+
+        let free = lengths.iter().filter(|(letter, _)| !formula.inputs[leader_index].contains(letter));
         let free = free.fold(1u64, |product, (_, &len)| product.saturating_mul(len));
         let shape = formula.output.iter().map(|letter| lengths[letter]).collect();
-        let product = SparseProduct { formula: formula.clone(), operands: operands.to_vec(), leader, shape };
+        let product =
+            SparseProduct { formula: formula.clone(), operands: operands.to_vec(), leader_index, leader, shape };
         let fits = product.bytes() <= budget(lake) * 3 / 8 && free <= 1 << 16;
         Ok(fits.then(|| Field::new(product)))
     }
 
+    /// The operands other than the leader, each with its letters.
     fn others(&self) -> impl Iterator<Item = (&Field, &Vec<char>)> {
         let all = self.operands.iter().zip(&self.formula.inputs).enumerate();
-        all.filter(|(number, _)| *number != self.leader.0).map(|(_, other)| other)
+        all.filter(|(number, _)| *number != self.leader_index).map(|(_, other)| other)
     }
 
-    /// With one copy of the result. Further ones, for other threads, are made if there is room.
+    /// The memory for the other operands and one copy of the result. More copies, for other threads, are made only if
+    /// there is room.
     fn bytes(&self) -> u64 {
         let cells =
             self.others().map(|(field, _)| volume(field.shape())).fold(volume(&self.shape), u64::saturating_add);
@@ -177,7 +187,7 @@ impl SparseProduct {
 
     fn kernel<T: Term>(&self, context: &Context) -> Result<Kernel<T>> {
         let lengths = self.formula.lengths(&self.operands)?;
-        let sparse = &self.formula.inputs[self.leader.0];
+        let sparse = &self.formula.inputs[self.leader_index];
         let mut factors = Vec::new();
         for (field, letters) in self.others() {
             let cells = field.prepared(context)?.read(&Selection::all(field.shape()))?;
@@ -188,14 +198,15 @@ impl SparseProduct {
         Ok(Kernel { factors, result: Places::new(&self.formula.output, sparse, &lengths), diagonals })
     }
 
+    /// Computes the result. The threads add into `copies` copies of it, which are summed at the end.
     fn compute<T: Term>(&self, context: &Context, copies: u64) -> Result<ArrayRef> {
         let kernel = self.kernel::<T>(context)?;
         let len = volume(&self.shape) as usize;
         let all = Vec::from_iter((0..copies).map(|_| Mutex::new(vec![T::default(); len])));
-        let sparse = &self.leader.1;
+        let sparse = &self.leader;
         let tensor = sparse.tensor();
         let plan =
-            (!kernel.result.offsets.is_empty()).then(|| tensor.plan(&Selection::all(tensor.shape()))).transpose()?;
+            if kernel.result.offsets.is_empty() { None } else { Some(tensor.plan(&Selection::all(tensor.shape()))?) };
         for chunks in plan.into_iter().flatten() {
             let chunks = chunks?;
             tensor.read_chunks(&chunks, |index, chunk| {
@@ -209,11 +220,15 @@ impl SparseProduct {
                 if has_overflowed { overflow() } else { Ok(()) }
             })?;
         }
+
         let mut all = all.into_iter().map(Mutex::into_inner);
         let mut sums = all.next().unwrap_or_default();
         for other in all {
             for (sum, term) in sums.iter_mut().zip(other) {
-                let (total, false) = sum.plus(term) else { return overflow() };
+                let (total, has_overflowed) = sum.plus(term);
+                if has_overflowed {
+                    return overflow();
+                }
                 *sum = total;
             }
         }
@@ -223,7 +238,7 @@ impl SparseProduct {
 
 impl Operator for SparseProduct {
     fn name(&self) -> String {
-        format!("einsum over the set cells of {}", self.leader.1.name())
+        format!("einsum over the set cells of {}", self.leader.name())
     }
 
     fn shape(&self) -> &[u64] {
@@ -240,11 +255,11 @@ impl Operator for SparseProduct {
 
     fn prepared(&self, context: &Context) -> Result<Field> {
         context.hold(self.bytes(), "einsum")?;
-        let copy = 8 * Region::whole(&self.shape).volume().max(1);
-        let spare = (copy * (threads() as u64 - 1)).min(budget(self.leader.1.tensor().lake()) / 8);
+        let copy_bytes = 8 * Region::whole(&self.shape).volume().max(1);
+        let spare = (copy_bytes * (threads() as u64 - 1)).min(budget(self.leader.tensor().lake()) / 8);
         let sums = context.borrowing(spare, |granted| match self.data_type() {
-            DataType::Int64 => self.compute::<i64>(context, 1 + granted / copy),
-            _ => self.compute::<f64>(context, 1 + granted / copy),
+            DataType::Int64 => self.compute::<i64>(context, 1 + granted / copy_bytes),
+            _ => self.compute::<f64>(context, 1 + granted / copy_bytes),
         })?;
         Ok(Held::whole(&self.name(), &self.shape, converted(&sums, &self.data_type())?))
     }

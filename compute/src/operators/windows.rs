@@ -17,14 +17,17 @@ use crate::field::{Field, Operator, by_boxes};
 use crate::reduce::Aggregate;
 use crate::wire::invalid;
 
+/// A field with an aggregate of one window of the input in each cell.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Windows {
     input: Field,
     function: Aggregate,
     skips_nan: bool,
-    /// Along each axis: the cells of a window, those before its own, and those from one window to the next.
+    /// The length of a window along each axis.
     widths: Vec<u64>,
+    /// How far a window starts before the cell that it belongs to.
     before: Vec<u64>,
+    /// The distance from one window to the next.
     pub steps: Vec<u64>,
     shape: Vec<u64>,
     chunks: Vec<u64>,
@@ -48,16 +51,22 @@ fn slide<T: Copy>(mut cells: Vec<T>, width: usize, stride: usize, op: impl Fn(T,
         for start in (0..len).step_by(BLOCK).filter(|_| width > 1) {
             block.clear();
             block.extend_from_slice(&cells[start..len.min(start + BLOCK)]);
-            (1..width).for_each(|step| combine(&mut block, &cells[start + step * stride..], op));
+            for step in 1..width {
+                combine(&mut block, &cells[start + step * stride..], op);
+            }
             cells[start..][..block.len()].copy_from_slice(&block);
         }
         cells.truncate(len);
         return cells;
     }
+
+    // Combine pairs, and then slide over the pairs. An odd width leaves one last cell in each window.
     let last = (width % 2 == 1).then(|| cells[(width - 1) * stride..].to_vec());
     let mut cells = slide(slide(cells, 2, stride, op), width / 2, 2 * stride, op);
     cells.truncate(len);
-    last.iter().for_each(|last| combine(&mut cells, last, op));
+    if let Some(last) = &last {
+        combine(&mut cells, last, op);
+    }
     cells
 }
 
@@ -86,12 +95,14 @@ impl Windows {
         Ok(Windows { input, function, skips_nan, widths, before, steps, shape, chunks })
     }
 
-    /// The windows of a padded box of this extent, each at the place of its first cell.
+    /// Combines the cells of each window of a padded box of this extent. A result is at the place of the window's first
+    /// cell.
     fn slid<T: Copy>(&self, cells: Vec<T>, extent: &[u64], op: impl Fn(T, T) -> T + Copy) -> Vec<T> {
         let passes = self.widths.iter().zip(c_strides(extent, 1));
         passes.fold(cells, |cells, (&width, stride)| slide(cells, width as usize, stride as usize, op))
     }
 
+    /// Like [`Windows::slid`], with `neutral` in place of NULL.
     fn totals<T: ArrowPrimitiveType>(
         &self,
         cells: &PrimitiveArray<T>,
@@ -102,8 +113,8 @@ impl Windows {
         Arc::new(PrimitiveArray::<T>::new(self.slid(filled(cells, neutral), extent, op).into(), None))
     }
 
-    /// A sum that overflows is NULL.
-    fn whole_sums(&self, cells: &Int64Array, extent: &[u64]) -> ArrayRef {
+    /// The sum of each window. A sum that overflows is NULL.
+    fn integer_sums(&self, cells: &Int64Array, extent: &[u64]) -> ArrayRef {
         let largest = cells.values().iter().map(|cell| cell.unsigned_abs()).max().unwrap_or(0);
         if largest.saturating_mul(volume(&self.widths)) <= i64::MAX as u64 {
             return self.totals(cells, extent, 0, i64::wrapping_add);
@@ -112,14 +123,14 @@ impl Windows {
         Arc::new(Int64Array::from_iter(wide.into_iter().map(|sum| i64::try_from(sum).ok())))
     }
 
-    /// The totals of a padded box, and which of its cells count.
+    /// The sum, minimum or maximum of each window of a padded box, and the mask of the box's cells that count.
     fn totals_of(&self, cells: &ArrayRef, extent: &[u64]) -> Result<(ArrayRef, Option<NullBuffer>)> {
         if self.data_type() == DataType::Int64 && self.function != Aggregate::Count {
             let cells = numbers::<Int64Type>(cells)?;
             let totals = match self.function {
                 Aggregate::Min => self.totals(&cells, extent, i64::MAX, i64::min),
                 Aggregate::Max => self.totals(&cells, extent, i64::MIN, i64::max),
-                _ => self.whole_sums(&cells, extent),
+                _ => self.integer_sums(&cells, extent),
             };
             return Ok((totals, cells.nulls().cloned()));
         }
@@ -138,17 +149,19 @@ impl Windows {
         Ok((totals, cells.nulls().cloned()))
     }
 
-    /// The cells of each window that lie inside the shape.
+    /// For each window in a region of the result, the number of its cells that lie inside the input's shape.
     fn sizes(&self, region: &Region) -> Vec<f64> {
         (0..self.shape.len()).fold(vec![1.0], |outer, axis| {
             let size = |at: u64| {
                 let end = (at + self.widths[axis]).saturating_sub(self.before[axis]).min(self.input.shape()[axis]);
                 end - at.saturating_sub(self.before[axis])
             };
-            let own =
+            let lengths =
                 Vec::from_iter((region.origin[axis]..region.end(axis)).map(|at| size(at * self.steps[axis]) as f64));
-            let mut sizes = Vec::with_capacity(outer.len() * own.len());
-            outer.iter().for_each(|outer| sizes.extend(own.iter().map(|own| outer * own)));
+            let mut sizes = Vec::with_capacity(outer.len() * lengths.len());
+            for size in &outer {
+                sizes.extend(lengths.iter().map(|len| size * len));
+            }
             sizes
         })
     }
@@ -161,17 +174,19 @@ impl Windows {
             Vec::from_iter(axes.clone().map(|axis| (region.extent[axis] - 1) * self.steps[axis] + self.widths[axis]));
         let strides =
             Vec::from_iter(c_strides(&extent, 1).iter().zip(&self.steps).map(|(stride, &step)| stride * step as i64));
+
         let (totals, known) = self.totals_of(&padded(&self.input, &corner, &extent, Edge::Null)?, &extent)?;
         let totals = strided(&totals, &strides, &region.extent)?;
         if totals.null_count() > 0 {
             fail!(Invalid, "a sum of integers overflows 64 bits; cast them to DOUBLE");
         }
 
+        // A window's count is its size, unless some cells inside the shape are NULL or skipped.
         let end = |axis: usize| (corner[axis] + i128::from(extent[axis])).min(self.input.shape()[axis].into());
         let inside = volume(&Vec::from_iter(axes.map(|axis| (end(axis) - corner[axis].max(0)) as u64)));
         let mut nulls = None;
-        let counts: ScalarBuffer<f64> = match known.filter(|known| (known.len() - known.null_count()) as u64 != inside)
-        {
+        let with_gaps = known.filter(|known| (known.len() - known.null_count()) as u64 != inside);
+        let counts: ScalarBuffer<f64> = match with_gaps {
             None => self.sizes(region).into(),
             Some(known) => {
                 let ones = Float64Array::new(vec![1.0; known.len()].into(), Some(known));
@@ -181,6 +196,7 @@ impl Windows {
                 counts
             }
         };
+
         Ok(match self.function {
             Aggregate::Count => Arc::new(Int64Array::from_iter_values(counts.iter().map(|&count| count as i64))),
             Aggregate::Mean => {
@@ -205,9 +221,9 @@ impl Operator for Windows {
     }
 
     fn data_type(&self) -> DataType {
-        let is_whole = self.input.data_type().is_integer() || self.input.data_type() == DataType::Boolean;
-        let stays_whole = self.function == Aggregate::Count || is_whole && self.function != Aggregate::Mean;
-        if stays_whole { DataType::Int64 } else { DataType::Float64 }
+        let is_integral = self.input.data_type().is_integer() || self.input.data_type() == DataType::Boolean;
+        let stays_integral = self.function == Aggregate::Count || is_integral && self.function != Aggregate::Mean;
+        if stays_integral { DataType::Int64 } else { DataType::Float64 }
     }
 
     fn chunks(&self) -> Vec<u64> {

@@ -25,13 +25,14 @@ pub enum Pair {
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Aggregate {
-    /// Of any number of arguments. It is never NULL.
+    /// Takes any number of arguments, and is never NULL.
     Count,
-    /// This and the next fail if an integer result overflows.
+    /// Fails if an integer result overflows.
     Sum,
+    /// Fails if an integer result overflows.
     Product,
     Mean,
-    /// NaN is above every number.
+    /// For this and for `Max`, NaN is above every number.
     Min,
     Max,
     Variance {
@@ -40,46 +41,49 @@ pub enum Aggregate {
     Deviation {
         is_sample: bool,
     },
-    /// Of a sample, as pandas and DuckDB have it.
+    /// The skewness of a sample, as pandas and DuckDB define it.
     Skewness,
     /// The excess kurtosis of a sample.
     Kurtosis,
     Pair(Pair),
-    /// Linear between the two nearest values, or else the lower bound of the share.
+    /// The value at `share` of the way through the sorted values. With `interpolates` it lies between the two nearest
+    /// values. Otherwise it is the least value that at least this share of the values do not exceed.
     Quantile {
         share: f64,
         interpolates: bool,
     },
-    /// The most frequent value, and the least of those.
+    /// The most frequent value. The least one wins a tie.
     Mode,
-    /// The second argument, an Int64, where the first is greatest or least. Of equals the least wins.
+    /// The second argument, an Int64, in the row where the first is greatest or least. The least second argument wins a
+    /// tie.
     Position {
         is_least: bool,
-        /// Whether NULL beats every value, or none.
+        /// Whether NULL in the first argument beats every value. Otherwise it loses to every value.
         does_null_win: bool,
     },
 }
 
-pub(super) fn is_whole(data_type: &DataType) -> bool {
+/// Whether a type is an integer or Boolean, whose sums and products are exact.
+pub(super) fn is_integral(data_type: &DataType) -> bool {
     data_type.is_integer() || *data_type == DataType::Boolean
 }
 
 impl Aggregate {
-    /// Whether it keeps all values, and not a few totals.
+    /// Whether the aggregate must keep all values, and not just a few totals.
     pub fn is_holistic(self) -> bool {
         matches!(self, Aggregate::Quantile { .. } | Aggregate::Mode)
     }
 
-    /// Whether it gives the same if each row comes several times.
+    /// Whether the result stays the same if all rows are repeated equally often.
     pub(crate) fn ignores_repeats(self) -> bool {
         matches!(self, Aggregate::Min | Aggregate::Max | Aggregate::Mean | Aggregate::Position { .. })
     }
 
-    /// The type of its result; `None` if it does not take such arguments.
+    /// The type of the result; `None` if the aggregate does not take such arguments.
     pub fn result_type(self, arguments: &[DataType]) -> Option<DataType> {
-        let is_number = |own: &DataType| is_whole(own) || own.is_floating();
+        let is_number = |input: &DataType| is_integral(input) || input.is_floating();
         let has_order =
-            |own: &DataType| is_number(own) || matches!(own, DataType::Timestamp(..) | DataType::Duration(_));
+            |input: &DataType| is_number(input) || matches!(input, DataType::Timestamp(..) | DataType::Duration(_));
         Some(match (self, arguments) {
             (Aggregate::Count, _) => DataType::Int64,
             (Aggregate::Position { .. }, [by, DataType::Int64]) if has_order(by) => DataType::Int64,
@@ -87,14 +91,14 @@ impl Aggregate {
             (Aggregate::Pair(_) | Aggregate::Position { .. }, _) => return None,
             (
                 Aggregate::Min | Aggregate::Max | Aggregate::Mode | Aggregate::Quantile { interpolates: false, .. },
-                [own],
+                [input],
             ) => {
-                return has_order(own).then(|| own.clone());
+                return has_order(input).then(|| input.clone());
             }
-            (Aggregate::Sum | Aggregate::Product, [own]) if own.is_unsigned_integer() => DataType::UInt64,
-            (Aggregate::Sum | Aggregate::Product, [own]) if is_whole(own) => DataType::Int64,
+            (Aggregate::Sum | Aggregate::Product, [input]) if input.is_unsigned_integer() => DataType::UInt64,
+            (Aggregate::Sum | Aggregate::Product, [input]) if is_integral(input) => DataType::Int64,
             (Aggregate::Quantile { .. }, [DataType::Float32]) => DataType::Float32,
-            (_, [own]) if is_number(own) => DataType::Float64,
+            (_, [input]) if is_number(input) => DataType::Float64,
             _ => return None,
         })
     }

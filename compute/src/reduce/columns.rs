@@ -1,4 +1,7 @@
-//! The totals of a fold for all groups, with a column for each word.
+//! The totals of a fold for all groups.
+//!
+//! A [`Fold`] keeps `K` numbers for each group, called words, and takes `A` arguments in each row. Each word has a
+//! column of its own, so that the loops vectorise. Their inner arrays have `LANES` entries, one for each SIMD lane.
 
 use std::array::from_fn;
 use std::marker::PhantomData;
@@ -17,52 +20,55 @@ use crate::arrays::numbers;
 
 /// How many totals are updated side by side.
 const LANES: usize = 16;
-/// How many copies there are of the totals of a few groups.
+/// How many copies of its totals each group gets, if there are few groups.
 const COPIES: usize = 4;
-/// How many lines of frames are worked on at once.
+/// How many neighbouring lines are slid along at once.
 const TILE: usize = 128;
 
+/// The totals of the fold `F`: `words[word][group]`.
 pub(super) struct Columns<F: Fold<K, A>, const K: usize, const A: usize> {
     words: [Vec<F::Word>; K],
     fold: PhantomData<F>,
 }
 
-/// Rows of arguments. Only if `MASKED` are some of them left out.
+/// The `A` arguments of some rows. If `MASKED`, only the rows for which `included` is true count.
 #[derive(Clone, Copy)]
 struct Rows<'a, T, const A: usize, const MASKED: bool> {
     arguments: [&'a [T]; A],
-    counts: &'a [bool],
+    included: &'a [bool],
 }
 
 fn words<W: Word, const N: usize>(arrays: &[ArrayRef]) -> Result<[ScalarBuffer<W>; N]> {
     buffers::<W::Type, N>(arrays)
 }
 
+/// The values of the first `N` arrays as numbers of type `T`.
 fn buffers<T: ArrowPrimitiveType, const N: usize>(arrays: &[ArrayRef]) -> Result<[ScalarBuffer<T::Native>; N]> {
     let buffers =
         arrays.iter().take(N).map(|array| Ok(numbers::<T>(array)?.values().clone())).collect::<Result<Vec<_>>>()?;
     buffers.try_into().or_else(|_| fail!(Invalid, "an aggregate needs {N} columns, and has {}", arrays.len()))
 }
 
-/// Evaluates `$body` with `$rows` bound to the arguments in the type that they have, or else as words.
+/// Evaluates `$body` with `$rows` bound to the arguments as [`Rows`]. Arguments of the word's narrow type, such as
+/// Float32, are read as they are. Any others are first converted to words.
 macro_rules! with_rows {
-    ($arguments:expr, $counts:expr, |$rows:ident| $body:expr) => {
+    ($arguments:expr, $included:expr, |$rows:ident| $body:expr) => {
         if A > 0 && $arguments.iter().all(|array| *array.data_type() == <F::Word as Word>::Narrow::DATA_TYPE) {
-            with_rows!(@ <F::Word as Word>::Narrow, $arguments, $counts, |$rows| $body)
+            with_rows!(@ <F::Word as Word>::Narrow, $arguments, $included, |$rows| $body)
         } else {
-            with_rows!(@ <F::Word as Word>::Type, $arguments, $counts, |$rows| $body)
+            with_rows!(@ <F::Word as Word>::Type, $arguments, $included, |$rows| $body)
         }
     };
-    (@ $type:ty, $arguments:expr, $counts:expr, |$rows:ident| $body:expr) => {{
+    (@ $type:ty, $arguments:expr, $included:expr, |$rows:ident| $body:expr) => {{
         let buffers = buffers::<$type, A>($arguments)?;
         let arguments = buffers.each_ref().map(|buffer| &buffer[..]);
-        match $counts {
-            Some(counts) => {
-                let $rows = Rows::<_, A, true> { arguments, counts };
+        match $included {
+            Some(included) => {
+                let $rows = Rows::<_, A, true> { arguments, included };
                 vectorised(#[inline(always)] || $body)
             }
             None => {
-                let $rows = Rows::<_, A, false> { arguments, counts: &[] };
+                let $rows = Rows::<_, A, false> { arguments, included: &[] };
                 vectorised(#[inline(always)] || $body)
             }
         }
@@ -70,12 +76,13 @@ macro_rules! with_rows {
 }
 
 impl<T: Copy, const A: usize, const MASKED: bool> Rows<'_, T, A, MASKED> {
+    /// Returns `totals` with one row added, unless that row is left out.
     #[inline(always)]
     fn add_one<F: Fold<K, A>, const K: usize>(&self, totals: [F::Word; K], row: usize) -> [F::Word; K]
     where
         T: Into<F::Word>,
     {
-        if MASKED && !self.counts[row] {
+        if MASKED && !self.included[row] {
             return totals;
         }
         F::add(totals, from_fn(|argument| self.arguments[argument][row].into()))
@@ -88,12 +95,12 @@ impl<T: Copy, const A: usize, const MASKED: bool> Rows<'_, T, A, MASKED> {
         T: Into<F::Word>,
     {
         let arguments: [&[T]; A] = from_fn(|argument| &self.arguments[argument][first..][..LANES]);
-        let counts = if MASKED { &self.counts[first..][..LANES] } else { &[true; LANES] };
+        let included = if MASKED { &self.included[first..][..LANES] } else { &[true; LANES] };
         for lane in 0..LANES {
             let old: [F::Word; K] = from_fn(|word| lanes[word][lane]);
             let new = F::add(old, from_fn(|argument| arguments[argument][lane].into()));
             for word in 0..K {
-                lanes[word][lane] = if counts[lane] { new[word] } else { old[word] };
+                lanes[word][lane] = if included[lane] { new[word] } else { old[word] };
             }
         }
     }
@@ -116,6 +123,7 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         }
     }
 
+    /// Adds all rows in `range` to one group.
     #[inline(always)]
     fn add_to_one<T: Copy + Into<F::Word>, const MASKED: bool>(
         &mut self,
@@ -135,6 +143,8 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
                 // This makes counting in the loop needless, and the compiler leaves that out.
                 lanes[K - 1] = [F::Word::usize_as(blocks); LANES];
             }
+
+            // Merge the lanes in pairs, until the first has it all.
             let mut width = LANES;
             while width > 1 {
                 width /= 2;
@@ -148,7 +158,7 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         self.set(group, range.fold(totals, |totals, row| rows.add_one::<F, K>(totals, row)));
     }
 
-    /// One row to each group from `group` on.
+    /// Adds the first row in `range` to `group`, and each further row to the next group.
     #[inline(always)]
     fn add_to_each<T: Copy + Into<F::Word>, const MASKED: bool>(
         &mut self,
@@ -173,7 +183,8 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         }
     }
 
-    /// Neighbouring rows often have one group. They go to different copies of its totals, and so need not wait for each other.
+    /// Adds each row to its group, where there are few groups. Neighbouring rows then often share a group. They go to
+    /// different copies of its totals, so that they need not wait for each other.
     #[inline(always)]
     fn add_to_few<T: Copy + Into<F::Word>, const MASKED: bool>(
         &mut self,
@@ -181,7 +192,7 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         rows: Rows<'_, T, A, MASKED>,
     ) {
         let mut copies = vec![[F::EMPTY; COPIES]; self.words[0].len()];
-        for (row, &group) in groups.iter().enumerate().filter(|&(row, _)| !MASKED || rows.counts[row]) {
+        for (row, &group) in groups.iter().enumerate().filter(|&(row, _)| !MASKED || rows.included[row]) {
             let totals = &mut copies[group][row % COPIES];
             *totals = rows.add_one::<F, K>(*totals, row);
         }
@@ -211,7 +222,7 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
             }
             Assignment::Each(groups) => {
                 let mut columns = self.words.each_mut().map(|column| &mut column[..]);
-                for (row, &group) in groups.iter().enumerate().filter(|&(row, _)| !MASKED || rows.counts[row]) {
+                for (row, &group) in groups.iter().enumerate().filter(|&(row, _)| !MASKED || rows.included[row]) {
                     let totals = rows.add_one::<F, K>(from_fn(|word| columns[word][group]), row);
                     columns.iter_mut().zip(totals).for_each(|(column, word)| column[group] = word);
                 }
@@ -219,17 +230,19 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
         }
     }
 
-    /// The frames of some lines that lie side by side. Nothing is ever subtracted, so no rounding error or NaN
-    /// outlasts its frame.
+    /// Computes the totals of each frame of some neighbouring lines. Nothing is ever subtracted, so no rounding error
+    /// or NaN outlasts its frame.
     ///
-    /// The rows of a frame are split at `middle`. `before` has the totals from each earlier row up to there, and
-    /// `after` those of the later ones. When a frame starts beyond the split, its end becomes the new one.
+    /// The rows of a frame are split at `middle`. `before` has the totals from each earlier row up to `middle`, and
+    /// `after` has the totals of the rows from `middle` on, which start as the carry. When a frame starts beyond
+    /// `middle`, the end of that frame becomes the new `middle`.
     #[inline(always)]
     fn slide_lines<T: Copy + Into<F::Word>, const MASKED: bool>(
         &mut self,
         sliding: &Sliding<'_>,
         rows: Rows<'_, T, A, MASKED>,
-        (outer, lines): (usize, Range<usize>),
+        outer: usize,
+        lines: Range<usize>,
         mut after: Vec<[F::Word; K]>,
     ) {
         let width = lines.len();
@@ -245,18 +258,20 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Columns<F, K, A> {
                 before.clear();
                 before.resize((frame.len() + 1) * width, F::EMPTY);
                 for (depth, step) in frame.clone().rev().enumerate() {
-                    let (later, own) = before[depth * width..].split_at_mut(width);
-                    for (line, (own, later)) in own.iter_mut().zip(later).enumerate() {
-                        *own = rows.add_one::<F, K>(*later, first_row(step) + line);
+                    let (later, current) = before[depth * width..].split_at_mut(width);
+                    for (line, (current, later)) in current.iter_mut().zip(later).enumerate() {
+                        *current = rows.add_one::<F, K>(*later, first_row(step) + line);
                     }
                 }
             }
+
             for step in end..frame.end {
                 for (line, totals) in after.iter_mut().enumerate() {
                     *totals = rows.add_one::<F, K>(*totals, first_row(step) + line);
                 }
             }
             end = frame.end;
+
             let first_group = (outer * sliding.frames.len() + number) * sliding.inner + lines.start;
             let earlier = before.get((middle - frame.start) * width..).filter(|_| frame.start < middle);
             for (line, &later) in after.iter().enumerate() {
@@ -281,8 +296,8 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Totals for Columns<F, K, A> 
         }
     }
 
-    fn add(&mut self, assignment: Assignment<'_>, arguments: &[ArrayRef], counts: Option<&[bool]>) -> Result<()> {
-        with_rows!(arguments, counts, |rows| self.add_rows(assignment, rows));
+    fn add(&mut self, assignment: Assignment<'_>, arguments: &[ArrayRef], included: Option<&[bool]>) -> Result<()> {
+        with_rows!(arguments, included, |rows| self.add_rows(assignment, rows));
         Ok(())
     }
 
@@ -297,22 +312,22 @@ impl<F: Fold<K, A>, const K: usize, const A: usize> Totals for Columns<F, K, A> 
     fn take_state(&mut self, groups: usize) -> Vec<ArrayRef> {
         let take = |column: &mut Vec<F::Word>| {
             let rest = column.split_off(groups);
-            Arc::new(PrimitiveArray::<<F::Word as Word>::Type>::new(std::mem::replace(column, rest).into(), None))
-                as ArrayRef
+            let taken = std::mem::replace(column, rest);
+            Arc::new(PrimitiveArray::<<F::Word as Word>::Type>::new(taken.into(), None)) as ArrayRef
         };
         self.words.iter_mut().map(take).collect()
     }
 
-    fn slide(&mut self, sliding: &Sliding<'_>, arguments: &[ArrayRef], counts: Option<&[bool]>) -> Result<()> {
+    fn slide(&mut self, sliding: &Sliding<'_>, arguments: &[ArrayRef], included: Option<&[bool]>) -> Result<()> {
         self.grow(sliding.outer * sliding.frames.len() * sliding.inner);
         let carry = sliding.carry.map(words::<F::Word, K>).transpose()?;
         let start = |line: usize| carry.as_ref().map_or(F::EMPTY, |carry| from_fn(|word| carry[word][line]));
-        with_rows!(arguments, counts, |rows| {
+        with_rows!(arguments, included, |rows| {
             for outer in 0..sliding.outer {
                 for first in (0..sliding.inner).step_by(TILE) {
                     let lines = first..sliding.inner.min(first + TILE);
                     let after = lines.clone().map(|line| start(outer * sliding.inner + line)).collect();
-                    self.slide_lines(sliding, rows, (outer, lines), after);
+                    self.slide_lines(sliding, rows, outer, lines, after);
                 }
             }
         });

@@ -1,4 +1,5 @@
-//! The totals of one group, as a few words. Each step is free of branches, so that many run side by side.
+//! A fold keeps the totals of one group as a few numbers, called words, and says how to add a row to them and how to
+//! merge two of them. The steps avoid branches, so that loops over many rows or groups vectorise.
 
 use arrow::datatypes::{ArrowPrimitiveType, Float32Type, Float64Type, Int32Type, Int64Type};
 
@@ -7,7 +8,7 @@ pub(super) trait Word:
     arrow::datatypes::ArrowNativeType + From<<Self::Narrow as ArrowPrimitiveType>::Native>
 {
     type Type: ArrowPrimitiveType<Native = Self>;
-    /// A type that is read as it is, and widened cell by cell.
+    /// The smaller type whose arrays are read without a cast, and widened cell by cell.
     type Narrow: ArrowPrimitiveType;
 }
 
@@ -24,6 +25,7 @@ impl Word for i64 {
 /// Totals of `K` words over rows of `A` arguments.
 pub(super) trait Fold<const K: usize, const A: usize>: Send + Sync + 'static {
     type Word: Word;
+    /// The totals of no rows.
     const EMPTY: [Self::Word; K];
     /// Whether the last word is just the number of rows.
     const ENDS_WITH_COUNT: bool = false;
@@ -33,7 +35,8 @@ pub(super) trait Fold<const K: usize, const A: usize>: Send + Sync + 'static {
     fn merge(left: [Self::Word; K], right: [Self::Word; K]) -> [Self::Word; K];
 }
 
-/// A fold in which a row is the totals of one row.
+/// Defines a fold that adds a row by merging. It takes the name, the type of a word, `[K, A]`, the empty totals, the
+/// totals of one row, and the merge of two totals.
 macro_rules! fold {
     ($(#[$doc:meta])* $name:ident: $word:ty, [$k:literal, $a:literal], $empty:expr, |$row:pat_param| $one:expr, |$left:pat_param, $right:pat_param| $merged:expr) => {
         $(#[$doc])*
@@ -57,17 +60,22 @@ macro_rules! fold {
 }
 
 fold!(Count: i64, [1, 0], [0], |_| [1], |[n], [m]| [n.wrapping_add(m)]);
+
+// The second word of these is the number of rows.
 fold!(Product: f64, [2, 1], [1.0, 0.0], |[x]| [x, 1.0], |[a, n], [b, m]| [a * b, n + m]);
 fold!(Least: f64, [2, 1], [f64::NAN, 0.0], |[x]| [x, 1.0], |[a, n], [b, m]| [if (b < a) | a.is_nan() { b } else { a }, n + m]);
 fold!(
     Greatest: f64, [2, 1], [f64::NEG_INFINITY, 0.0], |[x]| [x, 1.0],
     |[a, n], [b, m]| [if (b > a) | b.is_nan() { b } else { a }, n + m]
 );
-fold!(WholeLeast: i64, [2, 1], [i64::MAX, 0], |[x]| [x, 1], |[a, n], [b, m]| [a.min(b), n | m]);
-fold!(WholeGreatest: i64, [2, 1], [i64::MIN, 0], |[x]| [x, 1], |[a, n], [b, m]| [a.max(b), n | m]);
+
+// The second word of these is 1 if there is a row.
+fold!(IntegerLeast: i64, [2, 1], [i64::MAX, 0], |[x]| [x, 1], |[a, n], [b, m]| [a.min(b), n | m]);
+fold!(IntegerGreatest: i64, [2, 1], [i64::MIN, 0], |[x]| [x, 1], |[a, n], [b, m]| [a.max(b), n | m]);
+
 fold!(
     /// The low and the high half of a sum of 128 bits, and the count.
-    WholeSum: i64, [3, 1], [0; 3], |[x]| [x, x >> 63, 1],
+    IntegerSum: i64, [3, 1], [0; 3], |[x]| [x, x >> 63, 1],
     |[low, high, n], [other_low, other_high, m]| {
         let sum = low.wrapping_add(other_low);
         let carry = i64::from((sum as u64) < (low as u64));
@@ -76,7 +84,7 @@ fold!(
 );
 fold!(
     /// The product, whether it has overflowed, and whether there is a row.
-    WholeProduct: i64, [3, 1], [1, 0, 0], |[x]| [x, 0, 1],
+    IntegerProduct: i64, [3, 1], [1, 0, 0], |[x]| [x, 0, 1],
     |[a, has_a_overflowed, n], [b, has_b_overflowed, m]| match a.checked_mul(b) {
         Some(0) => [0, 0, n | m],
         Some(product) => [product, has_a_overflowed | has_b_overflowed, n | m],
@@ -111,11 +119,12 @@ impl Fold<2, 1> for Sum {
     }
 }
 
-/// The count, the first value, and the sums of the powers of the distances from that one, from the first power on.
-/// Distances keep a small variance beside a large mean.
+/// The count, the first value, and the sums of the powers 1 to `K - 2` of each value's distance from the first value.
+/// Summing distances keeps a small variance accurate beside a large mean.
 pub(super) struct Moments;
 
-/// Sums of powers 0 to 4 of distances, for an origin that is `shift` lower.
+/// Takes the sums of the powers 0 to 4 of distances from some origin. Returns those for an origin that is `shift`
+/// lower.
 #[inline(always)]
 pub(super) fn shifted([n, s1, s2, s3, s4]: [f64; 5], shift: f64) -> [f64; 5] {
     let d = shift;
@@ -159,7 +168,8 @@ impl<const K: usize> Fold<K, 1> for Moments {
     }
 }
 
-/// The count, the first `y` and `x`, and the sums of the distances from those: `y`, `x`, `yy`, `xx` and `xy`.
+/// The count, the first `y` and `x`, and the sums of `dy`, `dx`, `dy * dy`, `dx * dx` and `dx * dy`, where `dy` and
+/// `dx` are the distances from those first values.
 pub(super) struct CoMoments;
 
 impl Fold<8, 2> for CoMoments {
@@ -170,7 +180,8 @@ impl Fold<8, 2> for CoMoments {
     fn add([n, y0, x0, sy, sx, syy, sxx, sxy]: [f64; 8], [y, x]: [f64; 2]) -> [f64; 8] {
         let y0 = if n == 0.0 { y } else { y0 };
         let x0 = if n == 0.0 { x } else { x0 };
-        let [dy, dx] = [y - y0, x - x0];
+        let dy = y - y0;
+        let dx = x - x0;
         [n + 1.0, y0, x0, sy + dy, sx + dx, syy + dy * dy, sxx + dx * dx, sxy + dx * dy]
     }
 
@@ -180,7 +191,8 @@ impl Fold<8, 2> for CoMoments {
             return if left[0] == 0.0 { right } else { left };
         }
         let [n, y0, x0, sy, sx, syy, sxx, sxy] = right;
-        let [dy, dx] = [y0 - left[1], x0 - left[2]];
+        let dy = y0 - left[1];
+        let dx = x0 - left[2];
         let moved = [
             n,
             0.0,

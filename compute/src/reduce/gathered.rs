@@ -11,6 +11,7 @@ use ndlake_core::{Result, fail};
 
 use super::totals::{Assignment, Sliding, Totals};
 
+/// The ranks of each group, in no order. The state of a group is the list of them.
 pub(super) struct Gathered<T: ArrowPrimitiveType> {
     groups: Vec<Vec<T::Native>>,
     /// How many ranks there are in all.
@@ -36,28 +37,31 @@ impl<T: ArrowPrimitiveType> Totals for Gathered<T> {
         self.groups.resize(groups.max(self.groups.len()), Vec::new());
     }
 
-    fn add(&mut self, assignment: Assignment<'_>, arguments: &[ArrayRef], counts: Option<&[bool]>) -> Result<()> {
+    fn add(&mut self, assignment: Assignment<'_>, arguments: &[ArrayRef], included: Option<&[bool]>) -> Result<()> {
         let ranks = arguments[0].as_primitive::<T>().values();
-        self.count += counts.map_or(ranks.len(), |counts| counts.iter().filter(|&&counts| counts).count());
-        let counts = |row: usize| counts.is_none_or(|counts| counts[row]);
+        self.count +=
+            included.map_or(ranks.len(), |included| included.iter().filter(|&&is_included| is_included).count());
+        let is_included = |row: usize| included.is_none_or(|included| included[row]);
         match assignment {
             Assignment::Lanes(lanes) => {
                 for lane in lanes {
                     let rows = lane.from as usize..(lane.from + lane.count) as usize;
                     let groups = &mut self.groups[lane.to as usize..];
                     match lane.to_step {
-                        0 if rows.clone().all(counts) => groups[0].extend_from_slice(&ranks[rows]),
-                        0 => groups[0].extend(rows.filter(|&row| counts(row)).map(|row| ranks[row])),
-                        _ => rows
-                            .zip(groups)
-                            .filter(|(row, _)| counts(*row))
-                            .for_each(|(row, group)| group.push(ranks[row])),
+                        0 if rows.clone().all(is_included) => groups[0].extend_from_slice(&ranks[rows]),
+                        0 => groups[0].extend(rows.filter(|&row| is_included(row)).map(|row| ranks[row])),
+                        _ => {
+                            for (row, group) in rows.zip(groups).filter(|(row, _)| is_included(*row)) {
+                                group.push(ranks[row]);
+                            }
+                        }
                     }
                 }
             }
             Assignment::Each(groups) => {
-                let rows = groups.iter().enumerate().filter(|(row, _)| counts(*row));
-                rows.for_each(|(row, &group)| self.groups[group].push(ranks[row]))
+                for (row, &group) in groups.iter().enumerate().filter(|(row, _)| is_included(*row)) {
+                    self.groups[group].push(ranks[row]);
+                }
             }
         }
         Ok(())
@@ -78,7 +82,9 @@ impl<T: ArrowPrimitiveType> Totals for Gathered<T> {
         let mut taken = self.groups.drain(..groups);
         let mut ranks = taken.next().unwrap_or_default();
         ranks.reserve_exact(offsets[groups] as usize - ranks.len());
-        taken.for_each(|group| ranks.extend(group));
+        for group in taken {
+            ranks.extend(group);
+        }
         self.count -= ranks.len();
         let ranks = Arc::new(PrimitiveArray::<T>::new(ranks.into(), None));
         vec![Arc::new(LargeListArray::new(Field::new_list_field(T::DATA_TYPE, true).into(), offsets, ranks, None))]
@@ -102,20 +108,29 @@ pub(super) fn each_group<T: ArrowPrimitiveType, R>(
     drop(state);
     let buffer = ranks.to_data().buffers()[0].slice(ranks.offset() * size_of::<T::Native>());
     drop(ranks);
-    // They are copied only if someone else still holds them.
+    // With the other handles dropped, the ranks are copied only if the caller still shares their buffer.
     let mut ranks = buffer.into_vec::<T::Native>().unwrap_or_else(|shared| shared.typed_data().to_vec());
     offsets.windows(2).map(|ends| visit(&mut ranks[ends[0] as usize..ends[1] as usize])).collect()
 }
 
-/// The two ranks around a share of the way through them, and how far it is from the first to the second.
-pub(super) fn around<R: Copy + Ord>(ranks: &mut [R], share: f64, interpolates: bool) -> Option<([R; 2], f64)> {
+/// The two neighbouring ranks between which a quantile lies.
+pub(super) struct Bracket<R> {
+    pub low: R,
+    pub high: R,
+    /// How far the quantile is from `low` towards `high`, from 0 to 1.
+    pub fraction: f64,
+}
+
+/// Finds the quantile `share` among the ranks, and reorders them. Returns `None` if there are none.
+pub(super) fn bracket<R: Copy + Ord>(ranks: &mut [R], share: f64, interpolates: bool) -> Option<Bracket<R>> {
     let last = ranks.len().checked_sub(1)?;
     let place = if interpolates { share * last as f64 } else { ((share * ranks.len() as f64).ceil() - 1.0).max(0.0) };
     let (_, &mut low, above) = ranks.select_nth_unstable((place as usize).min(last));
     let high = if place.fract() > 0.0 { above.iter().copied().min().unwrap_or(low) } else { low };
-    Some(([low, high], place.fract()))
+    Some(Bracket { low, high, fraction: place.fract() })
 }
 
+/// The most frequent rank. The least one wins a tie.
 pub(super) fn mode<R: Copy + Ord>(ranks: &mut [R]) -> Option<R> {
     ranks.sort_unstable();
     ranks.chunk_by(|a, b| a == b).rev().max_by_key(|run| run.len()).map(|run| run[0])

@@ -1,4 +1,4 @@
-//! Totals by keys of any values.
+//! The totals of aggregates for groups whose keys are arbitrary values, found by hashing.
 
 use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
 use arrow::datatypes::DataType;
@@ -7,7 +7,8 @@ use ndlake_core::Result;
 use super::reducer::Reducer;
 use crate::keys::KeyTable;
 
-/// The totals of some aggregates for each distinct key. It combines the partial aggregates that the parts of a scan give.
+/// The totals of some aggregates for each distinct key. It combines the partial aggregates that the parts of a scan
+/// give.
 pub struct Groups {
     key_types: Vec<DataType>,
     pub(crate) keys: KeyTable,

@@ -9,7 +9,7 @@ use ndlake_array::lanes::Lane;
 use ndlake_core::{Result, Scalar, fail};
 use ndlake_dataset::Summary;
 
-use super::aggregate::{Aggregate, is_whole};
+use super::aggregate::{Aggregate, is_integral};
 use super::columns::Columns;
 use super::finish::{ranks, results};
 use super::folds;
@@ -31,14 +31,14 @@ pub struct Reducer {
 fn totals_for(function: Aggregate, input: &DataType) -> Box<dyn Totals> {
     match function {
         Aggregate::Count => Columns::<folds::Count, 1, 0>::boxed(),
-        Aggregate::Sum if is_whole(input) => Columns::<folds::WholeSum, 3, 1>::boxed(),
+        Aggregate::Sum if is_integral(input) => Columns::<folds::IntegerSum, 3, 1>::boxed(),
         Aggregate::Sum | Aggregate::Mean => Columns::<folds::Sum, 2, 1>::boxed(),
-        Aggregate::Product if is_whole(input) => Columns::<folds::WholeProduct, 3, 1>::boxed(),
+        Aggregate::Product if is_integral(input) => Columns::<folds::IntegerProduct, 3, 1>::boxed(),
         Aggregate::Product => Columns::<folds::Product, 2, 1>::boxed(),
         Aggregate::Min if input.is_floating() => Columns::<folds::Least, 2, 1>::boxed(),
         Aggregate::Max if input.is_floating() => Columns::<folds::Greatest, 2, 1>::boxed(),
-        Aggregate::Min => Columns::<folds::WholeLeast, 2, 1>::boxed(),
-        Aggregate::Max => Columns::<folds::WholeGreatest, 2, 1>::boxed(),
+        Aggregate::Min => Columns::<folds::IntegerLeast, 2, 1>::boxed(),
+        Aggregate::Max => Columns::<folds::IntegerGreatest, 2, 1>::boxed(),
         Aggregate::Variance { .. } | Aggregate::Deviation { .. } => Columns::<folds::Moments, 4, 1>::boxed(),
         Aggregate::Skewness | Aggregate::Kurtosis => Columns::<folds::Moments, 6, 1>::boxed(),
         Aggregate::Pair(_) => Columns::<folds::CoMoments, 8, 2>::boxed(),
@@ -63,7 +63,7 @@ impl Reducer {
         Ok(Reducer { function, totals: totals_for(function, &input), input, result_type })
     }
 
-    /// Another of the same kind, without any group.
+    /// A reducer for the same aggregate and types, without any group.
     pub fn fresh(&self) -> Reducer {
         let totals = totals_for(self.function, &self.input);
         Reducer { function: self.function, input: self.input.clone(), result_type: self.result_type.clone(), totals }
@@ -89,20 +89,22 @@ impl Reducer {
         self.totals.grow(groups)
     }
 
-    /// Roughly the memory that it takes.
+    /// Roughly the memory that the totals take.
     pub fn bytes(&self) -> usize {
         self.totals.bytes()
     }
 
     /// The memory to plan for a group of so many rows.
     pub(crate) fn bytes_for(&self, rows: u64) -> u64 {
-        match self.function.is_holistic() {
-            true => rows.saturating_mul(if self.input == DataType::Float32 { 6 } else { 12 }).saturating_add(48),
-            false => 8 * self.state_types().len() as u64,
+        if self.function.is_holistic() {
+            rows.saturating_mul(if self.input == DataType::Float32 { 6 } else { 12 }).saturating_add(48)
+        } else {
+            8 * self.state_types().len() as u64
         }
     }
 
-    /// The arguments as the totals take them, and which rows count.
+    /// Converts the arguments to the form that the totals take. Also returns which rows count: those of `mask` in which
+    /// no converted argument is NULL, or `None` for all.
     fn inputs(
         &self,
         arguments: &[ArrayRef],
@@ -127,20 +129,22 @@ impl Reducer {
             Aggregate::Quantile { .. } | Aggregate::Mode => inputs[0] = ranks(&arguments[0])?,
             _ => {}
         }
+
         for known in inputs.iter().filter_map(|input| input.logical_nulls()).filter(|known| known.null_count() > 0) {
             mask = both(mask, Some(known.inner()));
         }
         Ok((inputs, mask.as_ref().map(flags)))
     }
 
+    /// Adds each row that `mask` does not leave out to the group that `assignment` gives it.
     pub(crate) fn add_assigned(
         &mut self,
         assignment: Assignment<'_>,
         arguments: &[ArrayRef],
         mask: Option<&BooleanBuffer>,
     ) -> Result<()> {
-        let (inputs, counts) = self.inputs(arguments, mask)?;
-        self.totals.add(assignment, &inputs, counts.as_deref())
+        let (inputs, included) = self.inputs(arguments, mask)?;
+        self.totals.add(assignment, &inputs, included.as_deref())
     }
 
     /// Adds each row that `mask` does not leave out to its group.
@@ -155,39 +159,42 @@ impl Reducer {
         self.add_assigned(Assignment::Lanes(&[lane]), arguments, None)
     }
 
-    /// Totals with a group for each frame.
+    /// A new reducer with a group for each frame of each line of `sliding`.
     pub(crate) fn slid(&self, sliding: &Sliding<'_>, arguments: &[ArrayRef]) -> Result<Reducer> {
-        let (inputs, counts) = self.inputs(arguments, None)?;
+        let (inputs, included) = self.inputs(arguments, None)?;
         let mut frames = self.fresh();
-        frames.totals.slide(sliding, &inputs, counts.as_deref()).map(|()| frames)
+        frames.totals.slide(sliding, &inputs, included.as_deref())?;
+        Ok(frames)
     }
 
-    /// The state of one group that has values of this summary, if that says enough.
+    /// The state of one group whose values have this summary; `None` if the summary does not say enough.
     pub(crate) fn state_of(&self, summary: &Summary) -> Option<Vec<ArrayRef>> {
         let count = summary.count?;
-        let wholes =
+        let integers =
             |words: &[i64]| words.iter().map(|&word| Arc::new(Int64Array::from(vec![word])) as ArrayRef).collect();
-        let real = |total: f64| {
+        let floats = |total: f64| {
             [total, count as f64].map(|word| Arc::new(Float64Array::from(vec![word])) as ArrayRef).to_vec()
         };
+        // UInt64 is kept as ranks, which are lower than the values by this much.
         let lowered = if self.input == DataType::UInt64 { 1 << 63 } else { 0 };
         let has_nan = summary.nans > 0;
+
         Some(match (self.function, summary.range, summary.sum) {
-            (Aggregate::Count, ..) => wholes(&[count.try_into().ok()?]),
-            (Aggregate::Sum, _, Some(Scalar::Int(sum))) if is_whole(&self.input) => {
+            (Aggregate::Count, ..) => integers(&[count.try_into().ok()?]),
+            (Aggregate::Sum, _, Some(Scalar::Int(sum))) if is_integral(&self.input) => {
                 let sum = sum - lowered * i128::from(count);
-                wholes(&[sum as i64, (sum >> 64) as i64, count.try_into().ok()?])
+                integers(&[sum as i64, (sum >> 64) as i64, count.try_into().ok()?])
             }
-            (Aggregate::Sum, ..) if is_whole(&self.input) => return None,
-            (Aggregate::Sum | Aggregate::Mean, _, Some(sum)) => real(if has_nan { f64::NAN } else { sum.to_f64() }),
+            (Aggregate::Sum, ..) if is_integral(&self.input) => return None,
+            (Aggregate::Sum | Aggregate::Mean, _, Some(sum)) => floats(if has_nan { f64::NAN } else { sum.to_f64() }),
             (Aggregate::Min, range, _) if self.input.is_floating() => {
-                real(range.map_or(f64::NAN, |(low, _)| low.to_f64()))
+                floats(range.map_or(f64::NAN, |(low, _)| low.to_f64()))
             }
             (Aggregate::Max, range, _) if self.input.is_floating() => {
-                real(if has_nan { f64::NAN } else { range.map_or(f64::NEG_INFINITY, |(_, high)| high.to_f64()) })
+                floats(if has_nan { f64::NAN } else { range.map_or(f64::NEG_INFINITY, |(_, high)| high.to_f64()) })
             }
             (Aggregate::Min, Some((Scalar::Int(end), _)), _) | (Aggregate::Max, Some((_, Scalar::Int(end))), _) => {
-                wholes(&[(end - lowered) as i64, 1])
+                integers(&[(end - lowered) as i64, 1])
             }
             _ => return None,
         })

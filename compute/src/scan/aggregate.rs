@@ -1,34 +1,39 @@
-//! Aggregates whose keys are functions of single axes, and whose results are therefore a grid again.
+//! Aggregates whose keys are functions of single axes, such as the month of `time`. The groups then form a grid with an
+//! axis for each grouped axis, so the result is a scan again.
 
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::compute::SortOptions;
-use ndlake_core::{Axis, Scalar, Selection};
+use ndlake_core::{Axis, Selection};
 
 use super::plan::Scan;
-use crate::arrays::{converted, taken};
+use crate::arrays::taken;
 use crate::boxes::{Boxes, as_range, steps_of};
 use crate::expr::{Comparison, Expr, Function};
 use crate::field::{Along, Field, Placed};
-use crate::grid::{Call, Column, Dependence, Grid, Key, Listing, Pipeline, Reduced, Reduction};
+use crate::grid::{Call, Column, Dependence, Grid, Key, Reduced, Reduction};
 use crate::keys::{KeyTable, sorted_rows};
 use crate::reduce::{Aggregate, Reducer};
 
-/// The groups along one axis, and a column for each of `exprs` on the axis `place` of the groups.
+/// Groups the steps of `axis` by the values of `exprs`. Also returns a column for each of `exprs` on the grid of the
+/// groups, in which these groups lie along the axis `group_axis`.
 ///
-/// A bare coordinate keeps its order, and other keys are sorted.
-fn key(grid: &Grid, axis: usize, exprs: &[&Expr], place: usize) -> Option<(Key, Vec<Column>)> {
+/// If a key is a bare column, such as a coordinate, the groups keep the order of the axis. Otherwise they are sorted.
+fn group_axis_by(grid: &Grid, axis: usize, exprs: &[&Expr], group_axis: usize) -> Option<(Key, Vec<Column>)> {
     let steps = grid.boxes.steps(axis);
     if let ([only], Some(range)) = (exprs, as_range(&steps))
         && let Some((_, offset)) = grid.as_index(only)
     {
         let key = Key { axis, groups: Along::Shift { axis, by: -(range.start as i64) }, count: steps.len() };
-        return Some((key, vec![Column::Index { axis: place, offset: offset.checked_add(range.start as i64)? }]));
+        return Some((key, vec![Column::Index { axis: group_axis, offset: offset.checked_add(range.start as i64)? }]));
     }
-    let values = grid
-        .can_list(axis)
-        .then(|| exprs.iter().map(|expr| grid.values_at(expr, &steps).ok()).collect::<Option<Vec<_>>>())??;
+    if !grid.can_list(axis) {
+        return None;
+    }
+
+    // Number the distinct keys, and put them in order.
+    let values = exprs.iter().map(|expr| grid.values_at(expr, &steps).ok()).collect::<Option<Vec<_>>>()?;
     let mut table = KeyTable::default();
     let numbers = table.number(&values, steps.len() as usize, None).ok()?;
     let labels = if table.is_empty() { values } else { table.keys().ok()? };
@@ -37,41 +42,47 @@ fn key(grid: &Grid, axis: usize, exprs: &[&Expr], place: usize) -> Option<(Key, 
         let nulls_last = SortOptions { descending: false, nulls_first: false };
         order = sorted_rows(&Vec::from_iter(labels.iter().map(|labels| (labels.clone(), nulls_last)))).ok()?.0;
     }
+
+    // The group of a step is the rank of its key in that order.
     let mut ranks = vec![0; order.len()];
-    order.iter().zip(0..).for_each(|(&number, rank)| ranks[number] = rank);
-    let first = steps.span().start;
+    for (&number, rank) in order.iter().zip(0..) {
+        ranks[number] = rank;
+    }
     let mut groups = vec![None; grid.shape[axis] as usize];
-    steps_of(&steps).zip(&numbers).for_each(|(step, &number)| groups[step as usize] = Some(ranks[number]));
+    for (step, &number) in steps_of(&steps).zip(&numbers) {
+        groups[step as usize] = Some(ranks[number]);
+    }
     let is_shift = as_range(&steps).is_some() && numbers.iter().zip(0..).all(|(&number, next)| ranks[number] == next);
     let groups = if is_shift {
-        Along::Shift { axis, by: -(first as i64) }
+        Along::Shift { axis, by: -(steps.span().start as i64) }
     } else {
         Along::Lookup { axis, steps: groups.into() }
     };
+
     let column = |labels: &ArrayRef| {
-        Some(Column::Labels {
-            axis: place,
-            values: taken(labels, order.iter().map(|&number| Some(number as u64))).ok()?,
-        })
+        let values = taken(labels, order.iter().map(|&number| Some(number as u64))).ok()?;
+        Some(Column::Labels { axis: group_axis, values })
     };
     Some((Key { axis, groups, count: order.len() as u64 }, labels.iter().map(column).collect::<Option<_>>()?))
 }
 
-/// The grid with one step of each axis along which nothing that is read changes, if the calls would not notice.
+/// Shrinks to one step each axis along which no key, argument or filter changes. The grid stays as it is unless every
+/// call ignores repeated rows.
 fn without_repeats(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Grid {
     let mut grid = grid.clone();
     let can_drop = grid.listing.is_every() && calls.iter().all(|call| call.function.ignores_repeats());
     let Some(selection) = grid.boxes.only().filter(|_| can_drop) else { return grid };
     let used = grid.used_by(&Vec::from_iter(keys.iter().chain(calls.iter().flat_map(Call::exprs)).cloned()));
-    let axis = |(axis, steps): (usize, &Axis)| match used.iter().any(|&column| grid.columns[column].follows(axis)) {
-        true => steps.clone(),
-        false => Axis::range(steps.span().start..steps.span().start + 1),
+    let axis = |(axis, steps): (usize, &Axis)| {
+        let is_followed = used.iter().any(|&column| grid.columns[column].follows(axis));
+        if is_followed { steps.clone() } else { Axis::range(steps.span().start..steps.span().start + 1) }
     };
     grid.boxes = Boxes::of([Selection::from_axes(selection.axes().iter().enumerate().map(axis).collect())], true);
     grid
 }
 
-/// A reduction, and a column on the grid of its groups for each key.
+/// A reduction of `grid`, and a column for each key on the grid of the groups. Returns `None` if a key depends on more
+/// than one axis, or the groups are too many.
 pub(super) fn reduction(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Option<(Reduction, Vec<Column>)> {
     let dependences = Vec::from_iter(keys.iter().map(|key| grid.dependence(key)));
     let mut columns = Vec::new();
@@ -82,19 +93,24 @@ pub(super) fn reduction(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Option<(R
             Dependence::Axis(axis) => Column::index(*axis),
         });
     }
+
     let mut axes = Vec::new();
     for axis in 0..grid.shape.len() {
-        let own = Vec::from_iter((0..keys.len()).filter(|&key| dependences[key] == Dependence::Axis(axis)));
-        if own.is_empty() {
+        let on_axis = Vec::from_iter((0..keys.len()).filter(|&key| dependences[key] == Dependence::Axis(axis)));
+        if on_axis.is_empty() {
             continue;
         }
-        let (key, labels) = key(grid, axis, &Vec::from_iter(own.iter().map(|&key| &keys[key])), axes.len())?;
-        own.into_iter().zip(labels).for_each(|(key, labels)| columns[key] = labels);
+        let exprs = Vec::from_iter(on_axis.iter().map(|&key| &keys[key]));
+        let (key, labels) = group_axis_by(grid, axis, &exprs, axes.len())?;
+        for (number, column) in on_axis.into_iter().zip(labels) {
+            columns[number] = column;
+        }
         axes.push(key);
     }
     Some((Reduction::new(without_repeats(grid, keys, calls), axes, calls)?, columns))
 }
 
+/// A field with the results of each call of a reduction.
 fn fields_of(reduction: Reduction) -> Option<Vec<Field>> {
     let reducers = reduction.reducers().ok()?;
     let reduction = Arc::new(reduction);
@@ -105,6 +121,7 @@ fn fields_of(reduction: Reduction) -> Option<Vec<Field>> {
 }
 
 impl Scan {
+    /// Rewrites calls over the scan's columns as calls over the grids' columns.
     pub(super) fn inner_calls(&self, calls: &[Call]) -> Vec<Call> {
         calls.iter().map(|call| call.mapped(|expr| self.inner(expr))).collect()
     }
@@ -119,7 +136,10 @@ impl Scan {
         let mut all = self.inner_calls(calls);
         // A group has a row only if some cell of it passes.
         let may_be_empty = !keys.is_empty() && !grid.is_dense();
-        all.extend(may_be_empty.then(|| Call::new(Aggregate::Count, [])));
+        if may_be_empty {
+            all.push(Call::new(Aggregate::Count, []));
+        }
+
         let (reduction, columns) = reduction(grid, &keys, &all)?;
         let mut groups = Grid::new(&grid.lake, &reduction.shape, columns);
         let rank = groups.shape.len();
@@ -149,7 +169,8 @@ impl Scan {
         self.push(column).ok()
     }
 
-    /// The value that `label`, a function of one axis, has in the cell of some position. That is an expression of any scan.
+    /// An expression for the value that `label`, a function of one axis, has in the cell with the number `position`
+    /// (see [`Scan::add_position`]). `position` and the result may belong to another scan.
     pub fn label_at(&self, label: &Expr, position: Expr) -> Option<Expr> {
         let grid = self.grid()?;
         let label = self.inner(label);
@@ -163,40 +184,5 @@ impl Scan {
             Some((_, offset)) => Function::Add.of([step, Expr::integer(offset)]),
             None => Function::Pick(grid.labels_of(&label, axis)?).of([step]),
         })
-    }
-
-    /// A condition that the `count` greatest or least values of a stored column meet, from the statistics of its chunks.
-    ///
-    /// That many chunks reach their own extreme, so no value short of the worst of those is among them.
-    pub fn bound_of_top(&self, column: &Expr, count: usize, is_least: bool) -> Option<Expr> {
-        const MOST_CHUNKS: u64 = 1 << 20;
-        let grid = self.grid().filter(|grid| grid.filters.is_empty())?;
-        let own = self.inner(column).as_column()?;
-        let pipeline = Pipeline { grid: grid.clone(), exprs: Vec::new(), used: vec![own] };
-        let (_, stored) = pipeline.leader().filter(|(column, _)| *column == Some(own))?;
-        let has_own_statistics = matches!(grid.listing, Listing::Set(_)) == stored.tensor().spec().layout.is_sparse();
-        let selection =
-            grid.boxes.only().filter(|_| has_own_statistics && stored.tensor().grid_size() <= MOST_CHUNKS)?;
-        let mut extremes = Vec::new();
-        for chunks in stored.tensor().plan(selection).ok()? {
-            let covered = chunks.ok()?.into_iter().filter(|chunk| selection.covers(chunk.region()));
-            let ranges =
-                covered.filter_map(|chunk| stored.summary(&chunk).filter(|summary| summary.count.is_some())?.range);
-            extremes.extend(ranges.map(|(low, high)| if is_least { low } else { high }));
-        }
-        extremes.sort_by(|a, b| match (a, b) {
-            (Scalar::Int(a), Scalar::Int(b)) => a.cmp(b),
-            _ => a.to_f64().total_cmp(&b.to_f64()),
-        });
-        let bound: ArrayRef =
-            match *extremes.get(if is_least { count.checked_sub(1)? } else { extremes.len().checked_sub(count)? })? {
-                Scalar::Int(whole) => Arc::new(arrow::array::Int64Array::from(vec![i64::try_from(whole).ok()?])),
-                real => Arc::new(arrow::array::Float64Array::from(vec![real.to_f64()])),
-            };
-        let comparison = if is_least { Comparison::AtMost } else { Comparison::AtLeast };
-        Some(
-            Function::Compare(comparison)
-                .of([column.clone(), Expr::Literal(converted(&bound, stored.value_type()).ok()?)]),
-        )
     }
 }

@@ -1,4 +1,5 @@
-//! The cells of a dense grid as an array with its axes and steps in another order.
+//! Views a dense grid, whose rows are all cells of one box, as an array with its axes and steps in another order. A
+//! position is an index into that array, and a step is an index into the grid.
 
 use ndlake_core::{Axis, Result};
 
@@ -11,7 +12,7 @@ use crate::keys::KeyTable;
 /// The steps of one axis of a grid that make an axis of an array.
 pub(super) struct Arrangement {
     pub axis: usize,
-    /// `None` for the selected ones in their order.
+    /// The step at each position; `None` for the selected steps in their own order.
     pub steps: Option<Vec<u64>>,
 }
 
@@ -21,8 +22,8 @@ impl Arrangement {
     }
 }
 
-/// Whether some expressions of one axis tell its selected steps apart.
-pub(super) fn tell_apart(grid: &Grid, axis: usize, exprs: &[&Expr]) -> bool {
+/// Whether some expressions of one axis are known to have a distinct value at each of its selected steps.
+pub(super) fn are_distinct_along(grid: &Grid, axis: usize, exprs: &[&Expr]) -> bool {
     let steps = grid.boxes.steps(axis);
     if steps.len() <= 1 || exprs.iter().any(|expr| grid.as_index(expr).is_some()) {
         return true;
@@ -36,7 +37,7 @@ pub(super) fn tell_apart(grid: &Grid, axis: usize, exprs: &[&Expr]) -> bool {
     !exprs.is_empty() && grid.can_list(axis) && are_distinct() == Some(true)
 }
 
-/// A dense grid as an array. An axis that is not one of the array's must have one step.
+/// A dense grid as an array with the given axes. Any other axis of the grid must have one selected step.
 pub(super) struct Arranging<'a> {
     pub grid: &'a Grid,
     pub axes: Vec<Arrangement>,
@@ -48,14 +49,14 @@ impl Arranging<'_> {
     }
 
     pub fn shape(&self) -> Vec<u64> {
-        self.axes.iter().map(|own| self.selected(own.axis).len()).collect()
+        self.axes.iter().map(|arranged| self.selected(arranged.axis).len()).collect()
     }
 
-    /// The values of an expression. It is `None` if an axis that is left out has several steps.
+    /// The values of `expr` as a field of the array's shape; `None` if an axis that is left out has several steps.
     pub fn field(&self, expr: &Expr) -> Option<Field> {
         let outer = |axis: usize| {
             let selected = self.selected(axis);
-            let Some(place) = self.axes.iter().position(|own| own.axis == axis) else {
+            let Some(place) = self.axes.iter().position(|arranged| arranged.axis == axis) else {
                 return (selected.len() == 1).then(|| Along::Fixed(selected.span().start));
             };
             Some(match (&self.axes[place].steps, as_range(&selected)) {
@@ -68,7 +69,7 @@ impl Arranging<'_> {
         Computed::field(self.grid, expr, outer, &self.shape()).ok()
     }
 
-    /// The position in the array for each step of one of the grid's axes.
+    /// For the array's axis `place`, the position of each step of the grid's axis.
     pub fn positions(&self, place: usize) -> Option<Along> {
         let Arrangement { axis, steps } = &self.axes[place];
         let selected = self.selected(*axis);
@@ -76,13 +77,16 @@ impl Arranging<'_> {
         if let Some(range) = as_range(&selected).filter(|_| is_in_order) {
             return Some(Along::Shift { axis: *axis, by: -(range.start as i64) });
         }
+
         let mut positions = self.grid.can_list(*axis).then(|| vec![None; self.grid.shape[*axis] as usize])?;
         let steps = steps.clone().unwrap_or_else(|| steps_of(&selected).collect());
-        steps.into_iter().zip(0..).for_each(|(step, position)| positions[step as usize] = Some(position));
+        for (step, position) in steps.into_iter().zip(0..) {
+            positions[step as usize] = Some(position);
+        }
         Some(Along::Lookup { axis: *axis, steps: positions.into() })
     }
 
-    /// A field that has the first axes of the array, among the axes of the grid.
+    /// Places a field whose axes are the first axes of the array back among the axes of the grid.
     pub fn back(&self, field: Field) -> Option<Placed> {
         let axes = (0..field.shape().len()).map(|place| self.positions(place)).collect::<Option<_>>()?;
         Some(Placed { field, axes })

@@ -13,7 +13,7 @@ use crate::arrays::nan_for_null;
 use crate::context::{Context, UNIT_CELLS, threads};
 use crate::field::Field;
 
-/// The cells that stand for the values of a [`Dense`] array, computed on all cores as they are read. They are not text.
+/// The stored cells for the values of a [`Dense`] array, computed on all cores as they are read. Text is not supported.
 pub struct DenseCells {
     field: Field,
     coding: Coding,
@@ -22,18 +22,19 @@ pub struct DenseCells {
 }
 
 impl Dense {
-    /// Its values as cells of a dtype, in which a float's NULL is NaN.
+    /// The array's values as cells of `dtype`. A float's NULL becomes NaN.
     pub fn cells(&self, dtype: DType, context: &Context) -> Result<DenseCells> {
         Ok(DenseCells { takes_null_for_nan: true, ..self.packed(Coding::plain(dtype), context)? })
     }
 
-    /// Its values as the cells of a variable that has this coding.
+    /// The array's values as the cells of a variable that has this coding.
     pub fn packed(&self, coding: Coding, context: &Context) -> Result<DenseCells> {
         Ok(DenseCells { field: self.field.prepared(context)?, coding, takes_null_for_nan: false })
     }
 }
 
 impl DenseCells {
+    /// Turns values into stored cells, without a copy if their bytes are already right.
     fn encode(&self, values: ArrayRef) -> Result<Buffer> {
         let values = if self.takes_null_for_nan { nan_for_null(&values) } else { values };
         let size = self.dtype().size();
@@ -42,10 +43,11 @@ impl DenseCells {
             && values.data_type().is_numeric()
             && *values.data_type() == self.dtype().arrow_type()
             && values.data_type().primitive_width() == Some(size);
-        Ok(match are_cells {
-            true => values.to_data().buffers()[0].slice(values.offset() * size),
-            false => self.coding.cells_from_arrow(&values)?.into(),
-        })
+        if are_cells {
+            Ok(values.to_data().buffers()[0].slice(values.offset() * size))
+        } else {
+            Ok(self.coding.cells_from_arrow(&values)?.into())
+        }
     }
 
     /// Fills `out` with the cells of `region`.
@@ -53,7 +55,8 @@ impl DenseCells {
         let size = self.dtype().size();
         let all = Selection::of_region(region);
         let parts = Vec::from_iter(all.slabs(&self.field.chunks(), UNIT_CELLS).map(|slab| slab.intersection(region)));
-        // Each row of parts has its own stretch of the result, and so its own lock.
+
+        // The output is cut along its first axis into stretches as long as a part, and each stretch has its own lock.
         let strides = c_strides(&region.extent, size);
         let steps = parts.iter().map(|part| part.extent.first().copied().unwrap_or(1)).max().unwrap_or(1);
         let stretch = (steps as i64 * strides.first().copied().unwrap_or(size as i64)).max(1);
@@ -72,11 +75,13 @@ impl DenseCells {
             });
             Ok(())
         };
-        // Far apart, so that threads seldom want one stretch or one fresh page.
+
+        // Consecutive jobs take parts that lie far apart, so that threads seldom wait for the same lock or page fault.
         let share = parts.len().div_ceil(threads());
         let shares = parts.len().div_ceil(share.max(1));
         let spread = |job: usize| parts.get(job % shares * share + job / shares).map_or(Ok(()), place);
-        ndlake_core::on_all_cores(shares * share, spread).map(drop)
+        ndlake_core::on_all_cores(shares * share, spread)?;
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field as ArrowField};
 use ndlake_core::{Axis, Lake, Result, Run, Tensor, fail};
 
-use super::arrange::{Arrangement, Arranging, tell_apart};
+use super::arrange::{Arrangement, Arranging, are_distinct_along};
 use super::plan::Scan;
 use super::tables::distinct_names;
 use crate::boxes::as_range;
@@ -17,12 +17,12 @@ use crate::grid::{Column, Grid, Listing};
 use crate::operators::{Contraction, Edge, Formula, Frames, Metric, Nearest, Neighbours, SparseProduct, Windows};
 use crate::reduce::Aggregate;
 
-/// What the steps of an axis are called.
+/// How the steps (indices) of an axis are labelled.
 #[derive(Debug, Clone)]
 pub enum Steps {
-    /// By integers that count up from this one.
+    /// By consecutive integers that start at this one.
     From(i64),
-    /// Each by its own value.
+    /// By an array with a value for each step.
     Labels(ArrayRef),
 }
 
@@ -47,16 +47,17 @@ impl Dim {
     }
 }
 
-/// A value for each cell of a shape. Nothing is read until it is run as a [`Scan`] or as [`DenseCells`](crate::DenseCells).
+/// A lazy array with a value for each cell of a shape. Nothing is read until it is run as a [`Scan`] or as
+/// [`DenseCells`](crate::DenseCells).
 #[derive(Clone)]
 pub struct Dense {
     pub(super) lake: Lake,
     pub(super) field: Field,
-    /// One for each axis.
+    /// The name and the labels of each axis.
     pub dims: Vec<Dim>,
 }
 
-/// A scan with a column for each of `dims`, and then one more.
+/// A scan of `grid` with a column for each of `dims`, and then the column `last` under `name`.
 fn table(grid: Grid, dims: &[Dim], name: &str, last: Column) -> Scan {
     let mut grid = Grid { columns: dims.iter().enumerate().map(|(axis, dim)| dim.column(axis)).collect(), ..grid };
     grid.push(last);
@@ -69,19 +70,20 @@ fn table(grid: Grid, dims: &[Dim], name: &str, last: Column) -> Scan {
 }
 
 impl Scan {
-    /// One of its columns as an array over its first `rank` columns.
+    /// The scan's column `column` as an array whose dimensions are its first `rank` columns.
     ///
-    /// It is `None` unless the rows are all cells of a box, and each of those columns tells the steps of one axis apart.
+    /// Returns `None` unless the rows are all cells of a box, and each of those columns has a distinct value for each
+    /// step of one axis.
     pub fn as_dense(&self, rank: usize, column: usize) -> Option<Dense> {
         let grid = self.grid().filter(|grid| grid.is_dense())?;
         let mut axes: Vec<Arrangement> = Vec::new();
         let mut dims = Vec::new();
         for (key, field) in self.outputs[..rank].iter().zip(self.schema.fields()) {
-            let axis = grid.axis_of(key).filter(|&axis| axes.iter().all(|own| own.axis != axis))?;
+            let axis = grid.axis_of(key).filter(|&axis| axes.iter().all(|arranged| arranged.axis != axis))?;
             let selected = grid.boxes.steps(axis);
             let steps = match grid.as_index(key).zip(as_range(&selected)) {
                 Some(((_, offset), range)) => Steps::From(offset.checked_add(range.start as i64)?),
-                None if grid.can_list(axis) && tell_apart(grid, axis, &[key]) => {
+                None if grid.can_list(axis) && are_distinct_along(grid, axis, &[key]) => {
                     Steps::Labels(grid.values_at(key, &selected).ok()?)
                 }
                 None => return None,
@@ -89,7 +91,9 @@ impl Scan {
             axes.push(Arrangement::of(axis));
             dims.push(Dim { name: field.name().clone(), steps });
         }
-        Some(Dense { lake: grid.lake.clone(), field: Arranging { grid, axes }.field(&self.outputs[column])?, dims })
+
+        let field = Arranging { grid, axes }.field(&self.outputs[column])?;
+        Some(Dense { lake: grid.lake.clone(), field, dims })
     }
 }
 
@@ -101,13 +105,13 @@ impl Dense {
         Dense { lake: tensor.lake().clone(), dims, field: Field::new(stored) }
     }
 
-    /// Values that are at hand, in C order.
+    /// An array of values that are in memory, in C order.
     pub fn holding(lake: &Lake, shape: &[u64], values: ArrayRef) -> Dense {
         let dims = (0..shape.len()).map(|axis| Dim::indexed(format!("d{axis}"))).collect();
         Dense { lake: lake.clone(), dims, field: Held::whole("constants", shape, values) }
     }
 
-    /// What it is made of, for messages.
+    /// A description of the array, for messages.
     pub fn name(&self) -> String {
         self.field.name()
     }
@@ -122,7 +126,7 @@ impl Dense {
         self.field.data_type()
     }
 
-    /// The tensor, if its values are just those of one.
+    /// The tensor, if the array is a tensor that no operator has changed.
     pub fn as_stored(&self) -> Option<&Stored> {
         self.field.downcast()
     }
@@ -139,8 +143,8 @@ impl Dense {
 
     fn check_numbers(&self) -> Result<()> {
         match self.data_type() {
-            own if own.is_numeric() || own == DataType::Boolean => Ok(()),
-            own => fail!(Invalid, "it takes real numbers, and {} holds {own}", self.name()),
+            data_type if data_type.is_numeric() || data_type == DataType::Boolean => Ok(()),
+            data_type => fail!(Invalid, "it takes real numbers, and {} holds {data_type}", self.name()),
         }
     }
 
@@ -161,7 +165,7 @@ impl Dense {
         Windows::new(self.field.clone(), function, &widths, is_moving, skips_nan, room(&self.lake))
     }
 
-    /// An aggregate of a centred window around each cell. It is cut at the ends.
+    /// An aggregate of a centred window around each cell. A window is cut off at the ends of an axis.
     pub fn moving(&self, function: Aggregate, widths: &[i64], skips_nan: bool) -> Result<Dense> {
         Ok(self.with(Field::new(self.windows(function, widths, true, skips_nan)?)))
     }
@@ -197,14 +201,16 @@ impl Dense {
         Ok(self.with(Neighbours::shift(self.field.clone(), offsets, edge, room(&self.lake))?))
     }
 
-    /// An aggregate of each cell and all before it along an axis. It does not depend on the number of threads.
+    /// An aggregate of each cell and all before it along an axis. The result does not depend on the number of threads.
     pub fn running(&self, function: Aggregate, axis: usize) -> Result<Dense> {
         self.check_numbers()?;
         Ok(self.with(Frames::field(vec![self.field.clone()], function, axis, None, room(&self.lake))?))
     }
 
-    /// Sums of products, with a row for each cell of the result. If an operand is sparse around zero, only the results
-    /// other than zero have rows. Then it is `None` unless the other operands and the result fit the memory budget.
+    /// Sums of products, with a row for each cell of the result.
+    ///
+    /// If an operand is sparse around zero, only the results other than zero have rows. In that case this returns
+    /// `None` unless the other operands and the result fit the memory budget.
     pub fn einsum(formula: &Formula, operands: &[Dense]) -> Result<Option<Scan>> {
         operands.iter().try_for_each(Dense::check_numbers)?;
         let fields = Vec::from_iter(operands.iter().map(|operand| operand.field.clone()));
@@ -218,30 +224,31 @@ impl Dense {
         if !operands.iter().any(|operand| operand.as_stored().is_some_and(Stored::is_sparse_around_zero)) {
             return Ok(Some(result(Contraction::field(formula, &fields, room(lake))?).scan()));
         }
+
         let Some(product) = SparseProduct::field(formula, &fields, lake)?.map(result) else { return Ok(None) };
         if product.dims.is_empty() {
             return Ok(Some(product.scan()));
         }
         let zero = Function::Cast(product.data_type()).of([Expr::integer(0)]);
-        product
-            .scan()
-            .filter(&Function::Compare(Comparison::Unequal).of([Expr::Column(product.dims.len()), zero]))
-            .map(Some)
+        let is_not_zero = Function::Compare(Comparison::Unequal).of([Expr::Column(product.dims.len()), zero]);
+        product.scan().filter(&is_not_zero).map(Some)
     }
 
-    /// A row for each of its vectors, which lie along the last axis: the other dimensions, and its number as `position`.
+    /// A row for each vector along the last axis, with the other dimensions and the vector's number as `position`.
     pub fn vectors(&self) -> Result<Scan> {
         let leading = &self.shape()[..self.dims.len().saturating_sub(1)];
         let Some(position) = Column::position(leading) else { fail!(Limit, "{} has too many vectors", self.name()) };
         Ok(table(Grid::new(&self.lake, leading, Vec::new()), &self.dims[..leading.len()], "position", position))
     }
 
-    /// The `count` vectors along its last axis that are most like a given one, best first: their other dimensions and `score`.
+    /// The `count` vectors along the last axis that are most like a given one, best first. A row has the vector's other
+    /// dimensions and its `score`.
     ///
-    /// If `given` is a list of vectors, the first column is `query`, which says whose rows they are.
+    /// If `given` is a list of vectors, the first column is `query`, which says what given vector a row belongs to.
     /// `among` has the sorted [positions](Dense::vectors) of the only vectors that may be found.
     pub fn nearest(&self, given: &Dense, count: usize, metric: Metric, among: Option<Arc<[u64]>>) -> Result<Scan> {
-        self.check_numbers().and_then(|()| given.check_numbers())?;
+        self.check_numbers()?;
+        given.check_numbers()?;
         let (&[width] | &[_, width]) = given.shape() else {
             fail!(Invalid, "it takes one vector or a list of them, and not the shape {:?}", given.shape())
         };
@@ -252,17 +259,14 @@ impl Dense {
                 self.shape()
             );
         }
+
         let search = Nearest { field: self.field.clone(), vectors: given.field.clone(), metric, count, among };
         let query = given.dims[..given.dims.len() - 1]
             .iter()
             .map(|dim| Dim { name: "query".to_owned(), steps: dim.steps.clone() });
         let dims = Vec::from_iter(query.chain(self.dims[..self.dims.len() - 1].iter().cloned()));
         let grid = Grid::new(&self.lake, &search.shape(), Vec::new());
-        Ok(table(
-            Grid { listing: Listing::Nearest(search), ..grid },
-            &dims,
-            "score",
-            Column::Listed(0, DataType::Float64),
-        ))
+        let grid = Grid { listing: Listing::Nearest(search), ..grid };
+        Ok(table(grid, &dims, "score", Column::Listed(0, DataType::Float64)))
     }
 }

@@ -2,19 +2,22 @@
 
 mod aggregate;
 mod arrange;
+mod axes;
 mod cells;
 mod dense;
+mod group_table;
 mod join;
-mod pairs;
 mod partial;
 mod plan;
 mod rows;
 mod split;
 mod tables;
+mod top;
 mod window;
 
 pub use cells::DenseCells;
 pub use dense::{Dense, Dim, Steps};
+pub use group_table::GroupTable;
 pub use plan::Scan;
-pub use tables::{GroupTable, Member, distinct_names};
+pub use tables::{Member, distinct_names};
 pub use window::Line;

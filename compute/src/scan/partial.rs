@@ -1,4 +1,6 @@
 //! Partial aggregates: totals by any keys, which are combined after the scan.
+//!
+//! A batch of them has the keys, and then the state of each aggregate, which is its unfinished totals as arrays.
 
 use std::sync::Arc;
 
@@ -17,12 +19,14 @@ use crate::reduce::{Aggregate, Assignment, Groups};
 use crate::wire::invalid;
 
 impl Partial {
+    /// Empty totals for these keys and calls.
     fn groups(&self, grid: &Grid) -> Result<Groups> {
         let key_types = self.keys.iter().map(|key| grid.type_of(key)).collect::<Result<_>>()?;
         Ok(Groups::new(key_types, self.calls.iter().map(|call| call.reducer(grid)).collect::<Result<_>>()?))
     }
 
-    /// For keys that make a grid. The last call of the reduction counts the rows.
+    /// The partial aggregates for keys that each depend on at most one axis. The last call of `reduction` must count
+    /// the rows, so that empty groups can be dropped.
     fn on_grid(reduction: &Reduction, keys: &[Column], context: &Context) -> Result<Rows> {
         let mut states = reduction.compute(context, |totals| Ok(totals.take_state(totals.groups())))?;
         let Some(counts) = states.pop() else { fail!(Invalid, "partial aggregates lack their counts") };
@@ -33,11 +37,12 @@ impl Partial {
         Ok((has_rows.true_count(), columns.map(kept).collect::<Result<_>>()?))
     }
 
-    /// For any keys. Each thread has a table of totals, and hands it over when it is full.
+    /// Sends the partial aggregates for any keys. Each thread has a table of totals, and hands it over when it is full.
     fn by_hashing(&self, grid: &Grid, context: &Context, mut send: impl FnMut(Rows) -> Result<()>) -> Result<()> {
         let most_bytes = (budget(&grid.lake) / 16 / threads() as u64) as usize;
         let calls = Vec::from_iter(self.calls.iter().map(|call| call.unwidened(grid)));
         let (pipeline, calls) = Call::pipeline(grid, &self.keys, &calls, context)?;
+
         let tables = Mutex::new(Vec::new());
         let work = |block: &_| {
             let table = tables.lock().pop();
@@ -61,8 +66,12 @@ impl Partial {
             tables.lock().push(table);
             Ok(full)
         };
+
         pipeline.run(context, Pace::Rows, None, work, |full: Vec<Rows>| full.into_iter().try_for_each(&mut send))?;
-        tables.into_inner().into_iter().try_for_each(|table| send(table.into_partial()?))
+        for table in tables.into_inner() {
+            send(table.into_partial()?)?;
+        }
+        Ok(())
     }
 
     pub(super) fn run(&self, grid: &Grid, context: &Context, mut send: impl FnMut(Rows) -> Result<()>) -> Result<()> {
@@ -76,24 +85,21 @@ impl Partial {
 }
 
 impl Scan {
-    /// Makes it give partial aggregates: the keys, and then the state of each call. A key may have several rows.
+    /// Makes the scan give partial aggregates: the keys, and then the state of each call. A key may have several rows.
     pub fn partial(self, keys: &[Expr], calls: &[Call]) -> Result<Scan> {
         self.check_open()?;
         let partial =
             Partial { keys: keys.iter().map(|key| self.inner(key)).collect(), calls: self.inner_calls(calls) };
-        let states = partial
-            .groups(&self.grids[0])?
-            .reducers
-            .iter()
-            .flat_map(|reducer| reducer.state_types())
-            .collect::<Vec<_>>();
+        let reducers = partial.groups(&self.grids[0])?.reducers;
+        let states = Vec::from_iter(reducers.iter().flat_map(|reducer| reducer.state_types()));
         let types = keys.iter().map(|key| self.type_of(key)).chain(states.into_iter().map(Ok));
-        let fields = types.enumerate().map(|(number, own)| Ok(Field::new(format!("c{number}"), own?, true)));
+        let fields =
+            types.enumerate().map(|(number, data_type)| Ok(Field::new(format!("c{number}"), data_type?, true)));
         let schema = Arc::new(Schema::new(fields.collect::<Result<Vec<_>>>()?));
         Ok(Scan { partial: Some(partial), schema, outputs: Vec::new(), ..self })
     }
 
-    /// Empty totals that combine its partial aggregates.
+    /// Empty totals in which the scan's partial aggregates can be combined.
     pub fn groups(&self) -> Result<Groups> {
         match &self.partial {
             Some(partial) => partial.groups(&self.grids[0]),

@@ -1,4 +1,8 @@
-//! The scan itself, and the steps that narrow it.
+//! The scan itself, and the operations that narrow it.
+//!
+//! A scan has a grid for each of its tables: a table with a row for each cell of a shape. The columns of the scan are
+//! expressions over the columns of those grids. Public methods take expressions over the scan's columns, and
+//! [`Scan::inner`] translates them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -29,9 +33,9 @@ pub(super) struct Partial {
 /// The expressions that its methods take are over its own columns.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Scan {
-    /// At least one. Their columns have the same types.
+    /// At least one grid. All have columns of the same types.
     pub(super) grids: Vec<Grid>,
-    /// The columns of the scan, over those of any grid.
+    /// The columns of the scan, as expressions over the columns of any of its grids.
     pub(super) outputs: Vec<Expr>,
     #[serde(with = "wire::schema")]
     pub(super) schema: SchemaRef,
@@ -58,20 +62,22 @@ impl fmt::Debug for Scan {
 }
 
 impl Scan {
-    /// Its columns are the first ones of the grids.
+    /// A scan whose columns are the first columns of the grids, one for each of `fields`.
     pub(super) fn new(grids: Vec<Grid>, fields: Vec<Field>) -> Scan {
         let outputs = (0..fields.len()).map(Expr::Column).collect();
         Scan { grids, outputs, schema: Arc::new(Schema::new(fields)), partial: None, limit: None }
     }
 
-    /// Its columns have numbers for names.
+    /// A scan of `outputs`, whose columns are named `c0`, `c1` and so on.
     pub(super) fn unnamed(grids: Vec<Grid>, outputs: Vec<Expr>) -> Result<Scan> {
         let mut scan = Scan::new(grids, Vec::new());
-        outputs.into_iter().try_for_each(|output| scan.push(output).map(drop))?;
+        for output in outputs {
+            scan.push(output)?;
+        }
         Ok(scan)
     }
 
-    /// Adds a column, which is given over those of the grids.
+    /// Adds a column, given as an expression over the grids' columns. Returns an expression that reads the new column.
     pub(super) fn push(&mut self, output: Expr) -> Result<Expr> {
         let is_index = self.grids.iter().all(|grid| grid.as_index(&output).is_some());
         let field = Field::new(format!("c{}", self.outputs.len()), self.grids[0].type_of(&output)?, !is_index);
@@ -80,14 +86,17 @@ impl Scan {
         Ok(Expr::Column(self.outputs.len() - 1))
     }
 
-    /// An expression in terms of the columns of the grids.
+    /// Rewrites an expression over the scan's columns as one over the grids' columns.
     pub(super) fn inner(&self, expr: &Expr) -> Expr {
         expr.substituted(&|column| self.outputs[column].clone())
     }
 
-    /// The grid, if it has just one and is still open to further steps.
+    /// The grid, if the scan has just one and [is open](Scan::is_open).
     pub(super) fn grid(&self) -> Option<&Grid> {
-        if let ([only], true) = (&self.grids[..], self.is_open()) { Some(only) } else { None }
+        match &self.grids[..] {
+            [only] if self.is_open() => Some(only),
+            _ => None,
+        }
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
@@ -97,22 +106,22 @@ impl Scan {
         Ok(())
     }
 
-    /// Whether further steps can be added: it has neither a limit nor partial aggregates.
+    /// Whether more operations can be added: the scan has neither a limit nor partial aggregates.
     pub fn is_open(&self) -> bool {
         self.partial.is_none() && self.limit.is_none()
     }
 
-    /// The columns of its batches.
+    /// The columns of the scan's batches.
     pub fn schema(&self) -> &SchemaRef {
         &self.schema
     }
 
-    /// The lake whose budget it keeps to.
+    /// The lake whose memory budget the scan keeps to.
     pub fn lake(&self) -> &Lake {
         &self.grids[0].lake
     }
 
-    /// About the most rows that it gives.
+    /// A rough upper bound on the number of rows.
     pub fn rows(&self) -> u64 {
         let rows = self.grids.iter().map(Grid::rows).fold(0, u64::saturating_add);
         let rows = if self.partial.as_ref().is_some_and(|partial| partial.keys.is_empty()) {
@@ -137,11 +146,15 @@ impl Scan {
         self.grids[0].type_of(&self.inner(expr))
     }
 
-    /// Keeps the rows for which `condition` is true. What it says of indices and labels decides which chunks are read.
+    /// Keeps the rows for which `condition` is true. Conditions on indices and labels decide which chunks are read.
     pub fn filter(mut self, condition: &Expr) -> Result<Scan> {
         self.check_open()?;
         let condition = self.inner(condition);
-        self.grids.iter_mut().for_each(|grid| grid.filter(&condition));
+        for grid in &mut self.grids {
+            grid.filter(&condition);
+        }
+
+        // Drop the grids that have no rows left, but always keep one.
         let kept = self.grids.iter().position(|grid| !grid.boxes.list.is_empty()).unwrap_or(0);
         self.grids.drain(..kept);
         let others = self.grids.split_off(1);
@@ -149,7 +162,7 @@ impl Scan {
         Ok(self)
     }
 
-    /// Gives it these columns in place of its own. Each is cast to the type of its field.
+    /// Replaces the scan's columns by these. Each is cast to the type of its field.
     pub fn select(mut self, columns: Vec<(Field, Expr)>) -> Result<Scan> {
         self.check_open()?;
         let mut fields = Vec::new();
@@ -165,7 +178,7 @@ impl Scan {
         Ok(self)
     }
 
-    /// Keeps these of its columns.
+    /// Keeps the columns with these numbers.
     pub fn project(self, columns: &[usize]) -> Result<Scan> {
         let columns =
             Vec::from_iter(columns.iter().map(|&column| (self.schema.field(column).clone(), Expr::Column(column))));
@@ -187,7 +200,8 @@ impl Scan {
         }
     }
 
-    /// The values of an expression for each tensor, or for each step of an axis; `None` if there are too many, or it fails.
+    /// The values of an expression for each tensor, or for each step of an axis. Returns `None` if there are too many
+    /// steps, or the expression fails.
     pub fn values_over(&self, expr: &Expr, over: Dependence) -> Option<ArrayRef> {
         let expr = self.inner(expr);
         match over {
@@ -229,7 +243,7 @@ impl Scan {
         self.push(column)
     }
 
-    /// The box whose listed cells are just its rows, if there is one.
+    /// The scan's one box, if it has a single grid and no filter that must be tested row by row.
     pub fn as_box(&self) -> Option<&Selection> {
         self.grid().filter(|grid| grid.filters.is_empty())?.boxes.only()
     }

@@ -1,4 +1,4 @@
-//! Running a scan.
+//! Runs a scan, and hands its rows or its partial aggregates to a sink as Arrow batches.
 
 use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions};
 use ndlake_core::{Error, Result};
@@ -18,7 +18,10 @@ impl Scan {
                 let filter = passing.as_ref().map(|passing| arrow::compute::FilterBuilder::new(passing).build());
                 let column = |expr| {
                     let values = piece.evaluate(expr, piece.mask.as_ref())?;
-                    filter.as_ref().map_or(Ok(values.clone()), |filter| filter.filter(&values).map_err(invalid))
+                    match &filter {
+                        Some(filter) => filter.filter(&values).map_err(invalid),
+                        None => Ok(values),
+                    }
                 };
                 let len = filter.as_ref().map_or(piece.len(), |filter| filter.count());
                 all.push((len, pipeline.exprs.iter().map(column).collect::<Result<_>>()?));
@@ -29,26 +32,27 @@ impl Scan {
         pipeline.run(context, Pace::Rows, None, work, |all: Vec<Rows>| all.into_iter().try_for_each(&mut send))
     }
 
-    /// Gives its batches to `sink`, chunk after chunk. It works on all cores, just ahead of the sink.
+    /// Gives the scan's batches to `sink`, chunk after chunk. It works on all cores, just ahead of the sink.
     pub fn run(&self, context: &Context, sink: &mut dyn FnMut(RecordBatch) -> Result<()>) -> Result<()> {
-        let mut room = self.limit.unwrap_or(usize::MAX);
+        let mut remaining = self.limit.unwrap_or(usize::MAX);
         for grid in self.grids.iter().filter(|grid| !grid.boxes.list.is_empty()) {
-            if room == 0 {
+            if remaining == 0 {
                 break;
             }
             let send = |(len, columns): Rows| {
                 let options = RecordBatchOptions::new().with_row_count(Some(len));
                 let batch =
                     RecordBatch::try_new_with_options(self.schema.clone(), columns, &options).map_err(invalid)?;
-                sink(batch.slice(0, len.min(room)))?;
-                room -= len.min(room);
-                if room == 0 { Err(Error::Interrupted) } else { Ok(()) }
+                sink(batch.slice(0, len.min(remaining)))?;
+                remaining -= len.min(remaining);
+                // The error only stops the work once the limit is reached. It is ignored below.
+                if remaining == 0 { Err(Error::Interrupted) } else { Ok(()) }
             };
             let ended = context.counting(&grid.lake, || match &self.partial {
                 Some(partial) => partial.run(grid, context, send),
                 None => self.rows_of(grid, context, send),
             });
-            if room > 0 {
+            if remaining > 0 {
                 ended?;
             }
         }

@@ -1,4 +1,5 @@
-//! Cutting a scan into scans that share its rows out among them.
+//! Cuts a scan into smaller scans that together have each row once. A share is the piece of a grid that one of them
+//! gets.
 
 use std::iter::once;
 
@@ -9,27 +10,30 @@ use crate::boxes::Condition;
 use crate::field::Stored;
 use crate::grid::{Call, Grid, Listing};
 
-/// Ranges of the axis by which a sparse tensor's rows are sorted, each with about as many of its set cells.
+/// Cuts the grid of a sparse tensor into about `count` shares with similar numbers of set cells. The cuts are along the
+/// axis by which the stored chunks are sorted.
 fn sparse_shares(grid: &Grid, stored: &Stored, count: u64) -> Result<Vec<Grid>> {
     let tensor = stored.tensor();
     let axis = if let Layout::Csf(order) = &tensor.spec().layout { order.first().copied() } else { Some(0) };
     let Some((axis, bounds)) = axis.zip(grid.boxes.bounds()).filter(|_| !grid.shape.is_empty()) else {
         return Ok(vec![grid.clone()]);
     };
-    let rows = tensor.stored_chunks(&ndlake_core::Selection::of_region(&bounds))?;
-    let share = rows.iter().map(|row| row.cell_count()).sum::<u64>().div_ceil(count);
+
+    let chunks = tensor.stored_chunks(&ndlake_core::Selection::of_region(&bounds))?;
+    let share = chunks.iter().map(|chunk| chunk.cell_count()).sum::<u64>().div_ceil(count);
     let block = tensor.spec().layout.chunks().map_or(1, |block| block[axis]);
     let mut cuts = vec![0];
     let mut cells = 0;
-    for row in &rows {
-        let start = row.region().origin[axis] / block * block;
+    for chunk in &chunks {
+        let start = chunk.region().origin[axis] / block * block;
         if cells >= share && cuts.last() < Some(&start) {
             cuts.push(start);
             cells = 0;
         }
-        cells += row.cell_count();
+        cells += chunk.cell_count();
     }
     cuts.push(u64::MAX);
+
     let between = |cuts: &[u64]| Grid {
         boxes: grid.boxes.restricted(&Condition::on(axis, once(cuts[0]..cuts[1]).collect())),
         ..grid.clone()
@@ -38,7 +42,7 @@ fn sparse_shares(grid: &Grid, stored: &Stored, count: u64) -> Result<Vec<Grid>> 
 }
 
 impl Scan {
-    /// A grid in pieces of about `rows` rows, which are made of whole chunks.
+    /// Cuts a grid into shares of about `rows` rows, which are made of whole chunks.
     fn shares(&self, grid: &Grid, rows: u64) -> Result<Vec<Grid>> {
         match (&grid.listing, grid.boxes.bounds()) {
             (Listing::Every, Some(bounds)) => {
@@ -46,7 +50,8 @@ impl Scan {
                     .partial
                     .iter()
                     .flat_map(|partial| partial.keys.iter().chain(partial.calls.iter().flat_map(Call::exprs)));
-                let chunks = grid.chunks(&grid.used_by(&Vec::from_iter(self.outputs.iter().chain(partial).cloned())));
+                let exprs = Vec::from_iter(self.outputs.iter().chain(partial).cloned());
+                let chunks = grid.chunks(&grid.used_by(&exprs));
                 let spanned = rows.saturating_mul(bounds.volume() / grid.rows().max(1)).max(rows);
                 let within = |slab: Region| Grid { boxes: grid.boxes.within(&slab), ..grid.clone() };
                 Ok(ndlake_core::Selection::of_region(&bounds).slabs(&chunks, spanned).map(within).collect())
@@ -62,14 +67,17 @@ impl Scan {
         let rows = total.div_ceil(count.max(1) as u64).max(1);
         let template = Scan { grids: Vec::new(), ..self.clone() };
         let mut parts: Vec<Scan> = Vec::new();
-        let mut room = 0;
+        let mut rows_left = 0;
         for grid in &self.grids {
             let shares = self.shares(grid, rows)?;
             let is_cut = shares.len() > 1;
             for share in shares.into_iter().filter(|share| !share.boxes.list.is_empty()) {
                 // Small tensors share a part.
-                let fits = !is_cut && share.rows() <= room;
-                room = if fits { room } else { rows }.saturating_sub(share.rows());
+                let fits = !is_cut && share.rows() <= rows_left;
+                if !fits {
+                    rows_left = rows;
+                }
+                rows_left = rows_left.saturating_sub(share.rows());
                 match parts.last_mut().filter(|_| fits) {
                     Some(last) => last.grids.push(share),
                     None => parts.push(Scan { grids: vec![share], ..template.clone() }),

@@ -6,7 +6,7 @@ use arrow::array::ArrayRef;
 use arrow::compute::SortOptions;
 use ndlake_array::volume;
 
-use super::arrange::{Arrangement, Arranging, tell_apart};
+use super::arrange::{Arrangement, Arranging, are_distinct_along};
 use super::plan::Scan;
 use crate::arrays::taken;
 use crate::boxes::{as_range, steps_of};
@@ -17,13 +17,14 @@ use crate::grid::{Call, Column, Dependence, Grid};
 use crate::keys::sorted_rows;
 use crate::operators::{Frames, Lists};
 
-/// The steps of one axis in the order of a window. A position is a place in that order.
+/// The steps of one axis in the order of a window. A position is an index into that order.
 pub struct Line {
     axis: usize,
+    /// The step at each position.
     steps: Vec<u64>,
-    /// For each position, those of its partition.
+    /// For each position, the positions of its partition.
     pub partitions: Vec<Range<usize>>,
-    /// For each position, those of its partition that sort the same.
+    /// For each position, the positions of its partition that have the same sort keys.
     pub peers: Vec<Range<usize>>,
     /// The value of each sort key at each position.
     pub keys: Vec<ArrayRef>,
@@ -41,36 +42,58 @@ fn runs(len: usize, are_same: impl Fn(usize, usize) -> bool) -> Vec<Range<usize>
 }
 
 impl Line {
-    /// The keys are functions of `axis`, or constant.
+    /// Sorts the selected steps of `axis` by partition and then by `order`. Each key is a function of `axis`, or
+    /// constant.
     fn of(grid: &Grid, axis: usize, partition: &[&Expr], order: &[(&Expr, SortOptions)]) -> Option<Line> {
-        let selected = grid.can_list(axis).then(|| grid.boxes.steps(axis))?;
-        let all = partition.iter().map(|&key| (key, SortOptions::default())).chain(order.iter().copied());
-        let columns = all
+        if !grid.can_list(axis) {
+            return None;
+        }
+        let selected = grid.boxes.steps(axis);
+        let all_keys = partition.iter().map(|&key| (key, SortOptions::default())).chain(order.iter().copied());
+        let columns = all_keys
             .map(|(key, options)| Some((grid.values_at(key, &selected).ok()?, options)))
             .collect::<Option<Vec<_>>>()?;
+        let (partition_columns, order_columns) = columns.split_at(partition.len());
+
         let (sorted, rows) = sorted_rows(&columns).ok()?;
-        let leading = (!partition.is_empty()).then(|| sorted_rows(&columns[..partition.len()])).transpose().ok()?;
-        let steps = Vec::from_iter(steps_of(&selected));
+        let partition_rows = if partition.is_empty() { None } else { Some(sorted_rows(partition_columns).ok()?.1) };
+        let partitions = runs(sorted.len(), |a, b| {
+            partition_rows.as_ref().is_none_or(|rows| rows.row(sorted[a]) == rows.row(sorted[b]))
+        });
+        let peers = runs(sorted.len(), |a, b| rows.row(sorted[a]) == rows.row(sorted[b]));
+
+        let unsorted_steps = Vec::from_iter(steps_of(&selected));
+        let steps = sorted.iter().map(|&row| unsorted_steps[row]).collect();
         let in_order = |(values, _): &(ArrayRef, _)| taken(values, sorted.iter().map(|&row| Some(row as u64))).ok();
-        Some(Line {
-            axis,
-            steps: sorted.iter().map(|&row| steps[row]).collect(),
-            partitions: runs(sorted.len(), |a, b| {
-                leading.as_ref().is_none_or(|(_, rows)| rows.row(sorted[a]) == rows.row(sorted[b]))
-            }),
-            peers: runs(sorted.len(), |a, b| rows.row(sorted[a]) == rows.row(sorted[b])),
-            keys: columns[partition.len()..].iter().map(in_order).collect::<Option<_>>()?,
-        })
+        let keys = order_columns.iter().map(in_order).collect::<Option<_>>()?;
+        Some(Line { axis, steps, partitions, peers, keys })
     }
 
+    /// The grid as an array in which the line's axis is in the window's order.
     fn arranging<'a>(&self, grid: &'a Grid) -> Arranging<'a> {
-        let own = |axis| Arrangement { axis, steps: (axis == self.axis).then(|| self.steps.clone()) };
-        Arranging { grid, axes: (0..grid.shape.len()).map(own).collect() }
+        let arranged = |axis| Arrangement { axis, steps: (axis == self.axis).then(|| self.steps.clone()) };
+        Arranging { grid, axes: (0..grid.shape.len()).map(arranged).collect() }
     }
 }
 
+/// The keys that depend on just `axis`.
 fn on_axis<'a>(grid: &Grid, axis: usize, keys: &'a [Expr]) -> Vec<&'a Expr> {
     keys.iter().filter(|key| grid.axis_of(key) == Some(axis)).collect()
+}
+
+/// A key that is constant or a function of one axis, as a column on the axes of the arranged array.
+fn key_column(arranging: &Arranging<'_>, key: &Expr) -> Option<Column> {
+    let grid = arranging.grid;
+    let Some(axis) = grid.axis_of(key) else {
+        return grid.values_at(key, &ndlake_core::Axis::range(0..1)).ok().map(Column::Constant);
+    };
+    let place = arranging.axes.iter().position(|arranged| arranged.axis == axis)?;
+    let steps = grid.boxes.steps(axis);
+    match grid.as_index(key).zip(as_range(&steps)) {
+        Some(((_, offset), range)) => Some(Column::Index { axis: place, offset: offset + range.start as i64 }),
+        None if grid.can_list(axis) => Some(Column::Labels { axis: place, values: grid.values_at(key, &steps).ok()? }),
+        None => None,
+    }
 }
 
 impl Scan {
@@ -78,28 +101,30 @@ impl Scan {
         self.grid().filter(|grid| grid.is_dense())
     }
 
-    /// The keys in terms of the grid, if each is constant or a function of one axis.
+    /// Rewrites keys over the grid's columns. Returns `None` unless the grid is dense and each key is constant or a
+    /// function of one axis.
     fn axis_keys<'a>(&self, keys: impl Iterator<Item = &'a Expr>) -> Option<Vec<Expr>> {
         let grid = self.dense_grid()?;
         keys.map(|key| Some(self.inner(key)).filter(|key| grid.dependence(key) != Dependence::Cells)).collect()
     }
 
-    /// The line of a window whose partitions each lie along one axis, in a scan whose rows are all cells of a box.
+    /// The order of a window along one axis. Returns `None` unless the rows are all cells of a box, each partition lies
+    /// along that one axis, and the first sort key is a function of it.
     pub fn line(&self, partition: &[Expr], order: &[(Expr, SortOptions)]) -> Option<Line> {
         let grid = self.dense_grid()?;
         let partition = self.axis_keys(partition.iter())?;
         let keys = self.axis_keys(order.iter().map(|(key, _)| key))?;
-        let mut free = (0..grid.shape.len()).filter(|&axis| !tell_apart(grid, axis, &on_axis(grid, axis, &partition)));
+        let mut free =
+            (0..grid.shape.len()).filter(|&axis| !are_distinct_along(grid, axis, &on_axis(grid, axis, &partition)));
         let (Some(axis), None) = (free.next(), free.next()) else { return None };
+        if grid.axis_of(keys.first()?) != Some(axis) {
+            return None;
+        }
+
         // A key of another axis is the same in all rows of a partition.
-        let order = keys
-            .iter()
-            .zip(order)
-            .filter(|(key, _)| grid.axis_of(key) == Some(axis))
-            .map(|(key, given)| (key, given.1));
-        let order = Vec::from_iter(order);
-        (grid.axis_of(keys.first()?) == Some(axis))
-            .then(|| Line::of(grid, axis, &on_axis(grid, axis, &partition), &order))?
+        let with_options = keys.iter().zip(order).map(|(key, (_, options))| (key, *options));
+        let order = Vec::from_iter(with_options.filter(|(key, _)| grid.axis_of(key) == Some(axis)));
+        Line::of(grid, axis, &on_axis(grid, axis, &partition), &order)
     }
 
     fn add_placed(&mut self, placed: Placed) -> Option<Expr> {
@@ -116,12 +141,17 @@ impl Scan {
         self.add_values(&values, Dependence::Axis(line.axis)).ok()
     }
 
-    /// Adds a column that has, at each position of a line, the value of `expr` at another one or NULL, and returns it.
+    /// Adds a column that has, at each position of a line, the value of `expr` at the position that `sources` gives, or
+    /// NULL. Returns the column.
     pub fn add_moved(&mut self, line: &Line, expr: &Expr, sources: &[Option<usize>]) -> Option<Expr> {
         let grid = self.dense_grid()?;
         let arranging = line.arranging(grid);
         let mut placed = arranging.back(arranging.field(&self.inner(expr))?)?;
-        let source = |step| Some((*sources.get(placed.axes[line.axis].at(step)? as usize)?)? as u64);
+        let source = |step| {
+            let position = placed.axes[line.axis].at(step)?;
+            let source = (*sources.get(position as usize)?)?;
+            Some(source as u64)
+        };
         placed.axes[line.axis] =
             Along::Lookup { axis: line.axis, steps: (0..grid.shape[line.axis]).map(source).collect() };
         self.add_placed(placed)
@@ -132,7 +162,10 @@ impl Scan {
     /// It is `None` if the starts or the ends of the frames descend, or one frame exceeds the memory budget.
     pub fn add_framed(&mut self, line: &Line, call: &Call, frames: &[Range<usize>]) -> Option<Expr> {
         let grid = self.dense_grid().filter(|_| !call.function.is_holistic())?;
-        frames.is_sorted_by(|a, b| a.start <= b.start && a.end <= b.end).then_some(())?;
+        if !frames.is_sorted_by(|a, b| a.start <= b.start && a.end <= b.end) {
+            return None;
+        }
+
         let call = self.inner_calls(std::slice::from_ref(call)).pop()?.unwidened(grid);
         let mut arguments = if call.arguments.is_empty() { vec![Expr::integer(1)] } else { call.arguments };
         if let Some(filter) = call.filter {
@@ -141,6 +174,7 @@ impl Scan {
                     Function::If.of([filter.clone(), argument.clone(), Expr::null(&grid.type_of(argument).ok()?)]);
             }
         }
+
         let arranging = line.arranging(grid);
         let inputs = arguments.iter().map(|argument| arranging.field(argument)).collect::<Option<_>>()?;
         let is_running = frames.iter().zip(1..).all(|(frame, end)| *frame == (0..end));
@@ -149,51 +183,43 @@ impl Scan {
         self.add_placed(arranging.back(field)?)
     }
 
-    /// A row for each key, with that and then the list of the values of `item` in some order.
+    /// A row for each distinct key, with the keys and then the list of the values of `item`, sorted by `order`.
     ///
-    /// It is `None` unless the rows are all cells of a box, and the keys tell the steps of their axes apart.
+    /// Returns `None` unless the rows are all cells of a box, and the keys have a distinct value at each step of their
+    /// axes.
     pub fn lists(&self, keys: &[Expr], item: &Expr, order: &[(Expr, SortOptions)]) -> Option<Scan> {
         let grid = self.dense_grid()?;
         let keys = self.axis_keys(keys.iter())?;
         let order_keys = self.axis_keys(order.iter().map(|(key, _)| key))?;
+
+        // The axes of the keys come first, then those that are sorted by, and then the rest.
         let all = 0..grid.shape.len();
         let mut axes =
             Vec::from_iter(all.clone().filter(|&axis| !on_axis(grid, axis, &keys).is_empty()).map(Arrangement::of));
         let rank = axes.len();
-        axes.iter().all(|own| tell_apart(grid, own.axis, &on_axis(grid, own.axis, &keys))).then_some(())?;
+        if !axes.iter().all(|arranged| are_distinct_along(grid, arranged.axis, &on_axis(grid, arranged.axis, &keys))) {
+            return None;
+        }
         for (key, (_, options)) in order_keys.iter().zip(order) {
-            if let Some(axis) = grid.axis_of(key).filter(|&axis| axes.iter().all(|own| own.axis != axis)) {
-                tell_apart(grid, axis, &[key]).then_some(())?;
+            if let Some(axis) = grid.axis_of(key).filter(|&axis| axes.iter().all(|arranged| arranged.axis != axis)) {
+                if !are_distinct_along(grid, axis, &[key]) {
+                    return None;
+                }
                 axes.push(Arrangement { axis, steps: Some(Line::of(grid, axis, &[], &[(key, *options)])?.steps) });
             }
         }
-        let unordered = Vec::from_iter(all.filter(|&axis| axes.iter().all(|own| own.axis != axis)));
+        let unordered = Vec::from_iter(all.filter(|&axis| axes.iter().all(|arranged| arranged.axis != axis)));
         axes.extend(unordered.into_iter().map(Arrangement::of));
 
         let arranging = Arranging { grid, axes };
         let shape = arranging.shape();
-        (volume(&shape[rank..]) <= room(&grid.lake)).then_some(())?;
+        if volume(&shape[rank..]) > room(&grid.lake) {
+            return None;
+        }
         let lists = Field::new(Lists { input: arranging.field(&self.inner(item))?, rank });
-        let column = |key: &Expr| {
-            let Some(axis) = grid.axis_of(key) else {
-                return grid.values_at(key, &ndlake_core::Axis::range(0..1)).ok().map(Column::Constant);
-            };
-            let place = arranging.axes.iter().position(|own| own.axis == axis)?;
-            let steps = grid.boxes.steps(axis);
-            Some(match grid.as_index(key).zip(as_range(&steps)) {
-                Some(((_, offset), range)) => Column::Index { axis: place, offset: offset + range.start as i64 },
-                None => Column::Labels {
-                    axis: place,
-                    values: grid.can_list(axis).then(|| grid.values_at(key, &steps).ok())??,
-                },
-            })
-        };
-        let mut columns = keys.iter().map(column).collect::<Option<Vec<_>>>()?;
+        let mut columns = keys.iter().map(|key| key_column(&arranging, key)).collect::<Option<Vec<_>>>()?;
         columns.push(Column::Cells(Placed::on(lists, 0..rank)));
-        Scan::unnamed(
-            vec![Grid::new(&grid.lake, &shape[..rank], columns)],
-            (0..=keys.len()).map(Expr::Column).collect(),
-        )
-        .ok()
+        let outputs = (0..=keys.len()).map(Expr::Column).collect();
+        Scan::unnamed(vec![Grid::new(&grid.lake, &shape[..rank], columns)], outputs).ok()
     }
 }

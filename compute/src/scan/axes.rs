@@ -1,4 +1,5 @@
-//! Replacing some axes of a grid: by a list of places along them, or by nothing.
+//! Replaces some axes of a grid by a list of places along them, or drops them. A place has one step (index) on each of
+//! the replaced axes.
 
 use arrow::array::ArrayRef;
 use ndlake_core::{Axis, Result, Selection, fail};
@@ -16,27 +17,31 @@ impl Scan {
         Some(crate::boxes::steps_of(&grid.boxes.only()?.axes()[axis]).collect())
     }
 
-    /// A scan in which some axes are one, which goes over a list of places on them. A place may come several times.
+    /// A scan in which several axes are replaced by one, which goes over a list of places. A place may come several
+    /// times.
     ///
-    /// `steps` has, for each of these axes, one of its [`Scan::steps`] for each place. `values` are new columns with a
+    /// `steps` has each replaced axis with one of its [`Scan::steps`] for each place. `values` are new columns with a
     /// value for each place. Only the chunks that have some place are read, and each of them once.
     pub fn at_places(&self, steps: &[(usize, Vec<u64>)], values: &[ArrayRef]) -> Option<Scan> {
         let grid = self.grid().filter(|grid| grid.listing.is_every())?;
         let selection = grid.boxes.only()?;
         let len = steps.first()?.1.len();
+
+        // Sort the places by their chunks.
         let chunks = &grid.chunks(&grid.used_by(&self.outputs));
         let chunk_of = |place: usize| steps.iter().map(move |(axis, steps)| steps[place] / chunks[*axis]);
         let mut order = Vec::from_iter(0..len);
         order.sort_by(|&a, &b| chunk_of(a).cmp(chunk_of(b)));
 
+        // The list of places takes the position of the first replaced axis.
         let first = steps.iter().map(|(axis, _)| *axis).min()?;
-        let is_replaced = |axis: usize| steps.iter().any(|own| own.0 == axis);
+        let is_replaced = |axis: usize| steps.iter().any(|(replaced, _)| *replaced == axis);
         let kept = Vec::from_iter((0..grid.shape.len()).filter(|&axis| axis == first || !is_replaced(axis)));
-        let outer = |axis: usize| match steps.iter().find(|own| own.0 == axis) {
+        let outer = |axis: usize| match steps.iter().find(|(replaced, _)| *replaced == axis) {
             Some((_, steps)) => {
                 Some(Along::Lookup { axis: first, steps: order.iter().map(|&place| Some(steps[place])).collect() })
             }
-            None => kept.iter().position(|&own| own == axis).map(Along::same),
+            None => kept.iter().position(|&other| other == axis).map(Along::same),
         };
         let outer = (0..grid.shape.len()).map(outer).collect::<Option<Vec<_>>>()?;
         let shape = Vec::from_iter(kept.iter().map(|&axis| if axis == first { len as u64 } else { grid.shape[axis] }));
@@ -71,11 +76,16 @@ impl Scan {
         let Some(grid) = self.grid().filter(is_whole) else { fail!(Invalid, "only a whole table can lose an axis") };
         let kept = Vec::from_iter((0..grid.shape.len()).filter(|axis| !dropped.contains(axis)));
         let shape = Vec::from_iter(kept.iter().map(|&axis| grid.shape[axis]));
-        let outer = |axis| kept.iter().position(|&own| own == axis).map_or(Along::Fixed(0), Along::same);
+        let outer = |axis| kept.iter().position(|&other| other == axis).map_or(Along::Fixed(0), Along::same);
         let outer = Vec::from_iter((0..grid.shape.len()).map(outer));
+
         let column = |column: &Column| {
-            let stays = dropped.iter().all(|&axis| !column.follows(axis));
-            stays.then(|| column.through(&outer, &shape)).flatten().unwrap_or_else(|| Column::null(&column.data_type()))
+            if dropped.iter().all(|&axis| !column.follows(axis))
+                && let Some(moved) = column.through(&outer, &shape)
+            {
+                return moved;
+            }
+            Column::null(&column.data_type())
         };
         Ok(Scan {
             grids: vec![Grid::new(&grid.lake, &shape, grid.columns.iter().map(column).collect())],

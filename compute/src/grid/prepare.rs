@@ -1,0 +1,103 @@
+//! The work that is done once on a grid before its blocks are read: evaluating the expressions that depend on one axis,
+//! and reading into memory the small fields that many blocks need.
+
+use std::collections::BTreeSet;
+
+use ndlake_core::{Region, Result, Selection};
+
+use super::column::Column;
+use super::table::Grid;
+use crate::context::{Context, budget};
+use crate::expr::Expr;
+use crate::field::{Along, Field, Held, SetCells, Stored};
+
+/// The tensor that a column reads directly, if there is one.
+fn stored_of(column: &Column) -> Option<Stored> {
+    if let Column::Cells(placed) = column { placed.field.downcast::<Stored>().cloned() } else { None }
+}
+
+impl Grid {
+    /// Replaces each largest part of `expr` that depends on one axis by a new column of labels, so that the part is
+    /// evaluated once for each step and not for each row.
+    pub(super) fn hoisted(&mut self, expr: Expr) -> Expr {
+        if let Some(axis) = self.axis_of(&expr)
+            && expr.as_column().is_none()
+            && self.shape[axis].saturating_mul(2) <= self.rows()
+            && let Some(values) = self.labels_of(&expr, axis)
+        {
+            return self.push(Column::Labels { axis, values });
+        }
+        match expr {
+            Expr::Call(function, arguments) => {
+                Expr::Call(function, arguments.into_iter().map(|argument| self.hoisted(argument)).collect())
+            }
+            other => other,
+        }
+    }
+
+    /// The columns that the filters and `exprs` read, in ascending order.
+    pub fn used_by(&self, exprs: &[Expr]) -> Vec<usize> {
+        Vec::from_iter(BTreeSet::from_iter(self.filters.iter().chain(exprs).flat_map(Expr::columns)))
+    }
+
+    /// Decodes a small tensor once if several columns read most of it, as a value and its `lag` do.
+    fn hold_shared(&mut self, used: &[usize], bounds: &Region) -> Result<()> {
+        if !self.listing.is_every() || self.boxes.only().is_none() {
+            return Ok(());
+        }
+        for &first in used {
+            let Some(stored) = stored_of(&self.columns[first]) else { continue };
+            let reads_it =
+                |column: &usize| stored_of(&self.columns[*column]).is_some_and(|other| other.is_same(&stored));
+            let readers = Vec::from_iter(used.iter().copied().filter(reads_it));
+
+            let whole = Region::whole(stored.tensor().shape());
+            let is_mostly_read = whole.volume() / 2 <= bounds.volume().min(self.rows());
+            let bytes = whole.volume().saturating_mul(stored.tensor().spec().cell_bytes().max(8));
+            if readers.len() > 1 && is_mostly_read && bytes <= budget(&self.lake) / 16 {
+                let held = Held::read_from(&Field::new(stored), whole)?;
+                for column in readers {
+                    if let Column::Cells(placed) = &mut self.columns[column] {
+                        placed.field = held.clone();
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Prepares the fields of the columns `used`, and reads into memory the small ones that many blocks need.
+    pub(super) fn prepare(&mut self, used: &[usize], context: &Context) -> Result<()> {
+        let Some(bounds) = self.boxes.bounds() else { return Ok(()) };
+        let chunks = self.chunks(used);
+        self.hold_shared(used, &bounds)?;
+
+        for &column in used {
+            let Column::Cells(placed) = &mut self.columns[column] else { continue };
+            *placed = placed.prepared(context)?;
+
+            // Many blocks need the same cells of a field that is repeated along an axis with several chunks.
+            let spans_chunks = |axis: usize| bounds.extent[axis] > chunks[axis];
+            let has_own_steps = |axis: usize| {
+                placed.axes.iter().zip(placed.field.shape()).any(|(along, &len)| match along {
+                    Along::Lookup { axis: followed, .. } => *followed == axis && 2 * len > bounds.extent[axis],
+                    _ => along.axis() == Some(axis),
+                })
+            };
+            let is_repeated =
+                self.boxes.only().is_some() && (0..chunks.len()).any(|axis| spans_chunks(axis) && !has_own_steps(axis));
+            let is_looked_up = !self.listing.is_every() && placed.field.downcast::<SetCells>().is_none();
+
+            let region = match placed.field_selection(&Selection::of_region(&bounds)) {
+                Some(selection) => selection.bounds(),
+                None => Region::whole(placed.field.shape()),
+            };
+            if (is_repeated || is_looked_up)
+                && region.volume().saturating_mul(placed.field.cell_bytes().max(8)) <= budget(&self.lake) / 16
+            {
+                placed.field = Held::read_from(&placed.field, region)?;
+            }
+        }
+        Ok(())
+    }
+}
