@@ -1,4 +1,15 @@
-"""Versioned dense and sparse tensors in a Delta Lake table."""
+"""Versioned dense and sparse tensors in a Delta Lake table.
+
+`ndlake.open` gives a `Lake`. To read, take a `Tensor` from the lake or from a `Snapshot` of one version, and index it
+like a NumPy array. To write, begin a `Transaction` with `Lake.commit`.
+
+A tensor's name may have slashes, as in "era/u". What comes before a slash is a group, and the root group's name is "".
+Wherever a call takes a version, it takes a number, a `Version`, a tag, a branch or a `datetime`. A `datetime` stands
+for the branch's version at that time, and is in UTC unless it has a zone.
+
+Names that begin with `_` are private. `ndlake.__version__` is the release. Reports are dicts with the same keys as the
+command line's `--json` output.
+"""
 
 import importlib
 from types import ModuleType

@@ -31,10 +31,13 @@ def _seconds(age: timedelta | float) -> float:
 
 
 class Lake(Queries):
-    """One branch of a lake. `lake[name]` reads the newest version that this handle knows.
+    """A handle on one branch of a lake. `ndlake.open` makes it.
 
-    That is the one found when it was opened, refreshed or last written to. A pickled handle
-    starts from the same version. Every call but `stats` and `progress` comes after the saves that are under way.
+    Reads see the branch's head, which is the newest version that this handle knows. The handle learns of other writers'
+    commits when you call `refresh` or write through it.
+
+    A handle can be pickled, along with its storage options, and the copy starts at the same version. Every call except
+    `stats` and `progress` first waits for the saves that `save(wait=False)` has started.
     """
 
     def __init__(self, handle: Handle, branch: str) -> None:
@@ -47,6 +50,7 @@ class Lake(Queries):
 
     @property
     def location(self) -> str:
+        """The lake's URL, or the absolute path of its folder."""
         return self._handle.location
 
     @property
@@ -74,23 +78,70 @@ class Lake(Queries):
         return native
 
     def exists(self) -> bool:
-        """Whether a first commit has created the lake."""
+        """Return whether a first commit has created the lake."""
         return self._native.exists()
 
     def refresh(self) -> None:
-        """Catch up with other writers."""
+        """Catch up with other writers, so that reads see their commits."""
         self._writer().refresh()
 
     def stats(self) -> dict[str, int]:
-        """The requests, bytes and chunks of this handle so far."""
+        """Count the work that this handle has done since it was opened.
+
+        Returns:
+            A dict of counts:
+            - `requests`: The calls to the disk or the object store.
+            - `bytes_fetched`, `bytes_written`: The bytes that those calls read and wrote.
+            - `payload_bytes`: The part of `bytes_fetched` that was chunks and their deltas.
+            - `chunks_read`: The chunks that were decoded.
+            - `chunks_total`: The stored chunks of the tensors that were read.
+            - `max_chain`: The most deltas that were applied to one chunk.
+            - `bytes_processed`: The bytes of cells that were encoded or decoded.
+            - `commits`: The commits that landed, including those of tags, branches and maintenance.
+        """
         return json.loads(self._handle._native.stats())
 
     def progress(self, report: Callable[[dict[str, int]], object] | None = None) -> AbstractContextManager[None]:
-        """For a `with` block: show this handle's work on the terminal, or give `report` its `stats` since then."""
+        """Show the progress of this handle's work during a `with` block.
+
+        Args:
+            report: A function to call four times a second, from another thread, and once more when the block ends. It
+                gets a dict like that of `stats`, without `max_chain`, counted from the start of the block. By default a
+                line of progress is printed on standard error.
+
+        Returns:
+            A context manager.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> reports = []
+            >>> with lake.progress(reports.append):
+            ...     version = lake.save({"x": np.ones(1000)})
+            >>> reports[-1]["commits"]
+            1
+        """
         return _display.progress(self.stats, report)
 
     def at(self, version: When) -> Snapshot:
-        """The lake at a version number, tag, branch or time. A time without a zone is UTC."""
+        """Get the lake as it was at one version.
+
+        Args:
+            version: A version number, a `Version`, a tag, a branch or a `datetime`. A `datetime` stands for this
+                branch's version at that time, and is in UTC unless it has a zone.
+
+        Returns:
+            A `Snapshot`.
+
+        Raises:
+            NotFoundError: There is no such version, or it has expired.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> first = lake.save({"x": np.array([1, 2])})
+            >>> second = lake.save({"x": np.array([1, 5])})
+            >>> lake.at(1)["x"][...]
+            array([1, 2])
+        """
         if not isinstance(version, Version):
             return Snapshot(self._handle, self._native.at(self._when(version)))
         # A version that exists need not wait for later saves.
@@ -100,21 +151,45 @@ class Lake(Queries):
         return snapshot
 
     def head(self) -> Snapshot:
-        """The newest version of the branch that this handle knows."""
+        """Get the newest version of the branch that this handle knows.
+
+        Returns:
+            A `Snapshot`.
+
+        Raises:
+            NotFoundError: The lake or the branch does not exist.
+        """
         _background.wait_for_saves(self.location)
         return self.at(self._branch) if self._pinned is None else self._pinned
 
     def __getitem__(self, name: str) -> Tensor:
+        """Get a tensor at the branch's head, without reading its cells.
+
+        Args:
+            name: The tensor's full name, such as "era/u".
+
+        Returns:
+            A `Tensor`, which stays at this version.
+
+        Raises:
+            NotFoundError: There is no such tensor.
+        """
         return self.head()[name]
 
     def __contains__(self, name: str) -> bool:
+        """Return whether the branch's head has a tensor of this name.
+
+        Args:
+            name: The tensor's full name.
+        """
         return self.exists() and name in self.head()
 
     def keys(self) -> list[str]:
-        """The names of the tensors, sorted."""
+        """Return the sorted names of the tensors at the branch's head. A lake that does not exist yet has none."""
         return self.head().keys() if self.exists() else []
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the names that `keys` returns."""
         return iter(self.keys())
 
     def load(
@@ -126,13 +201,37 @@ class Lake(Queries):
         into: Mapping[Any, Any] | None = None,
         since: When | None = None,
     ) -> dict[Any, Any]:
-        """`Snapshot.load` on the head."""
+        """Read all tensors of a group at the branch's head. `Snapshot.load` has the details.
+
+        Args:
+            group: The group to read. The default is the whole lake.
+            torch: Whether to return PyTorch tensors instead of NumPy arrays.
+            nested: Whether to rebuild the nested dict that `save` was given.
+            into: A dict of dense arrays or PyTorch tensors to update in place.
+            since: The version that the arrays of `into` hold now. Only the changes since that version are downloaded.
+
+        Returns:
+            A dict of arrays, by their names inside the group.
+        """
         if isinstance(since, datetime):
             since = self.at(since)._number
         return self.head().load(group, torch=torch, nested=nested, into=into, since=since)
 
     def wait_for(self, after: When | None = None, *, timeout: float | None = None, interval: float = 0.5) -> Version:
-        """The branch's head, once it is later than `after`, by default the version that this handle knows."""
+        """Wait until the branch has a later version than `after`.
+
+        Args:
+            after: The version that you have seen, as a number, a `Version`, a tag, a branch or a `datetime`. The
+                default is the head that this handle knows.
+            timeout: The most seconds to wait. By default there is no limit.
+            interval: The seconds between two looks at the lake.
+
+        Returns:
+            The `Version` of the branch's new head.
+
+        Raises:
+            TimeoutError: No later version came within `timeout`.
+        """
         known = (self.head() if after is None else self.at(after))._number if after is not None or self.exists() else 0
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
@@ -144,16 +243,38 @@ class Lake(Queries):
             time.sleep(max(min(interval, deadline - time.monotonic()), 0))
 
     def export(self, path: str | os.PathLike[str], pattern: str = "**") -> None:
-        """`Snapshot.export` on the head."""
+        """Save tensors of the branch's head to a file. `Snapshot.export` has the details.
+
+        Args:
+            path: The file to write. Its extension chooses the format.
+            pattern: The name of a tensor or a group, or a pattern of names. The default is all tensors.
+        """
         self.head().export(path, pattern)
 
     def _queried(self) -> tuple[str, str | None]:
         return self._when(None)
 
     def commit(self, message: str = "", *, idempotency_key: str | None = None, base: When | None = None) -> Transaction:
-        """Begin a transaction, for a `with` block.
+        """Begin a transaction, whose changes become one version when its `with` block ends.
 
-        `base` is the version that the changes were computed from, if that is not the newest.
+        Args:
+            message: The commit message.
+            idempotency_key: A name for the job, which makes it safe to repeat. If a commit with this key has landed
+                already, the transaction makes no version, and its `already_committed` says which version that commit
+                made.
+            base: The version that the changes were computed from, if you read it before this call. A later change to
+                the same chunks is then a conflict, and is not overwritten. The default is the branch's newest version.
+
+        Returns:
+            A `Transaction`.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> with lake.commit("two tensors at once") as tx:
+            ...     tx["a"] = np.zeros(3)
+            ...     tx["b"] = np.ones(3)
+            >>> tx.version.number, lake.keys()
+            (1, ['a', 'b'])
         """
         number = None if base is None else self.at(base)._number
         self._writer()
@@ -175,9 +296,38 @@ class Lake(Queries):
         like: Version | int | str | None = None,
         wait: bool = True,
     ) -> Version | Future[Version]:
-        """Write a dict of arrays, such as a state dict, as one version.
+        """Write a dict of arrays, such as a model's state dict, as one version.
 
-        Without `wait` it returns a future once it has a copy. The next write raises an error that nobody has asked for.
+        This call commits `Transaction.save`, which says how the values are stored. `load(nested=True)` gives the dict
+        back.
+
+        Args:
+            values: A dict of arrays, numbers, other plain values and further dicts.
+            group: The group to write into. The default is the root.
+            message: The commit message.
+            replace: Whether to remove the group's other tensors and attributes. Without a `group`, that means all
+                others in the lake.
+            base: The version that the values were computed from, as in `commit`.
+            like: Where to find similar tensors of the same names, so that only the differences from them are stored.
+                Give a group, a version, a tag, a branch or "VERSION:GROUP".
+            wait: If false, the call returns as soon as it has copied the arrays, and the save goes on in the
+                background. Such saves land in order, at most two are under way, and the interpreter's exit waits for
+                them. An error is logged, and is raised by the future's `result()` or else by the next write.
+
+        Returns:
+            The new `Version`. With `wait=False`, a `concurrent.futures.Future` of that version.
+
+        Raises:
+            ExistsError: Without `replace`, a key would remove a tensor or a group that was not saved under that key.
+            ConflictError: Another writer changed the same tensors first.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> state = {"model": {"w": np.ones(2)}, "step": 100}
+            >>> lake.save(state, group="run", message="step 100").number
+            1
+            >>> lake.load("run", nested=True)
+            {'model': {'w': array([1., 1.])}, 'step': 100}
         """
 
         def prepare() -> Callable[[], Version]:
@@ -206,11 +356,31 @@ class Lake(Queries):
     def append(
         self, values: Mapping[str, Any], axis: int | str = 0, *, message: str = "", idempotency_key: str | None = None
     ) -> Version:
-        """Add cells at the end of an axis of each tensor, as one version. A tensor that is not there is created.
+        """Add cells at the end of an axis of one or more tensors, as one version.
 
-        `axis` is a number or a dimension's name, which a new tensor gets for its first axis. Tensors that share a
-        coordinate must all be given, with it.
-        If another writer appends first, these cells go after that one's, unless both bring the same label.
+        A tensor that does not exist is created. The values are stored cells, so they are not packed by `scale_factor`,
+        but dates and durations are converted to the tensor's units. If another writer appends first, this call does its
+        work again, and its cells go after that writer's.
+
+        Args:
+            values: A dict from tensor names to the arrays to append. Tensors that share a coordinate along the axis
+                must all be given, and so must that coordinate.
+            axis: The axis, as a number or as a dimension's name. A new tensor gets that name for its first axis.
+            message: The commit message.
+            idempotency_key: A name for the job. If a commit with this key has landed already, nothing is appended.
+
+        Returns:
+            The new `Version`.
+
+        Raises:
+            ConflictError: Another writer appended the same label at the same time.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> for loss in (0.9, 0.7):
+            ...     version = lake.append({"loss": np.array([loss])}, axis="step")
+            >>> lake["loss"][...]
+            array([0.9, 0.7])
         """
         if not values:
             raise InvalidError("give at least one tensor to append to")
@@ -220,11 +390,48 @@ class Lake(Queries):
             return tx._commit_in_turn(partial(tx._append, values, axis))
 
     def log(self, name: str | None = None) -> list[Version]:
-        """The branch's versions, newest first; only those that changed a tensor or a group if one is named."""
+        """List the versions of the branch.
+
+        Args:
+            name: A tensor or a group. Only the versions that changed it are listed.
+
+        Returns:
+            A list of `Version` objects, newest first.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> first = lake.save({"a": np.ones(2)}, message="add a")
+            >>> second = lake.save({"b": np.ones(2)}, message="add b")
+            >>> [version.message for version in lake.log()]
+            ['add b', 'add a']
+        """
         return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]
 
     def diff(self, old: When, new: When | None = None, name: str | None = None) -> list[dict[str, Any]]:
-        """What differs between two versions, in all tensors or in one tensor or group; or between two groups."""
+        """Compare two versions, or two groups of the branch's head.
+
+        Args:
+            old: The earlier version, as a number, a `Version`, a tag, a branch or a `datetime`. If `old` and `new` both
+                name groups, and not tags or branches, those groups are compared.
+            new: The later version, or the second group. The default is the branch's head.
+            name: A tensor or a group to which a comparison of versions is limited.
+
+        Returns:
+            A list with a dict for each tensor that differs:
+            - `name`: The tensor's name.
+            - `old`, `new`: A dict that describes the tensor on that side, with its `dtype`, `shape`, `attributes` and
+              so on. It is None if the tensor is absent there.
+            - `cells_changed`: How many cells differ, or None if the two cannot be compared cell by cell.
+            - `largest_difference`: The largest absolute difference of a changed cell, NaNs aside, or None.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> first = lake.save({"x": np.array([1.0, 2.0, 3.0])})
+            >>> second = lake.save({"x": np.array([1.0, 2.5, 3.0])})
+            >>> (change,) = lake.diff(first, second)
+            >>> change["name"], change["cells_changed"], change["largest_difference"]
+            ('x', 1, 0.5)
+        """
         if (
             isinstance(old, str)
             and isinstance(new, str)
@@ -239,38 +446,115 @@ class Lake(Queries):
         return {ref["name"]: ref["version"] for ref in json.loads(self._native.refs()) if ref["kind"] == kind}
 
     def tags(self) -> dict[str, int]:
-        """The version of each tag."""
+        """Return a dict from the name of each tag to the number of its version."""
         return self._refs("tag")
 
     def branches(self) -> dict[str, int]:
-        """The head of each branch."""
+        """Return a dict from the name of each branch to the version number of its head."""
         return self._refs("branch")
 
     def create_tag(self, name: str, version: When | None = None, *, force: bool = False) -> int:
-        """Name a version, by default the newest that this handle knows. `force` moves a tag that exists."""
+        """Give a version a name. A tagged version never expires.
+
+        Args:
+            name: The tag's name.
+            version: The version to tag. The default is the head that this handle knows.
+            force: Whether to move the tag if it exists.
+
+        Returns:
+            The number of the tagged version.
+
+        Raises:
+            InvalidError: A branch has this name, or a tag has it and `force` is false.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> version = lake.save({"x": np.ones(2)})
+            >>> lake.create_tag("best")
+            1
+            >>> lake.at("best").keys()
+            ['x']
+        """
         native = self._settled()
         when = self._when(self.head()._number if version is None else version)
         return native.move_tag(name, when) if force else native.create_ref(True, name, when)
 
     def create_branch(self, name: str, version: When | None = None) -> "Lake":
-        """Begin a branch, and return a handle on it."""
+        """Start a branch. No cells are copied, and this handle stays on its own branch.
+
+        Args:
+            name: The new branch's name.
+            version: The version at which the branch starts. The default is this branch's head.
+
+        Returns:
+            A `Lake` on the new branch.
+
+        Raises:
+            InvalidError: A tag or a branch has this name already.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> first = lake.save({"a": np.ones(2)})
+            >>> trial = lake.create_branch("trial")
+            >>> second = trial.save({"b": np.ones(2)})
+            >>> lake.keys(), trial.keys()
+            (['a'], ['a', 'b'])
+            >>> merged = lake.merge("trial")
+            >>> lake.keys()
+            ['a', 'b']
+        """
         self._settled().create_ref(False, name, self._when(version))
         return self.on(name)
 
     def on(self, branch: str) -> "Lake":
-        """A handle on another branch, which shares this one's cache."""
+        """Get a handle on another branch that exists.
+
+        Args:
+            branch: The branch's name.
+
+        Returns:
+            A `Lake` on that branch, which shares this handle's options and cache.
+        """
         return Lake(self._handle, branch)
 
     def delete_tag(self, name: str) -> None:
-        """Its version stays until it is expired."""
+        """Delete a tag. The version that it named stays until `expire` drops it.
+
+        Args:
+            name: The tag's name.
+
+        Raises:
+            NotFoundError: There is no such tag.
+        """
         self._settled().delete_ref(True, name)
 
     def delete_branch(self, name: str) -> None:
-        """Its versions stay until they are expired."""
+        """Delete a branch. The versions on it stay until `expire` drops them.
+
+        Args:
+            name: The branch's name. The branch "main" cannot be deleted.
+
+        Raises:
+            NotFoundError: There is no such branch.
+        """
         self._settled().delete_ref(False, name)
 
     def merge(self, source: When, message: str = "") -> Version:
-        """Bring the changes of `source` into this branch, and return its head."""
+        """Bring the changes of another branch into this branch.
+
+        If only the other branch has new versions, this branch moves forward to its head. Otherwise a new version joins
+        the changes of both.
+
+        Args:
+            source: The branch to merge, or any other version.
+            message: The commit message. The default is "merge SOURCE".
+
+        Returns:
+            The `Version` of this branch's head after the merge.
+
+        Raises:
+            ConflictError: Both sides changed the same chunk, or one side changed labels that the other relies on.
+        """
         return Version._of(
             json.loads(
                 self._writer().merge(
@@ -280,7 +564,25 @@ class Lake(Queries):
         )
 
     def restore(self, version: When, message: str = "", *, name: str = "") -> Version:
-        """Make a new version that equals an old one, in everything or in one tensor or group."""
+        """Make a new version that equals an old one. The versions in between stay in the history.
+
+        Args:
+            version: The version to bring back, as a number, a `Version`, a tag, a branch or a `datetime`.
+            message: The commit message. The default is "restore VERSION".
+            name: A tensor or a group to restore alone. By default everything is restored.
+
+        Returns:
+            The `Version` of the branch's new head.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> good = lake.save({"x": np.array([1, 2])})
+            >>> bad = lake.save({"x": np.array([0, 0])})
+            >>> lake.restore(good).number
+            3
+            >>> lake["x"][...]
+            array([1, 2])
+        """
         return Version._of(
             json.loads(
                 self._writer().restore(
@@ -298,10 +600,29 @@ class Lake(Queries):
         executor: Any = None,
         tasks: int = _TASKS,
     ) -> dict[str, Any]:
-        """Merge fragments. The versions in `link`, by default the tagged ones, get a direct link to the head.
+        """Merge small files, and store the history so that the newest version is the quickest to read.
 
-        With an `executor`, such as Dask's `Client`, the data is rewritten there, in about `tasks` tasks of up to 1 GiB.
-        `materialize` copies the cells of linked files in.
+        The head of "main" is stored whole, and older versions become deltas. Compaction makes no version, may be
+        interrupted, and may run beside readers and writers. The files that it replaces stay until a `vacuum`.
+
+        Args:
+            link: A list of versions to store as a single delta from the head, so that they are quick to read too. The
+                default is the tagged versions.
+            materialize: Whether to copy the cells of linked files into the lake, which then no longer needs those
+                files.
+            dry_run: Whether to only report what would be rewritten.
+            executor: An object with a `map` method, such as Dask's `Client`, whose workers rewrite the data.
+            tasks: About how many tasks the executor gets. A task rewrites up to 1 GiB. This argument needs an
+                `executor`.
+
+        Returns:
+            A report, as a dict:
+            - `files_removed`, `bytes_removed`: The number and the size of the files that were replaced.
+            - `files_added`, `bytes_added`: The number and the size of the new files. A dry run adds no files, and gives
+              the size that the chunks would have.
+            - `chunks_recoded`: The chunks whose history was encoded anew.
+            - `rows_dropped`: The stored rows that no kept version needs.
+            - `incomplete`: Whether work was left for the next run, because writers kept changing the same chunks.
         """
 
         def run(parts: list[bytes]) -> list[bytes]:
@@ -316,35 +637,108 @@ class Lake(Queries):
         )
 
     def relink(self, old: str | os.PathLike[str], new: str | os.PathLike[str], *, copied: bool = False) -> int:
-        """Point links under `old` to `new`, and count their chunks. Of `copied` files only the sizes count."""
+        """Point the links of all versions to files that have moved. No version is made.
+
+        Args:
+            old: The folder or URL prefix where the linked files were.
+            new: The folder or URL prefix where the files are now. Every file must be there.
+            copied: Whether the files are copies, with other modification times or ETags. Only their sizes are then
+                checked.
+
+        Returns:
+            The number of chunks whose links were changed.
+        """
         return self._settled().relink(os.fspath(old), os.fspath(new), copied)
 
     def expire(
         self, *, keep_last: int | None = None, older_than: timedelta | float | None = None, dry_run: bool = False
     ) -> dict[str, Any]:
-        """Drop old versions. Tagged ones, branch heads and their merge bases stay."""
+        """Drop old versions, so that a later `vacuum` can free their space.
+
+        Tagged versions, the heads of branches and their merge bases always stay. Give `keep_last`, `older_than` or
+        both. With both, a version is dropped only if both rules drop it.
+
+        Args:
+            keep_last: How many of the newest versions of each branch to keep.
+            older_than: The age beyond which versions are dropped, as a `timedelta` or in seconds.
+            dry_run: Whether to only report what would be dropped.
+
+        Returns:
+            A report, as a dict:
+            - `expired`: The numbers of the versions that this call dropped.
+            - `rewritten`: A report like that of `compact`, on the files that held those versions.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> for step in range(3):
+            ...     version = lake.save({"x": np.full(2, step)})
+            >>> lake.expire(keep_last=1)["expired"]
+            [1, 2]
+        """
         return json.loads(
             self._settled().expire(keep_last, None if older_than is None else _seconds(older_than), dry_run)
         )
 
     def vacuum(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
-        """Delete the files that nothing needs, unless they were begun or replaced within `grace`."""
+        """Delete the files that `compact` and `expire` have replaced, and those of crashed writers.
+
+        Args:
+            grace: Files that were begun or replaced within this time are spared. Give a `timedelta` or seconds. A write
+                that takes longer than the grace period fails cleanly.
+            dry_run: Whether to only report what would be deleted.
+
+        Returns:
+            A report, as a dict:
+            - `files_deleted`: The data and metadata files that were deleted.
+            - `log_files_deleted`: The entries and checkpoints of the Delta log that were deleted.
+            - `bytes_deleted`: The size of all those files.
+            - `files_spared`: The files that nothing needs, but that are within the grace period.
+            - `uploads_aborted`: The unfinished multipart uploads that were aborted on S3.
+        """
         return json.loads(self._settled().vacuum(_seconds(grace), dry_run))
 
     def features(self) -> dict[str, list[str]]:
-        """The format features that the lake has `used`, has `allowed`, and has `available` by an upgrade."""
+        """List the lake's features, which are extensions of the format.
+
+        Returns:
+            A dict of lists of names:
+            - `used`: The features that the lake uses. A release that lacks one of them refuses the lake.
+            - `allowed`: The features that writers may use without being asked to.
+            - `available`: The further features that `upgrade` would allow.
+            - `delta`: The Delta table features that the lake's protocol lists.
+        """
         return json.loads(self._native.features())
 
     def upgrade(self) -> list[str]:
-        """Let writers use every feature of this release, and return those that are new to the lake."""
+        """Let writers use every feature of this release. An older release refuses the lake once it uses one.
+
+        Returns:
+            The names of the features that were not allowed before.
+        """
         return self._settled().upgrade()
 
     def verify(self) -> dict[str, Any]:
-        """Check every kept version. The report's `damage` is empty if all is well."""
+        """Decode and check every chunk of every version that has not expired.
+
+        Returns:
+            A report, as a dict:
+            - `versions`, `chunks`: How many versions and distinct chunks were checked.
+            - `damage`: A list that is empty if the lake is sound. Each item is a dict with the `tensor`, the `region`
+              and the `versions` that are affected, and the `cause`.
+        """
         return json.loads(self._native.verify())
 
     def usage(self) -> dict[str, int]:
-        """The numbers and sizes of the live files."""
+        """Measure the files that the lake uses, for all its versions together.
+
+        Returns:
+            A dict of counts:
+            - `data_files`, `data_bytes`: The number and the size of the files that hold chunks.
+            - `metadata_files`, `metadata_bytes`: The number and the size of the files that describe versions and
+              tensors.
+            - `fragments`: The data files under 32 MiB, which `compact` merges.
+            - `foreign_files`: The files that another engine wrote, from which single chunks cannot be fetched.
+        """
         return json.loads(self._native.usage())
 
     def __repr__(self) -> str:
@@ -371,9 +765,34 @@ def open(
     author: str | None = None,
     allow_links: AllowLinks = None,
 ) -> Lake:
-    """Open a folder or an s3://, gs:// or az:// URL. The first commit creates the lake.
+    """Open a lake in a folder or on an object store.
 
-    Links to files are followed only under the prefixes in `allow_links`. A dict gives each its own storage options.
+    The lake need not exist: the first commit creates it.
+
+    Args:
+        location: The path of a folder, or an `s3://`, `gs://`, `az://` or `abfss://` URL.
+        branch: The branch that the handle reads and writes.
+        storage_options: A dict of settings for the object store, such as `endpoint`, `region`, `access_key_id`,
+            `secret_access_key` and `profile`. They override the environment.
+        memory_budget: How many bytes ndlake's buffers and caches may take. The default is 512 MiB. Your
+            own arrays and results do not count.
+        chain_factor: Limits the chains of deltas in a new lake: reading a chunk fetches at most this many times the
+            bytes of that chunk stored whole. The default is 2. A lake that was created with another factor refuses the
+            argument.
+        author: The name to record in new versions. The default is `NDLAKE_AUTHOR`, `USER` or `USERNAME` from the
+            environment.
+        allow_links: A folder or URL prefix, or a list of them. Tensors that were imported with `link=True` can be read
+            only if their files are under one of these prefixes. A dict maps each prefix to its own storage options.
+
+    Returns:
+        A `Lake`, which is a handle on one branch.
+
+    Example:
+        >>> lake = ndlake.open("lake")
+        >>> with lake.commit("first analysis") as tx:
+        ...     tx["temps"] = np.array([[280, 281], [282, 283]])
+        >>> lake["temps"][1]
+        array([282, 283])
     """
     storage = dict(storage_options or {})
     return Lake(Handle(os.fspath(location), storage, memory_budget, chain_factor, author, allow_links), branch)

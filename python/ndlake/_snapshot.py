@@ -22,7 +22,10 @@ _READERS = 16
 
 
 class Snapshot(Reopened[NativeSnapshot], Queries):
-    """The tensors of one version, by name. It pickles with its version, and later commits do not change it."""
+    """A read-only view of a lake at one version. `Lake.at` and `Lake.head` make it.
+
+    Later commits do not change a snapshot. It can be pickled, and the copy reads the same version.
+    """
 
     def __init__(self, handle: Handle, native: NativeSnapshot) -> None:
         self._handle = handle
@@ -39,24 +42,52 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
 
     @property
     def version(self) -> Version:
+        """The `Version` that this snapshot shows."""
         return Version._of(json.loads(self._native.version()))
 
     def __getitem__(self, name: str) -> Tensor:
+        """Get a tensor, without reading its cells.
+
+        Args:
+            name: The tensor's full name, such as "era/u".
+
+        Returns:
+            A `Tensor`.
+
+        Raises:
+            NotFoundError: This version has no such tensor.
+        """
         return Tensor(self._handle, self._native.tensor(name))
 
     def __contains__(self, name: str) -> bool:
+        """Return whether this version has a tensor of this name.
+
+        Args:
+            name: The tensor's full name.
+        """
         return self._native.has(name)
 
     def keys(self) -> list[str]:
+        """Return the sorted names of all tensors."""
         return self._native.names()
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the names that `keys` returns."""
         return iter(self.keys())
 
     def __len__(self) -> int:
+        """Return the number of tensors."""
         return len(self.keys())
 
     def group_attrs(self, group: str = "") -> dict[str, Any]:
+        """Get the attributes of a group.
+
+        Args:
+            group: The group's name. The default is the root.
+
+        Returns:
+            A new dict, which is empty if the group has no attributes or does not exist.
+        """
         return _attributes.from_json(self._native.group_attributes(group))
 
     def _groups(self) -> list[str]:
@@ -72,11 +103,37 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         into: Mapping[Any, Any] | None = None,
         since: When | None = None,
     ) -> dict[Any, Any]:
-        """A group's tensors as NumPy arrays or PyTorch tensors, by their names inside it.
+        """Read all tensors of a group, and of the groups within it, into memory.
 
-        What was written sparse comes back sparse, but for SciPy's arrays with neither `torch` nor `nested`.
-        `nested` undoes `save`: groups become dicts that have their attributes too, and each value has its type again.
-        `into` has arrays or tensors to fill in place. Of those that hold the version `since`, only deltas are fetched.
+        An array that was written sparse comes back sparse. SciPy's arrays are an exception: they come back dense if
+        they fit the memory budget, unless you give `torch` or `nested`.
+
+        Args:
+            group: The group to read. The default is the whole lake.
+            torch: Whether to return PyTorch tensors instead of NumPy arrays.
+            nested: Whether to rebuild the dict that `save` was given. Groups become dicts that also hold their
+                attributes, and keys and values get their types and their order back.
+            into: A dict of dense arrays or PyTorch tensors to update in place, by their names inside the group. Only
+                these tensors are read. With `torch`, all must be PyTorch tensors. `into` cannot go with `nested`.
+            since: The version that the arrays of `into` hold now. Only the changes since that version are downloaded. A
+                chunk that does not match that version is downloaded in full.
+
+        Returns:
+            A dict of arrays, by their names inside the group. With `into`, the dict has the arrays that you gave.
+
+        Raises:
+            NotFoundError: The group has no tensors, or lacks one that `into` names.
+            InvalidError: An array of `into` has another shape or dtype than its tensor.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> first = lake.save({"w": np.zeros(3)}, group="model")
+            >>> second = lake.save({"w": np.ones(3)}, group="model")
+            >>> weights = lake.at(first).load("model")
+            >>> weights
+            {'w': array([0., 0., 0.])}
+            >>> lake.at(second).load("model", into=weights, since=first)
+            {'w': array([1., 1., 1.])}
         """
         prefix = _convert.prefix(group)
         if into is not None:
@@ -135,7 +192,17 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
             pool.shutdown(cancel_futures=True)
 
     def export(self, path: str | os.PathLike[str], pattern: str = "**") -> None:
-        """Save a tensor, a group or what matches a pattern to a file, as `ndlake export` does."""
+        """Save whole tensors to a file, as the command `ndlake export` does.
+
+        Args:
+            path: The file to write. Its extension chooses the format, such as `.npz`, `.safetensors`, `.zarr`, `.nc`,
+                `.h5` or `.parquet`. A model that was imported from a folder can be exported to a folder.
+            pattern: The name of a tensor or a group, or a pattern in which `*` stays inside one part of a name and `**`
+                crosses parts. The default is all tensors. A group's own name is left out of the names in the file.
+
+        Raises:
+            InvalidError: No tensor matches, or the format cannot hold the tensors.
+        """
         self._native.export(pattern, os.fspath(path))
 
     def _queried(self) -> tuple[str, str | None]:

@@ -79,13 +79,31 @@ def sql(
     storage_options: Mapping[str, str] | None = None,
     memory_budget: int | None = None,
 ) -> Any:
-    """`Lake.sql` without a lake, for `files(...)` and tables of your own."""
+    """Run a SQL query without a lake, over files or tables of your own.
+
+    The table function `files(pattern, variable)` reads NetCDF, HDF5, Zarr and other array files where they lie.
+
+    Args:
+        query: The SQL text.
+        params: A list of values for the placeholders `$1` or `?`, or a dict of values for `$name`.
+        tables: A dict from table names to DataFrames, Arrow tables, dicts of columns, or the paths of files or Delta
+            tables.
+        storage_options: A dict of settings for the object store that has the files, as in `ndlake.open`.
+        memory_budget: How many bytes ndlake's buffers and caches may take, as in `ndlake.open`.
+
+    Returns:
+        A `pyarrow.Table`.
+
+    Example:
+        >>> ndlake.sql("SELECT sum(x) AS total FROM t", tables={"t": {"x": [1, 2, 3]}}).to_pylist()
+        [{'total': 6}]
+    """
     nowhere = native.Lake(None, dict(storage_options or {}), memory_budget, None, None, [])
     return as_table(nowhere.sql(request(query, params, tables), None).table())
 
 
 class Queries:
-    """SQL on one version or branch. Its `TEMP` views last as long as the handle."""
+    """The SQL calls that `Lake` and `Snapshot` share."""
 
     _handle: Handle
 
@@ -96,19 +114,70 @@ class Queries:
         return self._handle._native.sql(request(query, parameters, tables), self._queried())
 
     def sql(self, query: str, params: Parameters = None, *, tables: Tables = None) -> Any:
-        """The query's result as a `pyarrow.Table`.
+        """Run a SQL query or statement, in which tensors and groups are tables.
 
-        `params` has the values of `$1`, `?` or `$name`. `tables` names files, Delta tables, DataFrames or Arrow tables.
+        A tensor's table has a column for each axis and the column `value`. On a `Lake`, a query reads the branch's
+        head, and a statement that writes makes one version. A `Snapshot` is read-only. `TEMP` views last as long as the
+        lake's handle.
+
+        Args:
+            query: The SQL text.
+            params: A list of values for the placeholders `$1` or `?`, or a dict of values for `$name`.
+            tables: Further tables for the query, as a dict from their names to DataFrames, Arrow tables, dicts of
+                columns, or the paths of files or Delta tables.
+
+        Returns:
+            A `pyarrow.Table`.
+
+        Raises:
+            InvalidError: The query is not valid, or names a table that does not exist.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> version = lake.save({"x": np.array([[1, 2], [3, 4]])})
+            >>> lake.sql("SELECT max(value) AS top FROM x WHERE d0 = $1", [0]).to_pylist()
+            [{'top': 2}]
         """
         return as_table(self._query(query, params, tables).table())
 
     def sql_array(self, query: str, params: Parameters = None, *, tables: Tables = None) -> np.ndarray:
-        """The result's last column as a NumPy array, with an axis for each other column."""
+        """Run a SQL query, and arrange its result as a NumPy array.
+
+        The last column gives the cells, and each other column gives an axis. An axis runs over the column's labels, or
+        over its indices from the least to the greatest. The axis of a sparse tensor is whole unless the query filters
+        it.
+
+        A cell that has no row, or is NULL, becomes NaN, and integers become float64 for that. Such a cell is 0 instead
+        for counts, for sums and products of sparse tensors, and for integers from a table of your own.
+
+        Args:
+            query: The SQL text.
+            params: The values of the placeholders, as in `sql`.
+            tables: Further tables for the query, as in `sql`.
+
+        Returns:
+            A NumPy array.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> version = lake.save({"x": np.array([[1.0, 2.0], [3.0, 4.0]])})
+            >>> lake.sql_array("SELECT d1, avg(value) FROM x GROUP BY d1")
+            array([2., 3.])
+        """
         dtype, shape, cells = self._query(query, params, tables).array()
         return _cells.view(np.asarray(cells), _cells.dtype_named(dtype)).reshape(shape)
 
     def sql_batches(self, query: str, params: Parameters = None, *, tables: Tables = None) -> Any:
-        """The result as a `pyarrow.RecordBatchReader`. The query runs just ahead of it."""
+        """Run a SQL query, and stream its result. Use this call for a result that may not fit in memory.
+
+        Args:
+            query: The SQL text.
+            params: The values of the placeholders, as in `sql`.
+            tables: Further tables for the query, as in `sql`.
+
+        Returns:
+            A `pyarrow.RecordBatchReader`. The query runs only a little ahead of the reader.
+        """
         import pyarrow
 
         parts = iter(self._query(query, params, tables).batches().next, None)

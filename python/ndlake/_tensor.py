@@ -15,7 +15,17 @@ from ndlake.errors import InvalidError, OutOfRangeError
 
 
 class Tensor(Reopened[NativeTensor]):
-    """A tensor at one version. Index it like a NumPy array; only the chunks needed are fetched."""
+    """A read-only tensor at one version. `lake[name]` and `snapshot[name]` make it.
+
+    Index a tensor like a NumPy array, and only the chunks that you need are fetched. A tensor stays at its version,
+    also when it is pickled.
+
+    Attributes:
+        name: The tensor's full name.
+        version: The number of the version that the tensor is read at.
+        dtype: The NumPy dtype of the cells. bfloat16, float8 and float4 are those of `ml_dtypes`.
+        shape: The length of each axis.
+    """
 
     def __init__(self, handle: Handle, native: NativeTensor) -> None:
         name, version, dtype, shape = native.basics()
@@ -35,49 +45,63 @@ class Tensor(Reopened[NativeTensor]):
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is also called the rank."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of cells, whether they are stored or not."""
         return math.prod(self.shape)
 
     @property
     def dims(self) -> tuple[str, ...]:
-        """The name of each axis: its own, else d0, d1 and so on."""
+        """The name of each axis. Axes that were given no names are called "d0", "d1" and so on."""
         return tuple(self._description["dims"] or (f"d{axis}" for axis in range(self.ndim)))
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attributes."""
+        """A copy of the tensor's attributes, as a dict."""
         return _attributes.from_json(self._native.attributes())
 
     @property
     def layout(self) -> str:
-        """ftsf, bsgs or csf."""
+        """How the cells are stored: "ftsf" (dense chunks), "bsgs" (sparse blocks) or "csf" (sparse fibres)."""
         return self._description["layout"]
 
     @property
     def codec(self) -> str:
-        """auto, raw or open."""
+        """How the chunks are encoded: "auto", "raw" or "open". `Transaction.write` explains them."""
         return self._description["codec"]
 
     @property
     def tolerance(self) -> float | None:
-        """How far a cell may be from the one that was written; None if every bit is kept."""
+        """How far a stored float may be from the one that was written, or None if every bit is kept."""
         return self._description["tolerance"]
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
-        """The shape of a chunk or block; None for csf."""
+        """The shape of a chunk or a block, or None in the layout "csf"."""
         return None if self.layout == "csf" else tuple(self._description["chunks"])
 
     @property
     def fill(self) -> Any:
-        """The value of cells that were never written."""
+        """The fill value, which is the value of the cells that were never written."""
         return _cells.view(np.frombuffer(self._native.fill(), np.uint8), self.dtype)[0]
 
     def usage(self) -> dict[str, Any]:
-        """Stored and logical bytes, rows, files and chain lengths."""
+        """Measure how the tensor is stored at this version.
+
+        Returns:
+            A dict:
+            - `chunks`: The number of stored chunks, blocks or ranges.
+            - `linked_chunks`: How many of those chunks lie in linked files.
+            - `stored_cells`: The number of cells in the stored chunks.
+            - `logical_bytes`: The size before compression. A sparse tensor counts only its stored cells, with 8 bytes
+              for each coordinate.
+            - `stored_bytes`: The bytes that a full read fetches, deltas included.
+            - `files`: The number of files that those bytes are in.
+            - `max_chain`, `mean_chain`: The largest and the mean number of deltas that a chunk needs.
+        """
         return json.loads(self._native.usage())
 
     def _allocate(self, shape: list[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -91,6 +115,27 @@ class Tensor(Reopened[NativeTensor]):
         return self._native.read(terms, self._allocate)
 
     def __getitem__(self, key: Any) -> Any:
+        """Read cells, as from a NumPy array.
+
+        Args:
+            key: Any NumPy index: integers, slices, `...`, None, and lists or arrays of integers or booleans.
+
+        Returns:
+            A dense NumPy array, also from a sparse tensor, or a scalar if the key selects one cell.
+
+        Raises:
+            OutOfRangeError: An index lies outside the tensor.
+            InvalidError: The tensor is sparse, and the dense result would exceed the memory budget. Use `cells` or
+                `sparse`.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> version = lake.save({"x": np.arange(12).reshape(3, 4)})
+            >>> lake["x"][1, ::2]
+            array([4, 6])
+            >>> lake["x"][[2, 0], -1]
+            array([11,  3])
+        """
         if (terms := _indexing.basic(key)) is not None:
             array = self._read(terms)
             return array if array.ndim or "Ellipsis" in terms else array[()]
@@ -114,7 +159,20 @@ class Tensor(Reopened[NativeTensor]):
         return cells.reshape(points[0].shape + shape)
 
     def take(self, indices: Any, axis: int = 0) -> np.ndarray:
-        """The slices at `indices` along `axis`, in that order. Each chunk is fetched once, and all at once."""
+        """Read the slices at some indices of one axis, as `numpy.take` does.
+
+        The chunks are fetched together, and each only once.
+
+        Args:
+            indices: A list or an array of integers, in any order and perhaps with repeats.
+            axis: The number of the axis that the indices refer to.
+
+        Returns:
+            A NumPy array with the slices in the order of `indices`.
+
+        Raises:
+            OutOfRangeError: An index or the axis lies outside the tensor.
+        """
         indices = _cells.as_array(indices)
         if not -self.ndim <= axis < self.ndim or (indices.size and indices.dtype.kind not in "iu"):
             raise OutOfRangeError(f"take needs integer indices and an axis of a tensor of rank {self.ndim}")
@@ -128,14 +186,38 @@ class Tensor(Reopened[NativeTensor]):
         return shape, _cells.view(coords, np.int64).reshape(len(values), len(shape)), values
 
     def cells(self, key: Any = ...) -> tuple[np.ndarray, np.ndarray]:
-        """The cells of `self[key]` that differ from the fill value: coordinates [n, rank] and values [n].
+        """List the cells of `tensor[key]` that differ from the fill value.
 
-        The coordinates are those in the result. Several lists or masks in `key` select their outer product.
+        Args:
+            key: Integers, slices, and lists or masks of one axis each. Unlike in NumPy, several lists or masks select
+                their outer product. The default is the whole tensor.
+
+        Returns:
+            A pair of arrays: the coordinates, of shape (n, rank), and the values, of shape (n,). The coordinates count
+            within the selection, and not within the whole tensor.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> version = lake.save({"x": np.array([[0, 0, 0], [0, 0, 7]])})
+            >>> lake["x"].cells()
+            (array([[1, 2]]), array([7]))
+            >>> lake["x"].cells(np.s_[1, 1:])
+            (array([[1]]), array([7]))
         """
         return self._listed(key)[1:]
 
     def sparse(self, key: Any = ...) -> Any:
-        """`self[key]` as a SciPy `coo_array`, without ever making it dense."""
+        """Read `tensor[key]` as a sparse array, without ever making it dense. This call needs SciPy.
+
+        Args:
+            key: The part to read, as in `cells`. The default is the whole tensor.
+
+        Returns:
+            A `scipy.sparse.coo_array`.
+
+        Raises:
+            InvalidError: The fill value is not 0, or the cells are text. Use `cells`.
+        """
         import scipy.sparse
 
         if any(self._native.fill()) or _cells.is_text(self.dtype):
@@ -146,15 +228,28 @@ class Tensor(Reopened[NativeTensor]):
         return scipy.sparse.coo_array((values, tuple(coords.T)), shape=tuple(shape))
 
     def export(self, path: str | os.PathLike[str], key: Any = ...) -> None:
-        """Save `self[key]` to a file, in the format that its name ends in, as `ndlake slice -o` does."""
+        """Save `tensor[key]` to a file, as the command `ndlake slice -o` does.
+
+        Args:
+            path: The file to write. Its extension chooses the format: `.npy`, `.npz`, `.safetensors`, `.zarr`, `.nc`,
+                `.h5`, `.parquet`, `.csv`, `.tsv`, `.tns`, `.mtx` or `.png`.
+            key: The part to save, as in `cells`. The default is the whole tensor.
+        """
         self._native.export(_indexing.outer(_indexing.without_masks(key, self.shape)), os.fspath(path))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Read the whole tensor as a NumPy array.
+
+        Args:
+            dtype: A dtype to convert the cells to.
+            copy: NumPy's flag. False is refused, since a read always makes a new array.
+        """
         if copy is False:
             raise InvalidError(f"{self.name!r} is not in memory, so its array is always a copy")
         return np.asarray(self._read([]), dtype)
 
     def __len__(self) -> int:
+        """Return the length of the first axis. A tensor of rank 0 raises `TypeError`."""
         if not self.shape:
             raise TypeError("a tensor of rank 0 has no length")
         return self.shape[0]

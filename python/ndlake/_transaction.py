@@ -58,7 +58,27 @@ def _prepared(name: str, value: Any, options: Storing) -> tuple[str, _cells.Data
 
 
 class Transaction:
-    """Changes that become one version when the `with` block ends, or nothing if it raises."""
+    """A set of changes that become one version together. `Lake.commit` makes it.
+
+    Use a transaction in a `with` block. It commits when the block ends, and changes nothing if the block raises. Reads
+    through the transaction see its changes so far. A transaction belongs to the process that began it.
+
+    If `save`, `sql`, `import_files` or `ndlake.xarray.write` fails half-way, the transaction can no longer commit, even
+    if you catch the error.
+
+    Attributes:
+        version: The `Version` that the commit made, or None before the commit.
+        already_committed: The number of the version that an earlier commit with the same idempotency key made, or None.
+            If it is set you can skip the work, since this transaction will make no version.
+
+    Example:
+        >>> lake = ndlake.open("lake")
+        >>> with lake.commit("first readings") as tx:
+        ...     tx["temps"] = np.zeros(4)
+        ...     tx["temps"][1:3] = 5
+        >>> lake["temps"][...]
+        array([0., 5., 5., 0.])
+    """
 
     _is_open = False
 
@@ -111,7 +131,16 @@ class Transaction:
             warnings.warn("a transaction was dropped without a commit; use it in a `with` block", stacklevel=2)
 
     def commit(self) -> Version:
-        """Make the changes one durable version, as the end of the `with` block does."""
+        """Make the changes one durable version, and end the transaction. The end of a `with` block calls this.
+
+        Returns:
+            The new `Version`. If `already_committed` is set, the earlier commit's version.
+
+        Raises:
+            ConflictError: Another writer changed the same chunks, or something that they depend on, since the
+                transaction began. Do the work again in a new transaction.
+            OutcomeUnknownError: The store failed at a moment when the commit may have landed.
+        """
         _background.wait_for_saves(self._handle.location)
         self._end()
         self.version = Version._of(json.loads(self._native.commit(self._message)))
@@ -130,41 +159,131 @@ class Transaction:
             self._base = self._native.base()
 
     def abort(self) -> None:
-        """Drop the changes."""
+        """Drop the changes, and end the transaction."""
         self._is_open = False
         self._native.abort()
 
     def stage(self) -> bytes:
-        """Upload everything and commit nothing. Returns a receipt for another transaction to `absorb`."""
+        """Upload the changes without committing them, and end the transaction.
+
+        Staging lets many workers write one version. Each worker stages its own chunks, and a coordinator passes all
+        their receipts to `absorb` and commits. The workers must write different chunks, and must agree on the
+        description of each tensor.
+
+        Returns:
+            A receipt, as bytes that can be sent to another process.
+
+        Example:
+            >>> def work(row):
+            ...     tx = ndlake.open("lake").commit()
+            ...     tx.create("grid", (2, 3), "int64", chunks=(1, 3))[row] = row + 1
+            ...     return tx.stage()
+            >>> lake = ndlake.open("lake")
+            >>> with lake.commit("all rows") as tx:
+            ...     for receipt in map(work, range(2)):
+            ...         tx.absorb(receipt)
+            >>> lake["grid"][:, 0]
+            array([1, 2])
+        """
         self._end()
         return self._native.stage()
 
     def absorb(self, receipt: bytes) -> None:
-        """Add a worker's staged changes."""
+        """Add the changes that a worker has staged to this transaction.
+
+        Args:
+            receipt: The bytes that the worker's `stage` returned.
+
+        Raises:
+            ConflictError: The worker changed a chunk that this transaction or another receipt has changed too.
+        """
         self._native.absorb(receipt)
 
     def sql(self, query: str, params: _sql.Parameters = None, *, tables: _sql.Tables = None) -> Any:
-        """`Lake.sql` inside the transaction: a query sees the changes so far, and a statement adds to them."""
+        """Run SQL inside the transaction. A query sees the changes so far, and a statement adds to them.
+
+        Args:
+            query: The SQL text.
+            params: The values of the placeholders, as in `Lake.sql`.
+            tables: Further tables for the query, as in `Lake.sql`.
+
+        Returns:
+            A `pyarrow.Table`.
+        """
         return _sql.as_table(self._native.sql(_sql.request(query, params, tables)))
 
     def keys(self) -> list[str]:
-        """The names of the tensors with the changes so far, sorted."""
+        """Return the sorted names of all tensors, with the changes so far."""
         return self._native.names()
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the names that `keys` returns. `name in tx` works too."""
         return iter(self.keys())
 
     def __getitem__(self, name: str) -> WritableTensor:
+        """Get a tensor in order to read or change parts of it.
+
+        Args:
+            name: The tensor's full name.
+
+        Returns:
+            A `WritableTensor`.
+
+        Raises:
+            NotFoundError: There is no such tensor.
+        """
         return WritableTensor(self._native, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
+        """Create or replace a whole tensor. This is `write` without options.
+
+        Args:
+            name: The tensor's full name.
+            value: A dense or sparse array of NumPy, PyTorch, SciPy or pydata/sparse.
+        """
         self.write(name, value)
 
     def __delitem__(self, name: str) -> None:
+        """Remove a tensor. Earlier versions keep it.
+
+        Args:
+            name: The tensor's full name.
+
+        Raises:
+            NotFoundError: There is no such tensor.
+        """
         self._native.remove(name)
 
     def write(self, name: str, value: Any, **options: Unpack[Storing]) -> None:
-        """Create or replace a tensor with an array of NumPy, PyTorch, SciPy or pydata/sparse."""
+        """Create or replace a whole tensor, and say how to store it.
+
+        Args:
+            name: The tensor's full name, such as "era/u".
+            value: A dense or sparse array of NumPy, PyTorch, SciPy or pydata/sparse. If a sparse array lists a
+                coordinate more than once, the values are summed.
+            **options: How to store the tensor. An option that you leave out stays as in the tensor that is replaced.
+                - `layout`: "ftsf" for dense chunks, "bsgs" for sparse blocks of clustered cells, "csf" for scattered
+                  cells, or "auto" to choose by looking at the cells. By default a new tensor is dense or sparse as
+                  `value` is.
+                - `chunks`: The shape of a chunk or a block. A dense chunk has about 1 MiB by default.
+                - `axis_order`: For "csf", the numbers of the axes from the outermost to the innermost.
+                - `dims`: A name for each axis.
+                - `fill`: The value of cells that were never written, which a sparse layout does not store. The default
+                  is 0.
+                - `codec`: "auto", the default, picks the smallest lossless encoding for each chunk. "raw" stores bare
+                  cells and no deltas. "open" stores numbers that other engines can read with plain SQL.
+                - `tolerance`: How far each stored float may be from the one that is written, now and in later writes. A
+                  tolerance saves space. By default, or with 0, every bit is kept.
+                - `attrs`: A dict of attributes, as in `WritableTensor.set_attrs`.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> with lake.commit() as tx:
+            ...     tx.write("temps", np.zeros((4, 20)), dims=["t", "x"], chunks=(1, 20), attrs={"units": "K"})
+            >>> temps = lake["temps"]
+            >>> temps.dims, temps.chunks, temps.attrs
+            (('t', 'x'), (1, 20), {'units': 'K'})
+        """
         self._native.write(*_prepared(name, value, options))
         _notes.set_form(self._native, name, _sparse.form_of(value) if _cells.is_sparse(value) else _sparse.DENSE)
 
@@ -208,7 +327,26 @@ class Transaction:
             _notes.set_form(self._native, name, _sparse.DENSE)
 
     def create(self, name: str, shape: Sequence[int], dtype: Any, **options: Unpack[Storing]) -> WritableTensor:
-        """Create or replace a tensor whose cells all hold the fill value."""
+        """Create or replace a tensor whose cells all hold the fill value. No cells are stored until you write some.
+
+        Args:
+            name: The tensor's full name.
+            shape: The length of each axis.
+            dtype: A NumPy dtype or its name, or "bfloat16", "string", "bytes" and so on.
+            **options: How to store the tensor: `layout`, `chunks`, `axis_order`, `dims`, `fill`, `codec`, `tolerance`
+                and `attrs`, as in `write`. A new tensor is dense by default.
+
+        Returns:
+            The `WritableTensor`, as `tx[name]` gives it.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> with lake.commit() as tx:
+            ...     grid = tx.create("grid", (1000, 1000), "float64", fill=np.nan)
+            ...     grid[0, :2] = 1
+            >>> lake["grid"][0, :3]
+            array([ 1.,  1., nan])
+        """
         self._native.create(name, _cells.name_of(dtype), shape, _storing(name, options, _cells.name_of(dtype)))
         _notes.set_form(self._native, name, None)
         return self[name]
@@ -221,10 +359,23 @@ class Transaction:
         replace: bool = False,
         like: Version | int | str | None = None,
     ) -> None:
-        """Write a dict of arrays, such as a state dict. With `replace`, the group's other tensors are removed.
+        """Write a dict of arrays, such as a model's state dict, without pickle.
 
-        Nested dicts become groups. What is neither numbers nor an array becomes its group's attribute.
-        `like` is a group or a version whose tensors of the same names are the bases of deltas.
+        Arrays, numbers and lists of numbers become tensors, and nested dicts become groups. Any other value becomes an
+        attribute of its group, and arrays inside that value become tensors below its name. A tensor that was made from
+        Python's own numbers gets the attribute `python_type`. `Snapshot.load(nested=True)` gives the dict back.
+
+        Args:
+            values: A dict of arrays, numbers, other plain values and further dicts.
+            group: The group to write into. The default is the root.
+            replace: Whether to remove the group's other tensors and attributes. Without a `group`, that means all
+                others in the lake. By default only the given keys change.
+            like: Where to find similar tensors of the same names, such as a fine-tune's base model, so that only the
+                differences from them are stored. Give a group, a version, a tag, a branch or "VERSION:GROUP".
+
+        Raises:
+            ExistsError: Without `replace`, a key would remove a tensor or a group that was not saved under that key.
+            InvalidError: A value cannot be saved without pickle. The message names its key.
         """
         with self._as_one(), self._like(group, like):
             self._save(_dicts.Flat(values, _convert.prefix(group)), replace)
@@ -319,7 +470,49 @@ class Transaction:
         like: Version | int | str | None = None,
         **options: Unpack[Storing],
     ) -> None:
-        """Write the tensors of some files, as `ndlake import` does. The files give the fill value."""
+        """Write the tensors of some files into the lake, as the command `ndlake import` does.
+
+        Give at most one of `append`, `stack`, `region`, `insert`, `upsert` and `add`. A step is one index of a
+        dimension, and its label is the value that the dimension's coordinate has there.
+
+        Args:
+            *files: The paths, URLs or glob patterns of files: `.npy`, `.npz`, safetensors, Zarr, NetCDF, HDF5, Parquet,
+                Arrow, CSV, `.tns` or `.mtx`. A model's folder works too.
+            prefix: The group to put the tensors in. When files of one nameless tensor are joined, this is the tensor's
+                whole name.
+            replace: Whether to remove the other tensors and the attributes under `prefix`. Without a `prefix`, that
+                means all others in the lake.
+            append: A dimension along which the files are appended, in the order given, to each other and to what is
+                stored.
+            stack: The name of a new first dimension, of which each file becomes one step.
+            region: A dimension whose stored steps are overwritten where the files have the same labels.
+            insert: A dimension among whose stored steps the files' steps are put, in the order of their labels.
+            upsert: A dimension whose steps are overwritten if they exist, and inserted otherwise.
+            add: Whether to add the files' sparse tensors to the stored ones, cell by cell.
+            keep_last: After adding steps, drop all but this many of the last ones, for a rolling window.
+            coordinates: Whether a table lists cells, as coordinates and then a value. By default a table does so if its
+                last column is called "value".
+            strict: Whether it is an error, and not a warning, if anything in a file is skipped or assumed.
+            follow_links: Whether to follow an HDF5 file's links to other files.
+            link: Whether to leave the cells in the files, and record only where they lie. Reading them takes
+                `allow_links` in `ndlake.open`.
+            like: Where to find similar tensors to store differences from, as in `save`. It cannot go with `link`.
+            **options: How to store the tensors: `layout`, `chunks`, `axis_order`, `dims`, `codec`, `tolerance` and
+                `attrs`, as in `write`. `fill` is refused, since the files give the fill value.
+
+        Raises:
+            InvalidError: A file cannot be understood, or does not fit the stored labels or units.
+            ConflictError: A file changed while it was read.
+
+        Example:
+            >>> for day in range(3):
+            ...     np.save(f"day{day}.npy", np.full(2, day))
+            >>> lake = ndlake.open("lake")
+            >>> with lake.commit() as tx:
+            ...     tx.import_files("day*.npy", prefix="frames", stack="day")
+            >>> lake["frames"][:, 0]
+            array([0, 1, 2])
+        """
         if not files:
             raise InvalidError("give at least one file to import")
         if "fill" in options:
@@ -337,14 +530,24 @@ class Transaction:
             warnings.warn(text, stacklevel=2)
 
     def copy(self, source: str | Tensor, to: str) -> None:
-        """Copy a tensor, given by name or from any version, without storing a cell twice."""
+        """Copy a tensor, without storing its cells a second time.
+
+        Args:
+            source: The name of a tensor in this transaction, or a `Tensor` of any version of this lake.
+            to: The name of the copy. A tensor of that name is replaced.
+        """
         if isinstance(source, Tensor):
             self._native.copy_from(source._native, to)
         else:
             self._native.copy(source, to, False)
 
     def rename(self, name: str, to: str) -> None:
-        """Rename a tensor, replacing any of the new name."""
+        """Give a tensor another name.
+
+        Args:
+            name: The tensor's present name.
+            to: The new name. A tensor of that name is replaced.
+        """
         self._native.copy(name, to, True)
 
     def drop(
@@ -357,9 +560,26 @@ class Transaction:
         keep_last: int | None = None,
         group: str = "",
     ) -> None:
-        """Drop steps of a dimension from a tensor, or from all tensors of a group that have it.
+        """Remove steps of a dimension from all tensors of a group that have it, or from one tensor.
 
-        Give their indices, their `labels`, a label that they lie `before`, or how many of the last ones to keep.
+        A step is one index of a dimension, and its label is the value that the dimension's coordinate has there. Give
+        exactly one of `steps`, `labels`, `before` and `keep_last`.
+
+        Args:
+            dim: The dimension's name.
+            steps: The indices to drop, as an integer, a slice, a list or a boolean mask.
+            labels: The label of the step to drop, or a list of labels.
+            before: A label. The steps that lie before this label are dropped.
+            keep_last: How many of the last steps to keep. All others are dropped.
+            group: The group or the tensor to drop from. The default is the root.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> version = lake.append({"year": np.array([2023, 2024, 2025]), "rain": np.array([7, 8, 9])}, axis="year")
+            >>> with lake.commit() as tx:
+            ...     tx.drop("year", before=2024)
+            >>> lake["rain"][...]
+            array([8, 9])
         """
         mask = None
         if steps is not None and (given := np.asarray(steps)).dtype == bool:
@@ -374,11 +594,23 @@ class Transaction:
         self._native.drop_steps(group, dim, (terms, mask, texts, limit, keep_last))
 
     def group_attrs(self, group: str = "") -> dict[str, Any]:
-        """The attributes of a group with the changes so far."""
+        """Get the attributes of a group, with the changes so far.
+
+        Args:
+            group: The group's name. The default is the root.
+
+        Returns:
+            A new dict. To change the attributes, pass a dict to `set_group_attrs`.
+        """
         return _attributes.from_json(self._native.group_attributes(group))
 
     def set_group_attrs(self, group: str, attrs: Mapping[str, Any]) -> None:
-        """Replace all attributes of a group. The root's name is empty."""
+        """Replace all attributes of a group.
+
+        Args:
+            group: The group's name, or "" for the root.
+            attrs: A dict of the new attributes, as in `WritableTensor.set_attrs`.
+        """
         self._native.set_users_attributes(group, _attributes.to_json(attrs), True)
 
     def _forget_group(self, group: str) -> None:

@@ -7,7 +7,21 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Version:
-    """One atomic change to any number of tensors."""
+    """The description of one version, which is one atomic change to any number of tensors.
+
+    A commit returns a `Version`, and so do `Lake.log` and `Snapshot.version`. Pass it to `Lake.at` to read its tensors.
+
+    Attributes:
+        number: The version's number. Numbers begin at 1, and are unique across all branches of a lake.
+        parents: The numbers of the versions that this one was made from. The first version has none, and a merge has
+            two.
+        time: When the version was committed, as a `datetime` in UTC.
+        author: Who committed the version.
+        message: The commit message.
+        tensors_changed: How many tensors the version changed.
+        bytes_added: How many bytes of data the commit stored.
+        expired: Whether `Lake.expire` has dropped the version, so that its tensors can no longer be read.
+    """
 
     number: int
     parents: tuple[int, ...]

@@ -21,7 +21,15 @@ def _broadcast(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 class WritableTensor:
-    """A tensor inside a transaction. Index it and assign to it like a NumPy array."""
+    """A tensor inside a transaction, which you index and assign to like a NumPy array. `tx[name]` makes it.
+
+    `append`, `add`, `set_cells` and `add_cells` round floats to the tensor's dtype, but raise `InvalidError` if the
+    conversion would change an integer or a time.
+
+    Attributes:
+        name: The tensor's full name.
+        dtype: The NumPy dtype of the cells.
+    """
 
     def __init__(self, native: NativeTransaction, name: str) -> None:
         self._native, self.name = native, name
@@ -29,28 +37,33 @@ class WritableTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis, with the changes so far."""
         return tuple(self._native.basics(self.name)[1])
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is also called the rank."""
         return len(self.shape)
 
     @property
     def dims(self) -> tuple[str, ...]:
+        """The name of each axis. Axes that were given no names are called "d0", "d1" and so on."""
         return tuple(self._native.basics(self.name)[3])
 
     @property
     def layout(self) -> str:
+        """How the cells are stored: "ftsf" (dense chunks), "bsgs" (sparse blocks) or "csf" (sparse fibres)."""
         return self._native.basics(self.name)[5]
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
+        """The shape of a chunk or a block, or None in the layout "csf"."""
         chunks = self._native.basics(self.name)[6]
         return None if chunks is None else tuple(chunks)
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attributes."""
+        """A copy of the tensor's attributes, as a dict. To change them, call `set_attrs`."""
         return self._attrs(revive=False)
 
     def _attrs(self, *, revive: bool) -> dict[str, Any]:
@@ -69,6 +82,17 @@ class WritableTensor:
         return _cells.view(cells, self.dtype).reshape(shape)
 
     def __getitem__(self, key: Any) -> Any:
+        """Read cells, with the transaction's changes so far.
+
+        Args:
+            key: Any NumPy index.
+
+        Returns:
+            A dense NumPy array, or a scalar if the key selects one cell.
+
+        Raises:
+            OutOfRangeError: An index lies outside the tensor.
+        """
         if (terms := _indexing.basic(key)) is not None:
             array = self._read(terms)
             return array if array.ndim or "Ellipsis" in terms else array[()]
@@ -76,6 +100,12 @@ class WritableTensor:
         return self._read(_indexing.outer(axes))[inner]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Read the whole tensor as a NumPy array, with the transaction's changes so far.
+
+        Args:
+            dtype: A dtype to convert the cells to.
+            copy: NumPy's flag. False is refused, since a read always makes a new array.
+        """
         if copy is False:
             raise InvalidError(f"{self.name!r} is not in memory, so its array is always a copy")
         return np.asarray(self._read([]), dtype)
@@ -86,6 +116,18 @@ class WritableTensor:
         return _sparse.data(value, self.dtype)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        """Assign to cells, as in a NumPy array. Only the chunks that change are stored.
+
+        Args:
+            key: Any NumPy index.
+            value: A scalar or a dense array, which is broadcast and cast as NumPy does. A sparse array works too. When
+                it is assigned to a slice, it must have the tensor's fill value.
+
+        Raises:
+            OutOfRangeError: An index lies outside the tensor.
+            InvalidError: The value does not fit the selection's shape, or gives dates or durations to a tensor of
+                numbers.
+        """
         terms = _indexing.basic(key)
         if terms is None:
             # Each selected cell is listed anyway.
@@ -108,18 +150,48 @@ class WritableTensor:
                 )
 
     def set_cells(self, coords: Any, values: Any, *, duplicates: str = "error") -> None:
-        """Set the cells at `coords` [n, rank] and keep all others. The fill value deletes a cell.
+        """Set a list of cells, and keep all others. Setting a cell to the fill value deletes it from a sparse tensor.
 
-        `duplicates` is the rule for a coordinate that is listed twice: "error", "sum" or "last".
+        Args:
+            coords: The cells' coordinates, as an array or a list of shape (n, rank). A tuple is refused, since it could
+                list either cells or axes.
+            values: The n values, or one value for all cells.
+            duplicates: What to do with a cell that is listed more than once: "error" refuses it, "sum" adds its values
+                up, and "last" takes its last value.
+
+        Example:
+            >>> lake = ndlake.open("lake")
+            >>> with lake.commit() as tx:
+            ...     counts = tx.create("counts", (10**6, 10**6), "int64", layout="csf")
+            ...     counts.set_cells([[0, 1], [0, 3]], [5, 7])
+            ...     counts.add_cells([[0, 1], [0, 1]], 1)
+            >>> lake["counts"][0, :4]
+            array([0, 7, 0, 7])
         """
         self._native.set_cells(self.name, self._listed(coords, values), duplicates)
 
     def add_cells(self, coords: Any, values: Any) -> None:
-        """Add to the cells at `coords` [n, rank], as for counts. A cell may be listed many times."""
+        """Add values to a list of cells, as for counts.
+
+        Args:
+            coords: The cells' coordinates, as in `set_cells`. A cell may be listed many times.
+            values: The n values to add, or one value for all cells.
+
+        Raises:
+            InvalidError: The tensor has a tolerance, so the errors of the sums would add up.
+        """
         self._native.add(self.name, self._listed(coords, values))
 
     def add(self, value: Any) -> None:
-        """Add an array, sparse or dense. Only the chunks in which it has a cell other than 0 are touched."""
+        """Add an array to the stored cells. Only the chunks in which the array is not all 0 are touched.
+
+        Args:
+            value: A dense array, or a sparse array whose fill value is 0. It has the tensor's rank, and is not
+                broadcast: an array that is smaller than the tensor is added to the cells with the same coordinates.
+
+        Raises:
+            InvalidError: The tensor has a tolerance, so the errors of the sums would add up.
+        """
         if _sparse.own_fill(value):
             raise InvalidError("a sparse array is added only if its fill value is 0; make it dense first")
         self._native.add(self.name, _sparse.data(value, self.dtype))
@@ -134,7 +206,15 @@ class WritableTensor:
         return _cells.listed(list(coords.T), values, None)
 
     def append(self, value: Any, axis: int | str = 0) -> None:
-        """Add cells at the end of an axis, given by number or name."""
+        """Add cells at the end of an axis.
+
+        If another writer appends to the tensor first, the commit is a conflict. `Lake.append` takes its turn instead.
+
+        Args:
+            value: A dense or sparse array, whose other axes are as long as the tensor's. A sparse array must have the
+                tensor's fill value.
+            axis: The axis, as a number or as a dimension's name.
+        """
         dims = self.dims
         if axis not in (*dims, *range(-len(dims), len(dims))):
             raise InvalidError(f"{self.name!r} has no axis {axis!r}; it has {dims}")
@@ -143,11 +223,26 @@ class WritableTensor:
         )
 
     def resize(self, shape: Sequence[int]) -> None:
-        """New cells hold the fill value, and cells that are cut off do not return."""
+        """Change the tensor's shape. Each cell keeps its coordinates, and new cells hold the fill value.
+
+        Cells that are cut off do not return if the tensor grows again.
+
+        Args:
+            shape: The new length of each axis. The number of axes cannot change.
+        """
         self._native.resize(self.name, shape)
 
     def rechunk(self, **options: Unpack[Storing]) -> None:
-        """Store the cells anew with other chunks, another layout or another codec."""
+        """Store the same cells anew, with other chunks, another layout or another codec.
+
+        Args:
+            **options: How to store the tensor: `layout`, `chunks`, `axis_order`, `dims`, `codec`, `tolerance` and
+                `attrs`, as in `Transaction.write`. `fill` cannot change, and neither can a tolerance that the tensor
+                has already.
+
+        Raises:
+            InvalidError: This transaction has changed the tensor already. Rechunk it in a transaction of its own.
+        """
         storing = _convert.storing(options, _cells.name_of(self.dtype))
         old = self._native.attributes(self.name)
         was_dense = self.layout == "ftsf" and _attributes.note(old, _sparse.NOTE) is None
@@ -156,7 +251,13 @@ class WritableTensor:
             _notes.set_form(self._native, self.name, _sparse.DENSE)
 
     def set_attrs(self, attrs: Mapping[str, Any]) -> None:
-        """Replace all attributes."""
+        """Replace all attributes of the tensor.
+
+        Args:
+            attrs: A dict of the new attributes: numbers, text, bytes, lists, dicts and NumPy values. NumPy's dtypes,
+                NaN and bytes come back as they were. Times, and whatever is inside a dict, keep their value but not
+                their type.
+        """
         self._native.set_users_attributes(self.name, _attributes.to_json(attrs), False)
 
     def __repr__(self) -> str:

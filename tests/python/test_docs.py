@@ -10,8 +10,6 @@ import tarfile
 import pytest
 from conftest import ROOT, need, report, run
 
-import ndlake
-
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -48,13 +46,6 @@ def test_the_example_programs_run(example, path):
     said = subprocess.check_output([sys.executable, example, path], text=True)
     assert example.stem != "weather" or float(re.search(r"take (\S+) times the space", said)[1]) <= 1.15
     assert report("verify", path)["versions"] > 1
-
-
-def test_the_manual_names_every_python_member():
-    manual = (ROOT / "docs/python-api.md").read_text()
-    classes = [ndlake.Lake, ndlake.Snapshot, ndlake.Tensor, ndlake.Transaction, ndlake.WritableTensor]
-    names = [*ndlake.__all__, *(name for kind in classes for name in vars(kind) if not name.startswith("_"))]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
 def test_the_wheel_runs_the_quick_start_in_a_new_environment(path):

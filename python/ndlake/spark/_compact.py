@@ -40,6 +40,19 @@ def compact(
     materialize: bool = False,
     allow_links: AllowLinks = None,
 ) -> dict[str, Any]:
-    """`Lake.compact` in which the executors rewrite the data."""
+    """Compact a lake as `Lake.compact` does, with Spark's executors rewriting the data.
+
+    Args:
+        spark: The `SparkSession`.
+        url: The lake's location, which the executors must be able to reach.
+        storage_options: A dict of settings for the object store, as in `ndlake.open`.
+        link: A list of versions to store as a single delta from the head. The default is the tagged versions.
+        tasks: About how many tasks the work is cut into. A task rewrites up to 1 GiB.
+        materialize: Whether to copy the cells of linked files into the lake.
+        allow_links: The prefixes under which linked files may be read, which `materialize` needs.
+
+    Returns:
+        The same report as `Lake.compact`.
+    """
     lake = _lake.open(url, storage_options=storage_options, allow_links=allow_links)
     return lake.compact(link=link, materialize=materialize, executor=_Executor(spark), tasks=tasks)

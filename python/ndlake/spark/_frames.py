@@ -23,7 +23,14 @@ _OF_WRITES = {"branch", "shape", "chunks", "layout", "dtype", "message", "allowl
 
 
 def register(spark: SparkSession) -> None:
-    """Make `format("ndlake")` available in a session of Spark 4.0 or later."""
+    """Make the data source `format("ndlake")` available in a session.
+
+    Args:
+        spark: A `SparkSession` of Spark 4.0 or later.
+
+    Raises:
+        InvalidError: This Spark is too old for Python data sources. Use `read` and `write`.
+    """
     if not hasattr(spark, "dataSource"):
         raise InvalidError("this Spark has no Python data sources; use ndlake.spark.read and ndlake.spark.write")
     from ndlake.spark._source import Source
@@ -35,7 +42,17 @@ def register(spark: SparkSession) -> None:
 
 
 def by_chunk(cells: DataFrame, chunks: Sequence[int]) -> DataFrame:
-    """Repartition rows of coordinates and a value so that no two tasks write the same chunk."""
+    """Repartition rows so that no two tasks write the same chunk.
+
+    Call this before you write with the data source `format("ndlake")`. `write` does so by itself.
+
+    Args:
+        cells: A DataFrame with a column of coordinates for each axis, and then a column of values.
+        chunks: The tensor's chunk shape.
+
+    Returns:
+        A DataFrame with the same rows.
+    """
     names = ["`{}`".format(name.replace("`", "``")) for name in cells.columns[:-1]]
     return cells.repartition(*[cells[name] - cells[name] % length for name, length in zip(names, chunks, strict=True)])
 
@@ -68,7 +85,31 @@ def read(
     storage_options: Mapping[str, str] | None = None,
     **options: Any,
 ) -> DataFrame:
-    """A row for each cell of a tensor; or those of a group, with labels and CF decoding, as `dataset()` gives them."""
+    """Read a tensor or a group as a DataFrame.
+
+    A tensor gives a row for each cell, with its coordinates and its stored value. A group gives the same rows as its
+    table in SQL: labels, values that are decoded by the CF conventions, and NULL for missing values.
+
+    Args:
+        spark: The `SparkSession`.
+        url: The lake's location, which the executors must be able to reach.
+        tensor: The name of a tensor or a group. The default is the root group.
+        storage_options: A dict of settings for the object store, as in `ndlake.open`.
+        **options: What to read. Case and underscores in the names do not matter, so `versionAsOf` works too.
+            - `branch`: The branch to read. The default is "main".
+            - `version`, `version_as_of`: A version number, a `Version`, a tag or a branch. The default is the head.
+            - `timestamp_as_of`: A time whose version is read. A time without a zone is in the session's zone.
+            - `variables`: For a group, a list of the variables to read.
+            - `slice`: For a tensor, an index or a range for each leading axis, such as "0,10:20". Only those chunks are
+              read.
+            - `rows`: For a tensor, "cells" for a row for each cell, or "chunks" for a row with the origin, the extent
+              and the cells of each chunk.
+            - `partition_bytes`: The decoded bytes that one task reads. The default is 32 MiB.
+            - `allow_links`: The prefixes under which linked files may be read, as in `ndlake.open`.
+
+    Returns:
+        A `pyspark.sql.DataFrame`.
+    """
     settings = _options(url, tensor, storage_options, options)
     if "timestampasof" in settings:
         # In the session's time zone, as Delta reads it.
@@ -103,7 +144,30 @@ def write(
     storage_options: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Version:
-    """Store rows of coordinates and a value as one version. "append" sets cells, and "overwrite" replaces all."""
+    """Write the rows of a DataFrame to a tensor, as one version.
+
+    The tasks upload chunks and the driver commits once, so a failed or repeated task changes nothing.
+
+    Args:
+        cells: A DataFrame with a column of integer coordinates for each axis, in the order of the axes, and then a
+            column of values.
+        url: The lake's location, which the executors must be able to reach.
+        tensor: The tensor's full name.
+        mode: "append" sets the listed cells and keeps all others. "overwrite" replaces the tensor.
+        storage_options: A dict of settings for the object store, as in `ndlake.open`.
+        **options: How to write. Case and underscores in the names do not matter.
+            - `branch`: The branch to commit to. The default is "main".
+            - `message`: The commit message.
+            - `shape`: The shape of a tensor that is new or overwritten. Such a tensor needs this option.
+            - `chunks`: The chunk shape of such a tensor.
+            - `layout`: The layout of such a tensor: "ftsf" for dense chunks, which is the default, or "bsgs" for sparse
+              blocks.
+            - `dtype`: The name of such a tensor's dtype. The default follows the column of values.
+            - `allow_links`: The prefixes under which linked files may be read, as in `ndlake.open`.
+
+    Returns:
+        The new `Version`.
+    """
     if mode not in ("append", "overwrite"):
         raise InvalidError(f"unknown mode {mode!r}; use 'append' or 'overwrite'")
     settings = _options(url, tensor, storage_options, options)

@@ -1,4 +1,4 @@
-"""PyTorch: distributed checkpoints, and batches for training."""
+"""Use a lake with PyTorch: `Dataset` gives training batches, and `Writer` and `Reader` keep distributed checkpoints."""
 
 from ndlake.torch._dataset import Dataset
 from ndlake.torch._reader import Reader

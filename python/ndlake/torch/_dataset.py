@@ -41,10 +41,39 @@ class _Pass:
 
 
 class Dataset(IterableDataset):
-    """Dicts with a batch of rows of each named tensor, at one version. Give it to `DataLoader(batch_size=None)`.
+    """An iterable dataset that gives batches of rows from the tensors of one version.
 
-    Chunks come in a random order, and rows are shuffled within `buffer` bytes. Each rank gets as many batches as the
-    others, for which a few rows are repeated, or with `drop_last` left out. `ragged` maps a tensor to its offsets.
+    A row is one index of a tensor's first axis. The dataset makes the batches itself, so give it to a `DataLoader` with
+    `batch_size=None`. Chunks come in a random order, and their rows are shuffled within a buffer. The order of an epoch
+    is the same for any number of ranks and workers. All ranks get the same number of batches, for which a few rows may
+    be repeated.
+
+    Args:
+        lake: A `Lake`, a `Snapshot`, or the location of a lake.
+        names: The names of the tensors to read. They must have the same number of rows.
+        batch_size: The number of rows in a batch, on each rank.
+        version: The version to read. The default is the head. A `Snapshot` has its own version, and refuses this
+            argument.
+        shuffle: Whether to shuffle the rows. Otherwise they come in their stored order.
+        seed: The seed that, together with the epoch, picks the order.
+        buffer: The number of bytes within which rows are shuffled. The default is 64 MiB.
+        drop_last: Whether to leave out the last step of an epoch if its batches would be short.
+        ragged: For tensors whose n rows differ in length, a dict from the name in `names` to the name of the tensor
+            that has its n + 1 offsets. A batch holds such rows as a list.
+        rank: This process's rank. The default is its rank in the process group at the time of iterating.
+        world_size: The number of ranks. The default is the size of the process group. Without a process group, give
+            both `rank` and `world_size` or neither.
+
+    Attributes:
+        version: The number of the version that is read.
+
+    Example:
+        >>> from torch.utils.data import DataLoader
+        >>> lake = ndlake.open("lake")
+        >>> version = lake.save({"image": np.zeros((4, 8, 8)), "label": np.arange(4)})
+        >>> dataset = ndlake.torch.Dataset(lake, ["image", "label"], batch_size=2, shuffle=False)
+        >>> [batch["label"] for batch in DataLoader(dataset, batch_size=None)]
+        [tensor([0, 1]), tensor([2, 3])]
     """
 
     def __init__(
@@ -90,7 +119,13 @@ class Dataset(IterableDataset):
         self._is_placed = False
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Choose the order. The next pass, and only that, leaves out the first `start` batches of this rank."""
+        """Choose the epoch, and so the order of the rows. Call this before each pass over the dataset.
+
+        Args:
+            epoch: The epoch's number.
+            start: How many of this rank's batches the next pass leaves out, in order to resume. The pass after that is
+                whole again.
+        """
         epoch = _whole("epoch", epoch)
         start = _whole("start", start)
         if get_worker_info() is None and (loader := _accelerate.loader_beginning_a_pass()) is not None:
@@ -130,10 +165,18 @@ class Dataset(IterableDataset):
                 )
 
     def state_dict(self, batches: int | None = None) -> dict[str, Any]:
-        """The place after the last batch that was delivered, for `load_state_dict`.
+        """Record the place in the epoch, so that `load_state_dict` can resume there.
 
-        A DataLoader's workers and Accelerate fetch ahead of the training loop. With those, give as `batches` how many
-        the loop has had in this pass, or take the state of a StatefulDataLoader.
+        Args:
+            batches: How many batches the training loop has had in this pass. Give it if you use a `DataLoader` with
+                workers or Accelerate, since those fetch ahead of the loop. The default is the batches that the dataset
+                has delivered.
+
+        Returns:
+            A dict, which is the same on every rank.
+
+        Raises:
+            InvalidError: Batches are fetched ahead of the loop, and `batches` is not given.
         """
         progress = self._progress() if batches is None else self._progress_after(_whole("batches", batches))
         return _state.to_dict(self._source, progress)
@@ -166,10 +209,13 @@ class Dataset(IterableDataset):
         return Progress(epoch, position, stride, is_over=position == self._source.rows)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of a state's epoch, for any number of ranks and workers and any batch size.
+        """Make the next pass resume an epoch. The ranks, the workers and the batch size may differ from before.
 
-        `state` is from `state_dict`, or from that of a StatefulDataLoader. One for other rows or another order
-        is refused.
+        Args:
+            state: What `state_dict` returned, or the state of torchdata's `StatefulDataLoader`.
+
+        Raises:
+            InvalidError: The state is for other data, another seed or another `buffer`.
         """
         worker = get_worker_info()
         is_of_worker = worker is not None and _state.is_own(state) and state["workers"] > 0
@@ -190,10 +236,11 @@ class Dataset(IterableDataset):
         self._loaded = progress
 
     def __len__(self) -> int:
-        """The batches of this rank in the next pass."""
+        """Return the number of batches that this rank gets in the next pass."""
         return len(self._upcoming()[1])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Begin a pass over this rank's batches. Each batch is a dict from the names of the tensors to their rows."""
         earlier = self._own_pass()
         number = 0 if earlier is None else earlier.number + 1
         if self._loaded is None:

@@ -42,9 +42,18 @@ def _is_numeric(value: Any) -> bool:
 
 
 class Reader(StorageReader):
-    """Each rank fetches only its own part of `group`, at `version` or else at the newest that the coordinator finds.
+    """The storage reader for `torch.distributed.checkpoint.load`.
 
-    A value that is not plain data is unpickled only with `trust`, since that can run any code.
+    Make a reader on every rank and pass it to PyTorch, which calls its methods. Each rank fetches only its own part,
+    and the number of ranks may differ from that of the save. A reader also finds what `Lake.save` or an import wrote to
+    the group.
+
+    Args:
+        lake: A `Lake`, a `Snapshot`, or the location of a lake.
+        group: The group that holds the checkpoint. The default is the root.
+        version: The version to load. The default is the newest that the coordinator finds. A `Snapshot` has its own
+            version, and refuses this argument.
+        trust: Whether to unpickle values that are not plain data. That lets the checkpoint's author run any code.
     """
 
     def __init__(

@@ -76,10 +76,31 @@ def _set_note(tx: Transaction, name: str, note: dict[str, Any]) -> None:
 
 
 class Writer(StorageWriter):
-    """Each rank stages the chunks that are its own, and the coordinator commits them as one version of `group`.
+    """The storage writer for `torch.distributed.checkpoint.save` and `async_save`.
 
-    Cells in chunks that several ranks share pass through the coordinator. The checkpoint that the group had is
-    replaced. Every other tensor stays, and a key that would overwrite one is an error.
+    Make a writer on every rank and pass it to PyTorch, which calls its methods. Each rank uploads its own chunks, and
+    the coordinator commits them all as one version. Cells in chunks that several ranks share pass through the
+    coordinator.
+
+    A save replaces only the checkpoint that a `Writer` left in the same group. Every other tensor stays, and a key that
+    would overwrite such a tensor is an `ExistsError`.
+
+    Args:
+        lake: A `Lake`, or the location of one.
+        group: The group that holds the checkpoint. The default is the root.
+        message: The commit message.
+
+    Attributes:
+        version: On the coordinator, the `Version` that the last save made. Otherwise None.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed.checkpoint as dcp
+        >>> metadata = dcp.save({"w": torch.ones(2)}, storage_writer=ndlake.torch.Writer("lake", "run"))
+        >>> state = {"w": torch.zeros(2)}
+        >>> dcp.load(state, storage_reader=ndlake.torch.Reader("lake", "run"))
+        >>> state
+        {'w': tensor([1., 1.])}
     """
 
     def __init__(self, lake: _lake.Lake | str | os.PathLike[str], group: str = "", *, message: str = "") -> None:

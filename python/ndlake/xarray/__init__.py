@@ -1,4 +1,8 @@
-"""xarray: `open_dataset(url, engine="ndlake")` and `open_datatree`, and writing what those give."""
+"""Read and write the groups of a lake with xarray.
+
+To read, call `xarray.open_dataset(location, engine="ndlake")` or `xarray.open_datatree`, whose arguments are listed
+under `Backend`. To write, call `ndlake.xarray.write`.
+"""
 
 from ndlake.xarray._read import Backend
 from ndlake.xarray._write import write

@@ -142,12 +142,22 @@ def _members(snapshot: Snapshot, top: str) -> dict[str, list[str]]:
 
 
 class Backend(BackendEntrypoint):
-    """Reads a group lazily, at one version. `chunks={}` gives Dask one chunk for each of the tensor's."""
+    """The xarray backend that `engine="ndlake"` selects.
+
+    You do not call this class yourself. `xarray.open_dataset`, `xarray.open_datatree` and `xarray.open_groups` pass
+    their arguments on to its methods. The data is read lazily, and stays at the version that it was opened at. xarray's
+    own argument `chunks={}` gives Dask one chunk for each chunk of a tensor.
+    """
 
     description = "Open a group of an ndlake lake"
     supports_groups = True
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
+        """Tell xarray that a `Lake` or a `Snapshot` opens without `engine="ndlake"`.
+
+        Args:
+            filename_or_obj: What the caller asked xarray to open.
+        """
         return isinstance(filename_or_obj, Lake | Snapshot)
 
     def open_dataset(  # type: ignore[override]
@@ -166,6 +176,31 @@ class Backend(BackendEntrypoint):
         use_cftime: bool | None = None,
         concat_characters: bool = True,
     ) -> xr.Dataset:
+        """Open one group lazily, for `xarray.open_dataset(location, engine="ndlake", ...)`.
+
+        Args:
+            filename_or_obj: The location of a lake, a `Lake` or a `Snapshot`.
+            group: The group to open. The default is the root.
+            version: The version to read, as a number, a `Version`, a tag, a branch or a `datetime`. The default is the
+                head. A `Snapshot` has its own version, and refuses this argument.
+            storage_options: A dict of settings for the object store, as in `ndlake.open`. Only a location takes it.
+            allow_links: The prefixes under which linked files may be read, as in `ndlake.open`. Only a location takes
+                it.
+            drop_variables: The name of a variable to leave out, or a list of names.
+            mask_and_scale: Whether xarray turns missing cells into NaN, and applies `scale_factor` and `add_offset`.
+            decode_times: Whether xarray decodes times by their `units`, or the coder that it does so with.
+            decode_coords: Whether xarray makes coordinates of the variables that the attribute `coordinates` names.
+                "all" includes bounds and grid mappings.
+            decode_timedelta: Whether xarray decodes durations, or the coder that it does so with.
+            use_cftime: Whether xarray decodes times as `cftime` objects.
+            concat_characters: Whether xarray joins a last axis of characters into strings.
+
+        Returns:
+            An `xarray.Dataset`.
+
+        Raises:
+            NotFoundError: There is no such lake, version or group.
+        """
         snapshot = _snapshot(filename_or_obj, version, storage_options, allow_links)
         group = (group or "").strip("/")
         return _Group(snapshot, group, _members(snapshot, group)[group]).decoded(
@@ -188,6 +223,20 @@ class Backend(BackendEntrypoint):
         allow_links: AllowLinks = None,
         **decoding: Any,
     ) -> dict[str, xr.Dataset]:
+        """Open a group and all groups below it lazily, for `xarray.open_groups(location, engine="ndlake", ...)`.
+
+        Args:
+            filename_or_obj: The location of a lake, a `Lake` or a `Snapshot`.
+            group: The outermost group to open. The default is the root.
+            version: The version to read, as in `open_dataset`.
+            storage_options: A dict of settings for the object store, as in `open_dataset`.
+            allow_links: The prefixes under which linked files may be read, as in `open_dataset`.
+            **decoding: `drop_variables`, `mask_and_scale`, `decode_times`, `decode_coords`, `decode_timedelta`,
+                `use_cftime` and `concat_characters`, as in `open_dataset`.
+
+        Returns:
+            A dict from each group's path to its `xarray.Dataset`. The path of `group` itself is "/".
+        """
         snapshot = _snapshot(filename_or_obj, version, storage_options, allow_links)
         top = (group or "").strip("/")
         return {
@@ -196,4 +245,15 @@ class Backend(BackendEntrypoint):
         }
 
     def open_datatree(self, filename_or_obj: Source, **options: Any) -> xr.DataTree:  # type: ignore[override]
+        """Open a group and all groups below it lazily, for `xarray.open_datatree(location, engine="ndlake", ...)`.
+
+        Args:
+            filename_or_obj: The location of a lake, a `Lake` or a `Snapshot`.
+            **options: `group`, `version`, `storage_options`, `allow_links`, `drop_variables`, `mask_and_scale`,
+                `decode_times`, `decode_coords`, `decode_timedelta`, `use_cftime` and `concat_characters`, as in
+                `open_dataset`.
+
+        Returns:
+            An `xarray.DataTree` whose root is `group`.
+        """
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **options))

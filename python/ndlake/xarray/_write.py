@@ -139,17 +139,71 @@ def write(
     storage_options: Mapping[str, str] | None = None,
     **others: Any,
 ) -> Any:
-    """Store a Dataset, DataArray or DataTree as a group, and return the one `Version` that it becomes.
+    """Write a `Dataset`, a `DataArray` or a `DataTree` to a group, as one version.
 
-    `mode`, `append_dim`, `region`, `encoding` and `compute` are those of `to_zarr`. Without a mode it replaces the
-    group's variables, and those that it lacks go only with `replace`. `insert_dim` puts new steps in their place
-    among the stored ones, `region_dim` overwrites the steps that have its labels, and `upsert_dim` does both.
-    `keep_last` then drops all but that many. `chunks` gives new tensors' chunk lengths; other axes stay whole.
+    Every value stays under its label: new data is put in the order of the stored labels, and is refused if it has other
+    labels. If another writer adds steps first, the new steps go after that writer's. Each option is either honoured or
+    refused.
 
-    Labels are put in the stored order, and refused if they are others. If another writer adds steps first, the new
-    ones go after those, unless both bring the same label.
+    Give at most one of `append_dim`, `insert_dim`, `upsert_dim`, `region` and `region_dim`. A step is one index of a
+    dimension, and its label is the value that the dimension's coordinate has there.
 
-    Given a transaction, it commits nothing and returns None.
+    Args:
+        dataset: The data to write. The workers of Dask upload their own blocks.
+        lake: A `Lake`, the location of one, or a `Transaction`. With a transaction, the write is a part of that
+            transaction, and takes no `message`, `base`, `idempotency_key` or `compute=False`.
+        group: The group to write. The default is the root.
+        mode: What to do with a group that exists, as in `to_zarr`. Without a mode, the write replaces the group's
+            variables and attributes, and a stored variable that the dataset lacks is an error.
+            - "w" replaces the group, and removes the groups within it.
+            - "w-" refuses a group that exists.
+            - "a" adds variables, and overwrites those that exist.
+            - "a-" adds variables, and keeps those that exist.
+            - "r+" changes only the values of variables that exist.
+        append_dim: A dimension at whose end the dataset's steps are added.
+        insert_dim: A dimension among whose stored steps the new steps are put, in the order of their labels.
+        upsert_dim: A dimension whose steps are overwritten if they exist, and inserted otherwise.
+        keep_last: After adding steps, drop all but this many of the last ones, for a rolling window.
+        region: The part to overwrite, as in `to_zarr`: a dict from dimensions to slices or "auto", or just "auto" to go
+            by the labels of all dimensions.
+        region_dim: A dimension whose stored steps are overwritten where the dataset has the same labels.
+        replace: Whether to remove the stored variables that the dataset lacks. It cannot go with an append, a region or
+            a `mode` other than "w".
+        encoding: A dict from variables to their encodings, as in `to_zarr`. An encoding may also give the tensor's
+            `codec` and `tolerance`. For a `DataTree`, give one such dict for the path of each group.
+        chunks: A dict from dimensions to the chunk lengths of new tensors. Other axes, and those given as -1, stay
+            whole.
+        compute: If false, the shapes and labels are committed now, and Dask's cells become a second version when you
+            compute the result.
+        message: The commit message.
+        base: The version that the write replaces, as in `Lake.commit`.
+        idempotency_key: A name for the job. If a commit with this key has landed already, nothing is written.
+        storage_options: A dict of settings for the object store, as in `ndlake.open`, if `lake` is a location.
+        **others: Further arguments of `to_zarr`.
+            - `zarr_format`, `zarr_version`: 2 or 3, the format in which `ndlake.zarr.Store` shows the group.
+            - `consolidated`, `safe_chunks`, `align_chunks`: These have no effect, since a lake consolidates and aligns
+              by itself.
+            - `write_empty_chunks`: True is refused.
+
+    Returns:
+        The new `Version`, or None if `lake` is a transaction. With `compute=False`, a Dask `Delayed` that gives the
+        second version.
+
+    Raises:
+        InvalidError: The data does not fit the stored labels or units, or an option cannot be honoured.
+        ExistsError: The mode is "w-", and the group exists.
+        ConflictError: The data was read from this group, the group has changed since, and no `base` is given. Or
+            another writer changed the same chunks or brought the same label.
+
+    Example:
+        >>> import xarray as xr
+        >>> days = xr.Dataset({"rain": ("day", [0.5, 1.5, 2.5])}, {"day": [1, 2, 3]})
+        >>> first = ndlake.xarray.write(days.sel(day=[1, 2]), "lake", "weather")
+        >>> second = ndlake.xarray.write(days.sel(day=[3]), "lake", "weather", append_dim="day")
+        >>> xr.open_dataset("lake", engine="ndlake", group="weather").rain.values
+        array([0.5, 1.5, 2.5])
+        >>> xr.open_dataset("lake", engine="ndlake", group="weather", version=first).rain.values
+        array([0.5, 1.5])
     """
     request = Request(
         mode=mode,

@@ -56,9 +56,26 @@ def _part(data: bytes, wanted: abc.ByteRequest | None) -> bytes:
 
 
 class Store(abc.Store):
-    """A transaction, whose own writes it reads, or a snapshot, which is read-only. A lake stands for its head.
+    """A Zarr store in which every tensor is an array, and every array that you write becomes a tensor.
 
-    Arrays are tensors, whatever their codecs, and every tensor is an array.
+    Pass the store to zarr-python, which calls its methods. The codecs and shards that you name are undone, and the lake
+    compresses in its own way. A transaction's store works with threads, but only in its own process. A snapshot's store
+    can be pickled.
+
+    Args:
+        source: A `Transaction` to read and write, or a `Snapshot` to read. A `Lake` stands for the snapshot of its
+            head.
+        read_only: Whether to refuse writes to a transaction too.
+
+    Example:
+        >>> import zarr
+        >>> lake = ndlake.open("lake")
+        >>> with lake.commit() as tx:
+        ...     array = zarr.create_array(ndlake.zarr.Store(tx), name="counts", data=np.arange(4))
+        >>> lake["counts"][...]
+        array([0, 1, 2, 3])
+        >>> zarr.open_array(ndlake.zarr.Store(lake), path="counts", mode="r")[2:]
+        array([2, 3])
     """
 
     supports_writes = supports_deletes = supports_listing = True
