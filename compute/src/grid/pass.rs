@@ -170,7 +170,10 @@ impl<'a> Pass<'a> {
         let mut summarise =
             |chunk: &ChunkInfo, summary: &Summary| with_totals(&mut |totals| self.add_summary(chunk, summary, totals));
         let add_block = |block: &Block| {
-            with_totals(&mut |totals| pipeline.each_piece(block, |piece| self.add(&piece, totals)).map(|()| true))
+            with_totals(&mut |totals| {
+                pipeline.each_piece(block, |piece| self.add(&piece, totals))?;
+                Ok(true)
+            })
         };
         pipeline.run(context, pace, self.can_summarise(pipeline).then_some(&mut summarise), add_block, |_| Ok(()))?;
 
