@@ -1,4 +1,4 @@
-//! The answers that a lake gets when it asks what its tensors mean.
+//! This crate's rules as the [`Conventions`] that a lake consults about the meaning of its tensors.
 
 use std::ops::Range;
 
@@ -31,7 +31,8 @@ impl Conventions for Cf {
         dependencies::conflicts(race)
     }
 
-    /// A packing holds for one dtype only, and so does a range of packed numbers. A table's labels hold for one length.
+    /// Drops the attributes that no longer hold: a table's labels on an axis of another length, and under another dtype
+    /// the packing, with a valid range that is in packed numbers.
     fn inherited(&self, old: &TensorSpec, dtype: DType, shape: &[u64]) -> Attributes {
         let mut attributes = old.attributes.clone();
         let rank = old.shape.len();

@@ -1,4 +1,7 @@
-//! What a change to a variable depends on, and whether a concurrent change has broken that.
+//! Conflicts between two concurrent changes that would put values under wrong labels, or give them another meaning.
+//!
+//! Each of the two *sides* began from the same *base* version, and has one *edit* for each tensor that it changed. The
+//! cells that an edit wrote have [dependencies](Dependency), and the edit conflicts if the other side broke one.
 
 use std::collections::HashMap;
 
@@ -13,21 +16,25 @@ use crate::variable::{Reference, Role, references};
 enum Dependency {
     /// The variable's dimension names and attributes give its cells the meaning that they were written with.
     Meaning,
-    /// Each step that an axis had at the start is still there under its label. A variable that is new on that axis
-    /// has also a cell for each step that the others have gained.
+    /// Each step that the axis had in the base is still there under its label. A variable that is new on that axis must
+    /// also have a cell for each step that the other variables have gained.
     Steps { axis: usize, dimension: Dimension },
-    /// Another variable that describes the cells, such as a grid's latitudes, says the same of them as at the start.
+    /// The named variable, which describes the cells as a grid's latitudes do, says the same of them as in the base.
     Description(String),
 }
 
-/// What the cells that an edit wrote depend on. `catalog` is the state that it was made in.
+/// What the cells that an edit wrote depend on. `catalog` is the state that the edit's side left.
 fn dependencies_of(edit: &Edit, catalog: &dyn Catalog) -> Result<Vec<Dependency>> {
     let Some(spec) = &edit.after else { return Ok(Vec::new()) };
     let has_old_axes = edit.before.as_ref().is_some_and(|before| before.dims == spec.dims);
     if has_old_axes && !edit.wrote_cells {
         return Ok(Vec::new());
     }
-    let mut dependencies = Vec::from_iter(edit.wrote_cells.then_some(Dependency::Meaning));
+
+    let mut dependencies = Vec::new();
+    if edit.wrote_cells {
+        dependencies.push(Dependency::Meaning);
+    }
     for (axis, name) in dimension_names(&spec.dims).iter().enumerate() {
         let dimension = Dimension::find(catalog, split_name(&edit.name).0, name)?;
         dependencies.push(Dependency::Steps { axis, dimension });
@@ -38,27 +45,29 @@ fn dependencies_of(edit: &Edit, catalog: &dyn Catalog) -> Result<Vec<Dependency>
 }
 
 /// A variable in one state of the lake.
-struct Held<'a> {
+struct VariableIn<'a> {
     catalog: &'a mut dyn Catalog,
     name: &'a str,
 }
 
-/// Whether `later` has the labels that `earlier` has, in the same cells. It may have more.
-fn keeps_labels(earlier: Held<'_>, later: Held<'_>) -> Result<bool> {
+/// Whether `later` has the labels of `earlier` in the same cells. `later` may have more labels.
+fn keeps_labels(earlier: VariableIn<'_>, later: VariableIn<'_>) -> Result<bool> {
     let (Some(old), Some(new)) = (earlier.catalog.find(earlier.name)?, later.catalog.find(later.name)?) else {
         return Ok(false);
     };
     let [old_coding, new_coding] = [&old, &new].map(|spec| Coding::of(spec).with_valid_range([None; 2]));
-    let is_within = old.shape.len() == new.shape.len() && old.shape.iter().zip(&new.shape).all(|(old, new)| old <= new);
-    if !is_within || cf::labels_differ(&old, &new).is_some() {
+    let fits = old.shape.len() == new.shape.len() && old.shape.iter().zip(&new.shape).all(|(old, new)| old <= new);
+    if !fits || cf::labels_differ(&old, &new).is_some() {
         return Ok(false);
     }
+
     let has_moved = (0..old.shape.len()).any(|axis| old.step_id(axis) != new.step_id(axis));
     let fill = old_coding.values(&old.fill).unwrap_or_default();
     for slab in slabs(&old.shape, SLAB_VALUES) {
         let old_labels = old_coding.values(&earlier.catalog.cells(earlier.name, &slab)?)?;
         let new_labels = new_coding.values(&later.catalog.cells(later.name, &slab)?)?;
-        // Workers may fill in the labels of a variable that was created empty. One cell of fill is a label, such as 0.
+        // Workers may fill in the labels of a variable that was created empty. But a single cell with the fill
+        // value is a real label, such as 0.
         let is_template = old_labels.iter().filter(|label| fill.contains(label)).count() > 1;
         let is_unset = |label: &Value| !has_moved && (*label == Value::Missing || is_template && fill.contains(label));
         if old_labels.iter().zip(&new_labels).any(|(old, new)| old != new && !is_unset(old)) {
@@ -68,16 +77,19 @@ fn keeps_labels(earlier: Held<'_>, later: Held<'_>) -> Result<bool> {
     Ok(true)
 }
 
-/// One side's edits, as the other side's bear on them.
-struct Check<'a, 'b> {
+/// Checks the edits of the side `own` against those of the side `other`. A method that returns an optional string
+/// returns the reason for a conflict.
+struct SideCheck<'a, 'b> {
     base: &'a mut dyn Catalog,
     own: &'a mut Side<'b>,
     other: &'a mut Side<'b>,
-    /// The answers of [`Check::other_keeps`], since many variables share their labels.
+    /// The answers of [`SideCheck::other_keeps`], since many variables share their labels.
     compared: HashMap<(String, String), bool>,
 }
 
-impl Check<'_, '_> {
+impl SideCheck<'_, '_> {
+    /// Checks [`Dependency::Meaning`] for the variable `name`, whose cells were written under the description
+    /// `written`.
     fn changed_meaning(&self, name: &str, written: &TensorSpec) -> Option<String> {
         let theirs = self.other.edit(name)?;
         let before = theirs.before.as_ref()?;
@@ -89,6 +101,7 @@ impl Check<'_, '_> {
         if before.attributes == after.attributes {
             return None;
         }
+
         let relabels = |axis: usize| match [written, after].map(|spec| table_labels(spec, axis)) {
             [Some(own), Some(theirs)] => !theirs.starts_with(&own) && !own.starts_with(&theirs),
             _ => false,
@@ -103,31 +116,35 @@ impl Check<'_, '_> {
         Some(format!("one side changed its {key} and the other its cells"))
     }
 
-    /// Whether both sides have made the same labels of `name`, as two branches may.
+    /// Whether both sides have written the same labels to `name`, as two branches may.
     fn both_agree_on(&mut self, name: &str) -> Result<bool> {
         let shape = |side: &Side<'_>| Some(side.edit(name)?.after.as_ref()?.shape.clone());
         if shape(self.own).is_none() || shape(self.own) != shape(self.other) {
             return Ok(false);
         }
-        keeps_labels(Held { catalog: self.own.catalog, name }, Held { catalog: self.other.catalog, name })
+        keeps_labels(VariableIn { catalog: self.own.catalog, name }, VariableIn { catalog: self.other.catalog, name })
     }
 
-    /// Whether the other side has in `name` the labels that were in `old` at the start, or those that this side has.
+    /// Whether the other side's variable `name` has the labels that `old` had in the base, or those that this side
+    /// wrote to `name`.
     fn other_keeps(&mut self, old: &str, name: &str) -> Result<bool> {
         let key = (old.to_owned(), name.to_owned());
         if let Some(&keeps) = self.compared.get(&key) {
             return Ok(keeps);
         }
-        let keeps = keeps_labels(Held { catalog: self.base, name: old }, Held { catalog: self.other.catalog, name })?
-            || self.both_agree_on(name)?;
+        let keeps = keeps_labels(
+            VariableIn { catalog: self.base, name: old },
+            VariableIn { catalog: self.other.catalog, name },
+        )? || self.both_agree_on(name)?;
         self.compared.insert(key, keeps);
         Ok(keeps)
     }
 
-    /// For a dimension without a coordinate, only the other variables show what has happened to its steps.
+    /// Checks a new variable on a dimension without a coordinate. There, only the other side's edits of neighbouring
+    /// variables show whether the `len` steps have changed.
     fn moved_neighbour(&self, name: &str, dimension: &str, len: u64) -> Option<String> {
         let group = split_name(name).0;
-        let has_left = |theirs: &&Edit| {
+        let has_moved = |theirs: &&Edit| {
             let (Some(before), Some(after)) = (&theirs.before, &theirs.after) else { return false };
             let their_group = split_name(&theirs.name).0;
             let Some(axis) = before.dims.iter().position(|own| own == dimension) else { return false };
@@ -136,10 +153,11 @@ impl Check<'_, '_> {
                 && after.dims == before.dims
                 && (after.shape[axis] != len || after.step_id(axis) != before.step_id(axis))
         };
-        let theirs = self.other.edits.iter().find(has_left)?;
+        let theirs = self.other.edits.iter().find(has_moved)?;
         Some(format!("one side created it, and the other changed the steps of {dimension:?} in {:?}", theirs.name))
     }
 
+    /// Checks [`Dependency::Steps`] for an axis of length `len`.
     fn changed_steps(&mut self, edit: &Edit, len: u64, dimension: &Dimension) -> Result<Option<String>> {
         let group = split_name(&edit.name).0;
         let name = dimension.name();
@@ -148,6 +166,7 @@ impl Check<'_, '_> {
         if !self.other.edits.iter().any(concerns) {
             return Ok(None);
         }
+
         let is_new = !edit.before.as_ref().is_some_and(has_name);
         let old = Dimension::find(self.base, group, name)?;
         let now = Dimension::find(self.other.catalog, group, name)?;
@@ -156,8 +175,9 @@ impl Check<'_, '_> {
         let is_hidden = *dimension != old && depth(dimension).is_some_and(|own| depth(&now) <= Some(own));
         let Some(coordinate) = now.coordinate().or(old.coordinate()).filter(|_| !is_hidden) else {
             let was_unlabelled = old.coordinate().is_none();
-            return Ok((is_new && was_unlabelled).then(|| self.moved_neighbour(&edit.name, name, len)).flatten());
+            return Ok(if is_new && was_unlabelled { self.moved_neighbour(&edit.name, name, len) } else { None });
         };
+
         let Some(theirs) = self.other.edit(coordinate).filter(|_| coordinate != edit.name).cloned() else {
             return Ok(None);
         };
@@ -168,10 +188,12 @@ impl Check<'_, '_> {
         {
             return broken("changed the steps of its coordinate");
         }
+
         let has_grown = theirs.before.as_ref().is_none_or(|before| before.shape != after.shape);
         if is_new && has_grown && after.shape != [len] {
             return broken("added steps that it lacks to its coordinate");
         }
+
         let borrows_units = cf::text(&after.attributes, "bounds") == Some(split_name(&edit.name).1);
         let has_new_units = |before: &TensorSpec| {
             cf::changes(&before.attributes, &after.attributes).iter().any(cf::Change::is_of_units)
@@ -182,6 +204,7 @@ impl Check<'_, '_> {
         Ok(None)
     }
 
+    /// Checks [`Dependency::Description`] for the describing variable `name`.
     fn changed_description(&mut self, name: &str) -> Result<Option<String>> {
         // Where both sides wrote to it, each has described its own cells, and the rule for chunks decides.
         let is_changed =
@@ -192,8 +215,8 @@ impl Check<'_, '_> {
         Ok(Some(format!("one side wrote it, and the other changed {name:?}, which describes its cells")))
     }
 
-    /// Why an edit cannot land beside those of the other side.
-    fn objection(&mut self, edit: &Edit) -> Result<Option<String>> {
+    /// Why an edit cannot land beside the other side's edits; `None` if it can.
+    fn conflict_reason(&mut self, edit: &Edit) -> Result<Option<String>> {
         let Some(spec) = &edit.after else { return Ok(None) };
         for dependency in dependencies_of(edit, self.own.catalog)? {
             let reason = match dependency {
@@ -211,7 +234,9 @@ impl Check<'_, '_> {
     fn conflicts(&mut self) -> Result<Vec<Conflict>> {
         let mut conflicts = Vec::new();
         for edit in self.own.edits.clone() {
-            conflicts.extend(self.objection(&edit)?.map(|reason| Conflict::new(&edit.name, None, &reason)));
+            if let Some(reason) = self.conflict_reason(&edit)? {
+                conflicts.push(Conflict::new(&edit.name, None, &reason));
+            }
         }
         Ok(conflicts)
     }
@@ -220,7 +245,8 @@ impl Check<'_, '_> {
 /// The edits of either side whose dependencies the other side has broken.
 pub(crate) fn conflicts(race: Race<'_>) -> Result<Vec<Conflict>> {
     let Race { base, sides: [mut first, mut second], .. } = race;
-    let mut conflicts = Check { base, own: &mut first, other: &mut second, compared: HashMap::new() }.conflicts()?;
-    conflicts.extend(Check { base, own: &mut second, other: &mut first, compared: HashMap::new() }.conflicts()?);
+    let mut conflicts =
+        SideCheck { base, own: &mut first, other: &mut second, compared: HashMap::new() }.conflicts()?;
+    conflicts.extend(SideCheck { base, own: &mut second, other: &mut first, compared: HashMap::new() }.conflicts()?);
     Ok(conflicts)
 }

@@ -1,4 +1,4 @@
-//! The variables of a group, and how they belong together.
+//! A group of variables, and how those variables belong together: their dimensions, coordinates and roles.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -7,18 +7,18 @@ use ndlake_core::{Catalog, Region, Result, TensorSpec, fail, is_within, split_na
 use crate::cf;
 use crate::dimension::{Dimension, dimension_names};
 use crate::path;
-use crate::variable::{Reference, Role, Variable, references};
+use crate::variable::{InheritedUnits, Reference, Role, Variable, references};
 
-/// Some variables of one state of a lake, with all that describe them, in whichever group those are.
+/// Some variables of one state of a lake, and all variables that describe them, even from other groups.
 #[derive(Debug, Clone, Default)]
 pub struct Group {
     variables: BTreeMap<String, Variable>,
 }
 
-/// Descriptions of variables that are not in a lake, by their names.
-struct Described(BTreeMap<String, TensorSpec>);
+/// A catalog of variables that are not in a lake. It has their descriptions by name, and no cells.
+struct SpecCatalog(BTreeMap<String, TensorSpec>);
 
-impl Catalog for Described {
+impl Catalog for SpecCatalog {
     fn find(&self, name: &str) -> Result<Option<TensorSpec>> {
         Ok(self.0.get(name).cloned())
     }
@@ -33,13 +33,15 @@ impl Catalog for Described {
     }
 }
 
-/// Finds each dimension once.
-struct Dimensions<'a> {
+/// Looks each dimension up in the catalog only once.
+struct DimensionCache<'a> {
     catalog: &'a dyn Catalog,
+    /// By group and dimension name.
     known: HashMap<(String, String), Dimension>,
 }
 
-impl Dimensions<'_> {
+impl DimensionCache<'_> {
+    /// The dimension of each axis of the tensor `name`.
     fn of(&mut self, name: &str, spec: &TensorSpec) -> Result<Vec<Dimension>> {
         if spec.dims.is_empty() {
             return Ok(spec.dim_names().iter().map(|name| Dimension::unlabelled(name)).collect());
@@ -57,6 +59,13 @@ impl Dimensions<'_> {
     }
 }
 
+/// The variable `by` mentions the variable `name` in some role.
+struct Mention {
+    by: String,
+    name: String,
+    role: Role,
+}
+
 impl Group {
     /// The variables in a group and in the groups below it. The root group's name is empty.
     pub fn open(catalog: &dyn Catalog, group: &str) -> Result<Group> {
@@ -65,51 +74,59 @@ impl Group {
 
     /// Variables that are not in a lake, such as those of a file.
     pub fn described(specs: impl IntoIterator<Item = (String, TensorSpec)>) -> Result<Group> {
-        Group::open(&Described(specs.into_iter().collect()), "")
+        Group::open(&SpecCatalog(specs.into_iter().collect()), "")
     }
 
-    /// Those of these tensors that exist, and what describes them.
+    /// Those of the named tensors that exist, and the variables that describe them.
     pub(crate) fn named<'a>(catalog: &dyn Catalog, names: impl IntoIterator<Item = &'a str>) -> Result<Group> {
         let mut tensors = Vec::new();
         for name in names {
-            tensors.extend(catalog.find(name)?.map(|spec| (name.to_owned(), spec)));
+            if let Some(spec) = catalog.find(name)? {
+                tensors.push((name.to_owned(), spec));
+            }
         }
         Group::of(catalog, tensors)
     }
 
-    /// Only these tensors, and what describes them.
+    /// The given tensors, and the variables that describe them.
     pub fn of(catalog: &dyn Catalog, mut tensors: Vec<(String, TensorSpec)>) -> Result<Group> {
-        let mut dimensions = Dimensions { catalog, known: HashMap::new() };
+        let mut dimensions = DimensionCache { catalog, known: HashMap::new() };
         let mut seen = BTreeSet::from_iter(tensors.iter().map(|(name, _)| name.clone()));
         let mut group = Group::default();
         let mut mentions = Vec::new();
+
         while let Some((name, spec)) = tensors.pop() {
             let own_dimensions = dimensions.of(&name, &spec)?;
             for coordinate in own_dimensions.iter().filter_map(Dimension::coordinate) {
-                if seen.insert(coordinate.to_owned()) {
-                    tensors.extend(catalog.find(coordinate)?.map(|spec| (coordinate.to_owned(), spec)));
+                if seen.insert(coordinate.to_owned())
+                    && let Some(spec) = catalog.find(coordinate)?
+                {
+                    tensors.push((coordinate.to_owned(), spec));
                 }
             }
+
             let mentioned = references(catalog, &name, &spec)?;
             let mut variable = Variable::new(name.clone(), spec, own_dimensions);
             for Reference { name: other, spec, role } in mentioned {
                 variable.references.push(other.clone());
-                mentions.push((name.clone(), other.clone(), role));
+                mentions.push(Mention { by: name.clone(), name: other.clone(), role });
                 if seen.insert(other.clone()) {
                     tensors.push((other, spec));
                 }
             }
             group.variables.insert(name, variable);
         }
-        for (by, name, role) in mentions {
+
+        for Mention { by, name, role } in mentions {
             group.assign_role(&name, role, &by);
         }
         Ok(group)
     }
 
-    /// Gives `name` the role that the variable `by` sees in it, unless it has one.
+    /// Gives `name` the role in which the variable `by` mentions it. A coordinate keeps its role, and only the role of
+    /// bounds overrides an earlier one.
     fn assign_role(&mut self, name: &str, role: Role, by: &str) {
-        let mut units = self.variables.get(by).map(|axis| axis.spec.attributes.clone()).unwrap_or_default();
+        let mut units = self.variables.get(by).map(|other| other.spec.attributes.clone()).unwrap_or_default();
         units.retain(|key, _| cf::UNITS.contains(&key.as_str()));
         let Some(variable) = self.variables.get_mut(name).filter(|variable| variable.role != Role::Coordinate) else {
             return;
@@ -118,12 +135,12 @@ impl Group {
             variable.role = role;
         }
         if role == Role::Bounds && !variable.spec.attributes.contains_key("units") {
-            variable.units_from = Some((by.to_owned(), units));
+            variable.units_from = Some(InheritedUnits { coordinate: by.to_owned(), attributes: units });
         }
     }
 
-    /// The innermost group that has every variable which shares a dimension with one of these tensors, whether or not
-    /// they exist yet. Each comes with the names of its axes.
+    /// The innermost group that has every variable which shares a dimension with one of `tensors`. Each tensor is given
+    /// as its name and the names of its axes, and need not exist yet.
     pub(crate) fn around<'a>(
         catalog: &dyn Catalog,
         tensors: impl IntoIterator<Item = (&'a str, &'a [String])>,
@@ -137,6 +154,7 @@ impl Group {
         for (group, name) in axes {
             homes.extend(Dimension::find(catalog, group, &name)?.home().map(str::to_owned));
         }
+
         let Some(first) = homes.first() else { return Ok(Group::default()) };
         let has_all = |around: &&str| homes.iter().all(|home| is_within(home, around));
         Group::open(catalog, path::outwards(first).find(has_all).unwrap_or_default())
@@ -150,17 +168,17 @@ impl Group {
         }
     }
 
-    /// One of its variables, by its full name.
+    /// The variable that has this full name.
     pub fn get(&self, name: &str) -> Option<&Variable> {
         self.variables.get(name)
     }
 
-    /// All of them, sorted by name.
+    /// All variables, sorted by name.
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
         self.variables.values()
     }
 
-    /// The variables that have a dimension, with its coordinate.
+    /// The variables that have a dimension, including the dimension's coordinate.
     pub fn members<'a>(&'a self, dimension: &'a Dimension) -> impl Iterator<Item = &'a Variable> {
         self.variables().filter(move |variable| variable.dimensions.contains(dimension))
     }
@@ -173,7 +191,8 @@ impl Group {
         fits.then_some(coordinate)
     }
 
-    /// The variables that say where the cells of these lie and what they mean: coordinates, their bounds, and so on.
+    /// The variables that say where the cells of `variables` lie and what they mean: coordinates, their bounds, and so
+    /// on.
     pub fn describing<'a>(&'a self, variables: impl IntoIterator<Item = &'a Variable>) -> Vec<&'a Variable> {
         let mut found = BTreeMap::new();
         let mut waiting = Vec::from_iter(variables);

@@ -1,4 +1,6 @@
-//! The labels of one axis, and finding steps by them.
+//! The labels of one axis, and finding steps by their labels.
+//!
+//! A *step* is one index along an axis. Its *label* is the decoded [`Value`] that a coordinate or a table gives it.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -13,15 +15,16 @@ use crate::variable::Variable;
 /// The memory that one value takes while it is compared or converted.
 const VALUE_BYTES: u64 = 128;
 
-/// How many values may be held at once.
+/// How many decoded values may be held at once, under a lake's memory budget.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Room(u64);
+pub(crate) struct ValueBudget(u64);
 
-impl Room {
-    pub fn of(lake: &Lake) -> Room {
-        Room((lake.options().memory_budget as u64 / VALUE_BYTES).max(1 << 20))
+impl ValueBudget {
+    pub fn of(lake: &Lake) -> ValueBudget {
+        ValueBudget((lake.options().memory_budget as u64 / VALUE_BYTES).max(1 << 20))
     }
 
+    /// Fails if `count` values exceed the budget.
     pub fn check(self, count: u64) -> Result<()> {
         if count > self.0 {
             fail!(Limit, "its {count} labels or times must be held at once, which exceeds the memory budget");
@@ -29,17 +32,19 @@ impl Room {
         Ok(())
     }
 
-    /// All of a variable that must be held whole, such as a coordinate.
+    /// The region of all cells of a variable that must be held whole, such as a coordinate. Fails if they exceed the
+    /// budget.
     pub fn whole(self, shape: &[u64]) -> Result<Region> {
         let whole = Region::whole(shape);
-        self.check(whole.volume()).map(|()| whole)
+        self.check(whole.volume())?;
+        Ok(whole)
     }
 }
 
-/// How many values are compared at once where not all must be held.
+/// How many values are compared at once, where a variable can be read part by part.
 pub(crate) const SLAB_VALUES: u64 = 1 << 18;
 
-/// Ascending or not, the runs that some steps form.
+/// Joins steps that follow each other into ranges, keeping their order.
 pub(crate) fn runs(steps: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
     let mut runs = Vec::<Range<u64>>::new();
     for step in steps {
@@ -56,7 +61,7 @@ pub(crate) fn runs(steps: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
 pub(crate) enum Place {
     Absent,
     At(u64),
-    /// It stands there more than once, or is missing, and so names no step.
+    /// The label occurs more than once, or is a missing value, and so names no step.
     Ambiguous,
 }
 
@@ -77,7 +82,8 @@ pub(crate) fn places(known: &[Value], wanted: &[Value]) -> Vec<Place> {
     wanted.iter().map(|label| if *label == Value::Missing { Place::Ambiguous } else { places[label] }).collect()
 }
 
-/// For each of the `stored` labels its step among the `new` ones, if those are the same in some order.
+/// For each `stored` label, its step among the `new` ones; `None` unless both lists have the same labels. Labels that
+/// repeat or are missing match only if the lists are equal.
 pub(crate) fn order_like(stored: &[Value], new: &[Value]) -> Option<Vec<u64>> {
     if stored == new {
         return Some((0..stored.len() as u64).collect());
@@ -93,10 +99,11 @@ pub(crate) struct Labels {
 }
 
 impl Labels {
-    /// Those that a variable of one axis holds.
-    pub fn held_by(catalog: &mut dyn Catalog, coordinate: &Variable, room: Room) -> Result<Labels> {
+    /// The labels that a variable of one axis holds.
+    pub fn held_by(catalog: &mut dyn Catalog, coordinate: &Variable, budget: ValueBudget) -> Result<Labels> {
         let coding = coordinate.coding();
-        let values = coding.values(&catalog.cells(coordinate.name(), &room.whole(&coordinate.spec.shape)?)?)?;
+        let whole = budget.whole(&coordinate.spec.shape)?;
+        let values = coding.values(&catalog.cells(coordinate.name(), &whole)?)?;
         Ok(Labels { coding, values })
     }
 
@@ -104,15 +111,16 @@ impl Labels {
         Labels { coding: Coding::plain(DType::String), values: Value::texts(texts) }
     }
 
-    /// Those of the axis's coordinate, or else those that a table has for it.
+    /// The labels of the axis's coordinate, or else those that a table keeps for the axis in its attributes.
     pub fn of_axis(
         catalog: &mut dyn Catalog,
         group: &Group,
-        (variable, axis): (&Variable, usize),
-        room: Room,
+        variable: &Variable,
+        axis: usize,
+        budget: ValueBudget,
     ) -> Result<Option<Labels>> {
         match group.coordinate_of(variable, axis) {
-            Some(coordinate) => Labels::held_by(catalog, coordinate, room).map(Some),
+            Some(coordinate) => Labels::held_by(catalog, coordinate, budget).map(Some),
             None => Ok(table_labels(&variable.spec, axis).map(|texts| Labels::of_texts(&texts))),
         }
     }
@@ -121,6 +129,7 @@ impl Labels {
         self.coding.dtype().is_text()
     }
 
+    /// Whether a text can be parsed as a label, which need not be among these.
     pub fn can_read(&self, text: &str) -> bool {
         self.coding.parse(text).is_some()
     }
@@ -135,23 +144,23 @@ impl Labels {
         if self.coding.precision() == 0.0 || !real.is_finite() {
             return Ok(value);
         }
+
         let distance = |label: &Value| label.number().map_or(f64::INFINITY, |number| (number.to_f64() - real).abs());
         let nearest = self.values.iter().min_by(|a, b| distance(a).total_cmp(&distance(b)));
-        // The error of unpacking goes with the offset, and not with the label.
+        // The error of unpacking grows with the offset, so packed labels go by the largest of them.
         let magnitudes = self.values.iter().filter(|_| self.coding.is_scaled()).filter_map(|label| label.number());
         let magnitude = magnitudes.fold(real.abs(), |most, number| most.max(number.to_f64().abs()));
-        Ok(nearest.filter(|label| distance(label) <= magnitude * self.coding.precision()).copied().unwrap_or(value))
+        let tolerance = magnitude * self.coding.precision();
+        Ok(nearest.filter(|label| distance(label) <= tolerance).copied().unwrap_or(value))
     }
 
     /// The one label that a text names. A day or a month must have just one, and a time of day means the very instant.
     pub fn find(&self, text: &str) -> Result<Value> {
+        let Some(period) = self.coding.parse_period(text).filter(|period| period.end - period.start >= DAY) else {
+            return self.parse(text);
+        };
         let inside: HashSet<&Value> =
-            match self.coding.parse_period(text).filter(|period| period.end - period.start >= DAY) {
-                Some(period) => HashSet::from_iter(
-                    self.values.iter().filter(|label| matches!(label, Value::Whole(nanos) if period.contains(nanos))),
-                ),
-                None => return self.parse(text),
-            };
+            self.values.iter().filter(|label| matches!(label, Value::Whole(nanos) if period.contains(nanos))).collect();
         if inside.len() > 1 {
             fail!(
                 Invalid,
@@ -162,7 +171,7 @@ impl Labels {
         inside.into_iter().next().map_or_else(|| self.parse(text), |label| Ok(*label))
     }
 
-    /// The least and the greatest value that a text covers. They differ for a date, which covers its day or month.
+    /// The least and the greatest value that a text covers. The two differ for a date, which covers its day or month.
     pub fn parse_span(&self, text: &str) -> Result<(Value, Value)> {
         match self.coding.parse_period(text) {
             Some(period) => Ok((Value::Whole(period.start), Value::Whole(period.end - 1))),

@@ -1,4 +1,5 @@
-//! A slice of a variable as a small dataset: with its labels, and as a map.
+//! A slice of a variable together with the matching slices of the variables that describe it, and how to turn such a
+//! slice to draw it as a map.
 
 use ndlake_core::{Attributes, Axis, DenseSource, Region, Result, Selection, Slice, split_name};
 
@@ -21,17 +22,17 @@ fn selection_in(other: &Variable, variable: &Variable, selection: &Selection) ->
     Selection::from_axes(axes).keeping(&kept)
 }
 
-/// A slice of a variable that describes another one.
+/// A slice of a variable that describes the variable of a [`Part`].
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Companion {
-    /// The part that goes with the other one's.
+    /// The cells that go with the part's slice.
     pub slice: Slice,
-    /// What it is for.
+    /// What the describing variable is for.
     pub role: Role,
 }
 
-/// A slice with all that describes it.
+/// A slice, with the variables that describe it.
 pub struct Part {
     slice: Slice,
     group: Group,
@@ -60,26 +61,36 @@ enum Direction {
     Down,
 }
 
+/// Guesses the direction of a coordinate from its attributes and its short name.
 fn direction(name: &str, attributes: &Attributes) -> Option<Direction> {
-    let said = |key| cf::text(attributes, key).unwrap_or_default().trim().to_lowercase();
-    let units = said("units");
-    let standard_name = said("standard_name");
-    let axis = said("axis");
+    let lowercase = |key| cf::text(attributes, key).unwrap_or_default().trim().to_lowercase();
+    let units = lowercase("units");
+    let standard_name = lowercase("standard_name");
+    let axis = lowercase("axis");
     let name = name.to_lowercase();
-    let is = |letter: &str, cardinal: &str, word: &str, short: &str| {
+    let points = |letter: &str, cardinal: &str, word: &str, short: &str| {
         axis == letter
             || units.starts_with("degree") && (units.ends_with(cardinal) || units.ends_with(&cardinal[..1]))
             || standard_name.ends_with(word)
             || standard_name == format!("projection_{letter}_coordinate")
             || [letter, word, short, &format!("r{short}")].contains(&&*name)
     };
-    match &*said("positive") {
+    match &*lowercase("positive") {
         "up" => Some(Direction::Up),
         "down" => Some(Direction::Down),
-        _ if is("y", "north", "latitude", "lat") => Some(Direction::North),
-        _ if is("x", "east", "longitude", "lon") => Some(Direction::East),
+        _ if points("y", "north", "latitude", "lat") => Some(Direction::North),
+        _ if points("x", "east", "longitude", "lon") => Some(Direction::East),
         _ => ["pa", "hpa", "mbar", "millibar", "millibars"].contains(&&*units).then_some(Direction::Down),
     }
+}
+
+/// How the labels of a companion run across a slice of two axes.
+struct Trend {
+    direction: Direction,
+    /// The axis of the slice along which the labels change most.
+    axis: usize,
+    /// Whether the labels grow along that axis.
+    rises: bool,
 }
 
 impl Part {
@@ -105,7 +116,7 @@ impl Part {
         self.coding_of(&self.slice)
     }
 
-    /// By how much a companion's labels grow along each axis of the slice, from the middle of one edge to the other's.
+    /// By how much a companion's labels grow along each of the slice's two axes, measured on a line through the middle.
     fn growth(&self, companion: &Slice) -> Result<[f64; 2]> {
         let name_of = |slice: &Slice, axis: usize| {
             slice.selection().result_axes()[axis].map(|own| slice.tensor().spec().dim_names()[own].clone())
@@ -120,41 +131,49 @@ impl Part {
             line.origin[own] = 0;
             line.extent[own] = shape[own];
             let labels = self.coding_of(companion).reals(&companion.read(&line)?.into_bytes()?);
-            // Single steps, so that longitudes may wrap around.
+
+            // Only the steps in the prevailing direction are summed, so that longitudes may wrap around.
             let steps = labels.windows(2).map(|pair| pair[1] - pair[0]).filter(|step| step.is_finite());
             let (rising, falling): (Vec<f64>, Vec<f64>) = steps.partition(|step| *step > 0.0);
-            growth[axis] = if rising.len() >= falling.len() { rising } else { falling }.iter().sum();
+            let prevailing = if rising.len() >= falling.len() { rising } else { falling };
+            growth[axis] = prevailing.iter().sum();
         }
         Ok(growth)
     }
 
-    /// For a slice of two axes. Without coordinates that say more, the first axis goes down and the second across.
+    /// The trend of a companion; `None` if its direction is unknown, or its labels do not change across the slice.
+    fn trend(&self, companion: &Slice) -> Result<Option<Trend>> {
+        let name = split_name(companion.tensor().name()).1;
+        let spec = companion.tensor().spec();
+        let Some(direction) = direction(name, &spec.attributes) else { return Ok(None) };
+        if spec.dtype.is_text() || self.slice.shape().len() != 2 || companion.shape().contains(&0) {
+            return Ok(None);
+        }
+
+        let growth = self.growth(companion)?;
+        let axis = usize::from(growth[1].abs() > growth[0].abs());
+        Ok((growth[axis] != 0.0).then_some(Trend { direction, axis, rises: growth[axis] > 0.0 }))
+    }
+
+    /// How to turn a slice of two axes. Unless coordinates say more, the first axis goes down and the second across.
     pub fn orientation(&self) -> Result<Orientation> {
-        let mut found = Vec::new();
+        let mut trends = Vec::new();
         for role in [Role::Coordinate, Role::Auxiliary] {
-            for Companion { slice, .. } in self.companions.iter().filter(|companion| companion.role == role) {
-                let name = split_name(slice.tensor().name()).1;
-                let spec = slice.tensor().spec();
-                let Some(direction) = direction(name, &spec.attributes).filter(|_| !spec.dtype.is_text()) else {
-                    continue;
-                };
-                let growth = if self.slice.shape().len() == 2 && !slice.shape().contains(&0) {
-                    self.growth(slice)?
-                } else {
-                    [0.0; 2]
-                };
-                let axis = usize::from(growth[1].abs() > growth[0].abs());
-                found.extend((growth[axis] != 0.0).then_some((direction, axis, growth[axis] > 0.0)));
+            for companion in self.companions.iter().filter(|companion| companion.role == role) {
+                if let Some(trend) = self.trend(&companion.slice)? {
+                    trends.push(trend);
+                }
             }
         }
-        let vertical = found.iter().find(|(direction, ..)| matches!(direction, Direction::Up | Direction::Down));
-        let upwards = vertical.or(found.iter().find(|(direction, ..)| *direction == Direction::North));
-        let rows = upwards.map_or(0, |(_, axis, _)| *axis);
-        let eastwards = found.iter().find(|(direction, axis, _)| *direction == Direction::East && *axis != rows);
+
+        let vertical = trends.iter().find(|trend| matches!(trend.direction, Direction::Up | Direction::Down));
+        let upwards = vertical.or(trends.iter().find(|trend| trend.direction == Direction::North));
+        let rows = upwards.map_or(0, |trend| trend.axis);
+        let eastwards = trends.iter().find(|trend| trend.direction == Direction::East && trend.axis != rows);
         Ok(Orientation {
             is_transposed: rows == 1,
-            flips_rows: upwards.is_some_and(|(direction, _, rises)| *rises != (*direction == Direction::Down)),
-            flips_columns: eastwards.is_some_and(|(.., rises)| !rises),
+            flips_rows: upwards.is_some_and(|trend| trend.rises != (trend.direction == Direction::Down)),
+            flips_columns: eastwards.is_some_and(|trend| !trend.rises),
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use ndlake_core::split_name;
 
+/// The full name of `name` inside `group`.
 pub(crate) fn join(group: &str, name: &str) -> String {
     if group.is_empty() { name.to_owned() } else { format!("{group}/{name}") }
 }

@@ -1,20 +1,21 @@
-//! Selecting by label.
+//! Selecting cells by their labels, from a text such as `time=2025-01-02,lat=30:60`.
 
 use ndlake_core::{Index, Result, Selection, Snapshot, Tensor, fail};
 
 use crate::cf::Value;
 use crate::group::Group;
-use crate::labels::{Labels, Room};
+use crate::labels::{Labels, ValueBudget};
 use crate::variable::Variable;
 
-/// A tensor as a variable, with all that describe it.
+/// The tensor's snapshot, and a group of the tensor and all variables that describe it.
 pub(crate) fn described(tensor: &Tensor) -> Result<(Snapshot, Group)> {
     let snapshot = tensor.snapshot()?;
     let group = Group::of(&snapshot, vec![(tensor.name().to_owned(), tensor.spec().clone())])?;
     Ok((snapshot, group))
 }
 
-/// The terms of `time=2025-01-02,lat=30:60`. A comma that no `=` follows is a part of a label.
+/// Splits `time=2025-01-02,lat=30:60` into dimension names and their labels. A comma that no `=` follows is a part of a
+/// label.
 fn terms(text: &str) -> Result<Vec<(&str, String)>> {
     let mut terms = Vec::<(&str, String)>::new();
     for part in text.split_terminator(',') {
@@ -29,7 +30,7 @@ fn terms(text: &str) -> Result<Vec<(&str, String)>> {
     Ok(terms)
 }
 
-/// The index for some ascending steps.
+/// The index for some ascending steps: a slice if they are adjacent, and else a list.
 fn index_of(steps: Vec<usize>) -> Index {
     match (steps.first(), steps.last()) {
         (Some(&first), Some(&last)) if last - first + 1 == steps.len() => {
@@ -39,6 +40,7 @@ fn index_of(steps: Vec<usize>) -> Index {
     }
 }
 
+/// The steps whose labels lie from `low` to `high`, both included. `None` is no limit.
 fn steps_between(labels: &Labels, low: Option<Value>, high: Option<Value>) -> Vec<usize> {
     let is_inside = |label: Value| {
         label != Value::Missing
@@ -71,20 +73,27 @@ fn steps_of_range(labels: &Labels, first: &str, second: &str) -> Result<Vec<usiz
         let second = step(second, labels.values.len().saturating_sub(1))?;
         return Ok((first.min(second)..labels.values.len().min(first.max(second) + 1)).collect());
     }
+
     let span = |text: &str| (!text.is_empty()).then(|| labels.parse_span(text)).transpose();
-    let (low, high) = match (span(first)?, span(second)?) {
-        (Some(first), Some(second)) if second.1.is_below(first.0) => (Some(second), Some(first)),
-        ends => ends,
-    };
-    Ok(steps_between(labels, low.map(|span| span.0), high.map(|span| span.1)))
+    let mut low = span(first)?;
+    let mut high = span(second)?;
+    if let (Some((first_start, _)), Some((_, second_end))) = (low, high)
+        && second_end.is_below(first_start)
+    {
+        std::mem::swap(&mut low, &mut high);
+    }
+    Ok(steps_between(labels, low.map(|(start, _)| start), high.map(|(_, end)| end)))
 }
 
+/// The index for one label, or for a range of labels such as `30:60`.
 fn index_by_label(labels: &Labels, text: &str) -> Result<Index> {
     let is_end = |end: &str| end.trim().is_empty() || labels.can_read(end);
     let is_one_label = if labels.are_text() { steps_of(labels, text).is_ok() } else { labels.can_read(text) };
-    // The clock of a date has colons too.
+
+    // A time of day has colons too, so a range is split at the last colon that leaves two readable ends.
     let mut splits = text.match_indices(':').map(|(at, _)| (&text[..at], &text[at + 1..]));
-    let steps = match splits.rfind(|(first, second)| is_end(first) && is_end(second)).filter(|_| !is_one_label) {
+    let range = splits.rfind(|(first, second)| is_end(first) && is_end(second));
+    let steps = match range.filter(|_| !is_one_label) {
         Some((first, second)) => steps_of_range(labels, first.trim(), second.trim())?,
         None => match steps_of(labels, text)?[..] {
             [only] => return Ok(Index::At(only as i64)),
@@ -105,6 +114,14 @@ fn axis_named(variable: &Variable, dim: &str) -> Result<usize> {
     }
 }
 
+/// The index or slice that `term` gives for a dimension without labels.
+fn index_by_number(dim: &str, term: &str) -> Result<Index> {
+    match Index::parse_all(term).as_deref() {
+        Ok([index @ (Index::At(_) | Index::Slice(..))]) => Ok(index.clone()),
+        _ => fail!(Invalid, "the dimension {dim:?} has no labels, so it takes an index or a slice, and not {term:?}"),
+    }
+}
+
 /// The cells that a user means by NumPy's indices, or by labels as in `time=2025-01-02,lat=30:60`.
 ///
 /// A range of labels has both its ends. A label that only one step has drops the axis. A dimension without labels
@@ -115,25 +132,22 @@ pub fn select(tensor: &Tensor, text: &str) -> Result<Selection> {
     }
     let (mut snapshot, group) = described(tensor)?;
     let Some(variable) = group.get(tensor.name()) else { return Selection::parse(text, tensor.shape()) };
+
     let mut indices = vec![None; tensor.shape().len()];
     for (dim, term) in terms(text)? {
         let axis = axis_named(variable, dim)?;
-        let index = match Labels::of_axis(&mut snapshot, &group, (variable, axis), Room::of(tensor.lake()))? {
+        let index = match Labels::of_axis(&mut snapshot, &group, variable, axis, ValueBudget::of(tensor.lake()))? {
             Some(labels) => {
                 index_by_label(&labels, term.trim()).map_err(|error| error.about(format_args!("dimension {dim:?}")))?
             }
-            None => match Index::parse_all(&term).as_deref() {
-                Ok([index @ (Index::At(_) | Index::Slice(..))]) => index.clone(),
-                _ => fail!(
-                    Invalid,
-                    "the dimension {dim:?} has no labels, so it takes an index or a slice, and not {term:?}"
-                ),
-            },
+            None => index_by_number(dim, &term)?,
         };
         if indices[axis].replace(index).is_some() {
             fail!(Invalid, "the selection names the dimension {dim:?} twice");
         }
     }
+
     let all = Index::Slice(None, None, None);
-    Selection::new(&Vec::from_iter(indices.into_iter().map(|index| index.unwrap_or(all.clone()))), tensor.shape())
+    let indices = Vec::from_iter(indices.into_iter().map(|index| index.unwrap_or(all.clone())));
+    Selection::new(&indices, tensor.shape())
 }

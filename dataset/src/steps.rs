@@ -1,4 +1,7 @@
-//! Dropping steps of a dimension and putting them in order, in all of its variables alike.
+//! Dropping the steps of a dimension, or sorting them by label, in all variables of that dimension alike.
+//!
+//! A *step* is one index along an axis, and a *run* is a range of adjacent steps. *Ragged rows* are stored as two
+//! variables of one group: `lengths`, with one cell for each row, and `values`, with the values of all rows in a line.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
@@ -9,7 +12,7 @@ use crate::along::Along;
 use crate::cf::Value;
 use crate::dimension::Dimension;
 use crate::group::Group;
-use crate::labels::{Labels, Room, runs};
+use crate::labels::{Labels, ValueBudget, runs};
 use crate::path;
 use crate::variable::Variable;
 
@@ -17,28 +20,28 @@ use crate::variable::Variable;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Steps {
-    /// Those that any of these indices selects.
+    /// The steps that any of these indices selects.
     At(Vec<Index>),
-    /// Those for which this has `true`. It has one item for each step.
+    /// The steps at which the mask is true. The mask has one item for each step.
     Masked(Vec<bool>),
-    /// Those that have these labels.
+    /// The steps that have these labels.
     Labelled(Vec<String>),
-    /// Those whose label is lower than this.
+    /// The steps whose label is lower than this one.
     Before(String),
-    /// All but this many at the end.
+    /// All steps but this many at the end.
     AllButLast(u64),
 }
 
-/// The variables that move together.
+/// The variables of one dimension, whose steps move together.
 #[derive(Default)]
 struct Members<'a> {
-    /// Each with an axis. A matrix of pairs stands here twice.
+    /// Each variable with its axis along the dimension. A matrix of pairs is listed twice.
     axes: Vec<(&'a Variable, usize)>,
-    /// The values of ragged rows.
+    /// The `values` of ragged rows that lie along the dimension.
     ragged: Vec<&'a Variable>,
 }
 
-/// The variables among `candidates` that have a dimension of this name, by their coordinate.
+/// The `candidates` that have a dimension called `name`, by dimension: one name may have several coordinates.
 fn members<'a>(
     group: &'a Group,
     candidates: impl Iterator<Item = &'a Variable>,
@@ -59,8 +62,8 @@ fn members<'a>(
     found
 }
 
-/// The steps of an axis of this length that no index selects.
-fn unselected(indices: &[Index], len: u64, room: Room) -> Result<Vec<Range<u64>>> {
+/// The runs of steps that no index selects, on an axis of length `len`. Some runs may be empty.
+fn unselected(indices: &[Index], len: u64, budget: ValueBudget) -> Result<Vec<Range<u64>>> {
     let mut dropped = Vec::new();
     for index in indices {
         let selection = Selection::new(std::slice::from_ref(index), &[len])?;
@@ -69,22 +72,24 @@ fn unselected(indices: &[Index], len: u64, room: Room) -> Result<Vec<Range<u64>>
                 let low = run.start.min(run.at(run.count - 1));
                 dropped.push(low..low + run.count);
             } else {
-                room.check(run.count)?;
+                budget.check(run.count)?;
                 dropped.extend((0..run.count).map(|nth| run.at(nth)..run.at(nth) + 1));
             }
         }
     }
     dropped.push(len..len);
     dropped.sort_by_key(|run| run.start);
-    let mut next = 0;
-    let gap = |run: Range<u64>| {
-        let start = next;
-        next = run.end.max(start);
-        start..run.start.max(start)
-    };
-    Ok(dropped.into_iter().map(gap).collect())
+
+    let mut kept = Vec::with_capacity(dropped.len());
+    let mut next = 0u64;
+    for run in dropped {
+        kept.push(next..run.start.max(next));
+        next = run.end.max(next);
+    }
+    Ok(kept)
 }
 
+/// The runs that stay when `steps` are dropped by label. Steps beyond the last label stay.
 fn kept_by_label(labels: &Labels, len: u64, steps: &Steps) -> Result<Vec<Range<u64>>> {
     let mut dropped = HashSet::new();
     match steps {
@@ -96,28 +101,32 @@ fn kept_by_label(labels: &Labels, len: u64, steps: &Steps) -> Result<Vec<Range<u
         Steps::Labelled(texts) => {
             let known = HashSet::<&Value>::from_iter(&labels.values);
             for text in texts {
-                match labels.find(text)? {
-                    label if known.contains(&label) => dropped.insert(label),
-                    _ => fail!(Invalid, "it has no label {text:?}"),
-                };
+                let label = labels.find(text)?;
+                if !known.contains(&label) {
+                    fail!(Invalid, "it has no label {text:?}");
+                }
+                dropped.insert(label);
             }
         }
         _ => {}
     }
-    let mut kept = runs((0..).zip(&labels.values).filter(|(_, label)| !dropped.contains(label)).map(|(step, _)| step));
+
+    let staying = (0..).zip(&labels.values).filter(|(_, label)| !dropped.contains(label));
+    let mut kept = runs(staying.map(|(step, _)| step));
     kept.push(labels.values.len() as u64..len);
     Ok(kept)
 }
 
-/// The runs of the values of ragged rows that belong to these runs of the rows.
+/// The runs of the ragged `values` that belong to the runs of rows in `steps`.
 fn values_of(tx: &mut Transaction, values: &Variable, steps: &[Range<u64>]) -> Result<Vec<Range<u64>>> {
     let name = path::join(values.group(), "lengths");
     let spec = tx.spec(&name)?;
-    let whole = Room::of(tx.lake()).whole(&spec.shape)?;
+    let whole = ValueBudget::of(tx.lake()).whole(&spec.shape)?;
     let lengths = spec.dtype.to_i64s(&tx.read(&name, &whole)?);
-    let in_a_step = whole.volume() / spec.shape.first().map_or(1, |&rows| rows.max(1));
+
+    let rows_per_step = whole.volume() / spec.shape.first().map_or(1, |&rows| rows.max(1));
     let mut starts = vec![0u64];
-    for step in lengths.chunks(in_a_step.max(1) as usize) {
+    for step in lengths.chunks(rows_per_step.max(1) as usize) {
         starts.push(step.iter().fold(starts[starts.len() - 1], |end, &len| end.saturating_add(len as u64)));
     }
     let start = |step: u64| starts.get(step as usize).copied().unwrap_or(u64::MAX);
@@ -125,7 +134,7 @@ fn values_of(tx: &mut Transaction, values: &Variable, steps: &[Range<u64>]) -> R
 }
 
 impl<'a> Members<'a> {
-    /// The coordinate, or else the first variable, with its axis.
+    /// The coordinate, or else the first variable, with its axis along the dimension.
     fn leader(&self) -> Result<(&'a Variable, usize)> {
         let is_coordinate =
             |(variable, axis): &&(&Variable, usize)| variable.dimensions[*axis].coordinate() == Some(variable.name());
@@ -135,33 +144,38 @@ impl<'a> Members<'a> {
         }
     }
 
+    /// Makes the dimension consist of these runs of its steps, in this order.
     fn keep(&self, tx: &mut Transaction, steps: &[Range<u64>]) -> Result<()> {
         let (leader, axis) = self.leader()?;
         let len = leader.spec.shape[axis];
         if let Some((other, axis)) = self.axes.iter().find(|(variable, axis)| variable.spec.shape[*axis] != len) {
             fail!(Invalid, "{:?} has {} steps where the others have {len}", other.name, other.spec.shape[*axis]);
         }
+
         for values in &self.ragged {
             let steps = values_of(tx, values, steps)?;
             tx.keep_steps(&values.name, 0, &steps)?;
         }
-        self.axes.iter().try_for_each(|(variable, axis)| tx.keep_steps(&variable.name, *axis, steps))
+        for (variable, axis) in &self.axes {
+            tx.keep_steps(&variable.name, *axis, steps)?;
+        }
+        Ok(())
     }
 
     fn drop(&self, tx: &mut Transaction, group: &Group, steps: &Steps) -> Result<()> {
         let (leader, axis) = self.leader()?;
         let len = leader.spec.shape[axis];
-        let room = Room::of(tx.lake());
+        let budget = ValueBudget::of(tx.lake());
         let kept = match steps {
             Steps::AllButLast(count) => Vec::from_iter(std::iter::once(len.saturating_sub(*count)..len)),
-            Steps::At(indices) => unselected(indices, len, room)?,
+            Steps::At(indices) => unselected(indices, len, budget)?,
             Steps::Masked(mask) if mask.len() as u64 != len => {
                 fail!(Invalid, "a mask of {} items does not fit the {len} steps of {:?}", mask.len(), leader.name)
             }
             Steps::Masked(mask) => runs((0..len).filter(|&step| !mask[step as usize])),
             _ => {
                 let about = |error: ndlake_core::Error| error.about(format_args!("tensor {:?}", leader.name));
-                let Some(labels) = Labels::of_axis(tx, group, (leader, axis), room).map_err(about)? else {
+                let Some(labels) = Labels::of_axis(tx, group, leader, axis, budget).map_err(about)? else {
                     let name = leader.dimensions[axis].name();
                     fail!(Invalid, "{:?} has no coordinate {name:?}, so its steps have no labels", leader.name)
                 };
@@ -172,7 +186,8 @@ impl<'a> Members<'a> {
     }
 }
 
-/// The name of the dimension that a user means by `dim` in one variable: `dim` itself, or that of the axis with this number.
+/// The dimension name that a user means by `dim` in one variable: `dim` itself, or the name of the axis with that
+/// number.
 fn meant_in<'a>(variable: &'a Variable, dim: &'a str) -> &'a str {
     let numbered = dim.trim_start_matches('d').parse().ok().and_then(|axis: usize| variable.dimensions.get(axis));
     numbered.filter(|_| variable.axes_named(dim).is_empty()).map_or(dim, Dimension::name)
@@ -182,13 +197,17 @@ fn meant_in<'a>(variable: &'a Variable, dim: &'a str) -> &'a str {
 pub fn drop_steps(tx: &mut Transaction, group: &str, dim: &str, steps: &Steps) -> Result<()> {
     let target = group.trim_matches('/');
     let mut tensors = tx.tensors_within(target)?;
-    tensors.extend(tx.find(target)?.map(|spec| (target.to_owned(), spec)));
+    if let Some(spec) = tx.find(target)? {
+        tensors.push((target.to_owned(), spec));
+    }
     let inside = Group::of(tx, tensors)?;
     let dim = inside.get(target).map_or(dim, |variable| meant_in(variable, dim));
     let found = members(&inside, inside.variables().filter(|variable| is_within(&variable.name, target)), dim);
     if found.is_empty() {
         fail!(Invalid, "no tensor of {target:?} has the dimension {dim:?}");
     }
+
+    // A coordinate from further up may also label variables outside the target, which would keep their steps.
     for (dimension, members) in &found {
         let (Some(home), Some(coordinate)) = (dimension.home(), dimension.coordinate()) else { continue };
         if is_within(home, target) {
@@ -206,17 +225,20 @@ pub fn drop_steps(tx: &mut Transaction, group: &str, dim: &str, steps: &Steps) -
     tx.as_one(|tx| found.values().try_for_each(|members| members.drop(tx, &inside, steps)))
 }
 
-/// A rolling window: drops all but the last steps of those of these tensors that have `dim`, and of all that
-/// share their coordinate.
+/// A rolling window: keeps only the last `count` steps of `dim` in the named tensors, and in all tensors that share
+/// their coordinate.
 pub fn keep_last(tx: &mut Transaction, names: &[String], dim: &str, count: u64) -> Result<()> {
     let names = BTreeSet::from_iter(names);
     let mut specs = Vec::new();
     for &name in &names {
-        specs.extend(tx.find(name)?.map(|spec| (name, spec)));
+        if let Some(spec) = tx.find(name)? {
+            specs.push((name, spec));
+        }
     }
     let group = Group::around(tx, specs.iter().map(|(name, spec)| (&name[..], &spec.dims[..])))?;
     let named = Vec::from_iter(names.iter().filter_map(|name| group.get(name)));
     let along = Along::resolve(&named, dim, true);
+
     let mut found = BTreeMap::new();
     for variable in &named {
         for axis in along.axes(variable) {
@@ -231,17 +253,18 @@ pub fn keep_last(tx: &mut Transaction, names: &[String], dim: &str, count: u64) 
                         && (!along.axes(other).is_empty() || other.is_ragged_along(dimension.name()))
                 }
             };
-            found.extend(
-                members(&group, group.variables().filter(is_concerned), dimension.name()).remove_entry(dimension),
-            );
+            let mut by_dimension = members(&group, group.variables().filter(is_concerned), dimension.name());
+            found.extend(by_dimension.remove_entry(dimension));
         }
     }
+
     // The values of ragged rows move with their lengths.
     found.retain(|_, members| members.axes.iter().all(|(variable, _)| !along.is_ragged(variable)));
     tx.as_one(|tx| found.values().try_for_each(|members| members.drop(tx, &group, &Steps::AllButLast(count))))
 }
 
-/// The steps in the order of their labels, of which the first `stored` say which way that goes.
+/// The runs that put the steps in the order of their labels. The first `stored` labels say whether that order ascends
+/// or descends.
 fn in_order(labels: &[Value], stored: usize) -> Result<Vec<Range<u64>>> {
     if labels.iter().any(|label| label.number().is_none()) {
         fail!(Invalid, "only numbers and times, none of them missing, say where a step belongs");
@@ -251,6 +274,7 @@ fn in_order(labels: &[Value], stored: usize) -> Result<Vec<Range<u64>>> {
     if !labels[..stored].is_sorted_by(precedes) {
         fail!(Invalid, "its stored labels are not in order, so a new step has no place among them");
     }
+
     let mut order = Vec::from_iter(0..labels.len());
     order.sort_by(|&a, &b| precedes(&labels[b], &labels[a]).cmp(&precedes(&labels[a], &labels[b])));
     if !order.is_sorted_by(|&a, &b| precedes(&labels[a], &labels[b])) {
@@ -264,10 +288,11 @@ pub(crate) fn sort_in(tx: &mut Transaction, coordinate: &str, stored: u64) -> Re
     let spec = tx.spec(coordinate)?;
     let group = Group::around(tx, [(coordinate, &spec.dims[..])])?;
     let Some(variable) = group.get(coordinate) else { return Ok(()) };
-    let room = Room::of(tx.lake());
-    let order = in_order(&Labels::held_by(tx, variable, room)?.values, stored as usize)?;
+    let budget = ValueBudget::of(tx.lake());
+    let order = in_order(&Labels::held_by(tx, variable, budget)?.values, stored as usize)?;
+
     let dimension = &variable.dimensions[0];
-    members(&group, group.variables(), dimension.name())
-        .get(dimension)
-        .map_or(Ok(()), |members| members.keep(tx, &order))
+    let by_dimension = members(&group, group.variables(), dimension.name());
+    let Some(members) = by_dimension.get(dimension) else { return Ok(()) };
+    members.keep(tx, &order)
 }

@@ -7,7 +7,7 @@ use ndlake_core::{Attributes, Catalog, Glob, Result, Snapshot, Tensor, Transacti
 use crate::cf;
 use crate::dimension::Dimension;
 use crate::group::Group;
-use crate::labels::{Labels, Room};
+use crate::labels::{Labels, ValueBudget};
 use crate::path;
 use crate::variable::{Role, Variable};
 
@@ -16,28 +16,29 @@ use crate::variable::{Role, Variable};
 pub struct Transfer<'a> {
     /// A tensor or a group.
     pub from: &'a str,
-    /// Its new name.
+    /// The new name.
     pub to: &'a str,
-    /// Whether the old names go.
+    /// Whether the old names are removed, which makes the copy a rename.
     pub removes: bool,
     /// Whether tensors that exist, and the attributes of groups that exist, may be replaced.
     pub replaces: bool,
 }
 
 /// A variable in one state of the lake.
-struct Placed<'a> {
+struct VariableIn<'a> {
     catalog: &'a mut dyn Catalog,
     group: &'a Group,
     variable: &'a Variable,
 }
 
 /// Refuses a variable that has other labels on an axis than it had before.
-fn check_labels(before: Placed<'_>, after: Placed<'_>, room: Room) -> Result<()> {
+fn check_labels(before: VariableIn<'_>, after: VariableIn<'_>, budget: ValueBudget) -> Result<()> {
     for axis in 0..before.variable.dimensions().len() {
         let old = before.group.coordinate_of(before.variable, axis);
         let (Some(old), Some(new)) = (old, after.group.coordinate_of(after.variable, axis)) else { continue };
         if cf::labels_differ(old.spec(), new.spec()).is_some()
-            || Labels::held_by(before.catalog, old, room)?.values != Labels::held_by(after.catalog, new, room)?.values
+            || Labels::held_by(before.catalog, old, budget)?.values
+                != Labels::held_by(after.catalog, new, budget)?.values
         {
             fail!(
                 Invalid,
@@ -51,24 +52,26 @@ fn check_labels(before: Placed<'_>, after: Placed<'_>, room: Room) -> Result<()>
 }
 
 /// Refuses copies that land under other labels, or that change the labels of the variables beside them.
-/// `copies` has the old name of each new one.
+/// `copies` maps the name of each copy to its original.
 fn check_copies(tx: &mut Transaction, source: &Snapshot, copies: &BTreeMap<&str, &Tensor>) -> Result<()> {
     let labelled = copies.iter().filter(|(_, tensor)| !tensor.spec().dims.is_empty());
     let now = Group::around(tx, labelled.map(|(name, tensor)| (*name, &tensor.spec().dims[..])))?;
-    let room = Room::of(tx.lake());
+    let budget = ValueBudget::of(tx.lake());
     for variable in now.variables() {
         let is_copied = |axis: &Dimension| axis.coordinate().map(|name| copies.contains_key(name));
         let original = copies.get(variable.name());
-        // Labels that came along, or that stayed as their variable did, are the same.
+        // The labels are unchanged if the variable and its coordinates were all copied, or if none of them was.
         if variable.dimensions().iter().filter_map(is_copied).all(|is_copied| is_copied == original.is_some()) {
             continue;
         }
-        let Some(mut snapshot) = original.map_or(tx.base(), |_| Some(source)).cloned() else { continue };
+
+        let earlier = if original.is_some() { Some(source) } else { tx.base() };
+        let Some(mut snapshot) = earlier.cloned() else { continue };
         let name = original.map_or(variable.name(), |tensor| tensor.name());
         let then = Group::named(&snapshot, [name])?;
         let Some(old) = then.get(name).filter(|old| old.spec().dims == variable.spec().dims) else { continue };
-        let before = Placed { catalog: &mut snapshot, group: &then, variable: old };
-        check_labels(before, Placed { catalog: tx, group: &now, variable }, room)?;
+        let before = VariableIn { catalog: &mut snapshot, group: &then, variable: old };
+        check_labels(before, VariableIn { catalog: tx, group: &now, variable }, budget)?;
     }
     Ok(())
 }
@@ -93,6 +96,24 @@ fn bring_inherited(tx: &mut Transaction, source: &Snapshot, from: &str, to: &str
     Ok(())
 }
 
+/// A group that is copied or renamed.
+struct MovedGroup {
+    from: String,
+    to: String,
+    attributes: Attributes,
+}
+
+/// Gives a group's attributes to its copy. Unless `replaces`, they are added to the stored ones, and must agree.
+fn copy_attributes(tx: &mut Transaction, moved: MovedGroup, replaces: bool) -> Result<()> {
+    let MovedGroup { to: group, attributes, .. } = moved;
+    let stored = if replaces { Attributes::new() } else { tx.group_attributes(&group)? };
+    let differs = |key: &&String| stored.get(*key).is_some_and(|value| *value != attributes[*key]);
+    if let Some(key) = attributes.keys().find(differs) {
+        fail!(Invalid, "the group {group:?} has another {key:?}; --force replaces its attributes");
+    }
+    tx.set_group_attributes_and_notes(&group, &overlaid(stored, attributes))
+}
+
 /// Copies or renames a tensor, or a group with all that is below it, as `source` has it.
 pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) -> Result<()> {
     let from = request.from.trim_end_matches('/');
@@ -110,15 +131,21 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
     let groups: Vec<_> = source
         .groups()?
         .into_iter()
-        .filter_map(|(group, attributes)| Some((moved(&group)?, group, attributes)))
+        .filter_map(|(group, attributes)| Some(MovedGroup { to: moved(&group)?, from: group, attributes }))
         .collect();
     if tensors.is_empty() {
+        // Fails with the usual error for an unknown name.
         source.tensor(from)?;
     }
+
     tx.as_one(|tx| {
         if request.removes {
-            tensors.iter().try_for_each(|(_, tensor)| tx.remove(tensor.name()))?;
-            groups.iter().try_for_each(|(_, group, _)| tx.set_group_attributes_and_notes(group, &Attributes::new()))?;
+            for (_, tensor) in &tensors {
+                tx.remove(tensor.name())?;
+            }
+            for group in &groups {
+                tx.set_group_attributes_and_notes(&group.from, &Attributes::new())?;
+            }
         }
         for (name, tensor) in &tensors {
             if !request.replaces && tx.find(name)?.is_some() {
@@ -130,19 +157,14 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
             bring_inherited(tx, source, from, to)?;
         }
         check_copies(tx, source, &tensors.iter().map(|(name, tensor)| (&name[..], tensor)).collect())?;
-        for (group, _, attributes) in groups {
-            let stored = if request.replaces { Attributes::new() } else { tx.group_attributes(&group)? };
-            let differs = |key: &&String| stored.get(*key).is_some_and(|value| *value != attributes[*key]);
-            if let Some(key) = attributes.keys().find(differs) {
-                fail!(Invalid, "the group {group:?} has another {key:?}; --force replaces its attributes");
-            }
-            tx.set_group_attributes_and_notes(&group, &overlaid(stored, attributes))?;
+        for group in groups {
+            copy_attributes(tx, group, request.replaces)?;
         }
         Ok(())
     })
 }
 
-/// Removes a tensor, and the coordinates beside it that nothing else has.
+/// Removes a tensor, and those of its coordinates in the same group that label no other variable.
 pub fn remove_with_coordinates(tx: &mut Transaction, name: &str) -> Result<()> {
     let dims = tx.spec(name)?.dims;
     let home = ndlake_core::split_name(name).0;
@@ -154,6 +176,7 @@ pub fn remove_with_coordinates(tx: &mut Transaction, name: &str) -> Result<()> {
     if dimensions.is_empty() {
         return Ok(());
     }
+
     let group = Group::open(tx, home)?;
     for dimension in &dimensions {
         let mut members = group.members(dimension);
@@ -180,13 +203,17 @@ pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
         found.extend(names.iter().filter(|other| glob.matches(other)));
     }
     if found.is_empty() {
+        // Fails with the usual error for an unknown name.
         tx.spec(name)?;
     }
+
     tx.as_one(|tx| {
-        found.iter().try_for_each(|name| tx.remove(name))?;
-        tx.group_names()?
-            .iter()
-            .filter(|group| format!("{group}/").starts_with(&inside))
-            .try_for_each(|group| tx.set_group_attributes_and_notes(group, &Attributes::new()))
+        for name in &found {
+            tx.remove(name)?;
+        }
+        for group in tx.group_names()?.iter().filter(|group| format!("{group}/").starts_with(&inside)) {
+            tx.set_group_attributes_and_notes(group, &Attributes::new())?;
+        }
+        Ok(())
     })
 }

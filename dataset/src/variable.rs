@@ -1,4 +1,4 @@
-//! A tensor as a part of a dataset.
+//! A variable: a tensor together with its dimensions, its role in a dataset, and the other variables that it mentions.
 
 use std::borrow::Cow;
 
@@ -12,32 +12,32 @@ use crate::path;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
-    /// It holds values, and describes no other variable.
+    /// Holds values, and describes no other variable.
     Data,
-    /// It labels the steps of its one dimension.
+    /// Labels the steps of its one dimension.
     Coordinate,
-    /// It labels cells in another way, as the latitudes of a curvilinear grid or a single height do.
+    /// Labels cells without being a coordinate, as the latitudes of a curvilinear grid or a single height do.
     Auxiliary,
-    /// It holds the edges of a coordinate's steps.
+    /// Holds the edges of a coordinate's steps.
     Bounds,
-    /// It describes a map projection.
+    /// Describes a map projection.
     GridMapping,
-    /// It is a term of the formula of a vertical coordinate, and has no dimension that the coordinate lacks.
+    /// A term in the formula of a vertical coordinate, with no dimension that the coordinate lacks.
     Term,
-    /// It holds the names for which the `codes` beside it stand.
+    /// Holds the names for which the `codes` of the same group stand.
     Categories,
 }
 
-/// A variable's mention of another one.
+/// A variable that another variable mentions.
 #[derive(Debug, Clone)]
 pub(crate) struct Reference {
     pub name: String,
     pub spec: TensorSpec,
-    /// What the other one is for.
+    /// The role that the mention gives to this variable.
     pub role: Role,
 }
 
-/// The attributes that name other variables.
+/// The attributes that name other variables, each with the role of the variables that it names.
 const REFERRING: [(&str, Role); 6] = [
     ("coordinates", Role::Auxiliary),
     ("bounds", Role::Bounds),
@@ -58,7 +58,7 @@ fn names_in<'a>(attributes: &'a Attributes, key: &str, role: Role) -> Vec<&'a st
     }
 }
 
-/// The name of the categories for which a variable's cells would stand.
+/// The full name that the categories of a variable would have; `None` unless the variable is an integer `codes`.
 pub(crate) fn categories_of(name: &str, spec: &TensorSpec) -> Option<String> {
     let (group, own) = split_name(name);
     let is_integer = matches!(spec.dtype.kind(), Kind::Signed | Kind::Unsigned);
@@ -72,8 +72,11 @@ pub(crate) fn references(catalog: &dyn Catalog, name: &str, spec: &TensorSpec) -
         let names = names_in(&spec.attributes, key, role);
         mentions.extend(names.into_iter().map(|other| (path::candidates(split_name(name).0, other), role)));
     }
-    mentions.extend(categories_of(name, spec).map(|categories| (vec![categories], Role::Categories)));
+    if let Some(categories) = categories_of(name, spec) {
+        mentions.push((vec![categories], Role::Categories));
+    }
 
+    // A mention means the first of its candidates that exists.
     let mut found = Vec::new();
     for (candidates, role) in mentions {
         for candidate in candidates {
@@ -93,18 +96,27 @@ pub(crate) fn references(catalog: &dyn Catalog, name: &str, spec: &TensorSpec) -
     Ok(found)
 }
 
+/// The units that bounds take from the coordinate whose steps they bound.
+#[derive(Debug, Clone)]
+pub(crate) struct InheritedUnits {
+    /// The coordinate's full name.
+    pub coordinate: String,
+    /// The coordinate's `units` and `calendar`.
+    pub attributes: Attributes,
+}
+
 /// A tensor with its place in a [`Group`](crate::Group).
 #[derive(Debug, Clone)]
 pub struct Variable {
     pub(crate) name: String,
     pub(crate) spec: TensorSpec,
     pub(crate) role: Role,
-    /// One for each axis.
+    /// The dimension of each axis.
     pub(crate) dimensions: Vec<Dimension>,
-    /// The names of the variables that its attributes mention.
+    /// The full names of the variables that this one mentions.
     pub(crate) references: Vec<String>,
-    /// The coordinate whose steps it bounds, if it has that one's units for lack of its own.
-    pub(crate) units_from: Option<(String, Attributes)>,
+    /// Set for bounds that state no units, and so inherit those of their coordinate.
+    pub(crate) units_from: Option<InheritedUnits>,
 }
 
 impl Variable {
@@ -113,38 +125,39 @@ impl Variable {
         Variable { name, spec, role, dimensions, references: Vec::new(), units_from: None }
     }
 
-    /// A tensor without regard to any other.
+    /// A tensor as a variable without coordinates or references.
     pub fn alone(tensor: &Tensor) -> Variable {
         let dimensions = tensor.spec().dim_names().iter().map(|name| Dimension::unlabelled(name)).collect();
         Variable::new(tensor.name().to_owned(), tensor.spec().clone(), dimensions)
     }
 
-    /// Its full name.
+    /// The variable's full name.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The name of the group that it is directly in.
+    /// The name of the group that directly holds the variable.
     pub fn group(&self) -> &str {
         split_name(&self.name).0
     }
 
-    /// Its name in its group.
+    /// The variable's name within its group.
     pub fn short_name(&self) -> &str {
         split_name(&self.name).1
     }
 
-    /// Its tensor's description.
+    /// The description of the variable's tensor.
     pub fn spec(&self) -> &TensorSpec {
         &self.spec
     }
 
-    /// What it is for.
+    /// What the variable is for.
     pub fn role(&self) -> Role {
         self.role
     }
 
-    /// Whether it is no data of its own. Many files have bounds that no attribute mentions, and only their name says so.
+    /// Whether the variable only describes other variables. Many files have bounds that no attribute mentions, so a
+    /// name such as `time_bnds` counts too.
     pub fn describes_others(&self) -> bool {
         self.role != Role::Data || ["_bnds", "_bounds", "_vertices"].iter().any(|end| self.name.ends_with(end))
     }
@@ -159,26 +172,26 @@ impl Variable {
         (0..self.dimensions.len()).filter(|&axis| self.dimensions[axis].name() == name).collect()
     }
 
-    /// Whether its first axis has the values of ragged rows that follow the dimension of this name.
+    /// Whether the variable holds the values of ragged rows, where the rows lie along the dimension `name`.
     pub(crate) fn is_ragged_along(&self, name: &str) -> bool {
         self.spec.dims.first() == Some(&ragged_dimension(name))
     }
 
-    /// Its description, with the units and the calendar that bounds inherit (CF 7.1).
+    /// The tensor's description, with the units and the calendar that bounds inherit (CF 7.1).
     pub(crate) fn effective_spec(&self) -> Cow<'_, TensorSpec> {
         let mut spec = Cow::Borrowed(&self.spec);
-        for (key, value) in self.units_from.iter().flat_map(|(_, units)| units) {
+        for (key, value) in self.units_from.iter().flat_map(|inherited| &inherited.attributes) {
             spec.to_mut().attributes.entry(key).or_insert_with(|| value.clone());
         }
         spec
     }
 
-    /// Its attributes, with those that it inherits.
+    /// The variable's attributes, including the inherited ones.
     pub(crate) fn attributes(&self) -> Attributes {
         self.effective_spec().into_owned().attributes
     }
 
-    /// How its cells stand for values. A coordinate has no invalid ones, whatever range it states.
+    /// How the variable's cells stand for values. A coordinate's valid range is ignored.
     pub fn coding(&self) -> Coding {
         let coding = Coding::of(&self.effective_spec());
         if self.role == Role::Coordinate { coding.with_valid_range([None; 2]) } else { coding }

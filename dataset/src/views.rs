@@ -1,5 +1,5 @@
-//! Stored views. Each is an otherwise empty group whose note has its statement, so that it is versioned, merged,
-//! renamed and restored as any group is.
+//! Stored SQL views. A view is an otherwise empty group with its statement in an attribute, so views are versioned,
+//! merged, renamed and restored as any group is.
 
 use ndlake_core::{Attributes, Result, Snapshot, Transaction};
 

@@ -1,5 +1,7 @@
 //! The calendars of the CF conventions.
 
+use super::date::Date;
+
 /// A calendar of the CF conventions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs)]
@@ -16,7 +18,7 @@ pub enum Calendar {
 const MONTH_LENGTHS: [i64; 12] = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
 
 impl Calendar {
-    /// By any of its names in CF.
+    /// The calendar that has this name, or this alias, in CF.
     pub fn named(name: &str) -> Option<Calendar> {
         Some(match &*name.trim().to_lowercase() {
             "" | "standard" | "gregorian" | "utc" | "tai" => Calendar::Standard,
@@ -29,7 +31,7 @@ impl Calendar {
         })
     }
 
-    /// Its usual name in CF.
+    /// The calendar's usual name in CF.
     pub fn name(self) -> &'static str {
         match self {
             Calendar::Standard => "standard",
@@ -41,13 +43,13 @@ impl Calendar {
         }
     }
 
-    /// Whether it has dates that a timestamp cannot show, such as 30 February.
+    /// Whether the calendar has dates that a timestamp cannot show, such as 30 February.
     pub fn has_odd_dates(self) -> bool {
         matches!(self, Calendar::Julian | Calendar::AllLeap | Calendar::Days360)
     }
 
-    /// The year, month and day that lie some days after 1 January 1970.
-    pub(super) fn date_of_day(self, days: i64) -> (i64, u8, u8) {
+    /// The date, at midnight, that lies some days after 1 January 1970.
+    pub(super) fn date_of_day(self, days: i64) -> Date {
         let mean_year =
             if self == Calendar::Days360 { 360.0 } else { 365.0 + self.leap_years_before(400) as f64 / 400.0 };
         let has_begun = |year, month| self.days_since_1970(year, month, 1).is_some_and(|first| first <= days);
@@ -55,7 +57,7 @@ impl Calendar {
         let year = (guess - 2..=guess + 2).rev().find(|&year| has_begun(year, 1)).unwrap_or(guess);
         let month = (1..=12).rev().find(|&month| has_begun(year, month)).unwrap_or(1);
         let first = self.days_since_1970(year, month, 1).unwrap_or(days);
-        (year, month, (days - first + 1) as u8)
+        Date { year, month, day: (days - first + 1) as u8, clock: 0 }
     }
 
     /// Whether the time that lies some nanoseconds after the start of 1970 has the date that a timestamp shows for it.
@@ -65,12 +67,12 @@ impl Calendar {
         self == Calendar::ProlepticGregorian || self == Calendar::Standard && nanos >= REFORM_SECONDS * 1_000_000_000
     }
 
-    /// Whether NumPy and Arrow can hold its days.
+    /// Whether the calendar counts the real world's days, so that NumPy and Arrow can hold its times.
     pub fn is_real(self) -> bool {
         matches!(self, Calendar::Standard | Calendar::ProlepticGregorian)
     }
 
-    /// Whether a time of one can be converted to the other.
+    /// Whether times can be converted between the two calendars.
     pub fn has_days_of(self, other: Calendar) -> bool {
         self == other || self.is_real() && other.is_real()
     }
@@ -106,7 +108,7 @@ impl Calendar {
         const JULIAN_LEAD: i64 = 2;
         let is_before_reform = self == Calendar::Standard && (year, month, day) < (1582, 10, 15);
         let rule = if is_before_reform { Calendar::Julian } else { self };
-        // These calendars go from the year -1 to the year 1.
+        // The Julian calendar has no year 0: it goes from the year -1 to the year 1.
         let year = year + i64::from(year < 0 && rule == Calendar::Julian);
         if !(1..=12).contains(&month) || !(1..=rule.month_length(year, month)).contains(&day.into()) {
             return None;

@@ -1,4 +1,7 @@
 //! The one decoder: from stored cells to the values that they stand for, and back.
+//!
+//! A stored number is missing if it equals a *marker*, such as the `_FillValue`, or lies outside the valid range. Any
+//! other number is *unpacked* by `scale_factor` and `add_offset`, and may then count a unit of time.
 
 use std::ops::Range;
 
@@ -33,7 +36,7 @@ const NOT_A_TIME: Scalar = Scalar::Int(i64::MIN as i128);
 pub(super) struct Scaling {
     pub scale: f64,
     pub offset: f64,
-    /// Whether it is done in float32, as the dtype of its attributes asks.
+    /// Whether the arithmetic is done in float32, as the dtype of the two attributes asks.
     pub is_single: bool,
 }
 
@@ -46,7 +49,10 @@ impl Scaling {
             !attributes.contains_key(key)
                 || TypedAttribute::noted(attributes, key).is_some_and(|typed| typed.dtype == DType::Float32)
         };
-        scale.or(offset).map(|_| Scaling {
+        if scale.is_none() && offset.is_none() {
+            return None;
+        }
+        Some(Scaling {
             scale: scale.unwrap_or(1.0),
             offset: offset.unwrap_or(0.0),
             is_single: is_single("scale_factor")
@@ -57,17 +63,19 @@ impl Scaling {
 
     #[inline]
     pub fn unpack(self, stored: f64) -> f64 {
-        match self.is_single {
-            true => (stored as f32 * self.scale as f32 + self.offset as f32).into(),
-            false => stored * self.scale + self.offset,
+        if self.is_single {
+            (stored as f32 * self.scale as f32 + self.offset as f32).into()
+        } else {
+            stored * self.scale + self.offset
         }
     }
 
     #[inline]
     pub fn pack(self, value: f64) -> f64 {
-        match self.is_single {
-            true => ((value as f32 - self.offset as f32) / self.scale as f32).into(),
-            false => (value - self.offset) / self.scale,
+        if self.is_single {
+            ((value as f32 - self.offset as f32) / self.scale as f32).into()
+        } else {
+            (value - self.offset) / self.scale
         }
     }
 }
@@ -75,9 +83,9 @@ impl Scaling {
 /// How the cells of one variable stand for values.
 #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Coding {
-    /// That of the stored cells.
+    /// The dtype of the stored cells.
     pub(super) dtype: DType,
-    /// The same, unless `_Unsigned` gives the bits another sign. The numbers below are of this dtype.
+    /// The same as `dtype`, unless `_Unsigned` gives the bits another sign. The numbers below are of this dtype.
     pub(super) read_as: DType,
     /// The numbers that mark a missing cell. The first is the one to write.
     pub(super) markers: Vec<Scalar>,
@@ -93,6 +101,7 @@ pub struct Coding {
     pub(super) are_characters: bool,
 }
 
+/// The dtype as which cells are read, given the `_Unsigned` attribute.
 fn with_stated_sign(dtype: DType, attributes: &Attributes) -> DType {
     let flag = attributes.get("_Unsigned").map(|flag| flag.to_string().trim_matches('"').to_lowercase());
     let name = match (flag.as_deref(), dtype.kind()) {
@@ -103,6 +112,7 @@ fn with_stated_sign(dtype: DType, attributes: &Attributes) -> DType {
     name.parse().unwrap_or(dtype)
 }
 
+/// The names and numbers of an enum, or else of `flag_meanings` and `flag_values`.
 fn categories_of(attributes: &Attributes) -> Vec<(String, Scalar)> {
     if let Some(members) = attributes.get(ENUM).and_then(|members| members.as_object()) {
         let member = |name: &String| Some((name.clone(), *numbers(members, name).first()?));
@@ -113,7 +123,7 @@ fn categories_of(attributes: &Attributes) -> Vec<(String, Scalar)> {
 }
 
 impl Coding {
-    /// Leaves every cell as it is.
+    /// The coding that leaves every cell as it is.
     pub fn plain(dtype: DType) -> Coding {
         Coding {
             dtype,
@@ -128,12 +138,13 @@ impl Coding {
         }
     }
 
-    /// What a tensor's own attributes say. [`Variable::coding`](crate::Variable::coding) also has what it inherits.
+    /// The coding that a tensor's own attributes give. [`Variable::coding`](crate::Variable::coding) also heeds
+    /// inherited ones.
     pub fn of(spec: &TensorSpec) -> Coding {
         Coding { are_characters: Characters::of(spec).is_some(), ..Coding::new(spec.dtype, &spec.attributes) }
     }
 
-    /// For cells of `dtype` that have these attributes.
+    /// The coding of cells of `dtype` that have these attributes.
     pub fn new(dtype: DType, attributes: &Attributes) -> Coding {
         let mut coding = Coding::plain(dtype);
         match dtype.kind() {
@@ -155,7 +166,8 @@ impl Coding {
         coding
     }
 
-    /// The number of the cell that is nearest to an attribute's, which may have either sign under `_Unsigned`.
+    /// An attribute's number as a cell would hold it; `None` if no cell can. Under `_Unsigned` the attribute may be
+    /// written with either sign.
     fn as_cell(&self, number: Scalar) -> Option<Scalar> {
         let mut cell = Vec::new();
         self.dtype.encode(number, &mut cell).or_else(|_| self.read_as.encode(number, &mut cell)).ok()?;
@@ -177,7 +189,8 @@ impl Coding {
         self.markers.iter().copied().chain(self.unwritten)
     }
 
-    /// Like netCDF4, it ignores a limit that the dtype cannot hold, which is usually meant for the unpacked values.
+    /// Reads the valid range. As in netCDF4, a limit that the dtype cannot hold is ignored: it is usually meant for the
+    /// unpacked values.
     fn valid_range_in(&self, attributes: &Attributes) -> [Option<Scalar>; 2] {
         let exactly = |number: Scalar| {
             let is_exact = |cell: &Scalar| self.dtype.kind() != Kind::Float || cell.to_f64() == number.to_f64();
@@ -196,22 +209,22 @@ impl Coding {
         self.dtype
     }
 
-    /// Whether its values are dates, in any calendar.
+    /// Whether the values are dates, in any calendar.
     pub fn is_date(&self) -> bool {
         self.time.is_some_and(|time| time.calendar.is_some())
     }
 
-    /// Whether its values are dates or durations.
+    /// Whether the values are dates or durations.
     pub(crate) fn is_time(&self) -> bool {
         self.time.is_some()
     }
 
-    /// Whether both have dates of one calendar, or both durations.
+    /// Whether both codings have durations, or both have dates of calendars with the same days.
     pub(crate) fn has_times_like(&self, other: &Coding) -> bool {
         self.time.zip(other.time).is_some_and(|(own, other)| own.converts_to(&other))
     }
 
-    /// Whether the same cells are the same times in both, given that they are valid.
+    /// Whether the same valid cells stand for the same times in both codings.
     pub(crate) fn counts_like(&self, other: &Coding) -> bool {
         // NaN is missing whether or not an attribute says so.
         let marks = |coding: &Coding| {
@@ -280,13 +293,14 @@ impl Coding {
         Some(self.scaling.map_or(number, |scaling| Scalar::Float(scaling.unpack(number.to_f64()))))
     }
 
+    /// The nanoseconds that an unpacked number stands for.
     fn time_value(&self, time: Time, number: Scalar) -> Result<Value> {
         let Some(nanos) = time.nanos(number) else { fail!(Invalid, "the time {number} is not a finite number") };
         // A fraction of a microsecond is noise in a date, but may be data in a duration.
-        let is_cut = time.calendar.is_none()
+        let loses_fraction = time.calendar.is_none()
             && self.scaling.is_none()
             && self.as_cell(time.number(nanos)).map(Value::of) != Some(Value::of(number));
-        Ok(if is_cut {
+        Ok(if loses_fraction {
             Value::of(Scalar::Float(number.to_f64() * time.unit_nanos as f64))
         } else {
             Value::Whole(nanos)
@@ -312,7 +326,7 @@ impl Coding {
         blocks.flat_map(|block| Value::all(self.read_as, block)).map(real).collect()
     }
 
-    /// The cells for some numbers or times, if it can hold them all exactly.
+    /// The cells for some numbers or times; `None` unless the coding holds them all exactly.
     pub(crate) fn cells_for(&self, values: &[Value]) -> Option<Vec<u8>> {
         let unwritten = self.unwritten.filter(|_| self.dtype.kind() != Kind::Float);
         let missing = self.markers.first().copied().or(unwritten).unwrap_or(Scalar::Float(f64::NAN));
@@ -326,6 +340,7 @@ impl Coding {
             let packed = scaling.pack(number.to_f64());
             Some(Scalar::Float(if self.dtype.kind() == Kind::Float { packed } else { packed.round_ties_even() }))
         };
+
         let mut cells = Vec::with_capacity(values.len() * self.dtype.size());
         for &value in values {
             self.read_as.encode(stored(value).unwrap_or(missing), &mut cells).ok()?;
@@ -333,12 +348,14 @@ impl Coding {
         (self.values(&cells).ok()? == values).then_some(cells)
     }
 
-    /// The cells of `target` that stand for the same times as `cells` do here, if it can hold them all exactly.
+    /// The cells of `target` that stand for the same times as `cells` do here; `None` unless `target` holds them all
+    /// exactly.
     pub fn convert(&self, cells: &[u8], target: &Coding) -> Option<Vec<u8>> {
         target.cells_for(&self.values(cells).ok().filter(|_| self.has_times_like(target))?)
     }
 
-    /// The times that a date or a duration covers; `None` if the values are no times, or the text is none of theirs.
+    /// The nanoseconds that a date or a duration covers; `None` if the values are no times, or the text cannot be read
+    /// as one.
     pub(crate) fn parse_period(&self, text: &str) -> Option<Range<i128>> {
         self.time?.parse(text)
     }

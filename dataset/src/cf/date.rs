@@ -1,4 +1,4 @@
-//! Dates as text, in the spellings of ISO 8601 and UDUNITS.
+//! Dates of any calendar, and reading them from text in the spellings of ISO 8601 and UDUNITS.
 
 use std::fmt;
 use std::ops::Range;
@@ -10,7 +10,7 @@ pub(super) const MINUTE: i128 = 60 * SECOND;
 pub(super) const HOUR: i128 = 60 * MINUTE;
 pub(crate) const DAY: i128 = 24 * HOUR;
 
-/// A date and a time of day in any calendar. As text, those of the years 0 to 9999 sort in the order of time.
+/// A date and a time of day in any calendar. As text, the dates of the years 0 to 9999 sort in the order of time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Date {
@@ -24,8 +24,8 @@ pub struct Date {
 impl Date {
     /// The date that lies some nanoseconds after the start of 1970.
     pub fn at(nanos: i128, calendar: Calendar) -> Date {
-        let (year, month, day) = calendar.date_of_day(nanos.div_euclid(DAY) as i64);
-        Date { year, month, day, clock: nanos.rem_euclid(DAY) as i64 }
+        let midnight = calendar.date_of_day(nanos.div_euclid(DAY) as i64);
+        Date { clock: nanos.rem_euclid(DAY) as i64, ..midnight }
     }
 
     /// The start of the time that a text names, such as `2001-02` or `2001-02-30 06:00`.
@@ -38,11 +38,11 @@ impl Date {
         Some(i128::from(calendar.days_since_1970(self.year, self.month, self.day)?) * DAY + i128::from(self.clock))
     }
 
-    /// The number of its day in the year, from 1.
+    /// The number of the day in its year, from 1.
     pub fn day_of_year(self, calendar: Calendar) -> Option<i64> {
-        Some(
-            calendar.days_since_1970(self.year, self.month, self.day)? - calendar.days_since_1970(self.year, 1, 1)? + 1,
-        )
+        let day = calendar.days_since_1970(self.year, self.month, self.day)?;
+        let new_year = calendar.days_since_1970(self.year, 1, 1)?;
+        Some(day - new_year + 1)
     }
 }
 
@@ -58,14 +58,23 @@ impl fmt::Display for Date {
     }
 }
 
+/// A year, with the month and the day if a text gives them.
+struct PartialDate {
+    year: i64,
+    month: Option<u8>,
+    day: Option<u8>,
+}
+
 /// The text that is still to be read.
 struct Cursor<'a>(&'a str);
 
 impl<'a> Cursor<'a> {
-    /// Passes the first of `words` that comes next, in any letter case.
-    fn takes(&mut self, words: &[&str]) -> bool {
+    /// Skips the first of `words` that comes next, in any letter case. Returns false if none does.
+    fn skip(&mut self, words: &[&str]) -> bool {
         let is_next = |word: &&&str| self.0.get(..word.len()).is_some_and(|next| next.eq_ignore_ascii_case(word));
-        words.iter().find(is_next).inspect(|word| self.0 = &self.0[word.len()..]).is_some()
+        let Some(word) = words.iter().find(is_next) else { return false };
+        self.0 = &self.0[word.len()..];
+        true
     }
 
     fn skip_spaces(&mut self) {
@@ -82,19 +91,23 @@ impl<'a> Cursor<'a> {
         digits
     }
 
-    /// A year, and a month and a day if they are given.
-    fn date(&mut self) -> Option<(i64, Option<u8>, Option<u8>)> {
-        let sign = if self.takes(&["-"]) { -1 } else { 1 };
+    /// Reads `2025`, `2025-01`, `2025/01/02` or `20250102`.
+    fn date(&mut self) -> Option<PartialDate> {
+        let sign = if self.skip(&["-"]) { -1 } else { 1 };
         let first = self.digits();
         if first.len() == 8 {
-            return Some((sign * first[..4].parse::<i64>().ok()?, first[4..6].parse().ok(), first[6..].parse().ok()));
+            let year = sign * first[..4].parse::<i64>().ok()?;
+            return Some(PartialDate { year, month: first[4..6].parse().ok(), day: first[6..].parse().ok() });
         }
         let year = sign * first.parse::<i64>().ok().filter(|_| first.len() < 8)?;
-        let mut part = || if self.takes(&["-", "/"]) { self.digits().parse().ok().map(Some) } else { Some(None) };
-        Some((year, part()?, part()?))
+        let mut part = || if self.skip(&["-", "/"]) { self.digits().parse().ok().map(Some) } else { Some(None) };
+        let month = part()?;
+        let day = part()?;
+        Some(PartialDate { year, month, day })
     }
 
-    /// `6`, `6:30`, `0630` or `06:30:00.5`, as nanoseconds, with the length of the last unit that it gives.
+    /// Reads `6`, `6:30`, `0630` or `06:30:00.5`. Returns the nanoseconds since midnight, and those of the last unit
+    /// given.
     fn clock(&mut self) -> Option<(i128, i128)> {
         let first = self.digits();
         let mut parts = match first.len() {
@@ -103,32 +116,33 @@ impl<'a> Cursor<'a> {
             len @ 5..=6 => vec![&first[..len - 4], &first[len - 4..len - 2], &first[len - 2..]],
             _ => return None,
         };
-        while parts.len() < 3 && self.takes(&[":"]) {
+        while parts.len() < 3 && self.skip(&[":"]) {
             parts.push(self.digits());
         }
+
         let mut nanos = 0;
         let mut last_unit = HOUR;
         for (part, (unit, most)) in parts.into_iter().zip([(HOUR, 24), (MINUTE, 59), (SECOND, 60)]) {
             nanos += unit * part.parse::<i128>().ok().filter(|count| *count <= most && part.len() <= 2)?;
             last_unit = unit;
         }
-        if self.takes(&["."]) {
+        if self.skip(&["."]) {
             let fraction: f64 = format!("0.{}", self.digits()).parse().ok()?;
             return Some((nanos + (fraction * last_unit as f64).round() as i128, 1));
         }
         Some((nanos, last_unit))
     }
 
-    /// How far a time zone is ahead of UTC. It is 0 if none is given.
+    /// Reads a time zone, as the nanoseconds that it is ahead of UTC. That is 0 if none is given.
     fn zone(&mut self) -> Option<i128> {
         const UTC: [&str; 3] = ["UTC", "GMT", "Z"];
         self.skip_spaces();
-        self.takes(&UTC);
-        let is_behind = self.takes(&["-"]);
-        let has_offset = is_behind || self.takes(&["+"]) || self.is_at_digit();
+        self.skip(&UTC);
+        let is_behind = self.skip(&["-"]);
+        let has_offset = is_behind || self.skip(&["+"]) || self.is_at_digit();
         let offset = if has_offset { self.clock()?.0 } else { 0 };
         self.skip_spaces();
-        self.takes(&UTC);
+        self.skip(&UTC);
         Some(if is_behind { -offset } else { offset })
     }
 }
@@ -136,14 +150,15 @@ impl<'a> Cursor<'a> {
 /// The time that a date names, in nanoseconds since 1970. `2025-01` is all of that month, and begins on its first day.
 pub(super) fn period(text: &str, calendar: Calendar) -> Option<Range<i128>> {
     let mut cursor = Cursor(text.trim());
-    let (year, month, day) = cursor.date()?;
-    cursor.takes(&["T", "_"]);
+    let PartialDate { year, month, day } = cursor.date()?;
+    cursor.skip(&["T", "_"]);
     cursor.skip_spaces();
     let (clock, unit) = if cursor.is_at_digit() && day.is_some() { cursor.clock()? } else { (0, DAY) };
     let zone = if day.is_some() { cursor.zone()? } else { 0 };
     if !cursor.0.is_empty() {
         return None;
     }
+
     let midnight = |year, month, day| calendar.days_since_1970(year, month, day).map(|days| i128::from(days) * DAY);
     let start = midnight(year, month.unwrap_or(1), day.unwrap_or(1))? + clock - zone;
     let end = match (month, day) {

@@ -1,4 +1,4 @@
-//! From Arrow's values to the cells that stand for them.
+//! Encoding Arrow's values as the stored cells that stand for them.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast_with_options};
@@ -10,12 +10,14 @@ use super::coding::Coding;
 use super::date::Date;
 use super::value::Value;
 
-fn converted(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+/// Casts an array, and fails for a value that the type cannot hold.
+fn cast_strictly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let strictly = CastOptions { safe: false, ..Default::default() };
     cast_with_options(values, to, &strictly).map_err(|error| Error::Invalid(error.to_string()))
 }
 
-/// The nanoseconds since 1970 of dates, which are text or timestamps that show the same date.
+/// Dates as nanoseconds since 1970 in `calendar`. The dates are texts, or timestamps that show the same year, month and
+/// day.
 fn times_of(dates: &ArrayRef, calendar: Calendar) -> Result<Vec<Value>> {
     let known = |nanos: Option<i128>, shown: &dyn std::fmt::Display| match nanos {
         Some(nanos) => Ok(Value::Whole(nanos)),
@@ -23,7 +25,7 @@ fn times_of(dates: &ArrayRef, calendar: Calendar) -> Result<Vec<Value>> {
     };
     if dates.data_type().is_string() {
         let of_text = |text: &str| known(super::date::period(text, calendar).map(|period| period.start), &text);
-        let texts = converted(dates, &DataType::Utf8)?;
+        let texts = cast_strictly(dates, &DataType::Utf8)?;
         return texts.as_string::<i32>().iter().map(|text| text.map_or(Ok(Value::Missing), of_text)).collect();
     }
     let of_micros = |micros: i64| {
@@ -31,16 +33,17 @@ fn times_of(dates: &ArrayRef, calendar: Calendar) -> Result<Vec<Value>> {
         let date = Date::at(nanos, Calendar::ProlepticGregorian);
         known(if calendar.is_gregorian_at(nanos) { Some(nanos) } else { date.nanos(calendar) }, &date)
     };
-    let stamps = converted(dates, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
+    let stamps = cast_strictly(dates, &DataType::Timestamp(TimeUnit::Microsecond, None))?;
     let stamps = stamps.as_primitive::<TimestampMicrosecondType>();
     stamps.iter().map(|micros| micros.map_or(Ok(Value::Missing), of_micros)).collect()
 }
 
 impl Coding {
-    /// The cell that stands for a missing value, if it has one.
+    /// The cell that stands for a missing value, if the coding has one.
     pub fn missing_cell(&self) -> Option<Vec<u8>> {
         let mut cell = Vec::new();
-        self.read_as.encode(self.missing_marks().next()?, &mut cell).ok().map(|()| cell)
+        self.read_as.encode(self.missing_marks().next()?, &mut cell).ok()?;
+        Some(cell)
     }
 
     /// The inverse of [`Coding::to_arrow`]. Numbers are cast as SQL casts them, and packed.
@@ -60,6 +63,8 @@ impl Coding {
                 None => fail!(Invalid, "a date is not one that its units and its dtype, {}, can hold", self.dtype),
             };
         }
+
+        // The values other than NULL are encoded together, and then spread among the missing cells.
         let Some(missing) = missing else { return self.cells_of_numbers(values) };
         let is_known = arrow::compute::is_not_null(values).map_err(|error| Error::Invalid(error.to_string()))?;
         let known = arrow::compute::filter(values, &is_known).map_err(|error| Error::Invalid(error.to_string()))?;
@@ -74,7 +79,7 @@ impl Coding {
         Ok(cells)
     }
 
-    /// For numbers of which none is NULL.
+    /// [`Coding::cells_from_arrow`] for numbers of which none is NULL.
     fn cells_of_numbers(&self, values: &ArrayRef) -> Result<Vec<u8>> {
         let only_nan_is_missing = self.missing_marks().all(|mark| mark.to_f64().is_nan()) && self.valid == [None; 2];
         if self.scaling.is_none() && only_nan_is_missing {
@@ -85,12 +90,12 @@ impl Coding {
         } else {
             self.read_as.cells_from_arrow(values)?
         };
+
         if let Some(read_back) = self.to_arrow(cells.clone())?.logical_nulls() {
-            let given = converted(values, &DataType::Float64)?;
+            let given = cast_strictly(values, &DataType::Float64)?;
             let given = given.as_primitive::<Float64Type>();
-            if let Some(lost) =
-                (!read_back.inner()).set_indices().map(|at| given.value(at)).find(|value| !value.is_nan())
-            {
+            let is_null = !read_back.inner();
+            if let Some(lost) = is_null.set_indices().map(|at| given.value(at)).find(|value| !value.is_nan()) {
                 let lost = Scalar::Float(lost);
                 fail!(
                     Invalid,

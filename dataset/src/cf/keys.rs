@@ -1,24 +1,24 @@
-//! The attributes that the decoder reads.
+//! The names of the attributes that the decoder reads, and readers for their values.
 
 use ndlake_core::{Attributes, Scalar};
 use serde_json::Value as Json;
 
-/// Those that say how numbers are packed into a dtype.
+/// The attributes that say how numbers are packed into a dtype.
 pub(crate) const PACKING: [&str; 5] = ["scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"];
 
-/// Those that say what the unpacked numbers measure.
+/// The attributes that say what the unpacked numbers measure.
 pub(crate) const UNITS: [&str; 2] = ["units", "calendar"];
 
-/// Those that say which stored numbers are valid.
+/// The attributes that say which stored numbers are valid.
 pub(crate) const VALIDITY: [&str; 3] = ["valid_range", "valid_min", "valid_max"];
 
-/// Those that give the least and the greatest number, and so hold only in one unit.
+/// The attributes that give the least and the greatest number, and so hold only in one unit.
 pub(crate) const RANGES: [&str; 4] = ["valid_range", "valid_min", "valid_max", "actual_range"];
 
-/// Those that give names to numbers.
+/// The attributes that give names to numbers.
 pub(super) const FLAGS: [&str; 3] = ["flag_meanings", "flag_values", "flag_masks"];
 
-/// The names and numbers of an enum.
+/// The attribute that has the names and numbers of an enum.
 pub(super) const ENUM: &str = "_enum";
 
 /// Whether an attribute belongs with the cells that it came with, and must not be put on others.
@@ -37,7 +37,7 @@ pub fn without_references(attributes: &Attributes) -> Attributes {
     kept
 }
 
-/// Those of them that also stay true of its decoded values.
+/// The attributes that name no other variable, and also stay true of the decoded values.
 pub fn descriptions(attributes: &Attributes) -> Attributes {
     let has_dates = text(attributes, "units").is_some_and(|units| units.contains(" since "));
     let mut kept = without_references(attributes);
@@ -45,6 +45,7 @@ pub fn descriptions(attributes: &Attributes) -> Attributes {
     kept
 }
 
+/// The value of an attribute, if it is a string.
 pub(crate) fn text<'a>(attributes: &'a Attributes, key: &str) -> Option<&'a str> {
     attributes.get(key)?.as_str()
 }

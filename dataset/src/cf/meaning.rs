@@ -10,7 +10,8 @@ use super::keys::{ENUM, FLAGS, PACKING, UNITS, numbers, text};
 use super::time::Time;
 use super::value::Value;
 
-/// An attribute by which the same cell stands for something else.
+/// An attribute that differs between the lake (`old`) and new cells (`new`), so that the same cell may stand for
+/// something else.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Change {
     pub key: &'static str,
@@ -19,12 +20,12 @@ pub(crate) struct Change {
 }
 
 impl Change {
-    /// Whether it is about how values are stored, and not about what they measure.
+    /// Whether the attribute says how values are stored, and not what they measure.
     pub fn is_of_packing(&self) -> bool {
         PACKING.contains(&self.key) || self.key == ENUM
     }
 
-    /// Whether one side merely says what the other leaves unsaid.
+    /// Whether only one side has the attribute, and it is not about packing. That side then merely says more.
     pub fn only_describes(&self) -> bool {
         !self.is_of_packing() && (self.old.is_none() || self.new.is_none())
     }
@@ -43,12 +44,12 @@ impl fmt::Display for Change {
 }
 
 /// A value in a form in which its different spellings are equal.
-fn plainly(value: &Json) -> Option<Json> {
+fn normalised(value: &Json) -> Option<Json> {
     match value {
         // NaN stands for a missing value whether or not an attribute says so.
         Json::String(text) if text == "NaN" => None,
-        Json::Array(items) if items.len() == 1 => plainly(&items[0]),
-        Json::Array(items) => Some(items.iter().map(plainly).collect()),
+        Json::Array(items) if items.len() == 1 => normalised(&items[0]),
+        Json::Array(items) => Some(items.iter().map(normalised).collect()),
         Json::Number(number) if number.is_f64() => {
             let whole = number.as_f64().filter(|real| real.fract() == 0.0 && real.abs() < 9e18);
             Some(whole.map_or_else(|| value.clone(), |whole| (whole as i64).into()))
@@ -57,6 +58,7 @@ fn plainly(value: &Json) -> Option<Json> {
     }
 }
 
+/// The value of an attribute, normalised for comparison.
 fn setting(attributes: &Attributes, key: &str) -> Option<Json> {
     let value = attributes.get(key)?;
     match (key, value.as_str()) {
@@ -70,7 +72,7 @@ fn setting(attributes: &Attributes, key: &str) -> Option<Json> {
                 _ => value.clone(),
             })
         }
-        _ => plainly(value),
+        _ => normalised(value),
     }
 }
 
@@ -80,13 +82,13 @@ fn flags(attributes: &Attributes) -> Vec<(&str, [Option<Value>; 2])> {
     let names = text(attributes, "flag_meanings").unwrap_or_default().split_whitespace();
     let flag = |(index, name)| (name, [&lists[0], &lists[1]].map(|list| list.get(index).copied().map(Value::of)));
     let mut flags = Vec::from_iter(names.enumerate().map(flag));
-    flags.sort_by_key(|flag| flag.0);
+    flags.sort_by_key(|(name, _)| *name);
     flags
 }
 
 /// Every difference in packing, units, direction or flags.
 pub(crate) fn changes(old: &Attributes, new: &Attributes) -> Vec<Change> {
-    let has_numbers = |attributes| flags(attributes).iter().any(|flag| flag.1 != [None; 2]);
+    let has_numbers = |attributes| flags(attributes).iter().any(|(_, numbers)| *numbers != [None; 2]);
     let flags_agree = has_numbers(old) && flags(old) == flags(new);
     let keys =
         PACKING.into_iter().chain(UNITS).chain([ENUM, "positive"]).chain(FLAGS.into_iter().filter(|_| !flags_agree));
@@ -94,10 +96,11 @@ pub(crate) fn changes(old: &Attributes, new: &Attributes) -> Vec<Change> {
     keys.map(change).filter(|change| change.old != change.new).collect()
 }
 
-/// The attributes of decoded values once they are packed like a stored variable: its packing, and the units that `own`
-/// leaves unsaid. `None` if `own` shows that the values are still packed.
+/// The attributes that decoded values get once they are packed like a stored variable: their `own`, the stored packing,
+/// and the stored units where `own` has none. `None` if `own` shows that the values are still packed.
 ///
-/// A valid range is in packed numbers, so it is converted if the values say how they were packed before.
+/// A valid range is in packed numbers, so it is converted if `earlier` gives the dtype and the packing that the values
+/// had before they were decoded.
 pub fn as_stored(stored: &TensorSpec, own: &Attributes, earlier: Option<(DType, Attributes)>) -> Option<Attributes> {
     if PACKING.iter().any(|key| own.contains_key(*key)) {
         return None;
@@ -106,8 +109,10 @@ pub fn as_stored(stored: &TensorSpec, own: &Attributes, earlier: Option<(DType, 
     let mut inherited = stored.attributes.clone();
     inherited.retain(|key, _| keys.contains(&key.strip_prefix("_dtype:").unwrap_or(key)));
     let mut attributes = overlaid(inherited, own.clone());
+
     if let Some((dtype, packing)) = earlier {
-        Coding::of(stored).restate_valid_range(&Coding::new(dtype, &overlaid(own.clone(), packing)), &mut attributes);
+        let earlier_coding = Coding::new(dtype, &overlaid(own.clone(), packing));
+        Coding::of(stored).restate_valid_range(&earlier_coding, &mut attributes);
     }
     if Time::of_attributes(&attributes).is_some_and(|time| time.calendar.is_some()) {
         // Dates stay as they come, and are converted when they are joined.
@@ -116,19 +121,21 @@ pub fn as_stored(stored: &TensorSpec, own: &Attributes, earlier: Option<(DType, 
     Some(attributes)
 }
 
-/// Why the decoded values of two variables cannot be compared: they measure different things.
+/// The reason why the decoded values of two variables cannot be compared; `None` if they measure the same thing.
 pub(crate) fn labels_differ(old: &TensorSpec, new: &TensorSpec) -> Option<String> {
     let old_coding = Coding::of(old);
     let new_coding = Coding::of(new);
     if old_coding.has_times_like(&new_coding) {
         return None;
     }
+
     let changes = changes(&old.attributes, &new.attributes);
-    let is_real = |change: &&Change| !change.only_describes() && !PACKING.contains(&change.key);
+    let changes_meaning = |change: &&Change| !change.only_describes() && !PACKING.contains(&change.key);
     let has_times = old_coding.is_time() || new_coding.is_time();
-    let is_named = |change: &&Change| is_real(change) || has_times && change.is_of_units();
-    match Vec::from_iter(changes.iter().filter(is_named).map(Change::to_string)) {
-        reasons if reasons.is_empty() => has_times.then(|| "only one side has times of this kind".to_owned()),
-        reasons => Some(reasons.join(", and ")),
+    let is_reason = |change: &&Change| changes_meaning(change) || has_times && change.is_of_units();
+    let reasons = Vec::from_iter(changes.iter().filter(is_reason).map(Change::to_string));
+    if reasons.is_empty() {
+        return has_times.then(|| "only one side has times of this kind".to_owned());
     }
+    Some(reasons.join(", and "))
 }

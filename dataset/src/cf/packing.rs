@@ -1,4 +1,5 @@
-//! Packing numbers, which rounds them to the stored precision.
+//! Packing: encoding numbers as stored cells, which applies `scale_factor` and `add_offset`, rounds to the stored
+//! precision, and writes a marker for NaN.
 
 use ndlake_core::{Attributes, DType, Kind, Result, Scalar, fail};
 
@@ -10,7 +11,7 @@ use super::value::{Value, widened};
 const BLOCK: usize = 4096;
 
 impl Coding {
-    /// Whether it has a `scale_factor` or an `add_offset`.
+    /// Whether the coding has a `scale_factor` or an `add_offset`.
     pub fn is_scaled(&self) -> bool {
         self.scaling.is_some()
     }
@@ -21,10 +22,10 @@ impl Coding {
         [self.dtype, self.read_as] == [dtype; 2] && self.scaling.is_none() && !marks_nan
     }
 
-    /// The cells that stand for numbers of `dtype`, of which NaN is missing. Unscaled integers take a fraction only
-    /// if `rounds` is given.
+    /// The cells that stand for numbers of `dtype`, of which NaN is missing. Unscaled integer cells take a fraction
+    /// only if `rounds` is true.
     ///
-    /// It fails for a number that would be read back as a very different one, or as missing.
+    /// Fails for a number that would be read back as a very different one, or as missing.
     pub fn pack(&self, dtype: DType, numbers: &[u8], rounds: bool) -> Result<Vec<u8>> {
         let is_number = |dtype: DType| matches!(dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned);
         if !is_number(dtype) || !is_number(self.dtype) {
@@ -41,12 +42,14 @@ impl Coding {
         Ok(cells)
     }
 
-    /// Sets in `attributes` the limits of these cells that say of values what the valid range of `other` does.
+    /// Converts the valid range of `other` to this coding's stored numbers, and writes it to `attributes` as
+    /// `valid_min` and `valid_max`.
     pub(super) fn restate_valid_range(&self, other: &Coding, attributes: &mut Attributes) {
         if other.valid == [None; 2] || (self.read_as, self.scaling) == (other.read_as, other.scaling) || other.is_date()
         {
             return;
         }
+
         let [low, high] = other.valid;
         let repacked = |limit: f64| {
             let value = other.scaling.map_or(limit, |scaling| scaling.unpack(limit));
@@ -55,6 +58,7 @@ impl Coding {
         let mut limits =
             [low.map_or(f64::NEG_INFINITY, Scalar::to_f64), high.map_or(f64::INFINITY, Scalar::to_f64)].map(repacked);
         limits.sort_by(f64::total_cmp);
+
         attributes.retain(|key, _| !VALIDITY.contains(&key.as_str()));
         for (key, limit) in ["valid_min", "valid_max"].into_iter().zip(limits) {
             let limit = if self.dtype.kind() == Kind::Float { limit } else { limit.round_ties_even() };
@@ -89,17 +93,23 @@ impl Coding {
     fn pack_reals(&self, mut reals: Vec<f64>, rounds: bool) -> Result<Vec<u8>> {
         let marker = self.markers.first();
         if let Some(scaling) = self.scaling {
-            reals.iter_mut().for_each(|real| *real = scaling.pack(*real));
+            for real in &mut reals {
+                *real = scaling.pack(*real);
+            }
         }
         if self.dtype.kind() == Kind::Float {
             let missing = marker.map_or(f64::NAN, |marker| marker.to_f64());
-            reals.iter_mut().filter(|real| real.is_nan()).for_each(|real| *real = missing);
+            for real in reals.iter_mut().filter(|real| real.is_nan()) {
+                *real = missing;
+            }
             return Ok(self.dtype.narrow_f64s(&reals));
         }
+
         let range = self.integer_range();
         let range = range.start as f64..range.end as f64;
         let marked = Vec::from_iter(self.markers.iter().map(|marker| marker.to_f64()).filter(|_| self.is_scaled()));
         let missing = if let Some(&Scalar::Int(marker)) = marker { Some(marker as i64) } else { None };
+
         let mut integers = Vec::with_capacity(reals.len());
         for real in reals {
             let rounded = real.round_ties_even();

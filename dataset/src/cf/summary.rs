@@ -5,7 +5,7 @@ use ndlake_core::{Kind, Scalar, Stats};
 use super::coding::Coding;
 use super::value::Value;
 
-/// The numbers that some cells stand for, in short.
+/// Statistics of the decoded values of some cells.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
@@ -13,9 +13,9 @@ pub struct Summary {
     pub range: Option<(Scalar, Scalar)>,
     /// How many values are NaN, and not missing.
     pub nans: u64,
-    /// How many are not missing, NaNs included. It is known only if both bounds are among the values.
+    /// How many values are not missing, NaNs included. Known only if no cell within the stored range can be missing.
     pub count: Option<u64>,
-    /// The sum of those other than NaN, if it is known.
+    /// The sum of the values other than NaN, if it is known.
     pub sum: Option<Scalar>,
 }
 
@@ -31,10 +31,12 @@ impl Coding {
         let Some((low, high)) = stats.range else {
             return Some(Summary { range: None, nans, count: Some(nans), sum: Some(stats.sum) });
         };
+
         let is_between =
             |mark: Value| mark != Value::Missing && !mark.is_below(Value::of(low)) && !Value::of(high).is_below(mark);
         let are_ends_valid = [low, high].iter().all(|&end| self.unpacked(Value::of(end)).is_some());
         let is_exact = are_ends_valid && !self.missing_marks().map(Value::of).any(is_between);
+
         let range = match self.scaling {
             None => (low, high),
             Some(scaling) => {
@@ -49,7 +51,7 @@ impl Coding {
             range: Some(range),
             nans,
             count: is_exact.then_some(stats.count - stored_nans + nans),
-            // Each cell is rounded as it is unpacked, so the sum of the stored ones does not give theirs.
+            // Each cell is rounded as it is unpacked, so the sum of the values does not follow from the stored sum.
             sum: (is_exact && self.scaling.is_none()).then_some(stats.sum),
         })
     }

@@ -1,4 +1,4 @@
-//! Units of times and durations.
+//! Units of times and durations, as CF attributes and NumPy dtypes state them.
 
 use std::ops::Range;
 
@@ -12,31 +12,36 @@ use super::value::parse_number;
 /// A unit that both NumPy and CF have.
 pub(super) struct Unit {
     pub name: &'static str,
-    /// NumPy's.
+    /// NumPy's code, such as `ms`.
     pub code: &'static str,
     pub nanos: i128,
-    /// Those of UDUNITS and cftime, without the `s` of a plural.
+    /// The abbreviations of UDUNITS and cftime, without the `s` of a plural.
     short_names: &'static [&'static str],
 }
 
-/// The longest first.
+pub(super) const SECONDS: Unit = Unit { name: "seconds", code: "s", nanos: SECOND, short_names: &["sec"] };
+pub(super) const NANOSECONDS: Unit =
+    Unit { name: "nanoseconds", code: "ns", nanos: 1, short_names: &["nsec", "nanosec"] };
+
+/// All units, the longest first.
 pub(super) const UNITS: [Unit; 7] = [
     Unit { name: "days", code: "D", nanos: DAY, short_names: &[] },
     Unit { name: "hours", code: "h", nanos: HOUR, short_names: &["hr"] },
     Unit { name: "minutes", code: "m", nanos: MINUTE, short_names: &["min"] },
-    Unit { name: "seconds", code: "s", nanos: SECOND, short_names: &["sec"] },
+    SECONDS,
     Unit { name: "milliseconds", code: "ms", nanos: 1_000_000, short_names: &["msec", "millisec"] },
     Unit { name: "microseconds", code: "us", nanos: 1000, short_names: &["usec", "microsec"] },
-    Unit { name: "nanoseconds", code: "ns", nanos: 1, short_names: &["nsec", "nanosec"] },
+    NANOSECONDS,
 ];
 
-/// The length of a unit that is written out, as `hour` or `Hours`.
+/// The nanoseconds of a unit that is written out, such as `hour` or `Hours`.
 fn spelled_out(name: &str) -> Option<i128> {
     let name = name.trim().to_lowercase();
     UNITS.iter().find(|unit| unit.name == name || unit.name.strip_suffix('s') == Some(&name)).map(|unit| unit.nanos)
 }
 
-/// The length of a unit in any spelling. Months and years have one only where they are all alike.
+/// The nanoseconds of a unit in any spelling. Months and years have a length only in calendars where all are equally
+/// long.
 pub(super) fn unit_nanos(name: &str, calendar: Option<Calendar>) -> Option<i128> {
     let name = name.trim().to_lowercase();
     let singular = name.strip_suffix('s').unwrap_or(&name);
@@ -69,7 +74,8 @@ pub(super) struct Time {
 }
 
 impl Time {
-    /// `None` for other dtypes, and for NumPy's units that are no fixed number of nanoseconds.
+    /// The times of a `datetime64` or `timedelta64`; `None` for other dtypes, and for units that are no fixed whole
+    /// number of nanoseconds.
     pub fn of_dtype(dtype: DType) -> Option<Time> {
         let (DType::DateTime64(unit) | DType::TimeDelta64(unit)) = dtype else { return None };
         let base = match unit.base() {
@@ -80,7 +86,8 @@ impl Time {
         Some(Time { unit_nanos: base * i128::from(unit.multiple()), epoch_nanos: 0, calendar })
     }
 
-    /// A bare unit makes a duration only if it is written out, as xarray has it: `s` may as well measure a wave.
+    /// The times that `units` and `calendar` state. As in xarray, a unit without a date makes a duration only if it is
+    /// written out, since `s` may as well be the period of a wave.
     pub fn of_attributes(attributes: &Attributes) -> Option<Time> {
         let units = text(attributes, "units")?;
         let Some((unit, epoch)) = split_units(units) else {
@@ -94,6 +101,7 @@ impl Time {
         })
     }
 
+    /// Whether both are durations, or both are dates of calendars that have the same days.
     pub fn converts_to(&self, other: &Time) -> bool {
         match (self.calendar, other.calendar) {
             (Some(own), Some(other)) => own.has_days_of(other),
@@ -105,7 +113,10 @@ impl Time {
     pub fn nanos(&self, number: Scalar) -> Option<i128> {
         let (whole, fraction) = match number {
             Scalar::Int(whole) => (whole, 0.0),
-            _ => Some(number.to_f64()).filter(|real| real.abs() < 1e20).map(|real| (real as i128, real.fract()))?,
+            _ => {
+                let real = Some(number.to_f64()).filter(|real| real.abs() < 1e20)?;
+                (real as i128, real.fract())
+            }
         };
         let micros = (fraction * self.unit_nanos as f64 / 1000.0).round() as i128;
         whole.checked_mul(self.unit_nanos)?.checked_add(self.epoch_nanos + micros * 1000)
@@ -127,6 +138,7 @@ impl Time {
         }
         let (count, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let unit_nanos = if unit.is_empty() { self.unit_nanos } else { unit_nanos(unit, None)? };
-        Time { unit_nanos, ..*self }.nanos(parse_number(count)?).map(|nanos| nanos..nanos.saturating_add(1))
+        let nanos = Time { unit_nanos, ..*self }.nanos(parse_number(count)?)?;
+        Some(nanos..nanos.saturating_add(1))
     }
 }

@@ -1,19 +1,20 @@
-//! Other dtypes and units in which the same times can be stored.
+//! Other forms in which the same times can be stored. A *form* is a dtype with the attributes that give its unit.
 
 use ndlake_core::{Attributes, DType, Kind};
 
 use super::keys::{PACKING, RANGES, text};
-use super::time::{Time, UNITS, Unit, split_units};
+use super::time::{NANOSECONDS, SECONDS, Time, UNITS, Unit, split_units};
 
 /// The note in which the xarray adapter keeps the units, calendar and dtype that times had in their file.
 const XARRAY_NOTE: &str = "_ndlake:xarray";
 
-/// NumPy's code of a unit, or else of seconds, since xarray has nothing coarser.
+/// NumPy's code of a unit. Units coarser than a second get that of seconds, since xarray has nothing coarser.
 fn xarray_code(unit: &Unit) -> &'static str {
-    if unit.nanos > UNITS[3].nanos { UNITS[3].code } else { unit.code }
+    if unit.nanos > SECONDS.nanos { SECONDS.code } else { unit.code }
 }
 
-/// The dtypes and attributes that could take the place of those of a variable of times, the coarsest first.
+/// The forms that could replace that of a variable of times, with units no coarser than its own. The coarsest comes
+/// first.
 pub(crate) fn finer_forms(dtype: DType, attributes: &Attributes) -> Vec<(DType, Attributes)> {
     let Some(time) = Time::of_dtype(dtype).or(Time::of_attributes(attributes)) else { return Vec::new() };
     let form = |unit: &Unit| {
@@ -28,7 +29,7 @@ pub(crate) fn finer_forms(dtype: DType, attributes: &Attributes) -> Vec<(DType, 
         };
         attributes.insert("units".to_owned(), units.into());
         attributes.retain(|key, _| !PACKING.iter().chain(&RANGES).any(|stale| stale == key));
-        if time.calendar.is_none() && unit.nanos < UNITS[3].nanos && attributes.contains_key("dtype") {
+        if time.calendar.is_none() && unit.nanos < SECONDS.nanos && attributes.contains_key("dtype") {
             attributes.insert("dtype".to_owned(), "timedelta64[ns]".into());
         }
         Some((DType::Int64, attributes))
@@ -43,9 +44,9 @@ pub fn forms_for_a_file(dtype: DType, attributes: &Attributes) -> Vec<(DType, At
     let form = |stored: DType, units: String, calendar: Option<&str>| {
         let (key, value) = match time.calendar {
             Some(_) => ("calendar", calendar.unwrap_or("proleptic_gregorian").to_owned()),
-            // By which xarray knows durations again.
+            // xarray recognises durations by this attribute.
             None => {
-                let own = UNITS.iter().find(|unit| time.unit_nanos % unit.nanos == 0).unwrap_or(&UNITS[6]);
+                let own = UNITS.iter().find(|unit| time.unit_nanos % unit.nanos == 0).unwrap_or(&NANOSECONDS);
                 ("dtype", format!("timedelta64[{}]", xarray_code(own)))
             }
         };

@@ -1,4 +1,6 @@
-//! Decoding whole arrays for Arrow.
+//! Decoding whole buffers of cells as Arrow arrays, with NULL for the missing cells.
+//!
+//! A *marker* is a stored number that marks a cell as missing, such as the `_FillValue`.
 
 use std::sync::Arc;
 
@@ -14,7 +16,7 @@ use super::date::Date;
 use super::time::Time;
 use super::value::{Value, widened};
 
-/// Which values pass a test with any of some markers.
+/// A bit for each value, which is set if `test` holds for that value and any of the markers.
 #[inline(always)]
 fn matching<T: Copy, M: Copy>(values: &[T], markers: &[M], test: impl Fn(T, M) -> bool) -> BooleanBuffer {
     let words = packed_bits(
@@ -30,8 +32,8 @@ fn matching<T: Copy, M: Copy>(values: &[T], markers: &[M], test: impl Fn(T, M) -
     BooleanBuffer::new(words.into(), 0, values.len())
 }
 
-/// [`marked`] for the commonest dtype, in one pass for NaN and two other markers.
-fn marked_singles(cells: &[[u8; 4]], markers: &[f64]) -> BooleanBuffer {
+/// [`marked`] for float32, the commonest dtype. Each pass tests for NaN and two other markers.
+fn marked_f32(cells: &[[u8; 4]], markers: &[f64]) -> BooleanBuffer {
     let marks_nan = markers.iter().any(|marker| marker.is_nan());
     let singles =
         Vec::from_iter(markers.iter().filter(|&&real| f64::from(real as f32) == real).map(|&real| real as f32));
@@ -43,7 +45,8 @@ fn marked_singles(cells: &[[u8; 4]], markers: &[f64]) -> BooleanBuffer {
         let value = f32::from_le_bytes(cell);
         (value == a) | (value == b) | (value.is_nan() & marks_nan)
     };
-    // Many fields have no gap, and finding that out is quicker than making bits.
+
+    // Many arrays have no missing cell, and finding that out is quicker than making bits.
     let has_gap = |block: &[[u8; 4]]| {
         vectorised(
             #[inline(always)]
@@ -67,7 +70,7 @@ fn marked(dtype: DType, cells: &[u8], markers: &[Scalar]) -> BooleanBuffer {
     let is_same = |value: f64, marker: f64| (value == marker) | (value.is_nan() & marker.is_nan());
     let wholes = markers.iter().filter_map(|marker| if let Scalar::Int(whole) = marker { Some(*whole) } else { None });
     match (dtype, dtype.kind()) {
-        (DType::Float32, _) => marked_singles(cells.as_chunks().0, &reals),
+        (DType::Float32, _) => marked_f32(cells.as_chunks().0, &reals),
         (DType::Float64, _) => {
             matching(cells.as_chunks().0, &reals, |cell, marker| is_same(f64::from_le_bytes(cell), marker))
         }
@@ -101,7 +104,7 @@ impl Coding {
         Some((time, time.calendar?))
     }
 
-    /// The calendar of its dates, unless that is the usual one.
+    /// The calendar of the dates; `None` if there are no dates, or if they are in the real world's calendar.
     pub fn model_calendar(&self) -> Option<Calendar> {
         self.date_units().map(|(_, calendar)| calendar).filter(|calendar| !calendar.is_real())
     }
@@ -114,7 +117,7 @@ impl Coding {
         self
     }
 
-    /// Whether the same cells stand for the same values in both.
+    /// Whether the same cells stand for the same values in both codings.
     pub fn reads_like(&self, other: &Coding) -> bool {
         let marks = |coding: &Coding| Vec::from_iter(coding.missing_marks().map(Value::of));
         let rest = |coding: &Coding| (coding.dtype, coding.read_as, coding.valid, coding.scaling, coding.date_units());
@@ -125,7 +128,7 @@ impl Coding {
         self.markers.iter().any(|marker| marker.to_f64().is_nan())
     }
 
-    /// Timestamps, or text if the calendar has dates that those cannot show.
+    /// Decodes dates as timestamps, or as text if the calendar has dates that timestamps cannot show.
     fn dates(&self, cells: &[u8], time: Time, calendar: Calendar) -> ArrayRef {
         let stored = Value::all(self.read_as, cells).into_iter();
         let times =
@@ -134,10 +137,11 @@ impl Coding {
             return Arc::new(StringArray::from_iter(times.map(|nanos| Some(Date::at(nanos?, calendar).to_string()))));
         }
         let micros = |nanos: Option<i128>| {
-            let real = if calendar.is_gregorian_at(nanos?) {
-                nanos?
+            let nanos = nanos?;
+            let real = if calendar.is_gregorian_at(nanos) {
+                nanos
             } else {
-                Date::at(nanos?, calendar).nanos(Calendar::ProlepticGregorian)?
+                Date::at(nanos, calendar).nanos(Calendar::ProlepticGregorian)?
             };
             i64::try_from(real.div_euclid(1000)).ok()
         };
@@ -155,6 +159,7 @@ impl Coding {
                 && !self.are_characters
     }
 
+    /// Which cells are marked or invalid; `None` if no cell is.
     fn missing_cells(&self, cells: &[u8]) -> Option<BooleanArray> {
         let mut markers = Vec::from_iter(self.missing_marks());
         markers.dedup();
@@ -182,21 +187,22 @@ impl Coding {
             return self.dtype.to_arrow(cells);
         }
         if self.are_characters {
-            return Ok(Arc::new(StringArray::from_iter_values(Vec::from_iter(
-                self.dtype.texts(&cells).map(String::from_utf8_lossy),
-            ))));
+            let texts = Vec::from_iter(self.dtype.texts(&cells).map(String::from_utf8_lossy));
+            return Ok(Arc::new(StringArray::from_iter_values(texts)));
         }
         if let Some((time, calendar)) = self.date_units() {
             return Ok(self.dates(&cells, time, calendar));
         }
+
         let mask = self.missing_cells(&cells);
         let values: ArrayRef = match self.scaling {
             None => self.read_as.to_arrow(cells)?,
             Some(scaling) => {
                 let unpacked = self.read_as.to_f64s(&cells).into_iter().map(|stored| scaling.unpack(stored));
-                match scaling.is_single {
-                    true => Arc::new(Float32Array::from(Vec::from_iter(unpacked.map(|value| value as f32)))),
-                    false => Arc::new(Float64Array::from(Vec::from_iter(unpacked))),
+                if scaling.is_single {
+                    Arc::new(Float32Array::from(Vec::from_iter(unpacked.map(|value| value as f32)))) as ArrayRef
+                } else {
+                    Arc::new(Float64Array::from(Vec::from_iter(unpacked)))
                 }
             }
         };

@@ -1,4 +1,4 @@
-//! Cells as values that compare equal whatever their dtype.
+//! Cells as values that compare equal whatever their dtype, so that the labels of two variables can be matched.
 
 use ndlake_core::{DType, Kind, Scalar};
 
@@ -14,7 +14,7 @@ pub(super) fn widened(dtype: DType, bits: i64) -> i128 {
     if dtype.kind() == Kind::Unsigned { (bits as u64).into() } else { bits.into() }
 }
 
-/// A number, or a time in nanoseconds.
+/// One number or text. A decoded time is a number of nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Value {
     Missing,
@@ -26,6 +26,7 @@ pub(crate) enum Value {
 }
 
 impl Value {
+    /// A number as a value. NaN is missing, and a whole float equals the integer.
     pub fn of(number: Scalar) -> Value {
         match (number, number.to_f64()) {
             (Scalar::Int(whole), _) => Value::Whole(whole),
@@ -44,7 +45,7 @@ impl Value {
         texts.iter().map(|text| Value::text(text.as_bytes())).collect()
     }
 
-    /// A complex cell is two values.
+    /// The stored cells of a buffer as values, without decoding them. A complex cell is two values.
     pub fn all(dtype: DType, cells: &[u8]) -> Vec<Value> {
         match dtype.kind() {
             Kind::Float | Kind::Complex => {
@@ -66,6 +67,7 @@ impl Value {
         }
     }
 
+    /// Whether both are numbers, and this one is less.
     pub fn is_below(self, other: Value) -> bool {
         match (self.number(), other.number()) {
             (Some(Scalar::Int(a)), Some(Scalar::Int(b))) => a < b,

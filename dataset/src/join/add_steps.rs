@@ -1,4 +1,4 @@
-//! Giving a dimension new steps, whose cells are missing so far.
+//! Giving a dimension new steps, in which the cells of all its variables are missing at first.
 
 use arrow::array::ArrayRef;
 use ndlake_core::{Array, DType, Result, Source, Transaction, WriteOptions, fail};
@@ -10,14 +10,20 @@ use crate::cf;
 use crate::group::Group;
 use crate::variable::{Role, Variable};
 
-/// New labels in the coordinate's own form, or as dates in a finer one, to which the join then converts it.
+/// New labels as cells, with the attributes that decode them. They have the coordinate's own dtype and units if those
+/// hold them. Dates otherwise get a finer unit, to which the join then converts the coordinate.
 fn labels_for(coordinate: &Variable, labels: &ArrayRef) -> Result<(Array<'static>, WriteOptions)> {
-    let own = (coordinate.spec.dtype, coordinate.spec.attributes.clone());
-    let finer = cf::finer_forms(own.0, &own.1).into_iter().filter(|_| coordinate.coding().is_date());
+    let own_dtype = coordinate.spec.dtype;
+    let own_attributes = &coordinate.spec.attributes;
+    let mut forms = vec![(own_dtype, own_attributes.clone())];
+    if coordinate.coding().is_date() {
+        forms.extend(cf::finer_forms(own_dtype, own_attributes));
+    }
+
     let mut refusal = None;
-    for (dtype, attributes) in [own.clone()].into_iter().chain(finer) {
+    for (dtype, attributes) in forms {
         let cells = cf::Coding::new(dtype, &attributes).cells_from_arrow(labels);
-        // A cast to a coarser time rounds, so the labels must also come back.
+        // A cast to a coarser time rounds, so the cells must also convert back to the same labels.
         let is_exact = |cells: &Vec<u8>| {
             let back = dtype
                 .to_arrow(cells.clone())
@@ -43,9 +49,9 @@ fn labels_for(coordinate: &Variable, labels: &ArrayRef) -> Result<(Array<'static
 
 /// Adds steps to the dimension that is the axis `axis` of the tensor `name`, in all variables that have it.
 ///
-/// If it has a coordinate, each of `labels` gets a step in its place among the others. Otherwise that many steps
-/// go to the end. It returns the variables whose new cells the caller must set: bounds, and those
-/// in which nothing marks a cell as missing.
+/// If the dimension has a coordinate, each of `labels` gets a step in its place among the others. Otherwise that many
+/// steps go to the end. Returns the variables whose new cells the caller must set: bounds, and those in which nothing
+/// marks a cell as missing.
 pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRef) -> Result<Vec<String>> {
     let spec = tx.spec(name)?;
     if spec.dims.is_empty() {
@@ -55,6 +61,7 @@ pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRe
     let Some(own) = group.get(name) else { fail!(Invalid, "{name:?} is in no group") };
     let dimension = &own.dimensions[axis];
     let is_member = |variable: &&Variable| dimension.coordinate().is_some() || variable.group() == own.group();
+
     let mut unmarked = Vec::new();
     let mut parts = Vec::new();
     for variable in group.members(dimension).filter(is_member) {
@@ -76,10 +83,11 @@ pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRe
         options.dims = Some(variable.spec.dims.clone());
         parts.push((variable.name.clone(), cells, options));
     }
-    let new = parts
-        .iter()
-        .map(|(name, cells, options)| NewVariable::new(name.clone(), Source::Dense(cells), options.clone()));
-    let new = Vec::from_iter(new);
+
+    let mut new = Vec::new();
+    for (name, cells, options) in &parts {
+        new.push(NewVariable::new(name.clone(), Source::Dense(cells), options.clone()));
+    }
     match dimension.coordinate() {
         Some(_) => upsert(tx, &new, dimension.name())?,
         None => append(tx, &new, dimension.name(), false)?,

@@ -1,4 +1,4 @@
-//! Appending, stacking and inserting steps.
+//! Appending, stacking and inserting steps along one dimension.
 
 use ndlake_core::{Result, Transaction};
 
@@ -39,7 +39,7 @@ pub fn stack(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str, is_
     append_with(tx, variables, OneStep::Stacked(dim), dim, if is_dataset { Together::All } else { Together::None })
 }
 
-/// [`append`], but each new step goes to the place that its label has among the stored ones.
+/// Like [`append`], but each new step goes to the place that its label has among the stored labels.
 pub fn insert(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) -> Result<Joined> {
     tx.as_one(|tx| {
         let mut growth = Growth::prepare(tx, variables, OneStep::IfScalar(dim), dim, Together::All)?;

@@ -1,4 +1,4 @@
-//! New cells with their axes and steps in another order.
+//! A lazy view of new cells with their axes and steps in another order. The *origin* is the source underneath.
 
 use std::sync::Arc;
 
@@ -8,36 +8,39 @@ use ndlake_core::{
     fail, slabs,
 };
 
-/// No more cells of the source are held while scattered steps are gathered from them.
+/// The most cells of the origin that are held at once while scattered steps are gathered from it.
 const GATHER_CELLS: u64 = 1 << 22;
 
 #[derive(Clone)]
 enum Origin<'a> {
+    /// The caller's source.
     Given(Source<'a>),
+    /// Cells that the join has computed.
     Held(Arc<Array<'static>>),
 }
 
-/// A source that may have gained a leading axis, whose axes may then be in another order, and of which only some steps
-/// may be taken.
+/// A source after three optional changes, in this order: it gains a leading axis, its axes are permuted, and only some
+/// steps of each axis are taken.
 #[derive(Clone)]
 pub(super) struct Arranged<'a> {
     origin: Origin<'a>,
-    /// What its bytes are taken for.
+    /// The dtype as which the origin's bytes are read.
     dtype: DType,
     has_added_axis: bool,
-    /// For each axis, the one that it was before the axes were put in order.
+    /// For each axis, its number before the axes were permuted.
     pub order: Vec<usize>,
     /// For each axis, the steps that are taken; `None` for all as they are.
     pub steps: Vec<Option<Arc<[u64]>>>,
-    /// Empty for a list of cells that states none.
+    /// The shape after all changes. Empty for a sparse source that states no shape.
     shape: Vec<u64>,
 }
 
+/// The items at the positions in `order`.
 fn picked<T: Clone>(items: &[T], order: &[usize]) -> Vec<T> {
     order.iter().map(|&axis| items[axis].clone()).collect()
 }
 
-/// An axis of these coordinates, in as few runs as steps of 1 and -1 allow.
+/// A selection of these steps, in as few runs as strides of 1 and -1 allow.
 fn axis_of(steps: &[u64]) -> Axis {
     let mut runs = Vec::<Run>::new();
     for &step in steps {
@@ -89,6 +92,7 @@ impl<'a> Arranged<'a> {
         }
     }
 
+    /// The shape; `None` for a sparse source that states none.
     pub fn stated_shape(&self) -> Option<Vec<u64>> {
         (self.shape.len() == self.order.len()).then(|| self.shape.clone())
     }
@@ -97,11 +101,12 @@ impl<'a> Arranged<'a> {
         self.has_added_axis
     }
 
+    /// Whether every axis has all its steps, in their original order.
     fn takes_all(&self) -> bool {
         self.steps.iter().all(Option::is_none)
     }
 
-    /// The cells as they are arranged. It is the source itself if nothing has changed.
+    /// The cells as they are arranged. This is the origin itself if nothing has changed.
     pub fn source(&self) -> Source<'_> {
         let is_unchanged = !self.has_added_axis
             && self.order.is_sorted()
@@ -145,25 +150,28 @@ impl<'a> Arranged<'a> {
         });
     }
 
-    /// Takes the bytes of dense cells for those of another dtype.
+    /// Reads the bytes of dense cells as another dtype, without converting them.
     pub fn reinterpret(&mut self, dtype: DType) {
         if let Source::Dense(_) = self.origin.source() {
             self.dtype = dtype;
         }
     }
 
-    /// The origin's box for one of ours, if all steps were taken.
+    /// The origin's box for a box of the permuted axes. It ignores which steps are taken.
     fn region_in_origin(&self, region: &Region) -> Region {
         let Region { origin, extent } = region.before_permuting(&self.order);
         let first = usize::from(self.has_added_axis);
         Region { origin: origin[first..].to_vec(), extent: extent[first..].to_vec() }
     }
 
+    /// Reads a box with the axes added and permuted, but with all steps in their original order.
     fn read_before_taking(&self, region: &Region) -> Result<Array<'_>> {
         let array = self.dense_origin()?.read(&self.region_in_origin(region))?;
-        Ok(if self.has_added_axis { array.with_leading_axis() } else { array }.permuted(&self.order))
+        let array = if self.has_added_axis { array.with_leading_axis() } else { array };
+        Ok(array.permuted(&self.order))
     }
 
+    /// The bytes of a box whose steps are scattered in the origin.
     fn gather(&self, region: &Region) -> Result<Vec<u8>> {
         let axis = |(axis, steps): (usize, &Option<Arc<[u64]>>)| match steps {
             Some(steps) => axis_of(&steps[region.origin[axis] as usize..region.end(axis) as usize]),
@@ -172,18 +180,26 @@ impl<'a> Arranged<'a> {
         let selection = Selection::from_axes(self.steps.iter().enumerate().map(axis).collect());
         let bounds = selection.bounds();
         let count = region.volume() as usize;
+
+        // Texts vary in length, so they are moved as items, and offsets count cells instead of bytes.
         let is_text = self.dtype.is_text();
         let size = if is_text { 1 } else { self.dtype.size() };
         let strides = c_strides(&region.extent, size);
         let mut numbers = vec![0; if is_text { 0 } else { count * size }];
         let mut texts = vec![Vec::new(); if is_text { count } else { 0 }];
+
         let parts = slabs(&bounds.extent, GATHER_CELLS).map(|slab| slab.shifted(&bounds.origin));
         for part in parts.filter(|part| count > 0 && selection.touches(part)) {
             let cells = self.read_before_taking(&part)?.into_bytes()?;
             let items = if is_text { Vec::from_iter(self.dtype.split(&cells)) } else { Vec::new() };
-            lanes::walk(lanes::between(&selection, &part, size, &strides), 0, 0, &mut |lane| match is_text {
-                true => lane.steps().for_each(|(from, to)| texts[to] = items[from].to_vec()),
-                false => lane.copy(&cells, &mut numbers, size),
+            lanes::walk(lanes::between(&selection, &part, size, &strides), 0, 0, &mut |lane| {
+                if is_text {
+                    for (from, to) in lane.steps() {
+                        texts[to] = items[from].to_vec();
+                    }
+                } else {
+                    lane.copy(&cells, &mut numbers, size);
+                }
             });
         }
         Ok(if is_text { texts.concat() } else { numbers })
@@ -213,8 +229,10 @@ impl DenseSource for Arranged<'_> {
         if !self.takes_all() {
             return Ok(None);
         }
-        let arranged =
-            |piece: Piece| if self.has_added_axis { piece.with_leading_axis() } else { piece }.permuted(&self.order);
+        let arranged = |piece: Piece| {
+            let piece = if self.has_added_axis { piece.with_leading_axis() } else { piece };
+            piece.permuted(&self.order)
+        };
         let pieces = self.dense_origin()?.pieces(&self.region_in_origin(region))?;
         Ok(pieces.map(|pieces| pieces.into_iter().map(arranged).collect()))
     }
@@ -233,7 +251,7 @@ impl DenseSource for Arranged<'_> {
     }
 }
 
-/// For each step of the source, where it goes if it is taken.
+/// For each step of the origin, its position in `steps`; `None` if it is not taken.
 fn destinations(steps: &[u64]) -> Vec<Option<u64>> {
     let mut destinations = vec![None; steps.iter().max().map_or(0, |&last| last as usize + 1)];
     for (to, &from) in (0..).zip(steps) {

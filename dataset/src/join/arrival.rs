@@ -1,4 +1,7 @@
-//! New variables on their way into a stored dataset.
+//! Arrivals: new variables on their way into a stored dataset.
+//!
+//! A join reorders an arrival's axes and steps to fit the stored variable. An [`Arrival`] keeps its description and its
+//! cells consistent through those changes.
 
 use ndlake_core::{Attributes, DenseSource, Region, Result, Source, Transaction, WriteOptions, fail, is_within};
 
@@ -12,25 +15,26 @@ use crate::variable::{Role, Variable};
 /// A [`NewVariable`] with its place among the other new ones, and its cells as far as they have been arranged.
 #[derive(Clone)]
 pub(super) struct Arrival<'a> {
-    /// It always describes `cells`.
+    /// The description of `cells`, as they are arranged by now.
     pub variable: Variable,
     pub cells: Arranged<'a>,
-    /// Its dimensions and attributes are those of `variable`, if it has any.
+    /// The caller's options. [`Arrival::options`] updates their dimensions and attributes from `variable`.
     options: WriteOptions,
     pub added_attributes: Attributes,
     pub if_stored: IfStored,
     pub is_deferred: bool,
-    /// Whether the lake has been found to say the same, so that there are no cells to write.
+    /// Whether the lake has been found to hold the same values, so that there are no cells to write.
     pub is_settled: bool,
 }
 
 /// Whether the new variables lack the dimension along which they are joined, and are one step of it.
 #[derive(Clone, Copy)]
 pub(super) enum OneStep<'a> {
+    /// The variables are taken as they are.
     No,
-    /// All but the coordinates of their own dimensions.
+    /// All variables but coordinates are one step of the named dimension.
     Stacked(&'a str),
-    /// Only where they come with a scalar of that name, which is the step's label.
+    /// The variables are one step only if they come with a scalar of this name, which is the step's label.
     IfScalar(&'a str),
 }
 
@@ -39,7 +43,7 @@ impl<'a> Arrival<'a> {
         &self.variable.name
     }
 
-    /// False if it only says which labels the others have.
+    /// False if the arrival only says which labels the other arrivals have.
     pub fn is_written(&self) -> bool {
         self.if_stored != IfStored::Refer
     }
@@ -48,22 +52,23 @@ impl<'a> Arrival<'a> {
         matches!(self.cells.source(), Source::Dense(_))
     }
 
-    /// Whether it came with names for its axes, and has not merely taken those of the stored variable.
+    /// Whether the arrival came with names for its axes, and has not merely taken those of the stored variable.
     pub fn names_its_axes(&self) -> bool {
         self.options.dims.is_some()
     }
 
-    /// Whether its attributes say what its cells mean. The labels of a table do not.
+    /// Whether the arrival came with attributes that say what its cells mean. The labels of a table do not count.
     pub fn states_its_meaning(&self) -> bool {
         self.options.attributes.is_some() && !self.has_only_labels()
     }
 
+    /// Whether the arrival's only attributes are the labels of a table.
     pub fn has_only_labels(&self) -> bool {
         let attributes = &self.variable.spec.attributes;
         !attributes.is_empty() && attributes.keys().all(|key| TABLE_LABELS.contains(&key.as_str()))
     }
 
-    /// How to store it whole.
+    /// The options for storing the arrival whole.
     pub fn options(&self) -> WriteOptions {
         let mut options = self.options.clone();
         if !self.variable.spec.dims.is_empty() && self.names_its_axes() {
@@ -73,7 +78,7 @@ impl<'a> Arrival<'a> {
         options
     }
 
-    /// Its cells, which must be at hand.
+    /// The cells as a dense source. Fails if they are sparse or deferred.
     pub fn dense(&self) -> Result<&dyn DenseSource> {
         match self.cells.source() {
             Source::Dense(_) if self.is_deferred => {
@@ -84,10 +89,12 @@ impl<'a> Arrival<'a> {
         }
     }
 
+    /// The decoded values of a box.
     pub fn values(&self, region: &Region) -> Result<Vec<Value>> {
         self.variable.coding().values(&self.dense()?.read(region)?.into_bytes()?)
     }
 
+    /// Where the caller must write the deferred cells, if they begin at `origin`.
     pub fn placement(&self, origin: Vec<u64>) -> Placement {
         Placement {
             name: self.name().to_owned(),
@@ -98,7 +105,7 @@ impl<'a> Arrival<'a> {
         }
     }
 
-    /// Makes it one step of a new first axis. `rest` names the others if it has no names for them.
+    /// Makes the arrival one step of a new first axis. `rest` names the other axes if they have no names yet.
     pub fn add_axis(&mut self, dimension: Dimension, rest: Option<&[String]>) {
         let spec = &mut self.variable.spec;
         let rank = spec.shape.len();
@@ -108,7 +115,9 @@ impl<'a> Arrival<'a> {
             spec.dims = rest.map_or_else(|| (1..=rank).map(|axis| format!("d{axis}")).collect(), <[String]>::to_vec);
         }
         spec.dims.insert(0, dimension.name().to_owned());
-        spec.dims = named_in_full.unwrap_or(std::mem::take(&mut spec.dims));
+        if let Some(dims) = named_in_full {
+            spec.dims = dims;
+        }
         spec.shape.insert(0, 1);
         self.options.dims = Some(spec.dims.clone());
         if let Some(chunks) = self.options.chunks.as_mut().filter(|chunks| chunks.len() <= rank) {
@@ -118,7 +127,7 @@ impl<'a> Arrival<'a> {
         self.cells.add_axis();
     }
 
-    /// Puts its axes in the order of the stored variable's.
+    /// Puts the axes in the order of the dimension names `stored`.
     pub fn order_axes_like(&mut self, stored: &[String]) -> Result<()> {
         let own = match &self.options.dims {
             Some(own) if !stored.is_empty() && self.variable.spec.dims != stored => own,
@@ -132,6 +141,7 @@ impl<'a> Arrival<'a> {
                 "it already exists with different dimension names: the new cells have the dimensions {own:?}, and the stored ones {stored:?}"
             );
         }
+
         self.cells.permute(&order);
         let variable = &mut self.variable;
         variable.dimensions = order.iter().map(|&axis| variable.dimensions[axis].clone()).collect();
@@ -143,7 +153,7 @@ impl<'a> Arrival<'a> {
         Ok(())
     }
 
-    /// Keeps these steps of an axis that has `len`, in this order.
+    /// Keeps these steps, in this order, of an axis that must have the length `len`.
     pub fn take(&mut self, axis: usize, len: u64, steps: &[u64]) -> Result<()> {
         if steps.iter().copied().eq(0..len) {
             return Ok(());
@@ -161,7 +171,7 @@ impl<'a> Arrival<'a> {
         Ok(())
     }
 
-    /// Keeps these steps of all its axes that are `dimension`, which has `len`.
+    /// [`Arrival::take`] for each axis that is `dimension`.
     pub fn take_along(&mut self, dimension: &Dimension, len: u64, steps: &[u64]) -> Result<()> {
         if self.variable.is_ragged_along(dimension.name()) && !steps.iter().copied().eq(0..len) {
             fail!(Invalid, "ragged rows cannot be reordered or overwritten; drop their steps, and insert them");
@@ -175,7 +185,7 @@ impl<'a> Arrival<'a> {
     }
 }
 
-/// Finds how the arrivals belong together.
+/// Gives each arrival the dimensions, role and references that it has among the other arrivals.
 fn relate(arrivals: &mut [Arrival<'_>]) -> Result<()> {
     let specs = arrivals.iter().map(|new| (new.name().to_owned(), new.variable.spec.clone()));
     let group = Group::described(specs)?;
@@ -194,6 +204,7 @@ fn is_of_step(variable: &Variable, label: &Variable) -> bool {
         || label.references.contains(&variable.name) && variable.role == Role::Bounds
 }
 
+/// Gives a leading axis of length 1 to the arrivals that are one step of the joined dimension.
 fn add_step_axes(tx: &Transaction, arrivals: &mut [Arrival<'_>], step: OneStep<'_>) -> Result<()> {
     let (OneStep::Stacked(dim) | OneStep::IfScalar(dim)) = step else { return Ok(()) };
     let is_label = |variable: &&Variable| variable.spec.shape.is_empty() && variable.short_name() == dim;
@@ -209,6 +220,7 @@ fn add_step_axes(tx: &Transaction, arrivals: &mut [Arrival<'_>], step: OneStep<'
             (.., Some(stored)) => stored.iter().any(|own| own == dim),
             (_, Some(label), None) => is_of_step(&new.variable, label),
         };
+
         let rank = new.variable.dimensions.len();
         if gains_axis {
             let stored = stored.filter(|dims| dims.len() == rank + 1 && dims[0] == dim);
@@ -220,7 +232,7 @@ fn add_step_axes(tx: &Transaction, arrivals: &mut [Arrival<'_>], step: OneStep<'
     relate(arrivals)
 }
 
-/// A new coordinate stands for the one further up, if that is the one which the group's stored variables have.
+/// Renames a new coordinate to the stored one in a group further up, if the stored variables of its group use that one.
 fn adopt_inherited_names(tx: &Transaction, arrivals: &mut [Arrival<'_>]) -> Result<()> {
     let mut has_changed = false;
     for index in 0..arrivals.len() {
@@ -242,7 +254,8 @@ fn adopt_inherited_names(tx: &Transaction, arrivals: &mut [Arrival<'_>]) -> Resu
     if has_changed { relate(arrivals) } else { Ok(()) }
 }
 
-/// The variables as they come. One that joins a stored variable, and does not name its axes, has that one's.
+/// Makes arrivals of the new variables. One that joins a stored variable, and does not name its axes, takes the stored
+/// names.
 pub(super) fn arrive<'a>(
     tx: &Transaction,
     variables: &[NewVariable<'a>],

@@ -1,6 +1,7 @@
-//! Categorical columns, whose `codes` are indices into the `categories` beside them.
+//! Joining categorical columns, whose `codes` are indices into the `categories` of the same group.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use ndlake_core::{Array, DType, Region, Result, Scalar, WriteOptions, fail};
 
@@ -8,7 +9,7 @@ use super::arranged::Arranged;
 use super::arrival::Arrival;
 use super::new_variable::IfStored;
 use super::pair::Pair;
-use super::state::{Join, about};
+use super::state::{Join, about_tensor};
 use crate::variable::{Role, Variable, categories_of};
 
 /// The code of a cell that has no category.
@@ -25,19 +26,26 @@ fn dtype_for(count: usize, stored: DType) -> DType {
 }
 
 impl Join<'_> {
-    /// Adds the categories that the lake lacks to the stored ones, and gives the stored code of each new one.
+    /// Appends the categories that the lake lacks to the stored ones. Returns the stored code of each category of
+    /// `new`.
     fn add_categories(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<Vec<i64>> {
-        let known = self.stored_values(stored, &self.room.whole(&stored.spec.shape)?)?;
-        let whole = self.room.whole(&new.variable.spec.shape)?;
+        let known = self.stored_values(stored, &self.budget.whole(&stored.spec.shape)?)?;
+        let whole = self.budget.whole(&new.variable.spec.shape)?;
         let mut code_of: HashMap<_, i64> = known.iter().copied().zip(0..).collect();
         let mut added = Vec::new();
         let mut codes = Vec::new();
         for (step, category) in (0..).zip(new.values(&whole)?) {
-            codes.push(*code_of.entry(category).or_insert_with(|| {
-                added.push(step);
-                (known.len() + added.len() - 1) as i64
-            }));
+            let code = match code_of.entry(category) {
+                Entry::Occupied(entry) => *entry.get(),
+                Entry::Vacant(entry) => {
+                    let code = (known.len() + added.len()) as i64;
+                    added.push(step);
+                    *entry.insert(code)
+                }
+            };
+            codes.push(code);
         }
+
         let is_ordered = self.tx.group_attributes(stored.group())?.get("ordered").is_some_and(|flag| flag == true);
         if is_ordered && !codes.is_sorted() {
             fail!(Invalid, "its categories are ordered, and the new ones do not follow the stored order");
@@ -51,16 +59,19 @@ impl Join<'_> {
         Ok(codes)
     }
 
-    /// Gives new codes the meaning that they have in the lake, in a dtype that the stored ones then have too.
+    /// Translates the codes of `new` by `stored_codes`. The stored codes are widened first if their dtype cannot number
+    /// `count` categories.
     fn recode(&mut self, new: &mut Arrival<'_>, stored: &Variable, stored_codes: &[i64], count: usize) -> Result<()> {
         let dtype = dtype_for(count, stored.spec.dtype);
         if dtype != stored.spec.dtype {
             let old = self.tx.read(&stored.name, &Region::whole(&stored.spec.shape))?;
-            let widened = Array::new(dtype, &stored.spec.shape, dtype.narrow_i64s(&stored.spec.dtype.to_i64s(&old)))?;
+            let old_codes = stored.spec.dtype.to_i64s(&old);
+            let widened = Array::new(dtype, &stored.spec.shape, dtype.narrow_i64s(&old_codes))?;
             let mut options = WriteOptions::default();
             options.keep_kind = true;
             self.tx.write(&stored.name, &widened, &options)?;
         }
+
         let shape = new.variable.spec.shape.clone();
         let mut codes = new.variable.spec.dtype.to_i64s(&new.dense()?.read(&Region::whole(&shape))?.into_bytes()?);
         for code in &mut codes {
@@ -75,7 +86,8 @@ impl Join<'_> {
         Ok(())
     }
 
-    /// For each categorical column that joins a stored one, makes the stored categories those of both.
+    /// For each categorical column that joins a stored one, adds its categories to the stored ones and translates its
+    /// codes.
     pub fn unite_categories(&mut self, arrivals: &mut [Arrival<'_>]) -> Result<()> {
         for index in 0..arrivals.len() {
             let codes = &arrivals[index];
@@ -90,9 +102,11 @@ impl Join<'_> {
             if codes.if_stored.starts_afresh() {
                 continue;
             }
-            let mapping = self.add_categories(&arrivals[position], &stored).map_err(about(&name))?;
+
+            let mapping = self.add_categories(&arrivals[position], &stored).map_err(about_tensor(&name))?;
             let count = self.tx.spec(&name)?.shape[0] as usize;
-            self.recode(&mut arrivals[index], &stored_codes, &mapping, count).map_err(about(&stored_codes.name))?;
+            self.recode(&mut arrivals[index], &stored_codes, &mapping, count)
+                .map_err(about_tensor(&stored_codes.name))?;
             arrivals[position].is_settled = true;
             arrivals[position].if_stored = IfStored::Keep;
         }

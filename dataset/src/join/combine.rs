@@ -1,4 +1,4 @@
-//! The ways in which new variables go together with the stored ones, for the front ends that name them.
+//! [`Combine`]: the ways to join new variables to the stored ones, as a value that a front end can choose by name.
 
 use std::collections::BTreeSet;
 
@@ -19,29 +19,29 @@ use crate::variable::{Role, Variable, categories_of};
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Combine {
-    /// Each is written whole: [`write`].
+    /// Writes each variable whole: [`write`].
     #[default]
     Separate,
-    /// They are appended along the dimension with this name or number: [`append`].
+    /// Appends along the dimension with this name or number: [`append`].
     Append(String),
-    /// The same for tensors that need not be a dataset: [`extend`].
+    /// Appends tensors that need not be a dataset: [`extend`].
     Extend(String),
-    /// They are one step of a new first dimension with this name: [`stack`].
+    /// Appends the variables as one step of a new first dimension with this name: [`stack`].
     Stack(String),
-    /// They overwrite the steps of the dimension with this name whose labels they have: [`back_fill`].
+    /// Overwrites the steps of this dimension that have the new labels: [`back_fill`].
     Region(String),
-    /// They overwrite these windows of some dimensions: [`overwrite`].
+    /// Overwrites these windows of some dimensions: [`overwrite`].
     Windows(Vec<(String, Window)>),
-    /// Their steps go among those of the dimension with this name, in the order of their labels: [`insert`].
+    /// Inserts the new steps into this dimension, in the order of their labels: [`insert`].
     Insert(String),
-    /// They overwrite the steps that exist, and their others are inserted: [`upsert`].
+    /// Overwrites the steps of this dimension that exist, and inserts the others: [`upsert`].
     Upsert(String),
-    /// Sparse ones are added to the stored ones: [`add`].
+    /// Adds the cells of sparse variables to the stored ones: [`add`].
     Add,
 }
 
 impl Combine {
-    /// The way that a user has chosen, from each way's name and its dimension if that was given.
+    /// The way that a user has chosen. `ways` has each way's name, with a dimension if the user asked for that way.
     pub fn chosen<'a>(ways: impl IntoIterator<Item = (&'a str, Option<String>)>) -> Result<Combine> {
         let mut given = ways.into_iter().filter_map(|(way, dim)| Some((way, dim?)));
         let Some((way, dim)) = given.next() else { return Ok(Combine::Separate) };
@@ -107,12 +107,14 @@ impl Combine {
         };
         let arrivals = arrive(tx, variables, step)?;
         let stored = Group::around(tx, arrivals.iter().map(|new| (new.name(), &new.variable.spec.dims[..])))?;
+
         let written = arrivals.iter().filter(|new| new.if_stored != IfStored::Keep);
         let written = BTreeSet::from_iter(written.map(|new| new.name()));
         let stays = |name: &str| !written.contains(name);
         let staying =
             stored.variables().filter(|old| old.role == Role::Data && (self.growing().is_some() || stays(&old.name)));
         let relied_on = BTreeSet::from_iter(stored.describing(staying).into_iter().map(|old| old.name()));
+
         let is_needed = |new: &&Arrival<'_>| {
             let variable = &new.variable;
             let has_dimension = |dims: &Vec<&str>| dims.iter().any(|dim| !variable.axes_named(dim).is_empty());
@@ -122,14 +124,16 @@ impl Combine {
             let must_agree = relied_on.contains(new.name()) && !is_appended;
             variable.role == Role::Coordinate
                 || is_moved
-                || stored.get(new.name()).is_some_and(|old| must_agree || is_looked_at(new, old, is_placed))
+                || stored.get(new.name()).is_some_and(|old| must_agree || is_converted_or_compared(new, old, is_placed))
         };
-        Ok(arrivals.iter().filter(|new| new.is_deferred).filter(is_needed).map(|new| new.name().to_owned()).collect())
+        let needed = arrivals.iter().filter(|new| new.is_deferred).filter(is_needed);
+        Ok(needed.map(|new| new.name().to_owned()).collect())
     }
 }
 
-/// Whether the cells of a new variable are converted for the stored one, or compared with it.
-fn is_looked_at(new: &Arrival<'_>, old: &Variable, is_placed: bool) -> bool {
+/// Whether the cells of a new variable are converted for the stored one, or compared with it. `is_placed` says that
+/// they go into a part of the stored variable, along a joined dimension.
+fn is_converted_or_compared(new: &Arrival<'_>, old: &Variable, is_placed: bool) -> bool {
     let variable = &new.variable;
     let coding = variable.coding();
     let is_converted = coding.is_date() || coding.is_time() && !coding.counts_like(&old.coding());

@@ -1,4 +1,7 @@
-//! What appends, inserts and upserts share: new variables that are ready to join along one dimension.
+//! What appends, inserts and upserts share: making new variables ready to join along one dimension, and checking that
+//! all variables of that dimension grew alike.
+//!
+//! An *arrival* is a new variable on its way into the lake.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +10,7 @@ use ndlake_core::{Array, Region, Result, Transaction, WriteOptions, fail};
 use super::align::Replaced;
 use super::arrival::{Arrival, OneStep, arrive};
 use super::new_variable::{IfStored, Joined, NewVariable};
-use super::state::{Join, about};
+use super::state::{Join, about_tensor};
 use super::{table, whole};
 use crate::along::Along;
 use crate::group::Group;
@@ -17,19 +20,22 @@ use crate::variable::{Role, Variable};
 /// Which stored variables must get the new steps too.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Together {
+    /// No other variable has to grow.
     None,
-    /// Those that share a coordinate with the new ones.
+    /// The variables that share a coordinate with the new ones.
     Labelled,
-    /// Also those of the same group that merely have a dimension of that name.
+    /// Also the variables of the same group that merely have a dimension of that name.
     All,
 }
 
 /// New variables that have been put in the stored order in all dimensions but the one along which they are joined.
 pub(super) struct Growth<'t, 'a> {
     pub join: Join<'t>,
+    /// The dimension along which the variables are joined.
     pub along: Along,
-    /// Those that have that dimension.
+    /// The arrivals that have that dimension.
     pub growing: Vec<Arrival<'a>>,
+    /// The remaining arrivals, which [`Growth::prepare`] has already dealt with.
     others: Vec<Arrival<'a>>,
     together: Together,
 }
@@ -38,12 +44,13 @@ impl Join<'_> {
     /// Stores a variable anew, repeated for each step of a coordinate.
     fn spread(&mut self, stored: &Variable, coordinate: &Variable) -> Result<()> {
         let spec = &stored.spec;
-        let cells = self.tx.read(&stored.name, &self.room.whole(&spec.shape)?)?;
+        let cells = self.tx.read(&stored.name, &self.budget.whole(&spec.shape)?)?;
         let shape = [&coordinate.spec.shape[..], &spec.shape].concat();
         let mut options = WriteOptions::default();
         options.dims = Some([&coordinate.spec.dims[..], &spec.dims].concat());
         options.keep_kind = true;
-        self.tx.write(&stored.name, &Array::new(spec.dtype, &spec.shape, cells)?.broadcast(&shape)?, &options)?;
+        let repeated = Array::new(spec.dtype, &spec.shape, cells)?.broadcast(&shape)?;
+        self.tx.write(&stored.name, &repeated, &options)?;
         self.before.add_axis(&stored.name, coordinate.dimensions[0].clone(), self.tx.spec(&stored.name)?);
         Ok(())
     }
@@ -65,7 +72,7 @@ impl Join<'_> {
             };
             let whole = Region::whole(&stored.spec.shape);
             let can_spread = coordinate.role == Role::Coordinate && stored.spec.dims == new.variable.spec.dims;
-            if can_spread && !self.agrees(new, &stored, &whole, false).map_err(about(&stored.name))? {
+            if can_spread && !self.agrees(new, &stored, &whole, false).map_err(about_tensor(&stored.name))? {
                 self.spread(&stored, &coordinate)?;
                 new.add_axis(label.dimensions[0].clone(), None);
             }
@@ -73,8 +80,10 @@ impl Join<'_> {
         Ok(())
     }
 
-    /// Deals with the labels of steps that one variable gains on its own. If the stored coordinate has such steps
-    /// already, the labels must be theirs. Otherwise they are appended too, which it then says.
+    /// Handles a new coordinate along the growing dimension that only [refers](IfStored::Refer) to the stored one.
+    ///
+    /// If the stored coordinate already has the steps that the variables gain, the labels must match those. Otherwise
+    /// the coordinate is marked to be appended too, and the result is true.
     fn follow_reference(&mut self, arrivals: &mut [Arrival<'_>], along: &Along) -> Result<bool> {
         let is_reference = |new: &Arrival<'_>| !new.is_written() && !along.axes(&new.variable).is_empty();
         let Some(index) = arrivals.iter().position(is_reference) else { return Ok(false) };
@@ -85,15 +94,30 @@ impl Join<'_> {
         let Some(start) = written.filter_map(|new| self.before.get(new.name())).find_map(length) else {
             return Ok(false);
         };
+
         let steps = start..start + labels.spec.shape[0];
         if steps.end <= coordinate.spec.shape[0] {
-            return self.order_like_stored(arrivals, index, &coordinate, steps).map(|()| false);
+            self.order_like_stored(arrivals, index, &coordinate, steps)?;
+            return Ok(false);
         }
         arrivals[index].variable.name = coordinate.name;
         arrivals[index].if_stored = IfStored::Agree;
         Ok(true)
     }
 
+    /// Puts the rows and columns of new tables in the stored order, on the axes along which they do not grow.
+    fn align_tables(&self, arrivals: &mut [Arrival<'_>], along: &Along, replaced: &Replaced) -> Result<()> {
+        for new in arrivals.iter_mut() {
+            if let Some(stored) = self.before.get(new.name()).filter(|_| !replaced.contains(new.name())) {
+                let axes = along.axes(&new.variable);
+                let steps_of = |axis: usize| (!axes.contains(&axis)).then(|| 0..stored.spec.shape[axis]);
+                table::align(new, &stored.spec, steps_of).map_err(about_tensor(&stored.name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails with the reason why no arrival has the dimension `dim`.
     fn refuse_dimension<T>(&self, arrivals: &[Arrival<'_>], dim: &str) -> Result<T> {
         let is_scalar = |stored: &Variable| stored.short_name() == dim && stored.dimensions.is_empty();
         if arrivals.iter().filter_map(|new| self.before.get(new.name())).any(is_scalar) {
@@ -107,6 +131,7 @@ impl Join<'_> {
 }
 
 impl<'t, 'a> Growth<'t, 'a> {
+    /// Aligns the variables with the stored ones in all dimensions but `dim`, and writes those that lack `dim`.
     pub fn prepare(
         tx: &'t mut Transaction,
         variables: &[NewVariable<'a>],
@@ -120,6 +145,7 @@ impl<'t, 'a> Growth<'t, 'a> {
         join.spread_differing(&mut arrivals, dim)?;
         join.order_axes(&mut arrivals)?;
         join.unite_categories(&mut arrivals)?;
+
         let written = arrivals.iter().filter(|new| new.is_written());
         let is_dataset = written.clone().any(Arrival::names_its_axes);
         let along = Along::resolve(&Vec::from_iter(written.map(|new| &new.variable)), dim, is_dataset);
@@ -128,6 +154,7 @@ impl<'t, 'a> Growth<'t, 'a> {
             return join.refuse_dimension(&arrivals, dim);
         }
         let together = if join.follow_reference(&mut arrivals, &along)? { Together::Labelled } else { together };
+
         let replaced = whole::replacing(arrivals.iter().filter(|new| !grows(new)));
         let is_written_whole = |new: &&Arrival<'_>| match new.if_stored {
             _ if grows(new) || new.is_settled => false,
@@ -141,13 +168,8 @@ impl<'t, 'a> Growth<'t, 'a> {
             (!grows(new)).then(|| Region::whole(&stored.spec.shape))
         })?;
         arrivals.retain(|new| new.is_written());
-        for new in arrivals.iter_mut() {
-            if let Some(stored) = join.before.get(new.name()).filter(|_| !replaced.contains(new.name())) {
-                let axes = along.axes(&new.variable);
-                let steps_of = |axis: usize| (!axes.contains(&axis)).then(|| 0..stored.spec.shape[axis]);
-                table::align(new, &stored.spec, steps_of).map_err(about(&stored.name))?;
-            }
-        }
+        join.align_tables(&mut arrivals, &along, &replaced)?;
+
         let (growing, others) = arrivals.into_iter().partition(grows);
         let mut growth = Growth { join, along, growing, others, together };
         growth.join.put_whole(&growth.others)?;
@@ -161,23 +183,29 @@ impl<'t, 'a> Growth<'t, 'a> {
         let tx = &*self.join.tx;
         let now = Group::around(tx, named.clone().map(|new| (new.name(), &new.variable.spec.dims[..])))?;
         let length_before = |name: &str, axis: usize| self.join.before.get(name)?.spec.shape.get(axis).copied();
+
         let mut checked = BTreeSet::new();
         for grown in named.filter_map(|new| now.get(new.name())).filter(|grown| !grown.spec.dims.is_empty()) {
             let Some(&axis) = self.along.axes(grown).first().filter(|_| !self.along.is_ragged(grown)) else { continue };
             let dimension = &grown.dimensions[axis];
             let is_labelled = dimension.coordinate().is_some();
             let len = grown.spec.shape[axis];
-            if !checked.insert((dimension, grown.group(), len, length_before(&grown.name, axis))) {
+            let old_len = length_before(&grown.name, axis);
+            // Variables that grew alike need only one check.
+            if !checked.insert((dimension, grown.group(), len, old_len)) {
                 continue;
             }
+
             for other in now.members(dimension).filter(|other| !other.spec.dims.is_empty()) {
                 let other_axis = other.axes_named(dimension.name())[0];
-                let was_in_step = length_before(&other.name, other_axis)
-                    .is_some_and(|before| Some(before) == length_before(&grown.name, axis))
-                    || length_before(&grown.name, axis).is_none() && other.role == Role::Coordinate;
-                let must_follow = match other.group() == grown.group() {
-                    true => is_labelled || together == Together::All && self.along.name().is_some(),
-                    false => is_labelled && was_in_step,
+                let was_in_step = match old_len {
+                    Some(_) => length_before(&other.name, other_axis) == old_len,
+                    None => other.role == Role::Coordinate,
+                };
+                let must_follow = if other.group() == grown.group() {
+                    is_labelled || together == Together::All && self.along.name().is_some()
+                } else {
+                    is_labelled && was_in_step
                 };
                 if must_follow && other.spec.shape[other_axis] != len {
                     fail!(
@@ -194,14 +222,15 @@ impl<'t, 'a> Growth<'t, 'a> {
         Ok(())
     }
 
+    /// Appends all growing variables. `warns` asks for warnings about labels that are repeated or out of order.
     pub fn append_all(&mut self, warns: bool) -> Result<()> {
         for new in &self.growing {
-            self.join.append_one(new, &self.along.axes(&new.variable), warns).map_err(about(new.name()))?;
+            self.join.append_one(new, &self.along.axes(&new.variable), warns).map_err(about_tensor(new.name()))?;
         }
         self.check_lengths()
     }
 
-    /// The places in `growing` of the coordinates by whose labels steps are placed.
+    /// The indices in `growing` of the coordinates by whose labels steps are placed.
     pub fn coordinates(&self, dim: &str) -> Result<Vec<usize>> {
         let is_coordinate = |index: &usize| self.growing[*index].variable.role == Role::Coordinate;
         let found = Vec::from_iter((0..self.growing.len()).filter(is_coordinate));
@@ -217,7 +246,7 @@ impl<'t, 'a> Growth<'t, 'a> {
     /// Moves the steps that a coordinate has gained to the places of their labels.
     pub fn sort_in(&mut self, coordinate: &str) -> Result<()> {
         let stored = self.join.before.get(coordinate).map_or(0, |stored| stored.spec.shape[0]);
-        sort_in(self.join.tx, coordinate, stored).map_err(about(coordinate))
+        sort_in(self.join.tx, coordinate, stored).map_err(about_tensor(coordinate))
     }
 
     pub fn finish(mut self) -> Result<Joined> {

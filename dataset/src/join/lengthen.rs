@@ -1,4 +1,4 @@
-//! Adding the steps of one new variable to the end of the stored one.
+//! Appending the steps of one new variable to the stored one, and checking the labels that those steps bring.
 
 use std::collections::HashSet;
 
@@ -13,7 +13,8 @@ use crate::group::Group;
 use crate::labels::Labels;
 use crate::variable::{Role, Variable};
 
-/// [`Transaction::append`], unless the source lists cells that seem to be numbered for the whole tensor.
+/// [`Transaction::append`], but it refuses a sparse source without a shape whose indices on `axis` do not begin at 0.
+/// Such cells seem to be numbered for the whole tensor.
 fn append_cells(tx: &mut Transaction, name: &str, axis: usize, source: Source<'_>) -> Result<()> {
     if let (Source::Sparse(cells), None) = (source, source.shape())
         && axis < cells.rank()
@@ -21,6 +22,7 @@ fn append_cells(tx: &mut Transaction, name: &str, axis: usize, source: Source<'_
         let mut lowest = u64::MAX;
         let searched = cells.stream(&mut |cells| {
             lowest = cells.iter().fold(lowest, |lowest, (point, _)| lowest.min(point[axis]));
+            // The error only ends the search early.
             if lowest == 0 { Err(Error::Interrupted) } else { Ok(()) }
         });
         if lowest != 0 {
@@ -36,8 +38,8 @@ fn append_cells(tx: &mut Transaction, name: &str, axis: usize, source: Source<'_
     tx.append(name, axis, source)
 }
 
-/// What is wrong with labels that follow the `known` ones, if anything.
-fn complaint(stored: &Variable, known: &[Value], added: &[Value]) -> Option<&'static str> {
+/// What to warn of when the `added` labels follow the `known` ones: a repeated label, or a broken order.
+fn label_warning(stored: &Variable, known: &[Value], added: &[Value]) -> Option<&'static str> {
     let may_descend = known.len() > 1 || !stored.coding().is_date();
     let is_ordered = |labels: &[Value]| {
         labels.is_sorted_by(|a, b| a.is_below(*b)) || may_descend && labels.is_sorted_by(|a, b| b.is_below(*a))
@@ -52,18 +54,20 @@ fn complaint(stored: &Variable, known: &[Value], added: &[Value]) -> Option<&'st
 }
 
 impl Join<'_> {
-    /// The labels that a variable held, or a table had along `axis`, when the work was begun for the first time.
+    /// The labels that a variable held, or a table had along `axis`, before the transaction's first attempt.
     fn labels_at_first(&self, name: &str, axis: usize) -> Result<Vec<Value>> {
         let Some(mut base) = self.tx.first_base().cloned() else { return Ok(Vec::new()) };
         let group = Group::named(&base, [name])?;
         Ok(match group.get(name) {
-            Some(variable) if variable.dimensions.len() == 1 => Labels::held_by(&mut base, variable, self.room)?.values,
+            Some(variable) if variable.dimensions.len() == 1 => {
+                Labels::held_by(&mut base, variable, self.budget)?.values
+            }
             Some(table) => Value::texts(&table_labels(&table.spec, axis).unwrap_or_default()),
             None => Vec::new(),
         })
     }
 
-    /// The stored and the new labels along an axis, if the variable has them itself and they fit the budget.
+    /// The stored and the new labels along an axis, if the variable holds labels itself and they fit the memory budget.
     fn own_labels(&mut self, pair: &Pair<'_>, axis: usize) -> Result<Option<[Vec<Value>; 2]>> {
         let Pair { new, stored, .. } = pair;
         if let (Some(known), Some(added)) = (table_labels(&stored.spec, axis), table_labels(&new.variable.spec, axis)) {
@@ -73,14 +77,15 @@ impl Join<'_> {
         }
         let is_bare_time = stored.spec.dims.is_empty() && stored.dimensions.len() == 1 && stored.coding().is_date();
         let len = stored.spec.shape[axis];
-        let fits = self.room.check(len + new.variable.spec.shape[axis]).is_ok();
+        let fits = self.budget.check(len + new.variable.spec.shape[axis]).is_ok();
         if !(stored.role == Role::Coordinate || is_bare_time) || new.is_deferred || !fits {
             return Ok(None);
         }
         Ok(Some([self.stored_labels(stored, 0..len)?, self.new_labels(new, stored)?]))
     }
 
-    /// A transaction that does its work again must not add a label that the winner of its race has added.
+    /// With `warns`, warns of labels that are repeated or out of order. In a transaction that repeats its work after a
+    /// lost race, a label that the winner has added is a conflict.
     fn review_labels(&mut self, pair: &Pair<'_>, axis: usize, warns: bool) -> Result<()> {
         if !warns && !self.tx.is_repeat() {
             return Ok(());
@@ -89,17 +94,19 @@ impl Join<'_> {
         let name = &pair.stored.name;
         if self.tx.is_repeat() {
             let at_first = HashSet::<Value>::from_iter(self.labels_at_first(name, axis)?);
-            let won = HashSet::<&Value>::from_iter(known.iter().filter(|label| !at_first.contains(*label)));
-            if added.iter().any(|label| won.contains(label)) {
+            let added_by_winner = HashSet::<&Value>::from_iter(known.iter().filter(|label| !at_first.contains(*label)));
+            if added.iter().any(|label| added_by_winner.contains(label)) {
                 return Err(Error::Conflict(vec![Conflict::new(name, None, "both sides appended the same label")]));
             }
         }
-        let complaint = complaint(&pair.stored, &known, &added).filter(|_| warns);
-        self.outcome.warnings.extend(complaint.map(|complaint| format!("{name:?} {complaint}")));
+        if warns && let Some(warning) = label_warning(&pair.stored, &known, &added) {
+            self.outcome.warnings.push(format!("{name:?} {warning}"));
+        }
         Ok(())
     }
 
-    /// `warns` is about labels that are repeated or out of order.
+    /// Appends `new` along `axes`, or creates it if the lake lacks it. `warns` asks for warnings about labels that are
+    /// repeated or out of order.
     pub fn append_one(&mut self, new: &Arrival<'_>, axes: &[usize], warns: bool) -> Result<()> {
         let Some(stored) = self.stored(new.name())? else { return self.put_whole([new]) };
         let pair = Pair::new(new, stored)?;

@@ -1,4 +1,12 @@
 //! Joining new variables to a stored dataset, so that every value lands under its label and keeps its meaning.
+//!
+//! The ways to join share these stages:
+//!
+//! - `arrival` wraps each [`NewVariable`] in an `Arrival`, and finds how the new variables belong together.
+//! - `state` has the `Join`, which holds the transaction and the stored variables. Other modules add its methods.
+//! - `align`, `categories` and `table` put the new cells in the stored order, or refuse labels that differ.
+//! - `pair` checks that the new cells mean the same in the stored variable.
+//! - `put` writes a box, `lengthen` appends steps, and `whole` writes whole variables.
 
 mod add_steps;
 mod align;

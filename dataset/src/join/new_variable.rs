@@ -13,18 +13,18 @@ use crate::variable::{Role, Variable};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum IfStored {
-    /// It must equal the stored one.
+    /// The new variable must equal the stored one.
     #[default]
     Agree,
-    /// The stored one stays.
+    /// The stored variable stays.
     Keep,
-    /// Its cells replace the stored ones, and its attributes are added to those.
+    /// The new cells replace the stored ones, and the new attributes are added to the stored ones.
     Update,
-    /// It replaces the stored one.
+    /// The new variable replaces the stored one.
     Replace,
-    /// It replaces the stored one, even if it is a coordinate, and so relabels others.
+    /// The new variable replaces the stored one even if that is a coordinate, and so relabels other variables.
     Force,
-    /// It is never written. It only says which labels the other variables have.
+    /// The new variable is never written. It only says which labels the other new variables have.
     Refer,
 }
 
@@ -39,15 +39,15 @@ impl IfStored {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct NewVariable<'a> {
-    /// The name of its tensor.
+    /// The name of the variable's tensor.
     pub name: String,
-    /// Its cells.
+    /// The cells.
     pub source: Source<'a>,
-    /// Its dimensions and its own attributes, and how to store it if it is new.
+    /// The variable's dimensions and own attributes, and how to store it if the lake lacks it.
     pub options: WriteOptions,
-    /// Attributes that the user sets, on top of its own or the stored ones.
+    /// Attributes that the user sets, on top of the variable's own or the stored ones.
     pub added_attributes: Attributes,
-    /// What becomes of it if it is stored, and is not joined along a dimension.
+    /// What happens if the lake has the variable, and it is not joined along a dimension.
     pub if_stored: IfStored,
     /// Whether `source` has only the dtype and shape. The caller then writes the cells, where a [`Placement`] says.
     pub is_deferred: bool,
@@ -60,7 +60,7 @@ impl<'a> NewVariable<'a> {
         NewVariable { name, source, options, added_attributes, if_stored: IfStored::default(), is_deferred: false }
     }
 
-    /// Its description, as far as it states one.
+    /// The variable's description. A sparse source that states no shape has the length 0 on each axis.
     pub fn spec(&self) -> TensorSpec {
         let shape = self.source.shape().unwrap_or_else(|| vec![0; self.source.rank()]);
         let mut spec = TensorSpec::new(self.source.dtype(), shape);
@@ -76,13 +76,16 @@ impl<'a> NewVariable<'a> {
 pub struct Placement {
     /// The tensor.
     pub name: String,
-    /// For each of its axes, the variable's. If it has one more, the variable first gets a leading axis of length 1.
+    /// For each axis of the tensor, the variable's axis. If the tensor has one axis more, the variable first gets a
+    /// leading axis of length 1.
     pub order: Vec<usize>,
-    /// For each of its axes, the variable's steps in the order in which they go there; `None` if as they are.
+    /// For each axis of the tensor, the variable's steps in the order in which they are written; `None` for all steps
+    /// as they are.
     pub steps: Vec<Option<Vec<u64>>>,
-    /// Where the cells begin.
+    /// Where the cells begin in the tensor.
     pub origin: Vec<u64>,
-    /// Whether the tensor is replaced, but keeps its old cells until then, so that unchanged chunks cost nothing.
+    /// Whether the tensor is being replaced, but keeps its old cells until the caller writes, so that unchanged chunks
+    /// cost nothing.
     pub has_old_cells: bool,
 }
 
@@ -96,8 +99,8 @@ pub struct Joined {
     pub placements: Vec<Placement>,
 }
 
-/// The names of those variables that describe others, or are scalars. A tolerance is not meant for them, and every
-/// reader needs those that are coordinates.
+/// The roles, by name, of the variables that describe others or are scalars. A tolerance is not meant for these, and
+/// every reader needs the coordinates among them.
 pub fn labels_among(variables: &[NewVariable<'_>]) -> Result<BTreeMap<String, Role>> {
     let group = Group::described(variables.iter().map(|new| (new.name.clone(), new.spec())))?;
     let axes = BTreeSet::from_iter(group.variables().flat_map(|variable| &variable.spec.dims).map(String::as_str));
@@ -109,16 +112,17 @@ pub fn labels_among(variables: &[NewVariable<'_>]) -> Result<BTreeMap<String, Ro
     Ok(roles.filter(|(_, role)| *role != Role::Data).collect())
 }
 
-/// Refuses options for a part of a tensor that ask for another way of storing than the tensor has.
+/// Refuses options for writing a part of a tensor if they ask for another storage than the tensor has.
 pub fn check_storage(name: &str, spec: &TensorSpec, options: &WriteOptions) -> Result<()> {
     let is_float = spec.dtype.component().kind() == Kind::Float;
-    let is_kept = [LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout)
-        && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks())
-        && options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order))
-        && options.codec.is_none_or(|codec| codec == spec.codec)
-        && options.tolerance.is_none_or(|tolerance| !is_float || tolerance == spec.tolerance.unwrap_or(0.0))
-        && options.fill.as_ref().is_none_or(|fill| *fill == spec.fill);
-    if !is_kept {
+    let same_layout = [LayoutChoice::Auto, spec.layout.name().parse()?].contains(&options.layout);
+    let same_chunks = options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == spec.layout.chunks());
+    let same_order = options.axis_order.clone().is_none_or(|order| spec.layout == Layout::Csf(order));
+    let same_codec = options.codec.is_none_or(|codec| codec == spec.codec);
+    let same_tolerance =
+        options.tolerance.is_none_or(|tolerance| !is_float || tolerance == spec.tolerance.unwrap_or(0.0));
+    let same_fill = options.fill.as_ref().is_none_or(|fill| *fill == spec.fill);
+    if !(same_layout && same_chunks && same_order && same_codec && same_tolerance && same_fill) {
         fail!(
             Invalid,
             "writing a part of {name:?} cannot change its layout, chunks, codec, tolerance or fill value; rechunk it"

@@ -1,4 +1,5 @@
-//! A new variable beside the stored one: whether its cells mean the same there.
+//! Comparing a new variable with the stored one of its name: whether its cells mean the same there, and whether they
+//! have the same values.
 
 use ndlake_core::{Array, Attributes, Cells, DType, Region, Result, Source, fail, slabs};
 use parking_lot::Mutex;
@@ -9,14 +10,16 @@ use crate::cf::{self, Change, Value};
 use crate::labels::SLAB_VALUES;
 use crate::variable::{Role, Variable};
 
+/// A new variable and the stored variable into which its cells can be written.
 pub(super) struct Pair<'a> {
     pub new: Arrival<'a>,
     pub stored: Variable,
-    /// Whether both are times of one kind, and so can be converted.
+    /// Whether both variables hold times of one kind, so that the new ones can be converted.
     pub are_times: bool,
 }
 
-/// xarray saves booleans in NetCDF as `int8`, with an attribute that says so, and strings as bytes.
+/// Whether the cells of both variables are booleans, or both text, whatever their dtypes. xarray saves booleans in
+/// NetCDF as `int8`, with an attribute that says so, and strings as bytes.
 fn have_same_bytes(stored: &Variable, new: &Variable) -> bool {
     let is_bool = |variable: &Variable| {
         let spec = &variable.spec;
@@ -25,6 +28,7 @@ fn have_same_bytes(stored: &Variable, new: &Variable) -> bool {
     stored.spec.dtype.is_text() && new.spec.dtype.is_text() || is_bool(stored) && is_bool(new)
 }
 
+/// Fails if there is any change, and lists them all.
 fn refuse(changes: impl Iterator<Item = Change>) -> Result<()> {
     let changes = Vec::from_iter(changes.map(|change| change.to_string()));
     if !changes.is_empty() {
@@ -40,6 +44,7 @@ impl<'a> Pair<'a> {
         if have_same_bytes(&stored, &new.variable) {
             new.cells.reinterpret(stored.spec.dtype);
         }
+
         let attributes = stored.attributes();
         let are_times = new.is_dense() && new.variable.coding().has_times_like(&stored.coding());
         if !are_times && new.states_its_meaning() && !stored.spec.dtype.is_text() {
@@ -47,6 +52,7 @@ impl<'a> Pair<'a> {
             let changes = cf::changes(&attributes, &own).into_iter();
             refuse(changes.filter(|change| change.is_of_units() || !change.only_describes()))?;
         }
+
         let asked = cf::changes(&attributes, &new.added_attributes).into_iter();
         refuse(
             asked.filter(|change| new.added_attributes.contains_key(change.key) && attributes.contains_key(change.key)),
@@ -60,7 +66,8 @@ impl<'a> Pair<'a> {
     }
 }
 
-/// `new` with the attributes by which its cells are to be compared with those of `stored`. Bare numbers are stored cells.
+/// `new` with the attributes by which its cells are compared with those of `stored`. Numbers that state no meaning are
+/// decoded as stored cells are. Fails if the two variables measure different things.
 pub(super) fn comparable<'a>(new: &Arrival<'a>, stored: &Variable) -> Result<Arrival<'a>> {
     let mut new = new.clone();
     let stored_spec = stored.effective_spec();
@@ -73,10 +80,16 @@ pub(super) fn comparable<'a>(new: &Arrival<'a>, stored: &Variable) -> Result<Arr
     }
 }
 
-/// Puts the edges of each step in ascending order. A descending axis has them the other way round.
+/// Puts the two edges of each step in ascending order, since the bounds of a descending axis have them the other way
+/// round. Does nothing unless `edges` is 2.
 fn sort_edges(values: &mut [Value], edges: u64) {
-    for step in values.chunks_mut(2).filter(|step| edges == 2 && step.len() == 2 && step[1].is_below(step[0])) {
-        step.swap(0, 1);
+    if edges != 2 {
+        return;
+    }
+    for step in values.chunks_mut(2) {
+        if step.len() == 2 && step[1].is_below(step[0]) {
+            step.swap(0, 1);
+        }
     }
 }
 
@@ -104,49 +117,60 @@ impl Join<'_> {
     fn has_cells_of(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<bool> {
         let spec = &stored.spec;
         let source = new.cells.source();
+        // Fails if the cells would mean something else in the stored variable.
         Pair::new(new, stored.clone())?;
         if source.dtype() != spec.dtype || source.shape().is_some_and(|shape| shape != spec.shape) {
             return Ok(false);
         }
-        let sums = [Mutex::new(0u128), Mutex::new(0)];
-        let add = |side: usize, cells: &Cells| {
+
+        let new_sum = Mutex::new(0u128);
+        let stored_sum = Mutex::new(0u128);
+        let add = |sum: &Mutex<u128>, cells: &Cells| {
             let digest = digest(cells, &spec.fill);
-            let mut sum = sums[side].lock();
+            let mut sum = sum.lock();
             *sum = sum.wrapping_add(digest);
         };
-        let stream = |side: usize, source: Source<'_>| {
+        let stream = |sum: &Mutex<u128>, source: Source<'_>| {
             source.stream(&spec.fill, &mut |cells| {
-                add(side, cells);
+                add(sum, cells);
                 Ok(())
             })
         };
-        stream(0, source)?;
+
+        stream(&new_sum, source)?;
         if spec.layout.is_sparse() {
-            self.tx.stream_cells(&stored.name, |cells| add(1, cells))?;
+            self.tx.stream_cells(&stored.name, |cells| add(&stored_sum, cells))?;
         } else {
             let cells = self.tx.read(&stored.name, &Region::whole(&spec.shape))?;
-            stream(1, Source::Dense(&Array::new(spec.dtype, &spec.shape, cells)?))?;
+            stream(&stored_sum, Source::Dense(&Array::new(spec.dtype, &spec.shape, cells)?))?;
         }
-        let [new_sum, stored_sum] = sums.map(Mutex::into_inner);
-        Ok(new_sum == stored_sum)
+        Ok(new_sum.into_inner() == stored_sum.into_inner())
     }
 
-    /// Whether a new variable has the values of a box of the stored one. With `takes_unset`, a part of the box that
+    /// Whether a new variable has the values of a box of the stored one. With `accepts_unset`, a part of the box that
     /// has only the fill value so far agrees with anything.
-    pub fn agrees(&mut self, new: &Arrival<'_>, stored: &Variable, region: &Region, takes_unset: bool) -> Result<bool> {
+    pub fn agrees(
+        &mut self,
+        new: &Arrival<'_>,
+        stored: &Variable,
+        region: &Region,
+        accepts_unset: bool,
+    ) -> Result<bool> {
         let new = comparable(new, stored)?;
         if new.dense()?.shape() != region.extent {
             return Ok(false);
         }
+
         let edges = region.extent.last().copied().filter(|_| stored.role == Role::Bounds).unwrap_or(1);
         let unset = stored.coding().values(&stored.spec.fill).unwrap_or_default();
         for slab in slabs(&region.extent, SLAB_VALUES) {
-            let mut ours = self.stored_values(stored, &slab.shifted(&region.origin))?;
-            let mut theirs = new.values(&slab)?;
-            sort_edges(&mut ours, edges);
-            sort_edges(&mut theirs, edges);
-            let agree = ours.iter().zip(&theirs).all(|(&own, &other)| is_near(own, other, stored.spec.tolerance));
-            let is_unset = takes_unset && ours.iter().all(|value| unset.contains(value));
+            let mut stored_values = self.stored_values(stored, &slab.shifted(&region.origin))?;
+            let mut new_values = new.values(&slab)?;
+            sort_edges(&mut stored_values, edges);
+            sort_edges(&mut new_values, edges);
+            let agree =
+                stored_values.iter().zip(&new_values).all(|(&own, &other)| is_near(own, other, stored.spec.tolerance));
+            let is_unset = accepts_unset && stored_values.iter().all(|value| unset.contains(value));
             if !agree && !is_unset {
                 return Ok(false);
             }
@@ -154,11 +178,12 @@ impl Join<'_> {
         Ok(true)
     }
 
-    /// Refuses a variable without the joined dimension that differs from the stored one.
+    /// Refuses a variable that must repeat the stored one, since it lacks the joined dimension, but has other values.
     pub fn check_repeated(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<()> {
-        let is_same = match new.is_dense() {
-            true => self.agrees(new, stored, &Region::whole(&stored.spec.shape), false)?,
-            false => self.has_cells_of(new, stored)?,
+        let is_same = if new.is_dense() {
+            self.agrees(new, stored, &Region::whole(&stored.spec.shape), false)?
+        } else {
+            self.has_cells_of(new, stored)?
         };
         if !is_same {
             fail!(

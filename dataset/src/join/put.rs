@@ -1,4 +1,5 @@
-//! Writing new cells into a stored variable, in its units.
+//! Writing new cells into a box of a stored variable. Times are converted to the stored units, and if those are too
+//! coarse, the stored variable is *refined*: written anew in a finer unit.
 
 use ndlake_core::{Array, Attributes, DType, DenseSource, Kind, Region, Result, Selection, WriteOptions, fail};
 
@@ -10,8 +11,9 @@ use crate::variable::Variable;
 /// A variable of times that is to be stored in a finer unit.
 struct Refined {
     variable: Variable,
+    /// The stored times, decoded.
     times: Vec<Value>,
-    /// The dtypes and attributes to try.
+    /// The dtypes and attributes to try, the coarsest first.
     forms: Vec<(DType, Attributes)>,
 }
 
@@ -32,11 +34,14 @@ impl Join<'_> {
                 stored.spec.dtype
             );
         }
+
         let converted = if converts { Some(self.convert_times(pair, region)?) } else { None };
         self.unite_ranges(pair, converts, grows)?;
         if grows {
-            self.tx.resize(&stored.name, &Vec::from_iter((0..region.extent.len()).map(|axis| region.end(axis))))?;
+            let shape = Vec::from_iter((0..region.extent.len()).map(|axis| region.end(axis)));
+            self.tx.resize(&stored.name, &shape)?;
         }
+
         let selection = Selection::of_region(region);
         match &converted {
             Some(array) => self.tx.assign(&stored.name, &selection, array),
@@ -50,7 +55,7 @@ impl Join<'_> {
 
     /// The new times as cells of the stored variable, which gets a finer unit if it needs one.
     fn convert_times(&mut self, pair: &Pair<'_>, region: &Region) -> Result<Array<'static>> {
-        let times = pair.new.values(&self.room.whole(&region.extent)?)?;
+        let times = pair.new.values(&self.budget.whole(&region.extent)?)?;
         let coding = pair.stored.coding();
         let (dtype, cells) = match coding.cells_for(&times) {
             Some(cells) => (coding.dtype(), cells),
@@ -59,29 +64,31 @@ impl Join<'_> {
         Array::new(dtype, &region.extent, cells)
     }
 
-    /// The names of a variable, and of the axis or the bounds that share their units with it. The axis comes first.
+    /// The names of the coordinate and the bounds that share their units with `variable`, which is one of them. The
+    /// coordinate comes first.
     fn sharing_units(&self, variable: &Variable) -> Vec<String> {
         let has_own_unit = variable.spec.dtype.kind() == Kind::Time;
-        let axis = variable.units_from.as_ref().filter(|_| !has_own_unit).map_or(&variable.name, |(axis, _)| axis);
-        let borrows = |other: &&Variable| {
-            other.units_from.as_ref().is_some_and(|(own, _)| own == axis) && other.spec.dtype.kind() != Kind::Time
+        let inherited = variable.units_from.as_ref().filter(|_| !has_own_unit);
+        let coordinate = inherited.map_or(&variable.name, |units| &units.coordinate);
+        let inherits = |other: &&Variable| {
+            other.units_from.as_ref().is_some_and(|units| units.coordinate == *coordinate)
+                && other.spec.dtype.kind() != Kind::Time
         };
-        let bounds = self.before.variables().filter(borrows).map(|bounds| bounds.name.clone());
-        std::iter::once(axis.clone()).chain(bounds).collect()
+        let bounds = self.before.variables().filter(inherits).map(|bounds| bounds.name.clone());
+        std::iter::once(coordinate.clone()).chain(bounds).collect()
     }
 
-    /// Stores a variable anew in the coarsest unit that holds `added` too, and returns those as its cells.
+    /// Stores `target`, and the variables that share its units, in the coarsest unit that also holds the `added` times.
+    /// Returns the new dtype of `target`, and `added` as cells of that dtype.
     fn refine(&mut self, target: &Variable, added: &[Value]) -> Result<(DType, Vec<u8>)> {
         let mut members = Vec::new();
         for name in self.sharing_units(target) {
             let Some(variable) = self.stored(&name)?.filter(|variable| variable.coding().is_time()) else { continue };
-            let times = self.stored_values(&variable, &self.room.whole(&variable.spec.shape)?)?;
-            members.push(Refined {
-                forms: cf::finer_forms(variable.spec.dtype, &variable.attributes()),
-                variable,
-                times,
-            });
+            let times = self.stored_values(&variable, &self.budget.whole(&variable.spec.shape)?)?;
+            let forms = cf::finer_forms(variable.spec.dtype, &variable.attributes());
+            members.push(Refined { variable, times, forms });
         }
+
         for attempt in 0..members.first().map_or(0, |member| member.forms.len()) {
             let cells_of = |member: &Refined, times: &[Value]| {
                 let (dtype, attributes) = member.forms.get(attempt)?;
@@ -92,17 +99,16 @@ impl Join<'_> {
             let recoded: Option<Vec<_>> = members.iter().map(|member| cells_of(member, &member.times)).collect();
             let Some(recoded) = recoded else { continue };
             for (member, (dtype, cells)) in members.iter().zip(recoded) {
-                self.store_refined(
-                    member,
-                    member.forms[attempt].1.clone(),
-                    &Array::new(dtype, &member.variable.spec.shape, cells)?,
-                )?;
+                let (_, attributes) = &member.forms[attempt];
+                let cells = Array::new(dtype, &member.variable.spec.shape, cells)?;
+                self.store_refined(member, attributes.clone(), &cells)?;
             }
             return Ok(result);
         }
         fail!(Invalid, "no time unit holds both the stored and the new times exactly")
     }
 
+    /// Writes a variable anew in its finer unit, and warns the user of that.
     fn store_refined(&mut self, member: &Refined, mut attributes: Attributes, cells: &Array<'_>) -> Result<()> {
         let variable = &member.variable;
         self.outcome.warnings.push(format!(
@@ -111,6 +117,7 @@ impl Join<'_> {
             describe(cells.dtype(), &attributes),
             describe(variable.spec.dtype, &variable.attributes())
         ));
+
         attributes.retain(|key, _| variable.units_from.is_none() || !cf::UNITS.contains(&key.as_str()));
         let mut options = WriteOptions::default();
         options.attributes = Some(attributes);

@@ -1,4 +1,6 @@
-//! Overwriting a box of a dataset, which is given by its labels or by its indices.
+//! Overwriting a box of a dataset. The box is given by labels or by indices, as a [`Window`] on some dimensions.
+//!
+//! An *arrival* is a new variable on its way into the lake.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +10,7 @@ use super::align::Replaced;
 use super::arrival::{Arrival, OneStep, arrive};
 use super::new_variable::{IfStored, Joined, NewVariable};
 use super::pair::Pair;
-use super::state::{Join, about};
+use super::state::{Join, about_tensor};
 use super::{table, whole};
 use crate::cf::Value;
 use crate::dimension::{Dimension, table_labels};
@@ -19,9 +21,9 @@ use crate::variable::{Role, Variable};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Window {
-    /// Those that have the new labels, or all if there are no labels.
+    /// The steps that have the new labels, or all steps if there are no labels.
     Auto,
-    /// Those from a start to a stop, as in a Python slice.
+    /// The steps from a start to a stop, as in a Python slice.
     Slice(Option<i64>, Option<i64>),
 }
 
@@ -37,7 +39,9 @@ impl Window {
     }
 }
 
+/// The windows of one overwrite.
 struct Windows<'w> {
+    /// The windows that the caller gave, by dimension name.
     by_name: &'w [(String, Window)],
     /// Where the labels of the new coordinates begin among the stored ones.
     found: BTreeMap<Dimension, u64>,
@@ -48,7 +52,8 @@ impl Windows<'_> {
         self.by_name.iter().find(|(name, _)| name == dimension.name()).map(|(_, window)| window)
     }
 
-    fn concern(&self, variable: &Variable) -> bool {
+    /// Whether a variable has a dimension with a window. If no windows were given, this holds for every variable.
+    fn apply_to(&self, variable: &Variable) -> bool {
         self.by_name.is_empty() || variable.dimensions.iter().any(|dimension| self.of(dimension).is_some())
     }
 
@@ -75,7 +80,8 @@ impl Windows<'_> {
     }
 }
 
-/// The first of the adjacent steps that have `labels`, in whichever order.
+/// Where the one run of adjacent `known` labels begins that has exactly `labels`. Their order may differ, unless labels
+/// repeat or are missing.
 fn start_of_run(known: &[Value], labels: &[Value]) -> Result<u64> {
     let starts = match places(known, labels).into_iter().map(Place::step).collect::<Option<Vec<_>>>() {
         Some(mut steps) => {
@@ -95,7 +101,7 @@ fn start_of_run(known: &[Value], labels: &[Value]) -> Result<u64> {
     }
 }
 
-/// The steps of `dim` that have the labels of a table, if both it and the stored one have labels there.
+/// The stored steps of `dim` that have the labels of a new table; `None` unless both tables have labels there.
 fn window_of_table(tx: &Transaction, table: &Variable, dim: &str) -> Result<Option<Window>> {
     let (&[axis], Some(stored)) = (&table.axes_named(dim)[..], tx.find(&table.name)?) else { return Ok(None) };
     let (Some(known), Some(labels)) = (table_labels(&stored, axis), table_labels(&table.spec, axis)) else {
@@ -106,31 +112,49 @@ fn window_of_table(tx: &Transaction, table: &Variable, dim: &str) -> Result<Opti
 }
 
 impl Join<'_> {
-    /// The first of the stored steps that have the labels of a new coordinate.
-    fn find_run(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<u64> {
-        start_of_run(&self.stored_labels(stored, 0..stored.spec.shape[0])?, &self.new_labels(new, stored)?)
+    /// Refuses a window on a dimension that either side lacks, or along which ragged rows lie.
+    fn check_window_dimension(&self, arrivals: &[Arrival<'_>], dim: &str) -> Result<()> {
+        let has_dim = |variable: &Variable| !variable.axes_named(dim).is_empty();
+        if !arrivals.iter().any(|new| has_dim(&new.variable)) || !self.before.variables().any(has_dim) {
+            fail!(Invalid, "the region's {dim:?} must be a dimension of both the dataset and the stored group");
+        }
+        if let Some(new) = arrivals.iter().find(|new| new.variable.is_ragged_along(dim)) {
+            fail!(
+                Invalid,
+                "tensor {:?}: ragged rows cannot be overwritten; drop their steps, and insert them",
+                new.name()
+            );
+        }
+        Ok(())
     }
 
-    /// Finds the steps of each new coordinate of the region, and puts the new variables in their order.
+    /// The first of the stored steps that have the labels of a new coordinate.
+    fn find_run(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<u64> {
+        let known = self.stored_labels(stored, 0..stored.spec.shape[0])?;
+        let labels = self.new_labels(new, stored)?;
+        start_of_run(&known, &labels)
+    }
+
+    /// Finds the stored steps of each new coordinate that has a window, and puts the arrivals in the order of those
+    /// steps.
     fn find_windows(&mut self, arrivals: &mut [Arrival<'_>], windows: &mut Windows<'_>) -> Result<()> {
         for index in 0..arrivals.len() {
             let new = &arrivals[index];
-            let Some(dimension) =
-                new.variable.dimensions.first().filter(|_| new.variable.role == Role::Coordinate).cloned()
-            else {
+            if new.variable.role != Role::Coordinate {
                 continue;
-            };
+            }
+            let Some(dimension) = new.variable.dimensions.first().cloned() else { continue };
             let Some(window) = windows.of(&dimension) else { continue };
             if let Some(stored) = self.stored_coordinate(&new.variable)? {
                 let count = new.variable.spec.shape[0];
                 let start = match window {
-                    Window::Auto => self.find_run(new, &stored).map_err(about(&stored.name))?,
+                    Window::Auto => self.find_run(new, &stored).map_err(about_tensor(&stored.name))?,
                     _ => window.start(dimension.name(), stored.spec.shape[0], count)?,
                 };
                 self.order_like_stored(arrivals, index, &stored, start..start + count)?;
                 windows.found.insert(dimension, start);
             }
-            // The labels of a region say where it is, and stay as they are.
+            // The new labels only locate the box, and are not written.
             arrivals[index].if_stored = IfStored::Refer;
         }
         Ok(())
@@ -152,39 +176,31 @@ fn overwrite_arrivals(
     let mut join = Join::new(tx, &arrivals, false)?;
     let mut windows = Windows { by_name, found: BTreeMap::new() };
     for (dim, _) in by_name {
-        let has_it = |variable: &Variable| !variable.axes_named(dim).is_empty();
-        if !arrivals.iter().any(|new| has_it(&new.variable)) || !join.before.variables().any(has_it) {
-            fail!(Invalid, "the region's {dim:?} must be a dimension of both the dataset and the stored group");
-        }
-        if let Some(new) = arrivals.iter().find(|new| new.variable.is_ragged_along(dim)) {
-            fail!(
-                Invalid,
-                "tensor {:?}: ragged rows cannot be overwritten; drop their steps, and insert them",
-                new.name()
-            );
-        }
+        join.check_window_dimension(&arrivals, dim)?;
     }
+
     join.order_axes(&mut arrivals)?;
     join.unite_categories(&mut arrivals)?;
     join.find_windows(&mut arrivals, &mut windows)?;
-    let is_overwritten = |new: &Arrival<'_>| windows.concern(&new.variable) && new.if_stored == IfStored::Agree;
+
+    let is_overwritten = |new: &Arrival<'_>| windows.apply_to(&new.variable) && new.if_stored == IfStored::Agree;
     if let Some(new) =
         arrivals.iter().find(|new| new.if_stored == IfStored::Agree && join.before.get(new.name()).is_none())
     {
         fail!(Invalid, "the lake has no variable {:?} to overwrite", new.name());
     }
+
     let mut touched = whole::replacing(&arrivals);
-    let replaced: Replaced = match by_name.is_empty() {
-        true => arrivals.iter().map(|new| new.name().to_owned()).collect(),
-        false => touched.clone(),
-    };
+    let replaced: Replaced =
+        if by_name.is_empty() { arrivals.iter().map(|new| new.name().to_owned()).collect() } else { touched.clone() };
     touched.extend(arrivals.iter().filter(|new| is_overwritten(new)).map(|new| new.name().to_owned()));
     join.align_coordinates(&mut arrivals, &replaced, |new| windows.of(&new.variable.dimensions[0]).is_some())?;
     join.check_descriptions(&mut arrivals, &touched, |new, stored| windows.box_of(new, stored).ok())?;
+
     let (mut overwriting, others): (Vec<_>, Vec<_>) = arrivals.iter().cloned().partition(is_overwritten);
     join.put_whole(&others)?;
     for new in overwriting.iter_mut().filter(|new| !new.is_settled) {
-        join.overwrite_one(new, &windows).map_err(about(new.name()))?;
+        join.overwrite_one(new, &windows).map_err(about_tensor(new.name()))?;
     }
     join.finish(&arrivals)
 }
@@ -200,10 +216,11 @@ pub fn overwrite(tx: &mut Transaction, variables: &[NewVariable<'_>], windows: &
 pub fn back_fill(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) -> Result<Joined> {
     let arrivals = arrive(tx, variables, OneStep::IfScalar(dim))?;
     if let [table] = &arrivals[..]
-        && let Some(window) = window_of_table(tx, &table.variable, dim).map_err(about(table.name()))?
+        && let Some(window) = window_of_table(tx, &table.variable, dim).map_err(about_tensor(table.name()))?
     {
         return tx.as_one(|tx| overwrite_arrivals(tx, arrivals, &[(dim.to_owned(), window)]));
     }
+
     let is_coordinate =
         |new: &&Arrival<'_>| new.variable.role == Role::Coordinate && new.variable.dimensions[0].name() == dim;
     let Some(coordinate) = arrivals.iter().find(is_coordinate) else {

@@ -1,4 +1,4 @@
-//! The labels that a table keeps in attributes: its header and its first column.
+//! Joining tables, which have no coordinates: a table keeps its header and its first column as labels in attributes.
 
 use std::ops::Range;
 
@@ -13,7 +13,8 @@ use crate::labels::order_like;
 /// The labels of an axis are kept up to this many bytes.
 pub const MAX_TABLE_LABEL_BYTES: usize = 1 << 20;
 
-/// For each stored label its step among the new ones. People retype a header, so its letter case may differ.
+/// For each stored label, its step among the new ones. People retype a header, so letter case and surrounding spaces
+/// may differ.
 fn order_of(stored: &[String], new: &[String]) -> Option<Vec<u64>> {
     let loosely = |texts: &[String]| Value::texts(&Vec::from_iter(texts.iter().map(|text| text.trim().to_lowercase())));
     order_like(&Value::texts(stored), &Value::texts(new)).or_else(|| order_like(&loosely(stored), &loosely(new)))
@@ -36,7 +37,7 @@ pub(super) fn align(
         else {
             continue;
         };
-        // Steps that came without labels take any.
+        // Stored steps without labels accept any new labels.
         let Some(known) = known.get(steps.start as usize..steps.end as usize) else { continue };
         if known.iter().all(String::is_empty) {
             continue;
@@ -57,24 +58,31 @@ pub(super) fn align(
 }
 
 impl Join<'_> {
-    /// Gives a stored table, whose `axis` had `start` steps, the labels of those that have been appended.
+    /// Adds the labels of the appended steps to a stored table, whose `axis` had `start` steps before.
     pub fn append_table_labels(&mut self, new: &Arrival<'_>, axis: usize, start: u64) -> Result<()> {
         let mut spec = self.tx.spec(new.name())?;
         let (Some(key), Some(added)) = (table_key(spec.shape.len(), axis), table_labels(&new.variable.spec, axis))
         else {
             return Ok(());
         };
-        let Some(mut labels) = table_labels(&spec, axis).or((!spec.attributes.contains_key(key)).then(Vec::new)) else {
-            return Ok(());
+        let mut labels = match table_labels(&spec, axis) {
+            Some(labels) => labels,
+            // The attribute holds something other than labels, and is left alone.
+            None if spec.attributes.contains_key(key) => return Ok(()),
+            None => Vec::new(),
         };
+
         let bytes: usize = labels.iter().chain(&added).map(String::len).sum();
-        if (start + added.len() as u64).saturating_mul(3).saturating_add(bytes as u64) > MAX_TABLE_LABEL_BYTES as u64 {
+        // In JSON, each label also takes two quotes and a comma.
+        let json_bytes = (start + added.len() as u64).saturating_mul(3).saturating_add(bytes as u64);
+        if json_bytes > MAX_TABLE_LABEL_BYTES as u64 {
             self.outcome.warnings.push(format!(
                 "the new {key} of {:?} have no labels, since those are too many for an attribute",
                 new.name()
             ));
             return Ok(());
         }
+
         labels.resize(start as usize, String::new());
         labels.extend(added);
         spec.attributes.insert(key.to_owned(), labels.into());

@@ -1,4 +1,4 @@
-//! Overwriting the steps that exist, and inserting the others.
+//! Upserts: overwriting the steps whose labels the lake has, and inserting the other steps.
 
 use ndlake_core::{Conflict, Error, Region, Result, Transaction, fail};
 
@@ -6,13 +6,14 @@ use super::arrival::{Arrival, OneStep};
 use super::growth::{Growth, Together};
 use super::new_variable::{Joined, NewVariable};
 use super::pair::Pair;
-use super::state::{Join, about};
+use super::state::{Join, about_tensor};
 use crate::cf::Value;
 use crate::dimension::table_labels;
 use crate::labels::{Place, places, runs};
 
 /// Where the steps of one new coordinate go.
 struct Plan {
+    /// The number of new steps.
     len: u64,
     /// For each run of stored steps that is overwritten: its start, and the new steps that go there.
     overwritten: Vec<(u64, Vec<u64>)>,
@@ -21,27 +22,34 @@ struct Plan {
 }
 
 impl Plan {
+    /// The plan for the labels of a new coordinate.
     fn of(join: &mut Join<'_>, coordinate: &Arrival<'_>) -> Result<Plan> {
         let stored = join.stored_coordinate(&coordinate.variable)?;
         let labels = join.new_labels(coordinate, stored.as_ref().unwrap_or(&coordinate.variable))?;
-        let known = stored.map_or(Ok(Vec::new()), |stored| join.stored_labels(&stored, 0..stored.spec.shape[0]))?;
+        let known = match stored {
+            Some(stored) => join.stored_labels(&stored, 0..stored.spec.shape[0])?,
+            None => Vec::new(),
+        };
         Plan::between(join, coordinate.name(), &known, &labels)
     }
 
-    /// For a table that has labels of its own along the dimension.
+    /// The plan for a single table that keeps its labels along the dimension in an attribute; `None` for other data.
     fn of_table(growth: &Growth<'_, '_>) -> Result<Option<Plan>> {
         let [table] = &growth.growing[..] else { return Ok(None) };
         let axis = growth.along.axes(&table.variable)[0];
         let Some(labels) = table_labels(&table.variable.spec, axis) else { return Ok(None) };
         let stored = growth.join.before.get(table.name()).and_then(|stored| table_labels(&stored.spec, axis));
-        let [known, labels] = [stored.unwrap_or_default(), labels].map(|texts| Value::texts(&texts));
-        Plan::between(&growth.join, table.name(), &known, &labels).map(Some).map_err(about(table.name()))
+        let known = Value::texts(&stored.unwrap_or_default());
+        let labels = Value::texts(&labels);
+        Plan::between(&growth.join, table.name(), &known, &labels).map(Some).map_err(about_tensor(table.name()))
     }
 
+    /// Matches the new `labels` with the `known` ones, which the variable `name` has in the lake.
     fn between(join: &Join<'_>, name: &str, known: &[Value], labels: &[Value]) -> Result<Plan> {
         if places(labels, labels).contains(&Place::Ambiguous) {
             fail!(Invalid, "a new label is repeated or missing, so it names no one step");
         }
+
         let mut found = Vec::new();
         let mut added = Vec::new();
         for (step, place) in (0..).zip(places(known, labels)) {
@@ -57,14 +65,18 @@ impl Plan {
             let reason = "the other side changed the dataset, and this one overwrites some of its steps";
             return Err(Error::Conflict(vec![Conflict::new(name, None, reason)]));
         }
+
         found.sort_unstable();
         let mut steps = found.iter().map(|(_, step)| *step);
-        let targets = runs(found.iter().map(|(target, _)| *target));
-        let overwritten =
-            targets.into_iter().map(|run| (run.start, steps.by_ref().take((run.end - run.start) as usize).collect()));
-        Ok(Plan { len: labels.len() as u64, overwritten: overwritten.collect(), added })
+        let mut overwritten = Vec::new();
+        for run in runs(found.iter().map(|(target, _)| *target)) {
+            let new_steps: Vec<u64> = steps.by_ref().take((run.end - run.start) as usize).collect();
+            overwritten.push((run.start, new_steps));
+        }
+        Ok(Plan { len: labels.len() as u64, overwritten, added })
     }
 
+    /// Writes the steps of `new` whose labels the lake has over the stored steps.
     fn overwrite(&self, join: &mut Join<'_>, new: &Arrival<'_>, axes: &[usize]) -> Result<()> {
         for (start, steps) in &self.overwritten {
             let (Some(stored), &[axis]) = (join.stored(new.name())?, axes) else {
@@ -88,6 +100,7 @@ impl Plan {
         Ok(())
     }
 
+    /// Overwrites and appends the steps of `growth.growing[index]`. A coordinate is only appended to.
     fn apply(&self, growth: &mut Growth<'_, '_>, index: usize, is_coordinate: bool) -> Result<()> {
         let Growth { join, along, growing, .. } = growth;
         let new = &growing[index];
@@ -105,7 +118,9 @@ impl Plan {
             return Ok(());
         }
         let mut rest = new.clone();
-        axes.iter().try_for_each(|&axis| rest.take(axis, self.len, &self.added))?;
+        for &axis in &axes {
+            rest.take(axis, self.len, &self.added)?;
+        }
         join.append_one(&rest, &axes, false)
     }
 }
@@ -119,21 +134,22 @@ pub fn upsert(tx: &mut Transaction, variables: &[NewVariable<'_>], dim: &str) ->
             plan.apply(&mut growth, 0, false)?;
             return growth.finish();
         }
+
         let mut plans = Vec::new();
         for index in growth.coordinates(dim)? {
             let coordinate = &growth.growing[index];
-            plans.push((
-                coordinate.variable.clone(),
-                Plan::of(&mut growth.join, coordinate).map_err(about(coordinate.name()))?,
-            ));
+            let plan = Plan::of(&mut growth.join, coordinate).map_err(about_tensor(coordinate.name()))?;
+            plans.push((coordinate.variable.clone(), plan));
         }
+
         for index in 0..growth.growing.len() {
             let variable = growth.growing[index].variable.clone();
             let own = plans.iter().find(|(coordinate, _)| variable.dimensions.contains(&coordinate.dimensions[0]));
             let (coordinate, plan) = own.unwrap_or(&plans[0]);
-            plan.apply(&mut growth, index, coordinate.name == variable.name).map_err(about(&variable.name))?;
+            plan.apply(&mut growth, index, coordinate.name == variable.name).map_err(about_tensor(&variable.name))?;
         }
         growth.check_lengths()?;
+
         for (coordinate, plan) in &plans {
             if !plan.added.is_empty() && !coordinate.spec.dtype.is_text() {
                 growth.sort_in(&coordinate.name)?;

@@ -1,4 +1,7 @@
-//! Variables that are written whole, beside those that stay.
+//! Writing variables whole, beside stored variables that stay.
+//!
+//! An *arrival* is a new variable on its way into the lake. An arrival is *settled* once the lake is known to hold the
+//! same values.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +11,7 @@ use super::align::Replaced;
 use super::arrival::{Arrival, OneStep, arrive};
 use super::new_variable::{IfStored, Joined, NewVariable};
 use super::pair::Pair;
-use super::state::{Join, about};
+use super::state::{Join, about_tensor};
 use crate::cf;
 use crate::dimension::TABLE_LABELS;
 use crate::variable::Variable;
@@ -21,17 +24,16 @@ pub(super) fn replacing<'a>(arrivals: impl IntoIterator<Item = &'a Arrival<'a>>)
 
 /// Whether a tensor that is to be replaced is already stored as `options` ask.
 fn is_stored_alike(old: &TensorSpec, new: &TensorSpec, options: &WriteOptions) -> bool {
-    (old.dtype, &old.dims) == (new.dtype, &new.dims)
-        && old.shape.len() == new.shape.len()
-        && !old.layout.is_sparse()
-        && options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == old.layout.chunks())
-        && options.fill.as_ref().is_none_or(|fill| *fill == old.fill)
-        && options.codec.is_none_or(|codec| codec == old.codec)
-        && options.tolerance.is_none_or(|tolerance| tolerance == old.tolerance.unwrap_or(0.0))
+    let same_kind = old.dtype == new.dtype && old.dims == new.dims && old.shape.len() == new.shape.len();
+    let same_chunks = options.chunks.as_deref().is_none_or(|chunks| Some(chunks) == old.layout.chunks());
+    let same_fill = options.fill.as_ref().is_none_or(|fill| *fill == old.fill);
+    let same_codec = options.codec.is_none_or(|codec| codec == old.codec);
+    let same_tolerance = options.tolerance.is_none_or(|tolerance| tolerance == old.tolerance.unwrap_or(0.0));
+    same_kind && !old.layout.is_sparse() && same_chunks && same_fill && same_codec && same_tolerance
 }
 
 impl Join<'_> {
-    /// The attributes of a variable that is written whole; `None` to leave them to the lake.
+    /// The attributes with which `new` is written over `old`; `None` to leave the choice to the lake.
     fn attributes_over(&self, new: &Arrival<'_>, old: Option<&Variable>) -> Option<Attributes> {
         let own = new.options().attributes;
         let conventions = self.tx.lake().options().conventions;
@@ -55,7 +57,7 @@ impl Join<'_> {
         Some(overlaid(overlaid(kept, own.unwrap_or_default()), new.added_attributes.clone()))
     }
 
-    /// Makes room for cells that the caller writes.
+    /// Creates or resizes the tensor of a deferred arrival, and records where the caller must write its cells.
     fn defer(&mut self, new: &Arrival<'_>, old: Option<&Variable>, options: &WriteOptions) -> Result<()> {
         let spec = &new.variable.spec;
         let mut placement = new.placement(vec![0; spec.shape.len()]);
@@ -72,7 +74,8 @@ impl Join<'_> {
         Ok(())
     }
 
-    /// Deals with a variable whose stored namesake keeps its way of storing. Says false if it is to be written anew.
+    /// Joins an arrival to its stored namesake where that tensor can stay. Returns false, having done nothing, if the
+    /// tensor must be written anew.
     fn keep_stored(&mut self, new: &Arrival<'_>, stored: &Variable) -> Result<bool> {
         let are_times = || {
             new.variable.coding().has_times_like(&stored.coding()) && stored.coding().is_date()
@@ -92,29 +95,32 @@ impl Join<'_> {
         Ok(true)
     }
 
-    /// Creates the variables that are new, and does with the others as each says.
+    /// Creates the variables that the lake lacks, and treats the others as their [`IfStored`] says.
     pub fn put_whole<'a>(&mut self, arrivals: impl IntoIterator<Item = &'a Arrival<'a>>) -> Result<()> {
-        let mut at_hand = Vec::new();
+        let mut to_write = Vec::new();
         for new in arrivals.into_iter().filter(|new| new.is_written()) {
             let old = self.stored(new.name())?;
             if let Some(stored) = &old
-                && self.keep_stored(new, stored).map_err(about(new.name()))?
+                && self.keep_stored(new, stored).map_err(about_tensor(new.name()))?
             {
                 continue;
             }
             let mut options = new.options();
             options.attributes = self.attributes_over(new, old.as_ref());
-            match new.is_deferred {
-                true => self.defer(new, old.as_ref(), &options)?,
-                false => at_hand.push((new, options)),
+            if new.is_deferred {
+                self.defer(new, old.as_ref(), &options)?;
+            } else {
+                to_write.push((new, options));
             }
         }
-        self.tx
-            .write_all(&Vec::from_iter(at_hand.iter().map(|(new, options)| (new.name(), new.cells.source(), options))))
+
+        let writes = Vec::from_iter(to_write.iter().map(|(new, options)| (new.name(), new.cells.source(), options)));
+        self.tx.write_all(&writes)
     }
 }
 
-/// Writes variables whole. Where a variable stays on one of their dimensions, they are put in the order of its labels.
+/// Writes variables whole. Where a stored variable stays on one of their dimensions, they are put in the order of its
+/// labels.
 ///
 /// `leaving` names stored variables that the caller is about to remove or replace.
 pub fn write(tx: &mut Transaction, variables: &[NewVariable<'_>], leaving: &BTreeSet<String>) -> Result<Joined> {
@@ -125,12 +131,14 @@ pub fn write(tx: &mut Transaction, variables: &[NewVariable<'_>], leaving: &BTre
         let mut join = Join::new(tx, &arrivals, arrivals.iter().any(|new| is_checked(&new)))?;
         let mut replaced = replacing(&arrivals);
         replaced.extend(leaving.iter().cloned());
+
         join.order_axes(&mut arrivals)?;
         let checked = arrivals.iter().filter(is_checked);
         join.check_sizes(checked.clone().filter(|new| new.if_stored == IfStored::Replace), &replaced, false)?;
         join.check_sizes(checked.filter(|new| new.if_stored != IfStored::Replace), leaving, true)?;
         join.align_coordinates(&mut arrivals, &replaced, |_| false)?;
         join.check_descriptions(&mut arrivals, &replaced, |_, stored| Some(Region::whole(&stored.spec.shape)))?;
+
         join.put_whole(&arrivals)?;
         join.finish(&arrivals)
     })
