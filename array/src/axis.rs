@@ -1,4 +1,6 @@
 //! The coordinates that a selection takes along one axis.
+//!
+//! A *coordinate* is an index into the tensor, and a *position* is an index into the output of the selection.
 
 use std::ops::Range;
 
@@ -28,7 +30,7 @@ impl Run {
         self.start.max(self.at(self.count - 1))
     }
 
-    /// The positions whose coordinates lie in `low..end`.
+    /// The positions within the run whose coordinates lie in `low..end`.
     #[inline]
     fn positions(&self, low: u64, end: u64) -> Range<u64> {
         let stride = self.step.unsigned_abs();
@@ -55,12 +57,13 @@ impl From<Range<u64>> for Run {
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Axis {
     /// Sorted by lowest coordinate, so that the runs near a chunk are found by bisection.
-    runs: Vec<Placed>,
+    runs: Vec<PlacedRun>,
     len: u64,
 }
 
+/// A run with its place in an [`Axis`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-struct Placed {
+struct PlacedRun {
     run: Run,
     /// Where the run begins in the output.
     position: u64,
@@ -77,9 +80,10 @@ impl Axis {
             if run.count == 1 {
                 run.step = 1;
             }
-            placed.push(Placed { run, position: len, reach: 0 });
+            placed.push(PlacedRun { run, position: len, reach: 0 });
             len = len.saturating_add(run.count);
         }
+
         placed.sort_by_key(|item| item.run.low());
         let mut reach = 0;
         for item in &mut placed {
@@ -100,14 +104,14 @@ impl Axis {
         self.len
     }
 
-    /// Whether none is.
+    /// Whether no coordinate is selected.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// Whether every run advances and stays inside an axis of this length.
     pub(crate) fn fits(&self, extent: u64) -> bool {
-        self.runs.iter().all(|Placed { run, .. }| {
+        self.runs.iter().all(|PlacedRun { run, .. }| {
             let last = i128::from(run.start) + i128::from(run.count - 1) * i128::from(run.step);
             run.step != 0 && run.start < extent && (0..i128::from(extent)).contains(&last)
         })
@@ -121,7 +125,7 @@ impl Axis {
         }
     }
 
-    /// The coordinates as one run, if they are that.
+    /// The coordinates as one run; `None` if the axis has several.
     pub fn as_run(&self) -> Option<Run> {
         match self.runs[..] {
             [] => Some((0..0).into()),
@@ -130,8 +134,9 @@ impl Axis {
         }
     }
 
+    /// The runs from the first one that reaches `low`.
     #[inline]
-    fn near(&self, low: u64) -> &[Placed] {
+    fn near(&self, low: u64) -> &[PlacedRun] {
         &self.runs[self.runs.partition_point(|item| item.reach < low)..]
     }
 
@@ -166,21 +171,22 @@ impl Axis {
 
     /// The lowest selected coordinate that is at least `low`.
     pub(crate) fn first_from(&self, low: u64) -> Option<u64> {
-        let later = self.runs.get(self.runs.partition_point(|item| item.run.low() < low)).map(|item| item.run.low());
+        let first_later = self.runs.partition_point(|item| item.run.low() < low);
+        let later = self.runs.get(first_later).map(|item| item.run.low());
         self.within(low..later.unwrap_or(u64::MAX)).map(|(_, run)| run.low()).min().or(later)
     }
 
     /// The coordinates at output positions `positions`.
     pub(crate) fn cut(&self, positions: Range<u64>) -> Axis {
         let mut parts: Vec<(u64, Run)> = Vec::new();
-        for Placed { run, position, .. } in &self.runs {
+        for PlacedRun { run, position, .. } in &self.runs {
             let from = positions.start.max(*position);
             let to = positions.end.min(position + run.count);
             if from < to {
                 parts.push((from, Run { start: run.at(from - position), count: to - from, step: run.step }));
             }
         }
-        parts.sort_by_key(|part| part.0);
-        Axis::new(parts.into_iter().map(|part| part.1))
+        parts.sort_by_key(|(position, _)| *position);
+        Axis::new(parts.into_iter().map(|(_, run)| run))
     }
 }

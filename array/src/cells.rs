@@ -17,7 +17,7 @@ pub trait SparseSource: Sync {
     fn rank(&self) -> usize;
     /// The shape, if the source states one. Otherwise it ends at the highest coordinates.
     fn shape(&self) -> Option<Vec<u64>>;
-    /// The bytes of the cells that it does not list, if it says. Otherwise they are the tensor's fill value.
+    /// The bytes of the cells that the source does not list. `None` means that they have the tensor's fill value.
     fn fill(&self) -> Option<&[u8]> {
         None
     }
@@ -33,7 +33,7 @@ pub trait SparseSource: Sync {
 pub trait CellList: Sync {
     /// The number of cells.
     fn count(&self) -> usize;
-    /// Some of them.
+    /// The cells whose numbers are in `range`.
     fn part(&self, range: Range<usize>) -> Result<Cells>;
 }
 
@@ -48,7 +48,7 @@ pub struct Cells {
     starts: Vec<usize>,
 }
 
-/// Calls `work` with the rank, which for the usual ones is a constant that unrolls its loops.
+/// Calls `work` with the rank. Ranks 1 to 4 are passed as constants, so that the compiler unrolls the loops of `work`.
 #[inline(always)]
 pub fn with_rank<R>(rank: usize, mut work: impl FnMut(usize) -> R) -> R {
     match rank {
@@ -66,7 +66,7 @@ impl Cells {
         Cells { dtype, rank, coords: Vec::new(), values: Vec::new(), starts: Vec::new() }
     }
 
-    /// `coords` holds `rank` numbers for each little-endian cell of `values`.
+    /// Cells from their coordinates and values. `coords` holds `rank` numbers for each little-endian cell of `values`.
     pub fn from_parts(dtype: DType, rank: usize, coords: Vec<u64>, values: Vec<u8>) -> Result<Self> {
         let starts = if dtype.is_text() { dtype.starts(&values)? } else { Vec::new() };
         if !dtype.is_text() && !values.len().is_multiple_of(dtype.size()) || coords.len() != dtype.count(&values) * rank
@@ -84,10 +84,12 @@ impl Cells {
     /// Cells from one array of little-endian `i64` coordinates for each axis.
     pub fn from_axes(dtype: DType, axes: &[std::borrow::Cow<'_, [u8]>], values: Vec<u8>) -> Result<Self> {
         let count = dtype.count(&values);
-        let mut all_bits = 0;
         if axes.iter().any(|axis| axis.len() != 8 * count) {
             fail!(Invalid, "every axis must have a coordinate for each of the {count} values");
         }
+
+        // The bitwise or of all coordinates has its sign bit set if any coordinate is negative.
+        let mut all_bits = 0;
         let mut coords = vec![0; count * axes.len()];
         let columns: Vec<&[[u8; 8]]> = axes.iter().map(|axis| &axis.as_chunks().0[..count]).collect();
         with_rank(
@@ -119,7 +121,7 @@ impl Cells {
         if self.dtype.is_text() { self.starts.len() } else { self.values.len() / self.dtype.size() }
     }
 
-    /// Whether there are none.
+    /// Whether there are no cells.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.values.is_empty()
@@ -149,6 +151,7 @@ impl Cells {
         &self.values[self.start(index)..self.start(index + 1)]
     }
 
+    /// Where the value of a cell begins in `values`.
     #[inline]
     fn start(&self, index: usize) -> usize {
         if self.dtype.is_text() {
@@ -188,7 +191,11 @@ impl Cells {
     /// The cells for which `keep` is true.
     pub fn filter(&self, mut keep: impl FnMut(&[u64], &[u8]) -> bool) -> Cells {
         let mut kept = self.empty();
-        self.iter().filter(|(point, value)| keep(point, value)).for_each(|(point, value)| kept.push(point, value));
+        for (point, value) in self.iter() {
+            if keep(point, value) {
+                kept.push(point, value);
+            }
+        }
         kept
     }
 
@@ -203,7 +210,7 @@ impl Cells {
         8 * self.coords.len() + self.values.len()
     }
 
-    /// Adds cells of zeros, or drops the last ones.
+    /// Changes the number of cells to `count`, by adding cells of zeros or dropping the last ones.
     pub fn resize(&mut self, count: usize) {
         self.coords.resize(count * self.rank, 0);
         let kept = count.min(self.len());
@@ -235,6 +242,7 @@ impl Cells {
             self.rank,
             #[inline(always)]
             |rank| {
+                // Neighbours are compared without branches, from the last axis to the first.
                 let points = self.coords.chunks_exact(rank);
                 points.clone().zip(points.skip(1)).fold(true, |all, (a, b)| {
                     all & (0..rank).rev().fold(false, |less, axis| (a[axis] < b[axis]) | (a[axis] == b[axis]) & less)
@@ -266,7 +274,9 @@ impl Cells {
         }
         if self.dtype.is_text() {
             let mut picked = self.empty();
-            indices.iter().for_each(|&index| picked.extend(self, index as usize..index as usize + 1));
+            for &index in indices {
+                picked.extend(self, index as usize..index as usize + 1);
+            }
             return picked;
         }
         let coords = with_rank(
@@ -289,7 +299,8 @@ impl Cells {
         part
     }
 
-    /// The index of the first cell from `from` on that fails `before`; the cells must be so partitioned.
+    /// The index of the first cell, from `from` on, for which `before` is false. All cells for which it is true must
+    /// come first.
     pub fn partition_point(&self, from: usize, before: impl Fn(&[u64]) -> bool) -> usize {
         let mut low = from;
         let mut high = self.len();
@@ -308,12 +319,17 @@ impl Cells {
         let mut old = vec![0; self.rank];
         for point in self.coords.chunks_exact_mut(self.rank) {
             old.copy_from_slice(point);
-            point.iter_mut().zip(order).for_each(|(at, &axis)| *at = old[axis]);
+            for (at, &axis) in point.iter_mut().zip(order) {
+                *at = old[axis];
+            }
         }
     }
 
     /// The smallest box around the cells, if there are any.
     pub fn bounds(&self) -> Option<Region> {
+        if self.coords.is_empty() {
+            return None;
+        }
         let (low, high) = with_rank(
             self.rank,
             #[inline(always)]
@@ -322,14 +338,16 @@ impl Cells {
                 let mut high = [0; MAX_RANK];
                 for point in self.coords.chunks_exact(rank.max(1)) {
                     for axis in 0..rank.min(MAX_RANK) {
-                        (low[axis], high[axis]) = (low[axis].min(point[axis]), high[axis].max(point[axis]));
+                        low[axis] = low[axis].min(point[axis]);
+                        high[axis] = high[axis].max(point[axis]);
                     }
                 }
                 (low, high)
             },
         );
         let spans = low.into_iter().zip(high).take(self.rank).map(|(low, high)| (low, (high - low).saturating_add(1)));
-        (!self.coords.is_empty()).then(|| spans.unzip()).map(|(origin, extent)| Region { origin, extent })
+        let (origin, extent) = spans.unzip();
+        Some(Region { origin, extent })
     }
 
     /// Visits each coordinate of two sorted lists, in order, with its value on either side.
@@ -338,14 +356,14 @@ impl Cells {
         let mut right = other.iter().peekable();
         loop {
             let order = match (left.peek(), right.peek()) {
-                (Some(a), Some(b)) => a.0.cmp(b.0),
+                (Some(&(a, _)), Some(&(b, _))) => a.cmp(b),
                 (Some(_), None) => Ordering::Less,
                 _ => Ordering::Greater,
             };
             let a = left.next_if(|_| order.is_le());
             let b = right.next_if(|_| order.is_ge());
             let Some((point, _)) = a.or(b) else { return };
-            visit(point, a.map(|cell| cell.1), b.map(|cell| cell.1));
+            visit(point, a.map(|(_, value)| value), b.map(|(_, value)| value));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Choosing the shape of dense chunks, and of the larger slabs in which they are streamed.
+//! Choosing the shape of dense chunks, and of slabs. A *slab* is a box of whole chunks that is streamed at once.
 
 use crate::dtype::DType;
 use crate::error::Result;
@@ -9,22 +9,23 @@ use crate::selection::Selection;
 use crate::text::Lengths;
 
 const DEFAULT_CHUNK_BYTES: u64 = 1 << 20;
-/// Few enough that later cells may be far longer than the first.
+/// The most cells in a default chunk of text. They are few enough that later cells may be far longer than the first.
 const MAX_TEXT_CELLS: u64 = 1 << 13;
 const MAX_SLAB_CHUNKS: u64 = 2048;
 
-/// About 1 MiB of whole trailing axes. What a small tensor leaves over goes to the axis that is
-/// likeliest to grow, an empty one or else the first, so that appends share chunks.
+/// A chunk shape of about 1 MiB that keeps the trailing axes whole. What a small tensor leaves over goes to the axis
+/// that is likeliest to grow, an empty one or else the first, so that appends share chunks.
 pub fn default_chunks(shape: &[u64], dtype: DType) -> Vec<u64> {
     chunks_of(shape, if dtype.is_text() { MAX_TEXT_CELLS } else { DEFAULT_CHUNK_BYTES / dtype.size() as u64 })
 }
 
-/// The same for text of these lengths. No chunk of it reaches half the limit, however the long cells lie.
+/// [`default_chunks`] for text of these lengths. No chunk exceeds half the size limit, wherever the long cells lie.
 pub fn text_chunks(shape: &[u64], lengths: &Lengths) -> Vec<u64> {
     let room = (DEFAULT_CHUNK_BYTES / lengths.mean()).min(lengths.fitting(MAX_CHUNK_BYTES as u64 / 2));
     chunks_of(shape, room.clamp(1, MAX_TEXT_CELLS))
 }
 
+/// A chunk shape of at most `room` cells, filled from the last axis on, with the growing axis last.
 fn chunks_of(shape: &[u64], mut room: u64) -> Vec<u64> {
     let mut chunks = vec![1; shape.len()];
     let growing = shape.iter().position(|&len| len == 0).unwrap_or(0);
@@ -88,10 +89,11 @@ pub fn chunks_for_slices(
     {
         fail!(Invalid, "give at least one example slice, each with a positive weight and {} axes", shape.len());
     }
+
     let clipped = |powers: &[u32]| -> Vec<u64> {
         powers.iter().zip(shape).map(|(power, &len)| len.clamp(1, 1 << power)).collect()
     };
-    let cost = |powers: &[u32]| {
+    let cost = |powers: &[u32]| -> f64 {
         let chunks = clipped(powers);
         if volume(&chunks).saturating_mul(dtype.size() as u64) > chunk_bytes.max(dtype.size() as u64) {
             return f64::INFINITY;
@@ -101,21 +103,27 @@ pub fn chunks_for_slices(
         };
         examples.iter().map(|(weight, extent)| weight * touched(extent)).sum()
     };
-    // Doubles one axis, perhaps at the expense of another, for as long as that helps.
+
+    // The search doubles one axis, and perhaps halves another, for as long as that lowers the cost.
     let mut powers = vec![0u32; shape.len()];
     loop {
-        let mut best = (cost(&powers), None);
+        let mut best_cost = cost(&powers);
+        let mut best = None;
         for up in (0..shape.len()).rev() {
             for down in std::iter::once(None).chain((0..shape.len()).filter(|&axis| powers[axis] > 0).map(Some)) {
                 let mut moved = powers.clone();
                 moved[up] += 1;
-                down.into_iter().for_each(|axis| moved[axis] -= 1);
-                if cost(&moved) < best.0 {
-                    best = (cost(&moved), Some(moved));
+                if let Some(axis) = down {
+                    moved[axis] -= 1;
+                }
+                let moved_cost = cost(&moved);
+                if moved_cost < best_cost {
+                    best_cost = moved_cost;
+                    best = Some(moved);
                 }
             }
         }
-        match best.1 {
+        match best {
             Some(moved) => powers = moved,
             None => return Ok(clipped(&powers)),
         }

@@ -20,11 +20,13 @@ pub trait DenseSource: Sync {
     fn shape(&self) -> &[u64];
     /// The cells of `region`, which lies inside the shape.
     fn read(&self, region: &Region) -> Result<Array<'_>>;
-    /// Where it has cells, if it is vast and nearly all of it is one value. A write then reads only there.
+    /// Where the source has cells, if it is vast and nearly all of it is one value. A write then reads only those
+    /// parts.
     fn occupied(&self) -> Option<Occupied> {
         None
     }
-    /// Pieces of files that cover `region` and may reach beyond it, if a write is to link to these cells and not copy them.
+    /// Pieces of files that cover `region` and may reach beyond it, if a write is to link to these cells and not copy
+    /// them.
     fn pieces(&self, _region: &Region) -> Result<Option<Vec<Piece>>> {
         Ok(None)
     }
@@ -48,11 +50,11 @@ pub struct Array<'a> {
     offset: usize,
     bytes: Cow<'a, [u8]>,
     big_endian: bool,
-    /// For text, the cells. `bytes` then says in eight bytes where each begins.
+    /// For text, the cells. `bytes` then holds, for each cell, the eight-byte offset at which it begins in `texts`.
     texts: Cow<'a, [u8]>,
 }
 
-/// The bytes of one step along contiguous cells.
+/// The bytes that one cell takes in an array's strided buffer. For text, that buffer holds offsets.
 fn width(dtype: DType) -> usize {
     if dtype.is_text() { size_of::<usize>() } else { dtype.size() }
 }
@@ -91,7 +93,8 @@ impl<'a> Array<'a> {
         let mut end = offset as i128 + dtype.size() as i128;
         for (&len, &stride) in shape.iter().zip(strides) {
             let reach = i128::from(len.saturating_sub(1)) * i128::from(stride);
-            (low, end) = (low.saturating_add(reach.min(0)), end.saturating_add(reach.max(0)));
+            low = low.saturating_add(reach.min(0));
+            end = end.saturating_add(reach.max(0));
         }
         if strides.len() != shape.len() || !shape.contains(&0) && (low < 0 || end > bytes.len() as i128) {
             fail!(Invalid, "strides {strides:?} for shape {shape:?} reach outside a buffer of {} bytes", bytes.len());
@@ -146,18 +149,24 @@ impl<'a> Array<'a> {
         if self.shape.len() > shape.len() || self.shape.iter().zip(shape).any(|(own, len)| own != len && *own != 1) {
             fail!(Invalid, "cannot broadcast shape {:?} to {shape:?}", self.shape);
         }
-        self.strides.iter_mut().zip(&self.shape).filter(|(_, len)| **len == 1).for_each(|(stride, _)| *stride = 0);
+        for (stride, &len) in self.strides.iter_mut().zip(&self.shape) {
+            if len == 1 {
+                *stride = 0;
+            }
+        }
         Ok(Array { shape: shape.to_vec(), ..self })
     }
 
     /// The cells, little-endian and in C order. Copies only if they are not so already.
     pub fn into_bytes(self) -> Result<Cow<'a, [u8]>> {
         if self.dtype.is_text() {
-            let mut texts = vec![&[][..]; byte_size(&self.shape, size_of::<&[u8]>())? / size_of::<&[u8]>()];
+            let count = byte_size(&self.shape, size_of::<&[u8]>())? / size_of::<&[u8]>();
+            let mut texts = vec![&[][..]; count];
             let axes = self.strides.iter().zip(c_strides(&self.shape, 1)).zip(&self.shape);
             self.place_texts(axes.map(|((&from, to), &len)| vec![Lane::along(from, to, len)]).collect(), 0, &mut texts);
             return Ok(texts.concat().into());
         }
+
         let size = byte_size(&self.shape, self.dtype.size())?;
         let cell = self.dtype.size();
         let strides = c_strides(&self.shape, cell);
@@ -168,6 +177,7 @@ impl<'a> Array<'a> {
                 Cow::Owned(_) => {}
             }
         }
+
         let mut cells = vec![0; size];
         let axes =
             (0..strides.len()).map(|axis| vec![Lane::along(self.strides[axis], strides[axis], self.shape[axis])]);
@@ -175,7 +185,7 @@ impl<'a> Array<'a> {
         Ok(cells.into())
     }
 
-    /// [`Array::copy`] for text, with lanes that count the target's cells.
+    /// [`Array::copy`] for text. The target's side of the lanes counts cells, not bytes.
     pub fn place_texts<'s>(&'s self, axes: Vec<Vec<Lane>>, shift: i64, target: &mut [&'s [u8]]) {
         let start = |from: usize| self.bytes[from..].first_chunk().map_or(0, |start| usize::from_le_bytes(*start));
         lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {
@@ -183,7 +193,7 @@ impl<'a> Array<'a> {
         });
     }
 
-    /// Copies the numbers that the lanes name to `target`, as little-endian.
+    /// Copies the numbers that the lanes name to `target`, as little-endian. `shift` is added to the source's offsets.
     pub fn copy(&self, axes: Vec<Vec<Lane>>, shift: i64, target: &mut [u8]) {
         let size = self.dtype.size();
         lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {

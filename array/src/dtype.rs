@@ -1,4 +1,4 @@
-//! Cell types.
+//! The types of cells, with their NumPy names.
 
 use std::fmt;
 use std::str::FromStr;
@@ -99,6 +99,14 @@ impl fmt::Display for TimeUnit {
     }
 }
 
+/// What is fixed for a dtype.
+struct Facts {
+    /// NumPy's name, without a time unit.
+    name: &'static str,
+    kind: Kind,
+    size: usize,
+}
+
 impl DType {
     /// Every dtype of booleans and numbers.
     pub const PLAIN: &'static [DType] = {
@@ -129,46 +137,46 @@ impl DType {
     };
 
     #[inline]
-    fn facts(self) -> (&'static str, Kind, usize) {
+    fn facts(self) -> Facts {
         match self {
-            DType::Bool => ("bool", Kind::Bool, 1),
-            DType::Int8 => ("int8", Kind::Signed, 1),
-            DType::Int16 => ("int16", Kind::Signed, 2),
-            DType::Int32 => ("int32", Kind::Signed, 4),
-            DType::Int64 => ("int64", Kind::Signed, 8),
-            DType::UInt8 => ("uint8", Kind::Unsigned, 1),
-            DType::UInt16 => ("uint16", Kind::Unsigned, 2),
-            DType::UInt32 => ("uint32", Kind::Unsigned, 4),
-            DType::UInt64 => ("uint64", Kind::Unsigned, 8),
-            DType::Float16 => ("float16", Kind::Float, 2),
-            DType::BFloat16 => ("bfloat16", Kind::Float, 2),
-            DType::Float32 => ("float32", Kind::Float, 4),
-            DType::Float64 => ("float64", Kind::Float, 8),
-            DType::Float8E4M3Fn => ("float8_e4m3fn", Kind::Float, 1),
-            DType::Float8E5M2 => ("float8_e5m2", Kind::Float, 1),
-            DType::Float8E4M3Fnuz => ("float8_e4m3fnuz", Kind::Float, 1),
-            DType::Float8E5M2Fnuz => ("float8_e5m2fnuz", Kind::Float, 1),
-            DType::Float8E8M0Fnu => ("float8_e8m0fnu", Kind::Float, 1),
-            DType::Float4E2M1Fn => ("float4_e2m1fn", Kind::Float, 1),
-            DType::String => ("string", Kind::Text, 4),
-            DType::Bytes => ("bytes", Kind::Text, 4),
-            DType::Complex64 => ("complex64", Kind::Complex, 8),
-            DType::Complex128 => ("complex128", Kind::Complex, 16),
-            DType::DateTime64(_) => ("datetime64", Kind::Time, 8),
-            DType::TimeDelta64(_) => ("timedelta64", Kind::Time, 8),
+            DType::Bool => Facts { name: "bool", kind: Kind::Bool, size: 1 },
+            DType::Int8 => Facts { name: "int8", kind: Kind::Signed, size: 1 },
+            DType::Int16 => Facts { name: "int16", kind: Kind::Signed, size: 2 },
+            DType::Int32 => Facts { name: "int32", kind: Kind::Signed, size: 4 },
+            DType::Int64 => Facts { name: "int64", kind: Kind::Signed, size: 8 },
+            DType::UInt8 => Facts { name: "uint8", kind: Kind::Unsigned, size: 1 },
+            DType::UInt16 => Facts { name: "uint16", kind: Kind::Unsigned, size: 2 },
+            DType::UInt32 => Facts { name: "uint32", kind: Kind::Unsigned, size: 4 },
+            DType::UInt64 => Facts { name: "uint64", kind: Kind::Unsigned, size: 8 },
+            DType::Float16 => Facts { name: "float16", kind: Kind::Float, size: 2 },
+            DType::BFloat16 => Facts { name: "bfloat16", kind: Kind::Float, size: 2 },
+            DType::Float32 => Facts { name: "float32", kind: Kind::Float, size: 4 },
+            DType::Float64 => Facts { name: "float64", kind: Kind::Float, size: 8 },
+            DType::Float8E4M3Fn => Facts { name: "float8_e4m3fn", kind: Kind::Float, size: 1 },
+            DType::Float8E5M2 => Facts { name: "float8_e5m2", kind: Kind::Float, size: 1 },
+            DType::Float8E4M3Fnuz => Facts { name: "float8_e4m3fnuz", kind: Kind::Float, size: 1 },
+            DType::Float8E5M2Fnuz => Facts { name: "float8_e5m2fnuz", kind: Kind::Float, size: 1 },
+            DType::Float8E8M0Fnu => Facts { name: "float8_e8m0fnu", kind: Kind::Float, size: 1 },
+            DType::Float4E2M1Fn => Facts { name: "float4_e2m1fn", kind: Kind::Float, size: 1 },
+            DType::String => Facts { name: "string", kind: Kind::Text, size: 4 },
+            DType::Bytes => Facts { name: "bytes", kind: Kind::Text, size: 4 },
+            DType::Complex64 => Facts { name: "complex64", kind: Kind::Complex, size: 8 },
+            DType::Complex128 => Facts { name: "complex128", kind: Kind::Complex, size: 16 },
+            DType::DateTime64(_) => Facts { name: "datetime64", kind: Kind::Time, size: 8 },
+            DType::TimeDelta64(_) => Facts { name: "timedelta64", kind: Kind::Time, size: 8 },
         }
     }
 
     /// The family of this dtype.
     #[inline]
     pub fn kind(self) -> Kind {
-        self.facts().1
+        self.facts().kind
     }
 
-    /// Bytes per cell; for text, those of an empty one.
+    /// Bytes per cell; for text, the bytes of an empty cell.
     #[inline]
     pub fn size(self) -> usize {
-        self.facts().2
+        self.facts().size
     }
 
     /// The type of each half of a complex cell; any other dtype is its own component.
@@ -195,8 +203,8 @@ impl DType {
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            DType::DateTime64(unit) | DType::TimeDelta64(unit) => write!(f, "{}[{unit}]", self.facts().0),
-            _ => f.write_str(self.facts().0),
+            DType::DateTime64(unit) | DType::TimeDelta64(unit) => write!(f, "{}[{unit}]", self.facts().name),
+            _ => f.write_str(self.facts().name),
         }
     }
 }
@@ -223,7 +231,7 @@ impl FromStr for DType {
             Some(("timedelta64", unit)) => return Ok(DType::TimeDelta64(unit.parse()?)),
             _ => {}
         }
-        match DType::PLAIN.iter().chain(&[DType::String, DType::Bytes]).find(|dtype| dtype.facts().0 == text) {
+        match DType::PLAIN.iter().chain(&[DType::String, DType::Bytes]).find(|dtype| dtype.facts().name == text) {
             Some(&dtype) => Ok(dtype),
             None => fail!(
                 Invalid,

@@ -20,7 +20,7 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
         if has!("avx2") && has!("bmi1") && has!("bmi2") {
-            // The processors from before VBMI slow their clock for 512 bits.
+            // Processors from before VBMI slow their clock for 512-bit instructions, so they get AVX2.
             let is_wide = has!("avx512vbmi") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
             // SAFETY: the processor has what the function requires.
             return unsafe { if is_wide { avx512(work) } else { avx2(work) } };
@@ -31,8 +31,8 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
 
 /// A bit for each of `len` items, the first in the lowest bit of the first word.
 ///
-/// `mark` gets the number of an item and zeros for up to 64 items from there, and sets those that it wants to 1.
-/// A loop that makes bytes vectorises much better than one that makes bits.
+/// `mark` is called for each block of up to 64 items, with the number of the first item and a zero byte for each item.
+/// It sets the bytes of the wanted items to 1. A loop that makes bytes vectorises much better than one that makes bits.
 #[inline(always)]
 pub fn packed_bits(len: usize, mark: impl Fn(usize, &mut [u8])) -> Vec<u64> {
     /// Multiplying by this moves the lowest bit of each byte to the top byte.
@@ -59,11 +59,11 @@ pub fn packed_bits(len: usize, mark: impl Fn(usize, &mut [u8])) -> Vec<u64> {
 
 /// An unsigned integer as wide as a cell, or as half of a complex cell. Arithmetic wraps.
 pub trait Word: Copy + Ord + Default {
-    /// Its width.
+    /// The width in bytes.
     const BYTES: usize;
-    /// Reads exactly that many bytes.
+    /// Reads a little-endian word from exactly [`Word::BYTES`] bytes.
     fn load(bytes: &[u8]) -> Self;
-    /// Writes them.
+    /// Writes the word to exactly [`Word::BYTES`] bytes.
     fn store(self, bytes: &mut [u8]);
     /// The sum.
     fn plus(self, other: Self) -> Self;
@@ -76,18 +76,18 @@ pub trait Word: Copy + Ord + Default {
     /// For floats, flips the magnitude of negative values, so that near numbers get near
     /// integers. It is its own inverse.
     fn ordered(self, float: bool) -> Self;
-    /// The same number.
+    /// The same number as a `u64`.
     fn widen(self) -> u64;
 
     /// The low bits of a number.
     fn narrow(number: u64) -> Self;
-    /// How far it is from `base`, as a small number if they are near.
+    /// How far the word is from `base`, as a number that is small if the two are near.
     #[inline(always)]
     fn difference(self, base: Self, float: bool) -> Self {
         self.ordered(float).minus(base.ordered(float)).zigzag()
     }
 
-    /// The inverse of [`Word::difference`], on the base.
+    /// The word that has this [`Word::difference`] from `self`.
     #[inline(always)]
     fn with_difference(self, difference: Self, float: bool) -> Self {
         self.ordered(float).plus(difference.unzigzag()).ordered(float)
@@ -185,7 +185,7 @@ pub fn shuffle(words: &[u8], width: usize, planes: &mut [u8]) {
     }
 }
 
-/// Fills `words` from the planes, beginning with word `first`.
+/// The inverse of [`shuffle`]: fills `words` from the planes, beginning with word `first`.
 pub fn unshuffle(planes: &[&[u8]], first: usize, words: &mut [u8]) {
     #[inline(always)]
     fn run<const N: usize>(planes: &[&[u8]], first: usize, words: &mut [u8]) {
@@ -214,7 +214,7 @@ pub fn unshuffle(planes: &[&[u8]], first: usize, words: &mut [u8]) {
     }
 }
 
-/// Replaces each word of `target` by `combine(it, the word of other)`.
+/// Replaces each word of `target` by `combine(word, other_word)`, where `other_word` is at the same place in `other`.
 #[inline(always)]
 pub fn combine<W: Word>(target: &mut [u8], other: &[u8], combine: impl Fn(W, W) -> W) {
     vectorised(
@@ -227,7 +227,7 @@ pub fn combine<W: Word>(target: &mut [u8], other: &[u8], combine: impl Fn(W, W) 
     )
 }
 
-/// Replaces each word by `change(it)`.
+/// Replaces each word by `change(word)`.
 #[inline(always)]
 pub fn update<W: Word>(words: &mut [u8], change: impl Fn(W) -> W) {
     vectorised(

@@ -1,4 +1,7 @@
 //! Strided copies between two arrays: the inner loop of cutting and placing chunks.
+//!
+//! A [`Lane`] is one evenly spaced run through a source and a target. A copy is described by a list of lanes for each
+//! axis, and [`walk`] visits their outer product.
 
 use crate::axis::{Axis, Run};
 use crate::dtype::DType;
@@ -24,7 +27,7 @@ impl Lane {
         Lane { from_step, to_step, count: count as i64, ..Lane::POINT }
     }
 
-    /// From the target to the source.
+    /// The same lane with source and target swapped.
     pub fn reversed(self) -> Lane {
         Lane { from: self.to, from_step: self.to_step, to: self.from, to_step: self.from_step, count: self.count }
     }
@@ -60,7 +63,8 @@ impl Lane {
         }
         if self.from_step == size as i64 && self.to_step == size as i64 {
             let len = self.count as usize * size;
-            return target[self.to as usize..][..len].copy_from_slice(&source[self.from as usize..][..len]);
+            target[self.to as usize..][..len].copy_from_slice(&source[self.from as usize..][..len]);
+            return;
         }
         match size {
             1 => strided::<1>(self, source, target),
@@ -89,7 +93,8 @@ pub fn between(selection: &Selection, chunk: &Region, size: usize, to_strides: &
     selection.axes().iter().enumerate().map(lanes).collect()
 }
 
-/// Visits the outer product of the axes' lanes as few and long innermost lanes as it can.
+/// Visits the outer product of the axes' lanes, joined into as few and as long innermost lanes as possible. `from` and
+/// `to` are added to all offsets.
 pub fn walk(mut axes: Vec<Vec<Lane>>, from: i64, to: i64, visit: &mut impl FnMut(Lane)) {
     fn descend(axes: &[Vec<Lane>], from: i64, to: i64, visit: &mut impl FnMut(Lane)) {
         match axes {
@@ -112,6 +117,8 @@ pub fn walk(mut axes: Vec<Vec<Lane>>, from: i64, to: i64, visit: &mut impl FnMut
     if axes.iter().any(|lanes| lanes.iter().all(|lane| lane.count == 0)) {
         return;
     }
+
+    // The two innermost axes become one, for as long as their lanes can be joined.
     while let [.., outer, inner] = &axes[..] {
         let [inner] = inner[..] else { break };
         let Some(joined) = outer.iter().map(|lane| lane.join(inner)).collect() else { break };
@@ -121,7 +128,7 @@ pub fn walk(mut axes: Vec<Vec<Lane>>, from: i64, to: i64, visit: &mut impl FnMut
     descend(&axes, from, to, visit);
 }
 
-/// Crops or pads C-order cells from one extent to another.
+/// Crops C-order cells, or pads them with `fill`, from one extent to another.
 pub fn conform(dtype: DType, cells: Vec<u8>, from: &[u64], to: &[u64], fill: &[u8]) -> Vec<u8> {
     if from == to {
         return cells;

@@ -1,4 +1,4 @@
-//! Cells as numbers.
+//! Converting between the bytes of cells and numbers.
 
 use std::fmt;
 
@@ -40,11 +40,13 @@ impl fmt::Display for Scalar {
     }
 }
 
-fn each<const N: usize, T>(cells: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
+/// Converts each cell of `N` bytes to a value.
+fn from_cells<const N: usize, T>(cells: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
     cells.as_chunks().0.iter().map(|&cell| convert(cell)).collect()
 }
 
-fn put<const N: usize, T: Copy>(values: &[T], convert: impl Fn(T) -> [u8; N]) -> Vec<u8> {
+/// Converts each value to a cell of `N` bytes.
+fn to_cells<const N: usize, T: Copy>(values: &[T], convert: impl Fn(T) -> [u8; N]) -> Vec<u8> {
     values.iter().map(|&value| convert(value)).collect::<Vec<_>>().into_flattened()
 }
 
@@ -52,35 +54,37 @@ impl DType {
     /// Integer, boolean and time cells as `i64`; `uint64` wraps.
     pub fn to_i64s(self, cells: &[u8]) -> Vec<i64> {
         match (self.size(), self.kind() == Kind::Signed) {
-            (1, true) => each(cells, |cell| i8::from_le_bytes(cell).into()),
-            (1, false) => each(cells, |cell| u8::from_le_bytes(cell).into()),
-            (2, true) => each(cells, |cell| i16::from_le_bytes(cell).into()),
-            (2, false) => each(cells, |cell| u16::from_le_bytes(cell).into()),
-            (4, true) => each(cells, |cell| i32::from_le_bytes(cell).into()),
-            (4, false) => each(cells, |cell| u32::from_le_bytes(cell).into()),
-            _ => each(cells, i64::from_le_bytes),
+            (1, true) => from_cells(cells, |cell| i8::from_le_bytes(cell).into()),
+            (1, false) => from_cells(cells, |cell| u8::from_le_bytes(cell).into()),
+            (2, true) => from_cells(cells, |cell| i16::from_le_bytes(cell).into()),
+            (2, false) => from_cells(cells, |cell| u16::from_le_bytes(cell).into()),
+            (4, true) => from_cells(cells, |cell| i32::from_le_bytes(cell).into()),
+            (4, false) => from_cells(cells, |cell| u32::from_le_bytes(cell).into()),
+            _ => from_cells(cells, i64::from_le_bytes),
         }
     }
 
     /// The inverse of [`DType::to_i64s`]: keeps the low bytes.
     pub fn narrow_i64s(self, values: &[i64]) -> Vec<u8> {
         match self.size() {
-            1 => put(values, |value| [value as u8]),
-            2 => put(values, |value| (value as u16).to_le_bytes()),
-            4 => put(values, |value| (value as u32).to_le_bytes()),
-            _ => put(values, i64::to_le_bytes),
+            1 => to_cells(values, |value| [value as u8]),
+            2 => to_cells(values, |value| (value as u16).to_le_bytes()),
+            4 => to_cells(values, |value| (value as u32).to_le_bytes()),
+            _ => to_cells(values, i64::to_le_bytes),
         }
     }
 
     /// Cells as `f64`, two for each complex cell. Exact for floats; large integers round.
     pub fn to_f64s(self, cells: &[u8]) -> Vec<f64> {
         match self.component() {
-            DType::Float64 => each(cells, f64::from_le_bytes),
-            DType::Float32 => each(cells, |cell| f32::from_le_bytes(cell).into()),
-            DType::Float16 => each(cells, |cell| f16::from_le_bytes(cell).to_f64()),
-            DType::BFloat16 => each(cells, |cell| f32::from_bits(u32::from(u16::from_le_bytes(cell)) << 16).into()),
-            small if let Some(small) = SmallFloat::of(small) => each(cells, |[bits]| small.decode(bits)),
-            DType::UInt64 => each(cells, |cell| u64::from_le_bytes(cell) as f64),
+            DType::Float64 => from_cells(cells, f64::from_le_bytes),
+            DType::Float32 => from_cells(cells, |cell| f32::from_le_bytes(cell).into()),
+            DType::Float16 => from_cells(cells, |cell| f16::from_le_bytes(cell).to_f64()),
+            DType::BFloat16 => {
+                from_cells(cells, |cell| f32::from_bits(u32::from(u16::from_le_bytes(cell)) << 16).into())
+            }
+            small if let Some(small) = SmallFloat::of(small) => from_cells(cells, |[bits]| small.decode(bits)),
+            DType::UInt64 => from_cells(cells, |cell| u64::from_le_bytes(cell) as f64),
             _ => self.to_i64s(cells).into_iter().map(|value| value as f64).collect(),
         }
     }
@@ -88,11 +92,11 @@ impl DType {
     /// Rounds to this float type, or to the components of this complex type.
     pub fn narrow_f64s(self, values: &[f64]) -> Vec<u8> {
         match self.component() {
-            DType::Float32 => put(values, |value| (value as f32).to_le_bytes()),
-            DType::Float16 => put(values, |value| f16::from_f64(value).to_le_bytes()),
-            DType::BFloat16 => put(values, |value| bf16::from_f64(value).to_le_bytes()),
-            small if let Some(small) = SmallFloat::of(small) => put(values, |value| [small.encode(value)]),
-            _ => put(values, f64::to_le_bytes),
+            DType::Float32 => to_cells(values, |value| (value as f32).to_le_bytes()),
+            DType::Float16 => to_cells(values, |value| f16::from_f64(value).to_le_bytes()),
+            DType::BFloat16 => to_cells(values, |value| bf16::from_f64(value).to_le_bytes()),
+            small if let Some(small) = SmallFloat::of(small) => to_cells(values, |value| [small.encode(value)]),
+            _ => to_cells(values, f64::to_le_bytes),
         }
     }
 

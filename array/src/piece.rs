@@ -1,4 +1,4 @@
-//! Where cells lie in a file that is not part of a lake.
+//! Where cells lie in a file outside the lake, so that a tensor can link to them instead of copying them.
 
 use std::sync::Arc;
 
@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::region::{Region, c_strides};
 
-/// What tells that a file is still the same.
+/// The facts that show whether a file has changed.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     /// In bytes.
     pub size: u64,
-    /// Microseconds since 1970.
+    /// The time of the last change, in microseconds since 1970.
     pub modified: i64,
-    /// Without quotes. If there is one, it counts in place of the time.
+    /// The ETag, without quotes. If there is one, it is compared in place of `modified`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etag: Option<String>,
 }
@@ -23,7 +23,7 @@ pub struct Stamp {
 pub struct LinkedFile {
     /// An absolute path, or a URL.
     pub url: String,
-    /// Its size, time and ETag.
+    /// The file's size, time and ETag.
     pub stamp: Stamp,
 }
 
@@ -39,9 +39,11 @@ pub struct Piece {
     pub region: Region,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<Arc<LinkedFile>>,
+    /// Where the range begins in the file.
     pub offset: u64,
+    /// The bytes of the range, as stored.
     pub length: u64,
-    /// In the order of writing, as the format spells them.
+    /// The filters, such as compression, in the order in which they were applied, and as the format spells them.
     pub filters: Arc<[String]>,
     pub size: u64,
     pub start: u64,
@@ -80,13 +82,13 @@ impl Piece {
         self
     }
 
-    /// The bytes from its first cell to the end of its last, saturating.
+    /// The bytes from the first cell to the end of the last, saturating. `cell` is the size of one cell.
     pub fn span(&self, cell: usize) -> u64 {
         let reaches = self.region.extent.iter().zip(&self.strides);
         reaches.fold(cell as u64, |span, (len, stride)| span.saturating_add((len - 1).saturating_mul(*stride)))
     }
 
-    /// Its cells inside `to`, if there are any. The range of bare cells shrinks with them.
+    /// The piece's cells inside `to`, if there are any. Without filters, the range in the file shrinks with them.
     pub fn cropped(&self, to: &Region, cell: usize) -> Option<Piece> {
         let region = Some(self.region.intersection(to)).filter(|region| region.volume() > 0)?;
         let skipped = region.origin.iter().zip(&self.region.origin).zip(&self.strides);

@@ -40,7 +40,8 @@ impl Region {
     #[inline]
     pub fn point_at(&self, mut index: u64, point: &mut [u64]) {
         for ((at, low), len) in point.iter_mut().zip(&self.origin).zip(&self.extent).rev() {
-            (*at, index) = (low + index % len, index / len);
+            *at = low + index % len;
+            index /= len;
         }
     }
 
@@ -48,7 +49,8 @@ impl Region {
     pub fn before_permuting(&self, order: &[usize]) -> Region {
         let mut before = self.clone();
         for (position, &axis) in order.iter().enumerate() {
-            (before.origin[axis], before.extent[axis]) = (self.origin[position], self.extent[position]);
+            before.origin[axis] = self.origin[position];
+            before.extent[axis] = self.extent[position];
         }
         before
     }
@@ -58,20 +60,20 @@ impl Region {
         Region { origin: self.origin.iter().zip(offset).map(|(at, by)| at + by).collect(), extent: self.extent.clone() }
     }
 
-    /// The cells that they have in common, which may be none.
+    /// The cells that two boxes have in common, which may be none.
     pub fn intersection(&self, other: &Region) -> Region {
         let origin: Vec<u64> = self.origin.iter().zip(&other.origin).map(|(a, b)| *a.max(b)).collect();
         let length = |(axis, &low): (usize, &u64)| self.end(axis).min(other.end(axis)).saturating_sub(low);
         Region { extent: origin.iter().enumerate().map(length).collect(), origin }
     }
 
-    /// Whether they have a cell in common.
+    /// Whether two boxes have a cell in common.
     pub fn overlaps(&self, other: &Region) -> bool {
         (0..self.origin.len())
             .all(|axis| self.origin[axis].max(other.origin[axis]) < self.end(axis).min(other.end(axis)))
     }
 
-    /// The smallest box that holds both.
+    /// The smallest box that holds both boxes.
     pub fn hull(&self, other: &Region) -> Region {
         let origin: Vec<u64> = self.origin.iter().zip(&other.origin).map(|(a, b)| *a.min(b)).collect();
         let extent = origin.iter().enumerate().map(|(axis, low)| self.end(axis).max(other.end(axis)) - low).collect();

@@ -53,13 +53,16 @@ pub struct Selection {
     result: Vec<Option<usize>>,
 }
 
+/// The coordinate that an index means on an axis of length `len`. A negative index counts from the end.
 fn coordinate(index: i64, axis: usize, len: u64) -> Result<u64> {
-    match if index < 0 { len.checked_sub(index.unsigned_abs()) } else { Some(index as u64) } {
+    let from_start = if index < 0 { len.checked_sub(index.unsigned_abs()) } else { Some(index as u64) };
+    match from_start {
         Some(at) if at < len => Ok(at),
         _ => fail!(OutOfRange, "index {index} is out of range for axis {axis} of length {len}"),
     }
 }
 
+/// The coordinates of a Python slice on an axis of length `len`.
 fn slice(start: Option<i64>, stop: Option<i64>, step: i64, len: u64) -> Result<Run> {
     if step == 0 {
         fail!(Invalid, "a slice's step cannot be zero");
@@ -79,7 +82,8 @@ impl Selection {
         Selection { result: (0..axes.len()).map(Some).collect(), axes }
     }
 
-    /// The same cells, without those axes of the tensor for which `kept` has false. Each of those has one coordinate.
+    /// The same cells, with the axes for which `kept` is false dropped from the result. Only an axis with exactly one
+    /// coordinate is dropped.
     pub fn keeping(mut self, kept: &[bool]) -> Self {
         self.result.retain(|axis| axis.is_none_or(|axis| kept[axis] || self.axes[axis].len() != 1));
         self
@@ -92,14 +96,8 @@ impl Selection {
 
     /// The cells of a box.
     pub fn of_region(region: &Region) -> Self {
-        Selection::from_axes(
-            region
-                .origin
-                .iter()
-                .zip(&region.extent)
-                .map(|(&start, &count)| Axis::new([Run { start, count, step: 1 }]))
-                .collect(),
-        )
+        let runs = region.origin.iter().zip(&region.extent).map(|(&start, &count)| Run { start, count, step: 1 });
+        Selection::from_axes(runs.map(|run| Axis::new([run])).collect())
     }
 
     /// Parses NumPy basic indexing for a tensor of this shape.
@@ -113,11 +111,13 @@ impl Selection {
         if given > shape.len() {
             fail!(OutOfRange, "{given} indices for a tensor of rank {}", shape.len());
         }
+        // Without a `...`, the indices are followed by an implied one.
         let implied = match indices.iter().filter(|index| **index == Index::Ellipsis).count() {
             0 => Some(&Index::Ellipsis),
             1 => None,
             _ => fail!(OutOfRange, "a selection can have only one '...'"),
         };
+
         let mut axes = Vec::new();
         let mut result = Vec::new();
         for index in indices.iter().chain(implied) {
@@ -232,9 +232,11 @@ impl Selection {
         let chunks = chunks.to_vec();
         let lows = bounds.origin.clone();
         let sizes = chunks.clone();
+        // The origin of the chunk that has the first selected coordinate from `low` on.
         let seek = move |axis: usize, low: u64| {
             axes[axis].first_from(low).filter(|&at| at < bounds.end(axis)).map(|at| at - at % sizes[axis])
         };
+
         let first: Option<Vec<u64>> = lows.iter().enumerate().map(|(axis, &low)| seek(axis, low)).collect();
         let restart = first.clone().unwrap_or_default();
         std::iter::successors(first, move |current| {

@@ -1,24 +1,26 @@
-//! Floats of eight bits and fewer.
+//! Floats of eight bits and fewer. A *code* is the bits of such a float without its sign bit.
 
 use crate::dtype::DType;
 
 /// What the codes beyond the finite numbers stand for.
 #[derive(Clone, Copy, PartialEq)]
 enum Special {
-    /// Infinity, then NaNs.
+    /// The first such code is infinity, and the rest are NaN.
     Infinity,
+    /// All such codes are NaN.
     Nan,
-    /// There are none; the code of -0.0 is NaN.
+    /// There are no such codes, and the bits of -0.0 stand for NaN.
     NanForNegativeZero,
-    /// There are none, and larger numbers saturate. A byte with its unused bits set counts as NaN.
+    /// There are no such codes, and larger numbers saturate. A byte with its unused bits set counts as NaN.
     Nothing,
 }
 
+/// The layout of one small float type.
 #[derive(Clone, Copy)]
 pub(crate) struct SmallFloat {
     mantissa_bits: u32,
     bias: i32,
-    /// The sign bit; 0 if there is none, and then no zero either.
+    /// The mask of the sign bit; 0 for a type without a sign, which has no zero either.
     sign: u8,
     /// The code of the largest finite number.
     largest: u8,
@@ -27,16 +29,35 @@ pub(crate) struct SmallFloat {
 
 impl SmallFloat {
     pub fn of(dtype: DType) -> Option<Self> {
-        let (mantissa_bits, bias, sign, largest, special) = match dtype {
-            DType::Float8E4M3Fn => (3, 7, 0x80, 0x7e, Special::Nan),
-            DType::Float8E5M2 => (2, 15, 0x80, 0x7b, Special::Infinity),
-            DType::Float8E4M3Fnuz => (3, 8, 0x80, 0x7f, Special::NanForNegativeZero),
-            DType::Float8E5M2Fnuz => (2, 16, 0x80, 0x7f, Special::NanForNegativeZero),
-            DType::Float8E8M0Fnu => (0, 127, 0, 0xfe, Special::Nan),
-            DType::Float4E2M1Fn => (1, 1, 0x08, 0x07, Special::Nothing),
+        Some(match dtype {
+            DType::Float8E4M3Fn => {
+                SmallFloat { mantissa_bits: 3, bias: 7, sign: 0x80, largest: 0x7e, special: Special::Nan }
+            }
+            DType::Float8E5M2 => {
+                SmallFloat { mantissa_bits: 2, bias: 15, sign: 0x80, largest: 0x7b, special: Special::Infinity }
+            }
+            DType::Float8E4M3Fnuz => SmallFloat {
+                mantissa_bits: 3,
+                bias: 8,
+                sign: 0x80,
+                largest: 0x7f,
+                special: Special::NanForNegativeZero,
+            },
+            DType::Float8E5M2Fnuz => SmallFloat {
+                mantissa_bits: 2,
+                bias: 16,
+                sign: 0x80,
+                largest: 0x7f,
+                special: Special::NanForNegativeZero,
+            },
+            DType::Float8E8M0Fnu => {
+                SmallFloat { mantissa_bits: 0, bias: 127, sign: 0, largest: 0xfe, special: Special::Nan }
+            }
+            DType::Float4E2M1Fn => {
+                SmallFloat { mantissa_bits: 1, bias: 1, sign: 0x08, largest: 0x07, special: Special::Nothing }
+            }
             _ => return None,
-        };
-        Some(SmallFloat { mantissa_bits, bias, sign, largest, special })
+        })
     }
 
     /// The value that a code without its sign would have if it were finite.
@@ -61,12 +82,14 @@ impl SmallFloat {
 
     /// Rounds to nearest, ties to even.
     pub fn encode(self, value: f64) -> u8 {
+        // A binary search for the largest finite code that does not exceed the magnitude.
         let below = (0..8).rev().fold(0u32, |code, bit| {
             let higher = code | 1 << bit;
             if higher <= self.largest.into() && self.magnitude(higher) <= value.abs() { higher } else { code }
         });
         let middle = (self.magnitude(below) + self.magnitude(below + 1)) / 2.0;
         let code = below + u32::from(value.abs() > middle || value.abs() == middle && below % 2 == 1);
+
         let is_finite = code <= self.largest.into();
         let sign = if value.is_sign_negative() { self.sign } else { 0 };
         match self.special {

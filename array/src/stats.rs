@@ -1,4 +1,4 @@
-//! The statistics that a chunk map keeps for each row.
+//! Statistics of some cells: their count, range, sum and NaNs. A tensor's chunk map keeps them for each of its rows.
 
 use crate::dtype::{DType, Kind};
 use crate::kernels::{Word, vectorised};
@@ -10,7 +10,7 @@ use crate::number::Scalar;
 pub struct Stats {
     /// The number of cells, NaNs included.
     pub count: u64,
-    /// The least and greatest value that is not NaN. `None` if all are, or for complex cells.
+    /// The least and greatest value that is not NaN. `None` if there is no such value, and for complex cells.
     pub range: Option<(Scalar, Scalar)>,
     /// The sum of the values that are not NaN: exact for integers, 0 for complex cells.
     pub sum: Scalar,
@@ -20,14 +20,23 @@ pub struct Stats {
     pub negative_nans: u64,
 }
 
+/// How many partial sums are kept side by side.
 const LANES: usize = 16;
 
-/// Least and greatest key, and the sum. Lanes fix the order of additions on every processor.
+/// The least and the greatest sort key of some cells, and their sum.
+struct Totals<K, S> {
+    low: K,
+    high: K,
+    sum: S,
+}
+
+/// The least and greatest key of some cells, and their sum; `None` if there are no cells. `read` gives a cell's sort
+/// key and its term of the sum. The lanes fix the order of additions on every processor.
 #[inline(always)]
 fn fold<const N: usize, K: Ord + Copy, S: Copy + Default + std::ops::AddAssign>(
     cells: &[u8],
     read: impl Fn([u8; N]) -> (K, S),
-) -> Option<(K, K, S)> {
+) -> Option<Totals<K, S>> {
     let cells = cells.as_chunks::<N>().0;
     let first = read(*cells.first()?).0;
     let (groups, rest) = cells.as_chunks::<LANES>();
@@ -52,15 +61,18 @@ fn fold<const N: usize, K: Ord + Copy, S: Copy + Default + std::ops::AddAssign>(
             sums
         },
     );
+
     let mut sum = S::default();
-    sums.into_iter().chain(rest.iter().map(|&cell| read(cell).1)).for_each(|part| sum += part);
-    Some((low, high, sum))
+    for part in sums.into_iter().chain(rest.iter().map(|&cell| read(cell).1)) {
+        sum += part;
+    }
+    Some(Totals { low, high, sum })
 }
 
 macro_rules! integers {
     ($cells:expr, $type:ty, $sum:ty) => {
         fold($cells, |cell| (<$type>::from_le_bytes(cell), <$sum>::from(<$type>::from_le_bytes(cell))))
-            .map(|(low, high, sum)| [i128::from(low), i128::from(high), i128::from(sum)].map(Scalar::Int))
+            .map(|Totals { low, high, sum }| [i128::from(low), i128::from(high), i128::from(sum)].map(Scalar::Int))
     };
 }
 
@@ -70,46 +82,52 @@ macro_rules! floats {
         fold($cells, |cell| {
             (<$bits>::from_le_bytes(cell).ordered(true) as $key, f64::from(<$float>::from_le_bytes(cell)))
         })
-        .map(|(low, high, sum)| [value(low), value(high), sum].map(Scalar::Float))
+        .map(|Totals { low, high, sum }| [value(low), value(high), sum].map(Scalar::Float))
     }};
 }
 
-fn of_doubles(values: &[f64]) -> Option<[Scalar; 3]> {
+fn min_max_sum_of_f64s(values: &[f64]) -> Option<[Scalar; 3]> {
     floats!(bytemuck::cast_slice(values), f64, u64, i64)
+}
+
+/// The least value, the greatest value and the sum of cells that are not text, with NaNs counted as values.
+/// `None` if there are no cells, or if they are complex.
+fn min_max_sum(dtype: DType, cells: &[u8]) -> Option<[Scalar; 3]> {
+    match dtype {
+        DType::Complex64 | DType::Complex128 => None,
+        DType::Bool => fold(cells, |[cell]| (cell.min(1), u64::from(cell.min(1))))
+            .map(|Totals { low, high, sum }| [low.into(), high.into(), sum.into()].map(Scalar::Int)),
+        DType::Int8 => integers!(cells, i8, i64),
+        DType::Int16 => integers!(cells, i16, i64),
+        DType::Int32 => integers!(cells, i32, i64),
+        DType::UInt8 => integers!(cells, u8, u64),
+        DType::UInt16 => integers!(cells, u16, u64),
+        DType::UInt32 => integers!(cells, u32, u64),
+        DType::UInt64 => integers!(cells, u64, i128),
+        DType::Int64 | DType::DateTime64(_) | DType::TimeDelta64(_) => integers!(cells, i64, i128),
+        DType::Float32 => floats!(cells, f32, u32, i32),
+        DType::Float64 => floats!(cells, f64, u64, i64),
+        DType::BFloat16 => {
+            let value = |bits: u16| f64::from(f32::from_bits(u32::from(bits) << 16));
+            let keyed =
+                fold(cells, |cell| (u16::from_le_bytes(cell).ordered(true) as i16, value(u16::from_le_bytes(cell))));
+            keyed.map(|Totals { low, high, sum }| {
+                [value((low as u16).ordered(true)), value((high as u16).ordered(true)), sum].map(Scalar::Float)
+            })
+        }
+        _ => min_max_sum_of_f64s(&dtype.to_f64s(cells)),
+    }
 }
 
 impl Stats {
     /// Summarises at most 2^31 little-endian cells.
     pub fn of(dtype: DType, cells: &[u8]) -> Stats {
-        let mut summary = match dtype {
-            DType::Complex64 | DType::Complex128 => None,
-            DType::Bool => fold(cells, |[cell]| (cell.min(1), u64::from(cell.min(1))))
-                .map(|(low, high, sum)| [low.into(), high.into(), sum.into()].map(Scalar::Int)),
-            DType::Int8 => integers!(cells, i8, i64),
-            DType::Int16 => integers!(cells, i16, i64),
-            DType::Int32 => integers!(cells, i32, i64),
-            DType::UInt8 => integers!(cells, u8, u64),
-            DType::UInt16 => integers!(cells, u16, u64),
-            DType::UInt32 => integers!(cells, u32, u64),
-            DType::UInt64 => integers!(cells, u64, i128),
-            DType::Int64 | DType::DateTime64(_) | DType::TimeDelta64(_) => integers!(cells, i64, i128),
-            DType::Float32 => floats!(cells, f32, u32, i32),
-            DType::Float64 => floats!(cells, f64, u64, i64),
-            DType::BFloat16 => {
-                let value = |bits: u16| f64::from(f32::from_bits(u32::from(bits) << 16));
-                let keyed = fold(cells, |cell| {
-                    (u16::from_le_bytes(cell).ordered(true) as i16, value(u16::from_le_bytes(cell)))
-                });
-                keyed.map(|(low, high, sum)| {
-                    [value((low as u16).ordered(true)), value((high as u16).ordered(true)), sum].map(Scalar::Float)
-                })
-            }
-            DType::String | DType::Bytes => {
-                let lengths: Vec<u32> = dtype.texts(cells).map(|text| text.len() as u32).collect();
-                return Stats::of(DType::UInt32, bytemuck::cast_slice(&lengths));
-            }
-            _ => of_doubles(&dtype.to_f64s(cells)),
-        };
+        if dtype.is_text() {
+            let lengths: Vec<u32> = dtype.texts(cells).map(|text| text.len() as u32).collect();
+            return Stats::of(DType::UInt32, bytemuck::cast_slice(&lengths));
+        }
+
+        let mut summary = min_max_sum(dtype, cells);
         let mut nans = 0;
         let mut negative_nans = 0;
         // In the total order NaNs lie beyond both ends, so the ends tell whether there are any.
@@ -120,8 +138,9 @@ impl Stats {
                 negative_nans += u64::from(value.is_nan() && value.is_sign_negative());
                 !value.is_nan()
             });
-            summary = of_doubles(&values);
+            summary = min_max_sum_of_f64s(&values);
         }
+
         let zero = if dtype.kind() == Kind::Float { Scalar::Float(0.0) } else { Scalar::Int(0) };
         let count = (cells.len() / dtype.size()) as u64;
         Stats {
@@ -143,7 +162,7 @@ impl Stats {
         Stats { count, sum, nans: one.nans * count, negative_nans: one.negative_nans * count, ..one }
     }
 
-    /// The summary of the cells of both, which have one dtype.
+    /// The summary of the cells of both summaries, which must be of one dtype.
     pub fn merged(self, other: Stats) -> Stats {
         let order = |a: &Scalar, b: &Scalar| match (a, b) {
             (Scalar::Int(a), Scalar::Int(b)) => a.cmp(b),
@@ -167,7 +186,7 @@ impl Stats {
         }
     }
 
-    /// Whether both describe the same cells. A sum of floats may have been rounded in any order.
+    /// Whether two summaries can describe the same cells. A sum of floats may have been rounded in any order.
     pub fn agrees_with(self, other: Stats) -> bool {
         let (Scalar::Float(ours), Scalar::Float(theirs), Some((low, high))) = (self.sum, other.sum, self.range) else {
             return self.to_list() == other.to_list();

@@ -6,14 +6,14 @@ use crate::error::Result;
 use crate::fail;
 use crate::limits::MAX_CHUNK_BYTES;
 
-/// The bytes that hold a text cell's length.
+/// The number of bytes that hold a text cell's length.
 pub const PREFIX: usize = 4;
 
 /// The cells of a buffer, one by one.
 #[derive(Debug, Clone)]
 pub struct Split<'a> {
     rest: &'a [u8],
-    /// `None` for text.
+    /// The bytes of one cell; `None` for text, whose cells state their lengths.
     size: Option<usize>,
 }
 
@@ -23,20 +23,20 @@ impl<'a> Iterator for Split<'a> {
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
         let size = self.size.or_else(|| Some(PREFIX + u32::from_le_bytes(*self.rest.first_chunk()?) as usize))?;
-        let cell;
-        (cell, self.rest) = self.rest.split_at_checked(size)?;
+        let (cell, rest) = self.rest.split_at_checked(size)?;
+        self.rest = rest;
         Some(cell)
     }
 }
 
-/// The text cell that begins at byte `start` of a sound buffer.
+/// The text cell that begins at byte `start` of a valid buffer.
 pub fn cell_at(cells: &[u8], start: usize) -> &[u8] {
     DType::Bytes.split(&cells[start..]).next().unwrap_or_default()
 }
 
 impl DType {
-    /// Whether it is `string` or `bytes`. In a buffer such a cell is its length, as a little-endian `u32`,
-    /// and then its content.
+    /// Whether the dtype is `string` or `bytes`. In a buffer such a cell is its length, as a little-endian `u32`, and
+    /// then its content.
     #[inline]
     pub fn is_text(self) -> bool {
         self.kind() == Kind::Text
@@ -72,10 +72,13 @@ impl DType {
     /// A buffer of text cells with these contents.
     pub fn join_texts(self, texts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<Vec<u8>> {
         let mut cells = Vec::new();
-        texts.into_iter().try_for_each(|text| self.push_text(text.as_ref(), &mut cells)).map(|()| cells)
+        for text in texts {
+            self.push_text(text.as_ref(), &mut cells)?;
+        }
+        Ok(cells)
     }
 
-    /// Where each text cell begins. It refuses a partial cell, and a string that is not UTF-8.
+    /// Where each text cell begins. Fails for a partial cell, and for a string that is not UTF-8.
     pub(crate) fn starts(self, cells: &[u8]) -> Result<Vec<usize>> {
         let mut starts = Vec::new();
         let mut end = 0;
@@ -99,40 +102,50 @@ impl DType {
     }
 }
 
-/// How long some text cells are: for each power of two, the number of those up to it, and their bytes.
+/// A histogram of the sizes of text cells. Class `n` has the cells whose size rounds up to `2^n` bytes.
 #[derive(Debug, Clone, Default)]
-pub struct Lengths([(u64, u64); 32]);
+pub struct Lengths([SizeClass; 32]);
+
+/// The number of cells in one class of [`Lengths`], and their total bytes.
+#[derive(Debug, Clone, Copy, Default)]
+struct SizeClass {
+    count: u64,
+    bytes: u64,
+}
 
 impl Lengths {
-    /// Those of the cells of a buffer.
+    /// The histogram of the cells of a buffer.
     pub fn of(cells: &[u8]) -> Self {
         let mut lengths = Lengths::default();
         lengths.add(cells);
         lengths
     }
 
-    /// Counts the cells of a buffer too.
+    /// Adds the cells of a buffer to the histogram.
     pub fn add(&mut self, cells: &[u8]) {
         for cell in DType::Bytes.split(cells) {
             let class = &mut self.0[(cell.len().next_power_of_two().ilog2() as usize).min(31)];
-            *class = (class.0 + 1, class.1 + cell.len() as u64);
+            class.count += 1;
+            class.bytes += cell.len() as u64;
         }
     }
 
     /// The bytes of an average cell.
     pub fn mean(&self) -> u64 {
-        let (count, bytes) = self.0.iter().fold((0, 0), |sum, class| (sum.0 + class.0, sum.1 + class.1));
+        let count: u64 = self.0.iter().map(|class| class.count).sum();
+        let bytes: u64 = self.0.iter().map(|class| class.bytes).sum();
         (bytes / count.max(1)).max(PREFIX as u64)
     }
 
-    /// How many of them are sure to fit `bytes`, whichever they are; `u64::MAX` if all do.
+    /// How many cells are sure to fit in `bytes`, even if they are the longest; `u64::MAX` if all cells fit.
     pub fn fitting(&self, mut bytes: u64) -> u64 {
         let mut cells = 0;
-        for (power, &(count, total)) in self.0.iter().enumerate().rev() {
-            if total > bytes {
+        for (power, class) in self.0.iter().enumerate().rev() {
+            if class.bytes > bytes {
                 return cells + (bytes >> power);
             }
-            (cells, bytes) = (cells + count, bytes - total);
+            cells += class.count;
+            bytes -= class.bytes;
         }
         u64::MAX
     }

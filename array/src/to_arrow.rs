@@ -20,15 +20,18 @@ const UNITS: [(&str, Unit); 4] =
 /// The Arrow unit for ticks of `unit`, and how many of it make a tick. Months, years and parts
 /// of a nanosecond have none.
 fn arrow_unit(unit: TimeUnit) -> Option<(Unit, i64)> {
-    let seconds =
-        [("W", 604_800), ("D", 86_400), ("h", 3600), ("m", 60)].into_iter().find(|(base, _)| *base == unit.base());
-    let (arrow, factor) = seconds
-        .map(|(_, factor)| (Unit::Second, factor))
-        .or(UNITS.into_iter().find(|(base, _)| *base == unit.base()).map(|(_, arrow)| (arrow, 1)))?;
+    const SECONDS: [(&str, i64); 4] = [("W", 604_800), ("D", 86_400), ("h", 3600), ("m", 60)];
+    let (arrow, factor) = match SECONDS.into_iter().find(|(base, _)| *base == unit.base()) {
+        Some((_, seconds)) => (Unit::Second, seconds),
+        None => {
+            let (_, arrow) = UNITS.into_iter().find(|(base, _)| *base == unit.base())?;
+            (arrow, 1)
+        }
+    };
     Some((arrow, factor * i64::from(unit.multiple())))
 }
 
-fn parts(part: DataType) -> Fields {
+fn complex_fields(part: DataType) -> Fields {
     ["re", "im"].map(|name| Field::new(name, part.clone(), false)).to_vec().into()
 }
 
@@ -37,7 +40,7 @@ fn invalid(error: arrow::error::ArrowError) -> Error {
 }
 
 impl DType {
-    /// The Arrow type of its values. Narrow floats widen to `Float32`, complex numbers are structs
+    /// The Arrow type of the values. Narrow floats widen to `Float32`, complex numbers are structs
     /// of `re` and `im`, and times in units that Arrow lacks are seconds, or else plain ticks.
     pub fn arrow_type(self) -> DataType {
         match self {
@@ -53,7 +56,7 @@ impl DType {
             DType::Float64 => DataType::Float64,
             DType::String => DataType::Utf8,
             DType::Bytes => DataType::Binary,
-            DType::Complex64 | DType::Complex128 => DataType::Struct(parts(self.component().arrow_type())),
+            DType::Complex64 | DType::Complex128 => DataType::Struct(complex_fields(self.component().arrow_type())),
             DType::DateTime64(unit) => {
                 arrow_unit(unit).map_or(DataType::Int64, |(unit, _)| DataType::Timestamp(unit, None))
             }
@@ -70,7 +73,9 @@ impl DType {
                     fail!(Limit, "a column of {} bytes of text exceeds Arrow's limit of 2 GiB", cells.len());
                 }
                 let mut texts = BinaryBuilder::with_capacity(self.count(&cells), cells.len());
-                self.texts(&cells).for_each(|text| texts.append_value(text));
+                for text in self.texts(&cells) {
+                    texts.append_value(text);
+                }
                 match self {
                     DType::Bytes => Ok(Arc::new(texts.finish())),
                     _ => Ok(Arc::new(StringArray::try_from_binary(texts.finish()).map_err(invalid)?)),
@@ -82,9 +87,9 @@ impl DType {
                 let half = |index| {
                     part.to_arrow(cells.chunks_exact(part.size()).skip(index).step_by(2).flatten().copied().collect())
                 };
-                Ok(Arc::new(
-                    StructArray::try_new(parts(part.arrow_type()), vec![half(0)?, half(1)?], None).map_err(invalid)?,
-                ))
+                let fields = complex_fields(part.arrow_type());
+                let halves = vec![half(0)?, half(1)?];
+                Ok(Arc::new(StructArray::try_new(fields, halves, None).map_err(invalid)?))
             }
             DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
                 let factor = arrow_unit(unit).map_or(1, |(_, factor)| factor);
@@ -152,22 +157,22 @@ impl DType {
                 let halves = array.as_struct();
                 let re = part.cells_from_arrow(halves.column(0))?;
                 let im = part.cells_from_arrow(halves.column(1))?;
-                Ok(re
-                    .chunks_exact(part.size())
-                    .zip(im.chunks_exact(part.size()))
-                    .flat_map(|(re, im)| re.iter().chain(im))
-                    .copied()
-                    .collect())
+                let pairs = re.chunks_exact(part.size()).zip(im.chunks_exact(part.size()));
+                Ok(pairs.flat_map(|(re, im)| re.iter().chain(im)).copied().collect())
             }
             DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
                 let factor = arrow_unit(unit).map_or(1, |(_, factor)| factor);
-                let ticks = self.to_i64s(&raw(8));
-                let tick = |(index, tick): (usize, i64)| match array.is_null(index) {
-                    true => Ok(i64::MIN),
-                    false if tick % factor == 0 => Ok(tick / factor),
-                    false => fail!(Invalid, "a time is finer than {self} can hold"),
-                };
-                Ok(self.narrow_i64s(&ticks.into_iter().enumerate().map(tick).collect::<Result<Vec<_>>>()?))
+                let mut ticks = self.to_i64s(&raw(8));
+                for (index, tick) in ticks.iter_mut().enumerate() {
+                    if array.is_null(index) {
+                        *tick = i64::MIN;
+                    } else if *tick % factor == 0 {
+                        *tick /= factor;
+                    } else {
+                        fail!(Invalid, "a time is finer than {self} can hold");
+                    }
+                }
+                Ok(self.narrow_i64s(&ticks))
             }
             _ if self.kind() == Kind::Float && self.size() < 4 && !is_native => {
                 Ok(self.narrow_f64s(&DType::Float32.to_f64s(&raw(4))))
@@ -178,7 +183,8 @@ impl DType {
 }
 
 impl Cells {
-    /// The rows of a table of coordinates, which count from `base`, and then a value.
+    /// Cells from a table that has a column of coordinates for each axis, and then a column of values. The coordinates
+    /// count from `base`.
     pub fn from_batch(dtype: DType, batch: &RecordBatch, base: u64) -> Result<Cells> {
         let column = |index: usize, dtype: DType| {
             dtype
@@ -191,7 +197,9 @@ impl Cells {
         if let Some(at) = cells.coords.iter().find(|&&at| at < base) {
             fail!(Invalid, "the coordinate {at} is below {base}");
         }
-        cells.coords.iter_mut().for_each(|at| *at -= base);
+        for at in &mut cells.coords {
+            *at -= base;
+        }
         Ok(cells)
     }
 }
