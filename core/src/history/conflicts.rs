@@ -1,5 +1,9 @@
-//! The rule for applying a draft to a head that has moved. Concurrent commits and merges of
-//! branches both follow it.
+//! The rule for applying a draft, the uncommitted changes to one tensor, to a head that has moved. Concurrent commits
+//! and merges of branches both follow it.
+//!
+//! Three states of the tensor take part: `base` is what the draft began from, `ours` is what the draft makes of it, and
+//! `theirs` is what the head has now. A *tolerant* draft accepts that both sides made the same change. An *exclusive*
+//! draft depends on the whole tensor.
 
 use ndlake_array::{Conflict, Error, Region, Result};
 
@@ -10,27 +14,56 @@ use super::tree::Pages;
 use super::update::{PageSink, updated};
 use crate::stream::{counted, filtered, joined};
 
-/// No more are listed for one tensor.
+/// The most conflicts that are listed for one tensor.
 pub(crate) const MAX_CONFLICTS: usize = 10_000;
 
-/// The side that changed, or `None` if both did, differently.
-fn three_way<T: PartialEq + Clone>(base: &T, mine: &T, theirs: &T) -> Option<T> {
-    if mine == base { Some(theirs.clone()) } else { (theirs == base || theirs == mine).then(|| mine.clone()) }
+/// Merges one value: the result is that of the side that changed it, or `None` if both changed it differently.
+fn three_way<T: PartialEq + Clone>(base: &T, ours: &T, theirs: &T) -> Option<T> {
+    if ours == base {
+        Some(theirs.clone())
+    } else if theirs == base || theirs == ours {
+        Some(ours.clone())
+    } else {
+        None
+    }
 }
 
-/// Whether two tensors have the same description and cells, in whichever rows.
+/// The error for a conflict over a whole tensor, as opposed to some of its chunks.
+fn tensor_conflict(name: &str, reason: &str) -> Error {
+    Error::Conflict(vec![Conflict::new(name, None, reason)])
+}
+
+/// Whether the two chunks of every pair hold the same cells.
+fn all_have_same_cells(pairs: impl Iterator<Item = Result<EntryPair<ChunkEntry>>>) -> Result<bool> {
+    for pair in pairs {
+        let (a, b) = pair?;
+        if !same_cells(a.as_ref(), b.as_ref()) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// A key that sorts below `origin` and at or above every smaller origin. Empty if `origin` is all zeros.
+fn key_just_below(origin: &[u64]) -> Vec<u64> {
+    match origin.iter().rposition(|&at| at > 0) {
+        Some(axis) => [&origin[..axis], &[origin[axis] - 1, u64::MAX]].concat(),
+        None => Vec::new(),
+    }
+}
+
+/// Whether two tensors have the same description and cells, even if different rows hold them.
 fn are_equal(a: &TensorEntry, b: &TensorEntry, pages: &dyn Pages<ChunkEntry>) -> Result<bool> {
     Ok(a.shares_grid_with(b)
-        && (&a.shape, &a.dims) == (&b.shape, &b.dims)
+        && a.shape == b.shape
+        && a.dims == b.dims
         && a.has_attributes_of(b)?
-        && filtered(scan::diff(&a.map, &b.map, pages), |(a, b)| !same_cells(a.as_ref(), b.as_ref()))
-            .next()
-            .transpose()?
-            .is_none())
+        && all_have_same_cells(scan::diff(&a.map, &b.map, pages))?)
 }
 
 impl Draft {
-    /// The catalog entry after this draft is applied on top of `head`.
+    /// The catalog entry after this draft is applied on top of `head`; `None` if the tensor is removed. New pages of
+    /// the chunk map go to `writer`.
     pub fn apply(
         &self,
         name: &str,
@@ -41,67 +74,90 @@ impl Draft {
         let target = if head == self.before.as_ref() { self.after.clone() } else { self.rebase(name, head, pages)? };
         let Some(mut entry) = target else { return Ok(None) };
         if !self.changes.is_empty() {
-            let real = filtered(self.changes.iter(), |(_, change)| change.before != change.after);
-            let updates = real.map(|real| real.map(|(origin, change)| (origin, change.after.map(|entry| *entry))));
+            let changed = filtered(self.changes.iter(), |(_, change)| change.before != change.after);
+            let updates = changed.map(|item| item.map(|(origin, change)| (origin, change.after.map(|entry| *entry))));
             entry.map = updated(&entry.map, pages, updates, writer)?;
         }
         Ok(Some(entry))
     }
-    /// What the name stands for on `head`, with the description of both sides but none of this draft's chunks.
+
+    /// The catalog entry to which this draft's chunks are applied when `head` is not what the draft began from. It has
+    /// the chunk map of `head` and the merged description. Fails if the two sides conflict.
     fn rebase(
         &self,
         name: &str,
         head: Option<&TensorEntry>,
         pages: &dyn Pages<ChunkEntry>,
     ) -> Result<Option<TensorEntry>> {
-        let whole = |reason: &str| Err(Error::Conflict(vec![Conflict::new(name, None, reason)]));
+        // Both sides may have arrived at the same tensor.
         if self.changes.is_empty() && head == self.after.as_ref() && (self.tolerant || self.exclusive) {
             return Ok(self.after.clone());
         }
-        if let (true, Some(mine), Some(theirs)) = (self.tolerant && self.exclusive, &self.after, head)
-            && are_equal(mine, theirs, pages)?
+        if self.tolerant
+            && self.exclusive
+            && let (Some(ours), Some(theirs)) = (&self.after, head)
+            && are_equal(ours, theirs, pages)?
         {
             return Ok(Some(theirs.clone()));
         }
-        let (base, mine, theirs) = match (&self.before, &self.after, head) {
-            (None, ..) => return whole("both sides created it"),
-            (_, None, _) | (.., None) => return whole("one side removed it and the other changed it"),
-            (Some(base), Some(mine), Some(theirs)) => (base, mine, theirs),
+
+        let Some(base) = &self.before else { return Err(tensor_conflict(name, "both sides created it")) };
+        let (Some(ours), Some(theirs)) = (&self.after, head) else {
+            return Err(tensor_conflict(name, "one side removed it and the other changed it"));
         };
-        if self.exclusive
-            || theirs.tensor_id != base.tensor_id
-            || theirs.shape.iter().zip(&base.shape).any(|(new, old)| new < old)
-        {
-            return whole("one side replaced or shrank it and the other changed it");
-        }
-        let is_one_growth = mine.shape == base.shape
-            || theirs.shape == base.shape
-            || self.tolerant && self.grew_like(base, theirs, pages)?;
-        let shape = three_way(&base.shape, &mine.shape, &theirs.shape).filter(|_| is_one_growth);
-        let Some(shape) = shape else { return whole("both sides appended to it or resized it") };
-        let (Some(attributes), Some(dims)) = (
-            three_way(&base.attributes, &mine.attributes, &theirs.attributes),
-            three_way(&base.dims, &mine.dims, &theirs.dims),
-        ) else {
-            return whole("both sides changed its attributes");
-        };
-        let has_written = !self.changes.is_empty() || !self.cleared.is_empty() || mine.shape != base.shape;
-        let have_written = theirs.map != base.map || theirs.shape != base.shape;
-        if mine.has_other_steps_than(theirs)?
-            && if mine.has_other_steps_than(base)? { have_written } else { has_written }
-        {
-            return whole("one side changed its order of steps and the other its cells");
-        }
-        let entry = TensorEntry { shape, attributes, dims, ..theirs.clone() };
-        let mut conflicts = self.clashes(name, base, theirs, pages)?;
+        let entry = self.merge_descriptions(name, base, ours, theirs, pages)?;
+
+        let mut conflicts = self.chunk_conflicts(name, base, theirs, pages)?;
         if conflicts.is_empty() {
-            conflicts = Draft { after: Some(entry.clone()), ..self.clone() }.overlaps(name, pages)?;
+            let rebased = Draft { after: Some(entry.clone()), ..self.clone() };
+            conflicts = rebased.overlaps(name, pages)?;
         }
         if conflicts.is_empty() { Ok(Some(entry)) } else { Err(Error::Conflict(conflicts)) }
     }
 
-    /// The chunks that both this draft and the step from `base` to `theirs` change.
-    fn clashes(
+    /// `theirs` with the merged shape, attributes and dimension names. Fails on a conflict over the whole tensor.
+    fn merge_descriptions(
+        &self,
+        name: &str,
+        base: &TensorEntry,
+        ours: &TensorEntry,
+        theirs: &TensorEntry,
+        pages: &dyn Pages<ChunkEntry>,
+    ) -> Result<TensorEntry> {
+        let they_shrank = theirs.shape.iter().zip(&base.shape).any(|(new, old)| new < old);
+        if self.exclusive || theirs.tensor_id != base.tensor_id || they_shrank {
+            return Err(tensor_conflict(name, "one side replaced or shrank it and the other changed it"));
+        }
+
+        let is_one_growth = ours.shape == base.shape
+            || theirs.shape == base.shape
+            || self.tolerant && self.grew_like(base, theirs, pages)?;
+        let shape = match three_way(&base.shape, &ours.shape, &theirs.shape) {
+            Some(shape) if is_one_growth => shape,
+            _ => return Err(tensor_conflict(name, "both sides appended to it or resized it")),
+        };
+
+        let attributes = three_way(&base.attributes, &ours.attributes, &theirs.attributes);
+        let dims = three_way(&base.dims, &ours.dims, &theirs.dims);
+        let (Some(attributes), Some(dims)) = (attributes, dims) else {
+            return Err(tensor_conflict(name, "both sides changed its attributes"));
+        };
+
+        if ours.has_other_steps_than(theirs)? {
+            let we_wrote = !self.changes.is_empty() || !self.cleared.is_empty() || ours.shape != base.shape;
+            let they_wrote = theirs.map != base.map || theirs.shape != base.shape;
+            let we_moved_steps = ours.has_other_steps_than(base)?;
+            let other_side_wrote = if we_moved_steps { they_wrote } else { we_wrote };
+            if other_side_wrote {
+                return Err(tensor_conflict(name, "one side changed its order of steps and the other its cells"));
+            }
+        }
+
+        Ok(TensorEntry { shape, attributes, dims, ..theirs.clone() })
+    }
+
+    /// A conflict for each chunk that this draft wrote or cleared, and that also differs between `base` and `theirs`.
+    fn chunk_conflicts(
         &self,
         name: &str,
         base: &TensorEntry,
@@ -114,18 +170,23 @@ impl Draft {
                 conflicts.push(Conflict::new(name, entry.map(ChunkEntry::region), "both sides changed this chunk"));
             }
         };
+
         for batch in counted(self.changes.iter(), 8 * pages.at_once()) {
             let batch = batch?;
-            let current = theirs.map.get_many(pages, &batch.iter().map(|change| &change.0).collect::<Vec<_>>())?;
-            for ((_, change), current) in batch.iter().zip(&current) {
+            let origins: Vec<_> = batch.iter().map(|(origin, _)| origin).collect();
+            let their_entries = theirs.map.get_many(pages, &origins)?;
+            for ((_, change), current) in batch.iter().zip(&their_entries) {
                 let before = change.before.as_deref();
                 let after = change.after.as_deref();
                 let current = current.as_ref();
-                if !(same_cells(before, current) || self.tolerant && same_cells(after, current)) {
+                let is_compatible = same_cells(before, current) || self.tolerant && same_cells(after, current);
+                if !is_compatible {
                     add(after.or(current).or(before));
                 }
             }
         }
+
+        // Clearing a chunk that was all fill leaves no change, but conflicts with the other side's write to it.
         if !self.cleared.is_empty() {
             let is_cleared = |new: &ChunkEntry| self.cleared.iter().any(|cleared| cleared.overlaps(&new.region()));
             let written = |(old, new): EntryPair<ChunkEntry>| {
@@ -134,8 +195,12 @@ impl Draft {
             let written = scan::diff(&base.map, &theirs.map, pages).filter_map(|pair| pair.map(written).transpose());
             for batch in counted(written, 8 * pages.at_once()) {
                 let batch = batch?;
-                let own = self.changes.get_many(&batch.iter().map(|entry| &entry.origin).collect::<Vec<_>>())?;
-                batch.iter().zip(own).filter(|(_, own)| own.is_none()).for_each(|(entry, _)| add(Some(entry)));
+                let origins: Vec<_> = batch.iter().map(|entry| &entry.origin).collect();
+                for (entry, our_change) in batch.iter().zip(self.changes.get_many(&origins)?) {
+                    if our_change.is_none() {
+                        add(Some(entry));
+                    }
+                }
             }
         }
         Ok(conflicts)
@@ -145,40 +210,39 @@ impl Draft {
     /// must not be blended into one.
     fn grew_like(&self, base: &TensorEntry, theirs: &TensorEntry, pages: &dyn Pages<ChunkEntry>) -> Result<bool> {
         let is_beyond = |region: &Region| base.shape.iter().enumerate().any(|(axis, &len)| region.end(axis) > len);
-        let pairs = joined(self.select(pages, is_beyond), scan::select(&theirs.map, pages, is_beyond), |a, b| {
-            a.origin.cmp(&b.origin)
-        });
-        Ok(filtered(pairs, |(a, b)| !same_cells(a.as_ref(), b.as_ref())).next().transpose()?.is_none())
+        let our_entries = self.select(pages, is_beyond);
+        let their_entries = scan::select(&theirs.map, pages, is_beyond);
+        all_have_same_cells(joined(our_entries, their_entries, |a, b| a.origin.cmp(&b.origin)))
     }
 
-    /// CSF ranges that reach into their successor, as they can when two writers split differently.
+    /// A conflict for each range of a CSF tensor that the range before it reaches into. That can happen when two
+    /// writers split a range differently.
     pub fn overlaps(&self, name: &str, pages: &dyn Pages<ChunkEntry>) -> Result<Vec<Conflict>> {
         if self.after.as_ref().is_none_or(|entry| entry.layout != "csf") {
             return Ok(Vec::new());
         }
-        let mut first = None;
-        let mut last = Vec::new();
-        for change in self.changes.iter() {
-            if let Some(entry) = change?.1.after {
-                last = last.max(entry.last.clone());
-                first.get_or_insert(entry);
+
+        let mut first_written = None;
+        let mut last_cell = Vec::new();
+        for item in self.changes.iter() {
+            let (_, change) = item?;
+            if let Some(entry) = change.after {
+                last_cell = last_cell.max(entry.last.clone());
+                first_written.get_or_insert(entry);
             }
         }
-        let Some(first) = first else { return Ok(Vec::new()) };
-        // A key just below the first range, so that the one before it is checked too.
-        let below = first
-            .origin
-            .iter()
-            .rposition(|&at| at > 0)
-            .map_or(Vec::new(), |axis| [&first.origin[..axis], &[first.origin[axis] - 1, u64::MAX]].concat());
+        let Some(first_written) = first_written else { return Ok(Vec::new()) };
+
+        // Start just below the first written range, so that the range before it is checked too.
+        let below = key_just_below(&first_written.origin);
         let mut conflicts = Vec::new();
-        let mut reach = None;
-        for entry in self.span(pages, &below, &last)? {
+        let mut previous_last = None;
+        for entry in self.span(pages, &below, &last_cell)? {
             let entry = entry?;
-            if reach.is_some_and(|reach| reach >= entry.origin) && conflicts.len() < MAX_CONFLICTS {
+            if previous_last.is_some_and(|last| last >= entry.origin) && conflicts.len() < MAX_CONFLICTS {
                 conflicts.push(Conflict::new(name, Some(entry.region()), "both sides changed this range"));
             }
-            reach = Some(entry.last);
+            previous_last = Some(entry.last);
         }
         Ok(conflicts)
     }

@@ -1,4 +1,7 @@
 //! Uncommitted changes to one tensor.
+//!
+//! A draft has the tensor's catalog entry, whose chunk map is still a committed one, and a sorted map of the chunks
+//! that have changed since. The *current* entries of a draft are the committed ones with those changes applied.
 
 use ndlake_array::{Region, Result};
 use serde::{Deserialize, Serialize};
@@ -9,45 +12,49 @@ use super::tree::{Child, Pages};
 use crate::spill::map::{SpillMap, SpillSpace};
 use crate::stream::{filtered, joined};
 
-/// One touched chunk. `before` and `after` are equal if it was written with what it held.
+/// The entries of one chunk before and after a write; `None` means all fill. The two are equal if the chunk was written
+/// with the cells that it already held.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Change {
     pub before: Option<Box<ChunkEntry>>,
     pub after: Option<Box<ChunkEntry>>,
-    /// If `after` is a new delta, the bytes of the rows that it stands on.
+    /// If `after` is a new delta, the stored bytes of the rows that must be decoded before it.
     pub base_bytes: u64,
 }
 
 impl Change {
-    /// What a new row could be a delta on: the entry, or the committed one if the chunk has been cleared since.
+    /// The entry that a new delta could use as its base: `after`, or `before` if the chunk has been cleared.
     pub fn latest(&self) -> Option<&ChunkEntry> {
         self.after.as_deref().or(self.before.as_deref())
     }
 
-    /// The entry, if its row is new.
+    /// The entry after the change, if it differs from the committed one.
     pub fn staged(&self) -> Option<&ChunkEntry> {
         self.after.as_deref().filter(|_| self.after != self.before)
     }
 }
 
+/// What a transaction or a merge does to one tensor.
 #[derive(Debug, Clone)]
 pub(crate) struct Draft {
-    /// What the name stood for when the work began.
+    /// The catalog entry when the draft began; `None` if there was no such tensor.
     pub before: Option<TensorEntry>,
-    /// What it will stand for, with the map to which `changes` apply.
+    /// The new catalog entry, with the chunk map to which `changes` apply; `None` if the tensor is removed.
     pub after: Option<TensorEntry>,
+    /// The touched chunks, by origin.
     pub changes: SpillMap<Vec<u64>, Change>,
-    /// The result depends on the whole tensor, so any other change to it conflicts.
+    /// Whether the result depends on the whole tensor, so that any other change to the tensor conflicts.
     pub exclusive: bool,
-    /// Boxes in which every cell was set, also where there is no row and so no change.
+    /// Boxes in which every cell was set. They also cover chunks that were and still are all fill, which `changes` does
+    /// not list.
     pub cleared: Vec<Region>,
-    /// Both sides may make the same change; true for merges, false for concurrent writers, who
-    /// might each have added one to a counter.
+    /// Whether the other side may make the same change without a conflict. True for merges. False for concurrent
+    /// writers, who might each have added one to a counter.
     pub tolerant: bool,
 }
 
 impl Draft {
-    /// No change yet.
+    /// A draft that leaves `entry` as it is.
     pub fn new(entry: Option<TensorEntry>, space: &SpillSpace) -> Self {
         Draft {
             before: entry.clone(),
@@ -59,7 +66,8 @@ impl Draft {
         }
     }
 
-    /// The changes that lead from `before` to `after`.
+    /// The draft that leads from `before` to `after`, for a merge. It lists the changed chunks if the tensor kept its
+    /// id and did not shrink, and otherwise replaces the whole tensor.
     pub fn between(
         before: Option<TensorEntry>,
         after: Option<TensorEntry>,
@@ -73,36 +81,43 @@ impl Draft {
         {
             for pair in scan::diff(&before.map, &after.map, pages) {
                 let (old, new) = pair?;
-                if let Some(entry) = old.as_ref().or(new.as_ref()).filter(|_| !same_cells(old.as_ref(), new.as_ref())) {
-                    draft.changes.insert(
-                        entry.origin.clone(),
-                        Change { before: old.map(Box::new), after: new.map(Box::new), base_bytes: 0 },
-                    )?;
+                if !same_cells(old.as_ref(), new.as_ref())
+                    && let Some(entry) = old.as_ref().or(new.as_ref())
+                {
+                    let origin = entry.origin.clone();
+                    let change = Change { before: old.map(Box::new), after: new.map(Box::new), base_bytes: 0 };
+                    draft.changes.insert(origin, change)?;
                 }
             }
-            (after.map, draft.exclusive) = (before.map.clone(), false);
+            after.map = before.map.clone();
+            draft.exclusive = false;
         }
         Ok(draft)
     }
 
-    /// Starts again from `entry`, or removes the tensor.
+    /// Forgets all changes and replaces the whole tensor by `entry`. `None` removes the tensor.
     pub fn reset(&mut self, entry: Option<TensorEntry>) {
-        (self.after, self.exclusive) = (entry, true);
+        self.after = entry;
+        self.exclusive = true;
         self.changes.clear();
         self.cleared.clear();
     }
 
-    /// The state of each chunk: as committed, and as this draft has it.
+    /// The committed and the current entry of the chunk at each origin. Empty if the tensor is removed.
     pub fn look_up(&self, pages: &dyn Pages<ChunkEntry>, origins: &[&Vec<u64>]) -> Result<Vec<Change>> {
         let Some(entry) = &self.after else { return Ok(Vec::new()) };
         let state = |(committed, changed): (Option<ChunkEntry>, Option<Change>)| {
             let committed = committed.map(Box::new);
             changed.unwrap_or_else(|| Change { before: committed.clone(), after: committed, base_bytes: 0 })
         };
-        Ok(entry.map.get_many(pages, origins)?.into_iter().zip(self.changes.get_many(origins)?).map(state).collect())
+
+        let committed = entry.map.get_many(pages, origins)?;
+        let changed = self.changes.get_many(origins)?;
+        Ok(committed.into_iter().zip(changed).map(state).collect())
     }
 
-    /// In key order, the current entries whose cells' box passes `wanted`. Later changes do not show.
+    /// In key order, the current entries whose box of cells passes `wanted`. The iterator does not see changes that are
+    /// made after this call.
     pub fn select<'a>(
         &self,
         pages: &'a dyn Pages<ChunkEntry>,
@@ -113,7 +128,8 @@ impl Draft {
         Box::new(filtered(entries, move |entry| wanted(&entry.region())))
     }
 
-    /// In key order, the current entries up to `high`, from the last one at or before `low` or from an earlier one.
+    /// In key order, the current entries with origins up to `high`. They begin with the last entry at or before
+    /// `low`, or with an earlier one.
     pub fn span<'a>(
         &self,
         pages: &'a dyn Pages<ChunkEntry>,
@@ -121,33 +137,38 @@ impl Draft {
         high: &'a Vec<u64>,
     ) -> Result<Entries<'a>> {
         let Some(tensor) = &self.after else { return Ok(Box::new(std::iter::empty())) };
-        let committed = tensor.map.floors(pages, &[low])?.pop().flatten().map(|entry| entry.origin);
-        let mut first = committed.max(self.changes.floor(low)?).unwrap_or_default();
-        if self.changes.get_many(&[&first])?[0].as_ref().is_some_and(|change| change.after.is_none()) {
-            // That entry has been removed, and the one before it may be anywhere.
+
+        let committed_floor = tensor.map.floors(pages, &[low])?.pop().flatten().map(|entry| entry.origin);
+        let mut first = committed_floor.max(self.changes.floor(low)?).unwrap_or_default();
+        let is_removed = self.changes.get_many(&[&first])?[0].as_ref().is_some_and(|change| change.after.is_none());
+        if is_removed {
+            // The entry before the removed one may be anywhere, so start from the beginning.
             first.clear();
         }
-        let from = first.clone();
+
         let changes = self.changes.iter_from(Some(first.clone()));
+        let changes = changes.take_while(move |change| change.as_ref().map_or(true, |(origin, _)| *origin <= *high));
+
+        let from = first.clone();
         let enter = move |child: &Child<Vec<u64>>, next: Option<&Vec<u64>>| {
             child.first <= *high && next.is_none_or(|next| *next > from)
         };
-        let committed =
-            scan::walk(&tensor.map, pages, enter, move |entry| entry.origin >= first && entry.origin <= *high);
-        Ok(Box::new(overlaid(
-            committed,
-            changes.take_while(move |change| change.as_ref().map_or(true, |change| change.0 <= *high)),
-        )))
+        let keep = move |entry: &ChunkEntry| entry.origin >= first && entry.origin <= *high;
+        let committed = scan::walk(&tensor.map, pages, enter, keep);
+
+        Ok(Box::new(overlaid(committed, changes)))
     }
 
-    /// Whether applying it would change anything.
+    /// Whether the draft changes the catalog entry or touches any chunk.
     pub fn is_real(&self) -> bool {
         self.before != self.after || !self.changes.is_empty()
     }
 }
 
+/// A stream of a chunk map's entries, in key order.
 pub(crate) type Entries<'a> = Box<dyn Iterator<Item = Result<ChunkEntry>> + 'a>;
 
+/// The committed entries with the changes applied. Both streams are sorted by origin.
 fn overlaid(
     committed: Entries<'_>,
     changes: impl Iterator<Item = Result<(Vec<u64>, Change)>>,
@@ -155,6 +176,6 @@ fn overlaid(
     let current = |(committed, changed): (Option<ChunkEntry>, Option<(_, Change)>)| {
         changed.map_or(committed, |(_, change)| change.after.map(|entry| *entry))
     };
-    joined(committed, changes, |entry, change| entry.origin.cmp(&change.0))
+    joined(committed, changes, |entry, (origin, _)| entry.origin.cmp(origin))
         .filter_map(move |pair| pair.map(current).transpose())
 }

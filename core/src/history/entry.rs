@@ -1,4 +1,8 @@
-//! What catalogs and chunk maps list.
+//! The entries of a catalog, which lists the tensors of a version, and of a chunk map, which lists a tensor's rows.
+//!
+//! A row holds a dense chunk (layout FTSF), a sparse block (BSGS) or a sparse range of coordinates (CSF). A row that is
+//! a delta has a *chain*: the rows that must be decoded before it. A *note* is an attribute whose key begins with
+//! `_ndlake:`. Notes store the parts of a tensor's description that have no column, and users do not see them.
 
 use ndlake_array::Scalar;
 use ndlake_array::{MAX_CHUNK_BYTES, Region, Result, Stats, damaged, fail, volume};
@@ -23,42 +27,52 @@ pub(crate) struct RowId {
 pub(crate) struct ChunkEntry {
     /// The lowest coordinate that the row may hold; for CSF, in the layout's axis order.
     pub origin: Vec<u64>,
-    /// Sparse only: where the box around the stored cells begins. A dense one begins at `origin`.
+    /// For a sparse row, where the box around the stored cells begins. Empty for a dense chunk, whose box begins at
+    /// `origin`.
     pub low: Vec<u64>,
+    /// The size of the box around the stored cells.
     pub extent: Vec<u64>,
-    /// CSF: the last cell, in axis order. It must lie below the next entry's origin.
-    /// A dense chunk that has moved: the origin that its rows state.
+    /// For CSF, the last cell, in axis order. It must lie below the next entry's origin. For a dense chunk that has
+    /// moved, the origin that its rows were written for. Otherwise empty.
     pub last: Vec<u64>,
     pub row: RowId,
     /// A hint: the write ids in the row's chain when it was written.
     pub chain_writes: Vec<i64>,
+    /// The BLAKE3 hash of the cells, by which chunks are compared without reading them.
     pub hash: [u8; 32],
+    /// The number of cells, two counts of NaNs, the minimum, the maximum and the two halves of the sum. An entry that
+    /// was made for a link has only the number of cells.
     pub stats: Vec<i64>,
 }
 
 impl ChunkEntry {
-    /// The entry for `content`, which is not all fill, still without its row.
+    /// The entry for `content`, which must not be all fill. The caller sets `row` and `chain_writes`.
     pub fn describe(coder: Coder<'_>, content: &Content, hash: [u8; 32]) -> Self {
-        let Region { origin: low, extent } = coder.bounds(content);
-        let (values, low, last) = match content {
-            Content::Dense { cells, .. } => (&cells[..], Vec::new(), &[][..]),
-            Content::Sparse(cells) if coder.spec.layout.chunks().is_some() => (cells.values(), low, &[][..]),
-            Content::Sparse(cells) => (cells.values(), low, cells.point(cells.len() - 1)),
+        let Region { origin: corner, extent } = coder.bounds(content);
+        let is_csf = coder.spec.layout.chunks().is_none();
+        let (values, low) = match content {
+            Content::Dense { cells, .. } => (&cells[..], Vec::new()),
+            Content::Sparse(cells) => (cells.values(), corner),
         };
-        let stats = Stats::of(coder.spec.dtype, values).to_list();
+        let last = match content {
+            Content::Sparse(cells) if is_csf => cells.point(cells.len() - 1).to_vec(),
+            _ => Vec::new(),
+        };
+
         ChunkEntry {
             origin: coder.origin.to_vec(),
             low,
             extent,
-            last: last.to_vec(),
+            last,
             row: RowId::default(),
             chain_writes: Vec::new(),
             hash,
-            stats,
+            stats: Stats::of(coder.spec.dtype, values).to_list(),
         }
     }
 
-    /// The entry for a link, whose cells nobody has read. Its hash is that of the link.
+    /// The entry for a link to cells in an outside file. Nobody has read those cells, so the entry has no statistics
+    /// but their number, and `hash` is the hash of the link.
     pub fn unseen(chunk: Region, hash: [u8; 32]) -> Self {
         ChunkEntry {
             stats: vec![chunk.volume() as i64],
@@ -72,19 +86,20 @@ impl ChunkEntry {
         }
     }
 
-    /// Whether it was made for a link. It stays so when compaction copies the cells in.
+    /// Whether the entry was made for a link. That stays true after compaction has copied the cells into the lake.
     pub fn is_unseen(&self) -> bool {
         self.stats.len() == 1
     }
 
-    /// The origin under which its rows are filed.
+    /// The origin under which the chunk's rows are stored. It differs from `origin` only if a dense chunk has moved.
     pub fn home(&self) -> &Vec<u64> {
         if self.low.is_empty() && !self.last.is_empty() { &self.last } else { &self.origin }
     }
 
-    /// The same dense chunk at another place.
+    /// The entry of the same dense chunk at another origin. The chunk's rows stay as they are.
     pub fn moved_to(self, origin: Vec<u64>) -> Self {
-        ChunkEntry { last: if *self.home() == origin { Vec::new() } else { self.home().clone() }, origin, ..self }
+        let last = if *self.home() == origin { Vec::new() } else { self.home().clone() };
+        ChunkEntry { origin, last, ..self }
     }
 
     /// The number of stored cells.
@@ -92,33 +107,40 @@ impl ChunkEntry {
         self.stats.first().map_or(0, |&count| count as u64)
     }
 
-    /// For text, the bytes of the stored cells in memory.
+    /// For a chunk of text, the bytes that its cells take in memory.
     pub fn text_bytes(&self) -> u64 {
-        let lengths = self.stats.get(5).map_or(0, |&sum| sum as u64);
-        lengths.saturating_add(self.cell_count() * ndlake_array::text::PREFIX as u64).min(MAX_CHUNK_BYTES as u64)
+        // The statistics count a text as its length, so their sum is the length of all texts.
+        const SUM_INDEX: usize = 5;
+        let lengths = self.stats.get(SUM_INDEX).map_or(0, |&sum| sum as u64);
+        let prefixes = self.cell_count() * ndlake_array::text::PREFIX as u64;
+        lengths.saturating_add(prefixes).min(MAX_CHUNK_BYTES as u64)
     }
 
-    /// Whether it has this rank, and sizes that a row can have.
+    /// Whether the entry has this rank, and sizes that a row can have.
     pub fn is_sound(&self, rank: usize) -> bool {
-        let (corner, most) =
-            if self.low.is_empty() { (&self.origin, MAX_CHUNK_BYTES as u64) } else { (&self.low, u64::MAX) };
+        let max_volume = if self.low.is_empty() { MAX_CHUNK_BYTES as u64 } else { u64::MAX };
+        let is_valid_axis = |(at, &len): (&u64, &u64)| len > 0 && at.saturating_add(len) <= i64::MAX as u64;
+
         self.origin.len() == rank
             && self.extent.len() == rank
             && [&self.low, &self.last].iter().all(|point| [0, rank].contains(&point.len()))
-            && corner.iter().zip(&self.extent).all(|(at, &len)| len > 0 && at.saturating_add(len) <= i64::MAX as u64)
-            && volume(&self.extent) <= most
+            && self.corner().iter().zip(&self.extent).all(is_valid_axis)
+            && volume(&self.extent) <= max_volume
             && self.cell_count() <= MAX_CHUNK_BYTES as u64
+    }
+
+    /// Where the box around the stored cells begins.
+    fn corner(&self) -> &[u64] {
+        if self.low.is_empty() { &self.origin } else { &self.low }
     }
 
     /// The box around the stored cells.
     pub fn region(&self) -> Region {
-        Region {
-            origin: if self.low.is_empty() { &self.origin } else { &self.low }.clone(),
-            extent: self.extent.clone(),
-        }
+        Region { origin: self.corner().to_vec(), extent: self.extent.clone() }
     }
 }
 
+/// The `layout` of an entry that holds a group's attributes.
 const GROUP: &str = "group";
 
 /// One tensor of a catalog, or the attributes of a group under its name with a final `/`.
@@ -130,12 +152,14 @@ pub(crate) struct TensorEntry {
     pub shape: Vec<u64>,
     pub fill: Vec<u8>,
     pub dims: Vec<String>,
+    /// A JSON object of the user's attributes and the notes.
     pub attributes: String,
     pub layout: String,
     /// The chunk or block shape, or CSF's axis order.
     pub grid: Vec<u64>,
     pub layout_reason: Option<String>,
     pub codec: String,
+    /// The root of the chunk map.
     pub map: Node<ChunkEntry>,
 }
 
@@ -150,7 +174,7 @@ impl TensorEntry {
             shape: spec.shape.clone(),
             fill: spec.fill.clone(),
             dims: spec.dims.clone(),
-            attributes: TensorSpec::attributes_text(&with_description(spec))?,
+            attributes: TensorSpec::attributes_text(&attributes_with_notes(spec))?,
             layout: spec.layout.name().to_owned(),
             grid: spec.grid(),
             layout_reason: spec.layout_reason.clone(),
@@ -159,6 +183,7 @@ impl TensorEntry {
         })
     }
 
+    /// The entry for a group's attributes. `key` is the group's name with a final `/`.
     pub fn group(key: &str, attributes: &Attributes) -> Result<Self> {
         let attributes = TensorSpec::attributes_text(attributes)?;
         Ok(TensorEntry { name: key.to_owned(), layout: GROUP.to_owned(), attributes, ..Default::default() })
@@ -168,22 +193,23 @@ impl TensorEntry {
         self.layout == GROUP
     }
 
-    /// Whether rows of the one mean the same in the other.
+    /// Whether a row of this tensor would mean the same cells in `other`.
     pub fn shares_grid_with(&self, other: &TensorEntry) -> bool {
         (&self.dtype, &self.fill, &self.layout, &self.grid, &self.codec)
             == (&other.dtype, &other.fill, &other.layout, &other.grid, &other.codec)
     }
 
+    /// The attributes, including the notes.
     pub fn parsed_attributes(&self) -> Result<Attributes> {
         serde_json::from_str(&self.attributes).map_err(damaged)
     }
 
-    /// Whether steps were dropped or moved on the way from one to the other.
+    /// Whether steps along an axis were dropped or moved between this version of the tensor and `other`.
     pub fn has_other_steps_than(&self, other: &TensorEntry) -> Result<bool> {
         Ok(self.attributes != other.attributes && self.spec()?.step_ids != other.spec()?.step_ids)
     }
 
-    /// Whether the two have the same attributes, whatever has happened to their steps.
+    /// Whether the two tensors have the same attributes, apart from the note on dropped and moved steps.
     pub fn has_attributes_of(&self, other: &TensorEntry) -> Result<bool> {
         let without_ids = |entry: &TensorEntry| {
             let mut attributes = entry.parsed_attributes()?;
@@ -193,6 +219,7 @@ impl TensorEntry {
         Ok(self.attributes == other.attributes || without_ids(self)? == without_ids(other)?)
     }
 
+    /// Parses and checks the tensor's description.
     pub fn spec(&self) -> Result<TensorSpec> {
         let layout = match self.layout.as_str() {
             "ftsf" => Some(Layout::Ftsf(self.grid.clone())),
@@ -210,6 +237,7 @@ impl TensorEntry {
                 self.codec
             );
         };
+
         let mut attributes = self.parsed_attributes()?;
         attributes.remove(FILL_NOTE);
         let tolerance = attributes.remove(TOLERANCE_NOTE).and_then(|note| note.as_f64());
@@ -218,6 +246,7 @@ impl TensorEntry {
             Some(id) => vec![id.as_i64().unwrap_or(0); self.shape.len()],
             None => Vec::new(),
         };
+
         let spec = TensorSpec {
             dtype,
             shape: self.shape.clone(),
@@ -238,36 +267,45 @@ impl TensorEntry {
     }
 }
 
-/// The fill value's parts as text, since SQL cannot make a number of bits.
+/// With the codec `open`, the fill value as text, or its two parts if it is complex. SQL cannot turn bits into a
+/// number.
 const FILL_NOTE: &str = "_ndlake:fill";
 
+/// The most by which a writer may change a float that it is given.
 const TOLERANCE_NOTE: &str = "_ndlake:tolerance";
 
-/// A list with an id for each axis, or one id for all. Every writer of format 1 compares this key.
+/// Ids that change when steps of an axis are dropped or moved: a list with one for each axis, or one id for all axes.
+/// Every writer of format 1 compares this note to find conflicts.
 const STEP_IDS_NOTE: &str = "_ndlake:moved";
 
-/// The attributes, and the parts of the description that have no field of their own.
-fn with_description(spec: &TensorSpec) -> Attributes {
+/// The tensor's attributes, with notes for the parts of its description that have no field of their own.
+fn attributes_with_notes(spec: &TensorSpec) -> Attributes {
     let mut attributes = spec.attributes.clone();
-    let part = spec.dtype.component();
+
     attributes.remove(TOLERANCE_NOTE);
-    attributes.extend(spec.tolerance.map(|tolerance| (TOLERANCE_NOTE.to_owned(), tolerance.into())));
+    if let Some(tolerance) = spec.tolerance {
+        attributes.insert(TOLERANCE_NOTE.to_owned(), tolerance.into());
+    }
+
     attributes.remove(STEP_IDS_NOTE);
     if let Some(&first) = spec.step_ids.first() {
         let is_one_id = spec.step_ids.iter().all(|&id| id == first);
-        attributes
-            .insert(STEP_IDS_NOTE.to_owned(), if is_one_id { first.into() } else { spec.step_ids.clone().into() });
+        let ids: Value = if is_one_id { first.into() } else { spec.step_ids.clone().into() };
+        attributes.insert(STEP_IDS_NOTE.to_owned(), ids);
     }
+
     if spec.has_open_cells() {
-        let text = |bits: &[u8]| match part.decode(bits) {
+        let component = spec.dtype.component();
+        let text = |bits: &[u8]| match component.decode(bits) {
             Scalar::Int(whole) => whole.to_string(),
             number => format!("{:?}", number.to_f64()),
         };
-        attributes.insert(FILL_NOTE.to_owned(), spec.fill.chunks(part.size()).map(text).collect());
+        attributes.insert(FILL_NOTE.to_owned(), spec.fill.chunks(component.size()).map(text).collect());
     }
     attributes
 }
 
+/// The length of the first key in a node of a chunk map; `None` if the node is empty.
 fn rank_of(map: &Node<ChunkEntry>) -> Option<usize> {
     map.entries.first().map(|entry| entry.origin.len()).or(map.pages.first().map(|child| child.first.len()))
 }
@@ -275,12 +313,14 @@ fn rank_of(map: &Node<ChunkEntry>) -> Option<usize> {
 impl Item for ChunkEntry {
     type Key = Vec<u64>;
     const PAGE_WIDTH: usize = 64;
-    /// The root lives in the catalog, which every commit to a neighbouring tensor rewrites.
-    const ROOT_WIDTH: (usize, usize) = (4, 32);
+    // The root is small because it is stored in the catalog, and every commit to a neighbouring tensor rewrites it.
+    const ROOT_ENTRIES: usize = 4;
+    const ROOT_CHILDREN: usize = 32;
 
     fn key(&self) -> &Vec<u64> {
         &self.origin
     }
+
     fn bounds(&self) -> Region {
         self.region()
     }
@@ -301,6 +341,7 @@ impl Item for TensorEntry {
     }
 }
 
+/// Whether two chunks hold the same cells, judged by their hashes. `None` is a chunk that is all fill.
 pub(crate) fn same_cells(a: Option<&ChunkEntry>, b: Option<&ChunkEntry>) -> bool {
     a.map(|entry| entry.hash) == b.map(|entry| entry.hash)
 }

@@ -1,4 +1,4 @@
-//! What the newest commit says: the branches, the tags and which versions have expired.
+//! The state of a lake that each commit records: the branches, the tags and which versions have expired.
 
 use ndlake_array::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -20,50 +20,57 @@ pub(crate) struct Span {
     pub last: u64,
 }
 
-/// The state of the lake after a commit. Only the one with the highest sequence number counts.
+/// The state of the lake after a commit. The commit with the highest sequence number is the current one.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[cfg_attr(test, derive(Serialize, Deserialize))]
 pub(crate) struct Commit {
+    /// Numbers the commits from 1, including those that make no version.
     pub sequence: u64,
     /// The highest version number.
     pub latest: u64,
     /// Raised whenever rows are re-encoded or dropped.
     pub epoch: u64,
-    /// Microseconds. Vacuum may have deleted any uncommitted file that was begun earlier.
+    /// A time in microseconds since 1970. Vacuum may have deleted any uncommitted file that was begun earlier.
     pub vacuum_cutoff: i64,
+    /// Each branch with its newest version, sorted by name.
     pub branches: Vec<Name>,
-    /// The tree of tags and idempotency keys.
+    /// The root of the tree of tags and idempotency keys.
     pub names: Option<PageRef>,
-    /// Sorted and disjoint.
+    /// The expired versions, as sorted and disjoint spans.
     pub expired: Vec<Span>,
 }
 
 impl Commit {
+    /// The newest version of a branch; `None` if there is no such branch.
     pub fn branch(&self, name: &str) -> Option<u64> {
         self.branches.iter().find(|branch| branch.name == name).map(|branch| branch.version)
     }
 
-    /// The head of a branch that must exist.
+    /// The newest version of a branch that must exist.
     pub fn tip(&self, branch: &str) -> Result<u64> {
         self.branch(branch).ok_or_else(|| Error::UnknownVersion(format!("there is no branch {branch:?}")))
     }
 
+    /// Creates or moves a branch. `None` deletes it.
     pub fn set_branch(&mut self, name: &str, version: Option<u64>) {
         self.branches.retain(|branch| branch.name != name);
-        self.branches.extend(version.map(|version| Name { name: name.to_owned(), version }));
+        if let Some(version) = version {
+            self.branches.push(Name { name: name.to_owned(), version });
+        }
         self.branches.sort_by(|a, b| a.name.cmp(&b.name));
     }
 
     pub fn is_expired(&self, version: u64) -> bool {
-        self.expired
-            .get(self.expired.partition_point(|span| span.last < version))
-            .is_some_and(|span| span.first <= version)
+        let index = self.expired.partition_point(|span| span.last < version);
+        self.expired.get(index).is_some_and(|span| span.first <= version)
     }
 
+    /// Fails if `version` has expired.
     pub fn check_kept(&self, version: u64) -> Result<()> {
         if self.is_expired(version) { Err(Error::Expired(version)) } else { Ok(()) }
     }
 
+    /// Marks `versions` as expired, and joins spans that then touch.
     pub fn expire(&mut self, versions: &[u64]) {
         self.expired.extend(versions.iter().map(|&version| Span { first: version, last: version }));
         self.expired.sort_by_key(|span| span.first);

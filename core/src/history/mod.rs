@@ -1,4 +1,7 @@
-//! The logical layer: versions, refs, catalogs and chunk maps. It never touches the store.
+//! The logical layer of a lake: versions, branches and tags, catalogs and chunk maps. It never touches the store.
+//!
+//! A version has a *catalog*, which lists its tensors. Each tensor has a *chunk map*, which names the data row of each
+//! stored chunk. Both are copy-on-write trees, so versions share the pages that did not change.
 
 pub(crate) mod conflicts;
 pub(crate) mod draft;

@@ -4,7 +4,7 @@ use ndlake_array::{Result, fail};
 
 const MAX_NAME_BYTES: usize = 1024;
 
-/// A tensor's name is a path of non-empty parts. It is only ever text: `..` means nothing.
+/// Checks that a tensor's name is a path of non-empty parts. It is never a file's path, so `..` is an ordinary part.
 pub(crate) fn check_tensor(name: &str) -> Result<()> {
     if name.len() > MAX_NAME_BYTES {
         fail!(Limit, "a name has {} bytes; the limit is {MAX_NAME_BYTES}", name.len());
@@ -18,7 +18,8 @@ pub(crate) fn check_tensor(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// A tag or branch must not be mistaken for a version number.
+/// Checks the name of a tag or branch. The rules are those for a tensor, and the name must not read as a version
+/// number.
 pub(crate) fn check_ref(name: &str) -> Result<()> {
     check_tensor(name)?;
     if name.parse::<i128>().is_ok() {
@@ -56,12 +57,12 @@ impl Glob {
     }
 }
 
-/// The group that a tensor or a group is directly in, and its name in there. The root group's name is empty.
+/// Splits the name of a tensor or group into its parent group and its last part. The root group's name is empty.
 pub fn split_name(name: &str) -> (&str, &str) {
     name.rsplit_once('/').unwrap_or(("", name))
 }
 
-/// Whether `key` is the tensor `name`, or is that group or in it. The root group's name is empty.
+/// Whether `key` is the tensor or group `name`, or lies in that group at any depth. The root group's name is empty.
 pub fn is_within(key: &str, name: &str) -> bool {
     let name = name.trim_matches('/');
     name.is_empty() || key.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))

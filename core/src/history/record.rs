@@ -1,4 +1,5 @@
-//! Metadata rows: commits, versions and the pages of the three trees.
+//! Metadata rows. Each holds a commit, a version, or a page of one of the three kinds of tree: a catalog, a chunk map,
+//! or the names of tags and idempotency keys.
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use super::version::Version;
 pub(crate) struct Record {
     /// Always 0, which no tensor has.
     pub tensor_id: i64,
+    /// The highest version number at the commit that wrote the row.
     pub slot: u64,
     pub write_id: i64,
     /// Minus the sequence number for a commit, 0 for a version, positive for a page.
@@ -33,49 +35,59 @@ impl Record {
         PageRef { slot: self.slot, write_id: self.write_id, ordinal: self.ordinal }
     }
 
-    /// Whether a writer can have made it.
+    /// Whether the row obeys the rules that every writer follows.
     pub fn is_sound(&self) -> bool {
-        let is_version = |version: &Version| {
-            version.number == self.slot && version.parents.iter().all(|parent| (1..self.slot).contains(parent))
-        };
-        let is_commit = |commit: &Arc<Commit>| {
-            let versions = 1..=commit.latest;
-            (commit.latest, commit.sequence) == (self.slot, self.ordinal.unsigned_abs())
-                && commit.epoch <= commit.sequence
-                && commit.branches.iter().all(|branch| versions.contains(&branch.version))
-                && commit
-                    .expired
-                    .iter()
-                    .all(|span| versions.contains(&span.last) && (1..=span.last).contains(&span.first))
-        };
-        self.version.iter().all(is_version)
-            && self.commit.iter().all(is_commit)
+        self.version.iter().all(|version| self.is_sound_version(version))
+            && self.commit.iter().all(|commit| self.is_sound_commit(commit))
             && self.catalog.iter().all(|page| page.is_sound())
             && self.chunk_map.iter().all(|page| page.is_sound())
-            && self
-                .names
-                .iter()
-                .all(|page| page.is_sound() && page.entries.iter().all(|name| (1..=self.slot).contains(&name.version)))
+            && self.names.iter().all(|page| self.is_sound_names(page))
     }
 
-    /// Roughly the number of entries, to size row groups and the cache.
+    fn is_sound_version(&self, version: &Version) -> bool {
+        version.number == self.slot && version.parents.iter().all(|parent| (1..self.slot).contains(parent))
+    }
+
+    fn is_sound_commit(&self, commit: &Commit) -> bool {
+        let versions = 1..=commit.latest;
+        commit.latest == self.slot
+            && commit.sequence == self.ordinal.unsigned_abs()
+            && commit.epoch <= commit.sequence
+            && commit.branches.iter().all(|branch| versions.contains(&branch.version))
+            && commit.expired.iter().all(|span| versions.contains(&span.last) && (1..=span.last).contains(&span.first))
+    }
+
+    fn is_sound_names(&self, page: &Node<Name>) -> bool {
+        page.is_sound() && page.entries.iter().all(|name| (1..=self.slot).contains(&name.version))
+    }
+
+    /// Roughly the number of entries in the row, by which row groups and the cache are sized.
     pub fn weight(&self) -> usize {
-        let tensors = self.catalog.iter().flat_map(|page| &page.entries);
-        let inline: usize = tensors.map(|tensor| 1 + tensor.map.width() + tensor.attributes.len() / 128).sum();
-        let widths = [
-            self.catalog.as_ref().map(|page| page.width()),
-            self.chunk_map.as_ref().map(|page| page.width()),
-            self.names.as_ref().map(|page| page.width()),
-        ];
-        1 + inline
-            + widths.into_iter().flatten().sum::<usize>()
-            + self.commit.as_ref().map_or(0, |commit| commit.branches.len() + commit.expired.len())
+        let mut weight = 1;
+        if let Some(page) = &self.catalog {
+            weight += page.width();
+            for tensor in &page.entries {
+                weight += 1 + tensor.map.width() + tensor.attributes.len() / 128;
+            }
+        }
+        if let Some(page) = &self.chunk_map {
+            weight += page.width();
+        }
+        if let Some(page) = &self.names {
+            weight += page.width();
+        }
+        if let Some(commit) = &self.commit {
+            weight += commit.branches.len() + commit.expired.len();
+        }
+        weight
     }
 }
 
 /// An entry of a tree whose pages have a column of their own.
 pub(crate) trait Paged: Item {
+    /// The page in `record`, if it holds one of this kind of tree.
     fn page(record: &Record) -> Option<&Arc<Node<Self>>>;
+    /// Puts `node` in the column of `record` for this kind of tree.
     fn store(node: Arc<Node<Self>>, record: &mut Record);
 }
 

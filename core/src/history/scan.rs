@@ -1,4 +1,4 @@
-//! Reading a tree in key order, alone or beside another, with a bounded number of pages in memory.
+//! Reading a paged tree in key order, alone or beside another tree, with a bounded number of pages in memory.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
@@ -10,84 +10,118 @@ use super::tree::{Child, Item, Node, PageRef, Pages, check_depth, load};
 /// An entry before and after; at least one side is present.
 pub(crate) type EntryPair<T> = (Option<T>, Option<T>);
 
+/// A page that a scan has not loaded yet.
+#[derive(Clone, Copy)]
+struct UnloadedPage {
+    page: PageRef,
+    /// How many levels below the root the page is.
+    depth: usize,
+}
+
+/// A part of the tree that lies ahead of a scan.
 enum Ahead<T: Item> {
-    /// With its depth.
-    Page(PageRef, usize),
-    /// With the number of entries that have been passed.
-    Leaf(Arc<Node<T>>, usize),
+    Page(UnloadedPage),
+    /// A loaded leaf, whose first `passed` entries are behind the scan.
+    Leaf {
+        node: Arc<Node<T>>,
+        passed: usize,
+    },
+}
+
+impl<T: Item> Ahead<T> {
+    fn unloaded(&self) -> Option<UnloadedPage> {
+        match self {
+            Ahead::Page(unloaded) => Some(*unloaded),
+            Ahead::Leaf { .. } => None,
+        }
+    }
 }
 
 /// Says whether to enter a page, given the first key of its next sibling if it has one.
 type Enter<'a, T> = &'a mut dyn FnMut(&Child<<T as Item>::Key>, Option<&<T as Item>::Key>) -> bool;
 
-/// What a scan has yet to pass, in key order.
-pub(crate) struct Frontier<T: Item>(VecDeque<Ahead<T>>);
+/// The position of a scan, as the parts of the tree that it has yet to pass.
+pub(crate) struct Frontier<T: Item> {
+    /// In key order.
+    ahead: VecDeque<Ahead<T>>,
+}
 
 impl<T: Item> Frontier<T> {
+    /// A scan that stands before the first entry of the tree.
     pub fn new(root: &Node<T>, enter: Enter<'_, T>) -> Self {
-        Frontier(Self::contents(Arc::new(root.clone()), 0, enter).into())
+        Frontier { ahead: Self::contents(Arc::new(root.clone()), 0, enter).into() }
     }
 
+    /// The node itself if it is a leaf, and otherwise those of its children that `enter` accepts.
     fn contents(node: Arc<Node<T>>, depth: usize, enter: Enter<'_, T>) -> Vec<Ahead<T>> {
         if !node.entries.is_empty() {
-            return vec![Ahead::Leaf(node, 0)];
+            return vec![Ahead::Leaf { node, passed: 0 }];
         }
-        let entered = node
-            .pages
-            .iter()
-            .enumerate()
-            .filter(|(index, child)| enter(child, node.pages.get(index + 1).map(|next| &next.first)));
-        entered.map(|(_, child)| Ahead::Page(child.page, depth + 1)).collect()
+
+        let mut entered = Vec::new();
+        for (index, child) in node.pages.iter().enumerate() {
+            let next_key = node.pages.get(index + 1).map(|next| &next.first);
+            if enter(child, next_key) {
+                entered.push(Ahead::Page(UnloadedPage { page: child.page, depth: depth + 1 }));
+            }
+        }
+        entered
     }
 
-    /// Takes the pages that come before any entry, with their depths.
-    fn take_leading(&mut self, most: usize) -> Vec<(PageRef, usize)> {
-        let leading = self.0.iter().take(most).map_while(|ahead| match ahead {
-            Ahead::Page(page, depth) => Some((*page, *depth)),
-            Ahead::Leaf(..) => None,
-        });
-        let leading: Vec<_> = leading.collect();
-        self.0.drain(..leading.len());
+    /// Removes and returns up to `limit` unloaded pages that come before the next loaded leaf.
+    fn take_leading(&mut self, limit: usize) -> Vec<UnloadedPage> {
+        let leading: Vec<_> = self.ahead.iter().take(limit).map_while(Ahead::unloaded).collect();
+        self.ahead.drain(..leading.len());
         leading
     }
 
-    /// Puts the contents of the pages that were taken in their place.
-    fn put_back(&mut self, taken: &[(PageRef, usize)], nodes: Vec<Arc<Node<T>>>, enter: Enter<'_, T>) -> Result<()> {
-        for (&(_, depth), node) in taken.iter().zip(nodes).rev() {
-            check_depth(depth)?;
-            Self::contents(node, depth, enter).into_iter().rev().for_each(|ahead| self.0.push_front(ahead));
+    /// Puts the contents of `nodes`, which were loaded from the `taken` pages, where those pages were.
+    fn put_back(&mut self, taken: &[UnloadedPage], nodes: Vec<Arc<Node<T>>>, enter: Enter<'_, T>) -> Result<()> {
+        for (unloaded, node) in taken.iter().zip(nodes).rev() {
+            check_depth(unloaded.depth)?;
+            for ahead in Self::contents(node, unloaded.depth, enter).into_iter().rev() {
+                self.ahead.push_front(ahead);
+            }
         }
         Ok(())
     }
 
-    fn pages(&self) -> impl Iterator<Item = PageRef> {
-        self.0.iter().filter_map(|ahead| if let Ahead::Page(page, _) = ahead { Some(*page) } else { None })
+    fn unloaded_pages(&self) -> impl Iterator<Item = PageRef> {
+        self.ahead.iter().filter_map(Ahead::unloaded).map(|unloaded| unloaded.page)
     }
 
+    /// Whether a page must be loaded before the next entry can be seen.
     fn is_at_page(&self) -> bool {
-        matches!(self.0.front(), Some(Ahead::Page(..)))
+        matches!(self.ahead.front(), Some(Ahead::Page(_)))
     }
 
+    /// The next entry; `None` at the end, or if its page is not loaded.
     fn peek(&self) -> Option<&T> {
-        if let Ahead::Leaf(node, passed) = self.0.front()? { node.entries.get(*passed) } else { None }
+        match self.ahead.front()? {
+            Ahead::Leaf { node, passed } => node.entries.get(*passed),
+            Ahead::Page(_) => None,
+        }
     }
 
+    /// Moves past the entry that [`Frontier::peek`] gives.
     fn pass(&mut self) {
-        if let Some(Ahead::Leaf(node, passed)) = self.0.front_mut() {
+        if let Some(Ahead::Leaf { node, passed }) = self.ahead.front_mut() {
             *passed += 1;
             if *passed == node.entries.len() {
-                self.0.pop_front();
+                self.ahead.pop_front();
             }
         }
     }
 
-    /// The next entry that passes `keep`.
+    /// The next entry that `keep` accepts.
     pub fn next(&mut self, pages: &dyn Pages<T>, enter: Enter<'_, T>, keep: impl Fn(&T) -> bool) -> Result<Option<T>> {
         loop {
             while self.is_at_page() {
                 let taken = self.take_leading(pages.at_once());
-                self.put_back(&taken, pages.load(&taken.iter().map(|page| page.0).collect::<Vec<_>>())?, enter)?;
+                let refs: Vec<_> = taken.iter().map(|unloaded| unloaded.page).collect();
+                self.put_back(&taken, pages.load(&refs)?, enter)?;
             }
+
             let Some(entry) = self.peek() else { return Ok(None) };
             let kept = keep(entry).then(|| entry.clone());
             self.pass();
@@ -98,23 +132,60 @@ impl<T: Item> Frontier<T> {
     }
 }
 
-/// Brings both sides to an entry or to their end. Pages that they share are not read.
-fn advance<T: Item>(sides: &mut [Frontier<T>; 2], pages: &dyn Pages<T>) -> Result<()> {
-    while sides.iter().any(Frontier::is_at_page) {
-        let first: HashSet<PageRef> = sides[0].pages().collect();
-        let shared: HashSet<PageRef> = sides[1].pages().filter(|page| first.contains(page)).collect();
-        let taken = sides.each_mut().map(|side| {
-            side.0.retain(|ahead| !matches!(ahead, Ahead::Page(page, _) if shared.contains(page)));
-            side.take_leading(pages.at_once().div_ceil(2))
-        });
-        let mut nodes = load(pages, &taken.iter().flatten().map(|page| page.0).collect::<Vec<_>>())?;
-        sides[1].put_back(&taken[1], nodes.split_off(taken[0].len()), &mut |_, _| true)?;
-        sides[0].put_back(&taken[0], nodes, &mut |_, _| true)?;
+/// Loads pages until each of two scans is at an entry or at its end. Pages that both have ahead are skipped unread.
+fn advance<T: Item>(old: &mut Frontier<T>, new: &mut Frontier<T>, pages: &dyn Pages<T>) -> Result<()> {
+    while old.is_at_page() || new.is_at_page() {
+        let old_pages: HashSet<PageRef> = old.unloaded_pages().collect();
+        let shared: HashSet<PageRef> = new.unloaded_pages().filter(|page| old_pages.contains(page)).collect();
+        let is_unshared = |ahead: &Ahead<T>| ahead.unloaded().is_none_or(|unloaded| !shared.contains(&unloaded.page));
+        old.ahead.retain(is_unshared);
+        new.ahead.retain(is_unshared);
+
+        let limit = pages.at_once().div_ceil(2);
+        let old_taken = old.take_leading(limit);
+        let new_taken = new.take_leading(limit);
+        let refs: Vec<_> = old_taken.iter().chain(&new_taken).map(|unloaded| unloaded.page).collect();
+        let mut old_nodes = load(pages, &refs)?;
+        let new_nodes = old_nodes.split_off(old_taken.len());
+
+        new.put_back(&new_taken, new_nodes, &mut |_, _| true)?;
+        old.put_back(&old_taken, old_nodes, &mut |_, _| true)?;
     }
     Ok(())
 }
 
-/// The entries that pass `keep`, of the pages for which `enter` is true.
+/// Moves two scans past the next key at which their entries differ, and returns those entries.
+fn next_difference<T: Item>(
+    old: &mut Frontier<T>,
+    new: &mut Frontier<T>,
+    pages: &dyn Pages<T>,
+) -> Result<Option<EntryPair<T>>> {
+    loop {
+        advance(old, new, pages)?;
+
+        // Only the entries with the lowest key take part.
+        let (old_entry, new_entry) = match (old.peek(), new.peek()) {
+            (None, None) => return Ok(None),
+            (Some(a), Some(b)) if a.key() < b.key() => (Some(a), None),
+            (Some(a), Some(b)) if a.key() > b.key() => (None, Some(b)),
+            entries => entries,
+        };
+        let difference = (old_entry != new_entry).then(|| (old_entry.cloned(), new_entry.cloned()));
+
+        if old_entry.is_some() {
+            old.pass();
+        }
+        if new_entry.is_some() {
+            new.pass();
+        }
+        if difference.is_some() {
+            return Ok(difference);
+        }
+    }
+}
+
+/// The entries that `keep` accepts, in the pages that `enter` accepts. `enter` is also given the first key of the
+/// page's next sibling, if it has one.
 pub(crate) fn walk<'a, T: Item + 'a>(
     root: &Node<T>,
     pages: &'a dyn Pages<T>,
@@ -138,28 +209,13 @@ pub(crate) fn select<'a, T: Item + 'a>(
     walk(root, pages, move |child, _| wanted(&child.region()), move |entry| wanted(&entry.bounds()))
 }
 
-/// The entries that differ between two trees.
+/// The entries that differ between two trees. Pages that the trees share are mostly skipped unread.
 pub(crate) fn diff<'a, T: Item + 'a>(
     old: &Node<T>,
     new: &Node<T>,
     pages: &'a dyn Pages<T>,
 ) -> Box<dyn Iterator<Item = Result<EntryPair<T>>> + 'a> {
-    let mut sides = [old, new].map(|root| Frontier::new(root, &mut |_, _| true));
-    let mut next = move || loop {
-        advance(&mut sides, pages)?;
-        let (old, new) = match (sides[0].peek(), sides[1].peek()) {
-            (None, None) => return Ok(None),
-            (Some(old), Some(new)) => {
-                (Some(old).filter(|_| old.key() <= new.key()), Some(new).filter(|_| new.key() <= old.key()))
-            }
-            one_side => one_side,
-        };
-        let found = (old != new).then(|| (old.cloned(), new.cloned()));
-        let taken = [old.is_some(), new.is_some()];
-        sides.iter_mut().zip(taken).filter(|side| side.1).for_each(|side| side.0.pass());
-        if found.is_some() {
-            return Ok(found);
-        }
-    };
-    Box::new(std::iter::from_fn(move || next().transpose()))
+    let mut old = Frontier::new(old, &mut |_, _| true);
+    let mut new = Frontier::new(new, &mut |_, _| true);
+    Box::new(std::iter::from_fn(move || next_difference(&mut old, &mut new, pages).transpose()))
 }

@@ -1,6 +1,7 @@
 //! A sorted, paged, copy-on-write tree. Catalogs, chunk maps and tag lists are all such trees.
 //!
-//! A walk loads many pages of a level together, so that it takes few round trips.
+//! A *page* is a node that is stored as a metadata row of its own, and never changes. A search loads many pages of a
+//! level together, so that it takes few round trips.
 
 use std::fmt::Debug;
 use std::ops::Range;
@@ -10,22 +11,27 @@ use ndlake_array::{Region, Result, fail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// No honest tree is deeper; a deeper one has a cycle.
+/// No writer makes a deeper tree, so a deeper one must have a cycle.
 const MAX_DEPTH: usize = 16;
 
+/// An entry of a tree.
 pub(crate) trait Item: Clone + PartialEq + Sized {
     type Key: Ord + Clone + Debug + Serialize + DeserializeOwned;
     /// The most entries or children in a page.
     const PAGE_WIDTH: usize;
-    /// The most entries, and the most children, in a root.
-    const ROOT_WIDTH: (usize, usize) = (Self::PAGE_WIDTH, Self::PAGE_WIDTH);
+    /// The most entries in a root.
+    const ROOT_ENTRIES: usize = Self::PAGE_WIDTH;
+    /// The most children of a root.
+    const ROOT_CHILDREN: usize = Self::PAGE_WIDTH;
 
     fn key(&self) -> &Self::Key;
+
+    /// In a chunk map, the box around the entry's cells. In other trees it has no axes.
     fn bounds(&self) -> Region {
         Region::default()
     }
 
-    /// Whether a writer can have made these neighbours in a page.
+    /// Whether the entries or children of a node obey the further rules of this kind of tree.
     fn are_sound(_: &Node<Self>) -> bool {
         true
     }
@@ -33,26 +39,28 @@ pub(crate) trait Item: Clone + PartialEq + Sized {
 
 /// Where pages come from.
 pub(crate) trait Pages<T: Item> {
-    /// In one round of requests. A missing one is an error.
+    /// Loads the pages in one round of requests. A missing page is an error.
     fn load(&self, pages: &[PageRef]) -> Result<Vec<Arc<Node<T>>>>;
     /// The most pages to hold at once.
     fn at_once(&self) -> usize;
 }
 
+/// Like [`Pages::load`], but does nothing if no page is asked for.
 pub(crate) fn load<T: Item>(pages: &dyn Pages<T>, refs: &[PageRef]) -> Result<Vec<Arc<Node<T>>>> {
     if refs.is_empty() { Ok(Vec::new()) } else { pages.load(refs) }
 }
 
+/// Loads one page. `None` gives an empty node.
 pub(crate) fn load_one<T: Item>(pages: &dyn Pages<T>, page: Option<PageRef>) -> Result<Arc<Node<T>>> {
     Ok(load(pages, page.as_slice())?.pop().unwrap_or_default())
 }
 
-/// A page with everything from key `first` up to its next sibling's.
+/// A node's reference to the page that has all keys from `first` up to the `first` of the next child.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Child<K> {
     pub first: K,
     pub page: PageRef,
-    /// The number of entries below.
+    /// The number of entries in all leaves below this child.
     pub count: u64,
     /// In a chunk map, the box around all cells below: its origin, then its extent.
     pub bounds: Vec<u64>,
@@ -86,7 +94,7 @@ pub(super) fn check_depth(depth: usize) -> Result<()> {
 }
 
 impl<T: Item> Node<T> {
-    /// A checksum shows that a page is as it was written, and this that it was written rightly.
+    /// Whether the node obeys the rules that every writer follows. A checksum only shows that it is as it was written.
     pub fn is_sound(&self) -> bool {
         const MAX_COUNT: u64 = 1 << 48;
         (self.entries.is_empty() || self.pages.is_empty())
@@ -96,6 +104,7 @@ impl<T: Item> Node<T> {
             && T::are_sound(self)
     }
 
+    /// The number of entries or children in this node.
     pub fn width(&self) -> usize {
         self.entries.len() + self.pages.len()
     }
@@ -105,6 +114,7 @@ impl<T: Item> Node<T> {
         self.entries.len() as u64 + self.pages.iter().map(|child| child.count).sum::<u64>()
     }
 
+    /// The index of the child whose keys would include `key`. It is 0 for a key below all children.
     pub(super) fn child_for(&self, key: &T::Key) -> usize {
         self.pages.partition_point(|child| child.first <= *key).saturating_sub(1)
     }
@@ -112,10 +122,12 @@ impl<T: Item> Node<T> {
     /// For each key, the last entry at or before it.
     pub fn floors(&self, pages: &dyn Pages<T>, keys: &[&T::Key]) -> Result<Vec<Option<T>>> {
         let mut found = vec![None; keys.len()];
-        Node::descend(&[(self, 0..keys.len())], pages, keys, 0, &mut found).map(|()| found)
+        Node::descend(&[(self, 0..keys.len())], pages, keys, 0, &mut found)?;
+        Ok(found)
     }
 
-    /// Looks for some of `keys` below each node of one level.
+    /// Searches below the nodes of one level. Each node comes with the indices of the `keys` that lead to it, and the
+    /// last entry at or before each key goes to the same index of `found`.
     fn descend(
         level: &[(&Self, Range<usize>)],
         pages: &dyn Pages<T>,
@@ -124,32 +136,38 @@ impl<T: Item> Node<T> {
         found: &mut [Option<T>],
     ) -> Result<()> {
         check_depth(depth)?;
+
+        // Neighbouring keys that lead to the same page share one item.
         let mut next: Vec<(PageRef, Range<usize>)> = Vec::new();
-        for (node, index) in level.iter().flat_map(|(node, indices)| indices.clone().map(move |index| (node, index))) {
-            match (node.pages.get(node.child_for(keys[index])), next.last_mut()) {
-                (Some(child), Some((page, indices))) if *page == child.page && indices.end == index => indices.end += 1,
-                (Some(child), _) => next.push((child.page, index..index + 1)),
-                (None, _) => {
-                    found[index] =
-                        node.entries[..node.entries.partition_point(|entry| entry.key() <= keys[index])].last().cloned()
+        for (node, indices) in level {
+            for index in indices.clone() {
+                let key = keys[index];
+                let Some(child) = node.pages.get(node.child_for(key)) else {
+                    let end = node.entries.partition_point(|entry| entry.key() <= key);
+                    found[index] = node.entries[..end].last().cloned();
+                    continue;
+                };
+                match next.last_mut() {
+                    Some((page, run)) if *page == child.page && run.end == index => run.end += 1,
+                    _ => next.push((child.page, index..index + 1)),
                 }
             }
         }
+
         for batch in next.chunks(pages.at_once()) {
-            let nodes = pages.load(&batch.iter().map(|wanted| wanted.0).collect::<Vec<_>>())?;
-            let level: Vec<_> = nodes.iter().zip(batch).map(|(node, wanted)| (&**node, wanted.1.clone())).collect();
+            let refs: Vec<PageRef> = batch.iter().map(|(page, _)| *page).collect();
+            let nodes = pages.load(&refs)?;
+            let level: Vec<_> =
+                nodes.iter().zip(batch).map(|(node, (_, indices))| (&**node, indices.clone())).collect();
             Node::descend(&level, pages, keys, depth + 1, found)?;
         }
         Ok(())
     }
 
+    /// For each key, the entry with exactly that key.
     pub fn get_many(&self, pages: &dyn Pages<T>, keys: &[&T::Key]) -> Result<Vec<Option<T>>> {
-        Ok(self
-            .floors(pages, keys)?
-            .into_iter()
-            .zip(keys)
-            .map(|(entry, key)| entry.filter(|entry| entry.key() == *key))
-            .collect())
+        let floors = self.floors(pages, keys)?;
+        Ok(floors.into_iter().zip(keys).map(|(entry, key)| entry.filter(|entry| entry.key() == *key)).collect())
     }
 
     pub fn get(&self, pages: &dyn Pages<T>, key: &T::Key) -> Result<Option<T>> {

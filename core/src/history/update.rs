@@ -1,8 +1,9 @@
-//! Writing the pages of a changed tree as the changes stream by.
+//! Applying a sorted stream of updates to a copy-on-write tree. Only the pages on the paths to updated keys are written
+//! anew, and the new tree shares all others with the old one.
 
 use std::iter::Peekable;
 
-use ndlake_array::Result;
+use ndlake_array::{Region, Result};
 
 use super::tree::{Child, Item, Node, PageRef, Pages, check_depth, load_one};
 use crate::stream::{counted, next_if};
@@ -15,31 +16,49 @@ pub(crate) trait PageSink<T: Item> {
 /// A key with its new entry, or with none to remove it.
 pub(crate) type Update<T> = (<T as Item>::Key, Option<T>);
 
-/// The root after the `updates`, which are sorted by key.
+/// The root of the tree after the `updates`, which are sorted by key. New pages go to `sink`.
 pub(crate) fn updated<T: Item>(
     root: &Node<T>,
     pages: &dyn Pages<T>,
     updates: impl Iterator<Item = Result<Update<T>>>,
     sink: &mut dyn PageSink<T>,
 ) -> Result<Node<T>> {
-    // Loads the pages on the way in few round trips; the rewrite then finds them cached.
-    let prefetched = |batch: Vec<Update<T>>| {
-        root.floors(pages, &batch.iter().map(|update| &update.0).collect::<Vec<_>>()).map(|_| batch)
-    };
-    let each = |batch: Result<Vec<_>>| {
-        batch.and_then(prefetched).map_or_else(|error| vec![Err(error)], |batch| batch.into_iter().map(Ok).collect())
-    };
     let mut builder = Builder { open: vec![Node::default()], sink };
-    builder.rewrite(root, None, pages, &mut counted(updates, 8 * pages.at_once()).flat_map(each).peekable())?;
-    let is_too_wide = |root: &Node<T>| root.entries.len() > T::ROOT_WIDTH.0 || root.pages.len() > T::ROOT_WIDTH.1;
+    builder.rewrite(root, None, pages, &mut prefetched(root, pages, updates).peekable())?;
+
+    let is_too_wide = |root: &Node<T>| root.entries.len() > T::ROOT_ENTRIES || root.pages.len() > T::ROOT_CHILDREN;
     while builder.open.len() > 1 || is_too_wide(&builder.open[0]) {
         builder.close()?;
     }
     Ok(builder.open.remove(0))
 }
 
+/// Passes `updates` on, but first loads the pages that each batch of them touches, in few round trips. The rewrite,
+/// which asks for one page at a time, then finds them cached.
+fn prefetched<T: Item>(
+    root: &Node<T>,
+    pages: &dyn Pages<T>,
+    updates: impl Iterator<Item = Result<Update<T>>>,
+) -> impl Iterator<Item = Result<Update<T>>> {
+    let load_pages = move |batch: Vec<Update<T>>| -> Result<Vec<Update<T>>> {
+        let keys: Vec<&T::Key> = batch.iter().map(|(key, _)| key).collect();
+        root.floors(pages, &keys)?;
+        Ok(batch)
+    };
+    counted(updates, 8 * pages.at_once()).flat_map(move |batch| match batch.and_then(load_pages) {
+        Ok(batch) => batch.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    })
+}
+
+/// Whether `key` lies before `end`. `None` is the end of the tree.
+fn is_before<K: Ord>(key: &K, end: Option<&K>) -> bool {
+    end.is_none_or(|end| key < end)
+}
+
+/// Builds the new tree in key order.
 struct Builder<'a, T: Item> {
-    /// The new nodes on the path from the root to where the updates have got to.
+    /// The unfinished new nodes, from the root down to the node of the latest update.
     open: Vec<Node<T>>,
     sink: &'a mut dyn PageSink<T>,
 }
@@ -55,21 +74,21 @@ impl<T: Item> Builder<'_, T> {
     ) -> Result<()> {
         check_depth(self.open.len() - 1)?;
         if old.pages.is_empty() {
-            let mut old = old.entries.iter().peekable();
-            while let Some((key, entry)) = next_if(updates, |update| end.is_none_or(|end| update.0 < *end))? {
-                let passed = std::iter::from_fn(|| old.next_if(|old| *old.key() <= key));
-                self.add(passed.filter(|old| *old.key() != key).cloned().chain(entry), [])?;
-            }
-            return self.add(old.cloned(), []);
+            return self.rewrite_leaf(&old.entries, end, updates);
         }
+
         for (index, child) in old.pages.iter().enumerate() {
-            let end = old.pages.get(index + 1).map(|next| &next.first).or(end);
-            if updates
-                .peek()
-                .is_some_and(|update| update.as_ref().map_or(true, |update| end.is_none_or(|end| update.0 < *end)))
-            {
+            let child_end = old.pages.get(index + 1).map(|next| &next.first).or(end);
+            let is_touched = match updates.peek() {
+                Some(Ok((key, _))) => is_before(key, child_end),
+                // The leaf below takes the error from the stream and returns it.
+                Some(Err(_)) => true,
+                None => false,
+            };
+            if is_touched {
                 self.open.push(Node::default());
-                self.rewrite(&*load_one(pages, Some(child.page))?, end, pages, updates)?;
+                let node = load_one(pages, Some(child.page))?;
+                self.rewrite(&node, child_end, pages, updates)?;
                 self.close()?;
             } else {
                 self.add([], [child.clone()])?;
@@ -78,7 +97,24 @@ impl<T: Item> Builder<'_, T> {
         Ok(())
     }
 
-    /// Adds to the innermost open node. A node that gets twice too wide sheds a full page.
+    /// Merges the entries of an old leaf with the updates before the key `end`, into the innermost open node.
+    fn rewrite_leaf(
+        &mut self,
+        old: &[T],
+        end: Option<&T::Key>,
+        updates: &mut Peekable<impl Iterator<Item = Result<Update<T>>>>,
+    ) -> Result<()> {
+        let mut old = old.iter().peekable();
+        while let Some((key, entry)) = next_if(updates, |(key, _)| is_before(key, end))? {
+            let passed = std::iter::from_fn(|| old.next_if(|old| *old.key() <= key));
+            let unchanged = passed.filter(|old| *old.key() != key).cloned();
+            self.add(unchanged.chain(entry), [])?;
+        }
+        self.add(old.cloned(), [])
+    }
+
+    /// Adds entries or children to the innermost open node. When a node gets as wide as two pages, one full page of it
+    /// is stored and listed in its parent.
     fn add(
         &mut self,
         entries: impl IntoIterator<Item = T>,
@@ -87,6 +123,7 @@ impl<T: Item> Builder<'_, T> {
         let mut level = self.open.len() - 1;
         self.open[level].entries.extend(entries);
         self.open[level].pages.extend(children);
+
         while self.open[level].width() >= 2 * T::PAGE_WIDTH {
             let Node { entries, pages } = &mut self.open[level];
             let full = Node {
@@ -94,10 +131,12 @@ impl<T: Item> Builder<'_, T> {
                 pages: pages.drain(..pages.len().min(T::PAGE_WIDTH)).collect(),
             };
             let children = self.write(full)?;
+
             if level == 0 {
-                self.open.insert(0, Node::default())
+                // The root has split, so the tree grows by a level.
+                self.open.insert(0, Node::default());
             } else {
-                level -= 1
+                level -= 1;
             }
             self.open[level].pages.extend(children);
         }
@@ -114,30 +153,44 @@ impl<T: Item> Builder<'_, T> {
         self.add([], children)
     }
 
-    /// Stores a node as however many pages it needs.
+    /// Stores a node as however many pages it needs, and returns the references to them.
     fn write(&mut self, node: Node<T>) -> Result<Vec<Child<T::Key>>> {
         let leaves = pieces(node.entries, T::PAGE_WIDTH).into_iter().map(|entries| Node { entries, pages: Vec::new() });
         let inner = pieces(node.pages, T::PAGE_WIDTH).into_iter().map(|pages| Node { entries: Vec::new(), pages });
-        let child = |node: Node<T>| {
-            let first = node.entries.first().map(T::key).or(node.pages.first().map(|child| &child.first))?.clone();
-            let hull = node
-                .entries
-                .iter()
-                .map(T::bounds)
-                .chain(node.pages.iter().map(Child::region))
-                .reduce(|a, b| a.hull(&b))?;
+
+        let mut children = Vec::new();
+        for node in leaves.chain(inner) {
+            let (Some(first), Some(hull)) = (first_key(&node).cloned(), hull_of(&node)) else { continue };
             let count = node.count();
             let bounds = [hull.origin, hull.extent].concat();
-            Some(self.sink.put(node).map(|page| Child { first, page, count, bounds }))
-        };
-        leaves.chain(inner).filter_map(child).collect()
+            let page = self.sink.put(node)?;
+            children.push(Child { first, page, count, bounds });
+        }
+        Ok(children)
     }
 }
 
-/// Cuts into the fewest equal pieces of at most `width`.
+/// The lowest key below a node; `None` if the node is empty.
+fn first_key<T: Item>(node: &Node<T>) -> Option<&T::Key> {
+    node.entries.first().map(T::key).or(node.pages.first().map(|child| &child.first))
+}
+
+/// The box around all cells below a node; `None` if the node is empty.
+fn hull_of<T: Item>(node: &Node<T>) -> Option<Region> {
+    let boxes = node.entries.iter().map(T::bounds).chain(node.pages.iter().map(Child::region));
+    boxes.reduce(|a, b| a.hull(&b))
+}
+
+/// Cuts `items` into the fewest pieces of at most `width`, whose lengths differ by at most one.
 fn pieces<T>(items: Vec<T>, width: usize) -> Vec<Vec<T>> {
     let total = items.len();
-    let count = items.len().div_ceil(width);
+    let count = total.div_ceil(width);
     let mut items = items.into_iter();
-    (0..count).map(|piece| items.by_ref().take(total * (piece + 1) / count - total * piece / count).collect()).collect()
+
+    let mut pieces = Vec::with_capacity(count);
+    for piece in 0..count {
+        let len = total * (piece + 1) / count - total * piece / count;
+        pieces.push(items.by_ref().take(len).collect());
+    }
+    pieces
 }

@@ -1,4 +1,7 @@
-//! Versions, and the ways to name one.
+//! Versions, the ways to name one, and searches of their ancestry.
+//!
+//! A *tip* is the newest version of a branch. A parameter `all` is the whole history, in which `all[i]` is version `i +
+//! 1`.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -16,20 +19,22 @@ pub(crate) const MAIN: &str = "main";
 pub struct Version {
     /// 1, 2, 3, ... across the lake.
     pub number: u64,
-    /// None for the first version, two for a merge. The first is on the same branch.
+    /// The versions that this one was made from: none for the first version, and two for a merge. The first parent is
+    /// on the same branch.
     pub parents: Vec<u64>,
-    /// Later than that of every parent.
+    /// When the version was made. It is later than the time of every parent.
     pub time: DateTime<Utc>,
-    /// Who made it.
+    /// Who made the version.
     pub author: String,
-    /// Why.
+    /// The commit message.
     pub message: String,
-    /// How many tensors it added, changed or removed.
+    /// How many tensors the version added, changed or removed.
     pub tensors_changed: u64,
-    /// The size of the data files that it added.
+    /// The size of the data files that the version added.
     pub bytes_added: u64,
-    /// Whether only this stub is left.
+    /// Whether the version has expired, so that its tensors can no longer be read.
     pub expired: bool,
+    /// The root page of the version's catalog.
     #[serde(skip)]
     pub(crate) catalog: PageRef,
 }
@@ -50,18 +55,15 @@ pub enum At {
 }
 
 impl At {
-    /// A number, tag or branch.
+    /// Reads `text` as a version number if it is one, and otherwise as the name of a tag or branch.
     pub fn parse(text: &str) -> At {
         text.parse().map_or_else(|_| At::Name(text.to_owned()), At::Version)
     }
 
-    /// This line of history at a time such as `2025-01-31`, `2025-01-31 12:00` (both UTC) or RFC 3339.
+    /// The last version on this line of history at a time such as `2025-01-31`, `2025-01-31 12:00` (both UTC) or one
+    /// in RFC 3339.
     pub fn as_of(self, time: &str) -> Result<At> {
-        let text = time.trim().trim_end_matches(" UTC").replacen(' ', "T", 1);
-        let naive = |format| NaiveDateTime::parse_from_str(&text, format).ok();
-        let midnight = || text.parse::<NaiveDate>().ok().and_then(|date| date.and_hms_opt(0, 0, 0));
-        let local = || naive("%Y-%m-%dT%H:%M:%S%.f").or_else(|| naive("%Y-%m-%dT%H:%M")).or_else(midnight);
-        match text.parse::<DateTime<Utc>>().ok().or_else(|| local().map(|time| time.and_utc())) {
+        match parse_time(time) {
             Some(time) => Ok(At::Time(time, Box::new(self))),
             None => fail!(
                 Invalid,
@@ -69,6 +71,23 @@ impl At {
             ),
         }
     }
+}
+
+/// Parses a date, or a date with a time of day. Without an offset it is in UTC.
+fn parse_time(time: &str) -> Option<DateTime<Utc>> {
+    let text = time.trim().trim_end_matches(" UTC").replacen(' ', "T", 1);
+    if let Ok(time) = text.parse::<DateTime<Utc>>() {
+        return Some(time);
+    }
+
+    for format in ["%Y-%m-%dT%H:%M:%S%.f", "%Y-%m-%dT%H:%M"] {
+        if let Ok(time) = NaiveDateTime::parse_from_str(&text, format) {
+            return Some(time.and_utc());
+        }
+    }
+
+    let midnight = text.parse::<NaiveDate>().ok()?.and_hms_opt(0, 0, 0)?;
+    Some(midnight.and_utc())
 }
 
 impl From<u64> for At {
@@ -111,43 +130,74 @@ impl Version {
 pub(crate) fn first_parents(all: &[Version], tip: u64) -> impl Iterator<Item = &Version> + Clone {
     let get = |number: u64| all.get((number as usize).wrapping_sub(1));
     std::iter::successors(get(tip), move |version| {
-        get(*version.parents.first().filter(|&&parent| parent < version.number)?)
+        let parent = version.parents.first().filter(|&&parent| parent < version.number)?;
+        get(*parent)
     })
 }
 
-/// The common ancestors of two versions from which no other one descends, newest first, given their ancestries.
+/// The merge bases of two versions whose ancestries are `a` and `b`, newest first. A merge base is a common ancestor
+/// from which no other common ancestor descends.
 pub(crate) fn merge_bases(all: &[Version], a: &HashSet<u64>, b: &HashSet<u64>) -> Vec<u64> {
     let common = || all.iter().rev().filter(|version| a.contains(&version.number) && b.contains(&version.number));
     let parents: HashSet<&u64> = common().flat_map(|version| &version.parents).collect();
     common().map(|version| version.number).filter(|number| !parents.contains(number)).collect()
 }
 
-/// The versions that are a merge base of some two of `tips`, in one pass over the history.
-pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
-    // A set has one bit for each tip.
-    let union = |sets: &mut dyn Iterator<Item = &Vec<u64>>| {
-        sets.fold(vec![0; tips.len().div_ceil(64)], |all, set| {
-            all.iter().zip(set).map(|(a, b)| a | b).collect::<Vec<u64>>()
-        })
-    };
-    let has = |set: &[u64], tip: usize| set[tip / 64] >> (tip % 64) & 1 == 1;
-    // For each version, the tips that reach it through each of its children, or that stand on it.
-    let mut ways: HashMap<u64, Vec<Vec<u64>>> = HashMap::new();
-    for (index, &tip) in tips.iter().enumerate() {
-        let mut own = vec![0; tips.len().div_ceil(64)];
-        own[index / 64] = 1 << (index % 64);
-        ways.entry(tip).or_default().push(own);
+/// A set of tips, with one bit for each index into the list of tips.
+#[derive(Clone, PartialEq)]
+struct TipSet(Vec<u64>);
+
+impl TipSet {
+    fn empty(tip_count: usize) -> Self {
+        TipSet(vec![0; tip_count.div_ceil(64)])
     }
+
+    fn union<'a>(tip_count: usize, sets: impl Iterator<Item = &'a TipSet>) -> Self {
+        let mut all = TipSet::empty(tip_count);
+        for set in sets {
+            for (bits, more) in all.0.iter_mut().zip(&set.0) {
+                *bits |= *more;
+            }
+        }
+        all
+    }
+
+    fn insert(&mut self, tip: usize) {
+        self.0[tip / 64] |= 1 << (tip % 64);
+    }
+
+    fn contains(&self, tip: usize) -> bool {
+        self.0[tip / 64] >> (tip % 64) & 1 == 1
+    }
+}
+
+/// The versions that are a merge base of some two of `tips`, found in one pass over the history.
+pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
+    // A route to a version is a child of it, or a tip that is the version itself. Each has the tips that arrive by it.
+    let mut routes_to: HashMap<u64, Vec<TipSet>> = HashMap::new();
+    for (index, &tip) in tips.iter().enumerate() {
+        let mut route = TipSet::empty(tips.len());
+        route.insert(index);
+        routes_to.entry(tip).or_default().push(route);
+    }
+
     let mut bases = Vec::new();
     for version in all.iter().rev() {
-        let Some(own) = ways.remove(&version.number) else { continue };
-        let reached = union(&mut own.iter());
-        // It is a base of two tips that share none of these ways.
-        let misses_one = |tip| has(&reached, tip) && union(&mut own.iter().filter(|way| has(way, tip))) != reached;
-        if !own.contains(&reached) && (0..tips.len()).any(misses_one) {
+        let Some(routes) = routes_to.remove(&version.number) else { continue };
+        let arrived = TipSet::union(tips.len(), routes.iter());
+
+        // The version is a merge base of two tips that both arrive here but share no route.
+        let misses_another_tip = |tip: usize| {
+            let own_routes = routes.iter().filter(|route| route.contains(tip));
+            arrived.contains(tip) && TipSet::union(tips.len(), own_routes) != arrived
+        };
+        if !routes.contains(&arrived) && (0..tips.len()).any(misses_another_tip) {
             bases.push(version.number);
         }
-        version.parents.iter().for_each(|&parent| ways.entry(parent).or_default().push(reached.clone()));
+
+        for &parent in &version.parents {
+            routes_to.entry(parent).or_default().push(arrived.clone());
+        }
     }
     bases
 }
