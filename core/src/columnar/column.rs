@@ -1,5 +1,7 @@
-//! Rust values as Arrow columns and back. Reading goes by name and casts, so that it also takes
-//! files that other engines rewrote, and skips columns that a later release added.
+//! Rust values as Arrow columns and back, and the canonical bytes over which a row's checksum runs.
+//!
+//! Reading finds columns by name and casts their types. So it also takes files that other engines rewrote, and skips
+//! columns that a later release added.
 
 use std::sync::Arc;
 
@@ -10,28 +12,41 @@ use arrow::datatypes::{DataType, Field, Int32Type, Int64Type, TimeUnit};
 use chrono::{DateTime, Utc};
 use ndlake_array::{Result, damaged, fail};
 
+/// A type whose values can be stored in an Arrow column. In its methods, `None` is a null.
 pub(crate) trait Column: Sized {
     fn data_type() -> DataType;
     fn to_array(items: &[Option<&Self>]) -> Result<ArrayRef>;
     fn from_array(array: &dyn Array) -> Result<Vec<Option<Self>>>;
     /// Appends the value's canonical bytes, over which a row's checksum runs.
     fn digest(&self, out: &mut Vec<u8>);
-    /// What a null stands for, if anything.
+    /// The value that a null stands for, such as an empty list. `None` if the type has no such value.
     fn absent() -> Option<Self> {
         None
     }
+    /// Whether this is the value that a null stands for. A struct's canonical bytes leave such a field out.
     fn is_absent(&self) -> bool {
         false
     }
 }
 
+/// Appends an 8-byte length and then `bytes`.
 fn put_sized(out: &mut Vec<u8>, bytes: &[u8]) {
     (bytes.len() as i64).digest(out);
     out.extend_from_slice(bytes);
 }
 
+/// Implements [`Column`] for a type whose Arrow array is `array`. `store` turns one value into an item of that array,
+/// `load` turns an array into an iterator of optional values, and `digest` appends the canonical bytes of the value
+/// that `store` names.
 macro_rules! scalar {
-    ($type:ty, $data_type:expr, $builder:ty, |$item:ident| $to:expr, |$array:ident| $from:expr, |$out:ident| $digest:expr) => {
+    (
+        $type:ty,
+        data_type: $data_type:expr,
+        array: $builder:ty,
+        store: |$item:ident| $to:expr,
+        load: |$array:ident| $from:expr,
+        digest: |$out:ident| $digest:expr,
+    ) => {
         impl Column for $type {
             fn data_type() -> DataType {
                 $data_type
@@ -52,45 +67,68 @@ macro_rules! scalar {
     };
 }
 
-scalar!(i64, DataType::Int64, Int64Array, |item| *item, |array| array.as_primitive::<Int64Type>().iter(), |out| out
-    .extend(item.to_le_bytes()));
-scalar!(i32, DataType::Int32, Int32Array, |item| *item, |array| array.as_primitive::<Int32Type>().iter(), |out| {
-    i64::from(*item).digest(out)
-});
-scalar!(
+scalar! {
+    i64,
+    data_type: DataType::Int64,
+    array: Int64Array,
+    store: |item| *item,
+    load: |array| array.as_primitive::<Int64Type>().iter(),
+    digest: |out| out.extend(item.to_le_bytes()),
+}
+
+scalar! {
+    i32,
+    data_type: DataType::Int32,
+    array: Int32Array,
+    store: |item| *item,
+    load: |array| array.as_primitive::<Int32Type>().iter(),
+    digest: |out| i64::from(*item).digest(out),
+}
+
+scalar! {
     u64,
-    DataType::Int64,
-    Int64Array,
-    |item| *item as i64,
-    |array| array.as_primitive::<Int64Type>().iter().map(|item| Some(item? as u64)),
-    |out| out.extend(item.to_le_bytes())
-);
-scalar!(bool, DataType::Boolean, BooleanArray, |item| *item, |array| array.as_boolean().iter(), |out| out
-    .push(u8::from(*item)));
-scalar!(
+    data_type: DataType::Int64,
+    array: Int64Array,
+    store: |item| *item as i64,
+    load: |array| array.as_primitive::<Int64Type>().iter().map(|item| Some(item? as u64)),
+    digest: |out| out.extend(item.to_le_bytes()),
+}
+
+scalar! {
+    bool,
+    data_type: DataType::Boolean,
+    array: BooleanArray,
+    store: |item| *item,
+    load: |array| array.as_boolean().iter(),
+    digest: |out| out.push(u8::from(*item)),
+}
+
+scalar! {
     String,
-    DataType::Utf8,
-    StringArray,
-    |item| item.as_str(),
-    |array| array.as_string::<i32>().iter().map(|item| item.map(str::to_owned)),
-    |out| put_sized(out, item.as_bytes())
-);
-scalar!(
+    data_type: DataType::Utf8,
+    array: StringArray,
+    store: |item| item.as_str(),
+    load: |array| array.as_string::<i32>().iter().map(|item| item.map(str::to_owned)),
+    digest: |out| put_sized(out, item.as_bytes()),
+}
+
+scalar! {
     Vec<u8>,
-    DataType::Binary,
-    BinaryArray,
-    |item| &item[..],
-    |array| array.as_binary::<i32>().iter().map(|item| item.map(<[u8]>::to_vec)),
-    |out| put_sized(out, item)
-);
-scalar!(
+    data_type: DataType::Binary,
+    array: BinaryArray,
+    store: |item| &item[..],
+    load: |array| array.as_binary::<i32>().iter().map(|item| item.map(<[u8]>::to_vec)),
+    digest: |out| put_sized(out, item),
+}
+
+scalar! {
     [u8; 32],
-    DataType::Binary,
-    BinaryArray,
-    |item| &item[..],
-    |array| array.as_binary::<i32>().iter().map(|item| item?.try_into().ok()),
-    |out| put_sized(out, item)
-);
+    data_type: DataType::Binary,
+    array: BinaryArray,
+    store: |item| &item[..],
+    load: |array| array.as_binary::<i32>().iter().map(|item| item?.try_into().ok()),
+    digest: |out| put_sized(out, item),
+}
 
 impl Column for DateTime<Utc> {
     fn data_type() -> DataType {
@@ -120,7 +158,9 @@ impl<T: Column> Column for Option<T> {
         Ok(T::from_array(array)?.into_iter().map(Some).collect())
     }
     fn digest(&self, out: &mut Vec<u8>) {
-        self.iter().for_each(|item| item.digest(out));
+        if let Some(item) = self {
+            item.digest(out);
+        }
     }
     fn absent() -> Option<Self> {
         Some(None)
@@ -145,10 +185,13 @@ impl<T: Column> Column for Arc<T> {
     }
 }
 
+/// Arrow's validity bitmap for `items`; `None` if no item is null.
 pub(crate) fn nulls<T>(items: &[Option<T>]) -> Option<NullBuffer> {
-    Some(items.iter().map(Option::is_some).collect::<NullBuffer>()).filter(|nulls| nulls.null_count() > 0)
+    let nulls: NullBuffer = items.iter().map(Option::is_some).collect();
+    (nulls.null_count() > 0).then_some(nulls)
 }
 
+/// The value, or what a null stands for. Fails if the field `name` may not be null.
 pub(crate) fn required<T: Column>(value: Option<T>, name: &str) -> Result<T> {
     match value.or_else(T::absent) {
         Some(value) => Ok(value),
@@ -156,18 +199,19 @@ pub(crate) fn required<T: Column>(value: Option<T>, name: &str) -> Result<T> {
     }
 }
 
-/// Splits the values of a list or map array by row.
+/// Splits the `values` of a list or map array into one collection for each row, at the array's `offsets`.
 pub(crate) fn by_row<T, C: FromIterator<T>>(
     array: &dyn Array,
     offsets: &[i32],
     values: impl Iterator<Item = Result<T>>,
 ) -> Result<Vec<Option<C>>> {
     let mut values = values.skip(offsets.first().map_or(0, |&first| first as usize));
-    let row = |(row, span): (usize, &[i32])| {
+    let mut rows = Vec::with_capacity(array.len());
+    for (row, span) in offsets.windows(2).enumerate() {
         let items: Result<C> = values.by_ref().take((span[1] - span[0]) as usize).collect();
-        if array.is_valid(row) { items.map(Some) } else { Ok(None) }
-    };
-    offsets.windows(2).enumerate().map(row).collect()
+        rows.push(if array.is_valid(row) { Some(items?) } else { None });
+    }
+    Ok(rows)
 }
 
 impl<T: Column> Column for Vec<T> {
@@ -176,7 +220,8 @@ impl<T: Column> Column for Vec<T> {
     }
     fn to_array(items: &[Option<&Self>]) -> Result<ArrayRef> {
         let offsets = OffsetBuffer::from_lengths(items.iter().map(|list| list.map_or(0, Vec::len)));
-        let values = T::to_array(&items.iter().flatten().copied().flatten().map(Some).collect::<Vec<_>>())?;
+        let elements: Vec<Option<&T>> = items.iter().flatten().copied().flatten().map(Some).collect();
+        let values = T::to_array(&elements)?;
         let field = Arc::new(Field::new("element", values.data_type().clone(), true));
         Ok(Arc::new(ListArray::try_new(field, offsets, values, nulls(items)).map_err(damaged)?))
     }
@@ -184,15 +229,14 @@ impl<T: Column> Column for Vec<T> {
         let Some(list) = array.as_list_opt::<i32>() else {
             fail!(Damaged, "a column of type {} should be a list", array.data_type())
         };
-        by_row(
-            array,
-            list.value_offsets(),
-            T::from_array(list.values())?.into_iter().map(|item| required(item, "list element")),
-        )
+        let elements = T::from_array(list.values())?.into_iter().map(|item| required(item, "list element"));
+        by_row(array, list.value_offsets(), elements)
     }
     fn digest(&self, out: &mut Vec<u8>) {
         (self.len() as i64).digest(out);
-        self.iter().for_each(|item| item.digest(out));
+        for item in self {
+            item.digest(out);
+        }
     }
     fn absent() -> Option<Self> {
         Some(Vec::new())
@@ -202,27 +246,36 @@ impl<T: Column> Column for Vec<T> {
     }
 }
 
+/// The Arrow field for one field of a struct. The accessor is never called: it only gives the field's type.
 pub(crate) fn field_of<S, T: Column>(name: &str, _: impl Fn(&S) -> &T) -> Field {
     Field::new(name, T::data_type(), true)
 }
 
+/// A struct array of the named `columns`, all nullable.
 pub(crate) fn struct_of(columns: Vec<(&str, ArrayRef)>, nulls: Option<NullBuffer>) -> Result<ArrayRef> {
     let (fields, arrays): (Vec<_>, Vec<_>) =
         columns.into_iter().map(|(name, array)| (Field::new(name, array.data_type().clone(), true), array)).unzip();
     Ok(Arc::new(StructArray::try_new(fields.into(), arrays, nulls).map_err(damaged)?))
 }
 
-/// The values of one field of a struct array; none if it is missing.
+/// The values of one field of a struct array. There are none if the field is missing or all null.
 pub(crate) fn field_values<T: Column>(array: &dyn Array, name: &str) -> Result<std::vec::IntoIter<Option<T>>> {
     let Some(array) = array.as_struct_opt() else {
         fail!(Damaged, "a column of type {} should be a struct", array.data_type())
     };
     let present = array.column_by_name(name).filter(|column| column.logical_null_count() < column.len());
-    Ok(present.map_or(Ok(Vec::new()), |column| T::from_array(column))?.into_iter())
+    let values = match present {
+        Some(column) => T::from_array(column)?,
+        None => Vec::new(),
+    };
+    Ok(values.into_iter())
 }
 
-/// Implements [`Column`] for a struct: the stored fields in order, with another name after `:`
-/// where the column has one, then after `;` the fields that are not stored.
+/// Implements [`Column`] for a struct, as in `columns!(struct Type { first, second: "columnName"; not_stored })`.
+///
+/// List the stored fields in order, each with its column's name if that differs. Fields after `;` are not stored, and
+/// are read as their default. Generic parameters go in square brackets before `struct`. A field's position is part of
+/// the canonical bytes, so the order must not change.
 macro_rules! columns {
     (@name $field:ident) => { stringify!($field) };
     (@name $field:ident $name:literal) => { $name };
@@ -269,7 +322,7 @@ macro_rules! columns {
 }
 pub(crate) use columns;
 
-/// One row per item and one column per field. `keep` picks the columns.
+/// A batch with one row for each item and one column for each field that `keep` accepts.
 pub(crate) fn to_batch<T: Column>(items: &[&T], keep: impl Fn(&str, &dyn Array) -> bool) -> Result<RecordBatch> {
     let array = T::to_array(&items.iter().copied().map(Some).collect::<Vec<_>>())?;
     let batch = RecordBatch::from(array.as_struct());
@@ -279,6 +332,7 @@ pub(crate) fn to_batch<T: Column>(items: &[&T], keep: impl Fn(&str, &dyn Array) 
     batch.project(&kept).map_err(damaged)
 }
 
+/// One item for each row of `batch`.
 pub(crate) fn from_batch<T: Column>(batch: RecordBatch) -> Result<Vec<T>> {
     Ok(T::from_array(&StructArray::from(batch))?.into_iter().flatten().collect())
 }

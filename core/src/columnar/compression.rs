@@ -10,7 +10,7 @@ use parquet::schema::types::SchemaDescriptor;
 /// decoding several kilobytes. Most of our seventy columns hold less.
 const WORTH_COMPRESSING_BYTES: usize = 4 << 10;
 
-/// Appends the bytes of the values of each leaf column, in Parquet's order.
+/// Appends to `sizes` how many bytes the values of each leaf column take, in Parquet's order of columns.
 fn leaf_sizes(array: &dyn Array, sizes: &mut Vec<usize>) {
     match array.data_type() {
         DataType::Struct(_) => array.as_struct().columns().iter().for_each(|column| leaf_sizes(column, sizes)),
@@ -22,16 +22,22 @@ fn leaf_sizes(array: &dyn Array, sizes: &mut Vec<usize>) {
     }
 }
 
-/// Has the large columns of `batch` compressed. `schema` is its Parquet schema.
+/// Turns on zstd in `properties` for the large columns of `batch`, whose Parquet schema is `schema`.
 pub(crate) fn compress_large(
-    properties: WriterPropertiesBuilder,
+    mut properties: WriterPropertiesBuilder,
     batch: &RecordBatch,
     schema: &SchemaDescriptor,
 ) -> WriterPropertiesBuilder {
     let mut sizes = Vec::new();
-    batch.columns().iter().for_each(|column| leaf_sizes(column, &mut sizes));
-    let large = schema.columns().iter().zip(sizes).filter(|(_, size)| *size >= WORTH_COMPRESSING_BYTES);
-    large.fold(properties, |properties, (leaf, _)| {
-        properties.set_column_compression(leaf.path().clone(), Compression::ZSTD(ZstdLevel::default()))
-    })
+    for column in batch.columns() {
+        leaf_sizes(column, &mut sizes);
+    }
+
+    for (leaf, size) in schema.columns().iter().zip(sizes) {
+        if size >= WORTH_COMPRESSING_BYTES {
+            let zstd = Compression::ZSTD(ZstdLevel::default());
+            properties = properties.set_column_compression(leaf.path().clone(), zstd);
+        }
+    }
+    properties
 }

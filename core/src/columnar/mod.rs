@@ -1,4 +1,4 @@
-//! Parquet files of Rust values, as both the log's checkpoints and the rows need them.
+//! Reading and writing Rust values as Parquet, for both the checkpoints of the Delta log and the lake's rows.
 
 pub(crate) mod column;
 pub(crate) mod compression;

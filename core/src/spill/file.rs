@@ -10,23 +10,26 @@ use parking_lot::Mutex;
 
 use crate::interrupt::check_interrupt;
 
+/// Reports an I/O error with the path of the temporary folder, since the file itself has no name.
 pub(super) fn temp_failure(error: std::io::Error) -> Error {
     Error::io(std::env::temp_dir(), &error)
 }
 
-/// It has no name, and is not created until it is written to.
+/// An unnamed temporary file that threads share. It is created on first use.
 #[derive(Debug, Default)]
 pub(crate) struct SpillFile {
     file: Mutex<Option<File>>,
+    /// The number of bytes that have been allotted.
     end: AtomicU64,
 }
 
 impl SpillFile {
-    /// The offset of `len` bytes that nothing else uses.
+    /// Reserves `len` bytes of the file, and returns their offset.
     pub fn allot(&self, len: usize) -> u64 {
         self.end.fetch_add(len as u64, Relaxed)
     }
 
+    /// Runs `work` on the locked file, positioned at `offset`.
     fn at(&self, offset: u64, work: impl FnOnce(&mut File) -> std::io::Result<()>) -> Result<()> {
         check_interrupt()?;
         let mut guard = self.file.lock();

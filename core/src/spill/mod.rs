@@ -1,4 +1,4 @@
-//! What outgrows the memory budget goes to a temporary file.
+//! Temporary files for data that outgrows the memory budget.
 
 pub(crate) mod copies;
 pub(crate) mod file;
