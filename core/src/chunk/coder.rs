@@ -1,4 +1,7 @@
 //! Picks and runs the codec of a row.
+//!
+//! A row is either *whole*, and decodes alone, or a *delta*, which stores the change from an earlier state of the
+//! chunk, its *base*. A codec that older releases cannot read has a *feature*, which the lake must allow.
 
 use ndlake_array::{Region, Result, fail};
 
@@ -14,6 +17,7 @@ pub(crate) struct Encoded {
     pub codec: RowCodec,
     /// The `extent` column: a dense chunk's own extent, or the shape of a BSGS block.
     pub extent: Vec<u64>,
+    /// The checksum of the payload's content.
     pub digest: u64,
     pub pages: Vec<Page>,
 }
@@ -23,6 +27,7 @@ impl Encoded {
         Ok(Encoded { codec, extent: extent.to_vec(), digest: payload.digest(), pages: payload.pack(form)? })
     }
 
+    /// The stored bytes of the pages, without their headers.
     pub fn size(&self) -> u64 {
         self.pages.iter().map(|page| page.body.len() as u64).sum()
     }
@@ -40,12 +45,14 @@ impl Coder<'_> {
         ChunkOf { spec: self.spec, origin: self.origin }
     }
 
+    /// Whether `codec` can be used for this tensor's kind of cells: text, open numbers or any other.
     fn suits(&self, codec: RowCodec) -> bool {
         (!self.spec.dtype.is_text() || codec.implementation().takes_text())
             && codec.implementation().is_open() == self.spec.has_open_cells()
     }
 
-    /// The rows that the usable codecs offer, in the order of their table.
+    /// Lazily encodes `content` with each usable codec that accepts it, in the order of the codec table. With a `base`
+    /// the rows are deltas. The base comes with the extent that it had before it was cropped or padded.
     fn offers<'a>(
         &'a self,
         base: Option<(&'a Content, &'a [u64])>,
@@ -56,12 +63,13 @@ impl Coder<'_> {
             Content::Dense { extent, .. } => extent,
             Content::Sparse(_) => self.spec.layout.chunks().unwrap_or_default(),
         };
-        let change = base.map(|base| Change::between(base, content, self.spec.dtype));
+        let change = base.map(|(base, base_extent)| Change::between(base, base_extent, content, self.spec.dtype));
         let is_usable = move |codec: &RowCodec| {
             self.suits(*codec)
                 && codec.is_delta() == base.is_some()
                 && codec.feature().is_none_or(|feature| features.contains(feature) || self.spec.has_open_cells())
         };
+
         RowCodec::all().filter(is_usable).filter_map(move |codec| {
             let payload = match &change {
                 Some(change) => codec.implementation().encode_delta(self.chunk(), change),
@@ -72,16 +80,17 @@ impl Coder<'_> {
         })
     }
 
-    /// By the first codec that takes it, of those that need no feature beyond `features`.
+    /// Encodes a whole row with the first codec that accepts `content` and needs no feature beyond `features`.
     pub fn whole(&self, content: &Content, features: &FeatureSet) -> Result<Encoded> {
         self.offers(None, content, features).next().unwrap_or_else(|| fail!(Damaged, "a row does not fit its tensor"))
     }
 
-    /// The smallest delta that a codec offers; `None` if there is nothing that one could say, or too much.
+    /// The smallest delta from `base` to `content`; `None` if no codec suits the change.
     pub fn delta(&self, base: &Content, content: &Content, features: &FeatureSet) -> Result<Option<Encoded>> {
         let conformed = match (base, content) {
             (Content::Dense { extent: from, .. }, Content::Dense { extent, .. }) if from != extent => {
-                // So that, for other engines, the last row of a chain that has a cell gives its value.
+                // Other engines take a text cell from the last row of a chain that lists it. They would not see that
+                // a delta has cropped it away, so a chunk of text that shrinks is stored whole.
                 if self.spec.dtype.is_text() && from.iter().zip(extent).any(|(old, new)| old > new) {
                     return Ok(None);
                 }
@@ -90,8 +99,10 @@ impl Coder<'_> {
             _ => None,
         };
         let base_extent = if let Content::Dense { extent, .. } = base { &extent[..] } else { &[] };
-        let offers = self.offers(Some((conformed.as_ref().unwrap_or(base), base_extent)), content, features);
-        Ok(offers.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(Encoded::size))
+        let base = conformed.as_ref().unwrap_or(base);
+
+        let offers = self.offers(Some((base, base_extent)), content, features).collect::<Result<Vec<_>>>()?;
+        Ok(offers.into_iter().min_by_key(Encoded::size))
     }
 
     /// The content of a row, given that of its base if it is a delta.
@@ -110,7 +121,8 @@ impl Coder<'_> {
         codec.implementation().decode(self.chunk(), extent, payload, base)
     }
 
-    /// BLAKE3 of the cells and what they mean. Cells come first, which keeps them aligned for SIMD.
+    /// The BLAKE3 hash of the cells, their extent or coordinates, the fill value and the dtype. The bulk data comes
+    /// first, which keeps it aligned for SIMD.
     pub fn hash(&self, content: &Content) -> [u8; 32] {
         let (first, second): (&[u8], &[u8]) = match content {
             Content::Dense { extent, cells } => (cells, bytemuck::cast_slice(extent)),

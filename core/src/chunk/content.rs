@@ -1,18 +1,18 @@
-//! The decoded cells of a row.
+//! The decoded cells of a row, which holds a dense chunk or a part of a sparse tensor.
 
 use ndlake_array::{Cells, Result, fail, kernels, lanes};
 
 use super::spec::TensorSpec;
 
-/// The cells that a sparse row aims at: enough to compress well, few enough to slice finely.
+/// The number of cells that a sparse row aims at: enough to compress well, few enough to slice finely.
 pub(crate) const SPARSE_ROW_CELLS: usize = 16_384;
 
 /// The decoded cells of one row.
 #[derive(Debug, Clone)]
 pub(crate) enum Content {
-    /// C order. Cells of the chunk beyond `extent` are fill.
+    /// The cells of a box of size `extent`, in C order. Cells of the chunk beyond `extent` are fill.
     Dense { extent: Vec<u64>, cells: Vec<u8> },
-    /// Sorted. For CSF the coordinates are in the layout's axis order.
+    /// The cells that differ from the fill value, sorted. For CSF the coordinates are in the layout's axis order.
     Sparse(Cells),
 }
 
@@ -24,6 +24,7 @@ impl Content {
         }
     }
 
+    /// Whether every cell has the fill value.
     pub fn is_fill(&self, fill: &[u8]) -> bool {
         match self {
             Content::Dense { cells, .. } => kernels::is_constant(cells, fill),
@@ -31,7 +32,7 @@ impl Content {
         }
     }
 
-    /// The cells of a dense chunk, cropped or padded to `to`.
+    /// The cells of a dense chunk, cropped or padded with the fill value to the extent `to`.
     pub fn into_dense(self, to: &[u64], spec: &TensorSpec) -> Result<Vec<u8>> {
         match self {
             Content::Dense { extent, cells } if extent.len() == to.len() => {

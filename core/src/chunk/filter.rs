@@ -1,4 +1,4 @@
-//! Undoing the compressors and filters of HDF5's and Zarr's chunks.
+//! Undoing the compressors and filters with which HDF5 and Zarr encode their chunks.
 
 use std::fmt;
 use std::io::Read;
@@ -16,7 +16,7 @@ fn invalid(cause: impl ToString) -> Error {
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Filter {
-    /// One that only rounds when it writes.
+    /// A filter that only rounds when it writes, and so leaves nothing to undo.
     Nothing,
     Zlib,
     Gzip,
@@ -24,23 +24,25 @@ pub enum Filter {
     Bzip2,
     Lzma,
     Blosc,
-    /// Four bytes of checksum after the rest.
+    /// The data, followed by its four-byte CRC-32C.
     Crc32c,
-    /// Four bytes of checksum before the rest.
+    /// The data, preceded by its four-byte CRC-32.
     Crc32,
-    /// One block after its size, as numcodecs writes it.
+    /// One LZ4 block, preceded by its uncompressed size, as numcodecs writes it.
     Lz4,
-    /// Any other of HDF5's, with its number and parameters.
+    /// Any other filter of HDF5, with its number and parameters.
     Hdf5(u16, Vec<u32>),
     /// Booleans, eight to a byte.
     PackedBits,
     /// Little-endian numbers that are stored in the first dtype and read in the second.
     Cast(DType, DType),
+    /// Differences between neighbours, which are stored in the first dtype and summed in the second.
     Delta(DType, DType),
-    /// The same, with a scale and an offset.
+    /// The stored dtype, the dtype to read, a scale and an offset. A value is `stored / scale + offset`.
     Scaled(DType, DType, f64, f64),
 }
 
+/// The filters that have no parameters, with their names.
 const WITHOUT_PARAMETERS: [(Filter, &str); 11] = [
     (Filter::Nothing, "nothing"),
     (Filter::Zlib, "zlib"),
@@ -59,14 +61,21 @@ impl fmt::Display for Filter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Filter::Hdf5(id, parameters) => {
-                write!(f, "hdf5 {id}").and_then(|()| parameters.iter().try_for_each(|number| write!(f, " {number}")))
+                write!(f, "hdf5 {id}")?;
+                for number in parameters {
+                    write!(f, " {number}")?;
+                }
+                Ok(())
             }
             Filter::Cast(stored, read) => write!(f, "astype {stored} {read}"),
             Filter::Delta(stored, read) => write!(f, "delta {stored} {read}"),
             Filter::Scaled(stored, read, scale, offset) => {
                 write!(f, "fixedscaleoffset {stored} {read} {scale:?} {offset:?}")
             }
-            _ => f.write_str(WITHOUT_PARAMETERS.iter().find(|known| known.0 == *self).map_or("", |known| known.1)),
+            _ => {
+                let name = WITHOUT_PARAMETERS.iter().find(|(filter, _)| filter == self).map_or("", |&(_, name)| name);
+                f.write_str(name)
+            }
         }
     }
 }
@@ -75,38 +84,41 @@ impl FromStr for Filter {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let real =
+        let real_dtype =
             |name: &str| name.parse().ok().filter(|dtype: &DType| !dtype.is_text() && *dtype == dtype.component());
         let parsed = || match Vec::from_iter(text.split(' '))[..] {
             ["hdf5", id, ref parameters @ ..] => {
                 let parameters = parameters.iter().map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>()?;
                 Filter::of_hdf5(id.parse().ok()?, &parameters)
             }
-            ["astype", stored, read] => Some(Filter::Cast(real(stored)?, real(read)?)),
-            ["delta", stored, read] => Some(Filter::Delta(real(stored)?, real(read)?)),
+            ["astype", stored, read] => Some(Filter::Cast(real_dtype(stored)?, real_dtype(read)?)),
+            ["delta", stored, read] => Some(Filter::Delta(real_dtype(stored)?, real_dtype(read)?)),
             ["fixedscaleoffset", stored, read, scale, offset] => {
-                Some(Filter::Scaled(real(stored)?, real(read)?, scale.parse().ok()?, offset.parse().ok()?))
+                Some(Filter::Scaled(real_dtype(stored)?, real_dtype(read)?, scale.parse().ok()?, offset.parse().ok()?))
             }
-            _ => WITHOUT_PARAMETERS.into_iter().find(|known| known.1 == text).map(|known| known.0),
+            _ => WITHOUT_PARAMETERS.into_iter().find(|(_, name)| *name == text).map(|(filter, _)| filter),
         };
         parsed().ok_or_else(|| invalid(format_args!("unknown filter {text:?}")))
     }
 }
 
 impl Filter {
-    /// The most that a chunk of another format may decode to.
+    /// The most bytes that a chunk of another format may decode to.
     pub const MAX_BYTES: usize = 4 << 30;
 
-    /// HDF5's own filters are below 256, and the others are registered with the HDF Group.
+    /// The numbers of the HDF5 plugin filters that can be undone, as registered with the HDF Group. HDF5's own filters
+    /// have numbers below 256, and are not listed.
     pub const HDF5_PLUGINS: [i32; 9] = [307, 32000, 32001, 32004, 32008, 32015, 32022, 32023, 32026];
 
-    /// By HDF5's number and parameters.
+    /// The filter with this HDF5 number and these parameters; `None` if ndlake cannot undo it.
     pub fn of_hdf5(id: i32, parameters: &[u32]) -> Option<Filter> {
         Some(match id {
             1 => Filter::Zlib,
             32001 => Filter::Blosc,
             32015 => Filter::Zstd,
+            // BitGroom and Granular BitRound.
             32022 | 32023 => Filter::Nothing,
+            // 2 to 4 are shuffle, Fletcher-32 and SZIP.
             _ if (2..=4).contains(&id) || Self::HDF5_PLUGINS.contains(&id) => {
                 Filter::Hdf5(id as u16, parameters.to_vec())
             }
@@ -114,16 +126,15 @@ impl Filter {
         })
     }
 
-    /// It refuses to give more than `limit` bytes.
+    /// Decodes `bytes`. A filter that decompresses or unpacks fails if the result would exceed `limit` bytes.
     pub fn undo(&self, bytes: &[u8], limit: usize) -> Result<Vec<u8>> {
         match self {
             Filter::Nothing => Ok(bytes.to_vec()),
-            Filter::Zlib => drain(flate2::bufread::ZlibDecoder::new(bytes), bytes, limit),
-            Filter::Gzip => drain(flate2::bufread::MultiGzDecoder::new(bytes), bytes, limit),
-            Filter::Zstd => drain(zstd::Decoder::with_buffer(bytes).map_err(invalid)?, bytes, limit),
-            Filter::Bzip2 => drain(bzip2::bufread::MultiBzDecoder::new(bytes), bytes, limit),
-            Filter::Lzma => drain(lzma_rust2::XzReader::new_mem_limit(bytes, true, 1 << 20), bytes, limit),
-
+            Filter::Zlib => read_limited(flate2::bufread::ZlibDecoder::new(bytes), bytes, limit),
+            Filter::Gzip => read_limited(flate2::bufread::MultiGzDecoder::new(bytes), bytes, limit),
+            Filter::Zstd => read_limited(zstd::Decoder::with_buffer(bytes).map_err(invalid)?, bytes, limit),
+            Filter::Bzip2 => read_limited(bzip2::bufread::MultiBzDecoder::new(bytes), bytes, limit),
+            Filter::Lzma => read_limited(lzma_rust2::XzReader::new_mem_limit(bytes, true, 1 << 20), bytes, limit),
             Filter::Blosc => blosc(bytes, limit),
             Filter::Crc32 => {
                 let mut crc = flate2::Crc::new();
@@ -138,10 +149,9 @@ impl Filter {
                 Some((rest, sum)) if crc32c::crc32c(rest) == u32::from_le_bytes(*sum) => Ok(rest.to_vec()),
                 _ => fail!(Invalid, "a chunk does not match its checksum"),
             },
-
             Filter::Lz4 => {
                 let (size, block) = lz4_flex::block::uncompressed_size(bytes).map_err(invalid)?;
-                lz4_block(block, within(size, limit)?)
+                lz4_block(block, check_size(size, limit)?)
             }
             Filter::Hdf5(id, parameters) => {
                 let filters = vec![hdf5::Filter { id: *id, flags: 0, name: None, cd_values: parameters.clone() }];
@@ -150,7 +160,7 @@ impl Filter {
             }
             Filter::PackedBits => {
                 let Some((&unused, bits)) = bytes.split_first() else { fail!(Invalid, "a chunk is empty") };
-                let count = within((8 * bits.len()).saturating_sub(unused.into()), limit)?;
+                let count = check_size((8 * bits.len()).saturating_sub(unused.into()), limit)?;
                 Ok((0..count).map(|index| bits[index / 8] >> (7 - index % 8) & 1).collect())
             }
             Filter::Cast(stored, dtype) => Ok(cast(*stored, *dtype, bytes)),
@@ -163,24 +173,28 @@ impl Filter {
     }
 }
 
-fn within(size: usize, limit: usize) -> Result<usize> {
+/// Returns `size`, or fails if it exceeds `limit`.
+fn check_size(size: usize, limit: usize) -> Result<usize> {
     if size > limit {
         fail!(Invalid, "a compressed chunk holds more than the {limit} bytes that it can have");
     }
     Ok(size)
 }
 
-fn drain(reader: impl Read, packed: &[u8], limit: usize) -> Result<Vec<u8>> {
-    let mut out = Vec::with_capacity(limit.min(packed.len().saturating_mul(16)));
-    let size = reader
+/// Reads all output of a `decoder` of `compressed`, and fails if there is more than `limit` bytes of it.
+fn read_limited(decoder: impl Read, compressed: &[u8], limit: usize) -> Result<Vec<u8>> {
+    let mut out = Vec::with_capacity(limit.min(compressed.len().saturating_mul(16)));
+    let size = decoder
         .take(limit as u64 + 1)
         .read_to_end(&mut out)
         .map_err(|error| invalid(format_args!("a chunk is corrupt: {error}")))?;
-    within(size, limit).map(|_| out)
+    check_size(size, limit)?;
+    Ok(out)
 }
 
+/// Decompresses a block that must hold `size` bytes. LZ4 expands at most 255 times, which bounds the allocation.
 fn lz4_block(block: &[u8], size: usize) -> Result<Vec<u8>> {
-    let mut out = vec![0; within(size, block.len().saturating_mul(255))?];
+    let mut out = vec![0; check_size(size, block.len().saturating_mul(255))?];
     match lz4_flex::block::decompress_into(block, &mut out) {
         Ok(len) if len == size => Ok(out),
         _ => fail!(Invalid, "an LZ4 chunk is corrupt"),
@@ -190,19 +204,21 @@ fn lz4_block(block: &[u8], size: usize) -> Result<Vec<u8>> {
 fn blosc(bytes: &[u8], limit: usize) -> Result<Vec<u8>> {
     let mut size = 0;
     // SAFETY: the buffer has the length given.
-    if unsafe { blosc_src::blosc_cbuffer_validate(bytes.as_ptr().cast(), bytes.len(), &mut size) } == 0 {
-        let mut out = vec![0u8; within(size, limit)?];
-        // SAFETY: the input has been validated, and the output has the length given.
-        if unsafe { blosc_src::blosc_decompress_ctx(bytes.as_ptr().cast(), out.as_mut_ptr().cast(), size, 1) } as usize
-            == size
-        {
-            return Ok(out);
-        }
+    let status = unsafe { blosc_src::blosc_cbuffer_validate(bytes.as_ptr().cast(), bytes.len(), &mut size) };
+    if status != 0 {
+        fail!(Invalid, "a Blosc chunk is corrupt");
     }
-    fail!(Invalid, "a Blosc chunk is corrupt")
+
+    let mut out = vec![0u8; check_size(size, limit)?];
+    // SAFETY: the input has been validated, and the output has the length given.
+    let written = unsafe { blosc_src::blosc_decompress_ctx(bytes.as_ptr().cast(), out.as_mut_ptr().cast(), size, 1) };
+    if written as usize != size {
+        fail!(Invalid, "a Blosc chunk is corrupt");
+    }
+    Ok(out)
 }
 
-/// As NumPy's `astype`.
+/// Converts cells to another dtype, as NumPy's `astype` does.
 fn cast(from: DType, to: DType, cells: &[u8]) -> Vec<u8> {
     match (from.kind(), to.kind()) {
         _ if from == to => cells.to_vec(),
@@ -214,12 +230,16 @@ fn cast(from: DType, to: DType, cells: &[u8]) -> Vec<u8> {
     }
 }
 
+/// Replaces each cell by the sum of all cells up to it.
 fn running_sum(dtype: DType, cells: &[u8]) -> Vec<u8> {
     if dtype.kind() != Kind::Float {
         let mut values = dtype.to_i64s(cells);
-        (1..values.len()).for_each(|index| values[index] = values[index].wrapping_add(values[index - 1]));
+        for index in 1..values.len() {
+            values[index] = values[index].wrapping_add(values[index - 1]);
+        }
         return dtype.narrow_i64s(&values);
     }
+
     // Each sum is rounded to the dtype.
     let rounded = |sum: f64| match dtype {
         DType::Float64 => sum,
@@ -227,6 +247,8 @@ fn running_sum(dtype: DType, cells: &[u8]) -> Vec<u8> {
         _ => dtype.to_f64s(&dtype.narrow_f64s(&[sum]))[0],
     };
     let mut values = dtype.to_f64s(cells);
-    (1..values.len()).for_each(|index| values[index] = rounded(values[index] + values[index - 1]));
+    for index in 1..values.len() {
+        values[index] = rounded(values[index] + values[index - 1]);
+    }
     dtype.narrow_f64s(&values)
 }

@@ -1,5 +1,7 @@
-//! Words stored as byte planes, each compressed on its own: noise in the low bytes of a number
-//! then costs no time, and does not dilute the statistics of the high bytes.
+//! Words stored as byte planes, each compressed on its own.
+//!
+//! A *word* is a cell, or half of a complex cell, and plane `k` holds byte `k` of every word. With planes, noise in the
+//! low bytes of a number costs no time, and does not dilute the statistics of the high bytes.
 
 use std::cell::RefCell;
 
@@ -8,16 +10,20 @@ use ndlake_array::{Result, fail, kernels};
 use super::wire::Reader;
 use super::zstd;
 
+/// The first byte of a plane whose bytes follow as they are.
 const STORED: u8 = 0;
+/// The first byte of a plane that follows as a 4-byte length and a zstd frame.
 const ZSTD: u8 = 1;
+/// The first byte of a plane whose bytes all equal the next one.
 const CONSTANT: u8 = 2;
 
-/// Lends a buffer of `len` bytes with stale contents. Reusing it avoids page faults.
+/// Lends `work` a buffer of `len` bytes with stale contents. Each thread reuses its buffers, which avoids page faults.
 pub(crate) fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [u8]) -> R) -> R {
     const KEPT_BYTES: usize = 8 << 20;
     thread_local! {
         static BUFFERS: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
     }
+
     let mut buffer = BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
     if buffer.len() < len {
         buffer = vec![0; len];
@@ -29,7 +35,7 @@ pub(crate) fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [u8]) -> R) -> 
     result
 }
 
-/// Appends the `width` planes of `words`.
+/// Appends the planes of `words`, each of which is `width` bytes long.
 pub(crate) fn encode(words: &[u8], width: usize, out: &mut Vec<u8>) -> Result<()> {
     if words.is_empty() {
         return Ok(());
@@ -40,7 +46,10 @@ pub(crate) fn encode(words: &[u8], width: usize, out: &mut Vec<u8>) -> Result<()
     }
     with_scratch(words.len(), |planes| {
         kernels::shuffle(words, width, planes);
-        planes.chunks_exact(words.len() / width).try_for_each(|plane| encode_plane(plane, out))
+        for plane in planes.chunks_exact(words.len() / width) {
+            encode_plane(plane, out)?;
+        }
+        Ok(())
     })
 }
 
@@ -49,9 +58,12 @@ fn encode_plane(plane: &[u8], out: &mut Vec<u8>) -> Result<()> {
         out.extend([CONSTANT, plane[0]]);
         return Ok(());
     }
+
     let start = out.len();
+    // The four zeros make room for the frame's length.
     out.extend([ZSTD, 0, 0, 0, 0]);
     zstd::compress_into(plane, out)?;
+
     // A plane that shrinks by under 1% is not worth decompressing.
     if out.len() - start < plane.len() - plane.len() / 128 {
         let len = (out.len() - start - 5) as u32;
@@ -64,7 +76,7 @@ fn encode_plane(plane: &[u8], out: &mut Vec<u8>) -> Result<()> {
     Ok(())
 }
 
-/// Reads the planes of `count` words and lends them to `work`. Stored planes are not copied.
+/// Reads the planes of `count` words and lends them to `work`. Uncompressed planes are not copied.
 pub(crate) fn decode<R>(
     input: &mut Reader<'_>,
     width: usize,

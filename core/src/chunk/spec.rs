@@ -1,4 +1,8 @@
-//! Everything about a tensor but its cells.
+//! A tensor's description: everything about it but its cells.
+//!
+//! Cells are stored in *rows* of the Delta table, and the layout says which cells a row holds. A *step* is one position
+//! along an axis, such as one time. *Open* cells are dense numbers stored as Parquet lists, which other engines can
+//! read.
 
 use std::ops::Range;
 
@@ -7,10 +11,11 @@ use ndlake_array::{DType, Error, MAX_CHUNK_BYTES, Result, fail, volume};
 
 use crate::attributes::Attributes;
 
-/// Cells of a BSGS block are numbered with a BIGINT.
+/// The most cells in a BSGS block, since they are numbered with a BIGINT.
 pub(crate) const MAX_BLOCK_VOLUME: u64 = 1 << 62;
-/// Engines hold each number of a list in 8 bytes.
+/// The most cells in a chunk with the codec `open`. Engines hold each number of a list in 8 bytes.
 const MAX_OPEN_CELLS: u64 = MAX_CHUNK_BYTES as u64 / 16;
+/// The most bytes in the fill value of a text tensor, with its length prefix.
 const MAX_TEXT_FILL: usize = 1024 + ndlake_array::text::PREFIX;
 const MAX_ATTRIBUTE_BYTES: usize = 4 << 20;
 
@@ -87,8 +92,9 @@ impl std::str::FromStr for Codec {
     }
 }
 
-/// How `layout_reason` begins if the layout is not of the input's kind.
+/// The prefix of `layout_reason` if ndlake chose a sparse layout for dense input.
 const CAME_DENSE: &str = "dense input: ";
+/// The prefix of `layout_reason` if ndlake chose a dense layout for sparse input.
 const CAME_SPARSE: &str = "sparse input: ";
 
 /// A tensor's description at one version.
@@ -134,14 +140,14 @@ impl TensorSpec {
         }
     }
 
-    /// Whether every cell counts as given, and not only those that differ from the fill value. That follows the
-    /// layout if the user chose it, and else the form in which the cells came.
+    /// Whether the tensor consists of all its cells, and not only of those that differ from the fill value. If the user
+    /// chose the layout, the layout decides. Otherwise it is whether the cells were written as a dense array.
     pub fn is_dense(&self) -> bool {
         let reason = self.layout_reason.as_deref().unwrap_or_default();
         if self.layout.is_sparse() { reason.starts_with(CAME_DENSE) } else { !reason.starts_with(CAME_SPARSE) }
     }
 
-    /// Records the form in which the cells came, if ndlake has chosen a layout of the other kind.
+    /// Records in `layout_reason` whether the input was dense, if ndlake has chosen a layout of the other kind.
     pub(crate) fn note_form(&mut self, came_dense: bool) {
         let is_other_kind = self.layout.is_sparse() == came_dense;
         let Some(reason) = &mut self.layout_reason else { return };
@@ -155,14 +161,16 @@ impl TensorSpec {
         self.step_ids.get(axis).copied().unwrap_or(0)
     }
 
-    /// Gives `axis` the id of these runs of its steps. Workers that make the same change get the same one.
+    /// Gives `axis` a new step id after its steps were dropped or moved. The id is a hash of the old id and of the runs
+    /// in `steps`, so workers that make the same change get the same id.
     pub(crate) fn change_step_id(&mut self, axis: usize, steps: &[Range<u64>]) {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&self.step_id(axis).to_le_bytes());
         for run in steps {
             hasher.update(&run.start.to_le_bytes()).update(&run.end.to_le_bytes());
         }
-        // 48 bits, which any reader of JSON keeps.
+
+        // The id has 48 bits, so that it survives a JSON reader that parses numbers as doubles.
         let id = hasher.finalize().as_bytes()[..6].iter().fold(0, |id, &byte| id << 8 | i64::from(byte));
         self.step_ids.resize(self.shape.len(), 0);
         self.step_ids[axis] = id;
@@ -187,9 +195,15 @@ impl TensorSpec {
         self.codec == Codec::Open && !self.layout.is_sparse() && !self.dtype.is_text()
     }
 
+    /// Fails if the parts of the description do not fit together, or exceed a limit of the format.
     pub(crate) fn check(&self) -> Result<()> {
-        let rank = self.shape.len();
         check_shape(&self.shape)?;
+        self.check_cells()?;
+        self.check_dims()?;
+        self.check_layout()
+    }
+
+    fn check_cells(&self) -> Result<()> {
         if self.dtype.is_text() && (self.layout.is_sparse() || self.fill.len() > MAX_TEXT_FILL) {
             fail!(
                 Invalid,
@@ -203,20 +217,31 @@ impl TensorSpec {
         if !self.dtype.is_cell(&self.fill) {
             fail!(Invalid, "a fill value of {} bytes does not fit {}", self.fill.len(), self.dtype);
         }
+        Ok(())
+    }
+
+    fn check_dims(&self) -> Result<()> {
+        let rank = self.shape.len();
         if !self.dims.is_empty() && self.dims.len() != rank {
             fail!(Invalid, "{} dimension names for a tensor of rank {rank}", self.dims.len());
         }
-        if let Some(dim) =
-            self.dims.iter().find(|dim| dim.is_empty() || dim.len() > 256 || dim.chars().any(char::is_control))
-        {
-            fail!(Invalid, "{dim:?} cannot name a dimension: use 1 to 256 bytes without control characters");
+        for dim in &self.dims {
+            if dim.is_empty() || dim.len() > 256 || dim.chars().any(char::is_control) {
+                fail!(Invalid, "{dim:?} cannot name a dimension: use 1 to 256 bytes without control characters");
+            }
         }
+        Ok(())
+    }
+
+    fn check_layout(&self) -> Result<()> {
+        let rank = self.shape.len();
         if self.layout.is_sparse() && rank == 0 {
             fail!(Invalid, "a tensor of rank 0 cannot be sparse; use the layout ftsf");
         }
         if let Some(chunks) = self.layout.chunks() {
             check_chunks(chunks, rank)?;
         }
+
         match &self.layout {
             Layout::Ftsf(chunks) if volume(chunks).saturating_mul(self.fill.len() as u64) > MAX_CHUNK_BYTES as u64 => {
                 fail!(
@@ -238,6 +263,7 @@ impl TensorSpec {
         }
     }
 
+    /// The attributes as the JSON text that a catalog stores. Fails if the text is too large or could not be read back.
     pub(crate) fn attributes_text(attributes: &Attributes) -> Result<String> {
         let text = serde_json::Value::Object(crate::typed::without_stale_types(attributes)).to_string();
         if text.len() > MAX_ATTRIBUTE_BYTES {
@@ -269,42 +295,49 @@ impl TensorSpec {
 
     /// The `grid` column: the chunk or block shape, or CSF's axis order.
     pub(crate) fn grid(&self) -> Vec<u64> {
-        self.layout
-            .chunks()
-            .map_or_else(|| self.storage_order().iter().map(|&axis| axis as u64).collect(), <[u64]>::to_vec)
+        match &self.layout {
+            Layout::Ftsf(chunks) | Layout::Bsgs(chunks) => chunks.clone(),
+            Layout::Csf(order) => order.iter().map(|&axis| axis as u64).collect(),
+        }
     }
 
     /// The inverse of [`TensorSpec::storage_order`].
     pub(crate) fn natural_order(&self) -> Vec<usize> {
         let mut inverse = vec![0; self.shape.len()];
-        self.storage_order().into_iter().enumerate().for_each(|(level, axis)| inverse[axis] = level);
+        for (level, axis) in self.storage_order().into_iter().enumerate() {
+            inverse[axis] = level;
+        }
         inverse
     }
 
-    /// A number that orders rows like their origins and does not change when the tensor grows.
-    /// Axes share 62 bits; an index too large for its share takes the highest slot left.
+    /// The `slot` column: a number that orders rows like their origins, and does not change when the tensor grows.
+    ///
+    /// It packs the row's index along each axis into 62 bits, with the first axis highest. At the first index that is
+    /// too large for its bits, those bits and all lower ones are set.
     pub(crate) fn slot(&self, origin: &[u64]) -> i64 {
+        // Each later axis gets an equal share of the bits, and the first axis gets the rest.
         let share = 62 / (origin.len() + 1) as u32;
         let mut slot = 0u64;
-        let mut below = share * origin.len().saturating_sub(1) as u32;
+        let mut shift = share * origin.len().saturating_sub(1) as u32;
         for (axis, &at) in origin.iter().enumerate() {
             let index = at / self.layout.chunks().and_then(|chunks| chunks.get(axis)).unwrap_or(&1);
-            let bits = if axis == 0 { 62 - below } else { share };
+            let bits = if axis == 0 { 62 - shift } else { share };
             if index >> bits != 0 {
-                return (slot | ((1 << (below + bits)) - 1)) as i64;
+                return (slot | ((1 << (shift + bits)) - 1)) as i64;
             }
-            slot |= index << below;
-            below = below.saturating_sub(share);
+            slot |= index << shift;
+            shift = shift.saturating_sub(share);
         }
         slot as i64
     }
 
-    /// Tensors with one id can share rows and serve as each other's bases. It depends only on
-    /// the description, so that independent workers agree on it.
+    /// The `tensor_id` of a new tensor, which is positive. Tensors with one id can share rows and serve as each other's
+    /// bases. The id depends only on the name and the description, so that independent workers agree on it.
     pub(crate) fn id(&self, name: &str) -> i64 {
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{name}\0{}\0{}\0{}\0", self.dtype, self.layout.name(), self.codec.name()).as_bytes());
         let hash = hasher.update(&self.fill).update(bytemuck::cast_slice(&self.grid())).finalize();
-        (hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes)) >> 2) as i64 + 1
+        let bits = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+        (bits >> 2) as i64 + 1
     }
 }

@@ -1,7 +1,8 @@
-//! Variable-length integers, and reading from bytes that may be wrong.
+//! Variable-length integers, checksums, and a reader for bytes that may be corrupt.
 
 use ndlake_array::{Result, fail};
 
+/// Appends `value` as unsigned LEB128: seven bits to a byte, lowest first.
 pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);
@@ -10,11 +11,12 @@ pub(crate) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
+/// Appends the varint of the zigzag value, which maps 0, -1, 1, -2 to 0, 1, 2, 3.
 pub(crate) fn put_signed(out: &mut Vec<u8>, value: i64) {
     put_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }
 
-/// The bytes that are still unread.
+/// Reads from the front of a slice, and holds the bytes that are still unread. A read past the end is an error.
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -34,7 +36,7 @@ impl<'a> Reader<'a> {
         Ok(self.take(1)?[0])
     }
 
-    /// A little-endian `u32` length and that many bytes.
+    /// Reads a little-endian `u32` length, and returns that many bytes.
     pub fn sized(&mut self) -> Result<&'a [u8]> {
         let len = u32::from_le_bytes(self.array()?);
         self.take(len as usize)
@@ -52,11 +54,12 @@ impl<'a> Reader<'a> {
         fail!(Damaged, "an integer in a payload is too long")
     }
 
+    /// Reads what [`put_signed`] wrote.
     pub fn signed(&mut self) -> Result<i64> {
         self.varint().map(|value| (value >> 1) as i64 ^ -((value & 1) as i64))
     }
 
-    /// A varint that sizes something, and so must not exceed `limit`.
+    /// Reads a varint that sizes something, and so must not exceed `limit`.
     pub fn count(&mut self, limit: usize) -> Result<usize> {
         match self.varint()? {
             count if count <= limit as u64 => Ok(count as usize),
@@ -64,6 +67,7 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Fails if any bytes are left unread.
     pub fn finish(self) -> Result<()> {
         if !self.0.is_empty() {
             fail!(Damaged, "a payload has {} bytes too many", self.0.len());

@@ -1,4 +1,4 @@
-//! zstd with one context per thread.
+//! zstd compression, with contexts that each thread reuses.
 
 use std::cell::RefCell;
 use std::io::Cursor;
@@ -10,52 +10,72 @@ use zstd::zstd_safe::{self, CCtx, CParameter, DCtx};
 const LEVEL: i32 = 1;
 
 /// A shorter input is not worth sampling.
-const SAMPLED_FROM: usize = 16 << 10;
+const MIN_SAMPLED_BYTES: usize = 16 << 10;
+
+/// How hard zstd looks for repeats.
+#[derive(Clone, Copy)]
+enum Search {
+    Normal,
+    /// Hardly at all, so that the gain comes from coding frequent bytes in fewer bits.
+    Minimal,
+}
 
 thread_local! {
-    /// One that searches for repeats, and one that next to only counts bytes.
+    /// The contexts for a normal and for a minimal search.
     static COMPRESSORS: RefCell<[CCtx<'static>; 2]> = RefCell::new([CCtx::create(), CCtx::create()]);
     static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
 }
 
-/// Appends one frame, and returns its size.
-fn frame(bytes: &[u8], searches: bool, out: &mut Vec<u8>) -> Result<usize> {
+/// Appends `bytes` as one zstd frame, and returns the frame's size.
+fn put_frame(bytes: &[u8], search: Search, out: &mut Vec<u8>) -> Result<usize> {
     out.reserve(zstd_safe::compress_bound(bytes.len()));
     let end = out.len() as u64;
     let mut tail = Cursor::new(out);
     tail.set_position(end);
-    let size = COMPRESSORS.with_borrow_mut(|[searching, counting]| {
-        if searches {
-            return searching.compress(&mut tail, bytes, LEVEL);
+
+    let size = COMPRESSORS.with_borrow_mut(|[normal, minimal]| match search {
+        Search::Normal => normal.compress(&mut tail, bytes, LEVEL),
+        Search::Minimal => {
+            for parameter in [CParameter::CompressionLevel(LEVEL), CParameter::HashLog(6), CParameter::MinMatch(7)] {
+                minimal.set_parameter(parameter)?;
+            }
+            minimal.compress2(&mut tail, bytes)
         }
-        for parameter in [CParameter::CompressionLevel(LEVEL), CParameter::HashLog(6), CParameter::MinMatch(7)] {
-            counting.set_parameter(parameter)?;
-        }
-        counting.compress2(&mut tail, bytes)
     });
     size.or_else(|code| fail!(Limit, "zstd cannot compress a chunk: {}", zstd_safe::get_error_name(code)))
 }
 
-/// Appends one frame.
+/// A sixteenth of `bytes`. It comes from the same place in each quarter, so that it shows whether the steps of a chunk
+/// repeat each other.
+fn sample_of(bytes: &[u8]) -> Vec<u8> {
+    let quarters = bytes.chunks_exact(bytes.len() / 4);
+    let pieces: Vec<&[u8]> = quarters.map(|quarter| &quarter[quarter.len() / 2..][..bytes.len() / 64]).collect();
+    pieces.concat()
+}
+
+/// Appends `bytes` as one zstd frame.
 ///
-/// Skewed noise, such as the exponents of weights, is full of chance repeats. Searching for them
-/// takes twice the time and gives a larger frame, so a sample decides whether to.
+/// Skewed noise, such as the exponents of weights, is full of chance repeats. Searching for them takes twice the time
+/// and gives a larger frame, so a sample decides whether to search.
 pub(crate) fn compress_into(bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
-    if bytes.len() >= SAMPLED_FROM {
-        // The same place in each quarter, to notice steps of a chunk that repeat each other.
-        let pieces =
-            bytes.chunks_exact(bytes.len() / 4).map(|quarter| &quarter[quarter.len() / 2..][..bytes.len() / 64]);
-        let sample = pieces.collect::<Vec<_>>().concat();
+    if bytes.len() >= MIN_SAMPLED_BYTES {
         let start = out.len();
-        let share = frame(&sample, true, out)? as f64 / sample.len() as f64;
+        let sample = sample_of(bytes);
+        let searched_ratio = put_frame(&sample, Search::Normal, out)? as f64 / sample.len() as f64;
         out.truncate(start);
+
         // In plain noise, and in long runs, the search is quick anyway.
-        if (0.1..0.97).contains(&share) && (frame(bytes, false, out)? as f64) < share * bytes.len() as f64 {
-            return Ok(());
+        if (0.1..0.97).contains(&searched_ratio) {
+            let size = put_frame(bytes, Search::Minimal, out)?;
+            if (size as f64) < searched_ratio * bytes.len() as f64 {
+                return Ok(());
+            }
+            out.truncate(start);
         }
-        out.truncate(start);
     }
-    frame(bytes, true, out).map(drop)
+
+    put_frame(bytes, Search::Normal, out)?;
+    Ok(())
 }
 
 pub(crate) fn compress(bytes: &[u8]) -> Result<Vec<u8>> {
@@ -74,6 +94,7 @@ pub(crate) fn decompress_into(frame: &[u8], out: &mut [u8]) -> Result<()> {
     }
 }
 
+/// Decompresses a frame that must hold exactly `len` bytes.
 pub(crate) fn decompress(frame: &[u8], len: usize) -> Result<Vec<u8>> {
     let mut out = vec![0; len];
     decompress_into(frame, &mut out)?;

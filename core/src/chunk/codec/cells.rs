@@ -1,4 +1,5 @@
-//! The codecs of sparse rows: `cells` lists all of them, and `changes` those that differ from the base.
+//! The codecs of sparse rows: `cells` lists all stored cells, and the delta `changes` those that differ from the base.
+//! In a delta, a cell with the fill value deletes the base's cell.
 
 use ndlake_array::{Cells, MAX_CHUNK_BYTES, Result, fail};
 
@@ -10,6 +11,7 @@ use crate::chunk::page::{Form, Lists, Payload};
 pub(super) struct AllCells;
 pub(super) struct ChangedCells;
 
+/// The values of `cells`, with their coordinates as offsets in a block (layout BSGS) or as a tree (CSF).
 fn to_lists(chunk: ChunkOf<'_>, cells: &Cells) -> Result<Lists> {
     if cells.byte_size() > MAX_CHUNK_BYTES {
         fail!(
@@ -20,14 +22,20 @@ fn to_lists(chunk: ChunkOf<'_>, cells: &Cells) -> Result<Lists> {
             MAX_CHUNK_BYTES >> 20
         );
     }
+
     let mut lists = values::to_lists(chunk.spec.dtype, cells.values());
     match chunk.spec.layout.chunks() {
         Some(block) => lists.offsets = bsgs::offsets(cells, chunk.origin, block),
-        None => (lists.fptr, lists.fids) = csf::tree(cells, chunk.origin.len()),
+        None => {
+            let (fptr, fids) = csf::tree(cells, chunk.origin.len());
+            lists.fptr = fptr;
+            lists.fids = fids;
+        }
     }
     Ok(lists)
 }
 
+/// The inverse of [`to_lists`].
 fn from_lists(chunk: ChunkOf<'_>, payload: &Payload) -> Result<Cells> {
     let lists = payload.lists()?;
     let dtype = chunk.spec.dtype;
@@ -37,6 +45,7 @@ fn from_lists(chunk: ChunkOf<'_>, payload: &Payload) -> Result<Cells> {
     if count * 8 * rank > MAX_CHUNK_BYTES {
         fail!(Damaged, "a sparse row claims {count} cells");
     }
+
     let coords = match chunk.spec.layout.chunks() {
         Some(block) => bsgs::coordinates(&lists.offsets, count, chunk.origin, block)?,
         None => csf::coordinates(&lists.fptr, &lists.fids, count, rank)?,
@@ -88,6 +97,7 @@ impl ChunkCodec for ChangedCells {
         if changes.len() >= cells.len() {
             return Ok(None);
         }
+
         let deleted =
             (0..).zip(changes.iter()).filter(|(_, (_, value))| *value == fill).map(|(index, _)| index).collect();
         Ok(Some(Payload::Lists(Lists { deleted, ..to_lists(chunk, &changes)? })))
@@ -95,6 +105,8 @@ impl ChunkCodec for ChangedCells {
 
     fn decode(&self, chunk: ChunkOf<'_>, _: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
         let Some(base) = base else { fail!(Damaged, "a delta has no base") };
-        Ok(Content::Sparse(base.as_sparse()?.overlaid(&from_lists(chunk, payload)?, &chunk.spec.fill)))
+        let base = base.as_sparse()?;
+        let changes = from_lists(chunk, payload)?;
+        Ok(Content::Sparse(base.overlaid(&changes, &chunk.spec.fill)))
     }
 }

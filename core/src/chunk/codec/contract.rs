@@ -1,92 +1,103 @@
-//! What a row codec is, and what the dense ones share.
+//! The trait that every row codec implements, and helpers that the dense codecs share.
+//!
+//! A codec turns the cells of a row into a *payload*, which is what the row stores. A *whole* row decodes alone. A
+//! *delta* stores the change from an earlier state of the chunk, its *base*. A *word* is a cell, or half of a complex
+//! cell, taken as an unsigned integer.
 
-use crate::chunk::page::Parts;
 use bytes::Bytes;
-use ndlake_array::Region;
 use ndlake_array::kernels::count_changed;
 use ndlake_array::limits::byte_size;
-use ndlake_array::{DType, Kind, Result, by_width};
+use ndlake_array::{DType, Kind, Region, Result, by_width};
 
 use crate::chunk::content::Content;
-use crate::chunk::page::{Form, Payload};
+use crate::chunk::page::{Form, Parts, Payload};
 use crate::chunk::spec::TensorSpec;
 use crate::chunk::wire::Reader;
 
-/// Which chunk of which tensor.
+/// The tensor that a chunk belongs to, and the chunk's place in it.
 #[derive(Clone, Copy)]
 pub(crate) struct ChunkOf<'a> {
     pub spec: &'a TensorSpec,
     pub origin: &'a [u64],
 }
 
-/// Two states of a chunk. Dense ones have the same extent.
+/// The two states of a chunk between which a delta is encoded. A dense `base` has been cropped or padded to the extent
+/// of `content`.
 pub(crate) struct Change<'a> {
     pub base: &'a Content,
     pub content: &'a Content,
     /// The extent of a dense base before it was cropped or padded.
     pub base_extent: &'a [u64],
-    /// Of dense cells: the percentage of words that differ, by which a codec can tell that it will lose.
-    pub percent: usize,
+    /// For dense numbers, the percentage of words that differ, and otherwise 0. A codec uses it to decline a change
+    /// that another codec will store in fewer bytes.
+    pub changed_percent: usize,
 }
 
-/// Copies cells of a chunk, from the one with this index in C order on, until the buffer is full.
+/// Fills a buffer with consecutive cells of a chunk. The first argument is the C-order index of the first cell to copy.
 pub(crate) type CopyCells<'a> = &'a dyn Fn(usize, &mut [u8]);
 
-/// Receives some of a chunk's cells. Coordinates count from the chunk's corner.
+/// Receives a chunk's cells one box at a time. Coordinates count from the chunk's corner.
 pub(crate) trait Boxes {
+    /// Whether the box is worth decoding.
     fn wants(&self, region: &Region) -> bool;
+    /// Receives the cells of a box, in C order.
     fn take(&mut self, region: &Region, cells: &[u8]);
 }
 
 /// Turns a row's cells into a payload and back. Decoding must refuse any payload without a panic.
 pub(crate) trait ChunkCodec: Sync {
-    /// The `codec` column.
+    /// The codec's name in the `codec` column.
     fn name(&self) -> &'static str;
 
+    /// Which columns hold the codec's payloads.
     fn form(&self) -> Form {
         Form::Bytes
     }
 
-    /// Whether its rows stand on a base. If so it is asked to `encode_delta`, and else to `encode`.
+    /// Whether the codec's rows are deltas. A delta codec implements `encode_delta`, and any other `encode`.
     fn is_delta(&self) -> bool {
         false
     }
 
-    /// Whether it has a payload for `string` and `bytes`.
+    /// Whether the codec can store the dtypes `string` and `bytes`.
     fn takes_text(&self) -> bool {
         false
     }
 
-    /// Whether it is for the dense numbers of tensors with the codec `open`, which take no other.
+    /// Whether the codec stores dense numbers as lists that SQL can read. Dense numeric tensors with the tensor codec
+    /// `open` use only such codecs, and other tensors never do.
     fn is_open(&self) -> bool {
         false
     }
 
-    /// `None` if it does not suit these cells.
+    /// The payload of a whole row; `None` if the codec does not suit these cells.
     fn encode(&self, _chunk: ChunkOf<'_>, _content: &Content) -> Result<Option<Payload>> {
         Ok(None)
     }
 
-    /// `None` if it does not suit this change.
+    /// The payload of a delta; `None` if the codec does not suit this change.
     fn encode_delta(&self, _chunk: ChunkOf<'_>, _change: &Change<'_>) -> Result<Option<Payload>> {
         Ok(None)
     }
 
-    /// `base` is given if and only if it is a delta. A dense `extent` is within the tensor's chunk shape.
+    /// The cells of a row. `base` is given if and only if the row is a delta. The caller has checked that a dense
+    /// `extent` is within the tensor's chunk shape.
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content>;
 
-    /// The parts that can be fetched alone, with which a payload ends.
+    /// Splits a payload into the parts that can be fetched alone, if the codec has such parts. They lie one after
+    /// another at the end of the payload.
     fn parts(&self, _extent: &[u64], _payload: &Bytes) -> Option<Parts> {
         None
     }
 
-    /// Decodes the wanted boxes of a whole dense row. False if it has none.
+    /// Gives `boxes` the boxes that it wants of a whole dense row. Returns false, having done nothing, if the codec
+    /// cannot decode by boxes.
     fn decode_boxes(&self, _dtype: DType, _extent: &[u64], _payload: &Payload, _boxes: &mut dyn Boxes) -> Result<bool> {
         Ok(false)
     }
 
-    /// Lets `take` copy just the cells that it wants of the `count` in a whole dense row. False if
-    /// that would save nothing over [`ChunkCodec::decode`].
+    /// Lets `take` copy just the cells that it wants from a whole dense row of `count` cells. Returns false, having
+    /// done nothing, if that would be no quicker than [`ChunkCodec::decode`].
     fn decode_parts(
         &self,
         _dtype: DType,
@@ -98,17 +109,25 @@ pub(crate) trait ChunkCodec: Sync {
     }
 }
 
-/// The width of a dtype's words, and whether they are floats.
-pub(super) fn words_of(dtype: DType) -> (usize, bool) {
-    (dtype.component().size(), dtype.component().kind() == Kind::Float)
+/// The number of bytes in a word of this dtype.
+pub(super) fn word_width(dtype: DType) -> usize {
+    dtype.component().size()
+}
+
+/// Whether the words of this dtype are the bits of floats.
+pub(super) fn has_float_words(dtype: DType) -> bool {
+    dtype.component().kind() == Kind::Float
 }
 
 impl<'a> Change<'a> {
-    pub fn between((base, base_extent): (&'a Content, &'a [u64]), content: &'a Content, dtype: DType) -> Self {
-        let mut change = Change { base, content, base_extent, percent: 0 };
-        let width = words_of(dtype).0;
-        if let Some((old, new)) = change.dense().filter(|_| !dtype.is_text()) {
-            change.percent = 100 * by_width!(width, count_changed(old, new)) / (new.len() / width).max(1);
+    pub fn between(base: &'a Content, base_extent: &'a [u64], content: &'a Content, dtype: DType) -> Self {
+        let mut change = Change { base, content, base_extent, changed_percent: 0 };
+        if !dtype.is_text()
+            && let Some((old, new)) = change.dense()
+        {
+            let width = word_width(dtype);
+            let changed_words = by_width!(width, count_changed(old, new));
+            change.changed_percent = 100 * changed_words / (new.len() / width).max(1);
         }
         change
     }
@@ -122,13 +141,15 @@ impl<'a> Change<'a> {
     }
 }
 
-/// The payload that `write` makes.
+/// A payload of the bytes that `write` appends.
 pub(super) fn encode_dense(write: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<Option<Payload>> {
     let mut out = Vec::new();
-    write(&mut out).map(|()| Some(Payload::Bytes(out.into())))
+    write(&mut out)?;
+    Ok(Some(Payload::Bytes(out.into())))
 }
 
-/// Has `read` turn the base's cells, or zeros, into the row's. It must use up the payload.
+/// Decodes a dense row. `read` gets the payload and the base's cells, or zeros if there is no base, and turns those
+/// into the row's cells. It must use up the payload.
 pub(super) fn decode_dense(
     chunk: ChunkOf<'_>,
     extent: &[u64],
@@ -140,7 +161,9 @@ pub(super) fn decode_dense(
         Some(base) => base.into_dense(extent, chunk.spec)?,
         None => vec![0; byte_size(extent, chunk.spec.dtype.size())?],
     };
+
     let mut input = Reader(payload.bytes()?);
-    read(&mut input, &mut cells).and_then(|()| input.finish())?;
+    read(&mut input, &mut cells)?;
+    input.finish()?;
     Ok(Content::Dense { extent: extent.to_vec(), cells })
 }

@@ -1,10 +1,12 @@
-//! A codec that only tests have, to show what a new one takes: bytes that count upwards, as their first.
+//! A codec that only tests have, to show what adding one takes. It accepts a chunk whose bytes count upwards by one,
+//! and stores only the first byte.
 
 use ndlake_array::Result;
 
 use super::contract::{ChunkCodec, ChunkOf, decode_dense};
 use crate::chunk::content::Content;
 use crate::chunk::page::Payload;
+
 pub(super) struct Counting;
 
 impl ChunkCodec for Counting {
@@ -14,14 +16,16 @@ impl ChunkCodec for Counting {
 
     fn encode(&self, _: ChunkOf<'_>, content: &Content) -> Result<Option<Payload>> {
         let Content::Dense { cells, .. } = content else { return Ok(None) };
-        let counts = cells.len() > 16 && cells.is_sorted_by(|a, b| a.wrapping_add(1) == *b);
-        Ok(counts.then(|| Payload::Bytes(vec![cells[0]].into())))
+        let counts_upwards = cells.len() > 16 && cells.is_sorted_by(|a, b| a.wrapping_add(1) == *b);
+        Ok(counts_upwards.then(|| Payload::Bytes(vec![cells[0]].into())))
     }
 
     fn decode(&self, chunk: ChunkOf<'_>, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
         decode_dense(chunk, extent, payload, base, |input, cells| {
             let first = input.byte()?;
-            cells.iter_mut().enumerate().for_each(|(index, cell)| *cell = first.wrapping_add(index as u8));
+            for (index, cell) in cells.iter_mut().enumerate() {
+                *cell = first.wrapping_add(index as u8);
+            }
             Ok(())
         })
     }

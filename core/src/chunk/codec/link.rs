@@ -1,4 +1,8 @@
-//! The `link` codec: a list of pieces of other files, in place of cells.
+//! The `link` codec, for a chunk whose cells stay in outside files.
+//!
+//! The stored payload is a JSON list of *pieces*. Each gives a box of the chunk, and the bytes that hold its cells: a
+//! range of a file, or an inline value. The codec does no I/O. A reader first fetches the pieces and replaces the
+//! payload by [`Payload::Cells`], and only that can be decoded here.
 
 use ndlake_array::{DType, Piece, Region, Result, damaged, fail};
 
@@ -9,36 +13,46 @@ use crate::chunk::page::{Form, Payload};
 
 pub(super) struct Link;
 
+/// The payload that lists `pieces`.
 pub(crate) fn payload_of(pieces: &[Piece]) -> Result<Payload> {
     serde_json::to_vec(pieces).map(|json| Payload::Bytes(json.into())).map_err(damaged)
 }
 
-/// The pieces as they stand: good for the names of their files, and not for reading cells.
+/// The pieces of a payload, with no check of their bounds. Use them to learn which files are linked, and never to read
+/// cells.
 pub(crate) fn unchecked_pieces(payload: &Payload) -> Result<Vec<Piece>> {
     serde_json::from_slice(payload.bytes()?).map_err(damaged)
 }
 
-/// The pieces of a row of this extent. Each lies within it, and has its cells within its bytes.
-pub(crate) fn pieces_of(payload: &Payload, extent: &[u64], cell: usize) -> Result<Vec<Piece>> {
+/// The pieces of a row of this extent, checked so that their cells can be read.
+pub(crate) fn pieces_of(payload: &Payload, extent: &[u64], cell_size: usize) -> Result<Vec<Piece>> {
     let pieces = unchecked_pieces(payload)?;
-    let is_sound = |piece: &Piece| {
-        let Piece { region, strides, offset, length, size, .. } = piece;
-        let has_bytes = match &piece.file {
-            None => piece.value.len() as u64 == *size,
-            Some(file) if offset.checked_add(*length).is_none_or(|end| end > file.stamp.size) => false,
-            Some(_) if piece.filters.is_empty() => size == length,
-            Some(_) => *size <= Filter::MAX_BYTES as u64 && *length <= 2 * size + (1 << 16),
-        };
-        has_bytes
-            && *size <= i64::MAX as u64
-            && [&region.origin, &region.extent, strides].iter().all(|list| list.len() == extent.len())
-            && (0..extent.len()).all(|axis| region.extent[axis] > 0 && region.end(axis) <= extent[axis])
-            && piece.start.saturating_add(piece.span(cell)) <= *size
-    };
-    if !pieces.iter().all(is_sound) {
+    if !pieces.iter().all(|piece| is_sound(piece, extent, cell_size)) {
         fail!(Damaged, "a link does not fit its chunk or its file");
     }
     Ok(pieces)
+}
+
+/// Whether a piece's box lies within a chunk of this extent, and its cells lie within its decoded bytes.
+fn is_sound(piece: &Piece, extent: &[u64], cell_size: usize) -> bool {
+    let Piece { region, strides, size, .. } = piece;
+    has_its_bytes(piece)
+        && *size <= i64::MAX as u64
+        && [&region.origin, &region.extent, strides].iter().all(|list| list.len() == extent.len())
+        && (0..extent.len()).all(|axis| region.extent[axis] > 0 && region.end(axis) <= extent[axis])
+        && piece.start.saturating_add(piece.span(cell_size)) <= *size
+}
+
+/// Whether a piece's inline value, or its range of a file, can give the `size` decoded bytes that the piece claims.
+fn has_its_bytes(piece: &Piece) -> bool {
+    let Some(file) = &piece.file else { return piece.value.len() as u64 == piece.size };
+    if piece.offset.checked_add(piece.length).is_none_or(|end| end > file.stamp.size) {
+        return false;
+    }
+    if piece.filters.is_empty() {
+        return piece.size == piece.length;
+    }
+    piece.size <= Filter::MAX_BYTES as u64 && piece.length <= 2 * piece.size + (1 << 16)
 }
 
 impl ChunkCodec for Link {

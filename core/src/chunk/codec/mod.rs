@@ -1,4 +1,5 @@
-//! The row codecs: one module each, behind the trait in `contract`, listed in `table`.
+//! The codecs that turn a row's cells into its stored payload. Each implements the trait in `contract`, and is listed
+//! in `table`.
 
 mod cells;
 pub(crate) mod contract;
@@ -12,6 +13,5 @@ mod raw;
 mod shuffle;
 mod subtract;
 pub(crate) mod table;
-
 mod text;
 pub(crate) mod tiles;

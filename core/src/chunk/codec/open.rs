@@ -1,7 +1,8 @@
-//! The codecs of dense rows that SQL can read: `values` lists all cells, and `updates` those that differ.
+//! The codecs of dense rows that SQL can read: `values` lists all cells, and `updates` those that differ from the base.
 //!
-//! Spark 3.5 reads floats only as they are, and those hardly compress. So floats that are all small multiples
-//! of one power of two are listed as those multiples, which Parquet packs by their differences.
+//! Spark 3.5 reads floats only in Parquet's plain encoding, in which they hardly compress. So floats that are all small
+//! multiples of one power of two, the *unit*, are listed as those multiples, which Parquet packs by their differences.
+//! The multiples are then in `ints`, and the unit is the one item of `doubles`.
 
 use ndlake_array::kernels::vectorised;
 use ndlake_array::{DType, Kind, Region, Result, fail};
@@ -11,34 +12,56 @@ use crate::chunk::content::Content;
 use crate::chunk::layout::values;
 use crate::chunk::page::{Form, Lists, Payload};
 
+/// From this percentage of changed words on, a row is stored whole.
+const MAX_CHANGED_PERCENT: usize = 80;
+
 pub(super) struct Values;
 pub(super) struct Updates;
 
-/// The multiples and their unit, if they take fewer bits than the floats.
+/// The binary digits that some doubles use, as biased exponents.
+struct DigitRange {
+    /// The exponent of the lowest set bit of any number; `i32::MAX` if all are zero.
+    lowest: i32,
+    /// The exponent of the largest number.
+    highest: i32,
+    /// Whether any number is infinite, NaN, subnormal or -0.0.
+    has_special: bool,
+}
+
+impl DigitRange {
+    #[inline(always)]
+    fn of(numbers: &[f64]) -> Self {
+        let mut lowest = i32::MAX;
+        let mut highest = 0i32;
+        let mut has_special = false;
+        for number in numbers {
+            let bits = number.to_bits();
+            let exponent = (bits >> 52 & 0x7ff) as i32;
+            let last = if bits == 0 { i32::MAX } else { exponent + (bits | 1 << 52).trailing_zeros() as i32 - 52 };
+            lowest = lowest.min(last);
+            highest = highest.max(exponent);
+            has_special |= exponent == 0x7ff || exponent == 0 && bits != 0;
+        }
+        DigitRange { lowest, highest, has_special }
+    }
+}
+
+/// The cells as multiples of a unit; `None` unless they are floats whose multiples take fewer bits than they do.
 fn as_multiples(dtype: DType, cells: &[u8]) -> Option<Lists> {
-    let numbers = (dtype.component().kind() == Kind::Float).then(|| dtype.to_f64s(cells))?;
-    let (lowest, highest, is_odd) = vectorised(
-        #[inline(always)]
-        || {
-            numbers.iter().map(|number| number.to_bits()).fold(
-                (i32::MAX, 0, false),
-                |(lowest, highest, is_odd), bits| {
-                    let exponent = (bits >> 52 & 0x7ff) as i32;
-                    let last =
-                        if bits == 0 { i32::MAX } else { exponent + (bits | 1 << 52).trailing_zeros() as i32 - 52 };
-                    (
-                        lowest.min(last),
-                        highest.max(exponent),
-                        is_odd | (exponent == 0x7ff || exponent == 0 && bits != 0),
-                    )
-                },
-            )
-        },
-    );
-    let most = (8 * dtype.component().size() as i32 - 4).min(52);
-    if is_odd || !(1..2046).contains(&lowest) || highest - lowest > most {
+    if dtype.component().kind() != Kind::Float {
         return None;
     }
+
+    let numbers = dtype.to_f64s(cells);
+    let DigitRange { lowest, highest, has_special } = vectorised(
+        #[inline(always)]
+        || DigitRange::of(&numbers),
+    );
+    let max_bits = (8 * dtype.component().size() as i32 - 4).min(52);
+    if has_special || !(1..2046).contains(&lowest) || highest - lowest > max_bits {
+        return None;
+    }
+
     let unit = f64::from_bits((lowest as u64) << 52);
     let per_unit = unit.recip();
     let ints = numbers.into_iter().map(|number| (number * per_unit) as i64).collect();
@@ -49,12 +72,15 @@ fn to_lists(dtype: DType, cells: &[u8]) -> Lists {
     as_multiples(dtype, cells).unwrap_or_else(|| values::to_lists(dtype, cells))
 }
 
+/// The unit, if the lists hold multiples of one.
 fn unit_of(dtype: DType, lists: &Lists) -> Option<f64> {
-    lists.doubles.first().copied().filter(|_| !lists.ints.is_empty() && dtype.component().kind() == Kind::Float)
+    let has_multiples = dtype.component().kind() == Kind::Float && !lists.ints.is_empty();
+    if has_multiples { lists.doubles.first().copied() } else { None }
 }
 
-fn multiply(part: DType, multiples: &[i64], unit: f64, out: &mut [u8]) {
-    if part == DType::Float32 {
+/// Fills `out` with floats of the dtype `component`, which are the leading `multiples` times `unit`.
+fn multiply(component: DType, multiples: &[i64], unit: f64, out: &mut [u8]) {
+    if component == DType::Float32 {
         let cells = out.as_chunks_mut().0.iter_mut().zip(multiples);
         return vectorised(
             #[inline(always)]
@@ -62,10 +88,11 @@ fn multiply(part: DType, multiples: &[i64], unit: f64, out: &mut [u8]) {
         );
     }
     let numbers =
-        Vec::from_iter(multiples.iter().take(out.len() / part.size()).map(|&multiple| multiple as f64 * unit));
-    out.copy_from_slice(&part.narrow_f64s(&numbers));
+        Vec::from_iter(multiples.iter().take(out.len() / component.size()).map(|&multiple| multiple as f64 * unit));
+    out.copy_from_slice(&component.narrow_f64s(&numbers));
 }
 
+/// The bytes of the `count` cells that the lists must hold.
 fn from_lists(dtype: DType, lists: &Lists, count: usize) -> Result<Vec<u8>> {
     let cells = match unit_of(dtype, lists) {
         Some(unit) => {
@@ -112,10 +139,14 @@ impl ChunkCodec for Values {
         take: &mut dyn FnMut(CopyCells<'_>),
     ) -> Result<bool> {
         let lists = payload.lists()?;
-        let part = dtype.component();
-        let parts = dtype.size() / part.size();
-        let Some(unit) = unit_of(dtype, lists).filter(|_| lists.ints.len() == count * parts) else { return Ok(false) };
-        take(&|first, cells| multiply(part, &lists.ints[first * parts..], unit, cells));
+        let component = dtype.component();
+        let numbers_per_cell = dtype.size() / component.size();
+        let Some(unit) = unit_of(dtype, lists) else { return Ok(false) };
+        if lists.ints.len() != count * numbers_per_cell {
+            return Ok(false);
+        }
+
+        take(&|first, cells| multiply(component, &lists.ints[first * numbers_per_cell..], unit, cells));
         Ok(true)
     }
 }
@@ -137,12 +168,15 @@ impl ChunkCodec for Updates {
         true
     }
 
-    /// Cells beyond the base's extent are always listed, so that the last row of a chain to have a cell gives its value.
+    /// Cells beyond the base's extent are always listed, even if they are fill. Other engines take a cell from the last
+    /// row of a chain that lists it, and would otherwise find a value that was cropped away earlier.
     fn encode_delta(&self, chunk: ChunkOf<'_>, change: &Change<'_>) -> Result<Option<Payload>> {
-        let (Some((old, new)), Content::Dense { extent, .. }, ..80) = (change.dense(), change.content, change.percent)
-        else {
+        let Some((old, new)) = change.dense() else { return Ok(None) };
+        let Content::Dense { extent, .. } = change.content else { return Ok(None) };
+        if change.changed_percent >= MAX_CHANGED_PERCENT {
             return Ok(None);
-        };
+        }
+
         let region = Region::whole(extent);
         let size = chunk.spec.dtype.size();
         let mut point = extent.clone();
@@ -150,6 +184,7 @@ impl ChunkCodec for Updates {
             region.point_at(offset, &mut point);
             point.iter().zip(change.base_extent).any(|(at, len)| at >= len)
         };
+
         let mut offsets = Vec::new();
         let mut cells = Vec::new();
         let is_resized = extent != change.base_extent;
@@ -168,6 +203,7 @@ impl ChunkCodec for Updates {
         let size = chunk.spec.dtype.size();
         let mut cells = base.into_dense(extent, chunk.spec)?;
         let values = from_lists(chunk.spec.dtype, lists, lists.offsets.len())?;
+
         for (&offset, value) in lists.offsets.iter().zip(values.chunks_exact(size)) {
             let Some(cell) = cells.chunks_exact_mut(size).nth(offset as usize) else {
                 fail!(Damaged, "an update lies outside its chunk")

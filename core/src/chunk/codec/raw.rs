@@ -1,4 +1,5 @@
-//! The `raw` codec: bare cells, which other engines can read.
+//! The `raw` codec: bare cells in C order, which other engines can read. It stores every whole row of text, and the
+//! dense numbers of tensors that ask for it.
 
 use ndlake_array::Result;
 
@@ -24,10 +25,13 @@ impl ChunkCodec for Raw {
     }
 
     fn encode(&self, chunk: ChunkOf<'_>, content: &Content) -> Result<Option<Payload>> {
-        if let (Content::Dense { cells, .. }, true) = (content, chunk.spec.dtype.is_text()) {
+        let Content::Dense { cells, .. } = content else { return Ok(None) };
+        if chunk.spec.dtype.is_text() {
             return text::encode(chunk, cells).map(Some);
         }
-        let (Content::Dense { cells, .. }, Codec::Raw) = (content, chunk.spec.codec) else { return Ok(None) };
+        if chunk.spec.codec != Codec::Raw {
+            return Ok(None);
+        }
         Ok(Some(Payload::Bytes(cells.clone().into())))
     }
 
@@ -36,7 +40,9 @@ impl ChunkCodec for Raw {
             return text::decode(chunk, extent, payload);
         }
         decode_dense(chunk, extent, payload, base, |input, cells| {
-            input.take(cells.len()).map(|raw| cells.copy_from_slice(raw))
+            let raw = input.take(cells.len())?;
+            cells.copy_from_slice(raw);
+            Ok(())
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Every row codec.
+//! The table of all row codecs, and the handle by which a row names one.
 
 use std::fmt;
 
@@ -10,21 +10,25 @@ use super::{cells, patch, predict, raw, shuffle, subtract};
 use crate::chunk::page::Form;
 
 struct Entry {
-    /// Its number in a row index.
+    /// The codec's number in a data file's row index.
     number: u8,
     /// The reader feature that a lake names once it has such a row.
     feature: Option<&'static str>,
     codec: &'static dyn ChunkCodec,
 }
 
+/// The feature of the codecs that store dense numbers as lists.
 pub(crate) const OPEN_CELLS: &str = "openCells";
 
-/// A whole row gets the first codec that takes it, and a delta the smallest.
+const TILES_NUMBER: u8 = 9;
+const LINK_NUMBER: u8 = 10;
+
+/// The order matters: a whole row gets the first codec that accepts it. A delta gets the one that makes it smallest.
 static CODECS: &[Entry] = &[
     Entry { number: 0, feature: None, codec: &raw::Raw },
     #[cfg(test)]
     Entry { number: 255, feature: Some("countingCodec"), codec: &super::counting::Counting },
-    Entry { number: 9, feature: Some("tiledChunks"), codec: &super::tiles::Tiles },
+    Entry { number: TILES_NUMBER, feature: Some("tiledChunks"), codec: &super::tiles::Tiles },
     Entry { number: 2, feature: None, codec: &predict::Predict },
     Entry { number: 1, feature: None, codec: &shuffle::Shuffle },
     Entry { number: 4, feature: None, codec: &patch::Patch },
@@ -33,7 +37,7 @@ static CODECS: &[Entry] = &[
     Entry { number: 6, feature: None, codec: &cells::ChangedCells },
     Entry { number: 7, feature: Some(OPEN_CELLS), codec: &super::open::Values },
     Entry { number: 8, feature: Some(OPEN_CELLS), codec: &super::open::Updates },
-    Entry { number: 10, feature: Some("linkedChunks"), codec: &super::link::Link },
+    Entry { number: LINK_NUMBER, feature: Some("linkedChunks"), codec: &super::link::Link },
 ];
 
 /// Names of ndlake features.
@@ -50,13 +54,17 @@ impl RowCodec {
     }
 
     pub fn named(name: &str) -> Result<Self> {
-        Self::all().find(|codec| codec.name() == name).map_or_else(|| fail!(Damaged, "unknown codec {name:?}"), Ok)
+        match Self::all().find(|codec| codec.name() == name) {
+            Some(codec) => Ok(codec),
+            None => fail!(Damaged, "unknown codec {name:?}"),
+        }
     }
 
     pub fn numbered(number: u8) -> Result<Self> {
-        Self::all()
-            .find(|codec| codec.number() == number)
-            .map_or_else(|| fail!(Damaged, "unknown codec number {number}"), Ok)
+        match Self::all().find(|codec| codec.number() == number) {
+            Some(codec) => Ok(codec),
+            None => fail!(Damaged, "unknown codec number {number}"),
+        }
     }
 
     pub fn number(self) -> u8 {
@@ -79,13 +87,14 @@ impl RowCodec {
         self.0.codec.form()
     }
 
-    /// Whether a row index says where the parts of its payloads lie.
+    /// Whether the codec's payloads have parts that can be fetched alone. A row index says where those lie.
     pub fn has_parts(self) -> bool {
-        self.number() == 9
+        self.number() == TILES_NUMBER
     }
 
+    /// Whether the codec's rows refer to cells in outside files.
     pub fn is_link(self) -> bool {
-        self.number() == 10
+        self.number() == LINK_NUMBER
     }
 
     pub fn is_delta(self) -> bool {

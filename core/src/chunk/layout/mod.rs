@@ -1,4 +1,5 @@
-//! The coordinates and values of sparse rows as lists. FTSF needs none: its cells are in C order.
+//! The coordinates and values of sparse rows as lists of numbers. The dense layout, FTSF, stores no coordinates, since
+//! its cells are in C order.
 
 pub(super) mod bsgs;
 pub(super) mod csf;

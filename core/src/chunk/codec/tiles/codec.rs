@@ -1,21 +1,25 @@
-//! The payload: a tile's shape, the lengths of the parts, and the parts, which are the dictionary and each tile.
+//! The payload of the `tiles` codec: the shape of a tile, a 4-byte length for each part, and the parts.
+//!
+//! The first part is the *dictionary* of the chunk's distinct words, and is empty if there is none. The other parts are
+//! the tiles in C order. With a dictionary, tiles hold *ranks*, which are indices into it. A *word* is a cell, or half
+//! of a complex cell.
 
 use bytes::Bytes;
 use ndlake_array::kernels::Word;
 use ndlake_array::limits::byte_size;
 use ndlake_array::{DType, Region, Result, by_width, fail, volume};
 
-use super::choose::{Values, best_axes};
+use super::choose::{Distribution, best_axes};
 use super::tile::{self, Recipe};
 use super::{dictionary, grid};
-use crate::chunk::codec::contract::{Boxes, ChunkCodec, ChunkOf, words_of};
+use crate::chunk::codec::contract::{Boxes, ChunkCodec, ChunkOf, has_float_words, word_width};
 use crate::chunk::content::Content;
 use crate::chunk::page::{Parts, Payload};
 use crate::chunk::planes::with_scratch;
 use crate::chunk::wire::{Reader, put_varint};
 
-/// A smaller chunk gains nothing that pays for the choice.
-const LEAST_WORDS: usize = 4096;
+/// A chunk with fewer words gains too little to pay for choosing its encoding.
+const MIN_WORDS: usize = 4096;
 
 pub(in crate::chunk::codec) struct Tiles;
 
@@ -25,102 +29,187 @@ struct Field<'a> {
     words: &'a [u8],
     extent: &'a [u64],
     cell_size: usize,
-    float: bool,
+    is_float: bool,
 }
 
 impl Field<'_> {
-    /// Lends a copy of a tile's words, and their extent.
+    /// Lends `work` a copy of a tile's words, and the tile's extent with one more axis for the words of a cell.
     fn with_tile<W: Word, R>(&self, tile: &Region, work: impl FnOnce(&mut [u8], &[u64]) -> R) -> R {
         with_scratch(tile.volume() as usize * self.cell_size, |words| {
             grid::runs(self.extent, tile, self.cell_size, |lane| lane.copy(self.words, words, self.cell_size));
-            work(words, &[&tile.extent, &[(self.cell_size / W::BYTES) as u64][..]].concat())
+            let words_per_cell = (self.cell_size / W::BYTES) as u64;
+            let extent = [&tile.extent, &[words_per_cell][..]].concat();
+            work(words, &extent)
         })
     }
 
     fn encode<W: Word>(&self, tile: &Region, recipe: &Recipe<W>, out: &mut Vec<u8>) -> Result<()> {
-        self.with_tile::<W, _>(tile, |words, extent| tile::encode(words, extent, self.float, recipe, out))
+        self.with_tile::<W, _>(tile, |words, extent| tile::encode(words, extent, self.is_float, recipe, out))
     }
 
+    /// The recipe that sets `special` apart, and has the axes that suit the tile `trial` best.
     fn recipe<W: Word>(&self, trial: &Region, special: Option<W>) -> Recipe<W> {
-        Recipe {
-            axes: self.with_tile::<W, _>(trial, |words, extent| best_axes(words, extent, self.float, special)),
-            special,
-        }
+        let axes = self.with_tile::<W, _>(trial, |words, extent| best_axes(words, extent, self.is_float, special));
+        Recipe { axes, special }
     }
 }
 
+/// A chunk as a dictionary and ranks.
+struct Ranked<W> {
+    encoded_dictionary: Vec<u8>,
+    ranks: Vec<u8>,
+    /// The rank of the chunk's common word, if it has one.
+    common_rank: Option<W>,
+}
+
+impl<W: Word> Ranked<W> {
+    fn of(field: Field<'_>, common: Option<W>) -> Result<Self> {
+        let (distinct, ranks) = dictionary::ranked::<W>(field.words, field.is_float);
+        let position = distinct.chunks_exact(W::BYTES).position(|word| Some(W::load(word)) == common);
+        let common_rank = position.map(|rank| W::narrow(rank as u64));
+        let encoded_dictionary = dictionary::encode::<W>(distinct, field.is_float)?;
+        Ok(Ranked { encoded_dictionary, ranks, common_rank })
+    }
+}
+
+/// One way to encode a chunk.
+#[derive(Clone, Copy)]
+struct Candidate<'a, W> {
+    field: Field<'a>,
+    /// Empty if `field` holds the chunk's own words.
+    encoded_dictionary: &'a [u8],
+    /// The word of `field` that tiles set apart.
+    special: Option<W>,
+}
+
+/// The ways worth trying: from words and from ranks, each with and without the common word set apart.
+fn candidates<'a, W: Word>(
+    field: Field<'a>,
+    common: Option<W>,
+    ranked: Option<&'a Ranked<W>>,
+) -> Vec<Candidate<'a, W>> {
+    let from_words = Candidate { field, encoded_dictionary: &[], special: None };
+    let mut candidates = vec![from_words];
+    if common.is_some() {
+        candidates.push(Candidate { special: common, ..from_words });
+    }
+
+    if let Some(ranked) = ranked {
+        let field = Field { words: &ranked.ranks, is_float: false, ..field };
+        let from_ranks = Candidate { field, encoded_dictionary: &ranked.encoded_dictionary, special: None };
+        candidates.push(from_ranks);
+        if ranked.common_rank.is_some() {
+            candidates.push(Candidate { special: ranked.common_rank, ..from_ranks });
+        }
+    }
+    candidates
+}
+
+/// The candidate that should give the smallest payload, judged by encoding the tile `trial`, and its recipe. `scratch`
+/// must be empty, and is left empty.
+fn smallest<'a, W: Word>(
+    candidates: &[Candidate<'a, W>],
+    trial: &Region,
+    scratch: &mut Vec<u8>,
+) -> Result<(Candidate<'a, W>, Recipe<W>)> {
+    let mut best = None;
+    let mut best_size = u64::MAX;
+    for &candidate in candidates {
+        let Candidate { field, encoded_dictionary, special } = candidate;
+        let recipe = field.recipe(trial, special);
+        if candidates.len() > 1 {
+            field.encode(trial, &recipe, scratch)?;
+        }
+
+        let size = scratch.len() as u64 * volume(field.extent) / trial.volume() + encoded_dictionary.len() as u64;
+        if size < best_size {
+            best_size = size;
+            best = Some((candidate, recipe));
+        }
+        scratch.clear();
+    }
+    let Some(best) = best else { fail!(Invalid, "there is no way to encode a chunk") };
+    Ok(best)
+}
+
+/// The payload of a chunk.
 fn encode<W: Word>(field: Field<'_>) -> Result<Vec<u8>> {
     let shape = grid::tile_shape(field.extent, field.cell_size);
     let tiles = Vec::from_iter(grid::tiles(field.extent, &shape));
-    let values = Values::<W>::of(field.words, field.float);
-    let (words, ranks) =
-        if values.are_few { dictionary::ranked::<W>(field.words, field.float) } else { Default::default() };
-    let common_rank = words.chunks_exact(W::BYTES).position(|word| Some(W::load(word)) == values.common);
-    let table = values.are_few.then(|| dictionary::encode::<W>(words, field.float)).transpose()?;
-    let mut ways = vec![(field, &[][..], None)];
-    ways.extend(values.common.map(|word| (field, &[][..], Some(word))));
-    if let Some(table) = &table {
-        let ranked = Field { words: &ranks, float: false, ..field };
-        ways.push((ranked, table, None));
-        ways.extend(common_rank.map(|rank| (ranked, &table[..], Some(W::narrow(rank as u64)))));
-    }
-    let trial = &tiles[tiles.len() / 2];
-    let mut best = None;
+
+    let Distribution { common, has_few_values } = Distribution::<W>::of(field.words, field.is_float);
+    let ranked = if has_few_values { Some(Ranked::of(field, common)?) } else { None };
+    let candidates = candidates(field, common, ranked.as_ref());
     let mut out = Vec::with_capacity(field.words.len() + 4096);
-    for &(field, table, special) in &ways {
-        let recipe = field.recipe(trial, special);
-        if ways.len() > 1 {
-            field.encode(trial, &recipe, &mut out)?;
-        }
-        let size = out.len() as u64 * volume(field.extent) / trial.volume() + table.len() as u64;
-        if best.as_ref().is_none_or(|best: &(u64, _, _, _)| size < best.0) {
-            best = Some((size, field, table, recipe));
-        }
-        out.clear();
+    let (best, recipe) = smallest(&candidates, &tiles[tiles.len() / 2], &mut out)?;
+
+    for &len in &shape {
+        put_varint(&mut out, len);
     }
-    let Some((_, field, table, recipe)) = best else { fail!(Invalid, "there is no way to encode a chunk") };
-    shape.iter().for_each(|&len| put_varint(&mut out, len));
-    let lengths = out.len();
-    out.extend((table.len() as u32).to_le_bytes());
-    out.resize(out.len() + 4 * tiles.len(), 0);
-    out.extend_from_slice(table);
+    out.extend((best.encoded_dictionary.len() as u32).to_le_bytes());
+    // The length of each tile is filled in once the tile is encoded.
+    let lengths_start = out.len();
+    out.resize(lengths_start + 4 * tiles.len(), 0);
+    out.extend_from_slice(best.encoded_dictionary);
+
     for (number, tile) in tiles.iter().enumerate() {
         let start = out.len();
-        field.encode(tile, &recipe, &mut out)?;
+        best.field.encode(tile, &recipe, &mut out)?;
         let len = (out.len() - start) as u32;
-        out[lengths + 4 + 4 * number..][..4].copy_from_slice(&len.to_le_bytes());
+        out[lengths_start + 4 * number..][..4].copy_from_slice(&len.to_le_bytes());
     }
     Ok(out)
 }
 
+/// Splits the payload of a chunk of this extent into its parts, without copying them.
 fn split(extent: &[u64], bytes: &Bytes) -> Result<Parts> {
     let mut input = Reader(bytes);
-    let tile = extent.iter().map(|&len| Ok(input.count(len as usize)?.max(1) as u64)).collect::<Result<Vec<_>>>()?;
-    let count = volume(&Vec::from_iter(extent.iter().zip(&tile).map(|(len, step)| len.div_ceil(*step))));
-    let lengths = input.take((count as usize).saturating_add(1).saturating_mul(4))?.as_chunks().0;
-    let part = |&len| Ok(Some(bytes.slice_ref(input.take(u32::from_le_bytes(len) as usize)?)));
-    let parts = lengths.iter().map(part).collect::<Result<_>>()?;
-    input.finish().map(|()| Parts { tile, parts })
+    let mut tile = Vec::with_capacity(extent.len());
+    for &len in extent {
+        tile.push(input.count(len as usize)?.max(1) as u64);
+    }
+
+    let tiles_per_axis: Vec<u64> = extent.iter().zip(&tile).map(|(len, step)| len.div_ceil(*step)).collect();
+    let part_count = (volume(&tiles_per_axis) as usize).saturating_add(1);
+    let (lengths, _) = input.take(part_count.saturating_mul(4))?.as_chunks::<4>();
+
+    let mut parts = Vec::with_capacity(lengths.len());
+    for &len in lengths {
+        let part = input.take(u32::from_le_bytes(len) as usize)?;
+        parts.push(Some(bytes.slice_ref(part)));
+    }
+    input.finish()?;
+    Ok(Parts { tile, parts })
 }
 
+/// Decodes each tile that was fetched and that `boxes` wants, and hands it to `boxes`.
 fn decode<W: Word>(dtype: DType, extent: &[u64], payload: &Payload, boxes: &mut dyn Boxes) -> Result<()> {
-    let Parts { tile, parts } = match payload {
+    let Parts { tile: shape, parts } = match payload {
         Payload::Parts(parts) => parts,
         _ => &split(extent, payload.bytes()?)?,
     };
-    let [Some(table), parts @ ..] = &parts[..] else { fail!(Damaged, "a row lacks its dictionary") };
-    let float = words_of(dtype).1;
-    let dictionary = dictionary::decode::<W>(table, float, byte_size(extent, dtype.size())? / W::BYTES)?;
-    for (tile, part) in grid::tiles(extent, tile).zip(parts) {
-        let Some(part) = part.as_ref().filter(|_| boxes.wants(&tile)) else { continue };
-        with_scratch(tile.volume() as usize * dtype.size(), |words| {
-            tile::decode::<W>(Reader(part), float && dictionary.is_empty(), words)?;
-            dictionary::look_up(&dictionary, words).map(|()| boxes.take(&tile, words))
+    let [Some(encoded_dictionary), parts @ ..] = &parts[..] else { fail!(Damaged, "a row lacks its dictionary") };
+    let is_float = has_float_words(dtype);
+    let word_count = byte_size(extent, dtype.size())? / W::BYTES;
+    let dictionary = dictionary::decode::<W>(encoded_dictionary, is_float, word_count)?;
+
+    for (tile, part) in grid::tiles(extent, shape).zip(parts) {
+        let Some(part) = part else { continue };
+        if !boxes.wants(&tile) {
+            continue;
+        }
+        with_scratch(tile.volume() as usize * dtype.size(), |words| -> Result<()> {
+            // Ranks are integers, even if the cells are floats.
+            tile::decode::<W>(Reader(part), is_float && dictionary.is_empty(), words)?;
+            dictionary::look_up(&dictionary, words)?;
+            boxes.take(&tile, words);
+            Ok(())
         })?;
     }
     Ok(())
 }
 
+/// Puts decoded tiles together into the cells of the whole chunk.
 struct Assembled<'a> {
     extent: &'a [u64],
     cell_size: usize,
@@ -145,11 +234,13 @@ impl ChunkCodec for Tiles {
     }
 
     fn encode(&self, chunk: ChunkOf<'_>, content: &Content) -> Result<Option<Payload>> {
-        let (width, float) = words_of(chunk.spec.dtype);
+        let width = word_width(chunk.spec.dtype);
+        let is_float = has_float_words(chunk.spec.dtype);
         match content {
-            Content::Dense { extent, cells } if cells.len() >= LEAST_WORDS * width => {
-                let field = Field { words: cells, extent, cell_size: chunk.spec.dtype.size(), float };
-                Ok(Some(Payload::Bytes(by_width!(width, encode(field))?.into())))
+            Content::Dense { extent, cells } if cells.len() >= MIN_WORDS * width => {
+                let field = Field { words: cells, extent, cell_size: chunk.spec.dtype.size(), is_float };
+                let bytes = by_width!(width, encode(field))?;
+                Ok(Some(Payload::Bytes(bytes.into())))
             }
             _ => Ok(None),
         }
@@ -164,7 +255,8 @@ impl ChunkCodec for Tiles {
     }
 
     fn decode_boxes(&self, dtype: DType, extent: &[u64], payload: &Payload, boxes: &mut dyn Boxes) -> Result<bool> {
-        by_width!(words_of(dtype).0, decode(dtype, extent, payload, boxes)).map(|()| true)
+        by_width!(word_width(dtype), decode(dtype, extent, payload, boxes))?;
+        Ok(true)
     }
 
     fn parts(&self, extent: &[u64], payload: &Bytes) -> Option<Parts> {

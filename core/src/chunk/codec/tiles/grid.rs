@@ -1,17 +1,19 @@
-//! How a chunk is cut into tiles.
+//! How the `tiles` codec cuts a chunk into a regular grid of boxes, the tiles.
 
 use ndlake_array::lanes::{self, Lane};
 use ndlake_array::{Region, Selection, c_strides, volume};
 
-/// A tile and its planes fit a second-level cache, and its entropy tables cost under a hundredth.
+/// The size to aim at. A tile and its byte planes then fit a second-level cache, and zstd's tables take under a
+/// hundredth of it.
 const TILE_BYTES: u64 = 128 << 10;
 
-/// Halves the longest axis again and again. The last counts an eighth, since long rows copy and predict better.
+/// The shape of the tiles of a chunk, found by halving the longest axis until a tile is small enough. The axis of the
+/// rows, which is the last one longer than 4, counts an eighth of its length, since long rows copy and predict better.
 pub(super) fn tile_shape(extent: &[u64], cell_size: usize) -> Vec<u64> {
     let mut tile = extent.to_vec();
-    let last = extent.iter().rposition(|&len| len > 4).unwrap_or(0);
+    let row_axis = extent.iter().rposition(|&len| len > 4).unwrap_or(0);
     while volume(&tile) * cell_size as u64 > TILE_BYTES * 5 / 4 {
-        let weight = |axis: &usize| (tile[*axis] > 1, tile[*axis] * if *axis < last { 8 } else { 1 });
+        let weight = |axis: &usize| (tile[*axis] > 1, tile[*axis] * if *axis < row_axis { 8 } else { 1 });
         let Some(axis) = (0..tile.len()).rev().max_by_key(weight) else { break };
         tile[axis] = tile[axis].div_ceil(2);
     }
@@ -29,7 +31,7 @@ pub(crate) fn fits(extent: &[u64], tile: &[u64], count: usize) -> bool {
     tile.len() == extent.len() && !tile.contains(&0) && counts.fold(1, u64::saturating_mul) == count as u64
 }
 
-/// Visits the runs of a tile's cells, which lead from the chunk to the tile.
+/// Visits the runs of cells that make up a tile. Each lane leads from the chunk's buffer to the tile's.
 pub(super) fn runs(extent: &[u64], tile: &Region, cell_size: usize, mut visit: impl FnMut(Lane)) {
     let from = c_strides(extent, cell_size);
     let to = c_strides(&tile.extent, cell_size);
