@@ -1,6 +1,8 @@
-//! Walks versions to find the pages and rows that they use, each page once.
+//! Takes a census: walks the kept (unexpired) versions to find the metadata pages and data rows that they use. Versions
+//! share pages, and a walk visits each page once.
 
 use std::cell::RefCell;
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use ndlake_array::Result;
@@ -18,13 +20,14 @@ use crate::interrupt::check_interrupt;
 use crate::metadata::records;
 use crate::spill::map::SpillMap;
 
+/// A callback for each chunk entry, with the version and the tensor in which it was found.
 pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, ChunkEntry) -> Result<()>;
 
-/// Tensor id and origin. Keys in this order are in the order of their slots.
+/// Names a chunk across versions: its tensor id, and the origin under which its rows are filed.
 pub(super) type ChunkKey = (i64, Vec<u64>);
 
-/// Visits the chunk entries of `version` outside the pages in `seen`, and adds its pages to those.
-/// After a failure they are not added, so that every version that shares a damaged page fails.
+/// Visits the chunk entries of `version` that lie outside the pages in `seen`, then adds the pages of `version` to
+/// `seen`. After a failure it adds none, so that every version that shares a damaged page fails.
 pub(super) fn walk_version(
     table: &DeltaTable,
     version: &Version,
@@ -46,77 +49,98 @@ pub(super) fn walk_version(
     Ok(())
 }
 
-/// Returns the pages that the versions use.
+/// Visits the chunk entries of `versions`, and returns the pages that they use.
 fn walk(table: &DeltaTable, versions: &[&Version], visit: Visit<'_>) -> Result<HashSet<PageRef>> {
     let mut seen = HashSet::new();
     for batch in versions.chunks(Pages::<ChunkEntry>::at_once(table)) {
-        tree::load::<TensorEntry>(table, &batch.iter().map(|version| version.catalog).collect::<Vec<_>>())?;
-        batch.iter().try_for_each(|version| walk_version(table, version, &mut seen, visit))?;
+        // Loading the catalogs together takes one round trip. Each then comes from the cache.
+        let catalogs: Vec<PageRef> = batch.iter().map(|version| version.catalog).collect();
+        tree::load::<TensorEntry>(table, &catalogs)?;
+        for version in batch {
+            walk_version(table, version, &mut seen, visit)?;
+        }
     }
     Ok(seen)
 }
 
-/// The description of each tensor id.
+/// The spec of each tensor, without its attributes.
 #[derive(Default)]
-pub(super) struct Specs(pub HashMap<i64, TensorSpec>);
+pub(super) struct Specs {
+    pub by_id: HashMap<i64, TensorSpec>,
+}
 
 impl Specs {
-    pub fn note(&mut self, tensor: &TensorEntry) -> Result<()> {
-        if let std::collections::hash_map::Entry::Vacant(unknown) = self.0.entry(tensor.tensor_id) {
+    /// Adds the tensor's spec, unless there is one for its id already.
+    pub fn add(&mut self, tensor: &TensorEntry) -> Result<()> {
+        if let Entry::Vacant(unknown) = self.by_id.entry(tensor.tensor_id) {
             unknown.insert(TensorSpec { attributes: Attributes::new(), ..tensor.spec()? });
         }
         Ok(())
     }
 }
 
-/// What a row is kept for.
+/// How the kept versions use a row. Compaction sorts rows by this, so the order of the fields matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Use {
+pub(super) struct RowUse {
+    /// Whether the head of `main` uses the row.
     pub at_head: bool,
-    /// The newest version that has it.
+    /// The newest version that uses the row.
     pub newest: u64,
-    /// Whether a version that should have a direct link has it.
-    pub linked: bool,
+    /// Whether the row should have a skip link to the head: be stored as one delta on the newest state of its chunk.
+    #[serde(rename = "linked")]
+    pub wants_skip_link: bool,
+}
+
+impl RowUse {
+    fn merged(self, other: RowUse) -> RowUse {
+        RowUse {
+            at_head: self.at_head || other.at_head,
+            newest: self.newest.max(other.newest),
+            wants_skip_link: self.wants_skip_link || other.wants_skip_link,
+        }
+    }
 }
 
 /// Everything that the kept versions need.
 pub(super) struct Census {
-    pub rows: SpillMap<(ChunkKey, RowId), Use>,
+    pub rows: SpillMap<(ChunkKey, RowId), RowUse>,
     pub specs: Specs,
+    /// The pages of catalogs, chunk maps and names.
     pub pages: HashSet<PageRef>,
 }
 
 impl Census {
-    /// The rows of the version `tip` count as at the head, and those of the versions `linked` as linked.
-    pub fn take(table: &DeltaTable, head: &Commit, tip: Option<u64>, linked: &[u64]) -> Result<Census> {
+    /// Walks the versions that `head` keeps. The rows of the version `tip` are marked `at_head`, and those of
+    /// `skip_link_versions` are marked `wants_skip_link`.
+    pub fn take(table: &DeltaTable, head: &Commit, tip: Option<u64>, skip_link_versions: &[u64]) -> Result<Census> {
         let all = records::versions(table, head)?;
-        let both = |a: Use, b: Use| Use {
-            at_head: a.at_head || b.at_head,
-            newest: a.newest.max(b.newest),
-            linked: a.linked || b.linked,
-        };
-        let mut rows = SpillMap::merging(&table.spill_space(), both);
+        let mut rows = SpillMap::merging(&table.spill_space(), RowUse::merged);
         let mut specs = Specs::default();
-        let mut count = |wanted: &dyn Fn(u64) -> bool, linked: bool| {
-            let versions: Vec<&Version> =
-                all.iter().rev().filter(|version| !version.expired && wanted(version.number)).collect();
-            walk(table, &versions, &mut |version, tensor, entry| {
-                let usage = Use { at_head: tip == Some(version.number), newest: version.number, linked };
-                specs
-                    .note(tensor)
-                    .and_then(|()| rows.insert(((tensor.tensor_id, entry.home().clone()), entry.row), usage))
+        let mut add_rows_of = |is_wanted: &dyn Fn(u64) -> bool, wants_skip_link: bool| {
+            let newest_first: Vec<&Version> =
+                all.iter().rev().filter(|version| !version.expired && is_wanted(version.number)).collect();
+            walk(table, &newest_first, &mut |version, tensor, entry| {
+                specs.add(tensor)?;
+                let chunk = (tensor.tensor_id, entry.home().clone());
+                let row_use = RowUse { at_head: tip == Some(version.number), newest: version.number, wants_skip_link };
+                rows.insert((chunk, entry.row), row_use)
             })
         };
-        let mut pages = count(&|_| true, false)?;
-        let linked = HashSet::<&u64>::from_iter(linked);
-        // Unless it is the newest, the tip's pages may have been passed with another version.
+
+        let mut pages = add_rows_of(&|_| true, false)?;
+        // A shared page was visited only for the newest version that has it, so the marked versions need walks of
+        // their own.
         if tip.is_some_and(|tip| tip != head.latest) {
-            count(&|number| tip == Some(number), false)?;
+            add_rows_of(&|number| tip == Some(number), false)?;
         }
-        count(&|number| linked.contains(&number), true)?;
+        let skip_link_versions = HashSet::<&u64>::from_iter(skip_link_versions);
+        add_rows_of(&|number| skip_link_versions.contains(&number), true)?;
+
         pages.extend(head.names);
-        scan::walk(&*tree::load_one::<Name>(table, head.names)?, table, |child, _| pages.insert(child.page), |_| false)
-            .try_for_each(|name| name.map(drop))?;
+        let names = tree::load_one::<Name>(table, head.names)?;
+        for name in scan::walk(&names, table, |child, _| pages.insert(child.page), |_| false) {
+            name?;
+        }
         Ok(Census { rows, specs, pages })
     }
 }

@@ -1,17 +1,16 @@
-//! Expiry: one small commit turns versions into stubs, and then their rows are got rid of.
+//! Expiry. One small commit marks versions as expired, and then the files that hold their rows are rewritten without
+//! them.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
 use ndlake_array::{Error, Result, fail};
 
 use super::compact::{CompactOptions, CompactReport, rewrite_files};
-use super::inventory::check_whole;
-use super::links::Links;
+use super::inventory::check_complete;
+use super::links::LinkAction;
 use crate::delta::properties::check_may_drop_rows;
-use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::head::Commit;
@@ -38,69 +37,77 @@ pub struct ExpireOptions {
 pub struct ExpireReport {
     /// The versions that expired now.
     pub expired: Vec<u64>,
-    /// The files that held their rows. A vacuum deletes the old ones.
+    /// The rewrite of the files that held the expired rows. A vacuum deletes the old files.
     pub rewritten: CompactReport,
 }
 
-fn doomed(table: &DeltaTable, head: &Commit, options: &ExpireOptions) -> Result<Vec<u64>> {
+/// The versions that no rule keeps, and that have not expired yet.
+fn versions_to_expire(table: &DeltaTable, head: &Commit, options: &ExpireOptions) -> Result<Vec<u64>> {
     let all = records::versions(table, head)?;
     let mut kept: HashSet<u64> = names::refs(table, head)?.iter().map(|name| name.version).collect();
     let tips: Vec<u64> = head.branches.iter().map(|branch| branch.version).collect();
     kept.extend(all_merge_bases(&all, &tips));
-    // For each version, how many are still to be kept on the lines that pass through it.
-    let mut left: HashMap<u64, u64> = tips.iter().map(|&tip| (tip, options.keep_last.unwrap_or(0))).collect();
+
+    // For a version, how many versions are still to be kept from it back along its first parents.
+    let mut to_keep: HashMap<u64, u64> = tips.iter().map(|&tip| (tip, options.keep_last.unwrap_or(0))).collect();
     for version in all.iter().rev() {
-        let Some(count @ 1..) = left.remove(&version.number) else { continue };
+        let Some(count @ 1..) = to_keep.remove(&version.number) else { continue };
         kept.insert(version.number);
-        if let Some(parent) = version.parents.first().map(|&parent| left.entry(parent).or_default()) {
-            *parent = (count - 1).max(*parent);
+        if let Some(&parent) = version.parents.first() {
+            let from_parent = to_keep.entry(parent).or_default();
+            *from_parent = (count - 1).max(*from_parent);
         }
     }
+
     let is_young = |time| {
         options.older_than.is_some_and(|age| TimeDelta::from_std(age).map_or(true, |age| Utc::now() - time < age))
     };
-    Ok(all
-        .iter()
-        .filter(|version| !version.expired && !kept.contains(&version.number) && !is_young(version.time))
-        .map(|version| version.number)
-        .collect())
+    let expiring =
+        all.iter().filter(|version| !version.expired && !kept.contains(&version.number) && !is_young(version.time));
+    Ok(expiring.map(|version| version.number).collect())
 }
 
 pub(crate) fn expire(lake: &Lake, options: &ExpireOptions) -> Result<ExpireReport> {
-    if options.keep_last == Some(0) || options.keep_last.is_none() && options.older_than.is_none() {
+    if options.keep_last == Some(0) || (options.keep_last.is_none() && options.older_than.is_none()) {
         fail!(Invalid, "say which versions to keep: at least the last one, or those younger than some age");
     }
     check_survivors(lake, options)?;
+
     let expired = change(lake, "EXPIRE", |attempt| {
         check_may_drop_rows(&attempt.state)?;
-        let versions = doomed(&lake.table, &attempt.head, options)?;
+        let versions = versions_to_expire(&lake.table, &attempt.head, options)?;
         attempt.head.expire(&versions);
         Ok(if options.dry_run || versions.is_empty() { Step::Skip(versions) } else { Step::Commit(versions) })
     })?;
-    // Even with nothing new, this finishes what an interrupted run began.
+
     let mut rewritten = CompactReport::default();
-    match if options.dry_run {
-        Ok(())
-    } else {
-        rewrite_files(lake, &CompactOptions::default(), false, Links::Keep, None, &mut rewritten)
-    } {
+    if options.dry_run {
+        return Ok(ExpireReport { expired, rewritten });
+    }
+    // Even if no version expired now, this finishes what an interrupted run began.
+    let tidy = false;
+    match rewrite_files(lake, &CompactOptions::default(), tidy, LinkAction::Keep, None, &mut rewritten) {
+        Ok(()) => Ok(ExpireReport { expired, rewritten }),
         Err(error) if !expired.is_empty() || rewritten.files_removed > 0 => {
-            Err(error
-                .after("the expiry is committed, but some expired rows are still stored; run expire again".to_owned()))
+            let advice = "the expiry is committed, but some expired rows are still stored; run expire again";
+            Err(error.after(advice.to_owned()))
         }
-        result => result.map(|()| ExpireReport { expired, rewritten }),
+        Err(error) => Err(error),
     }
 }
 
-/// The versions that would go may be the only sound ones.
+/// Fails if a version that would stay is damaged, because the versions that would go may be the only sound ones.
 fn check_survivors(lake: &Lake, options: &ExpireOptions) -> Result<()> {
     let table = &*lake.table;
-    let head = records::current_commit(&lake.table)?;
+    let head = records::current_commit(table)?;
     let mut after = (*head).clone();
-    after.expire(&doomed(table, &head, options)?);
-    let check = |state: &Arc<LogState>| check_whole(table, state, &after);
-    match if after.expired == head.expired { Ok(()) } else { table.retrying(check) } {
-        Err(Error::Damaged(_)) if records::current_commit(&lake.table)?.expired != head.expired => {
+    after.expire(&versions_to_expire(table, &head, options)?);
+    if after.expired == head.expired {
+        return Ok(());
+    }
+    match table.retrying(|state| check_complete(table, state, &after)) {
+        // Another expiry has dropped rows meanwhile, so this may be no damage.
+        Err(Error::Damaged(_)) if records::current_commit(table)?.expired != head.expired => {
             check_survivors(lake, options)
         }
         result => result,

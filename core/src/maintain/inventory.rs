@@ -1,12 +1,13 @@
-//! The rows that the data files hold, chunk by chunk, beside what the kept versions need.
+//! Takes an inventory of the rows that the data files hold, and joins it chunk by chunk with the census, which lists
+//! the rows that the kept versions need.
 
-use std::collections::BTreeMap;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::iter::Peekable;
 use std::sync::Arc;
 
 use ndlake_array::{Error, Fault, Result, fail};
 
-use super::census::{Census, ChunkKey, Use};
+use super::census::{Census, ChunkKey, RowUse};
 use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
@@ -19,34 +20,61 @@ use crate::rows::row_index::IndexedRow;
 use crate::spill::map::SpillMap;
 use crate::stream::next_if;
 
-/// All rows of one chunk, across versions, branches and copies.
-pub(super) struct Family {
+/// One copy of a row in a data file.
+pub(super) struct StoredRow {
+    /// The index of the file in [`Inventory::files`].
+    pub file_index: usize,
+    pub location: RowLocation,
+}
+
+impl StoredRow {
+    pub fn header(&self) -> &RowHeader {
+        self.location.header()
+    }
+}
+
+/// All rows of one chunk, across versions, branches and copied tensors.
+pub(super) struct ChunkRows {
     pub key: ChunkKey,
-    /// Sorted by id, each with the index of its file. A row may be in several files.
-    pub rows: Vec<(usize, RowLocation)>,
-    /// Those that kept versions refer to.
-    pub uses: BTreeMap<RowId, Use>,
+    /// Sorted by id. A row that is in several files is listed once for each.
+    pub stored: Vec<StoredRow>,
+    /// The rows that kept versions refer to.
+    pub uses: BTreeMap<RowId, RowUse>,
 }
 
-impl Family {
+impl ChunkRows {
+    pub fn tensor_id(&self) -> i64 {
+        self.key.0
+    }
+
     pub fn find(&self, id: RowId) -> Option<&RowLocation> {
-        self.rows.binary_search_by_key(&id, |row| row.1.header().id()).ok().map(|index| &self.rows[index].1)
+        let index = self.stored.binary_search_by_key(&id, |row| row.header().id()).ok()?;
+        Some(&self.stored[index].location)
     }
 
-    fn is_whole(&self) -> bool {
-        self.uses.keys().all(|&id| {
-            self.find(id).is_some_and(|row| row.header().chain.iter().all(|&base| self.find(base).is_some()))
-        })
+    /// Whether every row that a kept version uses is stored, along with all its bases.
+    fn is_complete(&self) -> bool {
+        let has_bases = |row: &RowLocation| row.header().chain.iter().all(|&base| self.find(base).is_some());
+        self.uses.keys().all(|&id| self.find(id).is_some_and(has_bases))
     }
 }
 
+/// A data file that could be opened.
+pub(super) struct ReadableFile {
+    pub file: Arc<RowFile>,
+    pub row_count: usize,
+}
+
+/// Sorts the stored rows by chunk, then by id, then by the index of their file.
+type SortKey = (ChunkKey, RowId, usize);
+
+/// The live data files, and the rows in them.
 pub(super) struct Inventory {
-    /// Each with its number of rows.
-    pub files: Vec<(Arc<RowFile>, usize)>,
+    pub files: Vec<ReadableFile>,
     /// Files that are missing or unreadable.
     pub lost: Vec<Arc<LiveFile>>,
-    /// Under the index of its file too, and with its number there.
-    rows: SpillMap<(ChunkKey, RowId, usize), (usize, Arc<IndexedRow>)>,
+    /// Each row with its number in its file.
+    rows: SpillMap<SortKey, (usize, Arc<IndexedRow>)>,
 }
 
 pub(super) fn data_files(state: &LogState) -> impl Iterator<Item = &Arc<LiveFile>> {
@@ -69,10 +97,10 @@ impl Inventory {
                 Err(error) if error.is(Fault::NotFound) && is_still_live()? => lost.push(live.clone()),
                 opened => {
                     let opened = opened?;
-                    for (number, row) in opened.rows.iter().cloned() {
-                        rows.insert((chunk_key(&row.header), row.header.id(), files.len()), (number, row.clone()))?;
+                    for (number, row) in &opened.rows {
+                        rows.insert((chunk_key(&row.header), row.header.id(), files.len()), (*number, row.clone()))?;
                     }
-                    files.push((opened.file.clone(), opened.rows.len()));
+                    files.push(ReadableFile { file: opened.file.clone(), row_count: opened.rows.len() });
                 }
             }
             Ok(())
@@ -80,40 +108,61 @@ impl Inventory {
         Ok(Inventory { files, lost, rows })
     }
 
-    pub fn paths(&self) -> HashSet<Arc<str>> {
-        self.files.iter().map(|file| &file.0.live).chain(&self.lost).map(|file| file.path.clone()).collect()
+    pub fn live_file(&self, index: usize) -> &Arc<LiveFile> {
+        &self.files[index].file.live
     }
 
-    /// Every chunk that has a row or needs one, in key order. One that lacks a row is an error, since
-    /// what looks like garbage beside it may be what it takes to repair the lake.
-    pub fn families(&self, census: &Census) -> impl Iterator<Item = Result<Family>> {
+    /// The paths of all files, readable or lost.
+    pub fn paths(&self) -> HashSet<Arc<str>> {
+        let readable = self.files.iter().map(|readable| &readable.file.live);
+        readable.chain(&self.lost).map(|file| file.path.clone()).collect()
+    }
+
+    /// Every chunk that has a row or needs one, in key order. A chunk that lacks a needed row is an error, because
+    /// rows that look like garbage may be what it takes to repair the lake.
+    pub fn chunks(&self, census: &Census) -> impl Iterator<Item = Result<ChunkRows>> {
         let mut stored = self.rows.iter().peekable();
         let mut used = census.rows.iter().peekable();
-        let mut next = move || {
-            let firsts = [
-                stored.peek().map(|row| row.as_ref().map(|row| &row.0.0)),
-                used.peek().map(|row| row.as_ref().map(|row| &row.0.0)),
-            ];
-            let firsts = firsts.into_iter().flatten().collect::<Result<Vec<_>, _>>().map_err(Clone::clone)?;
-            let Some(key) = firsts.into_iter().min().cloned() else { return Ok(None) };
-            let mut family = Family { key, rows: Vec::new(), uses: BTreeMap::new() };
-            while let Some(((.., file), (number, row))) = next_if(&mut stored, |row| row.0.0 == family.key)? {
-                family.rows.push((file, RowLocation::File(self.files[file].0.clone(), number, row)));
+        let mut next_chunk = move || -> Result<Option<ChunkRows>> {
+            let next_stored = peek(&mut stored)?.map(|((key, ..), _)| key);
+            let next_used = peek(&mut used)?.map(|((key, _), _)| key);
+            let Some(key) = next_stored.into_iter().chain(next_used).min().cloned() else { return Ok(None) };
+
+            let mut chunk = ChunkRows { key, stored: Vec::new(), uses: BTreeMap::new() };
+            while let Some(((.., file_index), (number, row))) =
+                next_if(&mut stored, |((key, ..), _)| *key == chunk.key)?
+            {
+                let file = self.files[file_index].file.clone();
+                chunk.stored.push(StoredRow { file_index, location: RowLocation::File { file, number, row } });
             }
-            while let Some(((_, id), usage)) = next_if(&mut used, |row| row.0.0 == family.key)? {
-                family.uses.insert(id, usage);
+            while let Some(((_, id), row_use)) = next_if(&mut used, |((key, _), _)| *key == chunk.key)? {
+                chunk.uses.insert(id, row_use);
             }
-            if !family.is_whole() {
+
+            if !chunk.is_complete() {
                 fail!(Damaged, "rows of kept versions are missing, so nothing was changed; run verify");
             }
-            Ok(Some(family))
+            Ok(Some(chunk))
         };
-        std::iter::from_fn(move || next().transpose())
+        std::iter::from_fn(move || next_chunk().transpose())
     }
 }
 
-/// Refuses a lake in which a version that `head` keeps lacks a page or a row.
-pub(super) fn check_whole(table: &DeltaTable, state: &LogState, head: &Commit) -> Result<()> {
+/// The next item, without taking it.
+fn peek<T, I: Iterator<Item = Result<T>>>(items: &mut Peekable<I>) -> Result<Option<&T>> {
+    match items.peek() {
+        Some(Ok(item)) => Ok(Some(item)),
+        Some(Err(error)) => Err(error.clone()),
+        None => Ok(None),
+    }
+}
+
+/// Fails if a version that `head` keeps lacks a page or a row.
+pub(super) fn check_complete(table: &DeltaTable, state: &LogState, head: &Commit) -> Result<()> {
     let census = Census::take(table, head, None, &[])?;
-    Inventory::take(table, state)?.families(&census).try_for_each(|family| family.map(drop))
+    let inventory = Inventory::take(table, state)?;
+    for chunk in inventory.chunks(&census) {
+        chunk?;
+    }
+    Ok(())
 }

@@ -1,76 +1,89 @@
-//! What a rewrite does to links: it keeps them, copies their cells in, or points them to another place.
+//! What a rewrite does to links, which are rows that refer to cells in files outside the lake. It keeps them, copies
+//! their cells in, or points them to the place to which those files have moved.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use hashlink::LruCache;
-use ndlake_array::{LinkedFile, Piece, Result, damaged, fail, volume};
+use ndlake_array::{LinkedFile, Result, fail, volume};
 use parking_lot::Mutex;
 
-use crate::chunk::codec::link::payload_of;
+use crate::chunk::codec::link::{payload_of, unchecked_pieces};
 use crate::chunk::coder::Encoded;
 use crate::delta::table::DeltaTable;
 use crate::meter::Counter;
 use crate::options::Options;
-use crate::rows::locate::RowLocation;
-use crate::rows::row::{PackedRow, Row};
+use crate::rows::row::{PackedRow, Row, RowHeader};
 use crate::store::linked::{LinkedFiles, check_stamp};
 use crate::store::location::{below, link_form};
 
 #[derive(Clone, Copy)]
-pub(super) enum Links<'a> {
+pub(super) enum LinkAction<'a> {
     Keep,
+    /// Copy the linked cells into the lake.
     Materialize,
-    Move(&'a Move),
+    /// Point the links to another place.
+    Relocate(&'a Relocation),
 }
 
-impl Links<'_> {
+impl LinkAction<'_> {
     pub fn materialized_if(is_asked: bool) -> Self {
-        if is_asked { Links::Materialize } else { Links::Keep }
+        if is_asked { LinkAction::Materialize } else { LinkAction::Keep }
     }
 
-    /// What a row costs to rewrite, as bytes.
-    pub fn weight(self, row: &RowLocation) -> u64 {
-        let header = row.header();
-        let is_copied = matches!(self, Links::Materialize) && header.codec.is_link();
-        if is_copied { volume(&header.extent).saturating_mul(8) } else { header.size }.clamp(2 << 10, 1 << 32)
+    pub fn changes_links(self) -> bool {
+        !matches!(self, LinkAction::Keep)
     }
 
-    /// A row that is not encoded anew.
-    pub fn carry(self, row: &Row) -> Result<PackedRow> {
+    /// The rough cost of rewriting a row, in bytes.
+    pub fn weight(self, row: &RowHeader) -> u64 {
+        let is_materialized = matches!(self, LinkAction::Materialize) && row.codec.is_link();
+        let bytes = if is_materialized { volume(&row.extent).saturating_mul(8) } else { row.size };
+        bytes.clamp(2 << 10, 1 << 32)
+    }
+
+    /// Packs a row for its new file, without re-encoding its cells.
+    pub fn repack(self, row: &Row) -> Result<PackedRow> {
         match self {
-            Links::Move(to) if row.header.codec.is_link() => to.apply(row),
+            LinkAction::Relocate(relocation) if row.header.codec.is_link() => relocation.apply(row),
             _ => row.repacked(),
         }
     }
 }
 
-/// An archive's old and new place.
-pub(super) struct Move {
+/// A linked file that has been found at its new place.
+struct CheckedFile {
+    old: Arc<LinkedFile>,
+    new: Arc<LinkedFile>,
+}
+
+/// Points the links under the prefix `from` to the same files under `to`.
+///
+/// A link holds the stamp (size, time and ETag) that its file had, and a file that changed may have been linked with
+/// several stamps. A first pass, the survey, finds the newest stamp of each. Later passes check that against the file.
+pub(super) struct Relocation {
     from: String,
     to: String,
-    /// Whether a file may have another time or ETag there.
+    /// Whether the files were copied, and so may have another time or ETag at the new place.
     is_copy: bool,
     files: LinkedFiles,
-    /// By its old URL, a file as it was and as it is.
-    checked: Mutex<LruCache<String, [Arc<LinkedFile>; 2]>>,
-    /// By the hash of its URL, the time of the newest state in which a file was linked.
+    /// The files that were checked most recently, by their old URL.
+    checked: Mutex<LruCache<String, CheckedFile>>,
+    /// The newest modification time with which each file was linked, by the hash of its old URL.
     newest: Mutex<HashMap<u128, i64>>,
-    /// Whether it only notes those times.
+    /// Whether this pass is the survey, which fills in `newest` and checks no file.
     pub is_surveying: bool,
-    /// The rows that it has changed.
+    /// The number of rows that have been changed, over all passes.
     pub rows: Counter,
 }
 
-impl Move {
+impl Relocation {
     pub fn new(table: &DeltaTable, from: &str, to: &str, is_copy: bool) -> Result<Self> {
-        let files = LinkedFiles::new(
-            &table.store.location,
-            &Options { allow_links: vec![to.to_owned()], ..table.options.clone() },
-        )?;
+        let options = Options { allow_links: vec![to.to_owned()], ..table.options.clone() };
+        let files = LinkedFiles::new(&table.store.location, &options)?;
         let from = link_form(from)?;
         let to = link_form(to)?;
-        Ok(Move {
+        Ok(Relocation {
             from,
             to,
             is_copy,
@@ -82,55 +95,66 @@ impl Move {
         })
     }
 
-    /// The file at its new place, unless it is none of the archive's.
+    /// The file at its new place; `None` if it is not one of those that move.
     fn moved(&self, old: &Arc<LinkedFile>) -> Result<Option<Arc<LinkedFile>>> {
-        // An archive may move into a folder of its own, and a run may be repeated.
+        // `to` may lie inside `from`. A repeated run must not then move a file a second time.
         let has_arrived = self.to.len() > self.from.len() && below(&old.url, &self.to).is_some();
         let Some(rest) = below(&old.url, &self.from).filter(|_| !has_arrived) else { return Ok(None) };
         let url = format!("{}{rest}", self.to.trim_end_matches('/'));
-        let key = u128::from_le_bytes(blake3::hash(old.url.as_bytes()).as_bytes().as_chunks().0[0]);
-        let newest = *self
-            .newest
-            .lock()
-            .entry(key)
-            .and_modify(|time| *time = old.stamp.modified.max(*time))
-            .or_insert(old.stamp.modified);
+
+        let newest = self.update_newest(old);
         // A file that was linked again had changed, so its older links keep their stamp and stay errors.
         if self.is_surveying || old.stamp.modified < newest {
             return Ok(Some(Arc::new(LinkedFile { url, stamp: old.stamp.clone() })));
         }
-        if let Some([_, new]) = self.checked.lock().get(&old.url).filter(|[known, _]| known == old) {
-            return Ok(Some(new.clone()));
+        if let Some(checked) = self.checked.lock().get(&old.url).filter(|checked| checked.old == *old) {
+            return Ok(Some(checked.new.clone()));
         }
-        let (stamp, expected) = (self.files.stamp(&url)?, LinkedFile { url, stamp: old.stamp.clone() });
-        if let Err(change) = check_stamp(&expected, &stamp) {
-            let cause = change.to_string().replace("damaged lake: ", "");
-            match (stamp.size == old.stamp.size, self.is_copy) {
-                (true, true) => {}
-                (true, false) => {
-                    fail!(Invalid, "{cause}; if you know that it is an exact copy, give --copied or copied=True")
-                }
-                (false, _) => fail!(Invalid, "{cause}"),
-            }
-        }
-        let new = Arc::new(LinkedFile { stamp, ..expected });
-        self.checked.lock().insert(old.url.clone(), [old.clone(), new.clone()]);
+
+        let new = Arc::new(self.check(old, url)?);
+        self.checked.lock().insert(old.url.clone(), CheckedFile { old: old.clone(), new: new.clone() });
         Ok(Some(new))
     }
 
+    /// Records the modification time of `file`, and returns the newest that has been seen for its URL.
+    fn update_newest(&self, file: &LinkedFile) -> i64 {
+        let key = u128::from_le_bytes(blake3::hash(file.url.as_bytes()).as_bytes().as_chunks().0[0]);
+        let mut newest = self.newest.lock();
+        let time = newest.entry(key).or_insert(file.stamp.modified);
+        *time = file.stamp.modified.max(*time);
+        *time
+    }
+
+    /// Checks that the file at `url` is the one that was linked as `old`, and returns it with its present stamp.
+    fn check(&self, old: &LinkedFile, url: String) -> Result<LinkedFile> {
+        let stamp = self.files.stamp(&url)?;
+        let expected = LinkedFile { url, stamp: old.stamp.clone() };
+        if let Err(change) = check_stamp(&expected, &stamp) {
+            let cause = change.to_string().replace("damaged lake: ", "");
+            if stamp.size != old.stamp.size {
+                fail!(Invalid, "{cause}");
+            }
+            if !self.is_copy {
+                fail!(Invalid, "{cause}; if you know that it is an exact copy, give --copied or copied=True");
+            }
+        }
+        Ok(LinkedFile { stamp, ..expected })
+    }
+
+    /// The link `row` with its files at their new place.
     fn apply(&self, row: &Row) -> Result<PackedRow> {
-        let mut pieces: Vec<Piece> = serde_json::from_slice(row.payload.bytes()?).map_err(damaged)?;
+        let mut pieces = unchecked_pieces(&row.payload)?;
         let mut is_moved = false;
         for file in pieces.iter_mut().filter_map(|piece| piece.file.as_mut()) {
             if let Some(new) = self.moved(file)? {
-                (*file, is_moved) = (new, true);
+                *file = new;
+                is_moved = true;
             }
         }
         self.rows.add(is_moved.into());
+
         let codec = row.header.codec;
-        Ok(PackedRow::replacing(
-            &row.header,
-            Encoded::new(codec, &row.header.extent, &payload_of(&pieces)?, codec.form())?,
-        ))
+        let encoded = Encoded::new(codec, &row.header.extent, &payload_of(&pieces)?, codec.form())?;
+        Ok(PackedRow::replacing(&row.header, encoded))
     }
 }

@@ -1,4 +1,7 @@
-//! Decides which chunks compaction re-encodes, and which files it rewrites.
+//! Decides which chunks compaction re-encodes ("recodes"), and which files it rewrites. The other rows of those files
+//! are copied as they are.
+//!
+//! The weight of a row is a rough cost of rewriting it, in bytes.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,103 +9,125 @@ use std::sync::Arc;
 use ndlake_array::Result;
 
 use super::census::{Census, ChunkKey};
-use super::inventory::{Family, Inventory};
-use super::links::Links;
+use super::inventory::{ChunkRows, Inventory, ReadableFile};
+use super::links::LinkAction;
 use crate::chunk::spec::Codec;
 use crate::delta::live_file::LiveFile;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::rows::data_file::RowFile;
-use crate::rows::locate::RowLocation;
 use crate::rows::packer::FileLimits;
+use crate::rows::row::RowHeader;
 
+/// Data files below this size are merged.
 pub(super) const SMALL_FILE_BYTES: u64 = 32 << 20;
 
-/// How much to do.
+/// What a round of compaction may do.
 #[derive(Clone, Copy)]
 pub(super) struct Scope<'a> {
-    /// False to do no more than get rid of expired rows.
+    /// Whether to merge small files and improve chains of deltas. Unused rows are dropped either way.
     pub tidy: bool,
-    /// Chunks to leave as they are, because writers keep building on them. `None` for all.
+    /// Chunks that must not be re-encoded, because writers keep building on them. `None` forbids it for every chunk.
     pub busy: Option<&'a HashSet<ChunkKey>>,
-    pub links: Links<'a>,
+    pub links: LinkAction<'a>,
 }
 
+/// What one round of compaction rewrites.
 pub(super) struct Plan<'a> {
+    /// The rows that the kept versions need.
     pub census: &'a Census,
+    /// The rows that the files hold.
     pub inventory: Inventory,
     pub scope: Scope<'a>,
-    /// For each file, the weight of its rows if it is to be rewritten.
+    /// For each file of the inventory, the weight of its rows if it is to be rewritten.
     pub chosen: Vec<Option<u64>>,
     pub chunks_recoded: u64,
     pub rows_dropped: u64,
 }
 
+/// For each file, whether it is worth rewriting whatever its rows are: another engine wrote it, it has a deletion
+/// vector, or it is small and can be merged with another small file.
+fn untidy_files(files: &[ReadableFile]) -> Vec<bool> {
+    let is_small = |readable: &ReadableFile| {
+        readable.file.live.size() < SMALL_FILE_BYTES && readable.row_count < FileLimits::COMPACT.rows / 2
+    };
+    // Only files of one partition and with the same columns can be merged.
+    let merge_group = |file: &RowFile| (file.live.kind, file.has_lists);
+    let mut small_files: HashMap<_, usize> = HashMap::new();
+    for readable in files {
+        if is_small(readable) {
+            *small_files.entry(merge_group(&readable.file)).or_default() += 1;
+        }
+    }
+
+    let is_untidy = |readable: &ReadableFile| {
+        let file = &*readable.file;
+        let can_merge = is_small(readable) && small_files[&merge_group(file)] > 1;
+        file.foreign.is_some() || file.live.add.deletion_vector.is_some() || can_merge
+    };
+    files.iter().map(is_untidy).collect()
+}
+
 impl<'a> Plan<'a> {
     pub fn new(table: &DeltaTable, state: &LogState, census: &'a Census, scope: Scope<'a>) -> Result<Self> {
-        let mut plan = Plan {
-            census,
-            inventory: Inventory::take(table, state)?,
-            scope,
-            chosen: Vec::new(),
-            chunks_recoded: 0,
-            rows_dropped: 0,
-        };
-        let files = &plan.inventory.files;
-        let is_small = |(file, rows): &(Arc<RowFile>, usize)| {
-            file.live.size() < SMALL_FILE_BYTES && *rows < FileLimits::COMPACT.rows / 2
-        };
-        let sort = |file: &RowFile| (file.live.kind, file.has_lists);
-        let mut small: HashMap<_, usize> = HashMap::new();
-        files.iter().filter(|file| is_small(file)).for_each(|file| *small.entry(sort(&file.0)).or_default() += 1);
-        let is_untidy = |file: &(Arc<RowFile>, usize)| {
-            file.0.foreign.is_some()
-                || file.0.live.add.deletion_vector.is_some()
-                || is_small(file) && small[&sort(&file.0)] > 1
-        };
-        let mut weights: Vec<(bool, u64)> = files.iter().map(|file| (scope.tidy && is_untidy(file), 0)).collect();
-        let mut recoded = 0;
-        let mut dropped = 0;
-        for family in plan.inventory.families(census) {
-            let family = family?;
-            let recodes = plan.recodes(&family);
-            for (file, row) in &family.rows {
-                let moves = matches!(scope.links, Links::Move(_)) && row.header().codec.is_link();
-                weights[*file] = (weights[*file].0 || recodes || moves, weights[*file].1 + scope.links.weight(row));
+        let inventory = Inventory::take(table, state)?;
+        let file_count = inventory.files.len();
+        let mut is_chosen = if scope.tidy { untidy_files(&inventory.files) } else { vec![false; file_count] };
+        let mut weights = vec![0u64; file_count];
+        let mut plan = Plan { census, inventory, scope, chosen: Vec::new(), chunks_recoded: 0, rows_dropped: 0 };
+
+        for chunk in plan.inventory.chunks(census) {
+            let chunk = chunk?;
+            let recodes = plan.recodes(&chunk);
+            for row in &chunk.stored {
+                let relocates = matches!(scope.links, LinkAction::Relocate(_)) && row.header().codec.is_link();
+                is_chosen[row.file_index] |= recodes || relocates;
+                weights[row.file_index] += scope.links.weight(row.header());
             }
             if recodes {
-                (recoded, dropped) = (
-                    recoded + u64::from(!family.uses.is_empty()),
-                    dropped + (family.rows.len() - family.uses.len()) as u64,
-                );
+                plan.chunks_recoded += u64::from(!chunk.uses.is_empty());
+                plan.rows_dropped += (chunk.stored.len() - chunk.uses.len()) as u64;
             }
         }
-        plan.chosen = weights.into_iter().map(|(is_chosen, weight)| is_chosen.then_some(weight)).collect();
-        (plan.chunks_recoded, plan.rows_dropped) = (recoded, dropped);
+
+        plan.chosen =
+            is_chosen.into_iter().zip(weights).map(|(is_chosen, weight)| is_chosen.then_some(weight)).collect();
         Ok(plan)
     }
 
     /// Whether the chunk's rows are encoded anew, without those that no version needs.
-    pub fn recodes(&self, family: &Family) -> bool {
-        let is_raw = self.census.specs.0.get(&family.key.0).is_some_and(|spec| spec.codec == Codec::Raw);
-        let is_degraded = |(_, row): &(usize, RowLocation)| {
-            let (header, Some(usage)) = (row.header(), family.uses.get(&row.header().id())) else { return true };
-            let is_shared =
-                matches!(header.chain[..], [base] if family.uses.get(&base).is_some_and(|base| base.at_head));
-            let is_far =
-                usage.at_head && !header.chain.is_empty() && !is_shared || usage.linked && header.chain.len() > 1;
-            matches!(self.scope.links, Links::Materialize) && header.codec.is_link()
-                || self.scope.tidy && !is_raw && (is_far || !header.settled && family.rows.len() > 1)
-        };
-        self.scope.busy.is_some_and(|busy| !busy.contains(&family.key)) && family.rows.iter().any(is_degraded)
+    pub fn recodes(&self, chunk: &ChunkRows) -> bool {
+        let is_raw = self.census.specs.by_id.get(&chunk.tensor_id()).is_some_and(|spec| spec.codec == Codec::Raw);
+        let may_recode = self.scope.busy.is_some_and(|busy| !busy.contains(&chunk.key));
+        may_recode && chunk.stored.iter().any(|row| self.calls_for_recoding(chunk, row.header(), is_raw))
     }
 
-    pub fn chosen_files(&self) -> impl Iterator<Item = (usize, &Arc<LiveFile>)> {
-        self.inventory
-            .files
-            .iter()
-            .map(|file| &file.0.live)
-            .enumerate()
-            .filter(|(index, _)| self.chosen[*index].is_some())
+    /// Whether one row is reason enough to re-encode its chunk. A tensor that `is_raw` has no deltas to improve.
+    fn calls_for_recoding(&self, chunk: &ChunkRows, row: &RowHeader, is_raw: bool) -> bool {
+        let Some(row_use) = chunk.uses.get(&row.id()) else { return true };
+        if matches!(self.scope.links, LinkAction::Materialize) && row.codec.is_link() {
+            return true;
+        }
+        if !self.scope.tidy || is_raw {
+            return false;
+        }
+
+        // A row at the head should be whole, or one delta on another tensor's row at the head.
+        let stands_on_head = matches!(row.chain[..], [base] if chunk.uses.get(&base).is_some_and(|base| base.at_head));
+        let is_slow_at_head = row_use.at_head && !row.chain.is_empty() && !stands_on_head;
+        let lacks_skip_link = row_use.wants_skip_link && row.chain.len() > 1;
+        let has_new_history = !row.settled && chunk.stored.len() > 1;
+        is_slow_at_head || lacks_skip_link || has_new_history
+    }
+
+    /// The files to rewrite, each with the weight of its rows.
+    pub fn chosen_with_weights(&self) -> impl Iterator<Item = (&Arc<LiveFile>, u64)> {
+        let files = self.inventory.files.iter().zip(&self.chosen);
+        files.filter_map(|(readable, weight)| Some((&readable.file.live, (*weight)?)))
+    }
+
+    /// The files to rewrite.
+    pub fn chosen_files(&self) -> impl Iterator<Item = &Arc<LiveFile>> {
+        self.chosen_with_weights().map(|(file, _)| file)
     }
 }

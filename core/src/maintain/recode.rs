@@ -1,13 +1,16 @@
-//! Re-encodes the states of one chunk: the newest whole, older ones as backward deltas.
+//! Re-encodes the states of one chunk, which are its contents in different versions: the newest whole, and older ones
+//! as backward deltas.
 //!
-//! A state stands on the one before it for as long as the bound on chains allows. The next then skips back to
-//! where that run began. Where a delta is large, the states further up its chain are measured too, and the smallest wins.
+//! States are encoded from the newest on, and a state's position is its number in that order. Its depth is the number
+//! of deltas between it and a whole row. Each state takes the one before it as its base, for as long as the bound on
+//! depth allows. The next state then gets a skip link: its base is where that run began. Where a delta is large, states
+//! further up its chain are tried as the base too, and the smallest delta wins.
 
 use std::sync::Arc;
 
 use ndlake_array::Result;
 
-use super::census::Use;
+use super::census::RowUse;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::coder::{Coder, Encoded};
 use crate::chunk::content::Content;
@@ -15,17 +18,19 @@ use crate::chunk::spec::Codec;
 use crate::history::entry::RowId;
 use crate::rows::row::{Lineage, MAX_CHAIN, PackedRow, Row, delta_pays};
 
-/// How many states a link at this depth can lead to, itself included, if no path skips at more than `levels - 1` scales.
+/// How many states a state at `depth` can serve as a direct or indirect base, counting itself, if skip links nest at
+/// most `levels - 1` deep. It is the binomial coefficient of `MAX_CHAIN - depth + levels` over `levels`.
 fn reach(depth: usize, levels: usize) -> usize {
     (1..=levels).fold(1usize, |count, level| count.saturating_mul(MAX_CHAIN - depth + level) / level)
 }
 
 /// For each state, from the newest on, the position of its base. Few long skips cost less than many short ones.
 fn bases_for(states: usize) -> Vec<usize> {
-    /// Gives bases to the `count - 1` states after the last one placed.
+    /// Appends the bases of the `count - 1` states that follow the last one in `bases`, which is at `depth`.
     fn place(bases: &mut Vec<usize>, count: usize, depth: usize) {
         let Some(levels @ 1..) = (0..).find(|&levels| count <= reach(depth, levels)) else { return };
         let own = bases.len() - 1;
+        // The `near` states come first. The next one skips back to `own`, and the rest lead to that one.
         let near = reach(depth, levels - 1).min(count - reach(depth + 1, levels - 1));
         place(bases, near, depth);
         bases.push(own);
@@ -35,28 +40,33 @@ fn bases_for(states: usize) -> Vec<usize> {
     place(&mut bases, states, 0);
     bases
 }
+
 /// A state that later ones may use as their base.
 #[derive(Clone)]
-struct Link {
+struct State {
     id: RowId,
     content: Arc<Content>,
+    /// The number of the state, counted from the whole row of its chain.
     position: usize,
-    /// The bytes of its chain, itself included.
+    /// The stored bytes of the state's chain, its own row included.
     bytes: u64,
 }
 
+/// Encodes the states of one chunk in turn, from the newest to the oldest.
 pub(super) struct Recoder<'a> {
     coder: Coder<'a>,
     features: &'a FeatureSet,
+    /// A chain may take at most this many times the bytes of a whole row.
     chain_factor: f64,
-    /// Bounds the decoded states held at once.
+    /// The most bytes of decoded states to hold at once.
     memory: u64,
-    bases: Vec<usize>,
-    /// The newest state, for direct links.
-    newest: Option<Link>,
-    /// The chain of the state before this one.
-    chain: Vec<Link>,
-    /// The whole row that old chains mostly start from.
+    /// For each position, the position of the base to try first.
+    planned_bases: Vec<usize>,
+    /// The newest state, which is the base of the states that want a skip link to the head.
+    newest: Option<State>,
+    /// The new chain that the next state may build on: a whole row first, the latest state last.
+    chain: Vec<State>,
+    /// The whole row of the last old chain. Old chains mostly start from the same row.
     decoded_root: Option<(RowId, Content)>,
 }
 
@@ -67,76 +77,89 @@ impl<'a> Recoder<'a> {
             features,
             chain_factor,
             memory,
-            bases: bases_for(states),
+            planned_bases: bases_for(states),
             newest: None,
             chain: Vec::new(),
             decoded_root: None,
         }
     }
 
+    /// Decodes a state from its old chain.
     fn decode(&mut self, rows: &[Arc<Row>]) -> Result<Content> {
-        let id = rows[0].header.id();
-        let root = match self.decoded_root.take().filter(|root| root.0 == id) {
+        let root_id = rows[0].header.id();
+        let root = match self.decoded_root.take().filter(|(id, _)| *id == root_id) {
             Some((_, content)) => content,
             None => rows[0].decode(self.coder, None)?,
         };
-        Row::decode_chain(self.coder, Some(self.decoded_root.insert((id, root)).1.clone()), &rows[1..])
+        self.decoded_root = Some((root_id, root.clone()));
+        Row::decode_chain(self.coder, Some(root), &rows[1..])
     }
 
     /// The new row for the next older state, given its old chain.
-    pub fn next(&mut self, rows: &[Arc<Row>], usage: Use) -> Result<PackedRow> {
+    pub fn next(&mut self, rows: &[Arc<Row>], row_use: RowUse) -> Result<PackedRow> {
         let content = Arc::new(self.decode(rows)?);
         let old = &rows[rows.len() - 1].header;
         let whole = self.coder.whole(&content, self.features)?;
-        let position = if usage.at_head { 0 } else { self.chain.last().map_or(0, |link| link.position + 1) };
-        let bases: &[Link] = match usage {
-            _ if self.coder.spec.codec == Codec::Raw => &[],
-            // The rows at the head come first, so this is another tensor's, which is whole.
-            Use { at_head: true, .. } => &self.chain[..self.chain.len().min(1)],
-            Use { linked: true, .. } => self.newest.as_slice(),
-            _ => {
-                let base = self.bases.get(position).copied().unwrap_or(0);
-                let affordable = (self.memory / content.byte_size().max(1) as u64).max(2) as usize;
-                &self.chain[..self.chain.partition_point(|link| link.position <= base).min(affordable)]
-            }
-        };
-        let (depth, encoded) = self.smallest(bases, &content, &whole)?.unwrap_or((0, whole));
-        let chain: Vec<RowId> = bases[..depth].iter().map(|link| link.id).collect();
-        let bytes = bases[..depth].last().map_or(0, |link| link.bytes) + encoded.size();
-        let link = Link { id: old.id(), content, position: if depth == 0 { 0 } else { position }, bytes };
-        if depth == 0 || !usage.linked || usage.at_head {
-            self.newest.get_or_insert_with(|| link.clone());
+        let position = if row_use.at_head { 0 } else { self.chain.last().map_or(0, |state| state.position + 1) };
+
+        let candidates = self.candidate_chain(row_use, position, &content);
+        let (depth, encoded) = self.smallest_delta(candidates, &content, &whole)?.unwrap_or((0, whole));
+        let bases = &candidates[..depth];
+        let chain: Vec<RowId> = bases.iter().map(|base| base.id).collect();
+        let bytes = bases.last().map_or(0, |base| base.bytes) + encoded.size();
+
+        // A delta with a skip link to the head stands aside, and older states do not build on it.
+        let stands_aside = depth > 0 && row_use.wants_skip_link && !row_use.at_head;
+        if !stands_aside {
+            let state = State { id: old.id(), content, position: if depth == 0 { 0 } else { position }, bytes };
+            self.newest.get_or_insert_with(|| state.clone());
             self.chain.truncate(depth);
-            self.chain.push(link);
+            self.chain.push(state);
         }
         Ok(PackedRow::new(old.tensor_id, old.id(), self.coder, encoded, Lineage { chain, step: 0, settled: true }))
     }
 
-    /// The smallest delta within the bounds on the last, the last but one or the first of `bases`,
-    /// with the number of rows that it stands on.
-    fn smallest(&self, bases: &[Link], content: &Content, whole: &Encoded) -> Result<Option<(usize, Encoded)>> {
+    /// The chain on which the state at `position` may stand, from a whole row to the planned base.
+    fn candidate_chain(&self, row_use: RowUse, position: usize, content: &Content) -> &[State] {
+        if self.coder.spec.codec == Codec::Raw {
+            return &[];
+        }
+        if row_use.at_head {
+            // The rows at the head come first, so any earlier whole row is another tensor's row at the head.
+            return &self.chain[..self.chain.len().min(1)];
+        }
+        if row_use.wants_skip_link {
+            return self.newest.as_slice();
+        }
+        let base = self.planned_bases.get(position).copied().unwrap_or(0);
+        let planned_depth = self.chain.partition_point(|state| state.position <= base);
+        let affordable_depth = (self.memory / content.byte_size().max(1) as u64).max(2) as usize;
+        &self.chain[..planned_depth.min(affordable_depth)]
+    }
+
+    /// Tries the last, the last but one and the first of `bases`, and returns the smallest delta with its depth.
+    /// `None` if it is better to store `whole`.
+    fn smallest_delta(&self, bases: &[State], content: &Content, whole: &Encoded) -> Result<Option<(usize, Encoded)>> {
         let pays =
             |depth: usize, size| delta_pays(size, bases[depth - 1].bytes, depth, whole.size(), self.chain_factor);
         let mut depths = vec![bases.len(), bases.len().saturating_sub(1), bases.len().min(1)];
         depths.dedup();
+
         let mut best: Option<(usize, Encoded)> = None;
         for (index, depth) in depths.into_iter().filter(|&depth| depth > 0).enumerate() {
             if best.as_ref().is_some_and(|(_, delta)| delta.size() * 16 < whole.size()) {
                 break;
             }
-            let delta = pays(depth, 0)
-                .then(|| self.coder.delta(&bases[depth - 1].content, content, self.features))
-                .transpose()?
-                .flatten();
-            match delta.filter(|delta| {
-                pays(depth, delta.size()) && best.as_ref().is_none_or(|(_, best)| delta.size() <= best.size())
-            }) {
-                // Once the planned link is out of bounds, a distant base must save a lot to be
-                // better than a whole row, on which the older states could build cheaply.
-                Some(delta) if index == 0 || best.is_some() || delta.size() * 3 < whole.size() * 2 => {
-                    best = Some((depth, delta))
-                }
-                _ => {}
+            if !pays(depth, 0) {
+                continue;
+            }
+            let Some(delta) = self.coder.delta(&bases[depth - 1].content, content, self.features)? else { continue };
+            let is_smallest = best.as_ref().is_none_or(|(_, best)| delta.size() <= best.size());
+            // Once the planned base is out of bounds, a distant base must save a lot to be
+            // better than a whole row, on which the older states could build cheaply.
+            let beats_whole = index == 0 || best.is_some() || delta.size() * 3 < whole.size() * 2;
+            if pays(depth, delta.size()) && is_smallest && beats_whole {
+                best = Some((depth, delta));
             }
         }
         Ok(best)

@@ -1,5 +1,7 @@
-//! Compaction on a cluster: the driver cuts its plan into tasks, workers write files, and one commit lands.
+//! Compaction on a cluster. The driver cuts its plan into tasks, workers write the new files, and the driver commits
+//! them all at once. Tasks and their results travel as JSON.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
@@ -7,20 +9,20 @@ use ndlake_array::{Error, Result, damaged, fail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::census::{ChunkKey, Specs, Use};
-use super::inventory::Family;
-use super::links::Links;
+use super::census::{ChunkKey, RowUse, Specs};
+use super::chunk_rewrite::{ChunkRewrite, write_rows};
+use super::inventory::{ChunkRows, StoredRow};
+use super::links::LinkAction;
 use super::plan::Plan;
-use super::sweep::{Progress, Swept};
-use super::work::{Work, disturbed, write_rows};
+use super::sweep::{CommittedStep, SweepOutcome, commit_unless_disturbed};
 use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::Add;
 use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
-use crate::handle::{Lake, change};
+use crate::handle::Lake;
 use crate::history::entry::{RowId, TensorEntry};
-use crate::metadata::attempt::{FileChanges, Step};
-use crate::rows::data_file::DataFile;
+use crate::metadata::attempt::FileChanges;
+use crate::rows::data_file::{DataFile, RowFile};
 use crate::rows::locate::RowLocation;
 use crate::rows::packer::{FileLimits, Packer};
 use crate::rows::row_index::IndexedRow;
@@ -39,27 +41,50 @@ pub trait Workers {
     fn run(&self, tasks: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>>;
 }
 
+/// A stored row in a task: the index of its file in the plan, its number in that file, and its index entry.
+type TaskRow = (usize, usize, Arc<IndexedRow>);
+
+/// A [`ChunkRewrite`] in a form that can be sent to a worker.
 #[derive(Serialize, Deserialize)]
-struct Chunk {
+struct TaskChunk {
     key: ChunkKey,
-    /// Each with the number of its file in the plan, and its own number there.
-    stored: Vec<(usize, usize, Arc<IndexedRow>)>,
-    uses: Vec<(RowId, Use)>,
+    stored: Vec<TaskRow>,
+    uses: Vec<(RowId, RowUse)>,
     recode: bool,
     rows: Vec<RowId>,
     weight: u64,
 }
 
+impl TaskChunk {
+    /// `None` if the chunk has no row, or names a file that is not in `files`.
+    fn into_rewrite(self, files: &BTreeMap<usize, Arc<RowFile>>) -> Option<ChunkRewrite> {
+        let (first_file, ..) = self.stored.first()?;
+        let kind = files.get(first_file)?.live.kind?;
+        let mut stored = Vec::with_capacity(self.stored.len());
+        for (file_index, number, row) in self.stored {
+            let file = files.get(&file_index)?.clone();
+            stored.push(StoredRow { file_index, location: RowLocation::File { file, number, row } });
+        }
+        let chunk = ChunkRows { key: self.key, stored, uses: self.uses.into_iter().collect() };
+        Some(ChunkRewrite { chunk, kind, recode: self.recode, rows: self.rows, weight: self.weight })
+    }
+}
+
+/// The chunks that one worker rewrites, with all that it needs to know about them.
 #[derive(Default, Serialize, Deserialize)]
 struct Task {
+    /// The id of the Delta table.
     table: String,
     vacuum_cutoff: i64,
     materialize: bool,
+    /// The files to read, by their index in the plan.
     files: BTreeMap<usize, Arc<Add>>,
+    /// The specs of the tensors by id, as catalog entries without a name.
     tensors: BTreeMap<i64, TensorEntry>,
-    chunks: Vec<Chunk>,
+    chunks: Vec<TaskChunk>,
 }
 
+/// The files that a worker wrote, and the features that their rows need.
 #[derive(Serialize, Deserialize)]
 struct Written {
     files: Vec<Arc<Add>>,
@@ -76,101 +101,124 @@ fn table_id(table: &DeltaTable) -> String {
 }
 
 impl Task {
-    fn add(&mut self, plan: &Plan<'_>, Work { family, recode, rows, weight, .. }: Work) -> Result<()> {
-        if let Some(spec) = plan.census.specs.0.get(&family.key.0).filter(|_| !self.tensors.contains_key(&family.key.0))
+    fn add(&mut self, plan: &Plan<'_>, rewrite: ChunkRewrite) -> Result<()> {
+        let ChunkRewrite { chunk, recode, rows, weight, .. } = rewrite;
+        let tensor_id = chunk.tensor_id();
+        if let Some(spec) = plan.census.specs.by_id.get(&tensor_id)
+            && let Entry::Vacant(unknown) = self.tensors.entry(tensor_id)
         {
-            self.tensors.insert(family.key.0, TensorEntry::new("", spec)?);
+            unknown.insert(TensorEntry::new("", spec)?);
         }
+
         let mut stored = Vec::new();
-        for (index, row) in family.rows {
-            if let RowLocation::File(file, number, row) = row {
-                self.files.insert(index, file.live.add.clone());
-                stored.push((index, number, row));
+        for StoredRow { file_index, location } in chunk.stored {
+            if let RowLocation::File { file, number, row } = location {
+                self.files.insert(file_index, file.live.add.clone());
+                stored.push((file_index, number, row));
             }
         }
-        self.chunks.push(Chunk { key: family.key, stored, uses: Vec::from_iter(family.uses), recode, rows, weight });
+        let uses = Vec::from_iter(chunk.uses);
+        self.chunks.push(TaskChunk { key: chunk.key, stored, uses, recode, rows, weight });
         Ok(())
+    }
+
+    fn specs(&self) -> Result<Specs> {
+        let mut specs = Specs::default();
+        for (&id, tensor) in &self.tensors {
+            specs.by_id.insert(id, tensor.spec()?);
+        }
+        Ok(specs)
+    }
+
+    /// Opens the task's files, and returns them by their index in the plan.
+    fn open_files(&self, table: &DeltaTable) -> Result<BTreeMap<usize, Arc<RowFile>>> {
+        let live = self.files.values().cloned().map(LiveFile::from_add).collect::<Result<Vec<_>>>()?;
+        let mut opened = Vec::new();
+        DataFile::open_each(table, &Vec::from_iter(&live), |_, file| {
+            opened.push(file?.file.clone());
+            Ok(())
+        })?;
+        Ok(self.files.keys().copied().zip(opened).collect())
     }
 }
 
+/// The worker's side: writes the files of a serialized [`Task`], and returns a serialized [`Written`].
 pub(crate) fn run_task(lake: &Lake, task: &[u8]) -> Result<Vec<u8>> {
     let task: Task = parse(task)?;
     let table = &lake.table;
-    if table.refresh().map(|_| table_id(table))? != task.table {
+    table.refresh()?;
+    if table_id(table) != task.table {
         fail!(Invalid, "the compaction task belongs to another lake");
     }
-    let specs = task.tensors.iter().map(|(&id, tensor)| Ok((id, tensor.spec()?))).collect::<Result<_>>().map(Specs)?;
-    let live = task.files.values().cloned().map(LiveFile::from_add).collect::<Result<Vec<_>>>()?;
-    let mut opened = Vec::new();
-    DataFile::open_each(table, &Vec::from_iter(&live), |_, file| file.map(|file| opened.push(file.file.clone())))?;
-    let files = BTreeMap::from_iter(task.files.into_keys().zip(opened));
-    let work = |Chunk { key, stored, uses, recode, rows, weight }| {
-        let located = |(index, number, row)| Some((index, RowLocation::File(files.get(&index)?.clone(), number, row)));
-        let kind = files.get(&stored.first()?.0)?.live.kind?;
-        let family = Family {
-            key,
-            rows: stored.into_iter().map(located).collect::<Option<_>>()?,
-            uses: uses.into_iter().collect(),
-        };
-        Some(Work { family, kind, recode, rows, weight })
-    };
-    let works = task.chunks.into_iter().map(|chunk| work(chunk).ok_or(Error::Invalid("the task is corrupt".into())));
+    let specs = task.specs()?;
+    let files = task.open_files(table)?;
+    let links = LinkAction::materialized_if(task.materialize);
+
+    let to_rewrite = |chunk: TaskChunk| chunk.into_rewrite(&files).ok_or(Error::Invalid("the task is corrupt".into()));
     let mut packer = Packer::new(table, FileLimits::COMPACT, task.vacuum_cutoff);
-    batched(works, table.batch_bytes(), Work::weight).try_for_each(|works| {
-        write_rows(table, &specs, Links::materialized_if(task.materialize), &works?, |kind, row| packer.push(kind, row))
-    })?;
+    for rewrites in batched(task.chunks.into_iter().map(to_rewrite), table.batch_bytes(), ChunkRewrite::weight) {
+        write_rows(table, &specs, links, &rewrites?, |kind, row| packer.push(kind, row))?;
+    }
     packer.seal_and_wait()?;
     packer.release();
-    let files = packer.files.iter().map(|file| file.add.clone()).collect();
-    serde_json::to_vec(&Written { files, features: packer.features.clone() }).map_err(damaged)
+
+    let written = packer.files.iter().map(|file| file.add.clone()).collect();
+    serde_json::to_vec(&Written { files: written, features: packer.features.clone() }).map_err(damaged)
 }
 
-/// Carries out a plan. What the workers wrote for a run that fails is left to vacuum.
+/// The driver's side: carries out a plan on `workers`. If the run fails, the files that they wrote are left to vacuum.
 pub(super) fn distribute(
     lake: &Lake,
     plan: &Plan<'_>,
     vacuum_cutoff: i64,
     workers: &dyn Workers,
-    report: &mut dyn FnMut(Progress<'_>),
-) -> Result<Swept> {
+    report: &mut dyn FnMut(CommittedStep<'_>),
+) -> Result<SweepOutcome> {
     let table = &*lake.table;
-    let total = plan.chosen.iter().flatten().sum::<u64>();
+    let total_weight = plan.chosen.iter().flatten().sum::<u64>();
+    let task_weight = total_weight.div_ceil(workers.count().max(1) as u64).min(TASK_BYTES);
+    let materialize = matches!(plan.scope.links, LinkAction::Materialize);
     let mut tasks = Vec::new();
     let mut recoded = SpillMap::new(&table.spill_space());
-    for works in batched(Work::all(plan), total.div_ceil(workers.count().max(1) as u64).min(TASK_BYTES), Work::weight) {
-        let materialize = matches!(plan.scope.links, Links::Materialize);
+    for rewrites in batched(ChunkRewrite::all(plan), task_weight, ChunkRewrite::weight) {
         let mut task = Task { table: table_id(table), vacuum_cutoff, materialize, ..Task::default() };
-        for work in works? {
-            if work.recode {
-                recoded.insert(work.family.key.clone(), ())?;
+        for rewrite in rewrites? {
+            if rewrite.recode {
+                recoded.insert(rewrite.chunk.key.clone(), ())?;
             }
-            task.add(plan, work)?;
+            task.add(plan, rewrite)?;
         }
         tasks.push(serde_json::to_vec(&task).map_err(damaged)?);
     }
+
+    let mut files = run_on_workers(workers, tasks)?;
+    files.remove = plan.chosen_files().cloned().collect();
+    files.drops_rows = !recoded.is_empty();
+
+    let disturbed = commit_unless_disturbed(lake, &files, &plan.inventory.paths(), &recoded)?;
+    if !disturbed.is_empty() {
+        return Ok(SweepOutcome::Disturbed(disturbed));
+    }
+    report(CommittedStep { files: &files, chunks_recoded: plan.chunks_recoded, rows_dropped: plan.rows_dropped });
+    Ok(SweepOutcome::Done(1))
+}
+
+/// Runs the tasks, and returns the files and features that they add.
+fn run_on_workers(workers: &dyn Workers, tasks: Vec<Vec<u8>>) -> Result<FileChanges> {
     let count = tasks.len();
     let results = workers.run(tasks)?;
-    let remove = plan.chosen_files().map(|file| file.1.clone()).collect();
-    let mut files = FileChanges { remove, drops_rows: !recoded.is_empty(), ..FileChanges::default() };
+    let mut files = FileChanges::default();
     for result in &results {
         let written: Written = parse(result)?;
-        files.add.extend(written.files.into_iter().map(LiveFile::from_add).collect::<Result<Vec<_>>>()?);
+        for add in written.files {
+            files.add.push(LiveFile::from_add(add)?);
+        }
         files.features.extend(written.features);
     }
+
     let distinct: HashSet<_> = files.add.iter().map(|file| &file.path).collect();
     if results.len() != count || distinct.len() != files.add.len() {
         fail!(Invalid, "the workers did not give one result for each of the {count} tasks");
     }
-    let known = plan.inventory.paths();
-    let disturbed = change(lake, "OPTIMIZE", |attempt| {
-        let disturbed = disturbed(table, &attempt.state, &known, &recoded)?;
-        attempt.head.epoch += 1;
-        attempt.files = files.clone();
-        Ok(if disturbed.is_empty() { Step::Commit(disturbed) } else { Step::Skip(disturbed) })
-    })?;
-    if !disturbed.is_empty() {
-        return Ok(Swept::Disturbed(disturbed));
-    }
-    report(Progress { files: &files, chunks_recoded: plan.chunks_recoded, rows_dropped: plan.rows_dropped });
-    Ok(Swept::Done(1))
+    Ok(files)
 }

@@ -1,4 +1,9 @@
-//! Which files outside the log can be shown to be the lake's, and to be needed no more.
+//! Finds the files outside the Delta log that vacuum may delete: those that can be shown to be the lake's, and to be
+//! needed no more.
+//!
+//! A file is the lake's if the log once listed it, or if it has a name of ours, which holds the time at which the file
+//! was begun. A removal is the log's action that takes a file out of the table. Checkpoints keep removals only for a
+//! while.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -16,24 +21,24 @@ use crate::store::object::Object;
 /// By how many microseconds two clocks may differ before one is taken to be wrong. S3 allows as much.
 pub(super) const CLOCK_SKEW: i64 = 15 * 60 * 1_000_000;
 
-/// In microseconds.
+/// The times that decide whether a file is old enough to delete, in microseconds.
 #[derive(Clone, Copy)]
 pub(super) struct Cutoffs {
     pub now: i64,
-    /// A file stays unless it was begun before this,
+    /// A file that the log does not mention stays unless it was begun before this time.
     pub begun: i64,
-    /// and taken out of the table before this.
+    /// A file that was in the table stays unless it was removed by this time.
     pub removed: i64,
 }
 
 /// The files that nothing needs.
 #[derive(Default)]
 pub(super) struct Unneeded<'a> {
-    /// Those that the log has taken out of the table. No writer will add them again.
+    /// Files that the log has taken out of the table. No writer will add them again.
     pub removed: Vec<&'a Object>,
-    /// Those of which the log says nothing. A slow writer may still want to commit one.
+    /// Files of ours that the log does not mention. A slow writer may still want to commit one.
     pub orphaned: Vec<&'a Object>,
-    /// The number of those that are not old enough.
+    /// The number of files that are not old enough to delete.
     pub spared: u64,
 }
 
@@ -45,22 +50,28 @@ impl<'a> Unneeded<'a> {
 
 /// When each file was last taken out of the table, in milliseconds.
 #[derive(Default)]
-struct Removals(HashMap<String, i64>);
+struct Removals {
+    times: HashMap<String, i64>,
+}
 
-/// The paths of the file that an action removes, and of its deletion vector. One outside the lake is not ours to delete.
+/// The paths of the file that an action removes, and of its deletion vector. A path outside the lake is left out, since
+/// it is not ours to delete.
 fn removed_paths(remove: &Remove) -> impl Iterator<Item = String> {
     let vector = remove.deletion_vector.as_ref().and_then(|vector| vector_path(vector).ok()?);
     decode_path(&remove.path).into_iter().chain(vector)
 }
 
 /// The log's entries by their versions.
-fn entries(objects: &[Object]) -> BTreeMap<i64, &Object> {
-    let version =
-        |object: &Object| parse_path(&object.path).filter(|(_, kind)| *kind == LogFile::Entry).map(|parsed| parsed.0);
+fn log_entries(objects: &[Object]) -> BTreeMap<i64, &Object> {
+    let version = |object: &Object| {
+        let (version, kind) = parse_path(&object.path)?;
+        (kind == LogFile::Entry).then_some(version)
+    };
     objects.iter().filter_map(|object| Some((version(object)?, object))).collect()
 }
 
-/// Gives `visit` each removal with its entry. False if an entry is gone, because another clean-up is at work.
+/// Gives `visit` each removal in `entries`, with its entry. Returns false if another clean-up has deleted an entry
+/// since the listing.
 fn visit_removals(store: &Store, entries: &[&Object], mut visit: impl FnMut(&Object, &Remove)) -> Result<bool> {
     for batch in entries.chunks(64) {
         let reads = Vec::from_iter(batch.iter().map(|entry| store.read(&entry.path, None)));
@@ -69,7 +80,9 @@ fn visit_removals(store: &Store, entries: &[&Object], mut visit: impl FnMut(&Obj
                 Err(error) if error.is(Fault::NotFound) => return Ok(false),
                 actions => actions.map_err(|error| error.about(&entry.path))?,
             };
-            actions.iter().filter_map(|action| action.remove.as_deref()).for_each(|remove| visit(entry, remove));
+            for remove in actions.iter().filter_map(|action| action.remove.as_deref()) {
+                visit(entry, remove);
+            }
         }
     }
     Ok(true)
@@ -78,92 +91,117 @@ fn visit_removals(store: &Store, entries: &[&Object], mut visit: impl FnMut(&Obj
 impl Removals {
     fn add(&mut self, remove: &Remove) {
         for path in removed_paths(remove) {
-            let time = self.0.entry(path).or_insert(i64::MIN);
+            let time = self.times.entry(path).or_insert(i64::MIN);
             *time = remove.deletion_timestamp.unwrap_or(0).max(*time);
         }
     }
 
-    /// Adds those that checkpoints have forgotten, and returns the time from which the log has them all.
+    /// Adds the removals in the entries up to version `checkpoint`, which checkpoints may have forgotten. Returns the
+    /// time, in microseconds, from which those entries are complete.
     fn add_from_log(&mut self, store: &Store, objects: &[Object], checkpoint: i64) -> Result<i64> {
-        let entries = entries(objects);
+        let entries = log_entries(objects);
         let covered = Vec::from_iter(entries.range(..=checkpoint).map(|(_, entry)| *entry));
         if !visit_removals(store, &covered, |_, remove| self.add(remove))? {
             return Ok(i64::MAX);
         }
+        // The log is complete back to the first gap in its entries.
         let unbroken =
             (0..=checkpoint).rev().map_while(|version| Some((version, entries.get(&version)?.stamp.modified)));
-        Ok(unbroken.last().map_or(i64::MAX, |(version, modified)| if version == 0 { i64::MIN } else { modified }))
+        Ok(match unbroken.last() {
+            None => i64::MAX,
+            Some((0, _)) => i64::MIN,
+            Some((_, modified)) => modified,
+        })
     }
 
-    /// Redates the removals after `limit`, which a writer with a fast clock has made, by the store's time of their
-    /// entries. A removal whose entry has been cleaned up is older than the first that is left.
+    /// Corrects the removals dated after `limit` (in milliseconds), which a writer with a fast clock has made. Each
+    /// gets the store's time of its log entry, or that of the oldest entry if its own has been cleaned up.
     fn redate(&mut self, store: &Store, objects: &[Object], limit: i64) -> Result<()> {
-        let entries = Vec::from_iter(entries(objects).into_values());
+        let entries = Vec::from_iter(log_entries(objects).into_values());
         let Some(oldest) = entries.first() else { return Ok(()) };
-        let doubtful = self.0.iter().filter(|(_, time)| **time > limit);
+        let doubtful = self.times.iter().filter(|(_, time)| **time > limit);
         let mut times: HashMap<String, i64> =
             doubtful.map(|(path, _)| (path.clone(), oldest.stamp.modified / 1000)).collect();
-        let note = |entry: &Object, remove: &Remove| {
+        let redate = |entry: &Object, remove: &Remove| {
             for path in removed_paths(remove) {
                 times.entry(path).and_modify(|time| *time = entry.stamp.modified / 1000);
             }
         };
-        if visit_removals(store, &entries, note)? {
-            self.0.extend(times);
+        if visit_removals(store, &entries, redate)? {
+            self.times.extend(times);
         }
         Ok(())
     }
 }
 
-/// Hadoop keeps a checksum of FILE in .FILE.crc, which goes with it.
-pub(super) fn owner(path: &str) -> String {
+/// Hadoop keeps a checksum of FILE in .FILE.crc, which is kept or deleted with FILE. Returns FILE for such a path, and
+/// any other path unchanged.
+pub(super) fn checksummed_path(path: &str) -> String {
     let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
     format!("{folder}{}", name.strip_prefix('.').and_then(|name| name.strip_suffix(".crc")).unwrap_or(name))
 }
 
-/// The files that are live in neither of two states, and that have a name of ours or were once in the table.
+/// A file that is not live, with the path that decides its fate: see [`checksummed_path`].
+type Candidate<'a> = (&'a Object, String);
+
+/// The files outside the log and `_ndlake/` that neither state uses as a data file or a deletion vector.
+fn not_live<'a>(objects: &'a [Object], states: [&LogState; 2]) -> Result<Vec<Candidate<'a>>> {
+    let live = states.map(LogState::live_paths);
+    let vectors = states.iter().flat_map(|state| state.files()).filter_map(|file| file.add.deletion_vector.as_ref());
+    let live_vectors = vectors.filter_map(|vector| vector_path(vector).transpose()).collect::<Result<HashSet<_>>>()?;
+
+    let mut candidates = Vec::new();
+    for object in objects {
+        if object.path.starts_with(FOLDER) || object.path.starts_with("_ndlake/") {
+            continue;
+        }
+        let path = checksummed_path(&object.path);
+        if !live.iter().any(|live| live.contains(&*path)) && !live_vectors.contains(&path) {
+            candidates.push((object, path));
+        }
+    }
+    Ok(candidates)
+}
+
+/// Sorts out the files among `objects` that are live in neither of two states. The later state comes second.
 pub(super) fn unreferenced<'a>(
     store: &Store,
     objects: &'a [Object],
     states: [&LogState; 2],
     cutoffs: Cutoffs,
 ) -> Result<Unneeded<'a>> {
-    let live = states.map(LogState::live_paths);
-    let vectors = states.iter().flat_map(|state| state.files()).filter_map(|file| file.add.deletion_vector.as_ref());
-    let live_vectors = vectors.filter_map(|vector| vector_path(vector).transpose()).collect::<Result<HashSet<_>>>()?;
-    let dead: Vec<(&Object, String)> = objects
-        .iter()
-        .filter(|object| !object.path.starts_with(FOLDER) && !object.path.starts_with("_ndlake/"))
-        .map(|object| (object, owner(&object.path)))
-        .filter(|(_, owner)| !live.iter().any(|live| live.contains(&**owner)) && !live_vectors.contains(owner))
-        .collect();
+    let candidates = not_live(objects, states)?;
 
-    let state = states[1];
+    let [_, state] = states;
     let mut removals = Removals::default();
-    state.tombstones()?.iter().for_each(|remove| removals.add(remove));
-    // The removals are complete from this time on.
-    let mut horizon = match state.checkpoint {
+    for remove in state.tombstones()?.iter() {
+        removals.add(remove);
+    }
+    // `removals` has every removal that was made from this time on.
+    let mut complete_since = match state.checkpoint {
         ..0 => i64::MIN,
         _ => cutoffs.now - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION).min(TOMBSTONE_RETENTION),
     };
-    let is_unclear =
-        |owner: &str| !removals.0.contains_key(owner) && (cutoffs.removed < horizon || begun_at(owner).is_none());
-    if dead.iter().any(|(_, owner)| is_unclear(owner)) {
-        horizon = horizon.min(removals.add_from_log(store, objects, state.checkpoint)?);
+    let needs_older_removals = |path: &str| {
+        !removals.times.contains_key(path) && (cutoffs.removed < complete_since || begun_at(path).is_none())
+    };
+    if candidates.iter().any(|(_, path)| needs_older_removals(path)) {
+        complete_since = complete_since.min(removals.add_from_log(store, objects, state.checkpoint)?);
     }
-    let plausible = (cutoffs.now + CLOCK_SKEW) / 1000;
-    if dead.iter().any(|(_, owner)| removals.0.get(owner).is_some_and(|&time| time > plausible)) {
-        removals.redate(store, objects, plausible)?;
+    let latest_plausible = (cutoffs.now + CLOCK_SKEW) / 1000;
+    if candidates.iter().any(|(_, path)| removals.times.get(path).is_some_and(|&time| time > latest_plausible)) {
+        removals.redate(store, objects, latest_plausible)?;
     }
 
     let mut unneeded = Unneeded::default();
-    for (object, owner) in dead {
-        // The time in the name of a removed file does not count. After a vacuum with a fast clock, it lies ahead.
-        match (removals.0.get(&owner), begun_at(&owner)) {
+    for (object, path) in candidates {
+        // The time in the name of a removed file does not count, since a vacuum with a fast clock can put it ahead.
+        match (removals.times.get(&path), begun_at(&path)) {
             (Some(&removed), _) if removed <= cutoffs.removed / 1000 => unneeded.removed.push(object),
-            (None, Some(begun)) if begun < cutoffs.begun && horizon <= cutoffs.removed => {
+            (None, Some(begun)) if begun < cutoffs.begun && complete_since <= cutoffs.removed => {
                 unneeded.orphaned.push(object)
             }
+            // Nothing shows that this file is the lake's.
             (None, None) => {}
             _ => unneeded.spared += 1,
         }

@@ -19,11 +19,11 @@ use crate::stream::counted;
 pub struct LakeUsage {
     /// Live files with chunks.
     pub data_files: u64,
-    /// Their size, for all kept versions together.
+    /// The size of the data files, for all kept versions together.
     pub data_bytes: u64,
     /// Live files with versions, catalogs and chunk maps.
     pub metadata_files: u64,
-    /// Their size.
+    /// The size of the metadata files.
     pub metadata_bytes: u64,
     /// Data files under 32 MiB.
     pub fragments: u64,
@@ -37,15 +37,15 @@ pub struct LakeUsage {
 pub struct TensorUsage {
     /// Chunks, blocks or ranges with a row.
     pub chunks: u64,
-    /// Those whose cells lie in linked files.
+    /// The chunks whose cells lie in linked files.
     pub linked_chunks: u64,
-    /// The cells in them.
+    /// The cells in all chunks that have a row.
     pub stored_cells: u64,
-    /// Dense: the size of all cells. Sparse: of the stored ones, with 8 bytes per coordinate.
+    /// The size of all cells of a dense tensor, or of the stored cells of a sparse one with 8 bytes per coordinate.
     pub logical_bytes: u64,
     /// What a full read fetches: the rows with their chains.
     pub stored_bytes: u64,
-    /// The files that those are in.
+    /// The files that hold those rows.
     pub files: u64,
     /// The most deltas that one chunk needs.
     pub max_chain: u64,
@@ -57,13 +57,14 @@ impl LakeUsage {
     /// Why compaction would pay, if it would, given the tensors at the head of `main`.
     pub fn advice(&self, head: &[TensorUsage]) -> Option<String> {
         let longest = head.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
-        match () {
-            _ if self.foreign_files > 0 => {
-                Some(format!("another engine rewrote {} files, which slows reads", self.foreign_files))
-            }
-            _ if self.fragments > 32 => Some(format!("{} small files can be merged", self.fragments)),
-            _ if longest > 2 => Some(format!("the newest chunks need up to {longest} deltas")),
-            _ => None,
+        if self.foreign_files > 0 {
+            Some(format!("another engine rewrote {} files, which slows reads", self.foreign_files))
+        } else if self.fragments > 32 {
+            Some(format!("{} small files can be merged", self.fragments))
+        } else if longest > 2 {
+            Some(format!("the newest chunks need up to {longest} deltas"))
+        } else {
+            None
         }
     }
 }
@@ -72,21 +73,21 @@ pub(crate) fn of_lake(lake: &Lake) -> Result<LakeUsage> {
     records::last_commit(&lake.table)?;
     let mut usage = LakeUsage::default();
     for file in lake.table.state().files().filter(|file| file.kind.is_some()) {
-        let is_data = file.kind != Some(FileKind::Meta);
-        let (files, bytes) = if is_data {
-            (&mut usage.data_files, &mut usage.data_bytes)
+        if file.kind == Some(FileKind::Meta) {
+            usage.metadata_files += 1;
+            usage.metadata_bytes += file.size();
         } else {
-            (&mut usage.metadata_files, &mut usage.metadata_bytes)
-        };
-        (*files, *bytes) = (*files + 1, *bytes + file.size());
-        usage.fragments += u64::from(is_data && file.size() < SMALL_FILE_BYTES);
+            usage.data_files += 1;
+            usage.data_bytes += file.size();
+            usage.fragments += u64::from(file.size() < SMALL_FILE_BYTES);
+        }
         usage.foreign_files += u64::from(file.tail().is_none());
     }
     Ok(usage)
 }
 
 impl Tensor {
-    /// Measures its rows. It reads the chunk map and the files' indexes, and no payload.
+    /// Measures the tensor's rows. It reads the chunk map and the files' indexes, and no payload.
     pub fn usage(&self) -> Result<TensorUsage> {
         let table = &*self.lake.table;
         let spec = self.spec();
@@ -99,21 +100,27 @@ impl Tensor {
             let batch = batch?;
             let entries: Vec<_> = batch.iter().filter_map(|chunk| chunk.entry.as_ref()).collect();
             let chains = table.retrying(|state| {
-                Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?
-                    .into_iter()
-                    .collect::<Result<Vec<_>>>()
+                let chains = Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?;
+                chains.into_iter().collect::<Result<Vec<_>>>()
             });
             for (entry, chain) in entries.iter().zip(self.in_context(chains)?) {
-                (usage.chunks, usage.stored_cells) = (usage.chunks + 1, usage.stored_cells + entry.cell_count());
+                usage.chunks += 1;
+                usage.stored_cells += entry.cell_count();
                 usage.linked_chunks += u64::from(chain[0].header().codec.is_link());
-                text_bytes += if spec.dtype.is_text() { entry.text_bytes() } else { 0 };
-                usage.stored_bytes += chain.iter().map(|place| place.header().size).sum::<u64>();
-                (usage.max_chain, deltas) = (usage.max_chain.max(chain.len() as u64 - 1), deltas + chain.len() - 1);
-                files.extend(chain.iter().filter_map(|place| {
-                    if let RowLocation::File(file, ..) = place { Some(file.live.path.clone()) } else { None }
-                }));
+                if spec.dtype.is_text() {
+                    text_bytes += entry.text_bytes();
+                }
+                usage.max_chain = usage.max_chain.max(chain.len() as u64 - 1);
+                deltas += chain.len() - 1;
+                for row in &chain {
+                    usage.stored_bytes += row.header().size;
+                    if let RowLocation::File { file, .. } = row {
+                        files.insert(file.live.path.clone());
+                    }
+                }
             }
         }
+
         let size = spec.dtype.size() as u64;
         let logical_bytes = if spec.layout.is_sparse() {
             usage.stored_cells * (size + 8 * spec.shape.len() as u64)

@@ -1,12 +1,13 @@
-//! Vacuum: deletes the files that no commit names, and the log behind an old checkpoint.
+//! Vacuum deletes the files that no commit names, unfinished uploads, and the log behind an old checkpoint. All times
+//! are in microseconds.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ndlake_array::{Error, Fault, Result};
 
-use super::inventory::check_whole;
-use super::old_log::superseded;
+use super::inventory::check_complete;
+use super::old_log::deletable_log_files;
 use super::unneeded::{CLOCK_SKEW, Cutoffs, unreferenced};
 use crate::delta::features;
 use crate::delta::live_file::begun_at;
@@ -46,7 +47,7 @@ pub struct VacuumReport {
     pub files_deleted: u64,
     /// Entries and checkpoints of the Delta log.
     pub log_files_deleted: u64,
-    /// The size of both.
+    /// The size of all deleted files, those of the log included.
     pub bytes_deleted: u64,
     /// Files that nothing needs, but that are within the grace period.
     pub files_spared: u64,
@@ -54,21 +55,24 @@ pub struct VacuumReport {
     pub uploads_aborted: u64,
 }
 
-/// The current state, if we may write it and every kept version has its rows. The files that
-/// another engine replaced when it damaged the lake are those that repair it.
+/// The current state. Fails unless we may write the table and every kept version has its rows: if another engine has
+/// damaged the lake, the files that it replaced are needed for the repair.
 fn sound_state(table: &DeltaTable) -> Result<Arc<LogState>> {
     let expired = records::current_commit(table)?.expired.clone();
     let checked = table.retrying(|_| {
         let (state, head) = records::head(table)?;
-        features::check_writable(&state).and_then(|()| check_whole(table, &state, &head)).map(|()| state)
+        features::check_writable(&state)?;
+        check_complete(table, &state, &head)?;
+        Ok(state)
     });
     match checked {
+        // An expiry has dropped rows meanwhile, so this may be no damage.
         Err(Error::Damaged(_)) if records::current_commit(table)?.expired != expired => sound_state(table),
         result => result,
     }
 }
 
-/// The time by the store's clock: that of a file which is made for the purpose.
+/// The time by the store's clock, read from a temporary file that is written for the purpose.
 fn store_time(store: &Store) -> Result<i64> {
     let path = format!("{FOLDER}/.{:016x}.tmp", random_bits());
     store.put(&path, Default::default(), Put::Fresh).wait()?;
@@ -115,6 +119,26 @@ fn fence_writers(lake: &Lake, cutoff: i64, removed: &[&Object]) -> Result<()> {
     }
 }
 
+/// Aborts the multipart uploads on S3 of our files that were begun before `cutoff`, and returns their number. A dry
+/// run only counts them.
+fn abort_uploads(store: &Store, cutoff: i64, dry_run: bool) -> Result<u64> {
+    let Backend::Remote(connection) = &store.backend else { return Ok(0) };
+    let Some(s3) = connection.client()?.s3.clone() else { return Ok(0) };
+    s3.abort_uploads(move |path| begun_at(path).is_some_and(|begun| begun < cutoff), dry_run).wait()
+}
+
+/// The number of uploads to abort. A failure is only a warning, because listing uploads takes a permission of its own,
+/// and a rule of the bucket can abort them instead.
+fn count_old_uploads(store: &Store, cutoff: i64) -> Result<u64> {
+    match abort_uploads(store, cutoff, true) {
+        Err(error) if !matches!(error, Error::Interrupted) => {
+            store.warn(format!("unfinished uploads are left: {error}"));
+            Ok(0)
+        }
+        result => result,
+    }
+}
+
 pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumReport> {
     lake.housekeeper.wait();
     let table = &*lake.table;
@@ -124,42 +148,36 @@ pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumRepor
     let now = if options.dry_run { own_time } else { trusted_time(&table.store, &objects, own_time)? };
     let cutoff = now - options.grace.as_micros().min(1 << 62) as i64;
     let cutoffs = Cutoffs { now, begun: cutoff, removed: cutoff.min(now - file_retention(&sound)?.unwrap_or(0)) };
-    let abort_uploads = |dry_run| match &table.store.backend {
-        Backend::Remote(connection) => connection.client()?.s3.clone().map_or(Ok(0), |s3| {
-            s3.abort_uploads(move |path| begun_at(path).is_some_and(|begun| begun < cutoff), dry_run).wait()
-        }),
-        Backend::Local(_) => Ok(0),
-    };
-    let find = |state: &LogState| unreferenced(&table.store, &objects, [&sound, state], cutoffs);
-    // Listing them takes a right of its own, and a rule of the bucket can abort them instead.
-    let mut uploads_aborted = abort_uploads(true).or_else(|error| match error {
-        Error::Interrupted => Err(error),
-        _ => {
-            table.store.warn(format!("unfinished uploads are left: {error}"));
-            Ok(0)
-        }
-    })?;
-    let mut unneeded = find(&*table.refresh()?)?;
+
+    let find_unneeded = |state: &LogState| unreferenced(&table.store, &objects, [&sound, state], cutoffs);
+    let mut uploads_aborted = count_old_uploads(&table.store, cutoff)?;
+    let mut unneeded = find_unneeded(&*table.refresh()?)?;
+
     let unfinished =
         |error: Error| error.after("the vacuum is committed and may have deleted some files; run it again".to_owned());
     if !options.dry_run && (uploads_aborted > 0 || !unneeded.all().is_empty()) {
         fence_writers(lake, cutoff, &unneeded.removed)?;
         lake.housekeeper.wait();
-        unneeded = find(&table.state()).map_err(unfinished)?;
-        uploads_aborted = if uploads_aborted > 0 { abort_uploads(false).map_err(unfinished)? } else { 0 };
+        // A writer may have committed some of the files just before the fence.
+        unneeded = find_unneeded(&table.state()).map_err(unfinished)?;
+        if uploads_aborted > 0 {
+            uploads_aborted = abort_uploads(&table.store, cutoff, false).map_err(unfinished)?;
+        }
         delete(&table.store, &unneeded.all()).map_err(unfinished)?;
     }
-    // The log goes last, since it alone tells that a file of another engine's was the lake's.
+
+    // The log goes last, since only the log shows that a file which another engine wrote belongs to the lake.
     let log_files = match log_retention(&sound)? {
         Some(retention) => {
             let cutoff = cutoffs.removed.min(now - retention);
-            superseded(&table.store, &objects, sound.checkpoint, cutoff, now).map_err(unfinished)?
+            deletable_log_files(&table.store, &objects, sound.checkpoint, cutoff, now).map_err(unfinished)?
         }
         None => Vec::new(),
     };
     if !options.dry_run {
         delete(&table.store, &log_files).map_err(unfinished)?;
     }
+
     let files = unneeded.all();
     let bytes_deleted = files.iter().chain(&log_files).map(|object| object.stamp.size).sum();
     Ok(VacuumReport {

@@ -1,4 +1,5 @@
-//! Verification: reads everything that the kept versions need, and says what damage affects.
+//! Verification reads everything that the kept (unexpired) versions need, and reports which tensors, regions and
+//! versions any damage affects.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use ndlake_array::{Error, Fault, Region, Result, Stats, fail};
 use super::census::{Specs, walk_version};
 use super::inventory::data_files;
 use crate::chunk::coder::Coder;
+use crate::chunk::content::Content;
 use crate::chunk::spec::TensorSpec;
 use crate::columnar::parquet_file::ParquetFile;
 use crate::delta::live_file::LiveFile;
@@ -20,10 +22,10 @@ use crate::metadata::{names, records};
 use crate::parallel::{self, Pending};
 use crate::rows::data_file::DataFile;
 use crate::rows::fetch::Fetch;
-use crate::rows::links::{Follower, Wanted};
+use crate::rows::links::{LinkFollower, WantedCells};
 use crate::rows::locate::Locator;
 use crate::rows::packer::Staged;
-use crate::rows::row::{MAX_CHAIN, Row};
+use crate::rows::row::{MAX_CHAIN, Row, RowHeader};
 use crate::spill::map::SpillMap;
 use crate::stream::{batches, counted};
 
@@ -53,54 +55,47 @@ pub struct VerifyReport {
     pub damage: Vec<Damage>,
 }
 
-/// The message of damage; any other error ends the verification.
-fn cause_of(result: Result<()>) -> Result<Option<String>> {
+/// Turns the result of a check into the message of the damage that it found, if any. Other errors stay errors, and end
+/// the verification.
+fn cause_of<T>(result: Result<T>) -> Result<Option<String>> {
     match result {
+        Ok(_) => Ok(None),
         Err(Error::Damaged(cause)) => Ok(Some(cause)),
-        result => result.map(|()| None),
+        Err(error) => Err(error),
     }
+}
+
+/// Identifies a chunk entry across versions by its tensor id, its origin and its row.
+type EntryKey = (i64, Vec<u64>, RowId);
+
+/// By tensor id, the entries whose chunks are damaged, each with the cause.
+type BrokenChunks = HashMap<i64, Vec<(ChunkEntry, String)>>;
+
+/// The distinct chunk entries of the kept versions, and the specs of their tensors.
+struct KeptChunks {
+    entries: SpillMap<EntryKey, ChunkEntry>,
+    specs: Specs,
 }
 
 pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     lake.housekeeper.wait();
+    // A new handle has nothing cached, so everything is read from the store.
     let lake = Lake { table: Arc::new(lake.table.reopened()?), housekeeper: Arc::default() };
     let table = &*lake.table;
     let head = records::last_commit(&lake.table)?;
     let kept: Vec<Version> = records::versions(table, &head)?.into_iter().filter(|version| !version.expired).collect();
     let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
-    let mut causes = vec![cause_of(names::refs(table, &head).map(drop))?, cause_of(compare_with_deltalake(table))?];
+
+    let mut causes = vec![cause_of(names::refs(table, &head))?, cause_of(compare_with_deltalake(table))?];
     causes.extend(check_footers(table)?);
     report.damage.extend(causes.into_iter().flatten().map(|cause| Damage { cause, ..Damage::default() }));
 
-    let mut seen = HashSet::new();
-    let mut broken_pages = BTreeMap::<String, Vec<u64>>::new();
-    let mut specs = Specs::default();
-    let mut rows = SpillMap::new(&table.spill_space());
-    for version in &kept {
-        let walked = walk_version(table, version, &mut seen, &mut |_, tensor, entry| {
-            specs.note(tensor).and_then(|()| rows.insert((tensor.tensor_id, entry.origin.clone(), entry.row), entry))
-        });
-        cause_of(walked)?.into_iter().for_each(|cause| broken_pages.entry(cause).or_default().push(version.number));
+    let chunks = check_pages(table, &kept, &mut report)?;
+    let broken = check_all_chunks(table, &chunks, &mut report)?;
+    if !broken.is_empty() {
+        report.damage.extend(trace_to_versions(table, &kept, &broken)?);
     }
-    report.damage.extend(broken_pages.into_iter().map(|(cause, versions)| Damage {
-        versions,
-        cause,
-        ..Damage::default()
-    }));
 
-    let mut broken_rows = HashMap::new();
-    for batch in counted(rows.iter(), 4096) {
-        for rows in batch?.chunk_by(|a, b| a.0.0 == b.0.0) {
-            let tensor_id = rows[0].0.0;
-            let entries = rows.iter().map(|row| &row.1).collect::<Vec<_>>();
-            report.chunks += entries.len() as u64;
-            let causes = check_rows(table, tensor_id, &specs.0[&tensor_id], &entries)?;
-            let broken =
-                entries.into_iter().zip(causes).filter_map(|(entry, cause)| cause.map(|cause| (entry.clone(), cause)));
-            broken.for_each(|row| broken_rows.entry(tensor_id).or_insert_with(Vec::new).push(row));
-        }
-    }
-    report.damage.extend(attribute(table, &kept, &broken_rows)?);
     // Versions that expired while this ran have lost their rows rightly.
     let head = records::current_commit(&lake.table)?;
     report.damage.retain(|damage| {
@@ -109,125 +104,169 @@ pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     Ok(report)
 }
 
-/// For each entry, what is wrong with its chunk.
-fn check_rows(
+/// Walks the catalogs and chunk maps of `versions`, reports the damaged pages, and returns the chunks that it reached.
+fn check_pages(table: &DeltaTable, versions: &[Version], report: &mut VerifyReport) -> Result<KeptChunks> {
+    let mut chunks = KeptChunks { entries: SpillMap::new(&table.spill_space()), specs: Specs::default() };
+    let mut seen = HashSet::new();
+    let mut versions_by_cause = BTreeMap::<String, Vec<u64>>::new();
+    for version in versions {
+        let walked = walk_version(table, version, &mut seen, &mut |_, tensor, entry| {
+            chunks.specs.add(tensor)?;
+            chunks.entries.insert((tensor.tensor_id, entry.origin.clone(), entry.row), entry)
+        });
+        if let Some(cause) = cause_of(walked)? {
+            versions_by_cause.entry(cause).or_default().push(version.number);
+        }
+    }
+    for (cause, versions) in versions_by_cause {
+        report.damage.push(Damage { versions, cause, ..Damage::default() });
+    }
+    Ok(chunks)
+}
+
+/// Decodes every chunk, counts them in `report`, and returns the damaged ones.
+fn check_all_chunks(table: &DeltaTable, chunks: &KeptChunks, report: &mut VerifyReport) -> Result<BrokenChunks> {
+    let tensor_of = |((tensor_id, ..), _): &(EntryKey, ChunkEntry)| *tensor_id;
+    let mut broken = BrokenChunks::new();
+    for batch in counted(chunks.entries.iter(), 4096) {
+        for of_one_tensor in batch?.chunk_by(|a, b| tensor_of(a) == tensor_of(b)) {
+            let tensor_id = tensor_of(&of_one_tensor[0]);
+            let entries: Vec<&ChunkEntry> = of_one_tensor.iter().map(|(_, entry)| entry).collect();
+            report.chunks += entries.len() as u64;
+            let causes = check_chunks(table, tensor_id, &chunks.specs.by_id[&tensor_id], &entries)?;
+            for (entry, cause) in entries.into_iter().zip(causes) {
+                if let Some(cause) = cause {
+                    broken.entry(tensor_id).or_default().push((entry.clone(), cause));
+                }
+            }
+        }
+    }
+    Ok(broken)
+}
+
+/// For each entry of one tensor, what is wrong with its chunk, if anything.
+fn check_chunks(
     table: &DeltaTable,
     tensor_id: i64,
     spec: &TensorSpec,
     entries: &[&ChunkEntry],
 ) -> Result<Vec<Option<String>>> {
-    let check = |entry: &ChunkEntry, rows: Vec<Arc<Row>>| {
-        let coder = Coder { spec, origin: &entry.origin };
-        let own = &rows[rows.len() - 1].header;
-        if rows.len() > MAX_CHAIN + 1
-            || !own.chain.iter().copied().eq(rows[..rows.len() - 1].iter().map(|row| row.header.id()))
-        {
-            fail!(Damaged, "the chain of its row is too long, or not what the row says");
-        }
-        let content = Row::decode_chain(coder, None, &rows)?;
-        table.meter().bytes_processed.add(content.byte_size() as u64);
-        let is_described = || {
-            if entry.is_unseen() {
-                return own.extent == entry.extent && own.origin == *entry.home();
-            }
-            let found = ChunkEntry::describe(coder, &content, coder.hash(&content));
-            let stats = Stats::from_list(spec.dtype, &found.stats).zip(Stats::from_list(spec.dtype, &entry.stats));
-            stats.is_some_and(|(found, stated)| found.agrees_with(stated))
-                && *entry
-                    == ChunkEntry {
-                        row: entry.row,
-                        chain_writes: entry.chain_writes.clone(),
-                        stats: entry.stats.clone(),
-                        last: if own.origin == entry.origin { found.last.clone() } else { own.origin.clone() },
-                        ..found
-                    }
-        };
-        if !entry.is_unseen() && content.is_fill(&spec.fill) || !is_described() {
-            fail!(Damaged, "its cells do not match their hash or statistics");
-        }
-        Ok(())
-    };
     let attempt = |entries: &[&ChunkEntry]| {
         table.retrying(|state| {
-            let fetch = Fetch::new(table, Locator::chains(table, state, &Staged::default(), tensor_id, spec, entries)?);
-            let fetch = Follower::new(table, &fetch, entries.iter().map(|_| Some(Wanted { spec, only: None })));
+            let chains = Locator::chains(table, state, &Staged::default(), tensor_id, spec, entries)?;
+            let fetch = Fetch::new(table, chains);
+            let wanted = entries.iter().map(|_| Some(WantedCells { spec, only: None }));
+            let follower = LinkFollower::new(table, &fetch, wanted);
             parallel::map(entries.len(), |index| {
-                cause_of(fetch.take(index).and_then(|rows| check(entries[index], rows)))
+                cause_of(follower.take(index).and_then(|rows| check_chunk(table, spec, entries[index], &rows)))
             })
         })
     };
+    let attempt_alone = |entry: &ChunkEntry| match attempt(&[entry]) {
+        Ok(mut causes) => Ok(causes.remove(0)),
+        failure => cause_of(failure),
+    };
     match attempt(entries) {
-        // A file is missing. One at a time tells which chunks need it.
-        Err(Error::Damaged(_)) => entries
-            .iter()
-            .map(|&entry| attempt(&[entry]).map(|mut causes| causes.remove(0)).or_else(|error| cause_of(Err(error))))
-            .collect(),
+        // A file is missing. Checking one chunk at a time tells which chunks need it.
+        Err(Error::Damaged(_)) => entries.iter().copied().map(attempt_alone).collect(),
         result => result,
     }
 }
 
-/// Finds the tensors and versions that use each broken row.
-fn attribute(
-    table: &DeltaTable,
-    versions: &[Version],
-    broken: &HashMap<i64, Vec<(ChunkEntry, String)>>,
-) -> Result<Vec<Damage>> {
-    // Unreadable pages have been reported already.
-    fn readable<T: Default>(result: Result<T>) -> Result<T> {
+/// Decodes the chain `rows`, and checks that it is the chunk that `entry` describes.
+fn check_chunk(table: &DeltaTable, spec: &TensorSpec, entry: &ChunkEntry, rows: &[Arc<Row>]) -> Result<()> {
+    let header = &rows[rows.len() - 1].header;
+    let bases = rows[..rows.len() - 1].iter().map(|row| row.header.id());
+    if rows.len() > MAX_CHAIN + 1 || !header.chain.iter().copied().eq(bases) {
+        fail!(Damaged, "the chain of its row is too long, or not what the row says");
+    }
+    let coder = Coder { spec, origin: &entry.origin };
+    let content = Row::decode_chain(coder, None, rows)?;
+    table.meter().bytes_processed.add(content.byte_size() as u64);
+
+    let is_sound = if entry.is_unseen() {
+        // The entry was made for a link, without reading the cells, so only its place can be checked.
+        header.extent == entry.extent && header.origin == *entry.home()
+    } else {
+        !content.is_fill(&spec.fill) && describes(entry, coder, header, &content)
+    };
+    if !is_sound {
+        fail!(Damaged, "its cells do not match their hash or statistics");
+    }
+    Ok(())
+}
+
+/// Whether `entry` has the hash, bounds and statistics of `content`, which was decoded from the row with `header`.
+fn describes(entry: &ChunkEntry, coder: Coder<'_>, header: &RowHeader, content: &Content) -> bool {
+    let dtype = coder.spec.dtype;
+    let found = ChunkEntry::describe(coder, content, coder.hash(content));
+    let stats = Stats::from_list(dtype, &found.stats).zip(Stats::from_list(dtype, &entry.stats));
+    let expected = ChunkEntry {
+        row: entry.row,
+        chain_writes: entry.chain_writes.clone(),
+        stats: entry.stats.clone(),
+        // In the entry of a moved chunk, `last` is the origin for which its rows were written.
+        last: if header.origin == entry.origin { found.last.clone() } else { header.origin.clone() },
+        ..found
+    };
+    stats.is_some_and(|(found, stated)| found.agrees_with(stated)) && *entry == expected
+}
+
+/// Finds the tensor names and versions that use each damaged chunk.
+fn trace_to_versions(table: &DeltaTable, versions: &[Version], broken: &BrokenChunks) -> Result<Vec<Damage>> {
+    /// Skips a damaged page, which has been reported already.
+    fn empty_if_damaged<T: Default>(result: Result<T>) -> Result<T> {
         if matches!(result, Err(Error::Damaged(_))) { Ok(T::default()) } else { result }
     }
-    let mut found: BTreeMap<(String, &[u64], RowId), Damage> = BTreeMap::new();
-    for version in versions.iter().filter(|_| !broken.is_empty()) {
-        for tensor in readable(
-            tree::load_one::<TensorEntry>(table, Some(version.catalog)).and_then(|root| scan::all(&root, table)),
-        )? {
-            let Some(rows) = broken.get(&tensor.tensor_id) else { continue };
-            let entries =
-                readable(tensor.map.get_many(table, &rows.iter().map(|(entry, _)| &entry.origin).collect::<Vec<_>>()))?;
-            for ((entry, cause), _) in rows
-                .iter()
-                .zip(entries)
-                .filter(|((entry, _), used)| used.as_ref().is_some_and(|used| used.row == entry.row))
-            {
-                let damage = || Damage {
+
+    let mut found = BTreeMap::new();
+    for version in versions {
+        let catalog = tree::load_one::<TensorEntry>(table, Some(version.catalog));
+        for tensor in empty_if_damaged(catalog.and_then(|root| scan::all(&root, table)))? {
+            let Some(chunks) = broken.get(&tensor.tensor_id) else { continue };
+            let origins: Vec<_> = chunks.iter().map(|(entry, _)| &entry.origin).collect();
+            let in_version = empty_if_damaged(tensor.map.get_many(table, &origins))?;
+            for ((entry, cause), used) in chunks.iter().zip(in_version) {
+                if used.is_none_or(|used| used.row != entry.row) {
+                    continue;
+                }
+                let damage = found.entry((tensor.name.clone(), &entry.origin, entry.row)).or_insert_with(|| Damage {
                     tensor: Some(tensor.name.clone()),
                     region: Some(entry.region()),
                     versions: Vec::new(),
                     cause: cause.clone(),
-                };
-                found
-                    .entry((tensor.name.clone(), &entry.origin, entry.row))
-                    .or_insert_with(damage)
-                    .versions
-                    .push(version.number);
+                });
+                damage.versions.push(version.number);
             }
         }
     }
     Ok(found.into_values().collect())
 }
 
-/// Our reads go through the row index. This checks that the Parquet columns say the same.
+/// Checks that the Parquet columns of each data file, which other engines read, agree with its row index, which we
+/// read. Returns the damage of each file, if any.
 fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
     let check = |live: &Arc<LiveFile>| {
         let indexed = DataFile::open_all(table, &[live])?.remove(0)?;
         let end = table.store.read(&live.path, Some(ParquetFile::likely_footer(live.size()))).wait()?;
-        let (_, general) = DataFile::through_footer(table, live, end).map_err(|error| error.about(&live.path))?;
-        if !general.headers().eq(indexed.headers()) {
+        let (_, from_columns) = DataFile::through_footer(table, live, end).map_err(|error| error.about(&live.path))?;
+        if !from_columns.headers().eq(indexed.headers()) {
             fail!(Damaged, "{}: its Parquet columns differ from its row index", live.path);
         }
         Ok(())
     };
+
     let state = table.state();
+    let all_files: Vec<_> = data_files(&state).collect();
     let mut causes = Vec::new();
-    for files in
-        batches(&data_files(&state).collect::<Vec<_>>(), table.batch_bytes(), |file| DataFile::memory_for(file))
-    {
+    for files in batches(&all_files, table.batch_bytes(), |file| DataFile::memory_for(file)) {
         // Opening them together makes it one round trip; then each comes from the cache.
         DataFile::open_all(table, files)?;
         causes.extend(parallel::map(files.len(), |index| match check(files[index]) {
             Err(error) if error.is(Fault::NotFound) => {
                 let path = &files[index].path;
-                Ok(table.refresh()?.live_paths().contains(&**path).then(|| format!("the file {path} is missing")))
+                let is_still_live = table.refresh()?.live_paths().contains(&**path);
+                Ok(is_still_live.then(|| format!("the file {path} is missing")))
             }
             result => cause_of(result),
         })?);
@@ -249,20 +288,16 @@ fn compare_with_deltalake(table: &DeltaTable) -> Result<()> {
             .with_version(version as _)
             .load()
             .await?;
-        Ok::<_, deltalake::DeltaTableError>(
-            delta.snapshot()?.log_data().iter().map(|file| file.path().into_owned()).collect::<HashSet<String>>(),
-        )
+        let paths: HashSet<String> = delta.snapshot()?.log_data().iter().map(|file| file.path().into_owned()).collect();
+        Ok::<_, deltalake::DeltaTableError>(paths)
     };
+
+    let has_reader_features = state.protocol.as_ref().is_some_and(|protocol| protocol.min_reader_version > 1);
     match Pending::spawn(async { Ok(load.await.map_err(|error| error.to_string())) }).wait()? {
         Ok(files) if files.iter().map(String::as_str).collect::<HashSet<_>>() == state.live_paths() => Ok(()),
         Ok(_) => fail!(Damaged, "delta-rs finds other files in the log than ndlake does"),
         // The log may have been cleaned meanwhile, and delta-rs does not know every table feature.
-        Err(_)
-            if table.refresh()?.version != version
-                || state.protocol.as_ref().is_some_and(|protocol| protocol.min_reader_version > 1) =>
-        {
-            Ok(())
-        }
+        Err(_) if table.refresh()?.version != version || has_reader_features => Ok(()),
         Err(error) => {
             fail!(Damaged, "delta-rs cannot read the log: {}", error.split(['<', '?']).next().unwrap_or_default())
         }

@@ -22,20 +22,24 @@ use crate::rows::row::Row;
 use crate::stream::{batches, counted};
 
 impl Tensor {
-    /// Calls `visit` on all cores with each chunk's index and chain, empty if it has no row.
+    /// Calls `visit` on all cores with each chunk's index and the rows to decode it from: a whole row and its deltas,
+    /// or none if the chunk is all fill. Cells outside `only` may be left unfetched.
     pub(super) fn visit(
         &self,
         chunks: &[ChunkInfo],
         only: Option<&Selection>,
         visit: impl Fn(usize, &[Arc<Row>]) -> Result<()> + Sync,
     ) -> Result<ReadStats> {
-        let visit = |index: usize, rows: &[Arc<Row>]| {
-            visit(index, rows).map(|()| self.lake.table.meter().bytes_processed.add(chunks[index].byte_size()))
+        let visit = |index: usize, rows: &[Arc<Row>]| -> Result<()> {
+            visit(index, rows)?;
+            self.lake.table.meter().bytes_processed.add(chunks[index].byte_size());
+            Ok(())
         };
         let (stored, entries): (Vec<usize>, Vec<&ChunkEntry>) =
             chunks.iter().enumerate().filter_map(|(index, chunk)| Some((index, chunk.entry.as_ref()?))).unzip();
         let absent: Vec<usize> = (0..chunks.len()).filter(|&index| chunks[index].entry.is_none()).collect();
         parallel::for_each(absent.len(), |job| visit(absent[job], &[]))?;
+
         let reader = RowReader {
             table: &self.lake.table,
             staged: &Staged::default(),
@@ -67,8 +71,9 @@ impl Tensor {
         let spec = &*self.spec;
         let order = self.spec.natural_order();
         self.visit(chunks, only, |index, rows| {
-            let (region, Some(entry)) = (chunks[index].region(), &chunks[index].entry) else {
-                return sink(index, Chunk::Dense(spec.fill.repeat(chunks[index].region().volume() as usize)));
+            let region = chunks[index].region();
+            let Some(entry) = &chunks[index].entry else {
+                return sink(index, Chunk::Dense(spec.fill.repeat(region.volume() as usize)));
             };
             match Row::decode_chain(Coder { spec, origin: &entry.origin }, None, rows)? {
                 Content::Sparse(mut cells) => {
@@ -88,7 +93,9 @@ impl Tensor {
     ) -> Result<(Vec<T>, ReadStats)> {
         let results: Vec<Mutex<Option<T>>> = chunks.iter().map(|_| Mutex::new(None)).collect();
         let stats = self.read_chunks(chunks, |index, chunk| {
-            convert(index, chunk).map(|result| *results[index].lock() = Some(result))
+            let result = convert(index, chunk)?;
+            *results[index].lock() = Some(result);
+            Ok(())
         })?;
         Ok((results.into_iter().filter_map(Mutex::into_inner).collect(), stats))
     }
@@ -114,32 +121,44 @@ impl Tensor {
             );
         }
         if self.spec.layout.is_sparse() {
-            let mut plan = self.plan(selection)?;
-            let strides = c_strides(&selection.counts(), size);
-            fill_cells(out, &self.spec.fill);
-            let out = Mutex::new(out);
-            let scatter = |_, chunk| {
-                if let (Chunk::Sparse(cells), mut out) = (chunk, out.lock()) {
-                    for_selected(&cells, selection, |position, value| {
-                        let at: i64 = position.iter().zip(&strides).map(|(&index, stride)| index as i64 * stride).sum();
-                        out[at as usize..][..size].copy_from_slice(value);
-                    });
-                }
-                Ok(())
-            };
-            return plan.try_for_each(|chunks| self.read_chunks(&chunks?, scatter).map(drop));
+            return self.read_sparse_into(selection, out);
         }
+
         let output = Output::new(out, selection, &self.spec);
-        self.plan(selection)?.try_for_each(|chunks| {
+        for chunks in self.plan(selection)? {
             let chunks = chunks?;
             // SAFETY: a plan lists each chunk of the grid once, and chunks do not overlap.
-            self.visit(&chunks, Some(selection), |index, rows| unsafe { output.place(chunks[index].region(), rows) })
-                .map(drop)
-        })
+            self.visit(&chunks, Some(selection), |index, rows| unsafe { output.place(chunks[index].region(), rows) })?;
+        }
+        Ok(())
     }
 
-    /// The selected cells in C order. A result that the machine cannot hold is refused, and so is
-    /// one of a sparse tensor beyond the memory budget.
+    /// Fills `out` with the fill value, and scatters the selected cells of a sparse tensor over it.
+    fn read_sparse_into(&self, selection: &Selection, out: &mut [u8]) -> Result<()> {
+        let plan = self.plan(selection)?;
+        let size = self.dtype().size();
+        let strides = c_strides(&selection.counts(), size);
+        fill_cells(out, &self.spec.fill);
+
+        let out = Mutex::new(out);
+        let scatter = |_, chunk| {
+            if let Chunk::Sparse(cells) = chunk {
+                let mut out = out.lock();
+                for_selected(&cells, selection, |position, value| {
+                    let at: i64 = position.iter().zip(&strides).map(|(&index, stride)| index as i64 * stride).sum();
+                    out[at as usize..][..size].copy_from_slice(value);
+                });
+            }
+            Ok(())
+        };
+        for chunks in plan {
+            self.read_chunks(&chunks?, scatter)?;
+        }
+        Ok(())
+    }
+
+    /// The selected cells in C order. It fails if the machine cannot hold the result, or if the tensor is sparse and
+    /// the result would exceed the memory budget.
     pub fn read(&self, selection: &Selection) -> Result<Vec<u8>> {
         if self.dtype().is_text() {
             let output = self.in_context(Collected::new(selection, &self.spec))?;
@@ -153,15 +172,20 @@ impl Tensor {
         let Ok(mut cells) = bytemuck::allocation::try_zeroed_vec(size) else {
             fail!(Limit, "a dense array of shape {:?} does not fit in memory; select less", selection.shape())
         };
-        self.read_into(selection, &mut cells).map(|()| cells)
+        self.read_into(selection, &mut cells)?;
+        Ok(cells)
     }
 
     /// For text, the length of the longest cell. It reads metadata only.
     pub fn longest_text(&self) -> Result<u64> {
-        let longest =
+        // The statistics of text are those of its lengths.
+        let longest_in =
             |chunk: ChunkInfo| chunk.stats().and_then(|stats| stats.range).map_or(0, |(_, high)| high.to_f64() as u64);
-        let fill = self.dtype().decode(&self.spec.fill).to_f64() as u64;
-        self.stored(&Selection::all(self.shape()))?.try_fold(fill, |most, chunk| Ok(most.max(longest(chunk?))))
+        let mut longest = self.dtype().decode(&self.spec.fill).to_f64() as u64;
+        for chunk in self.stored(&Selection::all(self.shape()))? {
+            longest = longest.max(longest_in(chunk?));
+        }
+        Ok(longest)
     }
 
     /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].

@@ -1,5 +1,7 @@
-//! A dense result that is put together under a lock: one of text, or of a transaction's own chunks.
+//! A dense result to which threads add decoded chunks under a lock. It serves reads of text, whose size is not known
+//! beforehand, and reads of a transaction's own chunks.
 
+use bytemuck::allocation::try_zeroed_vec;
 use ndlake_array::limits::byte_size;
 use ndlake_array::{Region, Result, Selection, c_strides, fail, lanes, text};
 use parking_lot::Mutex;
@@ -8,33 +10,48 @@ use super::chunk_info::Chunk;
 use super::place::for_selected;
 use crate::chunk::spec::TensorSpec;
 
+/// The selected cells of a tensor, collected chunk by chunk. Cells that no chunk covers are fill.
 pub(crate) struct Collected<'a> {
     selection: &'a Selection,
     spec: &'a TensorSpec,
-    /// The cells. Text is in the order of its arrival, after the fill value, with where each cell begins.
-    state: Mutex<(Vec<u8>, Vec<usize>)>,
+    buffers: Mutex<Buffers>,
+}
+
+struct Buffers {
+    /// Numbers are in C order. Text is the fill value, followed by the cells in the order of their arrival.
+    output: Vec<u8>,
+    /// For text, where in `output` each cell of the result begins, in C order.
+    starts: Vec<usize>,
+}
+
+impl Buffers {
+    /// `count` cells of fill. `None` if they do not fit in memory.
+    fn filled(spec: &TensorSpec, count: usize) -> Option<Self> {
+        if spec.dtype.is_text() {
+            let starts = try_zeroed_vec(count).ok()?;
+            return Some(Buffers { output: spec.fill.clone(), starts });
+        }
+        let mut output: Vec<u8> = try_zeroed_vec(count * spec.dtype.size()).ok()?;
+        lanes::fill_cells(&mut output, &spec.fill);
+        Some(Buffers { output, starts: Vec::new() })
+    }
 }
 
 impl<'a> Collected<'a> {
     pub fn new(selection: &'a Selection, spec: &'a TensorSpec) -> Result<Self> {
         let size = if spec.dtype.is_text() { size_of::<usize>() } else { spec.dtype.size() };
         let count = byte_size(&selection.counts(), size)? / size;
-        let state = match spec.dtype.is_text() {
-            true => bytemuck::allocation::try_zeroed_vec(count).map(|starts| (spec.fill.clone(), starts)),
-            false => bytemuck::allocation::try_zeroed_vec(count * size).map(|mut cells| {
-                lanes::fill_cells(&mut cells, &spec.fill);
-                (cells, Vec::new())
-            }),
-        };
-        let Ok(state) = state else {
+        let Some(buffers) = Buffers::filled(spec, count) else {
             fail!(Limit, "a dense array of shape {:?} does not fit in memory; select less", selection.shape())
         };
-        Ok(Collected { selection, spec, state: Mutex::new(state) })
+        Ok(Collected { selection, spec, buffers: Mutex::new(buffers) })
     }
 
+    /// Adds the selected cells of a chunk that covers `region`.
     pub fn add(&self, region: &Region, chunk: &Chunk) -> Result<()> {
         let dtype = self.spec.dtype;
-        let (output, starts) = &mut *self.state.lock();
+        let Buffers { output, starts } = &mut *self.buffers.lock();
+        // For text, offsets count cells instead of bytes.
         let size = if dtype.is_text() { 1 } else { dtype.size() };
         let strides = c_strides(&self.selection.counts(), size);
         let lanes = || lanes::between(self.selection, region, size, &strides);
@@ -57,13 +74,16 @@ impl<'a> Collected<'a> {
         Ok(())
     }
 
+    /// The cells in C order.
     pub fn finish(self) -> Vec<u8> {
-        let (cells, starts) = self.state.into_inner();
+        let Buffers { output, starts } = self.buffers.into_inner();
         if !self.spec.dtype.is_text() {
-            return cells;
+            return output;
         }
-        let mut ordered = Vec::with_capacity(cells.len());
-        starts.into_iter().for_each(|start| ordered.extend_from_slice(text::cell_at(&cells, start)));
+        let mut ordered = Vec::with_capacity(output.len());
+        for start in starts {
+            ordered.extend_from_slice(text::cell_at(&output, start));
+        }
         ordered
     }
 }

@@ -1,4 +1,4 @@
-//! Which files a lake links to.
+//! Finds the files outside the lake that its links refer to, so that an export does not overwrite one.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -13,13 +13,13 @@ use crate::rows::data_file::DataFile;
 use crate::rows::fetch::Fetch;
 use crate::rows::locate::RowLocation;
 
-/// Gives `visit` the place of each file that the links in one data file lead to.
+/// Gives `visit` the URL of each file that the links in one data file refer to, once.
 fn visit_links(table: &DeltaTable, file: &DataFile, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
     let links = file.rows.iter().filter(|(_, row)| row.header.codec.is_link());
-    let chains =
-        Vec::from_iter(links.map(|(number, row)| Ok(vec![RowLocation::File(file.file.clone(), *number, row.clone())])));
+    let chains = Vec::from_iter(links.map(|(number, row)| Ok(vec![RowLocation::in_file(file, *number, row)])));
     let count = chains.len();
     let fetch = Fetch::new(table, chains);
+
     let mut seen = HashSet::new();
     for index in 0..count {
         let pieces = unchecked_pieces(&fetch.take(index)?[0].payload)?;
@@ -32,7 +32,7 @@ fn visit_links(table: &DeltaTable, file: &DataFile, mut visit: impl FnMut(&str) 
     Ok(())
 }
 
-/// Refuses a file or folder on disk into which any tensor of any version links.
+/// Fails if any tensor of any version links to the local file `path`, or to a file in that folder.
 pub(crate) fn check_not_linked_to(table: &DeltaTable, path: &Path) -> Result<()> {
     let has_links = Features::of(&table.state()).used.iter().any(|feature| feature == "linkedChunks");
     let Some(real) = path.canonicalize().ok().filter(|_| has_links) else { return Ok(()) };

@@ -1,10 +1,11 @@
-//! Reading: plan -> fetch -> decode -> place.
+//! Reading goes through four stages. `plan` lists the chunks that a selection touches, `row_reader` fetches their rows,
+//! the codecs decode those, and `place` copies the cells into the result. `chunks` drives the stages.
 
 pub(crate) mod chunk_info;
 mod chunks;
 pub(crate) mod collected;
 pub(crate) mod diff;
-mod follow;
+mod diff_cells;
 pub(crate) mod linked;
 mod place;
 mod plan;
@@ -12,3 +13,4 @@ pub(crate) mod row_reader;
 pub(crate) mod slice;
 pub(crate) mod snapshot;
 pub(crate) mod tensor;
+mod update;

@@ -1,11 +1,11 @@
-//! The plan stage: which chunks a selection touches.
+//! The plan stage finds the chunks that a selection touches, from the tensor's chunk map alone.
 
 use ndlake_array::{Region, Result, Selection};
 
 use super::chunk_info::ChunkInfo;
 use super::tensor::Tensor;
 use crate::chunk::spec::Layout;
-use crate::history::entry::{ChunkEntry, TensorEntry};
+use crate::history::entry::ChunkEntry;
 use crate::history::scan::Frontier;
 use crate::history::tree;
 use crate::stream::counted;
@@ -14,6 +14,7 @@ use crate::stream::counted;
 pub(crate) const BATCH: usize = 4096;
 
 impl Tensor {
+    /// Describes the chunk at `origin`, given its entry in the chunk map if it has one.
     pub(crate) fn info(&self, origin: &[u64], entry: Option<ChunkEntry>) -> ChunkInfo {
         let region = match (&self.spec.layout, &entry) {
             (Layout::Ftsf(chunks), _) => Region::of_chunk(origin, chunks, self.shape()),
@@ -45,6 +46,7 @@ impl Tensor {
         }))
     }
 
+    /// Describes a stored chunk.
     pub(crate) fn info_of(&self, entry: ChunkEntry) -> ChunkInfo {
         self.info(&entry.origin.clone(), Some(entry))
     }
@@ -60,27 +62,26 @@ impl Tensor {
         let mut grid = selection.grid(chunks).peekable();
         Ok(Box::new(std::iter::from_fn(move || {
             grid.peek()?;
-            Some(tensor.in_context(tensor.look_up(&grid.by_ref().take(BATCH).collect::<Vec<_>>())))
+            let origins: Vec<_> = grid.by_ref().take(BATCH).collect();
+            Some(tensor.in_context(tensor.look_up(&origins)))
         })))
     }
 
+    /// Describes the dense chunks at `origins`, whether they are stored or not.
     pub(crate) fn look_up(&self, origins: &[Vec<u64>]) -> Result<Vec<ChunkInfo>> {
         let table = &*self.lake.table;
-        let TensorEntry { map, .. } = &*self.entry;
+        let map = &self.entry.map;
         // On an object store, the map pages of one write come in together, since the next read
         // is likely to want them and they lie side by side.
-        if let (true, Some(origin)) = (table.store.is_remote(), origins.first())
+        if table.store.is_remote()
+            && let Some(origin) = origins.first()
             && let Some(first) = map.pages.iter().rfind(|child| child.first <= *origin)
         {
-            tree::load::<ChunkEntry>(
-                table,
-                &map.pages
-                    .iter()
-                    .map(|child| child.page)
-                    .filter(|page| page.write_id == first.page.write_id)
-                    .collect::<Vec<_>>(),
-            )?;
+            let pages = map.pages.iter().map(|child| child.page);
+            let of_same_write: Vec<_> = pages.filter(|page| page.write_id == first.page.write_id).collect();
+            tree::load::<ChunkEntry>(table, &of_same_write)?;
         }
+
         let entries = map.get_many(table, &origins.iter().collect::<Vec<_>>())?;
         Ok(origins.iter().zip(entries).map(|(origin, entry)| self.info(origin, entry)).collect())
     }

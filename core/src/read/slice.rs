@@ -1,4 +1,5 @@
-//! A selection of a tensor as a source, for exports and for writing it anew.
+//! Reading the cells of a tensor that differ from its fill value, and [`Slice`], which serves a selection as a source
+//! for exports and for writing it anew.
 
 use ndlake_array::kernels::is_constant;
 use ndlake_array::{Array, Cells, DType, DenseSource, Region, Result, Selection, SparseSource, fail};
@@ -29,6 +30,8 @@ pub(crate) fn non_fill_cells(dtype: DType, region: &Region, cells: &[u8], fill: 
         }
         return found;
     }
+
+    // Blocks that are all fill are passed over with one quick test.
     for (block, cells) in cells.chunks(BLOCK * fill.len()).enumerate().filter(|(_, cells)| !is_constant(cells, fill)) {
         for (index, cell) in cells.chunks_exact(fill.len()).enumerate().filter(|(_, cell)| *cell != fill) {
             region.point_at((block * BLOCK + index) as u64, &mut point);
@@ -59,31 +62,33 @@ impl Tensor {
         Ok(all)
     }
 
-    /// The map says how many cells each row has, so each thread puts its rows in their place.
+    /// All cells of a sparse tensor. The chunk map says how many cells each row has, so the result is allocated once,
+    /// and each thread copies its rows straight to their place in it.
     fn read_all_cells(&self, all: &Selection) -> Result<Cells> {
         let rank = self.shape().len();
         let size = self.dtype().size();
         let count = |chunk: &ChunkInfo| chunk.byte_size() as usize / (size + 8 * rank);
-        let total = self
-            .stored(all)?
-            .try_fold(0usize, |total, chunk| chunk.map(|chunk| total.saturating_add(count(&chunk))))?;
+        let mut total = 0usize;
+        for chunk in self.stored(all)? {
+            total = total.saturating_add(count(&chunk?));
+        }
         let mut coords = Vec::new();
         let mut values = Vec::new();
-        if coords
-            .try_reserve_exact(total.saturating_mul(rank))
-            .and(values.try_reserve_exact(total.saturating_mul(size)))
-            .is_err()
+        if coords.try_reserve_exact(total.saturating_mul(rank)).is_err()
+            || values.try_reserve_exact(total.saturating_mul(size)).is_err()
         {
             fail!(Limit, "the {total} cells of {:?} do not fit in memory; select less", self.name());
         }
-        let mut rest = (coords.spare_capacity_mut(), values.spare_capacity_mut());
+
+        let mut free_coords = coords.spare_capacity_mut();
+        let mut free_values = values.spare_capacity_mut();
         let mut filled = 0;
         for chunks in self.plan(all)? {
             let chunks = chunks?;
-            let place = |count: usize| {
-                Mutex::new(rest.0.split_off_mut(..count * rank).zip(rest.1.split_off_mut(..count * size)))
+            let claim_place = |count: usize| {
+                Mutex::new(free_coords.split_off_mut(..count * rank).zip(free_values.split_off_mut(..count * size)))
             };
-            let places: Vec<_> = chunks.iter().map(count).map(place).collect();
+            let places: Vec<_> = chunks.iter().map(count).map(claim_place).collect();
             self.read_chunks(&chunks, |index, chunk| match (chunk, &mut *places[index].lock()) {
                 (Chunk::Sparse(cells), Some((coords, values))) if cells.values().len() == values.len() => {
                     coords.write_copy_of_slice(cells.coords());
@@ -96,6 +101,7 @@ impl Tensor {
             })?;
             filled += chunks.iter().map(count).sum::<usize>();
         }
+
         if filled != total {
             fail!(Damaged, "the chunk map of {:?} lists {total} cells, and its rows have {filled}", self.name());
         }
@@ -108,6 +114,7 @@ impl Tensor {
         Cells::from_parts(self.dtype(), rank, coords, values)
     }
 
+    /// The cells of a chunk that differ from the fill value.
     pub(crate) fn cells_of(&self, region: &Region, chunk: Chunk) -> Cells {
         match chunk {
             Chunk::Sparse(cells) => cells,
@@ -117,12 +124,12 @@ impl Tensor {
 }
 
 impl Slice {
-    /// The tensor that it views.
+    /// The tensor that the slice views.
     pub fn tensor(&self) -> &Tensor {
         &self.tensor
     }
 
-    /// What it selects.
+    /// The cells that the slice selects.
     pub fn selection(&self) -> &Selection {
         &self.selection
     }
@@ -168,26 +175,30 @@ impl SparseSource for Slice {
             let mut selected = Cells::new(tensor.dtype(), axes.len());
             let mut point = vec![0; axes.len()];
             for_selected(&cells, &self.selection, |position, value| {
-                point.iter_mut().zip(axes).for_each(|(at, axis)| *at = axis.map_or(0, |axis| position[axis]));
+                for (at, axis) in point.iter_mut().zip(axes) {
+                    *at = axis.map_or(0, |axis| position[axis]);
+                }
                 selected.push(&point, value);
             });
             selected
         };
-        // A dense chunk swells by its coordinates, so fewer of them go in a batch.
-        let swell = if tensor.spec.layout.is_sparse() {
+
+        // The cells of a dense chunk gain coordinates, so fewer such chunks go in a batch.
+        let growth = if tensor.spec.layout.is_sparse() {
             1
         } else {
             1 + 8 * tensor.shape().len() as u64 / tensor.dtype().size() as u64
         };
-        for batch in
-            batched(tensor.stored(&self.selection)?, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * swell)
-        {
+        let chunks = tensor.stored(&self.selection)?;
+        for batch in batched(chunks, tensor.lake.table.batch_bytes(), |chunk| chunk.byte_size() * growth) {
             let batch = &batch?;
-            let convert = |index: usize, chunk| {
-                Ok(tensor.cells_of(batch[index].region(), chunk))
-                    .map(|cells| if is_whole { cells } else { select(cells) })
-            };
-            tensor.map_chunks(batch, convert)?.0.iter().filter(|cells| !cells.is_empty()).try_for_each(&mut *sink)?;
+            let (converted, _) = tensor.map_chunks(batch, |index, chunk| {
+                let cells = tensor.cells_of(batch[index].region(), chunk);
+                Ok(if is_whole { cells } else { select(cells) })
+            })?;
+            for cells in converted.iter().filter(|cells| !cells.is_empty()) {
+                sink(cells)?;
+            }
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! Finding a version, and the tensors in it.
+//! Finds a version of a lake, the tensors in it, and the versions that changed a tensor.
+//!
+//! A version's catalog is the tree of its tensors, sorted by name. The line to a version is that version and its
+//! ancestors by first parents. A kept version is one that has not expired.
 
 use std::sync::Arc;
 
@@ -37,13 +40,16 @@ fn walk_line(
     let mut line: Vec<&Version> = first_parents(&all, tip).filter(|version| !version.expired).collect();
     line.reverse();
     for batch in line.chunks(256) {
-        let roots = tree::load::<TensorEntry>(table, &batch.iter().map(|version| version.catalog).collect::<Vec<_>>())?;
-        batch.iter().zip(roots).try_for_each(|(version, root)| visit(version, root))?;
+        let catalogs: Vec<_> = batch.iter().map(|version| version.catalog).collect();
+        for (version, root) in batch.iter().zip(tree::load::<TensorEntry>(table, &catalogs)?) {
+            visit(version, root)?;
+        }
     }
     Ok(tip)
 }
 
-/// The kept versions on the line to `at` that created, changed or removed a tensor, oldest first.
+/// The kept versions on the line to `at` that created, changed or removed a tensor, oldest first. Each comes with the
+/// tensor, or with `None` if it removed it.
 pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, Option<Tensor>)>> {
     let table = &*lake.table;
     let mut history = Vec::new();
@@ -77,6 +83,7 @@ pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
     if found.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(found) }
 }
 
+/// Whether two catalogs differ in the tensor `name`, or in anything within the group `name`.
 fn differ_in(table: &DeltaTable, old: &Node<TensorEntry>, new: &Node<TensorEntry>, name: &str) -> Result<bool> {
     let mut inside = filtered(scan::diff(old, new, table), |(old, new)| {
         old.iter().chain(new).any(|entry| is_within(&entry.name, name))
@@ -97,6 +104,7 @@ impl Catalog for Snapshot {
         let is_inside = |entry: &TensorEntry| entry.name.starts_with(&prefix) && !entry.is_group();
         let entries = scan::walk(&self.catalog, &*self.lake.table, may_have_some, is_inside);
         let tensors = entries.map(|entry| entry.and_then(|entry| Ok((entry.name.clone(), entry.spec()?))));
+        // Tensors that need a newer release are left out.
         let tensors = tensors.filter(|tensor| !matches!(tensor, Err(Error::Unsupported(_)))).collect();
         records::unless_expired(&self.lake.table, self.version.number, tensors)
     }
@@ -111,6 +119,7 @@ impl Snapshot {
     pub fn differs_in(&self, other: &Snapshot, name: &str) -> Result<bool> {
         differ_in(&self.lake.table, &self.catalog, &other.catalog, name)
     }
+
     pub(crate) fn at(lake: &Lake, at: &At) -> Result<Self> {
         let (head, number) = names::find(&lake.table, at)?;
         head.check_kept(number)?;
@@ -133,19 +142,18 @@ impl Snapshot {
         &self.version
     }
 
+    /// The catalog's entry for a tensor, or for a group if `name` is its [`group_key`].
     pub(crate) fn entry(&self, name: &str) -> Result<Option<TensorEntry>> {
-        records::unless_expired(
-            &self.lake.table,
-            self.version.number,
-            self.catalog.get(&*self.lake.table, &name.to_owned()),
-        )
+        let entry = self.catalog.get(&*self.lake.table, &name.to_owned());
+        records::unless_expired(&self.lake.table, self.version.number, entry)
     }
 
+    /// All entries of the catalog, those of groups included.
     pub(crate) fn entries(&self) -> Result<Vec<TensorEntry>> {
         records::unless_expired(&self.lake.table, self.version.number, scan::all(&self.catalog, &*self.lake.table))
     }
 
-    /// One tensor.
+    /// The tensor with this full name.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         match self.entry(name)?.filter(|entry| !entry.is_group()) {
             Some(entry) => Tensor::new(&self.lake, self.version.number, entry),

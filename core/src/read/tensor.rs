@@ -16,18 +16,29 @@ pub struct Tensor {
     version: u64,
     pub(crate) entry: Arc<TensorEntry>,
     pub(crate) spec: Arc<TensorSpec>,
-    counted: Arc<Once>,
+    /// Lets only the first read add the tensor's chunks to the total in the I/O statistics.
+    count_once: Arc<Once>,
 }
 
-/// Its description, without its cells.
+/// Serializes the tensor's description, without its cells.
 impl serde::Serialize for Tensor {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let spec = self.spec();
         let description = serde_json::json!({
-            "name": self.name(), "version": self.version, "dtype": spec.dtype.to_string(), "shape": spec.shape, "dims": spec.dims,
-            "fill": spec.dtype.format(&spec.fill), "attributes": crate::typed::without_notes(&spec.attributes), "layout": spec.layout.name(), "chunks": spec.layout.chunks(),
-            "axis_order": spec.layout.chunks().is_none().then(|| spec.storage_order()), "layout_reason": spec.layout_reason,
-            "codec": spec.codec.name(), "tolerance": spec.tolerance, "stored_chunks": self.chunk_count(),
+            "name": self.name(),
+            "version": self.version,
+            "dtype": spec.dtype.to_string(),
+            "shape": spec.shape,
+            "dims": spec.dims,
+            "fill": spec.dtype.format(&spec.fill),
+            "attributes": crate::typed::without_notes(&spec.attributes),
+            "layout": spec.layout.name(),
+            "chunks": spec.layout.chunks(),
+            "axis_order": spec.layout.chunks().is_none().then(|| spec.storage_order()),
+            "layout_reason": spec.layout_reason,
+            "codec": spec.codec.name(),
+            "tolerance": spec.tolerance,
+            "stored_chunks": self.chunk_count(),
         });
         description.serialize(serializer)
     }
@@ -40,26 +51,26 @@ impl Tensor {
             version,
             spec: Arc::new(entry.spec()?),
             entry: Arc::new(entry),
-            counted: Arc::new(Once::new()),
+            count_once: Arc::new(Once::new()),
         })
     }
 
-    /// The lake that holds it.
+    /// The lake that holds the tensor.
     pub fn lake(&self) -> &Lake {
         &self.lake
     }
 
-    /// Its full name.
+    /// The tensor's full name, with its groups.
     pub fn name(&self) -> &str {
         &self.entry.name
     }
 
-    /// The version at which it is read.
+    /// The version at which the tensor is read.
     pub fn version(&self) -> u64 {
         self.version
     }
 
-    /// Its description.
+    /// The tensor's description: its dtype, shape, layout, attributes and so on.
     pub fn spec(&self) -> &TensorSpec {
         &self.spec
     }
@@ -69,7 +80,7 @@ impl Tensor {
         &self.spec.shape
     }
 
-    /// The type of its cells.
+    /// The type of the cells.
     pub fn dtype(&self) -> DType {
         self.spec.dtype
     }
@@ -79,30 +90,30 @@ impl Tensor {
         self.entry.map.count()
     }
 
-    /// Whether [`Tensor::read_chunks`] of either takes the other's chunks too, as it does for
-    /// versions of one tensor between which the dtype and layout stayed the same.
+    /// Whether [`Tensor::read_chunks`] of each tensor can read the other's chunks too. That is so for two versions of
+    /// one tensor between which the dtype and layout stayed the same.
     pub fn shares_rows_with(&self, other: &Tensor) -> bool {
         self.entry.tensor_id == other.entry.tensor_id && Arc::ptr_eq(&self.lake.table, &other.lake.table)
     }
 
-    /// The number of chunks of a dense tensor's grid, saturating, or of rows of a sparse one.
+    /// For a dense tensor, the number of chunks in its grid, at most `u64::MAX`. For a sparse one, the number of rows.
     pub fn grid_size(&self) -> u64 {
         match &self.spec.layout {
-            Layout::Ftsf(chunks) => self
-                .shape()
-                .iter()
-                .zip(chunks)
-                .fold(1, |count, (len, chunk)| count.saturating_mul(len.div_ceil(*chunk))),
+            Layout::Ftsf(chunks) => {
+                let per_axis = self.shape().iter().zip(chunks).map(|(len, chunk)| len.div_ceil(*chunk));
+                per_axis.fold(1, u64::saturating_mul)
+            }
             _ => self.chunk_count(),
         }
     }
 
+    /// Counts the tensor in the I/O statistics, and checks that `selection` fits its shape.
     pub(crate) fn begin_read(&self, selection: &Selection) -> Result<()> {
-        self.counted.call_once(|| self.lake.table.meter().chunks_total.add(self.chunk_count()));
+        self.count_once.call_once(|| self.lake.table.meter().chunks_total.add(self.chunk_count()));
         self.in_context(selection.check(self.shape()))
     }
 
-    /// Adds the tensor to an error.
+    /// Adds the tensor's name and version to an error, and says so if that version has expired meanwhile.
     pub(crate) fn in_context<T>(&self, result: Result<T>) -> Result<T> {
         records::unless_expired(&self.lake.table, self.version, result)
             .map_err(|error| error.about(format_args!("tensor {:?} at version {}", self.name(), self.version)))

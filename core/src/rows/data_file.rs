@@ -1,7 +1,8 @@
-//! Reading data files: through the row index that we write, or the general way without it.
+//! Opens data files and lists their rows.
+//!
+//! A file that we wrote has a row index, which gives each row's header and the place of its pages. A foreign file,
+//! which another engine wrote, has none, and is read through its Parquet columns.
 
-use crate::chunk::page::Form;
-use crate::delta::deleted_rows::deleted_rows;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -14,9 +15,11 @@ use super::open::open_files;
 use super::row::RowHeader;
 use super::row_index::{IndexedRow, decode_index};
 use super::schema::fields_of;
+use crate::chunk::page::Form;
 use crate::chunk::page::{Lists, PageColumn, Payload};
 use crate::columnar::column::{field_values, from_batch};
 use crate::columnar::parquet_file::ParquetFile;
+use crate::delta::deleted_rows::deleted_rows;
 use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
@@ -25,24 +28,26 @@ use crate::stream::batches;
 /// What an index entry takes in memory.
 pub(crate) const BYTES_PER_ROW: usize = 440;
 
-/// A live file, as much of it as its rows need.
+/// What it takes to fetch rows from a live file, without the list of its rows.
 pub(crate) struct RowFile {
     pub live: Arc<LiveFile>,
     /// Set if the file has no row index, because another engine wrote it.
     pub foreign: Option<ParquetFile>,
-    /// Whether its payloads are lists. We give those files of their own.
+    /// Whether the payloads are in the list columns instead of `chunk`. We never mix the two in one file.
     pub has_lists: bool,
 }
 
+/// An opened data file, with the headers of its rows.
 pub(crate) struct DataFile {
     pub file: Arc<RowFile>,
-    /// Those that no deletion vector hides, each with its number in the file.
+    /// The rows that no deletion vector hides, each with its number in the file.
     pub rows: Vec<(usize, Arc<IndexedRow>)>,
+    /// The index of each row in `rows`.
     by_id: HashMap<RowId, usize>,
 }
 
 impl DataFile {
-    /// With its size in memory.
+    /// Returns the file's size in memory, and the file. `deleted` lists the numbers of hidden rows in ascending order.
     pub fn new(
         live: &Arc<LiveFile>,
         rows: Vec<IndexedRow>,
@@ -50,73 +55,80 @@ impl DataFile {
         deleted: &[u64],
     ) -> (usize, Self) {
         let has_lists = rows.first().is_some_and(|row| row.header.codec.form() == Form::Lists);
+        let is_visible = |number: usize| deleted.binary_search(&(number as u64)).is_err();
         let numbered = rows.into_iter().map(Arc::new).enumerate();
-        let rows = Vec::from_iter(numbered.filter(|(number, _)| deleted.binary_search(&(*number as u64)).is_err()));
-        let by_id = rows.iter().enumerate().map(|(index, row)| (row.1.header.id(), index)).collect();
-        (
-            (rows.len() + 2) * BYTES_PER_ROW + foreign.as_ref().map_or(0, ParquetFile::memory_size),
-            DataFile { file: Arc::new(RowFile { live: live.clone(), foreign, has_lists }), rows, by_id },
-        )
+        let rows = Vec::from_iter(numbered.filter(|(number, _)| is_visible(*number)));
+        let by_id = rows.iter().enumerate().map(|(index, (_, row))| (row.header.id(), index)).collect();
+
+        let memory_size = (rows.len() + 2) * BYTES_PER_ROW + foreign.as_ref().map_or(0, ParquetFile::memory_size);
+        let file = Arc::new(RowFile { live: live.clone(), foreign, has_lists });
+        (memory_size, DataFile { file, rows, by_id })
     }
 
     pub fn headers(&self) -> impl Iterator<Item = &RowHeader> {
-        self.rows.iter().map(|row| &row.1.header)
+        self.rows.iter().map(|(_, row)| &row.header)
     }
 
+    /// Opens all `files` at once, through the cache. Each has a result of its own.
     pub fn open_all(table: &DeltaTable, files: &[&Arc<LiveFile>]) -> Result<Vec<Result<Arc<DataFile>>>> {
         open_files(table, files, |live, tail| match live.tail() {
             Some(_) => {
-                Ok(DataFile::new(live, decode_index(&tail, live.size())?, None, &deleted_rows(&table.store, live)?))
+                let rows = decode_index(&tail, live.size())?;
+                Ok(DataFile::new(live, rows, None, &deleted_rows(&table.store, live)?))
             }
             None => DataFile::through_footer(table, live, tail),
         })
     }
 
-    /// Roughly what opening it takes.
+    /// Roughly the memory that `live` takes once it is open.
     pub fn memory_for(live: &LiveFile) -> u64 {
         live.rows.max(1).saturating_mul(BYTES_PER_ROW as u64)
     }
 
-    /// [`DataFile::open_all`] a few files at a time.
+    /// Opens `files` a few at a time, within the memory budget, and gives each result to `visit`.
     pub fn open_each(
         table: &DeltaTable,
         files: &[&Arc<LiveFile>],
         mut visit: impl FnMut(&Arc<LiveFile>, Result<Arc<DataFile>>) -> Result<()>,
     ) -> Result<()> {
         for batch in batches(files, table.batch_bytes(), |file| DataFile::memory_for(file)) {
-            batch.iter().zip(DataFile::open_all(table, batch)?).try_for_each(|(live, opened)| visit(live, opened))?;
+            for (live, opened) in batch.iter().zip(DataFile::open_all(table, batch)?) {
+                visit(live, opened)?;
+            }
         }
         Ok(())
     }
 
-    /// Opens a file as any engine would. `end` is its last part.
+    /// Opens a file through its Parquet footer, as any engine would. `end` is the last bytes of the file. Returns the
+    /// same as [`DataFile::new`].
     pub fn through_footer(table: &DeltaTable, live: &Arc<LiveFile>, end: Bytes) -> Result<(usize, Self)> {
         let parquet = ParquetFile::open(&table.store, &live.path, live.size(), end)?;
         let fields = fields_of::<RowHeader>();
         let mut rows = Vec::new();
-        let collect = |batch| {
-            from_batch(batch).map(|headers| {
-                rows.extend(headers.into_iter().map(|header| IndexedRow {
-                    header,
-                    pages: Vec::new(),
-                    parts: Default::default(),
-                }))
-            })
-        };
-        parquet.read(None, None, |path| fields.find(&path[0]).is_some(), 4096, collect)?;
+        let is_header = |path: &[String]| fields.find(&path[0]).is_some();
+        parquet.read(None, None, is_header, 4096, |batch| {
+            for header in from_batch::<RowHeader>(batch)? {
+                rows.push(IndexedRow { header, pages: Vec::new(), parts: Default::default() });
+            }
+            Ok(())
+        })?;
         Ok(DataFile::new(live, rows, Some(parquet), &deleted_rows(&table.store, live)?))
     }
 
+    /// The row with this id, and its number in the file.
     pub fn find(&self, id: RowId) -> Option<&(usize, Arc<IndexedRow>)> {
         self.by_id.get(&id).map(|&index| &self.rows[index])
     }
 }
 
-/// The payloads of ascending `rows`, in one pass over a file that has no row index.
+/// Reads the payloads of the rows with the ascending numbers `rows`, in one pass over a file that has no row index.
 pub(crate) fn read_payloads(file: &ParquetFile, rows: &[usize]) -> Result<Vec<Payload>> {
     let mut payloads = Vec::with_capacity(rows.len());
     let is_payload = |path: &[String]| PageColumn::ALL.iter().any(|column| column.name() == path[0]);
-    file.read(None, Some(rows), is_payload, 8, |batch| payloads_of(batch).map(|batch| payloads.extend(batch)))?;
+    file.read(None, Some(rows), is_payload, 8, |batch| {
+        payloads.extend(payloads_of(batch)?);
+        Ok(())
+    })?;
     if payloads.len() != rows.len() {
         fail!(Damaged, "the file has fewer rows than its footer says");
     }
@@ -126,17 +138,13 @@ pub(crate) fn read_payloads(file: &ParquetFile, rows: &[usize]) -> Result<Vec<Pa
 fn payloads_of(batch: RecordBatch) -> Result<Vec<Payload>> {
     let rows = StructArray::from(batch);
     let mut chunks = field_values::<Vec<u8>>(&rows, PageColumn::Chunk.name())?;
-    let [offsets, ints, nan_bits, deleted] =
-        [PageColumn::Offsets, PageColumn::Ints, PageColumn::NanBits, PageColumn::Deleted]
-            .map(|column| field_values::<Vec<i64>>(&rows, column.name()));
-    let [fptr, fids] =
-        [PageColumn::Fptr, PageColumn::Fids].map(|column| field_values::<Vec<Vec<i64>>>(&rows, column.name()));
-    let mut offsets = offsets?;
-    let mut ints = ints?;
-    let mut nan_bits = nan_bits?;
-    let mut deleted = deleted?;
-    let mut fptr = fptr?;
-    let mut fids = fids?;
+    let mut offsets = field_values::<Vec<i64>>(&rows, PageColumn::Offsets.name())?;
+    let mut ints = field_values::<Vec<i64>>(&rows, PageColumn::Ints.name())?;
+    let mut nan_bits = field_values::<Vec<i64>>(&rows, PageColumn::NanBits.name())?;
+    let mut deleted = field_values::<Vec<i64>>(&rows, PageColumn::Deleted.name())?;
+    let mut fptr = field_values::<Vec<Vec<i64>>>(&rows, PageColumn::Fptr.name())?;
+    let mut fids = field_values::<Vec<Vec<i64>>>(&rows, PageColumn::Fids.name())?;
+
     let list = |column: PageColumn, row| {
         Some(rows.column_by_name(column.name())?.as_list_opt::<i32>().filter(|list| list.is_valid(row))?.value(row))
     };

@@ -1,6 +1,9 @@
-//! Writes one data file: row groups of finished pages, then the row index, then the footer.
+//! Writes one data file: row groups of finished pages, then the row index, then the Parquet footer.
+//!
+//! Each row brings its payload as pages of its own, so that a reader can fetch one row alone. This module therefore
+//! lays out the payload columns itself, and leaves only the header columns and the footer to the Parquet library. A
+//! bare page is one that Parquet does not compress, and has a `plain_len` of 0.
 
-use crate::delta::column_mapping::FieldIds;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
@@ -11,7 +14,7 @@ use parquet::basic::{ColumnOrder, Compression, Encoding, ZstdLevel};
 use parquet::file::metadata::{
     ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataWriter, RowGroupMetaData,
 };
-use parquet::schema::types::SchemaDescPtr;
+use parquet::schema::types::{ColumnDescPtr, SchemaDescPtr};
 
 use super::data_file::DataFile;
 use super::row::{PackedRow, RowHeader};
@@ -21,12 +24,14 @@ use crate::chunk::page::{Page, PageColumn, chunk_prefix};
 use crate::chunk::wire::put_signed;
 use crate::columnar::column::to_batch;
 use crate::delta::cache::Key;
+use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{FileKind, KeyBounds, LiveFile, Tail};
 use crate::delta::table::DeltaTable;
 use crate::parallel::Pending;
 use crate::store::backend::Upload;
 
-/// Spark holds a row group's cells in one buffer, and we buffer one before it is written.
+/// The size of a row group. It is small because Spark holds a group's cells in one buffer, and we hold a group before
+/// writing it.
 const GROUP_BYTES: usize = 8 << 20;
 const MAGIC: &[u8] = b"PAR1";
 
@@ -43,6 +48,12 @@ fn payload_columns(kind: FileKind, has_lists: bool) -> &'static [PageColumn] {
 fn page_header(values: usize, plain_len: usize, stored_len: usize, delta_packed: bool) -> Vec<u8> {
     const NEXT_I32: u8 = 0x15;
     const DATA_PAGE_HEADER: u8 = 0x2c;
+    const DATA_PAGE: usize = 0;
+    const PLAIN: usize = 0;
+    const RLE: usize = 3;
+    const DELTA_BINARY_PACKED: usize = 5;
+    const END_OF_STRUCT: u8 = 0;
+
     let mut out = Vec::with_capacity(40);
     let put = |out: &mut Vec<u8>, numbers: &[usize]| {
         for &number in numbers {
@@ -50,21 +61,24 @@ fn page_header(values: usize, plain_len: usize, stored_len: usize, delta_packed:
             put_signed(out, number as i64);
         }
     };
-    put(&mut out, &[0, plain_len, stored_len]);
+    put(&mut out, &[DATA_PAGE, plain_len, stored_len]);
     out.push(DATA_PAGE_HEADER);
-    put(&mut out, &[values, if delta_packed { 5 } else { 0 }, 3, 3]);
-    out.extend([0, 0]);
+    put(&mut out, &[values, if delta_packed { DELTA_BINARY_PACKED } else { PLAIN }, RLE, RLE]);
+    out.extend([END_OF_STRUCT; 2]);
     out
 }
 
+/// A data file that is being written.
 pub(crate) struct DataWriter {
     pub path: String,
     kind: FileKind,
     columns: &'static [PageColumn],
     schema: SchemaDescPtr,
+    /// `None` until the first row group is written.
     upload: Option<Upload>,
-    /// Rows not yet written, and their size when decompressed.
+    /// The rows that are not yet written.
     pub buffered: Vec<PackedRow>,
+    /// The size of `buffered` when decompressed.
     buffered_bytes: usize,
     pub written: Vec<IndexedRow>,
     groups: Vec<RowGroupMetaData>,
@@ -113,18 +127,19 @@ impl DataWriter {
     }
 
     fn flush(&mut self, table: &DeltaTable) -> Result<()> {
-        // A row group has one compression for each column, and only some chunks leave theirs to Parquet.
+        // A row group has one compression for each column, so rows with bare pages get a group of their own.
         let is_bare = |row: &PackedRow| row.pages.iter().any(|page| page.plain_len == 0);
         let (bare, compressed) = std::mem::take(&mut self.buffered).into_iter().partition(is_bare);
         self.buffered_bytes = 0;
-        self.write_group(table, bare).and_then(|()| self.write_group(table, compressed))
+        self.write_group(table, bare)?;
+        self.write_group(table, compressed)
     }
 
     fn write_group(&mut self, table: &DeltaTable, rows: Vec<PackedRow>) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
-        let mut out = Pieces { offset: self.bytes_written(), pieces: Vec::new() };
+        let mut out = GroupBuffers { offset: self.bytes_written(), buffers: Vec::new() };
         if out.offset == 0 {
             out.push(Bytes::from_static(MAGIC));
         }
@@ -134,6 +149,7 @@ impl DataWriter {
         for &column in self.columns {
             columns.push(self.payload_column(columns.len(), column, &rows, &mut placed, &mut out)?);
         }
+
         let group = RowGroupMetaData::builder(self.schema.clone())
             .set_num_rows(rows.len() as i64)
             .set_total_byte_size(columns.iter().map(ColumnChunkMetaData::uncompressed_size).sum())
@@ -145,27 +161,27 @@ impl DataWriter {
             pages,
             parts: row.parts,
         }));
-        match &mut self.upload {
+
+        let upload = match &mut self.upload {
             Some(upload) => upload,
             None => self.upload.insert(table.store.upload(&self.path)?),
-        }
-        .write(out.pieces)
+        };
+        upload.write(out.buffers)
     }
 
-    /// Lets the Parquet library encode the header columns as a file, and takes its column chunks.
-    fn header_columns(&self, rows: &[PackedRow], out: &mut Pieces) -> Result<Vec<ColumnChunkMetaData>> {
+    /// Appends the header columns to `out`. The Parquet library encodes them as a file of their own, from which the
+    /// column chunks are taken.
+    fn header_columns(&self, rows: &[PackedRow], out: &mut GroupBuffers) -> Result<Vec<ColumnChunkMetaData>> {
         let batch = to_batch(&rows.iter().map(|row| &row.header).collect::<Vec<_>>(), |_, _| true)?;
         let mut bytes = Vec::new();
-        let mut writer = ArrowWriter::try_new_with_options(
-            &mut bytes,
-            batch.schema(),
-            writer_options(&batch, rows.len(), &FieldIds::default())?,
-        )
-        .map_err(damaged)?;
-        writer.write(&batch).and_then(|()| writer.flush()).map_err(damaged)?;
+        let options = writer_options(&batch, rows.len(), &FieldIds::default())?;
+        let mut writer = ArrowWriter::try_new_with_options(&mut bytes, batch.schema(), options).map_err(damaged)?;
+        writer.write(&batch).map_err(damaged)?;
+        writer.flush().map_err(damaged)?;
         let end = writer.bytes_written();
-        let shift = out.offset as i64 - MAGIC.len() as i64;
         let metadata = writer.close().map_err(damaged)?;
+
+        let shift = out.offset as i64 - MAGIC.len() as i64;
         out.push(Bytes::from(bytes).slice(MAGIC.len()..end));
         let moved = |column: &ColumnChunkMetaData| {
             column.clone().into_builder().set_data_page_offset(column.data_page_offset() + shift).build()
@@ -173,103 +189,114 @@ impl DataWriter {
         metadata.row_group(0).columns().iter().map(moved).collect::<Result<_, _>>().map_err(damaged)
     }
 
+    /// Appends one payload column, which is leaf number `leaf` of the schema, to `out`. Adds the place of each row's
+    /// page to that row's list in `placed`.
     fn payload_column(
         &self,
         leaf: usize,
         column: PageColumn,
         rows: &[PackedRow],
         placed: &mut [Vec<PageAt>],
-        out: &mut Pieces,
+        out: &mut GroupBuffers,
     ) -> Result<ColumnChunkMetaData> {
         let start = out.offset;
-        let mut values = 0;
-        let mut plain = 0;
-        let mut is_compressed = false;
-        let mut write = |page: &Page, delta_packed| {
-            let prefix = if page.plain_len == 0 { chunk_prefix(page.body.len()) } else { Vec::new() };
-            let stored_len = prefix.len() + page.body.len();
-            let plain_len = if page.plain_len == 0 { stored_len } else { page.plain_len };
-            let header = page_header(page.values, plain_len, stored_len, delta_packed);
-            (values, plain, is_compressed) =
-                (values + page.values, plain + header.len() + plain_len, page.plain_len > 0);
-            out.push([header, prefix].concat().into());
-            let at = PageAt {
-                column,
-                offset: out.offset,
-                len: page.body.len() as u64,
-                values: page.values,
-                plain_len: page.plain_len,
-            };
-            out.push(page.body.clone());
-            at
-        };
+        let mut totals = ColumnTotals::default();
+        // Neighbouring rows that lack this column share one page of nulls.
         let mut nulls = 0;
         for (row, placed) in rows.iter().zip(placed) {
-            match row.pages.iter().find(|page| page.column == column) {
-                None => nulls += 1,
-                Some(page) => {
-                    if nulls > 0 {
-                        write(&Page::nulls(column, std::mem::take(&mut nulls))?, false);
-                    }
-                    placed.push(write(page, column.is_delta_packed()));
-                }
+            let Some(page) = row.pages.iter().find(|page| page.column == column) else {
+                nulls += 1;
+                continue;
+            };
+            if nulls > 0 {
+                out.push_page(&Page::nulls(column, nulls)?, false, &mut totals);
+                nulls = 0;
             }
+            let offset = out.push_page(page, column.is_delta_packed(), &mut totals);
+            let len = page.body.len() as u64;
+            placed.push(PageAt { column, offset, len, values: page.values, plain_len: page.plain_len });
         }
         if nulls > 0 {
-            write(&Page::nulls(column, nulls)?, false);
+            out.push_page(&Page::nulls(column, nulls)?, false, &mut totals);
         }
-        let encodings = [Encoding::PLAIN, Encoding::RLE]
-            .into_iter()
-            .chain(column.is_delta_packed().then_some(Encoding::DELTA_BINARY_PACKED));
+
+        let mut encodings = vec![Encoding::PLAIN, Encoding::RLE];
+        if column.is_delta_packed() {
+            encodings.push(Encoding::DELTA_BINARY_PACKED);
+        }
+        let compression =
+            if totals.is_compressed { Compression::ZSTD(ZstdLevel::default()) } else { Compression::UNCOMPRESSED };
         ColumnChunkMetaData::builder(self.schema.column(leaf))
-            .set_encodings(encodings.collect())
-            .set_compression(if is_compressed {
-                Compression::ZSTD(ZstdLevel::default())
-            } else {
-                Compression::UNCOMPRESSED
-            })
-            .set_num_values(values as i64)
-            .set_total_uncompressed_size(plain as i64)
+            .set_encodings(encodings)
+            .set_compression(compression)
+            .set_num_values(totals.values as i64)
+            .set_total_uncompressed_size(totals.plain_bytes as i64)
             .set_total_compressed_size((out.offset - start) as i64)
             .set_data_page_offset(start as i64)
             .build()
             .map_err(damaged)
     }
 
-    /// Ends the file, unless it has no rows. It is durable once the second part is done.
+    /// Ends the file, and returns it with the rest of its upload. The file is durable once that has been waited for.
+    /// `None` if there are no rows.
     pub fn finish(mut self, table: &DeltaTable) -> Result<Option<(Arc<LiveFile>, Pending<()>)>> {
         self.flush(table)?;
         let Some(mut upload) = self.upload else { return Ok(None) };
         let index = encode_index(&self.written)?;
         let tail = Tail::new(upload.written, &index);
-        let order = |leaf: &parquet::schema::types::ColumnDescPtr| ColumnOrder::TYPE_DEFINED_ORDER(leaf.sort_order());
+
+        let order = |leaf: &ColumnDescPtr| ColumnOrder::TYPE_DEFINED_ORDER(leaf.sort_order());
         let created_by = concat!("ndlake version ", env!("CARGO_PKG_VERSION")).to_owned();
         let orders = self.schema.columns().iter().map(order).collect();
         let file = FileMetaData::new(1, self.written.len() as i64, Some(created_by), None, self.schema, Some(orders));
         let mut footer = Vec::new();
         ParquetMetaDataWriter::new(&mut footer, &ParquetMetaData::new(file, self.groups)).finish().map_err(damaged)?;
         upload.write(vec![index.into(), footer.into()])?;
-        let keys = self
-            .written
-            .iter()
-            .map(|row| [row.header.tensor_id, row.header.slot, row.header.write_id, row.header.ordinal]);
-        let live =
-            LiveFile::new(&self.path, self.kind, upload.written, self.written.len(), KeyBounds::around(keys), &tail)?;
+
+        let bounds = KeyBounds::around(self.written.iter().map(|row| row.header.key_columns()));
+        let live = LiveFile::new(&self.path, self.kind, upload.written, self.written.len(), bounds, &tail)?;
         let (size, opened) = DataFile::new(&live, self.written, None, &[]);
         table.cache.put(Key::File(live.path.clone()), Arc::new(opened), size);
         Ok(Some((live, upload.finish())))
     }
 }
 
-/// The bytes of a row group, without copying the pages together.
-struct Pieces {
-    offset: u64,
-    pieces: Vec<Bytes>,
+/// What the metadata of a column chunk says about its pages.
+#[derive(Default)]
+struct ColumnTotals {
+    values: usize,
+    /// The size of the pages when decompressed, headers included.
+    plain_bytes: usize,
+    is_compressed: bool,
 }
 
-impl Pieces {
-    fn push(&mut self, piece: Bytes) {
-        self.offset += piece.len() as u64;
-        self.pieces.push(piece);
+/// The bytes of a row group, as a list of buffers so that pages are not copied.
+struct GroupBuffers {
+    /// The offset in the file of the next byte.
+    offset: u64,
+    buffers: Vec<Bytes>,
+}
+
+impl GroupBuffers {
+    fn push(&mut self, buffer: Bytes) {
+        self.offset += buffer.len() as u64;
+        self.buffers.push(buffer);
+    }
+
+    /// Appends a page after its header, adds it to `totals`, and returns the offset of its body in the file.
+    fn push_page(&mut self, page: &Page, delta_packed: bool, totals: &mut ColumnTotals) -> u64 {
+        let is_bare = page.plain_len == 0;
+        let prefix = if is_bare { chunk_prefix(page.body.len()) } else { Vec::new() };
+        let stored_len = prefix.len() + page.body.len();
+        let plain_len = if is_bare { stored_len } else { page.plain_len };
+        let header = page_header(page.values, plain_len, stored_len, delta_packed);
+        totals.values += page.values;
+        totals.plain_bytes += header.len() + plain_len;
+        totals.is_compressed = !is_bare;
+
+        self.push([header, prefix].concat().into());
+        let body_offset = self.offset;
+        self.push(page.body.clone());
+        body_offset
     }
 }

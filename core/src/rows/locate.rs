@@ -1,5 +1,8 @@
-//! From a map entry to the rows of its chain: the log's statistics name the files, and each
-//! file's index names the bytes.
+//! Locates the rows of a chunk, given its entry in the chunk map. The statistics in the log name the files that may
+//! hold them, and each file's row index names the bytes.
+//!
+//! Files are picked by write id and by slot, which is a chunk's position packed into one number. An entry lists the
+//! writes of its chain as a hint. Compaction may have changed the chain since, and then more files are opened.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -19,15 +22,20 @@ use crate::history::entry::{ChunkEntry, RowId};
 /// Where a row is.
 #[derive(Clone)]
 pub(crate) enum RowLocation {
-    /// With its number in the file.
-    File(Arc<RowFile>, usize, Arc<IndexedRow>),
+    /// In a data file, as its row `number`.
+    File { file: Arc<RowFile>, number: usize, row: Arc<IndexedRow> },
+    /// Not yet written, or taken from a local copy.
     Memory(Arc<PackedRow>),
 }
 
 impl RowLocation {
+    pub fn in_file(opened: &DataFile, number: usize, row: &Arc<IndexedRow>) -> Self {
+        RowLocation::File { file: opened.file.clone(), number, row: row.clone() }
+    }
+
     pub fn header(&self) -> &RowHeader {
         match self {
-            RowLocation::File(.., row) => &row.header,
+            RowLocation::File { row, .. } => &row.header,
             RowLocation::Memory(row) => &row.header,
         }
     }
@@ -36,8 +44,9 @@ impl RowLocation {
 /// The rows to apply in turn: a whole one first, the wanted one last.
 pub(crate) type Chain = Vec<RowLocation>;
 
-/// Follows bases back from `id`. The inner error names a row that `find` does not know.
-pub(crate) fn follow(
+/// Builds the chain of the row `id` by following its bases back. If `find` does not know a row, the inner error lists
+/// the rows that the chain still needs.
+pub(crate) fn follow_bases(
     id: RowId,
     find: impl Fn(RowId) -> Result<Option<RowLocation>>,
 ) -> Result<Result<Chain, Vec<RowId>>> {
@@ -48,11 +57,12 @@ pub(crate) fn follow(
         if chain.len() > 2 * MAX_CHAIN {
             fail!(Damaged, "the deltas of a chunk refer to each other in a circle");
         }
-        let Some(place) = find(id)? else {
-            return Ok(Err(chain.last().map_or_else(|| vec![id], |place| place.header().chain.clone())));
+        let Some(location) = find(id)? else {
+            let needed = chain.last().map_or_else(|| vec![id], |location| location.header().chain.clone());
+            return Ok(Err(needed));
         };
-        next = place.header().chain.last().copied();
-        chain.push(place);
+        next = location.header().chain.last().copied();
+        chain.push(location);
     }
     chain.reverse();
     Ok(Ok(chain))
@@ -62,6 +72,9 @@ pub(crate) fn missing_row<T>() -> Result<T> {
     fail!(Damaged, "its row is missing; another engine may have deleted it")
 }
 
+/// Rows to look for: for each write id, the slots of the chunks.
+type SlotsByWrite = BTreeMap<i64, BTreeSet<i64>>;
+
 /// Finds rows of one tensor.
 pub(crate) struct Locator<'a> {
     table: &'a DeltaTable,
@@ -69,8 +82,9 @@ pub(crate) struct Locator<'a> {
     state: &'a LogState,
     kind: FileKind,
     tensor_id: i64,
+    /// The files that have been tried so far, each with its rows or its error.
     opened: Vec<(&'a Arc<LiveFile>, Result<Arc<DataFile>>)>,
-    /// Whether the entries could be looked up in two parts, if their files are too many.
+    /// Whether there are several entries, which can be looked up in two halves if their files are too many.
     is_divisible: bool,
 }
 
@@ -96,6 +110,8 @@ impl<'a> Locator<'a> {
         if let Some(chains) = locator.follow_all(spec, entries)? {
             return Ok(chains);
         }
+
+        // The files are too many to hold open at once, so each half of the entries is looked up alone.
         drop(locator);
         let mut chains = Vec::with_capacity(entries.len());
         for half in entries.chunks(entries.len().div_ceil(2)) {
@@ -104,90 +120,110 @@ impl<'a> Locator<'a> {
         Ok(chains)
     }
 
-    /// `None` if the indexes of the entries' files do not fit the budget.
+    /// The chain of each entry. `None` if the row indexes of their files do not fit the memory budget.
     fn follow_all(&mut self, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Option<Vec<Result<Chain>>>> {
         let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(entry.home())).collect();
-        let hinted = entries.iter().zip(&slots).flat_map(|(entry, &slot)| {
-            entry.chain_writes.iter().chain([&entry.row.write_id]).map(move |&write| (write, slot))
-        });
-        if self.open(hinted)?.is_none() {
+        let mut hinted = SlotsByWrite::new();
+        for (entry, &slot) in entries.iter().zip(&slots) {
+            for &write_id in entry.chain_writes.iter().chain([&entry.row.write_id]) {
+                hinted.entry(write_id).or_default().insert(slot);
+            }
+        }
+        if self.open(&hinted)?.is_none() {
             return Ok(None);
         }
+
         loop {
-            let chains: Vec<_> =
-                entries.iter().zip(&slots).map(|(entry, &slot)| follow(entry.row, |id| self.find(id, slot))).collect();
-            let unknown = chains
-                .iter()
-                .zip(&slots)
-                .filter_map(|(chain, &slot)| Some((chain.as_ref().ok()?.as_ref().err()?, slot)));
-            match self.open(unknown.flat_map(|(ids, slot)| ids.iter().map(move |id| (id.write_id, slot))))? {
-                Some(0) => {
-                    return Ok(Some(chains.into_iter().map(|chain| chain?.or_else(|_| missing_row())).collect()));
+            let mut chains = Vec::with_capacity(entries.len());
+            let mut needed = SlotsByWrite::new();
+            for (entry, &slot) in entries.iter().zip(&slots) {
+                let chain = follow_bases(entry.row, |id| self.find(id, slot));
+                if let Ok(Err(ids)) = &chain {
+                    for id in ids {
+                        needed.entry(id.write_id).or_default().insert(slot);
+                    }
                 }
-                Some(_) => {}
-                None => return Ok(None),
+                chains.push(chain);
+            }
+            let Some(newly_opened) = self.open(&needed)? else { return Ok(None) };
+            if newly_opened == 0 {
+                // No other file can hold a row that has not been found by now.
+                return Ok(Some(chains.into_iter().map(|chain| chain?.or_else(|_| missing_row())).collect()));
             }
         }
     }
 
-    /// Opens the files that may hold rows with these write ids and slots, and counts the new ones.
-    /// `None` if they do not fit the budget.
-    fn open(&mut self, wanted: impl Iterator<Item = (i64, i64)>) -> Result<Option<usize>> {
-        /// On an object store, this many other files of the same write are opened along with the
-        /// wanted ones, so that a later read of a neighbouring chunk takes one round trip.
-        const SIBLINGS: usize = 8;
-        let mut slots: BTreeMap<i64, BTreeSet<i64>> = BTreeMap::new();
-        wanted.for_each(|(write, slot)| slots.entry(write).or_default().extend([slot]));
-        if slots.is_empty() {
+    /// Opens the files that may hold the `wanted` rows, and returns how many were not open before. `None` if they do
+    /// not fit the memory budget.
+    fn open(&mut self, wanted: &SlotsByWrite) -> Result<Option<usize>> {
+        if wanted.is_empty() {
             return Ok(Some(0));
         }
-        let mut siblings = if self.table.store.is_remote() { SIBLINGS } else { 0 };
-        let may_hold = |bounds: &KeyBounds| {
-            let (first, last) = bounds.0[2];
-            bounds.admits([Some(self.tensor_id), None, None, None])
-                && slots.range(first..=last.max(first)).next().is_some()
-        };
-        let is_wanted = |file: &&Arc<LiveFile>| {
-            let [_, (low, high), (first, last), _] = file.bounds.0;
-            let is_sibling = first == last && siblings > 0 && file.rows <= 1024;
-            slots.range(first..=last.max(first)).any(|(_, slots)| slots.range(low..=high.max(low)).next().is_some())
-                || is_sibling && {
-                    siblings -= 1;
-                    true
-                }
-        };
-        let opened: HashSet<&str> = self.opened.iter().map(|(file, _)| &*file.path).collect();
-        let staged = self.staged.files.iter().filter(|file| file.kind == Some(self.kind) && may_hold(&file.bounds));
-        let candidates = self.state.files_within(self.kind, may_hold).chain(staged);
-        let files: Vec<&Arc<LiveFile>> =
-            candidates.filter(|file| !opened.contains(&*file.path)).filter(is_wanted).collect();
-        let all = files.iter().chain(self.opened.iter().map(|opened| &opened.0));
-        // With a floor, since each half may well need the same few files.
-        if self.is_divisible
-            && all.map(|file| DataFile::memory_for(file)).fold(0, u64::saturating_add)
-                > (4 * self.table.batch_bytes()).max(48 << 20)
-        {
+        let files = self.files_to_open(wanted);
+
+        let all = files.iter().chain(self.opened.iter().map(|(file, _)| file));
+        let memory = all.map(|file| DataFile::memory_for(file)).fold(0, u64::saturating_add);
+        // The budget has a floor, since each half of the entries may well need the same few files.
+        let budget = (4 * self.table.batch_bytes()).max(48 << 20);
+        if self.is_divisible && memory > budget {
             return Ok(None);
         }
         self.opened.extend(files.iter().copied().zip(DataFile::open_all(self.table, &files)?));
         Ok(Some(files.len()))
     }
 
+    /// The files that are not open yet and whose statistics admit one of the `wanted` rows.
+    fn files_to_open(&self, wanted: &SlotsByWrite) -> Vec<&'a Arc<LiveFile>> {
+        /// On an object store, this many other small files of the same write are opened along with the
+        /// wanted ones, so that a later read of a neighbouring chunk takes one round trip.
+        const SIBLINGS: usize = 8;
+        let state: &'a LogState = self.state;
+        let staged: &'a Staged = self.staged;
+        let has_wanted_write = |bounds: &KeyBounds| {
+            let [_, _, (first_write, last_write), _] = bounds.0;
+            bounds.admits([Some(self.tensor_id), None, None, None])
+                && wanted.range(first_write..=last_write.max(first_write)).next().is_some()
+        };
+        let uncommitted =
+            staged.files.iter().filter(|file| file.kind == Some(self.kind) && has_wanted_write(&file.bounds));
+        let opened: HashSet<&str> = self.opened.iter().map(|(file, _)| &*file.path).collect();
+
+        let mut siblings_left = if self.table.store.is_remote() { SIBLINGS } else { 0 };
+        let mut files = Vec::new();
+        for file in state.files_within(self.kind, has_wanted_write).chain(uncommitted) {
+            if opened.contains(&*file.path) {
+                continue;
+            }
+            let [_, (low_slot, high_slot), (first_write, last_write), _] = file.bounds.0;
+            let has_wanted_slot = wanted
+                .range(first_write..=last_write.max(first_write))
+                .any(|(_, slots)| slots.range(low_slot..=high_slot.max(low_slot)).next().is_some());
+            let is_sibling = first_write == last_write && file.rows <= 1024;
+            if has_wanted_slot {
+                files.push(file);
+            } else if is_sibling && siblings_left > 0 {
+                siblings_left -= 1;
+                files.push(file);
+            }
+        }
+        files
+    }
+
+    /// Looks for a row among the staged rows and the opened files. If it is in none of them, and a file that may hold
+    /// it could not be opened, that file's error is returned.
     fn find(&self, id: RowId, slot: i64) -> Result<Option<RowLocation>> {
         if let Some(row) = self.staged.rows.get(&id) {
             return Ok(Some(RowLocation::Memory(row.clone())));
         }
+        let key = [None, Some(slot), Some(id.write_id), Some(id.ordinal)];
         let mut failure = None;
-        for (_, file) in self
-            .opened
-            .iter()
-            .filter(|(live, _)| live.bounds.admits([None, Some(slot), Some(id.write_id), Some(id.ordinal)]))
-        {
-            match file.as_ref().map(|file| (file, file.find(id))) {
-                Ok((file, Some((number, row)))) => {
-                    return Ok(Some(RowLocation::File(file.file.clone(), *number, row.clone())));
+        for (_, opened) in self.opened.iter().filter(|(live, _)| live.bounds.admits(key)) {
+            match opened {
+                Ok(file) => {
+                    if let Some((number, row)) = file.find(id) {
+                        return Ok(Some(RowLocation::in_file(file, *number, row)));
+                    }
                 }
-                Ok(_) => {}
                 Err(error) => failure = Some(error.clone()),
             }
         }

@@ -1,10 +1,13 @@
-//! Opening live files through the cache.
+//! Opens live files through the cache.
+//!
+//! A file's tail is the range of bytes that it takes to open it: the index that the log points to if we wrote the file,
+//! or else the end of the file, which probably holds the Parquet footer.
 
 use std::any::Any;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ndlake_array::{Error, Result};
+use ndlake_array::Result;
 use parking_lot::Mutex;
 
 use crate::columnar::parquet_file::ParquetFile;
@@ -13,35 +16,46 @@ use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::parallel::{self, Pending};
 
-/// Fetches the tails of the files that are not cached, all at once, and gives each to `open`,
-/// which returns its size in memory and the opened file.
+/// Opens each of `files`. The tails of those that are not cached are fetched all at once and given to `open`, which
+/// returns the opened file after its size in memory. One file's failure leaves the others' results intact.
 pub(crate) fn open_files<T: Any + Send + Sync>(
     table: &DeltaTable,
     files: &[&Arc<LiveFile>],
     open: impl Fn(&Arc<LiveFile>, Bytes) -> Result<(usize, T)> + Sync,
 ) -> Result<Vec<Result<Arc<T>>>> {
-    let cached = |file: &LiveFile| table.cache.get::<T>(&Key::File(file.identity()));
-    let start = |file: &LiveFile| {
-        table.store.read(
-            &file.path,
-            Some(file.tail().map_or_else(|| ParquetFile::likely_footer(file.size()), |tail| tail.range)),
-        )
-    };
-    let known: Vec<Option<Arc<T>>> = files.iter().map(|file| cached(file)).collect();
-    let missing = files.iter().zip(&known).filter(|(_, known)| known.is_none());
-    let reads: Vec<_> =
-        missing.map(|(file, _)| (*file, Mutex::new(table.store.is_remote().then(|| start(file))))).collect();
-    let finish = |file: &Arc<LiveFile>, read: Option<Pending<Bytes>>| {
-        let bytes = read.unwrap_or_else(|| start(file)).wait()?;
-        let (size, opened) = open(file, file.tail().map_or(Ok(bytes.clone()), |tail| tail.verify(bytes))?)?;
+    let cached: Vec<Option<Arc<T>>> =
+        files.iter().map(|file| table.cache.get::<T>(&Key::File(file.identity()))).collect();
+
+    // Reads from an object store all start now. A local file is read by the thread that opens it.
+    let mut missing = Vec::new();
+    for (&file, cached) in files.iter().zip(&cached) {
+        if cached.is_none() {
+            let read = if table.store.is_remote() { Some(read_tail(table, file)) } else { None };
+            missing.push((file, Mutex::new(read)));
+        }
+    }
+
+    let open_and_cache = |file: &Arc<LiveFile>, read: Option<Pending<Bytes>>| -> Result<Arc<T>> {
+        let mut bytes = read.unwrap_or_else(|| read_tail(table, file)).wait()?;
+        if let Some(tail) = file.tail() {
+            bytes = tail.verify(bytes)?;
+        }
+        let (size, opened) = open(file, bytes)?;
         let opened = Arc::new(opened);
         table.cache.put(Key::File(file.identity()), opened.clone(), size);
         Ok(opened)
     };
-    let fresh = parallel::map(reads.len(), |index| {
-        let (file, read) = &reads[index];
-        Ok(finish(file, read.lock().take()).map_err(|error: Error| error.about(&file.path)))
+    let fresh = parallel::map(missing.len(), |index| {
+        let (file, read) = &missing[index];
+        let read = read.lock().take();
+        Ok(open_and_cache(file, read).map_err(|error| error.about(&file.path)))
     })?;
+
     let mut fresh = fresh.into_iter();
-    Ok(known.into_iter().filter_map(|known| known.map(Ok).or_else(|| fresh.next())).collect())
+    Ok(cached.into_iter().filter_map(|cached| cached.map(Ok).or_else(|| fresh.next())).collect())
+}
+
+fn read_tail(table: &DeltaTable, file: &LiveFile) -> Pending<Bytes> {
+    let range = file.tail().map_or_else(|| ParquetFile::likely_footer(file.size()), |tail| tail.range);
+    table.store.read(&file.path, Some(range))
 }

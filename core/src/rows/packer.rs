@@ -1,7 +1,6 @@
-//! Packs rows into data files that no commit names yet, and deletes them unless one does.
+//! Packs rows into new data files. The packer owns those files, and deletes them when it is dropped, unless it has
+//! released them to a commit.
 
-use crate::chunk::page::Form;
-use crate::delta::column_mapping::FieldIds;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
@@ -11,13 +10,15 @@ use super::data_writer::DataWriter;
 use super::row::PackedRow;
 use super::row_index::MAX_FILE_ROWS;
 use crate::chunk::codec::table::FeatureSet;
+use crate::chunk::page::Form;
+use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
 use crate::parallel::{Pending, wait_for_all};
 use crate::process::Process;
 
-/// When a file is full.
+/// The size and the number of rows at which a file is full.
 #[derive(Clone, Copy)]
 pub(crate) struct FileLimits {
     bytes: u64,
@@ -25,7 +26,7 @@ pub(crate) struct FileLimits {
 }
 
 impl FileLimits {
-    /// Smaller files reach the disk while the next one is encoded.
+    /// Writers make smaller files than compaction, so that one reaches the disk while the next is encoded.
     pub const WRITE: FileLimits = FileLimits { bytes: 128 << 20, rows: MAX_FILE_ROWS / 4 };
     pub const COMPACT: FileLimits = FileLimits { bytes: 512 << 20, rows: MAX_FILE_ROWS };
 }
@@ -42,16 +43,20 @@ pub(crate) struct Staged {
 pub(crate) struct Packer {
     table: Arc<DeltaTable>,
     limits: FileLimits,
+    /// The lake's vacuum cut-off when the write began. The time in a new file's name is no earlier.
     pub vacuum_cutoff: i64,
-    /// By partition, and by whether the payloads are lists.
+    /// The files being written, by their partition and by whether their payloads are lists.
     open: BTreeMap<(FileKind, bool), DataWriter>,
+    /// The uploads of finished files that may still be under way.
     uploads: Vec<Pending<()>>,
     pub files: Vec<Arc<LiveFile>>,
-    /// Those that the rows need.
+    /// The format features that the rows need.
     pub features: FeatureSet,
+    /// Whether to add each row to the handle's local copies, which spare later reads a fetch.
     pub keeps_copies: bool,
-    /// Deleted when this is dropped.
+    /// The paths to delete when the packer is dropped.
     owned: Vec<String>,
+    /// The process that made the packer. A forked child must leave the files alone.
     owner: Process,
 }
 
@@ -75,10 +80,11 @@ impl Packer {
         let has_lists = row.header.codec.form() == Form::Lists;
         let mut writer = match self.open.remove(&(kind, has_lists)) {
             Some(writer) => writer,
-            None => DataWriter::new(kind, has_lists, self.vacuum_cutoff, &FieldIds::of(&self.table.state())?)
-                .inspect(|writer| self.owned.push(writer.path.clone()))?,
+            None => self.begin_file(kind, has_lists)?,
         };
-        self.features.extend(row.header.codec.feature().map(str::to_owned));
+        if let Some(feature) = row.header.codec.feature() {
+            self.features.insert(feature.to_owned());
+        }
         if self.keeps_copies {
             self.table.copies.get().lock().put(row.header.copy_key(), &row.pages);
         }
@@ -90,6 +96,13 @@ impl Packer {
         Ok(())
     }
 
+    fn begin_file(&mut self, kind: FileKind, has_lists: bool) -> Result<DataWriter> {
+        let writer = DataWriter::new(kind, has_lists, self.vacuum_cutoff, &FieldIds::of(&self.table.state())?)?;
+        self.owned.push(writer.path.clone());
+        Ok(writer)
+    }
+
+    /// Ends a file, and waits for the oldest uploads if too many are under way.
     fn close(&mut self, writer: DataWriter) -> Result<()> {
         const FILES_IN_FLIGHT: usize = 2;
         if let Some((file, upload)) = writer.finish(&self.table)? {
@@ -102,7 +115,9 @@ impl Packer {
 
     /// Ends the open files. They are durable once the result has been waited for.
     pub fn seal(&mut self) -> Result<Vec<Pending<()>>> {
-        std::mem::take(&mut self.open).into_values().try_for_each(|writer| self.close(writer))?;
+        for writer in std::mem::take(&mut self.open).into_values() {
+            self.close(writer)?;
+        }
         Ok(std::mem::take(&mut self.uploads))
     }
 
@@ -110,16 +125,16 @@ impl Packer {
         wait_for_all(self.seal()?)
     }
 
-    /// Makes these rows readable, if they are ours.
+    /// Makes those of the rows `ids` that this packer holds readable before their commit. It finishes files and waits
+    /// for uploads only if it must.
     pub fn expose(&mut self, ids: &HashSet<RowId>) -> Result<Staged> {
         if self.open.values().flat_map(|writer| &writer.written).any(|row| ids.contains(&row.header.id())) {
             self.seal_and_wait()?;
         }
-        if self
-            .files
-            .iter()
-            .any(|file| ids.iter().any(|id| file.bounds.admits([None, None, Some(id.write_id), Some(id.ordinal)])))
-        {
+        let may_hold_some = |file: &Arc<LiveFile>| {
+            ids.iter().any(|id| file.bounds.admits([None, None, Some(id.write_id), Some(id.ordinal)]))
+        };
+        if self.files.iter().any(may_hold_some) {
             wait_for_all(self.uploads.drain(..))?;
         }
         let buffered =
@@ -134,11 +149,13 @@ impl Packer {
     /// Drops rows that nothing refers to any more, if they have not been written yet.
     pub fn forget(&mut self, ids: &HashSet<RowId>) {
         if !ids.is_empty() {
-            self.open.values_mut().for_each(|writer| writer.retain(|row| !ids.contains(&row.header.id())));
+            for writer in self.open.values_mut() {
+                writer.retain(|row| !ids.contains(&row.header.id()));
+            }
         }
     }
 
-    /// The files are, or may be, someone else's now.
+    /// Gives up the files, so that dropping the packer leaves them. Call it once a commit names them, or may do so.
     pub fn release(&mut self) {
         self.owned.clear();
     }
@@ -147,12 +164,14 @@ impl Packer {
 impl Drop for Packer {
     fn drop(&mut self) {
         if !self.owner.is_current() {
-            // The parent goes on with these files and uploads.
-            return std::mem::forget((std::mem::take(&mut self.open), std::mem::take(&mut self.uploads)));
+            // This is a forked child, and the parent goes on with these files and uploads.
+            std::mem::forget(std::mem::take(&mut self.open));
+            std::mem::forget(std::mem::take(&mut self.uploads));
+            return;
         }
         self.open.clear();
         // An upload still under way would bring its file back. Whether it fails no longer matters.
-        drop(wait_for_all(self.uploads.drain(..)));
+        let _ = wait_for_all(self.uploads.drain(..));
         self.table.store.discard(std::mem::take(&mut self.owned));
     }
 }

@@ -1,6 +1,8 @@
-//! Data rows: one chunk each, whole or as a delta.
+//! Data rows. Each holds one state of one chunk, either whole or as a delta on another row, its base.
+//!
+//! A row is a header and a payload, which is the encoded cells. [`Row`] has the payload ready to decode, and
+//! [`PackedRow`] has it as Parquet pages.
 
-use crate::chunk::page::Parts;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -10,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::coder::{Coder, Encoded};
 use crate::chunk::content::Content;
+use crate::chunk::page::Parts;
 use crate::chunk::page::{Page, Payload};
 use crate::chunk::wire::checksum;
 use crate::columnar::column::Column;
@@ -23,14 +26,17 @@ pub(crate) const MAX_CHAIN: usize = 16;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RowHeader {
     pub tensor_id: i64,
+    /// The chunk's position packed into one number, which orders the chunks and lets file statistics find them.
     pub slot: i64,
+    /// With `ordinal`, the id of the row, which never changes.
     pub write_id: i64,
     pub ordinal: i64,
+    /// Covers the header and the payload.
     pub checksum: i64,
     pub origin: Vec<u64>,
     pub extent: Vec<u64>,
     pub codec: RowCodec,
-    /// The whole row that this one leads back to, then each delta up to its base.
+    /// The rows that this one stands on: a whole row first, its own base last. Empty if this row is whole.
     pub chain: Vec<RowId>,
     /// For a writer's delta: the chunk's changes since it was last whole or compacted.
     pub step: u64,
@@ -45,10 +51,17 @@ impl RowHeader {
         RowId { write_id: self.write_id, ordinal: self.ordinal }
     }
 
+    /// The values of the columns whose bounds the log records for each file.
+    pub fn key_columns(&self) -> [i64; 4] {
+        [self.tensor_id, self.slot, self.write_id, self.ordinal]
+    }
+
+    /// The key of the row among a handle's local copies. The checksum tells a re-encoded row from its earlier form.
     pub fn copy_key(&self) -> [i64; 3] {
         [self.write_id, self.ordinal, self.checksum]
     }
 
+    /// The checksum of this header together with a payload that has the given digest.
     fn checksum_with(&self, payload_digest: u64) -> i64 {
         let mut bytes = Vec::with_capacity(256);
         RowHeader { checksum: payload_digest as i64, ..self.clone() }.digest(&mut bytes);
@@ -64,6 +77,7 @@ pub(crate) struct Row {
 }
 
 impl Row {
+    /// Joins a header and a payload, if they match the header's checksum.
     pub fn verified(header: &RowHeader, payload: Payload) -> Result<Arc<Row>> {
         if header.checksum_with(payload.digest()) != header.checksum {
             fail!(Damaged, "checksum mismatch in the row for the chunk at {:?}", header.origin);
@@ -75,14 +89,19 @@ impl Row {
         coder.decode(self.header.codec, &self.header.extent, &self.payload, base)
     }
 
-    /// Applies `rows` in turn to `base`.
+    /// Applies `rows` in turn to `base`. Without a base, the first row must be whole.
     pub fn decode_chain(coder: Coder<'_>, base: Option<Content>, rows: &[Arc<Row>]) -> Result<Content> {
-        match rows.iter().try_fold(base, |base, row| row.decode(coder, base).map(Some))? {
+        let mut content = base;
+        for row in rows {
+            content = Some(row.decode(coder, content)?);
+        }
+        match content {
             Some(content) => Ok(content),
             None => fail!(Damaged, "a chunk has no row"),
         }
     }
 
+    /// The same row, ready to be written to another file.
     pub fn repacked(&self) -> Result<PackedRow> {
         Ok(PackedRow::of(self.header.clone(), self.payload.pack(self.header.codec.form())?))
     }
@@ -96,15 +115,29 @@ pub(crate) struct PackedRow {
     pub parts: PartSums,
 }
 
-/// What it takes to fetch and check some of the parts with which a payload ends. Empty unless there are several tiles.
+/// Lets a read fetch and check only some parts of a tiled payload. The parts are what all tiles share and then each
+/// tile, and they end the payload. Empty unless there are several tiles.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct PartSums {
+    /// The shape of a tile.
     pub tile: Vec<u64>,
-    /// The length of each, and the low half of its checksum.
+    /// The length of each part, and the low 32 bits of its checksum.
     pub parts: Vec<(u32, u32)>,
 }
 
-/// Where a new row stands among the rows of its chunk.
+impl PartSums {
+    fn of(Parts { tile, parts }: Parts) -> Self {
+        let parts = parts.into_iter().flatten().map(|part| (part.len() as u32, checksum(&part) as u32)).collect();
+        PartSums { tile, parts }
+    }
+
+    /// The bytes of all parts together.
+    pub fn total_len(&self) -> u64 {
+        self.parts.iter().map(|&(len, _)| u64::from(len)).sum()
+    }
+}
+
+/// Where a new row stands among the rows of its chunk. The fields are those of [`RowHeader`].
 #[derive(Default)]
 pub(crate) struct Lineage {
     pub chain: Vec<RowId>,
@@ -132,7 +165,7 @@ impl PackedRow {
         PackedRow::of(header, encoded.pages)
     }
 
-    /// Another payload under an old header.
+    /// A row with the header `old` and a new payload.
     pub fn replacing(old: &RowHeader, encoded: Encoded) -> Self {
         let mut header = RowHeader { size: encoded.size(), ..old.clone() };
         header.checksum = header.checksum_with(encoded.digest);
@@ -140,16 +173,9 @@ impl PackedRow {
     }
 
     fn of(header: RowHeader, pages: Vec<Page>) -> Self {
-        let parts = pages.first().and_then(|page| header.codec.implementation().parts(&header.extent, &page.body));
-        let sums = |Parts { tile, parts }| PartSums {
-            tile,
-            parts: parts
-                .into_iter()
-                .flatten()
-                .map(|part: bytes::Bytes| (part.len() as u32, checksum(&part) as u32))
-                .collect(),
-        };
-        PackedRow { header, pages, parts: parts.filter(|split| split.parts.len() > 2).map(sums).unwrap_or_default() }
+        let split = pages.first().and_then(|page| header.codec.implementation().parts(&header.extent, &page.body));
+        let parts = split.filter(|split| split.parts.len() > 2).map(PartSums::of).unwrap_or_default();
+        PackedRow { header, pages, parts }
     }
 
     /// The bytes that an engine holds in memory for the payload.
@@ -158,13 +184,14 @@ impl PackedRow {
     }
 }
 
-/// Whether a delta of `delta` bytes on a chain of `chain` bytes and `depth` rows is worth storing,
-/// and keeps the bounds, for a chunk that takes `whole` bytes on its own.
+/// Whether a delta is worth storing in place of a whole row: it must save a tenth, and keep its chain within the bounds
+/// on length and size. The delta takes `delta` bytes, and stands on `depth` rows that take `chain` bytes. The whole row
+/// takes `whole` bytes.
 pub(crate) fn delta_pays(delta: u64, chain: u64, depth: usize, whole: u64, chain_factor: f64) -> bool {
     depth <= MAX_CHAIN && delta * 10 <= whole * 9 && (chain + delta) as f64 <= chain_factor * whole as f64
 }
 
-/// Time-ordered, so that files of merged rows still have narrow statistics.
+/// A new id for a write. Ids grow with time, so that files of merged rows still have narrow statistics.
 pub(crate) fn new_write_id() -> i64 {
     (chrono::Utc::now().timestamp_micros() << 10 | (random_bits() & 0x3ff) as i64) & i64::MAX
 }

@@ -1,19 +1,21 @@
-//! The index that lets one request find a row of a data file. Lakes hold it, so another encoding
-//! needs another tag than `ndlake.tail`.
+//! The row index of a data file, which gives each row's header and the place of its pages, so that one request finds a
+//! row.
+//!
+//! The index is its uncompressed length, then zstd of the number of rows and each row in turn. It is stored in lakes,
+//! so another encoding needs another tag in the log than `ndlake.tail`.
 
-use crate::rows::row::PartSums;
-use ndlake_array::{MAX_RANK, Result, fail};
-use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
-use super::row::{MAX_CHAIN, RowHeader};
+use ndlake_array::{MAX_RANK, Result, fail};
+use serde::{Deserialize, Serialize};
+
+use super::row::{MAX_CHAIN, PartSums, RowHeader};
 use crate::chunk::codec::table::RowCodec;
+use crate::chunk::codec::tiles::grid;
 use crate::chunk::page::PageColumn;
 use crate::chunk::wire::{Reader, put_signed, put_varint};
 use crate::chunk::zstd;
 use crate::history::entry::RowId;
-
-use crate::chunk::codec::tiles::grid;
 
 /// The most rows that we put in one file.
 pub(crate) const MAX_FILE_ROWS: usize = 1 << 15;
@@ -26,9 +28,11 @@ pub(crate) struct PageAt {
     pub offset: u64,
     pub len: u64,
     pub values: usize,
+    /// The size of the body before zstd; 0 if Parquet does not compress it.
     pub plain_len: usize,
 }
 
+/// The index entry of one row. A row of a file without an index has only its header.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct IndexedRow {
     pub header: RowHeader,
@@ -37,12 +41,143 @@ pub(crate) struct IndexedRow {
 }
 
 impl IndexedRow {
-    /// Where each part lies in the file.
+    /// Where each part of a tiled payload lies in the file. The parts end the row's only page.
     pub fn part_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        let total: u64 = self.parts.parts.iter().map(|part| u64::from(part.0)).sum();
-        let start = self.pages.first().map_or(0, |page| page.offset + page.len - total);
-        self.parts.parts.iter().scan(start, |end, part| Some(std::mem::replace(end, *end + u64::from(part.0))..*end))
+        let start = self.pages.first().map_or(0, |page| page.offset + page.len - self.parts.total_len());
+        self.parts.parts.iter().scan(start, |offset, &(len, _)| {
+            let start = *offset;
+            *offset += u64::from(len);
+            Some(start..*offset)
+        })
     }
+}
+
+/// The last values that were encoded or decoded. Keys and offsets are stored as differences from them.
+#[derive(Default)]
+struct Previous {
+    key: [i64; 4],
+    page_end: u64,
+}
+
+pub(crate) fn encode_index(rows: &[IndexedRow]) -> Result<Vec<u8>> {
+    let mut plain = Vec::new();
+    let mut previous = Previous::default();
+    put_varint(&mut plain, rows.len() as u64);
+    for row in rows {
+        encode_row(&mut plain, row, &mut previous);
+    }
+
+    let mut index = Vec::new();
+    put_varint(&mut index, plain.len() as u64);
+    zstd::compress_into(&plain, &mut index)?;
+    Ok(index)
+}
+
+fn encode_row(out: &mut Vec<u8>, row: &IndexedRow, previous: &mut Previous) {
+    let IndexedRow { header, pages, parts } = row;
+    let key = header.key_columns();
+    for (value, before) in key.iter().zip(previous.key) {
+        put_signed(out, value.wrapping_sub(before));
+    }
+    previous.key = key;
+    out.extend(header.checksum.to_le_bytes());
+    out.extend([header.codec.number(), u8::from(header.settled)]);
+    put_varint(out, header.step);
+    put_varint(out, header.size);
+
+    for count in [header.origin.len(), header.extent.len(), header.chain.len(), pages.len()] {
+        put_varint(out, count as u64);
+    }
+    for &number in header.origin.iter().chain(&header.extent) {
+        put_varint(out, number);
+    }
+    for id in &header.chain {
+        out.extend(id.write_id.to_le_bytes());
+        out.extend(id.ordinal.to_le_bytes());
+    }
+    for page in pages {
+        put_signed(out, page.offset.wrapping_sub(previous.page_end) as i64);
+        for number in [page.column as u64, page.len, page.values as u64, page.plain_len as u64] {
+            put_varint(out, number);
+        }
+        previous.page_end = page.offset + page.len;
+    }
+
+    if header.codec.has_parts() {
+        put_varint(out, parts.parts.len() as u64);
+        for &len in &parts.tile {
+            put_varint(out, len);
+        }
+        for &(len, sum) in &parts.parts {
+            put_varint(out, len.into());
+            out.extend(sum.to_le_bytes());
+        }
+    }
+}
+
+/// Decodes the index of a file of `file_size` bytes, and checks that every page lies within the file.
+pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRow>> {
+    let mut input = Reader(index);
+    let len = input.count(MAX_INDEX_BYTES)?;
+    let plain = zstd::decompress(input.0, len)?;
+
+    let mut input = Reader(&plain);
+    let mut previous = Previous::default();
+    let count = input.count((len / 16).min(MAX_FILE_ROWS))?;
+    let mut rows = Vec::with_capacity(count);
+    for _ in 0..count {
+        rows.push(decode_row(&mut input, &mut previous, file_size)?);
+    }
+    input.finish()?;
+    Ok(rows)
+}
+
+fn decode_row(input: &mut Reader<'_>, previous: &mut Previous, file_size: u64) -> Result<IndexedRow> {
+    for value in &mut previous.key {
+        *value = value.wrapping_add(input.signed()?);
+    }
+    let [tensor_id, slot, write_id, ordinal] = previous.key;
+    let checksum = i64::from_le_bytes(input.array()?);
+    let codec = RowCodec::numbered(input.byte()?)?;
+    let settled = input.byte()? != 0;
+    let step = input.varint()?;
+    let size = input.varint()?;
+
+    let origin_len = input.count(MAX_RANK)?;
+    let extent_len = input.count(MAX_RANK)?;
+    let chain_len = input.count(MAX_CHAIN)?;
+    let page_count = input.count(PageColumn::ALL.len())?;
+    let origin = (0..origin_len).map(|_| input.varint()).collect::<Result<Vec<_>>>()?;
+    let extent = (0..extent_len).map(|_| input.varint()).collect::<Result<Vec<_>>>()?;
+    let chain = (0..chain_len).map(|_| decode_id(input)).collect::<Result<Vec<_>>>()?;
+    let mut pages = Vec::with_capacity(page_count);
+    for _ in 0..page_count {
+        pages.push(decode_page(input, previous, file_size)?);
+    }
+    let parts = if codec.has_parts() { decode_parts(input, &extent, &pages)? } else { PartSums::default() };
+
+    let header =
+        RowHeader { tensor_id, slot, write_id, ordinal, checksum, origin, extent, codec, chain, step, settled, size };
+    Ok(IndexedRow { header, pages, parts })
+}
+
+fn decode_id(input: &mut Reader<'_>) -> Result<RowId> {
+    let write_id = i64::from_le_bytes(input.array()?);
+    let ordinal = i64::from_le_bytes(input.array()?);
+    Ok(RowId { write_id, ordinal })
+}
+
+fn decode_page(input: &mut Reader<'_>, previous: &mut Previous, file_size: u64) -> Result<PageAt> {
+    let offset = previous.page_end.wrapping_add_signed(input.signed()?);
+    let column = PageColumn::ALL[input.count(PageColumn::ALL.len() - 1)?];
+    let len = input.varint()?;
+    previous.page_end = offset.saturating_add(len);
+    if previous.page_end > file_size || len == 0 {
+        fail!(Damaged, "the row index points outside the file");
+    }
+    let values = input.varint()? as usize;
+    let plain_len = input.varint()? as usize;
+    Ok(PageAt { column, offset, len, values, plain_len })
 }
 
 fn decode_parts(input: &mut Reader<'_>, extent: &[u64], pages: &[PageAt]) -> Result<PartSums> {
@@ -51,121 +186,14 @@ fn decode_parts(input: &mut Reader<'_>, extent: &[u64], pages: &[PageAt]) -> Res
         return Ok(PartSums::default());
     }
     let tile = extent.iter().map(|_| input.varint()).collect::<Result<Vec<_>>>()?;
-    let part = |_| Ok((input.count(u32::MAX as usize)? as u32, u32::from_le_bytes(input.array()?)));
-    let parts = (0..count).map(part).collect::<Result<Vec<_>>>()?;
-    let total: u64 = parts.iter().map(|part| u64::from(part.0)).sum();
-    if !grid::fits(extent, &tile, count - 1) || !matches!(pages, [page] if total <= page.len) {
+    let mut sums = PartSums { tile, parts: Vec::new() };
+    for _ in 0..count {
+        let len = input.count(u32::MAX as usize)? as u32;
+        let sum = u32::from_le_bytes(input.array()?);
+        sums.parts.push((len, sum));
+    }
+    if !grid::fits(extent, &sums.tile, count - 1) || !matches!(pages, [page] if sums.total_len() <= page.len) {
         fail!(Damaged, "the row index has parts that do not fit their row");
     }
-    Ok(PartSums { tile, parts })
-}
-
-/// The row index: each header, with keys relative to the row before, and its pages.
-pub(crate) fn encode_index(rows: &[IndexedRow]) -> Result<Vec<u8>> {
-    let mut plain = Vec::new();
-    let mut previous = [0i64; 4];
-    let mut end = 0;
-    put_varint(&mut plain, rows.len() as u64);
-    for IndexedRow { header, pages, parts } in rows {
-        let key = [header.tensor_id, header.slot, header.write_id, header.ordinal];
-        key.iter().zip(previous).for_each(|(part, before)| put_signed(&mut plain, part.wrapping_sub(before)));
-        previous = key;
-        plain.extend(header.checksum.to_le_bytes());
-        plain.extend([header.codec.number(), u8::from(header.settled)]);
-        let counts =
-            [header.origin.len(), header.extent.len(), header.chain.len(), pages.len()].map(|count| count as u64);
-        [&[header.step, header.size][..], &counts, &header.origin, &header.extent]
-            .concat()
-            .into_iter()
-            .for_each(|number| put_varint(&mut plain, number));
-        header.chain.iter().for_each(|id| plain.extend([id.write_id, id.ordinal].map(i64::to_le_bytes).as_flattened()));
-        for page in pages {
-            put_signed(&mut plain, page.offset.wrapping_sub(end) as i64);
-            [page.column as u64, page.len, page.values as u64, page.plain_len as u64]
-                .into_iter()
-                .for_each(|number| put_varint(&mut plain, number));
-            end = page.offset + page.len;
-        }
-        if header.codec.has_parts() {
-            put_varint(&mut plain, parts.parts.len() as u64);
-            parts.tile.iter().for_each(|&len| put_varint(&mut plain, len));
-            for &(len, sum) in &parts.parts {
-                put_varint(&mut plain, len.into());
-                plain.extend(sum.to_le_bytes());
-            }
-        }
-    }
-    let mut index = Vec::new();
-    put_varint(&mut index, plain.len() as u64);
-    zstd::compress_into(&plain, &mut index).map(|()| index)
-}
-
-pub(crate) fn decode_index(index: &[u8], file_size: u64) -> Result<Vec<IndexedRow>> {
-    let mut input = Reader(index);
-    let len = input.count(MAX_INDEX_BYTES)?;
-    let plain = zstd::decompress(input.0, len)?;
-    let mut input = Reader(&plain);
-    let mut key = [0i64; 4];
-    let mut end = 0u64;
-    let count = input.count((len / 16).min(MAX_FILE_ROWS))?;
-    let mut rows = Vec::with_capacity(count);
-    for _ in 0..count {
-        for part in &mut key {
-            *part = part.wrapping_add(input.signed()?);
-        }
-        let checksum = i64::from_le_bytes(input.array()?);
-        let codec = RowCodec::numbered(input.byte()?)?;
-        let settled = input.byte()? != 0;
-        let step = input.varint()?;
-        let size = input.varint()?;
-        let counts = [
-            input.count(MAX_RANK)?,
-            input.count(MAX_RANK)?,
-            input.count(MAX_CHAIN)?,
-            input.count(PageColumn::ALL.len())?,
-        ];
-        let origin = (0..counts[0]).map(|_| input.varint()).collect::<Result<_>>()?;
-        let extent = (0..counts[1]).map(|_| input.varint()).collect::<Result<Vec<_>>>()?;
-        let id =
-            |_| Ok(RowId { write_id: i64::from_le_bytes(input.array()?), ordinal: i64::from_le_bytes(input.array()?) });
-        let chain = (0..counts[2]).map(id).collect::<Result<_>>()?;
-        let mut pages = Vec::with_capacity(counts[3]);
-        for _ in 0..counts[3] {
-            let offset = end.wrapping_add_signed(input.signed()?);
-            let column = PageColumn::ALL[input.count(PageColumn::ALL.len() - 1)?];
-            let len = input.varint()?;
-            end = offset.saturating_add(len);
-            if end > file_size || len == 0 {
-                fail!(Damaged, "the row index points outside the file");
-            }
-            pages.push(PageAt {
-                column,
-                offset,
-                len,
-                values: input.varint()? as usize,
-                plain_len: input.varint()? as usize,
-            });
-        }
-        let [tensor_id, slot, write_id, ordinal] = key;
-        let parts = if codec.has_parts() { decode_parts(&mut input, &extent, &pages)? } else { PartSums::default() };
-        rows.push(IndexedRow {
-            parts,
-            header: RowHeader {
-                tensor_id,
-                slot,
-                write_id,
-                ordinal,
-                checksum,
-                origin,
-                extent,
-                codec,
-                chain,
-                step,
-                settled,
-                size,
-            },
-            pages,
-        });
-    }
-    input.finish().map(|()| rows)
+    Ok(sums)
 }

@@ -1,7 +1,8 @@
-//! The columns of the Delta table. `format-spec/` describes each.
+//! The columns of the Delta table, and the Rust structs that are stored in them. `format-spec/` describes each column.
 
-use crate::delta::column_mapping::FieldIds;
-use arrow::array::RecordBatch;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema};
 use deltalake::kernel::StructType;
 use deltalake::kernel::engine::arrow_conversion::TryIntoKernel;
@@ -16,6 +17,7 @@ use crate::chunk::codec::table::RowCodec;
 use crate::chunk::page::PageColumn;
 use crate::columnar::column::{Column, columns};
 use crate::columnar::compression::compress_large;
+use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{KEY_COLUMNS, PARTITION_COLUMN};
 use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
 use crate::history::head::{Commit, Name, Span};
@@ -41,19 +43,22 @@ impl Column for RowCodec {
     fn data_type() -> DataType {
         DataType::Utf8
     }
-    fn to_array(items: &[Option<&Self>]) -> Result<arrow::array::ArrayRef> {
-        Ok(std::sync::Arc::new(
-            items.iter().map(|codec| codec.map(|codec| codec.name())).collect::<arrow::array::StringArray>(),
-        ))
+
+    fn to_array(items: &[Option<&Self>]) -> Result<ArrayRef> {
+        let names: StringArray = items.iter().map(|codec| codec.map(|codec| codec.name())).collect();
+        Ok(Arc::new(names))
     }
+
     fn from_array(array: &dyn arrow::array::Array) -> Result<Vec<Option<Self>>> {
         String::from_array(array)?.iter().map(|name| name.as_deref().map(RowCodec::named).transpose()).collect()
     }
+
     fn digest(&self, out: &mut Vec<u8>) {
         self.name().to_owned().digest(out);
     }
 }
 
+/// The Arrow fields of a struct that is stored in columns.
 pub(crate) fn fields_of<T: Column>() -> Fields {
     match T::data_type() {
         DataType::Struct(fields) => fields,
@@ -77,13 +82,15 @@ pub(crate) fn payload_field(column: PageColumn) -> Field {
 pub(crate) fn delta_schema() -> Result<String> {
     let mut fields: Vec<Field> = fields_of::<RowHeader>().iter().map(|field| (**field).clone()).collect();
     fields.extend(PageColumn::ALL.map(payload_field));
+    // A metadata record shares its key columns and `checksum` with a data row.
     fields.extend(fields_of::<Record>().iter().skip(KEY_COLUMNS.len() + 1).map(|field| (**field).clone()));
     fields.push(Field::new(PARTITION_COLUMN, DataType::Utf8, true));
     let schema: StructType = (&Schema::new(fields)).try_into_kernel().map_err(damaged)?;
     serde_json::to_string(&schema).map_err(damaged)
 }
 
-/// Writer settings for `entries` entries of keys and lists of small integers.
+/// Parquet settings for a batch of row headers or metadata records, which hold `entries` rows or tree entries in all.
+/// Only the key columns get statistics, and integers are delta-packed unless there are very few.
 pub(crate) fn writer_options(batch: &RecordBatch, entries: usize, ids: &FieldIds) -> Result<ArrowWriterOptions> {
     let leaves = ids.applied(&ArrowSchemaConverter::new().convert(batch.schema_ref()).map_err(damaged)?)?;
     let mut properties = compress_large(WriterProperties::builder(), batch, &leaves)
@@ -94,10 +101,8 @@ pub(crate) fn writer_options(batch: &RecordBatch, entries: usize, ids: &FieldIds
         if KEY_COLUMNS.contains(&leaf.path().parts()[0].as_str()) {
             properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::Chunk);
         }
-        if entries > 8
-            && leaf.physical_type() == Type::INT64
-            && !["stats", "checksum"].iter().any(|noise| leaf.path().parts().iter().any(|part| part == noise))
-        {
+        let looks_random = leaf.path().parts().iter().any(|part| part == "stats" || part == "checksum");
+        if entries > 8 && leaf.physical_type() == Type::INT64 && !looks_random {
             properties = properties.set_column_encoding(leaf.path().clone(), Encoding::DELTA_BINARY_PACKED);
         }
     }
