@@ -1,19 +1,18 @@
-//! The commit stage: drafts become a version on top of whatever the branch's head is by now.
+//! The commit stage: a transaction's changes become a version on top of whatever the branch's head is by now.
+//!
+//! A *draft* holds the changes to one tensor. An *attempt* is one try at adding an entry to the log: if another writer
+//! gets there first, a new attempt builds on that writer's state.
 
 use std::collections::BTreeMap;
 
 use chrono::{SubsecRound, TimeDelta, Utc};
-use ndlake_array::{Error, Fault, Result, fail};
+use ndlake_array::{Error, Result, fail};
 
-use super::encode::Encoder;
 use super::transaction::Transaction;
-use crate::chunk::content::Content;
 use crate::delta::features;
-use crate::delta::live_file::FileKind;
-use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
-use crate::history::draft::{Change, Draft};
-use crate::history::entry::{ChunkEntry, TensorEntry};
+use crate::history::draft::Draft;
+use crate::history::entry::TensorEntry;
 use crate::history::head::Name;
 use crate::history::record::Record;
 use crate::history::tree::{self, Node};
@@ -21,17 +20,12 @@ use crate::history::update::{PageSink, updated};
 use crate::history::version::Version;
 use crate::metadata::attempt::{self, Attempt, Step};
 use crate::metadata::{names, records};
-use crate::parallel::{self, wait_for_all};
+use crate::parallel::{Pending, wait_for_all};
 use crate::read::snapshot::Snapshot;
-use crate::rows::fetch::Fetch;
-use crate::rows::locate::{Chain, Locator};
-use crate::rows::packer::Staged;
-use crate::rows::row::Row;
-use crate::stream::{batched, filtered};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
-/// A version in the making.
+/// What the caller of [`Attempt::add_version`] says about the version.
 pub(super) struct NewVersion<'a> {
     pub branch: &'a str,
     pub parents: Vec<Version>,
@@ -39,21 +33,37 @@ pub(super) struct NewVersion<'a> {
     pub bytes_added: u64,
 }
 
+/// The data files that a commit has sealed, and that may still be on their way to the store.
+struct Uploads {
+    pending: Vec<Pending<()>>,
+    /// How many of the transaction's last files are so new that the commit need not check that they still exist.
+    just_uploaded: usize,
+}
+
+impl Uploads {
+    fn wait(&mut self) -> Result<()> {
+        wait_for_all(std::mem::take(&mut self.pending))
+    }
+}
+
+/// The version that a commit returns.
+enum Committed {
+    Now(Version),
+    /// An earlier commit with the same idempotency key made it.
+    Earlier(Version),
+}
+
 impl Attempt {
-    /// Sets or removes a `tag/NAME` or `key/KEY`.
+    /// Points the name `tag/NAME` or `key/KEY` at a version, or with `None` removes it.
     pub(super) fn set_name(&mut self, table: &DeltaTable, name: String, version: Option<u64>) -> Result<()> {
         let entry = version.map(|version| Name { name: name.clone(), version });
-        let root = updated(
-            &*tree::load_one::<Name>(table, self.head.names)?,
-            table,
-            [Ok((name, entry))].into_iter(),
-            &mut self.pages,
-        )?;
+        let names = tree::load_one::<Name>(table, self.head.names)?;
+        let root = updated(&names, table, [Ok((name, entry))].into_iter(), &mut self.pages)?;
         self.head.names = Some(self.pages.put(root)?);
         Ok(())
     }
 
-    /// Adds the version that `drafts` make of the first parent's catalog.
+    /// Adds a version whose catalog is that of the first parent with `drafts` applied, and moves the branch to it.
     pub(super) fn add_version(
         &mut self,
         table: &DeltaTable,
@@ -65,27 +75,13 @@ impl Attempt {
         }
         self.head.latest += 1;
         self.pages.slot = self.head.latest;
-        let catalog: std::sync::Arc<Node<TensorEntry>> =
-            tree::load_one(table, new.parents.first().map(|parent| parent.catalog))?;
-        let mut changed = Vec::new();
-        let mut conflicts = Vec::new();
-        for ((name, draft), head) in drafts.iter().zip(catalog.get_many(table, &drafts.keys().collect::<Vec<_>>())?) {
-            match draft.apply(name, head.as_ref(), table, &mut self.pages) {
-                Ok(entry) => changed.extend((entry != head).then_some((name, entry))),
-                Err(Error::Conflict(found)) => conflicts.extend(found),
-                Err(error) => return Err(error),
-            }
-        }
-        if !conflicts.is_empty() {
-            return Err(Error::Conflict(conflicts));
-        }
+
+        let catalog = tree::load_one::<TensorEntry>(table, new.parents.first().map(|parent| parent.catalog))?;
+        let changed = self.apply_drafts(table, &catalog, drafts)?;
         let tensors_changed = changed.iter().filter(|(name, _)| !name.ends_with('/')).count() as u64;
-        let root = updated(
-            &catalog,
-            table,
-            changed.into_iter().map(|(name, entry)| Ok((name.clone(), entry))),
-            &mut self.pages,
-        )?;
+        let root = updated(&catalog, table, changed.into_iter().map(Ok), &mut self.pages)?;
+
+        // A version is later than its parents, even if the writers' clocks disagree.
         let after_parents = new.parents.iter().map(|parent| parent.time + TimeDelta::microseconds(1));
         let version = Version {
             number: self.head.latest,
@@ -98,13 +94,38 @@ impl Attempt {
             expired: false,
             catalog: self.pages.put_catalog_root(root),
         };
+
         self.pages.push(Record { version: Some(version.clone()), ..Record::new(self.pages.key(0)) });
         self.head.set_branch(new.branch, Some(version.number));
         Ok(version)
     }
+
+    /// Applies each draft to its entry in `catalog`. Returns the entries that change, with `None` for those that are
+    /// removed, or else the conflicts of all drafts.
+    fn apply_drafts(
+        &mut self,
+        table: &DeltaTable,
+        catalog: &Node<TensorEntry>,
+        drafts: &BTreeMap<String, Draft>,
+    ) -> Result<Vec<(String, Option<TensorEntry>)>> {
+        let current_entries = catalog.get_many(table, &drafts.keys().collect::<Vec<_>>())?;
+        let mut changed = Vec::new();
+        let mut conflicts = Vec::new();
+        for ((name, draft), current) in drafts.iter().zip(current_entries) {
+            match draft.apply(name, current.as_ref(), table, &mut self.pages) {
+                Ok(entry) if entry == current => {}
+                Ok(entry) => changed.push((name.clone(), entry)),
+                Err(Error::Conflict(found)) => conflicts.extend(found),
+                Err(error) => return Err(error),
+            }
+        }
+        if conflicts.is_empty() { Ok(changed) } else { Err(Error::Conflict(conflicts)) }
+    }
 }
 
 impl Transaction {
+    /// Refuses a transaction that must not commit: it is another process's, a write has failed half-way, or
+    /// [`Transaction::write_like`] has had no effect.
     pub(super) fn check_intact(&self) -> Result<()> {
         self.check_owner()?;
         match &self.broken {
@@ -113,148 +134,130 @@ impl Transaction {
         }
     }
 
-    /// Makes the changes one durable version.
+    /// Makes the changes one durable version, and returns it.
     ///
-    /// If others have committed meanwhile, it goes on top of their work without uploading any
-    /// cells again, or fails with [`Error::Conflict`] if they changed the same chunks.
+    /// If others have committed meanwhile, the version goes on top of their work, and no cell is uploaded again.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Conflict`] if the others changed the same chunks, or something on which these changes depend.
+    /// [`Error::Stale`] if maintenance has removed what the transaction builds on. After [`Error::OutcomeUnknown`] the
+    /// commit may have landed; after any other error it has not.
     pub fn commit(mut self, message: &str) -> Result<Version> {
         self.check_intact()?;
         let lake = self.lake.clone();
         let table = &*lake.table;
-        let has_receipts = !self.marks.is_empty();
-        if has_receipts {
+        if self.has_receipts() {
             // The workers may have begun from a later version than this transaction.
             table.refresh()?;
         }
-        let earlier = self.packer.files.len();
-        let mut uploads = self.packer.seal()?;
+
+        let files_before = self.packer.files.len();
+        let pending = self.packer.seal()?;
         // On a disk, a file that is sealed now may have been opened long ago.
-        let mut just_uploaded = if table.store.is_remote() { self.packer.files.len() - earlier } else { 0 };
-        let result = attempt::commit(table, "WRITE", |attempt| {
-            if let Some(number) = self.key.clone().map_or(Ok(None), |key| names::named(table, &attempt.head, key))? {
-                return Ok(Step::Skip((records::version(table, &attempt.head, number)?, false)));
-            }
-            if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
-                fail!(Stale, "version {version}, from which chunks were copied or moved, has expired meanwhile");
-            }
-            if has_receipts && attempt.state.knows_any(&self.packer.files)? {
-                fail!(Invalid, "a receipt has been committed before");
-            }
-            if attempt.head.epoch != self.epoch || attempt.state.gaps != self.state.gaps {
-                just_uploaded = 0;
-                wait_for_all(std::mem::take(&mut uploads))?;
-                self.redo_stale_deltas(attempt)?;
-            }
-            (attempt.files.add, attempt.files.features) = (self.packer.files.clone(), self.packer.features.clone());
-            for tensor in
-                self.drafts.values().filter_map(|draft| draft.after.as_ref()).filter(|entry| !entry.is_group())
-            {
-                attempt.files.features.extend(features::of_tensor(&tensor.spec()?).map(str::to_owned));
-            }
-            let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
-            let parent = tip.map(|tip| records::version(table, &attempt.head, tip)).transpose()?;
-            let new = NewVersion {
-                branch: &self.branch,
-                parents: Vec::from_iter(parent.clone()),
-                message,
-                bytes_added: attempt.files.add.iter().map(|file| file.size()).sum(),
-            };
-            let version = attempt.add_version(table, new, &self.drafts).and_then(|version| {
-                if let Some(parent) = parent.filter(|parent| self.is_overtaken_by(parent.number)) {
-                    // The check may read labels that this transaction has written.
-                    wait_for_all(std::mem::take(&mut uploads))?;
-                    self.check_dependencies(&Snapshot::of(&lake, parent)?)?;
-                }
-                Ok(version)
-            });
-            let base = self.absorbed_bases.values().copied().fold(self.base_number(), u64::min);
-            let version = match version {
-                Err(Error::Damaged(_) | Error::Expired(_)) if attempt.head.is_expired(base) => {
-                    fail!(Stale, "version {base}, from which the write began, has expired meanwhile")
-                }
-                version => version?,
-            };
-            self.key.iter().try_for_each(|key| attempt.set_name(table, key.clone(), Some(version.number)))?;
-            attempt.uploads = std::mem::take(&mut uploads);
-            attempt.just_uploaded = just_uploaded;
-            Ok(Step::Commit((version, true)))
-        });
-        // Any that are left are of files that no commit names.
-        drop(wait_for_all(uploads));
-        if matches!(result, Ok((_, true)) | Err(Error::OutcomeUnknown(_))) {
+        let just_uploaded = if table.store.is_remote() { self.packer.files.len() - files_before } else { 0 };
+        let mut uploads = Uploads { pending, just_uploaded };
+
+        let result =
+            attempt::commit(table, "WRITE", |attempt| self.build_commit(table, attempt, message, &mut uploads));
+
+        // Uploads that are still pending are of files that no commit names, so their errors do not matter.
+        let _ = uploads.wait();
+        if matches!(result, Ok(Committed::Now(_)) | Err(Error::OutcomeUnknown(_))) {
             self.packer.release();
         }
         lake.housekeeper.after_commit(&lake.table);
-        result.map(|(version, _)| version)
+        let (Committed::Now(version) | Committed::Earlier(version)) = result?;
+        Ok(version)
     }
 
-    /// Maintenance has re-encoded or dropped rows since our deltas were made. Those whose chain
-    /// is no longer what it was are stored again, whole.
-    fn redo_stale_deltas(&mut self, attempt: &Attempt) -> Result<()> {
-        let table = &*self.lake.table;
-        let staged = Staged { files: self.packer.files.clone(), ..Staged::default() };
-        for draft in self.drafts.values_mut() {
-            let Some(tensor) = draft.after.as_ref().filter(|entry| !entry.is_group()) else { continue };
-            let spec = tensor.spec()?;
-            let tensor_id = tensor.tensor_id;
-            let held = draft.changes.held();
-            let deltas = filtered(draft.changes.iter(), |(_, change)| {
-                change.staged().is_some_and(|entry| !entry.chain_writes.is_empty())
-            });
-            let encoder = Encoder {
-                table,
-                ids: &self.ids,
-                unlinked: &self.unlinked,
-                features: &self.features,
-                spec: &spec,
-                tensor_id,
-            };
-            for batch in batched(deltas, table.batch_bytes(), |(_, change)| {
-                change.staged().map_or(0, ChunkEntry::cell_count) * spec.cell_bytes().max(16)
-            }) {
-                let changes = BTreeMap::from_iter(batch?);
-                let batch: Vec<&ChunkEntry> = changes.values().filter_map(Change::staged).collect();
-                let chains = |state: &LogState, entries: &[&ChunkEntry]| {
-                    Locator::chains(table, state, &staged, tensor_id, &spec, entries)
-                };
-                let is_sound = |entry: &ChunkEntry, chain: &Chain| {
-                    let Some((own, bases)) = chain.split_last() else { return false };
-                    let bytes: u64 = bases.iter().map(|base| base.header().size).sum();
-                    bases.iter().map(|base| base.header().id()).eq(own.header().chain.iter().copied())
-                        && bytes <= changes[&entry.origin].base_bytes
-                };
-                let current = batch.iter().copied().zip(chains(&attempt.state, &batch)?);
-                let (stale, now): (Vec<&ChunkEntry>, Vec<_>) =
-                    current.filter(|(entry, chain)| !chain.as_ref().is_ok_and(|chain| is_sound(entry, chain))).unzip();
-                // A base that has been dropped may still be in the files that we began with.
-                let readable = match now.iter().all(Result::is_ok) {
-                    true => now,
-                    false => {
-                        now.into_iter().zip(chains(&self.state, &stale)?).map(|(now, then)| now.or(then)).collect()
-                    }
-                };
-                let fetch = Fetch::new(table, readable);
-                let redone = parallel::map(stale.len(), |index| {
-                    let origin = &stale[index].origin;
-                    let lost = |error: Error| match matches!(error, Error::Damaged(_)) || error.is(Fault::NotFound) {
-                        true => Error::Stale(format!("maintenance removed a row that this write builds on ({error})")),
-                        false => error,
-                    };
-                    let content: Content =
-                        Row::decode_chain(encoder.coder(origin), None, &fetch.take(index).map_err(lost)?)?;
-                    encoder.whole(origin, &changes[origin], &content)
-                })?;
-                for (entry, (change, row)) in stale.iter().zip(redone) {
-                    draft.changes.insert(entry.origin.clone(), change)?;
-                    row.into_iter().try_for_each(|row| self.packer.push(FileKind::of(&spec.layout), row))?;
-                }
-            }
-            if draft.changes.held() > held {
-                draft.changes.spill()?;
-            }
+    fn has_receipts(&self) -> bool {
+        !self.marks.is_empty()
+    }
+
+    /// Fills in one attempt. It runs again, on the newer state, whenever another writer commits first.
+    fn build_commit(
+        &mut self,
+        table: &DeltaTable,
+        attempt: &mut Attempt,
+        message: &str,
+        uploads: &mut Uploads,
+    ) -> Result<Step<Committed>> {
+        if let Some(key) = &self.key
+            && let Some(number) = names::named(table, &attempt.head, key.clone())?
+        {
+            return Ok(Step::Skip(Committed::Earlier(records::version(table, &attempt.head, number)?)));
+        }
+        if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
+            fail!(Stale, "version {version}, from which chunks were copied or moved, has expired meanwhile");
+        }
+        if self.has_receipts() && attempt.state.knows_any(&self.packer.files)? {
+            fail!(Invalid, "a receipt has been committed before");
         }
 
-        (self.epoch, self.state) = (attempt.head.epoch, attempt.state.clone());
-        self.packer.seal_and_wait()
+        let maintenance_may_have_run = attempt.head.epoch != self.epoch || attempt.state.gaps != self.state.gaps;
+        if maintenance_may_have_run {
+            uploads.just_uploaded = 0;
+            uploads.wait()?;
+            self.redo_stale_deltas(attempt)?;
+        }
+        self.list_files_and_features(attempt)?;
+
+        let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
+        let parent = tip.map(|tip| records::version(table, &attempt.head, tip)).transpose()?;
+        let base = self.absorbed_bases.values().copied().fold(self.base_number(), u64::min);
+        let version = match self.add_checked_version(table, attempt, parent, message, uploads) {
+            Err(Error::Damaged(_) | Error::Expired(_)) if attempt.head.is_expired(base) => {
+                fail!(Stale, "version {base}, from which the write began, has expired meanwhile")
+            }
+            version => version?,
+        };
+
+        if let Some(key) = &self.key {
+            attempt.set_name(table, key.clone(), Some(version.number))?;
+        }
+        attempt.uploads = std::mem::take(&mut uploads.pending);
+        attempt.just_uploaded = uploads.just_uploaded;
+        Ok(Step::Commit(Committed::Now(version)))
+    }
+
+    /// Gives the attempt the new data files, and the features that their rows and the changed tensors use.
+    fn list_files_and_features(&self, attempt: &mut Attempt) -> Result<()> {
+        attempt.files.add = self.packer.files.clone();
+        attempt.files.features = self.packer.features.clone();
+        let entries = self.drafts.values().filter_map(|draft| draft.after.as_ref());
+        for tensor in entries.filter(|entry| !entry.is_group()) {
+            attempt.files.features.extend(features::of_tensor(&tensor.spec()?).map(str::to_owned));
+        }
+        Ok(())
+    }
+
+    /// Adds the new version on top of `parent`. If others have committed meanwhile, it also checks that neither their
+    /// changes nor ours depend on something that the other side has changed.
+    fn add_checked_version(
+        &mut self,
+        table: &DeltaTable,
+        attempt: &mut Attempt,
+        parent: Option<Version>,
+        message: &str,
+        uploads: &mut Uploads,
+    ) -> Result<Version> {
+        let new = NewVersion {
+            branch: &self.branch,
+            parents: Vec::from_iter(parent.clone()),
+            message,
+            bytes_added: attempt.files.add.iter().map(|file| file.size()).sum(),
+        };
+        let version = attempt.add_version(table, new, &self.drafts)?;
+
+        if let Some(parent) = parent
+            && self.is_overtaken_by(parent.number)
+        {
+            // The check may read labels that this transaction has written.
+            uploads.wait()?;
+            let head = Snapshot::of(&self.lake, parent)?;
+            self.check_dependencies(&head)?;
+        }
+        Ok(version)
     }
 }

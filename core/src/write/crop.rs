@@ -8,42 +8,53 @@ use crate::chunk::content::Content;
 use crate::history::entry::ChunkEntry;
 use crate::stream::{batched, filtered};
 
+/// What to remove of that which lies outside a tensor's shape.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Crop {
+    /// Every cell.
+    Cells,
+    /// Only the chunks that lie wholly outside. The caller is about to overwrite the others.
+    WholeChunks,
+}
+
 impl Editor<'_> {
-    /// Cuts the links among `entries` to the tensor's shape, and returns the other entries.
+    /// Cuts the linked chunks among `entries` to the tensor's shape without reading their cells. Returns the other
+    /// entries, and those that cannot stay links.
     fn crop_links(&mut self, entries: Vec<ChunkEntry>) -> Result<Vec<ChunkEntry>> {
         let spec = self.encoder.spec;
-        let mut rest = Vec::new();
         let inside = Region::whole(&spec.shape);
-        let all = self.pieces_of(&Vec::from_iter(
-            entries.iter().map(|entry| Some(entry).filter(|_| inside.overlaps(&entry.region()))),
-        ))?;
-        for (entry, pieces) in entries.into_iter().zip(all) {
-            if let Some(mut pieces) = pieces {
-                pieces.iter_mut().for_each(|piece| piece.region = piece.region.shifted(&entry.origin));
-                let source = Relinked {
-                    dtype: spec.dtype,
-                    shape: spec.shape.clone(),
-                    chunks: vec![(entry.region(), Some(pieces))],
-                };
-                if self.link(vec![Job { origin: entry.origin.clone(), needs_old: false }], &inside, &source)?.is_empty()
-                {
-                    continue;
-                }
+        let reaching_inside = entries.iter().map(|entry| inside.overlaps(&entry.region()).then_some(entry));
+        let all_pieces = self.pieces_of(&Vec::from_iter(reaching_inside))?;
+
+        let mut rest = Vec::new();
+        for (entry, pieces) in entries.into_iter().zip(all_pieces) {
+            let Some(mut pieces) = pieces else {
+                rest.push(entry);
+                continue;
+            };
+            for piece in &mut pieces {
+                piece.region = piece.region.shifted(&entry.origin);
             }
-            rest.push(entry);
+            let chunks = vec![(entry.region(), Some(pieces))];
+            let source = Relinked { dtype: spec.dtype, shape: spec.shape.clone(), chunks };
+            let job = Job { origin: entry.origin.clone(), needs_old: false };
+            let to_copy = self.link(vec![job], &inside, &source)?;
+            if !to_copy.is_empty() {
+                rest.push(entry);
+            }
         }
         Ok(rest)
     }
 
-    /// Removes the cells that lie outside the shape, so that they do not return if it grows again.
-    /// With `chunks_only`, those of chunks that reach into the shape are left to the caller.
-    pub fn crop(&mut self, chunks_only: bool) -> Result<()> {
+    /// Removes what lies outside the tensor's shape, so that it does not return if the tensor grows again.
+    pub fn crop(&mut self, what: Crop) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
         let inside = Selection::all(&spec.shape);
         let entries = filtered(self.draft.select(table, |region| !inside.covers(region)), |entry| {
-            !(chunks_only && inside.touches(&entry.region()))
+            what == Crop::Cells || !inside.touches(&entry.region())
         });
         let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
+
         for batch in batched(entries, table.batch_bytes(), |entry| entry.cell_count() * spec.cell_bytes().max(16)) {
             let batch = self.crop_links(batch?)?;
             let jobs: Vec<Job> = batch
@@ -51,7 +62,7 @@ impl Editor<'_> {
                 .map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) })
                 .collect();
             let cropped = |index: usize, old| match old {
-                None => Ok(Editor::nothing(spec)),
+                None => Ok(Editor::empty_content(spec)),
                 Some(Content::Sparse(cells)) => {
                     Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end))))
                 }

@@ -1,4 +1,8 @@
-//! The cut stage for lists of cells: sorted batches are divided among chunks, blocks or ranges.
+//! The cut stage for lists of cells: the cells are sorted, and each batch of them is divided among the chunks.
+//!
+//! Here a *chunk* is whatever one row holds: a dense chunk (FTSF), a sparse block (BSGS), or a sparse *range* (CSF),
+//! which reaches from its origin to the next range's. *Storage order* is the layout's order of the axes, which differs
+//! from the tensor's only for CSF.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,46 +19,74 @@ use crate::chunk::choose::block_origin;
 use crate::chunk::content::{Content, SPARSE_ROW_CELLS};
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::history::draft::Entries;
+use crate::history::entry::ChunkEntry;
 use crate::stream::{batched, batches, joined, next_if};
 
+/// How much of a stored chunk the selection to clear covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Clearing {
+    Nothing,
+    Part,
+    All,
+}
+
 /// What happens to one chunk.
-#[derive(Clone)]
-struct Edit {
+struct ChunkEdit {
     origin: Vec<u64>,
-    /// Its part of the batch.
+    /// The cells of the batch that it gets.
     cells: Range<usize>,
-    /// Set if the selection to clear touches it; true if that leaves nothing.
-    cleared: Option<bool>,
-    /// How many cells it has now.
+    clearing: Clearing,
+    /// How many cells it stores before the edit.
     stored: u64,
 }
 
+/// Where the new content of a chunk comes from.
+enum Planned<'a> {
+    /// The job applies this edit.
+    Edit(&'a ChunkEdit),
+    /// The job takes these cells, which are a part of a CSF range that has been edited already.
+    Ready(Mutex<Option<Cells>>),
+}
+
 /// A stored chunk that the selection to clear touches.
-struct Doomed {
+struct ChunkToClear {
     origin: Vec<u64>,
-    is_emptied: bool,
+    clearing: Clearing,
+}
+
+impl ChunkToClear {
+    fn of(entry: ChunkEntry, clear: &Selection) -> Self {
+        let clearing = if clear.covers(&entry.region()) { Clearing::All } else { Clearing::Part };
+        ChunkToClear { origin: entry.origin, clearing }
+    }
 }
 
 /// The origin of a chunk, and its part of a batch of cells.
 type Group = (Vec<u64>, Range<usize>);
 
 impl Editor<'_> {
-    /// Resets the cells of `clear` to fill, then sets the spooled ones. Returns how many of those
-    /// were duplicates.
+    /// Resets the cells of `clear` to the fill value, and then sets the spooled cells. Returns how many of those were
+    /// duplicates.
     pub(super) fn write_cells(&mut self, mut spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
         let Encoder { table, spec, .. } = self.encoder;
-        self.draft.cleared.extend(clear.map(Selection::bounds));
-        let doomed = clear.map(|clear| {
-            self.draft.select(table, |region| clear.touches(region)).map(|entry| {
-                entry.map(|entry| Doomed { is_emptied: clear.covers(&entry.region()), origin: entry.origin })
-            })
+        if let Some(clear) = clear {
+            self.draft.cleared.push(clear.bounds());
+        }
+        let to_clear = clear.map(|clear| {
+            let entries = self.draft.select(table, |region| clear.touches(region));
+            entries.map(move |entry| entry.map(|entry| ChunkToClear::of(entry, clear)))
         });
-        let mut doomed = doomed.into_iter().flatten().peekable();
+        let mut to_clear = to_clear.into_iter().flatten().peekable();
+
+        // Cells that the caller holds in the layout's order need neither a copy nor a sort.
         if let (Some(sorted_list), Some(block)) = (&spool.sorted_list, spec.layout.chunks())
             && sort::is_c_order(spec, &spool.ends)
         {
-            return self.edit(sorted_list.list, sorted_list.groups(block), doomed, clear).map(|()| 0);
+            self.edit_chunks(sorted_list.list, sorted_list.groups(block), to_clear, clear)?;
+            return Ok(0);
         }
+
+        // The last chunk of a batch may go on in the next one. Its cells are carried over, to write it only once.
         let mut carried = spool.held.empty();
         let order = spec.storage_order();
         let texts = std::mem::take(&mut spool.texts);
@@ -66,49 +98,45 @@ impl Editor<'_> {
                 batch = std::mem::replace(&mut carried, batch.empty());
             }
             let mut groups = self.groups(&batch)?;
-            // The last chunk may go on in the next batch, and is better written once.
             if let Some((_, cells)) = groups.pop_if(|(_, cells)| cells.start > 0 || cells.len() <= 2 * SPARSE_ROW_CELLS)
             {
                 carried = batch.slice(cells);
             }
-            let last = groups.last().map(|group| group.0.clone());
-            let passed = std::iter::from_fn(|| {
-                next_if(&mut doomed, |chunk| last.as_ref().is_some_and(|last| chunk.origin <= *last)).transpose()
-            });
-            self.edit(
-                &Resolved { cells: &batch, texts: &texts, dtype: spec.dtype },
-                groups.into_iter().map(Ok),
-                passed,
-                clear,
-            )
+
+            let last_origin = groups.last().map(|(origin, _)| origin.clone());
+            let is_reached = |chunk: &ChunkToClear| last_origin.as_ref().is_some_and(|last| chunk.origin <= *last);
+            let reached = std::iter::from_fn(|| next_if(&mut to_clear, is_reached).transpose());
+            let cells = Resolved { cells: &batch, texts: &texts, dtype: spec.dtype };
+            self.edit_chunks(&cells, groups.into_iter().map(Ok), reached, clear)
         })?;
+
         let groups = self.groups(&carried)?;
-        self.edit(
-            &Resolved { cells: &carried, texts: &texts, dtype: spec.dtype },
-            groups.into_iter().map(Ok),
-            doomed,
-            clear,
-        )
-        .map(|()| duplicates)
+        let cells = Resolved { cells: &carried, texts: &texts, dtype: spec.dtype };
+        self.edit_chunks(&cells, groups.into_iter().map(Ok), to_clear, clear)?;
+        Ok(duplicates)
     }
 
-    /// The origin of each chunk that the sorted `batch` touches, with its cells.
+    /// Divides the sorted `batch` among the chunks that its cells fall into.
     fn groups(&self, batch: &Cells) -> Result<Vec<Group>> {
         const FEW: usize = 1024;
         let Encoder { table, spec, .. } = self.encoder;
         let Some(last) = batch.len().checked_sub(1).map(|last| batch.point(last).to_vec()) else {
             return Ok(Vec::new());
         };
+
+        // The stored CSF ranges that the cells may fall into. For a few cells, each is looked up by itself.
         let ranges: Entries<'_> = match (&spec.layout, &self.draft.after) {
             (Layout::Csf(_), Some(entry)) if batch.len() <= FEW && self.draft.changes.is_empty() => {
-                let points: Vec<Vec<u64>> = batch.iter().map(|cell| cell.0.to_vec()).collect();
-                Box::new(entry.map.floors(table, &points.iter().collect::<Vec<_>>())?.into_iter().flatten().map(Ok))
+                let points: Vec<Vec<u64>> = batch.iter().map(|(point, _)| point.to_vec()).collect();
+                let floors = entry.map.floors(table, &points.iter().collect::<Vec<_>>())?;
+                Box::new(floors.into_iter().flatten().map(Ok))
             }
             (Layout::Csf(_), _) => self.draft.span(table, &batch.point(0).to_vec(), &last)?,
             _ => Box::new(std::iter::empty()),
         };
         let mut ranges = ranges.peekable();
-        let mut range = vec![0; spec.shape.len()];
+
+        let mut range_origin = vec![0; spec.shape.len()];
         let mut groups = Vec::new();
         let mut start = 0;
         while start < batch.len() {
@@ -120,10 +148,11 @@ impl Editor<'_> {
                 (origin, end)
             } else {
                 while let Some(passed) = next_if(&mut ranges, |range| range.origin[..] <= *batch.point(start))? {
-                    range = passed.origin;
+                    range_origin = passed.origin;
                 }
                 let next = ranges.peek().and_then(|next| next.as_ref().ok());
-                (range.clone(), batch.partition_point(start, |point| next.is_none_or(|next| *point < next.origin[..])))
+                let end = batch.partition_point(start, |point| next.is_none_or(|next| *point < next.origin[..]));
+                (range_origin.clone(), end)
             };
             groups.push((origin, start..end));
             start = end;
@@ -131,83 +160,111 @@ impl Editor<'_> {
         Ok(groups)
     }
 
-    fn edit(
+    /// Rewrites each chunk that gets cells of `batch`, is touched by `clear`, or both. `groups` and `to_clear` are
+    /// sorted by origin.
+    fn edit_chunks(
         &mut self,
         batch: &dyn CellList,
         groups: impl Iterator<Item = Result<Group>>,
-        doomed: impl Iterator<Item = Result<Doomed>>,
+        to_clear: impl Iterator<Item = Result<ChunkToClear>>,
         clear: Option<&Selection>,
     ) -> Result<()> {
-        let edit = |pair: (Option<Group>, Option<Doomed>)| {
-            let cleared = pair.1.as_ref().map(|chunk| chunk.is_emptied);
-            let (origin, cells) = pair.0.or(pair.1.map(|chunk| (chunk.origin, 0..0))).unwrap_or_default();
-            Edit { origin, cells, cleared, stored: 0 }
+        let edit_of = |group: Option<Group>, chunk: Option<ChunkToClear>| {
+            let clearing = chunk.as_ref().map_or(Clearing::Nothing, |chunk| chunk.clearing);
+            let (origin, cells) = group.or(chunk.map(|chunk| (chunk.origin, 0..0))).unwrap_or_default();
+            ChunkEdit { origin, cells, clearing, stored: 0 }
         };
-        let edits = joined(groups, doomed, |group, chunk| group.0.cmp(&chunk.origin)).map(|pair| pair.map(edit));
-        batched(edits, self.encoder.table.batch_bytes(), |_| 0)
-            .try_for_each(|edits| self.apply_edits(batch, edits?, clear))
+        let pairs = joined(groups, to_clear, |(origin, _), chunk| origin.cmp(&chunk.origin));
+        let all_edits = pairs.map(|pair| pair.map(|(group, chunk)| edit_of(group, chunk)));
+        for edits in batched(all_edits, self.encoder.table.batch_bytes(), |_| 0) {
+            self.apply_edits(batch, edits?, clear)?;
+        }
+        Ok(())
     }
 
-    fn apply_edits(&mut self, batch: &dyn CellList, mut edits: Vec<Edit>, clear: Option<&Selection>) -> Result<()> {
+    /// Rewrites the chunks of `edits`, as many at a time as fit in memory.
+    fn apply_edits(
+        &mut self,
+        batch: &dyn CellList,
+        mut edits: Vec<ChunkEdit>,
+        clear: Option<&Selection>,
+    ) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
         let states = self.draft.look_up(table, &edits.iter().map(|edit| &edit.origin).collect::<Vec<_>>())?;
-        edits
-            .iter_mut()
-            .zip(states)
-            .for_each(|(edit, state)| edit.stored = state.after.map_or(0, |entry| entry.cell_count()));
-        let bytes = |edit: &Edit| match &spec.layout {
+        for (edit, state) in edits.iter_mut().zip(states) {
+            edit.stored = state.after.map_or(0, |entry| entry.cell_count());
+        }
+
+        let bytes = |edit: &ChunkEdit| match &spec.layout {
             Layout::Ftsf(chunks) => Region::of_chunk(&edit.origin, chunks, &spec.shape).volume() * spec.cell_bytes(),
             _ => (edit.stored + edit.cells.len() as u64) * (8 * spec.shape.len() + spec.dtype.size()) as u64,
         };
-        let adds = self.adds;
-        let apply = |edit: &Edit, old: Option<Content>| {
+        let adds_to_stored = self.adds_to_stored;
+        let apply = |edit: &ChunkEdit, old: Option<Content>| -> Result<Content> {
             let mut cells = batch.part(edit.cells.clone())?;
-            if adds {
+            if adds_to_stored {
                 add_stored(spec, &edit.origin, old.as_ref(), &mut cells)?;
             }
-            edited(spec, &edit.origin, old, cells, clear.filter(|_| edit.cleared.is_some()))
+            edited(spec, &edit.origin, old, cells, clear.filter(|_| edit.clearing != Clearing::Nothing))
         };
+
         for edits in batches(&edits, table.batch_bytes(), bytes) {
-            // A CSF range that may outgrow its row is edited first, and then cut into jobs.
-            let may_split = |edit: &&Edit| {
-                let kept = if edit.cleared == Some(true) { 0 } else { edit.stored as usize };
-                matches!(spec.layout, Layout::Csf(_)) && kept + edit.cells.len() > 2 * SPARSE_ROW_CELLS
-            };
-            let (large, small): (Vec<&Edit>, Vec<&Edit>) = edits.iter().partition(may_split);
-            let mut work: BTreeMap<Vec<u64>, Result<Mutex<Option<Cells>>, &Edit>> =
-                small.into_iter().map(|edit| (edit.origin.clone(), Err(edit))).collect();
-            let states = self.draft.look_up(table, &large.iter().map(|edit| &edit.origin).collect::<Vec<_>>())?;
-            let olds: Vec<_> = states
-                .iter()
-                .zip(&large)
-                .map(|(state, edit)| state.after.as_deref().filter(|_| edit.cleared != Some(true)))
-                .collect();
-            let entries: Vec<_> = olds.iter().flatten().copied().collect();
-            let mut contents = self.with_reader(&entries, |reader| reader.contents(&entries))?.into_iter();
-            for (edit, old) in large.iter().zip(olds) {
-                for (index, piece) in
-                    split(apply(edit, old.and_then(|_| contents.next()))?.as_sparse()?).into_iter().enumerate()
-                {
-                    work.insert(
-                        if index == 0 { edit.origin.clone() } else { piece.point(0).to_vec() },
-                        Ok(Mutex::new(Some(piece))),
-                    );
-                }
+            let mut jobs = Vec::with_capacity(edits.len());
+            let mut plans = Vec::with_capacity(edits.len());
+            for (origin, plan) in self.plan_chunks(edits, &apply)? {
+                let needs_old = matches!(&plan, Planned::Edit(edit) if edit.clearing != Clearing::All);
+                jobs.push(Job { origin, needs_old });
+                plans.push(plan);
             }
-            let needs_old = |work: &Result<_, &Edit>| work.as_ref().is_err_and(|edit| edit.cleared != Some(true));
-            let (jobs, work): (Vec<Job>, Vec<_>) =
-                work.into_iter().map(|(origin, work)| (Job { origin, needs_old: needs_old(&work) }, work)).unzip();
-            let make = |index: usize, old| match &work[index] {
-                Ok(piece) => Ok(piece.lock().take().map_or_else(|| Editor::nothing(spec), Content::Sparse)),
-                Err(edit) => apply(edit, old),
+            let make = |index: usize, old| match &plans[index] {
+                Planned::Edit(edit) => apply(edit, old),
+                Planned::Ready(cells) => {
+                    Ok(cells.lock().take().map_or_else(|| Editor::empty_content(spec), Content::Sparse))
+                }
             };
             self.rewrite(&jobs, make, || Ok(()))?;
         }
         Ok(())
     }
+
+    /// The chunks that `edits` result in, by origin. A CSF range that may outgrow its row is edited here, with `apply`,
+    /// and split into several. Every other edit is left to its job.
+    fn plan_chunks<'e>(
+        &mut self,
+        edits: &'e [ChunkEdit],
+        apply: &impl Fn(&ChunkEdit, Option<Content>) -> Result<Content>,
+    ) -> Result<BTreeMap<Vec<u64>, Planned<'e>>> {
+        let Encoder { table, spec, .. } = self.encoder;
+        let may_split = |edit: &&ChunkEdit| {
+            let kept = if edit.clearing == Clearing::All { 0 } else { edit.stored as usize };
+            matches!(spec.layout, Layout::Csf(_)) && kept + edit.cells.len() > 2 * SPARSE_ROW_CELLS
+        };
+        let (large, small): (Vec<&ChunkEdit>, Vec<&ChunkEdit>) = edits.iter().partition(may_split);
+        let mut plans: BTreeMap<Vec<u64>, Planned<'e>> =
+            small.into_iter().map(|edit| (edit.origin.clone(), Planned::Edit(edit))).collect();
+
+        let states = self.draft.look_up(table, &large.iter().map(|edit| &edit.origin).collect::<Vec<_>>())?;
+        let old_entries: Vec<_> = states
+            .iter()
+            .zip(&large)
+            .map(|(state, edit)| state.after.as_deref().filter(|_| edit.clearing != Clearing::All))
+            .collect();
+        let to_read: Vec<_> = old_entries.iter().flatten().copied().collect();
+        let mut contents = self.with_reader(&to_read, |reader| reader.contents(&to_read))?.into_iter();
+
+        for (edit, old_entry) in large.into_iter().zip(old_entries) {
+            let old = if old_entry.is_some() { contents.next() } else { None };
+            let content = apply(edit, old)?;
+            for (index, part) in split(content.as_sparse()?).into_iter().enumerate() {
+                let origin = if index == 0 { edit.origin.clone() } else { part.point(0).to_vec() };
+                plans.insert(origin, Planned::Ready(Mutex::new(Some(part))));
+            }
+        }
+        Ok(plans)
+    }
 }
 
-/// Adds to each of `cells`, which are in storage order, what the chunk holds there.
+/// Adds the value that the chunk stores at each of `cells` to that cell's value. `cells` is in storage order.
 fn add_stored(spec: &TensorSpec, origin: &[u64], old: Option<&Content>, cells: &mut Cells) -> Result<()> {
     let size = spec.dtype.size();
     let rank = origin.len();
@@ -240,58 +297,82 @@ fn edited(
     cells: Cells,
     clear: Option<&Selection>,
 ) -> Result<Content> {
+    match &spec.layout {
+        Layout::Ftsf(chunks) => edited_dense(spec, Region::of_chunk(origin, chunks, &spec.shape), old, &cells, clear),
+        _ => edited_sparse(spec, old, cells, clear).map(Content::Sparse),
+    }
+}
+
+/// [`edited`] for a block or a range, which stores no cell that has the fill value.
+fn edited_sparse(spec: &TensorSpec, old: Option<Content>, cells: Cells, clear: Option<&Selection>) -> Result<Cells> {
+    let fill = &spec.fill[..];
+    let order = spec.storage_order();
+    let is_cleared = |point: &[u64]| {
+        clear.is_some_and(|clear| order.iter().zip(point).all(|(&axis, &at)| clear.axes()[axis].contains(at)))
+    };
+    Ok(match old {
+        None if !kernels::contains(cells.values(), fill) => cells,
+        None => cells.filter(|_, value| value != fill),
+        Some(old) if clear.is_none() => old.as_sparse()?.overlaid(&cells, fill),
+        Some(old) => old.as_sparse()?.filter(|point, _| !is_cleared(point)).overlaid(&cells, fill),
+    })
+}
+
+/// [`edited`] for a dense chunk.
+fn edited_dense(
+    spec: &TensorSpec,
+    chunk: Region,
+    old: Option<Content>,
+    cells: &Cells,
+    clear: Option<&Selection>,
+) -> Result<Content> {
     let size = spec.dtype.size();
     let fill = &spec.fill[..];
-    let Layout::Ftsf(chunks) = &spec.layout else {
-        let order = spec.storage_order();
-        let is_cleared = |point: &[u64]| {
-            clear.is_some_and(|clear| order.iter().zip(point).all(|(&axis, &at)| clear.axes()[axis].contains(at)))
-        };
-        return Ok(Content::Sparse(match old {
-            None if !kernels::contains(cells.values(), fill) => cells,
-            None => cells.filter(|_, value| value != fill),
-            Some(old) if clear.is_none() => old.as_sparse()?.overlaid(&cells, fill),
-            Some(old) => old.as_sparse()?.filter(|point, _| !is_cleared(point)).overlaid(&cells, fill),
-        }));
+    let origin = &chunk.origin[..];
+    let mut dense = match old {
+        Some(old) => old.into_dense(&chunk.extent, spec)?,
+        None => fill.repeat(chunk.volume() as usize),
     };
-    let chunk = Region::of_chunk(origin, chunks, &spec.shape);
-    let mut dense =
-        old.map_or_else(|| Ok(fill.repeat(chunk.volume() as usize)), |old| old.into_dense(&chunk.extent, spec))?;
+
     let strides = c_strides(&chunk.extent, 1);
     let index_of = |point: &[u64]| {
         point.iter().zip(origin).zip(&strides).map(|((at, low), &stride)| (at - low) as usize * stride as usize).sum()
     };
-    let apply = |set: &mut dyn FnMut(usize, Option<usize>)| {
+    // Calls `set` with the index of each changed cell in the chunk, and its index in `cells` or `None` for fill.
+    let for_each_change = |set: &mut dyn FnMut(usize, Option<usize>)| {
         if let Some(clear) = clear {
             let lanes = lanes::between(clear, &chunk, 1, &vec![0; origin.len()]);
             lanes::walk(lanes, 0, 0, &mut |lane| lane.steps().for_each(|(index, _)| set(index, None)));
         }
-        (0..cells.len()).for_each(|cell| set(index_of(cells.point(cell)), Some(cell)));
+        for cell in 0..cells.len() {
+            set(index_of(cells.point(cell)), Some(cell));
+        }
     };
     let value = |cell: Option<usize>| cell.map_or(fill, |cell| cells.value(cell));
+
     if spec.dtype.is_text() {
         let mut texts = Vec::from_iter(spec.dtype.split(&dense));
-        apply(&mut |index, cell| texts[index] = value(cell));
+        for_each_change(&mut |index, cell| texts[index] = value(cell));
         dense = texts.concat();
     } else {
-        apply(&mut |index, cell| dense[index * size..][..size].copy_from_slice(value(cell)));
+        for_each_change(&mut |index, cell| dense[index * size..][..size].copy_from_slice(value(cell)));
     }
     Ok(Content::Dense { extent: chunk.extent, cells: dense })
 }
 
-/// Cuts a CSF range that is too large into pieces of similar population. Each cut moves to the
+/// Cuts a CSF range that is too large into parts of similar population. Each cut moves to the
 /// nearby boundary of the outermost axis, so that a slice on that axis reads few rows.
 fn split(cells: &Cells) -> Vec<Cells> {
-    let mut pieces = Vec::new();
+    let mut parts = Vec::new();
     let mut start = 0;
     while cells.len() > 2 * SPARSE_ROW_CELLS && cells.len() - start > 3 * SPARSE_ROW_CELLS / 2 {
         let ideal = start + SPARSE_ROW_CELLS;
         let slack = SPARSE_ROW_CELLS / 4;
         let shared = |cut: usize| cells.point(cut - 1).iter().zip(cells.point(cut)).take_while(|(a, b)| a == b).count();
         let cut = (ideal - slack..ideal + slack).min_by_key(|&cut| (shared(cut), cut.abs_diff(ideal))).unwrap_or(ideal);
-        pieces.push(cells.slice(start..cut));
+        parts.push(cells.slice(start..cut));
         start = cut;
     }
-    pieces.push(cells.slice(start..cells.len()));
-    pieces
+    parts.push(cells.slice(start..cells.len()));
+    parts
 }

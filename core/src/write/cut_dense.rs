@@ -1,10 +1,11 @@
-//! The cut stage for a dense source and a dense tensor: slabs of the source become chunks.
+//! The cut stage for a dense source and a dense tensor. The source is read in *slabs*, boxes of whole chunks that fit
+//! in memory, and each slab is cut into its chunks.
 
 use ndlake_array::lanes::{self, Lane};
 use ndlake_array::{Array, DenseSource, Region, Result, Selection, volume};
 
 use super::encode::{Editor, Encoder, Job};
-use super::source::{occupied_regions, read_checked, runs_of};
+use super::source::{move_by, occupied_regions, read_checked, runs_of};
 use crate::chunk::content::Content;
 use crate::chunk::spec::TensorSpec;
 use crate::spill::map::SpillMap;
@@ -14,9 +15,9 @@ use crate::stream::counted;
 struct Slab<'a> {
     bounds: Region,
     array: Array<'a>,
-    /// For each axis of the tensor, the array's stride; and the shift that accounts for where the
-    /// array begins in the source.
+    /// The array's stride along each axis of the tensor; 0 where the selection drops the axis.
     strides: Vec<i64>,
+    /// Added to an offset that counts from the source's first cell, it gives the offset in the array.
     shift: i64,
 }
 
@@ -24,11 +25,13 @@ fn chunk_at(spec: &TensorSpec, origin: &[u64]) -> Region {
     Region::of_chunk(origin, spec.layout.chunks().unwrap_or_default(), &spec.shape)
 }
 
+/// The job for the chunk at `origin`. It needs the old cells unless the selection covers the whole chunk.
 fn job(spec: &TensorSpec, selection: &Selection, origin: Vec<u64>) -> Job {
     Job { needs_old: !selection.covers(&chunk_at(spec, &origin)), origin }
 }
 
 impl<'a> Slab<'a> {
+    /// Reads the part of `source` that the selection puts into the box `bounds` of the tensor.
     fn read(source: &'a dyn DenseSource, selection: &Selection, bounds: Region) -> Result<Self> {
         let mut part = Region::default();
         for axis in selection.result_axes() {
@@ -39,9 +42,12 @@ impl<'a> Slab<'a> {
             part.extent.push(count);
         }
         let array = read_checked(source, &part)?;
+
         let mut strides = vec![0; bounds.origin.len()];
         for (axis, &stride) in selection.result_axes().iter().zip(array.strides()) {
-            axis.iter().for_each(|&axis| strides[axis] = stride);
+            if let Some(axis) = *axis {
+                strides[axis] = stride;
+            }
         }
         let shift = -part.origin.iter().zip(array.strides()).map(|(&first, stride)| first as i64 * stride).sum::<i64>();
         Ok(Slab { bounds, array, strides, shift })
@@ -55,6 +61,7 @@ impl<'a> Slab<'a> {
             None if job.needs_old => spec.fill.repeat(chunk.volume() as usize),
             None => vec![0; chunk.volume() as usize * spec.dtype.size()],
         };
+
         let size = if spec.dtype.is_text() { 1 } else { spec.dtype.size() };
         let axes = lanes::between(selection, &chunk, size, &self.strides);
         let axes = axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect();
@@ -78,15 +85,17 @@ impl Editor<'_> {
         source: &dyn DenseSource,
     ) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
-        if runs_of(selection)?.iter().all(|run| run.step == 1)
-            && selection.result_axes().iter().copied().eq((0..chunks.len()).map(Some))
-        {
+        let is_box = runs_of(selection)?.iter().all(|run| run.step == 1)
+            && selection.result_axes().iter().copied().eq((0..chunks.len()).map(Some));
+        if is_box {
             if let Some(regions) = occupied_regions(source, &spec.fill)? {
                 return self.write_occupied(selection, chunks, source, regions);
             } else if self.encoder.links_to(source)? {
                 return self.write_each(selection, source, selection.grid(chunks).map(Ok));
             }
         }
+
+        // The next slab is read while this one is encoded.
         let mut boxes = selection.slabs(chunks, table.batch_bytes() / spec.cell_bytes());
         let mut read_next = || boxes.next().map(|bounds| Slab::read(source, selection, bounds)).transpose();
         let mut next = read_next()?;
@@ -94,12 +103,16 @@ impl Editor<'_> {
             let jobs: Vec<Job> =
                 selection.grid_within(chunks, slab.bounds.clone()).map(|origin| job(spec, selection, origin)).collect();
             let cut = |index: usize, old| slab.cut(spec, selection, &jobs[index], old);
-            self.rewrite(&jobs, cut, || read_next().map(|slab| next = slab))?;
+            self.rewrite(&jobs, cut, || {
+                next = read_next()?;
+                Ok(())
+            })?;
         }
         Ok(())
     }
 
-    /// The same for a box, visiting only the chunks that are stored or that the source's `regions` touch.
+    /// [`Editor::write_dense`] for a box, from a source that is all fill outside `regions`. It visits only the chunks
+    /// that those regions touch, and the stored ones.
     fn write_occupied(
         &mut self,
         selection: &Selection,
@@ -111,17 +124,21 @@ impl Editor<'_> {
         let bounds = selection.bounds();
         let mut origins = SpillMap::new(&table.spill_space());
         for mut region in regions {
-            region.origin.iter_mut().zip(&bounds.origin).for_each(|(at, low)| *at += low);
-            Selection::of_region(&region).grid(chunks).try_for_each(|origin| origins.insert(origin, ()))?;
+            move_by(&mut region, &bounds.origin);
+            for origin in Selection::of_region(&region).grid(chunks) {
+                origins.insert(origin, ())?;
+            }
         }
-        self.draft
-            .select(table, |region| selection.touches(region))
-            .try_for_each(|entry| origins.insert(entry?.origin, ()))?;
+        for entry in self.draft.select(table, |region| selection.touches(region)) {
+            origins.insert(entry?.origin, ())?;
+        }
+
         self.draft.cleared.push(bounds);
         self.write_each(selection, source, origins.iter().map(|origin| Ok(origin?.0)))
     }
 
-    /// Links or copies these chunks of a box, each by itself.
+    /// Writes the chunks at `origins`, for a selection that is a box. Each chunk is linked, or else read from the
+    /// source by itself.
     fn write_each(
         &mut self,
         selection: &Selection,
@@ -129,10 +146,10 @@ impl Editor<'_> {
         origins: impl Iterator<Item = Result<Vec<u64>>>,
     ) -> Result<()> {
         let Encoder { table, spec, .. } = self.encoder;
-        let links = self.encoder.links_to(source)?;
+        let has_links = self.encoder.links_to(source)?;
         let at_once = (table.batch_bytes() / (volume(&spec.grid()) * spec.cell_bytes()).max(1)).max(1);
         for jobs in counted(origins.map(|origin| Ok(job(spec, selection, origin?))), 256) {
-            let jobs = if links { self.link(jobs?, &selection.bounds(), source)? } else { jobs? };
+            let jobs = if has_links { self.link(jobs?, &selection.bounds(), source)? } else { jobs? };
             for jobs in jobs.chunks(at_once as usize) {
                 let cut = |index: usize, old| {
                     let job = &jobs[index];

@@ -1,6 +1,12 @@
-//! The encode stage: the new content of some chunks becomes rows, whole or as skip-link deltas.
+//! The encode stage: the new content of some chunks becomes rows, each either whole or a delta.
+//!
+//! A delta stands on a *base*, an earlier state of its chunk. Its *chain* is the rows that a reader applies in turn: a
+//! whole row first, the delta last. Its *step* counts the chunk's changes since that whole row. A *skip link* points to
+//! a base that may be older than the previous state, which keeps chains short.
+//!
+//! The *state* of a chunk is a [`Change`]: its entry as committed (`before`), and as the transaction has it so far
+//! (`after`). A row is *staged* if this transaction has written it.
 
-use crate::chunk::rounding::Rounding;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -10,6 +16,7 @@ use parking_lot::Mutex;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
+use crate::chunk::rounding::Rounding;
 use crate::chunk::spec::{Codec, TensorSpec};
 use crate::delta::live_file::FileKind;
 use crate::delta::table::DeltaTable;
@@ -36,52 +43,85 @@ pub(super) struct Editor<'a> {
     /// Whether a copy in this transaction may share staged rows, so that none can be dropped.
     pub shares_rows: bool,
     /// Whether listed cells are added to the stored ones.
-    pub adds: bool,
+    pub adds_to_stored: bool,
     /// Encoded rows that the packer gets while the next batch is encoded.
     pub unpacked: Vec<PackedRow>,
 }
 
+/// Turns the chunks of one tensor into rows. All threads share it.
 #[derive(Clone, Copy)]
 pub(super) struct Encoder<'a> {
     pub table: &'a DeltaTable,
     pub ids: &'a RowIds,
-    /// Counts the chunks that a source could link, and that are copied.
+    /// Counts the chunks that are copied, though their source has links for them.
     pub unlinked: &'a Counter,
-    /// Those that the codecs may use.
+    /// The features that the codecs may use.
     pub features: &'a FeatureSet,
     pub spec: &'a TensorSpec,
     pub tensor_id: i64,
 }
 
-pub(super) type Outcome = (Change, Option<PackedRow>);
+/// What has become of one chunk.
+pub(super) struct Outcome {
+    pub change: Change,
+    /// The new row, unless the chunk is all fill or keeps a row that it had.
+    pub row: Option<PackedRow>,
+}
+
+/// What the new content of a chunk needs.
+enum Need {
+    /// The content is all fill, or the same as that of the committed or the staged row.
+    NoRow(Change),
+    Row {
+        hash: [u8; 32],
+    },
+}
+
+/// New content that needs a row, and has to wait for a base to be fetched.
+struct AwaitingBase {
+    content: Content,
+    hash: [u8; 32],
+}
 
 /// A row that a delta could stand on.
 struct Base<'a> {
     chain: &'a [Arc<Row>],
     content: Content,
+    /// The step that the delta would have.
     step: u64,
 }
 
-/// The n-th change of a chunk takes as base the change numbered n with its lowest non-zero digit decreased by one,
-/// which is in the chain of change n - 1. Returns how much of that chain to keep, and n.
+/// Which earlier state of a chunk its next delta stands on.
+struct SkipLink {
+    /// How many leading rows of the chunk's chain make up the base; 0 if there is none.
+    base_rows: usize,
+    /// The step of the new delta.
+    step: u64,
+}
+
+/// Chooses the base for the next change of a chunk whose latest row has this chain.
 ///
-/// Digits are bits, except while the changes are small: then most stand on their parent, which takes far less space.
-fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> (usize, u64) {
-    let Some((root, last)) = chain.first().zip(chain.last()).map(|(root, last)| (&root.header, &last.header)) else {
-        return (0, 1);
+/// Step n stands on the step numbered n with its lowest non-zero digit decreased by one, which is in the chain of step
+/// n - 1. Digits are bits, except while the changes are small: then most deltas stand on their parent, which takes far
+/// less space.
+fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> SkipLink {
+    let (Some(root), Some(last)) = (chain.first(), chain.last()) else {
+        return SkipLink { base_rows: 0, step: 1 };
     };
     // A second write in one transaction is still the same change.
     if is_staged {
-        return (chain.len() - 1, last.step);
+        return SkipLink { base_rows: chain.len() - 1, step: last.header.step };
     }
-    let step = last.step + 1;
-    let is_small = chain[1..].iter().any(|row| 16 * row.header.size <= root.size);
+
+    let step = last.header.step + 1;
+    let is_small = chain[1..].iter().any(|row| 16 * row.header.size <= root.header.size);
     let distance = match step.trailing_zeros() {
         0..3 if is_small => 1,
         3..5 if is_small => 8,
         zeros => 1 << zeros,
     };
-    (chain.iter().take_while(|row| row.header.step <= step - distance).count().max(1), step)
+    let base_rows = chain.iter().take_while(|row| row.header.step <= step - distance).count().max(1);
+    SkipLink { base_rows, step }
 }
 
 impl Encoder<'_> {
@@ -89,21 +129,25 @@ impl Encoder<'_> {
         Coder { spec: self.spec, origin }
     }
 
-    /// The outcome if no new row is needed; else the hash of `content`.
-    fn without_row(&self, origin: &[u64], state: &Change, content: &Content) -> Result<Outcome, [u8; 32]> {
+    /// Compares the new content of a chunk with the rows that the chunk already has.
+    fn need(&self, origin: &[u64], state: &Change, content: &Content) -> Need {
         self.table.meter().bytes_processed.add(content.byte_size() as u64);
-        let becomes = |after| Ok((Change { before: state.before.clone(), after, base_bytes: 0 }, None));
+        let becomes = |after| Need::NoRow(Change { before: state.before.clone(), after, base_bytes: 0 });
         if content.is_fill(&self.spec.fill) {
             return becomes(None);
         }
+
         let hash = self.coder(origin).hash(content);
-        match [&state.before, &state.after].map(|entry| entry.as_ref().is_some_and(|entry| entry.hash == hash)) {
-            [true, _] => becomes(state.before.clone()),
-            [_, true] => Ok((state.clone(), None)),
-            _ => Err(hash),
+        if state.before.as_ref().is_some_and(|entry| entry.hash == hash) {
+            becomes(state.before.clone())
+        } else if state.after.as_ref().is_some_and(|entry| entry.hash == hash) {
+            Need::NoRow(state.clone())
+        } else {
+            Need::Row { hash }
         }
     }
 
+    /// Encodes `content` as a delta on `base` if that pays, and otherwise whole.
     fn with_row(
         &self,
         origin: &[u64],
@@ -117,36 +161,112 @@ impl Encoder<'_> {
         let mut encoded = coder.whole(content, self.features)?;
         let mut lineage = Lineage::default();
         let mut base_bytes = 0;
-        let mut home = origin;
+        let mut row_origin = origin;
+
         if let Some(base) = base {
-            let bytes = base.chain.iter().map(|row| row.header.size).sum();
-            let pays = |size| delta_pays(size, bytes, base.chain.len(), encoded.size(), self.table.chain_factor());
-            if let Some(delta) = pays(0)
-                .then(|| coder.delta(&base.content, content, self.features))
-                .transpose()?
-                .flatten()
-                .filter(|delta| pays(delta.size()))
+            let chain_bytes: u64 = base.chain.iter().map(|row| row.header.size).sum();
+            let whole_bytes = encoded.size();
+            let pays = |size| delta_pays(size, chain_bytes, base.chain.len(), whole_bytes, self.table.chain_factor());
+            // If not even an empty delta would pay, none is computed.
+            if pays(0)
+                && let Some(delta) = coder.delta(&base.content, content, self.features)?
+                && pays(delta.size())
             {
-                lineage = Lineage {
-                    chain: base.chain.iter().map(|row| row.header.id()).collect(),
-                    step: base.step,
-                    settled: false,
-                };
+                let chain = base.chain.iter().map(|row| row.header.id()).collect();
+                lineage = Lineage { chain, step: base.step, settled: false };
+                encoded = delta;
+                base_bytes = chain_bytes;
                 // All rows of a chain are filed under one origin, also after the chunk has moved.
-                (encoded, base_bytes, home) = (delta, bytes, &base.chain[0].header.origin);
+                row_origin = &base.chain[0].header.origin;
             }
         }
-        (entry.row, entry.chain_writes) = (self.ids.next(), lineage.chain.iter().map(|id| id.write_id).collect());
-        let row = PackedRow::new(self.tensor_id, entry.row, self.coder(home), encoded, lineage);
-        if home != origin {
-            entry.last = home.to_vec();
+
+        entry.row = self.ids.next();
+        entry.chain_writes = lineage.chain.iter().map(|id| id.write_id).collect();
+        let row = PackedRow::new(self.tensor_id, entry.row, self.coder(row_origin), encoded, lineage);
+        if row_origin != origin {
+            entry.last = row_origin.to_vec();
         }
-        Ok((Change { before: state.before.clone(), after: Some(Box::new(entry)), base_bytes }, Some(row)))
+        let change = Change { before: state.before.clone(), after: Some(Box::new(entry)), base_bytes };
+        Ok(Outcome { change, row: Some(row) })
     }
 
-    /// Stores `content` whole.
+    /// Encodes `content` as a whole row.
     pub fn whole(&self, origin: &[u64], state: &Change, content: &Content) -> Result<Outcome> {
         self.with_row(origin, state, content, self.coder(origin).hash(content), None)
+    }
+}
+
+/// One call of [`Editor::rewrite`]. Each list has one item for each job.
+struct Rewrite<'a, Make> {
+    encoder: Encoder<'a>,
+    jobs: &'a [Job],
+    states: &'a [Change],
+    make: Make,
+    awaiting_base: Vec<Mutex<Option<AwaitingBase>>>,
+    outcomes: Vec<Mutex<Option<Outcome>>>,
+}
+
+impl<Make: Fn(usize, Option<Content>) -> Result<Content>> Rewrite<'_, Make> {
+    /// Whether a job's new content is made from stored content.
+    fn reads_old(&self, index: usize) -> bool {
+        self.jobs[index].needs_old && self.states[index].after.is_some()
+    }
+
+    /// Does as much of a job as needs no fetch. That finishes new chunks, and those whose hash shows them unchanged.
+    fn start(&self, index: usize) -> Result<()> {
+        if self.reads_old(index) {
+            return Ok(());
+        }
+        let origin = &self.jobs[index].origin;
+        let state = &self.states[index];
+        let content = (self.make)(index, None)?;
+        let outcome = match self.encoder.need(origin, state, &content) {
+            Need::NoRow(change) => Outcome { change, row: None },
+            Need::Row { hash } if state.latest().is_some() && self.encoder.spec.codec != Codec::Raw => {
+                *self.awaiting_base[index].lock() = Some(AwaitingBase { content, hash });
+                return Ok(());
+            }
+            Need::Row { hash } => self.encoder.with_row(origin, state, &content, hash, None)?,
+        };
+        *self.outcomes[index].lock() = Some(outcome);
+        Ok(())
+    }
+
+    /// Finishes a job, given the chain of its chunk's latest row.
+    fn finish(&self, index: usize, chain: &[Arc<Row>]) -> Result<()> {
+        let origin = &self.jobs[index].origin;
+        let state = &self.states[index];
+        let coder = self.encoder.coder(origin);
+
+        // What a user writes never depends on a linked file.
+        let SkipLink { base_rows, step } = if chain[0].header.codec.is_link() {
+            SkipLink { base_rows: 0, step: 0 }
+        } else {
+            skip_link(chain, state.staged().is_some())
+        };
+        let has_base = base_rows > 0 && self.encoder.spec.codec != Codec::Raw;
+        let base = if has_base { Some(Row::decode_chain(coder, None, &chain[..base_rows])?) } else { None };
+
+        let awaiting = self.awaiting_base[index].lock().take();
+        let (content, need) = match awaiting {
+            Some(AwaitingBase { content, hash }) => (content, Need::Row { hash }),
+            None => {
+                let remaining_rows = if has_base { &chain[base_rows..] } else { chain };
+                let old = Row::decode_chain(coder, base.clone(), remaining_rows)?;
+                let content = (self.make)(index, Some(old))?;
+                let need = self.encoder.need(origin, state, &content);
+                (content, need)
+            }
+        };
+
+        let base = base.map(|content| Base { chain: &chain[..base_rows], content, step });
+        let outcome = match need {
+            Need::NoRow(change) => Outcome { change, row: None },
+            Need::Row { hash } => self.encoder.with_row(origin, state, &content, hash, base)?,
+        };
+        *self.outcomes[index].lock() = Some(outcome);
+        Ok(())
     }
 }
 
@@ -155,10 +275,13 @@ impl Editor<'_> {
     pub fn pack(&mut self) -> Result<()> {
         let kind = FileKind::of(&self.encoder.spec.layout);
         let mut packer = self.packer.lock();
-        self.unpacked.drain(..).try_for_each(|row| packer.push(kind, row))
+        for row in self.unpacked.drain(..) {
+            packer.push(kind, row)?;
+        }
+        Ok(())
     }
 
-    /// Lends a reader that sees this transaction's rows among `entries` too.
+    /// Lends a reader for `entries`, after making the staged rows among them readable.
     pub fn with_reader<T>(
         &mut self,
         entries: &[&ChunkEntry],
@@ -174,8 +297,10 @@ impl Editor<'_> {
         read(&RowReader { table, staged: &staged, tensor_id, spec, only: None })
     }
 
-    /// Gives each job's chunk the content that `make` returns, from the job's index and the old
-    /// content if it is needed and there is any. `meanwhile` runs beside the first jobs.
+    /// Gives each job's chunk the content that `make` returns, rounded to the tensor's tolerance.
+    ///
+    /// `make` gets the job's index, and the old content if the job needs it and the chunk has any. `meanwhile` runs
+    /// once, in parallel with the first jobs.
     pub fn rewrite(
         &mut self,
         jobs: &[Job],
@@ -184,79 +309,57 @@ impl Editor<'_> {
     ) -> Result<()> {
         let encoder = self.encoder;
         let rounding = Rounding::of(encoder.spec, || encoder.table.options.conventions.landmarks(encoder.spec));
-        let make = |index, old| {
-            make(index, old).map(|content| rounding.iter().fold(content, |content, rule| rule.apply(content)))
+        let make_rounded = |index: usize, old: Option<Content>| -> Result<Content> {
+            let content = make(index, old)?;
+            Ok(match &rounding {
+                Some(rounding) => rounding.apply(content),
+                None => content,
+            })
         };
         let states = self.draft.look_up(encoder.table, &jobs.iter().map(|job| &job.origin).collect::<Vec<_>>())?;
-        let outcomes: Vec<Mutex<Option<Outcome>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
-        let changed: Vec<Mutex<Option<(Content, _)>>> = jobs.iter().map(|_| Mutex::new(None)).collect();
+        let rewrite = Rewrite {
+            encoder,
+            jobs,
+            states: &states,
+            make: make_rounded,
+            awaiting_base: jobs.iter().map(|_| Mutex::new(None)).collect(),
+            outcomes: jobs.iter().map(|_| Mutex::new(None)).collect(),
+        };
 
-        // First what needs no fetch: new chunks, and those whose hash shows them unchanged.
-        let chores = Mutex::new(Some((&mut *self, meanwhile)));
-        parallel::for_each(jobs.len() + 1, |number| {
-            let Some(index) = number.checked_sub(1) else {
-                return chores
-                    .lock()
-                    .take()
-                    .map_or(Ok(()), |(editor, meanwhile)| editor.pack().and_then(|()| meanwhile()));
-            };
-            let origin = &jobs[index].origin;
-            let state = &states[index];
-            if !jobs[index].needs_old || state.after.is_none() {
-                let content = make(index, None)?;
-                match encoder.without_row(origin, state, &content) {
-                    Ok(outcome) => *outcomes[index].lock() = Some(outcome),
-                    Err(hash) if state.latest().is_some() && encoder.spec.codec != Codec::Raw => {
-                        *changed[index].lock() = Some((content, hash))
-                    }
-                    Err(hash) => *outcomes[index].lock() = Some(encoder.with_row(origin, state, &content, hash, None)?),
-                }
+        // Task 0 packs the rows of the previous call and runs `meanwhile`. Each other task starts a job.
+        let side_task = Mutex::new(Some((&mut *self, meanwhile)));
+        parallel::for_each(jobs.len() + 1, |task| {
+            if task > 0 {
+                return rewrite.start(task - 1);
             }
-            Ok(())
+            let Some((editor, meanwhile)) = side_task.lock().take() else { return Ok(()) };
+            editor.pack()?;
+            meanwhile()
         })?;
 
-        let open = (0..jobs.len()).filter(|&index| outcomes[index].lock().is_none());
-        let (open, entries): (Vec<usize>, Vec<&ChunkEntry>) =
-            open.filter_map(|index| Some((index, states[index].latest()?))).unzip();
-        let with_chain = |number: usize, chain: &[Arc<Row>]| {
-            let index = open[number];
-            let origin = &jobs[index].origin;
-            let state = &states[index];
-            let coder = encoder.coder(&jobs[index].origin);
-            // What a user writes never depends on a linked file.
-            let (kept, step) =
-                if chain[0].header.codec.is_link() { (0, 0) } else { skip_link(chain, state.staged().is_some()) };
-            let base = (kept > 0 && encoder.spec.codec != Codec::Raw)
-                .then(|| Row::decode_chain(coder, None, &chain[..kept]))
-                .transpose()?;
-            let (content, known) = match changed[index].lock().take() {
-                Some((content, hash)) => (content, Err(hash)),
-                None => {
-                    let content = make(
-                        index,
-                        Some(Row::decode_chain(coder, base.clone(), &chain[if base.is_some() { kept } else { 0 }..])?),
-                    )?;
-                    let known = encoder.without_row(origin, state, &content);
-                    (content, known)
-                }
-            };
-            let base = base.map(|content| Base { chain: &chain[..kept], content, step });
-            *outcomes[index].lock() =
-                Some(known.or_else(|hash| encoder.with_row(origin, state, &content, hash, base))?);
-            Ok(())
-        };
-        let needs_old = |number: usize| jobs[open[number]].needs_old && states[open[number]].after.is_some();
-        self.with_reader(&entries, |reader| reader.visit_after(&entries, |_| None, needs_old, with_chain))?;
-        self.record(jobs.iter().zip(&states).zip(outcomes.into_iter().filter_map(Mutex::into_inner)))
+        // The other jobs need their chunk's stored rows, as the old content or as a base.
+        let unfinished = (0..jobs.len()).filter(|&index| rewrite.outcomes[index].lock().is_none());
+        let (indices, entries): (Vec<usize>, Vec<&ChunkEntry>) =
+            unfinished.filter_map(|index| Some((index, states[index].latest()?))).unzip();
+        let follows_link = |number: usize| rewrite.reads_old(indices[number]);
+        let finish = |number: usize, chain: &[Arc<Row>]| rewrite.finish(indices[number], chain);
+        self.with_reader(&entries, |reader| reader.visit_after(&entries, |_| None, follows_link, finish))?;
+
+        let outcomes = rewrite.outcomes.into_iter().filter_map(Mutex::into_inner);
+        self.record(jobs.iter().zip(&states).zip(outcomes))
     }
 
-    /// Notes what has become of each chunk, given its state before.
+    /// Puts each job's outcome in the draft. Each job comes with its chunk's previous state, whose staged row is
+    /// dropped if nothing refers to it any more.
     pub fn record<'j>(&mut self, outcomes: impl Iterator<Item = ((&'j Job, &'j Change), Outcome)>) -> Result<()> {
         let mut superseded = HashSet::new();
-        for ((job, state), (change, row)) in outcomes {
-            superseded.extend(
-                state.staged().filter(|_| !self.shares_rows && change.after != state.after).map(|entry| entry.row),
-            );
+        for ((job, state), Outcome { change, row }) in outcomes {
+            if let Some(entry) = state.staged()
+                && !self.shares_rows
+                && change.after != state.after
+            {
+                superseded.insert(entry.row);
+            }
             self.unpacked.extend(row);
             self.draft.changes.insert(job.origin.clone(), change)?;
         }
@@ -264,14 +367,13 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// What a chunk with no row holds.
-    pub fn nothing(spec: &TensorSpec) -> Content {
-        match spec.layout.is_sparse() {
-            true => Content::Sparse(Cells::new(spec.dtype, spec.shape.len())),
-            false => Content::Dense {
-                extent: vec![0; spec.shape.len()],
-                cells: if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() },
-            },
+    /// Content without cells, which removes the chunk that it is given to.
+    pub fn empty_content(spec: &TensorSpec) -> Content {
+        if spec.layout.is_sparse() {
+            return Content::Sparse(Cells::new(spec.dtype, spec.shape.len()));
         }
+        // A scalar has one cell even when its extent is empty.
+        let cells = if spec.shape.is_empty() { spec.fill.clone() } else { Vec::new() };
+        Content::Dense { extent: vec![0; spec.shape.len()], cells }
     }
 }

@@ -1,57 +1,78 @@
-//! Writing tensors as deltas against their namesakes elsewhere in the lake.
+//! Writing tensors as deltas against similar ones elsewhere in the lake, such as a fine-tuned model against its
+//! original.
+//!
+//! A tensor's *namesake* is the tensor that has the same name relative to another group, or in another version.
 
 use ndlake_array::{DType, Error, Result, fail};
 
 use super::transaction::{Like, Transaction};
+use crate::attributes::Attributes;
 use crate::chunk::spec::TensorSpec;
 use crate::history::name::is_within;
 use crate::history::version::At;
 use crate::read::snapshot::Snapshot;
 use crate::read::tensor::Tensor;
 
+/// What the names in a group begin with.
 fn prefix(group: &str) -> String {
-    Some(group.trim_matches('/')).filter(|group| !group.is_empty()).map_or(String::new(), |group| format!("{group}/"))
+    let group = group.trim_matches('/');
+    if group.is_empty() { String::new() } else { format!("{group}/") }
+}
+
+fn has_tensors(snapshot: &Snapshot, group: &str) -> Result<bool> {
+    Ok(snapshot.names()?.iter().any(|name| is_within(name, group)))
 }
 
 impl Transaction {
-    /// From now on, a dense tensor that is written whole in `group` is stored as deltas against its namesake in `like`,
-    /// if that has its dtype and shape. `like` is a group, or else a version, tag or branch, or `VERSION:GROUP`.
-    /// `None` ends this. If no tensor has had a namesake by then, the transaction cannot commit.
+    /// Stores the tensors that are written from now on as deltas against similar ones, such as a fine-tuned model
+    /// against its original.
+    ///
+    /// Each dense tensor that is written whole in `group` is stored against its *namesake*, the tensor with the same
+    /// relative name in `like`, if that has the same dtype and shape. `like` is a group of the base version, or else a
+    /// version, tag or branch, or `VERSION:GROUP`. Passing `None` ends this.
+    ///
+    /// The commit fails if no tensor has had a namesake, since all of them were then stored whole.
     pub fn write_like(&mut self, group: &str, like: Option<&str>) -> Result<()> {
         self.like = None;
         let Some(like) = like else { return Ok(()) };
         let Some(base) = &self.base else { fail!(Invalid, "the lake is empty, so nothing can be like {like:?}") };
-        let has = |snapshot: &Snapshot, group: &str| Ok(snapshot.names()?.iter().any(|name| is_within(name, group)));
-        let (snapshot, from) = match like.split_once(':').unwrap_or((like, group)) {
-            _ if has(base, like)? => (base.clone(), like),
-            (version, from) => (Snapshot::at(&self.lake, &At::parse(version))?, from),
+
+        let (snapshot, from) = if has_tensors(base, like)? {
+            (base.clone(), like)
+        } else {
+            let (version, from) = like.split_once(':').unwrap_or((like, group));
+            (Snapshot::at(&self.lake, &At::parse(version))?, from)
         };
-        if !has(&snapshot, from)? {
+        if !has_tensors(&snapshot, from)? {
             fail!(Invalid, "version {} has no tensor in the group {from:?}", snapshot.version().number);
         }
-        self.like = Some(Like { snapshot, from: prefix(from), to: prefix(group) });
+
+        self.like = Some(Like { snapshot, namesake_prefix: prefix(from), written_prefix: prefix(group) });
         self.unused_like.get_or_insert_with(|| like.to_owned());
         Ok(())
     }
 
-    /// The tensor against which a dense `name` of this dtype and shape would be stored. One that the transaction
-    /// already has keeps its fill value and codec, so the namesake must have those too.
+    /// The tensor against which [`Transaction::write_like`] would store a dense `name` of this dtype and shape, if any.
+    ///
+    /// If `name` exists already it keeps its fill value and codec, so the namesake must have those too.
     pub fn namesake(&self, name: &str, dtype: DType, shape: &[u64]) -> Result<Option<Tensor>> {
-        let Some((like, rest)) = self.like.as_ref().and_then(|like| Some((like, name.strip_prefix(&like.to)?))) else {
-            return Ok(None);
-        };
-        let namesake = match like.snapshot.tensor(&format!("{}{rest}", like.from)) {
+        let Some(like) = &self.like else { return Ok(None) };
+        let Some(rest) = name.strip_prefix(&like.written_prefix) else { return Ok(None) };
+        let namesake = match like.snapshot.tensor(&format!("{}{rest}", like.namesake_prefix)) {
             Err(Error::UnknownTensor { .. }) => return Ok(None),
             found => found?,
         };
+
         let spec = namesake.spec();
         let agrees = |own: TensorSpec| own.codec == spec.codec && (own.dtype != dtype || own.fill == spec.fill);
         let fits = spec.dtype == dtype && spec.shape == shape && !spec.layout.is_sparse();
         Ok((fits && self.find(name)?.is_none_or(agrees)).then_some(namesake))
     }
 
-    /// Makes `name` a copy of its namesake, if it has one. Gives the description to write over, in which
-    /// only the way of storing is the namesake's.
+    /// Makes `name` a copy of its namesake, if it has one, so that the write that follows stores deltas.
+    ///
+    /// Returns the description that the write takes its defaults from. The attributes, dimension names and tolerance in
+    /// it are never the namesake's.
     pub(super) fn start_from_namesake(
         &mut self,
         name: &str,
@@ -62,11 +83,17 @@ impl Transaction {
         let Some(namesake) = self.namesake(name, dtype, shape)? else { return Ok(own) };
         self.copy_from(&namesake, name)?;
         self.unused_like = None;
-        let conventions = self.lake.options().conventions;
-        let (attributes, dims, tolerance) = own
-            .map_or_else(Default::default, |own| (conventions.inherited(&own, dtype, shape), own.dims, own.tolerance));
-        let dims = if dims.len() == shape.len() { dims } else { Vec::new() };
-        Ok(Some(TensorSpec { attributes, dims, tolerance, ..namesake.spec().clone() }))
+
+        let mut spec =
+            TensorSpec { attributes: Attributes::new(), dims: Vec::new(), tolerance: None, ..namesake.spec().clone() };
+        if let Some(own) = own {
+            spec.attributes = self.lake.options().conventions.inherited(&own, dtype, shape);
+            spec.tolerance = own.tolerance;
+            if own.dims.len() == shape.len() {
+                spec.dims = own.dims;
+            }
+        }
+        Ok(Some(spec))
     }
 
     /// Refuses a transaction that was to store deltas, and has stored all whole.

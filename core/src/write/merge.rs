@@ -1,4 +1,7 @@
-//! Versions made of other versions: merges and restores. Neither reads or writes a cell.
+//! Versions made of other versions: merges and restores. Neither writes a cell.
+//!
+//! Both turn the difference between two versions into *drafts*, one for each tensor or group, and apply those to the
+//! head of a branch as a commit does.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +14,7 @@ use crate::handle::{Lake, change};
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
 use crate::history::name::is_within;
-use crate::history::scan::{self, EntryPair};
+use crate::history::scan;
 use crate::history::tree;
 use crate::history::version::{At, Version, first_parents, merge_bases};
 use crate::metadata::attempt::Step;
@@ -21,15 +24,15 @@ use crate::read::snapshot::Snapshot;
 const UNCLEAR: &str =
     "the branches differ in it, and so do their common ancestors; copy it from one branch to the other first";
 
-/// What a merge did, with the branch's head afterwards.
+/// What [`Lake::merge`] did. Each variant holds the branch's head afterwards.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Merged {
-    /// The branch had everything already.
+    /// The branch already had every change of the source.
     UpToDate(Version),
-    /// The branch had no changes of its own, and moved.
+    /// The branch had no changes of its own, so it now points to the source's version.
     FastForward(Version),
-    /// A new version joins the two.
+    /// Both had changes, and a new version with two parents joins them.
     Joined(Version),
 }
 
@@ -41,55 +44,81 @@ impl Merged {
     }
 }
 
-/// The chunks and descriptions that differ between two versions.
+/// Drafts with the chunks and descriptions that differ between two versions.
 fn changes(table: &DeltaTable, from: &Version, to: &Version) -> Result<BTreeMap<String, Draft>> {
     let space = table.spill_space();
-    let mut held = 0;
-    let mut drafts = drafts(table, from, to, |(before, after)| {
+    let mut in_memory = 0;
+    let mut drafts = drafts_between(table, from, to, |before, after| {
         let mut draft = Draft::between(before, after, table, &space)?;
-        if held + draft.changes.held() > space.room {
+        if in_memory + draft.changes.held() > space.room {
             draft.changes.spill()?;
         }
-        held += draft.changes.held();
+        in_memory += draft.changes.held();
         Ok(draft)
     })?;
     drafts.retain(|_, draft| draft.is_real());
     Ok(drafts)
 }
 
-/// A draft for each catalog entry that differs between two versions.
-fn drafts(
+/// A draft for each catalog entry that differs between two versions. `make_draft` gets the old and the new entry.
+fn drafts_between(
     table: &DeltaTable,
     from: &Version,
     to: &Version,
-    mut draft: impl FnMut(EntryPair<TensorEntry>) -> Result<Draft>,
+    mut make_draft: impl FnMut(Option<TensorEntry>, Option<TensorEntry>) -> Result<Draft>,
 ) -> Result<BTreeMap<String, Draft>> {
     let roots = tree::load::<TensorEntry>(table, &[from.catalog, to.catalog])?;
-    let name = |(old, new): &EntryPair<TensorEntry>| {
-        old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default()
-    };
-    scan::diff(&roots[0], &roots[1], table).map(|pair| pair.and_then(|pair| Ok((name(&pair), draft(pair)?)))).collect()
+    let mut drafts = BTreeMap::new();
+    for pair in scan::diff(&roots[0], &roots[1], table) {
+        let (old, new) = pair?;
+        let name = old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default();
+        drafts.insert(name, make_draft(old, new)?);
+    }
+    Ok(drafts)
 }
+
+/// Refuses a merge of versions with several common ancestors if those differ in a tensor in which the two sides differ
+/// too. Nothing then tells which side made the change.
+fn check_ancestors_agree(
+    table: &DeltaTable,
+    base: &Version,
+    other_bases: &[&Version],
+    ours: &Version,
+    theirs: &Version,
+) -> Result<()> {
+    for other in other_bases {
+        let between_bases = changes(table, base, other)?;
+        let between_sides = changes(table, ours, theirs)?;
+        let unclear = between_bases.keys().filter(|name| between_sides.contains_key(*name));
+        let conflicts: Vec<_> = unclear.map(|name| Conflict::new(name, None, UNCLEAR)).collect();
+        if !conflicts.is_empty() {
+            return Err(Error::Conflict(conflicts));
+        }
+    }
+    Ok(())
+}
+
 /// Makes a new version on `branch` in which a tensor or a group, which may be the root, is as it was at `at`.
 pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &str) -> Result<Version> {
     let table = &*lake.table;
     change(lake, "RESTORE", |attempt| {
         let old = names::kept_version(table, &attempt.head, &at)?;
         let tip = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
-        let mut drafts = drafts(table, &tip, &old, |(before, after)| {
+        let mut drafts = drafts_between(table, &tip, &old, |before, after| {
             Ok(Draft { after, exclusive: true, ..Draft::new(before, &table.spill_space()) })
         })?;
         drafts.retain(|key, _| is_within(key, name));
+
         if !name.is_empty() {
-            let then = scan::all(&*tree::load_one::<TensorEntry>(table, Some(old.catalog))?, table)?;
-            if !then.iter().any(|entry| is_within(&entry.name, name)) {
+            let old_entries = scan::all(&*tree::load_one::<TensorEntry>(table, Some(old.catalog))?, table)?;
+            if !old_entries.iter().any(|entry| is_within(&entry.name, name)) {
                 return Err(Error::unknown_tensor(name, old.number));
             }
             races::check_restore(name.trim_matches('/'), &Snapshot::of(lake, old)?, &Snapshot::of(lake, tip.clone())?)?;
         }
-        attempt
-            .add_version(table, NewVersion { branch, parents: vec![tip], message, bytes_added: 0 }, &drafts)
-            .map(Step::Commit)
+
+        let new = NewVersion { branch, parents: vec![tip], message, bytes_added: 0 };
+        attempt.add_version(table, new, &drafts).map(Step::Commit)
     })
 }
 
@@ -102,6 +131,7 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         let ours = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
         let all = records::versions(table, &attempt.head)?;
         let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
+
         if bases == [theirs.number] {
             return Ok(Step::Skip(Merged::UpToDate(ours)));
         }
@@ -110,6 +140,7 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
             attempt.head.set_branch(branch, Some(theirs.number));
             return Ok(Step::Commit(Merged::FastForward(theirs)));
         }
+
         if let Some(base) = bases.iter().find(|&&base| attempt.head.is_expired(base)) {
             fail!(
                 Invalid,
@@ -118,20 +149,12 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         }
         let bases: Vec<&Version> = bases.iter().map(|&base| &all[base as usize - 1]).collect();
         let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
-        // Where common ancestors disagree, nothing tells which side made the change.
-        for other in others {
-            let unsettled = changes(table, base, other)?;
-            let differing = changes(table, &ours, &theirs)?;
-            let unclear = unsettled.keys().filter(|name| differing.contains_key(*name));
+        check_ancestors_agree(table, base, others, &ours, &theirs)?;
 
-            let conflicts: Vec<_> = unclear.map(|name| Conflict::new(name, None, UNCLEAR)).collect();
-            if !conflicts.is_empty() {
-                return Err(Error::Conflict(conflicts));
-            }
-        }
         let drafts = changes(table, base, &theirs)?;
         let new = NewVersion { branch, parents: vec![ours.clone(), theirs.clone()], message, bytes_added: 0 };
         let version = attempt.add_version(table, new, &drafts)?;
+
         let source = Snapshot::of(lake, theirs)?;
         let head = Snapshot::of(lake, ours)?;
         for &base in &bases {

@@ -1,4 +1,10 @@
-//! Writing: cut -> encode -> pack -> commit.
+//! Writing. Cells pass through four stages:
+//!
+//! *Cut* divides a source among the chunks of a tensor (`cut_dense`, `cut_cells`). *Encode* turns each changed chunk
+//! into a row, whole or as a delta (`encode`), or into a link to an outside file (`link`). *Pack* gathers the rows in
+//! data files (`rows::packer`). *Commit* makes a version of them (`commit`).
+//!
+//! A `Transaction` holds the state between the stages. Its calls that write cells are in `replace`, `put` and `steps`.
 
 mod commit;
 mod crop;
@@ -17,10 +23,12 @@ mod read_back;
 pub(crate) mod receipt;
 pub(crate) mod refs;
 mod regroup;
+mod replace;
 mod sort;
 mod sorted_list;
 pub(crate) mod source;
 mod spool;
+mod stale_deltas;
 mod steps;
 mod text_room;
 pub(crate) mod transaction;

@@ -1,4 +1,4 @@
-//! What a caller can say about a tensor that is written whole.
+//! The options of a write.
 
 use std::str::FromStr;
 
@@ -7,16 +7,19 @@ use ndlake_array::{Error, Result, fail};
 use crate::attributes::Attributes;
 use crate::chunk::spec::Codec;
 
-/// Which layout to use.
+/// How a tensor's cells are to be stored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum LayoutChoice {
-    /// That of the tensor being replaced if it still suits, else the smallest by estimate.
+    /// Let ndlake choose: the layout of the tensor being replaced if it still suits, and otherwise one that suits the
+    /// cells.
     #[default]
     Auto,
+    /// Dense: chunks of one shape, each with all its cells.
     Ftsf,
+    /// Sparse: blocks of one shape, each with only the cells that differ from the fill value.
     Bsgs,
+    /// Sparse: the cells sorted by their coordinates, and cut into ranges of similar size.
     Csf,
 }
 
@@ -41,7 +44,7 @@ pub enum Duplicates {
     /// Add the values, in the order given.
     #[default]
     Sum,
-    /// Keep the last.
+    /// Keep the value that was given last.
     Last,
     /// Refuse the write.
     Error,
@@ -60,29 +63,35 @@ impl FromStr for Duplicates {
     }
 }
 
-/// Whatever is `None` is taken from the tensor being replaced, or else has its default.
+/// How to store and describe a tensor that is created or replaced.
+///
+/// Start from `WriteOptions::default()` and set fields. A field that is `None` is taken from the tensor being replaced,
+/// or else has its default.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct WriteOptions {
-    /// The layout.
+    /// Whether to store the tensor as dense or sparse, and how. By default ndlake chooses.
     pub layout: LayoutChoice,
     /// Keeps [`LayoutChoice::Auto`] from storing a dense source that is mostly fill as sparse, and a
     /// list of cells that is mostly full as dense.
     pub keep_kind: bool,
-    /// The shape of an FTSF chunk or a BSGS block.
+    /// The shape of a dense chunk (FTSF) or a sparse block (BSGS).
     pub chunks: Option<Vec<u64>>,
-    /// CSF's order of the axes, outermost first.
+    /// The order of the axes by which CSF sorts the cells, outermost first.
     pub axis_order: Option<Vec<usize>>,
     /// A name for each axis.
     pub dims: Option<Vec<String>>,
-    /// For a sparse source: the shape, if it is larger than the source says.
+    /// The tensor's shape, for a sparse source. By default it is the shape that the source states, or else the smallest
+    /// that holds its cells.
     pub shape: Option<Vec<u64>>,
-    /// The bytes of the fill value. For a sparse source the default is always zero.
+    /// The value of the cells that are not stored, as the little-endian bytes of one cell. The default is zero. A
+    /// sparse source never takes it from the tensor being replaced, but may state its own.
     pub fill: Option<Vec<u8>>,
-    /// The codec.
+    /// How chunks are compressed.
     pub codec: Option<Codec>,
-    /// How far each stored float may be from the given one; 0 for not at all. Other dtypes are always exact.
+    /// How far each stored float may be from the given one, which lets it compress better; 0 stores it exactly. Other
+    /// dtypes are always exact.
     pub tolerance: Option<f64>,
-    /// All of its attributes.
+    /// The tensor's attributes. They replace all that it had.
     pub attributes: Option<Attributes>,
 }

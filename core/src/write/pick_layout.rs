@@ -1,4 +1,7 @@
-//! Settles a new tensor's layout from the options, the tensor it replaces and the data.
+//! Chooses the layout of a tensor that is written whole, from the options, the tensor that it replaces, and the cells.
+//!
+//! FTSF is dense chunks, BSGS sparse blocks, and CSF sparse ranges of coordinates. A tensor has a `layout_reason` only
+//! if ndlake chose its layout, so a layout without one was the user's choice and is kept where possible.
 
 use ndlake_array::MAX_CHUNK_BYTES;
 use ndlake_array::chunking::{default_chunks, slab, text_chunks};
@@ -14,12 +17,14 @@ use crate::chunk::spec::{Codec, Layout, TensorSpec};
 
 /// Smaller tensors stay in the form they came in: the choice would save next to nothing.
 const WORTH_CONVERTING_CELLS: u64 = 1 << 16;
-/// A dense source turns sparse below this share of non-fill cells, and a sparse one dense above the next.
+/// A dense source is stored as sparse if less than this share of its cells differ from the fill value.
 const SPARSE_BELOW: f64 = 0.02;
+/// A sparse source is stored as dense if it lists more than this share of the cells.
 const DENSE_ABOVE: f64 = 0.3;
 
-/// What is known before the cells are seen.
+/// What is known about the layout before the cells are seen.
 pub(super) struct LayoutRequest<'a> {
+    /// `Auto` if neither the options nor an earlier choice of the user decide it.
     kind: LayoutChoice,
     options: &'a WriteOptions,
     /// The tensor being replaced, if its layout could be kept.
@@ -35,6 +40,7 @@ fn kind_of(layout: &Layout) -> LayoutChoice {
 }
 
 impl<'a> LayoutRequest<'a> {
+    /// `is_dense` decides whether a chunk shape that is given without a layout means FTSF or BSGS.
     pub fn new(options: &'a WriteOptions, old: Option<&'a TensorSpec>, rank: usize, is_dense: bool) -> Result<Self> {
         let old = old.filter(|old| old.shape.len() == rank);
         let chosen_before = old.filter(|old| old.layout_reason.is_none()).map(|old| kind_of(&old.layout));
@@ -52,7 +58,8 @@ impl<'a> LayoutRequest<'a> {
         Ok(LayoutRequest { kind, options, old })
     }
 
-    /// The old layout, if it is of this kind and was made for a tensor like this one.
+    /// The old layout, if it is of this kind and still suits: the user chose it, it is CSF, or the cell size and all
+    /// axes but the first are as before.
     fn kept(&self, kind: LayoutChoice, spec: &TensorSpec) -> Option<Layout> {
         let is_alike =
             |old: &TensorSpec| old.dtype.size() == spec.dtype.size() && old.shape.get(1..) == spec.shape.get(1..);
@@ -62,27 +69,30 @@ impl<'a> LayoutRequest<'a> {
         Some(old.layout.clone())
     }
 
+    /// Puts the layout in `spec`, with the reason if the choice was ndlake's.
     fn settle(&self, spec: &mut TensorSpec, layout: Layout, reason: String) {
-        (spec.layout, spec.layout_reason) = (layout, Some(reason).filter(|_| self.kind == LayoutChoice::Auto));
+        spec.layout = layout;
+        spec.layout_reason = (self.kind == LayoutChoice::Auto).then_some(reason);
     }
 
-    /// `lengths` are those of the cells, if they are text.
+    /// Settles on FTSF, with the given, the old or the default chunk shape. `lengths` are those of the cells, if they
+    /// are text.
     fn settle_dense(&self, spec: &mut TensorSpec, reason: &str, lengths: Option<Lengths>) {
         let room = lengths.as_ref().map_or(u64::MAX, |lengths| lengths.fitting(MAX_CHUNK_BYTES as u64));
         let kept = self
             .kept(LayoutChoice::Ftsf, spec)
             .filter(|kept| kept.chunks().is_some_and(|chunks| volume(chunks) <= room));
-        let layout =
-            self.options.chunks.clone().map(Layout::Ftsf).or(kept).unwrap_or_else(|| {
-                Layout::Ftsf(lengths.map_or_else(
-                    || default_chunks(&spec.shape, spec.dtype),
-                    |lengths| text_chunks(&spec.shape, &lengths),
-                ))
-            });
+        let given = self.options.chunks.clone().map(Layout::Ftsf);
+        let layout = match (given.or(kept), lengths) {
+            (Some(layout), _) => layout,
+            (None, Some(lengths)) => Layout::Ftsf(text_chunks(&spec.shape, &lengths)),
+            (None, None) => Layout::Ftsf(default_chunks(&spec.shape, spec.dtype)),
+        };
         self.settle(spec, layout, reason.to_owned());
     }
 
-    /// Settles on FTSF and says true, or leaves the choice until the cells have been spooled.
+    /// Settles on FTSF and returns true if that suits a dense source, or without one, a tensor that is all fill.
+    /// Otherwise the caller spools the cells and calls [`LayoutRequest::settle_for_cells`].
     pub fn settle_for_dense(&self, spec: &mut TensorSpec, source: Option<&dyn DenseSource>) -> Result<bool> {
         let may_be_sparse = self.kind == LayoutChoice::Auto
             && spec.codec == Codec::Auto
@@ -96,12 +106,16 @@ impl<'a> LayoutRequest<'a> {
             _ => true,
         };
         if is_dense {
-            let unsettled = source.filter(|_| spec.dtype.is_text() && self.options.chunks.is_none());
-            self.settle_dense(spec, "the input is dense", unsettled.map(text_lengths).transpose()?);
+            let lengths = match source {
+                Some(source) if spec.dtype.is_text() && self.options.chunks.is_none() => Some(text_lengths(source)?),
+                _ => None,
+            };
+            self.settle_dense(spec, "the input is dense", lengths);
         }
         Ok(is_dense)
     }
 
+    /// Settles the layout from the number of spooled cells and a sample of them.
     pub fn settle_for_cells(&self, spec: &mut TensorSpec, spool: &mut Spool) -> Result<()> {
         let density = spool.count as f64 / spec.shape.iter().map(|&len| len as f64).product::<f64>();
         let share = if density < 1e-5 {
@@ -109,25 +123,27 @@ impl<'a> LayoutRequest<'a> {
         } else {
             format!("{:.3}% of the cells are set", 100.0 * density)
         };
-        let natural = Layout::Csf((0..spec.shape.len()).collect());
+
         let may_be_dense = self.old.map_or(!self.options.keep_kind, |old| !old.layout.is_sparse());
         let is_full = density >= 1.0 || density > DENSE_ABOVE && spool.count >= WORTH_CONVERTING_CELLS;
-        let is_full = may_be_dense && is_full || spec.shape.is_empty();
+        let suits_dense = may_be_dense && is_full || spec.shape.is_empty() || spec.dtype.is_text();
+        if self.kind == LayoutChoice::Ftsf || self.kind == LayoutChoice::Auto && suits_dense {
+            self.settle_dense(spec, &share, spec.dtype.is_text().then(|| Lengths::of(&spool.texts)));
+            return Ok(());
+        }
+
         let kept_block = self.options.chunks.clone().map(Layout::Bsgs).or_else(|| {
             self.kept(LayoutChoice::Bsgs, spec).filter(|kept| choose::is_roomy(kept, &spool.sample, spool.count))
         });
         let kept_order =
             self.options.axis_order.clone().map(Layout::Csf).or_else(|| self.kept(LayoutChoice::Csf, spec));
-        if self.kind == LayoutChoice::Ftsf || self.kind == LayoutChoice::Auto && (is_full || spec.dtype.is_text()) {
-            self.settle_dense(spec, &share, spec.dtype.is_text().then(|| Lengths::of(&spool.texts)));
-            return Ok(());
-        }
+        let natural = Layout::Csf((0..spec.shape.len()).collect());
         let (layout, reason) = match (self.kind, kept_block, kept_order) {
             (LayoutChoice::Csf, _, order) => (order.unwrap_or(natural), share),
-            (LayoutChoice::Bsgs, block, _) => (
-                block.unwrap_or_else(|| Layout::Bsgs(choose::block_shape(&spec.shape, &spool.sample, spool.count))),
-                share,
-            ),
+            (LayoutChoice::Bsgs, Some(block), _) => (block, share),
+            (LayoutChoice::Bsgs, None, _) => {
+                (Layout::Bsgs(choose::block_shape(&spec.shape, &spool.sample, spool.count)), share)
+            }
             (_, Some(kept), _) | (_, _, Some(kept)) => {
                 (kept, self.old.and_then(|old| old.layout_reason.clone()).unwrap_or(share))
             }
@@ -136,8 +152,8 @@ impl<'a> LayoutRequest<'a> {
             }
             _ => {
                 let block = choose::block_shape(&spec.shape, &spool.sample, spool.count);
-                let [bsgs, csf] =
-                    choose::estimate(spec, &block, trial_block(spec, &block, spool)?, &spool.sample, spool.count)?;
+                let trial = trial_block(spec, &block, spool)?;
+                let [bsgs, csf] = choose::estimate(spec, &block, trial, &spool.sample, spool.count)?;
                 let reason =
                     format!("{share}; estimated {:.0} KiB as bsgs and {:.0} KiB as csf", bsgs / 1024.0, csf / 1024.0);
                 (if bsgs < csf { Layout::Bsgs(block) } else { natural }, reason)
@@ -162,26 +178,24 @@ fn trial_block(spec: &TensorSpec, block: &[u64], spool: &mut Spool) -> Result<Ce
     Ok(sorted)
 }
 
-/// Whether some cells are set in boxes spread over the source, but few in each. A source that is
-/// all fill, or full in places, is likely to be filled in later, and chunks suit that.
+/// Whether a dense source should be stored as sparse: in boxes spread over it, some cells differ from `fill`, but few
+/// in each box. A source that is all fill, or full in places, is likely to be filled in later, and dense chunks suit
+/// that.
 fn looks_sparse(source: &dyn DenseSource, fill: &[u8]) -> Result<bool> {
     const BOXES: u64 = 16;
     let shape = source.shape();
-    let mut is_any_set = false;
     let extent = slab(&vec![1; shape.len()], shape, WORTH_CONVERTING_CELLS / 4);
     let grid = Region::whole(&shape.iter().zip(&extent).map(|(len, step)| len.div_ceil(*step)).collect::<Vec<_>>());
     let boxes = BOXES.min(grid.volume());
+
+    let mut is_any_set = false;
     let mut index = vec![0; shape.len()];
     for number in 0..boxes {
-        grid.point_at(
-            (u128::from(grid.volume() - 1) * u128::from(number) / u128::from((boxes - 1).max(1))) as u64,
-            &mut index,
-        );
-        let region = Region::of_chunk(
-            &index.iter().zip(&extent).map(|(index, step)| index * step).collect::<Vec<_>>(),
-            &extent,
-            shape,
-        );
+        let position = u128::from(grid.volume() - 1) * u128::from(number) / u128::from((boxes - 1).max(1));
+        grid.point_at(position as u64, &mut index);
+        let origin: Vec<u64> = index.iter().zip(&extent).map(|(index, step)| index * step).collect();
+        let region = Region::of_chunk(&origin, &extent, shape);
+
         let cells = read_checked(source, &region)?.into_bytes()?;
         let limit = (SPARSE_BELOW * volume(&extent) as f64) as usize;
         let set = cells.chunks_exact(fill.len()).filter(|cell| *cell != fill).take(limit + 1).count();

@@ -1,4 +1,8 @@
-//! Asking the lake's conventions whether two lines of work depend on each other.
+//! Finds the conflicts that comparing chunks cannot: those where one side's change depends on something that the other
+//! side has changed, as a variable depends on its coordinates.
+//!
+//! A *race* is two lines of work that began from one version. This file lists the edits of each side, and the lake's
+//! conventions judge them.
 
 use std::collections::BTreeMap;
 
@@ -10,14 +14,14 @@ use crate::conventions::{Catalog, Edit, Race, Side};
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
 use crate::history::name::is_within;
-use crate::history::scan::{self, EntryPair};
+use crate::history::scan;
 use crate::history::version::At;
 use crate::read::snapshot::Snapshot;
 
 /// A lake before its first version.
-struct Empty;
+struct EmptyLake;
 
-impl Catalog for Empty {
+impl Catalog for EmptyLake {
     fn find(&self, _: &str) -> Result<Option<TensorSpec>> {
         Ok(None)
     }
@@ -67,8 +71,8 @@ fn edit_of_draft(name: &str, draft: &Draft) -> Result<Edit> {
     })
 }
 
-/// `None` if the entries are equal, or are those of a group.
-fn edit_of_entries((before, after): EntryPair<TensorEntry>) -> Result<Option<Edit>> {
+/// The edit that leads from one catalog entry to another; `None` if they are equal, or are those of a group.
+fn edit_of_entries(before: Option<TensorEntry>, after: Option<TensorEntry>) -> Result<Option<Edit>> {
     let Some(entry) = before.as_ref().or(after.as_ref()).filter(|entry| !entry.is_group() && before != after) else {
         return Ok(None);
     };
@@ -82,14 +86,19 @@ fn edit_of_entries((before, after): EntryPair<TensorEntry>) -> Result<Option<Edi
     }))
 }
 
-/// What leads from one version, or from the empty lake, to another.
+/// The edits that lead from one version, or from the empty lake, to another.
 fn edits_between(from: Option<&Snapshot>, to: &Snapshot) -> Result<Vec<Edit>> {
     let old_catalog = from.map(|from| from.catalog.clone()).unwrap_or_default();
-    let pairs = scan::diff(&old_catalog, &to.catalog, &*to.lake().table);
-    pairs.filter_map(|pair| pair.and_then(edit_of_entries).transpose()).collect()
+    let mut edits = Vec::new();
+    for pair in scan::diff(&old_catalog, &to.catalog, &*to.lake().table) {
+        let (before, after) = pair?;
+        edits.extend(edit_of_entries(before, after)?);
+    }
+    Ok(edits)
 }
 
-fn check(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edits: Vec<Edit>) -> Result<()> {
+/// Asks the conventions about our edits and those that led to `head`. Reports at most one conflict for each tensor.
+fn check_race(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edits: Vec<Edit>) -> Result<()> {
     if ours.edits.is_empty() || their_edits.is_empty() {
         return Ok(());
     }
@@ -104,26 +113,29 @@ fn check(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edits: V
 /// Refuses to merge two versions if the changes of one depend on what the other has changed since `base`.
 pub(super) fn check_merge(base: &Snapshot, source: &Snapshot, head: &Snapshot) -> Result<()> {
     let merged = Side { catalog: &mut source.clone(), edits: edits_between(Some(base), source)? };
-    check(&mut base.clone(), merged, head, edits_between(Some(base), head)?)
+    check_race(&mut base.clone(), merged, head, edits_between(Some(base), head)?)
 }
 
-/// Refuses to bring back a tensor or a group of `old` if it depends on something else that has changed since, or the reverse.
+/// Refuses to bring back the tensor or group `name` from `old` if it depends on something outside it that has changed
+/// since, or if such a change depends on what the restore would undo.
 pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Result<()> {
     let (inside, outside): (Vec<_>, Vec<_>) =
         edits_between(Some(old), head)?.into_iter().partition(|edit| is_within(&edit.name, name));
     if outside.is_empty() {
         return Ok(());
     }
+
+    // What comes back must not depend on something outside that has changed since.
     let mut restored = Vec::from_iter(old.find(name)?.map(|spec| (name.to_owned(), spec)));
     restored.extend(old.tensors_within(name)?);
     let created = |(name, spec)| Edit { name, before: None, after: Some(spec), wrote_cells: true };
     let ours = Side { catalog: &mut old.clone(), edits: restored.into_iter().map(created).collect() };
-    check(&mut old.clone(), ours, head, outside.clone())?;
+    check_race(&mut old.clone(), ours, head, outside.clone())?;
 
     // What has been written outside since then must not lose the labels that it has at the head.
     let undone = |edit: Edit| Edit { before: edit.after, after: edit.before, ..edit };
     let ours = Side { catalog: &mut old.clone(), edits: inside.into_iter().map(undone).collect() };
-    check(&mut head.clone(), ours, head, outside)
+    check_race(&mut head.clone(), ours, head, outside)
 }
 
 impl Transaction {
@@ -132,32 +144,35 @@ impl Transaction {
         self.absorbed_bases.get(name).copied().unwrap_or(self.base_number())
     }
 
-    /// Whether any of its changes began from another version than `head`.
+    /// Whether any draft began from another version than `head`.
     pub(super) fn is_overtaken_by(&self, head: u64) -> bool {
         self.drafts.keys().any(|name| self.began_from(name) != head)
     }
 
-    /// Refuses to go on top of `head` if that has changed something on which the changes depend, or the reverse.
+    /// Refuses to commit on top of `head` if the commits that led to it changed something on which this transaction's
+    /// changes depend, or the reverse.
     pub(super) fn check_dependencies(&mut self, head: &Snapshot) -> Result<()> {
         let mut by_base = BTreeMap::<u64, Vec<Edit>>::new();
         for (name, draft) in self.drafts.iter().filter(|(name, _)| !name.ends_with('/')) {
             by_base.entry(self.began_from(name)).or_default().push(edit_of_draft(name, draft)?);
         }
         by_base.remove(&head.version().number);
+
         for (number, edits) in by_base {
             let conventions = self.lake.options().conventions;
             let stands_alone = |edit: &Edit| {
                 edit.before.iter().chain(&edit.after).all(|spec| conventions.stands_alone(&edit.name, spec))
             };
             if edits.iter().all(stands_alone) {
-                // No page is needed that the commit does not read anyway.
+                // Only the other side's edits to the same tensors matter, and the commit reads those entries anyway.
                 let mut their_edits = Vec::new();
                 for Edit { name, .. } in &edits {
-                    their_edits.extend(edit_of_entries((self.drafts[name].before.clone(), head.entry(name)?))?);
+                    their_edits.extend(edit_of_entries(self.drafts[name].before.clone(), head.entry(name)?)?);
                 }
-                check(&mut Empty, Side { catalog: self, edits }, head, their_edits)?;
+                check_race(&mut EmptyLake, Side { catalog: self, edits }, head, their_edits)?;
                 continue;
             }
+
             let mut base = match number {
                 0 => None,
                 _ if number == self.base_number() => self.base.clone(),
@@ -166,8 +181,8 @@ impl Transaction {
             let their_edits = edits_between(base.as_ref(), head)?;
             let ours = Side { catalog: self, edits };
             match &mut base {
-                Some(base) => check(base, ours, head, their_edits)?,
-                None => check(&mut Empty, ours, head, their_edits)?,
+                Some(base) => check_race(base, ours, head, their_edits)?,
+                None => check_race(&mut EmptyLake, ours, head, their_edits)?,
             }
         }
         Ok(())

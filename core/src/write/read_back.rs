@@ -1,8 +1,7 @@
-//! Reading a tensor as a transaction has it so far.
+//! Reading a tensor inside a transaction, with the changes that are not committed yet.
 
 use ndlake_array::{Cells, Region, Result, Selection, fail};
 
-use super::encode::Encoder;
 use super::transaction::Transaction;
 use crate::chunk::content::Content;
 use crate::history::draft::Draft;
@@ -13,16 +12,16 @@ use crate::rows::row::Row;
 use crate::stream::batched;
 
 impl Transaction {
-    /// The cells of a box with the changes so far, little-endian and in C order.
+    /// Reads a box of a tensor, including this transaction's changes. The cells are little-endian and in C order.
     pub fn read(&mut self, name: &str, region: &Region) -> Result<Vec<u8>> {
         self.read_selection(name, &Selection::of_region(region))
     }
 
-    /// [`Transaction::read`] for any selection.
+    /// Like [`Transaction::read`], for any selection.
     pub fn read_selection(&mut self, name: &str, selection: &Selection) -> Result<Vec<u8>> {
         let spec = self.spec(name)?;
         selection.check(&spec.shape)?;
-        if let (Some(base), false) = (&self.base, self.drafts.contains_key(name)) {
+        if let Some(base) = self.base_if_untouched(name) {
             return base.tensor(name)?.read(selection);
         }
         let output = Collected::new(selection, &spec)?;
@@ -30,7 +29,8 @@ impl Transaction {
         Ok(output.finish())
     }
 
-    /// Gives `sink` the cells that a sparse tensor stores, with the changes so far, in no order and from any thread.
+    /// Calls `sink` with batches of the cells that a sparse tensor stores, including this transaction's changes. The
+    /// batches come in no order, and from several threads.
     pub fn stream_cells(&mut self, name: &str, sink: impl Fn(&Cells) + Sync) -> Result<()> {
         let all = Selection::all(&self.spec(name)?.shape);
         self.visit(name, &all, |_, chunk| match chunk {
@@ -42,7 +42,8 @@ impl Transaction {
         })
     }
 
-    /// The box of each stored chunk or row, with the changes so far.
+    /// The box around each stored chunk of a tensor, including this transaction's changes. Every cell outside them has
+    /// the fill value.
     pub fn stored_regions(&self, name: &str) -> Result<Vec<Region>> {
         self.spec(name)?;
         let committed = Draft::new(self.entry(name)?, &self.space);
@@ -58,7 +59,7 @@ impl Transaction {
         sink: impl Fn(&Region, Chunk) -> Result<()> + Sync,
     ) -> Result<()> {
         let spec = self.spec(name)?;
-        let place = |entry: &ChunkEntry, content: Content| match content {
+        let emit = |entry: &ChunkEntry, content: Content| match content {
             Content::Sparse(mut cells) => {
                 cells.permute(&spec.natural_order());
                 sink(&entry.region(), Chunk::Sparse(cells))
@@ -68,25 +69,22 @@ impl Transaction {
                 sink(&chunk, Chunk::Dense(dense.into_dense(&chunk.extent, &spec)?))
             }
         };
+
         self.edit(name, |editor| {
-            let encoder @ Encoder { table, .. } = editor.encoder;
-            let entries = editor.draft.select(table, |region| selection.touches(region));
-            batched(entries, table.batch_bytes(), |entry| entry.cell_count() * spec.cell_bytes().max(16)).try_for_each(
-                |batch| {
-                    let batch = batch?;
-                    let entries: Vec<&ChunkEntry> = batch.iter().collect();
-                    editor.with_reader(&entries, |reader| {
-                        reader
-                            .visit(&entries, |index, chain| {
-                                place(
-                                    entries[index],
-                                    Row::decode_chain(encoder.coder(&entries[index].origin), None, chain)?,
-                                )
-                            })
-                            .map(drop)
+            let encoder = editor.encoder;
+            let touched = editor.draft.select(encoder.table, |region| selection.touches(region));
+            let bytes = |entry: &ChunkEntry| entry.cell_count() * spec.cell_bytes().max(16);
+            for batch in batched(touched, encoder.table.batch_bytes(), bytes) {
+                let batch = batch?;
+                let entries: Vec<&ChunkEntry> = batch.iter().collect();
+                editor.with_reader(&entries, |reader| {
+                    reader.visit(&entries, |index, chain| {
+                        let entry = entries[index];
+                        emit(entry, Row::decode_chain(encoder.coder(&entry.origin), None, chain)?)
                     })
-                },
-            )
+                })?;
+            }
+            Ok(())
         })
     }
 }

@@ -1,4 +1,6 @@
-//! Staged writes: workers upload chunks, and one coordinator commits them all as one version.
+//! Distributed writes: *workers* upload chunks, and one coordinator commits them all as one version.
+//!
+//! A worker's *receipt* lists its data files and its *drafts*, which are its changes to each tensor.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,17 +19,23 @@ use crate::history::draft::{Change, Draft};
 use crate::history::entry::TensorEntry;
 use crate::rows::data_file::DataFile;
 
-/// What a worker has uploaded: a few hundred bytes for each chunk. Only the same release of
-/// ndlake is sure to read it.
+/// A record of what one worker of a distributed write has uploaded, at a few hundred bytes for each chunk.
+///
+/// Each worker ends its transaction with [`Transaction::stage`], and sends the receipt to a coordinator. The
+/// coordinator gives every receipt to [`Transaction::absorb`], and commits once. Only the same release of ndlake is
+/// sure to read a receipt.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Receipt {
     format: u32,
+    /// Identifies the lake and the history that the worker saw.
     mark: Mark,
+    /// The maintenance epoch against which the worker made its deltas.
     epoch: u64,
     /// The version from which the worker began.
     base: u64,
     files: Vec<Arc<Add>>,
     drafts: BTreeMap<String, StagedDraft>,
+    /// The versions whose rows the drafts reuse, and which must not expire before the commit.
     reused: BTreeSet<u64>,
     #[serde(default)]
     features: FeatureSet,
@@ -48,24 +56,22 @@ impl StagedDraft {
         Ok(StagedDraft { before, after, changes: changes.iter().collect::<Result<_>>()?, exclusive, cleared })
     }
 
-    /// Whether a transaction can have made it.
+    /// Whether the draft is well formed, which one from a corrupt receipt may not be.
     fn is_sound(&self, name: &str) -> bool {
-        let is_tensor = |entry: &TensorEntry| {
-            entry.name == name
-                && if entry.is_group() { entry.parsed_attributes().is_ok() } else { entry.spec().is_ok() }
+        let is_valid_entry = |entry: &TensorEntry| {
+            if entry.name != name {
+                return false;
+            }
+            if entry.is_group() { entry.parsed_attributes().is_ok() } else { entry.spec().is_ok() }
         };
         let rank = self.after.as_ref().map_or(0, |entry| entry.shape.len());
-        let is_change = |(origin, change): &(Vec<u64>, Change)| {
-            origin.len() == rank
-                && change
-                    .before
-                    .iter()
-                    .chain(&change.after)
-                    .all(|entry| entry.origin == *origin && entry.is_sound(rank))
+        let is_valid_change = |(origin, change): &(Vec<u64>, Change)| {
+            let mut entries = change.before.iter().chain(&change.after);
+            origin.len() == rank && entries.all(|entry| entry.origin == *origin && entry.is_sound(rank))
         };
-        self.before.iter().chain(&self.after).all(is_tensor)
-            && self.changes.iter().all(is_change)
-            && self.cleared.iter().all(|region| [region.origin.len(), region.extent.len()] == [rank; 2])
+        self.before.iter().chain(&self.after).all(is_valid_entry)
+            && self.changes.iter().all(is_valid_change)
+            && self.cleared.iter().all(|region| region.origin.len() == rank && region.extent.len() == rank)
     }
 }
 
@@ -91,14 +97,16 @@ impl Receipt {
 }
 
 impl Transaction {
-    /// Uploads everything and commits nothing. If the receipt is never committed, vacuum deletes
-    /// its files after the grace period.
+    /// Ends the transaction by uploading its cells without committing them. Another transaction, usually in another
+    /// process, can [`absorb`](Transaction::absorb) the receipt and commit. If none does, vacuum deletes the files
+    /// after its grace period.
     pub fn stage(mut self) -> Result<Receipt> {
         self.check_intact()?;
         if self.key.is_some() {
             fail!(Invalid, "a receipt has no idempotency key; give the key to the transaction that absorbs it");
         }
         self.packer.seal_and_wait()?;
+
         let base = self.drafts.keys().map(|name| self.began_from(name)).min().unwrap_or(self.base_number());
         let drafts = std::mem::take(&mut self.drafts)
             .into_iter()
@@ -118,10 +126,11 @@ impl Transaction {
         })
     }
 
-    /// A receipt with nothing but a tensor's description so far. A worker that begins from the same version
-    /// and absorbs it can write chunks of that tensor.
+    /// A receipt that holds only a tensor's description, with the changes so far. A worker that begins from the same
+    /// version and absorbs it can write chunks of that tensor, even though it is not committed yet.
     ///
-    /// `None` if the tensor has staged chunks, or if its cells decide where its rows end, as text and CSF do.
+    /// Returns `None` if this transaction has already written chunks of the tensor, or if the cells decide where its
+    /// chunks end, as they do for text and for the CSF layout.
     pub fn share(&self, name: &str) -> Result<Option<Receipt>> {
         let spec = self.spec(name)?;
         let draft = self.drafts.get(name);
@@ -131,24 +140,28 @@ impl Transaction {
         {
             return Ok(None);
         }
-        let described =
-            draft.map(|draft| StagedDraft::of(Draft { cleared: Vec::new(), ..draft.clone() })).transpose()?;
+
+        let mut drafts = BTreeMap::new();
+        if let Some(draft) = draft {
+            drafts.insert(name.to_owned(), StagedDraft::of(Draft { cleared: Vec::new(), ..draft.clone() })?);
+        }
         Ok(Some(Receipt {
             format: FORMAT_VERSION,
             mark: Mark::of(&self.lake.table),
             epoch: self.epoch,
             base: self.began_from(name),
             files: Vec::new(),
-            drafts: described.map(|draft| (name.to_owned(), draft)).into_iter().collect(),
+            drafts,
             reused: BTreeSet::new(),
             features: FeatureSet::new(),
         }))
     }
 
-    /// Adds a worker's changes to this transaction.
+    /// Adds the changes in a worker's receipt to this transaction.
     ///
-    /// Receipts may share a tensor if they change different chunks of it and agree on its
-    /// description, as they do when each worker makes the same `create` or `resize` call first.
+    /// Several receipts may change one tensor if they change different chunks of it and agree on its description, as
+    /// they do when each worker makes the same `create` or `resize` call first. Otherwise this fails with
+    /// [`Error::Conflict`], and the transaction can no longer commit.
     pub fn absorb(&mut self, receipt: Receipt) -> Result<()> {
         self.check_owner()?;
         if !self.marks.contains(&receipt.mark) {
@@ -157,6 +170,7 @@ impl Transaction {
             }
             self.marks.push(receipt.mark.clone());
         }
+
         let files: Vec<Arc<LiveFile>> = receipt.files.into_iter().map(LiveFile::from_add).collect::<Result<_>>()?;
         if files.iter().any(|file| self.packer.files.iter().any(|known| known.path == file.path)) {
             fail!(Invalid, "the same receipt was given twice");
@@ -170,12 +184,15 @@ impl Transaction {
                 file => file.map(drop),
             })?;
         }
+
         let mut conflicts = Vec::new();
         for (name, theirs) in receipt.drafts {
-            let earlier = self.drafts.contains_key(&name).then(|| self.began_from(&name));
-            self.absorbed_bases.insert(name.clone(), receipt.base.min(earlier.unwrap_or(u64::MAX)));
+            let is_shared = self.drafts.contains_key(&name);
+            let base = if is_shared { receipt.base.min(self.began_from(&name)) } else { receipt.base };
+            self.absorbed_bases.insert(name.clone(), base);
             self.absorb_draft(&name, theirs, &mut conflicts).map_err(|error| self.broken.insert(error).clone())?;
         }
+
         self.packer.files.extend(files);
         self.packer.features.extend(receipt.features);
         self.reused.extend(receipt.reused);
@@ -183,36 +200,39 @@ impl Transaction {
         if conflicts.is_empty() { Ok(()) } else { Err(self.broken.insert(Error::Conflict(conflicts)).clone()) }
     }
 
+    /// Merges a worker's draft into ours, and adds to `conflicts` where the two disagree.
     fn absorb_draft(&mut self, name: &str, theirs: StagedDraft, conflicts: &mut Vec<Conflict>) -> Result<()> {
         let is_shared = self.drafts.contains_key(name);
-        let mine = self
+        let ours = self
             .drafts
             .entry(name.to_owned())
             .or_insert_with(|| Draft { after: theirs.after.clone(), ..Draft::new(theirs.before.clone(), &self.space) });
-        if (&mine.before, &mine.after) != (&theirs.before, &theirs.after) {
-            conflicts.push(Conflict::new(
-                name,
-                None,
-                "workers began from different states of it, or describe it differently",
-            ));
+        if (&ours.before, &ours.after) != (&theirs.before, &theirs.after) {
+            let reason = "workers began from different states of it, or describe it differently";
+            conflicts.push(Conflict::new(name, None, reason));
             return Ok(());
         }
-        mine.exclusive |= theirs.exclusive;
-        let shared = theirs.cleared.iter().find(|region| mine.cleared.iter().any(|own| own.overlaps(region)));
-        conflicts
-            .extend(shared.map(|region| Conflict::new(name, Some(region.clone()), "two workers wrote this region")));
-        mine.cleared.extend(theirs.cleared);
-        self.held += theirs.changes.len();
-        let others = mine.changes.get_many(&theirs.changes.iter().map(|change| &change.0).collect::<Vec<_>>())?;
+
+        ours.exclusive |= theirs.exclusive;
+        let shared = theirs.cleared.iter().find(|region| ours.cleared.iter().any(|own| own.overlaps(region)));
+        if let Some(region) = shared {
+            conflicts.push(Conflict::new(name, Some(region.clone()), "two workers wrote this region"));
+        }
+        ours.cleared.extend(theirs.cleared);
+
+        self.changes_in_memory += theirs.changes.len();
+        let others = ours.changes.get_many(&theirs.changes.iter().map(|(origin, _)| origin).collect::<Vec<_>>())?;
         for ((origin, change), other) in theirs.changes.into_iter().zip(others) {
-            if let Some(other) = other.filter(|_| conflicts.len() < MAX_CONFLICTS) {
+            if let Some(other) = other
+                && conflicts.len() < MAX_CONFLICTS
+            {
                 let entry = change.after.as_ref().or(other.after.as_ref()).or(other.before.as_ref());
                 conflicts.push(Conflict::new(name, entry.map(|entry| entry.region()), "two workers wrote this chunk"));
             }
-            mine.changes.insert(origin, change)?;
+            ours.changes.insert(origin, change)?;
         }
         if is_shared {
-            conflicts.extend(mine.overlaps(name, &*self.lake.table)?);
+            conflicts.extend(ours.overlaps(name, &*self.lake.table)?);
         }
         self.keep_to_budget()
     }

@@ -1,4 +1,4 @@
-//! Tags and branches.
+//! Creating, moving and deleting *refs*, which are tags and branches. Each change is a commit that makes no version.
 
 use ndlake_array::{Result, fail};
 
@@ -8,7 +8,7 @@ use crate::history::version::{At, MAIN};
 use crate::metadata::attempt::Step;
 use crate::metadata::names::{self, RefKind};
 
-/// Every commit lists the branches, which is what makes finding a head cheap.
+/// Every commit lists all branches, which makes finding a head cheap but limits their number.
 const MAX_BRANCHES: usize = 1000;
 
 pub(crate) fn create_ref(lake: &Lake, kind: RefKind, name: &str, at: At) -> Result<u64> {
@@ -38,7 +38,8 @@ pub(crate) fn move_tag(lake: &Lake, name: &str, at: At) -> Result<u64> {
             fail!(Invalid, "{name:?} is a branch, and only a tag can be moved");
         }
         let number = names::kept_version(table, &attempt.head, &at)?.number;
-        attempt.set_name(table, format!("tag/{name}"), Some(number)).map(|()| Step::Commit(number))
+        attempt.set_name(table, format!("tag/{name}"), Some(number))?;
+        Ok(Step::Commit(number))
     })
 }
 
@@ -47,7 +48,11 @@ pub(crate) fn delete_ref(lake: &Lake, kind: RefKind, name: &str) -> Result<()> {
     change(lake, "DELETE REF", |attempt| {
         match kind {
             RefKind::Branch if name == MAIN => fail!(Invalid, "the branch {MAIN} cannot be deleted"),
-            RefKind::Branch => attempt.head.tip(name).map(|_| attempt.head.set_branch(name, None))?,
+            RefKind::Branch => {
+                // `tip` fails if there is no such branch.
+                attempt.head.tip(name)?;
+                attempt.head.set_branch(name, None);
+            }
             RefKind::Tag if names::named(table, &attempt.head, format!("tag/{name}"))?.is_none() => {
                 fail!(UnknownVersion, "there is no tag {name:?}")
             }

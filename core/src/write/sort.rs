@@ -1,4 +1,8 @@
-//! Sorts spooled cells into a layout's order, merging runs from disk, and combines duplicates.
+//! Sorts spooled cells into the order in which a layout stores them, and combines duplicates.
+//!
+//! A cell's *sort key* is a sequence of *digits*, each taken from one of its coordinates. Where they fit, the digits
+//! are packed into one integer. Cells that were spilled to disk are sorted one *run* at a time, and the runs are then
+//! merged.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -19,12 +23,16 @@ use crate::parallel;
 struct Digit {
     axis: usize,
     part: Part,
+    /// How many bits its largest value takes.
     bits: u32,
 }
 
+/// What a digit takes from its coordinate.
 enum Part {
     Coordinate,
+    /// The index of the chunk, for chunks of this length.
     Chunk(StrengthReducedU64),
+    /// The position inside the chunk.
     InChunk(StrengthReducedU64),
 }
 
@@ -39,7 +47,9 @@ impl Digit {
     }
 }
 
-/// Chunk by chunk and in C order inside each; or for CSF, in its axis order.
+/// The digits of the layout's sort key, most significant first, for cells whose coordinates are below `ends`. Cells go
+/// chunk by chunk and in C order inside each, or for CSF, in its order of the axes. Digits that are always 0 are left
+/// out.
 fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
     let digit = |axis, part, values: u64| Digit { axis, part, bits: 64 - values.saturating_sub(1).leading_zeros() };
     let digits: Vec<Digit> = match spec.layout.chunks() {
@@ -47,15 +57,15 @@ fn digits(spec: &TensorSpec, ends: &[u64]) -> Vec<Digit> {
         Some(chunks) => {
             let axes = || chunks.iter().map(|&len| StrengthReducedU64::new(len)).enumerate();
             let outer = axes().map(|(axis, len)| {
-                digit(
-                    axis,
-                    if len.get() == 1 { Part::Coordinate } else { Part::Chunk(len) },
-                    ends[axis].div_ceil(len.get()),
-                )
+                let part = if len.get() == 1 { Part::Coordinate } else { Part::Chunk(len) };
+                digit(axis, part, ends[axis].div_ceil(len.get()))
             });
-            let inner = axes().map(|(axis, len)| match len.get() < ends[axis] {
-                true => digit(axis, Part::InChunk(len), len.get()),
-                false => digit(axis, Part::Coordinate, ends[axis]),
+            let inner = axes().map(|(axis, len)| {
+                if len.get() < ends[axis] {
+                    digit(axis, Part::InChunk(len), len.get())
+                } else {
+                    digit(axis, Part::Coordinate, ends[axis])
+                }
             });
             outer.chain(inner).collect()
         }
@@ -68,16 +78,16 @@ pub(super) fn is_c_order(spec: &TensorSpec, ends: &[u64]) -> bool {
     digits(spec, ends).is_sorted_by_key(|digit| digit.axis)
 }
 
-/// The cells that one job works on; they stay in the processor's cache.
-const STEP: usize = 1 << 12;
+/// How many cells one parallel job works on. They stay in the processor's cache.
+const JOB_CELLS: usize = 1 << 12;
 
-/// Whether the cells are sorted already, and none is given twice.
+/// Whether the cells are sorted already, and none is given twice. It answers false if a key needs 64 bits or more.
 fn is_in_order(cells: &Cells, digits: &[Digit]) -> Result<bool> {
     let is_sorted = AtomicBool::new(digits.iter().map(|digit| digit.bits).sum::<u32>() < 64);
-    parallel::for_each(cells.len().div_ceil(STEP), |job| {
+    parallel::for_each(cells.len().div_ceil(JOB_CELLS), |job| {
         if is_sorted.load(Relaxed) {
-            let mut keys = vec![0u64; (cells.len() - job * STEP).min(STEP + 1)];
-            pack_keys(cells, job * STEP, digits, &mut keys);
+            let mut keys = vec![0u64; (cells.len() - job * JOB_CELLS).min(JOB_CELLS + 1)];
+            pack_keys(cells, job * JOB_CELLS, digits, &mut keys);
             is_sorted.fetch_and(keys.is_sorted_by(|a, b| a < b), Relaxed);
         }
         Ok(())
@@ -96,32 +106,38 @@ fn pack_keys<K: Key>(cells: &Cells, first: usize, digits: &[Digit], keys: &mut [
     }
 }
 
+/// An integer into which digits are packed.
 trait Key: Copy + Ord + Send + From<u64> + Into<u128> + Shl<u32, Output = Self> + BitOr<Output = Self> {}
 impl Key for u64 {}
 impl Key for u128 {}
 
-/// Gives `sink` the cells in sorted order, a part at a time; equal ones in the order given.
-fn in_order(cells: &Cells, digits: &[Digit], mut sink: impl FnMut(Cells) -> Result<()>) -> Result<()> {
-    for indices in order(cells, digits)?.chunks(32 * STEP) {
-        let parts: Vec<&[u32]> = indices.chunks(2 * STEP).collect();
-        parallel::map(parts.len(), |part| Ok(cells.gather(parts[part])))?.into_iter().try_for_each(&mut sink)?;
+/// Gives `sink` the cells in sorted order, a part at a time. Duplicates stay in the order in which they were given.
+fn stream_sorted(cells: &Cells, digits: &[Digit], mut sink: impl FnMut(Cells) -> Result<()>) -> Result<()> {
+    for indices in sorted_indices(cells, digits)?.chunks(32 * JOB_CELLS) {
+        let parts: Vec<&[u32]> = indices.chunks(2 * JOB_CELLS).collect();
+        for gathered in parallel::map(parts.len(), |part| Ok(cells.gather(parts[part])))? {
+            sink(gathered)?;
+        }
     }
     Ok(())
 }
 
-fn order(cells: &Cells, digits: &[Digit]) -> Result<Vec<u32>> {
+/// The indices of the cells in sorted order. The sort is stable.
+fn sorted_indices(cells: &Cells, digits: &[Digit]) -> Result<Vec<u32>> {
+    /// Sorts integers that hold a cell's key in their high bits, and its index in the low `index_bits`.
     fn packed<K: Key>(cells: &Cells, digits: &[Digit], index_bits: u32) -> Result<Vec<u32>> {
         let mut keys = vec![K::from(0); cells.len()];
-        parallel::for_each_of(keys.chunks_mut(STEP), |job, keys| {
-            pack_keys(cells, job * STEP, digits, keys);
+        parallel::for_each_of(keys.chunks_mut(JOB_CELLS), |job, keys| {
+            pack_keys(cells, job * JOB_CELLS, digits, keys);
             keys.iter_mut()
-                .zip(job * STEP..)
+                .zip(job * JOB_CELLS..)
                 .for_each(|(key, index)| *key = *key << index_bits | (index as u64).into());
             Ok(())
         })?;
         parallel::sort(&mut keys)?;
         Ok(keys.iter().map(|&key| (key.into() & ((1 << index_bits) - 1)) as u32).collect())
     }
+
     let index_bits = 64 - (cells.len() as u64).leading_zeros();
     match digits.iter().map(|digit| digit.bits).sum::<u32>() + index_bits {
         ..64 => packed::<u64>(cells, digits, index_bits),
@@ -148,7 +164,9 @@ impl Combiner<'_> {
     #[inline]
     fn push(&mut self, point: &[u64], value: &[u8]) -> Result<()> {
         let coords = self.batch.coords();
-        if self.batch.is_empty() || coords[coords.len() - point.len()..].iter().zip(point).rev().any(|(a, b)| a != b) {
+        let is_new_point =
+            self.batch.is_empty() || coords[coords.len() - point.len()..].iter().zip(point).rev().any(|(a, b)| a != b);
+        if is_new_point {
             if self.batch.byte_size() >= self.batch_bytes {
                 let next = self.batch.empty();
                 (self.sink)(std::mem::replace(&mut self.batch, next))?;
@@ -156,6 +174,7 @@ impl Combiner<'_> {
             self.batch.push(point, value);
             return Ok(());
         }
+
         self.duplicates += 1;
         let dtype = self.batch.dtype();
         let start = self.batch.values().len() - value.len();
@@ -170,7 +189,9 @@ impl Combiner<'_> {
     }
 }
 
-/// Gives `sink` the cells in the order of `spec`'s layout, and returns how many were duplicates.
+/// Gives `sink` the spooled cells in the order of `spec`'s layout, with duplicates combined by `rule`. Returns how many
+/// were duplicates. Batches have about `batch_bytes`, except that cells which are in order already may come all at
+/// once.
 pub(super) fn drain(
     mut spool: Spool,
     spec: &TensorSpec,
@@ -182,13 +203,16 @@ pub(super) fn drain(
     if let Some(sorted_list) = spool.sorted_list.take() {
         sorted_list.read(|_| true, |cells| spool.hold(cells))?;
     }
+
     // A CSF range is copied when it is split, so it must come in small batches.
     if spool.spilled.is_empty() && spec.layout.chunks().is_some() && is_in_order(&spool.held, &digits)? {
-        return sink(spool.held).map(|()| 0);
+        sink(spool.held)?;
+        return Ok(0);
     }
+
     let mut out = Combiner { batch: spool.held.empty(), batch_bytes, rule, duplicates: 0, sink };
     if spool.spilled.is_empty() {
-        in_order(&spool.held, &digits, |part| part.iter().try_for_each(|(point, value)| out.push(point, value)))?;
+        stream_sorted(&spool.held, &digits, |part| part.iter().try_for_each(|(point, value)| out.push(point, value)))?;
     } else {
         spool.spill()?;
         sort_runs(&mut spool, &digits)?;
@@ -198,43 +222,62 @@ pub(super) fn drain(
     Ok(out.duplicates)
 }
 
+/// Sorts each spilled run in place.
 fn sort_runs(spool: &mut Spool, digits: &[Digit]) -> Result<()> {
     for run in &mut spool.spilled {
         run.read(0, run.len, &mut spool.held)?;
         let mut done = 0;
-        in_order(&spool.held, digits, |part| run.write(done, &part).map(|()| done += part.len()))?;
+        stream_sorted(&spool.held, digits, |part| {
+            run.write(done, &part)?;
+            done += part.len();
+            Ok(())
+        })?;
     }
     spool.held = spool.held.empty();
     Ok(())
 }
 
+/// How far the merge has got in one run.
+struct Cursor {
+    /// The part of the run that is in memory.
+    window: Cells,
+    /// How many cells of the run have been merged.
+    taken: usize,
+}
+
+/// Merges the sorted runs into `out`.
 fn merge_runs(mut spool: Spool, digits: &[Digit], out: &mut Combiner<'_>) -> Result<()> {
-    let step = (out.batch_bytes / spool.spilled.len() / (8 * spool.ends.len() + 8)).max(256);
-    // For each run: a window of its cells, and how many it has given.
-    let mut cursors: Vec<(Cells, usize)> = spool.spilled.iter().map(|_| (spool.held.empty(), 0)).collect();
+    let window_cells = (out.batch_bytes / spool.spilled.len() / (8 * spool.ends.len() + 8)).max(256);
+    let mut cursors: Vec<Cursor> =
+        spool.spilled.iter().map(|_| Cursor { window: spool.held.empty(), taken: 0 }).collect();
     let set_key = |key: &mut Vec<u64>, point: &[u64]| {
         key.iter_mut().zip(digits).for_each(|(part, digit)| *part = digit.of(point))
     };
+
+    // The key of each run's next cell, with the run's index. Of equal cells, that of the earlier run comes first.
     let mut heap = BinaryHeap::new();
     for (index, run) in spool.spilled.iter_mut().enumerate().filter(|(_, run)| run.len > 0) {
         let mut key = vec![0; digits.len()];
-        run.read(0, step, &mut cursors[index].0)?;
-        set_key(&mut key, cursors[index].0.point(0));
+        run.read(0, window_cells, &mut cursors[index].window)?;
+        set_key(&mut key, cursors[index].window.point(0));
         heap.push(Reverse((key, index)));
     }
+
     while let Some(mut least) = heap.peek_mut() {
-        let run = &mut spool.spilled[least.0.1];
-        let (window, given) = &mut cursors[least.0.1];
-        out.push(window.point(*given % step), window.value(*given % step))?;
-        *given += 1;
-        if *given == run.len {
+        let Reverse((_, index)) = *least;
+        let run = &mut spool.spilled[index];
+        let Cursor { window, taken } = &mut cursors[index];
+        out.push(window.point(*taken % window_cells), window.value(*taken % window_cells))?;
+        *taken += 1;
+        if *taken == run.len {
             PeekMut::pop(least);
             continue;
         }
-        if given.is_multiple_of(step) {
-            run.read(*given, step, window)?;
+        if taken.is_multiple_of(window_cells) {
+            run.read(*taken, window_cells, window)?;
         }
-        set_key(&mut least.0.0, window.point(*given % step));
+        let Reverse((key, _)) = &mut *least;
+        set_key(key, window.point(*taken % window_cells));
     }
     Ok(())
 }

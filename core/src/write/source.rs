@@ -1,18 +1,21 @@
-//! Dense and sparse sources behind one argument, and as cells at their place in a tensor.
+//! One argument type for dense and sparse sources, and helpers that read a source and place its cells in a tensor.
 
+use ndlake_array::text::Lengths;
 use ndlake_array::{
     Array, Axis, Cells, DType, DenseSource, Region, Result, Run, Selection, SparseSource, fail, slabs, volume,
 };
 
 use crate::interrupt::check_interrupt;
 use crate::read::slice::non_fill_cells;
-use ndlake_array::text::Lengths;
 
-/// Cells to write. Either kind can go into a tensor of any layout.
+/// The cells that a write takes. Either kind can go into a tensor of any layout.
+///
+/// `&Array` and `&Cells` convert into it, so most calls need not name it.
 #[derive(Clone, Copy)]
-#[allow(missing_docs)]
 pub enum Source<'a> {
+    /// An array that can be read box by box, such as an [`Array`].
     Dense(&'a dyn DenseSource),
+    /// A list of coordinates and values in any order, such as [`Cells`].
     Sparse(&'a dyn SparseSource),
 }
 
@@ -45,7 +48,7 @@ impl Source<'_> {
         }
     }
 
-    /// The shape, if the source states one.
+    /// The shape of the source. A sparse source need not state one.
     pub fn shape(&self) -> Option<Vec<u64>> {
         match self {
             Source::Dense(source) => Some(source.shape().to_vec()),
@@ -53,7 +56,8 @@ impl Source<'_> {
         }
     }
 
-    /// Streams a sparse source's cells, or those of a dense one that differ from `fill`.
+    /// Calls `sink` with batches of cells: all those of a sparse source, or those of a dense one that differ from
+    /// `fill`.
     pub fn stream(&self, fill: &[u8], sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
         const SLAB_CELLS: u64 = 1 << 18;
         match self {
@@ -62,13 +66,9 @@ impl Source<'_> {
                 for region in occupied_regions(*source, fill)?.unwrap_or_else(|| vec![Region::whole(source.shape())]) {
                     for mut slab in slabs(&region.extent, SLAB_CELLS) {
                         check_interrupt()?;
-                        slab.origin.iter_mut().zip(&region.origin).for_each(|(at, low)| *at += low);
-                        sink(&non_fill_cells(
-                            source.dtype(),
-                            &slab,
-                            &read_checked(*source, &slab)?.into_bytes()?,
-                            fill,
-                        ))?;
+                        move_by(&mut slab, &region.origin);
+                        let bytes = read_checked(*source, &slab)?.into_bytes()?;
+                        sink(&non_fill_cells(source.dtype(), &slab, &bytes, fill))?;
                     }
                 }
                 Ok(())
@@ -77,6 +77,14 @@ impl Source<'_> {
     }
 }
 
+/// Adds `offset` to the origin of `region`.
+pub(super) fn move_by(region: &mut Region, offset: &[u64]) {
+    for (at, low) in region.origin.iter_mut().zip(offset) {
+        *at += low;
+    }
+}
+
+/// Reads a box of `source`, and refuses an answer of the wrong shape or dtype.
 pub(super) fn read_checked<'a>(source: &'a dyn DenseSource, region: &Region) -> Result<Array<'a>> {
     let array = source.read(region)?;
     if array.shape() != region.extent || array.dtype() != source.dtype() {
@@ -89,19 +97,22 @@ pub(super) fn read_checked<'a>(source: &'a dyn DenseSource, region: &Region) -> 
 pub(super) fn text_lengths(source: &dyn DenseSource) -> Result<Lengths> {
     const SLAB_BYTES: u64 = 8 << 20;
     let cells = |slab: &Region| check_interrupt().and_then(|()| read_checked(source, slab)?.into_bytes());
+
+    // The first few cells tell how many make a slab.
     let first = slabs(source.shape(), 16).next().map(|slab| cells(&slab)).transpose()?;
-    let step = (SLAB_BYTES / Lengths::of(&first.unwrap_or_default()).mean()).min(1 << 16);
+    let slab_cells = (SLAB_BYTES / Lengths::of(&first.unwrap_or_default()).mean()).min(1 << 16);
+
     let mut lengths = Lengths::default();
     for region in source.occupied().map_or_else(|| vec![Region::whole(source.shape())], |occupied| occupied.regions) {
-        for mut slab in slabs(&region.extent, step) {
-            slab.origin.iter_mut().zip(&region.origin).for_each(|(at, low)| *at += low);
+        for mut slab in slabs(&region.extent, slab_cells) {
+            move_by(&mut slab, &region.origin);
             lengths.add(&cells(&slab)?);
         }
     }
     Ok(lengths)
 }
 
-/// The only parts of a vast source in which a cell can differ from `fill`, if it says.
+/// The boxes outside which every cell of `source` is `fill`, if the source knows them.
 pub(super) fn occupied_regions(source: &dyn DenseSource, fill: &[u8]) -> Result<Option<Vec<Region>>> {
     const HOPELESS_BYTES: u64 = 1 << 44;
     match source.occupied() {
@@ -117,7 +128,7 @@ pub(super) fn occupied_regions(source: &dyn DenseSource, fill: &[u8]) -> Result<
     }
 }
 
-/// The one run that `selection` takes on each axis.
+/// The one run of evenly spaced indices that `selection` takes on each axis. A list of indices is an error.
 pub(super) fn runs_of(selection: &Selection) -> Result<Vec<Run>> {
     match selection.axes().iter().map(Axis::as_run).collect() {
         Some(runs) => Ok(runs),
@@ -139,7 +150,9 @@ pub(super) fn placed(cells: &Cells, selection: &Selection) -> Result<Cells> {
             );
         }
         for (&index, axis) in position.iter().zip(selection.result_axes()) {
-            axis.iter().for_each(|&axis| point[axis] = runs[axis].at(index));
+            if let Some(axis) = *axis {
+                point[axis] = runs[axis].at(index);
+            }
         }
         moved.push(&point, value);
     }

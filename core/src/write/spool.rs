@@ -1,4 +1,7 @@
-//! Holds a stream of cells, on disk if it outgrows the budget, until their layout is known.
+//! The spool, which holds a stream of cells until their layout is known and they can be sorted.
+//!
+//! Cells gather in memory. Whenever they reach their share of the memory budget, they are *spilled* to a temporary file
+//! as one *run*. The spool also keeps a random sample of the cells, from which a layout is chosen.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,10 +13,11 @@ use crate::interrupt::check_interrupt;
 use crate::parallel;
 use crate::spill::file::SpillFile;
 
+/// A full sample has between this many cells and twice as many.
 const SAMPLE_CELLS: usize = 1 << 14;
 const MOST_RESERVED_CELLS: usize = 1 << 23;
 
-/// Cells in a part of a temporary file: all coordinates, then all values.
+/// One run of cells in a temporary file: all coordinates, then all values.
 pub(super) struct Spilled {
     file: Arc<SpillFile>,
     start: u64,
@@ -21,30 +25,31 @@ pub(super) struct Spilled {
 }
 
 impl Spilled {
-    /// Where the coordinates and the value of cell `index` are.
+    /// Where in the file the coordinates and the value of cell `index` are. `like` has the run's rank and dtype.
     fn offsets(&self, like: &Cells, index: usize) -> [u64; 2] {
         [8 * like.rank() * index, 8 * like.rank() * self.len + like.dtype().size() * index]
             .map(|offset| self.start + offset as u64)
     }
 
+    /// Overwrites the cells of the run from `first` on.
     pub fn write(&mut self, first: usize, cells: &Cells) -> Result<()> {
-        let mut parts =
-            self.offsets(cells, first).into_iter().zip([bytemuck::cast_slice(cells.coords()), cells.values()]);
-        parts.try_for_each(|(offset, bytes)| self.file.write(offset, bytes))
+        let [coords_at, values_at] = self.offsets(cells, first);
+        self.file.write(coords_at, bytemuck::cast_slice::<u64, u8>(cells.coords()))?;
+        self.file.write(values_at, cells.values())
     }
 
-    /// Replaces `cells` by up to `count` of these, from `first` on.
+    /// Replaces `cells` by up to `count` cells of the run, from `first` on.
     pub fn read(&mut self, first: usize, count: usize, cells: &mut Cells) -> Result<()> {
         let count = count.min(self.len - first);
-        let offsets = self.offsets(cells, first);
+        let [coords_at, values_at] = self.offsets(cells, first);
         cells.resize(count);
         let (coords, values) = cells.parts_mut();
-        let mut parts = offsets.into_iter().zip([bytemuck::cast_slice_mut(coords), values]);
-        parts.try_for_each(|(offset, bytes)| self.file.read(offset, bytes))
+        self.file.read(coords_at, bytemuck::cast_slice_mut::<u64, u8>(coords))?;
+        self.file.read(values_at, values)
     }
 }
 
-/// Spooled cells with their own values again.
+/// Spooled cells as a list with their real values: for text, each offset into `texts` is replaced by the text there.
 pub(super) struct Resolved<'a> {
     pub cells: &'a Cells,
     pub texts: &'a [u8],
@@ -67,38 +72,43 @@ impl CellList for Resolved<'_> {
     }
 }
 
+/// Cells in the order in which they were given, duplicates included.
 pub(super) struct Spool<'a> {
     dtype: DType,
-    /// The values, if they are text. The cells then hold where each begins in here, which sorts as a number does.
+    /// The values, if they are text. Each cell then holds the offset of its text in here, so that all cells have one
+    /// size.
     pub texts: Vec<u8>,
     memory_budget: usize,
-    /// If set, these are all the cells.
+    /// The caller's own list, if it has been borrowed. Then nothing is held or spilled.
     pub sorted_list: Option<SortedList<'a>>,
-    /// Earlier cells, in runs that each fit the budget.
+    /// The earlier cells, in runs that each fit the budget.
     pub spilled: Vec<Spilled>,
     file: Arc<SpillFile>,
+    /// The latest cells, which are in memory.
     pub held: Cells,
+    /// How many cells make a full run.
     run_cells: usize,
+    /// How many cells have been given.
     pub count: u64,
     /// One past the highest coordinate on each axis.
     pub ends: Vec<u64>,
     /// About every `stride`-th cell.
     pub sample: Cells,
     stride: u64,
+    /// The number of the next cell that goes into the sample.
     next_sample: u64,
     random: fastrand::Rng,
 }
 
 impl<'a> Spool<'a> {
     pub fn new(dtype: DType, rank: usize, memory_budget: usize) -> Self {
-        let announced = dtype;
-        let dtype = if dtype.is_text() { DType::UInt64 } else { dtype };
+        let held_dtype = if dtype.is_text() { DType::UInt64 } else { dtype };
         // Sorting takes up to twenty more bytes per cell.
-        let run_cells = (memory_budget / 5 * 2 / (8 * rank + dtype.size() + 20)).min(u32::MAX as usize);
-        let held = Cells::new(dtype, rank);
+        let run_cells = (memory_budget / 5 * 2 / (8 * rank + held_dtype.size() + 20)).min(u32::MAX as usize);
+        let held = Cells::new(held_dtype, rank);
         let random = fastrand::Rng::with_seed(0);
         Spool {
-            dtype: announced,
+            dtype,
             texts: Vec::new(),
             memory_budget,
             sorted_list: None,
@@ -115,38 +125,42 @@ impl<'a> Spool<'a> {
         }
     }
 
-    /// Takes the cells of `source` as they lie, if they are many, in memory and in C order.
+    /// Uses the source's own list without a copy, if it is long, in memory and in C order. Returns whether it did.
     pub fn borrow(&mut self, source: &'a dyn SparseSource) -> Result<bool> {
-        let Some(list) = source
-            .as_list()
-            .filter(|list| source.rank() > 0 && !self.dtype.is_text() && list.count() >= 4 * SAMPLE_CELLS)
-        else {
+        let Some(list) = source.as_list() else { return Ok(false) };
+        if source.rank() == 0 || self.dtype.is_text() || list.count() < 4 * SAMPLE_CELLS {
             return Ok(false);
-        };
-        self.sorted_list = SortedList::survey(list, list.count() / SAMPLE_CELLS, &mut self.sample)?;
-        if let Some(hull) =
-            self.sorted_list.iter().flat_map(|sorted_list| &sorted_list.bounds).cloned().reduce(|a, b| a.hull(&b))
-        {
-            (self.count, self.ends) = (list.count() as u64, (0..source.rank()).map(|axis| hull.end(axis)).collect());
         }
-        Ok(self.sorted_list.is_some())
+
+        self.sorted_list = SortedList::survey(list, list.count() / SAMPLE_CELLS, &mut self.sample)?;
+        let Some(sorted_list) = &self.sorted_list else { return Ok(false) };
+        if let Some(hull) = sorted_list.bounds.iter().cloned().reduce(|a, b| a.hull(&b)) {
+            self.count = list.count() as u64;
+            self.ends = (0..source.rank()).map(|axis| hull.end(axis)).collect();
+        }
+        Ok(true)
     }
 
+    /// Adds cells, and updates the count, the ends and the sample.
     pub fn push(&mut self, cells: &Cells) -> Result<()> {
         check_interrupt()?;
         if (cells.dtype(), cells.rank()) != (self.dtype, self.held.rank()) {
             fail!(Invalid, "the source gave {} cells of rank {}, not what it announced", cells.dtype(), cells.rank());
         }
         if let Some(bounds) = cells.bounds() {
-            self.ends.iter_mut().enumerate().for_each(|(axis, end)| *end = bounds.end(axis).max(*end));
+            for (axis, end) in self.ends.iter_mut().enumerate() {
+                *end = bounds.end(axis).max(*end);
+            }
         }
-        let numbered = self.dtype.is_text().then(|| self.keep_texts(cells)).transpose()?;
+
+        let numbered = if self.dtype.is_text() { Some(self.keep_texts(cells)?) } else { None };
         let cells = numbered.as_ref().unwrap_or(cells);
         self.take_sample(cells);
         self.count += cells.len() as u64;
         self.hold(cells)
     }
 
+    /// Appends the values of `cells` to `texts`, and returns the cells with the offsets as their values.
     fn keep_texts(&mut self, cells: &Cells) -> Result<Cells> {
         if self.texts.len() + cells.values().len() > self.memory_budget {
             fail!(Limit, "a list of text cells must fit the memory budget; write it in parts, or as a dense array");
@@ -159,6 +173,7 @@ impl<'a> Spool<'a> {
         Ok(numbered)
     }
 
+    /// Stores cells without counting or sampling them, and spills whenever a run is full.
     pub fn hold(&mut self, cells: &Cells) -> Result<()> {
         let mut done = 0;
         while done < cells.len() {
@@ -176,21 +191,23 @@ impl<'a> Spool<'a> {
         Ok(())
     }
 
-    /// Steps are random, so that a periodic input does not fool the sample.
+    /// Adds some of `cells` to the sample. The gaps between them are random, so that a periodic input does not fool it.
     fn take_sample(&mut self, cells: &Cells) {
         while self.next_sample < self.count + cells.len() as u64 {
             let index = (self.next_sample - self.count) as usize;
             self.sample.push(cells.point(index), cells.value(index));
             self.next_sample += self.random.u64(1..2 * self.stride);
             if self.sample.len() == 2 * SAMPLE_CELLS {
-                (self.sample, self.stride) = (self.sample.filter(|_, _| self.random.bool()), 2 * self.stride);
+                self.sample = self.sample.filter(|_, _| self.random.bool());
+                self.stride *= 2;
             }
         }
     }
 
+    /// Moves the held cells to the file, as a new run.
     pub fn spill(&mut self) -> Result<()> {
-        let mut run =
-            Spilled { file: self.file.clone(), start: self.file.allot(self.held.byte_size()), len: self.held.len() };
+        let start = self.file.allot(self.held.byte_size());
+        let mut run = Spilled { file: self.file.clone(), start, len: self.held.len() };
         run.write(0, &self.held)?;
         self.spilled.push(run);
         self.held.clear();
@@ -205,22 +222,27 @@ impl<'a> Spool<'a> {
         };
         let mut found = self.held.empty();
         let mut part = self.held.empty();
-        let mut search = |cells: &Cells| {
+        let mut search = |cells: &Cells| -> Result<()> {
             let hits = |job: usize| {
                 Ok((job * STEP..cells.len()).take(STEP).filter(|&index| wanted(cells.point(index))).collect::<Vec<_>>())
             };
             let hits = parallel::map(cells.len().div_ceil(STEP), hits)?.into_iter().flatten();
-            hits.take(limit - found.len()).for_each(|index| found.push(cells.point(index), cells.value(index)));
+            for index in hits.take(limit - found.len()) {
+                found.push(cells.point(index), cells.value(index));
+            }
             Ok(())
         };
+
         if let Some(sorted_list) = &self.sorted_list {
             sorted_list.read(|bounds| bounds.overlaps(region), &mut search)?;
         }
         for run in &mut self.spilled {
-            (0..run.len)
-                .step_by(STEP)
-                .try_for_each(|first| run.read(first, STEP, &mut part).and_then(|()| search(&part)))?;
+            for first in (0..run.len).step_by(STEP) {
+                run.read(first, STEP, &mut part)?;
+                search(&part)?;
+            }
         }
-        search(&self.held).map(|()| found)
+        search(&self.held)?;
+        Ok(found)
     }
 }

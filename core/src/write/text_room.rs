@@ -8,30 +8,34 @@ use super::options::{LayoutChoice, WriteOptions};
 use super::transaction::Transaction;
 
 impl Transaction {
-    /// Stores the tensor in smaller chunks if cells of these lengths might not fit its own. One that
-    /// exceeds the memory budget stays as it is, and a chunk that does overflow is an error.
-    pub(super) fn make_room(&mut self, name: &str, mut lengths: Lengths) -> Result<()> {
+    /// Rewrites a text tensor in smaller chunks if new cells of these lengths might not fit its present ones. A tensor
+    /// that exceeds the memory budget stays as it is, and a chunk that then overflows is an error.
+    pub(super) fn make_room_for_text(&mut self, name: &str, mut lengths: Lengths) -> Result<()> {
         let spec = self.spec(name)?;
         let lake = self.lake.clone();
-        let cells = volume(&spec.grid());
+        let chunk_cells = volume(&spec.grid());
         let limit = MAX_CHUNK_BYTES as u64;
-        // Appends of short cells are the usual case, and must not read the whole map.
-        if lengths.mean().saturating_mul(cells) < limit / 2 && lengths.fitting(limit / 16) >= cells {
+        // Appends of short cells are the usual case, and must not read every chunk's entry.
+        if lengths.mean().saturating_mul(chunk_cells) < limit / 2 && lengths.fitting(limit / 16) >= chunk_cells {
             return Ok(());
         }
+
         let mut fullest = 0;
         let mut total = volume(&spec.shape).saturating_mul(spec.fill.len() as u64 + 16);
         for entry in self.draft(name)?.select(&*lake.table, |_| true) {
             let bytes = entry?.text_bytes();
-            (fullest, total) = (fullest.max(bytes), total.saturating_add(bytes));
+            fullest = bytes.max(fullest);
+            total = total.saturating_add(bytes);
         }
-        if lengths.fitting(limit.saturating_sub(fullest)) >= cells || total > lake.options().memory_budget as u64 {
+        if lengths.fitting(limit.saturating_sub(fullest)) >= chunk_cells || total > lake.options().memory_budget as u64
+        {
             return Ok(());
         }
+
         let stored = self.read(name, &Region::whole(&spec.shape))?;
         lengths.add(&stored);
         let chunks = text_chunks(&spec.shape, &lengths);
-        if volume(&chunks) >= cells {
+        if volume(&chunks) >= chunk_cells {
             return Ok(());
         }
         let options = WriteOptions { layout: LayoutChoice::Ftsf, chunks: Some(chunks), ..WriteOptions::default() };

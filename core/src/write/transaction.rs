@@ -1,4 +1,8 @@
-//! A transaction's state, and its changes that touch no cells.
+//! A transaction's state, its calls that touch no cells, and the editors that it lends to the calls that do.
+//!
+//! The *base* is the version from which a transaction began. A *draft* holds its changes to one tensor, or to the
+//! attributes of one group. A row is *staged* if the transaction has written it. A *receipt* carries the drafts of
+//! another process into the transaction that commits them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -30,24 +34,30 @@ use crate::rows::packer::{FileLimits, Packer};
 use crate::rows::row::RowIds;
 use crate::spill::map::{SpillMap, SpillSpace};
 
-/// The namesake of `to` and some rest is `from` and that rest.
+/// Where [`Transaction::write_like`] finds namesakes: that of the tensor `{written_prefix}x` is `{namesake_prefix}x` in
+/// `snapshot`.
 pub(super) struct Like {
     pub snapshot: Snapshot,
-    pub from: String,
-    pub to: String,
+    pub namesake_prefix: String,
+    pub written_prefix: String,
 }
 
-/// What a transaction knows of those that have done its work before, and lost a race.
+/// What a transaction knows about the earlier tries at its work, each of which ended in a conflict.
 #[derive(Clone)]
 pub(super) struct Repeat {
+    /// The base of the first try.
     pub first_base: Option<Snapshot>,
+    /// How many tries have failed.
     pub count: u32,
 }
 
-/// Changes to any number of tensors that become one version, or nothing if it is dropped.
+/// A set of changes to any number of tensors, which [`commit`](Transaction::commit) turns into one version.
+/// [`Lake::begin`] starts one. Dropping it discards the changes.
 ///
-/// Cells are encoded and uploaded as they are given, so a transaction holds little memory.
-/// It belongs to the process that began it: a forked child can only drop it, which changes nothing.
+/// Cells are encoded and uploaded as they are given, so a transaction holds little memory. If a write fails half-way,
+/// the transaction can no longer commit.
+///
+/// A transaction belongs to the process that began it: a forked child can only drop it, which changes nothing.
 pub struct Transaction {
     pub(super) lake: Lake,
     pub(super) branch: String,
@@ -57,33 +67,45 @@ pub struct Transaction {
     pub(super) absorbed_bases: BTreeMap<String, u64>,
     pub(super) began: Instant,
     pub(super) repeat: Option<Repeat>,
-    /// The table and the maintenance epoch against which deltas were made.
+    /// The state of the log against which the deltas were made.
     pub(super) state: Arc<LogState>,
+    /// The maintenance epoch of `state`. It rises whenever maintenance re-encodes or drops rows.
     pub(super) epoch: u64,
+    /// By name. The key of a group ends in a slash.
     pub(super) drafts: BTreeMap<String, Draft>,
+    /// Where the drafts keep the changes that do not fit in memory.
     pub(super) space: SpillSpace,
-    /// At least the number of the drafts' changes that are in memory.
-    pub(super) held: usize,
+    /// An upper bound on the number of changed chunks that all drafts hold in memory.
+    pub(super) changes_in_memory: usize,
     /// Counts the calls that have changed a draft.
-    edits: u64,
+    edit_count: u64,
     owner: Process,
     pub(super) packer: Packer,
     pub(super) ids: RowIds,
+    /// Counts the chunks that were copied, though their source had links for them.
     pub(super) unlinked: Counter,
-    /// Those that the codecs may use.
+    /// The features that the lake allows its writers.
     pub(super) features: FeatureSet,
-    /// Those of the receipts that it has absorbed.
+    /// The marks of the absorbed receipts. Each has been checked to belong to this lake's history.
     pub(super) marks: Vec<Mark>,
     /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
     pub(super) reused: BTreeSet<u64>,
+    /// The idempotency key, as `key/KEY`.
     pub(super) key: Option<String>,
-    pub(super) duplicates: (Duplicates, u64),
+    pub(super) duplicates_rule: Duplicates,
+    pub(super) duplicates_found: u64,
+    /// Whether a staged row may be listed in two places, so that none can be dropped when it is overwritten.
     shares_rows: bool,
     pub(super) like: Option<Like>,
-    /// What tensors were asked to be like, until one has been.
+    /// The argument of [`Transaction::write_like`], until a tensor has been written against a namesake.
     pub(super) unused_like: Option<String>,
     /// The error that interrupted a change half-way.
     pub(super) broken: Option<Error>,
+}
+
+/// Adds the name of a tensor to an error.
+pub(super) fn about(name: &str) -> impl Fn(Error) -> Error {
+    move |error| error.about(format_args!("tensor {name:?}"))
 }
 
 impl Transaction {
@@ -98,6 +120,7 @@ impl Transaction {
         } else {
             Some(Snapshot::at(lake, &At::Version(version.unwrap_or(head.tip(branch)?)))?)
         };
+
         Ok(Transaction {
             lake: lake.clone(),
             branch: branch.to_owned(),
@@ -110,8 +133,8 @@ impl Transaction {
             epoch: head.epoch,
             drafts: BTreeMap::new(),
             space: lake.table.spill_space(),
-            held: 0,
-            edits: 0,
+            changes_in_memory: 0,
+            edit_count: 0,
             owner: Process::current(),
             packer: Packer::new(&lake.table, FileLimits::WRITE, head.vacuum_cutoff),
             ids: RowIds::new(),
@@ -119,42 +142,49 @@ impl Transaction {
             marks: Vec::new(),
             reused: BTreeSet::new(),
             key: None,
-            duplicates: Default::default(),
+            duplicates_rule: Duplicates::default(),
+            duplicates_found: 0,
             shares_rows: false,
             like: None,
             unused_like: None,
             broken: None,
         })
     }
-    /// The lake that it will commit to.
+
+    /// The lake that the transaction will commit to.
     pub fn lake(&self) -> &Lake {
         &self.lake
     }
 
-    /// The version that it began from.
+    /// The version that the transaction began from; `None` if the lake had no version.
     pub fn base(&self) -> Option<&Snapshot> {
         self.base.as_ref()
     }
 
-    /// The number of the version that it began from; 0 in a lake without versions.
+    /// The number of the base version; 0 in a lake without versions.
     pub(super) fn base_number(&self) -> u64 {
         self.base.as_ref().map_or(0, |base| base.version().number)
     }
 
     /// The rule for coordinates that a sparse source repeats.
     pub fn duplicates_rule(&self) -> Duplicates {
-        self.duplicates.0
+        self.duplicates_rule
     }
 
-    /// Sets the rule for coordinates that a sparse source repeats.
+    /// Sets what later writes do when a sparse source lists a coordinate more than once. By default the values are
+    /// summed.
     pub fn on_duplicates(&mut self, rule: Duplicates) {
-        self.duplicates.0 = rule;
+        self.duplicates_rule = rule;
     }
 
-    /// Says that this is one of a series of checkpoints. On an object store, the handle then keeps the rows that it
-    /// writes or builds on in a temporary file, from which the next such transaction takes the bases of its deltas.
+    /// Marks this transaction as one of a series that rewrites the same tensors, such as the checkpoints of a model.
+    ///
+    /// On an object store, the lake handle then keeps the rows that it writes or builds on in a temporary file. The
+    /// next such transaction takes the bases of its deltas from there, and need not download them. On a disk, this does
+    /// nothing.
     pub fn keep_bases(&mut self) {
-        if self.lake.table.store.is_remote() && !std::mem::replace(&mut self.packer.keeps_copies, true) {
+        if self.lake.table.store.is_remote() && !self.packer.keeps_copies {
+            self.packer.keeps_copies = true;
             self.lake.table.copies.get().lock().begin_save();
         }
     }
@@ -164,13 +194,16 @@ impl Transaction {
         self.unlinked.get()
     }
 
-    /// How many cells so far repeated a coordinate.
+    /// How many of the cells written so far repeated the coordinates of another.
     pub fn duplicates_found(&self) -> u64 {
-        self.duplicates.1
+        self.duplicates_found
     }
 
-    /// Makes the commit a no-op if one with this key has landed, and returns that one's version
-    /// if it has already.
+    /// Makes it safe to run this transaction twice: of all commits with the same key, only the first makes a version,
+    /// and the others return that version.
+    ///
+    /// Returns the number of that version if it exists already, so that the caller can skip the work. A key has 1 to
+    /// 1024 bytes.
     pub fn set_idempotency_key(&mut self, key: &str) -> Result<Option<u64>> {
         self.check_owner()?;
         if key.is_empty() || key.len() > 1024 {
@@ -180,16 +213,24 @@ impl Transaction {
         self.version_with_key()
     }
 
-    /// The version that a commit with this one's idempotency key has made.
+    /// The version that an earlier commit with the same idempotency key has made.
     pub(super) fn version_with_key(&self) -> Result<Option<u64>> {
         let Some(key) = &self.key else { return Ok(None) };
-        names::named(&self.lake.table, &records::head(&self.lake.table)?.1, key.clone())
+        let (_, head) = records::head(&self.lake.table)?;
+        names::named(&self.lake.table, &head, key.clone())
     }
 
+    /// The base version, if `name` is still as it is there.
+    pub(super) fn base_if_untouched(&self, name: &str) -> Option<&Snapshot> {
+        if self.drafts.contains_key(name) { None } else { self.base.as_ref() }
+    }
+
+    /// The catalog entry of `name` in the base version.
     fn committed(&self, name: &str) -> Result<Option<TensorEntry>> {
         self.base.as_ref().map_or(Ok(None), |base| base.entry(name))
     }
 
+    /// Refuses a call from a forked child.
     pub(super) fn check_owner(&self) -> Result<()> {
         if !self.owner.is_current() {
             fail!(Invalid, "the transaction belongs to the process that began it; begin another in this one");
@@ -197,33 +238,40 @@ impl Transaction {
         Ok(())
     }
 
-    /// Runs several calls as one: if `work` fails after it has changed something, the transaction cannot commit.
+    /// Runs several calls as one: if `work` fails after it has changed something, the transaction can no longer commit.
     pub fn as_one<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let edits = self.edits;
+        let count_before = self.edit_count;
         work(self).inspect_err(|error| {
-            if self.edits != edits {
+            if self.edit_count != count_before {
                 self.broken.get_or_insert_with(|| error.clone());
             }
         })
     }
 
-    /// Spills the changes of all drafts if together they have outgrown their room.
+    /// Moves the changes of all drafts to disk if together they exceed their share of the memory budget.
     pub(super) fn keep_to_budget(&mut self) -> Result<()> {
-        if self.held > self.space.room {
-            self.held = 0;
-            self.drafts.values_mut().try_for_each(|draft| draft.changes.spill())?;
+        if self.changes_in_memory > self.space.room {
+            self.changes_in_memory = 0;
+            for draft in self.drafts.values_mut() {
+                draft.changes.spill()?;
+            }
         }
         Ok(())
     }
 
+    /// The catalog entry of `name` with the changes so far.
     pub(super) fn entry(&self, name: &str) -> Result<Option<TensorEntry>> {
         self.check_owner()?;
-        self.drafts.get(name).map_or_else(|| self.committed(name), |draft| Ok(draft.after.clone()))
+        match self.drafts.get(name) {
+            Some(draft) => Ok(draft.after.clone()),
+            None => self.committed(name),
+        }
     }
 
+    /// The draft of `name`, which is begun if there is none. The call counts as a change.
     pub(super) fn draft(&mut self, name: &str) -> Result<&mut Draft> {
         self.check_owner()?;
-        self.edits += 1;
+        self.edit_count += 1;
         let before = if self.drafts.contains_key(name) { None } else { self.committed(name)? };
         Ok(self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(before, &self.space)))
     }
@@ -233,7 +281,7 @@ impl Transaction {
         self.entry(name)?.filter(|entry| !entry.is_group()).map(|entry| entry.spec()).transpose()
     }
 
-    /// [`Transaction::find`] for a tensor that must exist.
+    /// Like [`Transaction::find`], but a missing tensor is an error.
     pub fn spec(&self, name: &str) -> Result<TensorSpec> {
         self.find(name)?.ok_or_else(|| Error::unknown_tensor(name, self.base_number()))
     }
@@ -243,7 +291,7 @@ impl Transaction {
         self.names_of(|entry| !entry.is_group())
     }
 
-    /// The same for the groups that have attributes.
+    /// The names of all groups that have attributes, with the changes so far, sorted.
     pub fn group_names(&self) -> Result<Vec<String>> {
         self.names_of(TensorEntry::is_group)
     }
@@ -257,29 +305,30 @@ impl Transaction {
     }
 
     /// Changes a tensor's description in ways that leave its rows valid.
-    pub(super) fn describe(&mut self, name: &str, change: impl FnOnce(&mut TensorSpec)) -> Result<()> {
+    pub(super) fn change_spec(&mut self, name: &str, change: impl FnOnce(&mut TensorSpec)) -> Result<()> {
         let mut spec = self.spec(name)?;
         change(&mut spec);
-        let described = TensorEntry::new(name, &spec).map_err(|error| error.about(format_args!("tensor {name:?}")))?;
+        let described = TensorEntry::new(name, &spec).map_err(about(name))?;
         if let Some(entry) = &mut self.draft(name)?.after {
             *entry = TensorEntry { tensor_id: entry.tensor_id, map: std::mem::take(&mut entry.map), ..described };
         }
         Ok(())
     }
 
-    /// Replaces a tensor's attributes. The notes that adapters keep under `_ndlake:` stay.
+    /// Replaces a tensor's attributes. Its notes stay: those are the keys that begin with `_ndlake:`, in which adapters
+    /// such as the one for xarray keep what only they need.
     pub fn set_attributes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
-        self.describe(name, |spec| spec.attributes = with_notes_of(&spec.attributes, attributes))
+        self.change_spec(name, |spec| spec.attributes = with_notes_of(&spec.attributes, attributes))
     }
 
-    /// [`Transaction::set_attributes`] for an adapter, which replaces the notes too.
+    /// Like [`Transaction::set_attributes`], but replaces the notes too. It is meant for adapters.
     pub fn set_attributes_and_notes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
-        self.describe(name, |spec| spec.attributes = attributes)
+        self.change_spec(name, |spec| spec.attributes = attributes)
     }
 
     /// Replaces a tensor's dimension names.
     pub fn set_dims(&mut self, name: &str, dims: Vec<String>) -> Result<()> {
-        self.describe(name, |spec| spec.dims = dims)
+        self.change_spec(name, |spec| spec.dims = dims)
     }
 
     /// The attributes of a group with the changes so far.
@@ -287,8 +336,10 @@ impl Transaction {
         self.entry(&group_key(group))?.map_or(Ok(Attributes::new()), |entry| entry.parsed_attributes())
     }
 
-    /// Replaces the attributes of a group; the root group's name is empty. The notes that adapters keep under
-    /// `_ndlake:` stay, unless a group other than the root is left with neither attributes nor tensors, and so is gone.
+    /// Replaces the attributes of a group. The root group's name is empty.
+    ///
+    /// The group's notes, whose keys begin with `_ndlake:`, stay. But a group other than the root that is left with
+    /// neither attributes nor tensors ceases to exist, and loses its notes.
     pub fn set_group_attributes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
         let with_notes = with_notes_of(&self.group_attributes(group)?, attributes.clone());
         let key = group_key(group);
@@ -299,13 +350,13 @@ impl Transaction {
         self.set_group_attributes_and_notes(group, if is_gone { attributes } else { &with_notes })
     }
 
-    /// [`Transaction::set_group_attributes`] for an adapter, which replaces the notes too.
+    /// Like [`Transaction::set_group_attributes`], but replaces the notes too. It is meant for adapters.
     pub fn set_group_attributes_and_notes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
         let key = group_key(group);
         if key.len() > 1 {
             check_tensor(&key[..key.len() - 1])?;
         }
-        let entry = (!attributes.is_empty()).then(|| TensorEntry::group(&key, attributes)).transpose()?;
+        let entry = if attributes.is_empty() { None } else { Some(TensorEntry::group(&key, attributes)?) };
         if entry != self.entry(&key)? {
             self.draft(&key)?.reset(entry);
         }
@@ -315,12 +366,16 @@ impl Transaction {
     /// Removes a tensor. Earlier versions keep it.
     pub fn remove(&mut self, name: &str) -> Result<()> {
         self.spec(name)?;
-        self.draft(name).map(|draft| draft.reset(None))
+        self.draft(name)?.reset(None);
+        Ok(())
     }
 
-    /// Makes `to` a copy of `from` that shares its rows, replacing any tensor of that name.
+    /// Makes `to` a copy of `from`, replacing any tensor of that name. The two share their stored chunks, so no cell is
+    /// read or written.
     pub fn copy(&mut self, from: &str, to: &str) -> Result<()> {
-        self.spec(from).and_then(|_| check_tensor(to))?;
+        self.spec(from)?;
+        check_tensor(to)?;
+
         let changes = self.drafts.get(from).map_or_else(|| SpillMap::new(&self.space), |draft| draft.changes.clone());
         let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry });
         self.share_rows();
@@ -330,13 +385,15 @@ impl Transaction {
         Ok(())
     }
 
-    /// From now on, rows of the base and staged ones may be listed at a second place.
+    /// Notes that from now on, committed and staged rows may be listed in a second place.
     pub(super) fn share_rows(&mut self) {
-        self.reused.extend(self.base.as_ref().map(|base| base.version().number));
+        if let Some(base) = &self.base {
+            self.reused.insert(base.version().number);
+        }
         self.shares_rows = true;
     }
 
-    /// [`Transaction::copy`] from a tensor of any kept version of this lake.
+    /// Like [`Transaction::copy`], but from a tensor of any version of this lake that has not expired.
     pub fn copy_from(&mut self, from: &Tensor, to: &str) -> Result<()> {
         check_tensor(to)?;
         let id = |lake: &Lake| (lake.table.state().id().map(str::to_owned), lake.table.store.location.clone());
@@ -348,12 +405,15 @@ impl Transaction {
                     "{name:?} is in another lake, so its rows cannot be shared; write a slice of it instead"
                 );
             }
-            // Each handle then vouches for the log that is there now, and so both are on one history.
+            // A refresh checks a handle against the log that is there now, so afterwards both share one history.
             from.lake.refresh()?;
             self.lake.refresh()?;
         }
+
         self.reused.insert(from.version());
-        self.draft(to).map(|draft| draft.reset(Some(TensorEntry { name: to.to_owned(), ..(*from.entry).clone() })))
+        let entry = TensorEntry { name: to.to_owned(), ..(*from.entry).clone() };
+        self.draft(to)?.reset(Some(entry));
+        Ok(())
     }
 
     /// Renames a tensor, replacing any tensor of the new name.
@@ -362,8 +422,9 @@ impl Transaction {
         if from == to { Ok(()) } else { self.remove(from) }
     }
 
-    /// Rows that vanish under a write are no damage if maintenance has run since it began.
-    fn unless_overtaken(&self, error: Error) -> Error {
+    /// Turns [`Error::Damaged`] into [`Error::Stale`] if maintenance has run since the transaction began, because
+    /// maintenance may have removed the rows that are missing.
+    fn stale_if_maintained(&self, error: Error) -> Error {
         let Error::Damaged(_) = error else { return error };
         match records::current_commit(&self.lake.table) {
             Ok(head) if (head.epoch, head.vacuum_cutoff) == (self.epoch, self.packer.vacuum_cutoff) => error,
@@ -375,8 +436,10 @@ impl Transaction {
     /// Lends an editor for the chunks of a tensor. If it fails, the transaction cannot commit.
     pub(super) fn edit<T>(&mut self, name: &str, work: impl FnOnce(&mut Editor<'_>) -> Result<T>) -> Result<T> {
         self.edit_each(&[name], |editors| {
-            let value = work(&mut editors[0]).and_then(|value| editors[0].pack().map(|()| value));
-            value.map_err(|error| error.about(format_args!("tensor {name:?}")))
+            let editor = &mut editors[0];
+            let value = work(editor).map_err(about(name))?;
+            editor.pack().map_err(about(name))?;
+            Ok(value)
         })
     }
 
@@ -388,23 +451,31 @@ impl Transaction {
     ) -> Result<()> {
         self.edit_each(names, |editors| {
             parallel::for_each_of(editors, |index, editor| {
-                work(index, editor)
-                    .and_then(|()| editor.pack())
-                    .map_err(|error| error.about(format_args!("tensor {:?}", names[index])))
+                work(index, editor).map_err(about(names[index]))?;
+                editor.pack().map_err(about(names[index]))
             })
         })
     }
 
+    /// Lends one editor for each of `names`. If `work` fails, the transaction cannot commit.
     fn edit_each<T>(&mut self, names: &[&str], work: impl FnOnce(&mut [Editor<'_>]) -> Result<T>) -> Result<T> {
-        let specs = names
-            .iter()
-            .map(|name| self.spec(name).and_then(|spec| self.draft(name).map(|_| spec)))
-            .collect::<Result<Vec<_>>>()?;
-        let mut drafts = Vec::from_iter(names.iter().filter_map(|name| self.drafts.remove_entry(*name)));
-        let held = |drafts: &[(String, Draft)]| drafts.iter().map(|(_, draft)| draft.changes.held()).sum::<usize>();
-        let idle = Packer::new(&self.lake.table, FileLimits::WRITE, 0);
-        let before = held(&drafts);
-        let packer = Mutex::new(std::mem::replace(&mut self.packer, idle));
+        let mut specs = Vec::with_capacity(names.len());
+        for name in names {
+            specs.push(self.spec(name)?);
+            self.draft(name)?;
+        }
+
+        // The drafts and the packer leave the transaction while the editors use them.
+        let mut drafts: Vec<(String, Draft)> = Vec::with_capacity(names.len());
+        for name in names {
+            drafts.extend(self.drafts.remove_entry(*name));
+        }
+        let in_memory =
+            |drafts: &[(String, Draft)]| drafts.iter().map(|(_, draft)| draft.changes.held()).sum::<usize>();
+        let in_memory_before = in_memory(&drafts);
+        let placeholder = Packer::new(&self.lake.table, FileLimits::WRITE, 0);
+        let packer = Mutex::new(std::mem::replace(&mut self.packer, placeholder));
+
         let editors = drafts.iter_mut().zip(&specs).map(|((_, draft), spec)| {
             let tensor_id = draft.after.as_ref().map_or(0, |entry| entry.tensor_id);
             let encoder = Encoder {
@@ -415,15 +486,24 @@ impl Transaction {
                 spec,
                 tensor_id,
             };
-            Editor { encoder, draft, packer: &packer, shares_rows: self.shares_rows, adds: false, unpacked: Vec::new() }
+            Editor {
+                encoder,
+                draft,
+                packer: &packer,
+                shares_rows: self.shares_rows,
+                adds_to_stored: false,
+                unpacked: Vec::new(),
+            }
         });
         let result = work(&mut Vec::from_iter(editors));
+
         self.packer = packer.into_inner();
-        self.held += held(&drafts).saturating_sub(before);
+        self.changes_in_memory += in_memory(&drafts).saturating_sub(in_memory_before);
         self.drafts.extend(drafts);
+
         let result = result.and_then(|value| self.keep_to_budget().map(|()| value));
         let result = records::unless_expired(&self.lake.table, self.base_number(), result);
-        let result = result.map_err(|error| self.unless_overtaken(error));
+        let result = result.map_err(|error| self.stale_if_maintained(error));
         result.map_err(|error| self.broken.insert(error).clone())
     }
 }

@@ -1,4 +1,4 @@
-//! Work that is done again on the new head when it loses a race.
+//! Retrying a transaction that conflicts: the caller does its work again on the new head of the branch.
 
 use std::time::{Duration, Instant};
 
@@ -11,19 +11,21 @@ use crate::metadata::records;
 use crate::random::random_bits;
 use crate::read::snapshot::Snapshot;
 
-/// After this many lost races the conflict is reported.
+/// After this many retries the conflict is reported.
 const MAX_REPEATS: u32 = 200;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// How [`Transaction::commit_or_begin_again`] ended.
 pub enum Turn {
-    /// The changes have landed.
+    /// The changes are committed, as this version.
     Committed(Version),
-    /// They conflicted and were dropped. This transaction begins from the new head.
+    /// The changes conflicted with another writer's, and were dropped. Make them again in this new transaction, which
+    /// begins from the branch's new head.
     Lost(Box<Transaction>),
 }
 
-/// Waits for a random part of the time that a few rivals need, so that they do not meet again.
+/// Waits for a random time, so that writers that have just conflicted do not meet again. The wait grows with the time
+/// that the `work` took, and with the number of `repeats` so far.
 fn let_others_finish(work: Duration, repeats: u32) -> Result<()> {
     let longest = work.saturating_mul(repeats.min(8)).min(LONGEST_PAUSE);
     let end = Instant::now() + longest.mul_f64((random_bits() % 1000) as f64 / 1000.0);
@@ -35,35 +37,42 @@ fn let_others_finish(work: Duration, repeats: u32) -> Result<()> {
 }
 
 impl Transaction {
-    /// [`Transaction::commit`] for changes that the caller can make again. After a conflict it gives a new transaction
-    /// on the same branch, with the same idempotency key.
+    /// Like [`Transaction::commit`], for changes that the caller can make again.
+    ///
+    /// After a conflict it waits a little, and returns a new transaction on the same branch with the same idempotency
+    /// key. After 200 such retries it fails with [`Error::Conflict`].
     pub fn commit_or_begin_again(self, message: &str) -> Result<Turn> {
         let lake = self.lake.clone();
         let branch = self.branch.clone();
         let key = self.key.clone();
         let began = self.began;
         let mut repeat = self.repeat.clone().unwrap_or_else(|| Repeat { first_base: self.base.clone(), count: 0 });
+
         match self.commit(message) {
             Err(Error::Conflict(_)) if repeat.count < MAX_REPEATS => {}
             outcome => return outcome.map(Turn::Committed),
         }
+
         let_others_finish(began.elapsed(), repeat.count)?;
         repeat.count += 1;
         let mut next = Transaction::begin(&lake, &branch, None)?;
         next.key = key;
         next.repeat = Some(repeat);
         match next.version_with_key()? {
-            Some(number) => records::version(&lake.table, &records::head(&lake.table)?.1, number).map(Turn::Committed),
+            Some(number) => {
+                let (_, head) = records::head(&lake.table)?;
+                records::version(&lake.table, &head, number).map(Turn::Committed)
+            }
             None => Ok(Turn::Lost(Box::new(next))),
         }
     }
 
-    /// Whether it does the work of a transaction that has lost a race.
+    /// Whether this transaction is a retry, which came from [`Turn::Lost`].
     pub fn is_repeat(&self) -> bool {
         self.repeat.is_some()
     }
 
-    /// The version from which the work began the first time; `None` if the lake had none.
+    /// The version from which the first try began; `None` if the lake had no version.
     pub fn first_base(&self) -> Option<&Snapshot> {
         self.repeat.as_ref().map_or(self.base.as_ref(), |repeat| repeat.first_base.as_ref())
     }
