@@ -1,12 +1,12 @@
-//! Attributes, and the notes that the lake and its adapters keep among them.
+//! Attributes, and the *notes* among them: keys under which the lake and its adapters keep what only they need.
 
-/// JSON attributes of a tensor or group.
+/// The attributes of a tensor or a group: a JSON object of metadata, such as units.
 pub type Attributes = serde_json::Map<String, serde_json::Value>;
 
 /// How the key of a note begins.
 pub(crate) const NOTE_PREFIX: &str = "_ndlake:";
 
-/// The kind of sparse array that Python wrote a tensor from. It does not hold for dense cells that replace those.
+/// The note that says which kind of sparse array Python wrote a tensor from. A dense write drops it.
 pub(crate) const SPARSE_KIND: &str = "_ndlake:sparse";
 
 /// `new`, with the notes of `old` that it does not have itself.

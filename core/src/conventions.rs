@@ -1,4 +1,5 @@
-//! What the lake asks about the meaning of tensors, which it does not know itself.
+//! The questions that the lake asks about the meaning of tensors. The lake does not know that one tensor labels
+//! another, or that an attribute marks missing cells, so it leaves such rules to its [`Conventions`].
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -10,12 +11,12 @@ use crate::chunk::rounding::Landmarks;
 use crate::chunk::spec::TensorSpec;
 use crate::typed::{TypedAttribute, without_notes};
 
-/// The tensors of a version, or of a transaction with its changes so far.
+/// Read access to the tensors of a version, or of a transaction with its changes so far.
 pub trait Catalog {
     /// A tensor's description; `None` if there is no such tensor.
     fn find(&self, name: &str) -> Result<Option<TensorSpec>>;
-    /// The tensors in a group and in the groups below it, sorted by name. The root group's name is empty.
-    /// Those that need a newer release are left out.
+    /// The tensors in a group and in the groups below it, sorted by name. The root group's name is empty. Tensors that
+    /// only a newer release can read are left out.
     fn tensors_within(&self, group: &str) -> Result<Vec<(String, TensorSpec)>>;
     /// The cells of a box, little-endian and in C order.
     fn cells(&mut self, name: &str, region: &Region) -> Result<Vec<u8>>;
@@ -25,59 +26,63 @@ pub trait Catalog {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Edit {
-    /// The tensor.
+    /// The tensor's name.
     pub name: String,
-    /// `None` if the side created it.
+    /// Its description at the start; `None` if the side created it.
     pub before: Option<TensorSpec>,
-    /// `None` if the side removed it.
+    /// Its description at the end; `None` if the side removed it.
     pub after: Option<TensorSpec>,
     /// Whether the side wrote any of its cells.
     pub wrote_cells: bool,
 }
 
-/// One of two lines of work.
+/// One of the two lines of work in a [`Race`].
 #[non_exhaustive]
 pub struct Side<'a> {
-    /// The tensors as it left them.
+    /// The tensors as this side left them.
     pub catalog: &'a mut dyn Catalog,
-    /// What it did, sorted by name.
+    /// What this side did to each tensor that it changed, sorted by name.
     pub edits: Vec<Edit>,
 }
 
 impl Side<'_> {
-    /// What it did to one tensor.
+    /// What this side did to the tensor `name`; `None` if it left that alone.
     pub fn edit(&self, name: &str) -> Option<&Edit> {
         let found = self.edits.binary_search_by(|edit| edit.name.as_str().cmp(name));
         found.ok().map(|index| &self.edits[index])
     }
 }
 
-/// Two lines of work that are about to be joined, by a merge or by the commit of a transaction that was overtaken.
+/// Two lines of work that began from one version and are about to be joined: by a merge, or by the commit of a
+/// transaction during which others have committed.
 #[non_exhaustive]
 pub struct Race<'a> {
     /// The version from which both began.
     pub base: &'a mut dyn Catalog,
-    /// Neither comes first.
+    /// The two sides, in no particular order.
     pub sides: [Side<'a>; 2],
 }
 
-/// The rules by which attributes and dimension names give cells a meaning.
+/// The rules by which attributes and dimension names give cells a meaning, such as the CF conventions. A lake gets them
+/// from [`Options::conventions`](crate::Options::conventions).
 pub trait Conventions: Send + Sync {
     /// Whether no change to this tensor can depend on another tensor, or affect one.
     fn stands_alone(&self, name: &str, spec: &TensorSpec) -> bool;
-    /// The changes of either side that depend on something that the other has changed.
+    /// Finds the changes of either side that depend on something that the other side has changed.
     fn conflicts(&self, race: Race<'_>) -> Result<Vec<Conflict>>;
     /// The attributes of `old` that still hold for cells of this dtype and shape that replace it.
     fn inherited(&self, old: &TensorSpec, dtype: DType, shape: &[u64]) -> Attributes;
-    /// Updates the attributes of a tensor whose `axis` is about to consist of these runs of its steps.
+    /// Updates the attributes of a tensor that is about to keep only these ranges of indices along `axis`, in this
+    /// order.
     fn follow_steps(&self, spec: &mut TensorSpec, axis: usize, steps: &[Range<u64>]);
-    /// The numbers that rounding to a tolerance must respect.
+    /// The values with a special meaning, such as markers of missing cells, which rounding to a tolerance must respect.
     fn landmarks(&self, spec: &TensorSpec) -> Landmarks;
 }
 
-/// For a lake whose conventions are not known: any attribute or dimension name may matter.
+/// The default conventions, which assume that any attribute or dimension name may matter.
 pub(crate) struct Cautious;
 
+/// The numbers in an attribute, including text that parses as a number.
 fn numbers_in(attributes: &Attributes, key: &str) -> Vec<f64> {
     let Some(typed) = TypedAttribute::of(attributes, key) else { return Vec::new() };
     let number = |cell: &[u8]| match typed.dtype {
@@ -119,7 +124,7 @@ impl Conventions for Cautious {
         Ok(conflicts)
     }
 
-    /// A number may be a cell of the old dtype.
+    /// If the dtype changes, drops every attribute that holds a number, since that may be a value of the old dtype.
     fn inherited(&self, old: &TensorSpec, dtype: DType, _: &[u64]) -> Attributes {
         let mut attributes = old.attributes.clone();
         for key in without_notes(&old.attributes).keys() {

@@ -1,5 +1,5 @@
-//! What a [`Lake`] is made of. Snapshots and transactions hold one, so its calls stand apart from it,
-//! above them all in `lake.rs`.
+//! The [`Lake`] type, without its methods. Snapshots and transactions hold a `Lake`, and its methods call them in turn,
+//! so the methods are in `lake.rs` to avoid a cycle between modules.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,7 +11,10 @@ use crate::metadata::attempt::{self, Attempt, Step};
 use crate::metadata::housekeeping::Housekeeper;
 use crate::metadata::records;
 
-/// An open lake. Clones share one cache and one view of the history.
+/// A handle on a lake: a versioned collection of tensors in a folder or an object store.
+///
+/// Get one with [`Lake::open`], read through [`Lake::head`] or [`Lake::at`], and write through [`Lake::begin`]. Clones
+/// are cheap, and share one cache and one view of the history.
 ///
 /// A handle sees the commits made before it was opened, its own, and whatever it found on its last
 /// [`refresh`](Lake::refresh). Every write refreshes it.
@@ -27,9 +30,11 @@ impl fmt::Debug for Lake {
     }
 }
 
-/// Commits on an existing lake. `build` runs again after each lost race, so what it checks
-/// holds at the moment of the commit.
+/// Commits what `build` makes, on a lake that must exist. `build` runs again whenever another writer commits first, so
+/// what it checks still holds at the moment of the commit.
 pub(crate) fn change<T>(lake: &Lake, operation: &str, build: impl FnMut(&mut Attempt) -> Result<Step<T>>) -> Result<T> {
     records::current_commit(&lake.table)?;
-    attempt::commit(&lake.table, operation, build).inspect(|_| lake.housekeeper.after_commit(&lake.table))
+    let value = attempt::commit(&lake.table, operation, build)?;
+    lake.housekeeper.after_commit(&lake.table);
+    Ok(value)
 }

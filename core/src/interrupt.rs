@@ -1,4 +1,5 @@
-//! Stopping a long call from outside.
+//! Stopping a long call from outside. A thread can have a *hook*, a function that long calls poll to learn whether they
+//! should stop.
 
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
@@ -6,27 +7,30 @@ use std::time::{Duration, Instant};
 
 use ndlake_array::{Error, Result};
 
-/// How often a thread that waits asks its hook.
+/// How often a waiting thread polls its hook.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
 
 thread_local! {
     static INTERRUPT: RefCell<Option<Rc<dyn Fn() -> bool>>> = const { RefCell::new(None) };
 }
 
+/// Whether this thread has a hook.
 pub(crate) fn can_be_interrupted() -> bool {
     INTERRUPT.with_borrow(Option::is_some)
 }
 
-/// Lets `work` go on for a few seconds after an interrupt, for what would else leave files behind.
+/// Runs `work` so that an interrupt stops it only after a few seconds. It is for work that would leave files behind.
 pub(crate) fn unhurried<T>(work: impl FnOnce() -> T) -> T {
     const GRACE: Duration = Duration::from_secs(3);
     let Some(stop) = INTERRUPT.with_borrow(Clone::clone) else { return work() };
-    let asked = OnceCell::new();
-    with_interrupt(move || stop() && asked.get_or_init(Instant::now).elapsed() > GRACE, work)
+    let first_noticed = OnceCell::new();
+    with_interrupt(move || stop() && first_noticed.get_or_init(Instant::now).elapsed() > GRACE, work)
 }
 
-/// Runs `work`, asking `stop` on this thread between chunks and while waiting for the store.
-/// Once it says true, the running call ends with [`Error::Interrupted`].
+/// Runs `work`, and lets `stop` cancel the ndlake calls that it makes, for example on Ctrl-C.
+///
+/// `stop` is called on this thread, between chunks and while waiting for the store. Once it returns true, the running
+/// call ends with [`Error::Interrupted`].
 pub fn with_interrupt<T>(stop: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
     struct Restore(Option<Rc<dyn Fn() -> bool>>);
     impl Drop for Restore {
@@ -38,7 +42,8 @@ pub fn with_interrupt<T>(stop: impl Fn() -> bool + 'static, work: impl FnOnce() 
     work()
 }
 
-/// Asks this thread's [`with_interrupt`] hook, if there is one. For long loops in sources and sinks.
+/// Fails with [`Error::Interrupted`] if this thread runs inside [`with_interrupt`] and has been asked to stop. Call it
+/// in the long loops of your own sources and sinks.
 pub fn check_interrupt() -> Result<()> {
     match INTERRUPT.with_borrow(Clone::clone) {
         Some(stop) if stop() => Err(Error::Interrupted),

@@ -1,6 +1,5 @@
-//! Every call on a lake. Each hands over to its pipeline.
+//! The methods of [`Lake`]. Most hand over to a module of `read`, `write` or `maintain`.
 
-use crate::Workers;
 use std::sync::Arc;
 
 use ndlake_array::Result;
@@ -12,6 +11,7 @@ use crate::handle::{Lake, change};
 use crate::history::version::{At, MAIN, Version};
 use crate::maintain::compact::{self, CompactOptions, CompactReport};
 use crate::maintain::expire::{self, ExpireOptions, ExpireReport};
+use crate::maintain::tasks::{self, Workers};
 use crate::maintain::usage::{self, LakeUsage};
 use crate::maintain::vacuum::{self, VacuumOptions, VacuumReport};
 use crate::maintain::verify::{self, VerifyReport};
@@ -27,19 +27,20 @@ use crate::write::refs;
 use crate::write::transaction::Transaction;
 
 impl Tensor {
-    /// The lake at the version at which this tensor is read.
+    /// A snapshot of the whole lake at the version that this tensor belongs to.
     pub fn snapshot(&self) -> Result<Snapshot> {
         self.lake().at(self.version())
     }
 }
 
 impl Lake {
-    /// Opens a folder or an `s3://`, `gs://` or `az://` URL. The first commit creates the lake.
+    /// Opens the lake in a folder, or at an `s3://`, `gs://` or `az://` URL. The lake need not exist yet: the first
+    /// commit creates it.
     pub fn open(location: &str) -> Result<Lake> {
         Lake::open_with(location, Options::default())
     }
 
-    /// [`Lake::open`] with options.
+    /// Like [`Lake::open`], with options such as credentials and the memory budget.
     pub fn open_with(location: &str, options: Options) -> Result<Lake> {
         options.check()?;
         Ok(Lake {
@@ -48,7 +49,7 @@ impl Lake {
         })
     }
 
-    /// A lake in `TMPDIR`, which is deleted with its last handle.
+    /// Opens a new lake in a temporary folder (under `TMPDIR`), which is deleted when the last handle is dropped.
     pub fn temporary(options: Options) -> Result<Lake> {
         options.check()?;
         let folder = tempfile::tempdir().map_err(|error| ndlake_array::Error::io(std::env::temp_dir(), &error))?;
@@ -63,7 +64,7 @@ impl Lake {
         &self.table.store.location
     }
 
-    /// The options that it was opened with.
+    /// The options that the lake was opened with.
     pub fn options(&self) -> &Options {
         &self.table.options
     }
@@ -73,17 +74,19 @@ impl Lake {
         self.table.state().version >= 0
     }
 
-    /// Catches up with other writers.
+    /// Reads the commits that other writers have made, so that this handle sees them.
     pub fn refresh(&self) -> Result<()> {
         self.table.refresh().map(drop)
     }
 
-    /// What this handle knows of the history, for [`Lake::continues`] in another process.
+    /// A token that identifies the lake and the history that this handle has seen. Give it to [`Lake::continues`]
+    /// later, or in another process.
     pub fn mark(&self) -> String {
         serde_json::to_string(&Mark::of(&self.table)).unwrap_or_default()
     }
 
-    /// Whether this is the lake that gave `mark`, and not one that was made anew or put back from an earlier backup.
+    /// Whether this lake has the history for which [`Lake::mark`] gave `mark`. It does not if the lake has since been
+    /// created anew, or put back from an earlier backup.
     pub fn continues(&self, mark: &str) -> Result<bool> {
         match serde_json::from_str::<Mark>(mark) {
             Ok(mark) => mark.is_in(&self.table),
@@ -91,44 +94,46 @@ impl Lake {
         }
     }
 
-    /// The work done through this handle so far.
+    /// Counts of the requests, bytes and chunks that this handle and its clones have handled so far.
     pub fn stats(&self) -> IoStats {
         self.table.meter().read()
     }
 
-    /// Waits for the checkpoint that a commit may have started in the background. Dropping the
-    /// last clone does too. No commit's durability depends on it.
+    /// Waits for the checkpoint of the Delta log that a commit may have started in the background. Dropping the last
+    /// handle waits too. A commit is durable without it.
     pub fn settle(&self) {
         self.housekeeper.wait();
     }
 
-    /// Whether no clone, snapshot, tensor or transaction shares this handle, so that dropping it would settle.
+    /// Whether no clone, snapshot, tensor or transaction shares this handle, so that dropping it would wait as
+    /// [`Lake::settle`] does.
     pub fn is_last_handle(&self) -> bool {
         Arc::strong_count(&self.housekeeper) == 1
     }
 
-    /// What has failed since the last call without failing the call that caused it, such as a
-    /// checkpoint, or the deletion of uncommitted files.
+    /// Returns and forgets the failures that did not fail a call, such as that of a checkpoint or of deleting
+    /// uncommitted files.
     pub fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.table.store.warnings.get().lock())
     }
 
-    /// The newest known version of `main`.
+    /// A snapshot of the newest version of the branch `main` that this handle has seen. Call [`Lake::refresh`] first to
+    /// see other writers' commits.
     pub fn head(&self) -> Result<Snapshot> {
         self.at(At::Head)
     }
 
-    /// The lake at a version number, a tag, a branch or a time.
+    /// A snapshot of the lake at a version number, a tag, a branch or a time. See [`At`].
     pub fn at(&self, at: impl Into<At>) -> Result<Snapshot> {
         Snapshot::at(self, &at.into())
     }
 
-    /// Every version of every branch, oldest first, with the stubs of expired ones.
+    /// Every version of every branch, oldest first. Expired versions are listed too, though they can no longer be read.
     pub fn versions(&self) -> Result<Vec<Version>> {
         records::versions(&self.table, &*records::last_commit(&self.table)?)
     }
 
-    /// A version and its ancestors, newest first.
+    /// The version `at` and all its ancestors, newest first.
     pub fn log(&self, at: impl Into<At>) -> Result<Vec<Version>> {
         let (head, number) = names::find(&self.table, &at.into())?;
         let all = records::versions(&self.table, &head)?;
@@ -136,29 +141,30 @@ impl Lake {
         Ok(all.into_iter().rev().filter(|version| ancestry.contains(&version.number)).collect())
     }
 
-    /// The kept versions on the line to `at` that created, changed or removed a tensor, oldest
-    /// first, each with the tensor as it then was.
+    /// The history of the tensor `name` up to `at`, oldest first: each version that created, changed or removed it,
+    /// with the tensor as it then was, or `None` where it was removed. Expired versions are left out.
     pub fn history(&self, name: &str, at: impl Into<At>) -> Result<Vec<(Version, Option<Tensor>)>> {
         snapshot::history(self, name, &at.into())
     }
 
-    /// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
+    /// The versions up to `at` that changed the tensor `name`, or anything in the group `name`, newest first. Expired
+    /// versions are left out.
     pub fn log_of(&self, name: &str, at: impl Into<At>) -> Result<Vec<Version>> {
         snapshot::log_of(self, name, &at.into())
     }
 
-    /// Begins a transaction on `main`.
+    /// Begins a transaction on the newest version of the branch `main`.
     pub fn begin(&self) -> Result<Transaction> {
         self.begin_on(MAIN)
     }
 
-    /// Begins a transaction on a branch.
+    /// Begins a transaction on the newest version of a branch.
     pub fn begin_on(&self, branch: &str) -> Result<Transaction> {
         Transaction::begin(self, branch, None)
     }
 
-    /// Begins a transaction on a branch as it was at `version`, for changes that were computed
-    /// from that version. What others have changed since then conflicts as if they were concurrent.
+    /// Begins a transaction on a branch as it was at `version`, for changes that were computed from that version. The
+    /// commit treats everything committed since then as concurrent, and so may conflict with it.
     pub fn begin_from(&self, branch: &str, version: u64) -> Result<Transaction> {
         Transaction::begin(self, branch, Some(version))
     }
@@ -168,12 +174,13 @@ impl Lake {
         names::with_names(&self.table, |head| names::refs(&self.table, &head))
     }
 
-    /// Names a version with a new tag or branch, and returns its number.
+    /// Creates a tag or a branch at the version `at`, and returns that version's number. It fails if a tag or a branch
+    /// already has the name.
     pub fn create_ref(&self, kind: RefKind, name: &str, at: impl Into<At>) -> Result<u64> {
         refs::create_ref(self, kind, name, at.into())
     }
 
-    /// Points a tag at a version in one commit, whether or not the tag exists, and returns its number.
+    /// Points a tag at the version `at`, and returns that version's number. It creates the tag if there is none.
     pub fn move_tag(&self, name: &str, at: impl Into<At>) -> Result<u64> {
         refs::move_tag(self, name, at.into())
     }
@@ -183,34 +190,38 @@ impl Lake {
         refs::delete_ref(self, kind, name)
     }
 
-    /// Makes a new version on `branch` in which everything is as it was at `at`.
+    /// Makes a new version on `branch` in which everything is as it was at `at`. The versions in between stay in the
+    /// history, and no cell is copied.
     pub fn restore(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
         self.restore_only("", at, branch, message)
     }
 
-    /// [`Lake::restore`] for one tensor, or for one group with all that is below it.
+    /// Like [`Lake::restore`], for only the tensor `name`, or the group `name` with all that is below it.
     pub fn restore_only(&self, name: &str, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
         merge::restore(self, name, at.into(), branch, message)
     }
 
-    /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`](crate::Error::Conflict)
-    /// if both changed a chunk differently since their common ancestor.
+    /// Brings the changes of `source`, usually another branch, into `branch`.
+    ///
+    /// It fails with [`Error::Conflict`](crate::Error::Conflict) if both changed a chunk differently since their common
+    /// ancestor, or if a change of one depends on something that the other has changed.
     pub fn merge(&self, source: impl Into<At>, branch: &str, message: &str) -> Result<Merged> {
         merge::merge(self, source.into(), branch, message)
     }
 
-    /// Counts the live files.
+    /// Reports how much storage the lake's live files take.
     pub fn usage(&self) -> Result<LakeUsage> {
         usage::of_lake(self)
     }
 
-    /// The features that it uses, and those that it could.
+    /// The optional features of the format that the lake uses, and those that it could use.
     pub fn features(&self) -> Result<Features> {
-        records::last_commit(&self.table).map(|_| Features::of(&self.table.state()))
+        records::last_commit(&self.table)?;
+        Ok(Features::of(&self.table.state()))
     }
 
-    /// Lets writers use every feature of this release, and returns those that are new to the lake.
-    /// Once one of them is used, the releases that lack it refuse the lake. It changes no version.
+    /// Lets writers use every feature of this release, and returns the names of those that are new to the lake. Once a
+    /// writer has used one, older releases that lack it refuse the lake. It changes no version.
     pub fn upgrade(&self) -> Result<Vec<String>> {
         change(self, "UPGRADE", |attempt| {
             let gained = Features::of(&attempt.state).available;
@@ -219,35 +230,44 @@ impl Lake {
         })
     }
 
-    /// Merges small files, makes the head of `main` whole, and re-encodes older states as backward
-    /// deltas. It commits in steps, is safe to interrupt, and changes no version.
+    /// Reorganises the storage: merges small files, stores the newest chunks of `main` whole, and re-encodes older ones
+    /// as deltas against newer ones.
+    ///
+    /// It commits in steps, is safe to interrupt, and changes no version. The files that it replaces stay until
+    /// [`vacuum`](Lake::vacuum) deletes them.
     pub fn compact(&self, options: &CompactOptions) -> Result<CompactReport> {
         compact::compact(self, options, None)
     }
 
-    /// [`Lake::compact`] in which other processes rewrite the data files, and one commit replaces them all.
+    /// Like [`Lake::compact`], but `workers` has other processes rewrite the data files, and one commit replaces them
+    /// all.
     pub fn compact_on(&self, workers: &dyn Workers, options: &CompactOptions) -> Result<CompactReport> {
         compact::compact(self, options, Some(workers))
     }
 
-    /// Does one task of [`Lake::compact_on`], which must come from the same release. It may be done more than once.
+    /// Runs one task of [`Lake::compact_on`] in a worker, and returns the result to send back. The task must come from
+    /// the same release of ndlake. Running it more than once is safe.
     pub fn run_compaction_task(&self, task: &[u8]) -> Result<Vec<u8>> {
-        crate::maintain::tasks::run_task(self, task)
+        tasks::run_task(self, task)
     }
 
-    /// Points the links under the prefix `from` to `to`, in every version, and returns how many chunks that concerns.
-    /// Each file must be there, with its size and, unless it `is_copy`, its time or ETag.
+    /// Updates the links to outside files after those files have moved from the prefix `from` to the prefix `to`. It
+    /// applies to every version, and returns the number of chunks concerned.
+    ///
+    /// Each file must be at its new place with the same size. Unless `is_copy` is true, it must also have the same
+    /// modification time or ETag.
     pub fn relink(&self, from: &str, to: &str, is_copy: bool) -> Result<u64> {
         compact::relink(self, from, to, is_copy)
     }
 
-    /// Refuses a file or folder on disk into which any tensor of any version links. Call it before replacing one.
+    /// Fails if a tensor of any version links to cells in this file or folder on disk. Call it before you replace or
+    /// delete one.
     pub fn check_not_linked_to(&self, path: &std::path::Path) -> Result<()> {
         crate::read::linked::check_not_linked_to(&self.table, path)
     }
 
-    /// Drops old versions, and re-bases the rows that depended on theirs. Their cells are
-    /// physically gone after the next [`vacuum`](Lake::vacuum).
+    /// Drops old versions, which then can no longer be read. Deltas that depended on their rows are re-encoded. The
+    /// dropped cells are physically gone after the next [`vacuum`](Lake::vacuum).
     pub fn expire(&self, options: &ExpireOptions) -> Result<ExpireReport> {
         expire::expire(self, options)
     }
@@ -257,8 +277,10 @@ impl Lake {
         vacuum::vacuum(self, options)
     }
 
-    /// Checks every kept version's references, chains, links, checksums, hashes and statistics, and that
-    /// other Delta and Parquet readers see the same files and rows. It trusts no cache.
+    /// Checks the lake for damage, without trusting any cache.
+    ///
+    /// It checks the references, delta chains, links, checksums, hashes and statistics of every version that has not
+    /// expired, and that other Delta and Parquet readers see the same files and rows.
     pub fn verify(&self) -> Result<VerifyReport> {
         verify::verify(self)
     }

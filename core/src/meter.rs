@@ -2,21 +2,22 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Totals since a [`Lake`](crate::Lake) was opened, shared by its clones.
+/// The work done since a [`Lake`](crate::Lake) was opened, by that handle and its clones.
+/// [`Lake::stats`](crate::Lake::stats) returns it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct IoStats {
     /// Calls to the disk or object store.
     pub requests: u64,
-    /// Bytes read from it: log, metadata and payload.
+    /// Bytes read from the disk or object store: log, metadata and chunks.
     pub bytes_fetched: u64,
     /// The part of `bytes_fetched` that is chunks and their deltas.
     pub payload_bytes: u64,
-    /// Bytes written to it.
+    /// Bytes written to the disk or object store.
     pub bytes_written: u64,
     /// Chunks decoded.
     pub chunks_read: u64,
-    /// Stored chunks of the tensors that were read.
+    /// All stored chunks of the tensors that were read. Compare it with `chunks_read` to see how many were skipped.
     pub chunks_total: u64,
     /// The most deltas applied to one chunk.
     pub max_chain: u64,
@@ -26,6 +27,7 @@ pub struct IoStats {
     pub commits: u64,
 }
 
+/// A number that any thread can raise.
 #[derive(Debug, Default)]
 pub(crate) struct Counter(AtomicU64);
 
@@ -43,6 +45,7 @@ impl Counter {
     }
 }
 
+/// The live counters behind [`IoStats`], whose fields have the same names.
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
     pub requests: Counter,

@@ -8,29 +8,33 @@ use object_store::ObjectStore;
 
 use crate::conventions::{Cautious, Conventions};
 
-/// How to open a lake.
+/// The settings for [`Lake::open_with`](crate::Lake::open_with). Start from `Options::default()` and set fields.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
     /// Settings for the object store by their object_store names, such as `endpoint`, `region`,
     /// `access_key_id` and `secret_access_key`, and for S3 `profile`. They override the environment.
     pub storage: BTreeMap<String, String>,
-    /// A store rooted at the lake, to use whatever the location says.
+    /// An object store of your own, whose root is the lake's folder. If it is set, it is used whatever the location
+    /// says.
     pub object_store: Option<Arc<dyn ObjectStore>>,
     /// The bytes that buffers and caches aim to stay within. At least 1 MiB; by default 512 MiB.
     pub memory_budget: usize,
-    /// For a new lake: how many times the bytes of a whole chunk a read may fetch. By default 2.
-    /// A lake that has another factor refuses to open.
+    /// Bounds what deltas add to a read: a chunk with its deltas takes at most this many times the bytes of the chunk
+    /// stored whole. From 1 to 17; by default 2. It is fixed when a lake is created, and opening a lake with another
+    /// factor fails.
     pub chain_factor: Option<f64>,
     /// The author of new versions. By default `NDLAKE_AUTHOR`, else `USER` or `USERNAME`.
     pub author: String,
-    /// The folders and URL prefixes under which links are followed. By default none.
+    /// The folders and URL prefixes from which linked cells may be read. A link refers to cells in a file outside the
+    /// lake. By default none are allowed.
     pub allow_links: Vec<String>,
-    /// Settings for the stores of some of those prefixes. The others get `storage` if the lake is on disk or
-    /// in the same service, and else only the environment.
+    /// Object store settings, as in `storage`, for some of the prefixes in `allow_links`. Any other prefix uses
+    /// `storage` if the lake is on disk or in the same service, and otherwise only the environment.
     pub link_storage: BTreeMap<String, BTreeMap<String, String>>,
-    /// What attributes and dimension names mean. `ndlake_dataset::CF` has the rules that the command and Python follow.
-    /// By default any of them may matter, so that more concurrent changes conflict than need to.
+    /// The rules for what attributes and dimension names mean. `ndlake_dataset::CF` has those that the command line and
+    /// Python follow. The default assumes that any of them may matter, so more concurrent changes conflict than need
+    /// to.
     pub conventions: &'static dyn Conventions,
 }
 

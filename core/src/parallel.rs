@@ -1,4 +1,5 @@
-//! Threads: a pool for cells and a runtime for the network.
+//! ndlake's threads: a rayon *pool* that encodes and decodes cells, and a tokio *runtime* for the network. Each process
+//! makes its own, so both work in a forked child.
 
 use std::future::Future;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,10 +32,12 @@ fn runtime() -> Result<&'static tokio::runtime::Runtime> {
     RUNTIME.slot().get_or_init(build).as_ref().map_err(Clone::clone)
 }
 
-/// Runs `helper` on `count` threads of the pool, and `own` on this one, whose interrupt it passes on.
-fn beside(count: usize, helper: impl Fn() + Sync, own: impl FnOnce()) -> Result<()> {
+/// Runs `helper` on `count` threads of the pool and `own` on this thread, and waits for all. If this thread is
+/// interrupted while it waits, so are the helpers.
+fn run_with_helpers(count: usize, helper: impl Fn() + Sync, own: impl FnOnce()) -> Result<()> {
     let pool = pool()?;
     let stop = Arc::new(AtomicBool::new(false));
+    // Nothing is ever sent: the channel closes when the last helper has dropped its sender.
     let (running, ended) = mpsc::channel::<()>();
     pool.in_place_scope(|scope| {
         for running in std::iter::repeat_n(running, count) {
@@ -56,13 +59,14 @@ fn beside(count: usize, helper: impl Fn() + Sync, own: impl FnOnce()) -> Result<
     Ok(())
 }
 
-/// Runs a library that uses rayon on ndlake's threads, which unlike rayon's own outlast a fork.
+/// Runs `work` on ndlake's thread pool, so that any rayon calls in it use that pool. Unlike rayon's global pool, it
+/// still works in a forked child.
 pub fn in_pool<T: Send>(work: impl Fn() -> Result<T> + Sync) -> Result<T> {
     if pool()?.current_thread_index().is_some() {
         return work();
     }
     let result = Mutex::new(Err(Error::Interrupted));
-    beside(1, || *result.lock() = work(), || ())?;
+    run_with_helpers(1, || *result.lock() = work(), || ())?;
     result.into_inner()
 }
 
@@ -84,18 +88,18 @@ pub(crate) fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -
         }
     };
     if count > 1 {
-        beside(pool()?.current_num_threads().min(count) - 1, work, work)?
+        run_with_helpers(pool()?.current_num_threads().min(count) - 1, work, work)?
     } else {
         work()
     }
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// [`for_each`] in which a thread takes several neighbouring jobs at once. Threads that touch one
-/// fresh huge page together each have the kernel clear a page, and all but one in vain.
+/// [`for_each`] in which a thread takes several neighbouring jobs at once, so that threads write far apart. When
+/// several threads first touch one huge page together, the kernel clears a page for each, and keeps only one.
 pub(crate) fn for_each_apart(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
-    let run = if count < 32 { 1 } else { (count / 16 / pool()?.current_num_threads()).clamp(1, 32) };
-    for_each(count.div_ceil(run), |index| (index * run..count).take(run).try_for_each(&job))
+    let run_length = if count < 32 { 1 } else { (count / 16 / pool()?.current_num_threads()).clamp(1, 32) };
+    for_each(count.div_ceil(run_length), |index| (index * run_length..count).take(run_length).try_for_each(&job))
 }
 
 /// [`for_each`] over `items`, which each job may change.
@@ -117,12 +121,13 @@ pub(crate) fn map<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync
     Ok(results.into_iter().filter_map(Mutex::into_inner).collect())
 }
 
-/// Runs `job(0)` to `job(count - 1)` on ndlake's threads and this one, and returns their results in order.
-/// The first error stops the rest, and so does this thread's interrupt.
+/// Runs `job(0)` to `job(count - 1)` in parallel, on ndlake's threads and this one, and returns their results in order.
+/// After the first error, or an interrupt of this thread, no more jobs start.
 pub fn on_all_cores<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
     map(count, job)
 }
 
+/// An unstable sort on all cores.
 pub(crate) fn sort<T: Ord + Send>(items: &mut [T]) -> Result<()> {
     use rayon::slice::ParallelSliceMut;
     pool()?.install(|| items.par_sort_unstable());
@@ -136,6 +141,7 @@ pub(crate) enum Pending<T> {
 }
 
 impl<T: Send + 'static> Pending<T> {
+    /// Starts `future` on the network runtime.
     pub fn spawn(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         let (sender, receiver) = mpsc::channel();
         match runtime() {
@@ -148,7 +154,7 @@ impl<T: Send + 'static> Pending<T> {
         }
     }
 
-    /// For calls that block on the disk.
+    /// Starts `work` on a thread of its own. It is for calls that block on the disk.
     pub fn blocking(work: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
         let (sender, receiver) = mpsc::channel();
         match std::thread::Builder::new().spawn(move || sender.send(work()).ok()) {
@@ -157,11 +163,13 @@ impl<T: Send + 'static> Pending<T> {
         }
     }
 
-    /// For an upload. One that an interrupt left running would land after its file has been discarded.
+    /// [`Pending::wait`] that goes on for a few seconds after an interrupt. An upload that was left running would land
+    /// after its file has been discarded.
     pub fn wait_unhurried(self) -> Result<T> {
         unhurried(|| self.wait())
     }
 
+    /// Waits for the result. An interrupt ends the wait, but not the work.
     pub fn wait(self) -> Result<T> {
         let receiver = match self {
             Pending::Ready(result) => return result,
@@ -177,7 +185,7 @@ impl<T: Send + 'static> Pending<T> {
     }
 }
 
-/// Waits for every upload, even after one has failed.
+/// Waits for every upload, even after one has failed, and returns the first error.
 pub(crate) fn wait_for_all(uploads: impl IntoIterator<Item = Pending<()>>) -> Result<()> {
     unhurried(|| uploads.into_iter().map(Pending::wait).fold(Ok(()), Result::and))
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use once_cell::race::OnceBox;
 
+/// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// Tells a process from the children that it forks, without a system call.
@@ -34,16 +35,19 @@ impl Process {
     }
 }
 
-/// A value that each process makes for itself. A child leaks its parent's.
-pub struct PerProcess<T>(OnceBox<Link<T>>);
+/// A lazily made value of which each process has its own, such as a thread pool or a connection.
+///
+/// A forked child does not see its parent's value, and never drops it.
+pub struct PerProcess<T>(OnceBox<Node<T>>);
 
-struct Link<T> {
+/// One process's value, in a list that runs from the oldest ancestor to the current process.
+struct Node<T> {
     owner: Process,
     value: OnceLock<T>,
     next: PerProcess<T>,
 }
 
-impl<T> Drop for Link<T> {
+impl<T> Drop for Node<T> {
     fn drop(&mut self) {
         if !self.owner.is_current() {
             std::mem::forget(self.value.take());
@@ -58,25 +62,26 @@ impl<T> Default for PerProcess<T> {
 }
 
 impl<T> PerProcess<T> {
-    /// No process has a value yet.
+    /// Creates one in which no process has a value yet.
     pub const fn new() -> Self {
         PerProcess(OnceBox::new())
     }
 
-    /// Finding it takes no lock, which a thread of the parent could have held at the fork.
+    /// The cell that holds this process's value. Finding it takes no lock, because a thread of the parent could have
+    /// held that lock at the fork.
     pub fn slot(&self) -> &OnceLock<T> {
         let owner = Process::current();
-        let mut links = self;
+        let mut list = self;
         loop {
-            let link = links.0.get_or_init(|| Box::new(Link { owner, value: OnceLock::new(), next: Self::new() }));
-            if link.owner == owner {
-                return &link.value;
+            let node = list.0.get_or_init(|| Box::new(Node { owner, value: OnceLock::new(), next: Self::new() }));
+            if node.owner == owner {
+                return &node.value;
             }
-            links = &link.next;
+            list = &node.next;
         }
     }
 
-    /// The value of this process, which starts as the default.
+    /// This process's value, which starts as `T::default()`.
     pub fn get(&self) -> &T
     where
         T: Default,

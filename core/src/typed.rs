@@ -1,5 +1,5 @@
-//! Attributes that keep their dtype. The value is plain JSON, as any reader expects, and the dtype stands
-//! beside it under `_dtype:KEY`. A note that its value does not fit is ignored.
+//! Attributes that keep their dtype. The value is plain JSON, as any reader expects, and a *note* under the key
+//! `_dtype:KEY` names the dtype. A note is ignored if the value does not fit that dtype.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -8,43 +8,50 @@ use serde_json::Value;
 
 use crate::attributes::{Attributes, NOTE_PREFIX};
 
-const PREFIX: &str = "_dtype:";
+const DTYPE_PREFIX: &str = "_dtype:";
 const NOT_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 
-/// An attribute as an array of any rank.
+/// The value of an attribute as an array with a dtype.
+///
+/// JSON cannot tell a `float32` from a `float64`, so [`put`](TypedAttribute::put) stores the dtype in a second
+/// attribute, `_dtype:KEY`, and [`of`](TypedAttribute::of) reads both back.
 #[derive(Debug, Clone, PartialEq)]
 pub struct TypedAttribute {
     /// The type of its cells.
     pub dtype: DType,
-    /// Empty for a single value.
+    /// The length of each axis; empty for a single value.
     pub shape: Vec<u64>,
-    /// Little-endian, and in C order.
+    /// The bytes of the cells, little-endian and in C order.
     pub cells: Vec<u8>,
 }
 
-/// The attributes as they are shown and exported: without the notes of their dtypes, and without those
-/// under `_ndlake:`, in which adapters keep what only they need.
+/// The attributes as users should see them, without ndlake's own notes: the keys under `_dtype:`, which record dtypes,
+/// and those under `_ndlake:`, in which adapters keep what only they need.
 pub fn without_notes(attributes: &Attributes) -> Attributes {
     attributes
         .clone()
         .into_iter()
-        .filter(|(key, _)| !key.starts_with(PREFIX) && !key.starts_with(NOTE_PREFIX))
+        .filter(|(key, _)| !key.starts_with(DTYPE_PREFIX) && !key.starts_with(NOTE_PREFIX))
         .collect()
 }
 
+/// The attributes without the dtype notes whose value is gone or no longer fits.
 pub(crate) fn without_stale_types(attributes: &Attributes) -> Attributes {
     let is_live =
-        |key: &str| key.strip_prefix(PREFIX).is_none_or(|key| TypedAttribute::noted(attributes, key).is_some());
+        |key: &str| key.strip_prefix(DTYPE_PREFIX).is_none_or(|key| TypedAttribute::noted(attributes, key).is_some());
     attributes.clone().into_iter().filter(|(key, _)| is_live(key)).collect()
 }
 
-/// `new` on top of `old`. A value that is replaced does not pass its dtype on.
+/// Merges two sets of attributes. Where both have a key, `new` wins, and the dtype recorded for the old value is
+/// dropped.
 pub fn overlaid(mut old: Attributes, new: Attributes) -> Attributes {
-    new.keys().for_each(|key| drop(old.remove(&format!("{PREFIX}{key}"))));
+    for key in new.keys() {
+        old.remove(&format!("{DTYPE_PREFIX}{key}"));
+    }
     old.into_iter().chain(new).collect()
 }
 
-/// JSON has no number for NaN, the infinities and complex numbers, so those are text.
+/// One cell as JSON. JSON has no number for NaN, the infinities and complex numbers, so those become text.
 fn to_json(dtype: DType, cell: &[u8]) -> Value {
     match (dtype, dtype.decode(cell)) {
         (DType::String, _) => dtype.format(cell).into(),
@@ -56,6 +63,7 @@ fn to_json(dtype: DType, cell: &[u8]) -> Value {
     }
 }
 
+/// Appends the cell that `value` stands for to `cells`. Returns `None` unless the dtype holds it exactly.
 fn from_json(dtype: DType, value: &Value, cells: &mut Vec<u8>) -> Option<()> {
     let number = match (dtype.kind(), value) {
         (Kind::Text, Value::String(text)) if dtype == DType::String => {
@@ -72,9 +80,11 @@ fn from_json(dtype: DType, value: &Value, cells: &mut Vec<u8>) -> Option<()> {
         (_, Value::Number(number)) => number.as_i128().map(Scalar::Int).or(number.as_f64().map(Scalar::Float))?,
         _ => return None,
     };
+
     let start = cells.len();
     dtype.encode(number, cells).ok()?;
-    (!value.is_f64() || dtype.decode(&cells[start..]).to_f64() == number.to_f64()).then_some(())
+    let is_exact = !value.is_f64() || dtype.decode(&cells[start..]).to_f64() == number.to_f64();
+    is_exact.then_some(())
 }
 
 /// The shape of nested lists and their items, if they are regular.
@@ -90,32 +100,42 @@ fn flatten(value: &Value) -> Option<(Vec<u64>, Vec<&Value>)> {
 }
 
 impl TypedAttribute {
-    /// A single value if there is one cell, and otherwise a list.
+    /// Makes a single value if `cells` holds one cell, and otherwise a list.
     pub fn flat(dtype: DType, cells: Vec<u8>) -> Self {
         let count = dtype.count(&cells) as u64;
-        TypedAttribute { dtype, shape: Vec::from_iter((count != 1).then_some(count)), cells }
+        let shape = if count == 1 { Vec::new() } else { vec![count] };
+        TypedAttribute { dtype, shape, cells }
     }
 
-    /// Reads what [`TypedAttribute::to_json`] gave; `None` unless the dtype holds it exactly.
+    /// Reads JSON such as [`TypedAttribute::to_json`] gives. Returns `None` unless `dtype` holds every value exactly.
     pub fn parse(dtype: DType, value: &Value) -> Option<Self> {
         let (shape, items) = flatten(value)?;
         let mut cells = Vec::new();
-        items.into_iter().try_for_each(|item| from_json(dtype, item, &mut cells))?;
+        for item in items {
+            from_json(dtype, item, &mut cells)?;
+        }
         Some(TypedAttribute { dtype, shape, cells })
     }
 
-    /// An attribute whose dtype has been noted.
+    /// Reads the attribute `key` in its recorded dtype. Returns `None` if it has none, or its value does not fit that
+    /// dtype.
     pub fn noted(attributes: &Attributes, key: &str) -> Option<Self> {
-        Self::parse(attributes.get(&format!("{PREFIX}{key}"))?.as_str()?.parse().ok()?, attributes.get(key)?)
+        let note = attributes.get(&format!("{DTYPE_PREFIX}{key}"))?;
+        let dtype = note.as_str()?.parse().ok()?;
+        Self::parse(dtype, attributes.get(key)?)
     }
 
-    /// An attribute in its noted dtype, or else in the one that its JSON suggests. `None` if it is no array.
+    /// Reads the attribute `key` in its recorded dtype, or else in the one that its JSON suggests. Returns `None` if it
+    /// is missing, or is neither a single value nor a regular array.
     pub fn of(attributes: &Attributes, key: &str) -> Option<Self> {
         let suggested = [DType::Int64, DType::UInt64, DType::Float64, DType::Bool, DType::String];
         Self::noted(attributes, key).or_else(|| {
             let value = attributes.get(key)?;
-            let has_floats = flatten(value)?.1.iter().any(|item| item.is_f64());
-            suggested[if has_floats { 2 } else { 0 }..].iter().find_map(|&dtype| Self::parse(dtype, value))
+            let (_, items) = flatten(value)?;
+            // A whole number that is written as a float stays a float, so the two integer dtypes are skipped.
+            let has_floats = items.iter().any(|item| item.is_f64());
+            let candidates = if has_floats { &suggested[2..] } else { &suggested[..] };
+            candidates.iter().find_map(|&dtype| Self::parse(dtype, value))
         })
     }
 
@@ -131,10 +151,10 @@ impl TypedAttribute {
         items.pop().unwrap_or_default()
     }
 
-    /// Sets an attribute, with a note of its dtype unless JSON says as much.
+    /// Sets the attribute `key` to this value, and records the dtype unless the JSON alone implies it.
     pub fn put(&self, attributes: &mut Attributes, key: &str) {
         let value = self.to_json();
-        let note = format!("{PREFIX}{key}");
+        let note = format!("{DTYPE_PREFIX}{key}");
         let is_plain = match self.dtype {
             DType::String => Self::parse(DType::Float64, &value).is_none(),
             DType::Int64 | DType::Float64 | DType::Bool => !value.is_array() && !value.is_string(),
@@ -142,9 +162,9 @@ impl TypedAttribute {
         };
         attributes.insert(key.to_owned(), value);
         if is_plain {
-            attributes.remove(&note)
+            attributes.remove(&note);
         } else {
-            attributes.insert(note, self.dtype.to_string().into())
-        };
+            attributes.insert(note, self.dtype.to_string().into());
+        }
     }
 }
