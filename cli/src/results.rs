@@ -6,18 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, StringArray};
-use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Field, Schema};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use deltalake::kernel::engine::arrow_conversion::TryIntoKernel;
 use futures::{StreamExt, TryStreamExt};
 use ndlake_core::{Error, Result};
 use ndlake_datafusion::lake_error;
-use ndlake_formats::inert;
-use parquet::arrow::ArrowWriter;
-use parquet::basic::{Compression, ZstdLevel};
-use parquet::file::properties::WriterProperties;
+use ndlake_formats::{TableWriter, inert, write_failure};
 
 use crate::print::{output_failure, safe, safe_json, warn};
 
@@ -32,15 +28,6 @@ pub enum Format {
     Parquet,
     /// A plain Delta table in a new folder
     Delta,
-}
-
-fn failed(error: impl std::error::Error + 'static) -> Error {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    let disk = causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()).next();
-    disk.map_or_else(
-        || Error::Invalid(format!("cannot write the result: {error}")),
-        |cause| Error::io("the output", cause),
-    )
 }
 
 /// Whether a spreadsheet would see text in it. Nested values are written as text, too.
@@ -59,7 +46,7 @@ fn as_text(
     edit: impl Fn(&str) -> String,
 ) -> Result<RecordBatch> {
     let convert = |(field, column): (&Arc<Field>, &ArrayRef)| {
-        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(failed)?;
+        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(write_failure)?;
         let nulls = column.logical_nulls();
         let texts = || {
             Arc::new(StringArray::from_iter_values((0..column.len()).map(|row| {
@@ -75,7 +62,7 @@ fn as_text(
     RecordBatch::try_from_iter(
         batch.schema_ref().fields().iter().zip(batch.columns()).map(convert).collect::<Result<Vec<_>>>()?,
     )
-    .map_err(failed)
+    .map_err(write_failure)
 }
 
 /// JSON has no NaN or infinity, and null would be another value.
@@ -134,11 +121,11 @@ async fn write_text(
                     "",
                     |text| if is_terminal { safe(&inert(text)) } else { inert(text) },
                 )?)
-                .map_err(failed)?,
+                .map_err(write_failure)?,
             Format::Json => json
                 .write(&current)
                 .map(|()| text = safe_json(&String::from_utf8_lossy(&std::mem::take(json.get_mut()))).into_bytes())
-                .map_err(failed)?,
+                .map_err(write_failure)?,
             _ => {
                 let room = MAX_TABLE_ROWS - held.iter().map(RecordBatch::num_rows).sum::<usize>();
                 let edit = |text: &str| {
@@ -157,73 +144,20 @@ async fn write_text(
     match format {
         Format::Json => json
             .finish()
-            .map_err(failed)
+            .map_err(write_failure)
             .and_then(|()| writeln!(out, "{}", String::from_utf8_lossy(json.get_ref())).map_err(output_failure)),
         _ if held.is_empty() => Ok(()),
-        _ => writeln!(out, "{}", arrow::util::pretty::pretty_format_batches(&held).map_err(failed)?)
+        _ => writeln!(out, "{}", arrow::util::pretty::pretty_format_batches(&held).map_err(write_failure)?)
             .map_err(output_failure),
     }?;
     out.flush().map_err(output_failure)
 }
 
-async fn write_parquet(schema: Arc<Schema>, mut rows: SendableRecordBatchStream, path: &Path) -> Result<()> {
-    let file = std::fs::File::create(path).map_err(|error| Error::io(path, &error))?;
-    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
-    let mut writer = ArrowWriter::try_new(file, schema.clone(), Some(properties.build())).map_err(failed)?;
+async fn write_table(mut rows: SendableRecordBatchStream, mut writer: TableWriter) -> Result<()> {
     while let Some(batch) = rows.try_next().await.map_err(lake_error)? {
-        let columns = batch
-            .columns()
-            .iter()
-            .zip(schema.fields())
-            .map(|(column, field)| arrow::compute::cast(column, field.data_type()));
-        writer
-            .write(
-                &columns
-                    .collect::<Result<_, _>>()
-                    .and_then(|columns| RecordBatch::try_new(schema.clone(), columns))
-                    .map_err(failed)?,
-            )
-            .map_err(failed)?;
+        writer.write(&batch)?;
     }
-    writer.close().map(drop).map_err(failed)
-}
-
-/// The nearest type that a Delta table of reader version 1 has.
-fn delta_type(data_type: &DataType) -> DataType {
-    match data_type {
-        DataType::UInt8 => DataType::Int16,
-        DataType::UInt16 => DataType::Int32,
-        DataType::UInt32 | DataType::Duration(_) => DataType::Int64,
-        DataType::UInt64 => DataType::Decimal128(20, 0),
-        DataType::Utf8View | DataType::LargeUtf8 => DataType::Utf8,
-        DataType::Timestamp(..) => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-        DataType::List(item) => DataType::new_list(delta_type(item.data_type()), true),
-        other => other.clone(),
-    }
-}
-
-async fn write_delta(rows: SendableRecordBatchStream, folder: &Path) -> Result<()> {
-    const FILE: &str = "part-0.parquet";
-    let column = |field: &Arc<Field>| {
-        Field::new(field.name().replace(|c: char| " ,;{}()\n\t=".contains(c), "_"), delta_type(field.data_type()), true)
-    };
-    let schema = Arc::new(Schema::new(rows.schema().fields().iter().map(column).collect::<Vec<_>>()));
-    let io = |error| Error::io(folder, &error);
-    let delta: deltalake::kernel::StructType = (&*schema).try_into_kernel().map_err(failed)?;
-    std::fs::create_dir_all(folder.join("_delta_log")).map_err(io)?;
-    write_parquet(schema, rows, &folder.join(FILE)).await?;
-    let now = chrono::Utc::now().timestamp_millis();
-    let size = folder.join(FILE).metadata().map_err(io)?.len();
-    let actions = [
-        serde_json::json!({"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}}),
-        serde_json::json!({"metaData": deltalake::kernel::new_metadata(&delta, [""; 0], [("", ""); 0]).map_err(failed)?}),
-        serde_json::json!({"add": {"path": FILE, "partitionValues": {}, "size": size, "modificationTime": now, "dataChange": true}}),
-    ];
-    std::fs::write(
-        folder.join(format!("_delta_log/{:020}.json", 0)),
-        actions.map(|action| format!("{action}\n")).concat(),
-    )
-    .map_err(io)
+    writer.finish()
 }
 
 /// Gives a repeated column name, as `SELECT *` of a join has, its position as a suffix.
@@ -255,10 +189,11 @@ fn with_distinct_names(rows: SendableRecordBatchStream) -> SendableRecordBatchSt
 /// Writes to a new file or folder, or else as text to standard output.
 pub async fn write(rows: SendableRecordBatchStream, format: Format, output: Option<&Path>) -> Result<()> {
     let rows = with_distinct_names(rows);
+    let schema = rows.schema();
     match (format, output) {
         (_, None) => write_text(rows, format, &mut std::io::stdout(), std::io::stdout().is_terminal()).await,
-        (Format::Parquet, Some(path)) => write_parquet(rows.schema(), rows, path).await,
-        (Format::Delta, Some(path)) => write_delta(rows, path).await,
+        (Format::Parquet, Some(path)) => write_table(rows, TableWriter::parquet(schema, path)?).await,
+        (Format::Delta, Some(path)) => write_table(rows, TableWriter::delta(schema, path)?).await,
         (_, Some(path)) => {
             write_text(rows, format, &mut std::fs::File::create(path).map_err(|error| Error::io(path, &error))?, false)
                 .await

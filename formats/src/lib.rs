@@ -1,55 +1,68 @@
 //! The files that people bring, as sources of cells, and the files that they leave with.
 //!
-//! [`open`] tells a file's format by its content. [`import`] writes files' tensors to a
-//! transaction, and [`export`] writes slices to a file.
+//! [`open`] tells a file's format by its content. [`import`] writes the tensors of files to a transaction, and
+//! [`export`] writes slices to a file.
+//!
+//! Each format is a Cargo feature, and all are on by default: `arrow`, `csv`, `delta`, `hdf5` (with NetCDF-4), `mtx`,
+//! `netcdf` (the classic format), `npy`, `npz`, `parquet`, `png`, `safetensors`, `tns` and `zarr`.
 
 #![warn(missing_docs)]
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+// What the formats share is not all used by each choice of them.
+#![cfg_attr(not(feature = "all-formats"), allow(unused))]
 
-mod anndata;
-mod archive;
-mod blob;
+// What the formats are made of.
 mod columnar;
-mod columns;
-mod combine;
-mod detect;
-mod hdf5;
-mod import;
-mod input;
-mod ipc;
-mod link;
-mod model;
-mod model_folder;
-mod netcdf;
-mod npy;
-mod null_masks;
-mod pattern;
-mod place;
-mod raw;
-mod record;
-mod safetensors;
-mod scipy;
-mod single_cell;
-mod spooled;
-mod spreadsheet;
-mod table;
+mod common;
+mod sink;
+mod source;
 mod text;
-mod type_code;
-mod write;
-mod zarr;
-mod zarr_codecs;
-mod zarr_keys;
-mod zarr_links;
-mod zarr_metadata;
 
-pub use detect::open;
-pub use import::{ImportOptions, ImportReport, import};
-pub use input::{Input, InputTensor, ReadOptions};
-pub use link::link_variable;
+// The formats.
+#[cfg(feature = "arrow")]
+mod arrow;
+#[cfg(feature = "csv")]
+mod csv;
+#[cfg(feature = "delta")]
+mod delta;
+#[cfg(feature = "hdf5")]
+mod hdf5;
+#[cfg(feature = "mtx")]
+mod mtx;
+#[cfg(feature = "netcdf")]
+mod netcdf;
+#[cfg(feature = "npy")]
+mod npy;
+#[cfg(feature = "npz")]
+mod npz;
+#[cfg(feature = "parquet")]
+mod parquet;
+#[cfg(feature = "png")]
+mod png;
+#[cfg(feature = "safetensors")]
+mod safetensors;
+#[cfg(feature = "tns")]
+mod tns;
+#[cfg(feature = "zarr")]
+mod zarr;
+
+// What chooses among the formats.
+mod export;
+mod files;
+mod import;
+mod table;
+
+pub use common::spreadsheet::inert;
+pub use export::run::export;
+pub use export::selected::Selected;
+pub use export::staging::Staging;
+pub use files::opener::open;
+pub use files::pattern::expand;
+pub use import::link::link_variable;
+pub use import::place::Destination;
+pub use import::run::{ImportOptions, ImportReport, import};
 pub use ndlake_dataset::Combine;
-pub use pattern::expand;
-pub use place::Destination;
-pub use spreadsheet::inert;
-pub use table::file::TableFile;
-pub use write::Staging;
-pub use write::{Selected, export};
+pub use sink::rows::write_failure;
+pub use source::input::{Input, InputTensor, ReadOptions};
+pub use table::read::TableFile;
+pub use table::write::TableWriter;

@@ -12,8 +12,8 @@ use ndlake_core::{Attributes, DType, Region, Result, TypedAttribute};
 
 use super::library::{DEFAULT, Id, h5, h5_id};
 use super::types::{Item, Part, parts};
-use crate::input::Input;
-use crate::record::Stored;
+use crate::source::input::Input;
+use crate::source::record::Stored;
 
 /// They tie datasets to their dimensions.
 const REFERENCES: [&CStr; 2] = [c"DIMENSION_LIST", c"REFERENCE_LIST"];
@@ -88,7 +88,7 @@ pub(super) fn all(object: &Id, owner: &str, is_netcdf: bool, input: &mut Input) 
                 _ if is_text && is_netcdf && !is_character => {
                     let texts = dtype
                         .texts(&cells)
-                        .map(|text| crate::netcdf::attribute_text(&String::from_utf8_lossy(text), &key, owner, input));
+                        .map(|text| crate::source::variables::attribute_text(&String::from_utf8_lossy(text), &key, owner, input));
                     TypedAttribute { dtype: DType::String, shape, cells: DType::String.join_texts(texts)? }
                 }
                 _ if is_text && !is_character => {

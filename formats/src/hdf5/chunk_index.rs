@@ -15,7 +15,7 @@ use ndlake_core::{Filter, Piece, Region, Result, Selection, fail};
 
 use super::driver::ROOT;
 use super::library::{DEFAULT, Id, UNLIMITED, copied, h5, h5_id};
-use crate::blob::Blob;
+use crate::source::blob::Blob;
 
 unsafe extern "C" {
     fn H5Dget_chunk_index_type(dataset: hid_t, kind: *mut c_int) -> c_int;

@@ -21,7 +21,7 @@ use super::chunk_index::ChunkIndex;
 use super::driver::Reach;
 use super::library::{DEFAULT, Id, c_string, h5, h5_id, lock};
 use super::types::{Item, Part};
-use crate::record::{Stored, cut_inner};
+use crate::source::record::{Stored, cut_inner};
 
 unsafe extern "C" {
     fn H5Dget_chunk_storage_size(dataset: hid_t, origin: *const u64, size: *mut u64) -> herr_t;

@@ -20,14 +20,12 @@ use ndlake_core::{Files, Filter, Result};
 
 use super::heap;
 use super::library::{Id, c_string, h5, h5_id, text};
-use crate::blob::Blob;
-use crate::input::guarded;
+use crate::source::blob::{Blob, LINK_BLOCK};
+use crate::source::input::guarded;
 
 /// The name under which the library knows the imported file. It looks for linked ones beside that.
 pub(super) const ROOT: &str = "/.ndlake/.input";
 
-/// How much is read at once of a file whose cells are not wanted.
-pub(crate) const LINK_BLOCK: u64 = 16 << 10;
 
 /// The files that one import may read.
 pub(super) struct Reach {

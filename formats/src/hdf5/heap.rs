@@ -4,7 +4,8 @@
 use bytes::Bytes;
 use ndlake_core::{Result, fail};
 
-pub(super) const SUPERBLOCK_MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
+use crate::common::magic;
+
 /// With its version.
 const HEAP_MAGIC: &[u8] = b"GCOL\x01";
 /// The size of a heap's header and of each object's. Both have a length in their second half.
@@ -12,7 +13,7 @@ const HEADER: u64 = 16;
 
 /// The bytes that a length takes in the file, if `bytes` begin its superblock.
 pub(super) fn length_size(bytes: &[u8]) -> Option<usize> {
-    let version = *bytes.strip_prefix(SUPERBLOCK_MAGIC)?.first()?;
+    let version = *bytes.strip_prefix(magic::HDF5)?.first()?;
     bytes.get(if version < 2 { 14 } else { 10 }).map(|&size| usize::from(size).min(8))
 }
 

@@ -1,14 +1,15 @@
-//! HDF5, and NetCDF-4 as its convention, read by the HDF Group's library.
+//! HDF5, and NetCDF-4 as its convention. The HDF Group's library reads and writes the files.
 
 mod attributes;
 mod chunk_index;
 mod dataset;
 mod driver;
 mod heap;
-mod import;
-pub(crate) mod library;
-mod links;
-pub(crate) mod types;
-
-pub(crate) use driver::LINK_BLOCK;
-pub(crate) use import::{BARE_DIMENSION, NOT_A_COORDINATE, SCALE_NOTE, is_hdf5, open};
+mod library;
+pub(crate) mod read;
+mod types;
+mod walk;
+pub(crate) mod write;
+mod write_cells;
+mod write_dataset;
+mod write_netcdf4;

@@ -6,8 +6,8 @@ use hdf5_metno_sys::h5t::*;
 use ndlake_core::{Attributes, DType, Kind, MAX_RANK, Region, Result, TypedAttribute, fail};
 
 use super::library::{DEFAULT, Id, h5, h5_id, taken};
-use crate::input::join;
-use crate::record::Stored;
+use crate::source::input::join;
+use crate::source::record::Stored;
 
 /// The attribute that has an enum's number for each label.
 pub(crate) const ENUM_KEY: &str = "_enum";
@@ -214,7 +214,7 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
             let tag = unsafe { taken(H5Tget_tag(kind.0)) };
             // h5py keeps NumPy's times this way.
             let descr = tag.to_str().ok().and_then(|tag| tag.strip_prefix("NUMPY:"));
-            let known = descr.and_then(crate::type_code::parse_descr).filter(|dtype| dtype.size() == len);
+            let known = descr.and_then(crate::common::type_code::parse_descr).filter(|dtype| dtype.size() == len);
             let big_endian = descr.is_some_and(|descr| descr.starts_with('>'));
             only(copy()?, Item::Fixed(known.map_or(Stored::Opaque(len), |dtype| Stored::Number(dtype, big_endian))))
         }

@@ -1,5 +1,4 @@
-//! The user's own tables, for joins: files whose rows are no cells.
+//! Tables whose rows are no cells: the user's own, which a query joins, and the results of queries.
 
-mod csv;
-mod delta;
-pub(crate) mod file;
+pub(crate) mod read;
+pub(crate) mod write;

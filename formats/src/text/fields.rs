@@ -5,17 +5,9 @@ use std::ops::Range;
 
 use ndlake_core::{DType, Result, Scalar, fail};
 
+use super::dialect::{Dialect, SPREADSHEET_ERRORS, is_comment};
 use super::lines::Lines;
-use crate::blob::Blob;
-use crate::input::ReadOptions;
-
-/// How a file separates fields and writes decimals.
-#[derive(Clone)]
-pub(super) struct Dialect {
-    /// `None` for runs of white space.
-    delimiter: Option<u8>,
-    comma_is_decimal: bool,
-}
+use crate::source::blob::Blob;
 
 /// Which decimal marks a file has used so far.
 #[derive(Clone)]
@@ -24,46 +16,14 @@ struct Marks {
     point_is_decimal: Cell<bool>,
 }
 
-const SPREADSHEET_ERRORS: [&str; 7] = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
-
-pub(super) fn is_comment(line: &str) -> bool {
-    let line = line.trim_start_matches([' ', '\t', '"']);
-    line.starts_with(['#', '%']) && !SPREADSHEET_ERRORS.iter().any(|error| line.starts_with(error))
-}
-
 /// As R, pandas, SQL and spreadsheets write it.
 pub(crate) fn is_missing(field: &str) -> bool {
     ["", "NA", "N/A", "#N/A", "#NA", "<NA>", "null", "None"].iter().any(|word| field.eq_ignore_ascii_case(word))
 }
 
 /// Where a header of several columns has the one called `value`.
-pub(super) fn value_column(header: &[String]) -> Option<usize> {
+pub(crate) fn value_column(header: &[String]) -> Option<usize> {
     header.iter().rposition(|name| header.len() > 1 && name.eq_ignore_ascii_case("value"))
-}
-
-impl Dialect {
-    /// Goes by the widest of the last lines of `start`, which are likely data. Only a table's
-    /// fields can be empty, so elsewhere a tab is like a space.
-    pub fn sniff(start: &[String], options: &ReadOptions, is_table: bool) -> Dialect {
-        let data = start.iter().filter(|line| {
-            !is_comment(line)
-                && line.trim_start_matches([' ', '\t', '"', '-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
-        });
-        let widest = data.clone().rev().take(8).max_by_key(|line| line.matches([';', '|', '\t', ',']).count());
-        let line = widest.or(start.last()).map_or("", |line| line.trim());
-        let unquoted: String = line.split('"').step_by(2).collect();
-        let has_spaced_numbers = unquoted.split(',').any(|field| field.trim().contains([' ', '\t']));
-        let delimiter = [b';', b'|', b'\t', b','].into_iter().find(|&byte| match byte {
-            b'\t' if !is_table => false,
-            b',' if options.decimal_comma && !line.contains('"') || has_spaced_numbers => false,
-            _ => unquoted.contains(char::from(byte)),
-        });
-        Dialect {
-            delimiter,
-            comma_is_decimal: options.decimal_comma
-                || delimiter == Some(b';') && data.clone().any(|line| line.contains(',')),
-        }
-    }
 }
 
 /// The fields of one line, without their quotes.
@@ -167,7 +127,7 @@ fn clean(field: &str) -> &str {
 }
 
 /// The lines of a file that are not comments, as fields.
-pub(super) struct Records {
+pub(crate) struct Records {
     pub lines: Lines,
     marks: Marks,
     tokens: Tokens,
@@ -325,7 +285,7 @@ impl Records {
         let name = |field: &Range<usize>| {
             let text = &self.tokens.text[field.clone()];
             // The tokenizer has removed the quotes, unless they follow a space.
-            crate::spreadsheet::plain_name(if self.tokens.reader.is_some() && !text.starts_with(' ') {
+            crate::common::spreadsheet::plain_name(if self.tokens.reader.is_some() && !text.starts_with(' ') {
                 text.trim_end()
             } else {
                 clean(text)
@@ -392,7 +352,7 @@ impl Records {
 }
 
 /// Replaces `cell` by the bytes of `value`.
-pub(super) fn encode(dtype: DType, value: Scalar, cell: &mut Vec<u8>) -> Result<&[u8]> {
+pub(crate) fn encode(dtype: DType, value: Scalar, cell: &mut Vec<u8>) -> Result<&[u8]> {
     cell.clear();
     dtype.encode(value, cell).map(|()| &cell[..])
 }

@@ -5,11 +5,16 @@ use std::io::{BufRead, BufReader, Read};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use ndlake_core::{Error, Result, fail};
 
-use crate::blob::{Blob, read_failure};
+use crate::source::blob::{Blob, read_failure};
 
 const MAX_LINE_BYTES: usize = 64 << 20;
 
-pub(super) struct Lines {
+/// The file as UTF-8. A byte-order mark says if it is UTF-16.
+pub(crate) fn decoded(blob: &Blob) -> impl Read + use<> {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader())
+}
+
+pub(crate) struct Lines {
     reader: BufReader<Box<dyn Read>>,
     line: String,
     after_return: bool,
@@ -21,9 +26,8 @@ pub(super) struct Lines {
 
 impl Lines {
     pub fn new(blob: &Blob) -> Self {
-        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader());
         Lines {
-            reader: BufReader::with_capacity(1 << 16, Box::new(decoded)),
+            reader: BufReader::with_capacity(1 << 16, Box::new(decoded(blob))),
             line: String::new(),
             after_return: false,
             number: 0,
@@ -83,7 +87,7 @@ impl Lines {
 }
 
 /// The beginnings of up to `count` lines.
-pub(super) fn first(blob: &Blob, count: usize) -> Result<Vec<String>> {
+pub(crate) fn first(blob: &Blob, count: usize) -> Result<Vec<String>> {
     let mut lines = Lines::new(&blob.part(0, blob.len.min(1 << 20))?);
     let mut found = Vec::new();
     while found.len() < count && lines.advance()? {

@@ -1,0 +1,4 @@
+//! Arrow's IPC files and streams.
+
+mod lengths;
+pub(crate) mod read;

@@ -1,0 +1,116 @@
+//! A file's tensors as the new variables of a join, whose rules are those of `ndlake-dataset`.
+
+use std::collections::BTreeSet;
+
+use ndlake_core::{Cells, DType, Result, Source, SparseSource, Transaction, WriteOptions};
+use ndlake_dataset::{Combine, IfStored, NewVariable, check_storage};
+
+use crate::source::input::InputTensor;
+
+/// A list of cells with the shape that the caller gives it.
+pub(crate) struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
+
+impl SparseSource for Shaped<'_> {
+    fn dtype(&self) -> DType {
+        self.0.dtype()
+    }
+
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn shape(&self) -> Option<Vec<u64>> {
+        Some(self.1.to_vec())
+    }
+
+    fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
+        self.0.stream(sink)
+    }
+}
+
+impl InputTensor {
+    /// Its cells, in the shape that the user has given to a list of them.
+    pub(crate) fn shaped<'a>(&'a self, shape: Option<&'a [u64]>) -> Option<Shaped<'a>> {
+        match (self.source(), shape) {
+            (Source::Sparse(cells), Some(shape)) if shape.len() == cells.rank() => Some(Shaped(cells, shape)),
+            _ => None,
+        }
+    }
+
+    /// As its file describes it.
+    pub(crate) fn as_described(&self, name: String) -> NewVariable<'_> {
+        NewVariable::new(name, self.source(), self.options.clone())
+    }
+
+    /// With the user's options on top of the file's. The file's layout applies only if the lake has none for it.
+    pub(crate) fn as_asked(&self, tx: &Transaction, name: &str, user: &WriteOptions) -> Result<NewVariable<'_>> {
+        // The file's chunks would keep it from being stored as deltas against a namesake.
+        let has_namesake = match self.source() {
+            Source::Dense(cells) => tx.namesake(name, cells.dtype(), cells.shape())?.is_some(),
+            Source::Sparse(_) => false,
+        };
+        let options = self.options_with(user, tx.find(name)?.is_none() && !has_namesake);
+        let mut variable = NewVariable::new(name.to_owned(), self.source(), options);
+        variable.added_attributes = user.attributes.clone().unwrap_or_default();
+        Ok(variable)
+    }
+}
+
+/// Writes the tensors of one file whole, and returns the warnings. `leaving` names stored ones that are about to go.
+pub(crate) fn write_file(
+    tx: &mut Transaction,
+    tensors: &[(String, &InputTensor)],
+    user: &WriteOptions,
+    leaving: &BTreeSet<String>,
+) -> Result<Vec<String>> {
+    let mut variables = Vec::new();
+    for (name, tensor) in tensors {
+        let mut variable = tensor.as_asked(tx, name, user)?;
+        variable.if_stored = IfStored::Replace;
+        variables.push(variable);
+    }
+    Ok(ndlake_dataset::write(tx, &variables, leaving)?.warnings)
+}
+
+/// Joins the tensors of one file to the stored ones, and returns the warnings.
+pub(crate) fn join_file(
+    tx: &mut Transaction,
+    tensors: &[(String, &InputTensor)],
+    how: &Combine,
+    user: &WriteOptions,
+) -> Result<Vec<String>> {
+    let shaped = Vec::from_iter(tensors.iter().map(|(_, tensor)| tensor.shaped(user.shape.as_deref())));
+    let mut variables = Vec::new();
+    let mut kept = Vec::new();
+    for ((name, tensor), shaped) in tensors.iter().zip(&shaped) {
+        if tensor.is_incidental && !matches!(how, Combine::Stack(_)) && tx.find(name)?.is_some() {
+            kept.push(name);
+            continue;
+        }
+        let mut variable = tensor.as_asked(tx, name, user)?;
+        if let Some(cells) = shaped {
+            variable.source = Source::Sparse(cells);
+            variable.options.shape = None;
+        }
+        if let Some(old) = tx.find(name)? {
+            let mut asked = user.clone();
+            // Labels stay exact, whatever is asked for the data.
+            asked.tolerance = user.tolerance.filter(|_| variable.options.tolerance == user.tolerance);
+            if let Some(chunks) = asked.chunks.as_mut().filter(|chunks| chunks.len() + 1 == old.shape.len()) {
+                chunks.insert(0, 1);
+            }
+            check_storage(name, &old, &asked)?;
+            if let Some(dims) = user.dims.clone().filter(|dims| old.dims.is_empty() && dims.len() == old.shape.len()) {
+                tx.set_dims(name, dims)?;
+            }
+        }
+        variables.push(variable);
+    }
+    let is_dataset = tensors.iter().all(|(_, tensor)| tensor.name.is_some());
+    let mut warnings = how.apply(tx, &variables, is_dataset)?.warnings;
+    warnings
+        .extend(kept.first().map(|first| {
+            format!("kept the stored {first:?} and {} more like it, and not this file's", kept.len() - 1)
+        }));
+    Ok(warnings)
+}

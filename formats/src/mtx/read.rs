@@ -1,0 +1,124 @@
+//! Matrix Market: coordinate and array form, every field and every symmetry.
+
+use ndlake_core::{DType, LayoutChoice, Result, Scalar, fail};
+
+use crate::text::dialect::{Dialect, Tabs};
+use crate::text::fields::{Records, encode};
+use crate::source::blob::Blob;
+use crate::source::input::{Batcher, InputTensor, ReadOptions};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Symmetry {
+    General,
+    Symmetric,
+    Skew,
+    Hermitian,
+}
+
+impl Symmetry {
+    /// The value across the diagonal. Subtracting from zero keeps a zero from turning into -0.0.
+    fn mirror(self, value: Scalar) -> Scalar {
+        match (self, value) {
+            (Symmetry::Skew, Scalar::Int(value)) => Scalar::Int(value.saturating_neg()),
+            (Symmetry::Skew, Scalar::Float(value)) => Scalar::Float(0.0 - value),
+            (Symmetry::Skew, Scalar::Complex(re, im)) => Scalar::Complex(0.0 - re, 0.0 - im),
+            (Symmetry::Hermitian, Scalar::Complex(re, im)) => Scalar::Complex(re, 0.0 - im),
+            _ => value,
+        }
+    }
+
+    /// In array form, the first row that is listed of a column.
+    fn top(self, column: u64) -> u64 {
+        match self {
+            Symmetry::General => 0,
+            Symmetry::Skew => column + 1,
+            _ => column,
+        }
+    }
+}
+
+pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
+    let banner =
+        start.iter().map(|line| line.to_lowercase()).find(|line| line.contains("matrixmarket")).unwrap_or_default();
+    let words: Vec<&str> = banner.split([' ', '\t', ',', ';', '"']).filter(|word| !word.is_empty()).collect();
+    let [_, "matrix", form @ ("coordinate" | "array"), field, symmetry] = words[..] else {
+        fail!(
+            Invalid,
+            "cannot read the banner {banner:?}; expected %%MatrixMarket matrix coordinate|array FIELD SYMMETRY"
+        )
+    };
+    let (dtype, width) = match field {
+        "real" | "double" => (DType::Float64, 1),
+        "integer" => (DType::Int64, 1),
+        "unsigned-integer" => (DType::UInt64, 1),
+        "complex" => (DType::Complex128, 2),
+        "pattern" if form == "coordinate" => (DType::Float64, 0),
+        _ => fail!(Invalid, "unknown Matrix Market field {field:?} for the {form} form"),
+    };
+    let symmetry = match symmetry {
+        "general" => Symmetry::General,
+        "symmetric" => Symmetry::Symmetric,
+        "skew-symmetric" => Symmetry::Skew,
+        "hermitian" => Symmetry::Hermitian,
+        _ => fail!(Invalid, "unknown Matrix Market symmetry {symmetry:?}"),
+    };
+    let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::AreSpace);
+    let is_array = form == "array";
+    let dtype = options.dtype.unwrap_or(dtype);
+    let mut rows = Records::new(blob, &dialect);
+    let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
+    let (shape, count) = match (&sizes[..], is_array, symmetry) {
+        (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => {
+            fail!(Invalid, "a matrix with a symmetry must be square, not {height} by {width}")
+        }
+        (&[height, width, count], false, _) => ([height, width], u128::from(count)),
+        (&[height, width], true, Symmetry::General) => ([height, width], u128::from(height) * u128::from(width)),
+        (&[side, _], true, _) => {
+            ([side; 2], u128::from(side) * u128::from(side + 1) / 2 - u128::from(side * symmetry.top(0)))
+        }
+        _ => fail!(
+            Invalid,
+            "line {}: expected the numbers of rows and columns{}",
+            rows.lines.number,
+            if is_array { "" } else { " and entries" }
+        ),
+    };
+    let blob = blob.clone();
+    let first = rows.lines.number + 1;
+    let base = options.index_base.unwrap_or(1);
+    let stream = move |out: &mut Batcher<'_>| {
+        let mut point = [symmetry.top(0), 0];
+        let mut cell = Vec::new();
+        let mut found = 0;
+        let skip = if is_array { 0 } else { 2 };
+        Records::new(&blob, &dialect).each(first, |row| {
+            found += 1;
+            if found > count {
+                fail!(Invalid, "the header announces only {count} entries");
+            }
+            row.expect(skip + width).and_then(|()| row.point(base, Some(&shape), &mut point[..skip]))?;
+            let value = match width {
+                0 => Scalar::Int(1),
+                1 => row.number(skip)?,
+                _ => Scalar::Complex(row.number(skip)?.to_f64(), row.number(skip + 1)?.to_f64()),
+            };
+            out.push(&point, encode(dtype, value, &mut cell)?)?;
+            if symmetry != Symmetry::General && point[0] != point[1] {
+                out.push(&[point[1], point[0]], encode(dtype, symmetry.mirror(value), &mut cell)?)?;
+            }
+            point = if point[0] + 1 < shape[0] {
+                [point[0] + 1, point[1]]
+            } else {
+                [symmetry.top(point[1] + 1), point[1] + 1]
+            };
+            Ok(())
+        })?;
+        if found < count {
+            fail!(Invalid, "the file is truncated: the header announces {count} entries, but it has {found}");
+        }
+        Ok(())
+    };
+    let mut tensor = InputTensor::sparse(dtype, 2, Some(shape.to_vec()), stream)?;
+    tensor.options.layout = if is_array { LayoutChoice::Ftsf } else { LayoutChoice::Auto };
+    Ok(tensor)
+}

@@ -1,0 +1,4 @@
+//! NumPy's `.npy` files.
+
+pub(crate) mod read;
+pub(crate) mod write;

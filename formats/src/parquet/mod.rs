@@ -1,0 +1,4 @@
+//! Parquet files.
+
+pub(crate) mod read;
+pub(crate) mod write;

@@ -1,0 +1,4 @@
+//! PNG pictures of two-dimensional slices.
+
+mod colour_bar;
+pub(crate) mod write;

@@ -1,0 +1,253 @@
+//! Random access to the bytes of a file, wherever it is.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ndlake_core::{Error, Files, LinkedFile, Result, Stamp, fail};
+use parking_lot::Mutex;
+
+/// How much is read at once of a file that is being linked, of which only the description is wanted.
+pub(crate) const LINK_BLOCK: u64 = 16 << 10;
+
+/// Shared by the blobs of one input.
+#[derive(Clone, Default)]
+struct Failure(Arc<Mutex<Option<Error>>>);
+
+struct StoredFile {
+    files: Files,
+    path: String,
+    /// The version that was opened. Every read is of that one.
+    stamp: Stamp,
+    /// Set if the import is to link to it.
+    link: Option<Arc<LinkedFile>>,
+    /// Parts that have been fetched ahead, by their offsets.
+    known: Vec<(u64, Bytes)>,
+}
+
+impl StoredFile {
+    fn read(&self, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        let known = |range: &Range<u64>| {
+            let (start, bytes) = self
+                .known
+                .iter()
+                .find(|(start, bytes)| *start <= range.start && range.end <= start + bytes.len() as u64)?;
+            Some(bytes.slice((range.start - start) as usize..(range.end - start) as usize))
+        };
+        let unknown = Vec::from_iter(ranges.iter().filter(|range| known(range).is_none()).cloned());
+        let mut fetched = self.files.read(&self.path, &self.stamp, &unknown)?.into_iter();
+        Ok(ranges.iter().filter_map(|range| known(range).or_else(|| fetched.next())).collect())
+    }
+}
+
+#[derive(Clone)]
+enum Origin {
+    Stored(Arc<StoredFile>),
+    Temporary(Arc<Mutex<File>>),
+    /// Parts of other blobs, each with its offset in this one.
+    Joined(Arc<[(u64, Blob)]>),
+}
+
+/// A file, or a part of one.
+#[derive(Clone)]
+pub(crate) struct Blob {
+    origin: Origin,
+    start: u64,
+    pub len: u64,
+    /// The first failure to read any part of this input. Other libraries' errors keep only its text.
+    failure: Failure,
+}
+
+fn temp_failure(error: io::Error) -> Error {
+    Error::io(std::env::temp_dir(), &error)
+}
+
+/// Our own error if that is what another library's reader failed with, else bad input.
+pub(crate) fn read_failure(error: impl std::error::Error + 'static) -> Error {
+    Error::within(&error).unwrap_or_else(|| Error::Invalid(error.to_string()))
+}
+
+impl Blob {
+    pub fn stored(files: &Files, path: &str, stamp: Stamp) -> Self {
+        Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), stamp, link: None, known: Vec::new() })
+    }
+
+    fn of(file: StoredFile) -> Self {
+        let len = file.stamp.size;
+        Blob { origin: Origin::Stored(Arc::new(file)), start: 0, len, failure: Failure::default() }
+    }
+
+    /// A file of which some parts are `known`, and to which arrays offer `links` if that is set.
+    pub fn stamped(files: &Files, path: &str, stamp: Stamp, links: bool, known: Vec<(u64, Bytes)>) -> Result<Self> {
+        let link = links.then(|| files.linked(path, stamp.clone())).transpose()?.map(Arc::new);
+        Ok(Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), stamp, link, known }))
+    }
+
+    /// The file to link to, and where this part of it begins.
+    pub fn link(&self) -> Option<(Arc<LinkedFile>, u64)> {
+        let Origin::Stored(file) = &self.origin else { return None };
+        Some((file.link.clone()?, self.start))
+    }
+
+    /// Has its failures noted with those of `other`.
+    pub fn beside(self, other: &Blob) -> Self {
+        Blob { failure: other.failure.clone(), ..self }
+    }
+
+    /// Why a read has failed, unless it was for the file's content.
+    pub fn failure(&self) -> Option<Error> {
+        self.failure.0.lock().clone()
+    }
+
+    /// Keeps `error` for the caller of a library that would hide it.
+    pub fn note_failure(&self, error: &Error) {
+        self.failure.0.lock().get_or_insert_with(|| error.clone());
+    }
+
+    /// One blob after another.
+    pub fn joined(parts: Vec<Blob>) -> Self {
+        let mut len = 0;
+        let placed = parts
+            .into_iter()
+            .map(|part| {
+                len += part.len;
+                (len - part.len, part)
+            })
+            .collect();
+        Blob { origin: Origin::Joined(placed), start: 0, len, failure: Failure::default() }
+    }
+
+    /// Refuses a part that the file does not hold, before anything is allocated for it.
+    pub fn part(&self, start: u64, len: u64) -> Result<Blob> {
+        if start.checked_add(len).is_none_or(|end| end > self.len) {
+            fail!(
+                Invalid,
+                "the file is truncated: it has {} bytes, but should have {len} from byte {start} on",
+                self.len
+            );
+        }
+        Ok(Blob { start: self.start + start, len, ..self.clone() })
+    }
+
+    pub fn read_many(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        self.fetch(ranges).inspect_err(|error| {
+            if !matches!(error, Error::Invalid(_)) {
+                self.note_failure(error);
+            }
+        })
+    }
+
+    fn fetch(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        ndlake_core::check_interrupt()?;
+        let placed = |range: &Range<u64>| {
+            self.part(range.start, range.end.saturating_sub(range.start)).map(|part| part.start..part.start + part.len)
+        };
+        let ranges: Vec<Range<u64>> = ranges.iter().map(placed).collect::<Result<_>>()?;
+        let read = |file: &mut File, range: Range<u64>| {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            file.seek(SeekFrom::Start(range.start))
+                .and_then(|_| file.read_exact(&mut bytes))
+                .map(|()| bytes.into())
+                .map_err(temp_failure)
+        };
+        match &self.origin {
+            Origin::Stored(file) => file.read(ranges),
+            Origin::Joined(parts) => ranges.into_iter().map(|range| read_across(parts, range)).collect(),
+            Origin::Temporary(file) => ranges.into_iter().map(|range| read(&mut file.lock(), range)).collect(),
+        }
+    }
+
+    pub fn read(&self, start: u64, len: u64) -> Result<Bytes> {
+        Ok(self.read_many(std::slice::from_ref(&(start..start.saturating_add(len))))?.remove(0))
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub fn head(&self, len: u64) -> Result<Bytes> {
+        self.read(0, len.min(self.len))
+    }
+
+    pub fn reader(&self) -> BufReader<Cursor> {
+        BufReader::with_capacity(self.len.clamp(1, 1 << 20) as usize, Cursor { blob: self.clone(), position: 0 })
+    }
+}
+
+fn read_across(parts: &[(u64, Blob)], range: Range<u64>) -> Result<Bytes> {
+    let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
+    let near = &parts[parts.partition_point(|(start, part)| start + part.len <= range.start)..];
+    for (start, part) in near.iter().take_while(|(start, _)| *start < range.end) {
+        let first = range.start.saturating_sub(*start);
+        bytes.extend_from_slice(&part.read(first, part.len.min(range.end - start) - first)?);
+    }
+    Ok(bytes.into())
+}
+
+pub(crate) struct Cursor {
+    blob: Blob,
+    position: u64,
+}
+
+impl Read for Cursor {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = self.blob.len.saturating_sub(self.position).min(out.len() as u64);
+        if len > 0 {
+            out[..len as usize].copy_from_slice(&self.blob.read(self.position, len).map_err(io::Error::other)?);
+            self.position += len;
+        }
+        Ok(len as usize)
+    }
+}
+
+impl Seek for Cursor {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(at) => Some(at),
+            SeekFrom::End(offset) => self.blob.len.checked_add_signed(offset),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}
+
+/// An unnamed temporary file, for what can only be read front to back.
+pub(crate) struct Scratch {
+    file: Arc<Mutex<File>>,
+    /// The part written since the last [`Scratch::finish`].
+    part: Range<u64>,
+}
+
+impl Scratch {
+    pub fn new() -> Result<Self> {
+        Ok(Scratch { file: Arc::new(Mutex::new(tempfile::tempfile().map_err(temp_failure)?)), part: 0..0 })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(self.part.end)).and_then(|_| file.write_all(bytes)).map_err(temp_failure)?;
+        self.part.end += bytes.len() as u64;
+        Ok(())
+    }
+
+    pub fn finish(&mut self) -> Blob {
+        let blob = Blob {
+            origin: Origin::Temporary(self.file.clone()),
+            start: self.part.start,
+            len: self.part.end - self.part.start,
+            failure: Failure::default(),
+        };
+        self.part.start = self.part.end;
+        blob
+    }
+
+    pub fn copy(&mut self, mut reader: impl Read) -> Result<Blob> {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            match reader.read(&mut buffer).map_err(read_failure)? {
+                0 => return Ok(self.finish()),
+                len => self.write(&buffer[..len])?,
+            }
+        }
+    }
+}

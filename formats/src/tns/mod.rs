@@ -1,0 +1,4 @@
+//! FROSTT's `.tns` files of sparse tensors.
+
+pub(crate) mod read;
+pub(crate) mod write;

@@ -1,0 +1,8 @@
+//! Zarr stores of version 2 and 3, in folders, on object stores or in zip files.
+
+mod codecs;
+pub(crate) mod keys;
+mod links;
+mod metadata;
+pub(crate) mod read;
+pub(crate) mod write;
