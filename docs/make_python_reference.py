@@ -131,7 +131,10 @@ def parameters(function: Any) -> str:
     for node in ast.walk(definition.args):
         if isinstance(node, ast.arg):
             node.annotation = None
-    return re.sub(r"^self\b(, )?", "", ast.unparse(definition.args)).replace("'", '"')
+    text = re.sub(r"^self\b(, )?", "", ast.unparse(definition.args))
+    # A default that is a private constant is shown by its value.
+    text = re.sub(r"(?<==)_\w+", lambda constant: repr(function.__globals__[constant[0]]), text)
+    return text.replace("'", '"')
 
 
 def signature(entry: Entry) -> str:

@@ -4,8 +4,8 @@
 like a NumPy array. To write, begin a `Transaction` with `Lake.commit`.
 
 A tensor's name may have slashes, as in "era/u". What comes before a slash is a group, and the root group's name is "".
-Wherever a call takes a version, it takes a number, a `Version`, a tag, a branch or a `datetime`. A `datetime` stands
-for the branch's version at that time, and is in UTC unless it has a zone.
+A version argument is a number, a `Version`, a tag, a branch or a `datetime`, unless the call lists fewer of these. A
+`datetime` stands for the branch's version at that time, and is in UTC unless it has a zone.
 
 Names that begin with `_` are private. `ndlake.__version__` is the release. Reports are dicts with the same keys as the
 command line's `--json` output.

@@ -1,4 +1,8 @@
-"""Attributes to JSON and back, with the dtypes of NumPy's values."""
+"""Converts attributes to the JSON that a lake stores, and back.
+
+Two kinds of keys in that JSON are hidden from callers. `_dtype:KEY` has the dtype of the attribute KEY, and
+`_ndlake:NAME` is a *note*, in which a writer records how to give a value back.
+"""
 
 import json
 import math
@@ -14,6 +18,7 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 def _plain(value: Any) -> Any:
+    """Converts a value to the nearest that JSON has."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
@@ -30,18 +35,20 @@ def _plain(value: Any) -> Any:
 
 
 def _needs_dtype(value: Any) -> bool:
+    """Whether a value would come back from JSON as another, unless its dtype is stored too."""
     if isinstance(value, str):
         return value in _NOT_FINITE
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "MmOUT" and not value.dtype.names
     if isinstance(value, list | tuple):
         are_bytes = all(isinstance(item, bytes) for item in value)
-        return (are_bytes or all(isinstance(item, int | float) for item in value)) and any(map(_needs_dtype, value))
+        are_numbers = all(isinstance(item, int | float) for item in value)
+        return (are_bytes or are_numbers) and any(map(_needs_dtype, value))
     return isinstance(value, bytes | complex) or (isinstance(value, float) and not math.isfinite(value))
 
 
 def to_json(attrs: Mapping[Any, Any]) -> str:
-    """Times, and whatever is inside a dict or a mixed list, keep their value but not their type."""
+    """Encodes attributes. Times, and whatever is inside a dict or a mixed list, keep their value but not their type."""
     stored: dict[str, Any] = {}
     for key, value in attrs.items():
         if _needs_dtype(value):
@@ -52,11 +59,10 @@ def to_json(attrs: Mapping[Any, Any]) -> str:
 
 
 def overlaid(text: str, attrs: Mapping[Any, Any]) -> str:
-    """The JSON of `attrs` on top of stored attributes, whose other keys keep their notes."""
+    """Returns the stored JSON `text` with `attrs` set in it. The other attributes keep their dtypes."""
     replaced = {f"_dtype:{key}" for key in attrs}
-    return json.dumps(
-        {key: value for key, value in json.loads(text).items() if key not in replaced} | json.loads(to_json(attrs))
-    )
+    kept = {key: value for key, value in json.loads(text).items() if key not in replaced}
+    return json.dumps(kept | json.loads(to_json(attrs)))
 
 
 def _revived(value: Any) -> Any:
@@ -67,22 +73,30 @@ def _revived(value: Any) -> Any:
 
 
 def from_json(text: str, *, revive: bool = False) -> dict[str, Any]:
-    """With `revive`, text such as "NaN" is a number unless its dtype is noted, since JSON has no other way."""
+    """Decodes the attributes that a caller sees.
+
+    With `revive`, text such as "NaN" becomes a number unless its dtype is stored, since JSON has no such numbers.
+    """
     shown, typed = _native.shown_attributes(text)
     attrs = {key: _revived(value) if revive else value for key, value in json.loads(shown).items()}
     for key, name, shape, cells in typed:
         array = _cells.view(np.frombuffer(cells, np.uint8).copy(), _cells.dtype_named(name)).reshape(shape)
-        attrs[key] = array.tolist() if _cells.is_text(array.dtype) else array if shape else array[()]
+        if _cells.is_text(array.dtype):
+            attrs[key] = array.tolist()
+        else:
+            attrs[key] = array if shape else array[()]
     return attrs
 
 
 def note(text: str, name: str) -> Any:
-    """What an adapter keeps beside the attributes; None if it has nothing there."""
+    """Returns the note of this name from the stored JSON `text`, or None if there is none."""
     found = json.loads(text).get(f"_ndlake:{name}")
     return found if isinstance(found, dict) else None
 
 
 def noted(text: str, name: str, value: Mapping[str, Any]) -> str:
-    """With that note in place of the old one. An empty one is left out."""
+    """Returns the stored JSON `text` with the note of this name set to `value`. An empty value removes the note."""
     attrs = {key: old for key, old in json.loads(text).items() if key != f"_ndlake:{name}"}
-    return json.dumps(attrs | ({f"_ndlake:{name}": value} if value else {}))
+    if value:
+        attrs[f"_ndlake:{name}"] = value
+    return json.dumps(attrs)

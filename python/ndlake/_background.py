@@ -1,4 +1,7 @@
-"""Saves that run while their caller goes on. Those of one lake land in order, and the interpreter's exit waits."""
+"""Runs the saves of `Lake.save(wait=False)` in threads.
+
+The saves of one lake land in the order in which they were started, and the interpreter's exit waits for them.
+"""
 
 import logging
 import os
@@ -8,11 +11,13 @@ from concurrent.futures import Future, wait
 
 from ndlake._version import Version
 
-#: A further save waits for the oldest, since each holds a copy of the tensors.
+#: How many saves of one lake may be under way, since each holds a copy of its tensors.
 _MOST_PENDING = 2
 
 
 class _Save(Future[Version]):
+    """A future that knows whether its caller has asked for the outcome."""
+
     is_reported = False
 
     def result(self, timeout: float | None = None) -> Version:
@@ -20,17 +25,20 @@ class _Save(Future[Version]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error, self.is_reported = super().exception(timeout), True
+        error = super().exception(timeout)
+        self.is_reported = True
         return error
 
 
+#: By the location of their lake, oldest first.
 _saves: dict[str, list[_Save]] = {}
 _lock = threading.Lock()
-#: Has `is_saving` in the thread of a save, which must not wait for itself.
+#: Has the attribute `is_saving` in the thread of a save, which must not wait for itself.
 _thread = threading.local()
 
 
 def _forget() -> None:
+    """A forked child has none of its parent's threads, so it must not wait for their saves or their lock."""
     global _lock
     _saves.clear()
     _lock = threading.Lock()
@@ -40,7 +48,7 @@ os.register_at_fork(after_in_child=_forget)
 
 
 def wait_for_saves(location: str) -> None:
-    """Waits for the saves that have been started, so that a read comes after them. It leaves their errors."""
+    """Waits for the saves that have been started, so that a read comes after them. Raises none of their errors."""
     if _saves.get(location) and not hasattr(_thread, "is_saving"):
         with _lock:
             started = list(_saves[location])
@@ -48,7 +56,7 @@ def wait_for_saves(location: str) -> None:
 
 
 def settle(location: str, pending: int = 0) -> None:
-    """Waits until at most `pending` saves are under way. Raises the error of one that nobody has asked for."""
+    """Waits until at most `pending` saves are under way. Raises a save's error if nobody has asked for it."""
     while not hasattr(_thread, "is_saving"):
         with _lock:
             saves = _saves.get(location, [])
@@ -64,9 +72,10 @@ def settle(location: str, pending: int = 0) -> None:
 
 
 def start(location: str, prepare: Callable[[], Callable[[], Version]]) -> Future[Version]:
-    """`prepare` takes the copy, and gives the work."""
+    """Starts a save. Once there is room for it, `prepare` copies the arrays and returns the work for the thread."""
     settle(location, _MOST_PENDING - 1)
-    work, save = prepare(), _Save()
+    work = prepare()
+    save = _Save()
 
     def run(earlier: list[_Save]) -> None:
         _thread.is_saving = True

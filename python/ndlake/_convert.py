@@ -1,12 +1,15 @@
-"""Options, versions and names in the forms that the native module takes."""
+"""Converts options, versions, labels and names to the forms that the native module takes."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from ndlake import _attributes, _cells
+import numpy as np
+
+from ndlake import _attributes, _cells, _sparse
 from ndlake._version import Version
+from ndlake.errors import InvalidError
 
 if TYPE_CHECKING:
     from ndlake._native import _Storing
@@ -14,13 +17,14 @@ if TYPE_CHECKING:
 #: A version or its number, a tag, a branch or a time.
 When = Version | int | str | datetime
 
-
-#: A larger chunk that another library proposes is cut up, down to about the second size.
-_LARGEST_CHUNK, _CUT_CHUNK = 16 << 20, 1 << 20
+#: A chunk that another library proposes is cut up if it has more bytes than this.
+_LARGEST_CHUNK = 16 << 20
+#: The pieces of such a chunk have about this many bytes.
+_CUT_CHUNK = 1 << 20
 
 
 class Storing(TypedDict, total=False):
-    """How to store a tensor that is written whole. What is left out stays as it was."""
+    """How to store a tensor that is written whole. `Transaction.write` explains the keys."""
 
     layout: str
     chunks: Sequence[int] | None
@@ -35,7 +39,8 @@ class Storing(TypedDict, total=False):
 def storing(options: Storing, dtype: str) -> "_Storing":
     if unknown := set(options) - set(Storing.__annotations__):
         raise TypeError(f"unknown arguments {sorted(unknown)}")
-    fill, attrs = options.get("fill"), options.get("attrs")
+    fill = options.get("fill")
+    attrs = options.get("attrs")
     return {
         "layout": options.get("layout"),
         "chunks": options.get("chunks"),
@@ -48,7 +53,46 @@ def storing(options: Storing, dtype: str) -> "_Storing":
     }
 
 
+def storing_of_new(name: str, options: Storing, dtype: str) -> "_Storing":
+    """`storing` for a tensor that is created. Refuses a fill value that would be rounded to an integer."""
+    fill = options.get("fill")
+    if isinstance(fill, float | np.floating) and _cells.dtype_named(dtype).kind in "biu" and not fill.is_integer():
+        raise InvalidError(f"tensor {name!r}: {dtype} cannot hold the fill value {fill}")
+    return storing(options, dtype)
+
+
+def whole_tensor(name: str, value: Any, options: Storing) -> tuple[_cells.Data, Any]:
+    """Returns the cells of an array that is written whole, and how to store them."""
+    try:
+        data = _sparse.data(value)
+    except ValueError as error:
+        raise InvalidError(f"tensor {name!r}: {error}") from None
+    fill = _sparse.own_fill(value)
+    if fill is not None and options.get("fill") is None:
+        options = options | Storing(fill=fill)
+    converted: Any = storing_of_new(name, options, data.dtype)
+    if fill is not None and not _sparse.is_filled_with(value, converted["fill"], _cells.dtype_named(data.dtype)):
+        raise InvalidError(f"tensor {name!r}: the sparse array is filled with {fill}, and not with {options['fill']}")
+    return data, converted
+
+
+def label(value: Any) -> str:
+    """Returns a label of a coordinate as the text that the command line would take."""
+    if isinstance(value, np.ndarray):
+        value = value[()]
+    if isinstance(value, timedelta):
+        # The `asm8` of a pandas Timedelta keeps its nanoseconds.
+        value = np.timedelta64(getattr(value, "asm8", value))
+    if isinstance(value, np.datetime64):
+        # Adds a time of day, since a bare date would stand for the whole day.
+        value = value + np.timedelta64(0, "s")
+    if isinstance(value, bytes):
+        return value.decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
 def when(version: When | None, branch: str) -> tuple[str, str | None]:
+    """Returns a version's number or name and None, or `branch` and a time. None stands for the head of `branch`."""
     if isinstance(version, datetime):
         return branch, version.isoformat()
     if isinstance(version, Version):
@@ -57,24 +101,33 @@ def when(version: When | None, branch: str) -> tuple[str, str | None]:
 
 
 def like(base: Version | int | str | None) -> str | None:
-    return None if base is None else str(base.number if isinstance(base, Version) else base)
+    """Returns the `like` argument of a save or an import as text."""
+    if base is None:
+        return None
+    return str(base.number if isinstance(base, Version) else base)
 
 
 def prefix(group: str) -> str:
-    """What the names of a group's tensors begin with."""
-    return group.strip("/") + "/" if group.strip("/") else ""
+    """Returns what the names of a group's tensors begin with: "era/" for "era", and "" for the root."""
+    name = group.strip("/")
+    return f"{name}/" if name else ""
 
 
 def groups_around(names: Iterable[str]) -> list[str]:
-    """The root, and what comes before each slash of each name, sorted."""
+    """Returns the root and every group that holds one of `names` at any depth, sorted."""
     return sorted({"", *(name[:at] for name in names for at, letter in enumerate(name) if letter == "/")})
 
 
 def cut_up(proposed: Iterable[int], itemsize: int) -> list[int]:
-    """By the least factors of the leading axes, so that the pieces still tile it."""
+    """Shrinks a chunk shape that is too large.
+
+    The leading axes are divided by their least factors, so that the pieces still tile the proposed chunk.
+    """
     chunks = [max(length, 1) for length in proposed]
-    if math.prod(chunks) * itemsize > _LARGEST_CHUNK:
-        for axis in range(len(chunks)):
-            while math.prod(chunks) * itemsize > 2 * _CUT_CHUNK and chunks[axis] > 1:
-                chunks[axis] = -(-chunks[axis] // next((n for n in range(2, 1025) if chunks[axis] % n == 0), 2))
+    if math.prod(chunks) * itemsize <= _LARGEST_CHUNK:
+        return chunks
+    for axis in range(len(chunks)):
+        while math.prod(chunks) * itemsize > 2 * _CUT_CHUNK and chunks[axis] > 1:
+            factor = next((n for n in range(2, 1025) if chunks[axis] % n == 0), 2)
+            chunks[axis] = (chunks[axis] + factor - 1) // factor
     return chunks

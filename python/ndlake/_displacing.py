@@ -1,4 +1,4 @@
-"""What a `save` removes: with `replace` the rest of its group, and otherwise what its keys stood for before."""
+"""Finds what a `save` removes: with `replace` the rest of its group, and otherwise what its keys stood for before."""
 
 import json
 from typing import Any
@@ -10,12 +10,12 @@ from ndlake.errors import ExistsError
 
 
 def entries(attributes: str) -> dict[str, Any]:
-    """The notes of those attributes of a group that `save` wrote."""
+    """Returns the note of each attribute that `save` wrote, from the JSON of a group's attributes."""
     return (_attributes.note(attributes, NOTE) or {}).get("entries", {})
 
 
 def _parts(tx: NativeTransaction, prefix: str) -> dict[str, set[str]]:
-    """By the name of each saved attribute of a group, the tensors that hold the arrays inside its value."""
+    """Maps the full name of each saved attribute of a group to the tensors that hold the arrays inside its value."""
     return {
         prefix + key: {prefix + key + rest for rest in _values.kept_arrays(note.get("value"))}
         for key, note in entries(tx.group_attributes(prefix)).items()
@@ -23,7 +23,10 @@ def _parts(tx: NativeTransaction, prefix: str) -> dict[str, set[str]]:
 
 
 def _dicts_between(key: str, name: str, note: dict[str, Any]) -> int:
-    """The levels from `key` down to the key that `name` was saved under. 0 or less if `key` is only a part of that."""
+    """Counts the levels of dicts from `key` down to the entry `name`.
+
+    The count is 0 or less if `key` is only the first part of the entry's own key, which then has a slash.
+    """
     own_key = str(_values.decode(note["key"])) if "key" in note else ""
     return name.count("/") - key.count("/") - own_key.count("/")
 
@@ -41,6 +44,7 @@ def _refusal(key: str, name: str) -> ExistsError:
 
 
 def _is_from_a_dict(attributes: str) -> bool:
+    """Whether a tensor was written by `save` or by a distributed checkpoint."""
     return any(_attributes.note(attributes, name) for name in (NOTE, _notes.DCP)) or PLAIN in json.loads(attributes)
 
 
@@ -56,7 +60,9 @@ def _check_is_saved_dict(tx: NativeTransaction, key: str, tensors: list[str], gr
             foreign.append(group)
         parts = parts.union(*_parts(tx, prefix).values())
         names = _attributes.from_json(attributes)
-        foreign += [prefix + own for own in names if not _was_saved_below(key, prefix + own, notes.get(own, {}))]
+        for attribute in names:
+            if not _was_saved_below(key, prefix + attribute, notes.get(attribute, {})):
+                foreign.append(prefix + attribute)
     for name in tensors:
         if name not in parts and not _was_saved_below(key, name, _attributes.note(tx.attributes(name), NOTE) or {}):
             foreign.append(name)
@@ -65,27 +71,41 @@ def _check_is_saved_dict(tx: NativeTransaction, key: str, tensors: list[str], gr
 
 
 def displaced(tx: NativeTransaction, flat: Flat, replace: bool) -> tuple[set[str], list[str]]:
-    """The tensors to remove, and the groups whose attributes go."""
-    if replace:
-        tensors = {name for name in tx.names() if name.startswith(flat.root)}
-        return tensors - flat.tensors.keys(), [name for name in tx.groups() if f"{name}/".startswith(flat.root)]
-    settings = {prefix + key for prefix, (own, _) in flat.groups.items() for key in own}
-    dicts = {prefix[:-1] for prefix in flat.groups if prefix != flat.root}
-    keys = {*settings, *dicts, *flat.tensors}
-    parts = {name for prefix in flat.groups for key, own in _parts(tx, prefix).items() if key in keys for name in own}
-    if not (settings or dicts or parts):
+    """Returns the tensors to remove, and the groups whose attributes go."""
+    if not replace:
+        return _displaced_by_keys(tx, flat)
+    tensors = {name for name in tx.names() if name.startswith(flat.root)}
+    groups = [name for name in tx.groups() if f"{name}/".startswith(flat.root)]
+    return tensors - flat.tensors.keys(), groups
+
+
+def _displaced_by_keys(tx: NativeTransaction, flat: Flat) -> tuple[set[str], list[str]]:
+    attributes = {prefix + key for prefix, group in flat.groups.items() for key in group.attributes}
+    dicts = flat.dict_names()
+    keys = {*attributes, *dicts, *flat.tensors}
+    # The tensors that hold arrays from inside the old values of the keys.
+    parts: set[str] = set()
+    for prefix in flat.groups:
+        for key, part_names in _parts(tx, prefix).items():
+            if key in keys:
+                parts |= part_names
+    if not (attributes or dicts or parts):
         return set(), []
 
-    names = set(tx.names()) - flat.tensors.keys()
-    tensors = names & (parts | settings | dicts)
+    others = set(tx.names()) - flat.tensors.keys()
+    tensors = others & (parts | attributes | dicts)
     for name in sorted(tensors - parts):
         if not _is_from_a_dict(tx.attributes(name)):
             raise _refusal(name, name)
-    # A group would hide the attribute of its name.
-    hiding = sorted(name for name in names - tensors if _dicts.is_within(name, settings))
-    groups = [name for name in tx.groups() if _dicts.is_within(name, settings)]
-    for key in sorted(settings) if hiding or groups else []:
-        _check_is_saved_dict(
-            tx, key, *([name for name in own if _dicts.is_within(name, {key})] for own in (hiding, groups))
-        )
-    return tensors.union(hiding), groups
+
+    # A group would hide the attribute of its name, so it goes with all that is in it.
+    hiding_tensors = sorted(name for name in others - tensors if _dicts.is_within(name, attributes))
+    hiding_groups = [name for name in tx.groups() if _dicts.is_within(name, attributes)]
+    if hiding_tensors or hiding_groups:
+        for key in sorted(attributes):
+            _check_is_saved_dict(tx, key, _within(key, hiding_tensors), _within(key, hiding_groups))
+    return tensors.union(hiding_tensors), hiding_groups
+
+
+def _within(key: str, names: list[str]) -> list[str]:
+    return [name for name in names if _dicts.is_within(name, {key})]

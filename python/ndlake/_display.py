@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from html import escape
 from itertools import zip_longest
 
-#: A summary lists no more.
+#: The most tensors or attributes that a summary lists.
 ROWS = 20
+#: The seconds between two reports of progress.
 _INTERVAL = 0.25
 
 #: A title, and the rows of a table.
@@ -18,12 +19,16 @@ Summary = tuple[str, Sequence[Sequence[str]]]
 def text(title: str, rows: Sequence[Sequence[str]]) -> str:
     rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
-    return "\n".join([f"<{title}>", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([f"<{title}>", *lines])
 
 
 def html(title: str, rows: Sequence[Sequence[str]]) -> str:
-    cells = ("".join(f'<td style="text-align: left">{escape(cell)}</td>' for cell in row) for row in rows)
-    return f"<div><b>{escape(title)}</b><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table></div>"
+    table = ""
+    for row in rows:
+        cells = "".join(f'<td style="text-align: left">{escape(cell)}</td>' for cell in row)
+        table += f"<tr>{cells}</tr>"
+    return f"<div><b>{escape(title)}</b><table>{table}</table></div>"
 
 
 def _show(done: dict[str, int]) -> None:
@@ -38,9 +43,12 @@ def _show(done: dict[str, int]) -> None:
 
 @contextmanager
 def progress(stats: Callable[[], dict[str, int]], report: Callable[[dict[str, int]], object] | None) -> Iterator[None]:
-    before, ended = stats(), threading.Event()
+    """Reports how far `stats` have grown, at intervals during the block and once at its end."""
+    before = stats()
+    ended = threading.Event()
 
     def tell() -> None:
+        # `max_chain` is a maximum, so its growth would mean nothing.
         totals = {key: count for key, count in stats().items() if key != "max_chain"}
         (report or _show)({key: count - before[key] for key, count in totals.items()})
 

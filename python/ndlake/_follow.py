@@ -1,4 +1,4 @@
-"""Loading into the caller's arrays and tensors."""
+"""Does the work of `load(into=...)`: updates the caller's arrays and tensors, the *targets*, in place."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ class Update(NamedTuple):
 
 
 def targets(into: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields each array of a nested dict, with the full name of its tensor."""
     for key, value in into.items():
         if _values.is_dict(value):
             yield from targets(value, f"{prefix}{key}/")
@@ -32,8 +33,9 @@ def targets(into: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _check(tensor: Tensor, target: Any, view: View) -> None:
+    """Refuses a target that cannot be filled with the tensor's cells."""
     shape = view.shape
-    dtype = view.meaning[0]
+    dtype = view.dtype
     if dtype == "float4_e2m1fn_x2":
         shape = _cells.unpaired(shape)
         dtype = "float4_e2m1fn"
@@ -58,6 +60,7 @@ def independent(updates: Sequence[Update]) -> list[list[Update]]:
 
 
 def _patched(cells: np.ndarray, tensor: Tensor, old: Tensor) -> np.ndarray:
+    """Brings `cells`, which probably hold `old`, to `tensor` in place, and returns them."""
     tensor._native.update(old._native, _cells.buffer(cells))
     return cells
 
@@ -67,7 +70,7 @@ def _copy_of(target: Any) -> np.ndarray:
 
 
 def _fill(update: Update) -> None:
-    """A target that is not contiguous, or on another device, goes through a copy."""
+    """Updates one target. A target that is not contiguous, or is on another device, goes through a copy."""
     cells = _patched(np.asarray(_cells.as_array(update.target), order="C"), update.tensor, update.old)
     view = View.of(update.target)
     if (view.device, view.address) != ("cpu", cells.ctypes.data):
@@ -75,11 +78,11 @@ def _fill(update: Update) -> None:
 
 
 def _is_held(update: Update) -> bool:
-    """Only chunks whose hashes differ are fetched, so a target that is right costs no download."""
+    """Whether the target holds its tensor. Hashes of chunks tell that, so a right target costs no download."""
     expected = _patched(_copy_of(update.target), update.tensor, update.tensor)
     held = np.asarray(_cells.as_array(update.target), order="C")
-    # In pieces, since a comparison takes as much memory as the cells.
-    pieces = [np.array_split(own.reshape(-1).view(np.uint8), 1 + own.nbytes // 2**22) for own in (expected, held)]
+    # The bytes are compared in pieces, since a comparison takes as much memory as what it compares.
+    pieces = [np.array_split(cells.reshape(-1).view(np.uint8), 1 + cells.nbytes // 2**22) for cells in (expected, held)]
     return all(map(np.array_equal, *pieces))
 
 
@@ -93,7 +96,7 @@ def run(updates: Sequence[Update]) -> None:
         unchecked = updates[1:]
     else:
         # All copies come first, since a delta applies only to cells that no other update has touched.
-        copies = [_patched(_copy_of(own.target), own.tensor, own.old) for own in distinct.values()]
+        copies = [_patched(_copy_of(update.target), update.tensor, update.old) for update in distinct.values()]
         for update, cells in zip(distinct.values(), copies, strict=True):
             _cells.copy_into(update.target, cells)
         unchecked = updates

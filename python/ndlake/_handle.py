@@ -9,21 +9,26 @@ from ndlake.errors import NotFoundError
 
 Native = TypeVar("Native")
 Place = str | os.PathLike[str]
-#: Prefixes, perhaps each with the storage options for it.
+#: One prefix, several, or a dict from each prefix to its storage options.
 AllowLinks = Place | Iterable[Place] | Mapping[Any, Mapping[str, str] | None] | None
 
 
 def absolute(location: Place) -> str:
-    """What names the same place in a process with another working folder."""
+    """Returns a location that names the same place in a process with another working folder."""
     text = os.fspath(location)
     path = native.local_path(text)
-    return text if path is None or "://" in text else os.path.join(os.getcwd(), path)
+    if path is None or "://" in text:
+        return text
+    return os.path.join(os.getcwd(), path)
 
 
 def allowed(links: AllowLinks) -> list[tuple[str, dict[str, str] | None]]:
+    """Returns each prefix of an `allow_links` argument, with its own storage options or None."""
     if isinstance(links, Mapping):
-        return [(absolute(prefix), None if own is None else dict(own)) for prefix, own in links.items()]
-    return [(absolute(prefix), None) for prefix in ([links] if isinstance(links, str | os.PathLike) else links or [])]
+        return [(absolute(prefix), None if options is None else dict(options)) for prefix, options in links.items()]
+    if isinstance(links, str | os.PathLike):
+        links = [links]
+    return [(absolute(prefix), None) for prefix in links or []]
 
 
 class Reopened(Generic[Native]):
@@ -47,7 +52,7 @@ class Reopened(Generic[Native]):
 class Handle(Reopened[native.Lake]):
     """Where a lake is, and how to open it."""
 
-    #: In a pickle, what was known of the lake's history.
+    #: After unpickling, a mark of the history that the original had seen. A lake that lacks it has been replaced.
     _mark: str | None = None
 
     def __init__(

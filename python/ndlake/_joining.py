@@ -18,6 +18,8 @@ Steps = tuple[int | None, int | None] | None
 
 
 class Variable(NamedTuple):
+    """New data for one tensor of a dataset."""
+
     name: str
     cells: _cells.Data
     storing: "_Storing"
@@ -27,14 +29,16 @@ class Variable(NamedTuple):
 
 
 class Way(NamedTuple):
-    #: Such as ("append", "time"). The dimension is None for a way that is not asked for.
+    """How new data joins the stored data."""
+
+    #: Pairs of a way and its dimension, such as ("append", "time"). The dimension is None if the way is not asked for.
     named: Sequence[tuple[str, str | None]] = ()
-    #: Those of a region, which is then the way.
+    #: For a write to a region, the steps of each of the region's dimensions.
     windows: Sequence[tuple[str, Steps]] | None = None
 
 
 def pack(numbers: np.ndarray, name: str, stored: np.dtype, attributes: str, rounds: bool) -> np.ndarray:
-    """The cells of the dtype `stored` that stand for `numbers` under the JSON `attributes`. NaN is missing.
+    """Returns the cells of the dtype `stored` that stand for `numbers` under the JSON `attributes`. NaN is missing.
 
     With `rounds`, integers without a scale take fractions.
     """

@@ -1,4 +1,4 @@
-"""Opening a lake, and its history and maintenance."""
+"""`open` and `Lake`: the handle on a branch, with its history and maintenance."""
 
 import json
 import math
@@ -30,6 +30,11 @@ def _seconds(age: timedelta | float) -> float:
     return age.total_seconds() if isinstance(age, timedelta) else age
 
 
+def _shown(version: When) -> object:
+    """Returns a version as a default commit message names it."""
+    return getattr(version, "number", version)
+
+
 class Lake(Queries):
     """A handle on one branch of a lake. `ndlake.open` makes it.
 
@@ -41,8 +46,9 @@ class Lake(Queries):
     """
 
     def __init__(self, handle: Handle, branch: str) -> None:
-        self._handle, self._branch = handle, branch
-        # Set in an unpickled handle, until it is refreshed or written to.
+        self._handle = handle
+        self._branch = branch
+        #: The version that an unpickled handle reads, until the handle is refreshed or written to.
         self._pinned: Snapshot | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,24 +61,27 @@ class Lake(Queries):
 
     @property
     def _native(self) -> NativeLake:
+        """The native lake, once the saves in the background have landed."""
         _background.wait_for_saves(self.location)
         return self._handle._native
 
     def _when(self, version: When | None) -> tuple[str, str | None]:
+        """Converts a version for the native module. None stands for this handle's head."""
         _background.wait_for_saves(self.location)
         if isinstance(version, Version):
+            # Raises if the version is of another lake.
             self.at(version)
-        return _convert.when(
-            self._pinned._number if version is None and self._pinned is not None else version, self._branch
-        )
+        if version is None and self._pinned is not None:
+            version = self._pinned._number
+        return _convert.when(version, self._branch)
 
     def _settled(self) -> NativeLake:
-        """For a call that commits. It raises the error of an earlier save that nobody has asked for."""
+        """Returns the native lake for a call that commits. Raises the unreported error of a background save."""
         _background.settle(self.location)
         return self._native
 
     def _writer(self) -> NativeLake:
-        """For a call that may move the branch."""
+        """Like `_settled`, for a call that may move the branch. An unpickled handle then follows the head."""
         native = self._settled()
         self._pinned = None
         return native
@@ -144,7 +153,7 @@ class Lake(Queries):
         """
         if not isinstance(version, Version):
             return Snapshot(self._handle, self._native.at(self._when(version)))
-        # A version that exists need not wait for later saves.
+        # A `Version` has landed already, so reading it need not wait for the saves in the background.
         snapshot = Snapshot(self._handle, self._handle._native.at(_convert.when(version, self._branch)))
         if snapshot.version.time != version.time:
             raise NotFoundError(f"the version that was given is of another lake than version {version.number} here")
@@ -232,7 +241,12 @@ class Lake(Queries):
         Raises:
             TimeoutError: No later version came within `timeout`.
         """
-        known = (self.head() if after is None else self.at(after))._number if after is not None or self.exists() else 0
+        if after is not None:
+            known = self.at(after)._number
+        elif self.exists():
+            known = self.head()._number
+        else:
+            known = 0
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             self.refresh()
@@ -276,9 +290,12 @@ class Lake(Queries):
             >>> tx.version.number, lake.keys()
             (1, ['a', 'b'])
         """
-        number = None if base is None else self.at(base)._number
+        base_number = self._number_of(base)
         self._writer()
-        return Transaction(self._handle, self._branch, number, message, idempotency_key)
+        return Transaction(self._handle, self._branch, base_number, message, idempotency_key)
+
+    def _number_of(self, version: When | None) -> int | None:
+        return None if version is None else self.at(version)._number
 
     @overload
     def save(self, values: Mapping[Any, Any], *, wait: Literal[True] = True, **options: Any) -> Version: ...
@@ -330,28 +347,27 @@ class Lake(Queries):
             {'model': {'w': array([1., 1.])}, 'step': 100}
         """
 
-        def prepare() -> Callable[[], Version]:
-            flat = _dicts.Flat(values, _convert.prefix(group))
-            number = None if base is None else self.at(base)._number
-            return partial(write, flat, number) if wait else partial(write_copy, flat, number, flat.copy_arrays())
-
-        def write_copy(flat: _dicts.Flat, number: int | None, staging: Staging) -> Version:
-            try:
-                return write(flat, number)
-            finally:
-                staging.release()
-
-        def write(flat: _dicts.Flat, number: int | None) -> Version:
+        def write(flat: _dicts.Flat, base_number: int | None) -> Version:
             self._pinned = None
-            with Transaction(self._handle, self._branch, number, message) as tx:
+            with Transaction(self._handle, self._branch, base_number, message) as tx:
                 with tx._like(group, like):
                     tx._save(flat, replace)
                 return tx.commit()
 
+        def write_copy(flat: _dicts.Flat, base_number: int | None, staging: Staging) -> Version:
+            try:
+                return write(flat, base_number)
+            finally:
+                staging.release()
+
+        def take_copy() -> Callable[[], Version]:
+            flat = _dicts.Flat(values, _convert.prefix(group))
+            return partial(write_copy, flat, self._number_of(base), flat.copy_arrays())
+
         if not wait:
-            return _background.start(self.location, prepare)
+            return _background.start(self.location, take_copy)
         self._writer()
-        return prepare()()
+        return write(_dicts.Flat(values, _convert.prefix(group)), self._number_of(base))
 
     def append(
         self, values: Mapping[str, Any], axis: int | str = 0, *, message: str = "", idempotency_key: str | None = None
@@ -432,15 +448,20 @@ class Lake(Queries):
             >>> change["name"], change["cells_changed"], change["largest_difference"]
             ('x', 1, 0.5)
         """
-        if (
-            isinstance(old, str)
-            and isinstance(new, str)
-            and name is None
-            and not {old, new} & {*self.tags(), *self.branches()}
-        ):
-            if not old.isdigit() and (found := json.loads(self.head()._native.diff_groups(old, new))) is not None:
-                return found
-        return json.loads(self.at(old)._native.diff((self.head() if new is None else self.at(new))._native, name))
+        if isinstance(old, str) and isinstance(new, str) and name is None:
+            differences = self._diff_groups(old, new)
+            if differences is not None:
+                return differences
+        old_snapshot = self.at(old)
+        new_snapshot = self.head() if new is None else self.at(new)
+        return json.loads(old_snapshot._native.diff(new_snapshot._native, name))
+
+    def _diff_groups(self, old: str, new: str) -> list[dict[str, Any]] | None:
+        """Compares two groups of the head. Returns None if the names stand for versions, or for no groups."""
+        refs = {*self.tags(), *self.branches()}
+        if old in refs or new in refs or old.isdigit():
+            return None
+        return json.loads(self.head()._native.diff_groups(old, new))
 
     def _refs(self, kind: str) -> dict[str, int]:
         return {ref["name"]: ref["version"] for ref in json.loads(self._native.refs()) if ref["kind"] == kind}
@@ -555,13 +576,8 @@ class Lake(Queries):
         Raises:
             ConflictError: Both sides changed the same chunk, or one side changed labels that the other relies on.
         """
-        return Version._of(
-            json.loads(
-                self._writer().merge(
-                    self._when(source), self._branch, message or f"merge {getattr(source, 'number', source)}"
-                )
-            )
-        )
+        message = message or f"merge {_shown(source)}"
+        return Version._from_json(self._writer().merge(self._when(source), self._branch, message))
 
     def restore(self, version: When, message: str = "", *, name: str = "") -> Version:
         """Make a new version that equals an old one. The versions in between stay in the history.
@@ -583,13 +599,8 @@ class Lake(Queries):
             >>> lake["x"][...]
             array([1, 2])
         """
-        return Version._of(
-            json.loads(
-                self._writer().restore(
-                    name, self._when(version), self._branch, message or f"restore {getattr(version, 'number', version)}"
-                )
-            )
-        )
+        message = message or f"restore {_shown(version)}"
+        return Version._from_json(self._writer().restore(name, self._when(version), self._branch, message))
 
     def compact(
         self,
@@ -627,14 +638,14 @@ class Lake(Queries):
 
         def run(parts: list[bytes]) -> list[bytes]:
             results = list(executor.map(self._handle.run_compaction_task, parts))
+            # Dask's `map` gives futures.
             return executor.gather(results) if hasattr(executor, "gather") else results
 
         if executor is None and tasks != _TASKS:
             raise InvalidError("tasks says into how many parts an executor's work is cut; give one, or leave tasks out")
         linked = None if link is None else [str(self.at(version)._number) for version in link]
-        return json.loads(
-            self._settled().compact(linked, dry_run, materialize, None if executor is None else (tasks, run))
-        )
+        workers = None if executor is None else (tasks, run)
+        return json.loads(self._settled().compact(linked, dry_run, materialize, workers))
 
     def relink(self, old: str | os.PathLike[str], new: str | os.PathLike[str], *, copied: bool = False) -> int:
         """Point the links of all versions to files that have moved. No version is made.
@@ -675,9 +686,8 @@ class Lake(Queries):
             >>> lake.expire(keep_last=1)["expired"]
             [1, 2]
         """
-        return json.loads(
-            self._settled().expire(keep_last, None if older_than is None else _seconds(older_than), dry_run)
-        )
+        age = None if older_than is None else _seconds(older_than)
+        return json.loads(self._settled().expire(keep_last, age, dry_run))
 
     def vacuum(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
         """Delete the files that `compact` and `expire` have replaced, and those of crashed writers.
@@ -750,7 +760,9 @@ class Lake(Queries):
     def _summary(self) -> _display.Summary:
         title = f"ndlake.Lake {self.location!r} on {self._branch}"
         try:
-            return self.head()._summary(title) if self.exists() else (f"{title}, still without a version", [])
+            if not self.exists():
+                return f"{title}, still without a version", []
+            return self.head()._summary(title)
         except Error as error:
             return f"{title}: {error}", []
 
@@ -774,8 +786,8 @@ def open(
         branch: The branch that the handle reads and writes.
         storage_options: A dict of settings for the object store, such as `endpoint`, `region`, `access_key_id`,
             `secret_access_key` and `profile`. They override the environment.
-        memory_budget: How many bytes ndlake's buffers and caches may take. The default is 512 MiB. Your
-            own arrays and results do not count.
+        memory_budget: How many bytes ndlake's buffers and caches may take. The default is 512 MiB. Your own arrays
+            and results do not count.
         chain_factor: Limits the chains of deltas in a new lake: reading a chunk fetches at most this many times the
             bytes of that chunk stored whole. The default is 2. A lake that was created with another factor refuses the
             argument.
@@ -795,4 +807,5 @@ def open(
         array([282, 283])
     """
     storage = dict(storage_options or {})
-    return Lake(Handle(os.fspath(location), storage, memory_budget, chain_factor, author, allow_links), branch)
+    handle = Handle(os.fspath(location), storage, memory_budget, chain_factor, author, allow_links)
+    return Lake(handle, branch)

@@ -1,4 +1,4 @@
-"""Whole tensors, dense or sparse as they were written."""
+"""Reads whole tensors for `load`, dense or sparse as they were written."""
 
 import json
 from typing import Any
@@ -16,11 +16,12 @@ _LIBRARIES = ("numpy", "scipy.sparse", "sparse", "torch")
 
 
 def is_file(tensor: Tensor) -> bool:
-    """Whether it holds a file that came with a model, such as its configuration."""
+    """Whether a tensor holds a file that came with a model, such as the model's configuration."""
     return "_ndlake:file" in json.loads(tensor._native.attributes())
 
 
 def _form(tensor: Tensor) -> _sparse.Form | None:
+    """Returns the note on what kind of array the tensor was written from, if that note can still be used."""
     form = _attributes.note(tensor._native.attributes(), _sparse.NOTE)
     if form is None or form.get("library") not in _LIBRARIES or _cells.is_text(tensor.dtype):
         return None
@@ -29,15 +30,17 @@ def _form(tensor: Tensor) -> _sparse.Form | None:
 
 
 def read(tensor: Tensor, *, torch: bool, nested: bool) -> Cells:
-    """The cells that `load` needs for these options."""
+    """Reads a tensor as a dense array or as a list of cells, whichever `load` needs for these options."""
 
     def listed(form: _sparse.Form) -> CellList:
         coords, values = tensor.cells()
         return CellList(coords.T, values, tensor.shape, tensor.fill, form)
 
     form = _form(tensor)
-    if form is not None and form != _sparse.DENSE and (torch or nested or form["library"] != "scipy.sparse"):
-        return listed(form)
+    if form is not None and form != _sparse.DENSE:
+        # A plain `load` gives SciPy's arrays back dense.
+        if torch or nested or form["library"] != "scipy.sparse":
+            return listed(form)
     try:
         return tensor[...]
     except InvalidError:
@@ -52,7 +55,7 @@ def read(tensor: Tensor, *, torch: bool, nested: bool) -> Cells:
 
 
 def array(cells: Cells, *, torch: bool) -> Any:
-    """What `read` gave, as the caller gets it."""
+    """Converts the result of `read` to the array or the PyTorch tensor that the caller gets."""
     if isinstance(cells, CellList):
         return _sparse.build(cells, torch=torch)
     return _cells.to_torch(cells) if torch else cells

@@ -8,9 +8,11 @@ DCP = "dcp"
 
 
 def set_form(tx: NativeTransaction, name: str, form: _sparse.Form | None) -> None:
-    """Records what kind of array a tensor was written from. A dense one in a dense layout needs no note."""
-    if form == _sparse.DENSE and tx.basics(name)[5] == "ftsf":
-        form = None
+    """Records what kind of array a tensor was written from. A dense array in a dense layout needs no note."""
+    if form == _sparse.DENSE:
+        *_, layout, _ = tx.basics(name)
+        if layout == "ftsf":
+            form = None
     attributes = tx.attributes(name)
     if _attributes.note(attributes, _sparse.NOTE) != form:
         tx.set_attributes(name, _attributes.noted(attributes, _sparse.NOTE, form or {}), False)

@@ -1,4 +1,4 @@
-"""Which of the caller's arrays and tensors share memory."""
+"""Finds which of the caller's arrays and tensors share memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,21 +15,24 @@ class View(NamedTuple):
     #: In bytes.
     strides: tuple[int, ...]
     itemsize: int
-    #: The dtype, and whether PyTorch conjugates or negates what it reads.
-    meaning: tuple[str, bool, bool]
+    dtype: str
+    #: Whether PyTorch conjugates or negates the cells as it reads them.
+    is_conjugated: bool = False
+    is_negated: bool = False
 
     @classmethod
     def of(cls, array: Any) -> "View":
         dtype = str(array.dtype).removeprefix("torch.")
         if isinstance(array, np.ndarray):
-            return cls("cpu", array.ctypes.data, array.shape, array.strides, array.itemsize, (dtype, False, False))
+            return cls("cpu", array.ctypes.data, array.shape, array.strides, array.itemsize, dtype)
         itemsize = array.element_size()
         strides = tuple(stride * itemsize for stride in array.stride())
-        meaning = (dtype, array.is_conj(), array.is_neg())
-        return cls(str(array.device), array.data_ptr(), tuple(array.shape), strides, itemsize, meaning)
+        device = str(array.device)
+        shape = tuple(array.shape)
+        return cls(device, array.data_ptr(), shape, strides, itemsize, dtype, array.is_conj(), array.is_neg())
 
     def span(self) -> range:
-        """The addresses from its lowest byte to its highest."""
+        """Returns the addresses from the view's lowest byte to its highest."""
         if 0 in self.shape:
             return range(0)
         reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
@@ -37,7 +40,7 @@ class View(NamedTuple):
         return range(low, low + sum(map(abs, reaches)) + self.itemsize)
 
     def may_repeat_cells(self) -> bool:
-        """Whether two of its own cells may be the same memory, as in a broadcast array."""
+        """Whether two of the view's own cells may be the same memory, as in a broadcast array."""
         covered = self.itemsize
         for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if length > 1 and stride < covered:
@@ -47,7 +50,7 @@ class View(NamedTuple):
 
 
 def clusters(views: Sequence[View]) -> list[list[int]]:
-    """The views' indices, in groups that share no memory with each other."""
+    """Returns the views' indices, in groups that share no memory with each other."""
     spans = [view.span() for view in views]
     found: list[list[int]] = []
     device = None

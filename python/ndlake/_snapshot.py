@@ -1,4 +1,4 @@
-"""A lake at one version."""
+"""`Snapshot`: a lake at one version."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from ndlake.errors import InvalidError, NotFoundError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+#: How many tensors are read at once from an object store.
 _READERS = 16
 
 
@@ -43,7 +44,7 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
     @property
     def version(self) -> Version:
         """The `Version` that this snapshot shows."""
-        return Version._of(json.loads(self._native.version()))
+        return Version._from_json(self._native.version())
 
     def __getitem__(self, name: str) -> Tensor:
         """Get a tensor, without reading its cells.
@@ -91,8 +92,9 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         return _attributes.from_json(self._native.group_attributes(group))
 
     def _groups(self) -> list[str]:
-        """The root, and every group that has tensors or attributes or is around one that has."""
-        return _convert.groups_around([*self.keys(), *(f"{name}/" for name, _ in json.loads(self._native.groups()))])
+        """Returns the root, every group that has tensors or attributes, and the groups around those."""
+        with_attributes = [f"{name}/" for name, _ in json.loads(self._native.groups())]
+        return _convert.groups_around([*self.keys(), *with_attributes])
 
     def load(
         self,
@@ -143,6 +145,18 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
             return into if isinstance(into, dict) else dict(into)
         if since is not None:
             raise InvalidError("since says which version the tensors of into hold; give those too")
+        tensors = self._read_all(prefix, torch=torch, nested=nested)
+        if nested:
+            groups = _nesting.groups_within(self._native.groups(), prefix)
+            found = _nesting.Nest(tensors, groups, torch).built()
+        else:
+            found = {name: _loading.array(cells, torch=torch) for name, (cells, _) in tensors.items()}
+        if not found:
+            raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
+        return found
+
+    def _read_all(self, prefix: str, *, torch: bool, nested: bool) -> dict[str, tuple[_loading.Cells, str]]:
+        """Returns the cells and the attributes' JSON of each tensor under `prefix`, without a model's files."""
 
         def read(name: str) -> tuple[_loading.Cells, str] | None:
             tensor = self[name]
@@ -151,23 +165,21 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
             return _loading.read(tensor, torch=torch, nested=nested), tensor._native.attributes()
 
         names = [name for name in self.keys() if name.startswith(prefix)]
-        found_all = zip(names, self._side_by_side(read, names), strict=True)
-        tensors = {name.removeprefix(prefix): own for name, own in found_all if own is not None}
-        if nested:
-            found = _nesting.Nest(tensors, _nesting.groups_within(self._native.groups(), prefix), torch).built()
-        else:
-            found = {name: _loading.array(cells, torch=torch) for name, (cells, _) in tensors.items()}
-        if not found:
-            raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
-        return found
+        results = zip(names, self._side_by_side(read, names), strict=True)
+        return {name.removeprefix(prefix): result for name, result in results if result is not None}
 
     def _held(self, since: When) -> "Snapshot":
-        """The version that a follower holds. Once that has expired, the hashes of chunks alone say what to fetch."""
+        """Returns the version that the arrays of `load(into=...)` hold.
+
+        If that version has expired, this snapshot stands in, and the hashes of chunks alone say what to fetch.
+        """
         when = _convert.when(since, "main")
         try:
             return Snapshot(self._handle, self._handle._native.at(when))
         except NotFoundError:
-            if when[0].isdecimal() and 0 < int(when[0]) < self._number:
+            name = when[0]
+            has_expired = name.isdecimal() and 0 < int(name) < self._number
+            if has_expired:
                 return self
             raise
 
@@ -182,7 +194,7 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         self._side_by_side(_follow.run, _follow.independent(updates))
 
     def _side_by_side(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """On an object store, so that their round trips overlap."""
+        """Maps `work` over `items`. On an object store it uses threads, so that the round trips overlap."""
         if len(items) < 2 or local_path(self._handle.location) is not None:
             return [work(item) for item in items]
         pool = ThreadPoolExecutor(_READERS)
@@ -217,5 +229,7 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
     def _summary(self, title: str = "") -> _display.Summary:
         names = self.keys()
         rows = [self[name]._row() for name in names[: _display.ROWS]]
-        rows += [(f"and {len(names) - len(rows)} more",)] * (len(names) > len(rows))
-        return f"{title or f'ndlake.Snapshot of {self._handle.location!r}'} at version {self._number}", rows
+        if len(names) > len(rows):
+            rows.append((f"and {len(names) - len(rows)} more",))
+        title = title or f"ndlake.Snapshot of {self._handle.location!r}"
+        return f"{title} at version {self._number}", rows

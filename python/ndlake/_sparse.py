@@ -1,4 +1,4 @@
-"""Sparse arrays of SciPy, PyTorch and pydata/sparse as lists of cells, and back.
+"""Converts sparse arrays of SciPy, PyTorch and pydata/sparse to lists of cells, and back.
 
 A tensor's layout does not tell what the caller gave, since either kind of array can be stored in any layout. A note
 does: its *form* has the `library`, the `rank`, and what that library needs to make the same type again.
@@ -22,7 +22,7 @@ DENSE: Form = {"library": "numpy"}
 class CellList(NamedTuple):
     """A whole tensor, as the cells that differ from its fill value."""
 
-    #: [rank, n]
+    #: Of shape (rank, n).
     coords: np.ndarray
     values: np.ndarray
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class CellList(NamedTuple):
 
 
 def form_of(value: Any) -> Form:
-    """The form of a sparse array."""
+    """Returns the form of a sparse array."""
     form: Form = {"rank": value.ndim}
     if _cells.is_instance(value, "torch", "Tensor"):
         return form | {"library": "torch"} | _sparse_torch.form_of(value)
@@ -40,11 +40,13 @@ def form_of(value: Any) -> Form:
         return form | {"library": "sparse", "format": value.format, "axes": [*map(int, axes)]}
     kind = "matrix" if _cells.is_instance(value, "scipy.sparse", "spmatrix") else "array"
     form |= {"library": "scipy.sparse", "format": value.format, "kind": kind}
-    return form | ({"block": [*map(int, value.blocksize)]} if value.format == "bsr" else {})
+    if value.format == "bsr":
+        form["block"] = [*map(int, value.blocksize)]
+    return form
 
 
 def own_fill(value: Any) -> Any:
-    """The fill value of an array of pydata/sparse; None for any other value, which states none."""
+    """Returns the fill value of an array of pydata/sparse, or None for any other value, which states none."""
     return value.fill_value if _cells.is_instance(value, "sparse", "SparseArray") else None
 
 
@@ -65,24 +67,26 @@ def _listed(value: Any) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def to_dense(value: Any) -> np.ndarray:
-    """A sparse array with all its cells."""
+    """Converts a sparse array to a dense NumPy array."""
     if _cells.is_instance(value, "torch", "Tensor"):
         return _cells.as_array(value.to_dense())
     return np.asarray(value.todense())
 
 
 def data(value: Any, dtype: np.dtype | None = None) -> _cells.Data:
-    """A dense or a sparse array as the native module takes it, with `dtype` if that is given."""
+    """Converts a dense or a sparse array for the native module, with a cast to `dtype` if that is given."""
     if _cells.is_sparse(value) and value.ndim:
         coords, values = _listed(value)
         return _cells.listed(coords, values if dtype is None else _cells.exact(values, dtype), tuple(value.shape))
-    # A list of cells needs an axis.
-    value = to_dense(value) if _cells.is_sparse(value) else value
+    if _cells.is_sparse(value):
+        # The array has rank 0, and a list of cells needs an axis.
+        value = to_dense(value)
     return _cells.dense(_cells.as_array(value) if dtype is None else _cells.exact(value, dtype))
 
 
 def _as_dense(cells: CellList) -> np.ndarray:
     array = np.full(cells.shape, cells.fill, cells.values.dtype)
+    # The extra first axis lets this work for rank 0 too.
     array[None][(np.zeros(len(cells.values), int), *cells.coords)] = cells.values
     return array
 
@@ -92,7 +96,9 @@ def _as_scipy(module: Any, cells: CellList) -> Any:
     layout = cells.form.get("format", "coo")
     if layout == "bsr":
         block = tuple(cells.form["block"])
-        array = array.tobsr(block if not np.remainder(cells.shape, block).any() else (1, 1))
+        # The tensor may have been resized since it was saved.
+        tiles_the_shape = not np.remainder(cells.shape, block).any()
+        array = array.tobsr(block if tiles_the_shape else (1, 1))
     return getattr(module, f"{layout}_{cells.form.get('kind', 'array')}")(array)
 
 
@@ -108,10 +114,11 @@ def _as_pydata(module: Any, cells: CellList) -> Any:
 
 
 def build(cells: CellList, *, torch: bool) -> Any:
-    """An array of the cells' form, or with `torch` a tensor. It is dense if the library lacks the fill value."""
+    """Builds an array of the cells' form, or with `torch` a tensor. It is dense if the library lacks the fill value."""
     library = cells.form["library"]
     is_zero_filled = not any(_cells.cell(cells.fill, cells.values.dtype))
-    if library == DENSE["library"] or (not is_zero_filled and (torch or library != "sparse")):
+    takes_any_fill = library == "sparse" and not torch
+    if library == DENSE["library"] or not (is_zero_filled or takes_any_fill):
         array = _as_dense(cells)
         return _cells.to_torch(array) if torch else array
     try:

@@ -1,6 +1,9 @@
-"""PyTorch's sparse layouts as lists of cells, and back.
+"""Converts PyTorch's sparse layouts to lists of cells, and back.
 
 The work is done in NumPy, since PyTorch's own conversions leave out many dtypes, batches and dense dimensions.
+
+In a compressed layout, a *line* is a row, or a column for the layouts that go by columns. A *position* is an index
+along a line. Both count blocks in the blocked layouts.
 """
 
 import contextlib
@@ -28,7 +31,7 @@ def _compressed_indices(tensor: Any) -> tuple[Any, Any]:
 
 
 def form_of(tensor: Any) -> dict[str, Any]:
-    """What `build` needs to make the same layout again."""
+    """Returns what `build` needs to make the same layout again."""
     form: dict[str, Any] = {"layout": _layout(tensor), "dense_dims": tensor.dense_dim()}
     if tensor.is_sparse:
         return form
@@ -40,14 +43,17 @@ def form_of(tensor: Any) -> dict[str, Any]:
 
 
 def _spread(leading: list[np.ndarray], values: np.ndarray, dense_dims: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """A coordinate on every axis for every value. `leading` broadcast to the values without their dense dimensions."""
+    """Returns a coordinate on every axis for every value, and the values as a vector.
+
+    `leading` has the coordinates on the sparse axes, which broadcast to the values without their dense dimensions.
+    """
     coords = [axis.reshape(axis.shape + (1,) * dense_dims) for axis in leading]
     coords += np.indices(values.shape[values.ndim - dense_dims :], sparse=True)
     return [np.broadcast_to(axis, values.shape).reshape(-1) for axis in coords], values.reshape(-1)
 
 
 def listed(tensor: Any) -> tuple[list[np.ndarray], np.ndarray]:
-    """The coordinates on each axis, and the values."""
+    """Returns the coordinates on each axis, and the values."""
     if "float4" in str(tensor.dtype):
         raise InvalidError("a sparse tensor cannot hold pairs of float4; make it dense")
     tensor = tensor.detach().cpu()
@@ -56,7 +62,10 @@ def listed(tensor: Any) -> tuple[list[np.ndarray], np.ndarray]:
         with contextlib.suppress(NotImplementedError):
             tensor = tensor.coalesce()
         return _spread(list(tensor._indices().numpy()), _cells.as_array(tensor._values()), tensor.dense_dim())
+    return _listed_compressed(tensor)
 
+
+def _listed_compressed(tensor: Any) -> tuple[list[np.ndarray], np.ndarray]:
     offsets, positions = (index.numpy().astype(np.int64) for index in _compressed_indices(tensor))
     values = _cells.as_array(tensor.values())
     lengths = np.diff(offsets)
@@ -73,7 +82,7 @@ def listed(tensor: Any) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct columns of `keys` in ascending order, and the place of each column among those."""
+    """Returns the distinct columns of `keys` in ascending order, and the place of each column among those."""
     count = keys.shape[1]
     order = np.lexsort(keys[::-1]) if len(keys) else np.arange(count)
     ordered = keys[:, order]
@@ -95,7 +104,7 @@ def _build_coo(coords: np.ndarray, values: np.ndarray, shape: tuple[int, ...], d
 
 
 def _padding(keys: np.ndarray, batch_count: int, line_length: int) -> np.ndarray:
-    """Unused keys (batch, line, position) that give every batch as many elements as the fullest, as PyTorch needs."""
+    """Returns unused keys (batch, line, position) that fill each batch up to the fullest, as PyTorch needs."""
     starts = np.searchsorted(keys[0], np.arange(batch_count + 1))
     counts = np.diff(starts)
     most = counts.max(initial=0)
@@ -115,7 +124,10 @@ def _build_compressed(coords: np.ndarray, values: np.ndarray, shape: tuple[int, 
     height, width = form.get("block", (1, 1))
     rows, inner_rows = np.divmod(coords[row_axis], height)
     columns, inner_columns = np.divmod(coords[row_axis + 1], width)
-    batches = np.ravel_multi_index(tuple(coords[:row_axis]), batch_shape) if row_axis and len(values) else rows * 0
+    if row_axis and len(values):
+        batches = np.ravel_multi_index(tuple(coords[:row_axis]), batch_shape)
+    else:
+        batches = np.zeros_like(rows)
     grid = (shape[row_axis] // height, shape[row_axis + 1] // width)
     if form["layout"] in _BY_COLUMNS:
         keys = np.stack([batches, columns, rows])
@@ -147,7 +159,10 @@ def _build_compressed(coords: np.ndarray, values: np.ndarray, shape: tuple[int, 
 
 
 def build(coords: np.ndarray, values: np.ndarray, shape: tuple[int, ...], form: dict[str, Any]) -> Any:
-    """`coords` is [rank, n]. Without a form, or if its blocks no longer tile the shape, the layout is COO."""
+    """Builds a sparse tensor from `coords` of shape (rank, n) and `values`.
+
+    The layout is COO if the form is empty, or if its blocks no longer tile the shape.
+    """
     dense_dims = form.get("dense_dims", 0)
     if form.get("layout", "sparse_coo") != "sparse_coo":
         matrix = shape[: len(shape) - dense_dims][-2:]

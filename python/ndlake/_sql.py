@@ -1,4 +1,4 @@
-"""Queries, with their parameters and the user's own tables."""
+"""The SQL calls, and the conversion of their parameters and of the caller's own tables."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,13 +21,18 @@ Tables = Mapping[str, Any] | None
 
 @dataclass
 class _Request:
+    """A query as the native module takes it."""
+
     text: str
+    #: An Arrow table of one row, or None.
     parameters: Any
+    #: The name and the path of each table that is a file.
     files: list[tuple[str, str]]
+    #: The name and the Arrow table of each table that is in memory.
     tables: list[tuple[str, Any]]
 
 
-def _row(parameters: Parameters) -> Any:
+def _parameter_row(parameters: Parameters) -> Any:
     if parameters is None or len(parameters) == 0:
         return None
     import pyarrow
@@ -47,7 +52,7 @@ def _row(parameters: Parameters) -> Any:
         raise InvalidError(f"a parameter is no number, text, time or list of one of these: {error}") from None
 
 
-def _rows(name: str, table: Any) -> Any:
+def _arrow_table(name: str, table: Any) -> Any:
     import pyarrow
 
     try:
@@ -61,8 +66,8 @@ def _rows(name: str, table: Any) -> Any:
 def request(query: str, parameters: Parameters, tables: Tables) -> _Request:
     given = (tables or {}).items()
     files = {name: os.fspath(table) for name, table in given if isinstance(table, str | os.PathLike)}
-    held = [(name, _rows(name, table)) for name, table in given if name not in files]
-    return _Request(query, _row(parameters), list(files.items()), held)
+    in_memory = [(name, _arrow_table(name, table)) for name, table in given if name not in files]
+    return _Request(query, _parameter_row(parameters), list(files.items()), in_memory)
 
 
 def as_table(rows: "_QueryResult") -> Any:
@@ -98,8 +103,8 @@ def sql(
         >>> ndlake.sql("SELECT sum(x) AS total FROM t", tables={"t": {"x": [1, 2, 3]}}).to_pylist()
         [{'total': 6}]
     """
-    nowhere = native.Lake(None, dict(storage_options or {}), memory_budget, None, None, [])
-    return as_table(nowhere.sql(request(query, params, tables), None).table())
+    no_lake = native.Lake(None, dict(storage_options or {}), memory_budget, None, None, [])
+    return as_table(no_lake.sql(request(query, params, tables), None).table())
 
 
 class Queries:
@@ -108,6 +113,7 @@ class Queries:
     _handle: Handle
 
     def _queried(self) -> tuple[str, str | None]:
+        """Returns the version or the branch that queries run on."""
         raise NotImplementedError
 
     def _query(self, query: str, parameters: Parameters, tables: Tables) -> "_Query":
@@ -186,6 +192,6 @@ class Queries:
             for part in parts:
                 yield from pyarrow.RecordBatchReader.from_stream(part)
 
-        return pyarrow.RecordBatchReader.from_batches(
-            pyarrow.RecordBatchReader.from_stream(next(parts)).schema, batches()
-        )
+        # The first part only carries the schema.
+        schema = pyarrow.RecordBatchReader.from_stream(next(parts)).schema
+        return pyarrow.RecordBatchReader.from_batches(schema, batches())

@@ -1,4 +1,4 @@
-"""Reading a tensor."""
+"""`Tensor`: reading a tensor at one version."""
 
 import json
 import math
@@ -105,6 +105,7 @@ class Tensor(Reopened[NativeTensor]):
         return json.loads(self._native.usage())
 
     def _allocate(self, shape: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Makes the result of a read, and a buffer through which the native module fills it."""
         array = np.empty(shape, self.dtype)
         return array, _cells.buffer(array)
 
@@ -137,8 +138,7 @@ class Tensor(Reopened[NativeTensor]):
             array([11,  3])
         """
         if (terms := _indexing.basic(key)) is not None:
-            array = self._read(terms)
-            return array if array.ndim or "Ellipsis" in terms else array[()]
+            return _indexing.as_numpy_gives(self._read(terms), terms)
         if isinstance(key, list | np.ndarray) and np.ndim(key) == 1 and np.asarray(key).dtype.kind == "i":
             return self.take(key)
         axes, inner = _indexing.advanced(key, self.shape)
@@ -147,16 +147,26 @@ class Tensor(Reopened[NativeTensor]):
         return self._read(_indexing.outer(axes))[inner]
 
     def _points(self, points: list[np.ndarray], rest: list[range]) -> np.ndarray:
-        """Reads the points chunk by chunk, each with the ranges `rest` of the other axes."""
-        flat, shape = [axis.ravel() for axis in points], tuple(map(len, rest))
-        places = [axis // length for axis, length in zip(flat, self.chunks or [1] * self.ndim, strict=False)]
-        step = max(1, int((_indexing.OUTER_CELLS / max(math.prod(shape), 1)) ** (1 / len(flat))))
-        order, cells = np.lexsort((places + flat)[::-1]), np.empty((points[0].size, *shape), self.dtype)
-        for start in range(0, len(order), step):
-            batch = order[start : start + step]
-            axes, inner = _indexing.advanced(tuple(axis[batch] for axis in flat), self.shape[: len(flat)])
+        """Reads scattered points in batches.
+
+        `points` has an array of coordinates for each leading axis, and `rest` a range for each other axis.
+        """
+        coords = [axis.ravel() for axis in points]
+        rest_shape = tuple(map(len, rest))
+        # In the order of their chunks, the points of a batch share most of the chunks that they need.
+        chunk_shape = self.chunks or [1] * self.ndim
+        chunk_numbers = [axis // length for axis, length in zip(coords, chunk_shape, strict=False)]
+        order = np.lexsort((chunk_numbers + coords)[::-1])
+        # A batch reads the outer product of its coordinates.
+        most_points = _indexing.OUTER_CELLS / max(math.prod(rest_shape), 1)
+        batch_size = max(1, int(most_points ** (1 / len(coords))))
+
+        cells = np.empty((points[0].size, *rest_shape), self.dtype)
+        for start in range(0, len(order), batch_size):
+            batch = order[start : start + batch_size]
+            axes, inner = _indexing.advanced(tuple(axis[batch] for axis in coords), self.shape[: len(coords)])
             cells[batch] = self._read(_indexing.outer(axes + rest))[inner]
-        return cells.reshape(points[0].shape + shape)
+        return cells.reshape(points[0].shape + rest_shape)
 
     def take(self, indices: Any, axis: int = 0) -> np.ndarray:
         """Read the slices at some indices of one axis, as `numpy.take` does.
@@ -177,10 +187,12 @@ class Tensor(Reopened[NativeTensor]):
         if not -self.ndim <= axis < self.ndim or (indices.size and indices.dtype.kind not in "iu"):
             raise OutOfRangeError(f"take needs integer indices and an axis of a tensor of rank {self.ndim}")
         axis %= self.ndim
-        array = self._read([(None, None, None)] * axis + [_indexing.listing(indices.ravel())])
+        whole_axes = [(None, None, None)] * axis
+        array = self._read(whole_axes + [_indexing.listing(indices.ravel())])
         return array.reshape(self.shape[:axis] + indices.shape + self.shape[axis + 1 :])
 
     def _listed(self, key: Any) -> tuple[list[int], np.ndarray, np.ndarray]:
+        """Returns the shape of the selection, and the coordinates and values of its cells that are not fill."""
         shape, coords, values = self._native.cells(_indexing.outer(_indexing.without_masks(key, self.shape)))
         values = _cells.view(values, self.dtype)
         return shape, _cells.view(coords, np.int64).reshape(len(values), len(shape)), values
@@ -204,7 +216,8 @@ class Tensor(Reopened[NativeTensor]):
             >>> lake["x"].cells(np.s_[1, 1:])
             (array([[1]]), array([7]))
         """
-        return self._listed(key)[1:]
+        _, coords, values = self._listed(key)
+        return coords, values
 
     def sparse(self, key: Any = ...) -> Any:
         """Read `tensor[key]` as a sparse array, without ever making it dense. This call needs SciPy.
@@ -258,6 +271,7 @@ class Tensor(Reopened[NativeTensor]):
         return f"<ndlake.Tensor {self.name!r} {self.dtype} {self.shape} {self.layout} at version {self.version}>"
 
     def _row(self) -> tuple[str, ...]:
+        """Returns the tensor's line in the summary of a lake."""
         axes = ", ".join(f"{dim}: {length}" for dim, length in zip(self.dims, self.shape, strict=True))
         return self.name, _cells.name_of(self.dtype), f"({axes})", f"{self.layout} {self.chunks or ''}".strip()
 

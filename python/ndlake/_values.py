@@ -1,4 +1,7 @@
-"""Python's values as JSON that keeps their types, without pickle. Arrays stay outside it."""
+"""Encodes Python's values as JSON that keeps their types, without pickle.
+
+A value that JSON cannot hold exactly becomes a list that begins with the name of its type. Arrays are stored apart.
+"""
 
 import importlib
 import struct
@@ -20,14 +23,14 @@ def is_array(value: Any) -> bool:
 
 
 def is_dict(value: Any) -> bool:
-    """SciPy's DOK arrays are dicts too."""
+    """Whether a value is a mapping, other than a DOK array of SciPy, which is also a dict."""
     return isinstance(value, Mapping) and not _cells.is_sparse(value)
 
 
 def kind_of(mapping: Mapping[Any, Any], where: str) -> Any:
-    """What `empty` makes the same kind of mapping from; None for a dict."""
+    """Describes the class of a mapping, so that `empty` can make another. A plain dict gives None."""
     if isinstance(mapping, OrderedDict):
-        # PyTorch keeps the versions of a model's modules there.
+        # PyTorch keeps the versions of a model's modules in `_metadata`.
         return ["OrderedDict", encode(getattr(mapping, "_metadata", None), where)]
     if isinstance(mapping, defaultdict) and mapping.default_factory in _FACTORIES.values():
         return ["defaultdict", getattr(mapping.default_factory, "__name__", None)]
@@ -35,22 +38,25 @@ def kind_of(mapping: Mapping[Any, Any], where: str) -> Any:
 
 
 def empty(kind: Any) -> dict[Any, Any]:
+    """Makes an empty mapping of the class that `kind_of` has described."""
     name, detail = kind or ("dict", None)
-    if name != "OrderedDict":
-        return (
-            defaultdict(_FACTORIES.get(str(detail)))
-            if name == "defaultdict"
-            else Counter()
-            if name == "Counter"
-            else {}
-        )
-    ordered: OrderedDict[Any, Any] = OrderedDict()
-    vars(ordered).update({} if detail is None else {"_metadata": decode(detail)})
-    return ordered
+    if name == "defaultdict":
+        return defaultdict(_FACTORIES.get(str(detail)))
+    if name == "Counter":
+        return Counter()
+    if name == "OrderedDict":
+        ordered: OrderedDict[Any, Any] = OrderedDict()
+        if detail is not None:
+            vars(ordered)["_metadata"] = decode(detail)
+        return ordered
+    return {}
 
 
 def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None) -> Any:
-    """`where` names the value. `keep` stores an array under such a name, and gives what finds it again."""
+    """Encodes a value, whose full name is `where`.
+
+    `keep(array, name)` stores an array that is inside the value, and returns the place where `decode` will find it.
+    """
     if keep is not None and is_array(value):
         return ["array", keep(value, where), _cells.is_instance(value, "torch", "Tensor")]
     if isinstance(value, np.generic) and not _cells.is_text(value.dtype) and not value.dtype.names:
@@ -72,8 +78,10 @@ def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None
         return ["dict", kind_of(value, where), pairs]
     if isinstance(value, deque | list | tuple | set | frozenset):
         items = [encode(item, f"{where}/{index}", keep) for index, item in enumerate(value)]
-        if isinstance(value, deque) or _cells.is_instance(value, "torch", "Size"):
-            return ["deque" if isinstance(value, deque) else "Size", items, getattr(value, "maxlen", None)]
+        if isinstance(value, deque):
+            return ["deque", items, value.maxlen]
+        if _cells.is_instance(value, "torch", "Size"):
+            return ["Size", items, None]
         return [next(name for name, kind in _SEQUENCES.items() if isinstance(value, kind)), items]
     for name in ("dtype", "device"):
         if _cells.is_instance(value, "torch", name):
@@ -82,7 +90,7 @@ def encode(value: Any, where: str, keep: Callable[[Any, str], Any] | None = None
 
 
 def kept_arrays(encoded: Any) -> Iterator[Any]:
-    """What `keep` gave for each array inside an encoded value."""
+    """Yields the place that `keep` returned for each array inside an encoded value."""
     match encoded:
         case ["array", place, _]:
             yield place
@@ -95,7 +103,7 @@ def kept_arrays(encoded: Any) -> Iterator[Any]:
 
 
 def decode(encoded: Any, find: Callable[[Any, bool], Any] | None = None) -> Any:
-    """`find` gives an array from what `keep` gave, and from whether it was PyTorch's."""
+    """Undoes `encode`. `find(place, is_torch)` returns the array that `keep` stored at a place."""
     if not isinstance(encoded, list):
         return encoded
     match encoded:
@@ -124,10 +132,11 @@ def decode(encoded: Any, find: Callable[[Any, bool], Any] | None = None) -> Any:
             return importlib.import_module("torch").Size(lengths)
         case ["device", name]:
             return importlib.import_module("torch").device(name)
-        case ["dtype", name] if isinstance(
-            dtype := vars(torch := importlib.import_module("torch")).get(name), torch.dtype
-        ):
-            return dtype
+        case ["dtype", name]:
+            torch = importlib.import_module("torch")
+            dtype = vars(torch).get(name)
+            if isinstance(dtype, torch.dtype):
+                return dtype
         case [name, items] if name in _SEQUENCES:
             return _SEQUENCES[name](decode(item, find) for item in items)
     raise InvalidError(f"a saved value is of the kind {encoded[:1]}, which this release does not know")

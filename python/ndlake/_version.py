@@ -1,5 +1,6 @@
 """The description of a version."""
 
+import json
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -18,8 +19,8 @@ class Version:
         time: When the version was committed, as a `datetime` in UTC.
         author: Who committed the version.
         message: The commit message.
-        tensors_changed: How many tensors the version changed.
-        bytes_added: How many bytes of data the commit stored.
+        tensors_changed: How many tensors the version added, changed or removed.
+        bytes_added: The size of the data files that the version added.
         expired: Whether `Lake.expire` has dropped the version, so that its tensors can no longer be read.
     """
 
@@ -34,4 +35,11 @@ class Version:
 
     @classmethod
     def _of(cls, fields: dict[str, Any]) -> "Version":
-        return cls(**{**fields, "parents": tuple(fields["parents"]), "time": datetime.fromisoformat(fields["time"])})
+        """Makes a version from the fields that the native module reports."""
+        parents = tuple(fields["parents"])
+        time = datetime.fromisoformat(fields["time"])
+        return cls(**{**fields, "parents": parents, "time": time})
+
+    @classmethod
+    def _from_json(cls, text: str) -> "Version":
+        return cls._of(json.loads(text))

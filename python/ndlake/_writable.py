@@ -1,7 +1,7 @@
-"""A tensor inside a transaction."""
+"""`WritableTensor`: a tensor inside a transaction."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -11,7 +11,21 @@ from ndlake._native import Transaction as NativeTransaction
 from ndlake.errors import InvalidError
 
 
+class _Basics(NamedTuple):
+    """What the native module tells of a tensor in a transaction."""
+
+    dtype: str
+    shape: list[int]
+    fill: bytes
+    dims: list[str]
+    #: Whether the names in `dims` were given, and are not the defaults.
+    names_axes: bool
+    layout: str
+    chunks: list[int] | None
+
+
 def _broadcast(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Broadcasts as NumPy's assignment does, which drops surplus leading axes of length 1."""
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0, ...]
     try:
@@ -32,13 +46,17 @@ class WritableTensor:
     """
 
     def __init__(self, native: NativeTransaction, name: str) -> None:
-        self._native, self.name = native, name
-        self.dtype: np.dtype = _cells.dtype_named(native.basics(name)[0])
+        self._native = native
+        self.name = name
+        self.dtype: np.dtype = _cells.dtype_named(self._basics().dtype)
+
+    def _basics(self) -> _Basics:
+        return _Basics(*self._native.basics(self.name))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis, with the changes so far."""
-        return tuple(self._native.basics(self.name)[1])
+        return tuple(self._basics().shape)
 
     @property
     def ndim(self) -> int:
@@ -48,17 +66,17 @@ class WritableTensor:
     @property
     def dims(self) -> tuple[str, ...]:
         """The name of each axis. Axes that were given no names are called "d0", "d1" and so on."""
-        return tuple(self._native.basics(self.name)[3])
+        return tuple(self._basics().dims)
 
     @property
     def layout(self) -> str:
         """How the cells are stored: "ftsf" (dense chunks), "bsgs" (sparse blocks) or "csf" (sparse fibres)."""
-        return self._native.basics(self.name)[5]
+        return self._basics().layout
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
         """The shape of a chunk or a block, or None in the layout "csf"."""
-        chunks = self._native.basics(self.name)[6]
+        chunks = self._basics().chunks
         return None if chunks is None else tuple(chunks)
 
     @property
@@ -71,11 +89,11 @@ class WritableTensor:
 
     @property
     def _fill(self) -> bytes:
-        return self._native.basics(self.name)[2]
+        return self._basics().fill
 
     @property
     def _names_axes(self) -> bool:
-        return self._native.basics(self.name)[4]
+        return self._basics().names_axes
 
     def _read(self, terms: list[Any]) -> np.ndarray:
         shape, cells = self._native.read(self.name, terms)
@@ -94,8 +112,7 @@ class WritableTensor:
             OutOfRangeError: An index lies outside the tensor.
         """
         if (terms := _indexing.basic(key)) is not None:
-            array = self._read(terms)
-            return array if array.ndim or "Ellipsis" in terms else array[()]
+            return _indexing.as_numpy_gives(self._read(terms), terms)
         axes, inner = _indexing.advanced(key, self.shape)
         return self._read(_indexing.outer(axes))[inner]
 
@@ -111,6 +128,7 @@ class WritableTensor:
         return np.asarray(self._read([]), dtype)
 
     def _data(self, value: Any) -> _cells.Data:
+        """Converts an array that gives all cells of a region, so a sparse one needs the tensor's fill value."""
         if _cells.is_sparse(value) and not _sparse.is_filled_with(value, self._fill, self.dtype):
             raise InvalidError(f"the sparse array has another fill value than {self.name!r}; use set_cells()")
         return _sparse.data(value, self.dtype)
@@ -130,24 +148,29 @@ class WritableTensor:
         """
         terms = _indexing.basic(key)
         if terms is None:
-            # Each selected cell is listed anyway.
-            value = _sparse.to_dense(value) if _cells.is_sparse(value) else value
-            axes, inner = _indexing.advanced(key, self.shape)
-            grids = np.meshgrid(*[np.asarray(axis, np.int64) for axis in axes], indexing="ij", copy=False)
-            coords = [grid[inner] for grid in grids]
-            values = _broadcast(_cells.cast(value, self.dtype), coords[0].shape)
-            self.set_cells(np.stack([axis.ravel() for axis in coords], axis=1), values.ravel(), duplicates="last")
+            self._assign_listed(key, value)
         elif _cells.is_sparse(value):
             self._native.assign(self.name, terms, self._data(value))
         else:
-            array = _cells.cast(value, self.dtype)
+            self._assign_dense(terms, _cells.cast(value, self.dtype))
+
+    def _assign_dense(self, terms: list[Any], array: np.ndarray) -> None:
+        if array.ndim == 0 and _cells.cell(array, self.dtype) == self._fill:
             # Clearing visits stored chunks only, however vast the selection.
-            if array.ndim == 0 and _cells.cell(array, self.dtype) == self._fill:
-                self._native.assign(self.name, terms, None)
-            else:
-                self._native.assign(
-                    self.name, terms, _cells.dense(_broadcast(array, self._native.selected_shape(self.name, terms)))
-                )
+            self._native.assign(self.name, terms, None)
+            return
+        shape = self._native.selected_shape(self.name, terms)
+        self._native.assign(self.name, terms, _cells.dense(_broadcast(array, shape)))
+
+    def _assign_listed(self, key: Any, value: Any) -> None:
+        """Assigns to a key that has lists, arrays or masks, by listing each cell that the key selects."""
+        if _cells.is_sparse(value):
+            value = _sparse.to_dense(value)
+        axes, inner = _indexing.advanced(key, self.shape)
+        grids = np.meshgrid(*[np.asarray(axis, np.int64) for axis in axes], indexing="ij", copy=False)
+        coords = [grid[inner] for grid in grids]
+        values = _broadcast(_cells.cast(value, self.dtype), coords[0].shape)
+        self.set_cells(np.stack([axis.ravel() for axis in coords], axis=1), values.ravel(), duplicates="last")
 
     def set_cells(self, coords: Any, values: Any, *, duplicates: str = "error") -> None:
         """Set a list of cells, and keep all others. Setting a cell to the fill value deletes it from a sparse tensor.
@@ -218,9 +241,8 @@ class WritableTensor:
         dims = self.dims
         if axis not in (*dims, *range(-len(dims), len(dims))):
             raise InvalidError(f"{self.name!r} has no axis {axis!r}; it has {dims}")
-        self._native.append(
-            self.name, dims.index(axis) if isinstance(axis, str) else axis % len(dims), self._data(value)
-        )
+        axis_number = dims.index(axis) if isinstance(axis, str) else axis % len(dims)
+        self._native.append(self.name, axis_number, self._data(value))
 
     def resize(self, shape: Sequence[int]) -> None:
         """Change the tensor's shape. Each cell keeps its coordinates, and new cells hold the fill value.
@@ -248,6 +270,7 @@ class WritableTensor:
         was_dense = self.layout == "ftsf" and _attributes.note(old, _sparse.NOTE) is None
         self._native.rechunk(self.name, storing)
         if was_dense:
+            # `load` goes on giving a dense array, even if the new layout is sparse.
             _notes.set_form(self._native, self.name, _sparse.DENSE)
 
     def set_attrs(self, attrs: Mapping[str, Any]) -> None:
