@@ -1,10 +1,10 @@
 //! The one error type of the library.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::region::Region;
-
-use std::sync::Arc;
+use crate::setting::Setting;
 
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,9 +14,31 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An argument or an input file makes no sense.
+    /// An argument makes no sense, in a way that has no kind of its own.
     #[error("{0}")]
     Invalid(String),
+    /// A file that was to be read is corrupt, or is in no format that ndlake reads. Other files may be sound.
+    #[error("{0}")]
+    BadFile(String),
+    /// New cells do not fit the stored ones: their shape, dtype, labels or units differ. Convert them, or store them
+    /// under another name.
+    #[error("{0}")]
+    Mismatch(String),
+    /// A name is taken. Choose another, or remove what has it.
+    #[error("{0}")]
+    Exists(String),
+    /// An SQL statement is wrong.
+    #[error("{0}")]
+    Query(String),
+    /// The call is ambiguous or unsafe as it stands, and may be made again with a setting.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    NeedsSetting {
+        /// What is in doubt, and what to do about it.
+        cause: String,
+        /// The setting that would let the call go on. A program can add how its own users spell it.
+        setting: Setting,
+    },
     /// An index or a region lies outside a tensor.
     #[error("{0}")]
     OutOfRange(String),
@@ -33,13 +55,15 @@ pub enum Error {
         reason: String,
     },
     /// No tensor has this name.
-    #[error("there is no tensor {name:?} at version {version}")]
+    #[error("there is no tensor {name:?} at version {version}{}", after_semicolon(.hint))]
     #[non_exhaustive]
     UnknownTensor {
         /// The name asked for.
         name: String,
         /// The version searched.
         version: u64,
+        /// What may have been meant, such as the same name in another letter case.
+        hint: Option<String>,
     },
     /// No version has this number, name or time.
     #[error("{0}")]
@@ -91,7 +115,7 @@ pub enum Error {
     },
 }
 
-/// What a caller can do about an [`Error`]. Each is one exception class in Python.
+/// What a caller can do about an [`Error`]. Each is an exception class in Python.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Class {
@@ -128,6 +152,8 @@ pub enum Fault {
     NoBucket,
     #[error("no credentials")]
     NoCredentials,
+    #[error("the range lies beyond the end of the file")]
+    BeyondEnd,
     #[error("the disk is full")]
     Full,
     #[error("the reader has closed the pipe")]
@@ -165,6 +191,10 @@ impl fmt::Display for Conflict {
     }
 }
 
+fn after_semicolon(text: &Option<String>) -> String {
+    text.as_ref().map_or(String::new(), |text| format!("; {text}"))
+}
+
 fn list_conflicts(conflicts: &[Conflict]) -> String {
     const SHOWN: usize = 10;
     let mut parts: Vec<String> = conflicts.iter().take(SHOWN).map(Conflict::to_string).collect();
@@ -200,6 +230,21 @@ impl Error {
         Error::Storage { fault, path: path.into(), detail: detail.to_string(), cause: None }
     }
 
+    /// An [`Error::Invalid`] that has another library's message.
+    pub fn invalid(cause: impl fmt::Display) -> Self {
+        Error::Invalid(cause.to_string())
+    }
+
+    /// An [`Error::BadFile`] that has another library's message.
+    pub fn bad_file(cause: impl fmt::Display) -> Self {
+        Error::BadFile(cause.to_string())
+    }
+
+    /// An [`Error::NeedsSetting`].
+    pub fn needs_setting(setting: Setting, cause: String) -> Self {
+        Error::NeedsSetting { cause, setting }
+    }
+
     /// An [`Error::NotALake`].
     pub fn not_a_lake(location: &str, reason: &str) -> Self {
         Error::NotALake { location: location.to_owned(), reason: reason.to_owned() }
@@ -207,7 +252,24 @@ impl Error {
 
     /// An [`Error::UnknownTensor`].
     pub fn unknown_tensor(name: &str, version: u64) -> Self {
-        Error::UnknownTensor { name: name.to_owned(), version }
+        Error::UnknownTensor { name: name.to_owned(), version, hint: None }
+    }
+
+    /// Adds to an [`Error::UnknownTensor`] what may have been meant. Any other error stays as it is.
+    pub fn with_hint(self, hint: Option<String>) -> Self {
+        match self {
+            Error::UnknownTensor { name, version, .. } => Error::UnknownTensor { name, version, hint },
+            other => other,
+        }
+    }
+
+    /// The setting with which the call may be made again, if there is one.
+    pub fn setting(&self) -> Option<Setting> {
+        match self {
+            Error::NeedsSetting { setting, .. } => Some(*setting),
+            Error::Unfinished { cause, .. } => cause.setting(),
+            _ => None,
+        }
     }
 
     /// Says what had been committed before this went wrong.
@@ -226,7 +288,14 @@ impl Error {
     /// What a caller can do about it.
     pub fn class(&self) -> Class {
         match self {
-            Error::Invalid(_) | Error::Limit(_) | Error::Unsupported(_) => Class::Invalid,
+            Error::Invalid(_)
+            | Error::BadFile(_)
+            | Error::Mismatch(_)
+            | Error::Exists(_)
+            | Error::Query(_)
+            | Error::NeedsSetting { .. }
+            | Error::Limit(_)
+            | Error::Unsupported(_) => Class::Invalid,
             Error::OutOfRange(_) => Class::OutOfRange,
             Error::NotALake { .. } | Error::UnknownTensor { .. } | Error::UnknownVersion(_) | Error::Expired(_) => {
                 Class::NotFound
@@ -241,16 +310,23 @@ impl Error {
     }
 
     /// Puts `subject`, such as a file or a tensor, in front of a message that lacks it.
-    pub fn about(self, subject: impl fmt::Display) -> Self {
-        let prefix = format!("{subject}: ");
-        let told = |text: String| if text.starts_with(&prefix) { text } else { format!("{prefix}{text}") };
-        match self {
-            Error::Invalid(text) => Error::Invalid(told(text)),
-            Error::OutOfRange(text) => Error::OutOfRange(told(text)),
-            Error::Limit(text) => Error::Limit(told(text)),
-            Error::Damaged(text) => Error::Damaged(told(text)),
-            other => other,
+    pub fn about(mut self, subject: impl fmt::Display) -> Self {
+        if let Error::Invalid(text)
+        | Error::BadFile(text)
+        | Error::Mismatch(text)
+        | Error::Exists(text)
+        | Error::Query(text)
+        | Error::NeedsSetting { cause: text, .. }
+        | Error::OutOfRange(text)
+        | Error::Limit(text)
+        | Error::Damaged(text) = &mut self
+        {
+            let prefix = format!("{subject}: ");
+            if !text.starts_with(&prefix) {
+                text.insert_str(0, &prefix);
+            }
         }
+        self
     }
 
     /// Whether it is a storage failure of this kind.
@@ -264,9 +340,12 @@ pub fn damaged(cause: impl fmt::Display) -> Error {
     Error::Damaged(cause.to_string())
 }
 
-/// Returns early with a formatted error of the named variant.
+/// Returns early with a formatted error: `fail!(Limit, "...")` of that variant, or `fail!(needs setting, "...")`.
 #[macro_export]
 macro_rules! fail {
+    (needs $setting:expr, $($text:tt)*) => {
+        return Err($crate::Error::needs_setting($setting, format!($($text)*)))
+    };
     ($variant:ident, $($text:tt)*) => {
         return Err($crate::Error::$variant(format!($($text)*)))
     };

@@ -35,10 +35,6 @@ fn complex_fields(part: DataType) -> Fields {
     ["re", "im"].map(|name| Field::new(name, part.clone(), false)).to_vec().into()
 }
 
-fn invalid(error: arrow::error::ArrowError) -> Error {
-    Error::Invalid(error.to_string())
-}
-
 impl DType {
     /// The Arrow type of the values. Narrow floats widen to `Float32`, complex numbers are structs
     /// of `re` and `im`, and times in units that Arrow lacks are seconds, or else plain ticks.
@@ -78,7 +74,7 @@ impl DType {
                 }
                 match self {
                     DType::Bytes => Ok(Arc::new(texts.finish())),
-                    _ => Ok(Arc::new(StringArray::try_from_binary(texts.finish()).map_err(invalid)?)),
+                    _ => Ok(Arc::new(StringArray::try_from_binary(texts.finish()).map_err(Error::invalid)?)),
                 }
             }
             DType::Bool => Ok(Arc::new(BooleanArray::new(cells.iter().map(|&cell| cell != 0).collect(), None))),
@@ -89,7 +85,7 @@ impl DType {
                 };
                 let fields = complex_fields(part.arrow_type());
                 let halves = vec![half(0)?, half(1)?];
-                Ok(Arc::new(StructArray::try_new(fields, halves, None).map_err(invalid)?))
+                Ok(Arc::new(StructArray::try_new(fields, halves, None).map_err(Error::invalid)?))
             }
             DType::DateTime64(unit) | DType::TimeDelta64(unit) => {
                 let factor = arrow_unit(unit).map_or(1, |(_, factor)| factor);
@@ -98,7 +94,13 @@ impl DType {
                     .into_iter()
                     .map(|tick| tick.checked_mul(factor).filter(|_| tick != i64::MIN))
                     .collect();
-                ticks.into_data().into_builder().data_type(self.arrow_type()).build().map(make_array).map_err(invalid)
+                ticks
+                    .into_data()
+                    .into_builder()
+                    .data_type(self.arrow_type())
+                    .build()
+                    .map(make_array)
+                    .map_err(Error::invalid)
             }
             _ if self.kind() == Kind::Float && self.size() < 4 => {
                 Ok(Arc::new(Float32Array::from_iter_values(self.to_f64s(&cells).into_iter().map(|value| value as f32))))
@@ -107,7 +109,7 @@ impl DType {
                 let data = ArrayData::builder(self.arrow_type())
                     .len(cells.len() / self.size())
                     .add_buffer(Buffer::from_vec(cells));
-                data.align_buffers(true).build().map(make_array).map_err(invalid)
+                data.align_buffers(true).build().map(make_array).map_err(Error::invalid)
             }
         }
     }
@@ -141,8 +143,9 @@ impl DType {
             fail!(Invalid, "a value is NULL, which a tensor cannot hold; replace it, for example with NaN or 0");
         }
         let strictly = arrow::compute::CastOptions { safe: false, ..Default::default() };
-        let cast =
-            |array: &dyn Array, to: &DataType| arrow::compute::cast_with_options(array, to, &strictly).map_err(invalid);
+        let cast = |array: &dyn Array, to: &DataType| {
+            arrow::compute::cast_with_options(array, to, &strictly).map_err(Error::invalid)
+        };
         let is_native = self == DType::Float16 && *array.data_type() == DataType::Float16;
         let array = cast(array, &if is_native { DataType::Float16 } else { self.arrow_type() })?;
         let raw = |size: usize| {

@@ -35,7 +35,7 @@ fn parse_attribute(text: &str) -> Result<(String, Value), String> {
 
 #[derive(clap::Args)]
 pub struct When {
-    /// A version number, tag or branch [default: main]
+    /// A version number, tag or branch; main~1 is the version before main [default: main]
     #[arg(long, value_name = "VERSION")]
     version: Option<String>,
     /// The last version at or before a time, such as 2025-01-31 or '2025-01-31 12:00' (UTC)

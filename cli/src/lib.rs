@@ -5,6 +5,7 @@
 mod args;
 mod commands;
 mod context;
+mod flags;
 mod print;
 mod results;
 mod units;
@@ -57,7 +58,10 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     }));
     let context = Context::new(globals);
-    let work = std::panic::AssertUnwindSafe(|| context.interruptible(|| command.run(&context, Cli::command)));
+    let work = std::panic::AssertUnwindSafe(|| {
+        ndlake_runtime::log::start_from_environment()?;
+        context.interruptible(|| command.run(&context, Cli::command))
+    });
     let result = std::panic::catch_unwind(work).unwrap_or_else(|_| {
         Err(Error::Invalid("ndlake has a bug; run it again with NDLAKE_DEBUG=1 and report what that prints".into()))
     });
@@ -68,13 +72,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => {
             let is_told =
                 !context.has_committed() || matches!(error, Error::Unfinished { .. } | Error::OutcomeUnknown(_));
-            context.warn(
-                "error",
-                &format!(
-                    "{error}{}",
-                    if is_told { "" } else { "; a change had been committed by then, which the log shows" }
-                ),
-            );
+            let addition = if is_told { "" } else { "; a change had been committed by then, which the log shows" };
+            context.warn("error", &format!("{}{addition}", flags::explained(&error)));
             1
         }
     };

@@ -156,6 +156,11 @@ pub fn sparse(slice: &Slice, limit: Option<usize>, is_json: bool) -> Result<()> 
             }
         })
     });
-    streamed.or_else(|error| if limit.is_some_and(|limit| shown > limit) { Ok(()) } else { Err(error) })?;
+    match limit {
+        Some(limit) if shown > limit => {
+            warn("note", &format!("showing the first {limit} cells; --all prints every cell, and -o saves them"))
+        }
+        _ => streamed?,
+    }
     put(if is_json { "]}\n" } else { "" }.to_owned()).and_then(|()| out.flush().map_err(output_failure))
 }

@@ -46,7 +46,8 @@ fn as_text(
     edit: impl Fn(&str) -> String,
 ) -> Result<RecordBatch> {
     let convert = |(field, column): (&Arc<Field>, &ArrayRef)| {
-        let formatter = ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(write_failure)?;
+        let formatter =
+            ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(write_failure)?;
         let nulls = column.logical_nulls();
         let texts = || {
             Arc::new(StringArray::from_iter_values((0..column.len()).map(|row| {

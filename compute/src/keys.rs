@@ -8,10 +8,9 @@ use std::collections::HashMap;
 use arrow::array::{Array, ArrayRef, UInt64Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::row::{RowConverter, SortField};
-use ndlake_core::Result;
+use ndlake_core::{Error, Result};
 
 use crate::arrays::{canonical, joined};
-use crate::wire::invalid;
 
 /// The number of a row that a mask leaves out, or whose key is not known.
 pub const NO_KEY: usize = usize::MAX;
@@ -116,8 +115,8 @@ impl Column {
 
     /// Numbers values that are not words, such as text.
     fn number_rows(&mut self, column: &ArrayRef, runs: &[(usize, usize)], numbers: &mut [usize]) -> Result<()> {
-        let converter = RowConverter::new(vec![SortField::new(column.data_type().clone())]).map_err(invalid)?;
-        let rows = converter.convert_columns(std::slice::from_ref(column)).map_err(invalid)?;
+        let converter = RowConverter::new(vec![SortField::new(column.data_type().clone())]).map_err(Error::invalid)?;
+        let rows = converter.convert_columns(std::slice::from_ref(column)).map_err(Error::invalid)?;
         for row in runs.iter().flat_map(|&(start, end)| start..end) {
             let bytes = rows.row(row).data();
             let next = self.wide.len();
@@ -226,7 +225,7 @@ impl KeyTable {
         }
         let firsts = UInt64Array::from(firsts);
         for (values, column) in self.values.iter_mut().zip(columns) {
-            values.push(arrow::compute::take(column, &firsts, None).map_err(invalid)?);
+            values.push(arrow::compute::take(column, &firsts, None).map_err(Error::invalid)?);
         }
         Ok(())
     }
@@ -249,7 +248,7 @@ pub fn sorted_rows(columns: &[(ArrayRef, arrow::compute::SortOptions)]) -> Resul
     let fields = columns.iter().map(|(column, order)| SortField::new_with_options(column.data_type().clone(), *order));
     let values = Vec::from_iter(columns.iter().map(|(column, _)| canonical(column)));
     let rows = RowConverter::new(fields.collect()).and_then(|converter| converter.convert_columns(&values));
-    let rows = rows.map_err(invalid)?;
+    let rows = rows.map_err(Error::invalid)?;
     let mut order = Vec::from_iter(0..rows.num_rows());
     order.sort_by_key(|&row| rows.row(row));
     Ok((order, rows))

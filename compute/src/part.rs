@@ -1,7 +1,7 @@
 //! The parts of a scan, which other processes can run.
 
 use arrow::array::RecordBatch;
-use ndlake_core::{Lake, Result, fail};
+use ndlake_core::{Error, Lake, Result, fail};
 use serde::de::DeserializeOwned;
 
 use crate::context::Context;
@@ -9,7 +9,7 @@ use crate::field::{Arranged, Field, Held, Operator, SetCells, Stored, with_decod
 use crate::grid::{Computed, Reduced};
 use crate::operators::{Contraction, Frames, Lists, Neighbours, SparseProduct, Windows};
 use crate::scan::Scan;
-use crate::wire::{self, invalid};
+use crate::wire::{self};
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
@@ -53,7 +53,7 @@ impl Part {
     /// Serializes the part for another process of the same release. The bytes name tensors and versions, and hold no
     /// stored cells or credentials.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        postcard::to_stdvec(&(RELEASE, self.0.lake().location(), &self.0)).map_err(invalid)
+        postcard::to_stdvec(&(RELEASE, self.0.lake().location(), &self.0)).map_err(Error::invalid)
     }
 
     /// Reads what [`Part::to_bytes`] wrote, which must come from a process that is trusted.

@@ -11,21 +11,16 @@ use arrow::ipc::writer::StreamWriter;
 use ndlake_core::{Error, Lake, Result, Snapshot, fail};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
-/// Wraps another library's error as [`Error::Invalid`].
-pub(crate) fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::Invalid(cause.to_string())
-}
-
 /// A batch in Arrow's stream format, as partial aggregates travel between processes.
 pub fn batch_to_bytes(batch: &RecordBatch) -> Result<Vec<u8>> {
-    let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref()).map_err(invalid)?;
-    writer.write(batch).and_then(|()| writer.into_inner()).map_err(invalid)
+    let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref()).map_err(Error::invalid)?;
+    writer.write(batch).and_then(|()| writer.into_inner()).map_err(Error::invalid)
 }
 
 /// Reads what [`batch_to_bytes`] wrote.
 pub fn batch_from_bytes(bytes: &[u8]) -> Result<RecordBatch> {
-    match StreamReader::try_new(bytes, None).map_err(invalid)?.next() {
-        Some(batch) => batch.map_err(invalid),
+    match StreamReader::try_new(bytes, None).map_err(Error::invalid)?.next() {
+        Some(batch) => batch.map_err(Error::invalid),
         None => fail!(Invalid, "the bytes hold no batch"),
     }
 }
@@ -48,8 +43,9 @@ pub(crate) fn from_bytes<T: de::DeserializeOwned>(bytes: &[u8], location: &str, 
     OPENED.set(Some(Opened { lakes: vec![(location.to_owned(), lake.clone())], last_snapshot: None, failure: None }));
     let value = postcard::from_bytes(bytes);
     let failure = OPENED.take().and_then(|opened| opened.failure);
-    value
-        .map_err(|error| failure.unwrap_or_else(|| invalid(format_args!("these bytes are no part of a scan: {error}"))))
+    value.map_err(|error| {
+        failure.unwrap_or_else(|| Error::invalid(format_args!("these bytes are no part of a scan: {error}")))
+    })
 }
 
 /// Runs `open` with this thread's [`Opened`], and keeps its error there.

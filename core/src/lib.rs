@@ -35,14 +35,11 @@ mod conventions;
 mod delta;
 mod handle;
 mod history;
-mod interrupt;
 mod lake;
 mod maintain;
 mod metadata;
 mod meter;
 mod options;
-mod parallel;
-mod process;
 mod random;
 mod read;
 mod rows;
@@ -61,7 +58,6 @@ pub use delta::features::Features;
 pub use handle::Lake;
 pub use history::name::{Glob, is_within, split_name};
 pub use history::version::{At, Version};
-pub use interrupt::{check_interrupt, with_interrupt};
 pub use maintain::compact::{CompactOptions, CompactReport};
 pub use maintain::expire::{ExpireOptions, ExpireReport};
 pub use maintain::tasks::Workers;
@@ -72,14 +68,14 @@ pub use metadata::names::{Ref, RefKind};
 pub use meter::IoStats;
 pub use ndlake_array::{
     Array, Axis, CellList, Cells, Class, Conflict, DType, DenseSource, Error, Fault, Index, Kind, LinkedFile,
-    MAX_CHUNK_BYTES, MAX_RANK, Occupied, Piece, Region, Result, Run, Scalar, Selection, SparseSource, Stamp, Stats,
-    TimeUnit, chunks_for_slices, fail, slabs,
+    MAX_CHUNK_BYTES, MAX_RANK, Occupied, Piece, Region, Result, Run, Scalar, Selection, Setting, SparseSource, Stamp,
+    Stats, TimeUnit, chunks_for_slices, fail, slabs,
 };
+pub use ndlake_runtime::interrupt::{check_interrupt, with_interrupt};
 pub use options::Options;
-pub use parallel::{in_pool, on_all_cores};
-pub use process::PerProcess;
 pub use read::chunk_info::{Chunk, ChunkInfo};
-pub use read::diff::{Difference, TensorDiff};
+pub use read::diff::TensorDiff;
+pub use read::diff_cells::Difference;
 pub use read::row_reader::ReadStats;
 pub use read::slice::Slice;
 pub use read::snapshot::Snapshot;

@@ -5,7 +5,7 @@ use std::iter::Peekable;
 
 use ndlake_array::Result;
 
-use crate::interrupt::check_interrupt;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// Every item counts as at least this large, for the memory that keeping track of it takes.
 const LEAST_ITEM_BYTES: u64 = 1024;

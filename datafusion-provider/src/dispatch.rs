@@ -80,7 +80,7 @@ fn plan_of(statement: impl Statement + 'static, returns_count: bool) -> LakeResu
 }
 
 fn unwritable(name: &str) -> Error {
-    Error::Invalid(format!("{name:?} is a view or a table of yours, and only tensors and groups can be written"))
+    Error::Query(format!("{name:?} is a view or a table of yours, and only tensors and groups can be written"))
 }
 
 fn empty_plan() -> LakeResult<LogicalPlan> {
@@ -108,7 +108,7 @@ impl<'a> Dispatch<'a> {
         match self.catalog.destination(&self.planning.snapshot)? {
             Some(destination) => Ok(destination),
             None => fail!(
-                Invalid,
+                Query,
                 "this version is read-only; a change needs the head of a branch, and only a TEMP view needs none"
             ),
         }
@@ -135,7 +135,7 @@ impl<'a> Dispatch<'a> {
 
     fn insert(&self, name: &str, columns: &[String], rows: &LogicalPlan) -> LakeResult<LogicalPlan> {
         let table = self.catalog.find(&self.planning, name)?;
-        let table = table.ok_or_else(|| Error::unknown_tensor(name, self.planning.snapshot.version().number))?;
+        let table = table.ok_or_else(|| self.planning.snapshot.unknown_tensor(name))?;
         plan_of(Insert::new(self.target(name, &*table)?, columns, self.rows(rows))?, true)
     }
 
@@ -155,16 +155,16 @@ impl<'a> Dispatch<'a> {
         let exists = is_taken(&self.planning.snapshot, name)?;
 
         if matches!(&*create.input, LogicalPlan::EmptyRelation(_)) {
-            fail!(Invalid, "a tensor is made from a query: CREATE TABLE name AS SELECT ...");
+            fail!(Query, "a tensor is made from a query: CREATE TABLE name AS SELECT ...");
         }
         if name.is_empty() {
-            fail!(Invalid, "a table needs a name");
+            fail!(Query, "a table needs a name");
         }
         if exists && create.if_not_exists {
             return empty_plan();
         }
         if exists && !create.or_replace {
-            fail!(Invalid, "the table {name:?} exists; use CREATE OR REPLACE TABLE");
+            fail!(Exists, "the table {name:?} exists; use CREATE OR REPLACE TABLE");
         }
 
         let replaces_group = exists && self.planning.snapshot.find(name)?.is_none();
@@ -175,7 +175,7 @@ impl<'a> Dispatch<'a> {
         let resolved = self.catalog.resolve_name(&self.planning, name)?;
         let name = resolved.as_deref().unwrap_or(name);
         if self.catalog.temporary_view(name).is_some() || self.is_stored_view(name)? {
-            fail!(Invalid, "{name:?} is a view; use DROP VIEW");
+            fail!(Query, "{name:?} is a view; use DROP VIEW");
         }
         self.check_writable(name)?;
 
@@ -189,7 +189,7 @@ impl<'a> Dispatch<'a> {
         } else if if_exists {
             empty_plan()
         } else {
-            Err(Error::unknown_tensor(name, self.planning.snapshot.version().number))
+            Err(self.planning.snapshot.unknown_tensor(name))
         }
     }
 
@@ -203,7 +203,7 @@ impl<'a> Dispatch<'a> {
         let is_stored = self.is_stored_view(name)?;
         let replaces = view.or_replace && if view.temporary { is_temporary } else { is_stored && !is_temporary };
         if !replaces && (is_stored || self.catalog.is_session_table(name) || is_taken(&self.planning.snapshot, name)?) {
-            fail!(Invalid, "there is a tensor, a table or a view called {name:?}");
+            fail!(Exists, "there is a tensor, a table or a view called {name:?}");
         }
         let home = if view.temporary { self.temporary_home() } else { ViewHome::Lake(self.destination()?) };
 
@@ -213,10 +213,7 @@ impl<'a> Dispatch<'a> {
         planning.is_confined = !view.temporary;
         match self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await.map_err(lake_error) {
             Err(error) if !view.temporary && !error.to_string().contains("view") => {
-                fail!(
-                    Invalid,
-                    "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW ({error})"
-                )
+                fail!(Query, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW ({error})")
             }
             Err(error) => Err(error),
             Ok(_) => plan_of(SetView { home, name: name.to_owned(), statement: Some(self.tokens.text()) }, false),
@@ -233,7 +230,7 @@ impl<'a> Dispatch<'a> {
         } else if view.if_exists {
             return empty_plan();
         } else {
-            fail!(Invalid, "there is no view {name:?}")
+            fail!(Query, "there is no view {name:?}")
         };
         plan_of(SetView { home, name, statement: None }, false)
     }

@@ -10,14 +10,14 @@ pub(crate) fn external(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }
 
-pub(crate) fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::Invalid(cause.to_string())
+pub(crate) fn wrong_query(cause: impl std::fmt::Display) -> Error {
+    Error::Query(cause.to_string())
 }
 
 /// The lake's own error if that is why a query failed; otherwise DataFusion's, in the nearest class.
 pub fn lake_error(error: DataFusionError) -> Error {
     Error::within(&error).unwrap_or_else(|| match error.find_root() {
-        DataFusionError::SQL(cause, _) => invalid(cause),
+        DataFusionError::SQL(cause, _) => wrong_query(cause),
         DataFusionError::ResourcesExhausted(cause) => {
             let step = cause.lines().next().unwrap_or_default();
             Error::Limit(format!(
@@ -28,6 +28,6 @@ pub fn lake_error(error: DataFusionError) -> Error {
         DataFusionError::ArrowError(cause, _) if let arrow::error::ArrowError::IoError(_, cause) = &**cause => {
             Error::io(std::env::temp_dir(), cause)
         }
-        root => invalid(root.strip_backtrace()),
+        root => wrong_query(root.strip_backtrace()),
     })
 }

@@ -24,7 +24,7 @@ use ndlake_compute::{Context, Counts, Scan};
 use ndlake_core::Error;
 use ndlake_formats::TableFile;
 
-use crate::error::{LakeResult, external, invalid};
+use crate::error::{LakeResult, external, wrong_query};
 use crate::memory::context_in;
 
 /// A statement that changes something. Planning it does nothing.
@@ -116,7 +116,7 @@ impl TensorExec {
             let _busy = busy;
             let node = node;
             let mut send = |batch: RecordBatch| {
-                let batch = batch.project(&node.columns).map_err(invalid)?;
+                let batch = batch.project(&node.columns).map_err(wrong_query)?;
                 output_rows.add(batch.num_rows());
                 for start in (0..batch.num_rows()).step_by(batch_rows) {
                     let rows = batch.slice(start, batch_rows.min(batch.num_rows() - start));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
 use ndlake_compute::{Context, Memory};
-use ndlake_core::PerProcess;
+use ndlake_runtime::process::PerProcess;
 use parking_lot::Mutex;
 
 /// A merge that has no more runs than this may overdraw further than the others.

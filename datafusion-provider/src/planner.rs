@@ -225,7 +225,7 @@ impl Planner {
             name @ ("tensors" | "views") if is_system && let Some(table) = crate::system::table(&snapshot, name)? => {
                 table
             }
-            _ if is_system => fail!(Invalid, "of the system tables only ndlake.tensors and ndlake.views have versions"),
+            _ if is_system => fail!(Query, "of the system tables only ndlake.tensors and ndlake.views have versions"),
             name => self.tables.table_at(&snapshot, name)?,
         };
         let plan = LogicalPlanBuilder::scan(TableReference::bare(name.table()), provider_as_source(table), None);

@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use ndlake_core::{Error, PerProcess, check_interrupt, with_interrupt};
+use ndlake_core::{Error, check_interrupt, with_interrupt};
+use ndlake_runtime::process::PerProcess;
 use tokio::runtime::Runtime;
 use tokio::task::JoinError;
 

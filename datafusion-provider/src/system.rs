@@ -10,7 +10,7 @@ use arrow::datatypes::Int64Type;
 use datafusion::catalog::{MemTable, TableProvider};
 use ndlake_core::{RefKind, Snapshot, Tensor};
 
-use crate::error::{LakeResult, invalid};
+use crate::error::{LakeResult, wrong_query};
 
 pub(crate) const NAMES: [&str; 4] = ["tensors", "versions", "refs", "views"];
 
@@ -89,8 +89,8 @@ pub(crate) fn table(snapshot: &Snapshot, name: &str) -> LakeResult<Option<Arc<dy
         "views" => views(snapshot)?,
         _ => return Ok(None),
     };
-    let batch = RecordBatch::try_from_iter(columns).map_err(invalid)?;
-    Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(invalid)?)))
+    let batch = RecordBatch::try_from_iter(columns).map_err(wrong_query)?;
+    Ok(Some(Arc::new(MemTable::try_new(batch.schema(), vec![vec![batch]]).map_err(wrong_query)?)))
 }
 
 /// A tensor's attributes as JSON, without those that ndlake and its adapters keep for themselves.

@@ -278,7 +278,7 @@ fn in_order(labels: &[Value], stored: usize) -> Result<Vec<Range<u64>>> {
     let mut order = Vec::from_iter(0..labels.len());
     order.sort_by(|&a, &b| precedes(&labels[b], &labels[a]).cmp(&precedes(&labels[a], &labels[b])));
     if !order.is_sorted_by(|&a, &b| precedes(&labels[a], &labels[b])) {
-        fail!(Invalid, "a new label is there already; an upsert or a region overwrites the steps that exist");
+        fail!(Exists, "a new label is there already; an upsert or a region overwrites the steps that exist");
     }
     Ok(runs(order.into_iter().map(|step| step as u64)))
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ndlake_core::{Attributes, Catalog, Glob, Result, Snapshot, Tensor, Transaction, fail, is_within, overlaid};
+use ndlake_core::{
+    Attributes, Catalog, Glob, Result, Setting, Snapshot, Tensor, Transaction, fail, is_within, overlaid,
+};
 
 use crate::cf;
 use crate::dimension::Dimension;
@@ -41,7 +43,7 @@ fn check_labels(before: VariableIn<'_>, after: VariableIn<'_>, budget: ValueBudg
                 != Labels::held_by(after.catalog, new, budget)?.values
         {
             fail!(
-                Invalid,
+                Mismatch,
                 "{:?} would get other labels from the coordinate {:?} than its cells have; copy it with its own to another group",
                 after.variable.name(),
                 new.name()
@@ -109,7 +111,7 @@ fn copy_attributes(tx: &mut Transaction, moved: MovedGroup, replaces: bool) -> R
     let stored = if replaces { Attributes::new() } else { tx.group_attributes(&group)? };
     let differs = |key: &&String| stored.get(*key).is_some_and(|value| *value != attributes[*key]);
     if let Some(key) = attributes.keys().find(differs) {
-        fail!(Invalid, "the group {group:?} has another {key:?}; --force replaces its attributes");
+        fail!(needs Setting::Replace, "the group {group:?} has another {key:?}; ask to replace its attributes");
     }
     tx.set_group_attributes_and_notes(&group, &overlaid(stored, attributes))
 }
@@ -149,7 +151,7 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
         }
         for (name, tensor) in &tensors {
             if !request.replaces && tx.find(name)?.is_some() {
-                fail!(Invalid, "{name:?} exists; --force replaces it");
+                fail!(needs Setting::Replace, "{name:?} exists; remove it, or ask to replace it");
             }
             tx.copy_from(tensor, name)?;
         }

@@ -4,23 +4,53 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use ndlake_core::{Class, Error, Lake, Result};
+use ndlake_core::{Class, Error, Lake, Result, Setting};
 use pyo3::prelude::*;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub fn raise(py: Python<'_>, error: Error) -> PyErr {
-    let name = match error.class() {
+/// How Python spells a setting that an error recommends, if it has that setting.
+fn argument_for(setting: Setting) -> Option<&'static str> {
+    Some(match setting {
+        Setting::AllowLinks => "allow_links=[PREFIX]",
+        Setting::Copied => "copied=True",
+        Setting::Materialize => "compact(materialize=True)",
+        Setting::Prefix => "prefix=",
+        Setting::Combine => "append= or stack=",
+        Setting::Coordinates => "coordinates=True or False",
+        _ => return None,
+    })
+}
+
+/// The name of the class in `ndlake.errors` that stands for an error.
+fn class_name(error: &Error) -> &'static str {
+    match error.class() {
         Class::OutOfRange => "OutOfRangeError",
         Class::NotFound => "NotFoundError",
         Class::Conflict => "ConflictError",
         Class::Damaged => "DamagedError",
         Class::Storage => "StorageError",
         Class::OutcomeUnknown => "OutcomeUnknownError",
-        Class::Interrupted => return pyo3::exceptions::PyKeyboardInterrupt::new_err(error.to_string()),
-        _ => "InvalidError",
+        _ => match error {
+            Error::BadFile(_) => "BadFileError",
+            Error::Mismatch(_) => "MismatchError",
+            Error::Exists(_) => "ExistsError",
+            Error::Query(_) => "QueryError",
+            _ => "InvalidError",
+        },
+    }
+}
+
+pub fn raise(py: Python<'_>, error: Error) -> PyErr {
+    if error.class() == Class::Interrupted {
+        return pyo3::exceptions::PyKeyboardInterrupt::new_err(error.to_string());
+    }
+    let message = match error.setting().and_then(argument_for) {
+        Some(argument) => format!("{error} (use {argument})"),
+        None => error.to_string(),
     };
-    let exception = py.import("ndlake.errors").and_then(|module| module.getattr(name)?.call1((error.to_string(),)));
+    let name = class_name(&error);
+    let exception = py.import("ndlake.errors").and_then(|module| module.getattr(name)?.call1((message,)));
     let described = exception.and_then(|exception| {
         if let Error::Conflict(conflicts) = error {
             let place = |conflict: ndlake_core::Conflict| {

@@ -242,10 +242,7 @@ impl Snapshot {
     }
 
     fn has(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
-        released(py, || match self.0.tensor(name) {
-            Err(Error::UnknownTensor { .. }) => Ok(false),
-            found => found.map(|_| true),
-        })
+        released(py, || Ok(self.0.find_tensor(name)?.is_some()))
     }
 
     fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {

@@ -29,6 +29,8 @@ fn local_path(py: Python<'_>, location: &str) -> PyResult<Option<std::path::Path
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    ndlake_runtime::log::start_from_environment()
+        .map_err(|error| pyo3::exceptions::PyValueError::new_err(error.to_string()))?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(local_path, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;

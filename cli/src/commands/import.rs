@@ -3,6 +3,7 @@ use ndlake_formats::{Combine, ImportOptions};
 
 use crate::args::{Commit, Reading, Storing};
 use crate::context::Context;
+use crate::flags::with_flags;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -84,7 +85,8 @@ impl Args {
         self.commit.run_in_turn(context, context.open(&self.lake)?, message, takes_turns, |tx| {
             tx.on_duplicates(self.reading.duplicates.unwrap_or_default());
             tx.write_like(&options.prefix, self.like.as_deref())?;
-            Ok(context.progress("importing", None, || ndlake_formats::import(tx, &self.files, &options))?.warnings)
+            let report = context.progress("importing", None, || ndlake_formats::import(tx, &self.files, &options))?;
+            Ok(with_flags(report.warnings, &report.settings))
         })
     }
 }

@@ -1,4 +1,3 @@
-use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use ndlake_core::{Result, fail};
@@ -7,8 +6,9 @@ use crate::args::When;
 use crate::context::Context;
 use crate::print;
 
-/// More cells than this are abridged on a terminal, and more than the next anywhere.
-const SCREEN_CELLS: u64 = 1000;
+/// As in NumPy, a selection of more cells than this is abridged.
+const UNABRIDGED_CELLS: u64 = 1000;
+/// A dense selection is held in memory to be printed, so it can have no more cells than this.
 const MAX_PRINTED_CELLS: u64 = 1 << 22;
 
 #[derive(clap::Args)]
@@ -29,6 +29,9 @@ pub struct Args {
     /// Print every cell of a sparse tensor, and not just those that are set
     #[arg(long, conflicts_with = "output")]
     dense: bool,
+    /// Print a large selection in full, and not just its edges
+    #[arg(long, conflicts_with = "output")]
+    all: bool,
     #[command(flatten)]
     when: When,
 }
@@ -41,20 +44,25 @@ impl Args {
         let cells = selection.volume();
         let is_json = context.is_json();
         let slice = tensor.slice(selection)?;
-        let is_screen = std::io::stdout().is_terminal() && !is_json;
+        let is_in_full = self.all || is_json;
         if let Some(path) = &self.output {
             return super::export::save(context, &ndlake_formats::Selected::slice(slice), path);
         }
         if tensor.spec().layout.is_sparse() && !self.dense && !slice.selection().result_axes().is_empty() {
-            return print::sparse(&slice, is_screen.then_some(SCREEN_CELLS as usize), is_json);
+            return print::sparse(&slice, (!is_in_full).then_some(UNABRIDGED_CELLS as usize), is_json);
         }
-        if is_json && cells > MAX_PRINTED_CELLS {
+        if is_in_full && cells > MAX_PRINTED_CELLS {
             fail!(Limit, "the selection has over {MAX_PRINTED_CELLS} cells, too many to print; save it with -o");
         }
-        let is_abridged = cells > if is_screen { SCREEN_CELLS } else { MAX_PRINTED_CELLS };
+        let is_abridged = !is_in_full && cells > UNABRIDGED_CELLS;
         if is_abridged {
-            context
-                .warn("note", &format!("showing the edges of shape {:?}; save all with -o", slice.selection().shape()));
+            context.warn(
+                "note",
+                &format!(
+                    "showing the edges of shape {:?}; --all prints every cell, and -o saves them",
+                    slice.selection().shape()
+                ),
+            );
         }
         let text = print::dense(
             &slice,

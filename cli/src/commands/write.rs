@@ -4,6 +4,7 @@ use ndlake_formats::{Destination, InputTensor, ReadOptions};
 
 use crate::args::{Commit, List, Reading, Storing, parse_fill};
 use crate::context::Context;
+use crate::flags::with_flags;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -84,7 +85,9 @@ impl Args {
         }
         let input = ndlake_formats::open(file, &reading)?;
         if !tx.is_repeat() {
-            input.warnings.iter().for_each(|warning| context.warn("warning", warning));
+            for warning in with_flags(input.warnings.clone(), &input.settings) {
+                context.warn("warning", &warning);
+            }
         }
         let tensor = self.pick(&input)?;
         let source = tensor.source();

@@ -7,10 +7,9 @@ use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int32Type, Int64Type};
 use ndlake_array::kernels::vectorised;
-use ndlake_core::Result;
+use ndlake_core::{Error, Result};
 
 use super::masks::flags;
-use crate::wire::invalid;
 
 /// Applies `map` to each value, also to those under a NULL, in a loop that vectorises. NULL stays NULL.
 #[inline(always)]
@@ -67,7 +66,9 @@ pub fn converted(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         }
         (DataType::Boolean, DataType::Float64) => of_booleans::<Float64Type>(values),
         (DataType::Boolean, DataType::Int64) => of_booleans::<Int64Type>(values),
-        _ => cast_with_options(values, to, &CastOptions { safe: false, ..Default::default() }).map_err(invalid)?,
+        _ => {
+            cast_with_options(values, to, &CastOptions { safe: false, ..Default::default() }).map_err(Error::invalid)?
+        }
     })
 }
 

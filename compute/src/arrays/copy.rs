@@ -7,14 +7,13 @@ use arrow::array::{Array, ArrayData, ArrayRef, UInt64Array, make_array, new_null
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::DataType;
 use ndlake_array::lanes::{self, Lane};
-use ndlake_core::{Region, Result, Selection};
+use ndlake_core::{Error, Region, Result, Selection};
 
 use super::masks::{bits, flags};
-use crate::wire::invalid;
 
 /// The values at some places. A place that is `None` gives NULL.
 pub(crate) fn taken(values: &ArrayRef, places: impl IntoIterator<Item = Option<u64>>) -> Result<ArrayRef> {
-    arrow::compute::take(values, &UInt64Array::from_iter(places), None).map_err(invalid)
+    arrow::compute::take(values, &UInt64Array::from_iter(places), None).map_err(Error::invalid)
 }
 
 /// An array's first value, `len` times.
@@ -24,7 +23,7 @@ pub(crate) fn repeated(value: &ArrayRef, len: usize) -> Result<ArrayRef> {
 
 /// Copies the values into buffers of their own, so that keeping a slice does not keep the whole array alive.
 pub(crate) fn owned(values: &ArrayRef) -> Result<ArrayRef> {
-    arrow::compute::concat(&[values, &values.slice(0, 0)]).map_err(invalid)
+    arrow::compute::concat(&[values, &values.slice(0, 0)]).map_err(Error::invalid)
 }
 
 /// Concatenates arrays. With no parts the result is an empty array of `data_type`.
@@ -32,7 +31,7 @@ pub(crate) fn joined(parts: &[ArrayRef], data_type: &DataType) -> Result<ArrayRe
     match parts {
         [] => Ok(arrow::array::new_empty_array(data_type)),
         [only] => Ok(only.clone()),
-        parts => arrow::compute::concat(&Vec::from_iter(parts.iter().map(AsRef::as_ref))).map_err(invalid),
+        parts => arrow::compute::concat(&Vec::from_iter(parts.iter().map(AsRef::as_ref))).map_err(Error::invalid),
     }
 }
 
@@ -100,11 +99,11 @@ pub(crate) fn picked(source: &ArrayRef, axes: Vec<Vec<Lane>>, len: usize) -> Res
         Some(8) => Buffer::from_vec(copied(data.buffer::<u64>(0), axes, len)),
         _ => {
             let places = copied(&Vec::from_iter(0..source.len() as u64), axes, len);
-            return arrow::compute::take(source, &UInt64Array::new(places.into(), nulls), None).map_err(invalid);
+            return arrow::compute::take(source, &UInt64Array::new(places.into(), nulls), None).map_err(Error::invalid);
         }
     };
     let data = ArrayData::builder(source.data_type().clone()).len(len).add_buffer(values).nulls(nulls);
-    data.build().map(make_array).map_err(invalid)
+    data.build().map(make_array).map_err(Error::invalid)
 }
 
 /// The selected cells out of `cells`, which are those of `region`.

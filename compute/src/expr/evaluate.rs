@@ -2,13 +2,12 @@
 
 use arrow::array::{ArrayRef, BooleanArray};
 use arrow::buffer::BooleanBuffer;
-use ndlake_core::{Result, fail};
+use ndlake_core::{Error, Result, fail};
 
 use super::function::Function;
 use super::kernels::Operand;
 use super::tree::Expr;
 use crate::arrays::{both, holds};
-use crate::wire::invalid;
 
 /// Some rows. A column that no expression reads is `None`.
 pub(crate) struct Batch {
@@ -77,7 +76,7 @@ impl Batch {
     fn masked(&self, operands: &[Operand], mask: &BooleanBuffer) -> Result<Vec<Operand>> {
         let is_out = BooleanArray::from(!mask);
         let masked = |operand: &Operand| {
-            let values = arrow::compute::nullif(&operand.expanded(self.len)?, &is_out).map_err(invalid)?;
+            let values = arrow::compute::nullif(&operand.expanded(self.len)?, &is_out).map_err(Error::invalid)?;
             Ok(Operand { values, is_scalar: false })
         };
         operands.iter().map(masked).collect()

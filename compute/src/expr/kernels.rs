@@ -11,7 +11,6 @@ use ndlake_core::{Error, Result, fail};
 
 use super::function::{Comparison, Function, Math};
 use crate::arrays::{bits, canonical, converted, holds, mapped, repeated};
-use crate::wire::invalid;
 
 /// An argument of a function: a value for each row, or one scalar for all rows.
 #[derive(Clone)]
@@ -105,7 +104,7 @@ fn compare(comparison: Comparison, left: &Operand, right: &Operand) -> Result<Ar
         (.., Comparison::Greater) => cmp::gt,
         (.., Comparison::AtLeast) => cmp::gt_eq,
     };
-    Ok(Arc::new(kernel(left, right).map_err(invalid)?))
+    Ok(Arc::new(kernel(left, right).map_err(Error::invalid)?))
 }
 
 /// The rows in which two arrays differ in a bit, or in being NULL.
@@ -118,7 +117,7 @@ fn differs(old: &ArrayRef, new: &ArrayRef) -> Result<BooleanBuffer> {
         return Ok(any);
     }
     // Arrow compares floats by their bits.
-    Ok(cmp::distinct(old, new).map_err(invalid)?.values().clone())
+    Ok(cmp::distinct(old, new).map_err(Error::invalid)?.values().clone())
 }
 
 fn of_two_doubles(sides: [ArrayRef; 2], work: impl Fn(f64, f64) -> f64) -> Result<ArrayRef> {
@@ -126,7 +125,7 @@ fn of_two_doubles(sides: [ArrayRef; 2], work: impl Fn(f64, f64) -> f64) -> Resul
     let right = converted(&sides[1], &DataType::Float64)?;
     let result: Float64Array =
         arrow::compute::binary(left.as_primitive::<Float64Type>(), right.as_primitive::<Float64Type>(), work)
-            .map_err(invalid)?;
+            .map_err(Error::invalid)?;
     Ok(Arc::new(result))
 }
 
@@ -159,7 +158,7 @@ fn arithmetic(result: Result<ArrayRef, ArrowError>) -> Result<ArrayRef> {
             let operation = detail.trim_start_matches("Overflow happened on: ");
             Error::Invalid(format!("an integer overflows in {operation}; cast it to DOUBLE"))
         }
-        other => invalid(other),
+        other => Error::invalid(other),
     })
 }
 
@@ -183,19 +182,23 @@ impl Function {
                 Arc::new(BooleanArray::from_unary(&numbers, |number| list.binary_search(&number).is_ok()))
             }
             (Function::Differs, [x, y]) => Arc::new(BooleanArray::from(differs(&x.expanded(len)?, &y.expanded(len)?)?)),
-            (Function::And, [x, y]) => Arc::new(boolean::and_kleene(&booleans(x)?, &booleans(y)?).map_err(invalid)?),
-            (Function::Or, [x, y]) => Arc::new(boolean::or_kleene(&booleans(x)?, &booleans(y)?).map_err(invalid)?),
-            (Function::Not, [x]) => Arc::new(boolean::not(&booleans(x)?).map_err(invalid)?),
-            (Function::IsNull, [x]) => Arc::new(boolean::is_null(&x.values).map_err(invalid)?),
+            (Function::And, [x, y]) => {
+                Arc::new(boolean::and_kleene(&booleans(x)?, &booleans(y)?).map_err(Error::invalid)?)
+            }
+            (Function::Or, [x, y]) => {
+                Arc::new(boolean::or_kleene(&booleans(x)?, &booleans(y)?).map_err(Error::invalid)?)
+            }
+            (Function::Not, [x]) => Arc::new(boolean::not(&booleans(x)?).map_err(Error::invalid)?),
+            (Function::IsNull, [x]) => Arc::new(boolean::is_null(&x.values).map_err(Error::invalid)?),
             (Function::Canonical, [x]) => canonical(&x.values),
             (Function::IsNan, [x]) => is_nan(&x.values)?,
             (Function::If, [condition, then, otherwise]) => {
-                zip::zip(&holds(&condition.expanded(len)?).into(), then, otherwise).map_err(invalid)?
+                zip::zip(&holds(&condition.expanded(len)?).into(), then, otherwise).map_err(Error::invalid)?
             }
             (Function::Math(function), [x]) => math(*function, &x.values)?,
             (Function::Power, [x, y]) => power(x, y, len)?,
             (Function::Atan2, [x, y]) => of_two_doubles([x.expanded(len)?, y.expanded(len)?], f64::atan2)?,
-            (Function::Pick(values), [x]) => arrow::compute::take(values, &x.values, None).map_err(invalid)?,
+            (Function::Pick(values), [x]) => arrow::compute::take(values, &x.values, None).map_err(Error::invalid)?,
             _ => fail!(Invalid, "{self:?} cannot take {} arguments", operands.len()),
         })
     }

@@ -9,13 +9,12 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use ndlake_array::lanes;
-use ndlake_core::{Region, Result, Selection};
+use ndlake_core::{Error, Region, Result, Selection};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::points::Points;
 use crate::arrays::selected;
 use crate::context::{Context, UNIT_CELLS};
-use crate::wire::invalid;
 
 /// Writes any operator to bytes, together with the name of its type.
 pub(crate) trait Encode: std::any::Any {
@@ -85,7 +84,7 @@ fn interleaved(parts: &[ArrayRef], places: &[(usize, usize)], data_type: &DataTy
     if parts.is_empty() {
         return Ok(arrow::array::new_empty_array(data_type));
     }
-    arrow::compute::interleave(&Vec::from_iter(parts.iter().map(AsRef::as_ref)), places).map_err(invalid)
+    arrow::compute::interleave(&Vec::from_iter(parts.iter().map(AsRef::as_ref)), places).map_err(Error::invalid)
 }
 
 /// A shared handle on an operator.

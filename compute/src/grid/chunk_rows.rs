@@ -5,13 +5,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, ListArray, new_null_array};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, Int64Type};
-use ndlake_core::{Chunk, ChunkInfo, Result, Tensor};
+use ndlake_core::{Chunk, ChunkInfo, Error, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::block::{Block, Place, plan};
 use crate::boxes::Boxes;
 use crate::field::Points;
-use crate::wire::{self, invalid};
+use crate::wire::{self};
 
 /// The table of a tensor's chunks. Its grid has no axes, and all its values come with the rows.
 #[derive(Clone, Serialize, Deserialize)]
@@ -25,7 +25,9 @@ pub(crate) struct ChunkRows {
 /// Cuts `items` into lists of the given lengths.
 fn lists(items: ArrayRef, lengths: impl IntoIterator<Item = usize>) -> Result<ArrayRef> {
     let item = Field::new_list_field(items.data_type().clone(), true);
-    Ok(Arc::new(ListArray::try_new(item.into(), OffsetBuffer::from_lengths(lengths), items, None).map_err(invalid)?))
+    Ok(Arc::new(
+        ListArray::try_new(item.into(), OffsetBuffer::from_lengths(lengths), items, None).map_err(Error::invalid)?,
+    ))
 }
 
 impl ChunkRows {

@@ -4,8 +4,9 @@
 //! be the blocks. The other listings make their own blocks. A wave is the blocks that are worked on together before
 //! their results are handed over.
 
-use ndlake_core::{ChunkInfo, Result, Selection, on_all_cores};
+use ndlake_core::{ChunkInfo, Result, Selection};
 use ndlake_dataset::Summary;
+use ndlake_runtime::parallel;
 use parking_lot::Mutex;
 
 use super::block::{Block, plan};
@@ -195,7 +196,7 @@ impl Pipeline {
         };
         while slabs.peek().is_some() {
             let wave = Vec::from_iter(slabs.by_ref().take(wave_len));
-            let results = on_all_cores(wave.len(), |number| {
+            let results = parallel::map(wave.len(), |number| {
                 let (index, slab) = &wave[number];
                 let selection = boxes.list[*index].within(slab);
                 if self.is_ruled_out(&selection)? {

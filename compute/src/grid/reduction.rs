@@ -174,7 +174,7 @@ impl Reduction {
             match self.independent_slabs(&pipeline, most_groups * copies / threads() as u64) {
                 Some(slabs) => {
                     pipeline.count_chunks_outside(context);
-                    ndlake_core::on_all_cores(slabs.len(), |index| run_pass(&slabs[index], Pace::Alone))
+                    ndlake_runtime::parallel::map(slabs.len(), |index| run_pass(&slabs[index], Pace::Alone))
                 }
                 None => slabs(&self.shape, most_groups).map(|groups| run_pass(&groups, Pace::Totals)).collect(),
             }

@@ -6,12 +6,11 @@ use arrow::array::{ArrayRef, ListArray};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::DataType;
 use ndlake_array::volume;
-use ndlake_core::{Axis, Result, Selection};
+use ndlake_core::{Axis, Error, Result, Selection};
 use serde::{Deserialize, Serialize};
 
 use crate::context::{Context, UNIT_CELLS};
 use crate::field::{Field, Operator};
-use crate::wire::invalid;
 
 /// A field whose cell is the list of the input's cells along its last axes, in C order.
 #[derive(Serialize, Deserialize)]
@@ -63,6 +62,6 @@ impl Operator for Lists {
         let items = self.input.read(&Selection::from_axes(selection.axes().iter().cloned().chain(inner).collect()))?;
         let offsets = OffsetBuffer::from_repeated_length(self.list_len() as usize, selection.volume() as usize);
         let item = arrow::datatypes::Field::new_list_field(self.input.data_type(), true);
-        Ok(Arc::new(ListArray::try_new(item.into(), offsets, items, None).map_err(invalid)?))
+        Ok(Arc::new(ListArray::try_new(item.into(), offsets, items, None).map_err(Error::invalid)?))
     }
 }

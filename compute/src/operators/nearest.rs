@@ -202,7 +202,7 @@ impl Nearest {
             wave = (2 * wave).min(16 * threads());
             let thresholds =
                 Vec::from_iter(best.iter().map(|best| best.get(self.count.wrapping_sub(1)).map(|worst| worst.score)));
-            let results = ndlake_core::on_all_cores(regions.len(), |index| {
+            let results = ndlake_runtime::parallel::map(regions.len(), |index| {
                 self.search(&field, &regions[index], &vectors, &thresholds)
             })?;
             for found in results {

@@ -7,7 +7,7 @@ use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::{DataType, Float64Type};
 use ndlake_array::kernels::vectorised;
 use ndlake_array::lanes::{self, Lane};
-use ndlake_array::{c_strides, volume};
+use ndlake_array::{Error, c_strides, volume};
 use ndlake_core::{Region, Result, Selection};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,6 @@ use super::halo::{Edge, chunks_with_halo, padded};
 use crate::arrays::{converted, numbers, strided};
 use crate::context::Context;
 use crate::field::{Field, Operator, by_boxes};
-use crate::wire::invalid;
 
 /// A field in which each cell is a weighted sum of a box of the input's cells, or one of them moved.
 #[derive(Clone, Serialize, Deserialize)]
@@ -102,7 +101,7 @@ impl Neighbours {
         if self.edge == Edge::Zero && cells.null_count() > 0 {
             let zero = Scalar::new(converted(&(Arc::new(Int64Array::from(vec![0])) as ArrayRef), cells.data_type())?);
             cells = arrow::compute::kernels::zip::zip(&self.beyond(&corner, &extent).into(), &zero, &cells)
-                .map_err(invalid)?;
+                .map_err(Error::invalid)?;
         }
 
         let Some(weights) = &self.weights else { return Ok(cells) };

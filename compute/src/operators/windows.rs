@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, PrimitiveArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Float64Type, Int64Type};
 use ndlake_array::kernels::vectorised;
-use ndlake_array::{c_strides, volume};
+use ndlake_array::{Error, c_strides, volume};
 use ndlake_core::{Region, Result, Selection, fail};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,6 @@ use crate::arrays::{bits, filled, numbers, strided};
 use crate::context::Context;
 use crate::field::{Field, Operator, by_boxes};
 use crate::reduce::Aggregate;
-use crate::wire::invalid;
 
 /// A field with an aggregate of one window of the input in each cell.
 #[derive(Clone, Serialize, Deserialize)]
@@ -206,7 +205,9 @@ impl Windows {
                     nulls,
                 ))
             }
-            _ => arrow::array::make_array(totals.to_data().into_builder().nulls(nulls).build().map_err(invalid)?),
+            _ => {
+                arrow::array::make_array(totals.to_data().into_builder().nulls(nulls).build().map_err(Error::invalid)?)
+            }
         })
     }
 }

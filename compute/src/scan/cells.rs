@@ -80,7 +80,7 @@ impl DenseCells {
         let share = parts.len().div_ceil(threads());
         let shares = parts.len().div_ceil(share.max(1));
         let spread = |job: usize| parts.get(job % shares * share + job / shares).map_or(Ok(()), place);
-        ndlake_core::on_all_cores(shares * share, spread)?;
+        ndlake_runtime::parallel::map(shares * share, spread)?;
         Ok(())
     }
 }

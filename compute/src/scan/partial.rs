@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray};
 use arrow::datatypes::{Field, Int64Type, Schema};
 use ndlake_array::lanes::Lane;
-use ndlake_core::{Result, Selection, fail};
+use ndlake_core::{Error, Result, Selection, fail};
 use parking_lot::Mutex;
 
 use super::aggregate::reduction;
@@ -16,7 +16,6 @@ use crate::context::{Context, budget, threads};
 use crate::expr::Expr;
 use crate::grid::{Call, Column, Grid, Pace, Place, Reduction};
 use crate::reduce::{Aggregate, Assignment, Groups};
-use crate::wire::invalid;
 
 impl Partial {
     /// Empty totals for these keys and calls.
@@ -33,7 +32,7 @@ impl Partial {
         let has_rows = BooleanArray::from_unary(counts.as_primitive::<Int64Type>(), |count| count > 0);
         let all = Place::Box(Selection::all(&reduction.shape));
         let columns = keys.iter().map(|key| key.read(&all, &[])).chain(states.into_iter().map(Ok));
-        let kept = |column: Result<ArrayRef>| arrow::compute::filter(&column?, &has_rows).map_err(invalid);
+        let kept = |column: Result<ArrayRef>| arrow::compute::filter(&column?, &has_rows).map_err(Error::invalid);
         Ok((has_rows.true_count(), columns.map(kept).collect::<Result<_>>()?))
     }
 

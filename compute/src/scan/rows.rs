@@ -6,7 +6,6 @@ use ndlake_core::{Error, Result};
 use super::plan::{Rows, Scan};
 use crate::context::Context;
 use crate::grid::{Grid, Pace, Pipeline};
-use crate::wire::invalid;
 
 impl Scan {
     fn rows_of(&self, grid: &Grid, context: &Context, mut send: impl FnMut(Rows) -> Result<()>) -> Result<()> {
@@ -19,7 +18,7 @@ impl Scan {
                 let column = |expr| {
                     let values = piece.evaluate(expr, piece.mask.as_ref())?;
                     match &filter {
-                        Some(filter) => filter.filter(&values).map_err(invalid),
+                        Some(filter) => filter.filter(&values).map_err(Error::invalid),
                         None => Ok(values),
                     }
                 };
@@ -41,8 +40,8 @@ impl Scan {
             }
             let send = |(len, columns): Rows| {
                 let options = RecordBatchOptions::new().with_row_count(Some(len));
-                let batch =
-                    RecordBatch::try_new_with_options(self.schema.clone(), columns, &options).map_err(invalid)?;
+                let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)
+                    .map_err(Error::invalid)?;
                 sink(batch.slice(0, len.min(remaining)))?;
                 remaining -= len.min(remaining);
                 // The error only stops the work once the limit is reached. It is ignored below.

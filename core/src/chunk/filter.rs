@@ -7,10 +7,6 @@ use std::str::FromStr;
 use ndlake_array::{DType, Error, Kind, Result, fail};
 use rust_hdf5::format::messages::filter as hdf5;
 
-fn invalid(cause: impl ToString) -> Error {
-    Error::Invalid(cause.to_string())
-}
-
 /// One step by which another format encodes a chunk. As text, it is what a [`Piece`](crate::Piece) lists.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -98,7 +94,7 @@ impl FromStr for Filter {
             }
             _ => WITHOUT_PARAMETERS.into_iter().find(|(_, name)| *name == text).map(|(filter, _)| filter),
         };
-        parsed().ok_or_else(|| invalid(format_args!("unknown filter {text:?}")))
+        parsed().ok_or_else(|| Error::bad_file(format_args!("unknown filter {text:?}")))
     }
 }
 
@@ -132,7 +128,7 @@ impl Filter {
             Filter::Nothing => Ok(bytes.to_vec()),
             Filter::Zlib => read_limited(flate2::bufread::ZlibDecoder::new(bytes), bytes, limit),
             Filter::Gzip => read_limited(flate2::bufread::MultiGzDecoder::new(bytes), bytes, limit),
-            Filter::Zstd => read_limited(zstd::Decoder::with_buffer(bytes).map_err(invalid)?, bytes, limit),
+            Filter::Zstd => read_limited(zstd::Decoder::with_buffer(bytes).map_err(Error::bad_file)?, bytes, limit),
             Filter::Bzip2 => read_limited(bzip2::bufread::MultiBzDecoder::new(bytes), bytes, limit),
             Filter::Lzma => read_limited(lzma_rust2::XzReader::new_mem_limit(bytes, true, 1 << 20), bytes, limit),
             Filter::Blosc => blosc(bytes, limit),
@@ -141,25 +137,25 @@ impl Filter {
                 let (sum, rest) = bytes.split_at(bytes.len().min(4));
                 crc.update(rest);
                 if crc.sum().to_le_bytes() != sum {
-                    fail!(Invalid, "a chunk does not match its checksum");
+                    fail!(BadFile, "a chunk does not match its checksum");
                 }
                 Ok(rest.to_vec())
             }
             Filter::Crc32c => match bytes.split_last_chunk() {
                 Some((rest, sum)) if crc32c::crc32c(rest) == u32::from_le_bytes(*sum) => Ok(rest.to_vec()),
-                _ => fail!(Invalid, "a chunk does not match its checksum"),
+                _ => fail!(BadFile, "a chunk does not match its checksum"),
             },
             Filter::Lz4 => {
-                let (size, block) = lz4_flex::block::uncompressed_size(bytes).map_err(invalid)?;
+                let (size, block) = lz4_flex::block::uncompressed_size(bytes).map_err(Error::bad_file)?;
                 lz4_block(block, check_size(size, limit)?)
             }
             Filter::Hdf5(id, parameters) => {
                 let filters = vec![hdf5::Filter { id: *id, flags: 0, name: None, cd_values: parameters.clone() }];
                 hdf5::reverse_filters_masked_bounded(&hdf5::FilterPipeline { filters }, bytes, 0, limit)
-                    .map_err(invalid)
+                    .map_err(Error::bad_file)
             }
             Filter::PackedBits => {
-                let Some((&unused, bits)) = bytes.split_first() else { fail!(Invalid, "a chunk is empty") };
+                let Some((&unused, bits)) = bytes.split_first() else { fail!(BadFile, "a chunk is empty") };
                 let count = check_size((8 * bits.len()).saturating_sub(unused.into()), limit)?;
                 Ok((0..count).map(|index| bits[index / 8] >> (7 - index % 8) & 1).collect())
             }
@@ -176,7 +172,7 @@ impl Filter {
 /// Returns `size`, or fails if it exceeds `limit`.
 fn check_size(size: usize, limit: usize) -> Result<usize> {
     if size > limit {
-        fail!(Invalid, "a compressed chunk holds more than the {limit} bytes that it can have");
+        fail!(BadFile, "a compressed chunk holds more than the {limit} bytes that it can have");
     }
     Ok(size)
 }
@@ -187,7 +183,7 @@ fn read_limited(decoder: impl Read, compressed: &[u8], limit: usize) -> Result<V
     let size = decoder
         .take(limit as u64 + 1)
         .read_to_end(&mut out)
-        .map_err(|error| invalid(format_args!("a chunk is corrupt: {error}")))?;
+        .map_err(|error| Error::bad_file(format_args!("a chunk is corrupt: {error}")))?;
     check_size(size, limit)?;
     Ok(out)
 }
@@ -197,7 +193,7 @@ fn lz4_block(block: &[u8], size: usize) -> Result<Vec<u8>> {
     let mut out = vec![0; check_size(size, block.len().saturating_mul(255))?];
     match lz4_flex::block::decompress_into(block, &mut out) {
         Ok(len) if len == size => Ok(out),
-        _ => fail!(Invalid, "an LZ4 chunk is corrupt"),
+        _ => fail!(BadFile, "an LZ4 chunk is corrupt"),
     }
 }
 
@@ -206,14 +202,14 @@ fn blosc(bytes: &[u8], limit: usize) -> Result<Vec<u8>> {
     // SAFETY: the buffer has the length given.
     let status = unsafe { blosc_src::blosc_cbuffer_validate(bytes.as_ptr().cast(), bytes.len(), &mut size) };
     if status != 0 {
-        fail!(Invalid, "a Blosc chunk is corrupt");
+        fail!(BadFile, "a Blosc chunk is corrupt");
     }
 
     let mut out = vec![0u8; check_size(size, limit)?];
     // SAFETY: the input has been validated, and the output has the length given.
     let written = unsafe { blosc_src::blosc_decompress_ctx(bytes.as_ptr().cast(), out.as_mut_ptr().cast(), size, 1) };
     if written as usize != size {
-        fail!(Invalid, "a Blosc chunk is corrupt");
+        fail!(BadFile, "a Blosc chunk is corrupt");
     }
     Ok(out)
 }

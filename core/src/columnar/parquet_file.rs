@@ -18,8 +18,8 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::reader::{ChunkReader, Length};
 
-use crate::parallel::Pending;
 use crate::store::backend::Store;
+use ndlake_runtime::parallel::Pending;
 
 /// A file up to this size is fetched whole.
 pub(crate) const SMALL_FILE_BYTES: u64 = 256 << 10;

@@ -16,10 +16,10 @@ use super::paths::entry_path;
 use super::state::LogState;
 use super::table::DeltaTable;
 use super::tracking;
-use crate::interrupt::with_interrupt;
 use crate::random::random_bits;
 use crate::store::backend::Store;
 use crate::store::object::Put;
+use ndlake_runtime::interrupt::with_interrupt;
 
 const PUT_ATTEMPTS: u32 = 4;
 

@@ -8,7 +8,7 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 
 use crate::history::tree::PageRef;
-use crate::process::PerProcess;
+use ndlake_runtime::process::PerProcess;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Key {

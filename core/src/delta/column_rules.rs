@@ -12,26 +12,24 @@ const COLUMN_RULES: [&str; 3] = ["delta.invariants", "delta.generationExpression
 
 /// Refuses a table with a rule that our rows could break. Writer versions 2 to 6 allow such rules, used or not.
 pub(super) fn check(metadata: &Metadata) -> Result<()> {
-    let schema = &metadata.schema_string;
-    let has_constraint = serde_json::json!(metadata.configuration).to_string().contains("\"delta.constraints.");
-    if has_constraint || COLUMN_RULES.iter().any(|key| schema.contains(key)) {
+    // This runs for every commit, so it avoids parsing a schema that can state no rule, such as our own.
+    let text = &metadata.schema_string;
+    let may_have_rule = text.contains("false") || COLUMN_RULES.iter().any(|key| text.contains(key));
+    let schema: Value = if may_have_rule { serde_json::from_str(text).map_err(damaged)? } else { Value::Null };
+
+    let has_constraint = metadata.configuration.keys().any(|key| key.starts_with("delta.constraints."));
+    if has_constraint || fields_in(&schema).any(|column| has_any_field(column, &states_rule)) {
         fail!(
             Unsupported,
             "ndlake cannot write a table with CHECK constraints, invariants, generated or identity columns; drop them"
         );
     }
-
-    // This runs for every commit, so it avoids parsing a schema that cannot have `"nullable": false`, such as our own.
-    if !schema.contains("false") {
-        return Ok(());
-    }
-    let schema: Value = serde_json::from_str(schema).map_err(damaged)?;
-    for column in schema["fields"].as_array().into_iter().flatten() {
+    for column in fields_in(&schema) {
         // With column mapping, a renamed column keeps its name in files.
         let stored = column["metadata"]["delta.columnMapping.physicalName"].as_str().or(column["name"].as_str());
         let is_in_every_row =
             stored.is_some_and(|name| KEY_COLUMNS.contains(&name) || ["checksum", PARTITION_COLUMN].contains(&name));
-        if !is_in_every_row && forbids_null(column) {
+        if !is_in_every_row && has_any_field(column, &|field| field["nullable"] == false) {
             fail!(
                 Unsupported,
                 "ndlake cannot write a table in which the column {} or a field of it is NOT NULL; drop that constraint",
@@ -42,11 +40,21 @@ pub(super) fn check(metadata: &Metadata) -> Result<()> {
     Ok(())
 }
 
-/// Whether a field, or any field inside it, is NOT NULL.
-fn forbids_null(field: &Value) -> bool {
-    let mut kind = &field["type"];
-    while let Some(element) = kind.get("elementType") {
-        kind = element;
+/// The fields of a struct. Any other type has none.
+fn fields_in(data_type: &Value) -> impl Iterator<Item = &Value> {
+    data_type["fields"].as_array().into_iter().flatten()
+}
+
+fn states_rule(field: &Value) -> bool {
+    let mut keys = field["metadata"].as_object().into_iter().flat_map(|metadata| metadata.keys());
+    keys.any(|key| COLUMN_RULES.iter().any(|rule| key.starts_with(rule)))
+}
+
+/// Whether a field, or any field inside it, passes `test`.
+fn has_any_field(field: &Value, test: &dyn Fn(&Value) -> bool) -> bool {
+    let mut data_type = &field["type"];
+    while let Some(element) = data_type.get("elementType") {
+        data_type = element;
     }
-    field["nullable"] == false || kind["fields"].as_array().into_iter().flatten().any(forbids_null)
+    test(field) || fields_in(data_type).any(|inner| has_any_field(inner, test))
 }

@@ -7,8 +7,8 @@ use ndlake_array::{Fault, Result};
 use super::paths::entry_path;
 use super::state::LogState;
 use crate::chunk::wire::checksum;
-use crate::parallel::Pending;
 use crate::store::backend::Store;
+use ndlake_runtime::parallel::Pending;
 
 /// The expected digest of an entry, and a read of that entry; `None` if no digest is known. The read runs beside other
 /// requests, and so costs no round trip.

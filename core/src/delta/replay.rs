@@ -14,8 +14,8 @@ use super::paths::{SIDECARS, entry_path};
 use super::section::Section;
 use super::state::LogState;
 use super::{actions, features};
-use crate::parallel::Pending;
 use crate::store::backend::Store;
+use ndlake_runtime::parallel::Pending;
 
 /// Waits for an entry; `None` if log clean-up has deleted it.
 fn unless_gone(entry: Pending<Bytes>) -> Result<Option<Bytes>> {

@@ -13,7 +13,7 @@ use super::file_list::{FileList, Paths};
 use super::live_file::{FileKind, KeyBounds, LiveFile, decode_path};
 use super::section::Section;
 use crate::chunk::wire::checksum;
-use crate::parallel;
+use ndlake_runtime::parallel;
 
 const DEFAULT_CHAIN_FACTOR: f64 = 2.0;
 

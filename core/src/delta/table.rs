@@ -18,11 +18,11 @@ use super::state::LogState;
 use crate::history::tree::PageRef;
 use crate::meter::Meter;
 use crate::options::Options;
-use crate::parallel::Pending;
-use crate::process::PerProcess;
 use crate::spill::map::SpillSpace;
 use crate::store::backend::{Backend, Store};
 use crate::store::linked::LinkedFiles;
+use ndlake_runtime::parallel::Pending;
+use ndlake_runtime::process::PerProcess;
 
 /// The test of whether the store can create a file only if it is absent, on which commits rely.
 #[derive(Default)]

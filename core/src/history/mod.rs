@@ -7,6 +7,7 @@ pub(crate) mod conflicts;
 pub(crate) mod draft;
 pub(crate) mod entry;
 pub(crate) mod head;
+pub(crate) mod hint;
 pub(crate) mod name;
 pub(crate) mod record;
 pub(crate) mod scan;

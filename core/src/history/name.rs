@@ -2,7 +2,7 @@
 
 use ndlake_array::{Result, fail};
 
-const MAX_NAME_BYTES: usize = 1024;
+pub(crate) const MAX_NAME_BYTES: usize = 1024;
 
 /// Checks that a tensor's name is a path of non-empty parts. It is never a file's path, so `..` is an ordinary part.
 pub(crate) fn check_tensor(name: &str) -> Result<()> {

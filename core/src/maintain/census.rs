@@ -16,9 +16,9 @@ use crate::history::head::{Commit, Name};
 use crate::history::scan;
 use crate::history::tree::{self, PageRef, Pages};
 use crate::history::version::Version;
-use crate::interrupt::check_interrupt;
 use crate::metadata::records;
 use crate::spill::map::SpillMap;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// A callback for each chunk entry, with the version and the tensor in which it was found.
 pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, ChunkEntry) -> Result<()>;

@@ -15,12 +15,12 @@ use crate::delta::features;
 use crate::delta::live_file::FileKind;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
-use crate::interrupt::check_interrupt;
-use crate::parallel;
 use crate::rows::fetch::Fetch;
 use crate::rows::links::{LinkFollower, WantedCells};
 use crate::rows::locate::{Chain, follow_bases, missing_row};
 use crate::rows::row::PackedRow;
+use ndlake_runtime::interrupt::check_interrupt;
+use ndlake_runtime::parallel;
 
 /// What compaction does to one chunk.
 pub(super) struct ChunkRewrite {

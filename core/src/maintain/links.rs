@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hashlink::LruCache;
-use ndlake_array::{LinkedFile, Result, fail, volume};
+use ndlake_array::{LinkedFile, Result, Setting, fail, volume};
 use parking_lot::Mutex;
 
 use crate::chunk::codec::link::{payload_of, unchecked_pieces};
@@ -14,7 +14,7 @@ use crate::delta::table::DeltaTable;
 use crate::meter::Counter;
 use crate::options::Options;
 use crate::rows::row::{PackedRow, Row, RowHeader};
-use crate::store::linked::{LinkedFiles, check_stamp};
+use crate::store::linked::{LinkedFiles, change_since_linked};
 use crate::store::location::{below, link_form};
 
 #[derive(Clone, Copy)]
@@ -129,13 +129,12 @@ impl Relocation {
     fn check(&self, old: &LinkedFile, url: String) -> Result<LinkedFile> {
         let stamp = self.files.stamp(&url)?;
         let expected = LinkedFile { url, stamp: old.stamp.clone() };
-        if let Err(change) = check_stamp(&expected, &stamp) {
-            let cause = change.to_string().replace("damaged lake: ", "");
+        if let Some(cause) = change_since_linked(&expected, &stamp) {
             if stamp.size != old.stamp.size {
                 fail!(Invalid, "{cause}");
             }
             if !self.is_copy {
-                fail!(Invalid, "{cause}; if you know that it is an exact copy, give --copied or copied=True");
+                fail!(needs Setting::Copied, "{cause}; if you know that it is an exact copy, say that it was copied");
             }
         }
         Ok(LinkedFile { stamp, ..expected })

@@ -12,6 +12,7 @@ mod links;
 mod old_log;
 mod plan;
 mod recode;
+mod second_reader;
 mod sweep;
 pub(crate) mod tasks;
 mod unneeded;

@@ -8,6 +8,7 @@ use ndlake_array::{Error, Fault, Region, Result, Stats, fail};
 
 use super::census::{Specs, walk_version};
 use super::inventory::data_files;
+use super::second_reader;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
 use crate::chunk::spec::TensorSpec;
@@ -19,7 +20,6 @@ use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
 use crate::history::version::Version;
 use crate::history::{scan, tree};
 use crate::metadata::{names, records};
-use crate::parallel::{self, Pending};
 use crate::rows::data_file::DataFile;
 use crate::rows::fetch::Fetch;
 use crate::rows::links::{LinkFollower, WantedCells};
@@ -28,6 +28,7 @@ use crate::rows::packer::Staged;
 use crate::rows::row::{MAX_CHAIN, Row, RowHeader};
 use crate::spill::map::SpillMap;
 use crate::stream::{batches, counted};
+use ndlake_runtime::parallel;
 
 /// One thing that is wrong.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
@@ -86,7 +87,7 @@ pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     let kept: Vec<Version> = records::versions(table, &head)?.into_iter().filter(|version| !version.expired).collect();
     let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
 
-    let mut causes = vec![cause_of(names::refs(table, &head))?, cause_of(compare_with_deltalake(table))?];
+    let mut causes = vec![cause_of(names::refs(table, &head))?, cause_of(second_reader::compare(table))?];
     causes.extend(check_footers(table)?);
     report.damage.extend(causes.into_iter().flatten().map(|cause| Damage { cause, ..Damage::default() }));
 
@@ -272,34 +273,4 @@ fn check_footers(table: &DeltaTable) -> Result<Vec<Option<String>>> {
         })?);
     }
     Ok(causes)
-}
-
-/// Loads the log with delta-rs, and compares its files with ours.
-fn compare_with_deltalake(table: &DeltaTable) -> Result<()> {
-    let state = table.state();
-    let store = table.store.object_store()?;
-    // The store is rooted at the lake, so its URL is a mere label. The scheme says whether listings are sorted.
-    let root = url::Url::parse(if table.store.is_remote() { "memory:///" } else { "file:///" })
-        .map_err(ndlake_array::damaged)?;
-    let version = state.version;
-    let load = async move {
-        let delta = deltalake::DeltaTableBuilder::from_url(root.clone())?
-            .with_storage_backend(store, root)
-            .with_version(version as _)
-            .load()
-            .await?;
-        let paths: HashSet<String> = delta.snapshot()?.log_data().iter().map(|file| file.path().into_owned()).collect();
-        Ok::<_, deltalake::DeltaTableError>(paths)
-    };
-
-    let has_reader_features = state.protocol.as_ref().is_some_and(|protocol| protocol.min_reader_version > 1);
-    match Pending::spawn(async { Ok(load.await.map_err(|error| error.to_string())) }).wait()? {
-        Ok(files) if files.iter().map(String::as_str).collect::<HashSet<_>>() == state.live_paths() => Ok(()),
-        Ok(_) => fail!(Damaged, "delta-rs finds other files in the log than ndlake does"),
-        // The log may have been cleaned meanwhile, and delta-rs does not know every table feature.
-        Err(_) if table.refresh()?.version != version || has_reader_features => Ok(()),
-        Err(error) => {
-            fail!(Damaged, "delta-rs cannot read the log: {}", error.split(['<', '?']).next().unwrap_or_default())
-        }
-    }
 }

@@ -25,10 +25,10 @@ use crate::delta::table::DeltaTable;
 use crate::delta::text_map::TextMap;
 use crate::history::head::Commit;
 use crate::history::record::Record;
-use crate::interrupt::check_interrupt;
-use crate::parallel::{Pending, wait_for_all};
 use crate::random::random_uuid;
 use crate::rows::schema::delta_schema;
+use ndlake_runtime::interrupt::check_interrupt;
+use ndlake_runtime::parallel::{Pending, wait_for_all};
 
 const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 
@@ -222,6 +222,7 @@ pub(crate) fn commit<T>(
             return Ok(value);
         }
         drop(guard);
+        tracing::info!("another writer committed first; retrying the commit");
 
         if started.elapsed() > GIVE_UP_AFTER {
             break;

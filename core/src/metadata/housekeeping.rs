@@ -18,7 +18,7 @@ use super::rewrite::rewrite;
 use crate::delta::checkpoint;
 use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::table::DeltaTable;
-use crate::process::PerProcess;
+use ndlake_runtime::process::PerProcess;
 
 /// This many files of one tier are merged into one of the next.
 const TIER_FILES: u64 = 8;

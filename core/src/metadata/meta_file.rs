@@ -24,10 +24,10 @@ use crate::delta::head_hint::PAGES;
 use crate::delta::live_file::{FileKind, KEY_COLUMNS, KeyBounds, LiveFile, Tail};
 use crate::delta::table::DeltaTable;
 use crate::history::record::Record;
-use crate::parallel;
 use crate::rows::open::open_files;
 use crate::rows::schema::writer_options;
 use crate::stream::batches;
+use ndlake_runtime::parallel;
 
 /// The weight at which a row group ends.
 const GROUP_WEIGHT: usize = 2048;

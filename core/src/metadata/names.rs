@@ -10,8 +10,12 @@ use ndlake_array::{Error, Result, fail};
 use super::records;
 use crate::delta::table::DeltaTable;
 use crate::history::head::{Commit, Name};
+use crate::history::name::MAX_NAME_BYTES;
 use crate::history::version::{At, MAIN, Version, first_parents};
 use crate::history::{scan, tree};
+
+/// Up to this many steps back in history are taken one by one.
+const SINGLE_STEPS: u64 = 8;
 
 /// The version that the tree of names has under `key`.
 pub(crate) fn named(table: &DeltaTable, head: &Commit, key: String) -> Result<Option<u64>> {
@@ -40,15 +44,46 @@ pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64>
     }
 }
 
-/// The version that a branch or a tag points to.
+/// The version that a branch or a tag points to, or one before it, as in `main~1`.
 fn resolve_name(table: &DeltaTable, head: &Commit, name: &str) -> Result<u64> {
     if let Some(number) = head.branch(name) {
         return Ok(number);
     }
-    match named(table, head, format!("tag/{name}"))? {
-        Some(number) => Ok(number),
+    if let Some(number) = named(table, head, format!("tag/{name}"))? {
+        return Ok(number);
+    }
+    // This comes last, since a tag or a branch may have a `~` in its own name.
+    match split_steps_back(name) {
+        Some((start, steps)) => {
+            let start = resolve(table, head, &At::parse(start))?;
+            match ancestor(table, head, start, steps)? {
+                Some(number) => Ok(number),
+                None => fail!(UnknownVersion, "there is no version {name:?}, since the history is not that long"),
+            }
+        }
         None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}"),
     }
+}
+
+/// Reads `main~2` as `main` and 2. As in git, a bare `~` is one step.
+fn split_steps_back(name: &str) -> Option<(&str, u64)> {
+    let (start, steps) = name.rsplit_once('~').filter(|_| name.len() <= MAX_NAME_BYTES)?;
+    Some((start, if steps.is_empty() { 1 } else { steps.parse().ok()? }))
+}
+
+/// The version that lies `steps` first parents before `start`, if the history is that long.
+fn ancestor(table: &DeltaTable, head: &Commit, start: u64, steps: u64) -> Result<Option<u64>> {
+    // Each step may cost a round trip, whereas all versions come in a few.
+    if steps > SINGLE_STEPS {
+        let all = records::versions(table, head)?;
+        return Ok(first_parents(&all, start).nth(steps as usize).map(|version| version.number));
+    }
+    let mut number = start;
+    for _ in 0..steps {
+        let Some(&parent) = records::version(table, head, number)?.parents.first() else { return Ok(None) };
+        number = parent;
+    }
+    Ok(Some(number))
 }
 
 /// A name for a version.

@@ -24,8 +24,8 @@ use crate::history::head::Commit;
 use crate::history::record::{Paged, Record};
 use crate::history::tree::{Node, PageRef, Pages};
 use crate::history::version::Version;
-use crate::interrupt::check_interrupt;
 use crate::rows::schema::delta_schema;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// Stands for the write id in the key of a commit or a version, which are looked up without knowing it.
 const ANY_WRITE: i64 = -1;

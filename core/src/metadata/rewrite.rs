@@ -19,8 +19,8 @@ use crate::delta::table::DeltaTable;
 use crate::history::head::Commit;
 use crate::history::record::Record;
 use crate::history::tree::PageRef;
-use crate::interrupt::check_interrupt;
 use crate::store::object::Put;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// Up to this many small files are left alone, since every commit adds one.
 const TOLERATED_SMALL_FILES: usize = 3;

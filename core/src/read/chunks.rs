@@ -16,10 +16,10 @@ use super::tensor::Tensor;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
 use crate::history::entry::ChunkEntry;
-use crate::parallel;
 use crate::rows::packer::Staged;
 use crate::rows::row::Row;
 use crate::stream::{batches, counted};
+use ndlake_runtime::parallel;
 
 impl Tensor {
     /// Calls `visit` on all cores with each chunk's index and the rows to decode it from: a whole row and its deltas,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use ndlake_array::{Result, fail};
+use ndlake_array::{Result, Setting, fail};
 
 use crate::chunk::codec::link::unchecked_pieces;
 use crate::delta::features::Features;
@@ -38,9 +38,8 @@ pub(crate) fn check_not_linked_to(table: &DeltaTable, path: &Path) -> Result<()>
     let Some(real) = path.canonicalize().ok().filter(|_| has_links) else { return Ok(()) };
     let check = |url: &str| {
         if Path::new(url).canonicalize().is_ok_and(|linked| linked.starts_with(&real)) {
-            fail!(
-                Invalid,
-                "the lake has cells only in {url:?}, which the output would replace; choose another name, or first compact with --materialize"
+            fail!(needs Setting::Materialize,
+                "the lake has cells only in {url:?}, which the output would replace; choose another name, or first have compaction materialize the links"
             );
         }
         Ok(())

@@ -17,12 +17,12 @@ use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::{ChunkEntry, RowId};
 use crate::meter::Counter;
-use crate::parallel;
 use crate::rows::fetch::Fetch;
 use crate::rows::links::{LinkFollower, WantedCells};
 use crate::rows::locate::{Chain, Locator, RowLocation};
 use crate::rows::packer::Staged;
 use crate::rows::row::{PackedRow, Row};
+use ndlake_runtime::parallel;
 
 /// What one read took.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -98,7 +98,7 @@ impl RowReader<'_> {
         let known_version = self.table.state().version;
         match self.table.retrying(attempt) {
             // Another process may have moved the links, or copied their cells in.
-            Err(Error::Damaged(_) | Error::Invalid(_))
+            Err(Error::Damaged(_) | Error::NeedsSetting { .. })
                 if progress.has_links.load(Relaxed) && self.table.refresh()?.version != known_version =>
             {
                 self.table.retrying(attempt)?

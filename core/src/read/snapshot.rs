@@ -15,9 +15,9 @@ use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
 use crate::history::name::{group_key, is_within};
-use crate::history::scan;
 use crate::history::tree::{self, Child, Node};
 use crate::history::version::{At, Version, first_parents};
+use crate::history::{hint, scan};
 use crate::metadata::{names, records};
 use crate::stream::filtered;
 
@@ -64,7 +64,7 @@ pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, 
         }
         Ok(())
     })?;
-    if history.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(history) }
+    if history.is_empty() { Err(Snapshot::at(lake, &At::Version(tip))?.unknown_tensor(name)) } else { Ok(history) }
 }
 
 /// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
@@ -80,7 +80,7 @@ pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
         Ok(())
     })?;
     found.reverse();
-    if found.is_empty() { Err(Error::unknown_tensor(name, tip)) } else { Ok(found) }
+    if found.is_empty() { Err(Snapshot::at(lake, &At::Version(tip))?.unknown_tensor(name)) } else { Ok(found) }
 }
 
 /// Whether two catalogs differ in the tensor `name`, or in anything within the group `name`.
@@ -155,10 +155,20 @@ impl Snapshot {
 
     /// The tensor with this full name.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        match self.entry(name)?.filter(|entry| !entry.is_group()) {
-            Some(entry) => Tensor::new(&self.lake, self.version.number, entry),
-            None => Err(Error::unknown_tensor(name, self.version.number)),
-        }
+        self.find_tensor(name)?.ok_or_else(|| self.unknown_tensor(name))
+    }
+
+    /// Like [`Snapshot::tensor`], but gives `None` if there is no such tensor.
+    pub fn find_tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        let entry = self.entry(name)?.filter(|entry| !entry.is_group());
+        entry.map(|entry| Tensor::new(&self.lake, self.version.number, entry)).transpose()
+    }
+
+    /// The error for a name that no tensor has at this version. It says so if the name is a group's, and suggests
+    /// tensors whose names differ only in letter case or in their group.
+    pub fn unknown_tensor(&self, name: &str) -> Error {
+        let hint = hint::for_unknown_tensor(&self.catalog, &*self.lake.table, name);
+        Error::unknown_tensor(name, self.version.number).with_hint(hint)
     }
 
     /// The names of all tensors, sorted. They include those that need a newer release to be read.

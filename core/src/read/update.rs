@@ -13,9 +13,9 @@ use super::tensor::Tensor;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
 use crate::history::entry::{ChunkEntry, RowId};
-use crate::parallel;
 use crate::rows::packer::Staged;
 use crate::rows::row::Row;
+use ndlake_runtime::parallel;
 
 /// A chunk whose cells in the buffer are not the wanted ones.
 struct StaleChunk<'a> {

@@ -27,8 +27,8 @@ use crate::delta::cache::Key;
 use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{FileKind, KeyBounds, LiveFile, Tail};
 use crate::delta::table::DeltaTable;
-use crate::parallel::Pending;
 use crate::store::backend::Upload;
+use ndlake_runtime::parallel::Pending;
 
 /// The size of a row group. It is small because Spark holds a group's cells in one buffer, and we hold a group before
 /// writing it.

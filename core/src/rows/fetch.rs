@@ -24,7 +24,7 @@ use crate::chunk::wire::checksum;
 use crate::columnar::parquet_file::ParquetFile;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
-use crate::parallel::Pending;
+use ndlake_runtime::parallel::Pending;
 
 /// Ranges this close are fetched as one.
 const MERGE_GAP: u64 = 4 << 10;

@@ -20,9 +20,9 @@ use crate::chunk::codec::link::pieces_of;
 use crate::chunk::page::Payload;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::table::DeltaTable;
-use crate::interrupt::check_interrupt;
 use crate::meter::Counter;
 use crate::store::linked::LinkRead;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// Neighbouring pieces share a read up to this size.
 const MERGE_LIMIT: u64 = 2 << 20;

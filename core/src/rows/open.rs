@@ -14,7 +14,7 @@ use crate::columnar::parquet_file::ParquetFile;
 use crate::delta::cache::Key;
 use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
-use crate::parallel::{self, Pending};
+use ndlake_runtime::parallel::{self, Pending};
 
 /// Opens each of `files`. The tails of those that are not cached are fetched all at once and given to `open`, which
 /// returns the opened file after its size in memory. One file's failure leaves the others' results intact.

@@ -15,8 +15,8 @@ use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
-use crate::parallel::{Pending, wait_for_all};
-use crate::process::Process;
+use ndlake_runtime::parallel::{Pending, wait_for_all};
+use ndlake_runtime::process::Process;
 
 /// The size and the number of rows at which a file is full.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ndlake_array::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::interrupt::check_interrupt;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// Reports an I/O error with the path of the temporary folder, since the file itself has no name.
 pub(super) fn temp_failure(error: std::io::Error) -> Error {

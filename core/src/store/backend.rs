@@ -17,8 +17,8 @@ use super::remote::Remote;
 use super::remote_upload::RemoteUpload;
 use crate::meter::Meter;
 use crate::options::Options;
-use crate::parallel::Pending;
-use crate::process::PerProcess;
+use ndlake_runtime::parallel::Pending;
+use ndlake_runtime::process::PerProcess;
 
 pub(crate) enum Backend {
     Local(Folder),

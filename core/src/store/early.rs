@@ -7,8 +7,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::parallel::Pending;
-use crate::process::PerProcess;
+use ndlake_runtime::parallel::Pending;
+use ndlake_runtime::process::PerProcess;
 
 /// A path, and a range of that file or `None` for all of it.
 type Request = (String, Option<Range<u64>>);

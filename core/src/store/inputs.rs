@@ -11,7 +11,7 @@ use ndlake_array::{Error, Fault, LinkedFile, Result, Stamp, fail};
 use super::backend::{Backend, Store};
 use super::location::link_form;
 use crate::options::Options;
-use crate::parallel::Pending;
+use ndlake_runtime::parallel::Pending;
 
 /// What [`Files::list`] finds.
 #[derive(Debug, Clone, Default)]

@@ -11,7 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ndlake_array::{Error, Fault, LinkedFile, Result, Stamp, fail};
+use ndlake_array::{Error, Fault, LinkedFile, Result, Setting, Stamp, fail};
 use parking_lot::Mutex;
 
 use super::location::{below, link_form, local_path, split_bucket, split_scheme};
@@ -19,8 +19,8 @@ use super::object::stamp_of_file;
 use super::remote::Remote;
 use crate::meter::Meter;
 use crate::options::Options;
-use crate::parallel::Pending;
-use crate::process::PerProcess;
+use ndlake_runtime::parallel::Pending;
+use ndlake_runtime::process::PerProcess;
 
 /// The storage options of an object store's client, by name.
 type Settings = BTreeMap<String, String>;
@@ -85,15 +85,20 @@ fn about_link(url: &str, error: Error) -> Error {
 
 /// Refuses a file that has changed since it was linked.
 pub(crate) fn check_stamp(file: &LinkedFile, now: &Stamp) -> Result<()> {
+    change_since_linked(file, now).map_or(Ok(()), |change| Err(Error::Damaged(change)))
+}
+
+/// Says how a linked file has changed, if its present stamp `now` shows that it has.
+pub(crate) fn change_since_linked(file: &LinkedFile, now: &Stamp) -> Option<String> {
     let url = &file.url;
     let then = &file.stamp;
     let change = match &then.etag {
         _ if now.size != then.size => format!("it has {} bytes, and had {}", now.size, then.size),
         Some(_) if now.etag != then.etag => "it has another ETag".to_owned(),
         None if now.modified != then.modified => "it has another modification time".to_owned(),
-        _ => return Ok(()),
+        _ => return None,
     };
-    fail!(Damaged, "the linked file {url:?} has changed since it was linked: {change}")
+    Some(format!("the linked file {url:?} has changed since it was linked: {change}"))
 }
 
 /// Reads as much of `range` as the file has. The stamp is taken afterwards, so that it shows a write during the read.
@@ -158,9 +163,8 @@ impl LinkedFiles {
             clients.insert(prefix.clone(), client.clone());
             return Ok(Place::Remote(client, key.to_owned()));
         }
-        fail!(
-            Invalid,
-            "the link to {url:?}{detour} is under no allowed prefix; if you trust it, give --allow-links PREFIX or allow_links=[PREFIX]"
+        fail!(needs Setting::AllowLinks,
+            "the link to {url:?}{detour} is under no allowed prefix; if you trust it, allow a prefix of it"
         )
     }
 
@@ -233,7 +237,7 @@ impl LinkRead {
         let url = &self.file.url;
         let read = read.wait();
         // A store refuses a range beyond the end, and does not say that the file has shrunk.
-        if read.as_ref().is_err_and(|error| error.is(Fault::Other) && error.to_string().contains("416")) {
+        if read.as_ref().is_err_and(|error| error.is(Fault::BeyondEnd)) {
             check_stamp(&self.file, &files.stamp(url)?)?;
         }
 

@@ -3,13 +3,18 @@
 //! An *odd key* is one that object_store cannot represent as a path, such as one with `//`. A single odd key would fail
 //! the whole listing.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 
 use object_store::client::{HttpError, HttpRequest, HttpResponse};
 use object_store::path::Path;
+use quick_xml::Reader;
+use quick_xml::events::Event;
 
-/// The XML elements of an object and of its name: first on S3 and Google Cloud Storage, then on Azure.
-const ELEMENTS: [[&str; 2]; 2] = [["Contents", "Key"], ["Blob", "Name"]];
+/// The XML element of an object: on S3 and Google Cloud Storage, and on Azure.
+const OBJECT_ELEMENTS: [&[u8]; 2] = [b"Contents", b"Blob"];
+/// The element inside it that holds the object's key.
+const KEY_ELEMENTS: [&[u8]; 2] = [b"Key", b"Name"];
 
 tokio::task_local! {
     /// The odd keys of the running listing. object_store has no way to pass anything from a listing's responses to its
@@ -48,28 +53,44 @@ fn screen_key(escaped: &str) -> bool {
 /// Drops the markers of folders and the keys that object_store cannot parse. No file of a lake has such a name.
 pub(super) async fn without_odd_keys(response: HttpResponse) -> Result<HttpResponse, HttpError> {
     let (head, body) = response.into_parts();
-    let mut listing = String::from_utf8_lossy(&body.bytes().await?).into_owned();
-    for [object, name] in ELEMENTS {
-        listing = without_odd_elements(&listing, object, name);
-    }
-    Ok(HttpResponse::from_parts(head, listing.into()))
+    let listing = String::from_utf8_lossy(&body.bytes().await?).into_owned();
+    // What is no XML goes to object_store as it is, to be reported there.
+    let screened = without_odd_objects(&listing).unwrap_or(listing);
+    Ok(HttpResponse::from_parts(head, screened.into()))
 }
 
-/// `listing` without the `object` elements whose `name` element fails [`screen_key`].
-fn without_odd_elements(listing: &str, object: &str, name: &str) -> String {
-    let start = format!("<{object}>");
-    let end = format!("</{object}>");
-    let name_start = format!("<{name}>");
-
-    let mut kept = String::new();
-    for piece in listing.split_inclusive(&end) {
-        let Some((before, element)) = piece.split_once(&start) else {
-            kept.push_str(piece);
-            continue;
-        };
-        let key = element.split_once(&name_start).and_then(|(_, rest)| rest.split('<').next());
-        let is_kept = key.is_some_and(screen_key);
-        kept.push_str(if is_kept { piece } else { before });
+/// `listing` without the objects whose key fails [`screen_key`].
+fn without_odd_objects(listing: &str) -> quick_xml::Result<String> {
+    let mut reader = Reader::from_str(listing);
+    let mut kept = String::with_capacity(listing.len());
+    let mut copied_until = 0;
+    loop {
+        let start = reader.buffer_position() as usize;
+        match reader.read_event()? {
+            Event::Start(element) if OBJECT_ELEMENTS.contains(&element.name().as_ref()) => {
+                reader.read_to_end(element.name())?;
+                let end = reader.buffer_position() as usize;
+                if !key_of(&listing[start..end])?.is_some_and(|key| screen_key(&key)) {
+                    kept.push_str(&listing[copied_until..start]);
+                    copied_until = end;
+                }
+            }
+            Event::Eof => return Ok(kept + &listing[copied_until..]),
+            _ => {}
+        }
     }
-    kept
+}
+
+/// The key in the XML of one object, with its escapes.
+fn key_of(object: &str) -> quick_xml::Result<Option<Cow<'_, str>>> {
+    let mut reader = Reader::from_str(object);
+    loop {
+        match reader.read_event()? {
+            Event::Start(element) if KEY_ELEMENTS.contains(&element.name().as_ref()) => {
+                return reader.read_text(element.name()).map(Some);
+            }
+            Event::Eof => return Ok(None),
+            _ => {}
+        }
+    }
 }

@@ -116,6 +116,7 @@ impl Folder {
     }
 
     pub fn read(&self, path: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+        tracing::debug!(range = range.as_ref().map(tracing::field::debug), "read {path:?}");
         let path = self.locate(path);
         let failed = |error| Error::io(&path, &error);
         let Some(range) = range else { return fs::read(&path).map(Bytes::from).map_err(failed) };
@@ -144,6 +145,7 @@ impl Folder {
     /// The files in and below `folder` whose paths sort after `after`. Symbolic links to folders are not followed, so
     /// vacuum never leaves the lake.
     pub fn list(&self, folder: &str, after: &str) -> Result<Vec<Object>> {
+        tracing::debug!("list {folder:?}");
         let mut objects = Vec::new();
         let mut folders = vec![folder.to_owned()];
         while let Some(folder) = folders.pop() {
@@ -205,6 +207,7 @@ impl Folder {
     }
 
     pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
+        tracing::debug!(bytes = bytes.len(), "write {path:?}");
         let path = self.locate(path);
         let staged = if mode == Put::Fresh { path.clone() } else { path.with_file_name(temporary_name()) };
         // If this fails, nothing is cleaned up: a file that was there before is not ours.
@@ -228,11 +231,13 @@ impl Folder {
     }
 
     pub fn upload(&self, path: &str) -> Result<FolderUpload> {
+        tracing::debug!("write {path:?}");
         let path = self.locate(path);
         Ok(FolderUpload { file: create_file(&path).map_err(|error| Error::io(&path, &error))?, path })
     }
 
     pub fn delete(&self, path: &str) -> Result<()> {
+        tracing::debug!("delete {path:?}");
         match fs::remove_file(self.locate(path)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::io(self.locate(path), &error)),
             _ => Ok(()),

@@ -2,7 +2,8 @@
 
 mod azure;
 pub(crate) mod backend;
-pub(crate) mod early;
+pub(crate) mod credentials_client;
+mod early;
 mod federation;
 mod google;
 pub(crate) mod inputs;

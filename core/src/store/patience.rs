@@ -86,18 +86,44 @@ impl Client {
     }
 }
 
+/// The code in the XML body of a store's refusal, such as `NoSuchBucket`.
+pub(super) fn error_code(body: &[u8]) -> Option<String> {
+    #[derive(serde::Deserialize)]
+    struct Refusal {
+        #[serde(rename = "Code")]
+        code: String,
+    }
+    quick_xml::de::from_reader(body).ok().map(|refusal: Refusal| refusal.code)
+}
+
 /// Hands the response back, and says whether it asks for the same request again later.
 async fn asks_to_wait(response: HttpResponse) -> Result<(HttpResponse, bool), HttpError> {
-    let code: &[u8] = match response.status().as_u16() {
+    let passing_code = match response.status().as_u16() {
         429 | 503 => return Ok((response, true)),
-        400 => b"<Code>RequestTimeout</Code>",
-        409 => b"<Code>ConditionalRequestConflict</Code>",
+        400 => "RequestTimeout",
+        409 => "ConditionalRequestConflict",
         _ => return Ok((response, false)),
     };
     let (head, body) = response.into_parts();
     let body = body.bytes().await?;
-    let has_code = body.windows(code.len()).any(|part| part == code);
-    Ok((HttpResponse::from_parts(head, body.into()), has_code))
+    let must_wait = error_code(&body).as_deref() == Some(passing_code);
+    Ok((HttpResponse::from_parts(head, body.into()), must_wait))
+}
+
+/// Sends a request once, and logs it. The log gets no query and no header but the range, since those can hold keys.
+async fn send(client: &HttpClient, request: &HttpRequest) -> Result<HttpResponse, HttpError> {
+    let start = Instant::now();
+    let response = client.execute(request.clone()).await;
+    tracing::debug!(
+        range = request.headers().get("range").and_then(|range| range.to_str().ok()),
+        status = response.as_ref().ok().map(|response| response.status().as_u16()),
+        failure = response.as_ref().err().map(|error| tracing::field::debug(error.kind())),
+        ms = start.elapsed().as_millis(),
+        "{} {}",
+        if is_listing(request) { "LIST" } else { request.method().as_str() },
+        request.uri().path(),
+    );
+    response
 }
 
 #[async_trait::async_trait]
@@ -107,7 +133,7 @@ impl HttpService for Client {
         let start = Instant::now();
         let mut pause = Duration::from_millis(100);
         loop {
-            let response = client.execute(request.clone()).await?;
+            let response = send(client, &request).await?;
             let (response, must_wait) = asks_to_wait(response).await?;
             if must_wait && let Some(impatient) = request.extensions().get::<Impatient>() {
                 impatient.0.store(true, Relaxed);
@@ -120,7 +146,9 @@ impl HttpService for Client {
 
             drop(response);
             let jitter = 0.5 + (random_bits() % 1000) as f64 / 2000.0;
-            tokio::time::sleep(pause.mul_f64(jitter)).await;
+            let wait = pause.mul_f64(jitter);
+            tracing::info!("the store is busy; retrying {} in {} ms", request.uri().path(), wait.as_millis());
+            tokio::time::sleep(wait).await;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
     }

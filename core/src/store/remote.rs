@@ -18,11 +18,11 @@ use tokio::sync::Semaphore;
 use super::listings::with_odd_keys;
 use super::location::split_scheme;
 use super::object::{Object, Put, stamp_of_object};
-use super::patience::Impatient;
+use super::patience::{Impatient, error_code};
 use super::s3::S3;
 use super::{azure, google};
 use crate::meter::Meter;
-use crate::parallel::Pending;
+use ndlake_runtime::parallel::Pending;
 
 const REQUESTS_IN_FLIGHT: usize = 64;
 /// The object on which conditional PUT is tested.
@@ -126,6 +126,7 @@ impl Remote {
             text = format!("{text}: {root_cause}");
         }
 
+        // object_store keeps the type that holds a response's status and body private, so its text is all there is.
         let has = |codes: &[&str]| codes.iter().any(|code| text.contains(code));
         let fault = match error {
             _ if has(&["NoSuchBucket", "ContainerNotFound"]) => Fault::NoBucket,
@@ -134,6 +135,7 @@ impl Remote {
             Cause::AlreadyExists { .. } | Cause::Precondition { .. } => Fault::AlreadyExists,
             Cause::PermissionDenied { .. } | Cause::Unauthenticated { .. } => Fault::Denied,
             _ if has(&["403 Forbidden", "401 Unauthorized", "ExpiredToken", "InvalidToken"]) => Fault::Denied,
+            _ if has(&["416 Range Not Satisfiable"]) => Fault::BeyondEnd,
             Cause::NotImplemented { .. } | Cause::NotSupported { .. } => {
                 return Error::Unsupported(format!("the store cannot hold a lake: {text}"));
             }
@@ -145,11 +147,11 @@ impl Remote {
     /// The text of an error without response bodies, queries of URLs and secret values.
     fn redacted(&self, text: &str) -> String {
         // The XML body of a refusal can echo the signed request, token and all. Only its code is kept.
-        let (head, body) = text.split_once('<').unwrap_or((text, ""));
-        let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
+        let (head, body) = text.split_at(text.find('<').unwrap_or(text.len()));
+        let code = error_code(body.as_bytes()).unwrap_or_default();
         let words: Vec<&str> = head.split(' ').map(|word| word.split('?').next().unwrap_or_default()).collect();
 
-        let mut detail = words.join(" ") + code;
+        let mut detail = words.join(" ") + &code;
         for secret in self.secrets.iter() {
             detail = detail.replace(secret, "***");
         }

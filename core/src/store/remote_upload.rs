@@ -10,7 +10,7 @@ use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutPayload};
 use super::object::Put;
 use super::remote::Remote;
 use crate::meter::Meter;
-use crate::parallel::Pending;
+use ndlake_runtime::parallel::Pending;
 
 const PART_BYTES: usize = 8 << 20;
 const PARTS_IN_FLIGHT: usize = 6;

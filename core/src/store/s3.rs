@@ -16,10 +16,11 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::path::Path;
 use object_store::{Certificate, ClientConfigKey};
 
+use super::credentials_client::credentials_client;
 use super::patience::Patient;
 use super::renewing::Renewing;
 use super::settings::{Topic, bad_option, gather, retries};
-use crate::parallel::Pending;
+use ndlake_runtime::parallel::Pending;
 
 const DEFAULT_REGION: &str = "us-east-1";
 
@@ -128,7 +129,8 @@ async fn complete_from_chain(
         profiles = profiles.profile_name(name);
     }
     let region = Region::new(builder.get_config_value(&Key::Region).unwrap_or(DEFAULT_REGION.to_owned()));
-    let config = ProviderConfig::without_region().with_region(Some(region.clone()));
+    let config =
+        ProviderConfig::without_region().with_region(Some(region.clone())).with_http_client(credentials_client());
     let profiles = CredentialsProviderChain::first_try("Profile", profiles.configure(&config).build());
 
     let no_metadata = std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
@@ -140,7 +142,9 @@ async fn complete_from_chain(
         let container = aws_config::ecs::EcsCredentialsProvider::builder().configure(&config).build();
         SharedCredentialsProvider::new(profiles.or_else("WebIdentity", web).or_else("Container", container))
     } else {
-        SharedCredentialsProvider::new(DefaultCredentialsChain::builder().region(region).build().await)
+        SharedCredentialsProvider::new(
+            DefaultCredentialsChain::builder().configure(config).region(region).build().await,
+        )
     };
 
     let current = chain.provide_credentials().await.map_err(|error| {

@@ -14,7 +14,7 @@ use object_store::signer::Signer;
 use serde::Deserialize;
 
 use super::s3::S3;
-use crate::parallel::Pending;
+use ndlake_runtime::parallel::Pending;
 
 /// One page of the reply to `ListMultipartUploads`.
 #[derive(Default, Deserialize)]

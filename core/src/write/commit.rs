@@ -20,8 +20,8 @@ use crate::history::update::{PageSink, updated};
 use crate::history::version::Version;
 use crate::metadata::attempt::{self, Attempt, Step};
 use crate::metadata::{names, records};
-use crate::parallel::{Pending, wait_for_all};
 use crate::read::snapshot::Snapshot;
+use ndlake_runtime::parallel::{Pending, wait_for_all};
 
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 

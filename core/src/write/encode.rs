@@ -23,10 +23,10 @@ use crate::delta::table::DeltaTable;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::{ChunkEntry, RowId};
 use crate::meter::Counter;
-use crate::parallel;
 use crate::read::row_reader::RowReader;
 use crate::rows::packer::Packer;
 use crate::rows::row::{Lineage, PackedRow, Row, RowIds, delta_pays};
+use ndlake_runtime::parallel;
 
 /// One chunk to rewrite.
 pub(super) struct Job {

@@ -58,9 +58,8 @@ impl Transaction {
     pub fn namesake(&self, name: &str, dtype: DType, shape: &[u64]) -> Result<Option<Tensor>> {
         let Some(like) = &self.like else { return Ok(None) };
         let Some(rest) = name.strip_prefix(&like.written_prefix) else { return Ok(None) };
-        let namesake = match like.snapshot.tensor(&format!("{}{rest}", like.namesake_prefix)) {
-            Err(Error::UnknownTensor { .. }) => return Ok(None),
-            found => found?,
+        let Some(namesake) = like.snapshot.find_tensor(&format!("{}{rest}", like.namesake_prefix))? else {
+            return Ok(None);
         };
 
         let spec = namesake.spec();

@@ -16,8 +16,8 @@ use crate::chunk::coder::Encoded;
 use crate::chunk::spec::Codec;
 use crate::history::draft::Change;
 use crate::history::entry::ChunkEntry;
-use crate::parallel;
 use crate::rows::row::{Lineage, PackedRow, Row};
+use ndlake_runtime::parallel;
 
 /// A chunk that is cut across more chunks of its file than this would be slow to read, and so is copied.
 const MAX_PIECES: usize = 4096;

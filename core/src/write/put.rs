@@ -36,14 +36,14 @@ fn advise_resize(error: Error) -> Error {
 fn check_fits(spec: &TensorSpec, source: Source<'_>, rank: usize) -> Result<()> {
     if source.dtype() != spec.dtype {
         fail!(
-            Invalid,
+            Mismatch,
             "it holds {}, but the new cells are {}; convert them, or replace the whole tensor",
             spec.dtype,
             source.dtype()
         );
     }
     if source.rank() != rank {
-        fail!(Invalid, "the new cells have rank {}, but the region has rank {rank}", source.rank());
+        fail!(Mismatch, "the new cells have rank {}, but the region has rank {rank}", source.rank());
     }
     Ok(())
 }
@@ -56,7 +56,7 @@ pub(super) fn source_fill(source: Source<'_>) -> Option<&[u8]> {
 /// Refuses a sparse source whose fill value is not the tensor's.
 pub(super) fn check_source_fill(spec: &TensorSpec, source: Source<'_>) -> Result<()> {
     if source_fill(source).is_some_and(|fill| fill != spec.fill) {
-        fail!(Invalid, "the new cells have another fill value; give them as a dense source");
+        fail!(Mismatch, "the new cells have another fill value; give them as a dense source");
     }
     Ok(())
 }
@@ -106,7 +106,7 @@ impl Transaction {
         runs_of(selection)?;
         if let Some(shape) = source.shape().filter(|shape| *shape != selection.shape()) {
             fail!(
-                Invalid,
+                Mismatch,
                 "tensor {name:?}: cells of shape {shape:?} do not fit a region of shape {:?}",
                 selection.shape()
             );
@@ -135,7 +135,7 @@ impl Transaction {
         check_source_fill(&spec, source).map_err(about(name))?;
         if origin.len() != spec.shape.len() {
             fail!(
-                Invalid,
+                Mismatch,
                 "tensor {name:?} has rank {}, but the position {origin:?} has rank {}",
                 spec.shape.len(),
                 origin.len()
@@ -178,7 +178,7 @@ impl Transaction {
 
         match source.shape() {
             Some(shape) if shape != added.extent => fail!(
-                Invalid,
+                Mismatch,
                 "tensor {name:?}: cells of shape {shape:?} cannot be appended along axis {axis} of shape {:?}",
                 spec.shape
             ),
@@ -253,7 +253,7 @@ impl Transaction {
     pub fn resize(&mut self, name: &str, shape: &[u64]) -> Result<()> {
         let old = self.spec(name)?.shape;
         if shape.len() != old.len() {
-            fail!(Invalid, "tensor {name:?} has rank {}, so it cannot take the shape {shape:?}", old.len());
+            fail!(Mismatch, "tensor {name:?} has rank {}, so it cannot take the shape {shape:?}", old.len());
         }
         // The check comes before `note_steps`, so that a refused shape changes nothing.
         check_shape(shape).map_err(about(name))?;

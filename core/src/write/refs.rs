@@ -17,7 +17,7 @@ pub(crate) fn create_ref(lake: &Lake, kind: RefKind, name: &str, at: At) -> Resu
     change(lake, "SET REF", |attempt| {
         let number = names::kept_version(table, &attempt.head, &at)?.number;
         if let Some(taken) = attempt.head.branch(name).or(names::named(table, &attempt.head, format!("tag/{name}"))?) {
-            fail!(Invalid, "{name:?} already names version {taken}; delete it first");
+            fail!(Exists, "{name:?} already names version {taken}; delete it first");
         }
         match kind {
             RefKind::Tag => attempt.set_name(table, format!("tag/{name}"), Some(number))?,

@@ -64,7 +64,7 @@ fn stated_shape(name: &str, source: Source<'_>, options: &WriteOptions) -> Resul
         && (shape.len() != rank || is_dense && stated != source.shape())
     {
         let input = source.shape().map_or(format!("rank {rank}"), |shape| format!("shape {shape:?}"));
-        fail!(Invalid, "tensor {name:?}: the shape {shape:?} does not fit an input of {input}");
+        fail!(Mismatch, "tensor {name:?}: the shape {shape:?} does not fit an input of {input}");
     }
     Ok(stated)
 }

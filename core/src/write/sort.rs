@@ -17,7 +17,7 @@ use strength_reduce::StrengthReducedU64;
 use super::options::Duplicates;
 use super::spool::Spool;
 use crate::chunk::spec::TensorSpec;
-use crate::parallel;
+use ndlake_runtime::parallel;
 
 /// One digit of a sort key.
 struct Digit {

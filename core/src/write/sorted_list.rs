@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ndlake_array::{CellList, Cells, Region, Result};
 
 use crate::chunk::choose::block_origin;
-use crate::parallel;
+use ndlake_runtime::parallel;
 
 /// The list is read in parts of this many cells, which stay in the processor's cache.
 const PART: usize = 1 << 13;

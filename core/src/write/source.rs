@@ -5,8 +5,8 @@ use ndlake_array::{
     Array, Axis, Cells, DType, DenseSource, Region, Result, Run, Selection, SparseSource, fail, slabs, volume,
 };
 
-use crate::interrupt::check_interrupt;
 use crate::read::slice::non_fill_cells;
+use ndlake_runtime::interrupt::check_interrupt;
 
 /// The cells that a write takes. Either kind can go into a tensor of any layout.
 ///

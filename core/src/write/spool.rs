@@ -9,9 +9,9 @@ use std::sync::Arc;
 use ndlake_array::{CellList, Cells, DType, Region, Result, SparseSource, fail, text};
 
 use super::sorted_list::SortedList;
-use crate::interrupt::check_interrupt;
-use crate::parallel;
 use crate::spill::file::SpillFile;
+use ndlake_runtime::interrupt::check_interrupt;
+use ndlake_runtime::parallel;
 
 /// A full sample has between this many cells and twice as many.
 const SAMPLE_CELLS: usize = 1 << 14;

@@ -15,12 +15,12 @@ use crate::delta::state::LogState;
 use crate::history::draft::Change;
 use crate::history::entry::ChunkEntry;
 use crate::metadata::attempt::Attempt;
-use crate::parallel;
 use crate::rows::fetch::Fetch;
 use crate::rows::locate::{Chain, Locator};
 use crate::rows::packer::Staged;
 use crate::rows::row::Row;
 use crate::stream::{batched, filtered};
+use ndlake_runtime::parallel;
 
 /// Finds the stale deltas of one tensor, and encodes their chunks again.
 struct Repair<'a> {

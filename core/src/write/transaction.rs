@@ -26,13 +26,13 @@ use crate::history::name::{check_tensor, group_key};
 use crate::history::version::{At, MAIN};
 use crate::metadata::{names, records};
 use crate::meter::Counter;
-use crate::parallel;
-use crate::process::Process;
 use crate::read::snapshot::Snapshot;
 use crate::read::tensor::Tensor;
 use crate::rows::packer::{FileLimits, Packer};
 use crate::rows::row::RowIds;
 use crate::spill::map::{SpillMap, SpillSpace};
+use ndlake_runtime::parallel;
+use ndlake_runtime::process::Process;
 
 /// Where [`Transaction::write_like`] finds namesakes: that of the tensor `{written_prefix}x` is `{namesake_prefix}x` in
 /// `snapshot`.
@@ -283,7 +283,11 @@ impl Transaction {
 
     /// Like [`Transaction::find`], but a missing tensor is an error.
     pub fn spec(&self, name: &str) -> Result<TensorSpec> {
-        self.find(name)?.ok_or_else(|| Error::unknown_tensor(name, self.base_number()))
+        self.find(name)?.ok_or_else(|| match &self.base {
+            // A tensor that this transaction has removed needs no hint.
+            Some(base) if !self.drafts.contains_key(name) => base.unknown_tensor(name),
+            _ => Error::unknown_tensor(name, self.base_number()),
+        })
     }
 
     /// The names of all tensors with the changes so far, sorted.

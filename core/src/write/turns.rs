@@ -6,10 +6,10 @@ use ndlake_array::{Error, Result};
 
 use super::transaction::{Repeat, Transaction};
 use crate::history::version::Version;
-use crate::interrupt::{POLL, check_interrupt};
 use crate::metadata::records;
 use crate::random::random_bits;
 use crate::read::snapshot::Snapshot;
+use ndlake_runtime::interrupt::{POLL, check_interrupt};
 
 /// After this many retries the conflict is reported.
 const MAX_REPEATS: u32 = 200;

@@ -79,7 +79,7 @@ impl LakeCatalog {
     /// Plans a view from its `CREATE VIEW` statement. `outer` is the statement that reads the view.
     fn view(&self, outer: &Planning, name: &str, statement: &str, is_stored: bool) -> LakeResult<Provider> {
         if outer.views.iter().any(|outer| outer == name) || outer.views.len() >= MAX_VIEW_DEPTH {
-            fail!(Invalid, "the view {name:?} reads itself, or stands inside more than {MAX_VIEW_DEPTH} views");
+            fail!(Query, "the view {name:?} reads itself, or stands inside more than {MAX_VIEW_DEPTH} views");
         }
         let tokens = Tokens::new(statement, &Parameters::new()).map_err(lake_error)?;
         let mut planning = outer.for_statement(&tokens);
@@ -93,7 +93,7 @@ impl LakeCatalog {
             Ok((_, LogicalPlan::Ddl(DdlStatement::CreateView(view)))) => {
                 Ok(Arc::new(ViewTable::new(Arc::unwrap_or_clone(view.input), Some(statement.to_owned()))))
             }
-            Ok(_) => fail!(Invalid, "the view {name:?} is stored with a statement that makes no view"),
+            Ok(_) => fail!(Query, "the view {name:?} is stored with a statement that makes no view"),
             Err(error) => Err(error.about(format_args!("view {name:?}"))),
         }
     }
@@ -110,13 +110,12 @@ impl LakeCatalog {
             }
         }
 
-        let mut table = match snapshot.tensor(name) {
-            Err(Error::UnknownTensor { .. }) => match view_in(&snapshot.group_attributes(name)?) {
+        let mut table = match snapshot.find_tensor(name)? {
+            None => match view_in(&snapshot.group_attributes(name)?) {
                 Some(statement) => return self.view(planning, name, statement, true),
                 None => planning.group(snapshot, name, None)?,
             },
-            Err(error) => return Err(error),
-            Ok(tensor) => {
+            Some(tensor) => {
                 let boxes = Boxes::all(tensor.shape());
                 LakeTable::of_tensor(Stored::values(tensor), boxes)
             }

@@ -118,7 +118,7 @@ impl TableLookup for LakeCatalog {
     fn state(&self) -> LakeResult<SessionState> {
         match self.state.lock().upgrade() {
             Some(state) => Ok(state.read().clone()),
-            None => fail!(Invalid, "the catalog is registered in no context"),
+            None => fail!(Query, "the catalog is registered in no context"),
         }
     }
 
@@ -126,8 +126,8 @@ impl TableLookup for LakeCatalog {
         let mut planning = self.planning().without_findings();
         planning.snapshot = snapshot.clone();
         if self.tables.lock().contains_key(name) && !planning.is_confined {
-            fail!(Invalid, "{name:?} is a table of yours, which has no versions");
+            fail!(Query, "{name:?} is a table of yours, which has no versions");
         }
-        self.find(&planning, name)?.ok_or_else(|| Error::unknown_tensor(name, snapshot.version().number))
+        self.find(&planning, name)?.ok_or_else(|| snapshot.unknown_tensor(name))
     }
 }

@@ -88,7 +88,7 @@ impl SchemaProvider for LakeSchema {
                 Ok(None)
             }
             // A group or a view that makes no table does not keep the others from being listed.
-            Err(Error::Invalid(_) | Error::UnknownTensor { .. }) => Ok(None),
+            Err(Error::Invalid(_) | Error::Query(_) | Error::UnknownTensor { .. }) => Ok(None),
             found => found.map_err(external),
         }
     }

@@ -21,7 +21,7 @@ pub(crate) fn ambiguity(axis: &TensorAxis, spelled: &str) -> String {
     let group = ndlake_core::split_name(name).0.replace('\'', "''");
     let table = if axis.is_in_file { "files(...)".to_owned() } else { format!("{name:?}") };
     let for_labels = if axis.is_in_file {
-        "import the files with --link and query their group".to_owned()
+        "import the files as links and query their group".to_owned()
     } else {
         format!("use the group's table, dataset('{group}')")
     };

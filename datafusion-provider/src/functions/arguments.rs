@@ -26,7 +26,7 @@ pub(crate) struct Arguments {
 }
 
 pub(super) fn parsed<T: FromStr>(texts: &[String], name: &str) -> LakeResult<Vec<T>> {
-    texts.iter().map(|text| text.parse().or_else(|_| fail!(Invalid, "{text:?} cannot stand in {name}"))).collect()
+    texts.iter().map(|text| text.parse().or_else(|_| fail!(Query, "{text:?} cannot stand in {name}"))).collect()
 }
 
 impl Arguments {
@@ -45,14 +45,14 @@ impl Arguments {
     pub(super) fn any(&mut self, name: &str) -> LakeResult<Argument> {
         self.named(name)
             .or_else(|| self.positional.pop_front())
-            .map_or_else(|| fail!(Invalid, "the argument {name} is missing"), Ok)
+            .map_or_else(|| fail!(Query, "the argument {name} is missing"), Ok)
     }
 
     /// The shape and the items of an array of numbers.
     pub(super) fn numbers<T: FromStr>(&mut self, name: &str) -> LakeResult<(Vec<u64>, Vec<T>)> {
         let Some(Argument { texts, shape, table: None }) = self.named(name).or_else(|| self.positional.pop_front())
         else {
-            fail!(Invalid, "the argument {name} is missing; give it as an array such as [1, 5, 5]")
+            fail!(Query, "the argument {name} is missing; give it as an array such as [1, 5, 5]")
         };
         Ok((shape, parsed(&texts, name)?))
     }
@@ -60,7 +60,7 @@ impl Arguments {
     /// An optional argument that can only be given by name.
     pub(super) fn option<T: FromStr>(&mut self, name: &str) -> LakeResult<Option<T>> {
         self.list(name)
-            .map(|items| items.join("|").parse().or_else(|_| fail!(Invalid, "cannot read {items:?} as {name}")))
+            .map(|items| items.join("|").parse().or_else(|_| fail!(Query, "cannot read {items:?} as {name}")))
             .transpose()
     }
 
@@ -76,7 +76,7 @@ impl Arguments {
     }
 
     pub(super) fn required(&mut self, name: &str) -> LakeResult<String> {
-        self.next(name).map_or_else(|| fail!(Invalid, "the argument {name} is missing"), Ok)
+        self.next(name).map_or_else(|| fail!(Query, "the argument {name} is missing"), Ok)
     }
 
     /// How cells are read: as decoded values, unless the argument `stored` is true.
@@ -99,8 +99,8 @@ impl Arguments {
     /// Returns `result` if all arguments have been read, and else an error.
     pub fn finish<T>(self, result: T) -> LakeResult<T> {
         match (self.named.first(), self.positional.front()) {
-            (Some((name, _)), _) => fail!(Invalid, "unknown or repeated argument {name:?}"),
-            (_, Some(value)) => fail!(Invalid, "one argument too many: {:?}", value.texts.join(", ")),
+            (Some((name, _)), _) => fail!(Query, "unknown or repeated argument {name:?}"),
+            (_, Some(value)) => fail!(Query, "one argument too many: {:?}", value.texts.join(", ")),
             _ => Ok(result),
         }
     }

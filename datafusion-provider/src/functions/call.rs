@@ -30,10 +30,10 @@ fn plan(current: &Snapshot, function: &str, args: &mut Arguments, caller: &mut d
     let has_nested_array =
         args.positional.iter().chain(args.named.iter().map(|named| &named.1)).any(|argument| argument.shape.len() > 1);
     if has_nested_array && !matches!(function, "stencil" | "nearest") {
-        fail!(Invalid, "an array must have items that are constants, and not arrays");
+        fail!(Query, "an array must have items that are constants, and not arrays");
     }
     if caller.is_confined() && (function == "files" || args.named.iter().any(|(name, _)| name == "lakes")) {
-        fail!(Invalid, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW");
+        fail!(Query, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW");
     }
 
     let table = match function {

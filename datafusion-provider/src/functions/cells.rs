@@ -6,7 +6,7 @@ use ndlake_core::{At, DType, Error, Glob, Lake, Snapshot, fail};
 
 use super::arguments::Arguments;
 use super::members::{MemberColumns, common_type, label, type_name};
-use crate::error::{LakeResult, invalid};
+use crate::error::{LakeResult, wrong_query};
 use crate::system::attributes_of;
 use crate::table::LakeTable;
 
@@ -14,7 +14,7 @@ type Matcher = Box<dyn Fn(&str) -> bool>;
 
 fn matcher(pattern: &str, is_regex: bool) -> LakeResult<Matcher> {
     if is_regex {
-        let regex = regex::Regex::new(pattern).map_err(invalid)?;
+        let regex = regex::Regex::new(pattern).map_err(wrong_query)?;
         return Ok(Box::new(move |name| regex.is_match(name)));
     }
     let glob = Glob::new(pattern)?;
@@ -36,7 +36,7 @@ fn shared_type(found: &[(Stored, Boxes)]) -> LakeResult<DataType> {
     match common_type(found.iter().map(|(stored, _)| stored)) {
         Ok(common) => Ok(common),
         Err([first, other]) => fail!(
-            Invalid,
+            Query,
             "{:?} is {} but {:?} is {}; give a common dtype, such as cast_to => 'float64'",
             first.tensor().name(),
             type_name(first),
@@ -63,7 +63,7 @@ pub(super) fn cells(current: &Snapshot, args: &mut Arguments) -> LakeResult<Lake
         let tensors = snapshot.tensors_named(&matches)?;
         if tensors.is_empty() && !skips_missing {
             fail!(
-                Invalid,
+                Query,
                 "no tensor in {} matches {pattern:?}; skip_missing => true allows that",
                 snapshot.lake().location()
             );

@@ -20,7 +20,7 @@ fn compared_type(states: &[Stored]) -> LakeResult<DataType> {
         Ok(common) => Ok(common),
         Err(_) if states.iter().all(|state| state.value_type().is_numeric()) => Ok(DataType::Float64),
         Err([first, other]) => fail!(
-            Invalid,
+            Query,
             "{:?} is {} at version {} but {:?} is {} at version {}, so they cannot be compared",
             first.tensor().name(),
             type_name(first),
@@ -46,7 +46,7 @@ fn matching(old: &Snapshot, new: &Snapshot, pattern: &str) -> LakeResult<Vec<Ten
         }
     }
     if after.is_empty() {
-        return Err(Error::unknown_tensor(pattern, new.version().number));
+        return Err(new.unknown_tensor(pattern));
     }
     Ok(before.into_iter().zip(after).flat_map(<[Tensor; 2]>::from).collect())
 }
@@ -56,9 +56,9 @@ pub(super) fn diff(current: &Snapshot, args: &mut Arguments) -> LakeResult<LakeT
     let old = current.lake().at(At::parse(&args.required("old")?))?;
     let new = args.next("new").map_or_else(|| Ok(current.clone()), |at| current.lake().at(At::parse(&at)))?;
     let read = args.reader()?;
-    let (tensors, is_one_tensor) = match new.tensor(&name) {
-        Err(Error::UnknownTensor { .. }) => (matching(&old, &new, &name)?, false),
-        tensor => (vec![old.tensor(&name)?, tensor?], true),
+    let (tensors, is_one_tensor) = match new.find_tensor(&name)? {
+        Some(tensor) => (vec![old.tensor(&name)?, tensor], true),
+        None => (matching(&old, &new, &name)?, false),
     };
     let states = Vec::from_iter(tensors.into_iter().map(read));
 
@@ -101,7 +101,7 @@ pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<L
 
     let tensors = lake.history(&name, snapshot.version().number)?.into_iter().filter_map(|(_, tensor)| tensor);
     let states = Vec::from_iter(tensors.filter(|tensor| versions.contains(&tensor.version())).map(args.reader()?));
-    let Some(newest) = states.last() else { fail!(Invalid, "{name:?} did not change in these versions") };
+    let Some(newest) = states.last() else { fail!(Query, "{name:?} did not change in these versions") };
 
     let rank = newest.tensor().shape().len();
     let common = common_type(states.iter()).ok();
@@ -110,7 +110,7 @@ pub(super) fn history(snapshot: &Snapshot, args: &mut Arguments) -> LakeResult<L
     };
     if let Some(version) = states.iter().rfind(differs).map(|other| other.tensor().version()) {
         fail!(
-            Invalid,
+            Query,
             "{name:?} had another rank or dtype at version {version}; begin later, with first => {}",
             version + 1
         );

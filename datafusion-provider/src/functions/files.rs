@@ -120,14 +120,14 @@ impl Files {
         let data_type = self.columns.values[0].data_type();
         let [dims, model_dims] = [&stored, model].map(|own| own.tensor().spec().dim_names());
         if dims != model_dims {
-            fail!(Invalid, "{file:?} has the dimensions {dims:?}, but {first:?} has {model_dims:?}; query them apart");
+            fail!(Query, "{file:?} has the dimensions {dims:?}, but {first:?} has {model_dims:?}; query them apart");
         }
         let is_unpacked =
             model.coding().is_scaled() && *data_type == DataType::Float64 && stored.value_type().is_numeric();
         if !self.is_cast && !is_unpacked && stored.value_type() != data_type {
             let [own, other] = [&stored, model].map(type_name);
             fail!(
-                Invalid,
+                Query,
                 "{file:?} has the dtype {own}, but {first:?} has {other}; give a common one, such as cast_to => 'float64'"
             );
         }
@@ -162,7 +162,7 @@ impl Deferred for Files {
 }
 
 pub(super) fn files(lake: &Lake, args: &mut Arguments) -> LakeResult<LakeTable> {
-    let Some(patterns) = args.next_list("pattern") else { fail!(Invalid, "the argument pattern is missing") };
+    let Some(patterns) = args.next_list("pattern") else { fail!(Query, "the argument pattern is missing") };
     let variable = args.next("variable").filter(|name| !name.is_empty());
     let selection = args.next("selection").unwrap_or_default();
     let cast = args.option::<DType>("cast_to")?;
@@ -176,7 +176,7 @@ pub(super) fn files(lake: &Lake, args: &mut Arguments) -> LakeResult<LakeTable> 
     let found =
         (0..linker.files.len()).find_map(|number| linker.tensors(&[number]).map(|mut found| found.pop()).transpose());
     let Some((number, tensor)) = found.transpose()? else {
-        fail!(Invalid, "no file that matches {patterns:?} has that variable")
+        fail!(Query, "no file that matches {patterns:?} has that variable")
     };
 
     let model = read(tensor);

@@ -76,7 +76,7 @@ pub(super) fn nearest(snapshot: &Snapshot, args: &mut Arguments, caller: &mut dy
     let query_count = queries.dense.shape().iter().rev().skip(1).product::<u64>().max(1) as usize;
     let Some(count) = args.next("k").map_or(Some(10), |text| text.parse().ok()).filter(|&count| count <= MAX_RESULTS)
     else {
-        fail!(Invalid, "k must be a whole number up to {MAX_RESULTS}")
+        fail!(Query, "k must be a whole number up to {MAX_RESULTS}")
     };
     if count.saturating_mul(query_count) > 8 * MAX_RESULTS {
         fail!(Limit, "k times the number of vectors must be at most {}; search for some at a time", 8 * MAX_RESULTS);
@@ -86,7 +86,7 @@ pub(super) fn nearest(snapshot: &Snapshot, args: &mut Arguments, caller: &mut dy
         None | Some("dot") => Metric::Dot,
         Some("cosine") => Metric::Cosine,
         Some("l2" | "euclidean") => Metric::L2,
-        Some(other) => fail!(Invalid, "unknown metric {other:?}; use dot, cosine or l2"),
+        Some(other) => fail!(Query, "unknown metric {other:?}; use dot, cosine or l2"),
     };
     let search = Search { searched: searched.dense.clone(), queries: queries.dense.clone(), count, metric };
     let scan = search.scan(None)?;

@@ -51,7 +51,7 @@ impl Operand {
             as_scan(&optimised).filter(|_| !names.is_empty()).and_then(|scan| scan.as_dense(rank, rank))
         else {
             fail!(
-                Invalid,
+                Query,
                 "a query as an operand must give each dimension of dense tensors and then one value, with no filter on values; store it with CREATE TABLE first"
             )
         };

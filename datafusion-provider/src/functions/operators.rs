@@ -22,7 +22,7 @@ fn edge(args: &mut Arguments, default: Edge) -> LakeResult<Edge> {
         Some("zero") => Edge::Zero,
         Some("nearest") => Edge::Nearest,
         Some("wrap") => Edge::Wrap,
-        Some(other) => fail!(Invalid, "unknown edge {other:?}; use null, zero, nearest or wrap"),
+        Some(other) => fail!(Query, "unknown edge {other:?}; use null, zero, nearest or wrap"),
     })
 }
 
@@ -41,7 +41,7 @@ fn operation(name: &str, names: &[&'static str]) -> LakeResult<(&'static str, Ag
     match known.and_then(|&known| Some((known, aggregate_named(known)?))) {
         Some(found) => Ok(found),
         None => fail!(
-            Invalid,
+            Query,
             "unknown operation {name:?}; use {} or {}",
             names[..names.len() - 1].join(", "),
             names[names.len() - 1]

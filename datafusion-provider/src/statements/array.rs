@@ -44,7 +44,7 @@ impl ResultArray {
             }
             for (place, cell) in places.into_iter().zip(rows.packing.cells(values)?.chunks_exact(size)) {
                 if is_set[place / 64] >> (place % 64) & 1 == 1 {
-                    fail!(Invalid, "two rows have the same coordinates, so the result is no array; select every dimension, or group by them");
+                    fail!(Query, "two rows have the same coordinates, so the result is no array; select every dimension, or group by them");
                 }
                 is_set[place / 64] |= 1 << (place % 64);
                 self.cells[place * size..][..size].copy_from_slice(cell);
@@ -77,7 +77,7 @@ fn gather(result: &ResultShape, outcome: &Outcome) -> LakeResult<ResultArray> {
     let has_gaps = !shape.is_empty() && outcome.count < volume(&shape);
     let (dtype, fill) = result.dtype_and_fill(0, outcome, has_gaps)?;
     if dtype.is_text() {
-        fail!(Invalid, "an array has cells of one size, and the last column is text");
+        fail!(Query, "an array has cells of one size, and the last column is text");
     }
 
     let axes = Vec::from_iter(0..keys.len());

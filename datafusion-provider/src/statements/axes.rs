@@ -22,7 +22,7 @@ pub(super) fn exact_integers(values: &ArrayRef, to: &DataType) -> LakeResult<Arr
     let integers = converted(values, to)?;
     let may_have_fraction = values.data_type().is_numeric() && !values.data_type().is_integer();
     if may_have_fraction && *converted(&integers, values.data_type())? != *ndlake_compute::canonical(values) {
-        fail!(Invalid, "it takes whole numbers, and one has a fraction");
+        fail!(Query, "it takes whole numbers, and one has a fraction");
     }
     Ok(integers)
 }
@@ -50,7 +50,7 @@ impl Key {
 
     fn add(&mut self, keys: &ArrayRef) -> LakeResult<()> {
         if keys.logical_null_count() > 0 {
-            fail!(Invalid, "a row has NULL there; leave it out with IS NOT NULL");
+            fail!(Query, "a row has NULL there; leave it out with IS NOT NULL");
         }
         match self {
             Key::Indices { span, .. } => {

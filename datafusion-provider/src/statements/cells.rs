@@ -13,7 +13,7 @@ use ndlake_dataset::Coding;
 use super::axes::Key;
 use super::outcome::Outcome;
 use crate::dialect::as_dates;
-use crate::error::{LakeResult, invalid};
+use crate::error::{LakeResult, wrong_query};
 
 /// How values become cells.
 pub(super) enum Packing {
@@ -43,7 +43,7 @@ impl Packing {
                 let floats = converted(values, &DType::Float64.arrow_type())?;
                 if !converted(&floats, values.data_type()).is_ok_and(|back| *back == **values) {
                     fail!(
-                        Invalid,
+                        Query,
                         "an integer is too large for the float64 that cells without a value need; give every cell one, or cast to DOUBLE"
                     );
                 }
@@ -90,7 +90,7 @@ impl RowCells<'_> {
             Some(is_first)
         });
         let is_first = BooleanArray::from_iter(is_first);
-        columns.iter().map(|column| arrow::compute::filter(column, &is_first).map_err(invalid)).collect()
+        columns.iter().map(|column| arrow::compute::filter(column, &is_first).map_err(wrong_query)).collect()
     }
 
     fn stream_within(&self, budget: usize, sink: &mut dyn FnMut(&Cells) -> LakeResult<()>) -> LakeResult<()> {
@@ -147,8 +147,7 @@ impl RowCells<'_> {
                 tx.set_cells(name, &cells)
             }
         };
-        let is_named = |error: &Error| error.to_string().contains(&format!("{name:?}"));
-        written.map_err(|error| if is_named(&error) { error } else { error.about(format_args!("tensor {name:?}")) })
+        written.map_err(|error| error.about(format_args!("tensor {name:?}")))
     }
 }
 

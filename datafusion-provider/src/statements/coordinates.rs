@@ -33,7 +33,7 @@ impl Coordinate {
         let spec = tx.spec(name)?;
         if spec.shape.len() != 1 {
             fail!(
-                Invalid,
+                Query,
                 "the tensor {name:?} stands where a coordinate of the result would; name another group, or rename the column"
             );
         }
@@ -56,7 +56,7 @@ impl Coordinate {
         let own = self.coding.arrow_type();
         let given = labels.data_type();
         if own.is_numeric() && given.is_temporal() || self.coding.is_date() && given.is_numeric() {
-            fail!(Invalid, "its labels are {own}, and not {given}");
+            fail!(Mismatch, "its labels are {own}, and not {given}");
         }
         match own {
             _ if self.coding.is_date() => as_dates(labels, &own, self.coding.model_calendar()),

@@ -66,7 +66,7 @@ impl<'a> ResultWriter<'a> {
         };
         let dims = options.dims.clone().unwrap_or_else(|| (0..result.rank()).map(dim).collect());
         if dims.len() != result.rank() {
-            fail!(Invalid, "{} dimension names for a result of rank {}", dims.len(), result.rank());
+            fail!(Query, "{} dimension names for a result of rank {}", dims.len(), result.rank());
         }
         Ok(ResultWriter { result, outcome, names, dims, options })
     }
@@ -89,7 +89,7 @@ impl<'a> ResultWriter<'a> {
     fn store_labels(&self, tx: &mut Transaction, axis: usize, key: &mut Key) -> LakeResult<u64> {
         let name = self.coordinate_name(tx, axis)?;
         if self.names.contains(&name) {
-            fail!(Invalid, "the tensor {name:?} cannot have the name of its own coordinate");
+            fail!(Query, "the tensor {name:?} cannot have the name of its own coordinate");
         }
         if tx.find(&name)?.is_none()
             && let Some(ordered) = self.result.order(axis, key)?
@@ -103,7 +103,7 @@ impl<'a> ResultWriter<'a> {
         match found.and_then(|found| coordinate.find(&found).ok()).filter(|steps| steps.null_count() == 0) {
             Some(steps) => key.set_steps(steps.values().iter().copied()),
             None => {
-                fail!(Invalid, "the result has labels that the coordinate {name:?} lacks; store it in another group")
+                fail!(Mismatch, "the result has labels that the coordinate {name:?} lacks; store it in another group")
             }
         }
         Ok(coordinate.step_count())
@@ -138,7 +138,7 @@ impl<'a> ResultWriter<'a> {
             return Ok(len);
         }
         fail!(
-            Invalid,
+            Mismatch,
             "the steps of {:?} are not those of the coordinate {name:?}; store the result in another group, or rename the column",
             self.dims[axis]
         )
@@ -232,16 +232,13 @@ impl<'a> ResultWriter<'a> {
         }
 
         if let Some(stated) = self.options.shape.as_ref().filter(|stated| **stated != shape) {
-            fail!(Invalid, "the shape {stated:?} does not fit a result of shape {shape:?}");
+            fail!(Query, "the shape {stated:?} does not fit a result of shape {shape:?}");
         }
         if self.outcome.count > volume(&shape)
             && tx.duplicates_rule() == Duplicates::Error
             && self.options.shape.is_none()
         {
-            fail!(
-                Invalid,
-                "several rows have the same coordinates; select every dimension, or aggregate with GROUP BY"
-            );
+            fail!(Query, "several rows have the same coordinates; select every dimension, or aggregate with GROUP BY");
         }
 
         for variable in 0..self.names.len() {
@@ -318,7 +315,7 @@ impl Create {
         let mut sources = result.origins[result.rank()..].iter().filter_map(|origin| origin.source.as_ref());
         if own.len() > 1 && !group.is_empty() && sources.any(|source| split_name(source.tensor().name()).1 == last) {
             fail!(
-                Invalid,
+                Query,
                 "{name:?} names one variable, and the query gives {own:?}; name the group, {group:?}, to store them all"
             );
         }

@@ -25,7 +25,7 @@ pub(super) fn remove_table(tx: &mut Transaction, name: &str, cascades: bool) -> 
     let inside = tx.tensors_within(name)?;
     if !cascades && let Some((deeper, _)) = inside.iter().find(|(inner, _)| split_name(inner).0 != name) {
         fail!(
-            Invalid,
+            Query,
             "the group {name:?} also has the group {:?}; DROP TABLE ... CASCADE removes both",
             split_name(deeper).0
         );

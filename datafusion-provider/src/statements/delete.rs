@@ -39,7 +39,7 @@ impl Delete {
     pub fn new(target: Target, rows: DataFrame) -> LakeResult<Delete> {
         if !target.is_group && target.variables[0].stored.tensor().spec().dims == [split_name(&target.name).1] {
             fail!(
-                Invalid,
+                Query,
                 "{:?} is a coordinate, which needs all its labels; DELETE FROM its group drops steps",
                 target.name
             );
@@ -78,7 +78,7 @@ impl Delete {
                 Ok(tensor.spec().fill.clone())
             }
             None => fail!(
-                Invalid,
+                Query,
                 "{:?} has no _FillValue to mark a deleted cell; use UPDATE, or filter on one dimension to drop whole steps",
                 tensor.name()
             ),

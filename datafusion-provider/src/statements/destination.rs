@@ -26,7 +26,7 @@ impl SharedTransaction {
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Transaction) -> LakeResult<T>) -> LakeResult<T> {
         match &mut *self.0.lock() {
             Some(transaction) => work(transaction),
-            None => fail!(Invalid, "the session's transaction has been taken back"),
+            None => fail!(Query, "the session's transaction has been taken back"),
         }
     }
 }

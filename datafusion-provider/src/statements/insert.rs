@@ -29,7 +29,7 @@ use super::outcome::Outcome;
 use super::shape::{groups_read, has_labels};
 use super::target::Target;
 use crate::dialect::ambiguity;
-use crate::error::{LakeResult, external, invalid, lake_error};
+use crate::error::{LakeResult, external, lake_error, wrong_query};
 use crate::exec::Statement;
 use crate::lineage::origins;
 use crate::origin::{Origin, Role, TensorAxis};
@@ -77,19 +77,19 @@ impl InsertColumns {
         };
 
         let before = Coordinate::read(tx, name)?;
-        let is_new = arrow::compute::is_null(&before.find(&found)?).map_err(invalid)?;
+        let is_new = arrow::compute::is_null(&before.find(&found)?).map_err(wrong_query)?;
         let mut distinct = KeyTable::default();
         distinct.number(&[before.normalized(&found)?], found.len(), Some(is_new.values()))?;
         let mut unmarked = Vec::new();
         if let Some(labels) = distinct.keys()?.pop() {
-            let sorted = arrow::compute::sort(&labels, None).map_err(invalid)?;
+            let sorted = arrow::compute::sort(&labels, None).map_err(wrong_query)?;
             unmarked = add_steps(tx, given.axis.tensor.name(), given.axis.axis, &sorted)?;
         }
 
         let after = Coordinate::read(tx, name)?;
         let steps = after.find(&found)?;
         if steps.null_count() > 0 || after.step_count() != before.step_count() + distinct.len() as u64 {
-            fail!(Invalid, "a new label is too close to another for {name:?} to tell them apart");
+            fail!(Query, "a new label is too close to another for {name:?} to tell them apart");
         }
         key.set_steps(steps.values().iter().copied());
         let new_steps = is_new.values().set_indices().map(|label| steps.value(label)).collect();
@@ -172,7 +172,7 @@ impl InsertColumns {
 
         match unmarked.variables.keys().next() {
             Some(name) => {
-                fail!(Invalid, "{name:?} cannot have missing cells, so new steps need all of its values; insert it too")
+                fail!(Query, "{name:?} cannot have missing cells, so new steps need all of its values; insert it too")
             }
             None => Ok(()),
         }
@@ -211,7 +211,7 @@ impl KeyColumn {
             && doubtful.is_ambiguous()?
             && axis.is_ambiguous()?
         {
-            fail!(Invalid, "{}", ambiguity(doubtful, "..."));
+            fail!(Query, "{}", ambiguity(doubtful, "..."));
         }
 
         let coordinate = axis.coordinate()?.filter(|_| target.is_group || has_labels);
@@ -232,7 +232,7 @@ fn named_columns(target: &Target, names: &[String]) -> LakeResult<Vec<usize>> {
         let alike = Vec::from_iter((0..all.len()).filter(|&column| all[column].to_lowercase() == name.to_lowercase()));
         match (target.schema.index_of(name), &alike[..]) {
             (Ok(column), _) | (_, &[column]) if !columns.contains(&column) => columns.push(column),
-            _ => fail!(Invalid, "the column {name:?} is given twice, or is none of {all:?}"),
+            _ => fail!(Query, "the column {name:?} is given twice, or is none of {all:?}"),
         }
     }
     Ok(if names.is_empty() { (0..all.len()).collect() } else { columns })
@@ -245,7 +245,7 @@ impl Insert {
         let given = rows.schema().columns();
         if given.len() != listed.len() {
             let names = Vec::from_iter(listed.iter().map(|&column| target.column_name(column)));
-            fail!(Invalid, "the rows have {} columns, and INSERT INTO {:?} takes {names:?}", given.len(), target.name);
+            fail!(Query, "the rows have {} columns, and INSERT INTO {:?} takes {names:?}", given.len(), target.name);
         }
 
         let mut order = Vec::from_iter(0..listed.len());
@@ -253,12 +253,12 @@ impl Insert {
         let (dims, variables) = order.split_at(listed.iter().filter(|&&column| column < target.rank).count());
         let variables = Vec::from_iter(variables.iter().map(|&position| listed[position] - target.rank));
         if variables.is_empty() {
-            fail!(Invalid, "INSERT needs a column of values, such as {:?}", target.column_name(target.rank));
+            fail!(Query, "INSERT needs a column of values, such as {:?}", target.column_name(target.rank));
         }
         if let Some(&dim) =
             variables.iter().flat_map(|&variable| &target.variables[variable].axes).find(|dim| !listed.contains(dim))
         {
-            fail!(Invalid, "INSERT needs the column {:?}, which says where the values go", target.column_name(dim));
+            fail!(Query, "INSERT needs the column {:?}, which says where the values go", target.column_name(dim));
         }
 
         let origins = origins(rows.logical_plan());

@@ -76,11 +76,11 @@ impl ResultShape {
             !is_key && (is_total || role == Role::Value && (!groups.is_empty() || !is_integer(column)))
         };
         let Some(last) = fields.len().checked_sub(1) else {
-            fail!(Invalid, "the statement gives no columns, so it is no query")
+            fail!(Query, "the statement gives no columns, so it is no query")
         };
         let rank = last - (0..last).rev().take_while(is_variable).count();
         if rank < last && (origins[last].is_key || origins[last].role == Role::Label && rank == 0) {
-            fail!(Invalid, "the dimensions must come first, and {:?} comes last", fields[last].name());
+            fail!(Query, "the dimensions must come first, and {:?} comes last", fields[last].name());
         }
 
         let is_measurement = |&column: &usize| {
@@ -91,7 +91,7 @@ impl ResultShape {
         if let Some(column) = (0..rank).find(is_measurement) {
             let name = fields[column].name();
             fail!(
-                Invalid,
+                Query,
                 "the query must give integer coordinates or labels and then values, and {name:?} could be either; GROUP BY the dimensions"
             );
         }
@@ -114,7 +114,7 @@ impl ResultShape {
         if self.variables() > 1 {
             let names = Vec::from_iter(self.fields[self.rank()..].iter().map(|field| field.name()));
             fail!(
-                Invalid,
+                Query,
                 "an array has one column of values, and the query gives {names:?}; select one, or mark a dimension with index()"
             );
         }
@@ -148,7 +148,7 @@ impl ResultShape {
         key.set_steps(places);
 
         let picks = arrow::array::UInt64Array::from_iter_values(order.iter().map(|&label| label as u64));
-        let labels = arrow::compute::take(&found, &picks, None).map_err(crate::error::invalid)?;
+        let labels = arrow::compute::take(&found, &picks, None).map_err(crate::error::wrong_query)?;
         let source_steps = steps.map(|steps| order.iter().map(|&label| steps.value(label)).collect());
         Ok(Some(Ordered { labels, source_steps }))
     }
@@ -191,7 +191,7 @@ pub(super) fn dtype_of(data_type: &DataType) -> LakeResult<DType> {
     match DType::from_arrow(data_type) {
         Some(dtype) => Ok(dtype),
         None => fail!(
-            Invalid,
+            Query,
             "the query must give coordinates and then one column of numbers, booleans, times or text, and not {data_type}"
         ),
     }

@@ -45,7 +45,7 @@ impl Target {
                     described.map(|((stored, axes), &is_describing)| TargetVariable { stored, axes, is_describing });
                 (path.clone(), variables.collect())
             }
-            Subject::Other => fail!(Invalid, "only tensors and groups can be written"),
+            Subject::Other => fail!(Query, "only tensors and groups can be written"),
         };
         let schema = table.schema();
         let rank = schema.fields().len() - variables.len();
@@ -64,7 +64,7 @@ impl Target {
         };
         match self.variables.iter().find_map(of) {
             Some(axis) => Ok(axis),
-            None => fail!(Invalid, "no variable has the dimension {:?}", self.column_name(dim)),
+            None => fail!(Query, "no variable has the dimension {:?}", self.column_name(dim)),
         }
     }
 

@@ -39,7 +39,7 @@ impl Update {
         if let Some(dim) = (0..target.rank).find(is_set) {
             let settable = if target.is_group { "variables" } else { "value" };
             fail!(
-                Invalid,
+                Query,
                 "UPDATE can set only {settable}, and not {:?}; to move cells, INSERT them at their new place",
                 target.column_name(dim)
             );

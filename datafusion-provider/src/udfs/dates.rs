@@ -111,12 +111,12 @@ impl InCalendar {
     fn parse(&self, text: &str) -> LakeResult<Date> {
         match Date::parse(text, self.calendar).or_else(|| Date::parse(text, Calendar::AllLeap)) {
             Some(date) => Ok(date),
-            None => fail!(Invalid, "{text:?} is no date of the {} calendar", self.calendar.name()),
+            None => fail!(Query, "{text:?} is no date of the {} calendar", self.calendar.name()),
         }
     }
 
     fn refuse<T>(&self, part: &str) -> LakeResult<T> {
-        fail!(Invalid, "a date of the {} calendar has no {part}", self.calendar.name())
+        fail!(Query, "a date of the {} calendar has no {part}", self.calendar.name())
     }
 
     fn part(&self, date: Date, part: &str) -> LakeResult<i32> {

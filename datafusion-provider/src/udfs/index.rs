@@ -80,7 +80,7 @@ impl StepOf {
         table.number(std::slice::from_ref(&labels), labels.len(), None)?;
         if table.len() < labels.len() {
             fail!(
-                Invalid,
+                Query,
                 "the coordinate {coordinate:?} repeats a label, so its labels do not name its steps; use a tensor's own table"
             );
         }

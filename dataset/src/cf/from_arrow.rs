@@ -13,7 +13,7 @@ use super::value::Value;
 /// Casts an array, and fails for a value that the type cannot hold.
 fn cast_strictly(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let strictly = CastOptions { safe: false, ..Default::default() };
-    cast_with_options(values, to, &strictly).map_err(|error| Error::Invalid(error.to_string()))
+    cast_with_options(values, to, &strictly).map_err(Error::invalid)
 }
 
 /// Dates as nanoseconds since 1970 in `calendar`. The dates are texts, or timestamps that show the same year, month and
@@ -66,8 +66,8 @@ impl Coding {
 
         // The values other than NULL are encoded together, and then spread among the missing cells.
         let Some(missing) = missing else { return self.cells_of_numbers(values) };
-        let is_known = arrow::compute::is_not_null(values).map_err(|error| Error::Invalid(error.to_string()))?;
-        let known = arrow::compute::filter(values, &is_known).map_err(|error| Error::Invalid(error.to_string()))?;
+        let is_known = arrow::compute::is_not_null(values).map_err(Error::invalid)?;
+        let known = arrow::compute::filter(values, &is_known).map_err(Error::invalid)?;
         let known = self.cells_of_numbers(&known)?;
         let size = self.dtype.size();
         let mut cells = missing.repeat(values.len());

@@ -207,6 +207,6 @@ impl Coding {
             }
         };
         let Some(mask) = mask else { return Ok(values) };
-        arrow::compute::nullif(&values, &mask).map_err(|error| Error::Invalid(error.to_string()))
+        arrow::compute::nullif(&values, &mask).map_err(Error::invalid)
     }
 }

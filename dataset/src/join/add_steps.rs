@@ -43,7 +43,7 @@ fn labels_for(coordinate: &Variable, labels: &ArrayRef) -> Result<(Array<'static
     }
     match refusal {
         Some(error) => Err(error.about(format_args!("the coordinate {:?}", coordinate.name))),
-        None => fail!(Invalid, "the coordinate {:?} cannot hold the new labels", coordinate.name),
+        None => fail!(Mismatch, "the coordinate {:?} cannot hold the new labels", coordinate.name),
     }
 }
 

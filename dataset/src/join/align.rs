@@ -63,7 +63,7 @@ impl Join<'_> {
         };
         let Some(order) = order_like(&known, &labels).or_else(order_as_f32) else {
             fail!(
-                Invalid,
+                Mismatch,
                 "the labels of the coordinate {:?} differ from the stored ones, so the new cells would be misaligned; regrid them, or write them to another group",
                 stored.name
             );
@@ -139,7 +139,7 @@ impl Join<'_> {
             let is_accepted = new.is_settled || is_part && self.agrees(&ordered, &stored, &region, true)?;
             if !is_accepted {
                 fail!(
-                    Invalid,
+                    Mismatch,
                     "the values of {:?} differ from the stored ones, so the variables that it describes would be misaligned; regrid the new ones, or write them to another group",
                     stored.name
                 );
@@ -178,7 +178,7 @@ impl Join<'_> {
                 let Some(by_length) = known.get(&(variable.group(), dimension.name())) else { continue };
                 if let Some((other, stored)) = by_length.iter().find(clashes) {
                     fail!(
-                        Invalid,
+                        Mismatch,
                         "{:?} has {len} steps of {:?}, and the stored {:?} {other}; write it to another group, or replace this one",
                         variable.name,
                         dimension.name(),

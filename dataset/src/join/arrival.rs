@@ -137,7 +137,7 @@ impl<'a> Arrival<'a> {
         let rank = self.variable.dimensions.len();
         if stored.len() != rank || own.len() != rank || !(0..rank).all(|axis| order.contains(&axis)) {
             fail!(
-                Invalid,
+                Mismatch,
                 "it already exists with different dimension names: the new cells have the dimensions {own:?}, and the stored ones {stored:?}"
             );
         }
@@ -160,7 +160,7 @@ impl<'a> Arrival<'a> {
         }
         let spec = &mut self.variable.spec;
         if self.cells.stated_shape().is_none_or(|shape| shape[axis] != len) {
-            fail!(Invalid, "it has {} steps along axis {axis}, and {len} labels for them", spec.shape[axis]);
+            fail!(Mismatch, "it has {} steps along axis {axis}, and {len} labels for them", spec.shape[axis]);
         }
         if let (Some(labels), Some(key)) = (table_labels(spec, axis), table_key(spec.shape.len(), axis)) {
             let label = |step: &u64| labels.get(*step as usize).cloned().unwrap_or_default();

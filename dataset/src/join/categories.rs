@@ -48,7 +48,7 @@ impl Join<'_> {
 
         let is_ordered = self.tx.group_attributes(stored.group())?.get("ordered").is_some_and(|flag| flag == true);
         if is_ordered && !codes.is_sorted() {
-            fail!(Invalid, "its categories are ordered, and the new ones do not follow the stored order");
+            fail!(Mismatch, "its categories are ordered, and the new ones do not follow the stored order");
         }
         if !added.is_empty() {
             let mut rest = new.clone();

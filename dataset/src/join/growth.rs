@@ -122,7 +122,7 @@ impl Join<'_> {
         let is_scalar = |stored: &Variable| stored.short_name() == dim && stored.dimensions.is_empty();
         if arrivals.iter().filter_map(|new| self.before.get(new.name())).any(is_scalar) {
             fail!(
-                Invalid,
+                Mismatch,
                 "the stored {dim:?} is a scalar, and no dimension; write the first step along {dim:?} too, to a new group"
             );
         }
@@ -209,7 +209,7 @@ impl<'t, 'a> Growth<'t, 'a> {
                 };
                 if must_follow && other.spec.shape[other_axis] != len {
                     fail!(
-                        Invalid,
+                        Mismatch,
                         "{:?} would have {} steps of {:?} and {:?} {len}; what is appended must have the same variables along it as the lake",
                         other.name,
                         other.spec.shape[other_axis],

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ndlake_core::{Conflict, Error, Region, Result, Source, Transaction, fail};
+use ndlake_core::{Conflict, Error, Region, Result, Setting, Source, Transaction, fail};
 
 use super::arrival::Arrival;
 use super::pair::Pair;
@@ -29,9 +29,8 @@ fn append_cells(tx: &mut Transaction, name: &str, axis: usize, source: Source<'_
             searched?;
         }
         if !matches!(lowest, 0 | u64::MAX) {
-            fail!(
-                Invalid,
-                "its cells begin at index {lowest}, which an append counts from the tensor's end; to keep their indices, resize the tensor and write with --update, or else give --shape"
+            fail!(needs Setting::Shape,
+                "its cells begin at index {lowest}, which an append counts from the tensor's end; to keep their indices, resize the tensor and update its cells, or else state their shape"
             );
         }
     }
@@ -121,7 +120,7 @@ impl Join<'_> {
                 }
                 if region.extent != shape {
                     fail!(
-                        Invalid,
+                        Mismatch,
                         "cells of shape {shape:?} cannot be appended along axis {} of shape {old:?}",
                         axes[0]
                     );

@@ -32,7 +32,7 @@ fn have_same_bytes(stored: &Variable, new: &Variable) -> bool {
 fn refuse(changes: impl Iterator<Item = Change>) -> Result<()> {
     let changes = Vec::from_iter(changes.map(|change| change.to_string()));
     if !changes.is_empty() {
-        fail!(Invalid, "{}, so the same values would mean something else", changes.join(", and "));
+        fail!(Mismatch, "{}, so the same values would mean something else", changes.join(", and "));
     }
     Ok(())
 }
@@ -75,7 +75,7 @@ pub(super) fn comparable<'a>(new: &Arrival<'a>, stored: &Variable) -> Result<Arr
         new.variable.spec.attributes = stored_spec.attributes.clone();
     }
     match cf::labels_differ(&stored_spec, &new.variable.effective_spec()) {
-        Some(reason) => fail!(Invalid, "{reason}, so the same values would mean something else"),
+        Some(reason) => fail!(Mismatch, "{reason}, so the same values would mean something else"),
         None => Ok(new),
     }
 }
@@ -187,7 +187,7 @@ impl Join<'_> {
         };
         if !is_same {
             fail!(
-                Invalid,
+                Mismatch,
                 "its values differ from the stored ones, so the new cells would be misaligned; make them alike, or leave it out"
             );
         }

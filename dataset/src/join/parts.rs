@@ -2,7 +2,7 @@
 //!
 //! An *arrival* is a new variable on its way into the lake.
 
-use ndlake_core::{Region, Result, Source, Transaction, fail};
+use ndlake_core::{Region, Result, Setting, Source, Transaction, fail};
 
 use super::align::Replaced;
 use super::arrival::{Arrival, OneStep, arrive};
@@ -83,7 +83,7 @@ pub fn set_cells(tx: &mut Transaction, variables: &[NewVariable<'_>]) -> Result<
         for new in arrivals.iter().filter(|new| new.is_written()) {
             match join.pair(new)?.new.cells.source() {
                 Source::Sparse(cells) => join.tx.set_cells(new.name(), cells)?,
-                Source::Dense(_) => fail!(Invalid, "--update takes a list of cells, and this file is dense; use --at"),
+                Source::Dense(_) => fail!(needs Setting::Position, "an update takes a list of cells, and this file is dense; write it at a position"),
             }
         }
         join.finish(&arrivals)

@@ -29,7 +29,7 @@ impl Join<'_> {
         let converts = pair.are_times && !new.variable.coding().counts_like(&stored.coding());
         if !converts && dtype != stored.spec.dtype {
             fail!(
-                Invalid,
+                Mismatch,
                 "it holds {}, but the new cells are {dtype}; convert them, or replace the whole tensor",
                 stored.spec.dtype
             );
@@ -105,7 +105,7 @@ impl Join<'_> {
             }
             return Ok(result);
         }
-        fail!(Invalid, "no time unit holds both the stored and the new times exactly")
+        fail!(Mismatch, "no time unit holds both the stored and the new times exactly")
     }
 
     /// Writes a variable anew in its finer unit, and warns the user of that.

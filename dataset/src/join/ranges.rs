@@ -90,7 +90,7 @@ impl Join<'_> {
                 && is_unaffected(&stored_coding, wide, &stored.spec.shape, |slab| self.tx.read(&stored.name, slab))?;
         if !is_harmless {
             fail!(
-                Invalid,
+                Mismatch,
                 "its valid_range, valid_min or valid_max differs from the stored one, and no one range marks the same cells as missing in both"
             );
         }

@@ -33,7 +33,7 @@ impl Window {
         let (start, stop) = if let Window::Slice(start, stop) = self { (*start, *stop) } else { (None, None) };
         let selection = Selection::new(&[Index::Slice(start, stop, None)], &[len])?;
         if selection.volume() != count {
-            fail!(Invalid, "the region has {} steps of {dim:?}, and the dataset {count}", selection.volume());
+            fail!(Mismatch, "the region has {} steps of {dim:?}, and the dataset {count}", selection.volume());
         }
         Ok(selection.bounds().origin[0])
     }
@@ -74,7 +74,7 @@ impl Windows<'_> {
             };
         }
         if region.extent != extent || (0..shape.len()).any(|axis| region.end(axis) > shape[axis]) {
-            fail!(Invalid, "cells of shape {extent:?} at {:?} do not fit its shape {shape:?}", region.origin);
+            fail!(Mismatch, "cells of shape {extent:?} at {:?} do not fit its shape {shape:?}", region.origin);
         }
         Ok(region)
     }
@@ -94,7 +94,7 @@ fn start_of_run(known: &[Value], labels: &[Value]) -> Result<u64> {
     match starts[..] {
         [start] => Ok(start),
         _ => fail!(
-            Invalid,
+            Mismatch,
             "the new labels must be one run of the stored ones, and occur {} times; an upsert takes any labels",
             starts.len()
         ),

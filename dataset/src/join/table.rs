@@ -46,7 +46,7 @@ pub(super) fn align(
             let key = table_key(rank, axis).unwrap_or_default();
             let first = |labels: &[String]| format!("{:?}", &labels[..labels.len().min(8)]);
             fail!(
-                Invalid,
+                Mismatch,
                 "its {key} are {} and the stored ones {}, so the cells would get other labels",
                 first(&own),
                 first(known)

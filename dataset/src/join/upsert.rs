@@ -89,7 +89,7 @@ impl Plan {
             region.extent[axis] = steps.len() as u64;
             if part.cells.stated_shape().is_some_and(|shape| shape != region.extent) {
                 fail!(
-                    Invalid,
+                    Mismatch,
                     "cells of shape {:?} do not fit its shape {:?}",
                     new.variable.spec.shape,
                     stored.spec.shape

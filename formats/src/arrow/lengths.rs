@@ -1,11 +1,10 @@
 //! Arrow's IPC files and streams. Its reader allocates whatever length a file states, so those are checked first.
 
 use arrow::ipc::{Message, root_as_footer, root_as_message};
-use ndlake_core::{Result, fail};
+use ndlake_core::{Error, Result, fail};
 
 use crate::common::magic;
 use crate::source::blob::Blob;
-use crate::source::input::invalid;
 
 /// Zstandard's best, on a run of one byte.
 const MAX_RATIO: u64 = 1 << 15;
@@ -13,7 +12,7 @@ const MAX_BATCH_BYTES: u64 = 16 << 30;
 const FOOTER_END: u64 = 10;
 
 fn length(number: i64) -> Result<u64> {
-    u64::try_from(number).or_else(|_| fail!(Invalid, "the Arrow file states the negative length {number}"))
+    u64::try_from(number).or_else(|_| fail!(BadFile, "the Arrow file states the negative length {number}"))
 }
 
 /// The little-endian, signed number of `size` bytes at `at`.
@@ -40,7 +39,7 @@ fn check_body(message: Message<'_>, body: &Blob) -> Result<()> {
             };
             total = total.saturating_add(size);
             if size > stored.len.saturating_mul(MAX_RATIO) {
-                fail!(Invalid, "an Arrow buffer of {} bytes claims to hold {size}", stored.len);
+                fail!(BadFile, "an Arrow buffer of {} bytes claims to hold {size}", stored.len);
             }
         }
     }
@@ -58,7 +57,7 @@ fn check_message(blob: &Blob, at: u64) -> Result<Option<(u64, u64)>> {
         return Ok(None);
     }
     let bytes = blob.read(start, len)?;
-    let message = root_as_message(&bytes).map_err(invalid)?;
+    let message = root_as_message(&bytes).map_err(Error::bad_file)?;
     let body = blob.part(start + len, length(message.bodyLength())?)?;
     check_body(message, &body).map(|()| Some((start + len, start + len + body.len)))
 }
@@ -76,12 +75,12 @@ pub(crate) fn check_lengths(blob: &Blob) -> Result<()> {
     let end = blob.len.saturating_sub(FOOTER_END);
     let len = length(number(blob, end, 4)?)?;
     let bytes = blob.read(end.saturating_sub(len), len)?;
-    let footer = root_as_footer(&bytes).map_err(invalid)?;
+    let footer = root_as_footer(&bytes).map_err(Error::bad_file)?;
     for block in footer.recordBatches().into_iter().chain(footer.dictionaries()).flatten() {
         let at = length(block.offset())?;
         let body = at.saturating_add(length(block.metaDataLength().into())?);
         if check_message(blob, at)? != Some((body, body.saturating_add(length(block.bodyLength())?))) {
-            fail!(Invalid, "the Arrow file's footer disagrees with the batch at byte {at}");
+            fail!(BadFile, "the Arrow file's footer disagrees with the batch at byte {at}");
         }
     }
     Ok(())

@@ -2,13 +2,12 @@
 
 use arrow::array::RecordBatchReader;
 use arrow::ipc::reader::{FileReader, StreamReader};
-use ndlake_core::Result;
+use ndlake_core::{Error, Result};
 
 use super::lengths::check_lengths;
 use crate::columnar::read::Columnar;
 use crate::common::magic;
 use crate::source::blob::Blob;
-use crate::source::input::invalid;
 
 pub(crate) struct Ipc;
 
@@ -21,9 +20,9 @@ impl Columnar for Ipc {
 
     fn batches(&self, blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
         if blob.head(6)? == magic::ARROW_FILE {
-            Ok(Box::new(FileReader::try_new(blob.reader(), None).map_err(invalid)?))
+            Ok(Box::new(FileReader::try_new(blob.reader(), None).map_err(Error::bad_file)?))
         } else {
-            Ok(Box::new(StreamReader::try_new(blob.reader(), None).map_err(invalid)?))
+            Ok(Box::new(StreamReader::try_new(blob.reader(), None).map_err(Error::bad_file)?))
         }
     }
 }

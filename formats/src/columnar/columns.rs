@@ -3,11 +3,11 @@
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Float32Array, RecordBatchReader, Scalar, new_empty_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef};
-use ndlake_core::{Attributes, DType, Kind, Region, Result};
+use ndlake_core::{Attributes, DType, Error, Kind, Region, Result};
 
-use crate::source::blob::Scratch;
-use crate::source::input::{Input, InputTensor, invalid, join};
 use crate::import::null_masks::{mask_attributes, mask_of};
+use crate::source::blob::Scratch;
+use crate::source::input::{Input, InputTensor, join};
 use crate::source::raw::Reordered;
 use crate::source::spooled::{Spooled, ragged};
 
@@ -34,7 +34,7 @@ fn item(data_type: &DataType) -> Option<&FieldRef> {
 
 /// The items of some lists, and the length of each list; `None` if one is NULL.
 fn unnest(lists: &ArrayRef, item: &FieldRef) -> Result<Option<(ArrayRef, Vec<u64>)>> {
-    let lists = cast(lists, &DataType::LargeList(item.clone())).map_err(invalid)?;
+    let lists = cast(lists, &DataType::LargeList(item.clone())).map_err(Error::bad_file)?;
     let (lists, has_nulls) = (lists.as_list::<i64>(), lists.null_count() > 0);
     let start = lists.offsets()[0] as usize;
     let lengths = Vec::from_iter(lists.offsets().lengths().map(|len| len as u64));
@@ -64,11 +64,11 @@ fn cells_of(dtype: DType, values: &ArrayRef) -> Result<Option<Vec<u8>>> {
         (_, Kind::Text) => cast(&BinaryArray::from_vec(vec![b""]), &dtype.arrow_type()),
         _ => return Ok(None),
     };
-    let values = cast(values, &dtype.arrow_type()).map_err(invalid)?;
-    let stand_in = Scalar::new(stand_in.map_err(invalid)?);
+    let values = cast(values, &dtype.arrow_type()).map_err(Error::bad_file)?;
+    let stand_in = Scalar::new(stand_in.map_err(Error::bad_file)?);
     let filled = arrow::compute::is_null(&values)
         .and_then(|nulls| arrow::compute::kernels::zip::zip(&nulls, &stand_in, &values));
-    dtype.cells_from_arrow(&filled.map_err(invalid)?).map(Some)
+    dtype.cells_from_arrow(&filled.map_err(Error::bad_file)?).map(Some)
 }
 
 /// What has been read of a column.
@@ -120,9 +120,10 @@ impl Column {
         };
         if self.dtype.is_text() {
             self.nulls.1 |= values.logical_null_count() > 0;
-            self.nulls
-                .0
-                .push(scratch, &DType::Bool.cells_from_arrow(&arrow::compute::is_null(&values).map_err(invalid)?)?)?;
+            self.nulls.0.push(
+                scratch,
+                &DType::Bool.cells_from_arrow(&arrow::compute::is_null(&values).map_err(Error::bad_file)?)?,
+            )?;
         }
         self.values.push(scratch, &cells).map(|()| None)
     }
@@ -168,7 +169,7 @@ pub(crate) fn tensors(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
     let mut columns = Vec::from_iter(described.iter().map(|leaf| Column::new(&leaf.1)));
     let mut scratch = Scratch::new()?;
     for batch in reader {
-        let batch = batch.map_err(invalid)?;
+        let batch = batch.map_err(Error::bad_file)?;
         let mut arrays = Vec::new();
         rows += batch.num_rows() as u64;
         leaves("", schema.fields(), batch.columns(), &mut arrays);

@@ -2,10 +2,10 @@
 
 use arrow::array::RecordBatchReader;
 use arrow::datatypes::Field;
-use ndlake_core::{Cells, DType, Result, fail};
+use ndlake_core::{Cells, DType, Error, Result, fail};
 
 use crate::source::blob::Blob;
-use crate::source::input::{Batcher, Input, InputTensor, ReadOptions, Syntax, guarded, invalid};
+use crate::source::input::{Batcher, Input, InputTensor, ReadOptions, Syntax, guarded};
 
 /// Schema metadata in which our exports keep what a list of cells does not show.
 pub(crate) const SHAPE_KEY: &str = "ndlake.shape";
@@ -33,7 +33,7 @@ pub(crate) fn open(format: &'static dyn Columnar, blob: &Blob, options: &ReadOpt
         .filter(|dtype| !dtype.is_text() || options.coordinates.is_some() || schema.metadata().contains_key(SHAPE_KEY))
         .filter(|_| !axes.is_empty() && axes.iter().all(|axis| axis.data_type().is_integer()));
     let dtype = match (options.coordinates, dtype) {
-        (Some(true), None) => fail!(Invalid, "a list of coordinates needs integer columns and then one of values"),
+        (Some(true), None) => fail!(BadFile, "a list of coordinates needs integer columns and then one of values"),
         (wanted, Some(dtype))
             if wanted.unwrap_or(value.is_some_and(|value| value.name().eq_ignore_ascii_case("value"))) =>
         {
@@ -49,7 +49,7 @@ pub(crate) fn open(format: &'static dyn Columnar, blob: &Blob, options: &ReadOpt
             format.batches(blob)?.try_for_each(|batch| {
                 (out.sink)(&Cells::from_batch(
                     dtype,
-                    &batch.and_then(|batch| batch.project(&kept)).map_err(invalid)?,
+                    &batch.and_then(|batch| batch.project(&kept)).map_err(Error::bad_file)?,
                     base,
                 )?)
             })

@@ -18,7 +18,7 @@ pub(crate) fn is_file(attributes: &Attributes) -> bool {
 /// Refuses what would lie outside the folder.
 pub(crate) fn check_shard(name: &str) -> Result<()> {
     if name.contains(['/', '\\']) || name.starts_with('.') || name.is_empty() {
-        fail!(Invalid, "the index names the shard {name:?}, which is not a file beside it");
+        fail!(BadFile, "the index names the shard {name:?}, which is not a file beside it");
     }
     Ok(())
 }

@@ -8,10 +8,9 @@ use arrow::array::{
 };
 use csv::StringRecord;
 use ndlake_core::chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
-use ndlake_core::{Options, Result, fail};
+use ndlake_core::{Error, Options, Result, fail};
 
 use crate::source::blob::Blob;
-use crate::source::input::invalid;
 use crate::text::dialect::{delimiter_of_table, rows};
 use crate::text::fields::is_missing;
 use crate::text::lines::decoded;
@@ -79,7 +78,7 @@ fn column(name: &str, fields: &[&str], comma_is_decimal: bool) -> Result<ArrayRe
         let may_be_thousands = !comma_is_decimal && with_comma.iter().all(|(_, rest)| rest.len() == 3);
         if !with_comma.is_empty() && (may_be_thousands || fields.iter().any(|field| field.contains('.'))) {
             fail!(
-                Invalid,
+                BadFile,
                 "the commas in the column {name:?} could be decimal marks or separate thousands; save it with points and no separators"
             );
         }
@@ -103,21 +102,21 @@ pub(crate) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
     let mut text = String::new();
     decoded(blob)
         .read_to_string(&mut text)
-        .or_else(|error| fail!(Invalid, "cannot read it as text ({error}); save it as UTF-8"))?;
+        .or_else(|error| fail!(BadFile, "cannot read it as text ({error}); save it as UTF-8"))?;
     // Excel's hint stands alone in the first line.
     let text = text.split_once('\n').filter(|(first, _)| first.starts_with("sep=")).map_or(&*text, |(_, rest)| rest);
     let delimiter = delimiter_of_table(text);
-    let rows = rows(text, delimiter).collect::<Result<Vec<_>, _>>().map_err(invalid)?;
+    let rows = rows(text, delimiter).collect::<Result<Vec<_>, _>>().map_err(Error::bad_file)?;
     let rows = Vec::from_iter(rows.iter().map(|row| (row, filled_width(row))));
     // A title has fewer fields than the header, also where a spreadsheet has padded it.
     let is_comment = |row: &StringRecord| row[0].starts_with("# ");
     let widest = rows.iter().filter(|row| !is_comment(row.0)).take(64).map(|row| row.1).max();
     let Some(start) = rows.iter().position(|(row, width)| Some(*width) == widest && !is_comment(row)) else {
-        fail!(Invalid, "the file has no rows")
+        fail!(BadFile, "the file has no rows")
     };
     if let Some((row, _)) = rows[..start].iter().rfind(|(row, filled)| !is_comment(row) && 2 * filled > rows[start].1) {
         fail!(
-            Invalid,
+            BadFile,
             "line {} has fewer fields than a row after it; if it is the header, name every column",
             row.position().map_or(0, |position| position.line())
         );
@@ -126,7 +125,7 @@ pub(crate) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
     let rows = &rows[start + 1..];
     if let Some((row, found)) = rows.iter().find(|(row, filled)| filled > width || row.len() < *width) {
         fail!(
-            Invalid,
+            BadFile,
             "line {} has {} fields, and the header {width}",
             row.position().map_or(0, |position| position.line()),
             row.len().min(*found).max(1)
@@ -134,7 +133,7 @@ pub(crate) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
     }
     let is_numeric = header.iter().take(*width).filter(|name| name.parse::<f64>().is_ok()).count() * 2 > *width;
     if is_numeric && (!has_years(header) || rows.iter().all(|(row, _)| has_years(row))) {
-        fail!(Invalid, "the first row is mostly numbers; give the file a header");
+        fail!(BadFile, "the first row is mostly numbers; give the file a header");
     }
     let mut columns: Vec<(String, ArrayRef)> = Vec::new();
     for (index, name) in header.iter().take(*width).enumerate() {
@@ -149,5 +148,5 @@ pub(crate) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
         columns.push((name, values));
     }
     RecordBatch::try_from_iter_with_nullable(columns.into_iter().map(|(name, values)| (name, values, true)))
-        .map_err(invalid)
+        .map_err(Error::bad_file)
 }

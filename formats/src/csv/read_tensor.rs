@@ -1,13 +1,13 @@
 //! CSV and its kin: a dense matrix, or a list of coordinates and values.
 
-use ndlake_core::{Attributes, DType, Result, Scalar, fail};
+use ndlake_core::{Attributes, DType, Result, Scalar, Setting, fail};
 use ndlake_dataset::{MAX_TABLE_LABEL_BYTES, TABLE_LABELS};
 
-use crate::text::dialect::{Dialect, Tabs};
-use crate::text::fields::{Records, encode, is_missing, value_column};
 use crate::source::blob::{Blob, Scratch};
 use crate::source::input::{Batcher, Input, InputTensor, ReadOptions};
 use crate::source::raw::RawArray;
+use crate::text::dialect::{Dialect, Tabs};
+use crate::text::fields::{Records, encode, is_missing, value_column};
 
 /// Where a file's rows of numbers are.
 #[derive(Clone)]
@@ -60,9 +60,8 @@ impl Table {
             Ok(())
         })?;
         if has_missing && high.max(low.saturating_neg()) > 1 << 53 {
-            fail!(
-                Invalid,
-                "missing values need floats, which cannot hold its large integers; fill them in, or pass --dtype float64"
+            fail!(needs Setting::Dtype,
+                "missing values need floats, which cannot hold its large integers; fill them in, or ask for the dtype float64"
             );
         }
         let holds = |dtype: &DType| {
@@ -99,7 +98,7 @@ impl Table {
         let mut label_bytes = 0;
         records.each(self.first, |row| {
             if let Some(line) = row.lines.gap.filter(|_| height > 0 || header.is_some()) {
-                fail!(Invalid, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");
+                fail!(BadFile, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");
             }
             if !(row.len()..=row.padded_len()).contains(&width) { row.expect(width)?; }
             (0..width).try_for_each(|index| dtype.encode(row.value(index)?, &mut cells))?;
@@ -158,11 +157,11 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         found
     };
     let Some(mut header) = found else {
-        fail!(Invalid, "the format is not recognised, and no line is a row of numbers")
+        fail!(BadFile, "the format is not recognised, and no line is a row of numbers")
     };
     if let Some(line) = rows.doubtful_header.filter(|_| value_column(&header).is_none()) {
         fail!(
-            Invalid,
+            BadFile,
             "line {line} has both text and numbers; if it is a row, write only numbers, and if it is the header, remove the line above"
         );
     }
@@ -172,22 +171,20 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     if options.header && !is_header(&header) {
         if let Some(line) = comment {
             fail!(
-                Invalid,
+                BadFile,
                 "line {line} begins like a comment, and has the table's columns; remove its # or % if it is the header or a row, and else the line"
             );
         }
         (header, table.first) = (rows.names(), table.first + 1);
     } else if rows.field(0).is_empty() && !is_header(&header) {
-        fail!(
-            Invalid,
-            "line {} begins with an empty field; if it is a header, pass --header, and else write nan there",
+        fail!(needs Setting::Header,
+            "line {} begins with an empty field; if it is a header, say so, and else write nan there",
             table.first
         );
     }
     if begins_with_text && !options.header && !is_header(&header) {
-        fail!(
-            Invalid,
-            "line {} begins with text; if it is a header, pass --header, and else give the file one",
+        fail!(needs Setting::Header,
+            "line {} begins with text; if it is a header, say so, and else give the file one",
             table.first
         );
     }
@@ -200,9 +197,9 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         width += 1;
     }
     if value_at.is_some() && header.len() != width {
-        fail!(Invalid, "line {} has {} fields, but the header has {}", table.first, rows.len(), header.len());
+        fail!(BadFile, "line {} has {} fields, but the header has {}", table.first, rows.len(), header.len());
     } else if value_at.is_some_and(|column| column + 1 != width) {
-        fail!(Invalid, "a list of cells needs its value column last; to read a matrix, pass --coordinates=false");
+        fail!(needs Setting::Coordinates, "a list of cells needs its value column last; to read a matrix, state that the table lists no coordinates");
     }
     let lists_cells = options.coordinates.unwrap_or(value_at.is_some());
     // A last column may have a name and no value.

@@ -1,11 +1,10 @@
 //! Writing a slice as CSV or TSV.
 
-use ndlake_core::{DType, DenseSource, Result, Slice};
+use ndlake_core::{DType, DenseSource, Error, Result, Slice};
 
 use crate::common::spreadsheet::{inert, inert_name};
 use crate::sink::cells::{dim_names, has_implicit_zeros, listed, put_lines};
 use crate::sink::output::Output;
-use crate::source::input::invalid;
 
 /// Text is always in quotes, so that an empty cell keeps its line.
 fn field(dtype: DType, cell: &[u8]) -> String {
@@ -24,8 +23,8 @@ pub(crate) fn write(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Res
         let mut header = csv::WriterBuilder::new().delimiter(separator.as_bytes()[0]).from_writer(Vec::new());
         header
             .write_record(dim_names(slice).iter().map(|name| inert_name(name)).chain(["value".to_owned()]))
-            .map_err(invalid)?;
-        out.put(header.into_inner().map_err(invalid)?)?;
+            .map_err(Error::invalid)?;
+        out.put(header.into_inner().map_err(Error::invalid)?)?;
         return listed(slice, &mut |cells| put_lines(cells, 0, separator, |cell| field(dtype, cell), out));
     }
     let ending = |point: &[u64]| if point.len() < 2 || point[1] + 1 == shape[1] { "\n" } else { separator };
@@ -33,4 +32,3 @@ pub(crate) fn write(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Res
         out.put(cells.iter().map(|(point, cell)| field(dtype, cell) + ending(point)).collect::<String>())
     })
 }
-

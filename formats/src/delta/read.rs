@@ -8,9 +8,7 @@ use delta_kernel::engine::arrow_conversion::TryIntoArrow;
 use delta_kernel::engine::arrow_data::EngineDataArrowExt;
 use delta_kernel::{Engine, Snapshot};
 use delta_kernel_engine::DefaultEngineBuilder;
-use ndlake_core::{Files, Result};
-
-use crate::source::input::invalid;
+use ndlake_core::{Error, Files, Result};
 
 pub(crate) struct Table {
     engine: Arc<dyn Engine>,
@@ -25,15 +23,15 @@ impl Table {
         // The store is rooted at the table, so its URL is a mere label. The scheme says whether listings are sorted.
         let snapshot = Snapshot::builder_for(if is_sorted { "memory:///" } else { "file:///" })
             .build(&*engine)
-            .map_err(invalid)?;
-        let schema: Schema = snapshot.schema().as_ref().try_into_arrow().map_err(invalid)?;
+            .map_err(Error::bad_file)?;
+        let schema: Schema = snapshot.schema().as_ref().try_into_arrow().map_err(Error::bad_file)?;
         Ok(Table { engine, snapshot, schema: schema.into() })
     }
 
     pub fn read(&self, sink: &mut dyn FnMut(RecordBatch) -> Result<()>) -> Result<()> {
-        let scan = self.snapshot.clone().scan_builder().build().map_err(invalid)?;
+        let scan = self.snapshot.clone().scan_builder().build().map_err(Error::bad_file)?;
         scan.execute(self.engine.clone())
-            .map_err(invalid)?
-            .try_for_each(|rows| sink(rows.try_into_record_batch().map_err(invalid)?))
+            .map_err(Error::bad_file)?
+            .try_for_each(|rows| sink(rows.try_into_record_batch().map_err(Error::bad_file)?))
     }
 }

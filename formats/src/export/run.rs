@@ -66,7 +66,8 @@ fn check_room(slices: Slices<'_>, staging: &Staging) -> Result<()> {
 }
 
 fn export_model(weights: Slices<'_>, files: Slices<'_>, groups: Groups<'_>, path: &Path) -> Result<()> {
-    let is_model = !files.is_empty() || groups.iter().any(|(_, attributes)| attributes.contains_key(model::WEIGHTS_NOTE));
+    let is_model =
+        !files.is_empty() || groups.iter().any(|(_, attributes)| attributes.contains_key(model::WEIGHTS_NOTE));
     if !is_model || weights.is_empty() {
         fail!(
             Invalid,
@@ -121,7 +122,9 @@ fn write(kind: &OutputKind, slices: Slices<'_>, groups: Groups<'_>, staged: &Pat
         Format::Zarr => with_feature!("zarr", crate::zarr::write::write(slices, groups, staged)),
         Format::NetCdf4 => with_feature!("hdf5", crate::hdf5::write::write(slices, groups, staged, true)),
         Format::Hdf5 => with_feature!("hdf5", crate::hdf5::write::write(slices, groups, staged, false)),
-        Format::Npz => with_feature!("npz", write_file(staged, path, |file| crate::npz::write::write(slices, file, path))),
+        Format::Npz => {
+            with_feature!("npz", write_file(staged, path, |file| crate::npz::write::write(slices, file, path)))
+        }
         Format::Parquet => {
             with_feature!("parquet", write_file(staged, path, |file| crate::parquet::write::write(first, file, path)))
         }

@@ -58,7 +58,7 @@ impl Staging {
             && !(target.join("zarr.json").exists()
                 && target.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr")))
         {
-            fail!(Invalid, "{target:?} is a folder that exists; remove it, or choose another name");
+            fail!(Exists, "{target:?} is a folder that exists; remove it, or choose another name");
         }
         if target.is_symlink() && !is_stream(&target) {
             target = target.canonicalize().map_err(|error| Error::io(&target, &error))?;
@@ -98,7 +98,7 @@ impl Staging {
             && let Some(lost) = first_lost(&self.target, &self.staged).map_err(failed)?
         {
             fail!(
-                Invalid,
+                Exists,
                 "replacing {:?} would delete {lost:?}; remove the store, or choose another name",
                 self.target
             );

@@ -1,6 +1,6 @@
 //! Telling the format of a file or a folder by its content, and handing it to that format's reader.
 
-use ndlake_core::{DType, Files, Result, Source, fail};
+use ndlake_core::{DType, Files, Result, Setting, Source, fail};
 
 use super::pattern::{about_unreachable, refuse_unreachable};
 use crate::columnar::read::{self as columnar, Columnar};
@@ -41,7 +41,7 @@ pub(super) fn open_blob(blob: &Blob, folder: &str, name: &str, options: &ReadOpt
     let head = blob.head(4096)?;
     let begins_with_one_of = |magics: &[&[u8]]| magics.iter().any(|magic| head.starts_with(magic));
     if head.is_empty() {
-        fail!(Invalid, "the file is empty")
+        fail!(BadFile, "the file is empty")
     } else if head.starts_with(magic::NPY) {
         with_feature!("npy", crate::npy::read::Header::read(blob)?.tensors(blob, None))
     } else if begins_with_one_of(&magic::ZIP) {
@@ -49,7 +49,7 @@ pub(super) fn open_blob(blob: &Blob, folder: &str, name: &str, options: &ReadOpt
     } else if begins_with_one_of(&magic::CLASSIC_NETCDF) {
         with_feature!("netcdf", guarded(blob, crate::netcdf::read::open_classic))
     } else if head.starts_with(magic::HDF4) {
-        fail!(Invalid, "it is HDF4, which ndlake does not read; convert it with h4toh5 or h4tonccf")
+        fail!(BadFile, "it is HDF4, which ndlake does not read; convert it with h4toh5 or h4tonccf")
     } else if let Some(format) = columnar_format(&head)? {
         guarded(blob, |blob| columnar::open(format, blob, options))
     } else if magic::is_safetensors(&head) {
@@ -59,7 +59,7 @@ pub(super) fn open_blob(blob: &Blob, folder: &str, name: &str, options: &ReadOpt
         let local_folder = Some(folder).filter(|folder| !folder.contains("://"));
         with_feature!("hdf5", crate::hdf5::read::open(blob, neighbours, local_folder, options))
     } else if magic::is_pickle(&head) {
-        fail!(Invalid, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
+        fail!(BadFile, "it is a Python pickle, which is never loaded; save it as .npy or safetensors")
     } else if head.trim_ascii_start().starts_with(b"{") {
         let files = Files::open(folder, &options.store)?;
         let is_linked = blob.link().is_some();
@@ -127,7 +127,7 @@ fn open_text(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
     let start = lines::first(blob, 64)?;
     if start.iter().any(|line| line.contains('\0')) {
         fail!(
-            Invalid,
+            BadFile,
             "the format is not recognised; ndlake reads .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, and as UTF-8 or UTF-16 with a byte-order mark, .tns, .mtx and CSV"
         );
     }
@@ -138,7 +138,7 @@ fn open_text(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
     let mut input: Input = if has_line_that_begins("matrixmarket") {
         with_feature!("mtx", crate::mtx::read::open(blob, &start, options).map(Input::of))?
     } else if extension == "mtx" {
-        fail!(Invalid, "the %%MatrixMarket line is missing")
+        fail!(BadFile, "the %%MatrixMarket line is missing")
     } else if extension == "tns" || has_line_that_begins("sptensor") {
         // Without its header, only its name tells a .tns file from a table of numbers.
         with_feature!("tns", crate::tns::read::open(blob, &start, options))?
@@ -155,7 +155,8 @@ fn open_csv(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Inpu
     let tensor = &input.tensors[0];
     let has_labels = tensor.options.attributes.is_some();
     if options.coordinates.is_none() && has_labels && tensor.source().dtype() == DType::Int64 {
-        input.warnings.push("it was read as a matrix; if it lists coordinates and a value, pass --coordinates".to_owned());
+        input.warnings.push("it was read as a matrix; if it lists coordinates and a value, say so".to_owned());
+        input.settings.insert(Setting::Coordinates);
     }
     input.syntax.is_csv = true;
     Ok(input)

@@ -119,7 +119,7 @@ fn checked(found: Result<Input>, location: &str, options: &ReadOptions) -> Resul
         found.and_then(super::single_cell::join_matrices).map_err(|error| error.about(location.escape_debug()))?;
     if input.tensors.is_empty() {
         fail!(
-            Invalid,
+            BadFile,
             "{}: there is no tensor in it{}",
             location.escape_debug(),
             input.warnings.iter().map(|warning| format!("; {warning}")).collect::<String>()

@@ -6,8 +6,6 @@ use std::path::Path;
 use glob::{MatchOptions, Pattern};
 use ndlake_core::{Error, Files, Options, Result, fail, local_path};
 
-use crate::source::input::invalid;
-
 const AS_A_SHELL: MatchOptions =
     MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
 
@@ -22,7 +20,8 @@ fn on_disk(path: &Path) -> Result<BTreeSet<String>> {
     // By itself, a last `**` matches only folders.
     let is_all = path.ends_with("**");
     let below = path.join("*");
-    let found = glob::glob_with(&if is_all { &below } else { path }.to_string_lossy(), AS_A_SHELL).map_err(invalid)?;
+    let found =
+        glob::glob_with(&if is_all { &below } else { path }.to_string_lossy(), AS_A_SHELL).map_err(Error::invalid)?;
     found
         .filter(|path| !(is_all && path.as_ref().is_ok_and(|path| path.is_dir())))
         .map(|path| Ok(path.map_err(|error| Error::io(error.path(), error.error()))?.to_string_lossy().into_owned()))
@@ -51,7 +50,7 @@ pub(crate) fn refuse_unreachable<'a>(mut keys: impl Iterator<Item = &'a String>)
 fn in_bucket(url: &str, options: &Options) -> Result<Matches> {
     let plain = &url[..url.find(['*', '?', '[']).unwrap_or(url.len())];
     let (folder, rest) = url.split_at(plain.rfind('/').map_or(0, |end| end + 1));
-    let pattern = Pattern::new(rest.trim_end_matches('/')).map_err(invalid)?;
+    let pattern = Pattern::new(rest.trim_end_matches('/')).map_err(Error::invalid)?;
     let matching = |key: &str| {
         let mut paths = key.match_indices('/').map(|(end, _)| &key[..end]).chain([key]);
         let is_match = |path: &&str| {

@@ -3,8 +3,8 @@
 use ndlake_core::{DenseSource, Kind, Region, Result, Source, TypedAttribute};
 
 use super::anndata::{name_axes, name_dimensions};
-use crate::source::input::{Input, InputTensor, join};
 use crate::source::compressed::compressed;
+use crate::source::input::{Input, InputTensor, join};
 
 fn position(input: &Input, group: &str, name: &str) -> Option<usize> {
     let name = join(group, name);

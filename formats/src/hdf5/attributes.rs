@@ -86,9 +86,9 @@ pub(super) fn all(object: &Id, owner: &str, is_netcdf: bool, input: &mut Input) 
             let is_character = key == "_FillValue" && dtype == DType::Bytes;
             let typed = match dtype {
                 _ if is_text && is_netcdf && !is_character => {
-                    let texts = dtype
-                        .texts(&cells)
-                        .map(|text| crate::source::variables::attribute_text(&String::from_utf8_lossy(text), &key, owner, input));
+                    let texts = dtype.texts(&cells).map(|text| {
+                        crate::source::variables::attribute_text(&String::from_utf8_lossy(text), &key, owner, input)
+                    });
                     TypedAttribute { dtype: DType::String, shape, cells: DType::String.join_texts(texts)? }
                 }
                 _ if is_text && !is_character => {

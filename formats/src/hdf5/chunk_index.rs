@@ -134,14 +134,14 @@ impl ChunkIndex {
                 _ => return Ok(Piece::constant(chunk, self.fill.clone())),
             };
             let Some((file, offset)) = blob.part(offset, length)?.link() else {
-                fail!(Invalid, "the file cannot be linked")
+                fail!(BadFile, "the file cannot be linked")
             };
             let mut piece = Piece::bare(file, offset, chunk, self.fill.len());
             let applied = self.filters.iter().enumerate().filter(|(index, _)| skipped >> index & 1 == 0);
             piece.filters =
                 if skipped == 0 { self.filters.clone() } else { applied.map(|(_, filter)| filter.clone()).collect() };
             if piece.filters.is_empty() && length != piece.size {
-                fail!(Invalid, "the chunk {} has {length} bytes instead of {}", piece.region, piece.size);
+                fail!(BadFile, "the chunk {} has {length} bytes instead of {}", piece.region, piece.size);
             }
             (piece.length, piece.big_endian) = (length, self.big_endian);
             Ok(piece)

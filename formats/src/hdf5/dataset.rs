@@ -13,7 +13,8 @@ use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::*;
 use hdf5_metno_sys::h5t::{H5Tconvert, H5Tequal, H5Tget_size};
 use hdf5_metno_sys::h5z::H5Zfilter_avail;
-use ndlake_core::{Array, DType, DenseSource, Filter, MAX_RANK, Piece, Region, Result, Selection, fail, in_pool};
+use ndlake_core::{Array, DType, DenseSource, Filter, MAX_RANK, Piece, Region, Result, Selection, fail};
+use ndlake_runtime::parallel::in_pool;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
@@ -187,7 +188,7 @@ impl Dataset {
             return self.read_box(dataset, &inside, chunk, &mut items).map(|()| items);
         }
         if size > 2 * stored_bytes as u64 + (1 << 16) {
-            fail!(Invalid, "a chunk of {stored_bytes} bytes claims to take {size}");
+            fail!(BadFile, "a chunk of {stored_bytes} bytes claims to take {size}");
         }
         let mut items = vec![0u8; size as usize];
         let mut room = size as usize;
@@ -204,7 +205,7 @@ impl Dataset {
             items = filter.undo(&items, stored_bytes + stored_bytes / 8 + 1024)?;
         }
         if items.len() != stored_bytes {
-            fail!(Invalid, "the chunk {chunk} has {} bytes instead of {stored_bytes}", items.len());
+            fail!(BadFile, "the chunk {chunk} has {} bytes instead of {stored_bytes}", items.len());
         }
         if h5!(H5Tequal(kind.0, memory))? == 0 {
             let mut background = vec![0u8; bytes];

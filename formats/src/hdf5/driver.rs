@@ -26,7 +26,6 @@ use crate::source::input::guarded;
 /// The name under which the library knows the imported file. It looks for linked ones beside that.
 pub(super) const ROOT: &str = "/.ndlake/.input";
 
-
 /// The files that one import may read.
 pub(super) struct Reach {
     pub blob: Blob,

@@ -48,7 +48,7 @@ pub(super) fn check(
         };
         match taken {
             Some(taken @ 1..) => offset = offset.saturating_add(taken),
-            _ => fail!(Invalid, "the file is corrupt: an object in a global heap has an impossible length"),
+            _ => fail!(BadFile, "the file is corrupt: an object in a global heap has an impossible length"),
         }
     }
     Ok(())

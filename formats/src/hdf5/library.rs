@@ -69,7 +69,7 @@ pub(crate) fn failure() -> Error {
     // SAFETY: the lock is held, and the list outlives the walk.
     unsafe { H5Ewalk2(H5E_DEFAULT, H5E_direction_t::H5E_WALK_DOWNWARD, Some(note), (&raw mut all).cast()) };
     all.drain(all.len().min(1)..all.len().saturating_sub(1).max(all.len().min(1)));
-    Error::Invalid(format!("HDF5: {}", all.join(": ").replace("synchronously ", "").escape_debug()))
+    Error::BadFile(format!("HDF5: {}", all.join(": ").replace("synchronously ", "").escape_debug()))
 }
 
 /// # Safety
@@ -144,7 +144,7 @@ impl Id {
         let set = H5S_seloper_t::H5S_SELECT_SET;
         let null = std::ptr::null();
         if self.shape()?.len() != origin.len() {
-            ndlake_core::fail!(Invalid, "a dataset has changed its rank");
+            ndlake_core::fail!(BadFile, "a dataset has changed its rank");
         } else if !origin.is_empty() {
             h5!(H5Sselect_hyperslab(self.0, set, origin.as_ptr(), null, extent.as_ptr(), null))?;
         }

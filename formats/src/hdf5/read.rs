@@ -12,13 +12,13 @@ use super::attributes;
 use super::dataset::{Dataset, OpenFile, Storage};
 use super::driver::{ROOT, Reach, open_file};
 use super::library::{DEFAULT, Id, UNLIMITED, h5, h5_id};
-use super::walk::{Allowed, Identity, Object, Walk, describe, name_of, out_of_reach};
 use super::types::{ENUM_KEY, Item, parts};
+use super::walk::{Allowed, Identity, Object, Walk, describe, name_of, out_of_reach};
 use crate::source::blob::{Blob, Scratch};
 use crate::source::input::{Input, InputTensor, ReadOptions, join};
-use crate::source::variables::{self, Variable};
 use crate::source::record::Stored;
 use crate::source::spooled::{Spooled, ragged};
+use crate::source::variables::{self, Variable};
 
 /// How NetCDF begins the `NAME` of a dimension scale that only gives a length.
 pub(crate) const BARE_DIMENSION: &str = "This is a netCDF dimension but not a netCDF variable.";

@@ -232,7 +232,7 @@ fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
                     }
                     Ok(Part { memory, inner, item, .. }) if let (Item::Fixed(stored), []) = (*item, &inner[..]) => {
                         if size(memory)? != stored.size() {
-                            fail!(Invalid, "the values of ragged rows have an unexpected size");
+                            fail!(BadFile, "the values of ragged rows have an unexpected size");
                         }
                         (*memory, *item) = (h5_id!(H5Tvlen_create(memory.0))?, Item::Ragged(stored));
                     }

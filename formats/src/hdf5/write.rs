@@ -7,13 +7,13 @@ use hdf5_metno_sys::h5g::{H5Gcreate2, H5Gopen2};
 use hdf5_metno_sys::h5p::*;
 use ndlake_core::{Attributes, DenseSource, Error, Result, Slice, fail};
 
+use super::library::{DEFAULT, c_string, h5, h5_id};
+use super::read::SCALE_NOTE;
 use super::write_cells::{Form, cast_fill_value, put_attributes};
 use super::write_dataset::{Variable, ordered};
-use crate::sink::labelled::attributes_among;
 use super::write_netcdf4 as netcdf;
+use crate::sink::labelled::attributes_among;
 use crate::sink::output::{dimension_names, nodes};
-use super::read::SCALE_NOTE;
-use super::library::{DEFAULT, c_string, h5, h5_id};
 
 pub(crate) fn write(
     slices: &[(String, Slice)],

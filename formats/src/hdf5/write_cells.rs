@@ -6,10 +6,10 @@ use hdf5_metno_sys::h5t::*;
 use ndlake_core::{Attributes, DType, DenseSource, Kind, Result, Scalar, Slice, TypedAttribute, fail};
 use ndlake_dataset::{Characters, Coding, forms_for_a_file};
 
-use crate::sink::output::{chunk_shape, chunk_slabs};
-use crate::sink::padding::{Survey, padded};
 use super::library::{DEFAULT, Id, c_string, h5, h5_id};
 use super::types::{ENUM_KEY, enum_type, number_type};
+use crate::sink::output::{chunk_shape, chunk_slabs};
+use crate::sink::padding::{Survey, padded};
 
 /// The memory that one time takes while it is converted.
 pub(super) const TIME_BYTES: u64 = 128;

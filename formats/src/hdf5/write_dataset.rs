@@ -8,9 +8,9 @@ use hdf5_metno_sys::h5t::H5Tcommit2;
 use ndlake_core::{Attributes, DType, DenseSource, Region, Result, Slice};
 use ndlake_dataset::{DEFAULT_FILL_NOTE, default_fill};
 
+use super::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
 use super::write_cells::{Conversion, Form, TIME_BYTES, put_attributes, put_fill_value};
 use crate::sink::output::{chunk_shape, chunk_slabs};
-use super::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
 
 /// NetCDF can add only to files that keep the order in which things were made.
 pub(super) fn ordered(class: &hid_t, has_links: bool) -> Result<Id> {

@@ -12,11 +12,11 @@ use ndlake_core::{
 };
 use ndlake_dataset::{FRAMES, Group};
 
+use super::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
+use super::read::{BARE_DIMENSION, NOT_A_COORDINATE};
+use super::types::number_type;
 use super::write_cells::put_attribute;
 use super::write_dataset::Variable;
-use super::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
-use super::types::number_type;
-use super::read::{BARE_DIMENSION, NOT_A_COORDINATE};
 use crate::source::input::join;
 use crate::source::variables::unlimited_names;
 

@@ -4,9 +4,9 @@ use ndlake_core::{
     Array, DType, DenseSource, Occupied, Piece, Region, Result, Source, Transaction, WriteOptions, fail,
 };
 
+use super::place::Destination;
 use crate::files::opener::Opener;
 use crate::source::input::{InputTensor, ReadOptions};
-use super::place::Destination;
 
 /// Below these, a tensor or a chunk of a file takes less room than its link.
 const TINY_TENSOR: u64 = 4 << 10;

@@ -104,7 +104,7 @@ fn check_part(
     let own_shape =
         if matches!(place, Destination::Cells | Destination::Add) { Some(spec.shape.clone()) } else { part.shape() };
     if let Some(shape) = options.shape.as_ref().filter(|&shape| Some(shape) != own_shape.as_ref()) {
-        fail!(Invalid, "the shape {shape:?} does not fit this part of {name:?}; leave it out, or resize the tensor");
+        fail!(Mismatch, "the shape {shape:?} does not fit this part of {name:?}; leave it out, or resize the tensor");
     }
     Ok(())
 }

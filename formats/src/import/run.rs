@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{
-    Attributes, Codec, LayoutChoice, Result, Source, Transaction, WriteOptions, fail, is_within, overlaid,
+    Attributes, Codec, LayoutChoice, Result, Setting, Source, Transaction, WriteOptions, fail, is_within, overlaid,
 };
 
 use ndlake_dataset::{Combine, Role, labels_among};
 
 use super::combine::{join_file, write_file};
-use crate::files::opener::Opener;
-use crate::source::input::{Input, InputTensor, ReadOptions, Syntax, join};
 use super::null_masks;
+use crate::files::opener::Opener;
 use crate::files::pattern;
+use crate::source::input::{Input, InputTensor, ReadOptions, Syntax, join};
 
 /// How to import.
 #[derive(Clone, Default)]
@@ -44,6 +44,9 @@ pub struct ImportReport {
     pub removed: Vec<String>,
     /// What was skipped or assumed.
     pub warnings: Vec<String>,
+    /// The settings that would settle what the warnings say was assumed.
+    #[serde(skip)]
+    pub settings: BTreeSet<Setting>,
 }
 
 /// A file's name without its extensions.
@@ -158,8 +161,9 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         syntax = syntax.or(input.syntax);
         // The files of several models cannot be combined, and would have the same names.
         if is_combined || files.len() > 1 {
-            let is_file =
-                |tensor: &mut InputTensor| tensor.options.attributes.as_ref().is_some_and(crate::common::model::is_file);
+            let is_file = |tensor: &mut InputTensor| {
+                tensor.options.attributes.as_ref().is_some_and(crate::common::model::is_file)
+            };
             let names = Vec::from_iter(input.tensors.extract_if(.., is_file).filter_map(|tensor| tensor.name));
             if !names.is_empty() {
                 let warning = format!("skipped {names:?}: a model's own files are kept only if it is imported alone");
@@ -170,7 +174,7 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         let nameless = || match (is_combined, prefix) {
             (false, _) => Ok(join(prefix, stem(file))),
             (true, "") => {
-                fail!(Invalid, "{file:?} holds a tensor without a name; give the combined tensor one with --prefix")
+                fail!(needs Setting::Prefix, "{file:?} holds a tensor without a name; give a prefix to name the combined tensor")
             }
             (true, _) => Ok(prefix.to_owned()),
         };
@@ -188,9 +192,8 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         };
         let repeated = named.iter().filter(|(name, tensor)| !report.written.insert(name.clone()) && is_data(tensor));
         if let Some((name, _)) = repeated.last().filter(|_| !is_combined) {
-            fail!(
-                Invalid,
-                "{file:?} has {name:?} too; import the files one at a time, or combine them with --append or --stack"
+            fail!(needs Setting::Combine,
+                "{file:?} has {name:?} too; import the files one at a time, or append or stack them"
             );
         }
         skipped.extend(
@@ -198,9 +201,10 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
         );
         for (name, reason) in &skipped {
             if report.written.contains(name) || tx.find(name)?.is_some() || before.contains(name) {
-                fail!(Invalid, "the tensor {name:?} would be out of step with the others, since {reason}");
+                fail!(Mismatch, "the tensor {name:?} would be out of step with the others, since {reason}");
             }
         }
+        report.settings.extend(input.settings);
         let mut warnings = input.warnings;
         let olds = named.iter().map(|(name, _)| tx.find(name)).collect::<Result<Vec<_>>>()?;
         let unmarked = null_masks::prepare(tx, &named, is_combined)?;
@@ -236,8 +240,9 @@ fn import_each(tx: &mut Transaction, files: &[&str], options: &ImportOptions) ->
             {
                 let shape = &new.shape;
                 warnings.push(format!(
-                    "{name:?} had the shape {old:?} and is replaced by {shape:?}; --append adds to it instead"
+                    "{name:?} had the shape {old:?} and is replaced by {shape:?}; appending would add to it instead"
                 ));
+                report.settings.insert(Setting::Combine);
             }
         }
         report.warnings.extend(warnings.iter().map(|warning| format!("{}: {warning}", file.escape_debug())));

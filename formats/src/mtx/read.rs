@@ -2,10 +2,10 @@
 
 use ndlake_core::{DType, LayoutChoice, Result, Scalar, fail};
 
-use crate::text::dialect::{Dialect, Tabs};
-use crate::text::fields::{Records, encode};
 use crate::source::blob::Blob;
 use crate::source::input::{Batcher, InputTensor, ReadOptions};
+use crate::text::dialect::{Dialect, Tabs};
+use crate::text::fields::{Records, encode};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Symmetry {
@@ -43,7 +43,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let words: Vec<&str> = banner.split([' ', '\t', ',', ';', '"']).filter(|word| !word.is_empty()).collect();
     let [_, "matrix", form @ ("coordinate" | "array"), field, symmetry] = words[..] else {
         fail!(
-            Invalid,
+            BadFile,
             "cannot read the banner {banner:?}; expected %%MatrixMarket matrix coordinate|array FIELD SYMMETRY"
         )
     };
@@ -53,14 +53,14 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         "unsigned-integer" => (DType::UInt64, 1),
         "complex" => (DType::Complex128, 2),
         "pattern" if form == "coordinate" => (DType::Float64, 0),
-        _ => fail!(Invalid, "unknown Matrix Market field {field:?} for the {form} form"),
+        _ => fail!(BadFile, "unknown Matrix Market field {field:?} for the {form} form"),
     };
     let symmetry = match symmetry {
         "general" => Symmetry::General,
         "symmetric" => Symmetry::Symmetric,
         "skew-symmetric" => Symmetry::Skew,
         "hermitian" => Symmetry::Hermitian,
-        _ => fail!(Invalid, "unknown Matrix Market symmetry {symmetry:?}"),
+        _ => fail!(BadFile, "unknown Matrix Market symmetry {symmetry:?}"),
     };
     let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::AreSpace);
     let is_array = form == "array";
@@ -69,7 +69,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
     let (shape, count) = match (&sizes[..], is_array, symmetry) {
         (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => {
-            fail!(Invalid, "a matrix with a symmetry must be square, not {height} by {width}")
+            fail!(BadFile, "a matrix with a symmetry must be square, not {height} by {width}")
         }
         (&[height, width, count], false, _) => ([height, width], u128::from(count)),
         (&[height, width], true, Symmetry::General) => ([height, width], u128::from(height) * u128::from(width)),
@@ -77,7 +77,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             ([side; 2], u128::from(side) * u128::from(side + 1) / 2 - u128::from(side * symmetry.top(0)))
         }
         _ => fail!(
-            Invalid,
+            BadFile,
             "line {}: expected the numbers of rows and columns{}",
             rows.lines.number,
             if is_array { "" } else { " and entries" }
@@ -94,7 +94,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         Records::new(&blob, &dialect).each(first, |row| {
             found += 1;
             if found > count {
-                fail!(Invalid, "the header announces only {count} entries");
+                fail!(BadFile, "the header announces only {count} entries");
             }
             row.expect(skip + width).and_then(|()| row.point(base, Some(&shape), &mut point[..skip]))?;
             let value = match width {
@@ -114,7 +114,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             Ok(())
         })?;
         if found < count {
-            fail!(Invalid, "the file is truncated: the header announces {count} entries, but it has {found}");
+            fail!(BadFile, "the file is truncated: the header announces {count} entries, but it has {found}");
         }
         Ok(())
     };

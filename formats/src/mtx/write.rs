@@ -28,4 +28,3 @@ pub(crate) fn write(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     out.put(format!("%%MatrixMarket matrix coordinate {field} general\n{height} {width} {count}\n"))?;
     non_zero(slice, &mut |cells| put_lines(cells, 1, " ", |cell| number(dtype, cell), out))
 }
-

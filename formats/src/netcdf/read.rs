@@ -1,12 +1,12 @@
 //! Reading NetCDF's classic format, whose header netcdf-reader parses.
 
-use ndlake_core::{Attributes, DType, Result, TypedAttribute, fail};
+use ndlake_core::{Attributes, DType, Error, Result, TypedAttribute, fail};
 use netcdf_reader::classic::data::compute_record_stride;
 use netcdf_reader::classic::header::{ClassicHeader, parse_header};
 use netcdf_reader::{NcAttrValue, NcAttribute, NcFormat, NcType};
 
 use crate::source::blob::Blob;
-use crate::source::input::{Input, invalid};
+use crate::source::input::Input;
 use crate::source::raw::RawArray;
 use crate::source::variables::{Variable, add_variables, attribute_text, note_unlimited};
 
@@ -24,7 +24,7 @@ fn dtype_of(kind: &NcType) -> Result<DType> {
         NcType::UInt64 => DType::UInt64,
         NcType::Float => DType::Float32,
         NcType::Double => DType::Float64,
-        other => fail!(Invalid, "a classic NetCDF file cannot have the type {other:?}"),
+        other => fail!(BadFile, "a classic NetCDF file cannot have the type {other:?}"),
     })
 }
 
@@ -48,7 +48,7 @@ fn attributes(list: &[NcAttribute], owner: &str, input: &mut Input) -> Result<At
             NcAttrValue::UInt64s(values) => (DType::UInt64, cast_slice(values)),
             NcAttrValue::Floats(values) => (DType::Float32, cast_slice(values)),
             NcAttrValue::Doubles(values) => (DType::Float64, cast_slice(values)),
-            _ => fail!(Invalid, "the attribute {name:?} has a type that a classic NetCDF file cannot have"),
+            _ => fail!(BadFile, "the attribute {name:?} has a type that a classic NetCDF file cannot have"),
         };
         TypedAttribute::flat(dtype, cells.to_vec()).put(&mut attributes, name);
     }
@@ -62,7 +62,7 @@ fn header(blob: &Blob, format: NcFormat) -> Result<ClassicHeader> {
         match parse_header(&blob.head(len)?, format) {
             // A header that is cut off can fail in any way.
             Err(_) if len < blob.len.min(MAX_HEADER_BYTES) => len *= 4,
-            header => return header.map_err(invalid),
+            header => return header.map_err(Error::bad_file),
         }
     }
 }
@@ -77,7 +77,7 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
             _ => NcFormat::Cdf5,
         },
     )?;
-    let stride = compute_record_stride(&header.variables).map_err(invalid)?;
+    let stride = compute_record_stride(&header.variables).map_err(Error::bad_file)?;
     let mut input = Input::default();
     let mut variables = Vec::new();
     // A file that was streamed has as many records as fit.

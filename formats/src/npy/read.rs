@@ -4,11 +4,11 @@ use ndlake_core::{DType, MAX_RANK, Result, fail};
 use std::sync::Arc;
 
 use crate::common::magic;
+use crate::common::type_code::parse_descr;
 use crate::source::blob::Blob;
 use crate::source::input::{Input, InputTensor, join};
 use crate::source::raw::{RawArray, Reordered};
 use crate::source::record::{Field, ItemBytes, Member, Stored};
-use crate::common::type_code::parse_descr;
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
@@ -46,10 +46,10 @@ impl Header {
     pub fn read(blob: &Blob) -> Result<Header> {
         let start = blob.read(0, 12)?;
         let (len, offset) = match start[6] {
-            _ if !start.starts_with(magic::NPY) => fail!(Invalid, "this is not a .npy file"),
+            _ if !start.starts_with(magic::NPY) => fail!(BadFile, "this is not a .npy file"),
             1 => (u64::from(u16::from_le_bytes([start[8], start[9]])), 10),
             2 | 3 => (u64::from(u32::from_le_bytes([start[8], start[9], start[10], start[11]])), 12),
-            version => fail!(Invalid, "unknown .npy version {version}"),
+            version => fail!(BadFile, "unknown .npy version {version}"),
         };
         if len > MAX_HEADER_BYTES {
             fail!(Limit, "the .npy header claims {len} bytes; the limit is {MAX_HEADER_BYTES}");
@@ -76,7 +76,7 @@ impl Header {
                 Ok(Header { descr: descr.to_owned(), shape, fortran_order: order == "True", end: offset + len })
             }
             _ => fail!(
-                Invalid,
+                BadFile,
                 "the .npy header is malformed, or has over {MAX_RANK} axes: {:?}",
                 text.trim().chars().take(120).collect::<String>()
             ),
@@ -89,7 +89,7 @@ impl Header {
         let Some((size, members)) = as_json(&self.descr).as_ref().and_then(Member::parse) else {
             if self.descr.contains("'|O'") || self.descr == "'O'" {
                 fail!(
-                    Invalid,
+                    BadFile,
                     "it holds pickled Python objects, which are never loaded; save numbers or fixed-width strings instead"
                 );
             }
@@ -145,10 +145,9 @@ pub(crate) fn open(blob: &Blob) -> Result<RawArray> {
     let header = Header::read(blob)?;
     let descr = header.descr.trim_matches(['\'', '"']);
     let Some(dtype) = parse_descr(descr) else {
-        fail!(Invalid, "the dtype {} is not one of numbers", descr.escape_debug())
+        fail!(BadFile, "the dtype {} is not one of numbers", descr.escape_debug())
     };
     let mut array = RawArray::new(blob, header.end, dtype, header.shape.clone())?;
     (array.fortran_order, array.big_endian) = (header.fortran_order, descr.starts_with('>'));
     Ok(array)
 }
-

@@ -34,4 +34,3 @@ pub(crate) fn write(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     slabs(shape, slab_cells(slice).min((32 << 20) / width as u64))
         .try_for_each(|slab| out.put(padded(dtype, &slice.read(&slab)?.into_bytes()?, width)?))
 }
-

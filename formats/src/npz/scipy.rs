@@ -2,19 +2,19 @@
 
 use ndlake_core::{DenseSource, Kind, Result, fail};
 
-use crate::source::blob::Blob;
-use crate::source::input::{Batcher, InputTensor};
 use crate::npy::read as npy;
+use crate::source::blob::Blob;
 use crate::source::compressed::{Items, compressed};
+use crate::source::input::{Batcher, InputTensor};
 
 pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
     let member = |key: &str| members.iter().find(|(name, _)| *name == key).map(|member| member.1);
     let array = |key: &str, rank: usize| match member(key).map(npy::open).transpose()? {
         Some(array) if array.shape().len() != rank => {
-            fail!(Invalid, "the sparse matrix's {key:?} must be {rank}-dimensional, but has shape {:?}", array.shape())
+            fail!(BadFile, "the sparse matrix's {key:?} must be {rank}-dimensional, but has shape {:?}", array.shape())
         }
         Some(array) if key == "data" || matches!(array.dtype().kind(), Kind::Signed | Kind::Unsigned) => Ok(array),
-        _ => fail!(Invalid, "the sparse matrix has no integer array {key:?}"),
+        _ => fail!(BadFile, "the sparse matrix has no integer array {key:?}"),
     };
     let text = member("format")
         .map(|blob| npy::Header::read(blob).and_then(|header| blob.part(header.end, blob.len - header.end)?.head(16)))
@@ -39,7 +39,7 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
             coords if coords.shape()[0] == rank as u64 => Box::new(move |out| {
                 coordinates((0..rank as u64).map(|axis| Items::row(&coords, axis)).collect(), &data, out)
             }),
-            _ => fail!(Invalid, "the sparse array's coordinates do not match its rank"),
+            _ => fail!(BadFile, "the sparse array's coordinates do not match its rank"),
         },
         ("csr", 1) | ("csr" | "csc" | "bsr", 2) => {
             let pointers = array("indptr", 1)?;
@@ -55,7 +55,7 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
             let offsets = array("offsets", 1)?;
             Box::new(move |out| diagonals(&offsets, &data, &bounds, out))
         }
-        _ => fail!(Invalid, "unknown SciPy sparse format {format:?} of rank {rank}"),
+        _ => fail!(BadFile, "unknown SciPy sparse format {format:?} of rank {rank}"),
     };
     InputTensor::sparse(dtype, rank, Some(shape), stream)
 }
@@ -64,7 +64,7 @@ fn coordinates(mut axes: Vec<Items<'_>>, data: &dyn DenseSource, out: &mut Batch
     let mut values = Items::new(data);
     let mut point = vec![0; axes.len()];
     if axes.iter().any(|axis| axis.array.shape().last() != data.shape().last()) {
-        fail!(Invalid, "the arrays of the sparse matrix differ in length");
+        fail!(BadFile, "the arrays of the sparse matrix differ in length");
     }
     for _ in 0..data.shape()[0] {
         point.iter_mut().zip(&mut axes).try_for_each(|(at, axis)| axis.index().map(|index| *at = index))?;

@@ -4,7 +4,7 @@ use std::io::{BufReader, Seek, SeekFrom};
 
 use arrow::array::{RecordBatchIterator, RecordBatchReader};
 use bytes::Bytes;
-use ndlake_core::Result;
+use ndlake_core::{Error, Result};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ParquetMetaDataReader;
@@ -12,7 +12,6 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use crate::columnar::read::Columnar;
 use crate::source::blob::{Blob, Cursor};
-use crate::source::input::invalid;
 
 impl Length for Blob {
     fn len(&self) -> u64 {
@@ -38,14 +37,14 @@ pub(crate) struct Parquet;
 
 impl Columnar for Parquet {
     fn inspect(&self, blob: &Blob) -> Result<u64> {
-        let metadata = ParquetMetaDataReader::new().parse_and_finish(blob).map_err(invalid)?;
+        let metadata = ParquetMetaDataReader::new().parse_and_finish(blob).map_err(Error::bad_file)?;
         Ok(metadata.file_metadata().num_rows() as u64)
     }
 
     fn batches(&self, blob: &Blob) -> Result<Box<dyn RecordBatchReader>> {
-        let builder = ParquetRecordBatchReaderBuilder::try_new(blob.clone()).map_err(invalid)?;
+        let builder = ParquetRecordBatchReaderBuilder::try_new(blob.clone()).map_err(Error::bad_file)?;
         let schema = builder.schema().clone();
-        let reader = builder.with_batch_size(4096).build().map_err(invalid)?;
+        let reader = builder.with_batch_size(4096).build().map_err(Error::bad_file)?;
         // The reader's own schema lacks the file's metadata.
         Ok(Box::new(RecordBatchIterator::new(reader, schema)))
     }

@@ -14,7 +14,6 @@ use parquet::file::properties::WriterProperties;
 use crate::columnar::read::{DIMS_KEY, SHAPE_KEY, column_names};
 use crate::sink::cells::{dim_names, listed};
 use crate::sink::rows::{RowSink, write_failure};
-use crate::source::input::invalid;
 
 /// Writes a column of indices for each axis, and one of values.
 pub(crate) fn write(slice: &Slice, file: impl std::io::Write + Send, path: &Path) -> Result<()> {
@@ -51,7 +50,7 @@ pub(crate) fn write(slice: &Slice, file: impl std::io::Write + Send, path: &Path
             Arc::new(Int64Array::from_iter_values(cells.iter().map(|(point, _)| point[axis] as i64))) as ArrayRef
         };
         let columns = (0..dims.len()).map(axis).chain([dtype.to_arrow(cells.values().to_vec())?]).collect();
-        writer.write(&RecordBatch::try_new(schema.clone(), columns).map_err(invalid)?).map_err(failed)
+        writer.write(&RecordBatch::try_new(schema.clone(), columns).map_err(Error::invalid)?).map_err(failed)
     })?;
     writer.close().map(drop).map_err(failed)
 }

@@ -1,11 +1,10 @@
 //! A two-dimensional slice as a heat map of its decoded values: one pixel per cell, and a colour bar on the right.
 
-use ndlake_core::{DenseSource, Kind, Region, Result, Slice, fail};
+use ndlake_core::{DenseSource, Error, Kind, Region, Result, Slice, fail};
 use ndlake_dataset::{Orientation, Part};
 
 use super::colour_bar::{Canvas, ColourBar, Scale};
 use crate::sink::output::Output;
-use crate::source::input::invalid;
 
 const MAX_PIXELS: u64 = 1 << 24;
 
@@ -52,8 +51,8 @@ pub(crate) fn heat_map(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     encoder.set_color(png::ColorType::Rgba);
     let units = slice.tensor().spec().attributes.get("units").and_then(|units| units.as_str()).unwrap_or_default();
     let description = format!("{} from {} to {} {units}", slice.tensor().name(), scale.low, scale.high);
-    encoder.add_itxt_chunk("Description".to_owned(), description.trim_end().to_owned()).map_err(invalid)?;
-    let mut writer = encoder.write_header().map_err(invalid)?;
-    writer.write_image_data(canvas.pixels.as_flattened()).and_then(|()| writer.finish()).map_err(invalid)?;
+    encoder.add_itxt_chunk("Description".to_owned(), description.trim_end().to_owned()).map_err(Error::invalid)?;
+    let mut writer = encoder.write_header().map_err(Error::invalid)?;
+    writer.write_image_data(canvas.pixels.as_flattened()).and_then(|()| writer.finish()).map_err(Error::invalid)?;
     out.put(image)
 }

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Array, DType, DenseSource, Region, Result, fail};
+use ndlake_core::{Array, DType, DenseSource, Error, Region, Result, fail};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use crate::source::blob::Blob;
-use crate::source::input::{Input, InputTensor, invalid};
+use crate::source::input::{Input, InputTensor};
 use crate::source::raw::RawArray;
 
 /// The format's own limit.
@@ -69,7 +69,7 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
         fail!(Limit, "the safetensors header claims {len} bytes; the limit is {MAX_HEADER_BYTES}");
     }
     let metadata: Metadata = serde_json::from_slice(&blob.read(8, len)?)
-        .map_err(|error| invalid(format_args!("the safetensors header is malformed: {error}")))?;
+        .map_err(|error| Error::bad_file(format_args!("the safetensors header is malformed: {error}")))?;
     let data = blob.part(8 + len, metadata.data_len() as u64)?;
     let mut input = Input::default();
     for name in metadata.offset_keys() {
@@ -88,7 +88,7 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
                         )?
                     }
                     _ if dtype == DType::Float4E2M1Fn => {
-                        fail!(Invalid, "{name:?} holds float4, which needs an even last axis")
+                        fail!(BadFile, "{name:?} holds float4, which needs an even last axis")
                     }
                     _ => InputTensor::dense(Some(name), RawArray::new(&data, start, dtype, shape)?)?,
                 });
@@ -111,7 +111,7 @@ struct Index {
 /// Reads the shards that an index such as `model.safetensors.index.json` names. `beside` finds each.
 pub(crate) fn open_index(blob: &Blob, mut beside: impl FnMut(&str) -> Result<Blob>) -> Result<Input> {
     let index: Index = serde_json::from_slice(&blob.head(MAX_HEADER_BYTES)?)
-        .map_err(|error| invalid(format_args!("this JSON is not a safetensors index: {error}")))?;
+        .map_err(|error| Error::bad_file(format_args!("this JSON is not a safetensors index: {error}")))?;
     let mut all = Input::default();
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
         crate::common::model::check_shard(shard)?;
@@ -120,7 +120,7 @@ pub(crate) fn open_index(blob: &Blob, mut beside: impl FnMut(&str) -> Result<Blo
         if let Some(name) = listed.find(|&name| {
             input.warnings.is_empty() && !input.tensors.iter().any(|tensor| tensor.name.as_ref() == Some(name))
         }) {
-            fail!(Invalid, "the index puts {name:?} in {shard:?}, which does not have it");
+            fail!(BadFile, "the index puts {name:?} in {shard:?}, which does not have it");
         }
         all.extend(input);
     }

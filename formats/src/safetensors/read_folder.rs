@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndlake_core::{Attributes, DType, LayoutChoice, Result, fail};
+use ndlake_core::{Attributes, DType, Error, LayoutChoice, Result, fail};
 
-use crate::source::blob::Blob;
-use crate::source::input::{Input, InputTensor, invalid, join};
-use crate::common::model::{FILE_NOTE, INDEX_ENDING, WEIGHTS, WEIGHTS_NOTE};
-use crate::source::raw::RawArray;
 use super::read;
+use crate::common::model::{FILE_NOTE, INDEX_ENDING, WEIGHTS, WEIGHTS_NOTE};
+use crate::source::blob::Blob;
+use crate::source::input::{Input, InputTensor, join};
+use crate::source::raw::RawArray;
 
 /// What Transformers, PEFT and Diffusers call their weights, in the order in which one is chosen.
 const USUAL_WEIGHTS: [&str; 3] = [WEIGHTS, "adapter_model.safetensors", "diffusion_pytorch_model.safetensors"];
@@ -54,7 +54,7 @@ fn open_weights(folder: &Folder<'_>, chosen: &str) -> Result<(Input, BTreeSet<St
         folder
             .get(shard)
             .map(|&blob| blob.clone())
-            .ok_or_else(|| invalid(format_args!("the shard {shard:?} is missing")))
+            .ok_or_else(|| Error::bad_file(format_args!("the shard {shard:?} is missing")))
     })?;
     Ok((weights, shards))
 }
@@ -83,7 +83,7 @@ pub(crate) fn open(files: &BTreeMap<String, Blob>) -> Result<Input> {
         folders.entry(folder).or_default().insert(name, blob);
     }
     if folders.values().all(|folder| choose_weights(folder).is_none()) {
-        fail!(Invalid, "the folder is neither a Zarr store nor a safetensors model; name the files in it");
+        fail!(BadFile, "the folder is neither a Zarr store nor a safetensors model; name the files in it");
     }
     let mut input = Input::default();
     let mut skipped = Vec::new();

@@ -6,11 +6,7 @@ use serde_json::{Value, json};
 use crate::sink::output::{Output, slab_cells};
 
 /// Laid out as the safetensors library does: widest dtype first, then by name.
-pub(crate) fn write(
-    slices: &[(String, Slice)],
-    groups: &[(String, Attributes)],
-    out: &mut Output<'_>,
-) -> Result<()> {
+pub(crate) fn write(slices: &[(String, Slice)], groups: &[(String, Attributes)], out: &mut Output<'_>) -> Result<()> {
     let mut typed = Vec::new();
     for (name, slice) in slices {
         match super::read::DTYPES.iter().find(|pair| pair.1 == slice.tensor().dtype()) {

@@ -7,9 +7,9 @@ use std::path::Path;
 use ndlake_core::{Attributes, DenseSource, Error, Region, Result, Slice, fail};
 use serde_json::{Value, json};
 
-use crate::sink::output::{Output, safe_path};
-use crate::source::input::{invalid, join};
 use crate::common::model::{INDEX_ENDING, WEIGHTS, WEIGHTS_NOTE, check_shard};
+use crate::sink::output::{Output, safe_path};
+use crate::source::input::join;
 
 type Named = (String, Slice);
 type Group = (String, Attributes);
@@ -26,7 +26,7 @@ fn create(folder: &Path, name: &str, write: impl FnOnce(&mut Output<'_>) -> Resu
 /// Returns the index anew if it no longer holds.
 fn write_shards(weights: &[Named], metadata: &[Group], index: &Named, folder: &Path) -> Result<Option<String>> {
     let bytes = index.1.read(&Region::whole(index.1.shape()))?.into_bytes()?;
-    let mut parsed: Value = serde_json::from_slice(&bytes).map_err(invalid)?;
+    let mut parsed: Value = serde_json::from_slice(&bytes).map_err(Error::invalid)?;
     let Ok(listed) = serde_json::from_value::<BTreeMap<String, String>>(parsed["weight_map"].clone()) else {
         fail!(Invalid, "{} has no weight_map", index.0)
     };

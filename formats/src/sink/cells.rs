@@ -81,4 +81,3 @@ pub(crate) fn number(dtype: DType, cell: &[u8]) -> String {
         value => value.to_string(),
     }
 }
-

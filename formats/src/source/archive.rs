@@ -1,24 +1,23 @@
 //! The members of a zip file, which may be an `.npz` archive or a Zarr store.
 
-use ndlake_core::{Result, fail};
+use ndlake_core::{Error, Result, fail};
 use zip::ZipArchive;
 
 use super::blob::{Blob, Scratch};
-use super::input::invalid;
 
 /// The members by name, checked against their CRCs. Compressed ones are unpacked to disk.
 pub(crate) fn members(blob: &Blob, wanted: impl Fn(&[String]) -> bool) -> Result<Vec<(String, Blob)>> {
-    let mut archive = ZipArchive::new(blob.reader()).map_err(invalid)?;
+    let mut archive = ZipArchive::new(blob.reader()).map_err(Error::bad_file)?;
     if !wanted(&archive.file_names().map(str::to_owned).collect::<Vec<_>>()) {
         fail!(
-            Invalid,
+            BadFile,
             "the zip file holds neither .npy arrays nor a Zarr store; a PyTorch checkpoint is a pickle, which is never loaded, so save it as safetensors"
         );
     }
     let mut members = Vec::new();
     let mut scratch = Scratch::new()?;
     for index in 0..archive.len() {
-        let mut member = archive.by_index(index).map_err(invalid)?;
+        let mut member = archive.by_index(index).map_err(Error::bad_file)?;
         let name = member.name().to_owned();
         let size = member.size();
         let content = match member.data_start().filter(|_| member.compression() == zip::CompressionMethod::Stored) {
@@ -30,10 +29,9 @@ pub(crate) fn members(blob: &Blob, wanted: impl Fn(&[String]) -> bool) -> Result
         // A member that is longer than it says has not been read up to its CRC.
         let content = content.and_then(|content| match content.len == size {
             true => Ok(content),
-            false => fail!(Invalid, "it does not have the {size} bytes that it states"),
+            false => fail!(BadFile, "it does not have the {size} bytes that it states"),
         });
         members.push((name.clone(), content.map_err(|error| error.about(format_args!("member {name:?}")))?));
     }
     Ok(members)
 }
-

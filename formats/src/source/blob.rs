@@ -66,7 +66,7 @@ fn temp_failure(error: io::Error) -> Error {
 
 /// Our own error if that is what another library's reader failed with, else bad input.
 pub(crate) fn read_failure(error: impl std::error::Error + 'static) -> Error {
-    Error::within(&error).unwrap_or_else(|| Error::Invalid(error.to_string()))
+    Error::within(&error).unwrap_or_else(|| Error::bad_file(&error))
 }
 
 impl Blob {
@@ -123,7 +123,7 @@ impl Blob {
     pub fn part(&self, start: u64, len: u64) -> Result<Blob> {
         if start.checked_add(len).is_none_or(|end| end > self.len) {
             fail!(
-                Invalid,
+                BadFile,
                 "the file is truncated: it has {} bytes, but should have {len} from byte {start} on",
                 self.len
             );
@@ -133,7 +133,7 @@ impl Blob {
 
     pub fn read_many(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         self.fetch(ranges).inspect_err(|error| {
-            if !matches!(error, Error::Invalid(_)) {
+            if !matches!(error, Error::BadFile(_)) {
                 self.note_failure(error);
             }
         })

@@ -24,7 +24,7 @@ impl<'a> Items<'a> {
     pub fn cell(&mut self) -> Result<&[u8]> {
         if self.used == self.held.len() {
             let Some(slab) = self.slabs.next() else {
-                fail!(Invalid, "the arrays of the sparse matrix differ in length")
+                fail!(BadFile, "the arrays of the sparse matrix differ in length")
             };
             (self.held, self.used) = (self.array.read(&slab)?.into_bytes()?.into_owned(), 0);
         }
@@ -42,7 +42,7 @@ impl<'a> Items<'a> {
 
     pub fn index(&mut self) -> Result<u64> {
         let index = self.integer()?;
-        u64::try_from(index).or_else(|_| fail!(Invalid, "the sparse matrix has the negative index {index}"))
+        u64::try_from(index).or_else(|_| fail!(BadFile, "the sparse matrix has the negative index {index}"))
     }
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn compressed(
     for pointer in 0..pointers.shape()[0] {
         let end = ends.index()?;
         if end < start || pointer == 0 && end > 0 {
-            fail!(Invalid, "the sparse matrix's indptr does not ascend from 0");
+            fail!(BadFile, "the sparse matrix's indptr does not ascend from 0");
         }
         for _ in start..end {
             let top = (pointer - 1).saturating_mul(height);
@@ -76,4 +76,3 @@ pub(crate) fn compressed(
     }
     Ok(())
 }
-

@@ -1,11 +1,12 @@
 //! What a reader finds in a file.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use ndlake_core::{
-    Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Source, SparseSource, WriteOptions, fail,
+    Attributes, Cells, DType, DenseSource, Error, LayoutChoice, Result, Setting, Source, SparseSource, WriteOptions,
+    fail,
 };
 use parking_lot::Mutex;
 
@@ -90,7 +91,7 @@ impl ReadOptions {
     /// Makes the warnings about a file an error, if that was asked for.
     pub(crate) fn check_strict(&self, location: &str, warnings: &[String]) -> Result<()> {
         if self.strict && !warnings.is_empty() {
-            fail!(Invalid, "{}: {}; a strict import allows no warning", location.escape_debug(), warnings.join("; "));
+            fail!(BadFile, "{}: {}; a strict import allows no warning", location.escape_debug(), warnings.join("; "));
         }
         Ok(())
     }
@@ -188,6 +189,8 @@ pub struct Input {
     pub groups: Vec<(String, Attributes)>,
     /// What was skipped or assumed.
     pub warnings: Vec<String>,
+    /// The settings that would settle what the warnings say was assumed.
+    pub settings: BTreeSet<Setting>,
     /// The names of the variables that were skipped.
     pub skipped: Vec<String>,
     pub(crate) syntax: Syntax,
@@ -204,6 +207,7 @@ impl Input {
         self.tensors.extend(other.tensors);
         self.groups.extend(other.groups);
         self.warnings.extend(other.warnings);
+        self.settings.extend(other.settings);
         self.skipped.extend(other.skipped);
         self.is_records |= other.is_records;
     }
@@ -264,14 +268,11 @@ impl<F: Fn(&mut Batcher<'_>) -> Result<()> + Sync> SparseSource for Streamed<F> 
     }
 }
 
-pub(crate) fn invalid(cause: impl std::fmt::Display) -> Error {
-    Error::Invalid(cause.to_string())
-}
-
 /// Runs another library's parser on `blob`. It may panic on a corrupt file, hide why a read failed, or
 /// go on without what it could not read.
 pub(crate) fn guarded<T>(blob: &Blob, parse: impl FnOnce(&Blob) -> Result<T>) -> Result<T> {
-    let result = catch_unwind(AssertUnwindSafe(|| parse(blob))).unwrap_or_else(|_| Err(invalid("the file is corrupt")));
+    let result =
+        catch_unwind(AssertUnwindSafe(|| parse(blob))).unwrap_or_else(|_| Err(Error::bad_file("the file is corrupt")));
     blob.failure().map_or(result, Err)
 }
 

@@ -41,7 +41,7 @@ impl RawArray {
         let step = Region::whole(&shape[1..]).volume().saturating_mul(dtype.size() as u64);
         let Some(last) = shape[0].checked_sub(1) else { return RawArray::new(blob, 0, dtype, shape) };
         if stride < step {
-            ndlake_core::fail!(Invalid, "records of {stride} bytes cannot hold {step}");
+            ndlake_core::fail!(BadFile, "records of {stride} bytes cannot hold {step}");
         }
         let blob = blob.part(start, last.saturating_mul(stride).saturating_add(step))?;
         Ok(RawArray {
@@ -149,7 +149,7 @@ pub(crate) struct Reordered {
 impl Reordered {
     pub fn new(array: Box<dyn DenseSource>, order: Vec<usize>) -> Result<Self> {
         if order.len() != array.shape().len() || !(0..order.len()).all(|axis| order.contains(&axis)) {
-            ndlake_core::fail!(Invalid, "{order:?} is no order of {} axes", array.shape().len());
+            ndlake_core::fail!(BadFile, "{order:?} is no order of {} axes", array.shape().len());
         }
         Ok(Reordered { shape: order.iter().map(|&axis| array.shape()[axis]).collect(), array, order })
     }

@@ -74,7 +74,7 @@ impl Stored {
             let Some(text) =
                 item.as_chunks().0.iter().map(|&bytes| char::from_u32(code(bytes))).collect::<Option<String>>()
             else {
-                fail!(Invalid, "a string has a character that Unicode lacks; save it as bytes")
+                fail!(BadFile, "a string has a character that Unicode lacks; save it as bytes")
             };
             DType::String.push_text(text.trim_end_matches('\0').as_bytes(), &mut cells)?;
         }

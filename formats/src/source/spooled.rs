@@ -32,7 +32,7 @@ impl Spooled {
 
     pub fn into_source(self, shape: Vec<u64>) -> Result<Box<dyn DenseSource>> {
         if Region::whole(&shape).volume() != self.count() {
-            fail!(Invalid, "{} cells do not have the shape {shape:?}", self.count());
+            fail!(BadFile, "{} cells do not have the shape {shape:?}", self.count());
         }
         if self.dtype.is_text() {
             return Ok(Box::new(Spooled { shape, ..self }));

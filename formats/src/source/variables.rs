@@ -104,4 +104,3 @@ pub(crate) fn attribute_text(text: &str, key: &str, owner: &str, input: &mut Inp
     }
     text.replace('\0', "")
 }
-

@@ -12,7 +12,7 @@ use crate::files::detect::{columnar_format, without_gzip};
 use crate::files::opener::split;
 use crate::files::pattern::refuse_unreachable;
 use crate::source::blob::Blob;
-use crate::source::input::{guarded, invalid};
+use crate::source::input::guarded;
 
 enum Rows {
     /// Parquet or Arrow files with one schema.
@@ -116,7 +116,7 @@ impl TableFile {
         let mut checked = |batch: RecordBatch| {
             let names = batch.schema_ref().fields().iter().map(|field| field.name());
             if !names.eq(self.schema.fields().iter().map(|field| field.name())) {
-                fail!(Invalid, "its files have different columns");
+                fail!(BadFile, "its files have different columns");
             }
             sink(batch)
         };
@@ -125,7 +125,9 @@ impl TableFile {
             #[cfg(feature = "delta")]
             Rows::Delta(table) => table.read(&mut checked),
             Rows::Columnar(format, blobs) => blobs.iter().try_for_each(|blob| {
-                guarded(blob, |blob| format.batches(blob)?.try_for_each(|batch| checked(batch.map_err(invalid)?)))
+                guarded(blob, |blob| {
+                    format.batches(blob)?.try_for_each(|batch| checked(batch.map_err(Error::bad_file)?))
+                })
             }),
         };
         result.map_err(|error| error.about(self.location.escape_debug()))

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use ndlake_core::{DType, Result, Scalar, fail};
+use ndlake_core::{DType, Result, Scalar, Setting, fail};
 
 use super::dialect::{Dialect, SPREADSHEET_ERRORS, is_comment};
 use super::lines::Lines;
@@ -91,8 +91,8 @@ impl Marks {
             Err(_) if field.eq_ignore_ascii_case("true") || field.eq_ignore_ascii_case("false") => {
                 return Ok(Scalar::Int((field.len() == 4).into()));
             }
-            Err(_) if field.is_empty() => fail!(Invalid, "a field is empty; write nan or 0 there"),
-            Err(_) => fail!(Invalid, "{:?} is not a number", field.chars().take(40).collect::<String>()),
+            Err(_) if field.is_empty() => fail!(BadFile, "a field is empty; write nan or 0 there"),
+            Err(_) => fail!(BadFile, "{:?} is not a number", field.chars().take(40).collect::<String>()),
         };
         let may_be_thousands =
             |(whole, rest): (&str, &str)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
@@ -101,15 +101,14 @@ impl Marks {
             && field.trim_start_matches(['-', '+']).split_once(',').is_some_and(may_be_thousands)
         {
             self.comma_is_decimal.set(false);
-            fail!(
-                Invalid,
-                "{field:?} could have a decimal comma or a thousands separator; pass --decimal-comma, or remove the separators"
+            fail!(needs Setting::DecimalComma,
+                "{field:?} could have a decimal comma or a thousands separator; state that commas are decimal marks, or remove the separators"
             );
         }
         self.point_is_decimal.set(self.point_is_decimal.get() || has_point);
         if self.comma_is_decimal.get() && self.point_is_decimal.get() {
             fail!(
-                Invalid,
+                BadFile,
                 "{field:?}: the file has both commas and points in its numbers; remove the thousands separators"
             );
         }
@@ -304,7 +303,7 @@ impl Records {
 
     pub fn expect(&self, count: usize) -> Result<()> {
         if self.len() != count {
-            fail!(Invalid, "expected {count} fields, found {}", self.len());
+            fail!(BadFile, "expected {count} fields, found {}", self.len());
         }
         Ok(())
     }
@@ -323,7 +322,7 @@ impl Records {
         match self.field(index).parse::<u64>().ok().or_else(exact).filter(|&value| value <= i64::MAX as u64) {
             Some(value) => Ok(value),
             None => fail!(
-                Invalid,
+                BadFile,
                 "{:?} is not a whole number from 0 to 2^63 - 1",
                 self.field(index).chars().take(40).collect::<String>()
             ),
@@ -339,10 +338,10 @@ impl Records {
         for (axis, at) in point.iter_mut().enumerate() {
             match (self.whole(axis)?.checked_sub(base), shape) {
                 (None, _) => {
-                    fail!(Invalid, "an index is 0, but indices count from 1; if they count from 0, pass --index-base 0")
+                    fail!(needs Setting::IndexBase, "an index is 0, but indices count from 1; if they count from 0, state that index base")
                 }
                 (Some(index), Some(shape)) if index >= shape[axis] => {
-                    fail!(Invalid, "index {} is outside the shape {shape:?}", index + base)
+                    fail!(BadFile, "index {} is outside the shape {shape:?}", index + base)
                 }
                 (Some(index), _) => *at = index,
             }

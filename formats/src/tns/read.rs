@@ -1,11 +1,11 @@
 //! FROSTT `.tns`: a line of coordinates and a value for each cell, with or without a header.
 
-use ndlake_core::{DType, Result, fail};
+use ndlake_core::{DType, Result, Setting, fail};
 
-use crate::text::dialect::{Dialect, Tabs};
-use crate::text::fields::{Records, encode};
 use crate::source::blob::Blob;
 use crate::source::input::{Batcher, Input, InputTensor, ReadOptions};
+use crate::text::dialect::{Dialect, Tabs};
+use crate::text::fields::{Records, encode};
 
 #[derive(Clone, Default)]
 struct Header {
@@ -35,7 +35,7 @@ fn read_header(mut rows: Records) -> Result<Header> {
     match shape {
         // Two numbers may as well be the first cell of a vector.
         _ if count.is_some() && !(shape.is_some() && has_more && rows.len() == rank + 1) => Ok(bare),
-        None => fail!(Invalid, "line {}: the rank {rank} must be followed by a line with {rank} lengths", bare.first),
+        None => fail!(BadFile, "line {}: the rank {rank} must be followed by a line with {rank} lengths", bare.first),
         Some(shape) if has_more && rows.len() == 1 => {
             Ok(Header { rank, shape: Some(shape?), count: Some(rows.wholes()?[0]), first: rows.lines.number + 1 })
         }
@@ -55,7 +55,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     let shape = shape.or(noted_shape.filter(|shape| rank == 0 || shape.len() == rank));
     let rank = shape.as_ref().map_or(rank, Vec::len);
     if rank == 0 {
-        fail!(Invalid, "there are no cells in it");
+        fail!(BadFile, "there are no cells in it");
     }
     let mut warnings = Vec::new();
     let mut zero_at = None;
@@ -70,7 +70,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             Ok(())
         })?;
         warnings.extend(zero_at.map(|line| {
-            format!("line {line} has the index 0, so indices were taken to count from 0; --index-base settles it")
+            format!("line {line} has the index 0, so indices were taken to count from 0; an index base would settle it")
         }));
     }
     let blob = blob.clone();
@@ -87,10 +87,11 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         })?;
         match count {
             Some(count) if count != found => {
-                fail!(Invalid, "the header announces {count} cells, but the file has {found}")
+                fail!(BadFile, "the header announces {count} cells, but the file has {found}")
             }
             _ => Ok(()),
         }
     };
-    Ok(Input { warnings, ..Input::of(InputTensor::sparse(dtype, rank, shape, stream)?) })
+    let settings = zero_at.map(|_| Setting::IndexBase).into_iter().collect();
+    Ok(Input { warnings, settings, ..Input::of(InputTensor::sparse(dtype, rank, shape, stream)?) })
 }

@@ -17,4 +17,3 @@ pub(crate) fn write(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     ))?;
     non_zero(slice, &mut |cells| put_lines(cells, 1, " ", |cell| number(dtype, cell), out))
 }
-

@@ -107,7 +107,7 @@ impl Items {
                             let Some(typed) = TypedAttribute::parse(dtype, value).or_else(|| {
                                 TypedAttribute::parse(dtype, &format!("{}+{}j", value[0], value[1]).into())
                             }) else {
-                                fail!(Invalid, "the fill value {value} is no {dtype}")
+                                fail!(BadFile, "the fill value {value} is no {dtype}")
                             };
                             Stored::Number(dtype, big_endian).cells(typed.cells, 1)?
                         }
@@ -136,7 +136,7 @@ impl Items {
         let fill = self.fill(&metadata["fill_value"])?;
         if let Some(rank) = metadata["chunks"].as_array().map(Vec::len) {
             if let Some(codec) = codecs(metadata).iter().find(|codec| codec_name(codec) != serializer) {
-                fail!(Invalid, "ndlake cannot undo the codec {:?} of an array of text or records", codec_name(codec));
+                fail!(BadFile, "ndlake cannot undo the codec {:?} of an array of text or records", codec_name(codec));
             }
             let transpose = json!({"name": "transpose", "configuration": {"order": Vec::from_iter((0..rank).rev())}});
             *metadata = json!({
@@ -219,7 +219,7 @@ impl Step {
                 dtype.swap_bytes(&mut cells);
                 Ok(cells)
             }
-            Step::SwapBytes(dtype) => fail!(Invalid, "a chunk of {} bytes cannot hold cells of {dtype}", bytes.len()),
+            Step::SwapBytes(dtype) => fail!(BadFile, "a chunk of {} bytes cannot hold cells of {dtype}", bytes.len()),
         }
     }
 }

@@ -8,8 +8,8 @@ use ndlake_core::{DType, Filter, Piece, Region, Result, Selection, fail};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::source::blob::Blob;
 use super::codecs::{Items, codec_name, codecs, filter};
+use crate::source::blob::Blob;
 
 /// How the cells of a chunk become bytes.
 struct Coding {
@@ -148,7 +148,7 @@ impl Layout {
             let Some((file, offset)) = blob.link() else { return Ok(None) };
             let mut piece = Piece::bare(file, offset, chunk.before_permuting(&back), fill.len()).permuted(&back);
             if filters.is_empty() && blob.len != piece.size {
-                fail!(Invalid, "the chunk {chunk} has {} bytes instead of {}", blob.len, piece.size);
+                fail!(BadFile, "the chunk {chunk} has {} bytes instead of {}", blob.len, piece.size);
             }
             (piece.length, piece.filters, piece.big_endian) = (blob.len, filters.clone(), *big_endian);
             pieces.push(piece);

@@ -2,21 +2,25 @@
 
 use std::sync::Arc;
 
-use ndlake_core::{Array, Attributes, DType, DenseSource, Filter, Occupied, Piece, Region, Result, fail, in_pool};
+use ndlake_core::{Array, Attributes, DType, DenseSource, Error, Filter, Occupied, Piece, Region, Result, fail};
+use ndlake_runtime::parallel::in_pool;
 use serde_json::{Value, json};
 use zarrs::array::{ArrayBytes, ArrayShardedExt, ArraySubset};
 use zarrs::plugin::ExtensionName;
 use zarrs::storage::byte_range::ByteRangeIterator;
 use zarrs::storage::{MaybeBytesIterator, ReadableStorageTraits, StorageError, StoreKey};
 
-use crate::common::magic::is_zarr_metadata;
-use crate::source::blob::Blob;
-use crate::source::input::{Input, InputTensor, guarded, invalid, join};
-use crate::source::record::{Field, ItemBytes, Member};
+use zarrs::array::ArrayCreateError;
+use zarrs::plugin::PluginCreateError;
+
 use super::codecs::{Items, Step, has_misread_codec, take_filters};
 use super::keys::Keys;
 use super::links::Layout;
 use super::metadata::{NOT_FINITE, decode_fill_attribute, note_non_finite, tidy_version_2};
+use crate::common::magic::is_zarr_metadata;
+use crate::source::blob::Blob;
+use crate::source::input::{Input, InputTensor, guarded, join};
+use crate::source::record::{Field, ItemBytes, Member};
 use bytes::Bytes;
 use ndlake_core::TypedAttribute;
 use zarrs::storage::byte_range::ByteRange;
@@ -50,7 +54,7 @@ impl Chunks {
         let chunk = self.filters.iter().rev().try_fold(blob.read(0, blob.len)?, undo)?;
         let part =
             |range: ByteRange| chunk.get(range.to_range_usize(chunk.len() as u64)).map(|part| chunk.slice_ref(part));
-        ranges.map(part).collect::<Option<_>>().ok_or_else(|| invalid("a chunk is shorter than its shape says"))
+        ranges.map(part).collect::<Option<_>>().ok_or_else(|| Error::bad_file("a chunk is shorter than its shape says"))
     }
 }
 
@@ -79,7 +83,7 @@ fn document(store: &Keys, node: &str, file: &str) -> Result<(Value, bool)> {
     let Some(blob) = store.get(&join(node, file))? else { return Ok((Value::Null, false)) };
     let text = quote_non_finite(&blob.head(MAX_METADATA_BYTES)?);
     let document = serde_json::from_slice(&text)
-        .map_err(|error| invalid(format_args!("{}: {error}", join(node, file).escape_debug())))?;
+        .map_err(|error| Error::bad_file(format_args!("{}: {error}", join(node, file).escape_debug())))?;
     Ok((document, text.len() as u64 > blob.len))
 }
 
@@ -150,14 +154,15 @@ impl DenseSource for ZarrArray {
         let around = Region { origin, extent };
         let rank = self.unit.len();
         let subset = ArraySubset::new_with_start_shape(around.origin[..rank].to_vec(), around.extent[..rank].to_vec())
-            .map_err(invalid)?;
-        let bytes: ArrayBytes<'static> =
-            in_pool(|| guarded(&self.store.witness, |_| self.array.retrieve_array_subset(&subset).map_err(invalid)))?;
+            .map_err(Error::bad_file)?;
+        let bytes: ArrayBytes<'static> = in_pool(|| {
+            guarded(&self.store.witness, |_| self.array.retrieve_array_subset(&subset).map_err(Error::bad_file))
+        })?;
         let cells = if self.dtype.is_text() {
-            let texts = bytes.into_variable().map_err(invalid)?;
+            let texts = bytes.into_variable().map_err(Error::bad_file)?;
             self.dtype.join_texts(texts.offsets().windows(2).map(|ends| &texts.bytes()[ends[0]..ends[1]]))?.into()
         } else {
-            bytes.into_fixed().map_err(invalid)?
+            bytes.into_fixed().map_err(Error::bad_file)?
         };
         let all = Array::new(self.dtype, &around.extent, cells)?;
         if around == *region {
@@ -243,15 +248,15 @@ fn tensors(
     // A filter may store cells in a wider dtype.
     let widest = if dtype.is_text() { u64::MAX } else { item_axis.unwrap_or(0).max(16) };
     let limit = count.saturating_mul(widest).saturating_add(1024).min(Filter::MAX_BYTES as u64) as usize;
-    let metadata = serde_json::from_value(metadata).map_err(invalid)?;
+    let metadata = serde_json::from_value(metadata).map_err(Error::bad_file)?;
     let chunks = Arc::new(Chunks { store: store.clone(), node: node.to_owned(), filters, limit });
     let array = match zarrs::array::Array::new_with_metadata(chunks, "/", metadata) {
-        Err(error) if error.to_string().contains("codec") && error.to_string().contains("not supported") => {
+        Err(error @ ArrayCreateError::CodecsCreateError(PluginCreateError::Unsupported(_))) => {
             let mut input = Input::default();
             input.skip_because(node, error);
             return Ok(input);
         }
-        array => array.map_err(invalid)?,
+        array => array.map_err(Error::bad_file)?,
     };
     let chunks: Vec<u64> = array
         .chunk_shape(&vec![0; array.dimensionality()])

@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 use zarrs::array::{Array, ArrayBytes, ArrayBytesOffsets, ArraySubset};
 use zarrs::filesystem::FilesystemStore;
 
+use super::codecs::Items;
+use super::metadata::{encode_fill_attribute, with_attributes};
 use crate::sink::labelled::attributes_among;
 use crate::sink::output::{chunk_shape, chunk_slabs, dimension_names, nodes, zarr_path};
 use crate::sink::padding::padded;
-use crate::source::input::{invalid, numbers_to_json};
-use super::codecs::Items;
-use super::metadata::{encode_fill_attribute, with_attributes};
+use crate::source::input::numbers_to_json;
 
 fn put_metadata(root: &Path, node: &str, metadata: &Value, attributes: &Attributes) -> Result<()> {
     let folder = root.join(zarr_path(node));
@@ -43,7 +43,7 @@ fn variable_bytes(dtype: DType, cells: &[u8]) -> Result<ArrayBytes<'static>> {
         bytes.extend_from_slice(text);
         offsets.push(bytes.len());
     }
-    ArrayBytes::new_vlen(bytes, ArrayBytesOffsets::new(offsets).map_err(invalid)?).map_err(invalid)
+    ArrayBytes::new_vlen(bytes, ArrayBytesOffsets::new(offsets).map_err(Error::invalid)?).map_err(Error::invalid)
 }
 
 fn write_array(name: &str, slice: &Slice, mut attributes: Attributes, root: &Path) -> Result<()> {
@@ -78,13 +78,13 @@ fn write_array(name: &str, slice: &Slice, mut attributes: Attributes, root: &Pat
     });
     put_metadata(root, name, &metadata, &attributes)?;
     Items::of(&metadata).map_or(Ok(()), |items| items.restate(&mut metadata))?;
-    let store = Arc::new(FilesystemStore::new(root.join(zarr_path(name))).map_err(invalid)?);
-    let array =
-        Array::new_with_metadata(store, "/", serde_json::from_value(metadata).map_err(invalid)?).map_err(invalid)?;
+    let store = Arc::new(FilesystemStore::new(root.join(zarr_path(name))).map_err(Error::invalid)?);
+    let array = Array::new_with_metadata(store, "/", serde_json::from_value(metadata).map_err(Error::invalid)?)
+        .map_err(Error::invalid)?;
     for slab in chunk_slabs(slice, &chunks, width.unwrap_or(1)) {
         let cells = slice.read(&slab)?.into_bytes()?;
-        let subset = ArraySubset::new_with_start_shape(slab.origin, slab.extent).map_err(invalid)?;
-        ndlake_core::in_pool(|| {
+        let subset = ArraySubset::new_with_start_shape(slab.origin, slab.extent).map_err(Error::invalid)?;
+        ndlake_runtime::parallel::in_pool(|| {
             let bytes = match width {
                 Some(width) => ArrayBytes::new_flen(padded(spec.dtype, &cells, width as usize)?),
                 None if spec.dtype.is_text() => variable_bytes(spec.dtype, &cells)?,

@@ -72,7 +72,7 @@ pub fn in_pool<T: Send>(work: impl Fn() -> Result<T> + Sync) -> Result<T> {
 
 /// Runs `job(0)` to `job(count - 1)` on all cores. Jobs start in order, which lets a fetch run
 /// just ahead of them. The calling thread takes part, and the first error stops the rest.
-pub(crate) fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+pub fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     let next = AtomicUsize::new(0);
     let failure = Mutex::new(None);
     let work = || {
@@ -97,13 +97,13 @@ pub(crate) fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -
 
 /// [`for_each`] in which a thread takes several neighbouring jobs at once, so that threads write far apart. When
 /// several threads first touch one huge page together, the kernel clears a page for each, and keeps only one.
-pub(crate) fn for_each_apart(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+pub fn for_each_apart(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     let run_length = if count < 32 { 1 } else { (count / 16 / pool()?.current_num_threads()).clamp(1, 32) };
     for_each(count.div_ceil(run_length), |index| (index * run_length..count).take(run_length).try_for_each(&job))
 }
 
 /// [`for_each`] over `items`, which each job may change.
-pub(crate) fn for_each_of<T: Send>(
+pub fn for_each_of<T: Send>(
     items: impl IntoIterator<Item = T>,
     job: impl Fn(usize, &mut T) -> Result<()> + Sync,
 ) -> Result<()> {
@@ -112,7 +112,7 @@ pub(crate) fn for_each_of<T: Send>(
 }
 
 /// [`for_each`] that keeps the results, in order.
-pub(crate) fn map<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+pub fn map<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
     let results: Vec<Mutex<Option<T>>> = (0..count).map(|_| Mutex::new(None)).collect();
     for_each(count, |index| {
         *results[index].lock() = Some(job(index)?);
@@ -121,21 +121,15 @@ pub(crate) fn map<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync
     Ok(results.into_iter().filter_map(Mutex::into_inner).collect())
 }
 
-/// Runs `job(0)` to `job(count - 1)` in parallel, on ndlake's threads and this one, and returns their results in order.
-/// After the first error, or an interrupt of this thread, no more jobs start.
-pub fn on_all_cores<T: Send>(count: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
-    map(count, job)
-}
-
 /// An unstable sort on all cores.
-pub(crate) fn sort<T: Ord + Send>(items: &mut [T]) -> Result<()> {
+pub fn sort<T: Ord + Send>(items: &mut [T]) -> Result<()> {
     use rayon::slice::ParallelSliceMut;
     pool()?.install(|| items.par_sort_unstable());
     Ok(())
 }
 
 /// Work that has been started. Starting several before waiting for any makes one round trip.
-pub(crate) enum Pending<T> {
+pub enum Pending<T> {
     Ready(Result<T>),
     Running(mpsc::Receiver<Result<T>>),
 }
@@ -186,6 +180,6 @@ impl<T: Send + 'static> Pending<T> {
 }
 
 /// Waits for every upload, even after one has failed, and returns the first error.
-pub(crate) fn wait_for_all(uploads: impl IntoIterator<Item = Pending<()>>) -> Result<()> {
+pub fn wait_for_all(uploads: impl IntoIterator<Item = Pending<()>>) -> Result<()> {
     unhurried(|| uploads.into_iter().map(Pending::wait).fold(Ok(()), Result::and))
 }

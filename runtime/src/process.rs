@@ -12,7 +12,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// Tells a process from the children that it forks, without a system call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Process(u32);
+pub struct Process(u32);
 
 impl Process {
     pub fn current() -> Self {
