@@ -23,27 +23,33 @@ from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake._writable import WritableTensor
 from ndlake.errors import (
+    BadFileError,
     ConflictError,
     DamagedError,
     Error,
     ExistsError,
     InvalidError,
+    MismatchError,
     NotFoundError,
     OutcomeUnknownError,
     OutOfRangeError,
+    QueryError,
     StorageError,
 )
 
 __all__ = [
+    "BadFileError",
     "ConflictError",
     "DamagedError",
     "Error",
     "ExistsError",
     "InvalidError",
     "Lake",
+    "MismatchError",
     "NotFoundError",
     "OutOfRangeError",
     "OutcomeUnknownError",
+    "QueryError",
     "Snapshot",
     "StorageError",
     "Tensor",

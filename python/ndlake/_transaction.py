@@ -255,7 +255,7 @@ class Transaction:
         variables = [self._variable_to_append(name, value, axis) for name, value in values.items()]
         messages, _ = self._native.join(variables, Way([("extend", str(axis))]))
         for message in messages:
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=4)
 
     def _variable_to_append(self, name: str, value: Any, axis: int | str) -> Variable:
         try:

@@ -14,10 +14,23 @@ class InvalidError(Error, ValueError):
     """An argument, a query or a file makes no sense or exceeds a limit, or the lake needs a newer release."""
 
 
+class BadFileError(InvalidError):
+    """A file that was to be read is corrupt, or is in no format that ndlake reads. Other files may be sound."""
+
+
+class MismatchError(InvalidError):
+    """New cells do not fit the stored ones: their shape, dtype, labels or units differ."""
+
+
+class QueryError(InvalidError):
+    """An SQL statement is wrong."""
+
+
 class ExistsError(InvalidError, FileExistsError):
     """A write would overwrite something that the caller did not ask to replace.
 
-    `ndlake.xarray.write` raises this error when `mode="w-"` finds that the group exists. `save` and
+    A new tag, branch, table or view raises this error when its name is taken, and an insert when its label is.
+    `ndlake.xarray.write` raises it when `mode="w-"` finds that the group exists. `save` and
     `ndlake.torch.Writer` raise it when a key would displace a tensor that was not saved under that key.
     """
 

@@ -8,37 +8,43 @@ import sys
 import tarfile
 
 import pytest
-from conftest import ROOT, need, report, run
+from conftest import ROOT, need, report
+from doc_examples import check_page, examples
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```(sh|sql|python)\n(.*?)^```", page.read_text(), re.M | re.S)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_examples_run(page, path):
-    names = {}
-    for language, code in blocks(page):
-        if language == "python":
-            exec(code, names)
-        elif language == "sql":
-            assert (
-                run("sql", path, input=code).stdout.count("+\n+")
-                == len(re.findall(r"^(?!CREATE|DROP).*;$", code, re.M)) - 1
-            )
-        else:
-            subprocess.run(["bash", "-euc", code], check=True)
-    assert os.path.isdir(path)
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+#: The pages whose examples need something, and are run by other tests.
+ELSEWHERE = {"tutorial.md", "spark.md", "CHANGELOG.md", "CONTRIBUTING.md"}
 
 
-def test_every_function_has_an_example():
-    examples = "".join(code for language, code in blocks(ROOT / "docs/sql.md") if language == "sql")
-    functions = re.findall(
-        r'"(\w+)"', re.search(r"NAMES[^=]*=[^;]*", (ROOT / "datafusion-provider/src/functions/call.rs").read_text())[0]
-    )
-    assert len(functions) > 5 and [name for name in [*functions, "attribute"] if f"{name}(" not in examples] == []
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in ELSEWHERE and examples(page)], ids=lambda page: page.name
+)
+def test_examples_print_what_the_page_shows(page, path):
+    check_page(page)
+
+
+def test_a_wrong_output_is_noticed(tmp_path):
+    page = tmp_path / "page.md"
+    for output in ["", "\n```text\n3\n```\n", "\n```text\n...\n```\n"]:
+        page.write_text(f"```python\nprint(1 + 1)\n```\n{output}")
+        with pytest.raises(AssertionError):
+            check_page(page)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *sorted((ROOT / "format-spec").glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.M | re.S)
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
@@ -54,7 +60,8 @@ def test_the_wheel_runs_the_quick_start_in_a_new_environment(path):
     subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
     offline = ["--isolated", "--no-index", "--find-links", os.path.dirname(os.path.abspath(wheel))]
     subprocess.run(["env/bin/pip", "install", "-q", *offline, wheel], check=True)
-    subprocess.run(["env/bin/python", "-c", blocks(ROOT / "README.md")[0][1]], check=True)
+    quick_start = next(example.code for example in examples(ROOT / "README.md") if example.language == "python")
+    subprocess.run(["env/bin/python", "-c", quick_start], check=True)
     assert "temps" in subprocess.check_output(["env/bin/ndlake", "ls", "lake"], text=True)
 
 
