@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ndlake_array::{Error, Result};
 
 /// How often a waiting thread polls its hook.
-pub(crate) const POLL: Duration = Duration::from_millis(50);
+pub const POLL: Duration = Duration::from_millis(50);
 
 thread_local! {
     static INTERRUPT: RefCell<Option<Rc<dyn Fn() -> bool>>> = const { RefCell::new(None) };

@@ -96,7 +96,7 @@ impl Reduction {
 
         Some(match counts.into_iter().map(i64::try_from).collect::<Result<Vec<_>, _>>() {
             Ok(counts) => Ok(Arc::new(Int64Array::from(counts))),
-            Err(_) => Err(wire::invalid("a count overflows 64 bits")),
+            Err(_) => Err(ndlake_core::Error::invalid("a count overflows 64 bits")),
         })
     }
 

@@ -26,6 +26,10 @@ impl TextMap {
         self.0.push((key.to_owned(), Some(value)));
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(key, _)| key.as_str())
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         let (_, value) = self.0.iter().find(|(name, _)| name == key)?;
         value.as_deref()

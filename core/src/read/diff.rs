@@ -11,8 +11,6 @@ use crate::history::entry::TensorEntry;
 use crate::history::name::group_key;
 use crate::history::scan;
 
-pub use super::diff_cells::Difference;
-
 /// How one tensor differs between two versions.
 #[derive(Debug, Clone, serde::Serialize)]
 #[non_exhaustive]

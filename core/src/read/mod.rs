@@ -5,7 +5,7 @@ pub(crate) mod chunk_info;
 mod chunks;
 pub(crate) mod collected;
 pub(crate) mod diff;
-mod diff_cells;
+pub(crate) mod diff_cells;
 pub(crate) mod linked;
 mod place;
 mod plan;

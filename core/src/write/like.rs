@@ -3,7 +3,7 @@
 //!
 //! A tensor's *namesake* is the tensor that has the same name relative to another group, or in another version.
 
-use ndlake_array::{DType, Error, Result, fail};
+use ndlake_array::{DType, Result, fail};
 
 use super::transaction::{Like, Transaction};
 use crate::attributes::Attributes;

@@ -5,7 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use ndlake_core::{Attributes, DType, Error, Kind, Region, Result};
 
-use crate::import::null_masks::{mask_attributes, mask_of};
+use crate::common::null_masks::{mask_attributes, mask_of};
 use crate::source::blob::Scratch;
 use crate::source::input::{Input, InputTensor, join};
 use crate::source::raw::Reordered;

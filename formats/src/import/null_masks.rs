@@ -1,23 +1,12 @@
-//! The tensors that mark the NULLs of text. A file has one only if it has NULLs, and the lake's must stay as
-//! long as its text.
+//! Keeping the mask of a text tensor's NULLs as long as the text. A file brings a mask only if it has NULLs.
 
-use ndlake_core::{Attributes, DType, Result, Transaction, WriteOptions};
+use ndlake_core::{DType, Result, Transaction, WriteOptions};
 
+use crate::common::null_masks::{is_mask, mask_attributes, mask_of};
 use crate::source::input::InputTensor;
-
-const NOTE: &str = "_ndlake:nulls";
-
-pub(crate) fn mask_of(name: &str) -> String {
-    format!("{name}_is_null")
-}
-
-pub(crate) fn mask_attributes() -> Attributes {
-    Attributes::from_iter([(NOTE.to_owned(), true.into())])
-}
 
 /// Before a file is written. Returns the tensors whose stored masks the file will not add to.
 pub(crate) fn prepare(tx: &mut Transaction, tensors: &[(String, &InputTensor)], joins: bool) -> Result<Vec<String>> {
-    let is_mask = |attributes: &Attributes| attributes.contains_key(NOTE);
     let mut unmarked = Vec::new();
     for (name, _) in tensors.iter().filter(|(_, tensor)| tensor.source().dtype().is_text()) {
         let mask = mask_of(name);

@@ -96,8 +96,8 @@ impl Items {
                     .flat_map(|c| if *big { u32::to_be_bytes(c.into()) } else { u32::to_le_bytes(c.into()) })
                     .collect()
             }
-            (_, Value::String(text)) => BASE64_STANDARD.decode(text).map_err(crate::source::input::invalid)?,
-            (_, Value::Array(_)) => serde_json::from_value(stated.clone()).map_err(crate::source::input::invalid)?,
+            (_, Value::String(text)) => BASE64_STANDARD.decode(text).map_err(ndlake_core::Error::bad_file)?,
+            (_, Value::Array(_)) => serde_json::from_value(stated.clone()).map_err(ndlake_core::Error::bad_file)?,
             (Items::Fixed(size, members), Value::Object(_)) => {
                 let mut bytes = vec![0; *size as usize];
                 for Member { names, offset, stored, .. } in members {
