@@ -1,4 +1,8 @@
-//! CSV and its kin: a dense matrix, or a list of coordinates and values.
+//! A CSV or TSV file as one tensor: a dense matrix, or a list of cells with their coordinates and values.
+//!
+//! *Titles* are the lines of text before the numbers, and the last of them may be the *header*, which names the
+//! columns. A *label* is text in a row's first field, which names the row. *Padding* is the empty fields at the end of
+//! a row.
 
 use ndlake_core::{Attributes, DType, Result, Scalar, Setting, fail};
 use ndlake_dataset::{MAX_TABLE_LABEL_BYTES, TABLE_LABELS};
@@ -19,6 +23,14 @@ struct Table {
     has_labels: bool,
 }
 
+/// What the rows of a table have in common.
+struct Survey {
+    /// The most fields in a row, without padding.
+    width: usize,
+    /// Whether the first field of every row is text.
+    begins_with_text: bool,
+}
+
 impl Table {
     fn records(&self) -> Records {
         let mut records = Records::new(&self.blob, &self.dialect);
@@ -26,8 +38,8 @@ impl Table {
         records
     }
 
-    /// The most fields in a row, and whether every row begins with text.
-    fn survey(&self) -> Result<(usize, bool)> {
+    /// Reads all rows to find the table's width, and whether it may have labels.
+    fn survey(&self) -> Result<Survey> {
         let mut width = 0;
         let mut begins_with_text = true;
         self.records().each(self.first, |row| {
@@ -36,7 +48,7 @@ impl Table {
                 begins_with_text && row.len() > 1 && row.value(0).is_err() && !is_malformed(row.field(0));
             Ok(())
         })?;
-        Ok((width, begins_with_text))
+        Ok(Survey { width, begins_with_text })
     }
 
     /// The narrowest of bool, int64, uint64 and float64 for the fields in `columns`.
@@ -50,15 +62,19 @@ impl Table {
             for index in columns.clone().take_while(|&index| index < row.padded_len()) {
                 is_bool &= row.field(index).starts_with(['t', 'T', 'f', 'F']);
                 match row.value(index).map_err(|error| error.about(format_args!("column {}", index + 1)))? {
-                    Scalar::Int(value) => (low, high) = (value.min(low), value.max(high)),
+                    Scalar::Int(value) => {
+                        low = value.min(low);
+                        high = value.max(high);
+                    }
                     value => {
-                        (is_whole, has_missing) =
-                            (false, has_missing || value.to_f64().is_nan() && is_missing(row.field(index)))
+                        is_whole = false;
+                        has_missing = has_missing || value.to_f64().is_nan() && is_missing(row.field(index));
                     }
                 }
             }
             Ok(())
         })?;
+
         if has_missing && high.max(low.saturating_neg()) > 1 << 53 {
             fail!(needs Setting::Dtype,
                 "missing values need floats, which cannot hold its large integers; fill them in, or ask for the dtype float64"
@@ -67,20 +83,19 @@ impl Table {
         let holds = |dtype: &DType| {
             is_whole && [low, high].iter().all(|&value| dtype.encode(Scalar::Int(value), &mut Vec::new()).is_ok())
         };
-        Ok([DType::Bool, DType::Int64, DType::UInt64][usize::from(!is_bool)..]
-            .iter()
-            .copied()
-            .find(holds)
-            .unwrap_or(DType::Float64))
+        let candidates: &[DType] =
+            if is_bool { &[DType::Bool, DType::Int64, DType::UInt64] } else { &[DType::Int64, DType::UInt64] };
+        Ok(candidates.iter().copied().find(holds).unwrap_or(DType::Float64))
     }
 
+    /// The rows as a sparse tensor. Each has `rank` coordinates, which count from `base`, and then a value.
     fn list_of_cells(self, dtype: DType, rank: usize, base: u64) -> Result<InputTensor> {
         InputTensor::sparse(dtype, rank, None, move |out: &mut Batcher<'_>| {
             let mut point = vec![0; rank];
             let mut cell = Vec::new();
             self.records().each(self.first, |row| {
-                // The value may be empty.
-                if (row.len(), row.padded_len().min(rank + 1)) != (rank, rank + 1) {
+                let has_empty_value = row.len() == rank && row.padded_len() > rank;
+                if !has_empty_value {
                     row.expect(rank + 1)?;
                 }
                 row.point(base, None, &mut point)?;
@@ -89,6 +104,7 @@ impl Table {
         })
     }
 
+    /// Copies the rows to a temporary file as a dense matrix. The header and the labels become its attributes.
     fn matrix(&self, dtype: DType, width: usize, header: Option<Vec<String>>) -> Result<Input> {
         let mut scratch = Scratch::new()?;
         let mut cells = Vec::new();
@@ -100,118 +116,169 @@ impl Table {
             if let Some(line) = row.lines.gap.filter(|_| height > 0 || header.is_some()) {
                 fail!(BadFile, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");
             }
-            if !(row.len()..=row.padded_len()).contains(&width) { row.expect(width)?; }
-            (0..width).try_for_each(|index| dtype.encode(row.value(index)?, &mut cells))?;
-            (height, label_bytes) = (height + 1, label_bytes + row.label().len() + 3);
-            labels.extend((self.has_labels && label_bytes <= MAX_TABLE_LABEL_BYTES).then(|| row.label().to_owned()));
-            if cells.len() >= 1 << 20 { scratch.write(&std::mem::take(&mut cells)) } else { Ok(()) }
+            if !row.fits(width) {
+                row.expect(width)?;
+            }
+            for index in 0..width {
+                dtype.encode(row.value(index)?, &mut cells)?;
+            }
+            height += 1;
+            // In JSON, each label also takes two quotes and a comma.
+            label_bytes += row.label().len() + 3;
+            if self.has_labels && label_bytes <= MAX_TABLE_LABEL_BYTES {
+                labels.push(row.label().to_owned());
+            }
+            if cells.len() >= 1 << 20 {
+                scratch.write(&std::mem::take(&mut cells))?;
+            }
+            Ok(())
         })?;
         scratch.write(&cells)?;
-        let mut input = Input::of(InputTensor::dense(
-            None,
-            RawArray::new(&scratch.finish(), 0, dtype, vec![height, width as u64])?,
-        )?);
+        let array = RawArray::new(&scratch.finish(), 0, dtype, vec![height, width as u64])?;
+        let mut input = Input::of(InputTensor::dense(None, array)?);
+
         let [rows_key, columns_key] = TABLE_LABELS;
-        let mut attributes: Attributes =
-            header.into_iter().map(|header| (columns_key.to_owned(), header.into())).collect();
+        let mut attributes = Attributes::new();
+        if let Some(header) = header {
+            attributes.insert(columns_key.to_owned(), header.into());
+        }
         if self.has_labels && label_bytes <= MAX_TABLE_LABEL_BYTES {
             attributes.insert(rows_key.to_owned(), labels.into());
         } else if self.has_labels {
             input.warnings.push("skipped the first column, whose labels are too many for an attribute".to_owned());
         }
-        input
-            .warnings
-            .extend(records.lines.gap.map(|line| format!("the empty rows from line {line} on were taken for padding")));
-        input.warnings.extend(records.padded_comment.map(|line| {
-            format!("line {line} was taken for a comment; if it is a row of missing values, write nan in it")
-        }));
+        warn_of_skipped_lines(&records, &mut input.warnings);
         input.tensors[0].options.attributes = Some(attributes).filter(|attributes| !attributes.is_empty());
         Ok(input)
     }
 }
 
-/// Whether it is a number with separators that cannot be read, and so no label.
-fn is_malformed(field: &str) -> bool {
-    field.trim_start_matches(['-', '+']).chars().all(|c| c.is_ascii_digit() || ",. '".contains(c))
-        && field.matches('.').count() < 2
-        || field.starts_with('#')
+/// Warns of the lines that `records`, which is at its end, has skipped though they may be rows of missing values.
+fn warn_of_skipped_lines(records: &Records, warnings: &mut Vec<String>) {
+    if let Some(line) = records.lines.gap {
+        warnings.push(format!("the empty rows from line {line} on were taken for padding"));
+    }
+    if let Some(line) = records.padded_comment {
+        warnings
+            .push(format!("line {line} was taken for a comment; if it is a row of missing values, write nan in it"));
+    }
 }
 
-pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
-    let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::Separate);
-    let mut rows = Records::new(blob, &dialect);
-    let found = rows.skip_titles()?;
-    let numbers = Table { blob: blob.clone(), dialect: dialect.clone(), first: rows.lines.number, has_labels: false };
-    let (mut width, begins_with_text) = match found {
-        None => (0, true),
-        Some(_) if rows.len() == rows.padded_len() && rows.value(0).is_ok() => (rows.len(), false),
-        Some(_) => numbers.survey()?,
-    };
-    let found = if begins_with_text {
-        // A label and a single number look like a title.
-        rows = Table { has_labels: true, ..numbers }.records();
-        let header = rows.skip_titles()?;
-        rows.has_labels = false;
-        header
-    } else {
-        found
-    };
-    let Some(mut header) = found else {
-        fail!(BadFile, "the format is not recognised, and no line is a row of numbers")
-    };
-    if let Some(line) = rows.doubtful_header.filter(|_| value_column(&header).is_none()) {
-        fail!(
-            BadFile,
-            "line {line} has both text and numbers; if it is a row, write only numbers, and if it is the header, remove the line above"
-        );
-    }
-    let mut table = Table { blob: blob.clone(), dialect, first: rows.lines.number, has_labels: false };
-    let comment = rows.comment_like_a_row();
-    let is_header = |header: &[String]| (rows.len()..=rows.padded_len()).contains(&header.len());
-    if options.header && !is_header(&header) {
-        if let Some(line) = comment {
+/// Whether a field that is no number is a badly written one, such as `1 000` or `#REF!`, and so no label.
+fn is_malformed(field: &str) -> bool {
+    let is_digits = field.trim_start_matches(['-', '+']).chars().all(|c| c.is_ascii_digit() || ",. '".contains(c));
+    is_digits && field.matches('.').count() < 2 || field.starts_with('#')
+}
+
+/// Where the titles of a file end.
+struct Beginning {
+    /// Stands at the first row of numbers.
+    row: Records,
+    /// The fields of the title that may be the header. Empty if there is none.
+    header: Vec<String>,
+    survey: Survey,
+}
+
+impl Beginning {
+    fn find(blob: &Blob, dialect: &Dialect) -> Result<Beginning> {
+        let mut row = Records::new(blob, dialect);
+        let mut header = row.skip_titles()?;
+        let table = Table { blob: blob.clone(), dialect: dialect.clone(), first: row.lines.number, has_labels: false };
+        let survey = if header.is_none() {
+            Survey { width: 0, begins_with_text: true }
+        } else if row.len() == row.padded_len() && row.value(0).is_ok() {
+            Survey { width: row.len(), begins_with_text: false }
+        } else {
+            table.survey()?
+        };
+        if survey.begins_with_text {
+            // A row of a label and a single number looks like a title, so look again without the first column.
+            row = Table { has_labels: true, ..table }.records();
+            header = row.skip_titles()?;
+            row.has_labels = false;
+        }
+
+        let Some(header) = header else {
+            fail!(BadFile, "the format is not recognised, and no line is a row of numbers")
+        };
+        if let Some(line) = row.doubtful_header.filter(|_| value_column(&header).is_none()) {
             fail!(
                 BadFile,
-                "line {line} begins like a comment, and has the table's columns; remove its # or % if it is the header or a row, and else the line"
+                "line {line} has both text and numbers; if it is a row, write only numbers, and if it is the header, remove the line above"
             );
         }
-        (header, table.first) = (rows.names(), table.first + 1);
-    } else if rows.field(0).is_empty() && !is_header(&header) {
-        fail!(needs Setting::Header,
-            "line {} begins with an empty field; if it is a header, say so, and else write nan there",
-            table.first
-        );
+        Ok(Beginning { row, header, survey })
     }
-    if begins_with_text && !options.header && !is_header(&header) {
-        fail!(needs Setting::Header,
-            "line {} begins with text; if it is a header, say so, and else give the file one",
-            table.first
-        );
+
+    /// Takes the first row for the header if the user says that there is one and no title fits. Refuses a first row
+    /// that may or may not be a header. Returns the line from which on the rows are data.
+    fn settle_header(&mut self, is_header_stated: bool) -> Result<u64> {
+        let first = self.row.lines.number;
+        if self.row.fits(self.header.len()) {
+            return Ok(first);
+        }
+        if is_header_stated {
+            if let Some(line) = self.row.comment_like_a_row() {
+                fail!(
+                    BadFile,
+                    "line {line} begins like a comment, and has the table's columns; remove its # or % if it is the header or a row, and else the line"
+                );
+            }
+            self.header = self.row.names();
+            return Ok(first + 1);
+        }
+        if self.row.field(0).is_empty() {
+            fail!(needs Setting::Header,
+                "line {first} begins with an empty field; if it is a header, say so, and else write nan there"
+            );
+        }
+        if self.survey.begins_with_text {
+            fail!(needs Setting::Header,
+                "line {first} begins with text; if it is a header, say so, and else give the file one"
+            );
+        }
+        Ok(first)
     }
-    let has_text = begins_with_text || options.header && table.survey()?.1;
-    if has_text || options.header {
-        width = table.survey()?.0;
-    }
+}
+
+/// Reads the file as one tensor without a name. `start` is the file's first lines.
+pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
+    let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::Separate);
+    let mut beginning = Beginning::find(blob, &dialect)?;
+    let first = beginning.settle_header(options.header)?;
+    let Beginning { row, header, survey } = beginning;
+    let mut table = Table { blob: blob.clone(), dialect, first, has_labels: false };
+
+    let has_text = survey.begins_with_text || options.header && table.survey()?.begins_with_text;
+    let mut width = if has_text || options.header { table.survey()?.width } else { survey.width };
+
+    // Unless the user says what the table is, a column called `value` makes it a list of cells.
     let value_at = value_column(&header).filter(|_| options.coordinates.is_none());
-    if value_at == Some(width) && header.len() == width + 1 && rows.padded_len() > width {
+    if value_at == Some(width) && header.len() == width + 1 && row.padded_len() > width {
+        // The value is an empty field, which was taken for padding.
         width += 1;
     }
     if value_at.is_some() && header.len() != width {
-        fail!(BadFile, "line {} has {} fields, but the header has {}", table.first, rows.len(), header.len());
+        fail!(BadFile, "line {} has {} fields, but the header has {}", table.first, row.len(), header.len());
     } else if value_at.is_some_and(|column| column + 1 != width) {
         fail!(needs Setting::Coordinates, "a list of cells needs its value column last; to read a matrix, state that the table lists no coordinates");
     }
     let lists_cells = options.coordinates.unwrap_or(value_at.is_some());
+
     // A last column may have a name and no value.
-    let mut header = Some(header).filter(|header| header.len() == width || header.len() > width && is_header(header));
+    let header_fits = header.len() == width || header.len() > width && row.fits(header.len());
+    let mut header = header_fits.then_some(header);
     width = header.as_ref().map_or(width, Vec::len);
     // pandas writes its index as a first column without a name.
     table.has_labels =
         width > 1 && (has_text && !lists_cells || header.as_ref().is_some_and(|header| header[0].is_empty()));
     if table.has_labels {
         width -= 1;
-        header.iter_mut().for_each(|header| drop(header.remove(0)));
+        if let Some(header) = &mut header {
+            header.remove(0);
+        }
     }
+
     let rank = if lists_cells { width.saturating_sub(1) } else { 0 };
     let dtype = options.dtype.map_or_else(|| table.infer_dtype(rank..width), Ok)?;
     if rank == 0 {

@@ -6,7 +6,7 @@ use crate::common::spreadsheet::{inert, inert_name};
 use crate::sink::cells::{dim_names, has_implicit_zeros, listed, put_lines};
 use crate::sink::output::Output;
 
-/// Text is always in quotes, so that an empty cell keeps its line.
+/// A cell as a field. Text is always in quotes, so that an empty cell keeps its line.
 fn field(dtype: DType, cell: &[u8]) -> String {
     if dtype.is_text() {
         format!("\"{}\"", inert(&dtype.format(cell)).replace('"', "\"\""))
@@ -15,7 +15,7 @@ fn field(dtype: DType, cell: &[u8]) -> String {
     }
 }
 
-/// A dense vector or matrix as it is, and anything else as coordinates and values.
+/// Writes a dense vector or matrix row by row, and anything else as a list of coordinates and values.
 pub(crate) fn write(slice: &Slice, separator: &str, out: &mut Output<'_>) -> Result<()> {
     let dtype = slice.dtype();
     let shape = slice.shape();

@@ -1,6 +1,8 @@
 //! Opening the files of an import: on a disk, through a pipe, or on an object store.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::Path;
 
 use ndlake_core::{Error, Fault, Files, Options, Result, fail};
@@ -31,79 +33,119 @@ pub(crate) struct Opener<'a> {
     locations: &'a [&'a str],
     /// If the files are to be linked, the location of the lake.
     lake: Option<String>,
-    buckets: HashMap<(&'a str, Settings), Files>,
-    /// Files whose two ends have been fetched, since that is where their descriptions mostly are.
+    /// The client for each bucket's URL and the settings that it is reached with.
+    buckets: HashMap<(&'a str, StorageSettings), Files>,
+    /// The files that have been fetched ahead, by their index in `locations`; `None` where that failed.
     ahead: HashMap<usize, Option<Blob>>,
 }
 
-type Settings = std::collections::BTreeMap<String, String>;
+type StorageSettings = BTreeMap<String, String>;
+
+/// How many files of a bucket are fetched ahead at once.
+const FILES_AHEAD: usize = 64;
+
+/// The range at the end of a file that is fetched ahead, if the file is HDF5 and longer than its `head`.
+fn tail_range(head: &[u8], size: u64) -> Option<Range<u64>> {
+    let has_tail = head.starts_with(b"\x89HDF") && size > head.len() as u64;
+    let start = size.saturating_sub(LINK_BLOCK / 2) / LINK_BLOCK * LINK_BLOCK;
+    has_tail.then_some(start..size)
+}
 
 impl<'a> Opener<'a> {
     pub fn new(options: &'a ReadOptions, locations: &'a [&'a str], lake: Option<String>) -> Self {
         Opener { options, locations, lake, buckets: HashMap::new(), ahead: HashMap::new() }
     }
 
+    /// The options with which the file at `location` is reached.
     fn store_for(&self, location: &str) -> Result<Options> {
         let given = &self.options.store;
         self.lake.as_ref().map_or_else(|| Ok(given.clone()), |lake| given.for_links(lake, location))
     }
 
-    /// The bucket and the key of a URL; `None` for a file on disk, or in a store of the caller's.
+    /// The client for the bucket of a URL, and the file's key there; `None` for a file on disk, or in a store of the
+    /// caller's.
     fn in_bucket(&mut self, location: &'a str) -> Result<Option<(Files, &'a str)>> {
-        let (store, start) = (self.store_for(location)?, location.find("://").unwrap_or(0) + "://".len());
+        let store = self.store_for(location)?;
         let is_url = ndlake_core::local_path(location)?.is_none() && store.object_store.is_none();
-        let Some((bucket, key)) = is_url.then(|| location[start..].trim_end_matches('/').split_once('/')).flatten()
-        else {
+        if !is_url {
             return Ok(None);
+        }
+        let start = location.find("://").unwrap_or(0) + "://".len();
+        let Some((bucket, key)) = location[start..].trim_end_matches('/').split_once('/') else { return Ok(None) };
+
+        let bucket_url = &location[..start + bucket.len()];
+        let files = match self.buckets.entry((bucket_url, store.storage.clone())) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => entry.insert(Files::open(bucket_url, &store)?).clone(),
         };
-        let bucket = (&location[..start + bucket.len()], store.storage.clone());
-        let files = self.buckets.get(&bucket).cloned().map_or_else(|| Files::open(bucket.0, &store), Ok)?;
-        Ok(Some((self.buckets.entry(bucket).or_insert(files).clone(), key)))
+        Ok(Some((files, key)))
     }
 
-    /// Fetches the ends of the next files of a bucket in two round trips. A failure is met again when the file is opened.
-    fn fetch_ahead(&mut self, first: usize, files: &Files, key: &str) -> Result<()> {
-        let location = self.locations[first];
-        let store = self.store_for(self.locations[first])?;
+    /// The keys of the file `first`, which is `key`, and of the files right after it that the same client reads.
+    fn keys_ahead(&self, first: usize, key: &str) -> Result<Vec<&'a str>> {
+        let locations = self.locations;
+        let location = locations[first];
+        let store = self.store_for(location)?;
         let bucket = location.trim_end_matches('/').strip_suffix(key).unwrap_or(location);
-        let is_beside = |other: &str| self.store_for(other).is_ok_and(|own| own.storage == store.storage);
-        let next = self.locations[first..]
-            .iter()
-            .take(64)
-            .map_while(|other| other.strip_prefix(bucket).filter(|_| is_beside(other)));
-        let keys = Vec::from_iter(next.map(|key| (key, 0..2 * LINK_BLOCK)));
-        let heads = files.read_stamped(&keys);
-        let tail = |size: u64| (size.saturating_sub(LINK_BLOCK / 2) / LINK_BLOCK * LINK_BLOCK)..size;
-        let has_tail = |head: &bytes::Bytes, size| head.starts_with(b"\x89HDF") && size > head.len() as u64;
-        let ends = keys.iter().zip(&heads).filter_map(|((key, _), head)| {
-            head.as_ref()
-                .ok()
-                .filter(|(head, stamp)| has_tail(head, stamp.size))
-                .map(|(_, stamp)| (*key, tail(stamp.size)))
-        });
-        let mut tails = files.read_stamped(&Vec::from_iter(ends)).into_iter();
-        for (index, ((key, _), head)) in (first..).zip(keys.iter().zip(heads)) {
-            let blob = head.ok().map(|(head, stamp)| {
-                let end = has_tail(&head, stamp.size).then(|| tails.next()?.ok()).flatten();
-                let end = end.filter(|(_, now)| files.is_same_version(&stamp, now));
-                let known = [(0, head)].into_iter().chain(end.map(|(end, _)| (tail(stamp.size).start, end))).collect();
-                Blob::stamped(files, key, stamp, true, known)
-            });
-            self.ahead.insert(index, blob.transpose()?);
+
+        let mut keys = Vec::new();
+        for &other in locations[first..].iter().take(FILES_AHEAD) {
+            let Some(other_key) = other.strip_prefix(bucket) else { break };
+            if !self.store_for(other).is_ok_and(|own| own.storage == store.storage) {
+                break;
+            }
+            keys.push(other_key);
+        }
+        Ok(keys)
+    }
+
+    /// Fetches the parts of the next files of a bucket in which their descriptions mostly are: all heads in one round
+    /// trip, and the tails of HDF5 files in a second. A failed read is ignored, and met again when its file is opened.
+    fn fetch_ahead(&mut self, first: usize, files: &Files, key: &str) -> Result<()> {
+        let keys = self.keys_ahead(first, key)?;
+        let head_requests = Vec::from_iter(keys.iter().map(|&key| (key, 0..2 * LINK_BLOCK)));
+        let heads = files.read_stamped(&head_requests);
+
+        let mut tail_requests = Vec::new();
+        for (&key, head) in keys.iter().zip(&heads) {
+            if let Ok((head, stamp)) = head
+                && let Some(range) = tail_range(head, stamp.size)
+            {
+                tail_requests.push((key, range));
+            }
+        }
+        let mut tails = files.read_stamped(&tail_requests).into_iter();
+
+        for (index, (&key, head)) in (first..).zip(keys.iter().zip(heads)) {
+            let Ok((head, stamp)) = head else {
+                self.ahead.insert(index, None);
+                continue;
+            };
+            let range = tail_range(&head, stamp.size);
+            let mut fetched = vec![(0, head)];
+            // The file may have been replaced between the two round trips.
+            if let Some(range) = range
+                && let Some(Ok((tail, tail_stamp))) = tails.next()
+                && files.is_same_version(&stamp, &tail_stamp)
+            {
+                fetched.push((range.start, tail));
+            }
+            self.ahead.insert(index, Some(Blob::stamped(files, key, stamp, true, fetched)?));
         }
         Ok(())
     }
 
+    /// Reads the description of the file `locations[index]`.
     pub fn open(&mut self, index: usize) -> Result<Input> {
-        let found = self.find(index);
+        let found = self.open_unchecked(index);
         checked(found, self.locations[index], self.options)
     }
 
-    fn find(&mut self, index: usize) -> Result<Input> {
+    fn open_unchecked(&mut self, index: usize) -> Result<Input> {
         let location = self.locations[index];
         let options =
             &ReadOptions { store: self.store_for(location)?, link: self.lake.is_some(), ..self.options.clone() };
-        let Some((files, key)) = self.in_bucket(location)? else { return find(location, options) };
+        let Some((files, key)) = self.in_bucket(location)? else { return open_location(location, options) };
         if options.link && !self.ahead.contains_key(&index) {
             self.fetch_ahead(index, &files, key)?;
         }
@@ -114,6 +156,8 @@ impl<'a> Opener<'a> {
     }
 }
 
+/// Assembles the sparse matrices of an opened file, and refuses a file without tensors or at odds with `options`.
+/// Errors name the file.
 fn checked(found: Result<Input>, location: &str, options: &ReadOptions) -> Result<Input> {
     let input =
         found.and_then(super::single_cell::join_matrices).map_err(|error| error.about(location.escape_debug()))?;
@@ -125,6 +169,7 @@ fn checked(found: Result<Input>, location: &str, options: &ReadOptions) -> Resul
             input.warnings.iter().map(|warning| format!("; {warning}")).collect::<String>()
         );
     }
+
     let mut dtypes = input.tensors.iter().map(|tensor| tensor.source().dtype());
     if let Some(asked) = options.dtype
         && let Some(own) = dtypes.find(|&own| own != asked)
@@ -139,7 +184,8 @@ fn checked(found: Result<Input>, location: &str, options: &ReadOptions) -> Resul
     Ok(input)
 }
 
-fn find(location: &str, options: &ReadOptions) -> Result<Input> {
+/// Opens a file, a folder or a pipe without the shared client of a bucket.
+fn open_location(location: &str, options: &ReadOptions) -> Result<Input> {
     let path = ndlake_core::local_path(location)?.map(|path| Path::new(".").join(path));
     let location = path.as_deref().and_then(Path::to_str).unwrap_or(location);
     let (folder, name) = split(location);
@@ -154,7 +200,7 @@ fn find(location: &str, options: &ReadOptions) -> Result<Input> {
     open_file(&files, name, location, options)
 }
 
-/// All that comes through a pipe.
+/// Copies all that comes through a pipe to a temporary file, unless `options` remember it from before.
 fn drain(location: &str, options: &ReadOptions) -> Result<Blob> {
     if let Some(blob) = options.pipes.as_ref().and_then(|pipes| pipes.lock().get(location).cloned()) {
         return Ok(blob);
@@ -167,6 +213,7 @@ fn drain(location: &str, options: &ReadOptions) -> Result<Blob> {
     Ok(blob)
 }
 
+/// Opens the file `path` of `files`. A URL that names no object is taken for a folder.
 fn open_file(files: &Files, path: &str, location: &str, options: &ReadOptions) -> Result<Input> {
     match files.stamp(path) {
         Err(Error::Storage { fault: Fault::NotFound, .. }) if location.contains("://") => {

@@ -1,4 +1,5 @@
-//! A file's tensors as the new variables of a join, whose rules are those of `ndlake-dataset`.
+//! Handing a file's tensors to `ndlake-dataset`, which has the rules for writing them whole or joining them to stored
+//! ones.
 
 use std::collections::BTreeSet;
 
@@ -8,43 +9,47 @@ use ndlake_dataset::{Combine, IfStored, NewVariable, check_storage};
 use crate::source::input::InputTensor;
 
 /// A list of cells with the shape that the caller gives it.
-pub(crate) struct Shaped<'a>(&'a dyn SparseSource, &'a [u64]);
+pub(crate) struct Shaped<'a> {
+    cells: &'a dyn SparseSource,
+    shape: &'a [u64],
+}
 
 impl SparseSource for Shaped<'_> {
     fn dtype(&self) -> DType {
-        self.0.dtype()
+        self.cells.dtype()
     }
 
     fn rank(&self) -> usize {
-        self.0.rank()
+        self.cells.rank()
     }
 
     fn shape(&self) -> Option<Vec<u64>> {
-        Some(self.1.to_vec())
+        Some(self.shape.to_vec())
     }
 
     fn stream(&self, sink: &mut dyn FnMut(&Cells) -> Result<()>) -> Result<()> {
-        self.0.stream(sink)
+        self.cells.stream(sink)
     }
 }
 
 impl InputTensor {
-    /// Its cells, in the shape that the user has given to a list of them.
+    /// The tensor's cells in the user's `shape`, if the tensor is sparse and the shape has its rank.
     pub(crate) fn shaped<'a>(&'a self, shape: Option<&'a [u64]>) -> Option<Shaped<'a>> {
         match (self.source(), shape) {
-            (Source::Sparse(cells), Some(shape)) if shape.len() == cells.rank() => Some(Shaped(cells, shape)),
+            (Source::Sparse(cells), Some(shape)) if shape.len() == cells.rank() => Some(Shaped { cells, shape }),
             _ => None,
         }
     }
 
-    /// As its file describes it.
+    /// The tensor as a variable called `name`, with only the options that its file gives.
     pub(crate) fn as_described(&self, name: String) -> NewVariable<'_> {
         NewVariable::new(name, self.source(), self.options.clone())
     }
 
-    /// With the user's options on top of the file's. The file's layout applies only if the lake has none for it.
+    /// The tensor as a variable called `name`, with the user's options on top of the file's. The file's layout applies
+    /// only if the lake has neither this tensor nor a namesake of it.
     pub(crate) fn as_asked(&self, tx: &Transaction, name: &str, user: &WriteOptions) -> Result<NewVariable<'_>> {
-        // The file's chunks would keep it from being stored as deltas against a namesake.
+        // The file's chunks would keep the tensor from being stored as deltas against a stored namesake.
         let has_namesake = match self.source() {
             Source::Dense(cells) => tx.namesake(name, cells.dtype(), cells.shape())?.is_some(),
             Source::Sparse(_) => false,
@@ -56,7 +61,8 @@ impl InputTensor {
     }
 }
 
-/// Writes the tensors of one file whole, and returns the warnings. `leaving` names stored ones that are about to go.
+/// Writes the tensors of one file whole, and returns the warnings. `leaving` names stored tensors that the import is
+/// about to remove.
 pub(crate) fn write_file(
     tx: &mut Transaction,
     tensors: &[(String, &InputTensor)],
@@ -106,11 +112,11 @@ pub(crate) fn join_file(
         }
         variables.push(variable);
     }
+
     let is_dataset = tensors.iter().all(|(_, tensor)| tensor.name.is_some());
     let mut warnings = how.apply(tx, &variables, is_dataset)?.warnings;
-    warnings
-        .extend(kept.first().map(|first| {
-            format!("kept the stored {first:?} and {} more like it, and not this file's", kept.len() - 1)
-        }));
+    if let Some(first) = kept.first() {
+        warnings.push(format!("kept the stored {first:?} and {} more like it, and not this file's", kept.len() - 1));
+    }
     Ok(warnings)
 }

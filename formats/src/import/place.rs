@@ -11,21 +11,21 @@ use crate::source::input::{Input, InputTensor, join};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Destination {
-    /// They create or replace the tensor.
+    /// The cells create or replace the tensor.
     Whole,
-    /// They replace the box that begins here.
+    /// The cells replace the box that begins at these coordinates.
     At(Vec<u64>),
-    /// They go at the end of the dimension with this name or number, or create the tensor.
+    /// The cells go at the end of the dimension with this name or number, or create the tensor.
     Append(String),
     /// The listed cells are set, and all others stay.
     Cells,
-    /// They are added to the stored ones, or create the tensor.
+    /// The cells are added to the stored ones, or create the tensor.
     Add,
 }
 
 impl Input {
-    /// [`InputTensor::write`] for one of its tensors. Where the file and the lake both have a coordinate for an axis,
-    /// the cells are put in the order of the lake's. It returns the warnings.
+    /// [`InputTensor::write`] for one of the file's tensors. Where the file and the lake both have a coordinate for an axis,
+    /// the cells are put in the order of the lake's. Returns the warnings.
     pub fn write(
         &self,
         tensor: &InputTensor,
@@ -37,6 +37,7 @@ impl Input {
         let named = self.tensors.iter().filter_map(|other| Some(other.as_described(other.name.clone()?)));
         let mut named = BTreeMap::from_iter(named.map(|variable| (variable.name.clone(), variable)));
         let file = Group::described(named.iter().map(|(name, new)| (name.clone(), new.spec())))?;
+
         let mut coordinates = Vec::new();
         if let Some(own) = tensor.name.as_ref().and_then(|own| file.get(own)) {
             for (axis, dimension) in own.dimensions().iter().enumerate() {
@@ -46,7 +47,9 @@ impl Input {
                 };
                 labels.name = join(split_name(name).0, dimension.name());
                 labels.if_stored = IfStored::Refer;
-                coordinates.extend((labels.name != name).then_some(labels));
+                if labels.name != name {
+                    coordinates.push(labels);
+                }
             }
         }
         tx.as_one(|tx| tensor.write_beside(coordinates, tx, name, place, options))
@@ -54,11 +57,13 @@ impl Input {
 }
 
 impl InputTensor {
-    /// Writes it to `tx` under `name`. The attributes of `options` are added to those that it has.
+    /// Writes the tensor to `tx` under `name`. The attributes of `options` are added to its own.
     pub fn write(&self, tx: &mut Transaction, name: &str, place: &Destination, options: &WriteOptions) -> Result<()> {
-        tx.as_one(|tx| self.write_beside(Vec::new(), tx, name, place, options)).map(drop)
+        tx.as_one(|tx| self.write_beside(Vec::new(), tx, name, place, options))?;
+        Ok(())
     }
 
+    /// Writes the tensor, whose axes the file's `coordinates` label, and returns the warnings.
     fn write_beside(
         &self,
         coordinates: Vec<NewVariable<'_>>,
@@ -76,18 +81,22 @@ impl InputTensor {
             variables.push(whole);
             return Ok(ndlake_dataset::write(tx, &variables, &BTreeSet::new())?.warnings);
         }
+
         let mut part = self.as_described(name.to_owned());
         part.source = shaped.as_ref().map_or(self.source(), |cells| Source::Sparse(cells));
         part.added_attributes = options.attributes.clone().unwrap_or_default();
         check_part(name, &tx.spec(name)?, part.source, place, options)?;
         variables.push(part);
+
         let joined = match place {
             Destination::At(origin) => ndlake_dataset::write_at(tx, &variables, origin),
             Destination::Append(dim) => ndlake_dataset::append(tx, &variables, dim, false),
             Destination::Add => ndlake_dataset::add(tx, &variables, true),
             _ => ndlake_dataset::set_cells(tx, &variables),
         }?;
-        options.dims.iter().try_for_each(|dims| tx.set_dims(name, dims.clone()))?;
+        if let Some(dims) = &options.dims {
+            tx.set_dims(name, dims.clone())?;
+        }
         Ok(joined.warnings)
     }
 }

@@ -9,6 +9,7 @@ const DELIMITERS: [u8; 4] = *b",\t|;";
 /// How many rows of a table decide its separator.
 const SAMPLED_ROWS: usize = 64;
 
+/// What spreadsheets write in a cell whose formula has failed. These begin with `#`, but are no comments.
 pub(super) const SPREADSHEET_ERRORS: [&str; 7] = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"];
 
 pub(crate) fn is_comment(line: &str) -> bool {
@@ -53,7 +54,7 @@ pub(crate) fn delimiter_of_table(text: &str) -> u8 {
 /// What a tab between two numbers is.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tabs {
-    /// Two in a row enclose an empty field.
+    /// A tab is a separator, so two in a row enclose an empty field.
     Separate,
     /// The format has no empty fields, so a tab is like a space.
     AreSpace,
@@ -68,8 +69,9 @@ pub(crate) struct Dialect {
 }
 
 impl Dialect {
-    /// Goes by one of a file's first lines, `start`: the widest of the last few that begin with a number. The lines
-    /// before those may be titles, with any punctuation. `decimal_comma` says that the user has asked for that mark.
+    /// Tells the dialect from a file's first lines, `start`. Of the last few that begin with a number, the widest
+    /// decides, since earlier lines may be titles with any punctuation. `decimal_comma` says that the user has asked
+    /// for that mark.
     pub fn of_numbers(start: &[String], decimal_comma: bool, tabs: Tabs) -> Dialect {
         let data = Vec::from_iter(start.iter().filter(|line| !is_comment(line) && begins_with_number(line)));
         let separators = |line: &&String| line.bytes().filter(|byte| DELIMITERS.contains(byte)).count();
@@ -85,6 +87,7 @@ impl Dialect {
             b',' => comma_may_separate,
             _ => true,
         });
+
         let has_commas = data.iter().any(|line| line.contains(','));
         Dialect { delimiter, comma_is_decimal: decimal_comma || delimiter == Some(b';') && has_commas }
     }

@@ -1,4 +1,8 @@
 //! Lines as fields, and fields as numbers.
+//!
+//! *Padding* is the empty fields at the end of a line, which spreadsheets add. A *label* is text in a row's first
+//! field, which names the row. *Titles* are the lines of text before the first row of numbers, and one of them may be
+//! the *header*, which names the columns. A *comment mark* is a `#` or `%` at the start of a line.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -7,33 +11,36 @@ use ndlake_core::{DType, Result, Scalar, Setting, fail};
 
 use super::dialect::{Dialect, SPREADSHEET_ERRORS, is_comment};
 use super::lines::Lines;
+use crate::common::spreadsheet::plain_name;
 use crate::source::blob::Blob;
 
 /// Which decimal marks a file has used so far.
 #[derive(Clone)]
-struct Marks {
+struct DecimalMarks {
     comma_is_decimal: Cell<bool>,
     point_is_decimal: Cell<bool>,
 }
 
-/// As R, pandas, SQL and spreadsheets write it.
+/// Whether `field` stands for a missing value, as R, pandas, SQL and spreadsheets write one.
 pub(crate) fn is_missing(field: &str) -> bool {
     ["", "NA", "N/A", "#N/A", "#NA", "<NA>", "null", "None"].iter().any(|word| field.eq_ignore_ascii_case(word))
 }
 
-/// Where a header of several columns has the one called `value`.
+/// The index of the last column called `value`, if the header has several columns.
 pub(crate) fn value_column(header: &[String]) -> Option<usize> {
     header.iter().rposition(|name| header.len() > 1 && name.eq_ignore_ascii_case("value"))
 }
 
 /// The fields of one line, without their quotes.
 struct Tokens {
-    /// `None` for runs of white space, which CSV does not know.
+    /// `None` if runs of white space separate the fields, which the CSV reader cannot do.
     reader: Option<csv_core::Reader>,
     text: String,
+    /// A buffer in which `reader` puts the end of each field.
     ends: Vec<usize>,
+    /// Where each field is in `text`, without the padding.
     fields: Vec<Range<usize>>,
-    /// The number of fields with the empty ones at the end.
+    /// The number of fields with the padding.
     padded_len: usize,
 }
 
@@ -43,15 +50,22 @@ impl Tokens {
         Tokens { reader, text: String::new(), ends: Vec::new(), fields: Vec::new(), padded_len: 0 }
     }
 
+    /// Whether a delimiter separates the fields, and not white space.
+    fn is_delimited(&self) -> bool {
+        self.reader.is_some()
+    }
+
+    /// Replaces the fields by those of `line`.
     fn split(&mut self, line: &str) {
         let mut bytes = std::mem::take(&mut self.text).into_bytes();
         self.fields.clear();
         if let Some(reader) = &mut self.reader {
-            // Nothing grows, and there is at most a field for each byte. No input then means the end of the record.
+            // Unquoting never makes a line longer, and there is at most one field for each byte.
             bytes.resize(line.len() + 1, 0);
             self.ends.resize(line.len() + 2, 0);
             reader.reset();
             let (_, _, len, count) = reader.read_record(line.as_bytes(), &mut bytes, &mut self.ends);
+            // Empty input tells the reader that the record ends.
             let (_, _, _, last) = reader.read_record(&[], &mut bytes[len..], &mut self.ends[count..]);
             bytes.truncate(len);
             let ends = self.ends[..count + last].iter();
@@ -70,7 +84,8 @@ impl Tokens {
             });
             self.fields.extend(ranges.filter(|range| !range.is_empty()));
         }
-        // Only ASCII bytes were dropped.
+
+        // The text is still UTF-8, since only ASCII bytes were dropped.
         self.text = String::from_utf8(bytes).unwrap_or_default();
         self.padded_len = self.fields.len();
         // Spreadsheets pad rows with empty fields.
@@ -78,7 +93,9 @@ impl Tokens {
     }
 }
 
-impl Marks {
+impl DecimalMarks {
+    /// Parses a number or a Boolean, and notes its decimal mark. Fortran's exponent `D` and the Unicode minus are
+    /// allowed.
     fn number(&self, field: &str) -> Result<Scalar> {
         if let Ok(whole) = field.parse::<i128>() {
             return Ok(if whole == 0 && field.starts_with('-') { Scalar::Float(-0.0) } else { Scalar::Int(whole) });
@@ -89,21 +106,21 @@ impl Marks {
         let value = match field.parse::<f64>().or_else(|_| plain().parse()) {
             Ok(value) => value,
             Err(_) if field.eq_ignore_ascii_case("true") || field.eq_ignore_ascii_case("false") => {
-                return Ok(Scalar::Int((field.len() == 4).into()));
+                return Ok(Scalar::Int(field.eq_ignore_ascii_case("true").into()));
             }
             Err(_) if field.is_empty() => fail!(BadFile, "a field is empty; write nan or 0 there"),
             Err(_) => fail!(BadFile, "{:?} is not a number", field.chars().take(40).collect::<String>()),
         };
+
         let may_be_thousands =
             |(whole, rest): (&str, &str)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0');
-        if has_comma
-            && !self.comma_is_decimal.replace(true)
-            && field.trim_start_matches(['-', '+']).split_once(',').is_some_and(may_be_thousands)
-        {
-            self.comma_is_decimal.set(false);
-            fail!(needs Setting::DecimalComma,
-                "{field:?} could have a decimal comma or a thousands separator; state that commas are decimal marks, or remove the separators"
-            );
+        if has_comma && !self.comma_is_decimal.get() {
+            if field.trim_start_matches(['-', '+']).split_once(',').is_some_and(may_be_thousands) {
+                fail!(needs Setting::DecimalComma,
+                    "{field:?} could have a decimal comma or a thousands separator; state that commas are decimal marks, or remove the separators"
+                );
+            }
+            self.comma_is_decimal.set(true);
         }
         self.point_is_decimal.set(self.point_is_decimal.get() || has_point);
         if self.comma_is_decimal.get() && self.point_is_decimal.get() {
@@ -116,6 +133,7 @@ impl Marks {
     }
 }
 
+/// A field without the white space and quotes around it.
 fn clean(field: &str) -> &str {
     let is_bare = |byte: Option<&u8>| byte.is_some_and(u8::is_ascii_digit);
     if is_bare(field.as_bytes().first()) && is_bare(field.as_bytes().last()) {
@@ -125,26 +143,29 @@ fn clean(field: &str) -> &str {
     }
 }
 
-/// The lines of a file that are not comments, as fields.
+/// A cursor over the rows of a file, which are its lines that are no comments. It gives the fields of the current row.
 pub(crate) struct Records {
     pub lines: Lines,
-    marks: Marks,
+    marks: DecimalMarks,
     tokens: Tokens,
     /// Whether each row begins with a label, which is not counted among its fields.
     pub has_labels: bool,
     /// The number of fields in the last line that had no comment mark.
     width: Option<usize>,
-    /// The last comment before any such line, and its number.
-    opening_comment: (String, u64),
+    /// The last comment before the first row.
+    opening_comment: String,
+    /// The number of the line of `opening_comment`.
+    opening_comment_line: u64,
     /// The last line that was skipped as a comment, though it may be a label and a row of missing values.
     pub padded_comment: Option<u64>,
-    /// The line of the header, if it has a number and stands under a line as wide, and so may be a row with a typo.
+    /// The line of the header, if the header holds a number and stands under a line as wide. It may then be a row with
+    /// a typo.
     pub doubtful_header: Option<u64>,
 }
 
 impl Records {
     pub fn new(blob: &Blob, dialect: &Dialect) -> Self {
-        let marks = Marks { comma_is_decimal: dialect.comma_is_decimal.into(), point_is_decimal: false.into() };
+        let marks = DecimalMarks { comma_is_decimal: dialect.comma_is_decimal.into(), point_is_decimal: false.into() };
         let tokens = Tokens::new(dialect);
         Records {
             lines: Lines::new(blob),
@@ -152,17 +173,20 @@ impl Records {
             tokens,
             has_labels: false,
             width: None,
-            opening_comment: Default::default(),
+            opening_comment: String::new(),
+            opening_comment_line: 0,
             padded_comment: None,
             doubtful_header: None,
         }
     }
 
+    /// Moves to the next row, and returns false at the end of the file.
     pub fn advance(&mut self) -> Result<bool> {
         while self.lines.advance()? {
             let is_marked = is_comment(self.lines.line());
             if is_marked && self.width.is_none() {
-                self.opening_comment = (self.lines.line().to_owned(), self.lines.number);
+                self.opening_comment = self.lines.line().to_owned();
+                self.opening_comment_line = self.lines.number;
                 continue;
             } else if is_marked && !self.has_labels {
                 continue;
@@ -182,51 +206,61 @@ impl Records {
         Ok(false)
     }
 
-    /// The fields of the line that are numbers, or say that one is missing.
+    /// How many fields of the row are numbers, or say that one is missing.
     fn numbers_in_row(&self) -> usize {
-        let is_number =
-            |field: &str| self.marks.clone().number(field).is_ok() || !field.is_empty() && is_missing(field);
-        (0..self.len()).filter(|&index| is_number(self.field(index))).count()
+        (0..self.len()).filter(|&index| self.is_number(self.field(index))).count()
+    }
+
+    /// Whether `field` is a number or a word for a missing one. Asking does not commit the file to a decimal mark.
+    fn is_number(&self, field: &str) -> bool {
+        self.marks.clone().number(field).is_ok() || !field.is_empty() && is_missing(field)
     }
 
     /// Whether a line with a comment mark is a row whose label begins so, such as `% change` or `#2 store`.
     fn is_labelled_row(&self) -> bool {
         let fits = self.width.is_some_and(|width| (self.tokens.fields.len()..=self.tokens.padded_len).contains(&width));
         // Between spaces, a sentence may well have as many words as the table has columns.
-        let needed = if self.tokens.reader.is_some() { 1 } else { self.len().max(1) };
+        let needed = if self.tokens.is_delimited() { 1 } else { self.len().max(1) };
         fits && self.numbers_in_row() >= needed
     }
 
-    /// The comment just before the current row, which is the first, if it names each column, as in `#id,a,b`.
+    /// Lets `inspect` see the opening comment as if it were the current row. `without_mark` leaves out its comment mark.
+    fn inspect_opening_comment<T>(&mut self, without_mark: bool, inspect: impl FnOnce(&Records) -> T) -> T {
+        let comment = self.opening_comment.as_str();
+        self.tokens.split(if without_mark { comment.trim_start_matches([' ', '#', '%']) } else { comment });
+        let result = inspect(self);
+        self.tokens.split(self.lines.line());
+        result
+    }
+
+    /// The fields of the opening comment if it names each column of the current row, as in `#id,a,b`, and else none.
     fn commented_header(&mut self) -> Vec<String> {
         let width = self.tokens.padded_len;
-        self.tokens.split(&self.opening_comment.0);
-        let is_header = self.tokens.reader.is_some() && self.tokens.padded_len == width && self.numbers_in_row() == 0;
-        let header = if is_header { self.names() } else { Vec::new() };
-        self.tokens.split(self.lines.line());
-        header
+        self.inspect_opening_comment(false, |comment| {
+            let is_header =
+                comment.tokens.is_delimited() && comment.tokens.padded_len == width && comment.numbers_in_row() == 0;
+            if is_header { comment.names() } else { Vec::new() }
+        })
     }
 
-    /// The number of the line just before the current row, if that is a comment with as many fields.
+    /// The line of the opening comment, if it stands right above the current row and has as many fields.
     pub fn comment_like_a_row(&mut self) -> Option<u64> {
         let width = self.tokens.padded_len;
-        let (comment, line) = &self.opening_comment;
-        let unmarked = comment.trim_start_matches([' ', '#', '%']);
-        self.tokens.split(if self.tokens.reader.is_some() { comment } else { unmarked });
-        let is_alike = self.tokens.fields.len() == width && line + 1 == self.lines.number;
-        self.tokens.split(self.lines.line());
-        is_alike.then_some(self.opening_comment.1)
+        // Between spaces, the comment mark would count as a field.
+        let without_mark = !self.tokens.is_delimited();
+        let comment_width = self.inspect_opening_comment(without_mark, |comment| comment.tokens.fields.len());
+        let is_alike = comment_width == width && self.opening_comment_line + 1 == self.lines.number;
+        is_alike.then_some(self.opening_comment_line)
     }
 
-    /// Moves to the next row that is mostly numbers, and returns the fields of the row before it.
-    /// A row with a typo is thus an error later, and not a title.
+    /// Moves to the next row that is mostly numbers, and returns the fields of the title that may be its header; `None`
+    /// if there is no such row. A row with one typo is thus an error later, and not a title.
     pub fn skip_titles(&mut self) -> Result<Option<Vec<String>>> {
         let mut before = Vec::new();
         while self.advance()? {
             let looks_numeric = |index: &usize| {
                 let field = self.field(*index);
-                self.marks.clone().number(field).is_ok()
-                    || !field.is_empty() && is_missing(field)
+                self.is_number(field)
                     || SPREADSHEET_ERRORS.contains(&field)
                     || field.trim_start_matches(['-', '+', '.']).starts_with(|c: char| c.is_ascii_digit())
             };
@@ -240,7 +274,7 @@ impl Records {
             // A row of units may follow the header of a list of cells.
             if value_column(&row).is_some() || value_column(&before).is_none() {
                 // Two fields are more likely a key and its value.
-                let is_doubtful = self.tokens.reader.is_some()
+                let is_doubtful = self.tokens.is_delimited()
                     && row.len() > 2
                     && row.len() == before.len()
                     && self.numbers_in_row() > 0;
@@ -261,19 +295,26 @@ impl Records {
         Ok(())
     }
 
+    /// The number of fields in the row, without the label and the padding.
     pub fn len(&self) -> usize {
         self.tokens.fields.len().saturating_sub(self.has_labels.into())
     }
 
+    /// The number of fields in the row, without the label but with the padding.
     pub fn padded_len(&self) -> usize {
         self.tokens.padded_len.saturating_sub(self.has_labels.into())
+    }
+
+    /// Whether the row has `width` fields, if some of its padding may count as empty fields.
+    pub fn fits(&self, width: usize) -> bool {
+        (self.len()..=self.padded_len()).contains(&width)
     }
 
     pub fn label(&self) -> &str {
         self.tokens.fields.first().map_or("", |field| clean(&self.tokens.text[field.clone()]))
     }
 
-    /// A cell of a matrix, in which a missing value is NaN.
+    /// A field as a cell of a matrix, in which a missing value is NaN.
     pub fn value(&self, index: usize) -> Result<Scalar> {
         self.number(index)
             .or_else(|error| if is_missing(self.field(index)) { Ok(Scalar::Float(f64::NAN)) } else { Err(error) })
@@ -284,16 +325,13 @@ impl Records {
         let name = |field: &Range<usize>| {
             let text = &self.tokens.text[field.clone()];
             // The tokenizer has removed the quotes, unless they follow a space.
-            crate::common::spreadsheet::plain_name(if self.tokens.reader.is_some() && !text.starts_with(' ') {
-                text.trim_end()
-            } else {
-                clean(text)
-            })
-            .to_owned()
+            let is_unquoted = self.tokens.is_delimited() && !text.starts_with(' ');
+            plain_name(if is_unquoted { text.trim_end() } else { clean(text) }).to_owned()
         };
         self.tokens.fields.iter().map(name).collect()
     }
 
+    /// The text of a field, counting from after the label. A field beyond the end of the row is empty.
     pub fn field(&self, index: usize) -> &str {
         self.tokens
             .fields
@@ -301,6 +339,7 @@ impl Records {
             .map_or("", |field| clean(&self.tokens.text[field.clone()]))
     }
 
+    /// Refuses a row that does not have `count` fields.
     pub fn expect(&self, count: usize) -> Result<()> {
         if self.len() != count {
             fail!(BadFile, "expected {count} fields, found {}", self.len());
@@ -312,7 +351,7 @@ impl Records {
         self.marks.number(self.field(index))
     }
 
-    /// A coordinate or a size.
+    /// A field as a coordinate or a size. It may be written as a float, such as `3.0`.
     pub fn whole(&self, index: usize) -> Result<u64> {
         let exact = || {
             Some(self.number(index).ok()?.to_f64())
@@ -329,6 +368,7 @@ impl Records {
         }
     }
 
+    /// All fields as coordinates or sizes. An error names the line.
     pub fn wholes(&self) -> Result<Vec<u64>> {
         (0..self.len()).map(|index| self.whole(index)).collect::<Result<_>>().map_err(|error| self.lines.locate(error))
     }
@@ -353,5 +393,6 @@ impl Records {
 /// Replaces `cell` by the bytes of `value`.
 pub(crate) fn encode(dtype: DType, value: Scalar, cell: &mut Vec<u8>) -> Result<&[u8]> {
     cell.clear();
-    dtype.encode(value, cell).map(|()| &cell[..])
+    dtype.encode(value, cell)?;
+    Ok(&cell[..])
 }

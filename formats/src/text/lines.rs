@@ -9,18 +9,21 @@ use crate::source::blob::{Blob, read_failure};
 
 const MAX_LINE_BYTES: usize = 64 << 20;
 
-/// The file as UTF-8. A byte-order mark says if it is UTF-16.
+/// Reads the file as UTF-8, converting it from UTF-16 if its byte-order mark says so.
 pub(crate) fn decoded(blob: &Blob) -> impl Read + use<> {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(blob.reader())
 }
 
+/// A cursor over the lines of a file. Bytes that are not UTF-8 become replacement characters.
 pub(crate) struct Lines {
     reader: BufReader<Box<dyn Read>>,
     line: String,
+    /// Whether the last line ended in `\r`, so that a `\n` after it belongs to the same ending.
     after_return: bool,
-    /// Of the current line, from 1.
+    /// The number of the current line, from 1.
     pub number: u64,
-    /// The first line of bare separators that the last step has passed: padding, or a row of missing values.
+    /// The first line of bare separators that the last `advance` has skipped. It is padding, or a row of missing
+    /// values.
     pub gap: Option<u64>,
 }
 
@@ -53,6 +56,7 @@ impl Lines {
         Ok(false)
     }
 
+    /// Reads the next line, whatever it holds, and returns false at the end of the file.
     fn read_line(&mut self) -> Result<bool> {
         let mut bytes = std::mem::take(&mut self.line).into_bytes();
         bytes.clear();
@@ -86,7 +90,7 @@ impl Lines {
     }
 }
 
-/// The beginnings of up to `count` lines.
+/// The beginnings of the file's first `count` lines that are not blank, from which its format and dialect are told.
 pub(crate) fn first(blob: &Blob, count: usize) -> Result<Vec<String>> {
     let mut lines = Lines::new(&blob.part(0, blob.len.min(1 << 20))?);
     let mut found = Vec::new();
