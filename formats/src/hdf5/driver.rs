@@ -1,6 +1,8 @@
-//! What the library gets from us: a driver that reads a [`Blob`], and the filters that it lacks.
+//! A virtual file driver through which the HDF5 library reads a [`Blob`], and decoders for the filters that the library
+//! lacks.
 //!
-//! Every file that it opens goes through the driver, so a link leads nowhere unless the user has asked.
+//! Every HDF5 file that the library opens goes through the driver, so an HDF5 external link leads nowhere unless the
+//! user has asked to follow links.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
@@ -23,22 +25,24 @@ use super::library::{Id, c_string, h5, h5_id, text};
 use crate::source::blob::{Blob, LINK_BLOCK};
 use crate::source::input::guarded;
 
-/// The name under which the library knows the imported file. It looks for linked ones beside that.
+/// The name under which the library knows the imported file. The library looks for linked files in the same folder.
 pub(super) const ROOT: &str = "/.ndlake/.input";
 
 /// The files that one import may read.
 pub(super) struct Reach {
+    /// The imported file.
     pub blob: Blob,
-    /// Its folder, if links are to be followed.
+    /// The folder of the imported file, if external links are to be followed.
     pub folder: Option<Files>,
 }
 
 thread_local! {
+    /// The files that the driver may open on this thread. The library passes its `open` callback only a name.
     static CURRENT: RefCell<Option<Arc<Reach>>> = const { RefCell::new(None) };
 }
 
 impl Reach {
-    /// Runs calls that may read or open these files.
+    /// Runs `work`, and lets the library open and read these files on this thread meanwhile.
     pub fn within<T>(self: &Arc<Self>, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let outer = CURRENT.replace(Some(self.clone()));
         let result = guarded(&self.blob, |_| work());
@@ -46,6 +50,7 @@ impl Reach {
         result
     }
 
+    /// The file that the library asks for by `name`, if it exists and may be read.
     fn find(&self, name: &str) -> Option<Blob> {
         if name == ROOT {
             return Some(self.blob.clone());
@@ -56,7 +61,7 @@ impl Reach {
     }
 }
 
-/// Opens [`ROOT`] or a linked file, inside [`Reach::within`].
+/// Opens [`ROOT`] or a linked file. Must be called inside [`Reach::within`].
 pub(super) fn open_file(name: &str) -> Result<Id> {
     static DRIVER: OnceLock<Result<hid_t>> = OnceLock::new();
     let _lock = super::library::lock();
@@ -67,13 +72,16 @@ pub(super) fn open_file(name: &str) -> Result<Id> {
     h5_id!(H5Fopen(name.as_ptr(), H5F_ACC_RDONLY, access.0))
 }
 
+/// The driver's state for one open file.
 #[repr(C)]
 struct File {
     /// Room for `H5FD_t`, which the library fills in.
     public: [u64; 16],
+    /// The address of the import's [`Reach`], and the file's name. By these the library tells if two files are one.
     identity: (usize, String),
     blob: Blob,
-    /// Metadata is read in many small pieces, which on an object store must not be a request each.
+    /// Recently read blocks, by offset. The library reads metadata in many small pieces, which on an object store must
+    /// not cost a request each.
     blocks: LruCache<u64, Bytes>,
     end_of_addresses: haddr_t,
     /// The bytes that a length takes in this file, once its superblock has been read.
@@ -105,7 +113,7 @@ struct Class {
 }
 
 extern "C" fn open(name: *const c_char, _: c_uint, _: hid_t, _: haddr_t) -> Option<Box<File>> {
-    // SAFETY: the library passes a string.
+    // SAFETY: the library passes a name that ends in a zero.
     let name = unsafe { text(name) };
     let reach = CURRENT.with_borrow(Clone::clone)?;
     let blob = reach.find(&name)?;
@@ -148,19 +156,23 @@ extern "C" fn get_end_of_file(file: &File, _: c_int) -> haddr_t {
 }
 
 impl File {
+    /// Reads through the block cache, unless the range is empty or crosses the end of a block.
     fn read(&mut self, start: u64, len: u64) -> Result<Bytes> {
         let size = if self.blob.link().is_some() { LINK_BLOCK } else { 256 << 10 };
         let first = start - start % size;
         if len == 0 || start + len > first + size {
             return self.blob.read(start.min(self.blob.len), len);
         }
-        let block =
-            self.blocks.remove(&first).map_or_else(|| self.blob.read(first, size.min(self.blob.len - first)), Ok)?;
+
+        let block = match self.blocks.remove(&first) {
+            Some(block) => block,
+            None => self.blob.read(first, size.min(self.blob.len - first))?,
+        };
         self.blocks.insert(first, block.clone());
         Ok(block.slice((start - first) as usize..(start - first + len) as usize))
     }
 
-    /// [`File::read`] that refuses what would hang the library.
+    /// Like [`File::read`], but refuses a corrupt global heap, which would hang the library.
     fn read_checked(&mut self, start: u64, len: u64) -> Result<Bytes> {
         let bytes = self.read(start, len)?;
         match self.length_size {
@@ -177,9 +189,11 @@ impl File {
     }
 }
 
-/// The library expects zeros beyond the end of the file, whose length it has checked. The blob keeps why a read failed.
+/// Pads a read past the end of the file with zeros, as the library expects. If a read fails, the library learns only
+/// that it failed, and the blob keeps the cause.
 extern "C" fn read(file: &mut File, _: c_int, _: hid_t, start: haddr_t, size: usize, out: *mut u8) -> herr_t {
-    let Ok(bytes) = file.read_checked(start, file.blob.len.saturating_sub(start).min(size as u64)) else { return -1 };
+    let available = file.blob.len.saturating_sub(start).min(size as u64);
+    let Ok(bytes) = file.read_checked(start, available) else { return -1 };
     let len = bytes.len().min(size);
     // SAFETY: `out` has room for `size` bytes, and no more are written.
     unsafe {
@@ -193,7 +207,8 @@ extern "C" fn write(_: &File, _: c_int, _: hid_t, _: haddr_t, _: usize, _: *cons
     -1
 }
 
-/// Replaces the chunk in `buffer` by what plug-in `INDEX` makes of it, and returns its size; 0 on failure.
+/// Decodes the chunk in `buffer` with the filter `Filter::HDF5_PLUGINS[INDEX]`, and replaces the buffer with the result.
+/// Returns the decoded size, or 0 on failure.
 unsafe extern "C" fn undo_filter<const INDEX: usize>(
     flags: c_uint,
     count: usize,
@@ -202,8 +217,8 @@ unsafe extern "C" fn undo_filter<const INDEX: usize>(
     capacity: *mut usize,
     buffer: *mut *mut c_void,
 ) -> usize {
-    // SAFETY: the library passes `count` parameters, and a buffer of its own allocator with `size` bytes,
-    // which is replaced by another such.
+    // SAFETY: the library passes `count` parameters, and a buffer of `size` bytes from its own allocator.
+    // The replacement comes from that allocator too, and `bytes` is not used after the old buffer is freed.
     unsafe {
         let parameters = if count == 0 { &[] } else { std::slice::from_raw_parts(parameters, count) };
         let bytes = std::slice::from_raw_parts((*buffer).cast::<u8>(), size);
@@ -221,6 +236,7 @@ unsafe extern "C" fn undo_filter<const INDEX: usize>(
     }
 }
 
+/// Registers the filters and the driver with the library, and returns the driver's identifier.
 fn register() -> Result<hid_t> {
     macro_rules! each {
         ($($index:literal)*) => { [$(Some(undo_filter::<$index>)),*] };

@@ -1,12 +1,12 @@
-//! Checking a global heap before the library reads it. A heap has no checksum, and the library never gets past an
-//! object that takes no room.
+//! Checking a global heap before the library reads it. A global heap holds a file's values of variable length. It has
+//! no checksum, and the library loops for ever on an object in it whose size is zero.
 
 use bytes::Bytes;
 use ndlake_core::{Result, fail};
 
 use crate::common::magic;
 
-/// With its version.
+/// The signature of a global heap, followed by its version.
 const HEAP_MAGIC: &[u8] = b"GCOL\x01";
 /// The size of a heap's header and of each object's. Both have a length in their second half.
 const HEADER: u64 = 16;
@@ -17,8 +17,8 @@ pub(super) fn length_size(bytes: &[u8]) -> Option<usize> {
     bytes.get(if version < 2 { 14 } else { 10 }).map(|&size| usize::from(size).min(8))
 }
 
-/// If `start` begins a heap, walks its objects as the library will. `room` is how much of the file is left there,
-/// and `read` takes an offset in the heap and a length.
+/// If the bytes `start` begin a heap, walks its objects as the library will, and fails on one of an impossible length.
+/// `room` is the number of bytes from there to the end of the file. `read` takes an offset in the heap and a length.
 pub(super) fn check(
     start: &[u8],
     room: u64,
@@ -31,10 +31,11 @@ pub(super) fn check(
     let length =
         |header: &[u8]| header[8..][..length_size].iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
     let size = length(start);
-    // The library refuses such a heap by itself, and these may be cells that only begin like one.
+    // The library itself refuses a heap that overruns the file, and the bytes may be cells that only look like a heap.
     if size > room {
         return Ok(());
     }
+
     let mut offset = HEADER;
     while offset.saturating_add(HEADER) <= size {
         let header = match start.get(offset as usize..(offset + HEADER) as usize) {

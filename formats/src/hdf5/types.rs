@@ -1,4 +1,8 @@
 //! HDF5's types as cells. The library converts each to a plain type in memory, and picks fields out of records.
+//!
+//! An *item* is one element of a dataset or attribute as the library lays it out in memory. A *record* is HDF5's
+//! compound type. A *part* is what becomes one tensor: a whole type, or one innermost field of a record. A variable
+//! named `kind` holds an HDF5 datatype.
 
 use std::ffi::{CStr, c_char};
 
@@ -15,10 +19,11 @@ pub(crate) const ENUM_KEY: &str = "_enum";
 /// What the library puts in memory for one cell.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Item {
+    /// The value itself, in a fixed number of bytes.
     Fixed(Stored),
     /// A pointer to a string.
     Text(DType),
-    /// A length and a pointer to that many.
+    /// A length and a pointer to that many values.
     Ragged(Stored),
 }
 
@@ -26,14 +31,15 @@ pub(super) enum Item {
 pub(super) struct Part {
     /// The type that reads just this part.
     pub memory: Id,
-    /// Its shape, if it is an array.
+    /// The shape of one item if the part has an array type, and otherwise empty.
     pub inner: Vec<u64>,
     pub item: Item,
-    /// Of an enum.
+    /// The number of each label, if the part is an enum.
     pub labels: Option<Attributes>,
 }
 
-/// By the names that lead to it, each part, or else the kind of type that no tensor holds.
+/// The parts of a type, each with the path of field names that leads to it, which is empty outside a record. An `Err`
+/// names a kind of type that no tensor can hold.
 pub(super) type Parts = Vec<(String, Result<Part, &'static str>)>;
 
 fn size(kind: &Id) -> Result<usize> {
@@ -51,14 +57,16 @@ pub(crate) fn number_type(dtype: DType) -> Result<Id> {
             let part = number_type(dtype.component())?;
             let pair = h5_id!(H5Tcreate(H5T_COMPOUND, dtype.size()))?;
             h5!(H5Tinsert(pair.0, c"r".as_ptr(), 0, part.0))?;
-            h5!(H5Tinsert(pair.0, c"i".as_ptr(), dtype.size() / 2, part.0)).map(|_| pair)
+            h5!(H5Tinsert(pair.0, c"i".as_ptr(), dtype.size() / 2, part.0))?;
+            Ok(pair)
         }
         Kind::Float if dtype.size() == 2 => {
             let half = h5_id!(H5Tcopy(*H5T_IEEE_F32LE))?;
             let exponent = if dtype == DType::Float16 { 5 } else { 8 };
             h5!(H5Tset_fields(half.0, 15, 15 - exponent, exponent, 0, 15 - exponent))?;
             h5!(H5Tset_size(half.0, 2))?;
-            h5!(H5Tset_ebias(half.0, (1 << (exponent - 1)) - 1)).map(|_| half)
+            h5!(H5Tset_ebias(half.0, (1 << (exponent - 1)) - 1))?;
+            Ok(half)
         }
         Kind::Float => h5_id!(H5Tcopy(if dtype.size() == 8 { *H5T_IEEE_F64LE } else { *H5T_IEEE_F32LE })),
         _ => h5_id!(H5Tcopy(*[H5T_STD_I8LE, H5T_STD_I16LE, H5T_STD_I32LE, H5T_STD_I64LE][width])),
@@ -88,7 +96,8 @@ fn number_dtype(kind: &Id) -> Result<Option<DType>> {
         H5T_INTEGER if h5!(H5Tget_sign(kind.0))? != H5T_sign_t::H5T_SGN_NONE => format!("int{bits}").parse().ok(),
         H5T_INTEGER | H5T_BITFIELD => format!("uint{bits}").parse().ok(),
         H5T_FLOAT => {
-            let [mut exponent, mut mantissa] = [0; 2];
+            let mut exponent = 0;
+            let mut mantissa = 0;
             let null = std::ptr::null_mut();
             h5!(H5Tget_fields(kind.0, null, null, &mut exponent, null, &mut mantissa))?;
             match (exponent, mantissa, bits) {
@@ -103,18 +112,24 @@ fn number_dtype(kind: &Id) -> Result<Option<DType>> {
     })
 }
 
+/// The parts of a type that has just one.
 fn only(memory: Id, item: Item) -> Parts {
     vec![(String::new(), Ok(Part { memory, inner: Vec::new(), item, labels: None }))]
+}
+
+fn unsupported(what: &'static str) -> Parts {
+    vec![(String::new(), Err(what))]
 }
 
 fn number(memory: Id, dtype: DType) -> Parts {
     only(memory, Item::Fixed(Stored::Number(dtype, false)))
 }
 
+/// An enum is read as its integers, except that h5py's enum of `FALSE` and `TRUE` is read as booleans.
 fn enumeration(kind: &Id) -> Result<Parts> {
     let memory = h5_id!(H5Tget_native_type(kind.0, H5T_direction_t::H5T_DIR_ASCEND))?;
     let Some(dtype) = number_dtype(&h5_id!(H5Tget_super(memory.0))?)? else {
-        return Ok(vec![(String::new(), Err("enum"))]);
+        return Ok(unsupported("enum"));
     };
     let mut labels = Attributes::new();
     for index in 0..h5!(H5Tget_nmembers(memory.0))? as u32 {
@@ -130,6 +145,7 @@ fn enumeration(kind: &Id) -> Result<Parts> {
     Ok(vec![(String::new(), Ok(Part { memory, inner: Vec::new(), item, labels: Some(labels) }))])
 }
 
+/// The parts of all fields of a record. A record of just the floats `r` and `i` is one complex number.
 fn record(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
     let count = h5!(H5Tget_nmembers(kind.0))? as u32;
     let mut all = Vec::new();
@@ -141,9 +157,11 @@ fn record(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
     {
         return Ok(number(number_type(dtype)?, dtype));
     }
+
     for (name, member) in members {
         for (path, mut part) in parts_at(&member, is_netcdf, depth + 1)? {
             if let Ok(part) = &mut part {
+                // Given a record with only this field, the library reads just that field.
                 let len = size(&part.memory)?;
                 let around = h5_id!(H5Tcreate(H5T_COMPOUND, len))?;
                 h5!(H5Tinsert(around.0, name.as_ptr(), 0, part.memory.0))?;
@@ -155,96 +173,115 @@ fn record(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
     Ok(all)
 }
 
+/// The complex dtype whose real and imaginary halves have the type `component`, if there is one.
 fn complex(component: &Id) -> Result<Option<DType>> {
     let component = number_dtype(component)?;
     Ok([DType::Complex64, DType::Complex128].into_iter().find(|dtype| Some(dtype.component()) == component))
 }
 
-/// NetCDF's strings are UTF-8 whatever their type says, and its characters may have zeros among them.
+/// Splits an HDF5 type into the parts that become tensors or attributes.
 pub(super) fn parts(kind: &Id, is_netcdf: bool) -> Result<Parts> {
     parts_at(kind, is_netcdf, 0)
 }
 
+/// [`parts`] of a type that is nested `depth` deep in records, arrays and ragged rows.
 fn parts_at(kind: &Id, is_netcdf: bool, depth: usize) -> Result<Parts> {
     let class = h5!(H5Tget_class(kind.0))?;
-    let unsupported = |what| vec![(String::new(), Err(what))];
-    let copy = || h5_id!(H5Tcopy(kind.0));
-    let base = || h5_id!(H5Tget_super(kind.0));
     if depth > MAX_RANK {
         fail!(Limit, "a type is nested more than {MAX_RANK} deep");
     }
-    Ok(match class {
-        H5T_INTEGER | H5T_FLOAT | H5T_BITFIELD => match number_dtype(kind)? {
-            // The library would only swap the bytes of such a number, and not extend its sign.
-            Some(dtype)
-                if class == H5T_INTEGER
-                    && h5!(H5Tget_order(kind.0))? == H5T_order_t::H5T_ORDER_BE
-                    && h5!(H5Tget_precision(kind.0))? < 8 * dtype.size() =>
-            {
-                let memory = number_type(dtype)?;
-                h5!(H5Tset_order(memory.0, H5T_order_t::H5T_ORDER_BE))?;
-                only(memory, Item::Fixed(Stored::Number(dtype, true)))
-            }
-            // The native type of a bit field goes by its precision, and may be narrower than the dtype.
-            Some(dtype) if class == H5T_BITFIELD => {
-                let width = dtype.size().ilog2() as usize;
-                number(h5_id!(H5Tcopy(*[H5T_STD_B8LE, H5T_STD_B16LE, H5T_STD_B32LE, H5T_STD_B64LE][width]))?, dtype)
-            }
-            Some(dtype) => number(number_type(dtype)?, dtype),
-            None => unsupported("number of more than 64 bits"),
+
+    match class {
+        H5T_INTEGER | H5T_FLOAT | H5T_BITFIELD => real_number(kind, class),
+        H5T_class_t::H5T_COMPLEX => match complex(&h5_id!(H5Tget_super(kind.0))?)? {
+            Some(dtype) => Ok(number(number_type(dtype)?, dtype)),
+            None => Ok(unsupported("complex")),
         },
-        H5T_class_t::H5T_COMPLEX => match complex(&base()?)? {
-            Some(dtype) => number(number_type(dtype)?, dtype),
-            None => unsupported("complex"),
-        },
-        H5T_STRING => {
-            let memory = copy()?;
-            let is_variable = h5!(H5Tis_variable_str(kind.0))? > 0;
-            let is_utf8 = h5!(H5Tget_cset(kind.0))? == H5T_cset_t::H5T_CSET_UTF8 || is_netcdf && is_variable;
-            let dtype = if is_utf8 { DType::String } else { DType::Bytes };
-            if !is_variable && !is_netcdf {
-                h5!(H5Tset_strpad(memory.0, H5T_str_t::H5T_STR_NULLPAD))?;
+        H5T_STRING => string(kind, is_netcdf),
+        H5T_OPAQUE => opaque(kind),
+        H5T_ENUM => enumeration(kind),
+        H5T_COMPOUND => record(kind, is_netcdf, depth),
+        H5T_ARRAY | H5T_VLEN => sequence(kind, class, is_netcdf, depth),
+        H5T_REFERENCE => Ok(unsupported("reference")),
+        _ => Ok(unsupported("time")),
+    }
+}
+
+/// The part for a type of integers, floats or bit fields.
+fn real_number(kind: &Id, class: H5T_class_t) -> Result<Parts> {
+    let Some(dtype) = number_dtype(kind)? else { return Ok(unsupported("number of more than 64 bits")) };
+
+    // Asked for little-endian, the library would only swap the bytes of a big-endian integer that has unused bits, and
+    // not extend its sign. So such an integer is read as big-endian, and swapped afterwards.
+    if class == H5T_INTEGER
+        && h5!(H5Tget_order(kind.0))? == H5T_order_t::H5T_ORDER_BE
+        && h5!(H5Tget_precision(kind.0))? < 8 * dtype.size()
+    {
+        let memory = number_type(dtype)?;
+        h5!(H5Tset_order(memory.0, H5T_order_t::H5T_ORDER_BE))?;
+        return Ok(only(memory, Item::Fixed(Stored::Number(dtype, true))));
+    }
+
+    // The native type of a bit field goes by its precision, and may be narrower than the dtype.
+    if class == H5T_BITFIELD {
+        let width = dtype.size().ilog2() as usize;
+        let memory = h5_id!(H5Tcopy(*[H5T_STD_B8LE, H5T_STD_B16LE, H5T_STD_B32LE, H5T_STD_B64LE][width]))?;
+        return Ok(number(memory, dtype));
+    }
+    Ok(number(number_type(dtype)?, dtype))
+}
+
+/// NetCDF's strings are UTF-8 whatever their type says, and its characters may have zeros among them.
+fn string(kind: &Id, is_netcdf: bool) -> Result<Parts> {
+    let memory = h5_id!(H5Tcopy(kind.0))?;
+    let is_variable = h5!(H5Tis_variable_str(kind.0))? > 0;
+    let is_utf8 = h5!(H5Tget_cset(kind.0))? == H5T_cset_t::H5T_CSET_UTF8 || is_netcdf && is_variable;
+    let dtype = if is_utf8 { DType::String } else { DType::Bytes };
+    if !is_variable && !is_netcdf {
+        h5!(H5Tset_strpad(memory.0, H5T_str_t::H5T_STR_NULLPAD))?;
+    }
+
+    let item = if is_variable { Item::Text(dtype) } else { Item::Fixed(Stored::Padded(dtype, size(kind)?)) };
+    Ok(only(memory, item))
+}
+
+/// An opaque type is read as bytes, unless its tag names a NumPy dtype, which is how h5py stores times.
+fn opaque(kind: &Id) -> Result<Parts> {
+    let _lock = super::library::lock();
+    let len = size(kind)?;
+    // SAFETY: the lock is held, and the library allocates the tag.
+    let tag = unsafe { taken(H5Tget_tag(kind.0)) };
+
+    let descr = tag.to_str().ok().and_then(|tag| tag.strip_prefix("NUMPY:"));
+    let known = descr.and_then(crate::common::type_code::parse_descr).filter(|dtype| dtype.size() == len);
+    let big_endian = descr.is_some_and(|descr| descr.starts_with('>'));
+    let stored = known.map_or(Stored::Opaque(len), |dtype| Stored::Number(dtype, big_endian));
+    Ok(only(h5_id!(H5Tcopy(kind.0))?, Item::Fixed(stored)))
+}
+
+/// The parts of an array type or a type of ragged rows: those of its values, each wrapped in the array or the row.
+fn sequence(kind: &Id, class: H5T_class_t, is_netcdf: bool, depth: usize) -> Result<Parts> {
+    let mut all = parts_at(&h5_id!(H5Tget_super(kind.0))?, is_netcdf, depth + 1)?;
+    for (_, found) in &mut all {
+        match found {
+            Ok(part) if class == H5T_ARRAY => {
+                let mut shape = [0; MAX_RANK];
+                let rank = h5!(H5Tget_array_dims2(kind.0, shape.as_mut_ptr()))? as usize;
+                part.memory = h5_id!(H5Tarray_create2(part.memory.0, rank as u32, shape.as_ptr()))?;
+                part.inner = [&shape[..rank], &part.inner].concat();
             }
-            only(memory, if is_variable { Item::Text(dtype) } else { Item::Fixed(Stored::Padded(dtype, size(kind)?)) })
-        }
-        H5T_OPAQUE => {
-            let _lock = super::library::lock();
-            let len = size(kind)?;
-            // SAFETY: the lock is held, and the library allocates the tag.
-            let tag = unsafe { taken(H5Tget_tag(kind.0)) };
-            // h5py keeps NumPy's times this way.
-            let descr = tag.to_str().ok().and_then(|tag| tag.strip_prefix("NUMPY:"));
-            let known = descr.and_then(crate::common::type_code::parse_descr).filter(|dtype| dtype.size() == len);
-            let big_endian = descr.is_some_and(|descr| descr.starts_with('>'));
-            only(copy()?, Item::Fixed(known.map_or(Stored::Opaque(len), |dtype| Stored::Number(dtype, big_endian))))
-        }
-        H5T_ENUM => enumeration(kind)?,
-        H5T_COMPOUND => record(kind, is_netcdf, depth)?,
-        H5T_ARRAY | H5T_VLEN => {
-            let mut all = parts_at(&base()?, is_netcdf, depth + 1)?;
-            for (_, found) in &mut all {
-                match found {
-                    Ok(part) if class == H5T_ARRAY => {
-                        let mut shape = [0; MAX_RANK];
-                        let rank = h5!(H5Tget_array_dims2(kind.0, shape.as_mut_ptr()))? as usize;
-                        part.memory = h5_id!(H5Tarray_create2(part.memory.0, rank as u32, shape.as_ptr()))?;
-                        part.inner = [&shape[..rank], &part.inner].concat();
-                    }
-                    Ok(Part { memory, inner, item, .. }) if let (Item::Fixed(stored), []) = (*item, &inner[..]) => {
-                        if size(memory)? != stored.size() {
-                            fail!(BadFile, "the values of ragged rows have an unexpected size");
-                        }
-                        (*memory, *item) = (h5_id!(H5Tvlen_create(memory.0))?, Item::Ragged(stored));
-                    }
-                    Ok(_) => *found = Err("ragged rows of arrays or of strings"),
-                    Err(_) => {}
+            Ok(Part { memory, inner, item, .. }) if let (Item::Fixed(stored), []) = (*item, &inner[..]) => {
+                if size(memory)? != stored.size() {
+                    fail!(BadFile, "the values of ragged rows have an unexpected size");
                 }
+                *memory = h5_id!(H5Tvlen_create(memory.0))?;
+                *item = Item::Ragged(stored);
             }
-            all
+            Ok(_) => *found = Err("ragged rows of arrays or of strings"),
+            Err(_) => {}
         }
-        H5T_REFERENCE => unsupported("reference"),
-        _ => unsupported("time"),
-    })
+    }
+    Ok(all)
 }
 
 impl Part {
@@ -260,13 +297,15 @@ impl Part {
         size(&self.memory)
     }
 
-    /// Has `read` put `count` items in a buffer. Returns their cells, and the length of each row if they are ragged.
+    /// Calls `read` to fill a buffer with `count` items. Returns their cells, and the length of each row if they are
+    /// ragged.
     pub fn read(&self, count: u64, read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<(Vec<u8>, Vec<u64>)> {
         let bytes = usize::try_from(count).ok().zip(self.size().ok()).and_then(|(count, size)| count.checked_mul(size));
         let Some(Ok(mut items)) = bytes.map(bytemuck::allocation::try_zeroed_vec::<u8>) else {
             fail!(Limit, "{count} items do not fit in memory")
         };
         read(&mut items)?;
+
         let words = items.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word));
         let mut lengths = Vec::new();
         let cells = match self.item {
@@ -284,7 +323,7 @@ impl Part {
                     lengths.push(if address == 0 { 0 } else { len as u64 });
                     if address != 0 {
                         // SAFETY: the library has put the address of `len` values there, which are not freed yet.
-                        // Each has the size of `stored`, as `parts_at` has checked.
+                        // Each has the size of `stored`, as `sequence` has checked.
                         values.extend_from_slice(unsafe {
                             std::slice::from_raw_parts(address as *const u8, len * stored.size())
                         });
@@ -293,6 +332,8 @@ impl Part {
                 stored.cells(values, lengths.iter().sum::<u64>() as usize)
             }
         };
+
+        // Free the strings and rows that the library has allocated, even if they could not be converted.
         let space = Id::space(&[count])?;
         h5!(H5Treclaim(self.memory.0, space.0, DEFAULT, items.as_mut_ptr().cast()))?;
         Ok((cells?, lengths))

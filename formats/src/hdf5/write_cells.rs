@@ -1,4 +1,6 @@
 //! The type that cells and attributes have in HDF5 or NetCDF-4, and their bytes in that type.
+//!
+//! An *item* is one cell as the HDF5 library takes it from memory, such as a number or a pointer to a string.
 
 use hdf5_metno_sys::h5a::{H5Acreate2, H5Awrite};
 use hdf5_metno_sys::h5s::{H5S_class_t, H5Screate};
@@ -20,18 +22,20 @@ pub(super) enum Conversion {
     ToFloat32,
     /// Times, from the first coding to the second.
     Times(Box<[Coding; 2]>),
-    /// Text in this many bytes.
+    /// Text, padded to this many bytes.
     Padded(usize),
     /// Pointers to strings.
     Strings,
-    /// Lengths, and pointers to that many bytes.
+    /// Lengths, and pointers to that many bytes, for byte strings that contain zeros.
     Sequences,
 }
 
+/// How a tensor or an attribute is stored in the file.
 pub(super) struct Form {
+    /// The HDF5 datatype.
     pub kind: Id,
     pub conversion: Conversion,
-    /// The dimension that NetCDF's characters lie along.
+    /// The name and length of the extra dimension that NetCDF's characters lie along.
     pub characters: Option<(String, u64)>,
     /// Whether NetCDF needs the type to have a name.
     pub is_custom: bool,
@@ -40,16 +44,20 @@ pub(super) struct Form {
 fn string_type(size: usize, is_utf8: bool) -> Result<Id> {
     let kind = h5_id!(H5Tcopy(*H5T_C_S1))?;
     h5!(H5Tset_size(kind.0, size))?;
-    h5!(H5Tset_cset(kind.0, if is_utf8 { H5T_cset_t::H5T_CSET_UTF8 } else { H5T_cset_t::H5T_CSET_ASCII })).map(|_| kind)
+    let character_set = if is_utf8 { H5T_cset_t::H5T_CSET_UTF8 } else { H5T_cset_t::H5T_CSET_ASCII };
+    h5!(H5Tset_cset(kind.0, character_set))?;
+    Ok(kind)
 }
 
 fn opaque_type(size: usize, tag: &str) -> Result<Id> {
     let kind = h5_id!(H5Tcreate(H5T_OPAQUE, size))?;
     let tag = c_string(tag)?;
-    h5!(H5Tset_tag(kind.0, tag.as_ptr())).map(|_| kind)
+    h5!(H5Tset_tag(kind.0, tag.as_ptr()))?;
+    Ok(kind)
 }
 
-/// The best way in which NetCDF holds all times of a slice. It sets the attributes that say what the numbers mean.
+/// Finds the first numeric coding that holds all times of a slice, since NetCDF has no type for times. Adds the
+/// attributes that say what the numbers mean.
 fn form_of_times(slice: &Slice, attributes: &mut Attributes) -> Result<Form> {
     let own = Coding::of(slice.tensor().spec());
     'forms: for (dtype, added) in forms_for_a_file(slice.dtype(), attributes) {
@@ -85,7 +93,8 @@ impl Form {
         })
     }
 
-    /// It takes from `attributes` what the type says, and adds what the type cannot.
+    /// Chooses the form of a slice. Removes the attributes that the HDF5 type expresses, such as an enum's labels, and
+    /// adds those that say what the type cannot, such as the unit of times.
     pub fn of(slice: &Slice, attributes: &mut Attributes, is_netcdf: bool) -> Result<Form> {
         let dtype = slice.dtype();
         let characters = Characters::of(slice.tensor().spec());
@@ -105,6 +114,7 @@ impl Form {
                 return Ok(Form::new(h5_id!(H5Tvlen_create(*H5T_STD_U8LE))?, Conversion::Sequences));
             }
         }
+
         let labels = attributes.get(ENUM_KEY).and_then(|labels| labels.as_object());
         let labels = labels.and_then(|labels| {
             labels.iter().map(|(label, value)| Some((label.as_str(), value.as_i64()?))).collect::<Option<Vec<_>>>()
@@ -114,8 +124,11 @@ impl Form {
             attributes.remove(ENUM_KEY);
             return Ok(Form { is_custom: true, ..Form::new(kind, Conversion::None) });
         }
+
         match dtype.kind() {
-            Kind::Bool if is_netcdf => drop(attributes.insert("dtype".to_owned(), "bool".into())),
+            Kind::Bool if is_netcdf => {
+                attributes.insert("dtype".to_owned(), "bool".into());
+            }
             Kind::Time if is_netcdf => return form_of_times(slice, attributes),
             _ => {}
         }
@@ -135,7 +148,7 @@ impl Form {
         Ok(item)
     }
 
-    /// Lends `write` the items for some cells.
+    /// Converts `cells` to items, and calls `write` with them. Pointers among the items are valid only during that call.
     pub fn with_items(&self, dtype: DType, cells: &[u8], write: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         match self.conversion {
             Conversion::None => write(cells),
@@ -149,16 +162,18 @@ impl Form {
                 let Ok(strings) = dtype.texts(cells).map(std::ffi::CString::new).collect::<Result<Vec<_>, _>>() else {
                     fail!(Invalid, "a string has a zero byte, which HDF5 cannot hold; write .zarr instead")
                 };
-                write(bytemuck::cast_slice(&Vec::from_iter(strings.iter().map(|string| string.as_ptr() as usize))))
+                let pointers = Vec::from_iter(strings.iter().map(|string| string.as_ptr() as usize));
+                write(bytemuck::cast_slice(&pointers))
             }
-            Conversion::Sequences => write(bytemuck::cast_slice(&Vec::from_iter(
-                dtype.texts(cells).map(|text| [text.len(), text.as_ptr() as usize]),
-            ))),
+            Conversion::Sequences => {
+                let sequences = Vec::from_iter(dtype.texts(cells).map(|text| [text.len(), text.as_ptr() as usize]));
+                write(bytemuck::cast_slice(&sequences))
+            }
         }
     }
 }
 
-/// NetCDF wants the `_FillValue` of a variable in its dtype.
+/// Casts a numeric `_FillValue` to the variable's `dtype` if it fits, because NetCDF wants the two to agree.
 pub(super) fn cast_fill_value(attributes: &mut Attributes, dtype: DType) {
     let stated = TypedAttribute::of(attributes, "_FillValue");
     let mut cell = Vec::new();
@@ -185,7 +200,7 @@ pub(super) fn put_attribute(
 ) -> Result<()> {
     let name = c_string(key)?;
     let mut form = Form::of_dtype(dtype, is_netcdf)?;
-    // NetCDF's strings are characters, unless they belong to a variable of strings.
+    // NetCDF stores one string as characters, unless it is the `_FillValue` of a variable of strings.
     if shape.is_empty() && (dtype == DType::Bytes || dtype == DType::String && is_netcdf && key != "_FillValue") {
         cells = dtype.texts(&cells).flatten().copied().collect();
         let size = cells.len().max(1);
@@ -203,7 +218,7 @@ pub(super) fn put_attribute(
     form.with_items(dtype, &cells, |items| h5!(H5Awrite(attribute.0, form.kind.0, items.as_ptr().cast())).map(drop))
 }
 
-/// What is no array that the format has, such as a dictionary, is written as the text of its JSON.
+/// Writes the attributes of an object. A value that the format cannot hold, such as a dictionary, is written as JSON text.
 pub(super) fn put_attributes(object: &Id, attributes: &Attributes, is_netcdf: bool) -> Result<()> {
     for (key, value) in ndlake_core::without_notes(attributes) {
         let fits = |typed: &TypedAttribute| !is_netcdf || typed.shape.len() < 2 && typed.dtype.kind() != Kind::Complex;

@@ -1,4 +1,6 @@
 //! What NetCDF-4 adds to HDF5: a dimension scale for each axis, and rules for names.
+//!
+//! A *scale* is the dataset that stands for a dimension: the dimension's coordinate, or else an empty placeholder.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_char, c_uint};
@@ -28,15 +30,14 @@ unsafe extern "C" {
 /// The library's `NC_MAX_NAME` is 256, but it reads a name of just that length back wrongly.
 const MAX_NAME_BYTES: usize = 255;
 
-type Groups<'a> = BTreeMap<&'a str, Attributes>;
+/// The attributes of each group of the file, by its path.
+pub(super) type Groups<'a> = BTreeMap<&'a str, Attributes>;
 
 /// The name of a dimension in a file with these groups. AnnData has a group for each of its dimensions, which NetCDF
 /// does not allow, so there `obs` is `n_obs`.
 pub(super) fn dimension_name(dim: &str, groups: &Groups<'_>) -> String {
-    match FRAMES.iter().any(|(name, frame)| *name == dim && groups.contains_key(frame)) {
-        true => format!("n_{dim}"),
-        false => dim.replace('/', "_"),
-    }
+    let is_also_a_group = FRAMES.iter().any(|(name, frame)| *name == dim && groups.contains_key(frame));
+    if is_also_a_group { format!("n_{dim}") } else { dim.replace('/', "_") }
 }
 
 /// Refuses a path whose last part netCDF's library could not read.
@@ -64,6 +65,7 @@ struct Axes {
     is_scale: bool,
 }
 
+/// The [`Axes`] of each variable, in the same order.
 fn axes_of(variables: &[Variable<'_>]) -> Result<Vec<Axes>> {
     let describe = |variable: &Variable<'_>| {
         let (dims, shape) = variable.axes.iter().cloned().unzip();
@@ -87,14 +89,15 @@ fn axes_of(variables: &[Variable<'_>]) -> Result<Vec<Axes>> {
 
 struct Dimension {
     len: u64,
-    /// The name of the first variable that has it.
-    user: String,
+    /// The name of the first variable that has this dimension, for error messages.
+    first_variable: String,
     has_coordinate: bool,
     is_unlimited: bool,
 }
 
 impl Dimension {
-    /// Makes its coordinate, or else a dataset that is never written, the scale with this number.
+    /// Marks the dimension's coordinate as the scale with this number. A dimension that has no coordinate gets a
+    /// dataset that is never written.
     fn write_scale(&self, file: &Id, path: &str, number: i32) -> Result<()> {
         let (scale, label) = if self.has_coordinate {
             (open(file, path)?, split_name(path).1.to_owned())
@@ -120,7 +123,8 @@ fn open(file: &Id, path: &str) -> Result<Id> {
     h5_id!(H5Dopen2(file.0, path.as_ptr(), DEFAULT))
 }
 
-/// Each dimension by its path. `axes` has those of each variable.
+/// Collects the dimensions of all variables by path, and checks that the variables agree on their lengths. `axes` has
+/// one entry for each variable.
 fn dimensions<'a>(
     variables: &[Variable<'_>],
     axes: &'a [Axes],
@@ -142,7 +146,7 @@ fn dimensions<'a>(
             }
             let known = dimensions.entry(&**path).or_insert_with(|| Dimension {
                 len,
-                user: variable.name.clone(),
+                first_variable: variable.name.clone(),
                 has_coordinate: false,
                 is_unlimited: unlimited.contains(path),
             });
@@ -151,7 +155,7 @@ fn dimensions<'a>(
                     Invalid,
                     "the dimension {path:?} has {} steps in {:?} and {len} in {:?}, which NetCDF does not allow; rename one, or write .h5",
                     known.len,
-                    known.user,
+                    known.first_variable,
                     variable.name
                 );
             }
@@ -161,27 +165,32 @@ fn dimensions<'a>(
     Ok(dimensions)
 }
 
-/// Writes the variables and their dimensions to a file that has the groups.
+/// Writes the variables and their dimensions to a file in which the groups already exist.
 pub(super) fn write_variables(file: &Id, mut variables: Vec<Variable<'_>>, groups: &Groups<'_>) -> Result<()> {
-    groups
-        .iter()
-        .try_for_each(|(group, attributes)| check_name(group).and_then(|()| check_attribute_names(attributes)))?;
+    for (group, attributes) in groups {
+        check_name(group)?;
+        check_attribute_names(attributes)?;
+    }
+
     let axes = axes_of(&variables)?;
     let dimensions = dimensions(&variables, &axes, groups)?;
     for (variable, own) in variables.iter_mut().zip(&axes) {
         if !own.is_scale && dimensions.contains_key(&*variable.name) {
-            variable.name =
-                join(split_name(&variable.name).0, &format!("{NOT_A_COORDINATE}{}", split_name(&variable.name).1));
+            // The scale of the dimension takes this path, so the variable needs another.
+            let (group, name) = split_name(&variable.name);
+            variable.name = join(group, &format!("{NOT_A_COORDINATE}{name}"));
         }
         check_name(&variable.type_name().unwrap_or_else(|| variable.name.clone()))?;
         check_attribute_names(&variable.attributes)?;
     }
-    for (variable, Axes { paths: own, .. }) in variables.iter().zip(&axes) {
-        let unlimited = Vec::from_iter((0..own.len()).filter(|&axis| dimensions[&*own[axis]].is_unlimited));
+
+    for (variable, Axes { paths, .. }) in variables.iter().zip(&axes) {
+        let unlimited = Vec::from_iter((0..paths.len()).filter(|&axis| dimensions[&*paths[axis]].is_unlimited));
         variable
             .write(file, true, &unlimited)
             .map_err(|error| error.about(format_args!("tensor {:?}", variable.name)))?;
     }
+
     for (number, (path, dimension)) in (0..).zip(&dimensions) {
         dimension.write_scale(file, path, number)?;
     }
