@@ -194,7 +194,7 @@ impl Cells {
                 .cells_from_arrow(batch.column(index))
                 .map_err(|error| error.about(format_args!("column {:?}", batch.schema_ref().field(index).name())))
         };
-        let rank = batch.num_columns() - 1;
+        let Some(rank) = batch.num_columns().checked_sub(1) else { fail!(Invalid, "a table of cells has no columns") };
         let axes = (0..rank).map(|axis| column(axis, DType::Int64).map(Into::into)).collect::<Result<Vec<_>>>()?;
         let mut cells = Cells::from_axes(dtype, &axes, column(rank, dtype)?)?;
         if let Some(at) = cells.coords.iter().find(|&&at| at < base) {

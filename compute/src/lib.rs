@@ -41,6 +41,7 @@ mod field;
 mod grid;
 mod keys;
 mod operators;
+mod overflow;
 mod part;
 mod reduce;
 mod scan;

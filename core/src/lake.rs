@@ -8,6 +8,7 @@ use crate::delta::features::Features;
 use crate::delta::mark::Mark;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
+use crate::history::ids::VersionNumber;
 use crate::history::version::{At, MAIN, Version};
 use crate::maintain::compact::{self, CompactOptions, CompactReport};
 use crate::maintain::expire::{self, ExpireOptions, ExpireReport};
@@ -137,8 +138,8 @@ impl Lake {
     pub fn log(&self, at: impl Into<At>) -> Result<Vec<Version>> {
         let (head, number) = names::find(&self.table, &at.into())?;
         let all = records::versions(&self.table, &head)?;
-        let ancestry = all[number as usize - 1].ancestry(&all);
-        Ok(all.into_iter().rev().filter(|version| ancestry.contains(&version.number)).collect())
+        let ancestry = all[number.index()].ancestry(&all);
+        Ok(all.into_iter().rev().filter(|version| ancestry.contains(&version.id())).collect())
     }
 
     /// The history of the tensor `name` up to `at`, oldest first: each version that created, changed or removed it,
@@ -166,7 +167,7 @@ impl Lake {
     /// Begins a transaction on a branch as it was at `version`, for changes that were computed from that version. The
     /// commit treats everything committed since then as concurrent, and so may conflict with it.
     pub fn begin_from(&self, branch: &str, version: u64) -> Result<Transaction> {
-        Transaction::begin(self, branch, Some(version))
+        Transaction::begin(self, branch, Some(VersionNumber(version)))
     }
 
     /// All branches, then all tags, each sorted by name.
@@ -177,12 +178,12 @@ impl Lake {
     /// Creates a tag or a branch at the version `at`, and returns that version's number. It fails if a tag or a branch
     /// already has the name.
     pub fn create_ref(&self, kind: RefKind, name: &str, at: impl Into<At>) -> Result<u64> {
-        refs::create_ref(self, kind, name, at.into())
+        refs::create_ref(self, kind, name, at.into()).map(u64::from)
     }
 
     /// Points a tag at the version `at`, and returns that version's number. It creates the tag if there is none.
     pub fn move_tag(&self, name: &str, at: impl Into<At>) -> Result<u64> {
-        refs::move_tag(self, name, at.into())
+        refs::move_tag(self, name, at.into()).map(u64::from)
     }
 
     /// Deletes a tag or a branch other than `main`. Its versions stay until they are expired.

@@ -210,14 +210,15 @@ impl<'a> Dispatch<'a> {
         // Plan the view again as its readers will, to refuse one that reads itself or a table that they will not have.
         let mut planning = self.planning.without_findings();
         planning.views.push(name.to_owned());
-        planning.is_confined = !view.temporary;
-        match self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await.map_err(lake_error) {
-            Err(error) if !view.temporary && !error.to_string().contains("view") => {
-                fail!(Query, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW ({error})")
+        self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await.map_err(lake_error)?;
+        if !view.temporary {
+            planning.is_confined = true;
+            let confined = self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await;
+            if let Err(error) = confined.map_err(lake_error) {
+                fail!(Query, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW ({error})");
             }
-            Err(error) => Err(error),
-            Ok(_) => plan_of(SetView { home, name: name.to_owned(), statement: Some(self.tokens.text()) }, false),
         }
+        plan_of(SetView { home, name: name.to_owned(), statement: Some(self.tokens.text()) }, false)
     }
 
     fn drop_view(&self, view: &DropView) -> LakeResult<LogicalPlan> {

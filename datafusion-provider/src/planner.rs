@@ -245,9 +245,7 @@ impl Planner {
         let schema = reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name);
         let is_elsewhere = (catalog.is_some() && !is_ours) || schema.is_some_and(|schema| schema != SYSTEM_SCHEMA);
         if planning.is_confined && is_elsewhere {
-            return plan_err!(
-                "a view that is stored in a lake can read only that lake, and not {reference}; use CREATE TEMP VIEW"
-            );
+            return plan_err!("{reference} is outside the lake that stores the view");
         }
 
         let given = args.as_ref().map_or(&[][..], |args| &args.args);

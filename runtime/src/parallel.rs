@@ -159,7 +159,7 @@ impl<T: Send + 'static> Pending<T> {
 
     /// [`Pending::wait`] that goes on for a few seconds after an interrupt. An upload that was left running would land
     /// after its file has been discarded.
-    pub fn wait_unhurried(self) -> Result<T> {
+    pub fn wait_despite_interrupt(self) -> Result<T> {
         unhurried(|| self.wait())
     }
 

@@ -72,6 +72,3 @@ impl Formula {
     }
 }
 
-pub(super) fn overflow<T>() -> Result<T> {
-    fail!(Invalid, "a sum of products of integers overflows 64 bits; cast them to DOUBLE")
-}

@@ -13,7 +13,8 @@ use ndlake_core::{Cells, Lake, Region, Result, Selection, fail};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::formula::{Formula, Lengths, overflow};
+use super::formula::{Formula, Lengths};
+use crate::overflow::overflow;
 use crate::arrays::{converted, filled, numbers};
 use crate::context::{Context, budget, threads};
 use crate::field::{Field, Held, Operator, Stored, plain_chunks};
@@ -217,7 +218,7 @@ impl SparseProduct {
                     #[inline(always)]
                     || kernel.add(&cells, values.values(), &mut sums),
                 );
-                if has_overflowed { overflow() } else { Ok(()) }
+                if has_overflowed { overflow("sum of products") } else { Ok(()) }
             })?;
         }
 
@@ -227,7 +228,7 @@ impl SparseProduct {
             for (sum, term) in sums.iter_mut().zip(other) {
                 let (total, has_overflowed) = sum.plus(term);
                 if has_overflowed {
-                    return overflow();
+                    return overflow("sum of products");
                 }
                 *sum = total;
             }

@@ -11,6 +11,7 @@ use ndlake_core::{Region, Result, Selection, fail};
 use serde::{Deserialize, Serialize};
 
 use super::halo::{Edge, chunks_with_halo, padded};
+use crate::overflow::overflow;
 use crate::arrays::{bits, filled, numbers, strided};
 use crate::context::Context;
 use crate::field::{Field, Operator, by_boxes};
@@ -177,7 +178,7 @@ impl Windows {
         let (totals, known) = self.totals_of(&padded(&self.input, &corner, &extent, Edge::Null)?, &extent)?;
         let totals = strided(&totals, &strides, &region.extent)?;
         if totals.null_count() > 0 {
-            fail!(Invalid, "a sum of integers overflows 64 bits; cast them to DOUBLE");
+            return overflow("sum");
         }
 
         // A window's count is its size, unless some cells inside the shape are NULL or skipped.

@@ -15,6 +15,7 @@ use ndlake_core::{Result, fail};
 use super::aggregate::{Aggregate, Pair, is_integral};
 use super::folds::shifted;
 use super::gathered::{bracket, each_group, mode};
+use crate::overflow::overflow;
 use crate::arrays::{canonical_double, canonical_single, converted, mapped};
 
 /// Integers that sort as the values do: Int32 for Float32, and Int64 for any other type.
@@ -121,10 +122,6 @@ fn of_shape(function: Aggregate, [n, _, s1, s2, s3, s4]: [f64; 6]) -> (f64, bool
             ((n - 1.0) / ((n - 2.0) * (n - 3.0)) * ((n + 1.0) * m4 / (m2 * m2) - 3.0 * (n - 1.0)), n > 3.0 && m2 != 0.0)
         }
     }
-}
-
-fn overflow<T>(what: &str) -> Result<T> {
-    fail!(Invalid, "a {what} of integers overflows 64 bits; cast them to DOUBLE")
 }
 
 /// Sums from the words `[low half, high half, count]`. It fails if one does not fit 64 bits.

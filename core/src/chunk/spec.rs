@@ -330,14 +330,4 @@ impl TensorSpec {
         }
         slot as i64
     }
-
-    /// The `tensor_id` of a new tensor, which is positive. Tensors with one id can share rows and serve as each other's
-    /// bases. The id depends only on the name and the description, so that independent workers agree on it.
-    pub(crate) fn id(&self, name: &str) -> i64 {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(format!("{name}\0{}\0{}\0{}\0", self.dtype, self.layout.name(), self.codec.name()).as_bytes());
-        let hash = hasher.update(&self.fill).update(bytemuck::cast_slice(&self.grid())).finalize();
-        let bits = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        (bits >> 2) as i64 + 1
-    }
 }

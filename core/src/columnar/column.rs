@@ -246,6 +246,27 @@ impl<T: Column> Column for Vec<T> {
     }
 }
 
+/// Implements [`Column`] for a newtype, which is stored as the number inside it: `stored_as!(TensorId(i64))`.
+macro_rules! stored_as {
+    ($type:ident($inner:ty)) => {
+        impl $crate::columnar::column::Column for $type {
+            fn data_type() -> arrow::datatypes::DataType {
+                <$inner>::data_type()
+            }
+            fn to_array(items: &[Option<&Self>]) -> ndlake_array::Result<arrow::array::ArrayRef> {
+                <$inner>::to_array(&items.iter().map(|item| item.map(|item| &item.0)).collect::<Vec<_>>())
+            }
+            fn from_array(array: &dyn arrow::array::Array) -> ndlake_array::Result<Vec<Option<Self>>> {
+                Ok(<$inner>::from_array(array)?.into_iter().map(|item| item.map($type)).collect())
+            }
+            fn digest(&self, out: &mut Vec<u8>) {
+                self.0.digest(out)
+            }
+        }
+    };
+}
+pub(crate) use stored_as;
+
 /// The Arrow field for one field of a struct. The accessor is never called: it only gives the field's type.
 pub(crate) fn field_of<S, T: Column>(name: &str, _: impl Fn(&S) -> &T) -> Field {
     Field::new(name, T::data_type(), true)

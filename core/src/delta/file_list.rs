@@ -103,7 +103,7 @@ proptest::proptest! {
             model.push(number);
             let path = gone.to_string();
             let paths = Paths::from_iter([&*path]);
-            let found = (list.named(&paths).count(), list.within(|bounds| bounds.admits([Some(gone); 4])).count());
+            let found = (list.named(&paths).count(), list.within(|bounds| bounds.admits(crate::delta::live_file::KeyValues { slot: Some(gone), ..Default::default() })).count());
             assert_eq!(found, if model.contains(&gone) { (1, 1) } else { (0, 0) });
             list.remove(&paths);
             model.retain(|&number| number != gone);

@@ -103,18 +103,24 @@ impl KeyBounds {
         self.0[3]
     }
 
-    /// Whether a key with these parts could be inside. `None` stands for any value.
-    pub fn admits(&self, key: [Option<i64>; 4]) -> bool {
-        self.0.iter().zip(key).all(|(&(low, high), part)| part.is_none_or(|part| low <= part && part <= high))
+    /// Whether a key with these parts could be inside.
+    pub fn admits(&self, key: KeyValues) -> bool {
+        let parts = [key.tensor_id, key.slot, key.write_id, key.ordinal];
+        self.0.iter().zip(parts).all(|(&(low, high), part)| part.is_none_or(|part| low <= part && part <= high))
     }
 }
 
+/// A value for each key column. `None` is a value that is not known, and so may be any.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct KeyValues {
-    tensor_id: Option<i64>,
-    slot: Option<i64>,
-    write_id: Option<i64>,
-    ordinal: Option<i64>,
+pub(crate) struct KeyValues {
+    pub tensor_id: Option<i64>,
+    pub slot: Option<i64>,
+    pub write_id: Option<i64>,
+    pub ordinal: Option<i64>,
+}
+
+impl KeyValues {
+    pub const ANY: KeyValues = KeyValues { tensor_id: None, slot: None, write_id: None, ordinal: None };
 }
 
 /// The `stats` of an `add` action.

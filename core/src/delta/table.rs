@@ -71,7 +71,7 @@ impl DeltaTable {
 
     /// Makes a preview with `state` on the same store. The preview keeps `owned` alive, which may be a value that
     /// deletes the state's files when it is dropped.
-    pub fn pretending(&self, state: LogState, owned: Box<dyn Any + Send + Sync>) -> Result<Self> {
+    pub fn with_uncommitted_state(&self, state: LogState, owned: Box<dyn Any + Send + Sync>) -> Result<Self> {
         let mut table = DeltaTable::without_state(self.store.clone(), self.options.clone(), self.has_version)?;
         table.state = ArcSwap::from_pointee(state);
         table.preview = Some(owned);

@@ -2,8 +2,7 @@
 //! and merges of branches both follow it.
 //!
 //! Three states of the tensor take part: `base` is what the draft began from, `ours` is what the draft makes of it, and
-//! `theirs` is what the head has now. A *tolerant* draft accepts that both sides made the same change. An *exclusive*
-//! draft depends on the whole tensor.
+//! `theirs` is what the head has now. An *exclusive* draft depends on the whole tensor.
 
 use ndlake_array::{Conflict, Error, Region, Result};
 
@@ -90,10 +89,10 @@ impl Draft {
         pages: &dyn Pages<ChunkEntry>,
     ) -> Result<Option<TensorEntry>> {
         // Both sides may have arrived at the same tensor.
-        if self.changes.is_empty() && head == self.after.as_ref() && (self.tolerant || self.exclusive) {
+        if self.changes.is_empty() && head == self.after.as_ref() && (self.accepts_same_change || self.exclusive) {
             return Ok(self.after.clone());
         }
-        if self.tolerant
+        if self.accepts_same_change
             && self.exclusive
             && let (Some(ours), Some(theirs)) = (&self.after, head)
             && are_equal(ours, theirs, pages)?
@@ -131,7 +130,7 @@ impl Draft {
 
         let is_one_growth = ours.shape == base.shape
             || theirs.shape == base.shape
-            || self.tolerant && self.grew_like(base, theirs, pages)?;
+            || self.accepts_same_change && self.grew_like(base, theirs, pages)?;
         let shape = match three_way(&base.shape, &ours.shape, &theirs.shape) {
             Some(shape) if is_one_growth => shape,
             _ => return Err(tensor_conflict(name, "both sides appended to it or resized it")),
@@ -179,7 +178,7 @@ impl Draft {
                 let before = change.before.as_deref();
                 let after = change.after.as_deref();
                 let current = current.as_ref();
-                let is_compatible = same_cells(before, current) || self.tolerant && same_cells(after, current);
+                let is_compatible = same_cells(before, current) || self.accepts_same_change && same_cells(after, current);
                 if !is_compatible {
                     add(after.or(current).or(before));
                 }

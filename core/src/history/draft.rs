@@ -50,7 +50,7 @@ pub(crate) struct Draft {
     pub cleared: Vec<Region>,
     /// Whether the other side may make the same change without a conflict. True for merges. False for concurrent
     /// writers, who might each have added one to a counter.
-    pub tolerant: bool,
+    pub accepts_same_change: bool,
 }
 
 impl Draft {
@@ -62,7 +62,7 @@ impl Draft {
             changes: SpillMap::new(space),
             exclusive: false,
             cleared: Vec::new(),
-            tolerant: false,
+            accepts_same_change: false,
         }
     }
 
@@ -74,7 +74,7 @@ impl Draft {
         pages: &dyn Pages<ChunkEntry>,
         space: &SpillSpace,
     ) -> Result<Self> {
-        let mut draft = Draft { after, exclusive: true, tolerant: true, ..Draft::new(before, space) };
+        let mut draft = Draft { after, exclusive: true, accepts_same_change: true, ..Draft::new(before, space) };
         if let (Some(before), Some(after)) = (&draft.before, &mut draft.after)
             && before.tensor_id == after.tensor_id
             && before.shape.iter().zip(&after.shape).all(|(old, new)| old <= new)
@@ -160,7 +160,7 @@ impl Draft {
     }
 
     /// Whether the draft changes the catalog entry or touches any chunk.
-    pub fn is_real(&self) -> bool {
+    pub fn changes_anything(&self) -> bool {
         self.before != self.after || !self.changes.is_empty()
     }
 }

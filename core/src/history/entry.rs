@@ -9,6 +9,7 @@ use ndlake_array::{MAX_CHUNK_BYTES, Region, Result, Stats, damaged, fail, volume
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::ids::TensorId;
 use super::tree::{Item, Node};
 use crate::attributes::Attributes;
 use crate::chunk::coder::Coder;
@@ -73,7 +74,7 @@ impl ChunkEntry {
 
     /// The entry for a link to cells in an outside file. Nobody has read those cells, so the entry has no statistics
     /// but their number, and `hash` is the hash of the link.
-    pub fn unseen(chunk: Region, hash: [u8; 32]) -> Self {
+    pub fn for_link(chunk: Region, hash: [u8; 32]) -> Self {
         ChunkEntry {
             stats: vec![chunk.volume() as i64],
             origin: chunk.origin,
@@ -87,18 +88,18 @@ impl ChunkEntry {
     }
 
     /// Whether the entry was made for a link. That stays true after compaction has copied the cells into the lake.
-    pub fn is_unseen(&self) -> bool {
+    pub fn is_for_link(&self) -> bool {
         self.stats.len() == 1
     }
 
     /// The origin under which the chunk's rows are stored. It differs from `origin` only if a dense chunk has moved.
-    pub fn home(&self) -> &Vec<u64> {
+    pub fn row_origin(&self) -> &Vec<u64> {
         if self.low.is_empty() && !self.last.is_empty() { &self.last } else { &self.origin }
     }
 
     /// The entry of the same dense chunk at another origin. The chunk's rows stay as they are.
     pub fn moved_to(self, origin: Vec<u64>) -> Self {
-        let last = if *self.home() == origin { Vec::new() } else { self.home().clone() };
+        let last = if *self.row_origin() == origin { Vec::new() } else { self.row_origin().clone() };
         ChunkEntry { origin, last, ..self }
     }
 
@@ -147,7 +148,7 @@ const GROUP: &str = "group";
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TensorEntry {
     pub name: String,
-    pub tensor_id: i64,
+    pub tensor_id: TensorId,
     pub dtype: String,
     pub shape: Vec<u64>,
     pub fill: Vec<u8>,
@@ -169,7 +170,7 @@ impl TensorEntry {
         spec.check()?;
         Ok(TensorEntry {
             name: name.to_owned(),
-            tensor_id: spec.id(name),
+            tensor_id: TensorId::of(name, spec),
             dtype: spec.dtype.to_string(),
             shape: spec.shape.clone(),
             fill: spec.fill.clone(),

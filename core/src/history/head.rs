@@ -3,21 +3,22 @@
 use ndlake_array::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::ids::VersionNumber;
 use super::tree::{Item, PageRef};
 
 /// A branch, a `tag/NAME` or an idempotency `key/KEY`, with its version.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Name {
     pub name: String,
-    pub version: u64,
+    pub version: VersionNumber,
 }
 
 /// The versions `first..=last`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[cfg_attr(test, derive(Serialize, Deserialize))]
 pub(crate) struct Span {
-    pub first: u64,
-    pub last: u64,
+    pub first: VersionNumber,
+    pub last: VersionNumber,
 }
 
 /// The state of the lake after a commit. The commit with the highest sequence number is the current one.
@@ -27,7 +28,7 @@ pub(crate) struct Commit {
     /// Numbers the commits from 1, including those that make no version.
     pub sequence: u64,
     /// The highest version number.
-    pub latest: u64,
+    pub latest: VersionNumber,
     /// Raised whenever rows are re-encoded or dropped.
     pub epoch: u64,
     /// A time in microseconds since 1970. Vacuum may have deleted any uncommitted file that was begun earlier.
@@ -42,17 +43,17 @@ pub(crate) struct Commit {
 
 impl Commit {
     /// The newest version of a branch; `None` if there is no such branch.
-    pub fn branch(&self, name: &str) -> Option<u64> {
+    pub fn branch(&self, name: &str) -> Option<VersionNumber> {
         self.branches.iter().find(|branch| branch.name == name).map(|branch| branch.version)
     }
 
     /// The newest version of a branch that must exist.
-    pub fn tip(&self, branch: &str) -> Result<u64> {
+    pub fn tip(&self, branch: &str) -> Result<VersionNumber> {
         self.branch(branch).ok_or_else(|| Error::UnknownVersion(format!("there is no branch {branch:?}")))
     }
 
     /// Creates or moves a branch. `None` deletes it.
-    pub fn set_branch(&mut self, name: &str, version: Option<u64>) {
+    pub fn set_branch(&mut self, name: &str, version: Option<VersionNumber>) {
         self.branches.retain(|branch| branch.name != name);
         if let Some(version) = version {
             self.branches.push(Name { name: name.to_owned(), version });
@@ -60,22 +61,22 @@ impl Commit {
         self.branches.sort_by(|a, b| a.name.cmp(&b.name));
     }
 
-    pub fn is_expired(&self, version: u64) -> bool {
+    pub fn is_expired(&self, version: VersionNumber) -> bool {
         let index = self.expired.partition_point(|span| span.last < version);
         self.expired.get(index).is_some_and(|span| span.first <= version)
     }
 
     /// Fails if `version` has expired.
-    pub fn check_kept(&self, version: u64) -> Result<()> {
-        if self.is_expired(version) { Err(Error::Expired(version)) } else { Ok(()) }
+    pub fn check_kept(&self, version: VersionNumber) -> Result<()> {
+        if self.is_expired(version) { Err(Error::Expired(version.into())) } else { Ok(()) }
     }
 
     /// Marks `versions` as expired, and joins spans that then touch.
-    pub fn expire(&mut self, versions: &[u64]) {
+    pub fn expire(&mut self, versions: &[VersionNumber]) {
         self.expired.extend(versions.iter().map(|&version| Span { first: version, last: version }));
         self.expired.sort_by_key(|span| span.first);
         self.expired.dedup_by(|next, span| {
-            let joins = next.first <= span.last + 1;
+            let joins = next.first <= span.last.next();
             if joins {
                 span.last = span.last.max(next.last);
             }

@@ -8,6 +8,7 @@ pub(crate) mod draft;
 pub(crate) mod entry;
 pub(crate) mod head;
 pub(crate) mod hint;
+pub(crate) mod ids;
 pub(crate) mod name;
 pub(crate) mod record;
 pub(crate) mod scan;

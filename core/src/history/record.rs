@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::entry::{ChunkEntry, TensorEntry};
 use super::head::{Commit, Name};
+use super::ids::{TensorId, VersionNumber};
 use super::tree::{Item, Node, PageRef};
 use super::version::Version;
 
@@ -12,9 +13,9 @@ use super::version::Version;
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Record {
     /// Always 0, which no tensor has.
-    pub tensor_id: i64,
+    pub tensor_id: TensorId,
     /// The highest version number at the commit that wrote the row.
-    pub slot: u64,
+    pub slot: VersionNumber,
     pub write_id: i64,
     /// Minus the sequence number for a commit, 0 for a version, positive for a page.
     pub ordinal: i64,
@@ -45,20 +46,24 @@ impl Record {
     }
 
     fn is_sound_version(&self, version: &Version) -> bool {
-        version.number == self.slot && version.parents.iter().all(|parent| (1..self.slot).contains(parent))
+        version.id() == self.slot
+            && version.parent_ids().all(|parent| (VersionNumber::FIRST..self.slot).contains(&parent))
     }
 
     fn is_sound_commit(&self, commit: &Commit) -> bool {
-        let versions = 1..=commit.latest;
+        let versions = VersionNumber::FIRST..=commit.latest;
         commit.latest == self.slot
             && commit.sequence == self.ordinal.unsigned_abs()
             && commit.epoch <= commit.sequence
             && commit.branches.iter().all(|branch| versions.contains(&branch.version))
-            && commit.expired.iter().all(|span| versions.contains(&span.last) && (1..=span.last).contains(&span.first))
+            && commit
+                .expired
+                .iter()
+                .all(|span| versions.contains(&span.last) && (VersionNumber::FIRST..=span.last).contains(&span.first))
     }
 
     fn is_sound_names(&self, page: &Node<Name>) -> bool {
-        page.is_sound() && page.entries.iter().all(|name| (1..=self.slot).contains(&name.version))
+        page.is_sound() && page.entries.iter().all(|name| (VersionNumber::FIRST..=self.slot).contains(&name.version))
     }
 
     /// Roughly the number of entries in the row, by which row groups and the cache are sized.

@@ -9,6 +9,7 @@ use std::fmt;
 use chrono::{DateTime, NaiveDate, NaiveDateTime, Utc};
 use ndlake_array::{Result, fail};
 
+use super::ids::VersionNumber;
 use super::tree::PageRef;
 
 /// The default branch.
@@ -114,12 +115,27 @@ impl fmt::Display for At {
 }
 
 impl Version {
+    /// The field `number`, in the type that this crate uses.
+    pub(crate) fn id(&self) -> VersionNumber {
+        VersionNumber(self.number)
+    }
+
+    /// The field `parents`, in the type that this crate uses.
+    pub(crate) fn parent_ids(&self) -> impl Iterator<Item = VersionNumber> + '_ {
+        self.parents.iter().copied().map(VersionNumber)
+    }
+
+    /// The version before this one on its branch.
+    pub(crate) fn first_parent(&self) -> Option<VersionNumber> {
+        self.parent_ids().next()
+    }
+
     /// This version's number and those of all its ancestors. `all[i]` must be version `i + 1`.
-    pub(crate) fn ancestry(&self, all: &[Version]) -> HashSet<u64> {
-        let mut seen = HashSet::from([self.number]);
+    pub(crate) fn ancestry(&self, all: &[Version]) -> HashSet<VersionNumber> {
+        let mut seen = HashSet::from([self.id()]);
         for version in all.iter().take(self.number as usize).rev() {
-            if seen.contains(&version.number) {
-                seen.extend(&version.parents);
+            if seen.contains(&version.id()) {
+                seen.extend(version.parent_ids());
             }
         }
         seen
@@ -127,20 +143,24 @@ impl Version {
 }
 
 /// Version `tip`, its first parent, and so on.
-pub(crate) fn first_parents(all: &[Version], tip: u64) -> impl Iterator<Item = &Version> + Clone {
-    let get = |number: u64| all.get((number as usize).wrapping_sub(1));
+pub(crate) fn first_parents(all: &[Version], tip: VersionNumber) -> impl Iterator<Item = &Version> + Clone {
+    let get = |number: VersionNumber| all.get(number.index());
     std::iter::successors(get(tip), move |version| {
-        let parent = version.parents.first().filter(|&&parent| parent < version.number)?;
-        get(*parent)
+        let parent = version.first_parent().filter(|&parent| parent < version.id())?;
+        get(parent)
     })
 }
 
 /// The merge bases of two versions whose ancestries are `a` and `b`, newest first. A merge base is a common ancestor
 /// from which no other common ancestor descends.
-pub(crate) fn merge_bases(all: &[Version], a: &HashSet<u64>, b: &HashSet<u64>) -> Vec<u64> {
-    let common = || all.iter().rev().filter(|version| a.contains(&version.number) && b.contains(&version.number));
-    let parents: HashSet<&u64> = common().flat_map(|version| &version.parents).collect();
-    common().map(|version| version.number).filter(|number| !parents.contains(number)).collect()
+pub(crate) fn merge_bases(
+    all: &[Version],
+    a: &HashSet<VersionNumber>,
+    b: &HashSet<VersionNumber>,
+) -> Vec<VersionNumber> {
+    let common = || all.iter().rev().filter(|version| a.contains(&version.id()) && b.contains(&version.id()));
+    let parents: HashSet<VersionNumber> = common().flat_map(Version::parent_ids).collect();
+    common().map(Version::id).filter(|number| !parents.contains(number)).collect()
 }
 
 /// A set of tips, with one bit for each index into the list of tips.
@@ -172,9 +192,9 @@ impl TipSet {
 }
 
 /// The versions that are a merge base of some two of `tips`, found in one pass over the history.
-pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
+pub(crate) fn all_merge_bases(all: &[Version], tips: &[VersionNumber]) -> Vec<VersionNumber> {
     // A route to a version is a child of it, or a tip that is the version itself. Each has the tips that arrive by it.
-    let mut routes_to: HashMap<u64, Vec<TipSet>> = HashMap::new();
+    let mut routes_to: HashMap<VersionNumber, Vec<TipSet>> = HashMap::new();
     for (index, &tip) in tips.iter().enumerate() {
         let mut route = TipSet::empty(tips.len());
         route.insert(index);
@@ -183,7 +203,7 @@ pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
 
     let mut bases = Vec::new();
     for version in all.iter().rev() {
-        let Some(routes) = routes_to.remove(&version.number) else { continue };
+        let Some(routes) = routes_to.remove(&version.id()) else { continue };
         let arrived = TipSet::union(tips.len(), routes.iter());
 
         // The version is a merge base of two tips that both arrive here but share no route.
@@ -192,10 +212,10 @@ pub(crate) fn all_merge_bases(all: &[Version], tips: &[u64]) -> Vec<u64> {
             arrived.contains(tip) && TipSet::union(tips.len(), own_routes) != arrived
         };
         if !routes.contains(&arrived) && (0..tips.len()).any(misses_another_tip) {
-            bases.push(version.number);
+            bases.push(version.id());
         }
 
-        for &parent in &version.parents {
+        for parent in version.parent_ids() {
             routes_to.entry(parent).or_default().push(arrived.clone());
         }
     }
@@ -212,10 +232,10 @@ proptest::proptest! {
             author: String::new(), message: String::new(), tensors_changed: 0, bytes_added: 0, expired: false, catalog: PageRef::default(),
         };
         let all: Vec<Version> = (1..).zip(parents).map(version).collect();
-        let tips: Vec<u64> = tips.iter().map(|tip| 1 + tip % all.len() as u64).collect();
-        let lines: Vec<_> = tips.iter().map(|&tip| all[tip as usize - 1].ancestry(&all)).collect();
+        let tips: Vec<VersionNumber> = tips.iter().map(|tip| VersionNumber(1 + tip % all.len() as u64)).collect();
+        let lines: Vec<_> = tips.iter().map(|&tip| all[tip.index()].ancestry(&all)).collect();
         let pairs = (0..tips.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
-        let expected: HashSet<u64> = pairs.flat_map(|(a, b)| merge_bases(&all, &lines[a], &lines[b])).collect();
+        let expected: HashSet<VersionNumber> = pairs.flat_map(|(a, b)| merge_bases(&all, &lines[a], &lines[b])).collect();
         assert_eq!(HashSet::from_iter(all_merge_bases(&all, &tips)), expected);
     }
 }

@@ -13,6 +13,7 @@ use crate::chunk::spec::TensorSpec;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
 use crate::history::head::{Commit, Name};
+use crate::history::ids::{TensorId, VersionNumber};
 use crate::history::scan;
 use crate::history::tree::{self, PageRef, Pages};
 use crate::history::version::Version;
@@ -24,7 +25,7 @@ use ndlake_runtime::interrupt::check_interrupt;
 pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, ChunkEntry) -> Result<()>;
 
 /// Names a chunk across versions: its tensor id, and the origin under which its rows are filed.
-pub(super) type ChunkKey = (i64, Vec<u64>);
+pub(super) type ChunkKey = (TensorId, Vec<u64>);
 
 /// Visits the chunk entries of `version` that lie outside the pages in `seen`, then adds the pages of `version` to
 /// `seen`. After a failure it adds none, so that every version that shares a damaged page fails.
@@ -66,7 +67,7 @@ fn walk(table: &DeltaTable, versions: &[&Version], visit: Visit<'_>) -> Result<H
 /// The spec of each tensor, without its attributes.
 #[derive(Default)]
 pub(super) struct Specs {
-    pub by_id: HashMap<i64, TensorSpec>,
+    pub by_id: HashMap<TensorId, TensorSpec>,
 }
 
 impl Specs {
@@ -85,7 +86,7 @@ pub(super) struct RowUse {
     /// Whether the head of `main` uses the row.
     pub at_head: bool,
     /// The newest version that uses the row.
-    pub newest: u64,
+    pub newest: VersionNumber,
     /// Whether the row should have a skip link to the head: be stored as one delta on the newest state of its chunk.
     #[serde(rename = "linked")]
     pub wants_skip_link: bool,
@@ -112,17 +113,22 @@ pub(super) struct Census {
 impl Census {
     /// Walks the versions that `head` keeps. The rows of the version `tip` are marked `at_head`, and those of
     /// `skip_link_versions` are marked `wants_skip_link`.
-    pub fn take(table: &DeltaTable, head: &Commit, tip: Option<u64>, skip_link_versions: &[u64]) -> Result<Census> {
+    pub fn take(
+        table: &DeltaTable,
+        head: &Commit,
+        tip: Option<VersionNumber>,
+        skip_link_versions: &[VersionNumber],
+    ) -> Result<Census> {
         let all = records::versions(table, head)?;
         let mut rows = SpillMap::merging(&table.spill_space(), RowUse::merged);
         let mut specs = Specs::default();
-        let mut add_rows_of = |is_wanted: &dyn Fn(u64) -> bool, wants_skip_link: bool| {
+        let mut add_rows_of = |is_wanted: &dyn Fn(VersionNumber) -> bool, wants_skip_link: bool| {
             let newest_first: Vec<&Version> =
-                all.iter().rev().filter(|version| !version.expired && is_wanted(version.number)).collect();
+                all.iter().rev().filter(|version| !version.expired && is_wanted(version.id())).collect();
             walk(table, &newest_first, &mut |version, tensor, entry| {
                 specs.add(tensor)?;
-                let chunk = (tensor.tensor_id, entry.home().clone());
-                let row_use = RowUse { at_head: tip == Some(version.number), newest: version.number, wants_skip_link };
+                let chunk = (tensor.tensor_id, entry.row_origin().clone());
+                let row_use = RowUse { at_head: tip == Some(version.id()), newest: version.id(), wants_skip_link };
                 rows.insert((chunk, entry.row), row_use)
             })
         };
@@ -133,7 +139,7 @@ impl Census {
         if tip.is_some_and(|tip| tip != head.latest) {
             add_rows_of(&|number| tip == Some(number), false)?;
         }
-        let skip_link_versions = HashSet::<&u64>::from_iter(skip_link_versions);
+        let skip_link_versions = HashSet::<&VersionNumber>::from_iter(skip_link_versions);
         add_rows_of(&|number| skip_link_versions.contains(&number), true)?;
 
         pages.extend(head.names);

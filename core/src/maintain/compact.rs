@@ -21,13 +21,14 @@ use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::head::Commit;
+use crate::history::ids::VersionNumber;
 use crate::history::record::Record;
 use crate::history::version::{At, MAIN};
 use crate::metadata::attempt::{FileChanges, Step};
 use crate::metadata::housekeeping::write_checkpoint;
 use crate::metadata::names::{self, RefKind};
 use crate::metadata::records;
-use crate::metadata::rewrite::{degraded, is_needed, rewrite};
+use crate::metadata::rewrite::{files_to_rewrite, is_needed, rewrite};
 use crate::stream::{batched, batches};
 
 /// How to compact.
@@ -193,11 +194,11 @@ impl Compaction<'_> {
 
     fn take_census(&self, head: &Commit) -> Result<Census> {
         let table = &*self.lake.table;
-        let skip_link_versions: Vec<u64> = match &self.options.link {
+        let skip_link_versions: Vec<VersionNumber> = match &self.options.link {
             Some(versions) => versions.iter().map(|at| names::resolve(table, head, at)).collect::<Result<_>>()?,
             None => {
                 let tags = names::refs(table, head)?.into_iter().filter(|name| name.kind == RefKind::Tag);
-                tags.map(|tag| tag.version).collect()
+                tags.map(|tag| VersionNumber(tag.version)).collect()
             }
         };
         match Census::take(table, head, Some(head.tip(MAIN)?), &skip_link_versions) {
@@ -267,7 +268,7 @@ impl Compaction<'_> {
         let keeps_all = is_append_only(&state);
         let keep = |record: &Record| keeps_all || is_needed(record, &head, &census.pages);
 
-        for files in batches(&degraded(table, &state, keep, self.tidy)?, STEP_BYTES, |file| file.size()) {
+        for files in batches(&files_to_rewrite(table, &state, keep, self.tidy)?, STEP_BYTES, |file| file.size()) {
             if self.options.dry_run {
                 self.report.count_files(&files.iter().copied().cloned().collect::<Vec<_>>(), &[]);
             } else {

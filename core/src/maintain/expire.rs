@@ -14,6 +14,7 @@ use crate::delta::properties::check_may_drop_rows;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::head::Commit;
+use crate::history::ids::VersionNumber;
 use crate::history::version::all_merge_bases;
 use crate::metadata::attempt::Step;
 use crate::metadata::{names, records};
@@ -42,18 +43,20 @@ pub struct ExpireReport {
 }
 
 /// The versions that no rule keeps, and that have not expired yet.
-fn versions_to_expire(table: &DeltaTable, head: &Commit, options: &ExpireOptions) -> Result<Vec<u64>> {
+fn versions_to_expire(table: &DeltaTable, head: &Commit, options: &ExpireOptions) -> Result<Vec<VersionNumber>> {
     let all = records::versions(table, head)?;
-    let mut kept: HashSet<u64> = names::refs(table, head)?.iter().map(|name| name.version).collect();
-    let tips: Vec<u64> = head.branches.iter().map(|branch| branch.version).collect();
+    let mut kept: HashSet<VersionNumber> =
+        names::refs(table, head)?.iter().map(|name| VersionNumber(name.version)).collect();
+    let tips: Vec<VersionNumber> = head.branches.iter().map(|branch| branch.version).collect();
     kept.extend(all_merge_bases(&all, &tips));
 
     // For a version, how many versions are still to be kept from it back along its first parents.
-    let mut to_keep: HashMap<u64, u64> = tips.iter().map(|&tip| (tip, options.keep_last.unwrap_or(0))).collect();
+    let mut to_keep: HashMap<VersionNumber, u64> =
+        tips.iter().map(|&tip| (tip, options.keep_last.unwrap_or(0))).collect();
     for version in all.iter().rev() {
-        let Some(count @ 1..) = to_keep.remove(&version.number) else { continue };
-        kept.insert(version.number);
-        if let Some(&parent) = version.parents.first() {
+        let Some(count @ 1..) = to_keep.remove(&version.id()) else { continue };
+        kept.insert(version.id());
+        if let Some(parent) = version.first_parent() {
             let from_parent = to_keep.entry(parent).or_default();
             *from_parent = (count - 1).max(*from_parent);
         }
@@ -63,8 +66,8 @@ fn versions_to_expire(table: &DeltaTable, head: &Commit, options: &ExpireOptions
         options.older_than.is_some_and(|age| TimeDelta::from_std(age).map_or(true, |age| Utc::now() - time < age))
     };
     let expiring =
-        all.iter().filter(|version| !version.expired && !kept.contains(&version.number) && !is_young(version.time));
-    Ok(expiring.map(|version| version.number).collect())
+        all.iter().filter(|version| !version.expired && !kept.contains(&version.id()) && !is_young(version.time));
+    Ok(expiring.map(|version| version.id()).collect())
 }
 
 pub(crate) fn expire(lake: &Lake, options: &ExpireOptions) -> Result<ExpireReport> {
@@ -79,6 +82,7 @@ pub(crate) fn expire(lake: &Lake, options: &ExpireOptions) -> Result<ExpireRepor
         attempt.head.expire(&versions);
         Ok(if options.dry_run || versions.is_empty() { Step::Skip(versions) } else { Step::Commit(versions) })
     })?;
+    let expired: Vec<u64> = expired.into_iter().map(u64::from).collect();
 
     let mut rewritten = CompactReport::default();
     if options.dry_run {

@@ -13,6 +13,7 @@ use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
 use crate::history::head::Commit;
+use crate::history::ids::TensorId;
 use crate::rows::data_file::{DataFile, RowFile};
 use crate::rows::locate::RowLocation;
 use crate::rows::row::RowHeader;
@@ -43,7 +44,7 @@ pub(super) struct ChunkRows {
 }
 
 impl ChunkRows {
-    pub fn tensor_id(&self) -> i64 {
+    pub fn tensor_id(&self) -> TensorId {
         self.key.0
     }
 

@@ -21,6 +21,7 @@ use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::{RowId, TensorEntry};
+use crate::history::ids::TensorId;
 use crate::metadata::attempt::FileChanges;
 use crate::rows::data_file::{DataFile, RowFile};
 use crate::rows::locate::RowLocation;
@@ -80,7 +81,7 @@ struct Task {
     /// The files to read, by their index in the plan.
     files: BTreeMap<usize, Arc<Add>>,
     /// The specs of the tensors by id, as catalog entries without a name.
-    tensors: BTreeMap<i64, TensorEntry>,
+    tensors: BTreeMap<TensorId, TensorEntry>,
     chunks: Vec<TaskChunk>,
 }
 

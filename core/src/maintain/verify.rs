@@ -17,6 +17,7 @@ use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
+use crate::history::ids::{TensorId, VersionNumber};
 use crate::history::version::Version;
 use crate::history::{scan, tree};
 use crate::metadata::{names, records};
@@ -67,10 +68,10 @@ fn cause_of<T>(result: Result<T>) -> Result<Option<String>> {
 }
 
 /// Identifies a chunk entry across versions by its tensor id, its origin and its row.
-type EntryKey = (i64, Vec<u64>, RowId);
+type EntryKey = (TensorId, Vec<u64>, RowId);
 
 /// By tensor id, the entries whose chunks are damaged, each with the cause.
-type BrokenChunks = HashMap<i64, Vec<(ChunkEntry, String)>>;
+type BrokenChunks = HashMap<TensorId, Vec<(ChunkEntry, String)>>;
 
 /// The distinct chunk entries of the kept versions, and the specs of their tensors.
 struct KeptChunks {
@@ -100,7 +101,7 @@ pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     // Versions that expired while this ran have lost their rows rightly.
     let head = records::current_commit(&lake.table)?;
     report.damage.retain(|damage| {
-        damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(version))
+        damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(VersionNumber(version)))
     });
     Ok(report)
 }
@@ -148,7 +149,7 @@ fn check_all_chunks(table: &DeltaTable, chunks: &KeptChunks, report: &mut Verify
 /// For each entry of one tensor, what is wrong with its chunk, if anything.
 fn check_chunks(
     table: &DeltaTable,
-    tensor_id: i64,
+    tensor_id: TensorId,
     spec: &TensorSpec,
     entries: &[&ChunkEntry],
 ) -> Result<Vec<Option<String>>> {
@@ -185,9 +186,9 @@ fn check_chunk(table: &DeltaTable, spec: &TensorSpec, entry: &ChunkEntry, rows: 
     let content = Row::decode_chain(coder, None, rows)?;
     table.meter().bytes_processed.add(content.byte_size() as u64);
 
-    let is_sound = if entry.is_unseen() {
+    let is_sound = if entry.is_for_link() {
         // The entry was made for a link, without reading the cells, so only its place can be checked.
-        header.extent == entry.extent && header.origin == *entry.home()
+        header.extent == entry.extent && header.origin == *entry.row_origin()
     } else {
         !content.is_fill(&spec.fill) && describes(entry, coder, header, &content)
     };

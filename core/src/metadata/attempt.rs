@@ -83,7 +83,7 @@ impl Attempt {
         // The commit's own metadata files always count as a data change, even if all other rows have only moved.
         actions.extend(self.pages.files.iter().map(|file| Action { add: Some(file.add.clone()), ..Action::default() }));
 
-        for (id, number) in [(SEQUENCE_TXN, self.head.sequence), (LATEST_TXN, self.head.latest)] {
+        for (id, number) in [(SEQUENCE_TXN, self.head.sequence), (LATEST_TXN, self.head.latest.into())] {
             let txn = Txn { app_id: id.to_owned(), version: number as i64, last_updated: Some(END_OF_9999) };
             actions.push(Action { txn: Some(txn), ..Action::default() });
         }
@@ -92,11 +92,11 @@ impl Attempt {
 
     /// Makes a preview: the table as it would be after this commit, with nothing written to the log. Dropping the
     /// preview deletes its metadata files.
-    pub fn pretend(mut self, table: &DeltaTable) -> Result<DeltaTable> {
+    pub fn preview(mut self, table: &DeltaTable) -> Result<DeltaTable> {
         self.store_rows()?;
         let mut state = (*self.state).clone();
         state.apply(state.version + 1, self.actions(table)?)?;
-        table.pretending(state, Box::new(self.pages))
+        table.with_uncommitted_state(state, Box::new(self.pages))
     }
 }
 

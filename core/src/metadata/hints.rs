@@ -11,9 +11,10 @@ use ndlake_array::Result;
 use super::{meta_file, records};
 use crate::delta::column_mapping::FieldIds;
 use crate::delta::head_hint::{HeadHint, MAX_TAIL_BYTES, MAX_TAILS, PAGES};
-use crate::delta::live_file::{FileKind, LiveFile};
+use crate::delta::live_file::{KeyValues, FileKind, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
+use crate::history::ids::VersionNumber;
 use crate::history::record::Record;
 use crate::history::tree::PageRef;
 use crate::history::version::MAIN;
@@ -70,8 +71,10 @@ pub(super) fn write_pages(table: &DeltaTable) -> Result<()> {
 /// Writes the head hint, with as many tails as fit, the most useful first.
 pub(super) fn write_head(table: &DeltaTable) -> Result<()> {
     let (state, head) = records::head(table)?;
-    let holding = |slot: u64, ordinal: i64| {
-        state.files_within(FileKind::Meta, move |bounds| bounds.admits([None, Some(slot as i64), None, Some(ordinal)]))
+    let holding = |slot: VersionNumber, ordinal: i64| {
+        state.files_within(FileKind::Meta, move |bounds| {
+            bounds.admits(KeyValues { slot: Some(slot.to_slot()), ordinal: Some(ordinal), ..KeyValues::ANY })
+        })
     };
     let commit_files = holding(head.latest, -(head.sequence as i64));
     let version_files = holding(head.tip(MAIN)?, 0);

@@ -41,7 +41,7 @@ pub(crate) fn file_weight(table: &DeltaTable) -> usize {
 }
 
 pub(crate) fn key_of(record: &Record) -> [i64; 4] {
-    [record.tensor_id, record.slot as i64, record.write_id, record.ordinal]
+    [record.tensor_id.0, record.slot.to_slot(), record.write_id, record.ordinal]
 }
 
 fn checksum_of(record: &Record) -> i64 {

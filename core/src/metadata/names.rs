@@ -10,6 +10,7 @@ use ndlake_array::{Error, Result, fail};
 use super::records;
 use crate::delta::table::DeltaTable;
 use crate::history::head::{Commit, Name};
+use crate::history::ids::VersionNumber;
 use crate::history::name::MAX_NAME_BYTES;
 use crate::history::version::{At, MAIN, Version, first_parents};
 use crate::history::{scan, tree};
@@ -18,15 +19,15 @@ use crate::history::{scan, tree};
 const SINGLE_STEPS: u64 = 8;
 
 /// The version that the tree of names has under `key`.
-pub(crate) fn named(table: &DeltaTable, head: &Commit, key: String) -> Result<Option<u64>> {
+pub(crate) fn named(table: &DeltaTable, head: &Commit, key: String) -> Result<Option<VersionNumber>> {
     Ok(tree::load_one::<Name>(table, head.names)?.get(table, &key)?.map(|name| name.version))
 }
 
 /// The number of the version that `at` means. That version may have expired.
-pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64> {
+pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<VersionNumber> {
     match at {
         At::Head => resolve(table, head, &At::Name(MAIN.to_owned())),
-        At::Version(number) if (1..=head.latest).contains(number) => Ok(*number),
+        At::Version(number) if (1..=head.latest.0).contains(number) => Ok(VersionNumber(*number)),
         At::Version(number) => {
             fail!(UnknownVersion, "there is no version {number}; the lake has versions 1 to {}", head.latest)
         }
@@ -36,7 +37,7 @@ pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64>
             let all = records::versions(table, head)?;
             let line = first_parents(&all, tip);
             if let Some(version) = line.clone().find(|version| version.time <= *time) {
-                return Ok(version.number);
+                return Ok(version.id());
             }
             let first_time = line.last().map_or(*time, |first| first.time);
             fail!(UnknownVersion, "{time} is before the first version, made at {first_time}")
@@ -45,7 +46,7 @@ pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<u64>
 }
 
 /// The version that a branch or a tag points to, or one before it, as in `main~1`.
-fn resolve_name(table: &DeltaTable, head: &Commit, name: &str) -> Result<u64> {
+fn resolve_name(table: &DeltaTable, head: &Commit, name: &str) -> Result<VersionNumber> {
     if let Some(number) = head.branch(name) {
         return Ok(number);
     }
@@ -72,15 +73,15 @@ fn split_steps_back(name: &str) -> Option<(&str, u64)> {
 }
 
 /// The version that lies `steps` first parents before `start`, if the history is that long.
-fn ancestor(table: &DeltaTable, head: &Commit, start: u64, steps: u64) -> Result<Option<u64>> {
+fn ancestor(table: &DeltaTable, head: &Commit, start: VersionNumber, steps: u64) -> Result<Option<VersionNumber>> {
     // Each step may cost a round trip, whereas all versions come in a few.
     if steps > SINGLE_STEPS {
         let all = records::versions(table, head)?;
-        return Ok(first_parents(&all, start).nth(steps as usize).map(|version| version.number));
+        return Ok(first_parents(&all, start).nth(steps as usize).map(Version::id));
     }
     let mut number = start;
     for _ in 0..steps {
-        let Some(&parent) = records::version(table, head, number)?.parents.first() else { return Ok(None) };
+        let Some(parent) = records::version(table, head, number)?.first_parent() else { return Ok(None) };
         number = parent;
     }
     Ok(Some(number))
@@ -111,10 +112,14 @@ pub(crate) fn refs(table: &DeltaTable, head: &Commit) -> Result<Vec<Ref>> {
     let branches = head.branches.iter().map(|branch| Ref {
         name: branch.name.clone(),
         kind: RefKind::Branch,
-        version: branch.version,
+        version: branch.version.into(),
     });
     let tag = |entry: Name| {
-        Some(Ref { name: entry.name.strip_prefix("tag/")?.to_owned(), kind: RefKind::Tag, version: entry.version })
+        Some(Ref {
+            name: entry.name.strip_prefix("tag/")?.to_owned(),
+            kind: RefKind::Tag,
+            version: entry.version.into(),
+        })
     };
     let root = tree::load_one::<Name>(table, head.names)?;
     let tags = scan::all(&*root, table)?.into_iter().filter_map(tag);
@@ -138,6 +143,6 @@ pub(crate) fn with_names<T>(table: &DeltaTable, look: impl Fn(Arc<Commit>) -> Re
 }
 
 /// Resolves `at`, after a refresh if that is needed. Returns the commit row that was used, and the version's number.
-pub(crate) fn find(table: &DeltaTable, at: &At) -> Result<(Arc<Commit>, u64)> {
+pub(crate) fn find(table: &DeltaTable, at: &At) -> Result<(Arc<Commit>, VersionNumber)> {
     with_names(table, |head| resolve(table, &head, at).map(|number| (head, number)))
 }

@@ -13,6 +13,7 @@ use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::TensorEntry;
 use crate::history::head::Commit;
+use crate::history::ids::VersionNumber;
 use crate::history::record::{Paged, Record};
 use crate::history::tree::{Node, PageRef};
 use crate::history::update::PageSink;
@@ -23,7 +24,7 @@ use crate::store::object::Put;
 pub(crate) struct PageWriter {
     store: Arc<Store>,
     /// The highest version number as of this commit.
-    pub slot: u64,
+    pub slot: VersionNumber,
     pub write_id: i64,
     /// The earliest time that the name of a new file may carry, in microseconds.
     pub vacuum_cutoff: i64,
@@ -95,7 +96,7 @@ impl PageWriter {
             self.files.push(file);
         }
         for upload in uploads {
-            upload.wait_unhurried()?;
+            upload.wait_despite_interrupt()?;
         }
         Ok(records)
     }

@@ -17,10 +17,11 @@ use super::meta_file::{self, BYTES_PER_WEIGHT, RowKinds};
 use crate::delta::actions::{LATEST_TXN, SEQUENCE_TXN};
 use crate::delta::cache::Key;
 use crate::delta::column_mapping::FieldIds;
-use crate::delta::live_file::{FileKind, KeyBounds};
+use crate::delta::live_file::{KeyValues, FileKind, KeyBounds};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::head::Commit;
+use crate::history::ids::VersionNumber;
 use crate::history::record::{Paged, Record};
 use crate::history::tree::{Node, PageRef, Pages};
 use crate::history::version::Version;
@@ -38,7 +39,7 @@ fn lookup_key(record: &Record) -> PageRef {
 /// Whether a file or row group with these bounds may hold the record with this lookup key.
 fn admits(bounds: &KeyBounds, key: &PageRef) -> bool {
     let write_id = Some(key.write_id).filter(|&id| id != ANY_WRITE);
-    bounds.admits([None, Some(key.slot as i64), write_id, Some(key.ordinal)])
+    bounds.admits(KeyValues { tensor_id: None, slot: Some(key.slot.to_slot()), write_id, ordinal: Some(key.ordinal) })
 }
 
 /// Refuses a malformed record. Only records that are used are checked, since others may be of a kind that a newer
@@ -115,7 +116,7 @@ pub(crate) fn pages(table: &DeltaTable, keys: &[PageRef]) -> Result<impl Iterato
 }
 
 /// The commit row with this sequence number, made when `latest` was the highest version.
-pub(crate) fn find_commit(table: &DeltaTable, sequence: u64, latest: u64) -> Result<Option<Arc<Record>>> {
+pub(crate) fn find_commit(table: &DeltaTable, sequence: u64, latest: VersionNumber) -> Result<Option<Arc<Record>>> {
     let key = PageRef { slot: latest, write_id: ANY_WRITE, ordinal: -(sequence as i64) };
     find_one(table, key)
 }
@@ -126,7 +127,7 @@ pub(crate) fn head(table: &DeltaTable) -> Result<(Arc<LogState>, Arc<Commit>)> {
         FieldIds::of(state)?.check(delta_schema)?;
         let key = match [SEQUENCE_TXN, LATEST_TXN].map(|id| state.txns.get(id).map(|txn| txn.version)) {
             [Some(sequence), Some(latest)] => {
-                PageRef { slot: latest as u64, write_id: ANY_WRITE, ordinal: sequence.wrapping_neg() }
+                PageRef { slot: VersionNumber(latest as u64), write_id: ANY_WRITE, ordinal: sequence.wrapping_neg() }
             }
             _ if state.version < 0 => return Ok((state.clone(), Arc::default())),
             _ => fail!(Damaged, "the Delta log has lost the transaction ids that name the newest commit"),
@@ -141,7 +142,7 @@ pub(crate) fn head(table: &DeltaTable) -> Result<(Arc<LogState>, Arc<Commit>)> {
     })
 }
 
-pub(crate) fn version(table: &DeltaTable, head: &Commit, number: u64) -> Result<Version> {
+pub(crate) fn version(table: &DeltaTable, head: &Commit, number: VersionNumber) -> Result<Version> {
     let key = PageRef { slot: number, write_id: ANY_WRITE, ordinal: 0 };
     match find_one(table, key)?.and_then(|record| record.version.clone()) {
         Some(version) => Ok(Version { expired: head.is_expired(number), ..version }),
@@ -166,7 +167,7 @@ pub(crate) fn has_version(table: &DeltaTable, state: &LogState, catalog: PageRef
 /// The versions 1 to `head.latest`, expired ones included. Only those that are not cached are read.
 pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>> {
     let mut all: Vec<Version> = table.cache.get(&Key::Versions).map(Arc::unwrap_or_clone).unwrap_or_default();
-    if (all.len() as u64) < head.latest {
+    if (all.len() as u64) < head.latest.0 {
         read_newer_versions(table, head.latest, &mut all)?;
         if let Some(newest) = all.last() {
             table.note_seen(newest.catalog);
@@ -174,19 +175,19 @@ pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>
         table.cache.put(Key::Versions, Arc::new(all.clone()), all.len() * BYTES_PER_WEIGHT);
     }
 
-    all.truncate(head.latest as usize);
+    all.truncate(head.latest.0 as usize);
     for version in &mut all {
-        version.expired = head.is_expired(version.number);
+        version.expired = head.is_expired(version.id());
     }
     Ok(all)
 }
 
 /// Extends `all`, which holds the first versions in order, to the versions 1 to `latest`.
-fn read_newer_versions(table: &DeltaTable, latest: u64, all: &mut Vec<Version>) -> Result<()> {
+fn read_newer_versions(table: &DeltaTable, latest: VersionNumber, all: &mut Vec<Version>) -> Result<()> {
     let known = all.len() as u64;
     let wanted = |bounds: &KeyBounds| {
         let (_, last_slot) = bounds.slots();
-        last_slot > known as i64 && bounds.admits([None, None, None, Some(0)])
+        last_slot > known as i64 && bounds.admits(KeyValues { ordinal: Some(0), ..KeyValues::ANY })
     };
     table.retrying(|state| {
         let files: Vec<_> = state.files_within(FileKind::Meta, wanted).collect();
@@ -205,10 +206,10 @@ fn read_newer_versions(table: &DeltaTable, latest: u64, all: &mut Vec<Version>) 
     all.sort_by_key(|version| version.number);
     all.dedup_by_key(|version| version.number);
     let is_missing = |&number: &u64| all.get(number as usize - 1).is_none_or(|version| version.number != number);
-    if let Some(number) = (1..=latest).find(is_missing) {
+    if let Some(number) = (1..=latest.0).find(is_missing) {
         fail!(Damaged, "the row of version {number} is missing");
     }
-    all.truncate(latest as usize);
+    all.truncate(latest.0 as usize);
     Ok(())
 }
 
@@ -228,7 +229,7 @@ pub(crate) fn current_commit(table: &DeltaTable) -> Result<Arc<Commit>> {
 }
 
 /// Passes `result` on, but reports damage as expiry if `version` has expired, since its rows may then be gone.
-pub(crate) fn unless_expired<T>(table: &DeltaTable, version: u64, result: Result<T>) -> Result<T> {
+pub(crate) fn unless_expired<T>(table: &DeltaTable, version: VersionNumber, result: Result<T>) -> Result<T> {
     if matches!(result, Err(Error::Damaged(_))) {
         current_commit(table)?.check_kept(version)?;
     }

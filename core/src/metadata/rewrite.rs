@@ -48,7 +48,7 @@ fn is_foreign(file: &LiveFile) -> bool {
 
 /// The metadata files that are worth rewriting, oldest first: those with pages that fail `keep`. With `merge`, also the
 /// small files and those that another engine has written or changed.
-pub(crate) fn degraded<'a>(
+pub(crate) fn files_to_rewrite<'a>(
     table: &DeltaTable,
     state: &'a LogState,
     keep: impl Fn(&Record) -> bool,
@@ -186,7 +186,7 @@ impl Rewriter<'_> {
         for run in runs {
             let (file, bytes) = meta_file::encode(run, self.vacuum_cutoff, &self.field_ids)?;
             self.changes.add.push(file.clone());
-            self.table.store.put(&file.path, bytes, Put::Fresh).wait_unhurried()?;
+            self.table.store.put(&file.path, bytes, Put::Fresh).wait_despite_interrupt()?;
             written += run.len();
         }
 

@@ -81,7 +81,7 @@ impl Snapshot {
 
     /// Compares each pair of entries, one from this version and one from `new`, and keeps those that differ.
     fn compare(&self, new: &Snapshot, pairs: Vec<OldAndNew>) -> Result<Vec<TensorDiff>> {
-        let tensor = |side: &Snapshot, entry| Tensor::new(side.lake(), side.version().number, entry);
+        let tensor = |side: &Snapshot, entry| Tensor::new(side.lake(), side.version().id(), entry);
         let mut diffs = Vec::new();
         for (before, after) in pairs {
             let name = match after.as_ref().or(before.as_ref()) {

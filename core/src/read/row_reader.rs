@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use ndlake_array::{Error, Result, Selection};
 use parking_lot::Mutex;
 
+use crate::history::ids::TensorId;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
 use crate::chunk::spec::TensorSpec;
@@ -41,7 +42,7 @@ pub(crate) struct RowReader<'a> {
     pub table: &'a DeltaTable,
     /// Uncommitted rows to read too.
     pub staged: &'a Staged,
-    pub tensor_id: i64,
+    pub tensor_id: TensorId,
     pub spec: &'a TensorSpec,
     /// If set, the cells of dense chunks that lie outside this selection may be arbitrary.
     pub only: Option<&'a Selection>,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ndlake_array::{Error, Region, Result, Selection};
 
+use crate::history::ids::VersionNumber;
 use super::tensor::Tensor;
 use crate::attributes::Attributes;
 use crate::chunk::spec::TensorSpec;
@@ -34,7 +35,7 @@ fn walk_line(
     table: &DeltaTable,
     at: &At,
     mut visit: impl FnMut(&Version, Arc<Node<TensorEntry>>) -> Result<()>,
-) -> Result<u64> {
+) -> Result<VersionNumber> {
     let (head, tip) = names::find(table, at)?;
     let all = records::versions(table, &head)?;
     let mut line: Vec<&Version> = first_parents(&all, tip).filter(|version| !version.expired).collect();
@@ -58,7 +59,7 @@ pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, 
     let tip = walk_line(table, at, |version, root| {
         let entry = root.get(table, &key)?.filter(|entry| !entry.is_group());
         if entry != previous {
-            let tensor = entry.clone().map(|entry| Tensor::new(lake, version.number, entry)).transpose()?;
+            let tensor = entry.clone().map(|entry| Tensor::new(lake, version.id(), entry)).transpose()?;
             history.push((version.clone(), tensor));
             previous = entry;
         }
@@ -106,7 +107,7 @@ impl Catalog for Snapshot {
         let tensors = entries.map(|entry| entry.and_then(|entry| Ok((entry.name.clone(), entry.spec()?))));
         // Tensors that need a newer release are left out.
         let tensors = tensors.filter(|tensor| !matches!(tensor, Err(Error::Unsupported(_)))).collect();
-        records::unless_expired(&self.lake.table, self.version.number, tensors)
+        records::unless_expired(&self.lake.table, self.version.id(), tensors)
     }
 
     fn cells(&mut self, name: &str, region: &Region) -> Result<Vec<u8>> {
@@ -128,7 +129,7 @@ impl Snapshot {
 
     pub(crate) fn of(lake: &Lake, version: Version) -> Result<Self> {
         let table = &*lake.table;
-        let catalog = records::unless_expired(table, version.number, tree::load_one(table, Some(version.catalog)))?;
+        let catalog = records::unless_expired(table, version.id(), tree::load_one(table, Some(version.catalog)))?;
         Ok(Snapshot { lake: lake.clone(), version, catalog })
     }
 
@@ -145,12 +146,12 @@ impl Snapshot {
     /// The catalog's entry for a tensor, or for a group if `name` is its [`group_key`].
     pub(crate) fn entry(&self, name: &str) -> Result<Option<TensorEntry>> {
         let entry = self.catalog.get(&*self.lake.table, &name.to_owned());
-        records::unless_expired(&self.lake.table, self.version.number, entry)
+        records::unless_expired(&self.lake.table, self.version.id(), entry)
     }
 
     /// All entries of the catalog, those of groups included.
     pub(crate) fn entries(&self) -> Result<Vec<TensorEntry>> {
-        records::unless_expired(&self.lake.table, self.version.number, scan::all(&self.catalog, &*self.lake.table))
+        records::unless_expired(&self.lake.table, self.version.id(), scan::all(&self.catalog, &*self.lake.table))
     }
 
     /// The tensor with this full name.
@@ -161,7 +162,7 @@ impl Snapshot {
     /// Like [`Snapshot::tensor`], but gives `None` if there is no such tensor.
     pub fn find_tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let entry = self.entry(name)?.filter(|entry| !entry.is_group());
-        entry.map(|entry| Tensor::new(&self.lake, self.version.number, entry)).transpose()
+        entry.map(|entry| Tensor::new(&self.lake, self.version.id(), entry)).transpose()
     }
 
     /// The error for a name that no tensor has at this version. It says so if the name is a group's, and suggests
@@ -184,7 +185,7 @@ impl Snapshot {
     /// The tensors whose name passes `wanted`, sorted by name.
     pub fn tensors_named(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<Tensor>> {
         let entries = self.entries()?.into_iter().filter(|entry| !entry.is_group() && wanted(&entry.name));
-        entries.map(|entry| Tensor::new(&self.lake, self.version.number, entry)).collect()
+        entries.map(|entry| Tensor::new(&self.lake, self.version.id(), entry)).collect()
     }
 
     /// The attributes of a group; the root group's name is empty.

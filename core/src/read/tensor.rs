@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 
 use ndlake_array::{DType, Result, Selection};
 
+use crate::history::ids::VersionNumber;
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
@@ -13,7 +14,7 @@ use crate::metadata::records;
 #[derive(Debug, Clone)]
 pub struct Tensor {
     pub(crate) lake: Lake,
-    version: u64,
+    version: VersionNumber,
     pub(crate) entry: Arc<TensorEntry>,
     pub(crate) spec: Arc<TensorSpec>,
     /// Lets only the first read add the tensor's chunks to the total in the I/O statistics.
@@ -45,7 +46,7 @@ impl serde::Serialize for Tensor {
 }
 
 impl Tensor {
-    pub(crate) fn new(lake: &Lake, version: u64, entry: TensorEntry) -> Result<Self> {
+    pub(crate) fn new(lake: &Lake, version: VersionNumber, entry: TensorEntry) -> Result<Self> {
         Ok(Tensor {
             lake: lake.clone(),
             version,
@@ -67,7 +68,7 @@ impl Tensor {
 
     /// The version at which the tensor is read.
     pub fn version(&self) -> u64 {
-        self.version
+        self.version.into()
     }
 
     /// The tensor's description: its dtype, shape, layout, attributes and so on.

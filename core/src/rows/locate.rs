@@ -9,12 +9,13 @@ use std::sync::Arc;
 
 use ndlake_array::{Result, fail};
 
+use crate::history::ids::TensorId;
 use super::data_file::{DataFile, RowFile};
 use super::packer::Staged;
 use super::row::{MAX_CHAIN, PackedRow, RowHeader};
 use super::row_index::IndexedRow;
 use crate::chunk::spec::TensorSpec;
-use crate::delta::live_file::{FileKind, KeyBounds, LiveFile};
+use crate::delta::live_file::{KeyValues, FileKind, KeyBounds, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::{ChunkEntry, RowId};
@@ -81,7 +82,7 @@ pub(crate) struct Locator<'a> {
     staged: &'a Staged,
     state: &'a LogState,
     kind: FileKind,
-    tensor_id: i64,
+    tensor_id: TensorId,
     /// The files that have been tried so far, each with its rows or its error.
     opened: Vec<(&'a Arc<LiveFile>, Result<Arc<DataFile>>)>,
     /// Whether there are several entries, which can be looked up in two halves if their files are too many.
@@ -94,7 +95,7 @@ impl<'a> Locator<'a> {
         table: &'a DeltaTable,
         state: &'a LogState,
         staged: &'a Staged,
-        tensor_id: i64,
+        tensor_id: TensorId,
         spec: &TensorSpec,
         entries: &[&ChunkEntry],
     ) -> Result<Vec<Result<Chain>>> {
@@ -122,7 +123,7 @@ impl<'a> Locator<'a> {
 
     /// The chain of each entry. `None` if the row indexes of their files do not fit the memory budget.
     fn follow_all(&mut self, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Option<Vec<Result<Chain>>>> {
-        let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(entry.home())).collect();
+        let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(entry.row_origin())).collect();
         let mut hinted = SlotsByWrite::new();
         for (entry, &slot) in entries.iter().zip(&slots) {
             for &write_id in entry.chain_writes.iter().chain([&entry.row.write_id]) {
@@ -181,7 +182,7 @@ impl<'a> Locator<'a> {
         let staged: &'a Staged = self.staged;
         let has_wanted_write = |bounds: &KeyBounds| {
             let [_, _, (first_write, last_write), _] = bounds.0;
-            bounds.admits([Some(self.tensor_id), None, None, None])
+            bounds.admits(KeyValues { tensor_id: Some(self.tensor_id.0), ..KeyValues::ANY })
                 && wanted.range(first_write..=last_write.max(first_write)).next().is_some()
         };
         let uncommitted =

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use ndlake_array::{Result, fail};
 use serde::{Deserialize, Serialize};
 
+use crate::history::ids::TensorId;
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::coder::{Coder, Encoded};
 use crate::chunk::content::Content;
@@ -25,7 +26,7 @@ pub(crate) const MAX_CHAIN: usize = 16;
 /// Every column of a data row but its payload.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RowHeader {
-    pub tensor_id: i64,
+    pub tensor_id: TensorId,
     /// The chunk's position packed into one number, which orders the chunks and lets file statistics find them.
     pub slot: i64,
     /// With `ordinal`, the id of the row, which never changes.
@@ -53,7 +54,7 @@ impl RowHeader {
 
     /// The values of the columns whose bounds the log records for each file.
     pub fn key_columns(&self) -> [i64; 4] {
-        [self.tensor_id, self.slot, self.write_id, self.ordinal]
+        [self.tensor_id.0, self.slot, self.write_id, self.ordinal]
     }
 
     /// The key of the row among a handle's local copies. The checksum tells a re-encoded row from its earlier form.
@@ -146,7 +147,7 @@ pub(crate) struct Lineage {
 }
 
 impl PackedRow {
-    pub fn new(tensor_id: i64, id: RowId, coder: Coder<'_>, encoded: Encoded, lineage: Lineage) -> Self {
+    pub fn new(tensor_id: TensorId, id: RowId, coder: Coder<'_>, encoded: Encoded, lineage: Lineage) -> Self {
         let mut header = RowHeader {
             tensor_id,
             slot: coder.spec.slot(coder.origin),

@@ -9,6 +9,7 @@ use std::ops::Range;
 use ndlake_array::{MAX_RANK, Result, fail};
 use serde::{Deserialize, Serialize};
 
+use crate::history::ids::TensorId;
 use super::row::{MAX_CHAIN, PartSums, RowHeader};
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::codec::tiles::grid;
@@ -137,6 +138,7 @@ fn decode_row(input: &mut Reader<'_>, previous: &mut Previous, file_size: u64) -
         *value = value.wrapping_add(input.signed()?);
     }
     let [tensor_id, slot, write_id, ordinal] = previous.key;
+    let tensor_id = TensorId(tensor_id);
     let checksum = i64::from_le_bytes(input.array()?);
     let codec = RowCodec::numbered(input.byte()?)?;
     let settled = input.byte()? != 0;

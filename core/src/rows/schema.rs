@@ -12,10 +12,11 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Encoding, Type};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
+use crate::history::ids::{TensorId, VersionNumber};
 use super::row::RowHeader;
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::page::PageColumn;
-use crate::columnar::column::{Column, columns};
+use crate::columnar::column::{Column, columns, stored_as};
 use crate::columnar::compression::compress_large;
 use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{KEY_COLUMNS, PARTITION_COLUMN};
@@ -24,6 +25,9 @@ use crate::history::head::{Commit, Name, Span};
 use crate::history::record::Record;
 use crate::history::tree::{Child, Item, Node, PageRef};
 use crate::history::version::Version;
+
+stored_as!(TensorId(i64));
+stored_as!(VersionNumber(u64));
 
 columns! { struct RowId { write_id, ordinal } }
 columns! { struct RowHeader { tensor_id, slot, write_id, ordinal, checksum, origin, extent, codec, chain, step, settled, size } }

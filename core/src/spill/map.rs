@@ -139,7 +139,7 @@ impl<K: Storable + Ord, V: Storable> SpillMap<K, V> {
     }
 
     /// The number of entries in memory.
-    pub fn held(&self) -> usize {
+    pub fn len_in_memory(&self) -> usize {
         self.newest.len()
     }
 
@@ -154,7 +154,7 @@ impl<K: Storable + Ord, V: Storable> SpillMap<K, V> {
             }
             btree_map::Entry::Occupied(mut taken) => *taken.get_mut() = (self.merge)(taken.get().clone(), value),
         }
-        if self.held() >= self.space.room { self.spill() } else { Ok(()) }
+        if self.len_in_memory() >= self.space.room { self.spill() } else { Ok(()) }
     }
 
     /// Moves all entries to the file. After a failure the map has lost entries, and must not be used.
@@ -283,7 +283,7 @@ mod tests {
                 model.entry(key).and_modify(|older| *older = merge(*older, value)).or_insert(value);
             }
             let (scan, keys) = (map.iter_from(Some(from)), Vec::from_iter(0..900));
-            prop_assert!(map.held() < room && map.runs.len() < 2 * FAN_IN);
+            prop_assert!(map.len_in_memory() < room && map.runs.len() < 2 * FAN_IN);
             prop_assert_eq!(map.floor(&from)?, model.range(..=from).next_back().map(|entry| *entry.0));
             prop_assert_eq!(map.get_many(&Vec::from_iter(&keys))?, Vec::from_iter(keys.iter().map(|key| model.get(key).copied())));
             prop_assert_eq!(replacing.iter().collect::<Result<BTreeMap<_, _>>>()?, BTreeMap::from_iter(entries));

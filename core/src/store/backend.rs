@@ -194,7 +194,7 @@ impl Store {
 
     /// Deletes files that no commit refers to. If that fails, vacuum gets them later.
     pub fn discard(&self, paths: Vec<String>) {
-        if let Err(error) = self.delete(paths).wait_unhurried() {
+        if let Err(error) = self.delete(paths).wait_despite_interrupt() {
             self.warn(format!("uncommitted files are left for vacuum: {error}"));
         }
     }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use chrono::{SubsecRound, TimeDelta, Utc};
 use ndlake_array::{Error, Result, fail};
 
+use crate::history::ids::VersionNumber;
 use super::transaction::Transaction;
 use crate::delta::features;
 use crate::delta::table::DeltaTable;
@@ -55,7 +56,7 @@ enum Committed {
 
 impl Attempt {
     /// Points the name `tag/NAME` or `key/KEY` at a version, or with `None` removes it.
-    pub(super) fn set_name(&mut self, table: &DeltaTable, name: String, version: Option<u64>) -> Result<()> {
+    pub(super) fn set_name(&mut self, table: &DeltaTable, name: String, version: Option<VersionNumber>) -> Result<()> {
         let entry = version.map(|version| Name { name: name.clone(), version });
         let names = tree::load_one::<Name>(table, self.head.names)?;
         let root = updated(&names, table, [Ok((name, entry))].into_iter(), &mut self.pages)?;
@@ -73,7 +74,7 @@ impl Attempt {
         if new.message.len() > MAX_MESSAGE_BYTES {
             fail!(Limit, "the message has {} bytes; the limit is {MAX_MESSAGE_BYTES}", new.message.len());
         }
-        self.head.latest += 1;
+        self.head.latest = self.head.latest.next();
         self.pages.slot = self.head.latest;
 
         let catalog = tree::load_one::<TensorEntry>(table, new.parents.first().map(|parent| parent.catalog))?;
@@ -84,7 +85,7 @@ impl Attempt {
         // A version is later than its parents, even if the writers' clocks disagree.
         let after_parents = new.parents.iter().map(|parent| parent.time + TimeDelta::microseconds(1));
         let version = Version {
-            number: self.head.latest,
+            number: self.head.latest.into(),
             parents: new.parents.iter().map(|parent| parent.number).collect(),
             time: after_parents.fold(Utc::now().trunc_subsecs(6), Ord::max),
             author: table.options.author.clone(),
@@ -96,7 +97,7 @@ impl Attempt {
         };
 
         self.pages.push(Record { version: Some(version.clone()), ..Record::new(self.pages.key(0)) });
-        self.head.set_branch(new.branch, Some(version.number));
+        self.head.set_branch(new.branch, Some(version.id()));
         Ok(version)
     }
 
@@ -203,9 +204,9 @@ impl Transaction {
         }
         self.list_files_and_features(attempt)?;
 
-        let tip = if attempt.head.latest == 0 { None } else { Some(attempt.head.tip(&self.branch)?) };
+        let tip = if attempt.head.latest == VersionNumber::NONE { None } else { Some(attempt.head.tip(&self.branch)?) };
         let parent = tip.map(|tip| records::version(table, &attempt.head, tip)).transpose()?;
-        let base = self.absorbed_bases.values().copied().fold(self.base_number(), u64::min);
+        let base = self.absorbed_bases.values().copied().fold(self.base_number(), Ord::min);
         let version = match self.add_checked_version(table, attempt, parent, message, uploads) {
             Err(Error::Damaged(_) | Error::Expired(_)) if attempt.head.is_expired(base) => {
                 fail!(Stale, "version {base}, from which the write began, has expired meanwhile")
@@ -214,7 +215,7 @@ impl Transaction {
         };
 
         if let Some(key) = &self.key {
-            attempt.set_name(table, key.clone(), Some(version.number))?;
+            attempt.set_name(table, key.clone(), Some(version.id()))?;
         }
         attempt.uploads = std::mem::take(&mut uploads.pending);
         attempt.just_uploaded = uploads.just_uploaded;
@@ -251,7 +252,7 @@ impl Transaction {
         let version = attempt.add_version(table, new, &self.drafts)?;
 
         if let Some(parent) = parent
-            && self.is_overtaken_by(parent.number)
+            && self.is_overtaken_by(parent.id())
         {
             // The check may read labels that this transaction has written.
             uploads.wait()?;

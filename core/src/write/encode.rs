@@ -13,6 +13,7 @@ use std::sync::Arc;
 use ndlake_array::{Cells, Result};
 use parking_lot::Mutex;
 
+use crate::history::ids::TensorId;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
@@ -58,7 +59,7 @@ pub(super) struct Encoder<'a> {
     /// The features that the codecs may use.
     pub features: &'a FeatureSet,
     pub spec: &'a TensorSpec,
-    pub tensor_id: i64,
+    pub tensor_id: TensorId,
 }
 
 /// What has become of one chunk.

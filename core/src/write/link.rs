@@ -154,7 +154,7 @@ impl Encoder<'_> {
 
         let hash = hasher.finalize().into();
         let encoded = Encoded::new(codec, &chunk.extent, &payload, codec.form())?;
-        let entry = ChunkEntry { row: self.ids.next(), ..ChunkEntry::unseen(chunk, hash) };
+        let entry = ChunkEntry { row: self.ids.next(), ..ChunkEntry::for_link(chunk, hash) };
         let lineage = Lineage { settled: true, ..Lineage::default() };
         let row = PackedRow::new(self.tensor_id, entry.row, self.coder(stored.origin), encoded, lineage);
         Ok(Outcome { change: becomes(Some(entry.into())), row: Some(row) })
@@ -171,7 +171,7 @@ impl Editor<'_> {
         let mut indices: Vec<usize> = Vec::new();
         let mut candidates: Vec<&ChunkEntry> = Vec::new();
         for (index, &entry) in entries.iter().enumerate() {
-            if let Some(entry) = entry.filter(|entry| entry.is_unseen()) {
+            if let Some(entry) = entry.filter(|entry| entry.is_for_link()) {
                 indices.push(index);
                 candidates.push(entry);
             }

@@ -50,13 +50,13 @@ fn changes(table: &DeltaTable, from: &Version, to: &Version) -> Result<BTreeMap<
     let mut in_memory = 0;
     let mut drafts = drafts_between(table, from, to, |before, after| {
         let mut draft = Draft::between(before, after, table, &space)?;
-        if in_memory + draft.changes.held() > space.room {
+        if in_memory + draft.changes.len_in_memory() > space.room {
             draft.changes.spill()?;
         }
-        in_memory += draft.changes.held();
+        in_memory += draft.changes.len_in_memory();
         Ok(draft)
     })?;
-    drafts.retain(|_, draft| draft.is_real());
+    drafts.retain(|_, draft| draft.changes_anything());
     Ok(drafts)
 }
 
@@ -132,12 +132,12 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         let all = records::versions(table, &attempt.head)?;
         let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
 
-        if bases == [theirs.number] {
+        if bases == [theirs.id()] {
             return Ok(Step::Skip(Merged::UpToDate(ours)));
         }
         // Moving to a version that has this branch as a second parent would change the branch's past.
-        if first_parents(&all, theirs.number).any(|version| version.number == ours.number) {
-            attempt.head.set_branch(branch, Some(theirs.number));
+        if first_parents(&all, theirs.id()).any(|version| version.id() == ours.id()) {
+            attempt.head.set_branch(branch, Some(theirs.id()));
             return Ok(Step::Commit(Merged::FastForward(theirs)));
         }
 
@@ -147,7 +147,7 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
                 "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired"
             );
         }
-        let bases: Vec<&Version> = bases.iter().map(|&base| &all[base as usize - 1]).collect();
+        let bases: Vec<&Version> = bases.iter().map(|&base| &all[base.index()]).collect();
         let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
         check_ancestors_agree(table, base, others, &ours, &theirs)?;
 

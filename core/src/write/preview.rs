@@ -35,7 +35,7 @@ impl Transaction {
         let new = NewVersion { branch: &self.branch, parents, message: "", bytes_added: 0 };
         let version = attempt.add_version(table, new, &self.drafts)?;
 
-        let lake = Lake { table: Arc::new(attempt.pretend(table)?), housekeeper: Arc::default() };
+        let lake = Lake { table: Arc::new(attempt.preview(table)?), housekeeper: Arc::default() };
         Snapshot::of(&lake, version)
     }
 }

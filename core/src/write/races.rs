@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use ndlake_array::{Error, Region, Result};
 
+use crate::history::ids::VersionNumber;
 use super::transaction::Transaction;
 use crate::chunk::spec::TensorSpec;
 use crate::conventions::{Catalog, Edit, Race, Side};
@@ -139,24 +140,24 @@ pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Resu
 }
 
 impl Transaction {
-    /// The number of the version from which a draft was begun; 0 for the empty lake.
-    pub(super) fn began_from(&self, name: &str) -> u64 {
+    /// The number of the version from which a draft was begun.
+    pub(super) fn began_from(&self, name: &str) -> VersionNumber {
         self.absorbed_bases.get(name).copied().unwrap_or(self.base_number())
     }
 
     /// Whether any draft began from another version than `head`.
-    pub(super) fn is_overtaken_by(&self, head: u64) -> bool {
+    pub(super) fn is_overtaken_by(&self, head: VersionNumber) -> bool {
         self.drafts.keys().any(|name| self.began_from(name) != head)
     }
 
     /// Refuses to commit on top of `head` if the commits that led to it changed something on which this transaction's
     /// changes depend, or the reverse.
     pub(super) fn check_dependencies(&mut self, head: &Snapshot) -> Result<()> {
-        let mut by_base = BTreeMap::<u64, Vec<Edit>>::new();
+        let mut by_base = BTreeMap::<VersionNumber, Vec<Edit>>::new();
         for (name, draft) in self.drafts.iter().filter(|(name, _)| !name.ends_with('/')) {
             by_base.entry(self.began_from(name)).or_default().push(edit_of_draft(name, draft)?);
         }
-        by_base.remove(&head.version().number);
+        by_base.remove(&head.version().id());
 
         for (number, edits) in by_base {
             let conventions = self.lake.options().conventions;
@@ -174,9 +175,9 @@ impl Transaction {
             }
 
             let mut base = match number {
-                0 => None,
+                VersionNumber::NONE => None,
                 _ if number == self.base_number() => self.base.clone(),
-                _ => Some(Snapshot::at(&self.lake, &At::Version(number))?),
+                _ => Some(Snapshot::at(&self.lake, &At::Version(number.into()))?),
             };
             let their_edits = edits_between(base.as_ref(), head)?;
             let ours = Side { catalog: self, edits };

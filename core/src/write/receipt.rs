@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ndlake_array::{Conflict, Error, Fault, Region, Result, fail};
 use serde::{Deserialize, Serialize};
 
+use crate::history::ids::VersionNumber;
 use super::transaction::Transaction;
 use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::Add;
@@ -32,11 +33,11 @@ pub struct Receipt {
     /// The maintenance epoch against which the worker made its deltas.
     epoch: u64,
     /// The version from which the worker began.
-    base: u64,
+    base: VersionNumber,
     files: Vec<Arc<Add>>,
     drafts: BTreeMap<String, StagedDraft>,
     /// The versions whose rows the drafts reuse, and which must not expire before the commit.
-    reused: BTreeSet<u64>,
+    reused: BTreeSet<VersionNumber>,
     #[serde(default)]
     features: FeatureSet,
 }

@@ -2,6 +2,7 @@
 
 use ndlake_array::{Result, fail};
 
+use crate::history::ids::VersionNumber;
 use crate::handle::{Lake, change};
 use crate::history::name::check_ref;
 use crate::history::version::{At, MAIN};
@@ -11,11 +12,11 @@ use crate::metadata::names::{self, RefKind};
 /// Every commit lists all branches, which makes finding a head cheap but limits their number.
 const MAX_BRANCHES: usize = 1000;
 
-pub(crate) fn create_ref(lake: &Lake, kind: RefKind, name: &str, at: At) -> Result<u64> {
+pub(crate) fn create_ref(lake: &Lake, kind: RefKind, name: &str, at: At) -> Result<VersionNumber> {
     let table = &*lake.table;
     check_ref(name)?;
     change(lake, "SET REF", |attempt| {
-        let number = names::kept_version(table, &attempt.head, &at)?.number;
+        let number = names::kept_version(table, &attempt.head, &at)?.id();
         if let Some(taken) = attempt.head.branch(name).or(names::named(table, &attempt.head, format!("tag/{name}"))?) {
             fail!(Exists, "{name:?} already names version {taken}; delete it first");
         }
@@ -30,14 +31,14 @@ pub(crate) fn create_ref(lake: &Lake, kind: RefKind, name: &str, at: At) -> Resu
     })
 }
 
-pub(crate) fn move_tag(lake: &Lake, name: &str, at: At) -> Result<u64> {
+pub(crate) fn move_tag(lake: &Lake, name: &str, at: At) -> Result<VersionNumber> {
     let table = &*lake.table;
     check_ref(name)?;
     change(lake, "SET REF", |attempt| {
         if attempt.head.branch(name).is_some() {
             fail!(Invalid, "{name:?} is a branch, and only a tag can be moved");
         }
-        let number = names::kept_version(table, &attempt.head, &at)?.number;
+        let number = names::kept_version(table, &attempt.head, &at)?.id();
         attempt.set_name(table, format!("tag/{name}"), Some(number))?;
         Ok(Step::Commit(number))
     })

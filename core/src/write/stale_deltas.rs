@@ -102,7 +102,7 @@ impl Transaction {
             };
             let repair = Repair { encoder, staged: &staged, old_state: &self.state, new_state: &attempt.state };
 
-            let in_memory_before = draft.changes.held();
+            let in_memory_before = draft.changes.len_in_memory();
             let deltas = filtered(draft.changes.iter(), |(_, change)| {
                 change.staged().is_some_and(|entry| !entry.chain_writes.is_empty())
             });
@@ -117,7 +117,7 @@ impl Transaction {
                     }
                 }
             }
-            if draft.changes.held() > in_memory_before {
+            if draft.changes.len_in_memory() > in_memory_before {
                 draft.changes.spill()?;
             }
         }

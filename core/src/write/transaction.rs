@@ -11,6 +11,7 @@ use std::time::Instant;
 use ndlake_array::{Error, Result, fail};
 use parking_lot::Mutex;
 
+use crate::history::ids::VersionNumber;
 use super::encode::{Editor, Encoder};
 use super::options::Duplicates;
 use crate::attributes::{Attributes, with_notes_of};
@@ -64,7 +65,7 @@ pub struct Transaction {
     /// `None` in a lake without versions.
     pub(super) base: Option<Snapshot>,
     /// For each tensor that came with a receipt, the version from which the worker began.
-    pub(super) absorbed_bases: BTreeMap<String, u64>,
+    pub(super) absorbed_bases: BTreeMap<String, VersionNumber>,
     pub(super) began: Instant,
     pub(super) repeat: Option<Repeat>,
     /// The state of the log against which the deltas were made.
@@ -89,7 +90,7 @@ pub struct Transaction {
     /// The marks of the absorbed receipts. Each has been checked to belong to this lake's history.
     pub(super) marks: Vec<Mark>,
     /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
-    pub(super) reused: BTreeSet<u64>,
+    pub(super) reused: BTreeSet<VersionNumber>,
     /// The idempotency key, as `key/KEY`.
     pub(super) key: Option<String>,
     pub(super) duplicates_rule: Duplicates,
@@ -110,15 +111,15 @@ pub(super) fn about(name: &str) -> impl Fn(Error) -> Error {
 
 impl Transaction {
     /// Begins on the head of `branch`, or on one of its earlier versions.
-    pub(crate) fn begin(lake: &Lake, branch: &str, version: Option<u64>) -> Result<Transaction> {
+    pub(crate) fn begin(lake: &Lake, branch: &str, version: Option<VersionNumber>) -> Result<Transaction> {
         lake.table.start_probe();
         lake.table.check_folder()?;
         features::check_writable(&*lake.table.refresh()?)?;
         let (state, head) = records::head(&lake.table)?;
-        let base = if head.latest == 0 && branch == MAIN {
+        let base = if head.latest == VersionNumber::NONE && branch == MAIN {
             None
         } else {
-            Some(Snapshot::at(lake, &At::Version(version.unwrap_or(head.tip(branch)?)))?)
+            Some(Snapshot::at(lake, &At::Version(version.unwrap_or(head.tip(branch)?).into()))?)
         };
 
         Ok(Transaction {
@@ -162,8 +163,8 @@ impl Transaction {
     }
 
     /// The number of the base version; 0 in a lake without versions.
-    pub(super) fn base_number(&self) -> u64 {
-        self.base.as_ref().map_or(0, |base| base.version().number)
+    pub(super) fn base_number(&self) -> VersionNumber {
+        self.base.as_ref().map_or(VersionNumber::NONE, |base| base.version().id())
     }
 
     /// The rule for coordinates that a sparse source repeats.
@@ -210,11 +211,11 @@ impl Transaction {
             fail!(Invalid, "an idempotency key must have 1 to 1024 bytes");
         }
         self.key = Some(format!("key/{key}"));
-        self.version_with_key()
+        Ok(self.version_with_key()?.map(u64::from))
     }
 
     /// The version that an earlier commit with the same idempotency key has made.
-    pub(super) fn version_with_key(&self) -> Result<Option<u64>> {
+    pub(super) fn version_with_key(&self) -> Result<Option<VersionNumber>> {
         let Some(key) = &self.key else { return Ok(None) };
         let (_, head) = records::head(&self.lake.table)?;
         names::named(&self.lake.table, &head, key.clone())
@@ -286,7 +287,7 @@ impl Transaction {
         self.find(name)?.ok_or_else(|| match &self.base {
             // A tensor that this transaction has removed needs no hint.
             Some(base) if !self.drafts.contains_key(name) => base.unknown_tensor(name),
-            _ => Error::unknown_tensor(name, self.base_number()),
+            _ => Error::unknown_tensor(name, self.base_number().into()),
         })
     }
 
@@ -392,7 +393,7 @@ impl Transaction {
     /// Notes that from now on, committed and staged rows may be listed in a second place.
     pub(super) fn share_rows(&mut self) {
         if let Some(base) = &self.base {
-            self.reused.insert(base.version().number);
+            self.reused.insert(base.version().id());
         }
         self.shares_rows = true;
     }
@@ -414,7 +415,7 @@ impl Transaction {
             self.lake.refresh()?;
         }
 
-        self.reused.insert(from.version());
+        self.reused.insert(VersionNumber(from.version()));
         let entry = TensorEntry { name: to.to_owned(), ..(*from.entry).clone() };
         self.draft(to)?.reset(Some(entry));
         Ok(())
@@ -475,13 +476,13 @@ impl Transaction {
             drafts.extend(self.drafts.remove_entry(*name));
         }
         let in_memory =
-            |drafts: &[(String, Draft)]| drafts.iter().map(|(_, draft)| draft.changes.held()).sum::<usize>();
+            |drafts: &[(String, Draft)]| drafts.iter().map(|(_, draft)| draft.changes.len_in_memory()).sum::<usize>();
         let in_memory_before = in_memory(&drafts);
         let placeholder = Packer::new(&self.lake.table, FileLimits::WRITE, 0);
         let packer = Mutex::new(std::mem::replace(&mut self.packer, placeholder));
 
         let editors = drafts.iter_mut().zip(&specs).map(|((_, draft), spec)| {
-            let tensor_id = draft.after.as_ref().map_or(0, |entry| entry.tensor_id);
+            let tensor_id = draft.after.as_ref().map(|entry| entry.tensor_id).unwrap_or_default();
             let encoder = Encoder {
                 table: &self.lake.table,
                 ids: &self.ids,

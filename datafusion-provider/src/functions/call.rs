@@ -33,7 +33,7 @@ fn plan(current: &Snapshot, function: &str, args: &mut Arguments, caller: &mut d
         fail!(Query, "an array must have items that are constants, and not arrays");
     }
     if caller.is_confined() && (function == "files" || args.named.iter().any(|(name, _)| name == "lakes")) {
-        fail!(Query, "a view that is stored in a lake can read only that lake; use CREATE TEMP VIEW");
+        fail!(Query, "{function}() would read outside the lake that stores the view");
     }
 
     let table = match function {

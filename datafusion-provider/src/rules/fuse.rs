@@ -7,7 +7,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
-use super::scans::{plan_with_columns, plan_with_first_columns, translator, with_filters};
+use super::scans::{plan_with_columns, plan_with_first_columns, translator, unaliased, with_filters};
 use super::{align, reduce, top, window};
 
 #[derive(Debug)]
@@ -24,8 +24,7 @@ fn filter(node: &Filter) -> Option<LogicalPlan> {
 
 /// Moves computed columns into the scan. A projection that only picks columns already counts as a scan.
 fn projection(node: &Projection) -> Option<LogicalPlan> {
-    let is_bare = |expr: &Expr| if let Expr::Alias(alias) = expr { &alias.expr } else { expr }.try_as_col().is_some();
-    if node.expr.iter().all(is_bare) {
+    if node.expr.iter().all(|expr| unaliased(expr).try_as_col().is_some()) {
         return None;
     }
     let mut input = translator(&node.input)?;

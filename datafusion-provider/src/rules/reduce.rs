@@ -8,7 +8,7 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Aggregate as AggregateNode, Expr, ExprSchemable, LogicalPlan, SortExpr, cast};
 use ndlake_compute::{self as compute, Aggregate, Call, Scan};
 
-use super::scans::{plan_reading, plan_with_columns, plan_with_first_columns, renamed, translator};
+use super::scans::{plan_reading, plan_with_columns, plan_with_first_columns, renamed, translator, unaliased};
 use crate::translate::Translator;
 use crate::udfs::{Computed, Reduce, aggregate_named};
 
@@ -142,8 +142,4 @@ pub(super) fn fuse(node: &AggregateNode) -> Option<LogicalPlan> {
 
     let outputs = calls.into_iter().map(|call| Output::of(&mut input, call)).collect::<Option<Vec<_>>>()?;
     whole(node, &input.scan, &keys, &outputs).or_else(|| in_parts(node, input.scan, &keys, &outputs))
-}
-
-pub(super) fn unaliased(expr: &Expr) -> &Expr {
-    if let Expr::Alias(alias) = expr { unaliased(&alias.expr) } else { expr }
 }

@@ -7,15 +7,17 @@ use ndlake_compute::{self as compute, Scan};
 use crate::table::LakeTable;
 use crate::translate::Translator;
 
+/// An expression without the names that `AS` gave it.
+pub(super) fn unaliased(expr: &Expr) -> &Expr {
+    if let Expr::Alias(alias) = expr { unaliased(&alias.expr) } else { expr }
+}
+
 /// The scan whose rows and columns are just those of a plan, if there is one.
 pub(crate) fn as_scan(plan: &LogicalPlan) -> Option<Scan> {
     match plan {
         LogicalPlan::SubqueryAlias(alias) => as_scan(&alias.input),
         LogicalPlan::Projection(projection) => {
-            let column = |expr: &Expr| {
-                let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-                projection.input.schema().maybe_index_of_column(bare.try_as_col()?)
-            };
+            let column = |expr: &Expr| projection.input.schema().maybe_index_of_column(unaliased(expr).try_as_col()?);
             let columns = projection.expr.iter().map(column).collect::<Option<Vec<_>>>()?;
             as_scan(&projection.input)?.project(&columns).ok()
         }

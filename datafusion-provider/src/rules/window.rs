@@ -15,8 +15,8 @@ use datafusion::logical_expr::expr::{WindowFunction, WindowFunctionDefinition, W
 use datafusion::logical_expr::{Expr, LogicalPlan, Window, WindowFrame, WindowFrameBound, WindowFrameUnits};
 use ndlake_compute::{self as compute, Function, Line};
 
-use super::reduce::{call, sort_keys, unaliased};
-use super::scans::{plan_with_columns, translator};
+use super::reduce::{call, sort_keys};
+use super::scans::{unaliased, plan_with_columns, translator};
 use crate::translate::Translator;
 use crate::udfs::Computed;
 

@@ -15,30 +15,30 @@ use crate::error::{LakeResult, external};
 
 struct NamedPart {
     /// The name of the SQL function that gives the part.
-    function: &'static str,
-    /// The part's name in `date_part`.
     name: &'static str,
+    /// The part's name in `date_part`.
+    in_date_part: &'static str,
     part: DatePart,
 }
 
 const PARTS: [NamedPart; 10] = [
-    NamedPart { function: "year", name: "year", part: DatePart::Year },
-    NamedPart { function: "quarter", name: "quarter", part: DatePart::Quarter },
-    NamedPart { function: "month", name: "month", part: DatePart::Month },
-    NamedPart { function: "week", name: "week", part: DatePart::Week },
-    NamedPart { function: "day", name: "day", part: DatePart::Day },
-    NamedPart { function: "dayofyear", name: "doy", part: DatePart::DayOfYear },
-    NamedPart { function: "dayofweek", name: "dow", part: DatePart::DayOfWeekSunday0 },
-    NamedPart { function: "hour", name: "hour", part: DatePart::Hour },
-    NamedPart { function: "minute", name: "minute", part: DatePart::Minute },
-    NamedPart { function: "second", name: "second", part: DatePart::Second },
+    NamedPart { name: "year", in_date_part: "year", part: DatePart::Year },
+    NamedPart { name: "quarter", in_date_part: "quarter", part: DatePart::Quarter },
+    NamedPart { name: "month", in_date_part: "month", part: DatePart::Month },
+    NamedPart { name: "week", in_date_part: "week", part: DatePart::Week },
+    NamedPart { name: "day", in_date_part: "day", part: DatePart::Day },
+    NamedPart { name: "dayofyear", in_date_part: "doy", part: DatePart::DayOfYear },
+    NamedPart { name: "dayofweek", in_date_part: "dow", part: DatePart::DayOfWeekSunday0 },
+    NamedPart { name: "hour", in_date_part: "hour", part: DatePart::Hour },
+    NamedPart { name: "minute", in_date_part: "minute", part: DatePart::Minute },
+    NamedPart { name: "second", in_date_part: "second", part: DatePart::Second },
 ];
 
 /// The usual name of a part of a date, from that of its function or any that `date_part` takes.
 pub(crate) fn part_named(name: &str) -> Option<&'static str> {
     let name = name.trim_matches(['\'', '"']).to_lowercase();
     let singular = name.strip_suffix('s').unwrap_or(&name);
-    PARTS.iter().find(|part| part.function == singular || part.name == singular).map(|part| part.name)
+    PARTS.iter().find(|part| part.name == singular || part.in_date_part == singular).map(|part| part.in_date_part)
 }
 
 /// A function such as `year`, for dates of the usual calendar.
@@ -57,7 +57,7 @@ pub(super) fn named() -> impl Iterator<Item = ScalarUDF> {
 
 impl ScalarUDFImpl for Part {
     fn name(&self) -> &str {
-        PARTS[self.number].function
+        PARTS[self.number].name
     }
 
     fn signature(&self) -> &Signature {

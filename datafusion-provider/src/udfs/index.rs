@@ -64,6 +64,9 @@ pub(crate) struct StepOf {
     signature: Signature,
 }
 
+/// Beyond this many labels that were not found, [`StepOf`] forgets them, so that its memory does not grow with a query.
+const MAX_UNKNOWN_LABELS: usize = 1 << 20;
+
 /// A coordinate's labels, numbered by their steps. Labels that are looked up and not found get higher numbers.
 struct Numbered(KeyTable);
 
@@ -94,7 +97,12 @@ impl StepOf {
     /// The step of each label, or NULL for a label that the coordinate lacks.
     pub fn find(&self, labels: &ArrayRef) -> LakeResult<Int64Array> {
         let labels = converted(labels, self.labels.data_type())?;
-        let numbers = self.table.lock().0.number(std::slice::from_ref(&labels), labels.len(), None)?;
+        let table = &mut self.table.lock().0;
+        if table.len() > self.labels.len() + MAX_UNKNOWN_LABELS {
+            *table = KeyTable::default();
+            table.number(std::slice::from_ref(&self.labels), self.labels.len(), None)?;
+        }
+        let numbers = table.number(std::slice::from_ref(&labels), labels.len(), None)?;
         Ok(numbers.into_iter().map(|number| (number < self.labels.len()).then_some(number as i64)).collect())
     }
 }

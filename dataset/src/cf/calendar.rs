@@ -1,7 +1,5 @@
 //! The calendars of the CF conventions.
 
-use super::date::Date;
-
 /// A calendar of the CF conventions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs)]
@@ -48,8 +46,8 @@ impl Calendar {
         matches!(self, Calendar::Julian | Calendar::AllLeap | Calendar::Days360)
     }
 
-    /// The date, at midnight, that lies some days after 1 January 1970.
-    pub(super) fn date_of_day(self, days: i64) -> Date {
+    /// The year, month and day that lie some days after 1 January 1970.
+    pub(super) fn date_of_day(self, days: i64) -> (i64, u8, u8) {
         let mean_year =
             if self == Calendar::Days360 { 360.0 } else { 365.0 + self.leap_years_before(400) as f64 / 400.0 };
         let has_begun = |year, month| self.days_since_1970(year, month, 1).is_some_and(|first| first <= days);
@@ -57,7 +55,7 @@ impl Calendar {
         let year = (guess - 2..=guess + 2).rev().find(|&year| has_begun(year, 1)).unwrap_or(guess);
         let month = (1..=12).rev().find(|&month| has_begun(year, month)).unwrap_or(1);
         let first = self.days_since_1970(year, month, 1).unwrap_or(days);
-        Date { year, month, day: (days - first + 1) as u8, clock: 0 }
+        (year, month, (days - first + 1) as u8)
     }
 
     /// Whether the time that lies some nanoseconds after the start of 1970 has the date that a timestamp shows for it.

@@ -24,8 +24,8 @@ pub struct Date {
 impl Date {
     /// The date that lies some nanoseconds after the start of 1970.
     pub fn at(nanos: i128, calendar: Calendar) -> Date {
-        let midnight = calendar.date_of_day(nanos.div_euclid(DAY) as i64);
-        Date { clock: nanos.rem_euclid(DAY) as i64, ..midnight }
+        let (year, month, day) = calendar.date_of_day(nanos.div_euclid(DAY) as i64);
+        Date { year, month, day, clock: nanos.rem_euclid(DAY) as i64 }
     }
 
     /// The start of the time that a text names, such as `2001-02` or `2001-02-30 06:00`.

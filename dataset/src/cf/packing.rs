@@ -78,7 +78,7 @@ impl Coding {
     }
 
     fn refuse_range<T>(&self) -> Result<T> {
-        fail!(Invalid, "it has values beyond the range of its encoding as {}; drop the encoding", self.dtype)
+        fail!(Invalid, "it has values beyond the range of its encoding as {}; store it without that encoding", self.dtype)
     }
 
     fn pack_integers(&self, dtype: DType, numbers: &[u8]) -> Result<Vec<u8>> {
@@ -117,7 +117,7 @@ impl Coding {
                 Some(missing) if real.is_nan() => missing,
                 None if real.is_nan() => fail!(
                     Invalid,
-                    "it has NaN, and its encoding as {} no _FillValue; add one, or drop the encoding",
+                    "it has NaN, and its encoding as {} no _FillValue; add one, or store it without that encoding",
                     self.dtype
                 ),
                 _ if !range.contains(&rounded) => return self.refuse_range(),
@@ -126,7 +126,7 @@ impl Coding {
                 }
                 _ if marked.contains(&rounded) => fail!(
                     Invalid,
-                    "it has a value that its encoding packs as {rounded}, which marks a missing cell; drop the encoding"
+                    "it has a value that its encoding packs as {rounded}, which marks a missing cell; store it without that encoding"
                 ),
                 _ if rounded < 0.0 => rounded as i64,
                 _ => rounded as u64 as i64,

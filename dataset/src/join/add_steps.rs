@@ -57,6 +57,9 @@ pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRe
     if spec.dims.is_empty() {
         fail!(OutOfRange, "an index is out of range for {name:?}, whose axes have no names; resize it first");
     }
+    if axis >= spec.dims.len() {
+        fail!(OutOfRange, "{name:?} has no axis {axis}");
+    }
     let group = Group::around(tx, [(name, &spec.dims[axis..=axis])])?;
     let Some(own) = group.get(name) else { fail!(Invalid, "{name:?} is in no group") };
     let dimension = &own.dimensions[axis];
