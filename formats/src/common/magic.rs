@@ -2,9 +2,9 @@
 
 pub(crate) const NPY: &[u8] = b"\x93NUMPY";
 pub(crate) const GZIP: &[u8] = b"\x1f\x8b";
-/// With members, and without any.
+/// A zip file with members, and an empty one.
 pub(crate) const ZIP: [&[u8]; 2] = [b"PK\x03\x04", b"PK\x05\x06"];
-/// With offsets of 32 bits, with offsets of 64 bits, and with sizes of 64 bits.
+/// Classic NetCDF with offsets of 32 bits, with offsets of 64 bits, and with sizes of 64 bits.
 pub(crate) const CLASSIC_NETCDF: [&[u8]; 3] = [b"CDF\x01", b"CDF\x02", b"CDF\x05"];
 pub(crate) const HDF4: &[u8] = b"\x0e\x03\x13\x01";
 pub(crate) const HDF5: &[u8] = b"\x89HDF\r\n\x1a\n";

@@ -2,6 +2,7 @@
 
 use ndlake_core::Attributes;
 
+/// The attribute that marks a tensor as a mask.
 const NOTE: &str = "_ndlake:nulls";
 
 /// The name of the mask of the tensor `name`.

@@ -18,12 +18,13 @@ pub(crate) fn type_code(dtype: DType) -> Option<String> {
     Some(format!("{letter}{}", dtype.size()))
 }
 
+/// The dtype for one of NumPy's codes, such as `<f4`. The byte order is ignored.
 pub(crate) fn parse_descr(descr: &str) -> Option<DType> {
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     match code.split_at_checked(2) {
         Some(("M8", unit)) => format!("datetime64{unit}").parse().ok(),
         Some(("m8", unit)) => format!("timedelta64{unit}").parse().ok(),
-        // As TensorStore writes it in Zarr v2.
+        // TensorStore writes a name such as `bfloat16` in Zarr v2.
         _ if code.contains("float") => code.parse().ok(),
         _ => DType::PLAIN.iter().copied().find(|&dtype| type_code(dtype).as_deref() == Some(code)),
     }

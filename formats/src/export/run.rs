@@ -65,6 +65,8 @@ fn check_room(slices: Slices<'_>, staging: &Staging) -> Result<()> {
     Ok(())
 }
 
+/// Writes a model's folder from its `weights` and its small `files`. Refuses slices that are no model, since `path`
+/// names no format.
 fn export_model(weights: Slices<'_>, files: Slices<'_>, groups: Groups<'_>, path: &Path) -> Result<()> {
     let is_model =
         !files.is_empty() || groups.iter().any(|(_, attributes)| attributes.contains_key(model::WEIGHTS_NOTE));
@@ -82,6 +84,7 @@ fn export_model(weights: Slices<'_>, files: Slices<'_>, groups: Groups<'_>, path
     })
 }
 
+/// Checks that the format and the disk can hold the slices, and writes and publishes them.
 fn export_as(kind: &OutputKind, slices: Slices<'_>, groups: Groups<'_>, path: &Path) -> Result<()> {
     let OutputKind { format, extension, .. } = kind;
     let first = match slices {
@@ -140,6 +143,7 @@ fn write(kind: &OutputKind, slices: Slices<'_>, groups: Groups<'_>, staged: &Pat
     }
 }
 
+/// Creates the file `staged` for `write` to fill, and names `path` in errors.
 fn write_file(staged: &Path, path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
     let failed = |error| Error::io(path, &error);
     let mut file = BufWriter::new(File::create(staged).map_err(failed)?);

@@ -6,14 +6,15 @@ use ndlake_core::{Attributes, Glob, Result, Selection, Slice, Snapshot, fail};
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Selected {
-    /// Each with its name in the file.
+    /// The slices, each with its name in the file.
     pub slices: Vec<(String, Slice)>,
-    /// Likewise.
+    /// The attributes of groups, each with the group's name in the file.
     pub groups: Vec<(String, Attributes)>,
 }
 
 impl Selected {
-    /// A tensor, those that match a pattern, or a group, whose name is then left out.
+    /// Selects a tensor, the tensors that match a pattern, or a group. A group's name is left out of the names in the
+    /// file.
     pub fn matching(snapshot: &Snapshot, pattern: &str) -> Result<Self> {
         let glob = Glob::new(pattern)?;
         let tensors = snapshot.tensors_named(|name| glob.matches(name))?;
@@ -23,6 +24,7 @@ impl Selected {
         // Exporting a group undoes `import --prefix`.
         let group = format!("{}/", pattern.trim_end_matches('/'));
         let prefix = if tensors.iter().all(|tensor| tensor.name().starts_with(&group)) { &group[..] } else { "" };
+
         let is_wanted = |name: &str| {
             name.is_empty()
                 || glob.matches(name)
@@ -30,7 +32,7 @@ impl Selected {
                     .iter()
                     .any(|tensor| tensor.name().strip_prefix(name).is_some_and(|rest| rest.starts_with('/')))
         };
-        let inside = |(name, attributes): (String, Attributes)| {
+        let without_prefix = |(name, attributes): (String, Attributes)| {
             Some((format!("{name}/").strip_prefix(prefix)?.trim_end_matches('/').to_owned(), attributes))
         };
         let slices = tensors.iter().map(|tensor| {
@@ -39,7 +41,7 @@ impl Selected {
         let groups = ndlake_dataset::plain_groups(snapshot)?
             .into_iter()
             .filter(|(name, _)| is_wanted(name))
-            .filter_map(inside)
+            .filter_map(without_prefix)
             .collect();
         Ok(Selected { slices: slices.collect::<Result<_>>()?, groups })
     }

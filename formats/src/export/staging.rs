@@ -1,4 +1,5 @@
-//! Output that appears whole or not at all, and replaces only what it stands for.
+//! Output that appears whole or not at all. It is written to a temporary folder, and then moved to its *target*. A
+//! folder is replaced only if nothing in it would be lost.
 
 use std::fs;
 use std::io;
@@ -14,7 +15,7 @@ pub struct Staging {
     target: PathBuf,
 }
 
-/// Whether it is a device or a pipe, which is written to and never replaced.
+/// Whether `path` is a device or a pipe, which is written to and never replaced.
 fn is_stream(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
@@ -54,18 +55,21 @@ impl Staging {
         let Some(mut target) = target.to_str().map_or(Ok(Some(target.to_owned())), ndlake_core::local_path)? else {
             fail!(Invalid, "{target:?}: output goes to a local path")
         };
-        if target.is_dir()
-            && !(target.join("zarr.json").exists()
-                && target.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr")))
-        {
+        let is_zarr_store = |folder: &Path| {
+            folder.join("zarr.json").exists()
+                && folder.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr"))
+        };
+        if target.is_dir() && !is_zarr_store(&target) {
             fail!(Exists, "{target:?} is a folder that exists; remove it, or choose another name");
         }
         if target.is_symlink() && !is_stream(&target) {
             target = target.canonicalize().map_err(|error| Error::io(&target, &error))?;
         }
-        let parent = match target.parent().filter(|parent| !parent.as_os_str().is_empty()) {
-            _ if is_stream(&target) => std::env::temp_dir(),
-            parent => parent.unwrap_or(Path::new(".")).to_owned(),
+
+        let parent = if is_stream(&target) {
+            std::env::temp_dir()
+        } else {
+            target.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned()
         };
         let folder = tempfile::Builder::new()
             .prefix(".ndlake-")
@@ -79,21 +83,21 @@ impl Staging {
         &self.staged
     }
 
-    /// Where it will be.
+    /// Where the output will be once it is published.
     pub fn target(&self) -> &Path {
         &self.target
     }
 
-    /// Moves it into place.
+    /// Moves the output into place, or copies it if the target is a device or a pipe.
     pub fn publish(self) -> Result<()> {
         let failed = |error| Error::io(&self.target, &error);
         if is_stream(&self.target) {
             let mut stream = fs::OpenOptions::new().write(true).open(&self.target).map_err(failed)?;
-            return fs::File::open(&self.staged)
-                .and_then(|mut file| io::copy(&mut file, &mut stream))
-                .map(drop)
-                .map_err(failed);
+            let mut file = fs::File::open(&self.staged).map_err(failed)?;
+            io::copy(&mut file, &mut stream).map_err(failed)?;
+            return Ok(());
         }
+
         if self.target.is_dir()
             && let Some(lost) = first_lost(&self.target, &self.staged).map_err(failed)?
         {
@@ -108,8 +112,12 @@ impl Staging {
         {
             fs::set_permissions(&self.staged, old.permissions()).map_err(failed)?;
         }
+
+        // A rename cannot replace a folder, so the old one is moved aside, and back if the rename fails.
         let old = self.target.is_dir().then(|| self.folder.path().join("old"));
-        old.iter().try_for_each(|old| fs::rename(&self.target, old)).map_err(failed)?;
+        if let Some(old) = &old {
+            fs::rename(&self.target, old).map_err(failed)?;
+        }
         fs::rename(&self.staged, &self.target).map_err(|error| {
             let restored = old.map_or(Ok(()), |old| fs::rename(old, &self.target));
             failed(restored.err().unwrap_or(error))

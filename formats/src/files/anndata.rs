@@ -1,10 +1,14 @@
-//! The dimensions of an AnnData file, which names none.
+//! The dimensions of an AnnData file, which names none itself.
+//!
+//! The rows of the matrix `X` are the observations, which the data frame `obs` describes. Its columns are the genes,
+//! which `var` describes. `raw` holds a second matrix with genes of its own.
 
 use ndlake_dataset::{FRAMES, INDEX_NOTE, paired_dimension};
 
 use crate::source::input::{Input, join};
 
-/// Names the first axes of the tensors at or below `place`, unless the file does. Each further axis is the tensor's own.
+/// Gives the `names` to the first axes of the tensors at or below `place` whose shapes begin with `lengths`, unless the
+/// file has named them. Each further axis gets a name of the tensor's own.
 pub(crate) fn name_axes(input: &mut Input, place: &str, names: &[&str], lengths: &[u64]) {
     for tensor in &mut input.tensors {
         let Some(name) = &tensor.name else { continue };
@@ -18,7 +22,7 @@ pub(crate) fn name_axes(input: &mut Input, place: &str, names: &[&str], lengths:
     }
 }
 
-/// Notes which tensor labels the rows of a data frame, and returns their number.
+/// Marks the tensor that labels the rows of the data frame `frame`, and returns the number of rows.
 fn note_index(input: &mut Input, frame: &str) -> Option<u64> {
     let (_, attributes) = input.groups.iter().find(|(group, _)| group == frame)?;
     let column = join(frame, attributes.get("_index")?.as_str()?);
@@ -31,6 +35,16 @@ fn note_index(input: &mut Input, frame: &str) -> Option<u64> {
     Some(len)
 }
 
+/// The name and the length of the dimension of the data frame `FRAMES[frame]`, whose index is marked on the way.
+/// Without an index, the length is that of `axis` of the tensor `matrix`.
+fn frame_dimension(input: &mut Input, frame: usize, matrix: &str, axis: usize) -> Option<(&'static str, u64)> {
+    let (dimension, group) = FRAMES[frame];
+    let matrix = input.tensors.iter().find(|tensor| tensor.name.as_deref() == Some(matrix));
+    let matrix_len = matrix.and_then(|tensor| tensor.source().shape()?.get(axis).copied());
+    let len = note_index(input, group).or(matrix_len)?;
+    Some((dimension, len))
+}
+
 /// Gives each matrix and column the dimensions that it shares with the observations and the genes.
 pub(crate) fn name_dimensions(input: &mut Input) {
     let root = input.groups.iter().find(|(group, _)| group.is_empty());
@@ -40,14 +54,10 @@ pub(crate) fn name_dimensions(input: &mut Input) {
     for tensor in &mut input.tensors {
         tensor.is_incidental = tensor.name.as_ref().is_some_and(|name| name.starts_with("uns/"));
     }
-    let mut length = |number: usize, matrix: &str, axis: usize| {
-        let of_matrix = input.tensors.iter().find(|tensor| tensor.name.as_deref() == Some(matrix));
-        let of_matrix = of_matrix.and_then(|tensor| tensor.source().shape()?.get(axis).copied());
-        note_index(input, FRAMES[number].1).or(of_matrix).map(|len| (FRAMES[number].0, len))
-    };
-    let obs = length(0, "X", 0);
-    let var = length(1, "X", 1);
-    let raw_var = length(2, "raw/X", 1);
+
+    let obs = frame_dimension(input, 0, "X", 0);
+    let var = frame_dimension(input, 1, "X", 1);
+    let raw_var = frame_dimension(input, 2, "raw/X", 1);
     let places = [
         ("X", vec![obs, var]),
         ("layers", vec![obs, var]),
@@ -64,6 +74,7 @@ pub(crate) fn name_dimensions(input: &mut Input) {
     for (place, axes) in places {
         let Some(axes) = axes.into_iter().collect::<Option<Vec<_>>>() else { continue };
         let (mut names, lengths): (Vec<&str>, Vec<u64>) = axes.into_iter().unzip();
+        // A square matrix needs another name for its second axis.
         let paired = paired_dimension(names[0]);
         if names.get(1) == Some(&names[0]) {
             names[1] = &paired;

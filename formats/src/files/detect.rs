@@ -89,7 +89,7 @@ pub(crate) fn columnar_format(head: &[u8]) -> Result<Option<&'static dyn Columna
     }
 }
 
-/// HDF5's signature may follow a block of the owner's, whose size is a power of two from 512 on.
+/// Whether the file has HDF5's signature, at its start or after a user block, whose size is a power of two from 512 on.
 fn is_hdf5(blob: &Blob) -> Result<bool> {
     if blob.head(8)? == magic::HDF5 {
         return Ok(true);
@@ -131,6 +131,7 @@ fn open_text(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
             "the format is not recognised; ndlake reads .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, and as UTF-8 or UTF-16 with a byte-order mark, .tns, .mtx and CSV"
         );
     }
+
     let has_line_that_begins =
         |word: &str| start.iter().any(|line| line.trim_start_matches(['%', '"', ' ']).to_lowercase().starts_with(word));
     let name = name.to_lowercase();
@@ -150,6 +151,7 @@ fn open_text(blob: &Blob, name: &str, options: &ReadOptions) -> Result<Input> {
     Ok(input)
 }
 
+/// Opens a CSV file, and warns if a matrix of integers with names for its rows or columns might be a list of cells.
 fn open_csv(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
     let mut input: Input = with_feature!("csv", crate::csv::read_tensor::open(blob, start, options))?;
     let tensor = &input.tensors[0];

@@ -8,7 +8,7 @@ use super::output::{Output, slab_cells};
 
 type Sink<'a> = &'a mut dyn FnMut(&Cells) -> Result<()>;
 
-/// Whether leaving out the cells that are not stored loses nothing.
+/// Whether the slice is of a sparse tensor whose fill value is zero, so that a list of its stored cells loses nothing.
 pub(crate) fn has_implicit_zeros(slice: &Slice) -> bool {
     let spec = slice.tensor().spec();
     spec.layout.is_sparse() && spec.fill.iter().all(|&byte| byte == 0)
@@ -19,17 +19,20 @@ pub(crate) fn is_scipy_matrix(slices: &[(String, Slice)]) -> bool {
     matches!(slices, [(_, only)] if has_implicit_zeros(only) && !only.shape().is_empty())
 }
 
+/// Gives `sink` the cells that are not zero.
 pub(crate) fn non_zero(slice: &Slice, sink: Sink<'_>) -> Result<()> {
     let zero = vec![0; slice.dtype().size()];
-    if slice.tensor().spec().fill == zero { Source::Sparse(slice) } else { Source::Dense(slice) }.stream(&zero, sink)
+    let source = if slice.tensor().spec().fill == zero { Source::Sparse(slice) } else { Source::Dense(slice) };
+    source.stream(&zero, sink)
 }
 
-/// The stored cells of a sparse tensor; else every cell.
+/// Gives `sink` the cells that are not zero if the slice has implicit zeros, and else every cell.
 pub(crate) fn listed(slice: &Slice, sink: Sink<'_>) -> Result<()> {
     const BATCH: usize = 1 << 16;
     if has_implicit_zeros(slice) {
         return non_zero(slice, sink);
     }
+
     let dtype = slice.dtype();
     let mut point = vec![0; slice.shape().len()];
     for slab in slabs(slice.shape(), slab_cells(slice)) {
@@ -46,6 +49,7 @@ pub(crate) fn listed(slice: &Slice, sink: Sink<'_>) -> Result<()> {
     Ok(())
 }
 
+/// A name for each axis of the slice. An axis that the selection has added is called `new` and its position.
 pub(crate) fn dim_names(slice: &Slice) -> Vec<String> {
     let dims = slice.tensor().spec().dim_names();
     slice
@@ -57,7 +61,7 @@ pub(crate) fn dim_names(slice: &Slice) -> Vec<String> {
         .collect()
 }
 
-/// One line for each cell: its coordinates from `base`, and its value.
+/// Writes one line for each cell: its coordinates, which count from `base`, and its value.
 pub(crate) fn put_lines(
     cells: &Cells,
     base: u64,
@@ -67,14 +71,17 @@ pub(crate) fn put_lines(
 ) -> Result<()> {
     let mut text = String::new();
     for (point, cell) in cells.iter() {
-        point.iter().try_for_each(|at| write!(text, "{}{separator}", at + base)).ok();
+        for at in point.iter() {
+            // Writing to a string cannot fail.
+            let _ = write!(text, "{}{separator}", at + base);
+        }
         text.push_str(&value(cell));
         text.push('\n');
     }
     out.put(text)
 }
 
-/// Wide enough that a reader of doubles gets the exact value.
+/// A cell as text, with enough digits that a reader of doubles gets the exact value. A complex one is two numbers.
 pub(crate) fn number(dtype: DType, cell: &[u8]) -> String {
     match dtype.decode(cell) {
         Scalar::Complex(re, im) => format!("{re:?} {im:?}"),

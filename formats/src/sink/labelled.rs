@@ -1,4 +1,5 @@
-//! What makes an exported part a dataset: the variables that describe it, and the attribute that names its scalars.
+//! What makes an exported slice a dataset: its *companions*, which are the variables that describe it, such as
+//! coordinates and bounds, and the attribute `coordinates`, which names the scalar ones.
 
 use std::collections::HashSet;
 
@@ -7,7 +8,7 @@ use ndlake_dataset::{Companion, Part, Role, attributes_of_part};
 
 use crate::source::input::join;
 
-/// The name in the file of a variable that describes the tensor `owner`, which is `exported` there.
+/// The name in the file for a companion of the tensor `owner`, whose own name in the file is `exported`.
 fn name_in_file(companion: &Companion, owner: &str, exported: &str) -> String {
     let (group, own) = split_name(companion.slice.tensor().name());
     let dims = &companion.slice.tensor().spec().dims;
@@ -45,23 +46,32 @@ pub(crate) fn group_of(exported: &str, slice: &Slice) -> Result<(String, Attribu
     Ok((split_name(exported).0.to_owned(), attributes))
 }
 
-/// The attributes of one of the slices. The label of a step that it is cut down to is listed among its `coordinates`.
+/// The attributes to write for `slice`, which is one of `slices`. If the selection has dropped a dimension, and that
+/// dimension's label is among `slices` as a scalar, the label is added to the attribute `coordinates`.
 pub(crate) fn attributes_among(slice: &Slice, slices: &[(String, Slice)]) -> Attributes {
     let spec = slice.tensor().spec();
     let mut attributes = attributes_of_part(slice);
-    let is_dropped = |axis: &usize| !slice.selection().result_axes().contains(&Some(*axis));
-    let is_scalar_label = |dim: &&String| {
-        let is_it = |(name, other): &(String, Slice)| split_name(name).1 == *dim && other.shape().is_empty();
-        spec.dims != [split_name(slice.tensor().name()).1] && slices.iter().any(is_it)
-    };
-    let scalars =
-        Vec::from_iter((0..spec.dims.len()).filter(is_dropped).map(|axis| &spec.dims[axis]).filter(is_scalar_label));
+    let own_name = split_name(slice.tensor().name()).1;
+    if spec.dims == [own_name] {
+        // The slice is itself the coordinate.
+        return attributes;
+    }
+
+    let result_axes = slice.selection().result_axes();
+    let mut scalars = Vec::new();
+    for (axis, dim) in spec.dims.iter().enumerate() {
+        let is_dropped = !result_axes.contains(&Some(axis));
+        let is_scalar_label =
+            |(name, other): &(String, Slice)| split_name(name).1 == dim.as_str() && other.shape().is_empty();
+        if is_dropped && slices.iter().any(is_scalar_label) {
+            scalars.push(dim.as_str());
+        }
+    }
+
     if !scalars.is_empty() {
         let listed = attributes.get("coordinates").and_then(|names| names.as_str()).unwrap_or_default();
         let mut names = Vec::from_iter(listed.split_whitespace());
-        names.extend(
-            scalars.iter().map(|dim| dim.as_str()).filter(|dim| !listed.split_whitespace().any(|own| own == *dim)),
-        );
+        names.extend(scalars.into_iter().filter(|&dim| !listed.split_whitespace().any(|own| own == dim)));
         attributes.insert("coordinates".to_owned(), names.join(" ").into());
     }
     attributes

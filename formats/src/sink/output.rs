@@ -1,10 +1,12 @@
-//! What the writers of all formats share.
+//! What the writers of tensors share: an output stream, the sizes in which a slice is read, and safe names.
+//!
+//! A *slab* is a box of a slice that is read and written at once.
 
+use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::path::Path;
 
 use ndlake_core::{Attributes, DenseSource, Error, Region, Result, Selection, Slice, fail, slabs};
-use std::collections::{BTreeMap, HashSet};
 
 /// A writer whose errors name the output.
 pub(crate) struct Output<'a> {
@@ -17,9 +19,12 @@ impl Output<'_> {
         self.writer.write_all(bytes.as_ref()).map_err(|error| Error::io(self.path, &error))
     }
 
-    /// All cells in C order.
+    /// Writes all cells of `slice` in C order.
     pub(crate) fn put_dense(&mut self, slice: &Slice) -> Result<()> {
-        slabs(slice.shape(), slab_cells(slice)).try_for_each(|slab| self.put(slice.read(&slab)?.into_bytes()?))
+        for slab in slabs(slice.shape(), slab_cells(slice)) {
+            self.put(slice.read(&slab)?.into_bytes()?)?;
+        }
+        Ok(())
     }
 }
 
@@ -34,11 +39,13 @@ pub(crate) fn slab_cells(slice: &Slice) -> u64 {
         .first()
         .and_then(|axis| Some(tensor.spec().layout.chunks()?[(*axis)?]))
         .unwrap_or(1);
+    // A band is the cells of one chunk along the first axis, and of all along the others.
     let band = shape.iter().skip(1).fold(height, |cells, &len| cells.saturating_mul(len)).max(1);
     if band > most { most } else { band * (most / 8 / band).max(1) }
 }
 
-/// xarray and NetCDF need a name for each axis, and take equal names for one dimension.
+/// A name for each axis of the slice `name`, since xarray and NetCDF need one. They take equal names for one dimension,
+/// so an unnamed axis is called after the slice.
 pub(crate) fn dimension_names(name: &str, slice: &Slice) -> Vec<String> {
     let short = name.rsplit('/').next().unwrap_or(name);
     let dims = &slice.tensor().spec().dims;
@@ -48,7 +55,7 @@ pub(crate) fn dimension_names(name: &str, slice: &Slice) -> Vec<String> {
     slice.selection().result_axes().iter().enumerate().map(dim).collect()
 }
 
-/// The tensor's chunks as far as the slice has them, or for a sparse one some of a good size.
+/// The chunk shape to export with: that of the tensor, cut to the slice. A sparse tensor gets chunks of a good size.
 pub(crate) fn chunk_shape(slice: &Slice) -> Vec<u64> {
     let layout = &slice.tensor().spec().layout;
     let axes = slice.selection().result_axes();
@@ -73,7 +80,8 @@ pub(crate) fn chunk_slabs<'a>(
         .map(|slab| Region::of_chunk(&slab.origin, &slab.extent, slice.shape()))
 }
 
-/// The attributes of each group around the slices. `format` allows no tensor to have a group's name.
+/// The attributes of each group to write: the groups around the slices, and those of `groups` that are not at or below
+/// a slice's name. A slice that has the name of a group around another is refused, and the error names `format`.
 pub(crate) fn nodes<'a>(
     slices: &'a [(String, Slice)],
     groups: &'a [(String, Attributes)],
@@ -86,14 +94,15 @@ pub(crate) fn nodes<'a>(
     if let Some((name, _)) = slices.iter().find(|(name, _)| nodes.contains_key(name.as_str())) {
         fail!(Invalid, "{name:?} is both a tensor and a group, which {format} does not allow; rename one of them");
     }
+
     let names = HashSet::<&str>::from_iter(slices.iter().map(|(name, _)| name.as_str()));
     for (group, attributes) in groups {
         let mut around = Vec::from_iter(group.match_indices('/').map(|(end, _)| &group[..end]));
         around.push(group);
         if !nodes.is_empty() && !around.iter().any(|group| names.contains(group)) {
-            around.into_iter().for_each(|group| {
+            for group in around {
                 nodes.entry(group).or_default();
-            });
+            }
             nodes.insert(group, attributes.clone());
         }
     }
@@ -106,18 +115,24 @@ pub(crate) fn safe_path(name: &str) -> String {
     escaped(name, "\\", |part| part == "." || part == ".." || is_drive(part))
 }
 
-/// The same for a node of a Zarr store, whose own files and prefix it must also avoid.
+/// Like [`safe_path`] for a node of a Zarr store, which must also avoid the store's own files and the reserved prefix
+/// `__`.
 pub(crate) fn zarr_path(name: &str) -> String {
     escaped(name, "%\\:", |part| part.starts_with('.') || part.starts_with("__") || part == "zarr.json")
 }
 
+/// `name` with `%XX` for each of `characters`, and for the first character of each part that `is_reserved`.
 fn escaped(name: &str, characters: &str, is_reserved: impl Fn(&str) -> bool) -> String {
     let escape = |part: &str| {
-        let spelled = |(at, c): (usize, char)| match characters.contains(c) || at == 0 && is_reserved(part) {
-            true => format!("%{:02X}", c as u32),
-            false => c.to_string(),
-        };
-        String::from_iter(part.char_indices().map(spelled))
+        let mut spelled = String::new();
+        for (at, character) in part.char_indices() {
+            if characters.contains(character) || at == 0 && is_reserved(part) {
+                spelled.push_str(&format!("%{:02X}", character as u32));
+            } else {
+                spelled.push(character);
+            }
+        }
+        spelled
     };
     name.split('/').map(escape).collect::<Vec<_>>().join("/")
 }

@@ -9,6 +9,7 @@ use super::output::slab_cells;
 pub(crate) struct Survey {
     /// The most bytes in a cell, or characters in a string.
     pub longest: usize,
+    /// Whether any cell has a zero byte.
     pub has_zeros: bool,
 }
 
@@ -27,7 +28,8 @@ impl Survey {
     }
 }
 
-/// Each cell in `width` bytes, strings as UTF-32. A zero at the end of a cell could not be told from the padding.
+/// Pads each cell with zeros to `width` bytes, after converting strings to UTF-32. A cell that ends in a zero is
+/// refused, since that could not be told from the padding.
 pub(crate) fn padded(dtype: DType, cells: &[u8], width: usize) -> Result<Vec<u8>> {
     let mut items = Vec::new();
     for text in dtype.texts(cells) {

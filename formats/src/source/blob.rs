@@ -1,4 +1,7 @@
 //! Random access to the bytes of a file, wherever it is.
+//!
+//! A [`Blob`] is a range of bytes in a stored file, in a temporary file, or in several other blobs. It remembers the
+//! first failure to read it, because other libraries' parsers keep only the text of an error, or hide it.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
@@ -9,10 +12,10 @@ use bytes::Bytes;
 use ndlake_core::{Error, Files, LinkedFile, Result, Stamp, fail};
 use parking_lot::Mutex;
 
-/// How much is read at once of a file that is being linked, of which only the description is wanted.
+/// How many bytes are read at once from a file that is being linked, of which only the description is wanted.
 pub(crate) const LINK_BLOCK: u64 = 16 << 10;
 
-/// Shared by the blobs of one input.
+/// The first failure to read a blob, which it shares with its clones and its parts.
 #[derive(Clone, Default)]
 struct Failure(Arc<Mutex<Option<Error>>>);
 
@@ -21,13 +24,14 @@ struct StoredFile {
     path: String,
     /// The version that was opened. Every read is of that one.
     stamp: Stamp,
-    /// Set if the import is to link to it.
+    /// What links to this file refer to. `None` unless the import links to it.
     link: Option<Arc<LinkedFile>>,
     /// Parts that have been fetched ahead, by their offsets.
     known: Vec<(u64, Bytes)>,
 }
 
 impl StoredFile {
+    /// Reads the `ranges`, and fetches only those that are not known yet.
     fn read(&self, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
         let known = |range: &Range<u64>| {
             let (start, bytes) = self
@@ -56,7 +60,7 @@ pub(crate) struct Blob {
     origin: Origin,
     start: u64,
     pub len: u64,
-    /// The first failure to read any part of this input. Other libraries' errors keep only its text.
+    /// The first failure to read any part of this input.
     failure: Failure,
 }
 
@@ -64,12 +68,13 @@ fn temp_failure(error: io::Error) -> Error {
     Error::io(std::env::temp_dir(), &error)
 }
 
-/// Our own error if that is what another library's reader failed with, else bad input.
+/// The ndlake error that is among the causes of another library's `error`, and else a `BadFile` error.
 pub(crate) fn read_failure(error: impl std::error::Error + 'static) -> Error {
     Error::within(&error).unwrap_or_else(|| Error::bad_file(&error))
 }
 
 impl Blob {
+    /// The version `stamp` of the file `path` of `files`.
     pub fn stored(files: &Files, path: &str, stamp: Stamp) -> Self {
         Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), stamp, link: None, known: Vec::new() })
     }
@@ -79,24 +84,25 @@ impl Blob {
         Blob { origin: Origin::Stored(Arc::new(file)), start: 0, len, failure: Failure::default() }
     }
 
-    /// A file of which some parts are `known`, and to which arrays offer `links` if that is set.
+    /// Like [`Blob::stored`], with the parts `known` already fetched, by their offsets. With `links`, an import can
+    /// link to the file.
     pub fn stamped(files: &Files, path: &str, stamp: Stamp, links: bool, known: Vec<(u64, Bytes)>) -> Result<Self> {
         let link = links.then(|| files.linked(path, stamp.clone())).transpose()?.map(Arc::new);
         Ok(Blob::of(StoredFile { files: files.clone(), path: path.to_owned(), stamp, link, known }))
     }
 
-    /// The file to link to, and where this part of it begins.
+    /// The file to link to, and where this blob begins in it; `None` if the blob cannot be linked to.
     pub fn link(&self) -> Option<(Arc<LinkedFile>, u64)> {
         let Origin::Stored(file) = &self.origin else { return None };
         Some((file.link.clone()?, self.start))
     }
 
-    /// Has its failures noted with those of `other`.
+    /// The same blob, whose failures are from now on noted with those of `other`.
     pub fn beside(self, other: &Blob) -> Self {
         Blob { failure: other.failure.clone(), ..self }
     }
 
-    /// Why a read has failed, unless it was for the file's content.
+    /// The first noted failure to read. A read that fails because the file is too short is not noted.
     pub fn failure(&self) -> Option<Error> {
         self.failure.0.lock().clone()
     }
@@ -106,20 +112,19 @@ impl Blob {
         self.failure.0.lock().get_or_insert_with(|| error.clone());
     }
 
-    /// One blob after another.
+    /// The blob that is `parts` one after another.
     pub fn joined(parts: Vec<Blob>) -> Self {
         let mut len = 0;
-        let placed = parts
-            .into_iter()
-            .map(|part| {
-                len += part.len;
-                (len - part.len, part)
-            })
-            .collect();
-        Blob { origin: Origin::Joined(placed), start: 0, len, failure: Failure::default() }
+        let mut placed = Vec::with_capacity(parts.len());
+        for part in parts {
+            let start = len;
+            len += part.len;
+            placed.push((start, part));
+        }
+        Blob { origin: Origin::Joined(placed.into()), start: 0, len, failure: Failure::default() }
     }
 
-    /// Refuses a part that the file does not hold, before anything is allocated for it.
+    /// The `len` bytes from `start` on. A part beyond the end is refused here, before anything is allocated for it.
     pub fn part(&self, start: u64, len: u64) -> Result<Blob> {
         if start.checked_add(len).is_none_or(|end| end > self.len) {
             fail!(
@@ -141,10 +146,11 @@ impl Blob {
 
     fn fetch(&self, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
         ndlake_core::check_interrupt()?;
-        let placed = |range: &Range<u64>| {
+        let in_origin = |range: &Range<u64>| {
             self.part(range.start, range.end.saturating_sub(range.start)).map(|part| part.start..part.start + part.len)
         };
-        let ranges: Vec<Range<u64>> = ranges.iter().map(placed).collect::<Result<_>>()?;
+        let ranges: Vec<Range<u64>> = ranges.iter().map(in_origin).collect::<Result<_>>()?;
+
         let read = |file: &mut File, range: Range<u64>| {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             file.seek(SeekFrom::Start(range.start))
@@ -173,6 +179,7 @@ impl Blob {
     }
 }
 
+/// Reads a range of a joined blob from the `parts` that it overlaps.
 fn read_across(parts: &[(u64, Blob)], range: Range<u64>) -> Result<Bytes> {
     let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
     let near = &parts[parts.partition_point(|(start, part)| start + part.len <= range.start)..];
@@ -183,6 +190,7 @@ fn read_across(parts: &[(u64, Blob)], range: Range<u64>) -> Result<Bytes> {
     Ok(bytes.into())
 }
 
+/// A blob as a stream with a position.
 pub(crate) struct Cursor {
     blob: Blob,
     position: u64,
@@ -230,6 +238,7 @@ impl Scratch {
         Ok(())
     }
 
+    /// The bytes that were written since the last call, as a blob.
     pub fn finish(&mut self) -> Blob {
         let blob = Blob {
             origin: Origin::Temporary(self.file.clone()),
@@ -241,6 +250,7 @@ impl Scratch {
         blob
     }
 
+    /// Writes all that `reader` gives, and finishes the blob.
     pub fn copy(&mut self, mut reader: impl Read) -> Result<Blob> {
         let mut buffer = vec![0; 1 << 16];
         loop {

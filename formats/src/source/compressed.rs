@@ -6,7 +6,9 @@ use ndlake_core::{DenseSource, Kind, Region, Result, fail, slabs};
 pub(crate) struct Items<'a> {
     pub array: &'a dyn DenseSource,
     slabs: Box<dyn Iterator<Item = Region>>,
+    /// The cells of the current slab.
     held: Vec<u8>,
+    /// How many bytes of `held` have been given out.
     used: usize,
 }
 
@@ -21,17 +23,20 @@ impl<'a> Items<'a> {
         Items { slabs: Box::new(slabs(&array.shape()[1..], 1 << 18).map(part)), ..Items::new(array) }
     }
 
+    /// The bytes of the next cell.
     pub fn cell(&mut self) -> Result<&[u8]> {
         if self.used == self.held.len() {
             let Some(slab) = self.slabs.next() else {
                 fail!(BadFile, "the arrays of the sparse matrix differ in length")
             };
-            (self.held, self.used) = (self.array.read(&slab)?.into_bytes()?.into_owned(), 0);
+            self.held = self.array.read(&slab)?.into_bytes()?.into_owned();
+            self.used = 0;
         }
         self.used += self.array.dtype().size();
         Ok(&self.held[self.used - self.array.dtype().size()..self.used])
     }
 
+    /// The next cell of an array of integers.
     pub fn integer(&mut self) -> Result<i64> {
         let is_signed = self.array.dtype().kind() == Kind::Signed;
         let cell = self.cell()?;
@@ -40,6 +45,7 @@ impl<'a> Items<'a> {
         Ok(i64::from_le_bytes(wide))
     }
 
+    /// The next cell as an index, which must not be negative.
     pub fn index(&mut self) -> Result<u64> {
         let index = self.integer()?;
         u64::try_from(index).or_else(|_| fail!(BadFile, "the sparse matrix has the negative index {index}"))
@@ -48,7 +54,8 @@ impl<'a> Items<'a> {
 
 type Visit<'a> = &'a mut dyn FnMut([u64; 2], &[u8]) -> Result<()>;
 
-/// CSR is BSR with blocks of one cell.
+/// Gives `visit` the row, the column and the value of each stored cell of a CSR or BSR matrix. In BSR, `data` has two
+/// more axes for the cells of a block. For CSC, the caller swaps row and column.
 pub(crate) fn compressed(
     pointers: &dyn DenseSource,
     indices: &dyn DenseSource,
@@ -68,9 +75,9 @@ pub(crate) fn compressed(
         for _ in start..end {
             let top = (pointer - 1).saturating_mul(height);
             let left = indices.index()?.saturating_mul(width);
-            (0..height.saturating_mul(width)).try_for_each(|cell| {
-                visit([top.saturating_add(cell / width), left.saturating_add(cell % width)], values.cell()?)
-            })?;
+            for cell in 0..height.saturating_mul(width) {
+                visit([top.saturating_add(cell / width), left.saturating_add(cell % width)], values.cell()?)?;
+            }
         }
         start = end;
     }

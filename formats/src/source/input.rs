@@ -1,4 +1,5 @@
-//! What a reader finds in a file.
+//! What a reader is given and what it returns: the [`ReadOptions`], and an [`Input`] with the file's tensors, the
+//! attributes of its groups, and warnings.
 
 use std::collections::{BTreeSet, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::blob::Blob;
 
-/// A header may claim any shape for cells that are implied. Beyond this, reading them is hopeless.
+/// The largest dense array that is imported. A small file can claim any shape, since it need not store all cells.
 const MAX_DENSE_BYTES: u64 = 1 << 44;
 
 /// How to read a file. Most settings settle what a text file leaves ambiguous.
@@ -23,7 +24,8 @@ pub struct ReadOptions {
     pub store: ndlake_core::Options,
     /// The dtype of values in a text file. By default `int64` if a table has only integers, else `float64`.
     pub dtype: Option<DType>,
-    /// The dtype of values in a text file, if `dtype` is not given. Unlike that, it does not refuse other formats.
+    /// The dtype of values in a text file, if `dtype` is not given. Unlike `dtype`, it does not refuse a file of
+    /// another format that holds a different dtype.
     pub default_dtype: Option<DType>,
     /// Whether coordinates count from 0 or 1. By default `.tns` counts from 1 unless a 0 occurs,
     /// and tables count from 0.
@@ -38,9 +40,9 @@ pub struct ReadOptions {
     pub strict: bool,
     /// Whether to read the other files that an HDF5 file links to. Otherwise such links are warnings.
     pub follow_links: bool,
-    /// Whether arrays offer links to their cells.
+    /// Whether the import links to cells, so that arrays must say where theirs lie in the file.
     pub(crate) link: bool,
-    /// What has come through each pipe, if that is to be remembered.
+    /// What has come through each pipe, by its path. `None` unless `remember_pipes` was called.
     pub(crate) pipes: Option<Arc<Mutex<HashMap<String, Blob>>>>,
 }
 
@@ -49,7 +51,7 @@ pub struct ReadOptions {
 pub(crate) struct Syntax {
     pub is_text: bool,
     pub is_csv: bool,
-    /// Whether it has rows of coordinates and a value.
+    /// Whether the file has rows of coordinates and a value.
     pub lists_cells: bool,
 }
 
@@ -71,7 +73,7 @@ impl ReadOptions {
         self.pipes.get_or_insert_default();
     }
 
-    /// Refuses a setting that had no effect on files of this syntax.
+    /// Refuses a setting that has no effect on files of this syntax.
     pub(crate) fn check_heeded(&self, syntax: Syntax) -> Result<()> {
         let settings = [
             (self.header && !syntax.is_csv, "a header is only for CSV"),
@@ -108,7 +110,7 @@ pub struct InputTensor {
     pub name: Option<String>,
     /// What the file says about it: dimension names, attributes, fill value, chunks.
     pub options: WriteOptions,
-    /// Whether it is about its own file only, so that a join keeps the stored one.
+    /// Whether the tensor describes only its own file, so that a join keeps the stored tensor of its name.
     pub(crate) is_incidental: bool,
     data: Data,
 }
@@ -120,26 +122,27 @@ impl InputTensor {
 
     /// The same tensor with another source, if it is dense.
     pub(crate) fn map_dense(self, change: impl FnOnce(Box<dyn DenseSource>) -> Box<dyn DenseSource>) -> Self {
-        InputTensor {
-            data: if let Data::Dense(source) = self.data { Data::Dense(change(source)) } else { self.data },
-            ..self
-        }
+        let data = match self.data {
+            Data::Dense(source) => Data::Dense(change(source)),
+            sparse @ Data::Sparse(_) => sparse,
+        };
+        InputTensor { data, ..self }
     }
 
     pub(crate) fn into_dense(self) -> Option<Box<dyn DenseSource>> {
         if let Data::Dense(source) = self.data { Some(source) } else { None }
     }
 
+    /// A dense tensor. One that is too large is refused, unless its source knows which parts are occupied.
     pub(crate) fn boxed(name: Option<String>, source: Box<dyn DenseSource>) -> Result<Self> {
-        if source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len))
-            > MAX_DENSE_BYTES
-            && source.occupied().is_none()
-        {
+        let bytes = source.shape().iter().fold(source.dtype().size() as u64, |bytes, &len| bytes.saturating_mul(len));
+        if bytes > MAX_DENSE_BYTES && source.occupied().is_none() {
             fail!(Limit, "a dense array of shape {:?} exceeds the import limit of 16 TiB", source.shape());
         }
         Ok(InputTensor { name, options: WriteOptions::default(), is_incidental: false, data: Data::Dense(source) })
     }
 
+    /// A sparse tensor without a name. Each call of `stream` must give all its cells.
     pub(crate) fn sparse(
         dtype: DType,
         rank: usize,
@@ -157,7 +160,7 @@ impl InputTensor {
         })
     }
 
-    /// Its cells.
+    /// The tensor's cells.
     pub fn source(&self) -> Source<'_> {
         match &self.data {
             Data::Dense(source) => Source::Dense(&**source),
@@ -165,15 +168,18 @@ impl InputTensor {
         }
     }
 
-    /// The user's options on top of the file's, but only the file's attributes. The file's layout applies only to a new tensor.
+    /// The user's options on top of the file's. The attributes are the file's alone, and the file's tolerance comes
+    /// first. The file's layout applies only if the tensor `is_new` and the user asks for none.
     pub(crate) fn options_with(&self, user: &WriteOptions, is_new: bool) -> WriteOptions {
         let mut options = user.clone();
         let own = self.options.clone();
         if is_new && user.layout == LayoutChoice::Auto && user.chunks.is_none() && user.axis_order.is_none() {
-            (options.layout, options.chunks) = (own.layout, own.chunks);
+            options.layout = own.layout;
+            options.chunks = own.chunks;
         }
         options.tolerance = own.tolerance.or(options.tolerance);
-        (options.dims, options.fill) = (options.dims.or(own.dims), options.fill.or(own.fill));
+        options.dims = options.dims.or(own.dims);
+        options.fill = options.fill.or(own.fill);
         options.attributes = own.attributes;
         options
     }
@@ -183,7 +189,7 @@ impl InputTensor {
 #[derive(Default)]
 #[non_exhaustive]
 pub struct Input {
-    /// Its tensors.
+    /// The file's tensors.
     pub tensors: Vec<InputTensor>,
     /// The attributes of its groups; the root's name is empty.
     pub groups: Vec<(String, Attributes)>,
@@ -194,7 +200,7 @@ pub struct Input {
     /// The names of the variables that were skipped.
     pub skipped: Vec<String>,
     pub(crate) syntax: Syntax,
-    /// Whether its tensors are the fields of one array of records, which has no name.
+    /// Whether the tensors are the fields of one array of records, which has no name.
     pub(crate) is_records: bool,
 }
 
@@ -212,6 +218,7 @@ impl Input {
         self.is_records |= other.is_records;
     }
 
+    /// Leaves out the variable `name` with a warning, because no dtype holds its type `kind`.
     pub(crate) fn skip(&mut self, name: &str, kind: impl std::fmt::Display) {
         self.skip_because(name, format_args!("unsupported dtype {kind}"));
     }
@@ -225,7 +232,7 @@ impl Input {
 /// Collects single cells into batches for a sink.
 pub(crate) struct Batcher<'a> {
     cells: Cells,
-    /// For a reader that has whole batches.
+    /// Takes the batches. A reader that has whole batches may call it directly.
     pub sink: &'a mut dyn FnMut(&Cells) -> Result<()>,
 }
 
@@ -241,6 +248,7 @@ impl Batcher<'_> {
     }
 }
 
+/// A sparse source whose cells come from a closure.
 struct Streamed<F> {
     dtype: DType,
     rank: usize,
@@ -268,19 +276,20 @@ impl<F: Fn(&mut Batcher<'_>) -> Result<()> + Sync> SparseSource for Streamed<F> 
     }
 }
 
-/// Runs another library's parser on `blob`. It may panic on a corrupt file, hide why a read failed, or
-/// go on without what it could not read.
+/// Runs another library's parser on `blob`. A panic of the parser becomes an error. If a read of `blob` has failed,
+/// that failure is returned, since the parser may hide it or go on without the bytes.
 pub(crate) fn guarded<T>(blob: &Blob, parse: impl FnOnce(&Blob) -> Result<T>) -> Result<T> {
     let result =
         catch_unwind(AssertUnwindSafe(|| parse(blob))).unwrap_or_else(|_| Err(Error::bad_file("the file is corrupt")));
     blob.failure().map_or(result, Err)
 }
 
-/// JSON for numbers: one, or a list, with text for what JSON lacks.
+/// Numbers as JSON: one number or a list, with text for values that JSON lacks.
 pub(crate) fn numbers_to_json(dtype: DType, cells: &[u8]) -> serde_json::Value {
     ndlake_core::TypedAttribute::flat(dtype, cells.to_vec()).to_json()
 }
 
+/// The full name of `name` inside `group`. Slashes at the ends of both are dropped, and either may be empty.
 pub(crate) fn join(group: &str, name: &str) -> String {
     [group, name]
         .iter()

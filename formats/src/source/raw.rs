@@ -1,4 +1,7 @@
-//! An uncompressed array inside a file.
+//! An uncompressed array inside a file, and an array whose axes are reordered.
+//!
+//! A region of the array lies in the file as *runs* of contiguous bytes. Runs that are close together are read as one
+//! *window*, with the gaps between them.
 
 use std::ops::Range;
 
@@ -6,10 +9,48 @@ use ndlake_core::{Array, DType, DenseSource, Piece, Region, Result};
 
 use super::blob::Blob;
 
-/// Runs this close are read as one window, up to a size.
+/// The most bytes between two runs of one window.
 const MAX_GAP: u64 = 16 << 10;
+/// A window takes no run that would make it longer than this.
 const MAX_WINDOW: u64 = 4 << 20;
+/// About how many bytes of windows are read together.
 const BYTES_AT_ONCE: u64 = 32 << 20;
+
+/// Windows that are read together.
+struct Windows {
+    /// The bytes of each window.
+    ranges: Vec<Range<u64>>,
+    /// The numbers of the runs in each window.
+    runs: Vec<Range<u64>>,
+}
+
+impl Windows {
+    /// Covers the runs from number `next` on, until all `count` are covered or the windows hold enough bytes, and moves
+    /// `next` past them. Each run has `run_bytes` bytes, from the offset that `start_of` gives for its number.
+    fn plan(next: &mut u64, count: u64, run_bytes: u64, start_of: &mut impl FnMut(u64) -> u64) -> Windows {
+        let mut ranges = Vec::<Range<u64>>::new();
+        let mut runs = Vec::<Range<u64>>::new();
+        let mut bytes = 0;
+        while *next < count && bytes < BYTES_AT_ONCE {
+            let start = start_of(*next);
+            let end = start + run_bytes;
+            match (ranges.last_mut(), runs.last_mut()) {
+                (Some(window), Some(runs)) if start <= window.end + MAX_GAP && end - window.start <= MAX_WINDOW => {
+                    bytes += end - window.end;
+                    window.end = end;
+                    runs.end = *next + 1;
+                }
+                _ => {
+                    ranges.push(start..end);
+                    runs.push(*next..*next + 1);
+                    bytes += run_bytes.max(1024);
+                }
+            }
+            *next += 1;
+        }
+        Windows { ranges, runs }
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct RawArray {
@@ -36,7 +77,7 @@ impl RawArray {
         })
     }
 
-    /// The same with a step of the first axis every `stride` bytes.
+    /// Like [`RawArray::new`], but a step of the first axis begins every `stride` bytes, as in the records of NetCDF.
     pub fn in_records(blob: &Blob, start: u64, stride: u64, dtype: DType, shape: Vec<u64>) -> Result<Self> {
         let step = Region::whole(&shape[1..]).volume().saturating_mul(dtype.size() as u64);
         let Some(last) = shape[0].checked_sub(1) else { return RawArray::new(blob, 0, dtype, shape) };
@@ -54,7 +95,7 @@ impl RawArray {
         })
     }
 
-    /// The cells of a box, given with the file's own order of axes.
+    /// The cells of `region`. Both it and `shape` have the file's own order of axes.
     fn gather(&self, shape: &[u64], region: &Region) -> Result<Vec<u8>> {
         let size = self.dtype.size() as u64;
         // The axes from `split` on are contiguous in the file.
@@ -65,42 +106,28 @@ impl RawArray {
         let run = Region::whole(&region.extent[split..]).volume() * size;
         let outer = Region { origin: region.origin[..split].to_vec(), extent: region.extent[..split].to_vec() };
         let mut point = region.origin.clone();
-        let mut start_of = |index| {
+        // The offset of a run, by its number.
+        let mut start_of = |index: u64| {
             outer.point_at(index, &mut point[..split]);
             let inner = point.iter().zip(shape).skip(self.record_bytes.is_some().into());
             inner.fold(0, |offset, (at, len)| offset * len + at) * size
                 + self.record_bytes.map_or(0, |stride| point[0] * stride)
         };
-        if region.volume() == 0 || outer.volume() == 1 {
-            return Ok(if region.volume() == 0 { Vec::new() } else { self.blob.read(start_of(0), run)?.into() });
+        if region.volume() == 0 {
+            return Ok(Vec::new());
         }
+        if outer.volume() == 1 {
+            return Ok(self.blob.read(start_of(0), run)?.into());
+        }
+
         let mut cells = Vec::with_capacity((region.volume() * size) as usize);
         let mut next = 0;
         while next < outer.volume() {
-            // Each window, and the runs in it.
-            let mut windows = Vec::<Range<u64>>::new();
-            let mut runs = Vec::<Range<u64>>::new();
-            let mut bytes = 0;
-            while next < outer.volume() && bytes < BYTES_AT_ONCE {
-                let start = start_of(next);
-                match (windows.last_mut(), runs.last_mut()) {
-                    (Some(window), Some(runs))
-                        if start <= window.end + MAX_GAP && start + run - window.start <= MAX_WINDOW =>
-                    {
-                        (bytes, window.end, runs.end) = (bytes + start + run - window.end, start + run, next + 1);
-                    }
-                    _ => {
-                        windows.push(start..start + run);
-                        runs.push(next..next + 1);
-                        bytes += run.max(1024);
-                    }
+            let Windows { ranges, runs } = Windows::plan(&mut next, outer.volume(), run, &mut start_of);
+            for ((bytes, window), runs) in self.blob.read_many(&ranges)?.iter().zip(&ranges).zip(runs) {
+                for index in runs {
+                    cells.extend_from_slice(&bytes[(start_of(index) - window.start) as usize..][..run as usize]);
                 }
-                next += 1;
-            }
-            for ((bytes, window), runs) in self.blob.read_many(&windows)?.iter().zip(&windows).zip(runs) {
-                runs.for_each(|index| {
-                    cells.extend_from_slice(&bytes[(start_of(index) - window.start) as usize..][..run as usize])
-                });
             }
         }
         Ok(cells)
@@ -133,8 +160,14 @@ impl DenseSource for RawArray {
         }
         let mut piece =
             Piece::bare(file, offset, Region::whole(&self.shape).before_permuting(&order), self.dtype.size());
-        piece.strides.iter_mut().zip(self.record_bytes).for_each(|(first, stride)| *first = stride);
-        (piece.length, piece.size, piece.big_endian) = (self.blob.len, self.blob.len, self.big_endian);
+        if let Some(stride) = self.record_bytes
+            && let Some(first) = piece.strides.first_mut()
+        {
+            *first = stride;
+        }
+        piece.length = self.blob.len;
+        piece.size = self.blob.len;
+        piece.big_endian = self.big_endian;
         Ok(Some(vec![piece.permuted(&order)]))
     }
 }

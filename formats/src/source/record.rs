@@ -1,4 +1,7 @@
 //! Items of a fixed size that are no plain numbers: padded text, and records, whose fields become tensors.
+//!
+//! An *item* is one element of a file's array. A *member* describes where one field lies in each item, and how it is
+//! stored.
 
 use std::sync::Arc;
 
@@ -13,13 +16,13 @@ pub(crate) type ItemBytes = Arc<dyn DenseSource + Send>;
 /// How one cell is stored.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Stored {
-    /// With whether it is big-endian.
+    /// A number, and whether it is big-endian.
     Number(DType, bool),
     /// `string` or `bytes`, padded with zeros to this many bytes.
     Padded(DType, usize),
-    /// This many characters, padded with zeros, and whether they are big-endian.
+    /// Text of this many UTF-32 characters, padded with zeros, and whether they are big-endian.
     Utf32(usize, bool),
-    /// This many bytes.
+    /// This many bytes, of which none is padding.
     Opaque(usize),
 }
 
@@ -53,7 +56,7 @@ impl Stored {
         }
     }
 
-    /// The cells of `count` items.
+    /// Converts `count` stored `items` to the lake's cells.
     pub fn cells(self, mut items: Vec<u8>, count: usize) -> Result<Vec<u8>> {
         if let Stored::Number(dtype, big_endian) = self {
             if big_endian {
@@ -61,13 +64,14 @@ impl Stored {
             }
             return Ok(items);
         }
+
         let each = (0..count).map(|index| &items[index * self.size()..][..self.size()]);
         let Stored::Utf32(_, big_endian) = self else {
             let is_content = |byte: &u8| *byte != 0 || matches!(self, Stored::Opaque(_));
-            return self
-                .dtype()
-                .join_texts(each.map(|item| &item[..item.iter().rposition(is_content).map_or(0, |last| last + 1)]));
+            let unpadded = each.map(|item| &item[..item.iter().rposition(is_content).map_or(0, |last| last + 1)]);
+            return self.dtype().join_texts(unpadded);
         };
+
         let code = if big_endian { u32::from_be_bytes } else { u32::from_le_bytes };
         let mut cells = Vec::new();
         for item in each {
@@ -85,12 +89,13 @@ impl Stored {
 /// One field of a record, or all of an item that is no record.
 #[derive(Debug, Clone)]
 pub(crate) struct Member {
-    /// The names that lead to it, as the file spells them.
+    /// The names of the nested fields that lead to the member, as the file spells them.
     pub names: Vec<String>,
-    /// The same as a tensor's name, in which a slash of a name also begins a group.
+    /// `names` as the name of a tensor. A slash inside a field's name also begins a group.
     pub path: String,
+    /// Where the member begins in an item, in bytes.
     pub offset: u64,
-    /// Its own shape, if it is an array.
+    /// The member's own shape, if it is an array.
     pub inner: Vec<u64>,
     pub stored: Stored,
 }
@@ -98,6 +103,18 @@ pub(crate) struct Member {
 impl Member {
     pub fn whole(stored: Stored) -> Self {
         Member { names: Vec::new(), path: String::new(), offset: 0, inner: Vec::new(), stored }
+    }
+
+    /// This member as seen from the record around it, whose field `name` at `offset` holds an array of `shape`.
+    fn within(&self, name: &str, offset: u64, shape: &[u64]) -> Member {
+        let parts = name.split('/').chain([&*self.path]);
+        Member {
+            names: [&[name.to_owned()], &self.names[..]].concat(),
+            path: parts.fold(String::new(), |path, part| super::input::join(&path, part)),
+            offset: offset + self.offset,
+            inner: [shape, &self.inner[..]].concat(),
+            stored: self.stored,
+        }
     }
 
     /// The size and the members of a NumPy `descr`: a code, or a list of names, descrs and perhaps shapes.
@@ -108,7 +125,7 @@ impl Member {
         let mut end = 0u64;
         let mut members = Vec::new();
         for field in fields {
-            // A field with a title has that and its name. One without a name is padding.
+            // A field with a title has the pair of title and name here. A field without a name is padding.
             let name = field[0].as_str().or(field[0][1].as_str())?;
             let (size, own) = Member::parse(&field[1])?;
             let shape: Vec<u64> =
@@ -116,25 +133,17 @@ impl Member {
             if !shape.is_empty() && own.len() != 1 {
                 return None;
             }
-            members.extend(own.into_iter().filter(|_| !name.is_empty()).map(|member| {
-                Member {
-                    path: name
-                        .split('/')
-                        .chain([&*member.path])
-                        .fold(String::new(), |path, part| super::input::join(&path, part)),
-                    names: [&[name.to_owned()], &member.names[..]].concat(),
-                    offset: end + member.offset,
-                    inner: [&shape[..], &member.inner].concat(),
-                    stored: member.stored,
-                }
-            }));
+            if !name.is_empty() {
+                members.extend(own.iter().map(|member| member.within(name, end, &shape)));
+            }
             end = end.checked_add(size.checked_mul(Region::whole(&shape).volume())?).filter(|&end| end < 1 << 31)?;
         }
         Some((end, members))
     }
 }
 
-/// The part `region` of cells that cover its leading axes exactly, and the `inner` ones whole.
+/// Cuts `region` out of `cells`. They cover the region exactly on its leading axes, and are whole on the last axes,
+/// whose lengths are `inner`.
 pub(crate) fn cut_inner(dtype: DType, cells: Vec<u8>, region: &Region, inner: &[u64]) -> Result<Array<'static>> {
     let rank = region.origin.len() - inner.len();
     let all = Array::new(dtype, &[&region.extent[..rank], inner].concat(), cells)?;
@@ -146,7 +155,7 @@ pub(crate) fn cut_inner(dtype: DType, cells: Vec<u8>, region: &Region, inner: &[
     Array::new(dtype, &region.extent, all.read(&part)?.into_bytes()?.into_owned())
 }
 
-/// One member of every item.
+/// One member of every item, as an array whose last axes are those of the member.
 pub(crate) struct Field {
     items: ItemBytes,
     member: Member,

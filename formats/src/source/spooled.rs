@@ -7,29 +7,39 @@ use super::blob::{Blob, Scratch};
 use super::input::{InputTensor, join};
 use super::raw::RawArray;
 
-/// Pieces of whole rows. Many share one file.
+/// The cells of one tensor in C order, in batches of whole rows. Many tensors may share one temporary file.
 pub(crate) struct Spooled {
     dtype: DType,
-    /// Each with the number of cells up to its end.
-    pieces: Vec<(u64, Blob)>,
+    batches: Vec<Batch>,
+    /// Empty until `into_source` gives it.
     shape: Vec<u64>,
+}
+
+/// The cells of one `push`.
+struct Batch {
+    /// The number of cells in this batch and all before it.
+    end: u64,
+    blob: Blob,
 }
 
 impl Spooled {
     pub fn new(dtype: DType) -> Self {
-        Spooled { dtype, pieces: Vec::new(), shape: Vec::new() }
+        Spooled { dtype, batches: Vec::new(), shape: Vec::new() }
     }
 
+    /// The number of cells so far.
     pub fn count(&self) -> u64 {
-        self.pieces.last().map_or(0, |piece| piece.0)
+        self.batches.last().map_or(0, |batch| batch.end)
     }
 
     pub fn push(&mut self, scratch: &mut Scratch, cells: &[u8]) -> Result<()> {
         scratch.write(cells)?;
-        self.pieces.push((self.count() + self.dtype.count(cells) as u64, scratch.finish()));
+        let end = self.count() + self.dtype.count(cells) as u64;
+        self.batches.push(Batch { end, blob: scratch.finish() });
         Ok(())
     }
 
+    /// The cells as an array of `shape`. Numbers can be read by their offsets, while text is read batch by batch.
     pub fn into_source(self, shape: Vec<u64>) -> Result<Box<dyn DenseSource>> {
         if Region::whole(&shape).volume() != self.count() {
             fail!(BadFile, "{} cells do not have the shape {shape:?}", self.count());
@@ -37,7 +47,7 @@ impl Spooled {
         if self.dtype.is_text() {
             return Ok(Box::new(Spooled { shape, ..self }));
         }
-        let blob = Blob::joined(self.pieces.into_iter().map(|piece| piece.1).collect());
+        let blob = Blob::joined(self.batches.into_iter().map(|batch| batch.blob).collect());
         Ok(Box::new(RawArray::new(&blob, 0, self.dtype, shape)?))
     }
 }
@@ -55,17 +65,21 @@ impl DenseSource for Spooled {
         let row = Region::whole(&self.shape[1..]).volume();
         let first = region.origin[0] * row;
         let end = region.end(0) * row;
+        let skipped = self.batches.partition_point(|batch| batch.end <= first);
+        let mut start = skipped.checked_sub(1).map_or(0, |last| self.batches[last].end);
+
         let mut cells = Vec::new();
-        let skipped = self.pieces.partition_point(|piece| piece.0 <= first);
-        let mut at = skipped.checked_sub(1).map_or(0, |last| self.pieces[last].0);
-        for (piece_end, blob) in &self.pieces[skipped..] {
-            if at >= end {
+        for batch in &self.batches[skipped..] {
+            if start >= end {
                 break;
             }
-            let bytes = blob.read(0, blob.len)?;
-            let wanted = (at..).zip(self.dtype.split(&bytes)).filter(|(index, _)| (first..end).contains(index));
-            wanted.for_each(|(_, cell)| cells.extend_from_slice(cell));
-            at = *piece_end;
+            let bytes = batch.blob.read(0, batch.blob.len)?;
+            for (index, cell) in (start..).zip(self.dtype.split(&bytes)) {
+                if (first..end).contains(&index) {
+                    cells.extend_from_slice(cell);
+                }
+            }
+            start = batch.end;
         }
         super::record::cut_inner(self.dtype, cells, region, &self.shape[1..])
     }

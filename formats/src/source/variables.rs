@@ -10,7 +10,7 @@ use ndlake_dataset::{Characters, DEFAULT_FILL_NOTE, default_fill};
 use super::input::{Input, InputTensor};
 use super::record::{Field, ItemBytes, Member, Stored};
 
-/// Of a group: the names of its dimensions that can grow.
+/// The attribute of a group that lists its dimensions that can grow.
 const UNLIMITED_NOTE: &str = "_ndlake:unlimited";
 
 /// Notes in its group that the dimension with this path is unlimited.
@@ -28,6 +28,7 @@ pub(crate) fn unlimited_names(attributes: &Attributes) -> Vec<String> {
     attributes.get(UNLIMITED_NOTE).and_then(|names| serde_json::from_value(names.clone()).ok()).unwrap_or_default()
 }
 
+/// A NetCDF variable as its file stores it.
 pub(crate) struct Variable {
     pub name: String,
     pub dims: Vec<String>,
@@ -38,33 +39,40 @@ pub(crate) struct Variable {
     pub source: Box<dyn DenseSource + Send>,
 }
 
-/// Bytes with a last axis of length 1.
-struct Single(Box<dyn DenseSource + Send>, Vec<u64>);
+/// The bytes of `source`, with a further last axis of length 1.
+struct SingleBytes {
+    source: Box<dyn DenseSource + Send>,
+    shape: Vec<u64>,
+}
 
-impl DenseSource for Single {
+impl DenseSource for SingleBytes {
     fn dtype(&self) -> DType {
         DType::UInt8
     }
 
     fn shape(&self) -> &[u64] {
-        &self.1
+        &self.shape
     }
 
     fn read(&self, region: &Region) -> Result<Array<'_>> {
-        let rank = self.1.len() - 1;
-        let cells =
-            self.0.read(&Region { origin: region.origin[..rank].to_vec(), extent: region.extent[..rank].to_vec() })?;
+        let rank = self.shape.len() - 1;
+        let outer = Region { origin: region.origin[..rank].to_vec(), extent: region.extent[..rank].to_vec() };
+        let cells = self.source.read(&outer)?;
         Array::new(DType::UInt8, &region.extent, cells.into_bytes()?)
     }
 }
 
-/// Characters become one cell for each run along their last dimension, unless that is also another's.
+/// Adds the variables to `input` as tensors. In a variable of characters, each run along the last dimension becomes one
+/// cell of text. If that dimension has another use, or a variable has its name, each character becomes a cell.
 pub(crate) fn add_variables(variables: Vec<Variable>, input: &mut Input) -> Result<()> {
+    // The names of the dimensions that are more than the length of a text.
     let mut shared = HashSet::new();
     for Variable { name, dims, is_characters, .. } in &variables {
         let others = &dims[..dims.len().saturating_sub((*is_characters).into())];
-        shared.extend(others.iter().cloned().chain(name.rsplit('/').next().map(str::to_owned)));
+        shared.extend(others.iter().cloned());
+        shared.extend(name.rsplit('/').next().map(str::to_owned));
     }
+
     for Variable { name, mut dims, mut attributes, chunks, is_characters, source } in variables {
         // Bytes have too few values to spare one, so NetCDF's readers take none of them for missing.
         let has_default_fill = default_fill(source.dtype()).is_some() && source.dtype().size() > 1;
@@ -73,28 +81,30 @@ pub(crate) fn add_variables(variables: Vec<Variable>, input: &mut Input) -> Resu
         }
         let fill = TypedAttribute::of(&attributes, "_FillValue")
             .filter(|fill| fill.shape.is_empty() && fill.dtype == source.dtype());
+
         let mut tensor = if is_characters {
             let dimension = dims.pop_if(|last| !shared.contains(last)).zip(source.shape().last().copied());
-            let len = dimension.as_ref().map_or(1, |dim| dim.1);
+            let len = dimension.as_ref().map_or(1, |(_, len)| *len);
             let shape = [source.shape(), &[1]].concat();
-            let items: ItemBytes = if dimension.is_some() { source.into() } else { Arc::new(Single(source, shape)) };
+            let items: ItemBytes =
+                if dimension.is_some() { source.into() } else { Arc::new(SingleBytes { source, shape }) };
             Characters { dimension }.put(&mut attributes);
-            InputTensor::dense(
-                Some(name),
-                Field::new(&items, Member::whole(Stored::Padded(DType::Bytes, len as usize))),
-            )?
+            let text = Member::whole(Stored::Padded(DType::Bytes, len as usize));
+            InputTensor::dense(Some(name), Field::new(&items, text))?
         } else {
             InputTensor::boxed(Some(name), source)?
         };
         tensor.options.fill = fill.filter(|fill| !fill.dtype.is_text() && !is_characters).map(|fill| fill.cells);
-        (tensor.options.dims, tensor.options.attributes, tensor.options.chunks) =
-            (Some(dims), Some(attributes), chunks);
+        tensor.options.dims = Some(dims);
+        tensor.options.attributes = Some(attributes);
+        tensor.options.chunks = chunks;
         input.tensors.push(tensor);
     }
     Ok(())
 }
 
-/// As the netCDF4 library reads it: without zeros, and with a mark for each byte that is not UTF-8.
+/// The text of the attribute `key` of `owner` without zero characters, as the netCDF4 library reads it. Warns if `text`
+/// has replacement characters, which stand for bytes that are not UTF-8.
 pub(crate) fn attribute_text(text: &str, key: &str, owner: &str, input: &mut Input) -> String {
     if text.contains(char::REPLACEMENT_CHARACTER) {
         input.warnings.push(format!(

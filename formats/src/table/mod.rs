@@ -1,4 +1,5 @@
-//! Tables whose rows are no cells: the user's own, which a query joins, and the results of queries.
+//! Tables that are read and written as rows, and not as tensors: the user's own, which a query joins, and the results
+//! of queries.
 
 pub(crate) mod read;
 pub(crate) mod write;

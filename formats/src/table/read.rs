@@ -14,6 +14,7 @@ use crate::files::pattern::refuse_unreachable;
 use crate::source::blob::Blob;
 use crate::source::input::guarded;
 
+/// Where a table's rows come from.
 enum Rows {
     /// Parquet or Arrow files with one schema.
     Columnar(&'static dyn Columnar, Vec<Blob>),
@@ -31,6 +32,7 @@ pub struct TableFile {
     rows: Rows,
 }
 
+/// Whether a file of a folder is part of its table. Paths that begin with `.` or `_` hold a writer's own notes.
 fn is_parquet(path: &str) -> bool {
     path.to_lowercase().ends_with(".parquet") && !path.starts_with(['.', '_'])
 }
@@ -81,7 +83,7 @@ impl TableFile {
         Self::of_files(location, blobs.collect(), options)
     }
 
-    /// The first file decides the format and the schema.
+    /// The table that the files make up. The first decides the format and the schema.
     fn of_files(location: &str, blobs: Vec<Blob>, options: &Options) -> Result<Self> {
         let location = location.to_owned();
         let Some(first) = blobs.first() else {
@@ -126,7 +128,10 @@ impl TableFile {
             Rows::Delta(table) => table.read(&mut checked),
             Rows::Columnar(format, blobs) => blobs.iter().try_for_each(|blob| {
                 guarded(blob, |blob| {
-                    format.batches(blob)?.try_for_each(|batch| checked(batch.map_err(Error::bad_file)?))
+                    for batch in format.batches(blob)? {
+                        checked(batch.map_err(Error::bad_file)?)?;
+                    }
+                    Ok(())
                 })
             }),
         };
