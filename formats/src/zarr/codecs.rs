@@ -1,21 +1,12 @@
-//! The dtypes and codecs of Zarr that zarrs lacks. It is shown such an array as plain bytes, and the
-//! store undoes the codecs as it reads a chunk.
+//! The Zarr codecs that ndlake undoes itself. They are taken out of the metadata that zarrs gets, and undone as each
+//! chunk is read.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use ndlake_core::{DType, Filter, Result, TypedAttribute, fail};
+use ndlake_core::{DType, Filter, Result, fail};
 use serde_json::{Value, json};
 
-use crate::source::record::{Member, Stored};
+use super::items::Items;
 
-/// What an array's items are.
-pub(crate) enum Items {
-    Numbers(DType),
-    Texts(DType),
-    /// Padded text or records, of this size.
-    Fixed(u64, Vec<Member>),
-}
-
+/// The name of a codec of either version, without the prefix `numcodecs.`.
 pub(crate) fn codec_name(codec: &Value) -> &str {
     codec["id"]
         .as_str()
@@ -25,149 +16,13 @@ pub(crate) fn codec_name(codec: &Value) -> &str {
         .trim_start_matches("numcodecs.")
 }
 
-/// Those of either version, in the order of writing.
+/// The codecs in an array's metadata of either version, in the order of writing.
 pub(crate) fn codecs(metadata: &Value) -> Vec<Value> {
     let listed = ["codecs", "filters"].into_iter().filter_map(|key| metadata[key].as_array()).flatten();
     listed.chain(metadata.get("compressor")).filter(|codec| !codec.is_null()).cloned().collect()
 }
 
-/// NumPy's `descr` for a data type of version 3.
-fn descr(kind: &Value, order: char) -> Option<Value> {
-    let name = kind.as_str().or(kind["name"].as_str())?;
-    let settings = &kind["configuration"];
-    let len = settings["length_bytes"].as_u64();
-    Some(match name {
-        "fixed_length_utf32" => format!("{order}U{}", len? / 4).into(),
-        "null_terminated_bytes" => format!("|S{}", len?).into(),
-        "raw_bytes" => format!("|V{}", len?).into(),
-        "struct" | "structured" => {
-            let field = |field: &Value| {
-                Some(json!([
-                    field.get(0).unwrap_or(&field["name"]),
-                    descr(field.get(1).unwrap_or(&field["data_type"]), order)?
-                ]))
-            };
-            settings["fields"].as_array()?.iter().map(field).collect::<Option<_>>()?
-        }
-        _ => format!("{order}{}", crate::common::type_code::type_code(number(kind)?)?).into(),
-    })
-}
-
-fn number(kind: &Value) -> Option<DType> {
-    let name = kind.as_str().or(kind["name"].as_str())?;
-    let time = &kind["configuration"];
-    match name.strip_prefix("numpy.") {
-        Some(name) => {
-            format!("{name}[{}{}]", time["scale_factor"], time["unit"].as_str()?.replace('μ', "u")).parse().ok()
-        }
-        None => name.trim_start_matches("variable_length_").parse().ok(),
-    }
-}
-
-impl Items {
-    pub fn of(metadata: &Value) -> Option<Items> {
-        let codecs = codecs(metadata);
-        let plain = number(&metadata["data_type"]);
-        let order = if metadata["codecs"].to_string().contains("\"big\"") { '>' } else { '<' };
-        match plain.or_else(|| crate::common::type_code::parse_descr(metadata["dtype"].as_str()?)) {
-            Some(dtype) => Some(if dtype.is_text() { Items::Texts(dtype) } else { Items::Numbers(dtype) }),
-            None if metadata["dtype"] == "|O" => match codec_name(codecs.first()?) {
-                "vlen-utf8" => Some(Items::Texts(DType::String)),
-                "vlen-bytes" => Some(Items::Texts(DType::Bytes)),
-                _ => None,
-            },
-            None => {
-                let (size, members) =
-                    Member::parse(&metadata.get("dtype").cloned().or_else(|| descr(&metadata["data_type"], order))?)?;
-                (size > 0).then_some(Items::Fixed(size, members))
-            }
-        }
-    }
-
-    /// The bytes of an item that is in no chunk.
-    fn fill(&self, stated: &Value) -> Result<Vec<u8>> {
-        let mut bytes = match (self, stated) {
-            (Items::Texts(DType::String), Value::String(text)) => text.clone().into_bytes(),
-            (Items::Fixed(_, members), Value::String(text))
-                if let [Member { path, stored: Stored::Utf32(_, big), .. }] = &members[..]
-                    && path.is_empty() =>
-            {
-                text.chars()
-                    .flat_map(|c| if *big { u32::to_be_bytes(c.into()) } else { u32::to_le_bytes(c.into()) })
-                    .collect()
-            }
-            (_, Value::String(text)) => BASE64_STANDARD.decode(text).map_err(ndlake_core::Error::bad_file)?,
-            (_, Value::Array(_)) => serde_json::from_value(stated.clone()).map_err(ndlake_core::Error::bad_file)?,
-            (Items::Fixed(size, members), Value::Object(_)) => {
-                let mut bytes = vec![0; *size as usize];
-                for Member { names, offset, stored, .. } in members {
-                    let value = names.iter().fold(stated, |record, name| &record[name]);
-                    let own = match *stored {
-                        Stored::Number(dtype, big_endian) => {
-                            let Some(typed) = TypedAttribute::parse(dtype, value).or_else(|| {
-                                TypedAttribute::parse(dtype, &format!("{}+{}j", value[0], value[1]).into())
-                            }) else {
-                                fail!(BadFile, "the fill value {value} is no {dtype}")
-                            };
-                            Stored::Number(dtype, big_endian).cells(typed.cells, 1)?
-                        }
-                        text => Items::Fixed(text.size() as u64, vec![Member::whole(text)]).fill(value)?,
-                    };
-                    bytes[*offset as usize..].iter_mut().zip(own).for_each(|(byte, own)| *byte = own);
-                }
-                bytes
-            }
-            _ => Vec::new(),
-        };
-        if let Items::Fixed(size, _) = self {
-            bytes.resize(*size as usize, 0);
-        }
-        Ok(bytes)
-    }
-
-    /// Describes an array of text or records in version 3, with a data type that zarrs has.
-    pub fn restate(&self, metadata: &mut Value) -> Result<()> {
-        let (data_type, serializer) = match self {
-            Items::Numbers(_) => return Ok(()),
-            Items::Texts(DType::String) => ("string".to_owned(), "vlen-utf8"),
-            Items::Texts(_) => ("bytes".to_owned(), "vlen-bytes"),
-            Items::Fixed(size, _) => (format!("r{}", 8 * size), "bytes"),
-        };
-        let fill = self.fill(&metadata["fill_value"])?;
-        if let Some(rank) = metadata["chunks"].as_array().map(Vec::len) {
-            if let Some(codec) = codecs(metadata).iter().find(|codec| codec_name(codec) != serializer) {
-                fail!(BadFile, "ndlake cannot undo the codec {:?} of an array of text or records", codec_name(codec));
-            }
-            let transpose = json!({"name": "transpose", "configuration": {"order": Vec::from_iter((0..rank).rev())}});
-            *metadata = json!({
-                "zarr_format": 3, "node_type": "array", "shape": metadata["shape"],
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": metadata["chunks"]}},
-                "chunk_key_encoding": {"name": "v2", "configuration": {"separator": metadata["dimension_separator"].as_str().unwrap_or(".")}},
-                "codecs": Vec::from_iter((metadata["order"] == "F").then_some(transpose).into_iter().chain([json!({"name": serializer, "configuration": {}})])),
-            });
-        }
-        // The order of bytes is in the members.
-        fn order_nothing(value: &mut Value) {
-            match value {
-                Value::Object(codec) if codec.get("name").is_some_and(|name| name == "bytes") => {
-                    drop(codec.insert("configuration".to_owned(), json!({"endian": "little"})))
-                }
-                Value::Object(fields) => fields
-                    .iter_mut()
-                    .filter(|(key, _)| *key != "index_codecs")
-                    .for_each(|(_, field)| order_nothing(field)),
-                Value::Array(items) => items.iter_mut().for_each(order_nothing),
-                _ => {}
-            }
-        }
-        order_nothing(&mut metadata["codecs"]);
-        metadata["fill_value"] =
-            if data_type == "string" { String::from_utf8_lossy(&fill).into() } else { fill.into() };
-        metadata["data_type"] = data_type.into();
-        Ok(())
-    }
-}
-
+/// The filter that stands for a codec, if ndlake has one.
 pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
     let settings = codec.get("configuration").unwrap_or(codec);
     let dtype = |key: &str| {
@@ -176,11 +31,13 @@ pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
             .or(code.parse().ok())
             .filter(|dtype| !dtype.is_text() && *dtype == dtype.component())
     };
-    let own = if let Items::Numbers(dtype) = items { Some(*dtype) } else { None };
+    let array_dtype = if let Items::Numbers(dtype) = items { Some(*dtype) } else { None };
+    // The dtype that the codec stores, and the one that it decodes to.
     let dtypes = || {
-        let read = if settings["dtype"].is_null() { own? } else { dtype("dtype")? };
+        let read = if settings["dtype"].is_null() { array_dtype? } else { dtype("dtype")? };
         Some((if settings["astype"].is_null() { read } else { dtype("astype")? }, read))
     };
+
     Some(match codec_name(codec) {
         "zlib" => Filter::Zlib,
         "gzip" => Filter::Gzip,
@@ -193,7 +50,7 @@ pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
         "shuffle" => Filter::of_hdf5(2, &[settings["elementsize"].as_u64().unwrap_or(4) as u32])?,
         "bitround" => Filter::Nothing,
         "packbits" => Filter::PackedBits,
-        "astype" => Filter::Cast(dtype("encode_dtype")?, dtype("decode_dtype").or(own)?),
+        "astype" => Filter::Cast(dtype("encode_dtype")?, dtype("decode_dtype").or(array_dtype)?),
         "quantize" => dtypes().map(|(stored, read)| Filter::Cast(stored, read))?,
         "delta" => dtypes().map(|(stored, read)| Filter::Delta(stored, read))?,
         "fixedscaleoffset" => dtypes().and_then(|(stored, read)| {
@@ -203,14 +60,15 @@ pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
     })
 }
 
-/// One thing that was done to a chunk's bytes.
+/// One transformation that the writer applied to a chunk's bytes.
 pub(crate) enum Step {
     Filter(Filter),
-    /// Between little-endian cells, on which filters work, and big-endian ones.
+    /// A conversion between little-endian cells, on which filters work, and big-endian ones.
     SwapBytes(DType),
 }
 
 impl Step {
+    /// Reverses the step. `limit` is the most bytes to which a filter may expand `bytes`.
     pub fn undo(&self, bytes: &[u8], limit: usize) -> Result<Vec<u8>> {
         match self {
             Step::Filter(filter) => filter.undo(bytes, limit),
@@ -224,7 +82,8 @@ impl Step {
     }
 }
 
-/// The steps of a codec of version 2, in the order of writing. Its dtypes may be big-endian.
+/// The steps of a codec of version 2, in the order of writing. Where one of its dtypes is big-endian, the
+/// filter gets the little-endian dtype, and a step that swaps bytes goes beside it.
 fn steps_of_version_2(codec: &Value, items: &Items) -> Option<Vec<Step>> {
     let [read, stored] = match codec_name(codec) {
         "astype" => ["decode_dtype", "encode_dtype"],
@@ -232,16 +91,21 @@ fn steps_of_version_2(codec: &Value, items: &Items) -> Option<Vec<Step>> {
         _ => ["dtype", "astype"],
     };
     let mut little = codec.clone();
-    let [before, after] = [read, stored].map(|key| {
+    let mut make_little_endian = |key: &str| {
         let code = format!("<{}", codec[key].as_str()?.strip_prefix('>')?);
         let dtype = crate::common::type_code::parse_descr(&code)?;
         little[key] = code.into();
         Some(Step::SwapBytes(dtype))
-    });
-    Some([before, Some(Step::Filter(filter(&little, items)?)), after].into_iter().flatten().collect())
+    };
+    let before = make_little_endian(read);
+    let after = make_little_endian(stored);
+
+    let step = Step::Filter(filter(&little, items)?);
+    Some([before, Some(step), after].into_iter().flatten().collect())
 }
 
-/// Whether a codec is left, at any depth, that zarrs would undo wrongly: it ignores the byte order in its dtypes.
+/// Whether `metadata` has, at any depth, a `fixedscaleoffset` codec with a big-endian dtype. zarrs would undo that
+/// wrongly, because it ignores the byte order.
 pub(crate) fn has_misread_codec(metadata: &Value) -> bool {
     codecs(metadata).iter().any(|codec| {
         let settings = codec.get("configuration").unwrap_or(codec);
@@ -250,7 +114,7 @@ pub(crate) fn has_misread_codec(metadata: &Value) -> bool {
     })
 }
 
-/// Takes the last codecs out of `metadata`, as far back as we can undo them, in the order of writing.
+/// Takes the last codecs out of `metadata`, as far back as ndlake can undo them. Returns them in the order of writing.
 /// Version 3 without numcodecs stays as it is, since zarrs reads parts of its chunks.
 pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
     let mut rest = codecs(metadata);
@@ -259,10 +123,14 @@ pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
     if is_version_3 && !metadata["codecs"].to_string().contains("numcodecs.") {
         return filters;
     }
+
     let mut take = |rest: &mut Vec<Value>| {
-        let steps_of = |codec: &Value| match is_version_3 {
-            true => filter(codec, items).map(|filter| vec![Step::Filter(filter)]),
-            false => steps_of_version_2(codec, items),
+        let steps_of = |codec: &Value| {
+            if is_version_3 {
+                filter(codec, items).map(|filter| vec![Step::Filter(filter)])
+            } else {
+                steps_of_version_2(codec, items)
+            }
         };
         while let Some(steps) = rest.last().and_then(steps_of) {
             filters.splice(..0, steps);
@@ -270,17 +138,18 @@ pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
         }
     };
     take(&mut rest);
-    // Little-endian cells are their bytes, so the filters before this codec apply to those too.
+    // A little-endian `bytes` codec changes no byte, so the filters before it can be undone here too.
     if let Some(bytes) = rest.pop_if(|codec| codec_name(codec) == "bytes" && codec["configuration"]["endian"] != "big")
     {
         take(&mut rest);
         rest.push(json!({"name": bytes["name"], "configuration": {"endian": "little"}}));
     }
+
     if is_version_3 {
         metadata["codecs"] = rest.into();
     } else if rest.len() < codecs(metadata).len() {
-        (metadata["compressor"], metadata["filters"]) =
-            (Value::Null, if rest.is_empty() { Value::Null } else { rest.into() });
+        metadata["compressor"] = Value::Null;
+        metadata["filters"] = if rest.is_empty() { Value::Null } else { rest.into() };
     }
     filters
 }

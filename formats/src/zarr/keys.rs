@@ -4,23 +4,28 @@ use ndlake_core::{Files, Result, Stamp};
 
 use crate::source::blob::Blob;
 
+/// Where the value of each key is, in the order of the sorted paths.
 enum Places {
     /// A store may have millions of files, so their blobs are made as they are needed.
     Folder {
         files: Files,
         stamps: Vec<Stamp>,
+        /// Whether the files are to be linked instead of copied.
         links: bool,
     },
+    /// The members of a zip file.
     Members(Vec<Blob>),
 }
 
+/// A listing of a store, in which a key is looked up without any request.
 pub(crate) struct Keys {
     /// Sorted.
     paths: Vec<String>,
     places: Places,
-    /// The length of the folder's name with which every path begins.
+    /// The length of the prefix that every path has, and that is no part of its key. See [`Keys::enter`].
     top: usize,
-    /// An empty blob, with which all others note their failures.
+    /// An empty blob that shares its record of failed reads with every blob of the store. zarrs turns errors into text,
+    /// and the typed cause is recovered from here.
     pub witness: Blob,
 }
 
@@ -48,7 +53,8 @@ impl Keys {
             Places::Folder { stamps, .. } => *stamps = stamps.drain(inside.clone()).collect(),
             Places::Members(blobs) => *blobs = blobs.drain(inside.clone()).collect(),
         }
-        (self.paths, self.top) = (self.paths.drain(inside).collect(), top.len());
+        self.paths = self.paths.drain(inside).collect();
+        self.top = top.len();
     }
 
     fn position(&self, key: &str) -> std::result::Result<usize, usize> {
@@ -70,7 +76,7 @@ impl Keys {
         Ok(Some(blob.beside(&self.witness)))
     }
 
-    /// Each key of a node, whole and without the node's path.
+    /// The keys below the group or array `node`, each as a pair: the whole key, and the key relative to `node`.
     pub fn below(&self, node: &str) -> impl Iterator<Item = (&str, &str)> + Clone {
         let prefix = if node.is_empty() { String::new() } else { format!("{node}/") };
         let (Ok(first) | Err(first)) = self.position(&prefix);

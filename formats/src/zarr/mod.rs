@@ -1,6 +1,8 @@
 //! Zarr stores of version 2 and 3, in folders, on object stores or in zip files.
 
+mod array;
 mod codecs;
+mod items;
 pub(crate) mod keys;
 mod links;
 mod metadata;
