@@ -1,16 +1,12 @@
-//! Groups of flags that several commands take.
+//! Groups of flags that several commands take: which version to read, how to store a tensor, and how to read a file.
 
 use std::str::FromStr;
 
-use ndlake_core::{
-    At, Codec, DType, Duplicates, Lake, LayoutChoice, Result, Scalar, Snapshot, Transaction, Turn, Version,
-    WriteOptions, fail,
-};
+use ndlake_core::{At, Codec, DType, Duplicates, LayoutChoice, Result, Scalar, Snapshot, WriteOptions, fail};
 use ndlake_formats::ReadOptions;
 use serde_json::Value;
 
 use crate::context::Context;
-use crate::print::{count, size};
 
 /// A list with commas, such as `4,256,256`.
 #[derive(Clone)]
@@ -21,164 +17,81 @@ impl<T: FromStr> FromStr for List<T> {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let items = text.trim_matches(['(', ')', '[', ']', ' ']).split_terminator(',').map(str::trim);
-        items
-            .map(|item| item.parse().map_err(|_| format!("cannot read {item:?}; write whole numbers like 4,256,256")))
-            .collect::<Result<_, _>>()
-            .map(List)
+        let parse = |item: &str| {
+            item.parse::<T>().map_err(|_| format!("cannot read {item:?}; write whole numbers like 4,256,256"))
+        };
+        items.map(parse).collect::<Result<_, _>>().map(List)
     }
 }
 
+impl<T: Clone> List<T> {
+    pub fn to_vec(&self) -> Vec<T> {
+        self.0.clone()
+    }
+}
+
+/// Parses `KEY=VALUE`. A value that is not valid JSON is taken as text.
 fn parse_attribute(text: &str) -> Result<(String, Value), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
 }
 
+/// The flags that choose a version to read.
 #[derive(clap::Args)]
 pub struct When {
-    /// A version number, tag or branch; main~1 is the version before main [default: main]
+    /// A version number, tag or branch; main~1 is the version before main's latest [default: main]
     #[arg(long, value_name = "VERSION")]
     version: Option<String>,
-    /// The last version at or before a time, such as 2025-01-31 or '2025-01-31 12:00' (UTC)
+    /// Use the last version made at or before this time, such as 2025-01-31 or '2025-01-31 12:00' (UTC)
     #[arg(long, value_name = "TIME")]
     as_of: Option<String>,
 }
 
 impl When {
+    /// Whether the user gave `--version` or `--as-of`.
     pub fn is_given(&self) -> bool {
         self.version.is_some() || self.as_of.is_some()
     }
 
+    /// The chosen version, by default the latest on `main`.
     pub fn at(&self) -> Result<At> {
         self.at_on("main")
     }
 
-    /// Without --version, a time is one of `branch`.
+    /// The chosen version, by default the latest on `branch`. `--as-of` alone searches the history of `branch`.
     pub fn at_on(&self, branch: &str) -> Result<At> {
-        let line = At::parse(self.version.as_deref().unwrap_or(branch));
-        self.as_of.as_ref().map_or(Ok(line.clone()), |time| line.as_of(time))
+        let version = At::parse(self.version.as_deref().unwrap_or(branch));
+        match &self.as_of {
+            Some(time) => version.as_of(time),
+            None => Ok(version),
+        }
     }
 
+    /// Opens the lake at the chosen version.
     pub fn open(&self, context: &Context, lake: &str) -> Result<Snapshot> {
         context.open(lake)?.at(self.at()?)
     }
 }
 
-#[derive(clap::Args)]
-pub struct Target {
-    /// What the version is for
-    #[arg(short, long)]
-    message: Option<String>,
-    /// The branch to commit to
-    #[arg(long, default_value = "main")]
-    pub branch: String,
-}
-
-impl Target {
-    pub fn message(&self, default: String) -> String {
-        self.message.clone().unwrap_or(default)
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Commit {
-    #[command(flatten)]
-    pub target: Target,
-    /// Do nothing if a commit with this key has landed
-    #[arg(long, value_name = "KEY")]
-    idempotency_key: Option<String>,
-}
-
-impl Commit {
-    /// Begins the transaction; `None` if a commit with the same key has landed, which it then reports.
-    fn begin(&self, context: &Context, lake: &Lake) -> Result<Option<Transaction>> {
-        let mut tx = lake.begin_on(&self.target.branch)?;
-        let Some(number) = self.idempotency_key.as_ref().map_or(Ok(None), |key| tx.set_idempotency_key(key))? else {
-            return Ok(Some(tx));
-        };
-        context.report(&lake.versions()?[number as usize - 1], || format!("already committed as version {number}"))?;
-        Ok(None)
-    }
-
-    /// Commits what `change` does, and reports the version. `message` is the default one.
-    pub fn run(
-        &self,
-        context: &Context,
-        lake: &Lake,
-        message: String,
-        change: impl FnOnce(Transaction) -> Result<Transaction>,
-    ) -> Result<()> {
-        let Some(tx) = self.begin(context, lake)? else { return Ok(()) };
-        let tx = change(tx)?;
-        warn_of_duplicates(context, tx.duplicates_found());
-        report_version(context, &context.progress("committing", None, || tx.commit(&self.target.message(message)))?)
-    }
-
-    /// [`Commit::run`] for a change that has warnings. With `takes_turns`, it is made again after another writer's
-    /// that it conflicts with.
-    pub fn run_in_turn(
-        &self,
-        context: &Context,
-        lake: &Lake,
-        message: String,
-        takes_turns: bool,
-        change: impl Fn(&mut Transaction) -> Result<Vec<String>>,
-    ) -> Result<()> {
-        let Some(mut tx) = self.begin(context, lake)? else { return Ok(()) };
-        let message = self.target.message(message);
-        loop {
-            let warnings = change(&mut tx)?;
-            let duplicates = tx.duplicates_found();
-            let commit = || {
-                if takes_turns { tx.commit_or_begin_again(&message) } else { tx.commit(&message).map(Turn::Committed) }
-            };
-            match context.progress("committing", None, commit)? {
-                Turn::Lost(next) => tx = *next,
-                Turn::Committed(version) => {
-                    warnings.iter().for_each(|warning| context.warn("warning", warning));
-                    warn_of_duplicates(context, duplicates);
-                    return report_version(context, &version);
-                }
-            }
-        }
-    }
-}
-
-fn warn_of_duplicates(context: &Context, found: u64) {
-    if found > 0 {
-        let cells = count(found, "cell");
-        let advice = "--duplicates sum|last|error says what to do, and the default is sum";
-        context.warn("warning", &format!("{cells} repeated a coordinate; {advice}"));
-    }
-}
-
-pub fn report_version(context: &Context, version: &Version) -> Result<()> {
-    context.report(version, || {
-        format!(
-            "version {}: {} changed, {} added",
-            version.number,
-            count(version.tensors_changed, "tensor"),
-            size(version.bytes_added)
-        )
-    })
-}
-
+/// The flags that say how a tensor is stored.
 #[derive(clap::Args)]
 #[group(id = "storing")]
 #[command(next_help_heading = "How to store it")]
 pub struct Storing {
-    /// auto, ftsf (dense chunks), bsgs (sparse blocks) or csf (sparse fibres) [default: auto]
+    /// How cells are arranged: auto, ftsf (dense chunks), bsgs (sparse blocks) or csf (sparse fibres) [default: auto]
     #[arg(long)]
     layout: Option<LayoutChoice>,
-    /// The shape of a chunk or block [default: about 1 MiB]
+    /// The shape of the chunks or blocks that the tensor is cut into [default: about 1 MiB]
     #[arg(long, value_name = "4,256,256")]
     chunks: Option<List<u64>>,
-    /// For csf: the axes from the outermost on
+    /// For the csf layout: the axes by which cells are sorted, outermost first
     #[arg(long, value_name = "2,0,1", conflicts_with = "chunks")]
     axis_order: Option<List<usize>>,
     /// A name for each axis
     #[arg(long, value_name = "t,y,x")]
     dims: Option<List<String>>,
-    /// auto; open for cells that other engines read in SQL; or raw for bare bytes [default: auto]
+    /// How cells are encoded: auto (smallest), open (other engines can read them in SQL) or raw (bare bytes)
+    /// [default: auto]
     #[arg(long)]
     codec: Option<Codec>,
     /// Let each float differ by up to this much, to save space; NaN, infinities, fill values and coordinates stay exact
@@ -189,43 +102,46 @@ pub struct Storing {
 impl Storing {
     pub fn options(&self) -> WriteOptions {
         let mut options = WriteOptions::default();
-        (options.layout, options.codec) = (self.layout.unwrap_or_default(), self.codec);
-        (options.chunks, options.axis_order) =
-            (self.chunks.clone().map(|list| list.0), self.axis_order.clone().map(|list| list.0));
+        options.layout = self.layout.unwrap_or_default();
+        options.codec = self.codec;
+        options.chunks = self.chunks.as_ref().map(List::to_vec);
+        options.axis_order = self.axis_order.as_ref().map(List::to_vec);
         options.tolerance = self.tolerance;
-        options.dims = self.dims.clone().map(|list| list.0);
+        options.dims = self.dims.as_ref().map(List::to_vec);
         options
     }
 }
 
+/// The flags that say how an input file is read.
 #[derive(clap::Args)]
 #[command(next_help_heading = "How to read the file")]
 pub struct Reading {
-    /// Set an attribute; the value is JSON or else text
+    /// Set an attribute; the value is read as JSON if it is valid JSON, and otherwise as text
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_attribute)]
     pub attr: Vec<(String, Value)>,
-    /// For a list of cells: the tensor's shape, if its last slices are empty
+    /// For a file that lists cells by coordinates: the tensor's shape, if it is larger than the cells reach
     #[arg(long, value_name = "5,4,3")]
     pub shape: Option<List<u64>>,
-    /// sum, last or error: what to do with a coordinate that is given twice [default: sum; for a query, error]
+    /// What to do with a cell that is listed twice: sum, last or error [default: sum; for a query, error]
     #[arg(long, value_name = "RULE")]
     pub duplicates: Option<Duplicates>,
-    /// The dtype of the values in a text file
+    /// The data type of the values in a text file, such as float32 or int64
     #[arg(long)]
     dtype: Option<DType>,
     /// Whether coordinates count from 0 or 1 [default: 1 for .tns and .mtx, 0 for tables]
     #[arg(long, value_name = "0|1", value_parser = clap::value_parser!(u64).range(0..=1))]
     index_base: Option<u64>,
-    /// The table lists coordinates and then a value [default: if its last column is called value]
+    /// Whether each row of a table holds coordinates and then a value
+    /// [default: true if the last column is called value]
     #[arg(long, value_name = "true|false", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     coordinates: Option<bool>,
-    /// The table's first row is a header, even if it looks like numbers
+    /// Treat a table's first row as a header, even if it looks like numbers
     #[arg(long)]
     header: bool,
-    /// Commas are decimal marks
+    /// Read a comma in a number as the decimal mark, as in 3,14
     #[arg(long)]
     decimal_comma: bool,
-    /// Fail if anything in a file is skipped or assumed
+    /// Fail instead of warning if a part of a file is skipped, or something about it has to be guessed
     #[arg(long)]
     strict: bool,
     /// Follow an HDF5 file's links to other files
@@ -236,21 +152,27 @@ pub struct Reading {
 impl Reading {
     pub fn options(&self, context: &Context) -> ReadOptions {
         let mut options = ReadOptions::default();
-        (options.store, options.dtype, options.index_base) = (context.options(), self.dtype, self.index_base);
-        (options.coordinates, options.header, options.decimal_comma) =
-            (self.coordinates, self.header, self.decimal_comma);
-        (options.strict, options.follow_links) = (self.strict, self.follow_links);
+        options.store = context.options();
+        options.dtype = self.dtype;
+        options.index_base = self.index_base;
+        options.coordinates = self.coordinates;
+        options.header = self.header;
+        options.decimal_comma = self.decimal_comma;
+        options.strict = self.strict;
+        options.follow_links = self.follow_links;
         options
     }
 
+    /// The options of `storing`, together with `--shape` and `--attr`.
     pub fn write_options(&self, storing: &Storing) -> WriteOptions {
         let mut options = storing.options();
-        options.shape = self.shape.clone().map(|list| list.0);
+        options.shape = self.shape.as_ref().map(List::to_vec);
         options.attributes = (!self.attr.is_empty()).then(|| self.attr.iter().cloned().collect());
         options
     }
 }
 
+/// Parses a fill value into the bytes of one cell.
 pub fn parse_fill(text: &str, dtype: DType) -> Result<Vec<u8>> {
     if dtype.is_text() {
         return dtype.join_texts([text]);
@@ -258,6 +180,10 @@ pub fn parse_fill(text: &str, dtype: DType) -> Result<Vec<u8>> {
     let Ok(value) = text.parse().map(Scalar::Int).or_else(|_| text.parse().map(Scalar::Float)) else {
         fail!(Invalid, "the fill value {text:?} is not a number")
     };
+    // Parsed as an integer, "-0" has lost its sign.
+    let value = if text == "-0" { Scalar::Float(-0.0) } else { value };
+
     let mut cell = Vec::new();
-    dtype.encode(if text == "-0" { Scalar::Float(-0.0) } else { value }, &mut cell).map(|()| cell)
+    dtype.encode(value, &mut cell)?;
+    Ok(cell)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ndlake_core::{Error, Setting};
 
+/// The flag for a setting, if the command has one.
 fn flag(setting: Setting) -> Option<&'static str> {
     Some(match setting {
         Setting::AllowLinks => "--allow-links PREFIX",
@@ -23,7 +24,7 @@ fn flag(setting: Setting) -> Option<&'static str> {
     })
 }
 
-/// The message of an error, with the flag that it asks for.
+/// The message of an error, with the flag that would avoid it.
 pub fn explained(error: &Error) -> String {
     match error.setting().and_then(flag) {
         Some(flag) => format!("{error} (use {flag})"),
@@ -31,10 +32,12 @@ pub fn explained(error: &Error) -> String {
     }
 }
 
-/// Adds to the last of `warnings` the flags that would settle them.
+/// Appends to the last warning a line that names the flags for `settings`, which the warnings recommend.
 pub fn with_flags(mut warnings: Vec<String>, settings: &BTreeSet<Setting>) -> Vec<String> {
     let flags = Vec::from_iter(settings.iter().copied().filter_map(flag));
-    if let Some(last) = warnings.last_mut().filter(|_| !flags.is_empty()) {
+    if !flags.is_empty()
+        && let Some(last) = warnings.last_mut()
+    {
         last.push_str(&format!("\nsee {}", flags.join("; ")));
     }
     warnings

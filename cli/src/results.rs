@@ -1,4 +1,4 @@
-//! A query's rows as a table, CSV, JSON, Parquet or a Delta table.
+//! Writes a query's rows as an aligned table, CSV, JSON, Parquet or a Delta table.
 
 use std::collections::HashSet;
 use std::io::{IsTerminal, Write};
@@ -17,20 +17,24 @@ use ndlake_formats::{TableWriter, inert, write_failure};
 
 use crate::print::{output_failure, safe, safe_json, warn};
 
-/// A table needs all its rows in memory to align them.
+/// The most rows that an aligned table shows, since it needs them all in memory.
 const MAX_TABLE_ROWS: usize = 10_000;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
+    /// Aligned columns, for people to read
     Table,
+    /// Comma-separated values with a header
     Csv,
+    /// A JSON array with an object for each row
     Json,
+    /// A Parquet file; needs -o
     Parquet,
-    /// A plain Delta table in a new folder
+    /// A plain Delta table in a new folder; needs -o
     Delta,
 }
 
-/// Whether a spreadsheet would see text in it. Nested values are written as text, too.
+/// Whether a spreadsheet would see text in a column of this type. Nested values are written as text, too.
 fn is_text(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(_, values) => is_text(values),
@@ -38,35 +42,34 @@ fn is_text(data_type: &DataType) -> bool {
     }
 }
 
-/// The columns that pass `wanted` as text.
+/// Turns the columns whose type is `wanted` into text, with `null` for a null. `escape` is applied to their other
+/// values, and to the names of all columns.
 fn as_text(
     batch: &RecordBatch,
     wanted: impl Fn(&DataType) -> bool,
     null: &str,
-    edit: impl Fn(&str) -> String,
+    escape: impl Fn(&str) -> String,
 ) -> Result<RecordBatch> {
-    let convert = |(field, column): (&Arc<Field>, &ArrayRef)| {
-        let formatter =
-            ArrayFormatter::try_new(column, &FormatOptions::new().with_null("NULL")).map_err(write_failure)?;
+    let options = FormatOptions::new().with_null("NULL");
+    let mut columns: Vec<(String, ArrayRef)> = Vec::new();
+    for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+        let formatter = ArrayFormatter::try_new(column, &options).map_err(write_failure)?;
         let nulls = column.logical_nulls();
-        let texts = || {
-            Arc::new(StringArray::from_iter_values((0..column.len()).map(|row| {
-                if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-                    null.to_owned()
-                } else {
-                    edit(&formatter.value(row).to_string())
-                }
-            }))) as ArrayRef
+        let text_of = |row: usize| {
+            let is_null = nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
+            if is_null { null.to_owned() } else { escape(&formatter.value(row).to_string()) }
         };
-        Ok((edit(field.name()), if wanted(field.data_type()) { texts() } else { column.clone() }))
-    };
-    RecordBatch::try_from_iter(
-        batch.schema_ref().fields().iter().zip(batch.columns()).map(convert).collect::<Result<Vec<_>>>()?,
-    )
-    .map_err(write_failure)
+        let converted: ArrayRef = if wanted(field.data_type()) {
+            Arc::new(StringArray::from_iter_values((0..column.len()).map(text_of)))
+        } else {
+            column.clone()
+        };
+        columns.push((escape(field.name()), converted));
+    }
+    RecordBatch::try_from_iter(columns).map_err(write_failure)
 }
 
-/// JSON has no NaN or infinity, and null would be another value.
+/// Makes Arrow's JSON writer give NaN and infinities as strings. JSON has no such numbers, and null means missing.
 #[derive(Debug)]
 struct NonFiniteAsText;
 
@@ -77,23 +80,56 @@ impl arrow::json::EncoderFactory for NonFiniteAsText {
         array: &'a dyn arrow::array::Array,
         _: &'a arrow::json::EncoderOptions,
     ) -> Result<Option<arrow::json::writer::NullableEncoder<'a>>, arrow::error::ArrowError> {
-        struct Floats<'a>(ArrayFormatter<'a>);
-        impl arrow::json::Encoder for Floats<'_> {
-            fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
-                let text = self.0.value(row).to_string();
-                out.extend(if text.ends_with(['N', 'f']) { format!("{text:?}") } else { text }.bytes());
-            }
+        if !array.data_type().is_floating() {
+            return Ok(None);
         }
-        let encoder = || {
-            Ok(arrow::json::writer::NullableEncoder::new(
-                Box::new(Floats(ArrayFormatter::try_new(array, &FormatOptions::new())?)),
-                array.nulls().cloned(),
-            ))
-        };
-        array.data_type().is_floating().then(encoder).transpose()
+        let encoder = FloatEncoder(ArrayFormatter::try_new(array, &FormatOptions::new())?);
+        Ok(Some(arrow::json::writer::NullableEncoder::new(Box::new(encoder), array.nulls().cloned())))
     }
 }
 
+struct FloatEncoder<'a>(ArrayFormatter<'a>);
+
+impl arrow::json::Encoder for FloatEncoder<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        let text = self.0.value(row).to_string();
+        // Only "NaN", "inf" and "-inf" end in these letters.
+        let json = if text.ends_with(['N', 'f']) { format!("{text:?}") } else { text };
+        out.extend(json.bytes());
+    }
+}
+
+/// A batch as CSV, in which no text looks like a formula to a spreadsheet.
+fn csv_text(batch: &RecordBatch, has_header: bool, is_terminal: bool) -> Result<Vec<u8>> {
+    let escape = |text: &str| if is_terminal { safe(&inert(text)) } else { inert(text) };
+    let escaped = as_text(batch, is_text, "", escape)?;
+
+    let mut text = Vec::new();
+    arrow::csv::WriterBuilder::new().with_header(has_header).build(&mut text).write(&escaped).map_err(write_failure)?;
+    Ok(text)
+}
+
+/// The rows of [`Format::Table`], which are held until the widths of the columns are known.
+struct AlignedTable {
+    batches: Vec<RecordBatch>,
+    /// Whether the rows come from `EXPLAIN`, whose line breaks are kept.
+    is_plan: bool,
+}
+
+impl AlignedTable {
+    /// Adds as many rows as [`MAX_TABLE_ROWS`] allows, and returns whether that was all of them.
+    fn add(&mut self, batch: &RecordBatch) -> Result<bool> {
+        let room = MAX_TABLE_ROWS - self.batches.iter().map(RecordBatch::num_rows).sum::<usize>();
+        let escape = |text: &str| {
+            if self.is_plan { text.lines().map(safe).collect::<Vec<_>>().join("\n") } else { safe(text) }
+        };
+        let texts = as_text(&batch.slice(0, room.min(batch.num_rows())), |_| true, "NULL", escape)?;
+        self.batches.push(texts);
+        Ok(batch.num_rows() <= room)
+    }
+}
+
+/// Writes the rows as CSV or JSON, a batch at a time, or else as an aligned table.
 async fn write_text(
     mut rows: SendableRecordBatchStream,
     format: Format,
@@ -102,58 +138,46 @@ async fn write_text(
 ) -> Result<()> {
     // Nothing is printed before the first batch, so that an INSERT has run even if the output is closed.
     let first = rows.try_next().await.map_err(lake_error)?.unwrap_or_else(|| RecordBatch::new_empty(rows.schema()));
-    let mut held = Vec::new();
-    let mut count = 0;
-    let mut batch = Some(first);
     let is_plan = rows.schema().fields().first().is_some_and(|field| field.name() == "plan_type");
+    let mut table = AlignedTable { batches: Vec::new(), is_plan };
     let mut json = arrow::json::WriterBuilder::new()
         .with_explicit_nulls(true)
         .with_encoder_factory(Arc::new(NonFiniteAsText))
         .build::<_, arrow::json::writer::JsonArray>(Vec::new());
-    while let Some(current) = batch.filter(|batch| batch.num_columns() > 0) {
-        let mut text = Vec::new();
+
+    let mut is_first = true;
+    let mut next = Some(first);
+    while let Some(batch) = next.filter(|batch| batch.num_columns() > 0) {
         match format {
-            Format::Csv => arrow::csv::WriterBuilder::new()
-                .with_header(count == 0)
-                .build(&mut text)
-                .write(&as_text(
-                    &current,
-                    is_text,
-                    "",
-                    |text| if is_terminal { safe(&inert(text)) } else { inert(text) },
-                )?)
-                .map_err(write_failure)?,
-            Format::Json => json
-                .write(&current)
-                .map(|()| text = safe_json(&String::from_utf8_lossy(&std::mem::take(json.get_mut()))).into_bytes())
-                .map_err(write_failure)?,
+            Format::Csv => out.write_all(&csv_text(&batch, is_first, is_terminal)?).map_err(output_failure)?,
+            Format::Json => {
+                json.write(&batch).map_err(write_failure)?;
+                let text = safe_json(&String::from_utf8_lossy(&std::mem::take(json.get_mut())));
+                out.write_all(text.as_bytes()).map_err(output_failure)?;
+            }
             _ => {
-                let room = MAX_TABLE_ROWS - held.iter().map(RecordBatch::num_rows).sum::<usize>();
-                let edit = |text: &str| {
-                    if is_plan { text.lines().map(safe).collect::<Vec<_>>().join("\n") } else { safe(text) }
-                };
-                held.push(as_text(&current.slice(0, room.min(current.num_rows())), |_| true, "NULL", edit)?);
-                if current.num_rows() > room {
+                let has_all_rows = table.add(&batch)?;
+                if !has_all_rows {
                     warn("warning", &format!("a table shows the first {MAX_TABLE_ROWS} rows; --format csv gives all"));
                     break;
                 }
             }
         }
-        out.write_all(&text).map_err(output_failure)?;
-        (count, batch) = (count + 1, rows.try_next().await.map_err(lake_error)?);
+        is_first = false;
+        next = rows.try_next().await.map_err(lake_error)?;
     }
-    match format {
-        Format::Json => json
-            .finish()
-            .map_err(write_failure)
-            .and_then(|()| writeln!(out, "{}", String::from_utf8_lossy(json.get_ref())).map_err(output_failure)),
-        _ if held.is_empty() => Ok(()),
-        _ => writeln!(out, "{}", arrow::util::pretty::pretty_format_batches(&held).map_err(write_failure)?)
-            .map_err(output_failure),
-    }?;
+
+    if format == Format::Json {
+        json.finish().map_err(write_failure)?;
+        writeln!(out, "{}", String::from_utf8_lossy(json.get_ref())).map_err(output_failure)?;
+    } else if !table.batches.is_empty() {
+        let text = arrow::util::pretty::pretty_format_batches(&table.batches).map_err(write_failure)?;
+        writeln!(out, "{text}").map_err(output_failure)?;
+    }
     out.flush().map_err(output_failure)
 }
 
+/// Writes the rows to a Parquet file or a Delta table.
 async fn write_table(mut rows: SendableRecordBatchStream, mut writer: TableWriter) -> Result<()> {
     while let Some(batch) = rows.try_next().await.map_err(lake_error)? {
         writer.write(&batch)?;
@@ -161,7 +185,7 @@ async fn write_table(mut rows: SendableRecordBatchStream, mut writer: TableWrite
     writer.finish()
 }
 
-/// Gives a repeated column name, as `SELECT *` of a join has, its position as a suffix.
+/// Makes repeated column names distinct, by appending the column's position. `SELECT *` of a join can repeat names.
 fn with_distinct_names(rows: SendableRecordBatchStream) -> SendableRecordBatchStream {
     let mut taken = HashSet::new();
     let mut fields = Vec::new();
@@ -172,9 +196,11 @@ fn with_distinct_names(rows: SendableRecordBatchStream) -> SendableRecordBatchSt
         }
         fields.push(Field::clone(field).with_name(name));
     }
+
     if rows.schema().fields().iter().map(|field| field.name()).eq(fields.iter().map(Field::name)) {
         return rows;
     }
+
     let schema = Arc::new(Schema::new(fields));
     Box::pin(RecordBatchStreamAdapter::new(
         schema.clone(),
@@ -196,8 +222,8 @@ pub async fn write(rows: SendableRecordBatchStream, format: Format, output: Opti
         (Format::Parquet, Some(path)) => write_table(rows, TableWriter::parquet(schema, path)?).await,
         (Format::Delta, Some(path)) => write_table(rows, TableWriter::delta(schema, path)?).await,
         (_, Some(path)) => {
-            write_text(rows, format, &mut std::fs::File::create(path).map_err(|error| Error::io(path, &error))?, false)
-                .await
+            let mut file = std::fs::File::create(path).map_err(|error| Error::io(path, &error))?;
+            write_text(rows, format, &mut file, false).await
         }
     }
 }

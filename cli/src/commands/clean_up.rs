@@ -1,3 +1,5 @@
+//! `ndlake expire` and `ndlake vacuum`: drop old versions, and delete the files that no version needs.
+
 use std::time::Duration;
 
 use ndlake_core::{ExpireOptions, Result, VacuumOptions};
@@ -7,28 +9,43 @@ use crate::print::{count, size};
 use crate::units::parse_age;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Tagged versions, branch heads and their merge bases always stay.\n\nExamples:\n  ndlake expire ./lake --keep-last 10\n  ndlake expire ./lake --older-than 30d --dry-run"
-)]
+#[command(after_help = "Tagged versions, branch heads and their merge bases always stay.
+
+Examples:
+  ndlake expire ./lake --keep-last 10
+  ndlake expire ./lake --older-than 30d --dry-run")]
 #[command(group = clap::ArgGroup::new("rule").required(true).multiple(true))]
 pub struct Expire {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Keep this many versions of each branch
+    /// Keep this many of the newest versions of each branch
     #[arg(long, value_name = "N", group = "rule", value_parser = clap::value_parser!(u64).range(1..))]
     keep_last: Option<u64>,
     /// Drop only versions older than this, such as 30d or 12h
     #[arg(long, value_name = "AGE", group = "rule", value_parser = parse_age)]
     older_than: Option<Duration>,
-    /// Say what would expire
+    /// Say what would expire, and change nothing
     #[arg(long)]
     dry_run: bool,
+}
+
+/// Lists ascending version numbers as ranges, each after a space, as in " 1-3 7".
+fn ranges(versions: &[u64]) -> String {
+    let range = |run: &[u64]| match run {
+        [first, .., last] => format!(" {first}-{last}"),
+        _ => format!(" {}", run[0]),
+    };
+    versions.chunk_by(|previous, next| previous + 1 == *next).map(range).collect()
 }
 
 impl Expire {
     pub fn run(self, context: &Context) -> Result<()> {
         let lake = context.open(&self.lake)?;
         let mut options = ExpireOptions::default();
-        (options.keep_last, options.older_than, options.dry_run) = (self.keep_last, self.older_than, self.dry_run);
+        options.keep_last = self.keep_last;
+        options.older_than = self.older_than;
+        options.dry_run = self.dry_run;
+
         let report = context.progress("expiring", None, || lake.expire(&options))?;
         if report.rewritten.incomplete {
             context.warn(
@@ -36,25 +53,32 @@ impl Expire {
                 "writers kept building on some expired rows, which are still stored; run expire again",
             );
         }
-        let span =
-            |run: &[u64]| if let [first, .., last] = run { format!(" {first}-{last}") } else { format!(" {}", run[0]) };
-        let spans: String = report.expired.chunk_by(|a, b| a + 1 == *b).map(span).collect();
-        context.report(&report, || match (report.expired.len(), self.dry_run) {
-            (0, _) => "nothing to expire".to_owned(),
-            (number, true) => format!("would expire {}:{spans}", count(number, "version")),
-            (number, false) => format!("expired {}:{spans}; vacuum deletes their files", count(number, "version")),
+
+        let ranges = ranges(&report.expired);
+        let versions = count(report.expired.len(), "version");
+        context.report(&report, || {
+            if report.expired.is_empty() {
+                "nothing to expire".to_owned()
+            } else if self.dry_run {
+                format!("would expire {versions}:{ranges}")
+            } else {
+                format!("expired {versions}:{ranges}; vacuum deletes their files")
+            }
         })
     }
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ndlake vacuum ./lake --dry-run\n  ndlake vacuum ./lake --grace 0")]
+#[command(after_help = "Examples:
+  ndlake vacuum ./lake --dry-run
+  ndlake vacuum ./lake --grace 0")]
 pub struct Vacuum {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Keep files that were begun or replaced within this time; it must exceed the longest write
+    /// Keep files that were created or replaced this recently; it must be longer than any write takes
     #[arg(long, value_name = "AGE", default_value = "24h", value_parser = parse_age)]
     grace: Duration,
-    /// Say what would be deleted
+    /// Say what would be deleted, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -62,7 +86,9 @@ pub struct Vacuum {
 impl Vacuum {
     pub fn run(self, context: &Context) -> Result<()> {
         let mut options = VacuumOptions::default();
-        (options.grace, options.dry_run) = (self.grace, self.dry_run);
+        options.grace = self.grace;
+        options.dry_run = self.dry_run;
+
         let report = context.open(&self.lake)?.vacuum(&options)?;
         if report.files_spared > 0 {
             context.warn(
@@ -73,15 +99,11 @@ impl Vacuum {
                 ),
             );
         }
+
         let files = count(report.files_deleted, "file");
         let logs = count(report.log_files_deleted, "log file");
         let uploads = count(report.uploads_aborted, "unfinished upload");
-        context.report(&report, || {
-            format!(
-                "{} {files}, {logs} and {uploads}: {}",
-                if self.dry_run { "would delete" } else { "deleted" },
-                size(report.bytes_deleted)
-            )
-        })
+        let verb = if self.dry_run { "would delete" } else { "deleted" };
+        context.report(&report, || format!("{verb} {files}, {logs} and {uploads}: {}", size(report.bytes_deleted)))
     }
 }

@@ -1,16 +1,21 @@
+//! `ndlake mv` and `ndlake cp`: rename or copy a tensor or a group.
+
 use ndlake_core::Result;
 
-use crate::args::{Commit, When};
+use crate::args::When;
+use crate::commit::Commit;
 use crate::context::Context;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  ndlake mv ./lake temps era/t2m\n  ndlake cp ./lake bert bert-baseline --version 3"
-)]
+#[command(after_help = "Examples:
+  ndlake mv ./lake temps era/t2m
+  ndlake cp ./lake bert bert-baseline --version 3")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// A tensor or a group
+    /// The name of an existing tensor or group
     from: String,
+    /// The new name
     to: String,
     /// Replace tensors that exist, and the attributes of groups that exist
     #[arg(short, long)]
@@ -19,6 +24,7 @@ pub struct Args {
     commit: Commit,
 }
 
+/// The arguments of `cp`: those of `mv`, and the version to copy from.
 #[derive(clap::Args)]
 pub struct FromVersion {
     #[command(flatten)]
@@ -28,12 +34,14 @@ pub struct FromVersion {
 }
 
 impl Args {
+    /// Copies from the version that `when` chooses, or renames if `when` is `None`.
     fn run(&self, context: &Context, verb: &str, when: Option<&When>) -> Result<()> {
         let lake = context.open(&self.lake)?;
         self.commit.run(context, lake, format!("{verb} {} to {}", self.from, self.to), |mut tx| {
             let source = match (when.filter(|when| when.is_given()), tx.base()) {
                 (Some(when), _) => lake.at(when.at_on(&self.commit.target.branch)?)?,
-                (None, base) => base.cloned().map_or_else(|| lake.head(), Ok)?,
+                (None, Some(base)) => base.clone(),
+                (None, None) => lake.head()?,
             };
             let request = ndlake_dataset::Transfer {
                 from: &self.from,
@@ -41,7 +49,8 @@ impl Args {
                 removes: when.is_none(),
                 replaces: self.force,
             };
-            ndlake_dataset::transfer(&mut tx, &source, request).map(|()| tx)
+            ndlake_dataset::transfer(&mut tx, &source, request)?;
+            Ok(tx)
         })
     }
 

@@ -1,8 +1,11 @@
+//! `ndlake demo`: writes a tensor with many versions, and shows what it costs to store, slice and query.
+
 use std::path::PathBuf;
 
 use ndlake_core::{Array, DType, Error, Lake, Result, Selection, WriteOptions, fail};
 use ndlake_datafusion::Session;
 
+use crate::cells::format_dense;
 use crate::context::Context;
 use crate::print::{self, count, line, size};
 use crate::results::Format;
@@ -16,31 +19,68 @@ pub struct Args {
     dir: Option<PathBuf>,
 }
 
-/// Writes a smooth, noisy field, and then changes 1% of it in each version.
-fn evolve(lake: &Lake) -> Result<()> {
-    let mut random = fastrand::Rng::with_seed(1);
+/// The value of a smooth field at a row-major position in [`SHAPE`].
+fn smooth(position: u64) -> f32 {
+    let t = (position / (512 * 512)) as f32;
+    let y = (position / 512 % 512) as f32;
+    let x = (position % 512) as f32;
+    280.0 + 10.0 * (x / 97.0 + t / 20.0).sin() * (y / 131.0).cos()
+}
+
+/// Writes a smooth field with some noise, and then changes 1% of its cells in each version.
+fn write_versions(lake: &Lake) -> Result<()> {
     let mut options = WriteOptions::default();
-    (options.chunks, options.dims) = (Some(vec![4, 256, 256]), Some(["t", "y", "x"].map(String::from).to_vec()));
-    let smooth = |at: u64| {
-        280.0
-            + 10.0
-                * ((at % 512) as f32 / 97.0 + (at >> 18) as f32 / 20.0).sin()
-                * ((at / 512 % 512) as f32 / 131.0).cos()
-    };
+    options.chunks = Some(vec![4, 256, 256]);
+    options.dims = Some(["t", "y", "x"].map(String::from).to_vec());
+
+    let mut random = fastrand::Rng::with_seed(1);
     let mut field: Vec<f32> = (0..SHAPE.iter().product()).map(|at| smooth(at) + 0.3 * random.f32()).collect();
     for version in 1..=VERSIONS {
         let mut tx = lake.begin()?;
-        tx.write(
-            "temps",
-            &Array::new(DType::Float32, &SHAPE, field.iter().flat_map(|cell| cell.to_le_bytes()).collect::<Vec<_>>())?,
-            &options,
-        )?;
+        let bytes: Vec<u8> = field.iter().flat_map(|cell| cell.to_le_bytes()).collect();
+        tx.write("temps", &Array::new(DType::Float32, &SHAPE, bytes)?, &options)?;
         tx.commit(&format!("analysis {version}"))?;
-        let cells = field.len();
-        (0..cells / 100)
-            .map(|_| (random.usize(..cells), random.f32() - 0.5))
-            .chain([(1, 0.25)])
-            .for_each(|(at, change)| field[at] += change);
+
+        let cell_count = field.len();
+        for _ in 0..cell_count / 100 {
+            let position = random.usize(..cell_count);
+            field[position] += random.f32() - 0.5;
+        }
+        // The tour shows the history of this cell, so it changes in every version.
+        field[1] += 0.25;
+    }
+    Ok(())
+}
+
+/// Prints a small slice of one version, and what reading it cost.
+fn show_slice(location: &str, version: u64) -> Result<()> {
+    // A new handle has empty caches, and counts only this read.
+    let lake = Lake::open(location)?;
+    let slice = lake.at(version)?.tensor("temps")?.slice(Selection::parse("0,:2,:4", &SHAPE)?)?;
+    let cells = format_dense(&slice, None, false)?;
+
+    let stats = lake.stats();
+    let cost = format!(
+        "read {} of {} with {}, and fetched {}",
+        stats.chunks_read,
+        count(stats.chunks_total, "chunk"),
+        count(stats.max_chain, "delta"),
+        size(stats.bytes_fetched)
+    );
+    line(&format!("\n$ ndlake slice LAKE temps '0,:2,:4' --version {version}\n{cells}\n({cost})"))
+}
+
+/// Prints two queries, their results and what they fetched.
+fn show_queries(lake: &Lake) -> Result<()> {
+    let session = std::sync::Arc::new(Session::new(lake)?);
+    for query in [
+        "SELECT * FROM history('temps', '0,0,1') ORDER BY version LIMIT 3",
+        "SELECT min(value), max(value), avg(value) FROM temps VERSION AS OF 5",
+    ] {
+        let before = lake.stats().payload_bytes;
+        line(&format!("\n$ ndlake sql LAKE \"{query}\""))?;
+        super::query::execute(&session, query, Format::Table, None)?;
+        line(&format!("(fetched {} of chunks)", size(lake.stats().payload_bytes - before)))?;
     }
     Ok(())
 }
@@ -53,53 +93,31 @@ impl Args {
         if lake.exists() {
             fail!(Invalid, "{location} holds a lake already; give the demo a new folder");
         }
-        context.progress("writing", None, || evolve(lake))?;
-        let raw = 4 * SHAPE.iter().product::<u64>();
+
+        context.progress("writing", None, || write_versions(lake))?;
+        let logical_bytes = 4 * SHAPE.iter().product::<u64>() * VERSIONS;
         let usage = lake.usage()?;
         if context.is_json() {
-            return context.report(
-                &serde_json::json!({"versions": VERSIONS, "logical_bytes": raw * VERSIONS, "usage": usage}),
-                String::new,
-            );
+            let report = serde_json::json!({"versions": VERSIONS, "logical_bytes": logical_bytes, "usage": usage});
+            return context.report(&report, String::new);
         }
+
         line(&format!("Wrote {VERSIONS} versions of a float32 tensor {SHAPE:?}, each with 1% of its cells changed."))?;
         line(&format!(
             "As copies they would take {}. The lake stores them in {}.",
-            size(raw * VERSIONS),
+            size(logical_bytes),
             size(usage.data_bytes + usage.metadata_bytes)
         ))?;
-        for version in [VERSIONS, 1] {
-            let cold = Lake::open(&location)?;
-            let cells = print::dense(
-                &cold.at(version)?.tensor("temps")?.slice(Selection::parse("0,:2,:4", &SHAPE)?)?,
-                None,
-                false,
-            )?;
-            let stats = cold.stats();
-            let cost = format!(
-                "read {} of {} with {}, and fetched {}",
-                stats.chunks_read,
-                count(stats.chunks_total, "chunk"),
-                count(stats.max_chain, "delta"),
-                size(stats.bytes_fetched)
-            );
-            line(&format!("\n$ ndlake slice LAKE temps '0,:2,:4' --version {version}\n{cells}\n({cost})"))?;
-        }
-        let session = std::sync::Arc::new(Session::new(lake)?);
-        for query in [
-            "SELECT * FROM history('temps', '0,0,1') ORDER BY version LIMIT 3",
-            "SELECT min(value), max(value), avg(value) FROM temps VERSION AS OF 5",
-        ] {
-            let before = lake.stats().payload_bytes;
-            line(&format!("\n$ ndlake sql LAKE \"{query}\""))?;
-            super::query::execute(&session, query, Format::Table, None)?;
-            line(&format!("(fetched {} of chunks)", size(lake.stats().payload_bytes - before)))?;
-        }
+        show_slice(&location, VERSIONS)?;
+        show_slice(&location, 1)?;
+        show_queries(lake)?;
+
+        // Background work must end before the temporary folder is deleted.
         lake.settle();
-        line(&if self.dir.is_some() {
-            format!("\nGo on with: ndlake log {}", print::safe(&location))
+        if self.dir.is_some() {
+            line(&format!("\nGo on with: ndlake log {}", print::safe(&location)))
         } else {
-            "\nTo keep the lake, give a folder: ndlake demo DIR".to_owned()
-        })
+            line("\nTo keep the lake, give a folder: ndlake demo DIR")
+        }
     }
 }

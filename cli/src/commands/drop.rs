@@ -1,7 +1,10 @@
+//! `ndlake drop`: removes steps of a dimension. A *step* is one index along it, and its *label* is the value that the
+//! dimension's coordinate has there, such as a date.
+
 use ndlake_core::{Index, Result};
 use ndlake_dataset::{Steps, drop_steps};
 
-use crate::args::Commit;
+use crate::commit::Commit;
 use crate::context::Context;
 
 #[derive(clap::Args)]
@@ -12,20 +15,22 @@ use crate::context::Context;
   ndlake drop ./lake / time --keep-last 30")]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// A group, which is / for the root, or a tensor
+    /// The group or tensor to drop steps from; / is the root group
     name: String,
+    /// The name of the dimension, such as time; a step is one index along it
     dim: String,
-    /// The steps with these indices
+    /// Drop the steps at these indices and ranges, written as in NumPy
     #[arg(long, value_name = "0:10,-1", group = "which", allow_hyphen_values = true)]
     steps: Option<String>,
-    /// The steps with these labels
+    /// Drop the steps with these labels, which are values of the dimension's coordinate, such as dates
     #[arg(long, value_name = "A,B", group = "which", value_delimiter = ',', allow_hyphen_values = true)]
     labels: Vec<String>,
-    /// The steps with a lower label
+    /// Drop the steps whose label is less than this one
     #[arg(long, value_name = "LABEL", group = "which", allow_hyphen_values = true)]
     before: Option<String>,
-    /// All but the last N steps
+    /// Drop all but the last N steps
     #[arg(long, value_name = "N", group = "which")]
     keep_last: Option<u64>,
     #[command(flatten)]
@@ -41,7 +46,8 @@ impl Args {
             _ => Steps::Labelled(self.labels),
         };
         self.commit.run(context, context.open(&self.lake)?, format!("drop steps of {}", self.dim), |mut tx| {
-            context.progress("dropping", None, || drop_steps(&mut tx, &self.name, &self.dim, &steps)).map(|()| tx)
+            context.progress("dropping", None, || drop_steps(&mut tx, &self.name, &self.dim, &steps))?;
+            Ok(tx)
         })
     }
 }

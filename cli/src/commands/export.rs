@@ -1,7 +1,8 @@
+//! `ndlake export`: saves whole tensors to a file.
+
 use std::path::{Path, PathBuf};
 
 use ndlake_core::{Result, Slice};
-
 use ndlake_formats::Selected;
 
 use crate::args::When;
@@ -13,35 +14,45 @@ use crate::context::Context;
   ndlake export ./lake 'bert/**/bias' -o biases.npz
   ndlake export ./lake era -o era.nc")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// A tensor, a pattern, or a group, whose name is then left out in the file [default: all]
+    /// What to save: a tensor, a pattern such as 'bert/**/bias', or a group. A group's own name is left out of the
+    /// names in the file [default: all tensors]
     glob: Option<String>,
-    /// .safetensors, .npz, .zarr, .nc or .h5; for one tensor also .npy, .parquet, .csv, .tsv, .tns or .mtx
+    /// The file to write, whose ending chooses the format: .safetensors, .npz, .zarr, .nc or .h5; for one tensor also
+    /// .npy, .parquet, .csv, .tsv, .tns or .mtx
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     #[command(flatten)]
     when: When,
 }
 
-pub fn save(context: &Context, Selected { slices, groups, .. }: &Selected, path: &Path) -> Result<()> {
-    let bytes = |(_, slice): &(String, Slice)| {
-        (!slice.tensor().spec().layout.is_sparse() && !slice.tensor().dtype().is_text())
-            .then(|| slice.selection().volume().checked_mul(slice.tensor().dtype().size() as u64))
-            .flatten()
-    };
-    let total = slices.iter().try_fold(0u64, |sum, slice| sum.checked_add(bytes(slice)?));
-    context.progress("saving", total, || ndlake_formats::export(slices, groups, path))?;
-    let names: Vec<&String> = slices.iter().map(|slice| &slice.0).collect();
-    if context.is_json() {
-        context.report(&serde_json::json!({"output": path.to_string_lossy(), "tensors": names}), String::new)
-    } else {
-        Ok(())
+/// The size of a slice's cells in bytes. Returns `None` for sparse or text cells, whose size is not known in advance.
+fn byte_size(slice: &Slice) -> Option<u64> {
+    let tensor = slice.tensor();
+    if tensor.spec().layout.is_sparse() || tensor.dtype().is_text() {
+        return None;
     }
+    slice.selection().volume().checked_mul(tensor.dtype().size() as u64)
+}
+
+/// Saves slices to a file, in the format that its name ends in. Prints a report only with `--json`.
+pub fn save(context: &Context, selected: &Selected, path: &Path) -> Result<()> {
+    let Selected { slices, groups, .. } = selected;
+    let total = slices.iter().try_fold(0u64, |sum, (_, slice)| sum.checked_add(byte_size(slice)?));
+    context.progress("saving", total, || ndlake_formats::export(slices, groups, path))?;
+
+    if context.is_json() {
+        let names: Vec<&String> = slices.iter().map(|(name, _)| name).collect();
+        context.report(&serde_json::json!({"output": path.to_string_lossy(), "tensors": names}), String::new)?;
+    }
+    Ok(())
 }
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let selected = Selected::matching(&self.when.open(context, &self.lake)?, self.glob.as_deref().unwrap_or("**"))?;
+        let snapshot = self.when.open(context, &self.lake)?;
+        let selected = Selected::matching(&snapshot, self.glob.as_deref().unwrap_or("**"))?;
         save(context, &selected, &self.output)
     }
 }

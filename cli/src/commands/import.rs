@@ -1,7 +1,10 @@
+//! `ndlake import`: writes all tensors of some files as one version.
+
 use ndlake_core::Result;
 use ndlake_formats::{Combine, ImportOptions};
 
-use crate::args::{Commit, Reading, Storing};
+use crate::args::{Reading, Storing};
+use crate::commit::Commit;
 use crate::context::Context;
 use crate::flags::with_flags;
 
@@ -17,17 +20,21 @@ use crate::flags::with_flags;
   ndlake import ./lake last-week.nc --prefix era --upsert time
   ndlake import ./lake frame-*.npy --prefix frames --stack t")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Paths or URLs of .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, CSV, .tns or .mtx
+    /// The files to import: paths or URLs of .npy, .npz, safetensors, Zarr, NetCDF, HDF5, Parquet, Arrow, CSV, .tns or
+    /// .mtx
     #[arg(required = true)]
     files: Vec<String>,
-    /// The group to put the tensors in; when files of one nameless tensor are joined, its name
+    /// The group to put the tensors in; when joining files that hold one unnamed tensor, such as .npy, the tensor's
+    /// name
     #[arg(long, value_name = "GROUP")]
     prefix: Option<String>,
-    /// Store tensors as deltas against their namesakes in this group, version, tag or branch, or VERSION:GROUP
+    /// Save space by storing each tensor as its differences from the tensor of the same name in BASE: a group, a
+    /// version, tag or branch, or VERSION:GROUP; main~1 is the version before main's latest
     #[arg(long, value_name = "BASE")]
     like: Option<String>,
-    /// Record where the cells lie in the files, and leave them there; reading them takes --allow-links
+    /// Store links to the cells in the files instead of copying them; reading them later needs --allow-links
     #[arg(long, conflicts_with = "like")]
     link: bool,
     /// Also remove the group's other tensors, and its attributes
@@ -36,22 +43,22 @@ pub struct Args {
     /// Append the files, in the order given, along this dimension
     #[arg(long, value_name = "DIM", group = "way")]
     append: Option<String>,
-    /// Make each file one step of a new first dimension
+    /// Stack the files along a new first dimension of this name, with one step (index) for each file
     #[arg(long, value_name = "DIM", group = "way")]
     stack: Option<String>,
-    /// Back-fill: overwrite the steps of this dimension whose labels the files have
+    /// Overwrite the stored steps of this dimension that have the same labels, such as dates, as those in the files
     #[arg(long, value_name = "DIM", group = "way", conflicts_with = "replace")]
     region: Option<String>,
-    /// Put the files' steps among those of this dimension, in the order of their labels
+    /// Insert the files' steps among the stored steps of this dimension, in the order of their labels
     #[arg(long, value_name = "DIM", group = "way")]
     insert: Option<String>,
     /// Overwrite the steps of this dimension that exist, and insert the others
     #[arg(long, value_name = "DIM", group = "way")]
     upsert: Option<String>,
-    /// Add the files' sparse tensors to the stored ones
+    /// Add the values of the files' sparse tensors to the stored values, cell by cell
     #[arg(long, group = "way")]
     add: bool,
-    /// A rolling window: afterwards, drop all but the last N steps
+    /// Keep a rolling window: after the import, drop all but the last N steps of the dimension that grew
     #[arg(long, value_name = "N")]
     keep_last: Option<u64>,
     #[command(flatten)]
@@ -65,8 +72,10 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let mut options = ImportOptions::default();
-        (options.read, options.write) = (self.reading.options(context), self.reading.write_options(&self.storing));
-        (options.prefix, options.replace) = (self.prefix.unwrap_or_default(), self.replace);
+        options.read = self.reading.options(context);
+        options.write = self.reading.write_options(&self.storing);
+        options.prefix = self.prefix.unwrap_or_default();
+        options.replace = self.replace;
         options.combine = Combine::chosen([
             ("append", self.append),
             ("stack", self.stack),
@@ -76,13 +85,16 @@ impl Args {
             ("add", self.add.then(String::new)),
         ])?;
         options.read.remember_pipes();
-        (options.keep_last, options.link) = (self.keep_last, self.link);
+        options.keep_last = self.keep_last;
+        options.link = self.link;
+
         let message = match &self.files[..] {
             [only] => format!("import {}", only.trim_end_matches('/').rsplit('/').next().unwrap_or_default()),
             files => format!("import {} files", files.len()),
         };
-        let takes_turns = options.combine.growing().is_some() && !options.replace;
-        self.commit.run_in_turn(context, context.open(&self.lake)?, message, takes_turns, |tx| {
+        // An import that only adds steps can be done again on top of another writer's version.
+        let retries_conflicts = options.combine.growing().is_some() && !options.replace;
+        self.commit.run_repeatable(context, context.open(&self.lake)?, message, retries_conflicts, |tx| {
             tx.on_duplicates(self.reading.duplicates.unwrap_or_default());
             tx.write_like(&options.prefix, self.like.as_deref())?;
             let report = context.progress("importing", None, || ndlake_formats::import(tx, &self.files, &options))?;

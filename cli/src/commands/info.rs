@@ -1,3 +1,5 @@
+//! `ndlake info`: describes a lake, a group or a tensor.
+
 use std::collections::BTreeSet;
 
 use ndlake_core::{Layout, Result, Snapshot, Tensor, TensorUsage};
@@ -8,19 +10,29 @@ use crate::context::Context;
 use crate::print::{columns, count, list, size};
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ndlake info ./lake\n  ndlake info ./lake temps --version 3")]
+#[command(after_help = "Examples:
+  ndlake info ./lake
+  ndlake info ./lake temps --version 3")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// A tensor or a group [default: the whole lake]
+    /// The tensor or group to describe [default: the whole lake]
     name: Option<String>,
     #[command(flatten)]
     when: When,
 }
 
+/// Lays out keys and values in two columns, and leaves out the rows whose value is empty.
 fn table(rows: Vec<(&str, String)>) -> String {
-    columns(rows.into_iter().filter(|row| !row.1.is_empty()).map(|(key, value)| [key.to_owned(), value]))
+    columns(rows.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| [key.to_owned(), value]))
 }
 
+/// Adds up one field of the tensors' usages.
+fn total(usages: &[TensorUsage], field: fn(&TensorUsage) -> u64) -> u64 {
+    usages.iter().map(field).fold(0, u64::saturating_add)
+}
+
+/// Compares the stored bytes with the bytes of the cells that they stand for.
 fn ratio(stored: u64, logical: u64) -> String {
     format!("{} for {} of cells ({:.1}%)", size(stored), size(logical), 100.0 * stored as f64 / logical.max(1) as f64)
 }
@@ -30,6 +42,7 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
     let usage = tensor.usage()?;
     let mut report = json!(tensor);
     report["usage"] = json!(usage);
+
     let grid = match &spec.layout {
         Layout::Csf(order) => format!("axis order {order:?}"),
         layout => format!(
@@ -39,6 +52,14 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
         ),
     };
     context.report(&report, || {
+        let cells = count(usage.stored_cells, "cell");
+        let rows = count(usage.chunks, "row");
+        let files = count(usage.files, "file");
+        let attributes = if spec.attributes.is_empty() {
+            String::new()
+        } else {
+            json!(ndlake_core::without_notes(&spec.attributes)).to_string()
+        };
         table(vec![
             ("tensor", format!("{} at version {}", tensor.name(), tensor.version())),
             ("dtype", spec.dtype.to_string()),
@@ -48,39 +69,24 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
             ("layout", format!("{}, {grid}, codec {}", spec.layout.name(), spec.codec.name())),
             ("tolerance", spec.tolerance.map(|tolerance| tolerance.to_string()).unwrap_or_default()),
             ("chosen as", spec.layout_reason.clone().unwrap_or_default()),
-            (
-                "stored",
-                format!(
-                    "{} in {}, in {}",
-                    count(usage.stored_cells, "cell"),
-                    count(usage.chunks, "row"),
-                    count(usage.files, "file")
-                ),
-            ),
+            ("stored", format!("{cells} in {rows}, in {files}")),
             ("linked", if usage.linked_chunks > 0 { count(usage.linked_chunks, "chunk") } else { String::new() }),
             ("size", ratio(usage.stored_bytes, usage.logical_bytes)),
             ("chains", format!("at most {}, {:.1} on average", count(usage.max_chain, "delta"), usage.mean_chain)),
-            (
-                "attributes",
-                if spec.attributes.is_empty() {
-                    String::new()
-                } else {
-                    json!(ndlake_core::without_notes(&spec.attributes)).to_string()
-                },
-            ),
+            ("attributes", attributes),
         ])
     })
 }
 
 fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: &[Tensor]) -> Result<()> {
     let usages = tensors.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?;
-    let sum = |part: fn(&TensorUsage) -> u64| usages.iter().map(part).fold(0, u64::saturating_add);
-    let stored = sum(|tensor| tensor.stored_bytes);
-    let logical = sum(|tensor| tensor.logical_bytes);
+    let stored = total(&usages, |usage| usage.stored_bytes);
+    let logical = total(&usages, |usage| usage.logical_bytes);
     let dims = tensors.iter().flat_map(|tensor| tensor.spec().dims.iter().zip(tensor.shape()));
     let dims = Vec::from_iter(BTreeSet::from_iter(dims));
     let version = snapshot.version().number;
     let attributes = json!(ndlake_core::without_notes(&snapshot.group_attributes(group)?));
+
     let report = json!({
         "group": group, "version": version, "dims": dims, "tensors": tensors, "attributes": attributes,
         "stored_bytes": stored, "logical_bytes": logical,
@@ -92,11 +98,9 @@ fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: 
             ("size", ratio(stored, logical)),
             ("attributes", if attributes == json!({}) { String::new() } else { attributes.to_string() }),
         ];
-        rows.extend(
-            tensors
-                .iter()
-                .map(|tensor| ("tensor", format!("{} {} {:?}", tensor.name(), tensor.dtype(), tensor.shape()))),
-        );
+        for tensor in tensors {
+            rows.push(("tensor", format!("{} {} {:?}", tensor.name(), tensor.dtype(), tensor.shape())));
+        }
         table(rows)
     })
 }
@@ -107,39 +111,40 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
     let usage = lake.usage()?;
     let versions = lake.versions()?;
     let refs = lake.refs()?;
-    let sum = |part: fn(&TensorUsage) -> u64| tensors.iter().map(part).fold(0, u64::saturating_add);
-    let stored = sum(|tensor| tensor.stored_bytes);
-    let logical = sum(|tensor| tensor.logical_bytes);
+    let stored = total(&tensors, |tensor| tensor.stored_bytes);
+    let logical = total(&tensors, |tensor| tensor.logical_bytes);
     let expired = versions.iter().filter(|version| version.expired).count();
     let max_chain = tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
     let advice = usage.advice(&tensors);
     let features = lake.features()?;
-    let listed = |names: &[String]| if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-    let report = json!({ "features": features,
-        "location": lake.location(), "version": snapshot.version().number, "versions": versions.len(), "expired": expired, "refs": refs, "tensors": tensors.len(),
-        "stored_bytes": stored, "logical_bytes": logical, "max_chain": max_chain, "usage": usage, "advice": advice,
+
+    let report = json!({
+        "features": features,
+        "location": lake.location(),
+        "version": snapshot.version().number,
+        "versions": versions.len(),
+        "expired": expired,
+        "refs": refs,
+        "tensors": tensors.len(),
+        "stored_bytes": stored,
+        "logical_bytes": logical,
+        "max_chain": max_chain,
+        "usage": usage,
+        "advice": advice,
     });
     context.report(&report, || {
+        let history = format!("{}, {expired} expired; {}", count(versions.len(), "version"), count(refs.len(), "ref"));
+        let data_files = count(usage.data_files, "file");
+        let used_features = if features.used.is_empty() { "none".to_owned() } else { features.used.join(", ") };
         table(vec![
             ("lake", lake.location().to_owned()),
-            (
-                "history",
-                format!("{}, {expired} expired; {}", count(versions.len(), "version"), count(refs.len(), "ref")),
-            ),
-            (
-                "data",
-                format!(
-                    "{} in {}, {} of them fragments",
-                    size(usage.data_bytes),
-                    count(usage.data_files, "file"),
-                    usage.fragments
-                ),
-            ),
+            ("history", history),
+            ("data", format!("{} in {data_files}, {} of them fragments", size(usage.data_bytes), usage.fragments)),
             ("metadata", format!("{} in {}", size(usage.metadata_bytes), count(usage.metadata_files, "file"))),
             ("version", format!("{}, with {}", snapshot.version().number, count(tensors.len(), "tensor"))),
             ("size", ratio(stored, logical)),
             ("chains", format!("at most {}", count(max_chain, "delta"))),
-            ("features", listed(&features.used)),
+            ("features", used_features),
             ("upgrade adds", features.available.join(", ")),
             ("Delta features", features.delta.join(", ")),
             ("compaction", advice.map_or("not needed".to_owned(), |reason| format!("would pay: {reason}"))),
@@ -151,14 +156,16 @@ impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let snapshot = self.when.open(context, &self.lake)?;
         let Some(name) = &self.name else { return describe_lake(context, &snapshot) };
-        let unknown = match snapshot.tensor(name) {
+        let tensor_error = match snapshot.tensor(name) {
             Ok(tensor) => return describe_tensor(context, &tensor),
             Err(error) => error,
         };
+
+        // No tensor has this name, so it may be a group.
         let group = name.trim_matches('/');
         let tensors = snapshot.tensors_named(|name| group.is_empty() || name.starts_with(&format!("{group}/")))?;
         if tensors.is_empty() && snapshot.group_attributes(group)?.is_empty() {
-            return Err(unknown);
+            return Err(tensor_error);
         }
         describe_group(context, &snapshot, group, &tensors)
     }

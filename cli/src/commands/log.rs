@@ -1,16 +1,21 @@
+//! `ndlake log`: lists versions, newest first.
+
 use ndlake_core::{Result, Version};
 
 use crate::args::When;
 use crate::context::Context;
-use crate::print::{columns, size};
+use crate::print::{size, table};
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ndlake log ./lake -n 10\n  ndlake log ./lake temps --version experiment")]
+#[command(after_help = "Examples:
+  ndlake log ./lake -n 10
+  ndlake log ./lake temps --version experiment")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Only the versions that changed this tensor or group
+    /// List only the versions that changed this tensor or group
     name: Option<String>,
-    /// Only this many of the newest
+    /// List only this many of the newest versions
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<usize>,
     #[command(flatten)]
@@ -25,6 +30,7 @@ impl Args {
             None => lake.log(self.when.at()?)?,
         };
         versions.truncate(self.limit.unwrap_or(usize::MAX));
+
         let refs = lake.refs()?;
         let row = |version: &Version| {
             let names = refs.iter().filter(|found| found.version == version.number).map(|found| &found.name[..]);
@@ -39,12 +45,7 @@ impl Args {
                 notes + &version.message,
             ]
         };
-        context.report(&versions, || {
-            columns(
-                [["VERSION", "TIME", "AUTHOR", "ADDED", "MESSAGE"].map(str::to_owned)]
-                    .into_iter()
-                    .chain(versions.iter().map(row)),
-            )
-        })
+        let headings = ["VERSION", "TIME", "AUTHOR", "ADDED", "MESSAGE"];
+        context.report(&versions, || table(headings, versions.iter().map(row)))
     }
 }

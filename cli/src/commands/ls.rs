@@ -1,14 +1,20 @@
+//! `ndlake ls`: lists tensors.
+
 use ndlake_core::{Glob, Result, Tensor};
 
 use crate::args::When;
 use crate::context::Context;
-use crate::print::{columns, list};
+use crate::print::{list, table};
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ndlake ls ./lake\n  ndlake ls ./lake 'bert/**/bias' --version 3")]
+#[command(after_help = "Examples:
+  ndlake ls ./lake
+  ndlake ls ./lake 'bert/**/bias' --version 3")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// A group or a pattern
+    /// List only this group, or the names that match this pattern; * matches within one part of a name, and ** across
+    /// parts
     glob: Option<String>,
     #[command(flatten)]
     when: When,
@@ -27,12 +33,6 @@ impl Args {
                 list(&tensor.spec().dims),
             ]
         };
-        context.report(&tensors, || {
-            columns(
-                [["NAME", "DTYPE", "SHAPE", "LAYOUT", "DIMS"].map(str::to_owned)]
-                    .into_iter()
-                    .chain(tensors.iter().map(row)),
-            )
-        })
+        context.report(&tensors, || table(["NAME", "DTYPE", "SHAPE", "LAYOUT", "DIMS"], tensors.iter().map(row)))
     }
 }

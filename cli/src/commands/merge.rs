@@ -1,13 +1,18 @@
+//! `ndlake merge`: brings one branch's changes into another.
+
 use ndlake_core::{At, Merged, Result};
 
-use crate::args::{Target, report_version};
+use crate::commit::{Target, report_version};
 use crate::context::Context;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ndlake merge ./lake experiment\n  ndlake merge ./lake main --branch experiment")]
+#[command(after_help = "Examples:
+  ndlake merge ./lake experiment
+  ndlake merge ./lake main --branch experiment")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// The branch, tag or version to take changes from
+    /// The branch, tag or version to take changes from; main~1 is the version before main's latest
     #[arg(value_name = "BRANCH")]
     source: String,
     #[command(flatten)]
@@ -16,18 +21,16 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        match context.open(&self.lake)?.merge(
-            At::parse(&self.source),
-            &self.target.branch,
-            &self.target.message(format!("merge {}", self.source)),
-        )? {
+        let lake = context.open(&self.lake)?;
+        let message = self.target.message(format!("merge {}", self.source));
+        match lake.merge(At::parse(&self.source), &self.target.branch, &message)? {
             Merged::UpToDate(version) => {
                 context.report(&version, || format!("already up to date at version {}", version.number))
             }
             Merged::FastForward(version) => {
                 context.report(&version, || format!("fast-forwarded to version {}", version.number))
             }
-            joined => report_version(context, joined.version()),
+            merged => report_version(context, merged.version()),
         }
     }
 }

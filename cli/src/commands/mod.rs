@@ -1,4 +1,5 @@
-//! One file per command, or per pair of twins. Each parses, calls the library and prints.
+//! The subcommands. Each file holds one command, or two related ones: it declares the arguments, calls the library and
+//! prints the result. `prompt` and `query` are parts of `sql`.
 
 mod clean_up;
 mod compact;
@@ -43,7 +44,7 @@ pub enum Command {
     Slice(slice::Args),
     /// Save whole tensors to a file
     Export(export::Args),
-    /// Run a query, or open a prompt
+    /// Run a SQL query, or open a SQL prompt
     Sql(sql::Args),
     /// List the tensors
     Ls(ls::Args),
@@ -55,17 +56,17 @@ pub enum Command {
     Diff(diff::Args),
     /// Change a tensor's shape
     Resize(resize::Args),
-    /// Drop steps of a dimension from a group or a tensor
+    /// Remove steps of a dimension, such as some days of time, from a group or a tensor
     Drop(drop::Args),
     /// Remove tensors; earlier versions keep them
     Rm(rm::Args),
     /// Rename a tensor or a group
     Mv(copy::Args),
-    /// Copy a tensor or a group, which stores no cell twice
+    /// Copy a tensor or a group, without storing its cells again
     Cp(copy::FromVersion),
     /// Store a tensor with other chunks, another layout or another codec
     Rechunk(rechunk::Args),
-    /// Name a version, or list the tags
+    /// Give a version a name (a tag), or list the tags
     Tag(refs::Args),
     /// Begin a branch, or list the branches
     Branch(refs::Args),
@@ -73,26 +74,29 @@ pub enum Command {
     Merge(merge::Args),
     /// Make a new version that equals an old one
     Restore(restore::Args),
-    /// Merge fragments, and make the newest version the quickest to read
+    /// Merge small files, and make the newest version the quickest to read
     Compact(compact::Args),
-    /// Point the links to files that have moved to their new place
+    /// Update the links to outside files after those files have moved
     Relink(relink::Args),
-    /// Drop old versions
+    /// Give up old versions, so that vacuum can delete their files
     Expire(clean_up::Expire),
-    /// Delete the files that nothing needs
+    /// Delete the files that no kept version needs
     Vacuum(clean_up::Vacuum),
     /// Let a lake use the format features of this release
     Upgrade(upgrade::Args),
-    /// Check every kept version
+    /// Check every kept version for damage
     Verify(verify::Args),
     /// Print the SQL views through which Spark or DuckDB read a lake without ndlake
     Views(views::Args),
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will load the script
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Command {
-    /// `grammar` gives the whole command line, for completions.
+    /// Runs the command. `grammar` gives the definition of the whole command line, which completions are made from.
     pub fn run(self, context: &Context, grammar: fn() -> clap::Command) -> Result<()> {
         match self {
             Command::Demo(args) => args.run(context),

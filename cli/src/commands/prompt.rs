@@ -11,44 +11,53 @@ use rustyline::error::ReadlineError;
 use crate::context::{Context, catch_interrupt};
 use crate::results::Format;
 
-const WORDS: &str = "SELECT FROM WHERE GROUP ORDER LIMIT BETWEEN JOIN USING INSERT INTO VALUES EXPLAIN ANALYZE VERSION TIMESTAMP value count( min( max( sum( avg( slice( chunks( history( diff( cells( dataset( scan( ndlake.tensors ndlake.versions ndlake.refs";
+/// The words that Tab completes besides the lake's own names, separated by spaces.
+const KEYWORDS: &str = "SELECT FROM WHERE GROUP ORDER LIMIT BETWEEN JOIN USING INSERT INTO VALUES EXPLAIN ANALYZE \
+    VERSION TIMESTAMP value count( min( max( sum( avg( slice( chunks( history( diff( cells( dataset( scan( \
+    ndlake.tensors ndlake.versions ndlake.refs";
 
-struct Names(Vec<String>);
+/// Completes the word before the cursor.
+struct Completion {
+    /// The names of the lake's tensors and dimensions.
+    names: Vec<String>,
+}
 
-impl rustyline::completion::Completer for Names {
+/// Writes a name as a SQL string if `is_string`, and otherwise as an identifier, in quotes if it needs them.
+fn quoted(name: &str, is_string: bool) -> String {
+    if is_string {
+        format!("'{}'", name.replace('\'', "''"))
+    } else if name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_') {
+        name.to_owned()
+    } else {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    }
+}
+
+impl rustyline::completion::Completer for Completion {
     type Candidate = String;
 
     fn complete(&self, line: &str, end: usize, _: &rustyline::Context<'_>) -> rustyline::Result<(usize, Vec<String>)> {
         let start = line[..end].rfind([' ', '\t', '\n', '(', ',']).map_or(0, |at| at + 1);
-        let word = line[start..end].trim_start_matches(['"', '\'']).to_lowercase();
-        let is_text = line[start..end].starts_with('\'');
-        let quoted =
-            |name: &String| match name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_') {
-                _ if is_text => format!("'{}'", name.replace('\'', "''")),
-                true => name.clone(),
-                false => format!("\"{}\"", name.replace('"', "\"\"")),
-            };
-        let names = self.0.iter().filter(|name| name.to_lowercase().starts_with(&word)).map(quoted);
-        Ok((
-            start,
-            names
-                .chain(
-                    WORDS
-                        .split(' ')
-                        .filter(|known| !is_text && known.to_lowercase().starts_with(&word))
-                        .map(str::to_owned),
-                )
-                .collect(),
-        ))
+        let typed = &line[start..end];
+        let is_string = typed.starts_with('\'');
+        let prefix = typed.trim_start_matches(['"', '\'']).to_lowercase();
+        let has_prefix = |word: &str| word.to_lowercase().starts_with(&prefix);
+
+        let mut candidates: Vec<String> =
+            self.names.iter().filter(|name| has_prefix(name)).map(|name| quoted(name, is_string)).collect();
+        if !is_string {
+            candidates.extend(KEYWORDS.split(' ').filter(|keyword| has_prefix(keyword)).map(str::to_owned));
+        }
+        Ok((start, candidates))
     }
 }
 
-impl rustyline::hint::Hinter for Names {
+impl rustyline::hint::Hinter for Completion {
     type Hint = String;
 }
-impl rustyline::highlight::Highlighter for Names {}
-impl rustyline::validate::Validator for Names {}
-impl rustyline::Helper for Names {}
+impl rustyline::highlight::Highlighter for Completion {}
+impl rustyline::validate::Validator for Completion {}
+impl rustyline::Helper for Completion {}
 
 /// Removes and returns the first statement that a semicolon ends.
 fn take_statement(text: &mut String) -> Option<String> {
@@ -61,46 +70,60 @@ fn take_statement(text: &mut String) -> Option<String> {
     Some(text.drain(..=end).collect())
 }
 
+/// Whether `text` holds anything but white space, comments and semicolons.
 fn has_tokens(text: &str) -> bool {
-    !Tokenizer::new(&GenericDialect, text)
-        .tokenize()
-        .is_ok_and(|tokens| tokens.iter().all(|token| matches!(token, Token::Whitespace(_) | Token::SemiColon)))
+    match Tokenizer::new(&GenericDialect, text).tokenize() {
+        Ok(tokens) => tokens.iter().any(|token| !matches!(token, Token::Whitespace(_) | Token::SemiColon)),
+        Err(_) => true,
+    }
 }
 
+/// Runs the statements that the user types, or those on standard input if it is no terminal.
 pub fn run(context: &Context, lake: &Lake, session: &std::sync::Arc<Session>, format: Format) -> Result<()> {
-    let execute = |query: &str| {
-        if has_tokens(query) {
-            lake.refresh().and_then(|()| super::query::execute(session, query, format, None))
-        } else {
-            Ok(())
+    let execute = |query: &str| -> Result<()> {
+        if !has_tokens(query) {
+            return Ok(());
         }
+        lake.refresh()?;
+        super::query::execute(session, query, format, None)
     };
-    if !std::io::stdin().is_terminal() {
-        let mut text =
-            std::io::read_to_string(std::io::stdin()).map_err(|error| Error::io("standard input", &error))?;
-        return std::iter::from_fn(|| take_statement(&mut text))
-            .try_for_each(|query| execute(&query))
-            .and_then(|()| execute(&text));
+    if std::io::stdin().is_terminal() { run_interactively(context, lake, execute) } else { run_script(execute) }
+}
+
+/// Runs the statements on standard input, and stops at the first failure. The last one needs no semicolon.
+fn run_script(execute: impl Fn(&str) -> Result<()>) -> Result<()> {
+    let mut text = std::io::read_to_string(std::io::stdin()).map_err(|error| Error::io("standard input", &error))?;
+    while let Some(query) = take_statement(&mut text) {
+        execute(&query)?;
     }
+    execute(&text)
+}
+
+/// The names of the tensors and dimensions in the latest version, sorted and without repeats.
+fn names_to_complete(context: &Context, lake: &Lake) -> Result<Vec<String>> {
+    let tensors = lake.head()?.tensors().unwrap_or_else(|error| {
+        context.warn("warning", &format!("names cannot be completed: {error}"));
+        Vec::new()
+    });
+    let mut names = std::collections::BTreeSet::new();
+    for tensor in &tensors {
+        names.extend(tensor.spec().dim_names());
+        names.insert(tensor.name().to_owned());
+    }
+    Ok(names.into_iter().collect())
+}
+
+/// Prompts for statements until the user leaves. A statement that fails is reported, and the prompt goes on.
+fn run_interactively(context: &Context, lake: &Lake, execute: impl Fn(&str) -> Result<()>) -> Result<()> {
     let failed = |error: ReadlineError| Error::io("terminal", &std::io::Error::other(error));
-    let mut editor = rustyline::Editor::with_config(
-        rustyline::Config::builder().completion_type(rustyline::CompletionType::List).build(),
-    )
-    .map_err(failed)?;
-    let names = lake
-        .head()?
-        .tensors()
-        .unwrap_or_else(|error| {
-            context.warn("warning", &format!("names cannot be completed: {error}"));
-            Vec::new()
-        })
-        .iter()
-        .flat_map(|tensor| tensor.spec().dim_names().into_iter().chain([tensor.name().to_owned()]))
-        .collect::<std::collections::BTreeSet<_>>();
-    editor.set_helper(Some(Names(names.into_iter().collect())));
-    // The prompt works without its history file.
+    let config = rustyline::Config::builder().completion_type(rustyline::CompletionType::List).build();
+    let mut editor = rustyline::Editor::with_config(config).map_err(failed)?;
+    editor.set_helper(Some(Completion { names: names_to_complete(context, lake)? }));
+
+    // The prompt works without its history file, so failures to read or write it are ignored.
     let history = std::env::home_dir().unwrap_or_default().join(".ndlake_history");
-    editor.load_history(&history).ok();
+    let _ = editor.load_history(&history);
+
     crate::print::note("End a statement with a semicolon. Tab completes names, and Ctrl-D leaves.");
     let mut text = String::new();
     loop {
@@ -113,10 +136,15 @@ pub fn run(context: &Context, lake: &Lake, session: &std::sync::Arc<Session>, fo
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(failed(error)),
         }
+
         while let Some(query) = take_statement(&mut text) {
-            editor.add_history_entry(query.trim()).and_then(|_| editor.append_history(&history)).ok();
+            if editor.add_history_entry(query.trim()).is_ok() {
+                let _ = editor.append_history(&history);
+            }
             catch_interrupt();
-            execute(&query).unwrap_or_else(|error| context.warn("error", &error.to_string()));
+            if let Err(error) = execute(&query) {
+                context.warn("error", &error.to_string());
+            }
         }
         if !has_tokens(&text) {
             text.clear();

@@ -9,11 +9,12 @@ use ndlake_formats::Staging;
 
 use crate::results::{self, Format};
 
-/// Writes the rows to standard output, or to a file that appears whole or not at all.
+/// Runs a statement. Writes its rows to standard output, or to a file that appears whole or not at all.
 pub fn execute(session: &Arc<Session>, query: &str, format: Format, output: Option<&Path>) -> Result<()> {
     execute_with(session, query, Default::default(), format, output)
 }
 
+/// Like [`execute`], with values for the statement's `$NAME` parameters.
 pub fn execute_with(
     session: &Arc<Session>,
     query: &str,
@@ -25,20 +26,18 @@ pub fn execute_with(
         fail!(Invalid, "this format needs -o");
     }
     let staging = output.map(Staging::new).transpose()?;
-    staging.iter().try_for_each(|staging| session.lake().check_not_linked_to(staging.target()))?;
+    if let Some(staging) = &staging {
+        session.lake().check_not_linked_to(staging.target())?;
+    }
+
     let session = session.clone();
     let query = query.to_owned();
     let path = staging.as_ref().map(|staging| staging.path().to_owned());
     let written = ndlake_datafusion::run(async move {
-        let rows = session
-            .sql_with(&query, &parameters)
-            .await
-            .map_err(lake_error)?
-            .execute_stream()
-            .await
-            .map_err(lake_error)?;
+        let frame = session.sql_with(&query, &parameters).await.map_err(lake_error)?;
+        let rows = frame.execute_stream().await.map_err(lake_error)?;
         results::write(rows, format, path.as_deref()).await
     });
-    crate::print::unless_closed(written)?;
+    crate::print::ignore_closed_pipe(written)?;
     staging.map_or(Ok(()), Staging::publish)
 }

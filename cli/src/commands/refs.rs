@@ -1,22 +1,26 @@
+//! `ndlake tag` and `ndlake branch`: list, create and delete *refs*, the names that stand for versions.
+
 use ndlake_core::{RefKind, Result, fail};
 use serde_json::json;
 
 use crate::args::When;
 use crate::context::Context;
-use crate::print::{columns, safe};
+use crate::print::{safe, table};
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  ndlake tag ./lake v1.0 --version 3\n  ndlake branch ./lake experiment\n  ndlake branch ./lake experiment --delete"
-)]
+#[command(after_help = "Examples:
+  ndlake tag ./lake v1.0 --version 3
+  ndlake branch ./lake experiment
+  ndlake branch ./lake experiment --delete")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Without a name, it lists them
+    /// The tag or branch to create or delete; leave it out to list them all
     name: Option<String>,
     /// Delete the name; its versions stay until they are expired
     #[arg(short, long, requires = "name", conflicts_with_all = ["version", "as_of"])]
     delete: bool,
-    /// Move a tag that exists
+    /// Move the tag if it exists already; a branch cannot be moved
     #[arg(short, long, requires = "name", conflicts_with = "delete")]
     force: bool,
     #[command(flatten)]
@@ -32,28 +36,23 @@ impl Args {
             }
             None => {
                 let refs: Vec<_> = lake.refs()?.into_iter().filter(|found| found.kind == kind).collect();
-                context.report(&refs, || {
-                    columns(
-                        [["NAME", "VERSION"].map(str::to_owned)]
-                            .into_iter()
-                            .chain(refs.iter().map(|found| [found.name.clone(), found.version.to_string()])),
-                    )
-                })
+                let rows = refs.iter().map(|found| [found.name.clone(), found.version.to_string()]);
+                context.report(&refs, || table(["NAME", "VERSION"], rows))
             }
-            Some(name) if self.delete => lake
-                .delete_ref(kind, name)
-                .and_then(|()| context.report(&json!({"deleted": name}), || format!("deleted {}", safe(name)))),
+            Some(name) if self.delete => {
+                lake.delete_ref(kind, name)?;
+                context.report(&json!({"deleted": name}), || format!("deleted {}", safe(name)))
+            }
             Some(name) => {
-                let version = match (self.force, kind) {
-                    (true, RefKind::Tag) => lake.move_tag(name, self.when.at()?)?,
-                    (true, _) => {
-                        fail!(Invalid, "a branch cannot be moved; restore a version on it instead")
-                    }
-                    _ => lake.create_ref(kind, name, self.when.at()?)?,
+                let version = if !self.force {
+                    lake.create_ref(kind, name, self.when.at()?)?
+                } else if kind == RefKind::Tag {
+                    lake.move_tag(name, self.when.at()?)?
+                } else {
+                    fail!(Invalid, "a branch cannot be moved; restore a version on it instead")
                 };
-                context.report(&json!({"name": name, "kind": kind, "version": version}), || {
-                    format!("{} is version {version}", safe(name))
-                })
+                let report = json!({"name": name, "kind": kind, "version": version});
+                context.report(&report, || format!("{} is version {version}", safe(name)))
             }
         }
     }

@@ -1,3 +1,5 @@
+//! `ndlake relink`: updates the links to outside files that have moved.
+
 use ndlake_core::Result;
 use serde_json::json;
 
@@ -9,12 +11,13 @@ use crate::print::count;
   ndlake relink ./lake /data/era /archive/era
   ndlake relink ./lake /archive/era s3://archive/era --copied")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// The folder or URL prefix where the files were
+    /// The folder or URL prefix where the linked files were
     old: String,
-    /// Where they are now
+    /// The folder or URL prefix where the files are now
     new: String,
-    /// They are exact copies with other times or ETags, so check only their sizes
+    /// The files are exact copies with new modification times or ETags, so check only their sizes
     #[arg(long)]
     copied: bool,
 }

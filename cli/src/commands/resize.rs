@@ -1,14 +1,20 @@
+//! `ndlake resize`: changes a tensor's shape.
+
 use ndlake_core::Result;
 
-use crate::args::{Commit, List};
+use crate::args::List;
+use crate::commit::Commit;
 use crate::context::Context;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ndlake resize ./lake temps 365,720,1440")]
+#[command(after_help = "Example:
+  ndlake resize ./lake temps 365,720,1440")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
+    /// The tensor to resize
     name: String,
-    /// The new length of each axis; new cells hold the fill value
+    /// The new length of each axis, such as 365,720,1440; new cells hold the fill value
     shape: List<u64>,
     #[command(flatten)]
     commit: Commit,
@@ -16,9 +22,11 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let message = format!("resize {} to {:?}", self.name, self.shape.0);
+        let List(shape) = &self.shape;
+        let message = format!("resize {} to {shape:?}", self.name);
         self.commit.run(context, context.open(&self.lake)?, message, |mut tx| {
-            context.progress("resizing", None, || tx.resize(&self.name, &self.shape.0)).map(|()| tx)
+            context.progress("resizing", None, || tx.resize(&self.name, shape))?;
+            Ok(tx)
         })
     }
 }

@@ -1,16 +1,20 @@
+//! `ndlake restore`: makes a new version with the contents of an old one.
+
 use ndlake_core::Result;
 
-use crate::args::{Target, When, report_version};
+use crate::args::When;
+use crate::commit::{Target, report_version};
 use crate::context::Context;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  ndlake restore ./lake --version 3\n  ndlake restore ./lake era --as-of '2025-01-31 12:00'"
-)]
+#[command(after_help = "Examples:
+  ndlake restore ./lake --version 3
+  ndlake restore ./lake era --as-of '2025-01-31 12:00'")]
 #[command(group = clap::ArgGroup::new("which").args(["version", "as_of"]).required(true).multiple(true))]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Only this tensor or group
+    /// Restore only this tensor or group
     name: Option<String>,
     #[command(flatten)]
     when: When,
@@ -21,14 +25,9 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let at = self.when.at_on(&self.target.branch)?;
-        report_version(
-            context,
-            &context.open(&self.lake)?.restore_only(
-                self.name.as_deref().unwrap_or_default(),
-                at.clone(),
-                &self.target.branch,
-                &self.target.message(format!("restore {at}")),
-            )?,
-        )
+        let name = self.name.as_deref().unwrap_or_default();
+        let message = self.target.message(format!("restore {at}"));
+        let version = context.open(&self.lake)?.restore_only(name, at, &self.target.branch, &message)?;
+        report_version(context, &version)
     }
 }

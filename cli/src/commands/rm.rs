@@ -1,13 +1,18 @@
+//! `ndlake rm`: removes tensors.
+
 use ndlake_core::Result;
 
-use crate::args::Commit;
+use crate::commit::Commit;
 use crate::context::Context;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ndlake rm ./lake temps\n  ndlake rm ./lake 'bert/**/bias' old-model")]
+#[command(after_help = "Examples:
+  ndlake rm ./lake temps
+  ndlake rm ./lake 'bert/**/bias' old-model")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Tensors, groups or patterns
+    /// What to remove: tensors, groups, or patterns such as 'bert/**/bias'
     #[arg(required = true)]
     names: Vec<String>,
     #[command(flatten)]
@@ -17,7 +22,10 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         self.commit.run(context, context.open(&self.lake)?, format!("remove {}", self.names.join(", ")), |mut tx| {
-            self.names.iter().try_for_each(|name| ndlake_dataset::remove_matching(&mut tx, name)).map(|()| tx)
+            for name in &self.names {
+                ndlake_dataset::remove_matching(&mut tx, name)?;
+            }
+            Ok(tx)
         })
     }
 }

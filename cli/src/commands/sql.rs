@@ -1,16 +1,17 @@
+//! `ndlake sql`: sets up a session, and runs one statement or the prompt in it.
+
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use ndlake_core::{Result, fail};
-use ndlake_datafusion::Session;
+use ndlake_datafusion::datafusion::common::ScalarValue;
+use ndlake_datafusion::datafusion::common::utils::SingleRowListArrayBuilder;
+use ndlake_datafusion::{Parameters, Session};
+use serde_json::Value;
 
 use crate::args::When;
 use crate::context::Context;
 use crate::results::Format;
-
-use ndlake_datafusion::datafusion::common::ScalarValue;
-use ndlake_datafusion::datafusion::common::utils::SingleRowListArrayBuilder;
-use serde_json::Value;
 
 #[derive(clap::Args)]
 #[command(after_help = r#"Examples:
@@ -19,31 +20,33 @@ use serde_json::Value;
   ndlake sql ./lake 'SELECT * FROM weights VERSION AS OF 3' -o cells.parquet
   ndlake sql "SELECT file, max(value) FROM files('data/**/*.nc', 'u') GROUP BY file""#)]
 pub struct Args {
-    /// It may be left out before a query that calls files(...)
+    /// The lake: a folder, or an s3://, gs:// or az:// URL. It can be left out if the query calls files(...)
     lake: String,
-    /// One statement; without it, a prompt, or the statements on standard input
+    /// One SQL statement; leave it out to open a prompt, or to run the statements on standard input
     query: Option<String>,
-    /// [default: by the name of the output, else table]
+    /// The format of the result [default: by the ending of the output file's name, or else table]
     #[arg(long)]
     format: Option<Format>,
-    /// Save the result
+    /// Save the result to this file instead of printing it
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Make a Parquet, Arrow or CSV file or a Delta table known under a name; repeat it for several
-    #[arg(long = "table", value_name = "NAME=FILE", value_parser = pair)]
+    /// Let the query use a Parquet, Arrow or CSV file or a Delta table as the table NAME; can be repeated
+    #[arg(long = "table", value_name = "NAME=FILE", value_parser = parse_pair)]
     tables: Vec<(String, String)>,
-    /// Give $NAME a value, which is JSON or else text
-    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = pair)]
+    /// Give the parameter $NAME a value, read as JSON if it is valid JSON and otherwise as text; can be repeated
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parse_pair)]
     parameters: Vec<(String, String)>,
     #[command(flatten)]
     when: When,
 }
 
-fn pair(text: &str) -> std::result::Result<(String, String), &'static str> {
+/// Splits `NAME=VALUE` at the first `=`.
+fn parse_pair(text: &str) -> std::result::Result<(String, String), &'static str> {
     let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     pair.map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write a name, = and what it stands for")
 }
 
+/// The SQL value for a JSON value. Returns `None` for an object, and for an array whose items have no common type.
 fn constant(json: &Value) -> Option<ScalarValue> {
     Some(match json {
         Value::Null => ScalarValue::Null,
@@ -67,49 +70,57 @@ fn constant(json: &Value) -> Option<ScalarValue> {
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
-        let by_name = self
-            .output
-            .as_ref()
-            .map(|path| Format::from_str(&path.extension().unwrap_or_default().to_string_lossy(), true).ok());
-        let format = match (self.format, by_name) {
-            (Some(format), _) | (_, Some(Some(format))) => format,
-            _ if context.is_json() => Format::Json,
-            (_, Some(None)) => fail!(
-                Invalid,
-                "cannot tell a format from the output's name; end it in .csv, .json or .parquet, or give --format"
-            ),
-            _ => Format::Table,
-        };
-        if context.is_json() && self.output.is_none() && !matches!(format, Format::Json) {
-            fail!(Invalid, "--json and --format ask for different output; give one of them");
-        }
-        let is_alone =
+        let format = self.output_format(context)?;
+
+        // If the lake is left out, the query has been parsed as the first argument.
+        let has_no_lake =
             self.query.is_none() && ndlake_datafusion::calls_files(&self.lake) && !Path::new(&self.lake).exists();
-        let lake = (!is_alone).then(|| context.open(&self.lake)).transpose()?;
-        let query = if is_alone { Some(&self.lake) } else { self.query.as_ref() };
+        let lake = if has_no_lake { None } else { Some(context.open(&self.lake)?) };
+        let query = if has_no_lake { Some(&self.lake) } else { self.query.as_ref() };
         if query.is_none() && (self.output.is_some() || !self.parameters.is_empty()) {
             fail!(Invalid, "--output and --param go with a query");
         }
+
         let session = std::sync::Arc::new(match lake {
             Some(lake) => Session::for_query(lake, self.when.at()?, query.map_or("", String::as_str))?,
             None if self.when.is_given() => fail!(Invalid, "--version and --as-of need a lake"),
             None => Session::without_lake(&context.options())?,
         });
-        self.tables.iter().try_for_each(|(name, location)| session.add_file(name, location))?;
+        for (name, location) in &self.tables {
+            session.add_file(name, location)?;
+        }
+
+        if let (None, Some(lake)) = (query, lake) {
+            return super::prompt::run(context, lake, &session, format);
+        }
+        let query = query.unwrap_or(&self.lake);
+        super::query::execute_with(&session, query, self.parameter_values(), format, self.output.as_deref())
+    }
+
+    /// The format that `--format` gives, or else the output's name, or else `--json`.
+    fn output_format(&self, context: &Context) -> Result<Format> {
+        let extension = self.output.as_deref().and_then(Path::extension).unwrap_or_default();
+        let by_extension = Format::from_str(&extension.to_string_lossy(), true).ok();
+        let format = match self.format.or(by_extension) {
+            Some(format) => format,
+            None if context.is_json() => Format::Json,
+            None if self.output.is_some() => fail!(
+                Invalid,
+                "cannot tell a format from the output's name; end it in .csv, .json or .parquet, or give --format"
+            ),
+            None => Format::Table,
+        };
+        if context.is_json() && self.output.is_none() && format != Format::Json {
+            fail!(Invalid, "--json and --format ask for different output; give one of them");
+        }
+        Ok(format)
+    }
+
+    /// The values of `--param`, by their names without the `$`.
+    fn parameter_values(&self) -> Parameters {
         let value = |text: &str| {
             serde_json::from_str(text).ok().and_then(|json| constant(&json)).unwrap_or_else(|| text.into())
         };
-        let parameters =
-            self.parameters.iter().map(|(name, text)| (name.trim_start_matches('$').to_owned(), value(text))).collect();
-        match (query, lake) {
-            (None, Some(lake)) => super::prompt::run(context, lake, &session, format),
-            _ => super::query::execute_with(
-                &session,
-                query.unwrap_or(&self.lake),
-                parameters,
-                format,
-                self.output.as_deref(),
-            ),
-        }
+        self.parameters.iter().map(|(name, text)| (name.trim_start_matches('$').to_owned(), value(text))).collect()
     }
 }

@@ -1,13 +1,17 @@
+//! `ndlake upgrade`: lets a lake use the format features of this release.
+
 use ndlake_core::Result;
 use serde_json::json;
 
 use crate::context::Context;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "Once a feature is used, the releases that lack it refuse the lake.\n\nExample:\n  ndlake upgrade ./lake"
-)]
+#[command(after_help = "Once the lake uses a feature, older releases of ndlake that lack it cannot open the lake.
+
+Example:
+  ndlake upgrade ./lake")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
 }
 

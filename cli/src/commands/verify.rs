@@ -1,21 +1,34 @@
+//! `ndlake verify`: checks every kept version for damage.
+
 use ndlake_core::{Damage, Result, fail};
 
 use crate::context::Context;
 use crate::print::{count, list, safe};
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if anything is damaged.\n\nExample:\n  ndlake verify ./lake")]
+#[command(after_help = "The exit status is 1 if anything is damaged.
+
+Example:
+  ndlake verify ./lake")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
 }
 
-fn line(damage: &Damage) -> String {
-    let versions = (!damage.versions.is_empty()).then(|| format!("at versions {}", list(&damage.versions)));
-    let place: Vec<String> = [damage.tensor.clone(), damage.region.as_ref().map(ToString::to_string), versions]
-        .into_iter()
-        .flatten()
-        .collect();
-    safe(&format!("{}: {}", if place.is_empty() { "lake".to_owned() } else { place.join(" ") }, damage.cause)) + "\n"
+/// One line that says where the damage is, and what it is.
+fn describe(damage: &Damage) -> String {
+    let mut parts = Vec::new();
+    if let Some(tensor) = &damage.tensor {
+        parts.push(tensor.clone());
+    }
+    if let Some(region) = &damage.region {
+        parts.push(region.to_string());
+    }
+    if !damage.versions.is_empty() {
+        parts.push(format!("at versions {}", list(&damage.versions)));
+    }
+    let place = if parts.is_empty() { "lake".to_owned() } else { parts.join(" ") };
+    safe(&format!("{place}: {}", damage.cause)) + "\n"
 }
 
 impl Args {
@@ -26,7 +39,7 @@ impl Args {
         context.report(&report, || {
             format!(
                 "{}checked {} and {}: {verdict}",
-                report.damage.iter().map(line).collect::<String>(),
+                report.damage.iter().map(describe).collect::<String>(),
                 count(report.versions, "version"),
                 count(report.chunks, "chunk")
             )

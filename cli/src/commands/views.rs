@@ -1,3 +1,5 @@
+//! `ndlake views`: prints the SQL views through which other engines read a lake.
+
 use ndlake_core::{Result, local_path};
 
 use crate::context::Context;
@@ -9,17 +11,21 @@ enum Dialect {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ndlake views ./lake --dialect duckdb | duckdb tensors.db")]
+#[command(after_help = "Example:
+  ndlake views ./lake --dialect duckdb | duckdb tensors.db")]
 pub struct Args {
+    /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// The engine that will run them
+    /// The engine that will run the SQL
     #[arg(long, value_enum, ignore_case = true, default_value = "spark")]
     dialect: Dialect,
 }
 
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
+        // Reading the features checks that there is a lake at the location.
         context.open(&self.lake)?.features()?;
+
         let path = local_path(&self.lake)?.and_then(|path| std::path::absolute(path).ok());
         let location = path.map_or(self.lake, |path| path.display().to_string());
         let script = match self.dialect {
@@ -38,9 +44,13 @@ impl Args {
                 )
             }
         };
+
         if context.is_json() {
             return context.report(&serde_json::json!({"sql": script}), String::new);
         }
-        script.lines().try_for_each(crate::print::line)
+        for line in script.lines() {
+            crate::print::line(line)?;
+        }
+        Ok(())
     }
 }
