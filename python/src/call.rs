@@ -1,4 +1,4 @@
-//! Calling the library without the GIL, with Ctrl-C and with Python's exceptions.
+//! Calls the library from Python: releases the GIL, lets Ctrl-C stop the call, and turns errors into exceptions.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ndlake_core::{Class, Error, Lake, Result, Setting};
 use pyo3::prelude::*;
 
+/// How often a running call lets Python's signal handlers run.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How Python spells a setting that an error recommends, if it has that setting.
@@ -41,6 +42,7 @@ fn class_name(error: &Error) -> &'static str {
     }
 }
 
+/// The Python exception for an error. Its message names the argument that would avoid the error, if there is one.
 pub fn raise(py: Python<'_>, error: Error) -> PyErr {
     if error.class() == Class::Interrupted {
         return pyo3::exceptions::PyKeyboardInterrupt::new_err(error.to_string());
@@ -49,81 +51,97 @@ pub fn raise(py: Python<'_>, error: Error) -> PyErr {
         Some(argument) => format!("{error} (use {argument})"),
         None => error.to_string(),
     };
-    let name = class_name(&error);
-    let exception = py.import("ndlake.errors").and_then(|module| module.getattr(name)?.call1((message,)));
-    let described = exception.and_then(|exception| {
-        if let Error::Conflict(conflicts) = error {
-            let place = |conflict: ndlake_core::Conflict| {
-                (conflict.tensor, conflict.region.map(|region| (region.origin, region.extent)))
-            };
-            exception.setattr("conflicts", conflicts.into_iter().map(place).collect::<Vec<_>>())?;
-        }
-        Ok(exception)
-    });
-    described.map_or_else(|failure| failure, PyErr::from_value)
+    match new_exception(py, error, message) {
+        Ok(exception) => PyErr::from_value(exception),
+        Err(failure) => failure,
+    }
+}
+
+/// Makes an instance of the error's class. For a conflict, its `conflicts` lists the tensors and regions concerned.
+fn new_exception(py: Python<'_>, error: Error, message: String) -> PyResult<Bound<'_, PyAny>> {
+    let exception = py.import("ndlake.errors")?.getattr(class_name(&error))?.call1((message,))?;
+    if let Error::Conflict(conflicts) = error {
+        let place = |conflict: ndlake_core::Conflict| {
+            (conflict.tensor, conflict.region.map(|region| (region.origin, region.extent)))
+        };
+        exception.setattr("conflicts", conflicts.into_iter().map(place).collect::<Vec<_>>())?;
+    }
+    Ok(exception)
 }
 
 /// Runs `work` with the GIL released, taking it briefly now and then to run signal handlers.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let (result, signal) = py.detach(|| {
+        // The exception that a signal handler has raised, such as `KeyboardInterrupt`.
         let signal = Rc::new(RefCell::new(None));
-        let checked = Cell::new(Instant::now());
+        let last_check = Cell::new(Instant::now());
         let raised = signal.clone();
-        let stop = move || {
-            if raised.borrow().is_none() && checked.get().elapsed() > SIGNAL_INTERVAL {
-                checked.set(Instant::now());
+        let must_stop = move || {
+            if raised.borrow().is_none() && last_check.get().elapsed() > SIGNAL_INTERVAL {
+                last_check.set(Instant::now());
                 raised.replace(Python::attach(|py| py.check_signals()).err());
             }
             raised.borrow().is_some()
         };
-        (ndlake_core::with_interrupt(stop, work), signal.take())
+        let result = ndlake_core::with_interrupt(must_stop, work);
+        (result, signal.take())
     });
-    // A handler that ran later would replace the error.
+
+    // Run any pending handler now. If Python ran it later, its exception would replace the error of the call.
     match (signal.or_else(|| py.check_signals().err()), result) {
         (None, result) => result.map_err(|error| raise(py, error)),
         (Some(signal), Ok(_) | Err(Error::Interrupted)) => Err(signal),
-        // It may say that something was committed.
-        (Some(signal), Err(error)) => Err(noted(py, signal, &error.to_string())),
+        // The error must not be lost, since it may say that something was committed.
+        (Some(signal), Err(error)) => Err(with_note(py, signal, &error.to_string())),
     }
 }
 
-fn noted(py: Python<'_>, error: PyErr, note: &str) -> PyErr {
+/// Adds a note to an exception, which Python prints below its message.
+fn with_note(py: Python<'_>, error: PyErr, note: &str) -> PyErr {
     error.value(py).call_method1("add_note", (note,)).err().unwrap_or(error)
 }
 
-/// [`released`] for a call that may commit. It passes on the lake's warnings, and if a signal comes too
-/// late to stop a commit, the exception says so.
+/// Like [`released`], for a call that may commit. It logs the lake's warnings. If a signal comes too late to stop a
+/// commit, the exception says so.
 pub fn committing<T: Send>(py: Python<'_>, lake: &Lake, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    let before = lake.stats().commits;
-    let is_ours = |error: &PyErr| {
+    let commits_before = lake.stats().commits;
+    let is_ndlake_error = |error: &PyErr| {
         py.import("ndlake.errors")
             .and_then(|module| module.getattr("Error"))
             .is_ok_and(|class| error.is_instance(py, &class))
     };
-    match released(py, work).and_then(|value| pass_on_warnings(py, lake).map(|()| value)) {
-        Err(error) if lake.stats().commits > before && !is_ours(&error) => {
-            Err(noted(py, error, "a change had been committed by then, which the log shows"))
+    match released(py, work).and_then(|value| log_warnings(py, lake).map(|()| value)) {
+        Err(error) if lake.stats().commits > commits_before && !is_ndlake_error(&error) => {
+            Err(with_note(py, error, "a change had been committed by then, which the log shows"))
         }
         result => result,
     }
 }
 
-/// They go to the log, since a filter can turn a warning into an exception, and the call has succeeded.
-fn pass_on_warnings(py: Python<'_>, lake: &Lake) -> PyResult<()> {
-    lake.take_warnings().into_iter().try_for_each(|warning| {
-        py.import("logging")?.call_method1("getLogger", ("ndlake",))?.call_method1("warning", ("%s", warning)).map(drop)
-    })
+/// Sends the lake's warnings to Python's `logging`. They are not given to `warnings.warn`, since a filter could then
+/// make a call that has succeeded raise an exception.
+fn log_warnings(py: Python<'_>, lake: &Lake) -> PyResult<()> {
+    for warning in lake.take_warnings() {
+        let logger = py.import("logging")?.call_method1("getLogger", ("ndlake",))?;
+        logger.call_method1("warning", ("%s", warning))?;
+    }
+    Ok(())
 }
 
-/// For destructors. Dropping a lake's last handle waits for its background work, and must not hold the GIL then.
+/// For destructors: if `lake` is the last handle, waits for its background work without the GIL. Dropping the handle
+/// would wait too, but with the GIL held.
 pub fn settle(lake: &Lake) {
     if lake.is_last_handle() {
         Python::try_attach(|py| {
             py.detach(|| lake.settle());
-            // There is no caller to tell that logging has failed too.
+
+            // A destructor may run while an exception is being raised, which is set aside during the logging.
             let raised = PyErr::take(py);
-            pass_on_warnings(py, lake).ok();
-            raised.into_iter().for_each(|error| error.restore(py));
+            // There is no caller to tell if logging fails.
+            let _ = log_warnings(py, lake);
+            if let Some(error) = raised {
+                error.restore(py);
+            }
         });
     }
 }
@@ -132,12 +150,12 @@ fn to_json<T: serde::Serialize>(report: T) -> String {
     serde_json::json!(report).to_string()
 }
 
-/// [`released`] for a report, which Python parses.
+/// Like [`released`], but returns the result as JSON text for Python to parse.
 pub fn json<T: serde::Serialize>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<String> {
     released(py, || work().map(to_json))
 }
 
-/// [`committing`] for a report.
+/// Like [`committing`], but returns the result as JSON text.
 pub fn committing_json<T: serde::Serialize>(
     py: Python<'_>,
     lake: &Lake,

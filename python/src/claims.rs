@@ -1,4 +1,5 @@
-//! Keeps two calls from writing to the same memory of the caller's, such as tied weights, at once.
+//! Keeps two calls from writing to the same memory at once, as they would when two tensors of a model share their
+//! weights. A call first takes a *claim* on the addresses that it will write, and waits while another claim overlaps.
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,35 +7,46 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 
-/// Each with the id of its process, since a forked child inherits the claims but not the threads that end them.
-type Claims = Vec<(u32, Range<usize>)>;
+/// The record of one claim.
+#[derive(Clone, PartialEq)]
+struct Entry {
+    /// A forked child inherits its parent's claims but not the threads that end them, so it must ignore them.
+    process: u32,
+    addresses: Range<usize>,
+}
 
-/// It is locked only under the GIL, and so never while the process forks.
-fn claims(_: Python<'_>) -> MutexGuard<'static, Claims> {
-    static CLAIMS: Mutex<Claims> = Mutex::new(Vec::new());
+impl Entry {
+    fn overlaps(&self, other: &Entry) -> bool {
+        self.process == other.process
+            && self.addresses.start < other.addresses.end
+            && other.addresses.start < self.addresses.end
+    }
+}
+
+/// Locks the list of claims. The lock is held only under the GIL, and so never while the process forks.
+fn claims(_: Python<'_>) -> MutexGuard<'static, Vec<Entry>> {
+    static CLAIMS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
     CLAIMS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// While it lives, no other claim overlaps its addresses.
+/// The right to write to a range of addresses. No other claim overlaps them until it is dropped.
 pub struct Claim<'py> {
     py: Python<'py>,
-    entry: (u32, Range<usize>),
+    entry: Entry,
 }
 
 impl<'py> Claim<'py> {
-    /// Waits until the addresses are free.
+    /// Waits until no other claim overlaps the addresses, and claims them.
     pub fn take(py: Python<'py>, addresses: Range<usize>) -> PyResult<Self> {
-        let process = std::process::id();
-        let overlaps = |(owner, other): &(u32, Range<usize>)| {
-            *owner == process && other.start < addresses.end && addresses.start < other.end
-        };
+        let entry = Entry { process: std::process::id(), addresses };
         loop {
             let mut claims = claims(py);
-            if !claims.iter().any(overlaps) {
-                claims.push((process, addresses.clone()));
-                return Ok(Claim { py, entry: (process, addresses) });
+            if !claims.iter().any(|other| other.overlaps(&entry)) {
+                claims.push(entry.clone());
+                return Ok(Claim { py, entry });
             }
             drop(claims);
+
             py.detach(|| std::thread::sleep(Duration::from_millis(1)));
             py.check_signals()?;
         }

@@ -1,21 +1,27 @@
-//! The CF decoder, for adapters that have decoded numbers to store.
+//! Packing by the CF conventions, for adapters such as xarray's that have decoded numbers to store. To *pack* numbers
+//! is to turn them into stored cells, by attributes such as `scale_factor`, `add_offset` and `_FillValue`.
 
 use ndlake_core::{Attributes, DType, DenseSource, Result, TensorSpec};
 use ndlake_dataset::Coding;
 use pyo3::prelude::*;
 
+use crate::buffer::{Data, Memory};
 use crate::call::released;
-use crate::convert::{Data, Memory, attributes};
+use crate::convert::attributes;
 
-/// The name of a dtype, and the JSON of attributes.
+/// The name of a variable's dtype, and its attributes as JSON.
 type Described = (String, String);
 
-fn parse((dtype, json): &Described) -> Result<(DType, Attributes)> {
-    Ok((dtype.parse()?, attributes(json)?))
+fn parse(described: &Described) -> Result<(DType, Attributes)> {
+    let (dtype, attributes_json) = described;
+    Ok((dtype.parse()?, attributes(attributes_json)?))
 }
 
-/// The JSON of the attributes that the decoded numbers `own` have once they are packed like the tensor `stored`, and
-/// whether they must be packed for that. `None` if they are still packed. `earlier` is how they were packed before.
+/// Works out how to store decoded numbers, described by `own`, in the tensor described by `stored`. `earlier` describes
+/// the numbers as they were before they were decoded.
+///
+/// Returns the attributes that they then have, as JSON, and whether they must go through [`pack`]. Returns `None` if
+/// `own` shows that the numbers are still packed.
 #[pyfunction]
 pub fn as_stored(
     py: Python<'_>,
@@ -29,15 +35,17 @@ pub fn as_stored(
         let mut spec = TensorSpec::new(dtype, Vec::new());
         spec.attributes = stored_attributes;
         let earlier = earlier.as_ref().map(parse).transpose()?;
+
         let Some(attributes) = ndlake_dataset::as_stored(&spec, &own_attributes, earlier) else { return Ok(None) };
         let coding = Coding::new(dtype, &attributes);
         // Dates are converted to the stored units, and only then to the stored dtype.
-        let packs = !coding.is_date() && !coding.takes_as_they_are(own_dtype);
-        Ok(Some((serde_json::Value::Object(attributes).to_string(), packs)))
+        let needs_packing = !coding.is_date() && !coding.takes_as_they_are(own_dtype);
+        Ok(Some((serde_json::Value::Object(attributes).to_string(), needs_packing)))
     })
 }
 
-/// The cells of `dtype` that stand for some numbers under these attributes.
+/// Packs numbers into cells of `dtype`, by the attributes in `json`. Integer cells without a scale take a fraction only
+/// if `rounds` is true.
 #[pyfunction]
 pub fn pack(py: Python<'_>, numbers: Data, dtype: &str, json: &str, rounds: bool) -> PyResult<Memory> {
     released(py, || {

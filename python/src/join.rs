@@ -1,28 +1,34 @@
-//! New variables and the ways to join them, between Python's tuples and the types of `ndlake-dataset`.
+//! Converts the arguments and results of a join between Python's objects and the types of `ndlake-dataset`. To *join*
+//! is to add new variables to a stored dataset along a dimension, as appending, inserting or overwriting steps does.
 
 use ndlake_core::{Result, fail};
 use ndlake_dataset::{Combine, IfStored, NewVariable, Placement, Window};
 use pyo3::prelude::*;
 
-use crate::convert::{Data, Storing};
+use crate::buffer::Data;
+use crate::convert::Storing;
 
-/// A variable to join. `if_stored` is "agree", "keep", "update" or "replace".
+/// A variable to join.
 #[derive(FromPyObject)]
 pub struct Variable {
     name: String,
     cells: Data,
     storing: Storing,
+    /// What to do if the lake has the variable: "agree", "keep", "update" or "replace". See [`IfStored`].
     if_stored: String,
+    /// Whether `cells` gives only the dtype and shape, and the caller writes the cells after the join.
     is_deferred: bool,
 }
 
 /// The start and the stop of a slice, or `None` for the steps that have the new labels.
 type Steps = Option<(Option<i64>, Option<i64>)>;
 
-/// Each way to join with its dimension if it is asked for, or else the windows of a region.
+/// How the variables are joined to the stored ones.
 #[derive(FromPyObject)]
 pub struct Way {
+    /// The name of each way, such as "append", with its dimension if the user chose that way.
     named: Vec<(String, Option<String>)>,
+    /// The steps to overwrite along each dimension. If they are given, `named` is ignored.
     windows: Option<Vec<(String, Steps)>>,
 }
 
@@ -48,7 +54,7 @@ fn if_stored(name: &str) -> Result<IfStored> {
     })
 }
 
-/// Lends `work` the variables, whose cells stay in Python's memory.
+/// Calls `work` with the variables, whose cells stay in Python's memory.
 pub fn with_variables<T>(variables: &[Variable], work: impl FnOnce(&[NewVariable<'_>]) -> Result<T>) -> Result<T> {
     let cells = variables.iter().map(|variable| variable.cells.lend()).collect::<Result<Vec<_>>>()?;
     let mut lent = Vec::new();
@@ -61,7 +67,7 @@ pub fn with_variables<T>(variables: &[Variable], work: impl FnOnce(&[NewVariable
     work(&lent)
 }
 
-/// A [`Placement`], as a dict.
+/// Where the caller must write a deferred variable's cells: a [`Placement`], which Python gets as a dict.
 #[derive(IntoPyObject)]
 pub struct Placed {
     name: String,

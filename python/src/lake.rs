@@ -1,4 +1,4 @@
-//! The lake and its snapshots.
+//! The native `Lake`: opening, history, tags and branches, and maintenance. A report is returned as JSON text.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -9,22 +9,29 @@ use pyo3::prelude::*;
 
 use crate::call::{committing, committing_json, json, released, settle};
 use crate::convert::When;
-use crate::tensor::Tensor;
+use crate::snapshot::Snapshot;
+use crate::sql::{Query, Request};
 use crate::transaction::Transaction;
 
 #[pyclass(frozen)]
-pub struct Lake(ndlake_core::Lake, ndlake_datafusion::Views);
+pub struct Lake {
+    lake: ndlake_core::Lake,
+    /// The temporary SQL views, which all queries through this handle share.
+    views: ndlake_datafusion::Views,
+}
 
 impl Drop for Lake {
     fn drop(&mut self) {
-        settle(&self.0)
+        settle(&self.lake)
     }
 }
 
-/// A Python function from tasks to results.
+/// The workers among which a compaction is shared, such as those of Spark.
 struct Cluster {
     count: usize,
+    /// A Python function that takes a list of tasks, runs them on the workers, and returns their results.
     run: Py<PyAny>,
+    /// The first exception from `run`. It is raised again in place of the error that stands for it in the library.
     raised: OnceLock<PyErr>,
 }
 
@@ -39,7 +46,7 @@ impl ndlake_core::Workers for Cluster {
     }
 }
 
-fn kind(is_tag: bool) -> RefKind {
+fn ref_kind(is_tag: bool) -> RefKind {
     if is_tag { RefKind::Tag } else { RefKind::Branch }
 }
 
@@ -50,6 +57,8 @@ fn duration(seconds: f64) -> Result<Duration> {
 
 #[pymethods]
 impl Lake {
+    /// Opens a lake, or a temporary one if there is no `location`. Each item of `allow_links` is a prefix under which
+    /// linked files may be read, with the storage settings for it if it has its own.
     #[new]
     fn new(
         py: Python<'_>,
@@ -62,95 +71,108 @@ impl Lake {
     ) -> PyResult<Self> {
         let mut options = Options::default();
         options.conventions = ndlake_dataset::CF;
-        for (prefix, storage) in allow_links {
-            options.link_storage.extend(storage.map(|storage| (prefix.clone(), storage)));
+        for (prefix, link_storage) in allow_links {
+            if let Some(link_storage) = link_storage {
+                options.link_storage.insert(prefix.clone(), link_storage);
+            }
             options.allow_links.push(prefix);
         }
-        (options.storage, options.chain_factor) = (storage, chain_factor);
-        (options.memory_budget, options.author) =
-            (memory_budget.unwrap_or(options.memory_budget), author.unwrap_or(options.author));
+        options.storage = storage;
+        options.chain_factor = chain_factor;
+        options.memory_budget = memory_budget.unwrap_or(options.memory_budget);
+        options.author = author.unwrap_or(options.author);
+
         let open = || match location {
             Some(location) => ndlake_core::Lake::open_with(location, options),
             None => ndlake_core::Lake::temporary(options),
         };
-        released(py, || open().map(|lake| Lake(lake, Default::default())))
+        released(py, || open().map(|lake| Lake { lake, views: Default::default() }))
     }
 
     fn exists(&self) -> bool {
-        self.0.exists()
+        self.lake.exists()
     }
 
     fn refresh(&self, py: Python<'_>) -> PyResult<()> {
-        released(py, || self.0.refresh())
+        released(py, || self.lake.refresh())
     }
 
+    /// A token for the history that this handle has seen, to give to `continues`.
     fn mark(&self) -> String {
-        self.0.mark()
+        self.lake.mark()
     }
 
+    /// Whether the lake still has the history for which `mark` was made.
     fn continues(&self, py: Python<'_>, mark: &str) -> PyResult<bool> {
-        released(py, || self.0.continues(mark))
+        released(py, || self.lake.continues(mark))
     }
 
     fn stats(&self) -> String {
-        serde_json::json!(self.0.stats()).to_string()
+        serde_json::json!(self.lake.stats()).to_string()
     }
 
     fn at(&self, py: Python<'_>, when: When) -> PyResult<Snapshot> {
-        released(py, || self.0.at(when.at()?).map(Snapshot))
+        released(py, || self.lake.at(when.at()?).map(Snapshot))
     }
 
     fn begin(&self, py: Python<'_>, branch: &str, version: Option<u64>) -> PyResult<Transaction> {
         released(py, || {
-            version
-                .map_or_else(|| self.0.begin_on(branch), |version| self.0.begin_from(branch, version))
-                .map(|tx| Transaction::new(tx, self.1.clone()))
+            let tx = match version {
+                Some(version) => self.lake.begin_from(branch, version)?,
+                None => self.lake.begin_on(branch)?,
+            };
+            Ok(Transaction::new(tx, self.views.clone()))
         })
     }
 
-    fn sql(&self, py: Python<'_>, request: crate::sql::Request, when: Option<When>) -> PyResult<crate::sql::Query> {
+    /// Prepares a query. Without `when`, the query sees no tensors of the lake.
+    fn sql(&self, py: Python<'_>, request: Request, when: Option<When>) -> PyResult<Query> {
         released(py, || {
-            crate::sql::Query::new(&self.0, self.1.clone(), when.map(|when| when.at()).transpose()?, request)
+            let at = when.map(|when| when.at()).transpose()?;
+            Query::new(&self.lake, self.views.clone(), at, request)
         })
     }
 
     fn log(&self, py: Python<'_>, when: When, name: Option<&str>) -> PyResult<String> {
         json(py, || match name {
-            Some(name) => self.0.log_of(name, when.at()?),
-            None => self.0.log(when.at()?),
+            Some(name) => self.lake.log_of(name, when.at()?),
+            None => self.lake.log(when.at()?),
         })
     }
 
     fn refs(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || self.0.refs())
+        json(py, || self.lake.refs())
     }
 
     fn create_ref(&self, py: Python<'_>, is_tag: bool, name: &str, when: When) -> PyResult<u64> {
-        committing(py, &self.0, || self.0.create_ref(kind(is_tag), name, when.at()?))
+        committing(py, &self.lake, || self.lake.create_ref(ref_kind(is_tag), name, when.at()?))
     }
 
     fn move_tag(&self, py: Python<'_>, name: &str, when: When) -> PyResult<u64> {
-        committing(py, &self.0, || self.0.move_tag(name, when.at()?))
+        committing(py, &self.lake, || self.lake.move_tag(name, when.at()?))
     }
 
     fn delete_ref(&self, py: Python<'_>, is_tag: bool, name: &str) -> PyResult<()> {
-        committing(py, &self.0, || self.0.delete_ref(kind(is_tag), name))
+        committing(py, &self.lake, || self.lake.delete_ref(ref_kind(is_tag), name))
     }
 
     fn merge(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
-        committing_json(py, &self.0, || {
-            self.0.merge(when.at()?, branch, message).map(|merged| merged.version().clone())
+        committing_json(py, &self.lake, || {
+            self.lake.merge(when.at()?, branch, message).map(|merged| merged.version().clone())
         })
     }
 
     fn restore(&self, py: Python<'_>, name: &str, when: When, branch: &str, message: &str) -> PyResult<String> {
-        committing_json(py, &self.0, || self.0.restore_only(name, when.at()?, branch, message))
+        committing_json(py, &self.lake, || self.lake.restore_only(name, when.at()?, branch, message))
     }
 
+    /// Runs, on a worker, one of the tasks that `compact` hands out.
     fn run_compaction_task(&self, py: Python<'_>, task: &[u8]) -> PyResult<Vec<u8>> {
-        released(py, || self.0.run_compaction_task(task))
+        released(py, || self.lake.run_compaction_task(task))
     }
 
+    /// `link` lists the versions that get a skip link. `workers` is the number of workers, and a function that runs a
+    /// list of tasks on them.
     fn compact(
         &self,
         py: Python<'_>,
@@ -161,14 +183,18 @@ impl Lake {
     ) -> PyResult<String> {
         let mut options = CompactOptions::default();
         options.materialize = materialize;
-        (options.link, options.dry_run) =
-            (link.map(|versions| versions.iter().map(|text| At::parse(text)).collect()), dry_run);
-        let Some((count, run)) = workers else { return committing_json(py, &self.0, || self.0.compact(&options)) };
+        options.link = link.map(|versions| versions.iter().map(|text| At::parse(text)).collect());
+        options.dry_run = dry_run;
+
+        let Some((count, run)) = workers else {
+            return committing_json(py, &self.lake, || self.lake.compact(&options));
+        };
         let cluster = Cluster { count, run, raised: OnceLock::new() };
-        committing_json(py, &self.0, || self.0.compact_on(&cluster, &options))
+        committing_json(py, &self.lake, || self.lake.compact_on(&cluster, &options))
             .map_err(|error| cluster.raised.into_inner().unwrap_or(error))
     }
 
+    /// `older_than` is in seconds.
     fn expire(
         &self,
         py: Python<'_>,
@@ -176,99 +202,42 @@ impl Lake {
         older_than: Option<f64>,
         dry_run: bool,
     ) -> PyResult<String> {
-        committing_json(py, &self.0, || {
+        committing_json(py, &self.lake, || {
             let mut options = ExpireOptions::default();
-            (options.keep_last, options.older_than, options.dry_run) =
-                (keep_last, older_than.map(duration).transpose()?, dry_run);
-            self.0.expire(&options)
+            options.keep_last = keep_last;
+            options.older_than = older_than.map(duration).transpose()?;
+            options.dry_run = dry_run;
+            self.lake.expire(&options)
         })
     }
 
+    /// `grace` is in seconds.
     fn vacuum(&self, py: Python<'_>, grace: f64, dry_run: bool) -> PyResult<String> {
-        committing_json(py, &self.0, || {
+        committing_json(py, &self.lake, || {
             let mut options = VacuumOptions::default();
-            (options.grace, options.dry_run) = (duration(grace)?, dry_run);
-            self.0.vacuum(&options)
+            options.grace = duration(grace)?;
+            options.dry_run = dry_run;
+            self.lake.vacuum(&options)
         })
     }
 
     fn relink(&self, py: Python<'_>, old: &str, new: &str, copied: bool) -> PyResult<u64> {
-        committing(py, &self.0, || self.0.relink(old, new, copied))
+        committing(py, &self.lake, || self.lake.relink(old, new, copied))
     }
 
     fn upgrade(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        committing(py, &self.0, || self.0.upgrade())
+        committing(py, &self.lake, || self.lake.upgrade())
     }
 
     fn features(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || self.0.features())
+        json(py, || self.lake.features())
     }
 
     fn verify(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || self.0.verify())
+        json(py, || self.lake.verify())
     }
 
     fn usage(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || self.0.usage())
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Snapshot(ndlake_core::Snapshot);
-
-impl Drop for Snapshot {
-    fn drop(&mut self) {
-        settle(self.0.lake())
-    }
-}
-
-#[pymethods]
-impl Snapshot {
-    fn number(&self) -> u64 {
-        self.0.version().number
-    }
-
-    /// In microseconds. With the number, it tells the version from those of any other lake.
-    fn time(&self) -> i64 {
-        self.0.version().time.timestamp_micros()
-    }
-
-    fn version(&self) -> String {
-        serde_json::json!(self.0.version()).to_string()
-    }
-
-    fn tensor(&self, py: Python<'_>, name: &str) -> PyResult<Tensor> {
-        released(py, || self.0.tensor(name).map(Tensor))
-    }
-
-    fn has(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
-        released(py, || Ok(self.0.find_tensor(name)?.is_some()))
-    }
-
-    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        released(py, || self.0.names())
-    }
-
-    fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {
-        json(py, || self.0.group_attributes(group))
-    }
-
-    fn export(&self, py: Python<'_>, pattern: &str, path: std::path::PathBuf) -> PyResult<()> {
-        released(py, || {
-            let selected = ndlake_formats::Selected::matching(&self.0, pattern)?;
-            ndlake_formats::export(&selected.slices, &selected.groups, &path)
-        })
-    }
-
-    fn groups(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || ndlake_dataset::plain_groups(&self.0))
-    }
-
-    fn diff_groups(&self, py: Python<'_>, old: &str, new: &str) -> PyResult<String> {
-        json(py, || self.0.diff_groups(old, new))
-    }
-
-    fn diff(&self, py: Python<'_>, new: &Snapshot, name: Option<&str>) -> PyResult<String> {
-        json(py, || self.0.diff(&new.0, name))
+        json(py, || self.lake.usage())
     }
 }

@@ -1,13 +1,16 @@
-//! `ndlake._native`: a thin layer over the Rust crates. The Python package gives it its shape.
+//! `ndlake._native`: a thin layer over the Rust crates. The Python package builds the public API on it, and
+//! `_native.pyi` there declares its types. Reports and attributes cross as JSON text.
 
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod buffer;
 mod call;
 mod claims;
 mod coding;
 mod convert;
 mod join;
 mod lake;
+mod snapshot;
 mod sql;
 mod tensor;
 mod transaction;
@@ -41,7 +44,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(coding::as_stored, module)?)?;
     module.add_function(wrap_pyfunction!(coding::pack, module)?)?;
     module.add_class::<lake::Lake>()?;
-    module.add_class::<lake::Snapshot>()?;
+    module.add_class::<snapshot::Snapshot>()?;
     module.add_class::<tensor::Tensor>()?;
     module.add_class::<transaction::Transaction>()
 }

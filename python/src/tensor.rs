@@ -1,4 +1,5 @@
-//! Reading a tensor.
+//! The native `Tensor`: reads one tensor of one version. `terms` are the items of a NumPy-style index, and the *plan*
+//! of an index is the list of chunks that reading it needs.
 
 use std::path::PathBuf;
 
@@ -6,9 +7,10 @@ use ndlake_core::{Chunk, ChunkInfo, Result};
 use ndlake_formats::Selected;
 use pyo3::prelude::*;
 
+use crate::buffer::{Borrowed, Memory};
 use crate::call::{json, raise, released};
 use crate::claims::Claim;
-use crate::convert::{Borrowed, Memory, Term, selection};
+use crate::convert::{Term, selection};
 
 #[pyclass(frozen)]
 pub struct Tensor(pub ndlake_core::Tensor);
@@ -19,22 +21,32 @@ impl Drop for Tensor {
     }
 }
 
-/// Origin, extent, the coordinates if it is sparse, and the values.
-type Piece = (Vec<u64>, Vec<u64>, Option<Memory>, Memory);
+/// The Python tuple `(name, version, dtype, shape)`.
+type Basics<'a> = (&'a str, u64, String, Vec<u64>);
+
+/// The Python tuple `(shape, coordinates, values)`.
+type SparseCells = (Vec<u64>, Memory, Memory);
+
+/// The Python tuple `(origin, extent, coordinates, values)`. A dense chunk has no coordinates.
+type ChunkParts = (Vec<u64>, Vec<u64>, Option<Memory>, Memory);
 
 impl Tensor {
+    /// The chunks of the plan, one at a time.
     fn planned(&self, terms: Vec<Term>) -> Result<impl Iterator<Item = Result<ChunkInfo>>> {
-        let each = |batch: Result<Vec<ChunkInfo>>| {
-            batch.map_or_else(|error| vec![Err(error)], |chunks| chunks.into_iter().map(Ok).collect())
+        let unbatch = |batch: Result<Vec<ChunkInfo>>| -> Vec<Result<ChunkInfo>> {
+            match batch {
+                Ok(chunks) => chunks.into_iter().map(Ok).collect(),
+                Err(error) => vec![Err(error)],
+            }
         };
-        Ok(self.0.plan(&selection(terms, self.0.shape())?)?.flat_map(each))
+        Ok(self.0.plan(&selection(terms, self.0.shape())?)?.flat_map(unbatch))
     }
 }
 
 #[pymethods]
 impl Tensor {
-    /// Name, version, dtype and shape: what a read needs, without the cost of JSON.
-    fn basics(&self) -> (&str, u64, String, Vec<u64>) {
+    /// What a read needs to know about the tensor, without the cost of the JSON that `describe` makes.
+    fn basics(&self) -> Basics<'_> {
         (self.0.name(), self.0.version(), self.0.dtype().to_string(), self.0.shape().to_vec())
     }
 
@@ -52,16 +64,18 @@ impl Tensor {
 
     fn export(&self, py: Python<'_>, terms: Vec<Term>, path: PathBuf) -> PyResult<()> {
         released(py, || {
-            let Selected { slices, groups, .. } = Selected::slice(self.0.slice(selection(terms, self.0.shape())?)?);
+            let slice = self.0.slice(selection(terms, self.0.shape())?)?;
+            let Selected { slices, groups, .. } = Selected::slice(slice);
             ndlake_formats::export(&slices, &groups, &path)
         })
     }
 
-    /// The result's shape and its cells, whose size is not known beforehand.
+    /// Reads a tensor of text, and returns the result's shape and its cells. Unlike `read`, it allocates the memory
+    /// itself, since the size is not known beforehand.
     fn read_texts(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory)> {
         released(py, || {
-            selection(terms, self.0.shape())
-                .and_then(|selection| Ok((selection.shape(), self.0.read(&selection)?.into())))
+            let selection = selection(terms, self.0.shape())?;
+            Ok((selection.shape(), self.0.read(&selection)?.into()))
         })
     }
 
@@ -75,22 +89,25 @@ impl Tensor {
 
     /// Asks `allocate(shape)` for an array and a buffer over it, fills that, and returns the array.
     fn read<'py>(&self, py: Python<'py>, terms: Vec<Term>, allocate: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let selection = selection(terms, self.0.shape())
-            .and_then(|selection| self.0.dense_size(&selection).map(|_| selection))
-            .map_err(|error| raise(py, error))?;
+        let selection = selection(terms, self.0.shape()).map_err(|error| raise(py, error))?;
+        // Refuse a selection that is too large before Python allocates it.
+        self.0.dense_size(&selection).map_err(|error| raise(py, error))?;
+
         let (array, mut buffer): (Bound<'py, PyAny>, Borrowed) = allocate.call1((selection.shape(),))?.extract()?;
         // SAFETY: `allocate` has made the array for this call, and nobody else has it yet.
-        released(py, || self.0.read_into(&selection, unsafe { buffer.output() }?)).map(|()| array)
+        released(py, || self.0.read_into(&selection, unsafe { buffer.output() }?))?;
+        Ok(array)
     }
 
+    /// Makes `buffer`, which should hold all cells of `old`, hold those of this tensor. Fetches only what has changed.
     fn update(&self, py: Python<'_>, old: &Tensor, mut buffer: Borrowed) -> PyResult<()> {
         let _claim = Claim::take(py, buffer.addresses())?;
         // SAFETY: every call that writes to an array of the user's holds a claim on its memory.
         released(py, || self.0.update(&old.0, unsafe { buffer.output() }?))
     }
 
-    /// The result's shape, and the coordinates and values of the cells that are set.
-    fn cells(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory, Memory)> {
+    /// Reads the cells of a selection that are set.
+    fn cells(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<SparseCells> {
         released(py, || {
             let selection = selection(terms, self.0.shape())?;
             let (coords, values) = self.0.read_cells(&selection)?.into_parts();
@@ -100,9 +117,17 @@ impl Tensor {
 
     /// The origin and the extent of each stored chunk or row.
     fn stored_regions(&self, py: Python<'_>) -> PyResult<Vec<(Vec<u64>, Vec<u64>)>> {
-        let stored =
-            |chunk: ChunkInfo| chunk.hash().map(|_| (chunk.region().origin.clone(), chunk.region().extent.clone()));
-        released(py, || self.planned(Vec::new())?.filter_map(|chunk| chunk.map(stored).transpose()).collect())
+        released(py, || {
+            let mut regions = Vec::new();
+            for chunk in self.planned(Vec::new())? {
+                let chunk = chunk?;
+                let is_stored = chunk.hash().is_some();
+                if is_stored {
+                    regions.push((chunk.region().origin.clone(), chunk.region().extent.clone()));
+                }
+            }
+            Ok(regions)
+        })
     }
 
     /// The decoded size of each chunk of the plan.
@@ -110,12 +135,12 @@ impl Tensor {
         released(py, || self.planned(terms)?.map(|chunk| chunk.map(|chunk| chunk.byte_size())).collect())
     }
 
-    /// The chunks `start..stop` of the plan, whole.
-    fn chunks(&self, py: Python<'_>, terms: Vec<Term>, start: usize, stop: usize) -> PyResult<Vec<Piece>> {
+    /// Reads the chunks `start..stop` of the plan. They are whole, and not cut to the selection.
+    fn chunks(&self, py: Python<'_>, terms: Vec<Term>, start: usize, stop: usize) -> PyResult<Vec<ChunkParts>> {
         released(py, || {
             let infos: Vec<ChunkInfo> =
                 self.planned(terms)?.take(stop).collect::<Result<Vec<_>>>()?.into_iter().skip(start).collect();
-            let piece = |index: usize, chunk| {
+            let into_parts = |index: usize, chunk| {
                 let ndlake_core::Region { origin, extent } = infos[index].region().clone();
                 Ok(match chunk {
                     Chunk::Dense(values) => (origin, extent, None, values.into()),
@@ -125,7 +150,8 @@ impl Tensor {
                     }
                 })
             };
-            self.0.map_chunks(&infos, piece).map(|(pieces, _)| pieces)
+            let (chunks, _) = self.0.map_chunks(&infos, into_parts)?;
+            Ok(chunks)
         })
     }
 }

@@ -1,4 +1,6 @@
-//! Writing.
+//! The native `Transaction`: changes to a lake that become one version. `terms` are the items of a NumPy-style index.
+//!
+//! Several Python threads may share one, so it is behind a lock, which is taken with the GIL released.
 
 use std::sync::Mutex;
 
@@ -8,27 +10,32 @@ use ndlake_dataset::Steps;
 use ndlake_formats::ImportOptions;
 use pyo3::prelude::*;
 
+use crate::buffer::{Data, Memory};
 use crate::call::released;
-use crate::convert::{Data, Memory, Storing, Term, attributes, indices, selection};
+use crate::convert::{Storing, Term, attributes, indices, selection};
 use crate::join::{Placed, Variable, Way, with_variables};
 use crate::sql::{Query, QueryResult, Request};
 use crate::tensor::Tensor;
 
 #[pyclass(frozen)]
 pub struct Transaction {
-    /// `None` once it has ended.
+    /// `None` once the transaction has ended.
     open: Mutex<Option<ndlake_core::Transaction>>,
     lake: ndlake_core::Lake,
-    /// The temporary views of the handle.
+    /// The temporary SQL views of the lake handle that began the transaction.
     views: Views,
-    /// A forked child must not wait for the lock, which a thread of its parent may have held.
+    /// The process that began the transaction. A forked child must not wait for the lock, which a thread of its parent
+    /// may have held.
     process: u32,
 }
 
 impl Drop for Transaction {
     fn drop(&mut self) {
         match self.take() {
-            Ok(tx) => drop(Python::try_attach(|py| py.detach(|| drop(tx)))),
+            Ok(tx) => {
+                let _ = Python::try_attach(|py| py.detach(|| drop(tx)));
+            }
+            // The transaction still belongs to the parent process, so a forked child must not clean it up.
             Err(_) if self.is_inherited() => std::mem::forget(std::mem::take(&mut self.open)),
             Err(_) => {}
         }
@@ -36,12 +43,29 @@ impl Drop for Transaction {
     }
 }
 
-/// The dtype, shape, fill value, dimension names, whether those are its own, the layout and its chunks.
+/// The Python tuple `(dtype, shape, fill, dims, has_own_dims, layout, chunks)`. A tensor without dimension names of its
+/// own has `d0`, `d1` and so on.
 type Basics = (String, Vec<u64>, Vec<u8>, Vec<String>, bool, &'static str, Option<Vec<u64>>);
 
-/// Indices, a mask, labels, a label that the others are below, or how many to keep.
+/// The steps to drop, as the Python tuple `(indices, mask, labels, before, keep_last)`. Exactly one must be given.
 #[derive(FromPyObject)]
 struct Dropped(Option<Vec<Term>>, Option<Vec<bool>>, Option<Vec<String>>, Option<String>, Option<u64>);
+
+impl Dropped {
+    fn into_steps(self) -> Result<Steps> {
+        Ok(match self {
+            Dropped(Some(terms), None, None, None, None) => Steps::At(indices(terms)),
+            Dropped(None, Some(mask), None, None, None) => Steps::Masked(mask),
+            Dropped(None, None, Some(labels), None, None) => Steps::Labelled(labels),
+            Dropped(None, None, None, Some(before), None) => Steps::Before(before),
+            Dropped(None, None, None, None, Some(keep_last)) => Steps::AllButLast(keep_last),
+            _ => ndlake_core::fail!(Invalid, "give one of steps, labels, before and keep_last"),
+        })
+    }
+}
+
+/// The Python tuple `(coordinates, strict, follow_links, link)`, with the arguments of `import_files` of those names.
+type ReadingFlags = (Option<bool>, bool, bool, bool);
 
 fn ended() -> Error {
     Error::Invalid("the transaction has ended".into())
@@ -52,6 +76,7 @@ impl Transaction {
         Transaction { lake: tx.lake().clone(), open: Mutex::new(Some(tx)), views, process: std::process::id() }
     }
 
+    /// Runs `work` on the open transaction, with the GIL released and the lock held.
     fn with<T: Send>(
         &self,
         py: Python<'_>,
@@ -70,6 +95,7 @@ impl Transaction {
         self.open.lock().map_err(|_| ended())
     }
 
+    /// Takes the transaction out, after which this object has ended.
     fn take(&self) -> Result<ndlake_core::Transaction> {
         self.lock()?.take().ok_or_else(ended)
     }
@@ -77,6 +103,7 @@ impl Transaction {
 
 #[pymethods]
 impl Transaction {
+    /// Whether this process is a forked child of the one that began the transaction.
     fn is_inherited(&self) -> bool {
         self.process != std::process::id()
     }
@@ -92,6 +119,7 @@ impl Transaction {
         })
     }
 
+    /// The number of the version that the transaction began from; `None` in an empty lake.
     fn base(&self, py: Python<'_>) -> PyResult<Option<u64>> {
         self.with(py, |tx| Ok(tx.base().map(|base| base.version().number)))
     }
@@ -101,10 +129,13 @@ impl Transaction {
         self.with(py, |tx| tx.base().map_or(Ok(false), |base| base.differs_in(&tx.lake().at(version)?, group)))
     }
 
+    /// A receipt with a tensor's description, from which a worker can write its chunks. Returns `None` if the tensor
+    /// cannot be shared that way.
     fn share(&self, py: Python<'_>, name: &str) -> PyResult<Option<Vec<u8>>> {
         self.with(py, |tx| Ok(tx.share(name)?.map(|receipt| receipt.to_bytes())))
     }
 
+    /// The origin and the extent of each stored chunk.
     fn stored_regions(&self, py: Python<'_>, name: &str) -> PyResult<Vec<(Vec<u64>, Vec<u64>)>> {
         self.with(py, |tx| {
             Ok(tx.stored_regions(name)?.into_iter().map(|region| (region.origin, region.extent)).collect())
@@ -112,17 +143,7 @@ impl Transaction {
     }
 
     fn drop_steps(&self, py: Python<'_>, group: &str, dim: &str, which: Dropped) -> PyResult<()> {
-        self.with(py, |tx| {
-            let steps = match which {
-                Dropped(Some(terms), None, None, None, None) => Steps::At(indices(terms)),
-                Dropped(None, Some(mask), None, None, None) => Steps::Masked(mask),
-                Dropped(None, None, Some(labels), None, None) => Steps::Labelled(labels),
-                Dropped(None, None, None, Some(label), None) => Steps::Before(label),
-                Dropped(None, None, None, None, Some(count)) => Steps::AllButLast(count),
-                _ => ndlake_core::fail!(Invalid, "give one of steps, labels, before and keep_last"),
-            };
-            ndlake_dataset::drop_steps(tx, group, dim, &steps)
-        })
+        self.with(py, |tx| ndlake_dataset::drop_steps(tx, group, dim, &which.into_steps()?))
     }
 
     fn keep_last(&self, py: Python<'_>, names: Vec<String>, dim: &str, count: u64) -> PyResult<()> {
@@ -150,6 +171,7 @@ impl Transaction {
         })
     }
 
+    /// Sets the idempotency key. Returns the number of the version that was already committed with it, if any.
     fn set_key(&self, py: Python<'_>, key: &str) -> PyResult<Option<u64>> {
         self.with(py, |tx| tx.set_idempotency_key(key))
     }
@@ -158,6 +180,7 @@ impl Transaction {
         self.with(py, |tx| tx.names())
     }
 
+    /// The names of the groups, without those that hold SQL views.
     fn groups(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         self.with(py, |tx| {
             let mut names = Vec::new();
@@ -179,7 +202,8 @@ impl Transaction {
             let spec = tx.spec(name)?;
             let dims = spec.dim_names();
             let chunks = spec.layout.chunks().map(<[u64]>::to_vec);
-            Ok((spec.dtype.to_string(), spec.shape, spec.fill, dims, !spec.dims.is_empty(), spec.layout.name(), chunks))
+            let has_own_dims = !spec.dims.is_empty();
+            Ok((spec.dtype.to_string(), spec.shape, spec.fill, dims, has_own_dims, spec.layout.name(), chunks))
         })
     }
 
@@ -187,7 +211,7 @@ impl Transaction {
         self.with(py, |tx| Ok(selection(terms, &tx.spec(name)?.shape)?.shape()))
     }
 
-    /// The result's shape and its cells, with the changes so far.
+    /// Reads a selection, with this transaction's changes so far. Returns the result's shape and its cells.
     fn read(&self, py: Python<'_>, name: &str, terms: Vec<Term>) -> PyResult<(Vec<u64>, Memory)> {
         self.with(py, |tx| {
             let selection = selection(terms, &tx.spec(name)?.shape)?;
@@ -199,6 +223,7 @@ impl Transaction {
         self.with(py, |tx| data.with_source(|source| tx.write(name, source, &storing.options()?)))
     }
 
+    /// Writes several dense tensors, each given as `(name, data, storing)`.
     fn write_dense(&self, py: Python<'_>, tensors: Vec<(String, Data, Storing)>) -> PyResult<()> {
         self.with(py, |tx| {
             let mut held = Vec::new();
@@ -208,8 +233,12 @@ impl Transaction {
                 options.push(storing.options()?);
             }
             let arrays = held.iter().map(|(_, data)| data.array()).collect::<Result<Vec<_>>>()?;
-            let all = held.iter().zip(&arrays).zip(&options);
-            tx.write_all(&Vec::from_iter(all.map(|(((name, _), array), options)| (&name[..], array.into(), options))))
+
+            let mut writes = Vec::new();
+            for (index, (name, _)) in held.iter().enumerate() {
+                writes.push((name.as_str(), Source::Dense(&arrays[index]), &options[index]));
+            }
+            tx.write_all(&writes)
         })
     }
 
@@ -217,7 +246,7 @@ impl Transaction {
         self.with(py, |tx| tx.create(name, dtype.parse()?, &shape, &storing.options()?))
     }
 
-    /// Without `data`, it resets the cells to the fill value.
+    /// Sets the selected cells to `data`, or to the fill value if there is no `data`.
     fn assign(&self, py: Python<'_>, name: &str, terms: Vec<Term>, data: Option<Data>) -> PyResult<()> {
         self.with(py, |tx| {
             let selection = selection(terms, &tx.spec(name)?.shape)?;
@@ -259,6 +288,7 @@ impl Transaction {
         self.with(py, |tx| tx.remove(name))
     }
 
+    /// Copies a tensor, or renames it if `removes` is true.
     fn copy(&self, py: Python<'_>, source: &str, to: &str, removes: bool) -> PyResult<()> {
         self.with(py, |tx| if removes { tx.rename(source, to) } else { tx.copy(source, to) })
     }
@@ -286,7 +316,7 @@ impl Transaction {
         self.with(py, |tx| tx.copy_from(&source.0, to))
     }
 
-    /// For adapters: it replaces the notes too.
+    /// For adapters: replaces the attributes, including the hidden keys in which ndlake and its adapters keep notes.
     fn set_attributes(&self, py: Python<'_>, name: &str, json: &str, is_group: bool) -> PyResult<()> {
         self.with(py, |tx| {
             if is_group {
@@ -297,6 +327,7 @@ impl Transaction {
         })
     }
 
+    /// Replaces the attributes that users see.
     fn set_users_attributes(&self, py: Python<'_>, name: &str, json: &str, is_group: bool) -> PyResult<()> {
         self.with(py, |tx| {
             if is_group {
@@ -311,36 +342,42 @@ impl Transaction {
         self.with(py, |tx| tx.group_attributes(group).map(|attributes| serde_json::json!(attributes).to_string()))
     }
 
-    /// Returns the warnings. `group` is the prefix and whether to replace it, and
-    /// `joining` is how the files go together, and how many steps to keep. `reading` is whether a
-    /// table lists coordinates, whether to be strict, whether to follow HDF5's links, and whether to link.
+    /// Imports files, and returns the warnings. `group` is `(prefix, replace)`, and `joining` is `(way, keep_last)`.
     fn import_files(
         &self,
         py: Python<'_>,
         files: Vec<String>,
         group: (String, bool),
         joining: (Way, Option<u64>),
-        reading: (Option<bool>, bool, bool, bool),
+        reading: ReadingFlags,
         storing: Storing,
     ) -> PyResult<Vec<String>> {
-        let mut options = ImportOptions::default();
+        let (prefix, replace) = group;
         let (way, keep_last) = joining;
-        (
-            (options.prefix, options.replace),
-            (options.read.coordinates, options.read.strict, options.read.follow_links, options.link),
-        ) = (group, reading);
+        let (coordinates, strict, follow_links, link) = reading;
+
+        let mut options = ImportOptions::default();
+        options.prefix = prefix;
+        options.replace = replace;
+        options.keep_last = keep_last;
+        options.link = link;
+        options.read.coordinates = coordinates;
+        options.read.strict = strict;
+        options.read.follow_links = follow_links;
         self.with(py, |tx| {
             options.combine = way.combine()?;
-            options.keep_last = keep_last;
-            (options.read.store, options.write) = (tx.lake().options().clone(), storing.options()?);
+            options.read.store = tx.lake().options().clone();
+            options.write = storing.options()?;
             ndlake_formats::import(tx, &files, &options).map(|report| report.warnings)
         })
     }
 
+    /// Adds the changes in a worker's receipt, which `stage` or `share` made, to this transaction.
     fn absorb(&self, py: Python<'_>, receipt: &[u8]) -> PyResult<()> {
         self.with(py, |tx| tx.absorb(Receipt::from_bytes(receipt)?))
     }
 
+    /// Ends the transaction by uploading its cells without committing them. Returns a receipt for `absorb`.
     fn stage(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
         released(py, || Ok(self.take()?.stage()?.to_bytes()))
     }
@@ -349,15 +386,22 @@ impl Transaction {
         crate::call::committing_json(py, &self.lake, || self.take()?.commit(message))
     }
 
-    /// `None` if it has lost a race. It is then empty, and begins from the new head.
+    /// Commits, and returns the version as JSON. After a conflict with another writer it returns `None`, and the
+    /// transaction is empty again and begins from the new head.
     fn commit_or_begin_again(&self, py: Python<'_>, message: &str) -> PyResult<Option<String>> {
         crate::call::committing(py, &self.lake, || match self.take()?.commit_or_begin_again(message)? {
             Turn::Committed(version) => Ok(Some(serde_json::json!(version).to_string())),
-            Turn::Lost(next) => self.lock().map(|mut open| *open = Some(*next)).map(|()| None),
+            Turn::Lost(next) => {
+                *self.lock()? = Some(*next);
+                Ok(None)
+            }
         })
     }
 
     fn abort(&self, py: Python<'_>) {
-        py.detach(|| drop(self.take()));
+        py.detach(|| {
+            // Dropping the transaction aborts it. One that has ended already needs nothing.
+            let _ = self.take();
+        });
     }
 }

@@ -1,0 +1,68 @@
+//! The native `Snapshot`: the tensors and groups of one version. A report is returned as JSON text.
+
+use pyo3::prelude::*;
+
+use crate::call::{json, released, settle};
+use crate::tensor::Tensor;
+
+#[pyclass(frozen)]
+pub struct Snapshot(pub ndlake_core::Snapshot);
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        settle(self.0.lake())
+    }
+}
+
+#[pymethods]
+impl Snapshot {
+    fn number(&self) -> u64 {
+        self.0.version().number
+    }
+
+    /// When the version was made, in microseconds since 1970. With the number, it tells the version from those of any
+    /// other lake.
+    fn time(&self) -> i64 {
+        self.0.version().time.timestamp_micros()
+    }
+
+    fn version(&self) -> String {
+        serde_json::json!(self.0.version()).to_string()
+    }
+
+    fn tensor(&self, py: Python<'_>, name: &str) -> PyResult<Tensor> {
+        released(py, || self.0.tensor(name).map(Tensor))
+    }
+
+    fn has(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        released(py, || Ok(self.0.find_tensor(name)?.is_some()))
+    }
+
+    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        released(py, || self.0.names())
+    }
+
+    fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {
+        json(py, || self.0.group_attributes(group))
+    }
+
+    fn export(&self, py: Python<'_>, pattern: &str, path: std::path::PathBuf) -> PyResult<()> {
+        released(py, || {
+            let selected = ndlake_formats::Selected::matching(&self.0, pattern)?;
+            ndlake_formats::export(&selected.slices, &selected.groups, &path)
+        })
+    }
+
+    /// The name and the attributes of each group, without the groups that hold SQL views.
+    fn groups(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || ndlake_dataset::plain_groups(&self.0))
+    }
+
+    fn diff_groups(&self, py: Python<'_>, old: &str, new: &str) -> PyResult<String> {
+        json(py, || self.0.diff_groups(old, new))
+    }
+
+    fn diff(&self, py: Python<'_>, new: &Snapshot, name: Option<&str>) -> PyResult<String> {
+        json(py, || self.0.diff(&new.0, name))
+    }
+}
