@@ -1,4 +1,4 @@
-//! safetensors, as one file or as shards with an index.
+//! Reading safetensors, as one file or as shards with an index.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +13,7 @@ use crate::source::raw::RawArray;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
+/// The format's dtypes that a tensor can hold, each with ndlake's dtype for it.
 pub(crate) const DTYPES: [(Dtype, DType); 20] = [
     (Dtype::F4, DType::Float4E2M1Fn),
     (Dtype::F8_E8M0, DType::Float8E8M0Fnu),
@@ -54,15 +55,33 @@ impl DenseSource for Nibbles {
     fn read(&self, region: &Region) -> Result<Array<'_>> {
         let last = self.shape.len() - 1;
         let mut pairs = region.clone();
-        (pairs.origin[last], pairs.extent[last]) =
-            (region.origin[last] / 2, region.end(last).div_ceil(2) - region.origin[last] / 2);
+        pairs.origin[last] = region.origin[last] / 2;
+        pairs.extent[last] = region.end(last).div_ceil(2) - pairs.origin[last];
         let cells = self.bytes.read(&pairs)?.into_bytes()?.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect();
+
+        // A region that begins or ends in the middle of a byte has been read with a cell too many there.
         let mut part = region.clone();
         part.origin[last] %= 2;
         crate::source::record::cut_inner(self.dtype(), cells, &part, &[2 * pairs.extent[last]])
     }
 }
 
+/// The tensor whose cells begin at byte `start` of `data`.
+fn open_tensor(name: String, data: &Blob, start: u64, dtype: DType, shape: Vec<u64>) -> Result<InputTensor> {
+    if dtype != DType::Float4E2M1Fn {
+        return InputTensor::dense(Some(name), RawArray::new(data, start, dtype, shape)?);
+    }
+
+    let mut byte_shape = shape.clone();
+    match byte_shape.last_mut() {
+        Some(len) if len.is_multiple_of(2) => *len /= 2,
+        _ => fail!(BadFile, "{name:?} holds float4, which needs an even last axis"),
+    }
+    let bytes = RawArray::new(data, start, DType::UInt8, byte_shape)?;
+    InputTensor::dense(Some(name), Nibbles { bytes, shape })
+}
+
+/// Opens one file. The `__metadata__` of its header becomes the attributes of the root group.
 pub(crate) fn open(blob: &Blob) -> Result<Input> {
     let len = blob.read(0, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
     if len > MAX_HEADER_BYTES {
@@ -71,44 +90,34 @@ pub(crate) fn open(blob: &Blob) -> Result<Input> {
     let metadata: Metadata = serde_json::from_slice(&blob.read(8, len)?)
         .map_err(|error| Error::bad_file(format_args!("the safetensors header is malformed: {error}")))?;
     let data = blob.part(8 + len, metadata.data_len() as u64)?;
+
     let mut input = Input::default();
     for name in metadata.offset_keys() {
         let Some(info) = metadata.info(&name) else { continue };
-        match DTYPES.iter().find(|pair| pair.0 == info.dtype) {
+        match DTYPES.iter().find(|(stored, _)| *stored == info.dtype) {
             Some(&(_, dtype)) => {
                 let start = info.data_offsets.0 as u64;
                 let shape = Vec::from_iter(info.shape.iter().map(|&len| len as u64));
-                let mut halved = shape.clone();
-                input.tensors.push(match halved.last_mut() {
-                    Some(len) if dtype == DType::Float4E2M1Fn && len.is_multiple_of(2) => {
-                        *len /= 2;
-                        InputTensor::dense(
-                            Some(name),
-                            Nibbles { bytes: RawArray::new(&data, start, DType::UInt8, halved)?, shape },
-                        )?
-                    }
-                    _ if dtype == DType::Float4E2M1Fn => {
-                        fail!(BadFile, "{name:?} holds float4, which needs an even last axis")
-                    }
-                    _ => InputTensor::dense(Some(name), RawArray::new(&data, start, dtype, shape)?)?,
-                });
+                input.tensors.push(open_tensor(name, &data, start, dtype, shape)?);
             }
             None => input.skip(&name, info.dtype),
         }
     }
-    input.groups.push((
-        String::new(),
-        metadata.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone().into())).collect(),
-    ));
+
+    let entries = metadata.metadata().iter().flatten();
+    let attributes = entries.map(|(key, value)| (key.clone(), value.clone().into())).collect();
+    input.groups.push((String::new(), attributes));
     Ok(input)
 }
 
 #[derive(serde::Deserialize)]
 struct Index {
+    /// The file name of the shard that holds each tensor.
     weight_map: BTreeMap<String, String>,
 }
 
-/// Reads the shards that an index such as `model.safetensors.index.json` names. `beside` finds each.
+/// Reads the shards that an index such as `model.safetensors.index.json` names. `beside` opens a shard by its
+/// file name.
 pub(crate) fn open_index(blob: &Blob, mut beside: impl FnMut(&str) -> Result<Blob>) -> Result<Input> {
     let index: Index = serde_json::from_slice(&blob.head(MAX_HEADER_BYTES)?)
         .map_err(|error| Error::bad_file(format_args!("this JSON is not a safetensors index: {error}")))?;
@@ -116,10 +125,13 @@ pub(crate) fn open_index(blob: &Blob, mut beside: impl FnMut(&str) -> Result<Blo
     for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
         crate::common::model::check_shard(shard)?;
         let input = open(&beside(shard)?).map_err(|error| error.about(shard.escape_debug()))?;
+
+        // A shard with warnings may have skipped a tensor that it does have.
         let mut listed = index.weight_map.iter().filter(|(_, file)| *file == shard).map(|(name, _)| name);
-        if let Some(name) = listed.find(|&name| {
-            input.warnings.is_empty() && !input.tensors.iter().any(|tensor| tensor.name.as_ref() == Some(name))
-        }) {
+        let is_in_shard = |name: &String| input.tensors.iter().any(|tensor| tensor.name.as_ref() == Some(name));
+        if input.warnings.is_empty()
+            && let Some(name) = listed.find(|&name| !is_in_shard(name))
+        {
             fail!(BadFile, "the index puts {name:?} in {shard:?}, which does not have it");
         }
         all.extend(input);

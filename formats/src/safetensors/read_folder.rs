@@ -12,7 +12,8 @@ use crate::source::raw::RawArray;
 
 /// What Transformers, PEFT and Diffusers call their weights, in the order in which one is chosen.
 const USUAL_WEIGHTS: [&str; 3] = [WEIGHTS, "adapter_model.safetensors", "diffusion_pytorch_model.safetensors"];
-/// How the names of the same weights for other libraries begin. Beside safetensors, nothing is lost without them.
+/// The prefixes of files that hold the same weights for other libraries. Beside safetensors, they are skipped without a
+/// warning.
 const COPIES: [&str; 7] = [
     "pytorch_model",
     "tf_model",
@@ -65,9 +66,12 @@ fn place_weights(weights: &mut Input, path: &str, chosen: &str) {
         *name = join(path, name);
     }
     weights.groups.push((String::new(), Attributes::from_iter([(WEIGHTS_NOTE.to_owned(), chosen.into())])));
-    weights.groups.iter_mut().for_each(|(group, _)| *group = path.to_owned());
+    for (group, _) in &mut weights.groups {
+        *group = path.to_owned();
+    }
 }
 
+/// A file that is kept as it is, as a tensor of its bytes.
 fn file_tensor(path: String, blob: &Blob) -> Result<InputTensor> {
     let mut file = InputTensor::dense(Some(path), RawArray::new(blob, 0, DType::UInt8, vec![blob.len])?)?;
     file.options.layout = LayoutChoice::Ftsf;
@@ -75,7 +79,7 @@ fn file_tensor(path: String, blob: &Blob) -> Result<InputTensor> {
     Ok(file)
 }
 
-/// `files` are all those in and below the folder, by their paths. Hidden ones are no part of a model.
+/// Opens a model. `files` are all files in and below its folder, by their paths. Hidden files are ignored.
 pub(crate) fn open(files: &BTreeMap<String, Blob>) -> Result<Input> {
     let mut folders = BTreeMap::<&str, Folder<'_>>::new();
     for (path, blob) in files.iter().filter(|(path, _)| !path.split('/').any(|part| part.starts_with('.'))) {
@@ -85,18 +89,23 @@ pub(crate) fn open(files: &BTreeMap<String, Blob>) -> Result<Input> {
     if folders.values().all(|folder| choose_weights(folder).is_none()) {
         fail!(BadFile, "the folder is neither a Zarr store nor a safetensors model; name the files in it");
     }
+
     let mut input = Input::default();
     let mut skipped = Vec::new();
     for (path, mut folder) in folders {
         if let Some(chosen) = choose_weights(&folder) {
-            let (mut weights, read) =
+            let (mut weights, weight_files) =
                 open_weights(&folder, chosen).map_err(|error| error.about(join(path, chosen).escape_debug()))?;
             place_weights(&mut weights, path, chosen);
             input.extend(weights);
+
+            // What remains in the folder is either kept as a file, or skipped with a warning.
             let stale_index = format!("{chosen}{INDEX_ENDING}");
             let is_copy =
                 |name: &str| !name.contains(".safetensors") && COPIES.iter().any(|start| name.starts_with(start));
-            folder.retain(|name, _| !read.contains(*name) && *name != stale_index && (is_kept(name) || !is_copy(name)));
+            folder.retain(|name, _| {
+                !weight_files.contains(*name) && *name != stale_index && (is_kept(name) || !is_copy(name))
+            });
         }
         for (name, blob) in folder {
             if is_kept(name) {
@@ -112,6 +121,7 @@ pub(crate) fn open(files: &BTreeMap<String, Blob>) -> Result<Input> {
     Ok(input)
 }
 
+/// Whether a file of this name is stored with the model, such as its configuration or its tokenizer.
 fn is_kept(name: &str) -> bool {
     name.rsplit_once('.').map_or(name == "LICENSE", |(_, ending)| KEPT.contains(&ending))
 }

@@ -1,4 +1,7 @@
-//! A model's folder, with its subfolders and the shards that each index names.
+//! Writing a model's folder, with its subfolders and the shards that each index names.
+//!
+//! An *index* is a JSON file such as `model.safetensors.index.json`, whose `weight_map` names the shard of each tensor.
+//! The lake keeps it, like the model's other small files, as a tensor of bytes.
 
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
@@ -14,38 +17,52 @@ use crate::source::input::join;
 type Named = (String, Slice);
 type Group = (String, Attributes);
 
+/// Creates the file `name` below `folder`, and has `write` fill it.
 fn create(folder: &Path, name: &str, write: impl FnOnce(&mut Output<'_>) -> Result<()>) -> Result<()> {
     let path = &folder.join(name);
     let failed = |error| Error::io(path, &error);
     std::fs::create_dir_all(path.parent().unwrap_or(folder)).map_err(failed)?;
     let mut file = BufWriter::new(std::fs::File::create_new(path).map_err(failed)?);
-    write(&mut Output { writer: &mut file, path }).and_then(|()| file.flush().map_err(failed))
+    write(&mut Output { writer: &mut file, path })?;
+    file.flush().map_err(failed)
 }
 
-/// Writes the weights of one folder as the shards of `index`. A tensor that it does not name goes to its last shard.
-/// Returns the index anew if it no longer holds.
+/// Writes the weights of one folder as the shards of `index`. A tensor that the index does not name goes to the last
+/// shard. Returns a new text for the index if its `weight_map` no longer matches the shards.
 fn write_shards(weights: &[Named], metadata: &[Group], index: &Named, folder: &Path) -> Result<Option<String>> {
-    let bytes = index.1.read(&Region::whole(index.1.shape()))?.into_bytes()?;
+    let (index_name, index_slice) = index;
+    let bytes = index_slice.read(&Region::whole(index_slice.shape()))?.into_bytes()?;
     let mut parsed: Value = serde_json::from_slice(&bytes).map_err(Error::invalid)?;
     let Ok(listed) = serde_json::from_value::<BTreeMap<String, String>>(parsed["weight_map"].clone()) else {
-        fail!(Invalid, "{} has no weight_map", index.0)
+        fail!(Invalid, "{index_name} has no weight_map")
     };
+
     let last = listed.values().max().map_or(WEIGHTS, String::as_str);
     let mut shards = BTreeMap::<&str, Vec<Named>>::new();
-    for own in weights {
-        shards.entry(listed.get(&own.0).map_or(last, String::as_str)).or_default().push(own.clone());
+    for (name, slice) in weights {
+        let shard = listed.get(name).map_or(last, String::as_str);
+        shards.entry(shard).or_default().push((name.clone(), slice.clone()));
     }
     for (shard, slices) in &shards {
-        check_shard(shard).and_then(|()| create(folder, shard, |out| super::write::write(slices, metadata, out)))?;
+        check_shard(shard)?;
+        create(folder, shard, |out| super::write::write(slices, metadata, out))?;
     }
-    let map = json!(BTreeMap::from_iter(
-        shards.iter().flat_map(|(shard, slices)| slices.iter().map(move |own| (&own.0, shard)))
-    ));
-    let is_outdated = std::mem::replace(&mut parsed["weight_map"], map.clone()) != map;
-    Ok(is_outdated.then(|| format!("{parsed:#}\n")))
+
+    let mut written = BTreeMap::new();
+    for (shard, slices) in &shards {
+        for (name, _) in slices {
+            written.insert(name, shard);
+        }
+    }
+    let weight_map = json!(written);
+    if parsed["weight_map"] == weight_map {
+        return Ok(None);
+    }
+    parsed["weight_map"] = weight_map;
+    Ok(Some(format!("{parsed:#}\n")))
 }
 
-/// The weights by the folder that they came from, each under its name in there.
+/// Groups the weights by the folder that they were imported from, and names each relative to that folder.
 fn by_folder<'a>(weights: &'a [Named], groups: &[Group]) -> BTreeMap<&'a str, Vec<Named>> {
     let is_folder = |path: &&str| groups.iter().any(|(group, own)| group == path && own.contains_key(WEIGHTS_NOTE));
     let mut folders = BTreeMap::<&str, Vec<Named>>::new();
@@ -57,18 +74,21 @@ fn by_folder<'a>(weights: &'a [Named], groups: &[Group]) -> BTreeMap<&'a str, Ve
     folders
 }
 
+/// Writes a model into the folder `top`. `files` are the tensors that hold the bytes of the model's small files.
 pub(crate) fn write(weights: &[Named], files: &[Named], groups: &[Group], top: &Path) -> Result<()> {
     let mut new_indices = BTreeMap::new();
     for (path, weights) in by_folder(weights, groups) {
-        let attributes = groups.iter().find(|group| group.0 == path).map(|group| group.1.clone()).unwrap_or_default();
+        let group = groups.iter().find(|(group, _)| group == path);
+        let attributes = group.map(|(_, attributes)| attributes.clone()).unwrap_or_default();
         let usual = format!("{WEIGHTS}{INDEX_ENDING}");
         let name = attributes.get(WEIGHTS_NOTE).and_then(Value::as_str).unwrap_or(&usual).to_owned();
         let metadata = [(String::new(), attributes)];
         let folder = top.join(safe_path(path));
-        match files.iter().find(|file| name.ends_with(INDEX_ENDING) && file.0 == join(path, &name)) {
+        match files.iter().find(|(file, _)| name.ends_with(INDEX_ENDING) && *file == join(path, &name)) {
             Some(index) => {
-                let rewritten = write_shards(&weights, &metadata, index, &folder)?;
-                new_indices.extend(rewritten.map(|text| (&index.0, text)));
+                if let Some(text) = write_shards(&weights, &metadata, index, &folder)? {
+                    new_indices.insert(&index.0, text);
+                }
             }
             None => {
                 let name = name.trim_end_matches(INDEX_ENDING);
@@ -77,10 +97,12 @@ pub(crate) fn write(weights: &[Named], files: &[Named], groups: &[Group], top: &
             }
         }
     }
-    files.iter().try_for_each(|(name, slice)| {
+
+    for (name, slice) in files {
         create(top, &safe_path(name), |out| match new_indices.get(name) {
             Some(text) => out.put(text),
             None => out.put_dense(slice),
-        })
-    })
+        })?;
+    }
+    Ok(())
 }
