@@ -1,4 +1,5 @@
-//! Arrow's IPC files and streams. Its reader allocates whatever length a file states, so those are checked first.
+//! Checking the lengths that an Arrow IPC file or stream states. Arrow's reader allocates whatever length it is told,
+//! so a corrupt file could otherwise exhaust memory.
 
 use arrow::ipc::{Message, root_as_footer, root_as_message};
 use ndlake_core::{Error, Result, fail};
@@ -6,9 +7,10 @@ use ndlake_core::{Error, Result, fail};
 use crate::common::magic;
 use crate::source::blob::Blob;
 
-/// Zstandard's best, on a run of one byte.
+/// The highest compression ratio that Zstandard reaches, on a run of one byte.
 const MAX_RATIO: u64 = 1 << 15;
 const MAX_BATCH_BYTES: u64 = 16 << 30;
+/// The bytes that follow a file's footer: the footer's length, and the magic.
 const FOOTER_END: u64 = 10;
 
 fn length(number: i64) -> Result<u64> {
@@ -18,13 +20,11 @@ fn length(number: i64) -> Result<u64> {
 /// The little-endian, signed number of `size` bytes at `at`.
 fn number(blob: &Blob, at: u64, size: u64) -> Result<i64> {
     let bytes = blob.read(at, size)?;
-    Ok(bytes
-        .iter()
-        .rev()
-        .skip(1)
-        .fold(i64::from(bytes[bytes.len() - 1] as i8), |high, &byte| high << 8 | i64::from(byte)))
+    let signed_top = i64::from(bytes[bytes.len() - 1] as i8);
+    Ok(bytes.iter().rev().skip(1).fold(signed_top, |high, &byte| high << 8 | i64::from(byte)))
 }
 
+/// Checks that each buffer of a batch lies within `body`, and that compressed buffers state plausible sizes.
 fn check_body(message: Message<'_>, body: &Blob) -> Result<()> {
     let Some(batch) = message.header_as_record_batch().or_else(|| message.header_as_dictionary_batch()?.data()) else {
         return Ok(());
@@ -33,6 +33,7 @@ fn check_body(message: Message<'_>, body: &Blob) -> Result<()> {
     for buffer in batch.buffers().into_iter().flatten() {
         let stored = body.part(length(buffer.offset())?, length(buffer.length())?)?;
         if batch.compression().is_some() && stored.len > 0 {
+            // A compressed buffer begins with its uncompressed size, or with -1 if it was stored uncompressed.
             let size = match number(&stored, 0, 8)? {
                 -1 => stored.len,
                 size => length(size)?,
@@ -51,6 +52,7 @@ fn check_body(message: Message<'_>, body: &Blob) -> Result<()> {
 
 /// Checks the message at `at`, and returns where its body begins and ends; `None` for the end of a stream.
 fn check_message(blob: &Blob, at: u64) -> Result<Option<(u64, u64)>> {
+    // The length of a message follows a marker of -1, which older streams lack.
     let start = at + if number(blob, at, 4)? == -1 { 8 } else { 4 };
     let len = length(number(blob, start - 4, 4)?)?;
     if len == 0 {
@@ -59,9 +61,11 @@ fn check_message(blob: &Blob, at: u64) -> Result<Option<(u64, u64)>> {
     let bytes = blob.read(start, len)?;
     let message = root_as_message(&bytes).map_err(Error::bad_file)?;
     let body = blob.part(start + len, length(message.bodyLength())?)?;
-    check_body(message, &body).map(|()| Some((start + len, start + len + body.len)))
+    check_body(message, &body)?;
+    Ok(Some((start + len, start + len + body.len)))
 }
 
+/// Checks every message of a stream, or every message that a file's footer lists.
 pub(crate) fn check_lengths(blob: &Blob) -> Result<()> {
     if !blob.head(6)?.starts_with(magic::ARROW_FILE) {
         let mut at = 0;
@@ -72,6 +76,7 @@ pub(crate) fn check_lengths(blob: &Blob) -> Result<()> {
         }
         return Ok(());
     }
+
     let end = blob.len.saturating_sub(FOOTER_END);
     let len = length(number(blob, end, 4)?)?;
     let bytes = blob.read(end.saturating_sub(len), len)?;

@@ -1,4 +1,4 @@
-//! Any Delta table, read by the Delta kernel.
+//! Reading the rows of any Delta table, through the Delta kernel.
 
 use std::sync::Arc;
 
@@ -30,8 +30,9 @@ impl Table {
 
     pub fn read(&self, sink: &mut dyn FnMut(RecordBatch) -> Result<()>) -> Result<()> {
         let scan = self.snapshot.clone().scan_builder().build().map_err(Error::bad_file)?;
-        scan.execute(self.engine.clone())
-            .map_err(Error::bad_file)?
-            .try_for_each(|rows| sink(rows.try_into_record_batch().map_err(Error::bad_file)?))
+        for rows in scan.execute(self.engine.clone()).map_err(Error::bad_file)? {
+            sink(rows.try_into_record_batch().map_err(Error::bad_file)?)?;
+        }
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::parquet::write::Rows;
 use crate::sink::rows::{RowSink, write_failure};
 
 const DATA_FILE: &str = "part-0.parquet";
-/// Without column mapping, a Delta table has none of these in a column's name.
+/// Without column mapping, a Delta table allows none of these characters in a column's name.
 const NOT_IN_NAMES: &str = " ,;{}()\n\t=";
 
 /// The nearest type that a Delta table of reader version 1 has.
@@ -39,6 +39,7 @@ fn delta_field(field: &Field) -> Field {
     Field::new(name, delta_type(field.data_type()), true)
 }
 
+/// A Delta table that is being written. Its one commit is made when the rows are finished.
 pub(crate) struct NewTable {
     folder: PathBuf,
     metadata: Metadata,

@@ -1,4 +1,5 @@
-//! The byte ranges at which a dataset's chunks lie in its file, so that a tensor can link to them instead of copying them.
+//! The byte ranges at which a dataset's chunks lie in its file, so that a tensor can link to them instead of copying
+//! them.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::Arc;
@@ -84,6 +85,18 @@ fn lists_correctly(dataset: &Id, space: &Id) -> Result<bool> {
     Ok(kind != EXTENSIBLE_ARRAY || space.largest_shape()?.first() == Some(&UNLIMITED))
 }
 
+/// The cell, of the type `memory`, that fills the unwritten chunks of a dataset with these creation properties.
+fn fill_cell(creation: &Id, memory: &Id) -> Result<Vec<u8>> {
+    let mut cell = vec![0u8; h5!(H5Tget_size(memory.0))?];
+    let mut fill_time = H5D_fill_time_t::H5D_FILL_TIME_IFSET;
+    h5!(H5Pget_fill_time(creation.0, &mut fill_time))?;
+    if fill_time != H5D_fill_time_t::H5D_FILL_TIME_NEVER {
+        // Without a fill value the cell stays zero.
+        let _ = h5!(H5Pget_fill_value(creation.0, memory.0, cell.as_mut_ptr().cast()));
+    }
+    Ok(cell)
+}
+
 impl ChunkIndex {
     /// Lists the chunks of a dataset, in at most `room` bytes of memory. Returns `None` unless the imported file itself
     /// holds the cells, as the type `memory` in either byte order.
@@ -105,16 +118,10 @@ impl ChunkIndex {
             chunks: chunks.to_vec(),
             filters: filters.iter().map(Filter::to_string).collect(),
             big_endian: !is_little,
-            fill: vec![0; h5!(H5Tget_size(memory.0))?],
+            fill: fill_cell(&creation, memory)?,
             room: room / size_of::<StoredChunk>(),
             ..ChunkIndex::default()
         };
-        let mut fill_time = H5D_fill_time_t::H5D_FILL_TIME_IFSET;
-        h5!(H5Pget_fill_time(creation.0, &mut fill_time))?;
-        if fill_time != H5D_fill_time_t::H5D_FILL_TIME_NEVER {
-            // Without a fill value the cell stays zero.
-            let _ = h5!(H5Pget_fill_value(creation.0, memory.0, index.fill.as_mut_ptr().cast()));
-        }
 
         match h5!(H5Pget_layout(creation.0))? {
             H5D_layout_t::H5D_CONTIGUOUS => {

@@ -180,7 +180,8 @@ fn copy_overlap(source: &[u8], from: &Region, valid: &Region, target: &mut [u8],
 }
 
 impl Dataset {
-    /// Reads the region `wanted` through the library, into its place in `items`, which is laid out as the enclosing `region`.
+    /// Reads the region `wanted` through the library, into its place in `items`, which is laid out as the enclosing
+    /// `region`.
     fn read_box(&self, dataset: &Id, wanted: &Region, region: &Region, items: &mut [u8]) -> Result<()> {
         let place = Region {
             origin: wanted.origin.iter().zip(&region.origin).map(|(at, low)| at - low).collect(),
@@ -207,7 +208,8 @@ impl Dataset {
 
         let mut size = 0;
         let mut skipped = 0u32;
-        // A chunk that was never written or cannot be found is left to the library, which fills it or reports the error.
+        // A chunk that was never written or cannot be found is left to the library, which fills it or reports the
+        // error.
         if h5!(H5Dget_chunk_storage_size(dataset.0, chunk.origin.as_ptr(), &mut size)).is_err() || size == 0 {
             let mut items = vec![0; bytes];
             let inside = Region::of_chunk(&chunk.origin, &chunk.extent, &self.stored);

@@ -207,8 +207,8 @@ extern "C" fn write(_: &File, _: c_int, _: hid_t, _: haddr_t, _: usize, _: *cons
     -1
 }
 
-/// Decodes the chunk in `buffer` with the filter `Filter::HDF5_PLUGINS[INDEX]`, and replaces the buffer with the result.
-/// Returns the decoded size, or 0 on failure.
+/// Decodes the chunk in `buffer` with the filter `Filter::HDF5_PLUGINS[INDEX]`, and replaces the buffer with the
+/// result. Returns the decoded size, or 0 on failure.
 unsafe extern "C" fn undo_filter<const INDEX: usize>(
     flags: c_uint,
     count: usize,

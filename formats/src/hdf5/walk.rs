@@ -89,7 +89,8 @@ pub(super) struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// Collects `object` and everything below it. A soft or external link that cannot be followed is reported as skipped.
+    /// Collects `object` and everything below it. A soft or external link that cannot be followed is reported as
+    /// skipped.
     pub fn visit(&mut self, object: &Id, path: CString) -> Result<()> {
         let (identity, kind) = describe(object)?;
         if self.ancestors.contains(&identity) {

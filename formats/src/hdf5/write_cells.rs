@@ -148,7 +148,8 @@ impl Form {
         Ok(item)
     }
 
-    /// Converts `cells` to items, and calls `write` with them. Pointers among the items are valid only during that call.
+    /// Converts `cells` to items, and calls `write` with them. Pointers among the items are valid only during that
+    /// call.
     pub fn with_items(&self, dtype: DType, cells: &[u8], write: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         match self.conversion {
             Conversion::None => write(cells),
@@ -218,7 +219,8 @@ pub(super) fn put_attribute(
     form.with_items(dtype, &cells, |items| h5!(H5Awrite(attribute.0, form.kind.0, items.as_ptr().cast())).map(drop))
 }
 
-/// Writes the attributes of an object. A value that the format cannot hold, such as a dictionary, is written as JSON text.
+/// Writes the attributes of an object. A value that the format cannot hold, such as a dictionary, is written as JSON
+/// text.
 pub(super) fn put_attributes(object: &Id, attributes: &Attributes, is_netcdf: bool) -> Result<()> {
     for (key, value) in ndlake_core::without_notes(attributes) {
         let fits = |typed: &TypedAttribute| !is_netcdf || typed.shape.len() < 2 && typed.dtype.kind() != Kind::Complex;

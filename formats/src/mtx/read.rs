@@ -1,4 +1,7 @@
-//! Matrix Market: coordinate and array form, every field and every symmetry.
+//! Reading Matrix Market files, with every field and every symmetry.
+//!
+//! The *banner* is the first line, which names the form, the field and the symmetry. The *coordinate* form lists each
+//! entry with its row and column. The *array* form lists only the values, column by column.
 
 use ndlake_core::{DType, LayoutChoice, Result, Scalar, fail};
 
@@ -37,7 +40,17 @@ impl Symmetry {
     }
 }
 
-pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
+/// What the banner says about a matrix.
+struct Banner {
+    is_array: bool,
+    dtype: DType,
+    /// How many numbers spell one value: none in a pattern, and two for a complex value.
+    numbers_per_value: usize,
+    symmetry: Symmetry,
+}
+
+/// Finds the banner among the first lines of a file, and parses it.
+fn read_banner(start: &[String]) -> Result<Banner> {
     let banner =
         start.iter().map(|line| line.to_lowercase()).find(|line| line.contains("matrixmarket")).unwrap_or_default();
     let words: Vec<&str> = banner.split([' ', '\t', ',', ';', '"']).filter(|word| !word.is_empty()).collect();
@@ -47,7 +60,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             "cannot read the banner {banner:?}; expected %%MatrixMarket matrix coordinate|array FIELD SYMMETRY"
         )
     };
-    let (dtype, width) = match field {
+    let (dtype, numbers_per_value) = match field {
         "real" | "double" => (DType::Float64, 1),
         "integer" => (DType::Int64, 1),
         "unsigned-integer" => (DType::UInt64, 1),
@@ -62,12 +75,13 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         "hermitian" => Symmetry::Hermitian,
         _ => fail!(BadFile, "unknown Matrix Market symmetry {symmetry:?}"),
     };
-    let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::AreSpace);
-    let is_array = form == "array";
-    let dtype = options.dtype.unwrap_or(dtype);
-    let mut rows = Records::new(blob, &dialect);
+    Ok(Banner { is_array: form == "array", dtype, numbers_per_value, symmetry })
+}
+
+/// Reads the line of sizes. Returns the shape of the matrix, and the number of entries that the file must list.
+fn read_sizes(rows: &mut Records, is_array: bool, symmetry: Symmetry) -> Result<([u64; 2], u128)> {
     let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
-    let (shape, count) = match (&sizes[..], is_array, symmetry) {
+    Ok(match (&sizes[..], is_array, symmetry) {
         (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => {
             fail!(BadFile, "a matrix with a symmetry must be square, not {height} by {width}")
         }
@@ -82,7 +96,17 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             rows.lines.number,
             if is_array { "" } else { " and entries" }
         ),
-    };
+    })
+}
+
+/// Opens a matrix as a stream of its entries. `start` holds the first lines of the file.
+pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<InputTensor> {
+    let Banner { is_array, dtype, numbers_per_value, symmetry } = read_banner(start)?;
+    let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::AreSpace);
+    let dtype = options.dtype.unwrap_or(dtype);
+    let mut rows = Records::new(blob, &dialect);
+    let (shape, count) = read_sizes(&mut rows, is_array, symmetry)?;
+
     let blob = blob.clone();
     let first = rows.lines.number + 1;
     let base = options.index_base.unwrap_or(1);
@@ -90,22 +114,25 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         let mut point = [symmetry.top(0), 0];
         let mut cell = Vec::new();
         let mut found = 0;
-        let skip = if is_array { 0 } else { 2 };
+        let index_fields = if is_array { 0 } else { 2 };
         Records::new(&blob, &dialect).each(first, |row| {
             found += 1;
             if found > count {
                 fail!(BadFile, "the header announces only {count} entries");
             }
-            row.expect(skip + width).and_then(|()| row.point(base, Some(&shape), &mut point[..skip]))?;
-            let value = match width {
+            row.expect(index_fields + numbers_per_value)?;
+            row.point(base, Some(&shape), &mut point[..index_fields])?;
+            let value = match numbers_per_value {
                 0 => Scalar::Int(1),
-                1 => row.number(skip)?,
-                _ => Scalar::Complex(row.number(skip)?.to_f64(), row.number(skip + 1)?.to_f64()),
+                1 => row.number(index_fields)?,
+                _ => Scalar::Complex(row.number(index_fields)?.to_f64(), row.number(index_fields + 1)?.to_f64()),
             };
             out.push(&point, encode(dtype, value, &mut cell)?)?;
             if symmetry != Symmetry::General && point[0] != point[1] {
                 out.push(&[point[1], point[0]], encode(dtype, symmetry.mirror(value), &mut cell)?)?;
             }
+
+            // In array form, the next value belongs one row down, or at the top of the next column.
             point = if point[0] + 1 < shape[0] {
                 [point[0] + 1, point[1]]
             } else {
@@ -118,6 +145,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         }
         Ok(())
     };
+
     let mut tensor = InputTensor::sparse(dtype, 2, Some(shape.to_vec()), stream)?;
     tensor.options.layout = if is_array { LayoutChoice::Ftsf } else { LayoutChoice::Auto };
     Ok(tensor)

@@ -7,7 +7,6 @@ use crate::sink::output::Output;
 
 pub(crate) fn write(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     let dtype = slice.dtype();
-    let mut count = 0;
     let &[height, width] = slice.shape() else {
         fail!(
             Invalid,
@@ -21,6 +20,9 @@ pub(crate) fn write(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
         _ if dtype == DType::UInt64 => "unsigned-integer",
         _ => "integer",
     };
+
+    // The header states the number of entries, so a first pass counts them.
+    let mut count = 0;
     non_zero(slice, &mut |cells| {
         count += cells.len();
         Ok(())

@@ -28,6 +28,7 @@ fn dtype_of(kind: &NcType) -> Result<DType> {
     })
 }
 
+/// Converts the attributes of the variable `owner`. Text that is not UTF-8 adds a warning to `input`.
 fn attributes(list: &[NcAttribute], owner: &str, input: &mut Input) -> Result<Attributes> {
     use bytemuck::cast_slice;
     let mut attributes = Attributes::new();
@@ -55,7 +56,7 @@ fn attributes(list: &[NcAttribute], owner: &str, input: &mut Input) -> Result<At
     Ok(attributes)
 }
 
-/// The header does not state its length.
+/// Parses the header. It does not state its own length, so ever longer prefixes of the file are tried.
 fn header(blob: &Blob, format: NcFormat) -> Result<ClassicHeader> {
     let mut len = 16 << 10;
     loop {
@@ -67,29 +68,38 @@ fn header(blob: &Blob, format: NcFormat) -> Result<ClassicHeader> {
     }
 }
 
+/// The length of the unlimited dimension. `start` is the first eight bytes of the file, and a record, which is one step
+/// of all variables along that dimension, takes `stride` bytes.
+fn record_count(blob: &Blob, start: &[u8], header: &ClassicHeader, stride: u64) -> u64 {
+    let is_streamed = start[3] != 5 && start[4..] == [0xff; 4];
+    if !is_streamed {
+        return header.numrecs;
+    }
+    // A file that was streamed does not state the count, and has as many records as fit.
+    let in_records = header.variables.iter().filter(|variable| variable.is_record_var);
+    let first = in_records.map(|variable| variable.data_offset).min();
+    blob.len.saturating_sub(first.unwrap_or(0)) / stride.max(1)
+}
+
 pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
     let start = blob.read(0, 8)?;
-    let header = header(
-        blob,
-        match start[3] {
-            1 => NcFormat::Classic,
-            2 => NcFormat::Offset64,
-            _ => NcFormat::Cdf5,
-        },
-    )?;
+    let format = match start[3] {
+        1 => NcFormat::Classic,
+        2 => NcFormat::Offset64,
+        _ => NcFormat::Cdf5,
+    };
+    let header = header(blob, format)?;
     let stride = compute_record_stride(&header.variables).map_err(Error::bad_file)?;
+    let records = record_count(blob, &start, &header, stride);
+
     let mut input = Input::default();
-    let mut variables = Vec::new();
-    // A file that was streamed has as many records as fit.
-    let first =
-        header.variables.iter().filter(|variable| variable.is_record_var).map(|variable| variable.data_offset).min();
-    let fitting = blob.len.saturating_sub(first.unwrap_or(0)) / stride.max(1);
-    let records = if start[3] != 5 && start[4..] == [0xff; 4] { fitting } else { header.numrecs };
-    let own = attributes(&header.global_attributes, "", &mut input)?;
-    input.groups.push((String::new(), own));
+    let global_attributes = attributes(&header.global_attributes, "", &mut input)?;
+    input.groups.push((String::new(), global_attributes));
     for dimension in header.dimensions.iter().filter(|dimension| dimension.is_unlimited) {
         note_unlimited(&mut input, &dimension.name);
     }
+
+    let mut variables = Vec::new();
     for variable in &header.variables {
         let (dims, mut shape): (_, Vec<u64>) =
             variable.dimensions.iter().map(|dim| (dim.name.clone(), dim.size)).unzip();
@@ -111,5 +121,6 @@ pub(crate) fn open_classic(blob: &Blob) -> Result<Input> {
             source: Box::new(array),
         });
     }
-    add_variables(variables, &mut input).map(|()| input)
+    add_variables(variables, &mut input)?;
+    Ok(input)
 }

@@ -1,7 +1,8 @@
-//! NumPy's `.npy`. The header is parsed as text and never evaluated.
+//! Reading NumPy's `.npy`. The header is a Python dictionary, which is parsed as text and never evaluated.
+
+use std::sync::Arc;
 
 use ndlake_core::{DType, MAX_RANK, Result, fail};
-use std::sync::Arc;
 
 use crate::common::magic;
 use crate::common::type_code::parse_descr;
@@ -16,16 +17,26 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 fn literal<'a>(header: &'a str, key: &str) -> Option<&'a str> {
     let mut depth = 0;
     let mut quote = None;
+    // Where the current key or value begins.
     let mut start = 0;
-    let mut current = "";
+    let mut current_key = "";
     for (at, c) in header.char_indices() {
         match (quote, c) {
             (Some(open), _) => quote = Some(open).filter(|&open| open != c),
             (_, '\'' | '"') => quote = Some(c),
-            (_, ':') if depth == 1 => (current, start) = (header[start..at].trim().trim_matches(['\'', '"']), at + 1),
-            (_, ',' | '}') if depth == 1 && current == key => return Some(header[start..at].trim()),
-            (_, ',') if depth == 1 => (current, start) = ("", at + 1),
-            (_, '{') if depth == 0 => (depth, start) = (1, at + 1),
+            (_, ':') if depth == 1 => {
+                current_key = header[start..at].trim().trim_matches(['\'', '"']);
+                start = at + 1;
+            }
+            (_, ',' | '}') if depth == 1 && current_key == key => return Some(header[start..at].trim()),
+            (_, ',') if depth == 1 => {
+                current_key = "";
+                start = at + 1;
+            }
+            (_, '{') if depth == 0 => {
+                depth = 1;
+                start = at + 1;
+            }
             (_, '(' | '[' | '{') => depth += 1,
             (_, ')' | ']' | '}') => depth -= 1,
             _ => {}
@@ -34,7 +45,15 @@ fn literal<'a>(header: &'a str, key: &str) -> Option<&'a str> {
     None
 }
 
+/// The lengths in a Python tuple such as `(3, 4)`. Python 2 wrote an `L` after each.
+fn lengths(tuple: &str) -> Option<Vec<u64>> {
+    let inside = tuple.strip_prefix('(')?.strip_suffix(')')?;
+    let parts = inside.split(',').map(str::trim).filter(|part| !part.is_empty());
+    parts.map(|part| part.trim_end_matches('L').parse().ok()).collect()
+}
+
 pub(crate) struct Header {
+    /// The dtype, as the Python literal that the header has.
     pub descr: String,
     shape: Vec<u64>,
     fortran_order: bool,
@@ -54,22 +73,13 @@ impl Header {
         if len > MAX_HEADER_BYTES {
             fail!(Limit, "the .npy header claims {len} bytes; the limit is {MAX_HEADER_BYTES}");
         }
+
         let bytes = blob.read(offset, len)?;
         // Before version 3 the header is Latin-1.
         let text: String = if start[6] < 3 {
             bytes.iter().map(|&byte| char::from(byte)).collect()
         } else {
             String::from_utf8_lossy(&bytes).into()
-        };
-        let lengths = |tuple: &str| {
-            tuple
-                .strip_prefix('(')?
-                .strip_suffix(')')?
-                .split(',')
-                .map(str::trim)
-                .filter(|part| !part.is_empty())
-                .map(|part| part.trim_end_matches('L').parse().ok())
-                .collect::<Option<Vec<u64>>>()
         };
         match (literal(&text, "descr"), literal(&text, "shape").and_then(lengths), literal(&text, "fortran_order")) {
             (Some(descr), Some(shape), Some(order @ ("True" | "False"))) if shape.len() <= MAX_RANK => {
@@ -83,7 +93,7 @@ impl Header {
         }
     }
 
-    /// One tensor, or a group of them if its items are records.
+    /// The array in `blob` as one tensor, or as a tensor for each field if its items are records.
     pub fn tensors(&self, blob: &Blob, name: Option<&str>) -> Result<Input> {
         let mut input = Input::default();
         let Some((size, members)) = as_json(&self.descr).as_ref().and_then(Member::parse) else {
@@ -101,6 +111,8 @@ impl Header {
         {
             return InputTensor::dense(name.map(str::to_owned), open(blob)?).map(Input::of);
         }
+
+        // Text and records are read as bytes, along an extra last axis, from which each field is cut.
         input.is_records = name.is_none() && members.iter().any(|member| !member.path.is_empty());
         let mut order = Vec::from_iter(0..self.shape.len());
         if self.fortran_order {
@@ -111,15 +123,15 @@ impl Header {
         for member in members {
             let name = join(name.unwrap_or_default(), &member.path);
             let inner = order.len()..order.len() + member.inner.len();
-            let field =
-                Reordered::new(Box::new(Field::new(&items, member)), order.iter().copied().chain(inner).collect())?;
+            let axes = order.iter().copied().chain(inner).collect();
+            let field = Reordered::new(Box::new(Field::new(&items, member)), axes)?;
             input.tensors.push(InputTensor::dense(Some(name).filter(|name| !name.is_empty()), field)?);
         }
         Ok(input)
     }
 }
 
-/// A Python literal of lists, tuples, whole numbers and quoted text.
+/// Translates a Python literal of lists, tuples, whole numbers and quoted text to JSON. Tuples become lists.
 fn as_json(literal: &str) -> Option<serde_json::Value> {
     let mut json = String::new();
     let mut rest = literal;
@@ -127,8 +139,8 @@ fn as_json(literal: &str) -> Option<serde_json::Value> {
         rest = &rest[c.len_utf8()..];
         match c {
             '\'' | '"' => {
-                let text;
-                (text, rest) = rest.split_once(c)?;
+                let (text, after) = rest.split_once(c)?;
+                rest = after;
                 json += &serde_json::Value::from(text).to_string();
             }
             '(' => json.push('['),
@@ -140,7 +152,7 @@ fn as_json(literal: &str) -> Option<serde_json::Value> {
     serde_json::from_str(&json).ok()
 }
 
-/// An array of numbers.
+/// Opens a `.npy` file that must hold plain numbers.
 pub(crate) fn open(blob: &Blob) -> Result<RawArray> {
     let header = Header::read(blob)?;
     let descr = header.descr.trim_matches(['\'', '"']);
@@ -148,6 +160,7 @@ pub(crate) fn open(blob: &Blob) -> Result<RawArray> {
         fail!(BadFile, "the dtype {} is not one of numbers", descr.escape_debug())
     };
     let mut array = RawArray::new(blob, header.end, dtype, header.shape.clone())?;
-    (array.fortran_order, array.big_endian) = (header.fortran_order, descr.starts_with('>'));
+    array.fortran_order = header.fortran_order;
+    array.big_endian = descr.starts_with('>');
     Ok(array)
 }

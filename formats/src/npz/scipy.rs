@@ -1,4 +1,4 @@
-//! SciPy's sparse `.npz`: COO, CSR, CSC, BSR and DIA.
+//! Reading SciPy's sparse `.npz`: COO, CSR, CSC, BSR and DIA.
 
 use ndlake_core::{DenseSource, Kind, Result, fail};
 
@@ -6,31 +6,55 @@ use crate::npy::read as npy;
 use crate::source::blob::Blob;
 use crate::source::compressed::{Items, compressed};
 use crate::source::input::{Batcher, InputTensor};
+use crate::source::raw::RawArray;
 
-pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
-    let member = |key: &str| members.iter().find(|(name, _)| *name == key).map(|member| member.1);
-    let array = |key: &str, rank: usize| match member(key).map(npy::open).transpose()? {
+/// The `.npy` members of an archive, each by its name without that ending.
+type Members<'a> = [(&'a str, &'a Blob)];
+
+/// Sends every stored cell of a sparse array to a batcher.
+type Stream = Box<dyn Fn(&mut Batcher<'_>) -> Result<()> + Sync>;
+
+fn find_member<'a>(members: &Members<'a>, key: &str) -> Option<&'a Blob> {
+    members.iter().find(|(name, _)| *name == key).map(|&(_, blob)| blob)
+}
+
+/// Opens the member `key`, which must have this rank. Every member but `data` must hold integers.
+fn open_array(members: &Members<'_>, key: &str, rank: usize) -> Result<RawArray> {
+    match find_member(members, key).map(npy::open).transpose()? {
         Some(array) if array.shape().len() != rank => {
             fail!(BadFile, "the sparse matrix's {key:?} must be {rank}-dimensional, but has shape {:?}", array.shape())
         }
         Some(array) if key == "data" || matches!(array.dtype().kind(), Kind::Signed | Kind::Unsigned) => Ok(array),
         _ => fail!(BadFile, "the sparse matrix has no integer array {key:?}"),
-    };
-    let text = member("format")
-        .map(|blob| npy::Header::read(blob).and_then(|header| blob.part(header.end, blob.len - header.end)?.head(16)))
-        .transpose()?;
-    let format: String = text.iter().flatten().filter(|&&byte| byte != 0).map(|&byte| char::from(byte)).collect();
+    }
+}
+
+/// The name of the sparse format, such as `csr`. Zero bytes are dropped, so it may be stored as bytes or as UTF-32.
+fn read_format(members: &Members<'_>) -> Result<String> {
+    let Some(blob) = find_member(members, "format") else { return Ok(String::new()) };
+    let header = npy::Header::read(blob)?;
+    let text = blob.part(header.end, blob.len - header.end)?.head(16)?;
+    Ok(text.iter().filter(|&&byte| byte != 0).map(|&byte| char::from(byte)).collect())
+}
+
+pub(crate) fn open(members: &Members<'_>) -> Result<InputTensor> {
+    let array = |key: &str, rank: usize| open_array(members, key, rank);
+    let format = read_format(members)?;
     let lengths = array("shape", 1)?;
     let mut items = Items::new(&lengths);
     let shape: Vec<u64> = (0..lengths.shape()[0].min(64)).map(|_| items.index()).collect::<Result<_>>()?;
-    let data =
-        array("data", [("bsr", 3), ("dia", 2)].iter().find(|known| known.0 == format).map_or(1, |known| known.1))?;
+    let data_rank = match format.as_str() {
+        "bsr" => 3,
+        "dia" => 2,
+        _ => 1,
+    };
+    let data = array("data", data_rank)?;
+
     let dtype = data.dtype();
     let rank = shape.len();
     let bounds = shape.clone();
-    type Stream = Box<dyn Fn(&mut Batcher<'_>) -> Result<()> + Sync>;
     let stream: Stream = match (format.as_str(), rank) {
-        ("coo", 2) if member("row").is_some() => {
+        ("coo", 2) if find_member(members, "row").is_some() => {
             let rows = array("row", 1)?;
             let columns = array("col", 1)?;
             Box::new(move |out| coordinates(vec![Items::new(&rows), Items::new(&columns)], &data, out))
@@ -47,7 +71,8 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
             let by_column = format == "csc";
             Box::new(move |out| {
                 compressed(&pointers, &indices, &data, &mut |[row, column], value| {
-                    out.push(&if by_column { [column, row] } else { [row, column] }[2 - rank..], value)
+                    let point = if by_column { [column, row] } else { [row, column] };
+                    out.push(&point[2 - rank..], value)
                 })
             })
         }
@@ -60,6 +85,7 @@ pub(crate) fn open(members: &[(&str, &Blob)]) -> Result<InputTensor> {
     InputTensor::sparse(dtype, rank, Some(shape), stream)
 }
 
+/// Streams the cells of the COO format. `axes` has the indices along each axis, in step with the values in `data`.
 fn coordinates(mut axes: Vec<Items<'_>>, data: &dyn DenseSource, out: &mut Batcher<'_>) -> Result<()> {
     let mut values = Items::new(data);
     let mut point = vec![0; axes.len()];
@@ -67,12 +93,16 @@ fn coordinates(mut axes: Vec<Items<'_>>, data: &dyn DenseSource, out: &mut Batch
         fail!(BadFile, "the arrays of the sparse matrix differ in length");
     }
     for _ in 0..data.shape()[0] {
-        point.iter_mut().zip(&mut axes).try_for_each(|(at, axis)| axis.index().map(|index| *at = index))?;
+        for (index, axis) in point.iter_mut().zip(&mut axes) {
+            *index = axis.index()?;
+        }
         out.push(&point, values.cell()?)?;
     }
     Ok(())
 }
 
+/// Streams the cells of the DIA format. Each row of `data` is one diagonal, indexed by column, and `offsets` says how
+/// far above the main diagonal it lies. Values that fall outside the matrix are padding.
 fn diagonals(offsets: &dyn DenseSource, data: &dyn DenseSource, shape: &[u64], out: &mut Batcher<'_>) -> Result<()> {
     let mut items = Items::new(offsets);
     let mut values = Items::new(data);
@@ -81,8 +111,12 @@ fn diagonals(offsets: &dyn DenseSource, data: &dyn DenseSource, shape: &[u64], o
         for column in 0..data.shape()[1] {
             let row = column.checked_add_signed(offset.saturating_neg());
             let value = values.cell()?;
-            row.filter(|&row| row < shape[0] && column < shape[1])
-                .map_or(Ok(()), |row| out.push(&[row, column], value))?;
+            if let Some(row) = row
+                && row < shape[0]
+                && column < shape[1]
+            {
+                out.push(&[row, column], value)?;
+            }
         }
     }
     Ok(())

@@ -15,44 +15,51 @@ use crate::columnar::read::{DIMS_KEY, SHAPE_KEY, column_names};
 use crate::sink::cells::{dim_names, listed};
 use crate::sink::rows::{RowSink, write_failure};
 
-/// Writes a column of indices for each axis, and one of values.
+/// A column of indices for each of `index_columns`, and a column of values. The metadata has the shape and the
+/// dimension names of the slice.
+fn cell_schema(slice: &Slice, index_columns: &[String]) -> Schema {
+    let dtype = slice.dtype();
+    let mut fields = Vec::from_iter(index_columns.iter().map(|name| Field::new(name, DataType::Int64, false)));
+    let is_nullable = dtype.kind() == Kind::Time;
+    fields.push(Field::new("value", dtype.arrow_type(), is_nullable));
+
+    let metadata = [
+        (SHAPE_KEY.to_owned(), format!("{:?}", slice.shape())),
+        (DIMS_KEY.to_owned(), serde_json::json!(dim_names(slice)).to_string()),
+    ];
+    Schema::new(fields).with_metadata(metadata.into())
+}
+
+/// Neighbouring cells have close indices, so the index columns are stored as differences.
+fn cell_properties(index_columns: &[String]) -> WriterProperties {
+    let mut properties = WriterProperties::builder();
+    for name in index_columns {
+        properties = properties
+            .set_column_dictionary_enabled(name.as_str().into(), false)
+            .set_column_encoding(name.as_str().into(), Encoding::DELTA_BINARY_PACKED);
+    }
+    properties.set_compression(Compression::ZSTD(ZstdLevel::default())).build()
+}
+
+/// Writes a slice as a list of cells, with a column of indices for each axis, and one of values.
 pub(crate) fn write(slice: &Slice, file: impl std::io::Write + Send, path: &Path) -> Result<()> {
     let dtype = slice.dtype();
     let dims = column_names(&dim_names(slice));
     let failed = |error| Error::io(path, &std::io::Error::other(error));
-    let fields = dims.iter().map(|dim| Field::new(dim, DataType::Int64, false)).chain([Field::new(
-        "value",
-        dtype.arrow_type(),
-        dtype.kind() == Kind::Time,
-    )]);
-    let schema = Arc::new(
-        Schema::new(fields.collect::<Vec<_>>()).with_metadata(
-            [
-                (SHAPE_KEY.to_owned(), format!("{:?}", slice.shape())),
-                (DIMS_KEY.to_owned(), serde_json::json!(dim_names(slice)).to_string()),
-            ]
-            .into(),
-        ),
-    );
-    let properties = dims.iter().fold(WriterProperties::builder(), |properties, dim| {
-        properties
-            .set_column_dictionary_enabled(dim.as_str().into(), false)
-            .set_column_encoding(dim.as_str().into(), Encoding::DELTA_BINARY_PACKED)
-    });
-    let mut writer = ArrowWriter::try_new(
-        file,
-        schema.clone(),
-        Some(properties.set_compression(Compression::ZSTD(ZstdLevel::default())).build()),
-    )
-    .map_err(failed)?;
+    let schema = Arc::new(cell_schema(slice, &dims));
+    let mut writer = ArrowWriter::try_new(file, schema.clone(), Some(cell_properties(&dims))).map_err(failed)?;
+
     listed(slice, &mut |cells| {
-        let axis = |axis: usize| {
+        let indices = |axis: usize| {
             Arc::new(Int64Array::from_iter_values(cells.iter().map(|(point, _)| point[axis] as i64))) as ArrayRef
         };
-        let columns = (0..dims.len()).map(axis).chain([dtype.to_arrow(cells.values().to_vec())?]).collect();
-        writer.write(&RecordBatch::try_new(schema.clone(), columns).map_err(Error::invalid)?).map_err(failed)
+        let values = dtype.to_arrow(cells.values().to_vec())?;
+        let columns = (0..dims.len()).map(indices).chain([values]).collect();
+        let batch = RecordBatch::try_new(schema.clone(), columns).map_err(Error::invalid)?;
+        writer.write(&batch).map_err(failed)
     })?;
-    writer.close().map(drop).map_err(failed)
+    writer.close().map_err(failed)?;
+    Ok(())
 }
 
 /// A Parquet file that takes the rows of a table.

@@ -7,7 +7,7 @@ const CLEAR: Pixel = [0; 4];
 const PAPER: Pixel = [255; 4];
 const INK: Pixel = [0, 0, 0, 255];
 
-/// From the least value to the greatest, rising evenly in lightness.
+/// The colours that are blended, from the least value to the greatest, rising evenly in lightness.
 const COLOURS: [[f64; 3]; 5] =
     [[48.0, 12.0, 84.0], [56.0, 84.0, 140.0], [32.0, 144.0, 140.0], [100.0, 200.0, 96.0], [252.0, 232.0, 40.0]];
 
@@ -53,14 +53,14 @@ fn colour_at(place: f64) -> Pixel {
 }
 
 impl Scale {
-    /// Both ends are NaN if no value is finite.
+    /// The scale from the least finite value to the greatest. Both ends are NaN if no value is finite.
     pub fn of(values: &[f64]) -> Scale {
         let finite = values.iter().copied().filter(|value| value.is_finite());
         Scale { low: finite.clone().fold(f64::NAN, f64::min), high: finite.fold(f64::NAN, f64::max) }
     }
 
     pub fn colour(self, value: f64) -> Pixel {
-        // Halves, so that no difference overflows.
+        // The values are halved, so that no difference overflows.
         let span = (self.high / 2.0 - self.low / 2.0).max(f64::MIN_POSITIVE);
         match value {
             _ if value.is_nan() => CLEAR,
@@ -100,9 +100,9 @@ fn glyph(character: char) -> u16 {
 /// A bar as high as the map, with the greatest value at its top. It has as many labels as fit.
 pub(super) struct ColourBar {
     height: usize,
-    /// The pixels of one dot of a character.
+    /// The side, in pixels, of one dot of a character.
     dot: usize,
-    /// From the top down, evenly spaced.
+    /// The labels from the top down, evenly spaced.
     labels: Vec<String>,
 }
 
@@ -132,6 +132,7 @@ impl ColourBar {
         self.dot * (2 * Self::GAP + Self::BAR + longest * (GLYPH_WIDTH + 1))
     }
 
+    /// Draws `text` with its upper left corner at the given pixel.
     fn write(&self, canvas: &mut Canvas, text: &str, left: usize, top: usize) {
         for (position, character) in text.chars().enumerate() {
             let dots = (0..GLYPH_WIDTH * GLYPH_HEIGHT).filter(|dot| glyph(character) & (0o40000 >> dot) != 0);
@@ -143,7 +144,7 @@ impl ColourBar {
         }
     }
 
-    /// Draws it from the column `left` on.
+    /// Draws the bar and its labels, from the column `left` on.
     pub fn draw(&self, canvas: &mut Canvas, left: usize) {
         canvas.fill(left..left + self.width(), 0..self.height, PAPER);
         let bar = left + self.dot * Self::GAP..left + self.dot * (Self::GAP + Self::BAR);

@@ -17,15 +17,16 @@ fn values(slice: &Slice, part: &Part) -> Result<Vec<f64>> {
     })
 }
 
-fn draw(values: &[f64], [rows, columns]: [usize; 2], turn: Orientation, scale: Scale) -> Canvas {
-    let (height, width) = if turn.is_transposed { (columns, rows) } else { (rows, columns) };
+/// Draws the map of `values`, which are in C order, and its colour bar.
+fn draw(values: &[f64], [rows, columns]: [usize; 2], orientation: Orientation, scale: Scale) -> Canvas {
+    let (height, width) = if orientation.is_transposed { (columns, rows) } else { (rows, columns) };
     let bar = ColourBar::new(scale, height);
     let mut canvas = Canvas::new(width + bar.width(), height);
     for y in 0..height {
         for x in 0..width {
-            let down = if turn.flips_rows { height - 1 - y } else { y };
-            let across = if turn.flips_columns { width - 1 - x } else { x };
-            let cell = if turn.is_transposed { across * columns + down } else { down * columns + across };
+            let down = if orientation.flips_rows { height - 1 - y } else { y };
+            let across = if orientation.flips_columns { width - 1 - x } else { x };
+            let cell = if orientation.is_transposed { across * columns + down } else { down * columns + across };
             canvas.set(x, y, scale.colour(values[cell]));
         }
     }
@@ -53,6 +54,7 @@ pub(crate) fn heat_map(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     let description = format!("{} from {} to {} {units}", slice.tensor().name(), scale.low, scale.high);
     encoder.add_itxt_chunk("Description".to_owned(), description.trim_end().to_owned()).map_err(Error::invalid)?;
     let mut writer = encoder.write_header().map_err(Error::invalid)?;
-    writer.write_image_data(canvas.pixels.as_flattened()).and_then(|()| writer.finish()).map_err(Error::invalid)?;
+    writer.write_image_data(canvas.pixels.as_flattened()).map_err(Error::invalid)?;
+    writer.finish().map_err(Error::invalid)?;
     out.put(image)
 }

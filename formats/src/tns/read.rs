@@ -1,4 +1,4 @@
-//! FROSTT `.tns`: a line of coordinates and a value for each cell, with or without a header.
+//! Reading FROSTT's `.tns`: a line of coordinates and a value for each cell, with or without a header.
 
 use ndlake_core::{DType, Result, Setting, fail};
 
@@ -7,16 +7,19 @@ use crate::source::input::{Batcher, Input, InputTensor, ReadOptions};
 use crate::text::dialect::{Dialect, Tabs};
 use crate::text::fields::{Records, encode};
 
+/// What the first lines of a file say. The rank is 0 if the file has no lines of numbers.
 #[derive(Clone, Default)]
 struct Header {
     rank: usize,
     shape: Option<Vec<u64>>,
+    /// The number of cells, if the header states it.
     count: Option<u64>,
-    /// The line of the first cell.
+    /// The number of the line with the first cell, or 0 if the file has no lines of numbers.
     first: u64,
 }
 
-/// Knows a rank line and a shape line, with the number of cells beside the rank or after the shape.
+/// Reads the optional header: a line with the rank, and a line with the shape. The number of cells may stand beside the
+/// rank, or on a line after the shape. Without a header, the rank follows from the first cell.
 fn read_header(mut rows: Records) -> Result<Header> {
     if rows.skip_titles()?.is_none() {
         return Ok(Header::default());
@@ -29,7 +32,9 @@ fn read_header(mut rows: Records) -> Result<Header> {
         Err(error) if bare.rank == 0 => return Err(error.clone()),
         _ => return Ok(bare),
     };
-    let shape = (rows.advance()? && rows.len() == rank).then(|| rows.wholes());
+
+    let has_shape = rows.advance()? && rows.len() == rank;
+    let shape = has_shape.then(|| rows.wholes());
     let after_shape = rows.lines.number + 1;
     let has_more = rows.advance()?;
     match shape {
@@ -43,9 +48,24 @@ fn read_header(mut rows: Records) -> Result<Header> {
     }
 }
 
+/// The number of the first line, from line `first` on, in which an index is 0.
+fn first_zero_index(blob: &Blob, dialect: &Dialect, first: u64, rank: usize) -> Result<Option<u64>> {
+    let mut zero_at = None;
+    Records::new(blob, dialect).each(first, |row| {
+        if zero_at.is_none()
+            && (0..rank).any(|axis| row.field(axis).starts_with('0') && row.whole(axis).is_ok_and(|index| index == 0))
+        {
+            zero_at = Some(row.lines.number);
+        }
+        Ok(())
+    })?;
+    Ok(zero_at)
+}
+
+/// Opens a file as a stream of its cells. `start` holds the first lines of the file.
 pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Result<Input> {
     let dialect = Dialect::of_numbers(start, options.decimal_comma, Tabs::AreSpace);
-    // Our exports say in comments what the format has no place for.
+    // ndlake's exports state the shape and the dtype in comments.
     let noted =
         |key: &str| start.iter().find_map(|line| line.strip_prefix("# ")?.strip_prefix(key)?.strip_prefix(": "));
     let noted_shape: Option<Vec<u64>> =
@@ -57,24 +77,18 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
     if rank == 0 {
         fail!(BadFile, "there are no cells in it");
     }
+
+    // Indices count from 1, unless the user says otherwise or one of them is 0.
+    let zero_at = if options.index_base.is_none() { first_zero_index(blob, &dialect, first, rank)? } else { None };
+    let base = options.index_base.unwrap_or(if zero_at.is_some() { 0 } else { 1 });
     let mut warnings = Vec::new();
-    let mut zero_at = None;
-    if options.index_base.is_none() {
-        Records::new(blob, &dialect).each(first, |row| {
-            if zero_at.is_none()
-                && (0..rank)
-                    .any(|axis| row.field(axis).starts_with('0') && row.whole(axis).is_ok_and(|index| index == 0))
-            {
-                zero_at = Some(row.lines.number);
-            }
-            Ok(())
-        })?;
-        warnings.extend(zero_at.map(|line| {
-            format!("line {line} has the index 0, so indices were taken to count from 0; an index base would settle it")
-        }));
+    if let Some(line) = zero_at {
+        warnings.push(format!(
+            "line {line} has the index 0, so indices were taken to count from 0; an index base would settle it"
+        ));
     }
+
     let blob = blob.clone();
-    let base = options.index_base.unwrap_or(zero_at.is_none().into());
     let bounds = shape.clone();
     let stream = move |out: &mut Batcher<'_>| {
         let mut point = vec![0; rank];
@@ -82,7 +96,8 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         let mut found = 0;
         Records::new(&blob, &dialect).each(if first == 0 { u64::MAX } else { first }, |row| {
             found += 1;
-            row.expect(rank + 1).and_then(|()| row.point(base, bounds.as_deref(), &mut point))?;
+            row.expect(rank + 1)?;
+            row.point(base, bounds.as_deref(), &mut point)?;
             out.push(&point, encode(dtype, row.number(rank)?, &mut cell)?)
         })?;
         match count {
@@ -92,6 +107,7 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
             _ => Ok(()),
         }
     };
+
     let settings = zero_at.map(|_| Setting::IndexBase).into_iter().collect();
     Ok(Input { warnings, settings, ..Input::of(InputTensor::sparse(dtype, rank, shape, stream)?) })
 }

@@ -11,9 +11,8 @@ pub(crate) fn write(slice: &Slice, out: &mut Output<'_>) -> Result<()> {
     if dtype.kind() == Kind::Complex || shape.is_empty() {
         fail!(Invalid, "a .tns file holds real numbers with at least one axis; write .parquet instead");
     }
-    out.put(format!(
-        "# shape: {}\n# dtype: {dtype}\n",
-        shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" ")
-    ))?;
+
+    let lengths: Vec<String> = shape.iter().map(u64::to_string).collect();
+    out.put(format!("# shape: {}\n# dtype: {dtype}\n", lengths.join(" ")))?;
     non_zero(slice, &mut |cells| put_lines(cells, 1, " ", |cell| number(dtype, cell), out))
 }

@@ -19,7 +19,8 @@ use crate::source::input::{guarded, join};
 /// The store through which zarrs reads the chunks of one array. It undoes `filters` before zarrs sees a chunk.
 pub(super) struct Chunks {
     pub store: Arc<Keys>,
-    /// The array's path. zarrs is told that the array is the root, since zarrs refuses some names that Zarr's writers use.
+    /// The array's path. zarrs is told that the array is the root, since zarrs refuses some names that Zarr's writers
+    /// use.
     pub node: String,
     /// The codecs that were taken out of the metadata that zarrs gets, in the order of writing.
     pub filters: Vec<Step>,

@@ -23,7 +23,8 @@ fn put_metadata(root: &Path, node: &str, metadata: &Value, attributes: &Attribut
         .map_err(|error| Error::io(folder, &error))
 }
 
-/// A cell as the `fill_value` of the metadata. A float that JSON has no number for is given by its bits, in hexadecimal.
+/// A cell as the `fill_value` of the metadata. A float that JSON has no number for is given by its bits, in
+/// hexadecimal.
 fn fill_value(dtype: DType, cell: &[u8]) -> Value {
     match numbers_to_json(dtype, cell) {
         _ if dtype != dtype.component() => {
