@@ -23,6 +23,7 @@ from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake.errors import Error, InvalidError, NotFoundError
 
+#: Into how many tasks a compaction is cut for an executor, by default.
 _TASKS = 8
 
 
@@ -464,6 +465,7 @@ class Lake(Queries):
         return json.loads(self.head()._native.diff_groups(old, new))
 
     def _refs(self, kind: str) -> dict[str, int]:
+        """Returns the version number of each tag or each branch, by name. `kind` is "tag" or "branch"."""
         return {ref["name"]: ref["version"] for ref in json.loads(self._native.refs()) if ref["kind"] == kind}
 
     def tags(self) -> dict[str, int]:

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from ndlake import _attributes, _background, _cells, _convert, _dicts, _indexing, _notes, _saving, _sparse, _sql
+from ndlake import _attributes, _background, _cells, _convert, _dicts, _indexing, _notes, _saving, _sql
 from ndlake._convert import Storing
 from ndlake._handle import Handle
 from ndlake._joining import Variable, Way
@@ -62,6 +62,7 @@ class Transaction:
         self._failed_half_way = False
 
     def _end(self) -> None:
+        """Marks the transaction as ended, before a commit or a staging. Raises if a write in it failed half-way."""
         self._is_open = False
         if self._failed_half_way:
             self._native.abort()
@@ -245,10 +246,7 @@ class Transaction:
             >>> temps.dims, temps.chunks, temps.attrs
             (('t', 'x'), (1, 20), {'units': 'K'})
         """
-        data, storing = _convert.whole_tensor(name, value, options)
-        self._native.write(name, data, storing)
-        form = _sparse.form_of(value) if _cells.is_sparse(value) else _sparse.DENSE
-        _notes.set_form(self._native, name, form)
+        _saving.write_tensor(self._native, name, value, options)
 
     def _append(self, values: Mapping[str, Any], axis: int | str) -> None:
         """Does the work of `Lake.append`."""
@@ -258,6 +256,7 @@ class Transaction:
             warnings.warn(message, stacklevel=4)
 
     def _variable_to_append(self, name: str, value: Any, axis: int | str) -> Variable:
+        """Converts a value for the join. A new tensor gets `axis` as its first dimension, if `axis` is a name."""
         try:
             stored = self[name]
         except NotFoundError:
@@ -339,7 +338,7 @@ class Transaction:
                 self._native.write_like(group, None)
 
     def _save(self, flat: _dicts.Flat, replace: bool) -> None:
-        _saving.save(self, flat, replace)
+        _saving.save(self._native, flat, replace)
 
     def import_files(
         self,
@@ -505,10 +504,6 @@ class Transaction:
             attrs: A dict of the new attributes, as in `WritableTensor.set_attrs`.
         """
         self._native.set_users_attributes(group, _attributes.to_json(attrs), True)
-
-    def _forget_group(self, group: str) -> None:
-        """Removes a group's attributes and notes. The group is then gone, unless it has tensors."""
-        self._native.set_attributes(group, "{}", True)
 
     def __repr__(self) -> str:
         if self._is_open:

@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from ndlake import _convert, _lake
+from ndlake import _convert, _lake, _saving
 from ndlake._convert import When
 from ndlake._lake import Lake
 from ndlake._transaction import Transaction
@@ -34,31 +34,36 @@ def _zarr_format(others: Mapping[str, Any]) -> int | None:
     return formats.pop() if formats else None
 
 
+def _as_dataset(array: xr.DataArray) -> xr.Dataset:
+    """A dataset of one variable, from which `xarray.open_dataarray` gives the array back."""
+    if array.name is not None and array.name not in array.coords and array.name not in array.dims:
+        return array.to_dataset()
+    dataset = array.to_dataset(name="__xarray_dataarray_variable__")
+    if array.name is not None:
+        dataset.attrs["__xarray_dataarray_name__"] = array.name
+    return dataset
+
+
 def _datasets(
     data: xr.Dataset | xr.DataArray | xr.DataTree, group: str, encoding: Mapping[Any, Any]
 ) -> dict[str, xr.Dataset]:
-    """By the name of their group."""
+    """The datasets to write, with their encodings, by the names of their groups. The outermost comes first."""
     if isinstance(data, xr.DataArray):
-        # The names by which open_dataarray knows it again.
-        if data.name is None or data.name in data.coords or data.name in data.dims:
-            name, data = data.name, data.to_dataset(name="__xarray_dataarray_variable__")
-            data.attrs |= {} if name is None else {"__xarray_dataarray_name__": name}
-        else:
-            data = data.to_dataset()
+        data = _as_dataset(data)
     if isinstance(data, xr.Dataset):
         return {group.strip("/"): with_encodings(data, encoding)}
     if unknown := set(encoding) - set(data.groups):
         raise InvalidError(f"the encoding of a tree goes by the paths of its groups, and it has no {sorted(unknown)}")
-    return {
-        f"{_convert.prefix(group)}{'' if node is data else node.relative_to(data)}".strip("/"): with_encodings(
-            node.to_dataset(inherit=node is data), encoding.get(node.path, {})
-        )
-        for node in data.subtree
-    }
+    datasets = {}
+    for node in data.subtree:
+        is_top = node is data
+        name = _convert.prefix(group) + ("" if is_top else node.relative_to(data))
+        datasets[name.strip("/")] = with_encodings(node.to_dataset(inherit=is_top), encoding.get(node.path, {}))
+    return datasets
 
 
 def _check_dimensions(request: Request, datasets: Mapping[str, xr.Dataset]) -> None:
-    """A misspelt dimension would otherwise leave its option without effect."""
+    """Checks the argument `chunks`, in which a misspelt dimension would otherwise have no effect."""
     dims = {dim for dataset in datasets.values() for dim in dataset.dims}
     for dim, length in (request.chunks or {}).items():
         if dim not in dims and dim != request.dim:
@@ -67,19 +72,28 @@ def _check_dimensions(request: Request, datasets: Mapping[str, xr.Dataset]) -> N
             raise InvalidError(f"the chunk length of {dim!r} is a positive integer, or -1 for all; not {length!r}")
 
 
-def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, is_tree: bool) -> list[_blocks.Placed]:
-    top = _convert.prefix(next(iter(datasets)))
+def _make_room(tx: Transaction, top: str, datasets: Mapping[str, xr.Dataset], request: Request, is_tree: bool) -> None:
+    """Removes or refuses what is stored under the prefix `top`, as far as the mode says so."""
     tensors = [name for name in tx if name.startswith(top)]
     groups = [name for name in tx._native.groups() if _convert.prefix(name).startswith(top)]
     if request.mode == "w-" and (tensors or groups):
         raise ExistsError(f"the group {top[:-1]!r} exists; mode='w' replaces it")
     if request.mode == "w" or (is_tree and request.is_whole and request.mode is None):
-        for name in (name for name in tensors if name.rpartition("/")[0] not in datasets):
+        outside_datasets = [name for name in tensors if name.rpartition("/")[0] not in datasets]
+        for name in outside_datasets:
             if not request.replace:
                 raise InvalidError(f"the tree lacks the stored {name!r}; replace=True removes that")
             del tx[name]
-        for name in groups if request.replace else ():
-            tx._forget_group(name)
+        if request.replace:
+            for name in groups:
+                _saving.forget_group(tx._native, name)
+
+
+def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, is_tree: bool) -> list[_blocks.Placed]:
+    """Writes all datasets. Returns the places of the Dask arrays, which `compute=False` leaves unwritten."""
+    top = _convert.prefix(next(iter(datasets)))
+    _make_room(tx, top, datasets, request, is_tree)
+
     outermost = _zarr_notes.outermost_new_group(tx, top[:-1]) if request.zarr_format else ""
     queued: dict[str, _batch.Queued] = {}
     for group, dataset in datasets.items():
@@ -98,7 +112,10 @@ def _put(tx: Transaction, datasets: Mapping[str, xr.Dataset], request: Request, 
 def _commit_receipts(
     lake: Lake, base: int, message: str, receipts: Sequence[bytes], computed: Sequence[tuple[str, Any, Sequence[int]]]
 ) -> Version:
-    """`computed` has the cells that no worker could write, each with its tensor and its origin."""
+    """Commits the second version of a write with `compute=False`.
+
+    `computed` has the cells that no worker could write, each as the tensor's name, the cells and their first index.
+    """
     with lake.commit(message, base=base) as tx:
         for receipt in receipts:
             tx.absorb(receipt)
@@ -108,6 +125,7 @@ def _commit_receipts(
 
 
 def _later(lake: Lake, base: int, message: str, placed: Sequence[_blocks.Placed]) -> Any:
+    """A Dask `Delayed` that writes the placed arrays on top of the version `base`, and commits them."""
     import dask
 
     with lake.commit(base=base) as tx:
@@ -224,13 +242,15 @@ def write(
     datasets = _datasets(dataset, group or "", encoding or {})
     _check_dimensions(request, datasets)
     is_tree = isinstance(dataset, xr.DataTree)
+
     if not isinstance(lake, Lake | Transaction):
         lake = _lake.open(lake, storage_options=storage_options)
     elif storage_options:
         raise InvalidError("an open lake has its storage options already; give storage_options to ndlake.open")
-    # From the data as it came, since the given encodings take the place of its own.
+    # The origins are sought without `encoding`, which would replace the encodings that hold them.
     origins = _stale.origins(_datasets(dataset, group or "", {}), lake._handle.location) if request.is_whole else []
     with_subgroups = mode == "w" or (is_tree and mode is None)
+
     if isinstance(lake, Transaction):
         if message or base is not None or idempotency_key is not None or not compute:
             raise InvalidError("a transaction has its own message, base and key, and cannot wait for compute")
@@ -238,6 +258,7 @@ def write(
             _stale.check(lake, origins, with_subgroups=with_subgroups)
             _put(lake, datasets, request, is_tree)
             return None
+
     with lake.commit(message, base=base, idempotency_key=idempotency_key) as tx:
         if tx.already_committed is not None:
             return tx.commit()
@@ -253,6 +274,7 @@ def write(
         else:
             put()
             version = tx.commit()
+
     if origins:
         written = State.of(lake.at(version))
         for origin in origins:
