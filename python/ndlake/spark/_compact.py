@@ -15,7 +15,7 @@ from ndlake._handle import AllowLinks
 
 @dataclass
 class _Executor:
-    """Without RDDs, which Spark Connect and shared clusters lack."""
+    """An executor for `Lake.compact`. It uses no RDDs, since Spark Connect and shared clusters lack them."""
 
     spark: SparkSession
 

@@ -18,6 +18,7 @@ from ndlake.spark._options import snapshot_of
 from ndlake.spark._tensor import TensorReader
 from ndlake.spark._writer import Writer
 
+#: The options that every read takes, and those that a write takes.
 _OF_READS = {"branch", "version", "versionasof", "timestampasof", "partitionbytes", "allowlinks"}
 _OF_WRITES = {"branch", "shape", "chunks", "layout", "dtype", "message", "allowlinks"}
 
@@ -60,21 +61,32 @@ def by_chunk(cells: DataFrame, chunks: Sequence[int]) -> DataFrame:
 def _options(
     url: str | os.PathLike[str], tensor: str, storage: Mapping[str, str] | None, given: Mapping[str, Any]
 ) -> dict[str, str]:
+    """Converts the arguments of `read` or `write` to options as the data source gets them: text by lower-case names."""
     options = {f"storage.{key}": value for key, value in (storage or {}).items()}
     for key, value in given.items():
-        if key.lower().replace("_", "") == "allowlinks":
-            options["allowlinks"] = json.dumps(dict(allowed(value)))
+        name = key.lower().replace("_", "")
+        if name == "allowlinks":
+            options[name] = json.dumps(dict(allowed(value)))
+        elif isinstance(value, list | tuple):
+            options[name] = ",".join(map(str, value))
         elif value is not None:
-            text = (
-                ",".join(map(str, value)) if isinstance(value, list | tuple) else str(getattr(value, "number", value))
-            )
-            options[key.lower().replace("_", "")] = text
+            # A `Version` is given by its number.
+            options[name] = str(getattr(value, "number", value))
     return options | {"path": os.fspath(url), "tensor": tensor}
 
 
 def _check(options: Iterable[str], known: set[str]) -> None:
     if unknown := {key for key in options if not key.startswith("storage.")} - known - {"path", "tensor"}:
         raise InvalidError(f"the options {sorted(unknown)} do not apply here; there are {sorted(known)}")
+
+
+def _in_utc(spark: SparkSession, time: str) -> str:
+    """Has Spark parse a time, so that one without a zone is in the session's zone, as it is for Delta Lake."""
+    parsed = functions.unix_micros(functions.to_timestamp(functions.lit(time)))
+    (micros,) = spark.range(1).select(parsed).collect()[0]
+    if micros is None:
+        raise InvalidError(f"Spark cannot read the time {time!r}")
+    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=micros)).isoformat()
 
 
 def read(
@@ -112,15 +124,7 @@ def read(
     """
     settings = _options(url, tensor, storage_options, options)
     if "timestampasof" in settings:
-        # In the session's time zone, as Delta reads it.
-        (micros,) = (
-            spark.range(1)
-            .select(functions.unix_micros(functions.to_timestamp(functions.lit(settings["timestampasof"]))))
-            .collect()[0]
-        )
-        if micros is None:
-            raise InvalidError(f"Spark cannot read the time {settings['timestampasof']!r}")
-        settings["timestampasof"] = (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=micros)).isoformat()
+        settings["timestampasof"] = _in_utc(spark, settings["timestampasof"])
     snapshot = snapshot_of(settings)
     is_tensor = bool(tensor.strip("/")) and tensor in snapshot
     _check(settings, _OF_READS | ({"slice", "rows"} if is_tensor else {"variables"}))
@@ -128,8 +132,9 @@ def read(
     parts = reader.parts()
 
     def batches(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for number in (number for batch in numbers for number in batch[0].to_pylist()):
-            yield from reader.batches(parts[number])
+        for batch in numbers:
+            for number in batch[0].to_pylist():
+                yield from reader.batches(parts[number])
 
     schema = from_arrow_schema(reader.schema(), prefer_timestamp_ntz=True)
     return spark.range(len(parts), numPartitions=len(parts)).mapInArrow(batches, schema)

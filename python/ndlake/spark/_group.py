@@ -17,6 +17,7 @@ def _quoted(text: str, mark: str) -> str:
 
 
 def _for_spark(kind: pa.DataType) -> pa.DataType:
+    """The type in which Spark gets a column. Spark has no unsigned types, and counts time in microseconds."""
     if pa.types.is_unsigned_integer(kind):
         return pa.decimal128(20, 0) if kind.bit_width == 64 else pa.from_numpy_dtype(f"i{kind.bit_width // 4}")
     if pa.types.is_timestamp(kind):
@@ -25,23 +26,24 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
 
 
 def _literals(labels: pa.Array) -> list[str]:
-    """Of those that are finite numbers or times, in order."""
-    kind, labels = labels.type, labels.drop_null()
+    """The labels that are finite numbers or times, in ascending order, as SQL literals."""
+    kind = labels.type
+    labels = labels.drop_null()
     if pa.types.is_floating(kind):
         return [f"CAST('{label!r}' AS DOUBLE)" for label in sorted(labels.filter(pc.is_finite(labels)).to_pylist())]
     if pa.types.is_timestamp(kind):
         unit = {"s": "Second", "ms": "Millisecond", "us": "Microsecond", "ns": "Nanosecond"}[kind.unit]
-        return [
-            f"arrow_cast({ticks}, 'Timestamp({unit}, None)')" for ticks in sorted(labels.cast(pa.int64()).to_pylist())
-        ]
+        ticks = sorted(labels.cast(pa.int64()).to_pylist())
+        return [f"arrow_cast({tick}, 'Timestamp({unit}, None)')" for tick in ticks]
     return list(map(str, sorted(labels.to_pylist()))) if pa.types.is_integer(kind) else []
 
 
 class GroupReader:
-    """A part is a condition on labels. Each row meets exactly one, in whatever order the labels are."""
+    """Reads a group in parts. A part is an SQL condition on labels, and each row meets exactly one."""
 
     def __init__(self, snapshot: Snapshot, options: Mapping[str, str]) -> None:
-        self.snapshot, self.group = snapshot, options["tensor"].strip("/")
+        self.snapshot = snapshot
+        self.group = options["tensor"].strip("/")
         self.variables = [name.strip() for name in options.get("variables", "").split(",") if name.strip()]
         self.partition_bytes = int(options.get("partitionbytes", PARTITION_BYTES))
         self._stored = self._query("*", "LIMIT 0").schema
@@ -55,8 +57,10 @@ class GroupReader:
         return pa.schema((field.name, _for_spark(field.type)) for field in self._stored)
 
     def _conditions(self, dims: list[str], dim: str, step: int) -> list[str]:
-        """About one for every `step` labels of a dimension."""
-        column, first = _quoted(dim, '"'), self._query("*", "LIMIT 1")
+        """Conditions that cut the dimension `dim` into ranges of about `step` labels, in whatever order it has them."""
+        column = _quoted(dim, '"')
+        first = self._query("*", "LIMIT 1")
+        # One line of cells along `dim` has all its labels, so the other dimensions are held at their first.
         line = [
             _quoted(other, '"') + f" = {label}"
             for other in dims
@@ -67,7 +71,7 @@ class GroupReader:
         if not (cuts := _literals(labels)[step::step]):
             return ["true"]
         between = [f"{column} >= {low} AND {column} < {high}" for low, high in pairwise(cuts)]
-        missing = [f"{column} IS NULL"] * bool(labels.null_count)
+        missing = [f"{column} IS NULL"] if labels.null_count else []
         return [f"{column} < {cuts[0]}", *between, f"{column} >= {cuts[-1]}", *missing]
 
     def parts(self) -> list[str]:
@@ -75,8 +79,12 @@ class GroupReader:
         members = [self.snapshot[prefix + name] for name in self._stored.names if prefix + name in self.snapshot]
         largest = max(members, key=lambda tensor: (tensor.ndim, tensor.size))
         dims = self._stored.names[: largest.ndim]
-        rows, axes = largest.size if largest.layout == "ftsf" else largest.usage()["stored_cells"], []
+        rows = largest.size if largest.layout == "ftsf" else largest.usage()["stored_cells"]
+        # A value is counted as 8 bytes.
         wanted = math.ceil(8 * len(self._stored) * rows / self.partition_bytes)
+
+        # The axes are cut one after another, in multiples of a chunk's length, until there are enough parts.
+        axes = []
         for axis, (length, chunk) in enumerate(zip(largest.shape, largest.chunks or [1] * largest.ndim, strict=True)):
             if wanted > 1:
                 axes.append(self._conditions(dims, dims[axis], math.ceil(length / wanted / chunk) * chunk))

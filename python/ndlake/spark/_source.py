@@ -13,6 +13,8 @@ from ndlake.spark._options import snapshot_of
 from ndlake.spark._tensor import TensorReader
 from ndlake.spark._writer import Writer
 
+_NO_LIMIT = 2**63
+
 
 class _Reader(TensorReader, datasource.DataSourceReader):
     def partitions(self) -> list[datasource.InputPartition]:
@@ -20,6 +22,35 @@ class _Reader(TensorReader, datasource.DataSourceReader):
 
     def read(self, partition: datasource.InputPartition) -> Iterator[pa.RecordBatch]:
         return self.batches(partition.value)
+
+
+def _bounds(condition: "datasource.Filter") -> tuple[int, int] | None:
+    """The least and the greatest index that a filter may let through. None unless it compares with integers."""
+    value: Any = getattr(condition, "value", None)
+    values = value if isinstance(value, tuple) else (value,)
+    if not values or not all(isinstance(item, int) for item in values):
+        return None
+    least = min(values)
+    most = max(values)
+    bounds = {
+        datasource.EqualTo: (least, most),
+        datasource.In: (least, most),
+        datasource.GreaterThan: (least + 1, _NO_LIMIT),
+        datasource.GreaterThanOrEqual: (least, _NO_LIMIT),
+        datasource.LessThan: (0, most - 1),
+        datasource.LessThanOrEqual: (0, most),
+    }
+    return bounds.get(type(condition), (0, _NO_LIMIT))
+
+
+def _narrowed(indices: range, low: int, high: int) -> range:
+    """The indices from `low` to `high` inclusive, in ascending order."""
+    ascending = indices if indices.step > 0 else indices[::-1]
+
+    def count_below(limit: int) -> int:
+        return len(range(ascending.start, min(limit, ascending.stop), ascending.step))
+
+    return ascending[count_below(low) : count_below(high + 1)]
 
 
 class _FilteringReader(_Reader):
@@ -33,32 +64,10 @@ class _FilteringReader(_Reader):
         dims = [] if self.as_chunks else self.names()[:-1]
         for condition in filters:
             attribute: Sequence[str] = getattr(condition, "attribute", ())
-            value: Any = getattr(condition, "value", None)
-            values = value if isinstance(value, tuple) else (value,)
-            if (
-                len(attribute) != 1
-                or attribute[0] not in dims
-                or not values
-                or not all(isinstance(item, int) for item in values)
-            ):
-                continue
-            least, most, axis = min(values), max(values), dims.index(attribute[0])
-            bounds = {
-                datasource.EqualTo: (least, most),
-                datasource.In: (least, most),
-                datasource.GreaterThan: (least + 1, 2**63),
-                datasource.GreaterThanOrEqual: (least, 2**63),
-                datasource.LessThan: (0, most - 1),
-                datasource.LessThanOrEqual: (0, most),
-            }
-            low, high = bounds.get(type(condition), (0, 2**63))
-            old = self.axes[axis] if self.axes[axis].step > 0 else self.axes[axis][::-1]
-            self.axes[axis] = old[
-                len(range(old.start, min(low, old.stop), old.step)) : len(
-                    range(old.start, min(high + 1, old.stop), old.step)
-                )
-            ]
-        # Spark checks them all again.
+            if len(attribute) == 1 and attribute[0] in dims and (bounds := _bounds(condition)) is not None:
+                axis = dims.index(attribute[0])
+                self.axes[axis] = _narrowed(self.axes[axis], *bounds)
+        # Spark applies the filters that are returned, so the narrowing need not be exact.
         return filters
 
 
@@ -87,9 +96,9 @@ class Source(datasource.DataSource):
         # Spark keeps this object from `schema` on, so the version is settled once, at load().
         if not hasattr(self, "tensor"):
             self.tensor = snapshot_of(self.options, self.zone or "UTC")[self.options["tensor"]]
-        return (_FilteringReader if self.options.get("pushfilters", "").lower() == "true" else _Reader)(
-            self.tensor, self.options
-        )
+        if self.options.get("pushfilters", "").lower() == "true":
+            return _FilteringReader(self.tensor, self.options)
+        return _Reader(self.tensor, self.options)
 
     def schema(self) -> StructType:
         return from_arrow_schema(self._reader().schema())

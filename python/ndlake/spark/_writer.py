@@ -17,10 +17,13 @@ from ndlake.spark._options import PARTITION_BYTES, numbers, open_lake
 
 
 def _is_decoded(tensor: Tensor, column: StructField) -> bool:
-    """Whether floats in a column are the values that the tensor's cells stand for."""
+    """Whether the floats in a column are decoded values, which must be packed to become the tensor's cells."""
     own = _cells.name_of(tensor.dtype)
     found = _native.as_stored((own, tensor._native.attributes()), (own, "{}"), None)
-    is_coded = found is not None and (found[1] or {"_FillValue", "missing_value"} & tensor.attrs.keys())
+    if found is None:
+        return False
+    _, is_packed = found
+    is_coded = is_packed or {"_FillValue", "missing_value"} & tensor.attrs.keys()
     is_variable = column.name == tensor.name.rpartition("/")[2] and column.name != "value"
     return bool(is_coded) and (tensor.dtype.kind != "f" or is_variable)
 
@@ -29,13 +32,17 @@ class Writer:
     """Each task uploads its chunks. Nothing is visible until the driver commits their receipts."""
 
     def __init__(self, options: Mapping[str, str], schema: StructType, overwrite: bool) -> None:
-        self.lake, self.name, self.options = open_lake(options), options["tensor"], dict(options)
+        self.lake = open_lake(options)
+        self.name = options["tensor"]
+        self.options = dict(options)
         self.base = self.lake.head().version.number if self.lake.exists() else None
-        self.creates, self.dims = overwrite or self.name not in self.lake, schema.names[:-1]
-        # A tensor's own frame has its stored cells, in the column `value`. A group's has a variable's decoded values.
+        self.creates = overwrite or self.name not in self.lake
+        self.dims = schema.names[:-1]
+        # Reading a tensor gives its stored cells, in the column `value`. Reading a group gives decoded values.
         self.takes_values = not self.creates and _is_decoded(self.lake[self.name], schema[-1])
         if not self.creates:
-            self.dtype, stored = self.lake[self.name].dtype, self.lake[self.name].dims
+            self.dtype = self.lake[self.name].dtype
+            stored = self.lake[self.name].dims
             if any(name in stored and name != own for name, own in zip(self.dims, stored, strict=False)):
                 raise InvalidError(f"the columns {self.dims} are not in the order of the dimensions {list(stored)}")
         elif "shape" not in options or options.get("layout", "ftsf") not in ("ftsf", "bsgs"):
@@ -46,15 +53,17 @@ class Writer:
             self.dtype = _cells.dtype_named(options.get("dtype") or text or np.dtype(kind.to_pandas_dtype()).name)
 
     def _begin(self) -> Transaction:
+        """Begins a transaction in which the tensor exists. The driver and all tasks begin at the same version."""
         tx = self.lake.commit(self.options.get("message", f"write {self.name} from Spark"), base=self.base)
         if self.creates:
-            shape, chunks = numbers(self.options["shape"]) or [], numbers(self.options.get("chunks"))
-            tx.create(
-                self.name, shape, self.dtype, dims=self.dims, chunks=chunks, layout=self.options.get("layout", "ftsf")
-            )
+            shape = numbers(self.options["shape"]) or []
+            chunks = numbers(self.options.get("chunks"))
+            layout = self.options.get("layout", "ftsf")
+            tx.create(self.name, shape, self.dtype, dims=self.dims, chunks=chunks, layout=layout)
         return tx
 
     def stage(self, iterator: Iterable[pa.RecordBatch]) -> bytes:
+        """Uploads the rows of one task, and returns its receipt."""
         with self._begin() as tx:
             held: list[pa.RecordBatch] = []
             for batch in iterator:
@@ -65,12 +74,12 @@ class Writer:
             return tx.stage()
 
     def _put(self, tx: Transaction, batches: list[pa.RecordBatch]) -> None:
+        """Writes the rows of `batches`, and empties that list."""
         if batches:
             *axes, values = (column.combine_chunks() for column in pa.Table.from_batches(batches).columns)
             batches.clear()
-            coords = np.array([from_arrow(axis, np.dtype(np.int64)) for axis in axes], np.int64).reshape(
-                len(axes), len(values)
-            )
+            indices = [from_arrow(axis, np.dtype(np.int64)) for axis in axes]
+            coords = np.array(indices, np.int64).reshape(len(axes), len(values))
             tx[self.name].set_cells(coords.T, self._cells(tx, values), duplicates="error")
 
     def _cells(self, tx: Transaction, values: pa.Array) -> np.ndarray:
@@ -81,6 +90,7 @@ class Writer:
         return from_arrow(values, self.dtype)
 
     def absorb(self, receipts: Iterable[bytes]) -> Version:
+        """Commits the receipts of all tasks as one version."""
         with self._begin() as tx:
             try:
                 for receipt in receipts:
@@ -90,6 +100,7 @@ class Writer:
             return tx.commit()
 
     def chunks(self) -> tuple[int, ...] | None:
+        """The chunk shape that the tensor has or will have."""
         tx = self._begin()
         try:
             return tx[self.name].chunks

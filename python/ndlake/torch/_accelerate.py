@@ -13,6 +13,7 @@ from typing import Any
 
 
 def _frames() -> Iterator[FrameType]:
+    """The frames of the call stack that are in Accelerate's loaders, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == "accelerate.data_loader":
@@ -54,7 +55,7 @@ def is_dispatcher(loader: Any) -> bool:
 
 
 def drop_early_pass(loader: Any) -> bool:
-    """A stateful loader begins its first pass in `prepare`, before any epoch is set. Returns whether it had."""
+    """Drops the pass that a stateful loader begins in `prepare`, before any epoch is set. True if there was one."""
     if not getattr(loader.base_dataloader, "_initial_iter_for_state_dict", False):
         return False
     loader.base_dataloader.load_state_dict({})

@@ -1,4 +1,8 @@
-"""Reads the batches of one pass, one load ahead of their use."""
+"""Reads the batches of one pass, one load ahead of their use.
+
+A *step* gives every rank one batch. A *load* is a run of the epoch's rows that are read together, given as the edges of
+its windows. A *part* is one worker's rows of a load.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +68,7 @@ class Batches:
         return {name: column.batch([piece[name] for piece in pieces]) for name, column in self.columns.items()}
 
     def _parts(self) -> Iterator[_Part]:
+        """This worker's part of each load that it has a step in. The next part is read in the background."""
         with ThreadPoolExecutor(1) as reader:
             coming = []
             for number, load in enumerate(self.steps.loads(self.order)):
@@ -76,6 +81,7 @@ class Batches:
                 yield coming.pop().result()
 
     def _workers_in(self, load: list[int]) -> list[int]:
+        """The workers that have a step in a load."""
         steps = self.steps.covering(load[0], load[-1])
         return [self.turns.worker_of(step) for step in steps[: self.turns.workers]]
 

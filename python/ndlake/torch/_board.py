@@ -1,4 +1,8 @@
-"""Memory and a folder that a dataset shares with the workers of its DataLoaders, and with no one else."""
+"""Memory and a folder that a dataset shares with the workers of its DataLoaders, and with no one else.
+
+A *pass* is one iteration over the dataset. A *request* says where the next pass begins, and the first pass to begin
+*claims* it. `_cursor` has the rules for that, and this module only holds the record.
+"""
 
 import fcntl
 import os
@@ -18,19 +22,19 @@ from torch.utils.data import get_worker_info
 MOST_WORKERS = 1024
 _RECORD = np.dtype(
     [
-        # Counts the requests.
+        # The number of requests so far.
         ("serial", "i8"),
-        # The cursor's `Start`.
+        # Where the requested pass begins, as a `_cursor.Start`.
         ("request", "i8", 3),
         # The epoch of the passes after the requested one.
         ("epoch", "i8"),
         # Whether the request comes from a state, and whether the user chose `epoch`.
         ("is_loaded", "i8"),
         ("is_chosen", "i8"),
-        # The pass that has the request, and those of its workers that have begun.
+        # The identity of the pass that has claimed the request, and which of its workers have begun.
         ("claim", "i8"),
         ("has_begun", "u1", MOST_WORKERS),
-        # The cursor's `Running`, all zeros if no pass has begun since the request.
+        # The latest pass, as a `_cursor.Running`. All zeros if no pass has begun since the request.
         ("running", "i8", 4),
         # The pass that each worker began last: its claim and number, the serial at that time, and its `Start`.
         ("began", [("pass", "i8", 2), ("serial", "i8"), ("start", "i8", 3)], MOST_WORKERS),
@@ -44,17 +48,17 @@ _BOARDS: weakref.WeakSet["Board"] = weakref.WeakSet()
 
 
 def process_group() -> tuple[int, int] | None:
-    """The rank and the world size."""
+    """This process's rank and the world size, or None without a process group."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return None
 
 
 class Board:
-    """A record that persistent workers see change.
+    """A record in shared memory, whose changes reach even workers that are running already.
 
-    A copy, or another process that is no worker, such as a rank from `mp.spawn`, gets a board of its own. That begins
-    with the values at the time of the pickle or fork.
+    A copy, or another process that is no worker, such as a rank from `mp.spawn`, gets a board of its own. That board
+    begins with the values at the time of the pickle or fork.
     """
 
     def __init__(self) -> None:
@@ -63,11 +67,13 @@ class Board:
         #: A private folder for the workers' temporary files, if one could be made.
         self.folder: str | None = None
         self._memory: torch.Tensor | None = None
+        #: The process that made `_memory`. None after unpickling.
         self._owner: int | None = None
         _BOARDS.add(self)
 
     @property
     def record(self) -> np.ndarray:
+        """The shared record. It is made on first use, and again in a new process that is no worker."""
         if self._memory is None or (self._owner != os.getpid() and get_worker_info() is None):
             record = self.inherited.copy()
             record["running"] = 0
@@ -78,7 +84,7 @@ class Board:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other processes from changing the record. The lock is the folder's, so it ends with a killed worker."""
+        """Keeps other processes from changing the record. It locks the folder, so a killed worker frees the lock."""
         with ExitStack() as held:
             if self.folder is not None:
                 with suppress(OSError):
@@ -90,17 +96,18 @@ class Board:
             yield
 
     def publish_group(self) -> None:
-        """Tells the workers that have no process group, because they were spawned or are older than it."""
+        """Records the rank and world size for workers that lack the process group: spawned ones, or older ones."""
         if get_worker_info() is None:
             self.record["group"] = process_group() or (0, 1)
 
     def _prepare_for_a_child(self) -> None:
+        """Makes the record and the folder that a worker will share, before a fork or a spawn."""
         self.publish_group()
         self.inherited = self.record.copy()
         if self.folder is None and get_worker_info() is None:
             with suppress(OSError):
                 self.folder = tempfile.mkdtemp(prefix="ndlake-loader-")
-                # Unlike atexit, this also runs in a child of multiprocessing, and never in a fork of its owner.
+                # Unlike atexit, a finalizer also runs in a child of multiprocessing, and never in a fork of its owner.
                 util.Finalize(self, shutil.rmtree, (self.folder, True), exitpriority=-1)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,7 +124,7 @@ class Board:
 
 
 def _before_a_fork() -> None:
-    """A dataset is not told that a DataLoader starts its workers, so any fork may be one."""
+    """Prepares every board. A dataset is not told when a DataLoader starts workers, so any fork may be a worker."""
     for board in list(_BOARDS):
         board._prepare_for_a_child()
 

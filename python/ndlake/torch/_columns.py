@@ -12,10 +12,10 @@ from ndlake._snapshot import Snapshot
 from ndlake._tensor import Tensor
 from ndlake.errors import InvalidError
 
-#: Some rows of a column. Those of a ragged column differ in length, and so make no array.
+#: Some rows of a column. The rows of a ragged column differ in length, and so are a list.
 Cells = np.ndarray | list[np.ndarray]
 
-#: The csf layout has no chunks along an axis.
+#: The rows that count as one chunk in the csf layout, which has no chunks along an axis.
 _ROWS_WITHOUT_CHUNKS = 1024
 #: About what Python needs for an array beside its cells.
 _OBJECT_BYTES = 128

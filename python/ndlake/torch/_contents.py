@@ -24,15 +24,18 @@ class Pickled(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One value that `dcp.load` can ask for."""
+
+    #: The keys that lead to the value in a nested state dict.
     path: tuple[Any, ...]
     #: A `Tensor` that is still to be read, a `Pickled`, or the value itself.
     source: Any
-    #: The shape and dtype for PyTorch, if it is offered as a tensor.
+    #: The shape and dtype for PyTorch, if the value is offered as a tensor.
     form: tuple[tuple[int, ...], torch.dtype] | None = None
 
 
 def _tensor_entry(path: tuple[Any, ...], tensor: Tensor) -> Entry:
-    """A tensor that PyTorch cannot hold, such as one of text or times, is offered as a NumPy array."""
+    """The entry of a tensor. One that PyTorch cannot hold, such as text or times, is offered as a NumPy array."""
     shape = tensor.shape
     if tensor.dtype == ml_dtypes.float4_e2m1fn:
         if not shape or shape[-1] % 2:
@@ -44,7 +47,7 @@ def _tensor_entry(path: tuple[Any, ...], tensor: Tensor) -> Entry:
 
 
 def _member_entry(path: tuple[Any, ...], tensor: Tensor, is_bytes: bool) -> Entry | None:
-    """None if `save` has since put one of Python's values in the tensor's place."""
+    """The entry of a checkpoint's tensor. None if `save` has since put one of Python's values in its place."""
     if _dicts.PLAIN in tensor.attrs:
         return None
     if is_bytes and tensor.dtype == np.uint8 and tensor.ndim == 1:
@@ -60,6 +63,7 @@ def _is_taken_apart(value: Any) -> bool:
 
 
 def _flattened(path: tuple[Any, ...], value: Any) -> Iterator[Entry]:
+    """The entries of a nested value, taken apart as PyTorch takes a state dict apart."""
     if _values.is_dict(value):
         for key, item in value.items():
             yield from _flattened((*path, str(key)), item)
@@ -75,6 +79,7 @@ def _flattened(path: tuple[Any, ...], value: Any) -> Iterator[Entry]:
 
 
 def _saved_entries(path: tuple[str, ...], note: _dicts.Note, value: Any) -> Iterable[Entry]:
+    """The entries of one value that is no part of the group's checkpoint."""
     if not isinstance(value, Tensor):
         return _flattened(path, value)
     member = _names.member(value.name, value._native.attributes())
@@ -84,6 +89,7 @@ def _saved_entries(path: tuple[str, ...], note: _dicts.Note, value: Any) -> Iter
 
 
 def _described(entry: Entry) -> Any:
+    """An entry as PyTorch's metadata describes it: as bytes, or as a tensor in one piece."""
     if entry.form is None:
         return described.BytesStorageMetadata()
     shape, dtype = entry.form
@@ -92,14 +98,16 @@ def _described(entry: Entry) -> Any:
 
 
 class Contents:
-    """A group with a checkpoint lists only that, so that loading "everything" leaves out the data beside it.
+    """The entries of one group.
 
-    Its other tensors and attributes are found when a state dict names them.
+    A group with a checkpoint lists only that, so that loading "everything" leaves out the data beside it. The group's
+    other tensors and attributes are found when a state dict names them.
     """
 
     def __init__(self, snapshot: Snapshot, prefix: str) -> None:
         self.snapshot = snapshot
         self._prefix = prefix
+        #: The entries of the checkpoint in this group, by their keys in the state dict.
         self._own: dict[Any, Entry] = {}
         #: The tensors of no checkpoint, with their attributes' JSON, by their names inside the group.
         self._others: dict[str, tuple[Tensor, str]] = {}
@@ -132,7 +140,7 @@ class Contents:
 
     @cached_property
     def _by_groups(self) -> dict[str, Entry]:
-        """A key with a slash also stands for a dict inside a dict, since both make the same group."""
+        """The saved entries with dots for the slashes in their keys, since nested dicts make the same groups."""
         return {key.replace("/", "."): entry for key, entry in self._saved.items() if "/" in key}
 
     def find(self, key: Any) -> Entry | None:
@@ -147,7 +155,7 @@ class Contents:
 
 
 class _Descriptions(dict[Any, Any]):
-    """Those of the listed entries. It finds the unlisted ones too."""
+    """The descriptions of the listed entries, as a dict in which a lookup also finds the unlisted ones."""
 
     def __init__(self, contents: Contents, listed: Mapping[Any, Entry]) -> None:
         super().__init__({key: _described(entry) for key, entry in listed.items()})

@@ -1,7 +1,8 @@
-"""Where the next pass begins.
+"""Decides where the next pass begins. A *pass* is one iteration over a dataset.
 
 A DataLoader's workers run `__iter__` on their own copies of a dataset, and the original hears nothing of it. So the
-original posts a *request* on a board, and the first pass to begin claims it. Later passes are whole epochs.
+original posts a *request* on a board in shared memory, and the first pass to begin *claims* it. Later passes are whole
+epochs. Requests are numbered by a *serial*. A *position* is an index into an epoch's order of rows.
 """
 
 import os
@@ -13,6 +14,7 @@ from torch.utils.data import get_worker_info
 from ndlake.errors import InvalidError
 from ndlake.torch._board import MOST_WORKERS, Board
 
+#: Values of the record's "claim": no pass has the request yet, or no worker may take it any more.
 _UNCLAIMED = 0
 _SPENT = -1
 
@@ -29,7 +31,7 @@ class Begun(NamedTuple):
     """What a pass learns as it begins."""
 
     start: Start
-    #: The newest request at the time when the pass began. None in a late worker, whose pass has been broken off.
+    #: The number of the newest request when the pass began. None in a late worker, whose pass has been broken off.
     serial: int | None
 
 
@@ -37,8 +39,11 @@ class Running(NamedTuple):
     """The latest pass."""
 
     epoch: int
+    #: The position at which the pass began.
     origin: int
+    #: The positions that go by for each batch that the training loop gets.
     training_stride: int
+    #: The id of the process that reported the pass.
     process: int
 
 
@@ -68,17 +73,26 @@ class Cursor:
         return running if running.process else None
 
     def choose(self, epoch: int, batches: int) -> None:
-        """A loop that sets each epoch in turn also sets that of a loaded state, which then stays in force."""
+        """Requests the pass that `set_epoch` asks for.
+
+        A loop that sets each epoch in turn also sets the epoch of a state that it has loaded. That state then stays in
+        force.
+        """
         start = self.upcoming()
-        is_loaded = self._is_waiting("is_loaded") and (start.epoch, 0) == (epoch, batches)
+        is_loaded = self._is_waiting("is_loaded") and start.epoch == epoch and batches == 0
         self.post(start if is_loaded else Start(epoch, 0, batches), epoch, is_loaded=is_loaded, is_chosen=True)
 
     def load(self, start: Start, is_over: bool) -> None:
-        """StatefulDataLoader loads a state only as it iterates, and so after the `set_epoch` of the next epoch."""
+        """Requests the pass that resumes a state. `is_over` says that the state is from the end of its epoch.
+
+        StatefulDataLoader loads a state only as it iterates, and so after the `set_epoch` of the next epoch. If the
+        state's epoch is over, that chosen epoch is kept for the later passes.
+        """
         is_chosen = is_over and self._is_waiting("is_chosen")
         self.post(start, self.epoch if is_chosen else start.epoch, is_loaded=True, is_chosen=is_chosen)
 
     def post(self, start: Start, epoch: int, *, is_loaded: bool = False, is_chosen: bool = False) -> None:
+        """Requests that the next pass begin at `start`, and that those after it be whole passes of `epoch`."""
         if get_worker_info() is not None:
             self._private = self._record.copy()
         record = self._record
@@ -91,11 +105,12 @@ class Cursor:
             _release(record)
 
     def release(self) -> None:
-        """Offers the request to the next pass."""
+        """Takes the request from the pass that has claimed it, and offers it to the next."""
         with self.board.locked():
             _release(self._record)
 
     def _is_waiting(self, kind: str) -> bool:
+        """Whether the request is unclaimed and has the flag `kind`, which is "is_loaded" or "is_chosen"."""
         return bool(self._record[kind] and self._record["claim"] == _UNCLAIMED)
 
     def upcoming(self) -> Start:
@@ -103,9 +118,10 @@ class Cursor:
         return _offer(self._record, get_worker_info())
 
     def begin(self, number: int | None) -> Begun:
-        """Where the pass that now begins does. All its workers get the same answer.
+        """Begins a pass, and returns where it starts. All workers of the pass get the same answer.
 
-        `number` counts a worker's passes. It is None unless each of them is a pass of the DataLoader.
+        `number` counts this worker's passes. It is None outside a worker, and for a dataset inside another, whose
+        passes need not be those of the DataLoader.
         """
         record = self._record
         worker = get_worker_info()
@@ -120,7 +136,7 @@ class Cursor:
         return begun
 
     def _start_if_late(self, worker: Any, number: int) -> Start | None:
-        """A worker may be so slow to begin a pass that the request for the next is there already."""
+        """The start of this worker's pass, if the worker is so late that the next pass has been requested already."""
         if self._private is not None:
             return None
         if number == 0:
@@ -130,11 +146,11 @@ class Cursor:
         claim = _claim(worker)
         last_claim, last_number = began[worker.id]["pass"]
         if last_claim == claim and last_number >= number:
-            # These notes are from another DataLoader that has the same seed.
+            # The entries are from another DataLoader that has the same seed.
             return None
         others = np.delete(began, worker.id)
         began_before_request = (others["pass"] == (claim, number)).all(axis=1) & (others["serial"] != self.serial)
-        # No worker is further ahead than that, since the DataLoader waits for all of them before each pass.
+        # No worker is more than one pass ahead, since the DataLoader waits for all of them before each pass.
         is_in_next_pass = (others["pass"] == (claim, number + 1)).all(axis=1)
         ahead = others[began_before_request | is_in_next_pass]
         return Start(*ahead["start"][0].tolist()) if len(ahead) else None
@@ -153,7 +169,10 @@ class Cursor:
             self._record["claim"] = _SPENT
 
     def resumed(self) -> tuple[int, Start]:
-        """The batches and the place of the worker that had delivered last. All load before any is asked for a batch."""
+        """The count of batches and the place in the state of the worker that had delivered last.
+
+        Every worker loads its state before any of them is asked for a batch.
+        """
         states = self.board.record["loaded"][: get_worker_info().num_workers].tolist()
         if len({epoch for _, epoch, _ in states}) > 1:
             raise InvalidError("the workers' states are from different epochs; resume with set_epoch(epoch, start)")
@@ -162,7 +181,7 @@ class Cursor:
 
 
 def _claim(worker: Any) -> int:
-    """Equal in the workers of one pass. Persistent workers, or a fixed seed, repeat it in later passes."""
+    """A number that identifies a pass in all its workers. Persistent workers, or a fixed seed, repeat it later."""
     if worker is None:
         return _SPENT
     if worker.num_workers > MOST_WORKERS:
@@ -171,6 +190,7 @@ def _claim(worker: Any) -> int:
 
 
 def _offer(record: np.ndarray, worker: Any) -> Start:
+    """Where a pass would begin: at the request if that is free or this pass has it, or else at the epoch's start."""
     claim = int(record["claim"])
     is_own = worker is not None and claim == _claim(worker) and not record["has_begun"][worker.id]
     if claim == _UNCLAIMED or is_own:
@@ -179,7 +199,7 @@ def _offer(record: np.ndarray, worker: Any) -> Start:
 
 
 def _take_offer(record: np.ndarray, worker: Any) -> Start:
-    """The offer to a pass that begins. The first such pass claims the request."""
+    """Returns the offer to a pass that begins now. The first such pass claims the request."""
     start = _offer(record, worker)
     if record["claim"] == _UNCLAIMED:
         record["claim"] = _claim(worker)

@@ -1,4 +1,8 @@
-"""Batches of rows for training, in one order for any number of ranks and workers."""
+"""Batches of rows for training, in one order for any number of ranks and workers.
+
+A *pass* is one iteration over the dataset. A *position* is an index into an epoch's order of rows. A *step* takes the
+next positions, and gives every rank one batch. A *request* says where the next pass begins.
+"""
 
 import copy
 import json
@@ -31,8 +35,9 @@ from ndlake.torch._steps import Steps
 class _Pass:
     """What this process knows of a pass that it has begun."""
 
+    #: How many passes this process has begun before.
     number: int
-    #: The request that was the newest when the pass began. None if this worker began it too late.
+    #: The number of the newest request when the pass began. None if this worker began it too late.
     serial: int | None
     progress: Progress
     #: None while a resumed worker has yet to learn how far the others were.
@@ -113,9 +118,10 @@ class Dataset(IterableDataset):
         self._pass: _Pass | None = None
         #: A worker's state from a StatefulDataLoader, until the pass that it resumes begins.
         self._loaded: Progress | None = None
-        #: Accelerate's loader and its count of passes at its last call, and whether the user has chosen a start since.
+        #: The loader of Accelerate's that last called `set_epoch`, and its count of passes at that call.
         self._accelerate_loader: weakref.ref[Any] | None = None
         self._accelerate_passes = 0
+        #: Whether the user has set an epoch or loaded a state since that call.
         self._is_placed = False
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
@@ -136,7 +142,11 @@ class Dataset(IterableDataset):
         self._cursor.board.publish_group()
 
     def _follow(self, loader: Any, passes: int) -> None:
-        """Accelerate counts passes from 0. Counting on from the user's epoch or state keeps those in force."""
+        """Handles a `set_epoch` that Accelerate's loader calls by itself, with its count of `passes`.
+
+        Accelerate counts from 0, so its count is no epoch. The epoch moves on from the one that the user has set or
+        loaded.
+        """
         if _accelerate.is_dispatcher(loader) and loader.dataset is self and loader.collate_fn is default_convert:
             self._refuse_lists(loader.state.num_processes)
         if _accelerate.drop_early_pass(loader):
@@ -145,7 +155,8 @@ class Dataset(IterableDataset):
             if _accelerate.is_dispatcher(loader) and self._source.rows and not len(self):
                 raise InvalidError("this epoch has no batches left, and Accelerate needs one; set the next epoch")
         elif loader.dataset is self and (finished := _accelerate.finished_state(loader)) is not None:
-            self._cursor.choose(_state.of_whole_pass(finished)[1].epoch + 1, 0)
+            _, progress = _state.of_whole_pass(finished)
+            self._cursor.choose(progress.epoch + 1, 0)
         else:
             # Each loader has a count of its own, also the one that `skip_first_batches` makes.
             is_other = self._accelerate_loader is not None and self._accelerate_loader() is not loader
@@ -156,7 +167,7 @@ class Dataset(IterableDataset):
         self._is_placed = False
 
     def _refuse_lists(self, processes: int) -> None:
-        """Accelerate would join and cut the cells inside each ragged row, and it cannot send text."""
+        """Refuses batches of lists, since Accelerate would cut up ragged rows, and cannot send text."""
         for name, column in self._columns.items():
             if isinstance(column, RaggedColumn) or (column.is_text and processes > 1):
                 raise InvalidError(
@@ -182,6 +193,7 @@ class Dataset(IterableDataset):
         return _state.to_dict(self._source, progress)
 
     def _progress(self) -> Progress:
+        """How far the pass has come. Raises if this process cannot know what the training loop has had."""
         if self._loaded is not None:
             return self._loaded
         own = self._own_pass()
@@ -199,8 +211,11 @@ class Dataset(IterableDataset):
         )
 
     def _progress_after(self, batches: int) -> Progress:
+        """How far the pass has come once the training loop has had this many of its batches."""
         if (running := self._cursor.running) is not None:
-            epoch, origin, stride, _ = running
+            epoch = running.epoch
+            origin = running.origin
+            stride = running.training_stride
         else:
             epoch, steps = self._upcoming()
             origin = steps.origin
@@ -237,7 +252,8 @@ class Dataset(IterableDataset):
 
     def __len__(self) -> int:
         """Return the number of batches that this rank gets in the next pass."""
-        return len(self._upcoming()[1])
+        _, steps = self._upcoming()
+        return len(steps)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Begin a pass over this rank's batches. Each batch is a dict from the names of the tensors to their rows."""
@@ -245,7 +261,8 @@ class Dataset(IterableDataset):
         number = 0 if earlier is None else earlier.number + 1
         if self._loaded is None:
             worker = get_worker_info()
-            start, serial = self._cursor.begin(number if worker is not None and worker.dataset is self else None)
+            is_loaders_pass = worker is not None and worker.dataset is self
+            start, serial = self._cursor.begin(number if is_loaders_pass else None)
             steps = self._steps(start)
             self._cursor.report(serial, start.epoch, steps.origin, steps.training_stride)
             self._pass = _Pass(number, serial, _at_origin(start.epoch, steps), steps, os.getpid())
@@ -255,6 +272,7 @@ class Dataset(IterableDataset):
         return self._batches(self._pass)
 
     def _batches(self, current: _Pass) -> Iterator[dict[str, Any]]:
+        """Yields this process's batches of a pass, and records the progress before each."""
         worker = get_worker_info()
         if worker is None and current.serial != self._cursor.serial:
             # The epoch was set between `iter` and the first batch, as after a StatefulDataLoader's early `state_dict`.
@@ -282,6 +300,7 @@ class Dataset(IterableDataset):
             yield batch
 
     def _exchange(self, number: int, epoch: int, steps: Steps, turns: Turns) -> Exchange | None:
+        """The exchange through which the workers of this pass share their reads. None if they cannot or need not."""
         folder = self._cursor.board.folder
         if turns.workers == 1 or folder is None:
             return None
@@ -292,10 +311,11 @@ class Dataset(IterableDataset):
         return Exchange(Path(folder, "-".join(map(str, key))), turns.worker, turns.workers)
 
     def _own_pass(self) -> _Pass | None:
-        """The latest pass, unless a fork has brought it here."""
+        """The latest pass, unless it was begun by the process that this one was forked from."""
         return self._pass if self._pass is not None and self._pass.process == os.getpid() else None
 
     def _upcoming(self) -> tuple[int, Steps]:
+        """The epoch and the steps of the pass that would begin now."""
         start = self._cursor.upcoming()
         return start.epoch, self._steps(start)
 
@@ -316,6 +336,7 @@ class Dataset(IterableDataset):
 
 
 def _at_origin(epoch: int, steps: Steps) -> Progress:
+    """The progress of a pass that has delivered no batch yet."""
     worker = get_worker_info()
     is_over = len(steps) <= (0 if worker is None else worker.id)
     return Progress(epoch, steps.origin, steps.stride, is_over, workers=0 if worker is None else worker.num_workers)

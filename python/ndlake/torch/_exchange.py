@@ -1,4 +1,4 @@
-"""Lets the workers of a DataLoader read each load once between them.
+"""Lets the workers of a DataLoader read each *load*, a run of rows that are read together, once between them.
 
 Workers take turns batch by batch, so all of them need rows from every chunk. The first to reach a load reads it, and
 leaves the others their parts as files. No result depends on that: a worker that finds no file reads its own rows.
@@ -44,7 +44,7 @@ class Exchange:
             return read([self._worker])[0]
 
     def _is_first(self, load: int, held: ExitStack) -> bool:
-        """Takes the lock of a load, which is its byte in one file, and sets that byte."""
+        """Whether this worker is the first at a load. Sets the load's byte in a file, locked until `held` ends."""
         try:
             self._folder.mkdir(exist_ok=True)
             locks = os.open(self._folder / "locks", os.O_RDWR | os.O_CREAT, 0o600)
@@ -61,6 +61,7 @@ class Exchange:
         return (self._folder / f"{worker}.left").exists()
 
     def _put(self, load: int, worker: int, part: object) -> None:
+        """Leaves a part for another worker. A failure is ignored, since that worker then reads the part itself."""
         partial = self._folder / f"{self._worker}-{load}.partial"
         try:
             with partial.open("wb") as file:
@@ -72,7 +73,7 @@ class Exchange:
 
 
 def _leave(folder: Path, worker: int, workers: int, process: int) -> None:
-    """The last worker to leave removes the folder."""
+    """Marks a worker as gone, unless this is a fork of its process. The last worker to leave removes the folder."""
     if os.getpid() != process:
         return
     with suppress(OSError):

@@ -1,8 +1,9 @@
 """Which tensors make up a checkpoint, and what they are called.
 
-Each has a note with its `path` in the state dict and whether it `is_bytes` from the planner. Its key is the path joined
-with dots, unless the note has both as JSON text in `exact`. Its name is the checkpoint's prefix followed by its key,
-so the note also tells whose it is, even after the whole group has been copied or renamed.
+Each such tensor has a note, a hidden attribute, with its `path` in the state dict and whether it `is_bytes` from the
+planner. The tensor's key is the path joined with dots, unless the note has both as JSON text in `exact`. The tensor's
+name is the checkpoint's prefix followed by the key. So the note also tells which checkpoint the tensor belongs to, even
+after the whole group has been copied or renamed.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ def _is_a_name(key: Any) -> bool:
 
 
 def name_for(prefix: str, key: Any) -> str:
-    """The key itself after the prefix, where a lake takes that as a name and a folder as a path."""
+    """The name of a key's tensor. A key is escaped unless it is valid both as a name and as a path in a folder."""
     if _is_a_name(key) and len((prefix + key).encode()) <= _MOST_NAME_BYTES:
         if not {".", ".."} & {*key.split("/")} and not _LOOKS_ESCAPED.search(key):
             return prefix + key
@@ -49,15 +50,19 @@ class Member(NamedTuple):
     key: Any
     path: tuple[Any, ...]
     is_bytes: bool
-    #: That of its checkpoint. None if the tensor was copied or renamed on its own, and so has left the checkpoint.
+    #: The checkpoint's prefix. None if the tensor was copied or renamed on its own, and so has left the checkpoint.
     prefix: str | None
 
 
 def member(name: str, attributes: str) -> Member | None:
-    """None for a tensor that no `Writer` wrote."""
+    """Reads the note in a tensor's JSON attributes. None for a tensor that no `Writer` wrote."""
     note = _attributes.note(attributes, _notes.DCP)
     if note is None:
         return None
-    key, path = json.loads(note["exact"]) if "exact" in note else (".".join(map(str, note["path"])), note["path"])
+    if "exact" in note:
+        key, path = json.loads(note["exact"])
+    else:
+        path = note["path"]
+        key = ".".join(map(str, path))
     endings = [ending for ending in (str(key), _escaped(key)) if f"/{name}".endswith(f"/{ending}")]
     return Member(key, tuple(path), note["is_bytes"], name.removesuffix(endings[0]) if endings else None)

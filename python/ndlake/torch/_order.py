@@ -11,7 +11,7 @@ import numpy as np
 
 from ndlake.torch._columns import Column
 
-#: The indices that shuffle and fetch a row, which outweigh a small row.
+#: The memory of the indices that shuffle and fetch one row, which is more than that of a small row.
 _INDEX_BYTES = 64
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
@@ -35,22 +35,26 @@ class Blocks:
         largest = max(columns, key=lambda column: column.bytes_before(ends)[1])
         chunk_edges = np.union1d(largest.chunk_starts(), ends)
         lengths = np.diff(chunk_edges)
+        # `cuts` is the number of blocks in each chunk. `chunk` and `cut` say for each block which of them it is.
         cuts = np.minimum(-(-_sizes(columns, chunk_edges) // buffer), lengths)
         chunk = np.repeat(np.arange(len(cuts)), cuts)
         cut = np.arange(len(chunk)) - (np.cumsum(cuts) - cuts)[chunk]
         #: The first row of each block, and then the number of rows.
         self.edges = np.append(chunk_edges[chunk] + lengths[chunk] * cut // cuts[chunk], self.count)
+        #: The bytes of each block in all columns.
         self.sizes = _sizes(columns, self.edges)
+        #: The number of windows that the blocks fill.
         self.windows = -(-int(self.sizes.sum()) // buffer)
 
     def digest(self) -> str:
-        """Equal for blocks that a seed puts in the same order."""
+        """A hash that is equal for blocks which a seed puts in the same order."""
         sizes = self.sizes if self.windows > 1 else self.sizes[:0]
         numbers = np.concatenate([[self.windows], self.edges, sizes]).astype("<i8")
         return hashlib.sha256(numbers.tobytes()).hexdigest()[:16]
 
 
 def _sizes(columns: Sequence[Column], edges: np.ndarray) -> np.ndarray:
+    """The bytes of the rows between each two neighbouring edges, in all columns and with their indices."""
     return np.diff(sum((column.bytes_before(edges) for column in columns), edges * _INDEX_BYTES))
 
 
@@ -75,7 +79,7 @@ class Order:
         self.window_edges = np.append(0, np.cumsum(self._lengths))[self._first_blocks]
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
-        """Positions beyond the end, which pad the last step, begin the order again."""
+        """The row at each position. Positions beyond the end, which pad the last step, begin the order again."""
         positions = positions % self.count
         if not self.is_shuffled:
             return positions
@@ -87,6 +91,7 @@ class Order:
         return rows
 
     def _window(self, window: int) -> np.ndarray:
+        """The rows of one window, in the order of its positions."""
         random = self._random(1 + window)
         blocks = slice(self._first_blocks[window], self._first_blocks[window + 1])
         extents = zip(self._first_rows[blocks], self._lengths[blocks], strict=True)

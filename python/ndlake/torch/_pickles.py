@@ -17,6 +17,8 @@ from ndlake.errors import InvalidError
 
 
 class _Dtype:
+    """Stands in for a NumPy dtype, and refuses all but booleans, numbers and text of fixed width."""
+
     def __init__(self, code: str, *flags: bool) -> None:
         self.dtype = np.dtype(str(code))
         if self.dtype.kind not in "biufcSU":
@@ -27,7 +29,7 @@ class _Dtype:
 
 
 class _Array:
-    """It pickles as the array that it stands for."""
+    """Stands in for a NumPy array, and pickles as that array."""
 
     def __init__(self, *unused: object) -> None:
         self.array = np.empty(0)
@@ -56,7 +58,7 @@ def _range(*bounds: int) -> range:
     return range(*bounds)
 
 
-#: By module and name, as the pickles' protocol 2 spells them.
+#: The stand-in for each global, by its module and name as pickle's protocol 2 spells them.
 _STAND_INS: dict[str, Any] = {
     "__builtin__ bytes": _no_bytes,
     "__builtin__ frozenset": _frozenset,
@@ -73,6 +75,7 @@ _lock = threading.Lock()
 
 
 def _with_stand_ins(pickled: bytes) -> bytes:
+    """A pickle in which each reference to a global of `_STAND_INS` names the stand-in."""
     parts = []
     copied = 0
     for opcode, argument, start in pickletools.genops(pickled):
@@ -84,7 +87,7 @@ def _with_stand_ins(pickled: bytes) -> bytes:
 
 
 def _rewritten(saved: bytes) -> io.BytesIO:
-    """`torch.save` writes a ZIP archive. Its older formats, which cannot be read safely, fail here."""
+    """The ZIP archive from `torch.save`, with the stand-ins in its pickle. Older formats are unsafe, and fail here."""
     result = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(saved)) as old, zipfile.ZipFile(result, "w") as new:
         for name in old.namelist():
@@ -95,7 +98,7 @@ def _rewritten(saved: bytes) -> io.BytesIO:
 
 
 def dump(value: Any) -> io.BytesIO:
-    """A value as a planner takes it."""
+    """Pickles a value as a planner expects it."""
     result = io.BytesIO()
     torch.save(value, result)
     result.seek(0)

@@ -20,6 +20,7 @@ class Ranks:
         self._receivers: int | None = None
 
     def share(self, board: Board) -> Share:
+        """The part of an epoch that this process reads. By default that is all, if Accelerate deals it out."""
         is_worker = get_worker_info() is not None
         group = process_group()
         if group is None and is_worker:
@@ -39,7 +40,7 @@ class Ranks:
 
 
 def _completed(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Takes whichever of the two is missing from the process group."""
+    """The rank and the world size, with the one that is missing taken from the process group."""
     if rank is None and world_size == 1:
         return 0, 1
     if rank is None or world_size is None:

@@ -22,6 +22,7 @@ from ndlake.torch._contents import Contents, Entry, Pickled
 
 
 def _part(tensor: Tensor | np.ndarray, item: ReadItem) -> np.ndarray:
+    """The cells that a read item asks for. PyTorch counts float4 in pairs along the last axis."""
     box: Any = [slice(low, low + length) for low, length in zip(item.storage_offsets, item.lengths, strict=True)]
     if box and tensor.dtype == ml_dtypes.float4_e2m1fn:
         box[-1] = slice(2 * box[-1].start, 2 * box[-1].stop)
@@ -100,7 +101,7 @@ class Reader(StorageReader):
         return [dataclasses.replace(plan, storage_data=self._contents.snapshot._number) for plan in plans]
 
     def _entries(self, plan: LoadPlan) -> dict[str, Entry]:
-        """Those that the plan needs, at the coordinator's version, which a commit may have parted from this rank's."""
+        """The entries that the plan needs, at the coordinator's version, which may differ from this rank's."""
         contents = self._contents
         if plan.storage_data != contents.snapshot._number:
             self._lake.refresh()
@@ -115,6 +116,7 @@ class Reader(StorageReader):
         return entries
 
     def _pickled(self, key: str, source: Any) -> io.BytesIO:
+        """A value that is no tensor for PyTorch, as the pickle that the planner loads."""
         if not isinstance(source, Pickled):
             return _pickles.dump(source[...] if isinstance(source, Tensor) else source)
         saved = source.tensor[...].tobytes()

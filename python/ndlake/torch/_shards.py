@@ -1,25 +1,32 @@
-"""How the shards of a tensor map to its chunks."""
+"""How the shards of a tensor, which are the parts that the ranks hold, map to its chunks."""
 
 import math
 from collections.abc import Iterator, Sequence
 
-_CHUNK_BYTES, _LEAST_BYTES = 1 << 20, 32 << 10
+#: The size of a chunk that is aimed at, and the least for which chunks are aligned with the shards.
+_CHUNK_BYTES = 1 << 20
+_LEAST_BYTES = 32 << 10
 
+#: A part of a tensor, as its indices along each axis.
 Box = tuple[range, ...]
 
 
+def _largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(min(at_most, number), 0, -1) if number % divisor == 0)
+
+
 def _cut(shape: Sequence[int], itemsize: int, steps: Sequence[int]) -> list[int]:
-    """Each length divides that of `steps`, unless that is 0."""
+    """A chunk shape of about `_CHUNK_BYTES`. Each length divides its axis's entry in `steps`, unless that is 0."""
     chunks = [step or max(length, 1) for length, step in zip(shape, steps, strict=True)]
     for axis, step in enumerate(steps):
         wanted = max(_CHUNK_BYTES * chunks[axis] // (itemsize * math.prod(chunks)), 1)
         if wanted < chunks[axis]:
-            chunks[axis] = next(n for n in range(min(2 * wanted, step), 0, -1) if step % n == 0) if step else wanted
+            chunks[axis] = _largest_divisor(step, at_most=2 * wanted) if step else wanted
     return chunks
 
 
 def chunks_for(shape: Sequence[int], itemsize: int, corners: Sequence[Sequence[int]]) -> list[int]:
-    """Chunks that each lie in one shard, unless those would be tiny."""
+    """A chunk shape with which each chunk lies in one shard, unless that is tiny. Shards begin at `corners`."""
     aligned = _cut(shape, itemsize, [math.gcd(*starts) for starts in zip(*corners, strict=True)])
     return aligned if math.prod(aligned) * itemsize >= _LEAST_BYTES else _cut(shape, itemsize, [0] * len(shape))
 
@@ -39,5 +46,6 @@ def split(shard: Box, shape: Sequence[int], chunks: Sequence[int]) -> Iterator[t
 
 
 def key(box: Box, corner: Sequence[int] | None = None) -> tuple[slice, ...]:
+    """The slices that select a box from an array whose first cell is at `corner` of the tensor."""
     corner = corner or [0] * len(box)
     return tuple(slice(own.start - low, own.stop - low) for own, low in zip(box, corner, strict=True))

@@ -1,9 +1,9 @@
-"""The states that resume an epoch."""
+"""The states that resume an epoch. A state names a *position*, which is an index into the epoch's order of rows."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ndlake._snapshot import Snapshot
 from ndlake.errors import InvalidError, NotFoundError
@@ -16,10 +16,10 @@ class Source:
     #: The tensors that are read, offsets included, as JSON.
     tensors: str
     version: int
-    #: Tells the version from one with the same number in another lake.
+    #: The version's time, which tells it from a version with the same number in another lake.
     committed: str
     rows: int
-    #: None without shuffling, where neither of them matters.
+    #: The seed, and the digest of the blocks that are shuffled. Both are None without shuffling.
     seed: int | None
     blocks: str | None
 
@@ -39,7 +39,7 @@ class Source:
             raise InvalidError("the state is for another order; make the Dataset with the buffer and chunks it had")
 
     def _is_unchanged_at(self, snapshot: Snapshot) -> bool:
-        """Commits to other tensors, such as the run's own checkpoints, must not keep it from resuming."""
+        """Whether the tensors are the same at `snapshot`. Commits to others, such as checkpoints, do not count."""
         try:
             old = Snapshot._numbered(snapshot._handle, self.version)
             if old.version.time.isoformat() != self.committed:
@@ -61,40 +61,49 @@ class Progress:
     is_over: bool
     #: The workers of the DataLoader; 0 if the progress is that of the whole pass.
     workers: int = 0
-    #: The batches from all workers, also before the pass was resumed, which says whose turn is next. 0 without them.
+    #: The batches of all workers so far, even before a resume, which says whose turn is next. 0 without workers.
     batches: int = 0
+
+
+class Saved(NamedTuple):
+    """The two halves of a state."""
+
+    source: Source
+    progress: Progress
 
 
 def to_dict(source: Source, progress: Progress) -> dict[str, Any]:
     return {**asdict(source), **asdict(progress)}
 
 
-def from_dict(state: Mapping[str, Any]) -> tuple[Source, Progress]:
+def from_dict(state: Mapping[str, Any]) -> Saved:
     """Reads a dataset's own state."""
     source = Source(**{field.name: state[field.name] for field in fields(Source)})
     progress = Progress(**{field.name: state[field.name] for field in fields(Progress)})
-    return source, progress
+    return Saved(source, progress)
 
 
 def is_own(state: object) -> bool:
+    """Whether `state` is a dict that `Dataset.state_dict` made."""
     names = [field.name for field in (*fields(Source), *fields(Progress))]
     return isinstance(state, Mapping) and all(name in state for name in names)
 
 
-def of_whole_pass(state: Mapping[str, Any]) -> tuple[Source, Progress]:
+def of_whole_pass(state: Mapping[str, Any]) -> Saved:
     """Reads a dataset's own state, or that of a StatefulDataLoader, which holds one for each worker."""
     found = [from_dict(own) for own in _nested(state)]
-    if not found or len(found) != max(found[0][1].workers, 1):
+    if not found or len(found) != max(found[0].progress.workers, 1):
         raise InvalidError("this is neither the state of one ndlake.torch.Dataset nor of a StatefulDataLoader over one")
-    source, last = max(found, key=lambda own: own[1].batches)
+    source, last = max(found, key=lambda saved: saved.progress.batches)
     position = last.position + state.get("_steps_since_snapshot", 0) * last.stride
     if state.get("_iterator_finished"):
         position = source.rows
-    is_over = position >= source.rows or all(progress.is_over for _, progress in found)
-    return source, replace(last, position=min(position, source.rows), is_over=is_over, workers=0, batches=0)
+    is_over = position >= source.rows or all(saved.progress.is_over for saved in found)
+    return Saved(source, replace(last, position=min(position, source.rows), is_over=is_over, workers=0, batches=0))
 
 
 def _nested(state: object) -> Iterator[Mapping[str, Any]]:
+    """The states of datasets anywhere inside nested dicts."""
     if not isinstance(state, Mapping):
         return
     if is_own(state):

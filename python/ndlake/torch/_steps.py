@@ -1,4 +1,9 @@
-"""How ranks share an epoch. Each *step* takes the next positions of the order, and gives every rank one batch."""
+"""How ranks share an epoch.
+
+A *position* is an index into the epoch's order of rows. Each *step* takes the next positions, and gives every rank one
+batch. A *window* is a run of positions whose rows are shuffled among each other, and a *load* is a run of windows that
+are read together.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +38,7 @@ class Steps:
 
     @property
     def stride(self) -> int:
-        """The positions of a whole step."""
+        """The number of positions in a whole step."""
         return self.batch_size * self.share.ranks
 
     @property
@@ -53,11 +58,11 @@ class Steps:
         return -(-(self.end - self.origin) // self.stride)
 
     def size(self, step: int) -> int:
-        """The rows in each rank's batch."""
+        """The number of rows in each rank's batch at a step."""
         return min(self.stride, self.end - self.origin - step * self.stride) // self.share.ranks
 
     def position_after(self, steps: int) -> int:
-        """Where to resume. Batches that Accelerate has fetched but not yet dealt out must come again."""
+        """Where to resume after some steps. Batches that Accelerate has fetched but not dealt out must come again."""
         dealt = steps - steps % self.share.receivers
         return min(self.origin + dealt * self.stride, self.row_count)
 
@@ -66,7 +71,7 @@ class Steps:
         return range((start - self.origin) // self.stride, -(-(stop - self.origin) // self.stride))
 
     def loads(self, order: Order) -> Iterator[list[int]]:
-        """The edges of the windows that are read together. A rank's part of them about fills the buffer."""
+        """Each load, as the edges of its windows. A rank's part of a load about fills the buffer."""
         edges = order.window_edges
         inner = edges[(edges > self.origin) & (edges < min(self.end, self.row_count))]
         bounds = [self.origin, *inner.tolist(), self.end] if len(self) else []
@@ -74,12 +79,13 @@ class Steps:
             yield bounds[first : first + self.share.ranks + 1]
 
     def rows(self, order: Order, load: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """This rank's rows in a load, in order: the step of each, and its number."""
+        """This rank's rows in a load, in order, as two arrays: the step of each row, and its number."""
         windows = [self._own_positions(start, stop, order.is_shuffled) for start, stop in pairwise(load)]
         steps = (np.concatenate(windows) - self.origin) // self.stride
         return steps, np.concatenate([order.rows(positions) for positions in windows])
 
     def _own_positions(self, start: int, stop: int, is_shuffled: bool) -> np.ndarray:
+        """This rank's positions from `start` to `stop`."""
         steps = self.covering(start, stop)
         last = min(self.origin + steps.stop * self.stride, self.end)
         positions = np.arange(self.origin + steps.start * self.stride, last)

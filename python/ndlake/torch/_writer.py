@@ -21,11 +21,13 @@ from ndlake._writable import WritableTensor
 from ndlake.errors import ExistsError, InvalidError
 from ndlake.torch import _names, _shards
 
-#: What `save` and `write` record of the value that a tensor held before.
+#: The attributes in which `save` and `write` describe a value, and which a checkpoint makes out of date.
 _STALE = {_dicts.PLAIN, f"_ndlake:{_dicts.NOTE}", f"_ndlake:{_sparse.NOTE}"}
 
 
 class _Form(NamedTuple):
+    """How a tensor of the state dict is stored."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     chunks: tuple[int, ...]
@@ -37,6 +39,15 @@ class _Plan(NamedTuple):
     base: int | None
     names: dict[str, str]
     forms: dict[str, _Form]
+
+
+class _Passed(NamedTuple):
+    """Cells that a rank passes to the coordinator, which writes them."""
+
+    key: str
+    #: Where the cells go, in chunks that several ranks share. None for the bytes of a value that is no tensor.
+    box: _shards.Box | None
+    cells: np.ndarray
 
 
 def _corner(shard: Any, dtype: np.dtype) -> tuple[int, ...]:
@@ -60,7 +71,10 @@ def _form(key: str, shards: list[Any]) -> _Form:
 
 
 def _tensor(tx: Transaction, stored: set[str], name: str, form: _Form) -> WritableTensor:
-    """One that has the form stays, so that its new chunks are deltas."""
+    """The tensor to write a key to. A stored one of the same form is kept, so that its new chunks are deltas.
+
+    `stored` has the names of the transaction's tensors, and gains the name of a tensor that is created.
+    """
     if name in stored and (old := tx[name]).layout == "ftsf" and (old.shape, old.dtype, old.chunks) == form:
         return old
     stored.add(name)
@@ -107,7 +121,7 @@ class Writer(StorageWriter):
         self._lake = lake if isinstance(lake, _lake.Lake) else _lake.open(lake)
         self._prefix = _convert.prefix(group)
         self._message = message
-        #: By thread, since each `async_save` plans and finishes in its own, and two may overlap.
+        #: The plan of each thread, since each `async_save` plans and finishes in its own, and two may overlap.
         self._plans: dict[int, _Plan] = {}
         #: On the coordinator, what the last save has made.
         self.version: Version | None = None
@@ -128,7 +142,7 @@ class Writer(StorageWriter):
         return plan
 
     def _earlier(self, tx: Transaction, names: dict[str, str]) -> set[str]:
-        """The tensors of the checkpoint that is replaced. Refuses `names` that others have."""
+        """The tensors of the checkpoint that is replaced. Raises if one of `names` is a tensor outside it."""
         keys = {name: key for key, name in names.items()}
         earlier = set()
         for name in tx:
@@ -156,7 +170,7 @@ class Writer(StorageWriter):
         forms = {key: _form(key, own) for key, own in shards.items()}
         tx = self._lake.commit()
         try:
-            # Before anything is uploaded.
+            # A key that would overwrite another tensor is refused before anything is uploaded.
             self._earlier(tx, names)
         finally:
             tx.abort()
@@ -166,7 +180,7 @@ class Writer(StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> "torch.futures.Future[list[WriteResult]]":
         base, names, forms = plan.storage_data
-        passed: list[tuple[str, _shards.Box | None, np.ndarray]] = []
+        passed: list[_Passed] = []
         self._lake.refresh()
         with self._lake.commit(base=base) as tx:
             tx._native.keep_bases()
@@ -175,7 +189,7 @@ class Writer(StorageWriter):
                 key = item.index.fqn
                 value = planner.resolve_data(item)
                 if isinstance(value, io.BytesIO):
-                    passed.append((key, None, np.frombuffer(value.getvalue(), np.uint8)))
+                    passed.append(_Passed(key, None, np.frombuffer(value.getvalue(), np.uint8)))
                     continue
                 form = forms[key]
                 cells = _cells.as_array(value)
@@ -185,9 +199,10 @@ class Writer(StorageWriter):
                     if is_own:
                         _tensor(tx, stored, names[key], form)[_shards.key(box)] = cells[_shards.key(box, corner)]
                     else:
-                        passed.append((key, box, cells[_shards.key(box, corner)]))
+                        passed.append(_Passed(key, box, cells[_shards.key(box, corner)]))
             data = (tx.stage(), passed)
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        # The first result carries the rank's receipt and passed cells to `finish`.
         done.set_result([WriteResult(item.index, 0, None if at else data) for at, item in enumerate(plan.items)])
         return done
 

@@ -1,4 +1,8 @@
-"""What the caller of a write has asked for in `encoding` and `chunks`, which is honoured or refused."""
+"""Checks the `encoding` that the caller of a write gives. Each entry is either honoured or refused.
+
+An encoding is *asked for* if the caller gave it to this write. Otherwise a variable only carries it from an earlier
+read.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +24,7 @@ _FOREIGN = (
 ).split()
 #: NetCDF's ways to round cells, which `to_zarr` refuses too.
 _ROUNDING = ("least_significant_digit", "quantize_mode", "significant_digits")
-#: Set where the caller of this write has asked for the encoding.
+#: The key that marks an encoding as asked for.
 ASKED = "ndlake_asked"
 
 
@@ -36,7 +40,7 @@ def _holds_dates(variable: xr.Variable) -> bool:
 
 
 def _keys_without_meaning(variable: xr.Variable) -> tuple[str, ...]:
-    """Objects that are no dates may be text or numbers."""
+    """The keys of an encoding that cannot apply to a variable. Objects that are no dates may be text or numbers."""
     if _holds_dates(variable):
         return _TEXT
     match variable.dtype.kind:
@@ -61,7 +65,7 @@ def _check_encoding(name: Any, variable: xr.Variable, encoding: Mapping[str, Any
     if rounding := given.intersection(_ROUNDING):
         raise InvalidError(f"{name!r} cannot be rounded by {sorted(rounding)}; give a 'tolerance' in its encoding")
     idle = given.intersection(_keys_without_meaning(variable))
-    # What the attributes say already is true of the result.
+    # Units or a calendar that only repeat the variable's attributes are honoured as it is.
     idle -= {key for key in TIME if encoding.get(key) == variable.attrs.get(key)}
     if variable.dtype.kind in "SUT" and "dtype" in given and np.dtype(encoding["dtype"]).kind not in "OSUT":
         idle.add("dtype")
@@ -70,19 +74,21 @@ def _check_encoding(name: Any, variable: xr.Variable, encoding: Mapping[str, Any
 
 
 def with_encodings(dataset: xr.Dataset, encodings: Mapping[Any, Mapping[str, Any]]) -> xr.Dataset:
+    """A copy of the dataset whose variables have the given encodings, checked and marked as asked for."""
     dataset = dataset.copy()
     for name, encoding in encodings.items():
         if name not in dataset.variables:
             raise NotFoundError(f"the encoding names {name!r}, which the dataset does not have")
         _check_encoding(name, dataset.variables[name], encoding)
         dataset.variables[name].encoding = {**encoding, ASKED: True}
+        # By the CF conventions, bounds have the units of their coordinate.
         if (bounds := dataset.variables[name].attrs.get("bounds")) in dataset.variables and bounds not in encodings:
             dataset.variables[bounds].encoding = {key: encoding[key] for key in TIME if key in encoding} | {ASKED: True}
     return dataset
 
 
 def stated_chunks(variable: xr.Variable) -> list[int]:
-    """The chunk shape in a variable's encoding, whoever has put it there."""
+    """The chunk shape in a variable's encoding, asked for or not. Empty if it has none."""
     stated = variable.encoding.get("chunks") or variable.encoding.get("chunksizes") or ()
     return [stated] * variable.ndim if isinstance(stated, int) else list(stated)
 

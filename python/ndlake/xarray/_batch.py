@@ -14,14 +14,16 @@ from ndlake.xarray._blocks import Placed
 
 
 class Queued(NamedTuple):
-    #: It is encoded already.
+    """A variable that waits for the join."""
+
+    #: The variable after encoding.
     variable: xr.Variable
     storing: Storing
     if_stored: IfStored
 
 
 def _described(name: str, queued: Queued, cells: Any) -> Variable:
-    """Without `cells`, it is deferred."""
+    """Describes a variable for the native join. If `cells` is None, the join only says where they will go."""
     is_deferred = cells is None
     if is_deferred:
         cells = np.broadcast_to(np.zeros((), queued.variable.dtype), queued.variable.shape)
@@ -30,7 +32,7 @@ def _described(name: str, queued: Queued, cells: Any) -> Variable:
 
 
 def _arranged(array: Any, order: list[int], steps: list[list[int] | None]) -> Any:
-    """A Dask array with the axes and the steps of its tensor."""
+    """Puts the axes of a Dask array in the tensor's `order`, and takes the `steps` of each that the join wants."""
     array = (array[None] if len(order) > array.ndim else array).transpose(order)
     for axis, taken in enumerate(steps):
         if taken is not None:
@@ -39,7 +41,10 @@ def _arranged(array: Any, order: list[int], steps: list[list[int] | None]) -> An
 
 
 def _at_hand(tx: Transaction, queued: dict[str, Queued], way: Way) -> dict[str, Any]:
-    """The cells that are in memory, and those of Dask that must be compared, converted or moved."""
+    """The cells that the join gets, by tensor: those in memory, and those of Dask that it cannot do without.
+
+    Dask's cells are computed here if they are text, or must be compared, converted or moved.
+    """
     variables = {name: own.variable for name, own in queued.items()}
     arrays = {name: own.values for name, own in variables.items() if own.chunks is None or _cells.is_text(own.dtype)}
     if len(arrays) == len(variables):
@@ -52,7 +57,7 @@ def _at_hand(tx: Transaction, queued: dict[str, Queued], way: Way) -> dict[str, 
 
 
 def join(tx: Transaction, queued: dict[str, Queued], way: Way, *, compute: bool) -> list[Placed]:
-    """By the rules that imports follow. Returns the Dask arrays whose cells are still to be written."""
+    """Joins the variables to the lake by the rules of imports. Returns the Dask arrays that are still to be written."""
     arrays = _at_hand(tx, queued, way)
     notes, placements = tx._native.join([_described(name, own, arrays.get(name)) for name, own in queued.items()], way)
     placed = []

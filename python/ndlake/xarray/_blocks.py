@@ -12,7 +12,7 @@ from ndlake import _cells
 from ndlake._handle import Handle
 from ndlake._transaction import Transaction
 
-#: Smaller blocks share a task, and so a file.
+#: Blocks share a task, and so a file, until they have this many bytes or are this many.
 _TASK_BYTES = 64 << 20
 _TASK_BLOCKS = 256
 
@@ -25,8 +25,17 @@ class Placed(NamedTuple):
     origin: Sequence[int]
 
 
+class _Batch(NamedTuple):
+    """The delayed blocks that one task writes, and the part of the tensor that each covers."""
+
+    boxes: list[tuple[slice, ...]]
+    blocks: list[Any]
+
+
 @dataclass
 class _Task:
+    """Writes some blocks on a worker, in a transaction of its own, and returns the receipt."""
+
     handle: Handle
     branch: str
     base: int | None
@@ -44,23 +53,26 @@ class _Task:
 
 
 def _edges(lengths: Sequence[int], low: int, chunk: int) -> list[int]:
-    """Those of Dask's blocks, each moved to the nearest one of the tensor's chunks."""
+    """The edges along one axis of blocks that begin at `low`, with each inner edge moved to the nearest of a chunk."""
     *inner, end = accumulate(lengths, initial=low)
     return sorted({low, end, *(min(max((edge + chunk // 2) // chunk * chunk, low), end) for edge in inner[1:])})
 
 
-def _batches(array: Any, edges: list[list[int]]) -> Iterator[tuple[tuple[tuple[slice, ...], ...], tuple[Any, ...]]]:
-    """The boxes and the blocks of each task."""
-    batch, size = [], 0
+def _batches(array: Any, edges: list[list[int]]) -> Iterator[_Batch]:
+    """Groups the blocks of a Dask array into the work of tasks. `edges` says where the blocks lie in the tensor."""
+    batch = _Batch([], [])
+    size = 0
     boxes = product(*[[slice(*ends) for ends in pairwise(axis)] for axis in edges])
     for box, block in zip(boxes, array.to_delayed(optimize_graph=False).flat, strict=True):
-        batch.append((box, block))
+        batch.boxes.append(box)
+        batch.blocks.append(block)
         size += array.dtype.itemsize * int(np.prod([part.stop - part.start for part in box]))
-        if size >= min(_TASK_BYTES, array.nbytes // 4) or len(batch) == _TASK_BLOCKS:
-            yield tuple(zip(*batch, strict=True))  # type: ignore[misc]
-            batch, size = [], 0
-    if batch:
-        yield tuple(zip(*batch, strict=True))  # type: ignore[misc]
+        if size >= min(_TASK_BYTES, array.nbytes // 4) or len(batch.blocks) == _TASK_BLOCKS:
+            yield batch
+            batch = _Batch([], [])
+            size = 0
+    if batch.blocks:
+        yield batch
 
 
 def _has_cluster() -> bool:
@@ -82,17 +94,20 @@ def tasks(tx: Transaction, placed: Sequence[Placed]) -> tuple[list[Any], list[Pl
 
     delayed = []
     local = []
-    for each in (each for each in placed if each.array.size):
+    for each in placed:
+        if not each.array.size:
+            continue
         if (description := tx._native.share(each.name)) is None:
             local.append(each)
             continue
         for boxes, blocks in _batches(*_rechunked(tx, each)):
-            task = _Task(tx._handle, tx._branch, tx._base, each.name, description, list(boxes))
+            task = _Task(tx._handle, tx._branch, tx._base, each.name, description, boxes)
             delayed.append(dask.delayed(task, name=f"ndlake-stage-{uuid.uuid4().hex}", traverse=False)(*blocks))
     return delayed, local
 
 
 def _write_here(tx: Transaction, placed: Sequence[Placed]) -> None:
+    """Writes Dask arrays through the transaction of this process."""
     import dask
     import dask.array
 
@@ -109,7 +124,7 @@ def _write_here(tx: Transaction, placed: Sequence[Placed]) -> None:
 
 
 def write_blocks(tx: Transaction, placed: Sequence[Placed]) -> None:
-    """One computation for all arrays, so that what they share is computed once."""
+    """Computes and writes Dask arrays. The workers' tasks run as one graph, so shared inputs are computed once."""
     if not placed:
         return
     import dask

@@ -1,4 +1,7 @@
-"""Variables as the cells and attributes that are stored."""
+"""Encodes xarray's variables as the cells and attributes that are stored.
+
+To *pack* numbers is to turn them into stored cells by CF's attributes, such as `scale_factor` and `_FillValue`.
+"""
 
 import json
 import warnings
@@ -17,6 +20,7 @@ from ndlake.xarray._asked import ASKED, CHUNKS, PACKING, STORING, TIME
 
 
 def _packed(name: str, variable: xr.Variable, dtype: np.dtype, attributes: str, *, rounds: bool) -> xr.Variable:
+    """Packs a variable into cells of `dtype` by the JSON `attributes`. A Dask array stays lazy."""
     pack = partial(_joining.pack, name=name, stored=dtype, attributes=attributes, rounds=rounds)
     if variable.chunks is None:
         return xr.Variable(variable.dims, pack(variable.values), variable.attrs)
@@ -25,7 +29,7 @@ def _packed(name: str, variable: xr.Variable, dtype: np.dtype, attributes: str, 
 
 
 def _like_stored(name: str, variable: xr.Variable, stored: WritableTensor) -> xr.Variable | None:
-    """None if its attributes show that it is still packed."""
+    """Encodes numbers as the stored tensor's are. None if the variable's attributes show that it is packed already."""
     encoding = variable.encoding
     earlier = None
     if encoding.get("dtype") is not None and np.dtype(encoding["dtype"]).kind in "iuf":
@@ -45,7 +49,10 @@ def _like_stored(name: str, variable: xr.Variable, stored: WritableTensor) -> xr
 
 
 def _by_xarray(name: str, variable: xr.Variable) -> xr.Variable:
-    """xarray reads two marks of a missing cell, but writes only with one."""
+    """Encodes a variable with xarray. Where `_FillValue` and `missing_value` differ, xarray gets only one of them.
+
+    xarray reads both marks of a missing cell, but refuses to write with two. The spare one is put back as an attribute.
+    """
     marks: list[Any] = [variable.encoding.get(key) for key in ("_FillValue", "missing_value")]
     if any(mark is None for mark in marks) or np.array_equal(marks[0], marks[1], equal_nan=True):
         return xr.conventions.encode_cf_variable(variable, name=name)
@@ -58,6 +65,7 @@ def _by_xarray(name: str, variable: xr.Variable) -> xr.Variable:
 
 
 def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:
+    """Encodes numbers as the `stored` tensor's are if there is one, and otherwise as the variable's encoding says."""
     dtype = np.dtype(variable.encoding.get("dtype", variable.dtype))
     if labels := (dtype.metadata or {}).get("enum"):
         variable.attrs["_enum"] = labels
@@ -67,7 +75,7 @@ def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
         return like
     if dtype.kind not in "iu" or (dtype == variable.dtype and "scale_factor" not in variable.encoding):
         return _by_xarray(name, variable)
-    # xarray spells the attributes. Its own cast would turn a number that does not fit into another.
+    # xarray only works out the attributes, on an empty sample. Its cast would change a number that does not fit.
     sample = _by_xarray(name, xr.Variable(["cell"], np.empty(0, variable.dtype), variable.attrs, variable.encoding))
     packing = _attributes.to_json({key: value for key, value in sample.attrs.items() if key not in variable.attrs})
     variable.attrs = sample.attrs
@@ -75,7 +83,7 @@ def _numbers(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
 
 
 def _objects(name: str, variable: xr.Variable, stored: WritableTensor | None) -> xr.Variable:
-    """Missing text becomes the `_FillValue`, or else empty, as in xarray's own formats."""
+    """Turns objects into text or numbers. Missing text becomes the `_FillValue` or else empty, as in xarray."""
     if variable.chunks is not None and variable.dtype.kind == "O":
         warnings.warn(
             f"{name!r} is a dask array with dtype=object, and so is loaded whole", xr.SerializationWarning, stacklevel=2
@@ -84,7 +92,11 @@ def _objects(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
     missing = np.asarray(pd.isnull(cells))
     dtype = variable.dtype if stored is None else stored.dtype
     is_text = _cells.is_text(dtype) and (dtype.kind != "O" or dtype.metadata or not cells.size)
-    first = next(iter(cells[~missing]), np.nan if not is_text else b"" if _cells.name_of(dtype) == "bytes" else "")
+    # The first object that is not missing decides between text and numbers. Without one, the dtype does.
+    default: Any = np.nan
+    if is_text:
+        default = b"" if _cells.name_of(dtype) == "bytes" else ""
+    first = next(iter(cells[~missing]), default)
     if not isinstance(first, str | bytes):
         numbers = np.array(np.where(missing, np.nan, cells).tolist() if missing.any() else cells.tolist())
         if numbers.dtype.kind not in "biufc" or numbers.shape != cells.shape:
@@ -97,6 +109,7 @@ def _objects(name: str, variable: xr.Variable, stored: WritableTensor | None) ->
 
 
 def _text(variable: xr.Variable, written: np.dtype) -> xr.Variable:
+    """Notes in the attributes how the text was held, with the dtype `written`, so that a read can restore that."""
     encoding = variable.encoding
     if isinstance(encoding.get("_FillValue"), str | bytes):
         variable.attrs["_FillValue"] = encoding["_FillValue"]
@@ -114,7 +127,10 @@ def _text(variable: xr.Variable, written: np.dtype) -> xr.Variable:
 
 
 def _times(name: str, variable: xr.Variable, is_stored: bool) -> xr.Variable:
-    """They have dtypes of their own here, and their units in a file are only remembered, unless they are asked for."""
+    """Times keep their dtype, and the units that they had in a file are only noted.
+
+    They become numbers only in a new tensor whose encoding was asked for and has a dtype, units or packing.
+    """
     encoding = variable.encoding
     as_numbers = any(encoding.get(key) is not None for key in ("dtype", *TIME, *PACKING))
     if encoding.get(ASKED) and not is_stored and as_numbers:
@@ -132,11 +148,13 @@ def _times(name: str, variable: xr.Variable, is_stored: bool) -> xr.Variable:
 def encode_variable(
     name: str, variable: xr.Variable, is_coordinate: bool, stored: WritableTensor | None
 ) -> xr.Variable:
+    """Encodes one variable. `stored` is the tensor that its cells will join, if any."""
     if isinstance(getattr(variable._data, "array", None), pd.MultiIndex) and variable.dims == (name,):
         raise NotImplementedError(f"{name!r} is a MultiIndex, which cannot be stored; use reset_index() first")
     if not isinstance(variable.dtype, np.dtype):
         variable = xr.Variable(variable.dims, np.asarray(variable.values), variable.attrs, variable.encoding)
-    variable, written = variable.to_base_variable().copy(deep=False), variable.dtype
+    written = variable.dtype
+    variable = variable.to_base_variable().copy(deep=False)
     if written.kind == "O":
         variable = xr.coders.CFDatetimeCoder().encode(variable, name)
         if variable.dtype.kind != "O":
@@ -156,11 +174,11 @@ def encode_variable(
 
 
 def encode(dataset: xr.Dataset, stored: Mapping[str, WritableTensor]) -> tuple[dict[str, xr.Variable], dict[Any, Any]]:
-    """Each variable packed as its namesake in `stored` is, or else as its encoding says; and the group's attributes."""
+    """Returns the encoded variables and the group's attributes. A variable in `stored` is packed like that tensor."""
     variables, attrs = xr.conventions.encode_dataset_coordinates(dataset)
     encoded = {}
     for name, variable in variables.items():
-        # xarray reads this name as None.
+        # xarray reads the name "__values__" back as None.
         name = "__values__" if name is None else name
         if not isinstance(name, str):
             raise TypeError(f"the name of a variable must be a string or None, not {name!r}")

@@ -23,7 +23,7 @@ def _leaves(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _graph_data(arrays: list[Any]) -> Iterator[Any]:
-    """What the graphs of Dask arrays begin with. A layer that only describes its tasks is not expanded."""
+    """The data in the graphs of Dask arrays. A layer that only describes its tasks is not expanded."""
     from dask.blockwise import Blockwise
     from dask.highlevelgraph import HighLevelGraph
 
@@ -36,7 +36,7 @@ def _graph_data(arrays: list[Any]) -> Iterator[Any]:
 
 
 def all_origins(arrays: list[Any], *, asks_cluster: bool = True) -> set[Origin]:
-    """Of the data of some variables. The cost grows with their graphs."""
+    """The origins of some arrays, whether lazy, loaded or of Dask. The cost grows with Dask's graphs."""
     if chunked := [array for array in arrays if _cells.is_instance(array, "dask.array", "Array")]:
         arrays = [*arrays, *_graph_data(chunked)]
     found: set[Origin] = set()
@@ -45,7 +45,7 @@ def all_origins(arrays: list[Any], *, asks_cluster: bool = True) -> set[Origin]:
         found |= origins_of(array)
         if _cells.is_instance(array, "distributed", "Future"):
             futures.append([array])
-    # Blocks that were persisted in a cluster are asked where they are.
+    # Blocks that were persisted in a cluster are inspected on the workers that hold them.
     if futures and asks_cluster:
         client = futures[0][0].client
         found.update(*client.gather(client.map(origins_in, futures, pure=False)))

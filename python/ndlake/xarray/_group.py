@@ -18,6 +18,8 @@ from ndlake.xarray._request import Request
 
 
 class GroupWriter:
+    """Prepares the write of one dataset to one group."""
+
     def __init__(self, tx: Transaction, group: str, request: Request, dataset: xr.Dataset) -> None:
         self.tx = tx
         self.group = group
@@ -25,9 +27,16 @@ class GroupWriter:
         self.request = request
         self.dataset = dataset
         inside = (name.removeprefix(self.prefix) for name in tx if name.startswith(self.prefix))
+        #: The tensors directly in the group, by their names inside it.
         self.stored = {name: tx[self.prefix + name] for name in inside if "/" not in name}
 
     def _chunks(self, name: str, variable: xr.Variable, is_new: bool) -> list[int] | None:
+        """The chunk shape for a variable's tensor, or None to leave it to the lake.
+
+        The encoding that was asked for comes first, and then the request's `chunks`. A new tensor falls back on the
+        chunks that the variable was read with, or on Dask's blocks.
+        """
+
         def resolved(lengths: Sequence[int]) -> list[int]:
             sizes = zip(lengths, variable.shape, strict=True)
             return [length if length > 0 else max(size, 1) for length, size in sizes]
@@ -39,7 +48,7 @@ class GroupWriter:
         # A dimension's coordinate is always read whole.
         if name in self.dataset.dims or name == dim:
             return None
-        # With a scalar of that name, the variable is one step of the dimension.
+        # If the dataset has `dim` only as a scalar, the variable is one step, and its tensor has `dim` as first axis.
         step = [max(lengths[dim], 1)] if dim in lengths and dim not in self.dataset.dims else []
         if step or (lengths and (variable.ndim > 1 or lengths.keys() & set(variable.dims))):
             return step + resolved([lengths.get(str(own), -1) for own in variable.dims])
@@ -65,6 +74,7 @@ class GroupWriter:
         return asked | Storing(layout="ftsf", dims=dims, attrs=variable.attrs, fill=fill, chunks=chunks)
 
     def _remove_others(self, variables: Mapping[str, xr.Variable]) -> None:
+        """Removes the stored tensors that the dataset lacks. Without `replace`, such a tensor is an error."""
         for name in sorted(self.stored.keys() - variables.keys()):
             if not self.request.replace:
                 raise InvalidError(
@@ -74,17 +84,19 @@ class GroupWriter:
             del self.tx[self.prefix + name]
 
     def _set_attributes(self, attrs: dict[Any, Any], keeps: bool) -> None:
+        """Sets the group's attributes. With `keeps`, they are laid over the stored ones."""
         is_new = self.request.mode == "w"
         old = self.tx._native.group_attributes(self.group)
         attrs |= _unlimited.note(self.dataset, "{}" if is_new else old, keeps_others=keeps)
         if not keeps:
             old = "{}" if is_new else _zarr_notes.without_attributes(old)
-        # A group with neither tensors nor attributes would not be there.
-        attrs = attrs if attrs or self.dataset.variables or not self.prefix else {"_ndlake:exists": True}
+        # A group with neither tensors nor attributes would not exist.
+        if self.prefix and not attrs and not self.dataset.variables:
+            attrs = {"_ndlake:exists": True}
         self.tx._native.set_attributes(self.group, _attributes.overlaid(old, attrs), True)
 
     def prepare(self) -> dict[str, Queued]:
-        """Does all but join the variables, which it returns by the names of their tensors."""
+        """Does every step but the join. Returns the variables to join, by the names of their tensors."""
         request = self.request
         keeps = request.if_stored != "replace"
         stored: Mapping[str, WritableTensor] = self.stored if keeps else {}

@@ -1,6 +1,6 @@
-"""Wraps the places in xarray at which data would forget where it was read.
+"""Wraps the functions of xarray in which data would lose its `Origin`, the record of where it was read.
 
-A backend has no say in any of them. Each wrapper only passes the call on, unless the data comes from a lake.
+xarray gives a backend no say in them. Each wrapper only passes the call on, unless the data comes from a lake.
 """
 
 import functools
@@ -38,18 +38,21 @@ def _data(value: Any) -> Any:
 
 
 def _is_wrapped(data: Any) -> bool:
-    """Whether it is cells of a lake within xarray's wrappers, which NumPy would turn into a plain array."""
+    """Whether `data` is a lake's cells inside xarray's wrappers, which NumPy would turn into a plain array."""
     return isinstance(data, indexing.ExplicitlyIndexed) and bool(origins_of(data))
 
 
 def _add_origins(variable: Any, origins: frozenset[Origin]) -> None:
-    """An index stays as it is, and a Dask array has its origins in its graph."""
+    """Gives origins to a variable's cells in memory. An index is left alone, and Dask has origins in its graph."""
     if origins and type(variable) is xr.Variable and isinstance(cells := unwrapped(variable._data), np.ndarray):
         variable.data = traced(cells, origins)
 
 
 def _chunking(original: Callable[..., Any]) -> Callable[..., Any]:
-    """xarray names a Dask array after the arguments of `open_dataset`, which all states of a lake have in common."""
+    """Wraps `Variable.chunk`, so that blocks are traced and each state of a lake has its own name in Dask.
+
+    xarray names a Dask array after the arguments of `open_dataset`, which all states have in common.
+    """
 
     def chunk(variable: xr.Variable, *arguments: Any, **options: Any) -> Any:
         if not _is_wrapped(variable._data):
@@ -64,7 +67,7 @@ def _chunking(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _converting(original: Callable[..., Any]) -> Callable[..., Any]:
-    """xarray loads lazy cells as a plain array to concatenate, align or broadcast them."""
+    """Wraps a function that loads lazy cells as a plain array, as xarray does to concatenate, align or broadcast."""
 
     def convert(array: Any, *arguments: Any, **options: Any) -> Any:
         return original(array.get_duck_array() if _is_wrapped(array) else array, *arguments, **options)
@@ -73,7 +76,7 @@ def _converting(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _assigning(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain array cannot learn what is assigned to it, and a lazy one becomes plain by an assignment."""
+    """Wraps `Variable.__setitem__`, after which a plain or a lazy array would have no origins."""
 
     def assign(variable: xr.Variable, key: Any, value: Any) -> None:
         origins = all_origins([variable._data, _data(value)]) if variable.chunks is None else set()
@@ -84,7 +87,7 @@ def _assigning(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The function of `apply_ufunc` may return a plain array, as SciPy does for `interp`."""
+    """Wraps the core of `apply_ufunc`, whose function may return a plain array, as SciPy does for `interp`."""
 
     def apply(function: Any, *arguments: Any, **options: Any) -> Any:
         result = original(function, *arguments, **options)
@@ -97,7 +100,7 @@ def _applying(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _computing(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A task may return a plain block, and the graph is gone once it is computed."""
+    """Wraps xarray's call of Dask's `compute`. A task may return a plain block, and afterwards the graph is gone."""
 
     def compute(manager: Any, *arrays: Any, **options: Any) -> tuple[Any, ...]:
         results = []
@@ -110,7 +113,7 @@ def _computing(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    """Once for a process. Not on import, since xarray imports every backend that is installed."""
+    """Installs the wrappers once for a process. This is not done on import, since xarray imports every backend."""
     variable: Any = xr.Variable
     manager: Any = DaskManager
     operations: Any = duck_array_ops

@@ -14,12 +14,12 @@ from ndlake.xarray._traced import origins_in, traced
 
 
 class DecodedArray(BackendArray):
-    """Lies above xarray's decoders, since those return plain arrays."""
+    """A lazy variable that gives cells with their origin. It wraps xarray's decoders, which return plain arrays."""
 
     def __init__(self, decoded: xr.Variable, origin: Origin) -> None:
         self.shape = decoded.shape
         self.dtype = decoded.dtype
-        # By position, since a variable may have one dimension twice.
+        # The dimensions are named by their positions, since a variable may have one dimension twice.
         self.decoded = xr.Variable([f"d{axis}" for axis in range(decoded.ndim)], decoded._data)
         self.origin = origin
 
@@ -34,7 +34,7 @@ class DecodedArray(BackendArray):
         return np.asarray(self.decoded[key].data)
 
     def digest(self) -> str:
-        """Of what xarray's name for a task lacks: the state, and for `open_groups` also the group."""
+        """A hash of the state and the group, which xarray's name for a Dask array does not tell apart."""
         return hashlib.sha256(repr((self.origin.state, self.origin.group)).encode()).hexdigest()[:32]
 
 
@@ -47,6 +47,6 @@ def unwrapped(data: Any) -> Any:
 
 
 def origins_of(data: Any) -> frozenset[Origin]:
-    """Of the data of a variable, lazy or loaded."""
+    """The origins of a variable's data, lazy or loaded."""
     source = unwrapped(data)
     return frozenset([source.origin]) if isinstance(source, DecodedArray) else origins_in([source])

@@ -10,12 +10,12 @@ from ndlake._snapshot import Snapshot
 
 #: The key of an `Origin` in the encoding of a dataset and of its variables.
 ORIGIN = "ndlake_origin"
-#: Called whenever an origin is made.
+#: Functions that are called whenever an origin is made.
 before_origin: list[Callable[[], None]] = []
 
 
 class State(NamedTuple):
-    """A version, told apart from the one that has its number in a lake made anew."""
+    """A version's number and time. The time tells it from a version with that number in a lake that was made anew."""
 
     number: int
     time: int
@@ -33,7 +33,7 @@ class Origin:
     group: str
     #: The version that was read.
     state: State
-    #: By branch, the version that it was last written back as.
+    #: For each branch, the version that the latest write of this data back to its group made.
     written: dict[str, State] = field(default_factory=dict)
     key: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
@@ -50,5 +50,5 @@ _living: "weakref.WeakValueDictionary[str, Origin]" = weakref.WeakValueDictionar
 
 
 def _revived(location: str, group: str, state: State, written: dict[str, State], key: str) -> Origin:
-    """A copy, or what comes back from a worker, is the object that this process already has."""
+    """Unpickles an origin. If this process has one with that key already, the result is that same object."""
     return _living.get(key) or Origin(location, group, state, written, key)

@@ -28,7 +28,9 @@ before_origin.append(_hooks.install)
 
 class _LazyTensor(BackendArray):
     def __init__(self, tensor: Tensor, dtype: np.dtype) -> None:
-        self.tensor, self.shape, self.dtype = tensor, tensor.shape, dtype
+        self.tensor = tensor
+        self.shape = tensor.shape
+        self.dtype = dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
@@ -42,7 +44,9 @@ class _LazyCharacters(_LazyTensor):
     """Bytes spelled out along a last axis, as the NetCDF file had them."""
 
     def __init__(self, tensor: Tensor, length: int) -> None:
-        self.tensor, self.shape, self.dtype = tensor, (*tensor.shape, length), np.dtype("S1")
+        self.tensor = tensor
+        self.shape = (*tensor.shape, length)
+        self.dtype = np.dtype("S1")
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         cells = self.tensor._read(_indexing.outer(key[:-1]))[..., None]
@@ -50,33 +54,34 @@ class _LazyCharacters(_LazyTensor):
 
 
 def _text_dtype(tensor: Tensor, written: str | None) -> np.dtype:
-    """The kind of array that was written, wide enough for what has been appended since."""
+    """The dtype in which text is read: the kind that was `written`, wide enough for what has been appended since."""
     dtype = np.dtype(written or object)
     if dtype.kind in "SU":
-        return np.dtype(
-            (dtype.type, max(dtype.itemsize // (4 if dtype.kind == "U" else 1), tensor._native.longest_text()))
-        )
+        width = dtype.itemsize // (4 if dtype.kind == "U" else 1)
+        return np.dtype((dtype.type, max(width, tensor._native.longest_text())))
     return tensor.dtype if dtype.kind == "T" else _cells.objects(tensor.dtype)
 
 
 def _variable(tensor: Tensor, origin: Origin) -> xr.Variable:
-    """As it is stored, not decoded."""
-    short, stored = tensor.name.rpartition("/")[2], tensor._native.attributes()
-    attrs, encoding = _attributes.from_json(stored, revive=True), _attributes.note(stored, "xarray") or {}
+    """A tensor as a lazy variable that xarray has yet to decode."""
+    short = tensor.name.rpartition("/")[2]
+    stored = tensor._native.attributes()
+    attrs = _attributes.from_json(stored, revive=True)
+    encoding = _attributes.note(stored, "xarray") or {}
     dims = list(tensor._description["dims"] or [f"{short}_{dim}" for dim in tensor.dims])
-    chunks = (
-        dict(zip(dims, map(min, tensor.chunks, tensor.shape), strict=True)) if tensor.chunks and tensor.size else {}
-    )
-    data = _LazyTensor(tensor, tensor.dtype)
-    # As in NetCDF, where it has the cells' dtype. `_Unsigned` relies on that.
-    if (
-        tensor.dtype.kind == "u"
-        and type(fill := attrs.get("_FillValue")) is int
-        and 0 <= fill < 256**tensor.dtype.itemsize
-    ):
+    chunks = {}
+    if tensor.chunks and tensor.size:
+        chunks = dict(zip(dims, map(min, tensor.chunks, tensor.shape), strict=True))
+
+    # In NetCDF, `_FillValue` has the dtype of the cells, and xarray's handling of `_Unsigned` relies on that.
+    fill = attrs.get("_FillValue")
+    if tensor.dtype.kind == "u" and type(fill) is int and 0 <= fill < 256**tensor.dtype.itemsize:
         attrs["_FillValue"] = tensor.dtype.type(fill)
+
+    data = _LazyTensor(tensor, tensor.dtype)
     if _cells.name_of(tensor.dtype) == "bytes" and (length := attrs.pop("_char_length", None)) is not None:
-        longest, data = tensor._native.longest_text(), _LazyTensor(tensor, np.dtype("S1"))
+        longest = tensor._native.longest_text()
+        data = _LazyTensor(tensor, np.dtype("S1"))
         if (dim := attrs.pop("_char_dim", None)) is not None or longest > 1:
             dims.append(dim if longest <= length else f"string{longest}")
             data = _LazyCharacters(tensor, max(length, longest))
@@ -91,8 +96,12 @@ def _variable(tensor: Tensor, origin: Origin) -> xr.Variable:
 
 
 class _Group(AbstractDataStore):
+    """One group of a snapshot, as the store that xarray decodes. `names` are the full names of its tensors."""
+
     def __init__(self, snapshot: Snapshot, group: str, names: Iterable[str]) -> None:
-        self.snapshot, self.group, self.names = snapshot, group, names
+        self.snapshot = snapshot
+        self.group = group
+        self.names = names
         self.origin = Origin(snapshot._handle.location, group, State.of(snapshot))
 
     def get_variables(self) -> dict[str, xr.Variable]:
@@ -105,6 +114,7 @@ class _Group(AbstractDataStore):
         return {ORIGIN: self.origin, **_unlimited.encoding(self.snapshot._native.group_attributes(self.group))}
 
     def decoded(self, **decoding: Any) -> xr.Dataset:
+        """The lazy dataset, whose variables give cells that know their origin."""
         dataset = StoreBackendEntrypoint().open_dataset(self, **decoding)
         for variable in dataset.variables.values():
             if not isinstance(variable, xr.IndexVariable):
@@ -123,11 +133,10 @@ def _snapshot(
         if version is not None:
             raise InvalidError("a snapshot has its version already")
         return source
-    lake = (
-        source
-        if isinstance(source, Lake)
-        else _lake.open(source, storage_options=storage_options, allow_links=allow_links)
-    )
+    if isinstance(source, Lake):
+        lake = source
+    else:
+        lake = _lake.open(source, storage_options=storage_options, allow_links=allow_links)
     return lake.head() if version is None else lake.at(version)
 
 

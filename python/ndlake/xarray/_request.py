@@ -17,6 +17,7 @@ _GROWING = ("append_dim", "insert_dim", "upsert_dim")
 
 
 def _steps(place: slice | str) -> Steps:
+    """Converts one dimension of a region to its start and stop, or to None for "auto"."""
     if isinstance(place, slice) and place.step in (None, 1):
         start, stop = (None if end is None else operator.index(end) for end in (place.start, place.stop))
         return start, stop
@@ -27,6 +28,8 @@ def _steps(place: slice | str) -> Steps:
 
 @dataclass(frozen=True)
 class Request:
+    """How a write is to join and store its data. The fields are explained in `write`."""
+
     mode: Mode | None
     append_dim: str | None
     insert_dim: str | None
@@ -41,15 +44,17 @@ class Request:
 
     @property
     def _ways(self) -> list[str]:
+        """The names of the given arguments that say how the data joins what is stored. `check` allows one."""
         return [name for name in (*_GROWING, "region_dim", "region") if getattr(self, name) is not None]
 
     @property
     def dim(self) -> str | None:
-        """The one along which the data is joined."""
+        """The dimension along which the data is joined, if any."""
         return self.append_dim or self.insert_dim or self.upsert_dim or self.region_dim
 
     @property
     def grows(self) -> bool:
+        """Whether the write may add steps to a dimension."""
         return any(way in _GROWING for way in self._ways)
 
     @property
@@ -70,6 +75,7 @@ class Request:
         return "replace" if self.is_whole else "agree"
 
     def check(self) -> None:
+        """Refuses arguments that cannot go together."""
         ways = self._ways
         if len(ways) > 1:
             raise InvalidError(f"give {ways[0]} or {ways[1]}, not both")
@@ -86,7 +92,7 @@ class Request:
             raise InvalidError("keep_last cannot go with compute=False")
 
     def way(self, dims: Iterable[Hashable]) -> Way:
-        """For data that has these dimensions."""
+        """The native join's arguments, for data that has these dimensions."""
         if self.region == "auto":
             return Way(windows=[(str(dim), None) for dim in dims])
         if isinstance(self.region, Mapping):
@@ -96,7 +102,7 @@ class Request:
         return Way([(way.removesuffix("_dim"), getattr(self, way)) for way in self._ways])
 
     def within(self, dataset: xr.Dataset) -> "Request":
-        """For a group of a tree, which may have none of the dimensions concerned."""
+        """The request for one group of a tree. A group that lacks the dimensions to join along is only added to."""
         if isinstance(self.region, Mapping):
             is_concerned = any(dim in dataset.dims for dim in self.region)
             return self if is_concerned else replace(self, region=None, mode="a-")

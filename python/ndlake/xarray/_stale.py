@@ -15,7 +15,7 @@ from ndlake.xarray._origin import ORIGIN, Origin, State
 
 
 def origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
-    """Those of each group's dataset that name that same group of the lake at `location`."""
+    """The origins of the data that goes back where it was read: to the same group of the lake at `location`."""
 
     @functools.cache
     def resolved(location: str) -> str:
@@ -34,11 +34,12 @@ def origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
 
 
 def _own_tensors(snapshot: Snapshot, group: str) -> set[str]:
+    """The names of the tensors directly in a group."""
     return {name for name in snapshot if name.rpartition("/")[0] == group}
 
 
 def _kept(tx: Transaction, state: State) -> Snapshot | None:
-    """None if the version has expired, or was one of another lake."""
+    """The snapshot of a state. None if the version has expired, or was one of another lake."""
     try:
         snapshot = Snapshot._numbered(tx._handle, state.number)
     except NotFoundError:
@@ -47,8 +48,9 @@ def _kept(tx: Transaction, state: State) -> Snapshot | None:
 
 
 def _has_changed(tx: Transaction, base: Snapshot, group: str, state: State, with_subgroups: bool) -> bool:
+    """Whether a group at `base` differs from the group at `state`."""
     if (read := _kept(tx, state)) is None:
-        # Only a group that is not there has nothing to lose.
+        # There is nothing to compare with, so the group counts as changed unless it does not exist.
         return bool(base.keys()) and group in base._groups()
     if not tx._native.has_changed(group, state.number):
         return False

@@ -1,4 +1,4 @@
-"""New cells are stored as the tensor is that they join. An option that asks for something else is refused."""
+"""Refuses options that contradict a stored tensor, since new cells are stored like the tensor that they join."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +31,7 @@ def check_encoding(tensor: WritableTensor, variable: xr.Variable) -> None:
     attrs = tensor._attrs(revive=True)
     if variable.encoding.get("dtype") is not None and tensor.dtype.kind not in "Mm":
         _check(tensor, "dtype", _cells.name_of(sample.dtype), _cells.name_of(tensor.dtype))
-    # Times of the lake's own dtypes remember how a file had them.
+    # A tensor of times has a note of the encoding that it had in a file.
     if tensor.dtype.kind in "Mm":
         remembered = _attributes.note(tensor._native.attributes(tensor.name), "xarray") or {}
         for key in ("dtype", *TIME, *PACKING):
@@ -45,7 +45,7 @@ def check_encoding(tensor: WritableTensor, variable: xr.Variable) -> None:
 
 
 def _check_chunks(tensor: WritableTensor, lengths: Mapping[str, int], itemsize: int) -> None:
-    """A length of -1 meant the whole axis when the tensor was made, which may have grown since."""
+    """Compares chunk lengths by dimension. A length of -1 matches any, since the axis may have grown."""
     if tensor.chunks is None or not tensor._names_axes:
         return
     stored = dict(zip(tensor.dims, tensor.chunks, strict=True))

@@ -58,7 +58,7 @@ def _plain(value: Any) -> Any:
 
 
 def origins_in(values: Iterable[Any]) -> frozenset[Origin]:
-    """Of the arrays among some values, also within lists and tuples."""
+    """The origins of the arrays among some values, also within lists and tuples."""
     found: set[Origin] = set()
     for value in values:
         if isinstance(value, TracedArray):
@@ -85,12 +85,12 @@ def _concatenate(arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
 
 
 def _leave_to_pickle(array: TracedArray) -> NoReturn:
-    """A cluster's own way to send an array drops its class. This error is how a serializer passes."""
+    """Declines to serialize an array for a cluster, which then pickles it. Dask's own way would drop its class."""
     raise NotImplementedError
 
 
 def register_with_dask() -> None:
-    """With those parts of Dask that are in use. None is imported for this."""
+    """Registers `TracedArray` with the parts of Dask that are imported already."""
     if (dispatch := sys.modules.get("dask.array.dispatch")) is not None:
         dispatch.concatenate_lookup.register(TracedArray, _concatenate)
     if (protocol := sys.modules.get("distributed.protocol")) is not None:

@@ -14,7 +14,7 @@ def without_attributes(attributes: str) -> str:
 
 
 def outermost_new_group(tx: Transaction, group: str) -> str:
-    """The outermost group that a write to `group` will create, or else that group."""
+    """The outermost group that a write to `group` will create. `group` itself if the write creates none."""
     names = [*tx, *map(_convert.prefix, tx._native.groups())]
     existing = _convert.groups_around(names) if names else []
     return next((name for name in _convert.groups_around([f"{group}/"]) if name not in existing), group)
@@ -25,7 +25,8 @@ def set_format(tx: Transaction, groups: Iterable[str], version: int) -> None:
     for group in sorted(groups):
         around = (tx._native.group_attributes(name) for name in _convert.groups_around([f"{group}/"]))
         formats = [note["format"] for text in around if "format" in (note := _attributes.note(text, "zarr") or {})]
-        if version != [3, *formats][-1]:
+        shown = formats[-1] if formats else 3
+        if version != shown:
             attributes = tx._native.group_attributes(group)
             note = (_attributes.note(attributes, "zarr") or {}) | {"format": version}
             tx._native.set_attributes(group, _attributes.noted(attributes, "zarr", note), True)

@@ -11,6 +11,7 @@ from ndlake.zarr import _documents
 from ndlake.zarr._documents import Document
 from ndlake.zarr._source import Box, Described, Source
 
+#: The index of a chunk along each axis.
 Place = tuple[int, ...]
 
 
@@ -18,13 +19,18 @@ class Array:
     """A tensor as it is described at one moment, on the grid and with the codecs of its document."""
 
     def __init__(self, source: Source, name: str, described: Described, document: Document) -> None:
-        self.source, self.name, self.described, self.document = source, name, described, document
+        self.source = source
+        self.name = name
+        self.described = described
+        self.document = document
         sample = _documents.one_chunk(document, {})
-        self.chunks, self.dtype, self._encode_key = sample.shape, sample.dtype, sample.metadata.encode_chunk_key
+        self.chunks = sample.shape
+        self.dtype = sample.dtype
+        self._encode_key = sample.metadata.encode_chunk_key
         self.is_sharded = sample.shards is not None
-        self._is_plain = [codec["name"] for codec in document.get("codecs", ())] == ["bytes"] and "big" not in str(
-            document["codecs"]
-        )
+        codecs = [codec["name"] for codec in document.get("codecs", ())]
+        #: Whether a chunk's bytes are its bare cells in little-endian order, so that no codec has to run.
+        self._is_plain = codecs == ["bytes"] and "big" not in str(document["codecs"])
         self._stored_dtype = _cells.dtype_named(described.dtype)
         self.fill = _cells.view(np.frombuffer(described.fill, np.uint8), self._stored_dtype).reshape(())
 
@@ -32,7 +38,7 @@ class Array:
         return self._encode_key(place)
 
     def place(self, key: str) -> Place | None:
-        """None for a key that is no chunk's."""
+        """The place of the chunk that a key names, or None if it names none."""
         parts = key.removeprefix("c").replace(".", "/").strip("/").split("/") if self.chunks else []
         place = tuple(int(part) for part in parts if part.isdecimal())
         return place if len(place) == len(self.chunks) and self.key(place) == key else None
@@ -43,18 +49,20 @@ class Array:
         return (*(slice(min(at * length, end), min((at + 1) * length, end)) for at, length, end in ends), ...)
 
     def inside(self, place: Place) -> Box:
-        """The same cells within the chunk."""
+        """The part of a chunk that lies inside the tensor's shape, counted from the chunk's corner."""
         return (*(slice(0, part.stop - part.start) for part in self.box(place)[:-1]), ...)
 
     def is_fill(self, cells: np.ndarray) -> bool:
+        """Whether all cells have exactly the bits of the fill value."""
         if _cells.is_text(cells.dtype):
             return all(text == self.fill.item() for text in cells.ravel().tolist())
         bits = np.ascontiguousarray(cells, self._stored_dtype).reshape(-1).view(f"u{min(cells.itemsize, 8)}")
         fill = np.frombuffer(self.described.fill, bits.dtype)
+        # The first cell alone settles most cases.
         return all((rows == fill).all() for rows in (bits[: len(fill)], bits.reshape(-1, len(fill))) if bits.size)
 
     def read(self, place: Place) -> np.ndarray | None:
-        """A whole chunk, also beyond the shape. None if it is all fill."""
+        """A whole chunk, padded with fill beyond the tensor's shape. None if it holds only fill."""
         cells = self.source.read(self.name, self.box(place))
         if self.is_fill(cells):
             return None
@@ -65,11 +73,12 @@ class Array:
         return whole
 
     def places(self) -> Iterator[Place]:
-        """Of the chunks that hold more than fill."""
+        """The places of the chunks that hold more than fill."""
         seen: set[Place] = set()
         for origin, extent in self.source.stored_regions(self.name):
             spans = list(zip(origin, extent, self.chunks, strict=True))
             for place in product(*(range(low // length, -(-(low + size) // length)) for low, size, length in spans)):
+                # A stored chunk holds more than fill, so a Zarr chunk that has all of it need not be read.
                 is_all_in = self.described.chunks is not None and all(
                     low // length == (low + size - 1) // length for low, size, length in spans
                 )

@@ -25,5 +25,5 @@ def _checking(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def guard_assignments() -> None:
-    """Wraps the method for this process. Other stores are not affected."""
+    """Wraps `AsyncArray._set_selection` for this process. Other stores are not affected."""
     AsyncArray._set_selection = _checking(AsyncArray._set_selection)  # type: ignore[method-assign]

@@ -1,4 +1,8 @@
-"""Zarr's metadata documents as the descriptions of tensors and groups, and back."""
+"""Converts between Zarr's metadata documents and the descriptions of tensors and groups.
+
+What a document says and a description cannot is kept in a hidden attribute, the *note*. Attributes are *stored* as JSON
+text with their dtypes and the notes, and *shown* to Zarr as plain JSON values without them.
+"""
 
 import base64
 import json
@@ -6,7 +10,7 @@ import math
 import struct
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
@@ -20,18 +24,27 @@ from ndlake.errors import InvalidError
 from ndlake.zarr._source import Described
 
 Document = dict[str, Any]
-#: The attribute for what a document says and a description cannot.
+#: The attribute that holds the note of a tensor or a group.
 NOTE = "_ndlake:zarr"
+#: The root's attribute with the keys that are neither documents nor chunks.
+FILES = "_ndlake:files"
+#: The attribute that keeps a group in being which has no other attribute.
+EXISTS = "_ndlake:exists"
 _XARRAY_NOTE = "_ndlake:xarray"
 #: xarray's name for the dimensions in format 2.
 DIMS = "_ARRAY_DIMENSIONS"
-_UNITS = dict(
-    zip(
-        "D h m s ms us ns".split(),
-        "days hours minutes seconds milliseconds microseconds nanoseconds".split(),
-        strict=True,
-    )
-)
+#: CF's name for each of NumPy's units of time.
+_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+#: The most cells in a chunk of text that a tensor takes over from an array.
+_MOST_TEXT_CELLS = 8192
 #: The keys that say how a chunk becomes bytes, in either format.
 _CODING = (
     "chunk_grid",
@@ -61,16 +74,18 @@ def _as_json(value: Any) -> Any:
 
 
 def shown_attributes(attributes: str) -> Document:
+    """Converts stored attributes to those that Zarr sees."""
     shown: Document = json.loads(json.dumps(_attributes.from_json(attributes), default=_as_json))
     return shown | json.loads(note_of(attributes).get("verbatim", "{}"))
 
 
 def _text(value: Any) -> str:
+    """A value as JSON text in one fixed spelling, for comparing."""
     return json.dumps(value, default=_as_json, sort_keys=True)
 
 
 def _as_shown(key: str, value: Any) -> Document:
-    """What would come back of an attribute. That is nothing if, say, it has half a character or a reserved key."""
+    """An attribute as Zarr would see it once stored. Empty if it cannot be stored, as with a reserved key."""
     try:
         return shown_attributes(_attributes.to_json({key: value})) if key != NOTE else {}
     except ValueError:
@@ -78,11 +93,14 @@ def _as_shown(key: str, value: Any) -> Document:
 
 
 def stored_attributes(old: str, new: Mapping[str, Any], note: Mapping[str, Any]) -> Document:
-    """Those that are as they were shown keep their dtype, and other adapters keep their notes.
+    """The attributes to store in place of `old`, when Zarr sets `new`.
 
-    Those that would come back otherwise are noted as the text of their JSON.
+    An attribute that is unchanged keeps its dtype, and other adapters keep their notes. An attribute that would not be
+    shown again as it was given goes into the note as JSON text, under "verbatim".
     """
-    typed, shown, verbatim = _attributes.from_json(old), shown_attributes(old), {}
+    typed = _attributes.from_json(old)
+    shown = shown_attributes(old)
+    verbatim = {}
     stored = {key: value for key, value in json.loads(old).items() if key.startswith("_ndlake:") and key != NOTE}
     for key, value in new.items():
         if key == _XARRAY_NOTE and isinstance(value, dict):
@@ -92,14 +110,16 @@ def stored_attributes(old: str, new: Mapping[str, Any], note: Mapping[str, Any])
             stored[key] = typed[key] if key in typed and _text(shown[key]) == _text(value) else value
         if _text(back) != _text({key: value}):
             verbatim[key] = value
-    note = {key: value for key, value in note.items() if key != "verbatim"} | (
-        {"verbatim": _text(verbatim)} if verbatim else {}
-    )
-    return stored | ({NOTE: note} if note else {})
+    note = {key: value for key, value in note.items() if key != "verbatim"}
+    if verbatim:
+        note["verbatim"] = _text(verbatim)
+    if note:
+        stored[NOTE] = note
+    return stored
 
 
 def chunk_shape(document: Document) -> tuple[int, ...]:
-    """Of what one key holds, which is a shard if there are shards."""
+    """The shape of what one key holds, which is a shard if the array has shards."""
     if document["zarr_format"] == 2:
         return tuple(document["chunks"])
     if document["chunk_grid"]["name"] != "regular":
@@ -110,24 +130,26 @@ def chunk_shape(document: Document) -> tuple[int, ...]:
 
 
 def one_chunk(document: Document, keys: dict[str, Buffer]) -> "zarr.Array[Any]":
-    """An array of just one such chunk over `keys`, so that zarr-python itself runs the codecs."""
+    """An array like the document's but of one chunk, stored in `keys`, with which zarr-python runs the codecs."""
     metadata: Any = {**document, "shape": chunk_shape(document), "attributes": {}}
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(MemoryStore(keys)), {"write_empty_chunks": True}))
 
 
 def tensor_dtype(dtype: np.dtype, document: Document) -> str:
-    """A record is stored as its bytes."""
+    """The name of the dtype of the tensor that stores an array. A record is stored as its bytes."""
     codecs = json.dumps([document.get(key) for key in ("codecs", "filters")])
     return "bytes" if dtype.kind == "V" or "vlen-bytes" in codecs else _cells.name_of(dtype)
 
 
 def as_cells(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Converts an array's values to the cells of a tensor of `dtype`."""
     if values.dtype.kind == "V":
         values = np.ascontiguousarray(values).view(f"V{values.itemsize}").reshape(values.shape).astype(object)
     return _cells.cast(values, _cells.dtype_named(dtype))
 
 
 def from_cells(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Converts a tensor's cells to the values of an array of `dtype`."""
     if dtype.kind == "V":
         return cells.astype(f"S{dtype.itemsize}").view(dtype)
     if dtype.kind in "SU":
@@ -139,16 +161,24 @@ def from_cells(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _plain(described: Described, version: int, fixed: np.dtype | None) -> Document:
-    """The dtype, the fill value and the codecs that leave cells as they are. A narrow float is shown as float32."""
-    dtype, codec = _cells.dtype_named(described.dtype), None
+    """A document's dtype, fill value and codecs, for cells that are not compressed.
+
+    `fixed` is the dtype of fixed width in which to show text or records, if any. A float that NumPy lacks, such as
+    bfloat16, is shown as float32.
+    """
+    dtype = _cells.dtype_named(described.dtype)
+    codec = None
     fill = _cells.view(np.frombuffer(described.fill, np.uint8), dtype)
     kind: Any
     if _cells.is_text(dtype) and fixed is None:
         kind = VariableLengthUTF8() if described.dtype == "string" else VariableLengthBytes()
         codec = "vlen-utf8" if described.dtype == "string" else "vlen-bytes"
     else:
-        shown = fixed if fixed is not None else np.dtype("float32") if dtype.isbuiltin == 2 else dtype
-        kind, fill = parse_dtype(shown, zarr_format=3), from_cells(fill, shown)
+        # NumPy reports 2 for a dtype from another package, such as bfloat16.
+        widened = np.dtype("float32") if dtype.isbuiltin == 2 else dtype
+        shown = widened if fixed is None else fixed
+        kind = parse_dtype(shown, zarr_format=3)
+        fill = from_cells(fill, shown)
     with warnings.catch_warnings(action="ignore"):
         name = kind.to_json(version)
     document: Document = {"fill_value": kind.to_json_scalar(fill[0], zarr_format=version)}
@@ -167,11 +197,11 @@ def _plain(described: Described, version: int, fixed: np.dtype | None) -> Docume
 
 def _fixed(described: Described, fits: Callable[[int], bool]) -> np.dtype | None:
     """The dtype of fixed width in which text or records were written, unless they have outgrown it."""
-    written = (_attributes.note(described.attributes, "xarray") or {}).get("text")
-    if (
-        described.dtype not in ("string", "bytes")
-        or (written := note_of(described.attributes).get("record", written)) is None
-    ):
+    text_dtype = (_attributes.note(described.attributes, "xarray") or {}).get("text")
+    if described.dtype not in ("string", "bytes"):
+        return None
+    written = note_of(described.attributes).get("record", text_dtype)
+    if written is None:
         return None
     dtype = descr_to_dtype(written)
     is_same_kind = dtype.kind in ("U" if described.dtype == "string" else "SV")
@@ -206,34 +236,50 @@ def _shown_chunks(described: Described, note: Mapping[str, Any]) -> list[int]:
 def array_document(
     described: Described, version: int, declared: Document | None, fits: Callable[[int], bool]
 ) -> Document:
-    """With the codecs that a caller has `declared` in this transaction, or else with none. It has the attributes."""
-    note, attributes = note_of(described.attributes), shown_attributes(described.attributes)
+    """A tensor's document in the Zarr format `version`, with the attributes inside it in either format.
+
+    The codecs are those of `declared`, the document that was set in this transaction, or else do not compress. `fits`
+    tells whether all text of the tensor fits a width.
+    """
+    note = note_of(described.attributes)
+    attributes = shown_attributes(described.attributes)
     document = {"zarr_format": version, "shape": list(described.shape)}
     document |= _plain(described, version, _fixed(described, fits if declared is None else lambda _: True))
-    chunks, dims = _shown_chunks(described, note), list(described.dims) or note.get("dims")
+    chunks = _shown_chunks(described, note)
+    dims = list(described.dims) or note.get("dims")
     if version == 3:
         document |= {"node_type": "array", "chunk_key_encoding": {"name": "default"}, "dimension_names": dims}
         document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
-        # As xarray spells it in format 3.
+        # In format 3, xarray writes a float's `_FillValue` as a double in Base64.
         if "float" in described.dtype and not note.get("plain_fill") and "_FillValue" in attributes:
             attributes["_FillValue"] = base64.b64encode(struct.pack("<d", float(attributes["_FillValue"]))).decode()
     else:
         document["chunks"] = chunks
-        if note.get("no_fill") or (
-            dims is not None and not note.get("plain_fill") and attributes.pop("_FillValue", None) is None
-        ):
+        has_no_fill = note.get("no_fill")
+        if not has_no_fill and dims is not None and not note.get("plain_fill"):
+            # In format 2, xarray keeps `_FillValue` as the array's fill value, and not as an attribute.
+            has_no_fill = attributes.pop("_FillValue", None) is None
+        if has_no_fill:
             document["fill_value"] = None
-        attributes |= {} if dims is None else {DIMS: dims}
-    return (
-        document
-        | {key: value for key, value in (declared or {}).items() if key in _CODING}
-        | {"attributes": attributes}
-    )
+        if dims is not None:
+            attributes[DIMS] = dims
+    coding = {key: value for key, value in (declared or {}).items() if key in _CODING}
+    return document | coding | {"attributes": attributes}
 
 
-def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[Any] | None, Document, Document]:
-    """The dimensions, the attributes, and the note for what else a document says."""
-    version, attributes, note = document["zarr_format"], dict(document.get("attributes") or {}), Document()
+class Kept(NamedTuple):
+    """What a tensor keeps of an array's document, beside its dtype, shape, chunks and fill value."""
+
+    dims: list[Any] | None
+    attributes: Document
+    note: Document
+
+
+def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> Kept:
+    """Splits a document into the names of the dimensions, the attributes, and the note for all else."""
+    version = document["zarr_format"]
+    attributes = dict(document.get("attributes") or {})
+    note = Document()
     dims = document.get("dimension_names") if version == 3 else attributes.pop(DIMS, None)
     if dtype.kind in "Mm":
         note["times"] = True
@@ -242,11 +288,10 @@ def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[A
     elif dtype.kind in "SU":
         attributes[_XARRAY_NOTE] = {"text": dtype.str}
     if version == 2:
-        note |= {
-            key: True
-            for key, holds in (("no_fill", document["fill_value"] is None), ("plain_fill", "_FillValue" in attributes))
-            if holds
-        }
+        if document["fill_value"] is None:
+            note["no_fill"] = True
+        if "_FillValue" in attributes:
+            note["plain_fill"] = True
         if dims is not None and document["fill_value"] is not None:
             attributes.setdefault("_FillValue", fill)
     elif dtype.kind == "f" and "_FillValue" in attributes:
@@ -256,11 +301,11 @@ def what_to_keep(document: Document, dtype: np.dtype, fill: Any) -> tuple[list[A
             )
         except (TypeError, ValueError, struct.error):
             note["plain_fill"] = True
-    return dims, attributes, note
+    return Kept(dims, attributes, note)
 
 
 def tensor_chunks(array: "zarr.Array[Any]", dtype: str) -> list[int] | None:
-    """Those inside the shards. The lake cuts long runs of text itself."""
+    """The chunk shape of an array's tensor, from the chunks inside any shards. None leaves it to the lake."""
     if dtype in ("string", "bytes"):
-        return list(array.chunks) if math.prod(array.chunks) <= 8192 else None
+        return list(array.chunks) if math.prod(array.chunks) <= _MOST_TEXT_CELLS else None
     return _convert.cut_up(array.chunks, array.dtype.itemsize)

@@ -1,9 +1,14 @@
-"""Reading a lake by Zarr's keys."""
+"""Reads a lake by Zarr's keys.
+
+A *node* is a group or an array. A key is a *document* with a node's metadata, a *chunk* of an array, or else a *file*,
+which is kept in an attribute of the root.
+"""
 
 import base64
 import json
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +16,12 @@ from ndlake import _attributes, _convert
 from ndlake._transaction import Transaction
 from ndlake.zarr import _documents
 from ndlake.zarr._array import Array, Place
-from ndlake.zarr._documents import Document, note_of
+from ndlake.zarr._documents import FILES, Document, note_of
 from ndlake.zarr._source import Source
 
 #: The tensor that an array at the root of the store is, since a tensor needs a name.
 ROOT_ARRAY = "array"
+#: The names of Zarr's metadata documents, with the Zarr format of each.
 DOCUMENTS = {"zarr.json": 3, ".zarray": 2, ".zgroup": 2, ".zattrs": 2, ".zmetadata": 2}
 
 
@@ -23,7 +29,25 @@ def join(path: str, name: str) -> str:
     return f"{path}/{name}".strip("/")
 
 
+class Nodes(NamedTuple):
+    """The paths of all groups and all arrays."""
+
+    groups: list[str]
+    arrays: list[str]
+
+
+class Chunk(NamedTuple):
+    """The chunk that a key names."""
+
+    #: The path of the array.
+    path: str
+    array: Array
+    place: Place
+
+
 class Hierarchy:
+    """The keys of a snapshot or a transaction, for reading."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         #: The documents that were set in this transaction, whose codecs their writers go on using.
@@ -41,54 +65,64 @@ class Hierarchy:
 
     def version(self, path: str) -> int:
         """The Zarr format in which a group is shown: the one that it or the nearest group around it was written in."""
-        return int(self.group_note(path).get("format") or (self.version(path.rpartition("/")[0]) if path else 3))
+        return int(self.group_note(path).get("format") or self.inherited_version(path))
+
+    def inherited_version(self, path: str) -> int:
+        """The Zarr format of the group around a node. For the root, the default format."""
+        return self.version(path.rpartition("/")[0]) if path else 3
 
     def tensor_name(self, path: str) -> str:
+        """The name that the tensor of an array at `path` has. Empty for a root that is a group."""
         return path or (ROOT_ARRAY if self.group_note("").get("is_array") else "")
 
     def array(self, path: str) -> Array | None:
+        """The array at a path, or None. It is cached until the description of its tensor changes."""
         name = self.tensor_name(path)
         if not name or (described := self.source.describe(name)) is None:
             return None
-        if (known := self._arrays.get(path)) is None or known.described != described:
-            version = note_of(described.attributes).get("format") or self.version(path.rpartition("/")[0])
-            if known is not None and (known.described.dtype, len(known.chunks)) != (
-                described.dtype,
-                len(described.shape),
-            ):
+        cached = self._arrays.get(path)
+        if cached is not None and cached.described == described:
+            return cached
+
+        version = note_of(described.attributes).get("format") or self.version(path.rpartition("/")[0])
+        if cached is not None:
+            is_replaced = cached.described.dtype != described.dtype or len(cached.chunks) != len(described.shape)
+            if is_replaced:
                 self.forget(path)
-            declared = self.declared.get(path)
-            document = _documents.array_document(described, version, declared, partial(self.source.fits, name))
-            if isinstance(self.source.owner, Transaction):
-                document["attributes"] |= _documents.added_attributes(described)
-            known = self._arrays[path] = Array(self.source, name, described, document)
-        return known
+        declared = self.declared.get(path)
+        document = _documents.array_document(described, version, declared, partial(self.source.fits, name))
+        if isinstance(self.source.owner, Transaction):
+            document["attributes"] |= _documents.added_attributes(described)
+        array = Array(self.source, name, described, document)
+        self._arrays[path] = array
+        return array
 
     def forget(self, path: str) -> None:
+        """Drops what is held in memory for an array that was removed or replaced."""
         for known in (self.declared, self.extra, self._arrays):
             known.pop(path, None)
 
-    def nodes(self) -> tuple[list[str], list[str]]:
-        """The paths of the groups and of the arrays."""
+    def nodes(self) -> Nodes:
         if self.tensor_name(""):
-            return [], [""]
+            return Nodes([], [""])
         arrays = self.source.names()
         groups = [
             name
             for name in self.source.groups()
-            if name or json.loads(self.source.group_attributes("")).keys() - {"_ndlake:files"}
+            if name or json.loads(self.source.group_attributes("")).keys() - {FILES}
         ]
         around = _convert.groups_around([*arrays, *(f"{name}/" for name in groups)]) if arrays or groups else []
-        return sorted(set(around) - set(arrays)), arrays
+        return Nodes(sorted(set(around) - set(arrays)), arrays)
 
-    def chunk(self, key: str) -> tuple[str, Array, Place] | None:
+    def chunk(self, key: str) -> Chunk | None:
+        """The chunk that a key names, or None if it names none."""
         for path in _convert.groups_around([key]):
             if (array := self.array(path)) and (place := array.place(key.removeprefix(path).lstrip("/"))) is not None:
-                return path, array, place
+                return Chunk(path, array, place)
         return None
 
     def documents(self, path: str, is_group: bool) -> dict[str, Document]:
-        """Those of a node, by their names."""
+        """The documents of a node, by their names, such as "zarr.json"."""
         if not is_group:
             document = dict(array.document) if (array := self.array(path)) else {}
             if document.get("zarr_format") != 2:
@@ -100,12 +134,14 @@ class Hierarchy:
         return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
 
     def _document(self, path: str, name: str, consolidates: bool) -> Document | None:
+        """One document of a node, with consolidated metadata if it is due. None if there is no such document."""
         if self.array(path):
             return self.documents(path, False).get(name)
         groups, arrays = self.nodes()
         if path not in groups:
             return None
-        own, prefix = self.documents(path, True), _convert.prefix(path)
+        own = self.documents(path, True)
+        prefix = _convert.prefix(path)
         is_summary = name in own if name == "zarr.json" else name == ".zmetadata" and ".zgroup" in own
         if not is_summary or not (consolidates or self.group_note(path).get("consolidated")):
             return own.get(name)
@@ -117,15 +153,13 @@ class Hierarchy:
             for file, document in self.documents(node, is_group).items()
         }
         if name == ".zmetadata":
-            return {
-                "zarr_consolidated_format": 1,
-                "metadata": {join(*key): document for key, document in below.items() if key[1] != "zarr.json"},
-            }
+            listed = {join(node, file): document for (node, file), document in below.items() if file != "zarr.json"}
+            return {"zarr_consolidated_format": 1, "metadata": listed}
         listed = {node: document for (node, file), document in below.items() if node and file == name}
         return own[name] | {"consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": listed}}
 
     def get(self, key: str, consolidates: bool) -> bytes | None:
-        """With `consolidates`, a group's document has those of all nodes below it, which are never stale."""
+        """The value of a key, or None. With `consolidates`, a group's document lists all nodes below it."""
         path, _, name = key.rpartition("/")
         if name in DOCUMENTS:
             if (document := self._document(path, name, consolidates)) is not None:
@@ -134,16 +168,21 @@ class Hierarchy:
             path, array, place = found
             cells = array.read(place)
             if (extra := self.extra.get(path, {}).get(place)) is not None:
-                extra, inside = extra.copy(), array.inside(place)
-                extra[inside], cells = array.fill if cells is None else cells[inside], extra
+                # The tensor has the newest cells inside its shape, and `extra` those beyond.
+                whole = extra.copy()
+                inside = array.inside(place)
+                whole[inside] = array.fill if cells is None else cells[inside]
+                cells = whole
             return None if cells is None else array.encode(cells)
-        return base64.b64decode(files[key]) if key in (files := self.files()) else None
+        files = self.files()
+        return base64.b64decode(files[key]) if key in files else None
 
     def places(self, path: str, array: Array) -> list[Place]:
+        """The places of the chunks that exist as keys."""
         return sorted({*array.places(), *self.extra.get(path, ())})
 
     def keys(self, prefix: str, *, is_shallow: bool = False) -> Iterator[str]:
-        """Those that begin with `prefix`. If `is_shallow`, chunks are left out unless it leads into their array."""
+        """The keys that begin with `prefix`. `is_shallow` lists chunks only if `prefix` leads into their array."""
         groups, arrays = self.nodes()
         for is_group, paths in ((True, groups), (False, arrays)):
             for path in paths:

@@ -1,4 +1,4 @@
-"""A snapshot and a transaction, read alike."""
+"""One interface for reading from a snapshot or from a transaction."""
 
 import json
 from collections.abc import Sequence
@@ -16,15 +16,46 @@ Box = tuple[Any, ...]
 
 
 class Described(NamedTuple):
+    """What the store needs to know of a tensor, apart from its cells."""
+
     dtype: str
     shape: tuple[int, ...]
     fill: bytes
     #: Empty unless the axes have names of their own.
     dims: tuple[str, ...]
-    #: None unless it is dense.
+    #: None unless the tensor is dense.
     chunks: tuple[int, ...] | None
-    #: As stored, with all notes.
+    #: The JSON text as it is stored, with the hidden attributes.
     attributes: str
+
+
+def _in_transaction(tx: Transaction, name: str) -> Described | None:
+    try:
+        dtype, shape, fill, dims, names_axes, layout, chunks = tx._native.basics(name)
+    except NotFoundError:
+        return None
+    return Described(
+        dtype=dtype,
+        shape=tuple(shape),
+        fill=fill,
+        dims=tuple(dims) if names_axes else (),
+        chunks=tuple(chunks or ()) if layout == "ftsf" else None,
+        attributes=tx._native.attributes(name),
+    )
+
+
+def _in_snapshot(snapshot: Snapshot, name: str) -> Described | None:
+    if name not in snapshot:
+        return None
+    tensor = snapshot[name]
+    return Described(
+        dtype=_cells.name_of(tensor.dtype),
+        shape=tensor.shape,
+        fill=tensor._native.fill(),
+        dims=tuple(tensor._description["dims"] or ()),
+        chunks=tensor.chunks if tensor.layout == "ftsf" else None,
+        attributes=tensor._native.attributes(),
+    )
 
 
 class Source:
@@ -35,7 +66,7 @@ class Source:
         return self.owner.keys()
 
     def groups(self) -> list[str]:
-        """Those that have attributes."""
+        """The names of the groups that have attributes."""
         if isinstance(self.owner, Transaction):
             return self.owner._native.groups()
         return [name for name, _ in json.loads(self.owner._native.groups())]
@@ -44,39 +75,23 @@ class Source:
         return self.owner._native.group_attributes(group)
 
     def describe(self, name: str) -> Described | None:
+        """A tensor's description, or None if there is no such tensor."""
         if isinstance(self.owner, Transaction):
-            try:
-                dtype, shape, fill, dims, is_named, layout, grid = self.owner._native.basics(name)
-            except NotFoundError:
-                return None
-            chunks = tuple(grid or ()) if layout == "ftsf" else None
-            return Described(
-                dtype, tuple(shape), fill, tuple(dims * is_named), chunks, self.owner._native.attributes(name)
-            )
-        if name not in self.owner:
-            return None
-        tensor = self.owner[name]
-        dims, chunks = tensor._description["dims"] or [], tensor.chunks if tensor.layout == "ftsf" else None
-        return Described(
-            _cells.name_of(tensor.dtype),
-            tensor.shape,
-            tensor._native.fill(),
-            tuple(dims),
-            chunks,
-            tensor._native.attributes(),
-        )
+            return _in_transaction(self.owner, name)
+        return _in_snapshot(self.owner, name)
 
     def read(self, name: str, box: Box) -> np.ndarray:
         cells: Any = self.owner[name][box]
         return cells
 
     def fits(self, name: str, width: int) -> bool:
-        """Whether no text is longer."""
+        """Whether no text in a tensor is longer than `width`."""
         if isinstance(self.owner, Snapshot) and self.owner[name]._native.longest_text() <= width:
             return True
         return all(len(text) <= width for text in self.read(name, (...,)).ravel().tolist())
 
     def stored_regions(self, name: str) -> Sequence[tuple[Sequence[int], Sequence[int]]]:
+        """The origin and the extent of each part of a tensor that has stored cells."""
         if isinstance(self.owner, Transaction):
             return self.owner._native.stored_regions(name)
         return self.owner[name]._native.stored_regions()

@@ -24,21 +24,22 @@ from ndlake.zarr._writer import Writer
 
 Result = TypeVar("Result")
 
-#: A transaction cannot be pickled, so a store pickles as its writer's key in here.
+#: A transaction cannot be pickled, so its store pickles as the key under which its writer is found in this dict.
 _writers: "weakref.WeakValueDictionary[str, Writer]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """Apart from the event loop's own, since the calls wait for codecs that run on those."""
+    """A pool for each process. It is not the event loop's, since its calls wait for codecs that run in that one."""
     return ThreadPoolExecutor(16, f"ndlake-zarr-{process}")
 
 
 async def _run(call: Callable[[], Result]) -> Result:
+    """Runs a blocking call without holding up the event loop."""
     try:
         return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
     except NotFoundError as error:
-        # It is a KeyError, which Zarr would take for an absent node.
+        # NotFoundError is a KeyError, which Zarr would take for an absent node.
         raise StorageError(str(error)) from error
 
 
@@ -85,12 +86,17 @@ class Store(abc.Store):
         self._hierarchy: Hierarchy | None
         if isinstance(source, Transaction):
             if (key := source._adapters.get("zarr key")) is None:
-                key = source._adapters["zarr key"] = uuid.uuid4().hex
-                source._adapters["zarr"] = _writers[key] = Writer(source)
-            self._key, self._hierarchy = key, source._adapters["zarr"]
+                key = uuid.uuid4().hex
+                source._adapters["zarr key"] = key
+                writer = Writer(source)
+                source._adapters["zarr"] = writer
+                _writers[key] = writer
+            self._key = key
+            self._hierarchy = source._adapters["zarr"]
         else:
             snapshot = source.head() if isinstance(source, Lake) else source
-            self._key, self._hierarchy = snapshot, Hierarchy(Source(snapshot))
+            self._key = snapshot
+            self._hierarchy = Hierarchy(Source(snapshot))
 
     @property
     def _is_ndlake_transaction(self) -> bool:
@@ -105,6 +111,7 @@ class Store(abc.Store):
 
     @property
     def _keys(self) -> Hierarchy:
+        """The hierarchy behind the store, which an unpickled store has to find or make again."""
         if self._hierarchy is None and isinstance(self._key, Snapshot):
             self._hierarchy = Hierarchy(Source(self._key))
         elif self._hierarchy is None:
@@ -148,15 +155,13 @@ class Store(abc.Store):
     async def get(
         self, key: str, prototype: BufferPrototype | None = None, byte_range: abc.ByteRequest | None = None
     ) -> Buffer | None:
-        # Here, since xarray may be imported after the store is made, and reads metadata before it encodes anything.
+        # xarray may be imported after the store is made, but it always gets a key before it encodes anything.
         if self._is_ndlake_transaction:
             _xarray.prepare()
-        data = await _run(lambda: self._keys.get(key, self.read_only))
-        return (
-            None
-            if data is None
-            else (prototype or default_buffer_prototype()).buffer.from_bytes(_part(data, byte_range))
-        )
+        data = await _run(lambda: self._keys.get(key, consolidates=self.read_only))
+        if data is None:
+            return None
+        return (prototype or default_buffer_prototype()).buffer.from_bytes(_part(data, byte_range))
 
     async def get_partial_values(
         self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, abc.ByteRequest | None]]
@@ -164,7 +169,7 @@ class Store(abc.Store):
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await _run(lambda: self._keys.get(key, False)) is not None
+        return await _run(lambda: self._keys.get(key, consolidates=False)) is not None
 
     async def set(self, key: str, value: Buffer) -> None:
         await _run(lambda: self._writer.set(key, value.to_bytes()))

@@ -25,6 +25,8 @@ def _is_on_transaction(backend: Any) -> bool:
 
 
 def _opening(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `open_store_variable`, so that a tensor of times has its ticks as the units of its encoding."""
+
     @functools.wraps(original)
     def open_store_variable(backend: Any, *arguments: Any, **options: Any) -> Any:
         variable = original(backend, *arguments, **options)
@@ -40,7 +42,7 @@ def _opening(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_stored(variable: Any, dtype: np.dtype) -> Any:
-    """Refuses times that lie between the ticks of `dtype`."""
+    """A variable of times as the ticks of `dtype`. Refuses times that lie between two ticks."""
     if variable.chunks is None:
         cells = _cells.exact(variable.values, dtype)
     else:
@@ -50,6 +52,8 @@ def _as_stored(variable: Any, dtype: np.dtype) -> Any:
 
 
 def _encoding(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `encode`, so that times which go to a stored tensor of times bypass xarray's choice of units."""
+
     @functools.wraps(original)
     def encode(backend: Any, variables: Any, attributes: Any) -> Any:
         times = {}
@@ -66,7 +70,7 @@ def _encoding(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def prepare() -> None:
-    """Wraps the methods once, if this process uses xarray."""
+    """Wraps the two methods of xarray's Zarr backend once, if this process has imported it."""
     backend = getattr(sys.modules.get("xarray.backends.zarr"), "ZarrStore", None)
     with _lock:
         if backend is not None and not hasattr(backend, "_knows_ndlake_times"):
