@@ -1,0 +1,38 @@
+"""The Spark guide prints what it shows, on real Spark."""
+
+import importlib.util
+import shutil
+import sys
+
+import harness
+from conftest import ROOT, need
+from doc_examples import check_page
+
+#: These keep Spark on loopback, quiet, and quick on two cores. test_spark.py gives the reasons.
+SETTINGS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.sql.shuffle.partitions": "4",
+    "spark.databricks.delta.snapshotPartitions": "2",
+    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",
+    "spark.sql.adaptive.enabled": "false",
+    "spark.sql.codegen.wholeStage": "false",
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC",
+}
+
+
+def run_the_guide():
+    check_page(ROOT / "docs/guides/spark.md")
+
+
+def test_the_guide_prints_what_it_shows(path, monkeypatch):
+    """The guide runs in a new process, since another file may have started this process's JVM without Delta."""
+    need(shutil.which("java") and importlib.util.find_spec("delta"), "Java, pyspark and delta-spark")
+    flags = " ".join(f"--conf '{key}={value}'" for key, value in SETTINGS.items())
+    monkeypatch.setenv("PYSPARK_SUBMIT_ARGS", f"{flags} pyspark-shell")
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
+    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+    with harness.started(*harness.calling(run_the_guide)) as process:
+        errors = process.communicate(timeout=10 * harness.PATIENCE)[1]
+    assert process.returncode == 0, errors[-6000:]
