@@ -28,17 +28,17 @@ The examples run in an empty folder, after `import numpy as np` and `import ndla
 #: The parts of the page, in order, each with the pages that say more about it.
 PARTS = {
     "ndlake": ["python.md", "object-stores.md", "links.md"],
-    "ndlake.Lake": ["python.md", "sql.md", "maintenance.md", "datasets.md", "links.md"],
+    "ndlake.Lake": ["python.md", "sql.md", "guides/operating.md", "datasets.md", "links.md"],
     "ndlake.Snapshot": ["python.md", "sql.md", "files.md"],
     "ndlake.Tensor": ["python.md", "files.md"],
     "ndlake.Transaction": ["python.md", "files.md", "datasets.md", "cli.md#layouts", "object-stores.md#many-writers"],
     "ndlake.WritableTensor": ["python.md#sparse-tensors"],
-    "ndlake.Version": ["maintenance.md"],
+    "ndlake.Version": ["guides/operating.md"],
     "ndlake.errors": ["limits.md"],
     "ndlake.xarray": ["xarray.md", "datasets.md"],
     "ndlake.zarr": ["xarray.md#the-zarr-store"],
     "ndlake.torch": ["loader.md", "python.md#distributed-checkpoints"],
-    "ndlake.spark": ["spark.md"],
+    "ndlake.spark": ["guides/spark.md"],
 }
 
 #: The special methods that are public, as a caller writes them. `{0}` is the object, and `{1}` the first parameter.
@@ -177,7 +177,7 @@ def section_markdown(heading: str, body: str) -> str:
 def page_link(target: str) -> str:
     """Returns a link to another page of the docs, named by the page's title and the section, if any."""
     file, _, anchor = target.partition("#")
-    title = PAGE.with_name(file).read_text().partition("\n")[0].removeprefix("# ")
+    title = (PAGE.parent / file).read_text().partition("\n")[0].removeprefix("# ")
     if anchor:
         title += f" ({anchor.replace('-', ' ')})"
     return f"[{title}]({target})"

@@ -32,7 +32,7 @@ impl<T: Clone> List<T> {
 
 /// Parses `KEY=VALUE`. A value that is not valid JSON is taken as text.
 fn parse_attribute(text: &str) -> Result<(String, Value), String> {
-    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
 }
 

@@ -13,7 +13,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt};
 use ndlake_core::{Error, Result};
 use ndlake_datafusion::lake_error;
-use ndlake_formats::{TableWriter, inert, write_failure};
+use ndlake_formats::TableWriter;
+use ndlake_formats::internal::{inert, write_failure};
 
 use crate::print::{output_failure, safe, safe_json, warn};
 

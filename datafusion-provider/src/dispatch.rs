@@ -16,7 +16,7 @@ use datafusion::sql::parser::Statement as Parsed;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast;
 use ndlake_core::{Catalog, Error, fail};
-use ndlake_dataset::view_in;
+use ndlake_dataset::internal::view_in;
 
 use crate::catalog::LakeCatalog;
 use crate::error::{LakeResult, lake_error};

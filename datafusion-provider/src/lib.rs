@@ -50,5 +50,10 @@ pub use runtime::run;
 pub use session::Session;
 pub use statements::{ResultArray, SharedTransaction, store, to_array};
 pub use table::table;
-pub use text::{Parameters, calls_files, parse};
+pub use text::{Parameters, parse};
 pub use views::Views;
+
+/// What ndlake's other crates need from this one. It is no part of the supported API, and may change in any release.
+pub mod internal {
+    pub use crate::text::calls_files;
+}

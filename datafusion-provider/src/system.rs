@@ -73,7 +73,7 @@ fn refs(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
 }
 
 fn views(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
-    let rows = ndlake_dataset::views(snapshot)?;
+    let rows = ndlake_dataset::internal::views(snapshot)?;
     Ok(vec![
         ("name", texts(&rows, |(name, _)| name.clone())),
         ("statement", texts(&rows, |(_, statement)| statement.clone())),

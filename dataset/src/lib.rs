@@ -22,22 +22,28 @@ mod transfer;
 mod variable;
 mod views;
 
-pub use cf::{
-    Calendar, Characters, Coding, DEFAULT_FILL_NOTE, Date, Summary, as_stored, default_fill, descriptions,
-    forms_for_a_file, without_references,
-};
+pub use cf::{Calendar, Characters, Coding, Date, Summary};
 pub use conventions::{CF, open};
-pub use dimension::{
-    Dimension, FRAMES, INDEX_NOTE, TABLE_LABELS, attributes_of_part, paired_dimension, ragged_dimension,
-};
+pub use dimension::Dimension;
 pub use group::Group;
 pub use join::{
-    Combine, IfStored, Joined, MAX_TABLE_LABEL_BYTES, NewVariable, Placement, Window, add, add_steps, append,
-    back_fill, check_storage, extend, insert, labels_among, overwrite, set_cells, stack, upsert, write, write_at,
+    Combine, IfStored, Joined, NewVariable, Placement, Window, add, append, back_fill, extend, insert, overwrite,
+    set_cells, stack, upsert, write, write_at,
 };
-pub use part::{Companion, Orientation, Part};
 pub use select::select;
 pub use steps::{Steps, drop_steps, keep_last};
 pub use transfer::{Transfer, remove_matching, remove_with_coordinates, transfer};
 pub use variable::{Role, Variable};
-pub use views::{plain_groups, set_view, view_in, views};
+
+/// What ndlake's other crates need from this one. It is no part of the supported API, and may change in any release.
+pub mod internal {
+    pub use crate::cf::{
+        DEFAULT_FILL_NOTE, as_stored, default_fill, descriptions, forms_for_a_file, without_references,
+    };
+    pub use crate::dimension::{
+        FRAMES, INDEX_NOTE, TABLE_LABELS, attributes_of_part, paired_dimension, ragged_dimension,
+    };
+    pub use crate::join::{MAX_TABLE_LABEL_BYTES, add_steps, check_storage, labels_among};
+    pub use crate::part::{Companion, Orientation, Part};
+    pub use crate::views::{plain_groups, set_view, view_in, views};
+}

@@ -52,17 +52,21 @@ mod files;
 mod import;
 mod table;
 
-pub use common::spreadsheet::inert;
 pub use export::run::export;
 pub use export::selected::Selected;
-pub use export::staging::Staging;
 pub use files::opener::open;
 pub use files::pattern::expand;
-pub use import::link::link_variable;
 pub use import::place::Destination;
 pub use import::run::{ImportOptions, ImportReport, import};
 pub use ndlake_dataset::Combine;
-pub use sink::rows::write_failure;
 pub use source::input::{Input, InputTensor, ReadOptions};
 pub use table::read::TableFile;
 pub use table::write::TableWriter;
+
+/// What ndlake's other crates need from this one. It is no part of the supported API, and may change in any release.
+pub mod internal {
+    pub use crate::common::spreadsheet::inert;
+    pub use crate::export::staging::Staging;
+    pub use crate::import::link::link_variable;
+    pub use crate::sink::rows::write_failure;
+}

@@ -36,7 +36,9 @@ pub fn as_stored(
         spec.attributes = stored_attributes;
         let earlier = earlier.as_ref().map(parse).transpose()?;
 
-        let Some(attributes) = ndlake_dataset::as_stored(&spec, &own_attributes, earlier) else { return Ok(None) };
+        let Some(attributes) = ndlake_dataset::internal::as_stored(&spec, &own_attributes, earlier) else {
+            return Ok(None);
+        };
         let coding = Coding::new(dtype, &attributes);
         // Dates are converted to the stored units, and only then to the stored dtype.
         let needs_packing = !coding.is_date() && !coding.takes_as_they_are(own_dtype);

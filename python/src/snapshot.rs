@@ -55,7 +55,7 @@ impl Snapshot {
 
     /// The name and the attributes of each group, without the groups that hold SQL views.
     fn groups(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || ndlake_dataset::plain_groups(&self.0))
+        json(py, || ndlake_dataset::internal::plain_groups(&self.0))
     }
 
     fn diff_groups(&self, py: Python<'_>, old: &str, new: &str) -> PyResult<String> {

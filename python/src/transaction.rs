@@ -185,7 +185,7 @@ impl Transaction {
         self.with(py, |tx| {
             let mut names = Vec::new();
             for name in tx.group_names()? {
-                if ndlake_dataset::view_in(&tx.group_attributes(&name)?).is_none() {
+                if ndlake_dataset::internal::view_in(&tx.group_attributes(&name)?).is_none() {
                     names.push(name);
                 }
             }

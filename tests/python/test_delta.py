@@ -118,6 +118,12 @@ def test_a_rule_that_our_rows_could_break_stops_a_write(word, path):
     assert ndlake.open(path)["x"][...] == 1
 
 
+def test_a_comment_that_mentions_a_rule_is_no_rule(path):
+    ndlake.open(path).save({"x": 1})
+    alter_columns(path, lambda named, _: named["slot"]["metadata"].update(comment='"delta.invariants" is false here'))
+    assert ndlake.open(path).save({"x": 2}).number == 2
+
+
 def test_a_key_column_may_be_not_null(path):
     ndlake.open(path).save({"x": 1})
     alter_columns(path, lambda named, _: named["write_id"].update(nullable=False))

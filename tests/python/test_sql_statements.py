@@ -218,3 +218,15 @@ def test_batches_stream(path):
     with lake.commit() as tx:
         tx.create("vast", (1 << 20, 1 << 20), "i1")
     assert lake.sql_batches("SELECT * FROM vast").read_next_batch()["value"][0].as_py() == 0
+
+
+def test_several_variables_are_never_matched_by_position_alone(path):
+    lake = ndlake.open(path)
+    lake.save({"x": np.arange(2)})
+    lake.sql("CREATE TABLE ends AS SELECT d0, min(value) AS low, max(value) + 1 AS high FROM x GROUP BY d0")
+    for rows in ["VALUES (1, 5, 9)", "SELECT 1, 5 AS low, 9 AS high"]:
+        with pytest.raises(ndlake.QueryError, match='list the columns.*"high", "low"'):
+            lake.sql(f"INSERT INTO ends {rows}")
+    lake.sql("INSERT INTO ends (d0, low, high) VALUES (1, 5, 9)")
+    lake.sql("INSERT INTO ends SELECT * REPLACE (0 AS d0) FROM ends WHERE d0 = 1")
+    assert (lake["ends/low"][...].tolist(), lake["ends/high"][...].tolist()) == ([5, 5], [9, 9])

@@ -180,6 +180,16 @@ def test_a_time_never_becomes_a_count_of_other_units(path, stored, given, route,
     np.testing.assert_array_equal(lake["time"][...], cells, strict=True)
 
 
+@pytest.mark.parametrize("stored", ["i8", "M8[D]"])
+def test_an_append_of_times_that_do_not_fit_leaves_the_array_as_it_was(path, stored):
+    lake, cells = ndlake.open(path), np.arange(3).astype(stored)
+    with lake.commit() as tx:
+        tx["time"] = cells
+        with pytest.raises(ndlake.InvalidError, match="cannot hold"):
+            zarr.open_array(Store(tx), path="time").append(np.array(["2020-01-01T05"], "M8[h]"))
+    np.testing.assert_array_equal(lake["time"][...], cells, strict=True)
+
+
 def test_other_stores_cast_times_as_zarr_does():
     array = zarr.create_array({}, shape=(1,), dtype="i8")
     array[0] = np.datetime64("1970-01-03")

@@ -143,7 +143,7 @@ fn run_interactively(context: &Context, lake: &Lake, execute: impl Fn(&str) -> R
             }
             catch_interrupt();
             if let Err(error) = execute(&query) {
-                context.warn("error", &error.to_string());
+                context.warn("error", &crate::flags::explained(&error));
             }
         }
         if !has_tokens(&text) {

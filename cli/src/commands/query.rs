@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ndlake_core::{Result, fail};
 use ndlake_datafusion::{Session, lake_error};
-use ndlake_formats::Staging;
+use ndlake_formats::internal::Staging;
 
 use crate::results::{self, Format};
 

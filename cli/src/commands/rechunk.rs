@@ -64,7 +64,7 @@ impl Args {
         for text in &self.examples {
             let (weight, slice) = text.split_once('=').unwrap_or(("1", text));
             let Ok(weight) = weight.trim().parse::<f64>() else {
-                fail!(Invalid, "the weight in {text:?} is not a number")
+                fail!(Invalid, "the weight in {text:?} is not a number; give the slice by indices, as in 3=:,0,0")
             };
             weighted_extents.push((weight, Selection::parse(slice, &spec.shape)?.bounds().extent));
         }

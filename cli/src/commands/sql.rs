@@ -73,8 +73,9 @@ impl Args {
         let format = self.output_format(context)?;
 
         // If the lake is left out, the query has been parsed as the first argument.
-        let has_no_lake =
-            self.query.is_none() && ndlake_datafusion::calls_files(&self.lake) && !Path::new(&self.lake).exists();
+        let has_no_lake = self.query.is_none()
+            && ndlake_datafusion::internal::calls_files(&self.lake)
+            && !Path::new(&self.lake).exists();
         let lake = if has_no_lake { None } else { Some(context.open(&self.lake)?) };
         let query = if has_no_lake { Some(&self.lake) } else { self.query.as_ref() };
         if query.is_none() && (self.output.is_some() || !self.parameters.is_empty()) {

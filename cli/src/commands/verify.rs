@@ -47,7 +47,7 @@ impl Args {
         if !report.damage.is_empty() {
             fail!(
                 Damaged,
-                "{} found; to repair a tensor, remove it before you write it again",
+                "{} found; relink a linked file that has moved or was copied, and remove a damaged tensor before you write it again",
                 count(report.damage.len(), "problem")
             );
         }

@@ -15,10 +15,10 @@ use ndlake_core::{Region, Result, Selection, slabs};
 use serde::{Deserialize, Serialize};
 
 use super::formula::{Formula, Lengths};
-use crate::overflow::overflow;
 use crate::arrays::{filled, numbers, strided};
 use crate::context::{Context, threads};
 use crate::field::{Field, Held, Operator, Placed, by_boxes};
+use crate::overflow::overflow;
 use crate::wire;
 
 /// An operand, with the letter of each of its axes.
@@ -68,7 +68,10 @@ fn multiply_integers(out: &mut [i64], a: &[i64], b: &[i64], [_, k, n]: [usize; 3
                 continue;
             }
             for (sum, b) in out.iter_mut().zip(b) {
-                *sum = a.checked_mul(*b).and_then(|product| sum.checked_add(product)).map_or_else(|| overflow("sum of products"), Ok)?;
+                *sum = a
+                    .checked_mul(*b)
+                    .and_then(|product| sum.checked_add(product))
+                    .map_or_else(|| overflow("sum of products"), Ok)?;
             }
         }
     }

@@ -14,10 +14,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::formula::{Formula, Lengths};
-use crate::overflow::overflow;
 use crate::arrays::{converted, filled, numbers};
 use crate::context::{Context, budget, threads};
 use crate::field::{Field, Held, Operator, Stored, plain_chunks};
+use crate::overflow::overflow;
 
 /// The result of a formula with a sparse operand. Preparing the field computes all of it.
 #[derive(Serialize, Deserialize)]

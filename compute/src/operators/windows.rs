@@ -11,10 +11,10 @@ use ndlake_core::{Region, Result, Selection, fail};
 use serde::{Deserialize, Serialize};
 
 use super::halo::{Edge, chunks_with_halo, padded};
-use crate::overflow::overflow;
 use crate::arrays::{bits, filled, numbers, strided};
 use crate::context::Context;
 use crate::field::{Field, Operator, by_boxes};
+use crate::overflow::overflow;
 use crate::reduce::Aggregate;
 
 /// A field with an aggregate of one window of the input in each cell.

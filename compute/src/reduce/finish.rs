@@ -10,13 +10,13 @@ use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, Primitive
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type, Int32Type, Int64Type, UInt64Type};
 use ndlake_array::kernels::vectorised;
-use ndlake_core::{Result, fail};
+use ndlake_core::Result;
 
 use super::aggregate::{Aggregate, Pair, is_integral};
 use super::folds::shifted;
 use super::gathered::{bracket, each_group, mode};
-use crate::overflow::overflow;
 use crate::arrays::{canonical_double, canonical_single, converted, mapped};
+use crate::overflow::overflow;
 
 /// Integers that sort as the values do: Int32 for Float32, and Int64 for any other type.
 pub(super) fn ranks(values: &ArrayRef) -> Result<ArrayRef> {

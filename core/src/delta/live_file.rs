@@ -111,7 +111,7 @@ impl KeyBounds {
 }
 
 /// A value for each key column. `None` is a value that is not known, and so may be any.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct KeyValues {
     pub tensor_id: Option<i64>,
     pub slot: Option<i64>,

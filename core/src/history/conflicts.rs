@@ -178,7 +178,8 @@ impl Draft {
                 let before = change.before.as_deref();
                 let after = change.after.as_deref();
                 let current = current.as_ref();
-                let is_compatible = same_cells(before, current) || self.accepts_same_change && same_cells(after, current);
+                let is_compatible =
+                    same_cells(before, current) || self.accepts_same_change && same_cells(after, current);
                 if !is_compatible {
                     add(after.or(current).or(before));
                 }

@@ -11,7 +11,7 @@ use ndlake_array::Result;
 use super::{meta_file, records};
 use crate::delta::column_mapping::FieldIds;
 use crate::delta::head_hint::{HeadHint, MAX_TAIL_BYTES, MAX_TAILS, PAGES};
-use crate::delta::live_file::{KeyValues, FileKind, LiveFile};
+use crate::delta::live_file::{FileKind, KeyValues, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::ids::VersionNumber;

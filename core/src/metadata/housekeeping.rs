@@ -16,7 +16,7 @@ use super::hints;
 use super::records;
 use super::rewrite::rewrite;
 use crate::delta::checkpoint;
-use crate::delta::live_file::{KeyValues, FileKind, LiveFile};
+use crate::delta::live_file::{FileKind, KeyValues, LiveFile};
 use crate::delta::table::DeltaTable;
 use ndlake_runtime::process::PerProcess;
 
@@ -126,7 +126,7 @@ fn merge_tiers(table: &DeltaTable) -> Result<()> {
     let (state, head) = records::head(table)?;
     // The newest commit stays in a small file of its own, which a cold open reads in one request.
     let ordinal = Some(-(head.sequence as i64));
- let is_newest = |file: &LiveFile| file.bounds.admits(KeyValues { ordinal, ..KeyValues::ANY });
+    let is_newest = |file: &LiveFile| file.bounds.admits(KeyValues { ordinal, ..KeyValues::ANY });
     let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
     for file in state.files_of(FileKind::Meta).filter(|file| file.size() < MAX_FILE_BYTES && !is_newest(file)) {
         let tier = (file.rows / 2).max(1).ilog(TIER_FILES);

@@ -17,7 +17,7 @@ use super::meta_file::{self, BYTES_PER_WEIGHT, RowKinds};
 use crate::delta::actions::{LATEST_TXN, SEQUENCE_TXN};
 use crate::delta::cache::Key;
 use crate::delta::column_mapping::FieldIds;
-use crate::delta::live_file::{KeyValues, FileKind, KeyBounds};
+use crate::delta::live_file::{FileKind, KeyBounds, KeyValues};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::head::Commit;

@@ -120,7 +120,7 @@ fn the_row_index() {
     let coder = Coder { spec: &spec, origin: &[0, 0] };
     let indexed = |encoded| {
         let row = PackedRow::new(
-            5,
+            crate::history::ids::TensorId(5),
             RowId::default(),
             coder,
             encoded,

@@ -10,13 +10,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use ndlake_array::{Error, Result, Selection};
 use parking_lot::Mutex;
 
-use crate::history::ids::TensorId;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::{ChunkEntry, RowId};
+use crate::history::ids::TensorId;
 use crate::meter::Counter;
 use crate::rows::fetch::Fetch;
 use crate::rows::links::{LinkFollower, WantedCells};

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use ndlake_array::{Error, Region, Result, Selection};
 
-use crate::history::ids::VersionNumber;
 use super::tensor::Tensor;
 use crate::attributes::Attributes;
 use crate::chunk::spec::TensorSpec;
@@ -15,6 +14,7 @@ use crate::conventions::Catalog;
 use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
+use crate::history::ids::VersionNumber;
 use crate::history::name::{group_key, is_within};
 use crate::history::tree::{self, Child, Node};
 use crate::history::version::{At, Version, first_parents};
@@ -65,7 +65,11 @@ pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, 
         }
         Ok(())
     })?;
-    if history.is_empty() { Err(Snapshot::at(lake, &At::Version(tip))?.unknown_tensor(name)) } else { Ok(history) }
+    if history.is_empty() {
+        Err(Snapshot::at(lake, &At::Version(tip.into()))?.unknown_tensor(name))
+    } else {
+        Ok(history)
+    }
 }
 
 /// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
@@ -81,7 +85,7 @@ pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
         Ok(())
     })?;
     found.reverse();
-    if found.is_empty() { Err(Snapshot::at(lake, &At::Version(tip))?.unknown_tensor(name)) } else { Ok(found) }
+    if found.is_empty() { Err(Snapshot::at(lake, &At::Version(tip.into()))?.unknown_tensor(name)) } else { Ok(found) }
 }
 
 /// Whether two catalogs differ in the tensor `name`, or in anything within the group `name`.

@@ -4,10 +4,10 @@ use std::sync::{Arc, Once};
 
 use ndlake_array::{DType, Result, Selection};
 
-use crate::history::ids::VersionNumber;
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
+use crate::history::ids::VersionNumber;
 use crate::metadata::records;
 
 /// A tensor at one version. Cloning is cheap.

@@ -9,16 +9,16 @@ use std::sync::Arc;
 
 use ndlake_array::{Result, fail};
 
-use crate::history::ids::TensorId;
 use super::data_file::{DataFile, RowFile};
 use super::packer::Staged;
 use super::row::{MAX_CHAIN, PackedRow, RowHeader};
 use super::row_index::IndexedRow;
 use crate::chunk::spec::TensorSpec;
-use crate::delta::live_file::{KeyValues, FileKind, KeyBounds, LiveFile};
+use crate::delta::live_file::{FileKind, KeyBounds, KeyValues, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::{ChunkEntry, RowId};
+use crate::history::ids::TensorId;
 
 /// Where a row is.
 #[derive(Clone)]
@@ -216,7 +216,8 @@ impl<'a> Locator<'a> {
         if let Some(row) = self.staged.rows.get(&id) {
             return Ok(Some(RowLocation::Memory(row.clone())));
         }
-        let key = [None, Some(slot), Some(id.write_id), Some(id.ordinal)];
+        let key =
+            KeyValues { tensor_id: None, slot: Some(slot), write_id: Some(id.write_id), ordinal: Some(id.ordinal) };
         let mut failure = None;
         for (_, opened) in self.opened.iter().filter(|(live, _)| live.bounds.admits(key)) {
             match opened {

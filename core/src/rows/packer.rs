@@ -12,7 +12,7 @@ use super::row_index::MAX_FILE_ROWS;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::page::Form;
 use crate::delta::column_mapping::FieldIds;
-use crate::delta::live_file::{KeyValues, FileKind, LiveFile};
+use crate::delta::live_file::{FileKind, KeyValues, LiveFile};
 use crate::delta::table::DeltaTable;
 use crate::history::entry::RowId;
 use ndlake_runtime::parallel::{Pending, wait_for_all};
@@ -132,8 +132,9 @@ impl Packer {
             self.seal_and_wait()?;
         }
         let may_hold_some = |file: &Arc<LiveFile>| {
-            let key_of = |id: &RowId| KeyValues { write_id: Some(id.write_id), ordinal: Some(id.ordinal), ..KeyValues::ANY };
- ids.iter().any(|id| file.bounds.admits(key_of(id)))
+            let key_of =
+                |id: &RowId| KeyValues { write_id: Some(id.write_id), ordinal: Some(id.ordinal), ..KeyValues::ANY };
+            ids.iter().any(|id| file.bounds.admits(key_of(id)))
         };
         if self.files.iter().any(may_hold_some) {
             wait_for_all(self.uploads.drain(..))?;

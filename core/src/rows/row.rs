@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use ndlake_array::{Result, fail};
 use serde::{Deserialize, Serialize};
 
-use crate::history::ids::TensorId;
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::coder::{Coder, Encoded};
 use crate::chunk::content::Content;
@@ -18,6 +17,7 @@ use crate::chunk::page::{Page, Payload};
 use crate::chunk::wire::checksum;
 use crate::columnar::column::Column;
 use crate::history::entry::RowId;
+use crate::history::ids::TensorId;
 use crate::random::random_bits;
 
 /// No chunk is ever more deltas away from a whole row.

@@ -9,7 +9,6 @@ use std::ops::Range;
 use ndlake_array::{MAX_RANK, Result, fail};
 use serde::{Deserialize, Serialize};
 
-use crate::history::ids::TensorId;
 use super::row::{MAX_CHAIN, PartSums, RowHeader};
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::codec::tiles::grid;
@@ -17,6 +16,7 @@ use crate::chunk::page::PageColumn;
 use crate::chunk::wire::{Reader, put_signed, put_varint};
 use crate::chunk::zstd;
 use crate::history::entry::RowId;
+use crate::history::ids::TensorId;
 
 /// The most rows that we put in one file.
 pub(crate) const MAX_FILE_ROWS: usize = 1 << 15;

@@ -12,7 +12,6 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Encoding, Type};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
-use crate::history::ids::{TensorId, VersionNumber};
 use super::row::RowHeader;
 use crate::chunk::codec::table::RowCodec;
 use crate::chunk::page::PageColumn;
@@ -22,6 +21,7 @@ use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{KEY_COLUMNS, PARTITION_COLUMN};
 use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
 use crate::history::head::{Commit, Name, Span};
+use crate::history::ids::{TensorId, VersionNumber};
 use crate::history::record::Record;
 use crate::history::tree::{Child, Item, Node, PageRef};
 use crate::history::version::Version;

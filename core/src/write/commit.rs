@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use chrono::{SubsecRound, TimeDelta, Utc};
 use ndlake_array::{Error, Result, fail};
 
-use crate::history::ids::VersionNumber;
 use super::transaction::Transaction;
 use crate::delta::features;
 use crate::delta::table::DeltaTable;
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
 use crate::history::head::Name;
+use crate::history::ids::VersionNumber;
 use crate::history::record::Record;
 use crate::history::tree::{self, Node};
 use crate::history::update::{PageSink, updated};

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use ndlake_array::{Cells, Result};
 use parking_lot::Mutex;
 
-use crate::history::ids::TensorId;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
@@ -23,6 +22,7 @@ use crate::delta::live_file::FileKind;
 use crate::delta::table::DeltaTable;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::{ChunkEntry, RowId};
+use crate::history::ids::TensorId;
 use crate::meter::Counter;
 use crate::read::row_reader::RowReader;
 use crate::rows::packer::Packer;

@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 
 use ndlake_array::{Error, Region, Result};
 
-use crate::history::ids::VersionNumber;
 use super::transaction::Transaction;
 use crate::chunk::spec::TensorSpec;
 use crate::conventions::{Catalog, Edit, Race, Side};
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
+use crate::history::ids::VersionNumber;
 use crate::history::name::is_within;
 use crate::history::scan;
 use crate::history::version::At;

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use ndlake_array::{Conflict, Error, Fault, Region, Result, fail};
 use serde::{Deserialize, Serialize};
 
-use crate::history::ids::VersionNumber;
 use super::transaction::Transaction;
 use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::Add;
@@ -18,6 +17,7 @@ use crate::delta::mark::Mark;
 use crate::history::conflicts::MAX_CONFLICTS;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::TensorEntry;
+use crate::history::ids::VersionNumber;
 use crate::rows::data_file::DataFile;
 
 /// A record of what one worker of a distributed write has uploaded, at a few hundred bytes for each chunk.

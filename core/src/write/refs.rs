@@ -2,8 +2,8 @@
 
 use ndlake_array::{Result, fail};
 
-use crate::history::ids::VersionNumber;
 use crate::handle::{Lake, change};
+use crate::history::ids::VersionNumber;
 use crate::history::name::check_ref;
 use crate::history::version::{At, MAIN};
 use crate::metadata::attempt::Step;

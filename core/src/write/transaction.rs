@@ -11,7 +11,6 @@ use std::time::Instant;
 use ndlake_array::{Error, Result, fail};
 use parking_lot::Mutex;
 
-use crate::history::ids::VersionNumber;
 use super::encode::{Editor, Encoder};
 use super::options::Duplicates;
 use crate::attributes::{Attributes, with_notes_of};
@@ -23,6 +22,7 @@ use crate::delta::state::LogState;
 use crate::handle::Lake;
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
+use crate::history::ids::VersionNumber;
 use crate::history::name::{check_tensor, group_key};
 use crate::history::version::{At, MAIN};
 use crate::metadata::{names, records};

@@ -11,8 +11,8 @@ use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::logical_expr::{DdlStatement, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::parser::Statement;
 use ndlake_compute::{Boxes, Stored};
-use ndlake_core::{Catalog, Error, Snapshot, fail, split_name};
-use ndlake_dataset::view_in;
+use ndlake_core::{Catalog, Snapshot, fail, split_name};
+use ndlake_dataset::internal::view_in;
 
 use super::{LakeCatalog, Provider};
 use crate::error::{LakeResult, lake_error};
@@ -39,7 +39,7 @@ impl LakeCatalog {
     fn stored_names(snapshot: &Snapshot) -> LakeResult<BTreeSet<String>> {
         let tensors = snapshot.names()?;
         let groups = tensors.iter().map(|name| split_name(name).0).filter(|group| !group.is_empty()).map(str::to_owned);
-        let views = ndlake_dataset::views(snapshot)?.into_iter().map(|(name, _)| name);
+        let views = ndlake_dataset::internal::views(snapshot)?.into_iter().map(|(name, _)| name);
         Ok(groups.chain(views).chain(tensors.iter().cloned()).collect())
     }
 

@@ -11,7 +11,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::prelude::SessionContext;
-use ndlake_core::{At, Error, Lake, RefKind, Snapshot, fail};
+use ndlake_core::{At, Lake, RefKind, Snapshot, fail};
 use parking_lot::{Mutex, RwLock};
 
 use crate::error::LakeResult;

@@ -8,7 +8,7 @@ use datafusion::catalog::{CatalogProvider, SchemaProvider};
 use datafusion::error::Result;
 use datafusion::logical_expr::TableType;
 use ndlake_core::Error;
-use ndlake_dataset::view_in;
+use ndlake_dataset::internal::view_in;
 use parking_lot::Mutex;
 
 use super::{LakeCatalog, Provider};

@@ -55,7 +55,7 @@ impl Linker {
         let mut reading = ReadOptions::default();
         reading.store = self.lake.options().clone();
         let mut tx = scratch.begin()?;
-        ndlake_formats::link_variable(
+        ndlake_formats::internal::link_variable(
             &mut tx,
             files,
             self.variable.as_deref(),

@@ -16,7 +16,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Window, WindowFrame, WindowFra
 use ndlake_compute::{self as compute, Function, Line};
 
 use super::reduce::{call, sort_keys};
-use super::scans::{unaliased, plan_with_columns, translator};
+use super::scans::{plan_with_columns, translator, unaliased};
 use crate::translate::Translator;
 use crate::udfs::Computed;
 

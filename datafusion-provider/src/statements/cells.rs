@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray};
 use ndlake_compute::{DenseCells, KeyTable, Stored, converted, nan_for_null};
-use ndlake_core::{Cells, DType, Error, Region, Selection, Source, SparseSource, Transaction, fail};
+use ndlake_core::{Cells, DType, Region, Selection, Source, SparseSource, Transaction, fail};
 use ndlake_dataset::Coding;
 
 use super::axes::Key;

@@ -7,7 +7,8 @@ use ndlake_compute::{GroupTable, Stored, as_written, converted};
 use ndlake_core::{
     Array, Attributes, DType, Region, Selection, Source, Tensor, Transaction, WriteOptions, fail, split_name,
 };
-use ndlake_dataset::{Calendar, Coding, Group, Role, Variable, descriptions, without_references};
+use ndlake_dataset::internal::{descriptions, without_references};
+use ndlake_dataset::{Calendar, Coding, Group, Role, Variable};
 
 use super::axes::exact_integers;
 use super::shape::{Ordered, dtype_of};

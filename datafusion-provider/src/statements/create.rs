@@ -15,7 +15,8 @@ use ndlake_core::{
     Attributes, DType, Duplicates, Kind, LayoutChoice, Region, Source, TensorSpec, Transaction, WriteOptions, fail,
     is_within, overlaid, split_name,
 };
-use ndlake_dataset::{Coding, Dimension, Group, Variable, descriptions};
+use ndlake_dataset::internal::descriptions;
+use ndlake_dataset::{Coding, Dimension, Group, Variable};
 
 use super::axes::Key;
 use super::cells::{Packing, RowCells};

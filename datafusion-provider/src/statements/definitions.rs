@@ -4,7 +4,8 @@ use std::fmt;
 
 use async_trait::async_trait;
 use ndlake_core::{Catalog, Snapshot, Transaction, fail, split_name};
-use ndlake_dataset::{remove_matching, remove_with_coordinates, set_view};
+use ndlake_dataset::internal::set_view;
+use ndlake_dataset::{remove_matching, remove_with_coordinates};
 
 use super::destination::Destination;
 use crate::error::LakeResult;

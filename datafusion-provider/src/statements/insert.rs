@@ -10,6 +10,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, NullArray};
 use arrow::datatypes::{DataType, SchemaRef};
 use async_trait::async_trait;
+use datafusion::common::Column;
 use datafusion::dataframe::DataFrame;
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::error::Result;
@@ -19,7 +20,7 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan};
 use ndlake_array::volume;
 use ndlake_compute::KeyTable;
 use ndlake_core::{SparseSource, Transaction, fail};
-use ndlake_dataset::add_steps;
+use ndlake_dataset::internal::add_steps;
 
 use super::axes::Key;
 use super::cells::{Packing, RowCells};
@@ -238,6 +239,22 @@ fn named_columns(target: &Target, names: &[String]) -> LakeResult<Vec<usize>> {
     Ok(if names.is_empty() { (0..all.len()).collect() } else { columns })
 }
 
+/// Refuses to match several variables with columns by position alone. A group does not keep the order in which its
+/// variables were written, so the table's order may not be the one that the user has in mind.
+fn check_order(target: &Target, given: &[Column]) -> LakeResult<()> {
+    let has_its_name = |column: usize| given[column].name() == target.column_name(column);
+    if target.variables.len() == 1 || (target.rank..given.len()).all(has_its_name) {
+        return Ok(());
+    }
+    let columns = Vec::from_iter((0..given.len()).map(|column| format!("{:?}", target.column_name(column))));
+    fail!(
+        Query,
+        "the variables of a group have no fixed order, so list the columns, as in INSERT INTO {:?} ({})",
+        target.name,
+        columns.join(", ")
+    )
+}
+
 impl Insert {
     /// `names` are the columns that the statement lists.
     pub fn new(target: Target, names: &[String], rows: DataFrame) -> LakeResult<Insert> {
@@ -246,6 +263,9 @@ impl Insert {
         if given.len() != listed.len() {
             let names = Vec::from_iter(listed.iter().map(|&column| target.column_name(column)));
             fail!(Query, "the rows have {} columns, and INSERT INTO {:?} takes {names:?}", given.len(), target.name);
+        }
+        if names.is_empty() {
+            check_order(&target, &given)?;
         }
 
         let mut order = Vec::from_iter(0..listed.len());

@@ -78,7 +78,11 @@ impl Coding {
     }
 
     fn refuse_range<T>(&self) -> Result<T> {
-        fail!(Invalid, "it has values beyond the range of its encoding as {}; store it without that encoding", self.dtype)
+        fail!(
+            Invalid,
+            "it has values beyond the range of its encoding as {}; store it without that encoding",
+            self.dtype
+        )
     }
 
     fn pack_integers(&self, dtype: DType, numbers: &[u8]) -> Result<Vec<u8>> {

@@ -149,7 +149,7 @@ pub(crate) fn read(blob: &Blob, options: &Options) -> Result<RecordBatch> {
     for (index, name) in header.fields.iter().take(header.width).enumerate() {
         // SQL reads a name without quotes in lower case.
         let mut name = crate::common::spreadsheet::plain_name(name).to_lowercase();
-        if name.is_empty() || columns.iter().any(|(taken, _)| *taken == name) {
+        while name.is_empty() || columns.iter().any(|(taken, _)| *taken == name) {
             name = format!("{name}_{index}");
         }
         let fields = Vec::from_iter(rows.iter().map(|row| &row.fields[index]));

@@ -5,7 +5,7 @@
 //! a row.
 
 use ndlake_core::{Attributes, DType, Result, Scalar, Setting, fail};
-use ndlake_dataset::{MAX_TABLE_LABEL_BYTES, TABLE_LABELS};
+use ndlake_dataset::internal::{MAX_TABLE_LABEL_BYTES, TABLE_LABELS};
 
 use crate::source::blob::{Blob, Scratch};
 use crate::source::input::{Batcher, Input, InputTensor, ReadOptions};
@@ -42,7 +42,7 @@ impl Table {
     fn survey(&self) -> Result<Survey> {
         let mut width = 0;
         let mut begins_with_text = true;
-        self.records().each(self.first, |row| {
+        self.records().for_each_row(self.first, |row| {
             width = width.max(row.len());
             begins_with_text =
                 begins_with_text && row.len() > 1 && row.value(0).is_err() && !is_malformed(row.field(0));
@@ -58,7 +58,7 @@ impl Table {
         let mut has_missing = false;
         let mut low = 0;
         let mut high = 0;
-        self.records().each(self.first, |row| {
+        self.records().for_each_row(self.first, |row| {
             for index in columns.clone().take_while(|&index| index < row.padded_len()) {
                 is_bool &= row.field(index).starts_with(['t', 'T', 'f', 'F']);
                 match row.value(index).map_err(|error| error.about(format_args!("column {}", index + 1)))? {
@@ -93,10 +93,10 @@ impl Table {
         InputTensor::sparse(dtype, rank, None, move |out: &mut Batcher<'_>| {
             let mut point = vec![0; rank];
             let mut cell = Vec::new();
-            self.records().each(self.first, |row| {
+            self.records().for_each_row(self.first, |row| {
                 let has_empty_value = row.len() == rank && row.padded_len() > rank;
                 if !has_empty_value {
-                    row.expect(rank + 1)?;
+                    row.check_len(rank + 1)?;
                 }
                 row.point(base, None, &mut point)?;
                 out.push(&point, encode(dtype, row.value(rank)?, &mut cell)?)
@@ -112,12 +112,12 @@ impl Table {
         let mut records = self.records();
         let mut labels = Vec::new();
         let mut label_bytes = 0;
-        records.each(self.first, |row| {
+        records.for_each_row(self.first, |row| {
             if let Some(line) = row.lines.gap.filter(|_| height > 0 || header.is_some()) {
                 fail!(BadFile, "the row before it, line {line}, has only separators; write nan in a row of missing values, or else remove the line");
             }
             if !row.fits(width) {
-                row.expect(width)?;
+                row.check_len(width)?;
             }
             for index in 0..width {
                 dtype.encode(row.value(index)?, &mut cells)?;

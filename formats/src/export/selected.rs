@@ -38,7 +38,7 @@ impl Selected {
         let slices = tensors.iter().map(|tensor| {
             Ok((tensor.name()[prefix.len()..].to_owned(), tensor.slice(Selection::all(tensor.shape()))?))
         });
-        let groups = ndlake_dataset::plain_groups(snapshot)?
+        let groups = ndlake_dataset::internal::plain_groups(snapshot)?
             .into_iter()
             .filter(|(name, _)| is_wanted(name))
             .filter_map(without_prefix)

@@ -3,7 +3,7 @@
 //! The rows of the matrix `X` are the observations, which the data frame `obs` describes. Its columns are the genes,
 //! which `var` describes. `raw` holds a second matrix with genes of its own.
 
-use ndlake_dataset::{FRAMES, INDEX_NOTE, paired_dimension};
+use ndlake_dataset::internal::{FRAMES, INDEX_NOTE, paired_dimension};
 
 use crate::source::input::{Input, join};
 

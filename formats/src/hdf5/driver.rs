@@ -57,7 +57,7 @@ impl Reach {
         }
         let folder = self.folder.as_ref()?;
         let path = name.strip_prefix("/.ndlake/").unwrap_or(name);
-        Some(Blob::stored(folder, path, folder.stamp(path).ok()?).beside(&self.blob))
+        Some(Blob::stored(folder, path, folder.stamp(path).ok()?).sharing_failures_with(&self.blob))
     }
 }
 

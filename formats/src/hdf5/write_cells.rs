@@ -6,7 +6,8 @@ use hdf5_metno_sys::h5a::{H5Acreate2, H5Awrite};
 use hdf5_metno_sys::h5s::{H5S_class_t, H5Screate};
 use hdf5_metno_sys::h5t::*;
 use ndlake_core::{Attributes, DType, DenseSource, Kind, Result, Scalar, Slice, TypedAttribute, fail};
-use ndlake_dataset::{Characters, Coding, forms_for_a_file};
+use ndlake_dataset::internal::forms_for_a_file;
+use ndlake_dataset::{Characters, Coding};
 
 use super::library::{DEFAULT, Id, c_string, h5, h5_id};
 use super::types::{ENUM_KEY, enum_type, number_type};

@@ -6,7 +6,7 @@ use hdf5_metno_sys::h5i::hid_t;
 use hdf5_metno_sys::h5p::*;
 use hdf5_metno_sys::h5t::H5Tcommit2;
 use ndlake_core::{Attributes, DType, DenseSource, Region, Result, Slice};
-use ndlake_dataset::{DEFAULT_FILL_NOTE, default_fill};
+use ndlake_dataset::internal::{DEFAULT_FILL_NOTE, default_fill};
 
 use super::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
 use super::write_cells::{Conversion, Form, TIME_BYTES, put_attributes, put_fill_value};

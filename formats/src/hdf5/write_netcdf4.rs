@@ -12,7 +12,8 @@ use hdf5_metno_sys::h5p::{H5P_CLS_DATASET_CREATE, H5Pcreate, H5Pset_chunk};
 use ndlake_core::{
     Attributes, DType, DenseSource, Result, TensorSpec, TypedAttribute, fail, split_name, without_notes,
 };
-use ndlake_dataset::{FRAMES, Group};
+use ndlake_dataset::Group;
+use ndlake_dataset::internal::FRAMES;
 
 use super::library::{DEFAULT, Id, UNLIMITED, c_string, h5, h5_id};
 use super::read::{BARE_DIMENSION, NOT_A_COORDINATE};

@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 
 use ndlake_core::{Cells, DType, Result, Source, SparseSource, Transaction, WriteOptions};
-use ndlake_dataset::{Combine, IfStored, NewVariable, check_storage};
+use ndlake_dataset::internal::check_storage;
+use ndlake_dataset::{Combine, IfStored, NewVariable};
 
 use crate::source::input::InputTensor;
 
@@ -61,6 +62,27 @@ impl InputTensor {
     }
 }
 
+/// The user's options as they apply to `tensor`, which is one of a file's `tensors`. A chunk shape is meant for the
+/// tensors of its own rank, and so not for their coordinates. If it fits none, it stays, so that the write refuses it.
+fn meant_for(
+    tensor: &InputTensor,
+    tensors: &[(String, &InputTensor)],
+    user: &WriteOptions,
+    is_stacked: bool,
+) -> WriteOptions {
+    let mut options = user.clone();
+    if let Some(chunks) = &user.chunks {
+        let fits = |tensor: &InputTensor| {
+            let rank = tensor.source().rank();
+            rank == chunks.len() || is_stacked && rank + 1 == chunks.len()
+        };
+        if !fits(tensor) && tensors.iter().any(|(_, other)| fits(other)) {
+            options.chunks = None;
+        }
+    }
+    options
+}
+
 /// Writes the tensors of one file whole, and returns the warnings. `leaving` names stored tensors that the import is
 /// about to remove.
 pub(crate) fn write_file(
@@ -71,7 +93,7 @@ pub(crate) fn write_file(
 ) -> Result<Vec<String>> {
     let mut variables = Vec::new();
     for (name, tensor) in tensors {
-        let mut variable = tensor.as_asked(tx, name, user)?;
+        let mut variable = tensor.as_asked(tx, name, &meant_for(tensor, tensors, user, false))?;
         variable.if_stored = IfStored::Replace;
         variables.push(variable);
     }
@@ -89,7 +111,9 @@ pub(crate) fn join_file(
     let mut variables = Vec::new();
     let mut kept = Vec::new();
     for ((name, tensor), shaped) in tensors.iter().zip(&shaped) {
-        if tensor.is_incidental && !matches!(how, Combine::Stack(_)) && tx.find(name)?.is_some() {
+        let is_stacked = matches!(how, Combine::Stack(_));
+        let user = &meant_for(tensor, tensors, user, is_stacked);
+        if tensor.is_incidental && !is_stacked && tx.find(name)?.is_some() {
             kept.push(name);
             continue;
         }

@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Attributes, Codec, Result, Setting, Source, Transaction, fail, is_within, overlaid};
-use ndlake_dataset::{Combine, Role, labels_among};
+use ndlake_dataset::internal::labels_among;
+use ndlake_dataset::{Combine, Role};
 
 use super::combine::{join_file, write_file};
 use super::link::choose_links;
@@ -320,6 +321,7 @@ fn is_label(tensor: &InputTensor, labels: &Labels) -> bool {
 /// A file's name without its extension, and without a `.gz` or `.zip` after that.
 fn stem(location: &str) -> &str {
     let (_, name) = split(location);
-    let name = name.strip_suffix(".gz").or(name.strip_suffix(".GZ")).or(name.strip_suffix(".zip")).unwrap_or(name);
+    let is_compressed = |ending: &str| ending.eq_ignore_ascii_case("gz") || ending.eq_ignore_ascii_case("zip");
+    let name = name.rsplit_once('.').filter(|(_, ending)| is_compressed(ending)).map_or(name, |(inner, _)| inner);
     name.rsplit_once('.').map(|(stem, _)| stem).filter(|stem| !stem.is_empty()).unwrap_or(name)
 }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_core::{Result, Source, TensorSpec, Transaction, WriteOptions, fail, split_name};
-use ndlake_dataset::{Group, IfStored, NewVariable, check_storage};
+use ndlake_dataset::internal::check_storage;
+use ndlake_dataset::{Group, IfStored, NewVariable};
 
 use crate::source::input::{Input, InputTensor, join};
 

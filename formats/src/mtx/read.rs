@@ -80,7 +80,7 @@ fn read_banner(start: &[String]) -> Result<Banner> {
 
 /// Reads the line of sizes. Returns the shape of the matrix, and the number of entries that the file must list.
 fn read_sizes(rows: &mut Records, is_array: bool, symmetry: Symmetry) -> Result<([u64; 2], u128)> {
-    let sizes = if rows.skip_titles()?.is_some() { rows.wholes()? } else { Vec::new() };
+    let sizes = if rows.skip_titles()?.is_some() { rows.whole_numbers()? } else { Vec::new() };
     Ok(match (&sizes[..], is_array, symmetry) {
         (&[height, width, ..], ..) if symmetry != Symmetry::General && height != width => {
             fail!(BadFile, "a matrix with a symmetry must be square, not {height} by {width}")
@@ -88,7 +88,7 @@ fn read_sizes(rows: &mut Records, is_array: bool, symmetry: Symmetry) -> Result<
         (&[height, width, count], false, _) => ([height, width], u128::from(count)),
         (&[height, width], true, Symmetry::General) => ([height, width], u128::from(height) * u128::from(width)),
         (&[side, _], true, _) => {
-            ([side; 2], u128::from(side) * u128::from(side + 1) / 2 - u128::from(side * symmetry.top(0)))
+            ([side; 2], u128::from(side) * (u128::from(side) + 1) / 2 - u128::from(side * symmetry.top(0)))
         }
         _ => fail!(
             BadFile,
@@ -115,12 +115,12 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         let mut cell = Vec::new();
         let mut found = 0;
         let index_fields = if is_array { 0 } else { 2 };
-        Records::new(&blob, &dialect).each(first, |row| {
+        Records::new(&blob, &dialect).for_each_row(first, |row| {
             found += 1;
             if found > count {
                 fail!(BadFile, "the header announces only {count} entries");
             }
-            row.expect(index_fields + numbers_per_value)?;
+            row.check_len(index_fields + numbers_per_value)?;
             row.point(base, Some(&shape), &mut point[..index_fields])?;
             let value = match numbers_per_value {
                 0 => Scalar::Int(1),

@@ -1,7 +1,7 @@
 //! A two-dimensional slice as a heat map of its decoded values: one pixel per cell, and a colour bar on the right.
 
 use ndlake_core::{DenseSource, Error, Kind, Region, Result, Slice, fail};
-use ndlake_dataset::{Orientation, Part};
+use ndlake_dataset::internal::{Orientation, Part};
 
 use super::colour_bar::{Canvas, ColourBar, Scale};
 use crate::sink::output::Output;

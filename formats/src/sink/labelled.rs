@@ -4,7 +4,8 @@
 use std::collections::HashSet;
 
 use ndlake_core::{Attributes, DenseSource, Result, Slice, split_name};
-use ndlake_dataset::{Companion, Part, Role, attributes_of_part};
+use ndlake_dataset::Role;
+use ndlake_dataset::internal::{Companion, Part, attributes_of_part};
 
 use crate::source::input::join;
 

@@ -98,7 +98,7 @@ impl Blob {
     }
 
     /// The same blob, whose failures are from now on noted with those of `other`.
-    pub fn beside(self, other: &Blob) -> Self {
+    pub fn sharing_failures_with(self, other: &Blob) -> Self {
         Blob { failure: other.failure.clone(), ..self }
     }
 

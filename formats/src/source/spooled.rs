@@ -1,7 +1,7 @@
 //! Cells that arrive front to back, kept in a temporary file so that they can be read by regions.
 
 use ndlake_core::{Array, DType, DenseSource, Region, Result, fail};
-use ndlake_dataset::ragged_dimension;
+use ndlake_dataset::internal::ragged_dimension;
 
 use super::blob::{Blob, Scratch};
 use super::input::{InputTensor, join};

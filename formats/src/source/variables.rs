@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ndlake_core::{Array, Attributes, DType, DenseSource, Region, Result, TypedAttribute, split_name};
-use ndlake_dataset::{Characters, DEFAULT_FILL_NOTE, default_fill};
+use ndlake_dataset::Characters;
+use ndlake_dataset::internal::{DEFAULT_FILL_NOTE, default_fill};
 
 use super::input::{Input, InputTensor};
 use super::record::{Field, ItemBytes, Member, Stored};

@@ -286,7 +286,7 @@ impl Records {
     }
 
     /// Gives `visit` each row from line `first` on, adding the line's number to its errors.
-    pub fn each(&mut self, first: u64, mut visit: impl FnMut(&Records) -> Result<()>) -> Result<()> {
+    pub fn for_each_row(&mut self, first: u64, mut visit: impl FnMut(&Records) -> Result<()>) -> Result<()> {
         while self.advance()? {
             if self.lines.number >= first {
                 visit(self).map_err(|error| self.lines.locate(error))?;
@@ -340,7 +340,7 @@ impl Records {
     }
 
     /// Refuses a row that does not have `count` fields.
-    pub fn expect(&self, count: usize) -> Result<()> {
+    pub fn check_len(&self, count: usize) -> Result<()> {
         if self.len() != count {
             fail!(BadFile, "expected {count} fields, found {}", self.len());
         }
@@ -352,7 +352,7 @@ impl Records {
     }
 
     /// A field as a coordinate or a size. It may be written as a float, such as `3.0`.
-    pub fn whole(&self, index: usize) -> Result<u64> {
+    pub fn whole_number(&self, index: usize) -> Result<u64> {
         let exact = || {
             Some(self.number(index).ok()?.to_f64())
                 .filter(|value| value.fract() == 0.0 && (0.0..9e15).contains(value))
@@ -369,14 +369,17 @@ impl Records {
     }
 
     /// All fields as coordinates or sizes. An error names the line.
-    pub fn wholes(&self) -> Result<Vec<u64>> {
-        (0..self.len()).map(|index| self.whole(index)).collect::<Result<_>>().map_err(|error| self.lines.locate(error))
+    pub fn whole_numbers(&self) -> Result<Vec<u64>> {
+        (0..self.len())
+            .map(|index| self.whole_number(index))
+            .collect::<Result<_>>()
+            .map_err(|error| self.lines.locate(error))
     }
 
     /// Sets `point` from the first fields, which count from `base` and lie inside `shape`.
     pub fn point(&self, base: u64, shape: Option<&[u64]>, point: &mut [u64]) -> Result<()> {
         for (axis, at) in point.iter_mut().enumerate() {
-            match (self.whole(axis)?.checked_sub(base), shape) {
+            match (self.whole_number(axis)?.checked_sub(base), shape) {
                 (None, _) => {
                     fail!(needs Setting::IndexBase, "an index is 0, but indices count from 1; if they count from 0, state that index base")
                 }

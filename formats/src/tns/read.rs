@@ -25,7 +25,7 @@ fn read_header(mut rows: Records) -> Result<Header> {
         return Ok(Header::default());
     }
     let bare = Header { rank: rows.len() - 1, first: rows.lines.number, ..Header::default() };
-    let top = rows.wholes();
+    let top = rows.whole_numbers();
     let (rank, count) = match top.as_deref() {
         Ok(&[rank]) => (rank as usize, None),
         Ok(&[rank, count]) if rank > 1 => (rank as usize, Some(count)),
@@ -34,16 +34,19 @@ fn read_header(mut rows: Records) -> Result<Header> {
     };
 
     let has_shape = rows.advance()? && rows.len() == rank;
-    let shape = has_shape.then(|| rows.wholes());
+    let shape = has_shape.then(|| rows.whole_numbers());
     let after_shape = rows.lines.number + 1;
     let has_more = rows.advance()?;
     match shape {
         // Two numbers may as well be the first cell of a vector.
         _ if count.is_some() && !(shape.is_some() && has_more && rows.len() == rank + 1) => Ok(bare),
         None => fail!(BadFile, "line {}: the rank {rank} must be followed by a line with {rank} lengths", bare.first),
-        Some(shape) if has_more && rows.len() == 1 => {
-            Ok(Header { rank, shape: Some(shape?), count: Some(rows.wholes()?[0]), first: rows.lines.number + 1 })
-        }
+        Some(shape) if has_more && rows.len() == 1 => Ok(Header {
+            rank,
+            shape: Some(shape?),
+            count: Some(rows.whole_numbers()?[0]),
+            first: rows.lines.number + 1,
+        }),
         Some(shape) => Ok(Header { rank, shape: Some(shape?), count, first: after_shape }),
     }
 }
@@ -51,9 +54,10 @@ fn read_header(mut rows: Records) -> Result<Header> {
 /// The number of the first line, from line `first` on, in which an index is 0.
 fn first_zero_index(blob: &Blob, dialect: &Dialect, first: u64, rank: usize) -> Result<Option<u64>> {
     let mut zero_at = None;
-    Records::new(blob, dialect).each(first, |row| {
+    Records::new(blob, dialect).for_each_row(first, |row| {
         if zero_at.is_none()
-            && (0..rank).any(|axis| row.field(axis).starts_with('0') && row.whole(axis).is_ok_and(|index| index == 0))
+            && (0..rank)
+                .any(|axis| row.field(axis).starts_with('0') && row.whole_number(axis).is_ok_and(|index| index == 0))
         {
             zero_at = Some(row.lines.number);
         }
@@ -94,9 +98,9 @@ pub(crate) fn open(blob: &Blob, start: &[String], options: &ReadOptions) -> Resu
         let mut point = vec![0; rank];
         let mut cell = Vec::new();
         let mut found = 0;
-        Records::new(&blob, &dialect).each(if first == 0 { u64::MAX } else { first }, |row| {
+        Records::new(&blob, &dialect).for_each_row(if first == 0 { u64::MAX } else { first }, |row| {
             found += 1;
-            row.expect(rank + 1)?;
+            row.check_len(rank + 1)?;
             row.point(base, bounds.as_deref(), &mut point)?;
             out.push(&point, encode(dtype, row.number(rank)?, &mut cell)?)
         })?;

@@ -22,6 +22,22 @@ pub(crate) fn codecs(metadata: &Value) -> Vec<Value> {
     listed.chain(metadata.get("compressor")).filter(|codec| !codec.is_null()).cloned().collect()
 }
 
+/// `codecs`, and at any depth those that a shard lists for its inner chunks.
+pub(crate) fn with_inner(mut codecs: Vec<Value>) -> Vec<Value> {
+    let mut next = 0;
+    while let Some(codec) = codecs.get(next) {
+        let inner = codec["configuration"]["codecs"].as_array().cloned().unwrap_or_default();
+        codecs.extend(inner);
+        next += 1;
+    }
+    codecs
+}
+
+/// Whether a codec of version 3 stores numbers with their highest byte first.
+pub(crate) fn is_big_endian(codec: &Value) -> bool {
+    codec["configuration"]["endian"] == "big"
+}
+
 /// The filter that stands for a codec, if ndlake has one.
 pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
     let settings = codec.get("configuration").unwrap_or(codec);
@@ -120,7 +136,8 @@ pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
     let mut rest = codecs(metadata);
     let mut filters = Vec::new();
     let is_version_3 = metadata["codecs"].is_array();
-    if is_version_3 && !metadata["codecs"].to_string().contains("numcodecs.") {
+    let is_of_numcodecs = |codec: &Value| codec["name"].as_str().is_some_and(|name| name.starts_with("numcodecs."));
+    if is_version_3 && !with_inner(rest.clone()).iter().any(is_of_numcodecs) {
         return filters;
     }
 
@@ -139,8 +156,7 @@ pub(crate) fn take_filters(metadata: &mut Value, items: &Items) -> Vec<Step> {
     };
     take(&mut rest);
     // A little-endian `bytes` codec changes no byte, so the filters before it can be undone here too.
-    if let Some(bytes) = rest.pop_if(|codec| codec_name(codec) == "bytes" && codec["configuration"]["endian"] != "big")
-    {
+    if let Some(bytes) = rest.pop_if(|codec| codec_name(codec) == "bytes" && !is_big_endian(codec)) {
         take(&mut rest);
         rest.push(json!({"name": bytes["name"], "configuration": {"endian": "little"}}));
     }

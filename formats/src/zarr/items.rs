@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use ndlake_core::{DType, Result, TypedAttribute, fail};
 use serde_json::{Value, json};
 
-use super::codecs::{codec_name, codecs};
+use super::codecs::{codec_name, codecs, is_big_endian, with_inner};
 use crate::source::record::{Member, Stored};
 
 /// What an array's items are.
@@ -57,7 +57,7 @@ impl Items {
     pub fn of(metadata: &Value) -> Option<Items> {
         let codecs = codecs(metadata);
         let plain = plain_dtype(&metadata["data_type"]);
-        let order = if metadata["codecs"].to_string().contains("\"big\"") { '>' } else { '<' };
+        let order = if with_inner(codecs.clone()).iter().any(is_big_endian) { '>' } else { '<' };
         match plain.or_else(|| crate::common::type_code::parse_descr(metadata["dtype"].as_str()?)) {
             Some(dtype) => Some(if dtype.is_text() { Items::Texts(dtype) } else { Items::Numbers(dtype) }),
             None if metadata["dtype"] == "|O" => match codec_name(codecs.first()?) {

@@ -73,7 +73,7 @@ impl Keys {
             }
             Places::Members(blobs) => blobs[at].clone(),
         };
-        Ok(Some(blob.beside(&self.witness)))
+        Ok(Some(blob.sharing_failures_with(&self.witness)))
     }
 
     /// The keys below the group or array `node`, each as a pair: the whole key, and the key relative to `node`.

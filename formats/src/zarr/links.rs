@@ -10,7 +10,7 @@ use ndlake_core::{DType, Filter, Piece, Region, Result, Selection, fail};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::codecs::{codec_name, codecs, filter};
+use super::codecs::{codec_name, codecs, filter, is_big_endian};
 use super::items::Items;
 use crate::source::blob::Blob;
 
@@ -33,7 +33,7 @@ impl Coding {
                         serde_json::from_value(codec["configuration"]["order"].clone()).ok()?;
                     order = permutation.into_iter().map(|axis| order.get(axis).copied()).collect::<Option<_>>()?;
                 }
-                "bytes" if codec["configuration"]["endian"] == "big" => {
+                "bytes" if is_big_endian(codec) => {
                     // Earlier filters would have worked on little-endian cells, which a link cannot express.
                     if !filters.is_empty() {
                         return None;
@@ -79,7 +79,7 @@ impl Sharding {
         let inner = lengths(&settings["chunk_shape"])?;
         let index = settings["index_codecs"].as_array()?;
         let index_has_checksum = match Vec::from_iter(index.iter().map(codec_name))[..] {
-            _ if settings["index_codecs"].to_string().contains("\"big\"") => return None,
+            _ if index.iter().any(is_big_endian) => return None,
             ["bytes"] => false,
             ["bytes", "crc32c"] => true,
             _ => return None,

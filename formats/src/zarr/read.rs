@@ -11,7 +11,7 @@ use zarrs::array::ArrayCreateError;
 use zarrs::plugin::PluginCreateError;
 
 use super::array::{Chunks, ZarrArray};
-use super::codecs::{has_misread_codec, take_filters};
+use super::codecs::{codec_name, codecs, has_misread_codec, take_filters, with_inner};
 use super::items::Items;
 use super::keys::Keys;
 use super::links::Layout;
@@ -54,9 +54,10 @@ fn are_placeholders(dims: &[String], node: &str) -> bool {
 /// Whether the array has a checksum, which zarrs skips when it reads a part of a chunk, or a transposition, on which
 /// such a read can fail. The other codecs that can decode a part of a chunk have no checksum.
 fn needs_whole_chunks(metadata: &Value) -> bool {
-    let codecs = json!([metadata["codecs"], metadata["filters"], metadata["compressor"]]).to_string();
-    ["crc32c", "fletcher32", "adler32", "transpose"].iter().any(|name| codecs.contains(name))
-        || metadata["order"] == "F"
+    let codecs = with_inner(codecs(metadata));
+    let of_indices = codecs.iter().filter_map(|codec| codec["configuration"]["index_codecs"].as_array()).flatten();
+    let needs_whole = |codec: &Value| ["crc32c", "fletcher32", "adler32", "transpose"].contains(&codec_name(codec));
+    codecs.iter().chain(of_indices).any(needs_whole) || metadata["order"] == "F"
 }
 
 /// States the separator of nested chunk keys where version 2 leaves it out, and gives a scalar the C order.

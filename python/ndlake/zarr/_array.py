@@ -30,7 +30,7 @@ class Array:
         self.is_sharded = sample.shards is not None
         codecs = [codec["name"] for codec in document.get("codecs", ())]
         #: Whether a chunk's bytes are its bare cells in little-endian order, so that no codec has to run.
-        self._is_plain = codecs == ["bytes"] and "big" not in str(document["codecs"])
+        self._is_plain = codecs == ["bytes"] and document["codecs"][0].get("configuration", {}).get("endian") != "big"
         self._stored_dtype = _cells.dtype_named(described.dtype)
         self.fill = _cells.view(np.frombuffer(described.fill, np.uint8), self._stored_dtype).reshape(())
 

@@ -135,9 +135,17 @@ def one_chunk(document: Document, keys: dict[str, Buffer]) -> "zarr.Array[Any]":
     return zarr.Array(zarr.AsyncArray(metadata, StorePath(MemoryStore(keys)), {"write_empty_chunks": True}))
 
 
+def _codec_names(codecs: list[Document]) -> set[str]:
+    """The names of codecs of either version, and of those that a shard lists for its inner chunks."""
+    names = {codec.get("name", codec.get("id", "")) for codec in codecs}
+    for codec in codecs:
+        names |= _codec_names(codec.get("configuration", {}).get("codecs", []))
+    return names
+
+
 def tensor_dtype(dtype: np.dtype, document: Document) -> str:
     """The name of the dtype of the tensor that stores an array. A record is stored as its bytes."""
-    codecs = json.dumps([document.get(key) for key in ("codecs", "filters")])
+    codecs = _codec_names([*(document.get("codecs") or ()), *(document.get("filters") or ())])
     return "bytes" if dtype.kind == "V" or "vlen-bytes" in codecs else _cells.name_of(dtype)
 
 

@@ -170,7 +170,7 @@ fn the_cells_of_a_slice_keep_their_fill_value() {
     let slice = lake.head().unwrap().tensor("x").unwrap().slice(Selection::all(&[2])).unwrap();
     commit(&lake, |tx| {
         tx.create("zeros", DType::Float32, &[2], &WriteOptions::default())?;
-        assert!(matches!(tx.append("zeros", 0, Source::Sparse(&slice)), Err(Error::Invalid(_))));
+        assert!(matches!(tx.append("zeros", 0, Source::Sparse(&slice)), Err(Error::Mismatch(_))));
         tx.write("y", Source::Sparse(&slice), &WriteOptions::default())
     });
     assert_eq!(read_floats(&lake, "main", "y", ""), [9.0, 0.0]);

@@ -1,0 +1,141 @@
+"""What a new user meets: a large slice, a name that is nearly right, `main~1`, the kinds of error, and the log."""
+
+import os
+import re
+
+import numpy as np
+import pytest
+import scipy.sparse
+import xarray as xr
+from conftest import ROOT, report, run
+from harness import proxy
+from rust_source import without_comments
+
+import ndlake
+
+
+@pytest.fixture
+def lake(path):
+    lake = ndlake.open(path)
+    with lake.commit("first") as tx:
+        tx["Counts"] = np.arange(3)
+        tx["era/t2m"] = np.zeros((2, 2))
+        tx["era/u10"] = np.ones((2, 2))
+    return lake
+
+
+def words(text):
+    return re.findall(r"\.\.\.|[][]|\d+", text)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (1001,), (40, 50), (3, 400), (7, 12, 20), (2, 6, 100)])
+def test_a_slice_is_abridged_where_numpy_abridges_it(path, shape):
+    cells = np.arange(np.prod(shape)).reshape(shape)
+    with ndlake.open(path).commit("") as tx:
+        tx["x"] = cells
+    printed = run("slice", path, "x")
+    assert words(printed.stdout) == words(str(cells))
+    assert ("--all" in printed.stderr) == (cells.size > 1000)
+    assert words(run("slice", path, "x", "--all").stdout) == words(str(cells.tolist()))
+    assert report("slice", path, "x")["values"] == cells.tolist()
+
+
+def test_a_long_list_of_sparse_cells_is_abridged(path):
+    with ndlake.open(path).commit("") as tx:
+        tx["x"] = scipy.sparse.eye_array(5000, dtype="i4")
+    abridged = run("slice", path, "x")
+    assert len(abridged.stdout.splitlines()) < 1100 and "--all" in abridged.stdout + abridged.stderr
+    assert len(run("slice", path, "x", "--all").stdout.splitlines()) >= 5000
+
+
+@pytest.mark.parametrize(
+    "name, hint",
+    [("counts", '"Counts"'), ("ERA/T2M", '"era/t2m"'), ("t2m", '"era/t2m"'), ("era", 'group.*"era/t2m", "era/u10"')],
+)
+def test_a_name_that_is_nearly_right_gets_a_hint(lake, path, name, hint):
+    assert re.search(hint, run("slice", path, name, status=1).stderr)
+    with pytest.raises(ndlake.NotFoundError, match=hint):
+        lake[name]
+    with pytest.raises(ndlake.NotFoundError, match=hint), lake.commit("") as tx:
+        tx[name][0] = 1
+    with pytest.raises(ndlake.Error, match=hint):
+        lake.sql(f"SELECT * FROM slice('{name}', '0')")
+
+
+@pytest.mark.parametrize("table, hint", [('"COUNTS"', '"Counts"'), ("t2m", '"era/t2m"'), ('"Era"', '"era')])
+def test_a_table_that_is_nearly_right_gets_a_hint(lake, table, hint):
+    with pytest.raises(ndlake.Error, match=hint):
+        lake.sql(f"SELECT * FROM {table}")
+
+
+def test_a_name_that_is_like_no_other_gets_no_hint(lake, path):
+    assert run("slice", path, "wind", status=1).stderr.strip().endswith('there is no tensor "wind" at version 1')
+
+
+def test_a_tilde_steps_back_along_a_branch(lake, path):
+    side = lake.create_branch("side")
+    for step in range(12):
+        for handle, value in [(lake, step), (side, -step)]:
+            with handle.commit("") as tx:
+                tx["Counts"][0] = 100 + value
+    lake.refresh()
+    lake.create_tag("newest")
+    for name, value in [("main~0", 111), ("main~", 110), ("main~1", 110), ("main~1~2", 108), ("main~11", 100)]:
+        assert lake.at(name)["Counts"][0] == value
+    assert [lake.at(name)["Counts"][0] for name in ["side~1", "newest~2", "main~12"]] == [90, 109, 0]
+    assert report("slice", path, "Counts", "0", "--version", "main~1")["values"] == 110
+    assert lake.sql("""SELECT value FROM "Counts" VERSION AS OF 'main~1' WHERE d0 = 0""")[0][0].as_py() == 110
+    for name in ["main~13", "main~99999999999999999999", "main~x", "other~1", "~1"]:
+        with pytest.raises(ndlake.NotFoundError):
+            lake.at(name)
+
+
+def test_errors_have_the_kind_on_which_a_caller_can_act(lake, tmp_path):
+    (tmp_path / "cut.npy").write_bytes(b"\x93NUMPY\x01\x00\xff")
+    with pytest.raises(ndlake.BadFileError, match="cut.npy"), lake.commit("") as tx:
+        tx.import_files(tmp_path / "cut.npy")
+    with pytest.raises(ndlake.MismatchError):
+        lake.append("era/t2m", np.zeros((1, 3)))
+    with pytest.raises(ndlake.QueryError):
+        lake.sql("SELECT nothing FROM era")
+    lake.create_tag("first")
+    with pytest.raises(ndlake.ExistsError):
+        lake.create_tag("first")
+
+
+@pytest.mark.parametrize("crate", ["array", "runtime", "core", "dataset", "compute", "formats", "datafusion-provider"])
+def test_a_library_names_no_flag_of_the_command(crate):
+    files = sorted((ROOT / crate / "src").rglob("*.rs"))
+    flags = {str(file): re.findall(r"(?<![\w-])--[a-z][a-z-]+", without_comments(file)) for file in files}
+    assert files and {file: found for file, found in flags.items() if found} == {}
+
+
+def test_the_log_is_silent_unless_asked_for(lake, path):
+    assert run("ls", path).stderr == ""
+    assert "_delta_log" in run("ls", path, env=os.environ | {"NDLAKE_LOG": "debug"}).stderr
+    assert "NDLAKE_LOG" in run("ls", path, env=os.environ | {"NDLAKE_LOG": "loud"}, status=1).stderr
+
+
+@pytest.mark.parametrize("level", ["info", "debug", "trace"])
+def test_the_log_shows_requests_and_retries_but_no_key(s3, level):
+    with ndlake.open(s3).commit("") as tx:
+        tx["x"] = np.arange(3)
+    refusals = [500, 503]
+    with proxy(lambda method, path, *_: refusals.pop() if refusals and method == "GET" else None) as address:
+        settings = {"NDLAKE_LOG": level, "AWS_ENDPOINT_URL": address}
+        printed = run("slice", s3, "x", env=os.environ | settings)
+    assert printed.stdout == "[0 1 2]\n"
+    assert len(re.findall("retry", printed.stderr)) >= 2
+    assert bool(re.search(r"GET /ndlake-test/.*status=20", printed.stderr)) == (level != "info")
+    assert not re.search("ndlake-test-secret|Signature|Credential", printed.stderr)
+
+
+@pytest.mark.parametrize("joining", [[], ["--append", "time"], ["--upsert", "time"], ["--stack", "run"], ["--link"]])
+def test_chunks_apply_to_the_variables_of_their_rank(path, joining):
+    given = xr.Dataset({"t": (["time", "x"], np.arange(12.0).reshape(3, 4))}, {"time": [1, 2, 3], "x": [5, 6, 7, 8]})
+    given.to_netcdf("in.nc")
+    assert "[1, 2, 3, 4]" in run("import", path, "in.nc", "--chunks", "1,2,3,4", *joining, status=1).stderr
+    run("import", path, "in.nc", "--chunks", "1,4", *joining)
+    lake = ndlake.open(path, allow_links=["."])
+    assert lake["t"].chunks[-2:] == (1, 4)
+    assert lake["t"][...].ravel().tolist() == list(range(12)) and lake["x"][...].tolist() == [5, 6, 7, 8]
