@@ -24,7 +24,8 @@ use ndlake_runtime::interrupt::check_interrupt;
 /// A callback for each chunk entry, with the version and the tensor in which it was found.
 pub(super) type Visit<'a> = &'a mut dyn FnMut(&Version, &TensorEntry, ChunkEntry) -> Result<()>;
 
-/// Names a chunk across versions: its tensor id, and the origin under which its rows are filed.
+/// Names a chunk across versions: its tensor id, and the origin under which its rows are stored. That origin stays
+/// the same if the chunk moves.
 pub(super) type ChunkKey = (TensorId, Vec<u64>);
 
 /// Visits the chunk entries of `version` that lie outside the pages in `seen`, then adds the pages of `version` to

@@ -1,5 +1,8 @@
 //! Rewrites the rows of chunks for compaction, in the process that made the plan or in a worker. A chunk's rows are
 //! either re-encoded or copied as they are.
+//!
+//! A row is unused if no unexpired version refers to it, and at the head if the newest version of `main` does. A link
+//! is a row that refers to cells in files outside the lake, and to materialize it is to copy those cells in.
 
 use std::cmp::Reverse;
 
@@ -38,7 +41,8 @@ pub(super) struct ChunkRewrite {
 /// The order in which the rows of a chunk are written.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum WriteOrder {
-    /// Rows at the head come first, oldest first. Of several tensors, the oldest is the one that the others are like.
+    /// Rows at the head come first, oldest first. There are several if a tensor was copied or written like another. The
+    /// oldest is then stored whole, and the others may be deltas on it.
     AtHead(RowId),
     /// Then come the other rows, newest first, and the unused ones last.
     Behind(Reverse<(Option<RowUse>, RowId)>),

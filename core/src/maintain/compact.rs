@@ -1,7 +1,10 @@
 //! Compaction, which runs beside readers and writers. Expiry and relinking rewrite files through it too.
 //!
 //! It works in rounds, first on the data files and then on the metadata files. A round takes a census of what the kept
-//! versions need, makes a plan, and carries it out. If a writer gets in the way, another round follows.
+//! versions need, makes a plan, and carries it out. If a writer gets in the way, another round follows. A round
+//! commits in one or more steps.
+//!
+//! A kept version is one that has not expired. A link is a row that refers to cells in files outside the lake.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -80,7 +83,7 @@ pub(crate) fn compact(lake: &Lake, options: &CompactOptions, workers: Option<&dy
 /// Points the links under `from` to `to`, and returns the number of rows that this changes.
 pub(crate) fn relink(lake: &Lake, from: &str, to: &str, is_copy: bool) -> Result<u64> {
     let mut relocation = Relocation::new(&lake.table, from, to, is_copy)?;
-    // The first dry run counts the rows, and finds the newest stamp with which each file was linked.
+    // The first dry run counts the rows, and finds the newest modification time with which each file was linked.
     let dry_run = CompactOptions { dry_run: true, ..CompactOptions::default() };
     rewrite_in_steps(lake, &dry_run, LinkAction::Relocate(&relocation), None)?;
     let rows = relocation.rows.get();
@@ -164,7 +167,7 @@ struct Compaction<'a> {
     census: Option<(Commit, Arc<Census>)>,
     /// The chunks on which writers stored deltas while an earlier round re-encoded them.
     busy: HashSet<ChunkKey>,
-    /// The number of rounds that ended that way.
+    /// The number of rounds that stopped because of such deltas.
     collisions: usize,
 }
 
@@ -302,6 +305,7 @@ fn estimate(table: &DeltaTable, plan: &Plan<'_>, lost: &[Arc<LiveFile>], report:
 /// Takes missing or unreadable files out of the table. No kept version needs them, or planning would have failed.
 fn remove_lost_files(lake: &Lake, lost: &[Arc<LiveFile>]) -> Result<()> {
     change(lake, "OPTIMIZE", |attempt| {
+        // A new epoch tells open transactions that the bases of their deltas may be gone.
         attempt.head.epoch += 1;
         attempt.files = FileChanges { remove: lost.to_vec(), drops_rows: true, ..FileChanges::default() };
         Ok(Step::Commit(()))

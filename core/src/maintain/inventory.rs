@@ -1,5 +1,5 @@
 //! Takes an inventory of the rows that the data files hold, and joins it chunk by chunk with the census, which lists
-//! the rows that the kept versions need.
+//! the rows that the kept (unexpired) versions need.
 
 use std::collections::{BTreeMap, HashSet};
 use std::iter::Peekable;

@@ -103,7 +103,8 @@ impl Relocation {
         let url = format!("{}{rest}", self.to.trim_end_matches('/'));
 
         let newest = self.update_newest(old);
-        // A file that was linked again had changed, so its older links keep their stamp and stay errors.
+        // If a file was linked again with a newer stamp, it has changed since its older links were made. Those keep
+        // their stamp, so that reading them still fails.
         if self.is_surveying || old.stamp.modified < newest {
             return Ok(Some(Arc::new(LinkedFile { url, stamp: old.stamp.clone() })));
         }

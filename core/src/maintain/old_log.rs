@@ -13,7 +13,7 @@ use crate::store::backend::Store;
 use crate::store::object::Object;
 
 const SECOND: i64 = 1_000_000;
-/// Delta's bound on how long a checkpoint takes from its first sidecar to its own file.
+/// Delta's bound on the time between writing a checkpoint's first sidecar and writing the checkpoint itself.
 const CHECKPOINT_TIME: i64 = 24 * 3600 * SECOND;
 
 /// The Delta version of a checkpoint that is one file, classic or v2.
@@ -58,6 +58,7 @@ fn unused_sidecars<'a>(
     }
 
     sidecars.retain(|sidecar| {
+        // Hadoop's checksum of a sidecar is kept or deleted with that sidecar.
         let path = checksummed_path(&sidecar.path);
         !kept.contains(&path) && (superseded.contains(&path) || sidecar.stamp.modified < now - CHECKPOINT_TIME)
     });

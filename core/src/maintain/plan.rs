@@ -1,7 +1,9 @@
 //! Decides which chunks compaction re-encodes ("recodes"), and which files it rewrites. The other rows of those files
 //! are copied as they are.
 //!
-//! The weight of a row is a rough cost of rewriting it, in bytes.
+//! The weight of a row is a rough cost of rewriting it, in bytes. A row is unused if no kept (unexpired) version refers
+//! to it, and at the head if the newest version of `main` does. A row's `chain` lists the rows that must be decoded
+//! before it. A link is a row that refers to cells in files outside the lake.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -115,7 +117,9 @@ impl<'a> Plan<'a> {
         // A row at the head should be whole, or one delta on another tensor's row at the head.
         let stands_on_head = matches!(row.chain[..], [base] if chunk.uses.get(&base).is_some_and(|base| base.at_head));
         let is_slow_at_head = row_use.at_head && !row.chain.is_empty() && !stands_on_head;
+        // A row that wants a skip link, as those of tagged versions do by default, should take at most one delta.
         let lacks_skip_link = row_use.wants_skip_link && row.chain.len() > 1;
+        // A row is settled if compaction chose its encoding, or if it is a link.
         let has_new_history = !row.settled && chunk.stored.len() > 1;
         is_slow_at_head || lacks_skip_link || has_new_history
     }

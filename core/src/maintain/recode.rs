@@ -5,6 +5,9 @@
 //! of deltas between it and a whole row. Each state takes the one before it as its base, for as long as the bound on
 //! depth allows. The next state then gets a skip link: its base is where that run began. Where a delta is large, states
 //! further up its chain are tried as the base too, and the smallest delta wins.
+//!
+//! A state is at the head if the newest version of `main` uses it. A state that wants a skip link to the head, as those
+//! of tagged versions do by default, is one delta on the newest state if that pays.
 
 use std::sync::Arc;
 
@@ -30,7 +33,8 @@ fn bases_for(states: usize) -> Vec<usize> {
     fn place(bases: &mut Vec<usize>, count: usize, depth: usize) {
         let Some(levels @ 1..) = (0..).find(|&levels| count <= reach(depth, levels)) else { return };
         let own = bases.len() - 1;
-        // The `near` states come first. The next one skips back to `own`, and the rest lead to that one.
+        // The first `near` states, counting `own`, build on `own`. The next one skips back to `own`, and the rest build
+        // on that one.
         let near = reach(depth, levels - 1).min(count - reach(depth + 1, levels - 1));
         place(bases, near, depth);
         bases.push(own);
@@ -66,7 +70,7 @@ pub(super) struct Recoder<'a> {
     newest: Option<State>,
     /// The new chain that the next state may build on: a whole row first, the latest state last.
     chain: Vec<State>,
-    /// The whole row of the last old chain. Old chains mostly start from the same row.
+    /// The whole row of the old chain that was decoded last. Old chains mostly start from the same row.
     decoded_root: Option<(RowId, Content)>,
 }
 

@@ -205,6 +205,7 @@ impl<'a> Sweep<'a> {
 
         self.step.packer.release();
         self.known.extend(files.add.iter().map(|file| file.path.clone()));
+        // The files that `copy_rest` wrote are the first that the next step replaces.
         let copied = files.add[finished..].to_vec();
         self.step = PendingStep::new(&self.lake.table, self.vacuum_cutoff, copied);
         outcome
@@ -220,6 +221,7 @@ pub(super) fn commit_unless_disturbed(
 ) -> Result<HashSet<ChunkKey>> {
     change(lake, "OPTIMIZE", |attempt| {
         let disturbed = disturbed_chunks(&lake.table, &attempt.state, known, recoded)?;
+        // A new epoch tells open transactions that the bases of their deltas may have changed.
         attempt.head.epoch += 1;
         attempt.files = files.clone();
         Ok(if disturbed.is_empty() { Step::Commit(disturbed) } else { Step::Skip(disturbed) })

@@ -1,5 +1,8 @@
 //! Compaction on a cluster. The driver cuts its plan into tasks, workers write the new files, and the driver commits
 //! them all at once. Tasks and their results travel as JSON.
+//!
+//! The weight of a chunk is a rough cost of rewriting it, in bytes. If a writer has stored a delta for a re-encoded
+//! chunk since the plan was made, that chunk is disturbed, and nothing is committed.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
@@ -50,8 +53,11 @@ type TaskRow = (usize, usize, Arc<IndexedRow>);
 struct TaskChunk {
     key: ChunkKey,
     stored: Vec<TaskRow>,
+    /// The rows that unexpired versions refer to.
     uses: Vec<(RowId, RowUse)>,
+    /// Whether the rows are re-encoded instead of copied.
     recode: bool,
+    /// The rows to write, in their new order.
     rows: Vec<RowId>,
     weight: u64,
 }

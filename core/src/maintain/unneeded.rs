@@ -97,7 +97,8 @@ impl Removals {
     }
 
     /// Adds the removals in the entries up to version `checkpoint`, which checkpoints may have forgotten. Returns the
-    /// time, in microseconds, from which those entries are complete.
+    /// time, in microseconds, from which those entries are complete: `i64::MIN` if they go back to the first, and
+    /// `i64::MAX` if they cannot be relied on.
     fn add_from_log(&mut self, store: &Store, objects: &[Object], checkpoint: i64) -> Result<i64> {
         let entries = log_entries(objects);
         let covered = Vec::from_iter(entries.range(..=checkpoint).map(|(_, entry)| *entry));
@@ -198,6 +199,7 @@ pub(super) fn unreferenced<'a>(
         // The time in the name of a removed file does not count, since a vacuum with a fast clock can put it ahead.
         match (removals.times.get(&path), begun_at(&path)) {
             (Some(&removed), _) if removed <= cutoffs.removed / 1000 => unneeded.removed.push(object),
+            // Without a known removal, a file may go only if every removal that is too recent would be known.
             (None, Some(begun)) if begun < cutoffs.begun && complete_since <= cutoffs.removed => {
                 unneeded.orphaned.push(object)
             }

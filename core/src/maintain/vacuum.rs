@@ -1,5 +1,9 @@
 //! Vacuum deletes the files that no commit names, unfinished uploads, and the log behind an old checkpoint. All times
 //! are in microseconds.
+//!
+//! The name of each file of ours holds the time at which it was begun. Before it deletes such files, vacuum commits a
+//! cut-off time as a fence: from then on, no writer can commit a file that was begun earlier. New files are named with
+//! a time no earlier than the cut-off.
 
 use std::sync::Arc;
 use std::time::Duration;

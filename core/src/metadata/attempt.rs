@@ -2,7 +2,8 @@
 //!
 //! An *attempt* builds a commit on the newest known state of the log. If another writer takes the next entry first, a
 //! new attempt builds on that writer's state. Each commit adds a *commit row*, which holds the branches and the rest of
-//! the lake's current state. The newest commit row is the *head*.
+//! the lake's current state. The newest commit row is the *head*. Readers find it through two of Delta's `txn` ids,
+//! which hold its sequence number and the highest version number.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -71,6 +72,7 @@ impl Attempt {
     fn store_rows(&mut self) -> Result<Vec<Arc<Record>>> {
         self.head.sequence += 1;
         self.pages.vacuum_cutoff = self.head.vacuum_cutoff;
+        // The ordinal of a commit row is minus its sequence number.
         let key = self.pages.key(-(self.head.sequence as i64));
         self.pages.push(Record { commit: Some(Arc::new(self.head.clone())), ..Record::new(key) });
         self.pages.flush()
@@ -157,7 +159,8 @@ impl FileChanges {
     }
 }
 
-/// The actions that create the table, or that record its new features.
+/// The actions that create the table, or that record its new features: those that the commit's rows need (`uses`), and
+/// those that writers may use from now on (`allows`).
 fn settings_actions(
     table: &DeltaTable,
     state: &LogState,
@@ -250,6 +253,7 @@ fn try_commit(table: &DeltaTable, operation: &str, mut attempt: Attempt) -> Resu
     let actions = attempt.actions(table)?;
     let Attempt { state, head: Commit { sequence, latest, .. }, mut pages, .. } = attempt;
     let write_id = pages.write_id;
+    // Whether the table has this commit. `append` asks only if a checkpoint already covers the new entry.
     let is_visible = || match records::find_commit(table, sequence, latest)? {
         Some(record) => Ok(record.write_id == write_id),
         None if records::head(table)?.1.sequence < sequence + KEPT_COMMITS => Ok(false),

@@ -22,10 +22,12 @@ use crate::store::object::Put;
 
 /// The copy takes no more pages once it has about this many entries, since every open fetches it.
 const CATALOG_WEIGHT: usize = 1 << 15;
-/// The lower limit for pages of chunk maps, which are copied after those of the catalog and the names.
+/// The copy takes no more pages of chunk maps once it has this many entries. Those pages are copied after the ones of
+/// the catalog and the names.
 const MAP_WEIGHT: usize = 1 << 13;
 
-/// The metadata files of single commits that may be newer than the copy of the pages, newest first.
+/// The metadata files of single commits that may be newer than the copy of the pages, newest first. The copy is written
+/// with each checkpoint, so this takes one file for each log entry since the last one.
 fn recent(state: &LogState) -> impl Iterator<Item = &Arc<LiveFile>> {
     let is_of_one_commit = |file: &LiveFile| {
         let (first, last) = file.bounds.write_ids();
@@ -71,6 +73,8 @@ pub(super) fn write_pages(table: &DeltaTable) -> Result<()> {
 /// Writes the head hint, with as many tails as fit, the most useful first.
 pub(super) fn write_head(table: &DeltaTable) -> Result<()> {
     let (state, head) = records::head(table)?;
+    // The slot and ordinal of a commit row are the highest version number and minus its sequence number. Those of a
+    // version are its number and 0.
     let holding = |slot: VersionNumber, ordinal: i64| {
         state.files_within(FileKind::Meta, move |bounds| {
             bounds.admits(KeyValues { slot: Some(slot.to_slot()), ordinal: Some(ordinal), ..KeyValues::ANY })

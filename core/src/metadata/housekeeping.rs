@@ -124,7 +124,8 @@ pub(crate) fn write_checkpoint(table: &DeltaTable) -> Result<()> {
 /// Merges the small metadata files of each tier that has enough of them.
 fn merge_tiers(table: &DeltaTable) -> Result<()> {
     let (state, head) = records::head(table)?;
-    // The newest commit stays in a small file of its own, which a cold open reads in one request.
+    // The newest commit stays in a small file of its own, which a cold open reads in one request. The ordinal of
+    // its commit row is minus its sequence number.
     let ordinal = Some(-(head.sequence as i64));
     let is_newest = |file: &LiveFile| file.bounds.admits(KeyValues { ordinal, ..KeyValues::ANY });
     let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();

@@ -56,8 +56,8 @@ pub(crate) fn sealed(mut record: Record) -> Arc<Record> {
     Arc::new(record)
 }
 
-/// Cuts `records` into runs of about `weight`. A run is cut only after a page, so a version stays with its catalog
-/// root.
+/// Cuts `records` into runs of about `weight`. A run is cut only after a page, so a version stays with the root of its
+/// catalog, which is the next record in key order.
 pub(crate) fn runs(records: &[Arc<Record>], weight: usize) -> Vec<&[Arc<Record>]> {
     let mut sum = 0;
     let same_run = |last: &Arc<Record>, _: &Arc<Record>| {

@@ -1,6 +1,7 @@
 //! Writing the metadata rows of one commit into files: its tree pages, its version and its commit row.
 //!
-//! All rows of a commit share a `slot` and a `write_id`, and differ in their `ordinal`. The *weight* of a row is
+//! All rows of a commit share a `slot` and a `write_id`, and differ in their `ordinal`: it is negative for the commit
+//! row, 0 for the version, 1 for the root of its catalog, and higher for the other pages. The *weight* of a row is
 //! roughly the number of entries in it.
 
 use std::sync::Arc;
@@ -85,8 +86,8 @@ impl PageWriter {
         self.held_weight = 0;
         records.sort_by_key(|record| record.key());
 
-        // If earlier files hold this commit's middle pages, the rows up to the catalog root get a file of their own.
-        // The key bounds of one file with both the first and the last rows would cover those earlier files too.
+        // The rows up to the catalog root are made late, but sort first. If pages of this commit are in earlier files,
+        // those rows get a file of their own. Otherwise the new file's key bounds would cover the earlier files too.
         let split =
             if self.files.is_empty() { 0 } else { records.partition_point(|record| record.ordinal <= Self::ROOT) };
         let mut uploads = Vec::new();

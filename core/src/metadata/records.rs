@@ -151,7 +151,7 @@ pub(crate) fn version(table: &DeltaTable, head: &Commit, number: VersionNumber) 
 }
 
 /// Whether the files of `state` hold the version with this catalog. This bypasses the cache of records, which may have
-/// the version from an earlier state.
+/// the version from an earlier state. A version has the slot and the write id of its catalog's root.
 pub(crate) fn has_version(table: &DeltaTable, state: &LogState, catalog: PageRef) -> Result<bool> {
     let wanted = |bounds: &KeyBounds| admits(bounds, &PageRef { ordinal: 0, ..catalog });
     let files = Vec::from_iter(state.files_within(FileKind::Meta, wanted));

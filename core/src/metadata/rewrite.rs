@@ -25,7 +25,8 @@ use ndlake_runtime::interrupt::check_interrupt;
 /// Up to this many small files are left alone, since every commit adds one.
 const TOLERATED_SMALL_FILES: usize = 3;
 
-/// Whether a row must stay, given the `pages` that kept versions and names use.
+/// Whether a row must stay, given the `pages` that unexpired versions and names use. Recent commits stay, and so does
+/// the row of every version, whose ordinal is 0.
 pub(crate) fn is_needed(record: &Record, head: &Commit, pages: &HashSet<PageRef>) -> bool {
     match &record.commit {
         Some(commit) => commit.sequence.saturating_add(KEPT_COMMITS) > head.sequence,

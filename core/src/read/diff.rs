@@ -124,7 +124,8 @@ fn measure_changes(old: &Tensor, new: &Tensor) -> Result<(u64, Option<f64>)> {
     Ok((count, largest))
 }
 
-/// A tensor's spec without its bookkeeping: where the tensor stood in a saved dict, and the ids of its steps.
+/// A tensor's spec without its bookkeeping: the attribute that says where the tensor stood in a saved Python dict, and
+/// the step ids, which record that indices of an axis were dropped or moved.
 fn spec_to_compare(tensor: &Tensor) -> TensorSpec {
     let mut spec = tensor.spec().clone();
     spec.attributes.remove("_ndlake:saved");

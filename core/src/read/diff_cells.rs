@@ -1,7 +1,8 @@
 //! Finds the cells that differ between two tensors.
 //!
 //! Two versions of one tensor have chunks that pair up, and only the pairs whose hashes differ are read. Other dense
-//! tensors are compared slab by slab, and other sparse ones by looking up each chunk's cells in the other tensor.
+//! tensors are compared slab by slab, and other sparse ones by looking up each chunk's cells in the other tensor. A
+//! slab is a box of cells that fits in memory.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,7 @@
 //! The plan stage finds the chunks that a selection touches, from the tensor's chunk map alone.
+//!
+//! A dense tensor (layout FTSF) has a grid of chunks, and a chunk that is all fill is not stored. The chunks of a
+//! sparse tensor are only those that its map lists. Storage order is the order of the map, by origin.
 
 use ndlake_array::{Region, Result, Selection};
 

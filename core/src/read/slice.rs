@@ -67,6 +67,7 @@ impl Tensor {
     fn read_all_cells(&self, all: &Selection) -> Result<Cells> {
         let rank = self.shape().len();
         let size = self.dtype().size();
+        // The `byte_size` of a sparse row counts a value and 8 bytes for each coordinate, for each of its cells.
         let count = |chunk: &ChunkInfo| chunk.byte_size() as usize / (size + 8 * rank);
         let mut total = 0usize;
         for chunk in self.stored(all)? {

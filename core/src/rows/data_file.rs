@@ -1,7 +1,9 @@
 //! Opens data files and lists their rows.
 //!
 //! A file that we wrote has a row index, which gives each row's header and the place of its pages. A foreign file,
-//! which another engine wrote, has none, and is read through its Parquet columns.
+//! which another engine wrote, has none, and is read through its Parquet columns. A file is live while
+//! the Delta log lists it in the table. Its tail is the bytes that are fetched to open it: the row index, or the end of
+//! a foreign file.
 
 use std::collections::HashMap;
 use std::sync::Arc;

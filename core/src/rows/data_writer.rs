@@ -85,6 +85,8 @@ pub(crate) struct DataWriter {
 }
 
 impl DataWriter {
+    /// `has_lists` says that the payloads go in the list columns instead of `chunk`. The file's name holds the time at
+    /// which it was begun, or `vacuum_cutoff` if that is later.
     pub fn new(kind: FileKind, has_lists: bool, vacuum_cutoff: i64, ids: &FieldIds) -> Result<Self> {
         let columns = payload_columns(kind, has_lists);
         let payload = columns.iter().map(|&column| Arc::new(payload_field(column)));
@@ -286,6 +288,7 @@ impl GroupBuffers {
     /// Appends a page after its header, adds it to `totals`, and returns the offset of its body in the file.
     fn push_page(&mut self, page: &Page, delta_packed: bool, totals: &mut ColumnTotals) -> u64 {
         let is_bare = page.plain_len == 0;
+        // A bare body is only the value, so the levels and the length that Parquet expects go before it.
         let prefix = if is_bare { chunk_prefix(page.body.len()) } else { Vec::new() };
         let stored_len = prefix.len() + page.body.len();
         let plain_len = if is_bare { stored_len } else { page.plain_len };

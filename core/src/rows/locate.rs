@@ -1,6 +1,9 @@
 //! Locates the rows of a chunk, given its entry in the chunk map. The statistics in the log name the files that may
 //! hold them, and each file's row index names the bytes.
 //!
+//! A row's chain is the rows that it takes to decode it: a whole row, then each delta in turn. A delta's base is the
+//! row before it in that chain. A row is staged if a transaction has written it and not committed it yet.
+//!
 //! Files are picked by write id and by slot, which is a chunk's position packed into one number. An entry lists the
 //! writes of its chain as a hint. Compaction may have changed the chain since, and then more files are opened.
 
@@ -54,7 +57,8 @@ pub(crate) fn follow_bases(
     let mut chain = Chain::new();
     let mut next = Some(id);
     while let Some(id) = next {
-        // A delta that was staged before a compaction can stand on a full chain until it is redone.
+        // A chain may exceed `MAX_CHAIN` for a while: compaction can lengthen the chain of a staged delta's base, and
+        // only the commit replaces that delta by a whole row.
         if chain.len() > 2 * MAX_CHAIN {
             fail!(Damaged, "the deltas of a chunk refer to each other in a circle");
         }
@@ -180,6 +184,7 @@ impl<'a> Locator<'a> {
         const SIBLINGS: usize = 8;
         let state: &'a LogState = self.state;
         let staged: &'a Staged = self.staged;
+        // The bounds are those of the tensor id, the slot, the write id and the ordinal, in that order.
         let has_wanted_write = |bounds: &KeyBounds| {
             let [_, _, (first_write, last_write), _] = bounds.0;
             bounds.admits(KeyValues { tensor_id: Some(self.tensor_id.0), ..KeyValues::ANY })

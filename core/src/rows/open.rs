@@ -1,4 +1,4 @@
-//! Opens live files through the cache.
+//! Opens live files, which are those that the Delta log lists in the table, through the cache.
 //!
 //! A file's tail is the range of bytes that it takes to open it: the index that the log points to if we wrote the file,
 //! or else the end of the file, which probably holds the Parquet footer.
@@ -17,7 +17,7 @@ use crate::delta::table::DeltaTable;
 use ndlake_runtime::parallel::{self, Pending};
 
 /// Opens each of `files`. The tails of those that are not cached are fetched all at once and given to `open`, which
-/// returns the opened file after its size in memory. One file's failure leaves the others' results intact.
+/// returns the size in memory and the opened file. One file's failure leaves the others' results intact.
 pub(crate) fn open_files<T: Any + Send + Sync>(
     table: &DeltaTable,
     files: &[&Arc<LiveFile>],

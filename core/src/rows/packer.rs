@@ -1,5 +1,7 @@
 //! Packs rows into new data files. The packer owns those files, and deletes them when it is dropped, unless it has
 //! released them to a commit.
+//!
+//! A handle's local copies are rows that it keeps in a temporary file, so that it need not download them again.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -43,7 +45,8 @@ pub(crate) struct Staged {
 pub(crate) struct Packer {
     table: Arc<DeltaTable>,
     limits: FileLimits,
-    /// The lake's vacuum cut-off when the write began. The time in a new file's name is no earlier.
+    /// The lake's vacuum cut-off when the write began. Vacuum may delete uncommitted files whose names hold an earlier
+    /// time, so the time in a new file's name is no earlier.
     pub vacuum_cutoff: i64,
     /// The files being written, by their partition and by whether their payloads are lists.
     open: BTreeMap<(FileKind, bool), DataWriter>,

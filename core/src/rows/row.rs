@@ -1,7 +1,8 @@
 //! Data rows. Each holds one state of one chunk, either whole or as a delta on another row, its base.
 //!
 //! A row is a header and a payload, which is the encoded cells. [`Row`] has the payload ready to decode, and
-//! [`PackedRow`] has it as Parquet pages.
+//! [`PackedRow`] has it as Parquet pages. A row's chain is the rows that it takes to decode it: a whole row, then each
+//! delta in turn.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -39,9 +40,9 @@ pub(crate) struct RowHeader {
     pub codec: RowCodec,
     /// The rows that this one stands on: a whole row first, its own base last. Empty if this row is whole.
     pub chain: Vec<RowId>,
-    /// For a writer's delta: the chunk's changes since it was last whole or compacted.
+    /// For a writer's delta, how often the chunk has changed since it was last whole or compacted. Otherwise 0.
     pub step: u64,
-    /// Whether compaction chose this encoding.
+    /// Whether compaction chose this encoding. It is also set for a link, which has no encoding to improve.
     pub settled: bool,
     /// The stored bytes of the payload.
     pub size: u64,
@@ -187,7 +188,7 @@ impl PackedRow {
 
 /// Whether a delta is worth storing in place of a whole row: it must save a tenth, and keep its chain within the bounds
 /// on length and size. The delta takes `delta` bytes, and stands on `depth` rows that take `chain` bytes. The whole row
-/// takes `whole` bytes.
+/// takes `whole` bytes, and a chain may take `chain_factor` times as many.
 pub(crate) fn delta_pays(delta: u64, chain: u64, depth: usize, whole: u64, chain_factor: f64) -> bool {
     depth <= MAX_CHAIN && delta * 10 <= whole * 9 && (chain + delta) as f64 <= chain_factor * whole as f64
 }

@@ -2,7 +2,9 @@
 //! row.
 //!
 //! The index is its uncompressed length, then zstd of the number of rows and each row in turn. It is stored in lakes,
-//! so another encoding needs another tag in the log than `ndlake.tail`.
+//! and the log points to it with the file's tag `ndlake.tail`. A change of this encoding therefore needs a new tag.
+//!
+//! A payload that is cut into tiles has parts, which can be fetched alone: what all tiles share, and then each tile.
 
 use std::ops::Range;
 

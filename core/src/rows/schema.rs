@@ -29,6 +29,8 @@ use crate::history::version::Version;
 stored_as!(TensorId(i64));
 stored_as!(VersionNumber(u64));
 
+// Each struct lists its stored fields, and after `;` those that are not stored. Checksums depend on the order, so it
+// must not change.
 columns! { struct RowId { write_id, ordinal } }
 columns! { struct RowHeader { tensor_id, slot, write_id, ordinal, checksum, origin, extent, codec, chain, step, settled, size } }
 

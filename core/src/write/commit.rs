@@ -1,7 +1,8 @@
 //! The commit stage: a transaction's changes become a version on top of whatever the branch's head is by now.
 //!
 //! A *draft* holds the changes to one tensor. An *attempt* is one try at adding an entry to the log: if another writer
-//! gets there first, a new attempt builds on that writer's state.
+//! gets there first, a new attempt builds on that writer's state. A *receipt* carries the drafts and files of a worker
+//! in another process into the transaction that commits them.
 
 use std::collections::BTreeMap;
 
@@ -79,6 +80,7 @@ impl Attempt {
 
         let catalog = tree::load_one::<TensorEntry>(table, new.parents.first().map(|parent| parent.catalog))?;
         let changed = self.apply_drafts(table, &catalog, drafts)?;
+        // A name that ends in a slash is a group's.
         let tensors_changed = changed.iter().filter(|(name, _)| !name.ends_with('/')).count() as u64;
         let root = updated(&catalog, table, changed.into_iter().map(Ok), &mut self.pages)?;
 
@@ -96,6 +98,7 @@ impl Attempt {
             catalog: self.pages.put_catalog_root(root),
         };
 
+        // The row of a version has the ordinal 0.
         self.pages.push(Record { version: Some(version.clone()), ..Record::new(self.pages.key(0)) });
         self.head.set_branch(new.branch, Some(version.id()));
         Ok(version)
@@ -172,6 +175,7 @@ impl Transaction {
         Ok(version)
     }
 
+    /// Whether a receipt has been absorbed. `marks` notes the history that each worker saw.
     fn has_receipts(&self) -> bool {
         !self.marks.is_empty()
     }
@@ -196,6 +200,8 @@ impl Transaction {
             fail!(Invalid, "a receipt has been committed before");
         }
 
+        // The epoch rises when maintenance re-encodes or drops rows. `gaps` rises when the handle has lost its place in
+        // the log, and so cannot tell what maintenance has run.
         let maintenance_may_have_run = attempt.head.epoch != self.epoch || attempt.state.gaps != self.state.gaps;
         if maintenance_may_have_run {
             uploads.just_uploaded = 0;

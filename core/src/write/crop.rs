@@ -1,4 +1,7 @@
 //! Cutting the stored chunks of a tensor to a smaller shape.
+//!
+//! A linked chunk refers to cells in files outside the lake. It lists *pieces*: boxes of the chunk, each with the place
+//! of its cells.
 
 use ndlake_array::{Region, Result, Selection};
 
@@ -8,7 +11,7 @@ use crate::chunk::content::Content;
 use crate::history::entry::ChunkEntry;
 use crate::stream::{batched, filtered};
 
-/// What to remove of that which lies outside a tensor's shape.
+/// What a crop removes outside a tensor's shape.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Crop {
     /// Every cell.
@@ -53,6 +56,7 @@ impl Editor<'_> {
         let entries = filtered(self.draft.select(table, |region| !inside.covers(region)), |entry| {
             what == Crop::Cells || !inside.touches(&entry.region())
         });
+        // The coordinates of sparse cells are in the layout's order of the axes.
         let ends: Vec<u64> = spec.storage_order().into_iter().map(|axis| spec.shape[axis]).collect();
 
         for batch in batched(entries, table.batch_bytes(), |entry| entry.cell_count() * spec.cell_bytes().max(16)) {
@@ -62,6 +66,7 @@ impl Editor<'_> {
                 .map(|entry| Job { origin: entry.origin.clone(), needs_old: inside.touches(&entry.region()) })
                 .collect();
             let cropped = |index: usize, old| match old {
+                // The chunk lies wholly outside, and empty content removes it.
                 None => Ok(Editor::empty_content(spec)),
                 Some(Content::Sparse(cells)) => {
                     Ok(Content::Sparse(cells.filter(|point, _| point.iter().zip(&ends).all(|(at, end)| at < end))))

@@ -2,7 +2,8 @@
 //!
 //! Here a *chunk* is whatever one row holds: a dense chunk (FTSF), a sparse block (BSGS), or a sparse *range* (CSF),
 //! which reaches from its origin to the next range's. *Storage order* is the layout's order of the axes, which differs
-//! from the tensor's only for CSF.
+//! from the tensor's only for CSF. The cells come in a *spool*, a list of coordinates and values that overflows to
+//! disk.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -70,6 +71,7 @@ impl Editor<'_> {
     pub(super) fn write_cells(&mut self, mut spool: Spool, clear: Option<&Selection>, rule: Duplicates) -> Result<u64> {
         let Encoder { table, spec, .. } = self.encoder;
         if let Some(clear) = clear {
+            // The draft notes the box, so that conflicts are found in its chunks that have no row too.
             self.draft.cleared.push(clear.bounds());
         }
         let to_clear = clear.map(|clear| {
@@ -98,6 +100,7 @@ impl Editor<'_> {
                 batch = std::mem::replace(&mut carried, batch.empty());
             }
             let mut groups = self.groups(&batch)?;
+            // A chunk that fills the whole batch with many cells is written now, so that the carry cannot keep growing.
             if let Some((_, cells)) = groups.pop_if(|(_, cells)| cells.start > 0 || cells.len() <= 2 * SPARSE_ROW_CELLS)
             {
                 carried = batch.slice(cells);
@@ -368,6 +371,7 @@ fn split(cells: &Cells) -> Vec<Cells> {
     while cells.len() > 2 * SPARSE_ROW_CELLS && cells.len() - start > 3 * SPARSE_ROW_CELLS / 2 {
         let ideal = start + SPARSE_ROW_CELLS;
         let slack = SPARSE_ROW_CELLS / 4;
+        // How many leading coordinates the cells on the two sides of a cut have in common.
         let shared = |cut: usize| cells.point(cut - 1).iter().zip(cells.point(cut)).take_while(|(a, b)| a == b).count();
         let cut = (ideal - slack..ideal + slack).min_by_key(|&cut| (shared(cut), cut.abs_diff(ideal))).unwrap_or(ideal);
         parts.push(cells.slice(start..cut));

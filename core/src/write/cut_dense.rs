@@ -1,5 +1,8 @@
 //! The cut stage for a dense source and a dense tensor. The source is read in *slabs*, boxes of whole chunks that fit
 //! in memory, and each slab is cut into its chunks.
+//!
+//! A *job* is one chunk to rewrite. A source that knows where its cells lie in outside files may be *linked* instead of
+//! read: the chunk then stores only those places.
 
 use ndlake_array::lanes::{self, Lane};
 use ndlake_array::{Array, DenseSource, Region, Result, Selection, volume};
@@ -62,6 +65,8 @@ impl<'a> Slab<'a> {
             None => vec![0; chunk.volume() as usize * spec.dtype.size()],
         };
 
+        // A lane is a copy of evenly spaced cells. `between` gives those from the chunk to the source, so they are
+        // reversed. For text, the offsets in the chunk count cells instead of bytes.
         let size = if spec.dtype.is_text() { 1 } else { spec.dtype.size() };
         let axes = lanes::between(selection, &chunk, size, &self.strides);
         let axes = axes.into_iter().map(|lanes| lanes.into_iter().map(Lane::reversed).collect()).collect();
@@ -133,6 +138,7 @@ impl Editor<'_> {
             origins.insert(entry?.origin, ())?;
         }
 
+        // The draft notes the box, so that conflicts are found in the chunks that are not visited too.
         self.draft.cleared.push(bounds);
         self.write_each(selection, source, origins.iter().map(|origin| Ok(origin?.0)))
     }

@@ -41,7 +41,7 @@ pub(super) struct Editor<'a> {
     pub encoder: Encoder<'a>,
     pub draft: &'a mut Draft,
     pub packer: &'a Mutex<Packer>,
-    /// Whether a copy in this transaction may share staged rows, so that none can be dropped.
+    /// Whether a copied tensor or a moved chunk may share staged rows, so that an overwritten one cannot be dropped.
     pub shares_rows: bool,
     /// Whether listed cells are added to the stored ones.
     pub adds_to_stored: bool,
@@ -54,7 +54,7 @@ pub(super) struct Editor<'a> {
 pub(super) struct Encoder<'a> {
     pub table: &'a DeltaTable,
     pub ids: &'a RowIds,
-    /// Counts the chunks that are copied, though their source has links for them.
+    /// Counts the chunks that are copied, though their source offers links to its cells in outside files.
     pub unlinked: &'a Counter,
     /// The features that the codecs may use.
     pub features: &'a FeatureSet,
@@ -102,9 +102,9 @@ struct SkipLink {
 
 /// Chooses the base for the next change of a chunk whose latest row has this chain.
 ///
-/// Step n stands on the step numbered n with its lowest non-zero digit decreased by one, which is in the chain of step
-/// n - 1. Digits are bits, except while the changes are small: then most deltas stand on their parent, which takes far
-/// less space.
+/// The base of step n is step n with its lowest set bit cleared, so 12 stands on 8, and 13 on 12. That step is in the
+/// chain of step n - 1. If the chain has a small delta, skips are rarer, which takes far less space: a multiple of 32
+/// keeps this rule, another multiple of 8 skips back 8 steps, and every other step stands on the one before it.
 fn skip_link(chain: &[Arc<Row>], is_staged: bool) -> SkipLink {
     let (Some(root), Some(last)) = (chain.first(), chain.last()) else {
         return SkipLink { base_rows: 0, step: 1 };
@@ -177,7 +177,8 @@ impl Encoder<'_> {
                 lineage = Lineage { chain, step: base.step, settled: false };
                 encoded = delta;
                 base_bytes = chain_bytes;
-                // All rows of a chain are filed under one origin, also after the chunk has moved.
+                // All rows of a chain are stored under one origin, even if the chunk has since moved to another. The
+                // entry of a moved chunk keeps that first origin in `last`.
                 row_origin = &base.chain[0].header.origin;
             }
         }
@@ -240,7 +241,8 @@ impl<Make: Fn(usize, Option<Content>) -> Result<Content>> Rewrite<'_, Make> {
         let state = &self.states[index];
         let coder = self.encoder.coder(origin);
 
-        // What a user writes never depends on a linked file.
+        // A link, which refers to cells in an outside file, is never a base. Cells that a user writes must stay
+        // readable without that file.
         let SkipLink { base_rows, step } = if chain[0].header.codec.is_link() {
             SkipLink { base_rows: 0, step: 0 }
         } else {

@@ -3,6 +3,9 @@
 //!
 //! Such a *link* is a list of *pieces*. Each piece is a box of the chunk, with either its place in a file or one value
 //! for all its cells. A later piece hides an earlier one.
+//!
+//! The *state* of a chunk is its entry as committed (`before`), and as the transaction has it so far (`after`). A *job*
+//! is one chunk to write, and `needs_old` says that some of its cells stay.
 
 use std::sync::Arc;
 
@@ -113,7 +116,8 @@ impl Encoder<'_> {
         self.link_row(stored, chunk, &pieces, &in_source).map(Some)
     }
 
-    /// Gives the chunk a row that lists `pieces`, unless it has such a row already. An error names it as `in_source`.
+    /// Gives the chunk a row that lists `pieces`, unless it has such a row already. Errors name the chunk by
+    /// `in_source`, its box in the source.
     fn link_row(
         &self,
         stored: &StoredChunk<'_>,
@@ -136,7 +140,7 @@ impl Encoder<'_> {
         let becomes = |after| Change { before: state.before.clone(), after, base_bytes: 0 };
         for (entry, old_pieces) in [(&state.before, stored.committed_pieces), (&state.after, stored.current_pieces)] {
             let Some(entry) = entry else { continue };
-            // A relink changes a row's pieces and leaves its entry, so the hash alone does not tell where it leads.
+            // Relinking points a row to moved files and leaves the hash in its entry, so the pieces are compared too.
             let is_same = match old_pieces {
                 Some(old_pieces) => {
                     entry.extent == chunk.extent && payload_of(old_pieces)?.bytes()? == payload.bytes()?
@@ -147,7 +151,7 @@ impl Encoder<'_> {
                 return Ok(Outcome { change: becomes(Some(entry.clone())), row: None });
             }
             if entry.hash == fresh_hash {
-                // Merges go by the hash, and must see that the chunk has changed.
+                // The pieces differ, though the hash is the same. Merges compare hashes, so the new one must differ.
                 hasher.update(&entry.row.write_id.to_le_bytes());
             }
         }
@@ -203,7 +207,7 @@ impl Editor<'_> {
             let kept = match &current[index] {
                 _ if !jobs[index].needs_old || state.after.is_none() => Vec::new(),
                 Some(pieces) => pieces.clone(),
-                // A chunk that keeps some of its cells can be linked only if those are.
+                // A chunk that keeps some of its cells can be linked only if those cells are linked too.
                 None => {
                     encoder.unlinked.add(1);
                     return Ok(None);

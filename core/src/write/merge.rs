@@ -47,6 +47,7 @@ impl Merged {
 /// Drafts with the chunks and descriptions that differ between two versions.
 fn changes(table: &DeltaTable, from: &Version, to: &Version) -> Result<BTreeMap<String, Draft>> {
     let space = table.spill_space();
+    // All drafts together hold at most `space.room` changes in memory, and the others go to disk.
     let mut in_memory = 0;
     let mut drafts = drafts_between(table, from, to, |before, after| {
         let mut draft = Draft::between(before, after, table, &space)?;
@@ -105,6 +106,7 @@ pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &s
         let old = names::kept_version(table, &attempt.head, &at)?;
         let tip = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
         let mut drafts = drafts_between(table, &tip, &old, |before, after| {
+            // An exclusive draft without changed chunks replaces the whole entry, with its chunk map.
             Ok(Draft { after, exclusive: true, ..Draft::new(before, &table.spill_space()) })
         })?;
         drafts.retain(|key, _| is_within(key, name));
@@ -135,7 +137,8 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         if bases == [theirs.id()] {
             return Ok(Step::Skip(Merged::UpToDate(ours)));
         }
-        // Moving to a version that has this branch as a second parent would change the branch's past.
+        // A fast-forward needs our head among the first parents of theirs. A branch's past follows first parents, so
+        // moving to any other descendant would change it.
         if first_parents(&all, theirs.id()).any(|version| version.id() == ours.id()) {
             attempt.head.set_branch(branch, Some(theirs.id()));
             return Ok(Step::Commit(Merged::FastForward(theirs)));

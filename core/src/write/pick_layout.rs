@@ -2,6 +2,9 @@
 //!
 //! FTSF is dense chunks, BSGS sparse blocks, and CSF sparse ranges of coordinates. A tensor has a `layout_reason` only
 //! if ndlake chose its layout, so a layout without one was the user's choice and is kept where possible.
+//!
+//! A *spool* is the list of the new cells, with their count and a random sample. To *settle* is to put the chosen
+//! layout in the tensor's spec.
 
 use ndlake_array::MAX_CHUNK_BYTES;
 use ndlake_array::chunking::{default_chunks, slab, text_chunks};

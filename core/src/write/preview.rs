@@ -24,6 +24,7 @@ impl Transaction {
             return Ok(base.clone());
         }
 
+        // A commit is built as usual, but applied only to a copy of the log's state in memory.
         self.packer.seal_and_wait()?;
         let table = &*self.lake.table;
         let (state, head) = records::head(table)?;

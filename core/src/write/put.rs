@@ -192,7 +192,8 @@ impl Transaction {
                     added.extent[axis] = spool.ends[axis].saturating_sub(end);
                 }
                 self.change_spec(name, |spec| spec.shape[axis] = added.end(axis))?;
-                // Clearing changes no cell, but makes another worker's append a conflict.
+                // Clearing the added box changes no cell, but claims it: in a distributed write, another worker's
+                // append to the same box is then a conflict.
                 self.put_cells(name, spool, Some(&Selection::of_region(&added)))
             }
         }
@@ -265,6 +266,7 @@ impl Transaction {
     }
 
     /// Updates the attributes and the step id of a tensor whose `axis` is about to consist of these runs of its steps.
+    /// The step id of an axis is a number that changes whenever its steps are dropped or moved.
     pub(super) fn note_steps(&mut self, name: &str, axis: usize, steps: &[Range<u64>]) -> Result<()> {
         let conventions = self.lake.options().conventions;
         self.change_spec(name, |spec| {
@@ -279,6 +281,7 @@ impl Transaction {
         let old = self.spec(name)?.shape;
         self.change_spec(name, |spec| spec.shape = shape.to_vec())?;
         if shape.iter().zip(&old).any(|(new, old)| new < old) {
+            // Any other writer's change to a tensor that shrinks is a conflict.
             self.draft(name)?.exclusive = true;
             self.edit(name, |editor| editor.crop(Crop::Cells))?;
         }

@@ -2,7 +2,8 @@
 //! side has changed, as a variable depends on its coordinates.
 //!
 //! A *race* is two lines of work that began from one version. This file lists the edits of each side, and the lake's
-//! conventions judge them.
+//! conventions judge them. An *edit* says how one tensor's description has changed, and whether its cells were written.
+//! A *draft* is a transaction's changes to one tensor or, if its name ends in a slash, to a group.
 
 use std::collections::BTreeMap;
 
@@ -140,7 +141,8 @@ pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Resu
 }
 
 impl Transaction {
-    /// The number of the version from which a draft was begun.
+    /// The number of the version from which a draft was begun. A draft that came from a worker of a distributed write
+    /// may have begun from another version than the transaction.
     pub(super) fn began_from(&self, name: &str) -> VersionNumber {
         self.absorbed_bases.get(name).copied().unwrap_or(self.base_number())
     }
@@ -165,7 +167,8 @@ impl Transaction {
                 edit.before.iter().chain(&edit.after).all(|spec| conventions.stands_alone(&edit.name, spec))
             };
             if edits.iter().all(stands_alone) {
-                // Only the other side's edits to the same tensors matter, and the commit reads those entries anyway.
+                // These tensors are tied to no others, so only the other side's edits to the same tensors matter. The
+                // commit reads those entries anyway.
                 let mut their_edits = Vec::new();
                 for Edit { name, .. } in &edits {
                     their_edits.extend(edit_of_entries(self.drafts[name].before.clone(), head.entry(name)?)?);

@@ -46,6 +46,7 @@ impl Transaction {
     /// the fill value.
     pub fn stored_regions(&self, name: &str) -> Result<Vec<Region>> {
         self.spec(name)?;
+        // A draft holds the changes to one tensor. A tensor without any is read through an empty draft.
         let committed = Draft::new(self.entry(name)?, &self.space);
         let entries = self.drafts.get(name).unwrap_or(&committed).select(&*self.lake.table, |_| true);
         entries.map(|entry| Ok(entry?.region())).collect()

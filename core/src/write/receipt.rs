@@ -30,7 +30,7 @@ pub struct Receipt {
     format: u32,
     /// Identifies the lake and the history that the worker saw.
     mark: Mark,
-    /// The maintenance epoch against which the worker made its deltas.
+    /// The maintenance epoch against which the worker made its deltas. It rises when rows are re-encoded or dropped.
     epoch: u64,
     /// The version from which the worker began.
     base: VersionNumber,
@@ -45,10 +45,15 @@ pub struct Receipt {
 /// A [`Draft`] with all its changes in memory.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct StagedDraft {
+    /// The catalog entry when the draft began; `None` if there was no such tensor.
     before: Option<TensorEntry>,
+    /// The new catalog entry; `None` if the tensor is removed.
     after: Option<TensorEntry>,
+    /// The touched chunks, by origin.
     changes: Vec<(Vec<u64>, Change)>,
+    /// Whether any other writer's change to the tensor conflicts.
     exclusive: bool,
+    /// Boxes in which every cell was set, even in chunks that stayed all fill and so are not in `changes`.
     cleared: Vec<Region>,
 }
 
@@ -176,7 +181,7 @@ impl Transaction {
         if files.iter().any(|file| self.packer.files.iter().any(|known| known.path == file.path)) {
             fail!(Invalid, "the same receipt was given twice");
         }
-        // Before its first commit a lake has no id, and only the files tell whose the receipt is.
+        // Before its first commit a lake has no id, so the receipt is taken to be this lake's if its files are here.
         if receipt.mark.table.is_none() {
             DataFile::open_each(&self.lake.table, &files.iter().collect::<Vec<_>>(), |_, file| match file {
                 Err(error) if error.is(Fault::NotFound) => {

@@ -18,7 +18,7 @@ pub(super) struct Regrouped<'a> {
     old_slab: Vec<u64>,
     /// The extent of a slab of new chunks.
     new_slab: Vec<u64>,
-    /// One new slab after another, each stored as its overlaps with the old slabs.
+    /// One new slab after another, each stored as its overlaps with the old slabs. All of them are in C order.
     file: SpillFile,
 }
 
@@ -75,7 +75,7 @@ impl<'a> Regrouped<'a> {
 
     /// The box that an old and a new slab share, and the offset of its cells in the file.
     fn overlap(&self, old: &Region, new: &Region) -> (Region, u64) {
-        // The cells of `outer` in the boxes that come before `inner` on their grid.
+        // How many cells of `outer` lie in the boxes that come before `inner` on their grid.
         let before = |inner: &Region, outer: &Region| -> u64 {
             let along = |axis: usize| {
                 volume(&inner.extent[..axis])

@@ -2,6 +2,9 @@
 //!
 //! Cells that do not go straight into dense chunks are first collected in a *spool*, a list of coordinates and values
 //! that overflows to disk, because the layout depends on how many there are and where they lie.
+//!
+//! A *draft* holds the transaction's changes to one tensor. A tensor's *namesake* is the similar tensor against which
+//! `write_like` has asked for it to be stored. To *settle* a layout is to choose it and put it in the description.
 
 use ndlake_array::chunking::default_chunks;
 use ndlake_array::limits::check_shape;
@@ -253,7 +256,8 @@ impl Transaction {
         })
     }
 
-    /// The catalog entry for a tensor that takes the place of `name`. It keeps the old step ids if the rank stays.
+    /// The catalog entry for a tensor that takes the place of `name`. If the rank stays, it keeps the old step ids,
+    /// which change only when indices of an axis are dropped or moved.
     fn replacement(&self, name: &str, spec: &TensorSpec) -> Result<TensorEntry> {
         let old = self.find(name)?.filter(|old| old.shape.len() == spec.shape.len());
         let step_ids = old.map(|old| old.step_ids).unwrap_or_default();
@@ -270,6 +274,7 @@ impl Transaction {
             }
             _ => draft.reset(Some(entry)),
         }
+        // Any other writer's change to a replaced tensor is a conflict.
         draft.exclusive = true;
         Ok(())
     }

@@ -3,6 +3,9 @@
 //! A cell's *sort key* is a sequence of *digits*, each taken from one of its coordinates. Where they fit, the digits
 //! are packed into one integer. Cells that were spilled to disk are sorted one *run* at a time, and the runs are then
 //! merged.
+//!
+//! A *spool* has its cells in memory (`held`), in runs on disk (`spilled`), or in a list of the caller's that is in C
+//! order (`sorted_list`). Its `ends` are one past the highest coordinate on each axis.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -204,7 +207,8 @@ pub(super) fn drain(
         sorted_list.read(|_| true, |cells| spool.hold(cells))?;
     }
 
-    // A CSF range is copied when it is split, so it must come in small batches.
+    // Cells that are in order already go out all at once, except for CSF. That layout copies the cells when it splits
+    // them into ranges, so they must come in small batches.
     if spool.spilled.is_empty() && spec.layout.chunks().is_some() && is_in_order(&spool.held, &digits)? {
         sink(spool.held)?;
         return Ok(0);

@@ -182,7 +182,7 @@ impl<'a> Spool<'a> {
             }
             let end = cells.len().min(done + self.run_cells - self.held.len());
             if self.held.len() + end - done > SAMPLE_CELLS {
-                // Growing step by step would copy the run twice over. Pages cost nothing until they are used.
+                // Growing step by step would copy the run twice over. Reserved memory is free until it is used.
                 self.held.reserve(self.run_cells.min(MOST_RESERVED_CELLS).saturating_sub(self.held.len()));
             }
             self.held.extend(cells, done..end);

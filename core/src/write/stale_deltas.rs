@@ -3,6 +3,9 @@
 //! A delta is read by applying its *chain*: a whole row, and then deltas up to this one. Maintenance may re-encode or
 //! drop the committed rows of a chain. A delta is *stale* if its chain now has other rows or more bytes than when it
 //! was made, and its chunk is then stored again, whole.
+//!
+//! A row is *staged* if the transaction has written it. The change of a staged delta keeps the size of the rows before
+//! it as `base_bytes`, and its entry lists their writes as `chain_writes`, which is empty for a whole row.
 
 use std::collections::BTreeMap;
 

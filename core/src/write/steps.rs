@@ -1,5 +1,8 @@
 //! Dropping and reordering the *steps* of an axis, where a step is one index along it. Inserting a step is an append
 //! followed by a reordering.
+//!
+//! A *draft* holds the transaction's changes to one tensor. A linked chunk refers to cells in files outside the lake.
+//! It lists *pieces*: boxes of the chunk, each with the place of its cells.
 
 use std::ops::Range;
 
@@ -43,6 +46,7 @@ impl Run {
 struct Move<'a> {
     name: &'a str,
     /// The name of a temporary draft that keeps the tensor as it was, for reading while the tensor is overwritten.
+    /// It begins with a slash, as no tensor's name does.
     frozen: String,
     old: TensorSpec,
     new: TensorSpec,
@@ -208,7 +212,9 @@ impl Transaction {
                 let states = editor.draft.look_up(table, &Vec::from_iter(moved.iter().map(|entry| &entry.origin)))?;
 
                 for ((entry, old), Change { before, .. }) in moved.into_iter().zip(olds).zip(states) {
-                    // A committed row needs no limit, because maintenance keeps its chain within the bounds.
+                    // `base_bytes` limits the size of a delta's bases: if maintenance makes them larger, the commit
+                    // stores the chunk again. A committed row needs no limit, because maintenance keeps its chain
+                    // within the bounds.
                     let base_bytes = old.filter(|old| old.staged().is_some()).map_or(u64::MAX, |old| old.base_bytes);
                     editor.packer.lock().features.insert(MOVED_CHUNKS.to_owned());
                     let origin = entry.origin.clone();

@@ -20,6 +20,7 @@ impl Transaction {
             return Ok(());
         }
 
+        // The bytes of the fullest chunk, and roughly the memory that it takes to read the whole tensor.
         let mut fullest = 0;
         let mut total = volume(&spec.shape).saturating_mul(spec.fill.len() as u64 + 16);
         for entry in self.draft(name)?.select(&*lake.table, |_| true) {

@@ -2,7 +2,7 @@
 //!
 //! The *base* is the version from which a transaction began. A *draft* holds its changes to one tensor, or to the
 //! attributes of one group. A row is *staged* if the transaction has written it. A *receipt* carries the drafts of
-//! another process into the transaction that commits them.
+//! another process, a *worker*, into the transaction that commits them. An *editor* changes the chunks of one draft.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -35,8 +35,8 @@ use crate::spill::map::{SpillMap, SpillSpace};
 use ndlake_runtime::parallel;
 use ndlake_runtime::process::Process;
 
-/// Where [`Transaction::write_like`] finds namesakes: that of the tensor `{written_prefix}x` is `{namesake_prefix}x` in
-/// `snapshot`.
+/// Where [`Transaction::write_like`] finds a tensor's namesake, against which the tensor is stored as deltas. The
+/// namesake of `{written_prefix}x` is `{namesake_prefix}x` in `snapshot`.
 pub(super) struct Like {
     pub snapshot: Snapshot,
     pub namesake_prefix: String,
@@ -83,11 +83,12 @@ pub struct Transaction {
     owner: Process,
     pub(super) packer: Packer,
     pub(super) ids: RowIds,
-    /// Counts the chunks that were copied, though their source had links for them.
+    /// Counts the chunks that were copied, though their source offered links to its cells in outside files.
     pub(super) unlinked: Counter,
     /// The features that the lake allows its writers.
     pub(super) features: FeatureSet,
-    /// The marks of the absorbed receipts. Each has been checked to belong to this lake's history.
+    /// The marks of the absorbed receipts. A mark identifies the lake and the history that a worker saw, and each has
+    /// been checked to belong to this lake's history.
     pub(super) marks: Vec<Mark>,
     /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
     pub(super) reused: BTreeSet<VersionNumber>,
