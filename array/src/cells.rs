@@ -224,7 +224,7 @@ impl Cells {
         }
     }
 
-    /// All coordinates and all values, to be changed.
+    /// All coordinates and all values, to be changed. A text cell must keep its length.
     #[inline]
     pub fn parts_mut(&mut self) -> (&mut [u64], &mut [u8]) {
         (&mut self.coords, &mut self.values)

@@ -13,8 +13,8 @@ const DEFAULT_CHUNK_BYTES: u64 = 1 << 20;
 const MAX_TEXT_CELLS: u64 = 1 << 13;
 const MAX_SLAB_CHUNKS: u64 = 2048;
 
-/// A chunk shape of about 1 MiB that keeps the trailing axes whole. What a small tensor leaves over goes to the axis
-/// that is likeliest to grow, an empty one or else the first, so that appends share chunks.
+/// A chunk shape of about 1 MiB that keeps the trailing axes whole. The *growing axis* is the first empty axis, or else
+/// the first axis. It takes the room that the others leave, even beyond its own length, so that appends share chunks.
 pub fn default_chunks(shape: &[u64], dtype: DType) -> Vec<u64> {
     chunks_of(shape, if dtype.is_text() { MAX_TEXT_CELLS } else { DEFAULT_CHUNK_BYTES / dtype.size() as u64 })
 }
@@ -40,7 +40,8 @@ fn chunks_of(shape: &[u64], mut room: u64) -> Vec<u64> {
     chunks
 }
 
-/// A box of at most `count` whole chunks, as long as it can be on the trailing axes of `spans`.
+/// The extent of a box of at most `count` whole chunks. From the last axis to the first, each axis takes as many chunks
+/// as cover its length in `spans`, for as long as `count` allows.
 pub fn slab(chunks: &[u64], spans: &[u64], count: u64) -> Vec<u64> {
     let mut room = count.max(1);
     let mut slab = chunks.to_vec();

@@ -193,7 +193,8 @@ impl<'a> Array<'a> {
         });
     }
 
-    /// Copies the numbers that the lanes name to `target`, as little-endian. `shift` is added to the source's offsets.
+    /// Copies numbers to `target`, as little-endian. `axes` has the lanes of each axis: evenly spaced runs of byte
+    /// offsets in this array and in `target`. `shift` is added to the offsets in this array.
     pub fn copy(&self, axes: Vec<Vec<Lane>>, shift: i64, target: &mut [u8]) {
         let size = self.dtype.size();
         lanes::walk(axes, self.offset as i64 + shift, 0, &mut |lane| {

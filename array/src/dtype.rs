@@ -173,7 +173,7 @@ impl DType {
         self.facts().kind
     }
 
-    /// Bytes per cell; for text, the bytes of an empty cell.
+    /// Bytes per cell. A text cell is a four-byte length and then its content, and only the length counts here.
     #[inline]
     pub fn size(self) -> usize {
         self.facts().size

@@ -7,8 +7,7 @@ use crate::region::volume;
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 32;
 
-/// The most that one row may decode to: a dense chunk's cells, or a sparse row's cells with
-/// eight bytes for each coordinate.
+/// The most bytes that one stored chunk may decode to. For a sparse chunk, each coordinate counts as eight bytes.
 pub const MAX_CHUNK_BYTES: usize = 64 << 20;
 
 /// Refuses too many axes, and one that is too long.

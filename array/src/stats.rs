@@ -1,4 +1,4 @@
-//! Statistics of some cells: their count, range, sum and NaNs. A tensor's chunk map keeps them for each of its rows.
+//! Statistics of some cells: their count, range, sum and NaNs. A tensor's chunk map keeps them for each chunk.
 
 use crate::dtype::{DType, Kind};
 use crate::kernels::{Word, vectorised};
@@ -31,7 +31,7 @@ struct Totals<K, S> {
 }
 
 /// The least and greatest key of some cells, and their sum; `None` if there are no cells. `read` gives a cell's sort
-/// key and its term of the sum. The lanes fix the order of additions on every processor.
+/// key and its term of the sum. There are always `LANES` partial sums, so every processor adds in the same order.
 #[inline(always)]
 fn fold<const N: usize, K: Ord + Copy, S: Copy + Default + std::ops::AddAssign>(
     cells: &[u8],
@@ -196,7 +196,8 @@ impl Stats {
             && (!total.is_finite() || (ours - theirs).abs() <= self.count as f64 * f64::EPSILON * total)
     }
 
-    /// The `stats` column: count, NaNs, negative NaNs, then min, max and the sum's two halves.
+    /// The form stored in the `stats` column: count, NaNs, negative NaNs and, if there is a range, min, max and the low
+    /// and high 64 bits of the sum. A float is stored as the bits of its `f64`.
     pub fn to_list(self) -> Vec<i64> {
         let wide = |value| match value {
             Scalar::Int(whole) => whole,

@@ -88,7 +88,7 @@ impl Context {
         Ok(())
     }
 
-    /// Runs `work` with the number of bytes that the pool grants, from zero to `wanted`, and then returns them.
+    /// Borrows from zero to `wanted` bytes from the pool for as long as `work` runs. `work` is told how many it got.
     pub(crate) fn borrowing<T>(&self, wanted: u64, work: impl FnOnce(u64) -> T) -> T {
         let mut granted = wanted;
         while granted > 0 && !self.try_grow(granted) {

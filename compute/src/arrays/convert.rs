@@ -100,6 +100,7 @@ pub fn nan_for_null(values: &ArrayRef) -> ArrayRef {
     }
 }
 
+/// Gives every NaN the same bits. Adding 0.0 turns -0.0 into 0.0.
 #[inline(always)]
 pub(crate) fn canonical_single(value: f32) -> f32 {
     if value.is_nan() { f32::NAN } else { value + 0.0 }

@@ -1,4 +1,6 @@
 //! What a filter says before any cell is read: about the steps of axes, and about chunks by their statistics.
+//!
+//! A step is an index along one axis. A summary is the statistics of a chunk's decoded values.
 
 use std::cmp::Ordering;
 
@@ -121,6 +123,7 @@ impl Expr {
             return None;
         };
         let bound = number_of(literal).filter(|bound| !bound.to_f64().is_nan())?;
+        // Only a test that `side` is the column, perhaps under casts. Any value would do in place of 0.
         side.applied_to(column, Scalar::Int(0))?;
 
         // Whether the chunk may have a value below, equal to and above the bound. NaN is above every number.

@@ -47,7 +47,7 @@ pub(crate) trait Operator: Encode + Send + Sync {
     /// Does the work that all reads share, and returns a field that can be read. Call it before any read.
     fn prepared(&self, context: &Context) -> Result<Field>;
 
-    /// The selected cells in C order. The steps of each axis of `selection` must ascend.
+    /// The selected cells in C order. The indices of each axis of `selection` must ascend.
     fn read(&self, selection: &Selection) -> Result<ArrayRef>;
 
     /// The cells at some points, from one read for each chunk that has any.
@@ -110,7 +110,8 @@ impl Deref for Field {
     }
 }
 
-/// Makes a field from the name of its type and its bytes. Only the top of the crate knows all types.
+/// Makes a field from the name of its type and its bytes. This module cannot name the operators, which depend on it, so
+/// the caller of `with_decoder` supplies the function.
 pub(crate) type Decode = fn(&str, &[u8]) -> Option<Field>;
 
 thread_local! {

@@ -1,4 +1,8 @@
 //! Reads a field along the axes of a grid, which need not be its own: transposed, repeated, shifted or looked up.
+//!
+//! A field is a dense array that can be read in parts, and a grid is a table with a row for each cell of a shape. A
+//! step is an index along one axis. An axis of the field follows an axis of the grid if its step is a function of the
+//! step on that axis.
 
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::datatypes::DataType;

@@ -1,4 +1,7 @@
-//! A tensor as a field. Its coding turns the stored cells into values. A cell is set if it differs from the fill value.
+//! A tensor as a field: a dense array of values that can be read in parts.
+//!
+//! The tensor's coding, such as CF packing, turns the stored cells into values. A cell is set if it differs from the
+//! fill value.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,6 +26,7 @@ pub struct Stored {
     coding: Arc<Coding>,
     #[serde(with = "wire::data_type")]
     data_type: DataType,
+    /// Whether `cast_to` has changed the type. The statistics of a chunk are then not used.
     is_cast: bool,
 }
 

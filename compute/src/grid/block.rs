@@ -1,4 +1,6 @@
 //! A block is the rows of a grid that one thread works on at a time: a box of cells, or a list of points.
+//!
+//! A grid is a table with a row for each cell of a shape. A box is a selection of indices on each axis.
 
 use arrow::array::ArrayRef;
 use arrow::buffer::BooleanBuffer;
@@ -74,7 +76,7 @@ impl Block {
     }
 
     /// The rows that a decoded chunk has in some boxes: all cells if it is dense and `lists_all` is true, and otherwise
-    /// the cells that are set.
+    /// the cells that differ from the fill value. `listed[0]` of each block has their values.
     pub fn of_chunk(
         stored: &Stored,
         chunk: Chunk,

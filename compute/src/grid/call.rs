@@ -1,4 +1,7 @@
 //! A call of an aggregate function: the function, its arguments and its filter.
+//!
+//! The arguments are expressions over the columns of a grid, a table with a row for each cell of a shape. A pipeline
+//! evaluates them on one piece (a small batch of rows) at a time, and a reducer keeps the totals of each group.
 
 use arrow::datatypes::DataType;
 use ndlake_core::Result;

@@ -1,6 +1,7 @@
 //! Rows from several versions of one tensor: its history, and the difference between two versions.
 //!
-//! A state is the tensor as it was at one version.
+//! A state is the tensor as it was at one version. The rows come in blocks, whose `listed` arrays have a value for each
+//! row: the cell's value and the version for a history, and the old and the new value for a difference.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +17,8 @@ use crate::field::{Points, Stored};
 
 /// The cells of some states of a tensor. Each row comes with its value and its version.
 ///
-/// The states share their stored chunks and their coding, so a chunk that several have is fetched and decoded once.
+/// There is at least one state. The first one reads and decodes the chunks of all, so they must share their stored
+/// chunks and their coding. A chunk that several states have is fetched and decoded once.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct History(pub Vec<Stored>);
 

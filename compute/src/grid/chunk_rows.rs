@@ -13,7 +13,8 @@ use crate::boxes::Boxes;
 use crate::field::Points;
 use crate::wire::{self};
 
-/// The table of a tensor's chunks. Its grid has no axes, and all its values come with the rows.
+/// The table of a tensor's chunks. A row stands for no cell, so it is a point without coordinates. The `listed` arrays
+/// of each block of rows are the columns, in the order of `fields`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ChunkRows {
     #[serde(with = "wire::tensor")]

@@ -30,7 +30,8 @@ pub(crate) enum Column {
     Constant(#[serde(with = "wire::array")] ArrayRef),
     /// The values of a field, such as a tensor.
     Cells(Placed),
-    /// The array with this number among those that come with a block's rows.
+    /// One of the arrays that the source of the rows gives along with them, by its number. An example is the values of
+    /// a sparse tensor, which are read together with their coordinates.
     Listed(usize, #[serde(with = "wire::data_type")] DataType),
     /// The sum of each step times its axis's stride.
     Position(Vec<i64>),

@@ -1,4 +1,6 @@
 //! An expression over the columns of a dense grid, as a field that operators can read.
+//!
+//! A dense grid is a table whose rows are exactly the cells of one box. A field is an array that can be read in parts.
 
 use std::sync::Arc;
 
@@ -33,6 +35,7 @@ impl Computed {
     /// The values of `expr` over a dense grid, as a field of shape `shape`. `outer` says how each axis of the grid
     /// follows that shape.
     pub fn field(grid: &Grid, expr: &Expr, outer: Vec<Along>, shape: &[u64]) -> Result<Field> {
+        // A bare column that already is a field needs no evaluation.
         if let Some(column @ Column::Cells(_)) = expr.as_column().map(|column| &grid.columns[column])
             && let Some(Column::Cells(placed)) = column.through(&outer, shape)
         {

@@ -1,8 +1,11 @@
 //! Cuts a grid into blocks of rows, and shares those out among the cores.
 //!
-//! If one tensor leads the pipeline, its stored chunks are the blocks. If every cell is a row, slabs of the boxes can
-//! be the blocks. The other listings make their own blocks. A wave is the blocks that are worked on together before
-//! their results are handed over.
+//! A grid is a table over the cells of a shape. Its listing says which cells are rows, and its boxes narrow those down.
+//!
+//! The leader is a sparse tensor whose stored cells are the rows, or a dense tensor that is the only array read and has
+//! just the grid's axes. If there is a leader, its stored chunks are the blocks. If every cell is a row, slabs (boxes
+//! of whole chunks) can be the blocks. The other listings make their own blocks. A wave is the blocks that are worked
+//! on together before their results are handed over.
 
 use ndlake_core::{ChunkInfo, Result, Selection};
 use ndlake_dataset::Summary;
@@ -28,7 +31,7 @@ pub(crate) enum Pace {
     Alone,
 }
 
-/// Takes the summary of a chunk in place of its cells. Returns false if the cells are needed after all.
+/// Takes the summary (statistics) of a chunk in place of its cells. Returns false if the cells are needed after all.
 pub(crate) type Summarise<'a> = &'a mut dyn FnMut(&ChunkInfo, &Summary) -> Result<bool>;
 
 /// How many of the first chunks make a wave. A wave ends at `most_chunks` chunks, or once it has `most_cells` cells.

@@ -1,4 +1,6 @@
 //! A listing says which cells of a grid are rows, before its boxes and filters narrow them down.
+//!
+//! A grid is a table over the cells of a shape. A cell of a tensor is set if it differs from the fill value.
 
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +47,7 @@ impl Listing {
 
     /// A rough upper bound on the number of rows among so many cells.
     pub fn rows_among(&self, cells: u64) -> u64 {
+        // The number of cells assumed for each stored chunk of a sparse tensor.
         const CELLS_OF_A_SPARSE_ROW: u64 = 1 << 16;
         let listed = |stored: &Stored| {
             if stored.tensor().spec().layout.is_sparse() {

@@ -1,7 +1,8 @@
 //! One pass of a reduction: adds the cells that belong to a slab of the groups to the totals of those groups.
 //!
-//! The groups form a grid with an axis for each [`Key`]. Within a pass they are numbered in C order over the slab. A
-//! lane is a run of evenly spaced rows that go to evenly spaced groups.
+//! The groups form a grid with an axis for each [`Key`], and a slab is a box of that grid. Within a pass the groups are
+//! numbered in C order over the slab. A step is an index along one axis of the cells. A lane is a run of evenly spaced
+//! rows that go to evenly spaced groups.
 
 use std::sync::Arc;
 
@@ -127,8 +128,8 @@ impl<'a> Pass<'a> {
         Ok(true)
     }
 
-    /// Whether chunk summaries may replace cells: nothing is filtered, and each call counts rows or takes the leading
-    /// tensor's column unchanged.
+    /// Whether chunk summaries may replace cells: nothing is filtered, and each call counts rows or takes the
+    /// unchanged values of the leader, which is the tensor that the pipeline reads chunk by chunk.
     fn can_summarise(&self, pipeline: &Pipeline) -> bool {
         let Some(leader) = pipeline.leader() else { return false };
         let is_plain = |call: &Call| {
@@ -141,7 +142,8 @@ impl<'a> Pass<'a> {
         pipeline.grid.filters.is_empty() && self.calls.iter().all(is_plain)
     }
 
-    /// Returns the totals of the slab for each call. `templates` has an empty reducer for each call.
+    /// Returns the totals of the slab for each call. `templates` has an empty reducer for each call. `pipeline` must
+    /// give only rows whose groups lie in the slab.
     pub fn run(
         &self,
         pipeline: &Pipeline,

@@ -1,7 +1,8 @@
 //! A grid that is ready to be read, with some expressions to evaluate on the rows that pass its filters.
 //!
-//! A block is the rows that one thread works on at a time. It is evaluated in pieces, which are small enough to stay in
-//! the CPU cache.
+//! A grid is a table with a row for each cell of a shape, and its fields are the arrays behind its columns. A block is
+//! the rows that one thread works on at a time. It is evaluated in pieces, which are small enough to stay in the CPU
+//! cache.
 
 use arrow::array::ArrayRef;
 use arrow::buffer::BooleanBuffer;
@@ -93,6 +94,8 @@ impl Pipeline {
     /// labels, stay `None`, and are made piece by piece.
     fn read_block(&self, block: &Block) -> Result<Vec<Option<ArrayRef>>> {
         let mut columns = vec![None; self.grid.columns.len()];
+        // If every cell is a row, only a block made from a dense leader's chunk has a listed array. That array holds
+        // the values of the one field that is read.
         let came_with_rows = self.grid.listing.is_every() && !block.listed.is_empty();
         for &number in &self.used {
             columns[number] = match (&self.grid.columns[number], &block.place) {

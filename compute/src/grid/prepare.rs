@@ -1,5 +1,8 @@
 //! The work that is done once on a grid before its blocks are read: evaluating the expressions that depend on one axis,
 //! and reading into memory the small fields that many blocks need.
+//!
+//! A grid is a table with a row for each cell of a shape, and its fields are the arrays behind its columns. A block is
+//! the rows that one thread works on at a time. A step is an index along one axis.
 
 use std::collections::BTreeSet;
 
@@ -78,6 +81,7 @@ impl Grid {
 
             // Many blocks need the same cells of a field that is repeated along an axis with several chunks.
             let spans_chunks = |axis: usize| bounds.extent[axis] > chunks[axis];
+            // A lookup in a field at most half as long as the axis, such as one of months, counts as repeating it.
             let has_own_steps = |axis: usize| {
                 placed.axes.iter().zip(placed.field.shape()).any(|(along, &len)| match along {
                     Along::Lookup { axis: followed, .. } => *followed == axis && 2 * len > bounds.extent[axis],
@@ -86,6 +90,8 @@ impl Grid {
             };
             let is_repeated =
                 self.boxes.only().is_some() && (0..chunks.len()).any(|axis| spans_chunks(axis) && !has_own_steps(axis));
+            // If only some cells are rows, the field is read at scattered points. `SetCells` is sparse, and is not
+            // expanded in memory.
             let is_looked_up = !self.listing.is_every() && placed.field.downcast::<SetCells>().is_none();
 
             let region = match placed.field_selection(&Selection::of_region(&bounds)) {

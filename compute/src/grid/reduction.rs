@@ -3,6 +3,10 @@
 //! The groups then form a grid of their own, with an axis for each key, and each aggregate is a field on that grid. If
 //! the totals of all groups do not fit in memory, the groups are cut into slabs, and each slab gets its own pass over
 //! the cells.
+//!
+//! A grid is a table with a row for each cell of a shape, and a field is an array that can be read in parts. A key is
+//! an axis that is grouped by, with the group of each of its steps (indices). A call is one aggregate with its
+//! arguments.
 
 use std::iter::once;
 use std::sync::Arc;
@@ -164,8 +168,8 @@ impl Reduction {
             Ok(totals.iter_mut().map(&finish).collect::<Result<Vec<_>>>()?.concat())
         };
 
-        // The values of a holistic aggregate are divided among the threads. For any other aggregate, each thread has
-        // its own copy of all totals.
+        // A holistic aggregate, such as a quantile, keeps all values, and those are divided among the threads. For any
+        // other aggregate, each thread has its own copy of all totals.
         let copies = if calls.iter().any(|call| call.function.is_holistic()) { 1 } else { threads() as u64 };
         let group_bytes = self.group_bytes(&reducers).saturating_mul(copies);
         let wanted = group_bytes.saturating_mul(volume(&self.shape)).min(budget(&self.grid.lake) * 3 / 8);

@@ -3,6 +3,10 @@
 //!
 //! A step is an index along one axis. A box is a selection of steps on each axis. A condition on indices or labels
 //! shrinks the boxes, so that fewer chunks are read. Any other condition is kept as a filter, and tested row by row.
+//!
+//! A column holds indices, labels (a value for each step of one axis), a constant, or the cells of a field, which is an
+//! array that can be read in parts. The listing is the source of the rows: every cell, or only some, such as the stored
+//! cells of a sparse tensor.
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
@@ -184,7 +188,7 @@ impl Grid {
     }
 
     /// The same columns and filters on a new grid of shape `shape`. `outer` says how each axis of this grid follows the
-    /// new one.
+    /// new one. The boxes and the listing are not carried over: the new grid starts from every cell.
     pub fn through(&self, outer: &[Along], shape: &[u64]) -> Option<Grid> {
         let columns = self.columns.iter().map(|column| column.through(outer, shape)).collect::<Option<_>>()?;
         Some(Grid { filters: self.filters.clone(), ..Grid::new(&self.lake, shape, columns) })
@@ -203,7 +207,8 @@ impl Grid {
         (budget(&self.lake) / self.widest_cell(used).saturating_mul(16)).clamp(1, 1 << 21)
     }
 
-    /// How many cells make a block. On an object store a block has many chunks, since those are fetched in parallel.
+    /// How many cells make a block, which one thread works on at a time. On an object store a block has many chunks,
+    /// since those are fetched in parallel.
     pub fn unit_cells(&self, used: &[usize]) -> u64 {
         let local = (16 * UNIT_CELLS / self.widest_cell(used)).max(1);
         self.most_cells(used).min(if crate::context::is_local(&self.lake) { local } else { u64::MAX })

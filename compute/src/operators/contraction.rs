@@ -139,6 +139,7 @@ impl Contraction {
         let shares = if volume(&summed) > 256 { threads() as u64 } else { 1 };
         let mut chunks = Vec::from_iter(shape.iter().map(|&len| len.max(1)));
         while volume(&chunks) > room.min(volume(&shape).div_ceil(shares)).max(1) {
+            // Batch axes are halved first, and then the longest axis.
             let weight = |axis: &usize| (chunks[*axis] > 1, axes[0].contains(axis), chunks[*axis]);
             let axis = (0..chunks.len()).rev().max_by_key(weight).unwrap_or(0);
             chunks[axis] = chunks[axis].div_ceil(2);

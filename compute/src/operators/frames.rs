@@ -1,7 +1,8 @@
 //! An aggregate over a frame of steps along one axis, for each cell: SQL's window functions, and running totals.
 //!
-//! A line is the cells that differ only along that axis. A state is the unfinished totals of some lines. A running
-//! total goes on from the state that the previous chunk of the same lines has left, which is called a carry.
+//! A step is an index along that axis, and a frame is a range of steps. A line is the cells that differ only in their
+//! step. A state is the unfinished totals of some lines. A running total goes on from the state that the previous chunk
+//! of the same lines has left, which is called a carry.
 
 use std::collections::VecDeque;
 use std::ops::Range;

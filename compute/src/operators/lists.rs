@@ -1,4 +1,5 @@
-//! The last axes of a field as a list in each cell of the others.
+//! Turns the last axes of a field (an array that is read in parts) into lists: a field of shape `[2, 3, 4]` can become
+//! one of shape `[2]` whose cells are lists of 12 values.
 
 use std::sync::Arc;
 

@@ -68,7 +68,8 @@ impl Nearest {
         self.field.shape().last().map_or(1, |&len| len as usize)
     }
 
-    /// The shape of the rows: that of the list of given vectors, if there is one, and then the leading axes.
+    /// The shape in which the results are points: an axis for the given vectors, if they are a list, and then all axes
+    /// of the field but the last.
     pub fn shape(&self) -> Vec<u64> {
         [self.vectors.shape(), self.field.shape()].map(|shape| &shape[..shape.len() - 1]).concat()
     }
@@ -133,8 +134,8 @@ impl Nearest {
         rows.filter(|(_, number)| self.among.as_ref().is_none_or(|among| among.binary_search(number).is_ok())).collect()
     }
 
-    /// For each given vector, the best vectors of a region. Its threshold, if it has one yet, is the worst score that
-    /// can still be among the best.
+    /// For each given vector, the best vectors of a region. `thresholds` has, for each given vector, the worst score
+    /// that can still be among the best, or `None` while fewer than `count` have been found.
     fn search(
         &self,
         field: &Field,

@@ -63,7 +63,9 @@ impl Neighbours {
         BooleanBuffer::collect_bool(is_beyond.len(), |at| is_beyond[at])
     }
 
-    /// The weighted sums of a padded box, each at the place of its first neighbour.
+    /// The weighted sums in a box that has been padded to hold all neighbours. `cells` is that box in C order, with
+    /// these `strides`. Each sum is at the offset of its first neighbour. The offsets that start no whole set of
+    /// neighbours hold garbage, which the caller skips.
     fn weighted(&self, cells: &Float64Array, strides: &[i64], weights: &[f64]) -> ArrayRef {
         const BLOCK: usize = 2048;
         let mut point = self.extent.clone();

@@ -1,7 +1,8 @@
 //! Sums of products (einsum) of one sparse operand and others that fit in memory.
 //!
-//! The sparse operand is the leader. Its stored chunks are read once, and each set cell adds its products to the
-//! result. The free letters of the formula are those that the leader lacks.
+//! The sparse operand is the leader. Its fill value is zero, and its other cells are called set. Its stored chunks are
+//! read once, and each set cell adds its products to the result. The free letters of the formula are those that the
+//! leader lacks.
 
 use std::sync::Arc;
 
@@ -83,6 +84,7 @@ struct Places {
 }
 
 impl Places {
+    /// `letters` names the axes of the dense array, and `sparse` those of the leader.
     fn new(letters: &[char], sparse: &[char], lengths: &Lengths) -> Places {
         let strides = c_strides(&Vec::from_iter(letters.iter().map(|letter| lengths[letter])), 1);
         let stride = |letter: &char| {
@@ -110,7 +112,7 @@ impl Places {
 struct Kernel<T> {
     factors: Vec<(Vec<T>, Places)>,
     result: Places,
-    /// Pairs of axes of the sparse operand that have one letter.
+    /// Pairs of axes of the sparse operand that have the same letter. A cell counts only if its indices on both agree.
     diagonals: Vec<[usize; 2]>,
 }
 

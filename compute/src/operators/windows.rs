@@ -1,4 +1,6 @@
 //! Moving windows and coarser grids: one aggregate of a box of cells for each result.
+//!
+//! A padded box is all input cells of the windows of some results, in C order, with NULL beyond the input's shape.
 
 use std::sync::Arc;
 
@@ -96,7 +98,7 @@ impl Windows {
     }
 
     /// Combines the cells of each window of a padded box of this extent. A result is at the place of the window's first
-    /// cell.
+    /// cell. The places at which no whole window starts hold garbage, which the caller skips.
     fn slid<T: Copy>(&self, cells: Vec<T>, extent: &[u64], op: impl Fn(T, T) -> T + Copy) -> Vec<T> {
         let passes = self.widths.iter().zip(c_strides(extent, 1));
         passes.fold(cells, |cells, (&width, stride)| slide(cells, width as usize, stride as usize, op))

@@ -15,8 +15,11 @@ pub enum Pair {
     RSquared,
     MeanX,
     MeanY,
+    /// The sum of the squared distances of `x` from its mean.
     SquaresX,
+    /// The sum of the squared distances of `y` from its mean.
     SquaresY,
+    /// The sum of the products of the distances of `x` and `y` from their means.
     Products,
 }
 

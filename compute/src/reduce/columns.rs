@@ -2,6 +2,12 @@
 //!
 //! A [`Fold`] keeps `K` numbers for each group, called words, and takes `A` arguments in each row. Each word has a
 //! column of its own, so that the loops vectorise. Their inner arrays have `LANES` entries, one for each SIMD lane.
+//! The lanes of `Assignment::Lanes` are something else: runs of consecutive rows that go to one group, or each to the
+//! next group.
+//!
+//! A state is the totals as Arrow arrays, one for each word. For window functions the rows have the shape
+//! `[outer, len, inner]`. A line is the `len` rows with the same outer and inner index, a frame is a range of them, and
+//! each frame of each line is a group. The carry is the state of the rows that came before in each line.
 
 use std::array::from_fn;
 use std::marker::PhantomData;

@@ -127,7 +127,7 @@ fn of_shape(function: Aggregate, [n, _, s1, s2, s3, s4]: [f64; 6]) -> (f64, bool
 /// Sums from the words `[low half, high half, count]`. It fails if one does not fit 64 bits.
 fn integer_sums(state: &[ArrayRef], input: &DataType) -> Result<ArrayRef> {
     let counts = integers(state, 2);
-    // The ranks of UInt64 are lower than its values by this much.
+    // UInt64 is summed as ranks, each of which is lower than its value by this much.
     let lowered = if *input == DataType::UInt64 { 1 << 63 } else { 0 };
     let halves = integers(state, 0).iter().zip(integers(state, 1));
     let sums = halves

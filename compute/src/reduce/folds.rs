@@ -61,7 +61,7 @@ macro_rules! fold {
 
 fold!(Count: i64, [1, 0], [0], |_| [1], |[n], [m]| [n.wrapping_add(m)]);
 
-// The second word of these is the number of rows.
+// The second word of these is the number of rows. NaN is above every number, so `Least` starts from NaN.
 fold!(Product: f64, [2, 1], [1.0, 0.0], |[x]| [x, 1.0], |[a, n], [b, m]| [a * b, n + m]);
 fold!(Least: f64, [2, 1], [f64::NAN, 0.0], |[x]| [x, 1.0], |[a, n], [b, m]| [if (b < a) | a.is_nan() { b } else { a }, n + m]);
 fold!(
@@ -92,7 +92,8 @@ fold!(
     }
 );
 fold!(
-    /// The greatest rank, and the least position that has it. Without a row that position is `i64::MAX`.
+    /// The greatest rank, and the least position that has it. A row is a rank, which is an integer that sorts as its
+    /// value does, and a position. Without a row the position is `i64::MAX`.
     Best: i64, [2, 2], [i64::MIN, i64::MAX], |row| row,
     |[rank, at], [other, other_at]| {
         let is_better = (other > rank) | (other == rank) & (other_at < at);

@@ -1,4 +1,6 @@
 //! The totals of aggregates for groups whose keys are arbitrary values, found by hashing.
+//!
+//! The state of an aggregate is its unfinished totals, as a few arrays with a row for each group.
 
 use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
 use arrow::datatypes::DataType;

@@ -1,4 +1,6 @@
 //! The totals of one aggregate for any number of groups.
+//!
+//! Some aggregates take their values as ranks: signed integers that sort as the values do.
 
 use std::sync::Arc;
 
@@ -28,6 +30,8 @@ pub struct Reducer {
     totals: Box<dyn Totals>,
 }
 
+/// Empty totals for an aggregate. In `Columns<F, K, A>`, the fold `F` keeps `K` numbers for each group and takes `A`
+/// arguments in each row.
 fn totals_for(function: Aggregate, input: &DataType) -> Box<dyn Totals> {
     match function {
         Aggregate::Count => Columns::<folds::Count, 1, 0>::boxed(),
@@ -115,6 +119,7 @@ impl Reducer {
         match self.function {
             Aggregate::Position { is_least, does_null_win } => {
                 inputs[0] = converted(&ranks(&arguments[0])?, &DataType::Int64)?;
+                // The fold finds the greatest rank, and inverting the bits reverses the order.
                 if is_least {
                     inputs[0] = mapped::<Int64Type, Int64Type>(&inputs[0], |rank| !rank);
                 }
@@ -179,6 +184,8 @@ impl Reducer {
         let lowered = if self.input == DataType::UInt64 { 1 << 63 } else { 0 };
         let has_nan = summary.nans > 0;
 
+        // Each arm lists the numbers that its fold keeps. An integer sum has its low half, its high half and the count.
+        // An integer extreme has the value, and 1 for "has a row". A total of floats has the value and the count.
         Some(match (self.function, summary.range, summary.sum) {
             (Aggregate::Count, ..) => integers(&[count.try_into().ok()?]),
             (Aggregate::Sum, _, Some(Scalar::Int(sum))) if is_integral(&self.input) => {

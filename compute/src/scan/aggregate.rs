@@ -1,5 +1,8 @@
 //! Aggregates whose keys are functions of single axes, such as the month of `time`. The groups then form a grid with an
 //! axis for each grouped axis, so the result is a scan again.
+//!
+//! A grid is a table with a row for each cell of a shape, and a step is an index along one of its axes. The methods of
+//! `Scan` take expressions over the scan's columns, which `inner` rewrites over the columns of its grid.
 
 use std::sync::Arc;
 
@@ -134,7 +137,7 @@ impl Scan {
         let grid = self.grid()?;
         let keys = Vec::from_iter(keys.iter().map(|key| self.inner(key)));
         let mut all = self.inner_calls(calls);
-        // A group has a row only if some cell of it passes.
+        // A group has a row only if some cell of it passes the filters. An extra count finds the empty groups.
         let may_be_empty = !keys.is_empty() && !grid.is_dense();
         if may_be_empty {
             all.push(Call::new(Aggregate::Count, []));

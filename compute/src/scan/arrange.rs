@@ -1,5 +1,6 @@
 //! Views a dense grid, whose rows are all cells of one box, as an array with its axes and steps in another order. A
-//! position is an index into that array, and a step is an index into the grid.
+//! position is an index into that array, and a step is an index into the grid. A place is the number of an axis of the
+//! array. The selected steps are those of the box.
 
 use ndlake_core::{Axis, Result};
 

@@ -1,5 +1,5 @@
 //! Replaces some axes of a grid by a list of places along them, or drops them. A place has one step (index) on each of
-//! the replaced axes.
+//! the replaced axes. A grid is the table behind a scan, with a row for each cell of a shape.
 
 use arrow::array::ArrayRef;
 use ndlake_core::{Axis, Result, Selection, fail};
@@ -69,8 +69,8 @@ impl Scan {
         Some(scan)
     }
 
-    /// A whole table without some of its axes, so that its rows are not repeated along those.
-    /// The columns that follow one of them are NULL.
+    /// Drops some axes, so that rows are not repeated along them. A column that changes along a dropped axis is NULL.
+    /// The scan must be a whole table, with a row for every cell and no filter.
     pub fn without_axes(&self, dropped: &[usize]) -> Result<Scan> {
         let is_whole = |grid: &&Grid| grid.listing.is_every() && grid.filters.is_empty();
         let Some(grid) = self.grid().filter(is_whole) else { fail!(Invalid, "only a whole table can lose an axis") };

@@ -22,7 +22,7 @@ pub struct GroupTable {
     pub coordinates: Vec<Option<Stored>>,
     /// Each variable, with the dimension of each of its axes. The first is the largest.
     pub variables: Vec<(Stored, Vec<usize>)>,
-    /// For each variable, whether it only describes the others.
+    /// For each variable, whether it only describes the others, as bounds do.
     pub are_describing: Vec<bool>,
 }
 
@@ -33,7 +33,8 @@ impl Stored {
     }
 }
 
-/// A dimension of a group's table. A name can stand for several lengths, and a variable can have it several times.
+/// A dimension of a group's table. Several can have one name: if the name is used with different lengths, or for
+/// several axes of one variable.
 struct GroupDim {
     name: String,
     len: u64,

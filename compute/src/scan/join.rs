@@ -3,6 +3,9 @@
 //! A join of two grids is one grid, if the keys give each axis of one grid from an axis of the other: the same step, a
 //! step at an offset, or a function of it such as the month. The grid that gives the rows is the leader. The other is
 //! the follower, whose columns are looked up at each of those rows.
+//!
+//! A grid is a table with a row for each cell of a shape, and a step is an index along one of its axes. Its listing
+//! says which cells are rows: `Every` cell, or the `Set` cells of a sparse tensor, which differ from the fill value.
 
 use std::collections::HashMap;
 
@@ -142,6 +145,8 @@ impl Sides<'_> {
                 if !is_straight || own.tensor().spec().layout != other.tensor().spec().layout || other.may_be_null() {
                     return None;
                 }
+                // The follower is read as an array with NULL in the cells that are not set, and a filter drops those.
+                // That is why its own values must never be NULL.
                 let listed = follower.columns.iter().position(|column| matches!(column, Column::Listed(..)))?;
                 follower.columns[listed] = Column::Cells(Placed::on(Field::new(SetCells(other.clone())), 0..rank));
                 follower.filters.insert(0, Expr::Column(listed).is_known());
@@ -182,7 +187,8 @@ impl Sides<'_> {
 }
 
 impl Scan {
-    /// The pairs of grids that can have rows in common. Where both have several, a key such as the name must pair them.
+    /// The pairs of grids that can have rows in common. If both scans have several grids, they are paired by a key that
+    /// is constant in each grid, such as the tensor's name. Without such a key this returns `None`.
     fn pairs_of_grids(&self, other: &Scan, keys: &[[Expr; 2]]) -> Option<Vec<[usize; 2]>> {
         if self.grids.len() == 1 || other.grids.len() == 1 {
             return Some(

@@ -1,6 +1,9 @@
 //! Partial aggregates: totals by any keys, which are combined after the scan.
 //!
 //! A batch of them has the keys, and then the state of each aggregate, which is its unfinished totals as arrays.
+//!
+//! If each key depends on at most one axis and the totals are small, a `Reduction` finds a row's group from its
+//! indices. Otherwise the keys are hashed.
 
 use std::sync::Arc;
 

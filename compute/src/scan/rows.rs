@@ -8,6 +8,7 @@ use crate::context::Context;
 use crate::grid::{Grid, Pace, Pipeline};
 
 impl Scan {
+    /// Sends the rows of one of the scan's grids (tables) that pass its filters, one small batch at a time.
     fn rows_of(&self, grid: &Grid, context: &Context, mut send: impl FnMut(Rows) -> Result<()>) -> Result<()> {
         let pipeline = Pipeline::new(grid, &self.outputs, context)?;
         let work = |block: &_| {

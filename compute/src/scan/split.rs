@@ -1,5 +1,6 @@
 //! Cuts a scan into smaller scans that together have each row once. A share is the piece of a grid that one of them
-//! gets.
+//! gets. A grid is one of the scan's tables, with a row for each cell of a shape, or for each set (stored) cell of a
+//! sparse tensor.
 
 use std::iter::once;
 
@@ -52,6 +53,7 @@ impl Scan {
                     .flat_map(|partial| partial.keys.iter().chain(partial.calls.iter().flat_map(Call::exprs)));
                 let exprs = Vec::from_iter(self.outputs.iter().chain(partial).cloned());
                 let chunks = grid.chunks(&grid.used_by(&exprs));
+                // The boxes may fill only a part of their bounds, so a slab must span more cells than it has rows.
                 let spanned = rows.saturating_mul(bounds.volume() / grid.rows().max(1)).max(rows);
                 let within = |slab: Region| Grid { boxes: grid.boxes.within(&slab), ..grid.clone() };
                 Ok(ndlake_core::Selection::of_region(&bounds).slabs(&chunks, spanned).map(within).collect())

@@ -1,4 +1,7 @@
 //! The tables that scans begin with: a tensor's cells, its history, a diff, its chunks, and unions of those.
+//!
+//! Each is a grid: a table over the cells of a shape. Its listing says which cells are rows, and by default all are.
+//! Any other listing gives arrays of values along with the rows, and `Column::Listed(n, _)` reads the `n`-th of them.
 
 use std::collections::HashSet;
 

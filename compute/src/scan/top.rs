@@ -21,8 +21,10 @@ impl Scan {
     pub fn bound_of_top(&self, column: &Expr, count: usize, is_least: bool) -> Option<Expr> {
         let grid = self.grid().filter(|grid| grid.filters.is_empty())?;
         let number = self.inner(column).as_column()?;
+        // The pipeline never runs. It only finds the tensor whose chunks hold the column, which it calls its leader.
         let pipeline = Pipeline { grid: grid.clone(), exprs: Vec::new(), used: vec![number] };
         let stored = pipeline.leader().filter(|leader| leader.column == Some(number))?.stored;
+        // The statistics of a sparse chunk leave out the cells with the fill value, so the rows must do the same.
         let statistics_cover_rows =
             matches!(grid.listing, Listing::Set(_)) == stored.tensor().spec().layout.is_sparse();
         if !statistics_cover_rows || stored.tensor().grid_size() > MOST_CHUNKS {

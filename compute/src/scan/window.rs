@@ -1,4 +1,8 @@
 //! Values from the rows before and after each one along an axis: window functions, and rows as lists.
+//!
+//! They work on a dense grid: a table whose rows are exactly the cells of one box. A step is an index along one of its
+//! axes. An `Arranging` views the grid as an array whose axes and steps are in another order, and its `back` turns a
+//! result on that array into a column of the grid.
 
 use std::ops::Range;
 
@@ -114,6 +118,7 @@ impl Scan {
         let grid = self.dense_grid()?;
         let partition = self.axis_keys(partition.iter())?;
         let keys = self.axis_keys(order.iter().map(|(key, _)| key))?;
+        // An axis is free if the partition keys do not tell all its steps apart. The window runs along the only one.
         let mut free =
             (0..grid.shape.len()).filter(|&axis| !are_distinct_along(grid, axis, &on_axis(grid, axis, &partition)));
         let (Some(axis), None) = (free.next(), free.next()) else { return None };
