@@ -212,6 +212,7 @@ impl<'a> Dispatch<'a> {
         planning.views.push(name.to_owned());
         self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await.map_err(lake_error)?;
         if !view.temporary {
+            // A confined plan sees only the lake, and none of the session's tables or temporary views.
             planning.is_confined = true;
             let confined = self.catalog.plan(self.state, &planning, self.tokens, Parsed::clone).await;
             if let Err(error) = confined.map_err(lake_error) {

@@ -114,6 +114,7 @@ impl TensorExec {
 
         stream.spawn_blocking(move || {
             let _busy = busy;
+            // Locals are dropped in reverse order, so the thread counts as busy until the node is freed.
             let node = node;
             let mut send = |batch: RecordBatch| {
                 let batch = batch.project(&node.columns).map_err(wrong_query)?;

@@ -32,7 +32,7 @@ impl Inputs {
         found.cloned().unwrap_or_default()
     }
 
-    /// The origin of an expression of which only the columns that it reads are known.
+    /// The origin of an expression that has no rule of its own, judged only by the columns that it reads.
     fn generic(&self, expr: &Expr) -> Origin {
         let used = Vec::from_iter(expr.column_refs().into_iter().map(|column| self.column(column)));
         let role = used.iter().map(|origin| origin.role).max();
@@ -108,7 +108,8 @@ impl Inputs {
             Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right })
                 if left.try_as_col().is_some() =>
             {
-                // A constant may be a change of units, as from kelvins to degrees Celsius.
+                // A sum or a difference keeps its units only if both sides have the same. Adding a constant may change
+                // them, as from kelvins to degrees Celsius.
                 let units =
                     |side: &Expr| Some(self.expr(side).source?.tensor().spec().attributes.get("units")?.clone());
                 let has_same_units = units(left).is_some_and(|own| Some(own) == units(right));
@@ -215,5 +216,5 @@ pub(crate) fn origins(plan: &LogicalPlan) -> Vec<Origin> {
     found
 }
 
-/// The name of the plan that `einsum` gives, whose last column is the result and whose others are its indices.
+/// The alias of the plan that `einsum` gives. That plan's last column is the result, and its others are indices.
 pub(crate) const PRODUCT: &str = "einsum";

@@ -15,8 +15,9 @@ const FIRST_RUNS: usize = 3;
 
 /// A fair pool that the merges of sorts may overdraw a little, since they can neither spill nor wait.
 ///
-/// A sort that has filled its share needs somewhat more to merge that for its spill. And a merge of spilled runs
-/// takes as many as there is room for, so the first to begin would leave no room for the others.
+/// A sort that has filled its share of the pool needs somewhat more, to merge its batches into one sorted *run* on
+/// disk. And a merge of such runs opens as many as there is room for, so the first merge to begin would leave no room
+/// for the others.
 #[derive(Debug)]
 struct Pool(FairSpillPool);
 

@@ -59,14 +59,15 @@ impl TensorAxis {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Origin {
     pub role: Role,
-    /// For a table's own column: the table's address and the column's number.
+    /// For a table's own column: the table's address in memory, which identifies it, and the column's number.
     pub column: Option<(usize, usize)>,
     /// For a variable of a group, the columns of its dimensions in that table.
     pub dims: Option<Vec<usize>>,
     /// The axis that the column indexes. A function of that index alone keeps the axis, since a reader could take it
     /// for a function of the label.
     pub index_of: Option<TensorAxis>,
-    /// For an index that no filter has narrowed, the length of its axis.
+    /// For an index of a sparse tensor or of `einsum`, the length of its axis, which the rows may not reach. `None`
+    /// once a filter or a limit has narrowed the index.
     pub length: Option<u64>,
     /// The variable or coordinate whose units the column has.
     pub source: Option<Stored>,
@@ -80,7 +81,7 @@ pub(crate) struct Origin {
     pub is_total: bool,
     /// Whether a cell that has no row counts as 0, as for sparse tensors and counts.
     pub is_zero_if_absent: bool,
-    /// Whether the column may be NULL in a row that a tensor lists.
+    /// Whether the column may be NULL even for a cell that has a row, as when a variable marks cells as missing.
     pub is_masked: bool,
     pub is_never_nan: bool,
 }

@@ -239,11 +239,12 @@ impl Planner {
         };
         let reference = context.object_name_to_table_reference(name.clone())?;
         let planning = self.tables.planning();
-        // `other.slice(...)` names the catalog where a table would name its schema.
+        // In `other.slice(...)`, the catalog `other` stands where DataFusion expects a schema.
         let catalog = reference.catalog().or(reference.schema().filter(|&schema| schema == self.name));
         let is_ours = catalog.map_or(self.is_default, |catalog| catalog == self.name);
         let schema = reference.schema().filter(|&schema| schema != TENSOR_SCHEMA && schema != self.name);
         let is_elsewhere = (catalog.is_some() && !is_ours) || schema.is_some_and(|schema| schema != SYSTEM_SCHEMA);
+        // A statement is confined if it is a stored view, or is read by one.
         if planning.is_confined && is_elsewhere {
             return plan_err!("{reference} is outside the lake that stores the view");
         }
@@ -269,6 +270,7 @@ impl Planner {
             return plan_err!("{function}(...): unknown or repeated argument \"filter\"; use WHERE");
         }
 
+        // Rename the columns of a `USING` whose tables spell them in different letter case.
         let plan = planning.respelled(&plan).unwrap_or(plan);
         planning.note_columns(plan.schema().as_arrow());
         // Two calls of one function need two names to be joined.

@@ -100,7 +100,8 @@ impl Planning {
         self.words.contains_key(&word.to_lowercase())
     }
 
-    /// The table of a group. It has columns for those bounds variables that the statement names.
+    /// The table of a group. A variable that holds the bounds of a coordinate gets a column only if the statement names
+    /// it.
     pub fn group(&self, snapshot: &Snapshot, path: &str, chosen: Option<Vec<String>>) -> LakeResult<LakeTable> {
         let path = path.trim_matches('/');
         let key = GroupKey { version: snapshot.version().number, path: path.to_owned(), variables: chosen.clone() };

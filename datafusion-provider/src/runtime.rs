@@ -15,7 +15,8 @@ use tokio::task::JoinError;
 
 use crate::error::LakeResult;
 
-/// Only touched pages take memory. DataFusion recurses, with large frames, for each term of a chain.
+/// The stack of each query thread. DataFusion recurses, with large frames, for each term of a chain such as
+/// `a + b + c`. Only the pages that are touched take memory.
 const STACK_BYTES: usize = 256 << 20;
 /// How long a stopped query's threads get to remove their temporary files.
 const GRACE: Duration = Duration::from_secs(2);
@@ -189,6 +190,8 @@ pub fn run<T: Send + 'static>(future: impl Future<Output = LakeResult<T>> + Send
     });
 
     let mut commit_seen_at = None;
+    // After an interrupt, wait for the writes that are running. If one has committed, the query gets `GRACE` to return
+    // its result.
     let go_on = || {
         if check_interrupt().is_ok() && !writes.must_stop.load(SeqCst) {
             return Ok(());

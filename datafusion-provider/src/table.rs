@@ -172,6 +172,7 @@ impl TableProvider for LakeTable {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let filters = unnormalize_cols(filters.to_vec());
         let scan = match &self.content {
+            // A scan is open to more operations unless it has a limit or partial aggregates.
             Content::Ready(RowSource::Scan(scan)) if scan.is_open() => Scan::clone(scan),
             Content::Ready(source) => return Ok(Arc::new(TensorExec::new(source.clone(), &self.schema, &columns)?)),
             Content::Deferred(deferred) => deferred.scan(session, &filters).await?,

@@ -114,7 +114,8 @@ impl<'a> Translator<'a> {
     pub fn filtered(mut self, filters: &[Expr]) -> LakeResult<(Scan, Vec<Expr>)> {
         let mut rest = Vec::new();
         for filter in filters.iter().flat_map(split_conjunction) {
-            // An earlier filter may be there to keep this one from failing on some cells.
+            // A filter that can fail on some cells must not run before an earlier one that has stayed behind, since
+            // that one may be there to exclude those cells.
             let own = self
                 .expr(filter)
                 .filter(|own| rest.is_empty() || self.scan.dependence(own) != Dependence::Cells || !own.can_fail());

@@ -84,6 +84,7 @@ impl Args {
             ("upsert", self.upsert),
             ("add", self.add.then(String::new)),
         ])?;
+        // A pipe can be read only once, so its content is kept for a second attempt.
         options.read.remember_pipes();
         options.keep_last = self.keep_last;
         options.link = self.link;

@@ -141,6 +141,7 @@ fn run_interactively(context: &Context, lake: &Lake, execute: impl Fn(&str) -> R
             if editor.add_history_entry(query.trim()).is_ok() {
                 let _ = editor.append_history(&history);
             }
+            // Forget any Ctrl-C that stopped an earlier statement, and catch the next one.
             catch_interrupt();
             if let Err(error) = execute(&query) {
                 context.warn("error", &crate::flags::explained(&error));

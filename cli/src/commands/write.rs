@@ -72,6 +72,7 @@ impl Args {
         };
 
         let mut reading = self.reading.options(context);
+        // A pipe can be read only once, so its content is kept for a second attempt.
         reading.remember_pipes();
         let write = |tx: &mut Transaction| self.write_file(context, file, reading.clone(), tx);
         // An append can be done again on top of another writer's version.

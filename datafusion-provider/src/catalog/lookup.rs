@@ -87,7 +87,7 @@ impl LakeCatalog {
         planning.is_confined |= is_stored;
 
         let state = self.state()?;
-        // The future is ready at its first poll, since the lake's calls block.
+        // Planning never has to wait here: the lake's calls block, so the future is ready at its first poll.
         let planned = crate::runtime::wait(self.plan(&state, &planning, &tokens, Statement::clone), || Ok(()))?;
         match planned.map_err(lake_error) {
             Ok((_, LogicalPlan::Ddl(DdlStatement::CreateView(view)))) => {
@@ -128,6 +128,7 @@ impl LakeCatalog {
     pub(crate) fn find(&self, planning: &Planning, name: &str) -> LakeResult<Option<Provider>> {
         let Some(name) = self.resolve_name(planning, name)? else { return Ok(None) };
         let mut table = self.table(planning, &name)?;
+        // Rename the columns of a `USING` whose tables spell them in different letter case.
         if !planning.unified.is_empty() {
             let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table.clone()), None);
             let scan = scan.and_then(LogicalPlanBuilder::build).map_err(lake_error)?;

@@ -35,6 +35,7 @@ impl LakeCatalog {
 
         let mut spellings = self.table_spellings(&state, outer, tokens)?;
         let mut spelled = spellings.apply(tokens);
+        // The one spelling that is kept for each column of `USING` that the joined tables spell differently.
         let mut unified = Vec::new();
         let groups = OpenGroups::default();
         loop {

@@ -83,11 +83,12 @@ impl SchemaProvider for LakeSchema {
             return Ok(None);
         }
         match self.catalog.find(&planning, name) {
+            // While ndlake plans a statement, the error is put aside, and reported only if the planning fails.
             Err(error) if !planning.is_outside() => {
                 planning.note_failure(error);
                 Ok(None)
             }
-            // A group or a view that makes no table does not keep the others from being listed.
+            // In other look-ups, such as a listing, a group or a view that cannot be a table counts as absent.
             Err(Error::Invalid(_) | Error::Query(_) | Error::UnknownTensor { .. }) => Ok(None),
             found => found.map_err(external),
         }

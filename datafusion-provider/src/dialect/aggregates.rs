@@ -1,5 +1,7 @@
 //! Hands the aggregates of numbers to the compute engine's reducer, so that they give the same result inside a scan and
 //! above one.
+//!
+//! The *share* of a quantile is its fraction, such as 0.9. `ordered` wraps a float so that its NaNs sort last.
 
 use std::sync::Arc;
 

@@ -50,7 +50,8 @@ pub(super) fn ordered(expr: Expr, scope: &Scope) -> Expr {
     }
 }
 
-/// Makes floats of two precisions equal where they were written the same.
+/// Rounds the doubles among some operands where they meet a Float32, so that numbers that were written alike, such as
+/// 50.1, compare as equal.
 fn match_precision(operands: &mut [Expr], types: &[DataType], scope: &Scope) {
     let varying = Vec::from_iter(
         (0..operands.len()).filter(|&index| types[index].is_floating() && !is_constant(&operands[index])),

@@ -4,6 +4,9 @@
 //! `sum(t)`, and a *formula* is a selected column or a `HAVING` that is built from calls. Each formula gives what it
 //! would give alone, because its calls are filtered to the first step of their *spare* dimensions: those that only
 //! other formulas need.
+//!
+//! A group's table has `rank` columns for its dimensions, and then one for each variable. A table is known by its
+//! address in memory, which is in the `origin` of each of its columns.
 
 use std::collections::HashMap;
 

@@ -104,7 +104,7 @@ pub(super) fn rewrite(call: &ScalarFunction, scope: &Scope) -> Option<Expr> {
         _ => return None,
     };
     let origin = scope.origin(date);
-    // DataFusion truncates in nanoseconds, which a model's run may well outlast.
+    // DataFusion truncates in nanoseconds, which reach only from 1677 to 2262. A model's dates may lie beyond.
     if matches!(operation, DateOperation::Truncate("year" | "quarter" | "month" | "day"))
         && origin.role == Role::Label
         && let own @ DataType::Timestamp(_, None) = scope.type_of(date)
@@ -112,7 +112,7 @@ pub(super) fn rewrite(call: &ScalarFunction, scope: &Scope) -> Option<Expr> {
         return Some(cast(in_calendar(Calendar::ProlepticGregorian, operation, date.clone()), own));
     }
     let calendar = origin.calendar?;
-    // The dates of `noleap` are timestamps, and only their number in the year is off.
+    // A calendar without odd dates, such as `noleap`, has timestamps. DataFusion gets only their day of the year wrong.
     (calendar.has_odd_dates() || operation == DateOperation::Part("doy"))
         .then(|| in_calendar(calendar, operation, date.clone()))
 }

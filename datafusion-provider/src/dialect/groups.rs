@@ -2,6 +2,9 @@
 //!
 //! A *mention* is one appearance of a group in `FROM`. The columns that the query names are noted for each mention, and
 //! decide its dimensions.
+//!
+//! A mention is known by the address of its table in memory. The `origin` of a column that comes unchanged from a table
+//! has that address, and the column's number in the table.
 
 use std::sync::Arc;
 
@@ -47,7 +50,7 @@ fn note_node(mentions: &mut Mentions, node: &LogicalPlan) {
             let (bare, computed): (Vec<Expr>, Vec<Expr>) =
                 projection.expr.iter().cloned().partition(|expr| expr.try_as_col().is_some());
             note(mentions, named(&computed), false);
-            // `SELECT *` names no column. It only hands them on.
+            // A projection that passes on all of a group's columns, as `SELECT *` does, counts as naming none.
             let bare = named(&bare);
             let hands_on_all = |(address, _): (usize, usize)| {
                 mentions.get(&address).is_some_and(|mention| {

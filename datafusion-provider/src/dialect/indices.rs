@@ -2,6 +2,9 @@
 //!
 //! A tensor's own table has *indices*, the positions along each axis. Its group's table has *labels*, the values of the
 //! coordinates. An axis is *ambiguous* if its labels are numbers other than its indices.
+//!
+//! A column's *origin* says whether it holds indices, labels or values, and of which tensor. It is *bare* if the column
+//! holds them unchanged.
 
 use datafusion::common::plan_err;
 use datafusion::error::Result;

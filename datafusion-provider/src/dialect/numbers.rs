@@ -32,7 +32,8 @@ fn binary(BinaryExpr { left, op, right }: BinaryExpr, scope: &Scope) -> Expr {
         Operator::Divide | Operator::Modulo | Operator::BitwiseShiftLeft => None,
         _ => return Expr::BinaryExpr(BinaryExpr { left, op, right }),
     };
-    // The right side goes first, since in a long chain it is the short one.
+    // Finding a type walks the whole operand, and in `a + b + c + ...` the left one is long. So its type is found only
+    // if the right one is an integer.
     let right_type = scope.type_of(&right);
     let left_type = if right_type.is_integer() { scope.type_of(&left) } else { DataType::Null };
     let Some(to) = common([&left_type, &right_type], op) else {

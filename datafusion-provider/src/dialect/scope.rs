@@ -1,4 +1,5 @@
-//! The columns that one node of a plan can read, with their types and origins, while that node is rewritten.
+//! The columns that one node of a plan can read, with their types and origins, while that node is rewritten. A column's
+//! *origin* says whether it holds indices, labels or values, and of which tensor.
 
 use std::cell::OnceCell;
 

@@ -1,4 +1,6 @@
 //! `cells(pattern)`: the cells of every matching tensor, in one lake or several.
+//!
+//! Each tensor is a *member* of the table. Its *labels* are texts that are the same in all its rows, such as its name.
 
 use arrow::datatypes::DataType;
 use ndlake_compute::{Boxes, Member, Scan, Stored};

@@ -1,4 +1,5 @@
-//! `history(tensor, selection)` and `diff(tensor, old, new)`. A *state* is a tensor as it was at one version.
+//! `history(tensor, selection)` and `diff(tensor, old, new)`. A *state* is a tensor as it was at one version. In a diff
+//! of several tensors each is a *member* of the table, and its name is the *label* of its rows.
 
 use arrow::datatypes::DataType;
 use ndlake_compute::{Boxes, Member, Scan, Stored};

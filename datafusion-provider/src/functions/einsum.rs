@@ -1,7 +1,8 @@
 //! `einsum(formula, a, b, ...)`.
 //!
 //! The compute engine does most products. A sparse product that is too large for it is planned as a join of the set
-//! cells and a sum, which can spill to disk.
+//! cells and a sum, which can spill to disk. An operand is a `Dense`, the engine's lazy array, even if its tensor is
+//! sparse.
 
 use std::collections::BTreeMap;
 

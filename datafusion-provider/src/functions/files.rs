@@ -38,7 +38,7 @@ struct Linker {
 }
 
 impl Linker {
-    /// A tensor for each of these files that has the variable, named by its place among them.
+    /// A tensor for each of these files that has the variable. Its name is the file's position in `files`, such as `0`.
     fn link(&self, files: &[&str]) -> LakeResult<Vec<Tensor>> {
         // The temporary lake may follow links to the places where these files are.
         let mut options = self.lake.options().clone();
@@ -82,6 +82,7 @@ impl Linker {
     }
 }
 
+/// The table of one call. Each file is a *member* of it, whose rows have the file's name in the column `file`.
 struct Files {
     linker: Linker,
     selection: String,

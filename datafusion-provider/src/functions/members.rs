@@ -78,6 +78,7 @@ impl MemberColumns {
         Scan::union(lake, members, self.dims.len(), fields).project(&order)
     }
 
+    /// What the columns stand for, up to the last column of values. Nothing is known of the labels.
     pub fn origins(&self) -> Vec<Origin> {
         let index = |axis| {
             self.model

@@ -91,7 +91,9 @@ pub(super) fn nearest(snapshot: &Snapshot, args: &mut Arguments, caller: &mut dy
     let search = Search { searched: searched.dense.clone(), queries: queries.dense.clone(), count, metric };
     let scan = search.scan(None)?;
 
+    // An operand's leading axes are all but its last. They tell its vectors apart.
     let leading = |operand: &Operand| Vec::from_iter(operand.dim_origins().take(operand.dense.dims.len() - 1));
+    // The argument `filter` picks from this table, which has a row for each searched vector.
     let vectors = LakeTable::of_scan(searched.dense.vectors()?, leading(&searched)).into_plan("nearest")?;
     let mut table =
         LakeTable::of_scan(scan, [leading(&queries), leading(&searched), vec![Origin::of(Role::Value)]].concat());

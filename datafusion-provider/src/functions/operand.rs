@@ -26,8 +26,9 @@ pub(crate) trait Caller {
 }
 
 pub(super) struct Operand {
+    /// The operand as a lazy array, of which nothing has been read yet.
     pub dense: Dense,
-    /// What each dimension stands for, and then what the values do.
+    /// What each column stands for, such as indices or labels: one for each dimension, and then one for the values.
     pub origins: Vec<Origin>,
 }
 

@@ -20,7 +20,8 @@ const ROW_OVERHEAD: usize = 40;
 /// DataFusion's physical rules together with this file's, for operators that share `pool` bytes.
 pub(crate) fn with_default_rules(pool: usize) -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
-    // `SortIfLarge` runs once the smaller side is the held one, and before inputs are partitioned and sorted.
+    // A hash join *holds* its left side in a table. `SortIfLarge` must run after `join_selection` has put the smaller
+    // side there, and before inputs are partitioned and sorted.
     let place = rules.iter().position(|rule| rule.name() == "join_selection").map_or(0, |at| at + 1);
     rules.insert(place, Arc::new(SortIfLarge { pool }));
     rules.push(Arc::new(YieldAfterJoins));

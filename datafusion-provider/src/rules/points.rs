@@ -136,6 +136,7 @@ impl<'a> Sieve<'a> {
         }
 
         let mut table = KeyTable::default();
+        // `table` gives equal keys the same number. A key that no step has gets a number beyond `by_key`.
         let by_key = steps_by_key(&mut table, &own, &steps)?;
         let numbers = table.number(&theirs, rows.len(), None).ok()?;
         let candidates = |row: usize| {
@@ -199,7 +200,7 @@ impl<'a> Sieve<'a> {
         Some(columns)
     }
 
-    /// The join as one scan, which has the other side's columns as labels.
+    /// An inner join as one scan. The other side's columns become columns of the scan, with one value for each place.
     fn inner(&self, mut places: Vec<Vec<u64>>, other: &RecordBatch) -> Option<LogicalPlan> {
         let rows = UInt64Array::from(places.remove(0));
         let labels = arrow::compute::take_arrays(other.columns(), &rows, None).ok()?;
@@ -229,6 +230,7 @@ impl<'a> Sieve<'a> {
         let scan = self.scan.at_places(&Vec::from_iter(steps), &[])?;
         let own = plan_with_first_columns(scan, [&self.join.left, &self.join.right][self.side].schema())?;
 
+        // A semi join that returns the scan's rows, and has no further condition, is just the narrowed scan.
         let keeps_own = [JoinType::LeftSemi, JoinType::RightSemi][self.side] == self.join.join_type;
         if keeps_own && self.rest.is_empty() {
             return Some(own);

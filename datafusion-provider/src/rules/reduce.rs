@@ -43,7 +43,8 @@ pub(super) fn call(input: &mut Translator<'_>, name: &str, arguments: &[Expr], f
 /// One aggregate of a plan.
 enum Output {
     Plain(Call),
-    /// `first_value(label ORDER BY value)`: the position of an extreme, and the label that is wanted there.
+    /// `first_value(label ORDER BY value)`. The call finds the number, in C order, of the cell with the extreme value.
+    /// The expression is the label to look up at that cell.
     LabelAt(Call, compute::Expr),
 }
 
@@ -57,6 +58,7 @@ impl Output {
             (name, arguments, []) => call(input, name, arguments, filter).map(Output::Plain),
             (name @ ("first_value" | "last_value"), [label], [order]) => {
                 let is_first = name == "first_value";
+                // This call of `count` serves only to translate the filter.
                 let mut call = call(input, "count", &[], filter)?;
                 call.function = Aggregate::Position {
                     is_least: order.asc == is_first,

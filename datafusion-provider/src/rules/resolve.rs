@@ -44,7 +44,8 @@ impl QueryPlanner for Resolving {
 
 /// A query's plan as it would be executed. Its subqueries have run, and as much of it as can be is a scan.
 pub(crate) async fn prepared(plan: &LogicalPlan, state: &mut SessionState) -> Result<LogicalPlan> {
-    // One pass of the optimizer makes a scan of most such queries, and further ones would change nothing of it.
+    // Try a single pass of the optimizer first. It turns most queries into a scan, which further passes would not
+    // change.
     let passes = std::mem::replace(&mut state.config_mut().options_mut().optimizer.max_passes, 1);
     let plan = state.optimize(plan)?;
     state.config_mut().options_mut().optimizer.max_passes = passes;

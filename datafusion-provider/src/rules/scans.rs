@@ -22,6 +22,7 @@ pub(crate) fn as_scan(plan: &LogicalPlan) -> Option<Scan> {
             as_scan(&projection.input)?.project(&columns).ok()
         }
         LogicalPlan::TableScan(node) if node.fetch.is_none() => {
+            // A scan is open to more operations unless it has a limit or partial aggregates.
             let scan = LakeTable::read_by(node)?.scan_for(&node.filters).ok()?.filter(Scan::is_open)?;
             match &node.projection {
                 Some(columns) => scan.project(columns).ok(),

@@ -54,7 +54,7 @@ impl ResultArray {
     }
 }
 
-/// Tells each key which position along its axis each of its values has, and returns the length of each axis.
+/// Decides at which position along its axis each value of each key column goes. Returns the length of each axis.
 fn lay_out_axes(result: &ResultShape, keys: &mut [Key]) -> LakeResult<Vec<u64>> {
     let mut lengths = Vec::new();
     for (column, key) in keys.iter_mut().enumerate() {
@@ -74,6 +74,7 @@ fn lay_out_axes(result: &ResultShape, keys: &mut [Key]) -> LakeResult<Vec<u64>> 
 fn gather(result: &ResultShape, outcome: &Outcome) -> LakeResult<ResultArray> {
     let mut keys = result.keys(outcome)?;
     let shape = lay_out_axes(result, &mut keys)?;
+    // A gap is a cell for which the result has no row.
     let has_gaps = !shape.is_empty() && outcome.count < volume(&shape);
     let (dtype, fill) = result.dtype_and_fill(0, outcome, has_gaps)?;
     if dtype.is_text() {

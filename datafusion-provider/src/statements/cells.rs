@@ -59,7 +59,7 @@ impl Packing {
     }
 }
 
-/// One value column of a result, with what places its rows in a tensor.
+/// One value column of a result, together with the keys that say which cell each row goes to.
 pub(super) struct RowCells<'a> {
     pub outcome: &'a Outcome,
     pub keys: &'a [Key],

@@ -40,6 +40,7 @@ impl Coordinate {
         }
         let coding = Coding::of(&spec);
         let labels = coding.to_arrow(tx.read(name, &Region::whole(&spec.shape))?)?;
+        // `as_written` turns a Float32 into the double of its shortest decimal, which is how SQL sees a label.
         Ok(Coordinate { coding, labels: as_written(&labels), name: name.to_owned() })
     }
 

@@ -2,6 +2,9 @@
 //!
 //! The result's first columns are its *keys*, one for each axis, and each further column is a *variable*, which becomes
 //! a tensor. A key holds indices or labels. Labels are stored in a coordinate, at one *step* each.
+//!
+//! A *gap* is a cell for which the result has no row. A column's *origin* says which stored axis, coordinate or
+//! variable it comes from, and is *bare* if the column has it unchanged.
 
 use std::fmt;
 use std::sync::Arc;

@@ -86,6 +86,7 @@ impl Delete {
     }
 
     async fn drop_steps(&self, dim: usize) -> LakeResult<()> {
+        // Only the indices matter. An `Outcome` needs a column of values too, and `true` stands in for it.
         let rows = self.target.indexed(&self.rows, &[dim], vec![lit(true)])?;
         let outcome = Outcome::of(rows.distinct().map_err(lake_error)?, 1).await?;
         let axis = self.target.axis(dim)?;
@@ -140,7 +141,8 @@ impl Delete {
             emptied.push(Emptied { stored: variable.stored.clone(), axes: variable.axes.clone(), packing });
             if let Entry::Vacant(unknown) = outcomes.entry(variable.axes.clone()) {
                 let rows = self.target.indexed(&self.rows, &variable.axes, vec![lit(true)])?;
-                // A query that names no variable has the rows of the largest, which repeat these indices.
+                // These rows name no variable, so they are those of the group's largest variable. They repeat the
+                // indices of a variable that has fewer dimensions.
                 let rows =
                     if variable.axes.len() < self.target.rank { rows.distinct().map_err(lake_error)? } else { rows };
                 unknown.insert(Outcome::of(rows, variable.axes.len()).await?);

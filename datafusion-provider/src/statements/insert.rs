@@ -113,8 +113,8 @@ impl InsertColumns {
         Ok(NewSteps { steps: (len..end).collect(), unmarked })
     }
 
-    /// Grows the dimensions to hold the rows. Returns each key column's way to its steps, and the variables whose new
-    /// cells must all be given.
+    /// Grows the dimensions to hold the rows. Returns a `Key` for each key column, which maps its values to steps, and
+    /// the variables whose new cells must all be given.
     fn add_new_steps(&self, tx: &mut Transaction, outcome: &Outcome) -> LakeResult<(Vec<Key>, Unmarked)> {
         let mut keys = Vec::from_iter(
             self.dims.iter().map(|given| if given.coordinate.is_some() { Key::labels() } else { Key::indices() }),
@@ -200,7 +200,8 @@ impl KeyColumn {
     /// indices. Numbers that could be either are refused.
     fn new(target: &Target, dim: usize, origin: &Origin, has_labels: bool) -> LakeResult<KeyColumn> {
         let axis = target.axis(dim)?;
-        // The axis of which the column's numbers could be taken for either indices or labels.
+        // The axis to check for numbers that could be either indices or labels. For a group, that is the axis which the
+        // given column indexes, if any. For a tensor it is its own, unless the column's kind is known.
         let doubtful = if target.is_group {
             origin.index_of.as_ref()
         } else if !has_labels && origin.role != Role::Index {

@@ -64,7 +64,8 @@ pub(super) struct ResultShape {
 }
 
 impl ResultShape {
-    /// The last column is a variable, and so are the aggregates and the cells just before it.
+    /// Splits a plan's columns. The last is a variable, and so is each one directly before it that holds an aggregate
+    /// or the values of cells. A key of `GROUP BY` ends that run, and so do integer cells unless a group is read.
     pub fn of(plan: &LogicalPlan) -> LakeResult<ResultShape> {
         let fields = plan.schema().fields().clone();
         let origins = origins(plan);
@@ -83,6 +84,7 @@ impl ResultShape {
             fail!(Query, "the dimensions must come first, and {:?} comes last", fields[last].name());
         }
 
+        // A dimension of floats is refused if it could as well be meant as a variable.
         let is_measurement = |&column: &usize| {
             let Origin { role, is_key, is_total, .. } = origins[column];
             let is_doubtful = role == Role::Value && !is_total || role == Role::Unknown && groups.is_empty();
@@ -155,8 +157,9 @@ impl ResultShape {
 
     /// The dtype of a variable, and what its cells hold where there is no row.
     ///
-    /// That is 0 for counts and for what comes from sparse tensors, and else NaN, for which integers become floats.
-    /// Only a list of integers that comes from no tensor keeps its type.
+    /// Such a cell is 0 for counts and for what comes from sparse tensors. Otherwise it is NaN, for which integers
+    /// become floats, unless they come from no tensor and no dimension has labels. `has_gaps` says whether there is
+    /// such a cell.
     pub fn dtype_and_fill(&self, variable: usize, outcome: &Outcome, has_gaps: bool) -> LakeResult<(DType, Vec<u8>)> {
         let origin = &self.origins[self.rank() + variable];
         let own = dtype_of(self.fields[self.rank() + variable].data_type())?;

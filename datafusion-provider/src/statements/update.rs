@@ -46,6 +46,7 @@ impl Update {
         }
 
         let mut columns = Vec::from_iter((target.rank..new.expr.len()).filter(is_set));
+        // `SET value = value` assigns nothing new. The first variable is set to itself, so that the rows are counted.
         if columns.is_empty() {
             columns.push(target.rank);
         }

@@ -10,7 +10,8 @@ use ndlake_core::Error;
 
 use crate::error::external;
 
-/// The parser limits nesting, but builds a chain such as `a + b + c` in a loop, to any depth.
+/// The greatest depth of a statement's tree. The parser's own limit covers only nesting: it builds a chain such as
+/// `a + b + c` in a loop, to any depth.
 const MAX_DEPTH: usize = 2048;
 
 /// What stands between two brackets, or between `CASE` and `END`.

@@ -63,7 +63,7 @@ impl Spellings {
         for token in &mut spelled.0 {
             if let Token::Word(word) = &mut token.token {
                 word.value = self.spelling_of(word, is_new);
-                // What follows these names a table that may be about to be made.
+                // The word after these keywords may name a table that is about to be made.
                 is_new = matches!(word.keyword, Keyword::TABLE | Keyword::VIEW)
                     || is_new && matches!(word.keyword, Keyword::IF | Keyword::NOT | Keyword::EXISTS);
             }

@@ -1,6 +1,7 @@
 //! The compute engine's reducer in the three forms in which DataFusion drives an aggregate.
 //!
-//! A *state* is a partial aggregate, in one or more columns. States can be merged, and a result is computed from one.
+//! A *state* is a partial aggregate, in one or more columns that are called its *words*. States can be merged, and a
+//! result is computed from one.
 
 use std::fmt;
 use std::sync::Arc;
@@ -123,8 +124,8 @@ impl Accumulator for Single {
     }
 }
 
-/// The accumulator for a window that also loses rows. Nothing is subtracted, so a NaN or a huge value leaves no trace
-/// once it is out.
+/// The accumulator for a window that also loses rows. Nothing is subtracted, so a NaN or a huge value does not affect
+/// the results once it has left the window.
 ///
 /// The window has older and newer rows. Each older row has the state from itself to the last older row. The newer rows
 /// share one state, and become the older rows when those are used up.
