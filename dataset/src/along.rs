@@ -1,4 +1,8 @@
 //! Which axes a user means by a dimension's name or by an axis number.
+//!
+//! *Ragged rows* are stored as two variables of one group: `lengths`, with one cell for each row, and `values`, with
+//! the values of all rows in a line. If the rows lie along `DIM`, the first axis of `values` is called `DIM_values`. A
+//! *matrix of pairs*, such as the distances between observations, has one dimension on two axes.
 
 use ndlake_core::Region;
 

@@ -1,4 +1,6 @@
 //! This crate's rules as the [`Conventions`] that a lake consults about the meaning of its tensors.
+//!
+//! A *table*, such as an imported CSV file, keeps its labels in attributes instead of coordinates.
 
 use std::ops::Range;
 
@@ -23,7 +25,7 @@ pub fn open(location: &str, mut options: Options) -> Result<Lake> {
 
 impl Conventions for Cf {
     fn stands_alone(&self, name: &str, spec: &TensorSpec) -> bool {
-        // A scalar may be a coordinate.
+        // Even without axis names, a scalar may label other variables, and `codes` depend on their `categories`.
         spec.dims.is_empty() && !spec.shape.is_empty() && !["codes", "categories"].contains(&split_name(name).1)
     }
 

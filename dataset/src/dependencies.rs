@@ -61,6 +61,7 @@ fn keeps_labels(earlier: VariableIn<'_>, later: VariableIn<'_>) -> Result<bool> 
         return Ok(false);
     }
 
+    // The step id of an axis changes whenever its steps are dropped or moved.
     let has_moved = (0..old.shape.len()).any(|axis| old.step_id(axis) != new.step_id(axis));
     let fill = old_coding.values(&old.fill).unwrap_or_default();
     for slab in slabs(&old.shape, SLAB_VALUES) {
@@ -194,6 +195,7 @@ impl SideCheck<'_, '_> {
             return broken("added steps that it lacks to its coordinate");
         }
 
+        // Bounds may inherit their units from the coordinate that names them.
         let borrows_units = cf::text(&after.attributes, "bounds") == Some(split_name(&edit.name).1);
         let has_new_units = |before: &TensorSpec| {
             cf::changes(&before.attributes, &after.attributes).iter().any(cf::Change::is_of_units)
@@ -206,7 +208,8 @@ impl SideCheck<'_, '_> {
 
     /// Checks [`Dependency::Description`] for the describing variable `name`.
     fn changed_description(&mut self, name: &str) -> Result<Option<String>> {
-        // Where both sides wrote to it, each has described its own cells, and the rule for chunks decides.
+        // If both sides wrote to the describing variable, each has described its own cells. That is no conflict here;
+        // the lake itself refuses two changes to one chunk.
         let is_changed =
             self.other.edit(name).is_some_and(|theirs| theirs.before.is_some()) && self.own.edit(name).is_none();
         if !is_changed || self.other_keeps(name, name)? {

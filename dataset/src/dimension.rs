@@ -10,7 +10,7 @@ use ndlake_core::{Attributes, Catalog, Result, Slice, TensorSpec, is_within, spl
 
 use crate::path;
 
-/// The note on the column of a data frame that labels its rows.
+/// The hidden attribute that marks the column of a data frame which labels the frame's rows.
 pub const INDEX_NOTE: &str = "_ndlake:index";
 
 /// The dimensions of AnnData, each as its name and the group that holds its data frame.

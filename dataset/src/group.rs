@@ -146,6 +146,8 @@ impl Group {
         tensors: impl IntoIterator<Item = (&'a str, &'a [String])>,
     ) -> Result<Group> {
         let mut axes = BTreeSet::new();
+        // The groups that the result must contain: that of each tensor, and the outermost one in which each of its
+        // dimensions can be used.
         let mut homes = BTreeSet::new();
         for (name, dims) in tensors {
             homes.insert(split_name(name).0.to_owned());

@@ -1,6 +1,7 @@
 //! The labels of one axis, and finding steps by their labels.
 //!
-//! A *step* is one index along an axis. Its *label* is the decoded [`Value`] that a coordinate or a table gives it.
+//! A *step* is one index along an axis. Its *label* is the decoded [`Value`] that a coordinate or a table gives it. A
+//! *table*, such as an imported CSV file, keeps its labels in attributes instead of coordinates.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;

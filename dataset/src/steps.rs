@@ -2,6 +2,8 @@
 //!
 //! A *step* is one index along an axis, and a *run* is a range of adjacent steps. *Ragged rows* are stored as two
 //! variables of one group: `lengths`, with one cell for each row, and `values`, with the values of all rows in a line.
+//! A *matrix of pairs*, such as the distances between observations, has one dimension on two axes. A dimension's *home*
+//! is the outermost group whose variables can have it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;

@@ -1,4 +1,8 @@
 //! A variable: a tensor together with its dimensions, its role in a dataset, and the other variables that it mentions.
+//!
+//! *Ragged rows* are stored as two variables of one group: `lengths`, with one cell for each row, and `values`, with
+//! the values of all rows in a line. A *matrix of pairs*, such as the distances between observations, has one dimension
+//! on two axes.
 
 use std::borrow::Cow;
 

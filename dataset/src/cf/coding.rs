@@ -12,7 +12,7 @@ use super::keys::{ENUM, numbers, text};
 use super::time::Time;
 use super::value::{Value, parse_number};
 
-/// The note on a variable of a NetCDF file in which cells that were never written hold the [`default_fill`].
+/// The hidden attribute that marks a NetCDF variable whose unwritten cells hold the [`default_fill`].
 pub const DEFAULT_FILL_NOTE: &str = "_ndlake:default_fill";
 
 /// What NetCDF gives the skipped cells of a variable without `_FillValue`, and its readers take for missing.
@@ -29,6 +29,7 @@ pub fn default_fill(dtype: DType) -> Option<Scalar> {
     })
 }
 
+/// The integer that NumPy stores for NaT, a missing time.
 const NOT_A_TIME: Scalar = Scalar::Int(i64::MIN as i128);
 
 /// `scale_factor` and `add_offset`.
@@ -261,7 +262,8 @@ impl Coding {
         Ok(TypedAttribute::flat(self.dtype, cells))
     }
 
-    /// The numbers that rounding must respect, so that no cell goes missing or comes back.
+    /// The numbers that rounding to a tolerance must respect, so that no cell becomes missing or stops being so: the
+    /// markers, the numbers of flags, and the limits of the valid range.
     pub(crate) fn landmarks(&self) -> Landmarks {
         let flags = self.categories.iter().map(|(_, number)| *number);
         Landmarks {

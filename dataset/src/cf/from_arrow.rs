@@ -1,4 +1,6 @@
 //! Encoding Arrow's values as the stored cells that stand for them.
+//!
+//! The dtype `read_as` is the stored one, with the sign that `_Unsigned` gives it.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast_with_options};

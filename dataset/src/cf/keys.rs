@@ -23,6 +23,8 @@ pub(super) const ENUM: &str = "_enum";
 
 /// Whether an attribute belongs with the cells that it came with, and must not be put on others.
 pub(crate) fn says_how_to_decode(key: &str) -> bool {
+    // `_dtype:KEY` holds the dtype of the attribute `KEY`, and goes with it. Keys that begin with `_ndlake:` are
+    // ndlake's hidden attributes, and those with `_char_` describe NetCDF's characters.
     let key = key.strip_prefix("_dtype:").unwrap_or(key);
     let mut keys = PACKING.iter().chain(&UNITS).chain(&RANGES).chain(&[ENUM, "dtype"]);
     keys.any(|known| *known == key) || key.starts_with("_ndlake:") || key.starts_with("_char_")

@@ -63,7 +63,7 @@ fn setting(attributes: &Attributes, key: &str) -> Option<Json> {
     let value = attributes.get(key)?;
     match (key, value.as_str()) {
         ("positive" | "_Unsigned", Some(word)) => Some(word.trim().to_lowercase().into()),
-        // CF has six spellings of each.
+        // CF has six spellings each of `degrees_north` and `degrees_east`.
         ("units", Some(units)) if units.starts_with("degree") => {
             let direction = units.trim_start_matches("degree").trim_start_matches('s').trim_start_matches('_');
             Some(match direction {
@@ -107,6 +107,7 @@ pub fn as_stored(stored: &TensorSpec, own: &Attributes, earlier: Option<(DType, 
     }
     let keys = Vec::from_iter(PACKING.iter().chain(&UNITS).chain(&[ENUM, DEFAULT_FILL_NOTE]).copied());
     let mut inherited = stored.attributes.clone();
+    // `_dtype:KEY` holds the dtype of the attribute `KEY`, and goes with it.
     inherited.retain(|key, _| keys.contains(&key.strip_prefix("_dtype:").unwrap_or(key)));
     let mut attributes = overlaid(inherited, own.clone());
 

@@ -1,5 +1,8 @@
 //! Packing: encoding numbers as stored cells, which applies `scale_factor` and `add_offset`, rounds to the stored
 //! precision, and writes a marker for NaN.
+//!
+//! A *marker* is a stored number that marks a cell as missing, such as the `_FillValue`. The dtype `read_as` is the
+//! stored one, with the sign that `_Unsigned` gives it.
 
 use ndlake_core::{Attributes, DType, Kind, Result, Scalar, fail};
 

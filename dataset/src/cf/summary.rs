@@ -22,6 +22,7 @@ pub struct Summary {
 impl Coding {
     /// The summary of cells that have these statistics; `None` unless they stand for real numbers.
     pub fn summary(&self, stats: &Stats) -> Option<Summary> {
+        // The statistics are of no use if `_Unsigned` has the cells read as another dtype than the stored one.
         let is_number = matches!(self.dtype.kind(), Kind::Float | Kind::Signed | Kind::Unsigned);
         if !is_number || self.is_date() || self.read_as != self.dtype {
             return None;

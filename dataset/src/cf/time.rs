@@ -45,7 +45,7 @@ fn spelled_out(name: &str) -> Option<i128> {
 pub(super) fn unit_nanos(name: &str, calendar: Option<Calendar>) -> Option<i128> {
     let name = name.trim().to_lowercase();
     let singular = name.strip_suffix('s').unwrap_or(&name);
-    // An `m` is a metre.
+    // NumPy's code for minutes is `m`, but in CF that is a metre.
     let is_short =
         |unit: &&Unit| unit.short_names.contains(&singular) || name != "m" && unit.code.to_lowercase() == name;
     match (singular, calendar) {

@@ -5,7 +5,7 @@ use ndlake_core::{Attributes, DType, Kind};
 use super::keys::{PACKING, RANGES, text};
 use super::time::{NANOSECONDS, SECONDS, Time, UNITS, Unit, split_units};
 
-/// The note in which the xarray adapter keeps the units, calendar and dtype that times had in their file.
+/// The hidden attribute in which the xarray adapter keeps the units, calendar and dtype that times had in their file.
 const XARRAY_NOTE: &str = "_ndlake:xarray";
 
 /// NumPy's code of a unit. Units coarser than a second get that of seconds, since xarray has nothing coarser.

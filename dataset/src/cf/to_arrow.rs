@@ -1,6 +1,7 @@
 //! Decoding whole buffers of cells as Arrow arrays, with NULL for the missing cells.
 //!
-//! A *marker* is a stored number that marks a cell as missing, such as the `_FillValue`.
+//! A *marker* is a stored number that marks a cell as missing, such as the `_FillValue`. The dtype `read_as` is the
+//! stored one, with the sign that `_Unsigned` gives it.
 
 use std::sync::Arc;
 

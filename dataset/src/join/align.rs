@@ -1,7 +1,8 @@
 //! Checking new labels against the stored ones. New labels agree, or are put in the stored order, or are refused.
 //!
 //! An *arrival* is a new variable on its way into the lake. An arrival is *settled* once the lake is known to hold the
-//! same values, so that its cells need not be written.
+//! same values, so that its cells need not be written. An arrival that only *refers* is never written: it says which
+//! labels the other arrivals have.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;

@@ -6,6 +6,8 @@ use super::arrival::OneStep;
 use super::growth::{Growth, Together};
 use super::new_variable::{Joined, NewVariable};
 
+/// Appends along `dim`. `step` says whether the variables lack that dimension and are one step of it, and `together`
+/// says which stored variables must get the new steps too.
 fn append_with(
     tx: &mut Transaction,
     variables: &[NewVariable<'_>],

@@ -1,7 +1,8 @@
 //! Arrivals: new variables on their way into a stored dataset.
 //!
 //! A join reorders an arrival's axes and steps to fit the stored variable. An [`Arrival`] keeps its description and its
-//! cells consistent through those changes.
+//! cells consistent through those changes. The cells of a *deferred* arrival are not at hand: the caller writes them
+//! after the join. A *table*, such as an imported CSV file, keeps its labels in attributes instead of coordinates.
 
 use ndlake_core::{Attributes, DenseSource, Region, Result, Source, Transaction, WriteOptions, fail, is_within};
 

@@ -1,4 +1,7 @@
 //! Joining categorical columns, whose `codes` are indices into the `categories` of the same group.
+//!
+//! An *arrival* is a new variable on its way into the lake. It is *settled* once the lake is known to hold the same
+//! values.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -1,4 +1,7 @@
 //! [`Combine`]: the ways to join new variables to the stored ones, as a value that a front end can choose by name.
+//!
+//! An *arrival* is a new variable on its way into the lake. The cells of a *deferred* arrival are not at hand: the
+//! caller writes them after the join.
 
 use std::collections::BTreeSet;
 

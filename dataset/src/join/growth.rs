@@ -1,7 +1,9 @@
 //! What appends, inserts and upserts share: making new variables ready to join along one dimension, and checking that
 //! all variables of that dimension grew alike.
 //!
-//! An *arrival* is a new variable on its way into the lake.
+//! An *arrival* is a new variable on its way into the lake. It is *settled* once the lake is known to hold the same
+//! values. The cells of a *deferred* arrival are not at hand: the caller writes them after the join. A *table*, such as
+//! an imported CSV file, keeps its labels in attributes instead of coordinates.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,7 @@
 //! Appending the steps of one new variable to the stored one, and checking the labels that those steps bring.
+//!
+//! An *arrival* is a new variable on its way into the lake. A *pair* is an arrival together with the stored variable
+//! that it joins. A *table*, such as an imported CSV file, keeps its labels in attributes instead of coordinates.
 
 use std::collections::HashSet;
 

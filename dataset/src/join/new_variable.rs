@@ -99,8 +99,8 @@ pub struct Joined {
     pub placements: Vec<Placement>,
 }
 
-/// The roles, by name, of the variables that describe others or are scalars. A tolerance is not meant for these, and
-/// every reader needs the coordinates among them.
+/// The roles, by name, of the variables that describe others or are scalars. A writer should store these exactly,
+/// whatever tolerance the data has, and keep the coordinates among them in the lake, since every reader needs those.
 pub fn labels_among(variables: &[NewVariable<'_>]) -> Result<BTreeMap<String, Role>> {
     let group = Group::described(variables.iter().map(|new| (new.name.clone(), new.spec())))?;
     let axes = BTreeSet::from_iter(group.variables().flat_map(|variable| &variable.spec.dims).map(String::as_str));

@@ -1,5 +1,8 @@
 //! Comparing a new variable with the stored one of its name: whether its cells mean the same there, and whether they
 //! have the same values.
+//!
+//! An *arrival* is a new variable on its way into the lake. It *states its meaning* if it came with attributes other
+//! than the row and column labels of a table.
 
 use ndlake_core::{Array, Attributes, Cells, DType, Region, Result, Source, fail, slabs};
 use parking_lot::Mutex;

@@ -1,6 +1,7 @@
 //! Changing cells of stored variables by their indices: writing a box, setting listed cells, and adding cells.
 //!
-//! An *arrival* is a new variable on its way into the lake.
+//! An *arrival* is a new variable on its way into the lake. A *pair* is an arrival together with the stored variable
+//! that it joins.
 
 use ndlake_core::{Region, Result, Setting, Source, Transaction, fail};
 

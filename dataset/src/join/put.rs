@@ -1,5 +1,8 @@
 //! Writing new cells into a box of a stored variable. Times are converted to the stored units, and if those are too
 //! coarse, the stored variable is *refined*: written anew in a finer unit.
+//!
+//! A *pair* is a new variable together with the stored one that it joins. The cells of a *deferred* variable are not at
+//! hand: the join records a *placement*, which tells the caller where to write them.
 
 use ndlake_core::{Array, Attributes, DType, DenseSource, Kind, Region, Result, Selection, WriteOptions, fail};
 

@@ -1,5 +1,7 @@
 //! Updating the `valid_range` and `actual_range` of a stored variable when it gains cells that came with ranges of
 //! their own.
+//!
+//! A *pair* is a new variable together with the stored one that it joins.
 
 use ndlake_core::{Attributes, Region, Result, TypedAttribute, fail, slabs};
 

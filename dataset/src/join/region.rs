@@ -1,6 +1,7 @@
 //! Overwriting a box of a dataset. The box is given by labels or by indices, as a [`Window`] on some dimensions.
 //!
-//! An *arrival* is a new variable on its way into the lake.
+//! An *arrival* is a new variable on its way into the lake. It is *settled* once the lake is known to hold the same
+//! values. A *table*, such as an imported CSV file, keeps its labels in attributes instead of coordinates.
 
 use std::collections::BTreeMap;
 
@@ -190,6 +191,8 @@ fn overwrite_arrivals(
         fail!(Invalid, "the lake has no variable {:?} to overwrite", new.name());
     }
 
+    // `replaced` has the stored variables that keep none of their cells, and `touched` also those of which a box is
+    // overwritten.
     let mut touched = whole::replacing(&arrivals);
     let replaced: Replaced =
         if by_name.is_empty() { arrivals.iter().map(|new| new.name().to_owned()).collect() } else { touched.clone() };

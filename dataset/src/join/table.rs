@@ -1,4 +1,6 @@
 //! Joining tables, which have no coordinates: a table keeps its header and its first column as labels in attributes.
+//!
+//! An *arrival* is a new variable on its way into the lake.
 
 use std::ops::Range;
 

@@ -1,4 +1,7 @@
 //! Upserts: overwriting the steps whose labels the lake has, and inserting the other steps.
+//!
+//! An *arrival* is a new variable on its way into the lake. A *growth* holds the arrivals, already aligned in all other
+//! dimensions, and those in `growing` have the dimension of the upsert. A *run* is a range of adjacent steps.
 
 use ndlake_core::{Conflict, Error, Region, Result, Transaction, fail};
 
@@ -61,6 +64,8 @@ impl Plan {
                 }
             }
         }
+        // A transaction that is retried after another writer's commit must not overwrite steps, since that writer may
+        // have set them.
         if join.tx.is_repeat() && !found.is_empty() {
             let reason = "the other side changed the dataset, and this one overwrites some of its steps";
             return Err(Error::Conflict(vec![Conflict::new(name, None, reason)]));

@@ -1,7 +1,7 @@
 //! Writing variables whole, beside stored variables that stay.
 //!
 //! An *arrival* is a new variable on its way into the lake. An arrival is *settled* once the lake is known to hold the
-//! same values.
+//! same values. The cells of a *deferred* arrival are not at hand: the caller writes them after the join.
 
 use std::collections::BTreeSet;
 
@@ -37,6 +37,7 @@ impl Join<'_> {
     fn attributes_over(&self, new: &Arrival<'_>, old: Option<&Variable>) -> Option<Attributes> {
         let own = new.options().attributes;
         let conventions = self.tx.lake().options().conventions;
+        // The stored attributes that still hold for the new dtype and shape.
         let mut kept = old
             .map(|old| conventions.inherited(&old.spec, new.variable.spec.dtype, &new.variable.spec.shape))
             .unwrap_or_default();

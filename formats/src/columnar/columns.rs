@@ -223,7 +223,8 @@ pub(crate) fn tensors(reader: Box<dyn RecordBatchReader>) -> Result<Input> {
     Ok(input)
 }
 
-/// pandas keeps an index that is a range only in the schema's metadata. Unless it counts the rows, it is lost.
+/// Warns of an index that is lost: pandas keeps a range only in the schema's metadata, and not as a column. A range
+/// that merely counts the rows is no loss.
 fn warn_of_range_index(schema: &Schema, warnings: &mut Vec<String>) {
     let pandas = schema.metadata().get("pandas").and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok());
     for index in pandas.iter().filter_map(|pandas| pandas["index_columns"].as_array()).flatten() {

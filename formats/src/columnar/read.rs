@@ -30,6 +30,7 @@ pub(crate) fn open(format: &'static dyn Columnar, blob: &Blob, options: &ReadOpt
         (0..schema.fields().len()).filter(|&index| !schema.field(index).name().starts_with("__index_level_")).collect();
     let fields: Vec<&Field> = kept.iter().map(|&index| schema.field(index)).collect();
 
+    // Text counts as the values of a list only if the user has said what the table is, or if it is one of our exports.
     let allows_text = options.coordinates.is_some() || schema.metadata().contains_key(SHAPE_KEY);
     let ends_in_value = fields.last().is_some_and(|last| last.name().eq_ignore_ascii_case("value"));
     let dtype = match value_dtype(&fields, allows_text) {

@@ -48,7 +48,7 @@ fn time(field: &str, spellings: &[&str]) -> Option<i64> {
     let begins_with_year = field.bytes().take(4).all(|byte| byte.is_ascii_digit());
     let mut possible = spellings.iter().filter(|date| begins_with_year || !date.starts_with("%Y"));
     let local = possible.find_map(|date| local_time(field, date));
-    // Two digits are no year.
+    // A year must have four digits, so a date such as `01.02.03` is not read.
     let local = local.filter(|_| field.as_bytes().windows(4).any(|digits| digits.iter().all(u8::is_ascii_digit)));
     let utc = local.map(|time| time.and_utc()).or_else(|| field.parse::<DateTime<Utc>>().ok())?;
     Some(utc.timestamp_micros())

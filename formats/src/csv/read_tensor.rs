@@ -2,7 +2,8 @@
 //!
 //! *Titles* are the lines of text before the numbers, and the last of them may be the *header*, which names the
 //! columns. A *label* is text in a row's first field, which names the row. *Padding* is the empty fields at the end of
-//! a row.
+//! a row. A row *fits* a width if it has that many fields, with or without some of its padding. A *gap* is a skipped
+//! line that has only separators.
 
 use ndlake_core::{Attributes, DType, Result, Scalar, Setting, fail};
 use ndlake_dataset::internal::{MAX_TABLE_LABEL_BYTES, TABLE_LABELS};

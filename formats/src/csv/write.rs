@@ -6,7 +6,8 @@ use crate::common::spreadsheet::{inert, inert_name};
 use crate::sink::cells::{dim_names, has_implicit_zeros, listed, put_lines};
 use crate::sink::output::Output;
 
-/// A cell as a field. Text is always in quotes, so that an empty cell keeps its line.
+/// A cell as a field. Text is always in quotes, so that an empty cell keeps its line. Text that a spreadsheet would run
+/// as a formula gets an apostrophe in front.
 fn field(dtype: DType, cell: &[u8]) -> String {
     if dtype.is_text() {
         format!("\"{}\"", inert(&dtype.format(cell)).replace('"', "\"\""))

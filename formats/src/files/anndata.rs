@@ -52,6 +52,7 @@ pub(crate) fn name_dimensions(input: &mut Input) {
         return;
     }
     for tensor in &mut input.tensors {
+        // `uns` holds notes about this one file, so a join keeps the stored tensors of those names.
         tensor.is_incidental = tensor.name.as_ref().is_some_and(|name| name.starts_with("uns/"));
     }
 

@@ -1,4 +1,7 @@
 //! Opening the files of an import: on a disk, through a pipe, or on an object store.
+//!
+//! A *stamp* identifies one version of a file, and has its size. A *blob* gives random access to the bytes of that
+//! version.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -56,7 +59,8 @@ impl<'a> Opener<'a> {
         Opener { options, locations, lake, buckets: HashMap::new(), ahead: HashMap::new() }
     }
 
-    /// The options with which the file at `location` is reached.
+    /// The options with which the file at `location` is reached. A file that is to be linked is reached as the lake's
+    /// readers will reach it.
     fn store_for(&self, location: &str) -> Result<Options> {
         let given = &self.options.store;
         self.lake.as_ref().map_or_else(|| Ok(given.clone()), |lake| given.for_links(lake, location))

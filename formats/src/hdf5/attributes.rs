@@ -1,4 +1,7 @@
 //! Reading the attributes of a group or dataset, and the dimension scales that a dataset refers to.
+//!
+//! A *record* is HDF5's compound type. A *part* is a whole type, or one innermost field of a record, and each becomes
+//! one attribute. *Ragged* values are rows of varying length.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 

@@ -1,5 +1,8 @@
 //! The byte ranges at which a dataset's chunks lie in its file, so that a tensor can link to them instead of copying
 //! them.
+//!
+//! A *piece* is a box of cells that a file stores together, with the byte range and the filters that a link needs to
+//! read it.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::Arc;
@@ -108,6 +111,7 @@ impl ChunkIndex {
         let is_little = h5!(H5Tequal(kind.0, memory.0))? > 0;
         let is_big =
             h5!(H5Tset_order(swapped.0, H5T_order_t::H5T_ORDER_BE)).is_ok() && h5!(H5Tequal(kind.0, swapped.0))? > 0;
+        // The library knows the imported file by the name `ROOT`. Any other name is that of a file that it refers to.
         let file = copied(|name, size| h5!(H5Fget_name(dataset.0, name, size)).map(drop))?;
         if !(is_little || is_big) || file != ROOT || h5!(H5Pget_external_count(creation.0))? > 0 {
             return Ok(None);

@@ -1,8 +1,9 @@
 //! Reading the cells of a dataset. The HDF5 library decodes on one thread, so where ndlake knows every filter of a
 //! dataset, the library only fetches the raw chunks, and ndlake decodes them in parallel.
 //!
-//! An *item* is one element of a dataset as the library lays it out in memory. A *part* is what becomes one tensor:
-//! the whole item, or one field of a compound type. *Raw files* are HDF5's external storage: bare cells in other files.
+//! An *item* is one element of a dataset as the library lays it out in memory. A *part* is what becomes one tensor: the
+//! whole item, or one field of a compound type. *Raw files* are HDF5's external storage: bare cells in other files. The
+//! *reach* is the files that the import may read, and the library can open them only inside `Reach::within`.
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, CString};
@@ -326,6 +327,7 @@ impl DenseSource for Dataset {
         }
         let index = self.index.get_or_init(|| {
             let file = &self.file;
+            // The cache has an eighth of the memory budget, so the index may take half.
             let room = 4 * self.file.cache_bytes;
             let _lock = lock();
             file.reach.within(|| ChunkIndex::of(&*file.dataset(&self.path)?, &self.part.memory, chunks, filters, room))

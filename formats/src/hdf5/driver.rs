@@ -25,7 +25,8 @@ use super::library::{Id, c_string, h5, h5_id, text};
 use crate::source::blob::{Blob, LINK_BLOCK};
 use crate::source::input::guarded;
 
-/// The name under which the library knows the imported file. The library looks for linked files in the same folder.
+/// The name under which the library knows the imported file. The library looks for the targets of HDF5 external links
+/// in the same folder.
 pub(super) const ROOT: &str = "/.ndlake/.input";
 
 /// The files that one import may read.
@@ -61,7 +62,7 @@ impl Reach {
     }
 }
 
-/// Opens [`ROOT`] or a linked file. Must be called inside [`Reach::within`].
+/// Opens [`ROOT`] or a file that it refers to. Must be called inside [`Reach::within`].
 pub(super) fn open_file(name: &str) -> Result<Id> {
     static DRIVER: OnceLock<Result<hid_t>> = OnceLock::new();
     let _lock = super::library::lock();
@@ -158,6 +159,7 @@ extern "C" fn get_end_of_file(file: &File, _: c_int) -> haddr_t {
 impl File {
     /// Reads through the block cache, unless the range is empty or crosses the end of a block.
     fn read(&mut self, start: u64, len: u64) -> Result<Bytes> {
+        // If the import only links to the cells, it reads just the metadata, so smaller blocks will do.
         let size = if self.blob.link().is_some() { LINK_BLOCK } else { 256 << 10 };
         let first = start - start % size;
         if len == 0 || start + len > first + size {

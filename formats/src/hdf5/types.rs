@@ -2,7 +2,7 @@
 //!
 //! An *item* is one element of a dataset or attribute as the library lays it out in memory. A *record* is HDF5's
 //! compound type. A *part* is what becomes one tensor: a whole type, or one innermost field of a record. A variable
-//! named `kind` holds an HDF5 datatype.
+//! named `kind` holds an HDF5 datatype. The flag of `Stored::Number` says whether the number is big-endian in memory.
 
 use std::ffi::{CStr, c_char};
 

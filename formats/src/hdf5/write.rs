@@ -1,4 +1,6 @@
 //! Exporting slices to an HDF5 file, or to a NetCDF-4 file, which is HDF5 with further conventions.
+//!
+//! A tensor's *form* is its HDF5 type, with the conversion of its cells to that type.
 
 use std::path::Path;
 
@@ -89,6 +91,7 @@ fn plan_variable<'a>(
     } else if !spec.dims.is_empty() && !dims.is_empty() {
         attributes.insert("DIMENSION_LABELS".to_owned(), dims.clone().into());
     }
+    // A tensor that was imported from a dimension scale of plain HDF5 has the scale's name in this attribute.
     let scale_name = attributes.remove(SCALE_NOTE);
     if !is_netcdf && let Some(scale_name) = scale_name {
         attributes.insert("CLASS".to_owned(), "DIMENSION_SCALE".into());

@@ -210,7 +210,7 @@ pub(super) fn put_attribute(
     } else if shape.is_empty() && is_netcdf {
         shape.push(1);
     }
-    // Empty text has no other form in NetCDF, whose library also writes an empty list so.
+    // NetCDF stores empty text with a null dataspace, and its library writes an empty list that way too.
     let is_null = cells.is_empty() && (is_netcdf || shape.is_empty());
     let space = if is_null { h5_id!(H5Screate(H5S_class_t::H5S_NULL))? } else { Id::space(&shape)? };
     let attribute = h5_id!(H5Acreate2(object.0, name.as_ptr(), form.kind.0, space.0, DEFAULT, DEFAULT))?;

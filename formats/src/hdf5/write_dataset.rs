@@ -1,4 +1,7 @@
 //! Writing one tensor as a dataset of HDF5 or a variable of NetCDF-4.
+//!
+//! A variable's *form* is its HDF5 type, with the conversion of its cells to that type. An *item* is one converted
+//! cell, as the library takes it from memory.
 
 use hdf5_metno_sys::h5d::{H5Dcreate2, H5Dwrite};
 use hdf5_metno_sys::h5f::{H5F_scope_t, H5Fflush};

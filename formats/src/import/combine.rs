@@ -1,5 +1,7 @@
 //! Handing a file's tensors to `ndlake-dataset`, which has the rules for writing them whole or joining them to stored
 //! ones.
+//!
+//! A *namesake* is a stored tensor against which the lake would store a new dense tensor as deltas.
 
 use std::collections::BTreeSet;
 
@@ -113,6 +115,7 @@ pub(crate) fn join_file(
     for ((name, tensor), shaped) in tensors.iter().zip(&shaped) {
         let is_stacked = matches!(how, Combine::Stack(_));
         let user = &meant_for(tensor, tensors, user, is_stacked);
+        // An incidental tensor describes only its own file, as AnnData's `uns` does, so the stored one stays.
         if tensor.is_incidental && !is_stacked && tx.find(name)?.is_some() {
             kept.push(name);
             continue;
@@ -124,7 +127,8 @@ pub(crate) fn join_file(
         }
         if let Some(old) = tx.find(name)? {
             let mut asked = user.clone();
-            // Labels stay exact, whatever is asked for the data.
+            // A tensor with a tolerance of its own, such as a coordinate that must stay exact, is not checked against
+            // the user's tolerance.
             asked.tolerance = user.tolerance.filter(|_| variable.options.tolerance == user.tolerance);
             if let Some(chunks) = asked.chunks.as_mut().filter(|chunks| chunks.len() + 1 == old.shape.len()) {
                 chunks.insert(0, 1);

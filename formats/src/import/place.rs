@@ -46,6 +46,8 @@ impl Input {
                 let Some(mut labels) = coordinate.and_then(|coordinate| named.remove(coordinate.name())) else {
                     continue;
                 };
+                // The coordinate is not written. It gets the name that the lake's would have, so that their labels are
+                // compared.
                 labels.name = join(split_name(name).0, dimension.name());
                 labels.if_stored = IfStored::Refer;
                 if labels.name != name {

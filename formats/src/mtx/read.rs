@@ -1,7 +1,8 @@
 //! Reading Matrix Market files, with every field and every symmetry.
 //!
 //! The *banner* is the first line, which names the form, the field and the symmetry. The *coordinate* form lists each
-//! entry with its row and column. The *array* form lists only the values, column by column.
+//! entry with its row and column. The *array* form lists only the values, column by column. *Titles* are any lines of
+//! text before the first row of numbers.
 
 use ndlake_core::{DType, LayoutChoice, Result, Scalar, fail};
 

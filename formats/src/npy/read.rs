@@ -1,4 +1,7 @@
 //! Reading NumPy's `.npy`. The header is a Python dictionary, which is parsed as text and never evaluated.
+//!
+//! An *item* is one element of the array. A *member* is one field of an item that is a record, or else the whole item,
+//! which then has an empty path.
 
 use std::sync::Arc;
 

@@ -152,6 +152,7 @@ impl DenseSource for RawArray {
         Ok(if self.fortran_order { array.transposed() } else { array })
     }
 
+    /// A link takes the whole array as one byte range of the file, whatever region is asked for.
     fn pieces(&self, _: &Region) -> Result<Option<Vec<Piece>>> {
         let Some((file, offset)) = self.blob.link() else { return Ok(None) };
         let mut order = Vec::from_iter(0..self.shape.len());

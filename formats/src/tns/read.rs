@@ -1,4 +1,6 @@
 //! Reading FROSTT's `.tns`: a line of coordinates and a value for each cell, with or without a header.
+//!
+//! *Titles* are any lines of text before the first row of numbers.
 
 use ndlake_core::{DType, Result, Setting, fail};
 

@@ -1,4 +1,7 @@
 //! The cells of one Zarr array. zarrs decodes them, from a store of ours that first undoes the codecs that zarrs lacks.
+//!
+//! The store's *witness* remembers the first failed read of any of its files, since zarrs keeps only the text of an
+//! error.
 
 use std::sync::Arc;
 

@@ -63,7 +63,9 @@ pub(crate) fn filter(codec: &Value, items: &Items) -> Option<Filter> {
         "lz4" => Filter::Lz4,
         "crc32" if settings["location"] != "end" => Filter::Crc32,
         "blosc" => Filter::Blosc,
+        // HDF5's filter number 2 is the same shuffle.
         "shuffle" => Filter::of_hdf5(2, &[settings["elementsize"].as_u64().unwrap_or(4) as u32])?,
+        // Rounding cannot be undone, and leaves the cells in their dtype.
         "bitround" => Filter::Nothing,
         "packbits" => Filter::PackedBits,
         "astype" => Filter::Cast(dtype("encode_dtype")?, dtype("decode_dtype").or(array_dtype)?),

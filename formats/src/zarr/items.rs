@@ -1,6 +1,7 @@
 //! The data types of Zarr. An *item* is one element of an array: a number, a string, padded text or a record.
 //!
-//! zarrs lacks some of these types, so an array of padded text or of records is described to it as one of raw bytes.
+//! zarrs lacks some of these types, so an array of padded text or of records is described to it as one of raw bytes. A
+//! *member* is one field of a record, or else the whole item, which then has an empty path.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

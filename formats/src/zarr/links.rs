@@ -1,6 +1,8 @@
 //! The byte ranges at which the chunks of a Zarr array lie, so that a tensor can link to them instead of copying them.
 //!
-//! A chunk is either a whole file, or a part of a *shard*: a file of several chunks, with an index of their ranges.
+//! A chunk is either a whole file, or a part of a *shard*: a file of several chunks, with an index of their ranges. A
+//! *piece* is a box of cells that a file stores together, with the byte range and the filters that a link needs to read
+//! it.
 
 use std::sync::Arc;
 

@@ -1,7 +1,8 @@
 //! Turning the groups and arrays of a Zarr store, of version 2 or 3, into tensors.
 //!
 //! A *node* is a group or an array, named by its path in the store. A *document* is one of a node's JSON files. Before
-//! zarrs gets an array's metadata, that is rewritten into a form that zarrs accepts and reads correctly.
+//! zarrs gets an array's metadata, that is rewritten into a form that zarrs accepts and reads correctly. The store's
+//! *witness* remembers the first failed read of any of its files, since zarrs keeps only the text of an error.
 
 use std::sync::Arc;
 
