@@ -21,6 +21,7 @@ use crate::metadata::records;
 #[derive(Clone)]
 pub struct Lake {
     pub(crate) table: Arc<DeltaTable>,
+    /// Does the chores that follow a commit, such as a checkpoint of the Delta log, on a background thread.
     pub(crate) housekeeper: Arc<Housekeeper>,
 }
 
@@ -32,6 +33,7 @@ impl fmt::Debug for Lake {
 
 /// Commits what `build` makes, on a lake that must exist. `build` runs again whenever another writer commits first, so
 /// what it checks still holds at the moment of the commit.
+/// It records its changes in the `Attempt`, and returns whether to commit them or to skip the commit.
 pub(crate) fn change<T>(lake: &Lake, operation: &str, build: impl FnMut(&mut Attempt) -> Result<Step<T>>) -> Result<T> {
     records::current_commit(&lake.table)?;
     let value = attempt::commit(&lake.table, operation, build)?;

@@ -156,6 +156,7 @@ impl TypedAttribute {
         let value = self.to_json();
         let note = format!("{DTYPE_PREFIX}{key}");
         let is_plain = match self.dtype {
+            // Without a note, text such as "NaN" would be read back as a float.
             DType::String => Self::parse(DType::Float64, &value).is_none(),
             DType::Int64 | DType::Float64 | DType::Bool => !value.is_array() && !value.is_string(),
             _ => false,

@@ -2,6 +2,9 @@
 //!
 //! A row is either *whole*, and decodes alone, or a *delta*, which stores the change from an earlier state of the
 //! chunk, its *base*. A codec that older releases cannot read has a *feature*, which the lake must allow.
+//!
+//! *Open* cells are dense numbers stored as lists that SQL can read. A tensor has them only if the user asked for them,
+//! so their codecs are used even if the lake does not allow their feature yet.
 
 use ndlake_array::{Region, Result, fail};
 

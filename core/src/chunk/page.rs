@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::wire::{Reader, checksum, put_varint};
 use super::{delta_packed, zstd};
 
-/// The payload columns, in the order of the schema and of their numbers in a row index.
+/// The payload columns, in the order of the schema. A data file's index of its rows numbers them in this order too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum PageColumn {
     Chunk,
@@ -70,6 +70,7 @@ pub(crate) struct Lists {
     /// For each level of a CSF tree, the coordinate of each node.
     pub fids: Vec<Vec<i64>>,
     /// The values are in `ints`, `floats` or `doubles`, whichever is the first to hold them exactly.
+    /// A dense row of floats may instead have a unit as the one item of `doubles`, and multiples of it in `ints`.
     pub ints: Vec<i64>,
     pub floats: Vec<f32>,
     pub doubles: Vec<f64>,

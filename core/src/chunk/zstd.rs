@@ -45,8 +45,8 @@ fn put_frame(bytes: &[u8], search: Search, out: &mut Vec<u8>) -> Result<usize> {
     size.or_else(|code| fail!(Limit, "zstd cannot compress a chunk: {}", zstd_safe::get_error_name(code)))
 }
 
-/// A sixteenth of `bytes`. It comes from the same place in each quarter, so that it shows whether the steps of a chunk
-/// repeat each other.
+/// A sixteenth of `bytes`. It comes from the same place in each quarter, so that it shows whether the slices of a chunk
+/// along its first axis repeat each other.
 fn sample_of(bytes: &[u8]) -> Vec<u8> {
     let quarters = bytes.chunks_exact(bytes.len() / 4);
     let pieces: Vec<&[u8]> = quarters.map(|quarter| &quarter[quarter.len() / 2..][..bytes.len() / 64]).collect();

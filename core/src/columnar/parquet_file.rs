@@ -141,7 +141,7 @@ pub(crate) struct ParquetFile {
 }
 
 impl ParquetFile {
-    /// The part of a file to fetch for [`ParquetFile::open`] when the log gives no hint.
+    /// The part of a file to fetch for [`ParquetFile::open`] when the Delta log does not say where its footer is.
     pub fn likely_footer(size: u64) -> Range<u64> {
         let start = if size <= SMALL_FILE_BYTES { 0 } else { size - SMALL_FILE_BYTES / 4 };
         start..size

@@ -10,7 +10,8 @@ use super::text_map::TextMap;
 use crate::columnar::column::columns;
 use crate::random::random_uuid;
 
-/// The Delta `txn` id that holds the sequence number of the newest commit row, so that losing that row is noticed.
+/// Each commit of ndlake writes a *commit row* to the table, with the lake's branches and a sequence number. This Delta
+/// `txn` id holds the sequence number of the newest such row, so that losing that row is noticed.
 pub(crate) const SEQUENCE_TXN: &str = "ndlake.sequence";
 /// The Delta `txn` id that holds the highest version number, which is the other part of that row's key.
 pub(crate) const LATEST_TXN: &str = "ndlake.latest";

@@ -54,6 +54,7 @@ enum Landing {
     InAnotherLog,
 }
 
+/// Finds out where the entry that follows `state` has gone. Call it only after that entry was written.
 fn landing(store: &Store, state: &LogState) -> Result<Landing> {
     let last = LastEntry::read(store, state);
     Ok(if listing::is_overtaken(store, state.version + 1)? {
@@ -145,7 +146,8 @@ fn put_entry(table: &DeltaTable, path: &str, entry: &Bytes) -> Result<PutOutcome
             Ok(()) => return Ok(PutOutcome { is_ours: true, is_certain: doubt.is_none() }),
             Err(error) if error.is(Fault::AlreadyExists) => {}
             Err(error) if doubt.is_none() && !table.store.is_remote() => return Err(error),
-            // The client retries by itself, so even a refusal may follow a try that has landed.
+            // Any fault but `Other` is a clear refusal, such as denied access. The client retries by itself, so even a
+            // refusal may follow a try that has landed.
             Err(error) if doubt.is_none() && !error.is(Fault::Other) => {
                 return match table.store.read_if_present(path).map_err(outcome_unknown)? {
                     Some(found) => Ok(PutOutcome { is_ours: found == entry, is_certain: false }),

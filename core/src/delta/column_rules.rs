@@ -13,6 +13,7 @@ const COLUMN_RULES: [&str; 3] = ["delta.invariants", "delta.generationExpression
 /// Refuses a table with a rule that our rows could break. Writer versions 2 to 6 allow such rules, used or not.
 pub(super) fn check(metadata: &Metadata) -> Result<()> {
     // This runs for every commit, so it avoids parsing a schema that can state no rule, such as our own.
+    // A NOT NULL column shows in the text as `"nullable":false`.
     let text = &metadata.schema_string;
     let may_have_rule = text.contains("false") || COLUMN_RULES.iter().any(|key| text.contains(key));
     let schema: Value = if may_have_rule { serde_json::from_str(text).map_err(damaged)? } else { Value::Null };

@@ -19,6 +19,7 @@ pub(crate) const FORMAT_VERSION: u32 = 1;
 const READER_FEATURES: &str = "ndlake.readerFeatures";
 const WRITER_FEATURES: &str = "ndlake.writerFeatures";
 const ALLOWED_FEATURES: &str = "ndlake.allowedFeatures";
+/// The feature of chunks that stand at another origin than the one for which their rows were written.
 pub(crate) const MOVED_CHUNKS: &str = "movedChunks";
 const NARROW_FLOATS: &str = "narrowFloats";
 const TEXT_CELLS: &str = "textCells";

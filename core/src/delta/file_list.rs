@@ -1,6 +1,8 @@
 //! A list of live files that is cheap to copy, change and search, since every commit does all three.
 //!
-//! The list is cut into *segments*. Copies share them, and a search by key skips those whose bounds do not match.
+//! A *live* file is one that the Delta log has added and not removed. Its *bounds* are the least and the greatest value
+//! of each key column among its rows. The list is cut into *segments*. Copies share them, and a search by key skips
+//! those whose bounds do not match.
 
 use std::sync::Arc;
 

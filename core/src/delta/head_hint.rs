@@ -15,7 +15,7 @@ use crate::store::object::Put;
 
 /// The path of the head hint. Other engines' VACUUM leaves alone what begins with `_`.
 pub(crate) const HINT: &str = "_ndlake/head";
-/// The path of a file with copies of the tree pages of the newest version.
+/// The path of a file with copies of *pages*, the stored nodes of the newest version's catalog and chunk maps.
 pub(crate) const PAGES: &str = "_ndlake/pages";
 pub(crate) const MAX_TAILS: usize = 32;
 pub(crate) const MAX_TAIL_BYTES: u64 = 512 << 10;

@@ -2,6 +2,9 @@
 //!
 //! Put-if-absent says only that a name was free, which it also is in a lake that has been made anew or put back from
 //! a backup. So a writer reads the entry that it builds on both before and after it writes.
+//!
+//! An *entry* is the JSON file of one Delta version, and the entry of a state is that of the state's version. *Log
+//! clean-up* deletes old entries once a checkpoint covers them.
 
 use std::sync::Arc;
 

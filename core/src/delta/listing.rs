@@ -1,7 +1,8 @@
 //! Finding out which files the Delta log has, in as few requests as possible.
 //!
 //! An *entry* is the JSON file of one Delta version. The *pointer* is the version that `_last_checkpoint` names, which
-//! may be out of date. The version -1 stands for none.
+//! may be out of date. The version -1 stands for none. The *head hint* is a small object that names the files which
+//! opening the lake will need, so that they can be fetched while the log is listed.
 
 use std::collections::BTreeMap;
 
@@ -39,6 +40,7 @@ impl Listing {
 
         let mut listing = Listing::default();
         // The files of each checkpoint, by its version and its number of parts. A classic checkpoint has the number 0.
+        // A v2 checkpoint has the number 1, since any one of its top-level files is complete by itself.
         let mut checkpoints = BTreeMap::<(i64, usize), Vec<String>>::new();
         for object in objects.into_iter().filter(|object| object.path > after) {
             let Some((version, kind)) = parse_path(&object.path) else { continue };

@@ -1,7 +1,8 @@
 //! What the Delta log says about a *live* file: one that has been added to the table, and not removed.
 //!
 //! Every row has a key of four columns. The log records the bounds of each file's keys, by which a reader finds the
-//! file.
+//! file. `tensor_id` names the row's tensor, and is 0 for metadata. `slot` orders a tensor's chunks, and for metadata
+//! is a version number. `write_id` names the write that made the row, and `ordinal` tells that write's rows apart.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -47,8 +48,9 @@ impl FileKind {
         }
     }
 
-    /// A fresh path that says when the file was begun, which is never before `vacuum_cutoff`. Vacuum and commits both
-    /// go by that time, so they agree whatever the clocks say.
+    /// A fresh path that says when the file was begun, in microseconds. Vacuum may delete uncommitted files that were
+    /// begun before `vacuum_cutoff`, so the time is never earlier than that. Vacuum and commits both go by the time in
+    /// the path, so they agree whatever the clocks say.
     pub fn new_path(self, vacuum_cutoff: i64) -> String {
         let begun = chrono::Utc::now().timestamp_micros().max(vacuum_cutoff);
         format!("{PARTITION_COLUMN}={}/nd-{begun:014x}-{:016x}.parquet", self.name(), random_bits())

@@ -1,5 +1,7 @@
-//! A *mark* records a point in a lake's history. Receipts and pickled handles carry one between processes, so that the
-//! receiver can check that its lake has the same history.
+//! A *mark* records a point in a lake's history. A worker's staged writes and a pickled handle carry one between
+//! processes, so that the receiver can check that its lake has the same history.
+//!
+//! A log *entry* is the JSON file of one Delta version. No two are equal, so an entry's digest identifies a history.
 
 use ndlake_array::Result;
 use serde::{Deserialize, Serialize};

@@ -51,7 +51,7 @@ pub(crate) fn file_retention(state: &LogState) -> Result<Option<i64>> {
     interval(state, "delta.deletedFileRetentionDuration")
 }
 
-/// How long a log file must stay; `None` for ever.
+/// How long a log file must stay: 0 if the table does not say, and `None` for ever.
 pub(crate) fn log_retention(state: &LogState) -> Result<Option<i64>> {
     let is_cleaned = !state.is_off("delta.enableExpiredLogCleanup");
     let is_protected = state.has_writer_feature("checkpointProtection");

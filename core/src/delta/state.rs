@@ -26,13 +26,15 @@ pub(crate) struct LogState {
     /// The digest of the entry of `version`, to notice a lake that was deleted and made anew.
     pub entry_digest: Option<u64>,
     /// How often the handle has found the last entry that it knew gone or changed, and has restarted from a checkpoint.
-    /// That checkpoint has the same versions, but may come from other maintenance than the handle has seen.
+    /// The lake then has the same versions, but may have been put back from a backup and compacted differently. So
+    /// when this number changes, nothing that was learnt about how rows are stored can be trusted.
     pub gaps: u64,
     /// The in-commit timestamp of the entry of `version`, in milliseconds.
     pub commit_time: Option<i64>,
     /// The data files at index 0, and the metadata files at index 1. Data files pile up between compactions, and
     /// looking up a page must not have to pass them.
     files: [FileList; 2],
+    /// The tombstones that have been decoded, which leaves out those in `unread_tombstones`.
     tombstones: Arc<Vec<Arc<Remove>>>,
     /// The sections of the checkpoint that hold only tombstones. They are decoded on demand, since few callers need
     /// them.

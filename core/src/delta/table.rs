@@ -3,6 +3,10 @@
 //! A *handle* is one opened table. It must notice if its lake is replaced by another, so it remembers the last log
 //! entry that it has read, and the newest version that it has *seen*: read or written. A *preview* is a table whose
 //! state includes a commit that is not in the log.
+//!
+//! A *gap* means that the remembered log entry was found gone or changed, and the state was rebuilt from a checkpoint.
+//! Each state counts its `gaps`. A version is identified by the key of its catalog's root page, whose `slot` is the
+//! version's number.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -42,6 +46,7 @@ pub(crate) struct DeltaTable {
     /// Access to the outside files in which linked cells are.
     pub links: LinkedFiles,
     pub(crate) cache: Cache,
+    /// Local copies of recently saved rows, which spare downloading the bases of the next deltas.
     pub(crate) copies: PerProcess<Mutex<crate::spill::copies::Copies>>,
     /// The newest known state. It has no lock, so that a forked child can read it.
     state: ArcSwap<LogState>,
@@ -209,7 +214,7 @@ impl DeltaTable {
     }
 
     /// Runs `work` on the known state, and again on the current one if vacuum has deleted a file
-    /// under it. A row means the same wherever it has moved.
+    /// under it. That is safe, since a row's key stands for the same content in whichever file the row now lies.
     pub fn retrying<T>(&self, mut work: impl FnMut(&Arc<LogState>) -> Result<T>) -> Result<T> {
         const ATTEMPTS: usize = 20;
         for _ in 0..ATTEMPTS {

@@ -3,6 +3,10 @@
 //!
 //! Three states of the tensor take part: `base` is what the draft began from, `ours` is what the draft makes of it, and
 //! `theirs` is what the head has now. An *exclusive* draft depends on the whole tensor.
+//!
+//! A draft's `before` and `after` are the catalog entries of `base` and `ours`, and its `changes` are the chunks that
+//! it wrote. Its `cleared` boxes are those in which it set every cell, even where that changed no chunk. With
+//! `accepts_same_change`, as in a merge, it is no conflict if both sides made the same change.
 
 use ndlake_array::{Conflict, Error, Region, Result};
 

@@ -18,7 +18,8 @@ use crate::stream::{filtered, joined};
 pub(crate) struct Change {
     pub before: Option<Box<ChunkEntry>>,
     pub after: Option<Box<ChunkEntry>>,
-    /// If `after` is a new delta, the stored bytes of the rows that must be decoded before it.
+    /// If `after` is a new delta, the stored bytes of the rows that must be decoded before it. It is `u64::MAX` for a
+    /// committed row that has only moved to this origin, whose chain needs no check.
     pub base_bytes: u64,
 }
 

@@ -3,6 +3,8 @@
 //! A row holds a dense chunk (layout FTSF), a sparse block (BSGS) or a sparse range of coordinates (CSF). A row that is
 //! a delta has a *chain*: the rows that must be decoded before it. A *note* is an attribute whose key begins with
 //! `_ndlake:`. Notes store the parts of a tensor's description that have no column, and users do not see them.
+//!
+//! A dense chunk has *moved* if dropping or reordering steps of an axis gave it another origin, while its rows stayed.
 
 use ndlake_array::Scalar;
 use ndlake_array::{MAX_CHUNK_BYTES, Region, Result, Stats, damaged, fail, volume};
@@ -16,7 +18,8 @@ use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
 use crate::chunk::spec::{Layout, TensorSpec};
 
-/// The part of a row's key that makes it unique in the lake.
+/// The part of a row's key that makes it unique in the lake: the write that made the row, and a number that tells that
+/// write's rows apart.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct RowId {
     pub write_id: i64,
@@ -37,12 +40,13 @@ pub(crate) struct ChunkEntry {
     /// moved, the origin that its rows were written for. Otherwise empty.
     pub last: Vec<u64>,
     pub row: RowId,
-    /// A hint: the write ids in the row's chain when it was written.
+    /// The write ids in the row's chain when it was written. They let a reader open the chain's files together, and
+    /// are only a hint, since maintenance may change the chain.
     pub chain_writes: Vec<i64>,
     /// The BLAKE3 hash of the cells, by which chunks are compared without reading them.
     pub hash: [u8; 32],
-    /// The number of cells, two counts of NaNs, the minimum, the maximum and the two halves of the sum. An entry that
-    /// was made for a link has only the number of cells.
+    /// The numbers of cells, of NaNs and of negative NaNs. If the cells have a range, the minimum, the maximum and the
+    /// low and high halves of the sum follow. An entry that was made for a link has only the number of cells.
     pub stats: Vec<i64>,
 }
 

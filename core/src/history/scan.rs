@@ -1,4 +1,7 @@
 //! Reading a paged tree in key order, alone or beside another tree, with a bounded number of pages in memory.
+//!
+//! A *page* is a stored node of the tree: a leaf with entries, or an inner node with children. A page never changes,
+//! so two trees that refer to the same page have the same entries below it.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;

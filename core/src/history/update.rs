@@ -1,5 +1,8 @@
 //! Applying a sorted stream of updates to a copy-on-write tree. Only the pages on the paths to updated keys are written
 //! anew, and the new tree shares all others with the old one.
+//!
+//! A *page* is a stored node: a leaf with `entries`, or an inner node whose `pages` refer to its children. The root is
+//! returned to the caller, and is not stored here.
 
 use std::iter::Peekable;
 

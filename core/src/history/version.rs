@@ -1,7 +1,7 @@
 //! Versions, the ways to name one, and searches of their ancestry.
 //!
-//! A *tip* is the newest version of a branch. A parameter `all` is the whole history, in which `all[i]` is version `i +
-//! 1`.
+//! A *tip* is the newest version of a branch. A parameter `all` is the whole history, in which `all[i]` is version
+//! `i + 1`.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;

@@ -1,5 +1,8 @@
 //! Local copies of the rows of the last saved model checkpoint, so that saving the next one need not download the bases
 //! of its deltas.
+//!
+//! A *save* is a transaction that asks to keep such copies. A row is kept as its *pages*, the encoded Parquet pages of
+//! its payload.
 
 use std::collections::HashMap;
 
@@ -8,7 +11,7 @@ use bytes::Bytes;
 use super::file::SpillFile;
 use crate::chunk::page::Page;
 
-/// A row's id and checksum.
+/// A row's write id, ordinal and checksum. The checksum tells a re-encoded row from its earlier form.
 pub(crate) type Key = [i64; 3];
 
 /// A page whose body is in the temporary file.

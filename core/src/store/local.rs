@@ -206,6 +206,8 @@ impl Folder {
         Ok(())
     }
 
+    /// Writes a file durably. `Create` and `Hint` stage it first: `Create` then fails if the path is taken, and `Hint`
+    /// replaces the file there. `Fresh` writes in place, since nobody else knows the name yet.
     pub fn put(&self, path: &str, bytes: &[u8], mode: Put) -> Result<()> {
         tracing::debug!(bytes = bytes.len(), "write {path:?}");
         let path = self.locate(path);

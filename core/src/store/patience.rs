@@ -2,6 +2,8 @@
 //!
 //! object_store retries every failure alike and gives every request the same time. A dead endpoint should fail soon,
 //! but a throttling one deserves minutes, and so does a large upload on a slow network.
+//!
+//! The client also removes from each listing the *odd keys*, which object_store cannot parse as paths.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -217,6 +217,8 @@ impl Remote {
         })
     }
 
+    /// Writes an object in one request. Readers can do without a `Hint`, so if the store throttles that write, it is
+    /// given up and counts as done.
     pub fn put(&self, path: &str, bytes: impl Into<PutPayload>, mode: Put) -> Pending<()> {
         let payload = bytes.into();
         let mut options = PutOptions::from(if mode == Put::Create { PutMode::Create } else { PutMode::Overwrite });

@@ -2,7 +2,8 @@
 //!
 //! A codec turns the cells of a row into a *payload*, which is what the row stores. A *whole* row decodes alone. A
 //! *delta* stores the change from an earlier state of the chunk, its *base*. A *word* is a cell, or half of a complex
-//! cell, taken as an unsigned integer.
+//! cell, taken as an unsigned integer. The *extent* of a dense row is the shape of the box of cells that it stores,
+//! which begins at the chunk's corner and may be smaller than the chunk.
 
 use bytes::Bytes;
 use ndlake_array::kernels::count_changed;

@@ -3,6 +3,9 @@
 //! The stored payload is a JSON list of *pieces*. Each gives a box of the chunk, and the bytes that hold its cells: a
 //! range of a file, or an inline value. The codec does no I/O. A reader first fetches the pieces and replaces the
 //! payload by [`Payload::Cells`], and only that can be decoded here.
+//!
+//! A piece's range is the `length` bytes from `offset` on. Undoing its `filters` turns those into `size` decoded bytes,
+//! in which the first cell is at byte `start`, and neighbours along each axis are `strides` bytes apart.
 
 use ndlake_array::{DType, Piece, Region, Result, damaged, fail};
 

@@ -12,7 +12,7 @@ use crate::chunk::content::Content;
 use crate::chunk::layout::values;
 use crate::chunk::page::{Form, Lists, Payload};
 
-/// From this percentage of changed words on, a row is stored whole.
+/// From this percentage of changed numbers on, a row is stored whole. A complex cell counts as two numbers.
 const MAX_CHANGED_PERCENT: usize = 80;
 
 pub(super) struct Values;
@@ -58,6 +58,7 @@ fn as_multiples(dtype: DType, cells: &[u8]) -> Option<Lists> {
         || DigitRange::of(&numbers),
     );
     let max_bits = (8 * dtype.component().size() as i32 - 4).min(52);
+    // With `lowest` in this range, both the unit and its inverse are normal doubles.
     if has_special || !(1..2046).contains(&lowest) || highest - lowest > max_bits {
         return None;
     }
@@ -81,6 +82,7 @@ fn unit_of(dtype: DType, lists: &Lists) -> Option<f64> {
 /// Fills `out` with floats of the dtype `component`, which are the leading `multiples` times `unit`.
 fn multiply(component: DType, multiples: &[i64], unit: f64, out: &mut [u8]) {
     if component == DType::Float32 {
+        // `as_multiples` keeps the multiples of a 32-bit float below 2^29, so they fit an `i32`.
         let cells = out.as_chunks_mut().0.iter_mut().zip(multiples);
         return vectorised(
             #[inline(always)]

@@ -1,4 +1,7 @@
 //! The table of all row codecs, and the handle by which a row names one.
+//!
+//! A *row index* is the part of a data file that says where each of its rows lies. A *reader feature* is a name that a
+//! lake records once it uses a newer codec, so that releases without that codec refuse the lake.
 
 use std::fmt;
 

@@ -3,6 +3,9 @@
 //!
 //! There are three choices: whether to set one common word apart, whether to try a dictionary, and along which axes to
 //! take differences. A set of axes is a bit mask, in which bit 0 is the last axis that is longer than 1.
+//!
+//! A word that is set apart is *special*: a tile stores only where it occurs. A *dictionary* lists the distinct words,
+//! so that tiles can hold indices into it. *Residuals* are what is left of words after their differences are taken.
 
 use std::sync::LazyLock;
 

@@ -3,6 +3,9 @@
 //! The first part is the *dictionary* of the chunk's distinct words, and is empty if there is none. The other parts are
 //! the tiles in C order. With a dictionary, tiles hold *ranks*, which are indices into it. A *word* is a cell, or half
 //! of a complex cell.
+//!
+//! Tiles may *set apart* one common word, and then store only where it occurs. A *recipe* names that word, and the axes
+//! along which differences are taken. All tiles of a chunk are encoded with one recipe.
 
 use bytes::Bytes;
 use ndlake_array::kernels::Word;

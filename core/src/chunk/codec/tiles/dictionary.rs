@@ -92,6 +92,7 @@ pub(super) fn encode<W: Word>(mut dictionary: Vec<u8>, is_float: bool) -> Result
     let count = (dictionary.len() / W::BYTES) as u64;
     let mut out = Vec::new();
     put_varint(&mut out, count);
+    // The words are sorted, so the tile stores the small difference of each from the one before it.
     let recipe = Recipe::<W> { axes: 1, special: None };
     tile::encode(&mut dictionary, &[count], is_float, &recipe, &mut out)?;
     Ok(out)

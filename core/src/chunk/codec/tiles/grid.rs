@@ -31,7 +31,8 @@ pub(crate) fn fits(extent: &[u64], tile: &[u64], count: usize) -> bool {
     tile.len() == extent.len() && !tile.contains(&0) && counts.fold(1, u64::saturating_mul) == count as u64
 }
 
-/// Visits the runs of cells that make up a tile. Each lane leads from the chunk's buffer to the tile's.
+/// Visits the runs of cells that make up a tile. Each `Lane` gives one run's place in the chunk's buffer, as its
+/// source, and in the tile's buffer, as its target.
 pub(super) fn runs(extent: &[u64], tile: &Region, cell_size: usize, mut visit: impl FnMut(Lane)) {
     let from = c_strides(extent, cell_size);
     let to = c_strides(&tile.extent, cell_size);

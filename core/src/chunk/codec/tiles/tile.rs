@@ -82,8 +82,9 @@ struct Passes<'a> {
 }
 
 impl<'a> Passes<'a> {
-    /// A last stride of 1 makes all listed words serial. With any other, only the words below that stride are, since
-    /// the outer passes find no neighbour for them. `len` is the tile's size in bytes.
+    /// If the last stride is 1, its pass is the second stage, and covers all listed words. Otherwise the second stage
+    /// covers only the listed words whose position is below the last stride, since the outer passes find no neighbour
+    /// for them. `len` is the tile's size in bytes.
     fn of<W: Word>(strides: &'a [usize], holes: &[Range<usize>], len: usize) -> Self {
         let (outer, end) = match strides {
             [outer @ .., 1] => (outer, len),
