@@ -66,6 +66,7 @@ def overlaid(text: str, attrs: Mapping[Any, Any]) -> str:
 
 
 def _revived(value: Any) -> Any:
+    """Turns the texts of `_NOT_FINITE` into floats. A list that has any other text stays as it is."""
     if isinstance(value, list):
         items = [_revived(item) for item in value]
         return value if any(isinstance(item, str) for item in items) else items

@@ -40,6 +40,7 @@ def dtype_named(name: str) -> np.dtype:
 
 
 def is_text(dtype: np.dtype) -> bool:
+    """Whether the cells are strings or bytes, which are both called text. Objects are taken to be text."""
     return dtype.kind in "OSUT"
 
 
@@ -62,7 +63,10 @@ def objects(dtype: np.dtype) -> np.dtype:
 
 
 def buffer(array: np.ndarray) -> np.ndarray:
-    """Returns a view that the buffer protocol can export, whatever the dtype and rank."""
+    """Returns a view that the buffer protocol can export, whatever the dtype and rank.
+
+    The view has an extra leading axis of length 1, which the native module skips.
+    """
     return array[None].view(f"V{array.itemsize}")
 
 
@@ -162,7 +166,7 @@ def copy_into(target: Any, cells: np.ndarray) -> None:
         return
     torch = sys.modules["torch"]
     source = to_torch(cells).reshape(target.shape)
-    # These modes belong to a thread, and this may not be the caller's.
+    # PyTorch's modes belong to a thread, and this thread may not be the caller's, so they are set here.
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if cells.dtype == ml_dtypes.float4_e2m1fn and target.dtype == source.dtype:
             target.detach().view(torch.uint8).copy_(source.view(torch.uint8))

@@ -4,7 +4,7 @@ Tensors and attributes alone would not give the same dict back, so each has a *n
 
 The keys of a note:
 
-- `at`: the position of the entry in its dict, after the positions of the dicts around it.
+- `at`: a list with the position of each dict on the way to the entry, and last the entry's position in its own dict.
 - `key`: the entry's key, if the name alone would give another.
 - `kind`: for a dict, its class, as `_values.kind_of` gives it.
 - `is_scalar`: whether the value was a NumPy scalar.
@@ -181,6 +181,7 @@ class Flat:
         return staging
 
     def _claim(self, name: str) -> str:
+        """Reserves a full name for one value, and returns it."""
         if name in self._names:
             raise InvalidError(f"two keys would both be saved as {name!r}")
         self._names.add(name)

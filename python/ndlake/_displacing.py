@@ -1,4 +1,10 @@
-"""Finds what a `save` removes: with `replace` the rest of its group, and otherwise what its keys stood for before."""
+"""Finds what a `save` removes: with `replace` the rest of its group, and otherwise what its keys stood for before.
+
+`save` leaves a *note*, a hidden attribute, on each tensor and group, and a group's note has one for each attribute
+under `entries`. In a note, `at` has one position for each level of dicts on the way to the value, `key` is the encoded
+key if the name alone would give another, and `value` is the encoded value. An array inside an attribute's value is a
+*part*, and is stored as a tensor at or below the attribute's name. `Flat` is the dict that is being saved, taken apart.
+"""
 
 import json
 from typing import Any
@@ -80,6 +86,7 @@ def displaced(tx: NativeTransaction, flat: Flat, replace: bool) -> tuple[set[str
 
 
 def _displaced_by_keys(tx: NativeTransaction, flat: Flat) -> tuple[set[str], list[str]]:
+    """`displaced` for a save without `replace`. Raises `ExistsError` rather than remove what no dict has put there."""
     attributes = {prefix + key for prefix, group in flat.groups.items() for key in group.attributes}
     dicts = flat.dict_names()
     keys = {*attributes, *dicts, *flat.tensors}

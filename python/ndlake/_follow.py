@@ -52,7 +52,7 @@ def _check(tensor: Tensor, target: Any, view: View) -> None:
 
 
 def independent(updates: Sequence[Update]) -> list[list[Update]]:
-    """Checks the updates, and groups them so that the groups can run side by side."""
+    """Checks the updates, and groups them so that no two groups share memory, and all can run side by side."""
     views = [View.of(update.target) for update in updates]
     for update, view in zip(updates, views, strict=True):
         _check(update.tensor, update.target, view)
@@ -87,7 +87,7 @@ def _is_held(update: Update) -> bool:
 
 
 def run(updates: Sequence[Update]) -> None:
-    """Carries out updates whose targets may share memory."""
+    """Carries out updates whose targets may share memory. Raises if one update has overwritten another's cells."""
     distinct: dict[View, Update] = {}
     for update in updates:
         distinct.setdefault(View.of(update.target), update)

@@ -1,4 +1,8 @@
-"""Reads whole tensors for `load`, dense or sparse as they were written."""
+"""Reads whole tensors for `load`, dense or sparse as they were written.
+
+A tensor's *form* is a note, a hidden attribute, that names the `library` of the array that the tensor was written from.
+The form `_sparse.DENSE` marks a dense array in a sparse layout. A tensor may have no form.
+"""
 
 import json
 from typing import Any

@@ -1,4 +1,7 @@
-"""The native module. Reports and attributes cross as JSON text."""
+"""The native module. Reports and attributes cross as JSON text.
+
+Only the types are declared here. The Rust file of each class in `python/src` says what its calls and tuples mean.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""Rebuilds a nested dict from the tensors, attributes and notes that `_dicts` has made of it."""
+"""Rebuilds a nested dict from the tensors, attributes and notes that `_dicts` has made of it.
+
+A *note* is a hidden attribute that says how to give a value back. `at` is the value's position in each dict on the way
+to it, `key` its encoded key if the name alone would give another, and `kind` the class of a dict. `value` is the exact
+value, encoded, and counts only while `of` equals the digest of what is stored. A group's note has the notes of its
+attributes under `entries`. The attribute `PLAIN` names the Python type of a tensor that was no array.
+"""
 
 import json
 from collections.abc import Mapping
@@ -70,6 +76,7 @@ class Nest:
         if not isinstance(cells, np.ndarray):
             return self._array(cells)
 
+        # The tensor may be a list of arrays, stacked. Each is noted as its number in the stack, and its own rank.
         def find(place: list[int], is_torch: bool) -> Any:
             row, rank = place
             index: Any = (*np.unravel_index(row, cells.shape[: cells.ndim - rank]), ...)

@@ -1,6 +1,7 @@
 """Writes whole tensors, and dicts that `_dicts.Flat` has taken apart, into a native transaction.
 
-Tensors are *tied* if a dict has the same cells under several keys, as a model has with shared weights.
+Tensors are *tied* if a dict has the same cells under several keys, as a model has with shared weights. A *note* is a
+hidden attribute that tells `load` how to give a value back. A group's note has those of its attributes under `entries`.
 """
 
 import json
@@ -36,6 +37,7 @@ def forget_group(tx: NativeTransaction, group: str) -> None:
 
 def save(tx: NativeTransaction, flat: Flat, replace: bool) -> None:
     """Writes the tensors and attributes of a dict, after removing the tensors and groups that they displace."""
+    # On an object store this keeps local copies of the chunks, so the next save need not download its deltas' bases.
     tx.keep_bases()
     old_attributes = {prefix: tx.group_attributes(prefix) for prefix in flat.groups}
     displaced_tensors, displaced_groups = _displacing.displaced(tx, flat, replace)

@@ -1,7 +1,8 @@
 """Converts sparse arrays of SciPy, PyTorch and pydata/sparse to lists of cells, and back.
 
-A tensor's layout does not tell what the caller gave, since either kind of array can be stored in any layout. A note
-does: its *form* has the `library`, the `rank`, and what that library needs to make the same type again.
+A tensor's layout does not tell what the caller gave, since either kind of array can be stored in any layout. A note,
+which is a hidden attribute, does tell. It is the tensor's *form*, and has the `library`, the `rank`, and what that
+library needs to make the same type again.
 """
 
 import importlib

@@ -110,6 +110,7 @@ class Tensor(Reopened[NativeTensor]):
         return array, _cells.buffer(array)
 
     def _read(self, terms: list[Any]) -> np.ndarray:
+        """Reads the outer product of `terms`, the items of an index in native form. No terms select all cells."""
         if _cells.is_text(self.dtype):
             shape, cells = self._native.read_texts(terms)
             return _cells.view(cells, self.dtype).reshape(shape)
@@ -141,6 +142,8 @@ class Tensor(Reopened[NativeTensor]):
             return _indexing.as_numpy_gives(self._read(terms), terms)
         if isinstance(key, list | np.ndarray) and np.ndim(key) == 1 and np.asarray(key).dtype.kind == "i":
             return self.take(key)
+
+        # `axes` has the coordinates that the key uses, and `inner` picks the result from their outer product.
         axes, inner = _indexing.advanced(key, self.shape)
         if points := _indexing.scattered(axes, inner):
             return self._points(points, axes[len(points) :])

@@ -256,7 +256,7 @@ class Transaction:
             warnings.warn(message, stacklevel=4)
 
     def _variable_to_append(self, name: str, value: Any, axis: int | str) -> Variable:
-        """Converts a value for the join. A new tensor gets `axis` as its first dimension, if `axis` is a name."""
+        """Converts a value for the native `join`. A new tensor gets `axis` as its first dimension, if it is a name."""
         try:
             stored = self[name]
         except NotFoundError:
@@ -295,6 +295,7 @@ class Transaction:
         """
         dtype_name = _cells.name_of(dtype)
         self._native.create(name, dtype_name, shape, _convert.storing_of_new(name, options, dtype_name))
+        # A replaced tensor may have left a hidden attribute that says which kind of array `load` should give.
         _notes.set_form(self._native, name, None)
         return self[name]
 
@@ -412,6 +413,7 @@ class Transaction:
         # The dtype only serves to convert a fill value, and there is none.
         storing = _convert.storing(options, "float64")
         ways = {"append": append, "stack": stack, "region": region, "insert": insert, "upsert": upsert}
+        # A way counts as chosen unless its dimension is None. `add` has no dimension, so it gets an empty one.
         joining = (Way([*ways.items(), ("add", "" if add else None)]), keep_last)
         reading = (coordinates, strict, follow_links, link)
         with self._like(prefix, like):

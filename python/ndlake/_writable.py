@@ -96,6 +96,7 @@ class WritableTensor:
         return self._basics().names_axes
 
     def _read(self, terms: list[Any]) -> np.ndarray:
+        """Reads the outer product of `terms`, the items of an index in native form. No terms select all cells."""
         shape, cells = self._native.read(self.name, terms)
         return _cells.view(cells, self.dtype).reshape(shape)
 
@@ -113,6 +114,8 @@ class WritableTensor:
         """
         if (terms := _indexing.basic(key)) is not None:
             return _indexing.as_numpy_gives(self._read(terms), terms)
+
+        # `axes` has the coordinates that the key uses, and `inner` picks the result from their outer product.
         axes, inner = _indexing.advanced(key, self.shape)
         return self._read(_indexing.outer(axes))[inner]
 
@@ -156,7 +159,7 @@ class WritableTensor:
 
     def _assign_dense(self, terms: list[Any], array: np.ndarray) -> None:
         if array.ndim == 0 and _cells.cell(array, self.dtype) == self._fill:
-            # Clearing visits stored chunks only, however vast the selection.
+            # None sets the cells to the fill value. That visits only the stored chunks, however vast the selection.
             self._native.assign(self.name, terms, None)
             return
         shape = self._native.selected_shape(self.name, terms)

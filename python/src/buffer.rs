@@ -71,6 +71,7 @@ pub struct Data {
     big_endian: bool,
     /// `None` for a dense array.
     coords: Option<Vec<Borrowed>>,
+    /// For a list of cells, the shape of the array that they are in, if that is known.
     shape: Option<Vec<u64>>,
     /// For text, where `values` holds the bytes of the cells: the shape of the cells, and the shape to broadcast them
     /// to.

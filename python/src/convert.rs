@@ -70,6 +70,7 @@ pub struct Storing {
 impl Storing {
     pub fn options(self) -> Result<WriteOptions> {
         let mut options = WriteOptions::default();
+        // Without a layout, a dense array is not made sparse by its contents, nor a list of cells dense.
         options.keep_kind = self.layout.is_none();
         options.layout = self.layout.as_deref().unwrap_or("auto").parse()?;
         options.codec = self.codec.map(|codec| codec.parse()).transpose()?;

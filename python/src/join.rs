@@ -71,9 +71,12 @@ pub fn with_variables<T>(variables: &[Variable], work: impl FnOnce(&[NewVariable
 #[derive(IntoPyObject)]
 pub struct Placed {
     name: String,
+    /// For each axis of the tensor, the variable's axis.
     order: Vec<usize>,
+    /// For each axis of the tensor, the variable's steps in the order of writing; `None` for all steps as they are.
     steps: Vec<Option<Vec<u64>>>,
     origin: Vec<u64>,
+    /// Whether the tensor is being replaced, but keeps its old cells until the caller writes.
     has_old_cells: bool,
 }
 

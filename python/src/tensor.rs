@@ -101,12 +101,13 @@ impl Tensor {
 
     /// Makes `buffer`, which should hold all cells of `old`, hold those of this tensor. Fetches only what has changed.
     fn update(&self, py: Python<'_>, old: &Tensor, mut buffer: Borrowed) -> PyResult<()> {
+        // The claim makes any other call that would write to these addresses wait.
         let _claim = Claim::take(py, buffer.addresses())?;
         // SAFETY: every call that writes to an array of the user's holds a claim on its memory.
         released(py, || self.0.update(&old.0, unsafe { buffer.output() }?))
     }
 
-    /// Reads the cells of a selection that are set.
+    /// Reads the cells of a selection that differ from the fill value.
     fn cells(&self, py: Python<'_>, terms: Vec<Term>) -> PyResult<SparseCells> {
         released(py, || {
             let selection = selection(terms, self.0.shape())?;
@@ -115,7 +116,7 @@ impl Tensor {
         })
     }
 
-    /// The origin and the extent of each stored chunk or row.
+    /// The origin and the extent of each stored chunk.
     fn stored_regions(&self, py: Python<'_>) -> PyResult<Vec<(Vec<u64>, Vec<u64>)>> {
         released(py, || {
             let mut regions = Vec::new();

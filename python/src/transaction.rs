@@ -1,6 +1,10 @@
 //! The native `Transaction`: changes to a lake that become one version. `terms` are the items of a NumPy-style index.
 //!
-//! Several Python threads may share one, so it is behind a lock, which is taken with the GIL released.
+//! To *join* is to add variables to a stored group in a `Way`, such as appending along a dimension. A *deferred*
+//! variable gives only its dtype and shape, and the caller writes its cells afterwards. A *receipt* describes changes
+//! that are not committed, so that another transaction can absorb them.
+//!
+//! Several Python threads may share a transaction, so it is behind a lock, which is taken with the GIL released.
 
 use std::sync::Mutex;
 
@@ -146,6 +150,7 @@ impl Transaction {
         self.with(py, |tx| ndlake_dataset::drop_steps(tx, group, dim, &which.into_steps()?))
     }
 
+    /// Drops all but the last `count` steps of `dim`, in the named tensors and in all that share their coordinate.
     fn keep_last(&self, py: Python<'_>, names: Vec<String>, dim: &str, count: u64) -> PyResult<()> {
         self.with(py, |tx| ndlake_dataset::keep_last(tx, &names, dim, count))
     }
@@ -301,6 +306,7 @@ impl Transaction {
         self.with(py, |tx| tx.spec(name).map(|spec| spec.tolerance.is_some()))
     }
 
+    /// On an object store, keeps local copies of the rows that are written, as bases for the next save's deltas.
     fn keep_bases(&self, py: Python<'_>) -> PyResult<()> {
         self.with(py, |tx| {
             tx.keep_bases();
@@ -308,6 +314,8 @@ impl Transaction {
         })
     }
 
+    /// From now on, stores each dense tensor that is written whole in `group` as a delta against the tensor of the same
+    /// name in `like`: a group, a version, a tag, a branch or `VERSION:GROUP`. `None` ends this.
     fn write_like(&self, py: Python<'_>, group: &str, like: Option<&str>) -> PyResult<()> {
         self.with(py, |tx| tx.write_like(group, like))
     }

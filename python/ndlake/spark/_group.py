@@ -1,4 +1,8 @@
-"""Reading a group in parts, each of which is a query of `dataset()`."""
+"""Reading a group in parts, each of which is a query of `dataset()`.
+
+`dataset()` is the table function of ndlake's SQL that gives a group's table: first a column of labels for each
+dimension, and then a column for each variable.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -46,6 +50,7 @@ class GroupReader:
         self.group = options["tensor"].strip("/")
         self.variables = [name.strip() for name in options.get("variables", "").split(",") if name.strip()]
         self.partition_bytes = int(options.get("partitionbytes", PARTITION_BYTES))
+        #: The schema of the group's table, before its types are converted for Spark.
         self._stored = self._query("*", "LIMIT 0").schema
 
     def _query(self, columns: str, rest: str) -> pa.Table:
@@ -80,7 +85,7 @@ class GroupReader:
         largest = max(members, key=lambda tensor: (tensor.ndim, tensor.size))
         dims = self._stored.names[: largest.ndim]
         rows = largest.size if largest.layout == "ftsf" else largest.usage()["stored_cells"]
-        # A value is counted as 8 bytes.
+        # The number of parts that is wanted. A value is counted as 8 bytes.
         wanted = math.ceil(8 * len(self._stored) * rows / self.partition_bytes)
 
         # The axes are cut one after another, in multiples of a chunk's length, until there are enough parts.

@@ -54,7 +54,7 @@ def _narrowed(indices: range, low: int, high: int) -> range:
 
 
 class _FilteringReader(_Reader):
-    """Also narrows the chunks by the query's filters on dimensions.
+    """Also narrows `axes`, the selected indices of each axis, by the query's filters on dimensions.
 
     It is opt-in: Spark reuses the narrowed reader for a later query without filters on the same
     DataFrame, and gives a reader no way to notice.
@@ -73,6 +73,7 @@ class _FilteringReader(_Reader):
 
 @dataclass
 class _Receipt(datasource.WriterCommitMessage):
+    #: What `Transaction.stage` returned for the chunks that one task has uploaded.
     receipt: bytes
 
 

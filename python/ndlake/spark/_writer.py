@@ -1,4 +1,8 @@
-"""Writing rows of coordinates and a value."""
+"""Writing rows of coordinates and a value.
+
+A *receipt* is the bytes that `Transaction.stage` returns for a task's uploaded chunks. To *pack* decoded values is to
+turn them into stored cells by CF's attributes, such as `scale_factor` and `_FillValue`.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -19,11 +23,13 @@ from ndlake.spark._options import PARTITION_BYTES, numbers, open_lake
 def _is_decoded(tensor: Tensor, column: StructField) -> bool:
     """Whether the floats in a column are decoded values, which must be packed to become the tensor's cells."""
     own = _cells.name_of(tensor.dtype)
+    # Asks whether plain numbers of the tensor's own dtype, without attributes, would have to be packed.
     found = _native.as_stored((own, tensor._native.attributes()), (own, "{}"), None)
     if found is None:
         return False
     _, is_packed = found
     is_coded = is_packed or {"_FillValue", "missing_value"} & tensor.attrs.keys()
+    # Stored floats look like decoded ones, so only the column's name tells: a group's table names it after the tensor.
     is_variable = column.name == tensor.name.rpartition("/")[2] and column.name != "value"
     return bool(is_coded) and (tensor.dtype.kind != "f" or is_variable)
 

@@ -3,6 +3,8 @@
 Such a loader shares an iterable dataset out by itself, so the dataset must give it all rows and not one rank's. It
 tells the dataset nothing, and the same dataset may serve a plain DataLoader too. Only the call stack shows which of
 them is asking. A forked worker inherits that stack.
+
+A *pass* is one iteration over a loader. A *stateful* loader is one that wraps torchdata's `StatefulDataLoader`.
 """
 
 import inspect
@@ -38,6 +40,7 @@ def receivers(processes: int) -> int | None:
 
 
 def is_calling() -> bool:
+    """Whether any of Accelerate's loaders is on the call stack."""
     return any(_frames())
 
 

@@ -1,7 +1,8 @@
 """Reads the batches of one pass, one load ahead of their use.
 
 A *step* gives every rank one batch. A *load* is a run of the epoch's rows that are read together, given as the edges of
-its windows. A *part* is one worker's rows of a load.
+its *windows*, the shorter runs within which rows are shuffled. A *part* is one worker's rows of a load. With an
+`Exchange`, the first worker to reach a load reads the parts of the others too.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,6 +63,7 @@ class Batches:
                 else:
                     # A view would keep its whole load in memory.
                     pieces[-1] = _copied(pieces[-1])
+            # Frees this load before the read of another begins.
             del part
 
     def _joined(self, pieces: list[dict[str, Cells]]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Memory and a folder that a dataset shares with the workers of its DataLoaders, and with no one else.
 
 A *pass* is one iteration over the dataset. A *request* says where the next pass begins, and the first pass to begin
-*claims* it. `_cursor` has the rules for that, and this module only holds the record.
+*claims* it. `_cursor` has the rules for that, and this module only holds the record. A *position* is an
+index into an epoch's order of rows.
 """
 
 import fcntl
@@ -24,7 +25,7 @@ _RECORD = np.dtype(
     [
         # The number of requests so far.
         ("serial", "i8"),
-        # Where the requested pass begins, as a `_cursor.Start`.
+        # Where the requested pass begins, as a `_cursor.Start`: the epoch, a position in it, and batches to skip.
         ("request", "i8", 3),
         # The epoch of the passes after the requested one.
         ("epoch", "i8"),
@@ -34,7 +35,8 @@ _RECORD = np.dtype(
         # The identity of the pass that has claimed the request, and which of its workers have begun.
         ("claim", "i8"),
         ("has_begun", "u1", MOST_WORKERS),
-        # The latest pass, as a `_cursor.Running`. All zeros if no pass has begun since the request.
+        # The latest pass, as a `_cursor.Running`: its epoch, first position, positions for each batch, and process id.
+        # All zeros if no pass has begun since the request.
         ("running", "i8", 4),
         # The pass that each worker began last: its claim and number, the serial at that time, and its `Start`.
         ("began", [("pass", "i8", 2), ("serial", "i8"), ("start", "i8", 3)], MOST_WORKERS),

@@ -1,4 +1,9 @@
-"""What a group offers to `dcp.load`: the checkpoint that a `Writer` left there, and what was written in other ways."""
+"""What a group offers to `dcp.load`: the checkpoint that a `Writer` left there, and what was written in other ways.
+
+`dcp` is `torch.distributed.checkpoint`. A *member* is a tensor that a `Writer` wrote. Its note, a hidden attribute,
+gives its key and its path in the state dict, and whether it holds a pickle (`is_bytes`). A member's `prefix` is that of
+its checkpoint, or None if the tensor was copied or renamed out of the checkpoint.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -124,6 +129,7 @@ class Contents:
                 self._own[member.key] = entry
                 return
         elif member is not None and member.prefix is not None:
+            # The tensor belongs to the checkpoint of another group.
             return
         if not _loading.is_file(tensor):
             self._others[inner] = (tensor, attributes)

@@ -57,6 +57,13 @@ class Cursor:
 
     @property
     def _record(self) -> np.ndarray:
+        """The fields of the board, or this worker's copy of them.
+
+        `serial` counts the requests, `request` is the `Start` of the newest, and `epoch` is that of the passes after
+        it. `is_loaded` says that the request comes from a state, and `is_chosen` that the user chose `epoch`. `claim`
+        identifies the pass that has the request, and `has_begun` marks those of its workers that have begun. For each
+        worker, `began` has the pass that it began last, and `loaded` the state that it has loaded.
+        """
         return self.board.record if self._private is None else self._private
 
     @property
@@ -140,8 +147,10 @@ class Cursor:
         if self._private is not None:
             return None
         if number == 0:
+            # A worker's first pass follows the record as it was when the worker was forked or spawned.
             inherited = self.board.inherited
             return _offer(inherited, worker) if inherited["serial"] != self.serial else None
+        # In a later pass, the worker is late if another worker began this pass under an older request, or has gone on.
         began = self._record["began"][: worker.num_workers]
         claim = _claim(worker)
         last_claim, last_number = began[worker.id]["pass"]

@@ -1,7 +1,13 @@
 """Batches of rows for training, in one order for any number of ranks and workers.
 
 A *pass* is one iteration over the dataset. A *position* is an index into an epoch's order of rows. A *step* takes the
-next positions, and gives every rank one batch. A *request* says where the next pass begins.
+next positions, and gives every rank one batch. A *request* says where the next pass begins. The `Cursor` keeps it on
+a *board* in shared memory, where the workers of a DataLoader find it.
+
+A pass's *origin* is the position at which it begins, and a *stride* is the number of positions in a step. Accelerate
+may *deal out* the batches: it then takes `receivers` of them for one step of training, whose positions are the
+*training stride*. *Blocks* are the runs of rows that an epoch shuffles. A `Source` is all that, with the epoch, fixes
+the row at a position.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Finds a process's share of an epoch. That is done when iterating, since a dataset may be older than its group."""
+"""Finds a process's share of an epoch. That is done when iterating, since a dataset may predate the process group.
+
+A loader from `Accelerator.prepare` may *deal out* the batches by itself, and then takes `receivers` of them for one
+step of training. The *board* is shared memory in which a worker finds its parent's rank and world size.
+"""
 
 from multiprocessing import context
 from typing import Any

@@ -1,4 +1,9 @@
-"""The storage reader of `torch.distributed.checkpoint`."""
+"""The storage reader of `torch.distributed.checkpoint`.
+
+An `Entry` is one value that can be loaded. Its `source` is a `Tensor`, a `Pickled` (a tensor that holds a pickle), or
+the value itself. Its `form` is the shape and the dtype if PyTorch gets it as a tensor, and otherwise None. A plan's
+`storage_data` is the number of the version that the coordinator has opened, which all ranks then read.
+"""
 
 import dataclasses
 import io

@@ -95,6 +95,7 @@ def of_whole_pass(state: Mapping[str, Any]) -> Saved:
     if not found or len(found) != max(found[0].progress.workers, 1):
         raise InvalidError("this is neither the state of one ndlake.torch.Dataset nor of a StatefulDataLoader over one")
     source, last = max(found, key=lambda saved: saved.progress.batches)
+    # A StatefulDataLoader may record its workers' states only now and then, and counts the batches since.
     position = last.position + state.get("_steps_since_snapshot", 0) * last.stride
     if state.get("_iterator_finished"):
         position = source.rows

@@ -101,5 +101,7 @@ class Steps:
         own = slice(self.share.rank * size, (self.share.rank + 1) * size)
         if not is_shuffled:
             return table[:, own]
+        # A position's depth says how far into its window's chunks its row lies. A rank takes the same range of depths
+        # from every step, and so needs few of the chunks.
         by_depth = np.argsort(depth(table.ravel()).reshape(table.shape), axis=1)
         return np.take_along_axis(table, np.sort(by_depth[:, own], axis=1), axis=1)

@@ -1,4 +1,9 @@
-"""The storage writer of `torch.distributed.checkpoint`."""
+"""The storage writer of `torch.distributed.checkpoint`.
+
+The coordinator picks the base version, and each tensor's name and chunk shape. Each rank then uploads the chunks that
+lie wholly in its shards, and sends the coordinator a *receipt* for them along with its other cells. `finish` commits it
+all. A *note*, a hidden attribute, marks each tensor as a member of the checkpoint.
+"""
 
 import dataclasses
 import io
@@ -183,6 +188,7 @@ class Writer(StorageWriter):
         passed: list[_Passed] = []
         self._lake.refresh()
         with self._lake.commit(base=base) as tx:
+            # On an object store this keeps local copies of the chunks, as bases for the deltas of the next save.
             tx._native.keep_bases()
             stored = set(tx.keys())
             for item in plan.items:

@@ -1,4 +1,8 @@
-"""The variables of all groups of one write, which are joined to the lake at once."""
+"""The variables of all groups of one write, which are joined to the lake at once.
+
+To *join* is to add variables to the stored ones in a `Way`, such as appending along a dimension. The cells of a Dask
+array are *deferred*: the join gets only their dtype and shape, and answers with a *placement* that says where they go.
+"""
 
 import warnings
 from typing import Any, NamedTuple
@@ -63,6 +67,8 @@ def join(tx: Transaction, queued: dict[str, Queued], way: Way, *, compute: bool)
     placed = []
     for place in placements:
         tensor = tx[place["name"]]
+        # A replaced tensor may keep its old cells until the new ones are written. Without `compute` it is committed
+        # before that, so the old cells are cleared.
         if place["has_old_cells"] and not compute:
             tensor[...] = _cells.view(np.frombuffer(tensor._fill, np.uint8), tensor.dtype)[0]
         array = _arranged(queued[tensor.name].variable.data, place["order"], place["steps"])

@@ -1,4 +1,8 @@
-"""Writing Dask arrays. Workers encode and upload their blocks, and only receipts come back."""
+"""Writing Dask arrays. Workers encode and upload their blocks, and only receipts come back.
+
+A *block* is one piece of a Dask array, and a *chunk* one piece of a tensor. A *receipt* is the bytes that
+`Transaction.stage` returns, from which `absorb` adds the changes to another transaction.
+"""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -53,7 +57,7 @@ class _Task:
 
 
 def _edges(lengths: Sequence[int], low: int, chunk: int) -> list[int]:
-    """The edges along one axis of blocks that begin at `low`, with each inner edge moved to the nearest of a chunk."""
+    """The edges along one axis of blocks that begin at `low`, with each inner edge moved to the nearest chunk edge."""
     *inner, end = accumulate(lengths, initial=low)
     return sorted({low, end, *(min(max((edge + chunk // 2) // chunk * chunk, low), end) for edge in inner[1:])})
 
@@ -97,6 +101,7 @@ def tasks(tx: Transaction, placed: Sequence[Placed]) -> tuple[list[Any], list[Pl
     for each in placed:
         if not each.array.size:
             continue
+        # Workers cannot write text, the layout "csf", or a tensor of which this transaction has written chunks.
         if (description := tx._native.share(each.name)) is None:
             local.append(each)
             continue

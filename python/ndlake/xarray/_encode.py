@@ -1,6 +1,10 @@
 """Encodes xarray's variables as the cells and attributes that are stored.
 
 To *pack* numbers is to turn them into stored cells by CF's attributes, such as `scale_factor` and `_FillValue`.
+
+An encoding has the key `ASKED` if the caller gave it to this write, and lacks it if the variable only carries it from
+an earlier read. Attributes that begin with `_ndlake:` are hidden *notes*, from which a read restores how cells were
+held.
 """
 
 import json
@@ -31,6 +35,7 @@ def _packed(name: str, variable: xr.Variable, dtype: np.dtype, attributes: str, 
 def _like_stored(name: str, variable: xr.Variable, stored: WritableTensor) -> xr.Variable | None:
     """Encodes numbers as the stored tensor's are. None if the variable's attributes show that it is packed already."""
     encoding = variable.encoding
+    # The dtype and the packing that the numbers had before xarray decoded them, by which a valid range is converted.
     earlier = None
     if encoding.get("dtype") is not None and np.dtype(encoding["dtype"]).kind in "iuf":
         packing = {key: encoding[key] for key in PACKING if encoding.get(key) is not None}

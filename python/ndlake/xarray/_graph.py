@@ -1,4 +1,7 @@
-"""Finding the origins of cells, also of those that Dask has still to compute."""
+"""Finding the origins of cells, also of those that Dask has still to compute.
+
+An `Origin` records from which lake, group and version some cells were read, so that a write can refuse stale data.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,6 +1,8 @@
 """Wraps the functions of xarray in which data would lose its `Origin`, the record of where it was read.
 
 xarray gives a backend no say in them. Each wrapper only passes the call on, unless the data comes from a lake.
+
+A *traced* array is a subclass of `ndarray` that carries its origins. A *state* of a lake is one version of it.
 """
 
 import functools

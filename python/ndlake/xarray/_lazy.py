@@ -1,4 +1,8 @@
-"""Lazy cells that know which state of a lake they come from."""
+"""Lazy cells that know which state of a lake they come from.
+
+A *state* is a version's number and time. An `Origin` records from which lake, group and version some cells were read,
+so that a write can refuse stale data. `traced` attaches origins to an array in memory.
+"""
 
 import asyncio
 import hashlib

@@ -35,6 +35,7 @@ class Origin:
     state: State
     #: For each branch, the version that the latest write of this data back to its group made.
     written: dict[str, State] = field(default_factory=dict)
+    #: Identifies the origin across pickling.
     key: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +47,7 @@ class Origin:
         return _revived, (self.location, self.group, self.state, self.written, self.key)
 
 
+#: The origins of this process, by their keys.
 _living: "weakref.WeakValueDictionary[str, Origin]" = weakref.WeakValueDictionary()
 
 

@@ -1,4 +1,9 @@
-"""Groups as lazy datasets."""
+"""Groups as lazy datasets.
+
+An `Origin` records from which lake, group and version some cells were read, so that a write can refuse stale data. An
+import or a write leaves hints on how a variable was held. The hidden attribute `_ndlake:xarray` has the dtype of text,
+or the encoding of times. `_char_dim` and `_char_length` give NetCDF's axis of characters, and `_enum` an enum's names.
+"""
 
 import os
 from collections.abc import Iterable, Mapping

@@ -68,6 +68,7 @@ class Request:
 
     @property
     def if_stored(self) -> IfStored:
+        """What becomes of a stored variable that is not joined along a dimension. With "agree" it must be equal."""
         if self.is_region:
             return "agree"
         if self.mode in ("a", "a-"):
@@ -92,7 +93,10 @@ class Request:
             raise InvalidError("keep_last cannot go with compute=False")
 
     def way(self, dims: Iterable[Hashable]) -> Way:
-        """The native join's arguments, for data that has these dimensions."""
+        """The native join's arguments, for data that has these dimensions.
+
+        `windows` has the steps to overwrite along each dimension, or None for those with the data's labels.
+        """
         if self.region == "auto":
             return Way(windows=[(str(dim), None) for dim in dims])
         if isinstance(self.region, Mapping):

@@ -1,4 +1,9 @@
-"""Refusing to write data back over what has changed since it was read."""
+"""Refusing to write data back over what has changed since it was read.
+
+An `Origin` records where some cells were read: the lake, the group, and the `State`, which is a version's number and
+time. Its `written` has, for each branch, the state that the last write of those cells back to the group made. The
+*base* is the version that the transaction began from.
+"""
 
 import functools
 import os

@@ -1,4 +1,7 @@
-"""Refuses options that contradict a stored tensor, since new cells are stored like the tensor that they join."""
+"""Refuses options that contradict a stored tensor, since new cells are stored like the tensor that they join.
+
+Only what the caller gave to this write is compared. An encoding that the caller gave has the key `ASKED`.
+"""
 
 from collections.abc import Mapping
 from typing import Any

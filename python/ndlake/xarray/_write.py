@@ -1,4 +1,9 @@
-"""`write`: its arguments, the groups of a tree, and the one version that they become."""
+"""`write`: its arguments, the groups of a tree, and the one version that they become.
+
+An *origin* records from which group and version some data was read, so that writing it back over later changes can be
+refused. The *join* adds the variables of all groups to the lake, but only *places* a Dask array: it says where the
+cells go. Dask's workers then upload them, and return *receipts* that a transaction absorbs.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -275,6 +280,7 @@ def write(
             put()
             version = tx.commit()
 
+    # The origins learn of this version, so that writing the same data again does not conflict with it.
     if origins:
         written = State.of(lake.at(version))
         for origin in origins:

@@ -1,4 +1,7 @@
-"""What the Zarr store keeps among a group's attributes: its format, and at the root the keys that are no arrays."""
+"""What the Zarr store keeps among a group's attributes: its format, and at the root the keys that are no arrays.
+
+Both are *notes*, which are hidden attributes. The note "zarr" has the `format`, 2 or 3, and the note "files" the keys.
+"""
 
 from collections.abc import Iterable
 

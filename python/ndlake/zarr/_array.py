@@ -1,4 +1,8 @@
-"""The chunk keys of one tensor."""
+"""The chunk keys of one tensor.
+
+A *document* is an array's Zarr metadata. A chunk here is what one Zarr key holds, which is a whole shard if the array
+has shards. Its grid may differ from that of the tensor's own chunks.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -23,6 +27,7 @@ class Array:
         self.name = name
         self.described = described
         self.document = document
+        # An array like the document's, but with the shape of one chunk.
         sample = _documents.one_chunk(document, {})
         self.chunks = sample.shape
         self.dtype = sample.dtype
@@ -78,7 +83,7 @@ class Array:
         for origin, extent in self.source.stored_regions(self.name):
             spans = list(zip(origin, extent, self.chunks, strict=True))
             for place in product(*(range(low // length, -(-(low + size) // length)) for low, size, length in spans)):
-                # A stored chunk holds more than fill, so a Zarr chunk that has all of it need not be read.
+                # A dense tensor's stored chunk holds more than fill, so a Zarr chunk around all of it need not be read.
                 is_all_in = self.described.chunks is not None and all(
                     low // length == (low + size - 1) // length for low, size, length in spans
                 )

@@ -1,8 +1,8 @@
 """Keeps Zarr from turning a date into a number on its way into a transaction.
 
-Zarr casts what is assigned before any codec or store sees it. A date becomes a count of its own ticks since 1970, which
-in an array of "hours since 2020-01-01" is another date. So the one method that every assignment passes is wrapped.
-So is `append`, which grows the array before it assigns.
+Zarr casts what is assigned before any codec or store sees it. A date becomes a count of its dtype's unit since 1970,
+which in an array of "hours since 2020-01-01" is another date. So the one method that every assignment passes is
+wrapped. So is `append`, which grows the array before it assigns.
 """
 
 import functools

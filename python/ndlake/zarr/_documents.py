@@ -2,6 +2,17 @@
 
 What a document says and a description cannot is kept in a hidden attribute, the *note*. Attributes are *stored* as JSON
 text with their dtypes and the notes, and *shown* to Zarr as plain JSON values without them.
+
+The keys of a note:
+
+- `format`: the Zarr format, if it differs from that of the group around.
+- `consolidated`, `is_array`: whether a group has consolidated metadata, and whether the root is an array.
+- `chunks`, `dims`: the array's chunk shape and dimension names, where the tensor could not take them.
+- `record`: the dtype of an array of records, which are stored as bytes.
+- `times`: whether Zarr itself created the array with a dtype of times, so that it is shown without added units.
+- `no_fill`: whether an array of format 2 has no fill value.
+- `plain_fill`: whether `_FillValue` is an ordinary attribute, and is not in the form that xarray gives it.
+- `verbatim`: the JSON text of attributes that would not be shown again as they were given.
 """
 
 import base64

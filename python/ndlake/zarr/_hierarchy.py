@@ -2,6 +2,9 @@
 
 A *node* is a group or an array. A key is a *document* with a node's metadata, a *chunk* of an array, or else a *file*,
 which is kept in an attribute of the root.
+
+A *place* is the index of a chunk along each axis. A node's *note* is a hidden attribute: `format` is its Zarr format,
+`consolidated` says that a group has consolidated metadata, and `is_array` that the root is an array.
 """
 
 import base64

@@ -1,4 +1,8 @@
-"""The store's interface, over the blocking calls of a `Hierarchy`."""
+"""The store's interface, over the blocking calls of a `Hierarchy`.
+
+A `Hierarchy` reads a snapshot or a transaction by Zarr's keys. A `Writer` is the hierarchy of a transaction, and can
+also set and delete keys.
+"""
 
 import asyncio
 import functools
@@ -30,7 +34,7 @@ _writers: "weakref.WeakValueDictionary[str, Writer]" = weakref.WeakValueDictiona
 
 @functools.cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """A pool for each process. It is not the event loop's, since its calls wait for codecs that run in that one."""
+    """A pool for each process. The event loop's own could deadlock, since the calls wait for codecs that run in it."""
     return ThreadPoolExecutor(16, f"ndlake-zarr-{process}")
 
 
@@ -91,6 +95,7 @@ class Store(abc.Store):
                 writer = Writer(source)
                 source._adapters["zarr"] = writer
                 _writers[key] = writer
+            #: What survives pickling and identifies the store: the writer's key in `_writers`, or the snapshot.
             self._key = key
             self._hierarchy = source._adapters["zarr"]
         else:
@@ -103,7 +108,7 @@ class Store(abc.Store):
         return not isinstance(self._key, Snapshot)
 
     def __dask_tokenize__(self) -> object:
-        """A transaction may have changed between any two calls."""
+        """Gives a transaction's store a new token each time, since it may have changed between any two calls."""
         return uuid.uuid4().hex if self._is_ndlake_transaction else self._identity()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,7 +160,8 @@ class Store(abc.Store):
     async def get(
         self, key: str, prototype: BufferPrototype | None = None, byte_range: abc.ByteRequest | None = None
     ) -> Buffer | None:
-        # xarray may be imported after the store is made, but it always gets a key before it encodes anything.
+        # `prepare` wraps xarray's encoding of times. xarray may be imported after the store is made, but it always gets
+        # a key before it encodes anything.
         if self._is_ndlake_transaction:
             _xarray.prepare()
         data = await _run(lambda: self._keys.get(key, consolidates=self.read_only))

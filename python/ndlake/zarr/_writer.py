@@ -2,6 +2,11 @@
 
 A key is a *document* with a node's metadata, a *chunk* of an array, or else a *file*, which is kept in an attribute of
 the root. A *note* is a hidden attribute with what a document says and a tensor or a group cannot.
+
+A *node* is a group or an array, and a *place* is the index of a chunk along each axis. Two dicts of `Hierarchy` go by
+an array's path, and last only as long as the transaction. `declared` has the documents that were set in it. `extra` has
+the chunks that a tensor cannot give back as they came: those of only fill, and those with cells beyond its shape. The
+attribute `EXISTS` keeps a group in being that has no other, and `FILES` holds the files.
 """
 
 import base64
@@ -214,7 +219,8 @@ class Writer(Hierarchy):
             beyond[inside] = array.fill
         if beyond is not None and not array.is_fill(beyond):
             self.extra.setdefault(path, {})[place] = cells
-        # Zarr takes a shard for empty only if its index is, and the shards that it gets from here list every chunk.
+        # A chunk of only fill is remembered, so that its key exists. A shard is not: this store would list every inner
+        # chunk in the shard's index, and Zarr takes a shard for empty only if that index is empty.
         elif array.is_fill(cells[inside]) and not array.is_sharded:
             self.extra.setdefault(path, {})[place] = np.broadcast_to(array.fill, array.chunks)
         else:

@@ -4,6 +4,8 @@ xarray turns each time into a count of the units that it has decoded the stored 
 no decoding, so xarray picks units of its own, and Zarr then takes those counts for ticks. Showing the tensor as
 integers would fail the other way: Zarr casts an assigned date to the ticks of that date's unit. Either way the unit is
 lost before a store sees the chunk. So two methods of xarray's Zarr backend are wrapped, to act on a transaction only.
+
+A *tick* is the unit of a dtype of times, such as the second of `datetime64[s]`.
 """
 
 import functools
