@@ -254,6 +254,9 @@ impl Planner {
         let is_call = args.is_some() && functions::NAMES.contains(&&*function);
         let are_all_named = !given.is_empty() && given.iter().all(|arg| !matches!(arg, FunctionArg::Unnamed(_)));
         let is_travel = are_all_named || (version.is_some() && args.is_none());
+        if is_ours && schema.is_none() && args.is_none() && version.is_none() {
+            planning.note_read(reference.table());
+        }
         if !(is_ours || planning.is_confined) || !(is_call || is_travel) {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         }

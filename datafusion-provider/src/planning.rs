@@ -53,6 +53,8 @@ struct Found {
     calls: BTreeMap<String, usize>,
     /// Why a named table could not be opened. It is reported only if planning fails.
     failure: Option<Error>,
+    /// The names that were looked up, and that no table has.
+    missing: BTreeSet<String>,
 }
 
 impl Planning {
@@ -147,6 +149,22 @@ impl Planning {
 
     pub fn note_columns(&self, schema: &Schema) {
         self.found.lock().columns.extend(schema.fields().iter().map(|field| field.name().clone()));
+    }
+
+    pub fn note_missing(&self, name: &str) {
+        self.found.lock().missing.insert(name.to_owned());
+    }
+
+    /// Called for a name that the statement reads from. If no table has that name, this notes a failure with a hint.
+    pub fn note_read(&self, name: &str) {
+        if !self.found.lock().missing.contains(name) {
+            return;
+        }
+        let advice = match self.snapshot.unknown_tensor(name) {
+            Error::UnknownTensor { hint: Some(hint), .. } => format!("; {hint}"),
+            _ => String::new(),
+        };
+        self.note_failure(Error::Query(format!("table {name:?} not found{advice}")));
     }
 
     pub fn note_failure(&self, error: Error) {

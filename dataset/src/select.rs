@@ -2,7 +2,7 @@
 
 use ndlake_core::{Index, Result, Selection, Snapshot, Tensor, fail};
 
-use crate::cf::Value;
+use crate::cf::{Value, is_longitude};
 use crate::group::Group;
 use crate::labels::{Labels, ValueBudget};
 use crate::variable::Variable;
@@ -30,10 +30,10 @@ fn terms(text: &str) -> Result<Vec<(&str, String)>> {
     Ok(terms)
 }
 
-/// The index for some ascending steps: a slice if they are adjacent, and else a list.
+/// The index for some steps: a slice if each follows the one before, and else a list.
 fn index_of(steps: Vec<usize>) -> Index {
     match (steps.first(), steps.last()) {
-        (Some(&first), Some(&last)) if last - first + 1 == steps.len() => {
+        (Some(&first), Some(&last)) if steps.is_sorted_by(|a, b| a + 1 == *b) => {
             Index::Slice(Some(first as i64), Some(last as i64 + 1), None)
         }
         _ => Index::List(steps.into_iter().map(|step| step as i64).collect()),
@@ -85,8 +85,31 @@ fn steps_of_range(labels: &Labels, first: &str, second: &str) -> Result<Vec<usiz
     Ok(steps_between(labels, low.map(|(start, _)| start), high.map(|(_, end)| end)))
 }
 
+/// The steps of a range of longitudes that crosses the seam of the stored ones, from west to east. Examples are `-10:5`
+/// and `350:5` among labels from 0 to 360. `None` if the range crosses no seam.
+fn steps_across_seam(labels: &Labels, first: &str, second: &str) -> Option<Vec<usize>> {
+    let first: f64 = first.parse().ok()?;
+    let second: f64 = second.parse().ok()?;
+    let stored: Vec<f64> = labels.values.iter().map(|label| Some(label.number()?.to_f64())).collect::<Option<_>>()?;
+
+    // Ends that are given in falling order, and are close only across the seam, mean the short way round.
+    let is_short_way = first - second > 180.0 && stored.is_sorted();
+    let (west, east) = if is_short_way { (first, second + 360.0) } else { (first.min(second), first.max(second)) };
+    if !(0.0..360.0).contains(&(east - west)) {
+        return None;
+    }
+
+    let distance = |step: usize| (stored[step] - west).rem_euclid(360.0);
+    let mut steps = Vec::from_iter((0..stored.len()).filter(|&step| distance(step) <= east - west));
+    let lies_beyond = |step: &usize| !(west..=east).contains(&stored[*step]);
+    // Some grids repeat their first meridian at the end. Of the two steps, the one with the label that was asked for stays.
+    steps.sort_by(|a, b| distance(*a).total_cmp(&distance(*b)).then(lies_beyond(a).cmp(&lies_beyond(b))));
+    steps.dedup_by(|a, b| distance(*a) == distance(*b));
+    (is_short_way || steps.iter().any(lies_beyond)).then_some(steps)
+}
+
 /// The index for one label, or for a range of labels such as `30:60`.
-fn index_by_label(labels: &Labels, text: &str) -> Result<Index> {
+fn index_by_label(labels: &Labels, text: &str, are_longitudes: bool) -> Result<Index> {
     let is_end = |end: &str| end.trim().is_empty() || labels.can_read(end);
     let is_one_label = if labels.are_text() { steps_of(labels, text).is_ok() } else { labels.can_read(text) };
 
@@ -94,6 +117,11 @@ fn index_by_label(labels: &Labels, text: &str) -> Result<Index> {
     let mut splits = text.match_indices(':').map(|(at, _)| (&text[..at], &text[at + 1..]));
     let range = splits.rfind(|(first, second)| is_end(first) && is_end(second));
     let steps = match range.filter(|_| !is_one_label) {
+        Some((first, second))
+            if are_longitudes && let Some(steps) = steps_across_seam(labels, first.trim(), second.trim()) =>
+        {
+            steps
+        }
         Some((first, second)) => steps_of_range(labels, first.trim(), second.trim())?,
         None => match steps_of(labels, text)?[..] {
             [only] => return Ok(Index::At(only as i64)),
@@ -138,7 +166,10 @@ pub fn select(tensor: &Tensor, text: &str) -> Result<Selection> {
         let axis = axis_named(variable, dim)?;
         let index = match Labels::of_axis(&mut snapshot, &group, variable, axis, ValueBudget::of(tensor.lake()))? {
             Some(labels) => {
-                index_by_label(&labels, term.trim()).map_err(|error| error.about(format_args!("dimension {dim:?}")))?
+                let coordinate = group.coordinate_of(variable, axis);
+                let are_longitudes = coordinate.is_some_and(|coordinate| is_longitude(&coordinate.spec().attributes));
+                index_by_label(&labels, term.trim(), are_longitudes)
+                    .map_err(|error| error.about(format_args!("dimension {dim:?}")))?
             }
             None => index_by_number(dim, &term)?,
         };

@@ -274,7 +274,10 @@ fn in_order(labels: &[Value], stored: usize) -> Result<Vec<Range<u64>>> {
     let descends = stored > 1 && labels[1].is_below(labels[0]);
     let precedes = |a: &Value, b: &Value| if descends { b.is_below(*a) } else { a.is_below(*b) };
     if !labels[..stored].is_sorted_by(precedes) {
-        fail!(Invalid, "its stored labels are not in order, so a new step has no place among them");
+        fail!(
+            Invalid,
+            "its stored labels are not in order, so a new step has no place among them; drop the steps that repeat or are out of order"
+        );
     }
 
     let mut order = Vec::from_iter(0..labels.len());

@@ -39,6 +39,9 @@ class Storing(TypedDict, total=False):
 def storing(options: Storing, dtype: str) -> "_Storing":
     if unknown := set(options) - set(Storing.__annotations__):
         raise TypeError(f"unknown arguments {sorted(unknown)}")
+    order = options.get("axis_order")
+    if order is not None and any(isinstance(axis, str) for axis in order):
+        raise TypeError(f"axis_order takes the numbers of the axes, as in [2, 0, 1], and not {order!r}")
     fill = options.get("fill")
     attrs = options.get("attrs")
     return {

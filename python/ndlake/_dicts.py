@@ -148,6 +148,8 @@ class Flat:
     """The tensors and the groups that a dict is stored as."""
 
     def __init__(self, values: Mapping[Any, Any], prefix: str) -> None:
+        if not hasattr(values, "items"):
+            raise TypeError(f"save takes a dict, such as model.state_dict(), and not a {type(values).__name__}")
         #: The prefix of the group that the dict is saved in.
         self.root = prefix
         #: By their full names.

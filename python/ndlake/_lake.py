@@ -28,6 +28,8 @@ _TASKS = 8
 
 
 def _seconds(age: timedelta | float) -> float:
+    if isinstance(age, str):
+        raise TypeError(f"an age is a datetime.timedelta or a number of seconds, not the text {age!r}")
     return age.total_seconds() if isinstance(age, timedelta) else age
 
 
@@ -137,7 +139,8 @@ class Lake(Queries):
 
         Args:
             version: A version number, a `Version`, a tag, a branch or a `datetime`. A `datetime` stands for this
-                branch's version at that time, and is in UTC unless it has a zone.
+                branch's version at that time, and is in UTC unless it has a zone. `"main~1"` is the version before the
+                head of `main`, and `~N` goes back N versions from any name.
 
         Returns:
             A `Snapshot`.
@@ -488,7 +491,7 @@ class Lake(Queries):
             The number of the tagged version.
 
         Raises:
-            InvalidError: A branch has this name, or a tag has it and `force` is false.
+            ExistsError: A branch has this name, or a tag has it and `force` is false.
 
         Example:
             >>> lake = ndlake.open("lake")
@@ -513,7 +516,7 @@ class Lake(Queries):
             A `Lake` on the new branch.
 
         Raises:
-            InvalidError: A tag or a branch has this name already.
+            ExistsError: A tag or a branch has this name already.
 
         Example:
             >>> lake = ndlake.open("lake")
@@ -530,7 +533,7 @@ class Lake(Queries):
         return self.on(name)
 
     def on(self, branch: str) -> "Lake":
-        """Get a handle on another branch that exists.
+        """Get a handle on another branch. If there is no such branch, the first use of the handle fails.
 
         Args:
             branch: The branch's name.

@@ -152,8 +152,18 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         else:
             found = {name: _loading.array(cells, torch=torch) for name, (cells, _) in tensors.items()}
         if not found:
-            raise NotFoundError(f"there is no tensor in the group {group!r} at version {self._number}")
+            raise NotFoundError(
+                f"there is no tensor in the group {group!r} at version {self._number}{self._advice(group)}"
+            )
         return found
+
+    def _advice(self, group: str) -> str:
+        """What may have been meant by a group that has no tensor. It is empty, or begins with a semicolon."""
+        if group and group in self:
+            return f"; it is a tensor, so read it as lake[{group!r}][...]"
+        groups = {name[:end] for name in self for end, letter in enumerate(name) if letter == "/"}
+        alike = sorted(known for known in groups if known.lower() == group.lower().strip("/"))
+        return f"; did you mean {alike[0]!r}?" if alike else ""
 
     def _read_all(self, prefix: str, *, torch: bool, nested: bool) -> dict[str, tuple[_loading.Cells, str]]:
         """Returns the cells and the attributes' JSON of each tensor under `prefix`, without a model's files."""

@@ -136,7 +136,10 @@ class Queries:
             A `pyarrow.Table`.
 
         Raises:
-            InvalidError: The query is not valid, or names a table that does not exist.
+            QueryError: The statement is wrong, or names a table that does not exist.
+            NotFoundError: The argument of a table function names no tensor, or there is no such version.
+            OutOfRangeError: A selection lies outside its tensor.
+            InvalidError: Any other argument or value does not fit.
 
         Example:
             >>> lake = ndlake.open("lake")
@@ -151,7 +154,7 @@ class Queries:
 
         The last column gives the cells, and each other column gives an axis. An axis runs over the column's labels, or
         over its indices from the least to the greatest. The axis of a sparse tensor is whole unless the query filters
-        it.
+        it. Labels are in the order of their coordinate, whatever `ORDER BY` says.
 
         A cell that has no row, or is NULL, becomes NaN, and integers become float64 for that. Such a cell is 0 instead
         for counts, for sums and products of sparse tensors, and for integers from a table of your own.

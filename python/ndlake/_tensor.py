@@ -116,6 +116,10 @@ class Tensor(Reopened[NativeTensor]):
             return _cells.view(cells, self.dtype).reshape(shape)
         return self._native.read(terms, self._allocate)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Refuse the assignment. Cells are changed in a transaction, which `Lake.commit` begins."""
+        raise TypeError(f"this tensor is read-only; assign to tx[{self.name!r}] inside `with lake.commit() as tx:`")
+
     def __getitem__(self, key: Any) -> Any:
         """Read cells, as from a NumPy array.
 

@@ -12,6 +12,7 @@ from harness import proxy
 from rust_source import without_comments
 
 import ndlake
+import ndlake.xarray
 
 
 @pytest.fixture
@@ -62,10 +63,79 @@ def test_a_name_that_is_nearly_right_gets_a_hint(lake, path, name, hint):
         lake.sql(f"SELECT * FROM slice('{name}', '0')")
 
 
-@pytest.mark.parametrize("table, hint", [('"COUNTS"', '"Counts"'), ("t2m", '"era/t2m"'), ('"Era"', '"era')])
+@pytest.mark.parametrize(
+    "table, hint",
+    [
+        ("t2m", 'did you mean "era/t2m"'),
+        ("era/t2m", 'quotes, as in "era/t2m"'),
+        ("era VERSION AS OF main~1", "'main~1'"),
+    ],
+)
 def test_a_table_that_is_nearly_right_gets_a_hint(lake, table, hint):
     with pytest.raises(ndlake.Error, match=hint):
         lake.sql(f"SELECT * FROM {table}")
+
+
+@pytest.mark.parametrize("name, hint", [("Era", "did you mean .era."), ("Counts", "it is a tensor")])
+def test_a_group_that_is_nearly_right_gets_a_hint(lake, name, hint):
+    with pytest.raises(ndlake.NotFoundError, match=hint):
+        lake.load(name)
+    with pytest.raises(ndlake.QueryError, match=hint):
+        lake.sql(f"SELECT * FROM dataset('{name}')")
+
+
+def test_a_call_of_the_wrong_form_is_told_the_right_one(lake):
+    with pytest.raises(TypeError, match="lake.commit"):
+        lake["Counts"][0] = 1
+    with pytest.raises(TypeError, match="state_dict"):
+        lake.save(object())
+    with pytest.raises(TypeError, match="timedelta"):
+        lake.expire(older_than="30d")
+    with pytest.raises(TypeError, match="numbers of the axes"), lake.commit("") as tx:
+        tx.create("x", (2, 2), "i4", layout="csf", dims=["a", "b"], axis_order=["b", "a"])
+
+
+def test_other_mistakes_of_a_query_are_not_blamed_on_its_tables(lake):
+    for query in ["CREATE TABLE t2m AS SELECT wind FROM era", "WITH t2m AS (SELECT 1) SELECT wind FROM t2m"]:
+        with pytest.raises(ndlake.QueryError, match="wind"):
+            lake.sql(query)
+
+
+def test_a_group_a_tag_or_a_branch_in_the_wrong_case_gets_a_hint(lake, path):
+    lake.create_tag("first")
+    assert 'did you mean "era"?' in run("info", path, "Era", status=1).stderr
+    assert 'did you mean "era"?' in run("ls", path, "Era").stderr
+    for given, meant in [("First", "first"), ("MAIN", "main"), ("HEAD~1", "main")]:
+        assert f'did you mean "{meant}"?' in run("ls", path, "--version", given, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "stored, term, expected",
+    [
+        (range(0, 360, 10), "-20:10", [340, 350, 0, 10]),
+        (range(0, 360, 10), "340:10", [340, 350, 0, 10]),
+        (range(0, 360, 10), "-30:-15", [330, 340]),
+        (range(0, 360, 10), "30:10", [10, 20, 30]),
+        (range(0, 360, 10), "0:360", list(range(0, 360, 10))),
+        (range(0, 361, 10), "-10:10", [350, 0, 10]),
+        (range(0, 361, 10), "0:10", [0, 10]),
+        (range(0, 361, 10), "340:360", [340, 350, 360]),
+        (range(-180, 180, 10), "170:190", [170, -180, -170]),
+        (range(-180, 180, 10), "170:-170", [170, -180, -170]),
+        (range(350, -1, -10), "20:0", [20, 10, 0]),
+    ],
+)
+def test_a_range_of_longitudes_crosses_the_seam(path, stored, term, expected):
+    lon = ("lon", list(stored), {"units": "degrees_east"})
+    ndlake.xarray.write(xr.Dataset({"t": ("lon", list(stored))}, {"lon": lon}), path)
+    assert report("slice", path, "t", f"lon={term}")["values"] == expected
+
+
+def test_a_forgotten_append_dim_is_warned_of(path):
+    days = xr.Dataset({"t": ("day", [1.0, 2.0, 3.0])}, {"day": [1, 2, 3]})
+    ndlake.xarray.write(days.isel(day=[0, 1]), path)
+    with pytest.warns(UserWarning, match="append_dim"):
+        ndlake.xarray.write(days.isel(day=[2]), path)
 
 
 def test_a_name_that_is_like_no_other_gets_no_hint(lake, path):

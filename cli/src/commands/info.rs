@@ -139,7 +139,7 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
         table(vec![
             ("lake", lake.location().to_owned()),
             ("history", history),
-            ("data", format!("{} in {data_files}, {} of them fragments", size(usage.data_bytes), usage.fragments)),
+            ("data", format!("{} in {data_files}, {} of them small", size(usage.data_bytes), usage.fragments)),
             ("metadata", format!("{} in {}", size(usage.metadata_bytes), count(usage.metadata_files, "file"))),
             ("version", format!("{}, with {}", snapshot.version().number, count(tensors.len(), "tensor"))),
             ("size", ratio(stored, logical)),

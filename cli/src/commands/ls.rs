@@ -1,6 +1,6 @@
 //! `ndlake ls`: lists tensors.
 
-use ndlake_core::{Glob, Result, Tensor};
+use ndlake_core::{Error, Glob, Result, Tensor};
 
 use crate::args::When;
 use crate::context::Context;
@@ -23,7 +23,16 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let glob = Glob::new(self.glob.as_deref().unwrap_or("**"))?;
-        let tensors = self.when.open(context, &self.lake)?.tensors_named(|name| glob.matches(name))?;
+        let snapshot = self.when.open(context, &self.lake)?;
+        let tensors = snapshot.tensors_named(|name| glob.matches(name))?;
+        if let Some(pattern) = self.glob.as_deref().filter(|_| tensors.is_empty()) {
+            let advice = match snapshot.unknown_tensor(pattern) {
+                Error::UnknownTensor { hint: Some(hint), .. } => hint,
+                _ => "* stays within one part of a name, and ** crosses parts".to_owned(),
+            };
+            context.warn("note", &format!("no tensor matches {pattern:?}; {advice}"));
+        }
+
         let row = |tensor: &Tensor| {
             [
                 tensor.name().to_owned(),

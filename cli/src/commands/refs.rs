@@ -40,8 +40,10 @@ impl Args {
                 context.report(&refs, || table(["NAME", "VERSION"], rows))
             }
             Some(name) if self.delete => {
+                let old = lake.refs()?.into_iter().find(|found| found.name == *name);
                 lake.delete_ref(kind, name)?;
-                context.report(&json!({"deleted": name}), || format!("deleted {}", safe(name)))
+                let was = old.map(|old| format!(", which was version {}", old.version)).unwrap_or_default();
+                context.report(&json!({"deleted": name}), || format!("deleted {}{was}", safe(name)))
             }
             Some(name) => {
                 let version = if !self.force {

@@ -45,9 +45,11 @@ impl Args {
             )
         })?;
         if !report.damage.is_empty() {
+            let has_links = lake.features()?.used.iter().any(|feature| feature == "linkedChunks");
+            let relink = if has_links { "if a linked file was only moved or copied, relink it; " } else { "" };
             fail!(
                 Damaged,
-                "{} found; relink a linked file that has moved or was copied, and remove a damaged tensor before you write it again",
+                "{} found; {relink}to repair a tensor, remove it before you write it again",
                 count(report.damage.len(), "problem")
             );
         }

@@ -3,7 +3,7 @@
 use arrow::array::ArrayRef;
 use arrow::datatypes::Field as ArrowField;
 use ndlake_array::volume;
-use ndlake_core::{Catalog, Lake, Result, Selection, Snapshot, fail, split_name};
+use ndlake_core::{Catalog, Error, Lake, Result, Selection, Snapshot, fail, split_name};
 use ndlake_dataset::{Group, Role, Variable};
 
 use super::plan::Scan;
@@ -81,6 +81,16 @@ fn chosen_variables<'a>(group: &'a Group, path: &str, chosen: Option<&[String]>)
     Ok(variables)
 }
 
+/// The error for a `path` that has no tensor directly in it, with a hint at what may have been meant.
+fn no_variables(snapshot: &Snapshot, path: &str) -> Result<Error> {
+    let advice = match snapshot.unknown_tensor(path) {
+        _ if snapshot.find(path)?.is_some() => format!("; it is a tensor, whose table is {path:?}"),
+        Error::UnknownTensor { hint: Some(hint), .. } => format!("; {hint}"),
+        _ => String::new(),
+    };
+    Ok(Error::Query(format!("the group {path:?} has no variables{advice}")))
+}
+
 impl GroupTable {
     /// The table of the group at `path`, with the variables that are `chosen`, or else all.
     ///
@@ -94,6 +104,9 @@ impl GroupTable {
     ) -> Result<GroupTable> {
         let mut tensors = snapshot.tensors_within(path)?;
         tensors.retain(|(name, _)| split_name(name).0 == path);
+        if tensors.is_empty() {
+            return Err(no_variables(snapshot, path)?);
+        }
         let group = Group::of(snapshot, tensors)?;
         let describes = |variable: &Variable| chosen.is_none() && variable.describes_others();
         let mut variables = chosen_variables(&group, path, chosen)?;

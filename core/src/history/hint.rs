@@ -28,14 +28,20 @@ pub(crate) fn for_unknown_tensor(
 
     let tensors = scan::walk(catalog, pages, |_, _| true, |entry| !entry.is_group()).map_while(Result::ok);
     let wanted = name.trim_matches('/').to_lowercase();
-    let alike = tensors.take(SEARCHED).map(|entry| entry.name).filter(|known| is_alike(&known.to_lowercase(), &wanted));
-    listed(alike).map(|names| format!("did you mean {names}?"))
+    let mut alike: Vec<String> = tensors.take(SEARCHED).filter_map(|entry| meant(&entry.name, &wanted)).collect();
+    alike.dedup();
+    listed(alike.into_iter()).map(|names| format!("did you mean {names}?"))
 }
 
-/// Whether `wanted` is the tensor's name, the last part of that, or its group. Both are in lower case.
-fn is_alike(tensor: &str, wanted: &str) -> bool {
+/// The tensor's name if `wanted` is that name or its last part, or the tensor's group if `wanted` is that. The letter
+/// case does not count, and `wanted` is in lower case.
+fn meant(tensor: &str, wanted: &str) -> Option<String> {
     let (group, last_part) = split_name(tensor);
-    !wanted.is_empty() && [tensor, last_part, group].contains(&wanted)
+    let is_wanted = |name: &str| !wanted.is_empty() && name.to_lowercase() == wanted;
+    if is_wanted(tensor) || is_wanted(last_part) {
+        return Some(tensor.to_owned());
+    }
+    is_wanted(group).then(|| group.to_owned())
 }
 
 /// The first few names in quotes, or `None` if there are none.

@@ -62,8 +62,19 @@ fn resolve_name(table: &DeltaTable, head: &Commit, name: &str) -> Result<Version
                 None => fail!(UnknownVersion, "there is no version {name:?}, since the history is not that long"),
             }
         }
-        None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}"),
+        None => fail!(UnknownVersion, "there is no version, tag or branch {name:?}{}", advice(table, head, name)?),
     }
+}
+
+/// What may have been meant by a name that no tag or branch has. It is empty, or begins with a semicolon.
+fn advice(table: &DeltaTable, head: &Commit, name: &str) -> Result<String> {
+    let wanted = if name.eq_ignore_ascii_case("head") { MAIN.to_owned() } else { name.to_lowercase() };
+    let root = tree::load_one::<Name>(table, head.names)?;
+    // Only the first page of tags is searched, so that a miss reads nothing more.
+    let tags = root.entries.iter().filter_map(|entry| entry.name.strip_prefix("tag/"));
+    let mut known = head.branches.iter().map(|branch| &branch.name[..]).chain(tags);
+    let alike = known.find(|known| known.to_lowercase() == wanted);
+    Ok(alike.map(|alike| format!("; did you mean {alike:?}?")).unwrap_or_default())
 }
 
 /// Reads `main~2` as `main` and 2. As in git, a bare `~` is one step.

@@ -18,7 +18,9 @@ pub(crate) fn create_ref(lake: &Lake, kind: RefKind, name: &str, at: At) -> Resu
     change(lake, "SET REF", |attempt| {
         let number = names::kept_version(table, &attempt.head, &at)?.id();
         if let Some(taken) = attempt.head.branch(name).or(names::named(table, &attempt.head, format!("tag/{name}"))?) {
-            fail!(Exists, "{name:?} already names version {taken}; delete it first");
+            let can_move = kind == RefKind::Tag && attempt.head.branch(name).is_none();
+            let advice = if can_move { "force the tag to move, or delete it first" } else { "delete it first" };
+            fail!(Exists, "{name:?} already names version {taken}; {advice}");
         }
         match kind {
             RefKind::Tag => attempt.set_name(table, format!("tag/{name}"), Some(number))?,

@@ -90,6 +90,10 @@ impl SchemaProvider for LakeSchema {
             }
             // In other look-ups, such as a listing, a group or a view that cannot be a table counts as absent.
             Err(Error::Invalid(_) | Error::Query(_) | Error::UnknownTensor { .. }) => Ok(None),
+            Ok(None) => {
+                planning.note_missing(name);
+                Ok(None)
+            }
             found => found.map_err(external),
         }
     }

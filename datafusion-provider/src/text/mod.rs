@@ -4,6 +4,7 @@ mod depth;
 mod names;
 mod parameters;
 mod parse;
+mod quotes;
 
 pub(crate) use names::Spellings;
 pub use parameters::Parameters;

@@ -13,6 +13,7 @@ use datafusion::sql::sqlparser::tokenizer::{Span, Token, TokenWithSpan, Tokenize
 
 use super::depth::check_depth;
 use super::parameters::{Parameters, bind_parameters};
+use super::quotes::missing_quotes;
 use crate::udfs::SIGNED;
 
 /// A statement as tokens, with its parameters in place.
@@ -140,7 +141,13 @@ impl Tokens {
     pub fn parse(&self) -> Result<Statement> {
         let mut tokens = self.0.clone();
         mark_powers(&mut tokens)?;
-        let mut statements = DFParserBuilder::new(tokens).build()?.parse_statements()?;
+        let parsed = DFParserBuilder::new(tokens).build()?.parse_statements();
+        if parsed.is_err()
+            && let Some(advice) = missing_quotes(&self.0)
+        {
+            return plan_err!("{advice}");
+        }
+        let mut statements = parsed?;
         let Some(mut statement) = statements.pop_front().filter(|_| statements.is_empty()) else {
             return plan_err!("give exactly one SQL statement");
         };

@@ -58,6 +58,11 @@ fn normalised(value: &Json) -> Option<Json> {
     }
 }
 
+/// Whether the values are longitudes, which repeat every 360 degrees.
+pub(crate) fn is_longitude(attributes: &Attributes) -> bool {
+    setting(attributes, "units").is_some_and(|units| units == "degrees_east")
+}
+
 /// The value of an attribute, normalised for comparison.
 fn setting(attributes: &Attributes, key: &str) -> Option<Json> {
     let value = attributes.get(key)?;

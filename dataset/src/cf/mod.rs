@@ -22,7 +22,7 @@ pub use date::Date;
 pub(crate) use keys::{PACKING, RANGES, UNITS, VALIDITY, numbers, says_how_to_decode, text};
 pub use keys::{descriptions, without_references};
 pub use meaning::as_stored;
-pub(crate) use meaning::{Change, changes, labels_differ};
+pub(crate) use meaning::{Change, changes, is_longitude, labels_differ};
 pub use summary::Summary;
 pub(crate) use time_forms::finer_forms;
 pub use time_forms::forms_for_a_file;

@@ -128,6 +128,10 @@ impl Join<'_> {
                 "the stored {dim:?} is a scalar, and no dimension; write the first step along {dim:?} too, to a new group"
             );
         }
+        let mut known = arrivals.iter().flat_map(|new| &new.variable.spec.dims);
+        if let Some(alike) = known.find(|known| known.to_lowercase() == dim.to_lowercase()) {
+            fail!(Invalid, "no variable has the dimension {dim:?}; did you mean {alike:?}?");
+        }
         fail!(Invalid, "no variable has the dimension {dim:?}; to join files along a new one, stack them")
     }
 }

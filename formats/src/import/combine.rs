@@ -64,20 +64,22 @@ impl InputTensor {
     }
 }
 
+/// Whether a chunk shape can be meant for a file's tensor of this rank. Stacking gives the tensor one more axis.
+pub(super) fn fits_chunks(rank: usize, chunks: &[u64], how: &Combine) -> bool {
+    rank == chunks.len() || matches!(how, Combine::Stack(_)) && rank + 1 == chunks.len()
+}
+
 /// The user's options as they apply to `tensor`, which is one of a file's `tensors`. A chunk shape is meant for the
 /// tensors of its own rank, and so not for their coordinates. If it fits none, it stays, so that the write refuses it.
 fn meant_for(
     tensor: &InputTensor,
     tensors: &[(String, &InputTensor)],
     user: &WriteOptions,
-    is_stacked: bool,
+    how: &Combine,
 ) -> WriteOptions {
     let mut options = user.clone();
     if let Some(chunks) = &user.chunks {
-        let fits = |tensor: &InputTensor| {
-            let rank = tensor.source().rank();
-            rank == chunks.len() || is_stacked && rank + 1 == chunks.len()
-        };
+        let fits = |tensor: &InputTensor| fits_chunks(tensor.source().rank(), chunks, how);
         if !fits(tensor) && tensors.iter().any(|(_, other)| fits(other)) {
             options.chunks = None;
         }
@@ -95,7 +97,7 @@ pub(crate) fn write_file(
 ) -> Result<Vec<String>> {
     let mut variables = Vec::new();
     for (name, tensor) in tensors {
-        let mut variable = tensor.as_asked(tx, name, &meant_for(tensor, tensors, user, false))?;
+        let mut variable = tensor.as_asked(tx, name, &meant_for(tensor, tensors, user, &Combine::Separate))?;
         variable.if_stored = IfStored::Replace;
         variables.push(variable);
     }
@@ -113,10 +115,9 @@ pub(crate) fn join_file(
     let mut variables = Vec::new();
     let mut kept = Vec::new();
     for ((name, tensor), shaped) in tensors.iter().zip(&shaped) {
-        let is_stacked = matches!(how, Combine::Stack(_));
-        let user = &meant_for(tensor, tensors, user, is_stacked);
+        let user = &meant_for(tensor, tensors, user, how);
         // An incidental tensor describes only its own file, as AnnData's `uns` does, so the stored one stays.
-        if tensor.is_incidental && !is_stacked && tx.find(name)?.is_some() {
+        if tensor.is_incidental && !matches!(how, Combine::Stack(_)) && tx.find(name)?.is_some() {
             kept.push(name);
             continue;
         }

@@ -9,7 +9,7 @@ use ndlake_core::{Attributes, Codec, Result, Setting, Source, Transaction, fail,
 use ndlake_dataset::internal::labels_among;
 use ndlake_dataset::{Combine, Role};
 
-use super::combine::{join_file, write_file};
+use super::combine::{fits_chunks, join_file, write_file};
 use super::link::choose_links;
 use super::null_masks;
 use super::run::{ImportOptions, ImportReport};
@@ -44,6 +44,7 @@ pub(super) fn import_files(tx: &mut Transaction, files: &[&str], options: &Impor
         if options.link {
             choose_links(&mut input, &options.combine, &labels).map_err(|error| error.about(file.escape_debug()))?;
         }
+        check_chunks(&input, &labels, options).map_err(|error| error.about(file.escape_debug()))?;
         importer.mark_exact_tensors(&mut input, &labels);
         if importer.is_combined || files.len() > 1 {
             importer.skip_model_files(&mut input, file)?;
@@ -307,6 +308,18 @@ impl Importer<'_> {
         }
         Ok(())
     }
+}
+
+/// Refuses a chunk shape that is meant for none of the file's data, and would at most apply to its labels.
+fn check_chunks(input: &Input, labels: &Labels, options: &ImportOptions) -> Result<()> {
+    let Some(chunks) = &options.write.chunks else { return Ok(()) };
+    let data = input.tensors.iter().filter(|tensor| !is_label(tensor, labels));
+    let ranks = BTreeSet::from_iter(data.map(|tensor| tensor.source().rank()));
+    if !ranks.is_empty() && !ranks.iter().any(|&rank| fits_chunks(rank, chunks, &options.combine)) {
+        let ranks = Vec::from_iter(ranks.iter().map(usize::to_string)).join(" or ");
+        fail!(Invalid, "the chunk shape {chunks:?} needs a length for each axis, and the data has {ranks} axes");
+    }
+    Ok(())
 }
 
 fn labels_in(input: &Input) -> Result<Labels> {

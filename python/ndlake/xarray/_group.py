@@ -1,5 +1,12 @@
-"""One dataset on its way to one group of a transaction: how its variables are stored, and the group's attributes."""
+"""One dataset on its way to one group of a transaction: how its variables are stored, and the group's attributes.
 
+The *join* is the later step that adds the variables of all groups to the lake. `request.dim` is the dimension along
+which it does so, if any. `request.if_stored` says what becomes of a stored variable that is not joined along it: it
+must "agree" with the new one, or the write will "keep", "update" or "replace" it. An encoding is *asked for* (`ASKED`)
+if the caller gave it to this write.
+"""
+
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,6 +90,18 @@ class GroupWriter:
                 )
             del self.tx[self.prefix + name]
 
+    def _warn_of_lost_steps(self, variables: Mapping[str, xr.Variable]) -> None:
+        """Warns if a dimension is replaced by a shorter one, which is what a forgotten `append_dim` does."""
+        for name in sorted(self.stored.keys() & variables.keys()):
+            old = self.stored[name]
+            new = variables[name]
+            if old.dims == new.dims and any(after < before for before, after in zip(old.shape, new.shape, strict=True)):
+                message = f"{old.name!r} had the shape {old.shape} and is replaced by {new.shape}"
+                warnings.warn(
+                    f"{message}; append_dim adds steps, and mode='w' replaces without this warning", stacklevel=6
+                )
+                return
+
     def _set_attributes(self, attrs: dict[Any, Any], keeps: bool) -> None:
         """Sets the group's attributes. With `keeps`, they are laid over the stored ones."""
         is_new = self.request.mode == "w"
@@ -109,6 +128,8 @@ class GroupWriter:
                 _stored.check_layout(self.tx, stored[name], variables[name], request.chunks or {})
         if not keeps:
             self._remove_others(variables)
+        if request.is_whole and request.mode is None and not request.replace:
+            self._warn_of_lost_steps(variables)
         if not request.is_region:
             self._set_attributes(attrs, keeps)
         return {
