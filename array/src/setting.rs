@@ -31,4 +31,6 @@ pub enum Setting {
     Header,
     /// State that commas are decimal marks.
     DecimalComma,
+    /// Read the other files to which an HDF5 file refers.
+    FollowLinks,
 }

@@ -20,6 +20,7 @@ fn flag(setting: Setting) -> Option<&'static str> {
         Setting::Coordinates => "--coordinates or --coordinates=false",
         Setting::Header => "--header",
         Setting::DecimalComma => "--decimal-comma",
+        Setting::FollowLinks => "--follow-links",
         _ => return None,
     })
 }

@@ -402,6 +402,8 @@ class Lake(Queries):
             >>> lake["loss"][...]
             array([0.9, 0.7])
         """
+        if not hasattr(values, "items"):
+            raise TypeError("append takes a dict from the names of tensors to their new cells")
         if not values:
             raise InvalidError("give at least one tensor to append to")
         with self.commit(message, idempotency_key=idempotency_key) as tx:

@@ -165,7 +165,7 @@ def test_errors_have_the_kind_on_which_a_caller_can_act(lake, tmp_path):
     with pytest.raises(ndlake.BadFileError, match="cut.npy"), lake.commit("") as tx:
         tx.import_files(tmp_path / "cut.npy")
     with pytest.raises(ndlake.MismatchError):
-        lake.append("era/t2m", np.zeros((1, 3)))
+        lake.append({"era/t2m": np.zeros((1, 3))})
     with pytest.raises(ndlake.QueryError):
         lake.sql("SELECT nothing FROM era")
     lake.create_tag("first")
@@ -176,7 +176,7 @@ def test_errors_have_the_kind_on_which_a_caller_can_act(lake, tmp_path):
 @pytest.mark.parametrize("crate", ["array", "runtime", "core", "dataset", "compute", "formats", "datafusion-provider"])
 def test_a_library_names_no_flag_of_the_command(crate):
     files = sorted((ROOT / crate / "src").rglob("*.rs"))
-    flags = {str(file): re.findall(r"(?<![\w-])--[a-z][a-z-]+", without_comments(file)) for file in files}
+    flags = {str(file): re.findall(r"(?<![\w-])--[a-z]{2}[a-z-]*", without_comments(file)) for file in files}
     assert files and {file: found for file, found in flags.items() if found} == {}
 
 

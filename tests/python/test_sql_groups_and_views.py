@@ -68,7 +68,7 @@ def test_a_dimension_without_labels_grows_without_gaps(path):
     lake.sql("INSERT INTO g (n, a) VALUES (1, 5), (2, 6)")
     assert_array_equal(opened(lake, "g").to_dataarray(), [[1, 5, 6], [2, np.nan, np.nan]])
     with pytest.raises(ndlake.Error, match="gap"):
-        lake.sql("INSERT INTO g VALUES (1000000000000, 1, 1)")
+        lake.sql("INSERT INTO g (n, a, b) VALUES (1000000000000, 1, 1)")
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_one_chunk_of_a_gibibyte_transfers_little(s3):
     chunk = np.random.default_rng(0).random((4, 256, 256), "f4")
     with ndlake.open(s3).commit() as tx:
         tx.write("x", np.broadcast_to(chunk, (1024, *chunk.shape)), chunks=(1, *chunk.shape))
-    assert 0.7 * 2**20 < stats("slice", s3, "x", "500,:,:,0")["bytes_fetched"] < 1.5 * 2**20
+    assert 0.7 * 2**20 < stats("slice", s3, "x", "500,:,:,0", "--all")["bytes_fetched"] < 1.5 * 2**20
     assert stats("slice", s3, "x", "500,0,0,0")["bytes_fetched"] < 0.25 * 2**20
     ndlake.open(s3).save({"x": np.zeros(1)})
     ndlake.open(s3).expire(keep_last=1)

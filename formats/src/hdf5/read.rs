@@ -283,7 +283,11 @@ impl Importer {
         let unknown = storage
             .unknown_filter
             .map(|id| format!("ndlake cannot undo its HDF5 filter {id}; repack it with h5repack"));
-        if let Some(reason) = out_of_reach(&self.file.root, &opened, self.allowed, 0)?.or(unknown) {
+        let unreached = out_of_reach(&self.file.root, &opened, self.allowed, 0)?;
+        if unreached.is_some() && !self.allowed.hdf5 {
+            self.input.settings.insert(ndlake_core::Setting::FollowLinks);
+        }
+        if let Some(reason) = unreached.or(unknown) {
             self.input.skip_because(&dataset.name, reason);
             return Ok(());
         }

@@ -18,7 +18,7 @@ use crate::source::input::Input;
 
 const MAX_DEPTH: usize = 64;
 const MAX_OBJECTS: usize = 1 << 20;
-const ADVICE: &str = "--follow-links reads it";
+const ADVICE: &str = "the option to follow links reads it";
 
 /// An object's file number and token, which are the same for every path that leads to the object.
 pub(super) type Identity = (u64, [u8; 16]);
@@ -125,6 +125,9 @@ impl Walk<'_> {
                         (false, false) => "which is not in this file".to_owned(),
                         (_, true) => "which cannot be opened".to_owned(),
                     };
+                    if is_external && !self.follows_links {
+                        self.input.settings.insert(ndlake_core::Setting::FollowLinks);
+                    }
                     self.input.skip_because(&name_of(&path), format_args!("it links to {target:?}, {reason}"));
                 }
             }

@@ -12,7 +12,7 @@ use ndlake_dataset::{Combine, Role};
 use super::combine::{fits_chunks, join_file, write_file};
 use super::link::choose_links;
 use super::null_masks;
-use super::run::{ImportOptions, ImportReport};
+use super::options::{ImportOptions, ImportReport};
 use crate::common::model;
 use crate::files::opener::{Opener, split};
 use crate::source::input::{Input, InputTensor, Syntax, join};

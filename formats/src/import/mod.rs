@@ -4,5 +4,6 @@ mod combine;
 mod importer;
 pub(crate) mod link;
 mod null_masks;
+pub(crate) mod options;
 pub(crate) mod place;
 pub(crate) mod run;

@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use ndlake_core::{DType, Result, TypedAttribute, fail};
 use serde_json::{Value, json};
 
-use super::codecs::{codec_name, codecs, is_big_endian, with_inner};
+use super::codec_list::{codec_name, codecs, is_big_endian, with_inner};
 use crate::source::record::{Member, Stored};
 
 /// What an array's items are.

@@ -12,7 +12,8 @@ use ndlake_core::{DType, Filter, Piece, Region, Result, Selection, fail};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::codecs::{codec_name, codecs, filter, is_big_endian};
+use super::codec_list::{codec_name, codecs, is_big_endian};
+use super::codecs::filter;
 use super::items::Items;
 use crate::source::blob::Blob;
 

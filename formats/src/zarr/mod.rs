@@ -1,6 +1,7 @@
 //! Zarr stores of version 2 and 3, in folders, on object stores or in zip files.
 
 mod array;
+mod codec_list;
 mod codecs;
 mod items;
 pub(crate) mod keys;

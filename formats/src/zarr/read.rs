@@ -12,7 +12,8 @@ use zarrs::array::ArrayCreateError;
 use zarrs::plugin::PluginCreateError;
 
 use super::array::{Chunks, ZarrArray};
-use super::codecs::{codec_name, codecs, has_misread_codec, take_filters, with_inner};
+use super::codec_list::{codec_name, codecs, with_inner};
+use super::codecs::{has_misread_codec, take_filters};
 use super::items::Items;
 use super::keys::Keys;
 use super::links::Layout;
@@ -130,10 +131,15 @@ fn tensors(
     decode_fill_attribute(&mut attributes, dtype);
 
     let limit = chunk_byte_limit(&metadata, dtype, item_axis);
+    let leaves_codecs_to_zarrs = !codecs(&metadata).is_empty();
     let metadata = serde_json::from_value(metadata).map_err(Error::bad_file)?;
     let chunks = Arc::new(Chunks { store: store.clone(), node: node.to_owned(), filters, limit });
     let array = match zarrs::array::Array::new_with_metadata(chunks, "/", metadata) {
         Err(error @ ArrayCreateError::CodecsCreateError(PluginCreateError::Unsupported(_))) => {
+            return Ok(skipped(node, error));
+        }
+        // For version 2, zarrs has one variant for all that it lacks.
+        Err(error @ ArrayCreateError::UnsupportedZarrV2Array(_)) if leaves_codecs_to_zarrs => {
             return Ok(skipped(node, error));
         }
         array => array.map_err(Error::bad_file)?,
