@@ -117,7 +117,15 @@ class Tensor(Reopened[NativeTensor]):
         return self._native.read(terms, self._allocate)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Refuse the assignment. Cells are changed in a transaction, which `Lake.commit` begins."""
+        """Refuse the assignment. Cells are changed in a transaction, which `Lake.commit` begins.
+
+        Args:
+            key: Any index.
+            value: Any value.
+
+        Raises:
+            TypeError: Always.
+        """
         raise TypeError(f"this tensor is read-only; assign to tx[{self.name!r}] inside `with lake.commit() as tx:`")
 
     def __getitem__(self, key: Any) -> Any:
