@@ -148,7 +148,7 @@ def one_chunk(document: Document, keys: dict[str, Buffer]) -> "zarr.Array[Any]":
 
 def _codec_names(codecs: list[Document]) -> set[str]:
     """The names of codecs of either version, and of those that a shard lists for its inner chunks."""
-    names = {codec.get("name", codec.get("id", "")) for codec in codecs}
+    names = {str(codec.get("name") or codec.get("id")) for codec in codecs}
     for codec in codecs:
         names |= _codec_names(codec.get("configuration", {}).get("codecs", []))
     return names
