@@ -57,5 +57,8 @@ pub use keys::{KeyTable, NO_KEY, sorted_rows};
 pub use operators::{Edge, Formula, Metric};
 pub use part::Part;
 pub use reduce::{Aggregate, Groups, Pair, Reducer};
-pub use scan::{Dense, DenseCells, Dim, GroupColumns, GroupDim, GroupTable, Line, Member, Scan, Steps, distinct_names};
+pub use scan::{
+    Dense, DenseCells, Dim, GroupColumns, GroupDim, GroupTable, Line, Member, Portion, Scan, Sizing, Steps,
+    distinct_names,
+};
 pub use wire::{batch_from_bytes, batch_to_bytes};

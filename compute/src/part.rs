@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::field::{Arranged, Field, Held, Operator, SetCells, Stored, with_decoder};
 use crate::grid::{Computed, Reduced};
 use crate::operators::{Contraction, Frames, Lists, Neighbours, SparseProduct, Windows};
-use crate::scan::Scan;
+use crate::scan::{Portion, Scan};
 use crate::wire::{self};
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
@@ -21,6 +21,11 @@ impl Scan {
     /// About `count` parts that together have each row once, and seldom share a chunk. Each has the limit of the whole.
     pub fn parts(&self, count: usize) -> Result<Vec<Part>> {
         Ok(self.split(count)?.into_iter().map(Part).collect())
+    }
+
+    /// A part without rows, which [`Part::with`] turns into any of the scan's [portions](Scan::portions).
+    pub fn template(&self) -> Part {
+        Part(self.stripped())
     }
 }
 
@@ -66,6 +71,11 @@ impl Part {
             fail!(Unsupported, "this part of a scan is not from the release {RELEASE}, which would have to run it");
         }
         with_decoder(decode, || wire::from_bytes(scan, location, lake)).map(Part)
+    }
+
+    /// The scan of one portion, if this is the [template](Scan::template) of the scan that it comes from.
+    pub fn with(self, portion: Portion) -> Scan {
+        self.0.only(portion)
     }
 
     /// Gives the part's batches to `sink`, as [`Scan::run`] does.

@@ -102,6 +102,7 @@ pub mod internal {
     pub use crate::engine::excerpt::{Chained, Listed, Outline, RowsNeeded, depths, root_keys, rows_needed};
     pub use crate::engine::open::{check_table, open_rows, open_through};
     pub use crate::rows::given::data_schema;
+    pub use crate::write::scratch::Scratch;
 }
 
 #[cfg(test)]

@@ -46,5 +46,6 @@ pub mod internal {
     };
     pub use crate::join::{MAX_TABLE_LABEL_BYTES, add_steps, check_storage, find_steps, labels_among};
     pub use crate::part::{Companion, Orientation, Part};
+    pub use crate::transfer::remove_table;
     pub use crate::views::{plain_groups, set_view, view_in, views};
 }

@@ -191,6 +191,20 @@ pub fn remove_with_coordinates(tx: &mut Transaction, name: &str) -> Result<()> {
     Ok(())
 }
 
+/// Removes a tensor as [`remove_with_coordinates`] does, or else a group. A group that has groups inside it is refused,
+/// with this `advice`.
+pub fn remove_table(tx: &mut Transaction, name: &str, advice: &str) -> Result<()> {
+    if tx.find(name)?.is_some() {
+        return remove_with_coordinates(tx, name);
+    }
+    let inside = tx.tensors_within(name)?;
+    if let Some(deeper) = inside.iter().map(|(inner, _)| ndlake_core::split_name(inner).0).find(|&group| group != name)
+    {
+        fail!(Query, "the group {name:?} also has the group {deeper:?}; {advice}");
+    }
+    if inside.is_empty() { Ok(()) } else { remove_matching(tx, &format!("{name}/")) }
+}
+
 /// Removes a tensor, a group with all that is below it, or the tensors that match a pattern.
 pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
     // The name of a tensor or of a group is never read as a pattern.

@@ -6,12 +6,17 @@ use std::str::FromStr;
 use ndlake_core::{Result, fail};
 
 /// Options as text, by their names in lower case and without underscores.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Settings(pub BTreeMap<String, String>);
 
 impl Settings {
     pub(crate) fn text(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
+    }
+
+    /// The branch that is read or written.
+    pub(crate) fn branch(&self) -> &str {
+        self.text("branch").unwrap_or("main")
     }
 
     /// An option whose type explains by itself what it cannot read.

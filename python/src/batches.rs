@@ -1,13 +1,10 @@
 //! Rows that cross to and from any Arrow library through the Arrow PyCapsule protocol, all at once or as they are made.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
-use std::time::Duration;
-
 use arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
 use arrow::datatypes::SchemaRef;
 use arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
 use ndlake_core::{Error, Result};
+use ndlake_runtime::ahead::{Ahead, Sink};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -63,38 +60,12 @@ impl QueryResult {
 
 /// Work that makes rows on a thread of its own, just ahead of its reader.
 #[pyclass(frozen)]
-pub struct Batches {
-    /// The work ends by sending `Ok(None)` or an error. If the channel closes without either, rows have been lost.
-    receiver: Mutex<mpsc::Receiver<Result<Option<QueryResult>>>>,
-    /// How the work ended, which every later call of `next` repeats.
-    ending: OnceLock<Result<()>>,
-    /// Tells the thread to stop.
-    is_dropped: Arc<AtomicBool>,
-}
-
-/// Hands rows to the reader. It fails once nobody reads any more.
-type Sink = Box<dyn Fn(QueryResult) -> Result<()> + Send + Sync>;
+pub struct Batches(Ahead<QueryResult>);
 
 impl Batches {
     /// Starts `work`.
-    pub fn of(work: impl FnOnce(Sink) -> Result<()> + Send + 'static) -> Batches {
-        let (sender, receiver) = mpsc::sync_channel(2);
-        let is_dropped = Arc::new(AtomicBool::new(false));
-        let must_stop = is_dropped.clone();
-        let rows = sender.clone();
-        let sink: Sink = Box::new(move |item| rows.send(Ok(Some(item))).map_err(|_| Error::Interrupted));
-        std::thread::spawn(move || {
-            let ended = ndlake_core::with_interrupt(move || must_stop.load(Relaxed), || work(sink));
-            // A closed channel means that nobody reads any more.
-            let _ = sender.send(ended.map(|()| None));
-        });
-        Batches { receiver: Mutex::new(receiver), ending: OnceLock::new(), is_dropped }
-    }
-}
-
-impl Drop for Batches {
-    fn drop(&mut self) {
-        self.is_dropped.store(true, Relaxed);
+    pub fn of(work: impl FnOnce(Sink<QueryResult>) -> Result<()> + Send + 'static) -> Batches {
+        Batches(Ahead::of(work))
     }
 }
 
@@ -102,28 +73,6 @@ impl Drop for Batches {
 impl Batches {
     /// Waits for the next batch. Returns `None` after the last.
     fn next(&self, py: Python<'_>) -> PyResult<Option<QueryResult>> {
-        released(py, || {
-            loop {
-                if let Some(ending) = self.ending.get() {
-                    return ending.clone().map(|()| None);
-                }
-                let receiver = self.receiver.lock().unwrap_or_else(PoisonError::into_inner);
-                let ending = match receiver.recv_timeout(Duration::from_millis(20)) {
-                    Ok(Ok(Some(rows))) => return Ok(Some(rows)),
-                    Ok(Ok(None)) => Ok(()),
-                    Ok(Err(error)) => Err(error),
-                    Err(mpsc::RecvTimeoutError::Disconnected) => {
-                        Err(Error::Unsupported("the query's thread has ended before its last row".into()))
-                    }
-                    Err(mpsc::RecvTimeoutError::Timeout) => {
-                        // The check waits for the GIL, so the lock is released first.
-                        drop(receiver);
-                        ndlake_core::check_interrupt()?;
-                        continue;
-                    }
-                };
-                self.ending.get_or_init(|| ending);
-            }
-        })
+        released(py, || self.0.next())
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::array::RecordBatch;
 use ndlake_core::internal::{Engine, Select, check_table, open_through};
 use ndlake_core::{Error, Options, Result};
-use ndlake_engines::{Decoder, Planned, Settings, TensorRow, from_bytes, to_bytes};
+use ndlake_engines::{Decoder, Frame, Planned, Queried, Settings, TensorRow, from_bytes, to_bytes};
 use pyo3::prelude::*;
 
 use crate::batches::{Batches, QueryResult};
@@ -141,7 +141,8 @@ pub fn plan_write(
 ) -> PyResult<PlannedWrite> {
     let selector = select.map(Selector::new);
     let plan = || {
-        let engine = selector.as_ref().map(|selector| selector as &dyn Engine);
+        let queried = selector.as_ref().map(|selector| Queried(selector));
+        let frame = queried.as_ref().map(|queried| queried as &dyn Frame);
         Ok(
             match ndlake_engines::Writing::plan(
                 &lake.lake,
@@ -149,7 +150,7 @@ pub fn plan_write(
                 &empty.schema,
                 &Settings(settings),
                 overwrites,
-                engine,
+                frame,
             )? {
                 Planned::Committed(version) => (Some(serde_json::json!(version).to_string()), Vec::new(), Vec::new()),
                 Planned::Ready(writing, labels) => {

@@ -4,6 +4,7 @@
 
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+pub mod ahead;
 pub mod interrupt;
 pub mod log;
 pub mod parallel;

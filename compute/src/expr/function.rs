@@ -77,6 +77,8 @@ pub enum Function {
     Compare(Comparison),
     /// Whether an Int64 is in this sorted list.
     Among(Vec<i64>),
+    /// Whether a value is in this array, which has no NULL. Floats are equal as for a [`Comparison`].
+    In(#[serde(with = "wire::array")] ArrayRef),
     /// Whether two values differ in a bit, or in being NULL. It is never NULL.
     Differs,
     And,

@@ -11,6 +11,7 @@ use ndlake_core::{Error, Result, fail};
 
 use super::function::{Comparison, Function, Math};
 use crate::arrays::{bits, canonical, converted, holds, mapped, repeated};
+use crate::keys::KeyTable;
 
 /// An argument of a function: a value for each row, or one scalar for all rows.
 #[derive(Clone)]
@@ -151,6 +152,14 @@ fn is_nan(values: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(BooleanArray::new(found, values.logical_nulls())))
 }
 
+fn is_in(values: &ArrayRef, list: &ArrayRef) -> Result<ArrayRef> {
+    let mut keys = KeyTable::default();
+    keys.number(std::slice::from_ref(list), list.len(), None)?;
+    let listed = keys.len();
+    let numbers = keys.number(std::slice::from_ref(values), values.len(), None)?;
+    Ok(Arc::new(BooleanArray::new(numbers.iter().map(|&number| number < listed).collect(), values.logical_nulls())))
+}
+
 /// Rewords Arrow's overflow error so that it says what to do.
 fn arithmetic(result: Result<ArrayRef, ArrowError>) -> Result<ArrayRef> {
     result.map_err(|error| match error {
@@ -181,6 +190,7 @@ impl Function {
                 let numbers = crate::arrays::numbers::<Int64Type>(&x.values)?;
                 Arc::new(BooleanArray::from_unary(&numbers, |number| list.binary_search(&number).is_ok()))
             }
+            (Function::In(list), [x]) => is_in(&x.values, list)?,
             (Function::Differs, [x, y]) => Arc::new(BooleanArray::from(differs(&x.expanded(len)?, &y.expanded(len)?)?)),
             (Function::And, [x, y]) => {
                 Arc::new(boolean::and_kleene(&booleans(x)?, &booleans(y)?).map_err(Error::invalid)?)

@@ -124,17 +124,21 @@ fn of_shape(function: Aggregate, [n, _, s1, s2, s3, s4]: [f64; 6]) -> (f64, bool
     }
 }
 
-/// Sums from the words `[low half, high half, count]`. It fails if one does not fit 64 bits.
-fn integer_sums(state: &[ArrayRef], input: &DataType) -> Result<ArrayRef> {
+/// Sums from the words `[low half, high half, count]`, and which of them have any row.
+pub(super) fn exact_sums(state: &[ArrayRef], input: &DataType) -> (impl Iterator<Item = i128>, Option<NullBuffer>) {
     let counts = integers(state, 2);
     // UInt64 is summed as ranks, each of which is lower than its value by this much.
     let lowered = if *input == DataType::UInt64 { 1 << 63 } else { 0 };
     let halves = integers(state, 0).iter().zip(integers(state, 1));
-    let sums = halves
-        .zip(counts)
-        .map(|((&low, &high), &count)| (i128::from(high) << 64 | i128::from(low as u64)) + lowered * i128::from(count));
+    let sums = halves.zip(counts).map(move |((&low, &high), &count)| {
+        (i128::from(high) << 64 | i128::from(low as u64)) + lowered * i128::from(count)
+    });
+    (sums, known(counts.len(), |group| counts[group] > 0))
+}
 
-    let nulls = known(counts.len(), |group| counts[group] > 0);
+/// [`exact_sums`] in 64 bits. It fails if one does not fit.
+fn integer_sums(state: &[ArrayRef], input: &DataType) -> Result<ArrayRef> {
+    let (sums, nulls) = exact_sums(state, input);
     if input.is_unsigned_integer() {
         let Ok(sums) = sums.map(u64::try_from).collect::<Result<Vec<_>, _>>() else { return overflow("sum") };
         Ok(Arc::new(UInt64Array::new(sums.into(), nulls)))

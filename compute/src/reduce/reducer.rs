@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float64Array, Int64Array};
+use arrow::array::{ArrayRef, Decimal128Array, Float64Array, Int64Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use ndlake_array::lanes::Lane;
@@ -13,7 +13,7 @@ use ndlake_dataset::Summary;
 
 use super::aggregate::{Aggregate, is_integral};
 use super::columns::Columns;
-use super::finish::{ranks, results};
+use super::finish::{exact_sums, ranks, results};
 use super::folds;
 use super::gathered::Gathered;
 use super::totals::{Assignment, Sliding, Totals};
@@ -220,6 +220,13 @@ impl Reducer {
     /// The result for each row of a state.
     pub fn results_of(&self, state: Vec<ArrayRef>) -> Result<ArrayRef> {
         converted(&results(self.function, &self.input, state)?, &self.result_type)
+    }
+
+    /// If this is a sum of integers, its result for each row of a state in 128 bits, where it cannot overflow.
+    pub fn wide_sums_of(&self, state: &[ArrayRef]) -> Option<Decimal128Array> {
+        let is_exact = self.function == Aggregate::Sum && is_integral(&self.input);
+        let (sums, nulls) = is_exact.then(|| exact_sums(state, &self.input))?;
+        Some(Decimal128Array::new(sums.collect(), nulls))
     }
 
     /// Removes the first groups, and gives their results.

@@ -71,7 +71,7 @@ fn group_axis_by(grid: &Grid, axis: usize, exprs: &[&Expr], group_axis: usize) -
 
 /// Shrinks to one step each axis along which no key, argument or filter changes. The grid stays as it is unless every
 /// call ignores repeated rows.
-fn without_repeats(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Grid {
+pub(super) fn without_repeats(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Grid {
     let mut grid = grid.clone();
     let can_drop = grid.listing.is_every() && calls.iter().all(|call| call.function.ignores_repeats());
     let Some(selection) = grid.boxes.only().filter(|_| can_drop) else { return grid };

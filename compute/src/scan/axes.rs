@@ -17,6 +17,17 @@ impl Scan {
         Some(crate::boxes::steps_of(&grid.boxes.only()?.axes()[axis]).collect())
     }
 
+    /// The steps of an axis that the filters have left, if the scan has no filter that is tested row by row.
+    pub fn passing_steps(&self, axis: usize) -> Option<Axis> {
+        Some(self.grid().filter(|grid| grid.filters.is_empty())?.boxes.steps(axis))
+    }
+
+    /// Narrows a whole table to a selection that takes no step twice.
+    pub fn within(mut self, selection: &Selection) -> Scan {
+        self.grids[0].boxes = Boxes::of_selection(selection);
+        self
+    }
+
     /// A scan in which several axes are replaced by one, which goes over a list of places. A place may come several
     /// times.
     ///

@@ -13,7 +13,7 @@ use ndlake_array::lanes::Lane;
 use ndlake_core::{Error, Result, Selection, fail};
 use parking_lot::Mutex;
 
-use super::aggregate::reduction;
+use super::aggregate::{reduction, without_repeats};
 use super::plan::{Partial, Rows, Scan};
 use crate::context::{Context, budget, threads};
 use crate::expr::Expr;
@@ -76,7 +76,14 @@ impl Partial {
         Ok(())
     }
 
+    /// Whether no call's state changes if some rows are repeated.
+    pub(super) fn has_only_extremes(&self) -> bool {
+        self.calls.iter().all(|call| matches!(call.function, Aggregate::Min | Aggregate::Max))
+    }
+
     pub(super) fn run(&self, grid: &Grid, context: &Context, mut send: impl FnMut(Rows) -> Result<()>) -> Result<()> {
+        let shrunk = self.has_only_extremes().then(|| without_repeats(grid, &self.keys, &self.calls));
+        let grid = shrunk.as_ref().unwrap_or(grid);
         let counted = [&self.calls[..], &[Call::new(Aggregate::Count, [])]].concat();
         let is_small = |reduction: &Reduction| reduction.totals_bytes() <= budget(&grid.lake) / 8;
         match reduction(grid, &self.keys, &counted).filter(|(reduction, _)| is_small(reduction)) {

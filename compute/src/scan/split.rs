@@ -7,21 +7,21 @@ use std::iter::once;
 use ndlake_core::{Layout, Region, Result};
 
 use super::plan::Scan;
-use crate::boxes::Condition;
+use crate::boxes::{Boxes, Condition};
 use crate::field::Stored;
 use crate::grid::{Call, Grid, Listing};
 
-/// Cuts the grid of a sparse tensor into about `count` shares with similar numbers of set cells. The cuts are along the
-/// axis by which the stored chunks are sorted.
-fn sparse_shares(grid: &Grid, stored: &Stored, count: u64) -> Result<Vec<Grid>> {
+/// Cuts the boxes of a sparse tensor's grid into shares. `share_of` takes the number of all set cells, and gives that of
+/// a share. The cuts are along the axis by which the stored chunks are sorted.
+pub(super) fn sparse_shares(grid: &Grid, stored: &Stored, share_of: impl Fn(u64) -> u64) -> Result<Vec<Boxes>> {
     let tensor = stored.tensor();
     let axis = if let Layout::Csf(order) = &tensor.spec().layout { order.first().copied() } else { Some(0) };
     let Some((axis, bounds)) = axis.zip(grid.boxes.bounds()).filter(|_| !grid.shape.is_empty()) else {
-        return Ok(vec![grid.clone()]);
+        return Ok(vec![grid.boxes.clone()]);
     };
 
     let chunks = tensor.stored_chunks(&ndlake_core::Selection::of_region(&bounds))?;
-    let share = chunks.iter().map(|chunk| chunk.cell_count()).sum::<u64>().div_ceil(count);
+    let share = share_of(chunks.iter().map(|chunk| chunk.cell_count()).sum());
     let block = tensor.spec().layout.chunks().map_or(1, |block| block[axis]);
     let mut cuts = vec![0];
     let mut cells = 0;
@@ -35,30 +35,35 @@ fn sparse_shares(grid: &Grid, stored: &Stored, count: u64) -> Result<Vec<Grid>> 
     }
     cuts.push(u64::MAX);
 
-    let between = |cuts: &[u64]| Grid {
-        boxes: grid.boxes.restricted(&Condition::on(axis, once(cuts[0]..cuts[1]).collect())),
-        ..grid.clone()
-    };
+    let between = |cuts: &[u64]| grid.boxes.restricted(&Condition::on(axis, once(cuts[0]..cuts[1]).collect()));
     Ok(cuts.windows(2).map(between).collect())
 }
 
 impl Scan {
+    /// The columns of one of its grids that the scan reads.
+    pub(super) fn used_in(&self, grid: &Grid) -> Vec<usize> {
+        let partial = self
+            .partial
+            .iter()
+            .flat_map(|partial| partial.keys.iter().chain(partial.calls.iter().flat_map(Call::exprs)));
+        grid.used_by(&Vec::from_iter(self.outputs.iter().chain(partial).cloned()))
+    }
+
     /// Cuts a grid into shares of about `rows` rows, which are made of whole chunks.
     fn shares(&self, grid: &Grid, rows: u64) -> Result<Vec<Grid>> {
         match (&grid.listing, grid.boxes.bounds()) {
             (Listing::Every, Some(bounds)) => {
-                let partial = self
-                    .partial
-                    .iter()
-                    .flat_map(|partial| partial.keys.iter().chain(partial.calls.iter().flat_map(Call::exprs)));
-                let exprs = Vec::from_iter(self.outputs.iter().chain(partial).cloned());
-                let chunks = grid.chunks(&grid.used_by(&exprs));
+                let chunks = grid.chunks(&self.used_in(grid));
                 // The boxes may fill only a part of their bounds, so a slab must span more cells than it has rows.
                 let spanned = rows.saturating_mul(bounds.volume() / grid.rows().max(1)).max(rows);
                 let within = |slab: Region| Grid { boxes: grid.boxes.within(&slab), ..grid.clone() };
                 Ok(ndlake_core::Selection::of_region(&bounds).slabs(&chunks, spanned).map(within).collect())
             }
-            (Listing::Set(stored), _) => sparse_shares(grid, stored, grid.rows().div_ceil(rows).max(1)),
+            (Listing::Set(stored), _) => {
+                let count = grid.rows().div_ceil(rows).max(1);
+                let shares = sparse_shares(grid, stored, |cells| cells.div_ceil(count))?;
+                Ok(shares.into_iter().map(|boxes| Grid { boxes, ..grid.clone() }).collect())
+            }
             _ => Ok(vec![grid.clone()]),
         }
     }

@@ -21,6 +21,8 @@ use crate::random::random_bits;
 pub(crate) const KEY_COLUMNS: [&str; 4] = ["tensor_id", "slot", "write_id", "ordinal"];
 pub(crate) const PARTITION_COLUMN: &str = "kind";
 
+const SCRATCH_SUFFIX: &str = ".scratch";
+
 /// The tag of an `add` action that holds the file's [`Tail`], as `size:start:end:checksum`.
 const TAIL_TAG: &str = "ndlake.tail";
 
@@ -52,15 +54,29 @@ impl FileKind {
     /// begun before `vacuum_cutoff`, so the time is never earlier than that. Vacuum and commits both go by the time in
     /// the path, so they agree whatever the clocks say.
     pub fn new_path(self, vacuum_cutoff: i64) -> String {
-        let begun = chrono::Utc::now().timestamp_micros().max(vacuum_cutoff);
-        format!("{PARTITION_COLUMN}={}/nd-{begun:014x}-{:016x}.parquet", self.name(), random_bits())
+        self.new_stem(vacuum_cutoff) + ".parquet"
+    }
+
+    fn new_stem(self, earliest: i64) -> String {
+        let begun = chrono::Utc::now().timestamp_micros().max(earliest);
+        format!("{PARTITION_COLUMN}={}/nd-{begun:014x}-{:016x}", self.name(), random_bits())
     }
 }
 
-/// The time in a path from [`FileKind::new_path`]; `None` for any other path.
+/// A fresh path for a file that will never be committed.
+pub(crate) fn new_scratch_path() -> String {
+    FileKind::Ftsf.new_stem(0) + SCRATCH_SUFFIX
+}
+
+/// Whether a path is from [`new_scratch_path`].
+pub(crate) fn is_scratch(path: &str) -> bool {
+    path.ends_with(SCRATCH_SUFFIX) && begun_at(path).is_some()
+}
+
+/// The time in a path from [`FileKind::new_path`] or [`new_scratch_path`]; `None` for any other path.
 pub(crate) fn begun_at(path: &str) -> Option<i64> {
     let (kind, name) = path.strip_prefix(PARTITION_COLUMN)?.strip_prefix('=')?.split_once("/nd-")?;
-    let (begun, random) = name.strip_suffix(".parquet")?.split_once('-')?;
+    let (begun, random) = name.strip_suffix(".parquet").or(name.strip_suffix(SCRATCH_SUFFIX))?.split_once('-')?;
     let is_ours = FileKind::ALL.iter().any(|known| known.name() == kind)
         && (begun.len(), random.len()) == (14, 16)
         && begun.bytes().chain(random.bytes()).all(|digit| digit.is_ascii_hexdigit());

@@ -80,6 +80,30 @@ impl Tensor {
         Ok(Some(count))
     }
 
+    /// The boxes of the old and the new chunks that differ in `new`; `None` if the two tensors' chunks do not pair up. It
+    /// reads metadata only.
+    pub fn changed_regions(&self, new: &Tensor) -> Result<Option<Vec<Region>>> {
+        if !self.shares_rows_with(new) {
+            return Ok(None);
+        }
+        let mut regions = Vec::new();
+        for pair in self.changed_pairs(new) {
+            regions.extend(pair?.iter().flatten().map(|chunk| chunk.region().clone()));
+        }
+        regions.dedup();
+        Ok(Some(regions))
+    }
+
+    /// The pairs of chunks whose cells differ, in two tensors that share their rows.
+    fn changed_pairs<'a>(&'a self, new: &'a Tensor) -> impl Iterator<Item = Result<ChunkPair>> + 'a {
+        let entries = scan::diff(&self.entry.map, &new.entry.map, &*self.lake.table);
+        let changed = filtered(entries, |(old, new)| !same_cells(old.as_ref(), new.as_ref()));
+        changed.map(|pair| {
+            let (before, after) = self.in_context(pair)?;
+            Ok([before.map(|entry| self.info_of(entry)), after.map(|entry| new.info_of(entry))])
+        })
+    }
+
     /// Gives `sink` the cells whose bits differ in `new`. Beyond its shape a tensor counts as fill.
     pub fn diff(&self, new: &Tensor, sink: Sink<'_>) -> Result<()> {
         self.check_comparable(new)?;
@@ -93,14 +117,7 @@ impl Tensor {
         }
 
         self.begin_read(&Selection::all(self.shape()))?;
-        let pairs = || {
-            let entries = scan::diff(&self.entry.map, &new.entry.map, &*self.lake.table);
-            let changed = filtered(entries, |(old, new)| !same_cells(old.as_ref(), new.as_ref()));
-            changed.map(|pair| -> Result<ChunkPair> {
-                let (before, after) = self.in_context(pair)?;
-                Ok([before.map(|entry| self.info_of(entry)), after.map(|entry| new.info_of(entry))])
-            })
-        };
+        let pairs = || self.changed_pairs(new);
         // A row of the CSF layout holds a range of cells, and cells move between ranges when one is split or removed.
         let lacks_a_side = |pair: &ChunkPair| pair.iter().any(Option::is_none);
         if matches!(self.spec.layout, Layout::Csf(_)) && filtered(pairs(), lacks_a_side).next().transpose()?.is_some() {

@@ -24,6 +24,7 @@ pub(crate) mod receipt;
 pub(crate) mod refs;
 mod regroup;
 mod replace;
+pub(crate) mod scratch;
 mod sort;
 mod sorted_list;
 pub(crate) mod source;

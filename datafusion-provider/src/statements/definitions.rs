@@ -3,9 +3,9 @@
 use std::fmt;
 
 use async_trait::async_trait;
-use ndlake_core::{Catalog, Snapshot, Transaction, fail, split_name};
+use ndlake_core::{Catalog, Snapshot, Transaction};
 use ndlake_dataset::internal::set_view;
-use ndlake_dataset::{remove_matching, remove_with_coordinates};
+use ndlake_dataset::remove_matching;
 
 use super::destination::Destination;
 use crate::error::LakeResult;
@@ -20,18 +20,10 @@ pub(crate) fn is_taken(snapshot: &Snapshot, name: &str) -> LakeResult<bool> {
 /// Removes a tensor with the coordinates that no other tensor uses, or else a group. A group that has groups inside it
 /// is refused, unless `cascades` is set.
 pub(super) fn remove_table(tx: &mut Transaction, name: &str, cascades: bool) -> LakeResult<()> {
-    if tx.find(name)?.is_some() {
-        return remove_with_coordinates(tx, name);
+    if cascades && tx.find(name)?.is_none() && !tx.tensors_within(name)?.is_empty() {
+        return remove_matching(tx, &format!("{name}/"));
     }
-    let inside = tx.tensors_within(name)?;
-    if !cascades && let Some((deeper, _)) = inside.iter().find(|(inner, _)| split_name(inner).0 != name) {
-        fail!(
-            Query,
-            "the group {name:?} also has the group {:?}; DROP TABLE ... CASCADE removes both",
-            split_name(deeper).0
-        );
-    }
-    if inside.is_empty() { Ok(()) } else { remove_matching(tx, &format!("{name}/")) }
+    ndlake_dataset::internal::remove_table(tx, name, "DROP TABLE ... CASCADE removes both")
 }
 
 pub(crate) struct DropTable {

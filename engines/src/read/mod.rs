@@ -8,3 +8,4 @@ mod rows;
 pub use excerpts::Excerpts;
 pub use parts::Part;
 pub use plan::Reading;
+pub(crate) use plan::{Form, PARTITION_BYTES};

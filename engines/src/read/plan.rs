@@ -14,11 +14,11 @@ use crate::options::Settings;
 use crate::types::{PACKED_NOTE, column_names, spark_type};
 
 /// The decoded bytes that one task reads by default.
-const PARTITION_BYTES: u64 = 32 << 20;
+pub(crate) const PARTITION_BYTES: u64 = 32 << 20;
 
 /// What a row of the result is.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Form {
+pub(crate) enum Form {
     /// A cell, with its indices or labels.
     Cells,
     /// A chunk, with a list of its cells.
@@ -57,11 +57,11 @@ impl Source {
 /// A read of a tensor or a group at one version. It is plain data, which a task can run on any of its parts.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Reading {
-    pub(super) form: Form,
+    pub(crate) form: Form,
     /// The length of each dimension of the table.
     pub(super) shape: Vec<u64>,
     /// The selected steps of each dimension. Those of the first ascend.
-    pub(super) selection: Selection,
+    pub(crate) selection: Selection,
     /// For each dimension, whether it is an axis of the vectors. A single index drops it.
     is_kept: Vec<bool>,
     /// The variables, of which the first is the largest, and then the coordinates.
@@ -73,7 +73,9 @@ pub struct Reading {
     pub(super) is_sparse: bool,
     /// Whether the values are those that a packed tensor stores.
     is_packed: bool,
-    pub(super) partition_bytes: u64,
+    pub(crate) partition_bytes: u64,
+    /// The variables whose vectors nobody wants, and which are NULL.
+    pub(super) unwanted: Vec<usize>,
 }
 
 fn form_of(settings: &Settings) -> Result<Form> {
@@ -117,6 +119,7 @@ impl Reading {
             is_sparse: false,
             is_packed: false,
             partition_bytes: PARTITION_BYTES,
+            unwanted: Vec::new(),
         }
     }
 
@@ -197,6 +200,17 @@ impl Reading {
     /// The selection with other steps on its first axis.
     pub(super) fn with_first_axis(&self, steps: Axis) -> Selection {
         Selection::from_axes([steps].into_iter().chain(self.selection.axes()[1..].iter().cloned()).collect())
+    }
+
+    /// Narrows a read of vectors to some steps of its first axis, and to the variables among some of its columns.
+    pub(crate) fn narrowed(&self, steps: Axis, columns: &[usize]) -> Reading {
+        let unwanted = (0..self.variables).filter(|variable| !columns.contains(&(variable + 1))).collect();
+        Reading { selection: self.with_first_axis(steps), unwanted, ..self.clone() }
+    }
+
+    /// How the cells of the first variable stand for its values.
+    pub(crate) fn coding(&self) -> &Coding {
+        &self.sources[0].coding
     }
 
     fn dim_field(&self, dim: usize) -> Field {

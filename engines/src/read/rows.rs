@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch};
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, new_null_array};
 use arrow::datatypes::DataType;
 use ndlake_array::{c_strides, nested, volume};
 use ndlake_compute::{Boxes, Context, Dependence, Expr, Scan, Stored, as_written, steps_of};
@@ -117,7 +117,11 @@ impl Reading {
                 None => indices(steps_of(&selection.axes()[0])),
             }];
             for (number, source) in self.sources[..self.variables].iter().enumerate() {
-                columns.push(nested(values(number)?, rows, &self.inner_shape(source))?);
+                if self.unwanted.contains(&number) {
+                    columns.push(new_null_array(self.schema().field(number + 1).data_type(), rows));
+                } else {
+                    columns.push(nested(values(number)?, rows, &self.inner_shape(source))?);
+                }
             }
             sink(columns)?;
         }

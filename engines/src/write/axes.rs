@@ -6,11 +6,11 @@ use ndlake_core::{Catalog, Result, TensorSpec, fail, is_within, split_name};
 use ndlake_dataset::Dimension;
 
 use super::columns::{ValueColumn, about_column, in_group, is_whole};
-use super::create::fills;
+use super::frame::MAX_LABELS;
 use super::labels::{has_all, is_ambiguous, place, write_coordinate};
 use super::plan::Key;
 use super::prepare::Preparation;
-use super::survey::{MAX_LABELS, Survey};
+use super::survey::{Survey, fills};
 
 /// One key's axis, once it is settled.
 pub(super) struct KeyAxis {
@@ -108,6 +108,8 @@ impl Preparation<'_> {
         let are_indices = is_whole(field.data_type())
             && (is_stored || survey.span(*column).is_ok_and(|span| span == (0..labels.len() as u64)));
         let own = in_group(&self.columns.group, field.name());
+        let replaced = self.columns.members.iter().find(|(name, _)| *name == own && self.columns.is_as_table);
+        let replaced = replaced.map(|(_, spec)| spec);
         let (name, placed) = match self.coordinate(axis)? {
             // New tensors do not lengthen those of a group further up, which may only share a name with their key.
             Some(name)
@@ -116,7 +118,7 @@ impl Preparation<'_> {
                     && !has_all(&mut self.tx, &name, &labels)?
                     && self.neighbour(axis)?.is_none() =>
             {
-                (own.clone(), write_coordinate(&mut self.tx, &own, &labels)?)
+                (own.clone(), write_coordinate(&mut self.tx, &own, &labels, replaced)?)
             }
             Some(name) => (name.clone(), place(&mut self.tx, &name, &labels)?),
             None if are_indices => return Ok(None),
@@ -126,7 +128,7 @@ impl Preparation<'_> {
                     Mismatch,
                     "its labels would become those of {other:?} too, which has a dimension of that name; rename the column, or write to another group"
                 ),
-                None => (own.clone(), write_coordinate(&mut self.tx, &own, &labels)?),
+                None => (own.clone(), write_coordinate(&mut self.tx, &own, &labels, replaced)?),
             },
         };
 

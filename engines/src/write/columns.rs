@@ -6,6 +6,11 @@ use ndlake_core::{Catalog, DType, Error, Result, TensorSpec, Transaction, fail, 
 use crate::options::Settings;
 use crate::types::PACKED_NOTE;
 
+/// The setting by which the connector says [`Columns::is_as_table`]. It is no option that users give.
+pub(crate) const AS_TABLE: &str = "astable";
+/// The setting by which it asks that a group keeps the order of the frame's columns in a note.
+pub(crate) const NOTES_ORDER: &str = "notesorder";
+
 /// The full name of a tensor in a group.
 pub(super) fn in_group(group: &str, name: &str) -> String {
     if group.is_empty() { name.to_owned() } else { format!("{group}/{name}") }
@@ -14,6 +19,11 @@ pub(super) fn in_group(group: &str, name: &str) -> String {
 /// Whether a type holds only whole numbers.
 pub(super) fn is_whole(data_type: &DataType) -> bool {
     data_type.is_integer() || matches!(data_type, DataType::Decimal128(_, 0))
+}
+
+/// Whether a tensor is as `CREATE TABLE` without a query leaves it.
+pub(crate) fn is_blank(spec: &TensorSpec) -> bool {
+    !spec.shape.is_empty() && spec.shape.iter().all(|&len| len == 0) && !spec.layout.is_sparse()
 }
 
 fn is_binary(field: &Field) -> bool {
@@ -73,6 +83,11 @@ pub(super) struct Columns {
     pub values: Vec<ValueColumn>,
     /// Whether a column comes from a read of a packed tensor, which gives the values as they are stored.
     pub is_from_packed: bool,
+    /// Whether the columns are those of the target's table in SQL. Their values are then decoded, and their types stand for
+    /// the stored dtypes.
+    pub is_as_table: bool,
+    /// Whether nothing has settled that the first values are no keys.
+    pub may_have_more_keys: bool,
 }
 
 fn position_of(schema: &Schema, name: &str) -> Option<usize> {
@@ -202,13 +217,20 @@ impl Columns {
         }
 
         let keys = Vec::from_iter(keys.into_iter().map(|column| (column, schema.field(column).clone())));
+        let is_as_table = settings.text(AS_TABLE).is_some();
+        let is_open = match settings.text("index") {
+            None => overwrites || members.is_empty(),
+            Some(_) => is_as_table && values.iter().all(|value| value.old.as_ref().is_some_and(is_blank)),
+        };
         let columns = Columns {
+            may_have_more_keys: is_open && values.iter().all(|value| value.is_new && !value.is_array()),
             group: if is_group { group } else { split_name(name).0 }.to_owned(),
             is_group,
             members: if is_group { members } else { Vec::new() },
             keys,
             values,
             is_from_packed: schema.fields().iter().any(|field| field.metadata().contains_key(PACKED_NOTE)),
+            is_as_table,
         };
         columns.check_keys()?;
         Ok(columns)

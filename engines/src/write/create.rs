@@ -8,24 +8,17 @@ use ndlake_dataset::Coding;
 use ndlake_dataset::internal::check_storage;
 
 use super::cells::dtype_for;
-use super::columns::{Columns, ValueColumn, leaf_of};
-use super::survey::Survey;
+use super::columns::{Columns, ValueColumn, is_blank, leaf_of};
+use super::survey::{Survey, fills};
 use crate::options::Settings;
 use crate::types::{DTYPE_NOTE, spark_type};
 
-/// A frame is stored as dense if it has more than this share of the cells.
-const DENSE_ABOVE: f64 = 0.3;
 /// A box of so many cells is taken for the first part of a dense tensor, however large that is.
 const DENSE_PART_CELLS: u64 = 1 << 16;
 /// Up to so many sparse cells are written by one task, in ranges, which adapt as more arrive.
 const ONE_TASK_CELLS: u64 = 1 << 20;
 /// The chunks of one variable span at most so many chunks of another, since one task must write them all.
 const MAX_CHUNK_RATIO: u64 = 32;
-
-/// Whether so many `rows` fill enough of a box of this `extent` to be stored as dense.
-pub(super) fn fills(rows: u64, extent: &[u64]) -> bool {
-    rows as f64 > DENSE_ABOVE * extent.iter().map(|&len| len as f64).product::<f64>()
-}
 
 /// Whether `rows` that each have `width` cells should be stored as dense. They lie in a box of the extent `spanned`, in
 /// a tensor whose leading axes have these `lengths`.
@@ -74,11 +67,15 @@ impl<'a> Creation<'a> {
 
         // A variable that is replaced by its decoded values keeps its packing.
         let packs = |coding: &Coding| !coding.is_identity() && spark_type(&coding.arrow_type()) == *leaf;
-        let kept = value.old.as_ref().filter(|old| value.is_named_as_variable() && packs(&Coding::of(old)));
         let lacks_values = self.has_gaps() || self.survey.is_some_and(|survey| survey.has_null(value.column));
+        let is_integer = |dtype: DType| matches!(dtype.kind(), Kind::Bool | Kind::Signed | Kind::Unsigned);
+        let is_kept = |old: &&TensorSpec| match Coding::of(old) {
+            coding if self.columns.is_as_table && coding.is_identity() => !(lacks_values && is_integer(old.dtype)),
+            coding => (self.columns.is_as_table || value.is_named_as_variable()) && packs(&coding),
+        };
+        let kept = value.old.as_ref().filter(is_kept);
         let stated = asked.or(noted).or(kept.map(|old| old.dtype));
-        let is_widened =
-            stated.is_none() && lacks_values && matches!(own.kind(), Kind::Bool | Kind::Signed | Kind::Unsigned);
+        let is_widened = stated.is_none() && lacks_values && is_integer(own);
         let dtype = stated.unwrap_or(if is_widened { DType::Float64 } else { own });
 
         let shape = [self.lengths, inner].concat();
@@ -208,14 +205,16 @@ impl<'a> Creation<'a> {
         }
 
         for NewTensor { value, dtype, shape, options, .. } in tensors {
+            // The chunks of a tensor without any step were chosen blindly, and so do not stay.
+            let was_blank = value.old.as_ref().is_some_and(is_blank);
+            if (was_blank || options.layout == LayoutChoice::Auto) && tx.find(&value.tensor)?.is_some() {
+                tx.remove(&value.tensor)?;
+            }
             if options.layout != LayoutChoice::Auto {
                 tx.create(&value.tensor, *dtype, shape, options)?;
                 continue;
             }
             // Text is always in dense chunks. Made from a list of cells, it shows only those that are set.
-            if tx.find(&value.tensor)?.is_some() {
-                tx.remove(&value.tensor)?;
-            }
             options.shape = Some(shape.clone());
             options.chunks = None;
             tx.write(&value.tensor, &Cells::new(*dtype, shape.len()), options)?;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{Array as _, ArrayRef, BooleanArray, Int64Array, RecordBatch};
-use ndlake_core::{Array, Error, Kind, Result, Selection, Transaction, WriteOptions, fail, split_name};
+use ndlake_compute::as_written;
+use ndlake_core::{Array, Error, Kind, Result, Selection, TensorSpec, Transaction, WriteOptions, fail, split_name};
 use ndlake_dataset::Coding;
 use ndlake_dataset::internal::{add_steps, find_steps};
 
@@ -25,19 +26,42 @@ fn table_of(labels: &ArrayRef, steps: impl IntoIterator<Item = u64>) -> Result<R
         .map_err(Error::invalid)
 }
 
-/// Writes the coordinate `name` with these labels.
-pub(super) fn write_coordinate(tx: &mut Transaction, name: &str, labels: &ArrayRef) -> Result<Placed> {
+/// Labels as the cells of a coordinate that is like `old`, if that holds them all exactly.
+fn stored_like(old: &TensorSpec, labels: &ArrayRef) -> Option<Vec<u8>> {
+    let coding = Coding::of(old);
+    let cells = coding.cells_from_arrow(labels).ok()?;
+    let read = as_written(&coding.to_arrow(cells.clone()).ok()?);
+    (*exactly(&read, labels.data_type()).ok()? == **labels).then_some(cells)
+}
+
+/// Writes the coordinate `name` with these labels. It has the dtype and the attributes of `old` if those suit them.
+pub(super) fn write_coordinate(
+    tx: &mut Transaction,
+    name: &str,
+    labels: &ArrayRef,
+    old: Option<&TensorSpec>,
+) -> Result<Placed> {
     if tx.find(name)?.is_some() {
         fail!(
             Exists,
             "the tensor {name:?} stands where the labels would; rename the column, or write to another group"
         );
     }
-    let dtype = dtype_for(labels.data_type(), true)?;
+    let values = in_utc(labels)?;
     let mut options = WriteOptions::default();
+    let (dtype, cells) = match old.and_then(|old| Some((old, stored_like(old, &values)?))) {
+        Some((old, cells)) => {
+            options.attributes = Some(old.attributes.clone());
+            (old.dtype, cells)
+        }
+        None => {
+            let dtype = dtype_for(labels.data_type(), true)?;
+            (dtype, dtype.cells_from_arrow(&values)?)
+        }
+    };
     options.dims = Some(vec![split_name(name).1.to_owned()]);
     let count = labels.len() as u64;
-    tx.write(name, &Array::new(dtype, &[count], dtype.cells_from_arrow(&in_utc(labels)?)?)?, &options)?;
+    tx.write(name, &Array::new(dtype, &[count], cells)?, &options)?;
     Ok(Placed { steps: table_of(labels, 0..count)?, new_steps: Vec::new(), unmarked: Vec::new() })
 }
 

@@ -5,19 +5,28 @@
 //!
 //! The driver sorts out the `columns`, has Spark `survey` them, settles the `shapes` and the `axes`, and `prepare`s the
 //! tensors. Each `task` uploads its chunks and returns a receipt, and the driver `commit`s them all.
+//! The connector has its rows `route`d to the tasks in bulk, which `gather` them.
 
 mod axes;
 mod cells;
 mod columns;
 mod commit;
 mod create;
+mod frame;
+mod gather;
 mod labels;
 mod plan;
 mod prepare;
+mod route;
 mod shapes;
 mod survey;
 mod task;
 
+pub(crate) use columns::{AS_TABLE, NOTES_ORDER, is_blank};
+pub(crate) use frame::MAX_LABELS;
+pub use frame::{Frame, Queried, Total, Totals};
+pub(crate) use gather::Gatherer;
 pub use plan::Writing;
 pub use prepare::Planned;
+pub(crate) use route::{Router, Routing};
 pub use task::Task;

@@ -51,12 +51,14 @@ pub struct Writing {
     pub(super) has_given_chunks: bool,
 }
 
+/// Begins a transaction from a version, or in a lake without versions.
+pub(super) fn begin_at(lake: &Lake, branch: &str, base: Option<u64>) -> Result<Transaction> {
+    base.map_or_else(|| lake.begin_on(branch), |version| lake.begin_from(branch, version))
+}
+
 impl Writing {
     pub(super) fn begin(&self, lake: &Lake) -> Result<Transaction> {
-        let mut tx = match self.base {
-            Some(version) => lake.begin_from(&self.branch, version)?,
-            None => lake.begin_on(&self.branch)?,
-        };
+        let mut tx = begin_at(lake, &self.branch, self.base)?;
         tx.build_on(Receipt::from_bytes(&self.prepared)?)?;
         Ok(tx)
     }

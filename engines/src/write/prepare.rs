@@ -3,16 +3,17 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use ndlake_array::{check_vector, volume};
-use ndlake_core::internal::Engine;
 use ndlake_core::{Kind, Lake, Result, TensorSpec, Transaction, Version, fail, split_name};
 use ndlake_dataset::{Coding, remove_with_coordinates};
 
 use super::cells::{Packing, dtype_for};
-use super::columns::{Columns, ValueColumn, about_column, leaf_of};
+use super::columns::{Columns, NOTES_ORDER, ValueColumn, about_column, leaf_of};
 use super::create::Creation;
-use super::plan::{Value, Writing};
+use super::frame::Frame;
+use super::plan::{Value, Writing, begin_at};
 use super::survey::Survey;
 use crate::options::Settings;
+use crate::types::ORDER_NOTE;
 
 /// The outcome of planning a write.
 pub enum Planned {
@@ -27,7 +28,7 @@ pub(super) struct Preparation<'a> {
     pub columns: &'a Columns,
     pub settings: &'a Settings,
     /// The frame, if the driver can query it.
-    pub engine: Option<&'a dyn Engine>,
+    pub frame: Option<&'a dyn Frame>,
     /// The lengths that the option `shape` gives the keys' axes. `None` leaves one to the rows.
     pub stated: Vec<Option<u64>>,
     /// The variables that have gained steps, and in which nothing marks a cell as missing.
@@ -46,7 +47,7 @@ fn is_decoded(columns: &Columns, value: &ValueColumn, coding: &Coding) -> Result
         _ if coding.is_identity() || value.has_bytes => false,
         Kind::Time | Kind::Text => coding.is_date(),
         Kind::Float if coding.dtype().kind() != Kind::Float => true,
-        Kind::Float | Kind::Signed | Kind::Unsigned => value.is_named_as_variable(),
+        Kind::Float | Kind::Signed | Kind::Unsigned => columns.is_as_table || value.is_named_as_variable(),
         _ => false,
     };
     let says_so = given == Kind::Float && value.is_named_as_variable();
@@ -92,10 +93,10 @@ impl Preparation<'_> {
     }
 
     /// Runs the survey, unless the write can do without.
-    fn survey<'b>(&self, engine: Option<&'b dyn Engine>, has_labels: bool) -> Result<Option<Survey<'b>>> {
+    fn survey<'b>(&self, frame: Option<&'b dyn Frame>, has_labels: bool) -> Result<Option<Survey<'b>>> {
         let creates = self.columns.values.iter().any(|value| value.is_new);
-        match engine {
-            Some(engine) if has_labels || creates => Survey::of(engine, self.columns, has_labels).map(Some),
+        match frame {
+            Some(frame) if has_labels || creates => Survey::of(frame, self.columns, has_labels).map(Some),
             None if has_labels => {
                 fail!(Invalid, "the data source takes only indices; write labels with ndlake.spark.write")
             }
@@ -116,17 +117,42 @@ fn common_chunks(specs: &[TensorSpec], keys: usize) -> (Option<Vec<u64>>, Vec<u6
 }
 
 impl Writing {
-    /// Plans the write of a frame with this `schema` to the tensor or group `name`. `engine` queries the frame, if the
-    /// caller can. Without it, what must be known before the rows are seen has to be in the options.
+    /// Fails if the columns of a frame, whatever its rows, cannot go to the tensor or group `name`.
+    pub(crate) fn check(
+        tx: &Transaction,
+        name: &str,
+        schema: &Schema,
+        settings: &Settings,
+        overwrites: bool,
+    ) -> Result<()> {
+        Columns::of(tx, name, schema, settings, overwrites).map(drop)
+    }
+
+    /// Plans the write of a frame with this `schema` to the tensor or group `name`. `frame` has its rows, if the
+    /// caller can query them. Without it, what must be known before the rows are seen has to be in the options.
     pub fn plan(
         lake: &Lake,
         name: &str,
         schema: &Schema,
         settings: &Settings,
         overwrites: bool,
-        engine: Option<&dyn Engine>,
+        frame: Option<&dyn Frame>,
     ) -> Result<Planned> {
-        let branch = settings.text("branch").unwrap_or("main");
+        Writing::plan_in(lake.begin_on(settings.branch())?, name, schema, settings, overwrites, frame)
+    }
+
+    /// [`Writing::plan`] in a transaction that has been begun on the write's branch.
+    pub(crate) fn plan_in(
+        tx: Transaction,
+        name: &str,
+        schema: &Schema,
+        settings: &Settings,
+        overwrites: bool,
+        frame: Option<&dyn Frame>,
+    ) -> Result<Planned> {
+        let lake = tx.lake().clone();
+        let branch = settings.branch();
+        let base = tx.base().map(|base| base.version().number);
         let idempotency_key = settings.text("idempotencykey");
         if let Some(key) = idempotency_key
             && let Some(number) = lake.begin_on(branch)?.set_idempotency_key(key)?
@@ -134,11 +160,10 @@ impl Writing {
             return Ok(Planned::Committed(lake.versions()?.swap_remove(number as usize - 1)));
         }
 
-        let tx = lake.begin_on(branch)?;
         let columns = Columns::of(&tx, name, schema, settings, overwrites)?;
         let keys = columns.keys.len();
         let mut work =
-            Preparation { tx, columns: &columns, settings, engine, stated: vec![None; keys], unmarked: Vec::new() };
+            Preparation { tx, columns: &columns, settings, frame, stated: vec![None; keys], unmarked: Vec::new() };
         let mut inner_shapes = Vec::new();
         for value in &columns.values {
             let inner = work.inner_shape(value).and_then(|inner| check_vector(&inner).map(|()| inner));
@@ -152,10 +177,15 @@ impl Writing {
         for value in columns.values.iter().filter(|value| has_labels && value.is_new && value.old.is_some()) {
             remove_with_coordinates(&mut work.tx, &value.tensor)?;
         }
-        let mut survey = work.survey(engine, has_labels)?;
+        let mut survey = work.survey(frame, has_labels)?;
+        if let Some(keys) = survey.as_ref().map(|survey| survey.further_keys(&columns)).transpose()?.flatten() {
+            let mut settings = settings.clone();
+            settings.0.insert("index".to_owned(), serde_json::json!(keys).to_string());
+            return Writing::plan_in(begin_at(&lake, branch, base)?, name, schema, &settings, overwrites, frame);
+        }
         if !has_labels && survey.as_ref().map(|survey| work.has_scattered_ids(survey)).transpose()? == Some(true) {
             has_labels = true;
-            survey = work.survey(engine, has_labels)?;
+            survey = work.survey(frame, has_labels)?;
         }
         let axes = work.axes(survey.as_ref(), has_labels)?;
         let unmarked = work.rows_needed(&axes)?;
@@ -187,6 +217,11 @@ impl Writing {
             stored_chunks.extend(spec.layout.chunks().filter(|_| !spec.layout.is_sparse()).map(<[u64]>::to_vec));
         }
         creation.create(&mut tx, &mut new, &stored_chunks)?;
+        if columns.is_group && settings.text(NOTES_ORDER).is_some() {
+            let mut attributes = tx.group_attributes(&columns.group)?;
+            attributes.insert(ORDER_NOTE.to_owned(), schema.fields().iter().map(|field| &field.name()[..]).collect());
+            tx.set_group_attributes_and_notes(&columns.group, &attributes)?;
+        }
 
         let specs = columns.values.iter().map(|value| tx.spec(&value.tensor)).collect::<Result<Vec<_>>>()?;
         let row_bytes = specs.iter().zip(&inner_shapes).map(value_bytes).fold(0, u64::saturating_add);
@@ -197,11 +232,11 @@ impl Writing {
         }
 
         let (units, chunks) = common_chunks(&specs, keys);
-        let is_undecided = engine.is_none() && new.len() == values.len() && settings.text("layout").is_none();
+        let is_undecided = frame.is_none() && new.len() == values.len() && settings.text("layout").is_none();
         let (keys, labels) = axes.into_iter().map(|axis| (axis.key, axis.labels)).unzip();
         let writing = Writing {
             branch: branch.to_owned(),
-            base: tx.base().map(|base| base.version().number),
+            base,
             message: settings.text("message").map_or_else(|| format!("write {name} from Spark"), str::to_owned),
             idempotency_key: idempotency_key.map(str::to_owned),
             keys,

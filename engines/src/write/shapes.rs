@@ -3,10 +3,9 @@
 use ndlake_array::volume;
 use ndlake_core::{DType, Result, fail};
 
-use super::columns::ValueColumn;
+use super::columns::{ValueColumn, leaf_of};
 use super::create::asked_dtype;
 use super::prepare::Preparation;
-use super::survey::first_lengths;
 
 impl Preparation<'_> {
     /// The shape of each value in a column. For a new tensor it also notes what the option `shape` says of the keys.
@@ -25,8 +24,8 @@ impl Preparation<'_> {
             return Ok(Vec::new());
         }
 
-        let seen = match (&stored, self.engine) {
-            (None, Some(engine)) => first_lengths(engine, value)?,
+        let seen = match (&stored, self.frame) {
+            (None, Some(frame)) => frame.first_lengths(value.column, leaf_of(value.field.data_type()).1)?,
             _ => None,
         };
         let cell_bytes =

@@ -30,6 +30,16 @@ pub(super) struct Report {
     pub bounds: Option<Region>,
 }
 
+impl Report {
+    /// Adds some rows that lie within `bounds`, and returns the lengths that the keys' axes need for them.
+    fn count(&mut self, bounds: &Region, rows: u64, rows_in_new_steps: u64) -> Vec<u64> {
+        self.rows += rows;
+        self.rows_in_new_steps += rows_in_new_steps;
+        self.bounds = Some(self.bounds.as_ref().map_or(bounds.clone(), |earlier| earlier.hull(bounds)));
+        (0..bounds.origin.len()).map(|axis| bounds.end(axis)).collect()
+    }
+}
+
 impl Key {
     /// Refuses indices up to `end` if the axis cannot have them.
     pub(super) fn check(&self, end: u64) -> Result<()> {
@@ -41,7 +51,8 @@ impl Key {
         }
     }
 
-    fn indices(&self, column: &arrow::array::ArrayRef) -> Result<Vec<u64>> {
+    /// The indices that a column of numbers holds.
+    pub(super) fn indices(&self, column: &arrow::array::ArrayRef) -> Result<Vec<u64>> {
         if column.logical_null_count() > 0 {
             fail!(Invalid, "a coordinate is NULL, so its row has no place");
         }
@@ -168,6 +179,50 @@ impl Task {
         Ok(())
     }
 
+    /// Takes `count` rows that follow each other along the last key from `point` on, with their cells for each value.
+    pub(super) fn hold_run<'a>(
+        &mut self,
+        point: &[u64],
+        count: usize,
+        cells: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<()> {
+        if self.held_bytes() > MAX_HELD_BYTES {
+            self.write_held()?;
+        }
+        for (axis, (held, &first)) in self.indices.iter_mut().zip(point).enumerate() {
+            let step = u64::from(axis + 1 == point.len());
+            held.extend((0..count as u64).map(|row| first + row * step));
+        }
+        for (held, cells) in self.cells.iter_mut().zip(cells) {
+            held.extend_from_slice(cells);
+        }
+        self.held_rows += count;
+        Ok(())
+    }
+
+    /// Says that no later row is in the chunks of those that are held.
+    pub(super) fn end_unit(&mut self) -> Result<()> {
+        if self.held_bytes() > HELD_BYTES { self.write_held() } else { Ok(()) }
+    }
+
+    /// Writes a row for each cell of a box of the keys. `cells` has those rows' cells for each value.
+    pub(super) fn write_box(&mut self, region: &Region, cells: impl Iterator<Item = Vec<u8>>) -> Result<()> {
+        let old_steps = |(axis, key): (usize, &Key)| {
+            let new_before = |step: u64| key.new_steps.partition_point(|&new| new < step) as u64;
+            region.extent[axis] - (new_before(region.end(axis)) - new_before(region.origin[axis]))
+        };
+        let old_rows: u64 = self.writing.keys.iter().enumerate().map(old_steps).product();
+        let lengths = self.report.count(region, region.volume(), region.volume() - old_rows);
+
+        for (value, cells) in self.writing.values.iter().zip(cells) {
+            let inner = &value.packing.inner;
+            let array = Array::new(value.packing.coding.dtype(), &[&region.extent[..], inner].concat(), cells)?;
+            grow(&mut self.tx, &value.tensor, &lengths)?;
+            self.tx.write_at(&value.tensor, &[&region.origin[..], &vec![0; inner.len()]].concat(), &array)?;
+        }
+        Ok(())
+    }
+
     /// Adds the held rows to the report, and returns the lengths that the keys' axes need for them.
     fn count_held(&mut self) -> Vec<u64> {
         let span = |indices: &Vec<u64>| {
@@ -180,10 +235,8 @@ impl Task {
             let mut keys = self.writing.keys.iter().zip(&self.indices);
             keys.any(|(key, indices)| key.new_steps.binary_search(&indices[*row]).is_ok())
         };
-        self.report.rows_in_new_steps += (0..self.held_rows).filter(is_new).count() as u64;
-        self.report.rows += self.held_rows as u64;
-        self.report.bounds = Some(self.report.bounds.as_ref().map_or(bounds.clone(), |earlier| earlier.hull(&bounds)));
-        (0..self.indices.len()).map(|axis| bounds.end(axis)).collect()
+        let rows_in_new_steps = (0..self.held_rows).filter(is_new).count();
+        self.report.count(&bounds, self.held_rows as u64, rows_in_new_steps as u64)
     }
 
     fn write_held(&mut self) -> Result<()> {

@@ -136,6 +136,12 @@ def version_of(options: Mapping[str, str], zone: SparkSession | str) -> str | da
     return in_zone(time, zone) if isinstance(zone, str) else in_session(time, zone)
 
 
+def at_version(options: Mapping[str, str], number: int) -> dict[str, str]:
+    """The options with this version in place of the one that they ask for."""
+    others = {key: value for key, value in options.items() if key not in map(_key, VERSION_OPTIONS)}
+    return others | {"version": str(number)}
+
+
 def snapshot_of(lake: Lake, options: Mapping[str, str], zone: SparkSession | str) -> Snapshot:
     version = version_of(options, zone)
     return lake.head() if version is None else lake.at(version)

@@ -9,8 +9,8 @@ from pyspark.sql.connect.dataframe import DataFrame
 from pyspark.sql.connect.readwriter import DataFrameReader
 from pyspark.sql.connect.session import SparkSession
 
+from ndlake.spark._connector import ASK_VERSION
 from ndlake.spark._options import VERSION_OPTIONS
-from ndlake.spark._source import ASK_VERSION
 
 _VERSION_KEYS = {name.lower() for name in VERSION_OPTIONS}
 
@@ -28,7 +28,9 @@ class _PinningReader(DataFrameReader):
         others = {
             key: value for key, value in self._options.items() if key.lower().replace("_", "") not in _VERSION_KEYS
         }
-        return load_with(others | {"version": number})
+        # A range of versions stays as it is, since a number alone would read the whole tensor.
+        is_range = any(".." in str(value) for key, value in self._options.items() if key not in others)
+        return frame if is_range else load_with(others | {"version": number})
 
 
 def pin_loads(spark: SparkSession) -> None:

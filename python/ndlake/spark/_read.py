@@ -11,7 +11,7 @@ from pyspark.sql.types import StructType
 from ndlake import _native
 from ndlake._handle import CredentialsFunction
 from ndlake._snapshot import Snapshot
-from ndlake.spark import _arrow, _options
+from ndlake.spark import _arrow, _connector, _options
 
 
 def schema_of(reading: bytes) -> StructType:
@@ -36,6 +36,9 @@ def read(
     A tensor gives a row for each cell, with its coordinates and its stored value. A group gives the same rows as its
     table in SQL: labels, values that are decoded by the CF conventions, and NULL for missing values.
 
+    If the session has the JAR of the connector and there is no function for `credentials`, the rows do not pass through
+    Python, and filters and aggregates on the DataFrame are pushed down.
+
     Args:
         spark: The `SparkSession`.
         url: The lake's location, which the executors must be able to reach.
@@ -58,8 +61,12 @@ def read(
         A `pyspark.sql.DataFrame`.
     """
     settings = _options.checked(options, _options.OF_READS)
-    snapshot = _options.snapshot_of(_options.open_lake(url, settings, storage_options, credentials), settings, spark)
+    lake = _options.open_lake(url, settings, storage_options, credentials)
+    snapshot = _options.snapshot_of(lake, settings, spark)
     reading, parts = _native.plan_read(snapshot._native, tensor, settings)
+    if credentials is None and _connector.is_in(spark):
+        pinned = _options.at_version(settings, snapshot.version.number)
+        return _connector.load(spark, lake.location, pinned | {"tensor": tensor}, storage_options)
 
     def batches(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in numbers:

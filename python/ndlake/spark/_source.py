@@ -1,4 +1,4 @@
-"""The data source `format("ndlake")`, for Spark 4.0 and later."""
+"""The data source `format("ndlake")`, for Spark 4.0 and later without the JAR."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,17 +13,17 @@ from ndlake._lake import Lake
 from ndlake._snapshot import Snapshot
 from ndlake.errors import ConflictError, InvalidError
 from ndlake.spark import _options
+from ndlake.spark._connector import ASK_VERSION
 from ndlake.spark._read import batches_of, schema_of
 from ndlake.spark._write import empty_table
 
-#: With this option a read gives one column, whose name is the number of the version that it would read.
-ASK_VERSION = "ndlake.askVersion"
+_OF_STORAGE = ("storage.", "secret.")
 
 
 def _open(given: Mapping[str, str], known: Sequence[str]) -> tuple[Lake, dict[str, str]]:
     """Returns the lake that the data source's options name, and the other options."""
-    storage = {key.removeprefix("storage."): value for key, value in given.items() if key.startswith("storage.")}
-    others = {key: value for key, value in given.items() if not key.startswith("storage.")}
+    storage = {key.split(".", 1)[1]: value for key, value in given.items() if key.startswith(_OF_STORAGE)}
+    others = {key: value for key, value in given.items() if not key.startswith(_OF_STORAGE)}
     options = _options.checked(others, ("path", "tensor", *known))
     if "path" not in options or "tensor" not in options:
         raise InvalidError('give the lake to load() or save(), and the tensor with .option("tensor", NAME)')

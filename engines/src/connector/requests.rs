@@ -1,0 +1,73 @@
+//! The driver's requests that have JSON for an answer.
+
+use ndlake_core::Result;
+use ndlake_dataset::internal::remove_table;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::access::{Given, OF_WRITES, Pin, parsed, snapshot_at};
+use super::names::{Contents, contents, resolve};
+use super::read::{Offset, Query, Source, Stream};
+use super::schema::fields_to_json;
+use super::write::Write;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+enum Request {
+    /// The version that some options ask for.
+    Pin(Given),
+    /// The tables and groups in a group, or null if there is no such group.
+    List { pin: Pin, group: String },
+    /// The exact name of a table, or null if there is none.
+    Resolve { pin: Pin, name: String },
+    /// The columns of a table.
+    Describe(Source),
+    /// For each of some queries, whether it can be run.
+    Accepts { source: Source, queries: Vec<Query> },
+    /// The columns of a query's result, and about how many rows it has.
+    Estimate { source: Source, query: Query },
+    /// The offset at which a stream begins.
+    FirstOffset(Stream),
+    /// The offset at which a stream's next batch ends.
+    NextOffset { stream: Stream, after: Offset, until: Option<Offset>, takes_all: bool },
+    /// Fails if a write is sure to.
+    Check(Write),
+    /// Removes a table, and tells whether there was one.
+    Drop { given: Given, name: String },
+}
+
+fn drop_table(given: &Given, name: &str) -> Result<bool> {
+    let (access, settings) = given.sorted_out(OF_WRITES)?;
+    let mut tx = access.newest()?.begin_on(settings.branch())?;
+    let Some(name) = tx.base().map(|base| resolve(base, name)).transpose()?.flatten() else { return Ok(false) };
+    remove_table(&mut tx, &name, "drop that first")?;
+    tx.commit(&format!("DROP TABLE {name}")).map(|_| true)
+}
+
+/// Answers a request.
+pub fn ask(request: &str) -> Result<String> {
+    let answer: Value = match parsed(request)? {
+        Request::Pin(given) => json!(Pin::new(&given)?),
+        Request::List { pin, group } => match snapshot_at(&*pin.lake()?, pin.version)? {
+            Some(snapshot) => json!(contents(&snapshot, &group)?),
+            None => json!(group.is_empty().then(Contents::default)),
+        },
+        Request::Resolve { pin, name } => {
+            json!(snapshot_at(&*pin.lake()?, pin.version)?.map(|snapshot| resolve(&snapshot, &name)).transpose()?)
+        }
+        Request::Describe(source) => source.table()?.description()?,
+        Request::Accepts { source, queries } => {
+            let table = source.table()?;
+            queries.iter().map(|query| query.on(&table).is_ok()).collect()
+        }
+        Request::Estimate { source, query } => {
+            let planned = query.on(&*source.table()?)?;
+            json!({"schema": fields_to_json(&planned.fields)?, "rows": planned.rows().min(i64::MAX as u64)})
+        }
+        Request::FirstOffset(stream) => json!(stream.first_offset()?),
+        Request::NextOffset { stream, after, until, takes_all } => json!(stream.next_offset(after, until, takes_all)?),
+        Request::Check(write) => write.check().map(|()| Value::Null)?,
+        Request::Drop { given, name } => json!(drop_table(&given, &name)?),
+    };
+    Ok(answer.to_string())
+}

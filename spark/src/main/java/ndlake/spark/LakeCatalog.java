@@ -1,0 +1,247 @@
+package ndlake.spark;
+
+import com.fasterxml.jackson.databind.JsonNode;
+import java.util.ArrayList;
+import java.util.Collections;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Optional;
+import java.util.Set;
+import java.util.WeakHashMap;
+import java.util.concurrent.ConcurrentHashMap;
+import org.apache.spark.SparkContext;
+import org.apache.spark.sql.catalyst.QueryPlanningTracker;
+import org.apache.spark.sql.catalyst.analysis.NoSuchNamespaceException;
+import org.apache.spark.sql.catalyst.analysis.NoSuchTableException;
+import org.apache.spark.sql.connector.catalog.Identifier;
+import org.apache.spark.sql.connector.catalog.NamespaceChange;
+import org.apache.spark.sql.connector.catalog.StagedTable;
+import org.apache.spark.sql.connector.catalog.StagingTableCatalog;
+import org.apache.spark.sql.connector.catalog.SupportsNamespaces;
+import org.apache.spark.sql.connector.catalog.Table;
+import org.apache.spark.sql.connector.catalog.TableChange;
+import org.apache.spark.sql.connector.catalog.TableWritePrivilege;
+import org.apache.spark.sql.connector.expressions.Transform;
+import org.apache.spark.sql.types.StructType;
+import org.apache.spark.sql.util.CaseInsensitiveStringMap;
+import scala.Option;
+
+/** A lake as a catalog. Each tensor is a table, and each group is a table and a namespace. */
+@SuppressWarnings("deprecation") // Spark 3.5 still requires the methods that take a StructType.
+public final class LakeCatalog implements StagingTableCatalog, SupportsNamespaces {
+  /** The versions that each query under analysis has seen, so that all its tables agree. */
+  private final Map<QueryPlanningTracker, Map<Given, JsonNode>> pins =
+      Collections.synchronizedMap(new WeakHashMap<>());
+
+  private String name;
+  private Given lake;
+
+  /** Spark makes the catalog by its class's name. */
+  public LakeCatalog() {}
+
+  @Override
+  public void initialize(String name, CaseInsensitiveStringMap settings) {
+    if (!settings.containsKey("location")) {
+      throw new LakeException(
+          "set spark.sql.catalog.%s.location to the lake's folder or URL".formatted(name));
+    }
+    this.name = name;
+    this.lake =
+        new Given(settings.get("location"), Map.copyOf(settings.asCaseSensitiveMap()), Map.of());
+    lake.catalog().keySet().forEach(this::hideInEventLog);
+  }
+
+  /**
+   * The event log has each job's settings, and hides a secret one only if the application had it
+   * from the start. This makes it count as such.
+   */
+  private void hideInEventLog(String setting) {
+    if (Given.keyOf(setting).matches("(storage|secret)\\..*")) {
+      String key = "spark.sql.catalog.%s.%s".formatted(name, setting);
+      SparkContext.getOrCreate().conf().setIfMissing(key, "(set in a session)");
+    }
+  }
+
+  @Override
+  public String name() {
+    return name;
+  }
+
+  private JsonNode pin(Given given) {
+    Option<QueryPlanningTracker> query = QueryPlanningTracker.get();
+    if (query.isEmpty()) {
+      return given.pin();
+    }
+    return pins.computeIfAbsent(query.get(), unused -> new ConcurrentHashMap<>())
+        .computeIfAbsent(given, Given::pin);
+  }
+
+  private static String pathOf(Identifier table) {
+    List<String> parts = new ArrayList<>(List.of(table.namespace()));
+    parts.add(table.name());
+    return String.join("/", parts);
+  }
+
+  private Optional<Source> find(Identifier table, Map<String, String> version) {
+    JsonNode pin = pin(lake.with(version));
+    JsonNode exact = Json.ask("resolve", Json.object("pin", pin, "name", pathOf(table)));
+    return Optional.ofNullable(exact.textValue()).map(own -> new Source(lake, pin, own, true));
+  }
+
+  private CatalogTable load(Identifier table, Map<String, String> version, boolean isWritten)
+      throws NoSuchTableException {
+    Source source = find(table, version).orElseThrow(() -> new NoSuchTableException(table));
+    return new CatalogTable(source, !version.isEmpty(), isWritten);
+  }
+
+  @Override
+  public Table loadTable(Identifier table) throws NoSuchTableException {
+    return load(table, Map.of(), false);
+  }
+
+  @Override
+  public Table loadTable(Identifier table, Set<TableWritePrivilege> privileges)
+      throws NoSuchTableException {
+    return load(table, Map.of(), true);
+  }
+
+  @Override
+  public Table loadTable(Identifier table, String version) throws NoSuchTableException {
+    return load(table, Map.of("version", version), false);
+  }
+
+  @Override
+  public Table loadTable(Identifier table, long microseconds) throws NoSuchTableException {
+    return load(table, Map.of("timestampAsOf", Given.instantOf(microseconds).toString()), false);
+  }
+
+  @Override
+  public boolean tableExists(Identifier table) {
+    return find(table, Map.of()).isPresent();
+  }
+
+  /** The names of the {@code tables} or the {@code groups} in a group. */
+  private List<String> list(String[] group, String kind) throws NoSuchNamespaceException {
+    JsonNode request = Json.object("pin", pin(lake), "group", String.join("/", group));
+    JsonNode contents = Json.ask("list", request);
+    if (contents.isNull()) {
+      throw new NoSuchNamespaceException(group);
+    }
+    List<String> names = new ArrayList<>();
+    contents.get(kind).forEach(own -> names.add(own.asText()));
+    return names;
+  }
+
+  @Override
+  public Identifier[] listTables(String[] group) throws NoSuchNamespaceException {
+    return list(group, "tables").stream()
+        .map(own -> Identifier.of(group, own))
+        .toArray(Identifier[]::new);
+  }
+
+  @Override
+  public String[][] listNamespaces() throws NoSuchNamespaceException {
+    return listNamespaces(new String[0]);
+  }
+
+  @Override
+  public String[][] listNamespaces(String[] group) throws NoSuchNamespaceException {
+    return list(group, "groups").stream()
+        .map(own -> pathOf(Identifier.of(group, own)).split("/", -1))
+        .toArray(String[][]::new);
+  }
+
+  @Override
+  public Map<String, String> loadNamespaceMetadata(String[] group) throws NoSuchNamespaceException {
+    list(group, "groups");
+    return Map.of();
+  }
+
+  /** The options of a write among a new table's properties. */
+  private static Map<String, String> optionsIn(Map<String, String> properties) {
+    Map<String, String> options = new HashMap<>();
+    properties.forEach((key, value) -> options.put(key.replaceFirst("^option\\.", ""), value));
+    options.keySet().removeAll(Set.of(PROP_PROVIDER, "owner", "table_type"));
+    return options;
+  }
+
+  private NewTable stage(
+      Identifier table,
+      StructType schema,
+      Transform[] partitions,
+      Map<String, String> properties,
+      LakeWrite.Mode mode) {
+    if (partitions.length > 0) {
+      throw new LakeException(
+          "a tensor has chunks and no partitions; give those as in TBLPROPERTIES (chunks = '1,90,180')");
+    }
+    String path = find(table, Map.of()).map(Source::name).orElse(pathOf(table));
+    return new NewTable(lake.with(optionsIn(properties)), path, schema, mode);
+  }
+
+  @Override
+  public StagedTable stageCreate(
+      Identifier table, StructType schema, Transform[] partitions, Map<String, String> properties) {
+    return stage(table, schema, partitions, properties, LakeWrite.Mode.CREATE);
+  }
+
+  @Override
+  public StagedTable stageCreateOrReplace(
+      Identifier table, StructType schema, Transform[] partitions, Map<String, String> properties) {
+    return stage(table, schema, partitions, properties, LakeWrite.Mode.OVERWRITE);
+  }
+
+  @Override
+  public StagedTable stageReplace(
+      Identifier table, StructType schema, Transform[] partitions, Map<String, String> properties)
+      throws NoSuchTableException {
+    if (!tableExists(table)) {
+      throw new NoSuchTableException(table);
+    }
+    return stageCreateOrReplace(table, schema, partitions, properties);
+  }
+
+  @Override
+  public Table createTable(
+      Identifier table, StructType schema, Transform[] partitions, Map<String, String> properties) {
+    StagedTable created = stageCreate(table, schema, partitions, properties);
+    created.commitStagedChanges();
+    return created;
+  }
+
+  @Override
+  public boolean dropTable(Identifier table) {
+    return Json.ask("drop", Json.object("given", lake.json(), "name", pathOf(table))).asBoolean();
+  }
+
+  @Override
+  public Table alterTable(Identifier table, TableChange... changes) {
+    throw new LakeException("a table cannot be altered from Spark; write the new columns instead");
+  }
+
+  @Override
+  public void renameTable(Identifier from, Identifier to) {
+    throw new LakeException("a table cannot be renamed from Spark; use the command ndlake mv");
+  }
+
+  private static LakeException groupsFollowTables() {
+    return new LakeException(
+        "a namespace is a group, which comes and goes with its tables; create or drop those");
+  }
+
+  @Override
+  public void createNamespace(String[] group, Map<String, String> metadata) {
+    throw groupsFollowTables();
+  }
+
+  @Override
+  public void alterNamespace(String[] group, NamespaceChange... changes) {
+    throw groupsFollowTables();
+  }
+
+  @Override
+  public boolean dropNamespace(String[] group, boolean cascades) {
+    throw groupsFollowTables();
+  }
+}

@@ -1,0 +1,174 @@
+"""A standalone Spark cluster on loopback with the connector's JAR. Its two workers count as different hosts, since Spark
+starts the speculative twin of a task only on another."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import harness
+from conftest import ROOT, need
+
+QUICK_START = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC"
+SETTINGS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.sql.shuffle.partitions": "2",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.default.parallelism": "2",
+    "spark.executor.memory": "600m",
+    "spark.driver.extraJavaOptions": QUICK_START,
+    "spark.executor.extraJavaOptions": QUICK_START,
+    "spark.locality.wait": "0",
+    "spark.shuffle.io.maxRetries": "0",
+    "spark.eventLog.enabled": "true",
+    "spark.eventLog.compress": "false",
+    # Parquet's own filters miss NaN, and its tables are what the answers are compared with.
+    "spark.sql.parquet.filterPushdown": "false",
+    # No task gets a twin until a test lowers the multiplier.
+    "spark.speculation": "true",
+    "spark.speculation.multiplier": "1000000",
+    "spark.speculation.quantile": "0.5",
+    "spark.speculation.efficiency.enabled": "false",
+}
+
+
+def jar():
+    found = os.environ.get("NDLAKE_SPARK_JAR") or next((ROOT / "spark/target").glob("ndlake-spark-*.jar"), None)
+    need(found and shutil.which("java") and importlib.util.find_spec("pyspark"), "Java, pyspark and spark/build")
+    return str(found)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def end_jvm():
+    """A JVM keeps the JARs that it began with, and other files' sessions have other ones."""
+    from pyspark import SparkContext
+
+    if SparkContext._gateway is not None:
+        SparkContext._gateway.shutdown()
+        SparkContext._gateway.proc.kill()
+        SparkContext._gateway = SparkContext._jvm = None
+
+
+class Cluster:
+    def __init__(self, folder, spark, workers):
+        self.folder = folder
+        self.spark = spark
+        self.workers = workers
+
+    def executors(self):
+        found = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                is_ours = os.getsid(int(process.name)) in [worker.pid for worker in self.workers]
+                if is_ours and b"CoarseGrainedExecutorBackend" in (process / "cmdline").read_bytes():
+                    found.append(int(process.name))
+        return found
+
+    def wait_for_executors(self):
+        """The list has the driver too."""
+        harness.wait_until(lambda: self.spark._jsc.sc().getExecutorMemoryStatus().size() == 3)
+
+    def kill_executors(self):
+        for process in self.executors():
+            os.kill(process, signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def speculating(self):
+        settings = self.spark._jsc.sc().conf()
+        settings.set("spark.speculation.multiplier", "1")
+        try:
+            yield
+        finally:
+            settings.set("spark.speculation.multiplier", SETTINGS["spark.speculation.multiplier"])
+
+    def logs(self):
+        """All that the driver and the executors have logged, with the event log."""
+        self.spark._jsc.sc().listenerBus().waitUntilEmpty()
+        files = [*self.folder.rglob("stderr"), *self.folder.rglob("*.log"), *(self.folder / "events").rglob("*")]
+        return "".join(file.read_text(errors="replace") for file in files if file.is_file())
+
+
+@contextlib.contextmanager
+def started(folder, settings):
+    path = jar()
+    import pyspark
+    from pyspark.sql import SparkSession
+
+    home = pyspark.__path__[0]
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1", SPARK_HOME=home)
+    os.environ["SPARK_SCALA_VERSION"] = "2.12" if pyspark.__version__ < "4" else "2.13"
+    port = free_port()
+    (folder / "events").mkdir()
+    logging = folder / "log4j2.properties"
+    logging.write_text(
+        "rootLogger.level = info\nrootLogger.appenderRef.file.ref = file\nappender.file.type = File\n"
+        f"appender.file.name = file\nappender.file.fileName = {folder}/driver.log\n"
+        "appender.file.layout.type = PatternLayout\nappender.file.layout.pattern = %p %c{1}: %m%n%ex\n"
+    )
+
+    with contextlib.ExitStack() as stack:
+
+        def daemon(kind, host, *arguments):
+            command = [f"{home}/bin/spark-class", f"org.apache.spark.deploy.{kind}", "--host", host, "--webui-port", 0]
+            options = f"{QUICK_START} -Dspark.master.rest.enabled=false"
+            variables = os.environ | {"SPARK_LOCAL_IP": host, "SPARK_DAEMON_JAVA_OPTS": options}
+            log = stack.enter_context((folder / f"{kind}-{host}.log").open("w"))
+            running = harness.started(*command, *arguments, env=variables, stdout=log, stderr=subprocess.STDOUT)
+            return stack.enter_context(running)
+
+        url = f"spark://127.0.0.1:{port}"
+        daemon("master.Master", "127.0.0.1", "--port", port)
+        harness.wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+        workers = [
+            daemon("worker.Worker", host, "--cores", 1, "--memory", "600m", "--work-dir", folder / host, url)
+            for host in ("127.0.0.1", "127.0.0.2")
+        ]
+
+        end_jvm()
+        stack.callback(end_jvm)
+        own = {
+            "spark.jars": path,
+            "spark.eventLog.dir": str(folder / "events"),
+            "spark.sql.warehouse.dir": str(folder / "warehouse"),
+            "spark.driver.extraJavaOptions": f"{QUICK_START} -Dlog4j2.configurationFile={logging}",
+        }
+        spark = stack.enter_context(
+            SparkSession.builder.master(url).config(map=SETTINGS | own | settings).getOrCreate()
+        )
+        spark.sparkContext.setLogLevel("INFO")
+        cluster = Cluster(folder, spark, workers)
+        cluster.wait_for_executors()
+        yield cluster
+
+
+def scans(frame):
+    """The nodes that read a lake in the plan of a frame that has been run."""
+    found, left = [], [frame._jdf.queryExecution().executedPlan()]
+    while left:
+        node = left.pop()
+        kind = node.getClass().getSimpleName()
+        if kind == "AdaptiveSparkPlanExec":
+            left.append(node.executedPlan())
+        elif kind.endswith("QueryStageExec"):
+            left.append(node.plan())
+        elif kind == "BatchScanExec":
+            found.append(node)
+        left += [node.children().apply(index) for index in range(node.children().size())]
+    return found
+
+
+def chunks(frame, metric="chunksRead"):
+    """Runs a frame, and returns how many chunks that has read."""
+    frame.collect()
+    return sum(scan.metrics().apply(metric).value() for scan in scans(frame))
