@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import datasets
 import delta
@@ -14,6 +15,7 @@ import numpy as np
 import peers
 import pyarrow as pa
 import pyarrow.parquet as pq
+import spark_connector
 import xarray
 from measure import durable, race, report, size
 from pyspark.sql import DataFrame, SparkSession
@@ -40,6 +42,8 @@ def _session() -> Iterator[SparkSession]:
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
     builder = SparkSession.builder.master("local[2]").config(map=dict(SETTINGS))
     builder.config("spark.sql.warehouse.dir", os.path.abspath("warehouse"))
+    (jar,) = (Path(__file__).parents[1] / "spark/target").glob("ndlake-spark-*.jar")
+    builder.config("spark.jars", str(jar))
     with delta.configure_spark_with_delta_pip(builder).getOrCreate() as session:
         session.sparkContext.setLogLevel("ERROR")
         yield session
@@ -108,7 +112,8 @@ def _embeddings(session: SparkSession) -> None:
     source.count()
 
     writes = {
-        "ndlake": lambda turn: ndlake.spark.write(source, os.path.abspath(f"lake_{turn}"), "x"),
+        "ndlake": lambda turn: source.write.save(os.path.abspath(f"lake_{turn}"), "ndlake", "append", tensor="x"),
+        "(through Python)": lambda turn: ndlake.spark.write(source, os.path.abspath(f"python_{turn}"), "x"),
         "Delta": lambda turn: source.write.format("delta").save(os.path.abspath(f"plain_{turn}")),
     }
     race("embeddings: write", {name: durable(write) for name, write in writes.items()})
@@ -121,17 +126,22 @@ def _embeddings(session: SparkSession) -> None:
 
     _register(session, "lake_0")
     _register(session, "plain_0")
+    read = partial(ndlake.spark.read, session, os.path.abspath("lake_0"), "x", rows="vectors")
     reads = {
-        "ndlake": lambda _: total(ndlake.spark.read_table(session, "lake_0", "x", rows="vectors")),
-        "(by location)": lambda _: total(ndlake.spark.read(session, os.path.abspath("lake_0"), "x", rows="vectors")),
+        "ndlake": lambda _: total(read()),
+        # A function for credentials keeps the read in Python.
+        "(through Python)": lambda _: total(read(credentials=dict)),
+        "(read_table)": lambda _: total(ndlake.spark.read_table(session, "lake_0", "x", rows="vectors")),
         "Delta": lambda _: total(session.table("plain_0")),
     }
     expected = cells.max(axis=1) @ np.arange(count, dtype=float)
-    race("embeddings: read by the table's name", reads, lambda found, _: math.isclose(found, expected), rounds=5)
+    race("embeddings: read", reads, lambda found, _: math.isclose(found, expected), rounds=5)
 
 
 def spark() -> None:
     with _session() as session:
         _views(session)
         _slices(session)
+        spark_connector.planning(session)
+        spark_connector.cells(session)
         _embeddings(session)

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 
-use ndlake_array::{Error, Result};
+use ndlake_array::{Error, Fault, Result};
 use parking_lot::Mutex;
 
 use crate::interrupt::{POLL, check_interrupt, with_interrupt};
@@ -40,12 +40,13 @@ impl<T: Send + 'static> Ahead<T> {
         let must_stop = is_dropped.clone();
         let items = sender.clone();
         let sink: Sink<T> = Box::new(move |item| items.send(Ok(Some(item))).map_err(|_| Error::Interrupted));
-        std::thread::spawn(move || {
+        let started = std::thread::Builder::new().name("ndlake-ahead".to_owned()).spawn(move || {
             let ended = catching(|| with_interrupt(move || must_stop.load(Relaxed), || work(sink)));
             // A closed channel means that nobody reads any more.
             let _ = sender.send(ended.map(|()| None));
         });
-        Ahead { receiver: Mutex::new(receiver), ending: OnceLock::new(), is_dropped }
+        let failure = started.err().map(|cause| Err(Error::storage(Fault::Other, "worker thread", cause.to_string())));
+        Ahead { receiver: Mutex::new(receiver), ending: failure.map(OnceLock::from).unwrap_or_default(), is_dropped }
     }
 
     /// Waits for the next item, or for an interrupt. Returns `None` after the last.

@@ -75,6 +75,19 @@ class Cluster:
                     found.append(int(process.name))
         return found
 
+    def native_threads(self):
+        """How many threads of the executors are making rows."""
+        count = 0
+        for name in [name for process in self.executors() for name in Path(f"/proc/{process}/task").glob("*/comm")]:
+            with contextlib.suppress(OSError):
+                count += name.read_text() == "ndlake-ahead\n"
+        return count
+
+    def memory(self):
+        """The bytes that the executors hold, apart from mapped files."""
+        states = [Path(f"/proc/{process}/status").read_text() for process in self.executors()]
+        return sum(int(state.split("RssAnon:")[1].split()[0]) << 10 for state in states)
+
     def wait_for_executors(self):
         """The list has the driver too."""
         harness.wait_until(lambda: self.spark._jsc.sc().getExecutorMemoryStatus().size() == 3)
@@ -100,7 +113,7 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def started(folder, settings):
+def started(folder):
     path = jar()
     import pyspark
     from pyspark.sql import SparkSession
@@ -143,9 +156,11 @@ def started(folder, settings):
             "spark.sql.warehouse.dir": str(folder / "warehouse"),
             "spark.driver.extraJavaOptions": f"{QUICK_START} -Dlog4j2.configurationFile={logging}",
         }
-        spark = stack.enter_context(
-            SparkSession.builder.master(url).config(map=SETTINGS | own | settings).getOrCreate()
-        )
+        if pyspark.__version__ >= "4":
+            own["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
+            own["spark.connect.grpc.binding.address"] = "127.0.0.1"
+            own["spark.connect.grpc.binding.port"] = free_port()
+        spark = stack.enter_context(SparkSession.builder.master(url).config(map=SETTINGS | own).getOrCreate())
         spark.sparkContext.setLogLevel("INFO")
         cluster = Cluster(folder, spark, workers)
         cluster.wait_for_executors()

@@ -13,7 +13,7 @@ from doc_examples import check_page, examples
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: The pages whose examples need something, and are run by other tests.
-ELSEWHERE = {"tutorial.md", "spark.md", "CHANGELOG.md", "CONTRIBUTING.md"}
+ELSEWHERE = {"tutorial.md", "spark.md", "spark-sql.md", "CHANGELOG.md", "CONTRIBUTING.md"}
 
 
 @pytest.mark.parametrize(

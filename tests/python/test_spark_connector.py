@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -30,7 +31,7 @@ DAYS = {"units": "days since 2024-01-01"}
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with spark_cluster.started(tmp_path_factory.mktemp("spark"), {}) as cluster:
+    with spark_cluster.started(tmp_path_factory.mktemp("spark")) as cluster:
         yield cluster
 
 
@@ -270,8 +271,8 @@ def test_the_format_and_read_give_what_python_gives(spark, lake, s3):
 
 def test_each_statement_that_writes_is_one_version(sql, lake, s3):
     sql(
-        "CREATE TABLE nd.air TBLPROPERTIES (chunks = '2,3') AS SELECT TIMESTAMP_NTZ '2024-01-01' + make_dt_interval(id DIV 3)"
-        " AS time, id % 3 * 30D AS lat, float(id) AS t, id * 2 AS n FROM range(0, 12, 1, 3)"
+        "CREATE TABLE nd.air TBLPROPERTIES (chunks = '2,3') AS SELECT date_add(DATE '2024-01-01', int(id / 3)) AS time,"
+        " id % 3 * 30D AS lat, float(id) AS t, id * 2 AS n FROM range(0, 12, 1, 3)"
     )
     expected = [(day(n // 3), n % 3 * 30, n, 2 * n) for n in range(12)]
     assert own_rows(lake, "SELECT time, lat, t, n FROM air") == expected and lake["air/t"].chunks == (2, 3)
@@ -282,7 +283,7 @@ def test_each_statement_that_writes_is_one_version(sql, lake, s3):
     assert own_rows(lake, "SELECT time, lat, t, n FROM air") == expected and len(lake.log()) == 3
 
     for statement, message in {
-        "INSERT INTO nd.air (time, lat, t) VALUES (DATE '2024-01-01', 0, 1)": "must give every variable|Cannot find data",
+        "INSERT INTO nd.air (time, lat, t) VALUES (DATE '2024-01-01', 0, 1)": "every variable|Cannot find data",
         "INSERT INTO nd.air.t VALUES (0, 0, 1), (0, 0, 2)": "more than once",
         "INSERT INTO nd.air.t VALUES (9, 0, 1)": "out of range",
         "INSERT INTO nd.air (time, lat, t, n) VALUES (NULL, 0, 1, 1)": "a coordinate is NULL",
@@ -429,7 +430,7 @@ def test_killed_executors_leave_every_cell_once(cluster, spark, lake, s3):
     lake.verify()
 
 
-def test_speculative_twins_leave_every_cell_once_and_the_losers_free_their_memory(cluster, spark, lake, s3):
+def test_speculative_twins_leave_every_cell_once(cluster, spark, lake, s3):
     """The first attempts cannot end before the whole write has."""
     is_over = threading.Event()
     gate = Gate(lambda: is_over.wait(10 * harness.PATIENCE) and None)
@@ -443,9 +444,50 @@ def test_speculative_twins_leave_every_cell_once_and_the_losers_free_their_memor
     assert cluster.logs().count('"Speculative":true') >= 2
     lake.verify()
 
-    ndlake.spark.read(spark, s3, "x").where("hash(x) > 0").limit(1).collect()
-    count = "reflect('ndlake.spark.Metrics', 'openTasks')"
-    harness.wait_until(lambda: rows(spark.range(0, 8, 1, 8).selectExpr(count).distinct()) == [("0",)])
+
+@pytest.mark.parametrize(
+    "query", ["sum(value * 2) FROM {}", "* FROM {} WHERE reflect('java.lang.Thread', 'sleep', 900000L) = ''"]
+)
+def test_a_task_holds_little_memory_and_ends_when_it_is_killed(cluster, spark, path, query):
+    """Each task has terabytes to read. The first never gives Spark a row, and Spark takes only one of the second."""
+    with ndlake.open(path).commit() as tx:
+        tx.create("x", (2**20, 2**20), "f8", chunks=(1, 2**17))
+    table = f"{catalog_of(spark, path, partitionBytes=str(2**60))}.x"
+    threads, memory = cluster.native_threads(), cluster.memory()
+
+    def run():
+        spark.sparkContext.setJobGroup("endless", "", interruptOnCancel=True)
+        spark.sql(f"SELECT {query.format(table)}").collect()
+
+    with ThreadPoolExecutor(1) as pool:
+        ended = pool.submit(run)
+        harness.wait_until(lambda: cluster.native_threads() == threads + 2)
+        time.sleep(2)
+        grown = cluster.memory() - memory
+        spark.sparkContext.cancelJobGroup("endless")
+        assert "cancel" in str(ended.exception())
+    harness.wait_until(lambda: cluster.native_threads() == threads)
+    assert grown < 2 * 128 << 20
+    still_open = spark.range(0, 8, 1, 8).selectExpr("reflect('ndlake.spark.Metrics', 'openTasks')")
+    assert set(rows(still_open)) == {("0",)}
+
+
+def read_remotely(port, location):
+    from pyspark.sql import SparkSession
+
+    spark, lake = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate(), ndlake.open(location)
+    ndlake.spark.register(spark)
+    frames = [spark.read.format("ndlake").load(location, tensor="x"), ndlake.spark.read(spark, location, "x")]
+    lake.save({"x": np.array([2])})
+    for frame in frames:
+        assert rows(frame) == [(0, 1)] and "BatchScan" in frame._explain_string()
+
+
+def test_a_remote_session_uses_the_jar_and_keeps_its_version(spark, lake, s3):
+    if spark.version < "4":
+        pytest.skip("this Spark comes without a Connect server")
+    lake.save({"x": np.array([1])})
+    harness.isolated(read_remotely, spark.conf.get("spark.connect.grpc.binding.port"), s3)
 
 
 def test_changes_follow_labels_and_read_only_the_chunks_that_differ(spark, sql, lake):

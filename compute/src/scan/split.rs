@@ -4,7 +4,7 @@
 
 use std::iter::once;
 
-use ndlake_core::{Layout, Region, Result};
+use ndlake_core::{ChunkInfo, Layout, Region, Result, Selection};
 
 use super::plan::Scan;
 use crate::boxes::{Boxes, Condition};
@@ -20,18 +20,29 @@ pub(super) fn sparse_shares(grid: &Grid, stored: &Stored, share_of: impl Fn(u64)
         return Ok(vec![grid.boxes.clone()]);
     };
 
-    let chunks = tensor.stored_chunks(&ndlake_core::Selection::of_region(&bounds))?;
-    let share = share_of(chunks.iter().map(|chunk| chunk.cell_count()).sum());
+    // The start and the cells of each chunk. A driver may have millions, so it keeps no more of them than that.
+    let mut chunks = Vec::new();
+    let mut add = |batch: Vec<ChunkInfo>| {
+        chunks.extend(batch.iter().map(|chunk| (chunk.region().origin[axis], chunk.cell_count())))
+    };
+    let selection = Selection::of_region(&bounds);
+    if tensor.spec().layout.is_sparse() {
+        tensor.plan(&selection)?.try_for_each(|batch| batch.map(&mut add))?;
+    } else {
+        add(tensor.stored_chunks(&selection)?);
+    }
+
+    let share = share_of(chunks.iter().map(|(_, cells)| cells).sum());
     let block = tensor.spec().layout.chunks().map_or(1, |block| block[axis]);
     let mut cuts = vec![0];
     let mut cells = 0;
-    for chunk in &chunks {
-        let start = chunk.region().origin[axis] / block * block;
+    for (origin, count) in chunks {
+        let start = origin / block * block;
         if cells >= share && cuts.last() < Some(&start) {
             cuts.push(start);
             cells = 0;
         }
-        cells += chunk.cell_count();
+        cells += count;
     }
     cuts.push(u64::MAX);
 
@@ -57,7 +68,7 @@ impl Scan {
                 // The boxes may fill only a part of their bounds, so a slab must span more cells than it has rows.
                 let spanned = rows.saturating_mul(bounds.volume() / grid.rows().max(1)).max(rows);
                 let within = |slab: Region| Grid { boxes: grid.boxes.within(&slab), ..grid.clone() };
-                Ok(ndlake_core::Selection::of_region(&bounds).slabs(&chunks, spanned).map(within).collect())
+                Ok(Selection::of_region(&bounds).slabs(&chunks, spanned).map(within).collect())
             }
             (Listing::Set(stored), _) => {
                 let count = grid.rows().div_ceil(rows).max(1);
