@@ -18,12 +18,13 @@ import ndlake
 
 #: Only Spark can compute this, so every selected cell has to reach it.
 CHECKSUM = "SELECT count(*), bit_xor(hash(time, lat, lon, u)) FROM {}"
+BAND = "lat BETWEEN 30 AND 60"
 QUERIES = {
     "mean by time, between two latitudes": "SELECT time, avg(u) FROM {} WHERE lat BETWEEN 30 AND 60 GROUP BY time",
     "mean by latitude": "SELECT lat, avg(u) FROM {} GROUP BY lat",
     "mean by month": "SELECT month(time), avg(u) FROM {} GROUP BY 1",
-    "slice of 20 days and 30 degrees": f"{CHECKSUM} WHERE time BETWEEN '2020-03-01' AND '2020-03-20' AND lat BETWEEN 30 AND 60",
-    "slice of 30 degrees": f"{CHECKSUM} WHERE lat BETWEEN 30 AND 60",
+    "slice of 20 days and 30 degrees": f"{CHECKSUM} WHERE {BAND} AND time BETWEEN '2020-03-01' AND '2020-03-20'",
+    "slice of 30 degrees": f"{CHECKSUM} WHERE {BAND}",
     "series of a point": f"{CHECKSUM} WHERE lat = 30 AND lon = 10",
     "full scan": CHECKSUM,
 }

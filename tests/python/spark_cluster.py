@@ -1,5 +1,7 @@
-"""A standalone Spark cluster on loopback with the connector's JAR. Its two workers count as different hosts, since Spark
-starts the speculative twin of a task only on another."""
+"""A standalone Spark cluster on loopback with the connector's JAR.
+
+Its two workers count as different hosts, since Spark starts the speculative twin of a task only on another.
+"""
 
 import contextlib
 import importlib.util

@@ -113,12 +113,13 @@ class Queries:
 
     def aggregate(self):
         pick = self.random.choice
+        summable = self.column(pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
         return pick(
             [
                 "count(*)",
                 f"{pick(['count', 'min', 'max'])}({self.column()})",
                 f"{pick(['sum', 'avg', 'try_sum', 'min', 'max'])}({self.number()})",
-                f"{pick(['sum', 'avg'])}({self.column(pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)})",
+                f"{pick(['sum', 'avg'])}({summable})",
                 f"sum(CASE WHEN {self.condition(0)} THEN 1 ELSE 0 END)",
             ]
         )

@@ -106,6 +106,7 @@ def test_the_views_equal_numpy_before_and_after_compaction(spark, path):
         lake.compact()
 
 
+@pytest.mark.newest_spark
 def test_open_tensors_through_the_views_whoever_maintains_them(spark, path):
     states, lake = samples.build_open(path, SOME_DTYPES), ndlake.open(path)
     for change in (lake.compact, lambda: maintain(spark, path)):
@@ -144,6 +145,7 @@ def test_links_are_listed_by_a_view_and_survive_optimize(spark, path):
     assert same(ndlake.open(path, allow_links=["."])["x"][...], cells)
 
 
+@pytest.mark.newest_spark
 def test_a_scan_of_three_gibibytes_fits_default_memory(spark, path):
     with ndlake.open(path).commit() as tx:
         tx.write(
@@ -245,6 +247,7 @@ def test_spark_may_optimize_and_vacuum(spark, path):
 
 
 @pytest.mark.parametrize("with_vectors", [False, True])
+@pytest.mark.newest_spark
 def test_rows_that_spark_deleted_are_damage(with_vectors, spark, path):
     with ndlake.open(path).commit() as tx:
         tx.write("x", np.arange(1, 9), chunks=(4,))
@@ -258,6 +261,7 @@ def test_rows_that_spark_deleted_are_damage(with_vectors, spark, path):
     assert "x [4:8] at versions 1" in run("verify", path, status=1).stdout
 
 
+@pytest.mark.newest_spark
 def test_text_and_moved_chunks_through_the_views_and_the_source(spark, path):
     lake, cells = (
         ndlake.open(path),
@@ -313,6 +317,7 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.newest_spark
 def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
     states, table = samples.build(path, [np.dtype("f4")], versions=3), f"delta.`{path}`"
     lake = ndlake.open(path)

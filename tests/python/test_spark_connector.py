@@ -331,6 +331,23 @@ def test_a_table_keeps_its_packing_and_a_blank_one_takes_its_chunks_from_its_fir
     assert same(lake["maps"][0], np.arange(200, dtype="i2").reshape(10, 20)) and lake["maps"].chunks[1:] == (10, 20)
 
 
+def test_a_write_conflicts_with_a_commit_that_it_should_have_seen(spark, lake):
+    lake.save({"x": np.array([0, 0])})
+    others = []
+
+    def commit_during_the_query(method, path):
+        if method == "GET" and "kind%3Dftsf" in path.replace("=", "%3D") and others:
+            lake.save({"x": np.array([others.pop(), 0])})
+
+    with harness.proxy(commit_during_the_query) as url:
+        table = f"{catalog_of(spark, lake.location, **{'storage.endpoint': url})}.x"
+        for number, statement in enumerate(["INSERT INTO", "INSERT OVERWRITE", "REPLACE TABLE"], 1):
+            others.append(number)
+            with pytest.raises(Exception, match="(?i)conflict"):
+                spark.sql(f"{statement} {table} {'AS' * (number == 3)} SELECT d0, value + 100 FROM {table}")
+            assert own_rows(lake, "SELECT value FROM x") == [(number,), (0,)]
+
+
 def test_an_insert_goes_by_the_order_in_which_the_columns_were_created(sql, lake):
     sql("CREATE TABLE nd.g (time TIMESTAMP_NTZ, lon DOUBLE, lat DOUBLE, v INT, u INT)")
     sql("INSERT INTO nd.g SELECT DATE '2024-01-01', id DIV 2, id % 2 + 5, id, -id FROM range(4)")
@@ -517,8 +534,9 @@ def test_a_stream_that_restarts_from_its_checkpoint_leaves_every_cell_once(spark
     weather(lake)
     checkpoint = tmp_path / "copy"
 
-    def copy():
-        changes = spark.readStream.table(f"{sql.catalog}.era").selectExpr("time", "lat", "u", "-u AS v")
+    def copy(since=0):
+        changes = spark.readStream.option("changesSince", since).table(f"{sql.catalog}.era")
+        changes = changes.selectExpr("time", "lat", "u", "-u AS v")
         writer = changes.writeStream.option("checkpointLocation", str(checkpoint)).trigger(availableNow=True)
         writer.toTable(f"{sql.catalog}.copy").awaitTermination()
         assert set(own_rows(lake, "SELECT time, lat, -v FROM copy")) == set(own_rows(lake, "SELECT * FROM era"))
@@ -547,6 +565,12 @@ def test_a_stream_that_restarts_from_its_checkpoint_leaves_every_cell_once(spark
     harness.wait_until(lambda: query.processAllAvailable() or len(batches) == 4)
     query.stop()
     assert batches[:2] == [[(1, 1, -1)], [(1, 1, -2)]] and len(batches[2]) == 4 and batches[3] == [(0, 0, 5)]
+
+    copy()
+    lake.expire(keep_last=3)
+    lake.sql("UPDATE era SET u = 7 WHERE lat = 60")
+    lake.compact()
+    copy(since=1)
 
 
 def test_links_are_followed_only_where_they_are_allowed(spark, path, tmp_path):

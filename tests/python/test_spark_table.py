@@ -136,7 +136,7 @@ def check_group(frame, arrays):
         assert [plain(row[name]) for row in rows] == [plain(value) for value in as_decoded(cells)], name
 
 
-@pytest.mark.parametrize("is_compacted", [False, True])
+@pytest.mark.parametrize("is_compacted", [False, pytest.param(True, marks=pytest.mark.newest_spark)])
 def test_every_dtype_codec_and_layout_in_a_copy_of_the_rows(is_compacted, spark, path):
     states = build_groups(path)
     if is_compacted:
@@ -359,6 +359,7 @@ def test_the_data_source_chooses_its_version_at_load(spark, path):
         spark.read.format("ndlake").options(tensor="x", verison=1).load(path)
 
 
+@pytest.mark.newest_spark
 def test_no_worker_exceeds_512_mib(server, path):
     """The tensor does not compress, and so is twice that limit in the table too."""
     spark, workers = server

@@ -208,7 +208,8 @@ pub(super) struct Pin {
 /// The number of a version, a tag or a branch, where 0 stands for the empty lake.
 fn number_of(lake: &Lake, at: &str) -> Result<u64> {
     match At::parse(at.trim()) {
-        At::Version(0) => Ok(0),
+        // Such a version may have expired.
+        At::Version(number) if number == 0 || lake.versions()?.len() as u64 >= number => Ok(number),
         at => Ok(lake.at(at)?.version().number),
     }
 }

@@ -55,13 +55,13 @@ pub fn ask(request: &str) -> Result<String> {
         Request::Resolve { pin, name } => {
             json!(snapshot_at(&*pin.lake()?, pin.version)?.map(|snapshot| resolve(&snapshot, &name)).transpose()?)
         }
-        Request::Describe(source) => source.table()?.description()?,
+        Request::Describe(source) => source.table_to_plan()?.description()?,
         Request::Accepts { source, queries } => {
-            let table = source.table()?;
+            let table = source.table_to_plan()?;
             queries.iter().map(|query| query.on(&table).is_ok()).collect()
         }
         Request::Estimate { source, query } => {
-            let planned = query.on(&*source.table()?)?;
+            let planned = query.on(&*source.table_to_plan()?)?;
             json!({"schema": fields_to_json(&planned.fields)?, "rows": planned.rows().min(i64::MAX as u64)})
         }
         Request::FirstOffset(stream) => json!(stream.first_offset()?),

@@ -21,7 +21,7 @@ def is_in(spark: SparkSession) -> bool:
 
 
 def load(spark: SparkSession, url: str, options: Mapping[str, str], storage: Mapping[str, str] | None) -> DataFrame:
-    """Reads through the connector. Spark hides the options that have "secret" in their names, and links may have keys."""
+    """Reads through the connector. Spark hides options with "secret" in their names, and links may have keys."""
     hidden = {**(storage or {}), **{name: value for name, value in options.items() if name == "allowlinks"}}
     shown = {name: value for name, value in options.items() if name != "allowlinks"}
     return spark.read.format(SOURCE).options(**shown, **{f"secret.{name}": hidden[name] for name in hidden}).load(url)

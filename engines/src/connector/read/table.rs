@@ -218,6 +218,15 @@ impl Source {
         Ok(table)
     }
 
+    /// The table for planning alone. If its changes cannot be read, that fails only once they are, since a stream that
+    /// goes on from its checkpoint no longer needs the version at which it once began.
+    pub fn table_to_plan(&self) -> Result<Arc<Table>> {
+        self.table().or_else(|error| match self.pin.since {
+            Some(_) => Source { pin: Pin { since: None, ..self.pin.clone() }, ..self.clone() }.table().or(Err(error)),
+            None => Err(error),
+        })
+    }
+
     /// Opens the table, or finds it among those that are kept.
     pub fn table(&self) -> Result<Arc<Table>> {
         let (_, settings) = self.given.sorted_out(OF_READS)?;

@@ -34,6 +34,7 @@ enum Target {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(in crate::connector) struct Write {
     given: Given,
     pub(super) name: String,
@@ -41,6 +42,9 @@ pub(in crate::connector) struct Write {
     schema: serde_json::Value,
     mode: Mode,
     target: Target,
+    /// The version at which the statement has found the table, and whether it also reads that table.
+    found: Option<u64>,
+    is_read: bool,
     /// For a batch of a stream, a name that stays the same if the batch is run again.
     pub(super) batch: Option<String>,
 }
@@ -127,7 +131,12 @@ impl Write {
                 "a stream takes no option idempotencyKey, since its checkpoint already makes each batch land once"
             );
         }
-        let tx = lake.begin_on(settings.branch())?;
+        // A statement that replaces the table or builds on its rows must conflict with what it has not seen. Any other
+        // begins as late as it can, so that writers take turns.
+        let tx = match self.found.filter(|_| self.batch.is_none() && (self.is_read || self.mode == Mode::Overwrite)) {
+            Some(version) => lake.begin_from(settings.branch(), version)?,
+            None => lake.begin_on(settings.branch())?,
+        };
         let overwrites = match tx.base() {
             Some(base) if self.mode == Mode::Create && resolve(base, &self.name)?.is_some() => {
                 fail!(Exists, "the table {:?} has been created meanwhile", self.name)

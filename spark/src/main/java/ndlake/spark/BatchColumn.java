@@ -31,12 +31,12 @@ final class BatchColumn extends ColumnVector {
   private final int offsets;
   private final int values;
 
-  /** Takes the column's sections from the front of {@code sections}. */
-  BatchColumn(DataType type, int rows, ByteBuffer sections) {
+  /** Takes the column's sections from the front of {@code sections}, which wraps the bytes. */
+  BatchColumn(DataType type, int rows, byte[] bytes, ByteBuffer sections) {
     super(type);
     boolean isText = type instanceof StringType || type instanceof BinaryType;
     boolean isNested = type instanceof ArrayType || type instanceof StructType;
-    this.bytes = sections.array();
+    this.bytes = bytes;
     this.rows = rows;
     this.hasNull = sections.getLong(sections.position()) > 0;
     this.known = take(sections);
@@ -44,10 +44,10 @@ final class BatchColumn extends ColumnVector {
     this.values = isNested ? 0 : take(sections);
 
     if (type instanceof ArrayType array) {
-      children.add(new BatchColumn(array.elementType(), offset(rows), sections));
+      children.add(new BatchColumn(array.elementType(), offset(rows), bytes, sections));
     } else if (type instanceof StructType struct) {
       for (StructField field : struct.fields()) {
-        children.add(new BatchColumn(field.dataType(), rows, sections));
+        children.add(new BatchColumn(field.dataType(), rows, bytes, sections));
       }
     }
   }

@@ -24,6 +24,7 @@ final class CatalogTable implements LakeTable {
           .build();
 
   private final Source source;
+  private final Analysis analysis;
   private final boolean isTimeTravel;
   private final StructType schema;
 
@@ -31,10 +32,11 @@ final class CatalogTable implements LakeTable {
   private final Map<Given, JsonNode> pins = new ConcurrentHashMap<>();
 
   /** If the table {@code isWritten}, it has only the columns that an INSERT gives. */
-  CatalogTable(Source source, boolean isTimeTravel, boolean isWritten) {
+  CatalogTable(Source source, Analysis analysis, boolean isTimeTravel, boolean isWritten) {
     JsonNode description = source.describe();
     StructType all = Json.schemaIn(description);
     this.source = source;
+    this.analysis = analysis;
     this.isTimeTravel = isTimeTravel;
     this.schema = isWritten ? writable(all, description.get("columns")) : all;
   }
@@ -96,8 +98,10 @@ final class CatalogTable implements LakeTable {
 
   @Override
   public WriteBuilder newWriteBuilder(LogicalWriteInfo info) {
-    return new LakeWrite.Builder(
-        source.given(), source.name(), LakeWrite.Target.TABLE, LakeWrite.Mode.APPEND, info);
+    Target target =
+        new Target(
+            Target.Kind.TABLE, source.given(), name(), source.version(), analysis.reads(name()));
+    return new LakeWrite.Builder(target, LakeWrite.Mode.APPEND, info);
   }
 
   @Override

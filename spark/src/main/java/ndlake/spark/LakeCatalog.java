@@ -9,7 +9,6 @@ import java.util.Map;
 import java.util.Optional;
 import java.util.Set;
 import java.util.WeakHashMap;
-import java.util.concurrent.ConcurrentHashMap;
 import org.apache.spark.SparkContext;
 import org.apache.spark.sql.catalyst.QueryPlanningTracker;
 import org.apache.spark.sql.catalyst.analysis.NoSuchNamespaceException;
@@ -30,8 +29,8 @@ import scala.Option;
 /** A lake as a catalog. Each tensor is a table, and each group is a table and a namespace. */
 @SuppressWarnings("deprecation") // Spark 3.5 still requires the methods that take a StructType.
 public final class LakeCatalog implements StagingTableCatalog, SupportsNamespaces {
-  /** The versions that each query under analysis has seen, so that all its tables agree. */
-  private final Map<QueryPlanningTracker, Map<Given, JsonNode>> pins =
+  /** Spark tells a catalog nothing of the query, but has one tracker for each. */
+  private final Map<QueryPlanningTracker, Analysis> analyses =
       Collections.synchronizedMap(new WeakHashMap<>());
 
   private String name;
@@ -68,13 +67,11 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
     return name;
   }
 
-  private JsonNode pin(Given given) {
+  private Analysis analysis() {
     Option<QueryPlanningTracker> query = QueryPlanningTracker.get();
-    if (query.isEmpty()) {
-      return given.pin();
-    }
-    return pins.computeIfAbsent(query.get(), unused -> new ConcurrentHashMap<>())
-        .computeIfAbsent(given, Given::pin);
+    return query.isEmpty()
+        ? new Analysis()
+        : analyses.computeIfAbsent(query.get(), unused -> new Analysis());
   }
 
   private static String pathOf(Identifier table) {
@@ -84,7 +81,7 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
   }
 
   private Optional<Source> find(Identifier table, Map<String, String> version) {
-    JsonNode pin = pin(lake.with(version));
+    JsonNode pin = analysis().pin(lake.with(version));
     JsonNode exact = Json.ask("resolve", Json.object("pin", pin, "name", pathOf(table)));
     return Optional.ofNullable(exact.textValue()).map(own -> new Source(lake, pin, own, true));
   }
@@ -92,7 +89,10 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
   private CatalogTable load(Identifier table, Map<String, String> version, boolean isWritten)
       throws NoSuchTableException {
     Source source = find(table, version).orElseThrow(() -> new NoSuchTableException(table));
-    return new CatalogTable(source, !version.isEmpty(), isWritten);
+    if (!isWritten) {
+      analysis().noteRead(source.name());
+    }
+    return new CatalogTable(source, analysis(), !version.isEmpty(), isWritten);
   }
 
   @Override
@@ -121,9 +121,9 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
     return find(table, Map.of()).isPresent();
   }
 
-  /** The names of the {@code tables} or the {@code groups} in a group. */
+  /** The names of one kind in a group: its "tables" or its "groups". */
   private List<String> list(String[] group, String kind) throws NoSuchNamespaceException {
-    JsonNode request = Json.object("pin", pin(lake), "group", String.join("/", group));
+    JsonNode request = Json.object("pin", analysis().pin(lake), "group", String.join("/", group));
     JsonNode contents = Json.ask("list", request);
     if (contents.isNull()) {
       throw new NoSuchNamespaceException(group);
@@ -176,8 +176,16 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
       throw new LakeException(
           "a tensor has chunks and no partitions; give those as in TBLPROPERTIES (chunks = '1,90,180')");
     }
-    String path = find(table, Map.of()).map(Source::name).orElse(pathOf(table));
-    return new NewTable(lake.with(optionsIn(properties)), path, schema, mode);
+    Optional<Source> old = find(table, Map.of());
+    String path = old.map(Source::name).orElse(pathOf(table));
+    Target target =
+        new Target(
+            Target.Kind.NEW_TABLE,
+            lake.with(optionsIn(properties)),
+            path,
+            old.map(Source::version).orElse(null),
+            false);
+    return new NewTable(target, schema, mode);
   }
 
   @Override

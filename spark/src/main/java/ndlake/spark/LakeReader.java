@@ -60,7 +60,7 @@ final class LakeReader implements PartitionReader<ColumnarBatch> {
     int rows = (int) sections.getLong();
     ColumnVector[] columns = new ColumnVector[schema.length()];
     for (int index = 0; index < columns.length; index++) {
-      columns[index] = new BatchColumn(schema.fields()[index].dataType(), rows, sections);
+      columns[index] = new BatchColumn(schema.fields()[index].dataType(), rows, bytes, sections);
     }
     return new ColumnarBatch(columns, rows);
   }

@@ -104,8 +104,8 @@ public final class LakeSource implements TableProvider, DataSourceRegister {
 
     @Override
     public WriteBuilder newWriteBuilder(LogicalWriteInfo info) {
-      return new LakeWrite.Builder(
-          givenIn(options), name(), LakeWrite.Target.PATH, LakeWrite.Mode.APPEND, info);
+      Target target = new Target(Target.Kind.PATH, givenIn(options), name(), null, false);
+      return new LakeWrite.Builder(target, LakeWrite.Mode.APPEND, info);
     }
 
     @Override

@@ -1,6 +1,7 @@
 package ndlake.spark;
 
 import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.node.ObjectNode;
 import java.util.Arrays;
 import java.util.Locale;
 import java.util.Objects;
@@ -26,16 +27,7 @@ import org.apache.spark.sql.types.StructType;
  *
  * @param queryId a stream's id, which its checkpoint keeps
  */
-record LakeWrite(
-    Given given, String name, Target target, Mode mode, StructType schema, String queryId)
-    implements Write {
-  /** How Spark has named what is written. */
-  enum Target {
-    PATH,
-    TABLE,
-    NEW_TABLE
-  }
-
+record LakeWrite(Target target, Mode mode, StructType schema, String queryId) implements Write {
   enum Mode {
     APPEND,
     OVERWRITE,
@@ -47,9 +39,13 @@ record LakeWrite(
     private final LakeWrite write;
     private boolean overwrites;
 
-    Builder(Given given, String name, Target target, Mode mode, LogicalWriteInfo info) {
-      Given all = given.with(info.options().asCaseSensitiveMap());
-      write = new LakeWrite(all, name, target, mode, info.schema(), info.queryId());
+    Builder(Target target, Mode mode, LogicalWriteInfo info) {
+      write =
+          new LakeWrite(
+              target.with(info.options().asCaseSensitiveMap()),
+              mode,
+              info.schema(),
+              info.queryId());
     }
 
     @Override
@@ -61,15 +57,15 @@ record LakeWrite(
     @Override
     public Write build() {
       Mode mode = overwrites && write.mode == Mode.APPEND ? Mode.OVERWRITE : write.mode;
-      return new LakeWrite(
-          write.given, write.name, write.target, mode, write.schema, write.queryId);
+      return new LakeWrite(write.target, mode, write.schema, write.queryId);
     }
   }
 
   /** {@code batch} names a stream's batch, so that it lands once however often it is run. */
   private JsonNode json(String batch) {
-    return Json.object("given", given.json(), "name", name, "schema", schema)
-        .put("target", target.name().toLowerCase(Locale.ROOT))
+    return target
+        .json()
+        .<ObjectNode>setAll(Json.object("schema", schema))
         .put("mode", mode.name().toLowerCase(Locale.ROOT))
         .put("batch", batch);
   }
@@ -159,7 +155,7 @@ record LakeWrite(
 
   @Override
   public String description() {
-    return "write to \"%s\"".formatted(name);
+    return "write to \"%s\"".formatted(target.name());
   }
 
   @Override

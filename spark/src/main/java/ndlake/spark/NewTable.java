@@ -11,22 +11,20 @@ import org.apache.spark.sql.types.StructType;
 
 /** A table that CREATE or REPLACE makes. Its write is the one version that creates it. */
 final class NewTable implements StagedTable, SupportsWrite {
-  private final Given given;
-  private final String name;
+  private final Target target;
   private final StructType schema;
   private final LakeWrite.Mode mode;
   private boolean hasQuery;
 
-  NewTable(Given given, String name, StructType schema, LakeWrite.Mode mode) {
-    this.given = given;
-    this.name = name;
+  NewTable(Target target, StructType schema, LakeWrite.Mode mode) {
+    this.target = target;
     this.schema = schema;
     this.mode = mode;
   }
 
   @Override
   public String name() {
-    return name;
+    return target.name();
   }
 
   @Override
@@ -43,15 +41,13 @@ final class NewTable implements StagedTable, SupportsWrite {
   @Override
   public WriteBuilder newWriteBuilder(LogicalWriteInfo info) {
     hasQuery = true;
-    return new LakeWrite.Builder(given, name, LakeWrite.Target.NEW_TABLE, mode, info);
+    return new LakeWrite.Builder(target, mode, info);
   }
 
   @Override
   public void commitStagedChanges() {
     if (!hasQuery) {
-      new LakeWrite(given, name, LakeWrite.Target.NEW_TABLE, mode, schema, null)
-          .toBatch()
-          .commit(new WriterCommitMessage[0]);
+      new LakeWrite(target, mode, schema, null).toBatch().commit(new WriterCommitMessage[0]);
     }
   }
 

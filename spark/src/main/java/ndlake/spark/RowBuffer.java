@@ -1,6 +1,7 @@
 package ndlake.spark;
 
 import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
 import java.util.Arrays;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.types.StructType;
@@ -49,11 +50,12 @@ final class RowBuffer {
 
   /** Returns the batch, which some zeros follow, and begins the next. */
   byte[] drain() {
-    ByteBuffer out = ColumnBuffer.allocate(size()).putLong(rows);
+    byte[] bytes = new byte[size()];
+    ByteBuffer out = ByteBuffer.wrap(bytes).order(ByteOrder.LITTLE_ENDIAN).putLong(rows);
     for (ColumnBuffer column : columns) {
       column.drainTo(out);
     }
     rows = 0;
-    return out.array();
+    return bytes;
   }
 }

@@ -25,6 +25,7 @@ class NativeTest {
     return Json.object("given", given.json(), "name", "x", "schema", schema)
         .put("mode", "append")
         .put("target", "path")
+        .put("isRead", false)
         .toString();
   }
 
@@ -53,6 +54,8 @@ class NativeTest {
     Native.push(task, ColumnBuffer.allocate(32).putLong(1).putLong(0).putLong(8).array());
     byte[][] messages = {Native.finish(task)};
     Native.close(task);
-    assertTrue(failure(() -> Native.commit(write("i long, value long"), messages, null, 1)).contains("a bug"));
+    assertTrue(
+        failure(() -> Native.commit(write("i long, value long"), messages, null, 1))
+            .contains("a bug"));
   }
 }
