@@ -10,9 +10,13 @@ use ndlake_core::{Error, Result};
 pub(crate) const DTYPE_NOTE: &str = "ndlake.dtype";
 /// The key in a column's metadata which says that it comes from a read of a packed tensor's stored values.
 pub(crate) const PACKED_NOTE: &str = "ndlake.packed";
+/// The key in a column's metadata which says that it comes from a dimension of a catalog's table.
+pub(crate) const DIM_NOTE: &str = "ndlake.dimension";
 /// The note of a group that Spark's `CREATE TABLE` has made, with the names of its columns in their order. An `INSERT`
 /// goes by that order.
 pub(crate) const ORDER_NOTE: &str = "_ndlake:columns";
+/// The note of a group that was made without rows, and whose dimensions were only guessed.
+pub(crate) const GUESS_NOTE: &str = "_ndlake:guessed";
 
 /// The type in which Spark gets values. It has no unsigned types, and counts time in microseconds.
 pub(crate) fn spark_type(own: &DataType) -> DataType {

@@ -239,7 +239,7 @@ def test_a_lake_that_is_made_anew_is_not_read_from_a_cache(spark, path):
         assert rows(frame) == [(0, number)]
         shutil.rmtree(path)
     ndlake.open(path).save({"x": np.array([3])})
-    with pytest.raises(Exception, match="another lake"):
+    with pytest.raises(Exception, match="another (lake|is in its place)"):
         frame.select("value").collect()
 
 
@@ -283,7 +283,8 @@ def test_each_statement_that_writes_is_one_version(sql, lake, s3):
     assert own_rows(lake, "SELECT time, lat, t, n FROM air") == expected and len(lake.log()) == 3
 
     for statement, message in {
-        "INSERT INTO nd.air (time, lat, t) VALUES (DATE '2024-01-01', 0, 1)": "every variable|Cannot find data",
+        "INSERT INTO nd.air (time, lat, t) VALUES (DATE '2024-01-01', 0, 1)": "would erase|Cannot find data",
+        "INSERT INTO nd.air (time, lat, n) SELECT time, lat, 1 FROM nd.air": "would erase|Cannot find data",
         "INSERT INTO nd.air.t VALUES (0, 0, 1), (0, 0, 2)": "more than once",
         "INSERT INTO nd.air.t VALUES (9, 0, 1)": "out of range",
         "INSERT INTO nd.air (time, lat, t, n) VALUES (NULL, 0, 1, 1)": "a coordinate is NULL",
@@ -319,10 +320,18 @@ def test_a_table_keeps_its_packing_and_a_blank_one_takes_its_chunks_from_its_fir
     with lake.commit() as tx:
         tx.write("era/height", np.arange(2), dims=["lat"])
     assert same(lake["era/lat"][:], np.float32([0.1, 30])) and lake["era/time"].attrs == DAYS
-    sql("INSERT INTO nd.era VALUES (DATE '2024-01-09', 0.1, -1)")
+    sql("INSERT INTO nd.era VALUES (DATE '2024-01-09', 0.1, -1, NULL)")
     assert own_rows(lake, "SELECT u, height FROM era WHERE time = '2024-01-09'") == [(-1, 0), (None, 1)]
     with pytest.raises(Exception, match='would remove "height"'):
-        sql("INSERT OVERWRITE nd.era VALUES (DATE '2024-01-09', 0.1, -1)")
+        sql("INSERT OVERWRITE nd.era SELECT time, lat, u + 1, NULL FROM nd.era")
+    with pytest.raises(Exception, match='"height" has other dimensions'):
+        sql("INSERT INTO nd.era SELECT * FROM nd.era")
+
+    with lake.commit() as tx:
+        tx.write("few", np.diag([1, 2, 3, 0]), layout="bsgs", chunks=(2, 2))
+    sql("INSERT OVERWRITE nd.few SELECT * FROM nd.few WHERE value < 2")
+    assert rows(sql("SELECT * FROM nd.few VERSION AS OF 'main~1..main'")) == [(1, 1, 0), (2, 2, 0)]
+    assert own_rows(lake, "SELECT * FROM few") == [(0, 0, 1)] and lake["few"].shape == (4, 4)
 
     sql("CREATE TABLE nd.maps (t BIGINT, y BIGINT, x BIGINT, value SMALLINT)")
     assert rows(sql("SELECT count(*) FROM nd.maps")) == [(0,)]
@@ -332,12 +341,13 @@ def test_a_table_keeps_its_packing_and_a_blank_one_takes_its_chunks_from_its_fir
 
 
 def test_a_write_conflicts_with_a_commit_that_it_should_have_seen(spark, lake):
-    lake.save({"x": np.array([0, 0])})
-    others = []
+    cells, others = np.random.default_rng(0).integers(0, 99, 10_000), []
+    lake.save({"x": cells})
 
     def commit_during_the_query(method, path):
         if method == "GET" and "kind%3Dftsf" in path.replace("=", "%3D") and others:
-            lake.save({"x": np.array([others.pop(), 0])})
+            with lake.commit() as tx:
+                tx["x"][0] = others.pop()
 
     with harness.proxy(commit_during_the_query) as url:
         table = f"{catalog_of(spark, lake.location, **{'storage.endpoint': url})}.x"
@@ -345,7 +355,7 @@ def test_a_write_conflicts_with_a_commit_that_it_should_have_seen(spark, lake):
             others.append(number)
             with pytest.raises(Exception, match="(?i)conflict"):
                 spark.sql(f"{statement} {table} {'AS' * (number == 3)} SELECT d0, value + 100 FROM {table}")
-            assert own_rows(lake, "SELECT value FROM x") == [(number,), (0,)]
+            assert own_rows(lake, "SELECT value FROM x LIMIT 2") == [(number,), (cells[1],)]
 
 
 def test_an_insert_goes_by_the_order_in_which_the_columns_were_created(sql, lake):
@@ -356,6 +366,43 @@ def test_an_insert_goes_by_the_order_in_which_the_columns_were_created(sql, lake
     assert sql("SELECT * FROM nd.g").columns == ["time", "lon", "lat", "v", "u"]
     with pytest.raises(Exception, match="more than once"):
         sql("CREATE TABLE nd.twice AS SELECT id DIV 2 AS i, id / 7 AS a, id / 3 AS b FROM range(40)")
+
+
+def test_a_new_table_has_the_rows_of_its_query(spark, sql, lake):
+    weather(lake)
+    sql("CREATE SCHEMA IF NOT EXISTS nd.made")
+    assert rows(sql("SHOW TABLES IN nd.made")) == []
+    queries = [
+        "SELECT lat, count(nullif(u, 5)) AS n, min(u) AS low FROM nd.era GROUP BY lat",
+        "SELECT day(time) AS day, avg(u) AS mean FROM nd.era GROUP BY 1",
+        "SELECT k, count(*) AS n, avg(v) AS a FROM VALUES ('a', 1D), ('a', 2D), ('b', 3D) AS v(k, v) GROUP BY k",
+        "SELECT time, lat, u, -u AS v FROM nd.era WHERE u IN (0, 5, 10, 11, 30)",
+    ]
+    for number, query in enumerate(queries):
+        sql(f"CREATE TABLE nd.made.t{number} COMMENT 'a try' AS {query}")
+        assert [row for row in rows(sql(f"SELECT * FROM nd.made.t{number}")) if row[-1] is not None] == rows(sql(query))
+    assert sql("SELECT * FROM nd.made.t0").count() == 4 and sql("SELECT * FROM nd.made.t3").count() == 4 * 4
+
+    with setting(spark, "spark.sql.session.timeZone", "America/New_York"):
+        noon = "TIMESTAMP '2020-06-01 12:00:00'"
+        sql(f"CREATE TABLE nd.made.zoned AS SELECT {noon} AS time, 1D AS v")
+        sql(f"INSERT INTO nd.made.zoned VALUES ({noon}, 2)")
+        assert rows(sql("SELECT * FROM nd.made.zoned")) == [(datetime(2020, 6, 1, 12), 2)]
+
+    for name, properties, count in (("cube", "", 4), ("track", "TBLPROPERTIES (index = 'time')", 1)):
+        sql(f"CREATE TABLE nd.made.{name} (time DATE, lat DOUBLE, lon DOUBLE, t FLOAT) {properties}")
+        for place in ("1, 2", "5, 6"):
+            sql(f"INSERT INTO nd.made.{name} VALUES (DATE '2020-01-01', {place}, 3)")
+        assert sql(f"SELECT * FROM nd.made.{name}").count() == count
+
+    with pytest.raises(Exception, match="another catalog"):
+        spark.range(2).selectExpr("id", "id").toDF("i", "value").writeTo(f"{sql.catalog}.b").option(
+            "branch", "b"
+        ).create()
+    with pytest.raises(Exception, match="CASCADE"):
+        sql("DROP SCHEMA nd.made")
+    sql("DROP SCHEMA nd.made CASCADE")
+    assert rows(sql("SHOW NAMESPACES IN nd")) == [("era",)]
 
 
 def test_sparks_types_go_in_as_python_writes_them(spark, lake, s3):

@@ -105,6 +105,8 @@ def test_update_packs_and_goes_by_label(obs):
     lake, data = obs
     assert column(lake, "UPDATE obs SET t = t + rain, rain = t WHERE lat > 45 AND time >= '2024-01-02'") == [2]
     data.t[1:, 0], data.rain[1:, 0] = [3, 5], [2, 4]
+    assert column(lake, "UPDATE obs SET height = 7") == [data.height.size]
+    data.height[:] = 7
     lake.sql("UPDATE obs SET height = 0 WHERE t > 4.5 AND time > '2024-01-10' AND lat > 45")
     data.height[0] = 0
     lake.sql('UPDATE "obs/t" SET value = NULL WHERE value = 1')

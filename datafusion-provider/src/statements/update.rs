@@ -58,11 +58,9 @@ impl Update {
         let concerned = DataFrame::new(state, (*new.input).clone());
         let assignment = |(axes, variables): (&[usize], Vec<usize>)| {
             let values: Vec<Expr> = variables.iter().map(|variable| value(target.rank + variable)).collect();
-            // Rows repeat a cell if the condition or a value depends on a dimension that the variables lack.
-            let exprs = new.input.expressions().into_iter().chain(values.iter().cloned());
-            let mut used = exprs.flat_map(|expr| target.dims_of(&expr));
-            let has_repeats = used.any(|dim| !axes.contains(&dim));
-            let rows = target.indexed(&concerned, axes, values.clone())?;
+            // The rows may also run over a dimension that the variables lack, and so repeat a cell.
+            let has_repeats = axes.len() < target.rank;
+            let rows = target.indexed(&concerned, axes, values)?;
             Ok(Assignment { variables, rows: if has_repeats { rows.distinct().map_err(lake_error)? } else { rows } })
         };
         let assignments = by_axes.into_iter().map(assignment).collect::<LakeResult<_>>()?;

@@ -86,6 +86,11 @@ pub(super) struct Access {
 }
 
 impl Given {
+    /// Whether the read or the write itself has an option.
+    pub fn has_option(&self, key: &str) -> bool {
+        self.options.keys().any(|name| key_of(name) == key)
+    }
+
     /// Checks the options against the names `known`, and parts those for the storage from the others.
     pub fn sorted_out(&self, known: &[&str]) -> Result<(Access, Settings)> {
         let mut storage = Texts::new();

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use ndlake_core::{Catalog, Result, Snapshot, split_name};
+use ndlake_dataset::internal::view_in;
 use serde::Serialize;
 
 /// Whether a table has exactly this name.
@@ -37,20 +38,24 @@ pub(super) struct Contents {
 
 /// The contents of a group, whose name may have another letter case; `None` if there is no such group.
 pub(super) fn contents(snapshot: &Snapshot, group: &str) -> Result<Option<Contents>> {
-    let mut group = group.trim_matches('/').to_owned();
-    let mut tensors = snapshot.tensors_within(&group)?;
-    if tensors.is_empty() && !group.is_empty() {
-        let names = snapshot.names()?;
-        let groups = names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]));
-        let Some(alike) = only_alike(groups, &group) else { return Ok(None) };
-        tensors = snapshot.tensors_within(&alike)?;
-        group = alike;
-    }
+    // A group without tensors counts as if it held one that has no name.
+    let noted = snapshot.groups()?.into_iter().filter(|(_, attributes)| view_in(attributes).is_none());
+    let mut names = snapshot.names()?;
+    names.extend(noted.filter(|(name, _)| !name.is_empty()).map(|(name, _)| name + "/"));
+
+    let group = group.trim_matches('/');
+    let groups = || names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]));
+    let prefix = match only_alike(groups(), group) {
+        _ if group.is_empty() => String::new(),
+        _ if groups().any(|known| known == group) => format!("{group}/"),
+        Some(alike) => alike + "/",
+        None => return Ok(None),
+    };
 
     let mut contents = Contents::default();
-    for (name, _) in &tensors {
-        let parts = Vec::from_iter(name[group.len()..].trim_start_matches('/').split('/'));
-        if parts.len() <= 2 {
+    for inside in names.iter().filter_map(|name| name.strip_prefix(&prefix)) {
+        let parts = Vec::from_iter(inside.split('/'));
+        if parts.len() <= 2 && parts.last() != Some(&"") {
             contents.tables.insert(parts[0].to_owned());
         }
         if parts.len() > 1 {

@@ -1,6 +1,6 @@
 //! The driver's requests that have JSON for an answer.
 
-use ndlake_core::Result;
+use ndlake_core::{Attributes, Catalog, Result, Transaction, fail};
 use ndlake_dataset::internal::remove_table;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -10,6 +10,7 @@ use super::names::{Contents, contents, resolve};
 use super::read::{Offset, Query, Source, Stream};
 use super::schema::fields_to_json;
 use super::write::Write;
+use crate::types::ORDER_NOTE;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
@@ -34,11 +35,38 @@ enum Request {
     Check(Write),
     /// Removes a table, and tells whether there was one.
     Drop { given: Given, name: String },
+    /// Makes a group without tensors.
+    CreateGroup { given: Given, name: String },
+    /// Removes a group, which must have no tensors unless it `cascades`.
+    DropGroup { given: Given, name: String, cascades: bool },
+}
+
+fn begin(given: &Given) -> Result<Transaction> {
+    let (access, settings) = given.sorted_out(OF_WRITES)?;
+    access.newest()?.begin_on(settings.branch())
+}
+
+/// A group exists while it has tensors or attributes, so it gets a note.
+fn create_group(given: &Given, name: &str) -> Result<()> {
+    let mut tx = begin(given)?;
+    let mut attributes = tx.group_attributes(name)?;
+    attributes.insert(ORDER_NOTE.to_owned(), json!([]));
+    tx.set_group_attributes_and_notes(name, &attributes)?;
+    tx.commit(&format!("CREATE NAMESPACE {name}")).map(drop)
+}
+
+fn drop_group(given: &Given, name: &str, cascades: bool) -> Result<()> {
+    let mut tx = begin(given)?;
+    match tx.tensors_within(name)?.first() {
+        None => tx.set_group_attributes_and_notes(name, &Attributes::new())?,
+        Some(_) if cascades => ndlake_dataset::remove_matching(&mut tx, &format!("{name}/"))?,
+        Some((inner, _)) => fail!(Invalid, "the namespace {name:?} still has {inner:?}; CASCADE removes both"),
+    }
+    tx.commit(&format!("DROP NAMESPACE {name}")).map(drop)
 }
 
 fn drop_table(given: &Given, name: &str) -> Result<bool> {
-    let (access, settings) = given.sorted_out(OF_WRITES)?;
-    let mut tx = access.newest()?.begin_on(settings.branch())?;
+    let mut tx = begin(given)?;
     let Some(name) = tx.base().map(|base| resolve(base, name)).transpose()?.flatten() else { return Ok(false) };
     remove_table(&mut tx, &name, "drop that first")?;
     tx.commit(&format!("DROP TABLE {name}")).map(|_| true)
@@ -55,7 +83,7 @@ pub fn ask(request: &str) -> Result<String> {
         Request::Resolve { pin, name } => {
             json!(snapshot_at(&*pin.lake()?, pin.version)?.map(|snapshot| resolve(&snapshot, &name)).transpose()?)
         }
-        Request::Describe(source) => source.table_to_plan()?.description()?,
+        Request::Describe(source) => json!({"schema": source.table_to_plan()?.description()?}),
         Request::Accepts { source, queries } => {
             let table = source.table_to_plan()?;
             queries.iter().map(|query| query.on(&table).is_ok()).collect()
@@ -67,6 +95,8 @@ pub fn ask(request: &str) -> Result<String> {
         Request::FirstOffset(stream) => json!(stream.first_offset()?),
         Request::NextOffset { stream, after, until, takes_all } => json!(stream.next_offset(after, until, takes_all)?),
         Request::Check(write) => write.check().map(|()| Value::Null)?,
+        Request::CreateGroup { given, name } => json!(create_group(&given, &name)?),
+        Request::DropGroup { given, name, cascades } => json!(drop_group(&given, &name, cascades)?),
         Request::Drop { given, name } => json!(drop_table(&given, &name)?),
     };
     Ok(answer.to_string())

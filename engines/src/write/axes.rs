@@ -6,7 +6,7 @@ use ndlake_core::{Catalog, Result, TensorSpec, fail, is_within, split_name};
 use ndlake_dataset::Dimension;
 
 use super::columns::{ValueColumn, about_column, in_group, is_whole};
-use super::frame::MAX_LABELS;
+use super::frame::{MAX_LABELS, Total};
 use super::labels::{has_all, is_ambiguous, place, write_coordinate};
 use super::plan::Key;
 use super::prepare::Preparation;
@@ -172,7 +172,11 @@ impl Preparation<'_> {
             (.., Some(len)) => Some((len.max(stored.unwrap_or(0)), "the option shape says so".to_owned())),
             _ => None,
         };
-        let len = limit.as_ref().map_or(stored.unwrap_or(0).max(span.end), |(len, _)| *len);
+        // A sparse table has no rows for the cells that are not set, so its rows do not tell its shape.
+        let replaced =
+            self.columns.values.iter().filter_map(|value| value.old.as_ref().filter(|_| self.columns.is_as_table));
+        let kept = replaced.filter(|old| !old.is_dense()).filter_map(|old| old.shape.get(axis).copied()).max();
+        let len = limit.as_ref().map_or(stored.or(kept).unwrap_or(0).max(span.end), |(len, _)| *len);
         let key = Key { column: *column, name: field.name().clone(), limit, new_steps: Vec::new() };
         key.check(span.end)?;
         Ok(KeyAxis { key, len, spanned: span.end - span.start, labels: None })
@@ -187,6 +191,24 @@ impl Preparation<'_> {
             axes.push(settled.map_err(about_column(field))?);
         }
         Ok(axes)
+    }
+
+    /// Fails unless all rows lie in new steps, where the NULLs of the column `unlisted` erase nothing.
+    pub fn check_steps_are_new(&self, axes: &[KeyAxis], unlisted: &str) -> Result<()> {
+        let indexed = axes.iter().filter(|axis| axis.labels.is_none());
+        let wanted = Vec::from_iter(indexed.map(|axis| Total::Least(axis.key.column)));
+        let least = self.frame.map(|frame| frame.totals(&wanted, &[])).transpose()?.unwrap_or_default().numbers;
+        let is_new = |(number, axis): (usize, &KeyAxis)| match least.get(&Total::Least(axis.key.column)) {
+            Some(&least) => self.stored().all(|(_, spec)| least >= spec.shape[number] as i64),
+            None => axis.key.new_steps.len() as u64 == axis.spanned,
+        };
+        if !axes.iter().enumerate().any(is_new) {
+            fail!(
+                Invalid,
+                "the column {unlisted:?} is left out or has only NULLs, which would erase stored cells; to set only some variables, or to erase cells, write a DataFrame with format(\"ndlake\")"
+            );
+        }
+        Ok(())
     }
 
     /// The tensor that needs a row for each cell of its new steps, and the number of those rows.

@@ -3,13 +3,9 @@
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use ndlake_core::{Catalog, DType, Error, Result, TensorSpec, Transaction, fail, split_name};
 
+use super::intent::Intent;
 use crate::options::Settings;
 use crate::types::PACKED_NOTE;
-
-/// The setting by which the connector says [`Columns::is_as_table`]. It is no option that users give.
-pub(crate) const AS_TABLE: &str = "astable";
-/// The setting by which it asks that a group keeps the order of the frame's columns in a note.
-pub(crate) const NOTES_ORDER: &str = "notesorder";
 
 /// The full name of a tensor in a group.
 pub(super) fn in_group(group: &str, name: &str) -> String {
@@ -83,11 +79,10 @@ pub(super) struct Columns {
     pub values: Vec<ValueColumn>,
     /// Whether a column comes from a read of a packed tensor, which gives the values as they are stored.
     pub is_from_packed: bool,
-    /// Whether the columns are those of the target's table in SQL. Their values are then decoded, and their types stand for
-    /// the stored dtypes.
+    /// As in the [`Intent`].
     pub is_as_table: bool,
-    /// Whether nothing has settled that the first values are no keys.
-    pub may_have_more_keys: bool,
+    /// Whether the keys are the first columns only by the rule for something new, which the rows may overturn.
+    pub are_keys_guessed: bool,
 }
 
 fn position_of(schema: &Schema, name: &str) -> Option<usize> {
@@ -159,7 +154,8 @@ fn keeps_labels_apart(tx: &Transaction, name: &str, keys: &[&Field], value: &Fie
 }
 
 impl Columns {
-    pub fn of(tx: &Transaction, name: &str, schema: &Schema, settings: &Settings, overwrites: bool) -> Result<Columns> {
+    pub fn of(tx: &Transaction, name: &str, schema: &Schema, settings: &Settings, intent: &Intent) -> Result<Columns> {
+        let overwrites = intent.overwrites;
         let Some(last) = schema.fields().len().checked_sub(1) else { fail!(Invalid, "the frame has no columns") };
         let tensor = tx.find(name)?;
         let group = name.trim_matches('/');
@@ -169,17 +165,20 @@ impl Columns {
         let asks_for_numbers = settings.parsed::<DType>("dtype")?.is_some_and(|dtype| !dtype.is_text());
         let keys = match settings.names("index") {
             Some(names) => named_keys(schema, &names)?,
+            None if let Some(keys) = &intent.keys => keys.clone(),
             None if tensor.is_some() && !overwrites => (0..last).collect(),
             None => guessed_keys(schema, if overwrites { &[] } else { &members }, settings, asks_for_numbers)?,
         };
 
-        let others = Vec::from_iter((0..=last).filter(|column| !keys.contains(column)));
+        let others =
+            Vec::from_iter((0..=last).filter(|column| !keys.contains(column) && !intent.skipped.contains(column)));
         let is_group = match others[..] {
             [] => fail!(Invalid, "the frame has no column of values beside its keys"),
             [_] if tensor.is_some() => false,
             [only] if members.is_empty() => {
                 let keys = Vec::from_iter(keys.iter().map(|&key| schema.field(key)));
-                keeps_labels_apart(tx, name, &keys, schema.field(only), settings.text("shape").is_some())?
+                intent.are_labels
+                    || keeps_labels_apart(tx, name, &keys, schema.field(only), settings.text("shape").is_some())?
             }
             [only] => {
                 schema.field(only).name() != "value"
@@ -217,20 +216,16 @@ impl Columns {
         }
 
         let keys = Vec::from_iter(keys.into_iter().map(|column| (column, schema.field(column).clone())));
-        let is_as_table = settings.text(AS_TABLE).is_some();
-        let is_open = match settings.text("index") {
-            None => overwrites || members.is_empty(),
-            Some(_) => is_as_table && values.iter().all(|value| value.old.as_ref().is_some_and(is_blank)),
-        };
+        let is_open = settings.text("index").is_none() && intent.keys.is_none() && (overwrites || members.is_empty());
         let columns = Columns {
-            may_have_more_keys: is_open && values.iter().all(|value| value.is_new && !value.is_array()),
+            are_keys_guessed: is_open && values.iter().all(|value| value.is_new && !value.is_array()),
             group: if is_group { group } else { split_name(name).0 }.to_owned(),
             is_group,
             members: if is_group { members } else { Vec::new() },
             keys,
             values,
             is_from_packed: schema.fields().iter().any(|field| field.metadata().contains_key(PACKED_NOTE)),
-            is_as_table,
+            is_as_table: intent.is_as_table,
         };
         columns.check_keys()?;
         Ok(columns)

@@ -7,13 +7,15 @@ use ndlake_core::{Kind, Lake, Result, TensorSpec, Transaction, Version, fail, sp
 use ndlake_dataset::{Coding, remove_with_coordinates};
 
 use super::cells::{Packing, dtype_for};
-use super::columns::{Columns, NOTES_ORDER, ValueColumn, about_column, leaf_of};
+use super::columns::{Columns, ValueColumn, about_column, leaf_of};
 use super::create::Creation;
 use super::frame::Frame;
+use super::intent::Intent;
+use super::keys::reconsidered;
 use super::plan::{Value, Writing, begin_at};
 use super::survey::Survey;
 use crate::options::Settings;
-use crate::types::ORDER_NOTE;
+use crate::types::{GUESS_NOTE, ORDER_NOTE};
 
 /// The outcome of planning a write.
 pub enum Planned {
@@ -80,6 +82,21 @@ fn value_bytes((spec, inner): (&TensorSpec, &Vec<u64>)) -> u64 {
     volume(inner) * if spec.dtype.is_text() { spec.cell_bytes() / 8 } else { 8 }
 }
 
+/// Notes for a catalog in which order the columns of a new group were given, and whether its keys are only a guess.
+fn note_columns(tx: &mut Transaction, columns: &Columns, schema: &Schema, is_empty: bool) -> Result<()> {
+    let mut attributes = tx.group_attributes(&columns.group)?;
+    attributes.remove(ORDER_NOTE);
+    attributes.remove(GUESS_NOTE);
+    // The table of a group with arrays has other columns than the frame.
+    if !columns.values.iter().any(ValueColumn::is_array) {
+        attributes.insert(ORDER_NOTE.to_owned(), schema.fields().iter().map(|field| &field.name()[..]).collect());
+    }
+    if is_empty && columns.are_keys_guessed {
+        attributes.insert(GUESS_NOTE.to_owned(), true.into());
+    }
+    tx.set_group_attributes_and_notes(&columns.group, &attributes)
+}
+
 impl Preparation<'_> {
     /// Removes what an overwrite replaces, apart from the tensors that are written anew.
     fn remove_replaced(&mut self, name: &str) -> Result<()> {
@@ -123,9 +140,9 @@ impl Writing {
         name: &str,
         schema: &Schema,
         settings: &Settings,
-        overwrites: bool,
+        intent: &Intent,
     ) -> Result<()> {
-        Columns::of(tx, name, schema, settings, overwrites).map(drop)
+        Columns::of(tx, name, schema, settings, intent).map(drop)
     }
 
     /// Plans the write of a frame with this `schema` to the tensor or group `name`. `frame` has its rows, if the
@@ -138,7 +155,8 @@ impl Writing {
         overwrites: bool,
         frame: Option<&dyn Frame>,
     ) -> Result<Planned> {
-        Writing::plan_in(lake.begin_on(settings.branch())?, name, schema, settings, overwrites, frame)
+        let intent = Intent { overwrites, ..Intent::default() };
+        Writing::plan_in(lake.begin_on(settings.branch())?, name, schema, settings, &intent, frame)
     }
 
     /// [`Writing::plan`] in a transaction that has been begun on the write's branch.
@@ -147,7 +165,7 @@ impl Writing {
         name: &str,
         schema: &Schema,
         settings: &Settings,
-        overwrites: bool,
+        intent: &Intent,
         frame: Option<&dyn Frame>,
     ) -> Result<Planned> {
         let lake = tx.lake().clone();
@@ -160,7 +178,7 @@ impl Writing {
             return Ok(Planned::Committed(lake.versions()?.swap_remove(number as usize - 1)));
         }
 
-        let columns = Columns::of(&tx, name, schema, settings, overwrites)?;
+        let columns = Columns::of(&tx, name, schema, settings, intent)?;
         let keys = columns.keys.len();
         let mut work =
             Preparation { tx, columns: &columns, settings, frame, stated: vec![None; keys], unmarked: Vec::new() };
@@ -170,24 +188,28 @@ impl Writing {
             inner_shapes.push(inner.map_err(about_column(&value.field))?);
         }
 
-        if overwrites {
+        if intent.overwrites {
             work.remove_replaced(name)?;
         }
-        let mut has_labels = work.has_labels()?;
+        let mut has_labels = intent.are_labels || work.has_labels()?;
         for value in columns.values.iter().filter(|value| has_labels && value.is_new && value.old.is_some()) {
             remove_with_coordinates(&mut work.tx, &value.tensor)?;
         }
         let mut survey = work.survey(frame, has_labels)?;
-        if let Some(keys) = survey.as_ref().map(|survey| survey.further_keys(&columns)).transpose()?.flatten() {
-            let mut settings = settings.clone();
-            settings.0.insert("index".to_owned(), serde_json::json!(keys).to_string());
-            return Writing::plan_in(begin_at(&lake, branch, base)?, name, schema, &settings, overwrites, frame);
+        let may_be_labels = ["shape", "layout"].iter().all(|option| settings.text(option).is_none());
+        if let Some(survey) = &survey
+            && let Some(intent) = reconsidered(&columns, survey, intent, has_labels, may_be_labels)?
+        {
+            return Writing::plan_in(begin_at(&lake, branch, base)?, name, schema, settings, &intent, frame);
         }
         if !has_labels && survey.as_ref().map(|survey| work.has_scattered_ids(survey)).transpose()? == Some(true) {
             has_labels = true;
             survey = work.survey(frame, has_labels)?;
         }
         let axes = work.axes(survey.as_ref(), has_labels)?;
+        if let Some(unlisted) = &intent.unlisted {
+            work.check_steps_are_new(&axes, unlisted)?;
+        }
         let unmarked = work.rows_needed(&axes)?;
         let mut tx = work.tx;
 
@@ -217,10 +239,8 @@ impl Writing {
             stored_chunks.extend(spec.layout.chunks().filter(|_| !spec.layout.is_sparse()).map(<[u64]>::to_vec));
         }
         creation.create(&mut tx, &mut new, &stored_chunks)?;
-        if columns.is_group && settings.text(NOTES_ORDER).is_some() {
-            let mut attributes = tx.group_attributes(&columns.group)?;
-            attributes.insert(ORDER_NOTE.to_owned(), schema.fields().iter().map(|field| &field.name()[..]).collect());
-            tx.set_group_attributes_and_notes(&columns.group, &attributes)?;
+        if intent.shapes_table && columns.is_group {
+            note_columns(&mut tx, &columns, schema, survey.as_ref().is_some_and(|survey| survey.rows == 0))?;
         }
 
         let specs = columns.values.iter().map(|value| tx.spec(&value.tensor)).collect::<Result<Vec<_>>>()?;

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
-use ndlake_array::volume;
 use ndlake_core::{Cells, DType, Error, Result, fail};
 
 use super::columns::{Columns, ValueColumn, is_whole};
@@ -77,29 +76,16 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// The names of all keys, if the rows are more than the guessed keys have places for, and fill the grid that these
-    /// span with the next columns. That is so for `time, lat, lon, value`, where floats could as well have been values.
-    pub fn further_keys(&self, columns: &Columns) -> Result<Option<Vec<String>>> {
-        let steps = |column: usize| match self.totals.labels.get(&column) {
-            Some(labels) if labels.len() as u64 <= MAX_LABELS => labels.len() as u64,
-            Some(_) => u64::MAX,
-            None => self.span(column).map_or(u64::MAX, |span| span.end - span.start),
-        };
-        let mut extent = Vec::from_iter(columns.keys.iter().map(|(column, _)| steps(*column)));
-        if !columns.may_have_more_keys || volume(&extent) >= self.rows {
-            return Ok(None);
-        }
-        let mut names = Vec::from_iter(columns.keys.iter().map(|(_, field)| field.name().clone()));
-        let candidates = &columns.values[..columns.values.len() - 1];
-        for value in candidates.iter().take_while(|value| !value.field.data_type().is_nested()) {
-            let labels = self.frame.totals(&[], &[value.column])?.labels.remove(&value.column);
-            extent.push(labels.map_or(0, |labels| labels.len() as u64));
-            names.push(value.field.name().clone());
-            if volume(&extent) >= self.rows {
-                return Ok(fills(self.rows, &extent).then_some(names));
+    /// How many steps a column would have as a key. That takes another pass for one that is not yet a key.
+    pub fn steps(&self, column: usize) -> Result<u64> {
+        let count = |labels: &ArrayRef| if labels.len() as u64 > MAX_LABELS { u64::MAX } else { labels.len() as u64 };
+        Ok(match self.totals.labels.get(&column) {
+            Some(labels) => count(labels),
+            None if self.number(Total::Greatest(column)).is_some() => {
+                self.span(column).map_or(u64::MAX, |span| span.end - span.start)
             }
-        }
-        Ok(None)
+            None => self.frame.totals(&[], &[column])?.labels.get(&column).map_or(0, count),
+        })
     }
 
     pub fn has_null(&self, column: usize) -> bool {

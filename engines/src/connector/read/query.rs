@@ -58,7 +58,9 @@ impl Query {
                 "{name:?} lies along a dimension that the group's largest variable lacks, so the two share no rows; leave it out, or read its variable as a table of its own"
             ),
             Ok(column) => Ok(column),
-            Err(_) => fail!(Mismatch, "the table has no column {name:?} with these options"),
+            Err(_) => {
+                fail!(Mismatch, "the table has no column {name:?} with these options; load it with format(\"ndlake\")")
+            }
         };
         self.columns.iter().map(position).collect()
     }

@@ -8,14 +8,13 @@ use ndlake_compute::{Boxes, Expr, GroupTable, Scan, Stored};
 use ndlake_core::{Error, Result, Snapshot, fail};
 use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::json;
 
 use crate::connector::access::{Given, OF_READS, Pin, snapshot_at};
 use crate::connector::names::is_table;
 use crate::connector::schema::{fields_to_json, schema_of_json};
 use crate::options::Settings;
 use crate::read::{Form, PARTITION_BYTES, Reading};
-use crate::types::{ORDER_NOTE, column_names, spark_type};
+use crate::types::{DIM_NOTE, ORDER_NOTE, column_names, spark_type};
 
 /// How many tables the driver keeps open. Planning one query asks for its table several times.
 const KEPT_TABLES: usize = 8;
@@ -41,8 +40,6 @@ pub(in crate::connector) struct Table {
     pub(super) dims: usize,
     /// The names of the columns that Spark shows first, in that order.
     order: Vec<String>,
-    /// The columns that an `INSERT` gives: the dimensions, and the variables that have them all.
-    writable: Vec<usize>,
     /// The columns along a dimension that the rows do not run over, which no query may use.
     pub(super) foreign: Vec<usize>,
     /// The cells, with a column for each of `schema` unless there is a `reading`.
@@ -62,15 +59,16 @@ impl Table {
             let comment = |&has_labels| {
                 if has_labels { "a dimension, by its labels" } else { "a dimension, by its indices from 0" }
             };
-            let notes = have_labels.get(column).map(|own| ("comment".to_owned(), comment(own).to_owned()));
-            Field::new(name, spark_type(own[column].data_type()), true).with_metadata(notes.into_iter().collect())
+            let notes =
+                have_labels.get(column).into_iter().flat_map(|own| [("comment", comment(own)), (DIM_NOTE, "true")]);
+            let notes = notes.map(|(key, note)| (key.to_owned(), note.to_owned()));
+            Field::new(name, spark_type(own[column].data_type()), true).with_metadata(notes.collect())
         };
         let fields = Vec::from_iter(column_names(&names[..dims], &names[dims..]).into_iter().enumerate().map(field));
         Table {
             schema: Arc::new(Schema::new(fields)),
             dims,
             order: Vec::new(),
-            writable: (0..own.len()).collect(),
             foreign: Vec::new(),
             scan,
             reading: None,
@@ -78,17 +76,14 @@ impl Table {
         }
     }
 
-    /// The columns in the order in which Spark shows them. Each tells whether it `isDim`, and whether it `isWritable`.
+    /// The columns as Spark's JSON, in the order in which it shows them.
     pub fn description(&self) -> Result<serde_json::Value> {
         let fields = self.schema.fields();
         let mut columns = Vec::from_iter(0..fields.len());
         columns.sort_by_key(|&column| {
             self.order.iter().position(|name| name == fields[column].name()).unwrap_or(usize::MAX)
         });
-        let role =
-            |&column: &usize| json!({"isDim": column < self.dims, "isWritable": self.writable.contains(&column)});
-        let schema = fields_to_json(&columns.iter().map(|&column| fields[column].clone()).collect())?;
-        Ok(json!({"schema": schema, "columns": Vec::from_iter(columns.iter().map(role))}))
+        fields_to_json(&columns.iter().map(|&column| fields[column].clone()).collect())
     }
 
     fn of_tensor(stored: Stored) -> Table {
@@ -100,14 +95,10 @@ impl Table {
     fn of_group(GroupTable { scan, coordinates, variables, .. }: GroupTable) -> Result<Table> {
         let rank = variables[0].1.len();
         let others = Vec::from_iter(rank..coordinates.len());
-        let columns_where = |holds: &dyn Fn(&[usize]) -> bool| {
-            Vec::from_iter(
-                (coordinates.len()..).zip(&variables).filter(|(_, (_, dims))| holds(dims)).map(|(column, _)| column),
-            )
-        };
+        let is_foreign = |variable: &usize| variables[*variable].1.iter().any(|&dim| dim >= rank);
+        let foreign = (0..variables.len()).filter(is_foreign).map(|variable| coordinates.len() + variable);
         Ok(Table {
-            writable: [(0..rank).collect(), columns_where(&|dims| dims == variables[0].1)].concat(),
-            foreign: [others.clone(), columns_where(&|dims| dims.iter().any(|&dim| dim >= rank))].concat(),
+            foreign: others.iter().copied().chain(foreign).collect(),
             dims: rank,
             ..Table::of_scan(scan.without_axes(&others)?, coordinates.iter().map(Option::is_some).collect())
         })

@@ -6,6 +6,7 @@ use super::job::{Cluster, Jobs};
 use super::request::Write;
 use super::spool::{Sheaf, discard_files};
 use super::survey::Spooled;
+use super::table::heed_null_columns;
 use crate::connector::access::parsed;
 use crate::wire::from_bytes;
 use crate::write::{Planned, Routing, Writing};
@@ -24,9 +25,10 @@ fn store(lake: &Lake, write: &Write, sheaves: &[Sheaf], cluster: &dyn Cluster) -
         return Ok(());
     }
     let schema = write.schema()?;
-    let (tx, settings, overwrites) = write.begin(lake)?;
+    let (tx, settings, mut intent) = write.begin(lake)?;
     let frame = Spooled { lake, schema: &schema, jobs: &jobs };
-    match Writing::plan_in(tx, &write.name, &schema, &settings, overwrites, Some(&frame))? {
+    heed_null_columns(&mut intent, &schema, &frame, write.batch.is_none())?;
+    match Writing::plan_in(tx, &write.name, &schema, &settings, &intent, Some(&frame))? {
         Planned::Committed(_) => Ok(()),
         Planned::Ready(writing, labels) => {
             let routing = Routing::new(Writing::clone(&writing), &labels, jobs.tasks().max(1) * BUCKETS_OF_A_TASK)?;

@@ -6,6 +6,7 @@ mod job;
 mod request;
 mod spool;
 mod survey;
+mod table;
 mod tally;
 
 pub use commit::{commit, discard};

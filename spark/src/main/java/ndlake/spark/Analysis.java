@@ -5,7 +5,9 @@ import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 
-/** What a catalog knows of one query while Spark loads its tables, one after the other. */
+/**
+ * What a catalog knows of one query while Spark loads and plans its tables, one after the other.
+ */
 final class Analysis {
   private final Map<Given, JsonNode> pins = new ConcurrentHashMap<>();
   private final Set<String> readTables = ConcurrentHashMap.newKeySet();

@@ -3,55 +3,29 @@ package ndlake.spark;
 import com.fasterxml.jackson.databind.JsonNode;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.function.Supplier;
 import org.apache.spark.sql.connector.read.ScanBuilder;
 import org.apache.spark.sql.connector.write.LogicalWriteInfo;
 import org.apache.spark.sql.connector.write.WriteBuilder;
-import org.apache.spark.sql.types.Metadata;
-import org.apache.spark.sql.types.MetadataBuilder;
-import org.apache.spark.sql.types.StructField;
 import org.apache.spark.sql.types.StructType;
 import org.apache.spark.sql.util.CaseInsensitiveStringMap;
 
 /** A table of a catalog, at the version that the catalog had when the table was loaded. */
 final class CatalogTable implements LakeTable {
-  /** Spark would put NULL in a column that an INSERT leaves out, and so erase its cells. */
-  private static final Metadata MUST_BE_GIVEN =
-      new MetadataBuilder()
-          .putString(
-              "CURRENT_DEFAULT",
-              "raise_error('an INSERT must give every variable of a group; to set only some, write with format(\"ndlake\")')")
-          .putString("EXISTS_DEFAULT", "NULL")
-          .build();
-
   private final Source source;
-  private final Analysis analysis;
+  private final Supplier<Analysis> analysis;
   private final boolean isTimeTravel;
   private final StructType schema;
 
   /** The versions that reads with options have settled on. */
   private final Map<Given, JsonNode> pins = new ConcurrentHashMap<>();
 
-  /** If the table {@code isWritten}, it has only the columns that an INSERT gives. */
-  CatalogTable(Source source, Analysis analysis, boolean isTimeTravel, boolean isWritten) {
-    JsonNode description = source.describe();
-    StructType all = Json.schemaIn(description);
+  /** {@code analysis} gives what is known of the query that this thread is planning. */
+  CatalogTable(Source source, Supplier<Analysis> analysis, boolean isTimeTravel) {
     this.source = source;
     this.analysis = analysis;
     this.isTimeTravel = isTimeTravel;
-    this.schema = isWritten ? writable(all, description.get("columns")) : all;
-  }
-
-  private static StructType writable(StructType all, JsonNode columns) {
-    StructType schema = new StructType();
-    for (int index = 0; index < all.length(); index++) {
-      StructField field = all.fields()[index];
-      Metadata metadata =
-          columns.get(index).get("isDim").asBoolean() ? Metadata.empty() : MUST_BE_GIVEN;
-      if (columns.get(index).get("isWritable").asBoolean()) {
-        schema = schema.add(field.name(), field.dataType(), true, metadata);
-      }
-    }
-    return schema;
+    this.schema = source.schema();
   }
 
   @Override
@@ -88,6 +62,7 @@ final class CatalogTable implements LakeTable {
 
   @Override
   public ScanBuilder newScanBuilder(CaseInsensitiveStringMap options) {
+    analysis.get().noteRead(name());
     Given given = source.given().with(options.asCaseSensitiveMap());
     if (given.options().isEmpty()) {
       return new LakeScanBuilder(source, schema);
@@ -100,7 +75,11 @@ final class CatalogTable implements LakeTable {
   public WriteBuilder newWriteBuilder(LogicalWriteInfo info) {
     Target target =
         new Target(
-            Target.Kind.TABLE, source.given(), name(), source.version(), analysis.reads(name()));
+            Target.Kind.TABLE,
+            source.given(),
+            name(),
+            source.version(),
+            analysis.get().reads(name()));
     return new LakeWrite.Builder(target, LakeWrite.Mode.APPEND, info);
   }
 

@@ -2,6 +2,8 @@ package ndlake.spark;
 
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.time.ZoneId;
+import java.time.zone.ZoneRules;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.BitSet;
@@ -26,6 +28,7 @@ final class ColumnBuffer {
     INT(4),
     FLOAT(4),
     LONG(8),
+    TIMESTAMP(8),
     DOUBLE(8),
     DECIMAL(16),
     STRING(0),
@@ -42,6 +45,7 @@ final class ColumnBuffer {
 
   private final DataType type;
   private final Kind kind;
+  private final ZoneRules zone;
   private final List<ColumnBuffer> children = new ArrayList<>();
   private final BitSet nulls = new BitSet();
   private final BitSet booleans = new BitSet();
@@ -52,14 +56,15 @@ final class ColumnBuffer {
 
   private int rows;
 
-  ColumnBuffer(DataType type) {
+  ColumnBuffer(DataType type, ZoneId zone) {
+    this.zone = zone.getRules();
     this.type = type;
     this.kind = kindOf(type);
     if (type instanceof ArrayType array) {
-      children.add(new ColumnBuffer(array.elementType()));
+      children.add(new ColumnBuffer(array.elementType(), zone));
     } else if (type instanceof StructType struct) {
       for (StructField field : struct.fields()) {
-        children.add(new ColumnBuffer(field.dataType()));
+        children.add(new ColumnBuffer(field.dataType(), zone));
       }
     }
   }
@@ -73,7 +78,8 @@ final class ColumnBuffer {
       case "short" -> Kind.SHORT;
       case "integer", "date" -> Kind.INT;
       case "float" -> Kind.FLOAT;
-      case "long", "timestamp", "timestamp_ntz", "interval" -> Kind.LONG;
+      case "timestamp" -> Kind.TIMESTAMP;
+      case "long", "timestamp_ntz", "interval" -> Kind.LONG;
       case "double" -> Kind.DOUBLE;
       case "decimal" -> Kind.DECIMAL;
       case "string" -> Kind.STRING;
@@ -143,6 +149,7 @@ final class ColumnBuffer {
       case BOOLEAN -> booleans.set(rows, from.getBoolean(position));
       case BYTE -> values.put(from.getByte(position));
       case SHORT -> values.putShort(from.getShort(position));
+      case TIMESTAMP -> values.putLong(Times.local(from.getLong(position), zone));
       case STRING -> addBytes(from.getUTF8String(position).getBytes());
       case BINARY -> addBytes(from.getBinary(position));
       case DECIMAL -> {

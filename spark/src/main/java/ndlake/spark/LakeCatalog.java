@@ -19,8 +19,8 @@ import org.apache.spark.sql.connector.catalog.StagedTable;
 import org.apache.spark.sql.connector.catalog.StagingTableCatalog;
 import org.apache.spark.sql.connector.catalog.SupportsNamespaces;
 import org.apache.spark.sql.connector.catalog.Table;
+import org.apache.spark.sql.connector.catalog.TableCatalog;
 import org.apache.spark.sql.connector.catalog.TableChange;
-import org.apache.spark.sql.connector.catalog.TableWritePrivilege;
 import org.apache.spark.sql.connector.expressions.Transform;
 import org.apache.spark.sql.types.StructType;
 import org.apache.spark.sql.util.CaseInsensitiveStringMap;
@@ -86,34 +86,25 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
     return Optional.ofNullable(exact.textValue()).map(own -> new Source(lake, pin, own, true));
   }
 
-  private CatalogTable load(Identifier table, Map<String, String> version, boolean isWritten)
+  private CatalogTable load(Identifier table, Map<String, String> version)
       throws NoSuchTableException {
     Source source = find(table, version).orElseThrow(() -> new NoSuchTableException(table));
-    if (!isWritten) {
-      analysis().noteRead(source.name());
-    }
-    return new CatalogTable(source, analysis(), !version.isEmpty(), isWritten);
+    return new CatalogTable(source, this::analysis, !version.isEmpty());
   }
 
   @Override
   public Table loadTable(Identifier table) throws NoSuchTableException {
-    return load(table, Map.of(), false);
-  }
-
-  @Override
-  public Table loadTable(Identifier table, Set<TableWritePrivilege> privileges)
-      throws NoSuchTableException {
-    return load(table, Map.of(), true);
+    return load(table, Map.of());
   }
 
   @Override
   public Table loadTable(Identifier table, String version) throws NoSuchTableException {
-    return load(table, Map.of("version", version), false);
+    return load(table, Map.of("version", version));
   }
 
   @Override
   public Table loadTable(Identifier table, long microseconds) throws NoSuchTableException {
-    return load(table, Map.of("timestampAsOf", Given.instantOf(microseconds).toString()), false);
+    return load(table, Map.of("timestampAsOf", Times.instantOf(microseconds).toString()));
   }
 
   @Override
@@ -162,7 +153,9 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
   private static Map<String, String> optionsIn(Map<String, String> properties) {
     Map<String, String> options = new HashMap<>();
     properties.forEach((key, value) -> options.put(key.replaceFirst("^option\\.", ""), value));
-    options.keySet().removeAll(Set.of(PROP_PROVIDER, "owner", "table_type"));
+    options.keySet().removeAll(Set.of(PROP_PROVIDER, "owner", "table_type", "version"));
+    Optional.ofNullable(options.remove(TableCatalog.PROP_COMMENT))
+        .ifPresent(comment -> options.putIfAbsent("message", comment));
     return options;
   }
 
@@ -233,23 +226,20 @@ public final class LakeCatalog implements StagingTableCatalog, SupportsNamespace
     throw new LakeException("a table cannot be renamed from Spark; use the command ndlake mv");
   }
 
-  private static LakeException groupsFollowTables() {
-    return new LakeException(
-        "a namespace is a group, which comes and goes with its tables; create or drop those");
-  }
-
   @Override
   public void createNamespace(String[] group, Map<String, String> metadata) {
-    throw groupsFollowTables();
+    Json.ask("createGroup", Json.object("given", lake.json(), "name", String.join("/", group)));
   }
 
   @Override
   public void alterNamespace(String[] group, NamespaceChange... changes) {
-    throw groupsFollowTables();
+    throw new LakeException("a namespace has no properties");
   }
 
   @Override
   public boolean dropNamespace(String[] group, boolean cascades) {
-    throw groupsFollowTables();
+    String path = String.join("/", group);
+    Json.ask("dropGroup", Json.object("given", lake.json(), "name", path, "cascades", cascades));
+    return true;
   }
 }

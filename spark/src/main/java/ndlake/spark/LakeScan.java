@@ -46,7 +46,7 @@ final class LakeScan implements SupportsReportStatistics, SupportsRuntimeV2Filte
 
   /** A read's options can lead to other columns than Spark has planned with. */
   private void checkTypes() {
-    for (StructField own : Json.schemaIn(source.describe()).fields()) {
+    for (StructField own : source.schema().fields()) {
       for (StructField planned : tableSchema.fields()) {
         if (own.name().equals(planned.name()) && !own.dataType().sameType(planned.dataType())) {
           throw new LakeException(
@@ -86,7 +86,7 @@ final class LakeScan implements SupportsReportStatistics, SupportsRuntimeV2Filte
 
   @Override
   public void filter(Predicate[] predicates) {
-    HINTS.set(new Terms(Given.sessionZone()).ofAll(predicates));
+    HINTS.set(new Terms(Times.sessionZone()).ofAll(predicates));
   }
 
   /** Equal batches let Spark reuse a broadcast, which a join's filter comes from. */

@@ -23,7 +23,7 @@ final class LakeScanBuilder
         SupportsPushDownRequiredColumns {
   private final Source source;
   private final StructType schema;
-  private final Terms terms = new Terms(Given.sessionZone());
+  private final Terms terms = new Terms(Times.sessionZone());
   private final ObjectNode query = Json.object();
   private final List<Predicate> pushed = new ArrayList<>();
 

@@ -61,7 +61,7 @@ public final class LakeSource implements TableProvider, DataSourceRegister {
   @Override
   public StructType inferSchema(CaseInsensitiveStringMap options) {
     if (!options.containsKey(ASK_VERSION)) {
-      return Json.schemaIn(source(options).describe());
+      return source(options).schema();
     }
     return options.containsKey("path")
         ? new StructType().add(Long.toString(source(options).version()), DataTypes.LongType)

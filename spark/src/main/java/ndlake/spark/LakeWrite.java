@@ -2,6 +2,8 @@ package ndlake.spark;
 
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.node.ObjectNode;
+import java.time.ZoneId;
+import java.time.ZoneOffset;
 import java.util.Arrays;
 import java.util.Locale;
 import java.util.Objects;
@@ -72,7 +74,9 @@ record LakeWrite(Target target, Mode mode, StructType schema, String queryId) im
 
   private RowWriter.Factory factory(String batch) {
     Json.ask("check", json(batch));
-    return new RowWriter.Factory(json(batch).toString(), schema);
+    // An INSERT casts a TIMESTAMP to the session's local time, so every write to a catalog does.
+    ZoneId zone = target.kind() == Target.Kind.PATH ? ZoneOffset.UTC : Times.sessionZone();
+    return new RowWriter.Factory(json(batch).toString(), schema, zone);
   }
 
   /** A task that has failed has no message. */

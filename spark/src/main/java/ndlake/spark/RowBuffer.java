@@ -2,6 +2,7 @@ package ndlake.spark;
 
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.time.ZoneId;
 import java.util.Arrays;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.types.StructType;
@@ -18,10 +19,11 @@ final class RowBuffer {
 
   private int rows;
 
-  RowBuffer(StructType schema) {
+  /** A TIMESTAMP becomes the local time of {@code zone}. */
+  RowBuffer(StructType schema, ZoneId zone) {
     columns =
         Arrays.stream(schema.fields())
-            .map(field -> new ColumnBuffer(field.dataType()))
+            .map(field -> new ColumnBuffer(field.dataType(), zone))
             .toArray(ColumnBuffer[]::new);
     boolean isFixed = Arrays.stream(columns).allMatch(ColumnBuffer::isFixed);
     fixedRows = isFixed ? BATCH_BYTES / schema.defaultSize() + 1 : 0;

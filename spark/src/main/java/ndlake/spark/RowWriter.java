@@ -1,5 +1,6 @@
 package ndlake.spark;
 
+import java.time.ZoneId;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.connector.write.DataWriter;
 import org.apache.spark.sql.connector.write.DataWriterFactory;
@@ -25,15 +26,17 @@ final class RowWriter implements DataWriter<InternalRow> {
   static final class Factory implements DataWriterFactory, StreamingDataWriterFactory {
     private final String write;
     private final StructType schema;
+    private final ZoneId zone;
 
-    Factory(String write, StructType schema) {
+    Factory(String write, StructType schema, ZoneId zone) {
       this.write = write;
       this.schema = schema;
+      this.zone = zone;
     }
 
     @Override
     public DataWriter<InternalRow> createWriter(int partition, long taskId) {
-      return new RowWriter(write, schema);
+      return new RowWriter(write, schema, zone);
     }
 
     @Override
@@ -42,8 +45,8 @@ final class RowWriter implements DataWriter<InternalRow> {
     }
   }
 
-  private RowWriter(String write, StructType schema) {
-    rows = new RowBuffer(schema);
+  private RowWriter(String write, StructType schema, ZoneId zone) {
+    rows = new RowBuffer(schema, zone);
     task = Native.startSpool(write);
   }
 

@@ -4,6 +4,7 @@ import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.node.ObjectNode;
 import java.util.Arrays;
 import java.util.List;
+import org.apache.spark.sql.types.StructType;
 
 /**
  * A table at one version.
@@ -20,9 +21,8 @@ record Source(Given given, JsonNode pin, String name, boolean isSql) {
     return Json.object("given", given.json(), "pin", pin, "name", name, "isSql", isSql);
   }
 
-  /** The table's {@code schema}, and the roles of its {@code columns}. */
-  JsonNode describe() {
-    return Json.ask("describe", json());
+  StructType schema() {
+    return Json.schemaIn(Json.ask("describe", json()));
   }
 
   /** What decides the rows. A compaction changes the pin, and leaves this as it is. */

@@ -25,6 +25,6 @@ record Target(Kind kind, Given given, String name, Long version, boolean isRead)
   ObjectNode json() {
     return Json.object("given", given.json(), "name", name, "isRead", isRead)
         .put("target", kind.name().toLowerCase(Locale.ROOT))
-        .put("found", given.has("branch") ? null : version);
+        .put("found", version);
   }
 }

@@ -131,13 +131,13 @@ final class Terms {
         && literal.value() instanceof Long microseconds)) {
       return null;
     }
-    Instant time = Given.instantOf(microseconds);
+    Instant time = Times.instantOf(microseconds);
     Duration near = Duration.ofDays(2);
     ZoneOffsetTransition change = zone.getRules().nextTransition(time.minus(near));
     if (change != null && change.getInstant().isBefore(time.plus(near))) {
       return null;
     }
-    long local = microseconds + zone.getRules().getOffset(time).getTotalSeconds() * 1_000_000L;
+    long local = Times.local(microseconds, zone.getRules());
     JsonNode bound = Json.object("literal", Json.array("" + local, DataTypes.TimestampNTZType));
     JsonNode sides = Json.array(of(cast.expression(), depth + 1), bound);
     return Json.object("call", Json.array(operator.name(), sides));

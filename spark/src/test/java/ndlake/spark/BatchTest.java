@@ -3,6 +3,7 @@ package ndlake.spark;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 
+import java.time.ZoneOffset;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Random;
@@ -59,7 +60,7 @@ class BatchTest {
             "a boolean, b byte, c short, d int, e long, f float, g double, h string, i binary,"
                 + " j decimal(25, 2), k array<array<string>>, l struct<re: float, im: boolean>");
     UnsafeProjection comparable = UnsafeProjection.create(schema);
-    RowBuffer buffer = new RowBuffer(schema);
+    RowBuffer buffer = new RowBuffer(schema, ZoneOffset.UTC);
     for (int batches = 0; batches < 3; batches++) {
       List<InternalRow> given = new ArrayList<>();
       do {
