@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -138,10 +140,17 @@ def _embeddings(session: SparkSession) -> None:
     race("embeddings: read", reads, lambda found, _: math.isclose(found, expected), rounds=5)
 
 
+def _planning() -> None:
+    with _session() as session:
+        spark_connector.planning(session)
+
+
 def spark() -> None:
+    # In a JVM of its own, since the memory that other work has freed would hide what planning takes.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(_planning).result()
     with _session() as session:
         _views(session)
         _slices(session)
-        spark_connector.planning(session)
         spark_connector.cells(session)
         _embeddings(session)

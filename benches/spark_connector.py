@@ -111,7 +111,7 @@ def planning(session: SparkSession) -> None:
 
     tasks: dict[str, int] = {}
     plan("warm")
-    for name, chunks in (("dense", "a million"), ("vast", "32 million"), ("sparse", "a million sparse")):
+    for name, chunks in (("dense", "a million"), ("sparse", "a million sparse"), ("vast", "32 million")):
         seconds, peak, held = _growth(session, partial(plan, name))
         figures = {"(tasks)": tasks[name], "(ms)": 1000 * seconds, "(peak MB)": peak, "(heap MB)": held}
         report(f"planning {chunks} chunks", "as named", figures)
