@@ -171,27 +171,31 @@ impl Access {
         Ok(options)
     }
 
-    /// An idle handle for which `suits` holds, or else a new one. An idle one may have outlived its lake.
-    fn borrow(&self, suits: impl Fn(&Lake) -> bool) -> Result<Borrowed> {
-        let idle = {
+    fn open(&self) -> Result<Borrowed> {
+        Ok(Borrowed(self.clone(), Lake::open_with(&self.location, self.options()?)?))
+    }
+
+    /// An idle handle, if `suits` holds for it. One may have outlived its lake, and is then dropped.
+    fn idle(&self, suits: impl Fn(&Lake) -> bool) -> Option<Borrowed> {
+        let (access, lake) = {
             let mut all = IDLE.lock();
-            all.iter().rposition(|(access, _)| access == self).and_then(|position| all.remove(position))
+            let position = all.iter().rposition(|(access, _)| access == self)?;
+            all.remove(position)?
         };
-        let lake = match idle.filter(|(_, lake)| suits(lake)) {
-            Some((_, lake)) => lake,
-            None => Lake::open_with(&self.location, self.options()?)?,
-        };
-        Ok(Borrowed(self.clone(), lake))
+        suits(&lake).then(|| Borrowed(access, lake))
     }
 
     /// A handle that has seen every commit so far.
     pub fn newest(&self) -> Result<Borrowed> {
-        self.borrow(|lake| lake.refresh().is_ok())
+        self.idle(|lake| lake.refresh().is_ok()).map_or_else(|| self.open(), Ok)
     }
 
     /// A handle that has seen the history for which `mark` was made.
     pub fn continuing(&self, mark: &str) -> Result<Borrowed> {
-        let lake = self.borrow(|lake| lake.continues(mark).unwrap_or(false))?;
+        if let Some(lake) = self.idle(|lake| lake.continues(mark).unwrap_or(false)) {
+            return Ok(lake);
+        }
+        let lake = self.open()?;
         if !lake.continues(mark)? {
             fail!(Stale, "{:?} is another lake than the one that the query began with", self.location);
         }

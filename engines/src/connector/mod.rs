@@ -11,6 +11,7 @@ mod requests;
 mod schema;
 mod write;
 
-pub use read::{Counts, Reader, plan_read};
+pub use ndlake_compute::Counts;
+pub use read::{Reader, plan_read};
 pub use requests::ask;
 pub use write::{Cluster, Spool, Storer, commit, discard, run_job};

@@ -85,7 +85,8 @@ pub(super) struct Columns {
     pub are_keys_guessed: bool,
 }
 
-fn position_of(schema: &Schema, name: &str) -> Option<usize> {
+/// The column that has this name, or else the first that has it in another letter case.
+pub(crate) fn position_of(schema: &Schema, name: &str) -> Option<usize> {
     let alike = || schema.fields().iter().position(|field| field.name().to_lowercase() == name.to_lowercase());
     schema.index_of(name).ok().or_else(alike)
 }

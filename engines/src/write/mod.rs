@@ -24,12 +24,13 @@ mod shapes;
 mod survey;
 mod task;
 
-pub(crate) use columns::is_blank;
+pub(crate) use columns::{is_blank, position_of};
 pub(crate) use frame::MAX_LABELS;
 pub use frame::{Frame, Queried, Total, Totals};
 pub(crate) use gather::Gatherer;
 pub(crate) use intent::Intent;
 pub use plan::Writing;
+pub(crate) use plan::begin_at;
 pub use prepare::Planned;
 pub(crate) use route::{Router, Routing};
 pub use task::Task;

@@ -51,8 +51,8 @@ pub struct Writing {
     pub(super) has_given_chunks: bool,
 }
 
-/// Begins a transaction from a version, or in a lake without versions.
-pub(super) fn begin_at(lake: &Lake, branch: &str, base: Option<u64>) -> Result<Transaction> {
+/// Begins a transaction from the version `base`, or else from the newest.
+pub(crate) fn begin_at(lake: &Lake, branch: &str, base: Option<u64>) -> Result<Transaction> {
     base.map_or_else(|| lake.begin_on(branch), |version| lake.begin_from(branch, version))
 }
 

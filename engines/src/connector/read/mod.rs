@@ -11,4 +11,4 @@ mod translate;
 pub(super) use query::Query;
 pub(super) use stream::{Offset, Stream};
 pub(super) use table::Source;
-pub use task::{Counts, Reader, plan_read};
+pub use task::{Reader, plan_read};

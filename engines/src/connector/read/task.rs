@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use ndlake_compute::{Context, Portion, Scan, Sizing};
+use ndlake_compute::{Context, Counts, Portion, Scan, Sizing};
 use ndlake_core::{Error, Lake, Result};
 use ndlake_runtime::ahead::Ahead;
 use parking_lot::Mutex;
@@ -63,17 +63,6 @@ pub fn plan_read(request: &str) -> Result<Vec<Vec<u8>>> {
     }
 }
 
-/// The work that a task has done so far.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Counts {
-    /// The chunks that it has decoded.
-    pub chunks_read: u64,
-    /// The chunks whose statistics took the place of their cells.
-    pub chunks_from_statistics: u64,
-    /// The stored bytes of the chunks that it has read.
-    pub bytes_fetched: u64,
-}
-
 /// Takes a number of rows, and their columns.
 type Rows<'a> = &'a mut dyn FnMut(usize, &[ArrayRef]) -> Result<()>;
 
@@ -123,12 +112,12 @@ impl Reader {
             let context = Context::default();
             let before = lake.stats();
             let count = || {
+                // The context counts what was read only at the end of a scan, and nothing for vectors.
                 let now = lake.stats();
-                *shared.lock() = Counts {
-                    chunks_read: now.chunks_read - before.chunks_read,
-                    chunks_from_statistics: context.counts().chunks_from_statistics,
-                    bytes_fetched: now.payload_bytes - before.payload_bytes,
-                };
+                let mut counts = context.counts();
+                counts.chunks_read = now.chunks_read - before.chunks_read;
+                counts.bytes_fetched = now.payload_bytes - before.payload_bytes;
+                *shared.lock() = counts;
             };
             let ended = plan.run(&lake, &part, &context, &mut |rows, columns| {
                 count();

@@ -9,7 +9,7 @@ use crate::connector::access::{Access, Given, OF_WRITES};
 use crate::connector::names::resolve;
 use crate::connector::schema::schema_of_json;
 use crate::options::Settings;
-use crate::write::{Intent, Writing};
+use crate::write::{Intent, Writing, begin_at};
 
 /// What becomes of the rows that a table has.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -82,10 +82,8 @@ impl Write {
         }
         // A statement that replaces the table or builds on its rows must conflict with what it has not seen. Any other
         // begins as late as it can, so that writers take turns.
-        let tx = match self.found.filter(|_| self.batch.is_none() && (self.is_read || self.mode == Mode::Overwrite)) {
-            Some(version) => lake.begin_from(settings.branch(), version)?,
-            None => lake.begin_on(settings.branch())?,
-        };
+        let base = self.found.filter(|_| self.batch.is_none() && (self.is_read || self.mode == Mode::Overwrite));
+        let tx = begin_at(lake, settings.branch(), base)?;
         let overwrites = self.mode == Mode::Overwrite;
         let intent = match tx.base() {
             Some(base) if self.mode == Mode::Create && resolve(base, &self.name)?.is_some() => {

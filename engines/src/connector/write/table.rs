@@ -6,7 +6,7 @@ use ndlake_core::{Catalog, Result, Snapshot, TensorSpec, fail, split_name};
 
 use crate::options::Settings;
 use crate::types::GUESS_NOTE;
-use crate::write::{Frame, Intent, Total, is_blank};
+use crate::write::{Frame, Intent, Total, is_blank, position_of};
 
 /// A table that is written, and the columns that it is given.
 pub(super) struct WrittenTable<'a> {
@@ -38,15 +38,12 @@ impl<'a> WrittenTable<'a> {
         Ok(WrittenTable { name, schema, variables, is_guessed: base.group_attributes(name)?.contains_key(GUESS_NOTE) })
     }
 
-    fn column_of(&self, name: &str) -> Option<usize> {
-        let alike = || self.schema.fields().iter().position(|field| field.name().to_lowercase() == name.to_lowercase());
-        self.schema.index_of(name).ok().or_else(alike)
-    }
-
     /// The dimensions that the rows run over: those of the largest variable that they have a column for.
     fn dims(&self) -> Vec<String> {
-        let given =
-            self.variables.iter().filter(|(name, _)| self.variables.len() == 1 || self.column_of(name).is_some());
+        let given = self
+            .variables
+            .iter()
+            .filter(|(name, _)| self.variables.len() == 1 || position_of(self.schema, name).is_some());
         let largest = given.rev().max_by_key(|(_, spec)| (spec.shape.len(), ndlake_array::volume(&spec.shape)));
         largest.map(|(_, spec)| spec.dim_names()).unwrap_or_default()
     }
@@ -54,7 +51,7 @@ impl<'a> WrittenTable<'a> {
     /// The columns of the dimensions. A table renames one whose name is taken, and a stream of arrays has only some.
     fn keys(&self, dims: &[String]) -> Option<Vec<usize>> {
         let named = |(axis, dim): (usize, &String)| {
-            self.column_of(dim).filter(|_| dim != "value" && !dims[..axis].contains(dim))
+            position_of(self.schema, dim).filter(|_| dim != "value" && !dims[..axis].contains(dim))
         };
         let has_arrays = self.schema.fields().iter().any(|field| matches!(field.data_type(), DataType::List(_)));
         let first = || (!has_arrays && dims.len() < self.schema.fields().len()).then(|| (0..dims.len()).collect());
@@ -65,8 +62,9 @@ impl<'a> WrittenTable<'a> {
     fn others(&self, dims: &[String], keys: &[usize]) -> Vec<usize> {
         let others = self.variables.iter().filter(|(_, spec)| spec.dim_names() != dims);
         let names = others.flat_map(|(name, spec)| spec.dim_names().into_iter().chain([name.clone()]));
-        let mut columns =
-            Vec::from_iter(names.filter_map(|name| self.column_of(&name)).filter(|column| !keys.contains(column)));
+        let mut columns = Vec::from_iter(
+            names.filter_map(|name| position_of(self.schema, &name)).filter(|column| !keys.contains(column)),
+        );
         columns.sort_unstable();
         columns.dedup();
         columns
@@ -77,7 +75,7 @@ impl<'a> WrittenTable<'a> {
         let dims = self.dims();
         let keys = self.keys(&dims);
         let is_left_out =
-            |(name, spec): &&(String, TensorSpec)| self.column_of(name).is_none() || spec.dim_names() != dims;
+            |(name, spec): &&(String, TensorSpec)| position_of(self.schema, name).is_none() || spec.dim_names() != dims;
         let left_out = self.variables.iter().filter(|_| self.variables.len() > 1).find(is_left_out);
         if let Some((name, _)) = left_out.filter(|_| overwrites) {
             fail!(
