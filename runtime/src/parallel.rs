@@ -1,6 +1,7 @@
 //! ndlake's threads: a rayon *pool* that encodes and decodes cells, and a tokio *runtime* for the network. Each process
 //! makes its own, so both work in a forked child.
 
+use std::collections::BTreeMap;
 use std::future::Future;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -71,10 +72,11 @@ pub fn in_pool<T: Send>(work: impl Fn() -> Result<T> + Sync) -> Result<T> {
 }
 
 /// Runs `job(0)` to `job(count - 1)` on all cores. Jobs start in order, which lets a fetch run
-/// just ahead of them. The calling thread takes part, and the first error stops the rest.
+/// just ahead of them. The calling thread takes part. After an error no further job starts, and the error of the earliest
+/// job is returned, so it does not depend on the speed of the threads.
 pub fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     let next = AtomicUsize::new(0);
-    let failure = Mutex::new(None);
+    let failures = Mutex::new(BTreeMap::new());
     let work = || {
         loop {
             let index = next.fetch_add(1, Relaxed);
@@ -83,7 +85,7 @@ pub fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Resul
             }
             if let Err(error) = check_interrupt().and_then(|()| job(index)) {
                 next.fetch_max(count, Relaxed);
-                failure.lock().get_or_insert(error);
+                failures.lock().insert(index, error);
             }
         }
     };
@@ -92,7 +94,7 @@ pub fn for_each(count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Resul
     } else {
         work()
     }
-    failure.into_inner().map_or(Ok(()), Err)
+    failures.into_inner().into_values().next().map_or(Ok(()), Err)
 }
 
 /// [`for_each`] in which a thread takes several neighbouring jobs at once, so that threads write far apart. When
@@ -182,4 +184,21 @@ impl<T: Send + 'static> Pending<T> {
 /// Waits for every upload, even after one has failed, and returns the first error.
 pub fn wait_for_all(uploads: impl IntoIterator<Item = Pending<()>>) -> Result<()> {
     unhurried(|| uploads.into_iter().map(Pending::wait).fold(Ok(()), Result::and))
+}
+
+#[test]
+fn the_earliest_job_gives_the_error_though_it_fails_last() {
+    let (later_has_failed, signal) = mpsc::channel();
+    let signal = Mutex::new(signal);
+    let result = for_each(2, |index| {
+        if index == 0 {
+            // With one core the later job never starts.
+            signal.lock().recv_timeout(std::time::Duration::from_secs(1)).ok();
+            std::thread::sleep(POLL);
+        } else {
+            later_has_failed.send(()).ok();
+        }
+        Err(Error::Invalid(format!("job {index}")))
+    });
+    assert_eq!(result.map_err(|error| error.to_string()), Err("job 0".to_owned()));
 }
