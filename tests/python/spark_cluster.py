@@ -47,11 +47,6 @@ def jar():
     return str(found)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
 def end_jvm():
     """A JVM keeps the JARs that it began with, and other files' sessions have other ones."""
     from pyspark import SparkContext
@@ -118,12 +113,12 @@ class Cluster:
 def started(folder):
     path = jar()
     import pyspark
+    from py4j.protocol import Py4JJavaError
     from pyspark.sql import SparkSession
 
     home = pyspark.__path__[0]
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1", SPARK_HOME=home)
     os.environ["SPARK_SCALA_VERSION"] = "2.12" if pyspark.__version__ < "4" else "2.13"
-    port = free_port()
     (folder / "events").mkdir()
     logging = folder / "log4j2.properties"
     logging.write_text(
@@ -142,6 +137,7 @@ def started(folder):
             running = harness.started(*command, *arguments, env=variables, stdout=log, stderr=subprocess.STDOUT)
             return stack.enter_context(running)
 
+        port = stack.enter_context(harness.reserved_port())
         url = f"spark://127.0.0.1:{port}"
         daemon("master.Master", "127.0.0.1", "--port", port)
         harness.wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
@@ -161,11 +157,15 @@ def started(folder):
         if pyspark.__version__ >= "4":
             own["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"
             own["spark.connect.grpc.binding.address"] = "127.0.0.1"
-            own["spark.connect.grpc.binding.port"] = free_port()
-        spark = stack.enter_context(SparkSession.builder.master(url).config(map=SETTINGS | own).getOrCreate())
-        spark.sparkContext.setLogLevel("INFO")
-        cluster = Cluster(folder, spark, workers)
-        cluster.wait_for_executors()
+            own["spark.connect.grpc.binding.port"] = stack.enter_context(harness.reserved_port())
+        try:
+            spark = stack.enter_context(SparkSession.builder.master(url).config(map=SETTINGS | own).getOrCreate())
+            spark.sparkContext.setLogLevel("INFO")
+            cluster = Cluster(folder, spark, workers)
+            cluster.wait_for_executors()
+        except Py4JJavaError as error:
+            # Its text is in the JVM, which will have ended when pytest asks for it.
+            raise RuntimeError(str(error)) from None
         yield cluster
 
 

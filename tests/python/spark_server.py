@@ -61,15 +61,13 @@ class Workers:
 
 
 @contextlib.contextmanager
-def connect(folder):
+def connect(folder, port):
     """Yields a remote session, and its `Workers`."""
     has_packages = all(importlib.util.find_spec(name) for name in ("pyspark", "delta", "grpc"))
     need(shutil.which("java") and has_packages, "Java, pyspark, delta-spark and grpcio")
     import pyspark
     from pyspark.sql.connect.session import SparkSession
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     settings = SETTINGS | {"spark.connect.grpc.binding.port": port, "spark.sql.warehouse.dir": folder / "warehouse"}
     home = pyspark.__path__[0]
     command = [f"{home}/bin/spark-submit", "--master", "local[2]", "--packages", ",".join(packages())]

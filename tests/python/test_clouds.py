@@ -6,7 +6,6 @@ import http.server
 import json
 import os
 import shutil
-import socket
 import subprocess
 import threading
 import time
@@ -48,12 +47,12 @@ def azurite():
     need(shutil.which("azurite-blob"), "azurite-blob, from npm")
     from azure.storage.blob import BlobServiceClient
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     flags = "--blobHost 127.0.0.1 --inMemoryPersistence --disableTelemetry --skipApiVersionCheck --silent".split()
-    with harness.started(
-        "azurite-blob", *flags, "--blobPort", port, env=environment(AZURITE_ACCOUNTS=f"acct:{AZURE_KEY}")
-    ) as server:
+    variables = environment(AZURITE_ACCOUNTS=f"acct:{AZURE_KEY}")
+    with (
+        harness.reserved_port() as port,
+        harness.started("azurite-blob", *flags, "--blobPort", port, env=variables) as server,
+    ):
         assert any("listens" in line for line in server.stdout)
         client = BlobServiceClient(f"http://127.0.0.1:{port}/acct", {"account_name": "acct", "account_key": AZURE_KEY})
         client.create_container("box")

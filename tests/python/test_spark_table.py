@@ -8,6 +8,7 @@ import uuid
 from datetime import timedelta
 from pathlib import Path
 
+import harness
 import ml_dtypes
 import numpy as np
 import pyarrow.parquet as pq
@@ -31,7 +32,8 @@ DTYPES = [*samples.DTYPES, *map(np.dtype, NARROW)]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with spark_server.connect(tmp_path_factory.mktemp("spark")) as (spark, workers):
+    folder = tmp_path_factory.mktemp("spark")
+    with harness.reserved_port() as port, spark_server.connect(folder, port) as (spark, workers):
         ndlake.spark.register(spark)
         yield spark, workers
 
