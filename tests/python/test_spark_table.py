@@ -1,5 +1,6 @@
 """Reading by a table's name over Spark Connect: `read_table` and the views. CI runs this on Spark 3.5 too."""
 
+import contextlib
 import math
 import os
 import re
@@ -41,6 +42,17 @@ def server(tmp_path_factory):
 @pytest.fixture
 def spark(server):
     return server[0]
+
+
+@contextlib.contextmanager
+def failing(spark, message):
+    """Expects a job to fail. If two adaptive stages fail together, Spark 3.5 tells a remote client of neither."""
+    spark.conf.set("spark.sql.adaptive.enabled", "false")
+    try:
+        with pytest.raises(Exception, match=message):
+            yield
+    finally:
+        spark.conf.unset("spark.sql.adaptive.enabled")
 
 
 def copied(spark, path, using="delta"):
@@ -243,7 +255,7 @@ def test_only_the_pages_of_the_selected_chunks_are_read(spark, path, codec):
 
     found = ndlake.spark.read_table(spark, table, "x", slice=":,19999:20001", rows="vectors").orderBy("d0").collect()
     assert [row.value for row in found] == cells[:, 19_999:20_001].tolist()
-    with pytest.raises(Exception, match="FAILED_READ_FILE|error while reading"):
+    with failing(spark, "FAILED_READ_FILE|error while reading"):
         ndlake.spark.read_table(spark, table, "x", slice=":,100000").collect()
 
 
@@ -264,9 +276,9 @@ def test_a_frame_outlasts_a_compaction_and_lost_rows_are_an_error(spark, path):
     spark.sql(statement)
     with pytest.raises(ndlake.DamagedError, match="missing"):
         ndlake.spark.read_table(spark, f"{copy}_part", "x", version=1)
-    with pytest.raises(Exception, match="row of its chain is missing"):
+    with failing(spark, "row of its chain is missing"):
         ndlake.spark.read_table(spark, f"{copy}_part", "x").count()
-    with pytest.raises(Exception, match="lost a row"):
+    with failing(spark, "lost a row"):
         spark.table(name).count()
 
 
@@ -276,7 +288,7 @@ def test_linked_chunks_are_an_error(spark, path):
     table = registered(spark, path)
     with pytest.raises(ndlake.InvalidError, match="linked"):
         ndlake.spark.read_table(spark, table, "x")
-    with pytest.raises(Exception, match="x is linked"):
+    with failing(spark, "x is linked"):
         view(spark, path, table, "x").count()
 
 
@@ -294,7 +306,7 @@ def test_a_view_follows_main_until_its_tensor_means_something_else(spark, weathe
 
     with weather.commit() as tx:
         tx["o'cean/sst"].set_attrs({"scale_factor": 2})
-    with pytest.raises(Exception, match="other attributes.*print the view again"):
+    with failing(spark, "other attributes.*print the view again"):
         spark.table(name).where("lat > 0").count()
 
 
@@ -323,7 +335,7 @@ def test_open_and_sparse_tensors_need_no_decoder(spark, weather, path):
     # The labels of `lat` stand in the view, since SQL cannot decode their chunk.
     with weather.commit() as tx:
         tx["o'cean/lat"][0] = 60
-    with pytest.raises(Exception, match="lat has changed"):
+    with failing(spark, "lat has changed"):
         spark.table(name).count()
 
 
