@@ -169,6 +169,16 @@ def started(folder):
         yield cluster
 
 
+@contextlib.contextmanager
+def setting(spark, name, value):
+    before = spark.conf.get(name)
+    spark.conf.set(name, value)
+    try:
+        yield
+    finally:
+        spark.conf.set(name, before)
+
+
 def scans(frame):
     """The nodes that read a lake in the plan of a frame that has been run."""
     found, left = [], [frame._jdf.queryExecution().executedPlan()]

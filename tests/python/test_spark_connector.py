@@ -1,6 +1,5 @@
 """The JAR, on a cluster with two executors and a lake on S3. CI runs this on Spark 3.5 too."""
 
-import contextlib
 import itertools
 import os
 import random
@@ -20,7 +19,7 @@ import spark_cluster
 import spark_queries
 import unity_mock
 from conftest import same
-from spark_cluster import chunks
+from spark_cluster import chunks, setting
 from spark_queries import comparable
 
 import ndlake
@@ -63,16 +62,6 @@ def sql(spark, s3):
 
     run.catalog = name
     return run
-
-
-@contextlib.contextmanager
-def setting(spark, name, value):
-    before = spark.conf.get(name)
-    spark.conf.set(name, value)
-    try:
-        yield
-    finally:
-        spark.conf.set(name, before)
 
 
 def rows(frame):

@@ -17,6 +17,7 @@ import pytest
 import samples
 import spark_server
 from conftest import run
+from spark_cluster import setting
 
 import ndlake
 
@@ -47,12 +48,8 @@ def spark(server):
 @contextlib.contextmanager
 def failing(spark, message):
     """Expects a job to fail. If two adaptive stages fail together, Spark 3.5 tells a remote client of neither."""
-    spark.conf.set("spark.sql.adaptive.enabled", "false")
-    try:
-        with pytest.raises(Exception, match=message):
-            yield
-    finally:
-        spark.conf.unset("spark.sql.adaptive.enabled")
+    with setting(spark, "spark.sql.adaptive.enabled", "false"), pytest.raises(Exception, match=message):
+        yield
 
 
 def copied(spark, path, using="delta"):
