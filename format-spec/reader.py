@@ -32,7 +32,7 @@ LISTS = ["offsets", "fptr", "fids", "ints", "nan_bits", "deleted", "floats", "do
 LIST_NUMBERS = dict(zip(LISTS, [1, 2, 3, 4, 7, 8, 5, 6], strict=True))
 
 
-READER_FEATURES = {"linkedChunks", "movedChunks", "openCells", "tiledChunks"}
+READER_FEATURES = {"croppedText", "linkedChunks", "movedChunks", "offsetChunks", "openCells", "tiledChunks"}
 
 
 def cell_layout(dtype: str) -> tuple[int, int, bool]:
@@ -292,6 +292,12 @@ def decode_link(row: Row, cells: np.ndarray, width: int, folder: Path | None) ->
     return cells
 
 
+def unshifted(tensor: Row, key: list[int]) -> list[int]:
+    """The coordinates in a tensor of a point that is counted as the keys of its chunk map are."""
+    offset = json.loads(tensor["attributes"]).get("_ndlake:offset", [0] * len(key))
+    return [at - dropped for at, dropped in zip(key, offset, strict=True)]
+
+
 def box(origin: list[int], extent: list[int]) -> tuple[slice, ...]:
     return tuple(slice(low, low + length) for low, length in zip(origin, extent, strict=True))
 
@@ -325,14 +331,25 @@ class Lake:
         for child in node["pages"]:
             yield from self._entries(self._row(child["page"])[column], column)
 
+    def _names(self) -> list[Row]:
+        return list(self._entries(self._row(self.head["names"])["names"], "names")) if self.head["names"] else []
+
     def refs(self) -> dict[str, int]:
-        names = self._entries(self._row(self.head["names"])["names"], "names") if self.head["names"] else []
-        tags = {entry["name"][4:]: entry["version"] for entry in names if entry["name"].startswith("tag/")}
+        tags = {entry["name"][4:]: entry["version"] for entry in self._names() if entry["name"].startswith("tag/")}
         return {branch["name"]: branch["version"] for branch in self.head["branches"]} | tags
 
     def tensors(self, version: int) -> dict[str, Row]:
         root = self._row(self.versions[version]["catalog"])["catalog"]
-        return {entry["name"]: entry for entry in self._entries(root, "catalog") if entry["layout"] != "group"}
+        gone = tuple(self._expired_in(version))
+        tensors = (entry for entry in self._entries(root, "catalog") if entry["layout"] != "group")
+        return {tensor["name"]: tensor for tensor in tensors if not f"{tensor['name']}/".startswith(gone)}
+
+    def _expired_in(self, version: int) -> Iterator[str]:
+        """The tensors and groups that have expired in a version, each with a final slash."""
+        for entry in self._names():
+            name, _, first = entry["name"].removeprefix("expired/").partition("\n")
+            if entry["name"].startswith("expired/") and int(first) <= version <= entry["version"]:
+                yield f"{name}/"
 
     def _chain(self, entry: Row) -> list[Row]:
         own = self._row(entry["row"])
@@ -350,9 +367,10 @@ class Lake:
             chunk = filled([0] * len(entry["extent"]))
             for row in self._chain(entry):
                 base = filled(row["extent"])
-                base[box([0] * chunk.ndim, list(chunk.shape)) or ...] = chunk
+                shared = box([0] * chunk.ndim, list(map(min, row["extent"], chunk.shape))) or ...
+                base[shared] = chunk[shared]
                 chunk = decode_text(row, base)
-            cells[box(entry["origin"], entry["extent"]) or ...] = chunk
+            cells[box(unshifted(tensor, entry["origin"]), entry["extent"]) or ...] = chunk
             hashed = b"".join(len(text).to_bytes(4, "little") + text for text in chunk.flat)
             check_hash(tensor, entry, hashed + np.array(entry["extent"], "<i8").tobytes())
         return cells
@@ -381,14 +399,14 @@ class Lake:
                         words = decode_dense(row, words, words.size, width, is_float)
                     chunk = words.view(np.uint8).reshape(base.shape)
                 assert chunk is not None
-                cells[box(entry["origin"], entry["extent"])] = chunk
+                cells[box(unshifted(tensor, entry["origin"]), entry["extent"])] = chunk
                 hashed = chunk.tobytes() + np.array(entry["extent"], "<i8").tobytes()
             else:
                 latest = {point: value for row in self._chain(entry) for point, value in decode_sparse(row, tensor)}
                 stored = sorted((point, value) for point, value in latest.items() if value != tensor["fill"])
                 levels = np.argsort(tensor["grid"]) if tensor["layout"] == "csf" else range(len(tensor["shape"]))
                 for point, value in stored:
-                    cells[tuple(point[level] for level in levels)] = np.frombuffer(value, np.uint8)
+                    cells[tuple(unshifted(tensor, [point[level] for level in levels]))] = np.frombuffer(value, np.uint8)
                 hashed = np.array([point for point, _ in stored], "<i8").tobytes() + b"".join(
                     value for _, value in stored
                 )

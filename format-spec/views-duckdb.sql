@@ -22,7 +22,10 @@ CREATE OR REPLACE MACRO ndlake_number(chunk, spot, step) AS
 ('0x' || hex(chunk[spot + 3 * step : spot + 3 * step]) || hex(chunk[spot + 2 * step : spot + 2 * step]) || hex(chunk[spot + step : spot + step]) || hex(chunk[spot : spot]))::BIGINT;
 
 CREATE OR REPLACE VIEW ndlake_head AS
-SELECT arg_max("commit", "commit".sequence) AS head FROM ndlake WHERE kind = 'meta' AND "commit" IS NOT NULL;
+SELECT arg_max("commit", "commit".sequence) AS head,
+       -- What has expired stays so, and therefore any page of names is right about it.
+       flatten(list(DISTINCT list_filter(coalesce(names.entries, []), lambda entry: entry.name LIKE 'expired/%'))) AS expiries
+FROM ndlake WHERE kind = 'meta' AND ("commit" IS NOT NULL OR names IS NOT NULL);
 
 CREATE OR REPLACE VIEW ndlake_versions AS
 SELECT row.number AS version, row.parents, row.time, row.author, row.message,
@@ -53,19 +56,25 @@ SELECT entry.name[5:], 'tag', entry.version FROM (
 
 CREATE OR REPLACE VIEW ndlake_tensors AS
 SELECT version, tensor.* FROM (
-  SELECT v.version, unnest(page.catalog.entries) AS tensor
-  FROM ndlake_versions v JOIN ndlake_subtrees tree ON tree.root = v.catalog AND NOT v.expired
+  SELECT v.version, expiries, unnest(page.catalog.entries) AS tensor
+  FROM ndlake_head CROSS JOIN ndlake_versions v JOIN ndlake_subtrees tree ON tree.root = v.catalog AND NOT v.expired
   JOIN ndlake page ON page.kind = 'meta' AND page.write_id = tree.write_id AND page.ordinal = tree.ordinal
-) WHERE tensor.layout <> 'group';
+) WHERE tensor.layout <> 'group' AND len(list_filter(expiries, lambda entry:
+  version BETWEEN right(entry.name, 20)::BIGINT AND entry.version AND starts_with(tensor.name || '/', entry.name[9:-22] || '/'))) = 0;
 
 CREATE OR REPLACE VIEW ndlake_rows AS
-SELECT version, name, dtype, layout, grid, tensor_id, entry.origin, entry.row.write_id, entry.row.ordinal, codec,
-       if(len(entry.low) > 0, entry.low, entry.origin) AS low,
-       list_transform(entry.extent, lambda length, axis: coalesce(entry.low[axis], entry.origin[axis]) + length - 1) AS high
+SELECT version, name, dtype, layout, grid, tensor_id,
+       list_transform(entry.origin, lambda corner, axis: corner - coalesce(shift[axis], 0)) AS origin,
+       entry.row.write_id, entry.row.ordinal, codec,
+       list_transform(entry.origin, lambda corner, axis: coalesce(entry.low[axis], corner) - coalesce(shift[axis], 0)) AS low,
+       list_transform(entry.extent, lambda length, axis:
+         coalesce(entry.low[axis], entry.origin[axis]) - coalesce(shift[axis], 0) + length - 1) AS high
 FROM (
-  SELECT version, name, dtype, layout, grid, tensor_id, codec, unnest(t.map.entries) AS entry FROM ndlake_tensors t
+  SELECT version, name, dtype, layout, grid, tensor_id, codec, (attributes::JSON -> '_ndlake:offset')::BIGINT[] AS shift,
+         unnest(t.map.entries) AS entry
+  FROM ndlake_tensors t
   UNION ALL
-  SELECT t.version, t.name, t.dtype, t.layout, t.grid, t.tensor_id, t.codec,
+  SELECT t.version, t.name, t.dtype, t.layout, t.grid, t.tensor_id, t.codec, (t.attributes::JSON -> '_ndlake:offset')::BIGINT[],
          unnest(CASE WHEN page.ordinal IS NULL THEN ndlake_missing('a page of the chunk map', t.name, t.version) ELSE page.chunk_map.entries END)
   FROM (SELECT *, unnest(t.map.pages) AS top FROM ndlake_tensors t) t
   LEFT JOIN ndlake_subtrees tree ON tree.root = t.top.page
@@ -103,7 +112,9 @@ states AS (
   GROUP BY ALL
 )
 SELECT version, name, coordinates, CASE WHEN dtype = 'string' THEN decode(bytes) END AS text, bytes, low, high
-FROM states JOIN ndlake_tensors USING (version, name) WHERE bytes <> fill[5:];
+FROM states JOIN ndlake_tensors USING (version, name) WHERE bytes <> fill[5:]
+-- A base may reach further than the row that stands on it.
+AND len(list_filter(coordinates, lambda spot, axis: spot > high[axis])) = 0;
 
 CREATE OR REPLACE VIEW ndlake_numbers AS
 WITH payloads AS (

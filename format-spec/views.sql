@@ -8,7 +8,10 @@
 -- Spark evaluates whatever columns a query uses, and only for the rows that pass its filters on name and version.
 
 CREATE OR REPLACE TEMP VIEW ndlake_head AS
-SELECT max_by(commit, commit.sequence) AS head FROM ndlake WHERE kind = 'meta' AND commit IS NOT NULL;
+SELECT max_by(commit, commit.sequence) AS head,
+       -- What has expired stays so, and therefore any page of names is right about it.
+       flatten(collect_set(filter(names.entries, entry -> entry.name LIKE 'expired/%'))) AS expiries
+FROM ndlake WHERE kind = 'meta' AND (commit IS NOT NULL OR names IS NOT NULL);
 
 CREATE OR REPLACE TEMP VIEW ndlake_versions AS
 SELECT version.number AS version, version.parents, version.time, version.author, version.message,
@@ -47,24 +50,36 @@ SELECT substring(entry.name, 5), 'tag', entry.version FROM (
   JOIN ndlake page ON page.kind = 'meta' AND page.write_id = tree.write_id AND page.ordinal = tree.ordinal
 ) WHERE entry.name LIKE 'tag/%';
 
--- The tensors of every kept version.
+-- The tensors of every kept version, other than those that have expired in it.
 CREATE OR REPLACE TEMP VIEW ndlake_tensors AS
 SELECT version, tensor.* FROM (
-  SELECT v.version, explode(page.catalog.entries) AS tensor
-  FROM ndlake_versions v JOIN ndlake_subtrees tree ON tree.root = v.catalog AND NOT v.expired
+  SELECT v.version, v.gone, explode(page.catalog.entries) AS tensor
+  FROM (
+    SELECT version.number AS version, version.catalog,
+           transform(filter(expiries, entry -> version.number BETWEEN bigint(right(entry.name, 20)) AND entry.version),
+                     entry -> concat(substr(entry.name, 9, length(entry.name) - 29), '/')) AS gone
+    FROM ndlake CROSS JOIN ndlake_head
+    WHERE kind = 'meta' AND version IS NOT NULL AND NOT exists(head.expired, span -> version.number BETWEEN span.first AND span.last)
+  ) v JOIN ndlake_subtrees tree ON tree.root = v.catalog
   JOIN ndlake page ON page.kind = 'meta' AND page.write_id = tree.write_id AND page.ordinal = tree.ordinal
-) WHERE tensor.layout <> 'group';
+) WHERE tensor.layout <> 'group' AND NOT exists(gone, prefix -> startswith(concat(tensor.name, '/'), prefix));
 
 -- The key of the row that stores each chunk of a tensor at a version. Join it to `ndlake` on
 -- tensor_id, write_id and ordinal. `low` and `high` are the corners of the box around its cells.
 CREATE OR REPLACE TEMP VIEW ndlake_rows AS
-SELECT version, name, dtype, layout, grid, tensor_id, entry.origin, entry.row.write_id, entry.row.ordinal, codec,
-       IF(size(entry.low) > 0, entry.low, entry.origin) AS low,
-       zip_with(IF(size(entry.low) > 0, entry.low, entry.origin), entry.extent, (first, length) -> first + length - 1) AS high
+SELECT version, name, dtype, layout, grid, tensor_id,
+       transform(entry.origin, (first, axis) -> first - coalesce(get(shift, axis), 0)) AS origin,
+       entry.row.write_id, entry.row.ordinal, codec,
+       transform(IF(size(entry.low) > 0, entry.low, entry.origin), (first, axis) -> first - coalesce(get(shift, axis), 0)) AS low,
+       transform(IF(size(entry.low) > 0, entry.low, entry.origin),
+                 (first, axis) -> first - coalesce(get(shift, axis), 0) + entry.extent[axis] - 1) AS high
 FROM (
-  SELECT version, name, dtype, layout, grid, tensor_id, codec, explode(map.entries) AS entry FROM ndlake_tensors
+  SELECT version, name, dtype, layout, grid, tensor_id, codec,
+         from_json(attributes, '`_ndlake:offset` ARRAY<BIGINT>').`_ndlake:offset` AS shift, explode(map.entries) AS entry
+  FROM ndlake_tensors
   UNION ALL
-  SELECT t.version, t.name, t.dtype, t.layout, t.grid, t.tensor_id, t.codec, explode(IF(page.ordinal IS NULL,
+  SELECT t.version, t.name, t.dtype, t.layout, t.grid, t.tensor_id, t.codec,
+         from_json(t.attributes, '`_ndlake:offset` ARRAY<BIGINT>').`_ndlake:offset`, explode(IF(page.ordinal IS NULL,
     raise_error(printf('The lake is damaged: a page of the chunk map of the tensor %s at version %s is missing', t.name, t.version)),
     page.chunk_map.entries))
   FROM (SELECT *, explode(map.pages.page) AS top FROM ndlake_tensors) t
@@ -127,7 +142,8 @@ states AS (
     SELECT *, transform(origin, (low, axis) ->
       low + (at DIV aggregate(slice(extent, axis + 2, size(extent)), 1L, (stride, length) -> stride * length)) % extent[axis]) AS coordinates
     FROM cells
-  ) GROUP BY version, name, origin, high, coordinates
+  ) WHERE forall(zip_with(coordinates, high, (at, most) -> at <= most), fits -> fits)
+  GROUP BY version, name, origin, high, coordinates
 )
 SELECT version, name, coordinates, IF(dtype = 'string', string(bytes), NULL) AS text, bytes, origin AS low, high
 FROM states JOIN ndlake_tensors USING (version, name) WHERE bytes <> substr(fill, 5);

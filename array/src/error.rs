@@ -71,6 +71,17 @@ pub enum Error {
     /// The version existed, and has been expired.
     #[error("version {0} has expired")]
     Expired(u64),
+    /// The version is kept, but this tensor has been expired in it.
+    #[error("{name:?} has expired at version {version}, because old states of {expired:?} were given up")]
+    #[non_exhaustive]
+    ExpiredTensor {
+        /// The tensor that was to be read.
+        name: String,
+        /// The version at which it was to be read.
+        version: u64,
+        /// The name that expiry was given: that of the tensor, or of a group around it.
+        expired: String,
+    },
     /// The lake or the store needs something that this release cannot do.
     #[error("{0}")]
     Unsupported(String),
@@ -168,7 +179,7 @@ pub enum Fault {
 pub struct Conflict {
     /// The tensor's name.
     pub tensor: String,
-    /// The chunk that both changed, or `None` if it concerns the tensor as a whole.
+    /// The chunk or the cell that both changed, or `None` if it concerns the tensor as a whole.
     pub region: Option<Region>,
     /// What happened.
     pub reason: String,
@@ -255,6 +266,11 @@ impl Error {
         Error::UnknownTensor { name: name.to_owned(), version, hint: None }
     }
 
+    /// An [`Error::ExpiredTensor`].
+    pub fn expired_tensor(name: &str, version: u64, expired: &str) -> Self {
+        Error::ExpiredTensor { name: name.to_owned(), version, expired: expired.to_owned() }
+    }
+
     /// Adds to an [`Error::UnknownTensor`] what may have been meant. Any other error stays as it is.
     pub fn with_hint(self, hint: Option<String>) -> Self {
         match self {
@@ -297,9 +313,11 @@ impl Error {
             | Error::Limit(_)
             | Error::Unsupported(_) => Class::Invalid,
             Error::OutOfRange(_) => Class::OutOfRange,
-            Error::NotALake { .. } | Error::UnknownTensor { .. } | Error::UnknownVersion(_) | Error::Expired(_) => {
-                Class::NotFound
-            }
+            Error::NotALake { .. }
+            | Error::UnknownTensor { .. }
+            | Error::UnknownVersion(_)
+            | Error::Expired(_)
+            | Error::ExpiredTensor { .. } => Class::NotFound,
             Error::Conflict(_) | Error::Stale(_) => Class::Conflict,
             Error::Damaged(_) => Class::Damaged,
             Error::Storage { .. } => Class::Storage,

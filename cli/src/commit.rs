@@ -40,8 +40,7 @@ impl Commit {
         if let Some(key) = &self.idempotency_key
             && let Some(number) = tx.set_idempotency_key(key)?
         {
-            let versions = lake.versions()?;
-            context.report(&versions[number as usize - 1], || format!("already committed as version {number}"))?;
+            context.report(&lake.version(number)?, || format!("already committed as version {number}"))?;
             return Ok(None);
         }
         Ok(Some(tx))

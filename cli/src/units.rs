@@ -17,9 +17,18 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     with_unit(text.to_uppercase().trim_end_matches(['I', 'B']), &units).ok_or("write it like 512MiB or 2GiB".to_owned())
 }
 
+const AGE_UNITS: [(&str, u64); 5] = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400), ("w", 604_800)];
+
+/// Writes a length of time in the largest unit, up to days, that it is a whole number of.
+pub fn age(time: Duration) -> String {
+    let is_whole = |factor: u64| time.subsec_nanos() == 0 && time.as_secs().is_multiple_of(factor);
+    let (unit, factor) = AGE_UNITS[..4].iter().rfind(|(_, factor)| is_whole(*factor)).unwrap_or(&AGE_UNITS[0]);
+    format!("{}{unit}", time.as_secs_f64() / *factor as f64)
+}
+
 /// Parses a length of time. Capitals are refused, since `6M` could mean months.
 pub fn parse_age(text: &str) -> Result<Duration, String> {
-    with_unit(text, &[("s", 1), ("m", 60), ("h", 3600), ("d", 86_400), ("w", 604_800)])
+    with_unit(text, &AGE_UNITS)
         .map(Duration::from_secs)
         .ok_or("write it like 90s, 15m (minutes), 24h, 30d or 2w".to_owned())
 }

@@ -1,5 +1,6 @@
 //! The methods of [`Lake`]. Most hand over to a module of `read`, `write` or `maintain`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ndlake_array::Result;
@@ -12,18 +13,21 @@ use crate::history::ids::VersionNumber;
 use crate::history::version::{At, MAIN, Version};
 use crate::maintain::compact::{self, CompactOptions, CompactReport};
 use crate::maintain::expire::{self, ExpireOptions, ExpireReport};
+use crate::maintain::retention::{self, Retention};
+use crate::maintain::routine::{self, MaintainOptions, MaintainReport};
 use crate::maintain::tasks::{self, Workers};
-use crate::maintain::usage::{self, LakeUsage};
+use crate::maintain::usage::{self, LakeUsage, VersionCounts};
 use crate::maintain::vacuum::{self, VacuumOptions, VacuumReport};
 use crate::maintain::verify::{self, VerifyReport};
 use crate::metadata::attempt::Step;
 use crate::metadata::names::{self, Ref, RefKind};
-use crate::metadata::records;
+use crate::metadata::{ancestry, records};
 use crate::meter::IoStats;
 use crate::options::Options;
-use crate::read::snapshot::{self, Snapshot};
+use crate::read::history;
+use crate::read::snapshot::Snapshot;
 use crate::read::tensor::Tensor;
-use crate::write::merge::{self, Merged};
+use crate::write::merge::{self, Merged, Replay};
 use crate::write::refs;
 use crate::write::transaction::Transaction;
 
@@ -131,27 +135,59 @@ impl Lake {
 
     /// Every version of every branch, oldest first. Expired versions are listed too, though they can no longer be read.
     pub fn versions(&self) -> Result<Vec<Version>> {
-        records::versions(&self.table, &*records::last_commit(&self.table)?)
+        records::versions_after(&self.table, &*records::last_commit(&self.table)?, VersionNumber::NONE)
+    }
+
+    /// How many versions there are. It reads none of them.
+    pub fn count_versions(&self) -> Result<VersionCounts> {
+        let head = records::last_commit(&self.table)?;
+        let expired = head.expired.iter().map(|span| span.last.0 + 1 - span.first.0).sum();
+        Ok(VersionCounts { all: head.latest.0, expired })
+    }
+
+    /// The version `at`, even if it has expired.
+    pub fn version(&self, at: impl Into<At>) -> Result<Version> {
+        let (head, number) = names::find(&self.table, &at.into())?;
+        records::version(&self.table, &head, number)
     }
 
     /// The version `at` and all its ancestors, newest first.
     pub fn log(&self, at: impl Into<At>) -> Result<Vec<Version>> {
+        self.recent(at, usize::MAX)
+    }
+
+    /// The first `count` versions of [`Lake::log`]. It does not read the others.
+    pub fn recent(&self, at: impl Into<At>, count: usize) -> Result<Vec<Version>> {
         let (head, number) = names::find(&self.table, &at.into())?;
-        let all = records::versions(&self.table, &head)?;
-        let ancestry = all[number.index()].ancestry(&all);
-        Ok(all.into_iter().rev().filter(|version| ancestry.contains(&version.id())).collect())
+        ancestry::newest(&self.table, &head, number, count)
+    }
+
+    /// The numbers above `after` of the version `at` and its ancestors by first parents, oldest first. Expired versions
+    /// are left out.
+    pub fn line_since(&self, after: u64, at: impl Into<At>) -> Result<Vec<u64>> {
+        let (head, number) = names::find(&self.table, &at.into())?;
+        let graph = ancestry::graph(&self.table, &head)?;
+        let line = graph.line(number).take_while(|version| version.0 > after);
+        let mut numbers = Vec::from_iter(line.filter(|&version| !head.is_expired(version)).map(u64::from));
+        numbers.reverse();
+        Ok(numbers)
     }
 
     /// The history of the tensor `name` up to `at`, oldest first: each version that created, changed or removed it,
     /// with the tensor as it then was, or `None` where it was removed. Expired versions are left out.
     pub fn history(&self, name: &str, at: impl Into<At>) -> Result<Vec<(Version, Option<Tensor>)>> {
-        snapshot::history(self, name, &at.into())
+        history::history(self, name, &at.into())
     }
 
     /// The versions up to `at` that changed the tensor `name`, or anything in the group `name`, newest first. Expired
     /// versions are left out.
     pub fn log_of(&self, name: &str, at: impl Into<At>) -> Result<Vec<Version>> {
-        snapshot::log_of(self, name, &at.into())
+        self.recent_of(name, at, usize::MAX)
+    }
+
+    /// The first `count` versions of [`Lake::log_of`]. It reads no further back than the last of them.
+    pub fn recent_of(&self, name: &str, at: impl Into<At>, count: usize) -> Result<Vec<Version>> {
+        history::log_of(self, name, &at.into(), count)
     }
 
     /// Begins a transaction on the newest version of the branch `main`.
@@ -178,12 +214,23 @@ impl Lake {
     /// Creates a tag or a branch at the version `at`, and returns that version's number. It fails if a tag or a branch
     /// already has the name.
     pub fn create_ref(&self, kind: RefKind, name: &str, at: impl Into<At>) -> Result<u64> {
-        refs::create_ref(self, kind, name, at.into()).map(u64::from)
+        refs::create_ref(self, kind, name, at.into(), "").map(u64::from)
+    }
+
+    /// Creates a tag with a message of at most 4 KiB at the version `at`, and returns that version's number. With
+    /// `replaces`, a tag that has the name is moved there, and loses its own message.
+    pub fn tag(&self, name: &str, at: impl Into<At>, message: &str, replaces: bool) -> Result<u64> {
+        let number = if replaces {
+            refs::move_tag(self, name, at.into(), message)
+        } else {
+            refs::create_ref(self, RefKind::Tag, name, at.into(), message)
+        };
+        number.map(u64::from)
     }
 
     /// Points a tag at the version `at`, and returns that version's number. It creates the tag if there is none.
     pub fn move_tag(&self, name: &str, at: impl Into<At>) -> Result<u64> {
-        refs::move_tag(self, name, at.into()).map(u64::from)
+        self.tag(name, at, "", true)
     }
 
     /// Deletes a tag or a branch other than `main`. Its versions stay until they are expired.
@@ -204,10 +251,22 @@ impl Lake {
 
     /// Brings the changes of `source`, usually another branch, into `branch`.
     ///
-    /// It fails with [`Error::Conflict`](crate::Error::Conflict) if both changed a chunk differently since their common
+    /// It fails with [`Error::Conflict`](crate::Error::Conflict) if both changed a cell differently since their common
     /// ancestor, or if a change of one depends on something that the other has changed.
     pub fn merge(&self, source: impl Into<At>, branch: &str, message: &str) -> Result<Merged> {
         merge::merge(self, source.into(), branch, message)
+    }
+
+    /// Makes a new version on `branch` that undoes what the version `at` changed, and keeps all later changes. For a merge,
+    /// that is what it brought to its first parent. It conflicts as [`Lake::merge`] does.
+    pub fn revert(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
+        merge::replay(self, Replay::Revert, at.into(), branch, message)
+    }
+
+    /// Makes a new version on `branch` with what the version `at` changed, without the changes that came before it. It
+    /// conflicts as [`Lake::merge`] does.
+    pub fn cherry_pick(&self, at: impl Into<At>, branch: &str, message: &str) -> Result<Version> {
+        merge::replay(self, Replay::CherryPick, at.into(), branch, message)
     }
 
     /// Reports how much storage the lake's live files take.
@@ -231,8 +290,26 @@ impl Lake {
         })
     }
 
-    /// Reorganises the storage: merges small files, stores the newest chunks of `main` whole, and re-encodes older ones
-    /// as deltas against newer ones.
+    /// The rules by which [`Lake::maintain`] expires, by the name of a tensor or a group. The empty name is for whole
+    /// versions.
+    pub fn retention(&self) -> Result<BTreeMap<String, Retention>> {
+        records::last_commit(&self.table)?;
+        retention::stored_rules(&self.table.state())
+    }
+
+    /// Stores one of the rules of [`Lake::retention`] in the lake, or with `None` removes it. It expires nothing yet.
+    pub fn set_retention(&self, name: &str, rule: Option<Retention>) -> Result<()> {
+        retention::set_rule(self, name, rule)
+    }
+
+    /// Does whatever is due: expires by the lake's [retention](Lake::retention), if it has any, then compacts and vacuums.
+    pub fn maintain(&self, options: &MaintainOptions) -> Result<MaintainReport> {
+        routine::maintain(self, options)
+    }
+
+    /// Reorganises what has changed since the last run: merges small files, stores the newest chunks of `main` whole, and
+    /// re-encodes older ones as deltas against newer ones. A large file is not rewritten for the sake of a few chunks,
+    /// which then stay one small delta away from a row in it.
     ///
     /// It commits in steps, is safe to interrupt, and changes no version. The files that it replaces stay until
     /// [`vacuum`](Lake::vacuum) deletes them.
@@ -267,7 +344,7 @@ impl Lake {
         crate::read::linked::check_not_linked_to(&self.table, path)
     }
 
-    /// Drops old versions, which then can no longer be read. Deltas that depended on their rows are re-encoded. The
+    /// Drops old versions, or one tensor or group in them, which then can no longer be read. Deltas that depended on their rows are re-encoded. The
     /// dropped cells are physically gone after the next [`vacuum`](Lake::vacuum).
     pub fn expire(&self, options: &ExpireOptions) -> Result<ExpireReport> {
         expire::expire(self, options)

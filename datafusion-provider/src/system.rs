@@ -69,6 +69,7 @@ fn refs(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
         ("name", texts(&rows, |found| found.name.clone())),
         ("kind", texts(&rows, kind)),
         ("version", numbers(&rows, |found| found.version)),
+        ("message", Arc::new(rows.iter().map(|found| found.message.clone()).collect::<StringArray>())),
     ])
 }
 

@@ -126,12 +126,13 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
             .map(|rest| format!("{to}{rest}"))
     };
     let tensors: Vec<_> = source
-        .tensors_named(|name| moved(name).is_some())?
+        .find_tensor(from)?
         .into_iter()
+        .chain(source.tensors_of(from)?)
         .filter_map(|tensor| Some((moved(tensor.name())?, tensor)))
         .collect();
     let groups: Vec<_> = source
-        .groups()?
+        .groups_within(from)?
         .into_iter()
         .filter_map(|(group, attributes)| Some(MovedGroup { to: moved(&group)?, from: group, attributes }))
         .collect();
@@ -212,11 +213,11 @@ pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
         return tx.remove(name);
     }
     let inside = format!("{}/", name.trim_end_matches('/'));
-    let names = tx.names()?;
-    let mut found = Vec::from_iter(names.iter().filter(|other| other.starts_with(&inside)));
+    let mut found = tx.names_within(name)?;
+    found.retain(|other| other.starts_with(&inside));
     if found.is_empty() && !name.ends_with('/') {
         let glob = Glob::new(name)?;
-        found.extend(names.iter().filter(|other| glob.matches(other)));
+        found.extend(tx.names_within(glob.group())?.into_iter().filter(|other| glob.matches(other)));
     }
     if found.is_empty() {
         // Fails with the usual error for an unknown name.
@@ -227,7 +228,7 @@ pub fn remove_matching(tx: &mut Transaction, name: &str) -> Result<()> {
         for name in &found {
             tx.remove(name)?;
         }
-        for group in tx.group_names()?.iter().filter(|group| format!("{group}/").starts_with(&inside)) {
+        for group in tx.group_names_within(name)?.iter().filter(|group| format!("{group}/").starts_with(&inside)) {
             tx.set_group_attributes_and_notes(group, &Attributes::new())?;
         }
         Ok(())

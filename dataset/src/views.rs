@@ -16,9 +16,9 @@ pub fn views(snapshot: &Snapshot) -> Result<Vec<(String, String)>> {
     Ok(groups.filter_map(|(name, attributes)| Some((name, view_in(&attributes)?.to_owned()))).collect())
 }
 
-/// [`Snapshot::groups`] without the views.
-pub fn plain_groups(snapshot: &Snapshot) -> Result<Vec<(String, Attributes)>> {
-    Ok(snapshot.groups()?.into_iter().filter(|(_, attributes)| view_in(attributes).is_none()).collect())
+/// [`Snapshot::groups_within`] without the views.
+pub fn plain_groups(snapshot: &Snapshot, group: &str) -> Result<Vec<(String, Attributes)>> {
+    Ok(snapshot.groups_within(group)?.into_iter().filter(|(_, attributes)| view_in(attributes).is_none()).collect())
 }
 
 /// Stores a view, or with `None` removes it.

@@ -74,9 +74,9 @@ impl Decoder {
     /// The cells of one chunk: an index for each of `dims`, and `value`. A dense chunk gives all its cells, and a sparse
     /// one those that are set.
     ///
-    /// `rows` may come in any order. `origin` is that of the chunk's entry, and is needed only if the chunk has moved.
+    /// `rows` may come in any order. `origin` is where the chunk begins in the tensor.
     /// It fails if a checksum does not match, a row is missing, or the chunk is linked.
-    pub fn cells(&self, dims: &[String], origin: Option<&[u64]>, rows: &[RecordBatch]) -> Result<RecordBatch> {
+    pub fn cells(&self, dims: &[String], origin: &[u64], rows: &[RecordBatch]) -> Result<RecordBatch> {
         let rank = self.spec.shape.len();
         let (mut columns, values) = match decode_rows(&self.spec, origin, rows)? {
             (_, Chunk::Sparse(cells)) => (indices_of(&cells, rank), cells.into_parts().1),

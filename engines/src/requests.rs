@@ -78,7 +78,7 @@ impl Subject {
 
     fn chunk(&self, decoder: &Decoder, request: &Request) -> Result<(Region, Chunk)> {
         let Some(grid) = self.fill_grid.as_ref().filter(|_| request.rows.is_empty()) else {
-            return match decode_rows(&decoder.spec, Some(&request.origin), &batch_of(&request.rows)?)? {
+            return match decode_rows(&decoder.spec, &request.origin, &batch_of(&request.rows)?)? {
                 (region, Chunk::Dense(cells)) if self.fill_grid.is_none() => {
                     let set = set_cells(decoder, &region, &cells);
                     Ok((region, Chunk::Sparse(set)))

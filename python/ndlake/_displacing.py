@@ -80,8 +80,8 @@ def displaced(tx: NativeTransaction, flat: Flat, replace: bool) -> tuple[set[str
     """Returns the tensors to remove, and the groups whose attributes go."""
     if not replace:
         return _displaced_by_keys(tx, flat)
-    tensors = {name for name in tx.names() if name.startswith(flat.root)}
-    groups = [name for name in tx.groups() if f"{name}/".startswith(flat.root)]
+    tensors = set(tx.names(flat.root))
+    groups = tx.groups(flat.root)
     return tensors - flat.tensors.keys(), groups
 
 
@@ -99,7 +99,7 @@ def _displaced_by_keys(tx: NativeTransaction, flat: Flat) -> tuple[set[str], lis
     if not (attributes or dicts or parts):
         return set(), []
 
-    others = set(tx.names()) - flat.tensors.keys()
+    others = set(tx.names(flat.root)) - flat.tensors.keys()
     tensors = others & (parts | attributes | dicts)
     for name in sorted(tensors - parts):
         if not _is_from_a_dict(tx.attributes(name)):
@@ -107,7 +107,7 @@ def _displaced_by_keys(tx: NativeTransaction, flat: Flat) -> tuple[set[str], lis
 
     # A group would hide the attribute of its name, so it goes with all that is in it.
     hiding_tensors = sorted(name for name in others - tensors if _dicts.is_within(name, attributes))
-    hiding_groups = [name for name in tx.groups() if _dicts.is_within(name, attributes)]
+    hiding_groups = [name for name in tx.groups(flat.root) if _dicts.is_within(name, attributes)]
     if hiding_tensors or hiding_groups:
         for key in sorted(attributes):
             _check_is_saved_dict(tx, key, _within(key, hiding_tensors), _within(key, hiding_groups))

@@ -1,19 +1,20 @@
-"""`open` and `Lake`: the handle on a branch, with its history and maintenance."""
+"""`open` and `Lake`: the handle on a branch, with its history."""
 
 import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from typing import Any, Literal, overload
 
 from ndlake import _background, _convert, _dicts, _display
 from ndlake._convert import When
 from ndlake._handle import AllowLinks, CredentialsFunction, Handle
+from ndlake._maintenance import Maintenance
 from ndlake._native import Lake as NativeLake
 from ndlake._snapshot import Snapshot
 from ndlake._sql import Queries
@@ -23,22 +24,13 @@ from ndlake._transaction import Transaction
 from ndlake._version import Version
 from ndlake.errors import Error, InvalidError, NotFoundError
 
-#: Into how many tasks a compaction is cut for an executor, by default.
-_TASKS = 8
-
-
-def _seconds(age: timedelta | float) -> float:
-    if isinstance(age, str):
-        raise TypeError(f"an age is a datetime.timedelta or a number of seconds, not the text {age!r}")
-    return age.total_seconds() if isinstance(age, timedelta) else age
-
 
 def _shown(version: When) -> object:
     """Returns a version as a default commit message names it."""
     return getattr(version, "number", version)
 
 
-class Lake(Queries):
+class Lake(Maintenance, Queries):
     """A handle on one branch of a lake. `ndlake.open` makes it.
 
     Reads see the branch's head, which is the newest version that this handle knows. The handle learns of other writers'
@@ -412,11 +404,12 @@ class Lake(Queries):
                 return tx.commit()
             return tx._commit_in_turn(partial(tx._append, values, axis))
 
-    def log(self, name: str | None = None) -> list[Version]:
+    def log(self, name: str | None = None, *, limit: int | None = None) -> list[Version]:
         """List the versions of the branch.
 
         Args:
             name: A tensor or a group. Only the versions that changed it are listed.
+            limit: How many of the newest to list. The older ones are then not read.
 
         Returns:
             A list of `Version` objects, newest first.
@@ -428,7 +421,9 @@ class Lake(Queries):
             >>> [version.message for version in lake.log()]
             ['add b', 'add a']
         """
-        return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name))]
+        if limit is not None and limit < 0:
+            raise InvalidError(f"the limit is a number of versions, and not {limit}")
+        return [Version._of(fields) for fields in json.loads(self._native.log(self._when(None), name, limit))]
 
     def diff(self, old: When, new: When | None = None, name: str | None = None) -> list[dict[str, Any]]:
         """Compare two versions, or two groups of the branch's head.
@@ -445,7 +440,7 @@ class Lake(Queries):
             - `old`, `new`: A dict that describes the tensor on that side, with its `dtype`, `shape`, `attributes` and
               so on. It is None if the tensor is absent there.
             - `cells_changed`: How many cells differ, or None if the two cannot be compared cell by cell.
-            - `largest_difference`: The largest absolute difference of a changed cell, NaNs aside, or None.
+            - `largest_difference`: The largest absolute difference of a changed cell as stored, NaNs aside, or None.
 
         Example:
             >>> lake = ndlake.open("lake")
@@ -482,13 +477,14 @@ class Lake(Queries):
         """Return a dict from the name of each branch to the version number of its head."""
         return self._refs("branch")
 
-    def create_tag(self, name: str, version: When | None = None, *, force: bool = False) -> int:
+    def create_tag(self, name: str, version: When | None = None, *, message: str = "", force: bool = False) -> int:
         """Give a version a name. A tagged version never expires.
 
         Args:
             name: The tag's name.
             version: The version to tag. The default is the head that this handle knows.
-            force: Whether to move the tag if it exists.
+            message: What the version is, in at most 4 KiB. `tag_message` gives it back.
+            force: Whether to move the tag if it exists. It then loses its old message.
 
         Returns:
             The number of the tagged version.
@@ -506,7 +502,21 @@ class Lake(Queries):
         """
         native = self._settled()
         when = self._when(self.head()._number if version is None else version)
-        return native.move_tag(name, when) if force else native.create_ref(True, name, when)
+        return native.tag(name, when, message, force)
+
+    def tag_message(self, name: str) -> str:
+        """Return the message that a tag was given, which may be empty.
+
+        Args:
+            name: The tag's name.
+
+        Raises:
+            NotFoundError: There is no such tag.
+        """
+        for ref in json.loads(self._native.refs()):
+            if (ref["kind"], ref["name"]) == ("tag", name):
+                return ref["message"] or ""
+        raise NotFoundError(f"there is no tag {name!r}")
 
     def create_branch(self, name: str, version: When | None = None) -> "Lake":
         """Start a branch. No cells are copied, and this handle stays on its own branch.
@@ -532,7 +542,7 @@ class Lake(Queries):
             >>> lake.keys()
             ['a', 'b']
         """
-        self._settled().create_ref(False, name, self._when(version))
+        self._settled().create_branch(name, self._when(version))
         return self.on(name)
 
     def on(self, branch: str) -> "Lake":
@@ -582,7 +592,7 @@ class Lake(Queries):
             The `Version` of this branch's head after the merge.
 
         Raises:
-            ConflictError: Both sides changed the same chunk, or one side changed labels that the other relies on.
+            ConflictError: Both sides changed the same cell, or one side changed labels that the other relies on.
         """
         message = message or f"merge {_shown(source)}"
         return Version._from_json(self._writer().merge(self._when(source), self._branch, message))
@@ -610,154 +620,47 @@ class Lake(Queries):
         message = message or f"restore {_shown(version)}"
         return Version._from_json(self._writer().restore(name, self._when(version), self._branch, message))
 
-    def compact(
-        self,
-        *,
-        link: Sequence[When] | None = None,
-        materialize: bool = False,
-        dry_run: bool = False,
-        executor: Any = None,
-        tasks: int = _TASKS,
-    ) -> dict[str, Any]:
-        """Merge small files, and store the history so that the newest version is the quickest to read.
-
-        The head of "main" is stored whole, and older versions become deltas. Compaction makes no version, may be
-        interrupted, and may run beside readers and writers. The files that it replaces stay until a `vacuum`.
+    def revert(self, version: When, message: str = "") -> Version:
+        """Make a new version that undoes what one version changed. All later changes stay.
 
         Args:
-            link: A list of versions to store as a single delta from the head, so that they are quick to read too. The
-                default is the tagged versions.
-            materialize: Whether to copy the cells of linked files into the lake, which then no longer needs those
-                files.
-            dry_run: Whether to only report what would be rewritten.
-            executor: An object with a `map` method, such as Dask's `Client`, whose workers rewrite the data.
-            tasks: About how many tasks the executor gets. A task rewrites up to 1 GiB. This argument needs an
-                `executor`.
+            version: The version to undo. For a merge, what it brought to its branch is undone.
+            message: The commit message. The default is "revert VERSION".
 
         Returns:
-            A report, as a dict:
-            - `files_removed`, `bytes_removed`: The number and the size of the files that were replaced.
-            - `files_added`, `bytes_added`: The number and the size of the new files. A dry run adds no files, and gives
-              the size that the chunks would have.
-            - `chunks_recoded`: The chunks whose history was encoded anew.
-            - `rows_dropped`: The stored rows that no kept version needs.
-            - `incomplete`: Whether work was left for the next run, because writers kept changing the same chunks.
-        """
+            The `Version` of the branch's new head.
 
-        def run(parts: list[bytes]) -> list[bytes]:
-            results = list(executor.map(self._handle.run_compaction_task, parts))
-            # Dask's `map` gives futures.
-            return executor.gather(results) if hasattr(executor, "gather") else results
-
-        if executor is None and tasks != _TASKS:
-            raise InvalidError("tasks says into how many parts an executor's work is cut; give one, or leave tasks out")
-        linked = None if link is None else [str(self.at(version)._number) for version in link]
-        workers = None if executor is None else (tasks, run)
-        return json.loads(self._settled().compact(linked, dry_run, materialize, workers))
-
-    def relink(self, old: str | os.PathLike[str], new: str | os.PathLike[str], *, copied: bool = False) -> int:
-        """Point the links of all versions to files that have moved. No version is made.
-
-        Args:
-            old: The folder or URL prefix where the linked files were.
-            new: The folder or URL prefix where the files are now. Every file must be there.
-            copied: Whether the files are copies, with other modification times or ETags. Only their sizes are then
-                checked.
-
-        Returns:
-            The number of chunks whose links were changed.
-        """
-        return self._settled().relink(os.fspath(old), os.fspath(new), copied)
-
-    def expire(
-        self, *, keep_last: int | None = None, older_than: timedelta | float | None = None, dry_run: bool = False
-    ) -> dict[str, Any]:
-        """Drop old versions, so that a later `vacuum` can free their space.
-
-        Tagged versions, the heads of branches and their merge bases always stay. Give `keep_last`, `older_than` or
-        both. With both, a version is dropped only if both rules drop it.
-
-        Args:
-            keep_last: How many of the newest versions of each branch to keep.
-            older_than: The age beyond which versions are dropped, as a `timedelta` or in seconds.
-            dry_run: Whether to only report what would be dropped.
-
-        Returns:
-            A report, as a dict:
-            - `expired`: The numbers of the versions that this call dropped.
-            - `rewritten`: A report like that of `compact`, on the files that held those versions.
+        Raises:
+            ConflictError: A later version has changed the same cells, has moved their steps, or has changed a tensor
+                that would shrink.
 
         Example:
             >>> lake = ndlake.open("lake")
-            >>> for step in range(3):
-            ...     version = lake.save({"x": np.full(2, step)})
-            >>> lake.expire(keep_last=1)["expired"]
-            [1, 2]
+            >>> first = lake.save({"x": np.array([1, 2])})
+            >>> wrong = lake.save({"x": np.array([9, 2])})
+            >>> later = lake.save({"x": np.array([9, 3])})
+            >>> undone = lake.revert(wrong)
+            >>> lake["x"][...]
+            array([1, 3])
         """
-        age = None if older_than is None else _seconds(older_than)
-        return json.loads(self._settled().expire(keep_last, age, dry_run))
+        message = message or f"revert {_shown(version)}"
+        return Version._from_json(self._writer().revert(self._when(version), self._branch, message))
 
-    def vacuum(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
-        """Delete the files that `compact` and `expire` have replaced, and those of crashed writers.
+    def cherry_pick(self, version: When, message: str = "") -> Version:
+        """Bring what one version changed to this branch, without the changes that came before it.
 
         Args:
-            grace: Files that were begun or replaced within this time are spared. Give a `timedelta` or seconds. A write
-                that takes longer than the grace period fails cleanly.
-            dry_run: Whether to only report what would be deleted.
+            version: The version whose changes are wanted, usually of another branch.
+            message: The commit message. The default is "cherry-pick VERSION".
 
         Returns:
-            A report, as a dict:
-            - `files_deleted`: The data and metadata files that were deleted.
-            - `log_files_deleted`: The entries and checkpoints of the Delta log that were deleted.
-            - `bytes_deleted`: The size of all those files.
-            - `files_spared`: The files that nothing needs, but that are within the grace period.
-            - `uploads_aborted`: The unfinished multipart uploads that were aborted on S3.
+            The `Version` of the branch's new head.
+
+        Raises:
+            ConflictError: Some of the changed cells are not here as that version found them.
         """
-        return json.loads(self._settled().vacuum(_seconds(grace), dry_run))
-
-    def features(self) -> dict[str, list[str]]:
-        """List the lake's features, which are extensions of the format.
-
-        Returns:
-            A dict of lists of names:
-            - `used`: The features that the lake uses. A release that lacks one of them refuses the lake.
-            - `allowed`: The features that writers may use without being asked to.
-            - `available`: The further features that `upgrade` would allow.
-            - `delta`: The Delta table features that the lake's protocol lists.
-        """
-        return json.loads(self._native.features())
-
-    def upgrade(self) -> list[str]:
-        """Let writers use every feature of this release. An older release refuses the lake once it uses one.
-
-        Returns:
-            The names of the features that were not allowed before.
-        """
-        return self._settled().upgrade()
-
-    def verify(self) -> dict[str, Any]:
-        """Decode and check every chunk of every version that has not expired.
-
-        Returns:
-            A report, as a dict:
-            - `versions`, `chunks`: How many versions and distinct chunks were checked.
-            - `damage`: A list that is empty if the lake is sound. Each item is a dict with the `tensor`, the `region`
-              and the `versions` that are affected, and the `cause`.
-        """
-        return json.loads(self._native.verify())
-
-    def usage(self) -> dict[str, int]:
-        """Measure the files that the lake uses, for all its versions together.
-
-        Returns:
-            A dict of counts:
-            - `data_files`, `data_bytes`: The number and the size of the files that hold chunks.
-            - `metadata_files`, `metadata_bytes`: The number and the size of the files that describe versions and
-              tensors.
-            - `fragments`: The data files under 32 MiB, which `compact` merges.
-            - `foreign_files`: The files that another engine wrote, from which single chunks cannot be fetched.
-        """
-        return json.loads(self._native.usage())
+        message = message or f"cherry-pick {_shown(version)}"
+        return Version._from_json(self._writer().cherry_pick(self._when(version), self._branch, message))
 
     def __repr__(self) -> str:
         return _display.text(*self._summary())

@@ -91,10 +91,10 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
         """
         return _attributes.from_json(self._native.group_attributes(group))
 
-    def _groups(self) -> list[str]:
-        """Returns the root, every group that has tensors or attributes, and the groups around those."""
-        with_attributes = [f"{name}/" for name, _ in json.loads(self._native.groups())]
-        return _convert.groups_around([*self.keys(), *with_attributes])
+    def _groups(self, top: str = "") -> list[str]:
+        """Returns the root, every group in `top` that has tensors or attributes, and the groups around those."""
+        with_attributes = [f"{name}/" for name, _ in json.loads(self._native.groups(top))]
+        return _convert.groups_around([*self._native.names(top), *with_attributes])
 
     def load(
         self,
@@ -147,7 +147,7 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
             raise InvalidError("since says which version the tensors of into hold; give those too")
         tensors = self._read_all(prefix, torch=torch, nested=nested)
         if nested:
-            groups = _nesting.groups_within(self._native.groups(), prefix)
+            groups = _nesting.groups_within(self._native.groups(prefix), prefix)
             found = _nesting.Nest(tensors, groups, torch).built()
         else:
             found = {name: _loading.array(cells, torch=torch) for name, (cells, _) in tensors.items()}
@@ -174,7 +174,7 @@ class Snapshot(Reopened[NativeSnapshot], Queries):
                 return None
             return _loading.read(tensor, torch=torch, nested=nested), tensor._native.attributes()
 
-        names = [name for name in self.keys() if name.startswith(prefix)]
+        names = self._native.names(prefix)
         results = zip(names, self._side_by_side(read, names), strict=True)
         return {name.removeprefix(prefix): result for name, result in results if result is not None}
 

@@ -10,15 +10,15 @@ from ndlake import _native
 __all__ = ["answer", "decode_chunk"]
 
 
-def decode_chunk(tensor: Mapping[str, Any], rows: Any, origin: Sequence[int] | None = None) -> pa.Table:
+def decode_chunk(tensor: Mapping[str, Any], rows: Any, origin: Sequence[int]) -> pa.Table:
     """Decode one chunk of any codec and layout, and check it against its checksums.
 
     Args:
         tensor: The tensor's entry in the catalog, as a dict. A row of the view `ndlake_tensors` has it: `dtype`,
             `shape`, `fill`, `dims`, `layout`, `grid` and `codec`.
         rows: An Arrow table with the chunk's row and the rows that its column `chain` names, in any order.
-        origin: The chunk's `origin` in the view `ndlake_rows`. The default is that of its rows, which differs only if
-            steps were dropped or inserted before the chunk.
+        origin: The chunk's `origin` in the view `ndlake_rows`. That of its rows differs if steps were dropped or
+            inserted before the chunk.
 
     Returns:
         A `pyarrow.Table` with a column of indices for each axis, and `value`. A dense chunk gives all its cells, and a
@@ -31,7 +31,7 @@ def decode_chunk(tensor: Mapping[str, Any], rows: Any, origin: Sequence[int] | N
     entry = {name: tensor[name] for name in ("dtype", "layout", "codec")} | {"fill": bytes(tensor["fill"])}
     # In the table, NULL stands for an empty list.
     entry |= {name: [] if tensor[name] is None else list(tensor[name]) for name in ("shape", "dims", "grid")}
-    cells = _native.decode_chunk(entry, None if origin is None else list(origin), rows)
+    cells = _native.decode_chunk(entry, list(origin), rows)
     return pa.RecordBatchReader.from_stream(cells).read_all()
 
 

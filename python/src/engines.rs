@@ -226,16 +226,11 @@ pub struct Entry {
 }
 
 #[pyfunction]
-pub fn decode_chunk(
-    py: Python<'_>,
-    entry: Entry,
-    origin: Option<Vec<u64>>,
-    rows: QueryResult,
-) -> PyResult<QueryResult> {
+pub fn decode_chunk(py: Python<'_>, entry: Entry, origin: Vec<u64>, rows: QueryResult) -> PyResult<QueryResult> {
     let Entry { dtype, shape, fill, dims, layout, grid, codec } = entry;
     let decoder =
         Decoder::new(&TensorRow { dtype, fill, layout, grid, codec }, shape).map_err(|error| raise(py, error))?;
-    released(py, || decoder.cells(&dims, origin.as_deref(), &rows.batches).map(QueryResult::of))
+    released(py, || decoder.cells(&dims, &origin, &rows.batches).map(QueryResult::of))
 }
 
 /// The pieces for one request of a view.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ndlake_core::{At, CompactOptions, Error, ExpireOptions, Options, RefKind, Result, VacuumOptions};
+use ndlake_core::{
+    At, CompactOptions, Error, ExpireOptions, MaintainOptions, Options, RefKind, Result, Retention, VacuumOptions,
+};
 use pyo3::prelude::*;
 
 use crate::call::{committing, committing_json, json, released, settle};
@@ -137,10 +139,11 @@ impl Lake {
         })
     }
 
-    fn log(&self, py: Python<'_>, when: When, name: Option<&str>) -> PyResult<String> {
+    fn log(&self, py: Python<'_>, when: When, name: Option<&str>, limit: Option<usize>) -> PyResult<String> {
+        let count = limit.unwrap_or(usize::MAX);
         json(py, || match name {
-            Some(name) => self.lake.log_of(name, when.at()?),
-            None => self.lake.log(when.at()?),
+            Some(name) => self.lake.recent_of(name, when.at()?, count),
+            None => self.lake.recent(when.at()?, count),
         })
     }
 
@@ -148,12 +151,12 @@ impl Lake {
         json(py, || self.lake.refs())
     }
 
-    fn create_ref(&self, py: Python<'_>, is_tag: bool, name: &str, when: When) -> PyResult<u64> {
-        committing(py, &self.lake, || self.lake.create_ref(ref_kind(is_tag), name, when.at()?))
+    fn create_branch(&self, py: Python<'_>, name: &str, when: When) -> PyResult<u64> {
+        committing(py, &self.lake, || self.lake.create_ref(RefKind::Branch, name, when.at()?))
     }
 
-    fn move_tag(&self, py: Python<'_>, name: &str, when: When) -> PyResult<u64> {
-        committing(py, &self.lake, || self.lake.move_tag(name, when.at()?))
+    fn tag(&self, py: Python<'_>, name: &str, when: When, message: &str, replaces: bool) -> PyResult<u64> {
+        committing(py, &self.lake, || self.lake.tag(name, when.at()?, message, replaces))
     }
 
     fn delete_ref(&self, py: Python<'_>, is_tag: bool, name: &str) -> PyResult<()> {
@@ -170,6 +173,44 @@ impl Lake {
         committing_json(py, &self.lake, || self.lake.restore_only(name, when.at()?, branch, message))
     }
 
+    fn revert(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
+        committing_json(py, &self.lake, || self.lake.revert(when.at()?, branch, message))
+    }
+
+    fn cherry_pick(&self, py: Python<'_>, when: When, branch: &str, message: &str) -> PyResult<String> {
+        committing_json(py, &self.lake, || self.lake.cherry_pick(when.at()?, branch, message))
+    }
+
+    fn retention(&self, py: Python<'_>) -> PyResult<String> {
+        json(py, || self.lake.retention())
+    }
+
+    /// Without either limit, it removes the rule. `older_than` is in seconds.
+    fn set_retention(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        keep_last: Option<u64>,
+        older_than: Option<f64>,
+    ) -> PyResult<()> {
+        committing(py, &self.lake, || {
+            let mut rule = Retention::default();
+            rule.keep_last = keep_last;
+            rule.older_than = older_than.map(duration).transpose()?;
+            self.lake.set_retention(name, Some(rule).filter(|rule| *rule != Retention::default()))
+        })
+    }
+
+    /// `grace` is in seconds.
+    fn maintain(&self, py: Python<'_>, grace: f64, dry_run: bool) -> PyResult<String> {
+        committing_json(py, &self.lake, || {
+            let mut options = MaintainOptions::default();
+            options.grace = duration(grace)?;
+            options.dry_run = dry_run;
+            self.lake.maintain(&options)
+        })
+    }
+
     /// Runs, on a worker, one of the tasks that `compact` hands out.
     fn run_compaction_task(&self, py: Python<'_>, task: &[u8]) -> PyResult<Vec<u8>> {
         released(py, || self.lake.run_compaction_task(task))
@@ -183,10 +224,12 @@ impl Lake {
         link: Option<Vec<String>>,
         dry_run: bool,
         materialize: bool,
+        full: bool,
         workers: Option<(usize, Py<PyAny>)>,
     ) -> PyResult<String> {
         let mut options = CompactOptions::default();
         options.materialize = materialize;
+        options.full = full;
         options.link = link.map(|versions| versions.iter().map(|text| At::parse(text)).collect());
         options.dry_run = dry_run;
 
@@ -202,12 +245,14 @@ impl Lake {
     fn expire(
         &self,
         py: Python<'_>,
+        name: Option<String>,
         keep_last: Option<u64>,
         older_than: Option<f64>,
         dry_run: bool,
     ) -> PyResult<String> {
         committing_json(py, &self.lake, || {
             let mut options = ExpireOptions::default();
+            options.name = name;
             options.keep_last = keep_last;
             options.older_than = older_than.map(duration).transpose()?;
             options.dry_run = dry_run;

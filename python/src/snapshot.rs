@@ -38,8 +38,10 @@ impl Snapshot {
         released(py, || Ok(self.0.find_tensor(name)?.is_some()))
     }
 
-    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        released(py, || self.0.names())
+    /// The names of the tensors within a group, or only the first `count` of them.
+    #[pyo3(signature = (group = "", count = None))]
+    fn names(&self, py: Python<'_>, group: &str, count: Option<usize>) -> PyResult<Vec<String>> {
+        released(py, || count.map_or_else(|| self.0.names_within(group), |count| self.0.first_names(group, count)))
     }
 
     fn group_attributes(&self, py: Python<'_>, group: &str) -> PyResult<String> {
@@ -53,9 +55,10 @@ impl Snapshot {
         })
     }
 
-    /// The name and the attributes of each group, without the groups that hold SQL views.
-    fn groups(&self, py: Python<'_>) -> PyResult<String> {
-        json(py, || ndlake_dataset::internal::plain_groups(&self.0))
+    /// The name and the attributes of a group and of each one within it, without those that hold SQL views.
+    #[pyo3(signature = (group = ""))]
+    fn groups(&self, py: Python<'_>, group: &str) -> PyResult<String> {
+        json(py, || ndlake_dataset::internal::plain_groups(&self.0, group))
     }
 
     fn diff_groups(&self, py: Python<'_>, old: &str, new: &str) -> PyResult<String> {

@@ -182,15 +182,18 @@ impl Transaction {
         self.with(py, |tx| tx.set_idempotency_key(key))
     }
 
-    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        self.with(py, |tx| tx.names())
+    /// The names of the tensors within a group, or only the first `count` of them.
+    #[pyo3(signature = (group = "", count = None))]
+    fn names(&self, py: Python<'_>, group: &str, count: Option<usize>) -> PyResult<Vec<String>> {
+        self.with(py, |tx| count.map_or_else(|| tx.names_within(group), |count| tx.first_names(group, count)))
     }
 
-    /// The names of the groups, without those that hold SQL views.
-    fn groups(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+    /// The names of a group and of those within it that have attributes, without those that hold SQL views.
+    #[pyo3(signature = (group = ""))]
+    fn groups(&self, py: Python<'_>, group: &str) -> PyResult<Vec<String>> {
         self.with(py, |tx| {
             let mut names = Vec::new();
-            for name in tx.group_names()? {
+            for name in tx.group_names_within(group)? {
                 if ndlake_dataset::internal::view_in(&tx.group_attributes(&name)?).is_none() {
                     names.push(name);
                 }

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pytest
+import reader
 import samples
 from conftest import run, same
 from deltalake import DeltaTable
@@ -35,9 +36,10 @@ class Rows:
     def chunks(self, tensor):
         """The origin of each chunk, and its rows with the newest first."""
         for entry in self.entries(tensor["map"], "chunk_map"):
+            origin = reader.unshifted(tensor, entry["origin"] or [])
             own = self.number(entry["row"])
             bases = map(self.number, self.table["chain"][own].as_py() or [])
-            yield entry["origin"] or [], self.table.take([own, *bases])
+            yield origin, self.table.take([own, *bases])
 
     def read(self, tensor):
         """The tensor's cells as Arrow has them, by their indices."""
@@ -94,7 +96,7 @@ def chain(path):
     rows = Rows(path)
     tensor = rows.tensors(2)["x"]
     ((_, own),) = rows.chunks(tensor)
-    assert own.num_rows == 2 and ndlake.decoder.decode_chunk(tensor, own)["value"][3].as_py() == 7
+    assert own.num_rows == 2 and ndlake.decoder.decode_chunk(tensor, own, [0])["value"][3].as_py() == 7
     return tensor, own
 
 
@@ -113,10 +115,10 @@ def test_damage_is_an_error(chain):
         (rows.drop_columns("checksum"), "checksum"),
     ]:
         with pytest.raises(ndlake.DamagedError, match=message):
-            ndlake.decoder.decode_chunk(tensor, damaged)
+            ndlake.decoder.decode_chunk(tensor, damaged, [0])
     for wrong in ({"dtype": "int8"}, {"layout": "bsgs"}, {"grid": [7]}, {"shape": [2, 250]}):
         with pytest.raises(ndlake.Error):
-            ndlake.decoder.decode_chunk(tensor | wrong, rows)
+            ndlake.decoder.decode_chunk(tensor | wrong, rows, [0])
     with pytest.raises(ndlake.InvalidError, match="begins at"):
         ndlake.decoder.decode_chunk(tensor, rows, [1])
 

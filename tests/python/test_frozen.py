@@ -98,11 +98,13 @@ def test_version_1_takes_new_versions_and_maintenance(is_upgraded, expected, pat
     assert is_upgraded or lake.features()["used"] == []
 
 
-def test_the_lake_with_features_has_them_all_and_follows_the_specification(with_features, path):
+def test_the_lake_with_features_has_those_of_its_release_and_follows_the_specification(with_features, path):
     check(path, with_features)
     listed = re.findall(r"^\| `(\w+)` \| (?:reader|writer) ", (ROOT / "format-spec/README.md").read_text(), re.M)
     lake, reference = ndlake.open(path), reader.Lake(path, "archive")
-    assert lake.features()["used"] == sorted(listed) == lake.features()["allowed"] and lake["within"].tolerance == 0.25
+    features = lake.features()
+    assert features["used"] == features["allowed"] and len(features["used"]) == 7 and lake["within"].tolerance == 0.25
+    assert sorted(features["used"] + features["available"]) == sorted(listed)
     assert {row.get("codec") for row in reference.rows.values()} >= {
         "tiles",
         "values",

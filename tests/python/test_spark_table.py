@@ -307,6 +307,32 @@ def test_a_view_follows_main_until_its_tensor_means_something_else(spark, weathe
         spark.table(name).where("lat > 0").count()
 
 
+@pytest.mark.newest_spark
+def test_windows_that_have_moved_and_tensors_that_have_expired(spark, path):
+    lake, cells = ndlake.open(path), np.arange(1.0, 49).reshape(8, 6)
+    storages = {"coded": {}, "listed": {"codec": "open"}, "blocks": {"layout": "bsgs"}}
+    with lake.commit() as tx:
+        for name, storing in storages.items():
+            tx.write(name, cells, chunks=(2, 3), dims=["y", "x"], **storing)
+    with lake.commit() as tx:
+        tx.drop("y", slice(4))
+        tx.drop("x", slice(3))
+    table = registered(spark, path)
+    expected = sorted(plain((*at, value.item())) for at, value in np.ndenumerate(cells[4:, 3:]))
+    for name in storages:
+        assert (
+            rows_of(view(spark, path, table, name)) == rows_of(ndlake.spark.read_table(spark, table, name)) == expected
+        )
+
+    old = view(spark, path, table, "listed", "--version", "1")
+    lake.expire("listed", keep_last=1)
+    with pytest.raises(Exception, match="has expired in its version"):
+        old.count()
+    with pytest.raises(Exception, match="has expired"):
+        ndlake.spark.read_table(spark, table, "listed", version=1).count()
+    assert ndlake.spark.read_table(spark, table, "coded", version=1).count() == 48
+
+
 def test_open_and_sparse_tensors_need_no_decoder(spark, weather, path):
     for name in ("sst", "time"):
         run("rechunk", path, f"o'cean/{name}", "--codec", "open")

@@ -72,7 +72,10 @@ def test_drops_appends_and_writes_equal_numpy_through_maintenance(path, storing)
             np.testing.assert_array_equal(lake.at(version)["x"][...], states[version])
             assert plain.read(version, "x").tobytes() == states[version].tobytes()
         assert lake.verify()["damage"] == []
-    assert lake.features()["used"] == ([] if "layout" in storing else ["movedChunks"])
+    assert (
+        lake.features()["used"]
+        == {None: ["movedChunks", "offsetChunks"], "bsgs": ["offsetChunks"], "csf": []}[storing.get("layout")]
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"calendar": "360_day", "use_cftime": True}], ids=["standard", "360_day"])

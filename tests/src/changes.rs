@@ -12,7 +12,7 @@ pub type Tensors = BTreeMap<String, Model>;
 /// Makes one random change to both the transaction and the model.
 pub fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> ndlake_core::Result<()> {
     let name = ["a", "g/b", "g/c"][random.usize(..3)];
-    let choice = random.u8(..24);
+    let choice = random.u8(..27);
     let Some(model) = tensors.get_mut(name).filter(|_| choice > 0) else {
         let dtype = random.choice(dtypes()).unwrap();
         let shape = random_shape(random);
@@ -81,6 +81,16 @@ pub fn change(random: &mut Rng, tx: &mut Transaction, tensors: &mut Tensors) -> 
             Err(Error::Invalid(text)) if text.contains("uncommitted") => Ok(()),
             result => result,
         },
+        24..=26 if rank > 0 && !all.is_empty() => {
+            let axis = random.usize(..rank);
+            let len = model.shape[axis];
+            // Whole chunks at the start are dropped in a way of their own.
+            let unit = tx.spec(name)?.layout.chunks().filter(|_| choice > 24).map_or(1, |chunks| chunks[axis]);
+            let first = unit * random.u64(..=(len - 1) / unit).min(2);
+            let end = if random.bool() { len } else { random.u64(first + 1..=len) };
+            model.keep(axis, first..end);
+            tx.keep_steps(name, axis, std::slice::from_ref(&(first..end)))
+        }
         _ => {
             let mut cells = Cells::new(model.dtype, rank);
             for point in random.choose_multiple(all, 3) {

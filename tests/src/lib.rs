@@ -1,6 +1,7 @@
 //! What the library's end-to-end tests share: places for lakes, a model, and an unreliable store.
 
 pub mod changes;
+pub mod foreign;
 pub mod model;
 pub mod mutation;
 pub mod sql;
@@ -133,6 +134,21 @@ pub fn expire(lake: &Lake, keep_last: u64) -> ndlake_core::Result<Vec<u64>> {
     let mut options = ExpireOptions::default();
     options.keep_last = Some(keep_last);
     lake.expire(&options).map(|report| report.expired)
+}
+
+/// Expires only the tensor or the group `name`.
+pub fn thin(lake: &Lake, name: &str, keep_last: u64) -> ndlake_core::Result<Vec<u64>> {
+    let mut options = ExpireOptions::default();
+    options.name = Some(name.to_owned());
+    options.keep_last = Some(keep_last);
+    lake.expire(&options).map(|report| report.expired)
+}
+
+/// With no grace period.
+pub fn maintain(lake: &Lake) -> ndlake_core::Result<ndlake_core::MaintainReport> {
+    let mut options = ndlake_core::MaintainOptions::default();
+    options.grace = std::time::Duration::ZERO;
+    lake.maintain(&options)
 }
 
 /// With no grace period.

@@ -78,6 +78,16 @@ impl Model {
         self.cells.retain(|point, _| point.iter().zip(shape).all(|(at, len)| at < len));
     }
 
+    /// Drops all but these steps of an axis.
+    pub fn keep(&mut self, axis: usize, steps: std::ops::Range<u64>) {
+        self.shape[axis] = steps.end - steps.start;
+        let kept = std::mem::take(&mut self.cells).into_iter().filter(|(point, _)| steps.contains(&point[axis]));
+        for (mut point, value) in kept {
+            point[axis] -= steps.start;
+            self.cells.insert(point, value);
+        }
+    }
+
     pub fn read(&self, axes: &[Vec<u64>]) -> Vec<u8> {
         points(axes).iter().flat_map(|point| self.get(point)).copied().collect()
     }

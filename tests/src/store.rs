@@ -76,6 +76,17 @@ impl TestStore {
             .unwrap();
     }
 
+    /// Deletes the objects below `prefix`, and returns their paths and contents.
+    pub fn take_all(&self, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        let listed = futures::executor::block_on(self.inner.list(Some(&prefix.into())).try_collect::<Vec<_>>());
+        let take = |object: ObjectMeta| {
+            let bytes = self.get(object.location.as_ref());
+            futures::executor::block_on(self.inner.delete(&object.location)).unwrap();
+            (object.location.to_string(), bytes)
+        };
+        listed.unwrap().into_iter().map(take).collect()
+    }
+
     /// Deletes all objects, and copies those of `other` in.
     pub fn replace_by(&self, other: &TestStore) {
         futures::executor::block_on(replace_objects(&self.inner, &other.inner)).unwrap();

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use ndlake_core::{ExpireOptions, Result, VacuumOptions};
+use ndlake_core::{ExpireOptions, Result, VacuumOptions, VacuumReport};
 
 use crate::context::Context;
-use crate::print::{count, size};
+use crate::print::{count, safe, size};
 use crate::units::parse_age;
 
 #[derive(clap::Args)]
@@ -13,15 +13,18 @@ use crate::units::parse_age;
 
 Examples:
   ndlake expire ./lake --keep-last 10
+  ndlake expire ./lake checkpoints --keep-last 3
   ndlake expire ./lake --older-than 30d --dry-run")]
 #[command(group = clap::ArgGroup::new("rule").required(true).multiple(true))]
 pub struct Expire {
     /// The lake: a folder, or an s3://, gs:// or az:// URL
     lake: String,
-    /// Keep this many of the newest versions of each branch
+    /// Expire only this tensor or group, and keep the rest of those versions
+    name: Option<String>,
+    /// Keep this many of the newest versions of each branch; with a name, of those that changed it
     #[arg(long, value_name = "N", group = "rule", value_parser = clap::value_parser!(u64).range(1..))]
     keep_last: Option<u64>,
-    /// Drop only versions older than this, such as 30d or 12h
+    /// Drop only versions that newer ones replaced at least this long ago, such as 30d or 12h
     #[arg(long, value_name = "AGE", group = "rule", value_parser = parse_age)]
     older_than: Option<Duration>,
     /// Say what would expire, and change nothing
@@ -42,6 +45,7 @@ impl Expire {
     pub fn run(self, context: &Context) -> Result<()> {
         let lake = context.open(&self.lake)?;
         let mut options = ExpireOptions::default();
+        options.name = self.name.clone();
         options.keep_last = self.keep_last;
         options.older_than = self.older_than;
         options.dry_run = self.dry_run;
@@ -54,18 +58,21 @@ impl Expire {
             );
         }
 
-        let ranges = ranges(&report.expired);
-        let versions = count(report.expired.len(), "version");
         context.report(&report, || {
-            if report.expired.is_empty() {
-                "nothing to expire".to_owned()
-            } else if self.dry_run {
-                format!("would expire {versions}:{ranges}")
-            } else {
-                format!("expired {versions}:{ranges}; vacuum deletes their files")
-            }
+            let advice = if report.expired.is_empty() || self.dry_run { "" } else { "; vacuum deletes their files" };
+            describe_expiry(self.name.as_deref(), &report.expired, self.dry_run) + advice
         })
     }
+}
+
+/// Says in which versions the tensor or group `name` has expired, or else which whole versions have.
+pub(super) fn describe_expiry(name: Option<&str>, versions: &[u64], is_dry_run: bool) -> String {
+    if versions.is_empty() {
+        return "nothing to expire".to_owned();
+    }
+    let verb = if is_dry_run { "would expire" } else { "expired" };
+    let what = name.map(|name| format!("{} in ", safe(name))).unwrap_or_default();
+    format!("{verb} {what}{}:{}", count(versions.len(), "version"), ranges(versions))
 }
 
 #[derive(clap::Args)]
@@ -100,10 +107,14 @@ impl Vacuum {
             );
         }
 
-        let files = count(report.files_deleted, "file");
-        let logs = count(report.log_files_deleted, "log file");
-        let uploads = count(report.uploads_aborted, "unfinished upload");
-        let verb = if self.dry_run { "would delete" } else { "deleted" };
-        context.report(&report, || format!("{verb} {files}, {logs} and {uploads}: {}", size(report.bytes_deleted)))
+        context.report(&report, || describe_vacuum(&report, self.dry_run))
     }
+}
+
+pub(super) fn describe_vacuum(report: &VacuumReport, is_dry_run: bool) -> String {
+    let files = count(report.files_deleted, "file");
+    let logs = count(report.log_files_deleted, "log file");
+    let uploads = count(report.uploads_aborted, "unfinished upload");
+    let verb = if is_dry_run { "would delete" } else { "deleted" };
+    format!("{verb} {files}, {logs} and {uploads}: {}", size(report.bytes_deleted))
 }

@@ -1,9 +1,11 @@
 //! `ndlake compact`: rewrites small files and long chains of deltas, so that reads are quick again.
 
-use ndlake_core::{At, CompactOptions, Result};
+use ndlake_core::{At, CompactOptions, CompactReport, Result};
 
 use crate::context::Context;
 use crate::print::{count, size};
+
+pub(super) const INCOMPLETE: &str = "writers kept changing some chunks, which are left for the next run";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -19,6 +21,9 @@ pub struct Args {
     /// Copy the cells of linked files into the lake; needs --allow-links
     #[arg(long)]
     materialize: bool,
+    /// Look at the whole lake, and rewrite every file that could be improved, however large
+    #[arg(long)]
+    full: bool,
     /// Say what would be rewritten, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -33,24 +38,26 @@ impl Args {
             options.link = Some(self.link.iter().map(|text| At::parse(text)).collect());
         }
         options.materialize = self.materialize;
+        options.full = self.full;
 
         let report = context.progress("compacting", None, || lake.compact(&options))?;
         if report.incomplete {
-            context.warn("note", "writers kept changing some chunks, which are left for the next run");
+            context.warn("note", INCOMPLETE);
         }
-
-        let old = format!("{} ({})", count(report.files_removed, "file"), size(report.bytes_removed));
-        let chunks = count(report.chunks_recoded, "chunk");
-        context.report(&report, || match report.files_removed {
-            0 => "nothing to compact".to_owned(),
-            _ if self.dry_run => {
-                format!("would rewrite {old} as about {} and re-encode {chunks}", size(report.bytes_added))
-            }
-            _ => format!(
-                "rewrote {old} as {} ({}) and re-encoded {chunks}; vacuum deletes the old files",
-                report.files_added,
-                size(report.bytes_added)
-            ),
+        context.report(&report, || {
+            let advice = if report.files_added > 0 { "; vacuum deletes the old files" } else { "" };
+            describe(&report, self.dry_run) + advice
         })
+    }
+}
+
+pub(super) fn describe(report: &CompactReport, is_dry_run: bool) -> String {
+    let old = format!("{} ({})", count(report.files_removed, "file"), size(report.bytes_removed));
+    let chunks = count(report.chunks_recoded, "chunk");
+    let new_size = size(report.bytes_added);
+    match report.files_removed {
+        0 => "nothing to compact".to_owned(),
+        _ if is_dry_run => format!("would rewrite {old} as about {new_size} and re-encode {chunks}"),
+        _ => format!("rewrote {old} as {} ({new_size}) and re-encoded {chunks}", report.files_added),
     }
 }

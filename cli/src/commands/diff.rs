@@ -36,7 +36,8 @@ fn details(diff: &TensorDiff, old: &Tensor, new: &Tensor) -> String {
         notes.push(format!("{} changed", count(cells, "cell")));
     }
     if let Some(largest) = diff.largest_difference {
-        notes.push(format!("by at most {largest:?}"));
+        let unit = if ndlake_dataset::Coding::of(new.spec()).is_scaled() { " in packed units" } else { "" };
+        notes.push(format!("by at most {largest:?}{unit}"));
     }
 
     let old = old.spec();

@@ -32,6 +32,10 @@ fn total(usages: &[TensorUsage], field: fn(&TensorUsage) -> u64) -> u64 {
     usages.iter().map(field).fold(0, u64::saturating_add)
 }
 
+fn usages(snapshot: &Snapshot, group: &str) -> Result<Vec<TensorUsage>> {
+    Ok(snapshot.usages(group)?.into_iter().map(|(_, usage)| usage).collect())
+}
+
 /// Compares the stored bytes with the bytes of the cells that they stand for.
 fn ratio(stored: u64, logical: u64) -> String {
     format!("{} for {} of cells ({:.1}%)", size(stored), size(logical), 100.0 * stored as f64 / logical.max(1) as f64)
@@ -79,7 +83,7 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
 }
 
 fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: &[Tensor]) -> Result<()> {
-    let usages = tensors.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?;
+    let usages = usages(snapshot, group)?;
     let stored = total(&usages, |usage| usage.stored_bytes);
     let logical = total(&usages, |usage| usage.logical_bytes);
     let dims = tensors.iter().flat_map(|tensor| tensor.spec().dims.iter().zip(tensor.shape()));
@@ -107,13 +111,13 @@ fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: 
 
 fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
     let lake = snapshot.lake();
-    let tensors = snapshot.tensors()?.iter().map(Tensor::usage).collect::<Result<Vec<_>>>()?;
+    let tensors = usages(snapshot, "")?;
     let usage = lake.usage()?;
-    let versions = lake.versions()?;
+    let versions = lake.count_versions()?;
     let refs = lake.refs()?;
     let stored = total(&tensors, |tensor| tensor.stored_bytes);
     let logical = total(&tensors, |tensor| tensor.logical_bytes);
-    let expired = versions.iter().filter(|version| version.expired).count();
+    let expired = versions.expired;
     let max_chain = tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
     let advice = usage.advice(&tensors);
     let features = lake.features()?;
@@ -122,7 +126,7 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
         "features": features,
         "location": lake.location(),
         "version": snapshot.version().number,
-        "versions": versions.len(),
+        "versions": versions.all,
         "expired": expired,
         "refs": refs,
         "tensors": tensors.len(),
@@ -133,7 +137,7 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
         "advice": advice,
     });
     context.report(&report, || {
-        let history = format!("{}, {expired} expired; {}", count(versions.len(), "version"), count(refs.len(), "ref"));
+        let history = format!("{}, {expired} expired; {}", count(versions.all, "version"), count(refs.len(), "ref"));
         let data_files = count(usage.data_files, "file");
         let used_features = if features.used.is_empty() { "none".to_owned() } else { features.used.join(", ") };
         table(vec![
@@ -163,7 +167,7 @@ impl Args {
 
         // No tensor has this name, so it may be a group.
         let group = name.trim_matches('/');
-        let tensors = snapshot.tensors_named(|name| group.is_empty() || name.starts_with(&format!("{group}/")))?;
+        let tensors = snapshot.tensors_of(group)?;
         if tensors.is_empty() && snapshot.group_attributes(group)?.is_empty() {
             return Err(tensor_error);
         }

@@ -25,11 +25,11 @@ pub struct Args {
 impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let lake = context.open(&self.lake)?;
-        let mut versions = match &self.name {
-            Some(name) => lake.log_of(name, self.when.at()?)?,
-            None => lake.log(self.when.at()?)?,
+        let count = self.limit.unwrap_or(usize::MAX);
+        let versions = match &self.name {
+            Some(name) => lake.recent_of(name, self.when.at()?, count)?,
+            None => lake.recent(self.when.at()?, count)?,
         };
-        versions.truncate(self.limit.unwrap_or(usize::MAX));
 
         let refs = lake.refs()?;
         let row = |version: &Version| {

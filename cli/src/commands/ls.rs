@@ -24,7 +24,7 @@ impl Args {
     pub fn run(self, context: &Context) -> Result<()> {
         let glob = Glob::new(self.glob.as_deref().unwrap_or("**"))?;
         let snapshot = self.when.open(context, &self.lake)?;
-        let tensors = snapshot.tensors_named(|name| glob.matches(name))?;
+        let tensors = snapshot.tensors_matching(&glob)?;
         if let Some(pattern) = self.glob.as_deref().filter(|_| tensors.is_empty()) {
             let hint = snapshot.hint_for(pattern);
             let advice = hint.as_deref().unwrap_or("* stays within one part of a name, and ** crosses parts");

@@ -13,12 +13,14 @@ mod import;
 mod info;
 mod log;
 mod ls;
+mod maintain;
 mod merge;
 mod prompt;
 mod query;
 mod rechunk;
 mod refs;
 mod relink;
+mod replay;
 mod resize;
 mod restore;
 mod rm;
@@ -68,18 +70,26 @@ pub enum Command {
     /// Store a tensor with other chunks, another layout or another codec
     Rechunk(rechunk::Args),
     /// Give a version a name (a tag), or list the tags
-    Tag(refs::Args),
+    Tag(refs::Tag),
     /// Begin a branch, or list the branches
     Branch(refs::Args),
     /// Bring another branch's changes into a branch
     Merge(merge::Args),
     /// Make a new version that equals an old one
     Restore(restore::Args),
+    /// Make a new version that undoes the changes of one version
+    Revert(replay::Args),
+    /// Bring the changes of one version to a branch
+    CherryPick(replay::Args),
+    /// Do whatever is due: expire by the lake's retention, compact and vacuum
+    Maintain(maintain::Maintain),
+    /// Set or list the rules by which maintain expires old versions
+    Retention(maintain::Rules),
     /// Merge small files, and make the newest version the quickest to read
     Compact(compact::Args),
     /// Update the links to outside files after those files have moved
     Relink(relink::Args),
-    /// Give up old versions, so that vacuum can delete their files
+    /// Give up old versions, or old states of one tensor or group, so that vacuum can delete their files
     Expire(clean_up::Expire),
     /// Delete the files that no kept version needs
     Vacuum(clean_up::Vacuum),
@@ -118,10 +128,14 @@ impl Command {
             Command::Mv(args) => args.rename(context),
             Command::Cp(args) => args.run(context),
             Command::Rechunk(args) => args.run(context),
-            Command::Tag(args) => args.run(context, RefKind::Tag),
-            Command::Branch(args) => args.run(context, RefKind::Branch),
+            Command::Tag(args) => args.run(context),
+            Command::Branch(args) => args.run(context, RefKind::Branch, ""),
             Command::Merge(args) => args.run(context),
             Command::Restore(args) => args.run(context),
+            Command::Revert(args) => args.revert(context),
+            Command::CherryPick(args) => args.cherry_pick(context),
+            Command::Maintain(args) => args.run(context),
+            Command::Retention(args) => args.run(context),
             Command::Compact(args) => args.run(context),
             Command::Relink(args) => args.run(context),
             Command::Expire(args) => args.run(context),

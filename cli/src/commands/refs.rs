@@ -1,6 +1,6 @@
 //! `ndlake tag` and `ndlake branch`: list, create and delete *refs*, the names that stand for versions.
 
-use ndlake_core::{RefKind, Result, fail};
+use ndlake_core::{Ref, RefKind, Result, fail};
 use serde_json::json;
 
 use crate::args::When;
@@ -9,7 +9,7 @@ use crate::print::{safe, table};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  ndlake tag ./lake v1.0 --version 3
+  ndlake tag ./lake v1.0 --version 3 -m 'as published'
   ndlake branch ./lake experiment
   ndlake branch ./lake experiment --delete")]
 pub struct Args {
@@ -27,8 +27,32 @@ pub struct Args {
     when: When,
 }
 
+#[derive(clap::Args)]
+pub struct Tag {
+    #[command(flatten)]
+    args: Args,
+    /// A message that says what the tagged version is
+    #[arg(short, long, requires = "name", conflicts_with = "delete")]
+    message: Option<String>,
+}
+
+impl Tag {
+    pub fn run(self, context: &Context) -> Result<()> {
+        self.args.run(context, RefKind::Tag, &self.message.unwrap_or_default())
+    }
+}
+
+fn list(refs: &[Ref]) -> String {
+    if refs.iter().all(|found| found.message.is_none()) {
+        return table(["NAME", "VERSION"], refs.iter().map(|found| [found.name.clone(), found.version.to_string()]));
+    }
+    let row = |found: &Ref| [found.name.clone(), found.version.to_string(), found.message.clone().unwrap_or_default()];
+    table(["NAME", "VERSION", "MESSAGE"], refs.iter().map(row))
+}
+
 impl Args {
-    pub fn run(self, context: &Context, kind: RefKind) -> Result<()> {
+    /// `message` is for a new tag.
+    pub fn run(self, context: &Context, kind: RefKind, message: &str) -> Result<()> {
         let lake = context.open(&self.lake)?;
         match &self.name {
             None if self.when.is_given() => {
@@ -36,8 +60,7 @@ impl Args {
             }
             None => {
                 let refs: Vec<_> = lake.refs()?.into_iter().filter(|found| found.kind == kind).collect();
-                let rows = refs.iter().map(|found| [found.name.clone(), found.version.to_string()]);
-                context.report(&refs, || table(["NAME", "VERSION"], rows))
+                context.report(&refs, || list(&refs))
             }
             Some(name) if self.delete => {
                 let old = lake.refs()?.into_iter().find(|found| found.name == *name);
@@ -46,10 +69,10 @@ impl Args {
                 context.report(&json!({"deleted": name}), || format!("deleted {}{was}", safe(name)))
             }
             Some(name) => {
-                let version = if !self.force {
+                let version = if kind == RefKind::Tag {
+                    lake.tag(name, self.when.at()?, message, self.force)?
+                } else if !self.force {
                     lake.create_ref(kind, name, self.when.at()?)?
-                } else if kind == RefKind::Tag {
-                    lake.move_tag(name, self.when.at()?)?
                 } else {
                     fail!(Invalid, "a branch cannot be moved; restore a version on it instead")
                 };

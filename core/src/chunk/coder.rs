@@ -108,6 +108,11 @@ impl Coder<'_> {
         Ok(offers.into_iter().min_by_key(Encoded::size))
     }
 
+    /// The delta that only crops a base to the extent of `content`, and so holds no cell.
+    pub fn crop(&self, content: &Content, features: &FeatureSet) -> Result<Option<Encoded>> {
+        self.delta(content, content, features)
+    }
+
     /// The content of a row, given that of its base if it is a delta.
     pub fn decode(&self, codec: RowCodec, extent: &[u64], payload: &Payload, base: Option<Content>) -> Result<Content> {
         let fits = match (&self.spec.layout, codec.form()) {
@@ -127,7 +132,18 @@ impl Coder<'_> {
     /// The BLAKE3 hash of the cells, their extent or coordinates, the fill value and the dtype. The bulk data comes
     /// first, which keeps it aligned for SIMD.
     pub fn hash(&self, content: &Content) -> [u8; 32] {
+        let keys: Vec<u64>;
         let (first, second): (&[u8], &[u8]) = match content {
+            // The hash of a block must not change when the steps before it are dropped.
+            Content::Sparse(cells) if !self.spec.offset.is_empty() => {
+                keys = cells
+                    .coords()
+                    .iter()
+                    .zip(self.spec.offset.iter().cycle())
+                    .map(|(at, offset)| at + offset)
+                    .collect();
+                (bytemuck::cast_slice(&keys), cells.values())
+            }
             Content::Dense { extent, cells } => (cells, bytemuck::cast_slice(extent)),
             Content::Sparse(cells) => (bytemuck::cast_slice(cells.coords()), cells.values()),
         };

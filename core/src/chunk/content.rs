@@ -42,6 +42,25 @@ impl Content {
         }
     }
 
+    /// The extent of a dense chunk; empty for sparse cells.
+    pub fn extent(&self) -> &[u64] {
+        if let Content::Dense { extent, .. } = self { extent } else { &[] }
+    }
+
+    /// Whether this is a dense chunk that `longer` becomes when it is cropped.
+    pub fn is_crop_of(&self, longer: &Content, spec: &TensorSpec) -> bool {
+        let (Content::Dense { extent, cells }, Content::Dense { extent: whole, cells: all }) = (self, longer) else {
+            return false;
+        };
+        if extent.len() != whole.len() || extent.iter().zip(whole).any(|(own, whole)| own > whole) {
+            return false;
+        }
+        if extent.get(1..) == whole.get(1..) {
+            return all.starts_with(cells);
+        }
+        lanes::conform(spec.dtype, all.clone(), whole, extent, &spec.fill) == *cells
+    }
+
     pub fn as_sparse(&self) -> Result<&Cells> {
         match self {
             Content::Sparse(cells) => Ok(cells),

@@ -121,6 +121,8 @@ pub struct TensorSpec {
     pub tolerance: Option<f64>,
     /// For each axis, a number that changes whenever steps of it are dropped or moved. Empty if none ever were.
     pub(crate) step_ids: Vec<i64>,
+    /// For each axis, how many steps have been dropped from its start while the chunks kept their keys. Empty if none.
+    pub(crate) offset: Vec<u64>,
 }
 
 impl TensorSpec {
@@ -136,6 +138,7 @@ impl TensorSpec {
             codec: Codec::default(),
             tolerance: None,
             step_ids: Vec::new(),
+            offset: Vec::new(),
             shape,
         }
     }
@@ -200,6 +203,7 @@ impl TensorSpec {
         check_shape(&self.shape)?;
         self.check_cells()?;
         self.check_dims()?;
+        self.check_offset()?;
         self.check_layout()
     }
 
@@ -229,6 +233,23 @@ impl TensorSpec {
             if dim.is_empty() || dim.len() > 256 || dim.chars().any(char::is_control) {
                 fail!(Invalid, "{dim:?} cannot name a dimension: use 1 to 256 bytes without control characters");
             }
+        }
+        Ok(())
+    }
+
+    fn check_offset(&self) -> Result<()> {
+        let chunks = self.layout.chunks().unwrap_or_default();
+        let fits = |((offset, chunk), len): ((&u64, &u64), &u64)| {
+            offset.is_multiple_of(*chunk) && offset.saturating_add(*len) <= i64::MAX as u64
+        };
+        let is_valid = self.offset.len() == chunks.len() && self.offset.iter().zip(chunks).zip(&self.shape).all(fits);
+        if !self.offset.is_empty() && !is_valid {
+            fail!(
+                Limit,
+                "the shape {:?} does not fit behind the {:?} steps that were dropped",
+                self.shape,
+                self.offset
+            );
         }
         Ok(())
     }
@@ -308,6 +329,12 @@ impl TensorSpec {
             inverse[axis] = level;
         }
         inverse
+    }
+
+    /// The key in the chunk map of the chunk at `origin`, which is also the origin of a new row for it.
+    pub(crate) fn key(&self, origin: &[u64]) -> Vec<u64> {
+        let offsets = self.offset.iter().chain(std::iter::repeat(&0));
+        origin.iter().zip(offsets).map(|(at, offset)| at + offset).collect()
     }
 
     /// The `slot` column: a number that orders rows like their origins, and does not change when the tensor grows.

@@ -56,7 +56,7 @@ enum Landing {
 
 /// Finds out where the entry that follows `state` has gone. Call it only after that entry was written.
 fn landing(store: &Store, state: &LogState) -> Result<Landing> {
-    let last = LastEntry::read(store, state);
+    let last = state.read_last_entry(store);
     Ok(if listing::is_overtaken(store, state.version + 1)? {
         Landing::BehindCheckpoint
     } else if lineage::is_foreign(store, state, last)? {

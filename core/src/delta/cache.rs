@@ -21,6 +21,10 @@ pub(crate) enum Key {
     Record(PageRef),
     /// The list of the versions that have been read, from the first on.
     Versions,
+    /// The parents of the versions.
+    Graph,
+    /// The expired tensors that the tree of names with this root lists.
+    Expiries(PageRef),
 }
 
 struct Item {
@@ -44,6 +48,10 @@ pub(crate) struct Cache {
 impl Cache {
     pub fn new(capacity: usize) -> Self {
         Cache { capacity, contents: PerProcess::new() }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// The value under `key`, if there is one of the type `T`.

@@ -14,10 +14,10 @@ use parquet::arrow::arrow_writer::{ArrowWriter, ArrowWriterOptions};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
-use super::actions::Action;
+use super::actions::{Action, Remove};
 use super::checkpoint_statistics::with_parsed_columns;
-use super::last_entry::LastEntry;
 use super::lineage;
+use super::live_file::begun_at;
 use super::paths::{POINTER, checkpoint_path};
 use super::properties::{TOMBSTONE_RETENTION, file_retention};
 use super::section::ACTIONS;
@@ -27,10 +27,14 @@ use crate::columnar::column::to_batch;
 use crate::columnar::compression::compress_large;
 use crate::store::object::Put;
 
-/// Whether enough log entries have gathered since the last checkpoint. A checkpoint's cost grows with the files, so a
-/// very fragmented lake takes them less often.
+/// Whether enough log entries, or enough bytes of them, have gathered since the last checkpoint. A checkpoint's cost
+/// grows with the files, so a very fragmented lake takes them less often.
 pub(crate) fn is_due(state: &LogState) -> bool {
-    state.version - state.checkpoint >= (state.file_count() as i64 / 250).clamp(10, 100)
+    const BYTES_PER_FILE: u64 = 100;
+    const LEAST_BYTES: u64 = 64 << 10;
+    let files = state.file_count() as u64;
+    let is_long = state.version - state.checkpoint >= (files as i64 / 250).clamp(10, 100);
+    is_long || state.bytes_since_checkpoint() >= LEAST_BYTES.max(files * BYTES_PER_FILE)
 }
 
 /// The actions of a checkpoint: the settings, then the live files, and then the tombstones.
@@ -41,7 +45,7 @@ struct Rows {
 }
 
 impl Rows {
-    fn of(state: &LogState) -> Result<Self> {
+    fn of(state: &LogState, vacuum_cutoff: i64) -> Result<Self> {
         let none = Action::default;
         let mut actions = vec![
             Action { protocol: state.protocol.clone(), ..none() },
@@ -55,13 +59,19 @@ impl Rows {
         let live = first_live..actions.len();
 
         // A removed file stays listed for a while, which keeps other engines' VACUUM off it.
-        let oldest =
-            chrono::Utc::now().timestamp_millis() - file_retention(state)?.unwrap_or(TOMBSTONE_RETENTION) / 1000;
+        let retention = file_retention(state)?;
+        let oldest = chrono::Utc::now().timestamp_millis() - retention.unwrap_or(TOMBSTONE_RETENTION) / 1000;
+        // A vacuum has deleted the files that were removed before its cut-off, or the next one will by their names.
+        let is_vacuumed = |remove: &Remove| {
+            let is_ours =
+                begun_at(&remove.path).is_some_and(|begun| begun < vacuum_cutoff) && remove.deletion_vector.is_none();
+            retention.is_none() && is_ours && remove.deletion_timestamp < Some(vacuum_cutoff / 1000)
+        };
         let tombstones = state.tombstones()?;
         let mut listed: HashSet<_> = state.files().map(|file| (&file.add.path, &file.add.deletion_vector)).collect();
         for remove in tombstones.iter().rev().filter(|remove| remove.deletion_timestamp > Some(oldest)) {
             let is_new = listed.insert((&remove.path, &remove.deletion_vector));
-            if is_new {
+            if is_new && !is_vacuumed(remove) {
                 actions.push(Action { remove: Some(remove.clone()), ..none() });
             }
         }
@@ -96,8 +106,8 @@ fn writer_options(batch: &RecordBatch) -> Result<ArrowWriterOptions> {
 }
 
 /// The checkpoint's file, and the number of its actions.
-fn encode(state: &LogState) -> Result<(Bytes, usize)> {
-    let rows = Rows::of(state)?;
+fn encode(state: &LogState, vacuum_cutoff: i64) -> Result<(Bytes, usize)> {
+    let rows = Rows::of(state, vacuum_cutoff)?;
     let batch = to_batch(&rows.actions.iter().collect::<Vec<_>>(), |name, _| match name {
         "domainMetadata" => !state.domains.is_empty(),
         name => name != "sidecar",
@@ -114,12 +124,13 @@ fn encode(state: &LogState) -> Result<(Bytes, usize)> {
     Ok((bytes.into(), rows.actions.len()))
 }
 
-/// Checkpoints `state`, unless the log has been cleaned up behind a later one.
-pub(crate) fn write(table: &DeltaTable, state: &LogState) -> Result<()> {
+/// Checkpoints `state`, unless the log has been cleaned up behind a later one. `vacuum_cutoff` is that of the
+/// state's newest commit.
+pub(crate) fn write(table: &DeltaTable, state: &LogState, vacuum_cutoff: i64) -> Result<()> {
     let store = &*table.store;
     let path = checkpoint_path(state.version);
-    let (bytes, size) = encode(state)?;
-    if !lineage::may_extend(table, state, LastEntry::read(store, state))? {
+    let (bytes, size) = encode(state, vacuum_cutoff)?;
+    if !lineage::may_extend(table, state, state.read_last_entry(store))? {
         return Ok(());
     }
     match store.put(&path, bytes.clone(), Put::Create).wait() {
@@ -135,7 +146,7 @@ pub(crate) fn write(table: &DeltaTable, state: &LogState) -> Result<()> {
     let pointer_written = store.put(POINTER, pointer.clone(), Put::Hint).wait();
 
     // If the lake has been replaced meanwhile, both files have gone into the wrong log.
-    if lineage::is_foreign(store, state, LastEntry::read(store, state))? {
+    if lineage::is_foreign(store, state, state.read_last_entry(store))? {
         lineage::withdraw(store, POINTER, &pointer)?;
         lineage::withdraw(store, &path, &bytes)?;
         return Err(store.replaced());

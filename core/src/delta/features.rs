@@ -22,6 +22,12 @@ const WRITER_FEATURES: &str = "ndlake.writerFeatures";
 const ALLOWED_FEATURES: &str = "ndlake.allowedFeatures";
 /// The feature of chunks that stand at another origin than the one for which their rows were written.
 pub(crate) const MOVED_CHUNKS: &str = "movedChunks";
+/// The feature of tensors whose chunks have kept their keys while the steps before them were dropped.
+pub(crate) const OFFSET_CHUNKS: &str = "offsetChunks";
+/// The feature of deltas of text that are shorter than their bases.
+pub(crate) const CROPPED_TEXT: &str = "croppedText";
+/// The feature of tensors and groups that have expired in versions which are otherwise kept.
+pub(crate) const EXPIRED_TENSORS: &str = "expiredTensors";
 const NARROW_FLOATS: &str = "narrowFloats";
 const TEXT_CELLS: &str = "textCells";
 const TOLERANCE: &str = "tolerance";
@@ -86,17 +92,20 @@ const FEATURES: &[Feature] = &[
     Feature::delta("v2Checkpoint", Support::Write),
     Feature::delta("vacuumProtocolCheck", Support::Write),
     Feature::delta("variantType", Support::Write),
+    Feature::ndlake(CROPPED_TEXT, READER_FEATURES),
+    Feature::ndlake(EXPIRED_TENSORS, WRITER_FEATURES),
     Feature::ndlake(MOVED_CHUNKS, READER_FEATURES),
     Feature::ndlake(NARROW_FLOATS, WRITER_FEATURES),
+    Feature::ndlake(OFFSET_CHUNKS, READER_FEATURES),
     Feature::ndlake(TEXT_CELLS, WRITER_FEATURES),
     Feature::ndlake(TOLERANCE, WRITER_FEATURES),
 ];
 
 /// The features that a lake names once it has such a tensor.
 pub(crate) fn of_tensor(spec: &TensorSpec) -> impl Iterator<Item = &'static str> + use<> {
-    [of_dtype(spec.dtype), (spec.codec == Codec::Open).then_some(OPEN_CELLS), spec.tolerance.map(|_| TOLERANCE)]
-        .into_iter()
-        .flatten()
+    let open = (spec.codec == Codec::Open).then_some(OPEN_CELLS);
+    let offset = (!spec.offset.is_empty()).then_some(OFFSET_CHUNKS);
+    [of_dtype(spec.dtype), open, offset, spec.tolerance.map(|_| TOLERANCE)].into_iter().flatten()
 }
 
 fn of_dtype(dtype: DType) -> Option<&'static str> {
@@ -131,7 +140,7 @@ fn parse_list(list: Option<&str>) -> FeatureSet {
 }
 
 /// The ndlake features that the lake names.
-fn used(state: &LogState) -> FeatureSet {
+pub(crate) fn used(state: &LogState) -> FeatureSet {
     &parse_list(state.setting(READER_FEATURES)) | &parse_list(state.setting(WRITER_FEATURES))
 }
 

@@ -6,7 +6,7 @@
 use ndlake_array::Result;
 use serde::{Deserialize, Serialize};
 
-use super::last_entry::LastEntry;
+use super::last_entry::{EntryDigest, LastEntry};
 use super::table::DeltaTable;
 use crate::history::tree::PageRef;
 
@@ -18,7 +18,7 @@ pub(crate) struct Mark {
     /// The Delta version.
     version: i64,
     /// The digest of the log entry of `version`.
-    entry_digest: Option<u64>,
+    entry_digest: Option<EntryDigest>,
     /// The catalog of the newest version that the handle had read or written.
     newest_seen: Option<PageRef>,
 }

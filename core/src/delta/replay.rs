@@ -7,7 +7,6 @@
 use bytes::Bytes;
 use ndlake_array::{Error, Fault, Result, fail};
 
-use super::last_entry::LastEntry;
 use super::listing::Listing;
 use super::live_file::decode_path;
 use super::paths::{SIDECARS, entry_path};
@@ -86,7 +85,7 @@ fn why_entry_is_lost(store: &Store, version: i64) -> Result<Error> {
 
 /// The current state, or `None` if `known` is still current.
 pub(super) fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogState>> {
-    let known_entry = LastEntry::read(store, known);
+    let known_entry = known.read_last_entry(store);
     let listing = Listing::since(store, known.version)?;
     let newest_checkpoint = listing.checkpoint_version();
     let has_gap = known.version >= 0 && !known_entry.still_stands()?;
@@ -121,6 +120,7 @@ pub(super) fn catch_up(store: &Store, known: &LogState) -> Result<Option<LogStat
     let mut state = known.clone();
     if let Some(checkpoint) = checkpoint {
         state = load_checkpoint(store, checkpoint.version, parts)?;
+        state.checkpoint = checkpoint.version;
         state.gaps = known.gaps + u64::from(has_gap);
         let entry = covered_entry.map_or(Ok(None), unless_gone)?;
         state.note_entry(entry.as_deref());

@@ -10,9 +10,10 @@ use ndlake_array::Result;
 
 use super::actions::{Action, Domain, Metadata, Protocol, Remove, Txn, commit_time};
 use super::file_list::{FileList, Paths};
+use super::last_entry::{EntryDigest, LastEntry};
 use super::live_file::{FileKind, KeyBounds, LiveFile, decode_path};
 use super::section::Section;
-use crate::chunk::wire::checksum;
+use crate::store::backend::Store;
 use ndlake_runtime::parallel;
 
 const DEFAULT_CHAIN_FACTOR: f64 = 2.0;
@@ -24,7 +25,9 @@ pub(crate) struct LogState {
     /// The version of the newest checkpoint that we know of, or -1.
     pub checkpoint: i64,
     /// The digest of the entry of `version`, to notice a lake that was deleted and made anew.
-    pub entry_digest: Option<u64>,
+    pub entry_digest: Option<EntryDigest>,
+    /// The version of a checkpoint, and the bytes of the entries that have been read since it became known.
+    entry_bytes: (i64, u64),
     /// How often the handle has found the last entry that it knew gone or changed, and has restarted from a checkpoint.
     /// The lake then has the same versions, but may have been put back from a backup and compacted differently. So
     /// when this number changes, nothing that was learnt about how rows are stored can be trusted.
@@ -53,6 +56,7 @@ impl LogState {
             version: -1,
             checkpoint: -1,
             entry_digest: None,
+            entry_bytes: (-1, 0),
             gaps: 0,
             files: Default::default(),
             tombstones: Arc::default(),
@@ -98,8 +102,21 @@ impl LogState {
     /// Records the digest and the timestamp of the entry of `version`. Pass `None` if log clean-up has deleted that
     /// entry.
     pub fn note_entry(&mut self, entry: Option<&[u8]>) {
-        self.entry_digest = entry.map(checksum);
+        self.entry_digest = entry.map(EntryDigest::of);
+        let added = entry.filter(|_| self.version > self.checkpoint).map_or(0, <[u8]>::len);
+        self.entry_bytes = (self.checkpoint, self.bytes_since_checkpoint() + added as u64);
         self.commit_time = entry.filter(|_| self.has_writer_feature("inCommitTimestamp")).and_then(commit_time);
+    }
+
+    /// Starts to read the entry of `version`.
+    pub fn read_last_entry(&self, store: &Store) -> LastEntry {
+        LastEntry::at(store, self.version, self.entry_digest)
+    }
+
+    /// The size of the entries after the checkpoint, or of some of them.
+    pub fn bytes_since_checkpoint(&self) -> u64 {
+        let (checkpoint, bytes) = self.entry_bytes;
+        if checkpoint == self.checkpoint { bytes } else { 0 }
     }
 
     /// Advances to `version`, whose log entry or checkpoint has these actions.

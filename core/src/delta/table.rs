@@ -96,7 +96,9 @@ impl DeltaTable {
 
     /// A table that has not read its log.
     fn without_state(store: Arc<Store>, options: Options, has_version: HasVersion) -> Result<Self> {
-        let cache = Cache::new(options.memory_budget / 8);
+        // A walk of the history needs a few decoded row groups at once, or it would fetch each again and again.
+        const LEAST_CACHE_BYTES: usize = 8 << 20;
+        let cache = Cache::new(LEAST_CACHE_BYTES.max(options.memory_budget / 8));
         Ok(DeltaTable {
             preview: None,
             through: None,

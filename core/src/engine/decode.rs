@@ -13,8 +13,8 @@ use crate::rows::row::Row;
 /// Decodes a chunk of a tensor from its row and the rows of that row's chain, which may come in any order. Returns the
 /// box around its cells, and the cells.
 ///
-/// `origin` is that of the chunk's entry in the map. It differs from the rows' own only for a dense chunk that has moved.
-pub fn decode_rows(spec: &TensorSpec, origin: Option<&[u64]>, rows: &[RecordBatch]) -> Result<(Region, Chunk)> {
+/// `origin` is where the chunk begins in the tensor. It differs from the rows' own only if steps were dropped or moved.
+pub fn decode_rows(spec: &TensorSpec, origin: &[u64], rows: &[RecordBatch]) -> Result<(Region, Chunk)> {
     spec.check()?;
     let rows = verified_rows(rows, |_| true)?;
     let Some(own) = rows.values().max_by_key(|row| row.header.chain.len()) else {
@@ -25,7 +25,7 @@ pub fn decode_rows(spec: &TensorSpec, origin: Option<&[u64]>, rows: &[RecordBatc
         fail!(Invalid, "{} rows were given, and the chunk at {:?} has {}", rows.len(), own.header.origin, chain.len());
     }
 
-    let origin = origin.filter(|_| !spec.layout.is_sparse()).unwrap_or(&own.header.origin);
+    let origin = if spec.layout.chunks().is_some() { origin } else { &own.header.origin };
     let is_on_grid = |chunks: &[u64]| {
         origin.iter().zip(chunks).zip(&spec.shape).all(|((at, chunk), len)| at % chunk == 0 && at < len)
     };

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::columnar::column::from_batch;
 use crate::delta::engine::{Select, any_of};
 use crate::handle::Lake;
+use crate::history::chunk_map::Offset;
 use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
 use crate::history::ids::VersionNumber;
 use crate::history::tree::{self, Node};
@@ -60,6 +61,11 @@ impl Outline {
         self.entry.tensor_id.0
     }
 
+    /// By how much the keys of the chunk map exceed the origins of the chunks; empty if they do not.
+    pub fn offset(&self) -> Vec<u64> {
+        self.entry.offset()
+    }
+
     /// The same tensor, except that cells of dates or durations are read as their integer ticks.
     pub fn with_ticks(mut self) -> Outline {
         if self.entry.dtype.parse::<DType>().is_ok_and(|dtype| dtype.kind() == Kind::Time) {
@@ -70,7 +76,8 @@ impl Outline {
 
     /// The tensor as it would be if it had only `chunks`, which are in storage order. Their rows are in `lake`.
     pub fn with_chunks(&self, lake: &Lake, chunks: Vec<Listed>) -> Result<Tensor> {
-        let map = Node { entries: chunks.into_iter().map(|chunk| chunk.0).collect(), pages: Vec::new() };
+        let offset = Offset(self.entry.offset());
+        let map = Node { entries: chunks.into_iter().map(|chunk| offset.stored(chunk.0)).collect(), pages: Vec::new() };
         Tensor::new(lake, self.version, TensorEntry { map, ..self.entry.clone() })
     }
 }
@@ -98,6 +105,7 @@ fn depth_of<T: tree::Item>(root: &Node<T>, pages: &dyn tree::Pages<T>) -> Result
 /// The levels of pages below the root of a tensor's catalog, and below that of its chunk map.
 pub fn depths(tensor: &Tensor) -> Result<(usize, usize)> {
     let table = &*tensor.lake.table;
+    tensor.check_kept()?;
     let snapshot = Snapshot::at(&tensor.lake, &tensor.version().into())?;
     Ok((depth_of(&snapshot.catalog, table)?, depth_of(&tensor.entry.map, table)?))
 }
@@ -117,7 +125,7 @@ pub struct RowsNeeded {
 fn condition_for(tensors: &[(&Tensor, Vec<ChunkInfo>)], rows_of: impl Fn(RowId) -> Vec<RowId>) -> String {
     let of_tensor = |(tensor, chunks): &(&Tensor, Vec<ChunkInfo>)| {
         let entries = || chunks.iter().flat_map(|chunk| &chunk.entry);
-        let slots = Vec::from_iter(entries().map(|entry| tensor.spec.slot(entry.row_origin())));
+        let slots = Vec::from_iter(entries().map(|entry| entry.slot(&tensor.spec)));
         let is_whole = slots.len() as u64 == tensor.chunk_count();
         let rows = entries().flat_map(|entry| rows_of(entry.row));
         rows_condition(tensor.entry.tensor_id, &tensor.spec, (!is_whole).then_some(&slots), rows)
@@ -134,7 +142,9 @@ pub fn rows_needed(lake: &Lake, selections: &[(&Tensor, Selection)]) -> Result<R
     // One query brings the top pages of all maps.
     let mut top_pages = Vec::new();
     for (tensor, selection) in selections {
-        let touched = tensor.entry.map.pages.iter().filter(|child| selection.touches(&child.region()));
+        let offset = tensor.offset();
+        let top = tensor.entry.map.pages.iter();
+        let touched = top.filter(|child| offset.passes(child.region(), |region| selection.touches(region)));
         top_pages.extend(touched.map(|child| child.page));
     }
     tree::load::<ChunkEntry>(table, &top_pages)?;

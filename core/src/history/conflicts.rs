@@ -10,11 +10,12 @@
 
 use ndlake_array::{Conflict, Error, Region, Result};
 
+use super::chunk_map::ChunkMap;
 use super::draft::Draft;
 use super::entry::{ChunkEntry, TensorEntry, same_cells};
-use super::scan::{self, EntryPair};
+use super::scan::EntryPair;
 use super::tree::Pages;
-use super::update::{PageSink, updated};
+use super::update::PageSink;
 use crate::stream::{counted, filtered, joined};
 
 /// The most conflicts that are listed for one tensor.
@@ -61,7 +62,7 @@ fn are_equal(a: &TensorEntry, b: &TensorEntry, pages: &dyn Pages<ChunkEntry>) ->
         && a.shape == b.shape
         && a.dims == b.dims
         && a.has_attributes_of(b)?
-        && all_have_same_cells(scan::diff(&a.map, &b.map, pages))?)
+        && all_have_same_cells(ChunkMap::of(a, pages).diff(&ChunkMap::of(b, pages)))?)
 }
 
 impl Draft {
@@ -76,11 +77,9 @@ impl Draft {
     ) -> Result<Option<TensorEntry>> {
         let target = if head == self.before.as_ref() { self.after.clone() } else { self.rebase(name, head, pages)? };
         let Some(mut entry) = target else { return Ok(None) };
-        if !self.changes.is_empty() {
-            let changed = filtered(self.changes.iter(), |(_, change)| change.before != change.after);
-            let updates = changed.map(|item| item.map(|(origin, change)| (origin, change.after.map(|entry| *entry))));
-            entry.map = updated(&entry.map, pages, updates, writer)?;
-        }
+        let changed = filtered(self.changes.iter(), |(_, change)| change.before != change.after);
+        let updates = changed.map(|item| item.map(|(origin, change)| (origin, change.after.map(|entry| *entry))));
+        entry.map = ChunkMap::of(&entry, pages).updated(updates, writer)?;
         Ok(Some(entry))
     }
 
@@ -128,7 +127,9 @@ impl Draft {
         pages: &dyn Pages<ChunkEntry>,
     ) -> Result<TensorEntry> {
         let they_shrank = theirs.shape.iter().zip(&base.shape).any(|(new, old)| new < old);
-        if self.exclusive || theirs.tensor_id != base.tensor_id || they_shrank {
+        let we_wrote = !self.changes.is_empty() || !self.cleared.is_empty() || ours.shape != base.shape;
+        let they_moved_keys = we_wrote && theirs.offset() != base.offset() && !theirs.has_other_steps_than(base)?;
+        if self.exclusive || theirs.tensor_id != base.tensor_id || they_shrank || they_moved_keys {
             return Err(tensor_conflict(name, "one side replaced or shrank it and the other changed it"));
         }
 
@@ -147,7 +148,6 @@ impl Draft {
         };
 
         if ours.has_other_steps_than(theirs)? {
-            let we_wrote = !self.changes.is_empty() || !self.cleared.is_empty() || ours.shape != base.shape;
             let they_wrote = theirs.map != base.map || theirs.shape != base.shape;
             let we_moved_steps = ours.has_other_steps_than(base)?;
             let other_side_wrote = if we_moved_steps { they_wrote } else { we_wrote };
@@ -177,7 +177,7 @@ impl Draft {
         for batch in counted(self.changes.iter(), 8 * pages.at_once()) {
             let batch = batch?;
             let origins: Vec<_> = batch.iter().map(|(origin, _)| origin).collect();
-            let their_entries = theirs.map.get_many(pages, &origins)?;
+            let their_entries = ChunkMap::of(theirs, pages).get_many(&origins)?;
             for ((_, change), current) in batch.iter().zip(&their_entries) {
                 let before = change.before.as_deref();
                 let after = change.after.as_deref();
@@ -196,7 +196,8 @@ impl Draft {
             let written = |(old, new): EntryPair<ChunkEntry>| {
                 new.filter(|new| !same_cells(old.as_ref(), Some(new)) && is_cleared(new))
             };
-            let written = scan::diff(&base.map, &theirs.map, pages).filter_map(|pair| pair.map(written).transpose());
+            let their_changes = ChunkMap::of(base, pages).diff(&ChunkMap::of(theirs, pages));
+            let written = their_changes.filter_map(|pair| pair.map(written).transpose());
             for batch in counted(written, 8 * pages.at_once()) {
                 let batch = batch?;
                 let origins: Vec<_> = batch.iter().map(|entry| &entry.origin).collect();
@@ -215,7 +216,7 @@ impl Draft {
     fn grew_like(&self, base: &TensorEntry, theirs: &TensorEntry, pages: &dyn Pages<ChunkEntry>) -> Result<bool> {
         let is_beyond = |region: &Region| base.shape.iter().enumerate().any(|(axis, &len)| region.end(axis) > len);
         let our_entries = self.select(pages, is_beyond);
-        let their_entries = scan::select(&theirs.map, pages, is_beyond);
+        let their_entries = ChunkMap::of(theirs, pages).select(is_beyond);
         all_have_same_cells(joined(our_entries, their_entries, |a, b| a.origin.cmp(&b.origin)))
     }
 

@@ -6,6 +6,7 @@
 use ndlake_array::{Region, Result};
 use serde::{Deserialize, Serialize};
 
+use super::chunk_map::{ChunkMap, Entries, Offset};
 use super::entry::{ChunkEntry, TensorEntry, same_cells};
 use super::scan;
 use super::tree::{Child, Pages};
@@ -68,7 +69,7 @@ impl Draft {
     }
 
     /// The draft that leads from `before` to `after`, for a merge. It lists the changed chunks if the tensor kept its
-    /// id and did not shrink, and otherwise replaces the whole tensor.
+    /// id and its offset and did not shrink, and otherwise replaces the whole tensor.
     pub fn between(
         before: Option<TensorEntry>,
         after: Option<TensorEntry>,
@@ -77,10 +78,10 @@ impl Draft {
     ) -> Result<Self> {
         let mut draft = Draft { after, exclusive: true, accepts_same_change: true, ..Draft::new(before, space) };
         if let (Some(before), Some(after)) = (&draft.before, &mut draft.after)
-            && before.tensor_id == after.tensor_id
+            && (before.tensor_id, before.offset()) == (after.tensor_id, after.offset())
             && before.shape.iter().zip(&after.shape).all(|(old, new)| old <= new)
         {
-            for pair in scan::diff(&before.map, &after.map, pages) {
+            for pair in ChunkMap::of(before, pages).diff(&ChunkMap::of(after, pages)) {
                 let (old, new) = pair?;
                 if !same_cells(old.as_ref(), new.as_ref())
                     && let Some(entry) = old.as_ref().or(new.as_ref())
@@ -112,7 +113,7 @@ impl Draft {
             changed.unwrap_or_else(|| Change { before: committed.clone(), after: committed, base_bytes: 0 })
         };
 
-        let committed = entry.map.get_many(pages, origins)?;
+        let committed = ChunkMap::of(entry, pages).get_many(origins)?;
         let changed = self.changes.get_many(origins)?;
         Ok(committed.into_iter().zip(changed).map(state).collect())
     }
@@ -125,12 +126,12 @@ impl Draft {
         wanted: impl Fn(&Region) -> bool + Copy + 'a,
     ) -> Entries<'a> {
         let Some(tensor) = &self.after else { return Box::new(std::iter::empty()) };
-        let entries = overlaid(scan::select(&tensor.map, pages, wanted), self.changes.iter());
+        let entries = overlaid(ChunkMap::of(tensor, pages).select(wanted), self.changes.iter());
         Box::new(filtered(entries, move |entry| wanted(&entry.region())))
     }
 
-    /// In key order, the current entries with origins up to `high`. They begin with the last entry at or before
-    /// `low`, or with an earlier one.
+    /// In key order, the current entries of a CSF tensor with origins up to `high`. They begin with the last entry at
+    /// or before `low`, or with an earlier one.
     pub fn span<'a>(
         &self,
         pages: &'a dyn Pages<ChunkEntry>,
@@ -160,14 +161,25 @@ impl Draft {
         Ok(Box::new(overlaid(committed, changes)))
     }
 
+    /// Moves the changes back by `dropped`, by which the tensor's offset has grown, and forgets those before it.
+    pub fn shift_changes(&mut self, dropped: &Offset) -> Result<()> {
+        let changes = self.changes.iter();
+        self.changes.clear();
+        self.cleared.clear();
+        for item in changes {
+            let (key, Change { before, after, base_bytes }) = item?;
+            let Some(origin) = dropped.origin(&key) else { continue };
+            let seen = |entry: Option<Box<ChunkEntry>>| dropped.seen(*entry?).map(Box::new);
+            self.changes.insert(origin, Change { before: seen(before), after: seen(after), base_bytes })?;
+        }
+        Ok(())
+    }
+
     /// Whether the draft changes the catalog entry or touches any chunk.
     pub fn changes_anything(&self) -> bool {
         self.before != self.after || !self.changes.is_empty()
     }
 }
-
-/// A stream of a chunk map's entries, in key order.
-pub(crate) type Entries<'a> = Box<dyn Iterator<Item = Result<ChunkEntry>> + 'a>;
 
 /// The committed entries with the changes applied. Both streams are sorted by origin.
 fn overlaid(

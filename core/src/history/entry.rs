@@ -101,6 +101,11 @@ impl ChunkEntry {
         if self.low.is_empty() && !self.last.is_empty() { &self.last } else { &self.origin }
     }
 
+    /// The column `slot` of the chunk's rows, for an entry as the tensor with this `spec` sees it.
+    pub fn slot(&self, spec: &TensorSpec) -> i64 {
+        if self.low.is_empty() { spec.slot(self.row_origin()) } else { spec.slot(&spec.key(&self.origin)) }
+    }
+
     /// The entry of the same dense chunk at another origin. The chunk's rows stay as they are.
     pub fn moved_to(self, origin: Vec<u64>) -> Self {
         let last = if *self.row_origin() == origin { Vec::new() } else { self.row_origin().clone() };
@@ -209,16 +214,24 @@ impl TensorEntry {
         serde_json::from_str(&self.attributes).map_err(damaged)
     }
 
+    /// The offset of the chunk map's keys; empty if there is none. [`TensorEntry::spec`] refuses a malformed one.
+    pub fn offset(&self) -> Vec<u64> {
+        let attributes = self.attributes.contains(OFFSET_NOTE).then(|| self.parsed_attributes().ok()).flatten();
+        let note = attributes.and_then(|mut attributes| attributes.remove(OFFSET_NOTE));
+        note.and_then(|note| serde_json::from_value(note).ok()).unwrap_or_default()
+    }
+
     /// Whether steps along an axis were dropped or moved between this version of the tensor and `other`.
     pub fn has_other_steps_than(&self, other: &TensorEntry) -> Result<bool> {
         Ok(self.attributes != other.attributes && self.spec()?.step_ids != other.spec()?.step_ids)
     }
 
-    /// Whether the two tensors have the same attributes, apart from the note on dropped and moved steps.
+    /// Whether the two tensors have the same attributes, apart from the notes on dropped and moved steps.
     pub fn has_attributes_of(&self, other: &TensorEntry) -> Result<bool> {
         let without_ids = |entry: &TensorEntry| {
             let mut attributes = entry.parsed_attributes()?;
             attributes.remove(STEP_IDS_NOTE);
+            attributes.remove(OFFSET_NOTE);
             Ok::<_, ndlake_array::Error>(attributes)
         };
         Ok(self.attributes == other.attributes || without_ids(self)? == without_ids(other)?)
@@ -251,6 +264,7 @@ impl TensorEntry {
             Some(id) => vec![id.as_i64().unwrap_or(0); self.shape.len()],
             None => Vec::new(),
         };
+        let offset = attributes.remove(OFFSET_NOTE).map(serde_json::from_value).transpose().map_err(damaged)?;
 
         let spec = TensorSpec {
             dtype,
@@ -263,6 +277,7 @@ impl TensorEntry {
             codec,
             tolerance,
             step_ids,
+            offset: offset.unwrap_or_default(),
         };
         spec.check().map_err(damaged)?;
         if !self.map.is_sound() || rank_of(&self.map).is_some_and(|rank| rank != spec.shape.len()) {
@@ -283,6 +298,9 @@ const TOLERANCE_NOTE: &str = "_ndlake:tolerance";
 /// Every writer of format 1 compares this note to find conflicts.
 const STEP_IDS_NOTE: &str = "_ndlake:moved";
 
+/// For each axis, by how much the keys of the chunk map exceed the origins of their chunks.
+const OFFSET_NOTE: &str = "_ndlake:offset";
+
 /// The tensor's attributes, with notes for the parts of its description that have no field of their own.
 fn attributes_with_notes(spec: &TensorSpec) -> Attributes {
     let mut attributes = spec.attributes.clone();
@@ -297,6 +315,11 @@ fn attributes_with_notes(spec: &TensorSpec) -> Attributes {
         let is_one_id = spec.step_ids.iter().all(|&id| id == first);
         let ids: Value = if is_one_id { first.into() } else { spec.step_ids.clone().into() };
         attributes.insert(STEP_IDS_NOTE.to_owned(), ids);
+    }
+
+    attributes.remove(OFFSET_NOTE);
+    if !spec.offset.is_empty() {
+        attributes.insert(OFFSET_NOTE.to_owned(), spec.offset.clone().into());
     }
 
     if spec.has_open_cells() {

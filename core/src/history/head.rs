@@ -62,8 +62,7 @@ impl Commit {
     }
 
     pub fn is_expired(&self, version: VersionNumber) -> bool {
-        let index = self.expired.partition_point(|span| span.last < version);
-        self.expired.get(index).is_some_and(|span| span.first <= version)
+        Span::any_has(&self.expired, version)
     }
 
     /// Fails if `version` has expired.
@@ -71,11 +70,26 @@ impl Commit {
         if self.is_expired(version) { Err(Error::Expired(version.into())) } else { Ok(()) }
     }
 
-    /// Marks `versions` as expired, and joins spans that then touch.
-    pub fn expire(&mut self, versions: &[VersionNumber]) {
-        self.expired.extend(versions.iter().map(|&version| Span { first: version, last: version }));
-        self.expired.sort_by_key(|span| span.first);
-        self.expired.dedup_by(|next, span| {
+    /// The versions that have not expired, oldest first.
+    pub fn kept(&self) -> impl Iterator<Item = VersionNumber> + '_ {
+        let starts = std::iter::once(1).chain(self.expired.iter().map(|span| span.last.0 + 1));
+        let ends = self.expired.iter().map(|span| span.first.0).chain([self.latest.0 + 1]);
+        starts.zip(ends).flat_map(|(start, end)| start..end).map(VersionNumber)
+    }
+}
+
+impl Span {
+    /// Whether one of the sorted and disjoint `spans` has `version`.
+    pub fn any_has(spans: &[Span], version: VersionNumber) -> bool {
+        let index = spans.partition_point(|span| span.last < version);
+        spans.get(index).is_some_and(|span| span.first <= version)
+    }
+
+    /// Adds `versions` to sorted and disjoint `spans`, and joins those that then touch.
+    pub fn add_to(spans: &mut Vec<Span>, versions: &[VersionNumber]) {
+        spans.extend(versions.iter().map(|&version| Span { first: version, last: version }));
+        spans.sort_by_key(|span| span.first);
+        spans.dedup_by(|next, span| {
             let joins = next.first <= span.last.next();
             if joins {
                 span.last = span.last.max(next.last);

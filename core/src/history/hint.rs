@@ -3,7 +3,7 @@
 use super::entry::TensorEntry;
 use super::name::{group_key, split_name};
 use super::scan;
-use super::tree::{Child, Node, Pages};
+use super::tree::{Node, Pages};
 
 /// Only this many entries of a catalog are compared with the name, so that a miss stays cheap in a large lake.
 const SEARCHED: usize = 2000;
@@ -17,11 +17,7 @@ pub(crate) fn for_unknown_tensor(
     name: &str,
 ) -> Option<String> {
     let prefix = group_key(name);
-    let may_have_members = |child: &Child<String>, next: Option<&String>| {
-        (child.first < prefix || child.first.starts_with(&prefix)) && next.is_none_or(|next| *next > prefix)
-    };
-    let is_member = |entry: &TensorEntry| entry.name.starts_with(&prefix) && !entry.is_group();
-    let members = scan::walk(catalog, pages, may_have_members, is_member).map_while(Result::ok);
+    let members = scan::with_prefix(catalog, pages, &prefix).map_while(Result::ok).filter(|entry| !entry.is_group());
     if let Some(members) = listed(members.map(|entry| entry.name)) {
         return Some(format!("it is a group, so name one of its tensors: {members}"));
     }

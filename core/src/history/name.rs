@@ -33,6 +33,11 @@ pub(crate) fn group_key(group: &str) -> String {
     format!("{}/", group.trim_matches('/'))
 }
 
+/// What the names within a group begin with. The root group's name is empty, and so is its prefix.
+pub(crate) fn group_prefix(group: &str) -> String {
+    if group.trim_matches('/').is_empty() { String::new() } else { group_key(group) }
+}
+
 /// A pattern over tensor names. `*`, `?`, `[a-z]` and `{a,b}` stay inside one part of the path;
 /// `**` crosses parts. A tensor's own name, or that of a group around it, matches too.
 #[derive(Debug, Clone)]
@@ -48,6 +53,16 @@ impl Glob {
             Ok(glob) => Ok(Glob { text: pattern.trim_end_matches('/').to_owned(), matcher: glob.compile_matcher() }),
             Err(error) => fail!(Invalid, "cannot read the pattern {pattern:?}: {}", error.kind()),
         }
+    }
+
+    /// The text with which every matching name begins.
+    pub(crate) fn prefix(&self) -> &str {
+        self.text.split(['*', '?', '[', '{', '\\']).next().unwrap_or_default()
+    }
+
+    /// The innermost group that has all matching names.
+    pub fn group(&self) -> &str {
+        split_name(self.prefix()).0
     }
 
     /// Whether `name` matches.

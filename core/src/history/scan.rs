@@ -136,7 +136,12 @@ impl<T: Item> Frontier<T> {
 }
 
 /// Loads pages until each of two scans is at an entry or at its end. Pages that both have ahead are skipped unread.
-fn advance<T: Item>(old: &mut Frontier<T>, new: &mut Frontier<T>, pages: &dyn Pages<T>) -> Result<()> {
+fn advance<T: Item>(
+    old: &mut Frontier<T>,
+    new: &mut Frontier<T>,
+    pages: &dyn Pages<T>,
+    enter: Enter<'_, T>,
+) -> Result<()> {
     while old.is_at_page() || new.is_at_page() {
         let old_pages: HashSet<PageRef> = old.unloaded_pages().collect();
         let shared: HashSet<PageRef> = new.unloaded_pages().filter(|page| old_pages.contains(page)).collect();
@@ -151,8 +156,8 @@ fn advance<T: Item>(old: &mut Frontier<T>, new: &mut Frontier<T>, pages: &dyn Pa
         let mut old_nodes = load(pages, &refs)?;
         let new_nodes = old_nodes.split_off(old_taken.len());
 
-        new.put_back(&new_taken, new_nodes, &mut |_, _| true)?;
-        old.put_back(&old_taken, old_nodes, &mut |_, _| true)?;
+        new.put_back(&new_taken, new_nodes, enter)?;
+        old.put_back(&old_taken, old_nodes, enter)?;
     }
     Ok(())
 }
@@ -162,9 +167,10 @@ fn next_difference<T: Item>(
     old: &mut Frontier<T>,
     new: &mut Frontier<T>,
     pages: &dyn Pages<T>,
+    enter: Enter<'_, T>,
 ) -> Result<Option<EntryPair<T>>> {
     loop {
-        advance(old, new, pages)?;
+        advance(old, new, pages, enter)?;
 
         // Only the entries with the lowest key take part.
         let (old_entry, new_entry) = match (old.peek(), new.peek()) {
@@ -203,6 +209,20 @@ pub(crate) fn all<T: Item>(root: &Node<T>, pages: &dyn Pages<T>) -> Result<Vec<T
     walk(root, pages, |_, _| true, |_| true).collect()
 }
 
+/// The entries whose names begin with `prefix`. It reads only the pages that may have some.
+pub(crate) fn with_prefix<'a, T: Item<Key = String> + 'a>(
+    root: &Node<T>,
+    pages: &'a dyn Pages<T>,
+    prefix: &'a str,
+) -> Box<dyn Iterator<Item = Result<T>> + 'a> {
+    walk(root, pages, move |child, next| may_have(prefix, child, next), move |entry| entry.key().starts_with(prefix))
+}
+
+/// Whether a name that begins with `prefix` may be below `child`, whose next sibling begins with the name `next`.
+pub(crate) fn may_have(prefix: &str, child: &Child<String>, next: Option<&String>) -> bool {
+    (*child.first < *prefix || child.first.starts_with(prefix)) && next.is_none_or(|next| **next > *prefix)
+}
+
 /// The entries whose bounds pass `wanted`.
 pub(crate) fn select<'a, T: Item + 'a>(
     root: &Node<T>,
@@ -212,13 +232,23 @@ pub(crate) fn select<'a, T: Item + 'a>(
     walk(root, pages, move |child, _| wanted(&child.region()), move |entry| wanted(&entry.bounds()))
 }
 
+/// The entries that differ between two trees, in the pages that `enter` accepts.
+pub(crate) fn diff_where<'a, T: Item + 'a>(
+    old: &Node<T>,
+    new: &Node<T>,
+    pages: &'a dyn Pages<T>,
+    mut enter: impl FnMut(&Child<T::Key>, Option<&T::Key>) -> bool + 'a,
+) -> Box<dyn Iterator<Item = Result<EntryPair<T>>> + 'a> {
+    let mut old = Frontier::new(old, &mut enter);
+    let mut new = Frontier::new(new, &mut enter);
+    Box::new(std::iter::from_fn(move || next_difference(&mut old, &mut new, pages, &mut enter).transpose()))
+}
+
 /// The entries that differ between two trees. Pages that the trees share are mostly skipped unread.
 pub(crate) fn diff<'a, T: Item + 'a>(
     old: &Node<T>,
     new: &Node<T>,
     pages: &'a dyn Pages<T>,
 ) -> Box<dyn Iterator<Item = Result<EntryPair<T>>> + 'a> {
-    let mut old = Frontier::new(old, &mut |_, _| true);
-    let mut new = Frontier::new(new, &mut |_, _| true);
-    Box::new(std::iter::from_fn(move || next_difference(&mut old, &mut new, pages).transpose()))
+    diff_where(old, new, pages, |_, _| true)
 }

@@ -47,6 +47,19 @@ pub(crate) trait Pages<T: Item> {
     fn at_once(&self) -> usize;
 }
 
+/// Loads one page at a time, for a search that will likely end at the first.
+pub(crate) struct Singly<'a, T>(pub &'a dyn Pages<T>);
+
+impl<T: Item> Pages<T> for Singly<'_, T> {
+    fn load(&self, pages: &[PageRef]) -> Result<Vec<Arc<Node<T>>>> {
+        self.0.load(pages)
+    }
+
+    fn at_once(&self) -> usize {
+        1
+    }
+}
+
 /// Like [`Pages::load`], but does nothing if no page is asked for.
 pub(crate) fn load<T: Item>(pages: &dyn Pages<T>, refs: &[PageRef]) -> Result<Vec<Arc<Node<T>>>> {
     if refs.is_empty() { Ok(Vec::new()) } else { pages.load(refs) }
@@ -162,6 +175,41 @@ impl<T: Item> Node<T> {
             let level: Vec<_> =
                 nodes.iter().zip(batch).map(|(node, (_, indices))| (&**node, indices.clone())).collect();
             Node::descend(&level, pages, keys, depth + 1, found)?;
+        }
+        Ok(())
+    }
+
+    /// For each of the `sought` pages, which are in key order, whether it is below this node.
+    pub fn has_pages(&self, pages: &dyn Pages<T>, sought: &[&Child<T::Key>]) -> Result<Vec<bool>> {
+        let mut found = vec![false; sought.len()];
+        self.find_pages(pages, sought, Vec::from_iter(0..sought.len()), 0, &mut found)?;
+        Ok(found)
+    }
+
+    /// Sets `found` for those of the `sought` pages at `indices` that lie on the path to their own first key.
+    fn find_pages(
+        &self,
+        pages: &dyn Pages<T>,
+        sought: &[&Child<T::Key>],
+        indices: Vec<usize>,
+        depth: usize,
+        found: &mut [bool],
+    ) -> Result<()> {
+        check_depth(depth)?;
+        let mut below: Vec<(PageRef, Vec<usize>)> = Vec::new();
+        for index in indices {
+            let Some(child) = self.pages.get(self.child_for(&sought[index].first)) else { continue };
+            match below.last_mut() {
+                _ if child.page == sought[index].page => found[index] = true,
+                // It is too small to have the page, so a search for an inner page does not read a leaf.
+                _ if child.count < sought[index].count => {}
+                Some((page, indices)) if *page == child.page => indices.push(index),
+                _ => below.push((child.page, vec![index])),
+            }
+        }
+        let nodes = load(pages, &Vec::from_iter(below.iter().map(|(page, _)| *page)))?;
+        for (node, (_, indices)) in nodes.iter().zip(below) {
+            node.find_pages(pages, sought, indices, depth + 1, found)?;
         }
         Ok(())
     }

@@ -1,16 +1,18 @@
-//! Rewrites the rows of chunks for compaction, in the process that made the plan or in a worker. A chunk's rows are
-//! either re-encoded or copied as they are.
+//! Rewrites the rows of chunks for compaction, in the process that made the plan or in a worker. Each row is dropped,
+//! re-encoded ("recoded") or copied as it is.
 //!
-//! A row is unused if no unexpired version refers to it, and at the head if the newest version of `main` does. A link
-//! is a row that refers to cells in files outside the lake, and to materialize it is to copy those cells in.
+//! A row is at the head if the newest version of `main` uses it. A link is a row that refers to cells in files outside
+//! the lake, and to materialize it is to copy those cells in.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
-use ndlake_array::Result;
+use ndlake_array::{Result, fail};
 
-use super::census::{RowUse, Specs};
-use super::inventory::ChunkRows;
+use super::fate::Fate;
+use super::inventory::{ChunkRows, StoredRow};
 use super::links::LinkAction;
+use super::parts::Specs;
 use super::plan::Plan;
 use super::recode::Recoder;
 use crate::chunk::coder::Coder;
@@ -27,13 +29,15 @@ use ndlake_runtime::parallel;
 
 /// What compaction does to one chunk.
 pub(super) struct ChunkRewrite {
-    /// The chunk, with only those of its stored rows that lie in files to be replaced.
     pub chunk: ChunkRows,
     pub kind: FileKind,
-    /// Whether the rows are re-encoded, and the unused ones dropped. Otherwise all are copied.
-    pub recode: bool,
     /// The rows to write, in their new order.
     pub rows: Vec<RowId>,
+    /// Those of `rows` that are recoded.
+    pub recoded: BTreeSet<RowId>,
+    pub dropped: BTreeSet<RowId>,
+    /// A whole row that stays as it is, and on which the recoded rows may stand.
+    pub anchor: Option<RowId>,
     /// The rough cost of the rewrite, in bytes.
     pub weight: u64,
 }
@@ -44,42 +48,55 @@ enum WriteOrder {
     /// Rows at the head come first, oldest first. There are several if a tensor was copied or written like another. The
     /// oldest is then stored whole, and the others may be deltas on it.
     AtHead(RowId),
-    /// Then come the other rows, newest first, and the unused ones last.
-    Behind(Reverse<(Option<RowUse>, RowId)>),
+    /// Then come the other rows, newest first.
+    Behind(Reverse<RowId>),
 }
 
 impl ChunkRewrite {
     /// The rewrite of each chunk that has rows in the plan's chosen files, in key order.
-    pub fn all<'a>(plan: &'a Plan<'_>) -> impl Iterator<Item = Result<ChunkRewrite>> + 'a {
-        let chunks = plan.inventory.chunks(plan.census);
-        chunks.filter_map(|chunk| chunk.map(|chunk| ChunkRewrite::of(plan, chunk)).transpose())
+    pub fn all<'a>(plan: &'a Plan<'_>, specs: &'a Specs) -> impl Iterator<Item = Result<ChunkRewrite>> + 'a {
+        plan.inventory.chunks().filter_map(|chunk| chunk.map(|chunk| ChunkRewrite::of(plan, specs, chunk)).transpose())
     }
 
     pub fn weight(&self) -> u64 {
         self.weight
     }
 
-    /// `None` if the chunk has no row in a chosen file.
-    fn of(plan: &Plan<'_>, mut chunk: ChunkRows) -> Option<ChunkRewrite> {
-        let recode = plan.recodes(&chunk);
-        chunk.stored.retain(|row| plan.chosen[row.file_index].is_some());
-        let kind = plan.inventory.live_file(chunk.stored.first()?.file_index).kind?;
-
-        let ids = chunk.stored.iter().map(|row| row.header().id());
-        let mut rows: Vec<RowId> = ids.filter(|id| !recode || chunk.uses.contains_key(id)).collect();
-        rows.sort_by_key(|id| match chunk.uses.get(id) {
-            Some(row_use) if row_use.at_head => WriteOrder::AtHead(*id),
-            row_use => WriteOrder::Behind(Reverse((row_use.copied(), *id))),
-        });
-        rows.dedup();
-
-        let weight = chunk.stored.iter().map(|row| plan.scope.links.weight(row.header())).sum();
-        Some(ChunkRewrite { chunk, kind, recode, rows, weight })
+    /// Whether a writer's new delta for the chunk could stand on a row that is no longer as it was.
+    pub fn changes_rows(&self) -> bool {
+        !self.dropped.is_empty() || !self.recoded.is_empty()
     }
 
-    /// What to fetch for the row `id`: its whole chain to re-encode it, or the row alone to copy it.
+    /// `None` if the chunk has no row in a chosen file.
+    fn of(plan: &Plan<'_>, specs: &Specs, chunk: ChunkRows) -> Option<ChunkRewrite> {
+        let chosen = || chunk.stored.iter().filter(|row| plan.is_chosen(row));
+        let kind = plan.inventory.live_file(chosen().next()?.file_index).kind?;
+        let Fate { dropped, recoded, .. } = Fate::of(&chunk, plan.scope, specs, |row| plan.is_chosen(row));
+
+        let mut rows = Vec::from_iter(chosen().map(|row| row.header().id()).filter(|id| !dropped.contains(id)));
+        rows.sort_by_key(
+            |&id| if chunk.need(id).at_head { WriteOrder::AtHead(id) } else { WriteOrder::Behind(Reverse(id)) },
+        );
+        rows.dedup();
+
+        let staying =
+            chunk.used().map(StoredRow::header).filter(|row| !recoded.is_empty() && !recoded.contains(&row.id()));
+        let whole = staying.filter(|row| row.chain.is_empty() && !row.codec.is_link()).map(|row| row.id());
+        let anchor = whole.max_by_key(|&id| (chunk.need(id).at_head, id));
+
+        let anchor_weight = anchor.and_then(|id| chunk.find(id)).map_or(0, |row| row.header().size);
+        let weight = anchor_weight + chosen().map(|row| plan.scope.links.weight(row.header())).sum::<u64>();
+        Some(ChunkRewrite { chunk, kind, rows, recoded, dropped, anchor, weight })
+    }
+
+    /// The rows to fetch: the anchor, and then those to write.
+    fn fetched(&self) -> impl Iterator<Item = RowId> + '_ {
+        self.anchor.into_iter().chain(self.rows.iter().copied())
+    }
+
+    /// What to fetch for the row `id`: its whole chain to recode it, or else the row alone.
     fn chain_to_fetch(&self, id: RowId) -> Result<Chain> {
-        if self.recode {
+        if self.recoded.contains(&id) {
             follow_bases(id, |id| Ok(self.chunk.find(id).cloned()))?.or_else(|_| missing_row())
         } else {
             self.chunk.find(id).map_or_else(missing_row, |row| Ok(vec![row.clone()]))
@@ -87,44 +104,54 @@ impl ChunkRewrite {
     }
 }
 
-/// Gives `push` the new rows of some chunks, each chunk's side by side.
+/// Gives `push` the new rows of some chunks, each chunk's side by side, and each with the index of its rewrite.
 pub(super) fn write_rows(
     table: &DeltaTable,
     specs: &Specs,
     links: LinkAction<'_>,
     rewrites: &[ChunkRewrite],
-    push: impl FnMut(FileKind, PackedRow) -> Result<()>,
+    push: impl FnMut(usize, PackedRow) -> Result<()>,
 ) -> Result<()> {
-    // One chain is fetched for each row to write. `first_chains` says where each chunk's begin.
+    // `first_chains` says where each chunk's chains begin.
     let mut chains = Vec::new();
     let mut first_chains = Vec::with_capacity(rewrites.len());
     for rewrite in rewrites {
         first_chains.push(chains.len());
-        chains.extend(rewrite.rows.iter().map(|&id| rewrite.chain_to_fetch(id)));
+        chains.extend(rewrite.fetched().map(|id| rewrite.chain_to_fetch(id)));
     }
     let fetch = Fetch::new(table, chains);
-    let materializes = matches!(links, LinkAction::Materialize);
     let wanted = rewrites.iter().flat_map(|rewrite| {
-        let spec = specs.by_id.get(&rewrite.chunk.tensor_id()).filter(|_| rewrite.recode && materializes);
-        rewrite.rows.iter().map(move |_| Some(WantedCells { spec: spec?, only: None }))
+        let spec = specs.by_id.get(&rewrite.chunk.key.0);
+        rewrite
+            .fetched()
+            .map(move |id| Some(WantedCells { spec: spec.filter(|_| rewrite.recoded.contains(&id))?, only: None }))
     });
     let follower = LinkFollower::new(table, &fetch, wanted);
 
     let features = features::allowed(&table.state());
     let rewrite_chunk = |index: usize, emit: &mut dyn FnMut(PackedRow) -> Result<()>| {
-        let ChunkRewrite { chunk, recode, rows, .. } = &rewrites[index];
+        let ChunkRewrite { chunk, recoded, rows, anchor, .. } = &rewrites[index];
         let (tensor_id, origin) = &chunk.key;
-        let spec = specs.by_id.get(tensor_id).filter(|_| *recode);
-        let mut recoder = spec.map(|spec| {
-            Recoder::new(Coder { spec, origin }, rows.len(), &features, table.chain_factor(), 2 * table.batch_bytes())
+        let mut chains = (first_chains[index]..).map(|number| follower.take(number));
+        let mut recoder = specs.by_id.get(tensor_id).filter(|_| !recoded.is_empty()).map(|spec| {
+            Recoder::new(
+                Coder { spec, origin },
+                recoded.len(),
+                &features,
+                table.chain_factor(),
+                2 * table.batch_bytes(),
+            )
         });
-        for (offset, id) in rows.iter().enumerate() {
+        if let (Some((&id, chain)), Some(recoder)) = (anchor.iter().zip(&mut chains).next(), &mut recoder) {
+            recoder.stand_on(&chain?, chunk.need(id))?;
+        }
+
+        for (id, chain) in rows.iter().zip(chains) {
             check_interrupt()?;
-            let chain = follower.take(first_chains[index] + offset)?;
-            let has_cells = materializes || !chain[0].header.codec.is_link();
             let row = match &mut recoder {
-                Some(recoder) if has_cells => recoder.next(&chain, chunk.uses[id])?,
-                _ => links.repack(&chain[0])?,
+                _ if !recoded.contains(id) => links.repack(&chain?[0])?,
+                Some(recoder) => recoder.next(&chain?, chunk.need(*id))?,
+                None => fail!(Damaged, "no kept version describes the tensor of a row that is in use"),
             };
             table.meter().bytes_processed.add(row.header.size);
             emit(row)?;
@@ -139,7 +166,7 @@ fn push_in_order(
     table: &DeltaTable,
     rewrites: &[ChunkRewrite],
     rewrite_chunk: impl Fn(usize, &mut dyn FnMut(PackedRow) -> Result<()>) -> Result<()> + Sync,
-    mut push: impl FnMut(FileKind, PackedRow) -> Result<()>,
+    mut push: impl FnMut(usize, PackedRow) -> Result<()>,
 ) -> Result<()> {
     // The last chunk is the one that filled the batch, and its history may be of any size. If it is too large to
     // buffer, it goes straight to the file after the others.
@@ -153,13 +180,13 @@ fn push_in_order(
         Ok(rows)
     })?;
 
-    for (rewrite, rows) in rewrites.iter().zip(buffered) {
+    for (index, rows) in buffered.into_iter().enumerate() {
         for row in rows {
-            push(rewrite.kind, row)?;
+            push(index, row)?;
         }
     }
-    if let Some(rewrite) = huge {
-        rewrite_chunk(rewrites.len() - 1, &mut |row| push(rewrite.kind, row))?;
+    if huge.is_some() {
+        rewrite_chunk(rewrites.len() - 1, &mut |row| push(rewrites.len() - 1, row))?;
     }
     Ok(())
 }

@@ -6,15 +6,21 @@
 //!
 //! A kept version is one that has not expired. A link is a row that refers to cells in files outside the lake.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use ndlake_array::{Error, Result, fail};
 
-use super::census::{Census, ChunkKey};
+use super::census::Census;
 use super::chunk_rewrite::{ChunkRewrite, write_rows};
+use super::fate::Scope;
+use super::ledger::{self, Kept, Ledger, Role};
 use super::links::{LinkAction, Relocation};
-use super::plan::{Plan, Scope};
+use super::metadata_files::MetadataPlan;
+use super::needs::Marker;
+use super::parts::{ChunkKey, Specs};
+use super::plan::{Plan, is_small};
+use super::streams::Sorter;
 use super::sweep::{CommittedStep, Sweep, SweepOutcome};
 use super::tasks::{Workers, distribute};
 use crate::delta::features;
@@ -25,14 +31,12 @@ use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::head::Commit;
 use crate::history::ids::VersionNumber;
-use crate::history::record::Record;
 use crate::history::version::{At, MAIN};
 use crate::metadata::attempt::{FileChanges, Step};
 use crate::metadata::housekeeping::write_checkpoint;
 use crate::metadata::names::{self, RefKind};
-use crate::metadata::records;
-use crate::metadata::rewrite::{files_to_rewrite, is_needed, rewrite};
-use crate::stream::{batched, batches};
+use crate::metadata::{ancestry, records};
+use crate::stream::{batched, filtered};
 
 /// How to compact.
 #[derive(Debug, Clone, Default)]
@@ -45,6 +49,9 @@ pub struct CompactOptions {
     pub link: Option<Vec<At>>,
     /// Copy the cells of linked files into the lake.
     pub materialize: bool,
+    /// Look at the whole lake, whatever earlier runs have remembered, and rewrite every file that could be improved. By
+    /// default a run costs about what has changed since the last one.
+    pub full: bool,
 }
 
 /// What compaction did, or would do.
@@ -110,8 +117,8 @@ fn rewrite_in_steps(
     workers: Option<&dyn Workers>,
 ) -> Result<CompactReport> {
     let mut report = CompactReport::default();
-    let tidy = !matches!(links, LinkAction::Relocate(_));
-    match rewrite_files(lake, options, tidy, links, workers, &mut report) {
+    let job = Job { options, tidy: !matches!(links, LinkAction::Relocate(_)), links, workers };
+    match rewrite_files(lake, job, None, &mut report) {
         Err(error) if report.files_removed > 0 && !options.dry_run => Err(error.after(format!(
             "the steps that rewrote {} files are committed, and the next run goes on from there",
             report.files_removed
@@ -133,24 +140,51 @@ fn in_rounds(table: &DeltaTable, mut round: impl FnMut() -> Result<bool>) -> Res
     Ok(false)
 }
 
-/// Rewrites data and metadata files, and adds to `report` as it commits. With `tidy` it merges small files and improves
-/// chains of deltas. Without, it only drops what no kept version needs, and applies `links`.
+/// What a rewrite of the files is asked to do.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub options: &'a CompactOptions,
+    /// Whether to merge small files and improve chains of deltas. Without, it only drops what no kept version needs, and
+    /// applies `links`.
+    pub tidy: bool,
+    pub links: LinkAction<'a>,
+    pub workers: Option<&'a dyn Workers>,
+}
+
+/// Rewrites data and metadata files, and adds to `report` as it commits. It goes on from `census` if there is one.
 pub(super) fn rewrite_files(
     lake: &Lake,
-    options: &CompactOptions,
-    tidy: bool,
-    links: LinkAction<'_>,
-    workers: Option<&dyn Workers>,
+    job: Job<'_>,
+    census: Option<Census>,
     report: &mut CompactReport,
 ) -> Result<()> {
+    let table = &*lake.table;
     lake.housekeeper.wait();
+    records::current_commit(table)?;
+    let census = match census {
+        Some(census) => census,
+        None if job.options.full || job.links.changes_links() => Census::of(table, Ledger::default())?,
+        None => Census::resume(table, ledger::PATH)?,
+    };
+
     let mut compaction =
-        Compaction { lake, options, tidy, links, workers, report, census: None, busy: HashSet::new(), collisions: 0 };
-    let is_data_done = in_rounds(&lake.table, || compaction.data_round())?;
-    let is_metadata_done = in_rounds(&lake.table, || compaction.metadata_round())?;
+        Compaction { lake, job, report, census, busy: HashSet::new(), collisions: 0, has_dead_pages: true };
+    let is_data_done = in_rounds(table, || compaction.data_round())?;
+    let is_metadata_done = in_rounds(table, || compaction.metadata_round())?;
+    let Compaction { census, has_dead_pages, .. } = compaction;
     report.incomplete |= !(is_data_done && is_metadata_done);
+    if job.options.dry_run {
+        return Ok(());
+    }
+
+    if !has_dead_pages {
+        if census.is_full {
+            ancestry::remember(table)?;
+        }
+        census.save(table)?;
+    }
     if report.files_added > 0 {
-        write_checkpoint(&lake.table)?;
+        write_checkpoint(table)?;
     }
     Ok(())
 }
@@ -158,147 +192,210 @@ pub(super) fn rewrite_files(
 /// What a compaction carries from one round to the next.
 struct Compaction<'a> {
     lake: &'a Lake,
-    options: &'a CompactOptions,
-    tidy: bool,
-    links: LinkAction<'a>,
-    workers: Option<&'a dyn Workers>,
+    job: Job<'a>,
     report: &'a mut CompactReport,
-    /// The last census, and the commit that it was taken at, with the fields that do not affect a census zeroed.
-    census: Option<(Commit, Arc<Census>)>,
+    census: Census,
     /// The chunks on which writers stored deltas while an earlier round re-encoded them.
     busy: HashSet<ChunkKey>,
     /// The number of rounds that stopped because of such deltas.
     collisions: usize,
+    /// Whether the census may know of pages that are garbage and still stored.
+    has_dead_pages: bool,
 }
 
-/// The lake as a round finds it.
-struct Survey {
-    state: Arc<LogState>,
-    head: Arc<Commit>,
-    census: Arc<Census>,
+/// Turns damage into [`Error::Stale`] if something has expired since `kept`, which may explain it.
+fn unless_more_expired<T>(table: &DeltaTable, kept: &Kept, result: Result<T>) -> Result<T> {
+    if matches!(result, Err(Error::Damaged(_))) && !kept.is_current(table)? {
+        fail!(Stale, "versions expired during compaction");
+    }
+    result
 }
 
 impl Compaction<'_> {
-    /// Looks at the current state. The last census is used again if the history has not changed.
-    fn survey(&mut self) -> Result<Survey> {
+    /// The lake as a round finds it.
+    fn survey(&self) -> Result<(Arc<LogState>, Kept)> {
         let (state, head) = records::head(&self.lake.table)?;
-        if !self.options.dry_run {
+        if !self.job.options.dry_run {
             features::check_writable(&state)?;
         }
-        let history = Commit { sequence: 0, epoch: 0, vacuum_cutoff: 0, ..(*head).clone() };
-        let reusable = self.census.take().filter(|(taken_at, _)| *taken_at == history);
-        let census = match reusable {
-            Some((_, census)) => census,
-            None => Arc::new(self.take_census(&head)?),
-        };
-        self.census = Some((history, census.clone()));
-        Ok(Survey { state, head, census })
+        Ok((state, Kept::at(&self.lake.table, head)?))
     }
 
-    fn take_census(&self, head: &Commit) -> Result<Census> {
+    /// The versions that get skip links, each with its time in microseconds.
+    fn linked_versions(&self, head: &Commit) -> Result<BTreeMap<VersionNumber, i64>> {
         let table = &*self.lake.table;
-        let skip_link_versions: Vec<VersionNumber> = match &self.options.link {
+        let mut numbers: Vec<VersionNumber> = match &self.job.options.link {
             Some(versions) => versions.iter().map(|at| names::resolve(table, head, at)).collect::<Result<_>>()?,
             None => {
                 let tags = names::refs(table, head)?.into_iter().filter(|name| name.kind == RefKind::Tag);
                 tags.map(|tag| VersionNumber(tag.version)).collect()
             }
         };
-        match Census::take(table, head, Some(head.tip(MAIN)?), &skip_link_versions) {
-            Err(Error::Damaged(_)) if records::current_commit(table)?.expired != head.expired => {
-                Err(Error::Stale("versions expired during compaction".into()))
-            }
-            census => census,
-        }
+        numbers.retain(|&number| !head.is_expired(number));
+
+        let mut linked = self.census.ledger.linked.clone();
+        let wanted = HashSet::<&VersionNumber>::from_iter(&numbers);
+        linked.retain(|number, _| wanted.contains(number));
+        numbers.retain(|number| !linked.contains_key(number));
+        let new = records::some_versions(table, head, &numbers)?;
+        linked.extend(new.iter().map(|version| (version.id(), version.time.timestamp_micros())));
+        Ok(linked)
     }
 
     /// Rewrites data files. Returns true if no further round is needed.
     fn data_round(&mut self) -> Result<bool> {
         /// After this many collisions with writers, rows are only copied, which no writer can disturb.
         const RECODE_ATTEMPTS: usize = 3;
-        let Survey { state, head, census } = self.survey()?;
-        if self.links.changes_links() {
+        let table = &*self.lake.table;
+        let Job { options, tidy, links, .. } = self.job;
+        let (state, kept) = self.survey()?;
+        if links.changes_links() {
             check_may_drop_rows(&state)?;
         }
         let may_drop = !is_append_only(&state);
+        let busy = self.busy.clone();
         let may_recode = may_drop && self.collisions < RECODE_ATTEMPTS;
-        let scope = Scope { links: self.links, tidy: self.tidy, busy: may_recode.then_some(&self.busy) };
-        let plan = Plan::new(&self.lake.table, &state, &census, scope)?;
-        let lost = if may_drop { &plan.inventory.lost[..] } else { &[] };
+        let scope = Scope { links, tidy, full: options.full, busy: may_recode.then_some(&busy) };
+        let linked = self.linked_versions(&kept.head)?;
+        let plan = self.census.update(table, &state, &kept, |census| {
+            Plan::new(&state, Marker { table, kept: &kept, census, linked: &linked }, scope)
+        });
+        let plan = unless_more_expired(table, &kept, plan)?;
+        let lost = if may_drop { self.census.lost.clone() } else { Vec::new() };
 
-        let report = &mut *self.report;
-        if self.options.dry_run {
-            estimate(&self.lake.table, &plan, lost, report)?;
+        if options.dry_run {
+            self.report.count_files(&lost, &[]);
+            estimate(table, &plan, &self.census.specs, self.report)?;
             return Ok(true);
         }
         if !lost.is_empty() {
-            remove_lost_files(self.lake, lost)?;
-            report.count_files(lost, &[]);
+            remove_lost_files(self.lake, &lost)?;
+            self.report.count_files(&lost, &[]);
             return Ok(false);
         }
-        if plan.chosen_files().next().is_none() {
-            return Ok(true);
-        }
 
-        let count_step = &mut |step: CommittedStep<'_>| {
-            report.count_files(&step.files.remove, &step.files.add);
-            report.chunks_recoded += step.chunks_recoded;
-            report.rows_dropped += step.rows_dropped;
-        };
-        let outcome = match self.workers {
-            Some(workers) => distribute(self.lake, &plan, head.vacuum_cutoff, workers, count_step)?,
-            None => Sweep::new(self.lake, &plan, head.vacuum_cutoff).run(count_step)?,
-        };
-        match outcome {
-            // Each step may leave a small file, and a further round merges those.
-            SweepOutcome::Done(commits) => Ok(commits <= 1 || !self.tidy),
+        let mut steps = Vec::new();
+        let outcome = self.carry_out(&plan, kept.head.vacuum_cutoff, &mut steps);
+        let is_tidy = tidy && may_recode && busy.is_empty() && matches!(outcome, Ok(SweepOutcome::Done(_)));
+        self.note_steps(steps, is_tidy)?;
+        match outcome? {
+            SweepOutcome::Done(commits) => {
+                self.note_done(scope, is_tidy.then_some((kept.head.tip(MAIN)?, linked)))?;
+                // Each step may leave a small file, and a further round merges those.
+                Ok(commits <= 1 || !tidy)
+            }
             SweepOutcome::Disturbed(chunks) => {
                 self.busy.extend(chunks);
                 self.collisions += 1;
-                report.incomplete = true;
+                self.report.incomplete = true;
                 Ok(false)
             }
         }
     }
 
+    fn carry_out(&self, plan: &Plan<'_>, vacuum_cutoff: i64, steps: &mut Vec<CommittedStep>) -> Result<SweepOutcome> {
+        let Census { ledger, specs, .. } = &self.census;
+        match self.job.workers {
+            _ if plan.chosen().next().is_none() => Ok(SweepOutcome::Done(0)),
+            Some(workers) => distribute(self.lake, plan, specs, vacuum_cutoff, workers, steps),
+            None => {
+                let sorter =
+                    Sorter::new(plan, |index| ledger.role(plan.inventory.live_file(index)) == Some(Role::Apart));
+                Sweep::new(self.lake, plan, specs, sorter, vacuum_cutoff).run(steps)
+            }
+        }
+    }
+
+    /// Adds committed steps to the report and the ledger. With `is_tidy`, they have done all that was to be improved.
+    fn note_steps(&mut self, steps: Vec<CommittedStep>, is_tidy: bool) -> Result<()> {
+        for CommittedStep { removed, added, chunks_recoded, rows_dropped } in &steps {
+            self.report.count_files(removed, &Vec::from_iter(added.iter().map(|(file, _)| file.clone())));
+            self.report.chunks_recoded += chunks_recoded;
+            self.report.rows_dropped += rows_dropped;
+        }
+
+        let ledger = &mut self.census.ledger;
+        let is_fresh = |file: &Arc<LiveFile>| ledger.role(file) == Some(Role::Fresh);
+        let has_fresh_rows = !is_tidy && steps.iter().flat_map(|step| &step.removed).any(is_fresh);
+        if is_tidy {
+            ledger.cool_down();
+        }
+        let has_several = steps.len() > 1;
+        for mut step in steps {
+            for (file, role) in &mut step.added {
+                let is_leftover = has_several && is_small(file);
+                if *role != Role::Apart && (has_fresh_rows || is_leftover) {
+                    *role = Role::Fresh;
+                }
+            }
+            self.census.replace_files(&self.lake.table, &step.removed, &step.added)?;
+        }
+        Ok(())
+    }
+
+    /// Notes that a plan has been carried out. If it has left nothing to improve, `tidied` has the head and the linked
+    /// versions that it was made for.
+    fn note_done(
+        &mut self,
+        scope: Scope<'_>,
+        tidied: Option<(VersionNumber, BTreeMap<VersionNumber, i64>)>,
+    ) -> Result<()> {
+        let census = &mut self.census;
+        let left = filtered(census.garbage.iter(), |((chunk, _), _)| !scope.may_recode(chunk));
+        census.garbage.clear();
+        census.reused.clear();
+        for item in left {
+            let (key, slot) = item?;
+            census.garbage.insert(key, slot)?;
+        }
+        if let Some((tip, linked)) = tidied {
+            census.ledger.tidied = Some(tip);
+            census.ledger.linked = linked;
+            census.ledger.touched.clear();
+        }
+        Ok(())
+    }
+
     /// Rewrites metadata files without the records that no kept version needs. Returns true, since one round is enough.
     fn metadata_round(&mut self) -> Result<bool> {
-        const STEP_BYTES: u64 = 64 << 20;
-        const COMMIT_ATTEMPTS: u32 = 200;
         self.lake.housekeeper.wait();
         let table = &*self.lake.table;
-        let Survey { state, head, census } = self.survey()?;
-        let keeps_all = is_append_only(&state);
-        let keep = |record: &Record| keeps_all || is_needed(record, &head, &census.pages);
+        let Job { options, tidy, .. } = self.job;
+        let (state, kept) = self.survey()?;
+        let plan = self
+            .census
+            .update(table, &state, &kept, |census| MetadataPlan::new(table, &state, census, tidy, options.full));
+        let plan = unless_more_expired(table, &kept, plan)?;
 
-        for files in batches(&files_to_rewrite(table, &state, keep, self.tidy)?, STEP_BYTES, |file| file.size()) {
-            if self.options.dry_run {
-                self.report.count_files(&files.iter().copied().cloned().collect::<Vec<_>>(), &[]);
+        self.has_dead_pages = true;
+        for batch in &plan.batches {
+            if options.dry_run {
+                self.report.count_files(&batch.files, &[]);
             } else {
-                let FileChanges { add, remove, .. } = rewrite(table, files, head.vacuum_cutoff, keep, COMMIT_ATTEMPTS)?;
+                let FileChanges { add, remove, .. } = batch.rewrite(table, &state, &kept.head, &mut self.census)?;
                 table.meter().commits.add(1);
                 self.report.count_files(&remove, &add);
             }
         }
+        self.has_dead_pages = plan.leaves_garbage;
         Ok(true)
     }
 }
 
 /// The dry run of a plan: fills in `report`, and encodes the rows without storing them to learn their size.
-fn estimate(table: &DeltaTable, plan: &Plan<'_>, lost: &[Arc<LiveFile>], report: &mut CompactReport) -> Result<()> {
-    let removed: Vec<Arc<LiveFile>> = plan.chosen_files().chain(lost).cloned().collect();
-    report.count_files(&removed, &[]);
-    report.chunks_recoded = plan.chunks_recoded;
-    report.rows_dropped = plan.rows_dropped;
-
-    if plan.scope.tidy || plan.scope.links.changes_links() {
-        for rewrites in batched(ChunkRewrite::all(plan), table.batch_bytes(), ChunkRewrite::weight) {
-            write_rows(table, &plan.census.specs, plan.scope.links, &rewrites?, |_, row| {
-                report.bytes_added += row.header.size;
-                Ok(())
-            })?;
-        }
+fn estimate(table: &DeltaTable, plan: &Plan<'_>, specs: &Specs, report: &mut CompactReport) -> Result<()> {
+    report.count_files(&Vec::from_iter(plan.chosen_files().cloned()), &[]);
+    let mut step = CommittedStep::default();
+    for rewrites in batched(ChunkRewrite::all(plan, specs), table.batch_bytes(), ChunkRewrite::weight) {
+        let rewrites = rewrites?;
+        rewrites.iter().for_each(|rewrite| step.count(plan, rewrite));
+        write_rows(table, specs, plan.scope.links, &rewrites, |_, row| {
+            report.bytes_added += row.header.size;
+            Ok(())
+        })?;
     }
+    report.chunks_recoded = step.chunks_recoded;
+    report.rows_dropped = step.rows_dropped;
     Ok(())
 }
 

@@ -25,7 +25,11 @@ fn checkpoint_version(object: &Object) -> Option<i64> {
 /// Whether `object` is an abandoned temporary file of ours. A file that a writer is about to publish is only moments
 /// old.
 fn is_leftover(object: &Object, cutoff: i64) -> bool {
-    let random = object.path.strip_prefix("_delta_log/.").and_then(|name| name.strip_suffix(".tmp"));
+    let random = object
+        .path
+        .strip_prefix("_delta_log/.")
+        .or(object.path.strip_prefix("_ndlake/."))
+        .and_then(|name| name.strip_suffix(".tmp"));
     random.is_some_and(|random| random.len() == 16 && u64::from_str_radix(random, 16).is_ok())
         && object.stamp.modified < cutoff - 60 * SECOND
 }

@@ -1,137 +1,159 @@
-//! Decides which chunks compaction re-encodes ("recodes"), and which files it rewrites. The other rows of those files
-//! are copied as they are.
+//! Decides which data files a round of compaction rewrites. Settled rows are not rewritten for the sake of a small
+//! neighbour: a large file stays unless it has garbage, or a good share of it would be re-encoded.
 //!
-//! The weight of a row is a rough cost of rewriting it, in bytes. A row is unused if no kept (unexpired) version refers
-//! to it, and at the head if the newest version of `main` does. A row's `chain` lists the rows that must be decoded
-//! before it. A link is a row that refers to cells in files outside the lake.
+//! The weight of a row is a rough cost of rewriting it, in bytes. A link is a row that refers to cells in files outside
+//! the lake.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ndlake_array::Result;
 
-use super::census::{Census, ChunkKey};
-use super::inventory::{ChunkRows, Inventory, ReadableFile};
+use super::census::Census;
+use super::fate::{Fate, ROW_OVERHEAD, Scope};
+use super::inventory::{ChunkRows, Inventory, StoredRow};
+use super::ledger::{Ledger, Role, data_files, digest, is_foreign};
 use super::links::LinkAction;
-use crate::chunk::spec::Codec;
+use super::merging::{TINY_FILE_BYTES, worth_merging};
+use super::needs::{self, Marker};
+use super::parts::Specs;
 use crate::delta::live_file::LiveFile;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
-use crate::rows::data_file::RowFile;
 use crate::rows::packer::FileLimits;
-use crate::rows::row::RowHeader;
 
-/// Data files below this size are merged.
+/// Data files below this size may be merged.
 pub(super) const SMALL_FILE_BYTES: u64 = 32 << 20;
 
-/// What a round of compaction may do.
-#[derive(Clone, Copy)]
-pub(super) struct Scope<'a> {
-    /// Whether to merge small files and improve chains of deltas. Unused rows are dropped either way.
-    pub tidy: bool,
-    /// Chunks that must not be re-encoded, because writers keep building on them. `None` forbids it for every chunk.
-    pub busy: Option<&'a HashSet<ChunkKey>>,
-    pub links: LinkAction<'a>,
+/// A file is rewritten to re-encode some of its rows if it is at most this many times as large as they are.
+const MOST_AMPLIFICATION: u64 = 16;
+
+/// What a plan knows about one file of its inventory.
+#[derive(Clone, Copy, Default)]
+pub(super) struct FilePlan {
+    pub is_chosen: bool,
+    /// The weight of all its rows.
+    pub weight: u64,
+    /// The bytes of the rows that would be re-encoded if the file were rewritten.
+    improvable_bytes: u64,
+    /// The bytes of the rows that are dropped.
+    pub dropped_bytes: u64,
 }
 
 /// What one round of compaction rewrites.
 pub(super) struct Plan<'a> {
-    /// The rows that the kept versions need.
-    pub census: &'a Census,
-    /// The rows that the files hold.
     pub inventory: Inventory,
     pub scope: Scope<'a>,
-    /// For each file of the inventory, the weight of its rows if it is to be rewritten.
-    pub chosen: Vec<Option<u64>>,
-    pub chunks_recoded: u64,
-    pub rows_dropped: u64,
+    /// For each file of the inventory.
+    pub files: Vec<FilePlan>,
+    /// The paths of all data files that there were.
+    pub known: HashSet<Arc<str>>,
 }
 
-/// For each file, whether it is worth rewriting whatever its rows are: another engine wrote it, it has a deletion
-/// vector, or it is small and can be merged with another small file.
-fn untidy_files(files: &[ReadableFile]) -> Vec<bool> {
-    let is_small = |readable: &ReadableFile| {
-        readable.file.live.size() < SMALL_FILE_BYTES && readable.row_count < FileLimits::COMPACT.rows / 2
-    };
+pub(super) fn is_small(file: &LiveFile) -> bool {
+    file.size() < SMALL_FILE_BYTES && file.rows < FileLimits::COMPACT.rows as u64 / 2
+}
+
+/// The small files to merge, by their digests. Nothing is merged unless there is a fresh file, so a second run does nothing.
+fn files_to_merge(state: &LogState, ledger: &Ledger, scope: Scope<'_>) -> HashSet<u64> {
     // Only files of one partition and with the same columns can be merged.
-    let merge_group = |file: &RowFile| (file.live.kind, file.has_lists);
-    let mut small_files: HashMap<_, usize> = HashMap::new();
-    for readable in files {
-        if is_small(readable) {
-            *small_files.entry(merge_group(&readable.file)).or_default() += 1;
+    let mut groups = HashMap::<_, Vec<&Arc<LiveFile>>>::new();
+    let mut has_fresh_file = false;
+    for file in data_files(state) {
+        let Some(note) = ledger.data.get(&digest(file)) else { continue };
+        has_fresh_file |= note.role == Role::Fresh;
+        if is_small(file) && matches!(note.role, Role::Fresh | Role::Cold) {
+            groups.entry((file.kind, note.has_lists)).or_default().push(file);
         }
     }
-
-    let is_untidy = |readable: &ReadableFile| {
-        let file = &*readable.file;
-        let can_merge = is_small(readable) && small_files[&merge_group(file)] > 1;
-        file.foreign.is_some() || file.live.add.deletion_vector.is_some() || can_merge
-    };
-    files.iter().map(is_untidy).collect()
+    let merged = groups.into_values().map(|files| if scope.full { files } else { worth_merging(files) });
+    merged.filter(|files| scope.tidy && has_fresh_file && files.len() > 1).flatten().map(|file| digest(file)).collect()
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(table: &DeltaTable, state: &LogState, census: &'a Census, scope: Scope<'a>) -> Result<Self> {
-        let inventory = Inventory::take(table, state)?;
-        let file_count = inventory.files.len();
-        let mut is_chosen = if scope.tidy { untidy_files(&inventory.files) } else { vec![false; file_count] };
-        let mut weights = vec![0u64; file_count];
-        let mut plan = Plan { census, inventory, scope, chosen: Vec::new(), chunks_recoded: 0, rows_dropped: 0 };
+    pub fn new(state: &LogState, mut marker: Marker<'_>, scope: Scope<'a>) -> Result<Self> {
+        let table: &DeltaTable = marker.table;
+        let census: &Census = marker.census;
+        let merged = files_to_merge(state, &census.ledger, scope);
+        // Links may be in any file. A job that changes them begins from a blank ledger, to which all files are fresh.
+        let sees_all = census.is_full;
+        let mut inventory = needs::begin(table, state, census)?;
+        inventory.open(
+            table,
+            |file| (scope.tidy || sees_all) && census.ledger.role(file) == Some(Role::Fresh),
+            true,
+        )?;
+        inventory.open(table, |file| merged.contains(&digest(file)) || scope.tidy && is_foreign(file), false)?;
 
-        for chunk in plan.inventory.chunks(census) {
-            let chunk = chunk?;
-            let recodes = plan.recodes(&chunk);
-            for row in &chunk.stored {
-                let relocates = matches!(scope.links, LinkAction::Relocate(_)) && row.header().codec.is_link();
-                is_chosen[row.file_index] |= recodes || relocates;
-                weights[row.file_index] += scope.links.weight(row.header());
-            }
-            if recodes {
-                plan.chunks_recoded += u64::from(!chunk.uses.is_empty());
-                plan.rows_dropped += (chunk.stored.len() - chunk.uses.len()) as u64;
-            }
+        let has_marked_all = scope.tidy && census.ledger.tidied.is_none() && census.ledger.linked.is_empty();
+        if scope.tidy {
+            marker.mark_changes(&mut inventory)?;
+        }
+        inventory.complete(table)?;
+        if !has_marked_all {
+            marker.mark_older_rows(&mut inventory)?;
         }
 
-        plan.chosen =
-            is_chosen.into_iter().zip(weights).map(|(is_chosen, weight)| is_chosen.then_some(weight)).collect();
+        let is_untidy = |file: &LiveFile| merged.contains(&digest(file)) || scope.tidy && is_foreign(file);
+        let files = inventory
+            .files
+            .iter()
+            .map(|file| FilePlan { is_chosen: is_untidy(&file.live), ..FilePlan::default() })
+            .collect();
+        let known = data_files(state).map(|file| file.path.clone()).collect();
+        let mut plan = Plan { inventory, scope, files, known };
+        plan.choose_files(&marker.census.specs)?;
         Ok(plan)
     }
 
-    /// Whether the chunk's rows are encoded anew, without those that no version needs.
-    pub fn recodes(&self, chunk: &ChunkRows) -> bool {
-        let is_raw = self.census.specs.by_id.get(&chunk.tensor_id()).is_some_and(|spec| spec.codec == Codec::Raw);
-        let may_recode = self.scope.busy.is_some_and(|busy| !busy.contains(&chunk.key));
-        may_recode && chunk.stored.iter().any(|row| self.calls_for_recoding(chunk, row.header(), is_raw))
+    fn choose_files(&mut self, specs: &Specs) -> Result<()> {
+        let Plan { inventory, scope, files, .. } = self;
+        for chunk in inventory.chunks() {
+            let chunk = chunk?;
+            chunk.check_complete()?;
+            let fate = Fate::of(&chunk, *scope, specs, |_| true);
+            for (index, row) in chunk.stored.iter().enumerate() {
+                let header = row.header();
+                let id = header.id();
+                let bytes = header.size + ROW_OVERHEAD;
+                let file = &mut files[row.file_index];
+                file.weight += scope.links.weight(header);
+                file.dropped_bytes += if fate.dropped.contains(&id) { bytes } else { 0 };
+                file.improvable_bytes += if fate.recoded.contains(&id) { bytes } else { 0 };
+
+                // A writer's delta lies among what has changed, and would otherwise lengthen chains for ever.
+                let is_new_delta = !header.settled && !header.chain.is_empty() && fate.recoded.contains(&id);
+                let relocates = matches!(scope.links, LinkAction::Relocate(_)) && header.codec.is_link();
+                file.is_chosen |= fate.urgent.contains(&id) || is_new_delta || relocates || is_duplicate(&chunk, index);
+            }
+        }
+
+        for (index, file) in files.iter_mut().enumerate() {
+            let size = inventory.live_file(index).size();
+            let is_cheap = scope.full || size <= TINY_FILE_BYTES.max(file.improvable_bytes * MOST_AMPLIFICATION);
+            file.is_chosen |= file.dropped_bytes > 0 || file.improvable_bytes > 0 && is_cheap;
+        }
+        Ok(())
     }
 
-    /// Whether one row is reason enough to re-encode its chunk. A tensor that `is_raw` has no deltas to improve.
-    fn calls_for_recoding(&self, chunk: &ChunkRows, row: &RowHeader, is_raw: bool) -> bool {
-        let Some(row_use) = chunk.uses.get(&row.id()) else { return true };
-        if matches!(self.scope.links, LinkAction::Materialize) && row.codec.is_link() {
-            return true;
-        }
-        if !self.scope.tidy || is_raw {
-            return false;
-        }
-
-        // A row at the head should be whole, or one delta on another tensor's row at the head.
-        let stands_on_head = matches!(row.chain[..], [base] if chunk.uses.get(&base).is_some_and(|base| base.at_head));
-        let is_slow_at_head = row_use.at_head && !row.chain.is_empty() && !stands_on_head;
-        // A row that wants a skip link, as those of tagged versions do by default, should take at most one delta.
-        let lacks_skip_link = row_use.wants_skip_link && row.chain.len() > 1;
-        // A row is settled if compaction chose its encoding, or if it is a link.
-        let has_new_history = !row.settled && chunk.stored.len() > 1;
-        is_slow_at_head || lacks_skip_link || has_new_history
+    pub fn is_chosen(&self, row: &StoredRow) -> bool {
+        self.files[row.file_index].is_chosen
     }
 
-    /// The files to rewrite, each with the weight of its rows.
-    pub fn chosen_with_weights(&self) -> impl Iterator<Item = (&Arc<LiveFile>, u64)> {
-        let files = self.inventory.files.iter().zip(&self.chosen);
-        files.filter_map(|(readable, weight)| Some((&readable.file.live, (*weight)?)))
+    /// The files to rewrite, each with what is known about it.
+    pub fn chosen(&self) -> impl Iterator<Item = (&Arc<LiveFile>, &FilePlan)> {
+        let files = self.inventory.files.iter().zip(&self.files);
+        files.filter(|(_, plan)| plan.is_chosen).map(|(file, plan)| (&file.live, plan))
     }
 
     /// The files to rewrite.
     pub fn chosen_files(&self) -> impl Iterator<Item = &Arc<LiveFile>> {
-        self.chosen_with_weights().map(|(file, _)| file)
+        self.chosen().map(|(file, _)| file)
     }
+}
+
+/// Whether the row at `index` is stored more than once. No copy may outlast a change to another.
+fn is_duplicate(chunk: &ChunkRows, index: usize) -> bool {
+    let id_at = |index: usize| chunk.stored.get(index).map(|row| row.header().id());
+    id_at(index) == id_at(index + 1) || id_at(index) == id_at(index.wrapping_sub(1))
 }

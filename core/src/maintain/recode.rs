@@ -7,17 +7,21 @@
 //! further up its chain are tried as the base too, and the smallest delta wins.
 //!
 //! A state is at the head if the newest version of `main` uses it. A state that wants a skip link to the head, as those
-//! of tagged versions do by default, is one delta on the newest state if that pays.
+//! of tagged versions do by default, is one delta on the first whole row if that pays. A state that is only a shorter
+//! extent of the one before it is a delta without cells. Neither kind is a base for others.
+//!
+//! If a whole row of the chunk stays as it is, the states may begin from that *anchor*.
 
 use std::sync::Arc;
 
-use ndlake_array::Result;
+use ndlake_array::{Result, volume};
 
-use super::census::RowUse;
+use super::inventory::Need;
 use crate::chunk::codec::table::FeatureSet;
 use crate::chunk::coder::{Coder, Encoded};
 use crate::chunk::content::Content;
 use crate::chunk::spec::Codec;
+use crate::delta::features::CROPPED_TEXT;
 use crate::history::entry::RowId;
 use crate::rows::row::{Lineage, MAX_CHAIN, PackedRow, Row, delta_pays};
 
@@ -66,8 +70,10 @@ pub(super) struct Recoder<'a> {
     memory: u64,
     /// For each position, the position of the base to try first.
     planned_bases: Vec<usize>,
-    /// The newest state, which is the base of the states that want a skip link to the head.
-    newest: Option<State>,
+    /// The whole row of the newest state, which is the base of the states that want a skip link to the head.
+    first_whole: Option<State>,
+    /// Whether the chain begins with an anchor that is not at the head.
+    is_on_old_anchor: bool,
     /// The new chain that the next state may build on: a whole row first, the latest state last.
     chain: Vec<State>,
     /// The whole row of the old chain that was decoded last. Old chains mostly start from the same row.
@@ -82,7 +88,8 @@ impl<'a> Recoder<'a> {
             chain_factor,
             memory,
             planned_bases: bases_for(states),
-            newest: None,
+            first_whole: None,
+            is_on_old_anchor: false,
             chain: Vec::new(),
             decoded_root: None,
         }
@@ -99,41 +106,82 @@ impl<'a> Recoder<'a> {
         Row::decode_chain(self.coder, Some(root), &rows[1..])
     }
 
+    /// Makes the whole row of `rows` the anchor. Call it before the first state.
+    pub fn stand_on(&mut self, rows: &[Arc<Row>], need: Need) -> Result<()> {
+        let header = &rows[0].header;
+        self.chain =
+            vec![State { id: header.id(), content: Arc::new(self.decode(rows)?), position: 0, bytes: header.size }];
+        self.is_on_old_anchor = !need.at_head;
+        Ok(())
+    }
+
     /// The new row for the next older state, given its old chain.
-    pub fn next(&mut self, rows: &[Arc<Row>], row_use: RowUse) -> Result<PackedRow> {
+    pub fn next(&mut self, rows: &[Arc<Row>], need: Need) -> Result<PackedRow> {
         let content = Arc::new(self.decode(rows)?);
         let old = &rows[rows.len() - 1].header;
-        let whole = self.coder.whole(&content, self.features)?;
-        let position = if row_use.at_head { 0 } else { self.chain.last().map_or(0, |state| state.position + 1) };
+        let coder = self.coder;
+        let pack = |bases: &[State], encoded| {
+            let chain = bases.iter().map(|base| base.id).collect();
+            PackedRow::new(old.tensor_id, old.id(), coder, encoded, Lineage { chain, step: 0, settled: true })
+        };
+        if let Some((bases, encoded)) = self.as_crop(&content, need)? {
+            return Ok(pack(bases, encoded));
+        }
 
-        let candidates = self.candidate_chain(row_use, position, &content);
-        let (depth, encoded) = self.smallest_delta(candidates, &content, &whole)?.unwrap_or((0, whole));
+        let whole = coder.whole(&content, self.features)?;
+        let position = if need.at_head { 0 } else { self.chain.last().map_or(0, |state| state.position + 1) };
+        let candidates = self.candidate_chain(need, position, &content);
+        // The head is read most, so it stands on a row of the past only while that costs a read little.
+        let suits = |(_, delta): &(usize, Encoded)| {
+            !(need.at_head && self.is_on_old_anchor) || 4 * delta.size() <= whole.size()
+        };
+        let (depth, encoded) = self.smallest_delta(candidates, &content, &whole)?.filter(suits).unwrap_or((0, whole));
         let bases = &candidates[..depth];
-        let chain: Vec<RowId> = bases.iter().map(|base| base.id).collect();
         let bytes = bases.last().map_or(0, |base| base.bytes) + encoded.size();
+        let row = pack(bases, encoded);
 
         // A delta with a skip link to the head stands aside, and older states do not build on it.
-        let stands_aside = depth > 0 && row_use.wants_skip_link && !row_use.at_head;
+        let stands_aside = depth > 0 && need.wants_skip_link && !need.at_head;
         if !stands_aside {
-            let state = State { id: old.id(), content, position: if depth == 0 { 0 } else { position }, bytes };
-            self.newest.get_or_insert_with(|| state.clone());
             self.chain.truncate(depth);
-            self.chain.push(state);
+            self.chain.push(State { id: old.id(), content, position: if depth == 0 { 0 } else { position }, bytes });
+            self.is_on_old_anchor &= depth > 0;
+            self.first_whole.get_or_insert_with(|| self.chain[0].clone());
         }
-        Ok(PackedRow::new(old.tensor_id, old.id(), self.coder, encoded, Lineage { chain, step: 0, settled: true }))
+        Ok(row)
+    }
+
+    /// The chain and the delta of a state that is only a shorter extent of the latest one; `None` for any other state.
+    fn as_crop(&self, content: &Content, need: Need) -> Result<Option<(&[State], Encoded)>> {
+        let spec = self.coder.spec;
+        let bases = if need.wants_skip_link { self.skip_link_base() } else { &self.chain };
+        let may_crop = !need.at_head
+            && spec.codec != Codec::Raw
+            && (!spec.dtype.is_text() || self.features.contains(CROPPED_TEXT));
+        if !may_crop
+            || bases.len() > MAX_CHAIN
+            || !bases.last().is_some_and(|base| content.is_crop_of(&base.content, spec))
+        {
+            return Ok(None);
+        }
+        Ok(self.coder.crop(content, self.features)?.map(|delta| (bases, delta)))
+    }
+
+    fn skip_link_base(&self) -> &[State] {
+        self.first_whole.as_ref().map_or(&self.chain[..], std::slice::from_ref)
     }
 
     /// The chain on which the state at `position` may stand, from a whole row to the planned base.
-    fn candidate_chain(&self, row_use: RowUse, position: usize, content: &Content) -> &[State] {
+    fn candidate_chain(&self, need: Need, position: usize, content: &Content) -> &[State] {
         if self.coder.spec.codec == Codec::Raw {
             return &[];
         }
-        if row_use.at_head {
-            // The rows at the head come first, so any earlier whole row is another tensor's row at the head.
+        if need.at_head {
+            // The rows at the head come first, so any earlier whole row is the anchor, or another tensor's.
             return &self.chain[..self.chain.len().min(1)];
         }
-        if row_use.wants_skip_link {
-            return self.newest.as_slice();
+        if need.wants_skip_link {
+            return self.skip_link_base();
         }
         let base = self.planned_bases.get(position).copied().unwrap_or(0);
         let planned_depth = self.chain.partition_point(|state| state.position <= base);
@@ -144,8 +192,11 @@ impl<'a> Recoder<'a> {
     /// Tries the last, the last but one and the first of `bases`, and returns the smallest delta with its depth.
     /// `None` if it is better to store `whole`.
     fn smallest_delta(&self, bases: &[State], content: &Content, whole: &Encoded) -> Result<Option<(usize, Encoded)>> {
-        let pays =
-            |depth: usize, size| delta_pays(size, bases[depth - 1].bytes, depth, whole.size(), self.chain_factor);
+        // The bound on a chain's bytes goes by its longest state, since a shorter one takes its cells from that.
+        let longer = bases.first().filter(|first| volume(first.content.extent()) > volume(content.extent()));
+        let factor =
+            self.chain_factor * longer.map_or(1.0, |first| (first.bytes as f64 / whole.size() as f64).max(1.0));
+        let pays = |depth: usize, size| delta_pays(size, bases[depth - 1].bytes, depth, whole.size(), factor);
         let mut depths = vec![bases.len(), bases.len().saturating_sub(1), bases.len().min(1)];
         depths.dedup();
 

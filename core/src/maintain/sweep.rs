@@ -11,13 +11,16 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use ndlake_array::{Error, Result};
+use ndlake_array::{Error, Result, fail};
 
-use super::census::ChunkKey;
 use super::chunk_rewrite::{ChunkRewrite, write_rows};
-use super::inventory::{chunk_key, data_files};
+use super::inventory::chunk_key;
+use super::ledger::{Role, data_files};
 use super::links::LinkAction;
+use super::parts::{ChunkKey, Specs};
 use super::plan::Plan;
+use super::streams::{Sorter, Stream};
+use crate::delta::features::CROPPED_TEXT;
 use crate::delta::live_file::{FileKind, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
@@ -27,6 +30,7 @@ use crate::rows::data_file::DataFile;
 use crate::rows::fetch::Fetch;
 use crate::rows::locate::RowLocation;
 use crate::rows::packer::{FileLimits, Packer};
+use crate::rows::row::PackedRow;
 use crate::spill::map::SpillMap;
 use crate::stream::batched;
 
@@ -39,31 +43,52 @@ pub(super) enum SweepOutcome {
 }
 
 /// What a step has committed.
-pub(super) struct CommittedStep<'a> {
-    pub files: &'a FileChanges,
+#[derive(Default)]
+pub(super) struct CommittedStep {
+    pub removed: Vec<Arc<LiveFile>>,
+    pub added: Vec<(Arc<LiveFile>, Role)>,
     pub chunks_recoded: u64,
     pub rows_dropped: u64,
 }
 
+impl CommittedStep {
+    pub fn count(&mut self, plan: &Plan<'_>, rewrite: &ChunkRewrite) {
+        self.chunks_recoded += u64::from(!rewrite.recoded.is_empty());
+        self.rows_dropped +=
+            (rewrite.chunk.stored.iter().filter(|row| plan.is_chosen(row)).count() - rewrite.rows.len()) as u64;
+    }
+}
+
+/// Gives `packer` a new row of a chunk.
+pub(super) fn pack(packer: &mut Packer, specs: &Specs, rewrite: &ChunkRewrite, row: PackedRow) -> Result<()> {
+    let is_text = specs.by_id.get(&row.header.tensor_id).is_some_and(|spec| spec.dtype.is_text());
+    let base = row.header.chain.last().and_then(|&base| rewrite.chunk.find(base));
+    if is_text && base.is_some_and(|base| row.header.crops(base.header())) {
+        packer.features.insert(CROPPED_TEXT.to_owned());
+    }
+    packer.push(rewrite.kind, row)
+}
+
 /// The step that is being written.
 struct PendingStep {
-    packer: Packer,
-    /// The files to replace.
-    removed: Vec<Arc<LiveFile>>,
-    /// The chunks that have been re-encoded.
+    packers: BTreeMap<Stream, Packer>,
+    /// Takes the rows that lie beyond the step.
+    rest: Packer,
+    done: CommittedStep,
+    /// The chunks that have had rows re-encoded or dropped.
     recoded: SpillMap<ChunkKey, ()>,
     /// The weight of the rows that the step has dealt with.
     weight: u64,
-    chunks_recoded: u64,
-    rows_dropped: u64,
 }
 
 /// One pass over the chunks of a plan.
 pub(super) struct Sweep<'a> {
     lake: &'a Lake,
     plan: &'a Plan<'a>,
+    specs: &'a Specs,
+    sorter: Sorter,
     vacuum_cutoff: i64,
-    /// The paths of the plan's files, and of the files that have replaced them. Any other file is a writer's.
+    /// The paths of the data files as the plan found them and the sweep has left them. Any other file is a writer's.
     known: HashSet<Arc<str>>,
     /// For each file that the sweep has begun and not finished, by its index in the inventory, the weight of the rows
     /// that are still to come.
@@ -73,46 +98,41 @@ pub(super) struct Sweep<'a> {
 
 impl PendingStep {
     fn new(table: &Arc<DeltaTable>, vacuum_cutoff: i64, removed: Vec<Arc<LiveFile>>) -> Self {
-        let packer = Packer::new(table, FileLimits::COMPACT, vacuum_cutoff);
-        let recoded = SpillMap::new(&table.spill_space());
-        PendingStep { packer, removed, recoded, weight: 0, chunks_recoded: 0, rows_dropped: 0 }
+        PendingStep {
+            packers: BTreeMap::new(),
+            rest: Packer::new(table, FileLimits::COMPACT, vacuum_cutoff),
+            done: CommittedStep { removed, ..CommittedStep::default() },
+            recoded: SpillMap::new(&table.spill_space()),
+            weight: 0,
+        }
     }
 }
 
 impl<'a> Sweep<'a> {
-    pub fn new(lake: &'a Lake, plan: &'a Plan<'a>, vacuum_cutoff: i64) -> Self {
+    pub fn new(lake: &'a Lake, plan: &'a Plan<'a>, specs: &'a Specs, sorter: Sorter, vacuum_cutoff: i64) -> Self {
         // Files without rows belong to no chunk, so the first step removes them.
-        let empty = plan.chosen_with_weights().filter(|(_, weight)| *weight == 0).map(|(file, _)| file.clone());
-        let known = plan.inventory.paths();
-        Sweep {
-            lake,
-            plan,
-            vacuum_cutoff,
-            known,
-            ahead: BTreeMap::new(),
-            step: PendingStep::new(&lake.table, vacuum_cutoff, empty.collect()),
-        }
+        let empty = plan.chosen().filter(|(_, file)| file.weight == 0).map(|(file, _)| file.clone());
+        let step = PendingStep::new(&lake.table, vacuum_cutoff, empty.collect());
+        Sweep { lake, plan, specs, sorter, vacuum_cutoff, known: plan.known.clone(), ahead: BTreeMap::new(), step }
     }
 
-    /// Rewrites all chunks of the plan, and calls `report` after each commit.
-    pub fn run(mut self, report: &mut dyn FnMut(CommittedStep<'_>)) -> Result<SweepOutcome> {
-        let plan = self.plan;
+    /// Rewrites all chunks of the plan, and adds each step that it commits to `steps`.
+    pub fn run(mut self, steps: &mut Vec<CommittedStep>) -> Result<SweepOutcome> {
         let table = &*self.lake.table;
-        let mut batches = batched(ChunkRewrite::all(plan), table.batch_bytes(), ChunkRewrite::weight).peekable();
+        let all = ChunkRewrite::all(self.plan, self.specs);
+        let mut batches = batched(all, table.batch_bytes(), ChunkRewrite::weight).peekable();
         let mut commits = 0;
         loop {
             let rewrites = batches.next().transpose()?.unwrap_or_default();
             self.account_for(&rewrites)?;
-            write_rows(table, &plan.census.specs, plan.scope.links, &rewrites, |kind, row| {
-                self.step.packer.push(kind, row)
-            })?;
+            self.write(&rewrites)?;
 
             let is_last = batches.peek().is_none();
             if !is_last && !self.is_step_full() {
                 continue;
             }
-            if !self.step.removed.is_empty() {
-                let disturbed = self.commit(rewrites.last().map(|rewrite| &rewrite.chunk.key), report)?;
+            if !self.step.done.removed.is_empty() {
+                let disturbed = self.commit(rewrites.last().map(|rewrite| &rewrite.chunk.key), steps)?;
                 if !disturbed.is_empty() {
                     return Ok(SweepOutcome::Disturbed(disturbed));
                 }
@@ -122,6 +142,20 @@ impl<'a> Sweep<'a> {
                 return Ok(SweepOutcome::Done(commits));
             }
         }
+    }
+
+    fn write(&mut self, rewrites: &[ChunkRewrite]) -> Result<()> {
+        let table = &self.lake.table;
+        let streams = Vec::from_iter(rewrites.iter().map(|rewrite| self.sorter.sort(rewrite)));
+        write_rows(table, self.specs, self.plan.scope.links, rewrites, |index, row| {
+            let stream = streams[index][&row.header.id()];
+            let packer = self
+                .step
+                .packers
+                .entry(stream)
+                .or_insert_with(|| Packer::new(table, FileLimits::COMPACT, self.vacuum_cutoff));
+            pack(packer, self.specs, &rewrites[index], row)
+        })
     }
 
     /// Whether it is time to commit. A step goes on past its target while a commit would have many rows to copy.
@@ -134,23 +168,23 @@ impl<'a> Sweep<'a> {
 
     /// Adds the chunks to the step's counts, and their files to those that it replaces.
     fn account_for(&mut self, rewrites: &[ChunkRewrite]) -> Result<()> {
-        for ChunkRewrite { chunk, recode, rows, .. } in rewrites {
-            for row in &chunk.stored {
+        let plan = self.plan;
+        for rewrite in rewrites {
+            for row in rewrite.chunk.stored.iter().filter(|row| plan.is_chosen(row)) {
                 let ahead = self.ahead.entry(row.file_index).or_insert_with(|| {
-                    self.step.removed.push(self.plan.inventory.live_file(row.file_index).clone());
-                    self.plan.chosen[row.file_index].unwrap_or(0)
+                    self.step.done.removed.push(plan.inventory.live_file(row.file_index).clone());
+                    plan.files[row.file_index].weight
                 });
-                let weight = self.plan.scope.links.weight(row.header());
+                let weight = plan.scope.links.weight(row.header());
                 *ahead -= weight;
                 self.step.weight += weight;
                 if *ahead == 0 {
                     self.ahead.remove(&row.file_index);
                 }
             }
-            self.step.chunks_recoded += u64::from(*recode && !rows.is_empty());
-            self.step.rows_dropped += (chunk.stored.len() - rows.len()) as u64;
-            if *recode {
-                self.step.recoded.insert(chunk.key.clone(), ())?;
+            self.step.done.count(plan, rewrite);
+            if rewrite.changes_rows() {
+                self.step.recoded.insert(rewrite.chunk.key.clone(), ())?;
             }
         }
         Ok(())
@@ -169,7 +203,7 @@ impl<'a> Sweep<'a> {
             let fetch = Fetch::new(table, chains);
             for index in 0..count {
                 let row = fetch.take(index)?[0].repacked()?;
-                self.step.packer.push(live.kind.unwrap_or(FileKind::Ftsf), row)?;
+                self.step.rest.push(live.kind.unwrap_or(FileKind::Ftsf), row)?;
             }
             Ok(())
         })
@@ -177,36 +211,38 @@ impl<'a> Sweep<'a> {
 
     /// Commits the step, which ends with the chunk `last`, and begins the next. If writers have disturbed any chunks,
     /// it returns those and commits nothing.
-    fn commit(
-        &mut self,
-        last: Option<&ChunkKey>,
-        report: &mut dyn FnMut(CommittedStep<'_>),
-    ) -> Result<HashSet<ChunkKey>> {
-        self.step.packer.seal_and_wait()?;
-        let finished = self.step.packer.files.len();
+    fn commit(&mut self, last: Option<&ChunkKey>, steps: &mut Vec<CommittedStep>) -> Result<HashSet<ChunkKey>> {
+        self.step.packers.values_mut().try_for_each(Packer::seal_and_wait)?;
         self.copy_rest(last)?;
-        self.step.packer.seal_and_wait()?;
+        self.step.rest.seal_and_wait()?;
 
-        let PendingStep { packer, removed, recoded, chunks_recoded, rows_dropped, .. } = &self.step;
+        let PendingStep { packers, rest, done, recoded, .. } = &mut self.step;
+        let copied = rest.files.clone();
+        let mut packers = Vec::from_iter(packers.iter_mut().map(|(stream, packer)| (packer, stream.role())));
+        packers.push((rest, Role::Fresh));
+        for (packer, role) in &packers {
+            done.added.extend(packer.files.iter().map(|file| (file.clone(), *role)));
+        }
         let files = FileChanges {
-            add: packer.files.clone(),
-            remove: removed.clone(),
-            features: packer.features.clone(),
+            add: done.added.iter().map(|(file, _)| file.clone()).collect(),
+            remove: done.removed.clone(),
+            features: packers.iter().flat_map(|(packer, _)| packer.features.clone()).collect(),
             drops_rows: !recoded.is_empty() || matches!(self.plan.scope.links, LinkAction::Relocate(_)),
         };
         let outcome = commit_unless_disturbed(self.lake, &files, &self.known, recoded);
-        let committed = CommittedStep { files: &files, chunks_recoded: *chunks_recoded, rows_dropped: *rows_dropped };
         match &outcome {
-            Ok(disturbed) if disturbed.is_empty() => report(committed),
+            Ok(disturbed) if disturbed.is_empty() => steps.push(std::mem::take(done)),
             // The commit may have landed, so its files must not be deleted.
             Err(Error::OutcomeUnknown(_)) => {}
             _ => return outcome,
         }
 
-        self.step.packer.release();
+        packers.into_iter().for_each(|(packer, _)| packer.release());
+        for file in &files.remove {
+            self.known.remove(&file.path);
+        }
         self.known.extend(files.add.iter().map(|file| file.path.clone()));
         // The files that `copy_rest` wrote are the first that the next step replaces.
-        let copied = files.add[finished..].to_vec();
         self.step = PendingStep::new(&self.lake.table, self.vacuum_cutoff, copied);
         outcome
     }
@@ -220,6 +256,12 @@ pub(super) fn commit_unless_disturbed(
     recoded: &SpillMap<ChunkKey, ()>,
 ) -> Result<HashSet<ChunkKey>> {
     change(lake, "OPTIMIZE", |attempt| {
+        // The new rows may stand on rows in files that stay.
+        if !recoded.is_empty()
+            && data_files(&attempt.state).filter(|file| known.contains(&file.path)).count() < known.len()
+        {
+            fail!(Stale, "another maintenance job has rewritten files meanwhile");
+        }
         let disturbed = disturbed_chunks(&lake.table, &attempt.state, known, recoded)?;
         // A new epoch tells open transactions that the bases of their deltas may have changed.
         attempt.head.epoch += 1;

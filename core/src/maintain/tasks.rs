@@ -5,19 +5,20 @@
 //! chunk since the plan was made, that chunk is disturbed, and nothing is committed.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use ndlake_array::{Error, Result, damaged, fail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::census::{ChunkKey, RowUse, Specs};
 use super::chunk_rewrite::{ChunkRewrite, write_rows};
-use super::inventory::{ChunkRows, StoredRow};
+use super::inventory::{ChunkRows, Need, StoredRow};
+use super::ledger::Role;
 use super::links::LinkAction;
+use super::parts::{ChunkKey, Specs};
 use super::plan::Plan;
-use super::sweep::{CommittedStep, SweepOutcome, commit_unless_disturbed};
+use super::sweep::{CommittedStep, SweepOutcome, commit_unless_disturbed, pack};
 use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::Add;
 use crate::delta::live_file::LiveFile;
@@ -53,12 +54,10 @@ type TaskRow = (usize, usize, Arc<IndexedRow>);
 struct TaskChunk {
     key: ChunkKey,
     stored: Vec<TaskRow>,
-    /// The rows that unexpired versions refer to.
-    uses: Vec<(RowId, RowUse)>,
-    /// Whether the rows are re-encoded instead of copied.
-    recode: bool,
-    /// The rows to write, in their new order.
+    needs: Vec<(RowId, Need)>,
     rows: Vec<RowId>,
+    recoded: BTreeSet<RowId>,
+    anchor: Option<RowId>,
     weight: u64,
 }
 
@@ -72,8 +71,9 @@ impl TaskChunk {
             let file = files.get(&file_index)?.clone();
             stored.push(StoredRow { file_index, location: RowLocation::File { file, number, row } });
         }
-        let chunk = ChunkRows { key: self.key, stored, uses: self.uses.into_iter().collect() };
-        Some(ChunkRewrite { chunk, kind, recode: self.recode, rows: self.rows, weight: self.weight })
+        let TaskChunk { key, needs, rows, recoded, anchor, weight, .. } = self;
+        let chunk = ChunkRows { key, stored, needs: needs.into_iter().collect() };
+        Some(ChunkRewrite { chunk, kind, rows, recoded, dropped: BTreeSet::new(), anchor, weight })
     }
 }
 
@@ -108,10 +108,10 @@ fn table_id(table: &DeltaTable) -> String {
 }
 
 impl Task {
-    fn add(&mut self, plan: &Plan<'_>, rewrite: ChunkRewrite) -> Result<()> {
-        let ChunkRewrite { chunk, recode, rows, weight, .. } = rewrite;
-        let tensor_id = chunk.tensor_id();
-        if let Some(spec) = plan.census.specs.by_id.get(&tensor_id)
+    fn add(&mut self, specs: &Specs, rewrite: ChunkRewrite) -> Result<()> {
+        let ChunkRewrite { chunk, rows, recoded, anchor, weight, .. } = rewrite;
+        let (tensor_id, _) = chunk.key;
+        if let Some(spec) = specs.by_id.get(&tensor_id)
             && let Entry::Vacant(unknown) = self.tensors.entry(tensor_id)
         {
             unknown.insert(TensorEntry::new("", spec)?);
@@ -124,8 +124,8 @@ impl Task {
                 stored.push((file_index, number, row));
             }
         }
-        let uses = Vec::from_iter(chunk.uses);
-        self.chunks.push(TaskChunk { key: chunk.key, stored, uses, recode, rows, weight });
+        let needs = Vec::from_iter(chunk.needs);
+        self.chunks.push(TaskChunk { key: chunk.key, stored, needs, rows, recoded, anchor, weight });
         Ok(())
     }
 
@@ -164,7 +164,8 @@ pub(crate) fn run_task(lake: &Lake, task: &[u8]) -> Result<Vec<u8>> {
     let to_rewrite = |chunk: TaskChunk| chunk.into_rewrite(&files).ok_or(Error::Invalid("the task is corrupt".into()));
     let mut packer = Packer::new(table, FileLimits::COMPACT, task.vacuum_cutoff);
     for rewrites in batched(task.chunks.into_iter().map(to_rewrite), table.batch_bytes(), ChunkRewrite::weight) {
-        write_rows(table, &specs, links, &rewrites?, |kind, row| packer.push(kind, row))?;
+        let rewrites = rewrites?;
+        write_rows(table, &specs, links, &rewrites, |index, row| pack(&mut packer, &specs, &rewrites[index], row))?;
     }
     packer.seal_and_wait()?;
     packer.release();
@@ -177,36 +178,39 @@ pub(crate) fn run_task(lake: &Lake, task: &[u8]) -> Result<Vec<u8>> {
 pub(super) fn distribute(
     lake: &Lake,
     plan: &Plan<'_>,
+    specs: &Specs,
     vacuum_cutoff: i64,
     workers: &dyn Workers,
-    report: &mut dyn FnMut(CommittedStep<'_>),
+    steps: &mut Vec<CommittedStep>,
 ) -> Result<SweepOutcome> {
     let table = &*lake.table;
-    let total_weight = plan.chosen.iter().flatten().sum::<u64>();
+    let total_weight = plan.chosen().map(|(_, file)| file.weight).sum::<u64>();
     let task_weight = total_weight.div_ceil(workers.count().max(1) as u64).min(TASK_BYTES);
     let materialize = matches!(plan.scope.links, LinkAction::Materialize);
     let mut tasks = Vec::new();
+    let mut step = CommittedStep { removed: plan.chosen_files().cloned().collect(), ..CommittedStep::default() };
     let mut recoded = SpillMap::new(&table.spill_space());
-    for rewrites in batched(ChunkRewrite::all(plan), task_weight, ChunkRewrite::weight) {
+    for rewrites in batched(ChunkRewrite::all(plan, specs), task_weight, ChunkRewrite::weight) {
         let mut task = Task { table: table_id(table), vacuum_cutoff, materialize, ..Task::default() };
         for rewrite in rewrites? {
-            if rewrite.recode {
+            step.count(plan, &rewrite);
+            if rewrite.changes_rows() {
                 recoded.insert(rewrite.chunk.key.clone(), ())?;
             }
-            task.add(plan, rewrite)?;
+            task.add(specs, rewrite)?;
         }
         tasks.push(serde_json::to_vec(&task).map_err(damaged)?);
     }
 
     let mut files = run_on_workers(workers, tasks)?;
-    files.remove = plan.chosen_files().cloned().collect();
+    files.remove = step.removed.clone();
     files.drops_rows = !recoded.is_empty();
 
-    let disturbed = commit_unless_disturbed(lake, &files, &plan.inventory.paths(), &recoded)?;
+    let disturbed = commit_unless_disturbed(lake, &files, &plan.known, &recoded)?;
     if !disturbed.is_empty() {
         return Ok(SweepOutcome::Disturbed(disturbed));
     }
-    report(CommittedStep { files: &files, chunks_recoded: plan.chunks_recoded, rows_dropped: plan.rows_dropped });
+    steps.push(CommittedStep { added: files.add.into_iter().map(|file| (file, Role::Cold)).collect(), ..step });
     Ok(SweepOutcome::Done(1))
 }
 

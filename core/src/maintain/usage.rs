@@ -1,17 +1,15 @@
 //! How much space a lake and its tensors take, and whether compaction would pay.
 
-use std::collections::HashSet;
-
-use ndlake_array::{Result, Selection};
+use ndlake_array::{Error, Result, volume};
 
 use super::plan::SMALL_FILE_BYTES;
+use super::usage_memo::{Tally, tallies};
 use crate::delta::live_file::FileKind;
 use crate::handle::Lake;
+use crate::history::version::MAIN;
 use crate::metadata::records;
+use crate::read::snapshot::Snapshot;
 use crate::read::tensor::Tensor;
-use crate::rows::locate::{Locator, RowLocation};
-use crate::rows::packer::Staged;
-use crate::stream::counted;
 
 /// The files of a lake, from its log alone.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
@@ -86,54 +84,67 @@ pub(crate) fn of_lake(lake: &Lake) -> Result<LakeUsage> {
     Ok(usage)
 }
 
+/// How many versions a lake has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VersionCounts {
+    /// All versions, which is also the number of the newest.
+    pub all: u64,
+    /// Those of them that have expired.
+    pub expired: u64,
+}
+
+impl Snapshot {
+    /// [`Tensor::usage`] for each tensor at any depth in a group, sorted by name. Those that have expired in this version
+    /// are left out.
+    ///
+    /// It reads the index of each file once. For the whole of a large lake it leaves a hint in the lake, if it may write
+    /// there, so that the next call reads only what has changed.
+    pub fn usages(&self, group: &str) -> Result<Vec<(Tensor, TensorUsage)>> {
+        let mut tensors = Vec::new();
+        for tensor in self.tensors_of(group)? {
+            match tensor.check_kept() {
+                Err(Error::ExpiredTensor { .. }) => {}
+                kept => tensors.push(kept.map(|()| tensor)?),
+            }
+        }
+        let table = &*self.lake().table;
+        let is_whole_head = group.trim_matches('/').is_empty()
+            && records::last_commit(table)?.branch(MAIN) == Some(self.version().id());
+        let tallies = table.retrying(|state| tallies(table, state, &tensors, is_whole_head))?;
+        let usages = Vec::from_iter(tensors.iter().zip(tallies).map(|(tensor, tally)| tensor.usage_from(tally)));
+        Ok(tensors.into_iter().zip(usages).collect())
+    }
+}
+
 impl Tensor {
     /// Measures the tensor's rows. It reads the chunk map and the files' indexes, and no payload.
     pub fn usage(&self) -> Result<TensorUsage> {
         let table = &*self.lake.table;
-        let spec = self.spec();
-        let all = Selection::all(self.shape());
-        let mut text_bytes = 0;
-        let mut usage = TensorUsage::default();
-        let mut files = HashSet::new();
-        let mut deltas = 0;
-        for batch in counted(self.stored(&all)?, 4096) {
-            let batch = batch?;
-            let entries: Vec<_> = batch.iter().filter_map(|chunk| chunk.entry.as_ref()).collect();
-            let chains = table.retrying(|state| {
-                let chains = Locator::chains(table, state, &Staged::default(), self.entry.tensor_id, spec, &entries)?;
-                chains.into_iter().collect::<Result<Vec<_>>>()
-            });
-            for (entry, chain) in entries.iter().zip(self.in_context(chains)?) {
-                usage.chunks += 1;
-                usage.stored_cells += entry.cell_count();
-                usage.linked_chunks += u64::from(chain[0].header().codec.is_link());
-                if spec.dtype.is_text() {
-                    text_bytes += entry.text_bytes();
-                }
-                usage.max_chain = usage.max_chain.max(chain.len() as u64 - 1);
-                deltas += chain.len() - 1;
-                for row in &chain {
-                    usage.stored_bytes += row.header().size;
-                    if let RowLocation::File { file, .. } = row {
-                        files.insert(file.live.path.clone());
-                    }
-                }
-            }
-        }
+        self.check_kept()?;
+        let found = table.retrying(|state| tallies(table, state, std::slice::from_ref(self), false));
+        Ok(self.usage_from(self.in_context(found)?.pop().unwrap_or_default()))
+    }
 
+    fn usage_from(&self, tally: Tally) -> TensorUsage {
+        let spec = self.spec();
         let size = spec.dtype.size() as u64;
         let logical_bytes = if spec.layout.is_sparse() {
-            usage.stored_cells * (size + 8 * spec.shape.len() as u64)
+            tally.cells * (size + 8 * spec.shape.len() as u64)
         } else if spec.dtype.is_text() {
-            text_bytes
+            tally.text_bytes
         } else {
-            all.volume().saturating_mul(size)
+            volume(&spec.shape).saturating_mul(size)
         };
-        Ok(TensorUsage {
+        TensorUsage {
+            chunks: tally.chunks,
+            linked_chunks: tally.linked_chunks,
+            stored_cells: tally.cells,
             logical_bytes,
-            files: files.len() as u64,
-            mean_chain: deltas as f64 / usage.chunks.max(1) as f64,
-            ..usage
-        })
+            stored_bytes: tally.stored_bytes,
+            files: tally.files.len() as u64,
+            max_chain: tally.max_chain,
+            mean_chain: tally.deltas as f64 / tally.chunks.max(1) as f64,
+        }
     }
 }

@@ -5,12 +5,15 @@
 //! cut-off time as a fence: from then on, no writer can commit a file that was begun earlier. New files are named with
 //! a time no earlier than the cut-off.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ndlake_array::{Error, Fault, Result};
 
-use super::inventory::check_complete;
+use super::census::Census;
+use super::ledger::{self, Kept};
+use super::needs::check_complete;
 use super::old_log::deletable_log_files;
 use super::unneeded::{CLOCK_SKEW, Cutoffs, unreferenced};
 use crate::delta::features;
@@ -21,10 +24,13 @@ use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::metadata::attempt::Step;
+use crate::metadata::housekeeping::write_checkpoint;
 use crate::metadata::records;
 use crate::random::random_bits;
 use crate::store::backend::{Backend, Store};
 use crate::store::object::{Object, Put};
+
+const MANY_FILES: usize = 100;
 
 /// How to vacuum.
 #[derive(Debug, Clone)]
@@ -61,17 +67,33 @@ pub struct VacuumReport {
 
 /// The current state. Fails unless we may write the table and every kept version has its rows: if another engine has
 /// damaged the lake, the files that it replaced are needed for the repair.
-fn sound_state(table: &DeltaTable) -> Result<Arc<LogState>> {
-    let expired = records::current_commit(table)?.expired.clone();
+fn sound_state(table: &DeltaTable, dry_run: bool) -> Result<Arc<LogState>> {
+    /// Vacuum keeps a ledger of its own only if it had to look at this many files and versions that no other ledger knew.
+    const WORTH_REMEMBERING: usize = 16;
+    let before = Kept::at(table, records::current_commit(table)?)?;
     let checked = table.retrying(|_| {
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
-        check_complete(table, &state, &head)?;
+        let mut census = Census::resume(table, ledger::PATH)?;
+        if census.ledger.latest() < head.latest {
+            let own = Census::resume(table, ledger::VACUUM_PATH)?;
+            census = std::cmp::max_by_key(own, census, |census| census.ledger.latest());
+        }
+
+        let known: BTreeSet<u64> = census.ledger.data.keys().copied().collect();
+        let counted = census.ledger.latest();
+        let kept = Kept::at(table, head)?;
+        census.update(table, &state, &kept, |census| check_complete(table, &state, census, &known))?;
+        let walked = if census.is_full { kept.head.latest.0 } else { kept.head.latest.0 - counted.0 };
+        let opened = census.ledger.data.len() - if census.is_full { 0 } else { known.len() };
+        if !dry_run && opened + walked as usize >= WORTH_REMEMBERING {
+            census.save_for_vacuum(table)?;
+        }
         Ok(state)
     });
     match checked {
         // An expiry has dropped rows meanwhile, so this may be no damage.
-        Err(Error::Damaged(_)) if records::current_commit(table)?.expired != expired => sound_state(table),
+        Err(Error::Damaged(_)) if !before.is_current(table)? => sound_state(table, dry_run),
         result => result,
     }
 }
@@ -147,7 +169,7 @@ pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumRepor
     lake.housekeeper.wait();
     let table = &*lake.table;
     let own_time = chrono::Utc::now().timestamp_micros();
-    let sound = sound_state(table)?;
+    let sound = sound_state(table, options.dry_run)?;
     let objects = table.store.list("", "")?;
     let now = if options.dry_run { own_time } else { trusted_time(&table.store, &objects, own_time)? };
     let cutoff = now - options.grace.as_micros().min(1 << 62) as i64;
@@ -168,6 +190,10 @@ pub(crate) fn vacuum(lake: &Lake, options: &VacuumOptions) -> Result<VacuumRepor
             uploads_aborted = abort_uploads(&table.store, cutoff, false).map_err(unfinished)?;
         }
         delete(&table.store, &unneeded.all()).map_err(unfinished)?;
+        // The last checkpoint lists the deleted files, and every open reads it.
+        if unneeded.removed.len() >= MANY_FILES {
+            write_checkpoint(table).map_err(unfinished)?;
+        }
     }
 
     // The log goes last, since only the log shows that a file which another engine wrote belongs to the lake.

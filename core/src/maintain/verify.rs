@@ -1,13 +1,14 @@
 //! Verification reads everything that the kept (unexpired) versions need, and reports which tensors, regions and
 //! versions any damage affects.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use ndlake_array::{Error, Fault, Region, Result, Stats, fail};
 
-use super::census::{Specs, walk_version};
-use super::inventory::data_files;
+use super::ledger::{Kept, data_files};
+use super::parts::Specs;
 use super::second_reader;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
@@ -17,9 +18,11 @@ use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::{ChunkEntry, RowId, TensorEntry};
+use crate::history::expiries::Expiries;
 use crate::history::ids::{TensorId, VersionNumber};
+use crate::history::scan;
+use crate::history::tree::{self, Child, PageRef};
 use crate::history::version::Version;
-use crate::history::{scan, tree};
 use crate::metadata::{names, records};
 use crate::rows::data_file::DataFile;
 use crate::rows::fetch::Fetch;
@@ -29,6 +32,7 @@ use crate::rows::packer::Staged;
 use crate::rows::row::{MAX_CHAIN, Row, RowHeader};
 use crate::spill::map::SpillMap;
 use crate::stream::{batches, counted};
+use ndlake_runtime::interrupt::check_interrupt;
 use ndlake_runtime::parallel;
 
 /// One thing that is wrong.
@@ -85,34 +89,73 @@ pub(crate) fn verify(lake: &Lake) -> Result<VerifyReport> {
     let lake = Lake { table: Arc::new(lake.table.reopened()?), housekeeper: Arc::default() };
     let table = &*lake.table;
     let head = records::last_commit(&lake.table)?;
-    let kept: Vec<Version> = records::versions(table, &head)?.into_iter().filter(|version| !version.expired).collect();
+    let all = records::versions_after(table, &head, VersionNumber::NONE)?;
+    let kept = Vec::from_iter(all.into_iter().filter(|version| !version.expired));
+    // Damage to the tree of names is reported below.
+    let expiries = &*names::expiries(table, &head).unwrap_or_default();
     let mut report = VerifyReport { versions: kept.len() as u64, ..VerifyReport::default() };
 
-    let mut causes = vec![cause_of(names::refs(table, &head))?, cause_of(second_reader::compare(table))?];
+    let mut causes = vec![cause_of(names::with_prefix(table, &head, ""))?, cause_of(second_reader::compare(table))?];
     causes.extend(check_footers(table)?);
     report.damage.extend(causes.into_iter().flatten().map(|cause| Damage { cause, ..Damage::default() }));
 
-    let chunks = check_pages(table, &kept, &mut report)?;
+    let chunks = check_pages(table, &kept, expiries, &mut report)?;
     let broken = check_all_chunks(table, &chunks, &mut report)?;
     if !broken.is_empty() {
-        report.damage.extend(trace_to_versions(table, &kept, &broken)?);
+        report.damage.extend(trace_to_versions(table, &kept, expiries, &broken)?);
     }
 
     // Versions that expired while this ran have lost their rows rightly.
-    let head = records::current_commit(&lake.table)?;
-    report.damage.retain(|damage| {
-        damage.versions.is_empty() || damage.versions.iter().any(|&version| !head.is_expired(VersionNumber(version)))
+    let head = records::current_commit(table)?;
+    let now = Kept { expiries: names::expiries(table, &head).unwrap_or_default(), head };
+    report.damage.retain(|Damage { tensor, versions, .. }| {
+        let is_kept = |&version: &u64| now.has(tensor.as_deref().unwrap_or_default(), VersionNumber(version));
+        versions.is_empty() || versions.iter().any(is_kept)
     });
     Ok(report)
 }
 
+/// Visits the chunk entries of `version` that lie outside the pages in `seen`, then adds the pages of `version` to
+/// `seen`. After a failure it adds none, so that every version that shares a damaged page fails.
+fn walk_version(
+    table: &DeltaTable,
+    version: &Version,
+    expiries: &Expiries,
+    seen: &mut HashSet<PageRef>,
+    visit: &mut dyn FnMut(&TensorEntry, ChunkEntry) -> Result<()>,
+) -> Result<()> {
+    check_interrupt()?;
+    let new = RefCell::new(HashSet::new());
+    let is_new = |page: PageRef| !seen.contains(&page) && new.borrow_mut().insert(page);
+    let root = tree::load_one::<TensorEntry>(table, Some(version.catalog))?;
+    // A page of the catalog has not been seen whole where a tensor in it has expired.
+    let is_whole = expiries.names_in(version.id()).next().is_none();
+    let enter = |child: &Child<String>, _: Option<&String>| {
+        if is_whole { is_new(child.page) } else { !seen.contains(&child.page) }
+    };
+    for tensor in scan::walk(&root, table, enter, |tensor| !expiries.has(&tensor.name, version.id())) {
+        let tensor = tensor?;
+        let mut entries = scan::walk(&tensor.map, table, |child, _| is_new(child.page), |_| true);
+        entries
+            .try_for_each(|entry| visit(&tensor, entry?))
+            .map_err(|error| error.about(format_args!("tensor {:?}", tensor.name)))?;
+    }
+    seen.extend(new.into_inner());
+    Ok(())
+}
+
 /// Walks the catalogs and chunk maps of `versions`, reports the damaged pages, and returns the chunks that it reached.
-fn check_pages(table: &DeltaTable, versions: &[Version], report: &mut VerifyReport) -> Result<KeptChunks> {
+fn check_pages(
+    table: &DeltaTable,
+    versions: &[Version],
+    expiries: &Expiries,
+    report: &mut VerifyReport,
+) -> Result<KeptChunks> {
     let mut chunks = KeptChunks { entries: SpillMap::new(&table.spill_space()), specs: Specs::default() };
     let mut seen = HashSet::new();
     let mut versions_by_cause = BTreeMap::<String, Vec<u64>>::new();
     for version in versions {
-        let walked = walk_version(table, version, &mut seen, &mut |_, tensor, entry| {
+        let walked = walk_version(table, version, expiries, &mut seen, &mut |tensor, entry| {
             chunks.specs.add(tensor)?;
             chunks.entries.insert((tensor.tensor_id, entry.origin.clone(), entry.row), entry)
         });
@@ -215,7 +258,12 @@ fn describes(entry: &ChunkEntry, coder: Coder<'_>, header: &RowHeader, content: 
 }
 
 /// Finds the tensor names and versions that use each damaged chunk.
-fn trace_to_versions(table: &DeltaTable, versions: &[Version], broken: &BrokenChunks) -> Result<Vec<Damage>> {
+fn trace_to_versions(
+    table: &DeltaTable,
+    versions: &[Version],
+    expiries: &Expiries,
+    broken: &BrokenChunks,
+) -> Result<Vec<Damage>> {
     /// Skips a damaged page, which has been reported already.
     fn empty_if_damaged<T: Default>(result: Result<T>) -> Result<T> {
         if matches!(result, Err(Error::Damaged(_))) { Ok(T::default()) } else { result }
@@ -225,7 +273,10 @@ fn trace_to_versions(table: &DeltaTable, versions: &[Version], broken: &BrokenCh
     for version in versions {
         let catalog = tree::load_one::<TensorEntry>(table, Some(version.catalog));
         for tensor in empty_if_damaged(catalog.and_then(|root| scan::all(&root, table)))? {
-            let Some(chunks) = broken.get(&tensor.tensor_id) else { continue };
+            let Some(chunks) = broken.get(&tensor.tensor_id).filter(|_| !expiries.has(&tensor.name, version.id()))
+            else {
+                continue;
+            };
             let origins: Vec<_> = chunks.iter().map(|(entry, _)| &entry.origin).collect();
             let in_version = empty_if_damaged(tensor.map.get_many(table, &origins))?;
             for ((entry, cause), used) in chunks.iter().zip(in_version) {

@@ -5,7 +5,7 @@
 //! the lake's current state. The newest commit row is the *head*. Readers find it through two of Delta's `txn` ids,
 //! which hold its sequence number and the highest version number.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,17 +17,21 @@ use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::{Action, Add, Format, LATEST_TXN, Metadata, Protocol, Remove, SEQUENCE_TXN, Txn};
 use crate::delta::append::{append, back_off};
 use crate::delta::features::{self, FORMAT_VERSION};
-use crate::delta::last_entry::LastEntry;
 use crate::delta::lineage::check_present;
 use crate::delta::live_file::{KEY_COLUMNS, LiveFile, PARTITION_COLUMN, begun_at};
+use crate::delta::paths::{FOLDER, entry_path};
 use crate::delta::properties::check_may_drop_rows;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::delta::text_map::TextMap;
-use crate::history::head::Commit;
+use crate::history::head::{Commit, Name};
+use crate::history::ids::VersionNumber;
 use crate::history::record::Record;
+use crate::history::tree;
+use crate::history::update::{PageSink, updated};
 use crate::random::random_uuid;
 use crate::rows::schema::delta_schema;
+use crate::store::turn::FolderTurn;
 use ndlake_runtime::interrupt::check_interrupt;
 use ndlake_runtime::parallel::{Pending, wait_for_all};
 
@@ -49,6 +53,8 @@ pub(crate) struct Attempt {
     pub files: FileChanges,
     /// The features that writers may use from this commit on.
     pub allows: FeatureSet,
+    /// The table properties to set.
+    pub properties: Vec<(&'static str, String)>,
     /// Data files that must be durable before the log names them.
     pub uploads: Vec<Pending<()>>,
     /// How many files at the end of `files.add` were uploaded just now. The commit checks that the others still exist.
@@ -63,9 +69,21 @@ impl Attempt {
             pages: PageWriter::new(table, head)?,
             files: FileChanges::default(),
             allows: FeatureSet::new(),
+            properties: Vec::new(),
             uploads: Vec::new(),
             just_uploaded: 0,
         })
+    }
+
+    /// Points each key of the tree of names at a version, or with `None` removes it. An attempt can do so only once.
+    pub fn set_names(&mut self, table: &DeltaTable, names: BTreeMap<String, Option<VersionNumber>>) -> Result<()> {
+        let update = |(name, version): (String, Option<VersionNumber>)| {
+            Ok((name.clone(), version.map(|version| Name { name, version })))
+        };
+        let old = tree::load_one::<Name>(table, self.head.names)?;
+        let root = updated(&old, table, names.into_iter().map(update), &mut self.pages)?;
+        self.head.names = Some(self.pages.put(root)?);
+        Ok(())
     }
 
     /// Adds the commit row, and stores all rows that are not yet in a file. Returns those rows.
@@ -80,7 +98,7 @@ impl Attempt {
 
     /// The actions of the log entry. The rows must have been stored.
     fn actions(&self, table: &DeltaTable) -> Result<Vec<Action>> {
-        let mut actions = settings_actions(table, &self.state, &self.files.features, &self.allows)?;
+        let mut actions = settings_actions(table, self)?;
         actions.extend(self.files.actions());
         // The commit's own metadata files always count as a data change, even if all other rows have only moved.
         actions.extend(self.pages.files.iter().map(|file| Action { add: Some(file.add.clone()), ..Action::default() }));
@@ -159,17 +177,17 @@ impl FileChanges {
     }
 }
 
-/// The actions that create the table, or that record its new features: those that the commit's rows need (`uses`), and
-/// those that writers may use from now on (`allows`).
-fn settings_actions(
-    table: &DeltaTable,
-    state: &LogState,
-    uses: &FeatureSet,
-    allows: &FeatureSet,
-) -> Result<Vec<Action>> {
+/// The actions that create the table, or that record its new properties and features: those that the commit's rows
+/// need, and those that writers may use from now on.
+fn settings_actions(table: &DeltaTable, attempt: &Attempt) -> Result<Vec<Action>> {
+    let uses = &attempt.files.features;
     let action = |metadata| Action { meta_data: Some(Arc::new(metadata)), ..Action::default() };
-    if let Some(metadata) = &state.metadata {
-        return Ok(Vec::from_iter(features::recorded(metadata, uses, allows).map(action)));
+    if let Some(metadata) = &attempt.state.metadata {
+        let mut changed = features::recorded(metadata, uses, &attempt.allows);
+        for (key, value) in &attempt.properties {
+            changed.get_or_insert_with(|| (**metadata).clone()).configuration.set(key, value.clone());
+        }
+        return Ok(Vec::from_iter(changed.map(action)));
     }
 
     let metadata = Metadata {
@@ -199,6 +217,16 @@ pub(crate) enum Step<T> {
     Skip(T),
 }
 
+/// Waits for the other threads of the handle, and on a disk for other writers, whose commits it then reads.
+fn take_turn(table: &DeltaTable) -> Result<impl Sized> {
+    let among_threads = table.commit_lock.get().lock();
+    let among_writers = FolderTurn::take(&table.store, FOLDER)?;
+    if !table.store.is_remote() && table.store.stamp(&entry_path(table.state().version + 1)).wait().is_ok() {
+        table.refresh()?;
+    }
+    Ok((among_writers, among_threads))
+}
+
 /// Commits what `build` makes of the newest state, and builds again after each lost race.
 /// After any error but [`Error::OutcomeUnknown`], the commit has not landed and never will.
 pub(crate) fn commit<T>(
@@ -209,7 +237,7 @@ pub(crate) fn commit<T>(
     let started = Instant::now();
     for round in 0.. {
         check_interrupt()?;
-        let guard = table.commit_lock.get().lock();
+        let guard = take_turn(table)?;
         let began = Instant::now();
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
@@ -240,7 +268,7 @@ pub(crate) fn commit<T>(
 
 /// Stores the attempt's rows and appends its log entry. Returns false if another writer committed first.
 fn try_commit(table: &DeltaTable, operation: &str, mut attempt: Attempt) -> Result<bool> {
-    let last = LastEntry::read(&table.store, &attempt.state);
+    let last = attempt.state.read_last_entry(&table.store);
     let stored = attempt.store_rows();
     // The uploads must end even if storing the rows has failed, or a file could land after it was discarded.
     wait_for_all(std::mem::take(&mut attempt.uploads))?;
@@ -276,12 +304,12 @@ fn try_commit(table: &DeltaTable, operation: &str, mut attempt: Attempt) -> Resu
 /// Replaces files by others, as any engine's OPTIMIZE may. This makes no commit row, so it conflicts with no
 /// transaction. Returns false if another writer committed first.
 pub(crate) fn swap_files(table: &DeltaTable, files: &FileChanges) -> Result<bool> {
-    let _guard = table.commit_lock.get().lock();
+    let _guard = take_turn(table)?;
     let (state, head) = records::head(table)?;
     features::check_writable(&state)?;
     files.check(&state, &head)?;
 
-    let last = LastEntry::read(&table.store, &state);
+    let last = state.read_last_entry(&table.store);
     check_present(&table.store, &files.add)?;
     append(table, "OPTIMIZE", &state, last, files.actions(), || table.state().knows_any(&files.add))
 }

@@ -12,17 +12,19 @@ use std::thread::JoinHandle;
 use ndlake_array::{Error, Result};
 use parking_lot::Mutex;
 
-use super::hints;
 use super::records;
-use super::rewrite::rewrite;
+use super::rewrite::{KeepAll, rewrite};
+use super::{ancestry, hints};
 use crate::delta::checkpoint;
 use crate::delta::live_file::{FileKind, KeyValues, LiveFile};
 use crate::delta::table::DeltaTable;
+use crate::store::turn::FolderTurn;
 use ndlake_runtime::process::PerProcess;
 
 /// This many files of one tier are merged into one of the next.
 const TIER_FILES: u64 = 8;
 const MAX_MERGED_FILES: usize = 64;
+const MERGE_ATTEMPTS: u32 = 8;
 /// Files of this size or more are not merged.
 const MAX_FILE_BYTES: u64 = 512 << 10;
 
@@ -90,6 +92,8 @@ impl Drop for Housekeeper {
 /// Does the chores that are due. A failure is at most a warning: correctness needs no chore, and a later commit tries
 /// again.
 fn do_chores(table: &DeltaTable) {
+    // The chores fall due for all writers at once, and one is enough.
+    let Some(_turn) = FolderTurn::try_take(&table.store, "") else { return };
     let state = table.state();
     let results = if checkpoint::is_due(&state) || hints::needs_pages(table, &state) {
         vec![("merge metadata files", merge_tiers(table)), ("write a checkpoint", write_checkpoint(table))]
@@ -106,13 +110,18 @@ fn do_chores(table: &DeltaTable) {
     }
 }
 
-/// Checkpoints the known state unless it has a checkpoint, and on an object store renews both hints.
+/// Checkpoints the known state unless it has a checkpoint, and renews the hints that are due.
 pub(crate) fn write_checkpoint(table: &DeltaTable) -> Result<()> {
-    let mut state = (*table.state()).clone();
+    let (state, head) = records::head(table)?;
     if state.version > state.checkpoint {
-        checkpoint::write(table, &state)?;
-        state.checkpoint = state.version;
-        table.install(state);
+        let mut checkpointed = (*state).clone();
+        checkpoint::write(table, &state, head.vacuum_cutoff)?;
+        checkpointed.checkpoint = state.version;
+        table.install(checkpointed);
+    }
+    let period = |version: i64| version.max(0) as u64 / ancestry::INTERVAL;
+    if period(state.version) > period(state.checkpoint) {
+        ancestry::remember(table)?;
     }
     if table.store.is_remote() {
         hints::write_pages(table)?;
@@ -137,7 +146,7 @@ fn merge_tiers(table: &DeltaTable) -> Result<()> {
     for tier in tiers.into_values() {
         // A thread that has fallen behind finds more files than one merge takes.
         for files in tier.chunks(MAX_MERGED_FILES).filter(|files| files.len() as u64 >= TIER_FILES) {
-            rewrite(table, files, head.vacuum_cutoff, |_| true, 3)?;
+            rewrite(table, files, head.vacuum_cutoff, &KeepAll, MERGE_ATTEMPTS)?;
         }
     }
     Ok(())

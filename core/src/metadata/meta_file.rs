@@ -30,7 +30,7 @@ use crate::stream::batches;
 use ndlake_runtime::parallel;
 
 /// The weight at which a row group ends.
-const GROUP_WEIGHT: usize = 2048;
+pub(crate) const GROUP_WEIGHT: usize = 2048;
 
 /// The bytes that a decoded entry takes in memory.
 pub(crate) const BYTES_PER_WEIGHT: usize = 400;
@@ -189,7 +189,8 @@ impl RowGroup<'_, '_> {
 
     /// Starts to fetch the group, unless it is cached.
     fn start(&self, table: &DeltaTable, kinds: RowKinds) -> Result<GroupRead> {
-        if let Some(records) = table.cache.get(&self.cache_key(kinds)) {
+        let cached = |kinds| table.cache.get(&self.cache_key(kinds));
+        if let Some(records) = cached(kinds).or_else(|| cached(RowKinds::All)) {
             return Ok(GroupRead::Cached(records));
         }
         let prefetch = self.opened.parquet.prefetch(self.index, |path| kinds.need_column(path))?;
@@ -223,7 +224,8 @@ fn cache_group(table: &DeltaTable, key: Key, records: Vec<Arc<Record>>) -> Decod
     records
 }
 
-/// Calls `visit` with the records of each row group whose bounds pass `wanted`, file by file.
+/// Calls `visit` with the records of each row group whose bounds pass `wanted`, file by file. They include those of the
+/// `kinds`.
 /// This takes two round trips, unless the files exceed the memory budget.
 pub(crate) fn read<'a>(
     table: &DeltaTable,

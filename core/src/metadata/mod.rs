@@ -1,9 +1,11 @@
 //! The rows that hold the history: finding them, committing them and keeping their files few.
 
+pub(crate) mod ancestry;
 pub(crate) mod attempt;
 mod given;
 mod hints;
 pub(crate) mod housekeeping;
+pub(crate) mod memo;
 pub(crate) mod meta_file;
 pub(crate) mod names;
 pub(crate) mod page_writer;

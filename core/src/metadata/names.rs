@@ -1,22 +1,33 @@
 //! Finding versions by number, tag, branch or time.
 //!
 //! `head` is the newest commit row. It lists the branches, and points to the *tree of names*, which holds each tag as
-//! `tag/NAME` and each idempotency key as `key/KEY`.
+//! `tag/NAME`, its message under `message/NAME`, each idempotency key as `key/KEY`, and the expired tensors.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use ndlake_array::{Error, Result, fail};
 
-use super::records;
+use super::{ancestry, records};
+use crate::delta::cache::Key;
+use crate::delta::features::{self, EXPIRED_TENSORS};
 use crate::delta::table::DeltaTable;
+use crate::history::expiries::{self, Expiries};
 use crate::history::head::{Commit, Name};
 use crate::history::ids::VersionNumber;
 use crate::history::name::MAX_NAME_BYTES;
-use crate::history::version::{At, MAIN, Version, first_parents};
+use crate::history::version::{At, MAIN, Version};
 use crate::history::{scan, tree};
 
-/// Up to this many steps back in history are taken one by one.
-const SINGLE_STEPS: u64 = 8;
+/// What the key of a tag's message begins with. The message follows.
+pub(crate) fn message_prefix(tag: &str) -> String {
+    format!("message/{tag}\n")
+}
+
+/// The entries of the tree of names whose keys begin with `prefix`.
+pub(crate) fn with_prefix(table: &DeltaTable, head: &Commit, prefix: &str) -> Result<Vec<Name>> {
+    scan::with_prefix(&*tree::load_one::<Name>(table, head.names)?, table, prefix).collect()
+}
 
 /// The version that the tree of names has under `key`.
 pub(crate) fn named(table: &DeltaTable, head: &Commit, key: String) -> Result<Option<VersionNumber>> {
@@ -32,16 +43,7 @@ pub(crate) fn resolve(table: &DeltaTable, head: &Commit, at: &At) -> Result<Vers
             fail!(UnknownVersion, "there is no version {number}; the lake has versions 1 to {}", head.latest)
         }
         At::Name(name) => resolve_name(table, head, name),
-        At::Time(time, line) => {
-            let tip = resolve(table, head, line)?;
-            let all = records::versions(table, head)?;
-            let line = first_parents(&all, tip);
-            if let Some(version) = line.clone().find(|version| version.time <= *time) {
-                return Ok(version.id());
-            }
-            let first_time = line.last().map_or(*time, |first| first.time);
-            fail!(UnknownVersion, "{time} is before the first version, made at {first_time}")
-        }
+        At::Time(time, line) => ancestry::at_time(table, head, resolve(table, head, line)?, *time),
     }
 }
 
@@ -57,7 +59,7 @@ fn resolve_name(table: &DeltaTable, head: &Commit, name: &str) -> Result<Version
     match split_steps_back(name) {
         Some((start, steps)) => {
             let start = resolve(table, head, &At::parse(start))?;
-            match ancestor(table, head, start, steps)? {
+            match ancestry::ancestor(table, head, start, steps)? {
                 Some(number) => Ok(number),
                 None => fail!(UnknownVersion, "there is no version {name:?}, since the history is not that long"),
             }
@@ -78,24 +80,9 @@ fn advice(table: &DeltaTable, head: &Commit, name: &str) -> Result<String> {
 }
 
 /// Reads `main~2` as `main` and 2. As in git, a bare `~` is one step.
-fn split_steps_back(name: &str) -> Option<(&str, u64)> {
+fn split_steps_back(name: &str) -> Option<(&str, usize)> {
     let (start, steps) = name.rsplit_once('~').filter(|_| name.len() <= MAX_NAME_BYTES)?;
     Some((start, if steps.is_empty() { 1 } else { steps.parse().ok()? }))
-}
-
-/// The version that lies `steps` first parents before `start`, if the history is that long.
-fn ancestor(table: &DeltaTable, head: &Commit, start: VersionNumber, steps: u64) -> Result<Option<VersionNumber>> {
-    // Each step may cost a round trip, whereas all versions come in a few.
-    if steps > SINGLE_STEPS {
-        let all = records::versions(table, head)?;
-        return Ok(first_parents(&all, start).nth(steps as usize).map(Version::id));
-    }
-    let mut number = start;
-    for _ in 0..steps {
-        let Some(parent) = records::version(table, head, number)?.first_parent() else { return Ok(None) };
-        number = parent;
-    }
-    Ok(Some(number))
 }
 
 /// A name for a version.
@@ -106,6 +93,8 @@ pub struct Ref {
     pub name: String,
     pub kind: RefKind,
     pub version: u64,
+    /// What a tag was given to say about its version.
+    pub message: Option<String>,
 }
 
 /// A branch moves with each commit to it; a tag stays.
@@ -120,21 +109,63 @@ pub enum RefKind {
 
 /// All branches, and then all tags.
 pub(crate) fn refs(table: &DeltaTable, head: &Commit) -> Result<Vec<Ref>> {
-    let branches = head.branches.iter().map(|branch| Ref {
-        name: branch.name.clone(),
-        kind: RefKind::Branch,
-        version: branch.version.into(),
-    });
-    let tag = |entry: Name| {
-        Some(Ref {
-            name: entry.name.strip_prefix("tag/")?.to_owned(),
-            kind: RefKind::Tag,
-            version: entry.version.into(),
-        })
+    // A release that knows no messages leaves one behind when it moves a tag, so a message must have the tag's version.
+    let messages = with_prefix(table, head, "message/")?;
+    let messages: HashMap<(&str, VersionNumber), &str> = HashMap::from_iter(messages.iter().filter_map(|entry| {
+        let (tag, message) = entry.name.strip_prefix("message/")?.split_once('\n')?;
+        Some(((tag, entry.version), message))
+    }));
+
+    let named = |kind: RefKind, name: &str, version: VersionNumber| {
+        let message = messages.get(&(name, version)).filter(|_| kind == RefKind::Tag);
+        Ref { name: name.to_owned(), kind, version: version.into(), message: message.map(|&text| text.to_owned()) }
     };
-    let root = tree::load_one::<Name>(table, head.names)?;
-    let tags = scan::all(&*root, table)?.into_iter().filter_map(tag);
-    Ok(branches.chain(tags).collect())
+    let tags = with_prefix(table, head, "tag/")?;
+    let tags = tags.iter().map(|tag| named(RefKind::Tag, &tag.name["tag/".len()..], tag.version));
+    Ok(head.branches.iter().map(|branch| named(RefKind::Branch, &branch.name, branch.version)).chain(tags).collect())
+}
+
+/// The tensors and groups that have expired in versions which are otherwise kept.
+pub(crate) fn expiries(table: &DeltaTable, head: &Commit) -> Result<Arc<Expiries>> {
+    let may_have_some = table.through.is_some() || features::used(&table.state()).contains(EXPIRED_TENSORS);
+    let Some(root) = head.names.filter(|_| may_have_some) else { return Ok(Arc::default()) };
+    if let Some(cached) = table.cache.get(&Key::Expiries(root)) {
+        return Ok(cached);
+    }
+    let entries = with_prefix(table, head, expiries::PREFIX)?;
+    let bytes = entries.iter().map(|entry| entry.name.len()).sum();
+    let expiries = Arc::new(Expiries::of(entries.into_iter().map(Ok))?);
+    table.cache.put(Key::Expiries(root), expiries.clone(), bytes);
+    Ok(expiries)
+}
+
+/// Fails if the tensor `name` has expired in `version`, as far as this handle knows.
+pub(crate) fn check_tensor_kept(table: &DeltaTable, name: &str, version: VersionNumber) -> Result<()> {
+    let may_have_expired = match &table.through {
+        Some(through) => through.head.get().is_some(),
+        None => features::used(&table.state()).contains(EXPIRED_TENSORS),
+    };
+    if !may_have_expired {
+        return Ok(());
+    }
+    with_names(table, |head| {
+        let is_tip = head.branches.iter().any(|branch| branch.version == version);
+        if is_tip { Ok(()) } else { expiries(table, &head)?.check(name, version) }
+    })
+}
+
+/// Passes `result` on, but reports damage as expiry if `version` or its tensor `name` has expired.
+pub(crate) fn unless_tensor_expired<T>(
+    table: &DeltaTable,
+    name: &str,
+    version: VersionNumber,
+    result: Result<T>,
+) -> Result<T> {
+    let result = records::unless_expired(table, version, result);
+    if matches!(result, Err(Error::Damaged(_))) {
+        check_tensor_kept(table, name, version)?;
+    }
+    result
 }
 
 /// The version that `at` means. It is an error if that version has expired.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use ndlake_array::{Error, Result, fail};
 
 use super::given;
-use super::meta_file::{self, BYTES_PER_WEIGHT, RowKinds};
+use super::meta_file::{self, BYTES_PER_WEIGHT, GROUP_WEIGHT, RowKinds};
 use crate::delta::actions::{LATEST_TXN, SEQUENCE_TXN};
 use crate::delta::cache::Key;
 use crate::delta::column_mapping::FieldIds;
@@ -32,6 +32,9 @@ use ndlake_runtime::interrupt::check_interrupt;
 
 /// Stands for the write id in the key of a commit or a version, which are looked up without knowing it.
 const ANY_WRITE: i64 = -1;
+
+/// Up to this many versions are looked up by their keys. For more, the column of versions is read.
+const FEW_VERSIONS: usize = 64;
 
 /// The key under which a record is looked up and cached.
 fn lookup_key(record: &Record) -> PageRef {
@@ -190,37 +193,71 @@ pub(crate) fn has_version(table: &DeltaTable, state: &LogState, catalog: PageRef
     Ok(is_found)
 }
 
-/// The versions 1 to `head.latest`, expired ones included. Only those that are not cached are read.
-pub(crate) fn versions(table: &DeltaTable, head: &Commit) -> Result<Vec<Version>> {
-    let mut all: Vec<Version> = table.cache.get(&Key::Versions).map(Arc::unwrap_or_clone).unwrap_or_default();
-    if (all.len() as u64) < head.latest.0 {
-        read_newer_versions(table, head.latest, &mut all)?;
-        if let Some(newest) = all.last() {
-            table.note_seen(newest.catalog);
-        }
-        table.cache.put(Key::Versions, Arc::new(all.clone()), all.len() * BYTES_PER_WEIGHT);
-    }
-
-    all.truncate(head.latest.0 as usize);
-    for version in &mut all {
-        version.expired = head.is_expired(version.id());
-    }
-    Ok(all)
+/// Whether the version of this history in the slot of `catalog` has that catalog. No other history's has.
+pub(crate) fn is_landmark(table: &DeltaTable, head: &Commit, catalog: PageRef) -> Result<bool> {
+    let exists = (VersionNumber::FIRST..=head.latest).contains(&catalog.slot);
+    Ok(exists && version(table, head, catalog.slot)?.catalog == catalog)
 }
 
-/// Extends `all`, which holds the first versions in order, to the versions 1 to `latest`.
-fn read_newer_versions(table: &DeltaTable, latest: VersionNumber, all: &mut Vec<Version>) -> Result<()> {
-    let known = all.len() as u64;
+/// How many decoded row groups take a quarter of the cache.
+pub(crate) fn groups_at_once(table: &DeltaTable) -> usize {
+    (table.cache.capacity() / (4 * GROUP_WEIGHT * BYTES_PER_WEIGHT)).clamp(1, FEW_VERSIONS)
+}
+
+/// The versions with these numbers.
+pub(crate) fn some_versions(table: &DeltaTable, head: &Commit, numbers: &[VersionNumber]) -> Result<Vec<Version>> {
+    let missing = |number: VersionNumber| Error::Damaged(format!("the row of version {number} is missing"));
+    if numbers.len() > FEW_VERSIONS || table.through.is_some() {
+        let before = VersionNumber(numbers.iter().min().map_or(0, |oldest| oldest.0.saturating_sub(1)));
+        let newer = versions_after(table, head, before)?;
+        let get = |&number: &VersionNumber| {
+            newer.get(number.index().wrapping_sub(before.0 as usize)).cloned().ok_or_else(|| missing(number))
+        };
+        return numbers.iter().map(get).collect();
+    }
+
+    let keys = Vec::from_iter(numbers.iter().map(|&slot| PageRef { slot, write_id: ANY_WRITE, ordinal: 0 }));
+    let found = table.retrying(|state| find_in(table, state, &keys))?;
+    let version = |(record, &number): (Option<Arc<Record>>, &VersionNumber)| {
+        let version = record.and_then(|record| record.version.clone()).ok_or_else(|| missing(number))?;
+        Ok(Version { expired: head.is_expired(number), ..version })
+    };
+    found.into_iter().zip(numbers).map(version).collect()
+}
+
+/// The versions after `known` up to `head.latest`, expired ones included.
+pub(crate) fn versions_after(table: &DeltaTable, head: &Commit, known: VersionNumber) -> Result<Vec<Version>> {
+    let cached: Arc<Vec<Version>> = table.cache.get(&Key::Versions).unwrap_or_default();
+    // An engine gives all versions in one query, so they are all worth caching.
+    let continues_cached = known.0 <= cached.len() as u64 || table.through.is_some();
+    let mut newer = if continues_cached {
+        let mut all = Arc::unwrap_or_clone(cached);
+        if (all.len() as u64) < head.latest.0 {
+            all.extend(read_versions(table, VersionNumber(all.len() as u64), head.latest)?);
+            table.cache.put(Key::Versions, Arc::new(all.clone()), all.len() * BYTES_PER_WEIGHT);
+        }
+        all.retain(|version| version.id() > known && version.id() <= head.latest);
+        all
+    } else {
+        read_versions(table, known, head.latest)?
+    };
+    for version in &mut newer {
+        version.expired = head.is_expired(version.id());
+    }
+    Ok(newer)
+}
+
+/// Reads the versions after `known` up to `latest`.
+fn read_versions(table: &DeltaTable, known: VersionNumber, latest: VersionNumber) -> Result<Vec<Version>> {
     let wanted = |bounds: &KeyBounds| {
         let (_, last_slot) = bounds.slots();
-        last_slot > known as i64 && bounds.admits(KeyValues { ordinal: Some(0), ..KeyValues::ANY })
+        last_slot > known.to_slot() && bounds.admits(KeyValues { ordinal: Some(0), ..KeyValues::ANY })
     };
+    let mut found = Vec::new();
     let mut add = |records: &[Arc<Record>]| {
-        for record in records {
-            if let Some(version) = &checked(record)?.version
-                && version.number > known
-            {
-                all.push(version.clone());
+        for record in records.iter().filter(|record| record.slot > known && record.slot <= latest) {
+            if record.version.is_some() {
+                found.extend(checked(record)?.version.clone());
             }
         }
         Ok(())
@@ -233,14 +270,16 @@ fn read_newer_versions(table: &DeltaTable, latest: VersionNumber, all: &mut Vec<
         })?,
     }
 
-    all.sort_by_key(|version| version.number);
-    all.dedup_by_key(|version| version.number);
-    let is_missing = |&number: &u64| all.get(number as usize - 1).is_none_or(|version| version.number != number);
-    if let Some(number) = (1..=latest.0).find(is_missing) {
+    found.sort_by_key(|version| version.number);
+    found.dedup_by_key(|version| version.number);
+    let mut numbers = found.iter().map(|version| version.number);
+    if let Some(number) = (known.0 + 1..=latest.0).find(|&number| numbers.next() != Some(number)) {
         fail!(Damaged, "the row of version {number} is missing");
     }
-    all.truncate(latest.0 as usize);
-    Ok(())
+    if let Some(newest) = found.last() {
+        table.note_seen(newest.catalog);
+    }
+    Ok(found)
 }
 
 /// The newest known commit of a lake that must exist.

@@ -18,6 +18,7 @@ use crate::rows::row_index::{IndexedRow, PageAt, decode_index, encode_index};
 fn spec(layout: Layout) -> TensorSpec {
     let (dims, attributes) = Default::default();
     TensorSpec {
+        offset: Vec::new(),
         dtype: DType::Float32,
         shape: vec![64, 128],
         fill: vec![0; 4],

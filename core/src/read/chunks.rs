@@ -188,6 +188,21 @@ impl Tensor {
         Ok(longest)
     }
 
+    /// The bytes of memory that a cell takes on average. For text it reads the chunk map.
+    pub(super) fn mean_cell_bytes(&self) -> Result<u64> {
+        if !self.dtype().is_text() {
+            return Ok(self.dtype().size() as u64);
+        }
+        let mut bytes = 0;
+        let mut cells = 0;
+        for chunk in self.stored(&Selection::all(self.shape()))? {
+            let chunk = chunk?;
+            bytes += chunk.byte_size();
+            cells += chunk.cell_count();
+        }
+        Ok((bytes / cells.max(1)).max(32))
+    }
+
     /// The bytes of the selection as a dense array, under the limits of [`Tensor::read`].
     pub fn dense_size(&self, selection: &Selection) -> Result<usize> {
         let size = self.in_context(byte_size(&selection.counts(), self.dtype().size()))?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ndlake_array::{DType, Kind, Result, Scalar};
 
-use super::snapshot::Snapshot;
+use super::snapshot::{Snapshot, differences_in};
 use super::tensor::Tensor;
 use crate::chunk::spec::TensorSpec;
 use crate::history::entry::TensorEntry;
@@ -49,14 +49,11 @@ impl Snapshot {
 
     fn changed_entries_in_group(&self, new: &Snapshot, group: &str) -> Result<Vec<OldAndNew>> {
         let prefix = group_key(group);
-        let is_inside = |entry: &TensorEntry| entry.name.starts_with(&prefix);
-        if !self.entries()?.iter().chain(&new.entries()?).any(is_inside) {
+        if self.entries(&prefix)?.is_empty() && new.entries(&prefix)?.is_empty() {
             // Neither version has such a group, and this gives the error for an unknown name.
             new.tensor(group)?;
         }
-        let mut pairs = self.changed_entries(new)?;
-        pairs.retain(|(before, after)| before.iter().chain(after).any(is_inside));
-        Ok(pairs)
+        differences_in(&self.lake().table, &self.catalog, &new.catalog, group).collect()
     }
 
     /// The tensors of the group `new` that differ from their namesakes in the group `old`. `None` unless both groups
@@ -64,12 +61,11 @@ impl Snapshot {
     pub fn diff_groups(&self, old: &str, new: &str) -> Result<Option<Vec<TensorDiff>>> {
         let mut by_name = BTreeMap::<String, [Option<TensorEntry>; 2]>::new();
         let mut has_tensors = [false; 2];
-        for entry in self.entries()?.iter().filter(|entry| !entry.is_group()) {
-            for (side, group) in [old, new].into_iter().enumerate() {
-                if let Some(name) = entry.name.strip_prefix(&group_key(group)) {
-                    by_name.entry(name.to_owned()).or_default()[side] = Some(entry.clone());
-                    has_tensors[side] = true;
-                }
+        for (side, prefix) in [old, new].map(group_key).iter().enumerate() {
+            for entry in self.entries(prefix)?.into_iter().filter(|entry| !entry.is_group()) {
+                let name = entry.name[prefix.len()..].to_owned();
+                by_name.entry(name).or_default()[side] = Some(entry);
+                has_tensors[side] = true;
             }
         }
         if has_tensors.contains(&false) {
@@ -130,6 +126,7 @@ fn spec_to_compare(tensor: &Tensor) -> TensorSpec {
     let mut spec = tensor.spec().clone();
     spec.attributes.remove("_ndlake:saved");
     spec.step_ids.clear();
+    spec.offset.clear();
     spec
 }
 

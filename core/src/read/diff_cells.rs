@@ -7,15 +7,15 @@
 use std::collections::HashMap;
 
 use ndlake_array::lanes::conform;
-use ndlake_array::{Cells, Region, Result, Selection, fail, slabs};
+use ndlake_array::{Cells, DenseSource, Region, Result, Selection, fail};
 use parking_lot::Mutex;
 
 use super::chunk_info::{Chunk, ChunkInfo};
 use super::plan::BATCH;
+use super::regroup::{Regrouped, slab_of};
 use super::tensor::Tensor;
 use crate::chunk::spec::Layout;
 use crate::history::entry::same_cells;
-use crate::history::scan;
 use crate::stream::{batched, counted, filtered};
 
 /// Some cells whose bits differ between two tensors.
@@ -73,9 +73,9 @@ impl Tensor {
             return Ok(None);
         }
         let mut count = 0;
-        for pair in scan::diff(&self.entry.map, &new.entry.map, &*self.lake.table) {
-            let (before, after) = self.in_context(pair)?;
-            count += u64::from(!same_cells(before.as_ref(), after.as_ref()));
+        for pair in self.changed_pairs(new) {
+            pair?;
+            count += 1;
         }
         Ok(Some(count))
     }
@@ -96,7 +96,8 @@ impl Tensor {
 
     /// The pairs of chunks whose cells differ, in two tensors that share their rows.
     fn changed_pairs<'a>(&'a self, new: &'a Tensor) -> impl Iterator<Item = Result<ChunkPair>> + 'a {
-        let entries = scan::diff(&self.entry.map, &new.entry.map, &*self.lake.table);
+        let expired = self.check_kept().and_then(|()| new.check_kept()).err().map(Err);
+        let entries = expired.into_iter().chain(self.chunk_map().diff(&new.chunk_map()));
         let changed = filtered(entries, |(old, new)| !same_cells(old.as_ref(), new.as_ref()));
         changed.map(|pair| {
             let (before, after) = self.in_context(pair)?;
@@ -194,14 +195,27 @@ impl Tensor {
     /// Compares dense tensors whose chunks do not pair up, by reading both in slabs.
     fn diff_slabs(&self, new: &Tensor, sink: Sink<'_>) -> Result<()> {
         let hull = Region::whole(self.shape()).hull(&Region::whole(new.shape()));
-        let cells_per_slab = self.lake.table.batch_bytes() / self.spec.cell_bytes().max(8);
-        for slab in slabs(&hull.extent, cells_per_slab) {
-            let read_padded = |tensor: &Tensor| {
-                let inside = Region::of_chunk(&slab.origin, &slab.extent, tensor.shape());
-                let cells = tensor.read(&Selection::of_region(&inside));
-                cells.map(|cells| conform(self.dtype(), cells, &inside.extent, &slab.extent, &tensor.spec.fill))
+        if hull.volume() == 0 {
+            return Ok(());
+        }
+        let cell_bytes = self.mean_cell_bytes()?.max(new.mean_cell_bytes()?).max(8);
+        let chunks = new.spec.grid();
+        let extent = slab_of(&chunks, &hull.extent, self.lake.table.batch_bytes() / cell_bytes);
+
+        let [old_cells, new_cells] = [self, new].map(|tensor| tensor.slice(Selection::all(tensor.shape())));
+        let [old_cells, new_cells] = [old_cells?, new_cells?];
+        let regrouped = Regrouped::of(&old_cells, &chunks)?;
+        let old_cells: &dyn DenseSource = regrouped.as_ref().map_or(&old_cells, |regrouped| regrouped);
+        for origin in Selection::all(&hull.extent).grid(&extent) {
+            let slab = Region::of_chunk(&origin, &extent, &hull.extent);
+            let read_padded = |source: &dyn DenseSource, fill: &[u8]| -> Result<Vec<u8>> {
+                let inside = Region::of_chunk(&slab.origin, &slab.extent, source.shape());
+                let cells =
+                    if inside.volume() == 0 { Vec::new() } else { source.read(&inside)?.into_bytes()?.into_owned() };
+                Ok(conform(self.dtype(), cells, &inside.extent, &slab.extent, fill))
             };
-            sink(self.compare_dense(&slab, &read_padded(self)?, &read_padded(new)?))?;
+            let old = read_padded(old_cells, &self.spec.fill)?;
+            sink(self.compare_dense(&slab, &old, &read_padded(&new_cells, &new.spec.fill)?))?;
         }
         Ok(())
     }

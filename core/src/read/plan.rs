@@ -10,7 +10,7 @@ use super::tensor::Tensor;
 use crate::chunk::spec::Layout;
 use crate::history::entry::ChunkEntry;
 use crate::history::scan::Frontier;
-use crate::history::tree;
+use crate::history::tree::{self, Child};
 use crate::stream::counted;
 
 /// A plan comes in batches of this many chunks, so that it never has to fit in memory.
@@ -39,13 +39,14 @@ impl Tensor {
         self.begin_read(selection)?;
         let tensor = self.clone();
         let selection = selection.clone();
-        let mut frontier = Frontier::new(&self.entry.map, &mut |child, _| selection.touches(&child.region()));
+        let offset = self.offset();
+        let is_touched = move |stored: Region| offset.passes(stored, |region| selection.touches(region));
+        let mut frontier = Frontier::new(&self.entry.map, &mut |child, _| is_touched(child.region()));
+        let offset = self.offset();
         Ok(std::iter::from_fn(move || {
-            let entry =
-                frontier.next(&*tensor.lake.table, &mut |child, _| selection.touches(&child.region()), |entry| {
-                    selection.touches(&entry.region())
-                });
-            tensor.in_context(entry).map(|entry| entry.map(|entry| tensor.info_of(entry))).transpose()
+            let enter = &mut |child: &Child<Vec<u64>>, _: Option<&Vec<u64>>| is_touched(child.region());
+            let entry = frontier.next(&*tensor.lake.table, enter, |entry| is_touched(entry.region()));
+            tensor.in_context(entry).map(|entry| Some(tensor.info_of(offset.seen(entry?)?))).transpose()
         }))
     }
 
@@ -78,14 +79,14 @@ impl Tensor {
         // is likely to want them and they lie side by side.
         if table.store.is_remote()
             && let Some(origin) = origins.first()
-            && let Some(first) = map.pages.iter().rfind(|child| child.first <= *origin)
+            && let Some(first) = map.pages.iter().rfind(|child| child.first <= self.spec.key(origin))
         {
             let pages = map.pages.iter().map(|child| child.page);
             let of_same_write: Vec<_> = pages.filter(|page| page.write_id == first.page.write_id).collect();
             tree::load::<ChunkEntry>(table, &of_same_write)?;
         }
 
-        let entries = map.get_many(table, &origins.iter().collect::<Vec<_>>())?;
+        let entries = self.chunk_map().get_many(&origins.iter().collect::<Vec<_>>())?;
         Ok(origins.iter().zip(entries).map(|(origin, entry)| self.info(origin, entry)).collect())
     }
 }

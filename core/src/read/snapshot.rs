@@ -1,7 +1,4 @@
-//! Finds a version of a lake, the tensors in it, and the versions that changed a tensor.
-//!
-//! A version's catalog is the tree of its tensors, sorted by name. The line to a version is that version and its
-//! ancestors by first parents. A kept version is one that has not expired.
+//! Finds a version of a lake, and the tensors in it. A version's catalog is the tree of its tensors, sorted by name.
 
 use std::sync::Arc;
 
@@ -14,11 +11,11 @@ use crate::conventions::Catalog;
 use crate::delta::table::DeltaTable;
 use crate::handle::Lake;
 use crate::history::entry::TensorEntry;
-use crate::history::ids::VersionNumber;
-use crate::history::name::{group_key, is_within};
-use crate::history::tree::{self, Child, Node};
-use crate::history::version::{At, Version, first_parents};
-use crate::history::{hint, scan};
+use crate::history::hint;
+use crate::history::name::{Glob, group_key, group_prefix, is_within};
+use crate::history::scan::{self, EntryPair};
+use crate::history::tree::{self, Node};
+use crate::history::version::{At, Version};
 use crate::metadata::{names, records};
 use crate::stream::filtered;
 
@@ -30,70 +27,21 @@ pub struct Snapshot {
     pub(crate) catalog: Arc<Node<TensorEntry>>,
 }
 
-/// Gives `visit` each kept version on the line to `at`, oldest first, with its catalog. Returns the number of `at`.
-fn walk_line(
-    table: &DeltaTable,
-    at: &At,
-    mut visit: impl FnMut(&Version, Arc<Node<TensorEntry>>) -> Result<()>,
-) -> Result<VersionNumber> {
-    let (head, tip) = names::find(table, at)?;
-    let all = records::versions(table, &head)?;
-    let mut line: Vec<&Version> = first_parents(&all, tip).filter(|version| !version.expired).collect();
-    line.reverse();
-    for batch in line.chunks(256) {
-        let catalogs: Vec<_> = batch.iter().map(|version| version.catalog).collect();
-        for (version, root) in batch.iter().zip(tree::load::<TensorEntry>(table, &catalogs)?) {
-            visit(version, root)?;
-        }
-    }
-    Ok(tip)
-}
-
-/// The kept versions on the line to `at` that created, changed or removed a tensor, oldest first. Each comes with the
-/// tensor, or with `None` if it removed it.
-pub(crate) fn history(lake: &Lake, name: &str, at: &At) -> Result<Vec<(Version, Option<Tensor>)>> {
-    let table = &*lake.table;
-    let mut history = Vec::new();
-    let mut previous = None;
-    let key = name.to_owned();
-    let tip = walk_line(table, at, |version, root| {
-        let entry = root.get(table, &key)?.filter(|entry| !entry.is_group());
-        if entry != previous {
-            let tensor = entry.clone().map(|entry| Tensor::new(lake, version.id(), entry)).transpose()?;
-            history.push((version.clone(), tensor));
-            previous = entry;
-        }
-        Ok(())
-    })?;
-    if history.is_empty() {
-        Err(Snapshot::at(lake, &At::Version(tip.into()))?.unknown_tensor(name))
-    } else {
-        Ok(history)
-    }
-}
-
-/// The kept versions on the line to `at` that changed a tensor, or anything in a group, newest first.
-pub(crate) fn log_of(lake: &Lake, name: &str, at: &At) -> Result<Vec<Version>> {
-    let table = &*lake.table;
-    let mut found = Vec::new();
-    let mut previous = Arc::default();
-    let tip = walk_line(table, at, |version, root| {
-        if differ_in(table, &previous, &root, name)? {
-            found.push(version.clone());
-        }
-        previous = root;
-        Ok(())
-    })?;
-    found.reverse();
-    if found.is_empty() { Err(Snapshot::at(lake, &At::Version(tip.into()))?.unknown_tensor(name)) } else { Ok(found) }
-}
-
 /// Whether two catalogs differ in the tensor `name`, or in anything within the group `name`.
 fn differ_in(table: &DeltaTable, old: &Node<TensorEntry>, new: &Node<TensorEntry>, name: &str) -> Result<bool> {
-    let mut inside = filtered(scan::diff(old, new, table), |(old, new)| {
-        old.iter().chain(new).any(|entry| is_within(&entry.name, name))
-    });
-    Ok(inside.next().transpose()?.is_some())
+    Ok(differences_in(table, old, new, name).next().transpose()?.is_some())
+}
+
+/// The entries of the tensor `name`, and those within the group `name`, that differ between two catalogs.
+pub(crate) fn differences_in<'a>(
+    table: &'a DeltaTable,
+    old: &Node<TensorEntry>,
+    new: &Node<TensorEntry>,
+    name: &'a str,
+) -> impl Iterator<Item = Result<EntryPair<TensorEntry>>> + use<'a> {
+    let prefix = name.trim_matches('/');
+    let pairs = scan::diff_where(old, new, table, move |child, next| scan::may_have(prefix, child, next));
+    filtered(pairs, move |(old, new)| old.iter().chain(new).any(|entry| is_within(&entry.name, name)))
 }
 
 impl Catalog for Snapshot {
@@ -102,16 +50,10 @@ impl Catalog for Snapshot {
     }
 
     fn tensors_within(&self, group: &str) -> Result<Vec<(String, TensorSpec)>> {
-        let prefix = if group.is_empty() { String::new() } else { group_key(group) };
-        let may_have_some = |child: &Child<String>, next: Option<&String>| {
-            (child.first < prefix || child.first.starts_with(&prefix)) && next.is_none_or(|next| *next > prefix)
-        };
-        let is_inside = |entry: &TensorEntry| entry.name.starts_with(&prefix) && !entry.is_group();
-        let entries = scan::walk(&self.catalog, &*self.lake.table, may_have_some, is_inside);
-        let tensors = entries.map(|entry| entry.and_then(|entry| Ok((entry.name.clone(), entry.spec()?))));
+        let entries = self.entries(&group_prefix(group))?.into_iter().filter(|entry| !entry.is_group());
+        let tensors = entries.map(|entry| Ok((entry.name.clone(), entry.spec()?)));
         // Tensors that need a newer release are left out.
-        let tensors = tensors.filter(|tensor| !matches!(tensor, Err(Error::Unsupported(_)))).collect();
-        records::unless_expired(&self.lake.table, self.version.id(), tensors)
+        tensors.filter(|tensor| !matches!(tensor, Err(Error::Unsupported(_)))).collect()
     }
 
     fn cells(&mut self, name: &str, region: &Region) -> Result<Vec<u8>> {
@@ -123,6 +65,15 @@ impl Snapshot {
     /// Whether a tensor, or anything in a group, has been written between this version and another.
     pub fn differs_in(&self, other: &Snapshot, name: &str) -> Result<bool> {
         differ_in(&self.lake.table, &self.catalog, &other.catalog, name)
+    }
+
+    /// Whether there is a tensor of this name, or anything in a group of this name.
+    pub(crate) fn has(&self, name: &str) -> Result<bool> {
+        let name = name.trim_matches('/');
+        let pages = tree::Singly(&*self.lake.table);
+        let prefix = group_prefix(name);
+        Ok(self.entry(name)?.is_some()
+            || scan::with_prefix(&self.catalog, &pages, &prefix).next().transpose()?.is_some())
     }
 
     pub(crate) fn at(lake: &Lake, at: &At) -> Result<Self> {
@@ -153,9 +104,10 @@ impl Snapshot {
         records::unless_expired(&self.lake.table, self.version.id(), entry)
     }
 
-    /// All entries of the catalog, those of groups included.
-    pub(crate) fn entries(&self) -> Result<Vec<TensorEntry>> {
-        records::unless_expired(&self.lake.table, self.version.id(), scan::all(&self.catalog, &*self.lake.table))
+    /// The entries of the catalog whose names begin with `prefix`, those of groups included.
+    pub(crate) fn entries(&self, prefix: &str) -> Result<Vec<TensorEntry>> {
+        let table = &*self.lake.table;
+        records::unless_expired(table, self.version.id(), scan::with_prefix(&self.catalog, table, prefix).collect())
     }
 
     /// The tensor with this full name.
@@ -182,7 +134,23 @@ impl Snapshot {
 
     /// The names of all tensors, sorted. They include those that need a newer release to be read.
     pub fn names(&self) -> Result<Vec<String>> {
-        Ok(self.entries()?.into_iter().filter(|entry| !entry.is_group()).map(|entry| entry.name).collect())
+        self.names_within("")
+    }
+
+    /// Like [`Snapshot::names`], for the tensors at any depth in a group. It reads only that part of the catalog.
+    pub fn names_within(&self, group: &str) -> Result<Vec<String>> {
+        let entries = self.entries(&group_prefix(group))?.into_iter();
+        Ok(entries.filter(|entry| !entry.is_group()).map(|entry| entry.name).collect())
+    }
+
+    /// The first `count` of [`Snapshot::names_within`]. It reads no further than the last of them.
+    pub fn first_names(&self, group: &str, count: usize) -> Result<Vec<String>> {
+        let table = &*self.lake.table;
+        let prefix = group_prefix(group);
+        let pages = tree::Singly(table);
+        let tensors = filtered(scan::with_prefix(&self.catalog, &pages, &prefix), |entry| !entry.is_group());
+        let names = tensors.take(count).map(|entry| Ok(entry?.name)).collect();
+        records::unless_expired(table, self.version.id(), names)
     }
 
     /// All tensors, sorted by name.
@@ -192,7 +160,21 @@ impl Snapshot {
 
     /// The tensors whose name passes `wanted`, sorted by name.
     pub fn tensors_named(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<Tensor>> {
-        let entries = self.entries()?.into_iter().filter(|entry| !entry.is_group() && wanted(&entry.name));
+        self.tensors_beginning("", wanted)
+    }
+
+    /// The tensors at any depth in a group, sorted by name. It reads only that part of the catalog.
+    pub fn tensors_of(&self, group: &str) -> Result<Vec<Tensor>> {
+        self.tensors_beginning(&group_prefix(group), |_| true)
+    }
+
+    /// The tensors whose name matches `pattern`, sorted by name. It reads only the part of the catalog that may have some.
+    pub fn tensors_matching(&self, pattern: &Glob) -> Result<Vec<Tensor>> {
+        self.tensors_beginning(pattern.prefix(), |name| pattern.matches(name))
+    }
+
+    fn tensors_beginning(&self, prefix: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Tensor>> {
+        let entries = self.entries(prefix)?.into_iter().filter(|entry| !entry.is_group() && wanted(&entry.name));
         entries.map(|entry| Tensor::new(&self.lake, self.version.id(), entry)).collect()
     }
 
@@ -203,7 +185,13 @@ impl Snapshot {
 
     /// The groups that have attributes, sorted by name.
     pub fn groups(&self) -> Result<Vec<(String, Attributes)>> {
+        self.groups_within("")
+    }
+
+    /// Like [`Snapshot::groups`], for a group and those at any depth in it.
+    pub fn groups_within(&self, group: &str) -> Result<Vec<(String, Attributes)>> {
+        let prefix = group_prefix(group);
         let group = |entry: TensorEntry| Ok((entry.name.trim_end_matches('/').to_owned(), entry.parsed_attributes()?));
-        self.entries()?.into_iter().filter(TensorEntry::is_group).map(group).collect()
+        self.entries(&prefix)?.into_iter().filter(TensorEntry::is_group).map(group).collect()
     }
 }

@@ -6,9 +6,10 @@ use ndlake_array::{DType, Result, Selection};
 
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::handle::Lake;
+use crate::history::chunk_map::{ChunkMap, Offset};
 use crate::history::entry::TensorEntry;
 use crate::history::ids::VersionNumber;
-use crate::metadata::records;
+use crate::metadata::names;
 
 /// A tensor at one version. Cloning is cheap.
 #[derive(Debug, Clone)]
@@ -92,9 +93,13 @@ impl Tensor {
     }
 
     /// Whether [`Tensor::read_chunks`] of each tensor can read the other's chunks too. That is so for two versions of
-    /// one tensor between which the dtype and layout stayed the same.
+    /// one tensor between which the dtype and layout stayed the same, unless it is sparse and lost its first steps.
     pub fn shares_rows_with(&self, other: &Tensor) -> bool {
-        self.entry.tensor_id == other.entry.tensor_id && Arc::ptr_eq(&self.lake.table, &other.lake.table)
+        // The rows of a sparse block are found by its key, which only its own tensor's offset gives.
+        let has_same_keys = !self.spec.layout.is_sparse() || self.spec.offset == other.spec.offset;
+        self.entry.tensor_id == other.entry.tensor_id
+            && has_same_keys
+            && Arc::ptr_eq(&self.lake.table, &other.lake.table)
     }
 
     /// For a dense tensor, the number of chunks in its grid, at most `u64::MAX`. For a sparse one, the number of rows.
@@ -108,15 +113,29 @@ impl Tensor {
         }
     }
 
-    /// Counts the tensor in the I/O statistics, and checks that `selection` fits its shape.
+    pub(crate) fn offset(&self) -> Offset {
+        Offset(self.spec.offset.clone())
+    }
+
+    pub(crate) fn chunk_map(&self) -> ChunkMap<'_, '_> {
+        ChunkMap::of(&self.entry, &*self.lake.table)
+    }
+
+    /// Fails if the tensor has expired in its version, as far as this handle knows.
+    pub(crate) fn check_kept(&self) -> Result<()> {
+        names::check_tensor_kept(&self.lake.table, self.name(), self.version)
+    }
+
+    /// Counts the tensor in the I/O statistics, and checks that it is kept and that `selection` fits its shape.
     pub(crate) fn begin_read(&self, selection: &Selection) -> Result<()> {
+        self.check_kept()?;
         self.count_once.call_once(|| self.lake.table.meter().chunks_total.add(self.chunk_count()));
         self.in_context(selection.check(self.shape()))
     }
 
-    /// Adds the tensor's name and version to an error, and says so if that version has expired meanwhile.
+    /// Adds the tensor's name and version to an error, and says so if either has expired meanwhile.
     pub(crate) fn in_context<T>(&self, result: Result<T>) -> Result<T> {
-        records::unless_expired(&self.lake.table, self.version, result)
+        names::unless_tensor_expired(&self.lake.table, self.name(), self.version, result)
             .map_err(|error| error.about(format_args!("tensor {:?} at version {}", self.name(), self.version)))
     }
 }

@@ -102,7 +102,7 @@ pub(crate) fn chains(
     spec: &TensorSpec,
     entries: &[&ChunkEntry],
 ) -> Result<Vec<Vec<Arc<Row>>>> {
-    let slots = Vec::from_iter(entries.iter().map(|entry| spec.slot(entry.row_origin())));
+    let slots = Vec::from_iter(entries.iter().map(|entry| entry.slot(spec)));
     let fetch = |ids: HashSet<RowId>| {
         let condition = rows_condition(tensor_id, spec, Some(&slots), ids.iter().copied());
         verified_rows(&engine.select(&Select::new(data_columns(), condition))?, |id| ids.contains(&id))

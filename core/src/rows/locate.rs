@@ -37,6 +37,13 @@ impl RowLocation {
         RowLocation::File { file: opened.file.clone(), number, row: row.clone() }
     }
 
+    pub fn file(&self) -> Option<&Arc<LiveFile>> {
+        match self {
+            RowLocation::File { file, .. } => Some(&file.live),
+            RowLocation::Memory(_) => None,
+        }
+    }
+
     pub fn header(&self) -> &RowHeader {
         match self {
             RowLocation::File { row, .. } => &row.header,
@@ -127,7 +134,7 @@ impl<'a> Locator<'a> {
 
     /// The chain of each entry. `None` if the row indexes of their files do not fit the memory budget.
     fn follow_all(&mut self, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Option<Vec<Result<Chain>>>> {
-        let slots: Vec<i64> = entries.iter().map(|entry| spec.slot(entry.row_origin())).collect();
+        let slots: Vec<i64> = entries.iter().map(|entry| entry.slot(spec)).collect();
         let mut hinted = SlotsByWrite::new();
         for (entry, &slot) in entries.iter().zip(&slots) {
             for &write_id in entry.chain_writes.iter().chain([&entry.row.write_id]) {

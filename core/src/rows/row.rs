@@ -53,6 +53,11 @@ impl RowHeader {
         RowId { write_id: self.write_id, ordinal: self.ordinal }
     }
 
+    /// Whether this row is shorter than `base` along some axis.
+    pub fn crops(&self, base: &RowHeader) -> bool {
+        self.extent.iter().zip(&base.extent).any(|(own, base)| own < base)
+    }
+
     /// The values of the columns whose bounds the log records for each file.
     pub fn key_columns(&self) -> [i64; 4] {
         [self.tensor_id.0, self.slot, self.write_id, self.ordinal]
@@ -196,6 +201,11 @@ pub(crate) fn delta_pays(delta: u64, chain: u64, depth: usize, whole: u64, chain
 /// A new id for a write. Ids grow with time, so that files of merged rows still have narrow statistics.
 pub(crate) fn new_write_id() -> i64 {
     (chrono::Utc::now().timestamp_micros() << 10 | (random_bits() & 0x3ff) as i64) & i64::MAX
+}
+
+/// When the write with this id began, in microseconds.
+pub(crate) fn time_of_write(write_id: i64) -> i64 {
+    write_id >> 10
 }
 
 /// Gives out the ids of one write's rows. The ordinal's upper half is random too, so two writers

@@ -19,5 +19,6 @@ mod renewing;
 mod s3;
 mod settings;
 mod supplied;
+pub(crate) mod turn;
 mod unity;
 mod uploads;

@@ -14,11 +14,11 @@ use crate::delta::features;
 use crate::delta::table::DeltaTable;
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
-use crate::history::head::Name;
+use crate::history::head::Commit;
 use crate::history::ids::VersionNumber;
 use crate::history::record::Record;
 use crate::history::tree::{self, Node};
-use crate::history::update::{PageSink, updated};
+use crate::history::update::updated;
 use crate::history::version::Version;
 use crate::metadata::attempt::{self, Attempt, Step};
 use crate::metadata::{names, records};
@@ -56,15 +56,6 @@ enum Committed {
 }
 
 impl Attempt {
-    /// Points the name `tag/NAME` or `key/KEY` at a version, or with `None` removes it.
-    pub(super) fn set_name(&mut self, table: &DeltaTable, name: String, version: Option<VersionNumber>) -> Result<()> {
-        let entry = version.map(|version| Name { name: name.clone(), version });
-        let names = tree::load_one::<Name>(table, self.head.names)?;
-        let root = updated(&names, table, [Ok((name, entry))].into_iter(), &mut self.pages)?;
-        self.head.names = Some(self.pages.put(root)?);
-        Ok(())
-    }
-
     /// Adds a version whose catalog is that of the first parent with `drafts` applied, and moves the branch to it.
     pub(super) fn add_version(
         &mut self,
@@ -193,9 +184,7 @@ impl Transaction {
         {
             return Ok(Step::Skip(Committed::Earlier(records::version(table, &attempt.head, number)?)));
         }
-        if let Some(version) = self.reused.iter().find(|&&version| attempt.head.is_expired(version)) {
-            fail!(Stale, "version {version}, from which chunks were copied or moved, has expired meanwhile");
-        }
+        self.check_reused(table, &attempt.head)?;
         if self.has_receipts() && attempt.state.knows_any(&self.packer.files)? {
             fail!(Invalid, "a receipt has been committed before");
         }
@@ -214,18 +203,35 @@ impl Transaction {
         let parent = tip.map(|tip| records::version(table, &attempt.head, tip)).transpose()?;
         let base = self.absorbed_bases.values().copied().fold(self.base_number(), Ord::min);
         let version = match self.add_checked_version(table, attempt, parent, message, uploads) {
-            Err(Error::Damaged(_) | Error::Expired(_)) if attempt.head.is_expired(base) => {
+            Err(Error::Damaged(_) | Error::Expired(_) | Error::ExpiredTensor { .. })
+                if attempt.head.is_expired(base)
+                    || names::expiries(table, &attempt.head)?.names_in(base).next().is_some() =>
+            {
                 fail!(Stale, "version {base}, from which the write began, has expired meanwhile")
             }
             version => version?,
         };
 
         if let Some(key) = &self.key {
-            attempt.set_name(table, key.clone(), Some(version.id()))?;
+            attempt.set_names(table, BTreeMap::from([(key.clone(), Some(version.id()))]))?;
         }
         attempt.uploads = std::mem::take(&mut uploads.pending);
         attempt.just_uploaded = uploads.just_uploaded;
         Ok(Step::Commit(Committed::Now(version)))
+    }
+
+    /// Fails if a tensor whose chunks were copied or moved has expired meanwhile.
+    fn check_reused(&self, table: &DeltaTable, head: &Commit) -> Result<()> {
+        if self.reused.is_empty() {
+            return Ok(());
+        }
+        let expiries = names::expiries(table, head)?;
+        match self.reused.iter().find(|(version, name)| head.is_expired(*version) || expiries.has(name, *version)) {
+            Some((version, _)) => {
+                fail!(Stale, "version {version}, from which chunks were copied or moved, has expired meanwhile")
+            }
+            None => Ok(()),
+        }
     }
 
     /// Gives the attempt the new data files, and the features that their rows and the changed tensors use.

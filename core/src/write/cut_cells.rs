@@ -19,7 +19,7 @@ use super::spool::{Resolved, Spool};
 use crate::chunk::choose::block_origin;
 use crate::chunk::content::{Content, SPARSE_ROW_CELLS};
 use crate::chunk::spec::{Layout, TensorSpec};
-use crate::history::draft::Entries;
+use crate::history::chunk_map::Entries;
 use crate::history::entry::ChunkEntry;
 use crate::stream::{batched, batches, joined, next_if};
 

@@ -162,7 +162,8 @@ impl Encoder<'_> {
         let mut encoded = coder.whole(content, self.features)?;
         let mut lineage = Lineage::default();
         let mut base_bytes = 0;
-        let mut row_origin = origin;
+        let key = self.spec.key(origin);
+        let mut row_origin = &key;
 
         if let Some(base) = base {
             let chain_bytes: u64 = base.chain.iter().map(|row| row.header.size).sum();
@@ -186,7 +187,7 @@ impl Encoder<'_> {
         entry.row = self.ids.next();
         entry.chain_writes = lineage.chain.iter().map(|id| id.write_id).collect();
         let row = PackedRow::new(self.tensor_id, entry.row, self.coder(row_origin), encoded, lineage);
-        if row_origin != origin {
+        if row_origin != origin && !self.spec.layout.is_sparse() {
             entry.last = row_origin.to_vec();
         }
         let change = Change { before: state.before.clone(), after: Some(Box::new(entry)), base_bytes };
@@ -248,7 +249,11 @@ impl<Make: Fn(usize, Option<Content>) -> Result<Content>> Rewrite<'_, Make> {
         } else {
             skip_link(chain, state.staged().is_some())
         };
-        let has_base = base_rows > 0 && self.encoder.spec.codec != Codec::Raw;
+        // Other engines take a text from the last row of a chain that lists it, even if a later row has cropped it away.
+        let spec = self.encoder.spec;
+        let has_cropped_text =
+            spec.dtype.is_text() && chain[..base_rows].windows(2).any(|pair| pair[1].header.crops(&pair[0].header));
+        let has_base = base_rows > 0 && spec.codec != Codec::Raw && !has_cropped_text;
         let base = if has_base { Some(Row::decode_chain(coder, None, &chain[..base_rows])?) } else { None };
 
         let awaiting = self.awaiting_base[index].lock().take();

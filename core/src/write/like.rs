@@ -8,19 +8,13 @@ use ndlake_array::{DType, Result, fail};
 use super::transaction::{Like, Transaction};
 use crate::attributes::Attributes;
 use crate::chunk::spec::TensorSpec;
-use crate::history::name::is_within;
+use crate::history::name::group_prefix;
 use crate::history::version::At;
 use crate::read::snapshot::Snapshot;
 use crate::read::tensor::Tensor;
 
-/// What the names in a group begin with.
-fn prefix(group: &str) -> String {
-    let group = group.trim_matches('/');
-    if group.is_empty() { String::new() } else { format!("{group}/") }
-}
-
 fn has_tensors(snapshot: &Snapshot, group: &str) -> Result<bool> {
-    Ok(snapshot.names()?.iter().any(|name| is_within(name, group)))
+    Ok(snapshot.entry(group.trim_matches('/'))?.is_some() || !snapshot.first_names(group, 1)?.is_empty())
 }
 
 impl Transaction {
@@ -47,7 +41,7 @@ impl Transaction {
             fail!(Invalid, "version {} has no tensor in the group {from:?}", snapshot.version().number);
         }
 
-        self.like = Some(Like { snapshot, namesake_prefix: prefix(from), written_prefix: prefix(group) });
+        self.like = Some(Like { snapshot, namesake_prefix: group_prefix(from), written_prefix: group_prefix(group) });
         self.unused_like.get_or_insert_with(|| like.to_owned());
         Ok(())
     }

@@ -158,9 +158,11 @@ impl Encoder<'_> {
 
         let hash = hasher.finalize().into();
         let encoded = Encoded::new(codec, &chunk.extent, &payload, codec.form())?;
-        let entry = ChunkEntry { row: self.ids.next(), ..ChunkEntry::for_link(chunk, hash) };
+        let key = spec.key(stored.origin);
+        let entry = ChunkEntry { row: self.ids.next(), origin: key.clone(), ..ChunkEntry::for_link(chunk, hash) };
+        let entry = entry.moved_to(stored.origin.to_vec());
         let lineage = Lineage { settled: true, ..Lineage::default() };
-        let row = PackedRow::new(self.tensor_id, entry.row, self.coder(stored.origin), encoded, lineage);
+        let row = PackedRow::new(self.tensor_id, entry.row, self.coder(&key), encoded, lineage);
         Ok(Outcome { change: becomes(Some(entry.into())), row: Some(row) })
     }
 }

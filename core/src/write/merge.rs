@@ -1,25 +1,30 @@
-//! Versions made of other versions: merges and restores. Neither writes a cell.
+//! Versions made of other versions: merges, restores, reverts and cherry-picks.
 //!
-//! Both turn the difference between two versions into *drafts*, one for each tensor or group, and apply those to the
-//! head of a branch as a commit does.
+//! Each turns the difference between two versions into *drafts*, one for each tensor or group, and applies those to the
+//! head of a branch as a commit does. The only cells that they write are those of chunks that both sides have changed.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use ndlake_array::{Conflict, Error, Result, fail};
 
 use super::commit::NewVersion;
+use super::join_cells::{Clashes, join_cells};
 use super::races;
+use super::refs::check_whole;
+use super::transaction::about;
 use crate::delta::table::DeltaTable;
 use crate::handle::{Lake, change};
 use crate::history::draft::Draft;
 use crate::history::entry::TensorEntry;
-use crate::history::name::is_within;
-use crate::history::scan;
-use crate::history::tree;
-use crate::history::version::{At, Version, first_parents, merge_bases};
-use crate::metadata::attempt::Step;
-use crate::metadata::{names, records};
-use crate::read::snapshot::Snapshot;
+use crate::history::head::Commit;
+use crate::history::scan::{self, EntryPair};
+use crate::history::tree::{self, Node};
+use crate::history::version::{At, Version};
+use crate::metadata::attempt::{Attempt, Step};
+use crate::metadata::{ancestry, names, records};
+use crate::read::snapshot::{Snapshot, differences_in};
+use crate::rows::packer::{FileLimits, Packer};
 
 const UNCLEAR: &str =
     "the branches differ in it, and so do their common ancestors; copy it from one branch to the other first";
@@ -44,36 +49,47 @@ impl Merged {
     }
 }
 
-/// Drafts with the chunks and descriptions that differ between two versions.
-fn changes(table: &DeltaTable, from: &Version, to: &Version) -> Result<BTreeMap<String, Draft>> {
+/// The catalog of a version, or of the empty lake.
+fn catalog_of(table: &DeltaTable, version: Option<&Version>) -> Result<Arc<Node<TensorEntry>>> {
+    tree::load_one(table, version.map(|version| version.catalog))
+}
+
+fn name_of((old, new): &EntryPair<TensorEntry>) -> String {
+    old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default()
+}
+
+/// Drafts with the chunks and descriptions that differ between two versions. `None` is the empty lake.
+fn changes(
+    table: &DeltaTable,
+    head: &Commit,
+    from: Option<&Version>,
+    to: Option<&Version>,
+) -> Result<BTreeMap<String, Draft>> {
     let space = table.spill_space();
+    let expiries = names::expiries(table, head)?;
     // All drafts together hold at most `space.room` changes in memory, and the others go to disk.
     let mut in_memory = 0;
-    let mut drafts = drafts_between(table, from, to, |before, after| {
+    let mut drafts = BTreeMap::new();
+    for pair in scan::diff(&*catalog_of(table, from)?, &*catalog_of(table, to)?, table) {
+        let pair = pair?;
+        let name = name_of(&pair);
+        let (before, after) = pair;
+        for (version, entry) in [(from, &before), (to, &after)] {
+            if let (Some(version), Some(entry)) = (version, entry)
+                && !entry.is_group()
+            {
+                expiries.check(&name, version.id())?;
+            }
+        }
+
         let mut draft = Draft::between(before, after, table, &space)?;
         if in_memory + draft.changes.len_in_memory() > space.room {
             draft.changes.spill()?;
         }
         in_memory += draft.changes.len_in_memory();
-        Ok(draft)
-    })?;
-    drafts.retain(|_, draft| draft.changes_anything());
-    Ok(drafts)
-}
-
-/// A draft for each catalog entry that differs between two versions. `make_draft` gets the old and the new entry.
-fn drafts_between(
-    table: &DeltaTable,
-    from: &Version,
-    to: &Version,
-    mut make_draft: impl FnMut(Option<TensorEntry>, Option<TensorEntry>) -> Result<Draft>,
-) -> Result<BTreeMap<String, Draft>> {
-    let roots = tree::load::<TensorEntry>(table, &[from.catalog, to.catalog])?;
-    let mut drafts = BTreeMap::new();
-    for pair in scan::diff(&roots[0], &roots[1], table) {
-        let (old, new) = pair?;
-        let name = old.as_ref().or(new.as_ref()).map(|entry| entry.name.clone()).unwrap_or_default();
-        drafts.insert(name, make_draft(old, new)?);
+        if draft.changes_anything() {
+            drafts.insert(name, draft);
+        }
     }
     Ok(drafts)
 }
@@ -82,14 +98,15 @@ fn drafts_between(
 /// too. Nothing then tells which side made the change.
 fn check_ancestors_agree(
     table: &DeltaTable,
+    head: &Commit,
     base: &Version,
-    other_bases: &[&Version],
+    other_bases: &[Version],
     ours: &Version,
     theirs: &Version,
 ) -> Result<()> {
     for other in other_bases {
-        let between_bases = changes(table, base, other)?;
-        let between_sides = changes(table, ours, theirs)?;
+        let between_bases = changes(table, head, Some(base), Some(other))?;
+        let between_sides = changes(table, head, Some(ours), Some(theirs))?;
         let unclear = between_bases.keys().filter(|name| between_sides.contains_key(*name));
         let conflicts: Vec<_> = unclear.map(|name| Conflict::new(name, None, UNCLEAR)).collect();
         if !conflicts.is_empty() {
@@ -105,15 +122,21 @@ pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &s
     change(lake, "RESTORE", |attempt| {
         let old = names::kept_version(table, &attempt.head, &at)?;
         let tip = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
-        let mut drafts = drafts_between(table, &tip, &old, |before, after| {
+        let expiries = names::expiries(table, &attempt.head)?;
+        let mut drafts = BTreeMap::new();
+        for pair in differences_in(table, &*catalog_of(table, Some(&tip))?, &*catalog_of(table, Some(&old))?, name) {
+            let pair = pair?;
+            let key = name_of(&pair);
+            let (before, after) = pair;
+            if after.as_ref().is_some_and(|entry| !entry.is_group()) {
+                expiries.check(&key, old.id())?;
+            }
             // An exclusive draft without changed chunks replaces the whole entry, with its chunk map.
-            Ok(Draft { after, exclusive: true, ..Draft::new(before, &table.spill_space()) })
-        })?;
-        drafts.retain(|key, _| is_within(key, name));
+            drafts.insert(key, Draft { after, exclusive: true, ..Draft::new(before, &table.spill_space()) });
+        }
 
         if !name.is_empty() {
-            let old_entries = scan::all(&*tree::load_one::<TensorEntry>(table, Some(old.catalog))?, table)?;
-            if !old_entries.iter().any(|entry| is_within(&entry.name, name)) {
+            if !Snapshot::of(lake, old.clone())?.has(name)? {
                 return Err(Error::unknown_tensor(name, old.number));
             }
             races::check_restore(name.trim_matches('/'), &Snapshot::of(lake, old)?, &Snapshot::of(lake, tip.clone())?)?;
@@ -124,22 +147,72 @@ pub(crate) fn restore(lake: &Lake, name: &str, at: At, branch: &str, message: &s
     })
 }
 
+/// Commits the version that `build` makes, with the rows of joined chunks that it gives the packer.
+fn change_with_rows<T>(
+    lake: &Lake,
+    operation: &str,
+    mut build: impl FnMut(&mut Attempt, &mut Packer) -> Result<Step<T>>,
+) -> Result<T> {
+    let mut packer = None;
+    let result = change(lake, operation, |attempt| {
+        // This drops the packer of an attempt that has lost a race, and so deletes its files.
+        let packer = packer.insert(Packer::new(&lake.table, FileLimits::WRITE, attempt.head.vacuum_cutoff));
+        build(attempt, packer)
+    });
+    if let (Ok(_) | Err(Error::OutcomeUnknown(_)), Some(packer)) = (&result, &mut packer) {
+        packer.release();
+    }
+    result
+}
+
+/// Adds a version in which `drafts` are applied to its first parent, with the cells of chunks that both changed joined.
+fn add_joined(
+    table: &DeltaTable,
+    attempt: &mut Attempt,
+    packer: &mut Packer,
+    new: NewVersion<'_>,
+    mut drafts: BTreeMap<String, Draft>,
+) -> Result<Version> {
+    let ours = catalog_of(table, new.parents.first())?.get_many(table, &Vec::from_iter(drafts.keys()))?;
+    let mut clashes = Clashes::default();
+    for ((name, draft), ours) in drafts.iter_mut().zip(ours) {
+        if let Some(ours) = ours.filter(|entry| !entry.is_group()) {
+            join_cells(table, draft, &ours, packer, &mut clashes).map_err(about(name))?;
+        }
+    }
+    packer.seal_and_wait()?;
+    attempt.files.add = packer.files.clone();
+    attempt.files.features = packer.features.clone();
+    let bytes_added = packer.files.iter().map(|file| file.size()).sum();
+    let added = attempt.add_version(table, NewVersion { bytes_added, ..new }, &drafts);
+    with_conflicts(added, |conflict| clashes.narrow(conflict))
+}
+
+/// Passes each conflict of a failure through `change`.
+fn with_conflicts<T>(result: Result<T>, change: impl Fn(Conflict) -> Conflict) -> Result<T> {
+    match result {
+        Err(Error::Conflict(conflicts)) => Err(Error::Conflict(conflicts.into_iter().map(change).collect())),
+        result => result,
+    }
+}
+
 /// Brings the changes of `source` into `branch`. It fails with [`Error::Conflict`]
-/// if both changed a chunk differently since their common ancestor.
+/// if both changed a cell differently since their common ancestor.
 pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Result<Merged> {
     let table = &*lake.table;
-    change(lake, "MERGE", |attempt| {
+    change_with_rows(lake, "MERGE", |attempt, packer| {
         let theirs = names::kept_version(table, &attempt.head, &source)?;
         let ours = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
-        let all = records::versions(table, &attempt.head)?;
-        let bases = merge_bases(&all, &ours.ancestry(&all), &theirs.ancestry(&all));
+        let graph = ancestry::graph(table, &attempt.head)?;
+        let bases = graph.merge_bases(ours.id(), theirs.id());
 
         if bases == [theirs.id()] {
             return Ok(Step::Skip(Merged::UpToDate(ours)));
         }
         // A fast-forward needs our head among the first parents of theirs. A branch's past follows first parents, so
         // moving to any other descendant would change it.
-        if first_parents(&all, theirs.id()).any(|version| version.id() == ours.id()) {
+        if graph.line(theirs.id()).any(|version| version == ours.id()) {
+            check_whole(lake, &attempt.head, &theirs)?;
             attempt.head.set_branch(branch, Some(theirs.id()));
             return Ok(Step::Commit(Merged::FastForward(theirs)));
         }
@@ -150,19 +223,57 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
                 "{source} and {branch} cannot be merged, because their common ancestor, version {base}, has expired"
             );
         }
-        let bases: Vec<&Version> = bases.iter().map(|&base| &all[base.index()]).collect();
+        let bases = records::some_versions(table, &attempt.head, &bases)?;
         let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
-        check_ancestors_agree(table, base, others, &ours, &theirs)?;
+        check_ancestors_agree(table, &attempt.head, base, others, &ours, &theirs)?;
 
-        let drafts = changes(table, base, &theirs)?;
+        let drafts = changes(table, &attempt.head, Some(base), Some(&theirs))?;
         let new = NewVersion { branch, parents: vec![ours.clone(), theirs.clone()], message, bytes_added: 0 };
-        let version = attempt.add_version(table, new, &drafts)?;
+        let version = add_joined(table, attempt, packer, new, drafts)?;
 
         let source = Snapshot::of(lake, theirs)?;
         let head = Snapshot::of(lake, ours)?;
-        for &base in &bases {
-            races::check_merge(&Snapshot::of(lake, base.clone())?, &source, &head)?;
+        for base in bases {
+            races::check_merge(Some(&Snapshot::of(lake, base)?), Some(&source), &head)?;
         }
         Ok(Step::Commit(Merged::Joined(version)))
+    })
+}
+
+/// In which direction the changes of one version are applied.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Replay {
+    CherryPick,
+    Revert,
+}
+
+/// Applies to `branch` what the version `at` changed against its first parent, or the reverse of that.
+pub(crate) fn replay(lake: &Lake, replay: Replay, at: At, branch: &str, message: &str) -> Result<Version> {
+    let table = &*lake.table;
+    let operation = if replay == Replay::Revert { "REVERT" } else { "CHERRY-PICK" };
+    change_with_rows(lake, operation, |attempt, packer| {
+        let version = names::kept_version(table, &attempt.head, &at)?;
+        if let Some(parent) = version.first_parent().filter(|&parent| attempt.head.is_expired(parent)) {
+            fail!(
+                Invalid,
+                "what version {} changed is no longer known, because the version before it, {parent}, has expired",
+                version.number
+            );
+        }
+        let parent = version.first_parent().map(|parent| records::version(table, &attempt.head, parent)).transpose()?;
+        let ours = records::version(table, &attempt.head, attempt.head.tip(branch)?)?;
+        let verb = if replay == Replay::Revert { "undoing" } else { "repeating" };
+        let sides = format!(" (the sides are {verb} version {}, and the other changes on {branch})", version.number);
+        let explain =
+            |conflict: Conflict| Conflict::new(&conflict.tensor, conflict.region, &(conflict.reason + &sides));
+        let (from, to) = if replay == Replay::Revert { (Some(version), parent) } else { (parent, Some(version)) };
+
+        let drafts = changes(table, &attempt.head, from.as_ref(), to.as_ref())?;
+        let new = NewVersion { branch, parents: vec![ours.clone()], message, bytes_added: 0 };
+        let added = with_conflicts(add_joined(table, attempt, packer, new, drafts), explain)?;
+
+        let [from, to] = [from, to].map(|side| side.map(|version| Snapshot::of(lake, version)).transpose());
+        with_conflicts(races::check_merge(from?.as_ref(), to?.as_ref(), &Snapshot::of(lake, ours)?), explain)?;
+        Ok(Step::Commit(added))
     })
 }

@@ -79,7 +79,7 @@ fn edit_of_entries(before: Option<TensorEntry>, after: Option<TensorEntry>) -> R
         return Ok(None);
     };
     let has_same_cells = matches!((&before, &after), (Some(old), Some(new))
-        if old.tensor_id == new.tensor_id && old.map == new.map && old.shape == new.shape);
+        if old.tensor_id == new.tensor_id && old.map == new.map && old.shape == new.shape && old.offset() == new.offset());
     Ok(Some(Edit {
         name: entry.name.clone(),
         before: spec_of(before.as_ref())?,
@@ -99,6 +99,10 @@ fn edits_between(from: Option<&Snapshot>, to: &Snapshot) -> Result<Vec<Edit>> {
     Ok(edits)
 }
 
+fn undone(edit: Edit) -> Edit {
+    Edit { before: edit.after, after: edit.before, ..edit }
+}
+
 /// Asks the conventions about our edits and those that led to `head`. Reports at most one conflict for each tensor.
 fn check_race(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edits: Vec<Edit>) -> Result<()> {
     if ours.edits.is_empty() || their_edits.is_empty() {
@@ -112,10 +116,18 @@ fn check_race(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edi
     if conflicts.is_empty() { Ok(()) } else { Err(Error::Conflict(conflicts)) }
 }
 
-/// Refuses to merge two versions if the changes of one depend on what the other has changed since `base`.
-pub(super) fn check_merge(base: &Snapshot, source: &Snapshot, head: &Snapshot) -> Result<()> {
-    let merged = Side { catalog: &mut source.clone(), edits: edits_between(Some(base), source)? };
-    check_race(&mut base.clone(), merged, head, edits_between(Some(base), head)?)
+/// Refuses to merge two versions if the changes of one depend on what the other has changed since `base`. `None` is
+/// the empty lake.
+pub(super) fn check_merge(base: Option<&Snapshot>, source: Option<&Snapshot>, head: &Snapshot) -> Result<()> {
+    let catalog_of = |version: Option<&Snapshot>| -> Box<dyn Catalog> {
+        version.map_or(Box::new(EmptyLake), |snapshot| Box::new(snapshot.clone()))
+    };
+    let edits = match source {
+        Some(source) => edits_between(base, source)?,
+        None => base.map_or(Ok(Vec::new()), |base| edits_between(None, base))?.into_iter().map(undone).collect(),
+    };
+    let merged = Side { catalog: &mut *catalog_of(source), edits };
+    check_race(&mut *catalog_of(base), merged, head, edits_between(base, head)?)
 }
 
 /// Refuses to bring back the tensor or group `name` from `old` if it depends on something outside it that has changed
@@ -135,7 +147,6 @@ pub(super) fn check_restore(name: &str, old: &Snapshot, head: &Snapshot) -> Resu
     check_race(&mut old.clone(), ours, head, outside.clone())?;
 
     // What has been written outside since then must not lose the labels that it has at the head.
-    let undone = |edit: Edit| Edit { before: edit.after, after: edit.before, ..edit };
     let ours = Side { catalog: &mut old.clone(), edits: inside.into_iter().map(undone).collect() };
     check_race(&mut head.clone(), ours, head, outside)
 }

@@ -36,8 +36,8 @@ pub struct Receipt {
     base: VersionNumber,
     files: Vec<Arc<Add>>,
     drafts: BTreeMap<String, StagedDraft>,
-    /// The versions whose rows the drafts reuse, and which must not expire before the commit.
-    reused: BTreeSet<VersionNumber>,
+    /// The version and the name of each tensor whose rows the drafts reuse, and which must not expire before the commit.
+    reused: BTreeSet<(VersionNumber, String)>,
     #[serde(default)]
     features: FeatureSet,
 }

@@ -14,7 +14,6 @@ use super::crop::Crop;
 use super::options::{LayoutChoice, WriteOptions};
 use super::pick_layout::LayoutRequest;
 use super::put::{check_inside, check_source_fill, source_fill};
-use super::regroup::Regrouped;
 use super::source::Source;
 use super::transaction::{Transaction, about};
 use crate::attributes::{SPARSE_KIND, with_notes_of};
@@ -22,6 +21,7 @@ use crate::chunk::spec::{Layout, TensorSpec};
 use crate::conventions::Conventions;
 use crate::history::entry::TensorEntry;
 use crate::history::name::check_tensor;
+use crate::read::regroup::Regrouped;
 
 /// The description of a tensor that is written whole, with a placeholder for its layout. What `options` leaves open is
 /// taken from `old`, the tensor being replaced. `is_dense` says whether the new cells come as a dense array.
@@ -52,6 +52,7 @@ fn new_spec(
         codec: options.codec.or(old.map(|old| old.codec)).unwrap_or_default(),
         tolerance,
         step_ids: Vec::new(),
+        offset: Vec::new(),
         shape,
     };
     spec.check()?;
@@ -156,7 +157,7 @@ impl Transaction {
             request.settle_for_cells(&mut spec, &mut self.empty_spool(dtype, shape.len()))?;
         }
 
-        let entry = self.replacement(name, &spec)?;
+        let entry = self.replacement(name, &spec, Vec::new())?;
         self.draft(name)?.reset(Some(entry));
         Ok(())
     }
@@ -258,15 +259,18 @@ impl Transaction {
 
     /// The catalog entry for a tensor that takes the place of `name`. If the rank stays, it keeps the old step ids,
     /// which change only when indices of an axis are dropped or moved.
-    fn replacement(&self, name: &str, spec: &TensorSpec) -> Result<TensorEntry> {
+    fn replacement(&self, name: &str, spec: &TensorSpec, offset: Vec<u64>) -> Result<TensorEntry> {
         let old = self.find(name)?.filter(|old| old.shape.len() == spec.shape.len());
         let step_ids = old.map(|old| old.step_ids).unwrap_or_default();
-        TensorEntry::new(name, &TensorSpec { step_ids, ..spec.clone() }).map_err(about(name))
+        TensorEntry::new(name, &TensorSpec { step_ids, offset, ..spec.clone() }).map_err(about(name))
     }
 
     /// Gives `name` a new description. If the old chunks mean the same under it, they stay as bases for deltas.
     fn redefine(&mut self, name: &str, spec: &TensorSpec) -> Result<()> {
-        let entry = self.replacement(name, spec)?;
+        let mut entry = self.replacement(name, spec, Vec::new())?;
+        if let Some(old) = self.entry(name)?.filter(|old| old.shares_grid_with(&entry)) {
+            entry = self.replacement(name, spec, old.offset())?;
+        }
         let draft = self.draft(name)?;
         match &mut draft.after {
             Some(old) if old.shares_grid_with(&entry) => {

@@ -13,7 +13,8 @@ use super::encode::Job;
 use super::link::{Relinked, relative_to};
 use super::transaction::Transaction;
 use crate::chunk::spec::TensorSpec;
-use crate::delta::features::MOVED_CHUNKS;
+use crate::delta::features::{MOVED_CHUNKS, OFFSET_CHUNKS};
+use crate::history::chunk_map::Offset;
 use crate::history::draft::Change;
 use crate::read::chunk_info::Chunk;
 use crate::stream::counted;
@@ -101,6 +102,12 @@ impl<'a> Move<'a> {
         Selection::of_region(&self.with_steps(Region::whole(shape), steps))
     }
 
+    /// The number of steps before the only run, if they are whole chunks.
+    fn chunks_dropped(&self) -> Option<u64> {
+        let ([run], Some(chunks)) = (&self.runs[..], self.old.layout.chunks()) else { return None };
+        run.from.start.is_multiple_of(chunks[self.axis]).then_some(run.from.start)
+    }
+
     /// How many leading steps stay where they are.
     fn unmoved(&self) -> u64 {
         self.runs.first().filter(|run| run.from.start == 0).map_or(0, |run| run.from.end)
@@ -111,8 +118,9 @@ impl Transaction {
     /// Keeps only these ranges of indices along `axis`, in the order given, and drops the rest. No index may be in two
     /// ranges. For example, `&[5..8, 0..2]` leaves an axis of length 5 that holds the old indices 5, 6, 7, 0 and 1.
     ///
-    /// A dense chunk that moves by a whole number of chunks is not rewritten, if the lake's
-    /// [features](crate::Lake::features) allow that. All other cells that move are stored anew.
+    /// If the lake's [features](crate::Lake::features) allow it, dropping whole chunks or blocks from the start costs
+    /// nothing for those that stay, and a dense chunk that moves by a whole number of chunks is not rewritten. All other
+    /// cells that move are stored anew.
     pub fn keep_steps(&mut self, name: &str, axis: usize, steps: &[Range<u64>]) -> Result<()> {
         let plan = Move::plan(name, self.spec(name)?, axis, steps)?;
         if plan.unmoved() == plan.new.shape[axis] {
@@ -120,17 +128,32 @@ impl Transaction {
         }
 
         self.as_one(|tx| {
-            tx.share_rows();
+            tx.share_rows(name);
             tx.note_steps(name, axis, &Vec::from_iter(plan.runs.iter().map(|run| run.from.clone())))?;
 
             let draft = tx.draft(name)?;
             draft.exclusive = true;
             let frozen = draft.clone();
+            if let Some(dropped) = plan.chunks_dropped().filter(|_| tx.features.contains(OFFSET_CHUNKS)) {
+                return tx.drop_first_chunks(&plan, dropped);
+            }
             tx.drafts.insert(plan.frozen.clone(), frozen);
             let moved = tx.carry_out(&plan);
             tx.drafts.remove(&plan.frozen);
             moved
         })
+    }
+
+    /// Drops the first steps by raising the tensor's offset, so that the other chunks keep their keys.
+    fn drop_first_chunks(&mut self, plan: &Move<'_>, steps: u64) -> Result<()> {
+        let mut dropped = Offset(vec![0; plan.old.shape.len()]);
+        dropped.0[plan.axis] = steps;
+        self.change_spec(plan.name, |spec| {
+            spec.offset = spec.key(&dropped.0);
+            spec.shape[plan.axis] -= steps;
+        })?;
+        self.draft(plan.name)?.shift_changes(&dropped)?;
+        self.set_shape(plan.name, &plan.new.shape)
     }
 
     fn carry_out(&mut self, plan: &Move<'_>) -> Result<()> {

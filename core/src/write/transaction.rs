@@ -23,7 +23,7 @@ use crate::handle::Lake;
 use crate::history::draft::{Change, Draft};
 use crate::history::entry::TensorEntry;
 use crate::history::ids::VersionNumber;
-use crate::history::name::{check_tensor, group_key};
+use crate::history::name::{check_tensor, group_key, group_prefix};
 use crate::history::version::{At, MAIN};
 use crate::metadata::{names, records};
 use crate::meter::Counter;
@@ -107,8 +107,8 @@ pub struct Transaction {
     /// The marks of the absorbed receipts. A mark identifies the lake and the history that a worker saw, and each has
     /// been checked to belong to this lake's history.
     pub(super) marks: Vec<Mark>,
-    /// Versions whose pages and rows are reused, and which therefore must not expire meanwhile.
-    pub(super) reused: BTreeSet<VersionNumber>,
+    /// The version and the name of each tensor whose pages and rows are reused, and which must not expire meanwhile.
+    pub(super) reused: BTreeSet<(VersionNumber, String)>,
     /// The idempotency key, as `key/KEY`.
     pub(super) key: Option<String>,
     pub(super) duplicates_rule: Duplicates,
@@ -312,18 +312,49 @@ impl Transaction {
 
     /// The names of all tensors with the changes so far, sorted.
     pub fn names(&self) -> Result<Vec<String>> {
-        self.names_of(|entry| !entry.is_group())
+        self.names_within("")
+    }
+
+    /// Like [`Transaction::names`], for the tensors at any depth in a group. It reads only that part of the catalog.
+    pub fn names_within(&self, group: &str) -> Result<Vec<String>> {
+        self.names_of(group, |entry| !entry.is_group())
+    }
+
+    /// The first `count` of [`Transaction::names_within`]. It reads little further than the last of them.
+    pub fn first_names(&self, group: &str, count: usize) -> Result<Vec<String>> {
+        let drafts = Vec::from_iter(self.drafts_within(&group_prefix(group)));
+        let most_removed = drafts.iter().filter(|(_, draft)| draft.after.is_none()).count();
+        let committed = self.base.as_ref().map(|base| base.first_names(group, count.saturating_add(most_removed)));
+        let mut names = BTreeSet::from_iter(committed.transpose()?.into_iter().flatten());
+        for (name, draft) in drafts {
+            match &draft.after {
+                Some(entry) if !entry.is_group() => names.insert(name.clone()),
+                _ => names.remove(name),
+            };
+        }
+        Ok(names.into_iter().take(count).collect())
+    }
+
+    fn drafts_within(&self, prefix: &str) -> impl Iterator<Item = (&String, &Draft)> + use<'_> {
+        let prefix = prefix.to_owned();
+        self.drafts.range(prefix.clone()..).take_while(move |(name, _)| name.starts_with(&prefix))
     }
 
     /// The names of all groups that have attributes, with the changes so far, sorted.
     pub fn group_names(&self) -> Result<Vec<String>> {
-        self.names_of(TensorEntry::is_group)
+        self.group_names_within("")
     }
 
-    fn names_of(&self, wanted: impl Fn(&TensorEntry) -> bool) -> Result<Vec<String>> {
-        let committed = self.base.as_ref().map_or(Ok(Vec::new()), Snapshot::entries)?;
+    /// Like [`Transaction::group_names`], for a group and those at any depth in it.
+    pub fn group_names_within(&self, group: &str) -> Result<Vec<String>> {
+        self.names_of(group, TensorEntry::is_group)
+    }
+
+    fn names_of(&self, group: &str, wanted: impl Fn(&TensorEntry) -> bool) -> Result<Vec<String>> {
+        let prefix = group_prefix(group);
+        let committed = self.base.as_ref().map_or(Ok(Vec::new()), |base| base.entries(&prefix))?;
         let kept = committed.iter().filter(|entry| !self.drafts.contains_key(&entry.name));
-        let all = kept.chain(self.drafts.values().filter_map(|draft| draft.after.as_ref()));
+        let all = kept.chain(self.drafts_within(&prefix).filter_map(|(_, draft)| draft.after.as_ref()));
         let names = all.filter(|entry| wanted(entry)).map(|entry| entry.name.trim_end_matches('/').to_owned());
         Ok(names.collect::<BTreeSet<_>>().into_iter().collect())
     }
@@ -367,10 +398,8 @@ impl Transaction {
     pub fn set_group_attributes(&mut self, group: &str, attributes: &Attributes) -> Result<()> {
         let with_notes = with_notes_of(&self.group_attributes(group)?, attributes.clone());
         let key = group_key(group);
-        let is_gone = attributes.is_empty()
-            && !with_notes.is_empty()
-            && key.len() > 1
-            && !self.names()?.iter().any(|name| name.starts_with(&key));
+        let is_gone =
+            attributes.is_empty() && !with_notes.is_empty() && key.len() > 1 && self.first_names(group, 1)?.is_empty();
         self.set_group_attributes_and_notes(group, if is_gone { attributes } else { &with_notes })
     }
 
@@ -402,17 +431,17 @@ impl Transaction {
 
         let changes = self.drafts.get(from).map_or_else(|| SpillMap::new(&self.space), |draft| draft.changes.clone());
         let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry });
-        self.share_rows();
+        self.share_rows(from);
         let draft = self.draft(to)?;
         draft.reset(entry);
         draft.changes = changes;
         Ok(())
     }
 
-    /// Notes that from now on, committed and staged rows may be listed in a second place.
-    pub(super) fn share_rows(&mut self) {
+    /// Notes that from now on, the committed and staged rows of `name` may be listed in a second place.
+    pub(super) fn share_rows(&mut self, name: &str) {
         if let Some(base) = &self.base {
-            self.reused.insert(base.version().id());
+            self.reused.insert((base.version().id(), name.to_owned()));
         }
         self.shares_rows = true;
     }
@@ -434,7 +463,8 @@ impl Transaction {
             self.lake.refresh()?;
         }
 
-        self.reused.insert(VersionNumber(from.version()));
+        from.check_kept()?;
+        self.reused.insert((VersionNumber(from.version()), from.name().to_owned()));
         let entry = TensorEntry { name: to.to_owned(), ..(*from.entry).clone() };
         self.draft(to)?.reset(Some(entry));
         Ok(())

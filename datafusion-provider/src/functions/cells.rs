@@ -12,15 +12,16 @@ use crate::error::{LakeResult, wrong_query};
 use crate::system::attributes_of;
 use crate::table::LakeTable;
 
-type Matcher = Box<dyn Fn(&str) -> bool>;
+/// Gives the tensors of a snapshot whose names match.
+type Matcher = Box<dyn Fn(&Snapshot) -> LakeResult<Vec<ndlake_core::Tensor>>>;
 
 fn matcher(pattern: &str, is_regex: bool) -> LakeResult<Matcher> {
     if is_regex {
         let regex = regex::Regex::new(pattern).map_err(wrong_query)?;
-        return Ok(Box::new(move |name| regex.is_match(name)));
+        return Ok(Box::new(move |snapshot| snapshot.tensors_named(|name| regex.is_match(name))));
     }
     let glob = Glob::new(pattern)?;
-    Ok(Box::new(move |name| glob.matches(name)))
+    Ok(Box::new(move |snapshot| snapshot.tensors_matching(&glob)))
 }
 
 /// A snapshot of each lake that the call reads. Each has its own result, so that `skip_missing` can skip a lake.
@@ -62,7 +63,7 @@ pub(super) fn cells(current: &Snapshot, args: &mut Arguments) -> LakeResult<Lake
             Err(Error::NotALake { .. } | Error::UnknownVersion(_) | Error::Expired(_)) if skips_missing => continue,
             snapshot => snapshot?,
         };
-        let tensors = snapshot.tensors_named(&matches)?;
+        let tensors = matches(&snapshot)?;
         if tensors.is_empty() && !skips_missing {
             fail!(
                 Query,

@@ -3,7 +3,7 @@
 
 use arrow::datatypes::DataType;
 use ndlake_compute::{Boxes, Member, Scan, Stored};
-use ndlake_core::{At, Error, Glob, Snapshot, Tensor, fail, is_within};
+use ndlake_core::{At, Error, Glob, Snapshot, Tensor, fail};
 
 use super::arguments::Arguments;
 use super::members::{MemberColumns, common_type, label, type_name};
@@ -35,10 +35,11 @@ fn compared_type(states: &[Stored]) -> LakeResult<DataType> {
 
 /// The tensors of a group, or those that match a pattern: the old state of each, followed by its new state.
 fn matching(old: &Snapshot, new: &Snapshot, pattern: &str) -> LakeResult<Vec<Tensor>> {
-    let glob = Glob::new(pattern)?;
-    let matches = |name: &str| glob.matches(name) || is_within(name, pattern.trim_end_matches('/'));
-    let before = old.tensors_named(matches)?;
-    let after = new.tensors_named(matches)?;
+    let glob = Glob::new(pattern.trim_start_matches('/'))?;
+    let is_root = pattern.trim_matches('/').is_empty();
+    let matching = |snapshot: &Snapshot| if is_root { snapshot.tensors() } else { snapshot.tensors_matching(&glob) };
+    let before = matching(old)?;
+    let after = matching(new)?;
 
     for (tensors, others, other_snapshot) in [(&after, &before, old), (&before, &after, new)] {
         let is_lacking = |tensor: &&Tensor| others.binary_search_by(|other| other.name().cmp(tensor.name())).is_err();

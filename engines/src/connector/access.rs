@@ -218,7 +218,7 @@ pub(super) struct Pin {
 fn number_of(lake: &Lake, at: &str) -> Result<u64> {
     match At::parse(at.trim()) {
         // Such a version may have expired.
-        At::Version(number) if number == 0 || lake.versions()?.len() as u64 >= number => Ok(number),
+        At::Version(number) if number == 0 || lake.count_versions()?.all >= number => Ok(number),
         at => Ok(lake.at(at)?.version().number),
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ndlake_core::{Catalog, Result, Snapshot, split_name};
-use ndlake_dataset::internal::view_in;
+use ndlake_dataset::internal::plain_groups;
 use serde::Serialize;
 
 /// Whether a table has exactly this name.
@@ -36,14 +36,21 @@ pub(super) struct Contents {
     groups: BTreeSet<String>,
 }
 
+/// The names of the tensors within a group. A group with attributes counts as if it held a tensor that has no name.
+fn names_within(snapshot: &Snapshot, group: &str) -> Result<Vec<String>> {
+    let mut names = snapshot.names_within(group)?;
+    let noted = plain_groups(snapshot, group)?.into_iter().filter(|(name, _)| !name.is_empty());
+    names.extend(noted.map(|(name, _)| name + "/"));
+    Ok(names)
+}
+
 /// The contents of a group, whose name may have another letter case; `None` if there is no such group.
 pub(super) fn contents(snapshot: &Snapshot, group: &str) -> Result<Option<Contents>> {
-    // A group without tensors counts as if it held one that has no name.
-    let noted = snapshot.groups()?.into_iter().filter(|(_, attributes)| view_in(attributes).is_none());
-    let mut names = snapshot.names()?;
-    names.extend(noted.filter(|(name, _)| !name.is_empty()).map(|(name, _)| name + "/"));
-
     let group = group.trim_matches('/');
+    let mut names = names_within(snapshot, group)?;
+    if names.is_empty() {
+        names = names_within(snapshot, "")?;
+    }
     let groups = || names.iter().flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]));
     let prefix = match only_alike(groups(), group) {
         _ if group.is_empty() => String::new(),

@@ -40,7 +40,7 @@ fn find_entries(steps: &mut Steps, prefix: &str, table: &str, members: &[&Member
     steps.add(
         &format!("{prefix}_map_0"),
         &format!(
-            "SELECT {KEPT}, is_fill, IF(is_fill, NULL, entries) AS entries, explode_outer(IF(is_fill, NULL, pages)) AS page
+            "SELECT {KEPT}, is_fill, shift, IF(is_fill, NULL, entries) AS entries, explode_outer(IF(is_fill, NULL, pages)) AS page
             FROM (SELECT *, explode(array(false, true)) AS is_fill FROM _tensors WHERE n IN ({numbers}))"
         ),
     );
@@ -52,7 +52,7 @@ fn find_entries(steps: &mut Steps, prefix: &str, table: &str, members: &[&Member
         steps.add(
             &format!("{prefix}_map_{level}"),
             &format!(
-                "SELECT {KEPT}, is_fill, coalesce(p.chunk_map.entries, entries) AS entries,
+                "SELECT {KEPT}, is_fill, shift, coalesce(p.chunk_map.entries, entries) AS entries,
                 explode_outer(IF(m.page IS NOT NULL AND p.write_id IS NULL, {lost}, p.chunk_map.pages.page)) AS page
                 FROM _{prefix}_map_{above} m LEFT JOIN _maps p ON p.write_id = m.page.write_id AND p.ordinal = m.page.ordinal",
                 lost = raise_about("has lost a page of its chunk map"),
@@ -63,7 +63,7 @@ fn find_entries(steps: &mut Steps, prefix: &str, table: &str, members: &[&Member
     steps.add(
         &format!("{prefix}_entries"),
         &format!(
-            "SELECT {KEPT}, is_fill, explode(CASE WHEN is_fill THEN array(NULL) WHEN page IS NULL THEN entries ELSE {grown} END) AS e
+            "SELECT {KEPT}, is_fill, shift, explode(CASE WHEN is_fill THEN array(NULL) WHEN page IS NULL THEN entries ELSE {grown} END) AS e
             FROM _{prefix}_map_{last}",
             grown = raise_about(&format!("has grown far since the view was printed; {PRINT_AGAIN}")),
         ),
@@ -73,6 +73,7 @@ fn find_entries(steps: &mut Steps, prefix: &str, table: &str, members: &[&Member
 
 /// Adds `_PREFIX_chains`, which has the key of each row that a chunk stands on, and the blank key for each box of fill.
 fn find_chains(steps: &mut Steps, prefix: &str, members: &[&Member], is_for_decoder: bool) {
+    let shifted = |key: &str| format!("transform({key}, (at, axis) -> at - coalesce(get(shift, axis), 0))");
     let mut boxes = Vec::new();
     let mut origins = Vec::new();
     let mut apart = Vec::new();
@@ -87,7 +88,7 @@ fn find_chains(steps: &mut Steps, prefix: &str, members: &[&Member], is_for_deco
         &format!(
             "SELECT {KEPT}, IF(is_fill, {origins}, {origin}) AS origin, is_fill AND {apart} AS is_apart,
             IF(is_fill, 0, size({chain}) + 1) AS chain_length,
-            zip_with(IF(size(e.low) > 0, e.low, e.origin), e.extent, (low, length) -> low + length) AS ends,
+            zip_with({low}, e.extent, (low, length) -> low + length) AS ends,
             posexplode(CASE WHEN is_fill THEN array(struct({BLANK_KEY})) WHEN d.write_id IS NULL THEN {lost}
             WHEN d.codec = 'link' THEN {linked} ELSE concat({chain}, array(e.row)) END) AS (depth, wanted)
             FROM (SELECT *, explode(IF(is_fill, {boxes}, array(0L))) AS at FROM _{prefix}_entries)
@@ -95,7 +96,8 @@ fn find_chains(steps: &mut Steps, prefix: &str, members: &[&Member], is_for_deco
             origins = by_tensor(origins),
             apart = by_tensor(apart),
             boxes = by_tensor(boxes),
-            origin = or_empty("e.origin"),
+            origin = or_empty(&shifted("e.origin")),
+            low = shifted("IF(size(e.low) > 0, e.low, e.origin)"),
             chain = or_empty("d.chain"),
             lost = raise_about("has lost the row of a chunk"),
             linked = raise_about("is linked to files outside the table; have compaction materialize the links"),

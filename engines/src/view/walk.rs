@@ -12,6 +12,9 @@ use super::subject::{Member, Table};
 
 pub(super) const PRINT_AGAIN: &str = "print the view again with ndlake views";
 
+/// By how much the keys in the chunk map of `entry` exceed the origins of the chunks; NULL if they do not.
+const OFFSET: &str = "from_json(entry.attributes, '`_ndlake:offset` ARRAY<BIGINT>').`_ndlake:offset`";
+
 /// The levels of pages that a view follows in a tree which has `depth` of them now. One more lets it grow 32 times.
 pub(super) fn levels(depth: usize) -> usize {
     (depth + 1).max(2)
@@ -25,7 +28,10 @@ fn expected(member: &Member) -> String {
         attributes.insert(key.to_owned(), member.spec().attributes.get(key).cloned().unwrap_or_default());
     }
     let keys = root_keys(member.tensor()).into_iter().flat_map(|(write_id, ordinal)| [write_id as u64, ordinal as u64]);
-    let written = member.written_labels.as_ref().map(|_| joined(keys.chain(member.spec().shape.clone()), " "));
+    let written = member
+        .written_labels
+        .as_ref()
+        .map(|_| joined(keys.chain(member.spec().shape.clone()).chain(Outline::of(member.tensor()).offset()), " "));
     let spec = member.spec();
     let fields = [
         ("n", member.number.to_string()),
@@ -46,7 +52,7 @@ fn checked_entry() -> String {
     let keys = joined(DECODING_KEYS.map(literal), ", ");
     let key = |of: &str| format!("concat({of}.write_id, ' ', {of}.ordinal)");
     let root = format!(
-        "concat_ws(' ', transform(entry.map.entries, e -> {}), transform(entry.map.pages, p -> {}), CAST(entry.shape AS ARRAY<STRING>))",
+        "concat_ws(' ', transform(entry.map.entries, e -> {}), transform(entry.map.pages, p -> {}), CAST(entry.shape AS ARRAY<STRING>), CAST({OFFSET} AS ARRAY<STRING>))",
         key("e.row"),
         key("p.page")
     );
@@ -57,7 +63,7 @@ fn checked_entry() -> String {
         WHEN exists(concat(array({keys}), map_keys({own})),
         key -> NOT try_element_at({now}, key) <=> try_element_at({own}, key)) THEN {recoded}
         WHEN written <> {root} THEN {relabelled}
-        ELSE named_struct('n', n, 'name', name, 'axes', axes, 'shape', {shape}, 'entries', entry.map.entries, 'pages', entry.map.pages.page) END",
+        ELSE named_struct('n', n, 'name', name, 'axes', axes, 'shape', {shape}, 'shift', {OFFSET}, 'entries', entry.map.entries, 'pages', entry.map.pages.page) END",
         own = attributes("attributes"),
         now = attributes("entry.attributes"),
         shape = or_empty("entry.shape"),
@@ -67,6 +73,16 @@ fn checked_entry() -> String {
         relabelled = raise_about(&format!(
             "has changed, and its labels stand in the view; {PRINT_AGAIN}, after giving it the codec open if the view is to follow it"
         )),
+    )
+}
+
+/// Whether the entry `e` of a page of names says in which versions one of the view's tensors has expired. Such an entry
+/// stays true, so the page need not be a current one.
+fn expires_a_member(table: &Table) -> String {
+    let names =
+        joined(table.members.iter().map(|member| literal(&format!("expired/{}/", member.tensor().name()))), ", ");
+    format!(
+        "e.name LIKE 'expired/%' AND exists(array({names}), own -> startswith(own, concat(left(e.name, length(e.name) - 21), '/')))"
     )
 }
 
@@ -89,8 +105,10 @@ pub(super) fn find_tensors(
     steps.add(
         "head",
         &format!(
-            "SELECT {number} AS number, head.expired
-            FROM (SELECT min_by(commit, ordinal) AS head FROM {rows} WHERE kind = 'meta' AND ordinal < 0)"
+            "SELECT {number} AS number, head.expired, expiries
+            FROM (SELECT min_by(commit, ordinal) AS head, flatten(collect_set(filter(names.entries, e -> {is_of_member}))) AS expiries
+            FROM {rows} WHERE kind = 'meta' AND (ordinal < 0 OR names IS NOT NULL))",
+            is_of_member = expires_a_member(table),
         ),
     );
     steps.add(
@@ -103,11 +121,13 @@ pub(super) fn find_tensors(
         "catalog_0",
         &format!(
             "SELECT v.version.catalog AS page, NULL AS entry, explode(CASE WHEN v.slot IS NULL THEN {unknown}
-            WHEN exists(expired, span -> number BETWEEN span.first AND span.last) THEN {expired} ELSE array(
+            WHEN exists(expired, span -> number BETWEEN span.first AND span.last) THEN {expired}
+            WHEN exists(expiries, e -> number BETWEEN bigint(right(e.name, 20)) AND e.version) THEN {tensor_expired} ELSE array(
             {wanted}) END) AS wanted
             FROM _head LEFT JOIN (SELECT slot, version FROM {rows} WHERE kind = 'meta' AND ordinal = 0) v ON v.slot = number",
             unknown = raise(&unknown),
             expired = raise("the version of the view has expired"),
+            tensor_expired = raise("a tensor of the view has expired in its version"),
             wanted = joined(table.members.iter().map(expected), ",\n"),
         ),
     );

@@ -175,7 +175,7 @@ impl Writing {
         if let Some(key) = idempotency_key
             && let Some(number) = lake.begin_on(branch)?.set_idempotency_key(key)?
         {
-            return Ok(Planned::Committed(lake.versions()?.swap_remove(number as usize - 1)));
+            return Ok(Planned::Committed(lake.version(number)?));
         }
 
         let columns = Columns::of(&tx, name, schema, settings, intent)?;

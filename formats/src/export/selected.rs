@@ -17,7 +17,7 @@ impl Selected {
     /// file.
     pub fn matching(snapshot: &Snapshot, pattern: &str) -> Result<Self> {
         let glob = Glob::new(pattern)?;
-        let tensors = snapshot.tensors_named(|name| glob.matches(name))?;
+        let tensors = snapshot.tensors_matching(&glob)?;
         if tensors.is_empty() {
             fail!(Invalid, "no tensor matches {pattern:?} at version {}", snapshot.version().number);
         }
@@ -38,7 +38,7 @@ impl Selected {
         let slices = tensors.iter().map(|tensor| {
             Ok((tensor.name()[prefix.len()..].to_owned(), tensor.slice(Selection::all(tensor.shape()))?))
         });
-        let groups = ndlake_dataset::internal::plain_groups(snapshot)?
+        let groups = ndlake_dataset::internal::plain_groups(snapshot, prefix)?
             .into_iter()
             .filter(|(name, _)| is_wanted(name))
             .filter_map(without_prefix)

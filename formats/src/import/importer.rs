@@ -23,13 +23,19 @@ type Labels = BTreeMap<String, Role>;
 /// A tensor of a file, with its name in the lake.
 type Named<'a> = (String, &'a InputTensor);
 
+/// The name of the tensor `prefix` if there is one, and the names within the group `prefix`.
+fn names_at(tx: &Transaction, prefix: &str) -> Result<Vec<String>> {
+    let name = prefix.trim_matches('/');
+    Ok(tx.find(name)?.map(|_| name.to_owned()).into_iter().chain(tx.names_within(name)?).collect())
+}
+
 /// Writes the tensors of `files`, which are no patterns, one file after another.
 pub(super) fn import_files(tx: &mut Transaction, files: &[&str], options: &ImportOptions) -> Result<ImportReport> {
     let mut importer = Importer {
         options,
         prefix: options.prefix.trim_matches('/'),
         is_combined: options.combine != Combine::Separate,
-        names_before: if options.replace { tx.names()? } else { Vec::new() },
+        names_before: if options.replace { names_at(tx, &options.prefix)? } else { Vec::new() },
         syntax: Syntax::default(),
         skipped: BTreeMap::new(),
         groups: BTreeMap::new(),
@@ -219,7 +225,7 @@ impl Importer<'_> {
 
         let written = if self.is_combined {
             if is_first && options.replace {
-                for name in tx.names()? {
+                for name in names_at(tx, self.prefix)? {
                     if self.is_inside(&name) {
                         tx.remove(&name)?;
                     }
@@ -275,15 +281,13 @@ impl Importer<'_> {
     fn remove_replaced(&mut self, tx: &mut Transaction) -> Result<()> {
         let removed = self.names_before.iter().filter(|name| self.is_left_over(name)).cloned().collect();
         self.report.removed = removed;
-        for name in tx.names()? {
+        for name in names_at(tx, self.prefix)? {
             if self.is_left_over(&name) {
                 tx.remove(&name)?;
             }
         }
-        for group in tx.group_names()? {
-            if is_within(&group, self.prefix) {
-                tx.set_group_attributes_and_notes(&group, &Attributes::new())?;
-            }
+        for group in tx.group_names_within(self.prefix)? {
+            tx.set_group_attributes_and_notes(&group, &Attributes::new())?;
         }
         Ok(())
     }

@@ -39,6 +39,7 @@ def compact(
     link: Sequence[When] | None = None,
     tasks: int = 8,
     materialize: bool = False,
+    full: bool = False,
     allow_links: AllowLinks = None,
 ) -> dict[str, Any]:
     """Compact a lake as `Lake.compact` does, with Spark's executors rewriting the data.
@@ -51,10 +52,11 @@ def compact(
         link: A list of versions to store as a single delta from the head. The default is the tagged versions.
         tasks: About how many tasks the work is cut into. A task rewrites up to 1 GiB.
         materialize: Whether to copy the cells of linked files into the lake.
+        full: Whether to look at the whole lake, and rewrite every file that could be improved, however large.
         allow_links: The prefixes under which linked files may be read, which `materialize` needs.
 
     Returns:
         The same report as `Lake.compact`.
     """
     lake = _lake.open(url, storage_options=storage_options, credentials=credentials, allow_links=allow_links)
-    return lake.compact(link=link, materialize=materialize, executor=_Executor(spark), tasks=tasks)
+    return lake.compact(link=link, materialize=materialize, full=full, executor=_Executor(spark), tasks=tasks)

@@ -116,9 +116,8 @@ class Contents:
         self._own: dict[Any, Entry] = {}
         #: The tensors of no checkpoint, with their attributes' JSON, by their names inside the group.
         self._others: dict[str, tuple[Tensor, str]] = {}
-        for name in snapshot:
-            if name.startswith(prefix):
-                self._add(snapshot[name])
+        for name in snapshot._native.names(prefix):
+            self._add(snapshot[name])
 
     def _add(self, tensor: Tensor) -> None:
         attributes = tensor._native.attributes()
@@ -137,7 +136,7 @@ class Contents:
     @cached_property
     def _saved(self) -> dict[Any, Entry]:
         """The other tensors and the attributes, under the keys that PyTorch gives to the dict that `save` was given."""
-        groups = _nesting.groups_within(self.snapshot._native.groups(), self._prefix)
+        groups = _nesting.groups_within(self.snapshot._native.groups(self._prefix), self._prefix)
         found: dict[Any, Entry] = {}
         for keys, note, value in _nesting.Nest(self._others, groups, torch=True).flat():
             for entry in _saved_entries(tuple(map(str, keys)), note, value):

@@ -150,9 +150,7 @@ class Writer(StorageWriter):
         """The tensors of the checkpoint that is replaced. Raises if one of `names` is a tensor outside it."""
         keys = {name: key for key, name in names.items()}
         earlier = set()
-        for name in tx:
-            if not name.startswith(self._prefix):
-                continue
+        for name in tx._native.names(self._prefix):
             member = _names.member(name, tx._native.attributes(name))
             if member is not None and member.prefix == self._prefix:
                 earlier.add(name)
@@ -190,7 +188,7 @@ class Writer(StorageWriter):
         with self._lake.commit(base=base) as tx:
             # On an object store this keeps local copies of the chunks, as bases for the deltas of the next save.
             tx._native.keep_bases()
-            stored = set(tx.keys())
+            stored = set(tx._native.names(self._prefix))
             for item in plan.items:
                 key = item.index.fqn
                 value = planner.resolve_data(item)
@@ -220,7 +218,7 @@ class Writer(StorageWriter):
             earlier = self._earlier(tx, names)
             for receipt, _ in staged:
                 tx.absorb(receipt)
-            stored = set(tx.keys())
+            stored = set(tx._native.names(self._prefix))
             tensors = {key: _tensor(tx, stored, names[key], form) for key, form in forms.items()}
             for key, box, cells in (piece for _, passed in staged for piece in passed):
                 if box is None:

@@ -33,7 +33,7 @@ class GroupWriter:
         self.prefix = _convert.prefix(group)
         self.request = request
         self.dataset = dataset
-        inside = (name.removeprefix(self.prefix) for name in tx if name.startswith(self.prefix))
+        inside = (name.removeprefix(self.prefix) for name in tx._native.names(group))
         #: The tensors directly in the group, by their names inside it.
         self.stored = {name: tx[self.prefix + name] for name in inside if "/" not in name}
 

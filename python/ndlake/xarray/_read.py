@@ -147,11 +147,12 @@ def _snapshot(
 
 def _members(snapshot: Snapshot, top: str) -> dict[str, list[str]]:
     """The tensors directly in each group at or below `top`."""
-    members: dict[str, list[str]] = {group: [] for group in snapshot._groups()}
-    for name in snapshot:
+    members: dict[str, list[str]] = {group: [] for group in snapshot._groups(top)}
+    for name in snapshot._native.names(top):
         members[name.rpartition("/")[0]].append(name)
     if top not in members:
-        raise NotFoundError(f"there is no tensor in the group {top!r}; the lake has the groups {list(members)[:10]}")
+        known = snapshot._groups()[:10]
+        raise NotFoundError(f"there is no tensor in the group {top!r}; the lake has the groups {known}")
     return {group: names for group, names in members.items() if _convert.prefix(group).startswith(_convert.prefix(top))}
 
 

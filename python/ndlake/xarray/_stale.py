@@ -40,7 +40,7 @@ def origins(datasets: Mapping[str, xr.Dataset], location: str) -> list[Origin]:
 
 def _own_tensors(snapshot: Snapshot, group: str) -> set[str]:
     """The names of the tensors directly in a group."""
-    return {name for name in snapshot if name.rpartition("/")[0] == group}
+    return {name for name in snapshot._native.names(group) if name.rpartition("/")[0] == group}
 
 
 def _kept(tx: Transaction, state: State) -> Snapshot | None:
@@ -56,7 +56,7 @@ def _has_changed(tx: Transaction, base: Snapshot, group: str, state: State, with
     """Whether a group at `base` differs from the group at `state`."""
     if (read := _kept(tx, state)) is None:
         # There is nothing to compare with, so the group counts as changed unless it does not exist.
-        return bool(base.keys()) and group in base._groups()
+        return bool(base._native.names("", 1)) and group in base._groups(group)
     if not tx._native.has_changed(group, state.number):
         return False
     if with_subgroups or read._native.group_attributes(group) != base._native.group_attributes(group):

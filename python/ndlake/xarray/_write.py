@@ -79,8 +79,8 @@ def _check_dimensions(request: Request, datasets: Mapping[str, xr.Dataset]) -> N
 
 def _make_room(tx: Transaction, top: str, datasets: Mapping[str, xr.Dataset], request: Request, is_tree: bool) -> None:
     """Removes or refuses what is stored under the prefix `top`, as far as the mode says so."""
-    tensors = [name for name in tx if name.startswith(top)]
-    groups = [name for name in tx._native.groups() if _convert.prefix(name).startswith(top)]
+    tensors = tx._native.names(top)
+    groups = tx._native.groups(top)
     if request.mode == "w-" and (tensors or groups):
         raise ExistsError(f"the group {top[:-1]!r} exists; mode='w' replaces it")
     if request.mode == "w" or (is_tree and request.is_whole and request.mode is None):

@@ -18,9 +18,8 @@ def without_attributes(attributes: str) -> str:
 
 def outermost_new_group(tx: Transaction, group: str) -> str:
     """The outermost group that a write to `group` will create. `group` itself if the write creates none."""
-    names = [*tx, *map(_convert.prefix, tx._native.groups())]
-    existing = _convert.groups_around(names) if names else []
-    return next((name for name in _convert.groups_around([f"{group}/"]) if name not in existing), group)
+    around = _convert.groups_around([f"{group}/"])
+    return next((name for name in around if not (tx._native.names(name, 1) or tx._native.groups(name))), group)
 
 
 def set_format(tx: Transaction, groups: Iterable[str], version: int) -> None:

@@ -48,6 +48,11 @@ class Chunk(NamedTuple):
     place: Place
 
 
+def _is_plain(path: str) -> bool:
+    """Whether a path has no slash at either end. The lake would ignore one, and Zarr does not."""
+    return path == path.strip("/")
+
+
 class Hierarchy:
     """The keys of a snapshot or a transaction, for reading."""
 
@@ -105,17 +110,27 @@ class Hierarchy:
         for known in (self.declared, self.extra, self._arrays):
             known.pop(path, None)
 
-    def nodes(self) -> Nodes:
+    def _groups_with_attributes(self, top: str) -> list[str]:
+        has_root = bool(json.loads(self.source.group_attributes("")).keys() - {FILES})
+        return [name for name in self.source.groups(top) if name or has_root]
+
+    def is_group(self, path: str) -> bool:
+        """Whether there is a group at a path. It reads little of the catalog, however large the group is."""
+        if not _is_plain(path) or self.tensor_name("") or self.array(path):
+            return False
+        return bool(self.source.names(path, 1) or self._groups_with_attributes(path))
+
+    def nodes(self, top: str) -> Nodes:
+        """The nodes at and below the path `top`."""
         if self.tensor_name(""):
-            return Nodes([], [""])
-        arrays = self.source.names()
-        groups = [
-            name
-            for name in self.source.groups()
-            if name or json.loads(self.source.group_attributes("")).keys() - {FILES}
-        ]
-        around = _convert.groups_around([*arrays, *(f"{name}/" for name in groups)]) if arrays or groups else []
-        return Nodes(sorted(set(around) - set(arrays)), arrays)
+            return Nodes([], [] if top else [""])
+        if not _is_plain(top):
+            return Nodes([], [])
+        arrays = [*([top] if self.array(top) else []), *self.source.names(top)]
+        inside = [*arrays, *(f"{name}/" for name in self._groups_with_attributes(top))]
+        around = _convert.groups_around(inside) if inside else []
+        groups = {group for group in around if _convert.prefix(group).startswith(_convert.prefix(top))}
+        return Nodes(sorted(groups - set(arrays)), arrays)
 
     def chunk(self, key: str) -> Chunk | None:
         """The chunk that a key names, or None if it names none."""
@@ -140,19 +155,18 @@ class Hierarchy:
         """One document of a node, with consolidated metadata if it is due. None if there is no such document."""
         if self.array(path):
             return self.documents(path, False).get(name)
-        groups, arrays = self.nodes()
-        if path not in groups:
+        if not self.is_group(path):
             return None
         own = self.documents(path, True)
         prefix = _convert.prefix(path)
         is_summary = name in own if name == "zarr.json" else name == ".zmetadata" and ".zgroup" in own
         if not is_summary or not (consolidates or self.group_note(path).get("consolidated")):
             return own.get(name)
+        groups, arrays = self.nodes(path)
         below = {
             (node[len(prefix) :], file): document
             for is_group, nodes in ((True, groups), (False, arrays))
             for node in nodes
-            if _convert.prefix(node).startswith(prefix)
             for file, document in self.documents(node, is_group).items()
         }
         if name == ".zmetadata":
@@ -186,8 +200,10 @@ class Hierarchy:
 
     def keys(self, prefix: str, *, is_shallow: bool = False) -> Iterator[str]:
         """The keys that begin with `prefix`. `is_shallow` lists chunks only if `prefix` leads into their array."""
-        groups, arrays = self.nodes()
-        for is_group, paths in ((True, groups), (False, arrays)):
+        top = prefix.rpartition("/")[0]
+        groups, arrays = self.nodes(top)
+        above = [path for path in _convert.groups_around([top]) if path != top and self.array(path)]
+        for is_group, paths in ((True, groups), (False, [*above, *arrays])):
             for path in paths:
                 folder = _convert.prefix(path)
                 if folder.startswith(prefix) or prefix.startswith(folder):

@@ -62,14 +62,15 @@ class Source:
     def __init__(self, owner: Snapshot | Transaction) -> None:
         self.owner = owner
 
-    def names(self) -> list[str]:
-        return self.owner.keys()
+    def names(self, group: str, count: int | None = None) -> list[str]:
+        """The names of the tensors within a group, or the first `count` of them."""
+        return self.owner._native.names(group, count)
 
-    def groups(self) -> list[str]:
-        """The names of the groups that have attributes."""
+    def groups(self, top: str) -> list[str]:
+        """The names of the group `top` and of those within it, as far as they have attributes."""
         if isinstance(self.owner, Transaction):
-            return self.owner._native.groups()
-        return [name for name, _ in json.loads(self.owner._native.groups())]
+            return self.owner._native.groups(top)
+        return [name for name, _ in json.loads(self.owner._native.groups(top))]
 
     def group_attributes(self, group: str) -> str:
         return self.owner._native.group_attributes(group)

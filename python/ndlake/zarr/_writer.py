@@ -93,7 +93,7 @@ class Writer(Hierarchy):
 
     def _is_settled(self, path: str) -> bool:
         """Whether a group has attributes, or a tensor whose document was not set in this transaction."""
-        inside = (name for name in self.source.names() if name.startswith(_convert.prefix(path)))
+        inside = self.source.names(path, len(self.declared) + 1)
         has_attributes = json.loads(self.source.group_attributes(path)).keys() - {FILES}
         return bool(has_attributes) or any(name not in self.declared for name in inside)
 
@@ -181,8 +181,7 @@ class Writer(Hierarchy):
         self._declare(path, document, is_resized=old is not None and old.described.shape != tuple(shape))
 
     def _check_no_tensors_below(self, path: str) -> None:
-        prefix = _convert.prefix(path)
-        if path in self.nodes().groups and any(name.startswith(prefix) for name in self.source.names()):
+        if self.is_group(path) and self.source.names(path, 1):
             raise InvalidError(f"{path!r} is a group with tensors; delete it first")
 
     def _set_dims_if_valid(self, name: str, dims: list[Any] | None) -> None:
@@ -231,7 +230,7 @@ class Writer(Hierarchy):
         array = self.array(path)
         if name == ".zattrs" and array:
             self._set_array(path, array.document | {"attributes": document})
-        elif name == ".zattrs" and path not in self.nodes().groups:
+        elif name == ".zattrs" and not self.is_group(path):
             self._early[path] = document
         elif name == ".zarray":
             known = array.document["attributes"] if array else self._early.pop(path, {})
@@ -295,8 +294,8 @@ class Writer(Hierarchy):
             self._change_group(parent, {EXISTS: True})
 
     def _has_document(self, path: str, name: str, *, is_group: bool) -> bool:
-        nodes = self.nodes()
-        return path in (nodes.groups if is_group else nodes.arrays) and name in self.documents(path, is_group)
+        exists = self.is_group(path) if is_group else self.array(path) is not None
+        return exists and name in self.documents(path, is_group)
 
     def _delete_attributes(self, path: str) -> None:
         self._early.pop(path, None)
@@ -319,19 +318,19 @@ class Writer(Hierarchy):
                 path, array, place = found
                 self.tx[array.name][array.box(place)] = array.fill
                 self.extra.get(path, {}).pop(place, None)
-            elif key and any(key in paths for paths in self.nodes()):
+            elif key and (self.is_group(key) or self.array(key)):
                 self.delete_dir(key)
 
     def delete_dir(self, path: str) -> None:
         prefix = _convert.prefix(path)
         with self.lock:
-            groups, arrays = self.nodes()
+            groups, arrays = self.nodes(path.strip("/"))
             if path.strip("/") in (*groups, *arrays):
                 self._keep_parent(path.strip("/"))
             for early in [other for other in self._early if _convert.prefix(other).startswith(prefix)]:
                 del self._early[early]
             for is_group, paths in ((False, arrays), (True, groups)):
-                for inside in (other for other in paths if _convert.prefix(other).startswith(prefix)):
+                for inside in paths:
                     self._remove(inside, is_group)
             # What is left under the prefix are files, and the chunks of an array that `path` leads into.
             for key in list(self.keys(prefix)):

@@ -32,6 +32,9 @@ fn a_thousand_small_writes_compact_to_few_files() {
     assert!(read_floats(&lake, "main", "x", "") == cells && lake.stats().max_chain == 0);
     assert!((1..).zip(&states).all(|(version, state)| read_floats(&lake, version, "x", "") == *state));
     assert!((2..=16).contains(&lake.stats().max_chain));
+    // This one notes in its hint that the vacuum has committed.
+    assert_eq!(compact(&lake).unwrap(), CompactReport::default());
+    let lake = place.open();
     assert_eq!((compact(&lake).unwrap(), lake.stats().bytes_written), (CompactReport::default(), 0));
 }
 

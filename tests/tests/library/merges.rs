@@ -19,7 +19,7 @@ fn forked(place: &TestLake) -> (Lake, impl Fn(&str, &str, f32) -> u64) {
 }
 
 #[test]
-fn merges_join_different_chunks_and_name_the_others() {
+fn merges_join_different_cells_and_name_the_others() {
     for place in TestLake::all() {
         let lake = place.open();
         let set = |branch, at, value| {
@@ -40,9 +40,13 @@ fn merges_join_different_chunks_and_name_the_others() {
         assert_eq!(read_floats(&lake, "main", "x", ""), [2.0, 1.0, 3.0, 1.0, 4.0, 5.0]);
         set("side", 0, 6.0);
         set("main", 1, 7.0);
+        lake.merge("side", "main", "").unwrap();
+        assert_eq!(read_floats(&lake, "main", "x", ":2"), [6.0, 7.0]);
+        set("side", 0, 8.0);
+        set("main", 0, 9.0);
         assert_eq!(
             lake.merge("side", "main", "").unwrap_err().to_string(),
-            "conflict: tensor \"x\" [0:2]: both sides changed this chunk"
+            "conflict: tensor \"x\" [0:1]: both sides changed this cell"
         );
     }
 }

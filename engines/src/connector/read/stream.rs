@@ -1,6 +1,6 @@
 //! The offsets of a stream. A batch has the changes from the version of one offset to that of the next.
 
-use ndlake_core::{Error, Lake, Result, Snapshot, fail};
+use ndlake_core::{Error, Result, Snapshot, fail};
 use serde::{Deserialize, Serialize};
 
 use super::table::Source;
@@ -21,16 +21,6 @@ pub(in crate::connector) struct Offset {
 /// A table that is read as a stream.
 #[derive(Deserialize)]
 pub(in crate::connector) struct Stream(Source);
-
-/// The versions after `after` on the line of first parents that leads to `last`, oldest first, apart from expired ones.
-fn line_to(lake: &Lake, after: u64, last: u64) -> Result<Vec<u64>> {
-    let all = lake.versions()?;
-    let version = |number: u64| all.get(number.checked_sub(1)? as usize).filter(|_| number > after);
-    let line = std::iter::successors(version(last), |child| version(*child.parents.first()?));
-    let mut numbers = Vec::from_iter(line.filter(|version| !version.expired).map(|version| version.number));
-    numbers.reverse();
-    Ok(numbers)
-}
 
 impl Stream {
     /// By default a stream begins with the empty lake, and its first batch is then the whole table.
@@ -70,7 +60,7 @@ impl Stream {
         let mut reached = snapshot_at(&lake, after.version).map_err(|error| {
             error.about("the stream cannot go on from its last version, and needs a new checkpoint")
         })?;
-        for number in line_to(&lake, after.version, last)? {
+        for number in lake.line_since(after.version, last)? {
             let next = lake.at(number)?;
             if self.has_changed(reached.as_ref(), &next)? {
                 let Some(fewer) = changes_left.checked_sub(1) else { break };

@@ -1,84 +1,22 @@
 //! Overlapping transactions, branches and maintenance on several handles of an unreliable store,
 //! against an in-memory model. Each acknowledged version must equal it, and a failure must leave no trace.
 
+mod checks;
+mod merges;
+mod operations;
+mod upkeep;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use ndlake_core::{Class, Error, Files, Lake, Merged, RefKind, Region, Result, Selection, Tensor, Transaction};
+use ndlake_core::{Class, Error, Files, Lake, RefKind, Region, Result, Transaction};
 use ndlake_tests::changes::{Tensors, change, merged};
 use ndlake_tests::model::{Model, ranges};
-use ndlake_tests::sql::{Sql, sorted};
 use ndlake_tests::store::{Record, TestStore, Trouble};
-use ndlake_tests::{TestLake, assert_sound, compact, expire, for_all, vacuum};
+use ndlake_tests::{TestLake, assert_sound, compact, for_all, vacuum};
 use proptest::prelude::*;
 
-const HANDLES: usize = 3;
-const BRANCHES: [&str; 3] = ["main", "left", "right"];
-
-#[derive(Debug, Clone, Copy)]
-enum Action {
-    Write,
-    Change,
-    Commit,
-    Abandon,
-    Branch,
-    DeleteBranch,
-    Tag,
-    Merge,
-    Restore,
-    Compact,
-    Expire,
-    Vacuum,
-    Reopen,
-}
-
-#[derive(Debug, Clone, Copy)]
-struct Operation {
-    action: Action,
-    handle: usize,
-    branch: usize,
-    /// Chooses cells, versions and amounts.
-    seed: u64,
-    trouble: Option<Trouble>,
-}
-
-fn operations(most: usize) -> impl Strategy<Value = Vec<Operation>> {
-    use Action::*;
-    let weights = [
-        (Write, 9),
-        (Change, 9),
-        (Commit, 6),
-        (Abandon, 1),
-        (Branch, 3),
-        (DeleteBranch, 1),
-        (Tag, 1),
-        (Merge, 4),
-        (Restore, 1),
-        (Compact, 2),
-        (Expire, 2),
-        (Vacuum, 1),
-        (Reopen, 1),
-    ];
-    let actions =
-        prop::sample::select(Vec::from_iter(weights.into_iter().flat_map(|(action, weight)| vec![action; weight])));
-    let trouble = (1..12u64, any::<bool>(), any::<bool>()).prop_map(|(call, after_effect, for_good)| Trouble {
-        call,
-        after_effect,
-        for_good,
-    });
-    let operation =
-        (actions, 0..HANDLES, 0..BRANCHES.len(), any::<u64>().no_shrink(), prop::option::weighted(0.2, trouble));
-    prop::collection::vec(
-        operation.prop_map(|(action, handle, branch, seed, trouble)| Operation {
-            action,
-            handle,
-            branch,
-            seed,
-            trouble,
-        }),
-        1..most,
-    )
-}
+use operations::{Action, BRANCHES, HANDLES, Operation, operations};
 
 struct Open {
     tx: Transaction,
@@ -107,6 +45,9 @@ struct World<'a> {
     branches: BTreeMap<String, u64>,
     tags: BTreeSet<u64>,
     expired: Vec<u64>,
+    /// The tensors that have expired alone, each with a version.
+    thinned: BTreeSet<(u64, String)>,
+    old_hints: Vec<(String, Vec<u8>)>,
     clean_ups: usize,
     compactions: usize,
     tally: &'a mut Tally,
@@ -154,7 +95,9 @@ impl World<'_> {
     fn excuse<T>(&mut self, result: &Result<T>, is_overtaken: bool, is_cleaned: bool) {
         match result {
             Err(Error::Conflict(_)) if is_overtaken => self.count("conflicts"),
-            Err(Error::Stale(_) | Error::Expired(_)) if is_cleaned => self.count("writes that maintenance undid"),
+            Err(Error::Stale(_) | Error::Expired(_) | Error::ExpiredTensor { .. }) if is_cleaned => {
+                self.count("writes that maintenance undid")
+            }
             Err(error) => assert!(matches!(error.class(), Class::Storage | Class::OutcomeUnknown), "{error:?}"),
             Ok(_) => {}
         }
@@ -209,41 +152,12 @@ impl World<'_> {
             self.add(branch, result.map_or(self.parents.len() as u64 + 1, |version| version.number), None, tensors);
         }
     }
+
     fn add(&mut self, branch: &str, number: u64, other_parent: Option<u64>, tensors: Tensors) {
         assert_eq!(number, self.parents.len() as u64 + 1);
         self.parents
             .insert(number, self.branches.insert(branch.to_owned(), number).into_iter().chain(other_parent).collect());
         self.versions.insert(number, tensors);
-    }
-
-    fn ancestors(&self, version: u64) -> BTreeSet<u64> {
-        (1..=version).rev().fold(BTreeSet::from([version]), |all, number| {
-            if all.contains(&number) { &all | &self.parents[&number].iter().copied().collect() } else { all }
-        })
-    }
-
-    fn merge(&mut self, handle: usize, source: u64, branch: &str) {
-        let tip = self.branches[branch];
-        let base = *self.ancestors(tip).intersection(&self.ancestors(source)).max().unwrap();
-        let moves = std::iter::successors(Some(source), |version| self.parents[version].first().copied())
-            .any(|version| version == tip);
-        let result = self.call(handle, |lake| lake.merge(source, branch, ""));
-        match &result {
-            Ok(Merged::UpToDate(_)) => assert_eq!(base, source),
-            Ok(merged) => assert_eq!(matches!(merged, Merged::FastForward(_)), moves),
-            Err(_) if self.expired.contains(&base) => {}
-            Err(_) => self.excuse(&result, base != source && base != tip, false),
-        }
-        if base == source || !self.has_landed(&result, |lake| lake.at(branch).unwrap().version().number != tip) {
-            return;
-        }
-        if moves {
-            self.branches.insert(branch.to_owned(), source);
-        } else {
-            self.count("merges");
-            let tensors = merged(&self.versions[&base], &self.versions[&tip], &self.versions[&source]);
-            self.add(branch, self.parents.len() as u64 + 1, Some(source), tensors);
-        }
     }
 
     fn step(&mut self, Operation { action, handle, branch, seed, trouble }: Operation) {
@@ -290,129 +204,25 @@ impl World<'_> {
                 let source = *self.random.choice(self.branches.values()).unwrap();
                 self.merge(handle, source, branch);
             }
-            Action::Restore => {
-                let result = self.call(handle, |lake| lake.restore(version, branch, ""));
-                self.excuse(&result, false, false);
-                if self.has_landed(&result, |lake| self.has_new_version(lake)) {
-                    self.add(branch, self.parents.len() as u64 + 1, None, self.versions[&version].clone());
-                }
-            }
-            Action::Compact => {
-                let result = self.call(handle, compact).map(|report| assert!(!report.incomplete));
-                self.compactions += 1;
-                self.excuse(&result, false, false);
-            }
+            Action::Restore => self.restore(handle, version, branch),
+            Action::Revert => self.replay(handle, version, branch, true),
+            Action::CherryPick => self.replay(handle, version, branch, false),
+            Action::Compact => self.compact(handle),
             Action::Expire => self.expire(handle),
-            Action::Vacuum => {
-                let result = self.call(handle, vacuum);
-                self.excuse(&result, false, false);
-                self.clean_ups += 1;
-            }
+            Action::Thin => self.thin(handle),
+            Action::Vacuum => self.vacuum(handle),
+            Action::SetRetention => self.set_retention(handle),
+            Action::Maintain => self.maintain(handle),
+            Action::SwapHints => self.swap_hints(),
+            Action::Optimize => self.optimize(),
         }
         self.check_history();
-    }
-
-    /// A new handle sees exactly the versions and refs that were acknowledged.
-    fn check_history(&self) {
-        let lake = self.place.open();
-        if !lake.exists() {
-            return assert!(self.parents.is_empty());
-        }
-        let found =
-            lake.versions().unwrap().into_iter().map(|version| (version.number, version.parents, version.expired));
-        let expected =
-            self.parents.iter().map(|(number, parents)| (*number, parents.clone(), self.expired.contains(number)));
-        assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
-        let tags = self.tags.iter().map(|&version| (format!("tag{version}"), version));
-        let refs = lake.refs().unwrap().into_iter().map(|found| (found.name, found.version));
-        assert_eq!(BTreeMap::from_iter(refs), self.branches.clone().into_iter().chain(tags).collect());
-    }
-
-    fn expire(&mut self, handle: usize) {
-        let keep = self.random.u64(1..8);
-        let result = self.call(handle, |lake| expire(lake, keep));
-        self.excuse(&result, false, false);
-        self.clean_ups += 1;
-        let expired = match result {
-            Err(Error::Unfinished { .. } | Error::OutcomeUnknown(_)) => self
-                .place
-                .open()
-                .versions()
-                .unwrap()
-                .iter()
-                .filter(|version| version.expired)
-                .map(|version| version.number)
-                .collect(),
-            result => result.unwrap_or_default(),
-        };
-        for version in expired {
-            assert!(!self.tags.contains(&version) && !self.branches.values().any(|&tip| tip == version));
-            self.expired.extend(self.versions.remove(&version).map(|_| version));
-        }
-    }
-
-    /// Returns the longest chain that it met.
-    fn check(&mut self, lake: &Lake, with_sql: bool) -> u64 {
-        let sql = with_sql.then(|| Sql::new(lake));
-        for (&number, tensors) in &self.versions {
-            let found = lake.at(number).unwrap().tensors().unwrap();
-            assert!(found.iter().map(Tensor::name).eq(tensors.keys()), "version {number}");
-            for (tensor, model) in found.iter().zip(tensors.values()) {
-                let context = format!("{} at version {number}, {:?}", tensor.name(), tensor.spec());
-                assert_eq!((tensor.shape(), tensor.dtype()), (&model.shape[..], model.dtype), "{context}");
-                let cells = tensor.read_cells(&Selection::all(&model.shape)).unwrap();
-                assert!(
-                    cells.len() == model.cells.len() && cells.iter().all(|(point, value)| model.get(point) == value),
-                    "{context}"
-                );
-                for _ in 0..3 {
-                    let (index, axes) = model.random_index(&mut self.random, true);
-                    assert!(
-                        tensor.read(&Selection::new(&index, &model.shape).unwrap()).unwrap() == model.read(&axes),
-                        "{index:?} of {context}"
-                    );
-                }
-                if let Some(sql) = &sql {
-                    let (_, axes) = model.random_index(&mut self.random, true);
-                    let filter = |(axis, list): (usize, &Vec<u64>)| {
-                        format!(" AND d{axis} IN (-1{})", list.iter().map(|at| format!(", {at}")).collect::<String>())
-                    };
-                    let query = format!(
-                        "SELECT * FROM \"{}\" VERSION AS OF {number} WHERE true{}",
-                        tensor.name(),
-                        axes.iter().enumerate().map(filter).collect::<String>()
-                    );
-                    let expected = model.batch(tensor.spec().layout.is_sparse(), |point| {
-                        point.iter().zip(&axes).all(|(at, list)| list.contains(at))
-                    });
-                    assert!(sorted(&sql.batches(&query).unwrap()) == sorted(&[expected]), "{query} on {context}");
-                }
-            }
-        }
-        for (old, new) in self.versions.iter().zip(self.versions.iter().skip(1)) {
-            for diff in lake.at(*old.0).unwrap().diff(&lake.at(*new.0).unwrap(), None).unwrap() {
-                if let (Some(count), Some(old), Some(new)) =
-                    (diff.cells_changed, old.1.get(&diff.name), new.1.get(&diff.name))
-                    && old.fill == new.fill
-                {
-                    let changed: BTreeSet<_> = old
-                        .cells
-                        .keys()
-                        .chain(new.cells.keys())
-                        .filter(|point| old.get(point) != new.get(point))
-                        .collect();
-                    assert_eq!(count, changed.len() as u64, "{diff:?}");
-                }
-            }
-        }
-        self.expired.iter().for_each(|&version| assert!(matches!(lake.at(version), Err(Error::Expired(_)))));
-        lake.stats().max_chain
     }
 }
 
 fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operations: &[Operation], tally: &mut Tally) {
     place.options.memory_budget = if is_tight { 1 << 20 } else { 512 << 20 };
-    let (open, versions, parents, branches, tags, expired) = Default::default();
+    let (open, versions, parents, branches, tags, expired, thinned, old_hints) = Default::default();
     let handles = (0..HANDLES).map(|_| place.open()).collect();
     let mut world = World {
         place: &place,
@@ -426,6 +236,8 @@ fn run(mut place: TestLake, store: Option<&TestStore>, is_tight: bool, operation
         branches,
         tags,
         expired,
+        thinned,
+        old_hints,
         clean_ups: 0,
         compactions: 0,
         tally,
@@ -471,7 +283,7 @@ fn on_an_unreliable_store() {
         (store.place(), Some(store))
     });
     eprintln!("{tally:?}");
-    assert_eq!(tally.len(), 9, "not everything was exercised: {tally:?}");
+    assert_eq!(tally.len(), 14, "not everything was exercised: {tally:?}");
 }
 
 #[test]

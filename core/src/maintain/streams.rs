@@ -1,0 +1,106 @@
+//! Sorts the rows that compaction writes into *streams*, which get files of their own, by how soon each row is likely to
+//! be rewritten again.
+//!
+//! Rows that were just re-encoded may be so tomorrow, and must not drag settled ones along. And where a few rows have
+//! expired from a large file, those behind them will be next, as in a rolling window. They go to files that grow
+//! fourfold with the distance, so that a night's expiry rewrites little.
+
+use std::collections::BTreeMap;
+
+use super::chunk_rewrite::ChunkRewrite;
+use super::fate::{ROW_OVERHEAD, family_of};
+use super::ledger::Role;
+use super::merging::TINY_FILE_BYTES;
+use super::plan::Plan;
+use crate::history::entry::RowId;
+use crate::history::ids::TensorId;
+
+/// Each has an open file, and so takes memory.
+const QUEUE_LEVELS: u32 = 5;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stream {
+    Warm,
+    Cold,
+    /// Rows that are in line to expire; the higher the level, the later.
+    Queued(u32),
+}
+
+impl Stream {
+    pub fn role(self) -> Role {
+        match self {
+            Stream::Warm => Role::Warm,
+            Stream::Cold => Role::Cold,
+            Stream::Queued(_) => Role::Apart,
+        }
+    }
+}
+
+/// Follows the chunks of a plan in key order.
+pub(super) struct Sorter {
+    /// Whether there is so little to write that one file is best.
+    is_tiny: bool,
+    /// For each file of the plan, whether it is rewritten although little of it is dropped, or was queued already.
+    is_queued: Vec<bool>,
+    tensor_id: TensorId,
+    /// The bytes that this tensor has lost so far.
+    dropped: u64,
+    /// The bytes that it has had in queued files since.
+    passed: u64,
+}
+
+impl Sorter {
+    /// `is_apart` says which files of the plan's inventory have the role [`Role::Apart`].
+    pub fn new(plan: &Plan<'_>, is_apart: impl Fn(usize) -> bool) -> Self {
+        let is_queued = |index: usize| {
+            let size = plan.inventory.live_file(index).size();
+            let dropped = plan.files[index].dropped_bytes;
+            !plan.scope.full && dropped > 0 && (is_apart(index) || size > TINY_FILE_BYTES.max(4 * dropped))
+        };
+        let is_queued = Vec::from_iter((0..plan.files.len()).map(is_queued));
+        let bytes: u64 = plan.chosen_files().map(|file| file.size()).sum();
+        Sorter {
+            is_tiny: bytes <= TINY_FILE_BYTES && !is_queued.contains(&true),
+            is_queued,
+            tensor_id: TensorId::default(),
+            dropped: 0,
+            passed: 0,
+        }
+    }
+
+    /// The stream of each row of the next chunk that is written. The rows of one family stay together.
+    pub fn sort(&mut self, rewrite: &ChunkRewrite) -> BTreeMap<RowId, Stream> {
+        /// A file should have about this much at least.
+        const LEAST_BYTES: u64 = 8 << 10;
+        let chunk = &rewrite.chunk;
+        if chunk.key.0 != self.tensor_id {
+            (self.tensor_id, self.dropped, self.passed) = (chunk.key.0, 0, 0);
+        }
+
+        let mut families = BTreeMap::new();
+        let mut streams = BTreeMap::new();
+        for row in &chunk.stored {
+            let header = row.header();
+            let bytes = header.size + ROW_OVERHEAD;
+            if rewrite.dropped.contains(&header.id()) {
+                self.dropped += bytes;
+                self.passed = 0;
+                continue;
+            }
+            let is_queued = self.is_queued.get(row.file_index) == Some(&true) && self.dropped > 0;
+            let stream = if self.is_tiny {
+                Stream::Cold
+            } else if rewrite.recoded.contains(&header.id()) {
+                Stream::Warm
+            } else if is_queued {
+                let level = (1 + self.passed / self.dropped.max(LEAST_BYTES)).ilog(4).min(QUEUE_LEVELS - 1);
+                self.passed += bytes;
+                *families.entry(family_of(header)).or_insert(Stream::Queued(level))
+            } else {
+                Stream::Cold
+            };
+            streams.insert(header.id(), stream);
+        }
+        streams
+    }
+}
