@@ -326,9 +326,9 @@ def test_windows_that_have_moved_and_tensors_that_have_expired(spark, path):
 
     old = view(spark, path, table, "listed", "--version", "1")
     lake.expire("listed", keep_last=1)
-    with pytest.raises(Exception, match="has expired in its version"):
+    with failing(spark, "has expired in its version"):
         old.count()
-    with pytest.raises(Exception, match="has expired"):
+    with failing(spark, "has expired"):
         ndlake.spark.read_table(spark, table, "listed", version=1).count()
     assert ndlake.spark.read_table(spark, table, "coded", version=1).count() == 48
 
