@@ -306,6 +306,10 @@ impl Transaction {
         self.with(py, |tx| tx.spec(name).map(|spec| spec.codec.name()))
     }
 
+    fn has(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
+        self.with(py, |tx| Ok(tx.find(name)?.is_some()))
+    }
+
     fn has_tolerance(&self, py: Python<'_>, name: &str) -> PyResult<bool> {
         self.with(py, |tx| tx.spec(name).map(|spec| spec.tolerance.is_some()))
     }

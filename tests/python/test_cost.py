@@ -46,6 +46,30 @@ def test_a_night_of_a_rolling_window_costs_the_step(tmp_path, storing):
     assert nights(2000) < 2.5 * nights(200)
 
 
+def test_a_window_is_not_merged_into_one_file_that_the_next_night_splits(path):
+    lake = ndlake.open(path)
+    with lake.commit() as tx:
+        tx.create("u", (0, 128, 128), "f4", chunks=(1, 128, 128))
+    lake.set_retention(keep_last=2)
+    for day in range(104):
+        with lake.commit() as tx:
+            tx["u"].append(noise(day, 1, 128, 128))
+            tx.drop("d0", keep_last=100, group="u")
+        if day >= 102:
+            cost = moved("maintain", path, "--grace", 0)
+    lake.refresh()
+    assert cost < lake["u"].usage()["stored_bytes"] / 3
+    assert same(lake["u"][...], np.concatenate([noise(day, 1, 128, 128) for day in range(4, 104)]))
+
+
+def test_a_name_that_is_missing_costs_little_of_a_large_catalog(path):
+    ndlake.open(path).save({f"g{n // 100}/t{n}": n for n in range(20_000)})
+    whole = ndlake.open(path).usage()["metadata_bytes"]
+    lake = ndlake.open(path)
+    pytest.raises(ndlake.NotFoundError, lambda: lake["new"])
+    assert lake.stats()["bytes_fetched"] < whole / 2
+
+
 def test_a_night_of_an_archive_does_not_read_its_settled_years(tmp_path):
     def nights(days):
         path = tmp_path / str(days)

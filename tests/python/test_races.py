@@ -63,6 +63,24 @@ def test_no_commit_fails_or_is_lost(location):
     assert process.returncode == 0, errors[-3000:]
 
 
+def save_once(location, name):
+    ndlake.open(location).save({name: 1})
+
+
+def test_a_writer_that_never_pauses_lets_others_in(location):
+    lake = ndlake.open(location)
+    lake.save({"busy": 0})
+    with ThreadPoolExecutor(4) as threads:
+        others = [threads.submit(save_once, location, f"other{number}") for number in range(4)]
+        for value in range(1, 2000):
+            lake.save({"busy": value})
+            if all(other.done() for other in others):
+                break
+        else:
+            raise AssertionError("the others never got their turn")
+    assert len(ndlake.open(location).keys()) == 5
+
+
 def make_lakes_in_children(folder):
     ndlake.open(f"{folder}/parent").save({"x": 1})
     for child in range(4):

@@ -37,6 +37,12 @@ impl HeadHint {
         store.put(HINT, serde_json::to_vec(self).map_err(damaged)?.into(), Put::Hint).wait()
     }
 
+    /// The Delta version that the hint in the store names, if it can be read.
+    pub fn version_in(store: &Store) -> Option<i64> {
+        let hint: HeadHint = serde_json::from_slice(&store.read(HINT, None).wait().ok()?).ok()?;
+        Some(hint.version.clamp(-1, MAX_VERSION))
+    }
+
     /// Starts the reads that a hint names. `pointer` is the version of the checkpoint from which the log will be read,
     /// or -1.
     pub fn follow(store: &Store, hint: &[u8], pointer: i64) {

@@ -3,7 +3,7 @@
 use super::entry::TensorEntry;
 use super::name::{group_key, split_name};
 use super::scan;
-use super::tree::{Node, Pages};
+use super::tree::{Node, Pages, Singly};
 
 /// Only this many entries of a catalog are compared with the name, so that a miss stays cheap in a large lake.
 const SEARCHED: usize = 2000;
@@ -16,6 +16,7 @@ pub(crate) fn for_unknown_tensor(
     pages: &dyn Pages<TensorEntry>,
     name: &str,
 ) -> Option<String> {
+    let pages = &Singly(pages);
     let prefix = group_key(name);
     let members = scan::with_prefix(catalog, pages, &prefix).map_while(Result::ok).filter(|entry| !entry.is_group());
     if let Some(members) = listed(members.map(|entry| entry.name)) {

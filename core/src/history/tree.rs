@@ -47,7 +47,7 @@ pub(crate) trait Pages<T: Item> {
     fn at_once(&self) -> usize;
 }
 
-/// Loads one page at a time, for a search that will likely end at the first.
+/// Loads one page at a time, for a search that will likely end early.
 pub(crate) struct Singly<'a, T>(pub &'a dyn Pages<T>);
 
 impl<T: Item> Pages<T> for Singly<'_, T> {

@@ -3,7 +3,8 @@
 //!
 //! Rows that were just re-encoded may be so tomorrow, and must not drag settled ones along. And where a few rows have
 //! expired from a large file, those behind them will be next, as in a rolling window. They go to files that grow
-//! fourfold with the distance, so that a night's expiry rewrites little.
+//! fourfold with the distance, so that a night's expiry rewrites little. So do the rows of small files that follow an
+//! expired chunk without a gap, which would otherwise be merged today and split tomorrow.
 
 use std::collections::BTreeMap;
 
@@ -42,7 +43,11 @@ pub(super) struct Sorter {
     is_tiny: bool,
     /// For each file of the plan, whether it is rewritten although little of it is dropped, or was queued already.
     is_queued: Vec<bool>,
+    /// The bytes of all files that are rewritten; 0 if nothing may be queued.
+    queueable: u64,
     tensor_id: TensorId,
+    /// If all steps since an expired chunk of this tensor have come by, where they end on the first axis.
+    unbroken_until: Option<u64>,
     /// The bytes that this tensor has lost so far.
     dropped: u64,
     /// The bytes that it has had in queued files since.
@@ -62,10 +67,23 @@ impl Sorter {
         Sorter {
             is_tiny: bytes <= TINY_FILE_BYTES && !is_queued.contains(&true),
             is_queued,
+            queueable: if plan.scope.full { 0 } else { bytes },
             tensor_id: TensorId::default(),
+            unbroken_until: None,
             dropped: 0,
             passed: 0,
         }
+    }
+
+    /// Notes the next chunk, and returns whether it follows an expired one without a gap on the first axis.
+    fn follow(&mut self, rewrite: &ChunkRewrite) -> bool {
+        let headers = || rewrite.chunk.stored.iter().map(|row| row.header());
+        let start = rewrite.chunk.key.1.first().copied().unwrap_or(0);
+        let len = headers().filter_map(|header| header.extent.first().copied()).max().unwrap_or(0);
+        let has_expired = headers().all(|header| rewrite.dropped.contains(&header.id()));
+        let is_next = self.unbroken_until.is_some_and(|end| start <= end);
+        self.unbroken_until = (has_expired || is_next).then_some(start.saturating_add(len));
+        is_next
     }
 
     /// The stream of each row of the next chunk that is written. The rows of one family stay together.
@@ -74,8 +92,9 @@ impl Sorter {
         const LEAST_BYTES: u64 = 8 << 10;
         let chunk = &rewrite.chunk;
         if chunk.key.0 != self.tensor_id {
-            (self.tensor_id, self.dropped, self.passed) = (chunk.key.0, 0, 0);
+            (self.tensor_id, self.dropped, self.passed, self.unbroken_until) = (chunk.key.0, 0, 0, None);
         }
+        let is_in_line = self.follow(rewrite) && self.queueable > TINY_FILE_BYTES.max(4 * self.dropped);
 
         let mut families = BTreeMap::new();
         let mut streams = BTreeMap::new();
@@ -87,7 +106,7 @@ impl Sorter {
                 self.passed = 0;
                 continue;
             }
-            let is_queued = self.is_queued.get(row.file_index) == Some(&true) && self.dropped > 0;
+            let is_queued = self.dropped > 0 && (is_in_line || self.is_queued.get(row.file_index) == Some(&true));
             let stream = if self.is_tiny {
                 Stream::Cold
             } else if rewrite.recoded.contains(&header.id()) {

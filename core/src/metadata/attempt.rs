@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 
 use ndlake_array::{Error, Result, fail};
 
+use super::contention::{heed_plea, take_turn, wait_after_loss};
 use super::page_writer::PageWriter;
 use super::records;
 use crate::chunk::codec::table::FeatureSet;
 use crate::delta::actions::{Action, Add, Format, LATEST_TXN, Metadata, Protocol, Remove, SEQUENCE_TXN, Txn};
-use crate::delta::append::{append, back_off};
+use crate::delta::append::append;
 use crate::delta::features::{self, FORMAT_VERSION};
 use crate::delta::lineage::check_present;
 use crate::delta::live_file::{KEY_COLUMNS, LiveFile, PARTITION_COLUMN, begun_at};
-use crate::delta::paths::{FOLDER, entry_path};
 use crate::delta::properties::check_may_drop_rows;
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
@@ -31,7 +31,6 @@ use crate::history::tree;
 use crate::history::update::{PageSink, updated};
 use crate::random::random_uuid;
 use crate::rows::schema::delta_schema;
-use crate::store::turn::FolderTurn;
 use ndlake_runtime::interrupt::check_interrupt;
 use ndlake_runtime::parallel::{Pending, wait_for_all};
 
@@ -217,16 +216,6 @@ pub(crate) enum Step<T> {
     Skip(T),
 }
 
-/// Waits for the other threads of the handle, and on a disk for other writers, whose commits it then reads.
-fn take_turn(table: &DeltaTable) -> Result<impl Sized> {
-    let among_threads = table.commit_lock.get().lock();
-    let among_writers = FolderTurn::take(&table.store, FOLDER)?;
-    if !table.store.is_remote() && table.store.stamp(&entry_path(table.state().version + 1)).wait().is_ok() {
-        table.refresh()?;
-    }
-    Ok((among_writers, among_threads))
-}
-
 /// Commits what `build` makes of the newest state, and builds again after each lost race.
 /// After any error but [`Error::OutcomeUnknown`], the commit has not landed and never will.
 pub(crate) fn commit<T>(
@@ -234,8 +223,9 @@ pub(crate) fn commit<T>(
     operation: &str,
     mut build: impl FnMut(&mut Attempt) -> Result<Step<T>>,
 ) -> Result<T> {
+    heed_plea(table)?;
     let started = Instant::now();
-    for round in 0.. {
+    for round in 1.. {
         check_interrupt()?;
         let guard = take_turn(table)?;
         let began = Instant::now();
@@ -258,9 +248,7 @@ pub(crate) fn commit<T>(
         if started.elapsed() > GIVE_UP_AFTER {
             break;
         }
-        if round > 0 {
-            back_off(round, began.elapsed().min(Duration::from_millis(300)));
-        }
+        wait_after_loss(table, round, began.elapsed())?;
         table.refresh()?;
     }
     fail!(Stale, "other writers kept committing first for {} minutes", GIVE_UP_AFTER.as_secs() / 60)

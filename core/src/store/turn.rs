@@ -12,6 +12,8 @@ use ndlake_runtime::interrupt::check_interrupt;
 
 /// A holder that changes nothing in the folder for this long may have been suspended, and is no longer waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Others may keep changing a folder whose holder is suspended.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 
 /// A turn, which ends when it is dropped. It holds no lock on an object store, or on a disk that has no locks.
@@ -33,8 +35,9 @@ impl FolderTurn {
     pub fn take(store: &Store, folder: &str) -> Result<FolderTurn> {
         let mut pause = Duration::from_millis(1);
         let mut last_change = None;
-        let mut changed_at = Instant::now();
-        while changed_at.elapsed() < PATIENCE {
+        let began = Instant::now();
+        let mut changed_at = began;
+        while changed_at.elapsed() < PATIENCE && began.elapsed() < LONGEST_WAIT {
             if let Some(turn) = FolderTurn::try_take(store, folder) {
                 return Ok(turn);
             }

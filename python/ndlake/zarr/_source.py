@@ -9,7 +9,6 @@ import numpy as np
 from ndlake import _cells
 from ndlake._snapshot import Snapshot
 from ndlake._transaction import Transaction
-from ndlake.errors import NotFoundError
 
 #: A slice for each axis, and then `...`, so that indexing gives an array also at rank 0.
 Box = tuple[Any, ...]
@@ -30,10 +29,9 @@ class Described(NamedTuple):
 
 
 def _in_transaction(tx: Transaction, name: str) -> Described | None:
-    try:
-        dtype, shape, fill, dims, names_axes, layout, chunks = tx._native.basics(name)
-    except NotFoundError:
+    if not tx._native.has(name):
         return None
+    dtype, shape, fill, dims, names_axes, layout, chunks = tx._native.basics(name)
     return Described(
         dtype=dtype,
         shape=tuple(shape),

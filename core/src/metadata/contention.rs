@@ -1,0 +1,121 @@
+//! How writers share the log, whose next entry only one of them can create. Nothing here is needed for correctness.
+//!
+//! On a disk they take turns. On an object store they race, and one that commits back to back wins every time, since
+//! the others must first read what it has written. So the losers wait for a pause in the log, which costs the store
+//! far less than more attempts. If none comes they leave a *plea*, on which the winner makes one.
+
+use std::time::{Duration, Instant};
+
+use ndlake_array::Result;
+
+use crate::delta::head_hint::HeadHint;
+use crate::delta::live_file::{FileKind, PARTITION_COLUMN};
+use crate::delta::paths::{FOLDER, entry_path};
+use crate::delta::table::DeltaTable;
+use crate::random::random_bits;
+use crate::store::object::Put;
+use crate::store::turn::FolderTurn;
+use ndlake_runtime::interrupt::check_interrupt;
+
+/// A hint with the Delta version at which a writer last lost yet another race, as text.
+const PLEA: &str = "_ndlake/plea";
+const LOSSES_BEFORE_PLEA: u32 = 3;
+/// A handle looks for a plea after each run of this many commits.
+const COMMITS_PER_RUN: u64 = 32;
+
+/// The longest that a loser waits between two looks at the log, and between two attempts.
+const LONGEST_NAP: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// A commit takes about as long as this many small reads, one after another.
+const READS_PER_COMMIT: u32 = 10;
+
+/// Waits for the other threads of the handle, and on a disk for other writers, whose commits it then reads.
+pub(super) fn take_turn(table: &DeltaTable) -> Result<impl Sized> {
+    let store = &table.store;
+    let among_threads = table.commit_lock.get().lock();
+    let among_writers = match FolderTurn::try_take(store, FOLDER) {
+        Some(turn) => turn,
+        None => {
+            // The writer that is next in line reads what it has missed while the one before it still commits.
+            let _next_in_line = FolderTurn::take(store, &format!("{PARTITION_COLUMN}={}", FileKind::Meta.name()))?;
+            catch_up_on_disk(table)?;
+            FolderTurn::take(store, FOLDER)?
+        }
+    };
+    catch_up_on_disk(table)?;
+    Ok((among_writers, among_threads))
+}
+
+fn catch_up_on_disk(table: &DeltaTable) -> Result<()> {
+    if !table.store.is_remote() && has_entry_after(table, table.state().version) {
+        table.refresh()?;
+    }
+    Ok(())
+}
+
+fn has_entry_after(table: &DeltaTable, version: i64) -> bool {
+    table.store.stamp(&entry_path(version + 1)).wait().is_ok()
+}
+
+/// Pauses before a commit if it follows a run of commits during which another writer has left a plea.
+pub(super) fn heed_plea(table: &DeltaTable) -> Result<()> {
+    let commits = table.meter().commits.get();
+    if !table.store.is_remote() || commits == 0 || !commits.is_multiple_of(COMMITS_PER_RUN) {
+        return Ok(());
+    }
+
+    let asked = Instant::now();
+    let plea = table.store.read(PLEA, None).wait().ok().and_then(|text| serde_json::from_slice::<i64>(&text).ok());
+    // The chores of a run add entries too.
+    let version = table.state().version;
+    if plea.is_some_and(|plea| (version - 2 * COMMITS_PER_RUN as i64..=version).contains(&plea)) {
+        // By then a loser has woken, has seen the pause, and has committed.
+        sleep(LONGEST_WAIT.min(LONGEST_NAP + 3 * READS_PER_COMMIT * asked.elapsed()))?;
+        table.refresh()?;
+    }
+    Ok(())
+}
+
+/// Waits until another attempt is worth making, after a commit has lost `losses` races. The last one took `attempt`.
+pub(super) fn wait_after_loss(table: &DeltaTable, losses: u32, attempt: Duration) -> Result<()> {
+    if losses == 1 {
+        return Ok(());
+    }
+    if losses >= LOSSES_BEFORE_PLEA && table.store.is_remote() {
+        // Without the plea this writer only waits longer.
+        let _ = table.store.put(PLEA, table.state().version.to_string().into(), Put::Hint).wait();
+    }
+
+    let deadline = Instant::now() + up_to(LONGEST_WAIT.min(attempt.saturating_mul(8u32.saturating_pow(losses - 1))));
+    let mut last_seen = None;
+    loop {
+        sleep(up_to(LONGEST_NAP).min(deadline.saturating_duration_since(Instant::now())))?;
+        let asked = Instant::now();
+        if asked >= deadline {
+            return Ok(());
+        }
+        // A hint that stands still may be stale, so the entry after it would say nothing.
+        let newest = HeadHint::version_in(&table.store).filter(|&newest| last_seen != Some(newest));
+        let Some(newest) = newest else { return Ok(()) };
+        sleep(LONGEST_NAP.min(READS_PER_COMMIT * asked.elapsed()))?;
+        if !has_entry_after(table, newest) {
+            return Ok(());
+        }
+        last_seen = Some(newest);
+    }
+}
+
+/// A random time.
+fn up_to(most: Duration) -> Duration {
+    most.mul_f64((random_bits() % 1000) as f64 / 1000.0)
+}
+
+/// Sleeps unless it is interrupted.
+fn sleep(time: Duration) -> Result<()> {
+    let end = Instant::now() + time;
+    while let Some(left) = end.checked_duration_since(Instant::now()) {
+        std::thread::sleep(left.min(Duration::from_millis(100)));
+        check_interrupt()?;
+    }
+    Ok(())
+}
