@@ -147,6 +147,22 @@ def check_group(frame, arrays):
         assert [plain(row[name]) for row in rows] == [plain(value) for value in as_decoded(cells)], name
 
 
+@pytest.fixture
+def quick_plans(spark):
+    """For views of a hundred tensors, which take longer to plan than to read. The other tests keep Spark's defaults."""
+    with contextlib.ExitStack() as stack:
+        for name in (
+            "adaptive.enabled",
+            "codegen.wholeStage",
+            "constraintPropagation.enabled",
+            "optimizer.dynamicPartitionPruning.enabled",
+            "optimizer.runtime.bloomFilter.enabled",
+        ):
+            stack.enter_context(setting(spark, f"spark.sql.{name}", "false"))
+        yield
+
+
+@pytest.mark.usefixtures("quick_plans")
 @pytest.mark.parametrize("is_compacted", [False, pytest.param(True, marks=pytest.mark.newest_spark)])
 def test_every_dtype_codec_and_layout_in_a_copy_of_the_rows(is_compacted, spark, path):
     states = build_groups(path)
