@@ -10,6 +10,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Instant;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use ndlake_array::{Error, Fault, Result, fail};
@@ -57,6 +58,8 @@ pub(crate) struct DeltaTable {
     probe: PerProcess<Mutex<Probe>>,
     /// Keeps the threads of one handle from racing each other for the next log entry.
     pub(crate) commit_lock: PerProcess<Mutex<()>>,
+    /// Since when the handle has been committing without having to wait for other writers.
+    pub(crate) run_began: PerProcess<Mutex<Option<Instant>>>,
     /// The folder of a temporary lake, which is deleted when the table is dropped.
     pub scratch: Option<tempfile::TempDir>,
     /// Set in a preview. It holds whatever must live as long as the preview does.
@@ -113,6 +116,7 @@ impl DeltaTable {
             probe: PerProcess::new(),
             copies: PerProcess::new(),
             commit_lock: PerProcess::new(),
+            run_began: PerProcess::new(),
         })
     }
 

@@ -20,8 +20,9 @@ use ndlake_runtime::interrupt::check_interrupt;
 /// A hint with the Delta version at which a writer last lost yet another race, as text.
 const PLEA: &str = "_ndlake/plea";
 const LOSSES_BEFORE_PLEA: u32 = 3;
-/// A handle looks for a plea after each run of this many commits.
-const COMMITS_PER_RUN: u64 = 32;
+const COMMITS_BETWEEN_LOOKS: u64 = 16;
+/// A change of writers takes as long as several commits, so a winner may go on for this long.
+const SHORTEST_RUN: Duration = Duration::from_secs(2);
 
 /// The longest that a loser waits between two looks at the log, and between two attempts.
 const LONGEST_NAP: Duration = Duration::from_secs(1);
@@ -57,18 +58,21 @@ fn has_entry_after(table: &DeltaTable, version: i64) -> bool {
     table.store.stamp(&entry_path(version + 1)).wait().is_ok()
 }
 
-/// Pauses before a commit if it follows a run of commits during which another writer has left a plea.
+/// Pauses before a commit if the handle has had its run of commits, and another writer has just left a plea.
 pub(super) fn heed_plea(table: &DeltaTable) -> Result<()> {
     let commits = table.meter().commits.get();
-    if !table.store.is_remote() || commits == 0 || !commits.is_multiple_of(COMMITS_PER_RUN) {
+    let run_began = *table.run_began.get().lock().get_or_insert_with(Instant::now);
+    if !table.store.is_remote() || commits == 0 || !commits.is_multiple_of(COMMITS_BETWEEN_LOOKS) {
         return Ok(());
     }
 
     let asked = Instant::now();
     let plea = table.store.read(PLEA, None).wait().ok().and_then(|text| serde_json::from_slice::<i64>(&text).ok());
-    // The chores of a run add entries too.
+    // Chores add entries too, and a loser's state is a little behind.
     let version = table.state().version;
-    if plea.is_some_and(|plea| (version - 2 * COMMITS_PER_RUN as i64..=version).contains(&plea)) {
+    let is_recent = |plea: i64| (version - 3 * COMMITS_BETWEEN_LOOKS as i64..=version).contains(&plea);
+    if plea.is_some_and(is_recent) && run_began.elapsed() >= SHORTEST_RUN {
+        *table.run_began.get().lock() = None;
         // By then a loser has woken, has seen the pause, and has committed.
         sleep(LONGEST_WAIT.min(LONGEST_NAP + 3 * READS_PER_COMMIT * asked.elapsed()))?;
         table.refresh()?;
@@ -81,6 +85,7 @@ pub(super) fn wait_after_loss(table: &DeltaTable, losses: u32, attempt: Duration
     if losses == 1 {
         return Ok(());
     }
+    *table.run_began.get().lock() = None;
     if losses >= LOSSES_BEFORE_PLEA && table.store.is_remote() {
         // Without the plea this writer only waits longer.
         let _ = table.store.put(PLEA, table.state().version.to_string().into(), Put::Hint).wait();
