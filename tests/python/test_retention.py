@@ -129,6 +129,16 @@ def test_a_rule_or_a_tag_that_may_miss_its_aim_gets_a_warning(path):
     assert run("tag", path, "whole").stderr == run("retention", path, "model", "--keep-last", 1).stderr == ""
 
 
+def test_a_rule_can_be_set_through_a_handle_whose_head_has_expired(path):
+    training(path, 1)
+    stale = ndlake.open(path)
+    other = training(path, 2)
+    other.expire(keep_last=1)
+    other.vacuum(grace=0)
+    stale.set_retention("model", keep_last=3)
+    assert list(ndlake.open(path).retention()) == ["model"]
+
+
 def test_a_name_that_no_version_has_is_refused(path):
     training(path, 2)
     before = files(path)

@@ -142,6 +142,7 @@ pub fn rows_needed(lake: &Lake, selections: &[(&Tensor, Selection)]) -> Result<R
     // One query brings the top pages of all maps.
     let mut top_pages = Vec::new();
     for (tensor, selection) in selections {
+        tensor.check_kept()?;
         let offset = tensor.offset();
         let top = tensor.entry.map.pages.iter();
         let touched = top.filter(|child| offset.passes(child.region(), |region| selection.touches(region)));

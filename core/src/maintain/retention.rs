@@ -10,6 +10,7 @@ use crate::delta::state::LogState;
 use crate::handle::{Lake, change};
 use crate::history::name::check_tensor;
 use crate::metadata::attempt::Step;
+use crate::metadata::records;
 use crate::read::snapshot::Snapshot;
 
 const PROPERTY: &str = "ndlake.retention";
@@ -83,6 +84,8 @@ pub(crate) fn stored_rules(state: &LogState) -> Result<Rules> {
 pub(crate) fn set_rule(lake: &Lake, name: &str, rule: Option<Retention>) -> Result<()> {
     let name = rule_name(name)?;
     rule.as_ref().map(Retention::check).transpose()?;
+    // The version that the handle knows as the newest may have expired since.
+    records::current_commit(&lake.table)?;
     if rule.is_some() && !name.is_empty() && !Snapshot::at(lake, &Default::default())?.has(name)? {
         lake.table.store.warn(format!("main has no tensor or group {name:?}; the rule applies once there is one"));
     }
