@@ -80,30 +80,32 @@ def is_set(cells):
     return cells[..., None].view(np.uint8).any(-1)
 
 
-def test_the_views_equal_numpy_before_and_after_compaction(spark, path):
+@pytest.mark.parametrize("is_compacted", [False, pytest.param(True, marks=pytest.mark.newest_spark)])
+def test_the_views_equal_numpy_before_and_after_compaction(is_compacted, spark, path):
     states, lake = samples.build(path, SOME_DTYPES), ndlake.open(path)
     with lake.commit() as tx:
         tx.write("paged", np.arange(1, 5001), layout="bsgs", chunks=(1,))
     lake.create_tag("second", 2)
-    for _ in range(2):
-        create_views(spark, path)
-        assert sorted(map(tuple, spark.table("ndlake_refs").collect())) == [("main", "branch", 5), ("second", "tag", 2)]
-        assert [
-            row.message for row in spark.sql("SELECT message FROM ndlake_versions ORDER BY version LIMIT 2").collect()
-        ] == ["step 1", "step 2"]
-        assert sorted(
-            row.name for row in spark.sql("SELECT name FROM ndlake_tensors WHERE version = 3").collect()
-        ) == sorted(states[3])
-        (raw,) = spark.sql(
-            "SELECT chunk FROM ndlake_rows r JOIN ndlake USING (tensor_id, write_id, ordinal)"
-            " WHERE r.version = 2 AND name = 'raw'"
-        ).collect()
-        assert bytes(raw.chunk) == states[2]["raw"].tobytes()
-        sparse = "version IN (1, 4) AND (name LIKE 'bsgs/%' OR name LIKE 'csf/%')"
-        rows = spark.sql(f"SELECT * FROM ndlake_cells WHERE {sparse} OR name = 'paged'").collect()
-        assert sorted(row.integer for row in rows if row.name == "paged") == list(range(1, 5001))
-        samples.check_view([row for row in rows if row.name != "paged"], {at: states[at] for at in (1, 4)}, lake)
+    if is_compacted:
         lake.compact()
+
+    create_views(spark, path)
+    assert sorted(map(tuple, spark.table("ndlake_refs").collect())) == [("main", "branch", 5), ("second", "tag", 2)]
+    assert [
+        row.message for row in spark.sql("SELECT message FROM ndlake_versions ORDER BY version LIMIT 2").collect()
+    ] == ["step 1", "step 2"]
+    assert sorted(
+        row.name for row in spark.sql("SELECT name FROM ndlake_tensors WHERE version = 3").collect()
+    ) == sorted(states[3])
+    (raw,) = spark.sql(
+        "SELECT chunk FROM ndlake_rows r JOIN ndlake USING (tensor_id, write_id, ordinal)"
+        " WHERE r.version = 2 AND name = 'raw'"
+    ).collect()
+    assert bytes(raw.chunk) == states[2]["raw"].tobytes()
+    sparse = "version IN (1, 4) AND (name LIKE 'bsgs/%' OR name LIKE 'csf/%')"
+    rows = spark.sql(f"SELECT * FROM ndlake_cells WHERE {sparse} OR name = 'paged'").collect()
+    assert sorted(row.integer for row in rows if row.name == "paged") == list(range(1, 5001))
+    samples.check_view([row for row in rows if row.name != "paged"], {at: states[at] for at in (1, 4)}, lake)
 
 
 @pytest.mark.newest_spark
@@ -116,6 +118,7 @@ def test_open_tensors_through_the_views_whoever_maintains_them(spark, path):
     samples.check(path, states)
 
 
+@pytest.mark.newest_spark
 def test_cells_that_the_views_cannot_give_are_an_error(spark, path):
     samples.build_chained(path)
     ndlake.open(path).save({"x": np.arange(1, 9)})
@@ -133,6 +136,7 @@ def test_cells_that_the_views_cannot_give_are_an_error(spark, path):
             spark.sql(f"SELECT count(*) FROM ndlake_{query} AND version = 3").collect()
 
 
+@pytest.mark.newest_spark
 def test_links_are_listed_by_a_view_and_survive_optimize(spark, path):
     np.save("x.npy", cells := np.arange(3000.0).reshape(30, 100))
     run("import", path, "x.npy", "--link", "--chunks", "20,100")
