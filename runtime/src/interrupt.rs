@@ -50,3 +50,13 @@ pub fn check_interrupt() -> Result<()> {
         _ => Ok(()),
     }
 }
+
+/// Sleeps for `time`, or fails like [`check_interrupt`].
+pub fn sleep(time: Duration) -> Result<()> {
+    let end = Instant::now() + time;
+    while let Some(rest) = end.checked_duration_since(Instant::now()) {
+        check_interrupt()?;
+        std::thread::sleep(rest.min(POLL));
+    }
+    Ok(())
+}

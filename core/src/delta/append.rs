@@ -16,7 +16,7 @@ use super::paths::entry_path;
 use super::state::LogState;
 use super::table::DeltaTable;
 use super::tracking;
-use crate::random::random_bits;
+use crate::random::up_to;
 use crate::store::backend::Store;
 use crate::store::object::Put;
 use ndlake_runtime::interrupt::with_interrupt;
@@ -29,9 +29,7 @@ fn outcome_unknown(error: Error) -> Error {
 
 /// Sleeps for a random time of up to `unit`, doubled for each `attempt` until the fifth.
 pub(crate) fn back_off(attempt: u32, unit: Duration) {
-    let most_units = f64::from(1 << attempt.min(5));
-    let units = most_units * (random_bits() % 1000) as f64 / 1000.0;
-    std::thread::sleep(unit.mul_f64(units));
+    std::thread::sleep(up_to(unit * (1 << attempt.min(5))));
 }
 
 /// Calls `call` until it succeeds, at most `PUT_ATTEMPTS` times.

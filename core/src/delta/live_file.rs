@@ -50,6 +50,11 @@ impl FileKind {
         }
     }
 
+    /// The folder of the files of this kind.
+    pub fn folder(self) -> String {
+        format!("{PARTITION_COLUMN}={}", self.name())
+    }
+
     /// A fresh path that says when the file was begun, in microseconds. Vacuum may delete uncommitted files that were
     /// begun before `vacuum_cutoff`, so the time is never earlier than that. Vacuum and commits both go by the time in
     /// the path, so they agree whatever the clocks say.
@@ -59,7 +64,7 @@ impl FileKind {
 
     fn new_stem(self, earliest: i64) -> String {
         let begun = chrono::Utc::now().timestamp_micros().max(earliest);
-        format!("{PARTITION_COLUMN}={}/nd-{begun:014x}-{:016x}", self.name(), random_bits())
+        format!("{}/nd-{begun:014x}-{:016x}", self.folder(), random_bits())
     }
 }
 

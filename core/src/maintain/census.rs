@@ -9,7 +9,7 @@ use ndlake_array::{Error, Fault, Result, fail};
 
 use super::ledger::{self, DataNote, Kept, Ledger, Role, data_files, digest};
 use super::parts::{Comparison, Part, RowKey, Specs, row_key};
-use crate::delta::live_file::{FileKind, KeyValues, LiveFile, PARTITION_COLUMN};
+use crate::delta::live_file::{FileKind, KeyValues, LiveFile};
 use crate::delta::state::LogState;
 use crate::delta::table::DeltaTable;
 use crate::history::entry::{RowId, TensorEntry};
@@ -63,7 +63,7 @@ fn id_of(page: PageRef) -> RowId {
 /// Whether the store has every live file. A listing takes one request for a thousand.
 fn are_all_present(table: &DeltaTable, state: &LogState) -> Result<bool> {
     for kind in FileKind::ALL.into_iter().filter(|&kind| state.files_of(kind).next().is_some()) {
-        let objects = table.store.list(&format!("{PARTITION_COLUMN}={}", kind.name()), "")?;
+        let objects = table.store.list(&kind.folder(), "")?;
         let present: HashSet<(&str, u64)> =
             objects.iter().map(|object| (&object.path[..], object.stamp.size)).collect();
         if !state.files_of(kind).all(|file| file.tail().is_none() || present.contains(&(&file.path, file.size()))) {

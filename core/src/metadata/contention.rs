@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use ndlake_array::Result;
 
 use crate::delta::head_hint::HeadHint;
-use crate::delta::live_file::{FileKind, PARTITION_COLUMN};
+use crate::delta::live_file::FileKind;
 use crate::delta::paths::{FOLDER, entry_path};
 use crate::delta::table::DeltaTable;
-use crate::random::random_bits;
+use crate::random::up_to;
 use crate::store::object::Put;
 use crate::store::turn::FolderTurn;
-use ndlake_runtime::interrupt::check_interrupt;
+use ndlake_runtime::interrupt::sleep;
 
 /// A hint with the Delta version at which a writer last lost yet another race, as text.
 const PLEA: &str = "_ndlake/plea";
@@ -38,7 +38,7 @@ pub(super) fn take_turn(table: &DeltaTable) -> Result<impl Sized> {
         Some(turn) => turn,
         None => {
             // The writer that is next in line reads what it has missed while the one before it still commits.
-            let _next_in_line = FolderTurn::take(store, &format!("{PARTITION_COLUMN}={}", FileKind::Meta.name()))?;
+            let _next_in_line = FolderTurn::take(store, &FileKind::Meta.folder())?;
             catch_up_on_disk(table)?;
             FolderTurn::take(store, FOLDER)?
         }
@@ -108,19 +108,4 @@ pub(super) fn wait_after_loss(table: &DeltaTable, losses: u32, attempt: Duration
         }
         last_seen = Some(newest);
     }
-}
-
-/// A random time.
-fn up_to(most: Duration) -> Duration {
-    most.mul_f64((random_bits() % 1000) as f64 / 1000.0)
-}
-
-/// Sleeps unless it is interrupted.
-fn sleep(time: Duration) -> Result<()> {
-    let end = Instant::now() + time;
-    while let Some(left) = end.checked_duration_since(Instant::now()) {
-        std::thread::sleep(left.min(Duration::from_millis(100)));
-        check_interrupt()?;
-    }
-    Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ndlake_array::Result;
 
 use super::backend::{Backend, Store};
-use crate::random::random_bits;
+use crate::random::up_to;
 use ndlake_runtime::interrupt::check_interrupt;
 
 /// A holder that changes nothing in the folder for this long may have been suspended, and is no longer waited for.
@@ -42,7 +42,7 @@ impl FolderTurn {
                 return Ok(turn);
             }
             check_interrupt()?;
-            std::thread::sleep(pause.mul_f64((random_bits() % 1000) as f64 / 1000.0));
+            std::thread::sleep(up_to(pause));
             pause = LONGEST_PAUSE.min(2 * pause);
 
             let change = store.stamp(folder).wait().ok().map(|stamp| stamp.modified);

@@ -1,15 +1,15 @@
 //! Retrying a transaction that conflicts: the caller does its work again on the new head of the branch.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ndlake_array::{Error, Result};
 
 use super::transaction::{Repeat, Transaction};
 use crate::history::version::Version;
 use crate::metadata::records;
-use crate::random::random_bits;
+use crate::random::up_to;
 use crate::read::snapshot::Snapshot;
-use ndlake_runtime::interrupt::{POLL, check_interrupt};
+use ndlake_runtime::interrupt::sleep;
 
 /// After this many retries the conflict is reported.
 const MAX_REPEATS: u32 = 200;
@@ -27,13 +27,7 @@ pub enum Turn {
 /// Waits for a random time, so that writers that have just conflicted do not meet again. The wait grows with the time
 /// that the `work` took, and with the number of `repeats` so far.
 fn let_others_finish(work: Duration, repeats: u32) -> Result<()> {
-    let longest = work.saturating_mul(repeats.min(8)).min(LONGEST_PAUSE);
-    let end = Instant::now() + longest.mul_f64((random_bits() % 1000) as f64 / 1000.0);
-    while let Some(rest) = end.checked_duration_since(Instant::now()) {
-        check_interrupt()?;
-        std::thread::sleep(rest.min(POLL));
-    }
-    Ok(())
+    sleep(up_to(work.saturating_mul(repeats.min(8)).min(LONGEST_PAUSE)))
 }
 
 impl Transaction {
