@@ -36,9 +36,9 @@ def is_stored(path, step):
 
 
 def test_a_group_is_thinned_and_the_rest_keeps_its_history(path):
-    lake = training(path)
-    lake.create_tag("best", 4)
-    before = files(path)
+    # A handle that is dropped waits for the checkpoint that it writes in the background.
+    training(path).create_tag("best", 4)
+    lake, before = ndlake.open(path), files(path)
     assert lake.expire("model", keep_last=2, dry_run=True)["expired"] == [1, 2, 3, 5, 6, 7, 8, 9]
     assert files(path) == before and all(is_stored(path, step) for step in range(6))
 
