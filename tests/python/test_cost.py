@@ -70,6 +70,14 @@ def test_a_name_that_is_missing_costs_little_of_a_large_catalog(path):
     assert lake.stats()["bytes_fetched"] < whole / 2
 
 
+def test_a_small_group_costs_little_of_a_wide_commit(path):
+    ndlake.open(path).save({"small/w": np.arange(9)} | {f"t{n}": np.arange(2) + n for n in range(20_000)})
+    lake = ndlake.open(path)
+    before = lake.stats()["bytes_fetched"]
+    assert same(lake.load("small")["w"], np.arange(9))
+    assert lake.stats()["bytes_fetched"] - before < lake.usage()["metadata_bytes"] / 4
+
+
 def test_a_night_of_an_archive_does_not_read_its_settled_years(tmp_path):
     def nights(days):
         path = tmp_path / str(days)

@@ -4,6 +4,7 @@
 //! lays out the payload columns itself, and leaves only the header columns and the footer to the Parquet library. A
 //! bare page is one that Parquet does not compress, and has a `plain_len` of 0.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
@@ -30,6 +31,7 @@ use crate::delta::cache::Key;
 use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::{FileKind, KeyBounds, LiveFile, Tail};
 use crate::delta::table::DeltaTable;
+use crate::history::ids::TensorId;
 use crate::store::backend::Upload;
 use ndlake_runtime::parallel::Pending;
 
@@ -84,6 +86,8 @@ pub(crate) struct DataWriter {
     /// The size of `buffered` when decompressed.
     buffered_bytes: usize,
     pub written: Vec<IndexedRow>,
+    /// The tensors of which a row has been pushed.
+    pub tensors: HashSet<TensorId>,
     groups: Vec<RowGroupMetaData>,
     page_index: PageIndex,
 }
@@ -105,6 +109,7 @@ impl DataWriter {
             buffered: Vec::new(),
             buffered_bytes: 0,
             written: Vec::new(),
+            tensors: HashSet::new(),
             groups: Vec::new(),
             page_index: PageIndex::default(),
         })
@@ -122,6 +127,7 @@ impl DataWriter {
         if self.buffered_bytes >= GROUP_BYTES {
             self.flush(table)?;
         }
+        self.tensors.insert(row.header.tensor_id);
         self.buffered_bytes += row.plain_size();
         self.buffered.push(row);
         Ok(())

@@ -4,8 +4,9 @@
 //! A row's chain is the rows that it takes to decode it: a whole row, then each delta in turn. A delta's base is the
 //! row before it in that chain. A row is staged if a transaction has written it and not committed it yet.
 //!
-//! Files are picked by write id and by slot, which is a chunk's position packed into one number. An entry lists the
-//! writes of its chain as a hint. Compaction may have changed the chain since, and then more files are opened.
+//! Files are picked by a row's id and by its slot, which is a chunk's position packed into one number. An entry lists the
+//! writes of its chain as a hint, which saves a round trip on an object store. Compaction may have changed the chain
+//! since, and then more files are opened.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -84,8 +85,33 @@ pub(crate) fn missing_row<T>() -> Result<T> {
     fail!(Damaged, "its row is missing; another engine may have deleted it")
 }
 
-/// Rows to look for: for each write id, the slots of the chunks.
-type SlotsByWrite = BTreeMap<i64, BTreeSet<i64>>;
+/// Rows to look for: for each write id, their slots and ordinals. A row that is only hinted at has no ordinal.
+#[derive(Default)]
+struct Wanted(BTreeMap<i64, BTreeSet<(i64, Option<i64>)>>);
+
+impl Wanted {
+    fn add(&mut self, id: RowId, slot: i64) {
+        self.0.entry(id.write_id).or_default().insert((slot, Some(id.ordinal)));
+    }
+
+    fn hint(&mut self, write_id: i64, slot: i64) {
+        self.0.entry(write_id).or_default().insert((slot, None));
+    }
+
+    /// The rows of each write that `bounds` admit.
+    fn writes_in(&self, bounds: &KeyBounds) -> impl Iterator<Item = &BTreeSet<(i64, Option<i64>)>> {
+        let (first, last) = bounds.write_ids();
+        self.0.range(first..=last.max(first)).map(|(_, rows)| rows)
+    }
+
+    /// The ordinals of the rows whose writes and slots `bounds` admit.
+    fn ordinals_in(&self, bounds: &KeyBounds) -> impl Iterator<Item = Option<i64>> {
+        let (low, high) = bounds.slots();
+        let rows =
+            self.writes_in(bounds).flat_map(move |rows| rows.range((low, None)..=(high.max(low), Some(i64::MAX))));
+        rows.map(|&(_, ordinal)| ordinal)
+    }
+}
 
 /// Finds rows of one tensor.
 pub(crate) struct Locator<'a> {
@@ -135,25 +161,24 @@ impl<'a> Locator<'a> {
     /// The chain of each entry. `None` if the row indexes of their files do not fit the memory budget.
     fn follow_all(&mut self, spec: &TensorSpec, entries: &[&ChunkEntry]) -> Result<Option<Vec<Result<Chain>>>> {
         let slots: Vec<i64> = entries.iter().map(|entry| entry.slot(spec)).collect();
-        let mut hinted = SlotsByWrite::new();
+        let mut wanted = Wanted::default();
         for (entry, &slot) in entries.iter().zip(&slots) {
-            for &write_id in entry.chain_writes.iter().chain([&entry.row.write_id]) {
-                hinted.entry(write_id).or_default().insert(slot);
+            wanted.add(entry.row, slot);
+            if self.table.store.is_remote() {
+                entry.chain_writes.iter().for_each(|&write_id| wanted.hint(write_id, slot));
             }
         }
-        if self.open(&hinted)?.is_none() {
+        if self.open(&wanted)?.is_none() {
             return Ok(None);
         }
 
         loop {
             let mut chains = Vec::with_capacity(entries.len());
-            let mut needed = SlotsByWrite::new();
+            let mut needed = Wanted::default();
             for (entry, &slot) in entries.iter().zip(&slots) {
                 let chain = follow_bases(entry.row, |id| self.find(id, slot));
                 if let Ok(Err(ids)) = &chain {
-                    for id in ids {
-                        needed.entry(id.write_id).or_default().insert(slot);
-                    }
+                    ids.iter().for_each(|&id| needed.add(id, slot));
                 }
                 chains.push(chain);
             }
@@ -167,8 +192,8 @@ impl<'a> Locator<'a> {
 
     /// Opens the files that may hold the `wanted` rows, and returns how many were not open before. `None` if they do
     /// not fit the memory budget.
-    fn open(&mut self, wanted: &SlotsByWrite) -> Result<Option<usize>> {
-        if wanted.is_empty() {
+    fn open(&mut self, wanted: &Wanted) -> Result<Option<usize>> {
+        if wanted.0.is_empty() {
             return Ok(Some(0));
         }
         let files = self.files_to_open(wanted);
@@ -185,17 +210,17 @@ impl<'a> Locator<'a> {
     }
 
     /// The files that are not open yet and whose statistics admit one of the `wanted` rows.
-    fn files_to_open(&self, wanted: &SlotsByWrite) -> Vec<&'a Arc<LiveFile>> {
+    fn files_to_open(&self, wanted: &Wanted) -> Vec<&'a Arc<LiveFile>> {
         /// On an object store, this many other small files of the same write are opened along with the
         /// wanted ones, so that a later read of a neighbouring chunk takes one round trip.
         const SIBLINGS: usize = 8;
+        /// A hint fits every file of a write of many tensors. Beyond this many, another round trip is cheaper.
+        const MOST_HINTED: usize = 32;
         let state: &'a LogState = self.state;
         let staged: &'a Staged = self.staged;
-        // The bounds are those of the tensor id, the slot, the write id and the ordinal, in that order.
         let has_wanted_write = |bounds: &KeyBounds| {
-            let [_, _, (first_write, last_write), _] = bounds.0;
             bounds.admits(KeyValues { tensor_id: Some(self.tensor_id.0), ..KeyValues::ANY })
-                && wanted.range(first_write..=last_write.max(first_write)).next().is_some()
+                && wanted.writes_in(bounds).next().is_some()
         };
         let uncommitted =
             staged.files.iter().filter(|file| file.kind == Some(self.kind) && has_wanted_write(&file.bounds));
@@ -203,21 +228,25 @@ impl<'a> Locator<'a> {
 
         let mut siblings_left = if self.table.store.is_remote() { SIBLINGS } else { 0 };
         let mut files = Vec::new();
+        let mut hinted = Vec::new();
         for file in state.files_within(self.kind, has_wanted_write).chain(uncommitted) {
             if opened.contains(&*file.path) {
                 continue;
             }
-            let [_, (low_slot, high_slot), (first_write, last_write), _] = file.bounds.0;
-            let has_wanted_slot = wanted
-                .range(first_write..=last_write.max(first_write))
-                .any(|(_, slots)| slots.range(low_slot..=high_slot.max(low_slot)).next().is_some());
+            let has_ordinal = |ordinal| file.bounds.admits(KeyValues { ordinal: Some(ordinal), ..KeyValues::ANY });
+            let (first_write, last_write) = file.bounds.write_ids();
             let is_sibling = first_write == last_write && file.rows <= 1024;
-            if has_wanted_slot {
+            if wanted.ordinals_in(&file.bounds).flatten().any(has_ordinal) {
                 files.push(file);
+            } else if wanted.ordinals_in(&file.bounds).any(|ordinal| ordinal.is_none()) {
+                hinted.push(file);
             } else if is_sibling && siblings_left > 0 {
                 siblings_left -= 1;
                 files.push(file);
             }
+        }
+        if hinted.len() <= MOST_HINTED {
+            files.append(&mut hinted);
         }
         files
     }

@@ -20,17 +20,24 @@ use crate::history::entry::RowId;
 use ndlake_runtime::parallel::{Pending, wait_for_all};
 use ndlake_runtime::process::Process;
 
-/// The size and the number of rows at which a file is full.
+/// The size, the number of rows and the number of tensors at which a file is full.
 #[derive(Clone, Copy)]
 pub(crate) struct FileLimits {
     bytes: u64,
     pub rows: usize,
+    tensors: usize,
 }
 
 impl FileLimits {
-    /// Writers make smaller files than compaction, so that one reaches the disk while the next is encoded.
-    pub const WRITE: FileLimits = FileLimits { bytes: 128 << 20, rows: MAX_FILE_ROWS / 4 };
-    pub const COMPACT: FileLimits = FileLimits { bytes: 512 << 20, rows: MAX_FILE_ROWS };
+    /// Writers make smaller files than compaction, so that one reaches the disk while the next is encoded. Whoever
+    /// reads one tensor fetches the row index of all in its file, so those are few.
+    pub const WRITE: FileLimits = FileLimits { bytes: 128 << 20, rows: MAX_FILE_ROWS / 4, tensors: 1024 };
+    /// A limit on tensors would keep the files of wide commits from ever being merged.
+    pub const COMPACT: FileLimits = FileLimits { bytes: 512 << 20, rows: MAX_FILE_ROWS, tensors: usize::MAX };
+
+    fn is_reached_by(&self, writer: &DataWriter) -> bool {
+        writer.rows() >= self.rows || writer.bytes_written() >= self.bytes || writer.tensors.len() >= self.tensors
+    }
 }
 
 /// Uncommitted rows that a read should see too.
@@ -92,7 +99,7 @@ impl Packer {
             self.table.copies.get().lock().put(row.header.copy_key(), &row.pages);
         }
         writer.push(&self.table, row)?;
-        if writer.rows() >= self.limits.rows || writer.bytes_written() >= self.limits.bytes {
+        if self.limits.is_reached_by(&writer) {
             return self.close(writer);
         }
         self.open.insert((kind, has_lists), writer);
