@@ -81,6 +81,24 @@ def test_a_writer_that_never_pauses_lets_others_in(location):
     assert len(ndlake.open(location).keys()) == 5
 
 
+def test_a_writer_that_never_pauses_lets_maintenance_finish(location):
+    lake = ndlake.open(location)
+    for value in range(10):
+        lake.save({"busy": value})
+    lake.set_retention(keep_last=2)
+    with ThreadPoolExecutor(1) as threads:
+        job = threads.submit(lambda: ndlake.open(location).maintain())
+        for value in range(10, 10_000):
+            lake.save({"busy": value})
+            if job.done():
+                break
+        else:
+            raise AssertionError("maintenance never got its turn")
+    assert job.result()["expired"][:8] == list(range(1, 9))
+    lake.refresh()
+    assert lake["busy"][...] == value and lake.verify()["damage"] == []
+
+
 def make_lakes_in_children(folder):
     ndlake.open(f"{folder}/parent").save({"x": 1})
     for child in range(4):

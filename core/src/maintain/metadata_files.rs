@@ -20,6 +20,7 @@ use crate::history::ids::VersionNumber;
 use crate::history::record::Record;
 use crate::history::tree::{self, Child, Node};
 use crate::metadata::attempt::{FileChanges, KEPT_COMMITS};
+use crate::metadata::contention::Patience;
 use crate::metadata::meta_file::{self, GROUP_WEIGHT, RowKinds};
 use crate::metadata::rewrite::{Selector, rewrite};
 use crate::stream::batches;
@@ -162,14 +163,13 @@ impl Batch {
         head: &Commit,
         census: &mut Census,
     ) -> Result<FileChanges> {
-        const COMMIT_ATTEMPTS: u32 = 200;
         let needed = Needed {
             table,
             head,
             census: Some(&*census).filter(|_| !is_append_only(state)),
             is_queued: self.is_queued,
         };
-        let changes = rewrite(table, &Vec::from_iter(&self.files), head.vacuum_cutoff, &needed, COMMIT_ATTEMPTS)?;
+        let changes = rewrite(table, &Vec::from_iter(&self.files), head.vacuum_cutoff, &needed, Patience::Job)?;
 
         for file in &changes.remove {
             census.ledger.meta.remove(&digest(file));

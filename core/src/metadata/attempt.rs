@@ -7,11 +7,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use ndlake_array::{Error, Result, fail};
 
-use super::contention::{heed_plea, take_turn, wait_after_loss};
+use super::contention::{Patience, until_won};
 use super::page_writer::PageWriter;
 use super::records;
 use crate::chunk::codec::table::FeatureSet;
@@ -33,8 +32,6 @@ use crate::random::random_uuid;
 use crate::rows::schema::delta_schema;
 use ndlake_runtime::interrupt::check_interrupt;
 use ndlake_runtime::parallel::{Pending, wait_for_all};
-
-const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
 
 /// Compaction keeps this many of the newest commit rows, so that a writer can look up whether its commit has landed.
 pub(crate) const KEPT_COMMITS: u64 = 4096;
@@ -223,35 +220,22 @@ pub(crate) fn commit<T>(
     operation: &str,
     mut build: impl FnMut(&mut Attempt) -> Result<Step<T>>,
 ) -> Result<T> {
-    heed_plea(table)?;
-    let started = Instant::now();
-    for round in 1.. {
-        check_interrupt()?;
-        let guard = take_turn(table)?;
-        let began = Instant::now();
+    until_won(table, Patience::Job, || {
         let (state, head) = records::head(table)?;
         features::check_writable(&state)?;
 
         let mut attempt = Attempt::new(table, state, &head)?;
         let value = match build(&mut attempt)? {
             Step::Commit(value) => value,
-            Step::Skip(value) => return Ok(value),
+            Step::Skip(value) => return Ok(Some(value)),
         };
         attempt.files.check(&attempt.state, &head)?;
-        if try_commit(table, operation, attempt)? {
-            table.meter().commits.add(1);
-            return Ok(value);
+        if !try_commit(table, operation, attempt)? {
+            return Ok(None);
         }
-        drop(guard);
-        tracing::info!("another writer committed first; retrying the commit");
-
-        if started.elapsed() > GIVE_UP_AFTER {
-            break;
-        }
-        wait_after_loss(table, round, began.elapsed())?;
-        table.refresh()?;
-    }
-    fail!(Stale, "other writers kept committing first for {} minutes", GIVE_UP_AFTER.as_secs() / 60)
+        table.meter().commits.add(1);
+        Ok(Some(value))
+    })
 }
 
 /// Stores the attempt's rows and appends its log entry. Returns false if another writer committed first.
@@ -290,14 +274,17 @@ fn try_commit(table: &DeltaTable, operation: &str, mut attempt: Attempt) -> Resu
 }
 
 /// Replaces files by others, as any engine's OPTIMIZE may. This makes no commit row, so it conflicts with no
-/// transaction. Returns false if another writer committed first.
-pub(crate) fn swap_files(table: &DeltaTable, files: &FileChanges) -> Result<bool> {
-    let _guard = take_turn(table)?;
-    let (state, head) = records::head(table)?;
-    features::check_writable(&state)?;
-    files.check(&state, &head)?;
+/// transaction.
+pub(crate) fn swap_files(table: &DeltaTable, files: &FileChanges, patience: Patience) -> Result<()> {
+    until_won(table, patience, || {
+        let (state, head) = records::head(table)?;
+        features::check_writable(&state)?;
+        files.check(&state, &head)?;
 
-    let last = state.read_last_entry(&table.store);
-    check_present(&table.store, &files.add)?;
-    append(table, "OPTIMIZE", &state, last, files.actions(), || table.state().knows_any(&files.add))
+        let last = state.read_last_entry(&table.store);
+        check_present(&table.store, &files.add)?;
+        let has_landed =
+            append(table, "OPTIMIZE", &state, last, files.actions(), || table.state().knows_any(&files.add))?;
+        Ok(has_landed.then_some(()))
+    })
 }

@@ -6,8 +6,9 @@
 
 use std::time::{Duration, Instant};
 
-use ndlake_array::Result;
+use ndlake_array::{Result, fail};
 
+use crate::delta::append::back_off;
 use crate::delta::head_hint::HeadHint;
 use crate::delta::live_file::FileKind;
 use crate::delta::paths::{FOLDER, entry_path};
@@ -15,7 +16,7 @@ use crate::delta::table::DeltaTable;
 use crate::random::up_to;
 use crate::store::object::Put;
 use crate::store::turn::FolderTurn;
-use ndlake_runtime::interrupt::sleep;
+use ndlake_runtime::interrupt::{check_interrupt, sleep};
 
 /// A hint with the Delta version at which a writer last lost yet another race, as text.
 const PLEA: &str = "_ndlake/plea";
@@ -30,8 +31,55 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// A commit takes about as long as this many small reads, one after another.
 const READS_PER_COMMIT: u32 = 10;
 
+const GIVE_UP_AFTER: Duration = Duration::from_secs(600);
+const ATTEMPTS_OF_A_CHORE: u32 = 8;
+
+/// How long a writer goes on trying while others commit first.
+#[derive(Clone, Copy)]
+pub(crate) enum Patience {
+    /// For work that somebody has asked for.
+    Job,
+    /// For work that a later commit will try again. It must not hold up the closing of its handle, or stop other writers.
+    Chore,
+}
+
+/// Calls `attempt` in this writer's turn, and again on the newer state for as long as it returns `None`, which means that
+/// another writer committed first.
+pub(super) fn until_won<T>(
+    table: &DeltaTable,
+    patience: Patience,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    if let Patience::Job = patience {
+        heed_plea(table)?;
+    }
+    let started = Instant::now();
+    let mut losses = 0;
+    loop {
+        check_interrupt()?;
+        let turn = take_turn(table)?;
+        let began = Instant::now();
+        if let Some(value) = attempt()? {
+            return Ok(value);
+        }
+        drop(turn);
+        losses += 1;
+        tracing::info!("another writer committed first; retrying the commit");
+
+        match patience {
+            Patience::Job if started.elapsed() < GIVE_UP_AFTER => wait_after_loss(table, losses, began.elapsed())?,
+            Patience::Job => {
+                fail!(Stale, "other writers kept committing first for {} minutes", GIVE_UP_AFTER.as_secs() / 60)
+            }
+            Patience::Chore if losses < ATTEMPTS_OF_A_CHORE => back_off(losses - 1, Duration::from_millis(1)),
+            Patience::Chore => fail!(Stale, "other writers kept committing first"),
+        }
+        table.refresh()?;
+    }
+}
+
 /// Waits for the other threads of the handle, and on a disk for other writers, whose commits it then reads.
-pub(super) fn take_turn(table: &DeltaTable) -> Result<impl Sized> {
+fn take_turn(table: &DeltaTable) -> Result<impl Sized> {
     let store = &table.store;
     let among_threads = table.commit_lock.get().lock();
     let among_writers = match FolderTurn::try_take(store, FOLDER) {
@@ -59,7 +107,7 @@ fn has_entry_after(table: &DeltaTable, version: i64) -> bool {
 }
 
 /// Pauses before a commit if the handle has had its run of commits, and another writer has just left a plea.
-pub(super) fn heed_plea(table: &DeltaTable) -> Result<()> {
+fn heed_plea(table: &DeltaTable) -> Result<()> {
     let commits = table.meter().commits.get();
     let run_began = *table.run_began.get().lock().get_or_insert_with(Instant::now);
     if !table.store.is_remote() || commits == 0 || !commits.is_multiple_of(COMMITS_BETWEEN_LOOKS) {
@@ -81,7 +129,7 @@ pub(super) fn heed_plea(table: &DeltaTable) -> Result<()> {
 }
 
 /// Waits until another attempt is worth making, after a commit has lost `losses` races. The last one took `attempt`.
-pub(super) fn wait_after_loss(table: &DeltaTable, losses: u32, attempt: Duration) -> Result<()> {
+fn wait_after_loss(table: &DeltaTable, losses: u32, attempt: Duration) -> Result<()> {
     if losses == 1 {
         return Ok(());
     }

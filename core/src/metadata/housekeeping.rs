@@ -12,6 +12,7 @@ use std::thread::JoinHandle;
 use ndlake_array::{Error, Result};
 use parking_lot::Mutex;
 
+use super::contention::Patience;
 use super::records;
 use super::rewrite::{KeepAll, rewrite};
 use super::{ancestry, hints};
@@ -24,7 +25,6 @@ use ndlake_runtime::process::PerProcess;
 /// This many files of one tier are merged into one of the next.
 const TIER_FILES: u64 = 8;
 const MAX_MERGED_FILES: usize = 64;
-const MERGE_ATTEMPTS: u32 = 8;
 /// Files of this size or more are not merged.
 const MAX_FILE_BYTES: u64 = 512 << 10;
 
@@ -146,7 +146,7 @@ fn merge_tiers(table: &DeltaTable) -> Result<()> {
     for tier in tiers.into_values() {
         // A thread that has fallen behind finds more files than one merge takes.
         for files in tier.chunks(MAX_MERGED_FILES).filter(|files| files.len() as u64 >= TIER_FILES) {
-            rewrite(table, files, head.vacuum_cutoff, &KeepAll, MERGE_ATTEMPTS)?;
+            rewrite(table, files, head.vacuum_cutoff, &KeepAll, Patience::Chore)?;
         }
     }
     Ok(())

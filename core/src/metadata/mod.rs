@@ -2,7 +2,7 @@
 
 pub(crate) mod ancestry;
 pub(crate) mod attempt;
-mod contention;
+pub(crate) mod contention;
 mod given;
 mod hints;
 pub(crate) mod housekeeping;

@@ -4,19 +4,17 @@
 //! entries in it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use ndlake_array::{Error, Result, fail};
+use ndlake_array::{Error, Result};
 
 use super::attempt::{self, FileChanges};
+use super::contention::Patience;
 use super::meta_file::{self, RowKinds};
-use crate::delta::append::back_off;
 use crate::delta::column_mapping::FieldIds;
 use crate::delta::live_file::LiveFile;
 use crate::delta::table::DeltaTable;
 use crate::history::record::Record;
 use crate::store::object::Put;
-use ndlake_runtime::interrupt::check_interrupt;
 
 /// Decides which records a rewrite keeps, and how it cuts them into files.
 pub(crate) trait Selector {
@@ -37,14 +35,13 @@ impl Selector for KeepAll {
     }
 }
 
-/// Replaces `files` by large sorted ones with the records that `selector` keeps, and commits that in at most `attempts`
-/// tries.
+/// Replaces `files` by large sorted ones with the records that `selector` keeps, and commits that.
 pub(crate) fn rewrite(
     table: &DeltaTable,
     files: &[&Arc<LiveFile>],
     vacuum_cutoff: i64,
     selector: &dyn Selector,
-    attempts: u32,
+    patience: Patience,
 ) -> Result<FileChanges> {
     let mut files = files.to_vec();
     files.sort_by_key(|file| (file.bounds.slots(), file.bounds.ordinals()));
@@ -59,26 +56,13 @@ pub(crate) fn rewrite(
     };
     let copied = rewriter.copy(&files, selector);
     let changes = rewriter.changes;
-    let result = copied.and_then(|()| commit_swap(table, &changes, attempts));
+    let result = copied.and_then(|()| attempt::swap_files(table, &changes, patience));
 
     // If the outcome is unknown, the log may name the new files.
     if result.as_ref().is_err_and(|error| !matches!(error, Error::OutcomeUnknown(_))) {
         table.store.discard(changes.add.iter().map(|file| file.path.to_string()).collect());
     }
     result.map(|()| changes)
-}
-
-/// Commits `changes`, and tries again after each lost race, up to `attempts` times in all.
-fn commit_swap(table: &DeltaTable, changes: &FileChanges, attempts: u32) -> Result<()> {
-    for round in 0..attempts {
-        check_interrupt()?;
-        if attempt::swap_files(table, changes)? {
-            return Ok(());
-        }
-        back_off(round, Duration::from_millis(1));
-        table.refresh()?;
-    }
-    fail!(Stale, "other writers kept committing first")
 }
 
 /// Copies records from old files to new ones.
