@@ -1,15 +1,17 @@
 """Maintenance and searches cost what has changed, and not what the lake holds."""
 
+import itertools
 import shutil
 from pathlib import Path
 
 import deltalake
 import numpy as np
+import pyarrow as pa
 import pytest
 import reader
 import scipy.sparse
 import xarray as xr
-from conftest import report, same, stats
+from conftest import report, run, same, stats
 
 import ndlake
 
@@ -104,6 +106,64 @@ def test_a_night_of_an_archive_does_not_read_its_settled_years(tmp_path):
     assert all(long[job] < 2.5 * short[job] for job in short), (short, long)
 
 
+def drifting(share):
+    """States of two chunks, each with new values in a `share` of the cells."""
+    random, cells = np.random.default_rng(0), noise(1, 2, 8192)
+    while True:
+        cells = np.where(random.random(cells.shape) < share, random.random(cells.shape, np.float32), cells)
+        yield cells
+
+
+@pytest.mark.parametrize("share, expires", [(1, False), (0.2, False), (0.2, True), (0.01, True)])
+def test_a_night_does_not_rewrite_the_history_of_its_chunks(path, share, expires):
+    lake, states = ndlake.open(path), list(itertools.islice(drifting(share), 212))
+    written = []
+    for number, cells in enumerate(states, 1):
+        with lake.commit() as tx:
+            tx.write("x", cells, chunks=(1, 8192))
+        if number == 200 and expires:
+            lake.set_retention(keep_last=200)
+        if number >= 200:
+            before = set(Path(path).glob("kind=ftsf/*"))
+            lake.maintain(grace=0)
+            written.append(sum(file.stat().st_size for file in set(Path(path).glob("kind=ftsf/*")) - before))
+    # The first run encodes the history, and the second cuts it by age.
+    assert np.mean(written[2:]) < lake.usage()["data_bytes"] / 4, written
+    assert all(same(lake.at(number)["x"][...], states[number - 1]) for number in range(13, 213, 3))
+
+
+def test_nightly_compaction_stores_about_as_little_as_a_single_one(tmp_path):
+    nightly, once = ndlake.open(tmp_path / "nightly"), ndlake.open(tmp_path / "once")
+    for cells in itertools.islice(drifting(0.2), 60):
+        once.save({"x": cells})
+        nightly.save({"x": cells})
+        nightly.compact()
+    once.compact()
+    assert nightly.usage()["data_bytes"] < 1.1 * once.usage()["data_bytes"]
+
+
+def test_a_restored_state_of_a_long_history_is_stored_whole(path):
+    lake, states = ndlake.open(path), list(itertools.islice(drifting(0.01), 80))
+    for cells in states:
+        lake.save({"x": cells})
+    lake.compact()
+    assert lake.at(40)["x"].usage()["max_chain"] > 1
+    run("restore", path, "--version", 40)
+    lake.compact()
+    assert lake["x"].usage()["max_chain"] == 0
+    assert all(same(lake.at(number)["x"][...], cells) for number, cells in enumerate(states, 1))
+
+
+def test_expiring_a_page_of_a_large_write_does_not_read_its_other_pages(path):
+    lake = ndlake.open(path, memory_budget=32 << 20)
+    with lake.commit() as tx:
+        tx.write("x", noise(0, 100_000, 1), chunks=(1, 1))
+    lake.maintain()
+    with lake.commit() as tx:
+        tx["x"][-1] = 7
+    assert stats("expire", path, "--keep-last", 1)["bytes_fetched"] < lake.usage()["metadata_bytes"] / 2
+
+
 def test_one_changed_cell_does_not_rewrite_its_neighbours(path):
     lake = ndlake.open(path)
     counts = scipy.sparse.random_array((20_000, 5000), density=0.01, rng=np.random.default_rng(0)).tocsr()
@@ -157,6 +217,16 @@ def test_searches_of_the_history_read_few_versions(path):
         lake.refresh()
         assert lake.at(middle.version.time).version == middle.version
     assert all(long < 2 * short for short, long in zip(*costs, strict=True)), costs
+
+
+def test_wide_and_narrow_commits_leave_each_version_in_one_file(path):
+    for number in range(60):
+        with ndlake.open(path).commit() as tx:
+            for name in range(1 if number % 3 else 20):
+                tx.write(f"t{name}", np.arange(20) + number, chunks=(1,))
+    files = pa.table(deltalake.DeltaTable(path).get_add_actions(flatten=True)).to_pylist()
+    spans = sorted((file["min.slot"], file["max.slot"]) for file in files if file["partition.kind"] == "meta")
+    assert len(spans) < 30 and all(older[1] < newer[0] for older, newer in itertools.pairwise(spans)), spans
 
 
 @pytest.mark.parametrize("mishap", ["lost", "corrupt", "stale", "of another lake", "optimized"])

@@ -121,6 +121,12 @@ impl KeyBounds {
         self.0[2]
     }
 
+    /// The `write_id`, if all keys have the same.
+    pub fn only_write(&self) -> Option<i64> {
+        let (first, last) = self.write_ids();
+        (first == last).then_some(first)
+    }
+
     /// The least and the greatest `ordinal`.
     pub fn ordinals(&self) -> (i64, i64) {
         self.0[3]

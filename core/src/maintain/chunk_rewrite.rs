@@ -52,6 +52,12 @@ enum WriteOrder {
     Behind(Reverse<RowId>),
 }
 
+impl WriteOrder {
+    fn of(chunk: &ChunkRows, id: RowId) -> Self {
+        if chunk.need(id).at_head { WriteOrder::AtHead(id) } else { WriteOrder::Behind(Reverse(id)) }
+    }
+}
+
 impl ChunkRewrite {
     /// The rewrite of each chunk that has rows in the plan's chosen files, in key order.
     pub fn all<'a>(plan: &'a Plan<'_>, specs: &'a Specs) -> impl Iterator<Item = Result<ChunkRewrite>> + 'a {
@@ -71,18 +77,17 @@ impl ChunkRewrite {
     fn of(plan: &Plan<'_>, specs: &Specs, chunk: ChunkRows) -> Option<ChunkRewrite> {
         let chosen = || chunk.stored.iter().filter(|row| plan.is_chosen(row));
         let kind = plan.inventory.live_file(chosen().next()?.file_index).kind?;
-        let Fate { dropped, recoded, .. } = Fate::of(&chunk, plan.scope, specs, |row| plan.is_chosen(row));
+        let is_apart = |row: &StoredRow| plan.files[row.file_index].is_apart;
+        let Fate { dropped, recoded, .. } = Fate::of(&chunk, plan.scope, specs, |row| plan.is_chosen(row), is_apart);
 
         let mut rows = Vec::from_iter(chosen().map(|row| row.header().id()).filter(|id| !dropped.contains(id)));
-        rows.sort_by_key(
-            |&id| if chunk.need(id).at_head { WriteOrder::AtHead(id) } else { WriteOrder::Behind(Reverse(id)) },
-        );
+        rows.sort_by_key(|&id| WriteOrder::of(&chunk, id));
         rows.dedup();
 
         let staying =
             chunk.used().map(StoredRow::header).filter(|row| !recoded.is_empty() && !recoded.contains(&row.id()));
         let whole = staying.filter(|row| row.chain.is_empty() && !row.codec.is_link()).map(|row| row.id());
-        let anchor = whole.max_by_key(|&id| (chunk.need(id).at_head, id));
+        let anchor = whole.min_by_key(|&id| WriteOrder::of(&chunk, id));
 
         let anchor_weight = anchor.and_then(|id| chunk.find(id)).map_or(0, |row| row.header().size);
         let weight = anchor_weight + chosen().map(|row| plan.scope.links.weight(row.header())).sum::<u64>();

@@ -294,15 +294,11 @@ impl Compaction<'_> {
     }
 
     fn carry_out(&self, plan: &Plan<'_>, vacuum_cutoff: i64, steps: &mut Vec<CommittedStep>) -> Result<SweepOutcome> {
-        let Census { ledger, specs, .. } = &self.census;
+        let specs = &self.census.specs;
         match self.job.workers {
             _ if plan.chosen().next().is_none() => Ok(SweepOutcome::Done(0)),
             Some(workers) => distribute(self.lake, plan, specs, vacuum_cutoff, workers, steps),
-            None => {
-                let sorter =
-                    Sorter::new(plan, |index| ledger.role(plan.inventory.live_file(index)) == Some(Role::Apart));
-                Sweep::new(self.lake, plan, specs, sorter, vacuum_cutoff).run(steps)
-            }
+            None => Sweep::new(self.lake, plan, specs, Sorter::new(plan)?, vacuum_cutoff).run(steps),
         }
     }
 

@@ -45,7 +45,14 @@ pub(super) struct Fate {
 
 impl Fate {
     /// `is_movable` says whether a row's file may be rewritten. The files of dropped and urgent rows always may.
-    pub fn of(chunk: &ChunkRows, scope: Scope<'_>, specs: &Specs, is_movable: impl Fn(&StoredRow) -> bool) -> Fate {
+    /// `is_apart` says whether that file is full, or in line to expire.
+    pub fn of(
+        chunk: &ChunkRows,
+        scope: Scope<'_>,
+        specs: &Specs,
+        is_movable: impl Fn(&StoredRow) -> bool,
+        is_apart: impl Fn(&StoredRow) -> bool,
+    ) -> Fate {
         let mut fate = Fate::default();
         if !chunk.is_dirty() || !scope.may_recode(&chunk.key) {
             return fate;
@@ -61,7 +68,12 @@ impl Fate {
 
         let has_deltas = specs.by_id.get(&chunk.key.0).is_some_and(|spec| spec.codec != Codec::Raw);
         if scope.tidy && has_deltas && chunk.used().any(|row| is_improvable(chunk, row.header())) {
-            let pinned = pinned_rows(chunk, scope, |row| fate.urgent.contains(&row.header().id()), is_movable);
+            let closed = if scope.full { HashSet::new() } else { closed_rows(chunk, is_apart) };
+            let stays = |row: &StoredRow| {
+                let id = row.header().id();
+                !fate.urgent.contains(&id) && (closed.contains(&id) || !is_movable(row))
+            };
+            let pinned = pinned_rows(chunk, stays);
             let rows = chunk.used().map(StoredRow::header).filter(|row| !row.codec.is_link());
             fate.recoded.extend(rows.map(RowHeader::id).filter(|id| !pinned.contains(id)));
         }
@@ -71,12 +83,14 @@ impl Fate {
 
 /// Whether one row is reason enough to recode its chunk.
 fn is_improvable(chunk: &ChunkRows, row: &RowHeader) -> bool {
-    let need = chunk.need(row.id());
-    // A row at the head should be whole, or one delta on another tensor's row at the head.
-    let stands_on_head = matches!(row.chain[..], [base] if chunk.need(base).at_head);
-    let is_slow_at_head = need.at_head && !row.chain.is_empty() && !stands_on_head;
     let has_new_history = !row.settled && chunk.used().nth(1).is_some();
-    is_slow_at_head || lacks_skip_link(chunk, row) || has_new_history
+    is_slow_at_head(chunk, row) || lacks_skip_link(chunk, row) || has_new_history
+}
+
+/// A row at the head should be whole, or one delta on another tensor's row at the head.
+fn is_slow_at_head(chunk: &ChunkRows, row: &RowHeader) -> bool {
+    let stands_on_head = matches!(row.chain[..], [base] if chunk.need(base).at_head);
+    chunk.need(row.id()).at_head && !row.chain.is_empty() && !stands_on_head
 }
 
 /// A row that wants a skip link, as those of tagged versions do by default, should take at most one delta.
@@ -84,23 +98,11 @@ fn lacks_skip_link(chunk: &ChunkRows, row: &RowHeader) -> bool {
     chunk.need(row.id()).wants_skip_link && row.chain.len() > 1
 }
 
-/// The rows that are not recoded, because that would cost too much, or because one of those stands on them.
-fn pinned_rows(
-    chunk: &ChunkRows,
-    scope: Scope<'_>,
-    is_urgent: impl Fn(&StoredRow) -> bool,
-    is_movable: impl Fn(&StoredRow) -> bool,
-) -> HashSet<RowId> {
-    let closed = if scope.full { HashSet::new() } else { closed_families(chunk) };
+/// The rows that are not recoded: those that pass `stays`, and those on which they stand.
+fn pinned_rows(chunk: &ChunkRows, stays: impl Fn(&StoredRow) -> bool) -> HashSet<RowId> {
     let mut pinned = HashSet::new();
-    for row in chunk.used().filter(|row| !is_urgent(row)) {
-        let header = row.header();
-        let need = chunk.need(header.id());
-        let is_closed =
-            header.settled && closed.contains(&family_of(header)) && !(need.at_head || need.wants_skip_link);
-        if is_closed || !is_movable(row) {
-            pinned.extend(header.chain.iter().copied().chain([header.id()]));
-        }
+    for row in chunk.used().filter(|row| stays(row)).map(StoredRow::header) {
+        pinned.extend(row.chain.iter().copied().chain([row.id()]));
     }
 
     // A skip link to a row that stays is as good as it can be.
@@ -127,22 +129,43 @@ pub(super) fn family_of(row: &RowHeader) -> RowId {
     }
 }
 
-/// The families that are too long to be recoded for each new state. One is opened again for a new skip link.
-fn closed_families(chunk: &ChunkRows) -> HashSet<RowId> {
+/// The settled rows that are not recoded for each new state. Rows that are recoded together share a file, and are closed
+/// together once they are many. Closing only the oldest would cut off one state a night, which would then be stored whole.
+/// A family is opened again for a new skip link, or if one of its older states has been restored.
+fn closed_rows(chunk: &ChunkRows, is_apart: impl Fn(&StoredRow) -> bool) -> HashSet<RowId> {
+    let mut by_file = HashMap::<usize, Vec<&StoredRow>>::new();
+    for row in chunk.used().filter(|row| row.header().settled) {
+        by_file.entry(row.file_index).or_default().push(row);
+    }
+    let is_restored = |row: &RowHeader| row.settled && row.chain.len() > 1 && chunk.need(row.id()).at_head;
+    let too_deep = chunk.used().map(StoredRow::header).filter(|row| lacks_skip_link(chunk, row) || is_restored(row));
+    let reopened = HashSet::<RowId>::from_iter(too_deep.map(family_of));
+
+    let closed = by_file.into_values().filter(|rows| is_apart(rows[0]) || are_many(chunk, rows)).flatten();
+    let closed = closed.map(StoredRow::header).filter(|row| !is_slow_at_head(chunk, row));
+    closed.filter(|row| !reopened.contains(&family_of(row))).map(RowHeader::id).collect()
+}
+
+/// Whether `rows` cost too much to recode.
+fn are_many(chunk: &ChunkRows, rows: &[&StoredRow]) -> bool {
     /// Each state takes a decoding and several encodings of the whole chunk.
     const MOST_STATES: u64 = 64;
+    /// The most that the states may take, in whole rows. Closing them wastes up to one.
+    const MOST_WHOLE_ROWS: u64 = 8;
     /// A delta that only crops its base is no larger. It takes little more than its header to rewrite.
     const CROP_BYTES: u64 = 32;
 
-    let mut families = HashMap::<RowId, Vec<&RowHeader>>::new();
-    for row in chunk.used().map(StoredRow::header).filter(|row| row.settled) {
-        families.entry(family_of(row)).or_default().push(row);
-    }
-    let is_closed = |first: RowId, rows: &[&RowHeader]| {
-        let Some(first) = chunk.find(first).map(|row| row.header()) else { return false };
-        let states = rows.iter().filter(|row| row.size > CROP_BYTES || !row.crops(first)).count() as u64;
-        let is_long = states > MOST_STATES || rows.len() as u64 > MOST_STATES.max(2 * first.size / ROW_OVERHEAD);
-        is_long && !rows.iter().any(|row| lacks_skip_link(chunk, row))
+    let headers = || rows.iter().map(|row| row.header());
+    let header_of = |id: RowId| chunk.find(id).map(|row| row.header());
+    let whole = headers().filter_map(|row| row.chain.first().map_or(Some(row), |&whole| header_of(whole)));
+    let whole_bytes = whole.map(|row| row.size).max().unwrap_or(0) + ROW_OVERHEAD;
+
+    let is_crop = |row: &RowHeader| {
+        let first = header_of(family_of(row));
+        row.size <= CROP_BYTES && first.is_some_and(|first| row.crops(first))
     };
-    families.into_iter().filter(|(first, rows)| is_closed(*first, rows)).map(|(first, _)| first).collect()
+    let sizes = Vec::from_iter(headers().filter(|row| !is_crop(row)).map(|row| row.size));
+    sizes.len() as u64 > MOST_STATES
+        || sizes.iter().sum::<u64>() > MOST_WHOLE_ROWS * whole_bytes
+        || rows.len() as u64 > MOST_STATES.max(2 * whole_bytes / ROW_OVERHEAD)
 }

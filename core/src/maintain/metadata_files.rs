@@ -58,18 +58,23 @@ fn are_garbage(census: &Census, records: &[Arc<Record>]) -> Result<Vec<bool>> {
 
 /// The number of records of garbage in each file that has some, by its digest.
 fn find_garbage(table: &DeltaTable, state: &LogState, census: &Census) -> Result<HashMap<u64, u64>> {
-    let mut slots = BTreeSet::new();
+    let mut unused = BTreeSet::new();
     for page in census.pages.iter() {
         let (page, is_used) = page?;
-        slots.extend(Some(page.slot).filter(|_| !is_used));
+        unused.extend(Some((page.slot.to_slot(), page.ordinal)).filter(|_| !is_used));
     }
-    let mut spans = census.uncounted.clone();
-    Span::add_to(&mut spans, &Vec::from_iter(slots));
-    let wanted = |bounds: &KeyBounds| {
+    let has_unused = |bounds: &KeyBounds| {
+        let ((first, last), (least, most)) = (bounds.slots(), bounds.ordinals());
+        let mut pages = unused.range((first, least)..).take_while(|&&key| key <= (last, most));
+        pages.any(|(_, ordinal)| (least..=most).contains(ordinal))
+    };
+    let has_uncounted = |bounds: &KeyBounds| {
         let (first, last) = bounds.slots();
+        let spans = &census.uncounted;
         let next = spans.get(spans.partition_point(|span| span.last < VersionNumber(first.max(0) as u64)));
         next.is_some_and(|span| span.first.to_slot() <= last) && bounds.ordinals().1 > 0
     };
+    let wanted = |bounds: &KeyBounds| has_unused(bounds) || has_uncounted(bounds);
 
     let mut found = HashMap::new();
     let files = Vec::from_iter(state.files_within(FileKind::Meta, wanted));

@@ -5,6 +5,7 @@
 //! lists the rows that the run must look at, and `inventory` finds those in their files. `plan` chooses the files to
 //! rewrite, `fate` what becomes of each row, and `sweep` or `tasks` carries that out.
 
+mod ages;
 mod census;
 mod chunk_rewrite;
 pub(crate) mod compact;

@@ -32,6 +32,8 @@ const MOST_AMPLIFICATION: u64 = 16;
 #[derive(Clone, Copy, Default)]
 pub(super) struct FilePlan {
     pub is_chosen: bool,
+    /// Whether it has the role [`Role::Apart`].
+    pub is_apart: bool,
     /// The weight of all its rows.
     pub weight: u64,
     /// The bytes of the rows that would be re-encoded if the file were rewritten.
@@ -98,7 +100,11 @@ impl<'a> Plan<'a> {
         let files = inventory
             .files
             .iter()
-            .map(|file| FilePlan { is_chosen: is_untidy(&file.live), ..FilePlan::default() })
+            .map(|file| FilePlan {
+                is_chosen: is_untidy(&file.live),
+                is_apart: marker.census.ledger.role(&file.live) == Some(Role::Apart),
+                ..FilePlan::default()
+            })
             .collect();
         let known = data_files(state).map(|file| file.path.clone()).collect();
         let mut plan = Plan { inventory, scope, files, known };
@@ -111,7 +117,7 @@ impl<'a> Plan<'a> {
         for chunk in inventory.chunks() {
             let chunk = chunk?;
             chunk.check_complete()?;
-            let fate = Fate::of(&chunk, *scope, specs, |_| true);
+            let fate = Fate::of(&chunk, *scope, specs, |_| true, |row| files[row.file_index].is_apart);
             for (index, row) in chunk.stored.iter().enumerate() {
                 let header = row.header();
                 let id = header.id();

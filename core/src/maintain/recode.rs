@@ -184,9 +184,20 @@ impl<'a> Recoder<'a> {
             return self.skip_link_base();
         }
         let base = self.planned_bases.get(position).copied().unwrap_or(0);
-        let planned_depth = self.chain.partition_point(|state| state.position <= base);
+        let planned_depth = if self.is_bound_by_bytes() {
+            self.chain.len()
+        } else {
+            self.chain.partition_point(|state| state.position <= base)
+        };
         let affordable_depth = (self.memory / content.byte_size().max(1) as u64).max(2) as usize;
         &self.chain[..planned_depth.min(affordable_depth)]
+    }
+
+    /// Whether the deltas are so large that the chain will end before it is too deep. Skip links then only cost bytes.
+    fn is_bound_by_bytes(&self) -> bool {
+        let smallest_delta = self.chain.windows(2).map(|pair| pair[1].bytes - pair[0].bytes).min();
+        let room = || (self.chain_factor - 1.0) * self.chain[0].bytes as f64;
+        smallest_delta.is_some_and(|bytes| (bytes * MAX_CHAIN as u64) as f64 > room())
     }
 
     /// Tries the last, the last but one and the first of `bases`, and returns the smallest delta with its depth.

@@ -4,10 +4,14 @@
 //! Rows that were just re-encoded may be so tomorrow, and must not drag settled ones along. And where a few rows have
 //! expired from a large file, those behind them will be next, as in a rolling window. They go to files that grow
 //! fourfold with the distance, so that a night's expiry rewrites little. So do the rows of small files that follow an
-//! expired chunk without a gap, which would otherwise be merged today and split tomorrow.
+//! expired chunk without a gap, which would otherwise be merged today and split tomorrow. Where chunks lose their oldest
+//! states and live on, the distance is one of age.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
+use ndlake_array::Result;
+
+use super::ages::{AgeQueue, queue_level, superseded_by};
 use super::chunk_rewrite::ChunkRewrite;
 use super::fate::{ROW_OVERHEAD, family_of};
 use super::ledger::Role;
@@ -15,9 +19,6 @@ use super::merging::TINY_FILE_BYTES;
 use super::plan::Plan;
 use crate::history::entry::RowId;
 use crate::history::ids::TensorId;
-
-/// Each has an open file, and so takes memory.
-const QUEUE_LEVELS: u32 = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stream {
@@ -45,6 +46,7 @@ pub(super) struct Sorter {
     is_queued: Vec<bool>,
     /// The bytes of all files that are rewritten; 0 if nothing may be queued.
     queueable: u64,
+    by_age: HashMap<TensorId, AgeQueue>,
     tensor_id: TensorId,
     /// If all steps since an expired chunk of this tensor have come by, where they end on the first axis.
     unbroken_until: Option<u64>,
@@ -55,24 +57,25 @@ pub(super) struct Sorter {
 }
 
 impl Sorter {
-    /// `is_apart` says which files of the plan's inventory have the role [`Role::Apart`].
-    pub fn new(plan: &Plan<'_>, is_apart: impl Fn(usize) -> bool) -> Self {
+    pub fn new(plan: &Plan<'_>) -> Result<Self> {
         let is_queued = |index: usize| {
             let size = plan.inventory.live_file(index).size();
             let dropped = plan.files[index].dropped_bytes;
-            !plan.scope.full && dropped > 0 && (is_apart(index) || size > TINY_FILE_BYTES.max(4 * dropped))
+            !plan.scope.full && dropped > 0 && (plan.files[index].is_apart || size > TINY_FILE_BYTES.max(4 * dropped))
         };
         let is_queued = Vec::from_iter((0..plan.files.len()).map(is_queued));
         let bytes: u64 = plan.chosen_files().map(|file| file.size()).sum();
-        Sorter {
-            is_tiny: bytes <= TINY_FILE_BYTES && !is_queued.contains(&true),
+        let has_queue = is_queued.contains(&true);
+        Ok(Sorter {
+            is_tiny: bytes <= TINY_FILE_BYTES && !has_queue,
+            by_age: if has_queue { AgeQueue::of_all(&plan.inventory)? } else { HashMap::new() },
             is_queued,
             queueable: if plan.scope.full { 0 } else { bytes },
             tensor_id: TensorId::default(),
             unbroken_until: None,
             dropped: 0,
             passed: 0,
-        }
+        })
     }
 
     /// Notes the next chunk, and returns whether it follows an expired one without a gap on the first axis.
@@ -86,15 +89,15 @@ impl Sorter {
         is_next
     }
 
-    /// The stream of each row of the next chunk that is written. The rows of one family stay together.
+    /// The stream of each row of the next chunk that is written. Unless they go by age, the rows of one family stay together.
     pub fn sort(&mut self, rewrite: &ChunkRewrite) -> BTreeMap<RowId, Stream> {
-        /// A file should have about this much at least.
-        const LEAST_BYTES: u64 = 8 << 10;
         let chunk = &rewrite.chunk;
         if chunk.key.0 != self.tensor_id {
             (self.tensor_id, self.dropped, self.passed, self.unbroken_until) = (chunk.key.0, 0, 0, None);
         }
         let is_in_line = self.follow(rewrite) && self.queueable > TINY_FILE_BYTES.max(4 * self.dropped);
+        let has_history = chunk.stored.iter().any(|row| superseded_by(chunk, row.header()).is_some());
+        let by_age = self.by_age.get(&self.tensor_id).filter(|_| has_history && !is_in_line);
 
         let mut families = BTreeMap::new();
         let mut streams = BTreeMap::new();
@@ -106,13 +109,16 @@ impl Sorter {
                 self.passed = 0;
                 continue;
             }
-            let is_queued = self.dropped > 0 && (is_in_line || self.is_queued.get(row.file_index) == Some(&true));
+            let is_in_queued_file = self.is_queued[row.file_index];
             let stream = if self.is_tiny {
                 Stream::Cold
             } else if rewrite.recoded.contains(&header.id()) {
                 Stream::Warm
-            } else if is_queued {
-                let level = (1 + self.passed / self.dropped.max(LEAST_BYTES)).ilog(4).min(QUEUE_LEVELS - 1);
+            } else if let Some(queue) = by_age.filter(|_| is_in_queued_file) {
+                let level = superseded_by(chunk, header).and_then(|write| queue.level(write));
+                level.map_or(Stream::Cold, Stream::Queued)
+            } else if self.dropped > 0 && (is_in_line || is_in_queued_file) {
+                let level = queue_level(self.passed, self.dropped);
                 self.passed += bytes;
                 *families.entry(family_of(header)).or_insert(Stream::Queued(level))
             } else {

@@ -29,11 +29,7 @@ const MAP_WEIGHT: usize = 1 << 13;
 /// The metadata files of single commits that may be newer than the copy of the pages, newest first. The copy is written
 /// with each checkpoint, so this takes one file for each log entry since the last one.
 fn recent(state: &LogState) -> impl Iterator<Item = &Arc<LiveFile>> {
-    let is_of_one_commit = |file: &LiveFile| {
-        let (first, last) = file.bounds.write_ids();
-        first == last
-    };
-    let files = Vec::from_iter(state.files_of(FileKind::Meta).filter(|file| is_of_one_commit(file)));
+    let files = Vec::from_iter(state.files_of(FileKind::Meta).filter(|file| file.bounds.only_write().is_some()));
     files.into_iter().rev().take((state.version - state.checkpoint) as usize)
 }
 

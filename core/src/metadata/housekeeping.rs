@@ -3,8 +3,9 @@
 //! reader.
 //!
 //! Files are merged in *tiers*: the files of one tier have about as many rows, and those of the next eight times more.
+//! No file is in a lower tier than a newer one, so only neighbours in history are merged, and a version is sought in one file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::JoinHandle;
@@ -137,13 +138,18 @@ fn merge_tiers(table: &DeltaTable) -> Result<()> {
     // its commit row is minus its sequence number.
     let ordinal = Some(-(head.sequence as i64));
     let is_newest = |file: &LiveFile| file.bounds.admits(KeyValues { ordinal, ..KeyValues::ANY });
-    let mut tiers: BTreeMap<u32, Vec<_>> = BTreeMap::new();
-    for file in state.files_of(FileKind::Meta).filter(|file| file.size() < MAX_FILE_BYTES && !is_newest(file)) {
-        let tier = (file.rows / 2).max(1).ilog(TIER_FILES);
-        tiers.entry(tier).or_default().push(file);
+    let is_mergeable = |file: &&Arc<LiveFile>| file.size() < MAX_FILE_BYTES && !is_newest(file);
+    let mut files = Vec::from_iter(state.files_of(FileKind::Meta).filter(is_mergeable));
+    files.sort_by_key(|file| file.bounds.slots());
+
+    let mut tiers: BTreeMap<u32, VecDeque<_>> = BTreeMap::new();
+    let mut tier = 0;
+    for file in files.into_iter().rev() {
+        tier = tier.max((file.rows / 2).max(1).ilog(TIER_FILES));
+        tiers.entry(tier).or_default().push_front(file);
     }
 
-    for tier in tiers.into_values() {
+    for tier in tiers.into_values().map(Vec::from) {
         // A thread that has fallen behind finds more files than one merge takes.
         for files in tier.chunks(MAX_MERGED_FILES).filter(|files| files.len() as u64 >= TIER_FILES) {
             rewrite(table, files, head.vacuum_cutoff, &KeepAll, Patience::Chore)?;

@@ -37,7 +37,7 @@ pub(crate) const BYTES_PER_WEIGHT: usize = 400;
 
 /// The weight at which a file ends: small enough to hold the file in memory, and to keep its footer small.
 pub(crate) fn file_weight(table: &DeltaTable) -> usize {
-    (2 * table.batch_bytes() as usize / BYTES_PER_WEIGHT).clamp(8 * GROUP_WEIGHT, 64 * GROUP_WEIGHT)
+    (2 * table.batch_bytes() as usize / BYTES_PER_WEIGHT).clamp(8 * GROUP_WEIGHT, 32 * GROUP_WEIGHT)
 }
 
 pub(crate) fn key_of(record: &Record) -> [i64; 4] {

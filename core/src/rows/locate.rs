@@ -8,7 +8,7 @@
 //! writes of its chain as a hint, which saves a round trip on an object store. Compaction may have changed the chain
 //! since, and then more files are opened.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use ndlake_array::{Result, fail};
@@ -122,6 +122,8 @@ pub(crate) struct Locator<'a> {
     tensor_id: TensorId,
     /// The files that have been tried so far, each with its rows or its error.
     opened: Vec<(&'a Arc<LiveFile>, Result<Arc<DataFile>>)>,
+    /// The positions in `opened`, by the write whose rows a file has. Files with rows of several writes are under `None`.
+    by_write: HashMap<Option<i64>, Vec<usize>>,
     /// Whether there are several entries, which can be looked up in two halves if their files are too many.
     is_divisible: bool,
 }
@@ -143,6 +145,7 @@ impl<'a> Locator<'a> {
             kind: FileKind::of(&spec.layout),
             tensor_id,
             opened: Vec::new(),
+            by_write: HashMap::new(),
             is_divisible: entries.len() > 1,
         };
         if let Some(chains) = locator.follow_all(spec, entries)? {
@@ -205,7 +208,10 @@ impl<'a> Locator<'a> {
         if self.is_divisible && memory > budget {
             return Ok(None);
         }
-        self.opened.extend(files.iter().copied().zip(DataFile::open_all(self.table, &files)?));
+        for (&file, opened) in files.iter().zip(DataFile::open_all(self.table, &files)?) {
+            self.by_write.entry(file.bounds.only_write()).or_default().push(self.opened.len());
+            self.opened.push((file, opened));
+        }
         Ok(Some(files.len()))
     }
 
@@ -234,8 +240,7 @@ impl<'a> Locator<'a> {
                 continue;
             }
             let has_ordinal = |ordinal| file.bounds.admits(KeyValues { ordinal: Some(ordinal), ..KeyValues::ANY });
-            let (first_write, last_write) = file.bounds.write_ids();
-            let is_sibling = first_write == last_write && file.rows <= 1024;
+            let is_sibling = file.bounds.only_write().is_some() && file.rows <= 1024;
             if wanted.ordinals_in(&file.bounds).flatten().any(has_ordinal) {
                 files.push(file);
             } else if wanted.ordinals_in(&file.bounds).any(|ordinal| ordinal.is_none()) {
@@ -260,7 +265,8 @@ impl<'a> Locator<'a> {
         let key =
             KeyValues { tensor_id: None, slot: Some(slot), write_id: Some(id.write_id), ordinal: Some(id.ordinal) };
         let mut failure = None;
-        for (_, opened) in self.opened.iter().filter(|(live, _)| live.bounds.admits(key)) {
+        let positions = [Some(id.write_id), None].into_iter().filter_map(|write| self.by_write.get(&write)).flatten();
+        for (_, opened) in positions.map(|&at| &self.opened[at]).filter(|(live, _)| live.bounds.admits(key)) {
             match opened {
                 Ok(file) => {
                     if let Some((number, row)) = file.find(id) {
