@@ -15,18 +15,12 @@ from pathlib import Path
 
 import harness
 from conftest import ROOT, need
+from spark_settings import JAVA_OPTIONS, SMALL
 
-QUICK_START = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC"
-SETTINGS = {
-    "spark.driver.host": "127.0.0.1",
-    "spark.ui.enabled": "false",
-    "spark.ui.showConsoleProgress": "false",
-    "spark.sql.shuffle.partitions": "2",
+SETTINGS = SMALL | {
     "spark.sql.session.timeZone": "UTC",
     "spark.default.parallelism": "2",
     "spark.executor.memory": "600m",
-    "spark.driver.extraJavaOptions": QUICK_START,
-    "spark.executor.extraJavaOptions": QUICK_START,
     "spark.locality.wait": "0",
     "spark.shuffle.io.maxRetries": "0",
     "spark.eventLog.enabled": "true",
@@ -131,7 +125,7 @@ def started(folder):
 
         def daemon(kind, host, *arguments):
             command = [f"{home}/bin/spark-class", f"org.apache.spark.deploy.{kind}", "--host", host, "--webui-port", 0]
-            options = f"{QUICK_START} -Dspark.master.rest.enabled=false"
+            options = f"{JAVA_OPTIONS} -Dspark.master.rest.enabled=false"
             variables = os.environ | {"SPARK_LOCAL_IP": host, "SPARK_DAEMON_JAVA_OPTS": options}
             log = stack.enter_context((folder / f"{kind}-{host}.log").open("w"))
             running = harness.started(*command, *arguments, env=variables, stdout=log, stderr=subprocess.STDOUT)
@@ -152,7 +146,7 @@ def started(folder):
             "spark.jars": path,
             "spark.eventLog.dir": str(folder / "events"),
             "spark.sql.warehouse.dir": str(folder / "warehouse"),
-            "spark.driver.extraJavaOptions": f"{QUICK_START} -Dlog4j2.configurationFile={logging}",
+            "spark.driver.extraJavaOptions": f"{JAVA_OPTIONS} -Dlog4j2.configurationFile={logging}",
         }
         if pyspark.__version__ >= "4":
             own["spark.plugins"] = "org.apache.spark.sql.connect.SparkConnectPlugin"

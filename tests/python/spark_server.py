@@ -14,20 +14,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from conftest import need
+from spark_settings import DELTA, SMALL
 
-SETTINGS = {
-    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
-    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
-    "spark.driver.host": "127.0.0.1",
-    "spark.connect.grpc.binding.address": "127.0.0.1",
-    "spark.ui.enabled": "false",
-    "spark.driver.memory": "2g",
-    # These only spare two cores the scheduling of hundreds of empty tasks, and the compiling of code that runs once.
-    "spark.sql.shuffle.partitions": "4",
-    "spark.databricks.delta.snapshotPartitions": "1",
-    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC",
-}
+SETTINGS = SMALL | DELTA | {"spark.connect.grpc.binding.address": "127.0.0.1", "spark.driver.memory": "2g"}
 
 
 def packages():

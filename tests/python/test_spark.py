@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 import samples
 from conftest import need, run, same
+from spark_cluster import setting
+from spark_settings import DELTA, QUICK_PLANS, SMALL
 
 import ndlake
 
@@ -27,25 +29,10 @@ def spark(tmp_path_factory):
     from pyspark.sql import SparkSession
 
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
-    settings = {
-        "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
-        "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
-        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
-        "spark.driver.host": "127.0.0.1",
-        "spark.ui.enabled": "false",
-        # These only spare two cores the scheduling of hundreds of empty tasks.
-        "spark.sql.shuffle.partitions": "4",
-        "spark.databricks.delta.snapshotPartitions": "2",
-        "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",
-        # Adaptive execution plans a query on the views again after each of its hundred stages.
-        "spark.sql.adaptive.enabled": "false",
-        # Planning these takes longer than reading the tests' tables whole.
-        "spark.sql.optimizer.dynamicPartitionPruning.enabled": "false",
-        "spark.sql.optimizer.runtime.bloomFilter.enabled": "false",
-        # This spares the compiling of code that runs once.
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC",
-        "spark.sql.codegen.wholeStage": "false",
-    }
+    settings = SMALL | DELTA | QUICK_PLANS
+    settings["spark.sql.warehouse.dir"] = str(tmp_path_factory.mktemp("warehouse"))
+    # With a class loader for each session, generated code is compiled again and again.
+    settings["spark.sql.artifact.isolation.enabled"] = "false"
     session = delta.configure_spark_with_delta_pip(
         SparkSession.builder.master("local[2]").config(map=settings)
     ).getOrCreate()
@@ -61,8 +48,10 @@ def source(spark):
 
 
 def create_views(spark, path):
-    for statement in re.sub(r"^ *--.*", "", run("views", path).stdout, flags=re.M).split(";")[:-1]:
-        spark.sql(statement)
+    """Each view keeps its plan, so that those on top of it need not make it again. The guide's test does without."""
+    with setting(spark, "spark.sql.legacy.storeAnalyzedPlanForView", "true"):
+        for statement in re.sub(r"^ *--.*", "", run("views", path).stdout, flags=re.M).split(";")[:-1]:
+            spark.sql(statement)
 
 
 def checkpoint(spark, path):

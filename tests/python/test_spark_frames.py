@@ -9,7 +9,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from conftest import need, same
-from spark_cluster import QUICK_START
+from spark_settings import SMALL
 
 import ndlake
 
@@ -22,8 +22,7 @@ def spark():
 
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1", SPARK_HOME=pyspark.__path__[0])
     os.environ["SPARK_SCALA_VERSION"] = "2.12" if pyspark.__version__ < "4" else "2.13"
-    settings = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false", "spark.sql.shuffle.partitions": "3"}
-    settings |= {f"spark.{role}.extraJavaOptions": QUICK_START for role in ("driver", "executor")}
+    settings = SMALL | {"spark.sql.shuffle.partitions": "3"}
     session = SparkSession.builder.master("local-cluster[2,1,1024]").config(map=settings).getOrCreate()
     yield session
     session.stop()

@@ -9,19 +9,9 @@ import pytest
 import spark_cluster
 from conftest import ROOT, need
 from doc_examples import check_page
+from spark_settings import QUICK_PLANS, SMALL
 
-#: These keep Spark on loopback, quiet, and quick on two cores. test_spark.py gives the reasons.
-SETTINGS = {
-    "spark.driver.host": "127.0.0.1",
-    "spark.ui.enabled": "false",
-    "spark.ui.showConsoleProgress": "false",
-    "spark.sql.shuffle.partitions": "4",
-    "spark.databricks.delta.snapshotPartitions": "2",
-    "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",
-    "spark.sql.adaptive.enabled": "false",
-    "spark.sql.codegen.wholeStage": "false",
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=512m -XX:+UseSerialGC",
-}
+SETTINGS = SMALL | QUICK_PLANS | {"spark.databricks.delta.snapshotPartitions": "1"}
 
 
 def run_the_guide(page):

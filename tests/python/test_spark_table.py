@@ -18,6 +18,7 @@ import samples
 import spark_server
 from conftest import run
 from spark_cluster import setting
+from spark_settings import QUICK_PLANS
 
 import ndlake
 
@@ -151,14 +152,8 @@ def check_group(frame, arrays):
 def quick_plans(spark):
     """For views of a hundred tensors, which take longer to plan than to read. The other tests keep Spark's defaults."""
     with contextlib.ExitStack() as stack:
-        for name in (
-            "adaptive.enabled",
-            "codegen.wholeStage",
-            "constraintPropagation.enabled",
-            "optimizer.dynamicPartitionPruning.enabled",
-            "optimizer.runtime.bloomFilter.enabled",
-        ):
-            stack.enter_context(setting(spark, f"spark.sql.{name}", "false"))
+        for name, value in (QUICK_PLANS | {"spark.sql.constraintPropagation.enabled": "false"}).items():
+            stack.enter_context(setting(spark, name, value))
         yield
 
 
