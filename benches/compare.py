@@ -23,6 +23,7 @@ import numcodecs
 import numpy as np
 import peers
 import pipelines
+import products
 import pyarrow as pa
 import pyarrow.parquet as pq
 import queries
@@ -392,7 +393,7 @@ def main() -> None:
         for part in (field, weights, photographs, versions, small_commits, sparse, sql, reductions, object_store)
         + (open_codec, real_fields.real_fields, pipelines.netcdf, pipelines.cluster)
         + (queries.arrays, queries.climate, queries.large, queries.mttkrp, questions.questions)
-        + (training.checkpoints, training.batches, archive.archive, spark.spark)
+        + (training.checkpoints, training.batches, archive.archive, products.products, products.stations, spark.spark)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; by default all")

@@ -31,10 +31,16 @@ def race(
     runs: Mapping[str, Callable[[int], Any]],
     check: Callable[[Any, int], bool] | None = None,
     rounds: int = 3,
+    prepare: Callable[[int], None] | None = None,
 ) -> None:
-    """Runs the contestants in turn, `rounds` times, checks every result and reports the medians."""
+    """Runs the contestants in turn, `rounds` times, checks every result and reports the medians.
+
+    `prepare` runs before each round, and is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds):
+        if prepare is not None:
+            prepare(turn)
         for name, run in runs.items():
             start = time.perf_counter()
             result = run(turn)

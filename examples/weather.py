@@ -1,4 +1,4 @@
-"""A weather cube: a year of daily appends, with a late day and a correction.
+"""A weather cube: a year of daily appends, with a late day and a correction, and products that follow them.
 
     python examples/weather.py NEW_LAKE
 
@@ -34,15 +34,32 @@ for day in range(len(days)):
         ndlake.xarray.write(analysis(day), lake, "era", append_dim="time", chunks={"time": 4}, message=f"day {day}")
 lake.create_tag("first-report")
 
+# The products are materialized views. With refresh=True, each later write brings them up to date in the same version.
+lake.sql("""
+    CREATE MATERIALIZED VIEW "monthly/t2m" AS
+    SELECT date_trunc('month', time) AS time, latitude, longitude, avg(t2m) FROM era GROUP BY ALL
+""")
+lake.sql("""
+    CREATE MATERIALIZED VIEW "stations/t2m" AS
+    WITH sites(station, latitude, longitude) AS (VALUES ('Bergen', 60.4, 5.3), ('Quito', -0.2, -78.5))
+    SELECT time, station, t2m FROM sample('era', 'sites', 'linear')
+""")
+lake.pyramid("era", levels=2)
+
 late, corrected = analysis(40), analysis(2)
-version = ndlake.xarray.write(late, lake, "era", insert_dim="time", message="the late day")
-print(f"putting the late day in its place added {version.bytes_added // 1024} KiB")
-ndlake.xarray.write(corrected, lake, "era", region="auto", message="correct January 3")
+version = ndlake.xarray.write(late, lake, "era", insert_dim="time", refresh=True, message="the late day")
+print(f"putting the late day in its place, with its products, added {version.bytes_added // 1024} KiB")
+ndlake.xarray.write(corrected, lake, "era", region="auto", refresh=True, message="correct January 3")
 
 now = xr.open_dataset(location, engine="ndlake", group="era")
 then = xr.open_dataset(location, engine="ndlake", group="era", version="first-report")
 assert now.sel(time="2025-02-10").identical(late) and now.sel(time="2025-01-03").identical(corrected)
 assert then.sizes["time"] == now.sizes["time"] - 4
+
+monthly = xr.open_dataset(location, engine="ndlake", group="monthly")
+xr.testing.assert_allclose(monthly.t2m, now.t2m.astype(float).resample(time="MS").mean())
+stations = xr.open_dataset(location, engine="ndlake", group="stations")
+print(f"Bergen on the late day: {stations.t2m.sel(station='Bergen', time='2025-02-10').mean():.2f} K")
 
 tropics = lake.sql("""
     SELECT extract(quarter FROM time) AS quarter, avg(t2m) AS kelvin FROM dataset('era')
@@ -58,14 +75,16 @@ def size(of: ndlake.Lake) -> int:
 
 lake.compact()
 with tempfile.TemporaryDirectory() as folder:
-    ndlake.xarray.write(now, at_once := ndlake.open(folder), "era", chunks={"time": 4})
+    at_once = ndlake.open(folder)
+    ndlake.xarray.write(now, at_once, "era", chunks={"time": 4})
+    for view in lake.sql("SELECT statement FROM ndlake.views")["statement"].to_pylist():
+        at_once.sql(view)
     print(
         f"{len(lake.log())} versions take {size(lake) / size(at_once):.3f} times the space of the year written at once"
     )
 
-# Maps are chunked by day. For time series at single places, chunk the other way.
-with lake.commit("for time series") as tx:
-    tx["era/t2m"].rechunk(chunks=(now.sizes["time"], 16, 16))
+# Maps are chunked by day. For time series at single places, keep a copy that is chunked the other way.
+lake.sql("""CREATE MATERIALIZED VIEW "series/t2m" WITH (chunks = '1460,16,16') AS SELECT * FROM era""")
 before = lake.stats()["chunks_read"]
-series = lake["era/t2m"][:, 20, 5]
+series = lake["series/t2m"][:, 20, 5]
 print(f"{len(series)} steps at one place came from {lake.stats()['chunks_read'] - before} chunk")

@@ -31,6 +31,9 @@ pub struct Commit {
     /// Make the command safe to repeat: it does nothing if a version was already committed with this key
     #[arg(long, value_name = "KEY")]
     idempotency_key: Option<String>,
+    /// Refresh the stale materialized views in the same version
+    #[arg(long)]
+    refresh: bool,
 }
 
 impl Commit {
@@ -46,6 +49,10 @@ impl Commit {
         Ok(Some(tx))
     }
 
+    fn refreshed(&self, context: &Context, tx: Transaction) -> Result<Transaction> {
+        if self.refresh { context.progress("refreshing", None, || ndlake_datafusion::refresh_in(tx)) } else { Ok(tx) }
+    }
+
     /// Commits what `change` does, and reports the new version.
     pub fn run(
         &self,
@@ -57,6 +64,7 @@ impl Commit {
         let Some(tx) = self.begin(context, lake)? else { return Ok(()) };
         let tx = change(tx)?;
         warn_of_duplicates(context, tx.duplicates_found());
+        let tx = self.refreshed(context, tx)?;
 
         let message = self.target.message(default_message);
         let version = context.progress("committing", None, || tx.commit(&message))?;
@@ -80,6 +88,7 @@ impl Commit {
         loop {
             let warnings = change(&mut tx)?;
             let duplicates = tx.duplicates_found();
+            tx = self.refreshed(context, tx)?;
             let commit = || {
                 if retries_conflicts {
                     tx.commit_or_begin_again(&message)

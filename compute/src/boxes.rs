@@ -29,10 +29,29 @@ pub(crate) fn tidy(mut ranges: Ranges) -> Ranges {
     ranges
 }
 
-fn complement(ranges: &Ranges) -> Ranges {
+pub(crate) fn complement(ranges: &Ranges) -> Ranges {
     let starts = [0].into_iter().chain(ranges.iter().map(|range| range.end));
     let ends = ranges.iter().map(|range| range.start).chain([u64::MAX]);
     tidy(starts.zip(ends).map(|(start, end)| start..end).collect())
+}
+
+/// The parts of `ranges` inside `bounds`.
+pub(crate) fn within(ranges: &Ranges, bounds: Range<u64>) -> Ranges {
+    tidy(ranges.iter().map(|range| range.start.max(bounds.start)..range.end.min(bounds.end)).collect())
+}
+
+/// The steps that both have.
+pub(crate) fn shared(own: &Ranges, other: &Ranges) -> Ranges {
+    complement(&tidy([complement(own), complement(other)].concat()))
+}
+
+/// The steps of an axis, sorted.
+pub(crate) fn ranges_in(axis: &Axis) -> Ranges {
+    let ranges = |run: Run| match run.step {
+        1 => vec![Range { start: run.start, end: run.start + run.count }],
+        _ => ranges_of((0..run.count).map(|index| run.at(index))),
+    };
+    tidy(axis.runs().flat_map(ranges).collect())
 }
 
 pub(crate) fn ranges_of(steps: impl Iterator<Item = u64>) -> Ranges {
@@ -86,8 +105,8 @@ impl Condition {
 
     /// Both conditions; `None` if that needs too many products.
     pub fn and(self, other: Condition) -> Option<Self> {
-        if let Some((axis, both)) = self.on_one_axis(&other) {
-            return Some(Condition::on(axis, complement(&tidy(both.map(complement).concat()))));
+        if let Some((axis, [own, other])) = self.on_one_axis(&other) {
+            return Some(Condition::on(axis, shared(own, other)));
         }
         let products = self.0.iter().flat_map(|own| other.0.iter().map(move |other| [&own[..], other].concat()));
         (self.0.len() * other.0.len() <= MAX_PRODUCTS).then(|| Condition(products.collect()))
@@ -147,6 +166,13 @@ impl Boxes {
         if let [only] = &self.list[..] { Some(only) } else { None }
     }
 
+    /// The boxes as a single selection, if together they are all combinations of their steps.
+    pub(crate) fn as_one(&self) -> Option<Selection> {
+        let rank = self.list.first()?.axes().len();
+        let hull = Selection::from_axes((0..rank).map(|axis| self.steps(axis)).collect());
+        (self.are_apart && hull.volume() == self.volume()).then_some(hull)
+    }
+
     /// The boxes before the one at `index` that may have some of its cells in `region`.
     pub(crate) fn before(&self, index: usize, region: &Region) -> Vec<Selection> {
         let earlier = &self.list[..if self.are_apart { 0 } else { index }];
@@ -185,12 +211,8 @@ impl Boxes {
         match self.only() {
             Some(only) => only.axes()[axis].clone(),
             None => {
-                let ranges = |run: Run| match run.step {
-                    1 => vec![Range { start: run.start, end: run.start + run.count }],
-                    _ => ranges_of((0..run.count).map(|index| run.at(index))),
-                };
-                let runs = self.list.iter().flat_map(|selection| selection.axes()[axis].runs());
-                Axis::new(tidy(runs.flat_map(ranges).collect()).into_iter().map(Into::into))
+                let ranges = self.list.iter().flat_map(|selection| ranges_in(&selection.axes()[axis]));
+                Axis::new(tidy(ranges.collect()).into_iter().map(Into::into))
             }
         }
     }

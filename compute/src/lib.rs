@@ -35,6 +35,7 @@
 
 mod arrays;
 mod boxes;
+mod changes;
 mod context;
 mod expr;
 mod field;
@@ -43,22 +44,25 @@ mod keys;
 mod operators;
 mod overflow;
 mod part;
+mod places;
 mod reduce;
 mod scan;
 mod wire;
 
 pub use arrays::{as_written, canonical, converted, holds, nan_for_null};
 pub use boxes::{Boxes, ascending, steps_of};
+pub use changes::{Patch, StepMap, apart};
 pub use context::{Context, Counts, Memory};
-pub use expr::{Comparison, Expr, Function, Math};
+pub use expr::{BlockFunction, Comparison, Custom, Expr, Function, Math};
 pub use field::Stored;
 pub use grid::{Call, Dependence};
 pub use keys::{KeyTable, NO_KEY, sorted_rows};
-pub use operators::{Edge, Formula, Metric};
+pub use operators::{Between, Edge, Formula, Metric};
 pub use part::Part;
+pub use places::{Covered, Edges, Shape, covered, nearest_cells, on_axis};
 pub use reduce::{Aggregate, Groups, Pair, Reducer};
 pub use scan::{
-    Dense, DenseCells, Dim, GroupColumns, GroupDim, GroupTable, Line, Member, Portion, Scan, Sizing, Steps,
-    distinct_names,
+    Cube, Dense, DenseCells, Dim, GroupColumns, GroupDim, GroupTable, Line, Member, Places, Portion, Scan, Sizing,
+    Steps, distinct_names,
 };
 pub use wire::{batch_from_bytes, batch_to_bytes};

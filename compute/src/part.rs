@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use crate::context::Context;
 use crate::field::{Arranged, Field, Held, Operator, SetCells, Stored, with_decoder};
 use crate::grid::{Computed, Reduced};
-use crate::operators::{Contraction, Frames, Lists, Neighbours, SparseProduct, Windows};
+use crate::operators::{Contraction, Frames, Lists, Neighbours, Sampled, SparseProduct, Windows};
 use crate::scan::{Portion, Scan};
 use crate::wire::{self};
 
@@ -49,6 +49,7 @@ fn decode(name: &str, bytes: &[u8]) -> Option<Field> {
         decode_as::<Frames>,
         decode_as::<Lists>,
         decode_as::<Neighbours>,
+        decode_as::<Sampled>,
         decode_as::<Windows>,
     ];
     decoders.iter().find_map(|decode| decode(name, bytes))

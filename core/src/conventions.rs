@@ -77,6 +77,11 @@ pub trait Conventions: Send + Sync {
     fn follow_steps(&self, spec: &mut TensorSpec, axis: usize, steps: &[Range<u64>]);
     /// The values with a special meaning, such as markers of missing cells, which rounding to a tolerance must respect.
     fn landmarks(&self, spec: &TensorSpec) -> Landmarks;
+
+    /// Whether the cells of `old` are known to stand for the same values under these attributes.
+    fn keeps_values(&self, old: &TensorSpec, attributes: &Attributes) -> bool {
+        old.attributes == *attributes
+    }
 }
 
 /// The default conventions, which assume that any attribute or dimension name may matter.

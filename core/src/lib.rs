@@ -52,6 +52,7 @@ mod typed;
 mod write;
 
 pub use attributes::Attributes;
+pub use chunk::derived::{CatalogStamp, Derivation, Derived};
 pub use chunk::filter::Filter;
 pub use chunk::rounding::Landmarks;
 pub use chunk::spec::{Codec, Layout, TensorSpec};
@@ -78,6 +79,7 @@ pub use ndlake_array::{
 };
 pub use ndlake_runtime::interrupt::{check_interrupt, with_interrupt};
 pub use options::Options;
+pub use read::chunk_cache::ChunkCache;
 pub use read::chunk_info::{Chunk, ChunkInfo};
 pub use read::diff::TensorDiff;
 pub use read::diff_cells::Difference;

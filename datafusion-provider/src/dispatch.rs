@@ -16,19 +16,18 @@ use datafusion::sql::parser::Statement as Parsed;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast;
 use ndlake_core::{Catalog, Error, fail};
-use ndlake_dataset::internal::view_in;
+use ndlake_dataset::internal::{view_in, view_named};
 
 use crate::catalog::LakeCatalog;
+use crate::context::CATALOG;
 use crate::error::{LakeResult, lake_error};
 use crate::exec::{RowSource, Statement};
+use crate::materialized::{self, Change};
 use crate::planner::TENSOR_SCHEMA;
 use crate::planning::Planning;
 use crate::statements::{Create, Delete, Destination, DropTable, Insert, SetView, Target, Update, ViewHome, is_taken};
 use crate::table::{Content, LakeTable};
-use crate::text::Tokens;
-
-/// The name of a session's own catalog.
-pub(crate) const CATALOG: &str = "lake";
+use crate::text::{OnView, Tokens};
 
 /// Whether a name lies in the tensor schema of the session's own catalog.
 fn is_ours(name: &TableReference) -> bool {
@@ -123,6 +122,12 @@ impl<'a> Dispatch<'a> {
     fn check_writable(&self, name: &str) -> LakeResult<()> {
         if self.catalog.is_session_table(name) || self.is_stored_view(name)? {
             return Err(unwritable(name));
+        }
+        if view_named(&self.planning.snapshot, name)?.is_some() {
+            fail!(
+                Invalid,
+                "{name:?} is a materialized view, which only a refresh writes; DROP MATERIALIZED VIEW removes it"
+            );
         }
         Ok(())
     }
@@ -225,6 +230,10 @@ impl<'a> Dispatch<'a> {
     fn drop_view(&self, view: &DropView) -> LakeResult<LogicalPlan> {
         let resolved = self.catalog.resolve_name(&self.planning, view.name.table())?;
         let name = resolved.unwrap_or_else(|| view.name.table().to_owned());
+        if self.catalog.temporary_view(&name).is_none() && view_named(&self.planning.snapshot, &name)?.is_some() {
+            return self.change_view(Change::Drop { name, cascades: false });
+        }
+
         let home = if self.catalog.temporary_view(&name).is_some() {
             self.temporary_home()
         } else if self.is_stored_view(&name)? {
@@ -237,8 +246,44 @@ impl<'a> Dispatch<'a> {
         plan_of(SetView { home, name, statement: None }, false)
     }
 
+    fn change_view(&self, change: Change) -> LakeResult<LogicalPlan> {
+        plan_of(materialized::ViewStatement { destination: self.destination()?, change }, false)
+    }
+
+    /// What a statement about a materialized view changes; `None` for nothing.
+    fn change_of(&self, statement: OnView) -> LakeResult<Option<Change>> {
+        let snapshot = &self.planning.snapshot;
+        let existing = |name: &str| -> LakeResult<String> {
+            Ok(self.catalog.resolve_name(&self.planning, name)?.unwrap_or_else(|| name.to_owned()))
+        };
+        Ok(match statement {
+            OnView::Refresh { name } => Some(Change::Refresh { name: existing(&name)? }),
+            OnView::Drop { name, if_exists, cascades } => {
+                let name = existing(&name)?;
+                (!if_exists || is_taken(snapshot, &name)?).then_some(Change::Drop { name, cascades })
+            }
+            OnView::Create { name, definition, or_replace, if_not_exists } => {
+                let replaces = or_replace && view_named(snapshot, &name)?.is_some();
+                let exists =
+                    self.catalog.is_session_table(&name) || self.is_stored_view(&name)? || is_taken(snapshot, &name)?;
+                if exists && !replaces && !if_not_exists {
+                    fail!(Exists, "there is a tensor, a table or a view called {name:?}");
+                }
+                (!exists || replaces).then_some(Change::Create { name, definition })
+            }
+        })
+    }
+
     /// Plans the statement. Anything that does not change a tensor, a group or a view keeps DataFusion's plan.
     pub async fn plan(&self) -> LakeResult<LogicalPlan> {
+        if let Some((statement, is_explained)) = self.tokens.on_view().map_err(lake_error)? {
+            return match self.change_of(statement)? {
+                Some(change) if is_explained => materialized::explain(&self.planning.snapshot, &change).await,
+                Some(change) => self.change_view(change),
+                None => empty_plan(),
+            };
+        }
+
         let (statement, plan) =
             self.catalog.plan(self.state, &self.planning, self.tokens, part_to_plan).await.map_err(lake_error)?;
         if let Some(insert) = plain_insert(&statement) {

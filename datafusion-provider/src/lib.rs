@@ -22,16 +22,19 @@
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod catalog;
+mod context;
 mod dialect;
 mod dispatch;
 mod error;
 mod exec;
 mod functions;
 mod lineage;
+mod materialized;
 mod memory;
 mod origin;
 mod planner;
 mod planning;
+mod reads;
 mod rules;
 mod runtime;
 mod session;
@@ -46,6 +49,8 @@ mod views;
 pub use catalog::LakeCatalog;
 pub use datafusion;
 pub use error::lake_error;
+pub use materialized::{Maintained, PyramidOptions, RefreshReport, Refreshed, maintain, pyramid, refresh, refresh_in};
+pub use ndlake_compute::BlockFunction;
 pub use runtime::run;
 pub use session::Session;
 pub use statements::{ResultArray, SharedTransaction, store, to_array};

@@ -65,9 +65,10 @@ impl Inputs {
             ("date_trunc" | "date_bin", [_, inner, ..]) | ("calendar_trunc", [inner]) => {
                 self.with_units_of(expr, inner)
             }
-            ("abs" | "round" | "floor" | "ceil" | "coalesce" | "nullif" | "greatest" | "least", [inner, ..]) => {
-                self.with_units_of(expr, inner)
-            }
+            (
+                "abs" | "round" | "floor" | "ceil" | "coalesce" | "nullif" | "greatest" | "least" | "arrow_cast",
+                [inner, ..],
+            ) => self.with_units_of(expr, inner),
             _ => self.generic(expr),
         }
     }

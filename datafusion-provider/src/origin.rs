@@ -5,6 +5,7 @@
 
 use ndlake_compute::Stored;
 use ndlake_core::{Catalog, DType, Tensor};
+use ndlake_dataset::internal::{Direction, direction, is_in_degrees};
 use ndlake_dataset::{Calendar, Dimension};
 
 use crate::error::LakeResult;
@@ -19,6 +20,21 @@ pub(crate) enum Role {
     Unknown,
     Label,
     Value,
+}
+
+/// Which way a variable points on the globe, if it holds latitudes or longitudes.
+pub(crate) fn direction_on_globe(stored: &Stored) -> Option<Direction> {
+    let name = ndlake_core::split_name(stored.tensor().name()).1;
+    let attributes = &stored.tensor().spec().attributes;
+    direction(name, attributes).filter(|_| is_in_degrees(name, attributes))
+}
+
+/// What a column of the points of `sample` says of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OfPoints {
+    Position,
+    /// Anything else, such as a name.
+    Description,
 }
 
 /// One axis of a tensor.
@@ -84,6 +100,8 @@ pub(crate) struct Origin {
     /// Whether the column may be NULL even for a cell that has a row, as when a variable marks cells as missing.
     pub is_masked: bool,
     pub is_never_nan: bool,
+    /// Set for a column that `sample` takes from its table of points.
+    pub of_points: Option<OfPoints>,
 }
 
 impl Origin {

@@ -15,10 +15,12 @@ use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::parser::DFParser;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, TableAlias, TableFactor, TableVersion};
 use ndlake_core::{Snapshot, fail};
+use parking_lot::Mutex;
 
 use crate::error::{LakeResult, external, lake_error};
 use crate::functions::{self, Argument, Arguments, Caller};
 use crate::planning::Planning;
+use crate::reads::Reads;
 use crate::table::LakeTable;
 
 pub(crate) const TENSOR_SCHEMA: &str = "public";
@@ -31,6 +33,9 @@ pub(crate) trait TableLookup: Debug + Send + Sync {
 
     /// The state of the context in which the catalog is registered.
     fn state(&self) -> LakeResult<SessionState>;
+
+    /// The table that a name stands for in the statement.
+    fn table(&self, name: &str) -> LakeResult<Option<Arc<dyn TableProvider>>>;
 
     /// A tensor, a view or a group at some version.
     fn table_at(&self, snapshot: &Snapshot, name: &str) -> LakeResult<Arc<dyn TableProvider>>;
@@ -49,6 +54,21 @@ fn derived(query: &ast::Query) -> TableFactor {
     TableFactor::Derived { lateral: false, subquery: Box::new(query.clone()), alias: None, sample: None }
 }
 
+fn named_table(name: ast::ObjectName, args: Option<ast::TableFunctionArgs>) -> TableFactor {
+    TableFactor::Table {
+        name,
+        alias: None,
+        args,
+        with_hints: Vec::new(),
+        version: None,
+        with_ordinality: false,
+        partitions: Vec::new(),
+        json_path: None,
+        sample: None,
+        index_hints: Vec::new(),
+    }
+}
+
 /// An argument as a relation, if it is a query or a call of a table function.
 fn as_table(expr: &ast::Expr) -> Option<TableFactor> {
     match expr {
@@ -56,18 +76,7 @@ fn as_table(expr: &ast::Expr) -> Option<TableFactor> {
         ast::Expr::Function(ast::Function { name, args: ast::FunctionArguments::List(list), .. })
             if functions::NAMES.contains(&&*name.to_string().to_lowercase()) =>
         {
-            Some(TableFactor::Table {
-                name: name.clone(),
-                alias: None,
-                args: Some(ast::TableFunctionArgs { args: list.args.clone(), settings: None }),
-                with_hints: Vec::new(),
-                version: None,
-                with_ordinality: false,
-                partitions: Vec::new(),
-                json_path: None,
-                sample: None,
-                index_hints: Vec::new(),
-            })
+            Some(named_table(name.clone(), Some(ast::TableFunctionArgs { args: list.args.clone(), settings: None })))
         }
         _ => None,
     }
@@ -178,7 +187,23 @@ impl Caller for Call<'_> {
         self.tables.planning().group(snapshot, path, chosen)
     }
 
+    fn reads(&self) -> Arc<Mutex<Reads>> {
+        self.tables.planning().reads.clone()
+    }
+
+    fn table(&mut self, name: &str) -> LakeResult<Option<LogicalPlan>> {
+        // DataFusion knows the tables of `WITH`, and those that the statement also names after `FROM`.
+        let quoted = ast::ObjectName::from(ast::Ident::with_quote('"', name));
+        if let Ok(plan) = self.context.plan(named_table(quoted, None)) {
+            return Ok(Some(plan));
+        }
+        let Some(table) = self.tables.table(name)? else { return Ok(None) };
+        let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table), None);
+        scan.and_then(LogicalPlanBuilder::build).map(Some).map_err(lake_error)
+    }
+
     fn optimised(&self, plan: &LogicalPlan) -> LakeResult<LogicalPlan> {
+        self.reads().lock().note_functions(plan);
         self.tables.state()?.optimize(plan).map_err(lake_error)
     }
 
@@ -249,6 +274,8 @@ impl Planner {
             return plan_err!("{reference} is outside the lake that stores the view");
         }
 
+        planning.reads.lock().is_unsteady |= schema.is_some();
+
         let given = args.as_ref().map_or(&[][..], |args| &args.args);
         let function = reference.table().to_lowercase();
         let is_call = args.is_some() && functions::NAMES.contains(&&*function);
@@ -263,6 +290,8 @@ impl Planner {
 
         let mut call = Call { tables: &*self.tables, context, filter: None };
         let arguments = call.arguments(given, version.as_ref())?;
+        planning.reads.lock().is_unsteady |=
+            arguments.may_move() || is_call && ["history", "diff"].contains(&&*function);
         let plan = match schema {
             None if is_call => functions::call(&planning.snapshot, &function, arguments, &mut call),
             None | Some(SYSTEM_SCHEMA) => self.time_travel(&planning.snapshot, &reference, schema.is_some(), arguments),

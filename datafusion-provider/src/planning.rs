@@ -15,6 +15,7 @@ use ndlake_core::{Error, Snapshot};
 use parking_lot::Mutex;
 
 use crate::error::LakeResult;
+use crate::reads::Reads;
 use crate::table::LakeTable;
 use crate::text::{Tokens, words_of};
 
@@ -39,8 +40,12 @@ pub(crate) struct Planning {
     /// The spellings that the columns of `USING` are renamed to, where the joined tables differ in letter case.
     pub unified: Vec<String>,
     pub groups: OpenGroups,
+    /// What the statement, and the views inside it, have opened.
+    pub reads: Arc<Mutex<Reads>>,
     /// The statement's words in lower case, each with whether an opening bracket always follows it.
     words: BTreeMap<String, bool>,
+    /// Whether the statement may select columns without naming them.
+    has_wildcard: bool,
     found: Mutex<Found>,
 }
 
@@ -66,7 +71,9 @@ impl Planning {
             views: Vec::new(),
             unified: Vec::new(),
             groups: OpenGroups::default(),
+            reads: Arc::default(),
             words: BTreeMap::new(),
+            has_wildcard: false,
             found: Mutex::default(),
         }
     }
@@ -77,7 +84,13 @@ impl Planning {
         for (word, is_called) in words_of(tokens) {
             *words.entry(word.value.to_lowercase()).or_insert(true) &= is_called;
         }
-        Planning { words, unified: Vec::new(), groups: OpenGroups::default(), ..self.without_findings() }
+        Planning {
+            words,
+            has_wildcard: tokens.has_wildcard(),
+            unified: Vec::new(),
+            groups: OpenGroups::default(),
+            ..self.without_findings()
+        }
     }
 
     /// A copy that has seen no columns, calls or failures yet.
@@ -88,7 +101,9 @@ impl Planning {
             views: self.views.clone(),
             unified: self.unified.clone(),
             groups: self.groups.clone(),
+            reads: self.reads.clone(),
             words: self.words.clone(),
+            has_wildcard: self.has_wildcard,
             found: Mutex::default(),
         }
     }
@@ -111,6 +126,9 @@ impl Planning {
             Entry::Occupied(known) => Ok(known.get().clone()),
             Entry::Vacant(unknown) => {
                 let group = GroupTable::open(snapshot, path, chosen.as_deref(), |name| self.has_word(name))?;
+                if snapshot.version().number == self.snapshot.version().number {
+                    self.reads.lock().note_group(path, &group, chosen.is_none() && self.has_wildcard);
+                }
                 Ok(unknown.insert(LakeTable::of_group(path, group)).clone())
             }
         }

@@ -6,65 +6,23 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::datasource::MemTable;
 use datafusion::error::Result;
-use datafusion::execution::SessionStateBuilder;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::optimizer::{Analyzer, AnalyzerRule};
-use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
+use datafusion::prelude::{DataFrame, SessionContext};
+use ndlake_compute::BlockFunction;
 use ndlake_core::{At, Lake, Options};
 use ndlake_formats::TableFile;
 
 use crate::catalog::LakeCatalog;
-use crate::dispatch::{CATALOG, Dispatch};
+use crate::context::{CATALOG, context_within};
+use crate::dispatch::Dispatch;
 use crate::error::{LakeResult, external, lake_error};
 use crate::exec::RowSource;
-use crate::memory::shared_pool;
-use crate::planner::TENSOR_SCHEMA;
+use crate::rules::Fuse;
 use crate::statements::SharedTransaction;
 use crate::table::{Content, LakeTable};
 use crate::text::{Parameters, Tokens, calls_files};
+use crate::udfs::UserFunction;
 use crate::views::Views;
-use crate::{dialect, rules, udfs};
-
-/// With less memory than this, a partition cannot merge what it has spilled.
-const PARTITION_BYTES: usize = 16 << 20;
-
-/// A context with ndlake's dialect, rules and functions, but no catalog yet.
-fn context_within(options: &Options) -> Result<SessionContext> {
-    // DataFusion's operators get half of the budget. The other half is for the lake's cache and for the chunks
-    // that are being read.
-    let pool = (options.memory_budget / 2).max(PARTITION_BYTES / 4);
-    let config = SessionConfig::new()
-        .with_default_catalog_and_schema(CATALOG, TENSOR_SCHEMA)
-        .with_information_schema(true)
-        .set_str("datafusion.sql_parser.default_null_ordering", "nulls_last");
-    let partitions = config.target_partitions().min(pool.div_ceil(PARTITION_BYTES));
-    let config = config
-        .with_target_partitions(partitions)
-        .with_sort_spill_reservation_bytes((pool / partitions / 16).min(10 << 20));
-
-    let runtime = RuntimeEnvBuilder::new()
-        .with_memory_pool(shared_pool(pool))
-        .with_max_temp_directory_size(u64::MAX)
-        .with_max_spill_merge_fan_in(32)
-        .build_arc()?;
-
-    let own_analysis: [Arc<dyn AnalyzerRule + Send + Sync>; 2] =
-        [Arc::new(dialect::Tables), Arc::new(dialect::Dialect)];
-    let state = SessionStateBuilder::new()
-        .with_config(config)
-        .with_runtime_env(runtime)
-        .with_default_features()
-        .with_analyzer_rules(own_analysis.into_iter().chain(Analyzer::new().rules).collect())
-        .with_optimizer_rule(Arc::new(rules::Fuse))
-        .with_physical_optimizer_rules(rules::budget::with_default_rules(pool))
-        .with_query_planner(Arc::new(rules::Resolving));
-
-    let context = SessionContext::new_with_state(state.build());
-    udfs::register_for_tables(&context);
-    udfs::register_for_sessions(&context);
-    Ok(context)
-}
 
 /// A `SessionContext` whose default catalog, `lake`, is one lake.
 pub struct Session {
@@ -74,7 +32,7 @@ pub struct Session {
 
 impl Session {
     fn of(catalog: LakeCatalog) -> LakeResult<Self> {
-        let context = context_within(catalog.snapshot().lake().options()).map_err(lake_error)?;
+        let context = context_within(catalog.snapshot().lake().options(), Fuse::default()).map_err(lake_error)?;
         catalog.register(&context, CATALOG).map_err(lake_error)?;
         Ok(Session { context, catalog })
     }
@@ -135,7 +93,7 @@ impl Session {
         Ok(())
     }
 
-    /// Makes a Parquet, Arrow or CSV file or a Delta table a table, which hides any tensor of that name. The file is
+    /// Makes a Parquet, Arrow, CSV or GeoJSON file or a Delta table a table, which hides any tensor of that name. The file is
     /// opened with the lake's options.
     pub fn add_file(&self, name: &str, location: &str) -> LakeResult<()> {
         let file = TableFile::open(location, self.lake().options())?;
@@ -144,6 +102,11 @@ impl Session {
             LakeTable::new(Content::Ready(RowSource::File(name.to_owned(), Arc::new(file))), schema, Vec::new());
         self.catalog.tables.lock().insert(name.to_owned(), Arc::new(table));
         Ok(())
+    }
+
+    /// Adds a function that works on whole blocks of rows, inside a scan where it can. Stored views cannot call it.
+    pub fn add_function(&self, name: &str, function: Arc<dyn BlockFunction>) -> LakeResult<()> {
+        UserFunction::register(&self.context, name, function)
     }
 
     /// Plans a statement against the newest version that the lake's handle knows. A statement that changes the lake

@@ -74,10 +74,26 @@ fn refs(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
 }
 
 fn views(snapshot: &Snapshot) -> LakeResult<NamedColumns> {
-    let rows = ndlake_dataset::internal::views(snapshot)?;
+    let plain = ndlake_dataset::internal::views(snapshot)?.into_iter().map(|(name, statement)| (name, statement, None));
+    let stored = ndlake_dataset::materialized_views(snapshot)?
+        .into_iter()
+        .map(|view| (view.name.clone(), view.statement(), Some(view)));
+    let mut rows = Vec::from_iter(plain.chain(stored));
+    rows.sort_by(|a, b| a.0.cmp(&b.0));
+
+    let materialized = || rows.iter().map(|(.., view)| view.as_ref());
     Ok(vec![
-        ("name", texts(&rows, |(name, _)| name.clone())),
-        ("statement", texts(&rows, |(_, statement)| statement.clone())),
+        ("name", texts(&rows, |(name, ..)| name.clone())),
+        ("statement", texts(&rows, |(_, statement, _)| statement.clone())),
+        ("materialized", Arc::new(BooleanArray::from_iter(materialized().map(|view| Some(view.is_some()))))),
+        (
+            "stale",
+            Arc::new(BooleanArray::from_iter(materialized().map(|view| Some(view.is_some_and(|view| view.is_stale))))),
+        ),
+        (
+            "source_version",
+            Arc::new(Int64Array::from_iter(materialized().map(|view| Some(view?.source_version() as i64)))),
+        ),
     ])
 }
 

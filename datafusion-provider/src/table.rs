@@ -34,6 +34,31 @@ pub(crate) trait Deferred: Send + Sync {
 
     /// The scan, once the query is executed.
     async fn scan(&self, session: &dyn Session, filters: &[Expr]) -> Result<Scan>;
+
+    /// The query whose rows decide the scan, if the table is a group at the places of those rows.
+    fn rows_read(&self) -> Option<&LogicalPlan> {
+        None
+    }
+}
+
+struct WithoutAxes {
+    whole: Arc<dyn Deferred>,
+    axes: Vec<usize>,
+}
+
+#[async_trait]
+impl Deferred for WithoutAxes {
+    fn scan_for(&self, _: &[Expr]) -> Result<Option<Scan>> {
+        Ok(None)
+    }
+
+    async fn scan(&self, session: &dyn Session, filters: &[Expr]) -> Result<Scan> {
+        self.whole.scan(session, filters).await?.without_axes(&self.axes).map_err(external)
+    }
+
+    fn rows_read(&self) -> Option<&LogicalPlan> {
+        self.whole.rows_read()
+    }
 }
 
 /// Plans an `INSERT` from a plan whose rows have exactly the table's columns.
@@ -48,12 +73,23 @@ pub(crate) enum Content {
     Deferred(Arc<dyn Deferred>),
 }
 
+/// Along which dimensions the columns of a group's table change. The table has the dimensions first.
+pub(crate) struct Dimensions {
+    pub path: String,
+    /// For each dimension, its coordinate.
+    pub coordinates: Vec<Option<Stored>>,
+    /// The dimensions of each further column.
+    pub variables: Vec<Vec<usize>>,
+}
+
 /// What a table shows, for statements that write to it and for the rules about groups.
 #[derive(Clone)]
 pub(crate) enum Subject {
     Tensor(Stored),
     /// A group's path and its table.
     Group(String, Arc<GroupTable>),
+    /// A group at a list of places. The table's scan has an axis for each of these dimensions, and then one for the places.
+    AtPlaces(Arc<Dimensions>),
     Other,
 }
 
@@ -110,6 +146,29 @@ impl LakeTable {
         let origins = group.coordinates.iter().map(dimension).chain(group.variables.iter().map(variable)).collect();
         let scan = group.scan.clone();
         LakeTable { subject: Subject::Group(path.to_owned(), Arc::new(group)), ..LakeTable::of_scan(scan, origins) }
+    }
+
+    /// How the columns of a group's table lie along its dimensions.
+    pub fn dimensions(&self) -> Option<Arc<Dimensions>> {
+        match &self.subject {
+            Subject::Group(path, group) => Some(Arc::new(Dimensions {
+                path: path.clone(),
+                coordinates: group.coordinates.clone(),
+                variables: group.variables.iter().map(|(_, dims)| dims.clone()).collect(),
+            })),
+            Subject::AtPlaces(dimensions) => Some(dimensions.clone()),
+            Subject::Tensor(_) | Subject::Other => None,
+        }
+    }
+
+    /// The table without rows along some axes of its scan. See [`Scan::without_axes`].
+    pub fn without_axes(&self, axes: Vec<usize>) -> LakeResult<LakeTable> {
+        let content = match self.content.clone() {
+            Content::Ready(RowSource::Scan(scan)) => Content::Ready(RowSource::Scan(scan.without_axes(&axes)?.into())),
+            Content::Deferred(whole) => Content::Deferred(Arc::new(WithoutAxes { whole, axes })),
+            other => other,
+        };
+        Ok(LakeTable { content, subject: Subject::Other, ..self.clone() })
     }
 
     /// The table that a plan's node reads, if it is a `LakeTable`.

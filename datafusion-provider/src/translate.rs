@@ -19,7 +19,7 @@ use datafusion::physical_expr::create_physical_expr;
 use ndlake_compute::{self as compute, Comparison, Dependence, Function, Math, Scan};
 
 use crate::error::LakeResult;
-use crate::udfs::{Computed, math_named};
+use crate::udfs::{Computed, UserFunction, math_named};
 
 /// Limits on a translated expression, since the engine recurses over one on threads with small stacks.
 const MAX_DEPTH: usize = 64;
@@ -227,6 +227,10 @@ impl<'a> Translator<'a> {
             return (computed.expr.size() <= MAX_DEPTH)
                 .then(|| computed.expr.substituted(&|column| arguments[column].clone()));
         }
+        if let Some(own) = func.inner().downcast_ref::<UserFunction>() {
+            return Some(own.function().of(self.all(args)?));
+        }
+
         let is_float = |own: &DataType| matches!(own, DataType::Float32 | DataType::Float64);
         match (func.name(), &args[..]) {
             ("abs", [x]) if let Some(negated) = self.call(Function::Negate, [x], DataType::is_signed_integer) => {

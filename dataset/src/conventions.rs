@@ -56,6 +56,10 @@ impl Conventions for Cf {
         move_table_labels(spec, axis, steps);
     }
 
+    fn keeps_values(&self, old: &TensorSpec, attributes: &Attributes) -> bool {
+        Coding::of(old).reads_like(&Coding::new(old.dtype, attributes))
+    }
+
     fn landmarks(&self, spec: &TensorSpec) -> Landmarks {
         Coding::new(spec.dtype.component(), &spec.attributes).landmarks()
     }

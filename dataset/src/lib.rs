@@ -11,9 +11,11 @@ mod cf;
 mod conventions;
 mod dependencies;
 mod dimension;
+mod direction;
 mod group;
 mod join;
 mod labels;
+mod materialized;
 mod part;
 mod path;
 mod select;
@@ -30,6 +32,7 @@ pub use join::{
     Combine, IfStored, Joined, NewVariable, Placement, Window, add, append, back_fill, extend, insert, overwrite,
     set_cells, stack, upsert, write, write_at,
 };
+pub use materialized::{MaterializedView, materialized_views};
 pub use select::select;
 pub use steps::{Steps, drop_steps, keep_last};
 pub use transfer::{Transfer, remove_matching, remove_with_coordinates, transfer};
@@ -44,7 +47,9 @@ pub mod internal {
     pub use crate::dimension::{
         FRAMES, INDEX_NOTE, TABLE_LABELS, attributes_of_part, paired_dimension, ragged_dimension,
     };
+    pub use crate::direction::{Direction, direction, is_in_degrees};
     pub use crate::join::{MAX_TABLE_LABEL_BYTES, add_steps, check_storage, find_steps, labels_among};
+    pub use crate::materialized::{remove_view, view_named};
     pub use crate::part::{Companion, Orientation, Part};
     pub use crate::transfer::remove_table;
     pub use crate::views::{plain_groups, set_view, view_in, views};

@@ -1,9 +1,10 @@
 //! A slice of a variable together with the matching slices of the variables that describe it, and how to turn such a
 //! slice to draw it as a map.
 
-use ndlake_core::{Attributes, Axis, DenseSource, Region, Result, Selection, Slice, split_name};
+use ndlake_core::{Axis, DenseSource, Region, Result, Selection, Slice, split_name};
 
-use crate::cf::{self, Coding};
+use crate::cf::Coding;
+use crate::direction::{Direction, direction};
 use crate::group::Group;
 use crate::select::described;
 use crate::variable::{Role, Variable};
@@ -50,38 +51,6 @@ pub struct Orientation {
     pub flips_rows: bool,
     /// Whether the last step is the left column.
     pub flips_columns: bool,
-}
-
-/// The direction in which the values of a coordinate grow.
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    North,
-    East,
-    Up,
-    Down,
-}
-
-/// Guesses the direction of a coordinate from its attributes and its short name.
-fn direction(name: &str, attributes: &Attributes) -> Option<Direction> {
-    let lowercase = |key| cf::text(attributes, key).unwrap_or_default().trim().to_lowercase();
-    let units = lowercase("units");
-    let standard_name = lowercase("standard_name");
-    let axis = lowercase("axis");
-    let name = name.to_lowercase();
-    let points = |letter: &str, cardinal: &str, word: &str, short: &str| {
-        axis == letter
-            || units.starts_with("degree") && (units.ends_with(cardinal) || units.ends_with(&cardinal[..1]))
-            || standard_name.ends_with(word)
-            || standard_name == format!("projection_{letter}_coordinate")
-            || [letter, word, short, &format!("r{short}")].contains(&&*name)
-    };
-    match &*lowercase("positive") {
-        "up" => Some(Direction::Up),
-        "down" => Some(Direction::Down),
-        _ if points("y", "north", "latitude", "lat") => Some(Direction::North),
-        _ if points("x", "east", "longitude", "lon") => Some(Direction::East),
-        _ => ["pa", "hpa", "mbar", "millibar", "millibars"].contains(&&*units).then_some(Direction::Down),
-    }
 }
 
 /// How the labels of a companion run across a slice of two axes.

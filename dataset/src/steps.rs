@@ -140,7 +140,8 @@ impl<'a> Members<'a> {
     fn leader(&self) -> Result<(&'a Variable, usize)> {
         let is_coordinate =
             |(variable, axis): &&(&Variable, usize)| variable.dimensions[*axis].coordinate() == Some(variable.name());
-        match self.axes.iter().find(is_coordinate).or(self.axes.first()) {
+        let ordinary = self.axes.iter().find(|(variable, _)| variable.spec.derived.is_none());
+        match self.axes.iter().find(is_coordinate).or(ordinary).or(self.axes.first()) {
             Some(leader) => Ok(*leader),
             None => fail!(Invalid, "the values of ragged rows cannot move without their lengths; name their group"),
         }
@@ -150,7 +151,11 @@ impl<'a> Members<'a> {
     fn keep(&self, tx: &mut Transaction, steps: &[Range<u64>]) -> Result<()> {
         let (leader, axis) = self.leader()?;
         let len = leader.spec.shape[axis];
-        if let Some((other, axis)) = self.axes.iter().find(|(variable, axis)| variable.spec.shape[*axis] != len) {
+        // A materialized view follows the others, if it is in step with them. Its next refresh mends one that is not.
+        let follows =
+            |(variable, _): &(&Variable, usize)| variable.spec.derived.is_some() && leader.spec.derived.is_none();
+        let (views, others): (Vec<_>, Vec<_>) = self.axes.iter().copied().partition(follows);
+        if let Some((other, axis)) = others.iter().find(|(variable, axis)| variable.spec.shape[*axis] != len) {
             fail!(Invalid, "{:?} has {} steps where the others have {len}", other.name, other.spec.shape[*axis]);
         }
 
@@ -158,8 +163,11 @@ impl<'a> Members<'a> {
             let steps = values_of(tx, values, steps)?;
             tx.keep_steps(&values.name, 0, &steps)?;
         }
-        for (variable, axis) in &self.axes {
-            tx.keep_steps(&variable.name, *axis, steps)?;
+        for (variable, axis) in others {
+            tx.keep_steps(&variable.name, axis, steps)?;
+        }
+        for (view, axis) in views.into_iter().filter(|(view, axis)| view.spec.shape[*axis] == len) {
+            tx.deriving(|tx| tx.keep_steps(&view.name, axis, steps))?;
         }
         Ok(())
     }

@@ -155,6 +155,9 @@ pub fn transfer(tx: &mut Transaction, source: &Snapshot, request: Transfer<'_>) 
                 fail!(needs Setting::Replace, "{name:?} exists; remove it, or ask to replace it");
             }
             tx.copy_from(tensor, name)?;
+            if request.removes {
+                tx.set_derived(name, tensor.spec().derived.clone())?;
+            }
         }
         if source.find(from)?.is_none() {
             bring_inherited(tx, source, from, to)?;

@@ -87,10 +87,13 @@ class Handle(Reopened[native.Lake]):
         self.location = location if path is None or "://" in location else os.path.abspath(path)
         access = (storage, None if credentials is None else partial(_keys_and_expiry, credentials))
         self.options = (access, budget, chain_factor, author, allowed(allow_links))
+        #: The functions that SQL may call, by their names. They are not pickled.
+        self.functions: dict[str, object] = {}
         self._made = self._make()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_mark": self._mark if self._made is None else self._made.mark()}
+        mark = self._mark if self._made is None else self._made.mark()
+        return super().__getstate__() | {"_mark": mark, "functions": {}}
 
     def _make(self) -> native.Lake:
         lake = native.Lake(self.location, *self.options)

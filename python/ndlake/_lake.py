@@ -13,6 +13,7 @@ from typing import Any, Literal, overload
 
 from ndlake import _background, _convert, _dicts, _display
 from ndlake._convert import When
+from ndlake._derived import Derived
 from ndlake._handle import AllowLinks, CredentialsFunction, Handle
 from ndlake._maintenance import Maintenance
 from ndlake._native import Lake as NativeLake
@@ -30,7 +31,7 @@ def _shown(version: When) -> object:
     return getattr(version, "number", version)
 
 
-class Lake(Maintenance, Queries):
+class Lake(Derived, Maintenance, Queries):
     """A handle on one branch of a lake. `ndlake.open` makes it.
 
     Reads see the branch's head, which is the newest version that this handle knows. The handle learns of other writers'
@@ -265,7 +266,9 @@ class Lake(Maintenance, Queries):
     def _queried(self) -> tuple[str, str | None]:
         return self._when(None)
 
-    def commit(self, message: str = "", *, idempotency_key: str | None = None, base: When | None = None) -> Transaction:
+    def commit(
+        self, message: str = "", *, idempotency_key: str | None = None, base: When | None = None, refresh: bool = False
+    ) -> Transaction:
         """Begin a transaction, whose changes become one version when its `with` block ends.
 
         Args:
@@ -275,6 +278,8 @@ class Lake(Maintenance, Queries):
                 made.
             base: The version that the changes were computed from, if you read it before this call. A later change to
                 the same chunks is then a conflict, and is not overwritten. The default is the branch's newest version.
+            refresh: Whether the commit refreshes the stale materialized views, so that the data and its products are
+                one version.
 
         Returns:
             A `Transaction`.
@@ -289,7 +294,7 @@ class Lake(Maintenance, Queries):
         """
         base_number = self._number_of(base)
         self._writer()
-        return Transaction(self._handle, self._branch, base_number, message, idempotency_key)
+        return Transaction(self._handle, self._branch, base_number, message, idempotency_key, refresh)
 
     def _number_of(self, version: When | None) -> int | None:
         return None if version is None else self.at(version)._number
@@ -367,7 +372,13 @@ class Lake(Maintenance, Queries):
         return write(_dicts.Flat(values, _convert.prefix(group)), self._number_of(base))
 
     def append(
-        self, values: Mapping[str, Any], axis: int | str = 0, *, message: str = "", idempotency_key: str | None = None
+        self,
+        values: Mapping[str, Any],
+        axis: int | str = 0,
+        *,
+        message: str = "",
+        idempotency_key: str | None = None,
+        refresh: bool = False,
     ) -> Version:
         """Add cells at the end of an axis of one or more tensors, as one version.
 
@@ -381,6 +392,7 @@ class Lake(Maintenance, Queries):
             axis: The axis, as a number or as a dimension's name. A new tensor gets that name for its first axis.
             message: The commit message.
             idempotency_key: A name for the job. If a commit with this key has landed already, nothing is appended.
+            refresh: Whether to refresh the stale materialized views in the same version.
 
         Returns:
             The new `Version`.
@@ -399,7 +411,7 @@ class Lake(Maintenance, Queries):
             raise TypeError("append takes a dict from the names of tensors to their new cells")
         if not values:
             raise InvalidError("give at least one tensor to append to")
-        with self.commit(message, idempotency_key=idempotency_key) as tx:
+        with self.commit(message, idempotency_key=idempotency_key, refresh=refresh) as tx:
             if tx.already_committed is not None:
                 return tx.commit()
             return tx._commit_in_turn(partial(tx._append, values, axis))

@@ -22,9 +22,10 @@ def _seconds(age: timedelta | float) -> float:
 
 
 class Maintenance:
-    """The part of `Lake` that maintains the lake. None of its calls makes a version."""
+    """The part of `Lake` that maintains the lake. None of its calls makes a version, but for a refresh of views."""
 
     _handle: Handle
+    _branch: str
 
     @property
     def _native(self) -> NativeLake:
@@ -33,11 +34,14 @@ class Maintenance:
     def _settled(self) -> NativeLake:
         raise NotImplementedError
 
+    def _writer(self) -> NativeLake:
+        raise NotImplementedError
+
     def _number_of(self, version: When | None) -> int | None:
         raise NotImplementedError
 
     def maintain(self, *, grace: timedelta | float = timedelta(hours=24), dry_run: bool = False) -> dict[str, Any]:
-        """Do whatever is due: expire by the lake's `retention`, compact and vacuum.
+        """Do whatever is due: refresh the branch's materialized views, expire by `retention`, compact and vacuum.
 
         Run it every night. It costs about what has changed since the last run. Without a retention it expires nothing.
 
@@ -47,6 +51,7 @@ class Maintenance:
 
         Returns:
             A report, as a dict:
+            - `refreshed`: The names of the views that were stale.
             - `expired`: The numbers of the versions that this call dropped.
             - `expired_in`: A dict from the name of a tensor or a group to the versions from which only that was
               dropped.
@@ -60,7 +65,7 @@ class Maintenance:
             >>> lake.maintain()["expired"]
             [1]
         """
-        return json.loads(self._settled().maintain(_seconds(grace), dry_run))
+        return json.loads(self._writer().maintain(self._branch, _seconds(grace), dry_run))
 
     def set_retention(
         self, name: str = "", *, keep_last: int | None = None, older_than: timedelta | float | None = None

@@ -30,6 +30,8 @@ class _Request:
     files: list[tuple[str, str]]
     #: The name and the Arrow table of each table that is in memory.
     tables: list[tuple[str, Any]]
+    #: The name and the `Function` of each function that the user has registered.
+    functions: list[tuple[str, object]]
 
 
 def _parameter_row(parameters: Parameters) -> Any:
@@ -53,21 +55,16 @@ def _parameter_row(parameters: Parameters) -> Any:
 
 
 def _arrow_table(name: str, table: Any) -> Any:
-    import pyarrow
+    from ndlake._tables import as_arrow
 
-    try:
-        return pyarrow.table(table)
-    except (TypeError, ValueError, pyarrow.ArrowException) as error:
-        raise InvalidError(
-            f"the table {name!r} is no path, DataFrame, Arrow table or dict of columns: {error}"
-        ) from None
+    return as_arrow(name, table)
 
 
-def request(query: str, parameters: Parameters, tables: Tables) -> _Request:
+def request(query: str, parameters: Parameters, tables: Tables, functions: Mapping[str, object]) -> _Request:
     given = (tables or {}).items()
     files = {name: os.fspath(table) for name, table in given if isinstance(table, str | os.PathLike)}
     in_memory = [(name, _arrow_table(name, table)) for name, table in given if name not in files]
-    return _Request(query, _parameter_row(parameters), list(files.items()), in_memory)
+    return _Request(query, _parameter_row(parameters), list(files.items()), in_memory, list(functions.items()))
 
 
 def as_table(rows: "_QueryResult") -> Any:
@@ -104,7 +101,7 @@ def sql(
         [{'total': 6}]
     """
     no_lake = native.Lake(None, (dict(storage_options or {}), None), memory_budget, None, None, [])
-    return as_table(no_lake.sql(request(query, params, tables), None).table())
+    return as_table(no_lake.sql(request(query, params, tables, {}), None).table())
 
 
 class Queries:
@@ -117,7 +114,7 @@ class Queries:
         raise NotImplementedError
 
     def _query(self, query: str, parameters: Parameters, tables: Tables) -> "_Query":
-        return self._handle._native.sql(request(query, parameters, tables), self._queried())
+        return self._handle._native.sql(request(query, parameters, tables, self._handle.functions), self._queried())
 
     def sql(self, query: str, params: Parameters = None, *, tables: Tables = None) -> Any:
         """Run a SQL query or statement, in which tensors and groups are tables.

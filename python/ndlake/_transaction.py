@@ -46,7 +46,13 @@ class Transaction:
     _is_open = False
 
     def __init__(
-        self, handle: Handle, branch: str, base: int | None, message: str = "", idempotency_key: str | None = None
+        self,
+        handle: Handle,
+        branch: str,
+        base: int | None,
+        message: str = "",
+        idempotency_key: str | None = None,
+        refresh: bool = False,
     ) -> None:
         native = handle._native.begin(branch, base)
         self._native = native
@@ -54,6 +60,7 @@ class Transaction:
         self._branch = branch
         self._base = native.base()
         self._message = message
+        self._refreshes = refresh
         #: State that adapters, such as the Zarr store, keep for as long as the transaction lives.
         self._adapters: dict[str, Any] = {}
         self.already_committed: int | None = None if idempotency_key is None else native.set_key(idempotency_key)
@@ -105,7 +112,7 @@ class Transaction:
         """
         _background.wait_for_saves(self._handle.location)
         self._end()
-        self.version = Version._from_json(self._native.commit(self._message))
+        self.version = Version._from_json(self._native.commit(self._message, self._refreshes))
         return self.version
 
     def _commit_in_turn(self, work: Callable[[], object]) -> Version:
@@ -114,7 +121,7 @@ class Transaction:
             work()
             _background.wait_for_saves(self._handle.location)
             self._end()
-            if (fields := self._native.commit_or_begin_again(self._message)) is not None:
+            if (fields := self._native.commit_or_begin_again(self._message, self._refreshes)) is not None:
                 self.version = Version._from_json(fields)
                 return self.version
             self._is_open = True
@@ -147,6 +154,8 @@ class Transaction:
             >>> lake["grid"][:, 0]
             array([1, 2])
         """
+        if self._refreshes:
+            raise InvalidError("a worker sees only its own changes; give refresh=True to the commit that absorbs them")
         self._end()
         return self._native.stage()
 
@@ -172,7 +181,7 @@ class Transaction:
         Returns:
             A `pyarrow.Table`.
         """
-        return _sql.as_table(self._native.sql(_sql.request(query, params, tables)))
+        return _sql.as_table(self._native.sql(_sql.request(query, params, tables, self._handle.functions)))
 
     def keys(self) -> list[str]:
         """Return the sorted names of all tensors, with the changes so far."""

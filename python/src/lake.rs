@@ -201,13 +201,33 @@ impl Lake {
         })
     }
 
-    /// `grace` is in seconds.
-    fn maintain(&self, py: Python<'_>, grace: f64, dry_run: bool) -> PyResult<String> {
+    fn refresh_views(&self, py: Python<'_>, branch: &str, name: Option<&str>) -> PyResult<String> {
+        committing_json(py, &self.lake, || ndlake_datafusion::refresh(&self.lake, branch, name))
+    }
+
+    /// `layout` is `(to, levels, dims)`.
+    fn pyramid(
+        &self,
+        py: Python<'_>,
+        branch: &str,
+        name: &str,
+        layout: (Option<String>, Option<u32>, Option<Vec<String>>),
+        message: &str,
+    ) -> PyResult<String> {
+        let mut options = ndlake_datafusion::PyramidOptions::default();
+        (options.to, options.levels, options.dims) = layout;
+        committing_json(py, &self.lake, || {
+            ndlake_datafusion::pyramid(self.lake.begin_on(branch)?, name, &options)?.commit(message)
+        })
+    }
+
+    /// It refreshes the views of `branch`. `grace` is in seconds.
+    fn maintain(&self, py: Python<'_>, branch: &str, grace: f64, dry_run: bool) -> PyResult<String> {
         committing_json(py, &self.lake, || {
             let mut options = MaintainOptions::default();
             options.grace = duration(grace)?;
             options.dry_run = dry_run;
-            self.lake.maintain(&options)
+            ndlake_datafusion::maintain(&self.lake, branch, &options)
         })
     }
 

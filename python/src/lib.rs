@@ -11,6 +11,7 @@ mod coding;
 mod convert;
 mod credentials;
 mod engines;
+mod functions;
 mod join;
 mod lake;
 mod snapshot;
@@ -52,6 +53,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(engines::plan_write, module)?)?;
     module.add_function(wrap_pyfunction!(engines::decode_chunk, module)?)?;
     module.add_function(wrap_pyfunction!(engines::answer, module)?)?;
+    module.add_function(wrap_pyfunction!(functions::check_function, module)?)?;
     module.add("FUNCTION", ndlake_engines::FUNCTION)?;
     module.add_class::<engines::Reading>()?;
     module.add_class::<engines::Writing>()?;

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use crate::batches::{Batches, QueryResult};
 use crate::buffer::Memory;
 use crate::call::committing;
+use crate::functions::PythonFunction;
 
 /// A SQL statement, with the parameters and the outside tables that it uses.
 #[derive(FromPyObject)]
@@ -23,6 +24,8 @@ pub struct Request {
     files: Vec<(String, String)>,
     /// The name and the rows of each table from Python.
     tables: Vec<(String, QueryResult)>,
+    /// The functions from Python, with their names.
+    functions: Vec<(String, PythonFunction)>,
 }
 
 /// A statement that is ready to run. Each of its Python methods runs it anew.
@@ -50,13 +53,16 @@ impl Query {
         Query::in_session(session.with_views(views), &lake, request)
     }
 
-    /// Adds the request's files and tables to the session, and reads its parameters.
+    /// Adds the request's files, tables and functions to the session, and reads its parameters.
     fn in_session(session: Session, lake: &Lake, request: Request) -> Result<Self> {
         for (name, location) in &request.files {
             session.add_file(name, location)?;
         }
         for (name, rows) in request.tables {
             session.add_table(&name, rows.schema, rows.batches)?;
+        }
+        for (name, function) in request.functions {
+            session.add_function(&name, Arc::new(function))?;
         }
 
         let mut parameters = Parameters::new();

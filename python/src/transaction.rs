@@ -97,12 +97,20 @@ impl Transaction {
                 "the transaction belongs to the process that began it; begin another in this one"
             );
         }
+        if crate::functions::is_in_function() {
+            ndlake_core::fail!(Invalid, "a function in SQL cannot use a transaction; read what it needs beforehand");
+        }
         self.open.lock().map_err(|_| ended())
     }
 
     /// Takes the transaction out, after which this object has ended.
     fn take(&self) -> Result<ndlake_core::Transaction> {
         self.lock()?.take().ok_or_else(ended)
+    }
+
+    /// Like [`Transaction::take`]. If `refreshes`, the stale materialized views are refreshed in it.
+    fn take_to_commit(&self, refreshes: bool) -> Result<ndlake_core::Transaction> {
+        if refreshes { ndlake_datafusion::refresh_in(self.take()?) } else { self.take() }
     }
 }
 
@@ -398,18 +406,20 @@ impl Transaction {
         released(py, || Ok(self.take()?.stage()?.to_bytes()))
     }
 
-    fn commit(&self, py: Python<'_>, message: &str) -> PyResult<String> {
-        crate::call::committing_json(py, &self.lake, || self.take()?.commit(message))
+    fn commit(&self, py: Python<'_>, message: &str, refreshes: bool) -> PyResult<String> {
+        crate::call::committing_json(py, &self.lake, || self.take_to_commit(refreshes)?.commit(message))
     }
 
     /// Commits, and returns the version as JSON. After a conflict with another writer it returns `None`, and the
     /// transaction is empty again and begins from the new head.
-    fn commit_or_begin_again(&self, py: Python<'_>, message: &str) -> PyResult<Option<String>> {
-        crate::call::committing(py, &self.lake, || match self.take()?.commit_or_begin_again(message)? {
-            Turn::Committed(version) => Ok(Some(serde_json::json!(version).to_string())),
-            Turn::Lost(next) => {
-                *self.lock()? = Some(*next);
-                Ok(None)
+    fn commit_or_begin_again(&self, py: Python<'_>, message: &str, refreshes: bool) -> PyResult<Option<String>> {
+        crate::call::committing(py, &self.lake, || {
+            match self.take_to_commit(refreshes)?.commit_or_begin_again(message)? {
+                Turn::Committed(version) => Ok(Some(serde_json::json!(version).to_string())),
+                Turn::Lost(next) => {
+                    *self.lock()? = Some(*next);
+                    Ok(None)
+                }
             }
         })
     }

@@ -294,6 +294,17 @@ def test_each_statement_that_writes_is_one_version(sql, lake, s3):
     assert not list(lake.keys()) and len(lake.log()) == 6 and not leftovers(s3)
 
 
+def test_a_materialized_view_is_a_table_that_only_a_refresh_writes(sql, lake):
+    weather(lake)
+    lake.sql('CREATE MATERIALIZED VIEW "peak/u" AS SELECT time, max(u) FROM era GROUP BY time')
+    sql("INSERT INTO nd.era.u VALUES (1, 0, 99)")
+    lake.refresh()
+    lake.refresh_views()
+    assert rows(sql("SELECT time, u FROM nd.peak")) == rows(sql("SELECT time, max(u) FROM nd.era GROUP BY time"))
+    with pytest.raises(Exception, match="materialized view"):
+        sql("INSERT INTO nd.peak.u VALUES (1, 0)")
+
+
 def test_a_table_keeps_its_packing_and_a_blank_one_takes_its_chunks_from_its_first_rows(sql, lake):
     weather(lake)
     with lake.commit() as tx:

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use ndlake_core::{Layout, Result, Snapshot, Tensor, TensorUsage};
-use serde_json::json;
+use ndlake_dataset::{MaterializedView, materialized_views};
+use serde_json::{Value, json};
 
 use crate::args::When;
 use crate::context::Context;
@@ -41,11 +42,36 @@ fn ratio(stored: u64, logical: u64) -> String {
     format!("{} for {} of cells ({:.1}%)", size(stored), size(logical), 100.0 * stored as f64 / logical.max(1) as f64)
 }
 
-fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
+/// The materialized views that have the tensor `name`, or tensors in the group `name`.
+fn views_within(snapshot: &Snapshot, name: &str) -> Result<Vec<MaterializedView>> {
+    if !snapshot.lake().features()?.has_views() {
+        return Ok(Vec::new());
+    }
+    let mut views = materialized_views(snapshot)?;
+    views.retain(|view| view.variables.iter().any(|variable| ndlake_core::is_within(variable, name)));
+    Ok(views)
+}
+
+fn view_reports(views: &[MaterializedView]) -> Value {
+    let report = |view: &MaterializedView| json!({"name": view.name, "sql": view.statement(), "stale": view.is_stale, "source_version": view.source_version()});
+    views.iter().map(report).collect()
+}
+
+fn view_rows(views: &[MaterializedView]) -> Vec<(&'static str, String)> {
+    let row = |view: &MaterializedView| {
+        let state = if view.is_stale { "stale" } else { "up to date" };
+        ("view", format!("{}, {state}, from version {}", view.name, view.source_version()))
+    };
+    views.iter().map(row).collect()
+}
+
+fn describe_tensor(context: &Context, snapshot: &Snapshot, tensor: &Tensor) -> Result<()> {
     let spec = tensor.spec();
     let usage = tensor.usage()?;
     let mut report = json!(tensor);
     report["usage"] = json!(usage);
+    let views = if spec.derived.is_some() { views_within(snapshot, tensor.name())? } else { Vec::new() };
+    report["views"] = view_reports(&views);
 
     let grid = match &spec.layout {
         Layout::Csf(order) => format!("axis order {order:?}"),
@@ -64,7 +90,7 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
         } else {
             json!(ndlake_core::without_notes(&spec.attributes)).to_string()
         };
-        table(vec![
+        let mut lines = vec![
             ("tensor", format!("{} at version {}", tensor.name(), tensor.version())),
             ("dtype", spec.dtype.to_string()),
             ("shape", format!("{:?}", spec.shape)),
@@ -78,7 +104,10 @@ fn describe_tensor(context: &Context, tensor: &Tensor) -> Result<()> {
             ("size", ratio(usage.stored_bytes, usage.logical_bytes)),
             ("chains", format!("at most {}, {:.1} on average", count(usage.max_chain, "delta"), usage.mean_chain)),
             ("attributes", attributes),
-        ])
+        ];
+        lines.extend(view_rows(&views));
+        lines.extend(views.iter().map(|view| ("query", view.statement())));
+        table(lines)
     })
 }
 
@@ -90,10 +119,11 @@ fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: 
     let dims = Vec::from_iter(BTreeSet::from_iter(dims));
     let version = snapshot.version().number;
     let attributes = json!(ndlake_core::without_notes(&snapshot.group_attributes(group)?));
+    let views = views_within(snapshot, group)?;
 
     let report = json!({
         "group": group, "version": version, "dims": dims, "tensors": tensors, "attributes": attributes,
-        "stored_bytes": stored, "logical_bytes": logical,
+        "stored_bytes": stored, "logical_bytes": logical, "views": view_reports(&views),
     });
     context.report(&report, || {
         let mut rows = vec![
@@ -105,6 +135,7 @@ fn describe_group(context: &Context, snapshot: &Snapshot, group: &str, tensors: 
         for tensor in tensors {
             rows.push(("tensor", format!("{} {} {:?}", tensor.name(), tensor.dtype(), tensor.shape())));
         }
+        rows.extend(view_rows(&views));
         table(rows)
     })
 }
@@ -121,6 +152,7 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
     let max_chain = tensors.iter().map(|tensor| tensor.max_chain).max().unwrap_or(0);
     let advice = usage.advice(&tensors);
     let features = lake.features()?;
+    let views = views_within(snapshot, "")?;
 
     let report = json!({
         "features": features,
@@ -135,12 +167,13 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
         "max_chain": max_chain,
         "usage": usage,
         "advice": advice,
+        "views": view_reports(&views),
     });
     context.report(&report, || {
         let history = format!("{}, {expired} expired; {}", count(versions.all, "version"), count(refs.len(), "ref"));
         let data_files = count(usage.data_files, "file");
         let used_features = if features.used.is_empty() { "none".to_owned() } else { features.used.join(", ") };
-        table(vec![
+        let mut rows = vec![
             ("lake", lake.location().to_owned()),
             ("history", history),
             ("data", format!("{} in {data_files}, {} of them small", size(usage.data_bytes), usage.fragments)),
@@ -152,7 +185,9 @@ fn describe_lake(context: &Context, snapshot: &Snapshot) -> Result<()> {
             ("upgrade adds", features.available.join(", ")),
             ("Delta features", features.delta.join(", ")),
             ("compaction", advice.map_or("not needed".to_owned(), |reason| format!("would pay: {reason}"))),
-        ])
+        ];
+        rows.extend(view_rows(&views));
+        table(rows)
     })
 }
 
@@ -161,7 +196,7 @@ impl Args {
         let snapshot = self.when.open(context, &self.lake)?;
         let Some(name) = &self.name else { return describe_lake(context, &snapshot) };
         let tensor_error = match snapshot.tensor(name) {
-            Ok(tensor) => return describe_tensor(context, &tensor),
+            Ok(tensor) => return describe_tensor(context, &snapshot, &tensor),
             Err(error) => error,
         };
 

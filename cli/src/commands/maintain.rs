@@ -7,11 +7,12 @@ use serde_json::json;
 
 use super::{clean_up, compact};
 use crate::context::Context;
-use crate::print::{safe, table};
+use crate::print::{count, safe, table};
 use crate::units::{age, parse_age};
 
 #[derive(clap::Args)]
-#[command(after_help = "It expires nothing unless the lake has a retention; see ndlake retention.
+#[command(after_help = "It refreshes the materialized views of main.
+It expires nothing unless the lake has a retention; see ndlake retention.
 
 Examples:
   ndlake maintain ./lake
@@ -34,17 +35,22 @@ impl Maintain {
         options.grace = self.grace;
         options.dry_run = self.dry_run;
 
-        let report = context.progress("maintaining", None, || lake.maintain(&options))?;
+        let done = context.progress("maintaining", None, || ndlake_datafusion::maintain(lake, "main", &options))?;
+        let report = &done.files;
         if report.compacted.incomplete {
             context.warn("note", compact::INCOMPLETE);
         }
-        context.report(&report, || {
+        context.report(&done, || {
             let mut lines = vec![clean_up::describe_expiry(None, &report.expired, self.dry_run)];
             if !report.expired_in.is_empty() {
                 lines.retain(|_| !report.expired.is_empty());
             }
             for (name, versions) in &report.expired_in {
                 lines.push(clean_up::describe_expiry(Some(name), versions, self.dry_run));
+            }
+            if !done.refreshed.is_empty() {
+                let verb = if self.dry_run { "would refresh" } else { "refreshed" };
+                lines.insert(0, format!("{verb} {}", count(done.refreshed.len(), "view")));
             }
             lines.push(compact::describe(&report.compacted, self.dry_run));
             lines.push(clean_up::describe_vacuum(&report.vacuumed, self.dry_run));

@@ -6,6 +6,7 @@ mod compact;
 mod copy;
 mod decode;
 mod demo;
+mod derived;
 mod diff;
 mod drop;
 mod export;
@@ -49,6 +50,10 @@ pub enum Command {
     Export(export::Args),
     /// Run a SQL query, or open a SQL prompt
     Sql(sql::Args),
+    /// Bring materialized views up to date
+    Refresh(derived::Refresh),
+    /// Keep overviews of a tensor or a group at halved resolutions
+    Pyramid(derived::Pyramid),
     /// List the tensors
     Ls(ls::Args),
     /// Describe a lake, a group or a tensor, and say whether compaction would pay
@@ -81,7 +86,7 @@ pub enum Command {
     Revert(replay::Args),
     /// Bring the changes of one version to a branch
     CherryPick(replay::Args),
-    /// Do whatever is due: expire by the lake's retention, compact and vacuum
+    /// Do whatever is due: refresh views, expire by the lake's retention, compact and vacuum
     Maintain(maintain::Maintain),
     /// Set or list the rules by which maintain expires old versions
     Retention(maintain::Rules),
@@ -118,6 +123,8 @@ impl Command {
             Command::Slice(args) => args.run(context),
             Command::Export(args) => args.run(context),
             Command::Sql(args) => args.run(context),
+            Command::Refresh(args) => args.run(context),
+            Command::Pyramid(args) => args.run(context),
             Command::Ls(args) => args.run(context),
             Command::Info(args) => args.run(context),
             Command::Log(args) => args.run(context),

@@ -3,15 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
-use ndlake_core::{Result, fail};
+use ndlake_core::{At, Lake, Result, Transaction, fail};
 use ndlake_datafusion::datafusion::common::ScalarValue;
 use ndlake_datafusion::datafusion::common::utils::SingleRowListArrayBuilder;
-use ndlake_datafusion::{Parameters, Session};
+use ndlake_datafusion::{Parameters, Session, SharedTransaction};
 use serde_json::Value;
 
 use crate::args::When;
 use crate::context::Context;
 use crate::results::Format;
+
+/// How many characters of a statement become the message of its version.
+const MESSAGE_LENGTH: usize = 200;
 
 #[derive(clap::Args)]
 #[command(after_help = r#"Examples:
@@ -30,12 +33,15 @@ pub struct Args {
     /// Save the result to this file instead of printing it
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Let the query use a Parquet, Arrow or CSV file or a Delta table as the table NAME; can be repeated
+    /// Let the query use a Parquet, Arrow, CSV or GeoJSON file or a Delta table as the table NAME; can be repeated
     #[arg(long = "table", value_name = "NAME=FILE", value_parser = parse_pair)]
     tables: Vec<(String, String)>,
     /// Give the parameter $NAME a value, read as JSON if it is valid JSON and otherwise as text; can be repeated
     #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parse_pair)]
     parameters: Vec<(String, String)>,
+    /// If the statement changes the lake, refresh the stale materialized views in the same version
+    #[arg(long, requires = "query", conflicts_with = "as_of")]
+    refresh: bool,
     #[command(flatten)]
     when: When,
 }
@@ -82,7 +88,9 @@ impl Args {
             fail!(Invalid, "--output and --param go with a query");
         }
 
+        let transaction = lake.filter(|_| self.refresh).map(|lake| self.begin(lake)).transpose()?;
         let session = std::sync::Arc::new(match lake {
+            _ if let Some(transaction) = &transaction => Session::in_transaction(transaction)?,
             Some(lake) => Session::for_query(lake, self.when.at()?, query.map_or("", String::as_str))?,
             None if self.when.is_given() => fail!(Invalid, "--version and --as-of need a lake"),
             None => Session::without_lake(&context.options())?,
@@ -95,7 +103,22 @@ impl Args {
             return super::prompt::run(context, lake, &session, format);
         }
         let query = query.unwrap_or(&self.lake);
-        super::query::execute_with(&session, query, self.parameter_values(), format, self.output.as_deref())
+        super::query::execute_with(&session, query, self.parameter_values(), format, self.output.as_deref())?;
+
+        if let Some(tx) = transaction.and_then(|shared| shared.take()).filter(Transaction::has_changes) {
+            let message = String::from_iter(query.trim().chars().take(MESSAGE_LENGTH));
+            context.progress("refreshing", None, || ndlake_datafusion::refresh_in(tx)?.commit(&message))?;
+        }
+        Ok(())
+    }
+
+    /// The transaction in which `--refresh` runs the statement.
+    fn begin(&self, lake: &Lake) -> Result<SharedTransaction> {
+        match self.when.at()? {
+            At::Head => lake.begin().map(SharedTransaction::new),
+            At::Name(branch) => lake.begin_on(&branch).map(SharedTransaction::new),
+            version => fail!(Invalid, "--refresh needs a branch, and version {version} is read-only"),
+        }
     }
 
     /// The format that `--format` gives, or else the output's name, or else `--json`.

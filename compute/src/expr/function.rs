@@ -1,7 +1,10 @@
 //! The functions that an expression can call.
 
+use std::sync::Arc;
+
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use ndlake_core::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::wire;
@@ -97,4 +100,33 @@ pub enum Function {
     Atan2,
     /// The value of this array at the index that an Int64 gives.
     Pick(#[serde(with = "wire::array")] ArrayRef),
+    /// A caller's function, which takes arguments of any types and may give a value for NULL. It cannot be sent to another
+    /// process.
+    #[serde(skip)]
+    Custom(Custom),
+}
+
+/// A function of the caller's that works on many rows at once. The value of a row must depend on that row alone.
+pub trait BlockFunction: Send + Sync {
+    /// The type of the result for arguments of these types.
+    fn result_type(&self, arguments: &[DataType]) -> Result<DataType>;
+
+    /// A value for each row of `arguments`, which have one length and are not empty.
+    fn call(&self, arguments: &[ArrayRef]) -> Result<ArrayRef>;
+}
+
+/// A handle on a [`BlockFunction`]. It equals only its own clones.
+#[derive(Clone)]
+pub struct Custom(pub Arc<dyn BlockFunction>);
+
+impl PartialEq for Custom {
+    fn eq(&self, other: &Custom) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl std::fmt::Debug for Custom {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Custom")
+    }
 }

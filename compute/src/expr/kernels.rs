@@ -209,6 +209,13 @@ impl Function {
             (Function::Power, [x, y]) => power(x, y, len)?,
             (Function::Atan2, [x, y]) => of_two_doubles([x.expanded(len)?, y.expanded(len)?], f64::atan2)?,
             (Function::Pick(values), [x]) => arrow::compute::take(values, &x.values, None).map_err(Error::invalid)?,
+            (Function::Custom(function), _) if len == 0 => {
+                let types = Vec::from_iter(operands.iter().map(|operand| operand.values.data_type().clone()));
+                arrow::array::new_empty_array(&function.0.result_type(&types)?)
+            }
+            (Function::Custom(function), _) => {
+                function.0.call(&operands.iter().map(|operand| operand.expanded(len)).collect::<Result<Vec<_>>>()?)?
+            }
             _ => fail!(Invalid, "{self:?} cannot take {} arguments", operands.len()),
         })
     }

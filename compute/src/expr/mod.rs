@@ -7,5 +7,5 @@ mod prune;
 mod tree;
 
 pub(crate) use evaluate::Batch;
-pub use function::{Comparison, Function, Math};
+pub use function::{BlockFunction, Comparison, Custom, Function, Math};
 pub use tree::Expr;

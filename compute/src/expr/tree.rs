@@ -77,7 +77,7 @@ impl Expr {
         let Expr::Call(function, arguments) = self else { return false };
         let is_partial = match function {
             Cast(to) => !to.is_floating(),
-            other => matches!(other, Add | Subtract | Multiply | Divide | Remainder | Negate),
+            other => matches!(other, Add | Subtract | Multiply | Divide | Remainder | Negate | Function::Custom(_)),
         };
         is_partial || arguments.iter().any(Expr::can_fail)
     }
@@ -104,6 +104,22 @@ impl Expr {
     /// The same expression for a table that has `count` more columns in front.
     pub fn moved(&self, count: usize) -> Expr {
         self.substituted(&|column| Expr::Column(column + count))
+    }
+
+    /// Whether the expression gives what `old` gave, wherever that one did not fail.
+    pub(crate) fn extends(&self, old: &Expr) -> bool {
+        let (Expr::Call(function, arguments), Expr::Call(old_function, old_arguments)) = (self, old) else {
+            return self == old;
+        };
+        let has_its_function = match (function, old_function) {
+            (Function::Pick(own), Function::Pick(other)) => {
+                own.len() >= other.len() && *own.slice(0, other.len()) == **other
+            }
+            _ => function == old_function,
+        };
+        has_its_function
+            && arguments.len() == old_arguments.len()
+            && arguments.iter().zip(old_arguments).all(|(own, other)| own.extends(other))
     }
 
     /// Splits a condition at its ANDs.

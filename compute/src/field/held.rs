@@ -11,7 +11,7 @@ use crate::arrays::{selected, taken};
 use crate::context::Context;
 use crate::wire;
 
-/// The cells of one region of a field, in C order. It may be read only inside that region.
+/// The cells of one region of a field, in C order. Other cells are read from its source.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Held {
     name: String,
@@ -19,11 +19,18 @@ pub(crate) struct Held {
     region: Region,
     #[serde(with = "wire::array")]
     cells: ArrayRef,
+    source: Option<Field>,
 }
 
 impl Held {
     pub fn whole(name: &str, shape: &[u64], cells: ArrayRef) -> Field {
-        Field::new(Held { name: name.to_owned(), region: Region::whole(shape), shape: shape.to_vec(), cells })
+        Field::new(Held {
+            name: name.to_owned(),
+            region: Region::whole(shape),
+            shape: shape.to_vec(),
+            cells,
+            source: None,
+        })
     }
 
     /// Reads a region of a prepared field into memory. A field that is already in memory is returned as it is.
@@ -32,7 +39,13 @@ impl Held {
             return Ok(field.clone());
         }
         let cells = field.read(&Selection::of_region(&region))?;
-        Ok(Field::new(Held { name: field.name(), shape: field.shape().to_vec(), region, cells }))
+        Ok(Field::new(Held {
+            name: field.name(),
+            shape: field.shape().to_vec(),
+            region,
+            cells,
+            source: Some(field.clone()),
+        }))
     }
 }
 
@@ -58,7 +71,10 @@ impl Operator for Held {
     }
 
     fn read(&self, selection: &Selection) -> Result<ArrayRef> {
-        selected(&self.cells, &self.region, selection)
+        match &self.source {
+            Some(source) if selection.within(&self.region).volume() < selection.volume() => source.read(selection),
+            _ => selected(&self.cells, &self.region, selection),
+        }
     }
 
     fn read_at(&self, points: &Points) -> Result<ArrayRef> {

@@ -13,8 +13,11 @@ use ndlake_core::{Error, Region, Result, Selection};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use super::points::Points;
+use super::uses::Uses;
 use crate::arrays::selected;
+use crate::boxes::Ranges;
 use crate::context::{Context, UNIT_CELLS};
+use crate::expr::Expr;
 
 /// Writes any operator to bytes, together with the name of its type.
 pub(crate) trait Encode: std::any::Any {
@@ -50,6 +53,22 @@ pub(crate) trait Operator: Encode + Send + Sync {
     /// The selected cells in C order. The indices of each axis of `selection` must ascend.
     fn read(&self, selection: &Selection) -> Result<ArrayRef>;
 
+    /// How the cells follow from those of other fields; `None` if any cell may depend on any, or there are no inputs.
+    fn reach(&self) -> Option<Reach> {
+        None
+    }
+
+    /// The fields that it reads.
+    fn inputs(&self) -> Vec<Field> {
+        self.reach().into_iter().flat_map(|reach| reach.inputs).map(|input| input.field).collect()
+    }
+
+    /// A field with the same cells at the `wanted` steps of each axis, which prepares no more than those need. Its other
+    /// cells are arbitrary. `None` if it would be no cheaper.
+    fn narrowed(&self, _wanted: &[Ranges]) -> Option<Field> {
+        None
+    }
+
     /// The cells at some points, from one read for each chunk that has any.
     fn read_at(&self, points: &Points) -> Result<ArrayRef> {
         let chunks = self.chunks();
@@ -74,6 +93,63 @@ pub(crate) trait Operator: Encode + Send + Sync {
     }
 }
 
+/// A field that an operator reads, and for each of its axes the steps that a cell of the result uses.
+pub(crate) struct Input {
+    pub field: Field,
+    pub axes: Vec<Uses>,
+}
+
+impl Input {
+    /// The steps that the `wanted` steps of the result use.
+    pub fn needed(&self, wanted: &[Ranges]) -> Vec<Ranges> {
+        let needed = |(uses, &len): (&Uses, &u64)| uses.needed(uses.axis().map_or(&[], |axis| &wanted[axis]), len);
+        self.axes.iter().zip(self.field.shape()).map(needed).collect()
+    }
+
+    /// The field, narrowed to those steps.
+    pub fn narrowed(&self, wanted: &[Ranges]) -> Field {
+        narrowed(&self.field, &self.needed(wanted))
+    }
+}
+
+/// See [`Operator::narrowed`].
+pub(crate) fn narrowed(field: &Field, wanted: &[Ranges]) -> Field {
+    field.narrowed(wanted).unwrap_or_else(|| field.clone())
+}
+
+/// All that the cells of an operator depend on. Two operators of one kind give equal cells if their reaches are alike, and
+/// the cells that they use of each input are equal.
+pub(crate) struct Reach {
+    /// Whatever else decides the result, as bytes.
+    settings: Option<Vec<u8>>,
+    /// The expression that is evaluated, in which column `n` is the `n`-th that it reads.
+    pub formula: Option<Expr>,
+    pub inputs: Vec<Input>,
+    /// Whether neighbouring boxes of the result use some of the same cells.
+    pub has_halo: bool,
+}
+
+impl Reach {
+    pub fn new(settings: &impl Serialize, inputs: Vec<Input>) -> Reach {
+        Reach { settings: postcard::to_stdvec(settings).ok(), formula: None, inputs, has_halo: false }
+    }
+
+    pub fn with_halo(self, has_halo: bool) -> Reach {
+        Reach { has_halo, ..self }
+    }
+
+    pub fn is_like(&self, old: &Reach) -> bool {
+        let has_its_formula = match (&self.formula, &old.formula) {
+            (Some(own), Some(other)) => own.extends(other),
+            (own, other) => own == other,
+        };
+        has_its_formula
+            && self.settings.is_some()
+            && self.settings == old.settings
+            && self.inputs.len() == old.inputs.len()
+    }
+}
+
 /// The number of a cell of `region` in C order.
 pub(super) fn offset_in(region: &Region, point: &[u64]) -> u64 {
     (0..point.len()).fold(0, |offset, axis| offset * region.extent[axis] + point[axis] - region.origin[axis])
@@ -94,6 +170,11 @@ pub(crate) struct Field(Arc<dyn Operator>);
 impl Field {
     pub fn new(operator: impl Operator) -> Field {
         Field(Arc::new(operator))
+    }
+
+    /// Whether both have the same type of operator.
+    pub fn is_of_kind(&self, other: &Field) -> bool {
+        (&*self.0 as &dyn std::any::Any).type_id() == (&*other.0 as &dyn std::any::Any).type_id()
     }
 
     /// The operator, if it is of this type.

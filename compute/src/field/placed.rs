@@ -12,10 +12,11 @@ use ndlake_core::{Axis, Result, Run, Selection};
 use serde::{Deserialize, Serialize};
 
 use super::along::Along;
-use super::operator::{Field, Operator};
+use super::operator::{Field, Input, Operator, Reach};
 use super::points::Points;
+use super::uses::Uses;
 use crate::arrays::{lanes_of, picked, strided, taken};
-use crate::boxes::{axis_of, steps_of};
+use crate::boxes::{Ranges, axis_of, steps_of};
 use crate::context::Context;
 
 /// A field among the axes of a grid. The field is repeated along the grid axes that none of its own axes follows.
@@ -39,6 +40,11 @@ impl Placed {
 
     pub fn prepared(&self, context: &Context) -> Result<Placed> {
         Ok(Placed { field: self.field.prepared(context)?, axes: self.axes.clone() })
+    }
+
+    /// The field as an input of the grid's cells.
+    pub fn input(&self) -> Input {
+        Input { field: self.field.clone(), axes: self.axes.iter().map(Uses::of).collect() }
     }
 
     /// For each axis of a grid, how many steps share a chunk of the field; `None` where the field is repeated.
@@ -178,5 +184,14 @@ impl Operator for Arranged {
 
     fn read(&self, selection: &Selection) -> Result<ArrayRef> {
         self.cells.read(selection)
+    }
+
+    fn reach(&self) -> Option<Reach> {
+        Some(Reach::new(&(), vec![self.cells.input()]))
+    }
+
+    fn narrowed(&self, wanted: &[Ranges]) -> Option<Field> {
+        let cells = Placed { field: self.cells.input().narrowed(wanted), axes: self.cells.axes.clone() };
+        Some(Arranged::field(cells, &self.shape))
     }
 }

@@ -172,6 +172,10 @@ impl Operator for SetCells {
         });
         taken(&self.0.decode(cells.values().to_vec())?, places)
     }
+
+    fn inputs(&self) -> Vec<Field> {
+        vec![Field::new(self.0.clone())]
+    }
 }
 
 impl Operator for Stored {

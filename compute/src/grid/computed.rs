@@ -14,9 +14,10 @@ use super::column::Column;
 use super::pipeline::Pipeline;
 use super::table::Grid;
 use crate::arrays::joined;
+use crate::boxes::Ranges;
 use crate::context::Context;
 use crate::expr::Expr;
-use crate::field::{Along, Arranged, Field, Operator, Placed};
+use crate::field::{Along, Arranged, Excerpt, Field, Operator, Placed, Reach};
 use crate::wire;
 
 /// The value of an expression in each cell of a grid. It may be read only inside the grid's box.
@@ -41,9 +42,21 @@ impl Computed {
         {
             return Ok(Arranged::field(placed, shape));
         }
-        let computed =
-            Computed { data_type: grid.type_of(expr)?, grid: grid.clone(), expr: expr.clone(), pipeline: None };
-        Ok(Arranged::field(Placed { field: Field::new(computed), axes: outer }, shape))
+        Ok(Arranged::field(Placed { field: Computed::whole(grid, expr)?, axes: outer }, shape))
+    }
+
+    /// The values of `expr` as a field of the grid's own shape.
+    pub fn whole(grid: &Grid, expr: &Expr) -> Result<Field> {
+        Ok(Field::new(Computed {
+            data_type: grid.type_of(expr)?,
+            grid: grid.clone(),
+            expr: expr.clone(),
+            pipeline: None,
+        }))
+    }
+
+    fn used(&self) -> Vec<usize> {
+        Vec::from_iter(self.expr.columns())
     }
 }
 
@@ -61,7 +74,7 @@ impl Operator for Computed {
     }
 
     fn chunks(&self) -> Vec<u64> {
-        self.grid.chunks(&Vec::from_iter(self.expr.columns()))
+        self.grid.chunks(&self.used())
     }
 
     fn prepared(&self, context: &Context) -> Result<Field> {
@@ -79,5 +92,28 @@ impl Operator for Computed {
             })?;
         }
         joined(&parts, &self.data_type)
+    }
+
+    fn reach(&self) -> Option<Reach> {
+        // The same columns may have other numbers at another version, if the group has gained a variable.
+        let used = self.used();
+        let formula = self.expr.substituted(&|column| Expr::Column(used.partition_point(|&earlier| earlier < column)));
+        let inputs = used.iter().map(|&column| self.grid.inputs_of(column)).collect::<Option<Vec<_>>>()?;
+        let mut reach =
+            Reach::new(&Vec::from_iter(inputs.iter().map(Vec::len)), inputs.into_iter().flatten().collect());
+        reach.formula = Some(formula);
+        Some(reach)
+    }
+
+    fn inputs(&self) -> Vec<Field> {
+        self.grid.fields(&self.used())
+    }
+
+    fn narrowed(&self, wanted: &[Ranges]) -> Option<Field> {
+        let grid = self.grid.narrowed(wanted, &self.used());
+        if grid.boxes.list.is_empty() {
+            return Some(Excerpt::blank(self));
+        }
+        Some(Field::new(Computed { grid, pipeline: None, ..self.clone() }))
     }
 }

@@ -10,13 +10,25 @@ use ndlake_core::{Region, Result, Selection};
 
 use super::column::Column;
 use super::table::Grid;
+use crate::boxes::{Boxes, ranges_in};
 use crate::context::{Context, budget};
 use crate::expr::Expr;
-use crate::field::{Along, Field, Held, SetCells, Stored};
+use crate::field::{Along, Field, Held, Placed, SetCells, Stored, Uses};
 
 /// The tensor that a column reads directly, if there is one.
 fn stored_of(column: &Column) -> Option<Stored> {
     if let Column::Cells(placed) = column { placed.field.downcast::<Stored>().cloned() } else { None }
+}
+
+/// The box around the cells of a field that some boxes of the grid use.
+fn looked_up(placed: &Placed, boxes: &Boxes) -> Region {
+    let span = |(along, &len): (&Along, &u64)| {
+        let outer = along.axis().map(|axis| ranges_in(&boxes.steps(axis))).unwrap_or_default();
+        let steps = Uses::of(along).needed(&outer, len);
+        steps.first().zip(steps.last()).map_or((0, 0), |(first, last)| (first.start, last.end - first.start))
+    };
+    let (origin, extent) = placed.axes.iter().zip(placed.field.shape()).map(span).unzip();
+    Region { origin, extent }
 }
 
 impl Grid {
@@ -94,11 +106,16 @@ impl Grid {
             // expanded in memory.
             let is_looked_up = !self.listing.is_every() && placed.field.downcast::<SetCells>().is_none();
 
+            if !is_repeated && !is_looked_up {
+                continue;
+            }
+
             let region = match placed.field_selection(&Selection::of_region(&bounds)) {
                 Some(selection) => selection.bounds(),
+                None if !is_looked_up => looked_up(placed, &self.boxes),
                 None => Region::whole(placed.field.shape()),
             };
-            if (is_repeated || is_looked_up)
+            if region.volume() > 0
                 && region.volume().saturating_mul(placed.field.cell_bytes().max(8)) <= budget(&self.lake) / 16
             {
                 placed.field = Held::read_from(&placed.field, region)?;

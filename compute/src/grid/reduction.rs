@@ -1,6 +1,6 @@
 //! Aggregates that are grouped by functions of single axes, such as the month of `time`.
 //!
-//! The groups then form a grid of their own, with an axis for each key, and each aggregate is a field on that grid. If
+//! The groups then form a grid of their own, with an axis for each key. If
 //! the totals of all groups do not fit in memory, the groups are cut into slabs, and each slab gets its own pass over
 //! the cells.
 //!
@@ -12,9 +12,8 @@ use std::iter::once;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
-use arrow::datatypes::DataType;
 use ndlake_array::volume;
-use ndlake_core::{Region, Result, Selection, fail, slabs};
+use ndlake_core::{Region, Result, slabs};
 use serde::{Deserialize, Serialize};
 
 use super::call::Call;
@@ -25,34 +24,34 @@ use super::table::Grid;
 use crate::arrays::joined;
 use crate::boxes::{Condition, ranges_of, steps_of};
 use crate::context::{Context, budget, new_id, threads};
-use crate::field::{Along, Field, Held, Operator, plain_chunks};
+use crate::field::Along;
 use crate::reduce::{Aggregate, Reducer};
-use crate::wire;
 
 /// Some aggregates over the rows of a grid, for each combination of the groups of some keys.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Reduction {
     /// Names the results in a [`Context`], so that all calls are computed together and once.
-    id: u64,
-    grid: Grid,
+    pub(super) id: u64,
+    pub(super) grid: Grid,
     /// The keys, in the order of their axes.
     pub keys: Vec<Key>,
     /// The shape of the grid of groups: the number of groups of each key.
     pub shape: Vec<u64>,
-    calls: Vec<Call>,
+    pub(super) calls: Vec<Call>,
 }
 
 impl Reduction {
     /// Returns `None` if the results, or the values of one group, would not fit the memory budget, or if there are far
-    /// more groups than rows.
-    pub fn new(grid: Grid, keys: Vec<Key>, calls: &[Call]) -> Option<Reduction> {
+    /// more groups than rows. With `may_be_large`, the results need not fit.
+    pub fn new(grid: Grid, keys: Vec<Key>, calls: &[Call], may_be_large: bool) -> Option<Reduction> {
         let shape = Vec::from_iter(keys.iter().map(|key| key.count));
         let calls = calls.iter().map(|call| call.unwidened(&grid)).collect();
         let reduction = Reduction { id: new_id(), grid, keys, shape, calls };
 
         let most = budget(&reduction.grid.lake) * 3 / 8;
         let is_mostly_empty = volume(&reduction.shape) / 4 > reduction.grid.rows().max(1 << 14);
-        let fits = reduction.result_bytes() <= most && reduction.group_bytes(&reduction.reducers().ok()?) <= most;
+        let fits = (may_be_large || reduction.result_bytes() <= most)
+            && reduction.group_bytes(&reduction.reducers().ok()?) <= most;
         (fits && !is_mostly_empty).then_some(reduction)
     }
 
@@ -61,7 +60,12 @@ impl Reduction {
         self.calls.iter().map(|call| call.reducer(&self.grid)).collect()
     }
 
-    fn result_bytes(&self) -> u64 {
+    /// Its id, and the memory that its results take.
+    pub fn held(&self) -> (u64, u64) {
+        (self.id, self.result_bytes())
+    }
+
+    pub(super) fn result_bytes(&self) -> u64 {
         volume(&self.shape).saturating_mul(8 * self.calls.len() as u64)
     }
 
@@ -192,45 +196,5 @@ impl Reduction {
             joined(&Vec::from_iter(passes.iter().map(|pass| pass[index].clone())), first[index].data_type())
         };
         (0..first.len()).map(join_passes).collect()
-    }
-}
-
-/// The results of one call of a reduction, as a field on the grid of groups.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Reduced {
-    pub reduction: Arc<Reduction>,
-    /// The index of the call in the reduction.
-    pub call: usize,
-    #[serde(with = "wire::data_type")]
-    pub data_type: DataType,
-}
-
-impl Operator for Reduced {
-    fn name(&self) -> String {
-        format!("aggregate of {}", self.reduction.grid.description())
-    }
-
-    fn shape(&self) -> &[u64] {
-        &self.reduction.shape
-    }
-
-    fn data_type(&self) -> DataType {
-        self.data_type.clone()
-    }
-
-    fn chunks(&self) -> Vec<u64> {
-        plain_chunks(self.shape())
-    }
-
-    fn prepared(&self, context: &Context) -> Result<Field> {
-        let results = context.once(self.reduction.id, || {
-            context.hold(self.reduction.result_bytes(), "the result of an aggregate")?;
-            self.reduction.compute(context, |totals| Ok(vec![totals.take_results(totals.groups())?]))
-        })?;
-        Ok(Held::whole(&self.name(), self.shape(), results[self.call].clone()))
-    }
-
-    fn read(&self, _: &Selection) -> Result<ArrayRef> {
-        fail!(Invalid, "an aggregate is read before it is prepared")
     }
 }

@@ -227,4 +227,8 @@ impl Operator for Contraction {
             _ => self.compute::<Int64Type>(region, [1, 0], multiply_integers),
         })
     }
+
+    fn inputs(&self) -> Vec<Field> {
+        self.sides.iter().map(|side| side.field.clone()).collect()
+    }
 }

@@ -17,8 +17,9 @@ use serde::{Deserialize, Serialize};
 
 use super::halo::chunks_with_halo;
 use crate::arrays::{joined, owned, selected};
+use crate::boxes::Ranges;
 use crate::context::{Context, PIECE_CELLS};
-use crate::field::{Field, Operator, by_boxes};
+use crate::field::{Field, Input, Operator, Reach, Uses, by_boxes};
 use crate::reduce::{Aggregate, Reducer, Sliding};
 use crate::wire;
 
@@ -179,6 +180,17 @@ impl Frames {
         }
         joined(&results, &self.data_type)
     }
+
+    fn used_inputs(&self) -> Vec<Input> {
+        let mut axes = Vec::from_iter((0..self.chunks.len()).map(Uses::same));
+        axes[self.axis] = match &self.frames {
+            Some(frames) => {
+                Uses::Listed { axis: self.axis, steps: frames.iter().map(|frame| vec![frame.clone()]).collect() }
+            }
+            None => Uses::Running { axis: self.axis },
+        };
+        self.inputs.iter().map(|input| Input { field: input.clone(), axes: axes.clone() }).collect()
+    }
 }
 
 impl Operator for Frames {
@@ -208,5 +220,14 @@ impl Operator for Frames {
             Some(frames) => self.listed(region, frames),
             None => self.running(region),
         })
+    }
+
+    fn reach(&self) -> Option<Reach> {
+        Some(Reach::new(&self.function, self.used_inputs()).with_halo(true))
+    }
+
+    fn narrowed(&self, wanted: &[Ranges]) -> Option<Field> {
+        let inputs = self.used_inputs().iter().map(|input| input.narrowed(wanted)).collect();
+        Some(Field::new(Frames { inputs, carries: Arc::default(), ..self.clone() }))
     }
 }

@@ -65,4 +65,8 @@ impl Operator for Lists {
         let item = arrow::datatypes::Field::new_list_field(self.input.data_type(), true);
         Ok(Arc::new(ListArray::try_new(item.into(), offsets, items, None).map_err(Error::invalid)?))
     }
+
+    fn inputs(&self) -> Vec<Field> {
+        vec![self.input.clone()]
+    }
 }

@@ -7,6 +7,7 @@ mod halo;
 mod lists;
 mod nearest;
 mod neighbours;
+mod sampled;
 mod sparse_product;
 mod windows;
 
@@ -18,5 +19,7 @@ pub(crate) use lists::Lists;
 pub use nearest::Metric;
 pub(crate) use nearest::Nearest;
 pub(crate) use neighbours::Neighbours;
+pub use sampled::Between;
+pub(crate) use sampled::Sampled;
 pub(crate) use sparse_product::SparseProduct;
 pub(crate) use windows::Windows;

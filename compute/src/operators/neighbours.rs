@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 
 use super::halo::{Edge, chunks_with_halo, padded};
 use crate::arrays::{converted, numbers, strided};
+use crate::boxes::Ranges;
 use crate::context::Context;
-use crate::field::{Field, Operator, by_boxes};
+use crate::field::{Beyond, Field, Input, Operator, Reach, SlidingWindow, Uses, by_boxes};
 
 /// A field in which each cell is a weighted sum of a box of the input's cells, or one of them moved.
 #[derive(Clone, Serialize, Deserialize)]
@@ -110,6 +111,19 @@ impl Neighbours {
         let strides = c_strides(&extent, 1);
         strided(&self.weighted(&numbers::<Float64Type>(&cells)?, &strides, weights), &strides, &region.extent)
     }
+
+    fn used_input(&self) -> Input {
+        let beyond = match self.edge {
+            Edge::Null | Edge::Zero => Beyond::Nothing,
+            Edge::Nearest => Beyond::Nearest,
+            Edge::Wrap => Beyond::Wrap,
+        };
+        let uses = |axis: usize| Uses::Sliding {
+            axis,
+            window: SlidingWindow { stride: 1, first: self.corner[axis], width: self.extent[axis], beyond },
+        };
+        Input { field: self.input.clone(), axes: (0..self.extent.len()).map(uses).collect() }
+    }
 }
 
 impl Operator for Neighbours {
@@ -135,5 +149,13 @@ impl Operator for Neighbours {
 
     fn read(&self, selection: &Selection) -> Result<ArrayRef> {
         by_boxes(self, selection, |region| self.compute(region))
+    }
+
+    fn reach(&self) -> Option<Reach> {
+        Some(Reach::new(&(self.edge, &self.extent, &self.weights), vec![self.used_input()]).with_halo(true))
+    }
+
+    fn narrowed(&self, wanted: &[Ranges]) -> Option<Field> {
+        Some(Field::new(Neighbours { input: self.used_input().narrowed(wanted), ..self.clone() }))
     }
 }

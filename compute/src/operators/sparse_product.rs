@@ -270,4 +270,8 @@ impl Operator for SparseProduct {
     fn read(&self, _: &Selection) -> Result<ArrayRef> {
         fail!(Invalid, "a sparse product is read before it is prepared")
     }
+
+    fn inputs(&self) -> Vec<Field> {
+        self.operands.clone()
+    }
 }

@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::halo::{Edge, chunks_with_halo, padded};
 use crate::arrays::{bits, filled, numbers, strided};
+use crate::boxes::Ranges;
 use crate::context::Context;
-use crate::field::{Field, Operator, by_boxes};
+use crate::field::{Beyond, Field, Input, Operator, Reach, SlidingWindow, Uses, by_boxes};
 use crate::overflow::overflow;
 use crate::reduce::Aggregate;
 
@@ -213,6 +214,16 @@ impl Windows {
             }
         })
     }
+
+    fn used_input(&self) -> Input {
+        let uses = |axis: usize| {
+            let first = -i128::from(self.before[axis]);
+            let window =
+                SlidingWindow { stride: self.steps[axis], first, width: self.widths[axis], beyond: Beyond::Nothing };
+            Uses::Sliding { axis, window }
+        };
+        Input { field: self.input.clone(), axes: (0..self.shape.len()).map(uses).collect() }
+    }
 }
 
 impl Operator for Windows {
@@ -240,5 +251,14 @@ impl Operator for Windows {
 
     fn read(&self, selection: &Selection) -> Result<ArrayRef> {
         by_boxes(self, selection, |region| self.compute(region))
+    }
+
+    fn reach(&self) -> Option<Reach> {
+        let reach = Reach::new(&(self.function, self.skips_nan, &self.widths), vec![self.used_input()]);
+        Some(reach.with_halo(self.widths.iter().zip(&self.steps).any(|(width, step)| width > step)))
+    }
+
+    fn narrowed(&self, wanted: &[Ranges]) -> Option<Field> {
+        Some(Field::new(Windows { input: self.used_input().narrowed(wanted), ..self.clone() }))
     }
 }

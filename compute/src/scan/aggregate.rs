@@ -86,7 +86,12 @@ pub(super) fn without_repeats(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Gri
 
 /// A reduction of `grid`, and a column for each key on the grid of the groups. Returns `None` if a key depends on more
 /// than one axis, or the groups are too many.
-pub(super) fn reduction(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Option<(Reduction, Vec<Column>)> {
+pub(super) fn reduction(
+    grid: &Grid,
+    keys: &[Expr],
+    calls: &[Call],
+    may_be_large: bool,
+) -> Option<(Reduction, Vec<Column>)> {
     let dependences = Vec::from_iter(keys.iter().map(|key| grid.dependence(key)));
     let mut columns = Vec::new();
     for (key, dependence) in keys.iter().zip(&dependences) {
@@ -110,7 +115,7 @@ pub(super) fn reduction(grid: &Grid, keys: &[Expr], calls: &[Call]) -> Option<(R
         }
         axes.push(key);
     }
-    Some((Reduction::new(without_repeats(grid, keys, calls), axes, calls)?, columns))
+    Some((Reduction::new(without_repeats(grid, keys, calls), axes, calls, may_be_large)?, columns))
 }
 
 /// A field with the results of each call of a reduction.
@@ -143,7 +148,7 @@ impl Scan {
             all.push(Call::new(Aggregate::Count, []));
         }
 
-        let (reduction, columns) = reduction(grid, &keys, &all)?;
+        let (reduction, columns) = reduction(grid, &keys, &all, self.allows_large_results)?;
         let mut groups = Grid::new(&grid.lake, &reduction.shape, columns);
         let rank = groups.shape.len();
         groups.columns.extend(fields_of(reduction)?.into_iter().map(|field| Column::Cells(Placed::on(field, 0..rank))));
@@ -159,7 +164,8 @@ impl Scan {
     /// It is `None` where [`Scan::aggregate`] is.
     pub fn add_partition_total(&mut self, keys: &[Expr], call: &Call) -> Option<Expr> {
         let keys = Vec::from_iter(keys.iter().map(|key| self.inner(key)));
-        let (reduction, _) = reduction(self.grid()?, &keys, &self.inner_calls(std::slice::from_ref(call)))?;
+        let (reduction, _) =
+            reduction(self.grid()?, &keys, &self.inner_calls(std::slice::from_ref(call)), self.allows_large_results)?;
         let axes = reduction.keys.iter().map(|key| key.groups.clone()).collect();
         let column = self.grids[0].push(Column::Cells(Placed { field: fields_of(reduction)?.pop()?, axes }));
         self.push(column).ok()
@@ -179,10 +185,10 @@ impl Scan {
         let label = self.inner(label);
         let axis = grid.axis_of(&label)?;
         let stride = ndlake_array::volume(&grid.shape[axis + 1..]).max(1) as i64;
-        let step = Function::Remainder.of([
-            Function::Divide.of([position, Expr::integer(stride)]),
-            Expr::integer(grid.shape[axis].max(1) as i64),
-        ]);
+        let mut step = Function::Divide.of([position, Expr::integer(stride)]);
+        if axis > 0 {
+            step = Function::Remainder.of([step, Expr::integer(grid.shape[axis].max(1) as i64)]);
+        }
         Some(match grid.as_index(&label) {
             Some((_, offset)) => Function::Add.of([step, Expr::integer(offset)]),
             None => Function::Pick(grid.labels_of(&label, axis)?).of([step]),

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
-use arrow::datatypes::{DataType, Field as ArrowField};
+use arrow::array::{ArrayRef, Float64Array, Int64Array};
+use arrow::datatypes::{DataType, Field as ArrowField, Float64Type, Int64Type};
 use ndlake_core::{Axis, Lake, Result, Run, Tensor, fail};
 
 use super::arrange::{Arrangement, Arranging, are_distinct_along};
 use super::plan::Scan;
 use super::tables::distinct_names;
+use crate::arrays::{converted, filled, numbers};
 use crate::boxes::as_range;
 use crate::context::room;
 use crate::expr::{Comparison, Expr, Function};
@@ -67,6 +68,16 @@ fn table(grid: Grid, dims: &[Dim], name: &str, last: Column) -> Scan {
     };
     let fields = names.zip(&grid.columns).map(field).collect();
     Scan::new(vec![grid], fields)
+}
+
+/// The mean of neighbouring longitudes, which may jump as from 355 to 0. It is counted like the one at the block's middle.
+fn mean_longitude(block: &[f64]) -> f64 {
+    let mut turns = vec![0.0];
+    for pair in block.windows(2) {
+        turns.push(turns[turns.len() - 1] - ((pair[1] - pair[0]) / 360.0).round_ties_even());
+    }
+    let middle = turns[(block.len() - 1) / 2];
+    block.iter().zip(&turns).map(|(label, own)| label + 360.0 * (own - middle)).sum::<f64>() / block.len() as f64
 }
 
 impl Scan {
@@ -183,6 +194,33 @@ impl Dense {
             };
         }
         Ok(coarse)
+    }
+
+    /// The result of [`Dense::regrid`] on `fine`, with the mean of each block's labels where those are numbers or times.
+    /// `are_longitudes` has an entry for each axis.
+    pub fn with_mean_labels(mut self, fine: &Dense, factors: &[i64], are_longitudes: &[bool]) -> Result<Dense> {
+        for (axis, &factor) in factors.iter().enumerate().filter(|(_, factor)| **factor > 1) {
+            let dim = &mut self.dims[axis];
+            let Steps::Labels(labels) = &fine.dims[axis].steps else { continue };
+            if labels.data_type().is_numeric() {
+                let labels = filled(&numbers::<Float64Type>(labels)?, f64::NAN);
+                let mean = |block: &[f64]| match are_longitudes[axis] {
+                    true => mean_longitude(block),
+                    false => block.iter().sum::<f64>() / block.len() as f64,
+                };
+                let means = labels.chunks(factor as usize).map(mean);
+                dim.steps = Steps::Labels(Arc::new(Float64Array::from_iter_values(means)));
+            } else if labels.data_type().is_temporal() {
+                let ticks = numbers::<Int64Type>(labels)?;
+                let mean = |block: &[i64]| {
+                    (block.iter().map(|&tick| i128::from(tick)).sum::<i128>() / block.len() as i128) as i64
+                };
+                let means: ArrayRef =
+                    Arc::new(Int64Array::from_iter_values(ticks.values().chunks(factor as usize).map(mean)));
+                dim.steps = Steps::Labels(converted(&means, labels.data_type())?);
+            }
+        }
+        Ok(self)
     }
 
     /// The weighted sum of each cell's neighbours. The weights have this shape, and lie on the last axes.

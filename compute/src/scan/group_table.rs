@@ -27,9 +27,14 @@ pub struct GroupTable {
 }
 
 impl Stored {
+    /// All values, in C order.
+    pub fn read_all(&self) -> Result<ArrayRef> {
+        self.read(&Selection::all(self.shape()))
+    }
+
     /// The labels of a coordinate, [as they were written](as_written).
     pub fn labels(&self) -> Result<ArrayRef> {
-        self.read(&Selection::all(self.shape())).map(|values| as_written(&values))
+        self.read_all().map(|values| as_written(&values))
     }
 }
 

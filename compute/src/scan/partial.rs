@@ -86,7 +86,7 @@ impl Partial {
         let grid = shrunk.as_ref().unwrap_or(grid);
         let counted = [&self.calls[..], &[Call::new(Aggregate::Count, [])]].concat();
         let is_small = |reduction: &Reduction| reduction.totals_bytes() <= budget(&grid.lake) / 8;
-        match reduction(grid, &self.keys, &counted).filter(|(reduction, _)| is_small(reduction)) {
+        match reduction(grid, &self.keys, &counted, false).filter(|(reduction, _)| is_small(reduction)) {
             Some((reduction, keys)) => send(Partial::on_grid(&reduction, &keys, context)?),
             None => self.by_hashing(grid, context, send),
         }

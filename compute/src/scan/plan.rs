@@ -41,6 +41,8 @@ pub struct Scan {
     pub(super) schema: SchemaRef,
     pub(super) partial: Option<Partial>,
     pub(super) limit: Option<usize>,
+    /// See [`Scan::allow_large_results`].
+    pub(super) allows_large_results: bool,
 }
 
 impl fmt::Display for Scan {
@@ -65,7 +67,14 @@ impl Scan {
     /// A scan whose columns are the first columns of the grids, one for each of `fields`.
     pub(super) fn new(grids: Vec<Grid>, fields: Vec<Field>) -> Scan {
         let outputs = (0..fields.len()).map(Expr::Column).collect();
-        Scan { grids, outputs, schema: Arc::new(Schema::new(fields)), partial: None, limit: None }
+        Scan {
+            grids,
+            outputs,
+            schema: Arc::new(Schema::new(fields)),
+            partial: None,
+            limit: None,
+            allows_large_results: false,
+        }
     }
 
     /// A scan of `outputs`, whose columns are named `c0`, `c1` and so on.

@@ -5,6 +5,7 @@ pub(crate) mod codec;
 pub(crate) mod coder;
 pub(crate) mod content;
 mod delta_packed;
+pub(crate) mod derived;
 pub(crate) mod filter;
 mod layout;
 pub(crate) mod page;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use ndlake_array::limits::check_shape;
 use ndlake_array::{DType, Error, MAX_CHUNK_BYTES, Result, fail, volume};
 
+use super::derived::Derived;
 use crate::attributes::Attributes;
 
 /// The most cells in a BSGS block, since they are numbered with a BIGINT.
@@ -119,6 +120,8 @@ pub struct TensorSpec {
     pub codec: Codec,
     /// How far a stored float may be from the one that was written. `None` if every bit is kept.
     pub tolerance: Option<f64>,
+    /// Its part in a materialized view; `None` for an ordinary tensor.
+    pub derived: Option<Derived>,
     /// For each axis, a number that changes whenever steps of it are dropped or moved. Empty if none ever were.
     pub(crate) step_ids: Vec<i64>,
     /// For each axis, how many steps have been dropped from its start while the chunks kept their keys. Empty if none.
@@ -137,6 +140,7 @@ impl TensorSpec {
             layout_reason: None,
             codec: Codec::default(),
             tolerance: None,
+            derived: None,
             step_ids: Vec::new(),
             offset: Vec::new(),
             shape,
@@ -162,6 +166,11 @@ impl TensorSpec {
     /// A number that is the same in two versions of a tensor unless steps of `axis` were dropped or moved between them.
     pub fn step_id(&self, axis: usize) -> i64 {
         self.step_ids.get(axis).copied().unwrap_or(0)
+    }
+
+    /// How many steps have been dropped from the start of `axis` in whole chunks, at no cost.
+    pub fn steps_dropped(&self, axis: usize) -> u64 {
+        self.offset.get(axis).copied().unwrap_or(0)
     }
 
     /// Gives `axis` a new step id after its steps were dropped or moved. The id is a hash of the old id and of the runs

@@ -28,6 +28,8 @@ pub(crate) const OFFSET_CHUNKS: &str = "offsetChunks";
 pub(crate) const CROPPED_TEXT: &str = "croppedText";
 /// The feature of tensors and groups that have expired in versions which are otherwise kept.
 pub(crate) const EXPIRED_TENSORS: &str = "expiredTensors";
+/// The feature of tensors that belong to materialized views.
+pub(crate) const DERIVED_TENSORS: &str = "derivedTensors";
 const NARROW_FLOATS: &str = "narrowFloats";
 const TEXT_CELLS: &str = "textCells";
 const TOLERANCE: &str = "tolerance";
@@ -93,6 +95,7 @@ const FEATURES: &[Feature] = &[
     Feature::delta("vacuumProtocolCheck", Support::Write),
     Feature::delta("variantType", Support::Write),
     Feature::ndlake(CROPPED_TEXT, READER_FEATURES),
+    Feature::ndlake(DERIVED_TENSORS, WRITER_FEATURES),
     Feature::ndlake(EXPIRED_TENSORS, WRITER_FEATURES),
     Feature::ndlake(MOVED_CHUNKS, READER_FEATURES),
     Feature::ndlake(NARROW_FLOATS, WRITER_FEATURES),
@@ -105,7 +108,8 @@ const FEATURES: &[Feature] = &[
 pub(crate) fn of_tensor(spec: &TensorSpec) -> impl Iterator<Item = &'static str> + use<> {
     let open = (spec.codec == Codec::Open).then_some(OPEN_CELLS);
     let offset = (!spec.offset.is_empty()).then_some(OFFSET_CHUNKS);
-    [of_dtype(spec.dtype), open, offset, spec.tolerance.map(|_| TOLERANCE)].into_iter().flatten()
+    let derived = spec.derived.as_ref().map(|_| DERIVED_TENSORS);
+    [of_dtype(spec.dtype), open, offset, derived, spec.tolerance.map(|_| TOLERANCE)].into_iter().flatten()
 }
 
 fn of_dtype(dtype: DType) -> Option<&'static str> {
@@ -187,6 +191,11 @@ impl Features {
     pub fn has_links(&self) -> bool {
         let mut of_links = RowCodec::all().filter(|codec| codec.is_link()).filter_map(RowCodec::feature);
         of_links.any(|feature| self.used.iter().any(|used| used == feature))
+    }
+
+    /// Whether the lake has ever had a materialized view.
+    pub fn has_views(&self) -> bool {
+        self.used.iter().any(|used| used == DERIVED_TENSORS)
     }
 
     pub(crate) fn of(state: &LogState) -> Self {

@@ -16,6 +16,7 @@ use super::tree::{Item, Node};
 use crate::attributes::Attributes;
 use crate::chunk::coder::Coder;
 use crate::chunk::content::Content;
+use crate::chunk::derived::Derived;
 use crate::chunk::spec::{Layout, TensorSpec};
 
 /// The part of a row's key that makes it unique in the lake: the write that made the row, and a number that tells that
@@ -221,6 +222,24 @@ impl TensorEntry {
         note.and_then(|note| serde_json::from_value(note).ok()).unwrap_or_default()
     }
 
+    /// The tensor's part in a materialized view, if it has one.
+    pub fn derived(&self) -> Result<Option<Derived>> {
+        if !self.attributes.contains(DERIVED_NOTE) {
+            return Ok(None);
+        }
+        self.parsed_attributes()?.remove(DERIVED_NOTE).map(serde_json::from_value).transpose().map_err(damaged)
+    }
+
+    /// The same entry with this part in a materialized view, or with none.
+    pub fn with_derived(mut self, derived: Option<&Derived>) -> Result<Self> {
+        if derived.is_some() || self.attributes.contains(DERIVED_NOTE) {
+            let mut attributes = self.parsed_attributes()?;
+            note_derived(&mut attributes, derived);
+            self.attributes = TensorSpec::attributes_text(&attributes)?;
+        }
+        Ok(self)
+    }
+
     /// Whether steps along an axis were dropped or moved between this version of the tensor and `other`.
     pub fn has_other_steps_than(&self, other: &TensorEntry) -> Result<bool> {
         Ok(self.attributes != other.attributes && self.spec()?.step_ids != other.spec()?.step_ids)
@@ -257,6 +276,7 @@ impl TensorEntry {
         };
 
         let mut attributes = self.parsed_attributes()?;
+        let derived = attributes.shift_remove(DERIVED_NOTE).map(serde_json::from_value).transpose().map_err(damaged)?;
         attributes.remove(FILL_NOTE);
         let tolerance = attributes.remove(TOLERANCE_NOTE).and_then(|note| note.as_f64());
         let step_ids = match attributes.remove(STEP_IDS_NOTE) {
@@ -276,6 +296,7 @@ impl TensorEntry {
             layout_reason: self.layout_reason.clone(),
             codec,
             tolerance,
+            derived,
             step_ids,
             offset: offset.unwrap_or_default(),
         };
@@ -300,6 +321,16 @@ const STEP_IDS_NOTE: &str = "_ndlake:moved";
 
 /// For each axis, by how much the keys of the chunk map exceed the origins of their chunks.
 const OFFSET_NOTE: &str = "_ndlake:offset";
+
+/// The tensor's part in a materialized view.
+const DERIVED_NOTE: &str = "_ndlake:derived";
+
+fn note_derived(attributes: &mut Attributes, derived: Option<&Derived>) {
+    attributes.shift_remove(DERIVED_NOTE);
+    if let Some(derived) = derived {
+        attributes.insert(DERIVED_NOTE.to_owned(), serde_json::json!(derived));
+    }
+}
 
 /// The tensor's attributes, with notes for the parts of its description that have no field of their own.
 fn attributes_with_notes(spec: &TensorSpec) -> Attributes {
@@ -330,6 +361,7 @@ fn attributes_with_notes(spec: &TensorSpec) -> Attributes {
         };
         attributes.insert(FILL_NOTE.to_owned(), spec.fill.chunks(component.size()).map(text).collect());
     }
+    note_derived(&mut attributes, spec.derived.as_ref());
     attributes
 }
 

@@ -72,9 +72,14 @@ impl Commit {
 
     /// The versions that have not expired, oldest first.
     pub fn kept(&self) -> impl Iterator<Item = VersionNumber> + '_ {
+        self.kept_from(1)
+    }
+
+    /// Those of [`Commit::kept`] from the number `first` on.
+    pub fn kept_from(&self, first: u64) -> impl Iterator<Item = VersionNumber> + '_ {
         let starts = std::iter::once(1).chain(self.expired.iter().map(|span| span.last.0 + 1));
         let ends = self.expired.iter().map(|span| span.first.0).chain([self.latest.0 + 1]);
-        starts.zip(ends).flat_map(|(start, end)| start..end).map(VersionNumber)
+        starts.zip(ends).flat_map(move |(start, end)| start.max(first)..end).map(VersionNumber)
     }
 }
 

@@ -55,6 +55,13 @@ impl Glob {
         }
     }
 
+    /// A pattern that matches just this name, and what is in a group of this name.
+    pub fn escape(name: &str) -> String {
+        name.chars()
+            .flat_map(|letter| "*?[]{}\\".contains(letter).then_some('\\').into_iter().chain([letter]))
+            .collect()
+    }
+
     /// The text with which every matching name begins.
     pub(crate) fn prefix(&self) -> &str {
         self.text.split(['*', '?', '[', '{', '\\']).next().unwrap_or_default()

@@ -28,6 +28,7 @@ fn spec(layout: Layout) -> TensorSpec {
         layout_reason: None,
         codec: Codec::Auto,
         tolerance: None,
+        derived: None,
         step_ids: Vec::new(),
     }
 }

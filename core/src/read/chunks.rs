@@ -68,6 +68,51 @@ impl Tensor {
         chunks: &[ChunkInfo],
         sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
     ) -> Result<ReadStats> {
+        let Some(cache) = &self.cache else { return self.decode_chunks(only, chunks, sink) };
+
+        let held = Vec::from_iter(chunks.iter().map(|chunk| cache.get(chunk)));
+        parallel::for_each(held.len(), |index| {
+            held[index].as_ref().map_or(Ok(()), |cells| sink(index, Chunk::Dense(cells.to_vec())))
+        })?;
+
+        let indices = Vec::from_iter((0..chunks.len()).filter(|&index| held[index].is_none()));
+        let missing = Vec::from_iter(indices.iter().map(|&index| chunks[index].clone()));
+        let keeps = cache.reserve(&missing);
+        self.decode_chunks(only.filter(|_| !keeps), &missing, |job, chunk| {
+            if let (Chunk::Dense(cells), true) = (&chunk, keeps) {
+                cache.put(&missing[job], cells);
+            }
+            sink(indices[job], chunk)
+        })
+    }
+
+    /// Puts the chunks of `selection` into the [cache](crate::Snapshot::caching), if there is one and they fit. Threads that
+    /// then read them at the same time do not each fetch them.
+    pub fn prefetch(&self, selection: &Selection) -> Result<()> {
+        let bytes = selection.volume().saturating_mul(self.spec.dtype.size() as u64);
+        let Some(cache) = self.cache.as_ref().filter(|cache| bytes <= cache.room()) else { return Ok(()) };
+        for chunks in self.plan(selection)? {
+            let mut missing = chunks?;
+            missing.retain(|chunk| chunk.entry.is_some() && cache.get(chunk).is_none());
+            if !cache.reserve(&missing) {
+                break;
+            }
+            self.decode_chunks(None, &missing, |job, chunk| {
+                if let Chunk::Dense(cells) = chunk {
+                    cache.put(&missing[job], &cells);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn decode_chunks(
+        &self,
+        only: Option<&Selection>,
+        chunks: &[ChunkInfo],
+        sink: impl Fn(usize, Chunk) -> Result<()> + Sync,
+    ) -> Result<ReadStats> {
         let spec = &*self.spec;
         let order = self.spec.natural_order();
         self.visit(chunks, only, |index, rows| {
@@ -127,6 +172,16 @@ impl Tensor {
         let output = Output::new(out, selection, &self.spec);
         for chunks in self.plan(selection)? {
             let chunks = chunks?;
+            if self.cache.is_some() {
+                self.read_chunks_for(Some(selection), &chunks, |index, chunk| {
+                    if let Chunk::Dense(cells) = chunk {
+                        // SAFETY: as below.
+                        unsafe { output.set(chunks[index].region(), &cells) };
+                    }
+                    Ok(())
+                })?;
+                continue;
+            }
             // SAFETY: a plan lists each chunk of the grid once, and chunks do not overlap.
             self.visit(&chunks, Some(selection), |index, rows| unsafe { output.place(chunks[index].region(), rows) })?;
         }

@@ -120,13 +120,14 @@ fn measure_changes(old: &Tensor, new: &Tensor) -> Result<(u64, Option<f64>)> {
     Ok((count, largest))
 }
 
-/// A tensor's spec without its bookkeeping: the attribute that says where the tensor stood in a saved Python dict, and
-/// the step ids, which record that indices of an axis were dropped or moved.
+/// A tensor's spec without its bookkeeping: the attribute that says where the tensor stood in a saved Python dict,
+/// the step ids, which record that indices of an axis were dropped or moved, and the record of a view's last refresh.
 fn spec_to_compare(tensor: &Tensor) -> TensorSpec {
     let mut spec = tensor.spec().clone();
     spec.attributes.remove("_ndlake:saved");
     spec.step_ids.clear();
     spec.offset.clear();
+    spec.derived = None;
     spec
 }
 

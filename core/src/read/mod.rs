@@ -1,6 +1,7 @@
 //! Reading goes through four stages. `plan` lists the chunks that a selection touches, `row_reader` fetches their rows,
 //! the codecs decode those, and `place` copies the cells into the result. `chunks` drives the stages.
 
+pub(crate) mod chunk_cache;
 pub(crate) mod chunk_info;
 mod chunks;
 pub(crate) mod collected;
@@ -14,5 +15,6 @@ pub(crate) mod regroup;
 pub(crate) mod row_reader;
 pub(crate) mod slice;
 pub(crate) mod snapshot;
+pub(crate) mod stamps;
 pub(crate) mod tensor;
 mod update;

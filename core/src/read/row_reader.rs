@@ -106,7 +106,8 @@ impl RowReader<'_> {
         match self.table.retrying(attempt) {
             // Another process may have moved the links, or copied their cells in.
             Err(Error::Damaged(_) | Error::NeedsSetting { .. })
-                if progress.has_links.load(Relaxed) && self.table.refresh()?.version != known_version =>
+                if progress.has_links.load(Relaxed)
+                    && self.table.refresh().is_ok_and(|state| state.version != known_version) =>
             {
                 self.table.retrying(attempt)?
             }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ndlake_array::{Error, Region, Result, Selection};
 
+use super::chunk_cache::ChunkCache;
 use super::tensor::Tensor;
 use crate::attributes::Attributes;
 use crate::chunk::spec::TensorSpec;
@@ -25,6 +26,7 @@ pub struct Snapshot {
     lake: Lake,
     version: Version,
     pub(crate) catalog: Arc<Node<TensorEntry>>,
+    cache: Option<ChunkCache>,
 }
 
 /// Whether two catalogs differ in the tensor `name`, or in anything within the group `name`.
@@ -85,7 +87,18 @@ impl Snapshot {
     pub(crate) fn of(lake: &Lake, version: Version) -> Result<Self> {
         let table = &*lake.table;
         let catalog = records::unless_expired(table, version.id(), tree::load_one(table, Some(version.catalog)))?;
-        Ok(Snapshot { lake: lake.clone(), version, catalog })
+        Ok(Snapshot { lake: lake.clone(), version, catalog, cache: None })
+    }
+
+    /// The same version, whose tensors read their dense chunks through `cache`.
+    pub fn caching(self, cache: &ChunkCache) -> Snapshot {
+        Snapshot { cache: Some(cache.clone()), ..self }
+    }
+
+    fn tensor_of(&self, entry: TensorEntry) -> Result<Tensor> {
+        let mut tensor = Tensor::new(&self.lake, self.version.id(), entry)?;
+        tensor.cache = self.cache.clone().filter(|_| !tensor.spec().layout.is_sparse());
+        Ok(tensor)
     }
 
     /// The lake that this is a version of.
@@ -118,7 +131,7 @@ impl Snapshot {
     /// Like [`Snapshot::tensor`], but gives `None` if there is no such tensor.
     pub fn find_tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let entry = self.entry(name)?.filter(|entry| !entry.is_group());
-        entry.map(|entry| Tensor::new(&self.lake, self.version.id(), entry)).transpose()
+        entry.map(|entry| self.tensor_of(entry)).transpose()
     }
 
     /// The error for a name that no tensor has at this version. It says so if the name is a group's, and suggests
@@ -175,7 +188,7 @@ impl Snapshot {
 
     fn tensors_beginning(&self, prefix: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Tensor>> {
         let entries = self.entries(prefix)?.into_iter().filter(|entry| !entry.is_group() && wanted(&entry.name));
-        entries.map(|entry| Tensor::new(&self.lake, self.version.id(), entry)).collect()
+        entries.map(|entry| self.tensor_of(entry)).collect()
     }
 
     /// The attributes of a group; the root group's name is empty.

@@ -4,6 +4,7 @@ use std::sync::{Arc, Once};
 
 use ndlake_array::{DType, Result, Selection};
 
+use super::chunk_cache::ChunkCache;
 use crate::chunk::spec::{Layout, TensorSpec};
 use crate::handle::Lake;
 use crate::history::chunk_map::{ChunkMap, Offset};
@@ -20,6 +21,7 @@ pub struct Tensor {
     pub(crate) spec: Arc<TensorSpec>,
     /// Lets only the first read add the tensor's chunks to the total in the I/O statistics.
     count_once: Arc<Once>,
+    pub(super) cache: Option<ChunkCache>,
 }
 
 /// Serializes the tensor's description, without its cells.
@@ -54,6 +56,7 @@ impl Tensor {
             spec: Arc::new(entry.spec()?),
             entry: Arc::new(entry),
             count_once: Arc::new(Once::new()),
+            cache: None,
         })
     }
 

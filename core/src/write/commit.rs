@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use chrono::{SubsecRound, TimeDelta, Utc};
 use ndlake_array::{Error, Result, fail};
 
+use super::derived::take_stamps;
 use super::transaction::Transaction;
 use crate::delta::features;
 use crate::delta::table::DeltaTable;
@@ -70,7 +71,8 @@ impl Attempt {
         self.pages.slot = self.head.latest;
 
         let catalog = tree::load_one::<TensorEntry>(table, new.parents.first().map(|parent| parent.catalog))?;
-        let changed = self.apply_drafts(table, &catalog, drafts)?;
+        let mut changed = self.apply_drafts(table, &catalog, drafts)?;
+        take_stamps(table, &catalog, &mut changed, self.head.latest.into())?;
         // A name that ends in a slash is a group's.
         let tensors_changed = changed.iter().filter(|(name, _)| !name.ends_with('/')).count() as u64;
         let root = updated(&catalog, table, changed.into_iter().map(Ok), &mut self.pages)?;
@@ -269,6 +271,7 @@ impl Transaction {
             // The check may read labels that this transaction has written.
             uploads.wait()?;
             let head = Snapshot::of(&self.lake, parent)?;
+            self.check_watched(&head)?;
             self.check_dependencies(&head)?;
         }
         Ok(version)

@@ -224,9 +224,11 @@ impl<Make: Fn(usize, Option<Content>) -> Result<Content>> Rewrite<'_, Make> {
         let origin = &self.jobs[index].origin;
         let state = &self.states[index];
         let content = (self.make)(index, None)?;
+        // A refresh mostly changes every cell of a chunk that it replaces, so it leaves the deltas to compaction.
+        let wants_base = self.encoder.spec.codec != Codec::Raw && self.encoder.spec.derived.is_none();
         let outcome = match self.encoder.need(origin, state, &content) {
             Need::NoRow(change) => Outcome { change, row: None },
-            Need::Row { hash } if state.latest().is_some() && self.encoder.spec.codec != Codec::Raw => {
+            Need::Row { hash } if state.latest().is_some() && wants_base => {
                 *self.awaiting_base[index].lock() = Some(AwaitingBase { content, hash });
                 return Ok(());
             }

@@ -10,6 +10,7 @@ use ndlake_array::{Conflict, Error, Result, fail};
 
 use super::commit::NewVersion;
 use super::join_cells::{Clashes, join_cells};
+use super::merge_views::settle_views;
 use super::races;
 use super::refs::check_whole;
 use super::transaction::about;
@@ -227,14 +228,16 @@ pub(crate) fn merge(lake: &Lake, source: At, branch: &str, message: &str) -> Res
         let Some((base, others)) = bases.split_first() else { fail!(Damaged, "two versions have no common ancestor") };
         check_ancestors_agree(table, &attempt.head, base, others, &ours, &theirs)?;
 
-        let drafts = changes(table, &attempt.head, Some(base), Some(&theirs))?;
+        let mut drafts = changes(table, &attempt.head, Some(base), Some(&theirs))?;
+        let settled =
+            settle_views(table, &*catalog_of(table, Some(&ours))?, &*catalog_of(table, Some(&theirs))?, &mut drafts)?;
         let new = NewVersion { branch, parents: vec![ours.clone(), theirs.clone()], message, bytes_added: 0 };
         let version = add_joined(table, attempt, packer, new, drafts)?;
 
         let source = Snapshot::of(lake, theirs)?;
         let head = Snapshot::of(lake, ours)?;
         for base in bases {
-            races::check_merge(Some(&Snapshot::of(lake, base)?), Some(&source), &head)?;
+            races::check_merge(Some(&Snapshot::of(lake, base)?), Some(&source), &head, &settled)?;
         }
         Ok(Step::Commit(Merged::Joined(version)))
     })
@@ -268,12 +271,15 @@ pub(crate) fn replay(lake: &Lake, replay: Replay, at: At, branch: &str, message:
             |conflict: Conflict| Conflict::new(&conflict.tensor, conflict.region, &(conflict.reason + &sides));
         let (from, to) = if replay == Replay::Revert { (Some(version), parent) } else { (parent, Some(version)) };
 
-        let drafts = changes(table, &attempt.head, from.as_ref(), to.as_ref())?;
+        let mut drafts = changes(table, &attempt.head, from.as_ref(), to.as_ref())?;
+        let settled =
+            settle_views(table, &*catalog_of(table, Some(&ours))?, &*catalog_of(table, to.as_ref())?, &mut drafts)?;
         let new = NewVersion { branch, parents: vec![ours.clone()], message, bytes_added: 0 };
         let added = with_conflicts(add_joined(table, attempt, packer, new, drafts), explain)?;
 
         let [from, to] = [from, to].map(|side| side.map(|version| Snapshot::of(lake, version)).transpose());
-        with_conflicts(races::check_merge(from?.as_ref(), to?.as_ref(), &Snapshot::of(lake, ours)?), explain)?;
+        let head = Snapshot::of(lake, ours)?;
+        with_conflicts(races::check_merge(from?.as_ref(), to?.as_ref(), &head, &settled), explain)?;
         Ok(Step::Commit(added))
     })
 }

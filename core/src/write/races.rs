@@ -5,7 +5,7 @@
 //! conventions judge them. An *edit* says how one tensor's description has changed, and whether its cells were written.
 //! A *draft* is a transaction's changes to one tensor or, if its name ends in a slash, to a group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ndlake_array::{Error, Region, Result};
 
@@ -117,8 +117,13 @@ fn check_race(base: &mut dyn Catalog, ours: Side<'_>, head: &Snapshot, their_edi
 }
 
 /// Refuses to merge two versions if the changes of one depend on what the other has changed since `base`. `None` is
-/// the empty lake.
-pub(super) fn check_merge(base: Option<&Snapshot>, source: Option<&Snapshot>, head: &Snapshot) -> Result<()> {
+/// the empty lake. The tensors that are `settled` are left out.
+pub(super) fn check_merge(
+    base: Option<&Snapshot>,
+    source: Option<&Snapshot>,
+    head: &Snapshot,
+    settled: &BTreeSet<String>,
+) -> Result<()> {
     let catalog_of = |version: Option<&Snapshot>| -> Box<dyn Catalog> {
         version.map_or(Box::new(EmptyLake), |snapshot| Box::new(snapshot.clone()))
     };
@@ -126,8 +131,9 @@ pub(super) fn check_merge(base: Option<&Snapshot>, source: Option<&Snapshot>, he
         Some(source) => edits_between(base, source)?,
         None => base.map_or(Ok(Vec::new()), |base| edits_between(None, base))?.into_iter().map(undone).collect(),
     };
-    let merged = Side { catalog: &mut *catalog_of(source), edits };
-    check_race(&mut *catalog_of(base), merged, head, edits_between(base, head)?)
+    let unsettled = |edits: Vec<Edit>| edits.into_iter().filter(|edit| !settled.contains(&edit.name)).collect();
+    let merged = Side { catalog: &mut *catalog_of(source), edits: unsettled(edits) };
+    check_race(&mut *catalog_of(base), merged, head, unsettled(edits_between(base, head)?))
 }
 
 /// Refuses to bring back the tensor or group `name` from `old` if it depends on something outside it that has changed

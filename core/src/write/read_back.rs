@@ -2,6 +2,7 @@
 
 use ndlake_array::{Cells, Region, Result, Selection, fail};
 
+use super::encode::Editor;
 use super::transaction::Transaction;
 use crate::chunk::content::Content;
 use crate::history::draft::Draft;
@@ -71,7 +72,7 @@ impl Transaction {
             }
         };
 
-        self.edit(name, |editor| {
+        let read = |editor: &mut Editor<'_>| {
             let encoder = editor.encoder;
             let touched = editor.draft.select(encoder.table, |region| selection.touches(region));
             let bytes = |entry: &ChunkEntry| entry.cell_count() * spec.cell_bytes().max(16);
@@ -86,6 +87,7 @@ impl Transaction {
                 })?;
             }
             Ok(())
-        })
+        };
+        self.unguarded(|tx| tx.edit(name, read))
     }
 }

@@ -51,6 +51,7 @@ fn new_spec(
         layout_reason: None,
         codec: options.codec.or(old.map(|old| old.codec)).unwrap_or_default(),
         tolerance,
+        derived: None,
         step_ids: Vec::new(),
         offset: Vec::new(),
         shape,

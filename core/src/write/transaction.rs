@@ -15,6 +15,7 @@ use super::encode::{Editor, Encoder};
 use super::options::Duplicates;
 use crate::attributes::{Attributes, with_notes_of};
 use crate::chunk::codec::table::FeatureSet;
+use crate::chunk::derived::Derived;
 use crate::chunk::spec::TensorSpec;
 use crate::delta::features;
 use crate::delta::mark::Mark;
@@ -118,6 +119,12 @@ pub struct Transaction {
     pub(super) like: Option<Like>,
     /// The argument of [`Transaction::write_like`], until a tensor has been written against a namesake.
     pub(super) unused_like: Option<String>,
+    /// Whether the tensors of materialized views may be changed.
+    is_deriving: bool,
+    /// The tensors of views that were removed like any other. They cannot be written anew, as a replacement would do.
+    removed_views: BTreeSet<String>,
+    /// By the name of a source, the refreshed tensors whose stamp of it is left to the commit.
+    pub(super) watchers: BTreeMap<String, BTreeSet<String>>,
     /// The error that interrupted a change half-way.
     pub(super) broken: Option<Error>,
 }
@@ -167,6 +174,9 @@ impl Transaction {
             shares_rows: false,
             like: None,
             unused_like: None,
+            is_deriving: false,
+            removed_views: BTreeSet::new(),
+            watchers: BTreeMap::new(),
             broken: None,
         })
     }
@@ -184,6 +194,11 @@ impl Transaction {
     /// The number of the base version; 0 in a lake without versions.
     pub(super) fn base_number(&self) -> VersionNumber {
         self.base.as_ref().map_or(VersionNumber::NONE, |base| base.version().id())
+    }
+
+    /// Whether anything has been written, or removed.
+    pub fn has_changes(&self) -> bool {
+        self.drafts.values().any(Draft::changes_anything)
     }
 
     /// The rule for coordinates that a sparse source repeats.
@@ -268,6 +283,15 @@ impl Transaction {
         })
     }
 
+    /// Runs `work`, which may change the tensors of materialized views. It is meant for their refresh, and for keeping
+    /// them in step with a coordinate that they share.
+    pub fn deriving<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let was_deriving = std::mem::replace(&mut self.is_deriving, true);
+        let result = work(self);
+        self.is_deriving = was_deriving;
+        result
+    }
+
     /// Moves the changes of all drafts to disk if together they exceed their share of the memory budget.
     pub(super) fn keep_to_budget(&mut self) -> Result<()> {
         if self.changes_in_memory > self.space.room {
@@ -288,11 +312,38 @@ impl Transaction {
         }
     }
 
+    /// Refuses to change `name`, which has this entry, if it belongs to a materialized view.
+    fn check_not_derived(&self, name: &str, entry: Option<&TensorEntry>) -> Result<()> {
+        if !self.is_deriving
+            && entry.map_or(Ok(self.removed_views.contains(name)), |entry| entry.derived().map(|own| own.is_some()))?
+        {
+            fail!(
+                Invalid,
+                "{name:?} belongs to a materialized view, which only a refresh writes; change its sources, drop the view, or work on a copy"
+            );
+        }
+        Ok(())
+    }
+
+    /// Notes that the views which this transaction has refreshed from `source` reflect a state that no version will have.
+    fn outdate_views_of(&mut self, source: &str) -> Result<()> {
+        for view in self.watchers.remove(source).unwrap_or_default() {
+            let Some(entry) = self.drafts.get_mut(&view).and_then(|draft| draft.after.as_mut()) else { continue };
+            if let Some(Derived::Variable(mut derivation)) = entry.derived()? {
+                derivation.sources.digest.clear();
+                *entry = entry.clone().with_derived(Some(&Derived::Variable(derivation)))?;
+            }
+        }
+        Ok(())
+    }
+
     /// The draft of `name`, which is begun if there is none. The call counts as a change.
     pub(super) fn draft(&mut self, name: &str) -> Result<&mut Draft> {
         self.check_owner()?;
-        self.edit_count += 1;
         let before = if self.drafts.contains_key(name) { None } else { self.committed(name)? };
+        self.check_not_derived(name, self.drafts.get(name).map_or(before.as_ref(), |draft| draft.after.as_ref()))?;
+        self.outdate_views_of(name)?;
+        self.edit_count += 1;
         Ok(self.drafts.entry(name.to_owned()).or_insert_with(|| Draft::new(before, &self.space)))
     }
 
@@ -373,12 +424,15 @@ impl Transaction {
     /// Replaces a tensor's attributes. Its notes stay: those are the keys that begin with `_ndlake:`, in which adapters
     /// such as the one for xarray keep what only they need.
     pub fn set_attributes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
-        self.change_spec(name, |spec| spec.attributes = with_notes_of(&spec.attributes, attributes))
+        self.set_attributes_and_notes(name, with_notes_of(&self.spec(name)?.attributes, attributes))
     }
 
     /// Like [`Transaction::set_attributes`], but replaces the notes too. It is meant for adapters.
     pub fn set_attributes_and_notes(&mut self, name: &str, attributes: Attributes) -> Result<()> {
-        self.change_spec(name, |spec| spec.attributes = attributes)
+        let old = self.spec(name)?;
+        let only_describes = old.derived.is_some() && self.lake.options().conventions.keeps_values(&old, &attributes);
+        let change = |tx: &mut Self| tx.change_spec(name, |spec| spec.attributes = attributes);
+        if only_describes { self.deriving(change) } else { change(self) }
     }
 
     /// Replaces a tensor's dimension names.
@@ -418,19 +472,21 @@ impl Transaction {
 
     /// Removes a tensor. Earlier versions keep it.
     pub fn remove(&mut self, name: &str) -> Result<()> {
-        self.spec(name)?;
-        self.draft(name)?.reset(None);
-        Ok(())
+        if self.spec(name)?.derived.is_some() && !self.is_deriving {
+            self.removed_views.insert(name.to_owned());
+        }
+        self.deriving(|tx| tx.draft(name).map(|draft| draft.reset(None)))
     }
 
     /// Makes `to` a copy of `from`, replacing any tensor of that name. The two share their stored chunks, so no cell is
-    /// read or written.
+    /// read or written. The copy of a materialized view is an ordinary tensor.
     pub fn copy(&mut self, from: &str, to: &str) -> Result<()> {
         self.spec(from)?;
         check_tensor(to)?;
 
         let changes = self.drafts.get(from).map_or_else(|| SpillMap::new(&self.space), |draft| draft.changes.clone());
-        let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry });
+        let entry = self.entry(from)?.map(|entry| TensorEntry { name: to.to_owned(), ..entry }.with_derived(None));
+        let entry = entry.transpose()?;
         self.share_rows(from);
         let draft = self.draft(to)?;
         draft.reset(entry);
@@ -465,15 +521,22 @@ impl Transaction {
 
         from.check_kept()?;
         self.reused.insert((VersionNumber(from.version()), from.name().to_owned()));
-        let entry = TensorEntry { name: to.to_owned(), ..(*from.entry).clone() };
+        let entry = TensorEntry { name: to.to_owned(), ..(*from.entry).clone() }.with_derived(None)?;
         self.draft(to)?.reset(Some(entry));
         Ok(())
     }
 
     /// Renames a tensor, replacing any tensor of the new name.
     pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        let derived = self.spec(from)?.derived;
+        if from == to {
+            return Ok(());
+        }
         self.copy(from, to)?;
-        if from == to { Ok(()) } else { self.remove(from) }
+        if derived.is_some() {
+            self.change_spec(to, |spec| spec.derived = derived)?;
+        }
+        self.remove(from)
     }
 
     /// Turns [`Error::Damaged`] into [`Error::Stale`] if maintenance has run since the transaction began, because

@@ -99,7 +99,7 @@ impl LakeCatalog {
     }
 
     /// The table that has exactly this name.
-    fn table(&self, planning: &Planning, name: &str) -> LakeResult<Provider> {
+    fn table_named(&self, planning: &Planning, name: &str) -> LakeResult<Provider> {
         let snapshot = &planning.snapshot;
         if !planning.is_confined {
             if let Some(table) = self.tables.lock().get(name) {
@@ -112,7 +112,10 @@ impl LakeCatalog {
 
         let mut table = match snapshot.find_tensor(name)? {
             None => match view_in(&snapshot.group_attributes(name)?) {
-                Some(statement) => return self.view(planning, name, statement, true),
+                Some(statement) => {
+                    planning.reads.lock().names.extend([name.to_owned(), format!("{name}/")]);
+                    return self.view(planning, name, statement, true);
+                }
                 None => planning.group(snapshot, name, None)?,
             },
             Some(tensor) => {
@@ -127,7 +130,7 @@ impl LakeCatalog {
     /// The table that a name stands for, in any case. It notes the table's column names in `planning`.
     pub(crate) fn find(&self, planning: &Planning, name: &str) -> LakeResult<Option<Provider>> {
         let Some(name) = self.resolve_name(planning, name)? else { return Ok(None) };
-        let mut table = self.table(planning, &name)?;
+        let mut table = self.table_named(planning, &name)?;
         // Rename the columns of a `USING` whose tables spell them in different letter case.
         if !planning.unified.is_empty() {
             let scan = LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table.clone()), None);

@@ -82,7 +82,7 @@ impl LakeCatalog {
         context.register_catalog(name, Arc::new(self.clone()));
         if !has_rules {
             context.add_analyzer_rule(Arc::new(dialect::Tables));
-            context.add_optimizer_rule(Arc::new(rules::Fuse));
+            context.add_optimizer_rule(Arc::new(rules::Fuse::default()));
             udfs::register_for_tables(context);
         }
 
@@ -120,6 +120,10 @@ impl TableLookup for LakeCatalog {
             Some(state) => Ok(state.read().clone()),
             None => fail!(Query, "the catalog is registered in no context"),
         }
+    }
+
+    fn table(&self, name: &str) -> LakeResult<Option<Provider>> {
+        self.find(&self.planning(), name)
     }
 
     fn table_at(&self, snapshot: &Snapshot, name: &str) -> LakeResult<Provider> {

@@ -32,6 +32,9 @@ impl LakeCatalog {
     ) -> Result<(Statement, LogicalPlan)> {
         let mut state = state.clone();
         state.config_mut().options_mut().sql_parser.enable_ident_normalization = false;
+        if outer.is_confined {
+            crate::udfs::UserFunction::remove_all(&mut state)?;
+        }
 
         let mut spellings = self.table_spellings(&state, outer, tokens)?;
         let mut spelled = spellings.apply(tokens);

@@ -83,7 +83,7 @@ struct AggregatedGroup<'a> {
 
 impl AggregatedGroup<'_> {
     fn refuse<T>(&self) -> Result<T> {
-        let path = &self.table.path;
+        let path = &self.table.group.path;
         plan_err!(
             "the variables of {path:?} in this query have different dimensions; aggregate each in a query of its own"
         )

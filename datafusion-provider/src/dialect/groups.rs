@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 
+use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TransformedResult};
 use datafusion::datasource::provider_as_source;
 use datafusion::error::Result;
@@ -16,14 +17,16 @@ use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 use super::counting::count_once;
 use super::mentions::{Mention, Mentions, NumberSet, named_by};
 use crate::error::external;
-use crate::exec::RowSource;
 use crate::lineage::{Inputs, origins};
 use crate::origin::Origin;
-use crate::table::{Content, LakeTable, Subject};
+use crate::table::{LakeTable, Subject};
 
 fn group_read_by(node: &LogicalPlan) -> Option<(&TableScan, &LakeTable)> {
     let LogicalPlan::TableScan(scan) = node else { return None };
-    Some((scan, LakeTable::read_by(scan).filter(|table| matches!(table.subject, Subject::Group(..)))?))
+    Some((
+        scan,
+        LakeTable::read_by(scan).filter(|table| matches!(table.subject, Subject::Group(..) | Subject::AtPlaces(_)))?,
+    ))
 }
 
 /// The same node, reading another table.
@@ -58,7 +61,7 @@ fn note_node(mentions: &mut Mentions, node: &LogicalPlan) {
                         mention.in_rows.contains(&column)
                             || bare.iter().any(|origin| origin.column == Some((address, column)))
                     };
-                    (0..mention.group.scan.schema().fields().len()).all(is_there)
+                    (0..mention.schema.fields().len()).all(is_there)
                 })
             };
             let chosen = Vec::from_iter(bare.iter().filter(|origin| !origin.column.is_some_and(hands_on_all)).cloned());
@@ -85,10 +88,7 @@ fn drop_unused_dims(node: LogicalPlan, mentions: &Mentions) -> Result<Transforme
 
     let dims = mention.dims()?;
     let unused = Vec::from_iter((0..mention.rank()).filter(|dim| !dims.contains(dim)));
-    let rows = mention.group.scan.without_axes(&unused).map_err(external)?;
-    let mut shaped = table.clone();
-    shaped.content = Content::Ready(RowSource::Scan(rows.into()));
-    shaped.subject = Subject::Other;
+    let shaped = table.without_axes(unused).map_err(external)?;
     Ok(Transformed::yes(with_table(scan, shaped)))
 }
 
@@ -99,23 +99,19 @@ pub(super) fn shape_groups(plan: LogicalPlan) -> Result<LogicalPlan> {
     let copy = |node: LogicalPlan| {
         let Some((scan, table)) = group_read_by(&node) else { return Ok(Transformed::no(node)) };
         let copied = with_table(scan, table.clone());
-        if let Some((_, table @ LakeTable { subject: Subject::Group(path, group), .. })) = group_read_by(&copied) {
-            mentions.insert(
-                table.address(),
-                Mention {
-                    path: path.clone(),
-                    group: group.clone(),
-                    in_rows: NumberSet::new(),
-                    in_calls: NumberSet::new(),
-                },
-            );
+        if let Some((_, table)) = group_read_by(&copied)
+            && let Some(group) = table.dimensions()
+        {
+            let mention =
+                Mention { group, schema: table.schema(), in_rows: NumberSet::new(), in_calls: NumberSet::new() };
+            mentions.insert(table.address(), mention);
         }
         Ok(Transformed::yes(copied))
     };
     let plan = plan.transform_up_with_subqueries(copy)?.data;
 
     // Most groups have only variables with all dimensions, and one shape whatever the query names.
-    mentions.retain(|_, mention| mention.group.variables.iter().any(|(_, axes)| axes.len() < mention.rank()));
+    mentions.retain(|_, mention| mention.group.variables.iter().any(|axes| axes.len() < mention.rank()));
     if mentions.is_empty() {
         return Ok(plan);
     }

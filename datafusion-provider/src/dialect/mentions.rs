@@ -6,22 +6,23 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use arrow::datatypes::SchemaRef;
 use datafusion::common::plan_err;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::error::Result;
 use datafusion::logical_expr::Expr;
-use ndlake_compute::GroupTable;
 
 use crate::lineage::Inputs;
 use crate::origin::Origin;
+use crate::table::Dimensions;
 
 /// The numbers of some columns, or of some dimensions.
 pub(super) type NumberSet = BTreeSet<usize>;
 
 /// One mention of a group in `FROM`, and those of its columns that the query names.
 pub(super) struct Mention {
-    pub path: String,
-    pub group: Arc<GroupTable>,
+    pub group: Arc<Dimensions>,
+    pub schema: SchemaRef,
     /// The columns that are named outside the calls of aggregates.
     pub in_rows: NumberSet,
     /// The columns that are named inside the calls of aggregates.
@@ -39,7 +40,7 @@ impl Mention {
     /// The dimensions of some columns: a dimension's own, and all those of a variable.
     pub fn dims_of<'a>(&self, columns: impl IntoIterator<Item = &'a usize>) -> NumberSet {
         let dims = |&column: &usize| match column.checked_sub(self.rank()) {
-            Some(variable) => self.group.variables[variable].1.clone(),
+            Some(variable) => self.group.variables[variable].clone(),
             None => vec![column],
         };
         columns.into_iter().flat_map(dims).collect()
@@ -47,7 +48,9 @@ impl Mention {
 
     /// The dimensions of the first variable that has all of `dims`. The group's largest variable comes first.
     fn holder_of(&self, dims: &NumberSet) -> Option<&[usize]> {
-        self.group.variables.iter().map(|(_, axes)| &axes[..]).find(|axes| dims.iter().all(|dim| axes.contains(dim)))
+        let holds = |axes: &&Vec<usize>| dims.iter().all(|dim| axes.contains(dim));
+        let holders = || self.group.variables.iter().filter(holds);
+        holders().find(|axes| !axes.is_empty()).or(holders().next()).map(Vec::as_slice)
     }
 
     /// The dimensions along which the table has rows. If the query names no variable, it gets the rows of the first one
@@ -59,14 +62,14 @@ impl Mention {
         if variables.is_empty() {
             dims.extend(self.holder_of(&dims).unwrap_or_default());
         } else if self.holder_of(&self.dims_of(variables.iter().copied())).is_none() {
-            let name = |column: usize| self.group.scan.schema().field(column).name().clone();
+            let name = |column: usize| self.schema.field(column).name().clone();
             let described = |&column: &usize| {
                 let dims = Vec::from_iter(self.dims_of([&column]).into_iter().map(name));
                 format!("{} ({})", name(column), dims.join(", "))
             };
             return plan_err!(
                 "these variables of {:?} do not make one table, since none has the dimensions of all: {}; select some that do, or give variables => [...]",
-                self.path,
+                self.group.path,
                 Vec::from_iter(variables.into_iter().map(described)).join(", ")
             );
         }

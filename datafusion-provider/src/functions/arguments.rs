@@ -96,6 +96,12 @@ impl Arguments {
         if at == At::Version(current.version().number) { Ok(current.clone()) } else { current.lake().at(at) }
     }
 
+    /// Whether the arguments select a version in a way that may give another one later, as a tag or a time does.
+    pub fn may_move(&self) -> bool {
+        let is_number = |argument: &Argument| argument.texts.iter().all(|text| text.parse::<u64>().is_ok());
+        self.named.iter().any(|(name, argument)| name == "as_of" || name == "version" && !is_number(argument))
+    }
+
     /// Returns `result` if all arguments have been read, and else an error.
     pub fn finish<T>(self, result: T) -> LakeResult<T> {
         match (self.named.first(), self.positional.front()) {

@@ -6,13 +6,13 @@ use ndlake_core::{Snapshot, fail};
 
 use super::arguments::Arguments;
 use super::operand::Caller;
-use super::{cells, changes, einsum, files, nearest, operators};
+use super::{cells, changes, einsum, files, nearest, operators, regions, sample};
 use crate::error::LakeResult;
 use crate::table::LakeTable;
 
-pub(crate) const NAMES: [&str; 15] = [
+pub(crate) const NAMES: [&str; 17] = [
     "slice", "stored", "chunks", "history", "diff", "cells", "files", "dataset", "scan", "moving", "regrid", "stencil",
-    "shift", "einsum", "nearest",
+    "shift", "einsum", "nearest", "sample", "regions",
 ];
 
 /// `slice`, `stored` and `chunks`, which each take a tensor and a selection.
@@ -37,7 +37,9 @@ fn plan(current: &Snapshot, function: &str, args: &mut Arguments, caller: &mut d
     }
 
     let table = match function {
-        "cells" => cells::cells(current, args)?,
+        "cells" => cells::cells(current, args, caller)?,
+        "sample" => sample::sample(&args.snapshot(current)?, args, caller)?,
+        "regions" => regions::regions(&args.snapshot(current)?, args, caller)?,
         "diff" => changes::diff(current, args)?,
         "files" => files::files(current.lake(), args)?,
         "dataset" => {

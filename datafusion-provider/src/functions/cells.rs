@@ -8,6 +8,7 @@ use ndlake_core::{At, DType, Error, Glob, Lake, Snapshot, fail};
 
 use super::arguments::Arguments;
 use super::members::{MemberColumns, common_type, label, type_name};
+use super::operand::Caller;
 use crate::error::{LakeResult, wrong_query};
 use crate::system::attributes_of;
 use crate::table::LakeTable;
@@ -49,10 +50,12 @@ fn shared_type(found: &[(Stored, Boxes)]) -> LakeResult<DataType> {
     }
 }
 
-pub(super) fn cells(current: &Snapshot, args: &mut Arguments) -> LakeResult<LakeTable> {
+pub(super) fn cells(current: &Snapshot, args: &mut Arguments, caller: &dyn Caller) -> LakeResult<LakeTable> {
     let pattern = args.required("pattern")?;
     let selection = args.next("selection").unwrap_or_default();
-    let matches = matcher(&pattern, args.option("regex")?.unwrap_or(false))?;
+    let is_regex = args.option("regex")?.unwrap_or(false);
+    let matches = matcher(&pattern, is_regex)?;
+    caller.reads().lock().patterns.insert(if is_regex { "**".to_owned() } else { pattern.clone() });
     let skips_missing = args.option("skip_missing")?.unwrap_or(false);
     let cast = args.option::<DType>("cast_to")?;
     let read = args.reader()?;

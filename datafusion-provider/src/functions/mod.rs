@@ -10,6 +10,9 @@ mod members;
 mod nearest;
 mod operand;
 mod operators;
+mod places;
+mod regions;
+mod sample;
 
 pub(crate) use arguments::{Argument, Arguments};
 pub(crate) use call::{NAMES, call};

@@ -1,13 +1,17 @@
 //! What an operator works on: a tensor, another operator's result, or a query that has a value for each cell.
 
+use std::sync::Arc;
+
 use datafusion::logical_expr::LogicalPlan;
 use ndlake_compute::{Dense, Stored};
 use ndlake_core::{Snapshot, fail};
+use parking_lot::Mutex;
 
 use super::arguments::Argument;
 use crate::error::LakeResult;
 use crate::lineage::origins;
 use crate::origin::{Origin, Role};
+use crate::reads::Reads;
 use crate::rules::as_scan;
 use crate::table::LakeTable;
 
@@ -18,6 +22,12 @@ pub(crate) trait Caller {
 
     /// The table of a group, with the chosen variables or else all.
     fn group(&self, snapshot: &Snapshot, path: &str, chosen: Option<Vec<String>>) -> LakeResult<LakeTable>;
+
+    /// What the statement has opened.
+    fn reads(&self) -> Arc<Mutex<Reads>>;
+
+    /// The table that a name stands for in the statement.
+    fn table(&mut self, name: &str) -> LakeResult<Option<LogicalPlan>>;
 
     fn optimised(&self, plan: &LogicalPlan) -> LakeResult<LogicalPlan>;
 

@@ -7,10 +7,12 @@ use datafusion::logical_expr::{
 };
 use ndlake_compute::{Aggregate, Boxes, Edge, Stored};
 use ndlake_core::{Snapshot, fail};
+use ndlake_dataset::internal::Direction;
 
 use super::arguments::Arguments;
 use super::operand::{Caller, Operand};
 use crate::error::{LakeResult, lake_error};
+use crate::origin::{Origin, direction_on_globe};
 use crate::table::LakeTable;
 use crate::udfs::{Reduce, aggregate_named};
 
@@ -76,7 +78,16 @@ pub(super) fn operator(
         input.moving(aggregate, &widths, skips_nan)?
     } else {
         let (_, factors) = args.numbers("factors")?;
-        input.regrid(aggregate, &factors, skips_nan)?
+        let coarse = input.regrid(aggregate, &factors, skips_nan)?;
+        match args.option::<String>("labels")?.map(|name| name.to_lowercase()).as_deref() {
+            None | Some("first") => coarse,
+            Some("mean") => {
+                let direction = |origin: Origin| direction_on_globe(&origin.source?);
+                let are_longitudes = operand.dim_origins().map(|origin| direction(origin) == Some(Direction::East));
+                coarse.with_mean_labels(input, &factors, &Vec::from_iter(are_longitudes))?
+            }
+            Some(other) => fail!(Query, "unknown labels {other:?}; use first or mean"),
+        }
     };
     Ok(operand.table(&result, aggregate != Aggregate::Count))
 }

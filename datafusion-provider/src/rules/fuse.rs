@@ -10,8 +10,11 @@ use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use super::scans::{plan_with_columns, plan_with_first_columns, translator, unaliased, with_filters};
 use super::{align, reduce, top, window};
 
-#[derive(Debug)]
-pub(crate) struct Fuse;
+#[derive(Debug, Default)]
+pub(crate) struct Fuse {
+    /// Whether an aggregate becomes a scan even if its results exceed the memory budget. It must then be run in pieces.
+    pub allows_large_results: bool,
+}
 
 /// Moves a filter's conditions into the scan; `None` if none of them can be moved.
 fn filter(node: &Filter) -> Option<LogicalPlan> {
@@ -45,8 +48,8 @@ impl OptimizerRule for Fuse {
         let fused = match &plan {
             LogicalPlan::Filter(node) => filter(node),
             LogicalPlan::Projection(node) => projection(node),
-            LogicalPlan::Aggregate(node) => reduce::fuse(node),
-            LogicalPlan::Window(node) => window::fuse(node),
+            LogicalPlan::Aggregate(node) => reduce::fuse(node, self.allows_large_results),
+            LogicalPlan::Window(node) => window::fuse(node, self.allows_large_results),
             LogicalPlan::Join(node) => align::fuse(node),
             LogicalPlan::Sort(node) => top::bound(node),
             _ => None,

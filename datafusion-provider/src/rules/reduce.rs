@@ -121,8 +121,9 @@ fn in_parts(node: &AggregateNode, input: Scan, keys: &[compute::Expr], outputs: 
 }
 
 /// A plan that does the aggregate in its input's scan, if it can.
-pub(super) fn fuse(node: &AggregateNode) -> Option<LogicalPlan> {
+pub(super) fn fuse(node: &AggregateNode, allows_large_results: bool) -> Option<LogicalPlan> {
     let mut input = translator(&node.input)?;
+    input.scan.allow_large_results(allows_large_results);
     let keys = input.all(node.group_expr.iter().map(|key| Computed::unordered(unaliased(key))))?;
     let calls = node
         .aggr_expr

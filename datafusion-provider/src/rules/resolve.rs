@@ -15,14 +15,15 @@ use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, Subquery, lit};
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, Subquery, TableScan, lit};
 use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::future::BoxFuture;
 
 use super::points::Sieve;
 use super::scans::{as_scan, renamed};
-use crate::table::LakeTable;
+use crate::exec::RowSource;
+use crate::table::{Content, LakeTable};
 
 /// The small side of a join is run first, and held in memory, if it has at most this many rows.
 const MOST_ROWS: usize = 1 << 18;
@@ -159,6 +160,41 @@ fn with_sieves<'a>(plan: LogicalPlan, state: &'a SessionState) -> BoxFuture<'a, 
     })
 }
 
+/// Runs the queries from which deferred tables get their scans, so that more work can be moved into those scans.
+async fn with_scans(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
+    let mut waiting = Vec::new();
+    plan.apply(|node| {
+        if let LogicalPlan::TableScan(node) = node
+            && let Some(table @ LakeTable { content: Content::Deferred(deferred), .. }) = LakeTable::read_by(node)
+            && deferred.rows_read().is_some()
+        {
+            waiting.push((table.address(), deferred.clone()));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    if waiting.is_empty() {
+        return Ok(plan);
+    }
+
+    let mut scans = std::collections::HashMap::new();
+    for (address, deferred) in waiting {
+        scans.insert(address, Arc::new(deferred.scan(state, &[]).await?));
+    }
+    let ready = |node: LogicalPlan| {
+        if let LogicalPlan::TableScan(read) = &node
+            && let Some(table) = LakeTable::read_by(read)
+            && let Some(scan) = scans.get(&table.address())
+        {
+            let mut table = table.clone();
+            table.content = Content::Ready(RowSource::Scan(scan.clone()));
+            let source = provider_as_source(Arc::new(table));
+            return Ok(Transformed::yes(LogicalPlan::TableScan(TableScan { source, ..read.clone() })));
+        }
+        Ok(Transformed::no(node))
+    };
+    optimised(plan.transform_up(ready)?.data, state)
+}
+
 /// Resolves the subqueries and joins of an optimised plan.
 async fn resolved(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan> {
     let is_ours =
@@ -169,6 +205,7 @@ async fn resolved(plan: LogicalPlan, state: &SessionState) -> Result<LogicalPlan
         return Ok(plan);
     }
 
+    let plan = with_scans(plan, state).await?;
     let plan = with_constants(plan, state).await?;
     let plan = with_sieves(plan, state).await?;
     if plan.transformed { optimised(plan.data, state) } else { Ok(plan.data) }

@@ -161,8 +161,9 @@ fn column(input: &mut Translator<'_>, WindowFunction { fun, params }: &WindowFun
     }
 }
 
-pub(super) fn fuse(node: &Window) -> Option<LogicalPlan> {
+pub(super) fn fuse(node: &Window, allows_large_results: bool) -> Option<LogicalPlan> {
     let mut input = translator(&node.input)?;
+    input.scan.allow_large_results(allows_large_results);
     let mut columns = Vec::from_iter((0..node.input.schema().fields().len()).map(compute::Expr::Column));
     for expr in &node.window_expr {
         let Expr::WindowFunction(function) = unaliased(expr) else { return None };

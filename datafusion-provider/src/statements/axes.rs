@@ -32,7 +32,7 @@ fn indices(keys: &ArrayRef) -> LakeResult<Int64Array> {
 }
 
 /// What the values of one key column stand for.
-pub(super) enum Key {
+pub(crate) enum Key {
     /// Indices that lie in `span`. The index `first` goes to step 0.
     Indices { span: Range<i64>, first: i64 },
     /// Labels. `steps` has the step of each, in the order of `seen`.
@@ -48,7 +48,8 @@ impl Key {
         Key::Labels { seen: Mutex::default(), steps: Vec::new() }
     }
 
-    fn add(&mut self, keys: &ArrayRef) -> LakeResult<()> {
+    /// Notes some values of the key's column.
+    pub fn add(&mut self, keys: &ArrayRef) -> LakeResult<()> {
         if keys.logical_null_count() > 0 {
             fail!(Query, "a row has NULL there; leave it out with IS NOT NULL");
         }

@@ -5,7 +5,7 @@
 use arrow::array::{Array as _, ArrayRef, Int64Array};
 use ndlake_compute::{GroupTable, Stored, as_written, converted};
 use ndlake_core::{
-    Array, Attributes, DType, Region, Selection, Source, Tensor, Transaction, WriteOptions, fail, split_name,
+    Array, Attributes, Catalog, DType, Region, Selection, Source, Tensor, Transaction, WriteOptions, fail, split_name,
 };
 use ndlake_dataset::internal::{descriptions, without_references};
 use ndlake_dataset::{Calendar, Coding, Group, Role, Variable};
@@ -25,13 +25,13 @@ pub(super) fn beside(other: &str, name: &str) -> String {
 /// A coordinate as a transaction sees it, with that transaction's changes.
 pub(super) struct Coordinate {
     coding: Coding,
-    labels: ArrayRef,
+    pub labels: ArrayRef,
     name: String,
 }
 
 impl Coordinate {
-    pub fn read(tx: &mut Transaction, name: &str) -> LakeResult<Coordinate> {
-        let spec = tx.spec(name)?;
+    pub fn read(catalog: &mut dyn Catalog, name: &str) -> LakeResult<Coordinate> {
+        let Some(spec) = catalog.find(name)? else { fail!(Invalid, "there is no coordinate {name:?}") };
         if spec.shape.len() != 1 {
             fail!(
                 Query,
@@ -39,7 +39,7 @@ impl Coordinate {
             );
         }
         let coding = Coding::of(&spec);
-        let labels = coding.to_arrow(tx.read(name, &Region::whole(&spec.shape))?)?;
+        let labels = coding.to_arrow(catalog.cells(name, &Region::whole(&spec.shape))?)?;
         // `as_written` turns a Float32 into the double of its shortest decimal, which is how SQL sees a label.
         Ok(Coordinate { coding, labels: as_written(&labels), name: name.to_owned() })
     }
@@ -118,7 +118,8 @@ fn copy(tx: &mut Transaction, from: &Tensor, to: &str) -> LakeResult<()> {
 }
 
 /// Gives the new tensor `name` those auxiliary coordinates of `table` that fit it, such as a curvilinear grid's.
-pub(super) fn add_auxiliary(tx: &mut Transaction, name: &str, table: &GroupTable) -> LakeResult<()> {
+/// Returns the names of the copies that it has made.
+pub(super) fn add_auxiliary(tx: &mut Transaction, name: &str, table: &GroupTable) -> LakeResult<Vec<String>> {
     let mut spec = tx.spec(name)?;
     let tensors = Vec::from_iter(table.variables.iter().map(|(stored, _)| stored.tensor()));
     let specs = tensors.iter().map(|tensor| (tensor.name().to_owned(), tensor.spec().clone()));
@@ -129,6 +130,7 @@ pub(super) fn add_auxiliary(tx: &mut Transaction, name: &str, table: &GroupTable
     };
 
     let mut names = Vec::new();
+    let mut copies = Vec::new();
     for variable in group.variables().filter(fits) {
         let path = beside(name, variable.short_name());
         let Some(tensor) = tensors.iter().find(|tensor| tensor.name() == variable.name() && path != name) else {
@@ -136,12 +138,13 @@ pub(super) fn add_auxiliary(tx: &mut Transaction, name: &str, table: &GroupTable
         };
         if tx.find(&path)?.is_none() {
             copy(tx, tensor, &path)?;
+            copies.push(path);
         }
         names.push(variable.short_name());
     }
-    if names.is_empty() {
-        return Ok(());
+    if !names.is_empty() {
+        spec.attributes.insert("coordinates".to_owned(), names.join(" ").into());
+        tx.set_attributes(name, spec.attributes)?;
     }
-    spec.attributes.insert("coordinates".to_owned(), names.join(" ").into());
-    tx.set_attributes(name, spec.attributes)
+    Ok(copies)
 }

@@ -41,7 +41,7 @@ pub(crate) enum Destination {
 }
 
 /// Runs `work` as one change under a rule for duplicate cells, and then restores the transaction's own rule.
-pub(super) fn with_rule<T>(
+pub(crate) fn with_rule<T>(
     tx: &mut Transaction,
     rule: Duplicates,
     work: impl FnOnce(&mut Transaction) -> LakeResult<T>,

@@ -6,15 +6,17 @@
 use std::io::{Seek, SeekFrom};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::array::{Array, ArrayRef, Int64Array, RecordBatch};
+use arrow::datatypes::Schema;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use datafusion::dataframe::DataFrame;
-use datafusion::execution::SendableRecordBatchStream;
+use datafusion::execution::{SendableRecordBatchStream, SessionState};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::execute_stream;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use futures::TryStreamExt;
-use ndlake_compute::{Context, Dense, Steps};
+use ndlake_compute::{Context, Dense, Scan, Steps};
 use ndlake_core::{Error, check_interrupt};
 use parking_lot::Mutex;
 use tempfile::SpooledTempFile;
@@ -27,7 +29,7 @@ use crate::rules::{as_scan, prepared};
 const HELD_BYTES: usize = 4 << 20;
 
 /// Takes the key columns and one value column of some rows.
-pub(super) type RowSink<'a> = &'a mut dyn FnMut(&[ArrayRef], &ArrayRef) -> LakeResult<()>;
+pub(crate) type RowSink<'a> = &'a mut dyn FnMut(&[ArrayRef], &ArrayRef) -> LakeResult<()>;
 
 enum Form {
     /// An array for each value column. They are computed as they are read.
@@ -41,7 +43,7 @@ enum Form {
 }
 
 /// Rows of `rank` key columns, and then of values.
-pub(super) struct Outcome {
+pub(crate) struct Outcome {
     pub rank: usize,
     /// The number of rows.
     pub count: u64,
@@ -52,38 +54,73 @@ fn spool_failure(error: impl Into<datafusion::error::DataFusionError>) -> Error 
     lake_error(error.into())
 }
 
+/// Rows on their way into an [`Outcome`].
+struct Spool {
+    writer: StreamWriter<SpooledTempFile>,
+    have_nulls: Vec<bool>,
+    count: u64,
+}
+
+impl Spool {
+    fn new(schema: &Schema) -> LakeResult<Spool> {
+        let writer = StreamWriter::try_new(SpooledTempFile::new(HELD_BYTES), schema).map_err(spool_failure)?;
+        Ok(Spool { writer, have_nulls: vec![false; schema.fields().len()], count: 0 })
+    }
+
+    fn add(&mut self, batch: &RecordBatch) -> LakeResult<()> {
+        for (has_null, column) in self.have_nulls.iter_mut().zip(batch.columns()) {
+            *has_null |= column.logical_null_count() > 0;
+        }
+        self.count += batch.num_rows() as u64;
+        self.writer.write(batch).map_err(spool_failure)
+    }
+
+    fn finish(self, rank: usize) -> LakeResult<Outcome> {
+        let file = Mutex::new(self.writer.into_inner().map_err(spool_failure)?);
+        Ok(Outcome { rank, count: self.count, form: Form::Rows { file, have_nulls: self.have_nulls } })
+    }
+}
+
 impl Outcome {
     /// Runs a query, unless its rows are all cells of a box that the engine can compute piece by piece.
     pub async fn of(query: DataFrame, rank: usize) -> LakeResult<Outcome> {
         let (mut state, plan) = query.into_parts();
         let plan = prepared(&plan, &mut state).await.map_err(lake_error)?;
+        Outcome::of_prepared(&plan, &state, rank).await
+    }
+
+    /// A result that is an array for each value column.
+    pub fn of_arrays(arrays: Vec<Dense>, context: Context) -> Outcome {
+        let shape = arrays[0].shape();
+        Outcome { rank: shape.len(), count: ndlake_array::volume(shape), form: Form::Arrays(arrays, context) }
+    }
+
+    /// Runs a scan.
+    pub fn of_scan(scan: &Scan, rank: usize, context: &Context) -> LakeResult<Outcome> {
+        let mut spool = Spool::new(scan.schema())?;
+        scan.run(context, &mut |batch| spool.add(&batch))?;
+        spool.finish(rank)
+    }
+
+    /// [`Outcome::of`] for a plan that has been [`prepared`].
+    pub async fn of_prepared(plan: &LogicalPlan, state: &SessionState, rank: usize) -> LakeResult<Outcome> {
         let columns = rank..plan.schema().fields().len();
-        let arrays = as_scan(&plan)
+        let arrays = as_scan(plan)
             .and_then(|scan| columns.map(|column| scan.as_dense(rank, column)).collect::<Option<Vec<_>>>());
         if let Some(arrays) = arrays {
-            let count = ndlake_array::volume(arrays[0].shape());
-            let context = context_in(&state.runtime_env().memory_pool);
-            return Ok(Outcome { rank, count, form: Form::Arrays(arrays, context) });
+            return Ok(Outcome::of_arrays(arrays, context_in(&state.runtime_env().memory_pool)));
         }
 
-        let plan = DefaultPhysicalPlanner::default().create_physical_plan(&plan, &state).await.map_err(lake_error)?;
+        let plan = DefaultPhysicalPlanner::default().create_physical_plan(plan, state).await.map_err(lake_error)?;
         Outcome::of_stream(execute_stream(plan, state.task_ctx()).map_err(lake_error)?, rank).await
     }
 
     pub async fn of_stream(mut batches: SendableRecordBatchStream, rank: usize) -> LakeResult<Outcome> {
-        let schema = batches.schema();
-        let mut writer = StreamWriter::try_new(SpooledTempFile::new(HELD_BYTES), &schema).map_err(spool_failure)?;
-        let mut have_nulls = vec![false; schema.fields().len()];
-        let mut count = 0;
+        let mut spool = Spool::new(&batches.schema())?;
         while let Some(batch) = batches.try_next().await.map_err(lake_error)? {
-            for (has_null, column) in have_nulls.iter_mut().zip(batch.columns()) {
-                *has_null |= column.logical_null_count() > 0;
-            }
-            count += batch.num_rows() as u64;
-            writer.write(&batch).map_err(spool_failure)?;
+            spool.add(&batch)?;
         }
-        let file = writer.into_inner().map_err(spool_failure)?;
-        Ok(Outcome { rank, count, form: Form::Rows { file: Mutex::new(file), have_nulls } })
+        spool.finish(rank)
     }
 
     /// A value column as an array over the keys, if it is one, with the context in which it is to be computed.

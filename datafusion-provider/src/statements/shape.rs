@@ -6,19 +6,20 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::SortOptions;
-use arrow::datatypes::{DataType, Fields};
+use arrow::datatypes::{DataType, Fields, Float64Type};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
-use ndlake_compute::{GroupTable, sorted_rows};
+use ndlake_compute::{GroupTable, Stored, converted, sorted_rows};
 use ndlake_core::{DType, Kind, fail};
+use ndlake_dataset::internal::Direction;
 
 use super::axes::Key;
 use super::outcome::Outcome;
 use crate::error::{LakeResult, lake_error};
 use crate::lineage::origins;
-use crate::origin::{Origin, Role};
+use crate::origin::{OfPoints, Origin, Role, direction_on_globe};
 use crate::table::{LakeTable, Subject};
 use crate::udfs::StepOf;
 
@@ -37,24 +38,70 @@ pub(super) fn groups_read(plan: &LogicalPlan) -> LakeResult<Vec<Arc<GroupTable>>
     Ok(found)
 }
 
-/// Whether a key column has labels, and not indices. Integers are labels only in a query of a group.
+/// Whether a key column has labels, and not indices. Integers of unknown meaning are labels only in a query of a group.
 pub(super) fn has_labels(origin: &Origin, data_type: &DataType, reads_group: bool) -> bool {
     match origin.role {
         _ if !data_type.is_integer() => true,
         Role::Index | Role::Constant => false,
-        Role::Label | Role::Value | Role::Unknown => reads_group,
+        Role::Label => true,
+        Role::Value | Role::Unknown => reads_group,
     }
 }
 
+/// Whether a coordinate of numbers ends lower than it begins.
+fn descends(coordinate: &Stored) -> LakeResult<bool> {
+    let labels = coordinate.labels()?;
+    if !labels.data_type().is_numeric() || labels.is_empty() {
+        return Ok(false);
+    }
+    let (_, rows) = sorted_rows(&[(labels.clone(), SortOptions::default())])?;
+    Ok(rows.row(labels.len() - 1) < rows.row(0))
+}
+
+/// If a coordinate has longitudes that jump, as from 355 to 0: how far each of `labels` lies from its first, in its direction.
+fn round_the_globe(coordinate: &Stored, labels: &ArrayRef) -> LakeResult<Option<ArrayRef>> {
+    if direction_on_globe(coordinate) != Some(Direction::East) || !coordinate.value_type().is_numeric() {
+        return Ok(None);
+    }
+    let own = converted(&coordinate.labels()?, &DataType::Float64)?;
+    let own = own.as_primitive::<Float64Type>().values();
+    if own.windows(2).all(|pair| (pair[1] - pair[0]).abs() <= 180.0) {
+        return Ok(None);
+    }
+    let sign = if (own[1] - own[0]).rem_euclid(360.0) < 180.0 { 1.0 } else { -1.0 };
+    let labels = converted(labels, &DataType::Float64)?;
+    let distance = |label: f64| (sign * (label - own[0])).rem_euclid(360.0);
+    Ok(Some(Arc::new(labels.as_primitive::<Float64Type>().unary::<_, Float64Type>(distance))))
+}
+
+/// Lets the first description of the points of `sample`, such as their name, be their one dimension. Their columns after it
+/// become variables along it. Returns whether there is such a column.
+fn name_points(origins: &mut [Origin]) -> bool {
+    let describes = |origin: &Origin| origin.of_points == Some(OfPoints::Description) && !origin.is_key;
+    let Some(first) = origins.iter().position(describes) else { return false };
+    let Some((table, naming)) = origins[first].column else { return false };
+    let is_of_points =
+        |origin: &Origin| origin.of_points.is_some() && origin.column.is_some_and(|(own, _)| own == table);
+
+    // The dimensions come first, so a column before another dimension stays one.
+    let is_dimension = |origin: &Origin| origin.is_key || origin.role != Role::Value && !is_of_points(origin);
+    let later = origins[first + 1..].iter_mut().rev().take_while(|origin| !is_dimension(origin));
+    for origin in later.filter(|origin| is_of_points(origin)) {
+        origin.role = Role::Value;
+        origin.dims = Some(vec![naming]);
+    }
+    true
+}
+
 /// The distinct labels of a column in the order of their axis.
-pub(super) struct Ordered {
+pub(crate) struct Ordered {
     pub labels: ArrayRef,
     /// The labels' steps in the stored coordinate that they come from, if there is one.
     pub source_steps: Option<Vec<i64>>,
 }
 
 /// The columns of a result: `rank` dimensions, and then the variables.
-pub(super) struct ResultShape {
+pub(crate) struct ResultShape {
     pub fields: Fields,
     pub origins: Vec<Origin>,
     /// For each dimension, whether it has labels.
@@ -68,13 +115,14 @@ impl ResultShape {
     /// or the values of cells. A key of `GROUP BY` ends that run, and so do integer cells unless a group is read.
     pub fn of(plan: &LogicalPlan) -> LakeResult<ResultShape> {
         let fields = plan.schema().fields().clone();
-        let origins = origins(plan);
+        let mut origins = origins(plan);
         let groups = groups_read(plan)?;
+        let has_variables = name_points(&mut origins) || !groups.is_empty();
 
         let is_integer = |column: usize| fields[column].data_type().is_integer();
         let is_variable = |&column: &usize| {
             let Origin { role, is_key, is_total, .. } = origins[column];
-            !is_key && (is_total || role == Role::Value && (!groups.is_empty() || !is_integer(column)))
+            !is_key && (is_total || role == Role::Value && (has_variables || !is_integer(column)))
         };
         let Some(last) = fields.len().checked_sub(1) else {
             fail!(Query, "the statement gives no columns, so it is no query")
@@ -133,15 +181,21 @@ impl ResultShape {
     }
 
     /// Gives the labels of a key their steps: in the order of the coordinate that they come from if that has them all,
-    /// and else sorted. `None` for a key of indices.
+    /// and else sorted in its direction. `None` for a key of indices.
     pub fn order(&self, column: usize, key: &mut Key) -> LakeResult<Option<Ordered>> {
         let Some(found) = key.distinct_labels(self.fields[column].data_type())? else { return Ok(None) };
         let origin = &self.origins[column];
         let coordinate = origin.source.as_ref().filter(|_| origin.role == Role::Label && origin.is_bare);
         let steps = coordinate.and_then(|coordinate| StepOf::of(coordinate).and_then(|steps| steps.find(&found)).ok());
         let steps = steps.filter(|steps| steps.null_count() == 0);
-        let sorted_by = steps.clone().map_or(found.clone(), |steps| Arc::new(steps) as ArrayRef);
-        let (order, _) = sorted_rows(&[(sorted_by, SortOptions::default())])?;
+        let (sorted_by, descending) = match (&steps, coordinate) {
+            (Some(steps), _) => (Arc::new(steps.clone()) as ArrayRef, false),
+            (None, Some(coordinate)) if let Some(distances) = round_the_globe(coordinate, &found)? => {
+                (distances, false)
+            }
+            (None, _) => (found.clone(), coordinate.map_or(Ok(false), descends)?),
+        };
+        let (order, _) = sorted_rows(&[(sorted_by, SortOptions { descending, ..SortOptions::default() })])?;
 
         let mut places = vec![0; order.len()];
         for (&label, place) in order.iter().zip(0..) {

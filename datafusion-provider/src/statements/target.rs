@@ -45,7 +45,7 @@ impl Target {
                     described.map(|((stored, axes), &is_describing)| TargetVariable { stored, axes, is_describing });
                 (path.clone(), variables.collect())
             }
-            Subject::Other => fail!(Query, "only tensors and groups can be written"),
+            Subject::AtPlaces(_) | Subject::Other => fail!(Query, "only tensors and groups can be written"),
         };
         let schema = table.schema();
         let rank = schema.fields().len() - variables.len();

@@ -9,6 +9,7 @@ use datafusion::error::Result;
 use datafusion::sql::parser::{CopyToSource, CopyToStatement, DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, CastKind, SelectFlavor, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Span, Token, TokenWithSpan, Tokenizer, Word};
 
@@ -169,6 +170,21 @@ impl Tokens {
         };
         read_additions(&mut statement);
         Ok(statement)
+    }
+
+    /// Whether the statement may select all columns, with `*` or with a bare `FROM`.
+    pub fn has_wildcard(&self) -> bool {
+        let solid = Vec::from_iter(
+            self.0.iter().map(|token| &token.token).filter(|token| !matches!(token, Token::Whitespace(_))),
+        );
+        let is = |token: &Token, keywords: &[Keyword]| matches!(token, Token::Word(word) if keywords.contains(&word.keyword));
+        let starts_selection = |pair: &[&Token]| match pair[1] {
+            Token::Mul => {
+                is(pair[0], &[Keyword::SELECT, Keyword::DISTINCT]) || matches!(pair[0], Token::Comma | Token::Period)
+            }
+            next => is(next, &[Keyword::FROM]) && (is(pair[0], &[Keyword::AS]) || *pair[0] == Token::LParen),
+        };
+        solid.first().is_some_and(|first| is(first, &[Keyword::FROM])) || solid.windows(2).any(starts_selection)
     }
 
     /// Text that gives these tokens again.

@@ -8,6 +8,7 @@ mod dates;
 mod index;
 mod reduce;
 mod signed;
+mod user;
 
 use datafusion::prelude::SessionContext;
 
@@ -16,6 +17,7 @@ pub(crate) use dates::{DateOperation, InCalendar, part_named};
 pub(crate) use index::{INDEX, StepOf, index};
 pub(crate) use reduce::{Reduce, aggregate_named};
 pub(crate) use signed::SIGNED;
+pub(crate) use user::UserFunction;
 
 /// Registers the functions that the tables of a lake need in any context.
 pub(crate) fn register_for_tables(context: &SessionContext) {

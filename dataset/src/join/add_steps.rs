@@ -81,7 +81,11 @@ pub fn add_steps(tx: &mut Transaction, name: &str, axis: usize, labels: &ArrayRe
     let group = Group::around(tx, [(name, &spec.dims[axis..=axis])])?;
     let Some(own) = group.get(name) else { fail!(Invalid, "{name:?} is in no group") };
     let dimension = &own.dimensions[axis];
-    let is_member = |variable: &&Variable| dimension.coordinate().is_some() || variable.group() == own.group();
+    // A materialized view follows the others, unless the steps are meant for it, which is refused.
+    let is_member = |variable: &&Variable| {
+        (dimension.coordinate().is_some() || variable.group() == own.group())
+            && (variable.spec.derived.is_none() || variable.name == name || variable.role == Role::Coordinate)
+    };
 
     let mut unmarked = Vec::new();
     let mut parts = Vec::new();

@@ -182,8 +182,9 @@ impl<'t, 'a> Growth<'t, 'a> {
         Ok(growth)
     }
 
-    /// Refuses an append after which a variable of a dimension has other steps than the rest.
-    pub fn check_lengths(&self) -> Result<()> {
+    /// Refuses an append after which a variable of a dimension has other steps than the rest. A materialized view gets the
+    /// new steps too, which stay blank until it is refreshed.
+    pub fn check_lengths(&mut self) -> Result<()> {
         let together = self.together;
         let named = self.growing.iter().filter(|new| together != Together::None && !new.variable.spec.dims.is_empty());
         let tx = &*self.join.tx;
@@ -191,6 +192,7 @@ impl<'t, 'a> Growth<'t, 'a> {
         let length_before = |name: &str, axis: usize| self.join.before.get(name)?.spec.shape.get(axis).copied();
 
         let mut checked = BTreeSet::new();
+        let mut views = Vec::new();
         for grown in named.filter_map(|new| now.get(new.name())).filter(|grown| !grown.spec.dims.is_empty()) {
             let Some(&axis) = self.along.axes(grown).first().filter(|_| !self.along.is_ragged(grown)) else { continue };
             let dimension = &grown.dimensions[axis];
@@ -213,7 +215,11 @@ impl<'t, 'a> Growth<'t, 'a> {
                 } else {
                     is_labelled && was_in_step
                 };
-                if must_follow && other.spec.shape[other_axis] != len {
+                if other.spec.derived.is_some() {
+                    if must_follow && Some(other.spec.shape[other_axis]) == old_len {
+                        views.push((&other.name, other_axis, len));
+                    }
+                } else if must_follow && other.spec.shape[other_axis] != len {
                     fail!(
                         Mismatch,
                         "{:?} would have {} steps of {:?} and {:?} {len}; what is appended must have the same variables along it as the lake",
@@ -224,6 +230,12 @@ impl<'t, 'a> Growth<'t, 'a> {
                     );
                 }
             }
+        }
+
+        for (name, axis, len) in views {
+            let mut shape = self.join.tx.spec(name)?.shape;
+            shape[axis] = len;
+            self.join.tx.deriving(|tx| tx.resize(name, &shape))?;
         }
         Ok(())
     }

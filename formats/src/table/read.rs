@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use ndlake_core::{Error, Fault, Files, Options, Result, fail};
 
+use super::geojson;
 use crate::columnar::read::Columnar;
 use crate::common::feature::with_feature;
 use crate::files::detect::{columnar_format, without_gzip};
@@ -18,13 +19,13 @@ use crate::source::input::guarded;
 enum Rows {
     /// Parquet or Arrow files with one schema.
     Columnar(&'static dyn Columnar, Vec<Blob>),
-    /// A CSV file, which has been read whole.
+    /// A CSV or GeoJSON file, which has been read whole.
     Held(RecordBatch),
     #[cfg(feature = "delta")]
     Delta(crate::delta::read::Table),
 }
 
-/// A Parquet, Arrow or CSV file, a folder of Parquet files, or a Delta table.
+/// A Parquet, Arrow, CSV or GeoJSON file, a folder of Parquet files, or a Delta table.
 pub struct TableFile {
     location: String,
     schema: SchemaRef,
@@ -38,7 +39,7 @@ fn is_parquet(path: &str) -> bool {
 }
 
 impl TableFile {
-    /// Reads the table's description. A CSV file is read whole.
+    /// Reads the table's description. A CSV or GeoJSON file is read whole.
     pub fn open(location: &str, options: &Options) -> Result<Self> {
         Self::find(location, options).map_err(|error| error.about(location.escape_debug()))
     }
@@ -91,7 +92,11 @@ impl TableFile {
         };
         let Some(format) = columnar_format(&first.head(8)?)? else {
             let text = without_gzip(first)?;
-            let batch: RecordBatch = with_feature!("csv", crate::csv::read_table::read(&text, options))?;
+            let batch: RecordBatch = if geojson::is_json(&text)? {
+                geojson::read(&text, options)?
+            } else {
+                with_feature!("csv", crate::csv::read_table::read(&text, options))?
+            };
             let estimated_rows = batch.num_rows() as u64;
             return Ok(TableFile { location, schema: batch.schema(), estimated_rows, rows: Rows::Held(batch) });
         };

@@ -159,6 +159,7 @@ def write(
     message: str = "",
     base: When | None = None,
     idempotency_key: str | None = None,
+    refresh: bool = False,
     storage_options: Mapping[str, str] | None = None,
     **others: Any,
 ) -> Any:
@@ -174,7 +175,7 @@ def write(
     Args:
         dataset: The data to write. The workers of Dask upload their own blocks.
         lake: A `Lake`, the location of one, or a `Transaction`. With a transaction, the write is a part of that
-            transaction, and takes no `message`, `base`, `idempotency_key` or `compute=False`.
+            transaction, and takes no `message`, `base`, `idempotency_key`, `refresh` or `compute=False`.
         group: The group to write. The default is the root.
         mode: What to do with a group that exists, as in `to_zarr`. Without a mode, the write replaces the group's
             variables and attributes, and a stored variable that the dataset lacks is an error.
@@ -201,6 +202,7 @@ def write(
         message: The commit message.
         base: The version that the write replaces, as in `Lake.commit`.
         idempotency_key: A name for the job. If a commit with this key has landed already, nothing is written.
+        refresh: Whether to refresh the stale materialized views in the same version.
         storage_options: A dict of settings for the object store, as in `ndlake.open`, if `lake` is a location.
         **others: Further arguments of `to_zarr`.
             - `zarr_format`, `zarr_version`: 2 or 3, the format in which `ndlake.zarr.Store` shows the group.
@@ -241,8 +243,8 @@ def write(
         compute=compute,
         zarr_format=_zarr_format(others),
     )
-    if idempotency_key is not None and not compute:
-        raise InvalidError("an idempotency key cannot go with compute=False, which makes two versions")
+    if (idempotency_key is not None or refresh) and not compute:
+        raise InvalidError("an idempotency key or a refresh cannot go with compute=False, which makes two versions")
     request.check()
     datasets = _datasets(dataset, group or "", encoding or {})
     _check_dimensions(request, datasets)
@@ -257,14 +259,14 @@ def write(
     with_subgroups = mode == "w" or (is_tree and mode is None)
 
     if isinstance(lake, Transaction):
-        if message or base is not None or idempotency_key is not None or not compute:
-            raise InvalidError("a transaction has its own message, base and key, and cannot wait for compute")
+        if message or base is not None or idempotency_key is not None or refresh or not compute:
+            raise InvalidError("a transaction has its own message, base, key and refresh, and cannot wait for compute")
         with lake._as_one():
             _stale.check(lake, origins, with_subgroups=with_subgroups)
             _put(lake, datasets, request, is_tree)
             return None
 
-    with lake.commit(message, base=base, idempotency_key=idempotency_key) as tx:
+    with lake.commit(message, base=base, idempotency_key=idempotency_key, refresh=refresh) as tx:
         if tx.already_committed is not None:
             return tx.commit()
         if base is None:
