@@ -309,9 +309,9 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("features", [list(FEATURES)[:3], list(FEATURES)[3:]], ids="+".join)
 @pytest.mark.newest_spark
-def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
+def test_spark_turns_features_on_and_both_go_on(features, spark, path):
     states, table = samples.build(path, [np.dtype("f4")], versions=3), f"delta.`{path}`"
     lake = ndlake.open(path)
 
@@ -321,13 +321,13 @@ def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
             arrays["ftsf/float32"][2, 2] = len(states)
             ndlake.open(path).save({"ftsf/float32": arrays["ftsf/float32"]})
 
-    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({FEATURES[feature]})")
+    spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({', '.join(map(FEATURES.get, features))})")
     write(1)
     maintain(spark, path)
-    if feature == "deletionVectors":
+    if "deletionVectors" in features:
         spark.sql(f"UPDATE {table} SET step = step WHERE slot = 0 AND kind = 'ftsf' OR version.number = 2").collect()
         assert len([add for add in harness.actions(path, "add") if "deletionVector" in add]) == 2
-    if feature == "columnMapping":
+    if "columnMapping" in features:
         spark.sql(f"ALTER TABLE {table} RENAME COLUMN chunk TO payload")
     samples.check(path, states)
     write(11)
@@ -346,23 +346,23 @@ def test_spark_turns_a_feature_on_and_both_go_on(feature, spark, path):
         row[0] for row in spark.sql(f"SELECT version.number FROM {table} WHERE ordinal = 0 AND kind = 'meta'").collect()
     ) == list(states)
     write(2)
-    if feature == "rowTracking":
+    if "rowTracking" in features:
         ids = [row[0] for row in spark.sql(f"SELECT _metadata.row_id FROM {table}").collect()]
         assert len(set(ids) - {None}) == len(ids)
         ours = [info for info in harness.actions(path, "commitInfo") if info["engineInfo"].startswith("ndlake")]
         kept = {(info["operation"], info["tags"]["delta.rowTracking.preserved"]) for info in ours}
         assert ("WRITE", "true") in kept and not kept & {("WRITE", "false"), ("OPTIMIZE", "true")}
-    if feature == "inCommitTimestamp":
+    if "inCommitTimestamp" in features:
         times = [info["inCommitTimestamp"] for info in harness.actions(path, "commitInfo")]
         assert [
             round(row.timestamp.timestamp() * 1000) for row in spark.sql(f"DESCRIBE HISTORY {table} LIMIT 2").collect()
         ] == times[:-3:-1]
-    if feature == "columnMapping":
+    if "columnMapping" in features:
         for add in harness.actions(path, "add", harness.entries(path)[-1:]):
             assert all(b"PARQUET:field_id" in field.metadata for field in pq.read_schema(f"{path}/{add['path']}"))
     maintain(spark, path)
     samples.check(path, states)
-    if feature == "columnMapping":
+    if "columnMapping" in features:
         spark.sql(f"ALTER TABLE {table} DROP COLUMN floats")
         with pytest.raises(ndlake.InvalidError, match="columnMapping.*floats"):
             ndlake.open(path).keys()

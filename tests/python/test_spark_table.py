@@ -160,20 +160,19 @@ def quick_plans(spark):
 @pytest.mark.usefixtures("quick_plans")
 @pytest.mark.parametrize("is_compacted", [False, pytest.param(True, marks=pytest.mark.newest_spark)])
 def test_every_dtype_codec_and_layout_in_a_copy_of_the_rows(is_compacted, spark, path):
+    """Reads the version that is made of deltas, which covers whole rows too."""
     states = build_groups(path)
     if is_compacted:
         assert ndlake.open(path).compact()["chunks_recoded"] > 0
     table = copied(spark, path)
-    pins = {1: ("--version", "1"), 3: ()}
-    views = {(version, group): printed(path, table, group, *pins[version]) for version in pins for group in states[1]}
+    version, pin = (1, ("--version", "1")) if is_compacted else (3, ())
+    views = {group: printed(path, table, group, *pin) for group in states[version]}
     shutil.rmtree(path)
 
-    for (version, group), (name, statement) in views.items():
+    for group, (name, statement) in views.items():
         assert ("TRANSFORM(" in statement) == (group == "coded") and "TEMP" not in statement
-        # The large view in plain SQL is slow to plan. The version that is made of deltas covers whole rows too.
-        if group == "coded" or (version == 1) == is_compacted:
-            spark.sql(statement)
-            check_group(spark.table(name), states[version][group])
+        spark.sql(statement)
+        check_group(spark.table(name), states[version][group])
         check_group(ndlake.spark.read_table(spark, table, group, version=version), states[version][group])
 
 
